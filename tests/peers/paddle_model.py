@@ -1,0 +1,136 @@
+"""Tiny PaddleNLP and PaddleFormers models, as a reference for converted checkpoints.
+
+Run with the Python of the family's library: PaddleFormers for ERNIE 4.5, else PaddleNLP.
+
+    make FAMILY DIR [--fused] [--tied] [--set KEY=JSON]
+        Save a random model in DIR, and its logits in DIR.npy (none for DeepSeek V2).
+    logits DIR OUT.npy
+        Load DIR, failing on any key or shape that differs from the model's.
+    splits FAMILY OUT.npz [--degree N] [--fused] [--tied] [--set KEY=JSON]
+        Save `whole/<key>` and each rank's `<rank>/<key>`, and the config in OUT.json.
+        PaddleNLP's families only: PaddleFormers has no such mappings.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import paddle
+from ernie_on_cpu import avoid_gpu_kernels
+from library_splits import split_for_rank
+from older_paddle import older_paddle
+from tiny_families import FAMILIES
+from token_ids import TOKEN_IDS
+
+WEIGHTS = "model_state.pdparams"
+
+
+def random_model(args):
+    family = FAMILIES[args.family]
+    config = family.config(fused=args.fused, tied=args.tied, **dict(args.set))
+    model = family.model_class(config)
+    config.architectures = [type(model).__name__]
+    rng = np.random.default_rng(0)
+    for key, parameter in model.named_parameters():
+        # Norms and biases vary too, or swapping two of them would go unnoticed.
+        centre = 1.0 if "norm" in key and key.endswith("weight") else 0.0
+        parameter.set_value(rng.normal(centre, 0.15, parameter.shape).astype(np.float32))
+    return model
+
+
+def load_model(folder):
+    settings = json.loads((folder / "config.json").read_text())
+    family = FAMILIES[settings["model_type"]]
+    model = family.model_class(family.config_from(settings))
+    saved = paddle.load(str(folder / WEIGHTS))
+    expected = model.state_dict()
+
+    # Paddle itself only warns about these.
+    problems = [f"unexpected {key}" for key in saved if key not in expected]
+    loaded = {}
+    for key, parameter in expected.items():
+        if key not in saved:
+            continue
+        value = saved[key].astype("float32")
+        if value.shape != parameter.shape:
+            problems.append(f"{key} has shape {value.shape}, not {parameter.shape}")
+        elif not np.array_equal(loaded.setdefault(parameter.name, value), value, equal_nan=True):
+            problems.append(f"{key} differs from the tensor that it is tied to")
+        else:
+            parameter.set_value(value)
+    # A tied tensor needs only one of its keys.
+    present = {expected[key].name for key in saved if key in expected}
+    problems += [f"missing {key}" for key, value in expected.items() if value.name not in present]
+    if problems:
+        raise SystemExit("\n".join(problems))
+    return model
+
+
+def logits_of(model):
+    avoid_gpu_kernels(model)
+    model.eval()
+    with paddle.no_grad(), older_paddle():
+        return model(input_ids=paddle.to_tensor(TOKEN_IDS), return_dict=True).logits.numpy()
+
+
+def make(args):
+    model = random_model(args)
+    args.folder.mkdir(parents=True, exist_ok=True)
+    paddle.save(model.state_dict(), str(args.folder / WEIGHTS))
+    model.config.save_pretrained(str(args.folder))
+    if FAMILIES[args.family].gives_logits:
+        np.save(f"{args.folder}.npy", logits_of(model))
+
+
+def logits(args):
+    np.save(args.out, logits_of(load_model(args.folder)))
+
+
+def splits(args):
+    model = random_model(args)
+    arrays = {f"whole/{key}": value.numpy() for key, value in model.state_dict().items()}
+    for rank in range(args.degree):
+        parts = split_for_rank(model, args.degree, rank)
+        arrays |= {f"{rank}/{key}": part for key, part in parts.items()}
+    np.savez(args.out, **arrays)
+    model.config.to_json_file(str(args.out.with_suffix(".json")))
+
+
+def setting(text):
+    key, _, value = text.partition("=")
+    return key, json.loads(value)
+
+
+def main():
+    tiny = argparse.ArgumentParser(add_help=False)
+    tiny.add_argument("family", choices=FAMILIES)
+    tiny.add_argument("--fused", action="store_true")
+    tiny.add_argument("--tied", action="store_true")
+    tiny.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=JSON")
+
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(required=True)
+
+    command = commands.add_parser("make", parents=[tiny])
+    command.add_argument("folder", type=Path)
+    command.set_defaults(run=make)
+
+    command = commands.add_parser("logits")
+    command.add_argument("folder", type=Path)
+    command.add_argument("out", type=Path)
+    command.set_defaults(run=logits)
+
+    command = commands.add_parser("splits", parents=[tiny])
+    command.add_argument("out", type=Path)
+    command.add_argument("--degree", type=int, default=2)
+    command.set_defaults(run=splits)
+
+    args = parser.parse_args()
+    args.run(args)
+
+
+if __name__ == "__main__":
+    main()
