@@ -7,19 +7,24 @@ import numpy as np
 import paddle
 
 from tests.rig.cache import saved_once
+from tests.rig.fsdp import ShardedJob, train_sharded
+from tests.rig.job import Job
+from tests.rig.strategies import Strategy, save_strategy
 from tests.rig.train import train
+
+RUNNERS = {Job: train, ShardedJob: train_sharded, Strategy: save_strategy}
 
 
 def native(job):
     """The checkpoint that this job saves, and its losses afterwards. Do not change the files."""
-    return saved_once(job, train)
+    return saved_once(job, RUNNERS[type(job)])
 
 
-def assert_resumes(source, target, path):
+def assert_resumes(source, target, path, rtol=5e-6):
     """The target job, resumed from `path`, has the losses of the source job that never stopped."""
     _, expected = native(source)
-    losses = train(dataclasses.replace(target, resume=str(path)))
-    assert np.allclose(losses, expected, rtol=5e-6, atol=0), f"{losses} != {expected}"
+    losses = RUNNERS[type(target)](dataclasses.replace(target, resume=str(path)))
+    assert np.allclose(losses, expected, rtol=rtol, atol=0), f"{losses} != {expected}"
 
 
 def contents(path):
@@ -62,6 +67,7 @@ def assert_like_native(source, target, path):
         assert (path / folder / "meta_state.pdopt").read_bytes() in metas, "meta_state changed"
     # Without mp, Paddle seeds each entry by its index, so pipelines of any depth compute the same.
     same_run = source.mp == target.mp == 1 and source.sharding == target.sharding
+    same_run &= (source.sharding_kind, source.dp) == (target.sharding_kind, target.dp)
     same_run &= min(source.pp, target.pp) > 1
     for file in sorted(saved.glob("*/model*")):
         part = file.relative_to(saved)

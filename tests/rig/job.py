@@ -1,0 +1,39 @@
+"""What a training job is: its model, its degrees, and how it saves."""
+
+import dataclasses
+
+STEPS_BEFORE, STEPS_AFTER, BATCH = 2, 3, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: str = "gpt"
+    layers: int = 8
+    hidden: int = 16
+    pp: int = 2
+    vp: int = 1
+    mp: int = 1
+    dp: int = 1
+    sharding: int = 1
+    sharding_kind: str = "v1"  # v1, v2 (split_param), or with pp = 1: stage2, stage3
+    sort_parameters: bool = True  # v1: FLAGS_sharding_sort_parameters
+    fusion: str = ""  # v1: the sharding_configs to turn on, such as tensor_fusion,comm_overlap
+    bucket_mb: int = 256  # v2: comm_buffer_size_MB
+    segment_size: int = 2**20  # stage3 slices only parameters with more elements
+    bare_keys: bool = False  # stage2, stage3: no `_layers.`, as in PaddleFleetX at mp = 1
+    segment: str = "layer"  # layer, uniform, or boundaries such as 0,2,7
+    optimizer: str = "adamw"  # adamw, momentum, sgd
+    schedule: str = "cosine"  # cosine, none
+    dtype: str = "float32"  # float32, or bfloat16 with float32 master weights
+    micro_batches: int = 8
+    layout: str = "fleet"  # fleet, flex, or flex_folders (PaddleFormers' three folders)
+    save: str = ""
+    resume: str = ""
+
+    @property
+    def world(self):
+        return self.dp * self.pp * self.sharding * self.mp
+
+    @property
+    def group_sharded(self):
+        return self.sharding > 1 and self.sharding_kind in ("stage2", "stage3")
