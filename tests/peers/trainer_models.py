@@ -1,0 +1,89 @@
+"""PaddleNLP's own models at a tiny size, with the same first weights in every layout."""
+
+import zlib
+
+import numpy as np
+import paddle
+from paddlenlp import transformers
+from paddlenlp.peft import LoRAConfig, LoRAModel
+
+VOCAB, SEQ = 32, 8
+CLASSES = {
+    "llama": "Llama",
+    "qwen2": "Qwen2",
+    "qwen2_moe": "Qwen2Moe",
+    "mixtral": "Mixtral",
+    "gpt": "GPT",
+}
+# A row layer comes first: adapters are built pattern by pattern, not in the model's order.
+LORA_TARGETS = [".*(o|out)_proj", ".*(qkv|q|v)_proj", ".*(gate_up_fused|up)_proj"]
+
+
+def _config(job, args):
+    special = {
+        "qwen2_moe": {
+            "num_experts": job.experts,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 12,
+            "shared_expert_intermediate_size": 20,
+        },
+        "mixtral": {"num_local_experts": job.experts, "num_experts_per_tok": 2},
+        "gpt": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    }
+    config = getattr(transformers, f"{CLASSES[job.model]}Config")(
+        vocab_size=VOCAB,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=job.layers,
+        num_attention_heads=4,
+        num_key_value_heads=job.kv_heads,
+        max_position_embeddings=SEQ,
+        seq_length=SEQ,
+        pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=2,
+        use_cache=False,
+        tie_word_embeddings=job.tied or job.model == "gpt",
+        tensor_parallel_degree=job.tp,
+        tensor_parallel_rank=args.tensor_parallel_rank,
+        tensor_parallel_output=False,  # the parallel cross entropy has no CPU kernel
+        sequence_parallel=job.sequence_parallel,
+        virtual_pp_degree=job.vp,
+        **special.get(job.model, {}),
+    )
+    # LlamaConfig's constructor drops these two.
+    config.fuse_attention_qkv, config.fuse_attention_ffn = job.fuse_qkv, job.fuse_ffn
+    return config
+
+
+def _first_value(key, parameter, seed, tp, tp_rank):
+    """This rank's part of a whole tensor that depends on the key and the seed alone."""
+    shape = list(parameter.shape)
+    axis = parameter.split_axis if tp > 1 and parameter.is_distributed else None
+    if axis is not None:
+        shape[axis] *= tp
+    whole = np.random.default_rng([seed, zlib.crc32(key.encode())]).normal(0, 0.2, shape)
+    if "norm" in key and key.endswith("weight"):
+        whole += 1
+    if axis is None:
+        return whole
+    fused = np.split(whole, 2 if "gate_up_fused" in key else 1, axis)
+    return np.concatenate([np.split(part, tp, axis)[tp_rank] for part in fused], axis)
+
+
+def build(job, args):
+    name = f"{CLASSES[job.model]}ForCausalLM{'Pipe' if job.pp > 1 else ''}"
+    model = inner = getattr(transformers, name)(_config(job, args))
+    if job.lora:
+        model = LoRAModel(inner, LoRAConfig(target_modules=LORA_TARGETS, r=4, lora_alpha=8))
+    for key, parameter in inner.state_dict().items():
+        if not hasattr(parameter, "trainable"):
+            continue
+        if key == "lm_head.weight" and inner.config.tie_word_embeddings:
+            key = f"{job.model}.embed_tokens.weight"
+            key = "gpt.embeddings.word_embeddings.weight" if job.model == "gpt" else key
+        # A resumed job starts from other weights, so that one left unloaded shows.
+        seed = int(bool(job.resume) and parameter.trainable and not parameter.stop_gradient)
+        value = _first_value(key, parameter, seed, job.tp, args.tensor_parallel_rank)
+        parameter.set_value(paddle.to_tensor(value.astype("float32")))
+    return model
