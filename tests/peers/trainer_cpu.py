@@ -70,6 +70,8 @@ def join():
     collective._c_concat = mp_ops._c_concat
     # split_param pads as a GPU job would.
     tensor_fusion_helper.get_current_device_type = lambda: "gpu"
+    # Loading experts with load_sharded_model moves their state to a GPU.
+    paddle.Tensor.cuda = lambda self: self.clone()
     # The reducer wants a C++ process group. With experts the Trainer reduces by itself.
     paddle.DataParallel.init_reducer = lambda self: None
     # This refuses CPUs, and is idle here: the ranks of a group read the same batch.

@@ -27,7 +27,7 @@ from pathlib import Path
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Importing PaddleNLP makes cache folders; keep them out of the user's home.
 os.environ.setdefault("PPNLP_HOME", str(Path(sys.prefix, "paddlenlp_home")))
-sys.path[0] = str(Path(__file__).resolve().parents[2])
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import numpy as np
 import paddle
@@ -95,6 +95,7 @@ class Conductor(TrainerCallback):
         if self.job.resume:
             self.first = state.global_step
 
+    @paddle.no_grad()
     def on_optimizer_begin(self, args, state, control, model, **_):
         # An expert's gradient is a sum over the ranks. As a mean it is the same at every ep.
         for parameter in model.parameters():

@@ -20,14 +20,15 @@ LORA_TARGETS = [".*(o|out)_proj", ".*(qkv|q|v)_proj", ".*(gate_up_fused|up)_proj
 
 
 def _config(job, args):
+    # Every token visits every expert, so that rounding cannot flip a route and the loss with it.
     special = {
         "qwen2_moe": {
             "num_experts": job.experts,
-            "num_experts_per_tok": 2,
+            "num_experts_per_tok": job.experts,
             "moe_intermediate_size": 12,
             "shared_expert_intermediate_size": 20,
         },
-        "mixtral": {"num_local_experts": job.experts, "num_experts_per_tok": 2},
+        "mixtral": {"num_local_experts": job.experts, "num_experts_per_tok": job.experts},
         "gpt": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     }
     config = getattr(transformers, f"{CLASSES[job.model]}Config")(
@@ -82,8 +83,8 @@ def build(job, args):
         if key == "lm_head.weight" and inner.config.tie_word_embeddings:
             key = f"{job.model}.embed_tokens.weight"
             key = "gpt.embeddings.word_embeddings.weight" if job.model == "gpt" else key
-        # A resumed job starts from other weights, so that one left unloaded shows.
-        seed = int(bool(job.resume) and parameter.trainable and not parameter.stop_gradient)
+        # A resumed job starts from other trainable weights, so that one left unloaded shows.
+        seed = int(bool(job.resume) and not parameter.stop_gradient)
         value = _first_value(key, parameter, seed, job.tp, args.tensor_parallel_rank)
         parameter.set_value(paddle.to_tensor(value.astype("float32")))
     return model
