@@ -1,0 +1,83 @@
+"""The record that a target carries of how it was made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import orjson
+from msgspec import Struct
+
+from ..errors import InputError
+from .json_file import read_json
+
+MANIFEST = "pp-adapt.json"
+FORMAT_VERSION = 1
+
+
+class FileRecord(Struct, frozen=True, omit_defaults=True):
+    size: int
+    crc32: str | None = None
+
+
+class Facts(Struct, frozen=True, omit_defaults=True):
+    """What the files cannot show, for the next conversion."""
+
+    hints: dict[str, str | int] = {}
+    """Values for the flags of these names."""
+    step: int | None = None
+    epoch: int | None = None
+
+
+class Changes(Struct, frozen=True, omit_defaults=True):
+    """What was asked for besides a new layout, so that verify can expect it."""
+
+    weights_only: bool = False
+    dtype: str | None = None
+    cast_all: bool = False
+    vocab_size: int | None = None
+    replicas: str | None = None
+    rules: list[dict[str, Any]] = []
+    like: bool = False
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    conversion: str = ""
+    """A digest of the source's fingerprints and of where each of its bytes goes."""
+    source: dict[str, Any]
+    layout: str
+    degrees: dict[str, int]
+    cuts: tuple[int, ...] = ()
+    assumptions: list[str] = []
+    losses: list[str] = []
+    changes: Changes = Changes()
+    facts: Facts = Facts()
+    files: dict[str, FileRecord] = {}
+
+    def encoded(self) -> bytes:
+        options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
+        return orjson.dumps(msgspec.to_builtins(self), option=options)
+
+    def faults(self, files: Mapping[str, Path]) -> dict[str, str]:
+        """The files that are not as they were written."""
+        faults = {}
+        for name, record in self.files.items():
+            if name not in files:
+                faults[name] = "the file is missing"
+            elif (size := files[name].stat().st_size) != record.size:
+                faults[name] = f"the file has {size} bytes, but {record.size} were written"
+        return faults
+
+
+def read_manifest(path: Path) -> Manifest:
+    record = read_json(path)
+    version = record.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{path}: format {version} is newer than this pp-adapt\nUpgrade pp-adapt.")
+    try:
+        return msgspec.convert(record, Manifest)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: not a manifest: {error}") from None

@@ -1,0 +1,27 @@
+"""A target file before it is written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..model.tensor import Array, FlatRange, Tensor
+
+Part = bytes | Tensor
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """A path inside the target, and what lies in that file, end to end."""
+
+    path: str
+    parts: Sequence[Part]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in self.parts)
+
+
+def payload(array: Array) -> list[Tensor]:
+    return array.parts() if isinstance(array, FlatRange) else [array]

@@ -1,0 +1,1 @@
+"""Lazy tensors, and the layout-free checkpoint that is made of them."""

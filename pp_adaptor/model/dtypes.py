@@ -1,0 +1,38 @@
+"""Element types, and how each file format spells them."""
+
+from typing import NamedTuple
+
+
+class DType(NamedTuple):
+    size: int
+    pickled: str
+    safetensors: str
+
+
+# NumPy has no bfloat16 or float8, so Paddle pickles them as integers of the same size.
+DTYPES = {
+    "float64": DType(8, "f8", "F64"),
+    "float32": DType(4, "f4", "F32"),
+    "float16": DType(2, "f2", "F16"),
+    "bfloat16": DType(2, "u2", "BF16"),
+    "float8_e4m3fn": DType(1, "i1", "F8_E4M3"),
+    "float8_e5m2": DType(1, "i1", "F8_E5M2"),
+    "int64": DType(8, "i8", "I64"),
+    "int32": DType(4, "i4", "I32"),
+    "int16": DType(2, "i2", "I16"),
+    "int8": DType(1, "i1", "I8"),
+    "uint64": DType(8, "u8", "U64"),
+    "uint32": DType(4, "u4", "U32"),
+    "uint8": DType(1, "u1", "U8"),
+    "bool": DType(1, "b1", "BOOL"),
+    "complex64": DType(8, "c8", "C64"),
+    "complex128": DType(16, "c16", ""),
+}
+ITEM_SIZE = {name: dtype.size for name, dtype in DTYPES.items()}
+FROM_PICKLE = {dtype.pickled: name for name, dtype in DTYPES.items()} | {"i1": "int8"}
+FROM_SAFETENSORS = {d.safetensors: name for name, d in DTYPES.items() if d.safetensors}
+FROM_SAFETENSORS["U16"] = "bfloat16"
+
+HALF = ("float16", "bfloat16")
+FLOATS = (*HALF, "float32", "float64")
+QUANTISED = ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")

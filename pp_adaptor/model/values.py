@@ -1,0 +1,175 @@
+"""Turns lazy tensors into NumPy arrays, a bounded block at a time."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .boxes import bounded_boxes, with_item
+from .dtypes import DTYPES, ITEM_SIZE
+from .stores import Stores
+from .tensor import InMemory, Piece, Store, Tensor
+
+BLOCK_BYTES = 1 << 22
+SPAN_BYTES = 1 << 24
+"""The longest stretch of a store that is read in one go, gaps included."""
+
+Span = tuple[Store, int, int]
+Values = NDArray[Any]
+
+
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
+    if dtype.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
+        return extended
+    return np.dtype(dtype)
+
+
+def _bits(dtype: str) -> np.dtype[Any]:
+    """A type that moves the elements without looking at them."""
+    size = ITEM_SIZE[dtype]
+    return np.dtype(f"u{size}" if size <= 8 else f"V{size}")
+
+
+def as_bytes(values: Values) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+class Reader(Stores):
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[Store, list[tuple[int, memoryview]]] = {}
+
+    def __enter__(self) -> Reader:
+        return self
+
+    def hold(self, spans: Iterable[Span]) -> None:
+        """Reads these spans once, for all the tensors that are read until the next call."""
+        self._held = {}
+        for store, start, stop in spans:
+            data = self._fetch(store, start, stop)
+            self._held.setdefault(store, []).append((start, data))
+
+    def bits(self, tensor: Tensor) -> Values:
+        """The whole tensor, as unsigned integers. It may be a view of what is held."""
+        if piece := tensor.plain_piece:
+            return self._view(piece, self._fetch(piece.store, piece.offset, piece.end))
+        if any(piece.averaged > 1 for piece in tensor.pieces):
+            return self._averaged(tensor)
+        covered = sum(Tensor(tensor.dtype, p.shape).size for p in tensor.pieces) == tensor.size
+        out = (np.empty if covered else np.zeros)(tensor.shape, _bits(tensor.dtype))
+        for piece, values in self._views(tensor.pieces):
+            if piece.dtype != tensor.dtype:
+                values = _cast(values.view(numpy_dtype(piece.dtype)), tensor.dtype)
+            out[_place(piece)] = values
+        return out
+
+    def values(self, tensor: Tensor) -> Values:
+        return self.bits(tensor).view(numpy_dtype(tensor.dtype))
+
+    def _averaged(self, tensor: Tensor) -> Values:
+        total = np.zeros(tensor.shape, np.float64)
+        for piece, values in self._views(tensor.pieces):
+            wide = values.view(numpy_dtype(piece.dtype)).astype(np.float64)
+            total[_place(piece)] += wide / piece.averaged
+        return _cast(total, tensor.dtype)
+
+    def _views(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Values]]:
+        for piece in pieces:
+            if piece.end - piece.offset <= SPAN_BYTES:
+                yield piece, self._view(piece, self._fetch(piece.store, piece.offset, piece.end))
+            else:
+                yield from self._gathered(piece)
+
+    def _gathered(self, piece: Piece) -> Iterator[tuple[Piece, Values]]:
+        """Reads a piece that is spread too widely for one read, such as a transposed one."""
+        axis = max(range(len(piece.shape)), key=lambda a: (piece.shape[a] > 1, piece.strides[a]))
+        count, stride = piece.shape[axis], piece.strides[axis]
+        run = piece.end - piece.offset - (count - 1) * stride
+        if run * count > SPAN_BYTES:
+            yield from self._views(_halves(piece, axis))
+            return
+        data = np.empty(run * count, np.uint8).data
+        for n in range(count):
+            self.read_into(piece.store, piece.offset + n * stride, data[n * run : (n + 1) * run])
+        packed = piece.viewed(0, with_item(piece.strides, axis, run), piece.corner, piece.shape)
+        yield piece, self._view(packed, data)
+
+    def _fetch(self, store: Store, start: int, stop: int) -> memoryview:
+        if isinstance(store, InMemory):
+            return memoryview(store.data)[start:stop]
+        for first, data in self._held.get(store, ()):
+            if first <= start and stop <= first + len(data):
+                return data[start - first : stop - first]
+        data = np.empty(stop - start, np.uint8).data
+        self.read_into(store, start, data)
+        return data
+
+    @staticmethod
+    def _view(piece: Piece, data: memoryview) -> Values:
+        return np.ndarray(piece.shape, _bits(piece.dtype), data, strides=piece.strides)
+
+
+def _place(piece: Piece) -> tuple[slice, ...]:
+    return tuple(slice(start, start + n) for start, n in zip(piece.corner, piece.shape))
+
+
+def _halves(piece: Piece, axis: int) -> Iterator[Piece]:
+    half = piece.shape[axis] // 2
+    for skip, length in ((0, half), (half, piece.shape[axis] - half)):
+        corner = with_item(piece.corner, axis, piece.corner[axis] + skip)
+        shape = with_item(piece.shape, axis, length)
+        yield piece.viewed(skip * piece.strides[axis], piece.strides, corner, shape)
+
+
+def _cast(values: Values, dtype: str) -> Values:
+    """Rounds to nearest, ties to even, as Paddle's cast does."""
+    with np.errstate(all="ignore"):
+        return values.astype(numpy_dtype(dtype)).view(_bits(dtype))
+
+
+def blocks(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    """The same bounded boxes of tensors of one shape, in row-major order."""
+    first = tensors[0]
+    if first.nbytes <= BLOCK_BYTES:
+        yield list(tensors)
+        return
+    for box in bounded_boxes(first.shape, BLOCK_BYTES // ITEM_SIZE[first.dtype]):
+        yield [tensor.box(box) for tensor in tensors]
+
+
+def md5(tensor: Tensor) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with Reader() as reader:
+        for (block,) in blocks(tensor):
+            digest.update(as_bytes(reader.bits(block)))
+    return digest.hexdigest()
+
+
+def same_bits(reader: Reader, first: Tensor, second: Tensor) -> bool:
+    if first == second:
+        return True
+    if (first.shape, DTYPES[first.dtype].pickled) != (second.shape, DTYPES[second.dtype].pickled):
+        return False
+    return all(np.array_equal(reader.bits(a), reader.bits(b)) for a, b in blocks(first, second))
+
+
+def is_zero(reader: Reader, tensor: Tensor) -> bool:
+    return not any(reader.values(block).any() for (block,) in blocks(tensor))
+
+
+def drift(reader: Reader, first: Tensor, second: Tensor) -> tuple[float, float]:
+    """The largest difference, and the largest magnitude. A NaN makes both NaN."""
+    largest = np.zeros(2)
+    for pair in blocks(first, second):
+        a, b = (reader.values(block).astype(np.float64) for block in pair)
+        with np.errstate(all="ignore"):
+            found = [np.abs(a - b).max(initial=0), np.maximum(np.abs(a), np.abs(b)).max(initial=0)]
+            largest = np.maximum(largest, found)
+    return float(largest[0]), float(largest[1])
