@@ -1,0 +1,55 @@
+# ERNIE 4.5 of PaddleFormers. up_gate_proj holds the gate first, despite its name.
+name: ernie4_5
+model_types: [ernie4_5]
+signature: [self_attn.qkv_proj, mlp.up_gate_proj]
+root: model
+architecture: Ernie4_5ForCausalLM
+
+tensors:
+  - {match: embed_tokens, split: vocab, name: embedding}
+  - {match: self_attn.qkv_proj, split: column, heads: kv, fused: B, parts: [q_proj, k_proj, v_proj]}
+  - {match: [self_attn.q_proj], split: column, heads: query}
+  - {match: [self_attn.k_proj, self_attn.v_proj], split: column, heads: kv}
+  - {match: self_attn.o_proj, split: row}
+  - {match: mlp.up_gate_proj, split: column, fused: C, parts: [gate_proj, up_proj]}
+  - {match: [mlp.gate_proj, mlp.up_proj], split: column}
+  - {match: mlp.down_proj, split: row}
+  - {match: mlp.gate, split: replicated, float32: true, name: "moe_gate_{n}"}
+  - {match: experts.*.up_gate_proj, split: replicated, fused: C}
+  - {match: [experts.*.gate_proj, experts.*.up_proj, experts.*.down_proj], split: replicated}
+  - {match: shared_experts.up_gate_proj, split: column, fused: C}
+  - {match: [shared_experts.gate_proj, shared_experts.up_proj], split: column}
+  - {match: shared_experts.down_proj, split: row}
+  - match: moe_statics.e_score_correction_bias
+    split: replicated
+    float32: true
+    name: "mm_layer_{layer}_corr_bias_{n}"
+  - match: [input_layernorm, post_attention_layernorm, norm, mtp_hidden_norm.*, mtp_emb_norm.*]
+    split: replicated
+    name: create_parameter
+  - {match: mtp_linear_proj.*, split: replicated}
+  - {match: lm_head, split: vocab, trainer_name: lm_head, trainer_pipe_name: lm_head_pipe}
+
+pipeline:
+  - {model: model.embed_tokens, entry: embed_tokens}
+  - {model: model.layers, blocks: true}
+  - {model: model.norm}
+  - {model: lm_head, entry: lm_head}
+
+tied: {table: model.embed_tokens.weight, by_default: true}
+
+huggingface:
+  model_type: ernie4_5
+  architecture: Ernie4_5ForCausalLM
+  transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+  fuse_on_import: true
+  refused: [mlp.experts, lm_head.bias]
+  config:
+    - {key: rms_norm_eps, default: 1e-6, their_default: 1e-5}
+    - {key: rope_theta, default: 10000.0, their_default: 500000.0}
+    - {key: max_position_embeddings, default: 32768, their_default: 131072}
+    - {key: hidden_act, default: silu}
+    - {key: head_dim, default: 128}
+    - {key: use_bias, default: false}
+    - {key: mlp_bias, theirs: use_bias, default: false}
+  their_fixed: {rope_scaling: null}

@@ -1,0 +1,23 @@
+# PaddleFormers' ernie_pretrain. With grouped queries its qkv_proj is [Q | K | V],
+# under the same name as ERNIE 4.5's, so only the root `ernie` tells the two apart.
+name: ernie_pretrain
+extends: ernie4_5
+signature: [ernie.layers, self_attn.qkv_proj, mlp.up_gate_proj | experts.*.up_gate_proj]
+root: ernie
+
+tensors:
+  - match: self_attn.qkv_proj
+    split: column
+    heads: kv
+    fused: E
+    ungrouped: A
+    parts: [q_proj, k_proj, v_proj]
+  - {match: lm_head, split: column, vocabulary: true}
+
+pipeline:
+  - {model: ernie.embed_tokens, entry: embed_tokens}
+  - {model: ernie.layers, blocks: true}
+  - {model: ernie.norm}
+  - {model: lm_head, entry: lm_head}
+
+tied: {table: ernie.embed_tokens.weight}

@@ -1,0 +1,76 @@
+# GPT of PaddleFleetX and PaddleNLP.
+name: gpt
+model_types: [gpt]
+signature: [self_attn.out_proj, linear1, self_attn.qkv_proj | self_attn.q_proj]
+root: gpt
+architecture: GPTForCausalLM
+vocab_multiple: 128
+
+tensors:
+  - {match: word_embeddings, split: vocab, name: embedding}
+  - {match: position_embeddings, split: replicated, name: embedding}
+  - {match: layer_norm, split: replicated, name: layer_norm}
+  - match: self_attn.qkv_proj
+    split: column
+    heads: query
+    fused: A
+    parts: [q_proj, k_proj, v_proj]
+    config_flag: fuse_attention_qkv
+  - {match: [self_attn.q_proj, self_attn.k_proj, self_attn.v_proj], split: column, heads: query}
+  - {match: self_attn.out_proj, split: row}
+  - {match: linear1, split: column}
+  - {match: linear2, split: row}
+  - {match: [norm1, norm2], split: replicated, name: layer_norm, trainer_name: gpt_layer_norm}
+  - match: norm
+    split: replicated
+    name: layer_norm
+    trainer_name: gpt_layer_norm
+    trainer_pipe_name: layer_norm_pipe
+  - {match: lm_head, split: column, vocabulary: true, trainer_pipe_name: gptlm_head_pipe}
+
+pipeline:
+  - {model: gpt.embeddings}
+  - {model: gpt.decoder.layers, blocks: true}
+  - {model: gpt.decoder.norm, entry: norm}
+  - {model: lm_head, entry: lm_head}
+
+tied: {table: gpt.embeddings.word_embeddings.weight, by_default: true, pipe_keeps_table_key: true}
+
+huggingface:
+  model_type: gpt2
+  architecture: GPT2LMHeadModel
+  keys:
+    gpt.embeddings.word_embeddings: transformer.wte
+    gpt.embeddings.position_embeddings: transformer.wpe
+    gpt.decoder.norm: transformer.ln_f
+    gpt.decoder.layers: transformer.h
+    norm1: ln_1
+    norm2: ln_2
+    self_attn.qkv_proj: attn.c_attn
+    self_attn.out_proj: attn.c_proj
+    linear1: mlp.c_fc
+    linear2: mlp.c_proj
+  fused: {qkv_proj: D}
+  fuse_on_import: true
+  ignored: [attn.bias, attn.masked_bias]
+  refused: [layer_norm]
+  config:
+    - {key: vocab_size, default: 50304, their_default: 50257}
+    - {key: hidden_size, theirs: n_embd, default: 768}
+    - {key: num_hidden_layers, theirs: n_layer, default: 12}
+    - {key: num_attention_heads, theirs: n_head, default: 12}
+    - {key: intermediate_size, theirs: n_inner, width_of: linear1}
+    - {key: max_position_embeddings, theirs: n_positions, rows_of: position_embeddings}
+    - {key: hidden_dropout_prob, theirs: resid_pdrop, default: 0.1}
+    - {key: hidden_dropout_prob, theirs: embd_pdrop, default: 0.1}
+    - {key: attention_probs_dropout_prob, theirs: attn_pdrop, default: 0.1}
+    - {key: initializer_range}
+    - {key: bos_token_id, default: 0, their_default: 50256}
+    - {key: eos_token_id, default: 7, their_default: 50256}
+  # PaddleNLP's gelu is always the tanh form, and its epsilon is fixed.
+  their_fixed:
+    activation_function: gelu_new
+    layer_norm_epsilon: 1e-5
+    scale_attn_weights: true
+    scale_attn_by_inverse_layer_idx: false
+  our_fixed: {hidden_activation: gelu, normalize_before: true, scale_qk_coeff: 1}

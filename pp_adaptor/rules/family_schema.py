@@ -1,0 +1,121 @@
+"""The schema of a family file. docs/families.md explains each field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FusedLayout = Literal["A", "B", "C", "D", "E"]
+
+
+@dataclass(frozen=True)
+class TensorRule:
+    match: list[str]
+    split: Literal["column", "row", "vocab", "replicated"]
+    fused: FusedLayout | None = None
+    ungrouped: FusedLayout | None = None
+    parts: list[str] = field(default_factory=list)
+    config_flag: str = ""
+    heads: Literal["query", "kv"] | None = None
+    vocabulary: bool = False
+    whole_if_indivisible: bool = False
+    float32: bool = False
+    name: str = "linear"
+    trainer_name: str = ""
+    trainer_pipe_name: str = ""
+
+    def __post_init__(self) -> None:
+        if self.fused and self.split not in ("column", "replicated"):
+            raise ValueError("only a column or replicated tensor can be fused")
+        if self.parts and len(self.parts) != (2 if self.fused == "C" else 3 if self.fused else 0):
+            raise ValueError("layout C has two parts, and the other fused layouts have three")
+
+
+@dataclass(frozen=True)
+class Entry:
+    model: str
+    entry: str = ""
+    blocks: bool = False
+
+
+@dataclass(frozen=True)
+class TiedHead:
+    table: str
+    head: str = "lm_head.weight"
+    by_default: bool = False
+    pipe_keeps_table_key: bool = False
+    shared: str = "embed"
+
+
+@dataclass(frozen=True)
+class ConfigKey:
+    key: str
+    theirs: str = ""
+    default: Any = None
+    their_default: Any = None
+    width_of: str = ""
+    rows_of: str = ""
+
+
+@dataclass(frozen=True)
+class HuggingFace:
+    model_type: str
+    architecture: str
+    keys: dict[str, str] = field(default_factory=dict)
+    transposed: list[str] = field(default_factory=list)
+    fused: dict[str, FusedLayout] = field(default_factory=dict)
+    fuse_on_import: bool = False
+    ignored: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+    config: list[ConfigKey] = field(default_factory=list)
+    their_fixed: dict[str, Any] = field(default_factory=dict)
+    our_fixed: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ServingRule:
+    match: list[str]
+    cut: Literal["rows", "columns", "heads"] | None = None
+    by: Literal["attn", "moe", "embed"] | None = None
+    into: str = ""
+    heads: str = ""
+    head_parts: list[str] = field(default_factory=list)
+    part: int = 0
+    transpose: bool = False
+    stack: str = ""
+
+    def __post_init__(self) -> None:
+        if bool(self.cut) != bool(self.by):
+            raise ValueError("cut and by go together")
+        if self.cut == "heads" and not (self.heads and 0 <= self.part < len(self.head_parts)):
+            raise ValueError("cut: heads needs heads, head_parts and a part among them")
+        if self.stack and not self.into:
+            raise ValueError("stack needs into")
+
+
+@dataclass(frozen=True)
+class Serving:
+    layers: str
+    layer_count: str
+    tensors: list[ServingRule]
+
+
+@dataclass(frozen=True)
+class FamilyFile:
+    name: str
+    extends: str = ""
+    model_types: list[str] = field(default_factory=list)
+    signature: list[str] = field(default_factory=list)
+    root: str = ""
+    architecture: str = ""
+    vocab_multiple: int = 0
+    tensors: list[TensorRule] = field(default_factory=list)
+    order_with_mp: list[str] = field(default_factory=list)
+    pipeline: list[Entry] = field(default_factory=list)
+    tied: TiedHead | None = None
+    huggingface: HuggingFace | None = None
+    serving: Serving | None = None
+
+    def __post_init__(self) -> None:
+        if self.pipeline and sum(entry.blocks for entry in self.pipeline) != 1:
+            raise ValueError("exactly one entry of pipeline must have blocks: true")

@@ -1,0 +1,104 @@
+"""How tensor parallelism splits a parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import InputError
+from ..model.checkpoint import Checkpoint, Parameter
+from ..model.dtypes import QUANTISED
+from ..model.tensor import Tensor, concatenate
+from . import fusion
+from .family import Family
+from .family_schema import TensorRule
+
+_REPLICATED = TensorRule([], "replicated")
+
+
+@dataclass(frozen=True)
+class Split:
+    key: str
+    rule: TensorRule
+    axis: int | None
+    """None for a tensor that every rank holds whole."""
+    vocabulary_axis: int | None = None
+    shares: tuple[int, ...] = (1,)
+
+    def apart(self, whole: Tensor, degree: int) -> tuple[Tensor, ...]:
+        if self.axis is None:
+            return (whole,)
+        parts = fusion.cut_by_shares(whole, self.axis, self.shares, self.key)
+        for part in parts:
+            if part.shape[self.axis] % degree:
+                advice = "\nPass --dst_vocab_size." if self.vocabulary_axis is not None else ""
+                raise InputError(
+                    f"{self.key}: mp={degree} does not divide {part.shape[self.axis]}, "
+                    f"on axis {self.axis} of {whole}{advice}"
+                )
+        ranks = zip(*(part.split(self.axis, degree) for part in parts))
+        return tuple(concatenate(pieces, self.axis) for pieces in ranks)
+
+    def together(self, ranks: Sequence[Tensor]) -> Tensor:
+        if self.axis is None:
+            return ranks[0]
+        cut = (fusion.cut_by_shares(rank, self.axis, self.shares, self.key) for rank in ranks)
+        return concatenate([piece for part in zip(*cut) for piece in part], self.axis)
+
+
+class Splits:
+    """Looks up the splits of one checkpoint's parameters."""
+
+    def __init__(self, checkpoint: Checkpoint, family: Family | None) -> None:
+        self.checkpoint, self.family = checkpoint, family
+        tables = (
+            parameter.shape[-1]
+            for key, parameter in checkpoint.parameters()
+            if (rule := self.rule(key, parameter)) and rule.split == "vocab" and parameter.shape
+        )
+        self.hidden_size = next(tables, None)
+
+    def rule(self, key: str, parameter: Parameter) -> TensorRule | None:
+        found = self.family.match_parameter(key, parameter) if self.family else None
+        if found is None:
+            is_bare = "." not in parameter.key and len(parameter.shape) <= 1
+            return _REPLICATED if is_bare else None
+        # Scales go with a quantised weight in ways that only a rule of its own can vouch for.
+        is_quantised = parameter.first.dtype in QUANTISED and found.rule.split != "replicated"
+        return None if is_quantised and not found.names_leaf else found.rule
+
+    def find(self, key: str, parameter: Parameter) -> Split | None:
+        rule = self.rule(key, parameter)
+        if rule is None:
+            return None
+        last, leaf = len(parameter.shape) - 1, key.rpartition(".")[2]
+        if last < 0:
+            return Split(key, rule, None)
+        vocabulary_axis = self.vocabulary_axis(key, parameter)
+        if rule.split == "replicated":
+            return Split(key, rule, None, vocabulary_axis)
+        if vocabulary_axis is not None:
+            return Split(key, rule, vocabulary_axis, vocabulary_axis)
+        if rule.split == "row":
+            return Split(key, rule, None if leaf in ("bias", "lora_B") else 0)
+        if leaf == "lora_A" or rule.split == "vocab":
+            return Split(key, rule, None)
+        heads = self.checkpoint.heads
+        shares = fusion.separate_shares(fusion.layout_of(rule, heads), heads, key)
+        return Split(key, rule, last, None, shares)
+
+    def vocabulary_axis(self, key: str, parameter: Parameter) -> int | None:
+        rule, leaf = self.rule(key, parameter), key.rpartition(".")[2]
+        if rule is None or not parameter.shape:
+            return None
+        if leaf == ("lora_B" if rule.split == "vocab" else "lora_A"):
+            return None
+        if not rule.vocabulary and rule.split != "vocab":
+            return None
+        shape = parameter.shape
+        usual = len(shape) - 1 if rule.split == "column" and not parameter.tied_to else 0
+        if len(shape) != 2 or leaf.startswith("lora"):
+            return usual
+        # Libraries disagree on whether an output layer is [H, V] or [V, H]. The shape tells.
+        is_other = shape[usual] == self.hidden_size != shape[1 - usual]
+        return 1 - usual if is_other else usual
