@@ -1,0 +1,108 @@
+"""Finds a checkpoint's layout and indexes it. Only headers are read."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from ..errors import InputError, Problems, some
+from ..formats.manifest import MANIFEST, Manifest, read_manifest
+from ..layouts import LAYOUTS, find_layout
+from ..layouts.layout import Layout
+from ..layouts.source import Source
+from ..model.checkpoint import Checkpoint
+from ..model.fingerprints import Fingerprints, take_fingerprints
+from ..model.notes import Notes
+from ..options import AnyPath, Hints, describe
+from ..rules.family import shipped
+
+_OVERRULED_BY = {"blocks": "transformer_layer_num", "num_kv_heads": "num_heads"}
+
+
+@dataclass(frozen=True)
+class Extraction:
+    checkpoint: Checkpoint
+    layout: Layout
+    source: Source
+    manifest: Manifest | None
+    """The checkpoint's own, if it has one and the files are still those that it describes."""
+    fingerprints: Fingerprints
+
+
+def extract(
+    paths: AnyPath | Sequence[AnyPath], hints: Hints, notes: Notes, *, twins: bool = False
+) -> Extraction:
+    source = Source(paths, hints, notes)
+    source.wants_twins = twins
+    layout = find_layout(source)
+    fingerprints = take_fingerprints(source.files.values())
+    manifest, faults = _manifest(source)
+    if manifest and not faults:
+        source.hints = _remembered(hints, manifest)
+        layout = LAYOUTS.get(manifest.layout, layout)
+    checkpoint = layout.read(source)
+    source.problems.raise_any()
+    if not checkpoint.layers:
+        raise InputError(f"{source}: the checkpoint holds no tensors")
+    if layout.records_degrees:
+        _check_degrees(checkpoint, hints, manifest if faults else None, source)
+    if manifest and faults:
+        notes.notice(f"{MANIFEST} is not used: {some(faults, 2)} changed after it was written")
+        manifest = None
+    if manifest and checkpoint.step is None:
+        checkpoint = replace(checkpoint, step=manifest.facts.step, epoch=manifest.facts.epoch)
+    checkpoint = replace(checkpoint, side_files=source.side_files())
+    return Extraction(checkpoint, layout, source, manifest, fingerprints)
+
+
+def _manifest(source: Source) -> tuple[Manifest | None, dict[str, str]]:
+    if MANIFEST not in source.files:
+        return None, {}
+    manifest = read_manifest(source.files[MANIFEST])
+    if source.lone_file and source.lone_file not in manifest.files:
+        return None, {}
+    return manifest, manifest.faults(source.files)
+
+
+def _remembered(hints: Hints, manifest: Manifest) -> Hints:
+    """The hints, with what the conversion that made this checkpoint knew where they are silent."""
+    given = {field.name: getattr(hints, field.name) for field in dataclasses.fields(Hints)}
+    facts = {
+        name: value
+        for name, value in manifest.facts.hints.items()
+        if name in given and given[name] is None and not given.get(_OVERRULED_BY.get(name, ""))
+    }
+    if hints.config:
+        facts = {name: value for name, value in facts.items() if not name.endswith("heads")}
+    # A manifest may name a family that we ship, but its text never becomes a path.
+    facts.pop("config", None)
+    if facts.get("family") not in shipped():
+        facts.pop("family", None)
+    kinds = {option.name: option.type for option in describe(Hints)}
+    try:
+        return Hints(**given | {name: msgspec.convert(v, kinds[name]) for name, v in facts.items()})
+    except msgspec.ValidationError as error:
+        raise InputError(f"{MANIFEST}: its facts are damaged: {error}") from None
+
+
+def _check_degrees(
+    checkpoint: Checkpoint, hints: Hints, outdated: Manifest | None, source: Source
+) -> None:
+    problems, found = Problems(), checkpoint.degrees.as_dict()
+    for flag, name in (("src_pp", "pp"), ("src_mp", "mp"), ("sharding", "sharding")):
+        told = getattr(hints, flag)
+        if told not in (None, found[name]):
+            advice = "Rank files may be missing." if told > found[name] else "Leave the flag out."
+            problems.add(f"--{flag} is {told}, but {source} has {name}={found[name]}\n{advice}")
+        written = outdated.degrees.get(name, 1) if outdated else 1
+        if (
+            told is None
+            and written > found[name]
+            and (name != "sharding" or checkpoint.has_optimizer)
+        ):
+            problems.add(f"{source}: it was written with {name}={written}, but ranks are missing")
+    problems.raise_any()

@@ -1,0 +1,23 @@
+"""Flex checkpoints, of paddle.distributed.save_state_dict: boxes of tensors, and their metadata."""
+
+from ..layout import Layout
+from ..trainer_files import RANK_FILES
+from .dialect import is_keyed_by_name
+from .reader import read, recognises, whole_tensors
+from .writer import advise, write
+
+LAYOUT = Layout(
+    name="flex",
+    recognises=recognises,
+    read=read,
+    write=write,
+    advise=advise,
+    own_files=RANK_FILES,
+    degrees=("pp", "vp", "mp", "sharding", "dp", "ep"),
+    sharding_kinds=("v1", "v2", "stage2", "stage3"),
+    records_degrees=False,
+    joins_ranks=lambda _: True,
+    keyed_by_name=is_keyed_by_name,
+    stores_shared_once=True,
+    lists_whole_tensors=whole_tensors,
+)

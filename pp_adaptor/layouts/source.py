@@ -1,0 +1,138 @@
+"""The files of a checkpoint that is being read, and what reading them turns up."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from ..errors import InputError, Mismatch, Problems
+from ..formats.manifest import MANIFEST
+from ..model.checkpoint import Twin
+from ..model.notes import Notes
+from ..model.tensor import InFile, Tensor
+from ..options import AnyPath, Hints
+
+T = TypeVar("T")
+
+
+class Source:
+    """Files are found by listing, and known by their relative paths.
+
+    So a name inside a checkpoint can only choose among the files that are really there.
+    """
+
+    def __init__(self, paths: AnyPath | Sequence[AnyPath], hints: Hints, notes: Notes) -> None:
+        given = [paths] if isinstance(paths, AnyPath) else list(paths) or ["."]
+        self.roots = list(dict.fromkeys(absolute(path) for path in given))
+        self.hints, self.notes, self.problems = hints, notes, Problems()
+        self.taken: dict[str, None] = {}
+        self.tensor_files: dict[str, None] = {}
+        self.wants_twins = False
+        self.twins: list[Twin] = []
+        self.overlaps: list[Twin] = []
+        """Twins that must agree for the checkpoint to mean anything."""
+        for root in self.roots:
+            if not root.exists():
+                raise InputError(f"{root}: no such file or folder")
+            if not root.is_dir() and (len(self.roots) > 1 or not root.is_file()):
+                raise InputError(f"{root}: expected a folder")
+        self.lone_file = self.roots[0].name if self.roots[0].is_file() else None
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.roots))
+
+    @cached_property
+    def names(self) -> list[str]:
+        """What lies at the top. That is enough to tell the layout, and quick in any folder."""
+        if self.lone_file:
+            return list(self.files)
+        return sorted({name for root in self.roots for name in os.listdir(root)})
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        if self.lone_file:
+            return self._beside(self.roots[0])
+        files: dict[str, Path] = {}
+        for root in self.roots:
+            for name, path in self._walk(root, "", (root,)):
+                first = files.setdefault(name, path)
+                if first != path and not filecmp.cmp(first, path, shallow=False):
+                    self.problems.add(f"{first} and {path} differ\nThey are not of one checkpoint.")
+        self.problems.raise_any()
+        return dict(sorted(files.items()))
+
+    def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> list[tuple[str, Path]]:
+        found = []
+        for entry in os.scandir(folder):
+            path, name = folder / entry.name, prefix + entry.name
+            if not name.isprintable():
+                self.notes.notice(f"{name!a} is left out: its name is not plain text")
+            elif entry.is_file():
+                found.append((name, path))
+            elif not entry.is_dir():
+                self.notes.notice(f"{name} is left out: it is a broken link, or no regular file")
+            elif not any(seen.is_relative_to(path.resolve()) for seen in above):
+                found += self._walk(path, name + "/", (*above, path.resolve()))
+        return found
+
+    @staticmethod
+    def _beside(file: Path) -> dict[str, Path]:
+        companions = {
+            f"{file.stem}.pdopt": file.with_suffix(".pdopt"),
+            "config.json": file.with_name("config.json"),
+            MANIFEST: file.with_name(f"{file.name}.{MANIFEST}"),
+        }
+        return {name: path for name, path in companions.items() if path.is_file()} | {
+            file.name: file
+        }
+
+    def where(self, name: str) -> Path:
+        """For messages: the file need not exist."""
+        return self.files.get(name) or self.roots[0] / name
+
+    def read(self, name: str, reader: Callable[[Path], T], *, tensors: bool = False) -> T | None:
+        """Takes a file out of the side files. None, and a problem, if it is missing or bad."""
+        self.taken[name] = None
+        if name not in self.files:
+            self.problems.add(f"{self.where(name)}: the file is missing")
+            return None
+        if tensors:
+            self.tensor_files[name] = None
+        return self.look(name, reader)
+
+    def look(self, name: str, reader: Callable[[Path], T]) -> T | None:
+        """Reads a side file, if it is there, and leaves it a side file."""
+        if name in self.files:
+            with self.problems.gathering():
+                try:
+                    return reader(self.files[name])
+                except OSError as error:
+                    raise InputError(f"{self.files[name]}: {error.strerror}") from None
+        return None
+
+    def mismatch(self, problem: str) -> None:
+        self.problems.add(problem, Mismatch)
+
+    def twin(self, label: str, used: Tensor, other: Tensor) -> None:
+        if self.wants_twins and used is not other:
+            self.twins.append(Twin(label, used, other))
+
+    def side_files(self) -> dict[str, Tensor]:
+        return {
+            name: Tensor.stored(InFile(str(path)), 0, "uint8", (path.stat().st_size,))
+            for name, path in self.files.items()
+            if name not in self.taken and name != MANIFEST
+        }
+
+
+def absolute(path: AnyPath) -> Path:
+    """Resolves the folders, but keeps a file's own name: a model cache is made of links."""
+    found = Path(path).expanduser()
+    resolved = found.parent.resolve() / found.name if found.is_file() else found.resolve()
+    if not str(resolved).isprintable():
+        raise InputError(f"{str(resolved)!a}: the path is not plain text")
+    return resolved

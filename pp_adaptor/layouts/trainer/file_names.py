@@ -1,0 +1,38 @@
+"""How the Trainer names a rank's files."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+MODEL_META = "model_meta.json"
+WEIGHTS, LORA_WEIGHTS, OPTIMIZER = "model_state", "lora_model_state", "optimizer"
+
+_FILE = re.compile(
+    r"(?P<stem>(?:lora_)?model_state(?=.*params)|optimizer(?=.*opt$))"
+    r"(?:\.(?P<suffix>(?:(?:tp|pp|shard|moe)\d{2,4}_?)+))?\.pd(?:params|opt)",
+    re.ASCII,
+)
+
+
+class Place(NamedTuple):
+    tp: int = 0
+    pp: int = 0
+    shard: int = 0
+    moe: int = 0
+
+
+def parse(name: str) -> tuple[str, dict[str, int]] | None:
+    """A file's stem, and its rank on each axis that its name has."""
+    if found := _FILE.fullmatch(name):
+        axes = re.findall(r"([a-z]+)(\d+)", found["suffix"] or "")
+        return found["stem"], {axis: int(rank) for axis, rank in axes}
+    return None
+
+
+def spell(stem: str, place: Place, axes: Collection[str]) -> str:
+    suffix = "_".join(f"{axis}{rank:02d}" for axis, rank in place._asdict().items() if axis in axes)
+    return ".".join(filter(None, (stem, suffix, "pdopt" if stem == OPTIMIZER else "pdparams")))
+
+
+def meta_key(place: Place) -> str:
+    return f"tp{place.tp:02d}_pp{place.pp:02d}"

@@ -1,0 +1,64 @@
+"""model_meta.json, which save_sharded_model adds."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ...errors import InputError
+from ...formats.json_file import read_json
+from ...formats.paddle_file import Named
+from ...formats.pickle_objects import is_shape
+from ...model.tensor import Tensor
+from ...rules.names import is_buffer
+from ..rank_writer import StageWriter
+
+_CODES = {"bool": 1, "uint8": 2, "int8": 3, "int16": 5, "int32": 7, "int64": 9, "float32": 10}
+_CODES |= {"float64": 11, "float16": 15, "bfloat16": 16}
+# Paddle 2 numbered its types otherwise. Only a weight with a master weight is ever looked up.
+_HALF_BY_CODE = {15: "float16", 16: "bfloat16", 4: "float16", 22: "bfloat16"}
+
+
+class StageMeta(Struct):
+    structure_name_mapping: dict[str, str]
+    param_meta: dict[str, tuple[tuple[int, ...], int, Any]] = {}
+
+    def declared(self) -> dict[str, Named]:
+        """The stage's keys in order. A weight that no file holds stays without pieces."""
+        declared = {}
+        for key, name in self.structure_name_mapping.items():
+            shape, code, _ = self.param_meta.get(key, ((), 0, None))
+            dtype = _HALF_BY_CODE.get(code, "float32")
+            declared[key] = Named(name, Tensor(dtype, shape if is_shape(shape) else ()))
+        return declared
+
+
+class ModelMeta(Struct):
+    parallel_config: dict[str, Any] = {}
+    sharding_metas: dict[str, StageMeta] = {}
+
+
+def read_model_meta(path: Path) -> ModelMeta:
+    try:
+        return msgspec.convert(read_json(path), ModelMeta)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def stage_meta(writer: StageWriter) -> dict[str, Any]:
+    is_v2 = writer.checkpoint.sharding.kind == "v2"
+    owned = zip(writer.tensors, writer.shares)
+    owners = {} if is_v2 else {p.name: min(share) for (_, p), share in owned if not is_buffer(p)}
+    return {
+        "param2rank": owners,
+        "structure_name_mapping": {key: p.name for key, p in writer.keys},
+        "param_meta": {
+            key: [p.shape, _CODES.get(p.first.dtype, _CODES["int8"]), p.axis is not None]
+            for key, p in writer.keys
+        },
+        "sharding_strategy": "ShardingV2" if is_v2 else "ShardingV1",
+        "enable_overlap": False,
+    }

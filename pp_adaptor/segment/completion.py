@@ -1,0 +1,81 @@
+"""Adds the optimizer state that the target job needs and the source lacks."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..errors import some
+from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Layer, Parameter, Value
+from ..model.dtypes import FLOATS, HALF
+from ..model.notes import Guess, Notes
+from ..model.tensor import Tensor
+from ..options import Hints
+from ..rules import patterns
+from ..rules.names import is_buffer
+
+
+def _widened(parameter: Parameter) -> Value:
+    return tuple(tensor.cast("float32") for tensor in parameter.state[WEIGHT])
+
+
+def with_zero_state(parameter: Parameter, checkpoint: Checkpoint) -> Parameter:
+    """Zero moments, and the beta powers of a trained parameter of the same type."""
+    trained = [p for _, p in checkpoint.parameters() if p.is_trained]
+    model = max(
+        trained,
+        key=lambda p: (p.first.dtype == parameter.first.dtype, p.first.size > 1),
+        default=parameter,
+    )
+    state = dict(parameter.state)
+    for role, value in model.state.items():
+        if role == MASTER and parameter.first.dtype in HALF:
+            state[role] = _widened(parameter)
+        elif role not in (WEIGHT, MASTER):
+            zeros = tuple(
+                Tensor(value[0].dtype, weight.shape) for weight in parameter.state[WEIGHT]
+            )
+            state[role] = zeros if model.is_elementwise(role) else value
+    return replace(parameter, state=state, copies=())
+
+
+def with_unused_state(checkpoint: Checkpoint, hints: Hints, notes: Notes) -> Checkpoint:
+    """With sharding, every trainable parameter needs slots, whether it is used or not."""
+    trained = {key for key, parameter in checkpoint.parameters() if parameter.is_trained}
+    added: dict[str, None] = {}
+    frozen: dict[str, None] = {}
+
+    def completed(layer: Layer, parameter: Parameter) -> Parameter:
+        key = layer.prefix + parameter.key
+        if parameter.is_trained or is_buffer(parameter) or parameter.first.dtype not in FLOATS:
+            return parameter
+        if patterns.matches_any(hints.frozen, key):
+            return parameter
+        if key not in trained and not patterns.matches_any(hints.trainable, key):
+            frozen[patterns.generalised(key)] = None
+            return parameter
+        added[key] = None
+        return with_zero_state(parameter, checkpoint)
+
+    result = checkpoint.with_layers(
+        e.holding(completed(e, p) for p in e.parameters) for e in checkpoint.layers
+    )
+    if added:
+        text = f"these are trainable but unused on a stage, and get zero slots there: {some(added)}"
+        notes.assume(Guess(text, "--frozen"))
+    if frozen and trained:
+        notes.assume(
+            Guess(f"these have no optimizer state, so are frozen: {some(frozen)}", "--trainable")
+        )
+    return result
+
+
+def with_masters(checkpoint: Checkpoint, notes: Notes) -> Checkpoint:
+    """A slot's name says whether there is a master weight, so the job finds none without one."""
+
+    def completed(_: str, parameter: Parameter) -> Parameter:
+        if not parameter.is_trained or parameter.first.dtype not in HALF:
+            return parameter
+        return replace(parameter, state={MASTER: _widened(parameter)} | parameter.state)
+
+    notes.notice("the source was saved without master weights, so they are made from the weights")
+    return replace(checkpoint.map(completed), masters_omitted=False)

@@ -1,0 +1,103 @@
+"""Takes keys, names and stages from a checkpoint that the target job has saved."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..errors import Problems, some
+from ..model.checkpoint import WEIGHT, Checkpoint, Parameter
+from ..model.notes import Notes
+from ..rules.family import family_of
+from ..rules.pairing import Placed, Tied, pair
+from ..rules.splitting import Splits
+from .completion import with_zero_state
+from .replicas import Replicas
+from .ties import one_of
+
+
+def vocabulary_of(like: Checkpoint) -> int | None:
+    splits, mp = Splits(like, family_of(like)), 1 if like.joined else like.degrees.mp
+    for key, parameter in like.parameters():
+        if (axis := splits.vocabulary_axis(key, parameter)) is not None:
+            length = parameter.shape[axis]
+            is_whole = length % mp and length == (like.config or {}).get("vocab_size")
+            return length if is_whole else length * mp
+    return None
+
+
+def dressed(
+    checkpoint: Checkpoint, like: Checkpoint, replicas: Replicas, notes: Notes
+) -> Checkpoint:
+    """`checkpoint` is already split as `like` is."""
+    pairing, problems = pair(checkpoint, like, same_keys=False), Problems()
+    if pairing.only_first:
+        problems.add(
+            f"the --like checkpoint has no place for {some(t.first.key for t in pairing.only_first)}"
+        )
+    if pairing.only_second:
+        problems.add(
+            f"the source lacks what --like has as {some(t.first.key for t in pairing.only_second)}"
+        )
+    taken: dict[tuple[int, str], Parameter] = {}
+    for ours, theirs in pairing.pairs:
+        for use, parameter in zip(theirs.uses, _copies(ours, theirs, replicas, notes)):
+            wanted = use.parameter
+            if (parameter.first.dtype, _shape(parameter, like)) != (
+                wanted.first.dtype,
+                wanted.shape,
+            ):
+                advice = "\nPass --dtype." if parameter.first.dtype != wanted.first.dtype else ""
+                problems.add(
+                    f"{ours.first.key} would be {parameter.first}, but in --like {use.key} is {wanted.first}{advice}"
+                )
+            if checkpoint.has_optimizer and like.has_optimizer:
+                parameter = _with_state_of(parameter, use, use is theirs.first, checkpoint, notes)
+            taken[use.layer.index, use.key] = replace(
+                parameter, key=wanted.key, name=wanted.name, tied_to=wanted.tied_to
+            )
+    problems.raise_any()
+    layers = (
+        e.holding(taken[e.index, e.prefix + p.key] for p in e.parameters) for e in like.layers
+    )
+    return replace(
+        checkpoint.with_layers(layers),
+        degrees=replace(checkpoint.degrees, pp=like.degrees.pp, vp=like.degrees.vp),
+        indexed=like.indexed,
+        cuts=like.cuts,
+        dualpipe=like.dualpipe,
+        blocks=like.blocks,
+        tied_head=like.tied_head,
+        guesses=like.guesses,
+    )
+
+
+def _shape(parameter: Parameter, like: Checkpoint) -> tuple[int, ...]:
+    shape, parts = list(parameter.shape), max(map(len, parameter.state.values()))
+    if like.joined and parameter.axis is not None:
+        shape[parameter.axis] *= parts
+    return tuple(shape)
+
+
+def _copies(ours: Tied, theirs: Tied, replicas: Replicas, notes: Notes) -> list[Parameter]:
+    """A copy for each of their uses: each stage's own if both have as many, and otherwise one."""
+    own = [use.parameter for use in ours.uses]
+    if len(own) == len({use.layer.stage for use in theirs.uses}) == len(theirs.uses):
+        return own
+    merged = own[0]
+    for later in own[1:]:
+        merged = one_of(ours.first.key, merged, later, replicas, notes)
+    return [merged] * len(theirs.uses)
+
+
+def _with_state_of(
+    parameter: Parameter, use: Placed, is_first: bool, checkpoint: Checkpoint, notes: Notes
+) -> Parameter:
+    """A later use has optimizer state only if the target job saves some for it."""
+    if use.parameter.is_trained and not parameter.is_trained:
+        notes.notice(
+            f"{use.key} gets zero slots: the target job has state for it, and the source none"
+        )
+        return with_zero_state(parameter, checkpoint)
+    if parameter.is_trained and not use.parameter.is_trained and not is_first:
+        return replace(parameter, state={WEIGHT: parameter.state[WEIGHT]})
+    return parameter

@@ -1,0 +1,134 @@
+"""Names every tensor as the target job will. The optimizer finds its state by these names."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from ..errors import InputError, some
+from ..layouts import LAYOUTS
+from ..model.checkpoint import Checkpoint
+from ..model.notes import Guess, Notes
+from ..rules import model_keys
+from ..rules.family import Family, family_of
+from ..rules.family_names import Builder, builder_of, named_by_family
+from ..rules.flag_values import spell_table
+from ..rules.names import counters, is_temporary
+from ..rules.numbering import Numbering
+
+_ADVICE = "Pass --like with a checkpoint of the target job."
+
+
+def named(
+    before: Checkpoint, target: Checkpoint, numbering: Numbering, restyled: bool, notes: Notes
+) -> Checkpoint:
+    """`before` is the same model on the source's stages and ranks, and has its names.
+
+    `restyled` says that its keys were those of another class of model.
+    """
+    family = family_of(target)
+    has_names = all(not is_temporary(p.name) for _, p in before.parameters() if p.is_trained)
+    has_names &= any(p.name for _, p in before.parameters())
+    for_trainer = LAYOUTS[target.layout].is_for_trainer
+    is_other_class = (for_trainer and not LAYOUTS[before.layout].is_for_trainer) or (
+        restyled and target.indexed and before.config is not None
+    )
+    reason = _why_numbers_cannot_tell(before, target, family) if has_names else None
+    if has_names and (before.naming == "keep" or not (reason or (family and is_other_class))):
+        return _checked(_renumbered(before, target, numbering, notes))
+    if family is None:
+        raise InputError(
+            f"{reason or 'the source has no tensor names'}, and no family gives them\n{_ADVICE}"
+        )
+    if has_names and not is_other_class:
+        builder = builder_of(before, family)
+        if builder is None:
+            raise InputError(
+                f"{reason}, and the family {family.name} does not give the source's names\n{_ADVICE}"
+            )
+    else:
+        is_sequence = any("sequence_parallel" in p.name for _, p in before.parameters())
+        builder = Builder(
+            for_trainer or (target.config is not None and not target.indexed), is_sequence
+        )
+        whose = "PaddleNLP's" if builder.trainer else "the plain"
+        notes.assume(Guess(f"tensors are named as in {whose} {family.name} model", "--like"))
+    if builder.sequence_parallel and target.degrees.mp > 1:
+        notes.assume(Guess("the target job is sequence parallel, as the source's was", "--like"))
+    target = target.with_layers(
+        model_keys.in_family_order(e, family, target.degrees.mp) for e in target.layers
+    )
+    return _checked(named_by_family(target, family, builder))
+
+
+def _why_numbers_cannot_tell(
+    before: Checkpoint, target: Checkpoint, family: Family | None
+) -> str | None:
+    """Whether the target job builds other classes of layer than the source's did."""
+    prefixes = {prefix for _, p in before.parameters() for prefix, _ in counters(p.name)}
+    if (before.degrees.mp > 1) != (target.degrees.mp > 1):
+        if odd := [p for p in prefixes if "sequence_parallel" in p or "lo_ra" in p]:
+            return f"the names {some(sorted(odd))} depend on mp"
+        if family and family.file.order_with_mp:
+            return "the order of construction depends on mp"
+    if not target.indexed and (before.degrees.pp > 1) != (target.degrees.pp > 1):
+        own = (
+            {rule.trainer_name for rule in family.file.tensors if rule.trainer_pipe_name}
+            if family
+            else set()
+        )
+        if odd := [p for p in prefixes if p.endswith("_pipe") or p in own]:
+            return f"the names {some(sorted(odd))} depend on pp"
+    if target.lora is not None and (before.cuts, before.degrees.pp) != (
+        target.cuts,
+        target.degrees.pp,
+    ):
+        return "a LoRA's names depend on its target_modules"
+    stages = {e.prefix + p.key: e.stage for e in target.layers for p in e.parameters}
+    old = {e.prefix + p.key: e.stage for e in before.layers for p in e.parameters}
+    for key, parameter in target.parameters():
+        is_apart = parameter.tied_to and stages[parameter.tied_to] != stages[key]
+        if is_apart and (old[parameter.tied_to] == old[key] or not parameter.name):
+            return f"{key} and {parameter.tied_to} were one tensor, but are now on different stages"
+    return None
+
+
+def _renumbered(
+    before: Checkpoint, target: Checkpoint, numbering: Numbering, notes: Notes
+) -> Checkpoint:
+    if [layer.stage for layer in before.layers] == [layer.stage for layer in target.layers]:
+        return target
+    if before.naming is None:
+        how = (
+            "restart on each stage"
+            if numbering.naming == "renumber"
+            else "stay: every rank builds every layer"
+        )
+        notes.assume(Guess(f"tensor names {how}", "--names"))
+    if numbering.naming == "renumber" and not numbering.told_steps:
+        steps = {prefix: [step] for prefix, step in numbering.hidden_steps().items()}
+        text = (
+            f"a block takes {spell_table(steps)} name numbers"
+            if steps
+            else "no block ends in a sublayer that takes a name number unseen"
+        )
+        notes.assume(Guess(text, "--name_steps"))
+    return numbering.renamed(target)
+
+
+def _checked(checkpoint: Checkpoint) -> Checkpoint:
+    for stage in range(checkpoint.degrees.pp):
+        held = [
+            p for layer in checkpoint.built_on(stage) for p in layer.parameters if not p.tied_to
+        ]
+        names = Counter(p.name for p in held if not is_temporary(p.name))
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise InputError(
+                f"on stage {stage}, several tensors would be named {some(twice)}\n{_ADVICE}"
+            )
+    return checkpoint
+
+
+def unnamed(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint.map(lambda _, p: p if is_temporary(p.name) else replace(p, name=""))

@@ -1,0 +1,101 @@
+"""Shared layers and tied weights: one tensor in the model, and a copy on each stage that uses it."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..errors import InputError
+from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Layer, Parameter
+from ..model.notes import Guess, Notes
+from ..rules import model_keys
+from ..rules.family import family_of
+from ..rules.pairing import counterpart
+from .replicas import Replicas
+
+
+def _is_in_use(parameter: Parameter, replicas: Replicas) -> bool:
+    """A sharded job gives an unused tensor slots too, but they stay zero."""
+    slots = (role for role in parameter.state if role not in (WEIGHT, MASTER))
+    moments = [t for role in slots if parameter.is_elementwise(role) for t in parameter.state[role]]
+    return not all(map(replicas.is_zero, moments))
+
+
+def one_of(
+    key: str, first: Parameter, later: Parameter, replicas: Replicas, notes: Notes
+) -> Parameter:
+    """The state that a single process is to have of a tensor that two stages had."""
+    if first.state == later.state or not _is_in_use(later, replicas):
+        weights = zip(first.state.get(WEIGHT, ()), later.state.get(WEIGHT, ()))
+        if not all(map(replicas.are_equal, weights)):
+            notes.notice(f"a later stage's unused copy of {key} is dropped")
+            if not first.is_trained:
+                notes.assume(Guess(f"the job uses the first stage's copy of {key}", "no flag"))
+        return first
+    if not _is_in_use(first, replicas):
+        notes.notice(f"the first stage's unused copy of {key} is dropped")
+        return replace(first, state=later.state, copies=())
+    state = dict(first.state)
+    for role in first.state.keys() & later.state.keys():
+        pairs = zip(first.state[role], later.state[role])
+        state[role] = tuple(replicas.settled(f"{key}, which stages share", pair) for pair in pairs)
+    return replace(first, state=state)
+
+
+def merged_shared(
+    checkpoint: Checkpoint, replicas: Replicas, notes: Notes, *, everywhere: bool
+) -> Checkpoint:
+    """Gives the uses of a shared layer on one stage, or on all, the same tensors."""
+    merged: dict[tuple[str, int], Layer] = {}
+
+    def place(layer: Layer) -> tuple[str, int]:
+        return layer.shared, 0 if everywhere else layer.stage
+
+    for layer in filter(lambda layer: layer.shared, checkpoint.layers):
+        first = merged.setdefault(place(layer), layer)
+        held = {p.key: p for p in first.parameters}
+        for later in layer.parameters if layer is not first else ():
+            twin = counterpart(later, first)
+            if twin is None:
+                raise InputError(
+                    f"only a later use of a shared layer has {layer.prefix}{later.key}"
+                )
+            held[twin.key] = one_of(layer.prefix + twin.key, twin, later, replicas, notes)
+        merged[place(layer)] = first.holding(held.values())
+
+    def settled(layer: Layer) -> Layer:
+        first = merged[place(layer)]
+        if layer.stage == first.stage:
+            return layer.holding(first.parameters)
+        twins = ((p, counterpart(p, first) or p) for p in layer.parameters)
+        return layer.holding(replace(p, state=twin.state, copies=()) for p, twin in twins)
+
+    return checkpoint.with_layers(settled(e) if e.shared else e for e in checkpoint.layers)
+
+
+def with_head_key(checkpoint: Checkpoint) -> Checkpoint:
+    """PaddleNLP's models list a tied output layer under a key of its own."""
+    family = family_of(checkpoint)
+    keys, found = model_keys.tied_keys(checkpoint, family), dict(checkpoint.parameters())
+    if not checkpoint.tied_head or not keys or keys[1] in found:
+        return checkpoint
+    head = replace(found[keys[0]], key=keys[1], tied_to=keys[0])
+    layer = Layer(checkpoint.cuts[-1] - 1, checkpoint.layers[0].stage, (head,))
+    return checkpoint.with_layers([*checkpoint.layers, layer])
+
+
+def merged_ties(checkpoint: Checkpoint, replicas: Replicas, notes: Notes) -> Checkpoint:
+    """Gives the keys of a tensor that are on one stage the same state and the same name."""
+    stages = {e.prefix + p.key: e.stage for e in reversed(checkpoint.layers) for p in e.parameters}
+    firsts = dict(reversed(list(checkpoint.parameters())))
+    merged: dict[str, Parameter] = {}
+    for key, later in checkpoint.parameters():
+        if later.tied_to and stages[later.tied_to] == stages[key]:
+            first = merged.get(later.tied_to, firsts[later.tied_to])
+            merged[later.tied_to] = one_of(later.tied_to, first, later, replicas, notes)
+
+    def settled(key: str, parameter: Parameter) -> Parameter:
+        if parameter.tied_to in merged and stages[parameter.tied_to] == stages[key]:
+            return replace(merged[parameter.tied_to], key=parameter.key, tied_to=parameter.tied_to)
+        return replace(parameter, state=merged[key].state) if key in merged else parameter
+
+    return checkpoint.map(settled) if merged else checkpoint

@@ -1,0 +1,67 @@
+"""Pads or trims the vocabulary."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..errors import InputError
+from ..model.checkpoint import Checkpoint, Parameter
+from ..model.notes import Notes
+from ..rules.family import family_of
+from ..rules.splitting import Splits
+
+
+def _axes(checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
+    """For each tensor over the vocabulary: that axis, and its length on one rank."""
+    splits = Splits(checkpoint, family_of(checkpoint))
+    found = ((key, p, splits.vocabulary_axis(key, p)) for key, p in checkpoint.parameters())
+    return {key: (axis, p.shape[axis]) for key, p, axis in found if axis is not None}
+
+
+def vocabulary_size(checkpoint: Checkpoint) -> int | None:
+    """`checkpoint` has whole tensors."""
+    lengths = {length: key for key, (_, length) in _axes(checkpoint).items()}
+    if len(lengths) > 1:
+        found = " and ".join(f"{length} in {key}" for length, key in lengths.items())
+        raise InputError(
+            f"the vocabulary has two sizes: {found}\nThe family may not be the model's."
+        )
+    return next(iter(lengths), None)
+
+
+def resized(checkpoint: Checkpoint, size: int, notes: Notes) -> Checkpoint:
+    old, axes = vocabulary_size(checkpoint), _axes(checkpoint)
+    if old is None:
+        raise InputError("no rule of the family marks a tensor as the vocabulary's\nPass --family.")
+    if size < old:
+        notes.loss(f"the vocabulary is trimmed from {old} to {size}: rows {size} to {old - 1} go")
+    elif size > old:
+        notes.notice(
+            f"the vocabulary is padded from {old} to {size}: rows {old} to {size - 1} are zero"
+        )
+
+    def changed(key: str, parameter: Parameter) -> Parameter:
+        return (
+            parameter.map_tensors(lambda t: t.resize(axes[key][0], size))
+            if key in axes
+            else parameter
+        )
+
+    config = checkpoint.config and checkpoint.config | {"vocab_size": size}
+    return replace(checkpoint.map(changed), config=config)
+
+
+def advise_padding(checkpoint: Checkpoint, old_mp: int, mp: int, notes: Notes) -> None:
+    family = family_of(checkpoint)
+    size, unit = vocabulary_size(checkpoint), family.file.vocab_multiple if family else 0
+    if not size or not unit or size % (unit * old_mp):
+        return
+    step = unit * mp
+    fewest = size - unit * old_mp + 1
+    sizes = range(-(-fewest // step) * step, size + step, step)
+    if list(sizes) != [size]:
+        flags = " or ".join(f"--dst_vocab_size {n}" for n in sizes if n != size)
+        notes.notice(
+            f"the vocabulary stays at {size}. If the job pads it to a multiple of {unit} × mp, "
+            f"as PaddleFleetX does, check its size at mp={mp} and pass {flags}"
+        )
