@@ -1,0 +1,1 @@
+"""The work of each command. `pp_adaptor` exports the public part."""

@@ -1,0 +1,16 @@
+"""Who is told of a conversion while it runs."""
+
+from .reports import AdaptReport
+
+
+class Listener:
+    """Hears nothing. The command line's prints."""
+
+    def planned(self, plan: AdaptReport) -> None:
+        """Is called before the first byte is written."""
+
+    def advanced(self, done: int, total: int) -> None:
+        """Is called, from another thread, as bytes reach the disk."""
+
+    def ended(self) -> None:
+        """Is called when the writing stops, for whatever reason."""

@@ -1,0 +1,87 @@
+"""What the API returns. `--json` prints these same fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    stage: int
+    entries: list[int]
+    """The pipeline entries on this stage that have parameters."""
+    blocks: int
+    parameters: int
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptReport:
+    status: Literal["planned", "written", "unchanged"]
+    """`unchanged`: the target was already there, whole."""
+    source: list[str]
+    target: str
+    source_layout: str
+    source_degrees: dict[str, int]
+    layout: str
+    degrees: dict[str, int]
+    family: str | None = None
+    cuts: list[int] = field(default_factory=list)
+    stages: list[StageSummary] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    losses: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    files: int
+    bytes: int
+    bytes_free: int
+    bytes_written: int = 0
+    """By this run: less than `bytes` when it resumed another."""
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    file: str
+    key: str
+    name: str
+    dtype: str
+    shape: list[int]
+    md5: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeekReport:
+    path: list[str]
+    layout: str
+    """A layout's name, `serving`, or `file`."""
+    degrees: dict[str, int] = field(default_factory=dict)
+    sharding_kind: str | None = None
+    family: str | None = None
+    step: int | None = None
+    dtypes: list[str]
+    optimizer: str | None = None
+    slots: list[str] = field(default_factory=list)
+    master_weights: bool = False
+    lr_scheduler: bool = False
+    bytes: int
+    tensor_count: int
+    stages: list[StageSummary] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    values: dict[str, str] = field(default_factory=dict)
+    """What a lone file holds besides tensors."""
+    tensors: list[TensorSummary] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport:
+    ok: bool
+    differences: list[str]
+    notes: list[str]
+    tensors: int
+    bytes: int
+
+    def __bool__(self) -> bool:
+        return self.ok

@@ -1,0 +1,19 @@
+"""The command line. It parses and prints, and leaves all else to the API."""
+
+import os
+import signal
+
+
+def main() -> None:
+    # Nothing here does linear algebra, and idle BLAS threads slow both start-up and fork.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _terminate)
+    from .commands import app
+
+    app(prog_name="pp-adapt")
+
+
+def _terminate(*_: object) -> None:
+    from .running import Terminated
+
+    raise Terminated

@@ -1,0 +1,158 @@
+"""Prints reports as plain text. Results go to stdout, and messages to stderr."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TextIO
+
+import orjson
+
+from ..api.reports import AdaptReport, PeekReport, StageSummary, VerifyReport
+from ..errors import human_bytes
+from ..rules.flag_values import spell_numbers
+
+SHOWN = 40
+
+
+def _plain(text: object) -> str:
+    """Text from a checkpoint must not steer the terminal."""
+    line = str(text)
+    return (
+        line
+        if line.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    )
+
+
+def line(text: object = "", file: TextIO | None = None) -> None:
+    print(_plain(text), file=file or sys.stdout, flush=file is not None)
+
+
+def message(text: str) -> None:
+    line(text, sys.stderr)
+
+
+def errors(problems: Iterable[str]) -> None:
+    for problem in problems:
+        cause, *advice = problem.split("\n")
+        message(f"error: {cause}")
+        for text in advice:
+            message(f"  {text}")
+
+
+def json(record: object) -> None:
+    print(orjson.dumps(record).decode(), flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Leaves out a column that is empty. Never wraps a row, so that grep finds it whole."""
+    cells = [[_plain(cell) for cell in row] for row in rows]
+    used = [n for n in range(len(header)) if any(row[n] for row in cells)]
+    widths = {n: max(len(row[n]) for row in [header, *cells]) for n in used}
+    for row in [header, *cells] if cells else ():
+        print("  ".join(row[n].ljust(widths[n]) for n in used).rstrip())
+
+
+def _degrees(degrees: Mapping[str, int]) -> str:
+    return " ".join(
+        f"{name}={n}" for name, n in degrees.items() if n > 1 or name not in ("dp", "ep")
+    )
+
+
+def _stages(stages: Sequence[StageSummary]) -> None:
+    rows = (
+        (s.stage, spell_numbers(s.entries), s.blocks, f"{s.parameters:,}", human_bytes(s.bytes))
+        for s in stages
+    )
+    table(("stage", "entries", "layers", "parameters", "size"), rows)
+
+
+def headline(report: AdaptReport, file: TextIO | None = None) -> None:
+    source = f"{report.source_layout} {_degrees(report.source_degrees)}".strip()
+    family = f"  (family: {report.family})" if report.family else ""
+    line(f"{source} -> {report.layout} {_degrees(report.degrees)}{family}", file)
+
+
+def notes(report: AdaptReport, file: TextIO | None = None) -> None:
+    kinds = (("assumed", report.assumptions), ("note", report.notices), ("lossy", report.losses))
+    for label, texts in kinds:
+        for text in texts:
+            line(f"{label}: {text}", file or sys.stderr)
+
+
+def adapted(report: AdaptReport) -> None:
+    size = f"{human_bytes(report.bytes)} in {report.files} files"
+    if report.status == "planned":
+        headline(report)
+        _stages(report.stages)
+        notes(report, sys.stdout)
+        is_short = " That is not enough." * (report.bytes > report.bytes_free)
+        line(
+            f"{report.target} needs {size}, and {human_bytes(report.bytes_free)} is free.{is_short}"
+        )
+    elif report.status == "unchanged":
+        line(f"{report.target} already holds this conversion.")
+    else:
+        kept = report.bytes - report.bytes_written
+        resumed = f" ({human_bytes(kept)} was there already)" * (kept > 0)
+        line(f"Wrote {report.target}: {size}{resumed}, in {report.seconds:.1f} s.")
+    for text in report.advice:
+        line(text)
+
+
+def peeked(report: PeekReport) -> None:
+    extras = [*report.slots, *["master weights"] * report.master_weights]
+    extras += ["LR scheduler"] * report.lr_scheduler
+    optimizer = report.optimizer and report.optimizer + f" ({', '.join(extras)})" * bool(extras)
+    facts = {
+        "path": ", ".join(report.path),
+        "layout": report.layout,
+        "degrees": _degrees(report.degrees),
+        "sharding": report.sharding_kind,
+        "family": report.family,
+        "step": report.step,
+        "dtypes": ", ".join(report.dtypes),
+        "optimizer": optimizer or ("none" if report.stages else None),
+        "size": f"{human_bytes(report.bytes)}, {report.tensor_count} tensors",
+    }
+    for label, fact in facts.items():
+        if fact not in (None, ""):
+            line(f"{label:10} {fact}")
+    if report.stages:
+        line()
+        _stages(report.stages)
+    if report.values:
+        line()
+        table(("key", "value"), report.values.items())
+    if report.tensors:
+        line()
+        has_files = report.layout != "file"
+        rows = (
+            (t.file * has_files, t.key, t.name, t.dtype, t.shape, t.md5 or "")
+            for t in report.tensors
+        )
+        table(("file", "key", "name", "dtype", "shape", "md5"), rows)
+    sys.stdout.flush()
+    for label, texts in (("assumed", report.assumptions), ("note", report.notices)):
+        for text in texts:
+            message(f"{label}: {text}")
+
+
+def verified(report: VerifyReport, is_alone: bool) -> None:
+    for label, texts in (("note", report.notes), ("differs", report.differences)):
+        for text in texts[:SHOWN]:
+            line(f"{label}: {text}")
+        if len(texts) > SHOWN:
+            line(f"{label}: and {len(texts) - SHOWN} more; --json lists them all")
+    count = len(report.differences)
+    if count:
+        line(
+            f"{'Not sound' if is_alone else 'Not the same'}: {count} difference{'s' * (count > 1)}."
+        )
+    elif is_alone:
+        line(f"Sound: {report.tensors} tensors, complete and consistent.")
+    else:
+        line(
+            f"Same state: {report.tensors} tensors ({human_bytes(report.bytes)}) match bit for bit."
+        )

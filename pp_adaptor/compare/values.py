@@ -1,0 +1,144 @@
+"""Compares the bits of one tensor of the model, in all its uses and with all its state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..errors import InputError
+from ..formats.manifest import Changes
+from ..formats.pickle_reader import parse_pickle
+from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter, Value, on_rank
+from ..model.notes import Notes
+from ..model.values import Reader, is_zero, same_bits
+from ..rules.pairing import Tied
+from ..segment.replicas import Replicas
+from ..segment.ties import one_of
+from .findings import Findings
+
+
+def compare_extras(source: Checkpoint, target: Checkpoint, findings: Findings) -> None:
+    for key in sorted(source.optimizer_extras.keys() | target.optimizer_extras.keys()):
+        saved = [c.optimizer_extras.get(key) for c in (source, target)]
+        if saved[0] != saved[1]:
+            first, second = (str(parse_pickle(data))[:120] if data else "missing" for data in saved)
+            findings.differ(f"{key} differs: {first} against {second}")
+    if None not in (source.step, target.step) and source.step != target.step:
+        findings.differ(f"the step differs: {source.step} against {target.step}")
+
+
+@dataclass
+class ValueCheck:
+    reader: Reader
+    findings: Findings
+    with_state: bool
+    changes: Changes
+    scalars: dict[str, list[Value]]
+    """The source's beta powers and the like, by role, which added slots must take theirs from."""
+
+    def compare(self, ours: Tied, theirs: Tied) -> None:
+        """Each stage keeps its own copy, or all have the one that training used."""
+        own = [use.parameter for use in ours.uses]
+        are_apart = [len({u.layer.stage for u in t.uses}) == len(t.uses) for t in (ours, theirs)]
+        if len(own) != len(theirs.uses) or not all(are_apart):
+            own = [self._merged(ours)] * len(theirs.uses)
+        seen: list[Parameter] = []
+        for expected, use in zip(own, theirs.uses):
+            if all(use.parameter.state != earlier.state for earlier in seen):
+                self._compare(
+                    use.key + " (a later use)" * bool(seen),
+                    expected,
+                    use.parameter,
+                    is_later=bool(seen),
+                )
+            seen.append(use.parameter)
+
+    def _merged(self, ours: Tied) -> Parameter:
+        notes, merged = Notes(), ours.first.parameter
+        replicas = Replicas(self.reader, self.changes.replicas, notes)
+        for later in ours.later:
+            try:
+                merged = one_of(ours.first.key, merged, later.parameter, replicas, notes)
+            except InputError as error:
+                self.findings.differ(str(error).splitlines()[0])
+        for line in (*notes.notices, *(f"lossy: {loss}" for loss in notes.losses)):
+            self.findings.accept(line)
+        return merged
+
+    def _compare(self, key: str, ours: Parameter, theirs: Parameter, is_later: bool) -> None:
+        roles = (
+            {*ours.state, *theirs.state}
+            if self.with_state
+            else {WEIGHT} & {*ours.state, *theirs.state}
+        )
+        for role in sorted(roles):
+            if role not in ours.state:
+                self._check_added(key, role, ours, theirs)
+            elif role in theirs.state:
+                self._same(f"{key}: {_spelled(role)}", ours.state[role], theirs.state[role])
+            elif is_later and not theirs.is_trained and self._may_be_unused(ours):
+                self.findings.accept(f"{key} has no optimizer state: that copy is unused")
+            elif not theirs.is_trained and self._is_blank(ours):
+                self.findings.accept(f"{key}: its zero slots are dropped")
+            else:
+                self.findings.differ(f"{key}: the target lacks its {_spelled(role)}")
+        has_own = len(ours.copies) == len(theirs.copies)
+        for rank, copy in enumerate(theirs.copies):
+            if copy != theirs.state[WEIGHT] and WEIGHT in ours.state:
+                expected = ours.copies[rank] if has_own else ours.state[WEIGHT]
+                self._same(f"{key} on sharding rank {rank}", expected, copy)
+
+    def _may_be_unused(self, ours: Parameter) -> bool:
+        return self.changes.like or self._is_blank(ours)
+
+    def _is_blank(self, parameter: Parameter) -> bool:
+        roles = parameter.state.keys() - {WEIGHT, MASTER}
+        moments = [t for r in roles if parameter.is_elementwise(r) for t in parameter.state[r]]
+        return bool(moments) and all(is_zero(self.reader, moment) for moment in moments)
+
+    def _check_added(self, key: str, role: str, ours: Parameter, theirs: Parameter) -> None:
+        value = theirs.state[role]
+        if role == MASTER and WEIGHT in ours.state:
+            is_harmless = self._equal(tuple(t.cast("float32") for t in ours.state[WEIGHT]), value)
+        elif role == WEIGHT or ours.is_trained:
+            is_harmless = False
+        elif theirs.is_elementwise(role):
+            is_harmless = all(is_zero(self.reader, tensor) for tensor in value)
+        else:
+            is_harmless = any(self._equal(known, value) for known in self.scalars.get(role, ()))
+        if not is_harmless:
+            self.findings.differ(
+                f"{key}: only the target has a {_spelled(role)}, and it is not blank"
+            )
+        elif role == MASTER and ours.is_trained:
+            self.findings.accept("master weights were added, equal to the weights")
+        else:
+            self.findings.accept(f"{key}: zero slots were added")
+
+    def _equal(self, ours: Value, theirs: Value) -> bool:
+        ranks = range(max(len(ours), len(theirs)))
+        return all(same_bits(self.reader, on_rank(ours, n), on_rank(theirs, n)) for n in ranks)
+
+    def _same(self, label: str, ours: Value, theirs: Value) -> None:
+        self.findings.tensors += 1
+        self.findings.bytes += sum(tensor.nbytes for tensor in theirs)
+        if not self._equal(ours, theirs):
+            is_alike = str(ours[0]) == str(theirs[0])
+            how = (
+                "differs"
+                if is_alike
+                else f"is {ours[0]} in the source, and {theirs[0]} in the target"
+            )
+            self.findings.differ(f"{label} {how}")
+
+
+def _spelled(role: str) -> str:
+    return "master weight" if role == MASTER else role
+
+
+def scalars_of(checkpoint: Checkpoint) -> dict[str, list[Value]]:
+    found: dict[str, dict[Value, None]] = {}
+    for _, parameter in checkpoint.parameters():
+        for role, value in parameter.state.items():
+            if not parameter.is_elementwise(role):
+                found.setdefault(role, {})[value] = None
+    return {role: list(values) for role, values in found.items()}

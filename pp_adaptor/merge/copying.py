@@ -1,0 +1,175 @@
+"""What a merge worker does with a task."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
+from msgspec import Struct
+from zlib_ng import zlib_ng
+
+from ..errors import InputError
+from ..model.tensor import InFile, InMemory, Store
+from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
+from .tasks import Chunk, Task, sharing_reads
+
+OPEN_FILES = 128
+HELD_BYTES = 3 * SPAN_BYTES
+_CANNOT_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
+
+
+class Order(Struct, frozen=True):
+    """A task, with all that a worker on any machine needs to know for it."""
+
+    task: Task
+    files: dict[int, tuple[str, int]]
+    """Path and size, by number. The files exist already."""
+    checksum: bool
+    sync: bool
+    """The worker flushes its own writes, because no other machine can."""
+
+
+class Receipt(Struct, frozen=True):
+    task: int
+    size: int = 0
+    crcs: dict[int, int] = {}
+    """For each file, a share of its CRC-32. The XOR of all shares is that of the file."""
+    problems: tuple[str, ...] = ()
+    os_error: tuple[int | None, str | None, str | None] | None = None
+
+    def raise_failure(self) -> None:
+        if self.problems:
+            raise InputError(*self.problems)
+        if self.os_error:
+            raise OSError(*self.os_error)
+
+
+def carry_out(encoded_order: bytes) -> bytes:
+    """Bytes in and bytes out, so that any transport will do."""
+    order = msgspec.msgpack.decode(encoded_order, type=Order)
+    try:
+        receipt = _carry_out(order)
+    except InputError as error:
+        receipt = Receipt(order.task.number, problems=error.problems)
+    except OSError as error:
+        receipt = Receipt(order.task.number, os_error=(error.errno, error.strerror, error.filename))
+    return msgspec.msgpack.encode(receipt)
+
+
+def _carry_out(order: Order) -> Receipt:
+    with Reader() as reader, _Targets(order) as targets:
+        for group in sharing_reads(order.task.chunks, BLOCK_BYTES):
+            if len(group) == 1 and not order.checksum and targets.copied(group[0], reader):
+                continue
+            reader.hold(_spans(group))
+            for chunk in group:
+                targets.write(chunk.file, chunk.offset, memoryview(chunk.head))
+                data = as_bytes(reader.bits(chunk.tensor))
+                targets.write(chunk.file, chunk.offset + len(chunk.head), data)
+    return Receipt(order.task.number, order.task.size, targets.crcs)
+
+
+def _spans(chunks: Sequence[Chunk]) -> Iterator[Span]:
+    """What the chunks read, with the ranges that touch merged, as far as memory allows."""
+    ranges: dict[Store, list[tuple[int, int]]] = defaultdict(list)
+    for piece in (piece for chunk in chunks for piece in chunk.tensor.pieces):
+        if not isinstance(piece.store, InMemory) and piece.end - piece.offset <= SPAN_BYTES:
+            ranges[piece.store].append((piece.offset, piece.end))
+    room = HELD_BYTES
+    for store, found in ranges.items():
+        merged: list[list[int]] = []
+        for start, stop in sorted(found):
+            if merged and start <= merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], stop)
+            else:
+                merged.append([start, stop])
+        for start, stop in merged:
+            if stop - start <= room:
+                room -= stop - start
+                yield store, start, stop
+
+
+@contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """A call on a descriptor raises an error without the file's name."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or os.fspath(path)
+        raise
+
+
+class _Targets:
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.crcs = dict.fromkeys(order.files, 0)
+        self._open: dict[int, int] = {}
+        self._can_copy = hasattr(os, "copy_file_range")
+
+    def __enter__(self) -> _Targets:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            while self._open and failure is None:
+                self._finish(next(iter(self._open)))
+        finally:
+            for descriptor in self._open.values():
+                os.close(descriptor)
+
+    def _descriptor(self, file: int) -> int:
+        if file not in self._open:
+            if len(self._open) >= OPEN_FILES:
+                self._finish(next(iter(self._open)))
+            self._open[file] = os.open(self.order.files[file][0], os.O_WRONLY)
+        return self._open[file]
+
+    def _finish(self, file: int) -> None:
+        with naming(self.order.files[file][0]):
+            if self.order.sync:
+                os.fsync(self._open[file])
+            if hasattr(os, "posix_fadvise"):
+                # Starts the disk on what is new, and frees the cache of what it has taken.
+                os.posix_fadvise(self._open[file], 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(self._open.pop(file))
+
+    def write(self, file: int, offset: int, data: memoryview) -> None:
+        path, size = self.order.files[file]
+        if self.order.checksum and data:
+            following = size - offset - len(data)
+            self.crcs[file] ^= zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, following)
+        while data:
+            try:
+                count = os.pwrite(self._descriptor(file), data, offset)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, path) from None
+            data, offset = data[count:], offset + count
+
+    def copied(self, chunk: Chunk, reader: Reader) -> bool:
+        """Has the kernel copy the chunk, if it is a plain range of a file and the kernel can."""
+        piece = chunk.tensor.plain_piece
+        if not self._can_copy or piece is None or not isinstance(piece.store, InFile):
+            return False
+        self.write(chunk.file, chunk.offset, memoryview(chunk.head))
+        source, target = reader.file(piece.store.path).fileno(), self._descriptor(chunk.file)
+        done, size, offset = 0, chunk.tensor.nbytes, chunk.offset + len(chunk.head)
+        while done < size:
+            try:
+                count = os.copy_file_range(
+                    source, target, size - done, piece.offset + done, offset + done
+                )
+            except OSError as error:
+                if error.errno not in _CANNOT_COPY:
+                    raise OSError(
+                        error.errno, error.strerror, self.order.files[chunk.file][0]
+                    ) from None
+                count = 0
+            if count == 0:  # Plain reads then tell a short source from a file system that cannot.
+                self._can_copy = False
+                return False
+            done += count
+        return True

@@ -1,0 +1,140 @@
+"""Cuts the target files into tasks. A task is a stretch of the source, with all its destinations."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import pairwise
+
+from msgspec import Struct
+
+from ..formats.output import OutputFile
+from ..model.tensor import InFile, InText, Piece, Tensor
+
+LEAST_TASK_BYTES, MOST_TASK_BYTES = 1 << 20, 1 << 25
+MOST_TASKS, MOST_CHUNKS = 50_000, 2048
+
+_NOTHING = Tensor("uint8", (0,))
+
+
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    """A range of a target file: literal bytes, then a tensor's."""
+
+    file: int
+    offset: int
+    head: bytes
+    tensor: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.head) + self.tensor.nbytes
+
+
+class Task(Struct, frozen=True, array_like=True):
+    number: int
+    chunks: list[Chunk]
+
+    @property
+    def files(self) -> set[int]:
+        return {chunk.file for chunk in self.chunks}
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+    def only(self, files: Collection[int]) -> Task:
+        return Task(self.number, [chunk for chunk in self.chunks if chunk.file in files])
+
+
+def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
+    """The tasks depend on the files alone, so any number of workers can resume any other's."""
+    total = sum(file.size for file in files)
+    limit = max(min(total // 128, MOST_TASK_BYTES), LEAST_TASK_BYTES, total // MOST_TASKS)
+    chunks = (chunk for number, file in enumerate(files) for chunk in _chunks(number, file))
+    tasks, filled = [Task(0, [])], 0
+    for group in sharing_reads(chunks, limit):
+        if filled >= limit or len(tasks[-1].chunks) >= MOST_CHUNKS:
+            tasks.append(Task(len(tasks), []))
+            filled = 0
+        tasks[-1].chunks.extend(group)
+        filled += sum(chunk.size for chunk in group)
+    return tasks
+
+
+def _chunks(number: int, file: OutputFile) -> Iterator[Chunk]:
+    offset, head = 0, b""
+    for part in file.parts:
+        if isinstance(part, bytes):
+            head += part
+        else:
+            yield Chunk(number, offset, head, part)
+            offset, head = offset + len(head) + part.nbytes, b""
+    if head:
+        yield Chunk(number, offset, head, _NOTHING)
+
+
+def sharing_reads(chunks: Iterable[Chunk], limit: int) -> Iterator[list[Chunk]]:
+    """Bands of about `limit` bytes in the source's order, grouped where they read the same bytes."""
+    banded = sorted((band for chunk in chunks for band in _banded(chunk, limit)), key=first_read)
+    group: list[Chunk] = []
+    place, first, last = ("", 0), 0, 0
+    for chunk in banded:
+        store, start, stop = first_read(chunk)
+        if group and (store != place or start >= last or stop - first > 2 * limit):
+            yield group
+            group = []
+        if not group:
+            place, first, last = store, start, stop
+        group.append(chunk)
+        last = max(last, stop)
+    if group:
+        yield group
+
+
+def first_read(chunk: Chunk) -> tuple[tuple[str, int], int, int]:
+    for piece in chunk.tensor.pieces:
+        if isinstance(store := piece.store, InFile):
+            return (store.path, 0), piece.offset, piece.end
+        if isinstance(store, InText):
+            return (store.path, store.start), piece.offset, piece.end
+    return ("", 0), 0, 0
+
+
+def _banded(chunk: Chunk, limit: int) -> Iterator[Chunk]:
+    offset, head = chunk.offset, chunk.head
+    for band in _bands(chunk.tensor, limit):
+        yield chunk if band is chunk.tensor else Chunk(chunk.file, offset, head, band)
+        offset, head = offset + len(head) + band.nbytes, b""
+
+
+def _bands(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Runs of rows that lie end to end in the target."""
+    spanned = sum(piece.end - piece.offset for piece in tensor.pieces)
+    if max(tensor.nbytes, spanned) <= limit or not tensor.shape:
+        yield tensor
+        return
+    for stratum in _strata(tensor):
+        rows = stratum.shape[0]
+        if rows == 1:
+            yield from _bands(stratum.reshape(stratum.shape[1:]), limit)
+            continue
+        # By the source's rows, so that the column slices of one tensor are all cut alike.
+        row_bytes = max([stratum.nbytes // rows, *(piece.strides[0] for piece in stratum.pieces)])
+        step = max(limit // row_bytes, 1)
+        for start in range(0, rows, step):
+            band = stratum.slice(0, start, min(start + step, rows))
+            yield from _bands(band, limit) if step == 1 else [band]
+
+
+def _strata(tensor: Tensor) -> list[Tensor]:
+    """Cuts the rows wherever a piece starts or ends."""
+    ranges = [(piece.corner[0], piece.corner[0] + piece.shape[0]) for piece in tensor.pieces]
+    edges = sorted({0, tensor.shape[0], *(edge for pair in ranges for edge in pair)})
+    places = {edge: place for place, edge in enumerate(edges)}
+    held: list[list[Piece]] = [[] for _ in edges]
+    for piece, (start, stop) in zip(tensor.pieces, ranges):
+        for place in range(places[start], places[stop]):
+            held[place] += filter(None, [piece.clipped(0, edges[place], edges[place + 1])])
+    return [
+        Tensor(tensor.dtype, (stop - start, *tensor.shape[1:]), tuple(pieces))
+        for (start, stop), pieces in zip(pairwise(edges), held)
+    ]
