@@ -15,7 +15,7 @@ Counter = tuple[str, int]
 MASTER_SUFFIX = "_fp32_master_0"
 DEEP_COPY = "_deepcopy"
 
-_GENERATED = re.compile(r"(.+)_(\d{1,9})(\.[wb]_\d+)?((?:_deepcopy_\d{1,9})*)", re.ASCII)
+_GENERATED = re.compile(r"(.+?)_(\d{1,9})(\.[wb]_\d+)?((?:_deepcopy_\d{1,9})*)", re.ASCII)
 _TEMPORARY = re.compile(r"(generated_tensor|generated_var|\w*tmp)_\d+|.*\.tmp_\d+")
 
 

@@ -131,7 +131,7 @@ def metadata_file(
         whole = tensors[shard.key]
         place = {
             "global_offset": shard.corner,
-            "local_shape": shard.given,
+            "local_shape": shard.extent,
             "is_flattened": shard.flat_range is not None,
             "flattened_range": shard.flat_range,
         }
