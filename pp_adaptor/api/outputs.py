@@ -14,6 +14,7 @@ from ..model.notes import Notes
 from ..options import AdaptOptions
 
 _TRAINING_ONLY = re.compile(r"trainer_state\..*|training_args\.bin|scaler\.pdparams|.*\.pdopt")
+_OTHER_CHECKPOINT = re.compile(r"checkpoint-\d+/")
 
 
 def target_files(
@@ -29,7 +30,13 @@ def target_files(
     is_taken = re.compile(layout.own_files).fullmatch
     for name, data in others.items():
         is_unwanted = not layout.holds_optimizer(options) and _TRAINING_ONLY.fullmatch(name)
-        if name in files or is_unwanted or is_taken(name) or target_file(options):
+        if (
+            name in files
+            or _OTHER_CHECKPOINT.match(name)
+            or is_unwanted
+            or is_taken(name)
+            or target_file(options)
+        ):
             stale.append(name)
         else:
             files[name] = OutputFile(name, [data])

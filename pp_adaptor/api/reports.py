@@ -85,3 +85,19 @@ class VerifyReport:
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord:
+    """One conversion of `batch` or `watch`."""
+
+    source: list[str]
+    target: str | None
+    status: Literal["planned", "written", "unchanged", "refused", "failed", "waiting"]
+    bytes: int = 0
+    bytes_written: int = 0
+    seconds: float = 0.0
+    assumptions: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    losses: list[str] = field(default_factory=list)
+    error: str | None = None

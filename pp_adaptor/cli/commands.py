@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..api.reports import AdaptReport
-from ..options import AdaptOptions, PeekOptions, SplitOptions, VerifyOptions
+from ..api.reports import AdaptReport, JobRecord
+from ..errors import reading
+from ..options import AdaptOptions, PeekOptions, RunOptions, SplitOptions, VerifyOptions
 from ..version import __version__
 from . import printing
 from .flags import given, with_flags
-from .running import FAILED, Console, exiting
+from .running import FAILED, Console, Terminated, exiting
 
 app = typer.Typer(
     help="Re-lays PaddlePaddle training checkpoints offline, on a CPU box.",
@@ -93,3 +96,64 @@ def split(as_json: Json = False, **flags: Any) -> None:
         from ..api.split import run_split
 
         _show(run_split(SplitOptions(**given(SplitOptions, flags)), Console()), as_json)
+
+
+def _show_job(record: JobRecord, as_json: bool) -> None:
+    printing.json(record) if as_json else printing.job(record)
+    if record.error and record.status == "waiting":
+        printing.message(f"waiting: {record.error.splitlines()[0]}")
+    elif record.error:
+        printing.errors([record.error])
+
+
+@app.command()
+@with_flags(RunOptions)
+def batch(
+    file: Annotated[
+        Path, typer.Argument(help="A YAML file with a list `jobs`.", show_default=False)
+    ],
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Run a list of conversions. One that fails does not stop the rest."""
+    with exiting(as_json):
+        from ..jobs.batch import read_jobs, run_batch
+
+        with reading():
+            jobs = read_jobs(file, given(RunOptions, flags))
+        records = []
+        for record in run_batch(jobs, Console()):
+            _show_job(record, as_json)
+            records.append(record)
+        printing.job_summary(records, as_json)
+    if any(record.error for record in records):
+        raise typer.Exit(FAILED)
+
+
+@app.command()
+@with_flags(AdaptOptions, without=["src_path", "overwrite"])
+def watch(
+    folder: Annotated[Path, typer.Argument(help="Where a job saves.", show_default=False)],
+    settle: Annotated[
+        float, typer.Option(min=0, help="Seconds that its files must be still.")
+    ] = 10,
+    interval: Annotated[float, typer.Option(min=0.01, help="Seconds between looks.")] = 2,
+    once: Annotated[bool, typer.Option("--once", help="Convert what is there, and end.")] = False,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Convert each checkpoint that appears in a folder. Nothing is deleted.
+
+    Targets go beside their sources, or under --dst_path. SIGTERM ends the watch.
+    """
+    has_failed = False
+    with exiting(as_json), suppress(Terminated):
+        from ..jobs.watch import Watcher
+
+        watcher = Watcher(folder, AdaptOptions(**given(AdaptOptions, flags)), settle, Console())
+        printing.message(f"watching {watcher.folder}")
+        for record in watcher.run(interval, once):
+            _show_job(record, as_json)
+            has_failed |= record.status in ("refused", "failed")
+    if once and has_failed:
+        raise typer.Exit(FAILED)

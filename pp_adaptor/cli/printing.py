@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TextIO
 
 import orjson
 
-from ..api.reports import AdaptReport, PeekReport, StageSummary, VerifyReport
+from ..api.reports import AdaptReport, JobRecord, PeekReport, StageSummary, VerifyReport
 from ..errors import human_bytes
 from ..rules.flag_values import spell_numbers
 
@@ -156,3 +157,22 @@ def verified(report: VerifyReport, is_alone: bool) -> None:
         line(
             f"Same state: {report.tensors} tensors ({human_bytes(report.bytes)}) match bit for bit."
         )
+
+
+def _job_name(record: JobRecord) -> str:
+    return ", ".join(record.source) + (f" -> {record.target}" if record.target else "")
+
+
+def job(record: JobRecord) -> None:
+    if record.status != "waiting":
+        size = f" ({human_bytes(record.bytes)}, {record.seconds:.1f} s)" * (not record.error)
+        line(f"{record.status}: {_job_name(record)}{size}", sys.stdout)
+
+
+def job_summary(records: Sequence[JobRecord], as_json: bool) -> None:
+    file = sys.stderr if as_json else sys.stdout
+    counts = Counter(record.status for record in records)
+    line(f"{len(records)} jobs: {', '.join(f'{n} {status}' for status, n in counts.items())}", file)
+    for number, record in enumerate(records, 1):
+        if record.error:
+            line(f"  job {number} ({_job_name(record)}): {record.error.splitlines()[0]}", file)

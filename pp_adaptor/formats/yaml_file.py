@@ -136,3 +136,10 @@ class _Walk:
                 advice = f"Did you mean {close[0]}?" if close else f"Use {', '.join(fields)}."
                 self.problems.add(f"{place}: unknown key {key}\n{advice}")
         return {k: v for k, v in (merged | table).items() if v is not None or fields is None}
+
+
+def item_lines(path: Path, key: str) -> list[int]:
+    """The line on which each item of a top-level list starts."""
+    items = next(value for name, value in _compose(path).value if name.value.lower() == key)
+    nodes = items.value if isinstance(items, yaml.SequenceNode) else [items]
+    return [node.start_mark.line + 1 for node in nodes]

@@ -191,7 +191,7 @@ def _as_told(name: str, at: list[int], layers: list[Layer], unplaced: list[Layer
     """Each use takes the copy of the stage on which that index lies."""
     copies = [layer for layer in unplaced if layer.shared == name]
     known = {layer.index for layer in layers if layer.shared == name}
-    uses = []
+    uses: list[Layer] = []
     for index in sorted(set(at) - known):
         low = max((e for e in layers if e.index <= index), key=lambda e: e.index, default=None)
         high = min((e for e in layers if e.index > index), key=lambda e: e.index, default=None)

@@ -1,0 +1,132 @@
+"""Stands in for paddle.distributed.fleet.utils.pp_parallel_adaptor, by a change of import.
+
+That module's habits live here alone: its defaults, a layer count of 0 for unknown,
+peek_model reading --dst_path, and only a warning for a wrong source vp.
+"""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import AdaptError, InputError, adapt, peek
+from .cli import printing
+from .cli.running import BAD_INPUT, FAILED
+from .layouts.fleet import WEIGHTS
+from .options import AnyPath
+
+__all__ = ["ParallelConfig", "PipeLineModelAdaptor", "adaptor_from_args", "main", "parse_args"]
+
+
+@dataclass(eq=False)
+class ParallelConfig:
+    mp: int
+    pp: int
+    vpp: int = 1
+    sharding: int = 1
+
+    def pipe_parallel_group(self, i: int, j: int) -> list[tuple[int, int, int]]:
+        """The (mp, sharding, pp) ranks of the pipeline of mp rank i and sharding rank j."""
+        return [(i, j, stage) for stage in range(self.pp)]
+
+
+class PipeLineModelAdaptor:
+    def __init__(
+        self,
+        src_parallel_config: ParallelConfig,
+        dst_parallel_config: ParallelConfig,
+        transformer_layer_num: int,
+        segment_method: str = "layer",
+    ) -> None:
+        self._source, self._target = src_parallel_config, dst_parallel_config
+        self._layer_count, self._method = transformer_layer_num, segment_method
+
+    def apply(self, src_model_path: AnyPath, dst_model_path: AnyPath) -> None:
+        source, target = self._source, self._target
+        vp = peek(src_model_path).degrees.get("vp", 1)
+        if vp != source.vpp:
+            text = (
+                f"the source's vp is given as {source.vpp}, but its keys show {vp}, which is used"
+            )
+            warnings.warn(text, stacklevel=2)
+        report = adapt(
+            src_model_path,
+            dst_model_path,
+            src_pp=source.pp,
+            src_mp=source.mp,
+            sharding=source.sharding,
+            dst_pp=target.pp,
+            dst_vp=target.vpp if target.pp > 1 else 1,
+            dst_mp=target.mp,
+            dst_sharding=target.sharding,
+            transformer_layer_num=self._layer_count or None,
+            segment_method=self._method,
+        )
+        printing.notes(report)
+        printing.adapted(report)
+
+    def peek_model(self, model_dir: AnyPath) -> None:
+        for i in range(self._source.mp):
+            for j in range(self._source.sharding):
+                for rank in self._source.pipe_parallel_group(i, j):
+                    folder = Path(model_dir, "mp_{:02d}_sharding_{:02d}_pp_{:02d}".format(*rank))
+                    printing.line(f"peek partial model in {folder}:")
+                    self.peek_partial_model(folder)
+
+    def peek_partial_model(self, sub_dir: AnyPath) -> None:
+        for tensor in peek(Path(sub_dir, WEIGHTS), tensors=True).tensors:
+            print(end="\t")
+            printing.line(f"{tensor.key} -> {tensor.name}")
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m pp_adaptor.compat",
+        description="Converts a fleet checkpoint, with the flags of Paddle's pp_parallel_adaptor.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--src_path", default="./output/epoch_0_step_30", help="the checkpoint to convert")
+    add("--dst_path", default="./test_adapt", help="where the result goes, or what to peek at")
+    add("--src_mp", type=int, default=2, help="the source's tensor degree")
+    add("--src_pp", type=int, default=2, help="the source's pipeline degree")
+    add("--src_vp", type=int, default=2, help="the source's virtual degree")
+    add("--dst_mp", type=int, help="the target's tensor degree, if it is not the source's")
+    add("--dst_pp", type=int, help="the target's pipeline degree, if it is not the source's")
+    add("--dst_vp", type=int, default=2, help="the target's virtual degree")
+    add("--sharding", type=int, default=1, help="the sharding degree of both")
+    add("--method", choices=("adapt_model", "peek_model"), default="adapt_model", help="what to do")
+    add("--segment_method", choices=("layer", "uniform"), default="layer", help="how to cut")
+    add("--transformer_layer_num", type=int, default=0, help="how many blocks; 0 for unknown")
+    args = parser.parse_args()
+    args.dst_mp = args.src_mp if args.dst_mp is None else args.dst_mp
+    args.dst_pp = args.src_pp if args.dst_pp is None else args.dst_pp
+    return args
+
+
+def adaptor_from_args(args: argparse.Namespace) -> PipeLineModelAdaptor:
+    return PipeLineModelAdaptor(
+        ParallelConfig(args.src_mp, args.src_pp, args.src_vp, args.sharding),
+        ParallelConfig(args.dst_mp, args.dst_pp, args.dst_vp, args.sharding),
+        args.transformer_layer_num,
+        args.segment_method,
+    )
+
+
+def main() -> None:
+    args = parse_args()
+    adaptor = adaptor_from_args(args)
+    try:
+        if args.method == "peek_model":
+            adaptor.peek_model(args.dst_path)
+        else:
+            adaptor.apply(args.src_path, args.dst_path)
+    except AdaptError as error:
+        printing.errors(error.problems)
+        raise SystemExit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+
+
+if __name__ == "__main__":
+    main()

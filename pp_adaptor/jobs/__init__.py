@@ -1,0 +1,1 @@
+"""Unattended conversions: a list of jobs, or checkpoints as they appear."""
