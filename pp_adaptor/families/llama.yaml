@@ -61,9 +61,8 @@ huggingface:
     - {key: rope_theta, default: 10000.0}
     - {key: max_position_embeddings, default: 2048}
     - {key: rope_scaling}
-    - {key: attention_bias}
-    - {key: mlp_bias}
+    - {key: intermediate_size, rows_of: mlp.down_proj}
     - {key: bos_token_id, default: 1}
     - {key: eos_token_id, default: 2}
-  their_fixed: {hidden_act: silu}
+  their_fixed: {hidden_act: silu, attention_bias: false, mlp_bias: false}
   our_fixed: {alibi: false, use_long_sequence_strategies: false}

@@ -55,4 +55,5 @@ huggingface:
     - {key: max_position_embeddings, default: 32768}
     - {key: hidden_act, default: silu}
     - {key: attention_dropout}
+    - {key: intermediate_size, rows_of: mlp.down_proj}
   their_fixed: {use_sliding_window: false, rope_scaling: null}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from ..errors import some
 from ..formats.json_file import json_file, read_json
 from ..formats.output import OutputFile
-from ..formats.safetensors import read_safetensors, safetensors_file
+from ..formats.safetensors import Safetensors, read_safetensors, safetensors_file
 from ..model.tensor import Tensor
 from .source import Source
 
@@ -41,14 +41,11 @@ def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
     if not isinstance(weight_map, dict) or not all(isinstance(n, str) for n in weight_map.values()):
         source.problems.add(f"{place}: it has no weight_map from keys to file names")
         return {}
+    if (lone := f"{stem}.safetensors") in source.files and lone not in weight_map.values():
+        source.problems.add(f"{place}: it does not name {lone}, which loaders prefer\nRemove one.")
     files = {}
     for name in dict.fromkeys(weight_map.values()):
-        paths = PurePosixPath(name), PureWindowsPath(name)
-        if any(path.anchor or ".." in path.parts for path in paths):
-            source.problems.add(f"{place}: it names {name}, a path outside the folder")
-        elif (plain := paths[0].as_posix()) not in source.files:
-            source.problems.add(f"{place}: it names {name}, which is missing")
-        elif file := source.read(plain, read_safetensors, tensors=True):
+        if file := _read_listed(source, name, place):
             files[name] = file.tensors
             if unlisted := [key for key in file.tensors if key not in weight_map]:
                 source.notes.loss(f"{name} holds {some(unlisted)}, which its index does not list")
@@ -56,6 +53,17 @@ def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
         if name in files and key not in files[name]:
             source.mismatch(f"{place}: it lists {key} in {name}, which does not hold it")
     return {key: files[name][key] for key, name in weight_map.items() if key in files.get(name, ())}
+
+
+def _read_listed(source: Source, name: str, index: Path) -> Safetensors | None:
+    paths = PurePosixPath(name), PureWindowsPath(name)
+    if any(path.anchor or ".." in path.parts for path in paths):
+        source.problems.add(f"{index}: it names {name}, a path outside the folder")
+    elif paths[0].as_posix() not in source.files:
+        source.problems.add(f"{index}: it names {name}, which is missing")
+    else:
+        return source.read(paths[0].as_posix(), read_safetensors, tensors=True)
+    return None
 
 
 def shard_files(

@@ -24,6 +24,7 @@ from .side_files import config_files, read_base, with_scheduler
 from .source import Source
 
 MODEL, LORA, OPTIMIZER, MASTERS = "model", "peft_model", "optimizer", "master_weights"
+_Tensors = dict[str, Tensor]
 _PER_RANK = re.compile(r"optimizer\.((tp|pp|shard|moe)\d+_?)+\.safetensors")
 
 
@@ -34,10 +35,8 @@ def _recognises(source: Source) -> bool:
 
 
 def _optimizer_index(source: Source) -> dict[str, object] | None:
-    index, place = (
-        source.look(index_name(OPTIMIZER), read_json),
-        source.where(index_name(OPTIMIZER)),
-    )
+    place = source.where(index_name(OPTIMIZER))
+    index = source.look(index_name(OPTIMIZER), read_json)
     if index and (stage := index.get("ckpt_quant_stage", "O0")) != "O0":
         raise InputError(
             f"{place}: the optimizer state is quantised (ckpt_quant_stage {stage}), "
@@ -61,18 +60,7 @@ def _read(source: Source) -> Checkpoint:
     weights = read_shards(source, stem) if has_weights else masters
     slots = read_shards(source, OPTIMIZER) if index is not None else {}
     source.problems.raise_any()
-    states: dict[str, dict[str, Value]] = {key: {WEIGHT: (t,)} for key, t in weights.items()}
-    for full_key, tensor in [*slots.items(), *((f"{k}/{MASTER}", t) for k, t in masters.items())]:
-        key, _, role = full_key.rpartition("/")
-        weight = weights.get(key)
-        if weight is None or (tensor.shape != weight.shape and "pow_acc" not in role):
-            source.mismatch(
-                f"{source}: {full_key} is {tensor}, but its weight is {weight or 'missing'}"
-            )
-        elif role == MASTER and weight.dtype not in HALF:
-            source.twin(f"the master weight of {key}", weight, tensor)
-        else:
-            states[key][role] = (tensor,)
+    parameters = _parameters(weights, masters, slots, source)
     is_half = any(tensor.dtype in HALF for tensor in weights.values())
     trains_masters = bool(index and index.get(MASTERS))
     if trains_masters and is_half and not masters:
@@ -87,18 +75,45 @@ def _read(source: Source) -> Checkpoint:
         masters_omitted=is_half and index is not None and not trains_masters,
     )
     source.problems.raise_any()
-    parameters = [Parameter(key, "", state) for key, state in states.items()]
     checkpoint = arrange(base, [parameters], source.hints, source.twins)
     return _weights_from_masters(checkpoint) if trains_masters and not is_half else checkpoint
+
+
+def _parameters(
+    weights: _Tensors, masters: _Tensors, slots: _Tensors, source: Source
+) -> list[Parameter]:
+    states: dict[str, dict[str, Value]] = {key: {WEIGHT: (t,)} for key, t in weights.items()}
+    for full_key, tensor in (slots | {f"{k}/{MASTER}": t for k, t in masters.items()}).items():
+        key, _, role = full_key.rpartition("/")
+        weight = weights.get(key)
+        if weight is None or (tensor.shape != weight.shape and "pow_acc" not in role):
+            found = weight or "missing"
+            source.mismatch(f"{source}: {full_key} is {tensor}, but its weight is {found}")
+        elif role == MASTER and weight.dtype not in HALF:
+            source.twin(f"the master weight of {key}", weight, tensor)
+        else:
+            states[key][role] = (tensor,)
+    parameters = [Parameter(key, "", state) for key, state in states.items()]
+    _check_complete(parameters, source)
+    return parameters
+
+
+def _check_complete(parameters: list[Parameter], source: Source) -> None:
+    """In the other layouts, a job would silently restart a missing slot or master weight."""
+    roles = {role for parameter in parameters for role in parameter.state}
+    for parameter in parameters:
+        needed = roles if parameter.first.dtype in HALF else roles - {MASTER}
+        has_slots = parameter.state.keys() - {WEIGHT, MASTER}
+        if has_slots and (lacking := needed - parameter.state.keys()):
+            source.mismatch(f"{source}: {parameter.key} lacks {some(sorted(lacking))}")
 
 
 def _weights_from_masters(checkpoint: Checkpoint) -> Checkpoint:
     """With skip_save_model_weight, the master weights stand in for the weights."""
     dtype, family = (checkpoint.config or {}).get("dtype"), family_of(checkpoint)
     if dtype not in HALF:
-        guess = Guess(
-            "the checkpoint holds master weights but no weights", "--config with their dtype", True
-        )
+        text = "the checkpoint holds master weights but no weights"
+        guess = Guess(text, "--config with their dtype", contradicted=True)
         return replace(checkpoint, guesses=checkpoint.guesses | {"form": guess})
 
     def narrowed(key: str, parameter: Parameter) -> Parameter:
@@ -113,30 +128,36 @@ def _weights_from_masters(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint.map(narrowed), guesses=checkpoint.guesses | {"form": guess})
 
 
-def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
-    if target.degrees.mp > 1 and target.lora is None:
-        raise InputError("the unified layout holds whole tensors\nLeave out --dst_mp.")
-    weights: dict[str, Tensor] = {}
-    slots: dict[str, Tensor] = {}
-    masters: dict[str, Tensor] = {}
+def _whole_tensors(target: Checkpoint) -> tuple[_Tensors, _Tensors, _Tensors]:
+    """The weights, the master weights and the slots."""
+    weights, masters, slots = _Tensors(), _Tensors(), _Tensors()
     has_masters = any(MASTER in parameter.state for _, parameter in target.parameters())
     # A job of several ranks looks for a tied tensor's state under each of its keys.
     for key, parameter in stage_keys(target, 0):
+        axis = parameter.axis or 0
         state = {
-            role: concatenate(value, parameter.axis or 0) for role, value in parameter.state.items()
+            role: concatenate(value, axis) if parameter.is_elementwise(role) else value[0]
+            for role, value in parameter.state.items()
         }
         weights[key] = state.pop(WEIGHT)
         if has_masters and state:
             masters[key] = state.pop(MASTER, weights[key])
         slots |= {f"{key}/{role}": tensor for role, tensor in state.items()}
+    return weights, masters, slots
+
+
+def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
+    if target.degrees.mp > 1 and target.lora is None:
+        raise InputError("the unified layout holds whole tensors\nLeave out --dst_mp.")
+    weights, masters, slots = _whole_tensors(target)
     # One file to an index: a job of one process reads no other.
     if target.lora is None:
         yield from shard_files(MODEL, weights, None, "np")
     else:
         yield from shard_files(LORA, weights, None, "np", {"type": "lora"})
     if target.has_optimizer:
-        yield from shard_files(OPTIMIZER, slots, None, "np", {MASTERS: has_masters})
-    if has_masters:
+        yield from shard_files(OPTIMIZER, slots, None, "np", {MASTERS: bool(masters)})
+    if masters:
         yield from shard_files(MASTERS, masters, None, "np")
     yield from config_files(target, tp=1, pipe=False)
     yield from trainer_files.progress_files(target, writing)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +17,16 @@ from .family import Family
 from .family_schema import Entry
 
 _NUMBERED = re.compile(r"((?:[^.]+\.)*?)(0|[1-9]\d{0,4})\.(.+)", re.ASCII)
+_BEFORE, _BLOCKS, _AFTER = range(3)
+
+
+class _Group(NamedTuple):
+    """Sorts as the layers do."""
+
+    side: int
+    place: int
+    stage: int
+    prefix: str = ""
 
 
 def block_stem(keys: Iterable[str]) -> str | None:
@@ -66,25 +77,9 @@ def decode(
     """Makes layers of each stage's parameters, which come with their full keys."""
     stem = block_stem(p.key for stage in stages for p in stage)
     before, after = outer_entries(family, stem)
-    groups: dict[tuple[int, int, int, str], list[Parameter]] = defaultdict(list)
-    holders: dict[str, int] = {}
-    side, place = 0, 0
-    for stage, parameters in enumerate(stages):
-        for parameter in parameters:
-            if holders.setdefault(parameter.key, stage) != stage:
-                parameter = _tied_copy(parameter, holders[parameter.key], stage, family, stem)
-            key = parameter.key
-            if (found := _NUMBERED.fullmatch(key)) and found[1] == stem:
-                side, place = 2, 0
-                group = (1, int(found[2]), stage, f"{stem}{found[2]}.")
-                groups[group].append(replace(parameter, key=found[3]))
-            elif known := _entry_of(key, before, after):
-                place = known[1] if known[0] == side else place
-                groups[(*known, stage, "")].append(parameter)
-            else:
-                groups[side, place, stage, ""].append(parameter)
-    first_block = len(before) or int(any(group[0] == 0 for group in groups))
-    count = max((group[1] + 1 for group in groups if group[0] == 1), default=0)
+    groups = _grouped(_with_tied_copies(stages, family, stem), stem, before, after)
+    first_block = len(before) or int(any(group.side == _BEFORE for group in groups))
+    count = max((group.place + 1 for group in groups if group.side == _BLOCKS), default=0)
     if base.lora and isinstance(configured := (base.config or {}).get("num_hidden_layers"), int):
         count = max(count, min(configured, 100_000))
     starts = (0, first_block, first_block + count)
@@ -94,7 +89,7 @@ def decode(
     ]
     if family and not base.ordered:
         layers = [in_family_order(layer, family, base.degrees.mp) for layer in layers]
-    entries = max([starts[2] + len(after), *(layer.index + 1 for layer in layers)])
+    entries = max([starts[_AFTER] + len(after), *(layer.index + 1 for layer in layers)])
     pp = len(stages)
     found_cuts = cuts.observed(((layer.index, layer.stage) for layer in layers), pp, entries)
     guesses = dict(base.guesses)
@@ -107,9 +102,31 @@ def decode(
         layers=tuple(layers),
         indexed=False,
         cuts=found_cuts,
-        blocks=tuple(range(first_block, starts[2])),
+        blocks=tuple(range(first_block, starts[_AFTER])),
         guesses=guesses,
     )
+
+
+def _grouped(
+    placed: Iterable[tuple[int, Parameter]],
+    stem: str | None,
+    before: list[Entry],
+    after: list[Entry],
+) -> dict[_Group, list[Parameter]]:
+    """A key of no known entry goes with the key before it."""
+    groups: dict[_Group, list[Parameter]] = defaultdict(list)
+    side, place = _BEFORE, 0
+    for stage, parameter in placed:
+        if (found := _NUMBERED.fullmatch(parameter.key)) and found[1] == stem:
+            side, place = _AFTER, 0
+            block = _Group(_BLOCKS, int(found[2]), stage, f"{stem}{found[2]}.")
+            groups[block].append(replace(parameter, key=found[3]))
+        elif known := _entry_of(parameter.key, before, after):
+            place = known[1] if known[0] == side else place
+            groups[_Group(*known, stage)].append(parameter)
+        else:
+            groups[_Group(side, place, stage)].append(parameter)
+    return groups
 
 
 def regroup(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
@@ -125,21 +142,27 @@ def in_family_order(layer: Layer, family: Family, mp: int) -> Layer:
 
 
 def _entry_of(key: str, before: list[Entry], after: list[Entry]) -> tuple[int, int] | None:
-    for side, entries in ((0, before), (2, after)):
+    for side, entries in ((_BEFORE, before), (_AFTER, after)):
         for place, entry in enumerate(entries):
             if key.startswith(entry.model + "."):
                 return side, place
     return None
 
 
-def _tied_copy(
-    parameter: Parameter, first: int, stage: int, family: Family | None, stem: str | None
-) -> Parameter:
+def _with_tied_copies(
+    stages: Sequence[Sequence[Parameter]], family: Family | None, stem: str | None
+) -> Iterator[tuple[int, Parameter]]:
     """Some pipelines save their output layer under the word table's key."""
     tied = family.file.tied if family else None
-    if not family or not tied or rooted(tied.table, family, stem) != parameter.key:
-        raise InputError(
-            f"stages {first} and {stage} both hold {parameter.key}\n"
-            "If that is a tied word table, pass a --family that says so."
-        )
-    return replace(parameter, key=tied.head, tied_to=parameter.key)
+    holders: dict[str, int] = {}
+    for stage, parameters in enumerate(stages):
+        for parameter in parameters:
+            if (first := holders.setdefault(parameter.key, stage)) == stage:
+                yield stage, parameter
+            elif family and tied and parameter.key == rooted(tied.table, family, stem):
+                yield stage, replace(parameter, key=tied.head, tied_to=parameter.key)
+            else:
+                raise InputError(
+                    f"stages {first} and {stage} both hold {parameter.key}\n"
+                    "If that is a tied word table, pass a --family that says so."
+                )

@@ -48,20 +48,20 @@ def _model_keys(checkpoint: Checkpoint, family: Family) -> dict[int, list[str]]:
         if layer.index in numbers:
             keys[layer.index] = [f"{stem}.{numbers[layer.index]}.{p.key}" for p in layer.parameters]
             continue
-        entries = (
-            [] if layer.index == LOSS_INDEX else before if layer.index < first_block else after
-        )
-        while layer.index not in keys:
-            if not entries:
-                held = some(layer.prefix + p.key for p in layer.parameters)
-                raise InputError(
-                    f"the unpipelined {family.name} has no place for {held}\n{_ADVICE}"
-                )
-            entry = entries.pop(0)
-            found = [key for p in layer.parameters if (key := _model_key(entry, p, family))]
-            if len(found) == len(layer.parameters):
-                keys[layer.index] = found
+        entries = before if layer.index < first_block else after
+        keys[layer.index] = _outer_keys(layer, [] if layer.index == LOSS_INDEX else entries, family)
     return keys
+
+
+def _outer_keys(layer: Layer, entries: list[Entry], family: Family) -> list[str]:
+    """Takes entries off the list, up to the first that all of the layer's parameters fit."""
+    while entries:
+        entry = entries.pop(0)
+        found = [key for p in layer.parameters if (key := _model_key(entry, p, family))]
+        if len(found) == len(layer.parameters):
+            return found
+    held = some(layer.prefix + p.key for p in layer.parameters)
+    raise InputError(f"the unpipelined {family.name} has no place for {held}\n{_ADVICE}")
 
 
 def knows_model_keys(checkpoint: Checkpoint) -> bool:
@@ -104,9 +104,8 @@ def with_pipeline_keys(checkpoint: Checkpoint, replicas: Replicas, notes: Notes)
     family = _family(checkpoint, "as a pipeline")
     tied = model_keys.tied_keys(checkpoint, family) if checkpoint.tied_head else None
     checkpoint = _without_head_key(checkpoint, tied, replicas, notes)
-    before, after = model_keys.outer_entries(
-        family, model_keys.block_stem(k for k, _ in checkpoint.parameters())
-    )
+    stem = model_keys.block_stem(key for key, _ in checkpoint.parameters())
+    before, after = model_keys.outer_entries(family, stem)
     layers: list[Layer] = []
     blocks = []
     for layer in checkpoint.layers:
@@ -120,12 +119,9 @@ def with_pipeline_keys(checkpoint: Checkpoint, replicas: Replicas, notes: Notes)
         layers.append(pipeline_keys.entry(len(layers), layer.stage, held, shared))
     if shared_layer := next((layer for layer in layers if layer.shared), None):
         layers.append(replace(shared_layer, index=len(layers), by_function=True))
-    entries = ", ".join(
-        layer.shared or layer.parameters[0].key for layer in layers if layer.index not in blocks
-    )
-    notes.assume(
-        Guess(f"the pipeline has no entries but {len(blocks)} blocks and: {entries}", "--like")
-    )
+    outer = (e.shared or e.parameters[0].key for e in layers if e.index not in blocks)
+    text = f"the pipeline has no entries but {len(blocks)} blocks and: {', '.join(outer)}"
+    notes.assume(Guess(text, "--like"))
     places = ((layer.index, layer.stage) for layer in layers if not layer.by_function)
     return replace(
         checkpoint,

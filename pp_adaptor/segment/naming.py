@@ -28,69 +28,85 @@ def named(
     `restyled` says that its keys were those of another class of model.
     """
     family = family_of(target)
-    has_names = all(not is_temporary(p.name) for _, p in before.parameters() if p.is_trained)
-    has_names &= any(p.name for _, p in before.parameters())
-    for_trainer = LAYOUTS[target.layout].is_for_trainer
-    is_other_class = (for_trainer and not LAYOUTS[before.layout].is_for_trainer) or (
-        restyled and target.indexed and before.config is not None
-    )
+    has_names, is_other_class = _has_names(before), _is_other_class(before, target, restyled)
     reason = _why_numbers_cannot_tell(before, target, family) if has_names else None
     if has_names and (before.naming == "keep" or not (reason or (family and is_other_class))):
         return _checked(_renumbered(before, target, numbering, notes))
     if family is None:
-        raise InputError(
-            f"{reason or 'the source has no tensor names'}, and no family gives them\n{_ADVICE}"
-        )
-    if has_names and not is_other_class:
-        builder = builder_of(before, family)
-        if builder is None:
-            raise InputError(
-                f"{reason}, and the family {family.name} does not give the source's names\n{_ADVICE}"
-            )
+        cause = reason or "the source has no tensor names"
+        raise InputError(f"{cause}, and no family gives them\n{_ADVICE}")
+    if not has_names or is_other_class:
+        builder = _assumed_builder(before, target, family, notes)
+    elif found := builder_of(before, family):
+        builder = found
     else:
-        is_sequence = any("sequence_parallel" in p.name for _, p in before.parameters())
-        builder = Builder(
-            for_trainer or (target.config is not None and not target.indexed), is_sequence
+        raise InputError(
+            f"{reason}, and the family {family.name} does not give the source's names\n{_ADVICE}"
         )
-        whose = "PaddleNLP's" if builder.trainer else "the plain"
-        notes.assume(Guess(f"tensors are named as in {whose} {family.name} model", "--like"))
     if builder.sequence_parallel and target.degrees.mp > 1:
         notes.assume(Guess("the target job is sequence parallel, as the source's was", "--like"))
     target = target.with_layers(
-        model_keys.in_family_order(e, family, target.degrees.mp) for e in target.layers
+        model_keys.in_family_order(layer, family, target.degrees.mp) for layer in target.layers
     )
     return _checked(named_by_family(target, family, builder))
+
+
+def _has_names(checkpoint: Checkpoint) -> bool:
+    parameters = [parameter for _, parameter in checkpoint.parameters()]
+    lacks_one = any(is_temporary(p.name) for p in parameters if p.is_trained)
+    return not lacks_one and any(p.name for p in parameters)
+
+
+def _is_other_class(before: Checkpoint, target: Checkpoint, restyled: bool) -> bool:
+    """Whether one job builds a library's model, and the other does not."""
+    if LAYOUTS[target.layout].is_for_trainer:
+        return not LAYOUTS[before.layout].is_for_trainer
+    return restyled and target.indexed and before.config is not None
+
+
+def _assumed_builder(
+    before: Checkpoint, target: Checkpoint, family: Family, notes: Notes
+) -> Builder:
+    has_library_keys = target.config is not None and not target.indexed
+    builder = Builder(
+        trainer=LAYOUTS[target.layout].is_for_trainer or has_library_keys,
+        sequence_parallel=any("sequence_parallel" in p.name for _, p in before.parameters()),
+    )
+    whose = "PaddleNLP's" if builder.trainer else "the plain"
+    notes.assume(Guess(f"tensors are named as in {whose} {family.name} model", "--like"))
+    return builder
 
 
 def _why_numbers_cannot_tell(
     before: Checkpoint, target: Checkpoint, family: Family | None
 ) -> str | None:
     """Whether the target job builds other classes of layer than the source's did."""
+    old, new = before.degrees, target.degrees
     prefixes = {prefix for _, p in before.parameters() for prefix, _ in counters(p.name)}
-    if (before.degrees.mp > 1) != (target.degrees.mp > 1):
+    if (old.mp > 1) != (new.mp > 1):
         if odd := [p for p in prefixes if "sequence_parallel" in p or "lo_ra" in p]:
             return f"the names {some(sorted(odd))} depend on mp"
         if family and family.file.order_with_mp:
             return "the order of construction depends on mp"
-    if not target.indexed and (before.degrees.pp > 1) != (target.degrees.pp > 1):
-        own = (
-            {rule.trainer_name for rule in family.file.tensors if rule.trainer_pipe_name}
-            if family
-            else set()
-        )
-        if odd := [p for p in prefixes if p.endswith("_pipe") or p in own]:
+    if not target.indexed and (old.pp > 1) != (new.pp > 1):
+        rules = family.file.tensors if family else []
+        unpiped = {rule.trainer_name for rule in rules if rule.trainer_pipe_name}
+        if odd := [p for p in prefixes if p.endswith("_pipe") or p in unpiped]:
             return f"the names {some(sorted(odd))} depend on pp"
-    if target.lora is not None and (before.cuts, before.degrees.pp) != (
-        target.cuts,
-        target.degrees.pp,
-    ):
+    if target.lora is not None and (before.cuts != target.cuts or old.pp != new.pp):
         return "a LoRA's names depend on its target_modules"
-    stages = {e.prefix + p.key: e.stage for e in target.layers for p in e.parameters}
-    old = {e.prefix + p.key: e.stage for e in before.layers for p in e.parameters}
+    return _parted_tie(before, target)
+
+
+def _parted_tie(before: Checkpoint, target: Checkpoint) -> str | None:
+    old, new = (
+        {layer.prefix + p.key: layer.stage for layer in c.layers for p in layer.parameters}
+        for c in (before, target)
+    )
     for key, parameter in target.parameters():
-        is_apart = parameter.tied_to and stages[parameter.tied_to] != stages[key]
-        if is_apart and (old[parameter.tied_to] == old[key] or not parameter.name):
-            return f"{key} and {parameter.tied_to} were one tensor, but are now on different stages"
+        first = parameter.tied_to
+        if first and new[first] != new[key] and (old[first] == old[key] or not parameter.name):
+            return f"{key} and {first} were one tensor, but are now on different stages"
     return None
 
 
@@ -99,20 +115,14 @@ def _renumbered(
 ) -> Checkpoint:
     if [layer.stage for layer in before.layers] == [layer.stage for layer in target.layers]:
         return target
+    restarts = numbering.naming == "renumber"
     if before.naming is None:
-        how = (
-            "restart on each stage"
-            if numbering.naming == "renumber"
-            else "stay: every rank builds every layer"
-        )
+        how = "restart on each stage" if restarts else "stay: every rank builds every layer"
         notes.assume(Guess(f"tensor names {how}", "--names"))
-    if numbering.naming == "renumber" and not numbering.told_steps:
-        steps = {prefix: [step] for prefix, step in numbering.hidden_steps().items()}
-        text = (
-            f"a block takes {spell_table(steps)} name numbers"
-            if steps
-            else "no block ends in a sublayer that takes a name number unseen"
-        )
+    if restarts and not numbering.told_steps:
+        text = "no block ends in a sublayer that takes a name number unseen"
+        if steps := {prefix: [step] for prefix, step in numbering.hidden_steps().items()}:
+            text = f"a block takes {spell_table(steps)} name numbers"
         notes.assume(Guess(text, "--name_steps"))
     return numbering.renamed(target)
 

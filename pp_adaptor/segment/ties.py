@@ -1,4 +1,4 @@
-"""Shared layers and tied weights: one tensor in the model, and a copy on each stage that uses it."""
+"""Shared layers and tied weights: one tensor in the model, with a copy on each of its stages."""
 
 from __future__ import annotations
 

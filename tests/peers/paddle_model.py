@@ -9,16 +9,20 @@ Run with the Python of the family's library: PaddleFormers for ERNIE 4.5, else P
     splits FAMILY OUT.npz [--degree N] [--fused] [--tied] [--set KEY=JSON]
         Save `whole/<key>` and each rank's `<rank>/<key>`, and the config in OUT.json.
         PaddleNLP's families only: PaddleFormers has no such mappings.
+    --serve
+        Take these commands from stdin, each a JSON list of arguments.
 """
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import paddle
 from ernie_on_cpu import avoid_gpu_kernels
 from library_splits import split_for_rank
+from line_server import serve
 from older_paddle import older_paddle
 from tiny_families import FAMILIES
 from token_ids import TOKEN_IDS
@@ -102,7 +106,7 @@ def setting(text):
     return key, json.loads(value)
 
 
-def main():
+def run(arguments):
     tiny = argparse.ArgumentParser(add_help=False)
     tiny.add_argument("family", choices=FAMILIES)
     tiny.add_argument("--fused", action="store_true")
@@ -128,9 +132,10 @@ def main():
     command.add_argument("--degree", type=int, default=2)
     command.set_defaults(run=splits)
 
-    args = parser.parse_args()
-    args.run(args)
+    args = parser.parse_args(arguments)
+    with paddle.utils.unique_name.guard():  # as in a new process
+        args.run(args)
 
 
 if __name__ == "__main__":
-    main()
+    serve(run) if sys.argv[1:] == ["--serve"] else run(sys.argv[1:])

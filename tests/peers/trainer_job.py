@@ -11,7 +11,7 @@ weight, moment, master weight and the LR schedule arrived where the Trainer look
 describe the model in sample_ckpts/trainer; llama_single needs --no-fuse_qkv --no-fuse_ffn.
 
 Importing PaddleNLP takes longer than a job. With --serve, each line of stdin is a job's options
-as a JSON object, and is answered by a line {"losses": [...]} or {"error": "..."}.
+as a JSON object, and is answered by a line {"result": [losses]} or {"error": "..."}.
 """
 
 import argparse
@@ -36,6 +36,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineParallelWithInterleav
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from tests.peers import trainer_cpu, trainer_models
+from tests.peers.line_server import serve
 from tests.rig import wire
 
 STEPS_BEFORE, STEPS_AFTER, SCHEDULE_STEPS, GLOBAL_BATCH = 2, 3, 10, 8
@@ -175,15 +176,6 @@ def train(job):
     return losses
 
 
-def serve():
-    for line in sys.stdin:
-        try:
-            answer = {"losses": train(Job(**json.loads(line)))}
-        except Exception as error:
-            answer = {"error": f"{type(error).__name__}: {error}"}
-        print(json.dumps(answer), flush=True)
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -197,7 +189,7 @@ def main():
         parser.add_argument(f"--{field.name}", default=field.default, **kind)
     options = vars(parser.parse_args())
     if options.pop("serve"):
-        serve()
+        serve(lambda options: train(Job(**options)))
     else:
         print(json.dumps(train(Job(**options))))
 

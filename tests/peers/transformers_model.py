@@ -1,13 +1,21 @@
-"""Logits of a Hugging Face folder: `logits DIR OUT.npy`.
+"""transformers as a reference for Hugging Face folders.
 
-Fails on any missing, unexpected or misshapen key, which transformers only warns about.
+logits DIR OUT.npy
+    Load DIR, failing on any missing, unexpected or misshapen key: transformers only warns.
+resave DIR OUT
+    Save DIR again, with the keys and the config that transformers itself writes.
+download NAME
+    Fetch a public model into the cache, and give its folder.
+--serve
+    Take these commands from stdin, each a JSON list of arguments.
 """
 
-import argparse
-from pathlib import Path
+import sys
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
+from line_server import serve
 from token_ids import TOKEN_IDS
 from transformers import AutoModelForCausalLM
 
@@ -25,16 +33,27 @@ def load_model(folder):
     return model.eval()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["logits"])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("out", type=Path)
-    args = parser.parse_args()
+def logits(folder, out):
     with torch.no_grad():
-        logits = load_model(args.folder)(torch.from_numpy(TOKEN_IDS)).logits
-    np.save(args.out, logits.numpy())
+        np.save(out, load_model(folder)(torch.from_numpy(TOKEN_IDS)).logits.numpy())
+
+
+def resave(folder, out):
+    load_model(folder).save_pretrained(out)
+
+
+def download(name):
+    return snapshot_download(
+        name,
+        allow_patterns=["*.json", "*.txt", "*.safetensors"],
+        ignore_patterns=["onnx/*", "runs/*"],
+    )
+
+
+def run(arguments):
+    command, *rest = arguments
+    return {"logits": logits, "resave": resave, "download": download}[command](*rest)
 
 
 if __name__ == "__main__":
-    main()
+    serve(run) if sys.argv[1:] == ["--serve"] else print(run(sys.argv[1:]) or "done")

@@ -6,6 +6,7 @@ from .writer import advise, write
 
 OTHER_WEIGHTS = (
     r"(pytorch_model|consolidated|tf_model|flax_model|rust_model).*|.*\.(onnx|gguf|tflite)"
+    r"|model(-\d+-of-\d+)?\.safetensors"
     r"|(\.git|\.cache|onnx|original|coreml|openvino)/.*"
 )
 

@@ -11,6 +11,9 @@ from ...model.notes import Notes
 from ...rules import patterns
 from ...rules.family import Family
 from ...rules.family_schema import ConfigKey, HuggingFace
+from ..side_files import CONFIG
+
+Config = dict[str, Any]
 
 _COMMON = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
@@ -34,73 +37,73 @@ def _from_tensors(key: ConfigKey, checkpoint: Checkpoint) -> int | None:
     return None
 
 
-def exported(
-    checkpoint: Checkpoint, family: Family, spec: HuggingFace, notes: Notes
-) -> dict[str, Any]:
-    ours = dict(checkpoint.config or {})
-    for key, fixed in spec.our_fixed.items():
-        if ours.get(key, fixed) != fixed:
-            raise InputError(f"config.json: transformers cannot compute {key}={ours[key]}")
-    if scaling := ours.get("rope_scaling_type"):
-        if scaling != "linear":
-            raise InputError(f"config.json: transformers has no rope scaling like {scaling}")
-        ours["rope_scaling"] = {"rope_type": "linear", "factor": ours.get("rope_scaling_factor")}
-    ours.setdefault("num_hidden_layers", len(checkpoint.blocks))
-    if heads := checkpoint.heads:
-        ours["num_attention_heads"] = heads.query
-        ours |= {"num_key_value_heads": heads.kv} if not spec.fused else {}
-    for key, parameter in checkpoint.parameters():
-        if (
-            (found := family.match(key))
-            and found.rule.split == "vocab"
-            and len(parameter.shape) == 2
-        ):
-            ours["vocab_size"], ours["hidden_size"] = parameter.shape
-    theirs: dict[str, Any] = {"architectures": [spec.architecture], "model_type": spec.model_type}
+def exported(checkpoint: Checkpoint, family: Family, spec: HuggingFace, notes: Notes) -> Config:
+    ours = _computable(checkpoint.config or {}, spec) | _sizes(checkpoint, family, spec)
+    theirs: Config = {"architectures": [spec.architecture], "model_type": spec.model_type}
     for listed in _keys(spec):
-        value = _first_given(
-            _from_tensors(listed, checkpoint), ours.get(listed.key), listed.default
-        )
+        shown = _from_tensors(listed, checkpoint)
+        value = _first_given(shown, ours.get(listed.key), listed.default)
         if value is not None and theirs.setdefault(listed.theirs or listed.key, value) != value:
-            raise InputError(
-                f"config.json: transformers needs {listed.key} to equal {listed.theirs}"
-            )
+            raise InputError(f"{CONFIG}: transformers needs {listed.key} to equal {listed.theirs}")
     theirs["tie_word_embeddings"] = checkpoint.tied_head
     for key, fixed in spec.their_fixed.items():
         # PaddleNLP computes with the fixed value, whatever its config says.
         theirs[key] = fixed if "paddlenlp_version" in ours else ours.get(key, fixed)
         if ours.get(key) and ours[key] != theirs[key]:
             notes.notice(f"PaddleNLP ignores {key}={ours[key]}, so the target's config has {fixed}")
+    return theirs | dict.fromkeys(("dtype", "torch_dtype"), _commonest_dtype(checkpoint))
+
+
+def _computable(ours: Config, spec: HuggingFace) -> Config:
+    """Refuses what transformers cannot compute, and spells rope scaling as it does."""
+    for key, fixed in spec.our_fixed.items():
+        if ours.get(key, fixed) != fixed:
+            raise InputError(f"{CONFIG}: transformers cannot compute {key}={ours[key]}")
+    scaling, factor = ours.get("rope_scaling_type"), ours.get("rope_scaling_factor")
+    if scaling and scaling != "linear":
+        raise InputError(f"{CONFIG}: transformers has no rope scaling like {scaling}")
+    return ours | ({"rope_scaling": {"rope_type": "linear", "factor": factor}} if scaling else {})
+
+
+def _sizes(checkpoint: Checkpoint, family: Family, spec: HuggingFace) -> Config:
+    layers = len(checkpoint.blocks)
+    # transformers only warns of layers that it drops, or fills with random weights.
+    if (told := (checkpoint.config or {}).get("num_hidden_layers", layers)) != layers:
+        raise InputError(f"{CONFIG}: num_hidden_layers is {told}, but the source holds {layers}")
+    if checkpoint.heads is None:
+        raise InputError(f"{CONFIG}: it has no num_attention_heads\nPass --num_heads.")
+    sizes = {"num_hidden_layers": layers, "num_attention_heads": checkpoint.heads.query}
+    if not spec.fused:
+        sizes["num_key_value_heads"] = checkpoint.heads.kv
+    for key, parameter in checkpoint.parameters():
+        found = family.match(key)
+        if found and found.rule.split == "vocab" and len(parameter.shape) == 2:
+            sizes["vocab_size"], sizes["hidden_size"] = parameter.shape
+    return sizes
+
+
+def _commonest_dtype(checkpoint: Checkpoint) -> str:
     sizes: Counter[str] = Counter()
     for _, parameter in checkpoint.parameters():
         sizes[parameter.first.dtype] += parameter.first.size
-    return theirs | dict.fromkeys(("dtype", "torch_dtype"), sizes.most_common(1)[0][0])
+    return sizes.most_common(1)[0][0]
 
 
-def imported(
-    theirs: dict[str, Any], family: Family, spec: HuggingFace, notes: Notes
-) -> dict[str, Any]:
-    theirs = dict(theirs)
-    if isinstance(rope := theirs.pop("rope_parameters", None), dict):
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-        theirs["rope_theta"] = rope.get("rope_theta", theirs.get("rope_theta"))
-        theirs["rope_scaling"] = (
-            None if scaling.get("rope_type", "default") == "default" else scaling
-        )
+def imported(theirs: Config, family: Family, spec: HuggingFace, notes: Notes) -> Config:
+    theirs = _with_plain_rope(theirs)
     renamed = {key.theirs for key in spec.config} - {key.key for key in spec.config}
     left_out = {*renamed, "torch_dtype", "transformers_version", "auto_map"}
     ours = {key: value for key, value in theirs.items() if key not in left_out}
     for listed in reversed(spec.config):
-        value = _first_given(
-            theirs.get(listed.theirs or listed.key), listed.their_default, listed.default
-        )
-        ours |= {} if value is None else {listed.key: value}
+        given = theirs.get(listed.theirs or listed.key)
+        if (value := _first_given(given, listed.their_default, listed.default)) is not None:
+            ours[listed.key] = value
     for key, fixed in spec.their_fixed.items():
         if theirs.get(key, fixed) != fixed:
             notes.notice(
-                f"config.json has {key}={theirs[key]}, but PaddleNLP computes with {fixed}"
+                f"warning: {CONFIG} has {key}={theirs[key]}, but PaddleNLP computes with {fixed}"
             )
-    scaling = theirs.get("rope_scaling") or {}
+    scaling = theirs.get("rope_scaling")
     if isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) == "linear":
         ours |= {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.get("factor")}
     if dtype := theirs.get("dtype") or theirs.get("torch_dtype"):
@@ -109,7 +112,18 @@ def imported(
     return ours | {"model_type": model_type, "architectures": [family.file.architecture]}
 
 
-def completed(checkpoint: Checkpoint, spec: HuggingFace) -> dict[str, Any]:
+def _with_plain_rope(theirs: Config) -> Config:
+    """transformers 5 writes rope_parameters, which PaddleNLP silently ignores."""
+    plain = dict(theirs)
+    if isinstance(rope := plain.pop("rope_parameters", None), dict):
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        is_scaled = scaling.get("rope_type", "default") != "default"
+        plain["rope_theta"] = rope.get("rope_theta", plain.get("rope_theta"))
+        plain["rope_scaling"] = scaling if is_scaled else None
+    return plain
+
+
+def completed(checkpoint: Checkpoint, spec: HuggingFace) -> Config:
     """The config with the sizes that only the tensors show."""
     sizes = {key.key: size for key in spec.config if (size := _from_tensors(key, checkpoint))}
     return (checkpoint.config or {}) | sizes

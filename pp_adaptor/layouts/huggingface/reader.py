@@ -72,13 +72,12 @@ def _parameters(
     has_root = any(key.startswith(root) for key in tensors)  # A bare model's keys have none.
     tied, head_rule = family.file.tied, family.match(HEAD)
     is_tied = tied and (base.config or {}).get("tie_word_embeddings", tied.by_default)
+    is_head_a_linear = not is_tied and head_rule and head_rule.rule.split == "column"
     parameters = []
     for theirs, tensor in tensors.items():
         if not is_among(spec.ignored, theirs):
             key = renamed(theirs if has_root or theirs == HEAD else root + theirs, pairs)
-            is_column = (
-                key == HEAD and not is_tied and head_rule and head_rule.rule.split == "column"
-            )
-            weight = tensor.transpose() if is_column else turned(key, tensor, spec)
+            is_turned_head = key == HEAD and is_head_a_linear and len(tensor.shape) == 2
+            weight = tensor.transpose() if is_turned_head else turned(key, tensor, spec)
             parameters.append(Parameter(key, "", {WEIGHT: (weight,)}))
     return parameters

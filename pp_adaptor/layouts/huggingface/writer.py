@@ -21,25 +21,28 @@ from . import config
 from .keys import is_among, renamed, turned
 from .reader import HEAD, STEM
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(text: str) -> int:
     found = _SIZE.fullmatch(str(text))
-    unit = (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower()) if found else 0
-    if not found or not (size := int(float(found[1]) * unit)):
-        raise InputError(f"--max_shard_size: expected a size such as 500MB or 5GiB, found {text!r}")
-    return size
+    if found:
+        number, prefix, binary = found.groups("")
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if size := int(float(number) * (1024 if binary else 1000) ** power):
+            return size
+    raise InputError(f"--max_shard_size: expected a size such as 500MB or 5GiB, found {text!r}")
 
 
 def write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
     family = family_of(target)
     spec = family.file.huggingface if family else None
     if family is None or spec is None:
-        known = (name for name, family in shipped().items() if family.file.huggingface)
+        known = either(name for name, other in shipped().items() if other.file.huggingface)
+        whose = f"the family {family.name}" if family else "a model of no known family"
         raise InputError(
-            f"the family {family.name if family else 'is unknown, so the model'} has no "
-            f"Hugging Face form\nPass --family {either(known)}, or a file with a huggingface section."
+            f"{whose} has no Hugging Face form\n"
+            f"Pass --family {known}, or a file with a huggingface section."
         )
     if target.config is None:
         raise InputError("the source has no config.json to translate\nPass --config.")

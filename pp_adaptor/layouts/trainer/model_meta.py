@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,13 @@ from ...errors import InputError
 from ...formats.json_file import read_json
 from ...formats.paddle_file import Named
 from ...formats.pickle_objects import is_shape
+from ...model.checkpoint import Checkpoint, Parameter
 from ...model.tensor import Tensor
+from ...rules.family import family_of
 from ...rules.names import is_buffer
+from ...rules.splitting import Splits
 from ..rank_writer import StageWriter
+from .file_names import Place, meta_key
 
 _CODES = {"bool": 1, "uint8": 2, "int8": 3, "int16": 5, "int32": 7, "int64": 9, "float32": 10}
 _CODES |= {"float64": 11, "float16": 15, "bfloat16": 16}
@@ -48,17 +53,37 @@ def read_model_meta(path: Path) -> ModelMeta:
         raise InputError(f"{path}: {error}") from None
 
 
-def stage_meta(writer: StageWriter) -> dict[str, Any]:
+def model_meta(target: Checkpoint, stages: Sequence[StageWriter]) -> dict[str, Any]:
+    degrees, splits = target.degrees, Splits(target, family_of(target))
+    metas = [_stage_meta(writer, splits) for writer in stages]
+    return {
+        "parallel_config": {
+            "pp_degree": degrees.pp,
+            "mp_degree": degrees.mp,
+            "sharding_degree": degrees.sharding,
+            "vpp_degree": 1,  # as the Trainer writes it, whatever the job's
+        },
+        "sharding_metas": {
+            meta_key(Place(tp, stage)): meta
+            for stage, meta in enumerate(metas)
+            for tp in range(degrees.mp)
+        },
+    }
+
+
+def _stage_meta(writer: StageWriter, splits: Splits) -> dict[str, Any]:
+    def described(key: str, parameter: Parameter) -> list[object]:
+        split = splits.find(key, parameter) if writer.checkpoint.degrees.mp > 1 else None
+        is_distributed = split is not None and split.axis is not None
+        return [parameter.shape, _CODES.get(parameter.first.dtype, _CODES["int8"]), is_distributed]
+
     is_v2 = writer.checkpoint.sharding.kind == "v2"
     owned = zip(writer.tensors, writer.shares)
     owners = {} if is_v2 else {p.name: min(share) for (_, p), share in owned if not is_buffer(p)}
     return {
         "param2rank": owners,
         "structure_name_mapping": {key: p.name for key, p in writer.keys},
-        "param_meta": {
-            key: [p.shape, _CODES.get(p.first.dtype, _CODES["int8"]), p.axis is not None]
-            for key, p in writer.keys
-        },
+        "param_meta": {key: described(key, p) for key, p in writer.keys},
         "sharding_strategy": "ShardingV2" if is_v2 else "ShardingV1",
         "enable_overlap": False,
     }

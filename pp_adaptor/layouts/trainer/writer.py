@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import product, starmap
+from math import prod
 
 from msgspec.structs import replace
 
@@ -19,56 +20,78 @@ from .. import trainer_files
 from ..layout import Writing
 from ..rank_writer import KEEP_BATCH, Keys, StageWriter, degrees_advice
 from ..side_files import config_files
-from . import file_names
-from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place
-from .model_meta import stage_meta
+from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place, spell
+from .model_meta import model_meta
+
+_ARGUMENTS = {
+    "mp": "tensor_parallel_degree",
+    "pp": "pipeline_parallel_degree",
+    "vp": "virtual_pp_degree",
+    "sharding": "sharding_parallel_degree",
+}
 
 
 def _is_sharded_model(target: Checkpoint, writing: Writing) -> bool:
-    is_asked = writing.options.save_sharded_model or "sharded_model" in target.dialect
-    return is_asked and target.degrees.sharding > 1 and target.has_optimizer and target.lora is None
+    """A source's form is kept, unless --dst_layout asks for the plain one."""
+    options = writing.options
+    is_kept = "sharded_model" in target.dialect and bool(options.like or not options.dst_layout)
+    is_possible = target.degrees.sharding > 1 and target.has_optimizer and target.lora is None
+    return is_possible and (options.save_sharded_model or is_kept)
 
 
 def _has_moe_suffix(target: Checkpoint, writing: Writing) -> bool:
     return target.degrees.ep > 1 or ("moe" in target.dialect and writing.source.degrees.ep == 1)
 
 
+def _is_merged(target: Checkpoint) -> bool:
+    """At pp = 1 the tp ranks save a LoRA's weights side by side in one file."""
+    return target.lora is not None and target.degrees.pp == 1
+
+
 def write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
     degrees, is_sharded_model = target.degrees, _is_sharded_model(target, writing)
     sizes = Place(degrees.mp, degrees.pp, degrees.sharding, degrees.ep)
     axes = {axis for axis, size in sizes._asdict().items() if size > 1}
-    axes |= {"moe"} if _has_moe_suffix(target, writing) else set()
-    is_merged = target.lora is not None and degrees.pp == 1
-    stem = WEIGHTS if target.lora is None else LORA_WEIGHTS
-    weight_axes = (
-        axes - ({"tp"} if is_merged else set()) - (set() if is_sharded_model else {"shard"})
-    )
-    metas: dict[str, object] = {}
-    for stage, moe in product(range(degrees.pp), range(degrees.ep)):
-        writer = StageWriter(target, _keys(target, stage, moe))
-        has_own = target.experts != "replicated"
-        own = [key for key, _ in writer.keys if has_own and expert_of(key)] if moe else None
-        for tp, shard in product(range(degrees.mp), range(degrees.sharding)):
-            place = Place(tp, stage, shard, moe)
-            name = file_names.spell(stem, place, weight_axes)
-            if is_sharded_model:
-                yield writer.weights(name, tp, keys=_spread(writer, shard))
-                metas.setdefault(file_names.meta_key(place), stage_meta(writer))
-            elif shard == 0 and not (is_merged and tp):
-                yield writer.weights(name, tp, keys=_merged(writer.keys) if is_merged else None)
-            if target.has_optimizer:
-                yield writer.optimizer(file_names.spell(OPTIMIZER, place, axes), tp, shard, own)
-    if metas:
-        sizes_saved = {
-            f"{name}_degree": degrees.as_dict()[name] for name in ("pp", "mp", "sharding")
-        }
-        meta = {"parallel_config": sizes_saved | {"vpp_degree": 1}, "sharding_metas": metas}
-        yield json_file(MODEL_META, meta)
+    if _has_moe_suffix(target, writing):
+        axes.add("moe")
+    writers = {
+        (stage, moe): StageWriter(target, _keys(target, stage, moe))
+        for stage, moe in product(range(degrees.pp), range(degrees.ep))
+    }
+    for place in starmap(Place, product(*map(range, sizes))):
+        writer = writers[place.pp, place.moe]
+        yield from _weight_files(writer, place, axes, is_sharded_model)
+        if target.has_optimizer:
+            yield _optimizer_file(writer, place, axes)
+    if is_sharded_model:
+        stages = [writers[stage, 0] for stage in range(degrees.pp)]
+        yield json_file(MODEL_META, model_meta(target, stages))
     if target.has_optimizer:
-        yield from map(trainer_files.signal_file, range(degrees.world_size * degrees.ep))
-    yield from config_files(target, tp=1 if is_merged else degrees.mp, pipe=degrees.pp > 1)
+        yield from map(trainer_files.signal_file, range(prod(sizes)))
+    yield from config_files(target, tp=1 if _is_merged(target) else degrees.mp, pipe=degrees.pp > 1)
     yield from trainer_files.progress_files(target, writing)
     yield from trainer_files.random_state_files(target, writing)
+
+
+def _weight_files(
+    writer: StageWriter, place: Place, axes: set[str], is_sharded_model: bool
+) -> Iterator[OutputFile]:
+    stem = WEIGHTS if writer.checkpoint.lora is None else LORA_WEIGHTS
+    if is_sharded_model:
+        keys = _spread(writer, place.shard)
+        yield writer.weights(spell(stem, place, axes), place.tp, keys=keys)
+    elif place.shard == 0 and not _is_merged(writer.checkpoint):
+        yield writer.weights(spell(stem, place, axes - {"shard"}), place.tp)
+    elif place.shard == place.tp == 0:
+        keys = _merged(writer.keys)
+        yield writer.weights(spell(stem, place, axes - {"shard", "tp"}), 0, keys=keys)
+
+
+def _optimizer_file(writer: StageWriter, place: Place, axes: set[str]) -> OutputFile:
+    """The first expert rank saves the dense state for all. The others save only their experts'."""
+    has_own = writer.checkpoint.experts != "replicated"
+    only = [key for key, _ in writer.keys if has_own and expert_of(key)] if place.moe else None
+    return writer.optimizer(spell(OPTIMIZER, place, axes), place.tp, place.shard, only)
 
 
 def _keys(target: Checkpoint, stage: int, moe: int) -> Keys:
@@ -105,13 +128,13 @@ def _merged(keys: Keys) -> Keys:
 
 
 def advise(target: Checkpoint, writing: Writing) -> list[str]:
-    spelling = {"mp": "tensor_parallel_degree", "pp": "pipeline_parallel_degree"}
-    spelling |= {"vp": "virtual_pp_degree", "sharding": "sharding_parallel_degree"}
-    lines = [degrees_advice(target, spelling)]
+    lines = [degrees_advice(target, _ARGUMENTS)]
     if _has_moe_suffix(target, writing):
         lines.append(f"Set use_expert_parallel=True, over {target.degrees.ep} data-parallel ranks.")
     elif writing.source.degrees.ep > 1:
         lines.append("Set use_expert_parallel=False.")
     if _is_sharded_model(target, writing):
         lines.append("Set load_sharded_model=True.")
+    elif "sharded_model" in writing.source.dialect:
+        lines.append("Set load_sharded_model=False.")
     return [*lines, KEEP_BATCH, trainer_files.random_state_advice(target, writing)]

@@ -1,0 +1,58 @@
+"""Joins a stage's moeNN files. Each has the dense weights, and some or all of the experts."""
+
+from __future__ import annotations
+
+from ...errors import InputError
+from ...model.checkpoint import WEIGHT, Checkpoint, Parameter
+from ...model.notes import Guess
+from ...options import ExpertNumbers
+from ...rules import experts
+from ...rules.patterns import expert_of
+from ..source import Source
+
+ByExpertRank = list[list[Parameter]]
+
+
+def numbering_of(
+    base: Checkpoint, stages: list[ByExpertRank], told: ExpertNumbers | None
+) -> tuple[ExpertNumbers, Guess | None]:
+    if base.degrees.ep == 1:
+        return told or "global", None
+    found: ExpertNumbers
+    if any({p.key for p in ranks[0]} != {p.key for p in ranks[1]} for ranks in stages):
+        found = "global"
+    elif base.has_optimizer:
+        has_state = any(p.is_trained for ranks in stages for p in ranks[1])
+        found = "local" if has_state else "replicated"
+    elif told in ("local", "replicated"):
+        found = told
+    else:
+        text = "the ranks have the same expert numbers: they may hold copies, or their own experts"
+        return "local", Guess(text, "--src_experts local or replicated", contradicted=True)
+    if told not in (None, found):
+        raise InputError(f"--src_experts is {told}, but in the files they are {found}")
+    return found, None
+
+
+def joined(ranks: ByExpertRank, numbering: ExpertNumbers, source: Source) -> list[Parameter]:
+    common = {p.key: p for p in ranks[0] if numbering == "replicated" or not expert_of(p.key)}
+    for moe, parameters in enumerate(ranks[1:], 1):
+        for parameter in parameters:
+            if parameter.key in common:
+                _check_copy(common[parameter.key], parameter, f"moe{moe:02d}", source)
+            elif not expert_of(parameter.key):
+                raise InputError(f"{source}: moe{moe:02d} has {parameter.key}, and moe00 has not")
+    if len(ranks) == 1 or numbering == "replicated":
+        return ranks[0]
+    return experts.all_experts(ranks, numbering == "local")
+
+
+def _check_copy(first: Parameter, copy: Parameter, rank: str, source: Source) -> None:
+    if copy.is_trained:
+        raise InputError(
+            f"{source}: {rank} trains its own {copy.key}, which is under no "
+            "`experts.<number>`, so it cannot be told which experts that holds"
+        )
+    for used, other in zip(first.state[WEIGHT], copy.state[WEIGHT]):
+        if other.pieces:  # save_sharded_model may have left the copy out
+            source.twin(f"{copy.key} on {rank}", used, other)

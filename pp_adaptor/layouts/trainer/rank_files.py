@@ -1,0 +1,92 @@
+"""Which per-rank files there are, and so which there must be."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import prod
+
+from ...errors import InputError, some
+from ...formats.paddle_file import Named, read_tensors
+from ...model.checkpoint import Degrees
+from ...rules.experts import expert_counts
+from ...rules.patterns import expert_of, with_expert
+from ..rank_reader import Rank
+from ..source import Source
+from . import file_names
+from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place
+from .model_meta import read_model_meta
+
+
+class RankFiles:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.axes = _axes_by_stem(source)
+        self.stem = LORA_WEIGHTS if LORA_WEIGHTS in self.axes else WEIGHTS
+        if self.stem not in self.axes:
+            raise InputError(f"{source}: there are optimizer files, but no {WEIGHTS}*.pdparams")
+        self.weight_axes = self.axes[self.stem]
+        self.degrees = _degrees(source)
+        self.meta = source.read(MODEL_META, read_model_meta) if MODEL_META in source.files else None
+        self._check_recorded_degrees()
+
+    def ranks(self, place: Place) -> list[Rank]:
+        """The sharding ranks of one place. They have their weights in common."""
+        places = [place._replace(shard=shard) for shard in range(self.degrees.sharding)]
+        names = dict.fromkeys(file_names.spell(self.stem, p, self.weight_axes) for p in places)
+        files = [self.source.read(name, read_tensors, tensors=True) for name in names]
+        weights = self._declared(place)
+        for file in files:
+            weights |= file or {}
+        path, is_sound = self.source.where(next(iter(names))), None not in files
+        return [Rank(path, weights, self._optimizer(p), is_sound) for p in places]
+
+    def _optimizer(self, place: Place) -> str | None:
+        axes = self.axes.get(OPTIMIZER)
+        return None if axes is None else file_names.spell(OPTIMIZER, place, axes)
+
+    def _declared(self, place: Place) -> dict[str, Named]:
+        meta = self.meta.sharding_metas.get(file_names.meta_key(place)) if self.meta else None
+        if meta is None or "shard" not in self.weight_axes:
+            return {}
+        declared = meta.declared()
+        counts = expert_counts(declared)
+
+        def on_this_rank(key: str) -> str:
+            expert = expert_of(key)  # The file lists only the first rank's experts.
+            return with_expert(key, expert[1] + place.moe * counts[expert[0]]) if expert else key
+
+        return {on_this_rank(key): weight for key, weight in declared.items()}
+
+    def _check_recorded_degrees(self) -> None:
+        recorded = self.meta.parallel_config if self.meta else {}
+        for name, degree in self.degrees.as_dict().items():
+            if (saved := recorded.get(f"{name}_degree")) not in (None, degree):
+                place = self.source.where(MODEL_META)
+                self.source.problems.add(
+                    f"{place}: {name} is {saved}, but there are files for {degree}"
+                )
+
+
+def _axes_by_stem(source: Source) -> dict[str, frozenset[str]]:
+    """For the weights' files and the optimizer's, the axes that their names have."""
+    examples: dict[str, dict[frozenset[str], str]] = defaultdict(dict)
+    for name in source.names:
+        if parsed := file_names.parse(name):
+            stem, ranks = parsed
+            examples[stem][frozenset(ranks)] = name
+    for names in examples.values():
+        if len(names) > 1:
+            raise InputError(f"{source}: {some(names.values())} are of different layouts")
+    return {stem: next(iter(names)) for stem, names in examples.items()}
+
+
+def _degrees(source: Source) -> Degrees:
+    sizes = dict.fromkeys(Place._fields, 1)
+    for _, ranks in filter(None, map(file_names.parse, source.names)):
+        for axis, rank in ranks.items():
+            least = 1 if axis == "moe" else 2  # Only moe is spelled at degree 1.
+            sizes[axis] = max(sizes[axis], rank + 1, least)
+    degrees = Degrees(pp=sizes["pp"], mp=sizes["tp"], sharding=sizes["shard"], ep=sizes["moe"])
+    if prod(sizes.values()) > 8 * len(source.names):
+        raise InputError(f"{source}: the file names show {degrees}, but most are missing")
+    return degrees

@@ -1,0 +1,71 @@
+"""Reads the Trainer's and Hugging Face's files with their own libraries, to compare them."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (lets NumPy, and so safetensors, spell bfloat16)
+import numpy as np
+import paddle
+from safetensors.numpy import load_file
+
+NAMES = "StructuredToParameterName@@"
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(read_json(path) | changes))
+
+
+def indexed_tensors(folder, stem="model"):
+    """The tensors that a safetensors index lists."""
+    weight_map = read_json(folder / f"{stem}.safetensors.index.json")["weight_map"]
+    files = {name: load_file(folder / name) for name in set(weight_map.values())}
+    return {key: files[name][key] for key, name in weight_map.items()}
+
+
+def saved_tensors(path):
+    """A paddle.save file's arrays, and the tensor name of each that has one."""
+    saved = paddle.load(str(path), return_numpy=True, keep_name_table=True)
+    names = saved.pop(NAMES, {})
+    saved |= {f"master/{name}": array for name, array in saved.pop("master_weights", {}).items()}
+    return {key: a for key, a in saved.items() if isinstance(a, np.ndarray)}, names
+
+
+def contents(folder):
+    """Every array of a checkpoint, by its file or index and its key."""
+    found = {}
+    for path in sorted(folder.iterdir()):
+        if path.name.endswith(".safetensors.index.json"):
+            stem = path.name.partition(".")[0]
+            found |= {(stem, key): a for key, a in indexed_tensors(folder, stem).items()}
+        elif path.suffix in (".pdparams", ".pdopt"):
+            found |= {(path.name, key): array for key, array in saved_tensors(path)[0].items()}
+    return found
+
+
+def outline(folder):
+    """What a job needs to find: files, keys, dtypes, shapes, and the weights' tensor names."""
+    names = {path.name: saved_tensors(path)[1] for path in folder.glob("model_state*.pdparams")}
+    return {
+        (file, key): (array.dtype, array.shape, names.get(file, {}).get(key))
+        for (file, key), array in contents(folder).items()
+    }
+
+
+def assert_same_arrays(found, expected):
+    assert found.keys() == expected.keys()
+    for key, array in expected.items():
+        assert (found[key].dtype, found[key].shape) == (array.dtype, array.shape), key
+        assert found[key].tobytes() == array.tobytes(), key
+
+
+def flip_a_bit(folder, pattern):
+    """Changes the largest tensor of the first file that matches."""
+    path = sorted(folder.glob(pattern))[0]
+    arrays = load_file(path) if path.suffix == ".safetensors" else saved_tensors(path)[0]
+    data = bytearray(path.read_bytes())
+    data[data.index(max(arrays.values(), key=lambda array: array.size).tobytes())] ^= 1
+    path.write_bytes(data)
