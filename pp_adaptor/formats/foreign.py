@@ -3,6 +3,7 @@
 _STARTS = {
     b"version https://git-lfs": "the file is a Git LFS pointer, not the data\nRun `git lfs pull`.",
     b"<!doctype html": "the file is a web page\nDownload it again.",
+    b"pk\x03\x04": "the file is a zip archive, such as torch.save writes",
     b"<html": "the file is a web page\nDownload it again.",
 }
 

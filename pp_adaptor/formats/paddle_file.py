@@ -68,10 +68,16 @@ def leaves(saved: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
     if isinstance(saved, dict) and saved:
         for key, value in saved.items():
             yield from leaves(value, (*path, str(key)))
-    elif isinstance(saved, list | tuple) and any(isinstance(v, Named | dict) for v in saved):
+    elif isinstance(saved, list | tuple) and _has_branches(saved):
         yield from leaves(dict(enumerate(saved)), path)
     else:
         yield path, saved
+
+
+def _has_branches(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_branches, value))
+    return isinstance(value, Named | dict)
 
 
 def unnamed(saved: Any) -> Any:
@@ -127,16 +133,19 @@ def _named(value: Any, name: Any = None) -> Any:
 
 def _join_big_parts(saved: dict[Any, Any]) -> None:
     """Protocols 2 and 3 cannot hold an array over 1 GiB, so Paddle cuts it up."""
-    for key, cut in saved.pop(BIG_PARTS, {}).items():
-        parts = [saved.pop(part) for part in cut["slices"]]
-        shape = tuple(cut["OriginShape"])
-        kinds = {(part.dtype, len(part.shape)) for part in parts}
-        if kinds != {(parts[0].dtype, 1)} or not is_shape(shape):
-            raise ValueError
-        if prod(shape) != sum(part.size for part in parts):
-            raise ValueError
-        saved[key] = concatenate(parts, 0).reshape(shape)
+    cuts = saved.pop(BIG_PARTS, {})
+    if not cuts:
+        return
+    for key, cut in cuts.items():
+        saved[key] = _joined([saved.pop(part) for part in cut["slices"]], tuple(cut["OriginShape"]))
     # The parts are listed last, but sharding owners depend on the order of the keys.
     for key in saved.get(NAME_TABLE, ()):
         if key in saved:
             saved[key] = saved.pop(key)
+
+
+def _joined(parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+    are_alike = all(part.dtype == parts[0].dtype and len(part.shape) == 1 for part in parts)
+    if not are_alike or not is_shape(shape) or prod(shape) != sum(part.size for part in parts):
+        raise ValueError
+    return concatenate(parts, 0).reshape(shape)

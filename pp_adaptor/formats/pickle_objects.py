@@ -6,7 +6,7 @@ import re
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -20,14 +20,21 @@ class Refusal(Exception):
     """Why a pickle is not read. The reader adds the file's name."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Unread:
     """Bytes or text that were too long to read while indexing."""
 
     file: InFile
     start: int
     length: int
+    is_utf8: bool
+    """How the file has it. Otherwise each of its bytes is one byte or character."""
     is_text: bool
+    """What Python would make of it: str, or else bytes."""
+
+    def decoded(self, data: bytes) -> str | bytes:
+        text = data.decode("utf-8" if self.is_utf8 else "latin-1")
+        return text if self.is_text else text.encode("latin-1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,18 +104,23 @@ def is_shape(shape: Any) -> bool:
 
 
 def _locate(payload: Any, size: int) -> tuple[Store, int]:
-    if isinstance(payload, Unread):
-        if payload.is_text and size <= payload.length <= 2 * size:
-            return InText(payload.file.path, payload.start, payload.length, size), 0
-        found, place = payload.length, (payload.file, payload.start)
-        if found == size:
-            return place
-    else:
+    """Where an array's `size` bytes lie."""
+    if not isinstance(payload, Unread):
         data = _as_bytes(payload)
-        found = len(data)
-        if found == size:
-            return InMemory(data), 0
-    raise Refusal(f"an array holds {found} bytes, but its shape needs {size}")
+        _check_size(len(data), size)
+        return InMemory(data), 0
+    if not payload.is_utf8:
+        _check_size(payload.length, size)
+        return payload.file, payload.start
+    # A byte takes one or two in UTF-8, so the exact size is known only when it is read.
+    if not size <= payload.length <= 2 * size:
+        raise Refusal(f"an array holds {payload.length} bytes of text, but its shape needs {size}")
+    return InText(payload.file.path, payload.start, payload.length, size), 0
+
+
+def _check_size(found: int, needed: int) -> None:
+    if found != needed:
+        raise Refusal(f"an array holds {found} bytes, but its shape needs {needed}")
 
 
 def _as_bytes(value: Any) -> bytes:
@@ -135,7 +147,7 @@ def _scalar(element: ElementType, payload: Any) -> Scalar:
 def _encode(text: Any, encoding: Any) -> Unread | bytes:
     if encoding not in ("latin1", "latin-1"):
         raise Refusal("it calls _codecs.encode for something else than bytes")
-    return text if isinstance(text, Unread) else _as_bytes(text)
+    return replace(text, is_text=False) if isinstance(text, Unread) else _as_bytes(text)
 
 
 def _tuple(items: Any) -> tuple[Any, ...]:
@@ -152,15 +164,20 @@ def _dense_tensor(*arguments: Any) -> PendingArray:
     raise Refusal("it calls builtins.eval, which is not on the allow-list")
 
 
-def _ordered_dict(pairs: Any = ()) -> OrderedDict[Any, Any]:
-    return OrderedDict((checked_key(key), value) for key, value in pairs)
+def _ordered_dict(pairs: Any = None) -> OrderedDict[Any, Any]:
+    """Python 2 passed the items as a list. It is used up, so the memo cannot repeat the work."""
+    if pairs is None:
+        return OrderedDict()
+    table = OrderedDict((checked_key(key), value) for key, value in pairs)
+    list.clear(pairs)
+    return table
 
 
 def _not_callable(*_: Any) -> None:
     raise Refusal("it calls numpy.ndarray, which is allowed only as an argument")
 
 
-_PLAIN_KEYS = frozenset({str, int, float, bool, bytes, type(None), Scalar, Instance})
+_PLAIN_KEYS = frozenset({str, int, float, bool, bytes, type(None), Scalar, Instance, Unread})
 
 
 def checked_key(key: Any) -> Any:
@@ -199,4 +216,5 @@ def find_global(module: Any, name: Any) -> Global:
         return Global(module, name, _CALLS[full_name])
     if "." not in name and _CLASSES.fullmatch(full_name):
         return Global(module, name, lambda: Instance(module, name))
-    raise Refusal(f"it calls {full_name[:200]}, which is not on the allow-list")
+    shown = ascii(full_name[:200])[1:-1]
+    raise Refusal(f"it calls {shown}, which is not on the allow-list")

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from io import BufferedReader, BytesIO, FileIO
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from ..errors import InputError
 from ..model.tensor import InFile
@@ -34,10 +34,12 @@ MAX_OPCODES = 100_000_000
 MAX_NESTING = 100
 MAX_STRING_BYTES = 1 << 26
 MAX_INTEGER_BYTES = 1024
-MAX_EXPANSION = 16
+MAX_EXPANSION = 4
 """How many values an opcode may stand for, on average, through the memo."""
 
-SHORT_BYTES, SHORT_TEXT = 64, 4096
+SHORT_BYTES, SHORT_TEXT = 64, 256
+"""Anything longer may be an array, and is read only once it turns out not to be."""
+
 _LEAVES = frozenset({str, int, float, bool, bytes, type(None), Scalar})
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
 
@@ -67,13 +69,12 @@ class _Machine:
         self.push, self.pop = self.stack.append, self.stack.pop
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
-        self.values_left = 0
 
     def load(self) -> Any:
         try:
-            self.values_left = MAX_EXPANSION * self._run() + 100_000
+            opcodes = self._run()
             self.memo.clear()
-            return self._resolved(self.pop(), 0)
+            return _Resolver(self.file, MAX_EXPANSION * opcodes + 100_000).resolved(self.pop(), 0)
         except Refusal as refusal:
             cause = str(refusal)
         except EOFError:
@@ -91,16 +92,17 @@ class _Machine:
             for count in range(MAX_OPCODES):  # noqa: B007
                 action = actions.get(code := read(1))
                 if action is None:
-                    if not code:
-                        raise EOFError
-                    raise Refusal(
-                        f"it is damaged or was not written by paddle.save: "
-                        f"byte {self.file.tell() - 1} is 0x{code.hex()}"
-                    )
+                    self._refuse_opcode(code)
                 action()
         except _Stop:
             return count
         raise Refusal(f"it has more than {MAX_OPCODES:,} opcodes")
+
+    def _refuse_opcode(self, code: bytes) -> NoReturn:
+        if not code:
+            raise EOFError
+        found = f"byte {self.file.tell() - 1} is 0x{code.hex()}"
+        raise Refusal(f"it is damaged or was not written by paddle.save: {found}")
 
     def _actions(self) -> dict[bytes, Callable[[], object]]:
         stack, push, pop, memo = self.stack, self.push, self.pop, self.memo
@@ -168,9 +170,12 @@ class _Machine:
         return int.from_bytes(self._take(width), "little", signed=True)
 
     def _line(self) -> str:
-        return self.file.readline(256).decode().removesuffix("\n")
+        line = self.file.readline(256)
+        if self.file.tell() == self.size:
+            raise EOFError
+        return line.decode().removesuffix("\n")
 
-    def _skip(self, length: int, is_text: bool) -> Unread:
+    def _skip(self, length: int, *, is_utf8: bool, is_text: bool) -> None:
         start = self.file.tell()
         if start + length > self.size:
             raise Refusal(
@@ -178,22 +183,29 @@ class _Machine:
                 f"and an array in it ends at byte {start + length}\nCopy it again."
             )
         self.file.seek(start + length)
-        return Unread(self.store, start, length, is_text)
+        self.push(Unread(self.store, start, length, is_utf8, is_text))
 
     def _bytes(self, width: int) -> None:
-        length = self._number(width)
-        self.push(self._take(length) if length <= SHORT_BYTES else self._skip(length, False))
+        if (length := self._number(width)) > SHORT_BYTES:
+            self._skip(length, is_utf8=False, is_text=False)
+        else:
+            self.push(self._take(length))
 
     def _text(self, width: int) -> None:
-        length = self._number(width)
-        self.push(self._take(length).decode() if length <= SHORT_TEXT else self._skip(length, True))
+        if (length := self._number(width)) > SHORT_TEXT:
+            self._skip(length, is_utf8=True, is_text=True)
+        else:
+            self.push(self._take(length).decode())
 
     def _old_string(self, width: int) -> None:
-        length = self._number(width)
-        is_short = length <= SHORT_TEXT
-        self.push(self._take(length).decode("latin-1") if is_short else self._skip(length, False))
+        if (length := self._number(width)) > SHORT_TEXT:
+            self._skip(length, is_utf8=False, is_text=True)
+        else:
+            self.push(self._take(length).decode("latin-1"))
 
     def _stop(self) -> None:
+        if self.marks or len(self.stack) != 1:
+            raise ValueError
         raise _Stop
 
     def _mark(self) -> None:
@@ -234,8 +246,15 @@ class _Machine:
         elif not isinstance(built, OrderedDict):  # whose attributes hold no training state
             raise TypeError
 
-    def _resolved(self, value: Any, depth: int) -> Any:
-        """A tree of plain values. The limits stop cycles, and memos that multiply."""
+
+class _Resolver:
+    """Turns stand-ins into a tree of values. The limits stop cycles, and memos that multiply."""
+
+    def __init__(self, file: IO[bytes], most_values: int) -> None:
+        self.file, self.values_left = file, most_values
+        self.strings: dict[int, str | bytes] = {}
+
+    def resolved(self, value: Any, depth: int) -> Any:
         self.values_left -= 1
         kind = type(value)
         if kind in _LEAVES:
@@ -244,7 +263,7 @@ class _Machine:
             raise Refusal(f"it is nested more than {MAX_NESTING} deep")
         if self.values_left < 0:
             raise Refusal("it repeats its own parts far more often than a checkpoint does")
-        depth, resolved = depth + 1, self._resolved
+        depth, resolved = depth + 1, self.resolved
         if kind is PendingArray and value.tensor is not None:
             return value.tensor
         if kind in (tuple, list, set):
@@ -262,7 +281,9 @@ class _Machine:
     def _long_string(self, unread: Unread) -> str | bytes:
         if unread.length > MAX_STRING_BYTES:
             raise Refusal(f"it claims a string of {unread.length} bytes")
-        self.values_left -= unread.length // 1024
-        self.file.seek(unread.start)
-        data = self._take(unread.length)
-        return data.decode() if unread.is_text else data
+        if unread.start in self.strings:
+            self.values_left -= unread.length // SHORT_TEXT
+        else:
+            self.file.seek(unread.start)
+            self.strings[unread.start] = unread.decoded(self.file.read(unread.length))
+        return self.strings[unread.start]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -29,6 +29,14 @@ class Safetensors:
     metadata: dict[str, Any]
 
 
+class _Entry(NamedTuple):
+    start: int
+    stop: int
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
 def is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(9)
@@ -38,27 +46,36 @@ def is_safetensors(path: Path) -> bool:
 def read_safetensors(path: Path) -> Safetensors:
     """Accounts for every byte of the file before any is used."""
     try:
-        header, start, size = _read_header(path)
+        header, data_start, size = _read_header(path)
         metadata = header.pop(METADATA, None) or {}
         if not isinstance(metadata, dict):
             raise ValueError(f"{METADATA} is not an object")
-        store, end, previous, tensors = InFile(str(path)), 0, "the header", {}
-        for first, last, key, dtype, shape in sorted(_entry(*item) for item in header.items()):
-            if first != end:
-                fault = "overlaps" if first < end else "leaves a gap after"
-                raise ValueError(f"{key}, at offset {first}, {fault} {previous}")
-            if start + last > size:
-                raise ValueError(
-                    f"{key} runs past the end, to byte {start + last} of {size}: "
-                    "the file is truncated"
-                )
-            tensors[key] = Tensor.stored(store, start + first, dtype, shape)
-            end, previous = last, key
-        if start + end != size:
-            raise ValueError(f"its last {size - start - end} bytes belong to no tensor")
+        entries = [_entry(key, entry) for key, entry in header.items()]
+        _check_tiling(entries, size - data_start)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
-    return Safetensors({key: tensors[key] for key in header}, metadata)
+    store = InFile(str(path))
+    tensors = {
+        entry.key: Tensor.stored(store, data_start + entry.start, entry.dtype, entry.shape)
+        for entry in entries
+    }
+    return Safetensors(tensors, metadata)
+
+
+def _check_tiling(entries: list[_Entry], data_size: int) -> None:
+    end, previous = 0, "the header"
+    for start, stop, key, _, _ in sorted(entries):
+        if start != end:
+            fault = "overlaps" if start < end else "leaves a gap after"
+            raise ValueError(f"{key}, at offset {start}, {fault} {previous}")
+        if stop > data_size:
+            raise ValueError(
+                f"{key} runs past the end, to byte {stop} of {data_size} after the header: "
+                "the file is truncated"
+            )
+        end, previous = stop, key
+    if end != data_size:
+        raise ValueError(f"its last {data_size - end} bytes belong to no tensor")
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
@@ -89,7 +106,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def _entry(key: str, entry: Any) -> tuple[int, int, str, str, tuple[int, ...]]:
+def _entry(key: str, entry: Any) -> _Entry:
     match entry:
         case {"dtype": str(tag), "shape": list(shape), "data_offsets": [int(first), int(last)]}:
             if tag not in FROM_SAFETENSORS:
@@ -97,7 +114,7 @@ def _entry(key: str, entry: Any) -> tuple[int, int, str, str, tuple[int, ...]]:
             dtype = FROM_SAFETENSORS[tag]
             if not is_shape(tuple(shape)) or prod(shape) * ITEM_SIZE[dtype] != last - first:
                 raise ValueError(f"{key} takes {last - first} bytes, which is not {tag}{shape}")
-            return first, last, key, dtype, tuple(shape)
+            return _Entry(int(first), int(last), key, dtype, tuple(shape))
     raise ValueError(f"{key} lacks a dtype, a shape or two offsets")
 
 

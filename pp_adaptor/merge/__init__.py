@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ..errors import WriteError, human_bytes
 from ..formats.manifest import FileRecord
 from ..model.fingerprints import changed, refuse_changes
+from ..model.stores import naming
 from ..options import RunOptions
 from ..version import __version__
 from .cluster import Cluster
@@ -38,12 +39,14 @@ class Progress(Protocol):
 @contextmanager
 def workers_for(options: RunOptions, shared: Workers | None = None) -> Iterator[Workers | None]:
     """None for a dry run."""
-    if shared or options.dry_run:
-        yield None if options.dry_run else shared
-        return
-    workers = Cluster(options.scheduler) if options.scheduler else LocalPool(options.workers)
-    with closing(workers):
-        yield workers
+    if options.dry_run:
+        yield None
+    elif shared:
+        yield shared
+    else:
+        workers = Cluster(options.scheduler) if options.scheduler else LocalPool(options.workers)
+        with closing(workers):
+            yield workers
 
 
 @contextmanager
@@ -56,7 +59,7 @@ def explaining_failures(target: Path) -> Iterator[None]:
         where = f", at {error.filename}" if error.filename else ""
         advice = "Free some space, then run" if is_full else "Run"
         raise WriteError(
-            f"{target} was not written: {cause}{where}\n{advice} the same command to go on."
+            f"writing {target} failed: {cause}{where}\n{advice} the same command to go on."
         ) from None
 
 
@@ -69,8 +72,9 @@ def merge(
 ) -> int:
     """Writes those that are not there yet. Returns the bytes that this run wrote."""
     due = [delivery for delivery in deliveries if not delivery.is_there(options.checksum)]
-    for delivery in due if not options.overwrite else ():
-        delivery.refuse_other()
+    if not options.overwrite:
+        for delivery in due:
+            delivery.refuse_other()
     written = _Merge(workspace, due, options).run(workers, progress) if due else 0
     workspace.is_resumable = False
     return written
@@ -93,42 +97,44 @@ class _Merge:
         workspace.check_rename()
         sizes = {path: size for path, (size, _) in self.fingerprints.items()}
         workers.check(sizes, str(workspace.folder))
-        is_intact = all(
-            os.path.isfile(path) and os.path.getsize(path) == file.size
-            for path, file in zip(self.paths, self.files)
-        )
-        workspace.clear([self.staged, self.journal_path] if is_intact else [])
-        journal = Journal(self.journal_path)
-        workspace.is_resumable = bool(journal.crcs)
-        tasks = [
-            part
-            for task in plan_tasks(self.files)
-            if (
-                part := task.only({f for f in task.files if (task.number, f) not in journal.crcs})
-            ).chunks
-        ]
+        journal = self._resume() if self._is_staged() else self._begin()
+        tasks = journal.unwritten(plan_tasks(self.files))
         left = sum(task.size for task in tasks)
-        if not is_intact:
-            self._create_files(left)
         try:
             self._write(tasks, journal, workers, progress, left)
         finally:
             progress.ended()
             workspace.is_resumable = bool(journal.crcs) and not changed(self.fingerprints)
-        refuse_changes(self.fingerprints)
+            # Whatever else went wrong, a changed source is the cause to tell.
+            refuse_changes(self.fingerprints)
         self._commit(journal)
         return left
 
-    def _create_files(self, needed: int) -> None:
-        if needed > (free := free_bytes(self.workspace.folder)):
+    def _is_staged(self) -> bool:
+        """Whether an earlier run of this same plan has made every file."""
+        return all(
+            os.path.isfile(path) and os.path.getsize(path) == file.size
+            for path, file in zip(self.paths, self.files)
+        )
+
+    def _resume(self) -> Journal:
+        self.workspace.clear(keep=[self.staged, self.journal_path])
+        return Journal(self.journal_path)
+
+    def _begin(self) -> Journal:
+        self.workspace.is_resumable = False
+        self.workspace.clear()
+        needed, free = sum(file.size for file in self.files), free_bytes(self.workspace.folder)
+        if needed > free:
             raise WriteError(
-                f"the disk is too full for {self.workspace.target}: it needs {human_bytes(needed)}, "
-                f"and {human_bytes(free)} is free"
+                f"the disk is too full for {self.workspace.target}: "
+                f"it needs {human_bytes(needed)}, and {human_bytes(free)} is free"
             )
         for path, file in zip(self.paths, self.files):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as made:
+            with open(path, "wb") as made, naming(path):
                 os.ftruncate(made.fileno(), file.size)
+        return Journal(self.journal_path)
 
     def _write(
         self, tasks: list[Task], journal: Journal, workers: Workers, progress: Progress, left: int
@@ -153,7 +159,7 @@ class _Merge:
                 receipt.raise_failure()
                 flusher.add(receipt)
 
-    def _commit(self, journal: Journal) -> None:
+    def _write_manifests(self, journal: Journal) -> None:
         crcs = [0] * len(self.files)
         for (_, file), share in journal.crcs.items():
             crcs[file] ^= share
@@ -162,6 +168,9 @@ class _Merge:
             records = {file.path: FileRecord(file.size, next(in_order)) for file in delivery.files}
             manifest = replace(delivery.manifest, conversion=delivery.digest, files=records)
             write_durably(delivery.manifest_path(self.staged), manifest.encoded())
+
+    def _commit(self, journal: Journal) -> None:
+        self._write_manifests(journal)
         for folder, _, _ in os.walk(self.staged):
             sync(folder)
         for delivery in self.due:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import msgspec
 
-from ..errors import InputError, Problems, WriteError, some
+from ..errors import AdaptError, InputError, Problems, WriteError, some
 from ..version import __version__
-from .copying import Receipt, carry_out
-from .tasks import Task, first_read
+from .copying import Receipt
+from .tasks import Chunk, Task, first_read
 from .workers import Encode
 
 CONNECT_SECONDS = 10
 POLL_SECONDS = 0.5
+REPLACEMENT_SECONDS = 30
+"""How long to wait for a new worker when all are gone. A nanny starts one in a few seconds."""
 
 
 def survey(sources: dict[str, int], folder: str) -> list[str]:
@@ -29,22 +33,60 @@ def survey(sources: dict[str, int], folder: str) -> list[str]:
         if not os.access(path, os.R_OK) or os.path.getsize(path) != size
     ]
     faults = [f"cannot see the source: {some(unseen, 2)}"] if unseen else []
-    return faults if os.access(folder, os.W_OK) else [*faults, f"cannot write in {folder}"]
+    if not os.access(folder, os.W_OK):
+        faults.append(f"cannot write in {folder}")
+    return faults
 
 
-def assign_files(tasks: Iterable[Task], count: int) -> list[set[int]]:
-    """Whole files for each of `count` writers: about equal bytes, and like sources together."""
-    sizes: Counter[int] = Counter()
+def _portable() -> tuple[Callable[[], str], Callable[[bytes], bytes]]:
+    """Nested functions travel as code, so the scheduler need not have this package."""
+
+    def installed() -> str:
+        try:
+            from pp_adaptor.version import __version__ as version
+        except ImportError:
+            return "no pp-adapt"
+        return f"pp-adapt {version}"
+
+    def merge_task(order: bytes) -> bytes:
+        from pp_adaptor.merge.copying import carry_out
+
+        return carry_out(order)
+
+    return installed, merge_task
+
+
+_installed, _merge_task = _portable()
+
+
+def assign_files(tasks: Iterable[Task], count: int) -> dict[int, int]:
+    """Gives each file one of `count` writers: about equal bytes, and like sources together."""
     sources: dict[int, Counter[str]] = defaultdict(Counter)
-    for chunk in (chunk for task in tasks for chunk in task.chunks):
-        sizes[chunk.file] += chunk.size
-        sources[chunk.file][first_read(chunk)[0][0]] += chunk.size
-    groups: list[set[int]] = [set() for _ in range(count)]
-    total, before = sizes.total(), 0
-    for file in sorted(sizes, key=lambda file: (sources[file].most_common(1)[0][0], file)):
-        groups[(before + sizes[file] // 2) * count // (total + 1)].add(file)
-        before += sizes[file]
-    return groups
+    for task in tasks:
+        for chunk in task.chunks:
+            path, _ = first_read(chunk).store
+            sources[chunk.file][path] += chunk.size
+    main_source = {file: read.most_common(1)[0][0] for file, read in sources.items()}
+    total = sum(read.total() for read in sources.values())
+    writers, before = {}, 0
+    for file in sorted(sources, key=lambda file: (main_source[file], file)):
+        size = sources[file].total()
+        writers[file] = (before + size // 2) * count // (total + 1)
+        before += size
+    return writers
+
+
+def deal(tasks: Sequence[Task], workers: Sequence[str]) -> dict[str, deque[Task]]:
+    """Each worker's share of each task: the chunks of the files that it writes."""
+    writers = assign_files(tasks, len(workers))
+    queues: dict[str, deque[Task]] = {worker: deque() for worker in workers}
+    for task in tasks:
+        shares: dict[str, list[Chunk]] = defaultdict(list)
+        for chunk in task.chunks:
+            shares[workers[writers[chunk.file]]].append(chunk)
+        for worker, chunks in shares.items():
+            queues[worker].append(Task(task.number, chunks))
+    return queues
 
 
 class Cluster:
@@ -52,110 +94,147 @@ class Cluster:
 
     def __init__(self, address: str) -> None:
         try:
-            import distributed
+            from distributed import Client
         except ImportError:
             raise InputError("--scheduler needs Dask\nInstall pp-adapt[cluster].") from None
-        self.address, self._dask = address, distributed
+        # Dask logs a traceback for each lost connection, and we tell the cause ourselves.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         try:
-            self._client = distributed.Client(
-                address, timeout=CONNECT_SECONDS, set_as_default=False
-            )
+            self.client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
+        self.address = address
+        self._needs: tuple[dict[str, int], str] = {}, ""
         self._checked: list[str] = []
 
     def close(self) -> None:
-        self._client.close()
+        with suppress(Exception):  # The scheduler may be gone.
+            self.client.close()
 
-    def _threads(self) -> dict[str, int]:
-        threads: dict[str, int] = self._client.nthreads()
-        return threads
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Dask raises errors of many kinds when a connection is lost."""
+        try:
+            yield
+        except AdaptError:
+            raise
+        except Exception as error:
+            raise WriteError(
+                f"lost the Dask cluster at {self.address}: {error}\nRun the same command to go on."
+            ) from None
+
+    def threads(self) -> dict[str, int]:
+        """For each worker that is there now."""
+        return dict(self.client.nthreads())
 
     def check(self, sources: dict[str, int], folder: str) -> None:
-        def version() -> str:
-            # Nested, so that it travels as code: the worker may not have this package at all.
-            try:
-                from pp_adaptor.version import __version__ as theirs
-            except ImportError:
-                return "no pp-adapt"
-            return f"pp-adapt {theirs}"
+        self._needs = sources, folder
+        with self._explaining():
+            self._checked = sorted(self.threads())
+            if not self._checked:
+                raise InputError(f"the Dask scheduler at {self.address} has no workers")
+            self._vet(self._checked)
 
-        self._checked = sorted(self._threads())
-        if not self._checked:
-            raise InputError(f"the Dask scheduler at {self.address} has no workers")
+    def _vet(self, workers: list[str]) -> None:
         problems = Problems()
-        for worker, found in self._client.run(version, workers=self._checked).items():
+        for worker, found in self.client.run(_installed, workers=workers).items():
             if found != f"pp-adapt {__version__}":
-                problems.add(
-                    f"worker {worker} has {found}, and this is {__version__}\nInstall the same on each."
-                )
+                advice = "Install the same version on every machine."
+                problems.add(f"worker {worker} has {found}, and this is {__version__}\n{advice}")
         problems.raise_any()
-        for worker, faults in self._client.run(
-            survey, sources, folder, workers=self._checked
-        ).items():
+        for worker, faults in self.client.run(survey, *self._needs, workers=workers).items():
             for fault in faults:
                 problems.add(f"worker {worker} {fault}\nEach needs the same paths as this machine.")
         problems.raise_any()
 
+    def replacements(self) -> list[str]:
+        """Waits for new workers, and checks them as the first ones were."""
+        deadline = time.monotonic() + REPLACEMENT_SECONDS
+        while not (workers := sorted(self.threads())):
+            if time.monotonic() > deadline:
+                raise WriteError(
+                    f"every worker of the Dask cluster at {self.address} is gone\n"
+                    "Start some, then run the same command to go on."
+                )
+            time.sleep(POLL_SECONDS)
+        self._vet(workers)
+        return workers
+
     def run(self, tasks: Sequence[Task], encode: Encode) -> Generator[Receipt, None, None]:
-        waiting = {
-            worker: deque(part for task in tasks if (part := task.only(files)).chunks)
-            for worker, files in zip(self._checked, assign_files(tasks, len(self._checked)))
-        }
-        running: dict[Any, tuple[str, Task]] = {}
-        threads, polled = self._threads(), time.monotonic()
+        dispatch = _Dispatch(self, deal(tasks, self._checked), encode)
         try:
-            while running or any(waiting.values()):
-                if time.monotonic() - polled > POLL_SECONDS:
-                    threads, polled = self._threads(), time.monotonic()
-                for lost in waiting.keys() - threads.keys():
-                    self._hand_over(lost, waiting, running)
-                self._submit(waiting, running, threads, encode)
-                with suppress(TimeoutError, self._dask.TimeoutError):
-                    self._dask.wait(list(running), POLL_SECONDS, "FIRST_COMPLETED")
-                yield from self._receipts(waiting, running)
-        except OSError as error:
-            raise WriteError(f"lost the Dask scheduler at {self.address}: {error}") from None
+            with self._explaining():
+                yield from dispatch.receipts()
         finally:
-            with suppress(Exception):
-                self._client.cancel(list(running))
+            dispatch.cancel()
 
-    def _submit(
-        self,
-        waiting: dict[str, deque[Task]],
-        running: dict[Any, tuple[str, Task]],
-        threads: dict[str, int],
-        encode: Encode,
-    ) -> None:
-        loads = Counter(worker for worker, _ in running.values())
-        for worker, queue in waiting.items():
-            for _ in range(min(len(queue), threads.get(worker, 0) + 1 - loads[worker])):
-                task = queue.popleft()
-                future = self._client.submit(carry_out, encode(task), workers=[worker], pure=False)
-                running[future] = worker, task
 
-    def _receipts(
-        self, waiting: dict[str, deque[Task]], running: dict[Any, tuple[str, Task]]
-    ) -> Generator[Receipt, None, None]:
-        for future in [future for future in running if future.done()]:
-            worker, task = running.pop(future)
+class _Dispatch:
+    """Pins each task to the writer of its files, and keeps each writer's threads busy."""
+
+    def __init__(self, cluster: Cluster, waiting: dict[str, deque[Task]], encode: Encode) -> None:
+        self.cluster, self.waiting, self.encode = cluster, waiting, encode
+        self.running: dict[Any, tuple[str, Task]] = {}
+        self.ended: SimpleQueue[Any] = SimpleQueue()
+        self.threads: dict[str, int] = {}
+
+    def receipts(self) -> Iterator[Receipt]:
+        next_poll = 0.0
+        while self.running or any(self.waiting.values()):
+            if time.monotonic() >= next_poll:
+                self._poll()
+                next_poll = time.monotonic() + POLL_SECONDS
             try:
-                encoded = future.result(CONNECT_SECONDS)
-            except Exception as error:
-                if worker in self._threads():
-                    raise WriteError(f"worker {worker} failed: {error!r}") from None
-                waiting[worker].append(task)
-            else:
-                yield msgspec.msgpack.decode(encoded, type=Receipt)
+                future = self.ended.get(timeout=POLL_SECONDS)
+            except Empty:
+                continue
+            if future in self.running and (receipt := self._collect(future)):
+                yield receipt
 
-    def _hand_over(
-        self, lost: str, waiting: dict[str, deque[Task]], running: dict[Any, tuple[str, Task]]
-    ) -> None:
+    def cancel(self) -> None:
+        if self.running:
+            with suppress(Exception):  # The scheduler may be gone.
+                self.cluster.client.cancel(list(self.running))
+
+    def _poll(self) -> None:
+        self.threads = self.cluster.threads()
+        for lost in sorted(self.waiting.keys() - self.threads.keys()):
+            self._hand_over(lost)
+        loads = Counter(worker for worker, _ in self.running.values())
+        for worker in self.waiting.keys() & self.threads.keys():
+            # One more than it has threads, so that it never waits for us.
+            for _ in range(self.threads[worker] + 1 - loads[worker]):
+                self._submit_next(worker)
+
+    def _submit_next(self, worker: str) -> None:
+        if self.waiting[worker]:
+            task = self.waiting[worker].popleft()
+            future = self.cluster.client.submit(
+                _merge_task, self.encode(task), workers=[worker], pure=False
+            )
+            self.running[future] = worker, task
+            future.add_done_callback(self.ended.put)
+
+    def _collect(self, future: Any) -> Receipt | None:
+        worker, task = self.running.pop(future)
+        try:
+            encoded = future.result(CONNECT_SECONDS)
+        except Exception as error:
+            if worker in self.cluster.threads():
+                raise WriteError(f"worker {worker} failed: {error!r}") from None
+            self.waiting[worker].append(task)
+            return None
+        self._submit_next(worker)
+        return msgspec.msgpack.decode(encoded, type=Receipt)
+
+    def _hand_over(self, lost: str) -> None:
         """One worker takes all that a lost one had left, so each file still has one writer."""
-        left = waiting.pop(lost)
-        for future in [future for future, (worker, _) in running.items() if worker == lost]:
-            left.append(running.pop(future)[1])
-            future.cancel()
-        if not waiting:
-            raise WriteError(f"every worker of the Dask cluster at {self.address} is gone")
-        min(waiting.values(), key=len).extend(left)
+        left = self.waiting.pop(lost)
+        for future, (worker, task) in list(self.running.items()):
+            if worker == lost:
+                del self.running[future]
+                future.cancel()
+                left.append(task)
+        if not self.waiting:
+            self.waiting = {worker: deque() for worker in self.cluster.replacements()}
+        min(self.waiting.values(), key=len).extend(left)

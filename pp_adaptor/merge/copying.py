@@ -5,14 +5,14 @@ from __future__ import annotations
 import errno
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ..errors import InputError
+from ..model.stores import naming
 from ..model.tensor import InFile, InMemory, Store
 from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
 from .tasks import Chunk, Task, sharing_reads
@@ -57,6 +57,8 @@ def carry_out(encoded_order: bytes) -> bytes:
         receipt = Receipt(order.task.number, problems=error.problems)
     except OSError as error:
         receipt = Receipt(order.task.number, os_error=(error.errno, error.strerror, error.filename))
+    except MemoryError:
+        receipt = Receipt(order.task.number, os_error=(errno.ENOMEM, "memory ran out", None))
     return msgspec.msgpack.encode(receipt)
 
 
@@ -76,34 +78,31 @@ def _carry_out(order: Order) -> Receipt:
 def _spans(chunks: Sequence[Chunk]) -> Iterator[Span]:
     """What the chunks read, with the ranges that touch merged, as far as memory allows."""
     ranges: dict[Store, list[tuple[int, int]]] = defaultdict(list)
-    for piece in (piece for chunk in chunks for piece in chunk.tensor.pieces):
-        if not isinstance(piece.store, InMemory) and piece.end - piece.offset <= SPAN_BYTES:
-            ranges[piece.store].append((piece.offset, piece.end))
+    for chunk in chunks:
+        for piece in chunk.tensor.pieces:
+            if not isinstance(piece.store, InMemory) and piece.span <= SPAN_BYTES:
+                ranges[piece.store].append((piece.offset, piece.end))
     room = HELD_BYTES
     for store, found in ranges.items():
-        merged: list[list[int]] = []
-        for start, stop in sorted(found):
-            if merged and start <= merged[-1][1]:
-                merged[-1][1] = max(merged[-1][1], stop)
-            else:
-                merged.append([start, stop])
-        for start, stop in merged:
+        for start, stop in _merged(found):
             if stop - start <= room:
                 room -= stop - start
                 yield store, start, stop
 
 
-@contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """A call on a descriptor raises an error without the file's name."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = error.filename or os.fspath(path)
-        raise
+def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if merged and start <= merged[-1][1]:
+            start, previous_stop = merged.pop()
+            stop = max(stop, previous_stop)
+        merged.append((start, stop))
+    return merged
 
 
 class _Targets:
+    """The files of one order, a few of them open at a time."""
+
     def __init__(self, order: Order) -> None:
         self.order = order
         self.crcs = dict.fromkeys(order.files, 0)
@@ -142,12 +141,10 @@ class _Targets:
         if self.order.checksum and data:
             following = size - offset - len(data)
             self.crcs[file] ^= zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, following)
-        while data:
-            try:
+        with naming(path):
+            while data:
                 count = os.pwrite(self._descriptor(file), data, offset)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, path) from None
-            data, offset = data[count:], offset + count
+                data, offset = data[count:], offset + count
 
     def copied(self, chunk: Chunk, reader: Reader) -> bool:
         """Has the kernel copy the chunk, if it is a plain range of a file and the kernel can."""
@@ -156,20 +153,23 @@ class _Targets:
             return False
         self.write(chunk.file, chunk.offset, memoryview(chunk.head))
         source, target = reader.file(piece.store.path).fileno(), self._descriptor(chunk.file)
-        done, size, offset = 0, chunk.tensor.nbytes, chunk.offset + len(chunk.head)
-        while done < size:
-            try:
-                count = os.copy_file_range(
-                    source, target, size - done, piece.offset + done, offset + done
-                )
-            except OSError as error:
-                if error.errno not in _CANNOT_COPY:
-                    raise OSError(
-                        error.errno, error.strerror, self.order.files[chunk.file][0]
-                    ) from None
-                count = 0
-            if count == 0:  # Plain reads then tell a short source from a file system that cannot.
-                self._can_copy = False
-                return False
-            done += count
-        return True
+        offset = chunk.offset + len(chunk.head)
+        with naming(self.order.files[chunk.file][0]):
+            self._can_copy = _copy_range(source, target, piece.span, piece.offset, offset)
+        return self._can_copy
+
+
+def _copy_range(source: int, target: int, size: int, start: int, offset: int) -> bool:
+    """False if the kernel gives up. Plain reads then tell a short source from a file system."""
+    done = 0
+    while done < size:
+        try:
+            count = os.copy_file_range(source, target, size - done, start + done, offset + done)
+        except OSError as error:
+            if error.errno not in _CANNOT_COPY:
+                raise
+            return False
+        if count == 0:
+            return False
+        done += count
+    return True

@@ -1,4 +1,4 @@
-"""One finished thing that appears at a path: a checkpoint's folder, or a file with its companions."""
+"""One thing that appears whole at a path: a checkpoint's folder, or a file with its companions."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from ..model.fingerprints import Fingerprints
 
 def names_of(path: Path, is_file: bool) -> list[str]:
     """What a target occupies in its parent folder. The last is the one whose presence counts."""
+    if not path.name:
+        raise InputError(f"the target {path} holds the source\nChoose a path beside it.")
     if not is_file:
         return [path.name]
     optimizer = [f"{path.stem}.pdopt"] if path.suffix.lower() == ".pdparams" else []
@@ -27,19 +29,33 @@ def names_of(path: Path, is_file: bool) -> list[str]:
 
 def refuse_overlap(target: Path, sources: Iterable[Path], flag: str = "the target") -> None:
     """By identity on disk, which links, bind mounts and letter case cannot hide."""
+    own, above = _identities([target]), _identities(target.parents)
+    for source in _with_folders_between(sources):
+        identity = _identities([source])
+        if identity & own:
+            how = "is"
+        elif identity & above:
+            how = "lies inside"
+        elif own and own & _identities({*source.parents, *source.resolve().parents}):
+            how = "holds"
+        else:
+            continue
+        raise InputError(
+            f"{flag} {target} {how} the source {source}\n"
+            "The source is never touched. Choose a path beside it."
+        )
 
-    def identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-        return {(stat.st_dev, stat.st_ino) for p in paths if p.exists() and (stat := p.stat())}
 
-    own, around = identities([target]), identities([target, *target.parents])
-    for source in sources:
-        is_inside = identities([source]) & around
-        if is_inside or (own and own & identities({*source.parents, *source.resolve().parents})):
-            how = "is" if own & identities([source]) else "lies inside" if is_inside else "holds"
-            raise InputError(
-                f"{flag} {target} {how} the source {source}\n"
-                "The source is never touched. Choose a path beside it."
-            )
+def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
+    stats = (path.stat() for path in paths if path.exists())
+    return {(stat.st_dev, stat.st_ino) for stat in stats}
+
+
+def _with_folders_between(sources: Iterable[Path]) -> list[Path]:
+    """A folder between a source and one of its files may be a link to somewhere else."""
+    given = dict.fromkeys(sources)
+    folders = dict.fromkeys(folder for source in given for folder in source.parents)
+    return [*given, *(folder for folder in folders if any(p in given for p in folder.parents))]
 
 
 @dataclass(frozen=True)
@@ -94,7 +110,8 @@ class Delivery:
         if self.is_file and not self.path.exists() and self._own_manifest():
             return  # The companions of a run that was killed before its last rename.
         for path in (self.path.parent / name for name in self.names):
-            if os.path.lexists(path) and (self.is_file or not path.is_dir() or any(path.iterdir())):
+            is_empty_folder = not self.is_file and path.is_dir() and not any(path.iterdir())
+            if os.path.lexists(path) and not is_empty_folder:
                 raise InputError(
                     f"{path} exists, and is not the whole result of this conversion\n"
                     "Choose another path, or pass --overwrite to replace it."

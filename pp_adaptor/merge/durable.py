@@ -4,7 +4,7 @@ import errno
 import os
 from pathlib import Path
 
-from .copying import naming
+from ..model.stores import naming
 
 
 def sync(path: Path | str) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from .copying import Receipt
 from .durable import sync, write_durably
+from .tasks import Task
 
 ROUND_SECONDS = 0.05
 
@@ -32,6 +33,14 @@ class Journal:
 
     def _note(self, receipt: Receipt) -> None:
         self.crcs |= {(receipt.task, file): crc for file, crc in receipt.crcs.items()}
+
+    def unwritten(self, tasks: Iterable[Task]) -> list[Task]:
+        """What is left of the tasks. A cluster's workers each do a task's share of some files."""
+        left = (
+            Task(task.number, [c for c in task.chunks if (task.number, c.file) not in self.crcs])
+            for task in tasks
+        )
+        return [task for task in left if task.chunks]
 
     def record(self, receipts: Sequence[Receipt]) -> None:
         lines = b"".join(b"\n" + msgspec.json.encode(receipt) for receipt in receipts)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import signal
 from collections import defaultdict, deque
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +22,7 @@ from .tasks import Task
 from .workers import Encode
 
 MOST_BY_DEFAULT = 16
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 def default_count() -> int:
@@ -32,6 +33,7 @@ def default_count() -> int:
 def _serve(pipe: Any, parents_ends: list[Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     for end in parents_ends:  # Or this worker would never see its parent die.
         end.close()
     with suppress(EOFError, ConnectionError):
@@ -50,15 +52,26 @@ class LocalPool:
         self._start()
 
     def _start(self) -> None:
+        # Held back until each worker has dropped its parent's handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            for _ in range(self.count):
+                self._start_one()
+        except OSError as error:
+            self.close()
+            raise WriteError(
+                f"cannot start {self.count} merge workers: {error.strerror}\nPass fewer --workers."
+            ) from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _start_one(self) -> None:
         context = multiprocess.get_context("fork")
-        for _ in range(self.count):
-            ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(theirs, [*self._workers, ours]), daemon=True
-            )
-            process.start()
-            theirs.close()
-            self._workers[ours] = process
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, [*self._workers, ours]), daemon=True)
+        process.start()
+        theirs.close()
+        self._workers[ours] = process
 
     def close(self) -> None:
         for pipe, process in self._workers.items():
@@ -74,40 +87,53 @@ class LocalPool:
         if not self._workers or not all(process.is_alive() for process in self._workers.values()):
             self.close()
             self._start()
-        waiting: dict[int, deque[Task]] = defaultdict(deque)
-        for task in tasks:
-            waiting[task.chunks[-1].file].append(task)
-        busy: dict[Any, int] = {}
+        backlog = _Backlog(tasks)
+        busy: dict[Any, int] = {}  # the file that each worker is writing
         pipe = None
         try:
-            while waiting or busy:
+            while backlog or busy:
                 for pipe in self._workers:
-                    if waiting and pipe not in busy:
-                        # Writes to one file queue on its lock, so prefer a file that is free.
-                        file = next(
-                            (f for f in waiting if f not in busy.values()), next(iter(waiting))
-                        )
-                        busy[pipe] = file
-                        pipe.send_bytes(encode(waiting[file].popleft()))
-                        if not waiting[file]:
-                            del waiting[file]
+                    if backlog and pipe not in busy:
+                        busy[pipe], task = backlog.take(busy.values())
+                        pipe.send_bytes(encode(task))
                 for pipe in wait(list(self._workers)):
                     receipt = msgspec.msgpack.decode(pipe.recv_bytes(), type=Receipt)
                     del busy[pipe]
                     yield receipt
-        except (EOFError, ConnectionError):
-            raise WriteError(self._death(pipe)) from None
+        except (EOFError, OSError):
+            raise WriteError(_death_of(self._workers[pipe])) from None
         finally:
             if busy:
                 self.close()
 
-    def _death(self, pipe: Any) -> str:
-        process = self._workers[pipe]
-        process.join(5)
-        code = process.exitcode or 0
-        how = (
-            f"was killed by {signal.Signals(-code).name}"
-            if code < 0
-            else f"ended with status {code}"
-        )
-        return f"merge worker {process.pid} {how}\nIf memory ran out, pass fewer --workers."
+
+class _Backlog:
+    """The tasks that no worker has had yet, by the last file that each writes."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._queues: dict[int, deque[Task]] = defaultdict(deque)
+        for task in tasks:
+            self._queues[task.chunks[-1].file].append(task)
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def take(self, busy_files: Collection[int]) -> tuple[int, Task]:
+        """Writes to one file queue on its lock, so this prefers a file that is free."""
+        free_files = (file for file in self._queues if file not in busy_files)
+        file = next(free_files, next(iter(self._queues)))
+        task = self._queues[file].popleft()
+        if not self._queues[file]:
+            del self._queues[file]
+        return file, task
+
+
+def _death_of(process: Any) -> str:
+    process.join(5)
+    code = process.exitcode or 0
+    names = {-number: number.name for number in signal.Signals}
+    how = f"was killed by {names[code]}" if code in names else f"ended with status {code}"
+    return (
+        f"merge worker {process.pid} {how}\n"
+        "Run the same command to go on. If memory ran out, pass fewer --workers."
+    )

@@ -1,9 +1,11 @@
-"""Cuts the target files into tasks. A task is a stretch of the source, with all its destinations."""
+"""Cuts the target files into tasks. A task is a stretch of the source, and all its destinations."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from operator import itemgetter
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -41,8 +43,17 @@ class Task(Struct, frozen=True, array_like=True):
     def size(self) -> int:
         return sum(chunk.size for chunk in self.chunks)
 
-    def only(self, files: Collection[int]) -> Task:
-        return Task(self.number, [chunk for chunk in self.chunks if chunk.file in files])
+
+class Stretch(NamedTuple):
+    """A range of a store. These sort in the source's order."""
+
+    store: tuple[str, int]
+    """A path, and where in that file a text starts."""
+    start: int
+    stop: int
+
+
+_NO_READ = Stretch(("", 0), 0, 0)
 
 
 def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
@@ -73,30 +84,30 @@ def _chunks(number: int, file: OutputFile) -> Iterator[Chunk]:
 
 
 def sharing_reads(chunks: Iterable[Chunk], limit: int) -> Iterator[list[Chunk]]:
-    """Bands of about `limit` bytes in the source's order, grouped where they read the same bytes."""
-    banded = sorted((band for chunk in chunks for band in _banded(chunk, limit)), key=first_read)
+    """Bands of about `limit` bytes in the source's order, grouped where their reads overlap."""
+    bands = [band for chunk in chunks for band in _banded(chunk, limit)]
     group: list[Chunk] = []
-    place, first, last = ("", 0), 0, 0
-    for chunk in banded:
-        store, start, stop = first_read(chunk)
-        if group and (store != place or start >= last or stop - first > 2 * limit):
+    shared = _NO_READ
+    for read, band in sorted(zip(map(first_read, bands), bands), key=itemgetter(0)):
+        overlaps = read.store == shared.store and read.start < shared.stop
+        if overlaps and read.stop - shared.start <= 2 * limit:
+            group.append(band)
+            shared = Stretch(shared.store, shared.start, max(shared.stop, read.stop))
+            continue
+        if group:
             yield group
-            group = []
-        if not group:
-            place, first, last = store, start, stop
-        group.append(chunk)
-        last = max(last, stop)
+        group, shared = [band], read
     if group:
         yield group
 
 
-def first_read(chunk: Chunk) -> tuple[tuple[str, int], int, int]:
+def first_read(chunk: Chunk) -> Stretch:
     for piece in chunk.tensor.pieces:
         if isinstance(store := piece.store, InFile):
-            return (store.path, 0), piece.offset, piece.end
+            return Stretch((store.path, 0), piece.offset, piece.end)
         if isinstance(store, InText):
-            return (store.path, store.start), piece.offset, piece.end
-    return ("", 0), 0, 0
+            return Stretch((store.path, store.start), piece.offset, piece.end)
+    return _NO_READ
 
 
 def _banded(chunk: Chunk, limit: int) -> Iterator[Chunk]:
@@ -108,8 +119,8 @@ def _banded(chunk: Chunk, limit: int) -> Iterator[Chunk]:
 
 def _bands(tensor: Tensor, limit: int) -> Iterator[Tensor]:
     """Runs of rows that lie end to end in the target."""
-    spanned = sum(piece.end - piece.offset for piece in tensor.pieces)
-    if max(tensor.nbytes, spanned) <= limit or not tensor.shape:
+    spanned = sum(piece.span for piece in tensor.pieces)
+    if max(tensor.nbytes, spanned) <= limit or tensor.size <= 1:
         yield tensor
         return
     for stratum in _strata(tensor):

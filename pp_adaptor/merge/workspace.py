@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,7 +29,7 @@ class Workspace:
     def __init__(self, target: Path, units: Sequence[Sequence[str]]) -> None:
         """`units` has the names that each delivery takes in the target's parent."""
         self.target, self.parent, self.folder = target, target.parent, workspace_of(target)
-        self._units, self._old = units, self.folder / "old"
+        self._units = units
         self._lock = filelock.FileLock(self.folder / "lock")
         self._made = [path for path in target.parents if not path.exists()]
         self.is_resumable = False
@@ -45,7 +45,7 @@ class Workspace:
             raise InputError(f"cannot write beside {self.target}: {error.strerror}") from None
         self.is_resumable = any(self.folder.glob("*.journal"))
         try:
-            self._restore_old()
+            self._settle_all()
         except BaseException:
             self._lock.release()
             raise
@@ -53,7 +53,7 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._restore_old()
+            self._settle_all()
             if not self.is_resumable:
                 self.clear()
                 (self.folder / "lock").unlink(missing_ok=True)
@@ -70,7 +70,7 @@ class Workspace:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def check_rename(self) -> None:
-        """Object-store mounts cannot rename a folder. That is best learned before the long write."""
+        """Object-store mounts cannot rename a folder, which is best known before a long write."""
         probe = self.folder / "probe"
         (probe / "before").mkdir(parents=True, exist_ok=True)
         (probe / "before" / "file").touch()
@@ -90,30 +90,45 @@ class Workspace:
                 )
 
     def commit(self, staged: Path, names: Sequence[str]) -> None:
-        """Moves the old aside, then the new in. Either way, the last name goes last."""
-        self._old.mkdir(exist_ok=True)
-        for name in names:
-            if os.path.lexists(self.parent / name):
-                os.rename(self.parent / name, self._old / name)
-        for name in names:
-            if (staged / name).exists():
-                os.rename(staged / name, self.parent / name)
+        """Moves the old aside, then the new in. The last name is the first out and the last in.
+
+        The old lies in `leaving` while it moves, and in `left` once all of it has. So after a
+        crash at any point, `_settle` can tell which files beside the target are old.
+        """
+        leaving, left = self._asides(names)
+        leaving.mkdir()
+        _move(reversed(names), self.parent, leaving)
+        os.rename(leaving, left)
+        _move(names, staged, self.parent)
         for folder in (self.parent, *(made.parent for made in self._made)):
             sync(folder)
 
-    def _restore_old(self) -> None:
-        """Puts back a target that a run moved aside and did not live to replace."""
-        if not self._old.exists():
-            return
-        for *companions, main in self._units:
-            was_moved = os.path.lexists(self._old / main)
-            if was_moved and os.path.lexists(self.parent / main):
-                continue
-            for name in companions if was_moved else ():
-                (self.parent / name).unlink(missing_ok=True)
-            for name in (main, *companions):
-                if os.path.lexists(self._old / name):
-                    os.replace(self._old / name, self.parent / name)
-        # Renamed first, so that a half-deleted target is never put back.
-        shutil.rmtree(self.folder / "replaced", ignore_errors=True)
-        shutil.rmtree(self._old.rename(self.folder / "replaced"))
+    def _asides(self, names: Sequence[str]) -> tuple[Path, Path]:
+        return self.folder / f"{names[-1]}.leaving", self.folder / f"{names[-1]}.left"
+
+    def _settle_all(self) -> None:
+        for names in self._units:
+            self._settle(names)
+
+    def _settle(self, names: Sequence[str]) -> None:
+        """Deletes an old target that has been replaced, and puts back one that has not."""
+        leaving, left = self._asides(names)
+        if left.exists() and os.path.lexists(self.parent / names[-1]):
+            # Renamed first, so that a half-deleted target is never put back.
+            replaced = self.folder / "replaced"
+            shutil.rmtree(replaced, ignore_errors=True)
+            os.rename(left, replaced)
+            shutil.rmtree(replaced)
+        elif left.exists():
+            for companion in names[:-1]:
+                (self.parent / companion).unlink(missing_ok=True)
+            os.rename(left, leaving)
+        if leaving.exists():
+            _move(names, leaving, self.parent)
+            leaving.rmdir()
+
+
+def _move(names: Iterable[str], old_folder: Path, new_folder: Path) -> None:
+    for name in names:
+        if os.path.lexists(old_folder / name):
+            os.rename(old_folder / name, new_folder / name)

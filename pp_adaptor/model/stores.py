@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import codecs
+import os
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from io import FileIO
 
 from ..errors import InputError
-from .tensor import InFile, InMemory, InText, Store
+from .tensor import InMemory, InText, Store
 
 OPEN_FILES = 64
 TEXT_BLOCK = 1 << 18
+
+
+@contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Adds the file's name to an error, which a call on a descriptor leaves out."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or os.fspath(path)
+        raise
 
 
 class Stores:
@@ -19,7 +32,7 @@ class Stores:
 
     def __init__(self) -> None:
         self._files: dict[str, FileIO] = {}
-        self._text_marks = lru_cache(maxsize=OPEN_FILES)(self._mark_text)
+        self._last_block: tuple[InText, int, bytes] | None = None
 
     def __enter__(self) -> Stores:
         return self
@@ -41,42 +54,62 @@ class Stores:
         elif isinstance(store, InText):
             self._decode_into(store, start, buffer)
         else:
-            file = self.file(store.path)
-            file.seek(start)
-            while buffer:
-                count = file.readinto(buffer)
-                if not count:
-                    raise InputError(f"{store.path}: the file became shorter while it was read")
-                buffer = buffer[count:]
+            _fill(self.file(store.path), start, buffer)
 
     def _decode_into(self, text: InText, start: int, buffer: memoryview) -> None:
-        sizes, positions = self._text_marks(text)
-        block = bisect_right(sizes, start) - 1
+        modified = os.fstat(self.file(text.path).fileno()).st_mtime_ns
+        decoded_starts, encoded_starts = _block_starts(text, modified)
         while buffer:
-            data = self._decode(text, positions[block])[0][start - sizes[block] :][: len(buffer)]
+            block = bisect_right(decoded_starts, start) - 1
+            skip = start - decoded_starts[block]
+            data = self._block(text, encoded_starts[block])[skip : skip + len(buffer)]
             buffer[: len(data)] = data
-            buffer, start, block = buffer[len(data) :], start + len(data), block + 1
+            buffer, start = buffer[len(data) :], start + len(data)
 
-    def _mark_text(self, text: InText) -> tuple[list[int], list[int]]:
-        """Where each block starts, decoded and encoded, so that a later read can seek."""
-        sizes, positions = [0], [0]
-        while positions[-1] < text.length:
-            data, used = self._decode(text, positions[-1])
-            sizes.append(sizes[-1] + len(data))
-            positions.append(positions[-1] + used)
-        if sizes[-1] != text.size:
-            raise InputError(
-                f"{text.path}: the array at byte {text.start} holds {sizes[-1]} bytes, "
-                f"but its shape needs {text.size}"
-            )
-        return sizes, positions
+    def _block(self, text: InText, position: int) -> bytes:
+        """Keeps the last, because a transposed tensor makes many short reads of each."""
+        if self._last_block is None or self._last_block[:2] != (text, position):
+            data, _ = _decode(self.file(text.path), text, position)
+            self._last_block = text, position, data
+        return self._last_block[2]
 
-    def _decode(self, text: InText, position: int) -> tuple[bytes, int]:
-        encoded = memoryview(bytearray(min(TEXT_BLOCK, text.length - position)))
-        self.read_into(InFile(text.path), text.start + position, encoded)
-        is_last = position + len(encoded) == text.length
-        try:
-            characters, used = codecs.utf_8_decode(encoded, "strict", is_last)
-            return characters.encode("latin-1"), used
-        except UnicodeError:
-            raise InputError(f"{text.path}: the array at byte {text.start} is damaged") from None
+
+def _fill(file: FileIO, start: int, buffer: memoryview) -> None:
+    with naming(file.name):
+        file.seek(start)
+        while buffer and (count := file.readinto(buffer)):
+            buffer = buffer[count:]
+    if buffer:
+        raise InputError(f"{file.name}: the file became shorter while it was read")
+
+
+@lru_cache(maxsize=OPEN_FILES)
+def _block_starts(text: InText, modified: int) -> tuple[list[int], list[int]]:
+    """Where each block starts, decoded and encoded, so that a read can seek.
+
+    It takes a pass over the text, so a worker keeps it until the file is `modified` again.
+    """
+    decoded, encoded = [0], [0]
+    with FileIO(text.path) as file:
+        while encoded[-1] < text.length:
+            data, used = _decode(file, text, encoded[-1])
+            decoded.append(decoded[-1] + len(data))
+            encoded.append(encoded[-1] + used)
+    if decoded[-1] != text.size:
+        raise InputError(
+            f"{text.path}: the array at byte {text.start} holds {decoded[-1]} bytes, "
+            f"but its shape needs {text.size}"
+        )
+    return decoded, encoded
+
+
+def _decode(file: FileIO, text: InText, position: int) -> tuple[bytes, int]:
+    """The block at a position of the text, and how much of the text it took."""
+    encoded = memoryview(bytearray(min(TEXT_BLOCK, text.length - position)))
+    _fill(file, text.start + position, encoded)
+    is_last = position + len(encoded) == text.length
+    try:
+        characters, used = codecs.utf_8_decode(encoded, "strict", is_last)
+        return characters.encode("latin-1"), used
+    except UnicodeError:
+        raise InputError(f"{text.path}: the array at byte {text.start} is damaged") from None

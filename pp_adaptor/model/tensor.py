@@ -47,6 +47,11 @@ class Piece(Struct, frozen=True, array_like=True, gc=False):
     """Above 1, that many pieces fill the same box, and the value is their mean."""
 
     @property
+    def span(self) -> int:
+        """The length of the stretch of its store that the piece takes from, gaps included."""
+        return self.end - self.offset
+
+    @property
     def end(self) -> int:
         """Just past the last byte that the piece takes from its store."""
         last = distance(self.shape, self.strides) - sum(self.strides)
@@ -96,7 +101,7 @@ class Tensor(Struct, frozen=True, array_like=True, gc=False):
         if len(self.pieces) != 1:
             return None
         piece = self.pieces[0]
-        if piece.shape != self.shape or piece.dtype != self.dtype:
+        if piece.shape != self.shape or piece.dtype != self.dtype or piece.averaged > 1:
             return None
         dense = row_major_strides(self.shape, ITEM_SIZE[self.dtype])
         in_order = piece.strides == dense or all(
@@ -222,7 +227,11 @@ def stack(parts: Sequence[Tensor]) -> Tensor:
 
 
 def mean(copies: Sequence[Tensor]) -> Tensor:
-    pieces = (replace(piece, averaged=len(copies)) for copy in copies for piece in copy.pieces)
+    pieces = (
+        replace(piece, averaged=piece.averaged * len(copies))
+        for copy in copies
+        for piece in copy.pieces
+    )
     return Tensor(copies[0].dtype, copies[0].shape, tuple(pieces))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -60,11 +61,14 @@ class Reader(Stores):
         """The whole tensor, as unsigned integers. It may be a view of what is held."""
         if piece := tensor.plain_piece:
             return self._view(piece, self._fetch(piece.store, piece.offset, piece.end))
-        if any(piece.averaged > 1 for piece in tensor.pieces):
-            return self._averaged(tensor)
-        covered = sum(Tensor(tensor.dtype, p.shape).size for p in tensor.pieces) == tensor.size
-        out = (np.empty if covered else np.zeros)(tensor.shape, _bits(tensor.dtype))
-        for piece, values in self._views(tensor.pieces):
+        copied = [piece for piece in tensor.pieces if piece.averaged == 1]
+        if len(copied) < len(tensor.pieces):
+            out = self._means(tensor)
+        elif sum(prod(piece.shape) for piece in copied) < tensor.size:
+            out = np.zeros(tensor.shape, _bits(tensor.dtype))
+        else:
+            out = np.empty(tensor.shape, _bits(tensor.dtype))
+        for piece, values in self._views(copied):
             if piece.dtype != tensor.dtype:
                 values = _cast(values.view(numpy_dtype(piece.dtype)), tensor.dtype)
             out[_place(piece)] = values
@@ -73,25 +77,28 @@ class Reader(Stores):
     def values(self, tensor: Tensor) -> Values:
         return self.bits(tensor).view(numpy_dtype(tensor.dtype))
 
-    def _averaged(self, tensor: Tensor) -> Values:
+    def _means(self, tensor: Tensor) -> Values:
+        """The averaged pieces alone, so that the others keep every bit."""
         total = np.zeros(tensor.shape, np.float64)
-        for piece, values in self._views(tensor.pieces):
-            wide = values.view(numpy_dtype(piece.dtype)).astype(np.float64)
-            total[_place(piece)] += wide / piece.averaged
+        for piece, values in self._views(p for p in tensor.pieces if p.averaged > 1):
+            with np.errstate(all="ignore"):
+                wide = values.view(numpy_dtype(piece.dtype)).astype(np.float64)
+                total[_place(piece)] += wide / piece.averaged
         return _cast(total, tensor.dtype)
 
     def _views(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Values]]:
         for piece in pieces:
-            if piece.end - piece.offset <= SPAN_BYTES:
+            if piece.span <= SPAN_BYTES:
                 yield piece, self._view(piece, self._fetch(piece.store, piece.offset, piece.end))
             else:
                 yield from self._gathered(piece)
 
     def _gathered(self, piece: Piece) -> Iterator[tuple[Piece, Values]]:
         """Reads a piece that is spread too widely for one read, such as a transposed one."""
-        axis = max(range(len(piece.shape)), key=lambda a: (piece.shape[a] > 1, piece.strides[a]))
+        long_axes = (axis for axis, length in enumerate(piece.shape) if length > 1)
+        axis = max(long_axes, key=piece.strides.__getitem__)
         count, stride = piece.shape[axis], piece.strides[axis]
-        run = piece.end - piece.offset - (count - 1) * stride
+        run = piece.span - (count - 1) * stride
         if run * count > SPAN_BYTES:
             yield from self._views(_halves(piece, axis))
             return
