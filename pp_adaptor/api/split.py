@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from math import lcm
 from pathlib import Path
 
-from ..errors import Problems, reading, some
+from ..errors import InputError, Problems, reading, some
 from ..formats.manifest import Changes, Manifest
 from ..formats.yaml_file import read_yaml
 from ..layouts import serving
 from ..layouts.source import Source, absolute
 from ..merge import explaining_failures, merge, workers_for
 from ..merge.delivery import Delivery, refuse_overlap
+from ..merge.workers import Workers
 from ..merge.workspace import Workspace, free_bytes
 from ..model.fingerprints import take_fingerprints
 from ..model.notes import Notes
 from ..options import AnyPath, Hints, SplitOptions
-from ..rules.patterns import generalised
+from ..rules.patterns import generalised, natural
 from ..rules.serving import SIZE_NAMES
 from .listener import Listener
 from .reports import AdaptReport
@@ -41,24 +42,122 @@ def run_split(options: SplitOptions, listener: Listener) -> AdaptReport:
     started = time.monotonic()
     with workers_for(options) as workers:
         with reading():
-            deliveries, report = _plan(options)
-        due = [delivery for delivery in deliveries if not delivery.is_there(options.checksum)]
-        for delivery in due if not options.overwrite else ():
-            delivery.refuse_other()
-        if workers:
-            # Each node locks only its own ranks, so nodes can share one output folder.
-            first, last = deliveries[0].path, deliveries[-1].path
-            workspace = Workspace(
-                first.with_name(f"{first.name}-{last.name}"), [d.names for d in deliveries]
-            )
-            with explaining_failures(first.parent), workspace:
-                if due:
-                    listener.planned(report)
-                written = merge(workspace, deliveries, workers, options, listener)
-            report = dataclasses.replace(
-                report, status="written" if due else "unchanged", bytes_written=written
-            )
+            node = _Node(options)
+        report = node.rehearse() if workers is None else node.perform(workers, listener)
     return dataclasses.replace(report, seconds=round(time.monotonic() - started, 3))
+
+
+class _Node:
+    """One node's share of the ranks."""
+
+    def __init__(self, options: SplitOptions) -> None:
+        self.options, self.notes = options, Notes()
+        sizes = _sizes(options)
+        self.world = options.world_size or lcm(*sizes.values())
+        self.degrees = {f"{name}_tp_size": size for name, size in sizes.items()}
+        self.degrees["world_size"] = self.world
+        self.ranks = _own_ranks(options, sizes, self.world)
+        self.output = absolute(options.output_path)
+        self.source = Source(options.model_path, Hints(), self.notes)
+        refuse_overlap(self.output, self.source.roots)
+        self.model = serving.read_model(self.source, options.family)
+        used = [*self.source.taken, *filter(serving.is_copied, self.model.side_files)]
+        self.fingerprints = take_fingerprints(self.source.files[name] for name in used)
+        self.plan = self.model.plan(sizes)
+        self._note_losses()
+        self._check_other_ranks()
+
+    def rehearse(self) -> AdaptReport:
+        for rank in self.ranks:
+            if self._folder(rank).exists():
+                self._is_due(self._delivery(rank))
+        return self._report()
+
+    def perform(self, workers: Workers, listener: Listener) -> AdaptReport:
+        deliveries = [self._delivery(rank) for rank in self.ranks]
+        due = [delivery for delivery in deliveries if self._is_due(delivery)]
+        report = self._report()
+        # Each node locks only its own ranks, so nodes can share one output folder.
+        own = self.output / f"{deliveries[0].path.name}-{deliveries[-1].path.name}"
+        workspace = Workspace(own, [delivery.names for delivery in deliveries])
+        with explaining_failures(self.output), workspace:
+            if due:
+                listener.planned(report)
+            written = merge(workspace, deliveries, workers, self.options, listener)
+        return dataclasses.replace(
+            report, status="written" if due else "unchanged", bytes_written=written
+        )
+
+    def _note_losses(self) -> None:
+        if left_out := self.plan.left_out:
+            layers = dict.fromkeys(sorted(left_out.values(), key=natural))
+            kinds = {generalised(key.removeprefix(f"{at}.")): None for key, at in left_out.items()}
+            self.notes.loss(
+                f"{len(left_out)} tensors past the last layer are left out, "
+                f"in {some(layers, 16)}: {some(kinds, 64)}"
+            )
+        if others := [name for name in self.model.side_files if not serving.is_copied(name)]:
+            self.notes.notice(f"not copied to the ranks: {some(others, 6)}")
+        if self.options.dtype:
+            self.notes.loss(f"weights are cast to {self.options.dtype}")
+
+    def _check_other_ranks(self) -> None:
+        """Ranks that were cut in different ways can load together, and compute nonsense."""
+        if not self.output.is_dir():
+            return
+        for rank, folder in serving.rank_sources(Source(self.output, Hints(), Notes())).items():
+            theirs = None if rank in self.ranks else serving.manifest_of(folder)
+            if theirs is None:
+                continue
+            cut = {name: theirs.degrees.get(name) for name in self.degrees}
+            if (cut, theirs.changes.dtype) != (self.degrees, self.options.dtype):
+                sizes = " ".join(f"{name}={size}" for name, size in cut.items())
+                text = f"{folder} is of another split: {sizes} dtype={theirs.changes.dtype}"
+                if not self.options.overwrite:
+                    raise InputError(f"{text}\nChoose another --output_path, or pass --overwrite.")
+                self.notes.notice(f"warning: {text}. Have its node replace it, or delete it.")
+
+    def _is_due(self, delivery: Delivery) -> bool:
+        if delivery.is_there(self.options.checksum):
+            return False
+        if not self.options.overwrite:
+            delivery.refuse_other()
+        return True
+
+    def _folder(self, rank: int) -> Path:
+        return self.output / serving.folder_name(rank)
+
+    def _delivery(self, rank: int) -> Delivery:
+        files = serving.rank_files(self.model, self.plan.on_rank(rank), self.options.dtype)
+        manifest = Manifest(
+            source={"paths": [str(self.source)], "layout": "huggingface"},
+            layout=serving.NAME,
+            degrees=self.degrees | {"ranks_per_node": len(self.ranks)},
+            losses=self.notes.losses,
+            changes=Changes(dtype=self.options.dtype),
+        )
+        return Delivery(self._folder(rank), list(files), manifest, self.fingerprints)
+
+    def _report(self) -> AdaptReport:
+        """All ranks have the same shapes, so a dry run need lay out only one."""
+        first, last = self.ranks[0], self.ranks[-1]
+        delivery = self._delivery(first)
+        return AdaptReport(
+            status="planned",
+            source=[str(self.source)],
+            target=str(self.output),
+            source_layout="huggingface",
+            source_degrees={},
+            layout=serving.NAME,
+            degrees=self.degrees,
+            family=self.model.family.name,
+            notices=self.notes.notices,
+            losses=self.notes.losses,
+            advice=[f"This node has rank_{first} to rank_{last}, of {self.world}."],
+            files=len(delivery.files) * len(self.ranks),
+            bytes=delivery.size * len(self.ranks),
+            bytes_free=free_bytes(self.output),
+        )
 
 
 def _read_runner(path: AnyPath | None) -> _ParallelConfig:
@@ -68,25 +167,22 @@ def _read_runner(path: AnyPath | None) -> _ParallelConfig:
 
 
 def _sizes(options: SplitOptions) -> dict[str, int]:
-    origin, new = map(_read_runner, (options.origin_yaml_file_path, options.new_yaml_file_path))
+    origin_path, path = options.origin_yaml_file_path, options.new_yaml_file_path
+    origin, runner = _read_runner(origin_path), _read_runner(path)
     problems, sizes = Problems(), {}
     for name in SIZE_NAMES:
         key = f"{name}_tp_size"
-        told, saved = getattr(options, key), getattr(new, key)
+        told, saved, before = (getattr(place, key) for place in (options, runner, origin))
         sizes[name] = told or saved
-        if getattr(origin, key) not in (None, 1):
-            problems.add(
-                f"{options.origin_yaml_file_path}: {key} is {getattr(origin, key)}, but the source must be whole"
-            )
-        if told and saved is not None and told != saved:
-            problems.add(f"--{key} is {told}, but {options.new_yaml_file_path} says {saved}")
+        if before not in (None, 1):
+            problems.add(f"{origin_path}: {key} is {before}, but the source must be whole")
+        if told and saved not in (None, told):
+            problems.add(f"--{key} is {told}, but {path} says {saved}")
         elif sizes[name] is None:
-            where = options.new_yaml_file_path or "a --new_yaml_file_path"
-            problems.add(
-                f"{key} is not given\nPass --{key}, or put it under parallel_config in {where}."
-            )
+            where = f"under parallel_config in {path or 'a --new_yaml_file_path'}"
+            problems.add(f"{key} is not given\nPass --{key}, or put it {where}.")
         elif sizes[name] < 1:
-            problems.add(f"{options.new_yaml_file_path}: {key} is {saved}, and must be 1 or more")
+            problems.add(f"{path}: {key} is {saved}, and must be 1 or more")
     problems.raise_any()
     return sizes
 
@@ -105,58 +201,3 @@ def _own_ranks(options: SplitOptions, sizes: dict[str, int], world: int) -> rang
     problems.raise_any()
     run = world // options.node_num
     return range(options.node_rank * run, (options.node_rank + 1) * run)
-
-
-def _plan(options: SplitOptions) -> tuple[list[Delivery], AdaptReport]:
-    sizes, notes = _sizes(options), Notes()
-    world = options.world_size or lcm(*sizes.values())
-    ranks, output = _own_ranks(options, sizes, world), absolute(options.output_path)
-    source = Source(options.model_path, Hints(), notes)
-    refuse_overlap(output, source.roots)
-    model = serving.read_model(source, options.family)
-    used = [*source.taken, *filter(serving.is_copied, model.side_files)]
-    fingerprints = take_fingerprints(source.files[name] for name in used)
-    plan = model.plan(sizes)
-    if plan.left_out:
-        layers = dict.fromkeys(".".join(key.split(".")[:3]) for key in plan.left_out)
-        kinds = dict.fromkeys(generalised(key.split(".", 3)[-1]) for key in plan.left_out)
-        notes.loss(
-            f"{len(plan.left_out)} tensors past the last layer are left out, in {some(layers)}: {some(kinds, 64)}"
-        )
-    if others := [name for name in model.side_files if not serving.is_copied(name)]:
-        notes.notice(f"not copied to the ranks: {some(others, 6)}")
-    if options.dtype:
-        notes.loss(f"weights are cast to {options.dtype}")
-    degrees = {f"{name}_tp_size": size for name, size in sizes.items()} | {"world_size": world}
-    manifest = Manifest(
-        source={"paths": [str(source)], "layout": "huggingface"},
-        layout=serving.NAME,
-        degrees=degrees | {"ranks_per_node": len(ranks)},
-        losses=notes.losses,
-        changes=Changes(dtype=options.dtype),
-    )
-    deliveries = [
-        Delivery(
-            output / serving.folder_name(rank),
-            list(serving.rank_files(model, plan.on_rank(rank), options.dtype)),
-            manifest,
-            fingerprints,
-        )
-        for rank in ranks
-    ]
-    return deliveries, AdaptReport(
-        status="planned",
-        source=[str(source)],
-        target=str(output),
-        source_layout="huggingface",
-        source_degrees={},
-        layout=serving.NAME,
-        degrees=degrees,
-        family=model.family.name,
-        notices=notes.notices,
-        losses=notes.losses,
-        advice=[f"This node has rank_{ranks[0]} to rank_{ranks[-1]}, of {world}."],
-        files=sum(len(delivery.files) for delivery in deliveries),
-        bytes=sum(delivery.size for delivery in deliveries),
-        bytes_free=free_bytes(output),
-    )

@@ -6,13 +6,14 @@ They are cut from a Hugging Face folder as it stands, and are no source of a con
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..formats.json_file import json_file, read_json
-from ..formats.manifest import MANIFEST, read_manifest
+from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..formats.output import OutputFile
 from ..model.dtypes import FLOATS
 from ..model.notes import Notes
@@ -83,18 +84,35 @@ def rank_files(
             yield OutputFile(name, [data])
 
 
-def rank_sources(source: Source) -> dict[int, Source]:
+class Ranks(dict[int, Source]):
+    """The folders of the ranks that are at hand."""
+
+    are_picked = False
+    """Whether the user named the folders themselves, so that others may well be absent."""
+
+
+def rank_number(name: str) -> int | None:
+    found = _RANK.fullmatch(name)
+    return int(found[1]) if found else None
+
+
+def rank_sources(source: Source) -> Ranks:
     """The rank folders that a path holds, or is."""
     if source.lone_file:
-        return {}
-    folders = [root / name for root in source.roots for name in source.names] + source.roots
-    ranks = {
-        int(found[1]): Source(folder, Hints(), Notes())
-        for folder in folders
-        if (found := _RANK.fullmatch(folder.name)) and folder.is_dir()
-    }
-    has_weights = any(has_shards(rank, STEM) for rank in ranks.values())
-    return dict(sorted(ranks.items())) if has_weights else {}
+        return Ranks()
+    inside = _ranks_among(root / name for root in source.roots for name in source.names)
+    ranks = inside or _ranks_among(source.roots)
+    ranks.are_picked = not inside
+    return ranks if any(has_shards(rank, STEM) for rank in ranks.values()) else Ranks()
+
+
+def _ranks_among(paths: Iterable[Path]) -> Ranks:
+    folders = {n: path for path in paths if (n := rank_number(path.name)) is not None}
+    return Ranks(
+        (rank, Source(folder, Hints(), Notes()))
+        for rank, folder in sorted(folders.items())
+        if folder.is_dir()
+    )
 
 
 def read_rank(source: Source) -> dict[str, Tensor]:
@@ -104,5 +122,9 @@ def read_rank(source: Source) -> dict[str, Tensor]:
 
 
 def recorded_sizes(source: Source) -> dict[str, int]:
-    manifest = source.look(MANIFEST, read_manifest)
+    manifest = manifest_of(source)
     return manifest.degrees if manifest else {}
+
+
+def manifest_of(source: Source) -> Manifest | None:
+    return source.look(MANIFEST, read_manifest)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from ..errors import InputError, Problems, some
 from ..model.tensor import Tensor, concatenate, stack
@@ -29,135 +29,162 @@ class _Output:
         parts = [concatenate([self._cut(t, rank, count) for t in row], 0) for row in self.sources]
         return stack(parts) if self.rule.stack else parts[0]
 
+    def check(self, name: str, count: int) -> None:
+        tensor, size = self.sources[0][0], f"{self.rule.by}_tp_size={count}"
+        if len(tensor.shape) < (2 if self.rule.transpose else self._axis + 1):
+            raise InputError(f"{name} is {tensor}, which cannot be cut by {self.rule.cut}")
+        length = tensor.shape[self._axis]
+        if self.heads:
+            if self.heads % count:
+                raise InputError(f"{size} does not divide the {self.heads} attention heads")
+            if length != self.heads * (sum(self.head_parts) or length // self.heads):
+                raise InputError(
+                    f"{name} is {tensor}, which does not fit the config's {self.heads} heads"
+                )
+        elif length % count:
+            raise InputError(f"{size} does not divide the {length} {self.rule.cut} of {name}")
+
+    @property
+    def _axis(self) -> int:
+        return 1 if self.rule.cut == "columns" else 0
+
     def _cut(self, tensor: Tensor, rank: int, count: int) -> Tensor:
-        if self.rule.cut is None:
-            return tensor
-        axis = 1 if self.rule.cut == "columns" else 0
         if self.rule.cut == "heads":
             tensor = tensor.reshape((self.heads, sum(self.head_parts), *tensor.shape[1:]))
             tensor = tensor.cut(1, self.head_parts)[self.rule.part]
-        length = tensor.shape[axis] // count
-        part = tensor.slice(axis, rank * length, (rank + 1) * length)
-        last = len(part.shape) - 1
-        return part.transpose([*range(last - 1), last, last - 1]) if self.rule.transpose else part
+        if self.rule.cut:
+            length = tensor.shape[self._axis] // count
+            tensor = tensor.slice(self._axis, rank * length, (rank + 1) * length)
+        if self.rule.transpose:
+            axes = list(range(len(tensor.shape)))
+            tensor = tensor.transpose(axes[:-2] + axes[-2:][::-1])
+        return tensor
+
+
+@dataclass
+class _Group:
+    """The source tensors of one output, by expert and by place among the rule's patterns."""
+
+    rule: ServingRule
+    tensors: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
 
 class ServingPlan:
     def __init__(
         self, tensors: Mapping[str, Tensor], config: Mapping[str, Any], spec: Serving, sizes: Sizes
     ) -> None:
-        self.config, self.sizes = config, sizes
+        self._config, self._spec, self._sizes = config, spec, sizes
         self._problems = Problems()
         self._parts: dict[tuple[str, int], Tensor] = {}
-        count = self._size(spec.layer_count)
-        layer = re.compile(re.escape(spec.layers) + r"\.(\d{1,9})\.")
-        numbers = {key: int(found[1]) for key in tensors if (found := layer.match(key))}
-        self.left_out = [key for key, number in numbers.items() if number >= count]
-        if missing := sorted(set(range(min(count, len(tensors) + 1))) - set(numbers.values())):
-            raise InputError(
-                f"{spec.layer_count} is {count}, but layers {some(missing)} are missing"
-            )
-        kept = {key: t for key, t in tensors.items() if numbers.get(key, 0) < count}
-        self._outputs = self._matched(kept, spec)
+        self.left_out = self._past_last_layer(tensors)
+        """For each key that no rank gets, its layer's prefix."""
+        kept = {key: tensor for key, tensor in tensors.items() if key not in self.left_out}
+        self._outputs: dict[str, _Output] = {}
+        for name, group in self._grouped(kept).items():
+            with self._problems.gathering():
+                self._outputs[name] = self._output(name, group)
         self._problems.raise_any()
 
     def on_rank(self, rank: int) -> dict[str, Tensor]:
         tensors = {}
         for key, output in self._outputs.items():
-            count = self.sizes[output.rule.by] if output.rule.by else 1
+            count = self._sizes[output.rule.by] if output.rule.by else 1
             if (key, rank % count) not in self._parts:
                 self._parts[key, rank % count] = output.part(rank % count, count)
             tensors[key] = self._parts[key, rank % count]
         return tensors
 
-    def group_of(self, key: str) -> str | None:
+    def size_name_of(self, key: str) -> str | None:
+        """Which of the sizes cuts this output."""
         return self._outputs[key].rule.by
 
-    def _size(self, key: str) -> int:
-        value = self.config.get(key)
+    def _configured(self, key: str) -> int:
+        value = self._config.get(key)
         if not isinstance(value, int) or value < 1:
             raise InputError(f"config.json: {key} is {value!r}: expected a whole number from 1 up")
         return value
 
-    def _matched(self, tensors: dict[str, Tensor], spec: Serving) -> dict[str, _Output]:
-        groups: dict[str, tuple[ServingRule, dict[tuple[int, int], Tensor]]] = {}
-        rules: dict[str, list[tuple[ServingRule, int]]] = {}
-        unknown = []
+    def _past_last_layer(self, keys: Iterable[str]) -> dict[str, str]:
+        spec, count = self._spec, self._configured(self._spec.layer_count)
+        layer = re.compile(re.escape(spec.layers) + r"\.(\d{1,9})\.")
+        numbers = {key: int(found[1]) for key in keys if (found := layer.match(key))}
+        expected = range(min(count, len(numbers) + 1))
+        if missing := sorted(set(expected) - set(numbers.values())):
+            raise InputError(
+                f"{spec.layer_count} is {count}, but layers {some(missing)} are missing"
+            )
+        return {key: f"{spec.layers}.{n}" for key, n in numbers.items() if n >= count}
+
+    def _grouped(self, tensors: Mapping[str, Tensor]) -> dict[str, _Group]:
+        groups: dict[str, _Group] = {}
+        matcher, unknown = _Matcher(self._spec), []
         for key in sorted(tensors, key=patterns.natural):
-            if (kind := patterns.generalised(key)) not in rules:
-                rules[kind] = _longest_matches(spec, key)
-            unknown += [] if rules[kind] else [key]
-            for rule, place in rules[kind]:
-                found = patterns.find_suffix(rule.match[place], key)
-                name = patterns.substitute(found, rule.into) if found and rule.into else key
-                expert = (
-                    int(found[1]) if found and rule.stack and patterns.is_number(found[1]) else 0
-                )
-                groups.setdefault(name, (rule, {}))[1][expert, place if rule.into else 0] = tensors[
-                    key
-                ]
+            if not (uses := matcher.uses(key)):
+                unknown.append(key)
+            for rule, name, position in uses:
+                group = groups.setdefault(name, _Group(rule))
+                if group.rule is not rule or position in group.tensors:
+                    self._problems.add(f"{key} would take another tensor's place in {name}")
+                group.tensors[position] = tensors[key]
         if unknown:
             self._problems.add(
                 f"no serving rule covers {some(unknown, 8)}\nAdd rules for them to a --family file."
             )
-        outputs = {}
-        for name, (rule, found_parts) in groups.items():
-            with self._problems.gathering():
-                outputs[name] = self._output(name, rule, found_parts)
-        return outputs
+        return groups
 
-    def _output(
-        self, name: str, rule: ServingRule, found: dict[tuple[int, int], Tensor]
-    ) -> _Output:
-        experts, width = (
-            self._size(rule.stack) if rule.stack else 1,
-            len(rule.match) if rule.into else 1,
-        )
+    def _output(self, name: str, group: _Group) -> _Output:
+        rule, found = group.rule, group.tensors
+        experts = self._configured(rule.stack) if rule.stack else 1
+        width = len(rule.match) if rule.into else 1
         if len(found) != experts * width or max(found) != (experts - 1, width - 1):
-            what = f"{experts} experts' " * bool(rule.stack) + " and ".join(rule.match)
+            whose = f"{experts} experts' " if rule.stack else ""
             raise InputError(
-                f"{name} needs {what}: found {len(found)} of {experts * width} tensors"
+                f"{name} needs {whose}{' and '.join(rule.match)}: "
+                f"found {len(found)} of {experts * width} tensors"
             )
-        if len(kinds := {(tensor.dtype, tensor.shape) for tensor in found.values()}) > 1:
-            raise InputError(
-                f"{name}: its parts differ: {some(f'{d}{list(s)}' for d, s in sorted(kinds))}"
-            )
+        if len(kinds := {str(tensor) for tensor in found.values()}) > 1:
+            raise InputError(f"{name}: its parts differ: {some(sorted(kinds))}")
         output = _Output(
             rule,
-            [[found[expert, place] for place in range(width)] for expert in range(experts)],
-            self._size(rule.heads) if rule.heads else 0,
-            [self._size(key) for key in rule.head_parts],
+            sources=[[found[expert, place] for place in range(width)] for expert in range(experts)],
+            heads=self._configured(rule.heads) if rule.heads else 0,
+            head_parts=[self._configured(key) for key in rule.head_parts],
         )
         if rule.by:
-            self._check_sizes(
-                patterns.generalised(name), output, f"{rule.by}_tp_size", self.sizes[rule.by]
-            )
+            output.check(patterns.generalised(name), self._sizes[rule.by])
         return output
 
+
+class _Use(NamedTuple):
+    rule: ServingRule
+    name: str
+    position: tuple[int, int]
+
+
+class _Matcher:
+    def __init__(self, spec: Serving) -> None:
+        # A pattern's literal ending rules out most keys far faster than its expression does.
+        self._patterns = [
+            (pattern.rpartition("*")[2], pattern, rule, place)
+            for rule in spec.tensors
+            for place, pattern in enumerate(rule.match)
+        ]
+
+    def uses(self, key: str) -> list[_Use]:
+        """By the longest patterns that match. Several rules may take parts of one tensor."""
+        matches = [
+            (pattern.count("."), self._use(rule, place, found))
+            for ending, pattern, rule, place in self._patterns
+            if key.endswith(ending) and (found := patterns.find_suffix(pattern, key))
+        ]
+        longest = max((length for length, _ in matches), default=0)
+        return [use for length, use in matches if length == longest]
+
     @staticmethod
-    def _check_sizes(name: str, output: _Output, size_name: str, count: int) -> None:
-        tensor, axis, heads = output.sources[0][0], int(output.rule.cut == "columns"), output.heads
-        if len(tensor.shape) < (2 if output.rule.transpose else axis + 1):
-            raise InputError(f"{name} is {tensor}, which cannot be cut by {output.rule.cut}")
-        length = tensor.shape[axis]
-        if heads % count:
-            raise InputError(f"{size_name}={count} does not divide the {heads} attention heads")
-        if heads and (
-            length != heads * sum(output.head_parts) if output.head_parts else length % heads
-        ):
-            raise InputError(f"{name} is {tensor}, which does not fit the config's {heads} heads")
-        if length % count:
-            what = "columns" if axis else "rows"
-            raise InputError(f"{size_name}={count} does not divide the {length} {what} of {name}")
-
-
-def _longest_matches(spec: Serving, key: str) -> list[tuple[ServingRule, int]]:
-    """Several rules may take their parts from one tensor."""
-    found = [
-        (pattern.count("."), rule, place)
-        for rule in spec.tensors
-        for place, pattern in enumerate(rule.match)
-        if patterns.find_suffix(pattern, key)
-    ]
-    longest = max((length for length, _, _ in found), default=0)
-    return [(rule, place) for length, rule, place in found if length == longest]
+    def _use(rule: ServingRule, place: int, found: re.Match[str]) -> _Use:
+        if not rule.into:
+            return _Use(rule, found.string, (0, 0))
+        expert = "0"
+        if rule.stack and not patterns.is_number(expert := ("", *found.groups())[-1]):
+            raise InputError(f"{found.string}: {rule.match[place]} finds no expert's number in it")
+        return _Use(rule, patterns.substitute(found, rule.into), (int(expert), place))

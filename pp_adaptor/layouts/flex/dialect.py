@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
 from ...rules.names import MASTER_SUFFIX
+from ..optimizer_file import MASTERS
 
 MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (
     "model_state/",
@@ -13,49 +14,56 @@ MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (
     "master_weight/",
 )
 MASTER_ROLE = "w_0"
+BY_KEY, BY_NAME = "by key", "by name"
 
 
 def is_keyed_by_name(checkpoint: Checkpoint) -> bool:
-    """A stage 3 job saves optimizer.state_dict(). Names repeat over stages, so pp must be 1."""
-    return checkpoint.sharding.kind == "stage3" and checkpoint.dialect.get("state") != "by key"
+    """A stage 3 job saves optimizer.state_dict(), unless its own files have shown otherwise."""
+    return checkpoint.sharding.kind == "stage3" and checkpoint.dialect.get("stage3") != BY_KEY
 
 
 @dataclass(frozen=True)
 class Dialect:
-    weights: tuple[str, ...]
-    """The keys of the dictionaries that the weights were nested in."""
-    state: tuple[str, ...]
-    by_name: bool
-    has_folders: bool
+    weights_in: str = ""
+    """The dictionary that the weights were nested in."""
+    state_in: str = ""
+    by_name: bool = False
+    master_suffix: str = MASTER_SUFFIX
+    """What stands in the names of the slots of a parameter that has a master weight."""
+    folders: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Dialect:
         saved, by_name = checkpoint.dialect, is_keyed_by_name(checkpoint)
-        if saved.get("state", "by name" if by_name else "by key") != (
-            "by name" if by_name else "by key"
-        ):
-            saved = {}
-        usual = ("model", "opt") if by_name else ("", "")
-        weights, state = saved.get("weights in", usual[0]), saved.get("state in", usual[1])
-        nesting = (tuple(filter(None, group.split("."))) for group in (weights, state))
-        return cls(next(nesting), next(nesting), by_name, "folders" in checkpoint.dialect)
+        usual = cls("model", "opt", by_name=True) if by_name else cls()
+        usual = replace(usual, folders=tuple(saved.get("folders", "").split()))
+        if saved.get("state") == (BY_KEY if by_name else BY_NAME):
+            return usual  # The source's nesting is that of another kind of job.
+        return replace(
+            usual,
+            weights_in=saved.get("weights in", usual.weights_in),
+            state_in=saved.get("state in", usual.state_in),
+            master_suffix=saved.get("master suffix", MASTER_SUFFIX),
+        )
 
     def folder(self, role: str) -> str:
         by_role = {WEIGHT: MODEL_FOLDER, MASTER: MASTER_FOLDER}
-        return by_role.get(role, STATE_FOLDER) if self.has_folders else ""
+        return by_role.get(role, STATE_FOLDER) if self.folders else ""
 
     def path(self, key: str, parameter: Parameter, role: str) -> tuple[str, ...]:
         """The nested keys of one of a parameter's tensors. Joined with dots they are its key."""
+        group = self.weights_in if role == WEIGHT else self.state_in
+        outer = group.split(".") if group else []
         if role == WEIGHT:
-            return *self.weights, key
+            return *outer, key
         if not self.by_name:
-            return *self.state, f"{key}.{MASTER_ROLE if role == MASTER else role}"
+            return *outer, f"{key}.{MASTER_ROLE if role == MASTER else role}"
         if role == MASTER:
-            return *self.state, "master_weights", parameter.name
-        return *self.state, self.name(parameter, role)
+            return *outer, MASTERS, parameter.name
+        return *outer, self.name(parameter, role)
 
     def name(self, parameter: Parameter, role: str) -> str:
         if role == WEIGHT or not parameter.name:
             return parameter.name
-        stem = parameter.name + MASTER_SUFFIX * (MASTER in parameter.state and not self.by_name)
+        stem = parameter.name + (self.master_suffix if MASTER in parameter.state else "")
         return stem if role == MASTER else f"{stem}_{role}"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from math import prod
+from operator import add, gt
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import InputError
+from ...errors import InputError, some
 from ...formats.output import OutputFile
 from ...formats.pickle_objects import Instance, Scalar, is_shape
 from ...formats.pickle_reader import read_pickle
@@ -15,6 +17,9 @@ from ...formats.pickle_writer import lay_out
 from ...model.boxes import Shape
 
 _MODULE = "paddle.distributed.flex_checkpoint.dcp.metadata"
+
+_Place = tuple[str, Shape, tuple[int, int] | None]
+"""A key, a corner and a flat range."""
 
 
 class Shard(NamedTuple):
@@ -31,10 +36,9 @@ class Shard(NamedTuple):
 
 
 class Whole(NamedTuple):
-    """Paddle 2.6 records neither of these, and 3.0 only the dtype."""
-
     dtype: str | None
-    shape: Shape | None
+    """Paddle 2.6 does not record it."""
+    shape: Shape
 
 
 class Metadata(NamedTuple):
@@ -76,46 +80,58 @@ def _flat_range(fields: dict[str, Any]) -> tuple[int, int] | None:
 
 def _parsed(saved: dict[str, Any]) -> Metadata:
     tensors: dict[str, Whole] = {}
-    described: dict[tuple[str, Shape, tuple[int, int] | None], dict[Shape, Shard]] = {}
-    for key, boxes in saved["state_dict_metadata"].items():
-        for box in (_fields(box, "LocalTensorMetadata") for box in boxes):
-            extent, flat_range, size = (
-                _numbers(box["local_shape"]),
-                _flat_range(box),
-                box.get("global_shape"),
-            )
-            shard = Shard(
-                str.__str__(key), _numbers(box["global_offset"])[: len(extent)], extent, flat_range
-            )
-            whole = Whole(
-                box.get("dtype") and str(box["dtype"]), None if size is None else _numbers(size)
-            )
-            if tensors.setdefault(key, whole) != whole:
-                raise ValueError(f"the ranks disagree on {key}: {tensors[key]} and {whole}")
-            if len(shard.corner) != len(extent) or (
-                flat_range and not flat_range[0] <= flat_range[1] <= prod(extent)
-            ):
-                raise ValueError(f"a box of {key} is damaged")
-            described.setdefault((key, shard.corner, flat_range), {})[extent] = shard
-    shards = []
-    for index, name in saved["storage_metadata"].items():
-        fields = _fields(index, "LocalTensorIndex")
-        key, corner, given = (
-            fields["tensor_key"],
-            _numbers(fields["global_offset"]),
-            fields.get("local_shape"),
-        )
-        boxes = described.get((key, corner, _flat_range(fields))) or described.get(
-            (key, (), None), {}
-        )
-        found = next(iter(boxes.values()), None) if given is None else boxes.get(_numbers(given))
-        if found is None:
-            raise ValueError(f"it stores a box of {key} at {corner} that it does not describe")
-        shards.append((found, str(name)))
-    nesting = {
-        key: tuple(map(str, path)) for key, path in (saved.get("flat_mapping") or {}).items()
-    }
-    return Metadata(tensors, shards, nesting)
+    described: dict[_Place, dict[Shape, Shard]] = defaultdict(dict)
+    for key, listed in saved["state_dict_metadata"].items():
+        if not isinstance(key, str):
+            raise TypeError
+        boxes = [_fields(box, "LocalTensorMetadata") for box in listed]
+        distinct = list(dict.fromkeys(_shard(key, box) for box in boxes))
+        tensors[key] = _whole(key, boxes, distinct)
+        for shard in distinct:
+            described[key, shard.corner, shard.flat_range][shard.extent] = shard
+    shards = [
+        (_indexed(_fields(index, "LocalTensorIndex"), described), str(name))
+        for index, name in saved["storage_metadata"].items()
+    ]
+    paths = saved.get("flat_mapping") or {}
+    return Metadata(tensors, shards, {key: tuple(map(str, path)) for key, path in paths.items()})
+
+
+def _shard(key: str, box: dict[str, Any]) -> Shard:
+    extent, flat_range = _numbers(box["local_shape"]), _flat_range(box)
+    corner = _numbers(box["global_offset"]) if extent else ()  # a scalar's may be (0,)
+    start, stop = flat_range or (0, 0)
+    if len(corner) != len(extent) or not start <= stop <= prod(extent):
+        raise ValueError(f"a box of {key} is damaged")
+    return Shard(key, corner, extent, flat_range)
+
+
+def _whole(key: str, boxes: list[dict[str, Any]], shards: list[Shard]) -> Whole:
+    """Paddle 2.6 and 3.0 record no global shape, so there it is where the boxes end."""
+    if not boxes:
+        raise ValueError(f"it has no box of {key}")
+    dtypes = {str(box["dtype"]) for box in boxes if box.get("dtype")}
+    shapes = {_numbers(box["global_shape"]) for box in boxes if box.get("global_shape") is not None}
+    if len(dtypes) > 1 or len(shapes) > 1:
+        raise ValueError(f"the ranks disagree on {key}: {some([*sorted(dtypes), *sorted(shapes)])}")
+    ends = [tuple(map(add, shard.corner, shard.extent)) for shard in shards]
+    shape = shapes.pop() if shapes else tuple(map(max, zip(*ends)))
+    for end in ends:
+        if len(end) != len(shape) or any(map(gt, end, shape)):
+            raise ValueError(f"a box of {key} ends at {list(end)}, outside {list(shape)}")
+    return Whole(min(dtypes, default=None), shape)
+
+
+def _indexed(index: dict[str, Any], described: Mapping[_Place, dict[Shape, Shard]]) -> Shard:
+    """The shard that an entry of storage_metadata means. Before 3.3 it gives only the corner."""
+    key, corner = index["tensor_key"], _numbers(index["global_offset"])
+    there = described.get((key, corner, _flat_range(index))) or described.get((key, (), None), {})
+    extent = index.get("local_shape")
+    # An empty box may share its corner with the one that holds the data.
+    shard = there.get(max(there, key=prod, default=()) if extent is None else _numbers(extent))
+    if shard is None:
+        raise ValueError(f"it stores a box of {key} at {corner} that it does not describe")
+    return shard
 
 
 def metadata_file(

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import product
-from math import prod
+from functools import cache
+from itertools import chain, product
+from math import ceil
 
 from ...errors import InputError
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
 from ...model.boxes import origin, with_item
 from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter, on_rank
-from ...model.tensor import Array, FlatRange
+from ...model.notes import Guess
+from ...model.tensor import FlatRange, Tensor
 from ...rules import experts
 from ...rules.sharding import shares
 from ...rules.stages import each_tensor_once, stage_keys
@@ -21,14 +23,24 @@ from .. import trainer_files
 from ..layout import Writing
 from ..rank_writer import KEEP_BATCH
 from ..side_files import config_files, scheduler_file
-from .dialect import MODEL_FOLDER, Dialect
+from .dialect import Dialect
 from .metadata import Shard, Whole, metadata_file
+
+Keys = list[tuple[str, Parameter]]
+Range = tuple[int, int]
+
+_STATE_BY_KEY = Guess(
+    "the job finds optimizer state by key, so it is no ShardingStage3 or fully_shard job",
+    "--dst_sharding_kind stage3",
+)
+_STATE_BY_NAME = Guess('the job loads its state dicts as "model" and "opt"', "--like")
 
 
 @dataclass(frozen=True)
 class _Held:
     """One entry of a rank's state dict."""
 
+    role: str
     shard: Shard
     whole: Whole
     path: tuple[str, ...]
@@ -37,31 +49,43 @@ class _Held:
 
 def write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
     dialect, degrees = Dialect.of(target), target.degrees
-    if dialect.by_name and degrees.pp > 1:
+    if target.sharding.kind == "stage3" and degrees.pp > 1:
         raise InputError("a stage 3 job has no pipeline\nPass --dst_sharding_kind v1 or v2.")
-    folders: dict[str, list[list[_Held]]] = defaultdict(
-        lambda: [[] for _ in range(target.degrees.world_size)]
-    )
-    keys = [stage_keys(target, stage) for stage in range(degrees.pp)]
-    alike: dict[tuple[int, ...], list[tuple[str, _Held]]] = {}
-    places = product(
-        range(degrees.dp), range(degrees.pp), range(degrees.sharding), range(degrees.mp)
-    )
-    for rank, (dp, stage, sharding, mp) in enumerate(places):
-        ep = ((dp * degrees.sharding + sharding) * degrees.mp + mp) % degrees.ep
-        if (place := (stage, sharding, mp, ep)) not in alike:
-            alike[place] = list(_Rank(target, dialect, sharding, mp, ep).holds(keys[stage]))
-        for folder, held in alike[place]:
-            folders[folder][rank].append(held)
-    kept = target.dialect.get("folders", "").split() if target.has_optimizer else [MODEL_FOLDER]
-    for folder in sorted({*folders, *kept}) if dialect.has_folders else [""]:
-        yield from _folder_files(folder, folders[folder])
+    if target.has_optimizer and writing.source.layout != target.layout and not writing.options.like:
+        writing.notes.assume(_STATE_BY_NAME if dialect.by_name else _STATE_BY_KEY)
+    for folder, ranks in _state_dicts(target, dialect).items():
+        yield from _folder_files(folder, ranks)
     if "config" in writing.source.dialect:
         yield from config_files(target, tp=degrees.mp)
     yield from scheduler_file(target)
     if any(name.startswith("saved_signal") for name in writing.own_files):
-        yield from map(trainer_files.signal_file, range(target.degrees.world_size))
+        yield from map(trainer_files.signal_file, range(degrees.world_size))
     yield from trainer_files.random_state_files(target, writing)
+
+
+def _state_dicts(target: Checkpoint, dialect: Dialect) -> dict[str, list[list[_Held]]]:
+    """For each folder, what each rank saves into it."""
+    degrees = target.degrees
+    folders: dict[str, list[list[_Held]]] = {}
+
+    def ranks_of(folder: str) -> list[list[_Held]]:
+        if folder not in folders:
+            folders[folder] = [[] for _ in range(degrees.world_size)]
+        return folders[folder]
+
+    @cache
+    def state_dict(stage: int, sharding: int, mp: int, ep: int) -> list[_Held]:
+        return _Rank(target, dialect, sharding, mp, ep).holds(keys[stage])
+
+    for folder in dialect.folders if target.has_optimizer else ():
+        ranks_of(folder)  # PaddleFormers saves all three, even if one is empty.
+    keys = [stage_keys(target, stage) for stage in range(degrees.pp)]
+    axes = (degrees.dp, degrees.pp, degrees.sharding, degrees.mp)
+    for rank, (dp, stage, sharding, mp) in enumerate(product(*map(range, axes))):
+        place_in_stage = (dp * degrees.sharding + sharding) * degrees.mp + mp
+        for held in state_dict(stage, sharding, mp, place_in_stage % degrees.ep):
+            ranks_of(dialect.folder(held.role))[rank].append(held)
+    return folders
 
 
 def _folder_files(folder: str, ranks: list[list[_Held]]) -> Iterator[OutputFile]:
@@ -94,64 +118,85 @@ class _Rank:
     mp: int
     ep: int
 
-    def holds(self, keys: list[tuple[str, Parameter]]) -> Iterator[tuple[str, _Held]]:
-        """Its weights, then its optimizer state slot by slot, each with its folder."""
-        degrees, sharding = self.target.degrees, self.target.sharding
-        is_spread = degrees.ep > 1 and self.target.experts != "replicated"
-        homes = experts.expert_ranks([key for key, _ in keys], degrees.ep) if is_spread else {}
-        keys = [(key, p) for key, p in keys if key not in homes or homes[key][0] == self.ep]
-        by_role: dict[str, list[_Held | None]] = defaultdict(list)
-        by_role[WEIGHT] = [self._held(key, p, WEIGHT, None) for key, p in keys if WEIGHT in p.state]
-        tensors = each_tensor_once(keys)
-        dealt = shares([p for _, p in tensors], degrees.sharding, sharding)
+    def holds(self, keys: Keys) -> list[_Held]:
+        """Its weights, then its optimizer state slot by slot, then its master weights."""
+        homes = self._expert_homes(keys)
+        keys = [(key, p) for key, p in keys if homes.get(key, self.ep) == self.ep]
+        weights = (self._held(key, p, WEIGHT, None) for key, p in keys if WEIGHT in p.state)
+        state = (
+            self._held(key, parameter, role, flat_range)
+            for key, parameter, flat_range in self._optimized(keys, homes)
+            for role in parameter.state.keys() - {WEIGHT}
+        )
+        return sorted(filter(None, chain(weights, state)), key=lambda held: _order(held.role))
+
+    def _expert_homes(self, keys: Keys) -> dict[str, int]:
+        degree = self.target.degrees.ep
+        if degree == 1 or self.target.experts == "replicated":
+            return {}
+        places = experts.expert_ranks([key for key, _ in keys], degree)
+        return {key: rank for key, (rank, _) in places.items()}
+
+    def _optimized(
+        self, keys: Keys, homes: Mapping[str, int]
+    ) -> Iterator[tuple[str, Parameter, Range | None]]:
+        """The parameters of whose optimizer state it has all, or a flat range."""
+        sharding, tensors = self.target.sharding, each_tensor_once(keys)
+        dealt = shares([p for _, p in tensors], self.target.degrees.sharding, sharding)
         for (own_keys, parameter), share in zip(tensors, dealt):
+            key, size = min(own_keys), parameter.first.size
             # An expert lives on only some sharding ranks, so each of those keeps all its state.
-            is_own = own_keys[0] in homes or sharding.kind == "stage3"
-            if is_own or self.sharding in share:
-                flat_range = None if is_own else share[self.sharding]
-                if not flat_range or flat_range[0] < parameter.first.size:
-                    for role in parameter.state.keys() - {WEIGHT}:
-                        by_role[role].append(self._held(min(own_keys), parameter, role, flat_range))
-        for role in sorted(by_role, key=lambda r: (r != WEIGHT, r == MASTER, "pow_acc" in r, r)):
-            yield from ((self.dialect.folder(role), held) for held in by_role[role] if held)
+            if key in homes or sharding.kind == "stage3":
+                yield key, parameter, None
+            elif self.sharding in share:
+                padded = share[self.sharding]
+                if padded is None:
+                    yield key, parameter, None
+                elif padded[0] < size:
+                    yield key, parameter, (padded[0], min(padded[1], size))
 
     def _held(
-        self, key: str, parameter: Parameter, role: str, flat_range: tuple[int, int] | None
+        self, key: str, parameter: Parameter, role: str, flat_range: Range | None
     ) -> _Held | None:
         value = parameter.state[role]
-        tensor, is_elementwise = on_rank(value, self.mp), parameter.is_elementwise(role)
+        tensor = on_rank(value, self.mp)
         corner, shape = origin(len(tensor.shape)), tensor.shape
-        axis = parameter.axis if len(value) > 1 and is_elementwise else None
-        if axis is not None:
-            corner = with_item(corner, axis, self.mp * shape[axis])
-            shape = with_item(shape, axis, len(value) * shape[axis])
-        free = next((a for a in range(len(shape)) if a != axis), None)
-        if (
-            self.target.sharding.kind == "stage3"
-            and is_elementwise
-            and free is not None
-            and tensor.size
-        ):
-            rows = -(-shape[free] // self.target.degrees.sharding)
-            start = self.sharding * rows
-            if start >= shape[free]:
-                return None
-            tensor = tensor.slice(free, start, min(start + rows, shape[free]))
-            corner = with_item(corner, free, start)
-        array: Array = tensor
-        flat_range = flat_range if is_elementwise else None
-        if flat_range:
-            flat_range = flat_range[0], min(flat_range[1], prod(tensor.shape))
-            array = FlatRange(tensor, *flat_range)
+        if not parameter.is_elementwise(role):
+            flat_range = None
+        else:
+            axis = parameter.axis if len(value) > 1 else None
+            if axis is not None:
+                corner = with_item(corner, axis, self.mp * shape[axis])
+                shape = with_item(shape, axis, len(value) * shape[axis])
+            if (free := self._stage3_axis(tensor, axis)) is not None:
+                rows = ceil(shape[free] / self.target.degrees.sharding)
+                start = self.sharding * rows
+                if start >= shape[free]:
+                    return None
+                tensor = tensor.slice(free, start, min(start + rows, shape[free]))
+                corner = with_item(corner, free, start)
         path = self.dialect.path(key, parameter, role)
-        shard = Shard(".".join(path), corner, tensor.shape, flat_range)
-        named = NamedArray(self.dialect.name(parameter, role), array)
-        return _Held(shard, Whole(tensor.dtype, shape), path, named)
+        array = FlatRange(tensor, *flat_range) if flat_range else tensor
+        return _Held(
+            role,
+            Shard(".".join(path), corner, tensor.shape, flat_range),
+            Whole(tensor.dtype, shape),
+            path,
+            NamedArray(self.dialect.name(parameter, role), array),
+        )
+
+    def _stage3_axis(self, tensor: Tensor, mp_axis: int | None) -> int | None:
+        """Stage 3 cuts the first axis that mp has left whole."""
+        if self.target.sharding.kind != "stage3" or not tensor.size:
+            return None
+        return next((axis for axis in range(len(tensor.shape)) if axis != mp_axis), None)
+
+
+def _order(role: str) -> tuple[bool, bool, bool, str]:
+    return role != WEIGHT, role == MASTER, "pow_acc" in role, role
 
 
 def advise(target: Checkpoint, writing: Writing) -> list[str]:
-    lines = [
-        f"Load with paddle.distributed.load_state_dict of Paddle 3.3, on {target.degrees.world_size} "
-        f"rank(s) with {target.degrees}."
-    ]
+    ranks = f"{target.degrees.world_size} rank(s) with {target.degrees}"
+    lines = [f"Load with paddle.distributed.load_state_dict of Paddle 3.3, on {ranks}."]
     return [*lines, KEEP_BATCH] if target.has_optimizer else lines
