@@ -49,6 +49,10 @@ def facts_of(target: Checkpoint, numbering: Numbering | None) -> Facts:
         hints["src_sharding_kind"] = target.sharding.kind
         if target.sharding.kind == "v2":
             hints["bucket_mb"] = target.sharding.bucket_mb
+    stages = {layer.stage for layer in target.layers}
+    trained = {e.stage for e in target.layers if any(p.is_trained for p in e.parameters)}
+    if trained and trained != stages:
+        hints["frozen"] = ",".join(key for key, p in target.parameters() if not p.is_trained)
     if target.degrees.ep > 1:
         hints["src_experts"] = target.experts
     if target.heads:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from ..errors import InputError, Problems, some
+from ..errors import InputError, some
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..layouts import LAYOUTS, find_layout
 from ..layouts.layout import Layout
@@ -45,11 +45,13 @@ def extract(
         source.hints = _remembered(hints, manifest)
         layout = LAYOUTS.get(manifest.layout, layout)
     checkpoint = layout.read(source)
+    if layout.records_degrees:
+        source.check_flags(checkpoint.degrees)
+        if manifest and faults:
+            _refuse_lost_ranks(checkpoint, manifest, source)
     source.problems.raise_any()
     if not checkpoint.layers:
         raise InputError(f"{source}: the checkpoint holds no tensors")
-    if layout.records_degrees:
-        _check_degrees(checkpoint, hints, manifest if faults else None, source)
     if manifest and faults:
         notes.notice(f"{MANIFEST} is not used: {some(faults, 2)} changed after it was written")
         manifest = None
@@ -89,20 +91,13 @@ def _remembered(hints: Hints, manifest: Manifest) -> Hints:
         raise InputError(f"{MANIFEST}: its facts are damaged: {error}") from None
 
 
-def _check_degrees(
-    checkpoint: Checkpoint, hints: Hints, outdated: Manifest | None, source: Source
-) -> None:
-    problems, found = Problems(), checkpoint.degrees.as_dict()
-    for flag, name in (("src_pp", "pp"), ("src_mp", "mp"), ("sharding", "sharding")):
-        told = getattr(hints, flag)
-        if told not in (None, found[name]):
-            advice = "Rank files may be missing." if told > found[name] else "Leave the flag out."
-            problems.add(f"--{flag} is {told}, but {source} has {name}={found[name]}\n{advice}")
-        written = outdated.degrees.get(name, 1) if outdated else 1
-        if (
-            told is None
-            and written > found[name]
-            and (name != "sharding" or checkpoint.has_optimizer)
-        ):
-            problems.add(f"{source}: it was written with {name}={written}, but ranks are missing")
-    problems.raise_any()
+def _refuse_lost_ranks(checkpoint: Checkpoint, manifest: Manifest, source: Source) -> None:
+    """The ranks that are left can look like a whole checkpoint of a lower degree."""
+    found, hints = checkpoint.degrees.as_dict(), source.hints
+    told = {"pp": hints.src_pp, "mp": hints.src_mp, "sharding": hints.sharding}
+    for name, flag in told.items():
+        written = manifest.degrees.get(name, 1)
+        if not flag and written > found[name] and (name != "sharding" or checkpoint.has_optimizer):
+            source.problems.add(
+                f"{source}: it was written with {name}={written}, but ranks are missing"
+            )

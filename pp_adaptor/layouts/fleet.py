@@ -66,6 +66,7 @@ def _read_degrees(source: Source) -> tuple[Degrees, bool]:
 
 def _read(source: Source) -> Checkpoint:
     degrees, is_flat = _read_degrees(source)
+    source.check_flags(degrees)
     base = replace(read_base(source, "fleet"), degrees=degrees)
     folders = {
         rank: _folder(*rank, is_flat)
@@ -149,6 +150,8 @@ def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
     is_flat = writing.options.no_rank_folder
     if is_flat and (degrees.pp, degrees.mp, degrees.sharding) != (1, 1, 1):
         raise InputError(f"--no_rank_folder is for a job of one process, not for {degrees}")
+    if target.sharding.kind == "stage2" and degrees.sharding > 1 and degrees.pp > 1:
+        raise InputError("a stage 2 job has no pipeline\nPass --dst_pp 1, or another kind.")
     carried: set[str] = set()
     for stage in range(degrees.pp):
         writer = StageWriter(target, [(wrapper + key, p) for key, p in stage_keys(target, stage)])

@@ -18,7 +18,7 @@ from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter, Value
 from ..model.tensor import Tensor, concatenate
 from ..options import ShardingKind
 from ..rules import sharding
-from ..rules.names import is_temporary
+from ..rules.names import is_buffer, is_temporary
 from ..rules.ownership import Holdings, infer_sharding
 from .optimizer_file import OptimizerState, parse_optimizer
 from .source import Source
@@ -38,6 +38,7 @@ class RankReader:
     def __init__(self, source: Source, sharding_degree: int) -> None:
         self.source, self.degree = source, sharding_degree
         self.holdings: list[Holdings] = []
+        self.stateless: list[Path] = []
         self.extras: tuple[Path, dict[str, bytes]] | None = None
         self.has_slices = self.has_plain_masters = self.is_flat = False
 
@@ -66,11 +67,19 @@ class RankReader:
                 name: {rank: _largest(state.tensors[name]).size for rank, state in held.items()}
                 for name, held in holders[0].items()
             }
+            if first.optimizer and not lengths and not all(map(is_buffer, parameters)):
+                self.stateless.append(self.source.where(first.optimizer))
             self.holdings.append(Holdings(str(first.path), parameters, lengths))
         return parameters
 
     def finish(self, base: Checkpoint) -> Checkpoint:
         """Raises what was found wrong, and tells how the checkpoint is sharded."""
+        if any(stage.lengths for stage in self.holdings) and not self.source.hints.frozen:
+            for path in self.stateless:
+                self.source.mismatch(
+                    f"{path}: it has no state for any parameter, though other stages have\n"
+                    "If the whole stage is frozen, pass --frozen '*'."
+                )
         self.source.problems.raise_any()
         shown: ShardingKind | None
         shown = "stage2" if self.has_plain_masters else "v2" if self.is_flat else None

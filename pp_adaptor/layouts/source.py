@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ..errors import InputError, Mismatch, Problems
 from ..formats.manifest import MANIFEST
-from ..model.checkpoint import Twin
+from ..model.checkpoint import Degrees, Twin
 from ..model.notes import Notes
 from ..model.tensor import InFile, Tensor
 from ..options import AnyPath, Hints
@@ -113,6 +113,13 @@ class Source:
                 except OSError as error:
                     raise InputError(f"{self.files[name]}: {error.strerror}") from None
         return None
+
+    def check_flags(self, degrees: Degrees) -> None:
+        for flag, name in (("src_pp", "pp"), ("src_mp", "mp"), ("sharding", "sharding")):
+            told, found = getattr(self.hints, flag), getattr(degrees, name)
+            if told not in (None, found):
+                advice = "Rank files may be missing." if told > found else "Leave the flag out."
+                self.problems.add(f"--{flag} is {told}, but {self} has {name}={found}\n{advice}")
 
     def mismatch(self, problem: str) -> None:
         self.problems.add(problem, Mismatch)

@@ -166,7 +166,7 @@ class Numbering:
 
     @property
     def naming(self) -> Naming:
-        shown = {self._evidence[prefix] for prefix in self._usual}
+        shown = {self._evidence.get(prefix) for prefix in self._usual}
         return self._forced or ("keep" if False in shown and True not in shown else "renumber")
 
     def hidden_steps(self) -> dict[str, int]:

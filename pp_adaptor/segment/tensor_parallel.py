@@ -21,7 +21,15 @@ def gathered(checkpoint: Checkpoint, replicas: Replicas, notes: Notes) -> Checkp
         return whole
     splits, problems = Splits(checkpoint, family), Problems()
     if checkpoint.joined:
-        return whole.map(lambda key, p: _unscrambled(splits.find(key, p), key, p, mp, notes))
+        # Flex shows which tensors were cut: with ep, experts stay whole at any mp.
+        is_cut = checkpoint.layout != "flex"
+        return whole.map(
+            lambda key, p: (
+                _unscrambled(splits.find(key, p), key, p, mp, notes)
+                if is_cut or p.axis is not None
+                else p
+            )
+        )
     _refuse_uncovered(checkpoint, splits, family)
 
     def joined(key: str, parameter: Parameter) -> Parameter:
