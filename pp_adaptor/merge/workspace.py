@@ -72,7 +72,8 @@ class Workspace:
     def check_rename(self) -> None:
         """Object-store mounts cannot rename a folder, which is best known before a long write."""
         probe = self.folder / "probe"
-        (probe / "before").mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(probe, ignore_errors=True)  # that of a killed run
+        (probe / "before").mkdir(parents=True)
         (probe / "before" / "file").touch()
         try:
             os.rename(probe / "before", probe / "after")
