@@ -8,7 +8,15 @@ import numpy as np
 import paddle
 from safetensors.numpy import load_file
 
+from pp_adaptor import adapt, verify
+
 NAMES = "StructuredToParameterName@@"
+
+
+def convert(source, target, **flags):
+    report = adapt(source, target, workers=1, **flags)
+    assert verify(source, target).differences == []
+    return report
 
 
 def read_json(path):

@@ -24,6 +24,8 @@ from .source import Source
 CONFIG, LORA_CONFIG = "config.json", "lora_config.json"
 SCHEDULER, TRAINER_STATE = "scheduler.pdparams", "trainer_state.json"
 LR_SCHEDULER = "LR_Scheduler"
+TIE_ALONE = {"tie_word_embeddings": True}
+"""The config of a tied model that came without one: the Trainer's keys do not show a tie."""
 
 _DEGREE_KEYS = {
     "tensor_model_parallel_size": "mp",
@@ -48,6 +50,8 @@ def read_config(path: Path) -> dict[str, Any]:
 def read_base(source: Source, layout: str) -> Checkpoint:
     """A checkpoint with no layers yet, and what its side files say."""
     config = source.read(CONFIG, read_json) if CONFIG in source.files else None
+    is_tied = config == TIE_ALONE
+    config = None if is_tied else config
     dialect = {"config": "saved"} if config is not None else {}
     if source.hints.config:
         path = Path(source.hints.config).expanduser()
@@ -59,6 +63,7 @@ def read_base(source: Source, layout: str) -> Checkpoint:
         heads=heads_of(config or {}, source.hints),
         lora=source.read(LORA_CONFIG, read_json) if LORA_CONFIG in source.files else None,
         step=step if isinstance(step, int) else None,
+        tied_head=is_tied,
         dialect=dialect,
     )
 
@@ -110,9 +115,14 @@ def config_files(
     if checkpoint.lora is not None:
         lora_tp = checkpoint.degrees.mp if tp > 1 or checkpoint.layout != "trainer" else -1
         yield json_file(LORA_CONFIG, checkpoint.lora | {"tensor_parallel_degree": lora_tp})
-    if checkpoint.config is None:
-        return
-    config, degrees = dict(checkpoint.config), checkpoint.degrees.as_dict()
+    if checkpoint.config is not None:
+        yield json_file(CONFIG, _with_degrees(checkpoint, tp, pipe) | _fuse_flags(checkpoint))
+    elif checkpoint.tied_head and checkpoint.layout in ("trainer", "unified"):
+        yield json_file(CONFIG, TIE_ALONE)
+
+
+def _with_degrees(checkpoint: Checkpoint, tp: int, pipe: bool | None) -> dict[str, Any]:
+    config, degrees = dict(checkpoint.config or {}), checkpoint.degrees.as_dict()
     if tp > 1:
         config["tensor_parallel_degree"] = tp
     elif config.get("tensor_parallel_degree") not in (-1, 1):
@@ -122,9 +132,16 @@ def config_files(
         config["sequence_parallel"] = False
     if pipe is not None and isinstance(names := config.get("architectures"), list):
         config["architectures"] = [str(n).removesuffix("Pipe") + "Pipe" * pipe for n in names]
-    if (family := family_of(checkpoint)) and checkpoint.lora is None:
-        fused = reform.fused_sublayers(checkpoint, family)
-        for whole, rule in reform.fusable(family).items():
-            if rule.config_flag and (whole in fused or rule.config_flag in config):
-                config[rule.config_flag] = whole in fused
-    yield json_file(CONFIG, config)
+    return config
+
+
+def _fuse_flags(checkpoint: Checkpoint) -> dict[str, bool]:
+    family = family_of(checkpoint)
+    if family is None or checkpoint.lora is not None:  # A LoRA need not touch what is fused.
+        return {}
+    fused = reform.fused_sublayers(checkpoint, family)
+    return {
+        rule.config_flag: whole in fused
+        for whole, rule in reform.fusable(family).items()
+        if rule.config_flag and (whole in fused or rule.config_flag in (checkpoint.config or {}))
+    }

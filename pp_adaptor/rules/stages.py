@@ -84,7 +84,8 @@ def _with_tied_head(checkpoint: Checkpoint, family: Family | None, twins: list[T
         return checkpoint
     table, head = found[keys[0]], found.get(keys[1])
     by_default = family.file.tied.by_default and (head is None or checkpoint.config is not None)
-    is_tied = (checkpoint.config or {}).get("tie_word_embeddings", by_default) is True
+    is_told = (checkpoint.config or {}).get("tie_word_embeddings", by_default) is True
+    is_tied, checkpoint = is_told or checkpoint.tied_head, replace(checkpoint, tied_head=False)
     if head is None or head.tied_to:
         return replace(checkpoint, tied_head=is_tied or head is not None)
     stages = {e.stage for e in checkpoint.layers if table in e.parameters or head in e.parameters}
@@ -95,6 +96,8 @@ def _with_tied_head(checkpoint: Checkpoint, family: Family | None, twins: list[T
         return checkpoint
     if len(stages) == 1:
         tied = _tied(keys[0], replace(table, name=table.name or head.name), head, twins)
+        # No name vouches for this tie, so the head keeps its own copy until the two are compared.
+        tied = replace(tied, state=tied.state | head.state)
     else:
         tied = replace(head, tied_to=keys[0])
     checkpoint = checkpoint.map(lambda key, parameter: tied if key == keys[1] else parameter)

@@ -59,9 +59,10 @@ def _has_names(checkpoint: Checkpoint) -> bool:
 
 def _is_other_class(before: Checkpoint, target: Checkpoint, restyled: bool) -> bool:
     """Whether one job builds a library's model, and the other does not."""
+    was_for_trainer = LAYOUTS[before.layout].is_for_trainer
     if LAYOUTS[target.layout].is_for_trainer:
-        return not LAYOUTS[before.layout].is_for_trainer
-    return restyled and target.indexed and before.config is not None
+        return not was_for_trainer
+    return restyled and target.indexed and (was_for_trainer or before.config is not None)
 
 
 def _assumed_builder(
