@@ -13,14 +13,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pp_adaptor import InputError
+from pp_adaptor import InputError, merge, split
 from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.merge import copying, tasks
 from pp_adaptor.merge.copying import Order, Receipt, carry_out
 from pp_adaptor.merge.journal import Journal
+from pp_adaptor.merge.pool import LocalPool
 from pp_adaptor.model import stores
 from pp_adaptor.model.tensor import InFile, Tensor, concatenate, stack
 from tests.test_tensor import SEEDED, making
+from tools.pangu_model import write_model
 
 
 def write(folder, files, checksum=False):
@@ -124,13 +126,33 @@ SPLITS = {
 
 
 @pytest.mark.parametrize("sizes", [(1 << 15, 1 << 12), (1 << 25, 1 << 22)], ids=["big", "small"])
-@pytest.mark.parametrize("split", SPLITS)
-def test_a_32_way_split_reads_each_source_byte_once(tmp_path, reads, split, sizes):
+@pytest.mark.parametrize("kind", SPLITS)
+def test_a_32_way_split_reads_each_source_byte_once(tmp_path, reads, kind, sizes):
     tensor = stored(tmp_path, noise(256, 128))
-    files = [OutputFile(f"rank_{rank}", SPLITS[split](tensor, rank)) for rank in range(32)]
+    files = [OutputFile(f"rank_{rank}", SPLITS[kind](tensor, rank)) for rank in range(32)]
     with limits(*sizes):
         write(tmp_path, files)
     assert sum(reads) == tensor.nbytes
+
+
+class InProcess(LocalPool):
+    def _start(self):
+        pass
+
+    def run(self, tasks, encode):
+        return (msgspec.msgpack.decode(carry_out(encode(task)), type=Receipt) for task in tasks)
+
+
+@pytest.mark.parametrize("sizes", [(1 << 14, 1 << 12), (1 << 25, 1 << 22)], ids=["big", "small"])
+def test_a_model_split_32_ways_is_read_once(tmp_path, monkeypatch, reads, sizes):
+    lengths = {"num_attention_heads": 32, "num_routed_experts": 3, "num_mtp_layers": 0}
+    lengths |= dict.fromkeys(["intermediate_size", "moe_intermediate_size", "vocab_size"], 1024)
+    model = write_model(tmp_path / "model", shard_bytes=None, **lengths)
+    monkeypatch.setattr(merge, "LocalPool", InProcess)
+    with limits(*sizes):
+        split(model, tmp_path / "out", attn_tp_size=16, moe_tp_size=32, embed_tp_size=4)
+    header = 8 + int.from_bytes((model / "model.safetensors").read_bytes()[:8], "little")
+    assert sum(reads) == sum(path.stat().st_size for path in model.iterdir()) - header
 
 
 def test_no_read_grows_with_the_tensor(tmp_path, reads):

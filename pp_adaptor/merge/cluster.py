@@ -38,7 +38,7 @@ def survey(sources: dict[str, int], folder: str) -> list[str]:
     return faults
 
 
-def _portable() -> tuple[Callable[[], str], Callable[[bytes], bytes]]:
+def _portable() -> tuple[Callable[[], str], Callable[[bytes], bytes | str]]:
     """Nested functions travel as code, so the scheduler need not have this package."""
 
     def installed() -> str:
@@ -48,10 +48,13 @@ def _portable() -> tuple[Callable[[], str], Callable[[bytes], bytes]]:
             return "no pp-adapt"
         return f"pp-adapt {version}"
 
-    def merge_task(order: bytes) -> bytes:
-        from pp_adaptor.merge.copying import carry_out
+    def merge_task(order: bytes) -> bytes | str:
+        try:
+            from pp_adaptor.merge.copying import carry_out
 
-        return carry_out(order)
+            return carry_out(order)
+        except Exception as error:  # As text: Dask can lose an error that it fails to pickle.
+            return repr(error)
 
     return installed, merge_task
 
@@ -218,14 +221,16 @@ class _Dispatch:
     def _collect(self, future: Any) -> Receipt | None:
         worker, task = self.running.pop(future)
         try:
-            encoded = future.result(CONNECT_SECONDS)
+            answer = future.result(CONNECT_SECONDS)
         except Exception as error:
-            if worker in self.cluster.threads():
-                raise WriteError(f"worker {worker} failed: {error!r}") from None
-            self.waiting[worker].append(task)
-            return None
+            if worker not in self.cluster.threads():
+                self.waiting[worker].append(task)
+                return None
+            answer = repr(error)
+        if isinstance(answer, str):
+            raise WriteError(f"worker {worker} failed: {answer}\nRun the same command to go on.")
         self._submit_next(worker)
-        return msgspec.msgpack.decode(encoded, type=Receipt)
+        return msgspec.msgpack.decode(answer, type=Receipt)
 
     def _hand_over(self, lost: str) -> None:
         """One worker takes all that a lost one had left, so each file still has one writer."""
