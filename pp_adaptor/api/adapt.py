@@ -26,7 +26,7 @@ from ..model.values import Reader
 from ..options import AdaptOptions, Hints
 from ..rules.family import family_of
 from ..rules.rules_file import read_rules
-from ..segment import Segmenter, like
+from ..segment import Segmenter
 from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
 from ..segment.target import resolve_target
 from .listener import Listener
@@ -149,7 +149,7 @@ class _Conversion:
             cuts=target.cuts,
             assumptions=notes.assumptions,
             losses=notes.losses,
-            changes=self._changes(source, target),
+            changes=self._changes(source, target, segmenter.vocabulary_size),
             facts=facts_of(target, segmenter.numbering),
         )
         delivery = Delivery(self.path, files, manifest, self.fingerprints, len(self.names) > 1)
@@ -174,13 +174,13 @@ class _Conversion:
             bytes_free=free_bytes(self.path.parent),
         )
 
-    def _changes(self, source: Checkpoint, target: Checkpoint) -> Changes:
+    def _changes(self, source: Checkpoint, target: Checkpoint, vocab_size: int | None) -> Changes:
         options, model = self.options, self.target.like
         return Changes(
             weights_only=source.has_optimizer and not target.has_optimizer,
             dtype=options.dtype,
             cast_all=options.cast_all,
-            vocab_size=options.dst_vocab_size or (like.vocabulary_of(model) if model else None),
+            vocab_size=vocab_size,
             replicas=options.replicas,
             rules=msgspec.to_builtins(self.rules),
             like=model is not None,

@@ -8,7 +8,6 @@ from ..errors import InputError
 from ..extract import Extraction
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Notes
-from ..rules.flag_values import parse_table
 from ..rules.numbering import Numbering
 from ..rules.pairing import Pairing
 from ..segment.naming import named
@@ -51,8 +50,7 @@ def check_names(
         config=reformed.config,
         naming=found.naming or reformed.naming,
     )
-    steps = parse_table(hints.name_steps or source.source.hints.name_steps, "name_steps")
-    numbering = Numbering(before, {prefix: step[0] for prefix, step in steps.items()})
+    numbering = Numbering(before, hints.name_steps or source.source.hints.name_steps)
     try:
         expected = named(
             before, as_in_source(True), numbering, reformed.indexed != found.indexed, Notes()

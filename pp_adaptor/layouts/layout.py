@@ -45,6 +45,8 @@ class Layout:
     keyed_by_name: Callable[[Checkpoint], bool] = lambda _: True
     """Whether optimizer state is found by tensor name."""
     holds_optimizer: Callable[[AdaptOptions], bool] = lambda _: True
+    shows_splits: bool = False
+    """The files say how each tensor is cut, so they can be rewritten without being understood."""
     stores_shared_once: bool = False
     is_for_trainer: bool = False
     """The job builds PaddleNLP's or PaddleFormers' model classes."""

@@ -7,7 +7,7 @@ of entry starts a stage, and the distance from one entry's lowest number to the 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ..errors import InputError
 from ..model.checkpoint import LOSS_INDEX, Checkpoint, Layer
 from ..options import Naming
+from .flag_values import parse_table
 from .names import counters, has_usual_form, shifted
 
 Kind = tuple[tuple[str, int], ...]
@@ -140,7 +141,8 @@ class _Habit:
 
 
 class Numbering:
-    def __init__(self, source: Checkpoint, block_steps: Mapping[str, int]) -> None:
+    def __init__(self, source: Checkpoint, name_steps: str | None) -> None:
+        block_steps = {p: steps[0] for p, steps in parse_table(name_steps, "name_steps").items()}
         self._blocks = frozenset(source.blocks)
         stages = [
             [_runs(layer, self._blocks) for layer in source.built_on(stage)]

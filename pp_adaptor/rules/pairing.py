@@ -63,7 +63,8 @@ def tensors_of(checkpoint: Checkpoint) -> list[Tied]:
 def pair(first: Checkpoint, second: Checkpoint, *, same_keys: bool) -> Pairing:
     """Without `same_keys`: blocks by their order, and the rest by the ends of their keys."""
     found = Pairing([], tensors_of(first), tensors_of(second))
-    if same_keys:
+    keys = [{tied.first.key for tied in side} for side in (found.only_first, found.only_second)]
+    if same_keys or keys[0] == keys[1]:
         return _by(found, lambda _, placed: placed.key)
     numbers = [{index: n for n, index in enumerate(c.blocks)} for c in (first, second)]
 

@@ -11,28 +11,14 @@ from ..layouts import LAYOUTS
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Notes
 from ..options import AdaptOptions, Hints
-from ..rules import model_keys, reform
-from ..rules.family import family_of, recognise
-from ..rules.flag_values import parse_table
 from ..rules.numbering import Numbering
 from ..rules.patterns import expert_of
-from ..rules.rules_file import Rule, apply_rules
-from . import completion, key_styles, like, naming, precision, tensor_parallel, ties, vocabulary
+from ..rules.rules_file import Rule
+from . import completion, key_styles, like, naming, precision, ties, vocabulary
+from .form import Form, reshaped
 from .replicas import Replicas
 from .stages import restaged
 from .target import Target
-
-
-def reformed(
-    checkpoint: Checkpoint, rules: Sequence[Rule], hints: Hints, notes: Notes
-) -> Checkpoint:
-    """Applies rules. New keys may be those of another family."""
-    checkpoint = apply_rules(checkpoint, rules, notes)
-    if not any(rule.rename for rule in rules) or hints.family:
-        return checkpoint
-    family = recognise((key for key, _ in checkpoint.parameters()), None)
-    checkpoint = replace(checkpoint, family=family.origin if family else "")
-    return checkpoint if checkpoint.indexed else model_keys.regroup(checkpoint, family)
 
 
 class Segmenter:
@@ -42,26 +28,32 @@ class Segmenter:
         self.target, self.options, self.hints = target, options, hints
         self.replicas, self.notes = replicas, notes
         self.numbering: Numbering | None = None
+        """What was learned of the job's tensor names, for the manifest."""
+        self.vocabulary_size = options.dst_vocab_size
+        if target.like and not options.dst_vocab_size:
+            self.vocabulary_size = vocabulary.whole_size(target.like)
 
     def segment(self, source: Checkpoint, rules: Sequence[Rule]) -> Checkpoint:
-        target, notes = self.target, self.notes
-        if source.layout != target.layout.name or source.layout != "flex":
-            notes.assume(source.guesses.get("form"))
-        notes.assume(source.guesses.get("experts"))
-        if target.degrees.ep > 1 and not any(expert_of(key) for key, _ in source.parameters()):
-            raise InputError(f"ep is {target.degrees.ep}, but no key has `experts.<number>.` in it")
-        checkpoint = self._split_anew(source, rules)
-        if self.options.dtype:
-            checkpoint = precision.cast(
-                checkpoint, self.options.dtype, self.options.cast_all, notes
-            )
+        target, options, notes = self.target, self.options, self.notes
+        self._refuse_doubts(source)
+        if target.like and source.heads is None:
+            source = replace(source, heads=target.like.heads)
+        form = Form(rules, self.vocabulary_size, target.like, not self.hints.family)
+        checkpoint = reshaped(source, form, target, self.replicas, notes)
+        if options.dtype:
+            checkpoint = precision.cast(checkpoint, options.dtype, options.cast_all, notes)
         if target.like:
-            checkpoint = self._as_target(
-                like.dressed(checkpoint, target.like, self.replicas, notes)
-            )
-        else:
-            checkpoint = self._placed(source, checkpoint)
-        return self._with_needed_state(checkpoint)
+            dressed = like.dressed(checkpoint, target.like, self.replicas, notes)
+            return self._with_needed_state(self._as_target(dressed))
+        return self._with_needed_state(self._placed(source, checkpoint))
+
+    def _refuse_doubts(self, source: Checkpoint) -> None:
+        layout, ep = self.target.layout, self.target.degrees.ep
+        if not (layout.shows_splits and layout.name == source.layout):
+            self.notes.assume(source.guesses.get("form"))
+        self.notes.assume(source.guesses.get("experts"))
+        if ep > 1 and not any(expert_of(key) for key, _ in source.parameters()):
+            raise InputError(f"ep is {ep}, but no key has `experts.<number>.` in it")
 
     def _as_target(self, checkpoint: Checkpoint) -> Checkpoint:
         target = self.target
@@ -75,104 +67,62 @@ class Segmenter:
             dialect=model.dialect if model.layout == target.layout.name else {},
         )
 
-    def _split_anew(self, source: Checkpoint, rules: Sequence[Rule]) -> Checkpoint:
-        """Changes the model's form, and splits it over the target's mp ranks."""
-        target, notes, mp = self.target, self.notes, self.target.degrees.mp
-        size = self.options.dst_vocab_size or (
-            like.vocabulary_of(target.like) if target.like else None
-        )
-        family = family_of(source)
-        fused = reform.fused_sublayers(target.like, family) if target.like else None
-        whole_experts = target.degrees.ep > 1 and "dp" in target.layout.degrees
-        is_same = mp == source.degrees.mp and not whole_experts
-        is_same &= not any(rule.needs_whole_tensors for rule in rules)
-        is_same &= fused in (None, reform.fused_sublayers(source, family))
-        is_same &= size in (None, like.vocabulary_of(source)) if size else True
-        if is_same and not source.joined and not target.layout.joins_ranks(source):
-            return reformed(source, rules, self.hints, notes)
-        shows_axes = source.layout == "flex" and source.sharding.kind != "stage3"
-        if is_same and shows_axes and not any(expert_of(key) for key, _ in source.parameters()):
-            return reformed(tensor_parallel.as_saved(source), rules, self.hints, notes)
-        whole = reformed(
-            tensor_parallel.gathered(source, self.replicas, notes), rules, self.hints, notes
-        )
-        if fused is not None and (family := family_of(whole)):
-            whole = reform.with_fusion(
-                whole, family, reform.fused_sublayers(target.like or whole, family)
-            )
-        if size:
-            whole = vocabulary.resized(whole, size, notes)
-        elif mp != source.degrees.mp:
-            vocabulary.advise_padding(whole, source.degrees.mp, mp, notes)
-        return tensor_parallel.scattered(whole, mp, notes, whole_experts=whole_experts)
-
-    def _with_key_style(self, checkpoint: Checkpoint) -> Checkpoint:
+    def _wants_pipeline_keys(self, checkpoint: Checkpoint) -> bool:
         layout, asked = self.target.layout, self.options.dst_keys
-        if asked == "pipeline" and layout.keys == "model":
-            raise InputError(f"the {layout.name} layout always has the unpipelined model's keys")
-        style = asked or layout.keys
-        if style == "model if known":
-            style = (
-                "model"
-                if not checkpoint.indexed or key_styles.knows_model_keys(checkpoint)
-                else "any"
-            )
-        if (
-            style == "pipeline"
-            and not asked
-            and (
-                self.target.degrees.pp == 1
-                or (checkpoint.layout == layout.name and checkpoint.degrees.pp > 1)
-            )
-        ):
-            style = "any"
-        if style == "model":
-            checkpoint = key_styles.with_model_keys(checkpoint, self.replicas, self.notes)
-        elif style == "pipeline":
-            checkpoint = key_styles.with_pipeline_keys(checkpoint, self.replicas, self.notes)
-        is_library_model = layout.is_for_trainer or (
-            checkpoint.config is not None and checkpoint.layout != layout.name
-        )
-        return (
-            ties.with_head_key(checkpoint)
-            if is_library_model and not checkpoint.indexed
-            else checkpoint
-        )
+        if layout.keys == "model":
+            if asked == "pipeline":
+                raise InputError(f"the {layout.name} layout has the unpipelined model's keys")
+            return False
+        if asked:
+            return asked == "pipeline"
+        if layout.keys == "model if known":
+            return checkpoint.indexed and not key_styles.knows_model_keys(checkpoint)
+        # A pipeline that saved the model's keys in this layout maps them itself.
+        maps_keys = checkpoint.layout == layout.name and checkpoint.degrees.pp > 1
+        needs_them = layout.keys == "pipeline" and self.target.degrees.pp > 1 and not maps_keys
+        return checkpoint.indexed or needs_them
+
+    def _with_keys(self, checkpoint: Checkpoint) -> Checkpoint:
+        if self._wants_pipeline_keys(checkpoint):
+            return key_styles.with_pipeline_keys(checkpoint, self.replicas, self.notes)
+        checkpoint = key_styles.with_model_keys(checkpoint, self.replicas, self.notes)
+        layout = self.target.layout
+        is_library_model = checkpoint.config is not None and checkpoint.layout != layout.name
+        if layout.is_for_trainer or is_library_model:
+            return ties.with_head_key(checkpoint)
+        return checkpoint
 
     def _placed(self, source: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
         """Gives the layers to stages, under the keys and names that they have there."""
-        target, notes, method = self.target, self.notes, self.options.segment_method
-        before = self._with_key_style(checkpoint)
+        target, notes = self.target, self.notes
+        before = self._with_keys(checkpoint)
         before = replace(before, degrees=replace(before.degrees, mp=source.degrees.mp))
         restyled = before.indexed != source.indexed
-        keeps_cuts = not restyled and LAYOUTS[source.layout].records_degrees
-        placed = restaged(before, target, method, notes, may_keep_cuts=keeps_cuts)
-        placed = self._as_target(placed)
-        steps = parse_table(self.hints.name_steps, "name_steps")
-        self.numbering = Numbering(before, {prefix: step[0] for prefix, step in steps.items()})
-        are_names_needed = target.keeps_optimizer and target.layout.keyed_by_name(placed)
-        try:
-            placed = naming.named(
-                before, placed, self.numbering, restyled, notes if are_names_needed else Notes()
-            )
-        except InputError:
-            if are_names_needed:
-                raise
-            placed = naming.unnamed(placed)
+        may_keep_cuts = not restyled and LAYOUTS[source.layout].records_degrees
+        method = self.options.segment_method
+        placed = restaged(before, target, method, notes, may_keep_cuts=may_keep_cuts)
+        placed = self._named(before, self._as_target(placed), restyled)
         everywhere = target.layout.stores_shared_once and target.degrees.vp == 1
         placed = ties.merged_shared(placed, self.replicas, notes, everywhere=everywhere)
         return ties.merged_ties(placed, self.replicas, notes)
 
+    def _named(self, before: Checkpoint, placed: Checkpoint, restyled: bool) -> Checkpoint:
+        self.numbering = Numbering(before, self.hints.name_steps)
+        if self.target.keeps_optimizer and self.target.layout.keyed_by_name(placed):
+            return naming.named(before, placed, self.numbering, restyled, self.notes)
+        try:
+            return naming.named(before, placed, self.numbering, restyled, Notes())
+        except InputError:  # Nothing is found by name here, and no name is better than a wrong one.
+            return naming.unnamed(placed)
+
     def _with_needed_state(self, checkpoint: Checkpoint) -> Checkpoint:
-        target = self.target
+        target, notes = self.target, self.notes
         if not target.keeps_optimizer:
             if checkpoint.has_optimizer:
-                self.notes.loss(
-                    "the optimizer state is left out, so training cannot resume exactly"
-                )
+                notes.loss("the optimizer state is left out, so training cannot resume exactly")
             return precision.without_optimizer(checkpoint)
         if checkpoint.masters_omitted and target.layout.keyed_by_name(checkpoint):
-            checkpoint = completion.with_masters(checkpoint, self.notes)
+            checkpoint = completion.with_masters(checkpoint, notes)
         if target.degrees.sharding > 1 and not (target.like and target.like.has_optimizer):
-            checkpoint = completion.with_unused_state(checkpoint, self.hints, self.notes)
+            checkpoint = completion.with_unused_state(checkpoint, self.hints, notes)
         return checkpoint

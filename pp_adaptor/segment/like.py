@@ -7,22 +7,10 @@ from msgspec.structs import replace
 from ..errors import Problems, some
 from ..model.checkpoint import WEIGHT, Checkpoint, Parameter
 from ..model.notes import Notes
-from ..rules.family import family_of
 from ..rules.pairing import Placed, Tied, pair
-from ..rules.splitting import Splits
 from .completion import with_zero_state
 from .replicas import Replicas
 from .ties import one_of
-
-
-def vocabulary_of(like: Checkpoint) -> int | None:
-    splits, mp = Splits(like, family_of(like)), 1 if like.joined else like.degrees.mp
-    for key, parameter in like.parameters():
-        if (axis := splits.vocabulary_axis(key, parameter)) is not None:
-            length = parameter.shape[axis]
-            is_whole = length % mp and length == (like.config or {}).get("vocab_size")
-            return length if is_whole else length * mp
-    return None
 
 
 def dressed(

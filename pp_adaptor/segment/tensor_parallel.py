@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..errors import InputError, Problems, either, some
+from ..layouts import LAYOUTS
 from ..model.checkpoint import Checkpoint, Parameter, Value
 from ..model.notes import Guess, Notes
 from ..rules import patterns
@@ -21,15 +22,14 @@ def gathered(checkpoint: Checkpoint, replicas: Replicas, notes: Notes) -> Checkp
         return whole
     splits, problems = Splits(checkpoint, family), Problems()
     if checkpoint.joined:
-        # Flex shows which tensors were cut: with ep, experts stay whole at any mp.
-        is_cut = checkpoint.layout != "flex"
-        return whole.map(
-            lambda key, p: (
-                _unscrambled(splits.find(key, p), key, p, mp, notes)
-                if is_cut or p.axis is not None
-                else p
-            )
-        )
+        shows_splits = LAYOUTS[checkpoint.layout].shows_splits
+
+        def unscrambled(key: str, parameter: Parameter) -> Parameter:
+            if shows_splits and parameter.axis is None:  # With ep, experts stay whole at any mp.
+                return parameter
+            return _unscrambled(splits.find(key, parameter), key, parameter, mp, notes)
+
+        return whole.map(unscrambled)
     _refuse_uncovered(checkpoint, splits, family)
 
     def joined(key: str, parameter: Parameter) -> Parameter:

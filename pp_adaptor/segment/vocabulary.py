@@ -29,6 +29,15 @@ def vocabulary_size(checkpoint: Checkpoint) -> int | None:
     return next(iter(lengths), None)
 
 
+def whole_size(checkpoint: Checkpoint) -> int | None:
+    """As vocabulary_size, for a checkpoint that may be split over mp ranks."""
+    mp = 1 if checkpoint.joined else checkpoint.degrees.mp
+    for _, length in _axes(checkpoint).values():
+        was_left_whole = length % mp and length == (checkpoint.config or {}).get("vocab_size")
+        return length if was_left_whole else length * mp
+    return None
+
+
 def resized(checkpoint: Checkpoint, size: int, notes: Notes) -> Checkpoint:
     old, axes = vocabulary_size(checkpoint), _axes(checkpoint)
     if old is None:

@@ -18,6 +18,7 @@ LAYOUT = Layout(
     records_degrees=False,
     joins_ranks=lambda _: True,
     keyed_by_name=is_keyed_by_name,
+    shows_splits=True,
     stores_shared_once=True,
     lists_whole_tensors=whole_tensors,
 )
