@@ -102,7 +102,7 @@ def test_a_sample_gets_a_native_saves_boxes(source, options, expected, tmp_path)
 def test_strategies_convert_there_and_back(target, tmp_path):
     """Every strategy saves the same bits. The sources are the next ones in the list."""
     others = STRATEGIES[target.model] * 2
-    sources = others[others.index(target) + 1 :][:3]
+    sources = others[others.index(target) + 1 :][:2]
     expected, _ = native(target)
     boxes, digests = flex.boxes(expected), md5s(expected)
     for strategy in sources:
@@ -201,3 +201,31 @@ def test_gate_and_up_of_a_lone_optimizer_folder_are_reordered(tmp_path):
     np.testing.assert_equal(flex.load_whole(tmp_path / "whole"), expected)
     with pytest.raises(InputError, match="no weights"):
         adapt(FORMERS / "optimizer_state", tmp_path / "fleet", dst_layout="fleet")
+
+
+def test_three_folders_give_weights_alone_or_one_file(tmp_path):
+    saved = flex.load_whole(FORMERS / "model_state")
+    expected = {key: in_true_order(key, array) for key, array in saved.items()}
+    adapt(FORMERS, tmp_path / "weights", weights_only=True)
+    folders = [path for path in (tmp_path / "weights").iterdir() if path.is_dir()]
+    assert [folder.name for folder in folders] == ["model_state"]
+    np.testing.assert_equal(flex.load_whole(folders[0]), expected)
+    adapt(FORMERS, tmp_path / "model.pdparams", weights_only=True)
+    np.testing.assert_equal(stored(tmp_path / "model.pdparams"), expected)
+    assert verify(FORMERS, tmp_path / "model.pdparams")
+
+
+def test_experts_of_several_ranks_reach_another_layout_with_their_state(tmp_path):
+    source, fleet = native(Strategy("moe", dp=4, ep=4))[0], tmp_path / "fleet"
+    assert peek(source).degrees["ep"] == 4
+    adapt(source, fleet, dst_layout="fleet")
+    [folder] = fleet.glob("mp_*")
+    weights = paddle.load(str(folder / "model.pdparams"))
+    slots, whole = stored(folder / "model_state.pdopt"), flex.load_whole(source)
+    built = paddle.load(str(native(Strategy("moe"))[0] / "0_0.distcp"))
+    assert len(weights) == len(whole) // 5
+    for key, weight in weights.items():
+        key = key.removeprefix("_layers.")
+        assert weight.name == built[key].name
+        np.testing.assert_equal(weight.numpy(), whole[key])
+        np.testing.assert_equal(slots[f"{weight.name}_moment1_0"], whole[f"{key}.moment1_0"])

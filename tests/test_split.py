@@ -373,7 +373,7 @@ def swap_ranks(out):
         (lambda out: shutil.rmtree(out / "rank_5"), "rank_5 should be here"),
         (lambda out: [shutil.rmtree(out / rank) for rank in RANKS[1:]], "rank_1, .* should be"),
         (lambda out: (out / "rank_2/config.json").unlink(), "rank_2.*config.json"),
-        (lambda out: next(out.glob("rank_2/*.safetensors")).write_text(""), "rank_2.*truncated"),
+        (lambda out: next(out.glob("rank_2/*.safetensors")).write_text(""), "rank_2.*empty"),
         (swap_ranks, "rank_1: .* differs"),
     ],
     ids=["a lost rank", "all but one lost", "a lost config", "a cut file", "swapped ranks"],

@@ -141,7 +141,7 @@ def _mlp(hidden: int, width: int) -> Iterator[tuple[str, Shape]]:
 
 
 def _item_size(dtype: str) -> int:
-    return TYPES[dtype][1].itemsize
+    return int(TYPES[dtype][1].itemsize)
 
 
 def _sharded(shapes: dict[str, Shape], most_elements: int) -> list[dict[str, Shape]]:

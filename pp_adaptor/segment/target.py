@@ -48,7 +48,7 @@ def resolve_target(
 def _layout(model: Checkpoint, options: AdaptOptions) -> Layout:
     """Here and below, `model` is the --like checkpoint, or else the source."""
     implied = "single" if target_file(options) else None
-    layout = LAYOUTS[options.dst_layout or implied or model.layout]
+    layout: Layout = LAYOUTS[options.dst_layout or implied or model.layout]
     if implied and layout.name != implied:
         raise InputError(f"--dst_path names one file, but the {layout.name} layout is a folder")
     return layout

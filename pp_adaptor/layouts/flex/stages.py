@@ -41,7 +41,7 @@ def names_mislead(stages: Sequence[Group]) -> bool:
         # A shared layer has the name of either stage, and those differ if others share its counter.
         shared = [p for p in stages[0] if _is_shared(p)]
         others = [p for p in chain(*stages) if not any(_is_alias(p, s) for s in shared)]
-        if _lowest_numbers(shared).keys() & _lowest_numbers(others).keys():
+        if _numbers(shared).keys() & _numbers(others).keys():
             return True
     for stage in stages:
         firsts: dict[str, Parameter] = {}
@@ -87,10 +87,14 @@ def _model_groups(parameters: Sequence[Parameter]) -> list[Group]:
     return groups
 
 
-def _lowest_numbers(parameters: Iterable[Parameter]) -> dict[str, int]:
+def _numbers(parameters: Iterable[Parameter]) -> dict[str, list[int]]:
     """For each prefix of the tensor names. Experts are left out: each rank numbers its own."""
-    taken = {c for p in parameters if not expert_of(p.key) for c in counters(p.name)[:1]}
-    return dict(sorted(taken, reverse=True))
+    taken = defaultdict(list)
+    for parameter in parameters:
+        if not expert_of(parameter.key) and (own := counters(parameter.name)):
+            prefix, number = own[0]
+            taken[prefix].append(number)
+    return taken
 
 
 def _in_a_row(groups: list[Group], ranks: Ranks) -> list[Group]:
@@ -117,16 +121,14 @@ def _by_disjoint_ranks(groups: list[Group], ranks: Ranks) -> list[Group] | None:
 def _by_restarting_names(groups: list[Group]) -> list[Group]:
     """A stage starts where every counter does. A tied tensor repeats its own name alone."""
     stages: list[Group] = [[]]
-    taken: set[tuple[str, int]] = set()
-    prefixes: set[str] = set()
+    reached: dict[str, int] = {}
     for group in groups:
-        lowest = _lowest_numbers(group)
-        repeats = [counter in taken for counter in lowest.items() if counter[0] in prefixes]
-        if repeats and all(repeats):
+        taken = _numbers(group)
+        restarts = [min(taken[prefix]) <= reached[prefix] for prefix in taken.keys() & reached]
+        if restarts and all(restarts):
             stages.append([])
-            taken, prefixes = set(), set()
-        taken.update(counter for p in group for counter in counters(p.name)[:1])
-        prefixes.update(lowest)
+            reached.clear()
+        reached |= {prefix: max(numbers) for prefix, numbers in taken.items()}
         stages[-1] += group
     return stages
 
