@@ -94,7 +94,7 @@ class _Conversion:
         return self.path.with_name(f"{self.path.name}.layers") if self.options.keep_temp else None
 
     def _through_records(self, folder: Path) -> None:
-        """The later stages work from the per-layer files, so what a user inspects is what is used."""
+        """The later stages work from these files, so what a user inspects is what is used."""
         made = [path for path in folder.parents if not path.exists()]
         try:
             write_records(folder, self.checkpoint, self.fingerprints)

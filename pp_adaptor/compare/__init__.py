@@ -13,7 +13,7 @@ from ..formats.manifest import Changes
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Notes
 from ..model.values import Reader
-from ..options import VerifyOptions
+from ..options import AdaptOptions, VerifyOptions
 from ..rules.model_keys import block_stem
 from ..rules.pairing import pair
 from ..rules.rules_file import read_rules
@@ -38,13 +38,12 @@ def compare(
 ) -> None:
     changes = _changes(source, target, options)
     first, second = source.checkpoint, target.checkpoint
+    with_state = first.has_optimizer and second.has_optimizer and not options.weights_only
     if first.has_optimizer and not second.has_optimizer and changes.weights_only:
         findings.accept("lossy: the optimizer state was left out")
     elif first.has_optimizer != second.has_optimizer and not options.weights_only:
-        findings.differ(
-            f"{(target if first.has_optimizer else source).source} has no optimizer state"
-        )
-    with_state = first.has_optimizer and second.has_optimizer and not options.weights_only
+        lacking = target if first.has_optimizer else source
+        findings.differ(f"{lacking.source} has no optimizer state")
     with Reader() as reader:
         _check_both(source, target, reader, findings)
         notes = Notes()
@@ -79,10 +78,9 @@ def _changes(source: Extraction, target: Extraction, options: VerifyOptions) -> 
     if options.rules:
         rules = msgspec.to_builtins(read_rules(Path(options.rules).expanduser()))
         changes = replace(changes, rules=rules)
-    is_for_serving = target.layout.name == "huggingface"
-    return replace(
-        changes, weights_only=changes.weights_only or is_for_serving or options.weights_only
-    )
+    if options.weights_only or not target.layout.holds_optimizer(AdaptOptions()):
+        changes = replace(changes, weights_only=True)
+    return changes
 
 
 def _spell_alike(first: Checkpoint, second: Checkpoint) -> bool:

@@ -66,6 +66,6 @@ def check_names(
             )
             if parameter.is_trained and not is_alias and names[parameter.key] != parameter.name:
                 findings.differ(
-                    f"{layer.prefix}{parameter.key} is named {parameter.name} on stage {layer.stage}, "
+                    f"{layer.prefix}{parameter.key} is named {parameter.name}, "
                     f"but the job will look for its state under {names[parameter.key]}"
                 )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ..errors import InputError
 from ..formats.manifest import Changes
 from ..formats.pickle_reader import parse_pickle
@@ -38,19 +40,28 @@ class ValueCheck:
     def compare(self, ours: Tied, theirs: Tied) -> None:
         """Each stage keeps its own copy, or all have the one that training used."""
         own = [use.parameter for use in ours.uses]
-        are_apart = [len({u.layer.stage for u in t.uses}) == len(t.uses) for t in (ours, theirs)]
-        if len(own) != len(theirs.uses) or not all(are_apart):
+        is_merged = len(own) != len(theirs.uses) or not (ours.is_apart and theirs.is_apart)
+        if is_merged:
             own = [self._merged(ours)] * len(theirs.uses)
-        seen: list[Parameter] = []
-        for expected, use in zip(own, theirs.uses):
-            if all(use.parameter.state != earlier.state for earlier in seen):
-                self._compare(
-                    use.key + " (a later use)" * bool(seen),
-                    expected,
-                    use.parameter,
-                    is_later=bool(seen),
-                )
-            seen.append(use.parameter)
+        first = theirs.first.parameter
+        self._compare(theirs.first.key, own[0], first)
+        for expected, (_, later) in zip(own[1:], theirs.later):
+            key = f"{theirs.first.key} (a later use)"
+            if later.state == first.state and is_merged:
+                continue
+            if is_merged and self._was_never_trained(later, first):
+                self.findings.accept(f"{key} is unused, and only the target has it")
+            elif self.changes.like and not later.is_trained:  # as the target job itself saves it
+                self._compare(key, replace(expected, state={WEIGHT: expected.state[WEIGHT]}), later)
+            else:
+                self._compare(key, expected, later)
+
+    def _was_never_trained(self, later: Parameter, first: Parameter) -> bool:
+        """A tied copy keeps up with the first. One that no step reads stays as it was made."""
+        if self.changes.like or not first.is_trained or WEIGHT not in later.state:
+            return False
+        is_idle = not later.is_trained or self._is_blank(later)
+        return is_idle and not self._equal(first.state[WEIGHT], later.state[WEIGHT])
 
     def _merged(self, ours: Tied) -> Parameter:
         notes, merged = Notes(), ours.first.parameter
@@ -64,19 +75,13 @@ class ValueCheck:
             self.findings.accept(line)
         return merged
 
-    def _compare(self, key: str, ours: Parameter, theirs: Parameter, is_later: bool) -> None:
-        roles = (
-            {*ours.state, *theirs.state}
-            if self.with_state
-            else {WEIGHT} & {*ours.state, *theirs.state}
-        )
+    def _compare(self, key: str, ours: Parameter, theirs: Parameter) -> None:
+        roles = {role for role in (*ours.state, *theirs.state) if self.with_state or role == WEIGHT}
         for role in sorted(roles):
             if role not in ours.state:
                 self._check_added(key, role, ours, theirs)
             elif role in theirs.state:
                 self._same(f"{key}: {_spelled(role)}", ours.state[role], theirs.state[role])
-            elif is_later and not theirs.is_trained and self._may_be_unused(ours):
-                self.findings.accept(f"{key} has no optimizer state: that copy is unused")
             elif not theirs.is_trained and self._is_blank(ours):
                 self.findings.accept(f"{key}: its zero slots are dropped")
             else:
@@ -86,9 +91,6 @@ class ValueCheck:
             if copy != theirs.state[WEIGHT] and WEIGHT in ours.state:
                 expected = ours.copies[rank] if has_own else ours.state[WEIGHT]
                 self._same(f"{key} on sharding rank {rank}", expected, copy)
-
-    def _may_be_unused(self, ours: Parameter) -> bool:
-        return self.changes.like or self._is_blank(ours)
 
     def _is_blank(self, parameter: Parameter) -> bool:
         roles = parameter.state.keys() - {WEIGHT, MASTER}
@@ -122,13 +124,8 @@ class ValueCheck:
         self.findings.tensors += 1
         self.findings.bytes += sum(tensor.nbytes for tensor in theirs)
         if not self._equal(ours, theirs):
-            is_alike = str(ours[0]) == str(theirs[0])
-            how = (
-                "differs"
-                if is_alike
-                else f"is {ours[0]} in the source, and {theirs[0]} in the target"
-            )
-            self.findings.differ(f"{label} {how}")
+            kinds = f": {ours[0]} against {theirs[0]}" if str(ours[0]) != str(theirs[0]) else ""
+            self.findings.differ(f"{label} differs{kinds}")
 
 
 def _spelled(role: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..errors import InputError, some
+from ..errors import InputError, Mismatch, some
 from ..formats.output import OutputFile
 from ..formats.paddle_file import read_state_dict, read_tensors, unnamed
 from ..formats.pickle_objects import Scalar
@@ -105,7 +105,7 @@ def _read(source: Source) -> Checkpoint:
 def _refuse_lost_last_stage(checkpoint: Checkpoint, source: Source) -> None:
     pp, sharing = checkpoint.degrees.pp, {e.stage for e in checkpoint.layers if e.shared}
     if pp > 1 and sharing == {0} and source.hints.src_pp is None:
-        raise InputError(
+        raise Mismatch(
             f"{source}: the first stage has a shared layer that no other has: "
             f"the rank folder {_folder(0, 0, pp)[:-1]} seems to be missing\n"
             f"If the job had {pp} stages, pass --src_pp {pp}."

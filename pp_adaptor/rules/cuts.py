@@ -14,7 +14,7 @@ def uniform(entries: int, chunks: int) -> Cuts:
 
 
 def by_layer(blocks: Sequence[int], entries: int, chunks: int) -> Cuts | None:
-    """Each chunk gets as many blocks, and a cut falls right after one. None if they don't divide."""
+    """A cut falls right after a block. None if the chunks cannot each get as many."""
     if chunks == 1:
         return 0, entries
     if not blocks or len(blocks) % chunks:

@@ -30,6 +30,11 @@ class Tied:
     def uses(self) -> list[Placed]:
         return [self.first, *self.later]
 
+    @property
+    def is_apart(self) -> bool:
+        """Whether each use is on a stage of its own, and so has its own copy."""
+        return len({use.layer.stage for use in self.uses}) == len(self.uses)
+
 
 class Pairing(NamedTuple):
     pairs: list[tuple[Tied, Tied]]

@@ -18,25 +18,19 @@ def dressed(
 ) -> Checkpoint:
     """`checkpoint` is already split as `like` is."""
     pairing, problems = pair(checkpoint, like, same_keys=False), Problems()
-    if pairing.only_first:
-        problems.add(
-            f"the --like checkpoint has no place for {some(t.first.key for t in pairing.only_first)}"
-        )
-    if pairing.only_second:
-        problems.add(
-            f"the source lacks what --like has as {some(t.first.key for t in pairing.only_second)}"
-        )
+    if unplaced := some(tied.first.key for tied in pairing.only_first):
+        problems.add(f"the --like checkpoint has no place for {unplaced}")
+    if unfilled := some(tied.first.key for tied in pairing.only_second):
+        problems.add(f"the source lacks what --like has as {unfilled}")
     taken: dict[tuple[int, str], Parameter] = {}
     for ours, theirs in pairing.pairs:
         for use, parameter in zip(theirs.uses, _copies(ours, theirs, replicas, notes)):
             wanted = use.parameter
-            if (parameter.first.dtype, _shape(parameter, like)) != (
-                wanted.first.dtype,
-                wanted.shape,
-            ):
-                advice = "\nPass --dtype." if parameter.first.dtype != wanted.first.dtype else ""
+            is_other_type = parameter.first.dtype != wanted.first.dtype
+            if is_other_type or _shape(parameter, like) != wanted.shape:
                 problems.add(
-                    f"{ours.first.key} would be {parameter.first}, but in --like {use.key} is {wanted.first}{advice}"
+                    f"{ours.first.key} would be {parameter.first}, but in --like {use.key} is "
+                    f"{wanted.first}" + "\nPass --dtype." * is_other_type
                 )
             if checkpoint.has_optimizer and like.has_optimizer:
                 parameter = _with_state_of(parameter, use, use is theirs.first, checkpoint, notes)
@@ -69,7 +63,7 @@ def _shape(parameter: Parameter, like: Checkpoint) -> tuple[int, ...]:
 def _copies(ours: Tied, theirs: Tied, replicas: Replicas, notes: Notes) -> list[Parameter]:
     """A copy for each of their uses: each stage's own if both have as many, and otherwise one."""
     own = [use.parameter for use in ours.uses]
-    if len(own) == len({use.layer.stage for use in theirs.uses}) == len(theirs.uses):
+    if len(own) == len(theirs.uses) and theirs.is_apart:
         return own
     merged = own[0]
     for later in own[1:]:

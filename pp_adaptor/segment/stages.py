@@ -43,7 +43,8 @@ def _cuts(checkpoint: Checkpoint, target: Target, method: str | None, notes: Not
         )
     if vp > 1:
         raise InputError(
-            f"with vp={vp} Paddle can only cut by layer\nPass --dst_vp 1, or leave out --segment_method."
+            f"with vp={vp} Paddle can only cut by layer\n"
+            "Pass --dst_vp 1, or leave out --segment_method."
         )
     if method not in ("uniform", "balanced"):
         return _boundaries(method, checkpoint, pp)
@@ -68,7 +69,8 @@ def _by_layer(checkpoint: Checkpoint, target: Target, notes: Notes, is_default: 
     if is_default and target.layout.is_for_trainer and vp == 1 and entries >= pp:
         notes.assume(checkpoint.guesses.get("entries"))
         notes.notice(
-            f"pp={pp} does not divide {count} layers, so the cut is uniform, as the Pipe models make it"
+            f"pp={pp} does not divide {count} layers, "
+            "so the cut is uniform, as the Pipe models make it"
         )
         return cuts.uniform(entries, pp)
     fitting = [n for n in range(1, count + 1) if count % (n * vp) == 0]

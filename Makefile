@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+PEERS := paddlenlp paddleformers transformers
+
+.PHONY: demo test lint test-peers benchmark samples lock clean
+
+$(READY): pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements/dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv-%/.ready: requirements/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $<
+	touch $@
+
+demo: $(READY)
+	$(BIN)/pp-adapt peek sample_ckpts/gpt_pp4
+	$(BIN)/pp-adapt adapt --src_path sample_ckpts/gpt_pp4 --dst_path build/demo --dst_pp 2 --overwrite
+	$(BIN)/pp-adapt verify sample_ckpts/gpt_pp4 build/demo --paddle
+
+test: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-peers: $(READY) $(PEERS:%=.venv-%/.ready)
+	$(BIN)/python -m pytest tests/peers --override-ini addopts=
+
+benchmark: $(READY)
+	$(BIN)/python -m tools.benchmark
+
+samples: $(READY)
+	$(BIN)/python -m tools.make_samples
+
+lock:
+	uv pip compile --quiet pyproject.toml --extra cluster --group dev --universal \
+		--python-version 3.10 --no-header --no-annotate --output-file requirements/dev.txt
+
+clean:
+	rm -rf build .venv .venv-*

@@ -1,0 +1,102 @@
+import fcntl
+import hashlib
+import json
+import os
+import pty
+import struct
+import subprocess
+import sys
+import termios
+
+import paddle
+import pytest
+
+import pp_adaptor
+from tests.editing import arrays, rank
+from tests.support import COMMAND, SAMPLES, run
+
+GPT = SAMPLES / "gpt_pp4"
+
+
+def test_the_common_case_needs_one_flag(sample):
+    source = sample("gpt_pp4")
+    done = run("adapt", "--dst-pp", 2, cwd=source)
+    assert done.returncode == 0
+    assert pp_adaptor.peek(source.with_name("gpt_pp4_pp2")).degrees["pp"] == 2
+    for advice in ("pp_degree=2", "seg_method", "global batch size", "--reset_rng"):
+        assert advice in done.stdout
+    assert "assumed:" in done.stderr
+    again = run("adapt", "--dst_pp=2", cwd=source)
+    assert (again.returncode, "already holds" in again.stdout) == (0, True)
+
+
+def test_json_is_all_that_stdout_gets(tmp_path):
+    flags = ["--src_path", GPT, "--dst_path", tmp_path / "t", "--json"]
+    refused = run("adapt", *flags, "--dst_pp", 3)
+    assert refused.returncode == 2
+    assert "cannot be divided" in json.loads(refused.stdout)["error"]
+    record = json.loads(run("adapt", *flags, "--dst_tp", 2, "--dst_layout", "FLEET").stdout)
+    assert (record["status"], record["degrees"]["mp"]) == ("written", 2)
+    assert json.loads(run("verify", GPT, tmp_path / "t", "--json").stdout)["ok"] is True
+    assert json.loads(run("peek", "--json", cwd=tmp_path / "t").stdout)["step"] == 2
+
+
+def test_a_dry_run_prints_the_plan(tmp_path):
+    done = run("adapt", "--src_path", GPT, "--dst_path", tmp_path / "t", "--dst_pp", 2, "--dry_run")
+    for part in ("0-2", "3-6", "assumed:", "needs", "is free"):
+        assert part in done.stdout
+
+
+def test_a_terminal_gets_a_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    flags = ["--src_path", GPT, "--dst_path", tmp_path / "t", "--dst_pp", "2"]
+    subprocess.run([*COMMAND, "adapt", *flags], stderr=theirs, check=True)
+    assert b"B/s" in os.read(ours, 1 << 16)
+
+
+def test_peek_describes_a_checkpoint():
+    shown = run("peek", SAMPLES / "gpt_bf16_pp2_sharding2").stdout
+    for part in (
+        "fleet",
+        "pp=2 vp=1 mp=1 sharding=2",
+        "bfloat16",
+        "AdamW",
+        "master weights",
+        "3-6",
+    ):
+        assert part in shown
+
+
+def test_peek_lists_and_hashes_what_the_filter_matches():
+    listed = pp_adaptor.peek(GPT, md5=True, filter="*.3.linear?.weight").tensors
+    saved = arrays(rank(GPT, pp=2) / "model.pdparams")
+    assert [(t.key, t.name) for t in listed] == [
+        ("_layers.3.linear1.weight", "linear_2.w_0"),
+        ("_layers.3.linear2.weight", "linear_3.w_0"),
+    ]
+    assert [t.md5 for t in listed] == [
+        hashlib.md5(saved[t.key].tobytes()).hexdigest() for t in listed
+    ]
+
+
+def test_peek_takes_a_file_of_any_name_with_no_tensors(tmp_path):
+    paddle.save({"step": 7}, str(tmp_path / "whatever.bin"))
+    assert pp_adaptor.peek(tmp_path / "whatever.bin").values == {"step": "7"}
+    assert "GeneratorState" in run("peek", rank(GPT) / "meta_state.pdopt").stdout
+
+
+def test_text_from_a_checkpoint_cannot_steer_the_terminal(tmp_path):
+    paddle.save({"\x1b[2J[bold]w": paddle.ones([1])}, str(tmp_path / "w.pdparams"))
+    shown = run("peek", tmp_path / "w.pdparams", "--tensors").stdout
+    assert "\x1b" not in shown
+    assert "\\x1b[2J[bold]w" in shown
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["peek", str(GPT)]])
+def test_light_commands_load_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"numpy", "paddle", "multiprocess", "tqdm", "distributed"}
