@@ -23,7 +23,7 @@ from ..rules.stages import arrange, stage_keys
 from .layout import Layout, Writing
 from .rank_reader import Rank, RankReader
 from .rank_writer import KEEP_BATCH, StageWriter, degrees_advice
-from .side_files import config_files, read_base
+from .side_files import SCHEDULER, config_files, read_base
 from .source import Source
 
 WEIGHTS, OPTIMIZER, META = "model.pdparams", "model_state.pdopt", "meta_state.pdopt"
@@ -209,6 +209,12 @@ def _advise(target: Checkpoint, writing: Writing) -> list[str]:
         lines.append(f"Cut the pipeline with {_seg_method(target)}.")
     if target.step is None and target.has_optimizer:
         lines.append(f"The source records no step, so {META} says 0.")
+    may_be_lost = target.has_optimizer and not writing.source.optimizer_extras
+    if may_be_lost and writing.source.layout in ("flex", "unified"):
+        lines.append(
+            f"The source has no LR scheduler. If the job has one, save its state as {SCHEDULER} "
+            "in the source, and convert again."
+        )
     if writing.options.reset_rng or writing.source.layout != "fleet":
         return [*lines, KEEP_BATCH, "Random state is reset: the job starts it from its seed."]
     return [
