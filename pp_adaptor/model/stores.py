@@ -11,7 +11,7 @@ from functools import lru_cache
 from io import FileIO
 
 from ..errors import InputError
-from .tensor import InMemory, InText, Store
+from .tensor import InFile, InMemory, InText, Store
 
 OPEN_FILES = 64
 TEXT_BLOCK = 1 << 18
@@ -55,6 +55,19 @@ class Stores:
             self._decode_into(store, start, buffer)
         else:
             _fill(self.file(store.path), start, buffer)
+
+    def read_runs(self, store: Store, starts: range, length: int) -> memoryview:
+        """Many short ranges of one length, end to end."""
+        if isinstance(store, InFile):  # A transposed weight has thousands, so this loop is bare.
+            descriptor = self.file(store.path).fileno()
+            with naming(store.path):
+                runs = b"".join([os.pread(descriptor, length, start) for start in starts])
+            if len(runs) == len(starts) * length:
+                return memoryview(runs)
+        buffer = memoryview(bytearray(len(starts) * length))
+        for number, start in enumerate(starts):
+            self.read_into(store, start, buffer[number * length : (number + 1) * length])
+        return buffer
 
     def _decode_into(self, text: InText, start: int, buffer: memoryview) -> None:
         modified = os.fstat(self.file(text.path).fileno()).st_mtime_ns

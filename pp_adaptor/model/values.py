@@ -102,9 +102,8 @@ class Reader(Stores):
         if run * count > SPAN_BYTES:
             yield from self._views(_halves(piece, axis))
             return
-        data = np.empty(run * count, np.uint8).data
-        for n in range(count):
-            self.read_into(piece.store, piece.offset + n * stride, data[n * run : (n + 1) * run])
+        starts = range(piece.offset, piece.offset + count * stride, stride)
+        data = self.read_runs(piece.store, starts, run)
         packed = piece.viewed(0, with_item(piece.strides, axis, run), piece.corner, piece.shape)
         yield piece, self._view(packed, data)
 
