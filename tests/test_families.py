@@ -109,6 +109,14 @@ def test_a_file_overrides_the_family_that_it_extends(family_file):
     assert split_of(load_family(path), "0.self_attn.o_proj.weight") == "row"
 
 
+@pytest.mark.parametrize("mp", [1, 2])
+def test_what_a_family_assumes_of_mp_is_said(mp, family_file, tmp_path):
+    path = family_file("{name: mine, extends: llama, assumed_with_mp: experts stay whole}")
+    source = SAMPLES / "trainer" / "llama_pp2"
+    report = adapt(source, tmp_path / "out", family=path, dst_mp=mp, dry_run=True)
+    assert any("experts stay whole" in line for line in report.assumptions) == (mp > 1)
+
+
 class TestANewModel:
     @pytest.fixture
     def weights(self, tmp_path):

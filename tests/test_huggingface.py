@@ -233,10 +233,17 @@ class TestImport:
         assert_same_arrays(indexed_tensors(out), tensors)
         assert read_json(out / "config.json")["rope_theta"] == 321
 
-    def test_what_paddlenlp_would_ignore_is_said(self, public, out):
-        edit_json(public[0] / "config.json", hidden_act="gelu")
-        report = convert(public[0], out, dst_layout="trainer")
-        assert any("hidden_act=gelu, but PaddleNLP computes" in line for line in report.notices)
+    @pytest.mark.parametrize(
+        ("change", "warning"),
+        [
+            ({"hidden_act": "gelu"}, "hidden_act=gelu, but PaddleNLP computes"),
+            ({"rope_parameters": {"rope_type": "yarn"}}, "yarn rope scaling"),
+        ],
+    )
+    def test_what_paddlenlp_would_ignore_is_said(self, change, warning, public, out):
+        edit_json(public[0] / "config.json", **change)
+        report = adapt(public[0], out, dst_layout="trainer", dry_run=True)
+        assert any(warning in line for line in report.notices)
 
     @pytest.mark.parametrize(
         ("change", "cause"),

@@ -288,6 +288,16 @@ class TestLora:
         assert_same_arrays(first, second)
         assert any("owners depend on its base model" in line for line in report.notices)
 
+    def test_merged_weights_alone_need_to_be_told_their_tp(self, tmp_path, out):
+        alone, source = tmp_path / "alone", SAVES / "llama-lora-tp2"
+        convert(source, alone, weights_only=True)
+        (alone / MANIFEST).unlink()
+        guessed = adapt(alone, out, dry_run=True).assumptions
+        assert any("saved at tp=1" in line and "--src_mp" in line for line in guessed)
+        adapt(alone, out, src_mp=2, dst_mp=1)
+        adapt(source, tmp_path / "direct", dst_mp=1, weights_only=True)
+        assert_same_arrays(contents(out), contents(tmp_path / "direct"))
+
     def test_unified_and_back_at_another_tp(self, tmp_path, out):
         convert(SAVES / "llama-lora-tp2", tmp_path / "unified", dst_layout="unified")
         assert read_json(tmp_path / "unified" / "lora_config.json")["tensor_parallel_degree"] == 2

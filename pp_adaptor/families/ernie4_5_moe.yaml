@@ -4,6 +4,7 @@ extends: ernie4_5
 model_types: [ernie4_5_moe]
 signature: [self_attn.qkv_proj, experts.*.up_gate_proj, mlp.moe_statics]
 architecture: Ernie4_5_MoeForCausalLM
+assumed_with_mp: every mp rank builds every expert, as with moe_group dummy
 
 huggingface:
   model_type: ernie4_5_moe

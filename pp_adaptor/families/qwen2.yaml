@@ -55,5 +55,7 @@ huggingface:
     - {key: max_position_embeddings, default: 32768}
     - {key: hidden_act, default: silu}
     - {key: attention_dropout}
+    - {key: sliding_window}
+    - {key: max_window_layers}
     - {key: intermediate_size, rows_of: mlp.down_proj}
   their_fixed: {use_sliding_window: false, rope_scaling: null}

@@ -15,6 +15,7 @@ from ..model.dtypes import HALF
 from ..model.notes import Guess
 from ..model.tensor import Tensor, concatenate
 from ..rules.family import family_of
+from ..rules.splitting import Splits
 from ..rules.stages import arrange, stage_keys
 from . import trainer_files
 from .layout import Layout, Writing
@@ -76,7 +77,21 @@ def _read(source: Source) -> Checkpoint:
     )
     source.problems.raise_any()
     checkpoint = arrange(base, [parameters], source.hints, source.twins)
+    if checkpoint.degrees.mp > 1:
+        checkpoint = _with_axes(checkpoint, source)
     return _weights_from_masters(checkpoint) if trains_masters and not is_half else checkpoint
+
+
+def _with_axes(lora: Checkpoint, source: Source) -> Checkpoint:
+    """A LoRA's tp parts lie side by side, even those of a fused gate and up."""
+    splits = Splits(lora, family_of(lora))
+
+    def with_axis(key: str, parameter: Parameter) -> Parameter:
+        if (split := splits.find(key, parameter)) is None:
+            raise InputError(f"{source}: no family tells how tp split {key}\nPass --family.")
+        return replace(parameter, axis=split.axis)
+
+    return lora.map(with_axis)
 
 
 def _parameters(

@@ -111,6 +111,7 @@ class FamilyFile:
     vocab_multiple: int = 0
     tensors: list[TensorRule] = field(default_factory=list)
     order_with_mp: list[str] = field(default_factory=list)
+    assumed_with_mp: str = ""
     pipeline: list[Entry] = field(default_factory=list)
     tied: TiedHead | None = None
     huggingface: HuggingFace | None = None

@@ -28,6 +28,8 @@ def named(
     `restyled` says that its keys were those of another class of model.
     """
     family = family_of(target)
+    if family and family.file.assumed_with_mp and target.degrees.mp > 1:
+        notes.assume(Guess(family.file.assumed_with_mp, "no flag"))
     has_names, is_other_class = _has_names(before), _is_other_class(before, target, restyled)
     reason = _why_numbers_cannot_tell(before, target, family) if has_names else None
     if has_names and (before.naming == "keep" or not (reason or (family and is_other_class))):

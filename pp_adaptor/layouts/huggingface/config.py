@@ -103,13 +103,22 @@ def imported(theirs: Config, family: Family, spec: HuggingFace, notes: Notes) ->
             notes.notice(
                 f"warning: {CONFIG} has {key}={theirs[key]}, but PaddleNLP computes with {fixed}"
             )
-    scaling = theirs.get("rope_scaling")
-    if isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) == "linear":
-        ours |= {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.get("factor")}
+    ours |= _our_rope_scaling(theirs.get("rope_scaling"), notes)
     if dtype := theirs.get("dtype") or theirs.get("torch_dtype"):
         ours["dtype"] = dtype
     model_type = next(iter(family.file.model_types), spec.model_type)
     return ours | {"model_type": model_type, "architectures": [family.file.architecture]}
+
+
+def _our_rope_scaling(scaling: object, notes: Notes) -> Config:
+    if not isinstance(scaling, dict):
+        return {}
+    kind = scaling.get("rope_type", scaling.get("type"))
+    if kind == "linear":
+        return {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.get("factor")}
+    if kind not in ("default", "llama3"):
+        notes.notice(f"warning: {CONFIG} has {kind} rope scaling, which PaddleNLP does not read")
+    return {}
 
 
 def _with_plain_rope(theirs: Config) -> Config:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from math import prod
 
 from ...errors import InputError, some
+from ...formats.manifest import MANIFEST, read_manifest
 from ...formats.paddle_file import Named, read_tensors
 from ...model.checkpoint import Degrees
 from ...rules.experts import expert_counts
@@ -26,6 +27,10 @@ class RankFiles:
             raise InputError(f"{source}: there are optimizer files, but no {WEIGHTS}*.pdparams")
         self.weight_axes = self.axes[self.stem]
         self.degrees = _degrees(source)
+        self.hides_tp = self.axes == {LORA_WEIGHTS: frozenset()}
+        """A LoRA's one file holds its tp ranks' parts, and only optimizer files count them."""
+        if self.hides_tp:
+            self.degrees = Degrees(mp=_told_tp(source) or 1)
         self.meta = source.read(MODEL_META, read_model_meta) if MODEL_META in source.files else None
         self._check_recorded_degrees()
 
@@ -78,6 +83,11 @@ def _axes_by_stem(source: Source) -> dict[str, frozenset[str]]:
         if len(names) > 1:
             raise InputError(f"{source}: {some(names.values())} are of different layouts")
     return {stem: next(iter(names)) for stem, names in examples.items()}
+
+
+def _told_tp(source: Source) -> int | None:
+    manifest = source.look(MANIFEST, read_manifest)
+    return source.hints.src_mp or (manifest.degrees.get("mp") if manifest else None)
 
 
 def _degrees(source: Source) -> Degrees:

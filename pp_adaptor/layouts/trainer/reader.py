@@ -8,6 +8,7 @@ from ...errors import InputError
 from ...formats.json_file import read_json
 from ...formats.paddle_file import Named, read_state_dict
 from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
+from ...model.notes import Guess
 from ...rules.experts import expert_counts
 from ...rules.family import family_of
 from ...rules.family_names import Builder, named_by_family
@@ -75,6 +76,9 @@ def _base(files: RankFiles, source: Source) -> Checkpoint:
         raise InputError(f"{source}: the optimizer is split over tp, but the weights are not")
     forms = {"sharded_model": "shard" in axes, "moe": "moe" in axes}
     dialect = base.dialect | {word: "yes" for word, is_so in forms.items() if is_so}
+    if files.hides_tp and not source.hints.src_mp:
+        text = f"the LoRA was saved at tp={files.degrees.mp}, which orders a fused gate and up"
+        base = replace(base, guesses={"mp": Guess(text, "--src_mp")})
     return replace(base, degrees=files.degrees, dialect=dialect)
 
 
