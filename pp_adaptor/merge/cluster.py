@@ -92,6 +92,16 @@ def deal(tasks: Sequence[Task], workers: Sequence[str]) -> dict[str, deque[Task]
     return queues
 
 
+def _quieten_dask() -> None:
+    """It logs a traceback for each lost connection or result, and we tell the cause ourselves."""
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(_is_not_a_lost_result)
+
+
+def _is_not_a_lost_result(record: logging.LogRecord) -> bool:
+    return "exception=AllExit()" not in record.getMessage()
+
+
 class Cluster:
     are_remote = True
 
@@ -100,8 +110,7 @@ class Cluster:
             from distributed import Client
         except ImportError:
             raise InputError("--scheduler needs Dask\nInstall pp-adapt[cluster].") from None
-        # Dask logs a traceback for each lost connection, and we tell the cause ourselves.
-        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
+        _quieten_dask()
         try:
             self.client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
