@@ -14,7 +14,7 @@ from pathlib import Path
 from . import AdaptError, InputError, adapt, peek
 from .cli import printing
 from .cli.running import BAD_INPUT, FAILED
-from .layouts.fleet import WEIGHTS
+from .layouts.fleet import WEIGHTS, rank_folder
 from .options import AnyPath
 
 __all__ = ["ParallelConfig", "PipeLineModelAdaptor", "adaptor_from_args", "main", "parse_args"]
@@ -45,7 +45,7 @@ class PipeLineModelAdaptor:
 
     def apply(self, src_model_path: AnyPath, dst_model_path: AnyPath) -> None:
         source, target = self._source, self._target
-        vp = peek(src_model_path).degrees.get("vp", 1)
+        vp = peek(src_model_path, src_pp=source.pp, sharding=source.sharding).degrees["vp"]
         if vp != source.vpp:
             text = (
                 f"the source's vp is given as {source.vpp}, but its keys show {vp}, which is used"
@@ -71,7 +71,7 @@ class PipeLineModelAdaptor:
         for i in range(self._source.mp):
             for j in range(self._source.sharding):
                 for rank in self._source.pipe_parallel_group(i, j):
-                    folder = Path(model_dir, "mp_{:02d}_sharding_{:02d}_pp_{:02d}".format(*rank))
+                    folder = Path(model_dir, rank_folder(*rank))
                     printing.line(f"peek partial model in {folder}:")
                     self.peek_partial_model(folder)
 

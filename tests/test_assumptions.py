@@ -119,6 +119,12 @@ def test_like_of_another_model_is_refused(tmp_path):
         )
 
 
+def test_like_with_another_optimizer_is_refused(tmp_path):
+    like, _ = native(Job(optimizer="momentum", schedule="none", layers=4, pp=4))
+    with pytest.raises(InputError, match=r"velocity_0.* in --like"):
+        pp_adaptor.adapt(native(Job(layers=4))[0], tmp_path / "t", like=like)
+
+
 def test_unknown_owners_give_every_rank_everything(tmp_path):
     job = Job(sharding=2, layers=4, dtype="bfloat16")
     source = shutil.copytree(native(job)[0], tmp_path / "source")

@@ -74,6 +74,21 @@ def test_no_optimizer_on_any_rank_is_weights_only(sample, tmp_path):
     assert tensor_files(tmp_path / "t") == tensor_files(tmp_path / "asked")
 
 
+def test_weights_are_rescued_from_beside_a_damaged_optimizer(sample, tmp_path):
+    source = sample("gpt_pp4")
+    (rank(source, pp=1) / "model_state.pdopt").write_bytes(b"")
+    report = pp_adaptor.adapt(source, tmp_path / "t", dst_pp=2, weights_only=True)
+    pp_adaptor.adapt(GPT, tmp_path / "sound", dst_pp=2, weights_only=True)
+    assert "the file is empty" in report.losses[0]
+    assert tensor_files(tmp_path / "t") == tensor_files(tmp_path / "sound")
+
+
+def test_a_folders_only_optimizer_file_goes_with_its_weights(tmp_path):
+    pp_adaptor.adapt(GPT, folder := tmp_path / "one", dst_layout="single")
+    (folder / "model_state.pdopt").rename(folder / "adam.pdopt")
+    assert pp_adaptor.peek(folder).slots == pp_adaptor.peek(GPT).slots
+
+
 def test_one_process_files_without_a_rank_folder(tmp_path):
     pp_adaptor.adapt(GPT, flat := tmp_path / "flat", dst_pp=1, no_rank_folder=True)
     assert (flat / "model.pdparams").exists()
@@ -87,6 +102,8 @@ def test_one_stage_can_have_the_unpipelined_models_keys(tmp_path):
     assert "_layers.gpt.decoder.layers.3.linear1.weight" in arrays(
         rank(tmp_path / "t") / "model.pdparams"
     )
+    pp_adaptor.adapt(tmp_path / "t", tmp_path / "unwrapped", dst_mp=1)
+    assert "gpt.decoder.norm.bias" in arrays(rank(tmp_path / "unwrapped") / "model.pdparams")
     pp_adaptor.adapt(tmp_path / "t", tmp_path / "back", dst_pp=4, dst_mp=1)
     for stage in range(4):
         ours, theirs = (

@@ -169,6 +169,28 @@ def test_a_cast_with_the_optimizer_keeps_the_exact_weights_as_masters(tmp_path):
     assert "rounded to bfloat16" in report.losses[0]
 
 
+def test_training_in_float16_keeps_the_norms_that_paddle_keeps(tmp_path):
+    model = paddle.nn.Sequential(paddle.nn.Linear(2, 2), paddle.nn.LayerNorm(2))
+    model = paddle.amp.decorate(model, level="O2", dtype="float16")
+    pp_adaptor.adapt(GPT, tmp_path / "t", dtype="float16")
+    ours = arrays(rank(tmp_path / "t") / WEIGHTS)
+    assert ours["_layers.1.linear1.weight"].dtype == model[0].weight.numpy().dtype
+    assert ours["_layers.1.norm1.weight"].dtype == model[1].weight.numpy().dtype
+
+
+def test_a_draft_names_a_bare_layer_by_its_entry(tmp_path):
+    shapes = {"0.weight": [4], "1.weight": [4, 6], "1.bias": [6]}
+    paddle.save({key: paddle.rand(s) for key, s in shapes.items()}, str(tmp_path / "m.pdparams"))
+    flags = dict(dst_layout="fleet", dst_mp=2)
+    with pytest.raises(InputError) as caught:
+        pp_adaptor.adapt(tmp_path / "m.pdparams", tmp_path / "t", **flags)
+    draft = str(caught.value).partition("my_model.yaml:\n")[2]
+    (family := tmp_path / "my_model.yaml").write_text(draft.replace("CHOOSE", "column"))
+    pp_adaptor.adapt(tmp_path / "m.pdparams", tmp_path / "t", family=family, **flags)
+    parts = arrays(rank(tmp_path / "t") / WEIGHTS).values()
+    assert [part.shape for part in parts] == [(4,), (4, 3), (3,)]
+
+
 @pytest.mark.parametrize(("cast_all", "router"), [(False, "float32"), (True, "bfloat16")])
 def test_routers_stay_in_float32_unless_asked(cast_all, router, tmp_path):
     source, _ = native(Job("moe", mp=2, layers=4))

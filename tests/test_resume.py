@@ -47,6 +47,10 @@ DEGREES = {
     "sharding1-3": (Job(**SMALL), dict(sharding=3)),
     "frozen-sharding1-3": (Job("odd", **SMALL), dict(sharding=3)),
     "unsorted": (Job(sharding=2, sort_parameters=False, **SMALL), dict(pp=1, sharding=3)),
+    "unsorted-bf16-one-stage": (
+        Job("llama", sharding=2, sort_parameters=False, **ONE_ROUNDING),
+        dict(sharding=3),
+    ),
     "mp2-mp1": (Job(mp=2, **SMALL), dict(mp=1)),
     "mp1-mp2-sharding2": (Job(**SMALL), dict(mp=2, sharding=2)),
     "llama-mp2-mp4": (Job("llama", mp=2, layers=2), dict(mp=4, pp=1)),

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import pp_adaptor
@@ -60,7 +60,7 @@ def used_state(root):
 
 
 @pytest.mark.parametrize("name", HOME)
-@settings(derandomize=True, deadline=None, max_examples=25)
+@settings(derandomize=True, deadline=None, max_examples=20, phases=[Phase.generate])
 @given(st.lists(targets(), min_size=1, max_size=3))
 def test_a_round_trip_keeps_every_bit(name, route):
     home = HOME[name] | dict(

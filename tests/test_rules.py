@@ -63,6 +63,14 @@ def test_a_dropped_sublayer_frees_its_name_number(rules, tmp_path):
     assert pp_adaptor.verify(GPT, tmp_path / "t").differences == []
 
 
+def test_names_that_run_on_through_the_stages_close_up_across_them(rules, tmp_path):
+    pp_adaptor.adapt(GPT, tmp_path / "one", dst_pp=1)
+    pp_adaptor.adapt(tmp_path / "one", tmp_path / "run_on", dst_pp=2, names="keep")
+    pp_adaptor.adapt(tmp_path / "run_on", tmp_path / "t", rules=rules("rules: [{drop: norm1}]"))
+    found = pp_adaptor.peek(tmp_path / "t", filter="norm2.weight").tensors
+    assert [tensor.name for tensor in found] == [f"layer_norm_{n}.w_0" for n in range(4)]
+
+
 def test_optimizer_state_is_transposed_with_its_weight(rules, tmp_path):
     pp_adaptor.adapt(GPT, tmp_path / "t", rules=rules("rules: [{transpose: linear1}]"))
     before, after = (load(rank(root) / "model_state.pdopt") for root in (GPT, tmp_path / "t"))

@@ -69,13 +69,11 @@ def test_native_saves_of_one_run_are_the_same():
 
 
 def test_names_that_the_job_will_not_generate_are_a_difference(tmp_path):
-    one_stage = converted(GPT, tmp_path / "one", dst_pp=1)
+    one_stage = converted(SAMPLES / "llama_mp2_pp2", tmp_path / "one", dst_pp=1)
     target = converted(one_stage, tmp_path / "t", dst_pp=2, names="keep")
     os.remove(target / "pp-adapt.json")
-    assert (
-        "will look for its state under linear_0.w_0"
-        in pp_adaptor.verify(GPT, target).differences[0]
-    )
+    verdict = pp_adaptor.verify(SAMPLES / "llama_mp2_pp2", target)
+    assert "will look for its state under linear_0.w_0" in verdict.differences[0]
 
 
 def test_state_on_the_wrong_sharding_rank_is_a_difference(tmp_path):
@@ -107,6 +105,7 @@ def test_a_lost_slot_scheduler_step_or_optimizer_is_a_difference(tmp_path):
     assert "5.norm.bias: the target lacks its moment1_0" in differences(drop_last)
     assert "LR_Scheduler differs" in differences(step_on)
     assert "has no optimizer state" in differences(os.remove)
+    assert "step differs" in differences(lambda path: os.remove(path.with_name("meta_state.pdopt")))
 
 
 def test_what_a_conversion_had_to_add_or_drop_is_reported(tmp_path):

@@ -50,7 +50,8 @@ class _Conversion:
     def __init__(self, options: AdaptOptions) -> None:
         self.options, self.notes = options, Notes()
         self.rules = read_rules(Path(options.rules).expanduser()) if options.rules else []
-        found = extract(options.src_path, options, self.notes)
+        needs_optimizer = not options.weights_only or bool(options.dtype)  # for its master weights
+        found = extract(options.src_path, options, self.notes, needs_optimizer=needs_optimizer)
         self.checkpoint, self.fingerprints = found.checkpoint, found.fingerprints
         self.roots, self.hints = found.source.roots, found.source.hints
         if options.replicas is None:

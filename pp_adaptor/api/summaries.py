@@ -25,38 +25,48 @@ def stage_summaries(checkpoint: Checkpoint) -> list[StageSummary]:
 
 
 def facts_of(target: Checkpoint, numbering: Numbering | None) -> Facts:
-    """The guesses that this conversion went by. Those that the source contradicted stay open."""
-    hints: dict[str, str | int] = {}
-
-    def is_settled(topic: str) -> bool:
-        return not any(name == topic and g.contradicted for name, g in target.guesses.items())
-
-    if target.indexed:
-        uses: dict[str, list[int]] = {}
-        for layer in filter(lambda layer: layer.shared, target.layers):
-            uses.setdefault(layer.shared, []).append(layer.index)
-        if target.blocks and is_settled("blocks"):
-            hints["blocks"] = spell_numbers(target.blocks)
-        if is_settled("places"):
-            hints |= {"shared_at": spell_table(uses)} if uses else {}
-            hints |= {"num_entries": target.cuts[-1]} if is_settled("entries") else {}
-        hints["src_vp"] = target.degrees.vp
-    if numbering and target.has_optimizer:
-        steps = {prefix: [step] for prefix, step in numbering.hidden_steps().items()}
-        hints |= {"names": "keep"} if numbering.naming == "keep" else {}
-        hints |= {"name_steps": spell_table(steps)} if steps else {}
-    if target.has_optimizer and target.degrees.sharding > 1:
-        hints["src_sharding_kind"] = target.sharding.kind
-        if target.sharding.kind == "v2":
-            hints["bucket_mb"] = target.sharding.bucket_mb
-    stages = {layer.stage for layer in target.layers}
-    trained = {e.stage for e in target.layers if any(p.is_trained for p in e.parameters)}
-    if trained and trained != stages:
-        hints["frozen"] = ",".join(key for key, p in target.parameters() if not p.is_trained)
+    """What this conversion went by, as values of the flags that would say so."""
+    hints = _pipeline_facts(target) if target.indexed else {}
+    if target.has_optimizer:
+        hints |= _optimizer_facts(target, numbering)
+    if target.layout == "fleet":
+        hints |= {"src_pp": target.degrees.pp, "sharding": target.degrees.sharding}
     if target.degrees.ep > 1:
         hints["src_experts"] = target.experts
     if target.heads:
         hints |= {"num_heads": target.heads.query, "num_kv_heads": target.heads.kv}
-    if target.family:
-        hints["family"] = target.family
-    return Facts(hints, target.step, target.epoch)
+    hints["family"] = target.family
+    return Facts({name: value for name, value in hints.items() if value}, target.step, target.epoch)
+
+
+def _pipeline_facts(target: Checkpoint) -> dict[str, str | int]:
+    """A guess that the source contradicted stays open."""
+    doubted = {topic for topic, guess in target.guesses.items() if guess.contradicted}
+    uses: dict[str, list[int]] = {}
+    for layer in target.layers:
+        if layer.shared:
+            uses.setdefault(layer.shared, []).append(layer.index)
+    return {
+        "src_vp": target.degrees.vp,
+        "blocks": "" if "blocks" in doubted else spell_numbers(target.blocks),
+        "shared_at": "" if "places" in doubted else spell_table(uses),
+        "num_entries": "" if doubted & {"places", "entries"} else target.cuts[-1],
+    }
+
+
+def _optimizer_facts(target: Checkpoint, numbering: Numbering | None) -> dict[str, str | int]:
+    hints: dict[str, str | int] = {}
+    if numbering:
+        hints["names"] = "keep" if numbering.naming == "keep" else ""
+        hints["name_steps"] = spell_table({p: [n] for p, n in numbering.hidden_steps().items()})
+    if target.degrees.sharding > 1:
+        hints["src_sharding_kind"] = target.sharding.kind
+        hints["bucket_mb"] = target.sharding.bucket_mb if target.sharding.kind == "v2" else ""
+    trained = {key for key, parameter in target.parameters() if parameter.is_trained}
+    busy = {e.stage for e in target.layers if any(p.is_trained for p in e.parameters)}
+    if trained:  # A stage with no state at all would be taken for a damaged one.
+        idle = (
+            e.prefix + p.key for e in target.layers if e.stage not in busy for p in e.parameters
+        )
+        hints["frozen"] = ",".join(key for key in idle if key not in trained)
+    return hints

@@ -70,7 +70,8 @@ def _verify_pair(options: VerifyOptions, target: AnyPath, findings: Findings) ->
         model = serving.read_model(Source(options.src, Hints(), Notes()), options.family)
         compare_ranks(model, ranks, findings)
         return
-    first = extract(options.src, options, Notes(), twins=True)
+    needs_optimizer = not options.weights_only
+    first = extract(options.src, options, Notes(), twins=True, needs_optimizer=needs_optimizer)
     hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
     with _as_differences(Mismatch, findings):
         second = extract(target, hints, Notes(), twins=True)

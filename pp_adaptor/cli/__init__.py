@@ -1,5 +1,6 @@
 """The command line. It parses and prints, and leaves all else to the API."""
 
+import gc
 import os
 import signal
 
@@ -7,6 +8,8 @@ import signal
 def main() -> None:
     # Nothing here does linear algebra, and idle BLAS threads slow both start-up and fork.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # An index is millions of small objects with no cycles. Sweeping them often only costs time.
+    gc.set_threshold(200_000)
     signal.signal(signal.SIGTERM, _terminate)
     from .commands import app
 

@@ -59,7 +59,9 @@ def compare(
             check.compare(ours, theirs)
     if with_state:
         compare_extras(first, second, findings)
-        if not changes.like and not findings.differences:
+        if changes.like:
+            findings.accept("tensor names came from --like, and are not checked")
+        elif not findings.differences:
             check_names(source, first, target, pairing, findings)
 
 

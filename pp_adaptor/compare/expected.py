@@ -28,8 +28,10 @@ def comparable(
     reader: Reader,
     notes: Notes,
 ) -> tuple[Checkpoint, Checkpoint]:
-    """Raises Mismatch where the two cannot be of one model."""
+    """Raises Mismatch where the target's copies of a replicated tensor differ."""
     form = Form(_rules(changes), changes.vocab_size, target, not hints.family)
+    if not form.rules and not _have_keys_in_common(source, target):
+        return source, target
     family = source.family or ("" if form.rules else target.family)
     source = replace(source, heads=source.heads or target.heads, family=family)
     target = replace(target, heads=target.heads or source.heads, family=target.family or family)
@@ -45,8 +47,18 @@ def comparable(
         notes.loss(f"the vocabulary now has {changes.vocab_size} rows")
     source = form.applied(source, notes)
     if changes.dtype:
-        source = precision.cast(source, changes.dtype, changes.cast_all, notes)
+        source = precision.cast(
+            source, changes.dtype, changes.cast_all, notes, for_training=target.has_optimizer
+        )
     return source, target
+
+
+def _have_keys_in_common(source: Checkpoint, target: Checkpoint) -> bool:
+    """Fusing changes a few of a model's keys. Where most differ, it is another model."""
+    ours, theirs = (
+        {tuple(key.split(".")[-2:]) for key, _ in c.parameters()} for c in (source, target)
+    )
+    return source.family == target.family or 2 * len(ours & theirs) >= min(len(ours), len(theirs))
 
 
 def _rules(changes: Changes) -> list[Rule]:

@@ -24,8 +24,11 @@ def compare_extras(source: Checkpoint, target: Checkpoint, findings: Findings) -
         if saved[0] != saved[1]:
             first, second = (str(parse_pickle(data))[:120] if data else "missing" for data in saved)
             findings.differ(f"{key} differs: {first} against {second}")
-    if None not in (source.step, target.step) and source.step != target.step:
-        findings.differ(f"the step differs: {source.step} against {target.step}")
+    for name in ("step", "epoch"):
+        ours, theirs = getattr(source, name), getattr(target, name)
+        is_lost = theirs is None and source.layout == target.layout == "fleet"
+        if ours is not None and ours != theirs and (theirs is not None or is_lost):
+            findings.differ(f"the {name} differs: {ours} against {theirs}")
 
 
 @dataclass

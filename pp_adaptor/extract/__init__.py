@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from ..model.notes import Notes
 from ..options import AnyPath, Hints, describe
 from ..rules.family import shipped
 
+_OPTIMIZER_FILE = re.compile(r"(?!.*meta_state\.pdopt).*\.pdopt")
 _OVERRULED_BY = {"blocks": "transformer_layer_num", "num_kv_heads": "num_heads"}
 
 
@@ -34,10 +36,31 @@ class Extraction:
 
 
 def extract(
-    paths: AnyPath | Sequence[AnyPath], hints: Hints, notes: Notes, *, twins: bool = False
+    paths: AnyPath | Sequence[AnyPath],
+    hints: Hints,
+    notes: Notes,
+    *,
+    twins: bool = False,
+    needs_optimizer: bool = True,
 ) -> Extraction:
+    """Without `needs_optimizer`, the weights are rescued from beside bad optimizer files."""
     source = Source(paths, hints, notes)
     source.wants_twins = twins
+    try:
+        return _extract(source)
+    except InputError as error:
+        if needs_optimizer:
+            raise
+        source = Source(paths, hints, notes)
+        source.wants_twins = twins
+        source.hide(_OPTIMIZER_FILE)
+        found = _extract(source)
+        notes.loss(f"the optimizer files are not used: {error.problems[0].splitlines()[0]}")
+        return found
+
+
+def _extract(source: Source) -> Extraction:
+    hints, notes = source.hints, source.notes
     layout = find_layout(source)
     fingerprints = take_fingerprints(source.files.values())
     manifest, faults = _manifest(source)
@@ -55,7 +78,7 @@ def extract(
     if manifest and faults:
         notes.notice(f"{MANIFEST} is not used: {some(faults, 2)} changed after it was written")
         manifest = None
-    if manifest and checkpoint.step is None:
+    if manifest and checkpoint.step in (None, manifest.facts.step) and checkpoint.epoch is None:
         checkpoint = replace(checkpoint, step=manifest.facts.step, epoch=manifest.facts.epoch)
     checkpoint = replace(checkpoint, side_files=source.side_files())
     return Extraction(checkpoint, layout, source, manifest, fingerprints)

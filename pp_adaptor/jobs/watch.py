@@ -25,7 +25,7 @@ from .runner import run_job
 
 DEEPEST = 3
 PATIENCE = 30
-"""How many times longer to wait where ranks may be missing, or after a failed write."""
+"""How many times longer to wait where ranks may be missing, or after a failure."""
 
 
 @dataclasses.dataclass
@@ -33,7 +33,9 @@ class _Candidate:
     files: Fingerprints
     names: set[str]
     due: float | None
-    """When to look at it next. None while nothing but a change to its files could help."""
+    """When to look at it next. None once it is converted."""
+    error: str | None = None
+    """The last that was reported, which is not reported again."""
     was_doubted: bool = False
 
 
@@ -59,7 +61,10 @@ class Watcher:
                 self._scan()
                 for path, candidate in self._candidates.items():
                     if candidate.due is not None and candidate.due <= time.monotonic():
-                        yield from self._attempt(path, candidate, workers)
+                        record = self._attempt(path, candidate, workers)
+                        if record and (not record.error or record.error != candidate.error):
+                            candidate.error = record.error
+                            yield record
                         candidate.due = None if once else candidate.due
                 if once and all(c.due is None for c in self._candidates.values()):
                     return
@@ -102,27 +107,26 @@ class Watcher:
 
     def _attempt(
         self, path: Path, candidate: _Candidate, workers: Workers | None
-    ) -> Iterator[JobRecord]:
+    ) -> JobRecord | None:
         def waiting(reason: object) -> JobRecord:
             return JobRecord(source=[str(path)], target=None, status="waiting", error=str(reason))
 
-        candidate.due, later = None, time.monotonic() + PATIENCE * self.settle
+        # Storage fails now and then, so whatever does not end well is tried again.
+        candidate.due = time.monotonic() + PATIENCE * self.settle
         try:
             found = read_finished(path, self.options)
         except InputError as error:
-            yield waiting(error)
-            return
+            return waiting(error)
         if found.fingerprints != candidate.files:
-            return  # It changed after the scan, so the next scan starts its wait anew.
+            return None  # It changed after the scan, so the next scan starts its wait anew.
         reason = doubt(found, (c.names for c in self._candidates.values()), self.options)
         del found
         if reason and not candidate.was_doubted:
-            candidate.due, candidate.was_doubted = later, True
-            yield waiting(f"{path}: {reason}")
-            return
+            candidate.was_doubted = True
+            return waiting(f"{path}: {reason}")
         target = self.output / path.relative_to(self.folder) if self.output else None
         options = dataclasses.replace(self.options, src_path=path, dst_path=target)
         record = run_job(options, workers, self.listener)
-        if record.status == "failed":
-            candidate.due = time.monotonic() + PATIENCE * self.settle
-        yield record
+        if not record.error:
+            candidate.due = None
+        return record

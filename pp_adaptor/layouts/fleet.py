@@ -32,7 +32,7 @@ RNG, NO_RNG = "cuda_rng_state", -1
 _FOLDER = re.compile(r"mp_(\d{2,4})_sharding_(\d{2,4})_pp_(\d{2,4})", re.ASCII)
 
 
-def _folder(mp: int, sharding: int, pp: int, is_flat: bool = False) -> str:
+def rank_folder(mp: int, sharding: int, pp: int, is_flat: bool = False) -> str:
     return "" if is_flat else f"mp_{mp:02d}_sharding_{sharding:02d}_pp_{pp:02d}/"
 
 
@@ -52,7 +52,7 @@ def _read_degrees(source: Source) -> tuple[Degrees, bool]:
         ranks = (
             rank for rank in product(range(mp), range(sharding), range(pp)) if rank not in found
         )
-        names = [_folder(*rank)[:-1] for rank, _ in zip(ranks, range(4))]
+        names = [rank_folder(*rank)[:-1] for rank, _ in zip(ranks, range(4))]
         more = f" and {absent - len(names)} more" * (absent > len(names))
         source.problems.add(
             f"{source}: of mp={mp} × sharding={sharding} × pp={pp} rank folders, "
@@ -69,9 +69,9 @@ def _read(source: Source) -> Checkpoint:
     source.check_flags(degrees)
     base = replace(read_base(source, "fleet"), degrees=degrees)
     folders = {
-        rank: _folder(*rank, is_flat)
+        rank: rank_folder(*rank, is_flat)
         for rank in product(range(degrees.mp), range(degrees.sharding), range(degrees.pp))
-        if is_flat or _folder(*rank)[:-1] in source.names
+        if is_flat or rank_folder(*rank)[:-1] in source.names
     }
     has_optimizer = any(folder + OPTIMIZER in source.files for folder in folders.values())
     reader = RankReader(source, degrees.sharding)
@@ -93,13 +93,10 @@ def _read(source: Source) -> Checkpoint:
     is_wrapped = all(p.key.startswith(WRAPPER) for stage in stages for p in stage)
     if is_wrapped:
         stages = [[replace(p, key=p.key.removeprefix(WRAPPER)) for p in stage] for stage in stages]
-    dialect = base.dialect | {
-        "wrapper": WRAPPER * is_wrapped,
-        "folders": "no" if is_flat else "yes",
-    }
-    checkpoint = arrange(replace(base, dialect=dialect), stages, source.hints, source.twins)
+    checkpoint = arrange(base, stages, source.hints, source.twins)
     _refuse_lost_last_stage(checkpoint, source)
-    return checkpoint
+    dialect = {"folders": "no" if is_flat else "yes", _wrapping(checkpoint): WRAPPER * is_wrapped}
+    return replace(checkpoint, dialect=checkpoint.dialect | dialect)
 
 
 def _refuse_lost_last_stage(checkpoint: Checkpoint, source: Source) -> None:
@@ -107,7 +104,7 @@ def _refuse_lost_last_stage(checkpoint: Checkpoint, source: Source) -> None:
     if pp > 1 and sharing == {0} and source.hints.src_pp is None:
         raise Mismatch(
             f"{source}: the first stage has a shared layer that no other has: "
-            f"the rank folder {_folder(0, 0, pp)[:-1]} seems to be missing\n"
+            f"the rank folder {rank_folder(0, 0, pp)[:-1]} seems to be missing\n"
             f"If the job had {pp} stages, pass --src_pp {pp}."
         )
 
@@ -132,17 +129,18 @@ def _plain(number: Any) -> int | None:
     return number if isinstance(number, int) and abs(number) < 1 << 62 else None
 
 
-def _wrapper(target: Checkpoint) -> str:
-    """fleet.distributed_model wraps a model, unless only stage 2 or 3 does."""
-    degrees = target.degrees
-    is_stage1 = degrees.sharding > 1 and target.sharding.kind in ("v1", "v2")
+def _wrapping(checkpoint: Checkpoint) -> str:
+    """What decides whether a job's keys stand behind `_layers.`. Like jobs do alike."""
+    degrees = checkpoint.degrees
+    is_stage1 = degrees.sharding > 1 and checkpoint.sharding.kind in ("v1", "v2")
     if degrees.pp > 1 or degrees.mp > 1 or is_stage1:
-        return WRAPPER
-    return (
-        target.dialect.get("wrapper", WRAPPER)
-        if target.indexed
-        else target.dialect.get("wrapper", "")
-    )
+        return "wrapped by fleet"
+    return "lone pipeline" if checkpoint.indexed else "lone model"
+
+
+def _wrapper(target: Checkpoint) -> str:
+    wrapping = _wrapping(target)
+    return target.dialect.get(wrapping, "" if wrapping == "lone model" else WRAPPER)
 
 
 def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
@@ -156,7 +154,7 @@ def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
     for stage in range(degrees.pp):
         writer = StageWriter(target, [(wrapper + key, p) for key, p in stage_keys(target, stage)])
         for mp, sharding in product(range(degrees.mp), range(degrees.sharding)):
-            folder = _folder(mp, sharding, stage, is_flat)
+            folder = rank_folder(mp, sharding, stage, is_flat)
             yield writer.weights(folder + WEIGHTS, mp, sharding)
             if target.has_optimizer:
                 yield writer.optimizer(folder + OPTIMIZER, mp, sharding)
@@ -184,7 +182,7 @@ def _inherited(
     if writing.source.dialect.get("folders") == "no":
         return {META: META} if META in writing.own_files else {}
     stage = old.pp - 1 if stage == target.pp - 1 > 0 else min(stage, old.pp - 1)
-    folder = _folder(mp % old.mp, sharding % old.sharding, stage)
+    folder = rank_folder(mp % old.mp, sharding % old.sharding, stage)
     return {
         name.removeprefix(folder): name for name in writing.own_files if name.startswith(folder)
     }

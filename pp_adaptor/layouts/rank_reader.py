@@ -78,7 +78,7 @@ class RankReader:
             for path in self.stateless:
                 self.source.mismatch(
                     f"{path}: it has no state for any parameter, though other stages have\n"
-                    "If the whole stage is frozen, pass --frozen '*'."
+                    "If the whole stage is frozen, name its entries or keys, as in --frozen 3,4."
                 )
         self.source.problems.raise_any()
         shown: ShardingKind | None

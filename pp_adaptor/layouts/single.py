@@ -37,6 +37,14 @@ def _read_weights(path: Path) -> dict[str, Named]:
     return read_tensors(path)
 
 
+def _optimizer_name(source: Source, weights: str) -> str:
+    usual = f"{PurePath(weights).stem}.pdopt"
+    found = [n for n in source.names if n.lower().endswith(".pdopt") and not n.startswith(".")]
+    if usual not in found and len(found) > 1:
+        raise InputError(f"{source}: which of {some(found)} goes with {weights}?\nName it {usual}.")
+    return found[0] if len(found) == 1 else usual
+
+
 def _read(source: Source) -> Checkpoint:
     name, *others = _candidates(source)
     if others:
@@ -44,7 +52,7 @@ def _read(source: Source) -> Checkpoint:
     if name.lower().endswith(".pdopt"):
         raise InputError(f"{source}: this is an optimizer's file\nPass its .pdparams instead.")
     base, weights = read_base(source, "single"), source.read(name, _read_weights, tensors=True)
-    optimizer = f"{PurePath(name).stem}.pdopt"
+    optimizer = _optimizer_name(source, name)
     has_optimizer = optimizer in source.files and not is_safetensors(source.where(name))
     reader = RankReader(source, 1)
     rank = Rank(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import filecmp
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -89,6 +90,11 @@ class Source:
         return {name: path for name, path in companions.items() if path.is_file()} | {
             file.name: file
         }
+
+    def hide(self, pattern: re.Pattern[str]) -> None:
+        """Goes on as if these files were not there."""
+        self.names = [name for name in self.names if not pattern.fullmatch(name)]
+        self.files = {n: path for n, path in self.files.items() if not pattern.fullmatch(n)}
 
     def where(self, name: str) -> Path:
         """For messages: the file need not exist."""

@@ -171,6 +171,11 @@ class Numbering:
         shown = {self._evidence.get(prefix) for prefix in self._usual}
         return self._forced or ("keep" if False in shown and True not in shown else "renumber")
 
+    def starts_alike(self) -> bool:
+        """Whether like entries start every stage at the same number, as on real stages."""
+        starts = (seen for habit in self._habits.values() for seen in habit.starts.values())
+        return all(len(seen) == 1 for seen in starts)
+
     def hidden_steps(self) -> dict[str, int]:
         steps = {prefix: habit.hidden_step() for prefix, habit in self._habits.items()}
         return {prefix: step for prefix, step in steps.items() if step and self._restarts(prefix)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..errors import InputError
-from ..model.checkpoint import Checkpoint, Parameter, Sharding
+from ..model.checkpoint import MASTER, Checkpoint, Parameter, Sharding
 from ..model.notes import Guess
 from ..options import Hints, ShardingKind
 from .names import is_buffer
@@ -73,7 +73,9 @@ def infer_sharding(
     else:
         candidates = [Sharding(), Sharding("stage2"), Sharding(owners="unsorted")]
         candidates.append(Sharding(kind or "v1", "all"))
-        kind = kind or ("v1" if len(stages) > 1 or hints.owners else None)
+        # Stage 2 has no pipeline, and its master weights would have shown it by their names.
+        has_masters = any(MASTER in p.state for stage in stages for p in stage.parameters)
+        kind = kind or ("v1" if len(stages) > 1 or has_masters or hints.owners else None)
         candidates = [candidate for candidate in candidates if kind in (None, candidate.kind)]
     found = next((candidate for candidate in candidates if not misplaced(candidate)), None)
     fault = "" if found else misplaced(candidates[0])

@@ -14,6 +14,7 @@ from . import fusion, model_keys, patterns
 from .family import LORA_LEAVES, Family, family_of
 from .family_schema import FusedLayout, TensorRule
 from .names import counters, respaced
+from .numbering import Numbering
 
 Edited = Iterable[tuple[Parameter, int]]
 """Parameters, each with how many numbers after its name's own it is now constructed."""
@@ -27,9 +28,11 @@ def edit_layers(checkpoint: Checkpoint, edit: Callable[[list[Parameter]], Edited
     ]
     before: dict[int, list[str]] = defaultdict(list)
     after: dict[int, list[tuple[str, int]]] = defaultdict(list)
+    # Where every rank builds every layer, one count runs on through all the stages.
+    restarts = Numbering(checkpoint, None).naming == "renumber"
     for layer, pairs in zip(checkpoint.layers, edited):
-        before[layer.stage] += [p.name for p in layer.parameters]
-        after[layer.stage] += [(p.name, extra) for p, extra in pairs]
+        before[layer.stage * restarts] += [p.name for p in layer.parameters]
+        after[layer.stage * restarts] += [(p.name, extra) for p, extra in pairs]
     names = {stage: iter(respaced(before[stage], after[stage])) for stage in before}
     keys = {p.key for pairs in edited for p, _ in pairs}
     _refuse_clashes(
@@ -47,7 +50,7 @@ def edit_layers(checkpoint: Checkpoint, edit: Callable[[list[Parameter]], Edited
             replace(
                 p,
                 key=p.key.removeprefix(prefix),
-                name=next(names[layer.stage]),
+                name=next(names[layer.stage * restarts]),
                 tied_to=p.tied_to if p.tied_to in keys else "",
             )
             for p, _ in pairs

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ..errors import InputError
 from ..layouts import LAYOUTS
 from ..model.checkpoint import Checkpoint
-from ..model.notes import Notes
+from ..model.notes import Guess, Notes
 from ..options import AdaptOptions, Hints
 from ..rules.numbering import Numbering
 from ..rules.patterns import expert_of
@@ -41,7 +41,13 @@ class Segmenter:
         form = Form(rules, self.vocabulary_size, target.like, not self.hints.family)
         checkpoint = reshaped(source, form, target, self.replicas, notes)
         if options.dtype:
-            checkpoint = precision.cast(checkpoint, options.dtype, options.cast_all, notes)
+            checkpoint = precision.cast(
+                checkpoint,
+                options.dtype,
+                options.cast_all,
+                notes,
+                for_training=target.keeps_optimizer,
+            )
         if target.like:
             dressed = like.dressed(checkpoint, target.like, self.replicas, notes)
             return self._with_needed_state(self._as_target(dressed))
@@ -80,6 +86,8 @@ class Segmenter:
         # A pipeline that saved the model's keys in this layout maps them itself.
         maps_keys = checkpoint.layout == layout.name and checkpoint.degrees.pp > 1
         needs_them = layout.keys == "pipeline" and self.target.degrees.pp > 1 and not maps_keys
+        if layout.keys == "pipeline" and not (checkpoint.indexed or needs_them or maps_keys):
+            self.notes.assume(Guess("the job builds the unpipelined model", "--dst_keys pipeline"))
         return checkpoint.indexed or needs_them
 
     def _with_keys(self, checkpoint: Checkpoint) -> Checkpoint:

@@ -14,7 +14,7 @@ from ..rules import patterns
 from ..rules.names import is_buffer
 
 
-def _widened(parameter: Parameter) -> Value:
+def widened(parameter: Parameter) -> Value:
     return tuple(tensor.cast("float32") for tensor in parameter.state[WEIGHT])
 
 
@@ -29,7 +29,7 @@ def with_zero_state(parameter: Parameter, checkpoint: Checkpoint) -> Parameter:
     state = dict(parameter.state)
     for role, value in model.state.items():
         if role == MASTER and parameter.first.dtype in HALF:
-            state[role] = _widened(parameter)
+            state[role] = widened(parameter)
         elif role not in (WEIGHT, MASTER):
             zeros = tuple(
                 Tensor(value[0].dtype, weight.shape) for weight in parameter.state[WEIGHT]
@@ -75,7 +75,7 @@ def with_masters(checkpoint: Checkpoint, notes: Notes) -> Checkpoint:
     def completed(_: str, parameter: Parameter) -> Parameter:
         if not parameter.is_trained or parameter.first.dtype not in HALF:
             return parameter
-        return replace(parameter, state={MASTER: _widened(parameter)} | parameter.state)
+        return replace(parameter, state={MASTER: widened(parameter)} | parameter.state)
 
     notes.notice("the source was saved without master weights, so they are made from the weights")
     return replace(checkpoint.map(completed), masters_omitted=False)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..errors import Problems, some
-from ..model.checkpoint import WEIGHT, Checkpoint, Parameter
+from ..errors import InputError, Problems, some
+from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
 from ..model.notes import Notes
 from ..rules.pairing import Placed, Tied, pair
-from .completion import with_zero_state
+from .completion import widened, with_zero_state
 from .replicas import Replicas
 from .ties import one_of
 
@@ -82,4 +82,20 @@ def _with_state_of(
         return with_zero_state(parameter, checkpoint)
     if parameter.is_trained and not use.parameter.is_trained and not is_first:
         return replace(parameter, state={WEIGHT: parameter.state[WEIGHT]})
+    if parameter.is_trained and use.parameter.is_trained:
+        return _with_same_slots(parameter, use, notes)
+    return parameter
+
+
+def _with_same_slots(parameter: Parameter, use: Placed, notes: Notes) -> Parameter:
+    ours, theirs = parameter.state.keys(), use.parameter.state.keys()
+    if theirs - ours == {MASTER} and ours < theirs:
+        notes.notice("the target job has master weights, so they are made from the weights")
+        return replace(parameter, state=parameter.state | {MASTER: widened(parameter)})
+    if ours != theirs:
+        raise InputError(
+            f"{use.key} has {some(sorted(ours), 8)} in the source, "
+            f"but {some(sorted(theirs), 8)} in --like\n"
+            "The target job has another optimizer, or other options for it."
+        )
     return parameter

@@ -30,7 +30,10 @@ def named(
     family = family_of(target)
     if family and family.file.assumed_with_mp and target.degrees.mp > 1:
         notes.assume(Guess(family.file.assumed_with_mp, "no flag"))
-    has_names, is_other_class = _has_names(before), _is_other_class(before, target, restyled)
+    if before.degrees.mp == 1 < target.degrees.mp:
+        notes.assume(Guess("the target job is not sequence parallel", "--like"))
+    has_names = _has_names(before) and not (family and _hides_its_stages(before, numbering))
+    is_other_class = _is_other_class(before, target, family, restyled)
     reason = _why_numbers_cannot_tell(before, target, family) if has_names else None
     if has_names and (before.naming == "keep" or not (reason or (family and is_other_class))):
         return _checked(_renumbered(before, target, numbering, notes))
@@ -59,12 +62,28 @@ def _has_names(checkpoint: Checkpoint) -> bool:
     return not lacks_one and any(p.name for p in parameters)
 
 
-def _is_other_class(before: Checkpoint, target: Checkpoint, restyled: bool) -> bool:
+def _hides_its_stages(checkpoint: Checkpoint, numbering: Numbering) -> bool:
+    """Without degrees or indexes in the files, virtual stages cannot be told from the names."""
+    is_told = LAYOUTS[checkpoint.layout].records_degrees or checkpoint.indexed
+    return not is_told and not numbering.starts_alike()
+
+
+def _is_other_class(
+    before: Checkpoint, target: Checkpoint, family: Family | None, restyled: bool
+) -> bool:
     """Whether one job builds a library's model, and the other does not."""
     was_for_trainer = LAYOUTS[before.layout].is_for_trainer
     if LAYOUTS[target.layout].is_for_trainer:
         return not was_for_trainer
-    return restyled and target.indexed and (was_for_trainer or before.config is not None)
+    if not (restyled and target.indexed):
+        return False
+    rules = family.file.tensors if family else []
+    theirs = {name for rule in rules for name in (rule.trainer_name, rule.trainer_pipe_name)}
+    return was_for_trainer or before.config is not None or bool(theirs & _prefixes(before))
+
+
+def _prefixes(checkpoint: Checkpoint) -> set[str]:
+    return {prefix for _, p in checkpoint.parameters() for prefix, _ in counters(p.name)}
 
 
 def _assumed_builder(
@@ -85,7 +104,7 @@ def _why_numbers_cannot_tell(
 ) -> str | None:
     """Whether the target job builds other classes of layer than the source's did."""
     old, new = before.degrees, target.degrees
-    prefixes = {prefix for _, p in before.parameters() for prefix, _ in counters(p.name)}
+    prefixes = _prefixes(before)
     if (old.mp > 1) != (new.mp > 1):
         if odd := [p for p in prefixes if "sequence_parallel" in p or "lo_ra" in p]:
             return f"the names {some(sorted(odd))} depend on mp"

@@ -12,7 +12,15 @@ from ..rules import patterns
 from ..rules.family import family_of
 
 
-def cast(checkpoint: Checkpoint, dtype: str, cast_all: bool, notes: Notes) -> Checkpoint:
+def _is_wide_in_training(name: str, dtype: str) -> bool:
+    """paddle.amp.decorate leaves these layers in float32, so their slots have no master's name."""
+    narrower = ("layer_norm", "instance_norm") if dtype == "float16" else ()
+    return any(kind in name for kind in ("batch_norm", *narrower))
+
+
+def cast(
+    checkpoint: Checkpoint, dtype: str, cast_all: bool, notes: Notes, *, for_training: bool
+) -> Checkpoint:
     family, weights = family_of(checkpoint), dict(checkpoint.parameters())
     is_mixed = any(p.first.dtype in HALF for p in weights.values())
     quantised = {key.rpartition(".")[0] for key, p in weights.items() if p.first.dtype in QUANTISED}
@@ -32,7 +40,10 @@ def cast(checkpoint: Checkpoint, dtype: str, cast_all: bool, notes: Notes) -> Ch
         ):
             return parameter
         found = family.match(key) if family else None
-        if old == "float32" and not cast_all and (is_mixed or (found and found.rule.float32)):
+        is_wide = is_mixed or (found and found.rule.float32)
+        name = parameter.name or (found.rule.name if found else "")
+        is_wide = is_wide or (for_training and _is_wide_in_training(name, dtype))
+        if old == "float32" and is_wide and not cast_all:
             kept[patterns.generalised(key)] = None
             return parameter
         exact = state.pop(MASTER, state[WEIGHT])

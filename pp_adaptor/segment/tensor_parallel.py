@@ -9,7 +9,8 @@ from ..layouts import LAYOUTS
 from ..model.checkpoint import Checkpoint, Parameter, Value
 from ..model.notes import Guess, Notes
 from ..rules import patterns
-from ..rules.family import LEAVES, Family, family_of
+from ..rules.family import Family, family_of
+from ..rules.family_draft import asking_for_rules
 from ..rules.splitting import Split, Splits
 from .replicas import Replicas
 
@@ -152,43 +153,14 @@ def _is_divided(
 
 
 def _refuse_uncovered(checkpoint: Checkpoint, splits: Splits, family: Family | None) -> None:
-    uncovered = {
-        patterns.generalised(key): p
-        for key, p in checkpoint.parameters()
-        if splits.rule(key, p) is None
-    }
+    parameters = list(checkpoint.parameters())
     odd = [
         f"{role} of {key}"
-        for key, p in checkpoint.parameters()
+        for key, p in parameters
         for role, value in p.state.items()
         if value[0].size > 1 and not p.is_elementwise(role)
     ]
     if odd:
         raise InputError(f"no rule can split state that is not of its weight's shape: {some(odd)}")
-    if not uncovered:
-        return
-
-    def pattern(parameter: Parameter) -> str:
-        sublayer, _, leaf = patterns.generalised(parameter.key).rpartition(".")
-        is_usual = (
-            sublayer
-            and leaf in LEAVES
-            and parameter.first.dtype.startswith(("float1", "float3", "bf"))
-        )
-        return sublayer if is_usual else patterns.generalised(parameter.key)
-
-    lines = [
-        f"mp changes, but {f'the family {family.name} has no' if family else 'no family has a'} "
-        "rule for these keys, and a wrong split would be silent:",
-        *(f"  {key}  {parameter.first}" for key, parameter in uncovered.items()),
-        "Save this as my_model.yaml, give each a split (column, row, vocab or replicated), "
-        "and pass --family my_model.yaml:",
-        "  name: my_model",
-        *([f"  extends: {family.origin}"] if family else []),
-        "  tensors:",
-        *(
-            f'    - {{match: "{p}", split: CHOOSE}}'
-            for p in dict.fromkeys(map(pattern, uncovered.values()))
-        ),
-    ]
-    raise InputError("\n".join(lines))
+    if uncovered := [(key, p) for key, p in parameters if splits.rule(key, p) is None]:
+        raise InputError(asking_for_rules(uncovered, family))

@@ -1,0 +1,33 @@
+"""Words the refusal to guess a split, with a family file to start from."""
+
+from collections.abc import Sequence
+
+from ..model.checkpoint import Parameter
+from ..model.dtypes import FLOATS
+from .family import LEAVES, Family
+from .patterns import generalised
+
+
+def _pattern(key: str, parameter: Parameter) -> str:
+    sublayer, _, leaf = parameter.key.rpartition(".")
+    if leaf not in LEAVES or parameter.first.dtype not in FLOATS:
+        return generalised(parameter.key)
+    # An entry that is itself the layer goes by its index: `weight` would match every sublayer's.
+    return generalised(sublayer) or key.rpartition(".")[0] or key
+
+
+def asking_for_rules(uncovered: Sequence[tuple[str, Parameter]], family: Family | None) -> str:
+    kinds = {generalised(key): parameter.first for key, parameter in uncovered}
+    patterns = dict.fromkeys(_pattern(key, parameter) for key, parameter in uncovered)
+    lacking = f"the family {family.name} has no" if family else "no family has a"
+    lines = [
+        f"mp changes, but {lacking} rule for these keys, and a wrong split would be silent:",
+        *(f"  {key}  {tensor}" for key, tensor in kinds.items()),
+        "Save this as my_model.yaml, give each a split (column, row, vocab or replicated), "
+        "and pass --family my_model.yaml:",
+        "  name: my_model",
+        *([f"  extends: {family.origin}"] if family else []),
+        "  tensors:",
+        *(f'    - {{match: "{pattern}", split: CHOOSE}}' for pattern in patterns),
+    ]
+    return "\n".join(lines)
