@@ -35,7 +35,7 @@ def test_the_manifests_facts_reach_the_next_conversion(tmp_path):
 
 def test_the_per_layer_files_still_point_at_their_tensors(tmp_path, monkeypatch):
     """Their paths were made relative and their times zero, so that they survive a clone."""
-    shutil.copytree(FROZEN, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FROZEN, tmp_path, copy_function=shutil.copy, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="changed"):
         read_records(tmp_path / "layers")

@@ -19,7 +19,7 @@ from pp_adaptor.formats.paddle_file import NAME_TABLE
 from tests.support import SAMPLES, snapshot
 
 FORK = multiprocessing.get_context("fork")
-WRITES = ["pwrite", "write", "copy_file_range", "ftruncate", "fsync", "rename"]
+WRITES = ["pwrite", "write", "ftruncate", "fsync", "rename"]
 TIDYING = ["mkdir", "rmdir", "unlink"]
 REFUSED = 3
 

@@ -1,9 +1,7 @@
 """The merge's tasks: the right bytes under any limits, and each source byte read once."""
 
-import errno
 import os
 import zlib
-from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -163,39 +161,8 @@ def test_no_read_grows_with_the_tensor(tmp_path, reads):
     assert max(reads) <= 1 << 12
 
 
-class KernelCopy:
-    """A copy_file_range that copies a little at a time, and may then stop or fail."""
-
-    def __init__(self, ending):
-        self.ending, self.calls = ending, Counter()
-
-    def __call__(self, source, target, size, start, offset):
-        self.calls[source] += 1
-        if self.ending is None or self.calls[source] < 3:
-            return os.pwrite(target, os.pread(source, min(size, 1000), start), offset)
-        if self.ending:
-            raise OSError(self.ending, os.strerror(self.ending))
-        return 0
-
-
-@pytest.mark.parametrize("ending", [None, 0, errno.EXDEV, errno.ENOSYS, errno.EINVAL])
-def test_a_kernel_copy_that_is_short_or_gives_up(tmp_path, monkeypatch, ending):
-    monkeypatch.setattr(os, "copy_file_range", copy := KernelCopy(ending), raising=False)
-    array = noise(5000)
-    files = [OutputFile("target", [b"head", stored(tmp_path, array), b"tail"])]
-    assert write(tmp_path, files)[0] == [b"head" + array.tobytes() + b"tail"]
-    assert copy.calls.total() == (20 if ending is None else 3)
-
-
-def test_a_kernel_copy_that_fails_names_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "copy_file_range", KernelCopy(errno.EIO), raising=False)
-    with pytest.raises(OSError, match=r"Input/output error.*target"):
-        write(tmp_path, [OutputFile("target", [stored(tmp_path, noise(5000))])])
-
-
-def test_a_system_with_no_kernel_copy_and_short_writes(tmp_path, monkeypatch):
+def test_a_system_with_no_fadvise_and_short_writes(tmp_path, monkeypatch):
     pwrite = os.pwrite
-    monkeypatch.delattr(os, "copy_file_range", raising=False)
     monkeypatch.delattr(os, "posix_fadvise", raising=False)
     monkeypatch.setattr(os, "pwrite", lambda file, data, offset: pwrite(file, data[:777], offset))
     array = noise(5000)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import paddle
 import pytest
+from paddle.amp.auto_cast import need_keep_fp32
 from safetensors.numpy import load_file
 
 import pp_adaptor
@@ -170,12 +171,11 @@ def test_a_cast_with_the_optimizer_keeps_the_exact_weights_as_masters(tmp_path):
 
 
 def test_training_in_float16_keeps_the_norms_that_paddle_keeps(tmp_path):
-    model = paddle.nn.Sequential(paddle.nn.Linear(2, 2), paddle.nn.LayerNorm(2))
-    model = paddle.amp.decorate(model, level="O2", dtype="float16")
     pp_adaptor.adapt(GPT, tmp_path / "t", dtype="float16")
     ours = arrays(rank(tmp_path / "t") / WEIGHTS)
-    assert ours["_layers.1.linear1.weight"].dtype == model[0].weight.numpy().dtype
-    assert ours["_layers.1.norm1.weight"].dtype == model[1].weight.numpy().dtype
+    for key, layer in (("linear1", paddle.nn.Linear(2, 2)), ("norm1", paddle.nn.LayerNorm(2))):
+        expected = "float32" if need_keep_fp32(layer, "float16") else "float16"
+        assert ours[f"_layers.1.{key}.weight"].dtype == expected
 
 
 def test_a_draft_names_a_bare_layer_by_its_entry(tmp_path):

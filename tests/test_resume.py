@@ -49,7 +49,7 @@ DEGREES = {
     "unsorted": (Job(sharding=2, sort_parameters=False, **SMALL), dict(pp=1, sharding=3)),
     "unsorted-bf16-one-stage": (
         Job("llama", sharding=2, sort_parameters=False, **ONE_ROUNDING),
-        dict(sharding=3),
+        dict(sharding=4),
     ),
     "mp2-mp1": (Job(mp=2, **SMALL), dict(mp=1)),
     "mp1-mp2-sharding2": (Job(**SMALL), dict(mp=2, sharding=2)),

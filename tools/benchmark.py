@@ -32,7 +32,8 @@ paddle.save(load_merged_state_dict(sys.argv[1]), sys.argv[2] + "/model.pdparams"
 
 
 class Bench:
-    def __init__(self, folder: Path, rounds: int) -> None:
+    def __init__(self, folder: Path, rounds: int, without: list[str]) -> None:
+        self.without = without
         self.folder, self.out, self.rounds = folder, folder / "out", rounds
 
     def made(self, name: str, write: Callable[[Path], object]) -> Path:
@@ -52,7 +53,8 @@ class Bench:
         return ["cp", "-r", source, self.out]
 
     def run(self, commands: dict[str, Command], rounds: int | None = None) -> list[Row]:
-        return alternate(commands, self.out, min(rounds or self.rounds, self.rounds))
+        chosen = {n: c for n, c in commands.items() if not any(w in n for w in self.without)}
+        return alternate(chosen, self.out, min(rounds or self.rounds, self.rounds))
 
     def big(self) -> list[Row]:
         source = self.made("big", Gpt().write)
@@ -220,12 +222,13 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=CASES, metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--folder", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--without", action="append", default=[], help="skip rows with this text")
     parser.add_argument("--chart", type=Path, help="where to draw the case `big`")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
     args.folder.mkdir(parents=True, exist_ok=True)
-    bench = Bench(args.folder.resolve(), args.rounds)
+    bench = Bench(args.folder.resolve(), args.rounds, args.without)
     for case in args.cases:
         rows = getattr(bench, case)()
         print_table(case, rows)

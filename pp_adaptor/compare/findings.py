@@ -16,3 +16,9 @@ class Findings:
 
     def accept(self, text: str) -> None:
         self.accepted[text] = None
+
+    def add(self, other: "Findings") -> None:
+        self.differences |= other.differences
+        self.accepted |= other.accepted
+        self.tensors += other.tensors
+        self.bytes += other.bytes

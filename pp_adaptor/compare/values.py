@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -43,21 +44,31 @@ class ValueCheck:
     def compare(self, ours: Tied, theirs: Tied) -> None:
         """Each stage keeps its own copy, or all have the one that training used."""
         own = [use.parameter for use in ours.uses]
-        is_merged = len(own) != len(theirs.uses) or not (ours.is_apart and theirs.is_apart)
-        if is_merged:
-            own = [self._merged(ours)] * len(theirs.uses)
-        first = theirs.first.parameter
-        self._compare(theirs.first.key, own[0], first)
-        for expected, (_, later) in zip(own[1:], theirs.later):
-            key = f"{theirs.first.key} (a later use)"
-            if later.state == first.state and is_merged:
+        if len(own) == len(theirs.uses) > 1 and ours.is_apart and theirs.is_apart:
+            trial = dataclasses.replace(self, findings=Findings())
+            trial._compare_uses(own, theirs)
+            merged = dataclasses.replace(self, findings=Findings())
+            if trial.findings.differences:
+                merged._compare_uses([merged._merged(ours)] * len(own), theirs)
+            is_merged = trial.findings.differences and not merged.findings.differences
+            self.findings.add((merged if is_merged else trial).findings)
+        else:
+            self._compare_uses([self._merged(ours)] * len(theirs.uses), theirs, has_one_copy=True)
+
+    def _compare_uses(
+        self, expected: list[Parameter], theirs: Tied, has_one_copy: bool = False
+    ) -> None:
+        first, key = theirs.first.parameter, f"{theirs.first.key} (a later use)"
+        self._compare(theirs.first.key, expected[0], first)
+        for wanted, (_, later) in zip(expected[1:], theirs.later):
+            if wanted is expected[0] and later.state == first.state:
                 continue
-            if is_merged and self._was_never_trained(later, first):
+            if has_one_copy and self._was_never_trained(later, first):
                 self.findings.accept(f"{key} is unused, and only the target has it")
             elif self.changes.like and not later.is_trained:  # as the target job itself saves it
-                self._compare(key, replace(expected, state={WEIGHT: expected.state[WEIGHT]}), later)
+                self._compare(key, replace(wanted, state={WEIGHT: wanted.state[WEIGHT]}), later)
             else:
-                self._compare(key, expected, later)
+                self._compare(key, wanted, later)
 
     def _was_never_trained(self, later: Parameter, first: Parameter) -> bool:
         """A tied copy keeps up with the first. One that no step reads stays as it was made."""

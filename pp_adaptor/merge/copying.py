@@ -1,4 +1,8 @@
-"""What a merge worker does with a task."""
+"""What a merge worker does with a task.
+
+Plain reads and writes, because copy_file_range measured slower between offsets that differ
+within a page, as those of two pickles do.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,12 @@ from zlib_ng import zlib_ng
 
 from ..errors import InputError
 from ..model.stores import naming
-from ..model.tensor import InFile, InMemory, Store
+from ..model.tensor import InMemory, Store
 from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
 from .tasks import Chunk, Task, sharing_reads
 
 OPEN_FILES = 128
 HELD_BYTES = 3 * SPAN_BYTES
-_CANNOT_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
 
 
 class Order(Struct, frozen=True):
@@ -65,8 +68,6 @@ def carry_out(encoded_order: bytes) -> bytes:
 def _carry_out(order: Order) -> Receipt:
     with Reader() as reader, _Targets(order) as targets:
         for group in sharing_reads(order.task.chunks, BLOCK_BYTES):
-            if len(group) == 1 and not order.checksum and targets.copied(group[0], reader):
-                continue
             reader.hold(_spans(group))
             for chunk in group:
                 targets.write(chunk.file, chunk.offset, memoryview(chunk.head))
@@ -107,7 +108,6 @@ class _Targets:
         self.order = order
         self.crcs = dict.fromkeys(order.files, 0)
         self._open: dict[int, int] = {}
-        self._can_copy = hasattr(os, "copy_file_range")
 
     def __enter__(self) -> _Targets:
         return self
@@ -145,31 +145,3 @@ class _Targets:
             while data:
                 count = os.pwrite(self._descriptor(file), data, offset)
                 data, offset = data[count:], offset + count
-
-    def copied(self, chunk: Chunk, reader: Reader) -> bool:
-        """Has the kernel copy the chunk, if it is a plain range of a file and the kernel can."""
-        piece = chunk.tensor.plain_piece
-        if not self._can_copy or piece is None or not isinstance(piece.store, InFile):
-            return False
-        self.write(chunk.file, chunk.offset, memoryview(chunk.head))
-        source, target = reader.file(piece.store.path).fileno(), self._descriptor(chunk.file)
-        offset = chunk.offset + len(chunk.head)
-        with naming(self.order.files[chunk.file][0]):
-            self._can_copy = _copy_range(source, target, piece.span, piece.offset, offset)
-        return self._can_copy
-
-
-def _copy_range(source: int, target: int, size: int, start: int, offset: int) -> bool:
-    """False if the kernel gives up. Plain reads then tell a short source from a file system."""
-    done = 0
-    while done < size:
-        try:
-            count = os.copy_file_range(source, target, size - done, start + done, offset + done)
-        except OSError as error:
-            if error.errno not in _CANNOT_COPY:
-                raise
-            return False
-        if count == 0:
-            return False
-        done += count
-    return True

@@ -40,8 +40,14 @@ class Form:
         if self.fused_like is None:
             return None
         family = family_of(checkpoint)
-        wanted = reform.fused_sublayers(self.fused_like, family)
-        return None if wanted == reform.fused_sublayers(checkpoint, family) else wanted
+        if family is None:
+            return None
+        present = reform.fused_sublayers(checkpoint, family)
+        theirs = {part for key, _ in self.fused_like.parameters() for part in key.split(".")}
+        rules = reform.fusable(family)
+        unseen = {whole for whole in present if theirs.isdisjoint(rules[whole].parts)}
+        wanted = unseen | (theirs & rules.keys())
+        return None if wanted == present else wanted
 
     def applied(self, checkpoint: Checkpoint, notes: Notes) -> Checkpoint:
         checkpoint = apply_rules(checkpoint, self.rules, notes)
