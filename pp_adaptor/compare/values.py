@@ -44,16 +44,16 @@ class ValueCheck:
     def compare(self, ours: Tied, theirs: Tied) -> None:
         """Each stage keeps its own copy, or all have the one that training used."""
         own = [use.parameter for use in ours.uses]
-        if len(own) == len(theirs.uses) > 1 and ours.is_apart and theirs.is_apart:
-            trial = dataclasses.replace(self, findings=Findings())
-            trial._compare_uses(own, theirs)
-            merged = dataclasses.replace(self, findings=Findings())
-            if trial.findings.differences:
-                merged._compare_uses([merged._merged(ours)] * len(own), theirs)
-            is_merged = trial.findings.differences and not merged.findings.differences
-            self.findings.add((merged if is_merged else trial).findings)
-        else:
+        if not (len(own) == len(theirs.uses) > 1 and ours.is_apart and theirs.is_apart):
             self._compare_uses([self._merged(ours)] * len(theirs.uses), theirs, has_one_copy=True)
+            return
+        as_own, as_merged = (dataclasses.replace(self, findings=Findings()) for _ in range(2))
+        as_own._compare_uses(own, theirs)
+        found = as_own.findings
+        if found.differences:  # The target may have come by way of a layout with one copy.
+            as_merged._compare_uses([as_merged._merged(ours)] * len(own), theirs)
+            found = found if as_merged.findings.differences else as_merged.findings
+        self.findings.add(found)
 
     def _compare_uses(
         self, expected: list[Parameter], theirs: Tied, has_one_copy: bool = False

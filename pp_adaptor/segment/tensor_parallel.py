@@ -34,20 +34,14 @@ def gathered(checkpoint: Checkpoint, replicas: Replicas, notes: Notes) -> Checkp
     _refuse_uncovered(checkpoint, splits, family)
 
     def joined(key: str, parameter: Parameter) -> Parameter:
-        split = splits.find(key, parameter)
-        is_split = (
-            split
-            and split.axis is not None
-            and not _was_left_whole(split, parameter, checkpoint, replicas)
-        )
-
-        def one(value: Value) -> Value:
+        def settled(value: Value) -> Value:
             return (replicas.settled(key, value),)
 
+        split = splits.find(key, parameter)
         with problems.gathering():
-            return parameter.map(
-                (lambda value: (split.together(value),)) if split and is_split else one, one
-            )
+            if split and _was_split(split, parameter, checkpoint, replicas):
+                return parameter.map(lambda value: (split.together(value),), settled)
+            return parameter.map(settled, settled)
         return parameter
 
     whole = whole.map(joined)
@@ -69,6 +63,12 @@ def _unscrambled(
     if parameter.shape[axis := split.axis] % mp:
         raise InputError(f"{key} is {parameter.first}, which is not {mp} equal parts")
     return parameter.map_tensors(lambda tensor: split.together(tensor.split(axis, mp)))
+
+
+def _was_split(
+    split: Split, parameter: Parameter, checkpoint: Checkpoint, replicas: Replicas
+) -> bool:
+    return split.axis is not None and not _was_left_whole(split, parameter, checkpoint, replicas)
 
 
 def _was_left_whole(
