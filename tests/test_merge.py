@@ -82,20 +82,14 @@ def test_tasks_write_what_numpy_computes_under_any_limits(data, sizes):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The sizes of the reads of sources, be they ours or the kernel's."""
-    sizes, fill, copy = [], stores._fill, copying._copy_range
+    """The sizes of the reads of sources."""
+    sizes, fill = [], stores._fill
 
     def counted_fill(file, start, buffer):
         sizes.append(len(buffer))
         fill(file, start, buffer)
 
-    def counted_copy(source, target, size, *offsets):
-        copied = copy(source, target, size, *offsets)
-        sizes.append(size * copied)
-        return copied
-
     monkeypatch.setattr(stores, "_fill", counted_fill)
-    monkeypatch.setattr(copying, "_copy_range", counted_copy)
     return sizes
 
 
