@@ -1,11 +1,8 @@
 """Through any degrees and back, all the state that training uses keeps its bits."""
 
-import tempfile
-from pathlib import Path
+import random
 
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
 import pp_adaptor
 from tests.rig.native import contents
@@ -18,33 +15,30 @@ HOME = {
 }
 
 
-@st.composite
-def targets(draw):
-    layout = draw(
-        st.sampled_from(["fleet", "fleet", "fleet", "flex", "trainer", "unified", "single"])
-    )
+LAYOUTS = ["fleet", "fleet", "fleet", "flex", "trainer", "unified", "single"]
+PIPELINES = [
+    (1, 1, None),
+    (2, 1, None),
+    (2, 2, None),
+    (4, 1, None),
+    (3, 1, "uniform"),
+    (3, 1, "balanced"),
+]
+
+
+def any_target(chance):
+    layout = chance.choice(LAYOUTS)
     if layout in ("unified", "single"):
         return dict(dst_layout=layout)
-    pp, vp, method = draw(
-        st.sampled_from(
-            [
-                (1, 1, None),
-                (2, 1, None),
-                (2, 2, None),
-                (4, 1, None),
-                (3, 1, "uniform"),
-                (3, 1, "balanced"),
-            ]
-        )
-    )
+    pp, vp, method = chance.choice(PIPELINES)
     return dict(
         dst_layout=layout,
         dst_pp=pp,
         dst_vp=vp,
         segment_method=method,
-        dst_mp=draw(st.sampled_from([1, 2, 4])),
-        dst_sharding=draw(st.integers(1, 3)),
-        dst_sharding_kind=draw(st.sampled_from(["v1", "v2"])),
+        dst_mp=chance.choice([1, 2, 4]),
+        dst_sharding=chance.randint(1, 3),
+        dst_sharding_kind=chance.choice(["v1", "v2"]),
     )
 
 
@@ -59,18 +53,25 @@ def used_state(root):
     return state
 
 
+def assert_round_trip(name, route, scratch):
+    home = dict(dst_layout="fleet", dst_vp=1, dst_sharding_kind="v1", segment_method="layer")
+    here = SAMPLES / name
+    for number, flags in enumerate([*route, HOME[name] | home]):
+        there = scratch / str(number)
+        pp_adaptor.adapt(here, there, workers=1, **flags)
+        assert pp_adaptor.verify(here, there).differences == [], route
+        here = there
+    assert used_state(here) == used_state(SAMPLES / name), route
+
+
+@pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("name", HOME)
-@settings(derandomize=True, deadline=None, max_examples=20, phases=[Phase.generate])
-@given(st.lists(targets(), min_size=1, max_size=3))
-def test_a_round_trip_keeps_every_bit(name, route):
-    home = HOME[name] | dict(
-        dst_layout="fleet", dst_vp=1, dst_sharding_kind="v1", segment_method="layer"
+def test_a_round_trip_keeps_every_bit(name, seed, tmp_path):
+    chance = random.Random(f"{name} {seed}")
+    assert_round_trip(name, [any_target(chance) for _ in range(chance.randint(1, 3))], tmp_path)
+
+
+def test_a_head_stays_tied_through_flex_with_no_config(tmp_path):
+    assert_round_trip(
+        "gpt_pp4", [dict(dst_layout="unified"), dict(dst_layout="flex", dst_pp=2)], tmp_path
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        here = SAMPLES / name
-        for number, flags in enumerate([*route, home]):
-            there = Path(scratch, str(number))
-            pp_adaptor.adapt(here, there, workers=1, **flags)
-            assert pp_adaptor.verify(here, there).differences == []
-            here = there
-        assert used_state(here) == used_state(SAMPLES / name)

@@ -27,10 +27,10 @@ def check_names(
         return
     old = {}
     for ours, theirs in pairing.pairs:
+        # A tied head has a name of its own, where a shared layer's copy has the first use's.
+        kinds = [[bool(use.layer.shared) for use in tied.uses] for tied in (ours, theirs)]
         for n, use in enumerate(theirs.uses):
-            old[use.layer.index, use.key] = ours.uses[
-                n if len(ours.uses) == len(theirs.uses) else 0
-            ]
+            old[use.layer.index, use.key] = ours.uses[n if kinds[0] == kinds[1] else 0]
 
     def as_in_source(keep_stages: bool) -> Checkpoint:
         layers = []

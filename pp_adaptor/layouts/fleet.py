@@ -170,7 +170,7 @@ def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
     for name in list(writing.own_files):
         if name in carried or name.endswith(META):
             del writing.own_files[name]
-    if "config" in writing.source.dialect:
+    if "config" in writing.source.dialect or target.config is None:
         yield from config_files(target, tp=degrees.mp)
 
 

@@ -25,7 +25,7 @@ CONFIG, LORA_CONFIG = "config.json", "lora_config.json"
 SCHEDULER, TRAINER_STATE = "scheduler.pdparams", "trainer_state.json"
 LR_SCHEDULER = "LR_Scheduler"
 TIE_ALONE = {"tie_word_embeddings": True}
-"""The config of a tied model that came without one: the Trainer's keys do not show a tie."""
+"""The config of a tied model that came without one: a head's own key does not show a tie."""
 
 _DEGREE_KEYS = {
     "tensor_model_parallel_size": "mp",
@@ -117,7 +117,7 @@ def config_files(
         yield json_file(LORA_CONFIG, checkpoint.lora | {"tensor_parallel_degree": lora_tp})
     if checkpoint.config is not None:
         yield json_file(CONFIG, _with_degrees(checkpoint, tp, pipe) | _fuse_flags(checkpoint))
-    elif checkpoint.tied_head and checkpoint.layout in ("trainer", "unified"):
+    elif checkpoint.tied_head and any(p.tied_to for _, p in checkpoint.parameters()):
         yield json_file(CONFIG, TIE_ALONE)
 
 

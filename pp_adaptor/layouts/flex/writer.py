@@ -55,7 +55,7 @@ def write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
         writing.notes.assume(_STATE_BY_NAME if dialect.by_name else _STATE_BY_KEY)
     for folder, ranks in _state_dicts(target, dialect).items():
         yield from _folder_files(folder, ranks)
-    if "config" in writing.source.dialect:
+    if "config" in writing.source.dialect or target.config is None:
         yield from config_files(target, tp=degrees.mp)
     yield from scheduler_file(target)
     if any(name.startswith("saved_signal") for name in writing.own_files):
