@@ -173,7 +173,9 @@ def test_a_cast_with_the_optimizer_keeps_the_exact_weights_as_masters(tmp_path):
 def test_training_in_float16_keeps_the_norms_that_paddle_keeps(tmp_path):
     pp_adaptor.adapt(GPT, tmp_path / "t", dtype="float16")
     ours = arrays(rank(tmp_path / "t") / WEIGHTS)
-    for key, layer in (("linear1", paddle.nn.Linear(2, 2)), ("norm1", paddle.nn.LayerNorm(2))):
+    with paddle.utils.unique_name.guard():  # The rig's forked ranks inherit the name counters.
+        layers = {"linear1": paddle.nn.Linear(2, 2), "norm1": paddle.nn.LayerNorm(2)}
+    for key, layer in layers.items():
         expected = "float32" if need_keep_fp32(layer, "float16") else "float16"
         assert ours[f"_layers.1.{key}.weight"].dtype == expected
 
