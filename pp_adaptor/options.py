@@ -9,9 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from .errors import Problems, either
+from .errors import InputError, Problems, either
+from .paths import AnyPath as AnyPath
+from .paths import absolute, expanded
 
-AnyPath = str | Path
 LayoutName = Literal["fleet", "flex", "trainer", "unified", "single", "huggingface"]
 ShardingKind = Literal["v1", "v2", "stage2", "stage3"]
 OwnerRule = Literal["sorted", "unsorted", "all"]
@@ -33,6 +34,11 @@ class Option(NamedTuple):
     type: Any
     default: Any
     about: About
+    is_path: bool
+
+    @property
+    def spellings(self) -> list[str]:
+        return [self.name, *filter(None, [self.about.alias])]
 
 
 PATHS = "Paths"
@@ -42,6 +48,21 @@ MODEL = "Model"
 CHECKS = "Source degrees (read from the files; a flag is checked against them)"
 GUESSES = "Assumptions (what the files cannot show)"
 RUN = "Running"
+
+MOST_DEGREE = 10_000
+"""Rank files carry a rank in four digits."""
+MOST_RANKS = 100_000
+_BOUNDS = {
+    "node_rank": range(MOST_RANKS),
+    "workers": range(1, 1024 + 1),
+    "dst_vocab_size": range(1, 100_000_000 + 1),
+    **dict.fromkeys(
+        ("dst_dp", "dst_world_size", "world_size", "node_num"), range(1, MOST_RANKS + 1)
+    ),
+    **dict.fromkeys(("num_entries", "transformer_layer_num", "bucket_mb"), range(1, 1_000_000 + 1)),
+}
+
+_SOURCES_AND_TARGETS = ("src_path", "dst_path", "temp_dir", "model_path", "output_path")
 
 Count = int | None
 Text = str | None
@@ -57,28 +78,46 @@ def describe(options: type) -> tuple[Option, ...]:
             while typing.get_origin(hint) is not Annotated:  # Python 3.10 adds an Optional
                 hint = typing.get_args(hint)[0]
             kind, about = typing.get_args(hint)
+            is_path = Path in typing.get_args(kind)
             if typing.get_origin(kind) in (typing.Union, types.UnionType):
                 choices = typing.get_args(kind)
                 kind = list[str] if Sequence[AnyPath] in choices else choices[0]
-            yield Option(field.name, kind, field.default, about)
+            yield Option(field.name, kind, field.default, about, is_path)
 
     return tuple(described())
+
+
+def as_list(paths: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
+    return [paths] if isinstance(paths, AnyPath) else list(paths) or ["."]
+
+
+def _check(option: Option, value: Any) -> None:
+    flag, bounds = f"--{option.name}", _BOUNDS.get(option.name, range(1, MOST_DEGREE + 1))
+    if option.type is int and (not isinstance(value, int) or value not in bounds):
+        raise InputError(
+            f"{flag} must be a whole number from {bounds[0]} up to {bounds[-1]:,}, not {value!r}"
+        )
+    if typing.get_origin(option.type) is Literal and value not in typing.get_args(option.type):
+        raise InputError(f"{flag} must be {either(typing.get_args(option.type))}, not {value!r}")
+    for path in as_list(value) if option.is_path else ():
+        expanded(path)
 
 
 @dataclass(frozen=True)
 class _Checked:
     def __post_init__(self) -> None:
         problems = Problems()
-        for name, kind, _, _ in describe(typing.cast(type, type(self))):
-            value = getattr(self, name)
-            least = 0 if name == "node_rank" else 1
-            if value is None:
-                continue
-            if kind is int and (not isinstance(value, int) or value < least):
-                problems.add(f"--{name} must be a whole number from {least} up, not {value!r}")
-            if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
-                problems.add(f"--{name} must be {either(typing.get_args(kind))}, not {value!r}")
+        for option in describe(typing.cast(type, type(self))):
+            if (value := getattr(self, option.name)) is not None:
+                with problems.gathering():
+                    _check(option, value)
         problems.raise_any()
+
+    def other_inputs(self) -> list[Path]:
+        """The files that the run reads besides its source."""
+        names = (o.name for o in describe(typing.cast(type, type(self))) if o.is_path)
+        given = (getattr(self, name) for name in names if name not in _SOURCES_AND_TARGETS)
+        return [absolute(path) for path in given if path]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,3 +13,9 @@ def sample(tmp_path):
         return shutil.copytree(SAMPLES / name, tmp_path / name.replace("/", "_"))
 
     return copy
+
+
+@pytest.fixture
+def gpt(tmp_path):
+    """A copy of the pp = 4 sample, as the folder `s` beside which a test works."""
+    return shutil.copytree(SAMPLES / "gpt_pp4", tmp_path / "s")

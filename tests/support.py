@@ -1,6 +1,7 @@
 """What several test modules share."""
 
 import hashlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,22 @@ def run(*arguments, **options):
     )
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def run_in_shell(line, folder):
+    """Runs a line of bash in which `pp-adapt` has no right to ignore file modes, even as root."""
+    drop = "setpriv --bounding-set=-dac_override,-dac_read_search,-fowner" * (os.geteuid() == 0)
+    script = f'pp-adapt() {{ {drop} {" ".join(COMMAND)} "$@"; }}\n{line}'
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        ["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def names_in(folder):
+    return sorted(os.listdir(folder))
 
 
 def snapshot(folder):

@@ -19,8 +19,8 @@ from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.merge import cluster as module
 from pp_adaptor.merge.tasks import plan_tasks
 from pp_adaptor.model.tensor import InFile, Tensor
-from tests.support import ROOT, run, snapshot
-from tests.test_safety import assert_checksums, names_in, padded_sample
+from tests.support import ROOT, names_in, run, snapshot
+from tests.test_safety import assert_checksums, padded_sample
 from tools.pangu_model import write_model
 
 HOST = "127.0.0.1"
@@ -197,8 +197,8 @@ def test_an_unfit_worker_is_found_before_anything_is_written(
 
 def test_a_task_that_raises_ends_the_run(healthy, convert, target):
     with (
-        healthy.patched("pp_adaptor.merge.copying._carry_out", None) as broken,
-        pytest.raises(WriteError, match=f"worker {broken} failed: TypeError"),
+        healthy.patched("pp_adaptor.merge.copying._carry_out", None),
+        pytest.raises(RuntimeError, match=r"(?s)Traceback.*in carry_out.*TypeError"),
     ):
         convert(healthy.address)
     assert not target.exists()

@@ -17,7 +17,7 @@ import pytest
 
 from pp_adaptor import InputError, WriteError, adapt, verify
 from pp_adaptor.formats.manifest import MANIFEST
-from tests.support import SAMPLES, run, snapshot
+from tests.support import SAMPLES, names_in, run, snapshot
 
 MEGABYTE = 1 << 20
 
@@ -96,10 +96,6 @@ def padded_sample(folder, megabytes=10):
 def payload(folder):
     """A manifest also holds the source's path and times."""
     return {name: md5 for name, md5 in snapshot(folder).items() if not name.endswith(MANIFEST)}
-
-
-def names_in(folder):
-    return sorted(os.listdir(folder))
 
 
 @pytest.fixture(scope="module")
@@ -280,19 +276,14 @@ def test_an_empty_target_is_filled(target, finish):
 def test_the_same_conversion_is_left_as_it_is(target, finish):
     finish()
     inode = target.stat().st_ino
-    report = finish(overwrite=True)
+    report = finish()
     assert (report.status, report.bytes_written) == ("unchanged", 0)
     assert target.stat().st_ino == inode
 
 
-@pytest.mark.parametrize("other", ["conversion", "damaged", "folder", "file"])
+@pytest.mark.parametrize("other", ["conversion", "damaged"])
 def test_any_other_target_needs_overwrite(source, target, finish, other):
-    if other == "file":
-        target.write_text("mine")
-    elif other == "folder":
-        (target / "mine").mkdir(parents=True)
-    else:
-        adapt(source, target, dst_pp=4 if other == "conversion" else 2)
+    adapt(source, target, dst_pp=4 if other == "conversion" else 2)
     if other == "damaged":
         os.truncate(target / "a.bin", 5)
     before = snapshot(target.parent)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -12,47 +12,63 @@ from msgspec.structs import replace
 
 from ..errors import InputError, reading
 from ..extract import extract
-from ..extract.records import read_records, remove_records, write_records
+from ..extract.records import read_records, write_records
+from ..extract.scratch import keep, scratch_folder
 from ..formats.manifest import Changes, Manifest
 from ..layouts.single import target_file
-from ..layouts.source import absolute
-from ..merge import explaining_failures, merge, workers_for
-from ..merge.delivery import Delivery, names_of, refuse_overlap
+from ..merge import merge, workers_for
+from ..merge.delivery import Delivery, Origin, names_of
+from ..merge.failures import explaining_failures
+from ..merge.handover import Handover
+from ..merge.overlap import overlap, refuse_overlap
 from ..merge.workers import Workers
-from ..merge.workspace import Workspace, free_bytes
+from ..merge.workspace import Workspace, check_place, free_bytes, workspace_of
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Notes
 from ..model.values import Reader
 from ..options import AdaptOptions, Hints
+from ..paths import absolute, expanded
 from ..rules.family import family_of
 from ..rules.rules_file import read_rules
 from ..segment import Segmenter
 from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
 from ..segment.target import resolve_target
 from .listener import Listener
+from .old_target import why_kept
 from .outputs import target_files
 from .reports import AdaptReport
 from .summaries import facts_of, stage_summaries
 
 
 def run_adapt(
-    options: AdaptOptions, listener: Listener, shared: Workers | None = None
+    options: AdaptOptions,
+    listener: Listener,
+    shared: Workers | None = None,
+    watched: Path | None = None,
 ) -> AdaptReport:
     started = time.monotonic()
     with workers_for(options, shared) as workers:
         with reading():
-            conversion = _Conversion(options)
+            conversion = _Conversion(options, watched)
         report = conversion.rehearse() if workers is None else conversion.perform(workers, listener)
     return dataclasses.replace(report, seconds=round(time.monotonic() - started, 3))
 
 
+def target_paths(options: AdaptOptions) -> list[Path]:
+    """What the target will occupy. A target with no path is named after what the source holds."""
+    with reading():
+        path = absolute(options.dst_path) if options.dst_path else _Conversion(options).path
+    return [path.with_name(name) for name in names_of(path, bool(target_file(options)))]
+
+
 class _Conversion:
-    def __init__(self, options: AdaptOptions) -> None:
+    def __init__(self, options: AdaptOptions, watched: Path | None = None) -> None:
         self.options, self.notes = options, Notes()
-        self.rules = read_rules(Path(options.rules).expanduser()) if options.rules else []
+        self.rules = read_rules(expanded(options.rules)) if options.rules else []
         needs_optimizer = not options.weights_only or bool(options.dtype)  # for its master weights
         found = extract(options.src_path, options, self.notes, needs_optimizer=needs_optimizer)
-        self.checkpoint, self.fingerprints = found.checkpoint, found.fingerprints
+        self.checkpoint, self.paths = found.checkpoint, found.source.files
+        self.origin = Origin(found.source.roots, found.fingerprints, found.loose, watched)
         self.roots, self.hints = found.source.roots, found.source.hints
         if options.replicas is None:
             with Reader() as reader:
@@ -63,16 +79,22 @@ class _Conversion:
         )
         self.path = absolute(options.dst_path or self._default_path())
         self.names = names_of(self.path, bool(target_file(options)))
-        self.records = self._records_folder()
-        kept = [*self.roots, *map(Path, self.fingerprints), *(model.source.roots if model else ())]
+        self.inputs = options.other_inputs()
+        self._check_places()
+
+    def _check_places(self) -> None:
+        sources = [*self.roots, *map(Path, self.origin.fingerprints)]
         for name in self.names:
-            refuse_overlap(self.path.with_name(name), kept)
-        if self.records:
-            refuse_overlap(self.records, self.roots, "--temp_dir")
-            if self.records.is_relative_to(self.path):
-                raise InputError(
-                    f"--temp_dir {options.temp_dir} lies in the target\nChoose another."
-                )
+            refuse_overlap(self.path.with_name(name), sources)
+        like = [absolute(self.options.like)] if self.options.like else []
+        if (found := overlap(self.path, like)) and found[0] == "lies inside":
+            raise InputError(f"the target {self.path} lies inside --like\nChoose a path beside it.")
+        check_place(self.path, [*sources, *self.inputs])
+        if self.options.temp_dir:
+            folder = absolute(self.options.temp_dir)
+            refuse_overlap(folder / f"{self.path.name}.layers", self.roots, "--temp_dir")
+            if any(map(folder.is_relative_to, (self.path, workspace_of(self.path)))):
+                raise InputError(f"--temp_dir {folder} lies in the target\nChoose another.")
 
     def _like_hints(self) -> Hints:
         options = self.options
@@ -88,60 +110,51 @@ class _Conversion:
         stem = root.stem if root.is_file() else root.name
         return root.parent / "_".join([stem, *(words or ["adapted"])])
 
-    def _records_folder(self) -> Path | None:
-        """None where the per-layer files need not outlive the run, and so go in its workspace."""
-        if self.options.temp_dir:
-            return absolute(self.options.temp_dir) / f"{self.path.name}.layers"
-        return self.path.with_name(f"{self.path.name}.layers") if self.options.keep_temp else None
-
-    def _through_records(self, folder: Path) -> None:
+    def _through_records(self, workspace: Path) -> None:
         """The later stages work from these files, so what a user inspects is what is used."""
-        made = [path for path in folder.parents if not path.exists()]
-        try:
-            write_records(folder, self.checkpoint, self.fingerprints)
+        options = self.options
+        parent = self.path.parent if options.keep_temp else workspace
+        parent = absolute(options.temp_dir) if options.temp_dir else parent
+        with scratch_folder(parent) as folder:
+            write_records(folder, self.checkpoint, self.origin.fixed)
             self.checkpoint = replace(self.checkpoint, layers=())  # frees them before they are read
             self.checkpoint = read_records(folder)
-        finally:
-            if not self.options.keep_temp:
-                remove_records(folder)
-                for path in made:
-                    with suppress(OSError):
-                        path.rmdir()
-        if self.options.keep_temp:
-            self.notes.notice(f"the per-layer files are kept in {folder}")
+            if options.keep_temp:
+                kept = keep(folder, parent / f"{self.path.name}.layers", self.origin.fixed)
+                self.notes.notice(f"the per-layer files are kept in {kept}")
 
     def rehearse(self) -> AdaptReport:
         with explaining_failures(self.path):
-            if self.options.keep_temp and self.records:
-                self._through_records(self.records)
-        delivery, report = self._plan()
-        if delivery.is_there(self.options.checksum):
-            return dataclasses.replace(
-                report, notices=[*report.notices, "the target is there already"]
-            )
-        if not self.options.overwrite:
-            delivery.refuse_other()
-        return report
+            if self.options.keep_temp:
+                self._through_records(self.path.parent)
+        handover, report = self._plan()
+        if handover.due:
+            return report
+        return dataclasses.replace(report, notices=[*report.notices, "the target is there already"])
 
     def perform(self, workers: Workers, listener: Listener) -> AdaptReport:
         with explaining_failures(self.path), Workspace(self.path, [self.names]) as workspace:
-            self._through_records(self.records or workspace.folder / "layers")
-            delivery, report = self._plan()
-            is_there = delivery.is_there(self.options.checksum)
-            if not is_there:
+            self._through_records(workspace.folder)
+            handover, report = self._plan()
+            if handover.due:
                 listener.planned(report)
-            written = merge(workspace, [delivery], workers, self.options, listener)
+            written = merge(workspace, handover, workers, listener)
+        for notice in workspace.notices:
+            listener.noted(notice)
         return dataclasses.replace(
-            report, status="unchanged" if is_there else "written", bytes_written=written
+            report,
+            status="written" if handover.due else "unchanged",
+            bytes_written=written,
+            notices=[*report.notices, *workspace.notices],
         )
 
-    def _plan(self) -> tuple[Delivery, AdaptReport]:
+    def _plan(self) -> tuple[Handover, AdaptReport]:
         source, options, notes = self.checkpoint, self.options, self.notes
         with reading(), Reader() as reader:
             replicas = Replicas(reader, options.replicas, notes)
             segmenter = Segmenter(self.target, options, self.hints, replicas, notes)
             target = segmenter.segment(source, self.rules)
-            files, advice = target_files(source, target, options, notes)
+            files, advice = target_files(source, self.paths, target, options, notes)
         roots = [str(root) for root in self.roots]
         manifest = Manifest(
             source={"paths": roots, "layout": source.layout, "degrees": source.degrees.as_dict()},
@@ -153,9 +166,17 @@ class _Conversion:
             changes=self._changes(source, target, segmenter.vocabulary_size),
             facts=facts_of(target, segmenter.numbering),
         )
-        delivery = Delivery(self.path, files, manifest, self.fingerprints, len(self.names) > 1)
+        delivery = Delivery(self.path, files, manifest, self.origin, len(self.names) > 1)
+        with reading():
+            handover = Handover(
+                [delivery],
+                [],
+                partial(why_kept, self.inputs),
+                overwrite=options.overwrite,
+                checksum=options.checksum,
+            )
         family = family_of(source)
-        return delivery, AdaptReport(
+        return handover, AdaptReport(
             status="planned",
             source=roots,
             target=str(self.path),
@@ -167,7 +188,7 @@ class _Conversion:
             cuts=list(target.cuts),
             stages=stage_summaries(target),
             assumptions=notes.assumptions,
-            notices=notes.notices,
+            notices=[*notes.notices, *handover.notices],
             losses=notes.losses,
             advice=advice,
             files=len(files),

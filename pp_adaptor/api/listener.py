@@ -14,3 +14,6 @@ class Listener:
 
     def ended(self) -> None:
         """Is called when the writing stops, for whatever reason."""
+
+    def noted(self, text: str) -> None:
+        """Is called with news that the plan did not have."""

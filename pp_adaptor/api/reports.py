@@ -87,13 +87,16 @@ class VerifyReport:
         return self.ok
 
 
+JobStatus = Literal["planned", "written", "unchanged", "refused", "failed", "waiting", "skipped"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobRecord:
     """One conversion of `batch` or `watch`."""
 
     source: list[str]
     target: str | None
-    status: Literal["planned", "written", "unchanged", "refused", "failed", "waiting"]
+    status: JobStatus
     bytes: int = 0
     bytes_written: int = 0
     seconds: float = 0.0
@@ -101,3 +104,5 @@ class JobRecord:
     notices: list[str] = field(default_factory=list)
     losses: list[str] = field(default_factory=list)
     error: str | None = None
+    traceback: str | None = None
+    """Of an error that pp-adapt did not raise on purpose."""

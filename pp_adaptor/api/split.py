@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from math import lcm
 from pathlib import Path
 
@@ -12,17 +14,22 @@ from ..errors import InputError, Problems, reading, some
 from ..formats.manifest import Changes, Manifest
 from ..formats.yaml_file import read_yaml
 from ..layouts import serving
-from ..layouts.source import Source, absolute
-from ..merge import explaining_failures, merge, workers_for
-from ..merge.delivery import Delivery, refuse_overlap
+from ..layouts.source import Source
+from ..merge import merge, workers_for
+from ..merge.delivery import Delivery, Origin
+from ..merge.failures import explaining_failures
+from ..merge.handover import Handover
+from ..merge.overlap import refuse_overlap
 from ..merge.workers import Workers
-from ..merge.workspace import Workspace, free_bytes
+from ..merge.workspace import Workspace, check_place, free_bytes
 from ..model.fingerprints import take_fingerprints
 from ..model.notes import Notes
-from ..options import AnyPath, Hints, SplitOptions
+from ..options import MOST_DEGREE, MOST_RANKS, AnyPath, Hints, SplitOptions
+from ..paths import absolute, expanded
 from ..rules.patterns import generalised, natural
 from ..rules.serving import SIZE_NAMES
 from .listener import Listener
+from .old_target import why_kept
 from .reports import AdaptReport
 
 
@@ -62,31 +69,47 @@ class _Node:
         refuse_overlap(self.output, self.source.roots)
         self.model = serving.read_model(self.source, options.family)
         used = [*self.source.taken, *filter(serving.is_copied, self.model.side_files)]
-        self.fingerprints = take_fingerprints(self.source.files[name] for name in used)
+        self.origin = Origin(
+            self.source.roots, take_fingerprints(self.source.files[name] for name in used)
+        )
+        first, last = map(serving.folder_name, (self.ranks[0], self.ranks[-1]))
+        # Each node locks only its own ranks, so nodes can share one output folder.
+        self.locked = self.output / f"{first}-{last}"
+        check_place(self.locked, [*self.source.roots, *options.other_inputs()])
+        self.surplus: list[Path] = []
         self.plan = self.model.plan(sizes)
         self._note_losses()
         self._check_other_ranks()
 
     def rehearse(self) -> AdaptReport:
-        for rank in self.ranks:
-            if self._folder(rank).exists():
-                self._is_due(self._delivery(rank))
+        with reading():
+            self._handover([rank for rank in self.ranks if self._folder(rank).exists()])
         return self._report()
 
     def perform(self, workers: Workers, listener: Listener) -> AdaptReport:
-        deliveries = [self._delivery(rank) for rank in self.ranks]
-        due = [delivery for delivery in deliveries if self._is_due(delivery)]
-        report = self._report()
-        # Each node locks only its own ranks, so nodes can share one output folder.
-        own = self.output / f"{deliveries[0].path.name}-{deliveries[-1].path.name}"
-        workspace = Workspace(own, [delivery.names for delivery in deliveries])
+        workspace = Workspace(self.locked, [[serving.folder_name(rank)] for rank in self.ranks])
         with explaining_failures(self.output), workspace:
-            if due:
+            handover, report = self._handover(self.ranks), self._report()
+            if handover.due:
                 listener.planned(report)
-            written = merge(workspace, deliveries, workers, self.options, listener)
+            written = merge(workspace, handover, workers, listener)
+        for notice in workspace.notices:
+            listener.noted(notice)
         return dataclasses.replace(
-            report, status="written" if due else "unchanged", bytes_written=written
+            report, status="written" if handover.due else "unchanged", bytes_written=written
         )
+
+    def _handover(self, ranks: Iterable[int]) -> Handover:
+        options, deliveries = self.options, [self._delivery(rank) for rank in ranks]
+        handover = Handover(
+            deliveries,
+            self.surplus,
+            partial(why_kept, options.other_inputs()),
+            overwrite=options.overwrite,
+            checksum=options.checksum,
+        )
+        self.notes.notices.extend(handover.notices)
+        return handover
 
     def _note_losses(self) -> None:
         if left_out := self.plan.left_out:
@@ -106,6 +129,9 @@ class _Node:
         if not self.output.is_dir():
             return
         for rank, folder in serving.rank_sources(Source(self.output, Hints(), Notes())).items():
+            if rank >= self.world and self.options.overwrite:
+                self.surplus.append(self._folder(rank))
+                continue
             theirs = None if rank in self.ranks else serving.manifest_of(folder)
             if theirs is None:
                 continue
@@ -116,13 +142,6 @@ class _Node:
                 if not self.options.overwrite:
                     raise InputError(f"{text}\nChoose another --output_path, or pass --overwrite.")
                 self.notes.notice(f"warning: {text}. Have its node replace it, or delete it.")
-
-    def _is_due(self, delivery: Delivery) -> bool:
-        if delivery.is_there(self.options.checksum):
-            return False
-        if not self.options.overwrite:
-            delivery.refuse_other()
-        return True
 
     def _folder(self, rank: int) -> Path:
         return self.output / serving.folder_name(rank)
@@ -136,7 +155,7 @@ class _Node:
             losses=self.notes.losses,
             changes=Changes(dtype=self.options.dtype),
         )
-        return Delivery(self._folder(rank), list(files), manifest, self.fingerprints)
+        return Delivery(self._folder(rank), list(files), manifest, self.origin)
 
     def _report(self) -> AdaptReport:
         """All ranks have the same shapes, so a dry run need lay out only one."""
@@ -163,7 +182,7 @@ class _Node:
 def _read_runner(path: AnyPath | None) -> _ParallelConfig:
     if path is None:
         return _ParallelConfig()
-    return read_yaml(Path(path).expanduser(), _Runner, other_keys=True).parallel_config
+    return read_yaml(expanded(path), _Runner, other_keys=True).parallel_config
 
 
 def _sizes(options: SplitOptions) -> dict[str, int]:
@@ -181,14 +200,16 @@ def _sizes(options: SplitOptions) -> dict[str, int]:
         elif sizes[name] is None:
             where = f"under parallel_config in {path or 'a --new_yaml_file_path'}"
             problems.add(f"{key} is not given\nPass --{key}, or put it {where}.")
-        elif sizes[name] < 1:
-            problems.add(f"{path}: {key} is {saved}, and must be 1 or more")
+        elif not 1 <= sizes[name] <= MOST_DEGREE:
+            problems.add(f"{path}: {key} is {saved}, and must be 1 or more, up to {MOST_DEGREE:,}")
     problems.raise_any()
     return sizes
 
 
 def _own_ranks(options: SplitOptions, sizes: dict[str, int], world: int) -> range:
     problems = Problems()
+    if world > MOST_RANKS:
+        problems.add(f"these sizes need {world:,} ranks, and at most {MOST_RANKS:,} are written")
     for name, size in sizes.items():
         if world % size:
             problems.add(f"--world_size {world} is no multiple of {name}_tp_size={size}")

@@ -12,8 +12,10 @@ def main() -> None:
     gc.set_threshold(200_000)
     signal.signal(signal.SIGTERM, _terminate)
     from .commands import app
+    from .streams import reporting_lost_output
 
-    app(prog_name="pp-adapt")
+    with reporting_lost_output():
+        app(prog_name="pp-adapt")
 
 
 def _terminate(*_: object) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ..api.reports import AdaptReport, JobRecord
-from ..errors import reading
 from ..options import AdaptOptions, PeekOptions, RunOptions, SplitOptions, VerifyOptions
+from ..paths import expanded
 from ..version import __version__
 from . import printing
 from .flags import given, with_flags
@@ -57,7 +56,7 @@ def adapt(as_json: Json = False, **flags: Any) -> None:
 
     Most often, in the checkpoint's folder: pp-adapt adapt --dst_pp 2
     """
-    with exiting(as_json):
+    with exiting(as_json, writes=not flags["dry_run"]):
         from ..api.adapt import run_adapt
 
         _show(run_adapt(AdaptOptions(**given(AdaptOptions, flags)), Console()), as_json)
@@ -67,7 +66,7 @@ def adapt(as_json: Json = False, **flags: Any) -> None:
 @with_flags(PeekOptions, arguments=["path"])
 def peek(as_json: Json = False, **flags: Any) -> None:
     """Show what a checkpoint or a file holds."""
-    with exiting(as_json):
+    with exiting(as_json, writes=False):
         from ..api.peek import run_peek
 
         report = run_peek(PeekOptions(**given(PeekOptions, flags)))
@@ -78,7 +77,7 @@ def peek(as_json: Json = False, **flags: Any) -> None:
 @with_flags(VerifyOptions, arguments=["src", "dst"])
 def verify(as_json: Json = False, **flags: Any) -> None:
     """Say whether two checkpoints hold the same training state, or whether one is sound."""
-    with exiting(as_json):
+    with exiting(as_json, writes=False):
         from ..api.verify import run_verify
 
         options = VerifyOptions(**given(VerifyOptions, flags))
@@ -92,7 +91,7 @@ def verify(as_json: Json = False, **flags: Any) -> None:
 @with_flags(SplitOptions)
 def split(as_json: Json = False, **flags: Any) -> None:
     """Write per-rank weights for serving."""
-    with exiting(as_json):
+    with exiting(as_json, writes=not flags["dry_run"]):
         from ..api.split import run_split
 
         _show(run_split(SplitOptions(**given(SplitOptions, flags)), Console()), as_json)
@@ -103,6 +102,8 @@ def _show_job(record: JobRecord, as_json: bool) -> None:
     if record.error and record.status == "waiting":
         printing.message(f"waiting: {record.error.splitlines()[0]}")
     elif record.error:
+        for text in (record.traceback or "").splitlines():
+            printing.message(text)
         printing.errors([record.error])
 
 
@@ -110,30 +111,28 @@ def _show_job(record: JobRecord, as_json: bool) -> None:
 @with_flags(RunOptions)
 def batch(
     file: Annotated[
-        Path, typer.Argument(help="A YAML file with a list `jobs`.", show_default=False)
+        str, typer.Argument(help="A YAML file with a list `jobs`.", show_default=False)
     ],
     as_json: Json = False,
     **flags: Any,
 ) -> None:
     """Run a list of conversions. One that fails does not stop the rest."""
     with exiting(as_json):
-        from ..jobs.batch import read_jobs, run_batch
+        from ..jobs.batch import run_batch
 
-        with reading():
-            jobs = read_jobs(file, given(RunOptions, flags))
-        records = []
-        for record in run_batch(jobs, Console()):
+        records = {}
+        for number, record in run_batch(expanded(file), given(RunOptions, flags), Console()):
             _show_job(record, as_json)
-            records.append(record)
+            records[number] = record
         printing.job_summary(records, as_json)
-    if any(record.error for record in records):
+    if any(record.error for record in records.values()):
         raise typer.Exit(FAILED)
 
 
 @app.command()
 @with_flags(AdaptOptions, without=["src_path", "overwrite"])
 def watch(
-    folder: Annotated[Path, typer.Argument(help="Where a job saves.", show_default=False)],
+    folder: Annotated[str, typer.Argument(help="Where a job saves.", show_default=False)],
     settle: Annotated[
         float, typer.Option(min=0, help="Seconds that its files must be still.")
     ] = 10,
@@ -148,11 +147,12 @@ def watch(
     """
     has_failed = False
     with exiting(as_json), suppress(Terminated):
-        from ..jobs.watch import Watcher
+        from ..jobs.watch import Pace, Watcher
 
-        watcher = Watcher(folder, AdaptOptions(**given(AdaptOptions, flags)), settle, Console())
+        options, pace = AdaptOptions(**given(AdaptOptions, flags)), Pace(settle, interval, once)
+        watcher = Watcher(folder, options, pace, Console())
         printing.message(f"watching {watcher.folder}")
-        for record in watcher.run(interval, once):
+        for record in watcher.run():
             _show_job(record, as_json)
             has_failed |= record.status in ("refused", "failed")
     if once and has_failed:

@@ -17,15 +17,14 @@ _METAVARS = {int: "N", str: "TEXT"}
 
 
 def _parameter(option: Option, is_argument: bool) -> inspect.Parameter:
-    name, kind, default, about = option
+    name, kind, default, about, is_path = option
     text, is_required = about.help, default is dataclasses.MISSING
     if typing.get_origin(kind) is Literal:
         text, kind = f"{', '.join(typing.get_args(kind))}. {text}", str
     if is_argument:
         kind, info = str, typer.Argument(help=text, show_default=False, metavar=name.upper())
     else:
-        spellings = [f"--{word}" for word in (name, about.alias) if word]
-        is_path = "path" in name or name in ("like", "rules", "config", "temp_dir")
+        spellings = [f"--{word}" for word in option.spellings]
         metavar = None if kind is bool else "PATH" if is_path else _METAVARS[kind]
         info = typer.Option(
             *spellings, help=text, rich_help_panel=about.group, show_default=False, metavar=metavar

@@ -12,6 +12,7 @@ import orjson
 from ..api.reports import AdaptReport, JobRecord, PeekReport, StageSummary, VerifyReport
 from ..errors import human_bytes
 from ..rules.flag_values import spell_numbers
+from . import streams
 
 SHOWN = 40
 
@@ -27,11 +28,11 @@ def _plain(text: object) -> str:
 
 
 def line(text: object = "", file: TextIO | None = None) -> None:
-    print(_plain(text), file=file or sys.stdout, flush=file is not None)
+    streams.write(_plain(text), file or sys.stdout)
 
 
 def message(text: str) -> None:
-    line(text, sys.stderr)
+    streams.write(_plain(text), sys.stderr)
 
 
 def errors(problems: Iterable[str]) -> None:
@@ -43,7 +44,7 @@ def errors(problems: Iterable[str]) -> None:
 
 
 def json(record: object) -> None:
-    print(orjson.dumps(record).decode(), flush=True)
+    streams.write(orjson.dumps(record).decode(), sys.stdout)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -52,7 +53,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     used = [n for n in range(len(header)) if any(row[n] for row in cells)]
     widths = {n: max(len(row[n]) for row in [header, *cells]) for n in used}
     for row in [header, *cells] if cells else ():
-        print("  ".join(row[n].ljust(widths[n]) for n in used).rstrip())
+        line("  ".join(row[n].ljust(widths[n]) for n in used).rstrip())
 
 
 def _degrees(degrees: Mapping[str, int]) -> str:
@@ -134,7 +135,6 @@ def peeked(report: PeekReport) -> None:
             for t in report.tensors
         )
         table(("file", "key", "name", "dtype", "shape", "md5"), rows)
-    sys.stdout.flush()
     for label, texts in (("assumed", report.assumptions), ("note", report.notices)):
         for text in texts:
             message(f"{label}: {text}")
@@ -167,12 +167,14 @@ def job(record: JobRecord) -> None:
     if record.status != "waiting":
         size = f" ({human_bytes(record.bytes)}, {record.seconds:.1f} s)" * (not record.error)
         line(f"{record.status}: {_job_name(record)}{size}", sys.stdout)
+    for text in record.notices if record.status == "planned" else ():
+        line(f"  note: {text}")
 
 
-def job_summary(records: Sequence[JobRecord], as_json: bool) -> None:
+def job_summary(records: Mapping[int, JobRecord], as_json: bool) -> None:
     file = sys.stderr if as_json else sys.stdout
-    counts = Counter(record.status for record in records)
+    counts = Counter(record.status for record in records.values())
     line(f"{len(records)} jobs: {', '.join(f'{n} {status}' for status, n in counts.items())}", file)
-    for number, record in enumerate(records, 1):
+    for number, record in sorted(records.items()):
         if record.error:
             line(f"  job {number} ({_job_name(record)}): {record.error.splitlines()[0]}", file)

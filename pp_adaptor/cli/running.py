@@ -25,7 +25,7 @@ class Terminated(KeyboardInterrupt):
 
 
 @contextmanager
-def exiting(as_json: bool) -> Iterator[None]:
+def exiting(as_json: bool, writes: bool = True) -> Iterator[None]:
     try:
         yield
     except AdaptError as error:
@@ -34,7 +34,9 @@ def exiting(as_json: bool) -> Iterator[None]:
             printing.json({"status": "failed", "error": str(error)})
         raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
     except KeyboardInterrupt as interrupt:
-        printing.errors(["interrupted\nNo target is half written. Run the same command to go on."])
+        printing.errors(
+            ["interrupted" + "\nNo target is half written. Run the same command to go on." * writes]
+        )
         stopped_by = signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT
         raise typer.Exit(128 + stopped_by) from None
 
@@ -51,8 +53,11 @@ class Console(Listener):
         printing.notes(plan)
         self._logged = 0.0
 
+    def noted(self, text: str) -> None:
+        printing.message(f"note: {text}")
+
     def advanced(self, done: int, total: int) -> None:
-        if sys.stderr.isatty():
+        if sys.stderr and sys.stderr.isatty():
             self._draw(done, total)
         elif not self._logged and not done:
             self._logged = time.monotonic()

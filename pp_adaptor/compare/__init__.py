@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import msgspec
 from msgspec.structs import replace
 
@@ -14,6 +12,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.notes import Notes
 from ..model.values import Reader
 from ..options import AdaptOptions, VerifyOptions
+from ..paths import expanded
 from ..rules.model_keys import block_stem
 from ..rules.pairing import pair
 from ..rules.rules_file import read_rules
@@ -78,7 +77,7 @@ def _changes(source: Extraction, target: Extraction, options: VerifyOptions) -> 
     if source.manifest == target.manifest:  # a plain copy
         changes = Changes()
     if options.rules:
-        rules = msgspec.to_builtins(read_rules(Path(options.rules).expanduser()))
+        rules = msgspec.to_builtins(read_rules(expanded(options.rules)))
         changes = replace(changes, rules=rules)
     if options.weights_only or not target.layout.holds_optimizer(AdaptOptions()):
         changes = replace(changes, weights_only=True)

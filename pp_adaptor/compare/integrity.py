@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
-
-from zlib_ng import zlib_ng
 
 from ..errors import InputError
-from ..formats.manifest import MANIFEST, read_manifest
+from ..formats.manifest import MANIFEST, crc32_of, read_manifest
 from ..formats.paddle_file import read_saved
 from ..layouts.source import Source
 from .findings import Findings
 
 _PICKLES = (".pdparams", ".pdopt", ".distcp", ".metadata")
-
-
-def crc32_of(path: Path) -> str:
-    crc, buffer = 0, memoryview(bytearray(1 << 22))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            crc = zlib_ng.crc32(buffer[:count], crc)
-    return f"{crc:08x}"
 
 
 def check_manifest(source: Source, findings: Findings) -> None:
@@ -31,7 +20,7 @@ def check_manifest(source: Source, findings: Findings) -> None:
     manifest = read_manifest(source.files[MANIFEST])
     faults = manifest.faults(source.files)
     for name, record in manifest.files.items():
-        if name not in faults and record.crc32:
+        if name not in faults and record.crc32 and name in source.files:
             findings.bytes += record.size
             if (found := crc32_of(source.files[name])) != record.crc32:
                 faults[name] = f"its CRC-32 is {found}, but {record.crc32} was written"

@@ -11,8 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ..errors import InputError, some
+from ..formats.file_kinds import is_companion, is_loose
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
-from ..layouts import LAYOUTS, find_layout
+from ..layouts import LAYOUTS, find_layout, is_tensor_file_of_any_layout
 from ..layouts.layout import Layout
 from ..layouts.source import Source
 from ..model.checkpoint import Checkpoint
@@ -33,6 +34,12 @@ class Extraction:
     manifest: Manifest | None
     """The checkpoint's own, if it has one and the files are still those that it describes."""
     fingerprints: Fingerprints
+
+    @property
+    def loose(self) -> frozenset[str]:
+        """The paths of the side files that may change freely."""
+        names = filter(is_loose, self.checkpoint.side_files)
+        return frozenset(str(self.source.files[name]) for name in names)
 
 
 def extract(
@@ -62,6 +69,7 @@ def extract(
 def _extract(source: Source) -> Extraction:
     hints, notes = source.hints, source.notes
     layout = find_layout(source)
+    source.check_not_files(_is_part_of_a_checkpoint)
     fingerprints = take_fingerprints(source.files.values())
     manifest, faults = _manifest(source)
     if manifest and not faults:
@@ -82,6 +90,11 @@ def _extract(source: Source) -> Extraction:
         checkpoint = replace(checkpoint, step=manifest.facts.step, epoch=manifest.facts.epoch)
     checkpoint = replace(checkpoint, side_files=source.side_files())
     return Extraction(checkpoint, layout, source, manifest, fingerprints)
+
+
+def _is_part_of_a_checkpoint(name: str) -> bool:
+    is_optimizer = name.endswith(".pdopt")
+    return is_optimizer or is_companion(name) or is_tensor_file_of_any_layout(name)
 
 
 def _manifest(source: Source) -> tuple[Manifest | None, dict[str, str]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import orjson
@@ -17,6 +19,14 @@ from ..model.tensor import InMemory
 
 FORMAT_VERSION = 1
 INDEX = "checkpoint.json"
+_RECORD_NAME = re.compile(r"layer_\d{5,}\.json|checkpoint\.json")
+
+T = TypeVar("T")
+
+
+class _Header(Struct):
+    format_version: int
+    sources: Fingerprints = {}
 
 
 class _LayerRecord(Struct):
@@ -42,9 +52,21 @@ def _write(path: Path, record: Struct) -> None:
     path.write_bytes(orjson.dumps(msgspec.to_builtins(record)))
 
 
+def _read(path: Path, kind: type[T]) -> T:
+    data = path.read_bytes()
+    try:
+        version = msgspec.json.decode(data, type=_Header).format_version
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{path}: it has format {version}, and this pp-adapt reads format {FORMAT_VERSION}"
+            )
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path}: the per-layer file is damaged: {error}") from None
+
+
 def write_records(folder: Path, checkpoint: Checkpoint, fingerprints: Fingerprints) -> None:
-    remove_records(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    """`folder` is empty, and this run's alone."""
     for number, layer in enumerate(checkpoint.layers):
         values = (value for p in layer.parameters for value in (*p.state.values(), *p.copies))
         stores = {piece.store for value in values for tensor in value for piece in tensor.pieces}
@@ -60,22 +82,21 @@ def write_records(folder: Path, checkpoint: Checkpoint, fingerprints: Fingerprin
 
 
 def read_records(folder: Path) -> Checkpoint:
-    """Refuses records whose source has changed since."""
-    try:
-        index = msgspec.json.decode((folder / INDEX).read_bytes(), type=_IndexRecord)
-        decoder = msgspec.json.Decoder(_LayerRecord)
-        files = (folder / _layer_name(number) for number in range(index.layers))
-        layers = tuple(decoder.decode(path.read_bytes()).layer for path in files)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{folder}: the per-layer files are damaged: {error}") from None
+    """Refuses records whose source has changed since, or that are of several sources."""
+    index, layers = _read(folder / INDEX, _IndexRecord), []
+    for path in (folder / _layer_name(number) for number in range(index.layers)):
+        record = _read(path, _LayerRecord)
+        if not record.sources.items() <= index.sources.items():
+            raise InputError(f"{path}: it is of another source than {INDEX}")
+        layers.append(record.layer)
     refuse_changes(index.sources)
     config, lora = json.loads(index.configs)
-    return replace(index.checkpoint, layers=layers, config=config, lora=lora)
+    return replace(index.checkpoint, layers=tuple(layers), config=config, lora=lora)
 
 
-def remove_records(folder: Path) -> None:
-    """Removes only what write_records makes: the folder may be a user's."""
-    for path in [*folder.glob("layer_[0-9][0-9][0-9][0-9][0-9]*.json"), folder / INDEX]:
-        path.unlink(missing_ok=True)
-    if folder.is_dir() and not any(folder.iterdir()):
-        folder.rmdir()
+def holds_only_records_of(folder: Path, fingerprints: Fingerprints) -> bool:
+    try:
+        are_records = all(_RECORD_NAME.fullmatch(path.name) for path in folder.iterdir())
+        return are_records and _read(folder / INDEX, _Header).sources.keys() == fingerprints.keys()
+    except (InputError, OSError):
+        return False

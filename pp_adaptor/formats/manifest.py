@@ -9,8 +9,10 @@ from typing import Any
 import msgspec
 import orjson
 from msgspec import Struct
+from zlib_ng import zlib_ng
 
 from ..errors import InputError
+from .file_kinds import is_loose
 from .json_file import read_json
 
 MANIFEST = "pp-adapt.json"
@@ -62,14 +64,24 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return orjson.dumps(msgspec.to_builtins(self), option=options)
 
     def faults(self, files: Mapping[str, Path]) -> dict[str, str]:
-        """The files that are not as they were written."""
+        """The files that are not as they were written. A log may change."""
         faults = {}
         for name, record in self.files.items():
+            if is_loose(name):
+                continue
             if name not in files:
                 faults[name] = "the file is missing"
             elif (size := files[name].stat().st_size) != record.size:
                 faults[name] = f"the file has {size} bytes, but {record.size} were written"
         return faults
+
+
+def crc32_of(path: Path) -> str:
+    crc, buffer = 0, memoryview(bytearray(1 << 22))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            crc = zlib_ng.crc32(buffer[:count], crc)
+    return f"{crc:08x}"
 
 
 def read_manifest(path: Path) -> Manifest:

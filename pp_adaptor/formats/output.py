@@ -17,6 +17,8 @@ class OutputFile:
 
     path: str
     parts: Sequence[Part]
+    copy_of: str = ""
+    """The path of the side file that it is a plain copy of, if it is one."""
 
     @cached_property
     def size(self) -> int:

@@ -9,6 +9,7 @@ import json
 import re
 import types
 import typing
+import unicodedata
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,9 @@ import yaml
 from ..errors import InputError, Problems
 
 T = TypeVar("T")
+_COMMENT_OR_QUOTED = re.compile(r"""(^|(?<= ))#.*|"[^"]*"|'[^']*'""")
+_SPACES = "[\u00a0\u2000-\u200b\u202f\u3000]"
+_ODD_SPACE = re.compile(rf"(^|[ :,\-\[{{]){_SPACES}|{_SPACES}($|[ :,\]}}#])")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -40,8 +44,19 @@ def read_yaml(path: Path, schema: type[T], *, other_keys: bool = False) -> T:
         raise InputError(f"{_line(path, node)}: {key}{cause}{found}") from None
 
 
+def _refuse_odd_spaces(path: Path, data: bytes) -> None:
+    """Text that was pasted from a web page has them, and to YAML they are letters."""
+    for number, line in enumerate(data.decode(errors="ignore").splitlines(), 1):
+        if found := _ODD_SPACE.search(_COMMENT_OR_QUOTED.sub("x", line)):
+            kind = unicodedata.name(found[0].strip(" :,-[{}]#")[0]).lower()
+            raise InputError(
+                f"{path}, line {number}: it has a {kind}\nReplace it with an ordinary space."
+            )
+
+
 def _compose(path: Path) -> yaml.Node:
     data = path.read_bytes()
+    _refuse_odd_spaces(path, data)
     try:
         root: yaml.Node | None = yaml.compose(data, _LOADER)
     except yaml.MarkedYAMLError as error:

@@ -1,88 +1,122 @@
-"""A YAML file of jobs, whose keys are adapt's options."""
+"""Checks a list of jobs as a whole, and runs each after those whose targets it reads."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+import graphlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
+from ..api.adapt import target_paths
 from ..api.listener import Listener
 from ..api.reports import JobRecord
 from ..errors import InputError, Problems
-from ..formats.yaml_file import item_lines, read_yaml
 from ..merge import workers_for
-from ..options import AdaptOptions, Option, RunOptions, describe
-from .runner import run_job
-
-_PATHS = ("dst_path", "like", "rules", "config", "temp_dir", "family")
-_OF_THE_POOL = ("workers", "scheduler")
-
-
-def _spellings(option: Option) -> list[str]:
-    return [option.name, *filter(None, [option.about.alias])]
+from ..merge.workers import Workers
+from ..options import AdaptOptions, RunOptions, as_list
+from ..paths import absolute
+from .job_file import read_jobs
+from .runner import record_of, run_job
 
 
-def _schema() -> type[Any]:
-    fields = [
-        (name, option.type | None, None)
-        for option in describe(AdaptOptions)
-        for name in _spellings(option)
-    ]
-    job = dataclasses.make_dataclass("Job", fields)
-    jobs = list[job]  # type: ignore[valid-type]
-    return dataclasses.make_dataclass("JobFile", [("jobs", jobs), ("defaults", job | None, None)])
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    number: int
+    line: int
+    options: AdaptOptions
+    sources: list[Path]
+    inputs: list[Path]
+    targets: list[Path]
+    """Empty where the target is named after a source that cannot be read yet."""
+
+    def reads_from(self, other: _Entry) -> bool:
+        pairs = product([*self.sources, *self.inputs], other.targets)
+        return other is not self and any(read.is_relative_to(written) for read, written in pairs)
 
 
-def _settings(job: Any, folder: Path) -> dict[str, Any]:
-    """What a job gives, by the options' own names. Its paths start from the file's folder."""
-    settings: dict[str, Any] = {}
-    for option in describe(AdaptOptions) if job else ():
-        given = [v for name in _spellings(option) if (v := getattr(job, name)) is not None]
-        if len(given) > 1:
-            raise InputError(f"{option.name} and {option.about.alias} are one option")
-        if given:
-            settings[option.name] = given[0]
-    for name in settings.keys() & _PATHS:
-        if name != "family" or (folder / settings[name]).is_file():
-            settings[name] = folder / Path(settings[name]).expanduser()
-    if "src_path" in settings:
-        settings["src_path"] = [folder / Path(path).expanduser() for path in settings["src_path"]]
-    return settings
-
-
-def read_jobs(path: Path, flags: Mapping[str, Any]) -> list[AdaptOptions]:
-    """`flags` are those of the command line, which win over the file."""
-    file, problems, jobs = read_yaml(path, _schema()), Problems(), []
-    if not file.jobs:
-        raise InputError(f"{path}: the list of jobs is empty")
-    targets: dict[Path, int] = {}
-    for job, line in zip(file.jobs, item_lines(path, "jobs")):
-        try:
-            settings = (
-                _settings(file.defaults, path.parent) | _settings(job, path.parent) | dict(flags)
-            )
-            if not settings.get("src_path"):
-                raise InputError("the job has no src_path")
-            jobs.append(AdaptOptions(**settings))
-            for name in _OF_THE_POOL:
-                if getattr(jobs[-1], name) != getattr(jobs[0], name):
-                    raise InputError(f"jobs share one pool, so put {name} under defaults")
-            target = settings.get("dst_path")
-            if target and targets.setdefault(target.resolve(), line) != line:
-                raise InputError(
-                    f"the job on line {targets[target.resolve()]} has the same dst_path"
-                )
-        except InputError as error:
-            for problem in error.problems:
-                problems.add(f"{path}, line {line}: {problem.removeprefix('--')}")
-    problems.raise_any()
-    return jobs
-
-
-def run_batch(jobs: list[AdaptOptions], listener: Listener) -> Iterator[JobRecord]:
-    is_dry = all(job.dry_run for job in jobs)
-    pool = RunOptions(workers=jobs[0].workers, scheduler=jobs[0].scheduler, dry_run=is_dry)
+def run_batch(
+    path: Path, flags: Mapping[str, Any], listener: Listener
+) -> Iterator[tuple[int, JobRecord]]:
+    """Yields each job's number in the file, and how it ended."""
+    jobs = read_jobs(path, flags)
+    entries = [_entry(number, *job) for number, job in enumerate(jobs, 1)]
+    _refuse_clashes(path, entries)
+    needs = {entry: [other for other in entries if entry.reads_from(other)] for entry in entries}
+    ordered, first = _in_order(path, needs), entries[0].options
+    is_dry = all(entry.options.dry_run for entry in entries)
+    records: dict[_Entry, JobRecord] = {}
+    pool = RunOptions(workers=first.workers, scheduler=first.scheduler, dry_run=is_dry)
     with workers_for(pool) as workers:
-        for job in jobs:
-            yield run_job(job, workers, listener)
+        for entry in ordered:
+            awaited = {other.number: records[other] for other in needs[entry]}
+            records[entry] = _run(entry.options, awaited, workers, listener)
+            yield entry.number, records[entry]
+
+
+def _entry(number: int, line: int, options: AdaptOptions) -> _Entry:
+    sources, inputs, targets = [], [], []
+    with suppress(InputError):  # The job says so itself when its turn comes.
+        sources = [absolute(path) for path in as_list(options.src_path)]
+        inputs = options.other_inputs()
+        targets = target_paths(options)
+    return _Entry(number, line, options, sources, inputs, targets)
+
+
+def _refuse_clashes(path: Path, entries: Sequence[_Entry]) -> None:
+    problems = Problems()
+    for first, second in combinations(entries, 2):
+        if clash := _clash(first, second):
+            problems.add(f"{path}, line {second.line}: the job on line {first.line} {clash}")
+    problems.raise_any()
+
+
+def _clash(first: _Entry, second: _Entry) -> str:
+    for theirs, ours in product(first.targets, second.targets):
+        if theirs == ours:
+            return f"has the same dst_path, {theirs}"
+        if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
+            return f"writes {theirs} and this one {ours}, but no target may hold another"
+    for target, source in product(first.targets, second.sources):
+        if source in target.parents:
+            return f"writes {target}, inside this one's source"
+    for target, source in product(second.targets, first.sources):
+        if source in target.parents:
+            return f"reads {source}, and this one writes inside it"
+    return ""
+
+
+def _in_order(path: Path, needs: Mapping[_Entry, Sequence[_Entry]]) -> list[_Entry]:
+    """The file's order, as far as the jobs' needs allow."""
+    sorter = graphlib.TopologicalSorter(needs)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        lines = ", ".join(map(str, sorted({entry.line for entry in error.args[1]})))
+        raise InputError(f"{path}: the jobs on lines {lines} read each other's targets") from None
+    ordered: list[_Entry] = []
+    ready: list[_Entry] = []
+    while sorter.is_active():
+        ready = sorted([*ready, *sorter.get_ready()], key=lambda entry: entry.number)
+        ordered.append(ready.pop(0))
+        sorter.done(ordered[-1])
+    return ordered
+
+
+def _run(
+    options: AdaptOptions,
+    awaited: Mapping[int, JobRecord],
+    workers: Workers | None,
+    listener: Listener,
+) -> JobRecord:
+    for number, record in awaited.items():
+        if record.error or (record.status == "planned" and not options.dry_run):
+            cause = f"it reads the target of job {number}, which was not written"
+            return record_of(options, "skipped", error=cause)
+    for number, record in awaited.items():
+        if record.status == "planned":
+            notice = f"it reads the target of job {number}, so it is checked once that is written"
+            return record_of(options, "planned", notices=[notice])
+    return run_job(options, workers, listener)

@@ -1,9 +1,8 @@
-"""Converts each checkpoint that appears in a folder, once it has been still and reads as whole."""
+"""Converts each checkpoint that appears in a folder, once it is finished and has been still."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,21 +10,25 @@ from pathlib import Path
 
 from ..api.listener import Listener
 from ..api.reports import JobRecord
-from ..errors import InputError
-from ..formats.manifest import MANIFEST, read_manifest
-from ..layouts import recognise_layout
-from ..layouts.source import Source, absolute
+from ..errors import InputError, reading
+from ..extract import extract
+from ..formats.file_kinds import is_loose
+from ..layouts.source import Source
 from ..merge import workers_for
 from ..merge.workers import Workers
-from ..model.fingerprints import Fingerprints, take_fingerprints
+from ..model.fingerprints import Fingerprints, changed, take_fingerprints
 from ..model.notes import Notes
-from ..options import AdaptOptions, Hints
-from .readiness import doubt, read_finished
-from .runner import run_job
+from ..options import AdaptOptions, AnyPath, Hints
+from ..paths import absolute
+from . import finding
+from .readiness import doubt, missing_sign
+from .runner import failure, record_of, run_job
 
-DEEPEST = 3
 PATIENCE = 30
 """How many times longer to wait where ranks may be missing, or after a failure."""
+LONGEST_SECONDS = 86_400
+NOT_OFFERED = ("src_path", "overwrite")
+"""The options of `adapt` that `watch` lacks."""
 
 
 @dataclasses.dataclass
@@ -39,94 +42,134 @@ class _Candidate:
     was_doubted: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class Pace:
+    settle: float
+    interval: float
+    once: bool
+
+    def __post_init__(self) -> None:
+        for flag, seconds in (("settle", self.settle), ("interval", self.interval)):
+            if not 0 <= seconds <= LONGEST_SECONDS:
+                raise InputError(f"--{flag} must be 0 to {LONGEST_SECONDS:,} s, not {seconds}")
+
+
 class Watcher:
     """Keeps nothing on disk: after a restart, the targets' manifests tell what is done."""
 
     def __init__(
-        self, folder: Path, options: AdaptOptions, settle: float, listener: Listener
+        self, folder: AnyPath, options: AdaptOptions, pace: Pace, listener: Listener
     ) -> None:
         self.folder, self.options = absolute(folder), options
-        self.settle, self.listener = settle, listener
+        self.pace, self.listener = pace, listener
         self.output = absolute(options.dst_path) if options.dst_path else None
         self._candidates: dict[Path, _Candidate] = {}
-        if not self.folder.is_dir():
-            raise InputError(f"{self.folder}: no such folder")
+        self._mentioned: set[Path] = set()
+        with reading():
+            if not self.folder.is_dir():
+                raise InputError(f"{self.folder}: no such folder")
+            next(self.folder.iterdir(), None)  # An unreadable folder would look empty for ever.
         if self.output == self.folder:
             raise InputError("--dst_path is the watched folder\nLeave it out, or choose another.")
 
-    def run(self, interval: float, once: bool) -> Iterator[JobRecord]:
+    def run(self) -> Iterator[JobRecord]:
         """With `once`, ends when each checkpoint has been looked at once."""
-        with workers_for(self.options) as workers:
-            while True:
-                self._scan()
-                for path, candidate in self._candidates.items():
-                    if candidate.due is not None and candidate.due <= time.monotonic():
-                        record = self._attempt(path, candidate, workers)
-                        if record and (not record.error or record.error != candidate.error):
-                            candidate.error = record.error
-                            yield record
-                        candidate.due = None if once else candidate.due
-                if once and all(c.due is None for c in self._candidates.values()):
-                    return
-                time.sleep(interval)
+        try:
+            with workers_for(self.options) as workers:
+                while True:
+                    self._scan()
+                    yield from self._attempts(workers)
+                    if self.pace.once and all(c.due is None for c in self._candidates.values()):
+                        return
+                    self._mention_workspaces()
+                    time.sleep(self.pace.interval)
+        finally:
+            self._mention_workspaces()
+
+    def _attempts(self, workers: Workers | None) -> Iterator[JobRecord]:
+        for path, candidate in self._candidates.items():
+            if candidate.due is None or candidate.due > time.monotonic():
+                continue
+            record = self._attempt(path, candidate, workers)
+            if record and (not record.error or record.error != candidate.error):
+                candidate.error = record.error
+                yield _without_advice_on_other_flags(record)
+            if self.pace.once:
+                candidate.due = None
+
+    def _mention_workspaces(self) -> None:
+        for path in finding.workspaces(self.output or self.folder):
+            if path not in self._mentioned:
+                self._mentioned.add(path)
+                self.listener.noted(
+                    f"{path} holds an unfinished conversion. "
+                    "If its checkpoint is gone, nothing will finish it, and you can delete it."
+                )
 
     def _scan(self) -> None:
-        found = {}
-        for path in self._checkpoints(self.folder, 1):
-            with suppress(InputError, OSError):  # Jobs delete their old checkpoints.
-                found[path] = self._candidate(path)
+        inner_output = self.output if self.output not in self.folder.parents else None
+        found = {p: self._candidate(p) for p in finding.checkpoints(self.folder, inner_output)}
+        for path, candidate in self._candidates.items():
+            if path not in found and candidate.due is not None:
+                self.listener.noted(f"{path} went away before it was converted")
         self._candidates = found
 
     def _candidate(self, path: Path) -> _Candidate:
-        """The one that is known, if its files have not changed."""
-        files, known = Source(path, Hints(), Notes()).files, self._candidates.get(path)
-        fingerprints = take_fingerprints(files.values())
+        """The one that is known, if its files have not changed. A log may go on growing."""
+        names, fingerprints = set(), {}
+        with suppress(InputError, OSError):  # Trying it will say what is wrong.
+            files = Source(path, Hints(), Notes()).files
+            names = {name for name in files if not is_loose(name)}
+            fingerprints = take_fingerprints(files[name] for name in names)
+        known = self._candidates.get(path)
         if known and known.files == fingerprints:
             return known
-        return _Candidate(fingerprints, set(files), time.monotonic() + self.settle)
-
-    def _checkpoints(self, folder: Path, depth: int) -> Iterator[Path]:
-        names = []
-        with suppress(OSError):
-            names = [name for name in os.listdir(folder) if not name.startswith(".")]
-        # Shorter first, so that step_20 comes before step_100.
-        for path in (folder / name for name in sorted(names, key=lambda name: (len(name), name))):
-            with suppress(InputError, OSError):
-                if not path.is_dir() or path == self.output or self._is_own_target(path):
-                    continue
-                if recognise_layout(Source(path, Hints(), Notes())):
-                    yield path
-                elif depth < DEEPEST:
-                    yield from self._checkpoints(path, depth + 1)
-
-    def _is_own_target(self, path: Path) -> bool:
-        if not (path / MANIFEST).exists():
-            return False
-        sources = read_manifest(path / MANIFEST).source.get("paths", ())
-        return any(str(source).startswith(f"{self.folder}{os.sep}") for source in sources)
+        return _Candidate(fingerprints, names, time.monotonic() + self.pace.settle)
 
     def _attempt(
         self, path: Path, candidate: _Candidate, workers: Workers | None
     ) -> JobRecord | None:
-        def waiting(reason: object) -> JobRecord:
-            return JobRecord(source=[str(path)], target=None, status="waiting", error=str(reason))
-
         # Storage fails now and then, so whatever does not end well is tried again.
-        candidate.due = time.monotonic() + PATIENCE * self.settle
+        candidate.due = time.monotonic() + PATIENCE * self.pace.settle
+        options = dataclasses.replace(self.options, src_path=path, dst_path=None)
         try:
-            found = read_finished(path, self.options)
-        except InputError as error:
-            return waiting(error)
-        if found.fingerprints != candidate.files:
-            return None  # It changed after the scan, so the next scan starts its wait anew.
-        reason = doubt(found, (c.names for c in self._candidates.values()), self.options)
-        del found
-        if reason and not candidate.was_doubted:
-            candidate.was_doubted = True
-            return waiting(f"{path}: {reason}")
+            with reading():
+                reason = self._reason_to_wait(path, candidate)
+        except Exception as error:
+            # A save that seems finished and cannot be read is damaged, unless it is still flushed.
+            if self.pace.once or not isinstance(error, InputError):
+                return failure(options, error)
+            return record_of(options, "waiting", error=str(error))
+        if reason:
+            return record_of(options, "waiting", error=f"{path}: {reason}")
+        if changed(candidate.files):  # The next scan starts its wait anew.
+            waiting = record_of(options, "waiting", error=f"{path}: it is still being written")
+            return waiting if self.pace.once else None
         target = self.output / path.relative_to(self.folder) if self.output else None
-        options = dataclasses.replace(self.options, src_path=path, dst_path=target)
-        record = run_job(options, workers, self.listener)
+        options = dataclasses.replace(options, dst_path=target)
+        record = run_job(options, workers, self.listener, self.folder)
         if not record.error:
             candidate.due = None
         return record
+
+    def _reason_to_wait(self, path: Path, candidate: _Candidate) -> str | None:
+        if sign := missing_sign(path, self.options):
+            return f"it has no {sign} yet"
+        needs_optimizer = not self.options.weights_only
+        found = extract(path, self.options, Notes(), needs_optimizer=needs_optimizer)
+        is_expected = needs_optimizer and found.layout.holds_optimizer(AdaptOptions())
+        if is_expected and not found.checkpoint.has_optimizer:
+            return "it has no optimizer state yet\nOr pass --weights_only."
+        if candidate.was_doubted:
+            return None
+        reason = doubt(found, (other.names for other in self._candidates.values()), self.options)
+        candidate.was_doubted = bool(reason)
+        return reason
+
+
+def _without_advice_on_other_flags(record: JobRecord) -> JobRecord:
+    if record.error is None:
+        return record
+    cause, *advice = record.error.split("\n")
+    useful = (line for line in advice if not any(f"--{name}" in line for name in NOT_OFFERED))
+    return dataclasses.replace(record, error="\n".join([cause, *useful]))

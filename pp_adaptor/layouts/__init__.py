@@ -1,5 +1,7 @@
 """The layouts. Each is a module or package that reads and writes it, and is listed here."""
 
+import re
+
 from ..errors import InputError, some
 from . import fleet, flex, huggingface, single, trainer, unified
 from .layout import Layout
@@ -14,6 +16,10 @@ LAYOUTS = {
 
 def recognise_layout(source: Source) -> Layout | None:
     return next((layout for layout in LAYOUTS.values() if layout.recognises(source)), None)
+
+
+def is_tensor_file_of_any_layout(name: str) -> bool:
+    return any(re.fullmatch(layout.tensor_files, name) for layout in LAYOUTS.values())
 
 
 def find_layout(source: Source) -> Layout:

@@ -41,6 +41,15 @@ def _recognises(source: Source) -> bool:
     return is_flat or any(map(_FOLDER.fullmatch, source.names))
 
 
+def _awaited(source: Source, wants_optimizer: bool) -> str:
+    """Each rank writes its meta state last."""
+    if not wants_optimizer and not any(name.endswith(".pdopt") for name in source.files):
+        return ""
+    folders = [f"{name}/" for name in source.names if _FOLDER.fullmatch(name)] or [""]
+    listed = source.files.keys() | source.not_files.keys()
+    return next((folder + META for folder in folders if folder + META not in listed), "")
+
+
 def _read_degrees(source: Source) -> tuple[Degrees, bool]:
     found = {tuple(map(int, m.groups())) for name in source.names if (m := _FOLDER.fullmatch(name))}
     if not found:
@@ -161,12 +170,19 @@ def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
             inherited = _inherited(writing, degrees, mp, sharding, stage)
             carried.update(inherited.values())
             for name, own in inherited.items():
-                data = writing.own_files[own]
-                is_reset = name == META and writing.options.reset_rng
-                yield OutputFile(folder + name, _without_rng(data) if is_reset else [data])
+                if name == META and writing.options.reset_rng:
+                    yield OutputFile(folder + name, _without_rng(writing.own_files[own]))
+                else:
+                    yield writing.copy(own, folder + name)
             if writing.source.layout != "fleet":
                 meta = {"epoch": target.epoch or 0, "step": target.step or 0, RNG: NO_RNG}
                 yield OutputFile(folder + META, lay_out(meta))
+    unconverted = {name.partition("/")[2] for name in carried if not name.endswith(META)}
+    if unconverted and degrees != writing.source.degrees:
+        writing.notes.notice(
+            f"each rank has its own {some(sorted(unconverted))}, which cannot be converted: "
+            "a new rank gets the copy of the nearest old one"
+        )
     for name in list(writing.own_files):
         if name in carried or name.endswith(META):
             del writing.own_files[name]
@@ -229,6 +245,8 @@ LAYOUT = Layout(
     read=_read,
     write=_write,
     advise=_advise,
+    tensor_files=rf"{_FOLDER.pattern}|({_FOLDER.pattern}/)?(model\.pdparams|model_state\.pdopt)",
+    awaited=_awaited,
     own_files=rf"{_FOLDER.pattern}/.*|{re.escape(META)}|auto_infer/.*",
     degrees=("pp", "vp", "mp", "sharding"),
     sharding_kinds=("v1", "v2", "stage2"),

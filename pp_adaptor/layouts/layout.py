@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from ..formats.output import OutputFile
@@ -23,6 +24,10 @@ class Writing:
     notes: Notes
     own_files: dict[str, Tensor]
     """The source's side files that belong to this layout. The writer removes those it carries."""
+    paths: Mapping[str, Path]
+
+    def copy(self, name: str, to: str) -> OutputFile:
+        return OutputFile(to, [self.source.side_files[name]], str(self.paths[name]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +39,10 @@ class Layout:
     advise: Callable[[Checkpoint, Writing], list[str]]
     """How to go on from the target."""
 
+    tensor_files: str
+    """A regular expression for the files that a job would load weights or their state from."""
+    awaited: Callable[[Source, bool], str] = lambda *_: ""
+    """A file that a finished save has and this one lacks. The flag: optimizer state is wanted."""
     own_files: str = "(?!)"
     """A regular expression for the side files that mean nothing in another layout."""
     degrees: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ from ..formats.pickle_writer import dumps
 from ..formats.yaml_file import read_yaml
 from ..model.checkpoint import Checkpoint, Heads
 from ..options import Hints
+from ..paths import expanded
 from ..rules import reform
 from ..rules.family import family_of
 from .source import Source
@@ -54,15 +55,19 @@ def read_base(source: Source, layout: str) -> Checkpoint:
     config = None if is_tied else config
     dialect = {"config": "saved"} if config is not None else {}
     if source.hints.config:
-        path = Path(source.hints.config).expanduser()
+        path = expanded(source.hints.config)
         config = read_config(path / CONFIG if path.is_dir() else path)
+    if isinstance(tie := (config or {}).get("tie_word_embeddings"), str):
+        raise InputError(
+            f"the config's tie_word_embeddings is the text {tie!r}\nRemove the quotes."
+        )
     step = (source.look(TRAINER_STATE, read_json) or {}).get("global_step")
     return Checkpoint(
         layout=layout,
         config=config,
         heads=heads_of(config or {}, source.hints),
         lora=source.read(LORA_CONFIG, read_json) if LORA_CONFIG in source.files else None,
-        step=step if isinstance(step, int) else None,
+        step=step if isinstance(step, int) and abs(step) < 1 << 62 else None,
         tied_head=is_tied,
         dialect=dialect,
     )

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from msgspec.structs import replace
 
 from ..errors import InputError, some
+from ..formats.file_kinds import is_companion
 from ..formats.output import OutputFile
 from ..formats.paddle_file import Named, read_tensors
 from ..formats.safetensors import is_safetensors, read_safetensors, safetensors_file
@@ -18,7 +19,7 @@ from ..rules.stages import arrange, stage_keys
 from .layout import Layout, Writing
 from .rank_reader import Rank, RankReader
 from .rank_writer import StageWriter
-from .side_files import SCHEDULER, config_files, read_base
+from .side_files import config_files, read_base
 from .source import Source
 
 SUFFIXES = (".pdparams", ".safetensors")
@@ -28,7 +29,7 @@ def _candidates(source: Source) -> list[str]:
     if source.lone_file:
         return [source.lone_file]
     names = (name for name in source.names if name.lower().endswith(SUFFIXES))
-    return [name for name in names if name != SCHEDULER and not name.startswith(".")]
+    return [name for name in names if not is_companion(name) and not name.startswith(".")]
 
 
 def _read_weights(path: Path) -> dict[str, Named]:
@@ -109,6 +110,7 @@ LAYOUT = Layout(
     read=_read,
     write=_write,
     advise=_advise,
+    tensor_files=r"model(_state)?\.(pdparams|pdopt|safetensors)",
     keys="model if known",
     holds_optimizer=_is_pickle,
 )

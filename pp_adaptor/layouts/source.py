@@ -15,7 +15,8 @@ from ..formats.manifest import MANIFEST
 from ..model.checkpoint import Degrees, Twin
 from ..model.notes import Notes
 from ..model.tensor import InFile, Tensor
-from ..options import AnyPath, Hints
+from ..options import AnyPath, Hints, as_list
+from ..paths import absolute
 
 T = TypeVar("T")
 
@@ -27,8 +28,9 @@ class Source:
     """
 
     def __init__(self, paths: AnyPath | Sequence[AnyPath], hints: Hints, notes: Notes) -> None:
-        given = [paths] if isinstance(paths, AnyPath) else list(paths) or ["."]
-        self.roots = list(dict.fromkeys(absolute(path) for path in given))
+        self.roots = list(dict.fromkeys(map(absolute, as_list(paths))))
+        self.not_files: dict[str, Path] = {}
+        """Broken links and the like. A layout's own files must not be among them."""
         self.hints, self.notes, self.problems = hints, notes, Problems()
         self.taken: dict[str, None] = {}
         self.tensor_files: dict[str, None] = {}
@@ -68,33 +70,44 @@ class Source:
 
     def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> list[tuple[str, Path]]:
         found = []
-        for entry in os.scandir(folder):
-            path, name = folder / entry.name, prefix + entry.name
+        for own_name in os.listdir(folder):
+            path, name = folder / own_name, prefix + own_name
             if not name.isprintable():
                 self.notes.notice(f"{name!a} is left out: its name is not plain text")
-            elif entry.is_file():
+            elif _is_file(path):
                 found.append((name, path))
-            elif not entry.is_dir():
-                self.notes.notice(f"{name} is left out: it is a broken link, or no regular file")
+            elif not os.path.isdir(path) or name.endswith((".pdopt", ".pdparams")):
+                self.not_files[name] = path
             elif not any(seen.is_relative_to(path.resolve()) for seen in above):
                 found += self._walk(path, name + "/", (*above, path.resolve()))
         return found
 
-    @staticmethod
-    def _beside(file: Path) -> dict[str, Path]:
+    def _beside(self, file: Path) -> dict[str, Path]:
         companions = {
             f"{file.stem}.pdopt": file.with_suffix(".pdopt"),
             "config.json": file.with_name("config.json"),
             MANIFEST: file.with_name(f"{file.name}.{MANIFEST}"),
         }
-        return {name: path for name, path in companions.items() if path.is_file()} | {
-            file.name: file
-        }
+        there = {name: path for name, path in companions.items() if os.path.lexists(path)}
+        self.not_files = {name: path for name, path in there.items() if not _is_file(path)}
+        return {n: path for n, path in there.items() if n not in self.not_files} | {file.name: file}
+
+    def check_not_files(self, is_needed: Callable[[str], object]) -> None:
+        """Without this, optimizer files on a disk that is not mounted would look like none."""
+        _ = self.files  # Listing them finds these.
+        for name, path in self.not_files.items():
+            fault = "a broken link" if path.is_symlink() else "no regular file"
+            if is_needed(name):
+                self.problems.add(f"{path}: it is {fault}")
+            else:
+                self.notes.notice(f"{name} is left out: it is {fault}")
+        self.problems.raise_any()
 
     def hide(self, pattern: re.Pattern[str]) -> None:
         """Goes on as if these files were not there."""
         self.names = [name for name in self.names if not pattern.fullmatch(name)]
         self.files = {n: path for n, path in self.files.items() if not pattern.fullmatch(n)}
+        self.not_files = {n: p for n, p in self.not_files.items() if not pattern.fullmatch(n)}
 
     def where(self, name: str) -> Path:
         """For messages: the file need not exist."""
@@ -142,10 +155,7 @@ class Source:
         }
 
 
-def absolute(path: AnyPath) -> Path:
-    """Resolves the folders, but keeps a file's own name: a model cache is made of links."""
-    found = Path(path).expanduser()
-    resolved = found.parent.resolve() / found.name if found.is_file() else found.resolve()
-    if not str(resolved).isprintable():
-        raise InputError(f"{str(resolved)!a}: the path is not plain text")
-    return resolved
+def _is_file(path: Path) -> bool:
+    """Raises where the folder may be listed but not entered, which would hide its files."""
+    path.lstat()
+    return os.path.isfile(path)

@@ -194,6 +194,9 @@ LAYOUT = Layout(
     read=_read,
     write=_write,
     advise=_advise,
+    tensor_files=r"(model|peft_model|optimizer|master_weights)(-\d+-of-\d+)?"
+    r"\.safetensors(\.index\.json)?",
+    awaited=lambda source, wants_optimizer: trainer_files.awaited(source, wants_optimizer, 0),
     own_files=trainer_files.RANK_FILES,
     degrees=("mp",),
     records_degrees=False,

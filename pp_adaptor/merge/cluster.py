@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
+import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -49,12 +50,14 @@ def _portable() -> tuple[Callable[[], str], Callable[[bytes], bytes | str]]:
         return f"pp-adapt {version}"
 
     def merge_task(order: bytes) -> bytes | str:
+        import traceback
+
         try:
             from pp_adaptor.merge.copying import carry_out
 
             return carry_out(order)
-        except Exception as error:  # As text: Dask can lose an error that it fails to pickle.
-            return repr(error)
+        except Exception:  # As text: Dask can lose an error that it fails to pickle.
+            return traceback.format_exc()
 
     return installed, merge_task
 
@@ -102,6 +105,11 @@ def _is_not_a_lost_result(record: logging.LogRecord) -> bool:
     return "exception=AllExit()" not in record.getMessage()
 
 
+def _comes_from_dask(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals["__name__"].startswith("distributed") for frame, _ in frames)
+
+
 class Cluster:
     are_remote = True
 
@@ -131,6 +139,8 @@ class Cluster:
         except AdaptError:
             raise
         except Exception as error:
+            if not _comes_from_dask(error):
+                raise
             raise WriteError(
                 f"lost the Dask cluster at {self.address}: {error}\nRun the same command to go on."
             ) from None
@@ -235,9 +245,11 @@ class _Dispatch:
             if worker not in self.cluster.threads():
                 self.waiting[worker].append(task)
                 return None
-            answer = repr(error)
+            raise WriteError(
+                f"worker {worker} failed: {error!r}\nRun the same command to go on."
+            ) from None
         if isinstance(answer, str):
-            raise WriteError(f"worker {worker} failed: {answer}\nRun the same command to go on.")
+            return Receipt(task.number, traceback=answer)
         self._submit_next(worker)
         return msgspec.msgpack.decode(answer, type=Receipt)
 

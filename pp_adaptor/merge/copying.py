@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -16,6 +17,7 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ..errors import InputError
+from ..model.open_files import share_of_limit
 from ..model.stores import naming
 from ..model.tensor import InMemory, Store
 from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
@@ -43,12 +45,15 @@ class Receipt(Struct, frozen=True):
     """For each file, a share of its CRC-32. The XOR of all shares is that of the file."""
     problems: tuple[str, ...] = ()
     os_error: tuple[int | None, str | None, str | None] | None = None
+    traceback: str = ""
 
     def raise_failure(self) -> None:
         if self.problems:
             raise InputError(*self.problems)
         if self.os_error:
             raise OSError(*self.os_error)
+        if self.traceback:
+            raise RuntimeError(f"a merge worker failed:\n{self.traceback}")
 
 
 def carry_out(encoded_order: bytes) -> bytes:
@@ -62,6 +67,8 @@ def carry_out(encoded_order: bytes) -> bytes:
         receipt = Receipt(order.task.number, os_error=(error.errno, error.strerror, error.filename))
     except MemoryError:
         receipt = Receipt(order.task.number, os_error=(errno.ENOMEM, "memory ran out", None))
+    except Exception:  # As text, since the parent may be on another machine.
+        receipt = Receipt(order.task.number, traceback=traceback.format_exc())
     return msgspec.msgpack.encode(receipt)
 
 
@@ -122,7 +129,7 @@ class _Targets:
 
     def _descriptor(self, file: int) -> int:
         if file not in self._open:
-            if len(self._open) >= OPEN_FILES:
+            if len(self._open) >= share_of_limit(OPEN_FILES, 8):
                 self._finish(next(iter(self._open)))
             self._open[file] = os.open(self.order.files[file][0], os.O_WRONLY)
         return self._open[file]

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import InputError
-from ..formats.manifest import MANIFEST, Manifest, read_manifest
+from ..formats.manifest import MANIFEST, Manifest, crc32_of, read_manifest
 from ..formats.output import OutputFile
 from ..model.fingerprints import Fingerprints
 
@@ -27,35 +27,20 @@ def names_of(path: Path, is_file: bool) -> list[str]:
     return [f"{path.name}.{MANIFEST}", *optimizer, path.name]
 
 
-def refuse_overlap(target: Path, sources: Iterable[Path], flag: str = "the target") -> None:
-    """By identity on disk, which links, bind mounts and letter case cannot hide."""
-    own, above = _identities([target]), _identities(target.parents)
-    for source in _with_folders_between(sources):
-        identity = _identities([source])
-        if identity & own:
-            how = "is"
-        elif identity & above:
-            how = "lies inside"
-        elif own and own & _identities({*source.parents, *source.resolve().parents}):
-            how = "holds"
-        else:
-            continue
-        raise InputError(
-            f"{flag} {target} {how} the source {source}\n"
-            "The source is never touched. Choose a path beside it."
-        )
+@dataclass(frozen=True)
+class Origin:
+    """The files that a delivery is made from."""
 
+    roots: Sequence[Path]
+    fingerprints: Fingerprints
+    loose: frozenset[str] = frozenset()
+    """The paths of logs and the like, which may change while the run goes on."""
+    watched: Path | None = None
+    """The folder in which `watch` found it."""
 
-def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    stats = (path.stat() for path in paths if path.exists())
-    return {(stat.st_dev, stat.st_ino) for stat in stats}
-
-
-def _with_folders_between(sources: Iterable[Path]) -> list[Path]:
-    """A folder between a source and one of its files may be a link to somewhere else."""
-    given = dict.fromkeys(sources)
-    folders = dict.fromkeys(folder for source in given for folder in source.parents)
-    return [*given, *(folder for folder in folders if any(p in given for p in folder.parents))]
+    @cached_property
+    def fixed(self) -> Fingerprints:
+        return {path: mark for path, mark in self.fingerprints.items() if path not in self.loose}
 
 
 @dataclass(frozen=True)
@@ -64,7 +49,7 @@ class Delivery:
     files: Sequence[OutputFile]
     manifest: Manifest
     """Its digest and its files are filled in when it is written."""
-    fingerprints: Fingerprints
+    origin: Origin
     is_file: bool = False
 
     @property
@@ -74,6 +59,14 @@ class Delivery:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @cached_property
+    def fixed_files(self) -> list[OutputFile]:
+        return [file for file in self.files if file.copy_of not in self.origin.loose]
+
+    @property
+    def loose_files(self) -> list[OutputFile]:
+        return [file for file in self.files if file.copy_of in self.origin.loose]
 
     def root(self, parent: Path) -> Path:
         """Where its files lie, if it is put in `parent`."""
@@ -85,34 +78,70 @@ class Delivery:
     @cached_property
     def digest(self) -> str:
         """Equal digests mean equal bytes, whatever options led to them."""
-        digest = hashlib.blake2b(msgspec.msgpack.encode(self.fingerprints), digest_size=16)
-        for file in self.files:
-            digest.update(msgspec.msgpack.encode((file.path, file.parts)))
-        return digest.hexdigest()
+        return _digest(map(msgspec.msgpack.encode, _plan(self.origin.fixed, self.fixed_files)))
+
+    @cached_property
+    def watch_marks(self) -> dict[str, str]:
+        """What lets `watch` know its output once the folder that holds them both is renamed."""
+        if self.origin.watched is None:
+            return {}
+        folder = msgspec.json.encode(str(self.origin.watched)).strip(b'"')
+        texts = map(msgspec.json.encode, _plan(self.origin.fixed, self.fixed_files))
+        return {
+            "watched_folder": os.path.relpath(self.origin.watched, self.path.parent),
+            "watched_conversion": _digest(text.replace(folder, b"") for text in texts),
+        }
 
     def _own_manifest(self) -> Manifest | None:
         try:
             found = read_manifest(self.manifest_path(self.path.parent))
         except (InputError, OSError):
             return None
-        return found if found.conversion == self.digest else None
+        mark = "watched_conversion"
+        if found.conversion == self.digest or found.source.get(mark, 0) == self.watch_marks.get(
+            mark
+        ):
+            return found
+        # Version 0.1.0 counted the loose files too.
+        with_loose = map(msgspec.msgpack.encode, _plan(self.origin.fingerprints, self.files))
+        return found if self.origin.loose and found.conversion == _digest(with_loose) else None
 
     def is_there(self, checksum: bool) -> bool:
-        """Whether this same conversion is at the path, whole."""
+        """Whether this same conversion is at the path, whole, and with any checksums right."""
         found, root = self._own_manifest(), self.root(self.path.parent)
         if found is None or (checksum and not all(f.crc32 for f in found.files.values())):
             return False
-        paths = ((root / file.path, file.size) for file in self.files)
-        return all(path.is_file() and path.stat().st_size == size for path, size in paths)
 
-    def refuse_other(self) -> None:
-        """Raises if putting this in place would replace anything."""
+        def is_whole(file: OutputFile) -> bool:
+            path, record = root / file.path, found.files.get(file.path)
+            if record is None or not path.is_file() or path.stat().st_size != file.size:
+                return False
+            return record.crc32 is None or record.crc32 == crc32_of(path)
+
+        return all(map(is_whole, self.fixed_files))
+
+    def occupants(self) -> list[Path]:
+        """What putting this in place would replace."""
         if self.is_file and not self.path.exists() and self._own_manifest():
-            return  # The companions of a run that was killed before its last rename.
-        for path in (self.path.parent / name for name in self.names):
-            is_empty_folder = not self.is_file and path.is_dir() and not any(path.iterdir())
-            if os.path.lexists(path) and not is_empty_folder:
-                raise InputError(
-                    f"{path} exists, and is not the whole result of this conversion\n"
-                    "Choose another path, or pass --overwrite to replace it."
-                )
+            return []  # The companions of a run that was killed before its last rename.
+        if not self.is_file and self.path.is_dir() and not any(self.path.iterdir()):
+            return []
+        return [path for name in self.names if os.path.lexists(path := self.path.parent / name)]
+
+    def refuse_occupants(self) -> None:
+        for path in self.occupants()[::-1]:
+            raise InputError(
+                f"{path} exists, and is not the whole result of this conversion\n"
+                "Move it away, or choose another path.\nOr pass --overwrite to replace it."
+            )
+
+
+def _plan(fingerprints: Fingerprints, files: Iterable[OutputFile]) -> list[object]:
+    return [fingerprints, *((file.path, file.parts) for file in files)]
+
+
+def _digest(encoded: Iterable[bytes]) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for data in encoded:
+        digest.update(data)
+    return digest.hexdigest()

@@ -5,6 +5,7 @@ multiprocess.Pool waits for ever on a worker that was killed, so each worker has
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 from collections import defaultdict, deque
@@ -17,6 +18,7 @@ import multiprocess
 from multiprocess.connection import wait
 
 from ..errors import WriteError
+from ..model.open_files import share_of_limit
 from .copying import Receipt, carry_out
 from .tasks import Task
 from .workers import Encode
@@ -47,7 +49,7 @@ class LocalPool:
     are_remote = False
 
     def __init__(self, count: int | None) -> None:
-        self.count = count or default_count()
+        self.count = share_of_limit(count or default_count(), 8)  # Each takes three descriptors.
         self._workers: dict[Any, Any] = {}
         self._start()
 
@@ -59,8 +61,9 @@ class LocalPool:
                 self._start_one()
         except OSError as error:
             self.close()
+            remedy = "Raise `ulimit -n`" if error.errno == errno.EMFILE else "Pass fewer --workers"
             raise WriteError(
-                f"cannot start {self.count} merge workers: {error.strerror}\nPass fewer --workers."
+                f"cannot start {self.count} merge workers: {error.strerror}\n{remedy}."
             ) from None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +14,13 @@ import filelock
 
 from ..errors import InputError, WriteError
 from .durable import sync
+from .overlap import refuse_overlap
 
 SUFFIX = ".pp-adapt"
 LOCK_SECONDS = 1
+_OURS = re.compile(
+    r"probe|replaced|layers|\.layers-\w+|[0-9a-f]{16}(\.journal)?|.+\.(leaving|left)"
+)
 
 
 def workspace_of(target: Path) -> Path:
@@ -22,7 +28,21 @@ def workspace_of(target: Path) -> Path:
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if os.path.exists(p))).free
+
+
+def check_place(target: Path, inputs: Iterable[Path]) -> None:
+    """Refuses a workspace that is not ours to clear, or that cannot be made."""
+    folder = workspace_of(target)
+    if os.path.islink(folder) or os.path.isfile(folder):
+        raise InputError(
+            f"{folder} is in the way: pp-adapt needs that name for its work folder\n"
+            "Move it away, or choose another target."
+        )
+    refuse_overlap(folder, inputs, "the work folder")
+    nearest = next(path for path in target.parents if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"cannot write beside {target}: {nearest} is no folder")
 
 
 class Workspace:
@@ -31,13 +51,15 @@ class Workspace:
         self.target, self.parent, self.folder = target, target.parent, workspace_of(target)
         self._units = units
         self._lock = filelock.FileLock(self.folder / "lock")
-        self._made = [path for path in target.parents if not path.exists()]
+        self._made = [path for path in target.parents if not os.path.exists(path)]
+        self.notices: list[str] = []
         self.is_resumable = False
         """Whether the folder holds work that is worth keeping for another run."""
 
     def __enter__(self) -> Workspace:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            self._remove_links()
             self._lock.acquire(LOCK_SECONDS)
         except filelock.Timeout:
             raise InputError(f"another run is writing {self.target}\nWait for it to end.") from None
@@ -63,10 +85,18 @@ class Workspace:
             with suppress(OSError):  # not empty
                 folder.rmdir()
 
+    def _own_entries(self) -> list[Path]:
+        return [path for path in self.folder.iterdir() if _OURS.fullmatch(path.name)]
+
+    def _remove_links(self) -> None:
+        """A run makes none, and writing through one would change something else."""
+        for path in filter(Path.is_symlink, [self.folder / "lock", *self._own_entries()]):
+            path.unlink()
+
     def clear(self, keep: Sequence[Path] = ()) -> None:
         # Journals first: one must never outlive the files that it vouches for.
-        for path in sorted(self.folder.iterdir(), key=lambda path: path.suffix != ".journal"):
-            if path.name != "lock" and path not in keep:
+        for path in sorted(self._own_entries(), key=lambda path: path.suffix != ".journal"):
+            if path not in keep:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def check_rename(self) -> None:
@@ -104,6 +134,18 @@ class Workspace:
         for folder in (self.parent, *(made.parent for made in self._made)):
             sync(folder)
 
+    def discard(self, old: Path) -> None:
+        """Renames first, so that nothing is ever found half deleted, or put back so."""
+        replaced = self.folder / "replaced"
+        shutil.rmtree(replaced, ignore_errors=True)
+        with suppress(FileNotFoundError):  # It was set aside, or another node was quicker.
+            os.rename(old, replaced)
+        shutil.rmtree(replaced, ignore_errors=True)
+        if replaced.exists():
+            rest = Path(tempfile.mkdtemp(prefix="undeleted-", dir=self.folder))
+            os.rename(replaced, rest)
+            self.notices.append(f"some of the old target could not be deleted, and is in {rest}")
+
     def _asides(self, names: Sequence[str]) -> tuple[Path, Path]:
         return self.folder / f"{names[-1]}.leaving", self.folder / f"{names[-1]}.left"
 
@@ -115,11 +157,7 @@ class Workspace:
         """Deletes an old target that has been replaced, and puts back one that has not."""
         leaving, left = self._asides(names)
         if left.exists() and os.path.lexists(self.parent / names[-1]):
-            # Renamed first, so that a half-deleted target is never put back.
-            replaced = self.folder / "replaced"
-            shutil.rmtree(replaced, ignore_errors=True)
-            os.rename(left, replaced)
-            shutil.rmtree(replaced)
+            self.discard(left)
         elif left.exists():
             for companion in names[:-1]:
                 (self.parent / companion).unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from functools import lru_cache
 from io import FileIO
 
 from ..errors import InputError
+from .open_files import share_of_limit
 from .tensor import InFile, InMemory, InText, Store
 
 OPEN_FILES = 64
@@ -43,7 +44,7 @@ class Stores:
 
     def file(self, path: str) -> FileIO:
         if path not in self._files:
-            if len(self._files) >= OPEN_FILES:
+            if len(self._files) >= share_of_limit(OPEN_FILES, 8):
                 self._files.pop(next(iter(self._files))).close()
             self._files[path] = FileIO(path)
         return self._files[path]

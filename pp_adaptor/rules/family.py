@@ -12,6 +12,7 @@ from ..errors import InputError, either
 from ..formats.yaml_file import read_yaml
 from ..model.checkpoint import Checkpoint, Parameter
 from ..options import AnyPath
+from ..paths import expanded
 from . import patterns
 from .family_schema import FamilyFile, TensorRule
 
@@ -112,9 +113,9 @@ def _locate(name: str, folder: Path) -> Path:
     for stem, path in known.items():
         if stem.replace("_", "") == plain:
             return path
-    if not (folder / name).is_file():
+    if not (path := folder / expanded(name)).is_file():
         raise InputError(f"{name} is neither a family nor a file\nThe families: {either(known)}.")
-    return (folder / name).resolve()
+    return path.resolve()
 
 
 def load_family(name: AnyPath) -> Family:

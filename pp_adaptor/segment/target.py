@@ -12,7 +12,7 @@ from ..layouts.layout import Layout
 from ..layouts.single import target_file
 from ..model.checkpoint import Checkpoint, Degrees, Sharding
 from ..model.notes import Guess, Notes
-from ..options import AdaptOptions, ExpertNumbers
+from ..options import MOST_RANKS, AdaptOptions, ExpertNumbers
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ def resolve_target(
     degrees = _degrees(model, layout, options, notes)
     sharding = _sharding(model, layout, options, notes)
     degrees = _with_world_size(degrees, layout, model, sharding, options)
+    if (ranks := degrees.world_size * (1 if "dp" in layout.degrees else degrees.ep)) > MOST_RANKS:
+        raise InputError(f"{degrees} is {ranks:,} ranks, and at most {MOST_RANKS:,} are written")
     keeps_optimizer = (
         source.has_optimizer and not options.weights_only and layout.holds_optimizer(options)
     )

@@ -3,7 +3,7 @@
 from ..layout import Layout
 from ..trainer_files import RANK_FILES
 from .dialect import is_keyed_by_name
-from .reader import read, recognises, whole_tensors
+from .reader import awaited, read, recognises, whole_tensors
 from .writer import advise, write
 
 LAYOUT = Layout(
@@ -12,6 +12,9 @@ LAYOUT = Layout(
     read=read,
     write=write,
     advise=advise,
+    tensor_files=r"((model_state|optimizer_state|master_weight)/)?"
+    r"(\d+_\d+\.(distcp|safetensors)|\d+\.metadata)|optimizer_state|master_weight",
+    awaited=awaited,
     own_files=RANK_FILES,
     degrees=("pp", "vp", "mp", "sharding", "dp", "ep"),
     sharding_kinds=("v1", "v2", "stage2", "stage3"),

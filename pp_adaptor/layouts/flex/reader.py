@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
@@ -15,12 +16,23 @@ from ...rules.family import family_of
 from ...rules.names import is_temporary
 from ...rules.pipeline_keys import SHARED
 from ...rules.stages import arrange
+from .. import trainer_files
 from ..side_files import read_base, with_scheduler
 from ..source import Source
 from . import stages, strategy
-from .dialect import BY_KEY, BY_NAME, FOLDERS, MASTER_FOLDER, MASTER_ROLE, MODEL_FOLDER
+from .dialect import (
+    BY_KEY,
+    BY_NAME,
+    FOLDERS,
+    MASTER_FOLDER,
+    MASTER_ROLE,
+    MODEL_FOLDER,
+    STATE_FOLDER,
+)
 from .gather import METADATA_NAME, Gathered, gather_folder
 from .states import NAMED_SLOT, State, by_parameter, tensor_name
+
+_TRAINER_FILE = re.compile(r"training_args\.bin|trainer_state\.\w+|saved_signal_\d+")
 
 
 def recognises(source: Source) -> bool:
@@ -29,6 +41,18 @@ def recognises(source: Source) -> bool:
     if any(METADATA_NAME.fullmatch(name) or name.endswith(".distcp") for name in source.names):
         return True
     return any(next((root / MODEL_FOLDER).glob("*.metadata"), None) for root in source.roots)
+
+
+def awaited(source: Source, wants_optimizer: bool) -> str:
+    is_flat = MODEL_FOLDER.rstrip("/") not in source.names
+    is_trainers = not is_flat and any(map(_TRAINER_FILE.fullmatch, source.names))
+    begun = [folder for folder in FOLDERS if folder.rstrip("/") in source.names]
+    for folder in [""] if is_flat else FOLDERS if is_trainers and wants_optimizer else begun:
+        names = (name.removeprefix(folder) for name in source.files if name.startswith(folder))
+        if not any(map(METADATA_NAME.fullmatch, names)):
+            return f"{folder}0.metadata"
+    ranks = sum(n.startswith(STATE_FOLDER) and n.endswith(".distcp") for n in source.files)
+    return trainer_files.awaited(source, wants_optimizer, ranks) if is_trainers else ""
 
 
 def whole_tensors(source: Source) -> Iterator[tuple[str, str, Tensor]]:

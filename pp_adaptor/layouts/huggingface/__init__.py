@@ -16,6 +16,7 @@ LAYOUT = Layout(
     read=read,
     write=write,
     advise=advise,
+    tensor_files=r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?",
     own_files=OTHER_WEIGHTS,
     keys="model",
     holds_optimizer=lambda _: False,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -11,10 +13,11 @@ from ...model.notes import Notes
 from ...rules import patterns
 from ...rules.family import Family
 from ...rules.family_schema import ConfigKey, HuggingFace
-from ..side_files import CONFIG
+from ..side_files import CONFIG, whole_number
 
 Config = dict[str, Any]
 
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _COMMON = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
     "num_key_value_heads head_dim initializer_range bos_token_id eos_token_id pad_token_id"
@@ -45,6 +48,7 @@ def exported(checkpoint: Checkpoint, family: Family, spec: HuggingFace, notes: N
         value = _first_given(shown, ours.get(listed.key), listed.default)
         if value is not None and theirs.setdefault(listed.theirs or listed.key, value) != value:
             raise InputError(f"{CONFIG}: transformers needs {listed.key} to equal {listed.theirs}")
+    _refuse_odd_numbers(theirs)
     theirs["tie_word_embeddings"] = checkpoint.tied_head
     for key, fixed in spec.their_fixed.items():
         # PaddleNLP computes with the fixed value, whatever its config says.
@@ -52,6 +56,15 @@ def exported(checkpoint: Checkpoint, family: Family, spec: HuggingFace, notes: N
         if ours.get(key) and ours[key] != theirs[key]:
             notes.notice(f"PaddleNLP ignores {key}={ours[key]}, so the target's config has {fixed}")
     return theirs | dict.fromkeys(("dtype", "torch_dtype"), _commonest_dtype(checkpoint))
+
+
+def _refuse_odd_numbers(config: Config) -> None:
+    """A library would load these, and then fail or compute something else."""
+    for key, value in config.items():
+        if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+            raise InputError(f"{CONFIG}: {key} is the text {value!r}\nRemove the quotes.")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"{CONFIG}: {key} is {value}: expected a finite number")
 
 
 def _computable(ours: Config, spec: HuggingFace) -> Config:
@@ -68,7 +81,7 @@ def _computable(ours: Config, spec: HuggingFace) -> Config:
 def _sizes(checkpoint: Checkpoint, family: Family, spec: HuggingFace) -> Config:
     layers = len(checkpoint.blocks)
     # transformers only warns of layers that it drops, or fills with random weights.
-    if (told := (checkpoint.config or {}).get("num_hidden_layers", layers)) != layers:
+    if (told := whole_number(checkpoint.config or {}, "num_hidden_layers")) not in (None, layers):
         raise InputError(f"{CONFIG}: num_hidden_layers is {told}, but the source holds {layers}")
     if checkpoint.heads is None:
         raise InputError(f"{CONFIG}: it has no num_attention_heads\nPass --num_heads.")
@@ -91,6 +104,9 @@ def _commonest_dtype(checkpoint: Checkpoint) -> str:
 
 def imported(theirs: Config, family: Family, spec: HuggingFace, notes: Notes) -> Config:
     theirs = _with_plain_rope(theirs)
+    _refuse_odd_numbers(
+        {name: theirs.get(name) for name in (k.theirs or k.key for k in _keys(spec))}
+    )
     renamed = {key.theirs for key in spec.config} - {key.key for key in spec.config}
     left_out = {*renamed, "torch_dtype", "transformers_version", "auto_map"}
     ours = {key: value for key, value in theirs.items() if key not in left_out}

@@ -14,8 +14,9 @@ from ...rules.family import family_of
 from ...rules.family_names import Builder, named_by_family
 from ...rules.splitting import Splits
 from ...rules.stages import arrange
+from .. import trainer_files
 from ..rank_reader import Rank, RankReader
-from ..side_files import CONFIG, LORA_CONFIG, TRAINER_STATE, read_base, with_scheduler
+from ..side_files import CONFIG, LORA_CONFIG, TRAINER_STATE, read_base, whole_number, with_scheduler
 from ..source import Source
 from . import expert_ranks, file_names
 from .file_names import LORA_WEIGHTS, WEIGHTS, Place
@@ -32,6 +33,11 @@ def recognises(source: Source) -> bool:
     if source.lone_file or not found or f"{WEIGHTS}.pdopt" in source.names:
         return False
     return TRAINER_STATE in source.names or any(stem != WEIGHTS or axes for stem, axes in found)
+
+
+def awaited(source: Source, wants_optimizer: bool) -> str:
+    stems = [parsed[0] for name in source.names if (parsed := file_names.parse(name))]
+    return trainer_files.awaited(source, wants_optimizer, stems.count(file_names.OPTIMIZER))
 
 
 def read(source: Source) -> Checkpoint:
@@ -122,12 +128,12 @@ def _unmerged_lora(base: Checkpoint, grid: Grid, source: Source) -> Grid:
 def _check_config(checkpoint: Checkpoint, source: Source) -> None:
     """The names of the files cannot show that the last rank's are missing. The config can."""
     config, degrees, place = checkpoint.config or {}, checkpoint.degrees, source.where(CONFIG)
-    tp, layers = config.get("tensor_parallel_degree"), config.get("num_hidden_layers")
+    tp, layers = config.get("tensor_parallel_degree"), whole_number(config, "num_hidden_layers")
     if not source.hints.config and isinstance(tp, int) and tp > degrees.mp:
         source.problems.add(
             f"{place}: tensor_parallel_degree is {tp}, but there are files for {degrees.mp}"
         )
-    if degrees.pp > 1 and isinstance(layers, int) and layers > len(checkpoint.blocks) > 0:
+    if degrees.pp > 1 and layers and layers > len(checkpoint.blocks) > 0:
         source.problems.add(
             f"{place}: the model has {layers} layers, but the files hold {len(checkpoint.blocks)}: "
             f"those of pp{degrees.pp:02d} seem to be missing"

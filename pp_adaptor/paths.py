@@ -1,0 +1,41 @@
+"""Paths as users type them."""
+
+import errno
+import os
+import re
+from pathlib import Path
+
+from .errors import InputError
+
+AnyPath = str | Path
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_URL_IN_A_PATH = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # A Path has lost one slash.
+
+
+def expanded(path: AnyPath) -> Path:
+    """The path with its ~ replaced. Refuses what cannot name anything on this machine."""
+    text = str(path)
+    if (_URL if isinstance(path, str) else _URL_IN_A_PATH).match(text):
+        raise InputError(
+            f"{text} is a URL, and pp-adapt works only on mounted file systems\n"
+            "Use a local folder, and copy the files to or from it."
+        )
+    if not text.isprintable():
+        raise InputError(f"{text!a}: the path is not plain text")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise InputError(f"{text}: there is no user {text.partition('/')[0][1:]}") from None
+
+
+def absolute(path: AnyPath) -> Path:
+    """Resolves the folders, but keeps a file's own name: a model cache is made of links."""
+    found = expanded(path)
+    try:
+        found.stat()
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise InputError(f"{found}: {error.strerror}") from None
+    is_file = os.path.isfile(found)
+    return expanded(found.parent.resolve() / found.name if is_file else found.resolve())
