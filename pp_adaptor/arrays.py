@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from .conventions.fused import FusedOrder
 from .errors import InputError, reading, some
 from .layouts.side_files import heads_of
 from .model.checkpoint import WEIGHT, Checkpoint, Degrees, Parameter, on_rank
@@ -23,7 +24,6 @@ from .model.tensor import InMemory, Tensor
 from .model.values import Reader
 from .options import AdaptOptions, AnyPath, Hints
 from .rules import model_keys, rules_file
-from .rules.family_schema import FusedLayout
 from .rules.rules_file import Rule
 from .rules.stages import arrange
 from .segment import tensor_parallel
@@ -76,7 +76,7 @@ def fuse(
     state: State,
     parts: Sequence[str],
     to: str,
-    layout: FusedLayout,
+    layout: FusedOrder,
     *,
     num_heads: int | None = None,
     num_kv_heads: int | None = None,
@@ -90,7 +90,7 @@ def unfuse(
     state: State,
     fused: str,
     into: Sequence[str],
-    layout: FusedLayout,
+    layout: FusedOrder,
     *,
     num_heads: int | None = None,
     num_kv_heads: int | None = None,

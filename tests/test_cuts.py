@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import SegmentLayers
 
-from pp_adaptor.rules import cuts
+from pp_adaptor.conventions import cuts
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 

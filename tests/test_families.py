@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from pp_adaptor import InputError, adapt, peek
-from pp_adaptor.rules.family import load_family, recognise
+from pp_adaptor.families.catalog import load_family, recognise
 from tests.support import ROOT, SAMPLES
 from tests.trainer_files import saved_tensors
 
@@ -163,7 +163,7 @@ class TestANewModel:
         ("- {match: b, split: row, split: row}", "split is given twice"),
         ("- {match: b, split: row, float32: perhaps}", "perhaps"),
         ("- {match: b, split: row, fused: C}", "only a column or replicated tensor can be fused"),
-        ("- {match: b, split: column, fused: C, parts: [x, y, z]}", "layout C has two parts"),
+        ("- {match: b, split: column, fused: C, parts: [x, y, z]}", "gate_then_up has two parts"),
         ("- {match: b, split: row]", "expected"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pp_adaptor.conventions.sharding import shares
 from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.formats.paddle_file import NamedArray, state_dict_file
 from pp_adaptor.formats.pickle_objects import Instance
@@ -14,7 +15,6 @@ from pp_adaptor.formats.pickle_writer import dumps, lay_out
 from pp_adaptor.layouts.optimizer_file import optimizer_file
 from pp_adaptor.model.checkpoint import MASTER, WEIGHT, Parameter, Sharding
 from pp_adaptor.model.tensor import InMemory, Tensor
-from pp_adaptor.rules.sharding import shares
 
 # Small positive numbers, whether they are read as bfloat16 or as float32.
 NOISE = np.random.default_rng(0).integers(0x3000, 0x3F00, 1 << 22, "uint16").tobytes()

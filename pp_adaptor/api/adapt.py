@@ -14,6 +14,7 @@ from ..errors import InputError, reading
 from ..extract import extract
 from ..extract.records import read_records, write_records
 from ..extract.scratch import keep, scratch_folder
+from ..families.catalog import family_of
 from ..formats.manifest import Changes, Manifest
 from ..layouts.single import target_file
 from ..merge import merge, workers_for
@@ -28,7 +29,6 @@ from ..model.notes import Notes
 from ..model.values import Reader
 from ..options import AdaptOptions, Hints
 from ..paths import absolute, expanded
-from ..rules.family import family_of
 from ..rules.rules_file import read_rules
 from ..segment import Segmenter
 from ..segment.replicas import Replicas, refuse_disagreeing_overlaps

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import reading
 from ..extract import Extraction, extract
+from ..families.catalog import family_of
 from ..formats.paddle_file import Named, leaves, read_saved
 from ..formats.pickle_objects import Instance, Scalar
 from ..formats.safetensors import is_safetensors, read_safetensors
@@ -20,7 +21,6 @@ from ..model.checkpoint import MASTER, WEIGHT
 from ..model.notes import Notes
 from ..model.tensor import Tensor
 from ..options import PeekOptions
-from ..rules.family import family_of
 from .reports import PeekReport, TensorSummary
 from .summaries import stage_summaries
 
@@ -74,7 +74,7 @@ def _listing(tensors: Iterable[Listed], options: PeekOptions) -> list[TensorSumm
 
 
 def _md5(tensor: Tensor) -> str:
-    from ..model.values import md5  # NumPy, which nothing else here needs
+    from ..model.values import md5
 
     return md5(tensor)
 

@@ -10,7 +10,9 @@ from functools import partial
 from math import lcm
 from pathlib import Path
 
+from ..conventions.patterns import generalised, natural
 from ..errors import InputError, Problems, reading, some
+from ..families.serving import SIZE_NAMES
 from ..formats.manifest import Changes, Manifest
 from ..formats.yaml_file import read_yaml
 from ..layouts import serving
@@ -26,8 +28,6 @@ from ..model.fingerprints import take_fingerprints
 from ..model.notes import Notes
 from ..options import MOST_DEGREE, MOST_RANKS, AnyPath, Hints, SplitOptions
 from ..paths import absolute, expanded
-from ..rules.patterns import generalised, natural
-from ..rules.serving import SIZE_NAMES
 from .listener import Listener
 from .old_target import why_kept
 from .reports import AdaptReport

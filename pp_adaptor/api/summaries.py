@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..formats.manifest import Facts
+from ..formats.number_lists import spell_numbers, spell_table
 from ..model.checkpoint import LOSS_INDEX, WEIGHT, Checkpoint
-from ..rules.flag_values import spell_numbers, spell_table
 from ..rules.numbering import Numbering
 from ..rules.stages import each_tensor_once, stage_keys
 from .reports import StageSummary

@@ -11,7 +11,7 @@ import orjson
 
 from ..api.reports import AdaptReport, JobRecord, PeekReport, StageSummary, VerifyReport
 from ..errors import human_bytes
-from ..rules.flag_values import spell_numbers
+from ..formats.number_lists import spell_numbers
 from . import streams
 
 SHOWN = 40

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..errors import InputError, some
+from ..families.serving import SIZE_NAMES
 from ..layouts import serving
 from ..layouts.side_files import CONFIG
 from ..layouts.source import Source
 from ..model.tensor import Tensor
 from ..model.values import Reader, same_bits
-from ..rules.serving import SIZE_NAMES
 from .findings import Findings
 
 MOST_RANKS = 1 << 20

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..errors import InputError, some
+from ..families.catalog import shipped_names
 from ..formats.file_kinds import is_companion, is_loose
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..layouts import LAYOUTS, find_layout, is_tensor_file_of_any_layout
@@ -20,7 +21,6 @@ from ..model.checkpoint import Checkpoint
 from ..model.fingerprints import Fingerprints, take_fingerprints
 from ..model.notes import Notes
 from ..options import AnyPath, Hints, describe
-from ..rules.family import shipped
 
 _OPTIMIZER_FILE = re.compile(r"(?!.*meta_state\.pdopt).*\.pdopt")
 _OVERRULED_BY = {"blocks": "transformer_layer_num", "num_kv_heads": "num_heads"}
@@ -118,7 +118,7 @@ def _remembered(hints: Hints, manifest: Manifest) -> Hints:
         facts = {name: value for name, value in facts.items() if not name.endswith("heads")}
     # A manifest may name a family that we ship, but its text never becomes a path.
     facts.pop("config", None)
-    if facts.get("family") not in shipped():
+    if facts.get("family") not in shipped_names():
         facts.pop("family", None)
     kinds = {option.name: option.type for option in describe(Hints)}
     try:

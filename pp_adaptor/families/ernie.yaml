@@ -3,7 +3,6 @@
 name: ernie
 model_types: [ernie]
 signature: [self_attn.out_proj, linear1, self_attn.q_proj, token_type_embeddings | decoder_weight]
-root: ernie
 
 tensors:
   - {match: word_embeddings, split: vocab, name: embedding}
@@ -23,3 +22,5 @@ tensors:
   - {match: predictions.transform, split: replicated}
   - {match: [layer_norm, norm], split: replicated, name: layer_norm}
   - {match: seq_relationship, split: replicated}
+libraries:
+  paddlefleetx: {}

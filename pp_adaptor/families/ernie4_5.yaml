@@ -1,23 +1,21 @@
-# ERNIE 4.5 of PaddleFormers. up_gate_proj holds the gate first, despite its name.
+# ERNIE 4.5. up_gate_proj holds the gate first, despite its name.
 name: ernie4_5
 model_types: [ernie4_5]
 signature: [self_attn.qkv_proj, mlp.up_gate_proj]
-root: model
-architecture: Ernie4_5ForCausalLM
 
 tensors:
   - {match: embed_tokens, split: vocab, name: embedding}
-  - {match: self_attn.qkv_proj, split: column, heads: kv, fused: B, parts: [q_proj, k_proj, v_proj]}
+  - {match: self_attn.qkv_proj, split: column, heads: kv, fused: by_kv_group, parts: [q_proj, k_proj, v_proj]}
   - {match: [self_attn.q_proj], split: column, heads: query}
   - {match: [self_attn.k_proj, self_attn.v_proj], split: column, heads: kv}
   - {match: self_attn.o_proj, split: row}
-  - {match: mlp.up_gate_proj, split: column, fused: C, parts: [gate_proj, up_proj]}
+  - {match: mlp.up_gate_proj, split: column, fused: gate_then_up, parts: [gate_proj, up_proj]}
   - {match: [mlp.gate_proj, mlp.up_proj], split: column}
   - {match: mlp.down_proj, split: row}
   - {match: mlp.gate, split: replicated, float32: true, name: "moe_gate_{n}"}
-  - {match: experts.*.up_gate_proj, split: replicated, fused: C}
+  - {match: experts.*.up_gate_proj, split: replicated, fused: gate_then_up}
   - {match: [experts.*.gate_proj, experts.*.up_proj, experts.*.down_proj], split: replicated}
-  - {match: shared_experts.up_gate_proj, split: column, fused: C}
+  - {match: shared_experts.up_gate_proj, split: column, fused: gate_then_up}
   - {match: [shared_experts.gate_proj, shared_experts.up_proj], split: column}
   - {match: shared_experts.down_proj, split: row}
   - match: moe_statics.e_score_correction_bias
@@ -28,7 +26,7 @@ tensors:
     split: replicated
     name: create_parameter
   - {match: mtp_linear_proj.*, split: replicated}
-  - {match: lm_head, split: vocab, trainer_name: lm_head, trainer_pipe_name: lm_head_pipe}
+  - {match: lm_head, split: vocab}
 
 pipeline:
   - {model: model.embed_tokens, entry: embed_tokens}
@@ -38,6 +36,11 @@ pipeline:
 
 tied: {table: model.embed_tokens.weight, by_default: true}
 
+libraries:
+  paddleformers:
+    architecture: Ernie4_5ForCausalLM
+    names: {lm_head: lm_head}
+    pipe_names: {lm_head: lm_head_pipe}
 huggingface:
   model_type: ernie4_5
   architecture: Ernie4_5ForCausalLM

@@ -1,11 +1,12 @@
-# ERNIE 4.5 with experts, of PaddleFormers.
+# ERNIE 4.5 with experts.
 name: ernie4_5_moe
 extends: ernie4_5
 model_types: [ernie4_5_moe]
 signature: [self_attn.qkv_proj, experts.*.up_gate_proj, mlp.moe_statics]
-architecture: Ernie4_5_MoeForCausalLM
-assumed_with_mp: every mp rank builds every expert, as with moe_group dummy
-
+libraries:
+  paddleformers:
+    architecture: Ernie4_5_MoeForCausalLM
+    assumed_with_mp: every mp rank builds every expert, as with moe_group dummy
 huggingface:
   model_type: ernie4_5_moe
   architecture: Ernie4_5_MoeForCausalLM

@@ -9,8 +9,8 @@ tensors:
   - match: self_attn.qkv_proj
     split: column
     heads: kv
-    fused: E
-    ungrouped: A
+    fused: q_then_k_then_v
+    ungrouped: by_head
     parts: [q_proj, k_proj, v_proj]
   - {match: lm_head, split: column, vocabulary: true}
 

@@ -1,10 +1,7 @@
-# GPT of PaddleFleetX and PaddleNLP.
+# GPT.
 name: gpt
 model_types: [gpt]
 signature: [self_attn.out_proj, linear1, self_attn.qkv_proj | self_attn.q_proj]
-root: gpt
-architecture: GPTForCausalLM
-vocab_multiple: 128
 
 tensors:
   - {match: word_embeddings, split: vocab, name: embedding}
@@ -13,44 +10,48 @@ tensors:
   - match: self_attn.qkv_proj
     split: column
     heads: query
-    fused: A
+    fused: by_head
     parts: [q_proj, k_proj, v_proj]
-    config_flag: fuse_attention_qkv
   - {match: [self_attn.q_proj, self_attn.k_proj, self_attn.v_proj], split: column, heads: query}
   - {match: self_attn.out_proj, split: row}
   - {match: linear1, split: column}
   - {match: linear2, split: row}
-  - {match: [norm1, norm2], split: replicated, name: layer_norm, trainer_name: gpt_layer_norm}
-  - match: norm
-    split: replicated
-    name: layer_norm
-    trainer_name: gpt_layer_norm
-    trainer_pipe_name: layer_norm_pipe
-  - {match: lm_head, split: column, vocabulary: true, trainer_pipe_name: gptlm_head_pipe}
+  - {match: [norm1, norm2], split: replicated, name: layer_norm}
+  - {match: norm, split: replicated, name: layer_norm}
+  - {match: lm_head, split: vocab}
 
 pipeline:
-  - {model: gpt.embeddings}
-  - {model: gpt.decoder.layers, blocks: true}
-  - {model: gpt.decoder.norm, entry: norm}
+  - {model: model.embeddings}
+  - {model: model.decoder.layers, blocks: true}
+  - {model: model.decoder.norm, entry: norm}
   - {model: lm_head, entry: lm_head}
 
-tied: {table: gpt.embeddings.word_embeddings.weight, by_default: true, pipe_keeps_table_key: true}
+tied: {table: model.embeddings.word_embeddings.weight, by_default: true, pipe_keeps_table_key: true}
 
+libraries:
+  paddlefleetx:
+    architecture: GPTForCausalLM
+    config_flags: &flags {self_attn.qkv_proj: fuse_attention_qkv}
+  paddlenlp:
+    architecture: GPTForCausalLM
+    config_flags: *flags
+    names: {norm1: gpt_layer_norm, norm2: gpt_layer_norm, norm: gpt_layer_norm}
+    pipe_names: {norm: layer_norm_pipe, lm_head: gptlm_head_pipe}
 huggingface:
   model_type: gpt2
   architecture: GPT2LMHeadModel
   keys:
-    gpt.embeddings.word_embeddings: transformer.wte
-    gpt.embeddings.position_embeddings: transformer.wpe
-    gpt.decoder.norm: transformer.ln_f
-    gpt.decoder.layers: transformer.h
+    model.embeddings.word_embeddings: transformer.wte
+    model.embeddings.position_embeddings: transformer.wpe
+    model.decoder.norm: transformer.ln_f
+    model.decoder.layers: transformer.h
     norm1: ln_1
     norm2: ln_2
     self_attn.qkv_proj: attn.c_attn
     self_attn.out_proj: attn.c_proj
     linear1: mlp.c_fc
     linear2: mlp.c_proj
-  fused: {qkv_proj: D}
+  fused: {qkv_proj: thirds}
   fuse_on_import: true
   ignored: [attn.bias, attn.masked_bias]
   refused: [layer_norm]

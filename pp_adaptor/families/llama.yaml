@@ -1,58 +1,51 @@
-# Llama of PaddleNLP and PaddleFormers, and Llama-like models whose experts are split.
+# Llama, and Llama-like models whose experts are split.
 name: llama
 model_types: [llama]
 signature: [self_attn.o_proj | self_attn.q_proj.lora_A | down_proj]
-root: llama
-architecture: LlamaForCausalLM
 
 tensors:
-  - {match: embed_tokens, split: vocab, whole_if_indivisible: true, name: embedding}
+  - {match: embed_tokens, split: vocab, name: embedding}
   - match: self_attn.qkv_proj
     split: column
     heads: kv
-    fused: B
+    fused: by_kv_group
     parts: [q_proj, k_proj, v_proj]
-    config_flag: fuse_attention_qkv
   - {match: self_attn.q_proj, split: column, heads: query}
-  - match: [self_attn.k_proj, self_attn.v_proj]
-    split: column
-    heads: kv
-    whole_if_indivisible: true
+  - {match: [self_attn.k_proj, self_attn.v_proj], split: column, heads: kv}
   - {match: self_attn.o_proj, split: row}
   - {match: rotary_emb.inv_freq, split: replicated, float32: true}
-  - match: mlp.gate_up_fused_proj
-    split: column
-    fused: C
-    parts: [gate_proj, up_proj]
-    config_flag: fuse_attention_ffn
+  - {match: mlp.gate_up_fused_proj, split: column, fused: gate_then_up, parts: [gate_proj, up_proj]}
   - {match: [mlp.gate_proj, mlp.up_proj], split: column}
   - {match: mlp.down_proj, split: row}
   - {match: mlp.gate, split: replicated, float32: true}
-  - {match: mlp.experts.*.gate_up_fused_proj, split: column, fused: C}
+  - {match: mlp.experts.*.gate_up_fused_proj, split: column, fused: gate_then_up}
   - {match: [mlp.experts.*.gate_proj, mlp.experts.*.up_proj], split: column}
   - {match: mlp.experts.*.down_proj, split: row}
   - match: [input_layernorm, post_attention_layernorm, norm]
     split: replicated
     name: create_parameter
-  - match: lm_head
-    split: column
-    vocabulary: true
-    whole_if_indivisible: true
-    trainer_name: llama_lm_head
-    trainer_pipe_name: llama_lm_head_pipe
+  - {match: lm_head, split: vocab}
 
 pipeline:
-  - {model: llama.embed_tokens, entry: embed_tokens}
-  - {model: llama.layers, blocks: true}
-  - {model: llama.norm}
+  - {model: model.embed_tokens, entry: embed_tokens}
+  - {model: model.layers, blocks: true}
+  - {model: model.norm}
   - {model: lm_head, entry: lm_head}
 
-tied: {table: llama.embed_tokens.weight}
+tied: {table: model.embed_tokens.weight}
 
+libraries:
+  paddlenlp:
+    architecture: LlamaForCausalLM
+    names: {lm_head: llama_lm_head}
+    pipe_names: {lm_head: llama_lm_head_pipe}
+    whole_if_indivisible: [embed_tokens, self_attn.k_proj, self_attn.v_proj, lm_head]
+    config_flags:
+      self_attn.qkv_proj: fuse_attention_qkv
+      mlp.gate_up_fused_proj: fuse_attention_ffn
 huggingface:
   model_type: llama
   architecture: LlamaForCausalLM
-  keys: {llama: model}
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
   ignored: [rotary_emb.inv_freq]
   refused: [mlp.experts]

@@ -1,12 +1,10 @@
-# Mixtral of PaddleNLP.
+# Mixtral.
 name: mixtral
 model_types: [mixtral]
 signature: [block_sparse_moe.experts, block_sparse_moe.gate]
-root: mixtral
-architecture: MixtralForCausalLM
 
 tensors:
-  - {match: embed_tokens, split: vocab, whole_if_indivisible: true, name: embedding}
+  - {match: embed_tokens, split: vocab, name: embedding}
   - {match: self_attn.q_proj, split: column, heads: query}
   - {match: [self_attn.k_proj, self_attn.v_proj], split: column, heads: kv}
   - {match: self_attn.o_proj, split: row}
@@ -17,24 +15,24 @@ tensors:
   - match: [input_layernorm, post_attention_layernorm, norm]
     split: replicated
     name: create_parameter
-  - match: lm_head
-    split: column
-    vocabulary: true
-    whole_if_indivisible: true
-    trainer_name: mixtral_lm_head
+  - {match: lm_head, split: vocab}
 
-order_with_mp: [experts.*.w1, experts.*.w3, experts.*.w2]
 
 pipeline:
-  - {model: mixtral.embed_tokens, entry: embed_tokens}
-  - {model: mixtral.layers, blocks: true}
-  - {model: mixtral.norm}
+  - {model: model.embed_tokens, entry: embed_tokens}
+  - {model: model.layers, blocks: true}
+  - {model: model.norm}
   - {model: lm_head, entry: lm_head}
 
+libraries:
+  paddlenlp:
+    architecture: MixtralForCausalLM
+    names: {lm_head: mixtral_lm_head}
+    whole_if_indivisible: [embed_tokens, lm_head]
+    order_with_mp: [experts.*.w1, experts.*.w3, experts.*.w2]
 huggingface:
   model_type: mixtral
   architecture: MixtralForCausalLM
-  keys: {mixtral: model}
   transposed: [q_proj, k_proj, v_proj, o_proj, w1, w2, w3, gate]
   config:
     - {key: rms_norm_eps, default: 1e-5}

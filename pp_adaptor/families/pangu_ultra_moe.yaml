@@ -3,6 +3,8 @@
 name: pangu_ultra_moe
 model_types: [pangu_ultra_moe]
 
+tensors:
+  - {match: mlp.gate, split: replicated, float32: true}
 serving:
   layers: model.layers
   layer_count: num_hidden_layers

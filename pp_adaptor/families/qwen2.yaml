@@ -1,52 +1,48 @@
-# Qwen2 of PaddleNLP. Its keys differ from Llama's only in their root and their biases.
+# Qwen2. Its keys differ from Llama's only in their root and their biases.
 name: qwen2
 model_types: [qwen2]
 signature: [qwen2.layers | self_attn.q_proj.bias | self_attn.qkv_proj.bias, self_attn.o_proj]
-root: qwen2
-architecture: Qwen2ForCausalLM
 
 tensors:
-  - {match: embed_tokens, split: vocab, whole_if_indivisible: true, name: embedding}
+  - {match: embed_tokens, split: vocab, name: embedding}
   - match: self_attn.qkv_proj
     split: column
     heads: kv
-    fused: B
+    fused: by_kv_group
     parts: [q_proj, k_proj, v_proj]
-    config_flag: fuse_attention_qkv
   - {match: self_attn.q_proj, split: column, heads: query}
   - {match: [self_attn.k_proj, self_attn.v_proj], split: column, heads: kv}
   - {match: self_attn.o_proj, split: row}
   - {match: rotary_emb.inv_freq, split: replicated, float32: true}
-  - match: mlp.gate_up_fused_proj
-    split: column
-    fused: C
-    parts: [gate_proj, up_proj]
-    config_flag: fuse_attention_ffn
-  - {match: mlp.up_gate_proj, split: column, fused: C, parts: [gate_proj, up_proj]}
+  - {match: mlp.gate_up_fused_proj, split: column, fused: gate_then_up, parts: [gate_proj, up_proj]}
+  - {match: mlp.up_gate_proj, split: column, fused: gate_then_up, parts: [gate_proj, up_proj]}
   - {match: [mlp.gate_proj, mlp.up_proj], split: column}
   - {match: mlp.down_proj, split: row}
   - match: [input_layernorm, post_attention_layernorm, norm]
     split: replicated
     name: create_parameter
-  - match: lm_head
-    split: column
-    vocabulary: true
-    whole_if_indivisible: true
-    trainer_name: qwen2lm_head
-    trainer_pipe_name: qwen2lm_head_pipe
+  - {match: lm_head, split: vocab}
 
 pipeline:
-  - {model: qwen2.embed_tokens, entry: embed_tokens}
-  - {model: qwen2.layers, blocks: true}
-  - {model: qwen2.norm}
+  - {model: model.embed_tokens, entry: embed_tokens}
+  - {model: model.layers, blocks: true}
+  - {model: model.norm}
   - {model: lm_head, entry: lm_head}
 
-tied: {table: qwen2.embed_tokens.weight}
+tied: {table: model.embed_tokens.weight}
 
+libraries:
+  paddlenlp:
+    architecture: Qwen2ForCausalLM
+    names: {lm_head: qwen2lm_head}
+    pipe_names: {lm_head: qwen2lm_head_pipe}
+    whole_if_indivisible: [embed_tokens, lm_head]
+    config_flags:
+      self_attn.qkv_proj: fuse_attention_qkv
+      mlp.gate_up_fused_proj: fuse_attention_ffn
 huggingface:
   model_type: qwen2
   architecture: Qwen2ForCausalLM
-  keys: {qwen2: model}
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
   ignored: [rotary_emb.inv_freq]
   config:

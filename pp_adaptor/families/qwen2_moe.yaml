@@ -1,56 +1,55 @@
-# Qwen2-MoE of PaddleNLP.
+# Qwen2-MoE.
 name: qwen2_moe
 model_types: [qwen2_moe]
 signature: [mlp.shared_expert, mlp.shared_expert_gate]
-root: qwen2_moe
-architecture: Qwen2MoeForCausalLM
 
 tensors:
-  - {match: embed_tokens, split: vocab, whole_if_indivisible: true, name: embedding}
+  - {match: embed_tokens, split: vocab, name: embedding}
   - match: self_attn.qkv_proj
     split: column
     heads: kv
-    fused: B
+    fused: by_kv_group
     parts: [q_proj, k_proj, v_proj]
-    config_flag: fuse_attention_qkv
   - {match: self_attn.q_proj, split: column, heads: query}
   - {match: [self_attn.k_proj, self_attn.v_proj], split: column, heads: kv}
   - {match: self_attn.o_proj, split: row}
   - match: experts.*.gate_up_fused_proj
     split: column
-    fused: C
+    fused: gate_then_up
     parts: [gate_proj, up_proj]
-    config_flag: fuse_attention_ffn
-  - {match: experts.*.up_gate_proj, split: column, fused: C, parts: [gate_proj, up_proj]}
+  - {match: experts.*.up_gate_proj, split: column, fused: gate_then_up, parts: [gate_proj, up_proj]}
   - {match: [experts.*.gate_proj, experts.*.up_proj], split: column}
   - {match: experts.*.down_proj, split: row}
   - {match: mlp.gate, split: replicated, float32: true, name: create_parameter}
   - match: [shared_expert.gate_up_fused_proj, shared_expert.up_gate_proj]
     split: column
-    fused: C
+    fused: gate_then_up
   - {match: [shared_expert.gate_proj, shared_expert.up_proj], split: column}
   - {match: shared_expert.down_proj, split: row}
   - {match: shared_expert_gate, split: replicated}
   - match: [input_layernorm, post_attention_layernorm, norm]
     split: replicated
     name: create_parameter
-  - match: lm_head
-    split: column
-    vocabulary: true
-    whole_if_indivisible: true
-    trainer_name: qwen2_moe_lm_head
-    trainer_pipe_name: qwen2_moe_lm_head_pipe
+  - {match: lm_head, split: vocab}
 
 pipeline:
-  - {model: qwen2_moe.embed_tokens, entry: embed_tokens}
-  - {model: qwen2_moe.layers, blocks: true}
-  - {model: qwen2_moe.norm}
+  - {model: model.embed_tokens, entry: embed_tokens}
+  - {model: model.layers, blocks: true}
+  - {model: model.norm}
   - {model: lm_head, entry: lm_head}
 
+libraries:
+  paddlenlp:
+    architecture: Qwen2MoeForCausalLM
+    names: {lm_head: qwen2_moe_lm_head}
+    pipe_names: {lm_head: qwen2_moe_lm_head_pipe}
+    whole_if_indivisible: [embed_tokens, lm_head]
+    config_flags:
+      self_attn.qkv_proj: fuse_attention_qkv
+      experts.*.gate_up_fused_proj: fuse_attention_ffn
 huggingface:
   model_type: qwen2_moe
   architecture: Qwen2MoeForCausalLM
-  keys: {qwen2_moe: model}
   transposed:
     [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, mlp.gate, shared_expert_gate]
   config:

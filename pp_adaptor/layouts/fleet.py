@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..conventions import cuts
 from ..errors import InputError, Mismatch, some
 from ..formats.output import OutputFile
 from ..formats.paddle_file import read_state_dict, read_tensors, unnamed
@@ -17,7 +18,6 @@ from ..formats.pickle_objects import Scalar
 from ..formats.pickle_writer import lay_out
 from ..model.checkpoint import Checkpoint, Degrees, Parameter
 from ..model.tensor import InFile, Tensor
-from ..rules import cuts
 from ..rules.blocks import cuts_by_layer
 from ..rules.stages import arrange, stage_keys
 from .layout import Layout, Writing

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..conventions.names import MASTER_SUFFIX, is_temporary
 from ..errors import InputError, Mismatch, some
 from ..formats.output import OutputFile
 from ..formats.paddle_file import Named, NamedArray, state_dict_file, unnamed
 from ..formats.pickle_writer import Pickled, dumps
 from ..model.checkpoint import MASTER, WEIGHT
 from ..model.tensor import Array, Tensor
-from ..rules.names import MASTER_SUFFIX, is_temporary
 
 MASTERS, SLICE = "master_weights", "slice@"
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..conventions import sharding
+from ..conventions.names import is_buffer, is_temporary
 from ..errors import some
 from ..formats.paddle_file import Named, read_state_dict
 from ..formats.pickle_objects import Scalar
@@ -17,8 +19,6 @@ from ..formats.pickle_reader import parse_pickle
 from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter, Value
 from ..model.tensor import Tensor, concatenate
 from ..options import ShardingKind
-from ..rules import sharding
-from ..rules.names import is_buffer, is_temporary
 from ..rules.ownership import Holdings, infer_sharding
 from .optimizer_file import OptimizerState, parse_optimizer
 from .source import Source

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from ..conventions.sharding import shares
 from ..formats.output import OutputFile
 from ..formats.paddle_file import NamedArray, state_dict_file
 from ..model.checkpoint import WEIGHT, Checkpoint, Parameter, on_rank
 from ..model.tensor import Array, FlatRange
-from ..rules.sharding import shares
 from ..rules.stages import each_tensor_once
 from .optimizer_file import optimizer_file
 

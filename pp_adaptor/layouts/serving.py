@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..families.catalog import load_family, recognise
+from ..families.family import Family
+from ..families.serving import ServingPlan, Sizes
 from ..formats.json_file import json_file, read_json
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..formats.output import OutputFile
@@ -19,8 +22,6 @@ from ..model.dtypes import FLOATS
 from ..model.notes import Notes
 from ..model.tensor import Tensor
 from ..options import AnyPath, Hints
-from ..rules.family import Family, load_family, recognise
-from ..rules.serving import ServingPlan, Sizes
 from .shards import has_shards, read_shards, shard_files
 from .side_files import CONFIG
 from .source import Source

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..errors import InputError
+from ..families.catalog import family_of
 from ..formats.json_file import json_file, read_json
 from ..formats.output import OutputFile
 from ..formats.paddle_file import read_saved, unnamed
@@ -19,7 +20,6 @@ from ..model.checkpoint import Checkpoint, Heads
 from ..options import Hints
 from ..paths import expanded
 from ..rules import reform
-from ..rules.family import family_of
 from .source import Source
 
 CONFIG, LORA_CONFIG = "config.json", "lora_config.json"

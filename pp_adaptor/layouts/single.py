@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
+from ..conventions.names import is_temporary
 from ..errors import InputError, some
 from ..formats.file_kinds import is_companion
 from ..formats.output import OutputFile
@@ -14,7 +15,6 @@ from ..formats.paddle_file import Named, read_tensors
 from ..formats.safetensors import is_safetensors, read_safetensors, safetensors_file
 from ..model.checkpoint import WEIGHT, Checkpoint
 from ..options import AdaptOptions
-from ..rules.names import is_temporary
 from ..rules.stages import arrange, stage_keys
 from .layout import Layout, Writing
 from .rank_reader import Rank, RankReader

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ..errors import InputError, some
+from ..families.catalog import family_of
+from ..families.splits import Splits
 from ..formats.json_file import read_json
 from ..formats.output import OutputFile
 from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Degrees, Parameter, Value
 from ..model.dtypes import HALF
 from ..model.notes import Guess
 from ..model.tensor import Tensor, concatenate
-from ..rules.family import family_of
-from ..rules.splitting import Splits
 from ..rules.stages import arrange, stage_keys
 from . import trainer_files
 from .layout import Layout, Writing

@@ -44,7 +44,7 @@ def _portable() -> tuple[Callable[[], str], Callable[[bytes], bytes | str]]:
 
     def installed() -> str:
         try:
-            from pp_adaptor.version import __version__ as version
+            from ..version import __version__ as version
         except ImportError:
             return "no pp-adapt"
         return f"pp-adapt {version}"
@@ -53,7 +53,7 @@ def _portable() -> tuple[Callable[[], str], Callable[[bytes], bytes | str]]:
         import traceback
 
         try:
-            from pp_adaptor.merge.copying import carry_out
+            from .copying import carry_out
 
             return carry_out(order)
         except Exception:  # As text: Dask can lose an error that it fails to pickle.

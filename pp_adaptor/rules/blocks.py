@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..conventions import cuts
 from ..errors import InputError
+from ..formats.number_lists import parse_numbers, spell_numbers
 from ..model.checkpoint import LOSS_INDEX, Checkpoint, Layer
 from ..model.notes import Guess
 from ..options import Hints
-from . import cuts
-from .flag_values import parse_numbers, spell_numbers
 
 FLAGS = "--transformer_layer_num or --blocks"
 

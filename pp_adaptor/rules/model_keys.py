@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ..conventions import cuts
 from ..errors import InputError
+from ..families.family import Family
+from ..families.schema import Entry
 from ..model.checkpoint import Checkpoint, Layer, Parameter
 from ..model.notes import Guess
-from . import cuts
-from .family import Family
-from .family_schema import Entry
 
 _NUMBERED = re.compile(r"((?:[^.]+\.)*?)(0|[1-9]\d{0,4})\.(.+)", re.ASCII)
 _BEFORE, _BLOCKS, _AFTER = range(3)

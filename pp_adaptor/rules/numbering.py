@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ..conventions.names import counters, has_usual_form, shifted
 from ..errors import InputError
+from ..formats.number_lists import parse_table
 from ..model.checkpoint import LOSS_INDEX, Checkpoint, Layer
 from ..options import Naming
-from .flag_values import parse_table
-from .names import counters, has_usual_form, shifted
 
 Kind = tuple[tuple[str, int], ...]
 """An entry's keys that use a prefix, each with its offset from the lowest number."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ..conventions.names import is_buffer
+from ..conventions.sharding import Share, shares
 from ..errors import InputError
 from ..model.checkpoint import MASTER, Checkpoint, Parameter, Sharding
 from ..model.notes import Guess
 from ..options import Hints, ShardingKind
-from .names import is_buffer
-from .sharding import Share, shares
 from .stages import each_tensor_once
 
 BUCKET_SIZES_MB = (256, 128, 512, 64, 1024, 32, 2048, 16, 4096, 8, 4, 2, 1)

@@ -8,13 +8,13 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from ..conventions import cuts
+from ..conventions.patterns import is_number
 from ..errors import InputError, some
+from ..formats.number_lists import parse_table, spell_table
 from ..model.checkpoint import LOSS_INDEX, WEIGHT, Checkpoint, Layer, Parameter, Twin
 from ..model.notes import Guess
 from ..options import Hints
-from . import cuts
-from .flag_values import parse_table, spell_table
-from .patterns import is_number
 
 SHARED, LOSS = "shared_layers", "_loss_fn"
 MAX_ENTRIES = 1_000_000

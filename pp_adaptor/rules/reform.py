@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from ..conventions import fused, patterns
+from ..conventions.fused import FusedOrder
+from ..conventions.names import after_insertions_and_removals, counters
 from ..errors import InputError, some
+from ..families.catalog import family_of
+from ..families.family import LORA_LEAVES, Family
+from ..families.schema import TensorRule
 from ..model.checkpoint import Checkpoint, Parameter
 from ..model.tensor import Tensor
-from . import fusion, model_keys, patterns
-from .family import LORA_LEAVES, Family, family_of
-from .family_schema import FusedLayout, TensorRule
-from .names import counters, respaced
+from . import model_keys
 from .numbering import Numbering
 
 Edited = Iterable[tuple[Parameter, int]]
@@ -33,7 +36,9 @@ def edit_layers(checkpoint: Checkpoint, edit: Callable[[list[Parameter]], Edited
     for layer, pairs in zip(checkpoint.layers, edited):
         before[layer.stage * restarts] += [p.name for p in layer.parameters]
         after[layer.stage * restarts] += [(p.name, extra) for p, extra in pairs]
-    names = {stage: iter(respaced(before[stage], after[stage])) for stage in before}
+    names = {
+        stage: iter(after_insertions_and_removals(before[stage], after[stage])) for stage in before
+    }
     keys = {p.key for pairs in edited for p, _ in pairs}
     _refuse_clashes(
         p.key
@@ -105,10 +110,10 @@ def _refuse_lora(key: str) -> None:
         )
 
 
-def fuse(
-    checkpoint: Checkpoint, parts: Sequence[str], into: str, layout: FusedLayout
-) -> Checkpoint:
-    def fused(key: str, group: list[Parameter]) -> Parameter:
+def fuse(checkpoint: Checkpoint, parts: Sequence[str], into: str, layout: FusedOrder) -> Checkpoint:
+    layout = fused.named(layout)
+
+    def joined(key: str, group: list[Parameter]) -> Parameter:
         _refuse_lora(key)
         first = group[0]
         if any(p.state.keys() != first.state.keys() for p in group):
@@ -116,7 +121,7 @@ def fuse(
         state = dict(first.state)
         for role in filter(first.is_elementwise, state):
             tensors = [p.state[role][0] for p in group]
-            state[role] = (fusion.fuse(tensors, layout, checkpoint.heads, key),)
+            state[role] = (fused.fuse(tensors, layout, checkpoint.heads, key),)
         earliest = min(group, key=lambda p: counters(p.name))
         return replace(earliest, key=key, state=state, copies=())
 
@@ -131,15 +136,16 @@ def fuse(
                 keys = [patterns.substitute(found, part) for part in parts]
                 if missing := [part for part in keys if part not in by_key]:
                     raise InputError(f"cannot fuse {key}: there is no {some(missing)}")
-                yield fused(key, [by_key[part] for part in keys]), 0
+                yield joined(key, [by_key[part] for part in keys]), 0
 
     return edit_layers(checkpoint, edit)
 
 
 def unfuse(
-    checkpoint: Checkpoint, whole: str, into: Sequence[str], layout: FusedLayout
+    checkpoint: Checkpoint, whole: str, into: Sequence[str], layout: FusedOrder
 ) -> Checkpoint:
-    if len(into) != (count := 2 if layout == "C" else 3):
+    layout = fused.named(layout)
+    if len(into) != (count := fused.part_count(layout)):
         raise InputError(f"unfusing {whole}: layout {layout} has {count} parts, not {len(into)}")
 
     def part(parameter: Parameter, number: int) -> Parameter:
@@ -147,7 +153,7 @@ def unfuse(
         if parameter.name and not counters(parameter.name):
             parameter = replace(parameter, name="")  # an author's name cannot serve every part
         return parameter.map_tensors(
-            lambda tensor: fusion.unfuse(tensor, layout, checkpoint.heads, parameter.key)[number]
+            lambda tensor: fused.unfuse(tensor, layout, checkpoint.heads, parameter.key)[number]
         )
 
     def edit(held: list[Parameter]) -> Iterator[tuple[Parameter, int]]:
@@ -183,7 +189,7 @@ def with_fusion(checkpoint: Checkpoint, family: Family, wanted: set[str]) -> Che
     """Fuses the family's sublayers that are wanted so, and unfuses the others."""
     present, rules = fused_sublayers(checkpoint, family), fusable(family)
     for whole in [*sorted(present - wanted), *sorted(wanted - present)]:
-        layout = fusion.layout_of(rules[whole], checkpoint.heads)
+        layout = rules[whole].order(checkpoint.heads)
         if layout and whole in present:
             checkpoint = unfuse(checkpoint, whole, rules[whole].parts, layout)
         elif layout:

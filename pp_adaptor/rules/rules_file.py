@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..conventions import patterns
+from ..conventions.fused import FusedOrder
 from ..errors import InputError, some
 from ..formats.yaml_file import read_yaml
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Notes
 from ..model.tensor import Tensor
-from . import patterns, reform
-from .family_schema import FusedLayout
+from . import reform
 
 _NEEDS = {
     "rename": {"to"},
@@ -36,7 +37,7 @@ class Rule:
     unfuse: str = ""
     to: str | None = None
     into: list[str] | None = None
-    layout: FusedLayout | None = None
+    layout: FusedOrder | None = None
     part: int | None = None
     of: int | None = None
     axis: int = -1

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from ..conventions.names import is_temporary
 from ..errors import InputError, some
+from ..families.catalog import load_family, recognise
+from ..families.family import Family
 from ..model.checkpoint import WEIGHT, Checkpoint, Parameter, Twin
 from ..options import Hints
 from . import model_keys, pipeline_keys
 from .blocks import with_blocks
-from .family import Family, load_family, recognise
-from .names import is_temporary
 
 
 def stage_keys(checkpoint: Checkpoint, stage: int) -> list[tuple[str, Parameter]]:

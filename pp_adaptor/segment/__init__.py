@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..conventions.patterns import expert_of
 from ..errors import InputError
 from ..layouts import LAYOUTS
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Guess, Notes
 from ..options import AdaptOptions, Hints
 from ..rules.numbering import Numbering
-from ..rules.patterns import expert_of
 from ..rules.rules_file import Rule
 from . import completion, key_styles, like, naming, precision, ties, vocabulary
 from .form import Form, reshaped

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ..conventions import patterns
+from ..conventions.names import is_buffer
 from ..errors import some
 from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Layer, Parameter, Value
 from ..model.dtypes import FLOATS, HALF
 from ..model.notes import Guess, Notes
 from ..model.tensor import Tensor
 from ..options import Hints
-from ..rules import patterns
-from ..rules.names import is_buffer
 
 
 def widened(parameter: Parameter) -> Value:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ..conventions.patterns import expert_of
+from ..families.catalog import family_of, recognise
 from ..layouts import LAYOUTS
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Notes
 from ..rules import model_keys, reform
-from ..rules.family import family_of, recognise
-from ..rules.patterns import expert_of
 from ..rules.rules_file import Rule, apply_rules
 from . import tensor_parallel, vocabulary
 from .replicas import Replicas

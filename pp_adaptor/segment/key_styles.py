@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ..conventions import cuts
 from ..errors import InputError, some
+from ..families.catalog import family_of
+from ..families.family import Family
+from ..families.schema import Entry
 from ..model.checkpoint import LOSS_INDEX, Checkpoint, Layer, Parameter
 from ..model.notes import Guess, Notes
-from ..rules import cuts, model_keys, pipeline_keys
-from ..rules.family import Family, family_of
-from ..rules.family_schema import Entry
+from ..rules import model_keys, pipeline_keys
 from .replicas import Replicas
 from .ties import merged_shared, merged_ties
 

@@ -6,15 +6,16 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from ..conventions.names import counters, is_temporary
 from ..errors import InputError, some
+from ..families.catalog import family_of
+from ..families.family import Family
+from ..families.tensor_names import Builder, builder_of, named_by_family
+from ..formats.number_lists import spell_table
 from ..layouts import LAYOUTS
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Guess, Notes
 from ..rules import model_keys
-from ..rules.family import Family, family_of
-from ..rules.family_names import Builder, builder_of, named_by_family
-from ..rules.flag_values import spell_table
-from ..rules.names import counters, is_temporary
 from ..rules.numbering import Numbering
 
 _ADVICE = "Pass --like with a checkpoint of the target job."

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ..conventions import patterns
 from ..errors import some
+from ..families.catalog import family_of
 from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter, Value
 from ..model.dtypes import FLOATS, HALF, QUANTISED
 from ..model.notes import Notes
-from ..rules import patterns
-from ..rules.family import family_of
 
 
 def _is_wide_in_training(name: str, dtype: str) -> bool:

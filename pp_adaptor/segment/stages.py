@@ -6,12 +6,12 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from ..conventions import cuts
+from ..conventions.cuts import Cuts
 from ..errors import InputError, either
+from ..formats.number_lists import parse_numbers
 from ..model.checkpoint import Checkpoint
 from ..model.notes import Notes
-from ..rules import cuts
-from ..rules.cuts import Cuts
-from ..rules.flag_values import parse_numbers
 from .target import Target
 
 

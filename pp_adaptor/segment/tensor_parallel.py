@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ..conventions import patterns
 from ..errors import InputError, Problems, either, some
+from ..families.catalog import family_of
+from ..families.draft import asking_for_rules
+from ..families.family import Family
+from ..families.splits import Split, Splits
 from ..layouts import LAYOUTS
 from ..model.checkpoint import Checkpoint, Parameter, Value
 from ..model.notes import Guess, Notes
-from ..rules import patterns
-from ..rules.family import Family, family_of
-from ..rules.family_draft import asking_for_rules
-from ..rules.splitting import Split, Splits
 from .replicas import Replicas
 
 
@@ -58,7 +59,7 @@ def _unscrambled(
             f"warning: no family covers {patterns.generalised(key)}. If it fuses gate and up, "
             f"it stays in the order of mp={mp}, which is wrong at any other. Pass --family."
         )
-    if split is None or split.axis is None or len(split.shares) == 1:
+    if split is None or split.axis is None or len(split.widths) == 1:
         return parameter
     if parameter.shape[axis := split.axis] % mp:
         raise InputError(f"{key} is {parameter.first}, which is not {mp} equal parts")

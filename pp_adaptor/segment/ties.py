@@ -5,10 +5,10 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..errors import InputError
+from ..families.catalog import family_of
 from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Layer, Parameter
 from ..model.notes import Guess, Notes
 from ..rules import model_keys
-from ..rules.family import family_of
 from ..rules.pairing import counterpart
 from .replicas import Replicas
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..errors import InputError
+from ..families.catalog import family_of
+from ..families.splits import Splits
 from ..model.checkpoint import Checkpoint, Parameter
 from ..model.notes import Notes
-from ..rules.family import family_of
-from ..rules.splitting import Splits
 
 
 def _axes(checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
@@ -61,7 +61,7 @@ def resized(checkpoint: Checkpoint, size: int, notes: Notes) -> Checkpoint:
 
 
 def advise_padding(checkpoint: Checkpoint, old_mp: int, mp: int, notes: Notes) -> None:
-    family = family_of(checkpoint)
+    family = family_of(checkpoint, "")
     size, unit = vocabulary_size(checkpoint), family.file.vocab_multiple if family else 0
     if not size or not unit or size % (unit * old_mp):
         return

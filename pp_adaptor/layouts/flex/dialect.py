@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ...conventions.names import MASTER_SUFFIX
 from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
-from ...rules.names import MASTER_SUFFIX
 from ..optimizer_file import MASTERS
 
 MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ...conventions.names import is_temporary
 from ...errors import InputError, some
 from ...formats.paddle_file import Named, read_tensors
 from ...formats.safetensors import read_safetensors
 from ...model.checkpoint import Twin
 from ...model.dtypes import DTYPES
 from ...model.tensor import Tensor
-from ...rules.names import is_temporary
 from ..optimizer_file import refuse_fused_buffers
 from ..source import Source
 from .metadata import Metadata, Shard, read_metadata

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from ...conventions.names import is_temporary
 from ...errors import some
+from ...families.catalog import family_of
 from ...model.checkpoint import WEIGHT, Checkpoint, Degrees, Parameter, Sharding, Twin, Value
 from ...model.notes import Guess
 from ...model.tensor import Tensor
 from ...rules import model_keys
-from ...rules.family import family_of
-from ...rules.names import is_temporary
 from ...rules.pipeline_keys import SHARED
 from ...rules.stages import arrange
 from .. import trainer_files

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, combinations, pairwise
 
+from ...conventions.names import counters, is_temporary
+from ...conventions.patterns import expert_of, is_number
 from ...model.checkpoint import WEIGHT, Parameter
 from ...options import Hints
 from ...rules import model_keys
-from ...rules.names import counters, is_temporary
-from ...rules.patterns import expert_of, is_number
 from ...rules.pipeline_keys import LOSS, SHARED, is_pipeline_key
 
 Group = list[Parameter]

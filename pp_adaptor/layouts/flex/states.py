@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ...conventions.names import is_temporary
 from ...model.checkpoint import MASTER, WEIGHT
-from ...rules.names import is_temporary
 from ..optimizer_file import MASTERS, split_slot
 from .dialect import BY_KEY, BY_NAME, MASTER_ROLE
 from .gather import Gathered

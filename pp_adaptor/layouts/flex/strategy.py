@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from ...conventions.names import is_temporary
+from ...conventions.patterns import expert_of
 from ...errors import InputError
 from ...model.checkpoint import WEIGHT, Parameter
 from ...model.notes import Guess
 from ...options import ShardingKind
-from ...rules.names import is_temporary
-from ...rules.patterns import expert_of
 from .gather import Gathered
 from .states import State
 

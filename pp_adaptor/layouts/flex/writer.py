@@ -9,6 +9,8 @@ from functools import cache
 from itertools import chain, product
 from math import ceil
 
+from ...conventions import experts
+from ...conventions.sharding import shares
 from ...errors import InputError
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
@@ -16,8 +18,6 @@ from ...model.boxes import origin, with_item
 from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter, on_rank
 from ...model.notes import Guess
 from ...model.tensor import FlatRange, Tensor
-from ...rules import experts
-from ...rules.sharding import shares
 from ...rules.stages import each_tensor_once, stage_keys
 from .. import trainer_files
 from ..layout import Writing

@@ -7,12 +7,12 @@ import re
 from collections import Counter
 from typing import Any
 
+from ...conventions import patterns
 from ...errors import InputError
+from ...families.family import Family
+from ...families.schema import ConfigKey, HuggingFace
 from ...model.checkpoint import Checkpoint
 from ...model.notes import Notes
-from ...rules import patterns
-from ...rules.family import Family
-from ...rules.family_schema import ConfigKey, HuggingFace
 from ..side_files import CONFIG, whole_number
 
 Config = dict[str, Any]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from ...conventions import patterns
+from ...families.schema import HuggingFace
 from ...model.tensor import Tensor
-from ...rules import patterns
-from ...rules.family_schema import HuggingFace
 
 
 def renamed(key: str, pairs: Iterable[tuple[str, str]]) -> str:

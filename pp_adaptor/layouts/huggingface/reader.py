@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ...families.catalog import load_family, shipped
+from ...families.family import Family
+from ...families.schema import HuggingFace
 from ...formats.json_file import read_json
 from ...model.checkpoint import WEIGHT, Checkpoint, Parameter
 from ...model.notes import Guess
 from ...model.tensor import Tensor
 from ...rules import model_keys, reform
-from ...rules.family import Family, load_family, shipped
-from ...rules.family_schema import HuggingFace
 from ...rules.stages import arrange
 from ..shards import framework, has_shards, read_shards
 from ..side_files import CONFIG, heads_of, read_base
@@ -35,7 +36,7 @@ def recognises(source: Source) -> bool:
 def _family(source: Source, model_type: object) -> Family | None:
     if source.hints.family:
         return load_family(source.hints.family)
-    specs = ((family, family.file.huggingface) for family in shipped().values())
+    specs = ((family, family.file.huggingface) for family in shipped())
     return next((family for family, spec in specs if spec and spec.model_type == model_type), None)
 
 

@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterator
 
 from ...errors import InputError, either, some
+from ...families.catalog import family_of, shipped
+from ...families.family import LORA_LEAVES, Family
+from ...families.schema import HuggingFace
+from ...families.splits import Splits
 from ...formats.json_file import json_file
 from ...formats.output import OutputFile
 from ...model.checkpoint import Checkpoint
 from ...model.tensor import Tensor
 from ...rules import model_keys, reform
-from ...rules.family import LORA_LEAVES, Family, family_of, shipped
-from ...rules.family_schema import HuggingFace
-from ...rules.splitting import Splits
 from ..layout import Writing
 from ..shards import shard_files
 from ..side_files import CONFIG
@@ -38,7 +39,7 @@ def write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
     family = family_of(target)
     spec = family.file.huggingface if family else None
     if family is None or spec is None:
-        known = either(name for name, other in shipped().items() if other.file.huggingface)
+        known = either(other.name for other in shipped() if other.file.huggingface)
         whose = f"the family {family.name}" if family else "a model of no known family"
         raise InputError(
             f"{whose} has no Hugging Face form\n"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from ...conventions import experts
+from ...conventions.patterns import expert_of
 from ...errors import InputError
 from ...model.checkpoint import WEIGHT, Checkpoint, Parameter
 from ...model.notes import Guess
 from ...options import ExpertNumbers
-from ...rules import experts
-from ...rules.patterns import expert_of
 from ..source import Source
 
 ByExpertRank = list[list[Parameter]]

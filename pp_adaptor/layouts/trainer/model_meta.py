@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ...conventions.names import is_buffer
 from ...errors import InputError
+from ...families.catalog import family_of
+from ...families.splits import Splits
 from ...formats.json_file import read_json
 from ...formats.paddle_file import Named
 from ...formats.pickle_objects import is_shape
 from ...model.checkpoint import Checkpoint, Parameter
 from ...model.tensor import Tensor
-from ...rules.family import family_of
-from ...rules.names import is_buffer
-from ...rules.splitting import Splits
 from ..rank_writer import StageWriter
 from .file_names import Place, meta_key
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from math import prod
 
+from ...conventions.experts import expert_counts
+from ...conventions.patterns import expert_of, with_expert
 from ...errors import InputError, some
 from ...formats.manifest import MANIFEST, read_manifest
 from ...formats.paddle_file import Named, read_tensors
 from ...model.checkpoint import Degrees
-from ...rules.experts import expert_counts
-from ...rules.patterns import expert_of, with_expert
 from ..rank_reader import Rank
 from ..source import Source
 from . import file_names

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ...conventions.experts import expert_counts
 from ...errors import InputError
+from ...families.catalog import family_of
+from ...families.splits import Splits
+from ...families.tensor_names import Builder, named_by_family
 from ...formats.json_file import read_json
 from ...formats.paddle_file import Named, read_state_dict
 from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
 from ...model.notes import Guess
-from ...rules.experts import expert_counts
-from ...rules.family import family_of
-from ...rules.family_names import Builder, named_by_family
-from ...rules.splitting import Splits
 from ...rules.stages import arrange
 from .. import trainer_files
 from ..rank_reader import Rank, RankReader

@@ -8,13 +8,13 @@ from math import prod
 
 from msgspec.structs import replace
 
+from ...conventions import experts
+from ...conventions.patterns import expert_of
+from ...families.catalog import family_of
 from ...formats.json_file import json_file
 from ...formats.output import OutputFile
 from ...model.checkpoint import WEIGHT, Checkpoint, Parameter
 from ...model.tensor import concatenate
-from ...rules import experts
-from ...rules.family import family_of
-from ...rules.patterns import expert_of
 from ...rules.stages import stage_keys
 from .. import trainer_files
 from ..layout import Writing

@@ -55,7 +55,9 @@ def shifted(name: str, shifts: Mapping[str, int]) -> str:
     return f"{prefix}_{number + shifts.get(prefix, 0)}{kind}{tail}"
 
 
-def respaced(before: Iterable[str], after: Sequence[tuple[str, int]]) -> list[str]:
+def after_insertions_and_removals(
+    before: Iterable[str], after: Sequence[tuple[str, int]]
+) -> list[str]:
     """The names that one process gives once sublayers have been added to it or taken away.
 
     `before` holds all of its names. Each of `after` is one of those, and how many numbers

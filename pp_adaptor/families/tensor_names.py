@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ..conventions.names import is_buffer
 from ..errors import InputError, some
 from ..model.checkpoint import Checkpoint, Layer, Parameter
 from .family import LORA_LEAVES, Family, Match
-from .family_schema import TensorRule
-from .names import is_buffer
+from .schema import TensorRule
 
 
 @dataclass(frozen=True)

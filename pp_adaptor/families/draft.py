@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from ..conventions.patterns import generalised
 from ..model.checkpoint import Parameter
 from ..model.dtypes import FLOATS
 from .family import LEAVES, Family
-from .patterns import generalised
 
 
 def _pattern(key: str, parameter: Parameter) -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..conventions import fused
 from ..errors import InputError
 from ..model.checkpoint import Checkpoint, Parameter
 from ..model.dtypes import QUANTISED
 from ..model.tensor import Tensor, concatenate
-from . import fusion
 from .family import Family
-from .family_schema import TensorRule
+from .schema import TensorRule
 
 _REPLICATED = TensorRule([], "replicated")
 
@@ -23,12 +23,12 @@ class Split:
     axis: int | None
     """None for a tensor that every rank holds whole."""
     vocabulary_axis: int | None = None
-    shares: tuple[int, ...] = (1,)
+    widths: tuple[int, ...] = (1,)
 
     def apart(self, whole: Tensor, degree: int) -> tuple[Tensor, ...]:
         if self.axis is None:
             return (whole,)
-        parts = fusion.cut_by_shares(whole, self.axis, self.shares, self.key)
+        parts = fused.cut_by_widths(whole, self.axis, self.widths, self.key)
         for part in parts:
             if part.shape[self.axis] % degree:
                 advice = "\nPass --dst_vocab_size." if self.vocabulary_axis is not None else ""
@@ -42,7 +42,7 @@ class Split:
     def together(self, ranks: Sequence[Tensor]) -> Tensor:
         if self.axis is None:
             return ranks[0]
-        cut = (fusion.cut_by_shares(rank, self.axis, self.shares, self.key) for rank in ranks)
+        cut = (fused.cut_by_widths(rank, self.axis, self.widths, self.key) for rank in ranks)
         return concatenate([piece for part in zip(*cut) for piece in part], self.axis)
 
 
@@ -84,8 +84,8 @@ class Splits:
         if leaf == "lora_A" or rule.split == "vocab":
             return Split(key, rule, None)
         heads = self.checkpoint.heads
-        shares = fusion.separate_shares(fusion.layout_of(rule, heads), heads, key)
-        return Split(key, rule, last, None, shares)
+        widths = fused.separate_widths(rule.order(heads), heads, key)
+        return Split(key, rule, last, None, widths)
 
     def vocabulary_axis(self, key: str, parameter: Parameter) -> int | None:
         rule, leaf = self.rule(key, parameter), key.rpartition(".")[2]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..errors import InputError
 from ..model.checkpoint import Parameter
-from .names import counters, respaced, shifted
+from .names import after_insertions_and_removals, counters, shifted
 from .patterns import expert_of, with_expert
 
 
@@ -43,7 +43,7 @@ def on_expert_rank(
     """What one rank builds of a stage. Its counters count only its own experts."""
     ranks = expert_ranks([p.key for p in parameters], degree)
     own = [p for p in parameters if p.key not in ranks or ranks[p.key][0] == rank]
-    names = respaced((p.name for p in parameters), [(p.name, 0) for p in own])
+    names = after_insertions_and_removals((p.name for p in parameters), [(p.name, 0) for p in own])
 
     def key_of(key: str) -> str:
         return with_expert(key, ranks[key][1]) if local_numbers and key in ranks else key
@@ -71,7 +71,9 @@ def all_experts(ranks: Sequence[Sequence[Parameter]], local_numbers: bool) -> li
             placed.append((parameter, parameter.name, 0))
         elif expert[0] in lists:
             placed += _after_first_rank(lists.pop(expert[0]))
-    names = respaced((p.name for p in ranks[0]), [(name, extra) for _, name, extra in placed])
+    names = after_insertions_and_removals(
+        (p.name for p in ranks[0]), [(name, extra) for _, name, extra in placed]
+    )
     merged = [replace(p, name=name) for (p, _, _), name in zip(placed, names)]
     expert_ranks([p.key for p in merged], len(ranks))
     return merged

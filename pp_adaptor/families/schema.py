@@ -1,19 +1,21 @@
-"""The schema of a family file. docs/families.md explains each field."""
+"""The schemas of family and library files. docs/families.md explains each field."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FusedLayout = Literal["A", "B", "C", "D", "E"]
+from ..conventions import fused
+from ..conventions.fused import FusedOrder
+from ..model.checkpoint import Heads
 
 
 @dataclass(frozen=True)
 class TensorRule:
     match: list[str]
     split: Literal["column", "row", "vocab", "replicated"]
-    fused: FusedLayout | None = None
-    ungrouped: FusedLayout | None = None
+    fused: FusedOrder | None = None
+    ungrouped: FusedOrder | None = None
     parts: list[str] = field(default_factory=list)
     config_flag: str = ""
     heads: Literal["query", "kv"] | None = None
@@ -24,11 +26,17 @@ class TensorRule:
     trainer_name: str = ""
     trainer_pipe_name: str = ""
 
+    def order(self, heads: Heads | None) -> FusedOrder | None:
+        is_ungrouped = heads is not None and heads.query == heads.kv
+        order = self.ungrouped if self.ungrouped and is_ungrouped else self.fused
+        return order and fused.named(order)
+
     def __post_init__(self) -> None:
         if self.fused and self.split not in ("column", "replicated"):
             raise ValueError("only a column or replicated tensor can be fused")
-        if self.parts and len(self.parts) != (2 if self.fused == "C" else 3 if self.fused else 0):
-            raise ValueError("layout C has two parts, and the other fused layouts have three")
+        order = self.order(None)
+        if self.parts and len(self.parts) != (fused.part_count(order) if order else 0):
+            raise ValueError("gate_then_up has two parts, and the other fused orders have three")
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ class HuggingFace:
     architecture: str
     keys: dict[str, str] = field(default_factory=dict)
     transposed: list[str] = field(default_factory=list)
-    fused: dict[str, FusedLayout] = field(default_factory=dict)
+    fused: dict[str, FusedOrder] = field(default_factory=dict)
     fuse_on_import: bool = False
     ignored: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
@@ -101,7 +109,37 @@ class Serving:
 
 
 @dataclass(frozen=True)
+class Library:
+    """A way of building models, whatever their architecture."""
+
+    title: str
+    trainer: bool = False
+    root: str = "model"
+    head: Literal["vocab_by_hidden", "hidden_by_vocab"] = "vocab_by_hidden"
+    vocab_multiple: int = 0
+    config_mark: str = ""
+    arguments: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Build:
+    """What is particular to one architecture in one library."""
+
+    root: str = ""
+    architecture: str = ""
+    tensors: list[TensorRule] = field(default_factory=list)
+    whole_if_indivisible: list[str] = field(default_factory=list)
+    config_flags: dict[str, str] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    pipe_names: dict[str, str] = field(default_factory=dict)
+    order_with_mp: list[str] = field(default_factory=list)
+    assumed_with_mp: str = ""
+
+
+@dataclass(frozen=True)
 class FamilyFile:
+    """Once a Build has been applied, the fields of the same names hold its values."""
+
     name: str
     extends: str = ""
     model_types: list[str] = field(default_factory=list)
@@ -116,6 +154,7 @@ class FamilyFile:
     tied: TiedHead | None = None
     huggingface: HuggingFace | None = None
     serving: Serving | None = None
+    libraries: dict[str, Build] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.pipeline and sum(entry.blocks for entry in self.pipeline) != 1:

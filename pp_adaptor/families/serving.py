@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..conventions import patterns
 from ..errors import InputError, Problems, some
 from ..model.tensor import Tensor, concatenate, stack
-from . import patterns
-from .family_schema import Serving, ServingRule
+from .schema import Serving, ServingRule
 
 SIZE_NAMES = ("attn", "moe", "embed")
 Sizes = Mapping[str, int]

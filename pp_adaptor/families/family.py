@@ -1,22 +1,14 @@
-"""Finds a model's family, and the family's rule for a key."""
+"""An architecture as one library builds it: the rule for each of its keys."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import InputError, either
-from ..formats.yaml_file import read_yaml
-from ..model.checkpoint import Checkpoint, Parameter
-from ..options import AnyPath
-from ..paths import expanded
-from . import patterns
-from .family_schema import FamilyFile, TensorRule
+from ..conventions import patterns
+from ..model.checkpoint import Parameter
+from .schema import FamilyFile, Library, TensorRule
 
-SHIPPED = Path(__file__).parent.parent / "families"
+HEAD = "lm_head.weight"
 LORA_LEAVES = ("lora_A", "lora_B")
 LEAVES = ("weight", "bias", *LORA_LEAVES)
 
@@ -29,8 +21,8 @@ class Match(NamedTuple):
 
 
 class Family:
-    def __init__(self, file: FamilyFile, origin: str) -> None:
-        self.file, self.name = file, file.name
+    def __init__(self, file: FamilyFile, origin: str, library: Library) -> None:
+        self.file, self.name, self.library = file, file.name, library
         self.origin = origin
         """What to pass as --family to get this family again."""
         self._patterns = [(pattern, rule) for rule in file.tensors for pattern in rule.match]
@@ -85,63 +77,3 @@ class Family:
             moved = iter(self.file.order_with_mp)
             listed = [next(moved) if p in self.file.order_with_mp else p for p in listed]
         return {pattern: place for place, pattern in enumerate(listed)}
-
-
-@cache
-def shipped() -> dict[str, Family]:
-    return {path.stem: Family(_read(path), path.stem) for path in sorted(SHIPPED.glob("*.yaml"))}
-
-
-def _read(path: Path, seen: tuple[Path, ...] = ()) -> FamilyFile:
-    file = read_yaml(path, FamilyFile)
-    if not file.extends:
-        return file
-    if path in seen:
-        raise InputError(f"{path}: the family extends itself")
-    base = _read(_locate(file.extends, path.parent), (*seen, path))
-    given = {f.name: value for f in dataclasses.fields(file) if (value := getattr(file, f.name))}
-    own: dict[str, Any] = {"model_types": file.model_types, "signature": file.signature}
-    if file.root and file.root != base.root:
-        own["huggingface"] = file.huggingface  # whose keys are spelled under the root
-    own["tensors"] = base.tensors + file.tensors
-    return dataclasses.replace(base, **given | own)
-
-
-def _locate(name: str, folder: Path) -> Path:
-    known = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
-    plain = "".join(filter(str.isalnum, name.lower()))
-    for stem, path in known.items():
-        if stem.replace("_", "") == plain:
-            return path
-    if not (path := folder / expanded(name)).is_file():
-        raise InputError(f"{name} is neither a family nor a file\nThe families: {either(known)}.")
-    return path.resolve()
-
-
-def load_family(name: AnyPath) -> Family:
-    path = _locate(str(name), Path())
-    return shipped()[path.stem] if path.parent == SHIPPED else Family(_read(path), str(path))
-
-
-def family_of(checkpoint: Checkpoint) -> Family | None:
-    return load_family(checkpoint.family) if checkpoint.family else None
-
-
-def recognise(keys: Iterable[str], config: dict[str, Any] | None) -> Family | None:
-    """The family whose signature the keys show. The config's model type decides among several."""
-    shapes = {patterns.generalised(key) for key in keys}
-    model_type = (config or {}).get("model_type")
-
-    def shows(choices: str) -> bool:
-        return any(patterns.find(p.strip(), key) for p in choices.split("|") for key in shapes)
-
-    def fit(family: Family) -> tuple[bool, bool, int, int]:
-        signature = family.file.signature
-        is_shown = bool(signature) and all(map(shows, signature))
-        covered = sum(family.match(key) is not None for key in shapes) if is_shown else 0
-        has_root = any(key.startswith(f"{family.file.root}.") for key in shapes)
-        return model_type in family.file.model_types, is_shown, covered + has_root, len(signature)
-
-    fits = {family: fit(family) for family in shipped().values()}
-    best = max(fits, key=fits.__getitem__)
-    return best if any(fits[best][:2]) else None

@@ -1,0 +1,1 @@
+"""What Paddle does with keys, names, stages and ranks, as pure functions."""

@@ -1,0 +1,4 @@
+title: PaddleFleetX
+root: "{family}"
+head: hidden_by_vocab
+vocab_multiple: 128

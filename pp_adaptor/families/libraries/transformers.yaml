@@ -1,0 +1,2 @@
+# PyTorch's models. A family's huggingface section says how they differ from Paddle's.
+title: transformers
