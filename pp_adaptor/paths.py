@@ -29,6 +29,10 @@ def expanded(path: AnyPath) -> Path:
         raise InputError(f"{text}: there is no user {text.partition('/')[0][1:]}") from None
 
 
+def _is_broken_link(path: Path) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
+
+
 def absolute(path: AnyPath) -> Path:
     """Resolves the folders, but keeps a file's own name: a model cache is made of links."""
     found = expanded(path)
@@ -37,5 +41,7 @@ def absolute(path: AnyPath) -> Path:
     except OSError as error:
         if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
             raise InputError(f"{found}: {error.strerror}") from None
+        if link := next((p for p in (found, *found.parents) if _is_broken_link(p)), None):
+            raise InputError(f"{link}: it is a broken link\nIs its disk mounted?") from None
     is_file = os.path.isfile(found)
     return expanded(found.parent.resolve() / found.name if is_file else found.resolve())

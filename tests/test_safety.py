@@ -285,7 +285,7 @@ def test_the_same_conversion_is_left_as_it_is(target, finish):
 def test_any_other_target_needs_overwrite(source, target, finish, other):
     adapt(source, target, dst_pp=4 if other == "conversion" else 2)
     if other == "damaged":
-        os.truncate(target / "a.bin", 5)
+        os.truncate(target / "mp_00_sharding_00_pp_00/model.pdparams", 5)
     before = snapshot(target.parent)
     for dry_run in (True, False):
         with pytest.raises(InputError, match="pass --overwrite"):
@@ -344,7 +344,12 @@ def test_a_file_target_takes_only_its_own_names(tmp_path):
     assert adapt(source, file).status == "unchanged"
     adapt(source, file, overwrite=True, weights_only=True, dtype="float16")
     # An optimizer left from the old target would be taken for the new one's.
-    assert names_in(tmp_path) == ["neighbour", "x.pdparams", f"x.pdparams.{MANIFEST}"]
+    assert names_in(tmp_path) == [
+        "neighbour",
+        "x.pdopt.old1",
+        "x.pdparams",
+        f"x.pdparams.{MANIFEST}",
+    ]
     with pytest.raises(InputError, match="is the source"):
         adapt(file, file, overwrite=True)
 

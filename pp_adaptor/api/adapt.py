@@ -171,7 +171,7 @@ class _Conversion:
             handover = Handover(
                 [delivery],
                 [],
-                partial(why_kept, self.inputs),
+                partial(why_kept, self.inputs, self.paths),
                 overwrite=options.overwrite,
                 checksum=options.checksum,
             )

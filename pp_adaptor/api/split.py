@@ -16,6 +16,7 @@ from ..families.serving import SIZE_NAMES
 from ..formats.manifest import Changes, Manifest
 from ..formats.yaml_file import read_yaml
 from ..layouts import serving
+from ..layouts.shards import has_shards
 from ..layouts.source import Source
 from ..merge import merge, workers_for
 from ..merge.delivery import Delivery, Origin
@@ -104,7 +105,7 @@ class _Node:
         handover = Handover(
             deliveries,
             self.surplus,
-            partial(why_kept, options.other_inputs()),
+            partial(why_kept, options.other_inputs(), self.source.files),
             overwrite=options.overwrite,
             checksum=options.checksum,
         )
@@ -129,7 +130,7 @@ class _Node:
         if not self.output.is_dir():
             return
         for rank, folder in serving.rank_sources(Source(self.output, Hints(), Notes())).items():
-            if rank >= self.world and self.options.overwrite:
+            if rank >= self.world and self.options.overwrite and has_shards(folder, serving.STEM):
                 self.surplus.append(self._folder(rank))
                 continue
             theirs = None if rank in self.ranks else serving.manifest_of(folder)

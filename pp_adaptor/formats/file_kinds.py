@@ -3,8 +3,8 @@
 import re
 
 _STATE = re.compile(
-    r".*\.(pd[a-z]+|safetensors|distcp|metadata|bin|pth?|ckpt|pkl|np[yz]|json|ya?ml|py|model"
-    r"|tiktoken|jinja)|(vocab|merges)\.txt|saved_signal_\d+|\.\w+\.done\.-?\d+|\.saving_info",
+    r".*\.(pd[a-z]+|safetensors|distcp|metadata|bin|pth?|ckpt|pkl|np[yz]|ya?ml|py|model"
+    r"|tiktoken|jinja)|.*(config|index|meta|pp-adapt).*\.json",
     re.IGNORECASE,
 )
 _COMPANION = re.compile(
@@ -26,7 +26,7 @@ def _base(name: str) -> str:
 
 def is_loose(name: str) -> bool:
     """Whether a file is a log, a note or the like: no job loads it, and it may change freely."""
-    return not _STATE.fullmatch(_base(name))
+    return not (_STATE.fullmatch(_base(name)) or is_companion(name))
 
 
 def is_companion(name: str) -> bool:

@@ -14,15 +14,15 @@ from ..api.adapt import target_paths
 from ..api.listener import Listener
 from ..api.reports import JobRecord
 from ..errors import InputError, Problems
+from ..formats.file_kinds import holds_tensors
 from ..merge import workers_for
-from ..merge.workers import Workers
 from ..options import AdaptOptions, RunOptions, as_list
 from ..paths import absolute
 from .job_file import read_jobs
 from .runner import record_of, run_job
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Entry:
     number: int
     line: int
@@ -30,11 +30,20 @@ class _Entry:
     sources: list[Path]
     inputs: list[Path]
     targets: list[Path]
-    """Empty where the target is named after a source that cannot be read yet."""
+    """Empty while the target is to be named after a source that another job has yet to write."""
 
     def reads_from(self, other: _Entry) -> bool:
-        pairs = product([*self.sources, *self.inputs], other.targets)
-        return other is not self and any(read.is_relative_to(written) for read, written in pairs)
+        return other is not self and any(map(other.may_write, [*self.sources, *self.inputs]))
+
+    def may_write(self, path: Path) -> bool:
+        if self.targets or not self.sources:
+            return any(map(path.is_relative_to, self.targets))
+        stem = (
+            self.sources[0].with_suffix("")
+            if holds_tensors(self.sources[0].name)
+            else self.sources[0]
+        )
+        return str(path).startswith(f"{stem}_")
 
 
 def run_batch(
@@ -43,6 +52,9 @@ def run_batch(
     """Yields each job's number in the file, and how it ended."""
     jobs = read_jobs(path, flags)
     entries = [_entry(number, *job) for number, job in enumerate(jobs, 1)]
+    for entry in entries:
+        if not any(map(entry.reads_from, entries)):
+            _find_targets(entry)
     _refuse_clashes(path, entries)
     needs = {entry: [other for other in entries if entry.reads_from(other)] for entry in entries}
     ordered, first = _in_order(path, needs), entries[0].options
@@ -52,7 +64,9 @@ def run_batch(
     with workers_for(pool) as workers:
         for entry in ordered:
             awaited = {other.number: records[other] for other in needs[entry]}
-            records[entry] = _run(entry.options, awaited, workers, listener)
+            records[entry] = _held_back(entry, awaited, entries) or run_job(
+                entry.options, workers, listener
+            )
             yield entry.number, records[entry]
 
 
@@ -61,8 +75,13 @@ def _entry(number: int, line: int, options: AdaptOptions) -> _Entry:
     with suppress(InputError):  # The job says so itself when its turn comes.
         sources = [absolute(path) for path in as_list(options.src_path)]
         inputs = options.other_inputs()
-        targets = target_paths(options)
+        targets = target_paths(options) if options.dst_path else []
     return _Entry(number, line, options, sources, inputs, targets)
+
+
+def _find_targets(entry: _Entry) -> None:
+    with suppress(InputError):
+        entry.targets = entry.targets or target_paths(entry.options)
 
 
 def _refuse_clashes(path: Path, entries: Sequence[_Entry]) -> None:
@@ -105,12 +124,11 @@ def _in_order(path: Path, needs: Mapping[_Entry, Sequence[_Entry]]) -> list[_Ent
     return ordered
 
 
-def _run(
-    options: AdaptOptions,
-    awaited: Mapping[int, JobRecord],
-    workers: Workers | None,
-    listener: Listener,
-) -> JobRecord:
+def _held_back(
+    entry: _Entry, awaited: Mapping[int, JobRecord], entries: Sequence[_Entry]
+) -> JobRecord | None:
+    """The record of a job that is not to be run."""
+    options = entry.options
     for number, record in awaited.items():
         if record.error or (record.status == "planned" and not options.dry_run):
             cause = f"it reads the target of job {number}, which was not written"
@@ -119,4 +137,9 @@ def _run(
         if record.status == "planned":
             notice = f"it reads the target of job {number}, so it is checked once that is written"
             return record_of(options, "planned", notices=[notice])
-    return run_job(options, workers, listener)
+    if not entry.targets:
+        _find_targets(entry)
+        for other in entries:
+            if other is not entry and (clash := _clash(other, entry)):
+                return record_of(options, "refused", error=f"the job on line {other.line} {clash}")
+    return None

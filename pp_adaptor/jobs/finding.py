@@ -60,9 +60,10 @@ def _is_own_target(path: Path, watched: Path) -> bool:
     paths = [str(text) for text in source.get("paths", ())]
     if any(text.startswith(f"{watched}{os.sep}") for text in paths):
         return True
-    # A target that `adapt` put beside its source is named after it, wherever both have moved.
-    neighbours = {name for name in os.listdir(path.parent) if path.name.startswith(f"{name}_")}
-    return any(text.rpartition(os.sep)[2] in neighbours for text in paths)
+    # A target that was put beside its source is named after it, wherever it has moved since.
+    names = (text.rpartition(os.sep)[2] for text in paths)
+    stem = next((name for name in names if path.name.startswith(f"{name}_")), None)
+    return stem is not None and ("watched_folder" in source or stem in os.listdir(path.parent))
 
 
 def workspaces(root: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..extract import Extraction
-from ..formats.file_kinds import is_loose
+from ..formats.file_kinds import holds_tensors
 from ..formats.manifest import MANIFEST
 from ..layouts import find_layout
 from ..layouts.source import Source
@@ -23,9 +23,9 @@ def missing_sign(path: Path, options: AdaptOptions) -> str:
 
 
 def doubt(found: Extraction, others: Iterable[set[str]], options: AdaptOptions) -> str | None:
-    """Why whole ranks may be yet to come. `others` has the file names of its neighbours."""
+    """Why whole ranks may be yet to come. `others` has its neighbours' tensor files."""
     checkpoint = found.checkpoint
-    names = {name for name in found.source.files if not is_loose(name)}
+    names = {name for name in found.source.files if holds_tensors(name)}
     if options.src_pp and options.src_mp and options.sharding:
         return None
     if any(names < other for other in others):

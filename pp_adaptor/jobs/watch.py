@@ -12,7 +12,7 @@ from ..api.listener import Listener
 from ..api.reports import JobRecord
 from ..errors import InputError, reading
 from ..extract import extract
-from ..formats.file_kinds import is_loose
+from ..formats.file_kinds import holds_tensors, is_loose
 from ..layouts.source import Source
 from ..merge import workers_for
 from ..merge.workers import Workers
@@ -119,8 +119,8 @@ class Watcher:
         names, fingerprints = set(), {}
         with suppress(InputError, OSError):  # Trying it will say what is wrong.
             files = Source(path, Hints(), Notes()).files
-            names = {name for name in files if not is_loose(name)}
-            fingerprints = take_fingerprints(files[name] for name in names)
+            names = set(filter(holds_tensors, files))
+            fingerprints = take_fingerprints(p for name, p in files.items() if not is_loose(name))
         known = self._candidates.get(path)
         if known and known.files == fingerprints:
             return known
@@ -159,10 +159,15 @@ class Watcher:
         found = extract(path, self.options, Notes(), needs_optimizer=needs_optimizer)
         is_expected = needs_optimizer and found.layout.holds_optimizer(AdaptOptions())
         if is_expected and not found.checkpoint.has_optimizer:
-            return "it has no optimizer state yet\nOr pass --weights_only."
+            raise InputError(
+                f"{path}: it has no optimizer state\nPass --weights_only if that is meant."
+            )
         if candidate.was_doubted:
             return None
-        reason = doubt(found, (other.names for other in self._candidates.values()), self.options)
+        neighbours = (
+            c.names for other, c in self._candidates.items() if other.parent == path.parent
+        )
+        reason = doubt(found, neighbours, self.options)
         candidate.was_doubted = bool(reason)
         return reason
 

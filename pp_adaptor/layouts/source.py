@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import InputError, Mismatch, Problems
+from ..formats.file_kinds import is_loose
 from ..formats.manifest import MANIFEST
 from ..model.checkpoint import Degrees, Twin
 from ..model.notes import Notes
@@ -74,6 +75,8 @@ class Source:
             path, name = folder / own_name, prefix + own_name
             if not name.isprintable():
                 self.notes.notice(f"{name!a} is left out: its name is not plain text")
+            elif own_name == "lost+found" or _is_unreadable_log(name, path):
+                self.notes.notice(f"{name} is left out: this user may not read it")
             elif _is_file(path):
                 found.append((name, path))
             elif not os.path.isdir(path) or name.endswith((".pdopt", ".pdparams")):
@@ -153,6 +156,10 @@ class Source:
             for name, path in self.files.items()
             if name not in self.taken and name != MANIFEST
         }
+
+
+def _is_unreadable_log(name: str, path: Path) -> bool:
+    return is_loose(name) and os.path.isfile(path) and not os.access(path, os.R_OK)
 
 
 def _is_file(path: Path) -> bool:

@@ -116,10 +116,12 @@ class Cluster:
     def __init__(self, address: str) -> None:
         try:
             from distributed import Client
+            from distributed.comm import normalize_address, resolve_address
         except ImportError:
             raise InputError("--scheduler needs Dask\nInstall pp-adapt[cluster].") from None
         _quieten_dask()
         try:
+            resolve_address(normalize_address(address))  # A half-made Client is noisy as it goes.
             self.client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"no Dask scheduler answers at {address}: {error}") from None

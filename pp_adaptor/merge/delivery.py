@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import InputError
+from ..formats.file_kinds import holds_tensors
 from ..formats.manifest import MANIFEST, Manifest, crc32_of, read_manifest
 from ..formats.output import OutputFile
 from ..model.fingerprints import Fingerprints
@@ -118,7 +120,13 @@ class Delivery:
                 return False
             return record.crc32 is None or record.crc32 == crc32_of(path)
 
-        return all(map(is_whole, self.fixed_files))
+        return not self._has_other_ranks(found) and all(map(is_whole, self.fixed_files))
+
+    def _has_other_ranks(self, manifest: Manifest) -> bool:
+        kinds = {re.sub(r"\d+", "#", name) for name in manifest.files if holds_tensors(name)}
+        paths = () if self.is_file else self.path.rglob("*")
+        added = {path.relative_to(self.path).as_posix() for path in paths} - manifest.files.keys()
+        return any(re.sub(r"\d+", "#", name) in kinds for name in added)
 
     def occupants(self) -> list[Path]:
         """What putting this in place would replace."""

@@ -33,10 +33,11 @@ class Removal:
             os.rename(path, f"{path}{suffix}")
 
     def __str__(self) -> str:
-        main = self.paths[-1]
+        *companions, main = self.paths
+        old = f"{main}" + f", with {' and '.join(p.name for p in companions)}," * bool(companions)
         if self.why_kept:
-            return f"the old {main} is set aside as {main.name}{self.suffix}: {self.why_kept}"
-        return f"the old checkpoint {main} is deleted once the new one is whole"
+            return f"the old {old} is set aside as {main.name}{self.suffix}: {self.why_kept}"
+        return f"the old checkpoint {old} is deleted once the new one is whole"
 
 
 class Handover:

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..errors import WriteError, human_bytes
+from ..formats.file_kinds import holds_tensors
 from ..formats.manifest import FileRecord, crc32_of
 from ..model.stores import naming
 from ..version import __version__
@@ -68,12 +69,16 @@ class Staging:
     def _restrict(self) -> None:
         """A private side file keeps only its own copy private. Any other, the whole target."""
         copied = {file.copy_of for delivery in self.due for file in delivery.files}
-        read = self.origin.fixed.keys() - copied
-        sources = {*read, *map(os.path.dirname, read), *map(str, self.origin.roots)}
+        old = [delivery.path.parent / name for delivery in self.due for name in delivery.names]
+        old += [path for root in old for path in root.rglob("*") if holds_tensors(path.name)]
+        models = {*map(Path, self.origin.fixed.keys() - copied), *old}
+        # What closes the way to the target itself need not close the target too.
+        above = {folder for path in models for folder in path.resolve().parents}
+        models |= above - set(self.workspace.target.parents)
+        group = self.due[0].root(self.folder).stat().st_gid
+        bits = privacy.withheld_bits(models, group)
         for delivery in self.due:
             root = delivery.root(self.folder)
-            group = root.stat().st_gid
-            bits = privacy.withheld_bits([*sources, delivery.path], group)
             origins = {root / file.path: file.copy_of for file in delivery.files if file.copy_of}
             for path in [root, *root.rglob("*")]:
                 own = [origins[path], os.path.dirname(origins[path])] if path in origins else []

@@ -20,6 +20,7 @@ ADAPT = "pp-adapt adapt --src_path s --dst_path o"
         ({"dst_path": "loop/x"}, "Too many levels of symbolic links"),
         ({"dst_path": "x" * 300}, "too long"),
         ({"dst_path": "s.txt/x"}, "s.txt is no folder"),
+        ({"scheduler": "htp://127.0.0.1"}, "no Dask scheduler answers"),
         ({"temp_dir": "s.txt"}, "it is no folder"),
         ({"dst_sharding": 10**9}, "up to 10,000"),
         ({"dst_vocab_size": 10**20}, "up to 100,000,000"),
@@ -41,7 +42,7 @@ def test_a_bad_option(gpt, tmp_path, monkeypatch, flags, cause):
     [
         (f"chmod 0 s/*_01/model_state.pdopt; {ADAPT}", "Permission denied"),
         (f"chmod 444 s/*_03; {ADAPT}", "Permission denied"),
-        (f"touch s/notes; chmod 0 s/notes; {ADAPT}", "may not read"),
+        (f"touch s/extra.bin; chmod 0 s/extra.bin; {ADAPT}", "may not read"),
         (f"mkdir -m 555 t; {ADAPT} --temp_dir t", "cannot write the per-layer files"),
         ("pp-adapt watch . --settle inf", "--settle must be"),
         ("pp-adapt watch . --interval 1e9", "--interval must be"),

@@ -130,3 +130,12 @@ def test_an_unexpected_error_keeps_its_traceback(batch, monkeypatch, module, nam
     record = batch("{src_path: s, dst_path: a}")[1]
     assert record.status == "failed"
     assert "in faulty_step" in record.traceback
+
+
+def test_a_chained_jobs_default_target_is_waited_for_and_guarded(batch, tmp_path):
+    chain = "{src_path: s, dst_path: a, dst_pp: 2}", "{src_path: a, dst_pp: 1}"
+    reader = "{src_path: a_pp1, dst_path: z, dst_pp: 2}"
+    assert not any(record.error for record in batch(reader, *chain, dry_run=True).values())
+    assert list(batch(reader, *chain)) == [2, 3, 1]
+    clashing = batch(*chain, "{src_path: s, dst_path: a_pp1}", overwrite=True)
+    assert "the same dst_path" in clashing[2].error

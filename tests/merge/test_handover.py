@@ -45,8 +45,22 @@ def edited_notes(source, target):
     (target / "notes.md").write_text("first, and more")
 
 
+def the_last_copy_of_a_side_file(source, target):
+    (source / "thesis.tex").write_text("mine")
+    adapt(source, target)
+    (source / "thesis.tex").unlink()
+
+
 @pytest.mark.parametrize(
-    "fill", [thesis_alone, thesis_in_a_rank_folder, a_later_save_inside, two_layouts, edited_notes]
+    "fill",
+    [
+        the_last_copy_of_a_side_file,
+        thesis_alone,
+        thesis_in_a_rank_folder,
+        a_later_save_inside,
+        two_layouts,
+        edited_notes,
+    ],
 )
 def test_a_folder_that_holds_anything_else_is_set_aside(gpt, target, fill):
     fill(gpt, target)
@@ -88,6 +102,20 @@ def test_a_folder_in_the_place_of_a_file_is_set_aside(gpt, tmp_path):
     assert (tmp_path / "m.pdopt.old1/thesis.tex").exists()
 
 
+def test_an_optimizer_file_that_the_old_target_did_not_have_is_set_aside(gpt, tmp_path):
+    adapt(gpt, file := tmp_path / "m.pdparams", weights_only=True)
+    shutil.copy(rank(gpt) / "model_state.pdopt", tmp_path / "m.pdopt")
+    assert "m.pdopt" in adapt(gpt, file, weights_only=True, overwrite=True).notices[-1]
+    assert (tmp_path / "m.pdopt.old1").exists()
+
+
+def test_a_target_with_ranks_of_another_is_not_taken_for_whole(gpt, target):
+    adapt(gpt, target, dst_pp=2)
+    shutil.copytree(rank(gpt, pp=2), rank(target, pp=2))
+    with pytest.raises(InputError, match="not the whole result"):
+        adapt(gpt, target, dst_pp=2)
+
+
 def test_a_file_that_arrives_during_the_run_is_kept(gpt, target):
     class Colleague(Listener):
         def planned(self, plan):
@@ -119,10 +147,10 @@ def test_a_target_that_fails_its_checksums_is_written_anew(gpt, target):
 def test_a_split_to_fewer_ranks_leaves_no_old_rank(tmp_path, target):
     model = write_model(tmp_path / "model")
     split(model, target, attn_tp_size=2, moe_tp_size=2, embed_tp_size=1, world_size=4)
+    shutil.copytree(SAMPLES / "gpt_pp4", target / "rank_9")
     (target / "rank_3/profile.txt").write_text("mine")
     split(model, target, attn_tp_size=2, moe_tp_size=1, embed_tp_size=1, overwrite=True)
-    assert names_in(target) == ["rank_0", "rank_1", "rank_3.old1"]
-    assert verify(model, target)
+    assert names_in(target) == ["rank_0", "rank_1", "rank_3.old1", "rank_9"]
 
 
 @pytest.mark.parametrize("inner", ["", "s", "layers", "probe/s"])

@@ -13,7 +13,9 @@ from tests.editing import rank
 from tests.support import run_in_shell
 
 
-@pytest.mark.parametrize("name", ["nohup.out", "log/workerlog.0", "mp_00_sharding_00_pp_00/a.log"])
+@pytest.mark.parametrize(
+    "name", ["nohup.out", "train_log.json", "log/workerlog.0", "mp_00_sharding_00_pp_00/a.log"]
+)
 def test_a_log_may_grow_during_the_run_and_after_it(gpt, tmp_path, name):
     log, target = gpt / name, tmp_path / "o"
     log.parent.mkdir(exist_ok=True)
@@ -48,6 +50,19 @@ def test_a_private_source_stays_private(gpt, tmp_path, modes, private, mode, exp
     (gpt / private).chmod(mode)
     adapt(gpt, target := tmp_path / "o", dst_pp=2)
     assert modes(target, *target.rglob("*")) == expected
+
+
+def test_a_source_behind_a_private_folder_stays_private(gpt, tmp_path, modes):
+    (tmp_path / "home").mkdir(0o700)
+    adapt(gpt.rename(tmp_path / "home/s"), tmp_path / "o")
+    assert modes(tmp_path / "o") == {0o700}
+
+
+def test_another_users_log_is_left_out(gpt, tmp_path):
+    line = "touch s/nohup.out; chmod 0 s/nohup.out; pp-adapt adapt --src_path s"
+    done = run_in_shell(line, tmp_path)
+    assert done.returncode == 0
+    assert "nohup.out is left out" in done.stderr
 
 
 def test_a_file_target_stays_private(gpt, tmp_path, modes):
