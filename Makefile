@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEERS := paddlenlp paddleformers transformers
 
-.PHONY: demo test lint test-peers benchmark samples lock clean
+.PHONY: demo test test-all lint test-peers benchmark samples lock clean
 
 $(READY): pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -23,7 +23,10 @@ demo: $(READY)
 	$(BIN)/pp-adapt verify sample_ckpts/gpt_pp4 build/demo --paddle
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-all: test
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check

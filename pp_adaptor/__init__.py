@@ -12,9 +12,9 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from .api.listener import Listener
+from .api.options import AdaptOptions, PeekOptions, SplitOptions, VerifyOptions
 from .api.reports import AdaptReport, PeekReport, VerifyReport
 from .errors import AdaptError, InputError, WriteError
-from .options import AdaptOptions, PeekOptions, SplitOptions, VerifyOptions
 from .version import __version__
 
 __all__ = [

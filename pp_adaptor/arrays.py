@@ -14,18 +14,22 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from .changes import rules as rules_file
+from .changes.rules import Rule
+from .conventions.config import heads_of
 from .conventions.fused import FusedOrder
 from .errors import InputError, reading, some
-from .layouts.side_files import heads_of
-from .model.checkpoint import WEIGHT, Checkpoint, Degrees, Parameter, on_rank
+from .evidence import settle
+from .families.catalog import family_of
+from .families.family import Family
+from .hints import Hints
 from .model.dtypes import DTYPES
+from .model.job import Job
+from .model.model import WEIGHT, Layer, Model, Parameter, on_rank
 from .model.notes import Notes
 from .model.tensor import InMemory, Tensor
 from .model.values import Reader
-from .options import AdaptOptions, AnyPath, Hints
-from .rules import model_keys, rules_file
-from .rules.rules_file import Rule
-from .rules.stages import arrange
+from .paths import AnyPath
 from .segment import tensor_parallel
 from .segment.replicas import Replicas
 
@@ -47,10 +51,10 @@ def split_for_rank(
     """What one of `degree` tensor-parallel ranks holds of a whole model."""
     if not 0 <= rank < degree:
         raise InputError(f"there is no rank {rank} among {degree}")
-    whole = _checkpoint(
+    model, family_found = _model(
         [state], Hints(family=family, num_heads=num_heads, num_kv_heads=num_kv_heads)
     )
-    return _arrays(tensor_parallel.scattered(whole, degree, Notes()), state, rank)
+    return _arrays(tensor_parallel.scattered(model, family_found, degree, Notes()), state, rank)
 
 
 def merge_ranks(
@@ -62,13 +66,14 @@ def merge_ranks(
     replicas: str | None = None,
 ) -> NewState:
     """The whole model, from each tensor-parallel rank's state. `replicas` is as the flag."""
-    choice: Any = replicas
-    hints = AdaptOptions(
-        family=family, num_heads=num_heads, num_kv_heads=num_kv_heads, replicas=choice
+    if replicas not in (None, "first", "mean"):
+        raise InputError(f"replicas must be first or mean, not {replicas!r}")
+    model, family_found = _model(
+        states, Hints(family=family, num_heads=num_heads, num_kv_heads=num_kv_heads)
     )
     with Reader() as reader:
-        settle = Replicas(reader, replicas, Notes())
-        whole = tensor_parallel.gathered(_checkpoint(states, hints), settle, Notes())
+        settler = Replicas(reader, replicas, Notes())
+        whole = tensor_parallel.gathered(model, family_found, len(states), settler, Notes())
     return _arrays(whole, states[0])
 
 
@@ -81,7 +86,7 @@ def fuse(
     num_heads: int | None = None,
     num_kv_heads: int | None = None,
 ) -> NewState:
-    """As in fuse(state, ["gate_proj", "up_proj"], "gate_up_fused_proj", "C")."""
+    """As in fuse(state, ["gate_proj", "up_proj"], "gate_up_fused_proj", "gate_then_up")."""
     rule = _rule(fuse=list(parts), to=to, layout=layout)
     return _applied(state, [rule], Hints(num_heads=num_heads, num_kv_heads=num_kv_heads))
 
@@ -122,8 +127,9 @@ def _rule(**fields: Any) -> Rule:
 
 
 def _applied(state: State, rules: Sequence[Rule], hints: Hints) -> NewState:
-    checkpoint = _checkpoint([state], hints, by_entry=False)
-    return _arrays(rules_file.apply_rules(checkpoint, rules, Notes()), state)
+    model = Model(heads=heads_of({}, hints.num_heads, hints.num_kv_heads))
+    model = model.with_layers([Layer(0, 0, tuple(_parameters([state])))])
+    return _arrays(rules_file.apply_rules(model, rules, Notes()), state)
 
 
 def _tensor(key: str, array: NDArray[Any]) -> Tensor:
@@ -134,7 +140,7 @@ def _tensor(key: str, array: NDArray[Any]) -> Tensor:
     return Tensor.stored(InMemory(array.tobytes()), 0, dtype, array.shape)
 
 
-def _checkpoint(states: Sequence[State], hints: Hints, by_entry: bool = True) -> Checkpoint:
+def _parameters(states: Sequence[State]) -> list[Parameter]:
     if not states:
         raise InputError("there are no ranks to merge")
     parameters = []
@@ -145,17 +151,20 @@ def _checkpoint(states: Sequence[State], hints: Hints, by_entry: bool = True) ->
         if len(set(map(str, value))) > 1:
             raise InputError(f"{key} differs in type or shape over the ranks: {some(value)}")
         parameters.append(Parameter(key, "", {WEIGHT: value}))
-    base = Checkpoint(layout="single", degrees=Degrees(mp=len(states)), heads=heads_of({}, hints))
-    if by_entry:
-        return arrange(base, [parameters], hints, [])
-    return model_keys.decode(base, [parameters], None)
+    return parameters
 
 
-def _arrays(checkpoint: Checkpoint, given: State, rank: int = 0) -> NewState:
+def _model(states: Sequence[State], hints: Hints) -> tuple[Model, Family | None]:
+    model = Model(heads=heads_of({}, hints.num_heads, hints.num_kv_heads))
+    model, job = settle(model, Job(layout=""), [_parameters(states)], hints, [])
+    return model, family_of(model, job)
+
+
+def _arrays(model: Model, given: State, rank: int = 0) -> NewState:
     keeps_bits = any(np.asarray(array).dtype == np.uint16 for array in given.values())
     arrays = {}
     with Reader() as reader:
-        for key, parameter in checkpoint.parameters():
+        for key, parameter in model.parameters():
             tensor = on_rank(parameter.state[WEIGHT], rank)
             read = reader.bits if keeps_bits and tensor.dtype == "bfloat16" else reader.values
             arrays[key] = np.array(read(tensor), order="C")

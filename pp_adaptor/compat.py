@@ -14,8 +14,8 @@ from pathlib import Path
 from . import AdaptError, InputError, adapt, peek
 from .cli import printing
 from .cli.running import BAD_INPUT, FAILED
-from .layouts.fleet import WEIGHTS, rank_folder
-from .options import AnyPath
+from .layouts.fleet.folders import WEIGHTS, rank_folder
+from .paths import AnyPath
 
 __all__ = ["ParallelConfig", "PipeLineModelAdaptor", "adaptor_from_args", "main", "parse_args"]
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import InputError
@@ -45,3 +46,7 @@ def absolute(path: AnyPath) -> Path:
             raise InputError(f"{link}: it is a broken link\nIs its disk mounted?") from None
     is_file = os.path.isfile(found)
     return expanded(found.parent.resolve() / found.name if is_file else found.resolve())
+
+
+def as_list(paths: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
+    return [paths] if isinstance(paths, AnyPath) else list(paths) or ["."]

@@ -13,6 +13,8 @@ import typer
 from pp_adaptor.cli.commands import app
 from tests.support import ROOT, SAMPLES
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

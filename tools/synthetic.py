@@ -12,8 +12,9 @@ from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.formats.paddle_file import NamedArray, state_dict_file
 from pp_adaptor.formats.pickle_objects import Instance
 from pp_adaptor.formats.pickle_writer import dumps, lay_out
-from pp_adaptor.layouts.optimizer_file import optimizer_file
-from pp_adaptor.model.checkpoint import MASTER, WEIGHT, Parameter, Sharding
+from pp_adaptor.layouts.common.optimizer_file import optimizer_file
+from pp_adaptor.model.job import Sharding
+from pp_adaptor.model.model import MASTER, WEIGHT, Parameter
 from pp_adaptor.model.tensor import InMemory, Tensor
 
 # Small positive numbers, whether they are read as bfloat16 or as float32.

@@ -11,10 +11,10 @@ from ..errors import InputError, some
 from ..extract import extract
 from ..formats.file_kinds import is_companion
 from ..formats.manifest import MANIFEST, read_manifest
+from ..hints import Hints
 from ..layouts import is_tensor_file_of_any_layout
 from ..merge.overlap import overlap
 from ..model.notes import Notes
-from ..options import Hints
 
 
 def why_kept(

@@ -80,6 +80,9 @@ class VerifyReport:
     ok: bool
     differences: list[str]
     notes: list[str]
+    assumptions: list[str] = field(default_factory=list)
+    """Those of the conversion. The verdict holds only if they do."""
+    unchecked: list[str] = field(default_factory=list)
     tensors: int
     bytes: int
 

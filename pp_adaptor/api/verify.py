@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import msgspec
+from msgspec.structs import replace
 
-from ..compare import check_alone, compare
-from ..compare.findings import Findings
-from ..compare.integrity import check_manifest, open_with_paddle
-from ..compare.serving import check_complete, compare_ranks
+from ..changes.rules import Rule, read_rules
 from ..errors import InputError, Mismatch, reading
-from ..extract import extract
-from ..formats.manifest import MANIFEST
+from ..extract import Extraction, extract
+from ..formats.manifest import MANIFEST, Changes
+from ..hints import Hints
 from ..layouts import find_layout, serving
-from ..layouts.source import Source
+from ..layouts.common.source import Source
+from ..layouts.huggingface import HuggingFace
 from ..model.notes import Notes
-from ..model.values import Reader
-from ..options import AnyPath, Hints, VerifyOptions
+from ..paths import AnyPath, expanded
+from ..verification import check_alone, compare
+from ..verification.findings import Findings
+from ..verification.integrity import check_manifest, open_with_paddle
+from ..verification.ranks import check_complete, compare_ranks
+from .options import VerifyOptions, hints_of
 from .reports import VerifyReport
 
 
@@ -25,56 +28,68 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
     with reading():
         if options.dst is None:
             _verify_alone(options, findings)
+        elif ranks := serving.rank_sources(Source(options.dst, Hints(), Notes())):
+            compare_ranks(
+                extract(options.src, hints_of(options), Notes(), layout=HuggingFace()),
+                ranks,
+                findings,
+            )
         else:
             _verify_pair(options, options.dst, findings)
     return VerifyReport(
         ok=not findings.differences,
         differences=list(findings.differences),
         notes=list(findings.accepted),
+        assumptions=findings.assumptions,
+        unchecked=list(findings.unchecked),
         tensors=findings.tensors,
         bytes=findings.bytes,
     )
 
 
-@contextmanager
-def _as_differences(kind: type[InputError], findings: Findings) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        for problem in error.problems:
-            findings.differ(problem.partition("\n")[0])
-
-
 def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
-    source = Source(options.src, options, Notes())
-    if ranks := serving.rank_sources(source):
+    source = Source(options.src, hints_of(options), Notes())
+    ranks = serving.rank_sources(source)
+    if ranks:
         check_complete(ranks, 0, findings)
-        for rank in ranks.values():
-            with _as_differences(InputError, findings):
-                check_manifest(rank, findings)
-                findings.tensors += len(serving.read_rank(rank))
-        return
-    if MANIFEST not in source.names:
+    elif MANIFEST not in source.names:
         find_layout(source)  # No checkpoint at all is bad usage, and not a damaged checkpoint.
-    with _as_differences(InputError, findings), Reader() as reader:
-        check_manifest(source, findings)
-        found = extract(options.src, options, Notes(), twins=True)
-        findings.tensors = sum(len(p.state) for _, p in found.checkpoint.parameters())
-        check_alone(found, reader, findings)
+    for part in ranks.values() or [source]:
+        with findings.taking(InputError):
+            check_manifest(part, findings)
+            check_alone(extract(part.roots, part.hints, Notes(), twins=True), findings)
     if options.paddle and not findings.differences:
         open_with_paddle(source, findings)
 
 
-def _verify_pair(options: VerifyOptions, target: AnyPath, findings: Findings) -> None:
-    if ranks := serving.rank_sources(Source(target, Hints(), Notes())):
-        model = serving.read_model(Source(options.src, Hints(), Notes()), options.family)
-        compare_ranks(model, ranks, findings)
-        return
+def _verify_pair(options: VerifyOptions, path: AnyPath, findings: Findings) -> None:
     needs_optimizer = not options.weights_only
-    first = extract(options.src, options, Notes(), twins=True, needs_optimizer=needs_optimizer)
+    source = extract(
+        options.src, hints_of(options), Notes(), twins=True, needs_optimizer=needs_optimizer
+    )
     hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
-    with _as_differences(Mismatch, findings):
-        second = extract(target, hints, Notes(), twins=True)
-        compare(first, second, options, findings)
+    with findings.taking(Mismatch):
+        target = extract(path, hints, Notes(), twins=True)
+        compare(source, target, _changes(source, target, options), None, findings)
         if options.paddle:
-            open_with_paddle(second.source, findings)
+            open_with_paddle(target.source, findings)
+
+
+def _changes(source: Extraction, target: Extraction, options: VerifyOptions) -> Changes:
+    """What the target's manifest says was asked for. A plain copy has its source's manifest."""
+    changes = Changes()
+    if target.manifest and target.manifest != source.manifest:
+        changes = replace(target.manifest.changes, is_conversion=True)
+    try:
+        rules = (
+            read_rules(expanded(options.rules))
+            if options.rules
+            else msgspec.convert(changes.rules, list[Rule])
+        )
+    except msgspec.ValidationError as error:
+        raise InputError(f"{MANIFEST}: its rules are damaged: {error}") from None
+    return replace(
+        changes,
+        rules=msgspec.to_builtins(rules),
+        weights_only=changes.weights_only or options.weights_only,
+    )

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..api.options import AdaptOptions, PeekOptions, RunOptions, SplitOptions, VerifyOptions
 from ..api.reports import AdaptReport, JobRecord
-from ..options import AdaptOptions, PeekOptions, RunOptions, SplitOptions, VerifyOptions
 from ..paths import expanded
 from ..version import __version__
 from . import printing

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..options import DEGREES, FORM, PATHS, Option, describe
+from ..option_types import DEGREES, FORM, PATHS, Option, describe
 
 _FIRST_GROUPS = (PATHS, DEGREES, FORM)
 _METAVARS = {int: "N", str: "TEXT"}

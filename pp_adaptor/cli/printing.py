@@ -141,7 +141,12 @@ def peeked(report: PeekReport) -> None:
 
 
 def verified(report: VerifyReport, is_alone: bool) -> None:
-    for label, texts in (("note", report.notes), ("differs", report.differences)):
+    for label, texts in (
+        ("note", report.notes),
+        ("assumed", report.assumptions),
+        ("not checked", report.unchecked),
+        ("differs", report.differences),
+    ):
         for text in texts[:SHOWN]:
             line(f"{label}: {text}")
         if len(texts) > SHOWN:
@@ -157,6 +162,8 @@ def verified(report: VerifyReport, is_alone: bool) -> None:
         line(
             f"Same state: {report.tensors} tensors ({human_bytes(report.bytes)}) match bit for bit."
         )
+        if report.assumptions or report.unchecked:
+            line("To check what is listed above as well, pass --model or --like.")
 
 
 def _job_name(record: JobRecord) -> str:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-Cuts = tuple[int, ...]
+from ..model.job import Cuts
 
 
 def uniform(entries: int, chunks: int) -> Cuts:

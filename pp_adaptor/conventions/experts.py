@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from ..errors import InputError
-from ..model.checkpoint import Parameter
+from ..model.model import Parameter
 from .names import after_insertions_and_removals, counters, shifted
 from .patterns import expert_of, with_expert
 

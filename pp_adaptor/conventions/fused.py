@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Literal, cast
 
 from ..errors import InputError
-from ..model.checkpoint import Heads
+from ..model.model import Heads
 from ..model.tensor import Tensor, concatenate
 
 FusedOrder = Literal[

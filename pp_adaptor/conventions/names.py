@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
-from ..model.checkpoint import Parameter
+from ..model.model import Layer, Parameter
 
 Counter = tuple[str, int]
 """A prefix, and the number that a name has taken from its counter."""
@@ -82,3 +82,18 @@ def after_insertions_and_removals(
         return name
 
     return [renamed(name, extra) for name, extra in after]
+
+
+def run_on_through_stages(layers: Iterable[Layer]) -> bool:
+    """Whether one count serves all stages, as where every rank builds every layer."""
+    stages: dict[Counter, set[int]] = defaultdict(set)
+    for layer in (layer for layer in layers if not layer.shared):
+        for parameter in layer.parameters:
+            if has_usual_form(parameter.name) and not parameter.tied_to:
+                for counter in counters(parameter.name):
+                    stages[counter].add(layer.stage)
+    users: dict[str, set[int]] = defaultdict(set)
+    for (prefix, _), found in stages.items():
+        users[prefix] |= found
+    is_shown = any(len(found) > 1 for found in users.values())
+    return is_shown and all(len(found) == 1 for found in stages.values())

@@ -1,6 +1,7 @@
 """Key patterns: whole dotted components, where * stands for any one. layers.1 is not layers.11."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 _EXPERT = re.compile(r"(?:^|\.)(?:local_)?experts\.(\d{1,9})(?=\.)")
@@ -58,3 +59,15 @@ def expert_of(key: str) -> tuple[str, int] | None:
 def with_expert(key: str, number: int) -> str:
     found = _EXPERT.search(key)
     return key[: found.start(1)] + str(number) + key[found.end(1) :] if found else key
+
+
+def is_among(patterns: Iterable[str], key: str) -> bool:
+    return any(find(pattern, key) for pattern in patterns)
+
+
+def renamed(key: str, pairs: Iterable[tuple[str, str]]) -> str:
+    """Replaces each pattern in turn."""
+    for old, new in pairs:
+        if found := find(old, key):
+            key = substitute(found, new)
+    return key

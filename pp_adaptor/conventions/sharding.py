@@ -4,8 +4,9 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..model.checkpoint import Parameter, Sharding
 from ..model.dtypes import ITEM_SIZE
+from ..model.job import Sharding
+from ..model.model import Parameter
 from .names import is_buffer
 
 ALIGNMENT_BYTES = 256

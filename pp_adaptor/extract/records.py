@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import orjson
@@ -13,11 +13,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import InputError
-from ..model.checkpoint import Checkpoint, Layer
 from ..model.fingerprints import Fingerprints, refuse_changes
+from ..model.job import Job
+from ..model.model import Layer, Model
 from ..model.tensor import InMemory
+from .format_1 import migrated
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "checkpoint.json"
 _RECORD_NAME = re.compile(r"layer_\d{5,}\.json|checkpoint\.json")
 
@@ -35,13 +37,16 @@ class _LayerRecord(Struct):
     layer: Layer
 
 
-class _IndexRecord(Struct):
+class _IndexRecord(Struct, omit_defaults=True):
     format_version: int
     sources: Fingerprints
     layers: int
-    checkpoint: Checkpoint
     configs: str
     """As text, because a config may hold NaN or a very large number."""
+    model: Model = Model()
+    job: Job | None = None
+    checkpoint: dict[str, Any] = {}
+    """Format 1 had this in place of the model and the job."""
 
 
 def _layer_name(number: int) -> str:
@@ -56,32 +61,32 @@ def _read(path: Path, kind: type[T]) -> T:
     data = path.read_bytes()
     try:
         version = msgspec.json.decode(data, type=_Header).format_version
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise InputError(
-                f"{path}: it has format {version}, and this pp-adapt reads format {FORMAT_VERSION}"
+                f"{path}: it has format {version}, and this pp-adapt reads 1 to {FORMAT_VERSION}"
             )
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
         raise InputError(f"{path}: the per-layer file is damaged: {error}") from None
 
 
-def write_records(folder: Path, checkpoint: Checkpoint, fingerprints: Fingerprints) -> None:
+def write_records(folder: Path, model: Model, job: Job, fingerprints: Fingerprints) -> None:
     """`folder` is empty, and this run's alone."""
-    for number, layer in enumerate(checkpoint.layers):
+    for number, layer in enumerate(model.layers):
         values = (value for p in layer.parameters for value in (*p.state.values(), *p.copies))
         stores = {piece.store for value in values for tensor in value for piece in tensor.pieces}
         paths = sorted({store.path for store in stores if not isinstance(store, InMemory)})
         sources = {path: fingerprints[path] for path in paths}
         _write(folder / _layer_name(number), _LayerRecord(FORMAT_VERSION, sources, layer))
-    rest = replace(checkpoint, layers=(), config=None, lora=None)
-    configs = json.dumps([checkpoint.config, checkpoint.lora])
+    rest = replace(model, layers=(), config=None, lora=None)
+    configs = json.dumps([model.config, model.lora])
     _write(
         folder / INDEX,
-        _IndexRecord(FORMAT_VERSION, fingerprints, len(checkpoint.layers), rest, configs),
+        _IndexRecord(FORMAT_VERSION, fingerprints, len(model.layers), configs, rest, job),
     )
 
 
-def read_records(folder: Path) -> Checkpoint:
+def read_records(folder: Path) -> tuple[Model, Job]:
     """Refuses records whose source has changed since, or that are of several sources."""
     index, layers = _read(folder / INDEX, _IndexRecord), []
     for path in (folder / _layer_name(number) for number in range(index.layers)):
@@ -91,7 +96,9 @@ def read_records(folder: Path) -> Checkpoint:
         layers.append(record.layer)
     refuse_changes(index.sources)
     config, lora = json.loads(index.configs)
-    return replace(index.checkpoint, layers=tuple(layers), config=config, lora=lora)
+    if index.job is None:
+        return migrated(index.checkpoint | {"config": config, "lora": lora}, tuple(layers))
+    return replace(index.model, layers=tuple(layers), config=config, lora=lora), index.job
 
 
 def holds_only_records_of(folder: Path, fingerprints: Fingerprints) -> bool:

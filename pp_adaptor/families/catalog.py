@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..conventions import patterns
 from ..errors import InputError, either
 from ..formats.yaml_file import read_yaml
-from ..model.checkpoint import Checkpoint
+from ..model.job import Job
+from ..model.model import Model
 from ..paths import AnyPath, expanded
 from .family import HEAD, Family
 from .schema import Build, FamilyFile, Library, TensorRule
@@ -46,8 +45,8 @@ def load_family(name: AnyPath, library: str = "") -> Family:
     return _family(_lineage(_locate(str(name), Path())), library)
 
 
-def family_of(checkpoint: Checkpoint, library: str = USUAL_TRAINER) -> Family | None:
-    return load_family(checkpoint.family, library) if checkpoint.family else None
+def family_of(model: Model, job: Job) -> Family | None:
+    return load_family(model.family.value, job.library.value) if model.family.value else None
 
 
 _Lineage = tuple[tuple[Path, int], ...]
@@ -144,23 +143,3 @@ def _under_root(file: FamilyFile, root: str) -> FamilyFile:
         tied=file.tied and replace(file.tied, table=moved(file.tied.table)),
         huggingface=spec,
     )
-
-
-def recognise(keys: Iterable[str], config: dict[str, Any] | None) -> Family | None:
-    """The family whose signature the keys show. The config's model type decides among several."""
-    shapes = {patterns.generalised(key) for key in keys}
-    model_type = (config or {}).get("model_type")
-
-    def shows(choices: str) -> bool:
-        return any(patterns.find(p.strip(), key) for p in choices.split("|") for key in shapes)
-
-    def fit(family: Family) -> tuple[bool, bool, int, int]:
-        signature = family.file.signature
-        is_shown = bool(signature) and all(map(shows, signature))
-        covered = sum(family.match(key) is not None for key in shapes) if is_shown else 0
-        has_root = any(key.startswith(f"{family.file.root}.") for key in shapes)
-        return model_type in family.file.model_types, is_shown, covered + has_root, len(signature)
-
-    fits = {family: fit(family) for family in shipped()}
-    best = max(fits, key=fits.__getitem__)
-    return best if any(fits[best][:2]) else None

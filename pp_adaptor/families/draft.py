@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ..conventions.patterns import generalised
-from ..model.checkpoint import Parameter
 from ..model.dtypes import FLOATS
+from ..model.model import Parameter
 from .family import LEAVES, Family
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..conventions import patterns
-from ..model.checkpoint import Parameter
+from ..model.model import Parameter
 from .schema import FamilyFile, Library, TensorRule
 
 HEAD = "lm_head.weight"
@@ -29,6 +30,11 @@ class Family:
         self._has_numbers = any(patterns.generalised(p) != p for p, _ in self._patterns)
         self._orders = self._order(False), self._order(True)
         self._matches: dict[str, Match | None] = {}
+        self.fusable = {p.rpartition(".")[2]: rule for p, rule in self._patterns if rule.parts}
+        """The fused sublayers that it can take apart, by the last component of their keys."""
+
+    def fused_among(self, keys: Iterable[str]) -> set[str]:
+        return {part for key in keys for part in key.split(".")} & self.fusable.keys()
 
     def match(self, key: str) -> Match | None:
         """The longest pattern that ends the key, or ends the sublayer of a usual leaf."""

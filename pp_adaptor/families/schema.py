@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..conventions import fused
 from ..conventions.fused import FusedOrder
-from ..model.checkpoint import Heads
+from ..model.model import Heads
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ..conventions import fused
 from ..errors import InputError
-from ..model.checkpoint import Checkpoint, Parameter
 from ..model.dtypes import QUANTISED
+from ..model.model import Model, Parameter
 from ..model.tensor import Tensor, concatenate
 from .family import Family
 from .schema import TensorRule
@@ -49,11 +49,11 @@ class Split:
 class Splits:
     """Looks up the splits of one checkpoint's parameters."""
 
-    def __init__(self, checkpoint: Checkpoint, family: Family | None) -> None:
-        self.checkpoint, self.family = checkpoint, family
+    def __init__(self, model: Model, family: Family | None) -> None:
+        self.model, self.family = model, family
         tables = (
             parameter.shape[-1]
-            for key, parameter in checkpoint.parameters()
+            for key, parameter in model.parameters()
             if (rule := self.rule(key, parameter)) and rule.split == "vocab" and parameter.shape
         )
         self.hidden_size = next(tables, None)
@@ -83,7 +83,7 @@ class Splits:
             return Split(key, rule, None if leaf in ("bias", "lora_B") else 0)
         if leaf == "lora_A" or rule.split == "vocab":
             return Split(key, rule, None)
-        heads = self.checkpoint.heads
+        heads = self.model.heads
         widths = fused.separate_widths(rule.order(heads), heads, key)
         return Split(key, rule, last, None, widths)
 

@@ -4,68 +4,43 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from ..conventions.names import is_buffer
 from ..errors import InputError, some
-from ..model.checkpoint import Checkpoint, Layer, Parameter
+from ..model.job import Job
+from ..model.model import Layer, Model, Parameter
 from .family import LORA_LEAVES, Family, Match
 from .schema import TensorRule
 
 
-@dataclass(frozen=True)
-class Builder:
-    """The code that builds the model."""
-
-    trainer: bool = False
-    """PaddleNLP's or PaddleFormers' classes, which name some layers after themselves."""
-    sequence_parallel: bool = False
-
-
-def named_by_family(checkpoint: Checkpoint, family: Family, builder: Builder) -> Checkpoint:
+def named_by_family(model: Model, job: Job, family: Family, is_sequence_parallel: bool) -> Model:
     """Tied parameters on their first key's stage are left for the caller to name."""
     names: dict[tuple[int, str], str] = {}
-    for stage in range(checkpoint.degrees.pp):
-        for key, name in _Process(checkpoint, family, builder).names(stage).items():
+    for stage in range(job.pp.value):
+        for key, name in _Process(model, job, family, is_sequence_parallel).names(stage).items():
             names[stage, key] = name
-    return checkpoint.with_layers(
+    return model.with_layers(
         layer.holding(
             replace(p, name=names.get((layer.stage, layer.prefix + p.key), p.name))
             for p in layer.parameters
         )
-        for layer in checkpoint.layers
+        for layer in model.layers
     )
 
 
-def builder_of(checkpoint: Checkpoint, family: Family) -> Builder | None:
-    """The builder that gives this checkpoint its own names, if one does."""
-    names = [parameter.name for _, parameter in checkpoint.parameters()]
-    sequence_parallel = any("sequence_parallel" in name for name in names)
-    likeliest = checkpoint.config is not None
-    for builder in (
-        Builder(likeliest, sequence_parallel),
-        Builder(not likeliest, sequence_parallel),
-    ):
-        try:
-            predicted = named_by_family(checkpoint, family, builder)
-        except InputError:
-            return None
-        if [parameter.name for _, parameter in predicted.parameters()] == names:
-            return builder
-    return None
-
-
 class _Process:
-    def __init__(self, checkpoint: Checkpoint, family: Family, builder: Builder) -> None:
-        self.checkpoint, self.family, self.builder = checkpoint, family, builder
-        self.mp = checkpoint.degrees.mp
+    """The process of one stage, with its counters."""
+
+    def __init__(self, model: Model, job: Job, family: Family, is_sequence_parallel: bool) -> None:
+        self.model, self.job, self.family = model, job, family
+        self.mp, self.is_sequence_parallel = job.mp.value, is_sequence_parallel
         self.counts: Counter[str] = Counter()
         self.numbers: dict[tuple[str, str], int] = {}
 
     def names(self, stage: int) -> dict[str, str]:
-        layers = self.checkpoint.built_on(stage)
+        layers = self.model.built_on(stage)
         here = {layer.prefix + p.key for layer in layers for p in layer.parameters}
         found = [
             (layer.prefix + p.key, self._match(layer, p))
@@ -86,7 +61,7 @@ class _Process:
     def _match(self, layer: Layer, parameter: Parameter) -> Match | None:
         found = self.family.match_parameter(layer.prefix + parameter.key, parameter)
         if found is None and "." not in parameter.key and len(parameter.shape) == 1:
-            is_block = layer.index in self.checkpoint.blocks
+            is_block = layer.index in self.job.blocks.value
             return None if is_block else self.family.match(f"norm.{parameter.key}")
         return found
 
@@ -94,7 +69,7 @@ class _Process:
         sublayer, _, leaf = key.rpartition(".")
         if leaf not in LORA_LEAVES:
             return -1
-        targets = (self.checkpoint.lora or {}).get("target_modules") or []
+        targets = (self.model.lora or {}).get("target_modules") or []
         for number, target in enumerate([targets] if isinstance(targets, str) else targets):
             try:
                 if re.fullmatch(str(target), sublayer):
@@ -121,15 +96,15 @@ class _Process:
         return f"{prefix}_{number}.{'b' if is_bias else 'w'}_0"
 
     def _prefix(self, rule: TensorRule, is_lora: bool) -> str:
-        heads = self.checkpoint.heads
+        heads = self.model.heads
         is_whole = rule.heads == "kv" and heads is not None and heads.kv % self.mp != 0
         is_split = self.mp > 1 and rule.split in ("column", "row") and not is_whole
-        is_sequence = is_split and self.builder.sequence_parallel
+        is_sequence = is_split and self.is_sequence_parallel
         parallel = f"{rule.split}_{'sequence_' if is_sequence else ''}parallel_"
         if is_lora:
             return f"{parallel if is_split else ''}lo_ra_linear"
-        if self.builder.trainer:
-            piped = rule.trainer_pipe_name if self.checkpoint.degrees.pp > 1 else ""
+        if self.family.library.trainer:
+            piped = rule.trainer_pipe_name if self.job.pp.value > 1 else ""
             if piped or rule.trainer_name:
                 return piped or rule.trainer_name
         return f"{parallel}linear" if is_sequence and rule.name == "linear" else rule.name

@@ -40,3 +40,9 @@ def holds_tensors(name: str) -> bool:
 
 def is_of_one_rank(name: str) -> bool:
     return bool(_RANK_NUMBER.search(name)) and not is_companion(name)
+
+
+def is_only_for_training(name: str) -> bool:
+    return bool(
+        re.fullmatch(r"trainer_state\..*|training_args\.bin|scaler\.pdparams|.*\.pdopt", name)
+    )

@@ -24,7 +24,7 @@ class FileRecord(Struct, frozen=True, omit_defaults=True):
     crc32: str | None = None
 
 
-class Facts(Struct, frozen=True, omit_defaults=True):
+class Memory(Struct, frozen=True, omit_defaults=True):
     """What the files cannot show, for the next conversion."""
 
     hints: dict[str, str | int] = {}
@@ -43,6 +43,9 @@ class Changes(Struct, frozen=True, omit_defaults=True):
     replicas: str | None = None
     rules: list[dict[str, Any]] = []
     like: bool = False
+    shared_copy: str | None = None
+    is_conversion: bool = False
+    """Never written. verify sets it for a target that pp-adapt has made from this source."""
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -56,7 +59,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     assumptions: list[str] = []
     losses: list[str] = []
     changes: Changes = Changes()
-    facts: Facts = Facts()
+    facts: Memory = Memory()
     files: dict[str, FileRecord] = {}
 
     def encoded(self) -> bytes:

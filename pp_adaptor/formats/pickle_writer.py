@@ -99,16 +99,6 @@ class _Writer:
                 put(_text(value))
             case Tensor() | FlatRange():
                 self._array(value)
-            case None:
-                put(op.NONE)
-            case bool():
-                put(op.NEWTRUE if value else op.NEWFALSE)
-            case int():
-                self._integer(value)
-            case float():
-                put(op.BINFLOAT + struct.pack(">d", value))
-            case bytes():
-                put(_bytes_head(len(value)) + value)
             case tuple():
                 self._items(b"", value, op.TUPLE)
             case list():
@@ -126,6 +116,21 @@ class _Writer:
                 put(op.BUILD)
             case Pickled(data):
                 put(data[len(_START) : -len(op.STOP)])
+            case _:
+                self._plain(value)
+
+    def _plain(self, value: Any) -> None:
+        match value:
+            case None:
+                self.put(op.NONE)
+            case bool():
+                self.put(op.NEWTRUE if value else op.NEWFALSE)
+            case int():
+                self._integer(value)
+            case float():
+                self.put(op.BINFLOAT + struct.pack(">d", value))
+            case bytes():
+                self.put(_bytes_head(len(value)) + value)
             case _:
                 raise TypeError(f"cannot pickle {type(value).__name__}")
 

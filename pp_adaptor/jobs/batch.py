@@ -10,14 +10,13 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
-from ..api.adapt import target_paths
+from ..api.adapt import target_paths, workers_for
 from ..api.listener import Listener
+from ..api.options import AdaptOptions, RunOptions
 from ..api.reports import JobRecord
 from ..errors import InputError, Problems
 from ..formats.file_kinds import holds_tensors
-from ..merge import workers_for
-from ..options import AdaptOptions, RunOptions, as_list
-from ..paths import absolute
+from ..paths import absolute, as_list
 from .job_file import read_jobs
 from .runner import record_of, run_job
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..formats.manifest import MANIFEST, read_manifest
+from ..hints import Hints
 from ..layouts import recognise_layout
-from ..layouts.source import Source
+from ..layouts.common.source import Source
 from ..merge.workspace import workspace_of
 from ..model.notes import Notes
-from ..options import Hints
 
 DEEPEST = 3
 

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..api.options import AdaptOptions
 from ..errors import InputError, Problems, reading
 from ..formats.yaml_file import item_lines, read_yaml
-from ..options import AdaptOptions, Option, describe
+from ..option_types import Option, describe
 from ..paths import expanded
 
 _OF_THE_POOL = ("workers", "scheduler")

@@ -10,10 +10,11 @@ from typing import Any
 
 from ..api.adapt import run_adapt
 from ..api.listener import Listener
+from ..api.options import AdaptOptions
 from ..api.reports import JobRecord, JobStatus
 from ..errors import AdaptError, InputError
 from ..merge.workers import Workers
-from ..options import AdaptOptions, as_list
+from ..paths import as_list
 
 
 def run_job(

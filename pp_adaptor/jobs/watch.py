@@ -8,18 +8,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..api.adapt import workers_for
 from ..api.listener import Listener
+from ..api.options import AdaptOptions, hints_of
 from ..api.reports import JobRecord
 from ..errors import InputError, reading
 from ..extract import extract
 from ..formats.file_kinds import holds_tensors, is_loose
-from ..layouts.source import Source
-from ..merge import workers_for
+from ..hints import Hints
+from ..layouts.common.source import Source
 from ..merge.workers import Workers
 from ..model.fingerprints import Fingerprints, changed, take_fingerprints
 from ..model.notes import Notes
-from ..options import AdaptOptions, AnyPath, Hints
-from ..paths import absolute
+from ..paths import AnyPath, absolute
 from . import finding
 from .readiness import doubt, missing_sign
 from .runner import failure, record_of, run_job
@@ -156,9 +157,9 @@ class Watcher:
         if sign := missing_sign(path, self.options):
             return f"it has no {sign} yet"
         needs_optimizer = not self.options.weights_only
-        found = extract(path, self.options, Notes(), needs_optimizer=needs_optimizer)
-        is_expected = needs_optimizer and found.layout.holds_optimizer(AdaptOptions())
-        if is_expected and not found.checkpoint.has_optimizer:
+        found = extract(path, hints_of(self.options), Notes(), needs_optimizer=needs_optimizer)
+        is_expected = needs_optimizer and found.job.finds_state != "never"
+        if is_expected and not found.model.has_optimizer:
             raise InputError(
                 f"{path}: it has no optimizer state\nPass --weights_only if that is meant."
             )

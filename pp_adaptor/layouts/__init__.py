@@ -1,25 +1,33 @@
-"""The layouts. Each is a module or package that reads and writes it, and is listed here."""
+"""The layouts. Each is a module or package with one subclass of Layout, and is listed here."""
 
+from __future__ import annotations
+
+import dataclasses
+import os
 import re
 
 from ..errors import InputError, some
-from . import fleet, flex, huggingface, single, trainer, unified
-from .layout import Layout
-from .source import Source
+from ..formats.file_kinds import holds_tensors, is_of_one_rank
+from ..formats.output import OutputFile
+from .common.layout import Layout, Writing
+from .common.source import Source
+from .fleet import Fleet
+from .flex import Flex
+from .huggingface import HuggingFace
+from .serving import Serving
+from .single import Single
+from .trainer import Trainer
+from .unified import Unified
 
 # In the order in which they are tried: the later ones take more kinds of folder.
-LAYOUTS = {
-    module.LAYOUT.name: module.LAYOUT
-    for module in (fleet, flex, trainer, unified, huggingface, single)
-}
+_ALL = Serving(), Fleet(), Flex(), Trainer(), Unified(), HuggingFace(), Single()
+LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in _ALL}
+
+_OTHER_CHECKPOINT = re.compile(r"checkpoint-\d+/")
 
 
 def recognise_layout(source: Source) -> Layout | None:
     return next((layout for layout in LAYOUTS.values() if layout.recognises(source)), None)
-
-
-def is_tensor_file_of_any_layout(name: str) -> bool:
-    return any(re.fullmatch(layout.tensor_files, name) for layout in LAYOUTS.values())
 
 
 def find_layout(source: Source) -> Layout:
@@ -31,3 +39,47 @@ def find_layout(source: Source) -> Layout:
         "Expected mp_XX_sharding_XX_pp_XX folders, a .metadata file, or .pdparams or "
         ".safetensors files. Name the folder that holds one checkpoint."
     )
+
+
+def is_tensor_file_of_any_layout(name: str) -> bool:
+    return any(layout.is_tensor_file(name) for layout in LAYOUTS.values())
+
+
+def files_of(layout: Layout, writing: Writing) -> list[OutputFile]:
+    """Every file of a target: the layout's own, and the source's side files that still hold."""
+    side_files, is_own = writing.source.side_files(), LAYOUTS[writing.source_job.layout].is_own_file
+    own = {name: path for name, path in side_files.items() if is_own(name)}
+    others = [name for name in side_files if name not in own]
+    writing = dataclasses.replace(writing, own_files=own if writing.is_same_layout else {})
+    files = {file.path: file for file in layout.write(writing)}
+    copied = [name for name in others if name not in files and _still_holds(name, layout, writing)]
+    files |= {name: writing.copy(name, name) for name in copied}
+    _note_left_out([name for name in [*own, *others] if name not in files], writing)
+    _note_unconverted(copied, writing)
+    _refuse_unreadable({file.copy_of for file in files.values()} - {""})
+    return list(files.values())
+
+
+def _refuse_unreadable(paths: set[str]) -> None:
+    if closed := sorted(path for path in paths if not os.access(path, os.R_OK)):
+        raise InputError(f"{some(closed)}: this user may not read it")
+
+
+def _note_left_out(names: list[str], writing: Writing) -> None:
+    if kinds := dict.fromkeys(re.sub(r"(?<=_)\d+", "*", name) for name in names):
+        writing.notes.notice(f"left out, as they would be stale in the target: {some(kinds, 6)}")
+
+
+def _still_holds(name: str, layout: Layout, writing: Writing) -> bool:
+    is_stale = _OTHER_CHECKPOINT.match(name) or is_tensor_file_of_any_layout(name)
+    return not is_stale and layout.takes_side_file(name, writing)
+
+
+def _note_unconverted(names: list[str], writing: Writing) -> None:
+    if tensors := list(filter(holds_tensors, names)):
+        writing.notes.notice(f"these may hold tensors, but are copied unconverted: {some(tensors)}")
+    of_ranks = [name for name in names if is_of_one_rank(name) and name not in tensors]
+    if of_ranks and writing.degrees != writing.source_job.degrees:
+        writing.notes.notice(
+            f"these seem to belong to the old ranks, but are copied unconverted: {some(of_ranks)}"
+        )

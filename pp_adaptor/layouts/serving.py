@@ -1,88 +1,168 @@
-"""Per-rank inference weights: a Hugging Face folder rank_<r> for each rank.
-
-They are cut from a Hugging Face folder as it stands, and are no source of a conversion.
-"""
+"""Per-rank inference weights: a Hugging Face folder rank_<r> for each rank."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from ..errors import InputError
-from ..families.catalog import load_family, recognise
-from ..families.family import Family
-from ..families.serving import ServingPlan, Sizes
+from ..conventions.patterns import generalised, natural
+from ..errors import InputError, some
+from ..families.catalog import TRANSFORMERS
+from ..families.serving import ServingPlan
 from ..formats.json_file import json_file, read_json
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..formats.output import OutputFile
-from ..model.dtypes import FLOATS
+from ..hints import Hints
+from ..model.facts import Doubt, recorded
+from ..model.job import Job
+from ..model.model import WEIGHT, Layer, Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor
-from ..options import AnyPath, Hints
-from .shards import has_shards, read_shards, shard_files
-from .side_files import CONFIG
-from .source import Source
+from .common.layout import Layout, Listed, Writing
+from .common.shards import has_shards, read_shards, shard_files
+from .common.side_files import CONFIG
+from .common.source import Source
+from .common.wishes import FileStyle, Wishes
 
-NAME, STEM = "serving", "model"
+STEM = "model"
 MOST_FILE_BYTES = 5 * 10**9
 _RANK = re.compile(r"rank_(0|[1-9]\d{0,5})")
 _COPIED = re.compile(r"(tokenizer|tokenization|special_tokens_map|generation_config)[^/]*")
 
 
-@dataclass(frozen=True)
-class Model:
-    """A whole model, to be cut."""
+@dataclass
+class Serving(Layout):
+    """One node's share of the ranks. A layout that only reads needs none of these fields."""
 
-    tensors: dict[str, Tensor]
-    config: dict[str, Any]
-    family: Family
-    side_files: dict[str, Tensor]
+    name = "serving"
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """Into how many parts each of attn, moe and embed is cut."""
+    world_size: int = 0
+    ranks: range = range(0)
+    dtype: str | None = None
+    _plan: ServingPlan | None = None
 
-    def plan(self, sizes: Sizes) -> ServingPlan:
-        if self.family.file.serving is None:
-            raise InputError(f"the family {self.family.name} has no serving rules\nPass --family.")
-        return ServingPlan(self.tensors, self.config, self.family.file.serving, sizes)
+    def recognises(self, source: Source) -> bool:
+        return bool(rank_sources(source))
 
+    def read(self, source: Source) -> tuple[Model, Job]:
+        ranks = rank_sources(source)
+        layers = (
+            Layer(
+                rank, 0, tuple(Parameter(k, "", {WEIGHT: (t,)}) for k, t in read_rank(own).items())
+            )
+            for rank, own in ranks.items()
+        )
+        text = "per-rank inference weights cannot be put together again"
+        caveat = Doubt(text, "the model that they were cut from", contradicted=True)
+        sizes = recorded_sizes(next(iter(ranks.values())))
+        job = self._job(sizes, ranks=len(ranks))
+        return Model(layers=tuple(layers), caveat=caveat), job
 
-def read_model(source: Source, family_name: AnyPath | None) -> Model:
-    if not has_shards(source, STEM):
-        raise InputError(f"{source}: expected {STEM}.safetensors, or an index of such files")
-    config = source.look(CONFIG, read_json)
-    tensors = read_shards(source, STEM)
-    source.problems.raise_any()
-    if config is None:
-        raise InputError(f"{source.where(CONFIG)}: the file is missing")
-    family = load_family(family_name) if family_name else recognise([], config)
-    if family is None:
-        raise InputError(f"no family has the model type {config.get('model_type')}\nPass --family.")
-    return Model(tensors, config, family, source.side_files())
+    def _job(self, sizes: Mapping[str, int], ranks: int = 0) -> Job:
+        return Job(
+            layout=self.name,
+            library=recorded(TRANSFORMERS),
+            ranks=recorded(ranks) if ranks else None,
+            finds_state="never",
+            dialect={name: str(size) for name, size in sizes.items()},
+        )
+
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        notes.assume(model.caveat)
+        if model.config is None:
+            raise InputError(f"the source's {CONFIG} is missing")
+        if not model.family.value:
+            raise InputError(
+                f"no family has the model type {model.config.get('model_type')}\nPass --family."
+            )
+        return self._job(self._cut | {"ranks_per_node": len(self.ranks)})
+
+    @property
+    def _cut(self) -> dict[str, int]:
+        return {f"{name}_tp_size": n for name, n in self.sizes.items()} | {
+            "world_size": self.world_size
+        }
+
+    def folders(self) -> list[str]:
+        return list(map(folder_name, self.ranks))
+
+    def write(self, writing: Writing) -> Iterator[OutputFile]:
+        self._plan = self._plan or self._planned(writing)
+        tensors = self._plan.on_rank(rank_number(writing.folder) or 0)
+        yield from shard_files(STEM, tensors, MOST_FILE_BYTES, "pt")
+        is_unchanged = writing.model.config == read_json(writing.source.files[CONFIG])
+        yield (
+            writing.copy(CONFIG, CONFIG)
+            if is_unchanged
+            else json_file(CONFIG, writing.model.config)
+        )
+
+    def _planned(self, writing: Writing) -> ServingPlan:
+        model, family = writing.model, writing.family
+        if family is None or family.file.serving is None:
+            raise InputError(
+                f"the family {model.family.value} has no serving rules\nPass --family."
+            )
+        tensors = {key: parameter.first for key, parameter in model.parameters()}
+        plan = ServingPlan(tensors, model.config or {}, family.file.serving, self.sizes)
+        if left_out := plan.left_out:
+            layers = dict.fromkeys(sorted(left_out.values(), key=natural))
+            kinds = {generalised(key.removeprefix(f"{at}.")): None for key, at in left_out.items()}
+            writing.notes.loss(
+                f"{len(left_out)} tensors past the last layer are left out, "
+                f"in {some(layers, 16)}: {some(kinds, 64)}"
+            )
+        return plan
+
+    def advise(self, writing: Writing) -> list[str]:
+        return [
+            f"This node has rank_{self.ranks[0]} to rank_{self.ranks[-1]}, of {self.world_size}."
+        ]
+
+    def takes_side_file(self, name: str, writing: Writing) -> bool:
+        return is_copied(name)
+
+    def surplus(self, path: Path, writing: Writing, overwrite: bool) -> list[Path]:
+        """Ranks that were cut in different ways can load together, and compute nonsense."""
+        there = rank_sources(Source(path, Hints(), Notes())) if path.is_dir() else {}
+        others = {
+            n: own for n, own in there.items() if n not in self.ranks and has_shards(own, STEM)
+        }
+        past_the_end = [rank for rank in others if rank >= self.world_size and overwrite]
+        for rank in sorted(others.keys() - past_the_end):
+            if text := self._other_split(others[rank]):
+                if not overwrite:
+                    raise InputError(f"{text}\nChoose another --output_path, or pass --overwrite.")
+                writing.notes.notice(f"warning: {text}. Have its node replace it, or delete it.")
+        return [path / folder_name(rank) for rank in past_the_end]
+
+    def _other_split(self, rank: Source) -> str:
+        theirs = manifest_of(rank)
+        cut = {name: theirs.degrees.get(name) for name in self._cut} if theirs else {}
+        if theirs is None or (cut, theirs.changes.dtype) == (self._cut, self.dtype):
+            return ""
+        sizes = " ".join(f"{name}={size}" for name, size in cut.items())
+        return f"{rank} is of another split: {sizes} dtype={theirs.changes.dtype}"
+
+    def degrees(self, job: Job) -> Mapping[str, int]:
+        return {name: int(size) for name, size in job.dialect.items()}
+
+    def stored_tensors(self, source: Source) -> Iterator[Listed]:
+        for rank, own in rank_sources(source).items():
+            yield from ((folder_name(rank), key, "", t) for key, t in read_rank(own).items())
 
 
 def folder_name(rank: int) -> str:
     return f"rank_{rank}"
 
 
-def cast(tensors: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
-    return {k: t.cast(dtype) if dtype and t.dtype in FLOATS else t for k, t in tensors.items()}
-
-
 def is_copied(name: str) -> bool:
-    return name == CONFIG or bool(_COPIED.fullmatch(name))
-
-
-def rank_files(
-    model: Model, tensors: Mapping[str, Tensor], dtype: str | None
-) -> Iterator[OutputFile]:
-    yield from shard_files(STEM, cast(tensors, dtype), MOST_FILE_BYTES, "pt")
-    for name, data in model.side_files.items():
-        if name == CONFIG and dtype:
-            keys = [key for key in ("dtype", "torch_dtype") if key in model.config]
-            yield json_file(CONFIG, model.config | dict.fromkeys(keys or ["torch_dtype"], dtype))
-        elif is_copied(name):
-            yield OutputFile(name, [data])
+    return bool(_COPIED.fullmatch(name))
 
 
 class Ranks(dict[int, Source]):

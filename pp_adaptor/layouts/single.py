@@ -3,26 +3,87 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from ..conventions.keys import WRAPPER
 from ..conventions.names import is_temporary
 from ..errors import InputError, some
-from ..formats.file_kinds import is_companion
+from ..evidence import settle
+from ..formats.any_file import read_weights
+from ..formats.file_kinds import is_companion, is_only_for_training
 from ..formats.output import OutputFile
-from ..formats.paddle_file import Named, read_tensors
-from ..formats.safetensors import is_safetensors, read_safetensors, safetensors_file
-from ..model.checkpoint import WEIGHT, Checkpoint
-from ..options import AdaptOptions
-from ..rules.stages import arrange, stage_keys
-from .layout import Layout, Writing
-from .rank_reader import Rank, RankReader
-from .rank_writer import StageWriter
-from .side_files import config_files, read_base
-from .source import Source
+from ..formats.safetensors import is_safetensors, safetensors_file
+from ..model.facts import assumed, given_or
+from ..model.job import Job
+from ..model.model import Model, Parameter
+from ..model.notes import Notes
+from .common.capacity import Capacity
+from .common.layout import Layout, Writing
+from .common.rank_reader import Rank, RankReader
+from .common.rank_writer import StageWriter
+from .common.side_files import config_files, read_side_files
+from .common.source import Source
+from .common.wishes import FileStyle, Wishes
 
 SUFFIXES = (".pdparams", ".safetensors")
+
+
+class Single(Layout):
+    name = "single"
+    _tensor_files = r"model(_state)?\.(pdparams|pdopt|safetensors)"
+
+    def recognises(self, source: Source) -> bool:
+        return bool(_candidates(source))
+
+    def read(self, source: Source) -> tuple[Model, Job]:
+        name = _weights_name(source)
+        model, job = read_side_files(source, self.name)
+        weights, is_pickle = (
+            source.read(name, read_weights, tensors=True),
+            not is_safetensors(source.where(name)),
+        )
+        optimizer = _optimizer_name(source, name)
+        has_optimizer = optimizer in source.files and is_pickle
+        rank = Rank(
+            source.where(name),
+            weights or {},
+            optimizer if has_optimizer else None,
+            weights is not None,
+        )
+        reader = RankReader(source, 1)
+        parameters = reader.stage([[rank]])
+        model, job = reader.finish(replace(model, has_key_order=is_pickle), job)
+        return settle(model, job, [_plain(parameters)], source.hints, source.twins)
+
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        job = Capacity(self.name).rank_by_rank(model, pattern, wishes, notes)
+        job = replace(job, keys=given_or(wishes.keys, assumed("model if known")))
+        return job if _is_pickle(style) else replace(job, finds_state="never")
+
+    def write(self, writing: Writing) -> Iterator[OutputFile]:
+        keys, name = writing.keys_of(0), _target_name(writing.style)
+        if _is_pickle(writing.style):
+            writer = StageWriter(writing, keys)
+            yield writer.weights(name, 0)
+            if writing.model.has_optimizer:
+                yield writer.optimizer(f"{PurePath(name).stem}.pdopt", 0, 0)
+        else:
+            yield safetensors_file(name, {key: parameter.first for key, parameter in keys}, "np")
+        if not writing.style.file_name:
+            yield from config_files(writing, tp=1, pipe=False)
+
+    def advise(self, writing: Writing) -> list[str]:
+        is_pipeline = writing.model.has_pipeline_keys
+        keys = "a PipelineLayer of one stage" if is_pipeline else "the unpipelined model"
+        return [f"{_target_name(writing.style)} has the keys of {keys}."]
+
+    def takes_side_file(self, name: str, writing: Writing) -> bool:
+        is_of_use = _is_pickle(writing.style) or not is_only_for_training(name)
+        return is_of_use and not writing.style.file_name
 
 
 def _candidates(source: Source) -> list[str]:
@@ -32,10 +93,13 @@ def _candidates(source: Source) -> list[str]:
     return [name for name in names if not is_companion(name) and not name.startswith(".")]
 
 
-def _read_weights(path: Path) -> dict[str, Named]:
-    if is_safetensors(path):
-        return {key: Named("", tensor) for key, tensor in read_safetensors(path).tensors.items()}
-    return read_tensors(path)
+def _weights_name(source: Source) -> str:
+    name, *others = _candidates(source)
+    if others:
+        raise InputError(f"{source} holds several models: {some([name, *others])}\nPass one file.")
+    if name.lower().endswith(".pdopt"):
+        raise InputError(f"{source}: this is an optimizer's file\nPass its .pdparams instead.")
+    return name
 
 
 def _optimizer_name(source: Source, weights: str) -> str:
@@ -46,71 +110,21 @@ def _optimizer_name(source: Source, weights: str) -> str:
     return found[0] if len(found) == 1 else usual
 
 
-def _read(source: Source) -> Checkpoint:
-    name, *others = _candidates(source)
-    if others:
-        raise InputError(f"{source} holds several models: {some([name, *others])}\nPass one file.")
-    if name.lower().endswith(".pdopt"):
-        raise InputError(f"{source}: this is an optimizer's file\nPass its .pdparams instead.")
-    base, weights = read_base(source, "single"), source.read(name, _read_weights, tensors=True)
-    optimizer = _optimizer_name(source, name)
-    has_optimizer = optimizer in source.files and not is_safetensors(source.where(name))
-    reader = RankReader(source, 1)
-    rank = Rank(
-        source.where(name), weights or {}, optimizer if has_optimizer else None, weights is not None
-    )
-    parameters = reader.stage([[rank]])
-    base = replace(reader.finish(base), ordered=not is_safetensors(source.where(name)))
+def _plain(parameters: list[Parameter]) -> list[Parameter]:
+    """Without throw-away names, and without the prefix of a wrapped model."""
     if all(is_temporary(parameter.name) for parameter in parameters):
         parameters = [replace(parameter, name="") for parameter in parameters]
-    if all(parameter.key.startswith("_layers.") for parameter in parameters):
-        parameters = [replace(p, key=p.key.removeprefix("_layers.")) for p in parameters]
-    return arrange(base, [parameters], source.hints, source.twins)
+    if all(parameter.key.startswith(WRAPPER) for parameter in parameters):
+        parameters = [replace(p, key=p.key.removeprefix(WRAPPER)) for p in parameters]
+    return parameters
 
 
-def target_file(options: AdaptOptions) -> str | None:
-    """The file's name, where the target is a file and no folder."""
-    name = PurePath(options.dst_path or "").name
-    return name if name.lower().endswith(SUFFIXES) else None
+def _target_name(style: FileStyle) -> str:
+    name, told = style.file_name, style.file_format
+    if name and told and not name.lower().endswith(told):
+        raise InputError(f"--dst_format is {told}, but --dst_path names {name}")
+    return name or ("model.safetensors" if told == "safetensors" else "model_state.pdparams")
 
 
-def _weights_name(options: AdaptOptions) -> str:
-    name = target_file(options)
-    if name and options.dst_format and not name.lower().endswith(options.dst_format):
-        raise InputError(f"--dst_format is {options.dst_format}, but --dst_path names {name}")
-    usual = "model.safetensors" if options.dst_format == "safetensors" else "model_state.pdparams"
-    return name or usual
-
-
-def _is_pickle(options: AdaptOptions) -> bool:
-    return _weights_name(options).lower().endswith(".pdparams")
-
-
-def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
-    keys, name = stage_keys(target, 0), _weights_name(writing.options)
-    if _is_pickle(writing.options):
-        writer = StageWriter(target, keys)
-        yield writer.weights(name, 0)
-        if target.has_optimizer:
-            yield writer.optimizer(f"{PurePath(name).stem}.pdopt", 0, 0)
-    else:
-        yield safetensors_file(name, {key: p.state[WEIGHT][0] for key, p in keys}, "np")
-    if not target_file(writing.options):
-        yield from config_files(target, tp=1, pipe=False)
-
-
-def _advise(target: Checkpoint, writing: Writing) -> list[str]:
-    keys = "a PipelineLayer of one stage" if target.indexed else "the unpipelined model"
-    return [f"{_weights_name(writing.options)} has the keys of {keys}."]
-
-
-LAYOUT = Layout(
-    name="single",
-    recognises=lambda source: bool(_candidates(source)),
-    read=_read,
-    write=_write,
-    advise=_advise,
-    tensor_files=r"model(_state)?\.(pdparams|pdopt|safetensors)",
-    keys="model if known",
-    holds_optimizer=_is_pickle,
-)
+def _is_pickle(style: FileStyle) -> bool:
+    return _target_name(style).lower().endswith(".pdparams")

@@ -8,31 +8,112 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ..errors import InputError, some
+from ..evidence import settle
+from ..evidence.family import SOME_TRAINER
 from ..families.catalog import family_of
 from ..families.splits import Splits
 from ..formats.json_file import read_json
 from ..formats.output import OutputFile
-from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Degrees, Parameter, Value
 from ..model.dtypes import HALF
-from ..model.notes import Guess
+from ..model.facts import Doubt, Fact, assumed, given_or, recorded
+from ..model.job import Job
+from ..model.model import MASTER, WEIGHT, Model, Parameter, Value
+from ..model.notes import Notes
 from ..model.tensor import Tensor, concatenate
-from ..rules.stages import arrange, stage_keys
-from . import trainer_files
-from .layout import Layout, Writing
-from .rank_writer import KEEP_BATCH
-from .shards import framework, has_shards, index_name, read_shards, shard_files
-from .side_files import config_files, read_base, with_scheduler
-from .source import Source
+from .common import trainer_files
+from .common.capacity import Capacity, of_a_trainer
+from .common.layout import Layout, Writing
+from .common.rank_writer import KEEP_BATCH
+from .common.shards import framework, has_shards, index_name, read_shards, shard_files
+from .common.side_files import config_files, read_side_files, with_scheduler
+from .common.source import Source
+from .common.wishes import FileStyle, Wishes
 
 MODEL, LORA, OPTIMIZER, MASTERS = "model", "peft_model", "optimizer", "master_weights"
 _Tensors = dict[str, Tensor]
 _PER_RANK = re.compile(r"optimizer\.((tp|pp|shard|moe)\d+_?)+\.safetensors")
 
 
-def _recognises(source: Source) -> bool:
-    if any(index_name(stem) in source.names for stem in (LORA, OPTIMIZER, MASTERS)):
-        return True
-    return index_name(MODEL) in source.names and framework(source, MODEL) == "np"
+class Unified(Layout):
+    name = "unified"
+    _tensor_files = (
+        r"(model|peft_model|optimizer|master_weights)(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    )
+    _own_files = trainer_files.RANK_FILES
+
+    def recognises(self, source: Source) -> bool:
+        if any(index_name(stem) in source.names for stem in (LORA, OPTIMIZER, MASTERS)):
+            return True
+        return index_name(MODEL) in source.names and framework(source, MODEL) == "np"
+
+    def read(self, source: Source) -> tuple[Model, Job]:
+        (model, job), index = read_side_files(source, self.name), _optimizer_index(source)
+        weights, masters, slots = _read_tensors(source, index is not None)
+        parameters = _parameters(weights, masters, slots, source)
+        is_half = any(tensor.dtype in HALF for tensor in weights.values())
+        trains_masters = bool(index and index.get(MASTERS))
+        if trains_masters and is_half and not masters:
+            source.problems.add(f"{source.where(index_name(MASTERS))}: the file is missing")
+        model = replace(
+            with_scheduler(model, source),
+            has_key_order=False,
+            has_optimizer=index is not None,
+            masters_omitted=is_half and index is not None and not trains_masters,
+        )
+        source.problems.raise_any()
+        job = replace(
+            job,
+            library=SOME_TRAINER,
+            mp=_lora_tp(model),
+            saves="whole tensors",
+            finds_state="by key",
+        )
+        model, job = settle(model, job, [parameters], source.hints, source.twins)
+        if job.mp.value > 1:
+            model = _in_parts(model, job, source)
+        return _weights_from_masters(model, job) if trains_masters and not is_half else model, job
+
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        capacity = Capacity(self.name, ("mp",), keeps_degrees=False)
+        job = capacity.job(model, pattern, wishes, notes)
+        if model.lora is not None:  # Its tp parts are saved side by side, unmerged.
+            job = replace(job, mp=given_or(wishes.degrees.get("mp"), assumed(pattern.mp.value)))
+        elif job.mp.value > 1:
+            raise InputError("the unified layout holds whole tensors\nLeave out --dst_mp.")
+        capacity.check_ranks(job, job.mp.value, wishes)
+        notes.assume(model.caveat)
+        return replace(
+            job,
+            library=of_a_trainer(model),
+            keys=capacity.model_keys(wishes),
+            saves="whole tensors",
+            finds_state="never" if wishes.weights_only else "by key",
+        )
+
+    def write(self, writing: Writing) -> Iterator[OutputFile]:
+        weights, masters, slots = _whole_tensors(writing)
+        # One file to an index: a job of one process reads no other.
+        if writing.model.lora is None:
+            yield from shard_files(MODEL, weights, None, "np")
+        else:
+            yield from shard_files(LORA, weights, None, "np", {"type": "lora"})
+        if writing.model.has_optimizer:
+            yield from shard_files(OPTIMIZER, slots, None, "np", {MASTERS: bool(masters)})
+        if masters:
+            yield from shard_files(MASTERS, masters, None, "np")
+        yield from config_files(writing, tp=1, pipe=False)
+        yield from trainer_files.progress_files(writing)
+        yield from trainer_files.random_state_files(writing)
+
+    def advise(self, writing: Writing) -> list[str]:
+        at = f"tensor_parallel_degree={writing.degrees.mp}" if writing.model.lora else "any degrees"
+        advice = f"Resume with unified_checkpoint=True, at {at}."
+        return [advice, KEEP_BATCH, trainer_files.random_state_advice(writing)]
+
+    def awaited(self, source: Source, wants_optimizer: bool) -> str:
+        return trainer_files.awaited(source, wants_optimizer, 0)
 
 
 def _optimizer_index(source: Source) -> dict[str, object] | None:
@@ -53,45 +134,33 @@ def _optimizer_index(source: Source) -> dict[str, object] | None:
     return index
 
 
-def _read(source: Source) -> Checkpoint:
-    base, index = read_base(source, "unified"), _optimizer_index(source)
+def _read_tensors(source: Source, has_optimizer: bool) -> tuple[_Tensors, _Tensors, _Tensors]:
+    """The weights, or failing them the master weights; the master weights; and the slots."""
     stem = LORA if has_shards(source, LORA) else MODEL
     masters = read_shards(source, MASTERS) if has_shards(source, MASTERS) else {}
-    has_weights = has_shards(source, stem) or not masters
-    weights = read_shards(source, stem) if has_weights else masters
-    slots = read_shards(source, OPTIMIZER) if index is not None else {}
+    weights = read_shards(source, stem) if has_shards(source, stem) or not masters else masters
+    slots = read_shards(source, OPTIMIZER) if has_optimizer else {}
     source.problems.raise_any()
-    parameters = _parameters(weights, masters, slots, source)
-    is_half = any(tensor.dtype in HALF for tensor in weights.values())
-    trains_masters = bool(index and index.get(MASTERS))
-    if trains_masters and is_half and not masters:
-        source.problems.add(f"{source.where(index_name(MASTERS))}: the file is missing")
-    lora_tp = (base.lora or {}).get("tensor_parallel_degree")
-    base = replace(
-        with_scheduler(base, source),
-        degrees=Degrees(mp=lora_tp if isinstance(lora_tp, int) and lora_tp > 1 else 1),
-        joined=True,
-        ordered=False,
-        has_optimizer=index is not None,
-        masters_omitted=is_half and index is not None and not trains_masters,
-    )
-    source.problems.raise_any()
-    checkpoint = arrange(base, [parameters], source.hints, source.twins)
-    if checkpoint.degrees.mp > 1:
-        checkpoint = _with_axes(checkpoint, source)
-    return _weights_from_masters(checkpoint) if trains_masters and not is_half else checkpoint
+    return weights, masters, slots
 
 
-def _with_axes(lora: Checkpoint, source: Source) -> Checkpoint:
+def _lora_tp(model: Model) -> Fact[int]:
+    degree = (model.lora or {}).get("tensor_parallel_degree")
+    return recorded(degree) if isinstance(degree, int) and degree > 1 else assumed(1)
+
+
+def _in_parts(lora: Model, job: Job, source: Source) -> Model:
     """A LoRA's tp parts lie side by side, even those of a fused gate and up."""
-    splits = Splits(lora, family_of(lora))
+    splits, tp = Splits(lora, family_of(lora, job)), job.mp.value
 
-    def with_axis(key: str, parameter: Parameter) -> Parameter:
+    def parted(key: str, parameter: Parameter) -> Parameter:
         if (split := splits.find(key, parameter)) is None:
             raise InputError(f"{source}: no family tells how tp split {key}\nPass --family.")
-        return replace(parameter, axis=split.axis)
+        if split.axis is not None and parameter.shape[split.axis] % tp:
+            raise InputError(f"{key} is {parameter.first}, which is not {tp} equal parts")
+        return replace(parameter, axis=split.axis).in_parts(tp)
 
-    return lora.map(with_axis)
+    return lora.map(parted)
 
 
 def _parameters(
@@ -123,13 +192,12 @@ def _check_complete(parameters: list[Parameter], source: Source) -> None:
             source.mismatch(f"{source}: {parameter.key} lacks {some(sorted(lacking))}")
 
 
-def _weights_from_masters(checkpoint: Checkpoint) -> Checkpoint:
+def _weights_from_masters(model: Model, job: Job) -> Model:
     """With skip_save_model_weight, the master weights stand in for the weights."""
-    dtype, family = (checkpoint.config or {}).get("dtype"), family_of(checkpoint)
+    dtype, family = (model.config or {}).get("dtype"), family_of(model, job)
     if dtype not in HALF:
         text = "the checkpoint holds master weights but no weights"
-        guess = Guess(text, "--config with their dtype", contradicted=True)
-        return replace(checkpoint, guesses=checkpoint.guesses | {"form": guess})
+        return replace(model, caveat=Doubt(text, "--config with their dtype", contradicted=True))
 
     def narrowed(key: str, parameter: Parameter) -> Parameter:
         found = family.match(key) if family else None
@@ -139,16 +207,16 @@ def _weights_from_masters(checkpoint: Checkpoint) -> Checkpoint:
         masters = {MASTER: (master,)} if parameter.is_trained else {}
         return replace(parameter, state=parameter.state | {WEIGHT: (master.cast(dtype),)} | masters)
 
-    guess = Guess(f"the weights are the master weights as {dtype}, routers apart", "--config")
-    return replace(checkpoint.map(narrowed), guesses=checkpoint.guesses | {"form": guess})
+    caveat = Doubt(f"the weights are the master weights as {dtype}, routers apart", "--config")
+    return replace(model.map(narrowed), caveat=caveat)
 
 
-def _whole_tensors(target: Checkpoint) -> tuple[_Tensors, _Tensors, _Tensors]:
+def _whole_tensors(writing: Writing) -> tuple[_Tensors, _Tensors, _Tensors]:
     """The weights, the master weights and the slots."""
     weights, masters, slots = _Tensors(), _Tensors(), _Tensors()
-    has_masters = any(MASTER in parameter.state for _, parameter in target.parameters())
+    has_masters = any(MASTER in parameter.state for _, parameter in writing.model.parameters())
     # A job of several ranks looks for a tied tensor's state under each of its keys.
-    for key, parameter in stage_keys(target, 0):
+    for key, parameter in writing.keys_of(0):
         axis = parameter.axis or 0
         state = {
             role: concatenate(value, axis) if parameter.is_elementwise(role) else value[0]
@@ -159,49 +227,3 @@ def _whole_tensors(target: Checkpoint) -> tuple[_Tensors, _Tensors, _Tensors]:
             masters[key] = state.pop(MASTER, weights[key])
         slots |= {f"{key}/{role}": tensor for role, tensor in state.items()}
     return weights, masters, slots
-
-
-def _write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
-    if target.degrees.mp > 1 and target.lora is None:
-        raise InputError("the unified layout holds whole tensors\nLeave out --dst_mp.")
-    weights, masters, slots = _whole_tensors(target)
-    # One file to an index: a job of one process reads no other.
-    if target.lora is None:
-        yield from shard_files(MODEL, weights, None, "np")
-    else:
-        yield from shard_files(LORA, weights, None, "np", {"type": "lora"})
-    if target.has_optimizer:
-        yield from shard_files(OPTIMIZER, slots, None, "np", {MASTERS: bool(masters)})
-    if masters:
-        yield from shard_files(MASTERS, masters, None, "np")
-    yield from config_files(target, tp=1, pipe=False)
-    yield from trainer_files.progress_files(target, writing)
-    yield from trainer_files.random_state_files(target, writing)
-
-
-def _advise(target: Checkpoint, writing: Writing) -> list[str]:
-    degrees = f"at tensor_parallel_degree={target.degrees.mp}" if target.lora else "at any degrees"
-    return [
-        f"Resume with unified_checkpoint=True, {degrees}.",
-        KEEP_BATCH,
-        trainer_files.random_state_advice(target, writing),
-    ]
-
-
-LAYOUT = Layout(
-    name="unified",
-    recognises=_recognises,
-    read=_read,
-    write=_write,
-    advise=_advise,
-    tensor_files=r"(model|peft_model|optimizer|master_weights)(-\d+-of-\d+)?"
-    r"\.safetensors(\.index\.json)?",
-    awaited=lambda source, wants_optimizer: trainer_files.awaited(source, wants_optimizer, 0),
-    own_files=trainer_files.RANK_FILES,
-    degrees=("mp",),
-    records_degrees=False,
-    keys="model",
-    joins_ranks=lambda _: True,
-    keyed_by_name=lambda _: False,
-    is_for_trainer=True,
-)

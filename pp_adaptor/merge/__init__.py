@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Protocol
 
 import msgspec
 
 from ..model.fingerprints import changed, refuse_changes
-from ..options import RunOptions
 from .cluster import Cluster
 from .copying import Order
 from .handover import Handover, Removal
@@ -27,17 +25,8 @@ class Progress(Protocol):
     def ended(self) -> None: ...
 
 
-@contextmanager
-def workers_for(options: RunOptions, shared: Workers | None = None) -> Iterator[Workers | None]:
-    """None for a dry run."""
-    if options.dry_run:
-        yield None
-    elif shared:
-        yield shared
-    else:
-        workers = Cluster(options.scheduler) if options.scheduler else LocalPool(options.workers)
-        with closing(workers):
-            yield workers
+def open_workers(count: int | None, scheduler: str | None) -> Workers:
+    return Cluster(scheduler) if scheduler else LocalPool(count)
 
 
 def merge(workspace: Workspace, handover: Handover, workers: Workers, progress: Progress) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -48,11 +48,15 @@ class Origin:
 @dataclass(frozen=True)
 class Delivery:
     path: Path
-    files: Sequence[OutputFile]
+    lay_out: Callable[[], Sequence[OutputFile]]
     manifest: Manifest
     """Its digest and its files are filled in when it is written."""
     origin: Origin
     is_file: bool = False
+
+    @cached_property
+    def files(self) -> Sequence[OutputFile]:
+        return self.lay_out()
 
     @property
     def names(self) -> list[str]:

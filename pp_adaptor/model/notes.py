@@ -2,17 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from msgspec import Struct
-
 from ..errors import InputError
-
-
-class Guess(Struct, frozen=True):
-    """Something that the files do not record, and the flag that would settle it."""
-
-    text: str
-    flag: str
-    contradicted: bool = False
+from .facts import Doubt, Fact, T
 
 
 @dataclass
@@ -22,12 +13,16 @@ class Notes:
     losses: list[str] = field(default_factory=list)
     """Steps that cannot be undone from the target."""
 
-    def assume(self, guess: Guess | None) -> None:
-        """Call this when the result depends on a guess."""
-        if guess and guess.contradicted:
-            raise InputError(f"{guess.text}\nPass {guess.flag}.")
-        if guess:
-            _add(self.assumptions, f"{guess.text} ({guess.flag})")
+    def rely_on(self, fact: Fact[T]) -> T:
+        """The value, for a step whose result depends on it."""
+        self.assume(fact.doubt)
+        return fact.value
+
+    def assume(self, doubt: Doubt | None) -> None:
+        if doubt and doubt.contradicted:
+            raise InputError(f"{doubt.text}\nPass {doubt.remedy}.")
+        if doubt:
+            _add(self.assumptions, str(doubt))
 
     def notice(self, text: str) -> None:
         _add(self.notices, text)

@@ -1,136 +1,134 @@
-"""Decides what each target rank holds: from one Checkpoint to another, with no byte moved."""
+"""Decides what each rank of the target job holds. No byte is moved."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ..changes import optimizer_state, precision
+from ..changes.transformers import to_transformers
+from ..conventions import cuts
 from ..conventions.patterns import expert_of
 from ..errors import InputError
-from ..layouts import LAYOUTS
-from ..model.checkpoint import Checkpoint
-from ..model.notes import Guess, Notes
-from ..options import AdaptOptions, Hints
-from ..rules.numbering import Numbering
-from ..rules.rules_file import Rule
-from . import completion, key_styles, like, naming, precision, ties, vocabulary
-from .form import Form, reshaped
+from ..evidence.cuts import target_cuts
+from ..evidence.family import usual_library
+from ..evidence.names import Naming, unnamed
+from ..families.catalog import TRANSFORMERS, family_of
+from ..model.facts import assumed
+from ..model.job import Job
+from ..model.model import Model
+from ..model.notes import Notes
+from . import keys, like, ties
+from .form import Form, in_paddles_form, reshaped
+from .like import Example
 from .replicas import Replicas
-from .stages import restaged
-from .target import Target
 
 
+@dataclass(frozen=True)
 class Segmenter:
-    def __init__(
-        self, target: Target, options: AdaptOptions, hints: Hints, replicas: Replicas, notes: Notes
-    ) -> None:
-        self.target, self.options, self.hints = target, options, hints
-        self.replicas, self.notes = replicas, notes
-        self.numbering: Numbering | None = None
-        """What was learned of the job's tensor names, for the manifest."""
-        self.vocabulary_size = options.dst_vocab_size
-        if target.like and not options.dst_vocab_size:
-            self.vocabulary_size = vocabulary.whole_size(target.like)
+    target: Job
+    """With its degrees. Its cuts, blocks and names are still to be worked out."""
+    form: Form
+    example: Example | None
+    segment_method: str | None
+    replicas: Replicas
+    notes: Notes
 
-    def segment(self, source: Checkpoint, rules: Sequence[Rule]) -> Checkpoint:
-        target, options, notes = self.target, self.options, self.notes
-        self._refuse_doubts(source)
-        if target.like and source.heads is None:
-            source = replace(source, heads=target.like.heads)
-        form = Form(rules, self.vocabulary_size, target.like, not self.hints.family)
-        checkpoint = reshaped(source, form, target, self.replicas, notes)
-        if options.dtype:
-            checkpoint = precision.cast(
-                checkpoint,
-                options.dtype,
-                options.cast_all,
-                notes,
-                for_training=target.keeps_optimizer,
+    def segment(self, model: Model, source: Job) -> tuple[Model, Job]:
+        if self.target.ep.value > 1 and not any(map(expert_of, model.full_keys())):
+            raise InputError(
+                f"ep is {self.target.ep.value}, but no key has `experts.<number>.` in it"
             )
-        if target.like:
-            dressed = like.dressed(checkpoint, target.like, self.replicas, notes)
-            return self._with_needed_state(self._as_target(dressed))
-        return self._with_needed_state(self._placed(source, checkpoint))
+        self.notes.rely_on(source.experts)
+        libraries = {source.library.value, self.target.library.value}
+        if libraries == {TRANSFORMERS} and not self.form.changes_structure and not self.example:
+            return self._cast(model), replace(self.target, blocks=source.blocks, cuts=source.cuts)
+        model, source = in_paddles_form(model, source, self.notes)
+        example = self.example and Example(*in_paddles_form(*self.example, Notes()))
+        model, source = reshaped(
+            model, source, self.target, self.form, example, self.replicas, self.notes
+        )
+        model = self._cast(model)
+        if example:
+            model, job = like.after_example(
+                model, source, self.target, example, self.replicas, self.notes
+            )
+        else:
+            model, job = self._placed(model, source)
+        model = self._with_needed_state(model, job)
+        if job.library.value == TRANSFORMERS:
+            model = to_transformers(model, family_of(model, job), self.notes)
+        return model, job
 
-    def _refuse_doubts(self, source: Checkpoint) -> None:
-        layout, ep = self.target.layout, self.target.degrees.ep
-        if not (layout.shows_splits and layout.name == source.layout):
-            self.notes.assume(source.guesses.get("form"))
-        self.notes.assume(source.guesses.get("experts"))
-        if ep > 1 and not any(expert_of(key) for key, _ in source.parameters()):
-            raise InputError(f"ep is {ep}, but no key has `experts.<number>.` in it")
-
-    def _as_target(self, checkpoint: Checkpoint) -> Checkpoint:
-        target = self.target
-        model = target.like or checkpoint
-        return replace(
-            checkpoint,
-            layout=target.layout.name,
-            degrees=target.degrees,
-            sharding=target.sharding,
-            experts=target.experts,
-            dialect=model.dialect if model.layout == target.layout.name else {},
+    def _cast(self, model: Model) -> Model:
+        if self.form.dtype is None:
+            return model
+        is_trained_on = model.has_optimizer and self.target.finds_state != "never"
+        family = family_of(model, self.target)
+        return precision.cast(
+            model, family, self.form.dtype, self.form.cast_all, is_trained_on, self.notes
         )
 
-    def _wants_pipeline_keys(self, checkpoint: Checkpoint) -> bool:
-        layout, asked = self.target.layout, self.options.dst_keys
-        if layout.keys == "model":
-            if asked == "pipeline":
-                raise InputError(f"the {layout.name} layout has the unpipelined model's keys")
-            return False
-        if asked:
-            return asked == "pipeline"
-        if layout.keys == "model if known":
-            return checkpoint.indexed and not key_styles.knows_model_keys(checkpoint)
-        # A pipeline that saved the model's keys in this layout maps them itself.
-        maps_keys = checkpoint.layout == layout.name and checkpoint.degrees.pp > 1
-        needs_them = layout.keys == "pipeline" and self.target.degrees.pp > 1 and not maps_keys
-        if layout.keys == "pipeline" and not (checkpoint.indexed or needs_them or maps_keys):
-            self.notes.assume(Guess("the job builds the unpipelined model", "--dst_keys pipeline"))
-        return checkpoint.indexed or needs_them
-
-    def _with_keys(self, checkpoint: Checkpoint) -> Checkpoint:
-        if self._wants_pipeline_keys(checkpoint):
-            return key_styles.with_pipeline_keys(checkpoint, self.replicas, self.notes)
-        checkpoint = key_styles.with_model_keys(checkpoint, self.replicas, self.notes)
-        layout = self.target.layout
-        is_library_model = checkpoint.config is not None and checkpoint.layout != layout.name
-        if layout.is_for_trainer or is_library_model:
-            return ties.with_head_key(checkpoint)
-        return checkpoint
-
-    def _placed(self, source: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+    def _placed(self, model: Model, source: Job) -> tuple[Model, Job]:
         """Gives the layers to stages, under the keys and names that they have there."""
-        target, notes = self.target, self.notes
-        before = self._with_keys(checkpoint)
-        before = replace(before, degrees=replace(before.degrees, mp=source.degrees.mp))
-        restyled = before.indexed != source.indexed
-        may_keep_cuts = not restyled and LAYOUTS[source.layout].records_degrees
-        method = self.options.segment_method
-        placed = restaged(before, target, method, notes, may_keep_cuts=may_keep_cuts)
-        placed = self._named(before, self._as_target(placed), restyled)
-        everywhere = target.layout.stores_shared_once and target.degrees.vp == 1
-        placed = ties.merged_shared(placed, self.replicas, notes, everywhere=everywhere)
-        return ties.merged_ties(placed, self.replicas, notes)
+        was_pipeline = model.has_pipeline_keys
+        before, source = keys.restyled(model, source, self.target, self.replicas, self.notes)
+        job = self.target
+        if before.has_pipeline_keys and not was_pipeline:  # No Trainer saves such keys.
+            job = replace(job, library=assumed(usual_library(model, trainer=False)))
+        job = self._cut(before, source, job, may_keep_cuts=before.has_pipeline_keys == was_pipeline)
+        model = before if job.cuts is source.cuts else _on_stages(before, job)
+        model, job = self._named(Naming(before, source, self.notes), model, job)
+        has_one_copy = job.saves == "whole tensors" and job.vp.value == 1
+        model = ties.merged_shared(model, self.replicas, self.notes, everywhere=has_one_copy)
+        return ties.merged_ties(model, self.replicas, self.notes), job
 
-    def _named(self, before: Checkpoint, placed: Checkpoint, restyled: bool) -> Checkpoint:
-        self.numbering = Numbering(before, self.hints.name_steps)
-        if self.target.keeps_optimizer and self.target.layout.keyed_by_name(placed):
-            return naming.named(before, placed, self.numbering, restyled, self.notes)
+    def _cut(self, model: Model, source: Job, job: Job, may_keep_cuts: bool) -> Job:
+        job = replace(
+            job,
+            entries=source.entries,
+            blocks=source.blocks,
+            shared_uses=source.shared_uses,
+        )
+        self.notes.rely_on(source.vp)
+        is_same = (job.pp.value, job.vp.value) == (source.pp.value, source.vp.value)
+        if is_same and may_keep_cuts and not self.segment_method and source.saves == "rank by rank":
+            return replace(job, cuts=source.cuts, dualpipe=source.dualpipe)
+        if source.dualpipe.value:
+            self.notes.notice(
+                "the source is laid out for DualPipeV, and the target for the usual schedules"
+            )
+        return replace(job, cuts=target_cuts(model, source, job, self.segment_method, self.notes))
+
+    def _named(self, naming: Naming, model: Model, job: Job) -> tuple[Model, Job]:
+        job = naming.numbering.noted_in(job)
+        if model.has_optimizer and job.finds_state == "by name":
+            return naming.named(model, job), job
         try:
-            return naming.named(before, placed, self.numbering, restyled, Notes())
+            naming.notes = Notes()
+            return naming.named(model, job), job
         except InputError:  # Nothing is found by name here, and no name is better than a wrong one.
-            return naming.unnamed(placed)
+            return unnamed(model), job
 
-    def _with_needed_state(self, checkpoint: Checkpoint) -> Checkpoint:
-        target, notes = self.target, self.notes
-        if not target.keeps_optimizer:
-            if checkpoint.has_optimizer:
-                notes.loss("the optimizer state is left out, so training cannot resume exactly")
-            return precision.without_optimizer(checkpoint)
-        if checkpoint.masters_omitted and target.layout.keyed_by_name(checkpoint):
-            checkpoint = completion.with_masters(checkpoint, notes)
-        if target.degrees.sharding > 1 and not (target.like and target.like.has_optimizer):
-            checkpoint = completion.with_unused_state(checkpoint, self.hints, notes)
-        return checkpoint
+    def _with_needed_state(self, model: Model, job: Job) -> Model:
+        if not model.has_optimizer or job.finds_state == "never":
+            if model.has_optimizer:
+                self.notes.loss(
+                    "the optimizer state is left out, so training cannot resume exactly"
+                )
+            return optimizer_state.without_optimizer(model)
+        if model.masters_omitted and job.finds_state == "by name":
+            model = optimizer_state.with_masters(model, self.notes)
+        if job.sharding.value > 1 and not (self.example and self.example.model.has_optimizer):
+            model = optimizer_state.with_unused_state(
+                model, self.form.trainable, self.form.frozen, self.notes
+            )
+        return model
+
+
+def _on_stages(model: Model, job: Job) -> Model:
+    bounds, pp = job.cuts.value, job.pp.value
+    return model.with_layers(
+        replace(e, stage=cuts.stage_of(bounds, e.index, pp)) for e in model.layers
+    )

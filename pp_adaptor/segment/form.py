@@ -1,4 +1,4 @@
-"""Changes the model's form, and splits it over the target's mp ranks."""
+"""Applies the changes of form, on whole tensors where they need them, and splits for the target."""
 
 from __future__ import annotations
 
@@ -7,81 +7,123 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ..changes import vocabulary
+from ..changes.fusing import with_fused
+from ..changes.rules import Rule, apply_rules
+from ..changes.transformers import from_transformers
 from ..conventions.patterns import expert_of
-from ..families.catalog import family_of, recognise
-from ..layouts import LAYOUTS
-from ..model.checkpoint import Checkpoint
+from ..evidence import model_keys
+from ..evidence.family import recognise, usual_library
+from ..evidence.ties import with_tied_head
+from ..families.catalog import TRANSFORMERS, family_of, libraries
+from ..model.facts import assumed
+from ..model.job import Job
+from ..model.model import Model
 from ..model.notes import Notes
-from ..rules import model_keys, reform
-from ..rules.rules_file import Rule, apply_rules
-from . import tensor_parallel, vocabulary
+from . import tensor_parallel
+from .like import Example
 from .replicas import Replicas
-from .target import Target
 
 
 @dataclass(frozen=True)
 class Form:
     """What is to change about the model itself."""
 
-    rules: Sequence[Rule]
-    vocabulary_size: int | None
-    fused_like: Checkpoint | None
-    """A checkpoint whose fused sublayers to take after."""
-    may_change_family: bool
+    rules: Sequence[Rule] = ()
+    vocabulary_size: int | None = None
+    dtype: str | None = None
+    cast_all: bool = False
+    trainable: str | None = None
+    frozen: str | None = None
 
-    def needs_whole_tensors(self, checkpoint: Checkpoint) -> bool:
-        if any(rule.needs_whole_tensors for rule in self.rules):
-            return True
-        if self.vocabulary_size and self.vocabulary_size != vocabulary.whole_size(checkpoint):
-            return True
-        return self._other_fusion(checkpoint) is not None
-
-    def _other_fusion(self, checkpoint: Checkpoint) -> set[str] | None:
-        if self.fused_like is None:
-            return None
-        family = family_of(checkpoint)
-        if family is None:
-            return None
-        present = reform.fused_sublayers(checkpoint, family)
-        theirs = {part for key, _ in self.fused_like.parameters() for part in key.split(".")}
-        rules = reform.fusable(family)
-        unseen = {whole for whole in present if theirs.isdisjoint(rules[whole].parts)}
-        wanted = unseen | (theirs & rules.keys())
-        return None if wanted == present else wanted
-
-    def applied(self, checkpoint: Checkpoint, notes: Notes) -> Checkpoint:
-        checkpoint = apply_rules(checkpoint, self.rules, notes)
-        if self.may_change_family and any(rule.rename for rule in self.rules):
-            checkpoint = _recognised_anew(checkpoint)
-        family, wanted = family_of(checkpoint), self._other_fusion(checkpoint)
-        if family and wanted is not None:
-            checkpoint = reform.with_fusion(checkpoint, family, wanted)
-        if self.vocabulary_size and self.vocabulary_size != vocabulary.whole_size(checkpoint):
-            checkpoint = vocabulary.resized(checkpoint, self.vocabulary_size, notes)
-        return checkpoint
+    @property
+    def changes_structure(self) -> bool:
+        return bool(self.rules or self.vocabulary_size)
 
 
-def _recognised_anew(checkpoint: Checkpoint) -> Checkpoint:
-    family = recognise((key for key, _ in checkpoint.parameters()), None)
-    checkpoint = replace(checkpoint, family=family.origin if family else "")
-    return checkpoint if checkpoint.indexed else model_keys.regroup(checkpoint, family)
+def in_paddles_form(model: Model, job: Job, notes: Notes) -> tuple[Model, Job]:
+    if job.library.value != TRANSFORMERS:
+        return model, job
+    job = replace(job, library=assumed(usual_library(model, trainer=True)))
+    family = family_of(model, job)
+    model, job = model_keys.decoded_anew(from_transformers(model, family, notes), job, family, 1)
+    return with_tied_head(model, family, []), job
 
 
 def reshaped(
-    source: Checkpoint, form: Form, target: Target, replicas: Replicas, notes: Notes
-) -> Checkpoint:
+    model: Model,
+    source: Job,
+    target: Job,
+    form: Form,
+    example: Example | None,
+    replicas: Replicas,
+    notes: Notes,
+) -> tuple[Model, Job]:
     """Tensors are made whole only where that is needed, since it takes a family."""
-    mp = target.degrees.mp
-    has_experts = any(expert_of(key) for key, _ in source.parameters())
+    if example and model.heads is None:
+        model = replace(model, heads=example.model.heads)
+    old_mp, mp = source.mp.value, target.mp.value
     # Where ep is no factor of the world size, it takes the mp ranks too.
-    whole_experts = target.degrees.ep > 1 and "dp" in target.layout.degrees
-    if mp == source.degrees.mp and not whole_experts and not form.needs_whole_tensors(source):
-        if not source.joined and not target.layout.joins_ranks(source):
-            return form.applied(source, notes)
-        is_only_mp = source.sharding.kind != "stage3" and not has_experts
-        if LAYOUTS[source.layout].shows_splits and is_only_mp:
-            return form.applied(tensor_parallel.as_saved(source), notes)
-    whole = form.applied(tensor_parallel.gathered(source, replicas, notes), notes)
-    if mp != source.degrees.mp and not form.vocabulary_size:
-        vocabulary.advise_padding(whole, source.degrees.mp, mp, notes)
-    return tensor_parallel.scattered(whole, mp, notes, whole_experts=whole_experts)
+    whole_experts = target.ep.value > 1 and target.saves == "whole tensors"
+    is_split_alike = mp == old_mp and not whole_experts and _can_keep_parts(model, source, target)
+    if is_split_alike and not _needs_whole_tensors(model, source, form, example):
+        return _changed(model, source, form, example, mp, notes)
+    notes.rely_on(source.mp)
+    model = tensor_parallel.gathered(model, family_of(model, source), old_mp, replicas, notes)
+    model, source = _changed(model, source, form, example, 1, notes)
+    family = family_of(model, target)
+    if mp != old_mp and not form.vocabulary_size:
+        vocabulary.advise_padding(model, family, old_mp, mp, notes)
+    return tensor_parallel.scattered(model, family, mp, notes, whole_experts=whole_experts), source
+
+
+def _can_keep_parts(model: Model, source: Job, target: Job) -> bool:
+    if source.mp.doubt:
+        return False
+    if source.saves == "whole tensors":  # Their boxes may be cut by more than mp.
+        return source.dealing.value.kind != "stage3" and not any(map(expert_of, model.full_keys()))
+    # Parts that are laid side by side need an axis, which per-rank files do not record.
+    is_trainers_lora = model.lora is not None and libraries()[target.library.value].trainer
+    return target.saves == "rank by rank" and not is_trainers_lora
+
+
+def _needs_whole_tensors(model: Model, job: Job, form: Form, example: Example | None) -> bool:
+    return (
+        any(rule.needs_whole_tensors for rule in form.rules)
+        or _resizes(model, job, form)
+        or _fused_otherwise(model, job, example) is not None
+    )
+
+
+def _resizes(model: Model, job: Job, form: Form) -> bool:
+    size = form.vocabulary_size
+    return size is not None and size != vocabulary.whole_size(model, family_of(model, job))
+
+
+def _fused_otherwise(model: Model, job: Job, example: Example | None) -> set[str] | None:
+    """The sublayers that the example has fused, if those are not the model's."""
+    family = family_of(model, job)
+    if example is None or family is None:
+        return None
+    present = family.fused_among(model.full_keys())
+    theirs = {part for key in example.model.full_keys() for part in key.split(".")}
+    unseen = {whole for whole in present if theirs.isdisjoint(family.fusable[whole].parts)}
+    wanted = unseen | (theirs & family.fusable.keys())
+    return None if wanted == present else wanted
+
+
+def _changed(
+    model: Model, job: Job, form: Form, example: Example | None, mp: int, notes: Notes
+) -> tuple[Model, Job]:
+    keys = list(model.full_keys())
+    model = apply_rules(model, form.rules, notes)
+    if model.family.basis != "given" and any(rule.rename for rule in form.rules):
+        model = replace(model, family=recognise(model.full_keys(), None))
+    family, wanted = family_of(model, job), _fused_otherwise(model, job, example)
+    if family and wanted is not None:
+        model = with_fused(model, family, wanted)
+    if form.vocabulary_size and _resizes(model, job, form):
+        model = vocabulary.resized(model, family, form.vocabulary_size, notes)
+    if model.has_pipeline_keys or keys == list(model.full_keys()):
+        return model, job
+    return model_keys.decoded_anew(model, job, family, mp)

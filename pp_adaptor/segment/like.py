@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
+from ..changes.optimizer_state import widened, with_zero_state
 from ..errors import InputError, Problems, some
-from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
+from ..model.job import Job
+from ..model.model import MASTER, WEIGHT, Model, Parameter
 from ..model.notes import Notes
-from ..rules.pairing import Placed, Tied, pair
-from .completion import widened, with_zero_state
+from .pairing import Placed, Tied, pair
 from .replicas import Replicas
 from .ties import one_of
 
 
-def dressed(
-    checkpoint: Checkpoint, like: Checkpoint, replicas: Replicas, notes: Notes
-) -> Checkpoint:
-    """`checkpoint` is already split as `like` is."""
-    pairing, problems = pair(checkpoint, like, same_keys=False), Problems()
+class Example(NamedTuple):
+    """The model as the target job holds it. Its values do not matter."""
+
+    model: Model
+    job: Job
+
+
+def after_example(
+    model: Model, source: Job, target: Job, example: Example, replicas: Replicas, notes: Notes
+) -> tuple[Model, Job]:
+    """`model` is already split as the example is."""
+    like, job, problems = example.model, example.job, Problems()
+    pairing = pair(model, like, (source.blocks.value, job.blocks.value))
     if unplaced := some(tied.first.key for tied in pairing.only_first):
         problems.add(f"the --like checkpoint has no place for {unplaced}")
     if unfilled := some(tied.first.key for tied in pairing.only_second):
@@ -25,15 +36,10 @@ def dressed(
     taken: dict[tuple[int, str], Parameter] = {}
     for ours, theirs in pairing.pairs:
         for use, parameter in zip(theirs.uses, _copies(ours, theirs, replicas, notes)):
+            _check_fit(ours.first.key, parameter, use, problems)
+            if model.has_optimizer and like.has_optimizer:
+                parameter = _with_state_of(parameter, use, use is theirs.first, model, notes)
             wanted = use.parameter
-            is_other_type = parameter.first.dtype != wanted.first.dtype
-            if is_other_type or _shape(parameter, like) != wanted.shape:
-                problems.add(
-                    f"{ours.first.key} would be {parameter.first}, but in --like {use.key} is "
-                    f"{wanted.first}" + "\nPass --dtype." * is_other_type
-                )
-            if checkpoint.has_optimizer and like.has_optimizer:
-                parameter = _with_state_of(parameter, use, use is theirs.first, checkpoint, notes)
             taken[use.layer.index, use.key] = replace(
                 parameter, key=wanted.key, name=wanted.name, tied_to=wanted.tied_to
             )
@@ -41,23 +47,16 @@ def dressed(
     layers = (
         e.holding(taken[e.index, e.prefix + p.key] for p in e.parameters) for e in like.layers
     )
-    return replace(
-        checkpoint.with_layers(layers),
-        degrees=replace(checkpoint.degrees, pp=like.degrees.pp, vp=like.degrees.vp),
-        indexed=like.indexed,
-        cuts=like.cuts,
-        dualpipe=like.dualpipe,
-        blocks=like.blocks,
-        tied_head=like.tied_head,
-        guesses=like.guesses,
-    )
+    model = replace(model, has_pipeline_keys=like.has_pipeline_keys, tied_head=like.tied_head)
+    pipeline = ("entries", "blocks", "shared_uses", "cuts", "dualpipe")
+    return model.with_layers(layers), replace(target, **{n: getattr(job, n) for n in pipeline})
 
 
-def _shape(parameter: Parameter, like: Checkpoint) -> tuple[int, ...]:
-    shape, parts = list(parameter.shape), max(map(len, parameter.state.values()))
-    if like.joined and parameter.axis is not None:
-        shape[parameter.axis] *= parts
-    return tuple(shape)
+def _check_fit(key: str, parameter: Parameter, use: Placed, problems: Problems) -> None:
+    ours, theirs = parameter.first, use.parameter.first
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        advice = "\nPass --dtype." * (ours.dtype != theirs.dtype)
+        problems.add(f"{key} would be {ours}, but in --like {use.key} is {theirs}{advice}")
 
 
 def _copies(ours: Tied, theirs: Tied, replicas: Replicas, notes: Notes) -> list[Parameter]:
@@ -72,14 +71,14 @@ def _copies(ours: Tied, theirs: Tied, replicas: Replicas, notes: Notes) -> list[
 
 
 def _with_state_of(
-    parameter: Parameter, use: Placed, is_first: bool, checkpoint: Checkpoint, notes: Notes
+    parameter: Parameter, use: Placed, is_first: bool, model: Model, notes: Notes
 ) -> Parameter:
     """A later use has optimizer state only if the target job saves some for it."""
     if use.parameter.is_trained and not parameter.is_trained:
         notes.notice(
             f"{use.key} gets zero slots: the target job has state for it, and the source none"
         )
-        return with_zero_state(parameter, checkpoint)
+        return with_zero_state(parameter, model)
     if parameter.is_trained and not use.parameter.is_trained and not is_first:
         return replace(parameter, state={WEIGHT: parameter.state[WEIGHT]})
     if parameter.is_trained and use.parameter.is_trained:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ..errors import InputError, Problems
-from ..model.checkpoint import Twin
 from ..model.dtypes import FLOATS
+from ..model.model import Twin
 from ..model.notes import Notes
 from ..model.tensor import Tensor, mean
 from ..model.values import Reader, drift, is_zero, same_bits

@@ -6,135 +6,112 @@ from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..errors import InputError, Problems, either, some
-from ..families.catalog import family_of
 from ..families.draft import asking_for_rules
 from ..families.family import Family
 from ..families.splits import Split, Splits
-from ..layouts import LAYOUTS
-from ..model.checkpoint import Checkpoint, Parameter, Value
-from ..model.notes import Guess, Notes
+from ..model.facts import Doubt
+from ..model.model import Model, Parameter, Value
+from ..model.notes import Notes
+from ..model.tensor import concatenate
 from .replicas import Replicas
 
 
-def gathered(checkpoint: Checkpoint, replicas: Replicas, notes: Notes) -> Checkpoint:
-    mp, family = checkpoint.degrees.mp, family_of(checkpoint)
-    notes.assume(checkpoint.guesses.get("mp"))
-    whole = replace(checkpoint, degrees=replace(checkpoint.degrees, mp=1), joined=False)
+def gathered(
+    model: Model, family: Family | None, mp: int, replicas: Replicas, notes: Notes
+) -> Model:
     if mp == 1:
-        return whole
-    splits, problems = Splits(checkpoint, family), Problems()
-    if checkpoint.joined:
-        shows_splits = LAYOUTS[checkpoint.layout].shows_splits
-
-        def unscrambled(key: str, parameter: Parameter) -> Parameter:
-            if shows_splits and parameter.axis is None:  # With ep, experts stay whole at any mp.
-                return parameter
-            return _unscrambled(splits.find(key, parameter), key, parameter, mp, notes)
-
-        return whole.map(unscrambled)
-    _refuse_uncovered(checkpoint, splits, family)
+        return model
+    splits, problems = Splits(model, family), Problems()
+    # Files that record how a tensor is cut need no family for that.
+    _refuse_uncovered(
+        [(k, p) for k, p in model.parameters() if p.part_count > 1 and p.axis is None], splits
+    )
 
     def joined(key: str, parameter: Parameter) -> Parameter:
         def settled(value: Value) -> Value:
             return (replicas.settled(key, value),)
 
+        if parameter.part_count == 1:
+            return parameter
         split = splits.find(key, parameter)
+        if parameter.axis is not None:
+            return _joined_on_its_axis(key, parameter, parameter.axis, split, notes)
         with problems.gathering():
-            if split and _was_split(split, parameter, checkpoint, replicas):
+            if (
+                split
+                and split.axis is not None
+                and not _was_left_whole(split, parameter, model, replicas)
+            ):
                 return parameter.map(lambda value: (split.together(value),), settled)
             return parameter.map(settled, settled)
         return parameter
 
-    whole = whole.map(joined)
+    whole = model.map(joined)
     problems.raise_any()
     return whole
 
 
-def _unscrambled(
-    split: Split | None, key: str, parameter: Parameter, mp: int, notes: Notes
+def _joined_on_its_axis(
+    key: str, parameter: Parameter, axis: int, split: Split | None, notes: Notes
 ) -> Parameter:
-    """A fused tensor's parts were laid side by side: [gate0 up0 gate1 up1]."""
-    if split is None and parameter.axis is not None and parameter.axis == len(parameter.shape) - 1:
+    if split is None and axis == len(parameter.shape) - 1:
         notes.notice(
-            f"warning: no family covers {patterns.generalised(key)}. If it fuses gate and up, "
-            f"it stays in the order of mp={mp}, which is wrong at any other. Pass --family."
+            f"warning: no family covers {patterns.generalised(key)}. If it fuses gate and up, it "
+            f"stays in the order of mp={parameter.part_count}, which is wrong at any other. "
+            "Pass --family."
         )
-    if split is None or split.axis is None or len(split.widths) == 1:
-        return parameter
-    if parameter.shape[axis := split.axis] % mp:
-        raise InputError(f"{key} is {parameter.first}, which is not {mp} equal parts")
-    return parameter.map_tensors(lambda tensor: split.together(tensor.split(axis, mp)))
+    if split and split.axis == axis:
+        return parameter.map(lambda value: (split.together(value),))
+    return parameter.map(lambda value: (concatenate(value, axis),))
 
 
-def _was_split(
-    split: Split, parameter: Parameter, checkpoint: Checkpoint, replicas: Replicas
-) -> bool:
-    return split.axis is not None and not _was_left_whole(split, parameter, checkpoint, replicas)
-
-
-def _was_left_whole(
-    split: Split, parameter: Parameter, checkpoint: Checkpoint, replicas: Replicas
-) -> bool:
+def _was_left_whole(split: Split, parameter: Parameter, model: Model, replicas: Replicas) -> bool:
     if not split.rule.whole_if_indivisible or split.axis is None:
         return False
-    if split.rule.heads == "kv" and checkpoint.heads:
-        return checkpoint.heads.kv % checkpoint.degrees.mp != 0
+    if split.rule.heads == "kv" and model.heads:
+        return model.heads.kv % parameter.part_count != 0
     length = parameter.shape[split.axis]
-    if split.vocabulary_axis is not None and length % checkpoint.degrees.mp == 0:
+    if split.vocabulary_axis is not None and length % parameter.part_count == 0:
         return False
-    if split.vocabulary_axis is not None and length == (checkpoint.config or {}).get("vocab_size"):
+    if split.vocabulary_axis is not None and length == (model.config or {}).get("vocab_size"):
         return True
     value = next(v for role, v in parameter.state.items() if parameter.is_elementwise(role))
     return replicas.are_equal(value) and not replicas.is_zero(value[0])
 
 
 def scattered(
-    checkpoint: Checkpoint, mp: int, notes: Notes, *, whole_experts: bool = False
-) -> Checkpoint:
-    """`checkpoint` has whole tensors."""
+    model: Model, family: Family | None, mp: int, notes: Notes, *, whole_experts: bool = False
+) -> Model:
+    """`model` has whole tensors."""
     if mp == 1:
-        return checkpoint.map(lambda _, p: p if p.axis is None else replace(p, axis=None))
-    family = family_of(checkpoint)
-    splits, problems = Splits(checkpoint, family), Problems()
-    _refuse_uncovered(checkpoint, splits, family)
+        return model.map(lambda _, p: p if p.axis is None else replace(p, axis=None))
+    splits, problems = Splits(model, family), Problems()
+    _refuse_uncovered(list(model.parameters()), splits)
 
     def apart(key: str, parameter: Parameter) -> Parameter:
         split = splits.find(key, parameter)
         is_whole = whole_experts and patterns.expert_of(key)
         with problems.gathering():
-            if split and not is_whole and _is_divided(split, parameter, checkpoint, mp, notes):
+            if split and not is_whole and _is_divided(split, parameter, model, mp, notes):
                 return replace(
                     parameter.map(lambda value: split.apart(value[0], mp)), axis=split.axis
                 )
         return replace(parameter, axis=None)
 
-    parted = checkpoint.map(apart)
+    parted = model.map(apart)
     problems.raise_any()
-    return replace(parted, degrees=replace(checkpoint.degrees, mp=mp))
+    return parted
 
 
-def as_saved(checkpoint: Checkpoint) -> Checkpoint:
-    """Parts a flex checkpoint's tensors where its own boxes do, which needs no family."""
-    mp = checkpoint.degrees.mp
-
-    def apart(_: str, parameter: Parameter) -> Parameter:
-        axis = parameter.axis
-        return parameter if axis is None else parameter.map(lambda v: tuple(v[0].split(axis, mp)))
-
-    return replace(checkpoint.map(apart), joined=False)
-
-
-def _is_divided(
-    split: Split, parameter: Parameter, checkpoint: Checkpoint, mp: int, notes: Notes
-) -> bool:
+def _is_divided(split: Split, parameter: Parameter, model: Model, mp: int, notes: Notes) -> bool:
     if split.axis is None:
         return False
-    rule, heads = split.rule, checkpoint.heads
+    rule, heads = split.rule, model.heads
     # Only PaddleNLP's models leave a tensor whole, and they all have a config.
-    may_stay_whole = rule.whole_if_indivisible and checkpoint.config is not None
+    may_stay_whole = rule.whole_if_indivisible and model.config is not None
     if rule.heads and heads is None:
         notes.assume(
-            Guess(f"mp={mp} divides the attention heads", "--config, --num_heads, --num_kv_heads")
+            Doubt(f"mp={mp} divides the attention heads", "--config, --num_heads, --num_kv_heads")
         )
     elif rule.heads and heads and (count := getattr(heads, rule.heads)) % mp:
         if may_stay_whole:
@@ -153,8 +130,7 @@ def _is_divided(
     return True
 
 
-def _refuse_uncovered(checkpoint: Checkpoint, splits: Splits, family: Family | None) -> None:
-    parameters = list(checkpoint.parameters())
+def _refuse_uncovered(parameters: list[tuple[str, Parameter]], splits: Splits) -> None:
     odd = [
         f"{role} of {key}"
         for key, p in parameters
@@ -164,4 +140,4 @@ def _refuse_uncovered(checkpoint: Checkpoint, splits: Splits, family: Family | N
     if odd:
         raise InputError(f"no rule can split state that is not of its weight's shape: {some(odd)}")
     if uncovered := [(key, p) for key, p in parameters if splits.rule(key, p) is None]:
-        raise InputError(asking_for_rules(uncovered, family))
+        raise InputError(asking_for_rules(uncovered, splits.family))

@@ -6,10 +6,12 @@ from msgspec.structs import replace
 
 from ..errors import InputError
 from ..families.catalog import family_of
-from ..model.checkpoint import MASTER, WEIGHT, Checkpoint, Layer, Parameter
-from ..model.notes import Guess, Notes
-from ..rules import model_keys
-from ..rules.pairing import counterpart
+from ..families.entries import tied_keys
+from ..model.facts import Doubt
+from ..model.job import Job
+from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter
+from ..model.notes import Notes
+from .pairing import counterpart
 from .replicas import Replicas
 
 
@@ -29,7 +31,7 @@ def one_of(
         if not all(map(replicas.are_equal, weights)):
             notes.notice(f"a later stage's unused copy of {key} is dropped")
             if not first.is_trained:
-                notes.assume(Guess(f"the job uses the first stage's copy of {key}", "no flag"))
+                notes.assume(Doubt(f"the job uses the first stage's copy of {key}", "no flag"))
         return first
     if not _is_in_use(first, replicas):
         notes.notice(f"the first stage's unused copy of {key} is dropped")
@@ -41,16 +43,14 @@ def one_of(
     return replace(first, state=state)
 
 
-def merged_shared(
-    checkpoint: Checkpoint, replicas: Replicas, notes: Notes, *, everywhere: bool
-) -> Checkpoint:
+def merged_shared(model: Model, replicas: Replicas, notes: Notes, *, everywhere: bool) -> Model:
     """Gives the uses of a shared layer on one stage, or on all, the same tensors."""
     merged: dict[tuple[str, int], Layer] = {}
 
     def place(layer: Layer) -> tuple[str, int]:
         return layer.shared, 0 if everywhere else layer.stage
 
-    for layer in filter(lambda layer: layer.shared, checkpoint.layers):
+    for layer in filter(lambda layer: layer.shared, model.layers):
         first = merged.setdefault(place(layer), layer)
         held = {p.key: p for p in first.parameters}
         for later in layer.parameters if layer is not first else ():
@@ -69,26 +69,25 @@ def merged_shared(
         twins = ((p, counterpart(p, first) or p) for p in layer.parameters)
         return layer.holding(replace(p, state=twin.state, copies=()) for p, twin in twins)
 
-    return checkpoint.with_layers(settled(e) if e.shared else e for e in checkpoint.layers)
+    return model.with_layers(settled(e) if e.shared else e for e in model.layers)
 
 
-def with_head_key(checkpoint: Checkpoint) -> Checkpoint:
-    """PaddleNLP's models list a tied output layer under a key of its own."""
-    family = family_of(checkpoint)
-    keys, found = model_keys.tied_keys(checkpoint, family), dict(checkpoint.parameters())
-    if not checkpoint.tied_head or not keys or keys[1] in found:
-        return checkpoint
+def with_head_key(model: Model, job: Job) -> Model:
+    """A Trainer's models list a tied output layer under a key of its own."""
+    keys, found = tied_keys(model, family_of(model, job)), dict(model.parameters())
+    if not model.tied_head or not keys or keys[1] in found:
+        return model
     head = replace(found[keys[0]], key=keys[1], tied_to=keys[0])
-    layer = Layer(checkpoint.cuts[-1] - 1, checkpoint.layers[0].stage, (head,))
-    return checkpoint.with_layers([*checkpoint.layers, layer])
+    layer = Layer(job.entries.value - 1, model.layers[0].stage, (head,))
+    return model.with_layers([*model.layers, layer])
 
 
-def merged_ties(checkpoint: Checkpoint, replicas: Replicas, notes: Notes) -> Checkpoint:
+def merged_ties(model: Model, replicas: Replicas, notes: Notes) -> Model:
     """Gives the keys of a tensor that are on one stage the same state and the same name."""
-    stages = {e.prefix + p.key: e.stage for e in reversed(checkpoint.layers) for p in e.parameters}
-    firsts = dict(reversed(list(checkpoint.parameters())))
+    stages = {e.prefix + p.key: e.stage for e in reversed(model.layers) for p in e.parameters}
+    firsts = dict(reversed(list(model.parameters())))
     merged: dict[str, Parameter] = {}
-    for key, later in checkpoint.parameters():
+    for key, later in model.parameters():
         if later.tied_to and stages[later.tied_to] == stages[key]:
             first = merged.get(later.tied_to, firsts[later.tied_to])
             merged[later.tied_to] = one_of(later.tied_to, first, later, replicas, notes)
@@ -98,4 +97,4 @@ def merged_ties(checkpoint: Checkpoint, replicas: Replicas, notes: Notes) -> Che
             return replace(merged[parameter.tied_to], key=parameter.key, tied_to=parameter.tied_to)
         return replace(parameter, state=merged[key].state) if key in merged else parameter
 
-    return checkpoint.map(settled) if merged else checkpoint
+    return model.map(settled) if merged else model

@@ -11,8 +11,8 @@ import pytest
 
 import pp_adaptor
 from pp_adaptor.api.listener import Listener
+from pp_adaptor.api.options import AdaptOptions
 from pp_adaptor.jobs.watch import Pace, Watcher
-from pp_adaptor.options import AdaptOptions
 from tests.editing import rank
 from tests.support import COMMAND, SAMPLES, names_in, run, snapshot
 

@@ -8,7 +8,7 @@ import pytest
 from pp_adaptor import InputError, adapt, split, verify
 from pp_adaptor.api.adapt import run_adapt
 from pp_adaptor.api.listener import Listener
-from pp_adaptor.options import AdaptOptions
+from pp_adaptor.api.options import AdaptOptions
 from tests.editing import arrays, flip_bit, rank
 from tests.support import SAMPLES, names_in, run_in_shell, snapshot
 from tools.pangu_model import write_model

@@ -8,7 +8,7 @@ import pytest
 from pp_adaptor import adapt, verify
 from pp_adaptor.api.adapt import run_adapt
 from pp_adaptor.api.listener import Listener
-from pp_adaptor.options import AdaptOptions
+from pp_adaptor.api.options import AdaptOptions
 from tests.editing import rank
 from tests.support import run_in_shell
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from pp_adaptor import adapt, verify
-from tests.trainer_files import assert_same_arrays, indexed_tensors, saved_tensors
+from tests.layouts.trainer_files import assert_same_arrays, indexed_tensors, saved_tensors
 
 MAPPED = [
     "gpt",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pp_adaptor import adapt, verify
-from tests.trainer_files import outline
+from tests.layouts.trainer_files import outline
 
 MODELS = {
     "llama": {},

@@ -11,7 +11,9 @@ from pathlib import Path
 import paddle
 from filelock import FileLock
 
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+# Every file that a job runs lies in this folder.
+_FILES = sorted(p for p in Path(__file__).parent.glob("*.py") if not p.name.startswith("test_"))
+_SOURCE = b"".join(path.read_bytes() for path in _FILES)
 _VERSION = f"{paddle.__version__}_{hashlib.sha256(_SOURCE).hexdigest()[:8]}"
 CACHE = Path(tempfile.gettempdir(), f"pp_adapt_rig_{os.getuid()}_{_VERSION}")
 

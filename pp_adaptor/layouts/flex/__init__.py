@@ -1,27 +1,101 @@
 """Flex checkpoints, of paddle.distributed.save_state_dict: boxes of tensors, and their metadata."""
 
-from ..layout import Layout
-from ..trainer_files import RANK_FILES
-from .dialect import is_keyed_by_name
-from .reader import awaited, read, recognises, whole_tensors
-from .writer import advise, write
+from __future__ import annotations
 
-LAYOUT = Layout(
-    name="flex",
-    recognises=recognises,
-    read=read,
-    write=write,
-    advise=advise,
-    tensor_files=r"((model_state|optimizer_state|master_weight)/)?"
-    r"(\d+_\d+\.(distcp|safetensors)|\d+\.metadata)|optimizer_state|master_weight",
-    awaited=awaited,
-    own_files=RANK_FILES,
-    degrees=("pp", "vp", "mp", "sharding", "dp", "ep"),
-    sharding_kinds=("v1", "v2", "stage2", "stage3"),
-    records_degrees=False,
-    joins_ranks=lambda _: True,
-    keyed_by_name=is_keyed_by_name,
-    shows_splits=True,
-    stores_shared_once=True,
-    lists_whole_tensors=whole_tensors,
+from msgspec.structs import replace
+
+from ...errors import InputError
+from ...model.facts import Doubt, assumed, proved
+from ...model.job import Job
+from ...model.model import Model
+from ...model.notes import Notes
+from ..common.capacity import Capacity
+from ..common.layout import Layout
+from ..common.trainer_files import RANK_FILES
+from ..common.wishes import FileStyle, Wishes
+from . import reader, writer
+from .dialect import how_state_is_found
+
+_STATE_BY_KEY = Doubt(
+    "the job finds optimizer state by key, so it is no ShardingStage3 or fully_shard job",
+    "--dst_sharding_kind stage3",
 )
+_STATE_BY_NAME = Doubt('the job loads its state dicts as "model" and "opt"', "--like")
+
+
+class Flex(Layout):
+    name = "flex"
+    _tensor_files = (
+        r"((model_state|optimizer_state|master_weight)/)?"
+        r"(\d+_\d+\.(distcp|safetensors)|\d+\.metadata)|optimizer_state|master_weight"
+    )
+    _own_files = RANK_FILES
+    _capacity = Capacity(
+        name,
+        ("pp", "vp", "mp", "sharding", "dp", "ep"),
+        ("v1", "v2", "stage2", "stage3"),
+        keeps_degrees=False,
+    )
+
+    recognises = staticmethod(reader.recognises)
+    read = staticmethod(reader.read)
+    awaited = staticmethod(reader.awaited)
+    stored_tensors = staticmethod(reader.whole_tensors)
+    write = staticmethod(writer.write)
+    advise = staticmethod(writer.advise)
+
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        job = _with_global_experts(self._capacity.job(model, pattern, wishes, notes))
+        world = wishes.world_size or (
+            pattern.ranks.value if wishes.has_example and pattern.ranks else None
+        )
+        job = _filling(world, job, wishes) if world else job
+        self._capacity.check_ranks(job, job.degrees.world_size, wishes)
+        _check_degrees(job)
+        job = replace(job, saves="whole tensors")
+        if not wishes.weights_only:
+            job = replace(job, finds_state=how_state_is_found(job))
+        if pattern.layout != self.name:  # Its own boxes can be rewritten without being understood.
+            notes.assume(model.caveat)
+            if model.has_optimizer and not wishes.weights_only and not wishes.has_example:
+                notes.assume(_STATE_BY_NAME if job.finds_state == "by name" else _STATE_BY_KEY)
+        return job
+
+
+def _with_global_experts(job: Job) -> Job:
+    if job.experts.value != "local":
+        return job
+    if job.experts.basis == "given":
+        raise InputError(
+            "a flex key names one tensor for all ranks, so expert numbers cannot be local\n"
+            "Choose --dst_experts global or replicated."
+        )
+    return replace(job, experts=assumed("global"))
+
+
+def _filling(world: int, job: Job, wishes: Wishes) -> Job:
+    """The ranks that no degree accounts for shard a stage 3 job, and replicate any other."""
+    degrees = job.degrees
+    spare, odd = divmod(world, degrees.world_size)
+    if not odd and job.dealing.value.kind == "stage3" and "sharding" not in wishes.degrees:
+        return replace(job, sharding=proved(degrees.sharding * spare))
+    if not odd and ("dp" not in wishes.degrees or spare == 1):
+        return replace(job, dp=proved(degrees.dp * spare))
+    factors = (degrees.dp, degrees.sharding, degrees.pp, degrees.mp)
+    raise InputError(
+        f"the world size is {world}, but dp × sharding × pp × mp is "
+        f"{' × '.join(map(str, factors))} = {degrees.world_size}"
+    )
+
+
+def _check_degrees(job: Job) -> None:
+    degrees = job.degrees
+    if (stage_ranks := degrees.world_size // degrees.pp) % degrees.ep:
+        raise InputError(
+            f"ep={degrees.ep} does not divide the {stage_ranks} ranks of a stage\n"
+            "ep is no factor of the world size: raise --dst_world_size or --dst_dp."
+        )
+    if job.dealing.value.kind == "stage3" and degrees.pp > 1:
+        raise InputError("a stage 3 job has no pipeline\nPass --dst_sharding_kind v1 or v2.")

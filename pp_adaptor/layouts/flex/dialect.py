@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ...conventions.names import MASTER_SUFFIX
-from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
-from ..optimizer_file import MASTERS
+from ...model.job import Job
+from ...model.model import MASTER, WEIGHT, Parameter
+from ..common.optimizer_file import MASTERS
 
 MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (
     "model_state/",
@@ -17,9 +19,10 @@ MASTER_ROLE = "w_0"
 BY_KEY, BY_NAME = "by key", "by name"
 
 
-def is_keyed_by_name(checkpoint: Checkpoint) -> bool:
+def how_state_is_found(job: Job) -> Literal["by name", "by key"]:
     """A stage 3 job saves optimizer.state_dict(), unless its own files have shown otherwise."""
-    return checkpoint.sharding.kind == "stage3" and checkpoint.dialect.get("stage3") != BY_KEY
+    is_by_name = job.dealing.value.kind == "stage3" and job.dialect.get("stage3") != BY_KEY
+    return "by name" if is_by_name else "by key"
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,8 @@ class Dialect:
     folders: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Dialect:
-        saved, by_name = checkpoint.dialect, is_keyed_by_name(checkpoint)
+    def of(cls, job: Job) -> Dialect:
+        saved, by_name = job.dialect, how_state_is_found(job) == BY_NAME
         usual = cls("model", "opt", by_name=True) if by_name else cls()
         usual = replace(usual, folders=tuple(saved.get("folders", "").split()))
         if saved.get("state") == (BY_KEY if by_name else BY_NAME):

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from ...conventions.names import is_temporary
 from ...errors import InputError, some
-from ...formats.paddle_file import Named, read_tensors
-from ...formats.safetensors import read_safetensors
-from ...model.checkpoint import Twin
+from ...formats.any_file import read_weights
+from ...formats.paddle_file import Named
 from ...model.dtypes import DTYPES
+from ...model.model import Twin
 from ...model.tensor import Tensor
-from ..optimizer_file import refuse_fused_buffers
-from ..source import Source
+from ..common.optimizer_file import refuse_fused_buffers
+from ..common.source import Source
 from .metadata import Metadata, Shard, read_metadata
 from .tiling import tiled
 
@@ -83,12 +83,6 @@ def _shards_by_file(metadata: Metadata, ranks: Mapping[str, int]) -> dict[str, l
     return listed
 
 
-def _read_data(path: Path) -> dict[str, Named]:
-    if path.suffix == ".safetensors":
-        return {key: Named("", tensor) for key, tensor in read_safetensors(path).tensors.items()}
-    return read_tensors(path)
-
-
 class _DataFiles:
     def __init__(self, source: Source, metadata: Metadata) -> None:
         self.source, self.metadata = source, metadata
@@ -96,7 +90,7 @@ class _DataFiles:
         self.unlisted: dict[str, list[tuple[Path, Tensor]]] = defaultdict(list)
 
     def read(self, name: str, shards: list[Shard], rank: int) -> None:
-        data, path = self.source.read(name, _read_data, tensors=True), self.source.where(name)
+        data, path = self.source.read(name, read_weights, tensors=True), self.source.where(name)
         if data is None:
             return
         if unknown := [key for key in data if key not in self.metadata.tensors]:

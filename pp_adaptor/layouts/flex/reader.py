@@ -7,18 +7,20 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from ...conventions.keys import SHARED
 from ...conventions.names import is_temporary
 from ...errors import some
+from ...evidence import settle
+from ...evidence.owners import told_dealing
 from ...families.catalog import family_of
-from ...model.checkpoint import WEIGHT, Checkpoint, Degrees, Parameter, Sharding, Twin, Value
-from ...model.notes import Guess
-from ...model.tensor import Tensor
-from ...rules import model_keys
-from ...rules.pipeline_keys import SHARED
-from ...rules.stages import arrange
-from .. import trainer_files
-from ..side_files import read_base, with_scheduler
-from ..source import Source
+from ...families.entries import in_family_order
+from ...model.facts import Doubt, proved, recorded
+from ...model.job import Job
+from ...model.model import WEIGHT, Model, Parameter, Twin, Value
+from ..common import trainer_files
+from ..common.layout import Listed
+from ..common.side_files import read_side_files, with_scheduler
+from ..common.source import Source
 from . import stages, strategy
 from .dialect import (
     BY_KEY,
@@ -28,6 +30,7 @@ from .dialect import (
     MASTER_ROLE,
     MODEL_FOLDER,
     STATE_FOLDER,
+    how_state_is_found,
 )
 from .gather import METADATA_NAME, Gathered, gather_folder
 from .states import NAMED_SLOT, State, by_parameter, tensor_name
@@ -55,55 +58,59 @@ def awaited(source: Source, wants_optimizer: bool) -> str:
     return trainer_files.awaited(source, wants_optimizer, ranks) if is_trainers else ""
 
 
-def whole_tensors(source: Source) -> Iterator[tuple[str, str, Tensor]]:
-    tensors, _ = _gather(source)
-    return ((key, gathered.name, gathered.tensor) for key, gathered in tensors.items())
+def whole_tensors(source: Source) -> Iterator[Listed]:
+    """A file's own would be mere fragments."""
+    return (("", key, whole.name, whole.tensor) for key, whole in _gather(source)[0].items())
 
 
-def read(source: Source) -> Checkpoint:
-    hints, base = source.hints, with_scheduler(read_base(source, "flex"), source)
-    tensors, dialect = _gather(source)
+def read(source: Source) -> tuple[Model, Job]:
+    hints, (model, job) = source.hints, read_side_files(source, "flex")
+    model = with_scheduler(model, source)
+    tensors, folders, ranks = _gather(source)
     states, spelling = by_parameter(tensors)
-    kind = hints.src_sharding_kind or (
-        "stage3" if spelling.get("state") == BY_NAME else strategy.sharding_kind(states.values())
+    is_by_name = spelling.get("state") == BY_NAME
+    dealing = told_dealing(
+        hints, "stage3" if is_by_name else strategy.sharding_kind(states.values())
     )
-    if kind == "stage3" and spelling.get("state") == BY_KEY:
+    if dealing.value.kind == "stage3" and spelling.get("state") == BY_KEY:
         spelling["stage3"] = BY_KEY
-    mp, mp_guess = strategy.tensor_degree(tensors.values(), kind, hints.src_mp)
-    parameters = _parameters(states, mp, source)
-    base = replace(
-        base,
-        degrees=Degrees(mp=mp, ep=strategy.expert_degree(parameters)),
-        joined=True,
-        ordered=dialect["ranks"] == "1",
-        has_optimizer=any(parameter.is_trained for parameter in parameters),
-        sharding=Sharding(kind, hints.owners or "sorted", hints.bucket_mb or 256),
-        dialect=base.dialect | dialect | spelling,
-        guesses={"mp": mp_guess} if mp_guess else {},
+    mp = strategy.tensor_degree(tensors.values(), dealing.value.kind, hints.src_mp)
+    parameters = _parameters(states, mp.value, source)
+    job = replace(
+        job,
+        mp=mp,
+        ep=proved(strategy.expert_degree(parameters)),
+        ranks=recorded(ranks),
+        dealing=dealing,
+        saves="whole tensors",
+        dialect=job.dialect | folders | spelling,
     )
-    ranks = {
-        key: frozenset(rank for gathered in state.values() for rank in gathered.ranks)
-        for key, state in states.items()
-    }
-    return _with_doubts(_arranged(base, stages.stages_of(parameters, ranks, hints), source))
+    model = replace(
+        model, has_key_order=ranks == 1, has_optimizer=any(p.is_trained for p in parameters)
+    )
+    holders = {key: frozenset().union(*(g.ranks for g in s.values())) for key, s in states.items()}
+    model, job = _settled(model, job, stages.stages_of(parameters, holders, hints), source)
+    model = model.map(lambda _, parameter: parameter.in_parts(mp.value))
+    return replace(model, caveat=_caveat(model, job)), replace(
+        job, finds_state=how_state_is_found(job)
+    )
 
 
-def _gather(source: Source) -> tuple[dict[str, Gathered], dict[str, str]]:
-    """The tensors of all folders, and the dialect's entries for the folders and the ranks."""
+def _gather(source: Source) -> tuple[dict[str, Gathered], dict[str, str], int]:
+    """The tensors of all folders, the dialect's entry for the folders, and how many ranks saved."""
     folders = [folder for folder in FOLDERS if folder.rstrip("/") in source.names]
     is_flat = not folders or any(METADATA_NAME.fullmatch(name) for name in source.names)
     tensors: dict[str, Gathered] = {}
     dialect = {} if is_flat else {"folders": " ".join(folders)}
     for folder in [""] if is_flat else folders:
         found, ranks = gather_folder(source, folder)
-        dialect["ranks"] = str(ranks)
         for key, gathered in found.items():
             if folder == MASTER_FOLDER and key in tensors:  # under its weight's very key
                 key = f"{key}.{MASTER_ROLE}"
                 gathered = gathered._replace(nesting=(key,))
             if tensors.setdefault(key, gathered) is not gathered:
                 source.mismatch(f"{source}: {key} is in {folder} and in another folder too")
-    return tensors, dialect
+    return tensors, dialect, ranks
 
 
 def _parameters(states: Mapping[str, State], mp: int, source: Source) -> list[Parameter]:
@@ -124,46 +131,37 @@ def _parameters(states: Mapping[str, State], mp: int, source: Source) -> list[Pa
     return parameters
 
 
-def _arranged(base: Checkpoint, held: list[list[Parameter]], source: Source) -> Checkpoint:
+def _settled(
+    model: Model, job: Job, held: list[list[Parameter]], source: Source
+) -> tuple[Model, Job]:
     if stages.names_mislead(held):
         held = [[replace(p, name="") for p in stage] for stage in held]
     twins: list[Twin] = []
-    checkpoint = arrange(base, held, source.hints, twins)
+    model, job = settle(model, job, held, source.hints, twins)
     # The shared layer's own key holds one stage's values, so only the first stage's are its twin.
-    first_stage = [p for layer in checkpoint.built_on(0) for p in layer.parameters]
+    first_stage = [p for layer in model.built_on(0) for p in layer.parameters]
     used = {tensor for p in first_stage for value in p.state.values() for tensor in value}
     for twin in twins:
         if not twin.label.startswith(SHARED):
             source.overlaps.append(twin)  # Keys that were taken for one tensor had better be.
         elif twin.used in used:
             source.twins.append(twin)
-    return _with_experts_in_order(checkpoint)
+    # The metadata lists the experts of several ranks rank by rank, after all else.
+    if job.ep.value > 1 and (family := family_of(model, job)):
+        model = in_family_order(model, family, job.mp.value)
+    return model, job
 
 
-def _with_experts_in_order(checkpoint: Checkpoint) -> Checkpoint:
-    """The metadata lists the experts of several ranks rank by rank, after all else."""
-    family, mp = family_of(checkpoint), checkpoint.degrees.mp
-    if family is None or checkpoint.degrees.ep == 1:
-        return checkpoint
-    layers = (model_keys.in_family_order(layer, family, mp) for layer in checkpoint.layers)
-    return checkpoint.with_layers(layers)
-
-
-def _with_doubts(checkpoint: Checkpoint) -> Checkpoint:
-    doubt = _doubt(checkpoint)
-    return replace(checkpoint, guesses=checkpoint.guesses | ({"form": doubt} if doubt else {}))
-
-
-def _doubt(checkpoint: Checkpoint) -> Guess | None:
+def _caveat(model: Model, job: Job) -> Doubt | None:
     """What stands in the way of another layout."""
-    if unlinked := [key for key, _ in checkpoint.parameters() if NAMED_SLOT.fullmatch(key)]:
+    if unlinked := [key for key, _ in model.parameters() if NAMED_SLOT.fullmatch(key)]:
         text = f"nothing in the files says whose optimizer state this is: {some(unlinked, 2)}"
-        return Guess(text, "--dst_layout flex, which keeps the keys as they are", True)
-    if lacking := [key for key, p in checkpoint.parameters() if WEIGHT not in p.state]:
+        return Doubt(text, "--dst_layout flex, which keeps the keys as they are", True)
+    if lacking := [key for key, p in model.parameters() if WEIGHT not in p.state]:
         text = f"the checkpoint has optimizer state, but no weights, for {some(lacking, 2)}"
-        return Guess(text, "--dst_layout flex, or a folder that has both", True)
-    shared = [layer.shared for layer in checkpoint.layers if layer.shared and layer.parameters[1:]]
-    if shared and checkpoint.degrees.pp > 1 and checkpoint.degrees.vp == 1:
+        return Doubt(text, "--dst_layout flex, or a folder that has both", True)
+    shared = [layer.shared for layer in model.layers if layer.shared and layer.parameters[1:]]
+    if shared and job.pp.value > 1 and job.vp.value == 1:
         text = f"of the stages' copies of {shared[0]}, Paddle saved the trained ones"
-        return Guess(text, "no flag: flex keeps one copy, and may pick an unused one")
+        return Doubt(text, "no flag: flex keeps one copy, and may pick an unused one")
     return None

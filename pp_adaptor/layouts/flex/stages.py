@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, combinations, pairwise
 
+from ...conventions.keys import LOSS, SHARED, block_stem, is_pipeline_key
 from ...conventions.names import counters, is_temporary
 from ...conventions.patterns import expert_of, is_number
-from ...model.checkpoint import WEIGHT, Parameter
-from ...options import Hints
-from ...rules import model_keys
-from ...rules.pipeline_keys import LOSS, SHARED, is_pipeline_key
+from ...hints import Hints
+from ...model.model import WEIGHT, Parameter
 
 Group = list[Parameter]
 Ranks = Mapping[str, frozenset[int]]
@@ -71,7 +70,7 @@ def _may_be_one_tensor(first: Parameter, later: Parameter) -> bool:
 
 def _model_groups(parameters: Sequence[Parameter]) -> list[Group]:
     """What comes before the blocks with the first, each block, and the rest with the last."""
-    stem = model_keys.block_stem(p.key for p in parameters)
+    stem = block_stem(p.key for p in parameters)
     blocks: dict[int, Group] = defaultdict(list)
     before: Group = []
     after: Group = []

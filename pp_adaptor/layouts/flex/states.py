@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...conventions.names import is_temporary
-from ...model.checkpoint import MASTER, WEIGHT
-from ..optimizer_file import MASTERS, split_slot
+from ...model.model import MASTER, WEIGHT
+from ..common.optimizer_file import MASTERS, split_slot
 from .dialect import BY_KEY, BY_NAME, MASTER_ROLE
 from .gather import Gathered
 

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable
 from ...conventions.names import is_temporary
 from ...conventions.patterns import expert_of
 from ...errors import InputError
-from ...model.checkpoint import WEIGHT, Parameter
-from ...model.notes import Guess
-from ...options import ShardingKind
+from ...model.facts import Fact, contradicted, given_or, proved
+from ...model.job import ShardingKind
+from ...model.model import WEIGHT, Parameter
 from .gather import Gathered
 from .states import State
 
@@ -40,9 +40,7 @@ def sharding_kind(states: Collection[State]) -> ShardingKind:
     return "stage3" if is_evidence and are_all_cut else "v1"
 
 
-def tensor_degree(
-    tensors: Iterable[Gathered], kind: ShardingKind, told: int | None
-) -> tuple[int, Guess | None]:
+def tensor_degree(tensors: Iterable[Gathered], kind: ShardingKind, told: int | None) -> Fact[int]:
     """The number of equal column ranges, or failing those of row ranges."""
     columns: Counter[int] = Counter()
     rows: Counter[int] = Counter()
@@ -58,8 +56,8 @@ def tensor_degree(
         raise InputError(f"--src_mp is {told}, but the boxes show mp={commonest}")
     if told is None and len(columns) > 1:
         text = f"tensors are cut into {sorted(columns)} column ranges, so mp is unclear"
-        return commonest, Guess(text, "--src_mp", True)
-    return told or commonest, None
+        return contradicted(commonest, text, "--src_mp")
+    return given_or(told, proved(commonest))
 
 
 def expert_degree(parameters: Iterable[Parameter]) -> int:

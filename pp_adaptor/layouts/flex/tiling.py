@@ -8,9 +8,9 @@ from operator import add, sub
 
 from ...model import boxes
 from ...model.boxes import Box, Shape
-from ...model.checkpoint import Twin
+from ...model.model import Twin
 from ...model.tensor import Tensor, assemble
-from ..source import Source
+from ..common.source import Source
 from .metadata import Shard
 
 

@@ -10,30 +10,22 @@ from itertools import chain, product
 from math import ceil
 
 from ...conventions import experts
+from ...conventions.keys import Keys, each_tensor_once
 from ...conventions.sharding import shares
-from ...errors import InputError
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
 from ...model.boxes import origin, with_item
-from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter, on_rank
-from ...model.notes import Guess
+from ...model.job import Job
+from ...model.model import MASTER, WEIGHT, Parameter, on_rank
 from ...model.tensor import FlatRange, Tensor
-from ...rules.stages import each_tensor_once, stage_keys
-from .. import trainer_files
-from ..layout import Writing
-from ..rank_writer import KEEP_BATCH
-from ..side_files import config_files, scheduler_file
+from ..common import trainer_files
+from ..common.layout import Writing
+from ..common.rank_writer import KEEP_BATCH
+from ..common.side_files import config_files, scheduler_file
 from .dialect import Dialect
 from .metadata import Shard, Whole, metadata_file
 
-Keys = list[tuple[str, Parameter]]
 Range = tuple[int, int]
-
-_STATE_BY_KEY = Guess(
-    "the job finds optimizer state by key, so it is no ShardingStage3 or fully_shard job",
-    "--dst_sharding_kind stage3",
-)
-_STATE_BY_NAME = Guess('the job loads its state dicts as "model" and "opt"', "--like")
 
 
 @dataclass(frozen=True)
@@ -47,25 +39,20 @@ class _Held:
     named: NamedArray
 
 
-def write(target: Checkpoint, writing: Writing) -> Iterator[OutputFile]:
-    dialect, degrees = Dialect.of(target), target.degrees
-    if target.sharding.kind == "stage3" and degrees.pp > 1:
-        raise InputError("a stage 3 job has no pipeline\nPass --dst_sharding_kind v1 or v2.")
-    if target.has_optimizer and writing.source.layout != target.layout and not writing.options.like:
-        writing.notes.assume(_STATE_BY_NAME if dialect.by_name else _STATE_BY_KEY)
-    for folder, ranks in _state_dicts(target, dialect).items():
+def write(writing: Writing) -> Iterator[OutputFile]:
+    for folder, ranks in _state_dicts(writing, Dialect.of(writing.job)).items():
         yield from _folder_files(folder, ranks)
-    if "config" in writing.source.dialect or target.config is None:
-        yield from config_files(target, tp=degrees.mp)
-    yield from scheduler_file(target)
+    if "config" in writing.source_job.dialect or writing.model.config is None:
+        yield from config_files(writing, tp=writing.degrees.mp)
+    yield from scheduler_file(writing.model)
     if any(name.startswith("saved_signal") for name in writing.own_files):
-        yield from map(trainer_files.signal_file, range(degrees.world_size))
-    yield from trainer_files.random_state_files(target, writing)
+        yield from map(trainer_files.signal_file, range(writing.degrees.world_size))
+    yield from trainer_files.random_state_files(writing)
 
 
-def _state_dicts(target: Checkpoint, dialect: Dialect) -> dict[str, list[list[_Held]]]:
+def _state_dicts(writing: Writing, dialect: Dialect) -> dict[str, list[list[_Held]]]:
     """For each folder, what each rank saves into it."""
-    degrees = target.degrees
+    degrees = writing.degrees
     folders: dict[str, list[list[_Held]]] = {}
 
     def ranks_of(folder: str) -> list[list[_Held]]:
@@ -75,11 +62,11 @@ def _state_dicts(target: Checkpoint, dialect: Dialect) -> dict[str, list[list[_H
 
     @cache
     def state_dict(stage: int, sharding: int, mp: int, ep: int) -> list[_Held]:
-        return _Rank(target, dialect, sharding, mp, ep).holds(keys[stage])
+        return _Rank(writing.job, dialect, sharding, mp, ep).holds(keys[stage])
 
-    for folder in dialect.folders if target.has_optimizer else ():
+    for folder in dialect.folders if writing.model.has_optimizer else ():
         ranks_of(folder)  # PaddleFormers saves all three, even if one is empty.
-    keys = [stage_keys(target, stage) for stage in range(degrees.pp)]
+    keys = [writing.keys_of(stage) for stage in range(degrees.pp)]
     axes = (degrees.dp, degrees.pp, degrees.sharding, degrees.mp)
     for rank, (dp, stage, sharding, mp) in enumerate(product(*map(range, axes))):
         place_in_stage = (dp * degrees.sharding + sharding) * degrees.mp + mp
@@ -112,7 +99,7 @@ def _folder_files(folder: str, ranks: list[list[_Held]]) -> Iterator[OutputFile]
 
 @dataclass(frozen=True)
 class _Rank:
-    target: Checkpoint
+    job: Job
     dialect: Dialect
     sharding: int
     mp: int
@@ -131,8 +118,8 @@ class _Rank:
         return sorted(filter(None, chain(weights, state)), key=lambda held: _order(held.role))
 
     def _expert_homes(self, keys: Keys) -> dict[str, int]:
-        degree = self.target.degrees.ep
-        if degree == 1 or self.target.experts == "replicated":
+        degree = self.job.ep.value
+        if degree == 1 or self.job.experts.value == "replicated":
             return {}
         places = experts.expert_ranks([key for key, _ in keys], degree)
         return {key: rank for key, (rank, _) in places.items()}
@@ -141,8 +128,8 @@ class _Rank:
         self, keys: Keys, homes: Mapping[str, int]
     ) -> Iterator[tuple[str, Parameter, Range | None]]:
         """The parameters of whose optimizer state it has all, or a flat range."""
-        sharding, tensors = self.target.sharding, each_tensor_once(keys)
-        dealt = shares([p for _, p in tensors], self.target.degrees.sharding, sharding)
+        sharding, tensors = self.job.dealing.value, each_tensor_once(keys)
+        dealt = shares([p for _, p in tensors], self.job.sharding.value, sharding)
         for (own_keys, parameter), share in zip(tensors, dealt):
             key, size = min(own_keys), parameter.first.size
             # An expert lives on only some sharding ranks, so each of those keeps all its state.
@@ -169,7 +156,7 @@ class _Rank:
                 corner = with_item(corner, axis, self.mp * shape[axis])
                 shape = with_item(shape, axis, len(value) * shape[axis])
             if (free := self._stage3_axis(tensor, axis)) is not None:
-                rows = ceil(shape[free] / self.target.degrees.sharding)
+                rows = ceil(shape[free] / self.job.sharding.value)
                 start = self.sharding * rows
                 if start >= shape[free]:
                     return None
@@ -187,7 +174,7 @@ class _Rank:
 
     def _stage3_axis(self, tensor: Tensor, mp_axis: int | None) -> int | None:
         """Stage 3 cuts the first axis that mp has left whole."""
-        if self.target.sharding.kind != "stage3" or not tensor.size:
+        if self.job.dealing.value.kind != "stage3" or not tensor.size:
             return None
         return next((axis for axis in range(len(tensor.shape)) if axis != mp_axis), None)
 
@@ -196,7 +183,7 @@ def _order(role: str) -> tuple[bool, bool, bool, str]:
     return role != WEIGHT, role == MASTER, "pow_acc" in role, role
 
 
-def advise(target: Checkpoint, writing: Writing) -> list[str]:
-    ranks = f"{target.degrees.world_size} rank(s) with {target.degrees}"
+def advise(writing: Writing) -> list[str]:
+    ranks = f"{writing.degrees.world_size} rank(s) with {writing.degrees}"
     lines = [f"Load with paddle.distributed.load_state_dict of Paddle 3.3, on {ranks}."]
-    return [*lines, KEEP_BATCH] if target.has_optimizer else lines
+    return [*lines, KEEP_BATCH] if writing.model.has_optimizer else lines

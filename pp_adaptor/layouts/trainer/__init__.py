@@ -1,22 +1,33 @@
 """The Trainer's per-rank layout: model_state.tp00_pp01.pdparams, optimizer.tp00_pp01.pdopt."""
 
-from ..layout import Layout
-from ..trainer_files import RANK_FILES
-from .reader import awaited, read, recognises
-from .writer import advise, write
+from __future__ import annotations
 
-LAYOUT = Layout(
-    name="trainer",
-    recognises=recognises,
-    read=read,
-    write=write,
-    advise=advise,
-    tensor_files=r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)|model_meta\.json",
-    awaited=awaited,
-    own_files=RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json",
-    degrees=("pp", "vp", "mp", "sharding", "ep"),
-    sharding_kinds=("v1", "v2", "stage2"),
-    keys="model",
-    joins_ranks=lambda target: target.lora is not None,
-    is_for_trainer=True,
-)
+from msgspec.structs import replace
+
+from ...model.job import Job
+from ...model.model import Model
+from ...model.notes import Notes
+from ..common.capacity import Capacity, of_a_trainer
+from ..common.layout import Layout
+from ..common.trainer_files import RANK_FILES
+from ..common.wishes import FileStyle, Wishes
+from . import reader, writer
+
+
+class Trainer(Layout):
+    name = "trainer"
+    _tensor_files = r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)|model_meta\.json"
+    _own_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
+
+    recognises = staticmethod(reader.recognises)
+    read = staticmethod(reader.read)
+    awaited = staticmethod(reader.awaited)
+    write = staticmethod(writer.write)
+    advise = staticmethod(writer.advise)
+
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        capacity = Capacity(self.name, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
+        job = capacity.rank_by_rank(model, pattern, wishes, notes)
+        return replace(job, library=of_a_trainer(model), keys=capacity.model_keys(wishes))

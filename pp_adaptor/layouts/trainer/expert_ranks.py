@@ -5,33 +5,33 @@ from __future__ import annotations
 from ...conventions import experts
 from ...conventions.patterns import expert_of
 from ...errors import InputError
-from ...model.checkpoint import WEIGHT, Checkpoint, Parameter
-from ...model.notes import Guess
-from ...options import ExpertNumbers
-from ..source import Source
+from ...model.facts import Fact, assumed, contradicted, given_or, proved
+from ...model.job import ExpertNumbers
+from ...model.model import WEIGHT, Parameter
+from ..common.source import Source
 
 ByExpertRank = list[list[Parameter]]
 
 
 def numbering_of(
-    base: Checkpoint, stages: list[ByExpertRank], told: ExpertNumbers | None
-) -> tuple[ExpertNumbers, Guess | None]:
-    if base.degrees.ep == 1:
-        return told or "global", None
+    stages: list[ByExpertRank], has_optimizer: bool, told: ExpertNumbers | None
+) -> Fact[ExpertNumbers]:
+    if len(stages[0]) == 1:
+        return given_or(told, assumed("global"))
     found: ExpertNumbers
     if any({p.key for p in ranks[0]} != {p.key for p in ranks[1]} for ranks in stages):
         found = "global"
-    elif base.has_optimizer:
+    elif has_optimizer:
         has_state = any(p.is_trained for ranks in stages for p in ranks[1])
         found = "local" if has_state else "replicated"
     elif told in ("local", "replicated"):
         found = told
     else:
         text = "the ranks have the same expert numbers: they may hold copies, or their own experts"
-        return "local", Guess(text, "--src_experts local or replicated", contradicted=True)
+        return contradicted("local", text, "--src_experts local or replicated")
     if told not in (None, found):
         raise InputError(f"--src_experts is {told}, but in the files they are {found}")
-    return found, None
+    return given_or(told, proved(found))
 
 
 def joined(ranks: ByExpertRank, numbering: ExpertNumbers, source: Source) -> list[Parameter]:

@@ -11,14 +11,14 @@ from msgspec import Struct
 
 from ...conventions.names import is_buffer
 from ...errors import InputError
-from ...families.catalog import family_of
 from ...families.splits import Splits
 from ...formats.json_file import read_json
 from ...formats.paddle_file import Named
 from ...formats.pickle_objects import is_shape
-from ...model.checkpoint import Checkpoint, Parameter
+from ...model.model import Parameter
 from ...model.tensor import Tensor
-from ..rank_writer import StageWriter
+from ..common.layout import Writing
+from ..common.rank_writer import StageWriter
 from .file_names import Place, meta_key
 
 _CODES = {"bool": 1, "uint8": 2, "int8": 3, "int16": 5, "int32": 7, "int64": 9, "float32": 10}
@@ -53,9 +53,9 @@ def read_model_meta(path: Path) -> ModelMeta:
         raise InputError(f"{path}: {error}") from None
 
 
-def model_meta(target: Checkpoint, stages: Sequence[StageWriter]) -> dict[str, Any]:
-    degrees, splits = target.degrees, Splits(target, family_of(target))
-    metas = [_stage_meta(writer, splits) for writer in stages]
+def model_meta(writing: Writing, stages: Sequence[StageWriter]) -> dict[str, Any]:
+    degrees, splits = writing.degrees, Splits(writing.model, writing.family)
+    metas = [_stage_meta(writer, splits if degrees.mp > 1 else None) for writer in stages]
     return {
         "parallel_config": {
             "pp_degree": degrees.pp,
@@ -71,13 +71,13 @@ def model_meta(target: Checkpoint, stages: Sequence[StageWriter]) -> dict[str, A
     }
 
 
-def _stage_meta(writer: StageWriter, splits: Splits) -> dict[str, Any]:
+def _stage_meta(writer: StageWriter, splits: Splits | None) -> dict[str, Any]:
     def described(key: str, parameter: Parameter) -> list[object]:
-        split = splits.find(key, parameter) if writer.checkpoint.degrees.mp > 1 else None
+        split = splits.find(key, parameter) if splits else None
         is_distributed = split is not None and split.axis is not None
         return [parameter.shape, _CODES.get(parameter.first.dtype, _CODES["int8"]), is_distributed]
 
-    is_v2 = writer.checkpoint.sharding.kind == "v2"
+    is_v2 = writer.dealing.kind == "v2"
     owned = zip(writer.tensors, writer.shares)
     owners = {} if is_v2 else {p.name: min(share) for (_, p), share in owned if not is_buffer(p)}
     return {

@@ -10,9 +10,9 @@ from ...conventions.patterns import expert_of, with_expert
 from ...errors import InputError, some
 from ...formats.manifest import MANIFEST, read_manifest
 from ...formats.paddle_file import Named, read_tensors
-from ...model.checkpoint import Degrees
-from ..rank_reader import Rank
-from ..source import Source
+from ...model.job import Degrees
+from ..common.rank_reader import Rank
+from ..common.source import Source
 from . import file_names
 from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place
 from .model_meta import read_model_meta

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ...conventions.config import whole_number
 from ...conventions.experts import expert_counts
 from ...errors import InputError
+from ...evidence import settle
+from ...evidence.family import SOME_TRAINER
 from ...families.catalog import family_of
 from ...families.splits import Splits
-from ...families.tensor_names import Builder, named_by_family
+from ...families.tensor_names import named_by_family
 from ...formats.json_file import read_json
 from ...formats.paddle_file import Named, read_state_dict
-from ...model.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
-from ...model.notes import Guess
-from ...rules.stages import arrange
-from .. import trainer_files
-from ..rank_reader import Rank, RankReader
-from ..side_files import CONFIG, LORA_CONFIG, TRAINER_STATE, read_base, whole_number, with_scheduler
-from ..source import Source
+from ...model.facts import assumed
+from ...model.job import Job
+from ...model.model import MASTER, WEIGHT, Model, Parameter
+from ..common import trainer_files
+from ..common.rank_reader import Rank, RankReader
+from ..common.side_files import (
+    CONFIG,
+    LORA_CONFIG,
+    TRAINER_STATE,
+    read_side_files,
+    with_degrees,
+    with_scheduler,
+)
+from ..common.source import Source
 from . import expert_ranks, file_names
 from .file_names import LORA_WEIGHTS, WEIGHTS, Place
 from .rank_files import RankFiles
@@ -40,52 +50,48 @@ def awaited(source: Source, wants_optimizer: bool) -> str:
     return trainer_files.awaited(source, wants_optimizer, stems.count(file_names.OPTIMIZER))
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: Source) -> tuple[Model, Job]:
     files = RankFiles(source)
-    base = _base(files, source)
-    reader = RankReader(source, base.degrees.sharding)
+    degrees, (model, job) = files.degrees, _recorded(files, source)
+    reader = RankReader(source, degrees.sharding)
 
     def parameters(stage: int, moe: int) -> list[Parameter]:
-        grid = [files.ranks(Place(tp, stage, 0, moe)) for tp in range(base.degrees.mp)]
-        if base.degrees.mp > 1 and "tp" not in files.weight_axes:
-            grid = _unmerged_lora(base, grid, source)
+        grid = [files.ranks(Place(tp, stage, 0, moe)) for tp in range(degrees.mp)]
+        if degrees.mp > 1 and "tp" not in files.weight_axes:
+            grid = _unmerged_lora(model, job, grid, source)
         return reader.stage(grid, experts_only=moe > 0)
 
-    held = [
-        [parameters(stage, moe) for moe in range(base.degrees.ep)]
-        for stage in range(base.degrees.pp)
-    ]
-    base = with_scheduler(reader.finish(base), source)
-    numbering, guess = expert_ranks.numbering_of(base, held, source.hints.src_experts)
+    held = [[parameters(stage, moe) for moe in range(degrees.ep)] for stage in range(degrees.pp)]
+    model, job = reader.finish(model, job)
+    model = with_scheduler(model, source)
+    job = replace(
+        job, experts=expert_ranks.numbering_of(held, model.has_optimizer, source.hints.src_experts)
+    )
     stages = [
-        [_with_weight(p, source) for p in expert_ranks.joined(ranks, numbering, source)]
+        [_with_weight(p, source) for p in expert_ranks.joined(ranks, job.experts.value, source)]
         for ranks in held
     ]
     source.problems.raise_any()
-    base = replace(
-        base,
-        experts=numbering,
-        guesses=base.guesses | ({"experts": guess} if guess else {}),
-        # A LoRA's frozen weights count for the owners, and are not in the files.
-        misplaced=base.misplaced if base.lora is None else "",
-    )
-    checkpoint = arrange(base, stages, source.hints, source.twins)
-    _check_config(checkpoint, source)
-    return checkpoint
+    if model.lora is not None:  # Its frozen weights count for the owners, and are not in the files.
+        source.misplaced = ""
+    model, job = settle(model, job, stages, source.hints, source.twins)
+    _check_config(model, job, source)
+    return model, job
 
 
-def _base(files: RankFiles, source: Source) -> Checkpoint:
-    base, axes = read_base(source, "trainer"), files.weight_axes
-    if files.stem == LORA_WEIGHTS and base.lora is None:
+def _recorded(files: RankFiles, source: Source) -> tuple[Model, Job]:
+    (model, job), axes = read_side_files(source, "trainer"), files.weight_axes
+    if files.stem == LORA_WEIGHTS and model.lora is None:
         source.read(LORA_CONFIG, read_json)  # Reports it missing: the names follow its targets.
     if files.degrees.mp > 1 and "tp" not in axes and files.stem != LORA_WEIGHTS:
         raise InputError(f"{source}: the optimizer is split over tp, but the weights are not")
     forms = {"sharded_model": "shard" in axes, "moe": "moe" in axes}
-    dialect = base.dialect | {word: "yes" for word, is_so in forms.items() if is_so}
+    dialect = job.dialect | {word: "yes" for word, is_so in forms.items() if is_so}
+    job = replace(with_degrees(job, files.degrees), library=SOME_TRAINER, dialect=dialect)
     if files.hides_tp and not source.hints.src_mp:
         text = f"the LoRA was saved at tp={files.degrees.mp}, which orders a fused gate and up"
-        base = replace(base, guesses={"mp": Guess(text, "--src_mp")})
-    return replace(base, degrees=files.degrees, dialect=dialect)
+        job = replace(job, mp=assumed(files.degrees.mp, text, "--src_mp"))
+    return model, job
 
 
 def _with_weight(parameter: Parameter, source: Source) -> Parameter:
@@ -100,21 +106,21 @@ def _with_weight(parameter: Parameter, source: Source) -> Parameter:
     return replace(parameter, state=parameter.state | {WEIGHT: narrowed})
 
 
-def _unmerged_lora(base: Checkpoint, grid: Grid, source: Source) -> Grid:
+def _unmerged_lora(model: Model, job: Job, grid: Grid, source: Source) -> Grid:
     """At pp = 1 a LoRA's weights are saved side by side in one file, and without their names."""
     source.problems.raise_any()
     first, degree = grid[0][0], len(grid)
     whole = [Parameter(key, "", {WEIGHT: (w.tensor,)}) for key, w in first.weights.items()]
-    checkpoint = arrange(base, [whole], source.hints, [])
-    family = family_of(checkpoint)
+    model, job = settle(model, job, [whole], source.hints, [])
+    family = family_of(model, job)
     if family is None:
         raise InputError(f"{source}: only a family can tell how this LoRA is split\nPass --family.")
     slots = source.look(first.optimizer or "", read_state_dict) or {}
     is_sequence = any("sequence_parallel" in key for key in slots)
-    checkpoint = named_by_family(checkpoint, family, Builder(True, is_sequence))
-    splits = Splits(checkpoint, family)
+    model = named_by_family(model, job, family, is_sequence)
+    splits = Splits(model, family)
     weights: list[dict[str, Named]] = [{} for _ in grid]
-    for key, parameter in checkpoint.parameters():
+    for key, parameter in model.parameters():
         split, tensor = splits.find(key, parameter), parameter.first
         axis = split.axis if split else None
         if axis is not None and tensor.shape[axis] % degree:
@@ -125,29 +131,29 @@ def _unmerged_lora(base: Checkpoint, grid: Grid, source: Source) -> Grid:
     return [[Rank(r.path, own, r.optimizer) for r in row] for row, own in zip(grid, weights)]
 
 
-def _check_config(checkpoint: Checkpoint, source: Source) -> None:
+def _check_config(model: Model, job: Job, source: Source) -> None:
     """The names of the files cannot show that the last rank's are missing. The config can."""
-    config, degrees, place = checkpoint.config or {}, checkpoint.degrees, source.where(CONFIG)
+    config, degrees, place = model.config or {}, job.degrees, source.where(CONFIG)
     tp, layers = config.get("tensor_parallel_degree"), whole_number(config, "num_hidden_layers")
     if not source.hints.config and isinstance(tp, int) and tp > degrees.mp:
         source.problems.add(
             f"{place}: tensor_parallel_degree is {tp}, but there are files for {degrees.mp}"
         )
-    if degrees.pp > 1 and layers and layers > len(checkpoint.blocks) > 0:
+    if degrees.pp > 1 and layers and layers > len(job.blocks.value) > 0:
         source.problems.add(
-            f"{place}: the model has {layers} layers, but the files hold {len(checkpoint.blocks)}: "
+            f"{place}: the model has {layers} layers, but the files hold {len(job.blocks.value)}: "
             f"those of pp{degrees.pp:02d} seem to be missing"
         )
-    if "moe" in checkpoint.dialect and checkpoint.lora is None:
-        _check_expert_count(checkpoint, source)
+    if "moe" in job.dialect and model.lora is None:
+        _check_expert_count(model, degrees.ep, source)
     source.problems.raise_any()
 
 
-def _check_expert_count(checkpoint: Checkpoint, source: Source) -> None:
-    held = max(expert_counts(key for key, _ in checkpoint.parameters()).values(), default=0)
+def _check_expert_count(model: Model, ep: int, source: Source) -> None:
+    held = max(expert_counts(key for key, _ in model.parameters()).values(), default=0)
     for key in _EXPERT_COUNTS:
-        if isinstance(count := (checkpoint.config or {}).get(key), int) and count > held > 0:
+        if isinstance(count := (model.config or {}).get(key), int) and count > held > 0:
             source.problems.add(
                 f"{source.where(CONFIG)}: {key} is {count}, but the files hold {held}: "
-                f"those of moe{checkpoint.degrees.ep:02d} seem to be missing"
+                f"those of moe{ep:02d} seem to be missing"
             )

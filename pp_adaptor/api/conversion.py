@@ -1,0 +1,211 @@
+"""One conversion from end to end: extract, segment, lay out, merge."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cache, partial
+from pathlib import Path
+
+import msgspec
+
+from ..errors import InputError, reading
+from ..evidence.memory import memory_of
+from ..extract import extract
+from ..extract.records import read_records, write_records
+from ..extract.scratch import keep, scratch_folder
+from ..families.catalog import family_of
+from ..formats.manifest import Changes, Manifest
+from ..formats.output import OutputFile
+from ..layouts import files_of
+from ..layouts.common.layout import Layout, Writing
+from ..merge import merge
+from ..merge.delivery import Delivery, Origin, names_of
+from ..merge.failures import explaining_failures
+from ..merge.handover import Handover
+from ..merge.overlap import overlap, refuse_overlap
+from ..merge.workers import Workers
+from ..merge.workspace import Workspace, check_place, free_bytes, workspace_of
+from ..model.notes import Notes
+from ..model.values import Reader
+from ..paths import absolute
+from ..segment import Segmenter
+from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
+from . import request
+from .listener import Listener
+from .old_target import why_kept
+from .options import AdaptOptions, hints_of
+from .reports import AdaptReport
+from .summaries import stage_summaries
+
+
+class Conversion:
+    def __init__(
+        self,
+        options: AdaptOptions,
+        watched: Path | None = None,
+        layouts: tuple[Layout, Layout] | None = None,
+    ) -> None:
+        self.options, self.notes = options, Notes()
+        found = extract(
+            options.src_path,
+            hints_of(options),
+            self.notes,
+            layout=layouts and layouts[0],
+            needs_optimizer=not options.weights_only or bool(options.dtype),  # for its masters
+        )
+        self.model, self.job, self.source = found.model, found.job, found.source
+        self.origin = Origin(
+            self.source.roots, self.source.fingerprints, self.source.loose(), watched
+        )
+        if options.replicas is None:
+            with Reader() as reader:
+                refuse_disagreeing_overlaps(reader, self.source.overlaps)
+        self.example, self.style = request.example_of(options), request.file_style(options)
+        self.form = request.form_of(options, self.source.hints, self.example)
+        pattern = self.example.job if self.example else self.job
+        self.layout = layouts[1] if layouts else request.target_layout(options, pattern)
+        wishes = request.wishes_of(options, self.example)
+        self.target = self.layout.target(self.model, pattern, wishes, self.style, self.notes)
+        self.path = absolute(options.dst_path or request.default_path(options, found, self.target))
+        self.parts = [self.path / folder for folder in self.layout.folders()]
+        # Nodes that write other parts of the same target have locks of their own.
+        span = f"{self.parts[0].name}-{self.parts[-1].name}"
+        self.locked = self.path if self.parts == [self.path] else self.path / span
+        self._check_places()
+
+    def _names_of(self, part: Path) -> list[str]:
+        return names_of(part, bool(self.style.file_name))
+
+    def _check_places(self) -> None:
+        options, sources = self.options, [*self.origin.roots, *map(Path, self.origin.fingerprints)]
+        for name in self._names_of(self.path):
+            refuse_overlap(self.path.with_name(name), sources)
+        like = [absolute(options.like)] if options.like else []
+        if (found := overlap(self.path, like)) and found[0] == "lies inside":
+            raise InputError(f"the target {self.path} lies inside --like\nChoose a path beside it.")
+        check_place(self.locked, [*sources, *options.other_inputs()])
+        if options.temp_dir:
+            folder = absolute(options.temp_dir)
+            refuse_overlap(folder / f"{self.path.name}.layers", self.origin.roots, "--temp_dir")
+            if any(map(folder.is_relative_to, (self.path, workspace_of(self.path)))):
+                raise InputError(f"--temp_dir {folder} lies in the target\nChoose another.")
+
+    def rehearse(self) -> AdaptReport:
+        if self.options.keep_temp:
+            with explaining_failures(self.path):
+                self._through_records(self.path.parent)
+        handover, report = self._plan()
+        if handover.due:
+            return report
+        return dataclasses.replace(report, notices=[*report.notices, "the target is there already"])
+
+    def perform(self, workers: Workers, listener: Listener) -> AdaptReport:
+        workspace = Workspace(self.locked, list(map(self._names_of, self.parts)))
+        with explaining_failures(self.path), workspace:
+            self._through_records(workspace.folder)
+            handover, report = self._plan()
+            if handover.due:
+                listener.planned(report)
+            written = merge(workspace, handover, workers, listener)
+        for notice in workspace.notices:
+            listener.noted(notice)
+        return dataclasses.replace(
+            report,
+            status="written" if handover.due else "unchanged",
+            bytes_written=written,
+            notices=[*report.notices, *workspace.notices],
+        )
+
+    def _through_records(self, workspace: Path) -> None:
+        """The later stages work from these files, so what a user inspects is what is used."""
+        options = self.options
+        parent = self.path.parent if options.keep_temp else workspace
+        parent = absolute(options.temp_dir) if options.temp_dir else parent
+        with scratch_folder(parent) as folder:
+            write_records(folder, self.model, self.job, self.origin.fixed)
+            self.model = self.model.with_layers(())  # frees them before they are read
+            self.model, self.job = read_records(folder)
+            if options.keep_temp:
+                kept = keep(folder, parent / f"{self.path.name}.layers", self.origin.fixed)
+                self.notes.notice(f"the per-layer files are kept in {kept}")
+
+    def _plan(self) -> tuple[Handover, AdaptReport]:
+        options, notes = self.options, self.notes
+        with reading(), Reader() as reader:
+            replicas = Replicas(reader, options.replicas, notes)
+            segmenter = Segmenter(
+                self.target, self.form, self.example, options.segment_method, replicas, notes
+            )
+            model, job = segmenter.segment(self.model, self.job)
+            writing = Writing(model, job, self.job, self.source, self.style, notes)
+            deliveries = self._deliveries(writing)
+            handover = Handover(
+                deliveries,
+                self.layout.surplus(self.path, writing, options.overwrite),
+                partial(why_kept, options.other_inputs(), self.source.files),
+                overwrite=options.overwrite,
+                checksum=options.checksum,
+            )
+        return handover, self._report(writing, deliveries, handover.notices)
+
+    def _deliveries(self, writing: Writing) -> list[Delivery]:
+        @cache
+        def files(folder: str) -> list[OutputFile]:
+            return files_of(self.layout, dataclasses.replace(writing, folder=folder))
+
+        folders, is_file = self.layout.folders(), bool(self.style.file_name)
+        files(folders[0])  # The manifest needs its notes. A dry run never lays out the others.
+        manifest = self._manifest(writing)
+        return [
+            Delivery(part, partial(files, folder), manifest, self.origin, is_file)
+            for part, folder in zip(self.parts, folders)
+        ]
+
+    def _manifest(self, writing: Writing) -> Manifest:
+        roots, form = list(map(str, self.origin.roots)), self.form
+        return Manifest(
+            source={
+                "paths": roots,
+                "layout": self.job.layout,
+                "degrees": self.job.degrees.as_dict(),
+            },
+            layout=writing.job.layout,
+            degrees=dict(self.layout.degrees(writing.job)),
+            cuts=writing.job.cuts.value,
+            assumptions=self.notes.assumptions,
+            losses=self.notes.losses,
+            changes=Changes(
+                weights_only=self.model.has_optimizer and not writing.model.has_optimizer,
+                dtype=form.dtype,
+                cast_all=form.cast_all,
+                vocab_size=form.vocabulary_size,
+                replicas=self.options.replicas,
+                rules=msgspec.to_builtins(form.rules),
+                like=self.example is not None,
+            ),
+            facts=memory_of(writing.model, writing.job),
+        )
+
+    def _report(
+        self, writing: Writing, deliveries: list[Delivery], notices: list[str]
+    ) -> AdaptReport:
+        first, family = deliveries[0], family_of(self.model, self.job)
+        return AdaptReport(
+            status="planned",
+            source=list(map(str, self.origin.roots)),
+            target=str(self.path),
+            source_layout=self.job.layout,
+            source_degrees=self.job.degrees.as_dict(),
+            layout=writing.job.layout,
+            degrees=first.manifest.degrees,
+            family=family.name if family else None,
+            cuts=list(writing.job.cuts.value),
+            stages=stage_summaries(writing.model, writing.job),
+            assumptions=self.notes.assumptions,
+            notices=[*self.notes.notices, *notices],
+            losses=self.notes.losses,
+            advice=self.layout.advise(writing),
+            files=len(first.files) * len(deliveries),
+            bytes=first.size * len(deliveries),
+            bytes_free=free_bytes(self.locked.parent),
+        )

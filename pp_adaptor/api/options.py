@@ -1,0 +1,148 @@
+"""Each command's options. They end in this package, which hands small records down."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Annotated, Literal
+
+from ..hints import Hints
+from ..model.job import ExpertNumbers, ShardingKind
+from ..option_types import DEGREES, FORM, MODEL, PATHS, RUN, About, Checked, Count, Text
+from ..paths import AnyPath
+
+LayoutName = Literal["fleet", "flex", "trainer", "unified", "single", "huggingface"]
+FloatType = Literal["float32", "bfloat16", "float16"]
+
+
+def hints_of(options: Hints) -> Hints:
+    """The hints alone, without the other options that came with them."""
+    return Hints(**{field.name: getattr(options, field.name) for field in fields(Hints)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Checked):
+    """How a target is written. None of these changes a byte of its tensors."""
+
+    dry_run: Annotated[bool, About(RUN, "Print the plan and write nothing.")] = False
+    overwrite: Annotated[bool, About(RUN, "Replace a target, once the new one is whole.")] = False
+    checksum: Annotated[bool, About(RUN, "Record each file's CRC-32 in the manifest.")] = False
+    workers: Annotated[Count, About(RUN, "Merge workers. Default: one a CPU, up to 16.")] = None
+    scheduler: Annotated[Text, About(RUN, "Merge on the Dask cluster at this address.")] = None
+
+
+@dataclass(frozen=True)
+class AdaptOptions(Hints, RunOptions):
+    src_path: Annotated[
+        AnyPath | Sequence[AnyPath],
+        About(PATHS, "The checkpoint. Repeat it for parts on several disks. Default: this folder."),
+    ] = "."
+    dst_path: Annotated[
+        AnyPath | None, About(PATHS, "The target. Default: a new folder beside the source.")
+    ] = None
+    _: KW_ONLY
+
+    dst_pp: Annotated[Count, About(DEGREES, "Pipeline degree.")] = None
+    dst_vp: Annotated[Count, About(DEGREES, "Virtual pipeline degree.")] = None
+    dst_mp: Annotated[Count, About(DEGREES, "Tensor degree.", "dst_tp")] = None
+    dst_sharding: Annotated[Count, About(DEGREES, "Sharding degree.")] = None
+    dst_ep: Annotated[Count, About(DEGREES, "Expert degree.")] = None
+    dst_dp: Annotated[Count, About(DEGREES, "Data degree (flex).")] = None
+    dst_world_size: Annotated[Count, About(DEGREES, "Ranks in all (flex). 1 gathers.")] = None
+    segment_method: Annotated[
+        Text, About(DEGREES, "layer (the default), uniform, balanced, or boundaries such as 0,2,7.")
+    ] = None
+    like: Annotated[
+        AnyPath | None, About(DEGREES, "A checkpoint of the target job, to take everything from.")
+    ] = None
+
+    dst_layout: Annotated[LayoutName | None, About(FORM, "Default: the source's.")] = None
+    dst_sharding_kind: Annotated[
+        ShardingKind | None, About(FORM, "Default: the source's, else v1.")
+    ] = None
+    dst_experts: Annotated[
+        ExpertNumbers | None, About(FORM, "How the target's ranks number their experts.")
+    ] = None
+    dst_keys: Annotated[
+        Literal["pipeline", "model"] | None,
+        About(FORM, "Keys by entry index, or those of the unpipelined model."),
+    ] = None
+    dst_format: Annotated[
+        Literal["pdparams", "safetensors"] | None, About(FORM, "The single layout's format.")
+    ] = None
+    no_rank_folder: Annotated[
+        bool, About(FORM, "Put a one-process fleet job's files in the target itself.")
+    ] = False
+    save_sharded_model: Annotated[
+        bool, About(FORM, "Spread a Trainer's weights over its sharding ranks.")
+    ] = False
+    max_shard_size: Annotated[
+        Text, About(FORM, "The largest Hugging Face weight file. Default: 5GB.")
+    ] = None
+    weights_only: Annotated[bool, About(FORM, "Leave out the optimizer.")] = False
+    dtype: Annotated[FloatType | None, About(FORM, "Cast the weights.")] = None
+    cast_all: Annotated[bool, About(FORM, "Also cast what is kept in float32.")] = False
+    reset_rng: Annotated[bool, About(FORM, "Leave out the saved random state.")] = False
+
+    rules: Annotated[
+        AnyPath | None, About(MODEL, "A file of renames, fusions and other changes of form.")
+    ] = None
+    dst_vocab_size: Annotated[Count, About(MODEL, "Pad or trim the vocabulary.")] = None
+    replicas: Annotated[
+        Literal["first", "mean"] | None,
+        About(MODEL, "What to take when copies have drifted apart."),
+    ] = None
+
+    temp_dir: Annotated[AnyPath | None, About(RUN, "Where the per-layer files go.")] = None
+    keep_temp: Annotated[bool, About(RUN, "Keep the per-layer files.")] = False
+
+
+@dataclass(frozen=True)
+class PeekOptions(Hints):
+    path: Annotated[
+        AnyPath | Sequence[AnyPath], About(PATHS, "A checkpoint or a file. Default: this folder.")
+    ] = "."
+    _: KW_ONLY
+    tensors: Annotated[bool, About("Listing", "List the tensors.")] = False
+    filter: Annotated[
+        Text, About("Listing", "List the tensors whose key or name holds this text or glob.")
+    ] = None
+    md5: Annotated[bool, About("Listing", "List each tensor's MD5. Reads every byte.")] = False
+
+
+@dataclass(frozen=True)
+class VerifyOptions(Hints):
+    src: Annotated[AnyPath | Sequence[AnyPath], About(PATHS, "A checkpoint.")]
+    dst: Annotated[
+        AnyPath | None, About(PATHS, "What it was converted to. Without it, SRC is checked alone.")
+    ] = None
+    _: KW_ONLY
+    paddle: Annotated[bool, About("Checks", "Also open each target file with Paddle.")] = False
+    weights_only: Annotated[bool, About("Checks", "Compare the weights alone.")] = False
+    rules: Annotated[
+        AnyPath | None, About(MODEL, "The rules that made DST. Default: those in its manifest.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class SplitOptions(RunOptions):
+    model_path: Annotated[AnyPath, About(PATHS, "A Hugging Face folder.")]
+    output_path: Annotated[AnyPath, About(PATHS, "The folder for rank_0, rank_1 and so on.")]
+    _: KW_ONLY
+    new_yaml_file_path: Annotated[
+        AnyPath | None, About(DEGREES, "The runner's YAML, with its parallel_config.")
+    ] = None
+    origin_yaml_file_path: Annotated[
+        AnyPath | None, About(DEGREES, "The unsplit model's YAML. It is only checked.")
+    ] = None
+    attn_tp_size: Annotated[Count, About(DEGREES, "Ways to split attention.")] = None
+    moe_tp_size: Annotated[Count, About(DEGREES, "Ways to split MLPs and experts.")] = None
+    embed_tp_size: Annotated[Count, About(DEGREES, "Ways to split the vocabulary.")] = None
+    world_size: Annotated[
+        Count, About(DEGREES, "Ranks in all. Default: the fewest that fit the sizes.")
+    ] = None
+    node_num: Annotated[int, About(DEGREES, "Nodes that share the work.")] = 1
+    node_rank: Annotated[int, About(DEGREES, "This node, from 0.")] = 0
+    family: Annotated[
+        AnyPath | None, About(MODEL, "A family's name or file. Default: by config.json.")
+    ] = None
+    dtype: Annotated[FloatType | None, About(MODEL, "Cast the weights.")] = None
+    cast_all: Annotated[bool, About(MODEL, "Also cast what is kept in float32.")] = False

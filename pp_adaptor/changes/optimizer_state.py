@@ -1,0 +1,91 @@
+"""Adds the optimizer state that the target job needs and the source lacks, or leaves it out."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..conventions import patterns
+from ..conventions.names import is_buffer
+from ..errors import some
+from ..model.dtypes import FLOATS, HALF
+from ..model.facts import Doubt
+from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter, Value
+from ..model.notes import Notes
+from ..model.tensor import Tensor
+
+
+def widened(parameter: Parameter) -> Value:
+    return tuple(tensor.cast("float32") for tensor in parameter.state[WEIGHT])
+
+
+def with_zero_state(parameter: Parameter, model: Model) -> Parameter:
+    """Zero moments, and the beta powers of a trained parameter of the same type."""
+    trained = [p for _, p in model.parameters() if p.is_trained]
+    example = max(
+        trained,
+        key=lambda p: (p.first.dtype == parameter.first.dtype, p.first.size > 1),
+        default=parameter,
+    )
+    state = dict(parameter.state)
+    for role, value in example.state.items():
+        if role == MASTER and parameter.first.dtype in HALF:
+            state[role] = widened(parameter)
+        elif role not in (WEIGHT, MASTER):
+            zeros = tuple(
+                Tensor(value[0].dtype, weight.shape) for weight in parameter.state[WEIGHT]
+            )
+            state[role] = zeros if example.is_elementwise(role) else value
+    return replace(parameter, state=state, copies=())
+
+
+def with_unused_state(
+    model: Model, told_trainable: str | None, told_frozen: str | None, notes: Notes
+) -> Model:
+    """With sharding, every trainable parameter needs slots, whether it is used or not."""
+    trained = {key for key, parameter in model.parameters() if parameter.is_trained}
+    added: dict[str, None] = {}
+    frozen: dict[str, None] = {}
+
+    def completed(layer: Layer, parameter: Parameter) -> Parameter:
+        key = layer.prefix + parameter.key
+        if parameter.is_trained or is_buffer(parameter) or parameter.first.dtype not in FLOATS:
+            return parameter
+        if patterns.matches_any(told_frozen, key):
+            return parameter
+        if key not in trained and not patterns.matches_any(told_trainable, key):
+            frozen[patterns.generalised(key)] = None
+            return parameter
+        added[key] = None
+        return with_zero_state(parameter, model)
+
+    result = model.with_layers(
+        e.holding(completed(e, p) for p in e.parameters) for e in model.layers
+    )
+    if added:
+        text = f"these are trainable but unused on a stage, and get zero slots there: {some(added)}"
+        notes.assume(Doubt(text, "--frozen"))
+    if frozen and trained:
+        notes.assume(
+            Doubt(f"these have no optimizer state, so are frozen: {some(frozen)}", "--trainable")
+        )
+    return result
+
+
+def with_masters(model: Model, notes: Notes) -> Model:
+    """A slot's name says whether there is a master weight, so the job finds none without one."""
+
+    def completed(_: str, parameter: Parameter) -> Parameter:
+        if not parameter.is_trained or parameter.first.dtype not in HALF:
+            return parameter
+        return replace(parameter, state={MASTER: widened(parameter)} | parameter.state)
+
+    notes.notice("the source was saved without master weights, so they are made from the weights")
+    return replace(model.map(completed), masters_omitted=False)
+
+
+def without_optimizer(model: Model) -> Model:
+    def bare(parameter: Parameter) -> Parameter:
+        return replace(parameter, state={WEIGHT: parameter.state[WEIGHT]})
+
+    layers = (e.holding(bare(p) for p in e.parameters if WEIGHT in p.state) for e in model.layers)
+    return replace(model.with_layers(layers), has_optimizer=False, optimizer_extras={})

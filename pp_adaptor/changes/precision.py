@@ -1,0 +1,85 @@
+"""Casts the weights."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..conventions import patterns
+from ..errors import some
+from ..families.family import Family
+from ..model.dtypes import FLOATS, HALF, QUANTISED
+from ..model.model import MASTER, WEIGHT, Model, Parameter, Value
+from ..model.notes import Notes
+
+
+def _is_wide_in_training(name: str, dtype: str) -> bool:
+    """paddle.amp.decorate leaves these layers in float32, so their slots have no master's name."""
+    narrower = ("layer_norm", "instance_norm") if dtype == "float16" else ()
+    return any(kind in name for kind in ("batch_norm", *narrower))
+
+
+def cast(
+    model: Model,
+    family: Family | None,
+    dtype: str,
+    cast_all: bool,
+    for_training: bool,
+    notes: Notes,
+) -> Model:
+    floats = _weights_to_cast(model, dtype)
+    kept = set() if cast_all else _kept_in_float32(model, floats, family, dtype, for_training)
+    if kept:
+        kinds = dict.fromkeys(patterns.generalised(key) for key in floats if key in kept)
+        notes.notice(f"these stay in float32, unless you pass --cast_all: {some(kinds)}")
+    chosen = floats.keys() - kept
+    if any(dtype in HALF or floats[key].first.dtype == "float64" for key in chosen):
+        notes.loss(f"weights are rounded to {dtype}")
+    model = model.map(lambda key, p: _cast_one(p, dtype) if key in chosen else p)
+    keys = [key for key in ("dtype", "torch_dtype") if key in (model.config or {})] or ["dtype"]
+    return replace(model, config=model.config and model.config | dict.fromkeys(keys, dtype))
+
+
+def _weights_to_cast(model: Model, dtype: str) -> dict[str, Parameter]:
+    """The scales of a quantised weight are not among them."""
+    quantised = {k.rpartition(".")[0] for k, p in model.parameters() if p.first.dtype in QUANTISED}
+    return {
+        key: p
+        for key, p in model.parameters()
+        if WEIGHT in p.state and p.first.dtype in FLOATS
+        if p.first.dtype != dtype or MASTER in p.state
+        if key.rpartition(".")[0] not in quantised or key.endswith("bias")
+    }
+
+
+def _kept_in_float32(
+    model: Model,
+    floats: dict[str, Parameter],
+    family: Family | None,
+    dtype: str,
+    for_training: bool,
+) -> set[str]:
+    is_mixed = any(p.first.dtype in HALF for _, p in model.parameters())
+
+    def is_wide(key: str, parameter: Parameter) -> bool:
+        found = family.match(key) if family else None
+        name = parameter.name or (found.rule.name if found else "")
+        is_spared = for_training and _is_wide_in_training(name, dtype)
+        return is_mixed or is_spared or bool(found and found.rule.float32)
+
+    return {key for key, p in floats.items() if p.first.dtype == "float32" and is_wide(key, p)}
+
+
+def _cast_one(parameter: Parameter, dtype: str) -> Parameter:
+    """From the master weight where there is one. The exact values stay as the master weight."""
+
+    def as_type(value: Value, dtype: str) -> Value:
+        return tuple(tensor.cast(dtype) for tensor in value)
+
+    state = dict(parameter.state)
+    exact = state.pop(MASTER, state[WEIGHT])
+    state[WEIGHT] = as_type(exact, dtype)
+    if dtype in HALF and parameter.is_trained:
+        state[MASTER] = as_type(exact, "float32")
+    return replace(
+        parameter, state=state, copies=tuple(as_type(c, dtype) for c in parameter.copies)
+    )

@@ -1,0 +1,49 @@
+"""From files and flags to facts. Whatever a checkpoint does not record is worked out here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..conventions.keys import is_pipeline_key
+from ..errors import InputError, some
+from ..families.catalog import TRANSFORMERS, family_of
+from ..hints import Hints
+from ..model.facts import given, given_or, recorded
+from ..model.job import Job
+from ..model.model import Model, Parameter, Twin
+from . import model_keys, pipeline_keys
+from .blocks import with_blocks
+from .family import family_fact, source_library
+from .ties import with_tied_head, with_ties
+
+
+def settle(
+    model: Model, job: Job, stages: Sequence[Sequence[Parameter]], hints: Hints, twins: list[Twin]
+) -> tuple[Model, Job]:
+    """Completes what a layout has read: each stage's parameters, under their full keys.
+
+    `model` and `job` hold what the files record. Second copies of a tensor are added to `twins`.
+    """
+    parameters = [parameter for stage in stages for parameter in stage]
+    odd = [p.key for p in parameters if not is_pipeline_key(p.key)]
+    if len(stages) > 1 and 0 < len(odd) < len(parameters):
+        raise InputError(f"these keys belong to no entry of the pipeline: {some(odd)}")
+    model = replace(model, has_pipeline_keys=bool(parameters) and not odd)
+    model = replace(model, family=family_fact(model, parameters, hints))
+    job = replace(
+        job,
+        library=source_library(model, job, parameters),
+        keys=recorded("pipeline" if model.has_pipeline_keys else "model"),
+        naming=given_or(hints.names, job.naming),
+        name_steps=given(hints.steps) if hints.steps else job.name_steps,
+    )
+    if model.has_pipeline_keys:
+        model, job = pipeline_keys.decode(model, job, stages, hints, twins)
+        return with_ties(model, twins), with_blocks(model, job, hints)
+    family = None if job.library.value == TRANSFORMERS else family_of(model, job)
+    model, job = model_keys.decode(model, job, stages, family)
+    if hints.src_vp not in (None, job.vp.value) and model.has_key_order:
+        raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
+    return with_tied_head(with_ties(model, twins), family, twins), with_blocks(model, job, hints)

@@ -1,0 +1,79 @@
+"""Which architecture a model has, and which library builds it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+from ..conventions import patterns
+from ..conventions.names import counters
+from ..families.catalog import OWN_CODE, USUAL_TRAINER, libraries, load_family, shipped
+from ..families.family import Family
+from ..hints import Hints
+from ..model.facts import Fact, assumed, given, proved, recorded
+from ..model.job import Job
+from ..model.model import Model, Parameter
+
+SOME_TRAINER = recorded("")
+"""The library of a layout that only Trainers write. The family says which of them it is."""
+
+
+def family_fact(model: Model, parameters: Sequence[Parameter], hints: Hints) -> Fact[str]:
+    if hints.family:
+        return given(load_family(hints.family).origin)
+    if model.family.basis != "assumed":
+        return model.family
+    return recognise((parameter.key for parameter in parameters), model.config)
+
+
+def recognise(keys: Iterable[str], config: dict[str, Any] | None) -> Fact[str]:
+    """The family whose signature the keys show. The config's model type decides among several."""
+    shapes = {patterns.generalised(key) for key in keys}
+    model_type = (config or {}).get("model_type")
+
+    def shows(choices: str) -> bool:
+        return any(patterns.find(p.strip(), key) for p in choices.split("|") for key in shapes)
+
+    def fit(family: Family) -> tuple[bool, bool, int, int]:
+        signature = family.file.signature
+        is_shown = bool(signature) and all(map(shows, signature))
+        covered = sum(family.match(key) is not None for key in shapes) if is_shown else 0
+        has_root = any(key.startswith(f"{family.file.root}.") for key in shapes)
+        return model_type in family.file.model_types, is_shown, covered + has_root, len(signature)
+
+    fits = {family: fit(family) for family in shipped()}
+    best = max(fits, key=fits.__getitem__)
+    is_named, is_shown, *_ = fits[best]
+    return recorded(best.origin) if is_named else assumed(best.origin if is_shown else "")
+
+
+def of_transformers(config: dict[str, Any] | None) -> Fact[str]:
+    """Only its model type can tell a PyTorch model's family: its keys are not Paddle's."""
+    model_type = (config or {}).get("model_type")
+    forms = (
+        f for f in shipped() if f.file.huggingface and f.file.huggingface.model_type == model_type
+    )
+    others = (family for family in shipped() if model_type in family.file.model_types)
+    return recorded(next((family.origin for family in chain(forms, others)), ""))
+
+
+def usual_library(model: Model, *, trainer: bool) -> str:
+    """The first that builds the family, of those that have a Trainer or of those that have none."""
+    listed = load_family(model.family.value).file.libraries if model.family.value else {}
+    fitting = (name for name in listed if libraries()[name].trainer == trainer)
+    return next(fitting, USUAL_TRAINER if trainer else OWN_CODE)
+
+
+def source_library(model: Model, job: Job, parameters: Sequence[Parameter]) -> Fact[str]:
+    if job.library.value:
+        return job.library
+    with_trainer = usual_library(model, trainer=True)
+    if job.library == SOME_TRAINER:
+        return recorded(with_trainer)
+    rules = load_family(model.family.value, with_trainer).file.tensors if model.family.value else []
+    classes = {name for rule in rules for name in (rule.trainer_name, rule.trainer_pipe_name)}
+    if any(prefix in classes for p in parameters for prefix, _ in counters(p.name)):
+        return proved(with_trainer)
+    is_trainers = model.config is not None and not model.has_pipeline_keys
+    return assumed(usual_library(model, trainer=is_trainers))

@@ -1,0 +1,83 @@
+"""What one conversion knew, kept in its target's manifest for the next."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import msgspec
+
+from ..errors import InputError
+from ..families.catalog import shipped_names
+from ..formats.manifest import MANIFEST, Memory
+from ..formats.number_lists import spell_numbers, spell_table
+from ..hints import Hints
+from ..model.facts import Fact
+from ..model.job import Job
+from ..model.model import Model
+from ..option_types import describe
+
+_OVERRULED_BY = {"blocks": "transformer_layer_num", "num_kv_heads": "num_heads"}
+Values = dict[str, str | int]
+
+
+def remembered(hints: Hints, memory: Memory) -> Hints:
+    """The hints, with what the memory has where they are silent."""
+    told = dataclasses.asdict(hints)
+    known = {
+        name: value
+        for name, value in memory.hints.items()
+        if name in told and told[name] is None and not told.get(_OVERRULED_BY.get(name, ""))
+        if not (hints.config and name.endswith("heads"))
+        # A manifest may name a family that we ship, but its text never becomes a path.
+        if name != "config" and (name != "family" or value in shipped_names())
+    }
+    kinds = {option.name: option.type for option in describe(Hints)}
+    try:
+        return Hints(**told | {name: msgspec.convert(v, kinds[name]) for name, v in known.items()})
+    except msgspec.ValidationError as error:
+        raise InputError(f"{MANIFEST}: its facts are damaged: {error}") from None
+
+
+def memory_of(model: Model, job: Job) -> Memory:
+    """What the files cannot show, as values of the flags that would say so."""
+    hints = _of_the_pipeline(job) if model.has_pipeline_keys else {}
+    if model.has_optimizer:
+        hints |= _of_the_optimizer(model, job)
+    if job.saves == "rank by rank":
+        hints |= {"src_pp": job.pp.value, "sharding": job.sharding.value * model.has_optimizer}
+    if job.ep.value > 1:
+        hints["src_experts"] = job.experts.value
+    if model.heads:
+        hints |= {"num_heads": model.heads.query, "num_kv_heads": model.heads.kv}
+    hints["family"] = model.family.value
+    return Memory({name: value for name, value in hints.items() if value}, model.step, model.epoch)
+
+
+def _holds(*facts: Fact[Any]) -> bool:
+    return not any(fact.doubt and fact.doubt.contradicted for fact in facts)
+
+
+def _of_the_pipeline(job: Job) -> Values:
+    return {
+        "src_vp": job.vp.value,
+        "blocks": spell_numbers(job.blocks.value) * _holds(job.blocks),
+        "shared_at": spell_table(job.shared_uses.value) * _holds(job.shared_uses),
+        "num_entries": job.cuts.value[-1] * _holds(job.shared_uses, job.entries),
+    }
+
+
+def _of_the_optimizer(model: Model, job: Job) -> Values:
+    hints: Values = {
+        "names": "keep" if job.naming.value == "keep" else "",
+        "name_steps": spell_table({prefix: [n] for prefix, n in job.name_steps.value.items()}),
+    }
+    if job.sharding.value > 1:
+        hints["src_sharding_kind"] = job.dealing.value.kind
+        hints["bucket_mb"] = job.dealing.value.bucket_mb * (job.dealing.value.kind == "v2")
+    trained = {key for key, parameter in model.parameters() if parameter.is_trained}
+    busy = {e.stage for e in model.layers if any(p.is_trained for p in e.parameters)}
+    if trained:  # A stage with no state at all would be taken for a damaged one.
+        idle = (e.prefix + p.key for e in model.layers if e.stage not in busy for p in e.parameters)
+        hints["frozen"] = ",".join(key for key in idle if key not in trained)
+    return hints

@@ -1,0 +1,157 @@
+"""Names every tensor as the target job will. The optimizer finds its state by these names."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from ..conventions.names import counters, is_temporary
+from ..errors import InputError, some
+from ..families.catalog import family_of, libraries, load_family
+from ..families.entries import in_family_order
+from ..families.family import Family
+from ..families.tensor_names import named_by_family
+from ..formats.number_lists import spell_table
+from ..model.facts import Doubt
+from ..model.job import Job
+from ..model.model import Model
+from ..model.notes import Notes
+from .family import usual_library
+from .numbering import Numbering
+
+_ADVICE = "Pass --like with a checkpoint of the target job."
+
+
+class Naming:
+    """Works out the target's names from the source's, or else from the family."""
+
+    def __init__(self, before: Model, source: Job, notes: Notes) -> None:
+        """`before` is the model on the source's stages, with the source's names."""
+        self.before, self.source, self.notes = before, source, notes
+        self.numbering = Numbering(before, source)
+        self.prefixes = {prefix for _, p in before.parameters() for prefix, _ in counters(p.name)}
+        self.is_sequence_parallel = any("sequence_parallel" in prefix for prefix in self.prefixes)
+
+    def named(self, model: Model, target: Job) -> Model:
+        """`model` is on the target's stages, and still has the source's names."""
+        family = family_of(model, target)
+        self._assume_classes(family, target)
+        has_names = self._has_names(family)
+        is_rebuilt = family is not None and target.library != self.source.library
+        reason = self._why_numbers_cannot_tell(model, target, family) if has_names else None
+        is_kept = self.source.naming.basis == "given" and self.source.naming.value == "keep"
+        if has_names and (is_kept or not (reason or is_rebuilt)):
+            return _checked(self._renumbered(model, target))
+        if family is None:
+            cause = reason or "the source has no tensor names"
+            raise InputError(f"{cause}, and no family gives them\n{_ADVICE}")
+        if has_names and not is_rebuilt:
+            family = self._family_that_gives_the_source(family, reason)
+        else:
+            text = f"tensors are named as in the {family.name} model of {family.library.title}"
+            self.notes.assume(Doubt(text, "--like"))
+        ordered = in_family_order(model, family, target.mp.value)
+        return _checked(named_by_family(ordered, target, family, self.is_sequence_parallel))
+
+    def _assume_classes(self, family: Family | None, target: Job) -> None:
+        if target.mp.value == 1:
+            return
+        if family and family.file.assumed_with_mp:
+            self.notes.assume(Doubt(family.file.assumed_with_mp, "no flag"))
+        if self.source.mp.value == 1:
+            self.notes.assume(Doubt("the target job is not sequence parallel", "--like"))
+
+    def _has_names(self, family: Family | None) -> bool:
+        parameters = [parameter for _, parameter in self.before.parameters()]
+        lacks_one = any(is_temporary(p.name) for p in parameters if p.is_trained)
+        # Without degrees or indexes in the files, virtual stages cannot be told from the names.
+        shows_stages = self.source.saves == "rank by rank" or self.before.has_pipeline_keys
+        can_be_followed = shows_stages or family is None or self.numbering.starts_alike()
+        return not lacks_one and any(p.name for p in parameters) and can_be_followed
+
+    def _family_that_gives_the_source(self, family: Family, reason: str | None) -> Family:
+        names = [parameter.name for _, parameter in self.before.parameters()]
+        has_trainer = libraries()[self.source.library.value].trainer
+        for library in (
+            self.source.library.value,
+            usual_library(self.before, trainer=not has_trainer),
+        ):
+            built = load_family(family.origin, library)
+            try:
+                found = named_by_family(self.before, self.source, built, self.is_sequence_parallel)
+            except InputError:
+                break
+            if [parameter.name for _, parameter in found.parameters()] == names:
+                return built
+        raise InputError(
+            f"{reason}, and the family {family.name} does not give the source's names\n{_ADVICE}"
+        )
+
+    def _why_numbers_cannot_tell(
+        self, model: Model, target: Job, family: Family | None
+    ) -> str | None:
+        """Whether the target job builds other classes of layer than the source's did."""
+        old, new = self.source.degrees, target.degrees
+        if (old.mp > 1) != (new.mp > 1) and (reason := self._depends_on_mp(family)):
+            return reason
+        is_piped_anew = not model.has_pipeline_keys and (old.pp > 1) != (new.pp > 1)
+        if is_piped_anew and (reason := self._depends_on_pp(family)):
+            return reason
+        is_cut_anew = self.source.cuts.value != target.cuts.value or old.pp != new.pp
+        if model.lora is not None and is_cut_anew:
+            return "a LoRA's names depend on its target_modules"
+        return _parted_tie(self.before, model)
+
+    def _depends_on_mp(self, family: Family | None) -> str | None:
+        if odd := [p for p in self.prefixes if "sequence_parallel" in p or "lo_ra" in p]:
+            return f"the names {some(sorted(odd))} depend on mp"
+        is_reordered = family and family.file.order_with_mp
+        return "the order of construction depends on mp" if is_reordered else None
+
+    def _depends_on_pp(self, family: Family | None) -> str | None:
+        rules = family.file.tensors if family else []
+        unpiped = {rule.trainer_name for rule in rules if rule.trainer_pipe_name}
+        odd = [prefix for prefix in self.prefixes if prefix.endswith("_pipe") or prefix in unpiped]
+        return f"the names {some(sorted(odd))} depend on pp" if odd else None
+
+    def _renumbered(self, model: Model, target: Job) -> Model:
+        if [e.stage for e in self.before.layers] == [e.stage for e in model.layers]:
+            return model
+        restarts = self.numbering.naming == "renumber"
+        if self.source.naming.basis != "given":
+            how = "restart on each stage" if restarts else "stay: every rank builds every layer"
+            self.notes.assume(Doubt(f"tensor names {how}", "--names"))
+        if restarts and self.source.name_steps.basis != "given":
+            text = "no block ends in a sublayer that takes a name number unseen"
+            if steps := {prefix: [n] for prefix, n in self.numbering.hidden_steps().items()}:
+                text = f"a block takes {spell_table(steps)} name numbers"
+            self.notes.assume(Doubt(text, "--name_steps"))
+        return self.numbering.renamed(model, target.pp.value)
+
+
+def _parted_tie(before: Model, after: Model) -> str | None:
+    old, new = (
+        {layer.prefix + p.key: layer.stage for layer in model.layers for p in layer.parameters}
+        for model in (before, after)
+    )
+    for key, parameter in after.parameters():
+        first = parameter.tied_to
+        if first and new[first] != new[key] and (old[first] == old[key] or not parameter.name):
+            return f"{key} and {first} were one tensor, but are now on different stages"
+    return None
+
+
+def _checked(model: Model) -> Model:
+    for stage in {layer.stage for layer in model.layers}:
+        held = [p for layer in model.built_on(stage) for p in layer.parameters if not p.tied_to]
+        names = Counter(p.name for p in held if not is_temporary(p.name))
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise InputError(
+                f"on stage {stage}, several tensors would be named {some(twice)}\n{_ADVICE}"
+            )
+    return model
+
+
+def unnamed(model: Model) -> Model:
+    return model.map(lambda _, p: p if is_temporary(p.name) else replace(p, name=""))

@@ -1,0 +1,124 @@
+"""Makes a target's Job of the user's wishes, within what a layout can hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ...errors import InputError, Problems, either
+from ...evidence import owners
+from ...evidence.family import usual_library
+from ...families.catalog import TRANSFORMERS
+from ...model.facts import Fact, assumed, given, given_or, proved, recorded
+from ...model.job import Degrees, ExpertNumbers, Job, KeyStyle, ShardingKind
+from ...model.model import Model
+from ...model.notes import Notes
+from ...option_types import MOST_RANKS
+from .wishes import Wishes
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a layout can hold."""
+
+    layout: str
+    degrees: tuple[str, ...] = ()
+    sharding_kinds: tuple[ShardingKind, ...] = ("v1",)
+    keeps_degrees: bool = True
+    """A degree that is not given stays as it is, where the source records it. Otherwise it is 1."""
+
+    def job(self, model: Model, pattern: Job, wishes: Wishes, notes: Notes) -> Job:
+        kind = self._sharding_kind(pattern, wishes, notes)
+        job = Job(
+            layout=self.layout,
+            library=_carried_library(model, pattern),
+            keys=given_or(wishes.keys, assumed(pattern.keys.value)),
+            dealing=owners.target_dealing(pattern.dealing, kind, wishes.owners, wishes.bucket_mb),
+            experts=given_or(wishes.experts, assumed(pattern.experts.value)),
+            finds_state="never" if wishes.weights_only else "by name",
+            dialect=pattern.dialect if pattern.layout == self.layout else {},
+        )
+        return replace(job, **self._degrees(pattern, wishes, notes))
+
+    def _degrees(self, pattern: Job, wishes: Wishes, notes: Notes) -> dict[str, Fact[int]]:
+        is_recorded = self.keeps_degrees and pattern.saves == "rank by rank"
+        kept = pattern.degrees if is_recorded or wishes.has_example else Degrees()
+        problems, found = Problems(), {}
+        for name, usual in kept.as_dict().items():
+            told = wishes.degrees.get(name)
+            found[name] = given_or(told, assumed(usual)) if name in self.degrees else proved(1)
+            is_known = wishes.has_example and (is_recorded or name in ("mp", "vp"))
+            if told not in (None, found[name].value):
+                problems.add(
+                    f"--dst_{name} is {told}, but the {self.layout} layout has no {name} degree"
+                )
+            elif is_known and told not in (None, usual):
+                problems.add(
+                    f"--dst_{name} is {told}, but the --like checkpoint has {name}={usual}"
+                )
+        if found["pp"].value == 1 < found["vp"].value:
+            if "vp" in wishes.degrees:
+                problems.add(
+                    f"--dst_vp {found['vp'].value} needs a pipeline\nPass --dst_pp 2 or more."
+                )
+            notes.notice("vp becomes 1: a single stage has no virtual stages")
+            found["vp"] = proved(1)
+        problems.raise_any()
+        return found
+
+    def _sharding_kind(self, pattern: Job, wishes: Wishes, notes: Notes) -> ShardingKind:
+        kind, told = pattern.dealing.value.kind, wishes.sharding_kind
+        if told and told not in self.sharding_kinds:
+            raise InputError(
+                f"the {self.layout} layout is not written as {told}\n"
+                f"Choose --dst_sharding_kind {either(self.sharding_kinds)}."
+            )
+        has_no_pipeline = kind in ("stage2", "stage3") and wishes.degrees.get("pp", 1) > 1
+        # In flex, stage3 means a ShardingStage3 job. A group-sharded one loads state as V1 keys it.
+        is_other_stage3 = kind == "stage3" and pattern.layout != self.layout
+        if told or (kind in self.sharding_kinds and not has_no_pipeline and not is_other_stage3):
+            return told or kind
+        if "sharding" in self.degrees:
+            notes.notice(f"the source is sharded as {kind}, and the target as stage 1 V1")
+        return "v1"
+
+    def rank_by_rank(self, model: Model, pattern: Job, wishes: Wishes, notes: Notes) -> Job:
+        """For a layout that has files for each rank, expert ranks included."""
+        job = self.job(model, pattern, wishes, notes)
+        self.check_ranks(job, job.degrees.world_size * job.ep.value, wishes)
+        if model.has_optimizer and not wishes.weights_only and job.sharding.value > 1:
+            job = replace(job, dealing=owners.relied_on(job.dealing, model, notes))
+        if job.ep.value > 1 == pattern.ep.value and not wishes.experts:
+            numbers: ExpertNumbers = job.experts.value
+            text = f"the target job's expert numbers are {numbers}"
+            job = replace(job, experts=assumed(numbers, text, "--dst_experts"))
+            notes.rely_on(job.experts)
+        notes.assume(model.caveat)
+        return job
+
+    def check_ranks(self, job: Job, ranks: int, wishes: Wishes) -> None:
+        if ranks > MOST_RANKS:
+            raise InputError(
+                f"{job.degrees} is {ranks:,} ranks, and at most {MOST_RANKS:,} are written"
+            )
+        if wishes.world_size not in (None, ranks):
+            raise InputError(
+                f"--dst_world_size is {wishes.world_size}, but {job.degrees} is {ranks} ranks\n"
+                f"In the {self.layout} layout, name the degrees themselves."
+            )
+
+    def model_keys(self, wishes: Wishes) -> Fact[KeyStyle]:
+        if wishes.keys == "pipeline":
+            raise InputError(f"the {self.layout} layout has the unpipelined model's keys")
+        return given("model")
+
+
+def _carried_library(model: Model, pattern: Job) -> Fact[str]:
+    is_pytorch = pattern.library.value == TRANSFORMERS
+    return assumed(usual_library(model, trainer=True)) if is_pytorch else pattern.library
+
+
+def of_a_trainer(model: Model) -> Fact[str]:
+    """The library of a layout that only Trainers read."""
+    return recorded(usual_library(model, trainer=True))

@@ -1,0 +1,131 @@
+"""What a layout is: a way of arranging a checkpoint in files."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ...conventions.keys import Keys, stage_keys
+from ...families.catalog import family_of
+from ...families.family import Family
+from ...formats.any_file import tensors_in
+from ...formats.output import OutputFile
+from ...model.job import Degrees, Job
+from ...model.model import Model
+from ...model.notes import Notes
+from ...model.tensor import InFile, Tensor
+from .source import Source
+from .wishes import FileStyle, Wishes
+
+Listed = tuple[str, str, str, Tensor]
+"""A file, a key, a tensor name and the tensor."""
+
+
+@dataclass(frozen=True)
+class Writing:
+    """All that a layout writes from."""
+
+    model: Model
+    job: Job
+    source_job: Job
+    source: Source
+    style: FileStyle
+    notes: Notes
+    folder: str = ""
+    """Which of the layout's `folders` is being written."""
+    own_files: dict[str, Path] = field(default_factory=dict)
+    """The source's side files that belong to this layout. It removes those that it deals with."""
+
+    @cached_property
+    def family(self) -> Family | None:
+        return family_of(self.model, self.job)
+
+    @cached_property
+    def degrees(self) -> Degrees:
+        return self.job.degrees
+
+    @property
+    def is_same_layout(self) -> bool:
+        return self.job.layout == self.source_job.layout
+
+    def keys_of(self, stage: int) -> Keys:
+        return stage_keys(self.model, self.job, stage)
+
+    def copy(self, name: str, to: str) -> OutputFile:
+        """One of the source's files, as it is."""
+        path = str(self.source.files[name])
+        size, _ = self.source.fingerprints[path]
+        return OutputFile(to, [Tensor.stored(InFile(path), 0, "uint8", (size,))], path)
+
+
+class Layout(ABC):
+    name: str
+    _tensor_files = "(?!)"
+    """A regular expression for the files that a job would load weights or their state from."""
+    _own_files = "(?!)"
+    """A regular expression for the side files that mean nothing in another layout."""
+
+    @abstractmethod
+    def recognises(self, source: Source) -> bool:
+        """By names alone if it can, since `watch` asks this of many folders."""
+
+    @abstractmethod
+    def read(self, source: Source) -> tuple[Model, Job]:
+        """Indexes the tensors, and has `evidence.settle` work out what the files leave open."""
+
+    @abstractmethod
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        """The job that it would be written for, which takes after `pattern`.
+
+        Raises InputError if it cannot hold what is wished for.
+        """
+
+    @abstractmethod
+    def write(self, writing: Writing) -> Iterable[OutputFile]: ...
+
+    @abstractmethod
+    def advise(self, writing: Writing) -> list[str]:
+        """How to go on from the target."""
+
+    def awaited(self, source: Source, wants_optimizer: bool) -> str:
+        """A file that a finished save has and this one lacks."""
+        return ""
+
+    def may_lack_ranks(self, model: Model, job: Job) -> bool:
+        """Whether a save looks as if its last stages had not begun to write."""
+        return False
+
+    def is_tensor_file(self, name: str) -> bool:
+        return bool(re.fullmatch(self._tensor_files, name))
+
+    def is_own_file(self, name: str) -> bool:
+        return bool(re.fullmatch(self._own_files, name))
+
+    def takes_side_file(self, name: str, writing: Writing) -> bool:
+        """Whether a file of the source that no layout knows is copied into the target."""
+        return not self.is_own_file(name)
+
+    def folders(self) -> list[str]:
+        """The parts of a target that each appear whole, all of one size. "" is the target."""
+        return [""]
+
+    def surplus(self, path: Path, writing: Writing, overwrite: bool) -> list[Path]:
+        """The folders at `path` that are left from an old target, if that is to be replaced."""
+        return []
+
+    def degrees(self, job: Job) -> Mapping[str, int]:
+        return job.degrees.as_dict()
+
+    def key_in_file(self, key: str, model: Model, job: Job) -> str:
+        return key
+
+    def stored_tensors(self, source: Source) -> Iterator[Listed]:
+        """For `peek`, once `read` has run."""
+        for name in sorted(source.tensor_files):
+            yield from ((name, *listed) for listed in tensors_in(source.files[name]))

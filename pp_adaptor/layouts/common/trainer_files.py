@@ -1,0 +1,76 @@
+"""The side files that both of the Trainer's layouts, and PaddleFormers' flex one, have."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from ...formats.json_file import json_file
+from ...formats.output import OutputFile
+from ...formats.paddle_file import read_saved
+from .layout import Writing
+from .side_files import LR_SCHEDULER, SCHEDULER, TRAINER_STATE, scheduler_file
+from .source import Source
+
+RANK_FILES = r"rng_state(_\d+)?\.pth|saved_signal_\d+|\.\w+\.done\.\d+|\.saving_info"
+
+
+_DONE = re.compile(r"\.(\w+)\.done\.-?\d+")
+
+
+def awaited(source: Source, wants_optimizer: bool, signals: int) -> str:
+    """The Trainer writes its state, then a signal for each optimizer file, then the scheduler."""
+    names = source.names
+    is_plain_model = not wants_optimizer and not source.roots[0].name.startswith("checkpoint-")
+    if not is_plain_model and not {TRAINER_STATE, "trainer_state.bin"} & set(names):
+        return TRAINER_STATE if "model_state" not in names else "trainer_state.bin"
+    if (found := sum(name.startswith("saved_signal_") for name in names)) < signals:
+        return f"saved_signal file for {signals - found} of its {signals} ranks"
+    if (wants_optimizer or signals) and SCHEDULER not in names:
+        return SCHEDULER
+    return _awaited_in_background(source)
+
+
+def _awaited_in_background(source: Source) -> str:
+    """With async_save each rank signs for each kind of file, here or in a folder of its own."""
+    done = Counter(found[1] for name in source.names if (found := _DONE.fullmatch(name)))
+    saving = source.look(".saving_info", read_saved) if done else None
+    ranks = saving.get("world_size") if isinstance(saving, dict) else None
+    short = (kind for kind, count in done.items() if isinstance(ranks, int) and count < ranks)
+    return next((f".{kind}.done file for every rank" for kind in short), "")
+
+
+def keeps_random_state(writing: Writing) -> bool:
+    old, ranks = writing.source_job, writing.degrees.world_size
+    is_same_job = writing.is_same_layout and old.degrees == writing.degrees
+    return (
+        is_same_job and (not old.ranks or old.ranks.value == ranks) and not writing.style.reset_rng
+    )
+
+
+def random_state_files(writing: Writing) -> Iterator[OutputFile]:
+    """Each rank's state belongs to its place in the old layout, so only the same job takes it."""
+    for name in list(writing.own_files):
+        if name.startswith("rng_state") and keeps_random_state(writing):
+            del writing.own_files[name]
+            yield writing.copy(name, name)
+        elif name.startswith("saved_signal"):
+            del writing.own_files[name]
+
+
+def signal_file(rank: int) -> OutputFile:
+    return OutputFile(f"saved_signal_{rank}", [b"1"])
+
+
+def progress_files(writing: Writing) -> Iterator[OutputFile]:
+    model = writing.model
+    yield from scheduler_file(model)
+    if model.has_optimizer and LR_SCHEDULER not in model.optimizer_extras:
+        writing.notes.notice(f"the source has no LR scheduler, but the Trainer needs a {SCHEDULER}")
+    if model.step is not None and TRAINER_STATE not in writing.source.files:
+        yield json_file(TRAINER_STATE, {"global_step": model.step})
+
+
+def random_state_advice(writing: Writing) -> str:
+    if keeps_random_state(writing):
+        return "Random state is copied."
+    return "Random state cannot be converted and is left out: the job starts it from its seed."

@@ -1,0 +1,66 @@
+"""The fleet layout: a folder mp_XX_sharding_XX_pp_XX for each rank."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ...errors import InputError
+from ...model.facts import Fact, assumed
+from ...model.job import Job, KeyStyle
+from ...model.model import Model
+from ...model.notes import Notes
+from ..common.capacity import Capacity
+from ..common.layout import Layout
+from ..common.source import Source
+from ..common.wishes import FileStyle, Wishes
+from . import reader, writer
+from .folders import FOLDER, META, OPTIMIZER, WEIGHTS, wrapper
+
+
+class Fleet(Layout):
+    name = "fleet"
+    _tensor_files = rf"{FOLDER.pattern}|({FOLDER.pattern}/)?(model\.pdparams|model_state\.pdopt)"
+    _own_files = rf"{FOLDER.pattern}/.*|meta_state\.pdopt|auto_infer/.*"
+
+    read = staticmethod(reader.read)
+    write = staticmethod(writer.write)
+    advise = staticmethod(writer.advise)
+
+    def recognises(self, source: Source) -> bool:
+        is_flat = WEIGHTS in source.names and (OPTIMIZER in source.names or META in source.names)
+        return is_flat or any(map(FOLDER.fullmatch, source.names))
+
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        capacity = Capacity(self.name, ("pp", "vp", "mp", "sharding"), ("v1", "v2", "stage2"))
+        job = capacity.rank_by_rank(model, pattern, wishes, notes)
+        degrees = job.degrees
+        if style.no_rank_folder and degrees.world_size > 1:
+            raise InputError(f"--no_rank_folder is for a job of one process, not for {degrees}")
+        if job.dealing.value.kind == "stage2" and degrees.sharding > 1 and degrees.pp > 1:
+            raise InputError("a stage 2 job has no pipeline\nPass --dst_pp 1, or another kind.")
+        return job if wishes.keys else replace(job, keys=self._usual_keys(pattern, job))
+
+    def _usual_keys(self, pattern: Job, job: Job) -> Fact[KeyStyle]:
+        # A pipeline that saved the model's keys in this layout maps them itself.
+        if job.keys.value == "pipeline" or (pattern.layout == self.name and pattern.pp.value > 1):
+            return job.keys
+        if job.pp.value > 1:
+            return assumed("pipeline")
+        return assumed("model", "the job builds the unpipelined model", "--dst_keys pipeline")
+
+    def awaited(self, source: Source, wants_optimizer: bool) -> str:
+        """Each rank writes its meta state last."""
+        if not wants_optimizer and not any(name.endswith(".pdopt") for name in source.files):
+            return ""
+        folders = [f"{name}/" for name in source.names if FOLDER.fullmatch(name)] or [""]
+        listed = source.files.keys() | source.not_files.keys()
+        return next((folder + META for folder in folders if folder + META not in listed), "")
+
+    def may_lack_ranks(self, model: Model, job: Job) -> bool:
+        is_one_rank = job.degrees.world_size == 1 and model.has_pipeline_keys
+        return is_one_rank or model.layers[-1].index in job.blocks.value
+
+    def key_in_file(self, key: str, model: Model, job: Job) -> str:
+        return wrapper(model, job) + key

@@ -1,0 +1,92 @@
+"""A Hugging Face folder, read and written as transformers has it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ..errors import InputError
+from ..evidence import settle
+from ..evidence.family import of_transformers
+from ..families.catalog import TRANSFORMERS, libraries
+from ..formats.file_kinds import is_only_for_training
+from ..formats.json_file import json_file, read_json
+from ..formats.output import OutputFile
+from ..model.facts import recorded
+from ..model.job import Job
+from ..model.model import WEIGHT, Model, Parameter
+from ..model.notes import Notes
+from .common.capacity import Capacity
+from .common.layout import Layout, Writing
+from .common.shards import framework, has_shards, read_shards, shard_files
+from .common.side_files import CONFIG, read_side_files
+from .common.source import Source
+from .common.wishes import FileStyle, Wishes
+
+STEM = "model"
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+
+
+class HuggingFace(Layout):
+    name = "huggingface"
+    _tensor_files = r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
+    _own_files = (
+        r"(pytorch_model|consolidated|tf_model|flax_model|rust_model).*|.*\.(onnx|gguf|tflite)"
+        r"|model(-\d+-of-\d+)?\.safetensors"
+        r"|(\.git|\.cache|onnx|original|coreml|openvino)/.*"
+    )
+
+    def recognises(self, source: Source) -> bool:
+        if source.lone_file not in (None, f"{STEM}.safetensors") or not has_shards(source, STEM):
+            return False
+        saved_by = framework(source, STEM)
+        if saved_by is not None:
+            return saved_by not in ("np", "pd", "paddle")
+        keys = (source.look(CONFIG, read_json) or {}).keys()
+        is_paddles = keys & {library.config_mark for library in libraries().values()}
+        return f"{STEM}.safetensors" not in source.names or bool(keys and not is_paddles)
+
+    def read(self, source: Source) -> tuple[Model, Job]:
+        if not has_shards(source, STEM):
+            raise InputError(f"{source}: expected {STEM}.safetensors, or an index of such files")
+        model, job = read_side_files(source, self.name)
+        parameters = [
+            Parameter(k, "", {WEIGHT: (t,)}) for k, t in read_shards(source, STEM).items()
+        ]
+        source.problems.raise_any()
+        model = replace(model, family=of_transformers(model.config), has_key_order=False)
+        job = replace(job, library=recorded(TRANSFORMERS), finds_state="never")
+        return settle(model, job, [parameters], source.hints, [])
+
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        capacity = Capacity(self.name)
+        job = capacity.rank_by_rank(model, pattern, wishes, notes)
+        keys = capacity.model_keys(wishes)
+        return replace(job, library=recorded(TRANSFORMERS), keys=keys, finds_state="never")
+
+    def write(self, writing: Writing) -> Iterator[OutputFile]:
+        tensors = {key: parameter.first for key, parameter in writing.model.parameters()}
+        yield from shard_files(
+            STEM, tensors, parse_size(writing.style.max_shard_size or "5GB"), "pt"
+        )
+        if writing.model.config is not None:
+            yield json_file(CONFIG, writing.model.config)
+
+    def advise(self, writing: Writing) -> list[str]:
+        return ["Load with transformers' AutoModelForCausalLM.from_pretrained."]
+
+    def takes_side_file(self, name: str, writing: Writing) -> bool:
+        return not self.is_own_file(name) and not is_only_for_training(name)
+
+
+def parse_size(text: str) -> int:
+    if found := _SIZE.fullmatch(str(text)):
+        number, prefix, binary = found.groups("")
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if size := int(float(number) * (1024 if binary else 1000) ** power):
+            return size
+    raise InputError(f"--max_shard_size: expected a size such as 500MB or 5GiB, found {text!r}")

@@ -1,1 +1,0 @@
-"""What Paddle and the model families do with keys, names, stages and ranks."""

@@ -1,0 +1,105 @@
+"""A second opinion on a conversion.
+
+It shares the file readers and the family data with the converter, and nothing of the segmenter or
+the changes. Each rule is stated again here, in NumPy.
+"""
+
+from __future__ import annotations
+
+from ..conventions.names import is_buffer
+from ..errors import some
+from ..extract import Extraction
+from ..formats.manifest import Changes
+from ..model.job import Job
+from ..model.model import Model
+from ..model.values import Reader
+from . import views
+from .copies import copies_of
+from .findings import Findings
+from .forms import Side, to_one_form
+from .matching import match
+from .names import check_against_example, check_names
+from .settings import compare_configs, compare_progress
+from .values import ValueCheck, spelled
+
+
+def check_alone(found: Extraction, findings: Findings) -> None:
+    """What must hold within one checkpoint, beyond what reading it has checked."""
+    with Reader() as reader:
+        _check_consistency(found, reader, findings)
+        for copy in copies_of(found, reader):
+            findings.tensors += len(copy.parameter.state)
+            for role, parts in copy.roles.items():
+                blocks = ((view.read(box), view.dtype) for view in parts for box in view.boxes())
+                for kind in sorted({kind for block in blocks for kind in views.odd_values(*block)}):
+                    is_mask = kind == "infinity" and is_buffer(copy.parameter)
+                    report = findings.accept if is_mask else findings.differ
+                    report(f"{copy.label}: its {spelled(role)} holds {kind}")
+
+
+def _disagreeing(found: Extraction, reader: Reader) -> list[str]:
+    twins = [*found.source.overlaps, *found.source.twins]
+    pairs = ((t.label, views.stored(reader, t.used), views.stored(reader, t.other)) for t in twins)
+    return list(dict.fromkeys(label for label, *pair in pairs if not views.are_equal(*pair)))
+
+
+def _check_consistency(found: Extraction, reader: Reader, findings: Findings) -> None:
+    for label in _disagreeing(found, reader):
+        findings.differ(f"{label}: two copies in {found.source} disagree")
+    if found.source.misplaced:
+        findings.differ(found.source.misplaced)
+
+
+def compare(
+    source: Extraction,
+    target: Extraction,
+    changes: Changes,
+    example: tuple[Model, Job] | None,
+    findings: Findings,
+) -> None:
+    """`changes` is what was asked for. The result is worked out anew from that."""
+    with_state = _compares_state(source, target, changes, findings)
+    with Reader() as reader:
+        for label in _disagreeing(source, reader):
+            findings.accept(
+                f"{label}: two copies in the source disagree, and the first is compared"
+            )
+        _check_consistency(target, reader, findings)
+        ours, theirs = (Side(found, copies_of(found, reader)) for found in (source, target))
+        is_reformed = to_one_form(ours, theirs, changes, findings)
+        pairs, only_ours, only_theirs = match(ours, theirs, changes.like)
+        for groups, place in ((only_ours, target), (only_theirs, source)):
+            if groups:
+                findings.differ(f"{place.source} lacks {some(group[0].label for group in groups)}")
+        check = ValueCheck(ours, changes, with_state, findings)
+        for pair in pairs:
+            check.compare(*pair)
+    for label, kind in findings.odd_values:
+        findings.accept(f"warning: {label} holds {kind}")
+    compare_configs(ours, theirs, changes, findings)
+    if with_state:
+        compare_progress(source.model, target.model, source.layout is target.layout, findings)
+    if example:
+        check_against_example(target, *example, findings)
+        return
+    findings.assumptions = (
+        target.manifest.assumptions if target.manifest and changes.is_conversion else []
+    )
+    if with_state and target.job.finds_state == "by name" and not findings.differences:
+        if changes.like or is_reformed:
+            cause = "came from the target job" if changes.like else "follow a change of form"
+            findings.unchecked[f"the tensor names, which {cause}"] = None
+        else:
+            check_names(source, target, pairs, findings)
+
+
+def _compares_state(
+    source: Extraction, target: Extraction, changes: Changes, findings: Findings
+) -> bool:
+    ours, theirs = source.model.has_optimizer, target.model.has_optimizer
+    has_slots = any(p.is_trained for found in (source, target) for _, p in found.model.parameters())
+    if ours and not theirs and (changes.weights_only or target.job.finds_state == "never"):
+        findings.accept("lossy: the optimizer state was left out")
+    elif ours != theirs and has_slots and not changes.weights_only:
+        findings.differ(f"{(target if ours else source).source} has no optimizer state")
+    return ours and theirs and not changes.weights_only

@@ -1,0 +1,190 @@
+"""Checks that the target's tensors have the names by which its job will look for their state.
+
+A name is a prefix and a number. Each stage counts each prefix on its own, entry after entry. So the
+steps between the source's entries must come back between the same entries in the target.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ..conventions.keys import stage_keys
+from ..errors import some
+from ..extract import Extraction
+from ..model.job import Job
+from ..model.model import Model
+from .copies import Copy
+from .findings import Findings
+from .matching import Group
+
+_NAME = re.compile(r"(.+?)_(\d+)(\.[wb]_\d+)(_deepcopy_\d+)*")
+_PADDLES_OWN = re.compile(r"linear|embedding|create_parameter|conv\w+|\w+_norm\w*")
+
+
+@dataclass
+class _Entry:
+    """The numbers that one entry has taken from one counter, by key."""
+
+    identity: str
+    numbers: dict[str, int]
+    label: str
+    is_block: bool
+
+    @property
+    def low(self) -> int:
+        return min(self.numbers.values())
+
+    @property
+    def shape(self) -> frozenset[tuple[str, int]]:
+        return frozenset((key, number - self.low) for key, number in self.numbers.items())
+
+
+Stages = list[list[_Entry]]
+
+
+def check_names(
+    source: Extraction, target: Extraction, pairs: list[tuple[Group, Group]], findings: Findings
+) -> None:
+    trained = [(ours, theirs) for ours, theirs in pairs if any(copy.slots for copy in theirs)]
+    if _builds_other_classes(source, target, trained):
+        findings.unchecked["the tensor names, since the two jobs build other classes of layer"] = (
+            None
+        )
+        return
+    for ours, theirs in trained:
+        old, new = ours[0].parameter.name, theirs[0].parameter.name
+        if _stem(old) != _stem(new):
+            findings.differ(f"{theirs[0].label} is named {new}, which cannot come from {old}")
+    before, after = (_by_prefix([(pair[0][0], pair[side]) for pair in pairs]) for side in (0, 1))
+    for prefix in sorted(before.keys() & after.keys()):
+        _check_counter(prefix, before[prefix], after[prefix], source.job, target.job, findings)
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"_\d+(?=\.[wb]_|_deepcopy|$)", "", name)
+
+
+def _builds_other_classes(
+    source: Extraction, target: Extraction, pairs: list[tuple[Group, Group]]
+) -> bool:
+    old, new = source.job, target.job
+    names = [copy.parameter.name for pair in pairs for group in pair for copy in group]
+    depends_on_mp = any("parallel" in name for name in names) or source.model.config is not None
+    return (
+        not all(names)
+        or source.model.lora is not None
+        or old.library != new.library
+        or (old.saves == "whole tensors" and not source.model.has_pipeline_keys)
+        or (depends_on_mp and (old.mp.value > 1) != (new.mp.value > 1))
+        or any(
+            _stem(a[0].parameter.name).count("_pipe") != _stem(b[0].parameter.name).count("_pipe")
+            for a, b in pairs
+        )
+    )
+
+
+def _by_prefix(groups: list[tuple[Copy, Group]]) -> dict[str, Stages]:
+    """For each prefix and stage, the entries in the order of construction."""
+    found: dict[str, dict[int, dict[tuple[int, str], _Entry]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
+    for origin, group in groups:
+        identity = origin.layer.shared or str(origin.layer.index)
+        for copy in {c.layer.stage: c for c in reversed(group) if not c.tied_to}.values():
+            name = _NAME.fullmatch(copy.parameter.name)
+            if name and copy.layer.index >= 0:
+                blank = _Entry(identity, {}, copy.label, origin.block is not None)
+                entry = found[name[1]][copy.layer.stage].setdefault(
+                    (copy.layer.index, identity), blank
+                )
+                entry.numbers[origin.parameter.key] = int(name[2])
+    return {
+        prefix: [[entries[place] for place in sorted(entries)] for entries in stages.values()]
+        for prefix, stages in found.items()
+    }
+
+
+def _check_counter(
+    prefix: str, before: Stages, after: Stages, old: Job, new: Job, findings: Findings
+) -> None:
+    known = {(entry.identity, entry.low) for stage in before for entry in stage}
+    moved = [
+        entry for stage in after for entry in stage if (entry.identity, entry.low) not in known
+    ]
+    restarts = len({low for _, low in known}) < len(known)
+    is_shown = len({frozenset(entry.identity for entry in stage) for stage in before}) > 1
+    if "keep" in (old.naming.value, new.naming.value) or (is_shown and not restarts):
+        faults = [f"{entry.label} has not kept its name" for entry in moved]
+    elif not (is_shown or moved or _PADDLES_OWN.fullmatch(prefix)):
+        faults = []  # Its author may have chosen these names.
+    else:
+        step = (new.name_steps.value | old.name_steps.value).get(prefix)
+        faults = list(_faults_in_counting(prefix, before, after, step, findings))
+    for fault in faults:
+        findings.differ(f"{fault}, so the job will look for its state under another")
+
+
+def _faults_in_counting(
+    prefix: str, before: Stages, after: Stages, block_step: int | None, findings: Findings
+) -> Iterator[str]:
+    # A ready-made layer was built before all others, on every rank, and keeps its number.
+    ready = {b.identity: b.low for stage in before for b in stage if b.low < stage[0].low}
+    shapes = {entry.identity: entry.shape for stage in before for entry in stage}
+    before = [[entry for entry in stage if entry.identity not in ready] for stage in before]
+    for stage in after:
+        for entry in stage:
+            if (
+                entry.shape != shapes.get(entry.identity)
+                or ready.get(entry.identity, entry.low) != entry.low
+            ):
+                yield f"{entry.label} is numbered otherwise than in the source"
+        counted = [entry for entry in stage if entry.identity not in ready]
+        if counted and counted[0].low not in {own[0].low for own in before if own}:
+            yield f"{counted[0].label} starts its stage's {prefix} names at {counted[0].low}"
+        for first, second in pairwise(counted):
+            step, seen = second.low - first.low, _steps_seen(before, first, second)
+            if first.is_block and second.is_block and block_step:
+                seen = {block_step}
+            if step not in seen if seen else second.low <= max(first.numbers.values()):
+                yield f"{second.label} has a name {step} numbers after that of the entry before it"
+            elif not seen:
+                findings.unchecked[
+                    f"the step of the {prefix} names, which the source does not show"
+                ] = None
+
+
+def _steps_seen(before: Stages, first: _Entry, second: _Entry) -> set[int]:
+    """Between these very entries, or else between like ones."""
+    neighbours = [pair for stage in before for pair in pairwise(stage)]
+    same = [
+        (a, b)
+        for a, b in neighbours
+        if (a.identity, b.identity) == (first.identity, second.identity)
+    ]
+    alike = [(a, b) for a, b in neighbours if (a.shape, b.shape) == (first.shape, second.shape)]
+    return {b.low - a.low for a, b in same or alike}
+
+
+def check_against_example(target: Extraction, model: Model, job: Job, findings: Findings) -> None:
+    """`model` and `job` are the target job's own, so nothing is left to assumption."""
+    for name in ("pp", "vp", "mp"):
+        if (found := getattr(target.job, name).value) != (wanted := getattr(job, name).value):
+            findings.differ(f"the target has {name}={found}, and its job {name}={wanted}")
+            return
+    for stage in range(job.pp.value):
+        ours, theirs = (
+            dict(stage_keys(target.model, target.job, stage)),
+            dict(stage_keys(model, job, stage)),
+        )
+        if odd := ours.keys() ^ theirs.keys():
+            findings.differ(f"stage {stage} and its job do not both have {some(sorted(odd))}")
+        for key in (key for key in ours if key in theirs):
+            held, own = ours[key], theirs[key]
+            if held.shape != own.shape:
+                findings.differ(f"{key} is {held.first}, but its job has {own.first}")
+            elif held.is_trained and target.job.finds_state == "by name" and held.name != own.name:
+                findings.differ(f"{key} is named {held.name}, but its job looks for {own.name}")

@@ -1,0 +1,149 @@
+"""A failure, or SIGKILL, at each step that a small conversion takes on the disk."""
+
+import errno
+import itertools
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pp_adaptor.api.adapt  # noqa: F401 (so that no forked run has to import it)
+from pp_adaptor import AdaptError, adapt
+from pp_adaptor.formats.paddle_file import NAME_TABLE
+from tests.support import SAMPLES, snapshot
+
+pytestmark = pytest.mark.slow
+
+FORK = multiprocessing.get_context("fork")
+WRITES = ["pwrite", "write", "ftruncate", "fsync", "rename"]
+TIDYING = ["mkdir", "rmdir", "unlink"]
+REFUSED = 3
+
+
+def fail():
+    raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+
+def kill():
+    os.killpg(0, signal.SIGKILL)  # The run leads a process group of its own.
+
+
+class Fault:
+    """Strikes at the n-th step, counted over a run, its threads and its workers."""
+
+    def __init__(self, strike, step):
+        self.strike, self.step, self.count = strike, step, FORK.Value("i")
+
+    @property
+    def has_struck(self):
+        return self.count.get_obj().value >= self.step
+
+    def run(self, convert):
+        process = FORK.Process(target=self._in_child, args=[convert])
+        process.start()
+        process.join()
+        return process.exitcode
+
+    def _in_child(self, convert):
+        os.setsid()
+        for name in WRITES + TIDYING * (self.strike is kill):
+            if hasattr(os, name):
+                setattr(os, name, self._watched(getattr(os, name)))
+        Path.write_bytes = self._watched(Path.write_bytes)
+        try:
+            convert()
+        except AdaptError as error:
+            assert os.strerror(errno.EIO) in str(error)
+            sys.exit(REFUSED)
+
+    def _watched(self, call):
+        def watched(*arguments, **keywords):
+            with self.count.get_lock():
+                self.count.value += 1
+                if self.count.value == self.step:
+                    self.strike()
+            return call(*arguments, **keywords)
+
+        return watched
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """Two tensors with their optimizer, since every write is tried."""
+    folder = tmp_path_factory.mktemp("source")
+    weights = {f"_layers.{n}.weight": f"linear_{n}.w_0" for n in range(2)}
+    value = np.arange(100, dtype="f4")
+    files = {
+        "model.pdparams": dict.fromkeys(weights, value) | {NAME_TABLE: weights},
+        "model_state.pdopt": {f"{name}_velocity_0": -value for name in weights.values()},
+        "meta_state.pdopt": {"epoch": 0, "step": 1, "cuda_rng_state": -1},
+    }
+    for name, saved in files.items():
+        (folder / name).write_bytes(pickle.dumps(saved, 4))
+    return folder
+
+
+def visible(folder, name):
+    """The target with its companions, or None where it is absent."""
+    if not (folder / name).exists():
+        return None
+    return {path: md5 for path, md5 in snapshot(folder).items() if not path.startswith(".")}
+
+
+@pytest.mark.parametrize("strike", [fail, kill])
+@pytest.mark.parametrize("overwrite", [False, True], ids=["new", "overwrite"])
+@pytest.mark.parametrize("name", ["target", "target.pdparams"])
+def test_a_fault_at_any_step_loses_nothing(tmp_path, source, name, overwrite, strike):
+    before, start, out = snapshot(source), tmp_path / "start", tmp_path / "out"
+
+    def convert(folder=out):
+        adapt(source, folder / name, workers=1, overwrite=overwrite)
+
+    convert(tmp_path / "whole")
+    new = snapshot(tmp_path / "whole")
+    start.mkdir()
+    if overwrite:
+        adapt(source, start / name, dtype="float16")
+    old = visible(start, name)
+
+    seen = []
+    for step in itertools.count(1):
+        shutil.copytree(start, out)
+        fault = Fault(strike, step)
+        status = fault.run(convert)
+        seen.append(found := visible(out, name))
+        if not fault.has_struck:
+            assert (status, found) == (0, new)
+            break
+        assert status == (REFUSED if strike is fail else -signal.SIGKILL), step
+        if strike is kill and overwrite and found is None:
+            # Killed between two renames. The next run first puts the old target back.
+            with pytest.raises(AdaptError, match="pass --overwrite"):
+                adapt(source, out / name, workers=1)
+            found = visible(out, name)
+        assert found in (old, new), step
+        convert()
+        assert snapshot(out) == new, step
+        assert all(not entry.startswith(".") for entry in os.listdir(out)), step
+        shutil.rmtree(out)
+
+    assert old in seen
+    assert new in seen[:-1]
+    assert snapshot(source) == before
+
+
+def test_every_file_and_folder_is_flushed_before_the_target_appears(tmp_path, monkeypatch):
+    target, events = tmp_path / "target", []
+    fsync, rename = os.fsync, os.rename
+    monkeypatch.setattr(os, "fsync", lambda fd: [fsync(fd), events.append(os.fstat(fd).st_ino)])
+    monkeypatch.setattr(os, "rename", lambda old, new: [rename(old, new), events.append(new)])
+    adapt(SAMPLES / "gpt_pp4", target, dst_pp=2)
+    appeared = events.index(target)
+    assert {path.stat().st_ino for path in [target, *target.rglob("*")]} <= set(events[:appeared])
+    assert tmp_path.stat().st_ino in events[appeared:]
