@@ -15,6 +15,7 @@ class Hints(Checked):
         AnyPath | None,
         About(MODEL, "A model family's name, or a family file. Default: by its keys."),
     ] = None
+    src_library: Annotated[Text, About(MODEL, "The library that built the source's model.")] = None
     config: Annotated[AnyPath | None, About(MODEL, "The model's config.json.")] = None
     num_heads: Annotated[Count, About(MODEL, "Attention heads.")] = None
     num_kv_heads: Annotated[Count, About(MODEL, "Key and value heads.")] = None

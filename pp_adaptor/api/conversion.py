@@ -66,6 +66,8 @@ class Conversion:
         self.layout = layouts[1] if layouts else request.target_layout(options, pattern)
         wishes = request.wishes_of(options, self.example)
         self.target = self.layout.target(self.model, pattern, wishes, self.style, self.notes)
+        for flag in request.unused_flags(options, self.layout, self.target):
+            self.notes.notice(f"{flag} has no effect on this target")
         self.path = absolute(options.dst_path or request.default_path(options, found, self.target))
         self.parts = [self.path / folder for folder in self.layout.folders()]
         # Nodes that write other parts of the same target have locks of their own.

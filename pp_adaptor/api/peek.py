@@ -101,6 +101,7 @@ def _peek_checkpoint(found: Extraction, options: PeekOptions, notes: Notes) -> P
         degrees={**found.layout.degrees(job), **({"ranks": job.ranks.value} if job.ranks else {})},
         sharding_kind=kind if job.sharding.value > 1 or kind != "v1" else None,
         family=family.name if family else None,
+        library=job.library.value if job.library.basis != "assumed" else None,
         step=model.step,
         dtypes=sorted({parameter.first.dtype for parameter in parameters}),
         optimizer=next(kinds, "unknown" if slots else "SGD") if model.has_optimizer else None,

@@ -59,6 +59,7 @@ class PeekReport:
     degrees: dict[str, int] = field(default_factory=dict)
     sharding_kind: str | None = None
     family: str | None = None
+    library: str | None = None
     step: int | None = None
     dtypes: list[str]
     optimizer: str | None = None

@@ -85,3 +85,23 @@ def default_path(options: AdaptOptions, found: Extraction, target: Job) -> Path:
     return root.parent / "_".join(
         [root.stem if root.is_file() else root.name, *(words or ["adapted"])]
     )
+
+
+def unused_flags(options: AdaptOptions, layout: Layout, job: Job) -> list[str]:
+    """Those that were given, and that this target has no use for."""
+    is_sharded = job.sharding.value > 1 and job.finds_state != "never"
+    has_use = {
+        "no_rank_folder": layout.obeys("no_rank_folder"),
+        "save_sharded_model": layout.obeys("sharded_model") and is_sharded,
+        "max_shard_size": layout.obeys("max_shard_size"),
+        "dst_format": layout.obeys("file_format"),
+        "reset_rng": layout.obeys("reset_rng"),
+        "cast_all": bool(options.dtype),
+        "dst_experts": job.ep.value > 1,
+        "dst_sharding_kind": is_sharded or job.saves == "whole tensors",
+        "owners": is_sharded and job.dealing.value.kind != "v2",
+        "bucket_mb": is_sharded and job.dealing.value.kind == "v2",
+    }
+    return [
+        f"--{name}" for name, is_used in has_use.items() if getattr(options, name) and not is_used
+    ]

@@ -113,6 +113,7 @@ def peeked(report: PeekReport) -> None:
         "degrees": _degrees(report.degrees),
         "sharding": report.sharding_kind,
         "family": report.family,
+        "library": report.library,
         "step": report.step,
         "dtypes": ", ".join(report.dtypes),
         "optimizer": optimizer or ("none" if report.stages else None),

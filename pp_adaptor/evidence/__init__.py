@@ -34,7 +34,7 @@ def settle(
     model = replace(model, family=family_fact(model, parameters, hints))
     job = replace(
         job,
-        library=source_library(model, job, parameters),
+        library=source_library(model, job, parameters, hints.src_library),
         keys=recorded("pipeline" if model.has_pipeline_keys else "model"),
         naming=given_or(hints.names, job.naming),
         name_steps=given(hints.steps) if hints.steps else job.name_steps,

@@ -8,7 +8,15 @@ from typing import Any
 
 from ..conventions import patterns
 from ..conventions.names import counters
-from ..families.catalog import OWN_CODE, USUAL_TRAINER, libraries, load_family, shipped
+from ..errors import InputError, either
+from ..families.catalog import (
+    OWN_CODE,
+    TRANSFORMERS,
+    USUAL_TRAINER,
+    libraries,
+    load_family,
+    shipped,
+)
 from ..families.family import Family
 from ..hints import Hints
 from ..model.facts import Fact, assumed, given, proved, recorded
@@ -65,15 +73,41 @@ def usual_library(model: Model, *, trainer: bool) -> str:
     return next(fitting, USUAL_TRAINER if trainer else OWN_CODE)
 
 
-def source_library(model: Model, job: Job, parameters: Sequence[Parameter]) -> Fact[str]:
+def source_library(
+    model: Model, job: Job, parameters: Sequence[Parameter], told: str | None = None
+) -> Fact[str]:
     if job.library.value:
         return job.library
-    with_trainer = usual_library(model, trainer=True)
+    if told and told.lower() not in libraries().keys() - {TRANSFORMERS}:
+        raise InputError(
+            f"{told} is no library\nChoose {either(sorted(libraries().keys() - {TRANSFORMERS}))}."
+        )
+    shown, with_trainer = _shown_library(model, parameters), usual_library(model, trainer=True)
     if job.library == SOME_TRAINER:
-        return recorded(with_trainer)
+        fitting = (
+            name for name in (told and told.lower(), shown) if name and libraries()[name].trainer
+        )
+        return recorded(next(fitting, with_trainer))
+    if told or shown:
+        return given(told.lower()) if told else proved(shown)
     rules = load_family(model.family.value, with_trainer).file.tensors if model.family.value else []
     classes = {name for rule in rules for name in (rule.trainer_name, rule.trainer_pipe_name)}
     if any(prefix in classes for p in parameters for prefix, _ in counters(p.name)):
         return proved(with_trainer)
     is_trainers = model.config is not None and not model.has_pipeline_keys
     return assumed(usual_library(model, trainer=is_trainers))
+
+
+def roots_by_library(model: Model) -> dict[str, str]:
+    listed = load_family(model.family.value).file.libraries if model.family.value else {}
+    return {name: load_family(model.family.value, name).file.root for name in listed}
+
+
+def _shown_library(model: Model, parameters: Sequence[Parameter]) -> str:
+    """Of the family's libraries, the one whose key root or whose mark in the config this has."""
+    roots, used = roots_by_library(model), {p.key.partition(".")[0] for p in parameters}
+    rooted = [name for name, root in roots.items() if root in used]
+    if len(rooted) == 1 < len(roots):
+        return rooted[0]
+    marked = (name for name in rooted if libraries()[name].config_mark in (model.config or {}))
+    return next(marked, "")

@@ -50,6 +50,8 @@ def memory_of(model: Model, job: Job) -> Memory:
         hints["src_experts"] = job.experts.value
     if model.heads:
         hints |= {"num_heads": model.heads.query, "num_kv_heads": model.heads.kv}
+    if model.has_pipeline_keys and job.library.basis != "assumed":  # Such keys have no root.
+        hints["src_library"] = job.library.value
     hints["family"] = model.family.value
     return Memory({name: value for name, value in hints.items() if value}, model.step, model.epoch)
 

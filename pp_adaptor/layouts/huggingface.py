@@ -31,6 +31,7 @@ _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNOR
 
 class HuggingFace(Layout):
     name = "huggingface"
+    _styles = ("max_shard_size",)
     _tensor_files = r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
     _own_files = (
         r"(pytorch_model|consolidated|tf_model|flax_model|rust_model).*|.*\.(onnx|gguf|tflite)"

@@ -33,6 +33,7 @@ SUFFIXES = (".pdparams", ".safetensors")
 class Single(Layout):
     name = "single"
     _tensor_files = r"model(_state)?\.(pdparams|pdopt|safetensors)"
+    _styles = ("file_format",)
 
     def recognises(self, source: Source) -> bool:
         return bool(_candidates(source))

@@ -40,6 +40,7 @@ class Unified(Layout):
         r"(model|peft_model|optimizer|master_weights)(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     )
     _own_files = trainer_files.RANK_FILES
+    _styles = ("reset_rng",)
 
     def recognises(self, source: Source) -> bool:
         if any(index_name(stem) in source.names for stem in (LORA, OPTIMIZER, MASTERS)):
@@ -86,7 +87,7 @@ class Unified(Layout):
         notes.assume(model.caveat)
         return replace(
             job,
-            library=of_a_trainer(model),
+            library=of_a_trainer(model, pattern),
             keys=capacity.model_keys(wishes),
             saves="whole tensors",
             finds_state="never" if wishes.weights_only else "by key",

@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..evidence.cuts import target_cuts
 from ..evidence.family import usual_library
 from ..evidence.names import Naming, unnamed
-from ..families.catalog import TRANSFORMERS, family_of
+from ..families.catalog import TRANSFORMERS, family_of, libraries
 from ..model.facts import assumed
 from ..model.job import Job
 from ..model.model import Model
@@ -41,8 +41,8 @@ class Segmenter:
                 f"ep is {self.target.ep.value}, but no key has `experts.<number>.` in it"
             )
         self.notes.rely_on(source.experts)
-        libraries = {source.library.value, self.target.library.value}
-        if libraries == {TRANSFORMERS} and not self.form.changes_structure and not self.example:
+        builders = {source.library.value, self.target.library.value}
+        if builders == {TRANSFORMERS} and not self.form.changes_structure and not self.example:
             return self._cast(model), replace(self.target, blocks=source.blocks, cuts=source.cuts)
         model, source = in_paddles_form(model, source, self.notes)
         example = self.example and Example(*in_paddles_form(*self.example, Notes()))
@@ -75,7 +75,8 @@ class Segmenter:
         was_pipeline = model.has_pipeline_keys
         before, source = keys.restyled(model, source, self.target, self.replicas, self.notes)
         job = self.target
-        if before.has_pipeline_keys and not was_pipeline:  # No Trainer saves such keys.
+        is_new_pipeline = before.has_pipeline_keys and not was_pipeline
+        if is_new_pipeline and libraries()[job.library.value].trainer:  # None saves such keys.
             job = replace(job, library=assumed(usual_library(model, trainer=False)))
         job = self._cut(before, source, job, may_keep_cuts=before.has_pipeline_keys == was_pipeline)
         model = before if job.cuts is source.cuts else _on_stages(before, job)

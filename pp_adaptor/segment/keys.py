@@ -8,12 +8,13 @@ from ..conventions import cuts
 from ..conventions.keys import block_stem, entry
 from ..errors import InputError
 from ..evidence import model_keys
+from ..evidence.family import roots_by_library
 from ..evidence.pipeline_keys import uses_of_shared_layers
 from ..families import entries
 from ..families.catalog import family_of, libraries
 from ..families.entries import ADVICE
 from ..families.family import Family
-from ..model.facts import assumed, proved
+from ..model.facts import Doubt, assumed, proved
 from ..model.job import Job
 from ..model.model import Layer, Model, Parameter
 from ..model.notes import Notes
@@ -32,6 +33,11 @@ def restyled(
         if style == "pipeline" or (style == "model if known" and not _knows(model, source, family)):
             return model, source
         family = _needed(family, "without a pipeline")
+        if source.library.basis == "assumed" and len(set(roots_by_library(model).values())) > 1:
+            text = (
+                f"the model is {family.library.title}'s, whose keys start with {family.file.root}"
+            )
+            notes.assume(Doubt(text, "--src_library"))
         model, source = _with_model_keys(model, source, family, replicas, notes)
     is_trainers = target.library.basis == "recorded" and libraries()[target.library.value].trainer
     is_library_model = model.config is not None and source.layout != target.layout

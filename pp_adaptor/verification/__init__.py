@@ -101,5 +101,7 @@ def _compares_state(
     if ours and not theirs and (changes.weights_only or target.job.finds_state == "never"):
         findings.accept("lossy: the optimizer state was left out")
     elif ours != theirs and has_slots and not changes.weights_only:
-        findings.differ(f"{(target if ours else source).source} has no optimizer state")
+        findings.differ(
+            f"{(target if ours else source).source} has no optimizer state: --weights_only compares the rest"
+        )
     return ours and theirs and not changes.weights_only

@@ -100,3 +100,10 @@ def test_light_commands_load_nothing_heavy(arguments):
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"numpy", "paddle", "multiprocess", "tqdm", "distributed"}
+
+
+def test_a_flag_that_the_target_has_no_use_for_is_named(tmp_path):
+    report = pp_adaptor.adapt(GPT, tmp_path / "t", max_shard_size="1GB", owners="all", dry_run=True)
+    assert report.notices == [
+        f"--{f} has no effect on this target" for f in ("max_shard_size", "owners")
+    ]

@@ -8,7 +8,7 @@ import pytest
 
 from pp_adaptor import InputError, adapt, peek
 from pp_adaptor.evidence.family import recognise
-from pp_adaptor.families.catalog import load_family
+from pp_adaptor.families.catalog import load_family, shipped_names
 from tests.layouts.trainer_files import saved_tensors
 from tests.support import ROOT, SAMPLES
 
@@ -179,3 +179,18 @@ def test_families_that_extend_each_other(family_file):
     family_file("{name: other, extends: mine.yaml}", "other.yaml")
     with pytest.raises(InputError, match="extends itself"):
         load_family(family_file("{name: mine, extends: other.yaml}"))
+
+
+def test_a_librarys_key_root_survives_a_pipeline(family_file, tmp_path):
+    text = "{name: mine, extends: gpt, libraries: {paddlefleetx: {}, paddle: {root: trunk}}}"
+    flags = {"family": family_file(text), "weights_only": True}
+    adapt(SAMPLES / "gpt_pp4", tmp_path / "a.pdparams", src_library="paddle", **flags)
+    adapt(tmp_path / "a.pdparams", tmp_path / "b", dst_layout="fleet", dst_pp=2, **flags)
+    adapt(tmp_path / "b", tmp_path / "c.pdparams", **flags)
+    keys = [tensor.key for tensor in peek(tmp_path / "c.pdparams", tensors=True).tensors]
+    assert {key.partition(".")[0] for key in keys} == {"trunk"}
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_a_shipped_family_can_be_recognised(name):
+    assert load_family(name).file.signature or load_family(name).file.model_types

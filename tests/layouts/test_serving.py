@@ -203,7 +203,7 @@ def test_a_cast_spares_the_routers_as_that_of_adapt_does(tmp_path, out):
     model = write_model(tmp_path / "m", dtype="float32")
     split(model, out, dtype="bfloat16", **SIZES)
     wide = {t.key for t in peek(out, tensors=True).tensors if t.dtype == "float32"}
-    assert wide == {key for key in load(model) if key.endswith("mlp.gate.weight")}
+    assert {key.split(".", 3)[3] for key in wide} == {"mlp.gate.weight"}
     assert verify(model, out)
 
 

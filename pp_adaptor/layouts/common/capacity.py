@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ...errors import InputError, Problems, either
 from ...evidence import owners
 from ...evidence.family import usual_library
-from ...families.catalog import TRANSFORMERS
+from ...families.catalog import TRANSFORMERS, libraries
 from ...model.facts import Fact, assumed, given, given_or, proved, recorded
 from ...model.job import Degrees, ExpertNumbers, Job, KeyStyle, ShardingKind
 from ...model.model import Model
@@ -119,6 +119,7 @@ def _carried_library(model: Model, pattern: Job) -> Fact[str]:
     return assumed(usual_library(model, trainer=True)) if is_pytorch else pattern.library
 
 
-def of_a_trainer(model: Model) -> Fact[str]:
+def of_a_trainer(model: Model, pattern: Job) -> Fact[str]:
     """The library of a layout that only Trainers read."""
-    return recorded(usual_library(model, trainer=True))
+    is_one = libraries()[pattern.library.value].trainer
+    return recorded(pattern.library.value if is_one else usual_library(model, trainer=True))

@@ -68,6 +68,8 @@ class Layout(ABC):
     """A regular expression for the files that a job would load weights or their state from."""
     _own_files = "(?!)"
     """A regular expression for the side files that mean nothing in another layout."""
+    _styles: tuple[str, ...] = ()
+    """The fields of FileStyle that it obeys."""
 
     @abstractmethod
     def recognises(self, source: Source) -> bool:
@@ -100,6 +102,9 @@ class Layout(ABC):
     def may_lack_ranks(self, model: Model, job: Job) -> bool:
         """Whether a save looks as if its last stages had not begun to write."""
         return False
+
+    def obeys(self, style_field: str) -> bool:
+        return style_field in self._styles
 
     def is_tensor_file(self, name: str) -> bool:
         return bool(re.fullmatch(self._tensor_files, name))

@@ -21,6 +21,7 @@ class Fleet(Layout):
     name = "fleet"
     _tensor_files = rf"{FOLDER.pattern}|({FOLDER.pattern}/)?(model\.pdparams|model_state\.pdopt)"
     _own_files = rf"{FOLDER.pattern}/.*|meta_state\.pdopt|auto_infer/.*"
+    _styles = ("no_rank_folder", "reset_rng")
 
     read = staticmethod(reader.read)
     write = staticmethod(writer.write)

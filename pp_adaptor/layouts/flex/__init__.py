@@ -30,6 +30,7 @@ class Flex(Layout):
         r"(\d+_\d+\.(distcp|safetensors)|\d+\.metadata)|optimizer_state|master_weight"
     )
     _own_files = RANK_FILES
+    _styles = ("reset_rng",)
     _capacity = Capacity(
         name,
         ("pp", "vp", "mp", "sharding", "dp", "ep"),

@@ -18,6 +18,7 @@ class Trainer(Layout):
     name = "trainer"
     _tensor_files = r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)|model_meta\.json"
     _own_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
+    _styles = ("sharded_model", "reset_rng")
 
     recognises = staticmethod(reader.recognises)
     read = staticmethod(reader.read)
@@ -30,4 +31,4 @@ class Trainer(Layout):
     ) -> Job:
         capacity = Capacity(self.name, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
         job = capacity.rank_by_rank(model, pattern, wishes, notes)
-        return replace(job, library=of_a_trainer(model), keys=capacity.model_keys(wishes))
+        return replace(job, library=of_a_trainer(model, pattern), keys=capacity.model_keys(wishes))
