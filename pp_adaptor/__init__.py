@@ -1,20 +1,21 @@
 """Re-lays PaddlePaddle training checkpoints offline, on a CPU box.
 
 The public API is what `__all__` lists, `pp_adaptor.arrays` and `pp_adaptor.compat`.
-Each function takes its command's flags as keyword arguments, and prints nothing.
+A command's function takes its flags as keyword arguments, and prints nothing.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from .api.listener import Listener
 from .api.options import AdaptOptions, PeekOptions, SplitOptions, VerifyOptions
 from .api.reports import AdaptReport, PeekReport, VerifyReport
 from .errors import AdaptError, InputError, WriteError
+from .paths import AnyPath
 from .version import __version__
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "adapt",
     "peek",
+    "resume",
     "split",
     "verify",
 ]
@@ -89,3 +91,17 @@ def split(options: SplitOptions) -> AdaptReport:
     from .api.split import run_split
 
     return run_split(options, Listener())
+
+
+def resume(
+    model: Any, optimizer: Any, path: AnyPath | Sequence[AnyPath], family: AnyPath | None = None
+) -> tuple[int | None, int | None]:
+    """Loads a checkpoint of any layout and degrees into a running job. Every rank calls it.
+
+    Returns the step and the epoch, or None for one that the checkpoint does not record. With None
+    for `optimizer`, only the weights are loaded. Raises InputError, with nothing changed, if a
+    parameter or a slot has no source or the wrong shape.
+    """
+    from .api.resume import run_resume
+
+    return run_resume(model, optimizer, path, family)

@@ -1,10 +1,11 @@
 """What a user can tell about a checkpoint, where its files cannot."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from .formats.number_lists import parse_table
-from .model.job import ExpertNumbers, Naming, OwnerRule, ShardingKind
+from .model.facts import Basis, Fact, assumed
+from .model.job import ExpertNumbers, Method, Naming, OwnerRule, ShardingKind
 from .option_types import CHECKS, GUESSES, MODEL, About, Checked, Count, Text
 from .paths import AnyPath
 
@@ -56,3 +57,23 @@ class Hints(Checked):
     def steps(self) -> dict[str, int]:
         table = parse_table(self.name_steps, "name_steps")
         return {prefix: numbers[0] for prefix, numbers in table.items()}
+
+    def basis_of(self, name: str) -> Basis:
+        return "given"
+
+    def source_method(self) -> Fact[Method]:
+        return assumed("layer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recalled(Hints):
+    """Hints of which some come from a manifest. What was a guess there is a guess still."""
+
+    bases: dict[str, Basis] = field(default_factory=dict)
+    method: Fact[Method] = field(default_factory=lambda: assumed("layer"))
+
+    def basis_of(self, name: str) -> Basis:
+        return self.bases.get(name, "given")
+
+    def source_method(self) -> Fact[Method]:
+        return self.method

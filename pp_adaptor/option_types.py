@@ -67,6 +67,8 @@ def describe(options: type) -> tuple[Option, ...]:
     def described() -> Iterator[Option]:
         for field in dataclasses.fields(options):
             hint = hints[field.name]
+            if "Annotated" not in str(hint):  # It is not for a user to give.
+                continue
             while typing.get_origin(hint) is not Annotated:  # Python 3.10 adds an Optional
                 hint = typing.get_args(hint)[0]
             kind, about = typing.get_args(hint)

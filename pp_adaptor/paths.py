@@ -50,3 +50,9 @@ def absolute(path: AnyPath) -> Path:
 
 def as_list(paths: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
     return [paths] if isinstance(paths, AnyPath) else list(paths) or ["."]
+
+
+def code_file(function: str) -> Path | None:
+    """The file in FILE.py:FUNCTION. None for module:function."""
+    place = function.rpartition(":")[0]
+    return absolute(place) if place.lower().endswith(".py") else None

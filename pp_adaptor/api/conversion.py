@@ -10,12 +10,13 @@ import msgspec
 
 from ..errors import InputError, reading
 from ..evidence.memory import memory_of
-from ..extract import extract
+from ..extract import Extraction, extract
 from ..extract.records import read_records, write_records
 from ..extract.scratch import keep, scratch_folder
 from ..families.catalog import family_of
-from ..formats.manifest import Changes, Manifest
+from ..formats.manifest import MANIFEST, Changes, Manifest
 from ..formats.output import OutputFile
+from ..hints import Hints
 from ..layouts import files_of
 from ..layouts.common.layout import Layout, Writing
 from ..merge import merge
@@ -25,6 +26,7 @@ from ..merge.handover import Handover
 from ..merge.overlap import overlap, refuse_overlap
 from ..merge.workers import Workers
 from ..merge.workspace import Workspace, check_place, free_bytes, workspace_of
+from ..model.job import Job
 from ..model.notes import Notes
 from ..model.values import Reader
 from ..paths import absolute
@@ -52,6 +54,7 @@ class Conversion:
             self.notes,
             layout=layouts and layouts[0],
             needs_optimizer=not options.weights_only or bool(options.dtype),  # for its masters
+            has_model=bool(options.model),
         )
         self.model, self.job, self.source = found.model, found.job, found.source
         self.origin = Origin(
@@ -60,12 +63,20 @@ class Conversion:
         if options.replicas is None:
             with Reader() as reader:
                 refuse_disagreeing_overlaps(reader, self.source.overlaps)
-        self.example, self.style = request.example_of(options), request.file_style(options)
-        self.form = request.form_of(options, self.source.hints, self.example)
+        of_like = Hints(family=options.family, src_sharding_kind=options.dst_sharding_kind)
+        self.example = request.like_example(options.like, options.model, of_like)
+        self.style = request.file_style(options)
         pattern = self.example.job if self.example else self.job
         self.layout = layouts[1] if layouts else request.target_layout(options, pattern)
-        wishes = request.wishes_of(options, self.example)
-        self.target = self.layout.target(self.model, pattern, wishes, self.style, self.notes)
+        self.target = self._target(found, pattern)
+        self.form = request.form_of(options, self.source.hints, self.example)
+        if self.example:
+            request.check_against_example(options, self.example)
+        if found.manifest and (inherited := len(found.manifest.assumptions)):
+            self.notes.notice(
+                f"the source is itself a conversion, which rests on {inherited} "
+                f"assumption{'s' * (inherited > 1)} that its {MANIFEST} lists"
+            )
         for flag in request.unused_flags(options, self.layout, self.target):
             self.notes.notice(f"{flag} has no effect on this target")
         self.path = absolute(options.dst_path or request.default_path(options, found, self.target))
@@ -74,6 +85,14 @@ class Conversion:
         span = f"{self.parts[0].name}-{self.parts[-1].name}"
         self.locked = self.path if self.parts == [self.path] else self.path / span
         self._check_places()
+
+    def _target(self, found: Extraction, pattern: Job) -> Job:
+        wishes = request.wishes_of(self.options, self.example)
+        if self.options.model:  # The degrees come first, since the model is built for them.
+            degrees = self.layout.target(self.model, pattern, wishes, self.style, Notes()).degrees
+            self.example = request.live_example(self.options.model, degrees, found)
+            wishes = request.as_the_model_has_it(wishes, self.example)
+        return self.layout.target(self.model, pattern, wishes, self.style, self.notes)
 
     def _names_of(self, part: Path) -> list[str]:
         return names_of(part, bool(self.style.file_name))
@@ -108,7 +127,12 @@ class Conversion:
             handover, report = self._plan()
             if handover.due:
                 listener.planned(report)
-            written = merge(workspace, handover, workers, listener)
+            written, overflowed = merge(workspace, handover, workers, listener)
+        if overflowed:
+            workspace.notices.append(
+                f"warning: {overflowed:,} values are too large for {self.options.dtype}, "
+                "and became infinity. `pp-adapt verify` names their tensors."
+            )
         for notice in workspace.notices:
             listener.noted(notice)
         return dataclasses.replace(
@@ -134,13 +158,15 @@ class Conversion:
     def _plan(self) -> tuple[Handover, AdaptReport]:
         options, notes = self.options, self.notes
         with reading(), Reader() as reader:
-            replicas = Replicas(reader, options.replicas, notes)
+            replicas = Replicas(reader, options.replicas, notes, options.shared_copy)
             segmenter = Segmenter(
                 self.target, self.form, self.example, options.segment_method, replicas, notes
             )
             model, job = segmenter.segment(self.model, self.job)
             writing = Writing(model, job, self.job, self.source, self.style, notes)
             deliveries = self._deliveries(writing)
+            if options.strict:
+                notes.refuse_assumptions()
             handover = Handover(
                 deliveries,
                 self.layout.surplus(self.path, writing, options.overwrite),
@@ -184,6 +210,7 @@ class Conversion:
                 replicas=self.options.replicas,
                 rules=msgspec.to_builtins(form.rules),
                 like=self.example is not None,
+                shared_copy=self.options.shared_copy,
             ),
             facts=memory_of(writing.model, writing.job),
         )

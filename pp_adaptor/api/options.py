@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
 from typing import Annotated, Literal
 
 from ..hints import Hints
 from ..model.job import ExpertNumbers, ShardingKind
 from ..option_types import DEGREES, FORM, MODEL, PATHS, RUN, About, Checked, Count, Text
-from ..paths import AnyPath
+from ..paths import AnyPath, code_file
 
 LayoutName = Literal["fleet", "flex", "trainer", "unified", "single", "huggingface"]
 FloatType = Literal["float32", "bfloat16", "float16"]
+_MODEL_HELP = "FILE.py:FUNCTION or module:function that builds the target job's model."
 
 
 def hints_of(options: Hints) -> Hints:
@@ -23,6 +25,7 @@ class RunOptions(Checked):
     """How a target is written. None of these changes a byte of its tensors."""
 
     dry_run: Annotated[bool, About(RUN, "Print the plan and write nothing.")] = False
+    strict: Annotated[bool, About(RUN, "Refuse wherever something would be assumed.")] = False
     overwrite: Annotated[bool, About(RUN, "Replace a target, once the new one is whole.")] = False
     checksum: Annotated[bool, About(RUN, "Record each file's CRC-32 in the manifest.")] = False
     workers: Annotated[Count, About(RUN, "Merge workers. Default: one a CPU, up to 16.")] = None
@@ -48,12 +51,15 @@ class AdaptOptions(Hints, RunOptions):
     dst_dp: Annotated[Count, About(DEGREES, "Data degree (flex).")] = None
     dst_world_size: Annotated[Count, About(DEGREES, "Ranks in all (flex). 1 gathers.")] = None
     segment_method: Annotated[
-        Text, About(DEGREES, "layer (the default), uniform, balanced, or boundaries such as 0,2,7.")
+        Text,
+        About(
+            DEGREES, "layer, uniform, balanced, or boundaries such as 0,2,7. Default: the source's."
+        ),
     ] = None
     like: Annotated[
         AnyPath | None, About(DEGREES, "A checkpoint of the target job, to take everything from.")
     ] = None
-
+    model: Annotated[Text, About(DEGREES, _MODEL_HELP)] = None
     dst_layout: Annotated[LayoutName | None, About(FORM, "Default: the source's.")] = None
     dst_sharding_kind: Annotated[
         ShardingKind | None, About(FORM, "Default: the source's, else v1.")
@@ -90,9 +96,16 @@ class AdaptOptions(Hints, RunOptions):
         Literal["first", "mean"] | None,
         About(MODEL, "What to take when copies have drifted apart."),
     ] = None
+    shared_copy: Annotated[
+        Literal["first", "last"] | None,
+        About(MODEL, "Which stage's copy of a shared layer is used, where nothing shows it."),
+    ] = None
 
     temp_dir: Annotated[AnyPath | None, About(RUN, "Where the per-layer files go.")] = None
     keep_temp: Annotated[bool, About(RUN, "Keep the per-layer files.")] = False
+
+    def other_inputs(self) -> list[Path]:
+        return [*super().other_inputs(), *filter(None, [code_file(self.model or "")])]
 
 
 @dataclass(frozen=True)
@@ -117,6 +130,10 @@ class VerifyOptions(Hints):
     _: KW_ONLY
     paddle: Annotated[bool, About("Checks", "Also open each target file with Paddle.")] = False
     weights_only: Annotated[bool, About("Checks", "Compare the weights alone.")] = False
+    model: Annotated[Text, About("Checks", _MODEL_HELP)] = None
+    like: Annotated[
+        AnyPath | None, About("Checks", "A checkpoint of the target job, to check DST against.")
+    ] = None
     rules: Annotated[
         AnyPath | None, About(MODEL, "The rules that made DST. Default: those in its manifest.")
     ] = None

@@ -2,31 +2,69 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path, PurePath
 
 from ..changes import vocabulary
 from ..changes.rules import read_rules
+from ..conventions import cuts
 from ..errors import InputError
+from ..evidence.blocks import explains
+from ..evidence.cuts import Cutter, parse_method
 from ..extract import Extraction, extract
 from ..families.catalog import family_of
 from ..hints import Hints
 from ..layouts import LAYOUTS, single
 from ..layouts.common.layout import Layout
 from ..layouts.common.wishes import FileStyle, Wishes
+from ..live import asking
+from ..live import example as live_examples
 from ..model.job import Degrees, Job
 from ..model.notes import Notes
-from ..paths import expanded
+from ..paths import AnyPath, expanded
 from ..segment.form import Form
 from ..segment.like import Example
 from .options import AdaptOptions
 
 
-def example_of(options: AdaptOptions) -> Example | None:
-    if not options.like:
+def like_example(like: AnyPath | None, function: str | None, hints: Hints) -> Example | None:
+    if like and function:
+        raise InputError("--like and --model both describe the target job\nPass one of them.")
+    if not like:
         return None
-    hints = Hints(family=options.family, src_sharding_kind=options.dst_sharding_kind)
-    found = extract(options.like, hints, Notes())
+    found = extract(like, hints, Notes())
     return Example(found.model, found.job)
+
+
+def live_example(function: str, degrees: Degrees, source: Extraction) -> Example:
+    stages = asking.ask(function, degrees)
+    return live_examples.example_of(stages, degrees, source.model, source.job)
+
+
+def as_the_model_has_it(wishes: Wishes, live: Example) -> Wishes:
+    vp = live.job.vp.value
+    if wishes.degrees.get("vp", vp) != vp:
+        raise InputError(f"--dst_vp is {wishes.degrees['vp']}, but the job's model has vp={vp}")
+    degrees = wishes.degrees | {"vp": vp}
+    return dataclasses.replace(wishes, degrees=degrees, keys=live.job.keys.value)
+
+
+def check_against_example(options: AdaptOptions, found: Example) -> None:
+    """The example decides the keys and the cuts, so a flag can only agree with it."""
+    job, method = found.job, options.segment_method
+    if options.dst_keys not in (None, job.keys.value):
+        raise InputError(f"--dst_keys is {options.dst_keys}, but {found.title} has other keys")
+    if method is None or job.pp.value == 1:
+        return
+    if found.is_live and parse_method(method) == "layer":
+        return  # Any of its classes may be the one that it counts.
+    bounds = Cutter(found.model, job, job, Notes()).as_told(method)
+    rivals = [cuts.by_layer(b, bounds[-1], len(bounds) - 1) for b in job.blocks.others]
+    if not any(explains(found.model, job, c) for c in [bounds, *rivals * (method == "layer")]):
+        raise InputError(
+            f"--segment_method {method} cuts at {list(bounds)}, "
+            f"but {found.title} is cut at {list(job.cuts.value)}\nLeave the flag out."
+        )
 
 
 def wishes_of(options: AdaptOptions, example: Example | None) -> Wishes:
@@ -68,8 +106,8 @@ def target_layout(options: AdaptOptions, pattern: Job) -> Layout:
 
 def form_of(options: AdaptOptions, hints: Hints, example: Example | None) -> Form:
     size = options.dst_vocab_size
-    if example and not size:
-        size = vocabulary.whole_size(example.model, family_of(*example))
+    if example and not example.is_live and not size:
+        size = vocabulary.whole_size(example.model, family_of(example.model, example.job))
     rules = read_rules(expanded(options.rules)) if options.rules else []
     return Form(rules, size, options.dtype, options.cast_all, hints.trainable, hints.frozen)
 
@@ -97,6 +135,7 @@ def unused_flags(options: AdaptOptions, layout: Layout, job: Job) -> list[str]:
         "dst_format": layout.obeys("file_format"),
         "reset_rng": layout.obeys("reset_rng"),
         "cast_all": bool(options.dtype),
+        **dict.fromkeys(("names", "name_steps"), not (options.like or options.model)),
         "dst_experts": job.ep.value > 1,
         "dst_sharding_kind": is_sharded or job.saves == "whole tensors",
         "owners": is_sharded and job.dealing.value.kind != "v2",

@@ -13,6 +13,8 @@ from ..hints import Hints
 from ..layouts import find_layout, serving
 from ..layouts.common.source import Source
 from ..layouts.huggingface import HuggingFace
+from ..model.job import Job
+from ..model.model import Model
 from ..model.notes import Notes
 from ..paths import AnyPath, expanded
 from ..verification import check_alone, compare
@@ -21,6 +23,7 @@ from ..verification.integrity import check_manifest, open_with_paddle
 from ..verification.ranks import check_complete, compare_ranks
 from .options import VerifyOptions, hints_of
 from .reports import VerifyReport
+from .request import like_example, live_example
 
 
 def run_verify(options: VerifyOptions) -> VerifyReport:
@@ -57,7 +60,10 @@ def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
     for part in ranks.values() or [source]:
         with findings.taking(InputError):
             check_manifest(part, findings)
-            check_alone(extract(part.roots, part.hints, Notes(), twins=True), findings)
+            found = extract(
+                part.roots, part.hints, Notes(), twins=True, has_model=bool(options.model)
+            )
+            check_alone(found, _example(options, found), findings)
     if options.paddle and not findings.differences:
         open_with_paddle(source, findings)
 
@@ -65,14 +71,27 @@ def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
 def _verify_pair(options: VerifyOptions, path: AnyPath, findings: Findings) -> None:
     needs_optimizer = not options.weights_only
     source = extract(
-        options.src, hints_of(options), Notes(), twins=True, needs_optimizer=needs_optimizer
+        options.src,
+        hints_of(options),
+        Notes(),
+        twins=True,
+        needs_optimizer=needs_optimizer,
+        has_model=bool(options.model),
     )
     hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
     with findings.taking(Mismatch):
-        target = extract(path, hints, Notes(), twins=True)
-        compare(source, target, _changes(source, target, options), None, findings)
+        target = extract(path, hints, Notes(), twins=True, has_model=bool(options.model))
+        example = _example(options, target)
+        compare(source, target, _changes(source, target, options), example, findings)
         if options.paddle:
             open_with_paddle(target.source, findings)
+
+
+def _example(options: VerifyOptions, target: Extraction) -> tuple[Model, Job] | None:
+    found = like_example(options.like, options.model, Hints(family=options.family))
+    if options.model:
+        found = live_example(options.model, target.job.degrees, target)
+    return found and (found.model, found.job)
 
 
 def _changes(source: Extraction, target: Extraction, options: VerifyOptions) -> Changes:

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..conventions.names import is_buffer
-from ..errors import some
+from ..errors import InputError, some
 from ..model.dtypes import FLOATS, HALF
-from ..model.facts import Doubt
+from ..model.facts import OR_MODEL, Doubt
 from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter, Value
 from ..model.notes import Notes
 from ..model.tensor import Tensor
@@ -62,13 +62,56 @@ def with_unused_state(
         e.holding(completed(e, p) for p in e.parameters) for e in model.layers
     )
     if added:
-        text = f"these are trainable but unused on a stage, and get zero slots there: {some(added)}"
-        notes.assume(Doubt(text, "--frozen"))
+        notes.notice(f"these are unused on a stage, and get zero slots there: {some(added)}")
     if frozen and trained:
         notes.assume(
-            Doubt(f"these have no optimizer state, so are frozen: {some(frozen)}", "--trainable")
+            Doubt(
+                f"the parameters without optimizer state are frozen: {some(frozen)}",
+                f"List the trained ones in --trainable, and the rest in --frozen. {OR_MODEL}",
+            )
         )
     return result
+
+
+def as_the_job_trains(
+    model: Model, is_sharded: bool, told_trainable: str | None, notes: Notes
+) -> Model:
+    """Where the job's own model says which parameters are trainable."""
+    trained = {key for key, parameter in model.parameters() if parameter.is_trained}
+    if not any(p.state.keys() - {WEIGHT, MASTER} for _, p in model.parameters()):
+        return model  # as with SGD
+    added: dict[str, None] = {}
+    lacking: dict[str, None] = {}
+
+    def completed(layer: Layer, parameter: Parameter) -> Parameter:
+        key = layer.prefix + parameter.key
+        if parameter.is_trained or not (parameter.listing and parameter.listing.is_trainable):
+            return parameter
+        is_told = patterns.matches_any(told_trainable, key)
+        if not (is_told or key in trained or _may_be_unused(parameter, layer)):
+            lacking[key] = None
+        if not (is_told or is_sharded):
+            return parameter
+        added[key] = None
+        return with_zero_state(parameter, model)
+
+    layers = [e.holding(completed(e, p) for p in e.parameters) for e in model.layers]
+    if lacking:
+        raise InputError(
+            f"the job trains {some(lacking)}, but the source has no optimizer state for them\n"
+            "Freeze them in the job, or convert with --trainable to start their state from zero."
+        )
+    if added:
+        notes.notice(f"these have no optimizer state yet, and get zero slots: {some(added)}")
+    return model.with_layers(layers)
+
+
+def _may_be_unused(parameter: Parameter, layer: Layer) -> bool:
+    """A layer always runs, but it need not run each of its sublayers."""
+    sublayer = parameter.key.rpartition(".")[0]
+    used = {p.key.rpartition(".")[0] for p in layer.parameters if p.is_trained}
+    is_weight_or_bias = parameter.key.rpartition(".")[2] in ("weight", "bias")
+    return bool(used) and not (sublayer in used and is_weight_or_bias)
 
 
 def with_masters(model: Model, notes: Notes) -> Model:

@@ -34,7 +34,7 @@ def cast(
     chosen = floats.keys() - kept
     if any(dtype in HALF or floats[key].first.dtype == "float64" for key in chosen):
         notes.loss(f"weights are rounded to {dtype}")
-    model = model.map(lambda key, p: _cast_one(p, dtype) if key in chosen else p)
+    model = model.map(lambda key, p: cast_one(p, dtype) if key in chosen else p)
     keys = [key for key in ("dtype", "torch_dtype") if key in (model.config or {})] or ["dtype"]
     return replace(model, config=model.config and model.config | dict.fromkeys(keys, dtype))
 
@@ -69,7 +69,7 @@ def _kept_in_float32(
     return {key for key, p in floats.items() if p.first.dtype == "float32" and is_wide(key, p)}
 
 
-def _cast_one(parameter: Parameter, dtype: str) -> Parameter:
+def cast_one(parameter: Parameter, dtype: str) -> Parameter:
     """From the master weight where there is one. The exact values stay as the master weight."""
 
     def as_type(value: Value, dtype: str) -> Value:

@@ -37,7 +37,7 @@ def from_transformers(model: Model, family: Family | None, notes: Notes) -> Mode
     if family is None or spec is None:
         raise InputError(
             "no family says how Paddle spells a Hugging Face model of type "
-            f"{theirs.get('model_type')}\nPass a --family with a huggingface section."
+            f"{theirs.get('model_type', 'unknown')}\nPass a --family with a huggingface section."
         )
     if theirs.get("quantization_config"):
         raise InputError("the Hugging Face model is quantised\nUse an unquantised one.")
@@ -79,6 +79,7 @@ def to_transformers(model: Model, family: Family | None, notes: Notes) -> Model:
         )
     if model.config is None:
         raise InputError("the source has no config.json to translate\nPass --config.")
+    _refuse_other_type(model, family, spec, notes)
     _refuse_unknown_parts(model, family, spec)
     theirs = config.exported(model, family, spec, notes)
     model = _fused_as_theirs(model, family, spec)
@@ -90,6 +91,21 @@ def to_transformers(model: Model, family: Family | None, notes: Notes) -> Model:
     head = dict(model.parameters()).get(HEAD)
     is_column = head is not None and Splits(model, family).vocabulary_axis(HEAD, head) == 1
     return replace(_with_their_keys(_turned(model, spec, is_column), family, spec), config=theirs)
+
+
+def _refuse_other_type(model: Model, family: Family, spec: HuggingFace, notes: Notes) -> None:
+    """Models that have the same keys can still compute different things."""
+    found = (model.config or {}).get("model_type")
+    if found in (None, "", spec.model_type, *family.file.model_types):
+        notes.rely_on(model.family)
+    elif model.family.basis == "given":
+        notes.notice(f"the model type {found} becomes {spec.model_type}, as --family says")
+    else:
+        raise InputError(
+            f"no family gives a Hugging Face form for the model type {found} with these keys\n"
+            f"They look like {family.name}'s. Only if the model computes just as that does, "
+            f"pass --family {family.name}. Otherwise describe it in a family file."
+        )
 
 
 def _fused_as_theirs(model: Model, family: Family, spec: HuggingFace) -> Model:

@@ -41,7 +41,7 @@ def _from_tensors(key: ConfigKey, model: Model) -> int | None:
 
 
 def exported(model: Model, family: Family, spec: HuggingFace, notes: Notes) -> Config:
-    ours = _computable(model.config or {}, spec) | _sizes(model, family, spec)
+    ours = _computable(_with_plain_rope(model.config or {}), spec) | _sizes(model, family, spec)
     theirs: Config = {"architectures": [spec.architecture], "model_type": spec.model_type}
     for listed in _keys(spec):
         shown = _from_tensors(listed, model)

@@ -35,12 +35,17 @@ def message(text: str) -> None:
     streams.write(_plain(text), sys.stderr)
 
 
+def _labelled(label: str, text: str, file: TextIO) -> None:
+    """What follows the first line is advice."""
+    first, *advice = text.split("\n")
+    line(f"{label}: {first}", file)
+    for sentence in advice:
+        line(f"  {sentence}", file)
+
+
 def errors(problems: Iterable[str]) -> None:
     for problem in problems:
-        cause, *advice = problem.split("\n")
-        message(f"error: {cause}")
-        for text in advice:
-            message(f"  {text}")
+        _labelled("error", problem, sys.stderr)
 
 
 def json(record: object) -> None:
@@ -80,7 +85,7 @@ def notes(report: AdaptReport, file: TextIO | None = None) -> None:
     kinds = (("assumed", report.assumptions), ("note", report.notices), ("lossy", report.losses))
     for label, texts in kinds:
         for text in texts:
-            line(f"{label}: {text}", file or sys.stderr)
+            _labelled(label, text, file or sys.stderr)
 
 
 def adapted(report: AdaptReport) -> None:
@@ -138,7 +143,7 @@ def peeked(report: PeekReport) -> None:
         table(("file", "key", "name", "dtype", "shape", "md5"), rows)
     for label, texts in (("assumed", report.assumptions), ("note", report.notices)):
         for text in texts:
-            message(f"{label}: {text}")
+            _labelled(label, text, sys.stderr)
 
 
 def verified(report: VerifyReport, is_alone: bool) -> None:
@@ -149,7 +154,7 @@ def verified(report: VerifyReport, is_alone: bool) -> None:
         ("differs", report.differences),
     ):
         for text in texts[:SHOWN]:
-            line(f"{label}: {text}")
+            _labelled(label, text, sys.stdout)
         if len(texts) > SHOWN:
             line(f"{label}: and {len(texts) - SHOWN} more; --json lists them all")
     count = len(report.differences)
@@ -163,7 +168,7 @@ def verified(report: VerifyReport, is_alone: bool) -> None:
         line(
             f"Same state: {report.tensors} tensors ({human_bytes(report.bytes)}) match bit for bit."
         )
-        if report.assumptions or report.unchecked:
+        if report.unchecked or any("--model" in text for text in report.assumptions):
             line("To check what is listed above as well, pass --model or --like.")
 
 

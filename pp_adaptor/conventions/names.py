@@ -17,6 +17,20 @@ DEEP_COPY = "_deepcopy"
 
 _GENERATED = re.compile(r"(.+?)_(\d{1,9})(\.[wb]_\d+)?((?:_deepcopy_\d{1,9})*)", re.ASCII)
 _TEMPORARY = re.compile(r"(generated_tensor|generated_var|\w*tmp)_\d+|.*\.tmp_\d+")
+_ALWAYS_WEIGHTED = re.compile(r"linear|embedding|bilinear|create_parameter|conv\dd\w*|\w+_cell")
+_OTHER_STOCK = re.compile(
+    r"(layer|group|spectral|sync_batch)_norm|(batch|instance)_norm(\dd)?|p_re_lu|_deepcopy"
+)
+
+
+def is_stock(prefix: str) -> bool:
+    """Whether it is that of one of Paddle's own layers, so that no author will have chosen it."""
+    return bool(_ALWAYS_WEIGHTED.fullmatch(prefix) or _OTHER_STOCK.fullmatch(prefix))
+
+
+def may_be_weightless(prefix: str) -> bool:
+    """Such a layer takes a number that no tensor shows."""
+    return not _ALWAYS_WEIGHTED.fullmatch(prefix)
 
 
 @lru_cache(maxsize=1 << 16)

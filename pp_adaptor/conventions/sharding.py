@@ -19,13 +19,13 @@ def shares(parameters: Sequence[Parameter], degree: int, sharding: Sharding) -> 
     """`parameters` are one rank's, in key order, each tensor once."""
     if degree == 1 or (sharding.owners == "all" and sharding.kind != "v2"):
         return [dict.fromkeys(range(degree)) for _ in parameters]
+    order = _optimizers_list(parameters, sharding)
     if sharding.kind == "v2":
-        return _bucket_shares(parameters, degree, sharding.bucket_mb << 20)
-    sizes = {n: p.first.size for n, p in enumerate(parameters) if not is_buffer(p)}
-    order = list(sizes)
+        return _bucket_shares(parameters, order, degree, sharding.bucket_mb << 20)
+    sizes = {n: parameters[n].first.size for n in order}
     if sharding.kind == "stage2":
         sizes = {n: size * parameters[n].is_trained for n, size in sizes.items()}
-    elif sharding.owners == "sorted":
+    elif sharding.owners != "unsorted":
         order.sort(key=lambda n: -sizes[n])
     loads = [(0, rank) for rank in range(degree)]
     found: list[Share] = [{0: None} for _ in parameters]
@@ -34,6 +34,16 @@ def shares(parameters: Sequence[Parameter], degree: int, sharding: Sharding) -> 
         heapq.heapreplace(loads, (load + sizes[n], rank))
         found[n] = {rank: None}
     return found
+
+
+def _optimizers_list(parameters: Sequence[Parameter], sharding: Sharding) -> list[int]:
+    """Which of the parameters the optimizer was given, in its order."""
+    places = {n: p.listing.place for n, p in enumerate(parameters) if p.listing}
+    if listed := sorted((place, n) for n, place in places.items() if place is not None):
+        return [n for _, n in listed]
+    if sharding.owners == "trainable":
+        return [n for n, p in enumerate(parameters) if p.is_trained]
+    return [n for n, p in enumerate(parameters) if not is_buffer(p)]
 
 
 def _rounded_up(count: int, unit: int) -> int:
@@ -51,9 +61,11 @@ def stage3_length(parameter: Parameter, degree: int) -> int:
     return _rounded_up(_rounded_up(weight.size, ALIGNMENT_BYTES // ITEM_SIZE[weight.dtype]), degree)
 
 
-def _bucket_shares(parameters: Sequence[Parameter], degree: int, limit: int) -> list[Share]:
+def _bucket_shares(
+    parameters: Sequence[Parameter], order: list[int], degree: int, limit: int
+) -> list[Share]:
     found: list[Share] = [{} for _ in parameters]
-    for bucket in _buckets(parameters, limit):
+    for bucket in _buckets(parameters, order, limit):
         lengths = [bucket_length(parameters[n], degree) for n in bucket]
         part, start = sum(lengths) // degree, 0
         for n, length in zip(bucket, lengths):
@@ -63,14 +75,14 @@ def _bucket_shares(parameters: Sequence[Parameter], degree: int, limit: int) -> 
     return found
 
 
-def _buckets(parameters: Sequence[Parameter], limit: int) -> list[list[int]]:
+def _buckets(parameters: Sequence[Parameter], order: list[int], limit: int) -> list[list[int]]:
     """A bucket holds one dtype. The parameter that takes it past the limit is its last."""
     closed = []
     filling: dict[str, list[int]] = defaultdict(list)
     filled: dict[str, int] = defaultdict(int)
-    for n, parameter in enumerate(parameters):
-        weight = parameter.first
-        if parameter.is_trained and weight.size:
+    for n in order:
+        weight = parameters[n].first
+        if parameters[n].is_trained and weight.size:
             filling[weight.dtype].append(n)
             filled[weight.dtype] += weight.nbytes
             if filled[weight.dtype] >= limit:

@@ -10,11 +10,12 @@ from ..conventions.keys import is_pipeline_key
 from ..errors import InputError, some
 from ..families.catalog import TRANSFORMERS, family_of
 from ..hints import Hints
-from ..model.facts import given, given_or, recorded
+from ..model.facts import Fact, recorded
 from ..model.job import Job
 from ..model.model import Model, Parameter, Twin
 from . import model_keys, pipeline_keys
 from .blocks import with_blocks
+from .completeness import looks_partial
 from .family import family_fact, source_library
 from .ties import with_tied_head, with_ties
 
@@ -36,14 +37,21 @@ def settle(
         job,
         library=source_library(model, job, parameters, hints.src_library),
         keys=recorded("pipeline" if model.has_pipeline_keys else "model"),
-        naming=given_or(hints.names, job.naming),
-        name_steps=given(hints.steps) if hints.steps else job.name_steps,
+        naming=Fact(hints.names, hints.basis_of("names")) if hints.names else job.naming,
+        name_steps=Fact(hints.steps, hints.basis_of("name_steps") if hints.steps else "assumed"),
     )
     if model.has_pipeline_keys:
         model, job = pipeline_keys.decode(model, job, stages, hints, twins)
-        return with_ties(model, twins), with_blocks(model, job, hints)
+        return with_ties(model, twins), _with_blocks_counted(model, job, hints)
     family = None if job.library.value == TRANSFORMERS else family_of(model, job)
     model, job = model_keys.decode(model, job, stages, family)
     if hints.src_vp not in (None, job.vp.value) and model.has_key_order:
         raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
-    return with_tied_head(with_ties(model, twins), family, twins), with_blocks(model, job, hints)
+    return with_tied_head(with_ties(model, twins), family, twins), _with_blocks_counted(
+        model, job, hints
+    )
+
+
+def _with_blocks_counted(model: Model, job: Job, hints: Hints) -> Job:
+    job = with_blocks(model, job, hints)
+    return replace(job, is_whole=Fact(True, "assumed", looks_partial(model, job, hints)))

@@ -1,41 +1,44 @@
 """Tells which entries of a pipeline are the blocks that seg_method="layer:..." counts."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain, combinations
 
 from msgspec.structs import replace
 
 from ..conventions import cuts
+from ..conventions.names import counters
 from ..errors import InputError
 from ..formats.number_lists import parse_numbers, spell_numbers
 from ..hints import Hints
-from ..model.facts import Doubt, Fact, contradicted, given
-from ..model.job import Cuts, Job
+from ..model.facts import OR_MODEL, Doubt, Fact, assumed, contradicted, given
+from ..model.job import Blocks, Cuts, Job
 from ..model.model import LOSS_INDEX, Layer, Model
 
-FLAGS = "--transformer_layer_num or --blocks"
+REMEDY = f"If not, name them with --blocks, or count them with --transformer_layer_num. {OR_MODEL}"
+MOST_KINDS = 6
+"""Of more kinds of entry than this, not every combination is tried."""
+MOST_KEYLESS = 64
 
 
 def with_blocks(model: Model, job: Job, hints: Hints) -> Job:
-    """Also tests the guesses, by predicting the source's own cuts from them."""
     count = hints.transformer_layer_num
     if hints.blocks:
-        blocks = given(_told(hints.blocks, count, job.entries.value))
-    elif not model.has_pipeline_keys:
+        told = _told(hints.blocks, count, job.entries.value)
+        is_a_guess = hints.basis_of("blocks") == "assumed"
+        blocks = _guessed(model, job, told) if is_a_guess else Fact(told, hints.basis_of("blocks"))
+    elif model.has_pipeline_keys:
+        blocks = _guessed(model, job) if count is None else _counted(model, job, count)
+    else:
         blocks = job.blocks
         if count not in (None, shown := len(blocks.value)):
             raise InputError(f"--transformer_layer_num is {count}, but the keys show {shown}")
-    else:
-        found, doubt = _guessed(model, job) if count is None else _counted(model, job, count)
-        blocks = Fact(tuple(found), "assumed", doubt)
-    entries = job.entries
-    if entries.doubt and (fitting := _entries_that_fit(model, job, blocks.value)):
-        text = f"the keys show {entries.value} entries, but the source's cuts fit {fitting}"
-        entries = contradicted(entries.value, text, "--num_entries, counting functions too")
-    return replace(job, blocks=blocks, entries=entries)
+    # Only a job that cuts by layer has a reason to say what its blocks are.
+    is_told = count is not None or blocks.basis == "given"
+    return replace(job, blocks=blocks, method=given("layer") if is_told else hints.source_method())
 
 
-def _told(text: str, count: int | None, entries: int) -> tuple[int, ...]:
+def _told(text: str, count: int | None, entries: int) -> Blocks:
     blocks = sorted(set(parse_numbers(text, "blocks")))
     if not blocks or blocks[-1] >= entries or count not in (None, len(blocks)):
         raise InputError(
@@ -50,79 +53,138 @@ def explains(model: Model, job: Job, candidate: Cuts | None) -> bool:
     pp, vp = job.pp.value, job.vp.value
     if candidate is None or vp > 1:
         return candidate is not None and candidate[:-1] == job.cuts.value[:-1]
-    return all(cuts.stage_of(candidate, e.index, pp) == e.stage for e in _own_entries(model))
+    return all(cuts.stage_of(candidate, e.index, pp) == e.stage for e in own_entries(model))
 
 
-def cuts_by_layer(job: Job, blocks: Sequence[int]) -> Cuts | None:
-    return cuts.by_layer(blocks, job.cuts.value[-1], len(job.cuts.value) - 1)
+def are_cut_by(model: Model, job: Job, blocks: Sequence[int]) -> bool:
+    bounds = job.cuts.value
+    return explains(model, job, cuts.by_layer(blocks, bounds[-1], len(bounds) - 1))
 
 
-def _own_entries(model: Model) -> list[Layer]:
+def own_entries(model: Model) -> list[Layer]:
     return [layer for layer in model.layers if not layer.shared and layer.index != LOSS_INDEX]
+
+
+def _sublayers(layer: Layer) -> frozenset[str]:
+    return frozenset(p.key.partition(".")[0] for p in layer.parameters)
 
 
 def _likeness(model: Model) -> dict[int, tuple[float, bool]]:
     """How much each entry is like the commonest kind, and whether it might be a block at all."""
-    layers = _own_entries(model)
-    kinds = {e.index: frozenset(p.key.partition(".")[0] for p in e.parameters) for e in layers}
+    layers = own_entries(model)
+    kinds = {layer.index: _sublayers(layer) for layer in layers}
     counts = Counter(kinds.values())
     usual = max(counts, key=lambda kind: (counts[kind], len(kind)), default=frozenset())
-
-    def is_inner_with_matrices(layer: Layer) -> bool:
-        is_inner = 0 < layer.index < model.layers[-1].index
-        return is_inner and any(len(p.shape) > 1 for p in layer.parameters)
-
     shared = {index: len(kind & usual) / len(kind | usual) for index, kind in kinds.items()}
-    return {e.index: (shared[e.index], is_inner_with_matrices(e)) for e in layers}
+    return {e.index: (shared[e.index], _inner_matrices(e, model) > 0) for e in layers}
 
 
-def _guessed(model: Model, job: Job) -> tuple[list[int], Doubt]:
-    likeness = _likeness(model)
-    blocks = [index for index, (shared, _) in likeness.items() if shared == 1]
-    text = f"the blocks are the {len(blocks)} entries {spell_numbers(blocks)}"
-    if explains(model, job, cuts_by_layer(job, blocks)):
-        return blocks, Doubt(text, FLAGS)
-    more = [
+def _inner_matrices(layer: Layer, model: Model) -> int:
+    is_inner = 0 < layer.index < model.layers[-1].index
+    return sum(len(p.shape) > 1 for p in layer.parameters) if is_inner else 0
+
+
+def usual_blocks(model: Model) -> list[Blocks]:
+    """The commonest kind of entry, and then that kind with the others that look like blocks."""
+    likeness, layers = _likeness(model), own_entries(model)
+    alike = tuple(index for index, (shared, _) in likeness.items() if shared == 1)
+    if not any("." in p.key for e in layers if e.index in alike for p in e.parameters):
+        return [alike]
+    related = tuple(
         index
         for index, (shared, might_be) in likeness.items()
-        if shared == 1 or (might_be and (shared > 0 or index < blocks[-1]))
-    ]
-    if explains(model, job, cuts_by_layer(job, more)):
+        if shared == 1 or (might_be and (shared > 0 or index < alike[-1]))
+    )
+    large = tuple(e.index for e in layers if e.index in alike or _inner_matrices(e, model) > 1)
+    return list(dict.fromkeys([alike, related, large]))
+
+
+def _kinds(model: Model) -> list[Blocks]:
+    """The entries by their class, as far as it shows. A lone one at either end is no block."""
+    layers, kinds = own_entries(model), defaultdict(list)
+    for layer in layers:
+        bare = (p for p in layer.parameters if "." not in p.key)
+        traits = frozenset((len(p.shape), *(c[0] for c in counters(p.name))) for p in bare)
+        kinds[_sublayers(layer), traits].append(layer.index)
+    ends = [[model.layers[0].index], [model.layers[-1].index]]
+    return sorted((tuple(kind) for kind in kinds.values() if kind not in ends), key=len)[::-1]
+
+
+def _with_empty_blocks(blocks: Blocks, model: Model) -> Iterator[Blocks]:
+    """Some models pad their blocks with entries that have no weights."""
+    taken = {layer.index for layer in model.layers}
+    for edge, step in ((blocks[-1], 1), (blocks[0], -1)):
+        padding: list[int] = []
+        for index in range(edge + step, edge + step * MOST_KEYLESS, step):
+            if index in taken or not 0 <= index < model.layers[-1].index:
+                break
+            padding.append(index)
+            yield tuple(sorted([*blocks, *padding]))
+    between = range(blocks[0], min(blocks[-1], blocks[0] + len(blocks) + MOST_KEYLESS))
+    yield tuple(sorted({*blocks, *(index for index in between if index not in taken)}))
+
+
+def _candidates(model: Model) -> list[Blocks]:
+    """Whatever a class name could select, the likeliest first."""
+    usual, kinds = usual_blocks(model), _kinds(model)[:MOST_KINDS]
+    chosen = (some for size in range(len(kinds)) for some in combinations(kinds, size + 1))
+    unions = (tuple(sorted(chain(*some))) for some in chosen)
+    padded = (found for blocks in usual if blocks for found in _with_empty_blocks(blocks, model))
+    return list(dict.fromkeys(chain(usual, padded, unions)))
+
+
+def _guessed(model: Model, job: Job, earlier: Blocks = ()) -> Fact[Blocks]:
+    """`earlier` is the guess of the conversion that wrote this checkpoint."""
+    usual = [earlier] * bool(earlier) + usual_blocks(model)
+    every = list(dict.fromkeys([*usual, *_candidates(model)]))
+    fitting = [blocks for blocks in every if are_cut_by(model, job, blocks)]
+    if job.vp.value > 1 and not fitting:
         text = (
-            f"{len(blocks)} entries look alike ({spell_numbers(blocks)}), "
-            f"but the source is cut as if {len(more)} were blocks ({spell_numbers(more)})"
+            f"entries {spell_numbers(usual[0])} look like the blocks, "
+            "but the source's chunks do not hold equal numbers of them"
         )
-        return blocks, Doubt(text, FLAGS, True)
-    if job.vp.value > 1:
-        text = f"the source's chunks do not hold equal numbers of entries {spell_numbers(blocks)}"
-        return blocks, Doubt(f"{text}, which look like the blocks", FLAGS, True)
-    return blocks, Doubt(text, FLAGS)
+        return contradicted(usual[0], text, REMEDY.replace("If not, name", "Name"))
+    blocks = next((blocks for blocks in usual if blocks in fitting), usual[0])
+    if job.vp.value > 1 and blocks not in fitting:  # Chunks are always cut by layer.
+        blocks = fitting[0]
+    text = f"the blocks are the {len(blocks)} entries {spell_numbers(blocks)}"
+    # A source that was cut in another way shows nothing of its blocks.
+    others = fitting if blocks in fitting else [*fitting, *usual]
+    return _or_else(assumed(blocks, text, REMEDY), others)
 
 
-def _counted(model: Model, job: Job, count: int) -> tuple[list[int], Doubt]:
+def _or_else(fact: Fact[Blocks], others: Sequence[Blocks]) -> Fact[Blocks]:
+    return replace(fact, others=tuple(dict.fromkeys(o for o in others if o != fact.value)))
+
+
+def _likest(model: Model, count: int) -> list[Blocks]:
+    """The ways to take this many of the entries that are most like the commonest kind."""
     likeness = _likeness(model)
     if count > len(likeness):
-        raise InputError(
-            f"--transformer_layer_num is {count}, but only {len(likeness)} entries have parameters"
-        )
+        return []
     bar = sorted(likeness.values(), reverse=True)[count - 1]
     sure = [index for index, score in likeness.items() if score > bar]
     tied = [index for index, score in likeness.items() if score == bar]
     wanted = count - len(sure)
-    choices = [sorted(sure + tied[n : n + wanted]) for n in range(len(tied) - wanted + 1)]
-    fitting = [c for c in choices if explains(model, job, cuts_by_layer(job, c))]
+    return [tuple(sorted(sure + tied[n : n + wanted])) for n in range(len(tied) - wanted + 1)]
+
+
+def _counted(model: Model, job: Job, count: int) -> Fact[Blocks]:
+    likest = _likest(model, count)
+    whole_kinds = [blocks for blocks in _candidates(model) if len(blocks) == count]
+    choices = sorted(whole_kinds, key=lambda blocks: blocks not in likest) or likest
+    if not choices:
+        raise InputError(
+            f"--transformer_layer_num is {count}, "
+            f"but only {len(own_entries(model))} entries have parameters"
+        )
+    fitting = [blocks for blocks in choices if are_cut_by(model, job, blocks)]
+    fitting = fitting or [blocks for blocks in likest if are_cut_by(model, job, blocks)]
+    if not fitting and not whole_kinds and len(likest) > 1:
+        unclear = spell_numbers(sorted(set(chain(*likest)) - set.intersection(*map(set, likest))))
+        text = f"--transformer_layer_num is {count}, but entries {unclear} look alike"
+        return contradicted(likest[0], text, "Pass --blocks to say which are the blocks.")
     blocks = (fitting or choices)[0]
-    if len(choices) > 1 and not fitting:
-        text = f"--transformer_layer_num is {count}, but entries {spell_numbers(tied)} look alike"
-        return blocks, Doubt(text, "--blocks to say which are the blocks", True)
-    return blocks, Doubt(f"the {count} blocks are entries {spell_numbers(blocks)}", "--blocks")
-
-
-def _entries_that_fit(model: Model, job: Job, blocks: Sequence[int]) -> int | None:
-    """A larger count, if only functions at the end can explain the source's cuts."""
-    pp, seen = job.pp.value, job.cuts.value[-1]
-    if job.vp.value > 1 or explains(model, job, cuts_by_layer(job, blocks)):
-        return None
-    fitting = (n for n in range(seen, seen + 3) if explains(model, job, cuts.uniform(n, pp)))
-    entries = next(fitting, seen)
-    return entries if entries > seen else None
+    text = f"the {count} blocks are entries {spell_numbers(blocks)}"
+    doubt = Doubt(text, f"If not, name them with --blocks. {OR_MODEL}")
+    return _or_else(Fact(blocks, "assumed", doubt), fitting or choices)

@@ -29,31 +29,49 @@ SOME_TRAINER = recorded("")
 
 def family_fact(model: Model, parameters: Sequence[Parameter], hints: Hints) -> Fact[str]:
     if hints.family:
-        return given(load_family(hints.family).origin)
+        origin, basis = load_family(hints.family).origin, hints.basis_of("family")
+        return _resembling(origin, model.config) if basis == "assumed" else Fact(origin, basis)
     if model.family.basis != "assumed":
         return model.family
     return recognise((parameter.key for parameter in parameters), model.config)
 
 
 def recognise(keys: Iterable[str], config: dict[str, Any] | None) -> Fact[str]:
-    """The family whose signature the keys show. The config's model type decides among several."""
+    """The family of the config's model type if the keys agree, or else the one they look like."""
     shapes = {patterns.generalised(key) for key in keys}
+    fits = {family: _fit(family, shapes) for family in shipped()}
+    likest = max(fits, key=fits.__getitem__)
     model_type = (config or {}).get("model_type")
+    for named in (family for family in fits if model_type in family.file.model_types):
+        is_covered = all(named.match(key) is not None for key in shapes)
+        # A variant that only its key root tells apart has the same model type in its config.
+        is_variant = likest.file.extends == named.name and likest.file.root != named.file.root
+        if not fits[likest][0] or (not is_variant and (fits[named][0] or is_covered)):
+            return recorded(named.origin)
+    return _resembling(likest.origin, config) if fits[likest][0] else assumed("")
+
+
+def _fit(family: Family, shapes: set[str]) -> tuple[bool, int, int]:
+    """Whether the keys show its signature, and how well they fit it otherwise."""
 
     def shows(choices: str) -> bool:
         return any(patterns.find(p.strip(), key) for p in choices.split("|") for key in shapes)
 
-    def fit(family: Family) -> tuple[bool, bool, int, int]:
-        signature = family.file.signature
-        is_shown = bool(signature) and all(map(shows, signature))
-        covered = sum(family.match(key) is not None for key in shapes) if is_shown else 0
-        has_root = any(key.startswith(f"{family.file.root}.") for key in shapes)
-        return model_type in family.file.model_types, is_shown, covered + has_root, len(signature)
+    signature = family.file.signature
+    is_shown = bool(signature) and all(map(shows, signature))
+    covered = sum(family.match(key) is not None for key in shapes) if is_shown else 0
+    has_root = any(key.startswith(f"{family.file.root}.") for key in shapes)
+    return is_shown, covered + has_root, len(signature)
 
-    fits = {family: fit(family) for family in shipped()}
-    best = max(fits, key=fits.__getitem__)
-    is_named, is_shown, *_ = fits[best]
-    return recorded(best.origin) if is_named else assumed(best.origin if is_shown else "")
+
+def _resembling(name: str, config: dict[str, Any] | None) -> Fact[str]:
+    model_type = (config or {}).get("model_type")
+    though = f", though its config says {model_type}" if model_type else ""
+    return assumed(
+        name,
+        f"the model is built like the family {name}, since its keys look so{though}",
+        f"If it is, pass --family {name}. If not, describe it in a family file.",
+    )
 
 
 def of_transformers(config: dict[str, Any] | None) -> Fact[str]:

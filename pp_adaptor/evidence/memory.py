@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import msgspec
@@ -11,8 +10,8 @@ from ..errors import InputError
 from ..families.catalog import shipped_names
 from ..formats.manifest import MANIFEST, Memory
 from ..formats.number_lists import spell_numbers, spell_table
-from ..hints import Hints
-from ..model.facts import Fact
+from ..hints import Hints, Recalled
+from ..model.facts import Basis, Fact
 from ..model.job import Job
 from ..model.model import Model
 from ..option_types import describe
@@ -23,7 +22,7 @@ Values = dict[str, str | int]
 
 def remembered(hints: Hints, memory: Memory) -> Hints:
     """The hints, with what the memory has where they are silent."""
-    told = dataclasses.asdict(hints)
+    told = {option.name: getattr(hints, option.name) for option in describe(Hints)}
     known = {
         name: value
         for name, value in memory.hints.items()
@@ -33,8 +32,13 @@ def remembered(hints: Hints, memory: Memory) -> Hints:
         if name != "config" and (name != "family" or value in shipped_names())
     }
     kinds = {option.name: option.type for option in describe(Hints)}
+    bases: dict[str, Basis] = {
+        name: "assumed" if name in memory.assumed else "recorded" for name in [*known, "method"]
+    }
+    method = Fact(memory.method, bases["method"]) if memory.method else hints.source_method()
     try:
-        return Hints(**told | {name: msgspec.convert(v, kinds[name]) for name, v in known.items()})
+        values = {name: msgspec.convert(value, kinds[name]) for name, value in known.items()}
+        return Recalled(**told | values, bases=bases, method=method)
     except msgspec.ValidationError as error:
         raise InputError(f"{MANIFEST}: its facts are damaged: {error}") from None
 
@@ -53,7 +57,30 @@ def memory_of(model: Model, job: Job) -> Memory:
     if model.has_pipeline_keys and job.library.basis != "assumed":  # Such keys have no root.
         hints["src_library"] = job.library.value
     hints["family"] = model.family.value
-    return Memory({name: value for name, value in hints.items() if value}, model.step, model.epoch)
+    hints = {name: value for name, value in hints.items() if value}
+    is_cut = model.has_pipeline_keys and job.method != Job(layout="").method
+    return Memory(
+        hints,
+        model.step,
+        model.epoch,
+        job.method.value if is_cut else None,
+        [name for name in _guesses(model, job) if name in hints or (name == "method" and is_cut)],
+        {key: p.first.dtype for key, p in model.parameters() if p.first.dtype.startswith("float8")},
+    )
+
+
+def _guesses(model: Model, job: Job) -> list[str]:
+    facts: dict[str, Fact[Any]] = {
+        "family": model.family,
+        "blocks": job.blocks,
+        "method": job.method,
+        "names": job.naming,
+        "name_steps": job.name_steps,
+        "num_entries": job.entries,
+        "shared_at": job.shared_uses,
+    }
+    guesses = [name for name, fact in facts.items() if fact.basis == "assumed"]
+    return guesses + ["src_pp"] * bool(job.is_whole.doubt)
 
 
 def _holds(*facts: Fact[Any]) -> bool:

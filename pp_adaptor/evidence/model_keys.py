@@ -53,7 +53,7 @@ def decode(
         job,
         pp=job.pp if job.pp.value == pp else proved(pp),
         vp=proved((len(found) - 1) // pp),
-        entries=assumed(entries, text, "--family or --like"),
+        entries=assumed(entries, text, "If not, pass --family, --model or --like."),
         blocks=recorded(tuple(range(first_block, starts[_AFTER]))),
         cuts=proved(found),
     )

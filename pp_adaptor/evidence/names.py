@@ -12,15 +12,14 @@ from ..families.catalog import family_of, libraries, load_family
 from ..families.entries import in_family_order
 from ..families.family import Family
 from ..families.tensor_names import named_by_family
-from ..formats.number_lists import spell_table
 from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
 from .family import usual_library
-from .numbering import Numbering
+from .numbering import ASK_THE_JOB, Numbering
 
-_ADVICE = "Pass --like with a checkpoint of the target job."
+_IF_NOT = "If not, pass --model, or --like with a checkpoint of the target job."
 
 
 class Naming:
@@ -40,17 +39,17 @@ class Naming:
         has_names = self._has_names(family)
         is_rebuilt = family is not None and target.library != self.source.library
         reason = self._why_numbers_cannot_tell(model, target, family) if has_names else None
-        is_kept = self.source.naming.basis == "given" and self.source.naming.value == "keep"
+        is_kept = self.source.naming.basis != "assumed" and self.source.naming.value == "keep"
         if has_names and (is_kept or not (reason or is_rebuilt)):
             return _checked(self._renumbered(model, target))
         if family is None:
             cause = reason or "the source has no tensor names"
-            raise InputError(f"{cause}, and no family gives them\n{_ADVICE}")
+            raise InputError(f"{cause}, and no family gives them\n{ASK_THE_JOB}")
         if has_names and not is_rebuilt:
             family = self._family_that_gives_the_source(family, reason)
         else:
             text = f"tensors are named as in the {family.name} model of {family.library.title}"
-            self.notes.assume(Doubt(text, "--like"))
+            self.notes.assume(Doubt(text, _IF_NOT))
         ordered = in_family_order(model, family, target.mp.value)
         return _checked(named_by_family(ordered, target, family, self.is_sequence_parallel))
 
@@ -58,9 +57,9 @@ class Naming:
         if target.mp.value == 1:
             return
         if family and family.file.assumed_with_mp:
-            self.notes.assume(Doubt(family.file.assumed_with_mp, "no flag"))
+            self.notes.assume(Doubt(family.file.assumed_with_mp, _IF_NOT))
         if self.source.mp.value == 1:
-            self.notes.assume(Doubt("the target job is not sequence parallel", "--like"))
+            self.notes.assume(Doubt("the target job is not sequence parallel", _IF_NOT))
 
     def _has_names(self, family: Family | None) -> bool:
         parameters = [parameter for _, parameter in self.before.parameters()]
@@ -85,7 +84,8 @@ class Naming:
             if [parameter.name for _, parameter in found.parameters()] == names:
                 return built
         raise InputError(
-            f"{reason}, and the family {family.name} does not give the source's names\n{_ADVICE}"
+            f"{reason}, and the family {family.name} does not give the source's names\n"
+            + ASK_THE_JOB
         )
 
     def _why_numbers_cannot_tell(
@@ -118,16 +118,15 @@ class Naming:
     def _renumbered(self, model: Model, target: Job) -> Model:
         if [e.stage for e in self.before.layers] == [e.stage for e in model.layers]:
             return model
-        restarts = self.numbering.naming == "renumber"
-        if self.source.naming.basis != "given":
-            how = "restart on each stage" if restarts else "stay: every rank builds every layer"
-            self.notes.assume(Doubt(f"tensor names {how}", "--names"))
-        if restarts and self.source.name_steps.basis != "given":
-            text = "no block ends in a sublayer that takes a name number unseen"
-            if steps := {prefix: [n] for prefix, n in self.numbering.hidden_steps().items()}:
-                text = f"a block takes {spell_table(steps)} name numbers"
-            self.notes.assume(Doubt(text, "--name_steps"))
-        return self.numbering.renamed(model, target.pp.value)
+        renamed = self.numbering.renamed(model, target.pp.value)
+        if not self._is_built_by_a_library():
+            for doubt in self.numbering.doubts():
+                self.notes.assume(doubt)
+        return renamed
+
+    def _is_built_by_a_library(self) -> bool:
+        """Whether a library's own model is known to be the source's. Those hide no numbers."""
+        return self.before.family.basis == "recorded" and self.before.config is not None
 
 
 def _parted_tie(before: Model, after: Model) -> str | None:
@@ -148,7 +147,7 @@ def _checked(model: Model) -> Model:
         names = Counter(p.name for p in held if not is_temporary(p.name))
         if twice := [name for name, count in names.items() if count > 1]:
             raise InputError(
-                f"on stage {stage}, several tensors would be named {some(twice)}\n{_ADVICE}"
+                f"on stage {stage}, several tensors would be named {some(twice)}\n{ASK_THE_JOB}"
             )
     return model
 

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..conventions.names import counters, has_usual_form, shifted
-from ..errors import InputError
-from ..model.facts import Basis, Fact, assumed
+from ..conventions.names import counters, has_usual_form, is_stock, may_be_weightless, shifted
+from ..errors import InputError, some
+from ..model.facts import OR_MODEL, Doubt, Fact, proved
 from ..model.job import Job, Naming
 from ..model.model import LOSS_INDEX, Layer, Model
+
+ASK_THE_JOB = "Pass --model, or --like with a checkpoint of the target job."
 
 Kind = tuple[tuple[str, int], ...]
 """An entry's keys that use a prefix, each with its offset from the lowest number."""
@@ -64,12 +66,23 @@ class _Counter:
         self.between: dict[tuple[str, str], int] = {}
         self.starts: dict[Kind, set[int]] = defaultdict(set)
         self.steps: dict[tuple[Kind, Kind | None], set[int]] = defaultdict(set)
+        self.skipped = 0
+        """How many of the numbers up to its last no tensor has."""
+        self.open_cleanly: set[Kind] = set()
+        self.close_cleanly: set[Kind] = set()
+        """The kinds of entry that are shown to take no number before, or after, their tensors'."""
+        self.is_guessed = False
+        """Whether a predicted number rests on something that the source does not show."""
         for runs in self.stages:
             self._learn(runs)
 
     def _learn(self, runs: Sequence[_Run]) -> None:
         last = runs[0]
         self.starts[last.kind].add(last.low)
+        numbers = {number for run in runs for number in run.numbers}
+        self.skipped += max(numbers) + 1 - len(numbers)
+        if last.low == 0:
+            self.open_cleanly.add(last.kind)
         for run in runs[1:]:
             if run.low < last.low + last.width:
                 # A ready-made layer among LayerDescs: every rank built it, before the others.
@@ -79,7 +92,19 @@ class _Counter:
             step = self.between[last.identity, run.identity] = run.low - last.low
             self.steps[last.kind, run.kind].add(step)
             self.steps[last.kind, None].add(step)
+            if step == last.width:
+                self.close_cleanly.add(last.kind)
+                self.open_cleanly.add(run.kind)
             last = run
+
+    def may_follow_a_twin(self) -> bool:
+        """Whether each stage starts where a pipeline like its own, built first, would end."""
+        spans = ((runs[0].low, max(runs[-1].numbers) + 1 - runs[0].low) for runs in self.stages)
+        is_odd = len({runs[0].low for runs in self.stages}) > 1 and not self.made_ahead
+        return is_odd or all(0 < width <= low and low % width == 0 for low, width in spans)
+
+    def _guess(self, is_shown: bool) -> None:
+        self.is_guessed |= not is_shown and (may_be_weightless(self.prefix) or self.skipped > 0)
 
     def restarts(self) -> bool | None:
         """None where only one stage uses the counter."""
@@ -108,10 +133,16 @@ class _Counter:
         seen = self.starts.get(run.kind) or {min(map(min, self.starts.values()))}
         if len(seen) > 1:
             raise self._unknown(f"its stages start counting at {sorted(seen)}")
+        if all(run.identity != runs[0].identity for runs in self.stages):
+            clean = self.open_cleanly
+            self._guess(
+                run.kind in self.starts or (run.kind in clean and bool(clean & {*self.starts}))
+            )
         return min(seen)
 
     def _step(self, last: _Run, run: _Run) -> int:
-        if last.is_block and self.block_step is not None:
+        is_seen = (last.kind, run.kind) in self.steps
+        if last.is_block and self.block_step is not None and (run.is_block or not is_seen):
             if self.block_step < last.width:
                 raise InputError(
                     f"--name_steps {self.prefix}={self.block_step}, "
@@ -122,27 +153,34 @@ class _Counter:
             return self.between[last.identity, run.identity]
         seen = self.steps.get((last.kind, run.kind)) or self.steps.get((last.kind, None))
         if seen and len(seen) > 1:
-            raise self._unknown(f"like entries take {sorted(seen)} numbers")
+            raise self._unknown(
+                f"like entries take {sorted(seen)} numbers", last.is_block and run.is_block
+            )
+        if not is_seen and last.kind in self.close_cleanly and run.kind in self.open_cleanly:
+            return last.width
+        self._guess(is_seen)
         return min(seen) if seen else last.width
 
     def hidden_step(self) -> int | None:
         """The numbers that every block takes, if that is more than its tensors show."""
         blocks = {run.kind: run.width for runs in self.stages for run in runs if run.is_block}
-        steps = {step for kind in blocks for step in self.steps.get((kind, None), ())}
+        steps = {step for a in blocks for b in blocks for step in self.steps.get((a, b), ())}
         step = min(steps) if len(steps) == 1 else None
         return self.block_step or (step if step and step > max(blocks.values()) else None)
 
-    def _unknown(self, reason: str) -> InputError:
+    def _unknown(self, reason: str, is_a_step: bool = False) -> InputError:
+        steps = f" If every block takes as many, pass --name_steps {self.prefix}=N." * is_a_step
         return InputError(
             f"cannot tell how the target job numbers its {self.prefix}_N tensors: "
             f"in the source, {reason}\n"
-            "Pass --like with a checkpoint of the target job, or --names keep, or --name_steps."
+            f"{ASK_THE_JOB}{steps}"
         )
 
 
 class Numbering:
     def __init__(self, source: Model, job: Job) -> None:
-        block_steps = job.name_steps.value if job.name_steps.basis == "given" else {}
+        block_steps = job.name_steps.value
+        self._job = job
         self._blocks = frozenset(job.blocks.value)
         stages = [
             [_runs(layer, self._blocks) for layer in source.built_on(stage)]
@@ -164,7 +202,8 @@ class Numbering:
             for prefix, _ in counters(parameter.name)
         }
         self._evidence = {prefix: counter.restarts() for prefix, counter in self._counters.items()}
-        self._forced = job.naming.value if job.naming.basis == "given" else None
+        self._forced = job.naming.value if job.naming.basis != "assumed" else None
+        self._moved: set[str] = set()
 
     @property
     def naming(self) -> Naming:
@@ -184,14 +223,53 @@ class Numbering:
         shown = self._evidence.get(prefix)
         if prefix not in self._usual:
             return bool(shown) and self.naming == "renumber"
-        return self.naming == "renumber" if self._forced or shown is None else shown
+        if self._forced == "keep" or (shown is None and self._looks_chosen(prefix)):
+            return False
+        is_overruled = self._forced and is_stock(prefix)
+        return self.naming == "renumber" if is_overruled or shown is None else shown
+
+    def _looks_chosen(self, prefix: str) -> bool:
+        """A Linear whose author names its weight still takes a number, which leaves a hole."""
+        stock = (own for name, own in self._counters.items() if not may_be_weightless(name))
+        used = sum(len(run.numbers) for runs in self._counters[prefix].stages for run in runs)
+        # The last one of a stage leaves no hole.
+        holes = sum(counter.skipped + len(counter.stages) for counter in stock if counter.skipped)
+        return not is_stock(prefix) and holes >= used
+
+    def doubts(self) -> Iterator[Doubt]:
+        """What the names that `renamed` has given rest on."""
+        unshown = {prefix for prefix in self._usual if self._evidence.get(prefix) is None}
+        own = sorted(prefix for prefix in unshown & self._moved if not is_stock(prefix))
+        if chosen := [prefix for prefix in own if self._looks_chosen(prefix)]:
+            text = f"the author chose the names {some(f'{p}_N' for p in chosen)}, so they stay"
+            yield Doubt(text, f"If Paddle made them, its numbers change. {ASK_THE_JOB}")
+        elif unshown == self._usual and self._moved and not self._forced:
+            yield Doubt(
+                "each stage builds only its own layers, from LayerDescs, "
+                "so tensor names start again on each",
+                f"If every rank builds every layer, pass --names keep. {OR_MODEL}",
+            )
+        for prefix in filter(self._restarts, self._counters):
+            counter = self._counters[prefix]
+            if counter.may_follow_a_twin() and counter.skipped:
+                text = "what the job builds before its pipeline is the same at any degrees"
+                yield Doubt(text, f"If it builds another pipeline first, it is not. {ASK_THE_JOB}")
+            if counter.is_guessed:
+                yield Doubt(
+                    f"the tensors show how many {prefix}_N names each entry takes, "
+                    "though a layer without weights takes one too",
+                    f"If they do not, give a block's count as --name_steps {prefix}=N. {OR_MODEL}",
+                )
 
     def noted_in(self, job: Job) -> Job:
         """The job with what was learned here, for its manifest."""
-        basis: Basis = "given" if self._forced else "assumed"
-        return replace(
-            job, naming=Fact(self.naming, basis), name_steps=assumed(self.hidden_steps())
+        is_shown = any(self._evidence.get(prefix) is not None for prefix in self._usual)
+        naming = (
+            self._job.naming
+            if self._forced
+            else Fact(self.naming, "proved" if is_shown else "assumed")
         )
+        return replace(job, naming=naming, name_steps=proved(self.hidden_steps()))
 
     def renamed(self, target: Model, pp: int) -> Model:
         """`target` has the source's names, on its own stages."""
@@ -199,10 +277,13 @@ class Numbering:
         for stage in range(pp):
             layers = target.built_on(stage)
             all_runs = [_runs(layer, self._blocks) for layer in layers]
-            for prefix in filter(self._restarts, self._counters):
+            for prefix, counter in self._counters.items():
                 runs = [runs[prefix] for runs in all_runs if prefix in runs]
-                for run, low in zip(runs, self._counters[prefix].lows(runs)):
-                    shifts[stage, run.identity][prefix] = low - run.low
+                if self._restarts(prefix):
+                    for run, low in zip(runs, counter.lows(runs)):
+                        shifts[stage, run.identity][prefix] = low - run.low
+                if runs and runs[0].identity not in {own[0].identity for own in counter.stages}:
+                    self._moved.add(prefix)
 
         def moved(layer: Layer) -> Layer:
             shift = shifts[layer.stage, layer.shared or str(layer.index)]

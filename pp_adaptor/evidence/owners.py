@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..conventions.keys import each_tensor_once
+from ..conventions.keys import each_tensor_once, stage_keys
 from ..conventions.names import is_buffer
 from ..conventions.sharding import Share, shares
 from ..errors import InputError
 from ..hints import Hints
-from ..model.facts import Fact, assumed, contradicted, given, proved
-from ..model.job import OwnerRule, Sharding, ShardingKind
+from ..model.facts import OR_MODEL, Doubt, Fact, assumed, contradicted, given, proved
+from ..model.job import Job, OwnerRule, Sharding, ShardingKind
 from ..model.model import MASTER, Model, Parameter
 from ..model.notes import Notes
 
@@ -73,14 +73,15 @@ def source_dealing(
     if kind == "stage3":
         return proved(told_dealing(hints, kind).value), ""
     candidates = _candidates(stages, kind, hints)
-    if found := next((candidate for candidate in candidates if not misplaced(candidate)), None):
-        return proved(replace(found, owners=hints.owners or found.owners)), ""
+    if fitting := [candidate for candidate in candidates if not misplaced(candidate)]:
+        if hints.owners:
+            return given(replace(fitting[0], owners=hints.owners)), ""
+        return Fact(fitting[0], "proved", others=tuple(fitting[1:])), ""
     fault, fallback = misplaced(candidates[0]), replace(candidates[0], owners=hints.owners or "all")
     if kind == "v2":
         text = f"no bucket size gives the source's own slices: {fault}"
-        return contradicted(fallback, text, "--bucket_mb, or --dst_sharding_kind v1"), fault
-    text = "no known rule gives the source's own owners, so every rank gets all the state"
-    return given(fallback) if hints.owners else assumed(fallback, text, "--owners"), fault
+        return contradicted(fallback, text, "Pass --bucket_mb, or --dst_sharding_kind v1."), fault
+    return given(fallback) if hints.owners else proved(fallback), fault
 
 
 def _kind(
@@ -103,6 +104,7 @@ def _candidates(
     rules = [
         Sharding(),
         Sharding("stage2"),
+        Sharding(owners="trainable"),
         Sharding(owners="unsorted"),
         Sharding(kind or "v1", "all"),
     ]
@@ -139,23 +141,68 @@ def target_dealing(
 ) -> Fact[Sharding]:
     """`known` is the source's, or that of --like. `owners` and `bucket_mb` are the flags."""
     is_same_kind = kind == known.value.kind
-    rule = known.value.owners if is_same_kind else owners or "sorted"
+    rule = owners or (known.value.owners if is_same_kind else "sorted")
     dealing = Sharding(kind, rule, bucket_mb or known.value.bucket_mb)
-    if is_same_kind and known.doubt:
-        return replace(known, value=dealing)
-    if bucket_mb if kind == "v2" else owners or rule == "all":
+    if bucket_mb if kind == "v2" else owners:
         return given(dealing)
-    if kind == "v2":
-        return assumed(dealing, f"the job's buckets are of {dealing.bucket_mb} MB", "--bucket_mb")
-    order = "by size" if (kind, rule) == ("v1", "sorted") else "in key order"
-    text = f"the job shards as {kind}, and deals its parameters to ranks {order}"
-    return assumed(dealing, text, "--dst_sharding_kind, --owners")
+    if is_same_kind and (known.doubt or known.basis != "assumed"):
+        return replace(known, value=dealing)
+    return assumed(dealing, _in_words(dealing), _remedy(dealing))
+
+
+def _in_words(dealing: Sharding) -> str:
+    if dealing.kind == "v2":
+        return f"the job's sharding buckets are of {dealing.bucket_mb} MB"
+    kind = {"v1": "stage 1 V1", "stage2": "stage 2", "stage3": "stage 3"}[dealing.kind]
+    listed = "only the trainable" if dealing.owners == "trainable" else "all"
+    return f"the job shards as {kind}, and gives its optimizer {listed} parameters in order"
+
+
+def _remedy(dealing: Sharding) -> str:
+    if dealing.kind == "v2":
+        return "If its comm_buffer_size_MB is another, pass --bucket_mb."
+    return (
+        "If it shards otherwise, pass --dst_sharding_kind. --owners all suits any list of "
+        f"parameters, but gives every rank all the state. {OR_MODEL}"
+    )
+
+
+def doubt_owners(model: Model, job: Job, notes: Notes) -> None:
+    """Says so if the target's ranks may look for other shares of the state than they get."""
+    dealing, degree = job.dealing, job.sharding.value
+    if not model.has_optimizer or degree == 1 or job.saves != "rank by rank":
+        return
+    notes.refuse_if_contradicted(dealing)
+    listings = [p.listing for _, p in model.parameters() if p.listing]
+    is_listed = any(listing.place is not None for listing in listings)
+    if dealing.value.kind != "v2" and is_listed:
+        return
+    others = list(dealing.others)
+    if listings and dealing.doubt:  # The job's own model, without its optimizer.
+        is_v2 = dealing.value.kind == "v2"
+        sizes = [replace(dealing.value, bucket_mb=size) for size in BUCKET_SIZES_MB]
+        others = sizes if is_v2 else [replace(dealing.value, owners="trainable")]
+    elif dealing.doubt:
+        notes.rely_on(dealing)
+        return
+    for stage in range(job.pp.value):
+        held = [p for _, p in each_tensor_once(stage_keys(model, job, stage))]
+        used, *rivals = (
+            [share for p, share in zip(held, shares(held, degree, rule)) if p.is_trained]
+            for rule in (dealing.value, *others)
+        )
+        if any(rival != used for rival in rivals):
+            notes.assume(Doubt(_in_words(dealing.value), _remedy(dealing.value)))
 
 
 def relied_on(dealing: Fact[Sharding], model: Model, notes: Notes) -> Fact[Sharding]:
     """For a target whose ranks will each look for their own share of the state."""
     if model.lora is None:
-        notes.rely_on(dealing)
+        if dealing.value.owners == "all" and dealing.basis == "proved":
+            notes.notice(
+                "the source's owners follow no rule that could be applied to other ranks, "
+                "so every rank gets all the state"
+            )
         return dealing
     if dealing.value.kind == "v2":
         raise InputError(

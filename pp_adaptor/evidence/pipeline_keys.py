@@ -13,9 +13,9 @@ from ..conventions import cuts
 from ..conventions.keys import LOSS, MAX_ENTRIES, SHARED, entry
 from ..conventions.patterns import is_number
 from ..errors import InputError, some
-from ..formats.number_lists import parse_table, spell_table
+from ..formats.number_lists import parse_table, spell_numbers, spell_table
 from ..hints import Hints
-from ..model.facts import Fact, assumed, contradicted, given, given_or, proved
+from ..model.facts import OR_MODEL, Fact, assumed, contradicted, given_or, proved
 from ..model.job import Cuts, Job
 from ..model.model import LOSS_INDEX, WEIGHT, Layer, Model, Parameter, Twin
 
@@ -35,8 +35,8 @@ def decode(
         layers, unplaced = _without_chunks(starts, groups, shared)
     else:
         layers, unplaced = _from_chunks(starts, groups, shared, twins)
-    layers, shared_uses = _with_shared_uses(layers, unplaced, pp, hints.shared_at)
-    entries = _entry_count(layers, hints.num_entries)
+    layers, shared_uses = _with_shared_uses(layers, unplaced, pp, hints)
+    entries = _entry_count(layers, hints)
     job = replace(
         job,
         pp=job.pp if job.pp.value == pp else proved(pp),
@@ -85,9 +85,7 @@ def _virtual_degree(
         )
     if told not in (None, vp):
         raise InputError(f"--src_vp is {told}, but the keys can only be those of vp={vp}")
-    shown = "interleave" if vp > 1 else "do not interleave"
-    usual = assumed(vp, f"the source has vp={vp}: its stages {shown}", "--src_vp")
-    return given_or(told, usual if pp > 1 else proved(1)), dualpipe
+    return given_or(told, proved(vp)), dualpipe
 
 
 def _without_chunks(
@@ -142,9 +140,9 @@ def uses_of_shared_layers(layers: Iterable[Layer]) -> dict[str, tuple[int, ...]]
 
 
 def _with_shared_uses(
-    layers: list[Layer], unplaced: list[Layer], pp: int, flag: str | None
+    layers: list[Layer], unplaced: list[Layer], pp: int, hints: Hints
 ) -> tuple[list[Layer], Fact[dict[str, tuple[int, ...]]]]:
-    told = parse_table(flag, "shared_at")
+    told = parse_table(hints.shared_at, "shared_at")
     if unknown := told.keys() - {layer.shared for layer in [*layers, *unplaced]}:
         raise InputError(f"--shared_at names {some(unknown)}, which is no shared layer here")
     placed = [use for name, at in told.items() for use in _as_told(name, at, layers, unplaced)]
@@ -154,11 +152,14 @@ def _with_shared_uses(
     uses = uses_of_shared_layers(layers)
     if misfit:
         text = f"the files do not show where stage {misfit.stage} uses {misfit.shared}"
-        return layers, contradicted(uses, text, "--shared_at NAME=INDEX,INDEX")
-    if guessed:
-        text = f"shared layers are used at entries {spell_table(uses)}"
-        return layers, assumed(uses, text, "--shared_at")
-    return layers, given(uses) if told else proved(uses)
+        remedy = f"List every entry that uses it, as in --shared_at {misfit.shared}=1,5. {OR_MODEL}"
+        return layers, contradicted(uses, text, remedy)
+    if guessed or (told and hints.basis_of("shared_at") == "assumed"):
+        places = (f"{name} at entries {spell_numbers(at)}" for name, at in uses.items())
+        text = f"the pipeline uses its shared layer {', and '.join(places)}"
+        remedy = f"If not, list every use in the form --shared_at {spell_table(uses)}. {OR_MODEL}"
+        return layers, assumed(uses, text, remedy)
+    return layers, Fact(uses, hints.basis_of("shared_at")) if told else proved(uses)
 
 
 def _at_the_ends(copies: list[Layer], taken: set[int], pp: int) -> tuple[list[Layer], Layer | None]:
@@ -217,10 +218,13 @@ def _with_functions(uses: list[Layer]) -> list[Layer]:
     return marked
 
 
-def _entry_count(layers: list[Layer], told: int | None) -> Fact[int]:
+def _entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
     least = layers[-1].index + 1 if layers else 0
-    if told is None:
-        return assumed(least, f"the pipeline has {least} entries", "--num_entries")
-    if not least <= told <= MAX_ENTRIES:
-        raise InputError(f"--num_entries is {told}, but the pipeline's last entry is {least - 1}")
-    return given(told)
+    count, basis = hints.num_entries or least, hints.basis_of("num_entries")
+    if hints.num_entries and basis == "given" and not least <= count <= MAX_ENTRIES:
+        raise InputError(f"--num_entries is {count}, but the pipeline's last entry is {least - 1}")
+    if hints.num_entries and basis != "assumed" and count >= least:
+        return Fact(count, basis)
+    count = max(count, least)
+    text = f"the pipeline has {count} entries, and no more functions at its end"
+    return assumed(count, text, f"If it has, count all entries in --num_entries. {OR_MODEL}")

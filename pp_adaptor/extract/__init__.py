@@ -16,8 +16,9 @@ from ..hints import Hints
 from ..layouts import LAYOUTS, find_layout, is_tensor_file_of_any_layout
 from ..layouts.common.layout import Layout
 from ..layouts.common.source import Source
+from ..model.dtypes import DTYPES
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..paths import AnyPath
 
@@ -42,15 +43,16 @@ def extract(
     layout: Layout | None = None,
     twins: bool = False,
     needs_optimizer: bool = True,
+    has_model: bool = False,
 ) -> Extraction:
     """Without `needs_optimizer`, the weights are rescued from beside bad optimizer files."""
-    source = Source(paths, hints, notes, wants_twins=twins)
+    source = Source(paths, hints, notes, wants_twins=twins, has_model=has_model)
     try:
         return _extract(source, layout)
     except InputError as error:
         if needs_optimizer:
             raise
-        source = Source(paths, hints, notes, wants_twins=twins)
+        source = Source(paths, hints, notes, wants_twins=twins, has_model=has_model)
         source.hide(_OPTIMIZER_FILE)
         found = _extract(source, layout)
         notes.loss(f"the optimizer files are not used: {error.problems[0].splitlines()[0]}")
@@ -77,6 +79,8 @@ def _extract(source: Source, known_layout: Layout | None) -> Extraction:
             f"{MANIFEST} is not used: {some(faults, 2)} changed after it was written"
         )
         manifest = None
+    if manifest and manifest.facts.float8:
+        model = _with_float8(model, manifest.facts.float8)
     return Extraction(_with_progress(model, manifest), job, layout, source, manifest)
 
 
@@ -98,6 +102,18 @@ def _with_progress(model: Model, manifest: Manifest | None) -> Model:
     if manifest and model.step in (None, manifest.facts.step) and model.epoch is None:
         return replace(model, step=manifest.facts.step, epoch=manifest.facts.epoch)
     return model
+
+
+def _with_float8(model: Model, dtypes: dict[str, str]) -> Model:
+    """A pickle holds these as int8, and only the manifest knows better."""
+
+    def retyped(key: str, parameter: Parameter) -> Parameter:
+        dtype = dtypes.get(key, "")
+        if parameter.first.dtype != "int8" or not (dtype in DTYPES and dtype.startswith("float8")):
+            return parameter
+        return parameter.map_tensors(lambda t: t.reinterpret(dtype) if t.dtype == "int8" else t)
+
+    return model.map(retyped)
 
 
 def _refuse_lost_ranks(model: Model, job: Job, manifest: Manifest, source: Source) -> None:

@@ -41,7 +41,9 @@ class _Held(Struct):
 
     def doubt(self, *topics: str) -> Doubt | None:
         found = (self.guesses[topic] for topic in topics if topic in self.guesses)
-        return next((Doubt(guess.text, guess.flag, guess.contradicted) for guess in found), None)
+        return next(
+            (Doubt(guess.text, f"Pass {guess.flag}.", guess.contradicted) for guess in found), None
+        )
 
     def fact(self, value: T, *topics: str) -> Fact[T]:
         doubt = self.doubt(*topics)

@@ -49,6 +49,11 @@ def family_of(model: Model, job: Job) -> Family | None:
     return load_family(model.family.value, job.library.value) if model.family.value else None
 
 
+def is_translatable(model: Model) -> bool:
+    """Whether its family says how Paddle's form of it differs from that of transformers."""
+    return bool(model.family.value and load_family(model.family.value).file.huggingface)
+
+
 _Lineage = tuple[tuple[Path, int], ...]
 """A family's file and those that it extends, oldest first, each with its time of change."""
 

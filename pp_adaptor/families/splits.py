@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..conventions import fused
 from ..errors import InputError
@@ -86,6 +86,15 @@ class Splits:
         heads = self.model.heads
         widths = fused.separate_widths(rule.order(heads), heads, key)
         return Split(key, rule, last, None, widths)
+
+    def as_recorded(self, key: str, parameter: Parameter) -> Split | None:
+        """The family's split, unless the files show the tensor cut along another axis."""
+        split, axis = self.find(key, parameter), parameter.axis
+        if split is None or axis in (None, split.axis):
+            return split
+        heads, is_last = self.model.heads, axis == len(parameter.shape) - 1
+        widths = fused.separate_widths(split.rule.order(heads) if is_last else None, heads, key)
+        return replace(split, axis=axis, widths=widths)
 
     def vocabulary_axis(self, key: str, parameter: Parameter) -> int | None:
         rule, leaf = self.rule(key, parameter), key.rpartition(".")[2]

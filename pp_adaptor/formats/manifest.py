@@ -12,6 +12,7 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ..errors import InputError
+from ..model.job import Method
 from .file_kinds import is_loose
 from .json_file import read_json
 
@@ -31,6 +32,12 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     """Values for the flags of these names."""
     step: int | None = None
     epoch: int | None = None
+    method: Method | None = None
+    """How the pipeline was cut."""
+    assumed: list[str] = []
+    """Which of the hints, or the method, were guesses."""
+    float8: dict[str, str] = {}
+    """The types of the weights that a pickle can only hold as int8, by key."""
 
 
 class Changes(Struct, frozen=True, omit_defaults=True):

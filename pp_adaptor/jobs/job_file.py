@@ -12,7 +12,7 @@ from ..api.options import AdaptOptions
 from ..errors import InputError, Problems, reading
 from ..formats.yaml_file import item_lines, read_yaml
 from ..option_types import Option, describe
-from ..paths import expanded
+from ..paths import code_file, expanded
 
 _OF_THE_POOL = ("workers", "scheduler")
 
@@ -37,6 +37,8 @@ def _settings(job: Any, folder: Path) -> dict[str, Any]:
             raise InputError(f"{option.name} and {option.about.alias} are one option")
         if given:
             settings[option.name] = _from(folder, option, given[0]) if option.is_path else given[0]
+    if "model" in settings and code_file(settings["model"]):
+        settings["model"] = str(folder / expanded(settings["model"]))
     return settings
 
 

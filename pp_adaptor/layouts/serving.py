@@ -56,7 +56,7 @@ class Serving(Layout):
             for rank, own in ranks.items()
         )
         text = "per-rank inference weights cannot be put together again"
-        caveat = Doubt(text, "the model that they were cut from", contradicted=True)
+        caveat = Doubt(text, "Pass the model that they were cut from.", contradicted=True)
         sizes = recorded_sizes(next(iter(ranks.values())))
         job = self._job(sizes, ranks=len(ranks))
         return Model(layers=tuple(layers), caveat=caveat), job

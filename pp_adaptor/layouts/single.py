@@ -11,11 +11,13 @@ from ..conventions.keys import WRAPPER
 from ..conventions.names import is_temporary
 from ..errors import InputError, some
 from ..evidence import settle
+from ..evidence.family import of_transformers
+from ..families.catalog import TRANSFORMERS, is_translatable
 from ..formats.any_file import read_weights
 from ..formats.file_kinds import is_companion, is_only_for_training
 from ..formats.output import OutputFile
-from ..formats.safetensors import is_safetensors, safetensors_file
-from ..model.facts import assumed, given_or
+from ..formats.safetensors import is_safetensors, read_safetensors, safetensors_file
+from ..model.facts import assumed, given_or, recorded
 from ..model.job import Job
 from ..model.model import Model, Parameter
 from ..model.notes import Notes
@@ -56,6 +58,9 @@ class Single(Layout):
         reader = RankReader(source, 1)
         parameters = reader.stage([[rank]])
         model, job = reader.finish(replace(model, has_key_order=is_pickle), job)
+        if not is_pickle and read_safetensors(source.where(name)).metadata.get("format") == "pt":
+            model = replace(model, family=of_transformers(model.config))
+            job = replace(job, library=recorded(TRANSFORMERS), finds_state="never")
         return settle(model, job, [_plain(parameters)], source.hints, source.twins)
 
     def target(
@@ -63,6 +68,10 @@ class Single(Layout):
     ) -> Job:
         job = Capacity(self.name).rank_by_rank(model, pattern, wishes, notes)
         job = replace(job, keys=given_or(wishes.keys, assumed("model if known")))
+        is_repacked = pattern.layout == self.name or not _is_pickle(style)
+        if pattern.library.value == TRANSFORMERS and is_repacked and not is_translatable(model):
+            notes.notice("the tensors keep PyTorch's keys and shapes")
+            job = replace(job, library=pattern.library)
         return job if _is_pickle(style) else replace(job, finds_state="never")
 
     def write(self, writing: Writing) -> Iterator[OutputFile]:
@@ -73,7 +82,8 @@ class Single(Layout):
             if writing.model.has_optimizer:
                 yield writer.optimizer(f"{PurePath(name).stem}.pdopt", 0, 0)
         else:
-            yield safetensors_file(name, {key: parameter.first for key, parameter in keys}, "np")
+            saved_by = "pt" if writing.job.library.value == TRANSFORMERS else "np"
+            yield safetensors_file(name, {key: p.first for key, p in keys}, saved_by)
         if not writing.style.file_name:
             yield from config_files(writing, tp=1, pipe=False)
 

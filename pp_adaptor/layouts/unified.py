@@ -198,7 +198,9 @@ def _weights_from_masters(model: Model, job: Job) -> Model:
     dtype, family = (model.config or {}).get("dtype"), family_of(model, job)
     if dtype not in HALF:
         text = "the checkpoint holds master weights but no weights"
-        return replace(model, caveat=Doubt(text, "--config with their dtype", contradicted=True))
+        return replace(
+            model, caveat=Doubt(text, "Pass --config with their dtype.", contradicted=True)
+        )
 
     def narrowed(key: str, parameter: Parameter) -> Parameter:
         found = family.match(key) if family else None
@@ -208,7 +210,10 @@ def _weights_from_masters(model: Model, job: Job) -> Model:
         masters = {MASTER: (master,)} if parameter.is_trained else {}
         return replace(parameter, state=parameter.state | {WEIGHT: (master.cast(dtype),)} | masters)
 
-    caveat = Doubt(f"the weights are the master weights as {dtype}, routers apart", "--config")
+    caveat = Doubt(
+        f"the weights are the master weights as {dtype}, routers apart",
+        "If not, pass --config with their dtype.",
+    )
     return replace(model.map(narrowed), caveat=caveat)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -25,13 +25,22 @@ class Progress(Protocol):
     def ended(self) -> None: ...
 
 
+class Written(NamedTuple):
+    """By this run."""
+
+    bytes: int
+    overflowed: int
+    """How many finite values a cast has made infinite."""
+
+
 def open_workers(count: int | None, scheduler: str | None) -> Workers:
     return Cluster(scheduler) if scheduler else LocalPool(count)
 
 
-def merge(workspace: Workspace, handover: Handover, workers: Workers, progress: Progress) -> int:
-    """Returns the bytes that this run wrote."""
-    written = 0
+def merge(
+    workspace: Workspace, handover: Handover, workers: Workers, progress: Progress
+) -> Written:
+    written = Written(0, 0)
     if handover.due:
         staging = Staging(workspace, handover.due, handover.checksum)
         written = _stage(staging, workspace, workers, progress)
@@ -40,25 +49,26 @@ def merge(workspace: Workspace, handover: Handover, workers: Workers, progress: 
     return written
 
 
-def _stage(staging: Staging, workspace: Workspace, workers: Workers, progress: Progress) -> int:
+def _stage(staging: Staging, workspace: Workspace, workers: Workers, progress: Progress) -> Written:
     fingerprints = staging.origin.fixed
     workspace.check_rename()
     workers.check({path: size for path, (size, _) in fingerprints.items()}, str(workspace.folder))
     journal = staging.open()
     tasks = journal.unwritten(plan_tasks(staging.files))
     try:
-        _write(staging, tasks, journal, workers, progress)
+        overflowed = _write(staging, tasks, journal, workers, progress)
     finally:
         progress.ended()
         workspace.is_resumable = bool(journal.crcs) and not changed(fingerprints)
         # Whatever else went wrong, a changed source is the cause to tell.
         refuse_changes(fingerprints)
-    return sum(task.size for task in tasks) + staging.finish(journal)
+    return Written(sum(task.size for task in tasks) + staging.finish(journal), overflowed)
 
 
 def _write(
     staging: Staging, tasks: list[Task], journal: Journal, workers: Workers, progress: Progress
-) -> None:
+) -> int:
+    overflowed = 0
     total = sum(file.size for file in staging.files)
     done = total - sum(task.size for task in tasks)
 
@@ -77,6 +87,8 @@ def _write(
         for receipt in receipts:
             receipt.raise_failure()
             flusher.add(receipt)
+            overflowed += receipt.overflowed
+    return overflowed
 
 
 def _hand_over(staging: Staging, workspace: Workspace, handover: Handover) -> None:

@@ -43,6 +43,7 @@ class Receipt(Struct, frozen=True):
     size: int = 0
     crcs: dict[int, int] = {}
     """For each file, a share of its CRC-32. The XOR of all shares is that of the file."""
+    overflowed: int = 0
     problems: tuple[str, ...] = ()
     os_error: tuple[int | None, str | None, str | None] | None = None
     traceback: str = ""
@@ -80,7 +81,7 @@ def _carry_out(order: Order) -> Receipt:
                 targets.write(chunk.file, chunk.offset, memoryview(chunk.head))
                 data = as_bytes(reader.bits(chunk.tensor))
                 targets.write(chunk.file, chunk.offset + len(chunk.head), data)
-    return Receipt(order.task.number, order.task.size, targets.crcs)
+    return Receipt(order.task.number, order.task.size, targets.crcs, reader.overflowed)
 
 
 def _spans(chunks: Sequence[Chunk]) -> Iterator[Span]:

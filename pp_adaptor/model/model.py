@@ -20,6 +20,14 @@ Value = tuple[Tensor, ...]
 """A tensor for each mp rank, or a single one that is whole."""
 
 
+class Listing(Struct, frozen=True):
+    """What only the job's own code shows of a parameter."""
+
+    is_trainable: bool
+    place: int | None = None
+    """Its place in the optimizer's list, if the optimizer is known and has it."""
+
+
 class Parameter(Struct, frozen=True, omit_defaults=True):
     key: str
     """Its key after its layer's prefix."""
@@ -33,6 +41,7 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
     """The axis that mp splits, where that is known."""
     copies: tuple[Value, ...] = ()
     """Each sharding rank's own weight, where no optimizer keeps them equal."""
+    listing: Listing | None = None
 
     @property
     def first(self) -> Tensor:

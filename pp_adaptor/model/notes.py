@@ -20,9 +20,19 @@ class Notes:
 
     def assume(self, doubt: Doubt | None) -> None:
         if doubt and doubt.contradicted:
-            raise InputError(f"{doubt.text}\nPass {doubt.remedy}.")
+            raise InputError(str(doubt))
         if doubt:
             _add(self.assumptions, str(doubt))
+
+    def refuse_if_contradicted(self, fact: Fact[T]) -> None:
+        if fact.doubt and fact.doubt.contradicted:
+            raise InputError(str(fact.doubt))
+
+    def refuse_assumptions(self) -> None:
+        if self.assumptions:
+            raise InputError(
+                *(f"--strict does not assume that {text}" for text in self.assumptions)
+            )
 
     def notice(self, text: str) -> None:
         _add(self.notices, text)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .boxes import bounded_boxes, with_item
-from .dtypes import DTYPES, ITEM_SIZE
+from .dtypes import DTYPES, FLOATS, ITEM_SIZE
 from .stores import Stores
 from .tensor import InMemory, Piece, Store, Tensor
 
@@ -46,6 +46,8 @@ class Reader(Stores):
     def __init__(self) -> None:
         super().__init__()
         self._held: dict[Store, list[tuple[int, memoryview]]] = {}
+        self.overflowed = 0
+        """How many finite values a cast has made infinite."""
 
     def __enter__(self) -> Reader:
         return self
@@ -70,7 +72,9 @@ class Reader(Stores):
             out = np.empty(tensor.shape, _bits(tensor.dtype))
         for piece, values in self._views(copied):
             if piece.dtype != tensor.dtype:
-                values = _cast(values.view(numpy_dtype(piece.dtype)), tensor.dtype)
+                stored = values.view(numpy_dtype(piece.dtype))
+                values = _cast(stored, tensor.dtype)
+                self.overflowed += _overflows(stored, values, tensor.dtype)
             out[_place(piece)] = values
         return out
 
@@ -140,6 +144,17 @@ def _cast(values: Values, dtype: str) -> Values:
         return values.astype(numpy_dtype(dtype)).view(_bits(dtype))
 
 
+def _overflows(stored: Values, bits: Values, dtype: str) -> int:
+    """On the bits, since NumPy's isinf takes as long on 16-bit floats as the cast itself."""
+    if dtype not in FLOATS or not bits.size:
+        return 0
+    infinity = np.array(np.inf, numpy_dtype(dtype)).view(bits.dtype)
+    sizes = bits & bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
+    if sizes.max() < infinity:
+        return 0
+    return int(np.isfinite(stored[sizes == infinity].astype(np.float64)).sum())
+
+
 def blocks(*tensors: Tensor) -> Iterator[list[Tensor]]:
     """The same bounded boxes of tensors of one shape, in row-major order."""
     first = tensors[0]
@@ -168,6 +183,16 @@ def same_bits(reader: Reader, first: Tensor, second: Tensor) -> bool:
 
 def is_zero(reader: Reader, tensor: Tensor) -> bool:
     return not any(reader.values(block).any() for (block,) in blocks(tensor))
+
+
+def is_constant(reader: Reader, tensor: Tensor) -> bool:
+    first = None
+    for (block,) in blocks(tensor):
+        bits = reader.bits(block).reshape(-1)
+        first = bits[:1].copy() if first is None else first
+        if (bits != first).any():
+            return False
+    return True
 
 
 def drift(reader: Reader, first: Tensor, second: Tensor) -> tuple[float, float]:

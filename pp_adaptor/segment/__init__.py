@@ -11,17 +11,19 @@ from ..changes.transformers import to_transformers
 from ..conventions import cuts
 from ..conventions.patterns import expert_of
 from ..errors import InputError
-from ..evidence.cuts import target_cuts
+from ..evidence.cuts import Cutter
 from ..evidence.family import usual_library
 from ..evidence.names import Naming, unnamed
-from ..families.catalog import TRANSFORMERS, family_of, libraries
-from ..model.facts import assumed
+from ..evidence.owners import doubt_owners
+from ..families.catalog import TRANSFORMERS, family_of, is_translatable, libraries
+from ..model.facts import Fact, assumed
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
 from . import keys, like, ties
 from .form import Form, in_paddles_form, reshaped
 from .like import Example
+from .own_stage import without_foreign_blocks
 from .replicas import Replicas
 
 
@@ -42,24 +44,43 @@ class Segmenter:
             )
         self.notes.rely_on(source.experts)
         builders = {source.library.value, self.target.library.value}
-        if builders == {TRANSFORMERS} and not self.form.changes_structure and not self.example:
-            return self._cast(model), replace(self.target, blocks=source.blocks, cuts=source.cuts)
-        model, source = in_paddles_form(model, source, self.notes)
-        example = self.example and Example(*in_paddles_form(*self.example, Notes()))
+        is_translated = self.example or (self.form.changes_structure and is_translatable(model))
+        if builders == {TRANSFORMERS} and not is_translated:
+            return self._left_in_their_form(model, source)
+        example = self.example
+        if example:
+            in_form, job = in_paddles_form(example.model, example.job, Notes())
+            example = example._replace(model=in_form, job=job)
+        model, source = in_paddles_form(model, source, self.notes, example and example.job)
+        model = without_foreign_blocks(model, source, example) if example else model
         model, source = reshaped(
             model, source, self.target, self.form, example, self.replicas, self.notes
         )
         model = self._cast(model)
         if example:
             model, job = like.after_example(
-                model, source, self.target, example, self.replicas, self.notes
+                model,
+                source,
+                self.target,
+                example,
+                self.form.casts_to_fit,
+                self.replicas,
+                self.notes,
             )
         else:
             model, job = self._placed(model, source)
         model = self._with_needed_state(model, job)
+        doubt_owners(model, job, self.notes)
         if job.library.value == TRANSFORMERS:
             model = to_transformers(model, family_of(model, job), self.notes)
         return model, job
+
+    def _left_in_their_form(self, model: Model, source: Job) -> tuple[Model, Job]:
+        if self.form.changes_structure:
+            model, source = reshaped(
+                model, source, self.target, self.form, None, self.replicas, self.notes
+            )
+        return self._cast(model), replace(self.target, blocks=source.blocks, cuts=source.cuts)
 
     def _cast(self, model: Model) -> Model:
         if self.form.dtype is None:
@@ -72,6 +93,7 @@ class Segmenter:
 
     def _placed(self, model: Model, source: Job) -> tuple[Model, Job]:
         """Gives the layers to stages, under the keys and names that they have there."""
+        self.notes.rely_on(source.is_whole)
         was_pipeline = model.has_pipeline_keys
         before, source = keys.restyled(model, source, self.target, self.replicas, self.notes)
         job = self.target
@@ -91,8 +113,9 @@ class Segmenter:
             entries=source.entries,
             blocks=source.blocks,
             shared_uses=source.shared_uses,
+            method=source.method,
+            is_whole=source.is_whole,
         )
-        self.notes.rely_on(source.vp)
         is_same = (job.pp.value, job.vp.value) == (source.pp.value, source.vp.value)
         if is_same and may_keep_cuts and not self.segment_method and source.saves == "rank by rank":
             return replace(job, cuts=source.cuts, dualpipe=source.dualpipe)
@@ -100,7 +123,8 @@ class Segmenter:
             self.notes.notice(
                 "the source is laid out for DualPipeV, and the target for the usual schedules"
             )
-        return replace(job, cuts=target_cuts(model, source, job, self.segment_method, self.notes))
+        method, bounds = Cutter(model, source, job, self.notes).cut(self.segment_method)
+        return replace(job, method=method, cuts=Fact(bounds, method.basis))
 
     def _named(self, naming: Naming, model: Model, job: Job) -> tuple[Model, Job]:
         job = naming.numbering.noted_in(job)
@@ -121,6 +145,11 @@ class Segmenter:
             return optimizer_state.without_optimizer(model)
         if model.masters_omitted and job.finds_state == "by name":
             model = optimizer_state.with_masters(model, self.notes)
+        if self.example and self.example.is_live:
+            is_sharded = job.sharding.value > 1
+            return optimizer_state.as_the_job_trains(
+                model, is_sharded, self.form.trainable, self.notes
+            )
         if job.sharding.value > 1 and not (self.example and self.example.model.has_optimizer):
             model = optimizer_state.with_unused_state(
                 model, self.form.trainable, self.form.frozen, self.notes

@@ -14,11 +14,12 @@ from ..changes.transformers import from_transformers
 from ..conventions.patterns import expert_of
 from ..evidence import model_keys
 from ..evidence.family import recognise, usual_library
+from ..evidence.resemblance import doubt_fused_orders, refuse_equal_parts, refuse_odd_widths
 from ..evidence.ties import with_tied_head
 from ..families.catalog import TRANSFORMERS, family_of, libraries
 from ..model.facts import assumed
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import Model, Value
 from ..model.notes import Notes
 from . import tensor_parallel
 from .like import Example
@@ -35,16 +36,22 @@ class Form:
     cast_all: bool = False
     trainable: str | None = None
     frozen: str | None = None
+    casts_to_fit: bool = False
+    """Each weight takes the type that the example has for it."""
 
     @property
     def changes_structure(self) -> bool:
         return bool(self.rules or self.vocabulary_size)
 
 
-def in_paddles_form(model: Model, job: Job, notes: Notes) -> tuple[Model, Job]:
+def in_paddles_form(
+    model: Model, job: Job, notes: Notes, like: Job | None = None
+) -> tuple[Model, Job]:
     if job.library.value != TRANSFORMERS:
         return model, job
-    job = replace(job, library=assumed(usual_library(model, trainer=True)))
+    is_shown = like and like.library.basis != "assumed"
+    library = like.library if like and is_shown else assumed(usual_library(model, trainer=True))
+    job = replace(job, library=library)
     family = family_of(model, job)
     model, job = model_keys.decoded_anew(from_transformers(model, family, notes), job, family, 1)
     return with_tied_head(model, family, []), job
@@ -69,12 +76,33 @@ def reshaped(
     if is_split_alike and not _needs_whole_tensors(model, source, form, example):
         return _changed(model, source, form, example, mp, notes)
     notes.rely_on(source.mp)
+    if mp != old_mp:
+        _test_family(model, source, example, replicas, notes)
     model = tensor_parallel.gathered(model, family_of(model, source), old_mp, replicas, notes)
     model, source = _changed(model, source, form, example, 1, notes)
     family = family_of(model, target)
     if mp != old_mp and not form.vocabulary_size:
         vocabulary.advise_padding(model, family, old_mp, mp, notes)
-    return tensor_parallel.scattered(model, family, mp, notes, whole_experts=whole_experts), source
+    # Boxes that show how the source was split outrank the family, as long as they still apply.
+    is_cut_by_mp = old_mp > 1 and source.dealing.value.kind != "stage3" and not form.rules
+    model = tensor_parallel.scattered(
+        model, family, mp, notes, whole_experts=whole_experts, keeps_axes=is_cut_by_mp
+    )
+    return model, source
+
+
+def _test_family(
+    model: Model, source: Job, example: Example | None, replicas: Replicas, notes: Notes
+) -> None:
+    def are_copies(value: Value) -> bool:
+        return replicas.are_equal(value) and not replicas.is_constant(value[0])
+
+    family = family_of(model, source)
+    refuse_odd_widths(model, family)
+    refuse_equal_parts(model, family, are_copies)
+    # An example's shapes check every split, but not the order within a fused tensor.
+    if not doubt_fused_orders(model, family, notes) and example is None:
+        notes.rely_on(model.family)
 
 
 def _can_keep_parts(model: Model, source: Job, target: Job) -> bool:
@@ -118,11 +146,14 @@ def _changed(
     keys = list(model.full_keys())
     model = apply_rules(model, form.rules, notes)
     if model.family.basis != "given" and any(rule.rename for rule in form.rules):
-        model = replace(model, family=recognise(model.full_keys(), None))
+        model = replace(model, family=recognise(model.full_keys(), model.config))
     family, wanted = family_of(model, job), _fused_otherwise(model, job, example)
     if family and wanted is not None:
+        doubt_fused_orders(model, family, notes)
         model = with_fused(model, family, wanted)
+        doubt_fused_orders(model, family, notes)
     if form.vocabulary_size and _resizes(model, job, form):
+        notes.rely_on(model.family)
         model = vocabulary.resized(model, family, form.vocabulary_size, notes)
     if model.has_pipeline_keys or keys == list(model.full_keys()):
         return model, job

@@ -28,16 +28,18 @@ def restyled(
     """The model under the target's kind of keys, still on the source's stages."""
     style, family = notes.rely_on(target.keys), family_of(model, source)
     if style == "pipeline" and not model.has_pipeline_keys:
+        notes.rely_on(model.family)
         return _with_pipeline_keys(model, source, _needed(family, "as a pipeline"), replicas, notes)
     if model.has_pipeline_keys:
         if style == "pipeline" or (style == "model if known" and not _knows(model, source, family)):
             return model, source
         family = _needed(family, "without a pipeline")
+        notes.rely_on(model.family)
         if source.library.basis == "assumed" and len(set(roots_by_library(model).values())) > 1:
             text = (
                 f"the model is {family.library.title}'s, whose keys start with {family.file.root}"
             )
-            notes.assume(Doubt(text, "--src_library"))
+            notes.assume(Doubt(text, "If not, pass --src_library."))
         model, source = _with_model_keys(model, source, family, replicas, notes)
     is_trainers = target.library.basis == "recorded" and libraries()[target.library.value].trainer
     is_library_model = model.config is not None and source.layout != target.layout
@@ -60,8 +62,9 @@ def _knows(model: Model, job: Job, family: Family | None) -> bool:
 def _with_model_keys(
     model: Model, job: Job, family: Family, replicas: Replicas, notes: Notes
 ) -> tuple[Model, Job]:
+    notes.refuse_if_contradicted(job.blocks)
     model = merged_shared(model, replicas, notes, everywhere=True)
-    keys = entries.unpipelined_keys(model, notes.rely_on(job.blocks), family)
+    keys = entries.unpipelined_keys(model, job.blocks.value, family)
     is_tied = any(layer.index not in keys for layer in model.layers)
     if is_tied and not family.file.tied:
         raise InputError(
@@ -93,7 +96,7 @@ def _with_pipeline_keys(
     places = ((layer.index, layer.stage) for layer in layers if not layer.by_function)
     job = replace(
         job,
-        entries=assumed(len(layers), text, "--like"),
+        entries=assumed(len(layers), text, "If it has others, pass --model or --like."),
         blocks=proved(blocks),
         shared_uses=assumed(uses_of_shared_layers(layers)),
         cuts=proved(cuts.observed(places, job.pp.value, len(layers))),

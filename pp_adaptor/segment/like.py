@@ -1,17 +1,22 @@
-"""Takes keys, names and stages from a checkpoint that the target job has saved."""
+"""Takes keys, names and stages from the target job: from its code, or from a checkpoint of it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..changes.optimizer_state import widened, with_zero_state
+from ..changes.precision import cast_one
+from ..conventions import cuts
 from ..errors import InputError, Problems, some
+from ..model.dtypes import FLOATS, HALF
+from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import MASTER, WEIGHT, Model, Parameter
+from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter
 from ..model.notes import Notes
-from .pairing import Placed, Tied, pair
+from .pairing import Placed, Tied, pair, pair_a_stage
 from .replicas import Replicas
 from .ties import one_of
 
@@ -21,27 +26,62 @@ class Example(NamedTuple):
 
     model: Model
     job: Job
+    is_live: bool = False
+    """It comes from the job's own code, and not from a checkpoint of the job."""
+    only_stage: int | None = None
+    """The stage of the running rank that it comes from, if the job has others too."""
+
+    @property
+    def title(self) -> str:
+        return "the job's model" if self.is_live else "the --like checkpoint"
+
+    def lies_here(self, source: Model, old: Job) -> Callable[[Layer], bool]:
+        """Tells which of the source's layers are sure to belong to the example's stages."""
+        job, stage = self.job, self.only_stage
+        numbers = {index: number for number, index in enumerate(old.blocks.value)}
+        own = {layer.index for layer in self.model.layers}
+        shared = {layer.shared for layer in self.model.layers}
+        blocks, pp = job.blocks.value, job.pp.value
+
+        def is_here(layer: Layer) -> bool:
+            if stage is None or layer.shared:
+                return stage is None or layer.shared in shared
+            if source.has_pipeline_keys and self.model.has_pipeline_keys:
+                return cuts.stage_of(job.cuts.value, layer.index, pp, job.dualpipe.value) == stage
+            number = numbers.get(layer.index)
+            if number is not None and number >= len(blocks):
+                return stage == pp - 1
+            return number is not None and blocks[number] in own
+
+        return is_here
 
 
 def after_example(
-    model: Model, source: Job, target: Job, example: Example, replicas: Replicas, notes: Notes
+    model: Model,
+    source: Job,
+    target: Job,
+    example: Example,
+    casts_to_fit: bool,
+    replicas: Replicas,
+    notes: Notes,
 ) -> tuple[Model, Job]:
     """`model` is already split as the example is."""
     like, job, problems = example.model, example.job, Problems()
-    pairing = pair(model, like, (source.blocks.value, job.blocks.value))
-    if unplaced := some(tied.first.key for tied in pairing.only_first):
-        problems.add(f"the --like checkpoint has no place for {unplaced}")
-    if unfilled := some(tied.first.key for tied in pairing.only_second):
-        problems.add(f"the source lacks what --like has as {unfilled}")
     taken: dict[tuple[int, str], Parameter] = {}
-    for ours, theirs in pairing.pairs:
+    for ours, theirs in _pairs(model, source, example, problems):
         for use, parameter in zip(theirs.uses, _copies(ours, theirs, replicas, notes)):
-            _check_fit(ours.first.key, parameter, use, problems)
+            if example.is_live:
+                parameter = _typed_for(use, parameter, casts_to_fit, notes)
+            _check_fit(ours.first.key, parameter, use, example, problems)
             if model.has_optimizer and like.has_optimizer:
                 parameter = _with_state_of(parameter, use, use is theirs.first, model, notes)
             wanted = use.parameter
             taken[use.layer.index, use.key] = replace(
-                parameter, key=wanted.key, name=wanted.name, tied_to=wanted.tied_to
+                parameter,
+                key=wanted.key,
+                name=wanted.name,
+                tied_to=wanted.tied_to,
+                listing=wanted.listing,
             )
     problems.raise_any()
     layers = (
@@ -52,11 +92,40 @@ def after_example(
     return model.with_layers(layers), replace(target, **{n: getattr(job, n) for n in pipeline})
 
 
-def _check_fit(key: str, parameter: Parameter, use: Placed, problems: Problems) -> None:
+def _pairs(
+    model: Model, source: Job, example: Example, problems: Problems
+) -> list[tuple[Tied, Tied]]:
+    blocks = source.blocks.value, example.job.blocks.value
+    pairing = (pair if example.only_stage is None else pair_a_stage)(model, example.model, blocks)
+    is_here = example.lies_here(model, source)
+    if unplaced := some(t.first.key for t in pairing.only_first if is_here(t.first.layer)):
+        problems.add(f"{example.title} has no place for {unplaced}")
+    if unfilled := some(tied.first.key for tied in pairing.only_second):
+        problems.add(f"the source lacks what {example.title} has as {unfilled}")
+    return pairing.pairs
+
+
+def _typed_for(use: Placed, parameter: Parameter, casts_to_fit: bool, notes: Notes) -> Parameter:
+    ours, theirs = parameter.first.dtype, use.parameter.first.dtype
+    if casts_to_fit and ours != theirs and ours in FLOATS and theirs in FLOATS:
+        if theirs in HALF or ours == "float64":
+            notes.loss(f"weights are rounded to {theirs}")
+        return cast_one(parameter, theirs)
+    if ours in HALF and theirs == "float32":
+        text = f"the job casts its model to {ours} after the function has built it"
+        notes.assume(Doubt(text, "If so, cast it in the function. If not, pass --dtype float32."))
+    return parameter
+
+
+def _check_fit(
+    key: str, parameter: Parameter, use: Placed, example: Example, problems: Problems
+) -> None:
     ours, theirs = parameter.first, use.parameter.first
-    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
-        advice = "\nPass --dtype." * (ours.dtype != theirs.dtype)
-        problems.add(f"{key} would be {ours}, but in --like {use.key} is {theirs}{advice}")
+    is_cast_later = example.is_live and ours.dtype in HALF and theirs.dtype == "float32"
+    is_mistyped = ours.dtype != theirs.dtype and not is_cast_later
+    if is_mistyped or ours.shape != theirs.shape:
+        advice = "\nPass --dtype." * is_mistyped
+        problems.add(f"{key} would be {ours}, but in {example.title} {use.key} is {theirs}{advice}")
 
 
 def _copies(ours: Tied, theirs: Tied, replicas: Replicas, notes: Notes) -> list[Parameter]:

@@ -85,10 +85,30 @@ def pair(first: Model, second: Model, blocks: Sequence[Sequence[int]]) -> Pairin
 
         return identity
 
+    def end_and_leaf(side: int, placed: Placed) -> object:
+        is_in_front = placed.layer.index < min(numbers[side], default=0)
+        return (leaf := ending(1)(side, placed)) and (leaf, is_in_front)
+
     found = _by(found, in_block)
     for length in (99, 3, 2, 1):
         found = _by(found, ending(length))
-    return found
+    return _by(found, end_and_leaf)
+
+
+def pair_a_stage(whole: Model, stage: Model, blocks: Sequence[Sequence[int]]) -> Pairing:
+    """Where the second holds only some of the layers."""
+    ours, theirs = tensors_of(whole), tensors_of(stage)
+    by_key = {use.key: tied for tied in ours for use in tied.uses}
+    pairs = [(by_key[tied.first.key], tied) for tied in theirs if tied.first.key in by_key]
+    # Every rank must pair in the same way, and one that sees only blocks cannot tell a shift.
+    if len(pairs) < len(theirs) and not (whole.has_pipeline_keys and stage.has_pipeline_keys):
+        return pair(whole, stage, blocks)
+    taken = {tied.first.key for tied, _ in pairs}
+    return Pairing(
+        pairs,
+        [tied for tied in ours if tied.first.key not in taken],
+        [tied for tied in theirs if tied.first.key not in by_key],
+    )
 
 
 def _by(found: Pairing, identity: Callable[[int, Placed], object]) -> Pairing:

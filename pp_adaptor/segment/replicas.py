@@ -9,7 +9,7 @@ from ..model.dtypes import FLOATS
 from ..model.model import Twin
 from ..model.notes import Notes
 from ..model.tensor import Tensor, mean
-from ..model.values import Reader, drift, is_zero, same_bits
+from ..model.values import Reader, drift, is_constant, is_zero, same_bits
 
 TOLERATED_DRIFT = 0.01
 SHOWN = 5
@@ -18,8 +18,11 @@ SHOWN = 5
 class Replicas:
     """The one part of the segmenter that reads tensors."""
 
-    def __init__(self, reader: Reader, choice: str | None, notes: Notes) -> None:
+    def __init__(
+        self, reader: Reader, choice: str | None, notes: Notes, shared_copy: str | None = None
+    ) -> None:
         self.reader, self.choice, self.notes = reader, choice, notes
+        self.shared_copy = shared_copy
         self.drifted = 0
 
     def are_equal(self, copies: Sequence[Tensor]) -> bool:
@@ -27,6 +30,9 @@ class Replicas:
 
     def is_zero(self, tensor: Tensor) -> bool:
         return is_zero(self.reader, tensor)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return is_constant(self.reader, tensor)
 
     def settled(self, label: str, copies: Sequence[Tensor]) -> Tensor:
         first = copies[0]

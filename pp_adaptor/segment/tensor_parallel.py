@@ -33,9 +33,10 @@ def gathered(
 
         if parameter.part_count == 1:
             return parameter
-        split = splits.find(key, parameter)
         if parameter.axis is not None:
+            split = splits.as_recorded(key, parameter)
             return _joined_on_its_axis(key, parameter, parameter.axis, split, notes)
+        split = splits.find(key, parameter)
         with problems.gathering():
             if (
                 split
@@ -55,10 +56,12 @@ def _joined_on_its_axis(
     key: str, parameter: Parameter, axis: int, split: Split | None, notes: Notes
 ) -> Parameter:
     if split is None and axis == len(parameter.shape) - 1:
-        notes.notice(
-            f"warning: no family covers {patterns.generalised(key)}. If it fuses gate and up, it "
-            f"stays in the order of mp={parameter.part_count}, which is wrong at any other. "
-            "Pass --family."
+        notes.assume(
+            Doubt(
+                f"{patterns.generalised(key)}, which no family covers, fuses no gate and up",
+                f"If it does, it stays in the order of mp={parameter.part_count}, which is wrong "
+                "at any other. Describe it in a family file, and pass that as --family.",
+            )
         )
     if split and split.axis == axis:
         return parameter.map(lambda value: (split.together(value),))
@@ -80,7 +83,13 @@ def _was_left_whole(split: Split, parameter: Parameter, model: Model, replicas: 
 
 
 def scattered(
-    model: Model, family: Family | None, mp: int, notes: Notes, *, whole_experts: bool = False
+    model: Model,
+    family: Family | None,
+    mp: int,
+    notes: Notes,
+    *,
+    whole_experts: bool = False,
+    keeps_axes: bool = False,
 ) -> Model:
     """`model` has whole tensors."""
     if mp == 1:
@@ -89,7 +98,7 @@ def scattered(
     _refuse_uncovered(list(model.parameters()), splits)
 
     def apart(key: str, parameter: Parameter) -> Parameter:
-        split = splits.find(key, parameter)
+        split = (splits.as_recorded if keeps_axes else splits.find)(key, parameter)
         is_whole = whole_experts and patterns.expert_of(key)
         with problems.gathering():
             if split and not is_whole and _is_divided(split, parameter, model, mp, notes):
@@ -110,9 +119,7 @@ def _is_divided(split: Split, parameter: Parameter, model: Model, mp: int, notes
     # Only PaddleNLP's models leave a tensor whole, and they all have a config.
     may_stay_whole = rule.whole_if_indivisible and model.config is not None
     if rule.heads and heads is None:
-        notes.assume(
-            Doubt(f"mp={mp} divides the attention heads", "--config, --num_heads, --num_kv_heads")
-        )
+        notes.notice(f"mp={mp} must divide the attention heads. To check that, pass --num_heads.")
     elif rule.heads and heads and (count := getattr(heads, rule.heads)) % mp:
         if may_stay_whole:
             notes.notice(

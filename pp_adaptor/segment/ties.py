@@ -22,18 +22,40 @@ def _is_in_use(parameter: Parameter, replicas: Replicas) -> bool:
     return not all(map(replicas.is_zero, moments))
 
 
+def _is_later_trained(
+    key: str, first: Parameter, later: Parameter, replicas: Replicas, notes: Notes
+) -> bool:
+    """For copies that differ, and have no slots to show which of them training has moved."""
+    is_first_new, is_later_new = (
+        all(map(replicas.is_constant, copy.state[WEIGHT])) for copy in (first, later)
+    )
+    if is_first_new != is_later_new:
+        return is_first_new
+    if replicas.shared_copy is None:
+        notes.assume(
+            Doubt(
+                f"the job uses the first stage's copy of {key}, which differs from a later stage's",
+                "If it uses the later one, pass --shared_copy last.",
+            )
+        )
+    return replicas.shared_copy == "last"
+
+
 def one_of(
     key: str, first: Parameter, later: Parameter, replicas: Replicas, notes: Notes
 ) -> Parameter:
     """The state that a single process is to have of a tensor that two stages had."""
-    if first.state == later.state or not _is_in_use(later, replicas):
-        weights = zip(first.state.get(WEIGHT, ()), later.state.get(WEIGHT, ()))
-        if not all(map(replicas.are_equal, weights)):
-            notes.notice(f"a later stage's unused copy of {key} is dropped")
-            if not first.is_trained:
-                notes.assume(Doubt(f"the job uses the first stage's copy of {key}", "no flag"))
+    if first.state == later.state:
         return first
-    if not _is_in_use(first, replicas):
+    is_first_used, is_later_used = _is_in_use(first, replicas), _is_in_use(later, replicas)
+    if not is_later_used:
+        weights = zip(first.state.get(WEIGHT, ()), later.state.get(WEIGHT, ()))
+        if all(map(replicas.are_equal, weights)):
+            return first
+        if is_first_used or not _is_later_trained(key, first, later, replicas, notes):
+            notes.notice(f"a later stage's unused copy of {key} is dropped")
+            return first
+    if not is_first_used:
         notes.notice(f"the first stage's unused copy of {key} is dropped")
         return replace(first, state=later.state, copies=())
     state = dict(first.state)

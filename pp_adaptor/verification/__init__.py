@@ -18,13 +18,15 @@ from .copies import copies_of
 from .findings import Findings
 from .forms import Side, to_one_form
 from .matching import match
-from .names import check_against_example, check_names
+from .names import check_names
 from .settings import compare_configs, compare_progress
+from .the_job import check_against_job
 from .values import ValueCheck, spelled
 
 
-def check_alone(found: Extraction, findings: Findings) -> None:
+def check_alone(found: Extraction, example: tuple[Model, Job] | None, findings: Findings) -> None:
     """What must hold within one checkpoint, beyond what reading it has checked."""
+    _check_places(found, example, findings)
     with Reader() as reader:
         _check_consistency(found, reader, findings)
         for copy in copies_of(found, reader):
@@ -46,7 +48,14 @@ def _disagreeing(found: Extraction, reader: Reader) -> list[str]:
 def _check_consistency(found: Extraction, reader: Reader, findings: Findings) -> None:
     for label in _disagreeing(found, reader):
         findings.differ(f"{label}: two copies in {found.source} disagree")
-    if found.source.misplaced:
+
+
+def _check_places(found: Extraction, example: tuple[Model, Job] | None, findings: Findings) -> None:
+    if example:
+        check_against_job(found, *example, findings)
+    elif found.source.misplaced and found.manifest and found.manifest.changes.like:
+        findings.unchecked["the owners of the state, which came from the target job"] = None
+    elif found.source.misplaced:
         findings.differ(found.source.misplaced)
 
 
@@ -79,12 +88,12 @@ def compare(
     compare_configs(ours, theirs, changes, findings)
     if with_state:
         compare_progress(source.model, target.model, source.layout is target.layout, findings)
+    _check_places(target, example, findings)
+    made = target.manifest.assumptions if target.manifest and changes.is_conversion else []
+    # The job shows where everything belongs, but not what a family or a flag says it holds.
+    findings.assumptions = [text for text in made if not example or "--model" not in text]
     if example:
-        check_against_example(target, *example, findings)
         return
-    findings.assumptions = (
-        target.manifest.assumptions if target.manifest and changes.is_conversion else []
-    )
     if with_state and target.job.finds_state == "by name" and not findings.differences:
         if changes.like or is_reformed:
             cause = "came from the target job" if changes.like else "follow a change of form"
@@ -101,7 +110,6 @@ def _compares_state(
     if ours and not theirs and (changes.weights_only or target.job.finds_state == "never"):
         findings.accept("lossy: the optimizer state was left out")
     elif ours != theirs and has_slots and not changes.weights_only:
-        findings.differ(
-            f"{(target if ours else source).source} has no optimizer state: --weights_only compares the rest"
-        )
+        bare = target if ours else source
+        findings.differ(f"{bare.source} has no optimizer state: --weights_only compares the rest")
     return ours and theirs and not changes.weights_only

@@ -12,11 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..conventions.keys import stage_keys
-from ..errors import some
 from ..extract import Extraction
 from ..model.job import Job
-from ..model.model import Model
 from .copies import Copy
 from .findings import Findings
 from .matching import Group
@@ -167,24 +164,3 @@ def _steps_seen(before: Stages, first: _Entry, second: _Entry) -> set[int]:
     ]
     alike = [(a, b) for a, b in neighbours if (a.shape, b.shape) == (first.shape, second.shape)]
     return {b.low - a.low for a, b in same or alike}
-
-
-def check_against_example(target: Extraction, model: Model, job: Job, findings: Findings) -> None:
-    """`model` and `job` are the target job's own, so nothing is left to assumption."""
-    for name in ("pp", "vp", "mp"):
-        if (found := getattr(target.job, name).value) != (wanted := getattr(job, name).value):
-            findings.differ(f"the target has {name}={found}, and its job {name}={wanted}")
-            return
-    for stage in range(job.pp.value):
-        ours, theirs = (
-            dict(stage_keys(target.model, target.job, stage)),
-            dict(stage_keys(model, job, stage)),
-        )
-        if odd := ours.keys() ^ theirs.keys():
-            findings.differ(f"stage {stage} and its job do not both have {some(sorted(odd))}")
-        for key in (key for key in ours if key in theirs):
-            held, own = ours[key], theirs[key]
-            if held.shape != own.shape:
-                findings.differ(f"{key} is {held.first}, but its job has {own.first}")
-            elif held.is_trained and target.job.finds_state == "by name" and held.name != own.name:
-                findings.differ(f"{key} is named {held.name}, but its job looks for {own.name}")

@@ -92,7 +92,7 @@ class Capacity:
         if job.ep.value > 1 == pattern.ep.value and not wishes.experts:
             numbers: ExpertNumbers = job.experts.value
             text = f"the target job's expert numbers are {numbers}"
-            job = replace(job, experts=assumed(numbers, text, "--dst_experts"))
+            job = replace(job, experts=assumed(numbers, text, "If not, pass --dst_experts."))
             notes.rely_on(job.experts)
         notes.assume(model.caveat)
         return job

@@ -17,6 +17,7 @@ from ...evidence.owners import Holdings, source_dealing
 from ...formats.paddle_file import Named, read_state_dict
 from ...formats.pickle_objects import Scalar
 from ...formats.pickle_reader import parse_pickle
+from ...model.facts import OR_MODEL
 from ...model.job import Job, ShardingKind
 from ...model.model import MASTER, WEIGHT, Model, Parameter, Value
 from ...model.tensor import Tensor, concatenate
@@ -77,11 +78,14 @@ class RankReader:
 
     def finish(self, model: Model, job: Job) -> tuple[Model, Job]:
         """Raises what was found wrong, and tells how the checkpoint is sharded."""
-        if any(stage.lengths for stage in self.holdings) and not self.source.hints.frozen:
+        self.source.holdings = self.holdings
+        is_explained = self.source.hints.frozen or self.source.has_model
+        if any(stage.lengths for stage in self.holdings) and not is_explained:
             for path in self.stateless:
                 self.source.mismatch(
                     f"{path}: it has no state for any parameter, though other stages have\n"
-                    "If the whole stage is frozen, name its entries or keys, as in --frozen 3,4."
+                    "If the whole stage is frozen, name its entries or keys, as in --frozen 3,4. "
+                    + OR_MODEL
                 )
         self.source.problems.raise_any()
         shown: ShardingKind | None

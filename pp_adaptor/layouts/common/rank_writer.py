@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from ...conventions.keys import Keys, each_tensor_once
 from ...conventions.sharding import shares
+from ...formats.manifest import MANIFEST
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
 from ...model.model import WEIGHT, Parameter, on_rank
@@ -18,6 +19,10 @@ class StageWriter:
     def __init__(self, writing: Writing, keys: Keys) -> None:
         self.model, self.keys = writing.model, keys
         self.degree, self.dealing = writing.degrees.sharding, writing.job.dealing.value
+        if any(parameter.first.dtype.startswith("float8") for _, parameter in keys):
+            writing.notes.notice(
+                f"a pickle holds float8 as int8: keep {MANIFEST} with it, which records the type"
+            )
         self.tensors = each_tensor_once(keys)
         self.shares = shares([p for _, p in self.tensors], self.degree, self.dealing)
         self.held: list[list[tuple[list[str], Parameter, tuple[int, int] | None]]]

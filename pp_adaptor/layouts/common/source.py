@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...errors import InputError, Mismatch, Problems
+from ...evidence.owners import Holdings
 from ...formats.file_kinds import is_loose
 from ...formats.manifest import MANIFEST
 from ...hints import Hints
@@ -37,6 +38,7 @@ class Source:
         notes: Notes,
         *,
         wants_twins: bool = False,
+        has_model: bool = False,
     ) -> None:
         self.roots = list(dict.fromkeys(map(absolute, as_list(paths))))
         self.not_files: dict[str, Path] = {}
@@ -47,6 +49,9 @@ class Source:
         self.fingerprints: Fingerprints = {}
         self.misplaced = ""
         """Names optimizer state that lies on a rank where no known job would look for it."""
+        self.holdings: list[Holdings] = []
+        self.has_model = has_model
+        """The job's own model will show if a stage is missing, or has lost its optimizer state."""
         self.wants_twins = wants_twins
         self.twins: list[Twin] = []
         self.overlaps: list[Twin] = []

@@ -49,7 +49,11 @@ class Fleet(Layout):
             return job.keys
         if job.pp.value > 1:
             return assumed("pipeline")
-        return assumed("model", "the job builds the unpipelined model", "--dst_keys pipeline")
+        return assumed(
+            "model",
+            "the job builds the unpipelined model",
+            "If it builds a PipelineLayer, pass --dst_keys pipeline.",
+        )
 
     def awaited(self, source: Source, wants_optimizer: bool) -> str:
         """Each rank writes its meta state last."""

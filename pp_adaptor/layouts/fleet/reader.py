@@ -12,6 +12,7 @@ from ...errors import InputError, Mismatch, some
 from ...evidence import settle
 from ...formats.paddle_file import read_state_dict, read_tensors
 from ...formats.pickle_objects import Scalar
+from ...model.facts import OR_MODEL
 from ...model.job import Degrees, Job
 from ...model.model import Model, Parameter
 from ..common.rank_reader import Rank, RankReader
@@ -84,11 +85,11 @@ def _unwrapped(stages: list[list[Parameter]]) -> tuple[list[list[Parameter]], st
 
 def _refuse_lost_last_stage(model: Model, pp: int, source: Source) -> None:
     sharing = {e.stage for e in model.layers if e.shared}
-    if pp > 1 and sharing == {0} and source.hints.src_pp is None:
+    if pp > 1 and sharing == {0} and source.hints.src_pp is None and not source.has_model:
         raise Mismatch(
             f"{source}: the first stage has a shared layer that no other has: "
             f"the rank folder {rank_folder(0, 0, pp)[:-1]} seems to be missing\n"
-            f"If the job had {pp} stages, pass --src_pp {pp}."
+            f"If the job had {pp} stages, pass --src_pp {pp}. {OR_MODEL}"
         )
 
 

@@ -18,9 +18,12 @@ from .dialect import how_state_is_found
 
 _STATE_BY_KEY = Doubt(
     "the job finds optimizer state by key, so it is no ShardingStage3 or fully_shard job",
-    "--dst_sharding_kind stage3",
+    "If it is one, pass --dst_sharding_kind stage3.",
 )
-_STATE_BY_NAME = Doubt('the job loads its state dicts as "model" and "opt"', "--like")
+_STATE_BY_NAME = Doubt(
+    'the job loads its state dicts as "model" and "opt"',
+    "If not, pass a checkpoint of that job as --like.",
+)
 
 
 class Flex(Layout):

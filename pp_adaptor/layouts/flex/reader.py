@@ -156,12 +156,14 @@ def _caveat(model: Model, job: Job) -> Doubt | None:
     """What stands in the way of another layout."""
     if unlinked := [key for key, _ in model.parameters() if NAMED_SLOT.fullmatch(key)]:
         text = f"nothing in the files says whose optimizer state this is: {some(unlinked, 2)}"
-        return Doubt(text, "--dst_layout flex, which keeps the keys as they are", True)
+        return Doubt(text, "Pass --dst_layout flex, which keeps the keys as they are.", True)
     if lacking := [key for key, p in model.parameters() if WEIGHT not in p.state]:
         text = f"the checkpoint has optimizer state, but no weights, for {some(lacking, 2)}"
-        return Doubt(text, "--dst_layout flex, or a folder that has both", True)
+        return Doubt(text, "Pass --dst_layout flex, or a folder that has both.", True)
     shared = [layer.shared for layer in model.layers if layer.shared and layer.parameters[1:]]
     if shared and job.pp.value > 1 and job.vp.value == 1:
         text = f"of the stages' copies of {shared[0]}, Paddle saved the trained ones"
-        return Doubt(text, "no flag: flex keeps one copy, and may pick an unused one")
+        return Doubt(
+            text, "Flex keeps one copy, and may pick an unused one. No flag can mend that."
+        )
     return None

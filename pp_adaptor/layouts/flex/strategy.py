@@ -56,7 +56,7 @@ def tensor_degree(tensors: Iterable[Gathered], kind: ShardingKind, told: int | N
         raise InputError(f"--src_mp is {told}, but the boxes show mp={commonest}")
     if told is None and len(columns) > 1:
         text = f"tensors are cut into {sorted(columns)} column ranges, so mp is unclear"
-        return contradicted(commonest, text, "--src_mp")
+        return contradicted(commonest, text, "Pass --src_mp.")
     return given_or(told, proved(commonest))
 
 

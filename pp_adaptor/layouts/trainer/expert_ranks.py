@@ -28,7 +28,7 @@ def numbering_of(
         found = told
     else:
         text = "the ranks have the same expert numbers: they may hold copies, or their own experts"
-        return contradicted("local", text, "--src_experts local or replicated")
+        return contradicted("local", text, "Pass --src_experts local or replicated.")
     if told not in (None, found):
         raise InputError(f"--src_experts is {told}, but in the files they are {found}")
     return given_or(told, proved(found))

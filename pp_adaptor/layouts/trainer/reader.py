@@ -90,7 +90,9 @@ def _recorded(files: RankFiles, source: Source) -> tuple[Model, Job]:
     job = replace(with_degrees(job, files.degrees), library=SOME_TRAINER, dialect=dialect)
     if files.hides_tp and not source.hints.src_mp:
         text = f"the LoRA was saved at tp={files.degrees.mp}, which orders a fused gate and up"
-        job = replace(job, mp=assumed(files.degrees.mp, text, "--src_mp"))
+        job = replace(
+            job, mp=assumed(files.degrees.mp, text, "If it was saved at another, pass --src_mp.")
+        )
     return model, job
 
 

@@ -1,0 +1,87 @@
+"""Reads a description off Paddle's objects, wrapped by fleet or bare."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
+
+from ..errors import InputError
+from ..model.model import Listing
+from .description import Entry, Held, Stage
+
+_WRAPPERS = ("MetaParallelBase", "DataParallel", "MixPrecisionLayer")
+
+
+def is_a(thing: object, *class_names: str) -> bool:
+    """By name, since Paddle moves these classes from one version to the next."""
+    return any(kind.__name__ in class_names for kind in type(thing).__mro__)
+
+
+def bare_model(model: Any) -> Any:
+    if not isinstance(model, paddle.nn.Layer):
+        raise InputError(f"expected a Paddle model, found {type(model).__name__}")
+    while is_a(model, *_WRAPPERS):
+        model = model._layers
+    return model
+
+
+def wrappings(optimizer: Any) -> list[Any]:
+    """The optimizer and each one inside it. The last does the arithmetic."""
+    chain = [optimizer]
+    while inner := getattr(chain[-1], "__dict__", {}).get("_inner_opt"):
+        chain.append(inner)
+    if is_a(chain[-1], "GroupShardedOptimizerStage2", "GroupShardedOptimizerStage3"):
+        raise InputError("a stage 2 or 3 optimizer is not supported\nConvert with adapt instead.")
+    if not isinstance(chain[-1], paddle.optimizer.Optimizer):
+        raise InputError(f"expected a Paddle optimizer, found {type(chain[-1]).__name__}")
+    return chain
+
+
+def listed_parameters(optimizer: Any) -> list[Any]:
+    listed = optimizer._parameter_list or []
+    groups = (item["params"] if isinstance(item, dict) else [item] for item in listed)
+    return [parameter for group in groups for parameter in group]
+
+
+def dtype_of(tensor: Any) -> str:
+    return str(tensor.dtype).rpartition(".")[2].lower()
+
+
+def describe(model: Any, optimizer: Any, stage: int) -> Stage:
+    """`optimizer` may be None."""
+    model, places = bare_model(model), {}
+    if optimizer is not None:
+        listed = listed_parameters(wrappings(optimizer)[0])
+        places = {parameter.name: place for place, parameter in enumerate(listed)}
+
+    def held(key: str, tensor: Any) -> Held:
+        is_updated = (
+            tensor.name in places if optimizer is not None else is_a(tensor, "EagerParamBase")
+        )
+        listing = Listing(is_updated and not tensor.stop_gradient, places.get(tensor.name))
+        is_split = bool(getattr(tensor, "is_distributed", False))
+        return Held(key, tensor.name, dtype_of(tensor), tuple(tensor.shape), is_split, listing)
+
+    tensors = [held(key, tensor) for key, tensor in model.state_dict().items()]
+    if not isinstance(model, PipelineLayer):
+        return Stage(stage, tensors)
+    dualpipe = getattr(model, "_use_dualpipev", False)
+    return Stage(
+        model._stage_id,
+        tensors,
+        [_entry(entry) for entry in model._layers_desc],
+        tuple(model.segment_parts),
+        2 if dualpipe else model.get_num_virtual_stages(),
+        dualpipe,
+    )
+
+
+def _entry(entry: Any) -> Entry:
+    if isinstance(entry, SharedLayerDesc):
+        return Entry("", entry.layer_name, entry.forward_func is not None)
+    if isinstance(entry, LayerDesc):
+        built = getattr(entry, "layer_func", None) or entry.layer_spec.layer
+        return Entry(getattr(built, "__name__", str(built)))
+    return Entry(type(entry).__name__ if isinstance(entry, paddle.nn.Layer) else "")

@@ -1,0 +1,73 @@
+"""Checks a checkpoint against the job that is to load it, as --model or --like shows that job."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..conventions.keys import each_tensor_once, stage_keys
+from ..conventions.sharding import shares
+from ..errors import some
+from ..extract import Extraction
+from ..model.job import Job
+from ..model.model import Model, Parameter
+from .findings import Findings
+
+
+def check_against_job(target: Extraction, model: Model, job: Job, findings: Findings) -> None:
+    """`model` and `job` are the target job's own, so nothing is left to assumption."""
+    is_by_rank = target.job.saves == job.saves == "rank by rank"
+    for name in ("pp", "vp", "mp", "sharding") if is_by_rank else ():
+        found, wanted = getattr(target.job, name).value, getattr(job, name).value
+        if found != wanted and (name != "sharding" or model.has_optimizer):
+            findings.differ(f"the target has {name}={found}, and its job {name}={wanted}")
+            return
+    stages = [[n] for n in range(job.pp.value)] if is_by_rank else [None]
+    for stage in stages:
+        ours, theirs = _keys(target.model, target.job, stage), _keys(model, job, stage)
+        if odd := ours.keys() ^ theirs.keys():
+            place = f"stage {stage[0]}" if stage else "the target"
+            findings.differ(f"{place} and its job do not both have {some(sorted(odd))}")
+            continue
+        for key, held in ours.items():
+            _check_tensor(key, held, theirs[key], target.job, findings)
+        if stage and target.model.has_optimizer and target.job.sharding.value > 1:
+            _check_owners(target, stage[0], ours, theirs, job, findings)
+
+
+def _keys(model: Model, job: Job, stages: list[int] | None) -> dict[str, Parameter]:
+    return {k: p for n in stages or range(job.pp.value) for k, p in stage_keys(model, job, n)}
+
+
+def _check_tensor(key: str, held: Parameter, own: Parameter, job: Job, findings: Findings) -> None:
+    if held.shape != own.shape:
+        findings.differ(f"{key} is {held.first}, but its job has {own.first}")
+    elif held.is_trained and job.finds_state == "by name" and held.name != own.name:
+        findings.differ(f"{key} is named {held.name}, but its job looks for {own.name}")
+
+
+def _check_owners(
+    target: Extraction,
+    stage: int,
+    ours: dict[str, Parameter],
+    theirs: dict[str, Parameter],
+    job: Job,
+    findings: Findings,
+) -> None:
+    if stage >= len(target.source.holdings):
+        return
+    listed = [
+        replace(ours[keys[0]], key=keys[0], listing=own.listing)
+        for keys, own in each_tensor_once(theirs.items())
+    ]
+    dealing = job.dealing.value
+    if job.dealing.basis == "assumed":  # A model does not show how fleet will shard it.
+        dealing = replace(target.job.dealing.value, owners="sorted")
+    lengths = target.source.holdings[stage].lengths
+    for parameter, share in zip(listed, shares(listed, target.job.sharding.value, dealing)):
+        holders = lengths.get(parameter.name, {})
+        is_needed = parameter.listing.is_trainable if parameter.listing else parameter.is_trained
+        if is_needed and lengths and not share.keys() <= holders.keys():
+            findings.differ(
+                f"the state of {parameter.key} lies on sharding ranks {list(holders)}, "
+                f"but its job looks for it on {list(share)}"
+            )
