@@ -33,8 +33,8 @@ def doubt_fused_orders(model: Model, family: Family | None, notes: Notes) -> boo
         if order:
             notes.assume(
                 Doubt(
-                    f"each {name} holds {_ORDERS[order]}, as in {family.library.title}'s "
-                    f"{family.name}, whose keys look like this model's",
+                    f"each {name} holds {_ORDERS[order]}, as in the family {family.name}, "
+                    "whose keys look like this model's",
                     f"If so, pass --family {family.origin}. If not, describe it in a family file.",
                 )
             )

@@ -37,6 +37,7 @@ def become(stage: int, degrees: Degrees) -> None:
     rank = grid.get_rank(**dict.fromkeys(_AXES, 0) | {"pipe": stage})
     os.environ.update(PADDLE_TRAINER_ID=str(rank), PADDLE_TRAINERS_NUM=str(degrees.world_size))
     parallel._global_parallel_env = None
+    parallel.ParallelEnv._device_id = 0  # A CPU build has none, and PipelineLayer asks for it.
     for name in _SILENCED:
         setattr(dist, name, _nothing)
     dist.new_group, fleet.init = _new_group, _nothing
