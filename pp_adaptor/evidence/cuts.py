@@ -91,7 +91,8 @@ class Cutter:
         usual = [b for b in (blocks, *usual_blocks(self.model)) if b in layered]
         chosen = next((b for b in usual if self._layer_cuts(b)), None)
         # Where blocks explain the source but do not divide, the likelier cause is a slip.
-        is_plainly_uniform = self.source.pp.value > 1 and self.source.entries.value in counts
+        is_shown = self.source.pp.value > 1 or len(blocks) < 2
+        is_plainly_uniform = is_shown and self.source.entries.value in counts
         is_uniform = counts and not chosen and (is_plainly_uniform or not usual)
         if is_uniform or (counts and self.source.method.value == "uniform"):
             bounds = self._uniform(counts)

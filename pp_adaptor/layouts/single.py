@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import PurePath
 
@@ -55,6 +56,8 @@ class Single(Layout):
             optimizer if has_optimizer else None,
             weights is not None,
         )
+        if source.has_model:  # It tells a parameter without state from a lost sharding rank.
+            source.hints = dataclasses.replace(source.hints, sharding=1)
         reader = RankReader(source, 1)
         parameters = reader.stage([[rank]])
         model, job = reader.finish(replace(model, has_key_order=is_pickle), job)

@@ -25,7 +25,7 @@ def test_the_common_case_needs_one_flag(sample):
     assert pp_adaptor.peek(source.with_name("gpt_pp4_pp2")).degrees["pp"] == 2
     for advice in ("pp_degree=2", "seg_method", "global batch size", "--reset_rng"):
         assert advice in done.stdout
-    assert "assumed:" in done.stderr
+    assert "assumed:" not in done.stderr
     again = run("adapt", "--dst_pp=2", cwd=source)
     assert (again.returncode, "already holds" in again.stdout) == (0, True)
 
@@ -42,7 +42,18 @@ def test_json_is_all_that_stdout_gets(tmp_path):
 
 
 def test_a_dry_run_prints_the_plan(tmp_path):
-    done = run("adapt", "--src_path", GPT, "--dst_path", tmp_path / "t", "--dst_pp", 2, "--dry_run")
+    done = run(
+        "adapt",
+        "--src_path",
+        GPT,
+        "--dst_path",
+        tmp_path / "t",
+        "--dst_pp",
+        2,
+        "--dst_mp",
+        2,
+        "--dry_run",
+    )
     for part in ("0-2", "3-6", "assumed:", "needs", "is free"):
         assert part in done.stdout
 

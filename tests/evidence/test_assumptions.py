@@ -7,19 +7,69 @@ import pytest
 
 import pp_adaptor
 from pp_adaptor import InputError
-from tests.editing import edit_saved
+from tests.editing import arrays, edit_saved, rank
 from tests.rig.job import Job
 from tests.rig.native import assert_like_native, assert_resumes, native
 from tests.rig.training import assert_exact, convert
-from tests.support import SAMPLES
+from tests.support import SAMPLES, names_in, run
+
+MIXED = SAMPLES / "gpt_bf16_pp2_sharding2"
 
 
-def test_each_guess_names_its_flag(tmp_path):
-    report = pp_adaptor.adapt(SAMPLES / "gpt_pp4", tmp_path / "t", dst_pp=2, dry_run=True)
-    for flag in ("--src_vp", "--shared_at", "--transformer_layer_num", "--names", "--name_steps"):
-        assert any(flag in line for line in report.assumptions), flag
-    told = pp_adaptor.adapt(SAMPLES / "gpt_pp4", tmp_path / "t", dst_pp=2, dry_run=True, src_vp=1)
-    assert not any("--src_vp" in line for line in told.assumptions)
+def test_what_cannot_change_the_target_is_not_said(tmp_path):
+    report = pp_adaptor.adapt(SAMPLES / "gpt_pp4", tmp_path / "t", dst_pp=2, strict=True)
+    assert report.assumptions == []
+
+
+def test_a_doubt_is_a_sentence_and_a_remedy_which_strict_makes_an_error(tmp_path):
+    flags = ["--src_path", MIXED, "--dst_path", tmp_path / "t", "--dst_pp", 4]
+    refused = run("adapt", *flags, "--strict")
+    assert (refused.returncode, list(tmp_path.iterdir())) == (2, [])
+    doubt = 'the job cuts its pipeline by layer, with seg_method="layer:..."\n  If not, pass'
+    assert f"error: --strict does not assume that {doubt}" in refused.stderr
+    assert f"assumed: {doubt}" in run("adapt", *flags).stderr
+    assert f"assumed: {doubt}" in run("verify", MIXED, tmp_path / "t").stdout
+    assert run("adapt", *flags, "--strict", "--segment_method", "layer").returncode == 0
+
+
+def test_batch_and_watch_are_strict_too(sample, tmp_path):
+    source = sample(MIXED.name)
+    watched = run("watch", tmp_path, "--once", "--settle", 0, "--dst_pp", 4, "--strict")
+    (jobs := tmp_path / "jobs.yaml").write_text(f"jobs: [{{src_path: {source}, dst_pp: 4}}]")
+    for done in (watched, run("batch", jobs, "--strict")):
+        assert (done.returncode, "--strict does not assume" in done.stderr) == (1, True)
+    assert names_in(tmp_path) == [MIXED.name, "jobs.yaml"]
+
+
+def test_a_guessed_count_of_blocks_is_not_stated_as_a_fact(tmp_path):
+    with pytest.raises(InputError, match=r"(?s)entries 1-4 look like the blocks.*--blocks"):
+        pp_adaptor.adapt(SAMPLES / "gpt_pp4", tmp_path / "t", dst_pp=3)
+
+
+def test_the_manifest_remembers_the_method(tmp_path):
+    pp_adaptor.adapt(SAMPLES / "gpt_pp4", tmp_path / "t", dst_pp=2)
+    assert pp_adaptor.adapt(tmp_path / "t", tmp_path / "u", dst_pp=4, strict=True).cuts[1] == 2
+
+
+def test_owners_win_over_a_like_that_has_only_weights(tmp_path):
+    pp_adaptor.adapt(MIXED, tmp_path / "like", weights_only=True)
+    pp_adaptor.adapt(MIXED, tmp_path / "t", like=tmp_path / "like", owners="all")
+    first, second = (arrays(rank(tmp_path / "t", sharding=n) / "model_state.pdopt") for n in (0, 1))
+    assert first.keys() == second.keys()
+
+
+@pytest.mark.parametrize(("flag", "stage"), [(None, 0), ("last", 3)])
+def test_a_flag_chooses_between_copies_that_nothing_tells_apart(flag, stage, gpt, tmp_path):
+    key = "_layers.shared_layers.embed.position_embeddings.weight"
+    for path in gpt.glob("*/model_state.pdopt"):
+        path.unlink()
+    report = pp_adaptor.adapt(gpt, tmp_path / "t", dst_pp=1, shared_copy=flag)
+    assert any("--shared_copy last" in text for text in report.assumptions) == (flag is None)
+    kept, wanted = (
+        arrays(f / "model.pdparams") for f in (rank(tmp_path / "t"), rank(gpt, pp=stage))
+    )
+    assert (kept[key] == wanted[key]).all()
+    assert pp_adaptor.verify(gpt, tmp_path / "t").differences == []
 
 
 @pytest.mark.parametrize(
@@ -40,18 +90,14 @@ def test_a_flag_that_the_keys_make_impossible_is_refused(flags, cause, tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_blocks_of_two_kinds_are_refused_until_counted(tmp_path):
-    source = Job("two_kinds", pp=4)
-    with pytest.raises(InputError, match="as if 8 were blocks"):
-        convert(source, replace(source, pp=2), tmp_path / "t")
-    assert_exact(source, dict(pp=2), tmp_path / "t", transformer_layer_num=8)
+def test_the_sources_cuts_show_blocks_of_two_kinds(tmp_path):
+    assert_exact(Job("two_kinds", pp=4), dict(pp=2), tmp_path / "t")
 
 
-def test_trailing_functions_are_refused_until_counted(tmp_path):
+def test_the_sources_cuts_show_functions_at_the_end(tmp_path):
     source = Job("trailing_functions", layers=6, pp=2, segment="uniform")
-    with pytest.raises(InputError, match="--num_entries"):
-        convert(source, replace(source, pp=3), tmp_path / "t")
-    assert_exact(source, dict(pp=3), tmp_path / "t", num_entries=10)
+    report = assert_exact(source, dict(pp=3), tmp_path / "t")
+    assert "the pipeline has 10 entries" in report.assumptions[0]
 
 
 def test_a_tied_layer_in_the_middle_is_placed_by_its_flag(tmp_path):
@@ -133,7 +179,7 @@ def test_unknown_owners_give_every_rank_everything(tmp_path):
     first.write_bytes(second.read_bytes())
     second.write_bytes(data)
     report = pp_adaptor.adapt(source, tmp_path / "t", dst_pp=4)
-    assert any("every rank gets all" in line for line in report.assumptions)
+    assert any("every rank gets all" in line for line in report.notices)
     assert_resumes(job, replace(job, pp=4), tmp_path / "t")
 
 

@@ -38,7 +38,7 @@ def test_a_refused_job_does_not_stop_the_rest(tmp_path):
     assert done.returncode == 1
     assert [first["status"], second["status"], third["status"]] == ["written", "refused", "written"]
     assert first["bytes"] == first["bytes_written"] > 0
-    assert first["assumptions"]
+    assert first["assumptions"] == []
     assert "cannot be divided" in second["error"]
     assert pp_adaptor.verify(GPT, tmp_path / "c").ok
     again = run("batch", jobs)

@@ -253,7 +253,7 @@ def test_gate_and_up_follow_mp(mp, source, target):
 def test_a_gather_warns_when_it_cannot_tell_gate_from_up(source, target):
     save(source, fused_ranks("mystery.weight"))
     report = assert_gathers(source, target, {"mystery.weight": side_by_side(2)})
-    assert any("warning" in line and "mystery.weight" in line for line in report.notices)
+    assert any("mystery.weight" in line for line in report.assumptions)
     with pytest.raises(InputError, match=r"(?s)no family.*mystery\.weight"):
         adapt(source, target.with_name("mp4"), dst_mp=4)
 

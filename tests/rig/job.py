@@ -21,12 +21,16 @@ class Job:
     bucket_mb: int = 256  # v2: comm_buffer_size_MB
     segment_size: int = 2**20  # stage3 slices only parameters with more elements
     bare_keys: bool = False  # stage2, stage3: no `_layers.`, as in PaddleFleetX at mp = 1
-    segment: str = "layer"  # layer, uniform, or boundaries such as 0,2,7
-    optimizer: str = "adamw"  # adamw, momentum, sgd
+    segment: str = "layer"  # layer, layer:Class, uniform, or boundaries such as 0,2,7
+    optimizer: str = "adamw"  # adamw, momentum, sgd, lamb
+    optimized: str = "all"  # what the optimizer is given: all, trainable, or groups
+    builds_twice: bool = False  # a reference pipeline is built before the trained one
     schedule: str = "cosine"  # cosine, none
     dtype: str = "float32"  # float32, or bfloat16 with float32 master weights
     micro_batches: int = 8
     layout: str = "fleet"  # fleet, flex, or flex_folders (PaddleFormers' three folders)
+    loader: str = "paddle"  # paddle, resume, resume bare, or resume before wrapping
+    family: str = ""  # for resume
     save: str = ""
     resume: str = ""
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pp_adaptor
-from tests.rig import awkward_models  # noqa: F401 (adds its models to the zoo)
 from tests.rig.native import assert_like_native, assert_resumes, native
 
 

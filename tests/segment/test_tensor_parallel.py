@@ -111,10 +111,10 @@ def test_each_rank_keeps_its_own_copy_while_mp_stays(sample, tmp_path):
     )
 
 
-def test_heads_come_from_a_config_or_are_an_assumption(tmp_path):
+def test_heads_come_from_a_config_or_are_not_checked(tmp_path):
     plan = dict(dst_mp=4, dry_run=True)
-    assert "divides the attention heads" in " ".join(
-        pp_adaptor.adapt(LLAMA, tmp_path / "t", **plan).assumptions
+    assert "must divide the attention heads" in " ".join(
+        pp_adaptor.adapt(LLAMA, tmp_path / "t", **plan).notices
     )
     (config := tmp_path / "config.json").write_text(
         json.dumps({"num_attention_heads": 6}), "utf-8-sig"

@@ -1,0 +1,21 @@
+"""Given only the degrees, a conversion is exact, or it names a remedy that makes it so."""
+
+import pytest
+
+import pp_adaptor
+from pp_adaptor import InputError
+from tests.own_cases import each_case, function_for
+from tests.rig.native import assert_resumes, native
+
+
+@each_case("uniform by default", "weightless norms", "swiglu")
+def test_it_is_exact_or_names_the_remedy(case, tmp_path):
+    source, remedy = native(case.source)[0], dict(case.remedy)
+    if remedy:
+        with pytest.raises(InputError, match=f"--{next(iter(remedy))}"):
+            pp_adaptor.adapt(source, tmp_path / "t", strict=True, **case.degrees)
+    if "model" in remedy:
+        remedy["model"] = function_for(case.target, tmp_path)
+    pp_adaptor.adapt(source, tmp_path / "t", **case.degrees, **remedy)
+    assert_resumes(case.source, case.target, tmp_path / "t")
+    assert pp_adaptor.verify(source, tmp_path / "t", **case.family).differences == []
