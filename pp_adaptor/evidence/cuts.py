@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import pairwise
 
 from ..conventions import cuts
 from ..errors import InputError, either
 from ..families.catalog import libraries
 from ..formats.number_lists import parse_numbers, spell_numbers
-from ..model.facts import OR_MODEL, Doubt, Fact, assumed, given
+from ..model.facts import OR_MODEL, Doubt, Fact, given
 from ..model.job import Blocks, Cuts, Job, Method
 from ..model.model import Model
 from ..model.notes import Notes
-from .blocks import REMEDY, are_cut_by, explains, usual_blocks
-from .placements import MOST_UNSEEN, Placements
+from .blocks import REMEDY, explains
+from .explanations import Cutting, by_layer, explanations, is_usual, uniformly
+from .placements import Placements
+
+_METHOD_DOUBTS = {
+    "uniform": Doubt(
+        "the job cuts its pipeline uniformly, as Paddle does by default",
+        "If it cuts by layer, name its blocks with --blocks, or count them with "
+        f"--transformer_layer_num. {OR_MODEL}",
+    ),
+    "layer": Doubt(
+        'the job cuts its pipeline by layer, with seg_method="layer:..."',
+        f"If not, pass --segment_method uniform, or the job's own boundaries. {OR_MODEL}",
+    ),
+}
 
 
 def parse_method(text: str) -> Method:
@@ -37,7 +50,9 @@ class Cutter:
         self.model, self.source, self.target, self.notes = model, source, target, notes
         self.pp, self.vp = target.pp.value, target.vp.value
         self.placements = Placements(model, target)
-        self.is_read_from_keys = model.has_pipeline_keys and source.blocks.basis != "proved"
+        # Under the unpipelined model's keys, the entries are known from the family alone.
+        self.shows_entries = model.has_pipeline_keys and source.blocks.basis != "proved"
+        self.explanations = explanations(model, source) if self.shows_entries else []
 
     def cut(self, told: str | None) -> tuple[Fact[Method], Cuts]:
         """Notes each doubt that would lead to another target."""
@@ -53,7 +68,7 @@ class Cutter:
     def as_told(self, text: str) -> Cuts:
         method, entries = parse_method(text), self.source.entries.value
         if method == "layer":
-            return self._by_layer(self.source.blocks.value)
+            return self._cut_like(by_layer(self.source)[0], by_layer(self.source))
         if self.vp > 1:
             raise InputError(
                 f"with vp={self.vp} Paddle can only cut by layer\n"
@@ -64,130 +79,79 @@ class Cutter:
         if entries < self.pp:
             raise InputError(f"{entries} entries cannot fill pp={self.pp} stages")
         if method == "uniform":
-            is_cut_so = self._uniform_counts() and not self._is_cut_by(self.source.blocks.value)
-            return self._uniform(self._uniform_counts() if is_cut_so else self._counts())
+            # Only a source that was cut uniformly itself shows how many entries there are.
+            is_cut_so = self.explanations and self.explanations[0].method == "uniform"
+            rivals = self.explanations if is_cut_so else uniformly(self.source)
+            return self._cut_like(rivals[0], rivals)
         weights = [0] * entries
         for layer in self.model.layers:
             weights[layer.index] += sum(parameter.nbytes for parameter in layer.parameters)
         return cuts.balanced(weights, self.pp)
 
     def _as_the_source(self) -> tuple[Fact[Method], Cuts]:
-        known, blocks = self.source.method, self.source.blocks
+        known, usual = self.source.method, by_layer(self.source)[0]
         if self.pp == 1:
             return known, (0, self.source.entries.value)
-        if known.basis == "given" or not self.is_read_from_keys:
-            return self._as_pipe_models_do() or (known, self._by_layer(blocks.value))
-        counts = self._uniform_counts() if self.vp == 1 else []
-        layered = [b for b in (blocks.value, *blocks.others) if self._is_cut_by(b)]
-        if known.basis == "recorded" and known.value == "uniform" and counts:
-            return known, self._uniform(counts)
-        if known.basis == "recorded" and known.value == "layer":
-            counts = []
-        return self._likeliest(layered, counts)
+        chosen = None if known.basis == "given" else self._likeliest()
+        if chosen is None and (bounds := self._as_pipe_models_do(usual)):
+            return known, bounds
+        rivals = self.explanations if chosen else [*by_layer(self.source), *uniformly(self.source)]
+        bounds = self._cut_like(chosen or usual, rivals)
+        if known.basis == "given" or self._is_a_pipe_model():
+            return known, bounds
+        method = (chosen or usual).method
+        others = [rival for rival in rivals if rival.method != method]
+        if self._differ(bounds, others) or (chosen is None and self.vp == 1 and self.shows_entries):
+            self.notes.assume(_METHOD_DOUBTS[method])
+        return Fact(method, "assumed" if others else "proved"), bounds
 
-    def _likeliest(self, layered: list[Blocks], counts: list[int]) -> tuple[Fact[Method], Cuts]:
-        """`layered` and `counts` are the blocks, and the entry counts, that fit the source."""
-        blocks = self.source.blocks.value
-        usual = [b for b in (blocks, *usual_blocks(self.model)) if b in layered]
-        chosen = next((b for b in usual if self._layer_cuts(b)), None)
-        # Where blocks explain the source but do not divide, the likelier cause is a slip.
-        is_shown = self.source.pp.value > 1 or len(blocks) < 2
-        is_plainly_uniform = is_shown and self.source.entries.value in counts
-        is_uniform = counts and not chosen and (is_plainly_uniform or not usual)
-        if is_uniform or (counts and self.source.method.value == "uniform"):
-            bounds = self._uniform(counts)
-            is_sure = not usual and self._agree(bounds, map(self._layer_cuts, layered))
-            self.notes.assume(None if is_sure else _UNIFORM)
-            return Fact("uniform", "proved" if is_sure else "assumed"), bounds
-        if found := None if chosen else self._as_pipe_models_do():
-            return found
-        if not chosen and not usual and layered and not self._layer_cuts(blocks):
-            chosen = next((b for b in layered if self._layer_cuts(b)), None)
-        chosen = chosen or blocks
-        bounds = self._by_layer(chosen)
-        uniform = (cuts.uniform(count, self.pp) for count in counts)
-        if self.vp == 1 and not (chosen in layered and self._agree(bounds, uniform)):
-            self.notes.assume(_BY_LAYER)
-        return Fact("layer", "proved" if chosen in layered and not counts else "assumed"), bounds
+    def _likeliest(self) -> Cutting | None:
+        """The first explanation that Paddle would accept at the target's degrees."""
+        possible = [cutting for cutting in self.explanations if cutting.at(self.pp, self.vp)]
+        if not possible or possible[0] is self.explanations[0]:
+            return next(iter(possible), None)
+        # Where the likeliest blocks do not divide, a slip is likelier than a strained explanation.
+        is_shown = self.source.pp.value > 1 or len(self.source.blocks.value) < 2
+        is_plain = is_shown and possible[0] == uniformly(self.source)[0]
+        return possible[0] if is_plain or is_usual(possible[0], self.model, self.source) else None
 
-    def _as_pipe_models_do(self) -> tuple[Fact[Method], Cuts] | None:
+    def _is_a_pipe_model(self) -> bool:
+        """A library's model cuts by layer wherever it can, unless its source shows otherwise."""
+        own = by_layer(self.source)[0].at(self.source.pp.value, self.source.vp.value)
+        is_cut_so = own is None or explains(self.model, self.source, own)
+        return not self.model.has_pipeline_keys and is_cut_so
+
+    def _as_pipe_models_do(self, usual: Cutting) -> Cuts | None:
         """A Trainer's models fall back on a uniform cut where pp does not divide their blocks."""
-        library, blocks = self.target.library, self.source.blocks.value
+        library, entries = self.target.library, self.source.entries
         is_trainers = library.basis == "recorded" and libraries()[library.value].trainer
-        entries = self.source.entries
-        if not is_trainers or self.vp > 1 or entries.value < self.pp or self._layer_cuts(blocks):
+        if not is_trainers or self.vp > 1 or entries.value < self.pp or usual.at(self.pp, 1):
             return None
         self.notes.notice(
-            f"pp={self.pp} does not divide {len(blocks)} layers, "
+            f"pp={self.pp} does not divide {len(usual.blocks)} layers, "
             "so the cut is uniform, as the Pipe models make it"
         )
-        return assumed("layer"), cuts.uniform(self.notes.rely_on(entries), self.pp)
+        return cuts.uniform(self.notes.rely_on(entries), self.pp)
 
-    def _is_cut_by(self, blocks: Blocks) -> bool:
-        return are_cut_by(self.model, self.source, blocks)
-
-    def _layer_cuts(self, blocks: Blocks) -> Cuts | None:
-        return cuts.by_layer(blocks, self.source.entries.value, self.pp * self.vp)
-
-    def _counts(self) -> list[int]:
-        """How many entries the pipeline may have. Functions at its end leave no trace."""
-        entries = self.source.entries
-        unseen = MOST_UNSEEN + 1 if entries.doubt else 0
-        return list(range(entries.value, entries.value + unseen + 1))
-
-    def _uniform_counts(self) -> list[int]:
-        """Those with which a uniform cut gives the source."""
-        if self.source.vp.value > 1 or not self.is_read_from_keys:
-            return []
-        pp, counts = self.source.pp.value, (n for n in self._counts() if n >= self.pp)
-        return [n for n in counts if explains(self.model, self.source, cuts.uniform(n, pp))]
-
-    def _agree(self, bounds: Cuts, others: Iterable[Cuts | None]) -> bool:
-        """Cuts that Paddle could not make are no rivals."""
+    def _differ(self, bounds: Cuts, rivals: Sequence[Cutting]) -> bool:
+        others = {rival.at(self.pp, self.vp) for rival in rivals} - {bounds}
         placement = self.placements.of(bounds)
-        return all(self.placements.of(other) == placement for other in set(others) if other)
+        return any(self.placements.of(other) != placement for other in others if other)
 
-    def _uniform(self, counts: list[int]) -> Cuts:
-        bounds, seen = cuts.uniform(counts[0], self.pp), self.source.entries
-        if not self._agree(bounds, (cuts.uniform(n, self.pp) for n in (seen.value, *counts))):
-            text = (
-                f"the pipeline has {counts[0]} entries: the source is cut as if "
-                f"{counts[0] - seen.value} without weights came at its end"
-            )
-            doubt = Doubt(text, f"If not, pass --num_entries. {OR_MODEL}")
-            self.notes.assume(seen.doubt if counts[0] == seen.value else doubt)
+    def _cut_like(self, chosen: Cutting, rivals: Sequence[Cutting]) -> Cuts:
+        """Doubts the blocks, or the number of entries, if others would give another target."""
+        source, is_by_layer = self.source, chosen.method == "layer"
+        if self.pp > 1 and is_by_layer:
+            self.notes.refuse_if_contradicted(source.blocks)
+        if (bounds := chosen.at(self.pp, self.vp)) is None:
+            raise InputError(_indivisible(source.blocks, self.pp, self.vp))
+        plainest = (by_layer if is_by_layer else uniformly)(source)[0]
+        alike = [plainest, *(rival for rival in rivals if rival.method == chosen.method)]
+        is_unshown = is_by_layer and self.pp > 1 and chosen not in self.explanations
+        if is_unshown or self._differ(bounds, alike) or (is_by_layer and chosen != plainest):
+            known = source.blocks if is_by_layer else source.entries
+            self.notes.assume(known.doubt if chosen == plainest else _doubt_of(chosen))
         return bounds
-
-    def _by_layer(self, blocks: Blocks) -> Cuts:
-        known = self.source.blocks
-        if self.pp > 1:
-            self.notes.refuse_if_contradicted(known)
-        if (bounds := self._layer_cuts(blocks)) is None:
-            raise InputError(self._indivisible(known))
-        if not self._agree(bounds, map(self._layer_cuts, (known.value, *known.others))) or (
-            blocks != known.value
-        ):
-            text = f"the blocks are the {len(blocks)} entries {spell_numbers(blocks)}"
-            self.notes.assume(known.doubt if blocks == known.value else Doubt(text, REMEDY))
-        elif self.pp > 1 and not self._is_cut_by(blocks):
-            self.notes.assume(known.doubt)
-        return bounds
-
-    def _indivisible(self, blocks: Fact[Blocks]) -> str:
-        count, vp = len(blocks.value), self.vp
-        guess = f"entries {spell_numbers(blocks.value)} look like the blocks, and "
-        fitting = [n for n in range(1, count + 1) if count % (n * vp) == 0]
-        choices = [f"--dst_pp {either(fitting)}"] * bool(fitting) + ["another --dst_vp"] * (vp > 1)
-        advice = [f"Choose {', or '.join(choices)}."] * bool(choices)
-        advice += ["If the job cuts uniformly, pass --segment_method uniform."] * (vp == 1)
-        if blocks.doubt:
-            advice.append(
-                f"If its blocks are others, pass --blocks or --transformer_layer_num. {OR_MODEL}"
-            )
-        return (
-            f"{guess * bool(blocks.doubt)}{count} transformer layers cannot be divided over "
-            f"pp={self.pp} × vp={vp} stages\n" + "\n".join(advice)
-        )
 
     def _doubt_shared_uses(self, bounds: Cuts, is_by_layer: bool) -> None:
         uses, layers = self.source.shared_uses, self.placements.layers
@@ -205,15 +169,34 @@ class Cutter:
                 return
 
 
-_UNIFORM = Doubt(
-    "the job cuts its pipeline uniformly, as Paddle does by default",
-    "If it cuts by layer, name its blocks with --blocks, or count them with "
-    f"--transformer_layer_num. {OR_MODEL}",
-)
-_BY_LAYER = Doubt(
-    'the job cuts its pipeline by layer, with seg_method="layer:..."',
-    f"If not, pass --segment_method uniform, or the job's own boundaries. {OR_MODEL}",
-)
+def _doubt_of(cutting: Cutting) -> Doubt:
+    """For an explanation that only the source's cuts have suggested."""
+    if cutting.method == "layer":
+        listed = f"{len(cutting.blocks)} entries {spell_numbers(cutting.blocks)}"
+        return Doubt(f"the blocks are the {listed}, as the source's cuts suggest", REMEDY)
+    return Doubt(
+        f"the pipeline has {cutting.entries} entries and ends in functions, "
+        "as the source's cuts suggest",
+        f"If not, pass --num_entries. {OR_MODEL}",
+    )
+
+
+def _indivisible(blocks: Fact[Blocks], pp: int, vp: int) -> str:
+    count = len(blocks.value)
+    guess = f"entries {spell_numbers(blocks.value)} look like the blocks, and "
+    fitting = [n for n in range(1, count + 1) if count % (n * vp) == 0]
+    choices = [f"--dst_pp {either(fitting)}"] if fitting else []
+    choices += ["another --dst_vp"] * (vp > 1)
+    advice = [f"Choose {', or '.join(choices)}."] * bool(choices)
+    advice += ["If the job cuts uniformly, pass --segment_method uniform."] * (vp == 1)
+    if blocks.doubt:
+        advice.append(
+            f"If its blocks are others, pass --blocks or --transformer_layer_num. {OR_MODEL}"
+        )
+    return (
+        f"{guess * bool(blocks.doubt)}{count} transformer layers cannot be divided over "
+        f"pp={pp} × vp={vp} stages\n" + "\n".join(advice)
+    )
 
 
 def _boundaries(text: str, entries: int, pp: int) -> Cuts:

@@ -14,9 +14,8 @@ from ..conventions.names import counters
 from ..model.facts import proved
 from ..model.job import Cuts, Job
 from ..model.model import LOSS_INDEX, Layer, Model
+from .explanations import MOST_UNSEEN
 
-MOST_UNSEEN = 2
-"""How many functions are reckoned with after the last entry that has keys."""
 MOST_GAPS = 256
 
 

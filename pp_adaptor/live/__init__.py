@@ -1,1 +1,1 @@
-"""The job's own model: built for --model, or running, for resume. Paddle is imported only here."""
+"""The job's own model: built for --model, or running, for resume. Only here is Paddle needed."""

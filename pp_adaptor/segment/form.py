@@ -146,7 +146,9 @@ def _changed(
     keys = list(model.full_keys())
     model = apply_rules(model, form.rules, notes)
     if model.family.basis != "given" and any(rule.rename for rule in form.rules):
-        model = replace(model, family=recognise(model.full_keys(), model.config))
+        # The keys may have been renamed into another family's, whatever the config says.
+        likest, named = (recognise(model.full_keys(), config) for config in (None, model.config))
+        model = replace(model, family=named if likest.value in ("", named.value) else likest)
     family, wanted = family_of(model, job), _fused_otherwise(model, job, example)
     if family and wanted is not None:
         doubt_fused_orders(model, family, notes)

@@ -12,7 +12,7 @@ import numpy as np
 from ..conventions import patterns
 from ..errors import InputError
 from ..extract import Extraction
-from ..families.catalog import TRANSFORMERS, family_of
+from ..families.catalog import TRANSFORMERS, family_of, is_translatable
 from ..families.family import HEAD, Family
 from ..formats.manifest import Changes
 from ..model.model import Heads
@@ -51,7 +51,8 @@ def to_one_form(source: Side, target: Side, changes: Changes, findings: Findings
     _share_knowledge(source, target, changes)
     are_both_pytorch = source.is_pytorch and target.is_pytorch
     for side in (source, target):
-        if side.is_pytorch and (changes.rules or changes.vocab_size or not are_both_pytorch):
+        is_reformed = (changes.rules or changes.vocab_size) and is_translatable(source.found.model)
+        if side.is_pytorch and (is_reformed or not are_both_pytorch):
             side.copies = list(_under_paddles_keys(side, findings))
     if not changes.rules and not _are_related(source, target):
         return False

@@ -16,7 +16,8 @@ def test_a_cast_that_overflows_says_so(dtype, large, tmp_path):
     report = pp_adaptor.adapt(source, target, dtype=dtype)
     assert any(f"2 values are too large for {dtype}" in text for text in report.notices)
     assert any(
-        "a.weight holds infinity" in text for text in pp_adaptor.verify(source, target).notes
+        "a.weight: weight holds infinity" in text
+        for text in pp_adaptor.verify(source, target).notes
     )
 
 

@@ -82,6 +82,10 @@ def _model_groups(parameters: Sequence[Parameter]) -> list[Group]:
             (after if blocks else before).append(parameter)
     groups = [blocks[number] for number in sorted(blocks)] or [[]]
     groups[0][:0] = before
+    # A final norm that has a block's name is on a stage of its own.
+    names = {p.name for p in chain(*groups) if not is_temporary(p.name)}
+    if any(len(p.shape) == 1 and p.name in names for p in after):
+        return [*groups, after]
     groups[-1] += after
     return groups
 
