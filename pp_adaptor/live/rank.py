@@ -30,6 +30,10 @@ def this_rank() -> Rank:
     groups = getattr(fleet.fleet, "_hcg", None)
     if groups is None:
         return Rank(Degrees())
+    if getattr(groups, "_moe_ep_degree", 1) > 1:
+        raise InputError(
+            "a job with expert parallelism is not supported\nConvert with adapt instead."
+        )
     degrees = Degrees(
         mp=groups.get_model_parallel_world_size(),
         sharding=groups.get_sharding_parallel_world_size(),
