@@ -90,6 +90,11 @@ CASES = {
         {"family": FAMILIES / "qkv_in_thirds.yaml"},
     ),
     "swiglu": Case(job("swiglu", 2, pp=1, mp=2), {"mp": 1}, {"family": FAMILIES / "swiglu.yaml"}),
+    "bare parameters": Case(job("bare_parameters"), {"pp": 3}),
+    "lookalikes": Case(job("lookalikes", 4, pp=1), {"pp": 2}, {"blocks": "3-6"}),
+    "shared within a stage": Case(
+        job("shared_within_a_stage"), {"pp": 3}, {"shared_at": "mixer=1,3"}
+    ),
     "after a reference model": Case(
         job("plain_blocks", builds_twice=True), {"pp": 3}, {"model": None}
     ),

@@ -32,7 +32,7 @@ def like_example(like: AnyPath | None, function: str | None, hints: Hints) -> Ex
         raise InputError("--like and --model both describe the target job\nPass one of them.")
     if not like:
         return None
-    found = extract(like, hints, Notes())
+    found = extract(like, hints, Notes(), has_model=True)  # It is the job's word for itself.
     return Example(found.model, found.job)
 
 

@@ -39,7 +39,11 @@ def with_zero_state(parameter: Parameter, model: Model) -> Parameter:
 
 
 def with_unused_state(
-    model: Model, told_trainable: str | None, told_frozen: str | None, notes: Notes
+    model: Model,
+    told_trainable: str | None,
+    told_frozen: str | None,
+    was_sharded: bool,
+    notes: Notes,
 ) -> Model:
     """With sharding, every trainable parameter needs slots, whether it is used or not."""
     trained = {key for key, parameter in model.parameters() if parameter.is_trained}
@@ -63,7 +67,7 @@ def with_unused_state(
     )
     if added:
         notes.notice(f"these are unused on a stage, and get zero slots there: {some(added)}")
-    if frozen and trained:
+    if frozen and trained and not was_sharded:  # A sharded job shows that they are.
         notes.assume(
             Doubt(
                 f"the parameters without optimizer state are frozen: {some(frozen)}",
@@ -78,7 +82,10 @@ def as_the_job_trains(
 ) -> Model:
     """Where the job's own model says which parameters are trainable."""
     trained = {key for key, parameter in model.parameters() if parameter.is_trained}
-    if not any(p.state.keys() - {WEIGHT, MASTER} for _, p in model.parameters()):
+    needs_slots = any(p.listing and p.listing.slots for _, p in model.parameters())
+    if not needs_slots and not any(
+        p.state.keys() - {WEIGHT, MASTER} for _, p in model.parameters()
+    ):
         return model  # as with SGD
     added: dict[str, None] = {}
     lacking: dict[str, None] = {}

@@ -14,6 +14,8 @@ Counter = tuple[str, int]
 
 MASTER_SUFFIX = "_fp32_master_0"
 DEEP_COPY = "_deepcopy"
+BARE = "_eager_param_base"
+"""The prefix of an nn.Parameter. Its counter counts every parameter, whatever its name."""
 
 _GENERATED = re.compile(r"(.+?)_(\d{1,9})(\.[wb]_\d+)?((?:_deepcopy_\d{1,9})*)", re.ASCII)
 _TEMPORARY = re.compile(r"(generated_tensor|generated_var|\w*tmp)_\d+|.*\.tmp_\d+")

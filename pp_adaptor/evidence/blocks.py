@@ -130,7 +130,15 @@ def _candidates(model: Model) -> list[Blocks]:
     chosen = (some for size in range(len(kinds)) for some in combinations(kinds, size + 1))
     unions = (tuple(sorted(chain(*some))) for some in chosen)
     padded = (found for blocks in usual if blocks for found in _with_empty_blocks(blocks, model))
-    return list(dict.fromkeys(chain(usual, padded, unions)))
+    return list(dict.fromkeys(chain(usual, padded, unions, _of_one_shape(model))))
+
+
+def _of_one_shape(model: Model) -> list[Blocks]:
+    """Another class may have the blocks' sublayers, in other sizes."""
+    shaped = defaultdict(list)
+    for layer in own_entries(model):
+        shaped[tuple((p.key, p.shape) for p in layer.parameters)].append(layer.index)
+    return sorted(map(tuple, shaped.values()), key=len)[-1:]
 
 
 def _guessed(model: Model, job: Job, earlier: Blocks = ()) -> Fact[Blocks]:

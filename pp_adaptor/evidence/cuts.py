@@ -147,7 +147,8 @@ class Cutter:
             raise InputError(_indivisible(source.blocks, self.pp, self.vp))
         plainest = (by_layer if is_by_layer else uniformly)(source)[0]
         alike = [plainest, *(rival for rival in rivals if rival.method == chosen.method)]
-        is_unshown = is_by_layer and self.pp > 1 and chosen not in self.explanations
+        is_shown = source.pp.value > 1 and chosen in self.explanations
+        is_unshown = is_by_layer and self.pp > 1 and not is_shown
         if is_unshown or self._differ(bounds, alike) or (is_by_layer and chosen != plainest):
             known = source.blocks if is_by_layer else source.entries
             self.notes.assume(known.doubt if chosen == plainest else _doubt_of(chosen))

@@ -16,8 +16,9 @@ from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
+from .counter import ASK_THE_JOB
 from .family import usual_library
-from .numbering import ASK_THE_JOB, Numbering
+from .numbering import Numbering
 
 _IF_NOT = "If not, pass --model, or --like with a checkpoint of the target job."
 

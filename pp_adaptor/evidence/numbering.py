@@ -1,194 +1,44 @@
-"""Learns from a checkpoint how its job numbers tensors, to predict the names on other stages.
-
-A stage constructs its own entries in order. So what is learned is the number at which a kind
-of entry starts a stage, and the distance from one entry's lowest number to the next one's.
-"""
+"""Learns from a checkpoint how its job numbers tensors, to predict the names on other stages."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ..conventions.names import counters, has_usual_form, is_stock, may_be_weightless, shifted
-from ..errors import InputError, some
+from ..conventions.names import (
+    BARE,
+    counters,
+    has_usual_form,
+    is_buffer,
+    is_stock,
+    may_be_weightless,
+    shifted,
+)
+from ..errors import some
 from ..model.facts import OR_MODEL, Doubt, Fact, proved
 from ..model.job import Job, Naming
 from ..model.model import LOSS_INDEX, Layer, Model
+from .counter import ASK_THE_JOB, Counter, runs_of
 
-ASK_THE_JOB = "Pass --model, or --like with a checkpoint of the target job."
-
-Kind = tuple[tuple[str, int], ...]
-"""An entry's keys that use a prefix, each with its offset from the lowest number."""
-
-
-@dataclass(frozen=True)
-class _Run:
-    """The numbers that one entry has taken from one counter."""
-
-    identity: str
-    is_block: bool
-    low: int
-    numbers: frozenset[int]
-    kind: Kind
-
-    @property
-    def width(self) -> int:
-        return max(self.numbers) - self.low + 1
-
-
-def _runs(layer: Layer, blocks: frozenset[int]) -> dict[str, _Run]:
-    taken: dict[str, list[tuple[str, int]]] = defaultdict(list)
-    for parameter in layer.parameters:
-        if not parameter.tied_to:
-            for prefix, number in counters(parameter.name):
-                taken[prefix].append((parameter.key, number))
-    runs = {}
-    for prefix, pairs in taken.items():
-        numbers = frozenset(number for _, number in pairs)
-        low = min(numbers)
-        kind = tuple(sorted((key, number - low) for key, number in pairs))
-        identity = layer.shared or str(layer.index)
-        runs[prefix] = _Run(identity, layer.index in blocks, low, numbers, kind)
-    return runs
-
-
-class _Counter:
-    """What the source shows of one prefix's counter."""
-
-    def __init__(self, prefix: str, stages: Sequence[Sequence[_Run]], step: int | None) -> None:
-        self.prefix, self.block_step = prefix, step
-        self.stages = [runs for runs in stages if runs]
-        self.made_ahead: set[str] = set()
-        self.out_of_order = False
-        self.between: dict[tuple[str, str], int] = {}
-        self.starts: dict[Kind, set[int]] = defaultdict(set)
-        self.steps: dict[tuple[Kind, Kind | None], set[int]] = defaultdict(set)
-        self.skipped = 0
-        """How many of the numbers up to its last no tensor has."""
-        self.open_cleanly: set[Kind] = set()
-        self.close_cleanly: set[Kind] = set()
-        """The kinds of entry that are shown to take no number before, or after, their tensors'."""
-        self.is_guessed = False
-        """Whether a predicted number rests on something that the source does not show."""
-        for runs in self.stages:
-            self._learn(runs)
-
-    def _learn(self, runs: Sequence[_Run]) -> None:
-        last = runs[0]
-        self.starts[last.kind].add(last.low)
-        numbers = {number for run in runs for number in run.numbers}
-        self.skipped += max(numbers) + 1 - len(numbers)
-        if last.low == 0:
-            self.open_cleanly.add(last.kind)
-        for run in runs[1:]:
-            if run.low < last.low + last.width:
-                # A ready-made layer among LayerDescs: every rank built it, before the others.
-                self.made_ahead.add(run.identity)
-                self.out_of_order |= run.is_block or max(run.numbers) >= runs[0].low
-                continue
-            step = self.between[last.identity, run.identity] = run.low - last.low
-            self.steps[last.kind, run.kind].add(step)
-            self.steps[last.kind, None].add(step)
-            if step == last.width:
-                self.close_cleanly.add(last.kind)
-                self.open_cleanly.add(run.kind)
-            last = run
-
-    def may_follow_a_twin(self) -> bool:
-        """Whether each stage starts where a pipeline like its own, built first, would end."""
-        spans = ((runs[0].low, max(runs[-1].numbers) + 1 - runs[0].low) for runs in self.stages)
-        is_odd = len({runs[0].low for runs in self.stages}) > 1 and not self.made_ahead
-        return is_odd or all(0 < width <= low and low % width == 0 for low, width in spans)
-
-    def _guess(self, is_shown: bool) -> None:
-        self.is_guessed |= not is_shown and (may_be_weightless(self.prefix) or self.skipped > 0)
-
-    def restarts(self) -> bool | None:
-        """None where only one stage uses the counter."""
-        users: dict[int, set[str]] = defaultdict(set)
-        for runs in self.stages:
-            for run in runs:
-                for number in run.numbers:
-                    users[number].add(run.identity)
-        spread = {frozenset(run.identity for run in runs) for runs in self.stages}
-        return any(len(them) > 1 for them in users.values()) if len(spread) > 1 else None
-
-    def lows(self, runs: Sequence[_Run]) -> Iterator[int]:
-        """The lowest number of each run, if one process builds these in this order."""
-        if self.out_of_order:
-            raise self._unknown("its entries were not constructed in the order of their indices")
-        last, low = None, 0
-        for run in runs:
-            if run.identity in self.made_ahead:
-                yield run.low
-                continue
-            low = self._start(run) if last is None else low + self._step(last, run)
-            last = run
-            yield low
-
-    def _start(self, run: _Run) -> int:
-        seen = self.starts.get(run.kind) or {min(map(min, self.starts.values()))}
-        if len(seen) > 1:
-            raise self._unknown(f"its stages start counting at {sorted(seen)}")
-        if all(run.identity != runs[0].identity for runs in self.stages):
-            clean = self.open_cleanly
-            self._guess(
-                run.kind in self.starts or (run.kind in clean and bool(clean & {*self.starts}))
-            )
-        return min(seen)
-
-    def _step(self, last: _Run, run: _Run) -> int:
-        is_seen = (last.kind, run.kind) in self.steps
-        if last.is_block and self.block_step is not None and (run.is_block or not is_seen):
-            if self.block_step < last.width:
-                raise InputError(
-                    f"--name_steps {self.prefix}={self.block_step}, "
-                    f"but a block's names already span {last.width} numbers"
-                )
-            return self.block_step
-        if (last.identity, run.identity) in self.between:
-            return self.between[last.identity, run.identity]
-        seen = self.steps.get((last.kind, run.kind)) or self.steps.get((last.kind, None))
-        if seen and len(seen) > 1:
-            raise self._unknown(
-                f"like entries take {sorted(seen)} numbers", last.is_block and run.is_block
-            )
-        if not is_seen and last.kind in self.close_cleanly and run.kind in self.open_cleanly:
-            return last.width
-        self._guess(is_seen)
-        return min(seen) if seen else last.width
-
-    def hidden_step(self) -> int | None:
-        """The numbers that every block takes, if that is more than its tensors show."""
-        blocks = {run.kind: run.width for runs in self.stages for run in runs if run.is_block}
-        steps = {step for a in blocks for b in blocks for step in self.steps.get((a, b), ())}
-        step = min(steps) if len(steps) == 1 else None
-        return self.block_step or (step if step and step > max(blocks.values()) else None)
-
-    def _unknown(self, reason: str, is_a_step: bool = False) -> InputError:
-        steps = f" If every block takes as many, pass --name_steps {self.prefix}=N." * is_a_step
-        return InputError(
-            f"cannot tell how the target job numbers its {self.prefix}_N tensors: "
-            f"in the source, {reason}\n"
-            f"{ASK_THE_JOB}{steps}"
-        )
+_Shifts = dict[tuple[int, str], dict[str, int]]
+"""For each stage and entry, by how much the numbers of each prefix move."""
 
 
 class Numbering:
     def __init__(self, source: Model, job: Job) -> None:
         block_steps = job.name_steps.value
         self._job = job
+        self._source = source
         self._blocks = frozenset(job.blocks.value)
         stages = [
-            [_runs(layer, self._blocks) for layer in source.built_on(stage)]
+            [runs_of(layer, self._blocks) for layer in source.built_on(stage)]
             for stage in range(job.pp.value)
         ]
         prefixes = {prefix: None for stage in stages for runs in stage for prefix in runs}
         self._counters = {
-            prefix: _Counter(
+            prefix: Counter(
                 prefix,
                 [[runs[prefix] for runs in stage if prefix in runs] for stage in stages],
                 block_steps.get(prefix),
@@ -222,7 +72,7 @@ class Numbering:
     def _restarts(self, prefix: str) -> bool:
         shown = self._evidence.get(prefix)
         if prefix not in self._usual:
-            return bool(shown) and self.naming == "renumber"
+            return prefix != BARE and bool(shown) and self.naming == "renumber"
         if self._forced == "keep" or (shown is None and self._looks_chosen(prefix)):
             return False
         is_overruled = self._forced and is_stock(prefix)
@@ -236,18 +86,28 @@ class Numbering:
         holes = sum(counter.skipped + len(counter.stages) for counter in stock if counter.skipped)
         return not is_stock(prefix) and holes >= used
 
+    def _stays_unshown(self, prefix: str) -> bool:
+        """Whether its numbers are kept, though they might come from a counter that restarts."""
+        numbers = {run.low for runs in self._counters[prefix].stages for run in runs}
+        is_kept = prefix != BARE and not self._restarts(prefix) and self.naming == "renumber"
+        return is_kept and (prefix in self._usual or len(numbers) > 1)
+
     def doubts(self) -> Iterator[Doubt]:
         """What the names that `renamed` has given rest on."""
-        unshown = {prefix for prefix in self._usual if self._evidence.get(prefix) is None}
-        own = sorted(prefix for prefix in unshown & self._moved if not is_stock(prefix))
-        if chosen := [prefix for prefix in own if self._looks_chosen(prefix)]:
+        unshown = {prefix for prefix, shown in self._evidence.items() if shown is None}
+        if chosen := sorted(filter(self._stays_unshown, unshown & self._moved)):
             text = f"the author chose the names {some(f'{p}_N' for p in chosen)}, so they stay"
-            yield Doubt(text, f"If Paddle made them, its numbers change. {ASK_THE_JOB}")
-        elif unshown == self._usual and self._moved and not self._forced:
+            yield Doubt(text, f"If Paddle made them, their numbers change. {ASK_THE_JOB}")
+        elif self._usual <= unshown and self._moved & self._usual and not self._forced:
             yield Doubt(
                 "each stage builds only its own layers, from LayerDescs, "
                 "so tensor names start again on each",
                 f"If every rank builds every layer, pass --names keep. {OR_MODEL}",
+            )
+        if BARE in self._counters and self.naming == "renumber":
+            yield Doubt(
+                "the job makes no parameters but those that it saves, in the order of its entries",
+                f"An nn.Parameter is named by how many were made before it. {ASK_THE_JOB}",
             )
         for prefix in filter(self._restarts, self._counters):
             counter = self._counters[prefix]
@@ -271,12 +131,21 @@ class Numbering:
         )
         return replace(job, naming=naming, name_steps=proved(self.hidden_steps()))
 
+    def _shift_bare_names(self, target: Model, pp: int, shifts: _Shifts) -> None:
+        old, new = _built_before(self._source, self._job.pp.value), _built_before(target, pp)
+        # A layer still has the names that it had on the stage which it comes from.
+        stages = {layer.index: layer.stage for layer in self._source.layers}
+        for layer in target.layers:
+            identity = layer.shared or str(layer.index)
+            moved_by = new[layer.stage, identity] - old[stages[layer.index], identity]
+            shifts[layer.stage, identity].setdefault(BARE, moved_by)
+
     def renamed(self, target: Model, pp: int) -> Model:
         """`target` has the source's names, on its own stages."""
-        shifts: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
+        shifts: _Shifts = defaultdict(dict)
         for stage in range(pp):
             layers = target.built_on(stage)
-            all_runs = [_runs(layer, self._blocks) for layer in layers]
+            all_runs = [runs_of(layer, self._blocks) for layer in layers]
             for prefix, counter in self._counters.items():
                 runs = [runs[prefix] for runs in all_runs if prefix in runs]
                 if self._restarts(prefix):
@@ -284,6 +153,9 @@ class Numbering:
                         shifts[stage, run.identity][prefix] = low - run.low
                 if runs and runs[0].identity not in {own[0].identity for own in counter.stages}:
                     self._moved.add(prefix)
+
+        if BARE in self._counters and self.naming == "renumber":
+            self._shift_bare_names(target, pp, shifts)
 
         def moved(layer: Layer) -> Layer:
             shift = shifts[layer.stage, layer.shared or str(layer.index)]
@@ -295,3 +167,14 @@ class Numbering:
             )
 
         return target.with_layers(map(moved, target.layers))
+
+
+def _built_before(model: Model, pp: int) -> dict[tuple[int, str], int]:
+    """For each stage and entry, how many parameters the stage has made when it comes to it."""
+    counts = {}
+    for stage in range(pp):
+        made = 0
+        for layer in model.built_on(stage):
+            counts[stage, layer.shared or str(layer.index)] = made
+            made += sum(not is_buffer(p) and not p.tied_to for p in layer.parameters)
+    return counts

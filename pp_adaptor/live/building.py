@@ -18,7 +18,7 @@ import paddle
 
 from ..errors import InputError, some
 from . import stand_in
-from .describing import describe
+from .describing import describe, slots_of
 from .description import Answer, Question, Stage
 
 
@@ -56,7 +56,9 @@ def _stage(function: Callable[[], Any], number: int) -> Stage:
     is_pair = isinstance(built, tuple | list) and len(built) == 2
     model, optimizer = built if is_pair else (built, None)
     try:
-        return describe(model, optimizer, number)
+        return describe(
+            model, optimizer, number, None if optimizer is None else slots_of(optimizer)
+        )
     except InputError as error:
         raise InputError(
             f"{error.problems[0]}\nReturn the model, or the model and its optimizer."
@@ -86,6 +88,8 @@ def _failure(error: BaseException) -> str:
         f for f in frames if not f.filename.startswith((*libraries, "<", sys.base_prefix + "/lib"))
     ]
     place = "".join(f"\nAt {f.filename}, line {f.lineno}: {f.line}" for f in own[-1:])
+    if isinstance(error, SystemExit):
+        place += '\nThe file is imported, so put its own work under if __name__ == "__main__".'
     return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:500]}{place}"
 
 

@@ -8,7 +8,7 @@ import paddle
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 
 from ..errors import InputError
-from ..model.model import Listing
+from ..model.model import MASTER, Listing
 from .description import Entry, Held, Stage
 
 _WRAPPERS = ("MetaParallelBase", "DataParallel", "MixPrecisionLayer")
@@ -49,7 +49,27 @@ def dtype_of(tensor: Any) -> str:
     return str(tensor.dtype).rpartition(".")[2].lower()
 
 
-def describe(model: Any, optimizer: Any, stage: int) -> Stage:
+def create_slots(
+    optimizer: Any, tensor: Any, part: tuple[int, int] | None = None
+) -> dict[str, Any]:
+    """Has the optimizer make a parameter's slots, as its first step would. Returns them by role."""
+    if part:  # The job makes its own slice only in that step.
+        name, tensor = tensor.name, paddle.zeros([part[1] - part[0]], tensor.dtype)
+        tensor.name = name
+    with paddle.utils.unique_name.guard(), paddle.no_grad():
+        optimizer._create_accumulators(paddle.base.default_main_program().global_block(), [tensor])
+    master = getattr(optimizer, "_master_weights", {}).get(tensor.name)
+    owner = tensor.name if master is None else master.name
+    slots = {f"{k}_0": held[owner] for k, held in optimizer._accumulators.items() if owner in held}
+    return slots if master is None else slots | {MASTER: master}
+
+
+def slots_of(optimizer: Any) -> tuple[str, ...]:
+    """Leaves state in the optimizer, so it is only for one that will never take a step."""
+    return tuple(create_slots(wrappings(optimizer)[-1], paddle.zeros([1])))
+
+
+def describe(model: Any, optimizer: Any, stage: int, slots: tuple[str, ...] | None = None) -> Stage:
     """`optimizer` may be None."""
     model, places = bare_model(model), {}
     if optimizer is not None:
@@ -60,7 +80,7 @@ def describe(model: Any, optimizer: Any, stage: int) -> Stage:
         is_updated = (
             tensor.name in places if optimizer is not None else is_a(tensor, "EagerParamBase")
         )
-        listing = Listing(is_updated and not tensor.stop_gradient, places.get(tensor.name))
+        listing = Listing(is_updated and not tensor.stop_gradient, places.get(tensor.name), slots)
         is_split = bool(getattr(tensor, "is_distributed", False))
         return Held(key, tensor.name, dtype_of(tensor), tuple(tensor.shape), is_split, listing)
 

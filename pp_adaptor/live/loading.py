@@ -19,7 +19,7 @@ from ..model.model import MASTER, WEIGHT, Model, Parameter, on_rank
 from ..model.notes import Notes
 from ..model.tensor import Array, FlatRange, Tensor
 from ..model.values import Reader, Values
-from .describing import bare_model, dtype_of, wrappings
+from .describing import bare_model, create_slots, dtype_of, wrappings
 from .rank import Range, Rank, own_shares
 
 Filling = list[tuple[Any, Array]]
@@ -91,7 +91,7 @@ class Loader:
             if has_slots and not _slot_roles(parameter):
                 stateless.append(key)
                 continue
-            slots = _created(optimizer, tensors[key], own[parameter.name])
+            slots = create_slots(optimizer, tensors[key], own[parameter.name])
             with problems.gathering():
                 filling += self._paired(key, parameter, slots, own[parameter.name])
         problems.raise_any()
@@ -127,19 +127,6 @@ class Loader:
 
 def _slot_roles(parameter: Parameter) -> set[str]:
     return parameter.state.keys() - {WEIGHT, MASTER}
-
-
-def _created(optimizer: Any, tensor: Any, part: Range) -> dict[str, Any]:
-    """Has the optimizer make a parameter's slots, as its first step would. Returns them by role."""
-    if part:  # The job makes its own slice only in that step.
-        name, tensor = tensor.name, paddle.zeros([part[1] - part[0]], tensor.dtype)
-        tensor.name = name
-    with paddle.utils.unique_name.guard(), paddle.no_grad():
-        optimizer._create_accumulators(paddle.base.default_main_program().global_block(), [tensor])
-    master = getattr(optimizer, "_master_weights", {}).get(tensor.name)
-    owner = tensor.name if master is None else master.name
-    slots = {f"{k}_0": held[owner] for k, held in optimizer._accumulators.items() if owner in held}
-    return slots if master is None else slots | {MASTER: master}
 
 
 @contextmanager

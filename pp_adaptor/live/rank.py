@@ -30,7 +30,7 @@ def this_rank() -> Rank:
     groups = getattr(fleet.fleet, "_hcg", None)
     if groups is None:
         return Rank(Degrees())
-    if getattr(groups, "_moe_ep_degree", 1) > 1:
+    if getattr(groups, "_ep_degree", 1) > 1:
         raise InputError(
             "a job with expert parallelism is not supported\nConvert with adapt instead."
         )

@@ -26,6 +26,8 @@ class Listing(Struct, frozen=True):
     is_trainable: bool
     place: int | None = None
     """Its place in the optimizer's list, if the optimizer is known and has it."""
+    slots: tuple[str, ...] | None = None
+    """Those that the optimizer keeps for a parameter, if it was asked."""
 
 
 class Parameter(Struct, frozen=True, omit_defaults=True):

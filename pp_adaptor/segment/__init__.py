@@ -69,7 +69,7 @@ class Segmenter:
             )
         else:
             model, job = self._placed(model, source)
-        model = self._with_needed_state(model, job)
+        model = self._with_needed_state(model, job, source.sharding.value > 1)
         doubt_owners(model, job, self.notes)
         if job.library.value == TRANSFORMERS:
             model = to_transformers(model, family_of(model, job), self.notes)
@@ -136,7 +136,7 @@ class Segmenter:
         except InputError:  # Nothing is found by name here, and no name is better than a wrong one.
             return unnamed(model), job
 
-    def _with_needed_state(self, model: Model, job: Job) -> Model:
+    def _with_needed_state(self, model: Model, job: Job, was_sharded: bool) -> Model:
         if not model.has_optimizer or job.finds_state == "never":
             if model.has_optimizer:
                 self.notes.loss(
@@ -152,7 +152,7 @@ class Segmenter:
             )
         if job.sharding.value > 1 and not (self.example and self.example.model.has_optimizer):
             model = optimizer_state.with_unused_state(
-                model, self.form.trainable, self.form.frozen, self.notes
+                model, self.form.trainable, self.form.frozen, was_sharded, self.notes
             )
         return model
 

@@ -14,7 +14,7 @@ from ..errors import InputError, Problems, some
 from ..model.dtypes import FLOATS, HALF
 from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter
+from ..model.model import MASTER, WEIGHT, Layer, Listing, Model, Parameter
 from ..model.notes import Notes
 from .pairing import Placed, Tied, pair, pair_a_stage
 from .replicas import Replicas
@@ -76,6 +76,8 @@ def after_example(
             if model.has_optimizer and like.has_optimizer:
                 parameter = _with_state_of(parameter, use, use is theirs.first, model, notes)
             wanted = use.parameter
+            if target.finds_state != "never" and wanted.listing:
+                _check_slots(parameter, wanted.listing, problems)
             taken[use.layer.index, use.key] = replace(
                 parameter,
                 key=wanted.key,
@@ -126,6 +128,16 @@ def _check_fit(
     if is_mistyped or ours.shape != theirs.shape:
         advice = "\nPass --dtype." * is_mistyped
         problems.add(f"{key} would be {ours}, but in {example.title} {use.key} is {theirs}{advice}")
+
+
+def _check_slots(parameter: Parameter, listing: Listing, problems: Problems) -> None:
+    saved = parameter.state.keys() - {WEIGHT, MASTER}
+    if saved and listing.is_trainable and listing.slots is not None and saved != {*listing.slots}:
+        problems.add(
+            f"the source has the slots {some(sorted(saved), 8)}, but the job's optimizer keeps "
+            f"{some(sorted(listing.slots), 8) or 'none'}\n"
+            "Pass --weights_only to start that optimizer anew."
+        )
 
 
 def _copies(ours: Tied, theirs: Tied, replicas: Replicas, notes: Notes) -> list[Parameter]:

@@ -9,7 +9,7 @@ from ..conventions.sharding import shares
 from ..errors import some
 from ..extract import Extraction
 from ..model.job import Job
-from ..model.model import Model, Parameter
+from ..model.model import MASTER, WEIGHT, Model, Parameter
 from .findings import Findings
 
 
@@ -30,6 +30,8 @@ def check_against_job(target: Extraction, model: Model, job: Job, findings: Find
             continue
         for key, held in ours.items():
             _check_tensor(key, held, theirs[key], target.job, findings)
+            if target.model.has_optimizer:
+                _check_slots(key, held, theirs[key], findings)
         if stage and target.model.has_optimizer and target.job.sharding.value > 1:
             _check_owners(target, stage[0], ours, theirs, job, findings)
 
@@ -43,6 +45,14 @@ def _check_tensor(key: str, held: Parameter, own: Parameter, job: Job, findings:
         findings.differ(f"{key} is {held.first}, but its job has {own.first}")
     elif held.is_trained and job.finds_state == "by name" and held.name != own.name:
         findings.differ(f"{key} is named {held.name}, but its job looks for {own.name}")
+
+
+def _check_slots(key: str, held: Parameter, own: Parameter, findings: Findings) -> None:
+    found, wanted = (p.state.keys() - {WEIGHT, MASTER} for p in (held, own))
+    if own.listing and own.listing.is_trainable and found:  # Without any, it may be unused.
+        wanted = found if own.listing.slots is None else set(own.listing.slots)
+    if lacking := wanted - found:
+        findings.differ(f"{key} lacks {some(sorted(lacking))}, which its job looks for")
 
 
 def _check_owners(

@@ -198,3 +198,11 @@ def test_dualpipe_is_read(tmp_path):
     report = pp_adaptor.adapt(source, tmp_path / "t", dst_vp=1)
     assert any("DualPipeV" in line for line in report.notices)
     assert_like_native(job, replace(job, vp=1), tmp_path / "t")
+
+
+@pytest.mark.slow
+def test_verify_by_like_finds_slots_that_an_unused_parameter_needs(tmp_path):
+    source = Job("spare", layers=2)
+    convert(source, target := replace(source, sharding=2), tmp_path / "t")
+    report = pp_adaptor.verify(native(source)[0], tmp_path / "t", like=native(target)[0])
+    assert "which its job looks for" in report.differences[0]

@@ -133,3 +133,12 @@ def test_a_job_file_and_a_module_name_it_too(tmp_path):
     assert run("adapt", *flags, cwd=tmp_path).returncode == 0
     for name in "ab":
         assert_resumes(case.source, case.target, tmp_path / name)
+
+
+@pytest.mark.slow
+def test_another_optimizer_is_refused_and_found(tmp_path):
+    source = Job(layers=4)
+    function = function_for(replace(source, optimizer="momentum"), tmp_path)
+    with pytest.raises(InputError, match="the job's optimizer keeps velocity_0"):
+        pp_adaptor.adapt(native(source)[0], tmp_path / "t", model=function)
+    assert "lacks velocity_0" in pp_adaptor.verify(native(source)[0], model=function).differences[0]

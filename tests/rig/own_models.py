@@ -328,3 +328,34 @@ class SwiGLUBlock(nn.Layer):
 def swiglu(layers, hidden):
     middle = blocks(layers, hidden, SwiGLUBlock)
     return [LayerDesc(zoo.Tokens, hidden), *middle, LayerDesc(zoo.Head, hidden)]
+
+
+class ScaledBlock(Block):
+    def __init__(self, hidden):
+        super().__init__(hidden)
+        self.scale = nn.Parameter(paddle.ones([hidden]))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+@model
+def bare_parameters(layers, hidden):
+    return between_table_and_head(blocks(layers, hidden, ScaledBlock), hidden)
+
+
+class Adapter(Block):
+    """It has a block's sublayers, but a cut by layer does not count it."""
+
+
+@model
+def lookalikes(layers, hidden):
+    return between_table_and_head([*blocks(2, hidden, Adapter), *blocks(layers, hidden)], hidden)
+
+
+@model
+def shared_within_a_stage(layers, hidden):
+    use = ("mixer", AlbertBlock, None, ["weight", "bias"], hidden, hidden)
+    first, *rest = blocks(layers, hidden)
+    middle = [SharedLayerDesc(*use), first, SharedLayerDesc(*use), *rest]
+    return between_table_and_head(middle, hidden)

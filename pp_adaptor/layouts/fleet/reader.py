@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ...conventions.keys import WRAPPER
 from ...errors import InputError, Mismatch, some
 from ...evidence import settle
+from ...evidence.blocks import own_entries
 from ...formats.paddle_file import read_state_dict, read_tensors
 from ...formats.pickle_objects import Scalar
 from ...model.facts import OR_MODEL
@@ -72,7 +73,7 @@ def read(source: Source) -> tuple[Model, Job]:
     model, job = reader.finish(replace(model, step=step, epoch=epoch), with_degrees(job, degrees))
     stages, prefix = _unwrapped(stages)
     model, job = settle(model, job, stages, source.hints, source.twins)
-    _refuse_lost_last_stage(model, degrees.pp, source)
+    _refuse_lost_last_stage(model, job, source)
     dialect = {"folders": "no" if is_flat else "yes", wrapping(model, job): prefix}
     return model, replace(job, dialect=job.dialect | dialect)
 
@@ -83,9 +84,16 @@ def _unwrapped(stages: list[list[Parameter]]) -> tuple[list[list[Parameter]], st
     return [[replace(p, key=p.key.removeprefix(WRAPPER)) for p in own] for own in stages], WRAPPER
 
 
-def _refuse_lost_last_stage(model: Model, pp: int, source: Source) -> None:
+def _refuse_lost_last_stage(model: Model, job: Job, source: Source) -> None:
+    pp = job.pp.value
     sharing = {e.stage for e in model.layers if e.shared}
-    if pp > 1 and sharing == {0} and source.hints.src_pp is None and not source.has_model:
+    if pp == 1 or sharing != {0} or source.hints.src_pp is not None or source.has_model:
+        return
+    own = own_entries(model)
+    # Two entries without keys leave room for both uses on the first stage.
+    second_stage = next((layer.index for layer in own if layer.stage), 0)
+    has_room = second_stage - sum(layer.stage == 0 for layer in own) >= 2
+    if not has_room or own[-1].index in job.blocks.value:
         raise Mismatch(
             f"{source}: the first stage has a shared layer that no other has: "
             f"the rank folder {rank_folder(0, 0, pp)[:-1]} seems to be missing\n"

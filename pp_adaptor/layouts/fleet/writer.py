@@ -88,7 +88,8 @@ def _seg_method(job: Job) -> str:
 
 def advise(writing: Writing) -> list[str]:
     model, lines = writing.model, [degrees_advice(writing, _ARGUMENTS)]
-    if writing.degrees.pp > 1:
+    is_the_jobs_own = any(parameter.listing for _, parameter in model.parameters())
+    if writing.degrees.pp > 1 and not is_the_jobs_own:
         lines.append(f"Cut the pipeline with {_seg_method(writing.job)}.")
     if model.step is None and model.has_optimizer:
         lines.append(f"The source records no step, so {META} says 0.")
