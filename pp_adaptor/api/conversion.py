@@ -13,7 +13,8 @@ from ..evidence.memory import memory_of
 from ..extract import Extraction, extract
 from ..extract.records import read_records, write_records
 from ..extract.scratch import keep, scratch_folder
-from ..families.catalog import family_of
+from ..families.catalog import family_of, libraries
+from ..families.family import Family
 from ..formats.manifest import MANIFEST, Changes, Manifest
 from ..formats.output import OutputFile
 from ..hints import Hints
@@ -228,6 +229,9 @@ class Conversion:
             layout=writing.job.layout,
             degrees=first.manifest.degrees,
             family=family.name if family else None,
+            is_family_assumed=bool(self.model.family.doubt),
+            source_library=_known(self.job, family),
+            library=_known(writing.job, family),
             cuts=list(writing.job.cuts.value),
             stages=stage_summaries(writing.model, writing.job),
             assumptions=self.notes.assumptions,
@@ -238,3 +242,10 @@ class Conversion:
             bytes=first.size * len(deliveries),
             bytes_free=free_bytes(self.locked.parent),
         )
+
+
+def _known(job: Job, family: Family | None) -> str | None:
+    """A guess is left unsaid, unless it is the library that a model has been imported for."""
+    is_built_so = family is not None and job.library.value in family.file.libraries
+    is_trainers = is_built_so and libraries()[job.library.value].trainer
+    return job.library.value if job.library.basis != "assumed" or is_trainers else None

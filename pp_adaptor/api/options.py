@@ -61,6 +61,9 @@ class AdaptOptions(Hints, RunOptions):
     ] = None
     model: Annotated[Text, About(DEGREES, _MODEL_HELP)] = None
     dst_layout: Annotated[LayoutName | None, About(FORM, "Default: the source's.")] = None
+    dst_library: Annotated[
+        Text, About(FORM, "The library that builds the target job's model. Default: the source's.")
+    ] = None
     dst_sharding_kind: Annotated[
         ShardingKind | None, About(FORM, "Default: the source's, else v1.")
     ] = None

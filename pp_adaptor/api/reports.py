@@ -27,6 +27,10 @@ class AdaptReport:
     layout: str
     degrees: dict[str, int]
     family: str | None = None
+    is_family_assumed: bool = False
+    """Only its keys look like that family's."""
+    source_library: str | None = None
+    library: str | None = None
     cuts: list[int] = field(default_factory=list)
     stages: list[StageSummary] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)

@@ -11,8 +11,9 @@ from ..conventions import cuts
 from ..errors import InputError
 from ..evidence.blocks import explains
 from ..evidence.cuts import Cutter, parse_method
+from ..evidence.family import builder_of, libraries_with, library_named
 from ..extract import Extraction, extract
-from ..families.catalog import family_of
+from ..families.catalog import TRANSFORMERS, family_of
 from ..hints import Hints
 from ..layouts import LAYOUTS, single
 from ..layouts.common.layout import Layout
@@ -72,6 +73,7 @@ def wishes_of(options: AdaptOptions, example: Example | None) -> Wishes:
     return Wishes(
         degrees={name: degree for name, degree in told.items() if degree},
         world_size=options.dst_world_size,
+        library=options.dst_library and library_named(options.dst_library),
         keys=options.dst_keys,
         sharding_kind=options.dst_sharding_kind,
         owners=options.owners,
@@ -109,7 +111,20 @@ def form_of(options: AdaptOptions, hints: Hints, example: Example | None) -> For
     if example and not example.is_live and not size:
         size = vocabulary.whole_size(example.model, family_of(example.model, example.job))
     rules = read_rules(expanded(options.rules)) if options.rules else []
-    return Form(rules, size, options.dtype, options.cast_all, hints.trainable, hints.frozen)
+    library = _library(options, example)
+    return Form(
+        rules, size, options.dtype, options.cast_all, hints.trainable, hints.frozen, library
+    )
+
+
+def _library(options: AdaptOptions, example: Example | None) -> str | None:
+    told = options.dst_library and library_named(options.dst_library)
+    if not example or not libraries_with(example.model.full_keys(), example.model):
+        return told
+    shown = builder_of(example.model, example.job)
+    if told and told != shown:
+        raise InputError(f"--dst_library is {told}, but {example.title} has the keys of {shown}")
+    return shown
 
 
 def default_path(options: AdaptOptions, found: Extraction, target: Job) -> Path:
@@ -134,6 +149,7 @@ def unused_flags(options: AdaptOptions, layout: Layout, job: Job) -> list[str]:
         "max_shard_size": layout.obeys("max_shard_size"),
         "dst_format": layout.obeys("file_format"),
         "reset_rng": layout.obeys("reset_rng"),
+        "dst_library": job.library.value != TRANSFORMERS,
         "cast_all": bool(options.dtype),
         **dict.fromkeys(("names", "name_steps"), not (options.like or options.model)),
         "dst_experts": job.ep.value > 1,

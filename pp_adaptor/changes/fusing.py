@@ -12,7 +12,7 @@ from ..conventions.names import counters
 from ..errors import InputError, some
 from ..families.family import LORA_LEAVES, Family
 from ..model.model import Model, Parameter
-from .editing import edit_layers
+from .editing import combined, edit_layers
 
 
 def _refuse_lora(key: str) -> None:
@@ -22,24 +22,21 @@ def _refuse_lora(key: str) -> None:
         )
 
 
-def fuse(model: Model, parts: Sequence[str], into: str, order: FusedOrder) -> Model:
+def fuse(
+    model: Model, parts: Sequence[str], into: str, order: FusedOrder, family: Family | None = None
+) -> Model:
+    """A family may know places where sublayers of these names are left apart."""
+
     def joined(key: str, group: list[Parameter]) -> Parameter:
         _refuse_lora(key)
-        first = group[0]
-        if any(p.state.keys() != first.state.keys() for p in group):
-            raise InputError(f"{key}: its parts differ in their optimizer state")
-        state = dict(first.state)
-        for role in filter(first.is_elementwise, state):
-            tensors = [p.state[role][0] for p in group]
-            state[role] = (fused.fuse(tensors, fused.named(order), model.heads, key),)
-        earliest = min(group, key=lambda p: counters(p.name))
-        return replace(earliest, key=key, state=state, copies=())
+        return combined(key, group, lambda t: fused.fuse(t, fused.named(order), model.heads, key))
 
     def edit(held: list[Parameter]) -> Iterator[tuple[Parameter, int]]:
         by_key, done = {p.key: p for p in held}, set()
         for parameter in held:
             found = next(filter(None, (patterns.find(part, parameter.key) for part in parts)), None)
-            if found is None:
+            rule = family.match(parameter.key) if family and found else None
+            if found is None or (rule and rule.rule.never_fused):
                 yield parameter, 0
             elif (key := patterns.substitute(found, into)) not in done:
                 done.add(key)
@@ -90,5 +87,5 @@ def with_fused(model: Model, family: Family, wanted: set[str]) -> Model:
         if order and whole in present:
             model = unfuse(model, whole, rules[whole].parts, order)
         elif order:
-            model = fuse(model, rules[whole].parts, whole, order)
+            model = fuse(model, rules[whole].parts, whole, order, family)
     return model

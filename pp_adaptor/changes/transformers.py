@@ -6,19 +6,23 @@ from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..conventions.config import heads_of
-from ..conventions.keys import block_stem
-from ..errors import InputError, either, some
+from ..conventions.stacks import is_stacked
+from ..errors import InputError, some
 from ..families import entries
-from ..families.catalog import shipped
+from ..families.catalog import left_fused, load_family
 from ..families.family import HEAD, LORA_LEAVES, Family
 from ..families.schema import HuggingFace
-from ..families.splits import Splits
+from ..families.splits import Splits, refuse_partial_heads
+from ..model.facts import Doubt
 from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor
 from . import transformers_config as config
+from .builds import as_built, as_plain
 from .editing import drop, rekey
 from .fusing import fuse, unfuse, with_fused
+
+_DESCRIBE = "Describe it in a family file with a huggingface section, and pass that as --family."
 
 
 def _turned(model: Model, spec: HuggingFace, turns_head: bool) -> Model:
@@ -32,55 +36,75 @@ def _turned(model: Model, spec: HuggingFace, turns_head: bool) -> Model:
     return model.map(changed)
 
 
-def from_transformers(model: Model, family: Family | None, notes: Notes) -> Model:
-    spec, theirs = family.file.huggingface if family else None, model.config or {}
-    if family is None or spec is None:
+def from_transformers(model: Model, built: Family | None, stacks: bool, notes: Notes) -> Model:
+    spec, theirs = built.file.huggingface if built else None, model.config or {}
+    if built is None or spec is None:
         raise InputError(
             "no family says how Paddle spells a Hugging Face model of type "
-            f"{theirs.get('model_type', 'unknown')}\nPass a --family with a huggingface section."
+            f"{theirs.get('model_type', 'unknown')}\n{_DESCRIBE}"
         )
     if theirs.get("quantization_config"):
         raise InputError("the Hugging Face model is quantised\nUse an unquantised one.")
+    family = built.plain
     ours = config.imported(theirs, family, spec, notes)
     told = (model.heads.query, model.heads.kv) if model.heads else (None, None)
     model = replace(model, config=ours, heads=heads_of(ours, *told))
     model = drop(model, lambda key: patterns.is_among(spec.ignored, key))
     model = _with_paddles_keys(model, family, spec)
-    tied, head = family.file.tied, family.match(HEAD)
-    is_tied = tied and ours.get("tie_word_embeddings", tied.by_default)
+    _doubt_unknown_matrices(model, family, notes)
+    is_tied, head = family.file.tied and ours["tie_word_embeddings"], family.match(HEAD)
     model = _turned(model, spec, not is_tied and head is not None and head.rule.split == "column")
     for whole, order in spec.fused.items():
         model = unfuse(model, whole, family.fusable[whole].parts, order)
-    if spec.fuse_on_import:
-        model = with_fused(model, family, set(family.fusable))
-    return replace(model, config=config.completed(model, spec))
+    if left := left_fused(model):
+        notes.notice(
+            f"PaddleFormers' export has left {some(sorted(left))} fused, as it builds them"
+        )
+        model = with_fused(model, load_family(family.origin), set())
+    return as_built(replace(model, config=config.completed(model, family, spec)), built, stacks)
 
 
 def _with_paddles_keys(model: Model, family: Family, spec: HuggingFace) -> Model:
-    pairs = [(theirs, ours) for ours, theirs in reversed(spec.keys.items())]
+    pairs = [
+        *spec.aliases.items(),
+        *((theirs, ours) for ours, theirs in reversed(spec.keys.items())),
+    ]
     root = next(iter(spec.keys.values()), family.file.root).partition(".")[0] + "."
-    has_root = any(
-        key.startswith(root) for key in model.full_keys()
-    )  # A bare model's keys have none.
+    is_bare = not any(key.startswith(root) for key in model.full_keys()) and not spec.aliases
     return rekey(
-        model, lambda key: patterns.renamed(key if has_root or key == HEAD else root + key, pairs)
+        model, lambda key: patterns.renamed(root + key if is_bare and key != HEAD else key, pairs)
     )
 
 
-def to_transformers(model: Model, family: Family | None, notes: Notes) -> Model:
-    """`model` has whole tensors, under the unpipelined model's keys."""
-    spec = family.file.huggingface if family else None
-    if family is None or spec is None:
-        known = either(other.name for other in shipped() if other.file.huggingface)
-        whose = f"the family {family.name}" if family else "a model of no known family"
+def _doubt_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
+    odd = [key for key, p in model.parameters() if len(p.shape) > 1 and not family.match(key)]
+    if piles := list(filter(is_stacked, odd)):
         raise InputError(
-            f"{whose} has no Hugging Face form\n"
-            f"Pass --family {known}, or a file with a huggingface section."
+            f"{some(piles, 2)} hold the experts as transformers does in memory\n"
+            "Save the model again with save_pretrained's default, save_original_format=True."
         )
+    if odd:
+        kinds = some(dict.fromkeys(map(patterns.generalised, odd)))
+        text = f"Paddle's model holds {kinds} as transformers does: no rule of {family.name} says"
+        notes.assume(Doubt(text, _DESCRIBE))
+
+
+def to_transformers(model: Model, built: Family | None, notes: Notes) -> Model:
+    """`model` has whole tensors, under the unpipelined model's keys."""
+    spec = built.file.huggingface if built else None
+    if built is None or spec is None:
+        whose = f"the family {built.name}" if built else "a model of no known family"
+        settle = "Pass --config, whose model_type names the family. " * (model.config is None)
+        raise InputError(f"{whose} has no Hugging Face form\n{settle}{_DESCRIBE}")
     if model.config is None:
-        raise InputError("the source has no config.json to translate\nPass --config.")
-    _refuse_other_type(model, family, spec, notes)
+        raise InputError(
+            "the source has no config.json to translate\n"
+            "Pass --config with that of the model that the job started from."
+        )
+    _refuse_other_type(model, built, spec, notes)
+    model, family = as_plain(model, built), built.plain
     _refuse_unknown_parts(model, family, spec)
+    refuse_partial_heads(model, family)
     theirs = config.exported(model, family, spec, notes)
     model = _fused_as_theirs(model, family, spec)
     if any(patterns.is_among(spec.ignored, key) for key in model.full_keys()):
@@ -103,8 +127,7 @@ def _refuse_other_type(model: Model, family: Family, spec: HuggingFace, notes: N
     else:
         raise InputError(
             f"no family gives a Hugging Face form for the model type {found} with these keys\n"
-            f"They look like {family.name}'s. Only if the model computes just as that does, "
-            f"pass --family {family.name}. Otherwise describe it in a family file."
+            + _DESCRIBE
         )
 
 
@@ -117,7 +140,7 @@ def _fused_as_theirs(model: Model, family: Family, spec: HuggingFace) -> Model:
 
 def _with_their_keys(model: Model, family: Family, spec: HuggingFace) -> Model:
     usual = f"{family.file.root}."
-    root = entries.rooted(usual, family, block_stem(model.full_keys()))
+    root = entries.rooted(usual, family, entries.stem_of(model.full_keys(), family))
 
     def theirs(key: str) -> str:
         key = usual + key.removeprefix(root) if key.startswith(root) else key
@@ -133,9 +156,10 @@ def _refuse_unknown_parts(model: Model, family: Family, spec: HuggingFace) -> No
         raise InputError("a LoRA has no Hugging Face form here\nMerge it into its model first.")
     if odd := [k for k in keys if family.match(k) is None or patterns.is_among(spec.refused, k)]:
         raise InputError(
-            f"{spec.architecture} has no place for {some(odd)}\nDrop them with --rules."
+            f"{spec.architecture} has no place for {some(odd)}\n"
+            f"The model is no plain {family.name}. {_DESCRIBE}"
         )
-    before, after = entries.outer_entries(family, block_stem(keys))
+    before, after = entries.outer_entries(family, entries.stem_of(keys, family))
     for entry in [*before, *after]:
         is_tied_head = model.tied_head and HEAD.startswith(entry.model)
         if not is_tied_head and not any(key.startswith(f"{entry.model}.") for key in keys):

@@ -5,16 +5,21 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Any
 
-from ..conventions import patterns
-from ..conventions.config import Config, whole_number
-from ..conventions.keys import NUMBERED, block_stem
+from ..conventions import patterns, rope
+from ..conventions.config import Config, dtype_of, of_the_text, whole_number, with_setting
 from ..errors import InputError
+from ..families import entries
+from ..families.catalog import USUAL_TRAINER, libraries
 from ..families.family import Family
-from ..families.schema import ConfigKey, HuggingFace
+from ..families.schema import ConfigKey, HuggingFace, Library
+from ..families.splits import Splits
 from ..model.model import Model
 from ..model.notes import Notes
+from .vocabulary import vocabulary_size
 
 CONFIG = "config.json"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -22,6 +27,9 @@ _COMMON = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
     "num_key_value_heads head_dim initializer_range bos_token_id eos_token_id pad_token_id"
 )
+
+
+_ABOUT_THE_FILES = ("*_version", "_name_or_path", "auto_map", "quantization_config")
 
 
 def _keys(spec: HuggingFace) -> list[ConfigKey]:
@@ -33,29 +41,77 @@ def _first_given(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def _from_tensors(key: ConfigKey, model: Model) -> int | None:
+def _from_tensors(key: ConfigKey, model: Model, family: Family) -> int | None:
+    if key.blocks_with:
+        return len(entries.block_numbers(model, family, key.blocks_with))
     for full_key, parameter in model.parameters() if key.width_of or key.rows_of else ():
         if patterns.find(key.width_of or key.rows_of, full_key) and len(parameter.shape) == 2:
             return parameter.shape[1 if key.width_of else 0]
     return None
 
 
+def settings_of(library: Library, config: Config) -> Config:
+    """Those that say how this library runs a model, and not what the model computes."""
+    return {key: value for key, value in config.items() if _is_among(library.own_settings, key)}
+
+
+def _is_among(globs: Iterable[str], key: str) -> bool:
+    return any(fnmatchcase(key, glob) for glob in globs)
+
+
+def _fixed(family: Family, spec: HuggingFace) -> Config:
+    return spec.their_fixed | family.build.computes_with
+
+
 def exported(model: Model, family: Family, spec: HuggingFace, notes: Notes) -> Config:
-    ours = _computable(_with_plain_rope(model.config or {}), spec) | _sizes(model, family, spec)
+    given = model.config or {}
+    # PaddleNLP computes with fixed values and the flat rope settings, whatever else a config says.
+    is_paddlenlps = libraries()[USUAL_TRAINER].config_mark in given and not family.library.layout
+    if is_paddlenlps and rope.NESTED in given:
+        notes.notice(f"PaddleNLP ignores {rope.NESTED}, so the target's config leaves them out")
+        given = {key: value for key, value in given.items() if key != rope.NESTED}
+    ours = _computable(rope.flat(given, spec.rope_by_layer), spec)
+    for key, size in _sizes(model, family, spec).items():
+        ours = with_setting(ours, key, size)
+    theirs = _listed(ours, model, family, spec) | {"tie_word_embeddings": model.tied_head}
+    for key, fixed in _fixed(family, spec).items():
+        theirs[key] = fixed if is_paddlenlps else ours.get(key, fixed)
+        if ours.get(key) and ours[key] != theirs[key]:
+            notes.notice(f"PaddleNLP ignores {key}={ours[key]}, so the target's config has {fixed}")
+    theirs |= dict.fromkeys(("dtype", "torch_dtype"), _commonest_dtype(model))
+    theirs |= {key: value for key, value in _kept(ours, spec).items() if key not in theirs}
+    if rope.NESTED in given and not spec.rope_by_layer:
+        theirs[rope.NESTED] = rope.nested(theirs)
+    return with_setting(theirs, "tie_word_embeddings", model.tied_head) | {
+        "tie_word_embeddings": model.tied_head
+    }
+
+
+def _listed(ours: Config, model: Model, family: Family, spec: HuggingFace) -> Config:
+    """The values whose keys or defaults differ between the libraries."""
     theirs: Config = {"architectures": [spec.architecture], "model_type": spec.model_type}
     for listed in _keys(spec):
-        shown = _from_tensors(listed, model)
-        value = _first_given(shown, ours.get(listed.key), listed.default)
+        shown, usual = _from_tensors(listed, model, family), family.build.defaults.get(listed.key)
+        value = _first_given(shown, ours.get(listed.key), usual, listed.default)
         if value is not None and theirs.setdefault(listed.theirs or listed.key, value) != value:
             raise InputError(f"{CONFIG}: transformers needs {listed.key} to equal {listed.theirs}")
     _refuse_odd_numbers(theirs)
-    theirs["tie_word_embeddings"] = model.tied_head
-    for key, fixed in spec.their_fixed.items():
-        # PaddleNLP computes with the fixed value, whatever its config says.
-        theirs[key] = fixed if "paddlenlp_version" in ours else ours.get(key, fixed)
-        if ours.get(key) and ours[key] != theirs[key]:
-            notes.notice(f"PaddleNLP ignores {key}={ours[key]}, so the target's config has {fixed}")
-    return theirs | dict.fromkeys(("dtype", "torch_dtype"), _commonest_dtype(model))
+    return theirs
+
+
+def _kept(ours: Config, spec: HuggingFace) -> Config:
+    """Every value that there is no reason to change. A config may have served several libraries."""
+    left_out = [
+        *(glob for library in libraries().values() for glob in library.own_settings),
+        *(glob for glob in _ABOUT_THE_FILES if glob != "auto_map" or not spec.remote_code),
+        *(key.key for key in spec.config if key.theirs),
+        *spec.our_fixed,
+    ]
+    return {
+        key: _kept(value, spec) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in ours.items()
+        if not _is_among(left_out, key)
+    }
 
 
 def _refuse_odd_numbers(config: Config) -> None:
@@ -79,21 +135,24 @@ def _computable(ours: Config, spec: HuggingFace) -> Config:
 
 
 def _sizes(model: Model, family: Family, spec: HuggingFace) -> Config:
-    stem = block_stem(model.full_keys())
-    numbers = (int(m[2]) for m in map(NUMBERED.fullmatch, model.full_keys()) if m and m[1] == stem)
-    layers = max(numbers, default=-1) + 1
+    numbers = entries.block_numbers(model, family)
+    extra = sum(_from_tensors(key, model, family) or 0 for key in spec.config if key.blocks_with)
+    layers = len(numbers) - extra
     # transformers only warns of layers that it drops, or fills with random weights.
     if (told := whole_number(model.config or {}, "num_hidden_layers")) not in (None, layers):
         raise InputError(f"{CONFIG}: num_hidden_layers is {told}, but the source holds {layers}")
+    if missing := set(range(len(numbers))) - numbers:
+        raise InputError(
+            f"the model has no layer {min(missing)}, but has later ones\n"
+            "If a rule drops it, add rules that rename the later layers."
+        )
     if model.heads is None:
         raise InputError(f"{CONFIG}: it has no num_attention_heads\nPass --num_heads.")
     sizes = {"num_hidden_layers": layers, "num_attention_heads": model.heads.query}
-    if not spec.fused:
+    if any(rule.heads == "kv" for rule in family.file.tensors):
         sizes["num_key_value_heads"] = model.heads.kv
-    for key, parameter in model.parameters():
-        found = family.match(key)
-        if found and found.rule.split == "vocab" and len(parameter.shape) == 2:
-            sizes["vocab_size"], sizes["hidden_size"] = parameter.shape
+    if size := vocabulary_size(model, family):
+        sizes |= {"vocab_size": size, "hidden_size": Splits(model, family).hidden_size or 0}
     return sizes
 
 
@@ -105,52 +164,50 @@ def _commonest_dtype(model: Model) -> str:
 
 
 def imported(theirs: Config, family: Family, spec: HuggingFace, notes: Notes) -> Config:
-    theirs = _with_plain_rope(theirs)
+    theirs = rope.flat(theirs, spec.rope_by_layer)
     _refuse_odd_numbers(
         {name: theirs.get(name) for name in (k.theirs or k.key for k in _keys(spec))}
     )
     renamed = {key.theirs for key in spec.config} - {key.key for key in spec.config}
-    left_out = {*renamed, "torch_dtype", "transformers_version", "auto_map"}
+    left_out = {
+        *renamed,
+        "torch_dtype",
+        "transformers_version",
+        *["auto_map"] * (not spec.remote_code),
+    }
     ours = {key: value for key, value in theirs.items() if key not in left_out}
     for listed in reversed(spec.config):
         given = theirs.get(listed.theirs or listed.key)
         if (value := _first_given(given, listed.their_default, listed.default)) is not None:
             ours[listed.key] = value
-    for key, fixed in spec.their_fixed.items():
+    if tied := family.file.tied:  # Paddle's libraries tie unless they are told not to.
+        usual = of_the_text(theirs).get("tie_word_embeddings", tied.by_default)
+        ours.setdefault("tie_word_embeddings", usual)
+    for key, fixed in _fixed(family, spec).items():
         if theirs.get(key, fixed) != fixed:
+            title = family.library.title
             notes.notice(
-                f"warning: {CONFIG} has {key}={theirs[key]}, but PaddleNLP computes with {fixed}"
+                f"warning: {CONFIG} has {key}={theirs[key]}, but {title} computes with {fixed}"
             )
-    ours |= _our_rope_scaling(theirs.get("rope_scaling"), notes)
-    if dtype := theirs.get("dtype") or theirs.get("torch_dtype"):
+    if family.library is libraries()[USUAL_TRAINER]:
+        ours |= _paddlenlps_rope_scaling(theirs.get("rope_scaling"), notes)
+    if dtype := dtype_of(theirs):
         ours["dtype"] = dtype
     model_type = next(iter(family.file.model_types), spec.model_type)
     return ours | {"model_type": model_type, "architectures": [family.file.architecture]}
 
 
-def _our_rope_scaling(scaling: object, notes: Notes) -> Config:
+def _paddlenlps_rope_scaling(scaling: object, notes: Notes) -> Config:
     if not isinstance(scaling, dict):
         return {}
-    kind = scaling.get("rope_type", scaling.get("type"))
-    if kind == "linear":
+    if (kind := rope.kind_of(scaling)) == "linear":
         return {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.get("factor")}
     if kind not in ("default", "llama3"):
         notes.notice(f"warning: {CONFIG} has {kind} rope scaling, which PaddleNLP does not read")
     return {}
 
 
-def _with_plain_rope(theirs: Config) -> Config:
-    """transformers 5 writes rope_parameters, which PaddleNLP silently ignores."""
-    plain = dict(theirs)
-    if isinstance(rope := plain.pop("rope_parameters", None), dict):
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-        is_scaled = scaling.get("rope_type", "default") != "default"
-        plain["rope_theta"] = rope.get("rope_theta", plain.get("rope_theta"))
-        plain["rope_scaling"] = scaling if is_scaled else None
-    return plain
-
-
-def completed(model: Model, spec: HuggingFace) -> Config:
+def completed(model: Model, family: Family, spec: HuggingFace) -> Config:
     """The config with the sizes that only the tensors show."""
-    sizes = {key.key: size for key in spec.config if (size := _from_tensors(key, model))}
-    return (model.config or {}) | sizes
+    shown = {key.key: _from_tensors(key, model, family) for key in spec.config}
+    return (model.config or {}) | {key: size for key, size in shown.items() if size is not None}

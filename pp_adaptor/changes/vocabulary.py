@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ..conventions.config import with_setting
 from ..errors import InputError
 from ..families.family import Family
 from ..families.splits import Splits
@@ -57,7 +58,7 @@ def resized(model: Model, family: Family | None, size: int, notes: Notes) -> Mod
             else parameter
         )
 
-    config = model.config and model.config | {"vocab_size": size}
+    config = model.config and with_setting(model.config, "vocab_size", size)
     return replace(model.map(changed), config=config)
 
 

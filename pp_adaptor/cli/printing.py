@@ -77,8 +77,13 @@ def _stages(stages: Sequence[StageSummary]) -> None:
 
 def headline(report: AdaptReport, file: TextIO | None = None) -> None:
     source = f"{report.source_layout} {_degrees(report.source_degrees)}".strip()
-    family = f"  (family: {report.family})" if report.family else ""
-    line(f"{source} -> {report.layout} {_degrees(report.degrees)}{family}", file)
+    libraries = dict.fromkeys(filter(None, (report.source_library, report.library)))
+    known = {
+        "keys like" if report.is_family_assumed else "family": report.family,
+        "library": " -> ".join(libraries),
+    }
+    about = ", ".join(f"{label}: {value}" for label, value in known.items() if value)
+    line(f"{source} -> {report.layout} {_degrees(report.degrees)}{about and f'  ({about})'}", file)
 
 
 def notes(report: AdaptReport, file: TextIO | None = None) -> None:

@@ -11,6 +11,11 @@ from ..errors import InputError
 from ..model.model import Parameter
 from .names import after_insertions_and_removals, counters, shifted
 from .patterns import expert_of, with_expert
+from .stacks import is_stacked
+
+
+def is_of_experts(key: str) -> bool:
+    return bool(expert_of(key)) or is_stacked(key)
 
 
 def expert_counts(keys: Iterable[str]) -> dict[str, int]:

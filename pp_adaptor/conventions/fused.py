@@ -1,7 +1,8 @@
-"""Fused tensors: several sublayers' outputs side by side on the last axis, in one of five orders.
+"""Fused tensors: several sublayers' outputs side by side on the last axis, in one of these orders.
 
 by_head          q, k and v of the first head, then those of the second
 by_kv_group      the first group's queries, its k and its v, then the second group's
+gated_kv_group   the same, where each query is twice as wide, since it has an output gate
 gate_then_up     the whole gate, then the whole up projection
 thirds           three equal parts
 q_then_k_then_v  all of q, of k and of v, each as wide as its heads
@@ -15,8 +16,10 @@ from ..model.model import Heads
 from ..model.tensor import Tensor, concatenate
 
 FusedOrder = Literal[
-    "by_head", "by_kv_group", "gate_then_up", "thirds", "q_then_k_then_v", "A", "B", "C", "D", "E"
-]
+    "by_head", "by_kv_group", "gated_kv_group", "gate_then_up", "thirds", "q_then_k_then_v",
+    "A", "B", "C", "D", "E",
+]  # fmt: skip
+_BY_GROUP = ("by_kv_group", "gated_kv_group")
 _BY_LETTER = dict(
     zip("ABCDE", ("by_head", "by_kv_group", "gate_then_up", "thirds", "q_then_k_then_v"))
 )
@@ -41,21 +44,21 @@ def _known(heads: Heads | None, order: FusedOrder, key: str) -> Heads:
 
 def _widths(order: FusedOrder, heads: Heads | None, key: str) -> tuple[int, ...]:
     """Of the parts, relative to each other."""
-    if order not in ("by_kv_group", "q_then_k_then_v"):
+    if order not in (*_BY_GROUP, "q_then_k_then_v"):
         return (1,) * part_count(order)
     heads = _known(heads, order, key)
-    return heads.query, heads.kv, heads.kv
+    return heads.query * (2 if order == "gated_kv_group" else 1), heads.kv, heads.kv
 
 
 def _groups(order: FusedOrder, heads: Heads | None, key: str) -> int:
     if order == "by_head":
         return _known(heads, order, key).query
-    return _known(heads, order, key).kv if order == "by_kv_group" else 1
+    return _known(heads, order, key).kv if order in _BY_GROUP else 1
 
 
 def separate_widths(order: FusedOrder | None, heads: Heads | None, key: str) -> tuple[int, ...]:
     """The relative widths of the parts that mp splits one by one."""
-    if order is None or order in ("by_head", "by_kv_group"):
+    if order is None or order in ("by_head", *_BY_GROUP):
         return (1,)
     return _widths(order, heads, key)
 

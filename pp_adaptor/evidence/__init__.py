@@ -17,7 +17,7 @@ from . import model_keys, pipeline_keys
 from .blocks import with_blocks
 from .completeness import looks_partial
 from .family import family_fact, source_library
-from .ties import with_tied_head, with_ties
+from .ties import with_table_of_tied_head, with_tied_head, with_ties
 
 
 def settle(
@@ -32,10 +32,9 @@ def settle(
     if len(stages) > 1 and 0 < len(odd) < len(parameters):
         raise InputError(f"these keys belong to no entry of the pipeline: {some(odd)}")
     model = replace(model, has_pipeline_keys=bool(parameters) and not odd)
-    model = replace(model, family=family_fact(model, parameters, hints))
+    model, job = identified(model, job, parameters, hints)
     job = replace(
         job,
-        library=source_library(model, job, parameters, hints.src_library),
         keys=recorded("pipeline" if model.has_pipeline_keys else "model"),
         naming=Fact(hints.names, hints.basis_of("names")) if hints.names else job.naming,
         name_steps=Fact(hints.steps, hints.basis_of("name_steps") if hints.steps else "assumed"),
@@ -44,12 +43,22 @@ def settle(
         model, job = pipeline_keys.decode(model, job, stages, hints, twins)
         return with_ties(model, twins), _with_blocks_counted(model, job, hints)
     family = None if job.library.value == TRANSFORMERS else family_of(model, job)
-    model, job = model_keys.decode(model, job, stages, family)
+    model, job = model_keys.decode(
+        model, job, with_table_of_tied_head(stages, model, family), family
+    )
     if hints.src_vp not in (None, job.vp.value) and model.has_key_order:
         raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
     return with_tied_head(with_ties(model, twins), family, twins), _with_blocks_counted(
         model, job, hints
     )
+
+
+def identified(
+    model: Model, job: Job, parameters: Sequence[Parameter], hints: Hints
+) -> tuple[Model, Job]:
+    """With its family and its library, for a layout that cannot read on without them."""
+    model = replace(model, family=family_fact(model, parameters, hints))
+    return model, replace(job, library=source_library(model, job, parameters, hints.src_library))
 
 
 def _with_blocks_counted(model: Model, job: Job, hints: Hints) -> Job:

@@ -11,6 +11,7 @@ from ..families.catalog import shipped_names
 from ..formats.manifest import MANIFEST, Memory
 from ..formats.number_lists import spell_numbers, spell_table
 from ..hints import Hints, Recalled
+from ..model.dtypes import TINY_FLOATS
 from ..model.facts import Basis, Fact
 from ..model.job import Job
 from ..model.model import Model
@@ -65,7 +66,7 @@ def memory_of(model: Model, job: Job) -> Memory:
         model.epoch,
         job.method.value if is_cut else None,
         [name for name in _guesses(model, job) if name in hints or (name == "method" and is_cut)],
-        {key: p.first.dtype for key, p in model.parameters() if p.first.dtype.startswith("float8")},
+        {key: p.first.dtype for key, p in model.parameters() if p.first.dtype in TINY_FLOATS},
     )
 
 

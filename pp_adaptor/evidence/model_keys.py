@@ -9,9 +9,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.keys import NUMBERED, block_stem
+from ..conventions.keys import NUMBERED
 from ..errors import InputError
-from ..families.entries import in_family_order, outer_entries, rooted
+from ..families.entries import in_family_order, outer_entries, rooted, stem_of
 from ..families.family import Family
 from ..families.schema import Entry
 from ..model.facts import assumed, proved, recorded
@@ -34,7 +34,7 @@ def decode(
     model: Model, job: Job, stages: Sequence[Sequence[Parameter]], family: Family | None
 ) -> tuple[Model, Job]:
     """Makes layers of each stage's parameters, which come with their full keys."""
-    stem = block_stem(p.key for stage in stages for p in stage)
+    stem = stem_of((p.key for stage in stages for p in stage), family)
     before, after = outer_entries(family, stem)
     groups = _grouped(_with_tied_copies(stages, family, stem), stem, before, after)
     first_block = len(before) or int(any(group.side == _BEFORE for group in groups))

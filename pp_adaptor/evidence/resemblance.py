@@ -12,10 +12,12 @@ from ..families.splits import Splits
 from ..model.facts import Doubt
 from ..model.model import WEIGHT, Model, Parameter, Value
 from ..model.notes import Notes
+from .family import CONFIG_SETTLES
 
 _ORDERS = {
     "by_head": "q, k and v head by head",
     "by_kv_group": "q, k and v by groups of heads",
+    "gated_kv_group": "gated q, k and v by groups of heads",
     "gate_then_up": "the gate and then the up projection",
     "thirds": "q, k and v as three equal parts",
     "q_then_k_then_v": "all of q, then of k, then of v",
@@ -35,7 +37,8 @@ def doubt_fused_orders(model: Model, family: Family | None, notes: Notes) -> boo
                 Doubt(
                     f"each {name} holds {_ORDERS[order]}, as in the family {family.name}, "
                     "whose keys look like this model's",
-                    f"If so, pass --family {family.origin}. If not, describe it in a family file.",
+                    f"If so, pass --family {family.origin}. If not, describe it in a family file."
+                    + CONFIG_SETTLES * (model.config is None),
                 )
             )
     return any(orders.values())

@@ -1,11 +1,13 @@
 """Finds the keys that name one and the same tensor."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from ..conventions.names import is_temporary
-from ..families.entries import tied_keys
+from ..families.entries import rooted, stem_of, tied_keys
 from ..families.family import Family
-from ..model.model import WEIGHT, Model, Parameter, Twin
+from ..model.model import MASTER, Model, Parameter, Twin
 
 
 def _tied(key: str, first: Parameter, second: Parameter, twins: list[Twin]) -> Parameter:
@@ -32,6 +34,21 @@ def with_ties(model: Model, twins: list[Twin]) -> Model:
         for layer in model.layers
     ]
     return _sharing_state(model.with_layers(layers))
+
+
+def with_table_of_tied_head(
+    stages: Sequence[Sequence[Parameter]], model: Model, family: Family | None
+) -> Sequence[Sequence[Parameter]]:
+    """A save that has master weights alone has a tied pair once, under the head's key."""
+    tied = family.file.tied if family else None
+    if family is None or tied is None or len(stages) > 1:
+        return stages
+    found, rule = {parameter.key: parameter for parameter in stages[0]}, family.match(tied.table)
+    head, table = found.get(tied.head), rooted(tied.table, family, stem_of(found, family))
+    if head is None or MASTER not in head.state or table in found or rule is None:
+        return stages
+    is_tied = head.name.startswith(rule.rule.name) or _is_said_to_be_tied(model, False, True)
+    return [[replace(head, key=table), *stages[0]]] if is_tied else stages
 
 
 def with_tied_head(model: Model, family: Family | None, twins: list[Twin]) -> Model:
@@ -72,7 +89,7 @@ def _sharing_state(model: Model) -> Model:
     later = {p.tied_to: p for _, p in model.parameters() if p.tied_to and p.is_trained}
 
     def completed(key: str, parameter: Parameter) -> Parameter:
-        if key not in later or set(parameter.state) != {WEIGHT}:
+        if key not in later or parameter.is_trained:
             return parameter
         state = later[key].state | parameter.state
         return replace(parameter, name=parameter.name or later[key].name, state=state)

@@ -6,8 +6,9 @@ import dataclasses
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from ..conventions import patterns
 from ..errors import InputError, either
 from ..formats.yaml_file import read_yaml
 from ..model.job import Job
@@ -20,6 +21,7 @@ FOLDER = Path(__file__).parent
 ROOT = "model"
 """The key root under which a family file describes its architecture."""
 OWN_CODE, USUAL_TRAINER, TRANSFORMERS = "paddle", "paddlenlp", "transformers"
+_Record = TypeVar("_Record", Build, Library, FamilyFile)
 
 
 @cache
@@ -37,7 +39,16 @@ def shipped() -> list[Family]:
 
 @cache
 def libraries() -> dict[str, Library]:
-    return {name: read_yaml(path, Library) for name, path in _files(FOLDER / "libraries").items()}
+    own = {name: read_yaml(path, Library) for name, path in _files(FOLDER / "libraries").items()}
+    return {
+        name: _overlaid(own[library.extends], library) if library.extends else library
+        for name, library in own.items()
+    }
+
+
+def builds_of(name: str) -> dict[str, Family]:
+    """The family as each of the libraries that it lists builds it."""
+    return {library: load_family(name, library) for library in load_family(name).file.libraries}
 
 
 def load_family(name: AnyPath, library: str = "") -> Family:
@@ -52,6 +63,14 @@ def family_of(model: Model, job: Job) -> Family | None:
 def is_translatable(model: Model) -> bool:
     """Whether its family says how Paddle's form of it differs from that of transformers."""
     return bool(model.family.value and load_family(model.family.value).file.huggingface)
+
+
+def left_fused(model: Model) -> set[str]:
+    """The sublayers that PaddleFormers' export has left fused, which transformers cannot load."""
+    family = load_family(model.family.value) if model.family.value else None
+    if family is None or family.file.huggingface is None:
+        return set()
+    return family.fused_among(model.full_keys()) - family.file.huggingface.fused.keys()
 
 
 _Lineage = tuple[tuple[Path, int], ...]
@@ -85,27 +104,54 @@ def _locate(name: str, folder: Path) -> Path:
     return path.resolve()
 
 
-@lru_cache
+@lru_cache(maxsize=512)
 def _family(lineage: _Lineage, library: str) -> Family:
-    file = None
+    file, build, is_built = FamilyFile(""), Build(), True
     for path, modified in lineage:
         own = _read(path, modified)
-        file = _extended(file, own) if file else own
-        if own.libraries:
-            chosen = library if library in own.libraries else next(iter(own.libraries))
-            file = _built(file, libraries()[chosen], own.libraries[chosen])
-    file = file or FamilyFile("")
+        # A file that lists no libraries spells its keys as its base is built.
+        if not (own.libraries or is_built):
+            file, build = _built_by(file, library)
+        file, is_built = _extended(file, own), not own.libraries
+    if not is_built:
+        file, build = _built_by(file, library)
     builder = libraries()[library or next(iter(file.libraries), OWN_CODE)]
-    return Family(file, path.stem if path.parent == FOLDER else str(path), builder)
+    return Family(file, path.stem if path.parent == FOLDER else str(path), builder, build)
+
+
+def _given(record: _Record) -> dict[str, Any]:
+    return {f.name: value for f in dataclasses.fields(record) if (value := getattr(record, f.name))}
+
+
+def _overlaid(base: _Record, over: _Record) -> _Record:
+    """Tables are merged, and tensor rules added. Any other value takes the place of the base's."""
+    values = _given(over)
+    for name, value in values.items():
+        if isinstance(value, dict):
+            values[name] = getattr(base, name) | value
+        elif isinstance(value, Build):
+            values[name] = _overlaid(getattr(base, name), value)
+        elif name == "tensors":
+            values[name] = getattr(base, name) + value
+    return replace(base, **values)
 
 
 def _extended(base: FamilyFile, file: FamilyFile) -> FamilyFile:
-    given = {f.name: value for f in dataclasses.fields(file) if (value := getattr(file, f.name))}
     own: dict[str, Any] = {"model_types": file.model_types, "signature": file.signature}
     if file.root and file.root != base.root:
         own["huggingface"] = file.huggingface  # whose keys are spelled under the root
-    own |= {"tensors": base.tensors + file.tensors, "libraries": base.libraries | file.libraries}
-    return replace(base, **given | own)
+    if file.libraries:
+        own["libraries"] = {
+            name: _overlaid(base.libraries.get(name, Build()), build)
+            for name, build in file.libraries.items()
+        }
+    return replace(_overlaid(base, file), **own)
+
+
+def _built_by(file: FamilyFile, name: str) -> tuple[FamilyFile, Build]:
+    name = name if name in file.libraries else next(iter(file.libraries))
+    build = _overlaid(libraries()[name].builds, file.libraries[name])
+    return _built(file, libraries()[name], build), build
 
 
 def _built(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
@@ -114,7 +160,8 @@ def _built(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
             rule = replace(rule, split="column", vocabulary=True) if rule.split == "vocab" else rule
         return replace(
             rule,
-            match=[pattern],
+            # The architecture's own key is covered too, for a model on its way to or from it.
+            match=list(dict.fromkeys([pattern, patterns.renamed(pattern, build.keys.items())])),
             whole_if_indivisible=rule.whole_if_indivisible or pattern in build.whole_if_indivisible,
             config_flag=build.config_flags.get(pattern, rule.config_flag),
             trainer_name=build.names.get(pattern, rule.trainer_name),
@@ -122,10 +169,14 @@ def _built(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
         )
 
     rules = [*file.tensors, *build.tensors]
+    root = build.root or file.root or library.root.replace("{family}", file.name) or ROOT
+    if build.computes_with.get("tie_word_embeddings") is False:
+        file = replace(file, tied=None)
+    usual_class = file.huggingface.architecture if file.huggingface else ""
     return replace(
-        _under_root(file, build.root or file.root or library.root.replace("{family}", file.name)),
+        _under_root(file, root),
         tensors=[as_built(pattern, rule) for rule in rules for pattern in rule.match],
-        architecture=build.architecture or file.architecture,
+        architecture=build.architecture or file.architecture or usual_class,
         order_with_mp=build.order_with_mp or file.order_with_mp,
         assumed_with_mp=build.assumed_with_mp or file.assumed_with_mp,
         vocab_multiple=file.vocab_multiple or library.vocab_multiple,

@@ -1,10 +1,10 @@
-# DeepSeek V2. V3 has the same layers. Routed experts are not split.
+# DeepSeek V2. Routed experts are not split.
 name: deepseek_v2
-model_types: [deepseek_v2, deepseek_v3]
+extends: decoder
+model_types: [deepseek_v2]
 signature: [self_attn.kv_a_proj_with_mqa, self_attn.kv_b_proj]
 
 tensors:
-  - {match: embed_tokens, split: vocab, name: embedding}
   - {match: self_attn.q_proj, split: column, heads: query}
   - {match: self_attn.q_a_proj, split: replicated}
   - {match: self_attn.q_b_proj, split: column, heads: query}
@@ -26,16 +26,11 @@ tensors:
     split: replicated
     name: create_parameter
   - {match: eh_proj, split: replicated}
-  - {match: lm_head, split: vocab}
 
-pipeline:
-  - {model: model.embed_tokens, entry: embed_tokens}
-  - {model: model.layers, blocks: true}
-  - {model: model.norm}
-  - {model: lm_head, entry: lm_head}
 libraries:
   paddlenlp:
     architecture: DeepseekV2ForCausalLM
     names: {lm_head: deepseek_v2lm_head}
     pipe_names: {lm_head: deepseek_v2lm_head_pipe}
     whole_if_indivisible: [embed_tokens, lm_head]
+    computes_with: {tie_word_embeddings: false}

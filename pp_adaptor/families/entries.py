@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
-from ..conventions.keys import block_stem
+from ..conventions import patterns
+from ..conventions.keys import NUMBERED, block_stem
 from ..errors import InputError, some
 from ..model.model import LOSS_INDEX, Layer, Model, Parameter
 from .family import Family
 from .schema import Entry
 
 ADVICE = "Pass --like with a checkpoint of the target job, or a --family with a pipeline section."
+
+
+def stem_of(keys: Iterable[str], family: Family | None) -> str | None:
+    """What stands before the blocks' numbers. A vision tower may have more keys than they."""
+    keys, pipeline = list(keys), family.file.pipeline if family else []
+    own = next((f"{entry.model}." for entry in pipeline if entry.blocks), "")
+    return block_stem([key for key in keys if key.startswith(own)] or keys)
+
+
+def block_numbers(model: Model, family: Family | None, holding: str = "") -> set[int]:
+    """As an unpipelined model's keys have them: of all blocks, or of those with that sublayer."""
+    stem = stem_of(model.full_keys(), family)
+    keys = (key for key in model.full_keys() if not holding or patterns.find(holding, key))
+    return {int(found[2]) for found in map(NUMBERED.fullmatch, keys) if found and found[1] == stem}
 
 
 def rooted(key: str, family: Family, stem: str | None) -> str:
@@ -39,7 +56,7 @@ def tied_keys(model: Model, family: Family | None) -> tuple[str, str] | None:
     if not family or not family.file.tied:
         return None
     return rooted(
-        family.file.tied.table, family, block_stem(model.full_keys())
+        family.file.tied.table, family, stem_of(model.full_keys(), family)
     ), family.file.tied.head
 
 

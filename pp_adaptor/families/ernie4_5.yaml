@@ -1,10 +1,10 @@
 # ERNIE 4.5. up_gate_proj holds the gate first, despite its name.
 name: ernie4_5
+extends: decoder
 model_types: [ernie4_5]
-signature: [self_attn.qkv_proj, mlp.up_gate_proj]
+signature: [self_attn.qkv_proj, mlp.up_gate_proj, "!self_attn.qkv_proj.bias | self_attn.o_proj.bias"]
 
 tensors:
-  - {match: embed_tokens, split: vocab, name: embedding}
   - {match: self_attn.qkv_proj, split: column, heads: kv, fused: by_kv_group, parts: [q_proj, k_proj, v_proj]}
   - {match: [self_attn.q_proj], split: column, heads: query}
   - {match: [self_attn.k_proj, self_attn.v_proj], split: column, heads: kv}
@@ -26,21 +26,21 @@ tensors:
     split: replicated
     name: create_parameter
   - {match: mtp_linear_proj.*, split: replicated}
-  - {match: lm_head, split: vocab}
-
-pipeline:
-  - {model: model.embed_tokens, entry: embed_tokens}
-  - {model: model.layers, blocks: true}
-  - {model: model.norm}
-  - {model: lm_head, entry: lm_head}
 
 tied: {table: model.embed_tokens.weight, by_default: true}
 
 libraries:
-  paddleformers:
-    architecture: Ernie4_5ForCausalLM
-    names: {lm_head: lm_head}
-    pipe_names: {lm_head: lm_head_pipe}
+  paddleformers: {old_imports: true}
+  erniekit:
+    names: {lm_head: ernie4_5_lm_head}
+    tensors:
+      - match: self_attn.qkv_proj
+        split: column
+        heads: kv
+        fused: q_then_k_then_v
+        ungrouped: by_head
+        parts: [q_proj, k_proj, v_proj]
+
 huggingface:
   model_type: ernie4_5
   architecture: Ernie4_5ForCausalLM
@@ -55,4 +55,3 @@ huggingface:
     - {key: head_dim, default: 128}
     - {key: use_bias, default: false}
     - {key: mlp_bias, theirs: use_bias, default: false}
-  their_fixed: {rope_scaling: null}

@@ -2,11 +2,13 @@
 name: ernie4_5_moe
 extends: ernie4_5
 model_types: [ernie4_5_moe]
-signature: [self_attn.qkv_proj, experts.*.up_gate_proj, mlp.moe_statics]
+signature: [self_attn.qkv_proj, mlp.moe_statics]
+
 libraries:
-  paddleformers:
-    architecture: Ernie4_5_MoeForCausalLM
+  paddleformers: &every_expert
     assumed_with_mp: every mp rank builds every expert, as with moe_group dummy
+  erniekit: *every_expert
+
 huggingface:
   model_type: ernie4_5_moe
   architecture: Ernie4_5_MoeForCausalLM
@@ -30,4 +32,3 @@ huggingface:
     - {key: moe_layer_interval}
     - {key: moe_norm_min}
     - {key: num_nextn_predict_layers, default: 1, their_default: 0}
-  their_fixed: {rope_scaling: null}

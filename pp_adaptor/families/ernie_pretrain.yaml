@@ -1,5 +1,5 @@
-# PaddleFormers' ernie_pretrain. With grouped queries its qkv_proj is [Q | K | V],
-# under the same name as ERNIE 4.5's, so only the root `ernie` tells the two apart.
+# PaddleFormers' ernie_pretrain. It has the keys of ERNIEKit's ERNIE 4.5, and the same qkv_proj,
+# but no model type that says what it computes.
 name: ernie_pretrain
 extends: ernie4_5
 signature: [ernie.layers, self_attn.qkv_proj, mlp.up_gate_proj | experts.*.up_gate_proj]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..conventions import patterns
 from ..model.model import Parameter
-from .schema import FamilyFile, Library, TensorRule
+from .schema import Build, FamilyFile, Library, TensorRule
 
 HEAD = "lm_head.weight"
 LORA_LEAVES = ("lora_A", "lora_B")
@@ -21,9 +23,20 @@ class Match(NamedTuple):
     """The pattern names the tensor itself, and not the sublayer that holds it."""
 
 
+def _under_own_keys(file: FamilyFile, build: Build) -> FamilyFile:
+    def own(key: str) -> str:
+        return patterns.renamed(key, build.keys.items())
+
+    tied = file.tied and replace(file.tied, table=own(file.tied.table), head=own(file.tied.head))
+    return replace(
+        file, tied=tied, pipeline=[replace(e, model=own(e.model)) for e in file.pipeline]
+    )
+
+
 class Family:
-    def __init__(self, file: FamilyFile, origin: str, library: Library) -> None:
-        self.file, self.name, self.library = file, file.name, library
+    def __init__(self, file: FamilyFile, origin: str, library: Library, build: Build) -> None:
+        self._described, self.file = file, _under_own_keys(file, build)
+        self.name, self.library, self.build = file.name, library, build
         self.origin = origin
         """What to pass as --family to get this family again."""
         self._patterns = [(pattern, rule) for rule in file.tensors for pattern in rule.match]
@@ -32,6 +45,11 @@ class Family:
         self._matches: dict[str, Match | None] = {}
         self.fusable = {p.rpartition(".")[2]: rule for p, rule in self._patterns if rule.parts}
         """The fused sublayers that it can take apart, by the last component of their keys."""
+
+    @cached_property
+    def plain(self) -> Family:
+        """The family before its library has renamed anything."""
+        return Family(self._described, self.origin, self.library, replace(self.build, keys={}))
 
     def fused_among(self, keys: Iterable[str]) -> set[str]:
         return {part for key in keys for part in key.split(".")} & self.fusable.keys()
@@ -79,7 +97,7 @@ class Family:
 
     def _order(self, is_parallel: bool) -> dict[str, int]:
         listed = list(dict.fromkeys(pattern for pattern, _ in self._patterns))
-        if is_parallel:
-            moved = iter(self.file.order_with_mp)
-            listed = [next(moved) if p in self.file.order_with_mp else p for p in listed]
+        for order in (self.build.order, self.file.order_with_mp if is_parallel else []):
+            moved = iter(order)
+            listed = [next(moved) if pattern in order else pattern for pattern in listed]
         return {pattern: place for place, pattern in enumerate(listed)}

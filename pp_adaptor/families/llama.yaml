@@ -1,10 +1,10 @@
 # Llama, and Llama-like models whose experts are split.
 name: llama
+extends: decoder
 model_types: [llama]
 signature: [self_attn.o_proj | self_attn.q_proj.lora_A | down_proj]
 
 tensors:
-  - {match: embed_tokens, split: vocab, name: embedding}
   - match: self_attn.qkv_proj
     split: column
     heads: kv
@@ -24,15 +24,6 @@ tensors:
   - match: [input_layernorm, post_attention_layernorm, norm]
     split: replicated
     name: create_parameter
-  - {match: lm_head, split: vocab}
-
-pipeline:
-  - {model: model.embed_tokens, entry: embed_tokens}
-  - {model: model.layers, blocks: true}
-  - {model: model.norm}
-  - {model: lm_head, entry: lm_head}
-
-tied: {table: model.embed_tokens.weight}
 
 libraries:
   paddlenlp:
@@ -43,6 +34,9 @@ libraries:
     config_flags:
       self_attn.qkv_proj: fuse_attention_qkv
       mlp.gate_up_fused_proj: fuse_attention_ffn
+    computes_with: {hidden_act: silu, attention_bias: false, mlp_bias: false}
+  paddleformers: {}
+
 huggingface:
   model_type: llama
   architecture: LlamaForCausalLM
@@ -57,5 +51,4 @@ huggingface:
     - {key: intermediate_size, rows_of: mlp.down_proj}
     - {key: bos_token_id, default: 1}
     - {key: eos_token_id, default: 2}
-  their_fixed: {hidden_act: silu, attention_bias: false, mlp_bias: false}
   our_fixed: {alibi: false, use_long_sequence_strategies: false}

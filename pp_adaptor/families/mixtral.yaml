@@ -17,7 +17,6 @@ tensors:
     name: create_parameter
   - {match: lm_head, split: vocab}
 
-
 pipeline:
   - {model: model.embed_tokens, entry: embed_tokens}
   - {model: model.layers, blocks: true}
@@ -30,6 +29,7 @@ libraries:
     names: {lm_head: mixtral_lm_head}
     whole_if_indivisible: [embed_tokens, lm_head]
     order_with_mp: [experts.*.w1, experts.*.w3, experts.*.w2]
+
 huggingface:
   model_type: mixtral
   architecture: MixtralForCausalLM

@@ -1,10 +1,10 @@
 # Qwen2. Its keys differ from Llama's only in their root and their biases.
 name: qwen2
+extends: decoder
 model_types: [qwen2]
 signature: [qwen2.layers | self_attn.q_proj.bias | self_attn.qkv_proj.bias, self_attn.o_proj]
 
 tensors:
-  - {match: embed_tokens, split: vocab, name: embedding}
   - match: self_attn.qkv_proj
     split: column
     heads: kv
@@ -21,15 +21,6 @@ tensors:
   - match: [input_layernorm, post_attention_layernorm, norm]
     split: replicated
     name: create_parameter
-  - {match: lm_head, split: vocab}
-
-pipeline:
-  - {model: model.embed_tokens, entry: embed_tokens}
-  - {model: model.layers, blocks: true}
-  - {model: model.norm}
-  - {model: lm_head, entry: lm_head}
-
-tied: {table: model.embed_tokens.weight}
 
 libraries:
   paddlenlp:
@@ -40,6 +31,10 @@ libraries:
     config_flags:
       self_attn.qkv_proj: fuse_attention_qkv
       mlp.gate_up_fused_proj: fuse_attention_ffn
+    computes_with: {use_sliding_window: false, rope_scaling: null}
+  paddleformers: {fused: [qkv_proj, up_gate_proj]}
+  paddlefleet: {}
+
 huggingface:
   model_type: qwen2
   architecture: Qwen2ForCausalLM
@@ -54,4 +49,3 @@ huggingface:
     - {key: sliding_window}
     - {key: max_window_layers}
     - {key: intermediate_size, rows_of: mlp.down_proj}
-  their_fixed: {use_sliding_window: false, rope_scaling: null}

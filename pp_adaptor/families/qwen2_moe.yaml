@@ -1,10 +1,10 @@
 # Qwen2-MoE.
 name: qwen2_moe
+extends: decoder
 model_types: [qwen2_moe]
-signature: [mlp.shared_expert, mlp.shared_expert_gate]
+signature: [mlp.shared_expert_gate | shared_experts.gate_weight]
 
 tensors:
-  - {match: embed_tokens, split: vocab, name: embedding}
   - match: self_attn.qkv_proj
     split: column
     heads: kv
@@ -27,16 +27,12 @@ tensors:
   - {match: [shared_expert.gate_proj, shared_expert.up_proj], split: column}
   - {match: shared_expert.down_proj, split: row}
   - {match: shared_expert_gate, split: replicated}
+  - {match: mlp.up_gate_proj, split: column, fused: gate_then_up}
+  - {match: [mlp.gate_proj, mlp.up_proj], split: column}
+  - {match: mlp.down_proj, split: row}
   - match: [input_layernorm, post_attention_layernorm, norm]
     split: replicated
     name: create_parameter
-  - {match: lm_head, split: vocab}
-
-pipeline:
-  - {model: model.embed_tokens, entry: embed_tokens}
-  - {model: model.layers, blocks: true}
-  - {model: model.norm}
-  - {model: lm_head, entry: lm_head}
 
 libraries:
   paddlenlp:
@@ -47,6 +43,29 @@ libraries:
     config_flags:
       self_attn.qkv_proj: fuse_attention_qkv
       experts.*.gate_up_fused_proj: fuse_attention_ffn
+    defaults: {rope_theta: 1000000.0, max_position_embeddings: 8192}
+    # Its router never normalises, and every layer has experts, whatever its config says.
+    computes_with:
+      norm_topk_prob: false
+      decoder_sparse_step: 1
+      mlp_only_layers: []
+      qkv_bias: true
+      use_sliding_window: false
+      rope_scaling: null
+      tie_word_embeddings: false
+  paddleformers:
+    fused: [qkv_proj, up_gate_proj]
+    names: {mlp.gate: linear}
+    order: [mlp.gate, experts.*.gate_up_fused_proj, experts.*.up_gate_proj, experts.*.gate_proj,
+            experts.*.up_proj, experts.*.down_proj]
+  paddlefleet:
+    untransposed: [mlp.gate]
+    keys: {shared_expert: shared_experts, shared_expert_gate.weight: shared_experts.gate_weight}
+    tensors:
+      - {match: experts.*.up_gate_proj, split: replicated, fused: gate_then_up}
+      - {match: experts.*.down_proj, split: replicated}
+      - {match: shared_expert_gate.weight, split: replicated, float32: true}
+
 huggingface:
   model_type: qwen2_moe
   architecture: Qwen2MoeForCausalLM
@@ -54,8 +73,8 @@ huggingface:
     [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, mlp.gate, shared_expert_gate]
   config:
     - {key: rms_norm_eps, default: 1e-6}
-    - {key: rope_theta, default: 1000000.0, their_default: 10000.0}
-    - {key: max_position_embeddings, default: 8192, their_default: 32768}
+    - {key: rope_theta, default: 10000.0}
+    - {key: max_position_embeddings, default: 32768}
     - {key: hidden_act, default: silu}
     - {key: attention_dropout}
     - {key: num_experts, default: 60}
@@ -63,11 +82,3 @@ huggingface:
     - {key: moe_intermediate_size, default: 1408}
     - {key: shared_expert_intermediate_size, default: 5632}
     - {key: router_aux_loss_coef}
-  # PaddleNLP's router never normalises, and every layer has experts, whatever its config says.
-  their_fixed:
-    norm_topk_prob: false
-    decoder_sparse_step: 1
-    qkv_bias: true
-    use_sliding_window: false
-    rope_scaling: null
-    tie_word_embeddings: false

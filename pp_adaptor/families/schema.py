@@ -17,6 +17,7 @@ class TensorRule:
     fused: FusedOrder | None = None
     ungrouped: FusedOrder | None = None
     parts: list[str] = field(default_factory=list)
+    never_fused: bool = False
     config_flag: str = ""
     heads: Literal["query", "kv"] | None = None
     vocabulary: bool = False
@@ -63,6 +64,7 @@ class ConfigKey:
     their_default: Any = None
     width_of: str = ""
     rows_of: str = ""
+    blocks_with: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class HuggingFace:
     model_type: str
     architecture: str
     keys: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
     transposed: list[str] = field(default_factory=list)
     fused: dict[str, FusedOrder] = field(default_factory=dict)
     fuse_on_import: bool = False
@@ -78,6 +81,8 @@ class HuggingFace:
     config: list[ConfigKey] = field(default_factory=list)
     their_fixed: dict[str, Any] = field(default_factory=dict)
     our_fixed: dict[str, Any] = field(default_factory=dict)
+    rope_by_layer: dict[str, str] = field(default_factory=dict)
+    remote_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,31 +114,59 @@ class Serving:
 
 
 @dataclass(frozen=True)
-class Library:
-    """A way of building models, whatever their architecture."""
-
-    title: str
-    trainer: bool = False
-    root: str = "model"
-    head: Literal["vocab_by_hidden", "hidden_by_vocab"] = "vocab_by_hidden"
-    vocab_multiple: int = 0
-    config_mark: str = ""
-    arguments: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Build:
     """What is particular to one architecture in one library."""
 
     root: str = ""
     architecture: str = ""
+    keys: dict[str, str] = field(default_factory=dict)
+    fused: list[str] = field(default_factory=list)
+    untransposed: list[str] = field(default_factory=list)
+    extra_block: str = ""
     tensors: list[TensorRule] = field(default_factory=list)
     whole_if_indivisible: list[str] = field(default_factory=list)
     config_flags: dict[str, str] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    computes_with: dict[str, Any] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
     pipe_names: dict[str, str] = field(default_factory=dict)
+    order: list[str] = field(default_factory=list)
     order_with_mp: list[str] = field(default_factory=list)
     assumed_with_mp: str = ""
+    saves_turned: list[str] = field(default_factory=list)
+    old_imports: bool = False
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """The two tensors that hold all of a layer's experts, where the config's flag asks for that."""
+
+    flag: str
+    gate_and_up: str
+    down: str
+    unknown_with: str = ""
+    """A config flag with which they are arranged in another way, which is not converted."""
+
+
+@dataclass(frozen=True)
+class Library:
+    """A way of building models, whatever their architecture."""
+
+    title: str
+    extends: str = ""
+    trainer: bool = False
+    layout: str = ""
+    root: str = ""
+    head: Literal["vocab_by_hidden", "hidden_by_vocab"] = "vocab_by_hidden"
+    vocab_multiple: int = 0
+    config_mark: str = ""
+    own_settings: list[str] = field(default_factory=list)
+    arguments: dict[str, str] = field(default_factory=dict)
+    format_argument: str = ""
+    saves_as_pytorch: bool = False
+    first_block: str = ""
+    stacking: Stacking | None = None
+    builds: Build = Build()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..conventions import fused
+from ..conventions.stacks import is_stacked
 from ..errors import InputError
 from ..model.dtypes import QUANTISED
 from ..model.model import Model, Parameter
@@ -62,7 +63,7 @@ class Splits:
         found = self.family.match_parameter(key, parameter) if self.family else None
         if found is None:
             is_bare = "." not in parameter.key and len(parameter.shape) <= 1
-            return _REPLICATED if is_bare else None
+            return _REPLICATED if is_bare or is_stacked(key) else None
         # Scales go with a quantised weight in ways that only a rule of its own can vouch for.
         is_quantised = parameter.first.dtype in QUANTISED and found.rule.split != "replicated"
         return None if is_quantised and not found.names_leaf else found.rule
@@ -111,3 +112,16 @@ class Splits:
         # Libraries disagree on whether an output layer is [H, V] or [V, H]. The shape tells.
         is_other = shape[usual] == self.hidden_size != shape[1 - usual]
         return 1 - usual if is_other else usual
+
+
+def refuse_partial_heads(model: Model, family: Family | None) -> None:
+    """A library that forgets to say that a tensor is split saves only one rank's heads of it."""
+    for key, parameter in model.parameters():
+        found = family.match(key) if family and model.heads else None
+        if found and found.names_leaf and found.rule.heads and len(parameter.shape) == 1:
+            held, count = parameter.shape[0], getattr(model.heads, found.rule.heads)
+            if held % count:
+                raise InputError(
+                    f"{key} has {held} values for {count} heads\n"
+                    "The job has saved one rank's part as the whole, and the rest is lost."
+                )

@@ -48,7 +48,7 @@ class _Process:
             for p in sorted(layer.parameters, key=lambda p: self.family.position(p.key, self.mp))
             if not is_buffer(p) and p.tied_to not in here
         ]
-        if unknown := [key for key, match in found if match is None]:
+        if unknown := [key for key, match in found if not (match and match.rule.name)]:
             raise InputError(
                 f"the family {self.family.name} cannot name the tensors of {some(unknown)}\n"
                 "Pass --like with a checkpoint of the target job, or a --family that covers them."

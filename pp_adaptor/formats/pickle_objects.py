@@ -204,6 +204,7 @@ _CLASSES = re.compile(
     r"paddle\.distributed\.(checkpoint|flex_checkpoint\.dcp)\.metadata"
     r"\.(Metadata|LocalTensorMetadata|LocalTensorIndex)"
     r"|paddle\.(base|fluid)\.(libpaddle|core_avx|core_noavx)\.GeneratorState"
+    r"|paddleformers\.trainer\.trainer_callback\.TrainerState"
 )
 _OTHER_SPELLINGS = {"numpy._core.multiarray": "numpy.core.multiarray", "__builtin__": "builtins"}
 

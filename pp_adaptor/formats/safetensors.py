@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from ..errors import InputError
-from ..model.dtypes import DTYPES, FROM_SAFETENSORS, ITEM_SIZE
+from ..model.dtypes import DTYPES, FLOAT4_PAIR, FROM_SAFETENSORS, ITEM_SIZE
 from ..model.tensor import InFile, Tensor
 from .foreign import what_else
 from .output import OutputFile
@@ -112,6 +112,10 @@ def _entry(key: str, entry: Any) -> _Entry:
             if tag not in FROM_SAFETENSORS:
                 raise ValueError(f"{key} has the unknown dtype {tag}")
             dtype = FROM_SAFETENSORS[tag]
+            if dtype == FLOAT4_PAIR and is_shape(tuple(shape)):
+                if not shape or shape[-1] % 2:
+                    raise ValueError(f"{key} is {tag}{shape}, whose rows do not fill whole bytes")
+                shape = [*shape[:-1], shape[-1] // 2]
             if not is_shape(tuple(shape)) or prod(shape) * ITEM_SIZE[dtype] != last - first:
                 raise ValueError(f"{key} takes {last - first} bytes, which is not {tag}{shape}")
             return _Entry(int(first), int(last), key, dtype, tuple(shape))
@@ -130,7 +134,12 @@ def safetensors_file(
         if not tag:
             raise InputError(f"{key}: safetensors cannot hold {tensor.dtype}")
         start, end = end, end + tensor.nbytes
-        header[key] = {"dtype": tag, "shape": tensor.shape, "data_offsets": (start, end)}
+        shape = (
+            (*tensor.shape[:-1], 2 * tensor.shape[-1])
+            if tensor.dtype == FLOAT4_PAIR
+            else tensor.shape
+        )
+        header[key] = {"dtype": tag, "shape": shape, "data_offsets": (start, end)}
     text = orjson.dumps(header)
     text += b" " * (-len(text) % 8)
     head = len(text).to_bytes(8, "little") + text

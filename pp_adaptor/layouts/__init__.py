@@ -13,6 +13,7 @@ from .common.layout import Layout, Writing
 from .common.source import Source
 from .fleet import Fleet
 from .flex import Flex
+from .flex.dialect import EMA_FOLDER
 from .huggingface import HuggingFace
 from .serving import Serving
 from .single import Single
@@ -68,6 +69,10 @@ def _refuse_unreadable(paths: set[str]) -> None:
 def _note_left_out(names: list[str], writing: Writing) -> None:
     if kinds := dict.fromkeys(re.sub(r"(?<=_)\d+", "*", name) for name in names):
         writing.notes.notice(f"left out, as they would be stale in the target: {some(kinds, 6)}")
+    if writing.model.has_optimizer and any(name.startswith(EMA_FOLDER) for name in names):
+        writing.notes.loss(
+            "the EMA state is left out: without metadata it fits the old ranks alone"
+        )
 
 
 def _still_holds(name: str, layout: Layout, writing: Writing) -> bool:

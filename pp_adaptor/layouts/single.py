@@ -13,7 +13,7 @@ from ..conventions.names import is_temporary
 from ..errors import InputError, some
 from ..evidence import settle
 from ..evidence.family import of_transformers
-from ..families.catalog import TRANSFORMERS, is_translatable
+from ..families.catalog import TRANSFORMERS, family_of, is_translatable
 from ..formats.any_file import read_weights
 from ..formats.file_kinds import is_companion, is_only_for_training
 from ..formats.output import OutputFile
@@ -72,7 +72,11 @@ class Single(Layout):
         job = Capacity(self.name).rank_by_rank(model, pattern, wishes, notes)
         job = replace(job, keys=given_or(wishes.keys, assumed("model if known")))
         is_repacked = pattern.layout == self.name or not _is_pickle(style)
-        if pattern.library.value == TRANSFORMERS and is_repacked and not is_translatable(model):
+        if (
+            pattern.library.value == TRANSFORMERS
+            and is_repacked
+            and not _is_imported(model, job, wishes)
+        ):
             notes.notice("the tensors keep PyTorch's keys and shapes")
             job = replace(job, library=pattern.library)
         return job if _is_pickle(style) else replace(job, finds_state="never")
@@ -98,6 +102,15 @@ class Single(Layout):
     def takes_side_file(self, name: str, writing: Writing) -> bool:
         is_of_use = _is_pickle(writing.style) or not is_only_for_training(name)
         return is_of_use and not writing.style.file_name
+
+
+def _is_imported(model: Model, job: Job, wishes: Wishes) -> bool:
+    """PaddleFormers reads PyTorch's files itself, so one is translated for it only on request."""
+    family = family_of(model, job)
+    if family is None or not is_translatable(model):
+        return False
+    is_asked_for = bool(wishes.library) or wishes.has_example or family.build.old_imports
+    return is_asked_for or not family.library.saves_as_pytorch
 
 
 def _candidates(source: Source) -> list[str]:

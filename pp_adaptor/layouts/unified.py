@@ -7,12 +7,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from ..conventions.config import dtype_of
 from ..errors import InputError, some
 from ..evidence import settle
-from ..evidence.family import SOME_TRAINER
-from ..families.catalog import family_of
+from ..evidence.family import SOME_TRAINER, has_paddles_keys
+from ..families.catalog import family_of, libraries
 from ..families.splits import Splits
 from ..formats.json_file import read_json
+from ..formats.manifest import MANIFEST
 from ..formats.output import OutputFile
 from ..model.dtypes import HALF
 from ..model.facts import Doubt, Fact, assumed, given_or, recorded
@@ -25,8 +27,9 @@ from .common.capacity import Capacity, of_a_trainer
 from .common.layout import Layout, Writing
 from .common.rank_writer import KEEP_BATCH
 from .common.shards import framework, has_shards, index_name, read_shards, shard_files
-from .common.side_files import config_files, read_side_files, with_scheduler
+from .common.side_files import CONFIG, config_files, read_side_files, recorded_tp, with_scheduler
 from .common.source import Source
+from .common.turned_weights import PYTORCH, listed_by, listed_for, turned
 from .common.wishes import FileStyle, Wishes
 
 MODEL, LORA, OPTIMIZER, MASTERS = "model", "peft_model", "optimizer", "master_weights"
@@ -45,11 +48,17 @@ class Unified(Layout):
     def recognises(self, source: Source) -> bool:
         if any(index_name(stem) in source.names for stem in (LORA, OPTIMIZER, MASTERS)):
             return True
-        return index_name(MODEL) in source.names and framework(source, MODEL) == "np"
+        if index_name(MODEL) not in source.names:
+            return False
+        return framework(source, MODEL) == "np" or _only_looks_like_pytorchs(source)
 
     def read(self, source: Source) -> tuple[Model, Job]:
         (model, job), index = read_side_files(source, self.name), _optimizer_index(source)
+        job = replace(job, library=SOME_TRAINER)
         weights, masters, slots = _read_tensors(source, index is not None)
+        tag = framework(source, MODEL) if weights is not masters and model.lora is None else None
+        if tag == PYTORCH:
+            weights = turned(weights, listed_for(weights, model, job, source))
         parameters = _parameters(weights, masters, slots, source)
         is_half = any(tensor.dtype in HALF for tensor in weights.values())
         trains_masters = bool(index and index.get(MASTERS))
@@ -64,7 +73,7 @@ class Unified(Layout):
         source.problems.raise_any()
         job = replace(
             job,
-            library=SOME_TRAINER,
+            dialect=job.dialect | ({"tag": tag} if tag else {}),
             mp=_lora_tp(model),
             saves="whole tensors",
             finds_state="by key",
@@ -87,7 +96,7 @@ class Unified(Layout):
         notes.assume(model.caveat)
         return replace(
             job,
-            library=of_a_trainer(model, pattern),
+            library=of_a_trainer(model, job, wishes),
             keys=capacity.model_keys(wishes),
             saves="whole tensors",
             finds_state="never" if wishes.weights_only else "by key",
@@ -96,7 +105,9 @@ class Unified(Layout):
     def write(self, writing: Writing) -> Iterator[OutputFile]:
         weights, masters, slots = _whole_tensors(writing)
         # One file to an index: a job of one process reads no other.
-        if writing.model.lora is None:
+        if listed := _turned_in(writing):
+            yield from shard_files(MODEL, turned(weights, listed), None, PYTORCH)
+        elif writing.model.lora is None:
             yield from shard_files(MODEL, weights, None, "np")
         else:
             yield from shard_files(LORA, weights, None, "np", {"type": "lora"})
@@ -109,12 +120,37 @@ class Unified(Layout):
         yield from trainer_files.random_state_files(writing)
 
     def advise(self, writing: Writing) -> list[str]:
-        at = f"tensor_parallel_degree={writing.degrees.mp}" if writing.model.lora else "any degrees"
-        advice = f"Resume with unified_checkpoint=True, at {at}."
-        return [advice, KEEP_BATCH, trainer_files.random_state_advice(writing)]
+        library = libraries()[writing.job.library.value]
+        at = (
+            f"{library.arguments['mp']}={writing.degrees.mp}"
+            if writing.model.lora
+            else "any degrees"
+        )
+        argument = library.format_argument and f"{library.format_argument}=unified_checkpoint"
+        lines = [f"Resume with {argument or 'unified_checkpoint=True'}, at {at}."]
+        if library.saves_as_pytorch and writing.model.lora is None and not _turned_in(writing):
+            lines.append("Set convert_from_hf=False, since no weight is saved transposed.")
+        return [*lines, KEEP_BATCH, trainer_files.random_state_advice(writing)]
 
     def awaited(self, source: Source, wants_optimizer: bool) -> str:
         return trainer_files.awaited(source, wants_optimizer, 0)
+
+
+def _only_looks_like_pytorchs(source: Source) -> bool:
+    """PaddleFormers tags its own weights `pt`, even under keys that transformers lacks."""
+    if (source.look(MANIFEST, read_json) or {}).get("layout") == Unified.name:
+        return True
+    keys = (source.look(index_name(MODEL), read_json) or {}).get("weight_map")
+    config = source.look(CONFIG, read_json)
+    return isinstance(keys, dict) and has_paddles_keys(keys, config)
+
+
+def _turned_in(writing: Writing) -> list[str]:
+    """A job that has saved its weights as they are will load them so."""
+    is_same_job = writing.job.library.value == writing.source_job.library.value
+    tag = writing.job.dialect.get("tag") if is_same_job else None
+    is_turned = tag == PYTORCH if tag else libraries()[writing.job.library.value].saves_as_pytorch
+    return listed_by(writing.family) if is_turned and writing.model.lora is None else []
 
 
 def _optimizer_index(source: Source) -> dict[str, object] | None:
@@ -146,8 +182,8 @@ def _read_tensors(source: Source, has_optimizer: bool) -> tuple[_Tensors, _Tenso
 
 
 def _lora_tp(model: Model) -> Fact[int]:
-    degree = (model.lora or {}).get("tensor_parallel_degree")
-    return recorded(degree) if isinstance(degree, int) and degree > 1 else assumed(1)
+    degree = recorded_tp(model.lora or {})
+    return recorded(degree) if degree > 1 else assumed(1)
 
 
 def _in_parts(lora: Model, job: Job, source: Source) -> Model:
@@ -188,14 +224,13 @@ def _check_complete(parameters: list[Parameter], source: Source) -> None:
     roles = {role for parameter in parameters for role in parameter.state}
     for parameter in parameters:
         needed = roles if parameter.first.dtype in HALF else roles - {MASTER}
-        has_slots = parameter.state.keys() - {WEIGHT, MASTER}
-        if has_slots and (lacking := needed - parameter.state.keys()):
+        if parameter.slots and (lacking := needed - parameter.state.keys()):
             source.mismatch(f"{source}: {parameter.key} lacks {some(sorted(lacking))}")
 
 
 def _weights_from_masters(model: Model, job: Job) -> Model:
     """With skip_save_model_weight, the master weights stand in for the weights."""
-    dtype, family = (model.config or {}).get("dtype"), family_of(model, job)
+    dtype, family = dtype_of(model.config or {}), family_of(model, job)
     if dtype not in HALF:
         text = "the checkpoint holds master weights but no weights"
         return replace(

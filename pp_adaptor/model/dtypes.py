@@ -9,6 +9,9 @@ class DType(NamedTuple):
     safetensors: str
 
 
+FLOAT4_PAIR = "float4_e2m1fn_x2"
+"""Two values in a byte, as PyTorch has them. A safetensors header counts the values."""
+
 # NumPy has no bfloat16 or float8, so Paddle pickles them as integers of the same size.
 DTYPES = {
     "float64": DType(8, "f8", "F64"),
@@ -17,6 +20,10 @@ DTYPES = {
     "bfloat16": DType(2, "u2", "BF16"),
     "float8_e4m3fn": DType(1, "i1", "F8_E4M3"),
     "float8_e5m2": DType(1, "i1", "F8_E5M2"),
+    "float8_e4m3fnuz": DType(1, "i1", "F8_E4M3FNUZ"),
+    "float8_e5m2fnuz": DType(1, "i1", "F8_E5M2FNUZ"),
+    "float8_e8m0fnu": DType(1, "i1", "F8_E8M0"),
+    FLOAT4_PAIR: DType(1, "i1", "F4"),
     "int64": DType(8, "i8", "I64"),
     "int32": DType(4, "i4", "I32"),
     "int16": DType(2, "i2", "I16"),
@@ -35,4 +42,5 @@ FROM_SAFETENSORS["U16"] = "bfloat16"
 
 HALF = ("float16", "bfloat16")
 FLOATS = (*HALF, "float32", "float64")
-QUANTISED = ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")
+TINY_FLOATS = tuple(name for name, dtype in DTYPES.items() if "float" in name and dtype.size == 1)
+QUANTISED = ("int8", "uint8", *TINY_FLOATS)

@@ -13,6 +13,8 @@ from .facts import Doubt, Fact, assumed
 from .tensor import Tensor
 
 WEIGHT, MASTER = "weight", "master"
+EMA = "ema"
+"""The moving average of a weight, which some trainers keep beside their optimizer state."""
 LOSS_INDEX = -1
 """A loss layer is no entry of the pipeline: every stage builds it, before anything else."""
 
@@ -62,7 +64,11 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_trained(self) -> bool:
-        return any(role != WEIGHT for role in self.state)
+        return any(role not in (WEIGHT, EMA) for role in self.state)
+
+    @property
+    def slots(self) -> set[str]:
+        return self.state.keys() - {WEIGHT, MASTER, EMA}
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .boxes import bounded_boxes, with_item
-from .dtypes import DTYPES, FLOATS, ITEM_SIZE
+from .dtypes import DTYPES, FLOAT4_PAIR, FLOATS, ITEM_SIZE
 from .stores import Stores
 from .tensor import InMemory, Piece, Store, Tensor
 
@@ -29,7 +29,7 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
 
         extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
         return extended
-    return np.dtype(dtype)
+    return np.dtype("uint8" if dtype == FLOAT4_PAIR else dtype)
 
 
 def _bits(dtype: str) -> np.dtype[Any]:

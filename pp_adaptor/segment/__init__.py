@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from ..changes import optimizer_state, precision
 from ..changes.transformers import to_transformers
 from ..conventions import cuts
-from ..conventions.patterns import expert_of
+from ..conventions.experts import is_of_experts
 from ..errors import InputError
 from ..evidence.cuts import Cutter
-from ..evidence.family import usual_library
+from ..evidence.family import build_of, usual_library
 from ..evidence.names import Naming, unnamed
 from ..evidence.owners import doubt_owners
-from ..families.catalog import TRANSFORMERS, family_of, is_translatable, libraries
+from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused, libraries
 from ..model.facts import Fact, assumed
 from ..model.job import Job
 from ..model.model import Model
@@ -38,20 +38,22 @@ class Segmenter:
     notes: Notes
 
     def segment(self, model: Model, source: Job) -> tuple[Model, Job]:
-        if self.target.ep.value > 1 and not any(map(expert_of, model.full_keys())):
+        if self.target.ep.value > 1 and not any(map(is_of_experts, model.full_keys())):
             raise InputError(
                 f"ep is {self.target.ep.value}, but no key has `experts.<number>.` in it"
             )
         self.notes.rely_on(source.experts)
+        if not self.target.keeps_ema:
+            model = optimizer_state.without_ema(model, self.notes)
         builders = {source.library.value, self.target.library.value}
         is_translated = self.example or (self.form.changes_structure and is_translatable(model))
-        if builders == {TRANSFORMERS} and not is_translated:
+        if builders == {TRANSFORMERS} and not (is_translated or left_fused(model)):
             return self._left_in_their_form(model, source)
         example = self.example
         if example:
             in_form, job = in_paddles_form(example.model, example.job, Notes())
             example = example._replace(model=in_form, job=job)
-        model, source = in_paddles_form(model, source, self.notes, example and example.job)
+        model, source = in_paddles_form(model, source, self.notes, self.form.library, example)
         model = without_foreign_blocks(model, source, example) if example else model
         model, source = reshaped(
             model, source, self.target, self.form, example, self.replicas, self.notes
@@ -72,7 +74,7 @@ class Segmenter:
         model = self._with_needed_state(model, job, source.sharding.value > 1)
         doubt_owners(model, job, self.notes)
         if job.library.value == TRANSFORMERS:
-            model = to_transformers(model, family_of(model, job), self.notes)
+            model = to_transformers(model, build_of(model, source), self.notes)
         return model, job
 
     def _left_in_their_form(self, model: Model, source: Job) -> tuple[Model, Job]:

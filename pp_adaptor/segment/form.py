@@ -7,17 +7,21 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..changes import vocabulary
+from ..changes import builds, vocabulary
+from ..changes.depth import with_layers_counted
 from ..changes.fusing import with_fused
 from ..changes.rules import Rule, apply_rules
 from ..changes.transformers import from_transformers
-from ..conventions.patterns import expert_of
+from ..conventions.experts import is_of_experts
+from ..conventions.stacks import is_stacked
 from ..evidence import model_keys
-from ..evidence.family import recognise, usual_library
+from ..evidence.family import builder_of, recognise, roots_by_library, usual_library
 from ..evidence.resemblance import doubt_fused_orders, refuse_equal_parts, refuse_odd_widths
 from ..evidence.ties import with_tied_head
-from ..families.catalog import TRANSFORMERS, family_of, libraries
-from ..model.facts import assumed
+from ..families.catalog import TRANSFORMERS, family_of, libraries, load_family
+from ..families.family import Family
+from ..families.splits import refuse_partial_heads
+from ..model.facts import assumed, given
 from ..model.job import Job
 from ..model.model import Model, Value
 from ..model.notes import Notes
@@ -36,6 +40,8 @@ class Form:
     cast_all: bool = False
     trainable: str | None = None
     frozen: str | None = None
+    library: str | None = None
+    """The library whose build the target is to be, if not the source's."""
     casts_to_fit: bool = False
     """Each weight takes the type that the example has for it."""
 
@@ -45,16 +51,35 @@ class Form:
 
 
 def in_paddles_form(
-    model: Model, job: Job, notes: Notes, like: Job | None = None
+    model: Model, job: Job, notes: Notes, library: str | None = None, example: Example | None = None
 ) -> tuple[Model, Job]:
     if job.library.value != TRANSFORMERS:
         return model, job
-    is_shown = like and like.library.basis != "assumed"
-    library = like.library if like and is_shown else assumed(usual_library(model, trainer=True))
-    job = replace(job, library=library)
+    usual = usual_library(model, trainer=True)
+    job = replace(job, library=given(library) if library else assumed(usual))
     family = family_of(model, job)
-    model, job = model_keys.decoded_anew(from_transformers(model, family, notes), job, family, 1)
+    model = from_transformers(model, family, _wants_stacks(model, family, example), notes)
+    model, job = model_keys.decoded_anew(model, job, family, 1)
     return with_tied_head(model, family, []), job
+
+
+def _wants_stacks(model: Model, family: Family | None, example: Example | None) -> bool:
+    if example:
+        return any(map(is_stacked, example.model.full_keys()))
+    return family is not None and builds.asks_for_stacks(model, family)
+
+
+def _moves(model: Model, job: Job, form: Form) -> bool:
+    return form.library in roots_by_library(model) and form.library != builder_of(model, job)
+
+
+def _in_other_library(
+    model: Model, job: Job, library: str, example: Example | None, notes: Notes
+) -> tuple[Model, Job]:
+    notes.rely_on(model.family)
+    old, new = (load_family(model.family.value, name) for name in (builder_of(model, job), library))
+    model = builds.moved(model, old, new, _wants_stacks(model, new, example), notes)
+    return model, replace(job, library=given(library))
 
 
 def reshaped(
@@ -79,12 +104,14 @@ def reshaped(
     if mp != old_mp:
         _test_family(model, source, example, replicas, notes)
     model = tensor_parallel.gathered(model, family_of(model, source), old_mp, replicas, notes)
+    refuse_partial_heads(model, family_of(model, source))
+    was_cut_so = not form.rules and not _moves(model, source, form)
     model, source = _changed(model, source, form, example, 1, notes)
     family = family_of(model, target)
     if mp != old_mp and not form.vocabulary_size:
         vocabulary.advise_padding(model, family, old_mp, mp, notes)
     # Boxes that show how the source was split outrank the family, as long as they still apply.
-    is_cut_by_mp = old_mp > 1 and source.dealing.value.kind != "stage3" and not form.rules
+    is_cut_by_mp = old_mp > 1 and source.dealing.value.kind != "stage3" and was_cut_so
     model = tensor_parallel.scattered(
         model, family, mp, notes, whole_experts=whole_experts, keeps_axes=is_cut_by_mp
     )
@@ -109,7 +136,9 @@ def _can_keep_parts(model: Model, source: Job, target: Job) -> bool:
     if source.mp.doubt:
         return False
     if source.saves == "whole tensors":  # Their boxes may be cut by more than mp.
-        return source.dealing.value.kind != "stage3" and not any(map(expert_of, model.full_keys()))
+        return source.dealing.value.kind != "stage3" and not any(
+            map(is_of_experts, model.full_keys())
+        )
     # Parts that are laid side by side need an axis, which per-rank files do not record.
     is_trainers_lora = model.lora is not None and libraries()[target.library.value].trainer
     return target.saves == "rank by rank" and not is_trainers_lora
@@ -119,6 +148,7 @@ def _needs_whole_tensors(model: Model, job: Job, form: Form, example: Example | 
     return (
         any(rule.needs_whole_tensors for rule in form.rules)
         or _resizes(model, job, form)
+        or _moves(model, job, form)
         or _fused_otherwise(model, job, example) is not None
     )
 
@@ -145,10 +175,14 @@ def _changed(
 ) -> tuple[Model, Job]:
     keys = list(model.full_keys())
     model = apply_rules(model, form.rules, notes)
+    if form.rules:
+        model = with_layers_counted(model, job, family_of(model, job), notes)
     if model.family.basis != "given" and any(rule.rename for rule in form.rules):
         # The keys may have been renamed into another family's, whatever the config says.
         likest, named = (recognise(model.full_keys(), config) for config in (None, model.config))
         model = replace(model, family=named if likest.value in ("", named.value) else likest)
+    if form.library and _moves(model, job, form):
+        model, job = _in_other_library(model, job, form.library, example, notes)
     family, wanted = family_of(model, job), _fused_otherwise(model, job, example)
     if family and wanted is not None:
         doubt_fused_orders(model, family, notes)

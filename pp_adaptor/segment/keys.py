@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.keys import block_stem, entry
+from ..conventions.keys import entry
 from ..errors import InputError
 from ..evidence import model_keys
 from ..evidence.family import roots_by_library
@@ -41,7 +41,8 @@ def restyled(
             )
             notes.assume(Doubt(text, "If not, pass --src_library."))
         model, source = _with_model_keys(model, source, family, replicas, notes)
-    is_trainers = target.library.basis == "recorded" and libraries()[target.library.value].trainer
+    is_trainers = target.library.basis in ("recorded", "given")
+    is_trainers &= libraries()[target.library.value].trainer
     is_library_model = model.config is not None and source.layout != target.layout
     return with_head_key(model, source) if is_trainers or is_library_model else model, source
 
@@ -106,7 +107,7 @@ def _with_pipeline_keys(
 
 
 def _as_entries(model: Model, job: Job, family: Family, tied_table: str) -> list[Layer]:
-    before, after = entries.outer_entries(family, block_stem(model.full_keys()))
+    before, after = entries.outer_entries(family, entries.stem_of(model.full_keys(), family))
     layers = []
     for index, layer in enumerate(model.layers):
         held = layer.parameters

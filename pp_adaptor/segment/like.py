@@ -14,7 +14,7 @@ from ..errors import InputError, Problems, some
 from ..model.dtypes import FLOATS, HALF
 from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import MASTER, WEIGHT, Layer, Listing, Model, Parameter
+from ..model.model import EMA, MASTER, WEIGHT, Layer, Listing, Model, Parameter
 from ..model.notes import Notes
 from .pairing import Placed, Tied, pair, pair_a_stage
 from .replicas import Replicas
@@ -131,7 +131,7 @@ def _check_fit(
 
 
 def _check_slots(parameter: Parameter, listing: Listing, problems: Problems) -> None:
-    saved = parameter.state.keys() - {WEIGHT, MASTER}
+    saved = parameter.slots
     if saved and listing.is_trainable and listing.slots is not None and saved != {*listing.slots}:
         problems.add(
             f"the source has the slots {some(sorted(saved), 8)}, but the job's optimizer keeps "
@@ -168,7 +168,7 @@ def _with_state_of(
 
 
 def _with_same_slots(parameter: Parameter, use: Placed, notes: Notes) -> Parameter:
-    ours, theirs = parameter.state.keys(), use.parameter.state.keys()
+    ours, theirs = parameter.state.keys() - {EMA}, use.parameter.state.keys() - {EMA}
     if theirs - ours == {MASTER} and ours < theirs:
         notes.notice("the target job has master weights, so they are made from the weights")
         return replace(parameter, state=parameter.state | {MASTER: widened(parameter)})

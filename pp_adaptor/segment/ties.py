@@ -9,7 +9,7 @@ from ..families.catalog import family_of
 from ..families.entries import tied_keys
 from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter
+from ..model.model import WEIGHT, Layer, Model, Parameter
 from ..model.notes import Notes
 from .pairing import counterpart
 from .replicas import Replicas
@@ -17,8 +17,8 @@ from .replicas import Replicas
 
 def _is_in_use(parameter: Parameter, replicas: Replicas) -> bool:
     """A sharded job gives an unused tensor slots too, but they stay zero."""
-    slots = (role for role in parameter.state if role not in (WEIGHT, MASTER))
-    moments = [t for role in slots if parameter.is_elementwise(role) for t in parameter.state[role]]
+    slots = filter(parameter.is_elementwise, parameter.slots)
+    moments = [tensor for role in slots for tensor in parameter.state[role]]
     return not all(map(replicas.is_zero, moments))
 
 

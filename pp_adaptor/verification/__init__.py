@@ -80,7 +80,7 @@ def compare(
         for groups, place in ((only_ours, target), (only_theirs, source)):
             if groups:
                 findings.differ(f"{place.source} lacks {some(group[0].label for group in groups)}")
-        check = ValueCheck(ours, changes, with_state, findings)
+        check = ValueCheck(ours, changes, with_state, target.job.keeps_ema, findings)
         for pair in pairs:
             check.compare(*pair)
     for label, kind in findings.odd_values:

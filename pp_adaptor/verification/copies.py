@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..conventions.keys import prefix_in_job
 from ..extract import Extraction
-from ..model.model import MASTER, WEIGHT, Layer, Parameter
+from ..model.model import EMA, MASTER, WEIGHT, Layer, Parameter
 from ..model.values import Reader
 from . import views
 from .views import View
@@ -34,7 +34,9 @@ class Copy:
 
     @property
     def slots(self) -> list[str]:
-        return [r for r in self.roles if r not in (WEIGHT, MASTER) and not r.startswith(ON_RANK)]
+        return [
+            r for r in self.roles if r not in (WEIGHT, MASTER, EMA) and not r.startswith(ON_RANK)
+        ]
 
     @property
     def main(self) -> list[View]:

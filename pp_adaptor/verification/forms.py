@@ -11,12 +11,14 @@ import numpy as np
 
 from ..conventions import patterns
 from ..errors import InputError
+from ..evidence.family import build_of
 from ..extract import Extraction
-from ..families.catalog import TRANSFORMERS, family_of, is_translatable
+from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused
 from ..families.family import HEAD, Family
 from ..formats.manifest import Changes
 from ..model.model import Heads
 from . import views
+from .builds import plain_copies
 from .copies import Copy
 from .findings import Findings
 from .whole import Rules, fused, unfused
@@ -49,25 +51,55 @@ class Side:
 def to_one_form(source: Side, target: Side, changes: Changes, findings: Findings) -> bool:
     """Changes both sides' copies. Returns whether sublayers have come, gone or been renamed."""
     _share_knowledge(source, target, changes)
-    are_both_pytorch = source.is_pytorch and target.is_pytorch
-    for side in (source, target):
-        is_reformed = (changes.rules or changes.vocab_size) and is_translatable(source.found.model)
-        if side.is_pytorch and (is_reformed or not are_both_pytorch):
-            side.copies = list(_under_paddles_keys(side, findings))
+    _leave_pytorch(source, target, changes, findings)
     if not changes.rules and not _are_related(source, target):
         return False
-    if _needs_whole_tensors(source, target, changes):
+    is_rebuilt = _are_built_otherwise(source, target)
+    if is_rebuilt or _needs_whole_tensors(source, target, changes):
         _make_whole(source, target, changes, findings)
     for rule in changes.rules:
         source.copies = _after_rule(source, rule, findings)
-    if changes.rules:
+    if changes.rules and not is_rebuilt:
         source.family = target.family or source.family
+    if is_rebuilt:
+        _make_plain(source)
+        _make_plain(target)
     is_fused_otherwise = _unfuse_what_differs(source, target) | _unfuse_what_differs(target, source)
     if changes.vocab_size:
         _resize(source, changes.vocab_size, findings)
-    if source.is_pytorch != target.is_pytorch:
-        _turn_head(target if source.is_pytorch else source)
-    return is_fused_otherwise or bool(changes.rules)
+    if is_rebuilt or source.is_pytorch != target.is_pytorch:
+        _turn_head(source)
+        _turn_head(target)
+    return is_fused_otherwise or is_rebuilt or bool(changes.rules)
+
+
+def _leave_pytorch(source: Side, target: Side, changes: Changes, findings: Findings) -> None:
+    """Two of PyTorch's folders are compared as they are, unless the model has changed."""
+    is_reformed = (changes.rules or changes.vocab_size) and is_translatable(source.found.model)
+    are_both_pytorch = source.is_pytorch and target.is_pytorch
+    if is_reformed or not are_both_pytorch or left_fused(source.found.model):
+        for side in (side for side in (source, target) if side.is_pytorch):
+            side.copies = list(_under_paddles_keys(side, findings))
+            _unfuse(side, left_fused(side.found.model))
+
+
+def _are_built_otherwise(source: Side, target: Side) -> bool:
+    if not (source.family and target.family) or source.family.name != target.family.name:
+        return False
+    if source.is_pytorch or target.is_pytorch:
+        return source.is_pytorch != target.is_pytorch
+    ours, theirs = source.family, target.family
+    styles = {side.found.model.has_pipeline_keys for side in (source, target)}
+    is_spelled_alike = (ours.file.root, ours.build.keys) == (theirs.file.root, theirs.build.keys)
+    return not is_spelled_alike and (styles == {False} or ours.build.fused != theirs.build.fused)
+
+
+def _make_plain(side: Side) -> None:
+    """Two libraries can fuse the same sublayers in different orders, so all are taken apart."""
+    if side.family and not side.is_pytorch:
+        side.copies = plain_copies(side.copies, side.family)
+        _unfuse(side, side.components & side.family.fusable.keys())
+        side.family = side.family.plain
 
 
 def _are_related(source: Side, target: Side) -> bool:
@@ -77,8 +109,17 @@ def _are_related(source: Side, target: Side) -> bool:
     return is_one_family or 2 * len(ours & theirs) >= min(len(ours), len(theirs))
 
 
+def _family_of(side: Side) -> Family | None:
+    """PyTorch's side is brought to the plain form, whichever library the other side has."""
+    model, job = side.found.model, side.found.job
+    if side.is_pytorch:
+        family = family_of(model, job)
+        return family and family.plain
+    return build_of(model, job)
+
+
 def _share_knowledge(source: Side, target: Side, changes: Changes) -> None:
-    families = [family_of(side.found.model, side.found.job) for side in (source, target)]
+    families = [_family_of(side) for side in (source, target)]
     source.family = families[0] or (None if changes.rules else families[1])
     target.family = families[1] or families[0]
     source.heads = target.heads = source.found.model.heads or target.found.model.heads
@@ -91,9 +132,11 @@ def _under_paddles_keys(side: Side, findings: Findings) -> Iterator[Copy]:
         raise InputError(
             f"{side.found.source}: no family says how Paddle spells it\nPass --family."
         )
-    pairs = [(theirs, ours) for ours, theirs in reversed(spec.keys.items())]
+    pairs = [*spec.aliases.items(), *((b, a) for a, b in reversed(spec.keys.items()))]
     root = next(iter(spec.keys.values()), side.family.file.root).partition(".")[0] + "."
-    missing_root = "" if any(copy.key.startswith(root) for copy in side.copies) else root
+    missing_root = root * (
+        not spec.aliases and not any(c.key.startswith(root) for c in side.copies)
+    )
     for copy in side.copies:
         if patterns.is_among(spec.ignored, copy.key):
             findings.accept("buffers that transformers computes for itself are not compared")
@@ -114,6 +157,8 @@ def _under_paddles_keys(side: Side, findings: Findings) -> Iterator[Copy]:
 
 
 def _turn_head(paddles: Side) -> None:
+    if paddles.is_pytorch:
+        return
     rules, spec = paddles.rules, paddles.family and paddles.family.file.huggingface
 
     def is_hidden_first(copy: Copy) -> bool:
@@ -173,12 +218,16 @@ def _only_fused_in(side: Side, other: Side) -> set[str]:
 
 def _unfuse_what_differs(side: Side, other: Side) -> bool:
     names = _only_fused_in(side, other)
+    _unfuse(side, names)
+    return bool(names)
+
+
+def _unfuse(side: Side, names: set[str]) -> None:
     for name in names:
         rule = side.family.fusable[name] if side.family else None
         if rule:
             step = {"unfuse": name, "into": rule.parts, "order": rule.order(side.heads)}
             side.copies = _after_rule(side, step, Findings())
-    return bool(names)
 
 
 def _resize(source: Side, size: int, findings: Findings) -> None:

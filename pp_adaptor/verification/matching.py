@@ -30,7 +30,12 @@ def _owner(copy: Copy, groups: dict[str, Group], side: Side, is_tied: bool) -> s
         earlier = (g[0] for g in groups.values() if g[0].layer.index < copy.layer.index)
         alike = (c for c in earlier if c.layer.shared == copy.layer.shared)
         return next((c.key for c in alike if c.key.endswith(ending)), copy.key)
-    if copy.key == HEAD and is_tied and side.family and side.family.file.tied:
+    if (
+        is_tied
+        and side.family
+        and side.family.file.tied
+        and copy.key in (HEAD, side.family.file.tied.head)
+    ):
         table = ".".join(side.family.file.tied.table.split(".")[-2:])
         return next((key for key in groups if key.endswith(table)), copy.key)
     return copy.key

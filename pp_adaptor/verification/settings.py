@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ..conventions.patterns import natural
 from ..formats.manifest import Changes
 from ..formats.pickle_reader import parse_pickle
 from ..model.model import Model
@@ -35,16 +36,32 @@ def compare_progress(
 def compare_configs(source: Side, target: Side, changes: Changes, findings: Findings) -> None:
     if source.found.model.config is None or target.found.model.config is None:
         return
-    is_translated = source.is_pytorch != target.is_pytorch
+    builders = {side.family and side.family.library.title for side in (source, target)}
+    is_translated = source.is_pytorch != target.is_pytorch or len(builders) > 1
     ours, theirs = (_computed_with(side, is_translated) for side in (source, target))
     # Libraries have different keys. Within one, a key that is lost falls back to a default.
     keys = ours.keys() & theirs.keys() if is_translated or changes.rules else ours.keys()
+    if changes.rules:
+        ours |= _with_the_layers_that_are_left(source, ours)
     for key in sorted(key for key in keys if not _NOT_COMPUTED.fullmatch(key)):
         if ours[key] != theirs.get(key) and str(ours[key]) != str(theirs.get(key)):
             findings.differ(f"the config's {key} differs: {ours[key]} against {theirs.get(key)}")
     tied = _is_tied(source)
     if {tied, _is_tied(target)} == {True, False} and not changes.rules:
         findings.differ(f"the config's tie_word_embeddings differs: {tied} against {not tied}")
+
+
+def _with_the_layers_that_are_left(source: Side, config: dict[str, Any]) -> dict[str, Any]:
+    count = config.get("num_hidden_layers")
+    if not isinstance(count, int) or count > len(source.found.job.blocks.value):
+        return {}
+    blocks = (c for c in source.copies if c.block is not None and c.block < count)
+    left = list(dict.fromkeys(c.block for c in sorted(blocks, key=lambda c: natural(c.key))))
+    if source.found.model.has_pipeline_keys or source.found.model.lora or not left:
+        return {}
+    lists = {k: v for k, v in config.items() if k.endswith(("layer_types", "rope_layers")) and v}
+    kept = {key: [value[n] for n in left] for key, value in lists.items() if len(value) == count}
+    return kept | {"num_hidden_layers": len(left)}
 
 
 def _is_tied(side: Side) -> bool | None:
@@ -60,21 +77,29 @@ def _is_tied(side: Side) -> bool | None:
 
 def _computed_with(side: Side, is_translated: bool) -> dict[str, Any]:
     """The values that the side's library would use, under Paddle's keys."""
-    config = _with_flat_rope(side.found.model.config or {})
+    given = side.found.model.config or {}
+    is_paddlenlps = "paddlenlp_version" in given and not side.is_pytorch
+    is_paddlenlps &= not (side.family and side.family.library.layout)
+    nested = given.get("text_config")
+    config = given | nested if isinstance(nested, dict) else dict(given)
+    if is_paddlenlps:
+        config.pop("rope_parameters", None)
+    config = _with_flat_rope({key: value for key, value in config.items() if key != "text_config"})
+    if isinstance(vision := config.pop("vision_config", None), dict):
+        config |= {f"vision {k}": v for k, v in vision.items() if not _NOT_COMPUTED.fullmatch(k)}
     spec = side.family.file.huggingface if side.family and is_translated else None
-    if spec is None:
+    if spec is None or side.family is None:
         return config
     values = dict(config)
     for key in reversed(spec.config):
         told = config.get(key.theirs or key.key if side.is_pytorch else key.key)
-        default = (
-            key.their_default if side.is_pytorch and key.their_default is not None else key.default
-        )
-        values[key.key] = default if told is None else told
-        if key.width_of or key.rows_of:  # The tensors show it.
+        own = key.their_default if side.is_pytorch else side.family.build.defaults.get(key.key)
+        values[key.key] = next((v for v in (told, own, key.default) if v is not None), None)
+        if key.width_of or key.rows_of or key.blocks_with:  # The tensors show it.
             del values[key.key]
-    if "paddlenlp_version" in config:  # It computes with these, whatever its config says.
-        values |= {key: fixed for key, fixed in spec.their_fixed.items() if key != "rope_scaling"}
+    if is_paddlenlps:  # It computes with these, whatever its config says.
+        fixed = spec.their_fixed | side.family.build.computes_with
+        values |= {key: value for key, value in fixed.items() if key != "rope_scaling"}
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -83,11 +108,13 @@ def _with_flat_rope(config: dict[str, Any]) -> dict[str, Any]:
     flat = {key: value for key, value in config.items() if not key.startswith("rope_scaling")}
     nested = flat.pop("rope_parameters", None) or config.get("rope_scaling")
     rope = dict(nested) if isinstance(nested, dict) else {}
+    if isinstance(local := rope.get("sliding_attention"), dict):
+        flat["rope_local_base_freq"] = local.get("rope_theta")
+    rope = dict(rope["full_attention"]) if isinstance(rope.get("full_attention"), dict) else rope
     if config.get("rope_scaling_type"):
         rope |= {"type": config["rope_scaling_type"], "factor": config.get("rope_scaling_factor")}
-    if theta := rope.pop("rope_theta", None):
-        flat["rope_theta"] = theta
+    flat |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     kind = rope.pop("rope_type", None) or rope.get("type") or "default"
-    return flat | {
-        "rope scaling": "none" if kind == "default" else f"{kind} by {rope.get('factor')}"
-    }
+    scaling = "none" if kind == "default" else f"{kind} by {rope.pop('factor', None)}"
+    others = {f"rope's {key}": value for key, value in rope.items() if key != "type"}
+    return flat | others | {"rope scaling": scaling}

@@ -9,7 +9,7 @@ from ..conventions.sharding import shares
 from ..errors import some
 from ..extract import Extraction
 from ..model.job import Job
-from ..model.model import MASTER, WEIGHT, Model, Parameter
+from ..model.model import Model, Parameter
 from .findings import Findings
 
 
@@ -48,7 +48,7 @@ def _check_tensor(key: str, held: Parameter, own: Parameter, job: Job, findings:
 
 
 def _check_slots(key: str, held: Parameter, own: Parameter, findings: Findings) -> None:
-    found, wanted = (p.state.keys() - {WEIGHT, MASTER} for p in (held, own))
+    found, wanted = (p.slots for p in (held, own))
     if own.listing and own.listing.is_trainable and found:  # Without any, it may be unused.
         wanted = found if own.listing.slots is None else set(own.listing.slots)
     if lacking := wanted - found:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..formats.manifest import Changes
 from ..model.dtypes import HALF, ITEM_SIZE, QUANTISED
-from ..model.model import MASTER, WEIGHT
+from ..model.model import EMA, MASTER, WEIGHT
 from . import views
 from .copies import ON_RANK, Copy
 from .findings import Findings
@@ -53,6 +53,7 @@ class ValueCheck:
     source: Side
     changes: Changes
     with_state: bool
+    keeps_ema: bool
     findings: Findings
 
     def __post_init__(self) -> None:
@@ -130,6 +131,8 @@ class ValueCheck:
                 self._check_added(label, role, expected, ours, theirs)
             elif role in theirs.roles:
                 same(f"{label}: {spelled(role)}", expected[role], theirs.roles[role], self.findings)
+            elif role == EMA and not self.keeps_ema:
+                self.findings.accept("lossy: the EMA state was left out")
             elif ours.slots and not theirs.slots and not ours.has_moved:
                 self.findings.accept(f"{label}: its zero slots are dropped")
             else:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ..conventions.stacks import is_stacked
 from ..errors import InputError
 from ..families.family import Family
 from ..families.schema import TensorRule
@@ -25,11 +26,12 @@ def columns_of_parts(order: str, width: int, heads: Heads | None, key: str) -> l
         raise InputError(
             f"{key} is fused by heads\nPass --config, or --num_heads and --num_kv_heads."
         )
-    groups = {"by_head": heads.query, "by_kv_group": heads.kv, "q_then_k_then_v": 1}[order]
+    groups = {"by_head": heads.query, "q_then_k_then_v": 1}.get(order, heads.kv)
     kv = heads.query if order == "by_head" else heads.kv
-    if width % groups or width // groups * kv % (heads.query + 2 * kv):
+    all_heads = heads.query * (2 if order == "gated_kv_group" else 1) + 2 * kv
+    if width % groups or width // groups * kv % all_heads:
         raise InputError(f"{key}: a width of {width} does not fit {heads.query} and {kv} heads")
-    kv_width = width // groups * kv // (heads.query + 2 * kv)
+    kv_width = width // groups * kv // all_heads
     parts = np.split(columns.reshape(groups, -1), [-2 * kv_width, -kv_width], axis=1)
     return [part.reshape(-1) for part in parts]
 
@@ -60,7 +62,8 @@ class Rules:
 
     def rule(self, copy: Copy) -> TensorRule | None:
         found = self.family.match_parameter(copy.key, copy.parameter) if self.family else None
-        if found is None and "." not in copy.parameter.key and len(copy.parameter.shape) <= 1:
+        is_bare = "." not in copy.parameter.key and len(copy.parameter.shape) <= 1
+        if found is None and (is_bare or is_stacked(copy.key)):
             return TensorRule([], "replicated")
         return found.rule if found else None
 

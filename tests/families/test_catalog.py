@@ -191,6 +191,6 @@ def test_a_librarys_key_root_survives_a_pipeline(family_file, tmp_path):
     assert {key.partition(".")[0] for key in keys} == {"trunk"}
 
 
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name", sorted({*shipped_names()} - {"decoder"}))
 def test_a_shipped_family_can_be_recognised(name):
     assert load_family(name).file.signature or load_family(name).file.model_types

@@ -40,6 +40,12 @@ def transformers(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def formers(tmp_path_factory):
+    with _peer("paddleformers", "formers_job.py", tmp_path_factory) as ask:
+        yield lambda *arguments: ask(arguments)
+
+
+@pytest.fixture(scope="session")
 def library(tmp_path_factory):
     """Runs a command of paddle_model.py in the library that has this family."""
     with (

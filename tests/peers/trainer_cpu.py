@@ -1,7 +1,7 @@
-"""What PaddleNLP's Trainer needs on CPUs beyond the rig's transport.
+"""What the libraries' Trainers need on CPUs beyond the rig's transport.
 
 Only collectives and missing kernels are stood in for. Models, naming, saving and loading
-stay PaddleNLP's.
+stay the library's.
 """
 
 import os
@@ -12,7 +12,6 @@ from paddle.distributed import collective, fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel import tensor_parallel
 from paddle.distributed.fleet.utils import sequence_parallel_utils, tensor_fusion_helper
-from paddlenlp.transformers.moe_gate import PretrainedMoEGate
 
 from tests.rig import wire
 
@@ -41,23 +40,6 @@ def _gather_sequence(x):
     return paddle.to_tensor(np.concatenate(group.process_group._exchange(wire.read(x))))
 
 
-def _mend_moe_layers():
-    """They expect cumsum to keep int32, where() to give columns, and masks to have no gradient."""
-    cumsum, where, route = paddle.cumsum, paddle.where, PretrainedMoEGate.topkgating
-
-    def route_with_constant_mask(gate, scores):
-        capacity, weights, mask, *rest = route(gate, scores)
-        return capacity, weights, mask.detach(), *rest
-
-    def where_as_columns(condition, *choices, **named):
-        found = where(condition, *choices, **named)
-        return found if choices or named else tuple(axis.reshape([-1, 1]) for axis in found)
-
-    paddle.cumsum = lambda x, axis=None, dtype=None: cumsum(x, axis, dtype).astype(dtype or x.dtype)
-    paddle.where = where_as_columns
-    PretrainedMoEGate.topkgating = route_with_constant_mask
-
-
 def join():
     """Call on each rank, before the training arguments are made."""
     os.environ["PADDLE_RANK_IN_NODE"] = os.environ["PADDLE_TRAINER_ID"]
@@ -76,7 +58,6 @@ def join():
     paddle.DataParallel.init_reducer = lambda self: None
     # This refuses CPUs, and is idle here: the ranks of a group read the same batch.
     tensor_parallel.broadcast_input_data = lambda hcg, *inputs, **named: (inputs, named)
-    _mend_moe_layers()
 
 
 def keep_in_bfloat16(model):

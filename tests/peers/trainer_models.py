@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 import paddle
+from paddlenlp.transformers.moe_gate import PretrainedMoEGate
 from paddlenlp import transformers
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
@@ -88,3 +89,22 @@ def build(job, args):
         value = _first_value(key, parameter, seed, job.tp, args.tensor_parallel_rank)
         parameter.set_value(paddle.to_tensor(value.astype("float32")))
     return model
+
+
+def mend_moe_layers():
+    """They expect cumsum to keep int32, where() to give columns, and masks to have no gradient."""
+    cumsum, where, route = paddle.cumsum, paddle.where, PretrainedMoEGate.topkgating
+
+    def route_with_constant_mask(gate, scores):
+        capacity, weights, mask, *rest = route(gate, scores)
+        return capacity, weights, mask.detach(), *rest
+
+    def where_as_columns(condition, *choices, **named):
+        found = where(condition, *choices, **named)
+        return found if choices or named else tuple(axis.reshape([-1, 1]) for axis in found)
+
+    paddle.cumsum = lambda x, axis=None, dtype=None: cumsum(x, axis, dtype).astype(dtype or x.dtype)
+    paddle.where = where_as_columns
+    PretrainedMoEGate.topkgating = route_with_constant_mask
+
+

@@ -1,5 +1,7 @@
 """transformers as a reference for Hugging Face folders.
 
+make CONFIG_JSON DIR
+    Save a random model.
 logits DIR OUT.npy
     Load DIR, failing on any missing, unexpected or misshapen key: transformers only warns.
 resave DIR OUT
@@ -10,6 +12,7 @@ download NAME
     Take these commands from stdin, each a JSON list of arguments.
 """
 
+import json
 import sys
 
 import numpy as np
@@ -17,11 +20,26 @@ import torch
 from huggingface_hub import snapshot_download
 from line_server import serve
 from token_ids import TOKEN_IDS
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+
+def class_for(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def make(settings, folder):
+    config = AutoConfig.for_model(**json.loads(settings))
+    model = class_for(config).from_config(config)
+    torch.manual_seed(0)
+    for key, tensor in model.state_dict().items():
+        # Norms and biases vary too. Paddle's loader may pass a router through bfloat16.
+        centre = float("norm" in key and key.endswith("weight"))
+        tensor.copy_(torch.normal(centre, 0.15, tensor.shape).bfloat16())
+    model.save_pretrained(folder)
 
 
 def load_model(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = class_for(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, local_files_only=True, output_loading_info=True
     )
     problems = [f"{kind}: {sorted(items)}" for kind, items in report.items() if items]
@@ -52,7 +70,7 @@ def download(name):
 
 def run(arguments):
     command, *rest = arguments
-    return {"logits": logits, "resave": resave, "download": download}[command](*rest)
+    return {f.__name__: f for f in (make, logits, resave, download)}[command](*rest)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,40 @@
+# The models that PaddleFormers builds from its own layers. Where PaddleFleet builds the usual
+# class, these are the classes whose names end in Deprecated.
 title: PaddleFormers
 trainer: true
+layout: flex
+saves_as_pytorch: true
 config_mark: paddleformers_version
+own_settings:
+  - "*_parallel_size"
+  - "tensor_parallel_*"
+  - "recompute*"
+  - "fuse_*"
+  - "use_fused_*"
+  - "num_empty_layers_add_in_*"
+  - "_attn_implementation*"
+  - sequence_parallel
+  - pp_seg_method
+  - fd_fallback
+  - moe_expert_fusion
+  - "moe_group*"
+  - moe_rank
+  - moe_world_size
+  - using_sonic_moe
+  - using_flex_token
+  - use_fp8
+  - disable_ffn_model_parallel
+  - seq_length
+  - max_sequence_length
+  - dpo_config
 arguments:
   mp: tensor_model_parallel_size
   pp: pipeline_model_parallel_size
   vp: virtual_pipeline_model_parallel_size
   sharding: sharding_parallel_size
+  ep: expert_model_parallel_size
+format_argument: load_checkpoint_format
+stacking: {flag: fd_fallback, gate_and_up: experts.gate_up_proj, down: experts.down_proj}
+builds:
+  names: {lm_head: lm_head}
+  pipe_names: {lm_head: lm_head_pipe}

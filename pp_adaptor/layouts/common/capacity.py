@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...errors import InputError, Problems, either
 from ...evidence import owners
-from ...evidence.family import usual_library
+from ...evidence.family import libraries_with, roots_by_library, usual_library
 from ...families.catalog import TRANSFORMERS, libraries
 from ...model.facts import Fact, assumed, given, given_or, proved, recorded
 from ...model.job import Degrees, ExpertNumbers, Job, KeyStyle, ShardingKind
@@ -16,6 +16,8 @@ from ...model.model import Model
 from ...model.notes import Notes
 from ...option_types import MOST_RANKS
 from .wishes import Wishes
+
+_DESCRIBE_BUILDS = "Pass --config, or a --family with a libraries section."
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Capacity:
         kind = self._sharding_kind(pattern, wishes, notes)
         job = Job(
             layout=self.layout,
-            library=_carried_library(model, pattern),
+            library=_library(model, pattern, wishes),
             keys=given_or(wishes.keys, assumed(pattern.keys.value)),
             dealing=owners.target_dealing(pattern.dealing, kind, wishes.owners, wishes.bucket_mb),
             experts=given_or(wishes.experts, assumed(pattern.experts.value)),
@@ -114,12 +116,23 @@ class Capacity:
         return given("model")
 
 
-def _carried_library(model: Model, pattern: Job) -> Fact[str]:
-    is_pytorch = pattern.library.value == TRANSFORMERS
-    return assumed(usual_library(model, trainer=True)) if is_pytorch else pattern.library
+def _library(model: Model, pattern: Job, wishes: Wishes) -> Fact[str]:
+    told, builders = wishes.library, roots_by_library(model)
+    if told in (None, pattern.library.value):
+        is_pytorch = pattern.library.value == TRANSFORMERS
+        return assumed(usual_library(model, trainer=True)) if is_pytorch else pattern.library
+    if not told or told not in builders:
+        whose = f"the family {model.family.value}" if model.family.value else "a model of no family"
+        advice = f"Choose --dst_library {either(builders)}." if builders else _DESCRIBE_BUILDS
+        raise InputError(f"nothing says how {told} builds {whose}\n{advice}")
+    return given(told)
 
 
-def of_a_trainer(model: Model, pattern: Job) -> Fact[str]:
+def of_a_trainer(model: Model, job: Job, wishes: Wishes) -> Fact[str]:
     """The library of a layout that only Trainers read."""
-    is_one = libraries()[pattern.library.value].trainer
-    return recorded(pattern.library.value if is_one else usual_library(model, trainer=True))
+    if libraries()[job.library.value].trainer:
+        return recorded(job.library.value)
+    if wishes.library:
+        raise InputError(f"{wishes.library} has no Trainer to read the {job.layout} layout")
+    fitting = [*libraries_with(model.full_keys(), model), usual_library(model, trainer=True)]
+    return recorded(next(name for name in fitting if libraries()[name].trainer))

@@ -35,6 +35,10 @@ class Rank:
     """False if its weights could not be read. That has been reported."""
 
 
+Grid = list[list[Rank]]
+"""By mp rank, then by sharding rank."""
+
+
 class RankReader:
     def __init__(self, source: Source, sharding_degree: int) -> None:
         self.source, self.degree = source, sharding_degree
@@ -206,13 +210,10 @@ class RankReader:
 
     def _check_slots(self, parameters: list[Parameter], rank: Rank) -> None:
         """The trainer restarts a missing slot from zero, and need not say so."""
-        kinds = Counter(frozenset(p.state.keys() - {WEIGHT, MASTER}) for p in parameters)
+        kinds = Counter(frozenset(p.slots) for p in parameters)
         fullest = max(kinds, key=len, default=frozenset())
         for parameter in parameters:
-            if (
-                parameter.is_trained
-                and (slots := parameter.state.keys() - {WEIGHT, MASTER}) < fullest
-            ):
+            if parameter.is_trained and (slots := parameter.slots) < fullest:
                 self.source.mismatch(
                     f"{self.source.where(rank.optimizer or '')}: {parameter.name} "
                     f"({parameter.key}) lacks {some(sorted(fullest - slots))}"

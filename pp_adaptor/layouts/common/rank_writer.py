@@ -9,6 +9,7 @@ from ...conventions.sharding import shares
 from ...formats.manifest import MANIFEST
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
+from ...model.dtypes import TINY_FLOATS
 from ...model.model import WEIGHT, Parameter, on_rank
 from ...model.tensor import Array, FlatRange
 from .layout import Writing
@@ -19,7 +20,7 @@ class StageWriter:
     def __init__(self, writing: Writing, keys: Keys) -> None:
         self.model, self.keys = writing.model, keys
         self.degree, self.dealing = writing.degrees.sharding, writing.job.dealing.value
-        if any(parameter.first.dtype.startswith("float8") for _, parameter in keys):
+        if any(parameter.first.dtype in TINY_FLOATS for _, parameter in keys):
             writing.notes.notice(
                 f"a pickle holds float8 as int8: keep {MANIFEST} with it, which records the type"
             )
@@ -73,8 +74,13 @@ def state_on_rank(
 
 def degrees_advice(writing: Writing, spelling: Mapping[str, str]) -> str:
     degrees, sharding = writing.degrees.as_dict(), writing.job.dealing.value
-    line = "Resume with " + ", ".join(f"{word}={degrees[name]}" for name, word in spelling.items())
-    if writing.degrees.sharding == 1 or not writing.model.has_optimizer:
+    named = (name for name in spelling if name != "ep" or degrees["ep"] > 1)
+    line = "Resume with " + ", ".join(f"{spelling[name]}={degrees[name]}" for name in named)
+    if (
+        writing.degrees.sharding == 1
+        or writing.job.finds_state != "by name"
+        or not writing.model.has_optimizer
+    ):
         return line + "."
     kinds = {
         "v1": "stage 1"

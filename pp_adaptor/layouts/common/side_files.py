@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,12 @@ from msgspec.structs import replace
 from ...conventions.config import heads_of
 from ...errors import InputError
 from ...evidence.owners import told_dealing
-from ...families.catalog import libraries
+from ...families.catalog import USUAL_TRAINER, libraries
 from ...families.family import Family
 from ...formats.json_file import json_file, read_json
 from ...formats.output import OutputFile
 from ...formats.paddle_file import read_saved, unnamed
+from ...formats.pickle_objects import Instance
 from ...formats.pickle_writer import dumps
 from ...formats.yaml_file import read_yaml
 from ...model.facts import recorded
@@ -28,7 +30,9 @@ from .source import Source
 
 CONFIG, LORA_CONFIG = "config.json", "lora_config.json"
 SCHEDULER, TRAINER_STATE = "scheduler.pdparams", "trainer_state.json"
+PICKLED_STATE = "trainer_state.bin"
 LR_SCHEDULER = "LR_Scheduler"
+_CLASS_ENDING = re.compile(r"(?:Pipe)?((?:Deprecated)?)$")
 TIE_ALONE = {"tie_word_embeddings": True}
 """The config of a tied model that came without one: a head's own key does not show a tie."""
 
@@ -44,6 +48,29 @@ def read_config(path: Path) -> dict[str, Any]:
     return read_json(path)
 
 
+def _read_state(path: Path) -> dict[str, Any]:
+    """Nothing depends on the step, so a state of a class that is not on the allow-list is none."""
+    try:
+        saved = read_saved(path)
+    except InputError:
+        return {}
+    return saved.state if isinstance(saved, Instance) and isinstance(saved.state, dict) else {}
+
+
+def tp_keys() -> list[str]:
+    """What the libraries call the tensor degree in their configs."""
+    return sorted({library.arguments["mp"] for library in libraries().values() if library.trainer})
+
+
+def recorded_tp(config: dict[str, Any]) -> int:
+    return max([1, *(n for key in tp_keys() if isinstance(n := config.get(key), int))])
+
+
+def _tp_key(writing: Writing) -> str:
+    own = libraries()[writing.job.library.value].arguments
+    return (own or libraries()[USUAL_TRAINER].arguments)["mp"]
+
+
 def read_side_files(source: Source, layout: str) -> tuple[Model, Job]:
     """A model with no layers yet, and a job of one rank, with what the side files say of them."""
     config = source.read(CONFIG, read_json) if CONFIG in source.files else None
@@ -57,7 +84,8 @@ def read_side_files(source: Source, layout: str) -> tuple[Model, Job]:
         raise InputError(
             f"the config's tie_word_embeddings is the text {tie!r}\nRemove the quotes."
         )
-    step = (source.look(TRAINER_STATE, read_json) or {}).get("global_step")
+    state = source.look(TRAINER_STATE, read_json) or source.look(PICKLED_STATE, _read_state) or {}
+    step = state.get("global_step")
     model = Model(
         config=config,
         heads=heads_of(config or {}, source.hints.num_heads, source.hints.num_kv_heads),
@@ -95,8 +123,9 @@ def config_files(
     """`tp` is how many files the weights are split over, as from_pretrained takes it."""
     model = writing.model
     if model.lora is not None:
+        keys = [key for key in tp_keys() if key in model.lora or key == _tp_key(writing)]
         yield json_file(
-            LORA_CONFIG, model.lora | {"tensor_parallel_degree": lora_tp or writing.degrees.mp}
+            LORA_CONFIG, model.lora | dict.fromkeys(keys, lora_tp or writing.degrees.mp)
         )
     if model.config is not None:
         yield json_file(
@@ -108,20 +137,23 @@ def config_files(
 
 def _for_degrees(writing: Writing, tp: int, pipe: bool | None) -> dict[str, Any]:
     config, degrees = dict(writing.model.config or {}), writing.degrees.as_dict()
-    if tp > 1:
-        config["tensor_parallel_degree"] = tp
-    elif config.get("tensor_parallel_degree") not in (-1, 1):
-        config.pop("tensor_parallel_degree", None)
+    for key in tp_keys():
+        if tp > 1 and (key in config or key == _tp_key(writing)):
+            config[key] = tp
+        elif config.get(key) not in (-1, 1):
+            config.pop(key, None)
     config |= {
         key: degrees[degree]
         for library in libraries().values()
         for degree, key in library.arguments.items()
-        if key in config and degree != "sharding" and key != "tensor_parallel_degree"
+        if key in config and degree not in ("mp", "sharding")
     }
     if writing.degrees.mp == 1 and config.get("sequence_parallel"):
         config["sequence_parallel"] = False
     if pipe is not None and isinstance(names := config.get("architectures"), list):
-        config["architectures"] = [str(n).removesuffix("Pipe") + "Pipe" * pipe for n in names]
+        config["architectures"] = [
+            _CLASS_ENDING.sub("Pipe" * pipe + r"\1", str(n), 1) for n in names
+        ]
     return config
 
 

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from ...families.catalog import libraries
 from ...formats.json_file import json_file
 from ...formats.output import OutputFile
 from ...formats.paddle_file import read_saved
 from .layout import Writing
-from .side_files import LR_SCHEDULER, SCHEDULER, TRAINER_STATE, scheduler_file
+from .side_files import LR_SCHEDULER, PICKLED_STATE, SCHEDULER, TRAINER_STATE, scheduler_file
 from .source import Source
 
 RANK_FILES = r"rng_state(_\d+)?\.pth|saved_signal_\d+|\.\w+\.done\.\d+|\.saving_info"
@@ -21,8 +22,8 @@ def awaited(source: Source, wants_optimizer: bool, signals: int) -> str:
     """The Trainer writes its state, then a signal for each optimizer file, then the scheduler."""
     names = source.names
     is_plain_model = not wants_optimizer and not source.roots[0].name.startswith("checkpoint-")
-    if not is_plain_model and not {TRAINER_STATE, "trainer_state.bin"} & set(names):
-        return TRAINER_STATE if "model_state" not in names else "trainer_state.bin"
+    if not is_plain_model and not {TRAINER_STATE, PICKLED_STATE} & set(names):
+        return TRAINER_STATE if "model_state" not in names else PICKLED_STATE
     if (found := sum(name.startswith("saved_signal_") for name in names)) < signals:
         return f"saved_signal file for {signals - found} of its {signals} ranks"
     if (wants_optimizer or signals) and SCHEDULER not in names:
@@ -39,12 +40,14 @@ def _awaited_in_background(source: Source) -> str:
     return next((f".{kind}.done file for every rank" for kind in short), "")
 
 
-def keeps_random_state(writing: Writing) -> bool:
+def is_same_job(writing: Writing) -> bool:
     old, ranks = writing.source_job, writing.degrees.world_size
-    is_same_job = writing.is_same_layout and old.degrees == writing.degrees
-    return (
-        is_same_job and (not old.ranks or old.ranks.value == ranks) and not writing.style.reset_rng
-    )
+    has_same_ranks = old.degrees == writing.degrees and (not old.ranks or old.ranks.value == ranks)
+    return writing.is_same_layout and has_same_ranks
+
+
+def keeps_random_state(writing: Writing) -> bool:
+    return is_same_job(writing) and not writing.style.reset_rng
 
 
 def random_state_files(writing: Writing) -> Iterator[OutputFile]:
@@ -66,8 +69,16 @@ def progress_files(writing: Writing) -> Iterator[OutputFile]:
     yield from scheduler_file(model)
     if model.has_optimizer and LR_SCHEDULER not in model.optimizer_extras:
         writing.notes.notice(f"the source has no LR scheduler, but the Trainer needs a {SCHEDULER}")
-    if model.step is not None and TRAINER_STATE not in writing.source.files:
+    reads_pickle = libraries()[writing.job.library.value].saves_as_pytorch
+    readable = {TRAINER_STATE, PICKLED_STATE} if reads_pickle else {TRAINER_STATE}
+    if model.step is not None and readable.isdisjoint(writing.source.files):
         yield json_file(TRAINER_STATE, {"global_step": model.step})
+
+
+def format_advice(writing: Writing, name: str) -> list[str]:
+    """Nothing for a library that has one argument for each format."""
+    argument = libraries()[writing.job.library.value].format_argument
+    return [f"Set {argument}={name}."] if argument else []
 
 
 def random_state_advice(writing: Writing) -> str:

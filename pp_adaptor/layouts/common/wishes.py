@@ -11,6 +11,7 @@ from ...model.job import ExpertNumbers, KeyStyle, OwnerRule, ShardingKind
 class Wishes:
     degrees: dict[str, int] = field(default_factory=dict)
     world_size: int | None = None
+    library: str | None = None
     keys: KeyStyle | None = None
     sharding_kind: ShardingKind | None = None
     owners: OwnerRule | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ...errors import InputError
+from ...families.catalog import family_of, libraries
 from ...model.facts import Doubt, assumed, proved
 from ...model.job import Job
 from ...model.model import Model
@@ -14,7 +15,7 @@ from ..common.layout import Layout
 from ..common.trainer_files import RANK_FILES
 from ..common.wishes import FileStyle, Wishes
 from . import reader, writer
-from .dialect import how_state_is_found
+from .dialect import FOLDERS, how_state_is_found
 
 _STATE_BY_KEY = Doubt(
     "the job finds optimizer state by key, so it is no ShardingStage3 or fully_shard job",
@@ -29,7 +30,7 @@ _STATE_BY_NAME = Doubt(
 class Flex(Layout):
     name = "flex"
     _tensor_files = (
-        r"((model_state|optimizer_state|master_weight)/)?"
+        r"((model_state|optimizer_state|master_weight|ema_state)/)?"
         r"(\d+_\d+\.(distcp|safetensors)|\d+\.metadata)|optimizer_state|master_weight"
     )
     _own_files = RANK_FILES
@@ -59,13 +60,29 @@ class Flex(Layout):
         self._capacity.check_ranks(job, job.degrees.world_size, wishes)
         _check_degrees(job)
         job = replace(job, saves="whole tensors")
+        if _is_for_a_trainer(model, pattern, job, wishes):
+            job = replace(job, dialect=job.dialect | {"folders": " ".join(FOLDERS)})
+        has_folders = "folders" in job.dialect
+        job = replace(job, keeps_ema=has_folders)
         if not wishes.weights_only:
             job = replace(job, finds_state=how_state_is_found(job))
         if pattern.layout != self.name:  # Its own boxes can be rewritten without being understood.
             notes.assume(model.caveat)
-            if model.has_optimizer and not wishes.weights_only and not wishes.has_example:
+            if model.has_optimizer and not (
+                wishes.weights_only or wishes.has_example or has_folders
+            ):
                 notes.assume(_STATE_BY_NAME if job.finds_state == "by name" else _STATE_BY_KEY)
         return job
+
+
+def _is_for_a_trainer(model: Model, pattern: Job, job: Job, wishes: Wishes) -> bool:
+    """Whether a flex checkpoint of another form is to have the folders of the library's Trainer."""
+    if libraries()[job.library.value].layout != job.layout or "folders" in job.dialect:
+        return False
+    family = family_of(model, job)
+    stays_flat = family is not None and family.build.old_imports and not model.has_optimizer
+    is_shown = pattern.library.basis != "assumed" and pattern.layout != job.layout
+    return bool(wishes.library) or (is_shown and not stays_flat)
 
 
 def _with_global_experts(job: Job) -> Job:

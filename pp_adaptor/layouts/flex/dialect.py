@@ -7,7 +7,7 @@ from typing import Literal
 
 from ...conventions.names import MASTER_SUFFIX
 from ...model.job import Job
-from ...model.model import MASTER, WEIGHT, Parameter
+from ...model.model import EMA, MASTER, WEIGHT, Parameter
 from ..common.optimizer_file import MASTERS
 
 MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (
@@ -15,6 +15,8 @@ MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (
     "optimizer_state/",
     "master_weight/",
 )
+EMA_FOLDER = "ema_state/"
+MODEL_META = "model_meta.json"
 MASTER_ROLE = "w_0"
 BY_KEY, BY_NAME = "by key", "by name"
 
@@ -34,12 +36,15 @@ class Dialect:
     master_suffix: str = MASTER_SUFFIX
     """What stands in the names of the slots of a parameter that has a master weight."""
     folders: tuple[str, ...] = ()
+    omits_weights: bool = False
+    """A weight is saved only where there is no master weight to make it from."""
 
     @classmethod
     def of(cls, job: Job) -> Dialect:
         saved, by_name = job.dialect, how_state_is_found(job) == BY_NAME
         usual = cls("model", "opt", by_name=True) if by_name else cls()
-        usual = replace(usual, folders=tuple(saved.get("folders", "").split()))
+        folders = tuple(saved.get("folders", "").split())
+        usual = replace(usual, folders=folders, omits_weights=saved.get("weights") == "omitted")
         if saved.get("state") == (BY_KEY if by_name else BY_NAME):
             return usual  # The source's nesting is that of another kind of job.
         return replace(
@@ -50,11 +55,13 @@ class Dialect:
         )
 
     def folder(self, role: str) -> str:
-        by_role = {WEIGHT: MODEL_FOLDER, MASTER: MASTER_FOLDER}
+        by_role = {WEIGHT: MODEL_FOLDER, MASTER: MASTER_FOLDER, EMA: EMA_FOLDER}
         return by_role.get(role, STATE_FOLDER) if self.folders else ""
 
     def path(self, key: str, parameter: Parameter, role: str) -> tuple[str, ...]:
         """The nested keys of one of a parameter's tensors. Joined with dots they are its key."""
+        if role == EMA:
+            return (f"{key}.{MASTER_ROLE}" if MASTER in parameter.state else key,)
         group = self.weights_in if role == WEIGHT else self.state_in
         outer = group.split(".") if group else []
         if role == WEIGHT:
@@ -66,6 +73,8 @@ class Dialect:
         return *outer, self.name(parameter, role)
 
     def name(self, parameter: Parameter, role: str) -> str:
+        if role == EMA:
+            return ""
         if role == WEIGHT or not parameter.name:
             return parameter.name
         stem = parameter.name + (self.master_suffix if MASTER in parameter.state else "")

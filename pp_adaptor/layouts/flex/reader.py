@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ...conventions.keys import SHARED
-from ...conventions.names import is_temporary
+from ...conventions.names import counters, is_temporary
+from ...conventions.stacks import is_stacked, unflattened
 from ...errors import some
 from ...evidence import settle
+from ...evidence.family import SOME_TRAINER
 from ...evidence.owners import told_dealing
 from ...families.catalog import family_of
 from ...families.entries import in_family_order
 from ...model.facts import Doubt, proved, recorded
 from ...model.job import Job
 from ...model.model import WEIGHT, Model, Parameter, Twin, Value
+from ...model.tensor import Tensor
 from ..common import trainer_files
 from ..common.layout import Listed
+from ..common.optimizer_file import MASTERS
 from ..common.side_files import read_side_files, with_scheduler
 from ..common.source import Source
-from . import stages, strategy
+from . import extras, stages, strategy
 from .dialect import (
     BY_KEY,
     BY_NAME,
+    EMA_FOLDER,
     FOLDERS,
     MASTER_FOLDER,
     MASTER_ROLE,
@@ -60,57 +67,90 @@ def awaited(source: Source, wants_optimizer: bool) -> str:
 
 def whole_tensors(source: Source) -> Iterator[Listed]:
     """A file's own would be mere fragments."""
-    return (("", key, whole.name, whole.tensor) for key, whole in _gather(source)[0].items())
+    for folder, tensors in (
+        ("", _gather(source).tensors),
+        (EMA_FOLDER, extras.ema_tensors(source)),
+    ):
+        yield from ((folder, key, whole.name, whole.tensor) for key, whole in tensors.items())
 
 
 def read(source: Source) -> tuple[Model, Job]:
     hints, (model, job) = source.hints, read_side_files(source, "flex")
     model = with_scheduler(model, source)
-    tensors, folders, ranks = _gather(source)
-    states, spelling = by_parameter(tensors)
+    tensors, masters, folders, ranks = _gather(source)
+    states, spelling = by_parameter(tensors, masters)
+    extras.add_ema(states, source)
     is_by_name = spelling.get("state") == BY_NAME
     dealing = told_dealing(
         hints, "stage3" if is_by_name else strategy.sharding_kind(states.values())
     )
     if dealing.value.kind == "stage3" and spelling.get("state") == BY_KEY:
         spelling["stage3"] = BY_KEY
-    mp = strategy.tensor_degree(tensors.values(), dealing.value.kind, hints.src_mp)
-    parameters = _parameters(states, mp.value, source)
+    mp = strategy.tensor_degree(states, dealing.value.kind, hints.src_mp)
+    parameters, doubt = _parameters(states, mp.value, source), None
+    if any(map(extras.lacks_weight, parameters)):
+        parameters, doubt = extras.with_weights_from_masters(parameters, model)
+        spelling["weights"] = "omitted"
+    parameters = _with_stacks_unflattened(parameters, spelling)
     job = replace(
         job,
+        library=SOME_TRAINER if folders else job.library,
+        keeps_ema=bool(folders),
         mp=mp,
-        ep=proved(strategy.expert_degree(parameters)),
+        ep=proved(strategy.expert_degree(parameters, states, dealing.value.kind)),
         ranks=recorded(ranks),
         dealing=dealing,
         saves="whole tensors",
-        dialect=job.dialect | folders | spelling,
+        dialect=job.dialect | spelling | ({"folders": " ".join(folders)} if folders else {}),
     )
-    model = replace(
-        model, has_key_order=ranks == 1, has_optimizer=any(p.is_trained for p in parameters)
-    )
+    has_state = any(p.state.keys() - {WEIGHT} for p in parameters)
+    is_in_order = ranks == 1 and "weights" not in spelling
+    model = replace(model, has_key_order=is_in_order, has_optimizer=has_state)
     holders = {key: frozenset().union(*(g.ranks for g in s.values())) for key, s in states.items()}
     model, job = _settled(model, job, stages.stages_of(parameters, holders, hints), source)
     model = model.map(lambda _, parameter: parameter.in_parts(mp.value))
-    return replace(model, caveat=_caveat(model, job)), replace(
+    return replace(model, caveat=_caveat(model, job) or doubt), replace(
         job, finds_state=how_state_is_found(job)
     )
 
 
-def _gather(source: Source) -> tuple[dict[str, Gathered], dict[str, str], int]:
-    """The tensors of all folders, the dialect's entry for the folders, and how many ranks saved."""
+class _Folders(NamedTuple):
+    tensors: dict[str, Gathered]
+    masters: set[str]
+    names: list[str]
+    """Empty for a checkpoint that is one folder."""
+    ranks: int
+
+
+def _gather(source: Source) -> _Folders:
     folders = [folder for folder in FOLDERS if folder.rstrip("/") in source.names]
-    is_flat = not folders or any(METADATA_NAME.fullmatch(name) for name in source.names)
+    folders *= not any(METADATA_NAME.fullmatch(name) for name in source.names)
     tensors: dict[str, Gathered] = {}
-    dialect = {} if is_flat else {"folders": " ".join(folders)}
-    for folder in [""] if is_flat else folders:
+    masters = set()
+    for folder in folders or [""]:
         found, ranks = gather_folder(source, folder)
         for key, gathered in found.items():
             if folder == MASTER_FOLDER and key in tensors:  # under its weight's very key
                 key = f"{key}.{MASTER_ROLE}"
                 gathered = gathered._replace(nesting=(key,))
+            if folder == MASTER_FOLDER and not counters(key.rpartition(MASTERS + ".")[2]):
+                masters.add(key)
             if tensors.setdefault(key, gathered) is not gathered:
                 source.mismatch(f"{source}: {key} is in {folder} and in another folder too")
-    return tensors, dialect, ranks
+    return _Folders(tensors, masters, folders, ranks)
+
+
+def _with_stacks_unflattened(
+    parameters: list[Parameter], spelling: dict[str, str]
+) -> list[Parameter]:
+    stacks = {p.key: p for p in parameters if is_stacked(p.key)}
+    shapes = unflattened({key: p.shape for key, p in stacks.items() if p.axis is None})
+    if stacks:
+        spelling["stacks"] = "flat" if shapes else "as they are"
+    return [
+        p.map_tensors(partial(Tensor.reshape, shape=shapes[p.key])) if p.key in shapes else p
+        for p in parameters
+    ]
 
 
 def _parameters(states: Mapping[str, State], mp: int, source: Source) -> list[Parameter]:
@@ -126,7 +166,8 @@ def _parameters(states: Mapping[str, State], mp: int, source: Source) -> list[Pa
         name = tensor_name(state)
         if is_temporary(name) and not has_real_names:
             name = ""
-        parameters.append(Parameter(key, name, values, axis=strategy.split_axis(main, mp)))
+        axis = None if strategy.is_cut_by_experts(key, main) else strategy.split_axis(main, mp)
+        parameters.append(Parameter(key, name, values, axis=axis))
     source.problems.raise_any()
     return parameters
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ...conventions.names import is_temporary
@@ -30,9 +30,14 @@ class _Slot(NamedTuple):
     master_suffix: str = ""
 
 
-def by_parameter(tensors: Mapping[str, Gathered]) -> tuple[dict[str, State], dict[str, str]]:
-    """Each parameter's tensors, and how their keys were spelled."""
-    by_key = _slots_by_key(tensors)
+def by_parameter(
+    tensors: Mapping[str, Gathered], masters: Collection[str]
+) -> tuple[dict[str, State], dict[str, str]]:
+    """Each parameter's tensors, and how their keys were spelled.
+
+    `masters` are the keys that lay in a folder of master weights.
+    """
+    by_key = _slots_by_key(tensors, masters)
     by_name = _slots_by_name({key: g for key, g in tensors.items() if key not in by_key})
     slots = by_key | by_name
     weights = {key: gathered for key, gathered in tensors.items() if key not in slots}
@@ -71,13 +76,13 @@ def _weights_group(weights: Mapping[str, Gathered], *, is_by_name: bool) -> str:
     return "model" if is_joined else ""
 
 
-def _slots_by_key(tensors: Mapping[str, Gathered]) -> dict[str, _Slot]:
+def _slots_by_key(tensors: Mapping[str, Gathered], masters: Collection[str]) -> dict[str, _Slot]:
     """Those spelled <the weight's key>.moment1_0."""
     inner = {gathered.nesting[-1]: key for key, gathered in tensors.items()}
     slots = {}
     for key, gathered in tensors.items():
         stem, _, role = gathered.nesting[-1].rpartition(".")
-        has_kin = stem in inner or f"{stem}.moment1_0" in inner
+        has_kin = stem in inner or f"{stem}.moment1_0" in inner or key in masters
         if stem and (_USUAL_SLOT.fullmatch(role) or (has_kin and _ANY_SLOT.fullmatch(role))):
             role = MASTER if role == MASTER_ROLE else role
             slots[key] = _Slot(inner.get(stem, stem), role, gathered.group)

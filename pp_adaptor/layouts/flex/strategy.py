@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from ...conventions.names import is_temporary
 from ...conventions.patterns import expert_of
+from ...conventions.stacks import is_stacked
 from ...errors import InputError
 from ...model.facts import Fact, contradicted, given_or, proved
 from ...model.job import ShardingKind
@@ -40,8 +41,16 @@ def sharding_kind(states: Collection[State]) -> ShardingKind:
     return "stage3" if is_evidence and are_all_cut else "v1"
 
 
-def tensor_degree(tensors: Iterable[Gathered], kind: ShardingKind, told: int | None) -> Fact[int]:
+def is_cut_by_experts(key: str, gathered: Gathered) -> bool:
+    """Stacked experts are dealt along their first axis, which looks like a row layer's split."""
+    return is_stacked(key) and max(_cut_counts(gathered)[1:], default=1) == 1
+
+
+def tensor_degree(states: Mapping[str, State], kind: ShardingKind, told: int | None) -> Fact[int]:
     """The number of equal column ranges, or failing those of row ranges."""
+    tensors = (
+        g for k, state in states.items() for g in state.values() if not is_cut_by_experts(k, g)
+    )
     columns: Counter[int] = Counter()
     rows: Counter[int] = Counter()
     for gathered in tensors:
@@ -60,8 +69,13 @@ def tensor_degree(tensors: Iterable[Gathered], kind: ShardingKind, told: int | N
     return given_or(told, proved(commonest))
 
 
-def expert_degree(parameters: Iterable[Parameter]) -> int:
+def expert_degree(
+    parameters: Iterable[Parameter], states: Mapping[str, State], kind: ShardingKind
+) -> int:
     """Each rank names its own experts from the same numbers, so each name occurs ep times."""
+    stacks = (g for key, state in states.items() if is_stacked(key) for g in state.values())
+    if kind != "stage3" and (cuts := [count for g in stacks for count in _cut_counts(g)[:1]]):
+        return max(cuts)
     names = Counter(
         (expert[0], p.name)
         for p in parameters

@@ -12,17 +12,21 @@ from math import ceil
 from ...conventions import experts
 from ...conventions.keys import Keys, each_tensor_once
 from ...conventions.sharding import shares
+from ...conventions.stacks import is_stacked
+from ...errors import InputError
+from ...families.catalog import libraries
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
 from ...model.boxes import origin, with_item
 from ...model.job import Job
-from ...model.model import MASTER, WEIGHT, Parameter, on_rank
+from ...model.model import EMA, MASTER, WEIGHT, Parameter, on_rank
 from ...model.tensor import FlatRange, Tensor
 from ..common import trainer_files
 from ..common.layout import Writing
-from ..common.rank_writer import KEEP_BATCH
+from ..common.rank_writer import KEEP_BATCH, degrees_advice
 from ..common.side_files import config_files, scheduler_file
-from .dialect import Dialect
+from . import extras
+from .dialect import MODEL_FOLDER, Dialect
 from .metadata import Shard, Whole, metadata_file
 
 Range = tuple[int, int]
@@ -44,7 +48,11 @@ def write(writing: Writing) -> Iterator[OutputFile]:
         yield from _folder_files(folder, ranks)
     if "config" in writing.source_job.dialect or writing.model.config is None:
         yield from config_files(writing, tp=writing.degrees.mp)
-    yield from scheduler_file(writing.model)
+    is_trainers = "folders" in writing.job.dialect and not writing.is_same_layout
+    yield from (
+        trainer_files.progress_files(writing) if is_trainers else scheduler_file(writing.model)
+    )
+    yield from extras.ema_files(writing)
     if any(name.startswith("saved_signal") for name in writing.own_files):
         yield from map(trainer_files.signal_file, range(writing.degrees.world_size))
     yield from trainer_files.random_state_files(writing)
@@ -62,17 +70,28 @@ def _state_dicts(writing: Writing, dialect: Dialect) -> dict[str, list[list[_Hel
 
     @cache
     def state_dict(stage: int, sharding: int, mp: int, ep: int) -> list[_Held]:
-        return _Rank(writing.job, dialect, sharding, mp, ep).holds(keys[stage])
+        return _Rank(writing.job, dialect, flat_stacks, sharding, mp, ep).holds(keys[stage])
 
     for folder in dialect.folders if writing.model.has_optimizer else ():
         ranks_of(folder)  # PaddleFormers saves all three, even if one is empty.
     keys = [writing.keys_of(stage) for stage in range(degrees.pp)]
+    flat_stacks = _has_flat_stacks(writing)
     axes = (degrees.dp, degrees.pp, degrees.sharding, degrees.mp)
     for rank, (dp, stage, sharding, mp) in enumerate(product(*map(range, axes))):
         place_in_stage = (dp * degrees.sharding + sharding) * degrees.mp + mp
         for held in state_dict(stage, sharding, mp, place_in_stage % degrees.ep):
             ranks_of(dialect.folder(held.role))[rank].append(held)
     return folders
+
+
+def _has_flat_stacks(writing: Writing) -> bool:
+    """Only the stacks that the architecture itself has are saved with all three axes."""
+    if spelled := writing.job.dialect.get("stacks"):
+        return spelled == "flat"
+    family, stacks = writing.family, filter(is_stacked, writing.model.full_keys())
+    if family is None or family.library.stacking is None:
+        return False
+    return not any(map(family.match, stacks))
 
 
 def _folder_files(folder: str, ranks: list[list[_Held]]) -> Iterator[OutputFile]:
@@ -101,6 +120,7 @@ def _folder_files(folder: str, ranks: list[list[_Held]]) -> Iterator[OutputFile]
 class _Rank:
     job: Job
     dialect: Dialect
+    has_flat_stacks: bool
     sharding: int
     mp: int
     ep: int
@@ -109,20 +129,33 @@ class _Rank:
         """Its weights, then its optimizer state slot by slot, then its master weights."""
         homes = self._expert_homes(keys)
         keys = [(key, p) for key, p in keys if homes.get(key, self.ep) == self.ep]
-        weights = (self._held(key, p, WEIGHT, None) for key, p in keys if WEIGHT in p.state)
+        weights = (self._held(key, p, role, None) for key, p in keys for role in self._unsharded(p))
         state = (
             self._held(key, parameter, role, flat_range)
             for key, parameter, flat_range in self._optimized(keys, homes)
-            for role in parameter.state.keys() - {WEIGHT}
+            for role in parameter.state.keys() - {WEIGHT, *self._unsharded(parameter)}
         )
         return sorted(filter(None, chain(weights, state)), key=lambda held: _order(held.role))
+
+    def _unsharded(self, parameter: Parameter) -> list[str]:
+        """The EMA state is held as the tensor is that it averages."""
+        roles = (
+            [WEIGHT, EMA]
+            if MASTER not in parameter.state
+            else [WEIGHT] * (not self.dialect.omits_weights)
+        )
+        return [role for role in roles if role in parameter.state]
 
     def _expert_homes(self, keys: Keys) -> dict[str, int]:
         degree = self.job.ep.value
         if degree == 1 or self.job.experts.value == "replicated":
             return {}
         places = experts.expert_ranks([key for key, _ in keys], degree)
-        return {key: rank for key, (rank, _) in places.items()}
+        stacks = {key: p.shape[0] for key, p in keys if is_stacked(key) and p.shape}
+        for key, count in stacks.items():
+            if count % degree:
+                raise InputError(f"ep={degree} does not divide the {count} experts of {key}")
+        return {key: rank for key, (rank, _) in places.items()} | dict.fromkeys(stacks, self.ep)
 
     def _optimized(
         self, keys: Keys, homes: Mapping[str, int]
@@ -147,9 +180,15 @@ class _Rank:
     ) -> _Held | None:
         value = parameter.state[role]
         tensor = on_rank(value, self.mp)
+        is_stack = is_stacked(key) and parameter.is_elementwise(role)
+        if is_stack and self.has_flat_stacks and len(tensor.shape) == 3 and "lora" not in key:
+            tensor = tensor.reshape((tensor.shape[0] * tensor.shape[1], tensor.shape[2]))
         corner, shape = origin(len(tensor.shape)), tensor.shape
         if not parameter.is_elementwise(role):
             flat_range = None
+        elif is_stack and self.job.ep.value > 1 and self.job.experts.value != "replicated":
+            tensor = tensor.split(0, self.job.ep.value)[self.ep]
+            corner = with_item(corner, 0, self.ep * tensor.shape[0])
         else:
             axis = parameter.axis if len(value) > 1 else None
             if axis is not None:
@@ -184,6 +223,12 @@ def _order(role: str) -> tuple[bool, bool, bool, str]:
 
 
 def advise(writing: Writing) -> list[str]:
+    library, folders = libraries()[writing.job.library.value], Dialect.of(writing.job).folders
+    if folders and library.layout == writing.job.layout and writing.model.has_optimizer:
+        lines = [degrees_advice(writing, library.arguments)]
+        lines += trainer_files.format_advice(writing, "flex_checkpoint")
+        return [*lines, KEEP_BATCH, trainer_files.random_state_advice(writing)]
     ranks = f"{writing.degrees.world_size} rank(s) with {writing.degrees}"
-    lines = [f"Load with paddle.distributed.load_state_dict of Paddle 3.3, on {ranks}."]
+    what = f"Load {MODEL_FOLDER}" if folders and not writing.model.has_optimizer else "Load"
+    lines = [f"{what} with paddle.distributed.load_state_dict of Paddle 3.3, on {ranks}."]
     return [*lines, KEEP_BATCH] if writing.model.has_optimizer else lines

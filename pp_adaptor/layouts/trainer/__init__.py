@@ -16,7 +16,10 @@ from . import reader, writer
 
 class Trainer(Layout):
     name = "trainer"
-    _tensor_files = r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)|model_meta\.json"
+    _tensor_files = (
+        r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)|model_meta\.json"
+        r"|model\.((tp|pp|shard|moe|moe_sharding)\d+_?)+\.safetensors"
+    )
     _own_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
     _styles = ("sharded_model", "reset_rng")
 
@@ -31,4 +34,6 @@ class Trainer(Layout):
     ) -> Job:
         capacity = Capacity(self.name, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
         job = capacity.rank_by_rank(model, pattern, wishes, notes)
-        return replace(job, library=of_a_trainer(model, pattern), keys=capacity.model_keys(wishes))
+        return replace(
+            job, library=of_a_trainer(model, job, wishes), keys=capacity.model_keys(wishes)
+        )

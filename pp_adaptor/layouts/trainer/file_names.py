@@ -7,9 +7,11 @@ from typing import NamedTuple
 MODEL_META = "model_meta.json"
 WEIGHTS, LORA_WEIGHTS, OPTIMIZER = "model_state", "lora_model_state", "optimizer"
 
+SAFE_WEIGHTS = "model"
+"""PaddleFormers saves these as safetensors, though it resumes only from pdparams."""
 _FILE = re.compile(
-    r"(?P<stem>(?:lora_)?model_state(?=.*params)|optimizer(?=.*opt$))"
-    r"(?:\.(?P<suffix>(?:(?:tp|pp|shard|moe)\d{2,4}_?)+))?\.pd(?:params|opt)",
+    r"(?P<stem>(?:lora_)?model_state(?=.*params$)|optimizer(?=.*opt$)|model(?=.*tensors$))"
+    r"(?:\.(?P<suffix>(?:(?:tp|pp|shard|moe)\d{2,4}_?)+))?\.(?:pdparams|pdopt|safetensors)",
     re.ASCII,
 )
 
@@ -31,7 +33,8 @@ def parse(name: str) -> tuple[str, dict[str, int]] | None:
 
 def spell(stem: str, place: Place, axes: Collection[str]) -> str:
     suffix = "_".join(f"{axis}{rank:02d}" for axis, rank in place._asdict().items() if axis in axes)
-    return ".".join(filter(None, (stem, suffix, "pdopt" if stem == OPTIMIZER else "pdparams")))
+    ending = {OPTIMIZER: "pdopt", SAFE_WEIGHTS: "safetensors"}.get(stem, "pdparams")
+    return ".".join(filter(None, (stem, suffix, ending)))
 
 
 def meta_key(place: Place) -> str:

@@ -8,13 +8,14 @@ from math import prod
 from ...conventions.experts import expert_counts
 from ...conventions.patterns import expert_of, with_expert
 from ...errors import InputError, some
+from ...formats.any_file import read_weights
 from ...formats.manifest import MANIFEST, read_manifest
-from ...formats.paddle_file import Named, read_tensors
+from ...formats.paddle_file import Named
 from ...model.job import Degrees
 from ..common.rank_reader import Rank
 from ..common.source import Source
 from . import file_names
-from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place
+from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, SAFE_WEIGHTS, WEIGHTS, Place
 from .model_meta import read_model_meta
 
 
@@ -22,12 +23,14 @@ class RankFiles:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.axes = _axes_by_stem(source)
-        self.stem = LORA_WEIGHTS if LORA_WEIGHTS in self.axes else WEIGHTS
-        if self.stem not in self.axes:
+        self.stem = next((s for s in (LORA_WEIGHTS, WEIGHTS, SAFE_WEIGHTS) if s in self.axes), "")
+        if not self.stem:
             raise InputError(f"{source}: there are optimizer files, but no {WEIGHTS}*.pdparams")
         self.weight_axes = self.axes[self.stem]
         self.degrees = _degrees(source)
-        self.hides_tp = self.axes == {LORA_WEIGHTS: frozenset()}
+        self.hides_tp = (
+            self.stem == LORA_WEIGHTS and not self.weight_axes and OPTIMIZER not in self.axes
+        )
         """A LoRA's one file holds its tp ranks' parts, and only optimizer files count them."""
         if self.hides_tp:
             self.degrees = Degrees(mp=_told_tp(source) or 1)
@@ -38,10 +41,11 @@ class RankFiles:
         """The sharding ranks of one place. They have their weights in common."""
         places = [place._replace(shard=shard) for shard in range(self.degrees.sharding)]
         names = dict.fromkeys(file_names.spell(self.stem, p, self.weight_axes) for p in places)
-        files = [self.source.read(name, read_tensors, tensors=True) for name in names]
+        files = [self.source.read(name, read_weights, tensors=True) for name in names]
         weights = self._declared(place)
-        for file in files:
-            weights |= file or {}
+        for key, saved in (item for file in files for item in (file or {}).items()):
+            is_declared = key in weights and not saved.name
+            weights[key] = Named(weights[key].name, saved.tensor) if is_declared else saved
         path, is_sound = self.source.where(next(iter(names))), None not in files
         return [Rank(path, weights, self._optimizer(p), is_sound) for p in places]
 

@@ -18,28 +18,29 @@ from ...model.facts import assumed
 from ...model.job import Job
 from ...model.model import MASTER, WEIGHT, Model, Parameter
 from ..common import trainer_files
-from ..common.rank_reader import Rank, RankReader
+from ..common.rank_reader import Grid, Rank, RankReader
 from ..common.side_files import (
     CONFIG,
     LORA_CONFIG,
     TRAINER_STATE,
     read_side_files,
+    recorded_tp,
+    tp_keys,
     with_degrees,
     with_scheduler,
 )
 from ..common.source import Source
 from . import expert_ranks, file_names
-from .file_names import LORA_WEIGHTS, WEIGHTS, Place
+from .file_names import LORA_WEIGHTS, SAFE_WEIGHTS, WEIGHTS, Place
 from .rank_files import RankFiles
+from .safe_weights import as_pickles_have_them
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-
-Grid = list[list[Rank]]
-"""By tp rank, then by sharding rank."""
 
 
 def recognises(source: Source) -> bool:
     found = [parsed for name in source.names if (parsed := file_names.parse(name))]
+    found = [parsed for parsed in found if parsed != (SAFE_WEIGHTS, {})]  # Any layout has that.
     if source.lone_file or not found or f"{WEIGHTS}.pdopt" in source.names:
         return False
     return TRAINER_STATE in source.names or any(stem != WEIGHTS or axes for stem, axes in found)
@@ -55,13 +56,19 @@ def read(source: Source) -> tuple[Model, Job]:
     degrees, (model, job) = files.degrees, _recorded(files, source)
     reader = RankReader(source, degrees.sharding)
 
-    def parameters(stage: int, moe: int) -> list[Parameter]:
-        grid = [files.ranks(Place(tp, stage, 0, moe)) for tp in range(degrees.mp)]
+    def stages_of(moe: int) -> list[list[Parameter]]:
+        grids = [
+            [files.ranks(Place(tp, stage, 0, moe)) for tp in range(degrees.mp)]
+            for stage in range(degrees.pp)
+        ]
+        if files.stem == SAFE_WEIGHTS:
+            grids = as_pickles_have_them(grids, model, job, source)
         if degrees.mp > 1 and "tp" not in files.weight_axes:
-            grid = _unmerged_lora(model, job, grid, source)
-        return reader.stage(grid, experts_only=moe > 0)
+            grids = [_unmerged_lora(model, job, grid, source) for grid in grids]
+        return [reader.stage(grid, experts_only=moe > 0) for grid in grids]
 
-    held = [[parameters(stage, moe) for moe in range(degrees.ep)] for stage in range(degrees.pp)]
+    held = list(map(list, zip(*map(stages_of, range(degrees.ep)))))
+    model = replace(model, has_key_order=files.stem != SAFE_WEIGHTS)
     model, job = reader.finish(model, job)
     model = with_scheduler(model, source)
     job = replace(
@@ -136,11 +143,10 @@ def _unmerged_lora(model: Model, job: Job, grid: Grid, source: Source) -> Grid:
 def _check_config(model: Model, job: Job, source: Source) -> None:
     """The names of the files cannot show that the last rank's are missing. The config can."""
     config, degrees, place = model.config or {}, job.degrees, source.where(CONFIG)
-    tp, layers = config.get("tensor_parallel_degree"), whole_number(config, "num_hidden_layers")
-    if not source.hints.config and isinstance(tp, int) and tp > degrees.mp:
-        source.problems.add(
-            f"{place}: tensor_parallel_degree is {tp}, but there are files for {degrees.mp}"
-        )
+    tp, layers = recorded_tp(config), whole_number(config, "num_hidden_layers")
+    if not source.hints.config and tp > degrees.mp:
+        tp_key = next(key for key in tp_keys() if config.get(key) == tp)
+        source.problems.add(f"{place}: {tp_key} is {tp}, but there are files for {degrees.mp}")
     if degrees.pp > 1 and layers and layers > len(job.blocks.value) > 0:
         source.problems.add(
             f"{place}: the model has {layers} layers, but the files hold {len(job.blocks.value)}: "

@@ -123,7 +123,11 @@ def _merged(keys: Keys) -> Keys:
 
 
 def advise(writing: Writing) -> list[str]:
-    lines = [degrees_advice(writing, libraries()[writing.job.library.value].arguments)]
+    arguments = libraries()[writing.job.library.value].arguments
+    lines = [
+        degrees_advice(writing, {name: word for name, word in arguments.items() if name != "ep"})
+    ]
+    lines += trainer_files.format_advice(writing, "sharding_io")
     if _has_moe_suffix(writing):
         lines.append(
             f"Set use_expert_parallel=True, over {writing.degrees.ep} data-parallel ranks."

@@ -1,0 +1,12 @@
+# The models that PaddleFleet builds for PaddleFormers' Trainer.
+title: PaddleFleet
+extends: paddleformers
+first_block: num_empty_layers_add_in_head
+stacking:
+  flag: moe_expert_fusion
+  gate_and_up: grouped_gemm_experts.weight1
+  down: grouped_gemm_experts.weight2
+  unknown_with: using_sonic_moe
+builds:
+  keys: {model.embed_tokens: model.embedding.embed_tokens, lm_head: model.lm_head}
+  fused: [qkv_proj, up_gate_proj]

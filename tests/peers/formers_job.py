@@ -1,0 +1,185 @@
+"""PaddleFormers as a reference: its Trainer, its models, and its own mapping statements.
+
+Run with the Python of requirements/paddleformers.txt. Each line of stdin is a JSON list:
+
+["train", {the fields of Job}]
+    Gives the losses of the three steps after the checkpoint, which it saves or resumes.
+["own_import" or "fleet_import", TP, HUGGING_FACE_DIR, DIR, OUT]
+["logits", 1, DIR, OUT.npy]
+    See formers_models.py.
+"""
+
+import dataclasses
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+# Ranks are forked, and OpenMP's threads do not survive a fork.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+import numpy as np
+import paddle
+from paddle.distributed import fleet
+
+from tests.peers import formers_models, trainer_cpu
+from tests.peers.line_server import serve
+from tests.rig import wire
+
+# isort: split
+from paddleformers.peft import LoRAConfig, LoRAModel
+from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
+
+SAVED_STEP, LAST_STEP, GLOBAL_BATCH = 2, 5, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    config: dict
+    tp: int = 1
+    pp: int = 1
+    sharding: int = 1
+    ep: int = 1
+    bf16: bool = False
+    lora: bool = False
+    form: str = "flex_checkpoint"
+    arguments: dict = dataclasses.field(default_factory=dict)
+    save: str | None = None
+    resume: str | None = None
+
+    @property
+    def ranks(self):
+        return self.tp * self.pp * self.sharding
+
+
+class Sentences(paddle.io.Dataset):
+    def __len__(self):
+        return 10 * GLOBAL_BATCH
+
+    def __getitem__(self, number):
+        tokens = np.random.default_rng(number).integers(3, 90, 8)
+        return {"input_ids": tokens, "labels": (tokens * 7 + 2) % 90}
+
+
+class UnshuffledTrainer(Trainer):
+    def _get_train_sampler(self):
+        ranks, rank = self.args.dataset_world_size, self.args.dataset_rank
+        return paddle.io.DistributedBatchSampler(self.train_dataset, 1, ranks, rank)
+
+
+@dataclasses.dataclass
+class Recorder(TrainerCallback):
+    saves: bool
+    losses: list = dataclasses.field(default_factory=list)
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = self.saves and state.global_step == SAVED_STEP
+        control.should_training_stop = state.global_step == LAST_STEP
+
+    def on_log(self, args, state, control, logs, **_):
+        if state.global_step > SAVED_STEP and "loss" in logs:
+            self.losses.append(logs["loss"])
+
+
+def training_arguments(job, folder):
+    return TrainingArguments(
+        output_dir=folder,
+        device="cpu",
+        bf16=job.bf16,
+        amp_master_grad=job.bf16,
+        fp16_opt_level="O2" if job.bf16 else "O1",
+        max_steps=10,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=GLOBAL_BATCH // job.sharding,
+        learning_rate=0.02,
+        lr_scheduler_type="cosine",
+        adam_epsilon=1e-4,
+        max_grad_norm=0,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        tensor_model_parallel_size=job.tp,
+        pipeline_model_parallel_size=job.pp,
+        expert_model_parallel_size=job.ep,
+        use_expert_parallel=job.ep > 1,
+        sharding="stage1" if job.sharding > 1 else "",
+        sharding_parallel_size=job.sharding if job.sharding > 1 else -1,
+        split_param=job.bf16 and job.sharding > 1,  # V2 has CPU kernels for no other type
+        flex_ckpt_comm_method="broadcast",
+        save_checkpoint_format=job.form,
+        load_checkpoint_format=job.form,
+        **job.arguments,
+    )
+
+
+def train_rank(job, folder):
+    arguments = training_arguments(job, folder)
+    model = formers_models.build(
+        job.config,
+        tensor_model_parallel_size=job.tp,
+        tensor_parallel_rank=arguments.tensor_parallel_rank,
+        pipeline_model_parallel_size=job.pp,
+        expert_model_parallel_size=job.ep,
+        tensor_parallel_output=False,
+    )
+    # A resumed job starts from other weights, unless its checkpoint holds only an adapter.
+    formers_models.randomise(model, int(bool(job.resume) and not job.lora))
+    if job.lora:
+        targets = [".*qkv_proj.*", ".*q_proj.*", ".*o_proj.*", ".*up_gate_proj.*"]
+        settings = dict(r=4, lora_alpha=8, dtype="float32", tensor_model_parallel_size=job.tp)
+        model = LoRAModel(model, LoRAConfig(target_modules=targets, **settings))
+        model.mark_only_lora_as_trainable()
+    if job.bf16:
+        trainer_cpu.keep_in_bfloat16(model)
+    recorder = Recorder(saves=bool(job.save))
+    trainer = UnshuffledTrainer(model, args=arguments, train_dataset=Sentences())
+    trainer.add_callback(recorder)
+    trainer.train(resume_from_checkpoint=job.resume)
+    return recorder.losses
+
+
+def _as_a_rank(work, is_alone):
+    paddle.get_device = lambda: "cpu"
+    paddle.device.synchronize = lambda *_: None  # It is called at each step, and refuses CPUs.
+    paddle.Tensor.cuda = lambda self, *_, **__: self.clone()
+    if is_alone:
+        fleet.get_hybrid_communicate_group = lambda: None  # Resuming asks, without fleet.init.
+    else:
+        trainer_cpu.join()
+    return work()
+
+
+def on_ranks(count, work):
+    """Paddle keeps name counters and folder listings in globals, so even one rank is forked."""
+    if count > 1:
+        return wire.run_ranks(count, partial(_as_a_rank, work, False))[0]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_as_a_rank, work, True).result()
+
+
+def train(fields):
+    job = Job(**fields)
+    with tempfile.TemporaryDirectory() as folder:
+        losses = on_ranks(job.ranks, partial(train_rank, job, folder))
+        if job.save:
+            shutil.copytree(Path(folder, f"checkpoint-{SAVED_STEP}"), job.save)
+    return losses
+
+
+def answer(request):
+    command, *arguments = request
+    if command == "train":
+        return train(*arguments)
+    ranks, first, *rest = arguments
+    first = formers_models.scratch_copy(first) if command.endswith("import") else first
+    return on_ranks(ranks, partial(getattr(formers_models, command), first, *rest))
+
+
+if __name__ == "__main__":
+    serve(answer)

@@ -1,0 +1,131 @@
+"""Builds PaddleFormers' models on CPUs, without PaddleFleet, and saves them as the library does."""
+
+import importlib
+import json
+import shutil
+import sys
+import tempfile
+import types
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import paddleformers.transformers  # noqa: F401
+from paddle.distributed import fleet
+
+from tests.peers.ernie_on_cpu import avoid_gpu_kernels
+from tests.peers.token_ids import TOKEN_IDS
+
+# PaddleFleet cannot be installed here. The modules import it, but their own classes never call it.
+_provider = types.ModuleType("paddleformers.transformers.gpt_provider")
+_provider.GPTModelProvider = type("GPTModelProvider", (), {"transform_rules": {}})
+_provider.GPTModel = type("GPTModel", (), {})
+sys.modules[_provider.__name__] = _provider
+sys.modules["paddlefleet_ops"] = sys.modules["paddlefleet_ops.deep_ep"] = mock.MagicMock()
+
+CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLMDeprecated",
+    "qwen2_moe": "Qwen2MoeForCausalLMDeprecated",
+    "qwen3": "Qwen3ForCausalLMDeprecated",
+    "qwen3_moe": "Qwen3MoeForCausalLMDeprecated",
+    "qwen3_next": "Qwen3NextForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLMDeprecated",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "kimi_k2": "KimiK2ForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+    "ernie4_5": "Ernie4_5ForCausalLM",
+    "ernie4_5_moe": "Ernie4_5_MoeForCausalLM",
+    "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
+    "paddleocr_vl": "PaddleOCRVLForConditionalGeneration",
+}
+ON_A_CPU = dict(fuse_rms_norm=False, _attn_implementation="eager", moe_group="dummy")
+
+
+def model_class(model_type, name=None):
+    module = importlib.import_module(f"paddleformers.transformers.{model_type}.modeling")
+    return getattr(module, name or CLASSES[model_type])
+
+
+def config_for(settings, **changes):
+    settings = settings | ON_A_CPU | changes
+    return model_class(settings["model_type"]).config_class(**settings)
+
+
+def build(settings, **changes):
+    name = CLASSES[settings["model_type"]]
+    if changes.get("pipeline_model_parallel_size", 1) > 1:
+        name = name.replace("CausalLM", "CausalLMPipe")
+    return model_class(settings["model_type"], name)(config_for(settings, **changes))
+
+
+def randomise(model, seed):
+    """Values are exact in bfloat16. Tensor ranks draw alike, as their replicas must be equal."""
+    rng = np.random.default_rng(seed)
+    for key, parameter in model.named_parameters():
+        values = paddle.to_tensor(rng.normal("norm" in key, 0.15, parameter.shape), "float32")
+        parameter.set_value(values.astype("bfloat16").astype(parameter.dtype))
+
+
+def _settings(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def _join_tensor_ranks():
+    if dist.get_world_size() > 1:
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = dict(dp_degree=1, mp_degree=dist.get_world_size(), pp_degree=1)
+        fleet.init(is_collective=True, strategy=strategy)
+    return dict(
+        tensor_model_parallel_size=dist.get_world_size(), tensor_parallel_rank=dist.get_rank()
+    )
+
+
+def _load_and_save(state, statements, published, out):
+    dist.load_state_dict(state, str(published), aoa_config=statements, safetensors=True)
+    dist.save_state_dict(state, str(Path(out, "model_state")))
+
+
+def own_import(published, config_folder, out):
+    """On each tensor rank: loads a Hugging Face folder by the model's own statements."""
+    model = build(_settings(config_folder), **_join_tensor_ranks())
+    _load_and_save(model.sharded_state_dict(), model._gen_aoa_config(model.config), published, out)
+
+
+def fleet_import(published, like, out):
+    """The same for PaddleFleet's build, whose tensors are blank ones in the boxes of `like`."""
+    settings, rank = _settings(like), dist.get_rank()
+    config = config_for(settings, **_join_tensor_ranks())
+    name = CLASSES[settings["model_type"]].removesuffix("Deprecated")
+    metadata = paddle.load(str(Path(like, "model_state", "0.metadata")))
+    state = {}
+    for key, boxes in metadata.state_dict_metadata.items():
+        box = boxes[rank % len(boxes)]
+        blank = paddle.zeros(box.local_shape, box.dtype)
+        state[key] = dist.ShardedWeight(
+            key, blank, tuple(box.local_shape), tuple(box.global_shape), tuple(box.global_offset)
+        )
+    statements = model_class(settings["model_type"], name)._gen_aoa_config(config)
+    _load_and_save(state, statements, published, out)
+
+
+def logits(folder, out):
+    model = build(_settings(folder))
+    state = model.sharded_state_dict()
+    saved = paddle.load(str(Path(folder, "model_state", "0.metadata"))).state_dict_metadata
+    if odd := state.keys() ^ saved.keys():  # The loader only warns of these.
+        raise ValueError(f"the model and the files differ in {sorted(odd)}")
+    dist.load_state_dict(state, str(Path(folder, "model_state")))
+    avoid_gpu_kernels(model)
+    model.eval()
+    with paddle.no_grad():
+        np.save(out, model(input_ids=paddle.to_tensor(TOKEN_IDS), return_dict=True).logits.numpy())
+
+
+def scratch_copy(folder):
+    """Loading a Hugging Face folder leaves a file in it."""
+    return shutil.copytree(folder, Path(tempfile.mkdtemp(dir=Path(folder).parent), "copy"))
