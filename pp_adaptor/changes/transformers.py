@@ -45,7 +45,7 @@ def from_transformers(model: Model, built: Family | None, stacks: bool, notes: N
         )
     if theirs.get("quantization_config"):
         raise InputError("the Hugging Face model is quantised\nUse an unquantised one.")
-    family = built.plain
+    family = _warned_of(built, notes).plain
     ours = config.imported(theirs, family, spec, notes)
     told = (model.heads.query, model.heads.kv) if model.heads else (None, None)
     model = replace(model, config=ours, heads=heads_of(ours, *told))
@@ -62,6 +62,12 @@ def from_transformers(model: Model, built: Family | None, stacks: bool, notes: N
         )
         model = with_fused(model, load_family(family.origin), set())
     return as_built(replace(model, config=config.completed(model, family, spec)), built, stacks)
+
+
+def _warned_of(family: Family, notes: Notes) -> Family:
+    if family.build.warning:
+        notes.notice(f"warning: {family.build.warning}")
+    return family
 
 
 def _with_paddles_keys(model: Model, family: Family, spec: HuggingFace) -> Model:
@@ -102,7 +108,7 @@ def to_transformers(model: Model, built: Family | None, notes: Notes) -> Model:
             "Pass --config with that of the model that the job started from."
         )
     _refuse_other_type(model, built, spec, notes)
-    model, family = as_plain(model, built), built.plain
+    model, family = as_plain(model, built), _warned_of(built, notes).plain
     _refuse_unknown_parts(model, family, spec)
     refuse_partial_heads(model, family)
     theirs = config.exported(model, family, spec, notes)

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..conventions import patterns, rope
-from ..conventions.config import Config, dtype_of, of_the_text, whole_number, with_setting
+from ..conventions.config import TEXT, Config, dtype_of, of_the_text, whole_number, with_setting
 from ..errors import InputError
 from ..families import entries
 from ..families.catalog import USUAL_TRAINER, libraries
@@ -165,6 +165,8 @@ def _commonest_dtype(model: Model) -> str:
 
 def imported(theirs: Config, family: Family, spec: HuggingFace, notes: Notes) -> Config:
     theirs = rope.flat(theirs, spec.rope_by_layer)
+    if family.build.flat_config:
+        theirs = {key: value for key, value in of_the_text(theirs).items() if key != TEXT}
     _refuse_odd_numbers(
         {name: theirs.get(name) for name in (k.theirs or k.key for k in _keys(spec))}
     )

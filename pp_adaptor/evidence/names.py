@@ -96,6 +96,8 @@ class Naming:
         old, new = self.source.degrees, target.degrees
         if (old.mp > 1) != (new.mp > 1) and (reason := self._depends_on_mp(family)):
             return reason
+        if (old.ep > 1) != (new.ep > 1) and family and "ep" in family.library.arguments:
+            return "the classes of the layers with experts depend on ep"
         is_piped_anew = not model.has_pipeline_keys and (old.pp > 1) != (new.pp > 1)
         if is_piped_anew and (reason := self._depends_on_pp(family)):
             return reason

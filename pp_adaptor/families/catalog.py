@@ -168,7 +168,7 @@ def _built(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
             trainer_pipe_name=build.pipe_names.get(pattern, rule.trainer_pipe_name),
         )
 
-    rules = [*file.tensors, *build.tensors]
+    rules = _with_parts([*file.tensors, *build.tensors])
     root = build.root or file.root or library.root.replace("{family}", file.name) or ROOT
     if build.computes_with.get("tie_word_embeddings") is False:
         file = replace(file, tied=None)
@@ -181,6 +181,21 @@ def _built(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
         assumed_with_mp=build.assumed_with_mp or file.assumed_with_mp,
         vocab_multiple=file.vocab_multiple or library.vocab_multiple,
     )
+
+
+def _with_parts(rules: list[TensorRule]) -> list[TensorRule]:
+    """The parts of a fused sublayer are split as it is, unless they have rules of their own."""
+    listed = {pattern for rule in rules for pattern in rule.match}
+    parts = {p.rpartition(".")[2]: rule.parts for rule in rules for p in rule.match if rule.parts}
+    completed = []
+    for rule in rules:
+        completed.append(rule)
+        for stem, dot, whole in (pattern.rpartition(".") for pattern in rule.match):
+            for number, part in enumerate(parts.get(whole, ()) if rule.fused else ()):
+                heads = "query" if rule.heads and number == 0 else rule.heads
+                if stem + dot + part not in listed:
+                    completed.append(TensorRule([stem + dot + part], rule.split, heads=heads))
+    return completed
 
 
 def _under_root(file: FamilyFile, root: str) -> FamilyFile:

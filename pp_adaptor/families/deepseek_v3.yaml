@@ -10,6 +10,8 @@ tensors:
 libraries:
   paddleformers:
     defaults: {routed_scaling_factor: 1.0, norm_topk_prob: false, max_position_embeddings: 2048}
+    tensors:
+      - {match: mlp.gate.e_score_correction_bias, split: replicated, float32: true, name: "tmp_{n}"}
     saves_turned:
       [q_a_proj, q_b_proj, kv_a_proj_with_mqa, kv_b_proj, o_proj,
        gate_proj, up_proj, down_proj, mlp.gate, eh_proj]

@@ -2,7 +2,7 @@
 name: gemma3_text
 extends: decoder
 model_types: [gemma3_text]
-signature: [self_attn.qkv_proj, self_attn.q_norm, pre_feedforward_layernorm]
+signature: [self_attn.o_proj, self_attn.q_norm, pre_feedforward_layernorm]
 
 tensors:
   - {match: embed_tokens, split: vocab, name: gemma3_text_scaled_word_embedding}
@@ -24,6 +24,9 @@ tied: {table: model.embed_tokens.weight, by_default: true}
 libraries:
   paddleformers:
     fused: [qkv_proj, up_gate_proj]
+    warning: >-
+      PaddleFormers 1.2 computes the sliding layers with rope_theta, and transformers with
+      rope_local_base_freq
     saves_turned: [o_proj, down_proj, lm_head]
 
 huggingface:

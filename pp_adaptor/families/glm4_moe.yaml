@@ -2,7 +2,7 @@
 name: glm4_moe
 extends: decoder
 model_types: [glm4_moe]
-signature: [self_attn.qkv_proj, mlp.gate.e_score_correction_bias]
+signature: [self_attn.qkv_proj | self_attn.k_proj, mlp.gate.e_score_correction_bias]
 
 tensors:
   - match: self_attn.qkv_proj
@@ -16,10 +16,8 @@ tensors:
   - {match: mlp.down_proj, split: row}
   - {match: experts.*.up_gate_proj, split: column, fused: gate_then_up}
   - {match: experts.*.down_proj, split: row}
-  - match: [mlp.gate, mlp.gate.e_score_correction_bias]
-    split: replicated
-    float32: true
-    name: create_parameter
+  - {match: mlp.gate, split: replicated, float32: true, name: create_parameter}
+  - {match: mlp.gate.e_score_correction_bias, split: replicated, float32: true, name: "tmp_{n}"}
   - {match: shared_experts.up_gate_proj, split: column, fused: gate_then_up}
   - {match: shared_experts.down_proj, split: row}
   - match: [input_layernorm, post_attention_layernorm, enorm, hnorm, norm]

@@ -21,7 +21,10 @@ tensors:
   - {match: [rotary_emb.inv_freq, rotary_emb.original_inv_freq], split: replicated, float32: true}
 
 libraries:
-  paddleformers: {}
+  paddleformers:
+    warning_with_mp: >-
+      at tp > 1, PaddleFormers 1.2 gives every rank the first rank's attention sinks,
+      whatever it loads
 
 huggingface:
   model_type: gpt_oss

@@ -33,7 +33,7 @@ pipeline:
   - {model: lm_head, entry: lm_head}
 
 libraries:
-  paddleformers: {}
+  paddleformers: {flat_config: true}
 
 huggingface:
   model_type: paddleocr_vl

@@ -56,6 +56,7 @@ libraries:
   paddleformers:
     fused: [qkv_proj, up_gate_proj]
     names: {mlp.gate: linear}
+    splits_experts_always: true
     order: [mlp.gate, experts.*.gate_up_fused_proj, experts.*.up_gate_proj, experts.*.gate_proj,
             experts.*.up_proj, experts.*.down_proj]
   paddlefleet:

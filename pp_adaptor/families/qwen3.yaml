@@ -2,7 +2,7 @@
 name: qwen3
 extends: decoder
 model_types: [qwen3]
-signature: [self_attn.qkv_proj, self_attn.q_norm | self_attn.q_layernorm, mlp.up_gate_proj]
+signature: [self_attn.o_proj, self_attn.q_norm | self_attn.q_layernorm, mlp.down_proj]
 
 tensors:
   - match: self_attn.qkv_proj

@@ -2,7 +2,7 @@
 name: qwen3_moe
 extends: decoder
 model_types: [qwen3_moe]
-signature: [self_attn.qkv_proj, self_attn.q_norm | self_attn.q_layernorm, mlp.gate]
+signature: [self_attn.o_proj, self_attn.q_norm | self_attn.q_layernorm, mlp.gate]
 
 tensors:
   - match: self_attn.qkv_proj
@@ -22,7 +22,9 @@ tensors:
     name: create_parameter
 
 libraries:
-  paddleformers: {fused: [qkv_proj, up_gate_proj]}
+  paddleformers:
+    fused: [qkv_proj, up_gate_proj]
+    ep_names: {mlp.gate: create_parameter}
   paddlefleet:
     untransposed: [mlp.gate]
     keys: {self_attn.q_norm: self_attn.q_layernorm, self_attn.k_norm: self_attn.k_layernorm}

@@ -130,9 +130,14 @@ class Build:
     computes_with: dict[str, Any] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
     pipe_names: dict[str, str] = field(default_factory=dict)
+    ep_names: dict[str, str] = field(default_factory=dict)
     order: list[str] = field(default_factory=list)
     order_with_mp: list[str] = field(default_factory=list)
     assumed_with_mp: str = ""
+    splits_experts_always: bool = False
+    flat_config: bool = False
+    warning: str = ""
+    warning_with_mp: str = ""
     saves_turned: list[str] = field(default_factory=list)
     old_imports: bool = False
 
@@ -164,6 +169,7 @@ class Library:
     arguments: dict[str, str] = field(default_factory=dict)
     format_argument: str = ""
     saves_as_pytorch: bool = False
+    wraps_in_model_order: bool = False
     first_block: str = ""
     stacking: Stacking | None = None
     builds: Build = Build()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections import Counter
 
@@ -53,7 +54,7 @@ class _Process:
                 f"the family {self.family.name} cannot name the tensors of {some(unknown)}\n"
                 "Pass --like with a checkpoint of the target job, or a --family that covers them."
             )
-        rules = [(key, match.rule) for key, match in found if match]
+        rules = [(key, self._rule(match)) for key, match in found if match]
         # A LoRA replaces layers once the model stands, one target pattern after another.
         rules.sort(key=lambda pair: self._lora_round(pair[0]))
         return {key: self._name(key, rule) for key, rule in rules}
@@ -65,10 +66,16 @@ class _Process:
             return None if is_block else self.family.match(f"norm.{parameter.key}")
         return found
 
+    def _rule(self, match: Match) -> TensorRule:
+        name = self.family.build.ep_names.get(match.pattern) if self.job.ep.value > 1 else None
+        return dataclasses.replace(match.rule, trainer_name=name) if name else match.rule
+
     def _lora_round(self, key: str) -> int:
         sublayer, _, leaf = key.rpartition(".")
         if leaf not in LORA_LEAVES:
             return -1
+        if self.family.library.wraps_in_model_order:
+            return 0
         targets = (self.model.lora or {}).get("target_modules") or []
         for number, target in enumerate([targets] if isinstance(targets, str) else targets):
             try:

@@ -14,6 +14,7 @@ from ..changes.rules import Rule, apply_rules
 from ..changes.transformers import from_transformers
 from ..conventions.experts import is_of_experts
 from ..conventions.stacks import is_stacked
+from ..errors import InputError
 from ..evidence import model_keys
 from ..evidence.family import builder_of, recognise, roots_by_library, usual_library
 from ..evidence.resemblance import doubt_fused_orders, refuse_equal_parts, refuse_odd_widths
@@ -108,6 +109,19 @@ def reshaped(
     was_cut_so = not form.rules and not _moves(model, source, form)
     model, source = _changed(model, source, form, example, 1, notes)
     family = family_of(model, target)
+    if (
+        family
+        and family.build.splits_experts_always
+        and target.library.basis != "assumed"
+        and whole_experts
+        and mp > 1
+    ):
+        raise InputError(
+            f"{family.library.title}'s {family.name} has no ep: it splits every expert over tp\n"
+            "Leave out --dst_ep, or name the job's library with --dst_library."
+        )
+    if family and family.build.warning_with_mp and mp > 1:
+        notes.notice(f"warning: {family.build.warning_with_mp}")
     if mp != old_mp and not form.vocabulary_size:
         vocabulary.advise_padding(model, family, old_mp, mp, notes)
     # Boxes that show how the source was split outrank the family, as long as they still apply.

@@ -8,6 +8,7 @@ from functools import partial
 
 from ..conventions.keys import block_stem
 from ..families.family import HEAD
+from . import views
 from .copies import Copy
 from .forms import Side
 
@@ -55,6 +56,15 @@ def _is_tied_by_config(side: Side) -> bool:
     )
 
 
+def _head_is_the_table(side: Side) -> bool:
+    """A save without a config does not say that it is tied, but its values show it."""
+    tied = side.family.file.tied if side.family else None
+    found = {copy.key: copy.main for copy in side.copies}
+    if tied is None or tied.table not in found or tied.head not in found:
+        return False
+    return all(map(views.are_equal, found[tied.table], found[tied.head]))
+
+
 def _own_key(copy: Copy) -> list[str]:
     """Without the entry's index, or the block's number."""
     parts = copy.key.split(".")
@@ -87,7 +97,7 @@ def match(
 ) -> tuple[list[tuple[Group, Group]], list[Group], list[Group]]:
     """The pairs, then what only the source has, and what only the target has."""
     is_tied = _is_tied_by_config(source)
-    ours = _groups(source, is_tied)
+    ours = _groups(source, is_tied or (_is_tied_by_config(target) and _head_is_the_table(source)))
     theirs = _groups(target, is_tied or _is_tied(source))
     pairs = []
     for identity in _identities(source, target, is_like):

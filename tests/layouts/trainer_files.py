@@ -77,3 +77,9 @@ def flip_a_bit(folder, pattern):
     data = bytearray(path.read_bytes())
     data[data.index(max(arrays.values(), key=lambda array: array.size).tobytes())] ^= 1
     path.write_bytes(data)
+
+
+def published_tensors(folder):
+    """Those of a Hugging Face folder, with an index or without."""
+    files = folder.glob("model*.safetensors")
+    return {key: value for file in files for key, value in load_file(file).items()}

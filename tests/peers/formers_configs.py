@@ -61,10 +61,10 @@ LATENT = dict(
         beta_slow=1.0,
     ),
 )
-MULTIMODAL_ROPE = dict(rope_scaling=dict(type="mrope", mrope_section=[1, 1, 2]))
+MULTIMODAL_ROPE = dict(rope_scaling=dict(rope_type="default", mrope_section=[1, 1, 2]))
 
 CONFIGS = {
-    "llama": {},
+    "llama": NO_HEAD_DIM,
     "qwen2": {},
     "qwen3": {},
     "qwen2_moe": dict(QWEN_EXPERTS, shared_expert_intermediate_size=24),
@@ -82,6 +82,7 @@ CONFIGS = {
     "deepseek_v3": LATENT,
     "kimi_k2": LATENT,
     "gpt_oss": dict(
+        max_position_embeddings=32 * 4096,  # as its rope scaling has it
         num_local_experts=12,
         num_experts_per_tok=2,
         layer_types=["sliding_attention", "full_attention"],
@@ -89,7 +90,7 @@ CONFIGS = {
     "gemma3_text": dict(
         tie_word_embeddings=True,
         layer_types=["sliding_attention", "full_attention"],
-        rope_local_base_freq=300.0,
+        rope_local_base_freq=SIZES["rope_theta"],
     ),
     "phi3": NO_HEAD_DIM,
     "ernie4_5": {},
@@ -129,8 +130,9 @@ VARIANTS = {
     "tied": dict(tie_word_embeddings=True),
     "biased": dict(attention_bias=True),
     "square": SQUARE,
+    "busy": dict(num_experts_per_tok=12),  # An expert that no token has reached has no slots.
     "deep": dict(num_hidden_layers=4),
-    "plain_query": dict(q_lora_rank=None),
+    "local_rope": dict(rope_local_base_freq=300.0),
     "stacked": dict(fd_fallback=True, moe_expert_fusion=True),
 }
 

@@ -5,7 +5,7 @@ Run with the Python of requirements/paddleformers.txt. Each line of stdin is a J
 ["train", {the fields of Job}]
     Gives the losses of the three steps after the checkpoint, which it saves or resumes.
 ["own_import" or "fleet_import", TP, HUGGING_FACE_DIR, DIR, OUT]
-["logits", 1, DIR, OUT.npy]
+["logits", TP, DIR, OUT.npy]
     See formers_models.py.
 """
 
@@ -71,11 +71,29 @@ class UnshuffledTrainer(Trainer):
         ranks, rank = self.args.dataset_world_size, self.args.dataset_rank
         return paddle.io.DistributedBatchSampler(self.train_dataset, 1, ranks, rank)
 
+    def compute_loss(self, model, inputs, *rest, **named):
+        if self.args.expert_model_parallel_size <= 1:
+            return super().compute_loss(model, inputs, *rest, **named)
+        # Sending tokens to other ranks' experts takes a GPU, so this loss needs no tokens.
+        trained = (p for p in model.parameters() if not p.stop_gradient)
+        return sum((3 * p.astype("float32")).sin().sum() for p in trained) / 1000
+
 
 @dataclasses.dataclass
 class Recorder(TrainerCallback):
     saves: bool
     losses: list = dataclasses.field(default_factory=list)
+
+    def on_optimizer_begin(self, args, state, control, model, **_):
+        """Each tensor rank would train its copy of these on its own heads' gradient alone."""
+        if args.tensor_model_parallel_size <= 1:
+            return
+        group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
+        for key, parameter in model.named_parameters():
+            if key.endswith(("q_norm.weight", "k_norm.weight")) and not parameter.stop_gradient:
+                paddle.distributed.all_reduce(
+                    getattr(parameter, "main_grad", parameter.grad), group=group
+                )
 
     def on_step_end(self, args, state, control, **_):
         control.should_save = self.saves and state.global_step == SAVED_STEP

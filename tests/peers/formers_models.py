@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import types
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +25,8 @@ _provider.GPTModelProvider = type("GPTModelProvider", (), {"transform_rules": {}
 _provider.GPTModel = type("GPTModel", (), {})
 sys.modules[_provider.__name__] = _provider
 sys.modules["paddlefleet_ops"] = sys.modules["paddlefleet_ops.deep_ep"] = mock.MagicMock()
+_kernels = sys.modules["paddleformers.triton_kernels"] = mock.MagicMock()
+_kernels.apply_rotary_pos_emb_vision.is_available = lambda *_, **__: False
 
 CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -43,6 +46,7 @@ CLASSES = {
     "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
     "paddleocr_vl": "PaddleOCRVLForConditionalGeneration",
 }
+FLEETS_TABLE = "model.embedding.embed_tokens.weight"
 ON_A_CPU = dict(fuse_rms_norm=False, _attn_implementation="eager", moe_group="dummy")
 
 
@@ -53,7 +57,12 @@ def model_class(model_type, name=None):
 
 def config_for(settings, **changes):
     settings = settings | ON_A_CPU | changes
-    return model_class(settings["model_type"]).config_class(**settings)
+    if settings["model_type"] == "qwen3_next":  # Its eager attention has no causal mask.
+        settings["_attn_implementation"] = "sdpa"
+    config = model_class(settings["model_type"]).config_class(**settings)
+    for key, value in changes.items():  # As its workflows do, which reaches a nested config too.
+        setattr(config, key, value)
+    return config
 
 
 def build(settings, **changes):
@@ -65,8 +74,8 @@ def build(settings, **changes):
 
 def randomise(model, seed):
     """Values are exact in bfloat16. Tensor ranks draw alike, as their replicas must be equal."""
-    rng = np.random.default_rng(seed)
     for key, parameter in model.named_parameters():
+        rng = np.random.default_rng([seed, zlib.crc32(key.encode())])
         values = paddle.to_tensor(rng.normal("norm" in key, 0.15, parameter.shape), "float32")
         parameter.set_value(values.astype("bfloat16").astype(parameter.dtype))
 
@@ -109,19 +118,22 @@ def fleet_import(published, like, out):
         state[key] = dist.ShardedWeight(
             key, blank, tuple(box.local_shape), tuple(box.global_shape), tuple(box.global_offset)
         )
+    if config.tie_word_embeddings:
+        state["model.lm_head.weight"].local_tensor = state[FLEETS_TABLE].local_tensor
     statements = model_class(settings["model_type"], name)._gen_aoa_config(config)
     _load_and_save(state, statements, published, out)
 
 
 def logits(folder, out):
-    model = build(_settings(folder))
+    model = build(_settings(folder), tensor_parallel_output=False, **_join_tensor_ranks())
     state = model.sharded_state_dict()
     saved = paddle.load(str(Path(folder, "model_state", "0.metadata"))).state_dict_metadata
     if odd := state.keys() ^ saved.keys():  # The loader only warns of these.
         raise ValueError(f"the model and the files differ in {sorted(odd)}")
     dist.load_state_dict(state, str(Path(folder, "model_state")))
     avoid_gpu_kernels(model)
-    model.eval()
+    if model.config.model_type != "gpt_oss":  # It mixes its experts up, except in training.
+        model.eval()
     with paddle.no_grad():
         np.save(out, model(input_ids=paddle.to_tensor(TOKEN_IDS), return_dict=True).logits.numpy())
 

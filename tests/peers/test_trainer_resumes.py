@@ -106,3 +106,14 @@ def test_the_trainer_resumes(model, source, target, native, trainer, tmp_path):
     np.testing.assert_allclose(resumed, losses, rtol=0, atol=1e-3 if "bf16" in model else 2e-5)
     if (model, source, target) in LIKE_NATIVE:
         assert outline(tmp_path / "out") == outline(native(model, target)[0])
+
+
+@pytest.mark.parametrize("model", ["llama", "tied", "qwen2", "moe"])
+def test_a_job_moves_to_paddleformers_and_back(model, native, trainer, tmp_path):
+    (saved, losses), job = native(model, "one"), job_of(model, "tp2" if model != "moe" else "one")
+    there, back = tmp_path / "there", tmp_path / "back"
+    adapt(saved, there, dst_library="paddleformers", dst_layout="flex", dst_mp=2)
+    adapt(there, back, dst_library="paddlenlp", **flags_for(job))
+    assert verify(saved, there).differences == verify(there, back).differences == []
+    resumed = trainer(job | {"resume": back, "fuse_qkv": False, "fuse_ffn": False})
+    np.testing.assert_allclose(resumed, losses, rtol=0, atol=2e-5)

@@ -150,6 +150,7 @@ def arguments(job, folder):
 
 def train_rank(job, folder):
     trainer_cpu.join()
+    trainer_models.mend_moe_layers()
     # Paddle 3 refuses vp > 1 with pp = 2; earlier releases trained and saved that layout.
     PipelineParallelWithInterleave._check_sanity = lambda self: None
     if job.ep > 1 and job.tp * job.pp * job.sharding == 1:

@@ -4,9 +4,9 @@ import zlib
 
 import numpy as np
 import paddle
-from paddlenlp.transformers.moe_gate import PretrainedMoEGate
 from paddlenlp import transformers
 from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.transformers.moe_gate import PretrainedMoEGate
 
 VOCAB, SEQ = 32, 8
 CLASSES = {
@@ -106,5 +106,3 @@ def mend_moe_layers():
     paddle.cumsum = lambda x, axis=None, dtype=None: cumsum(x, axis, dtype).astype(dtype or x.dtype)
     paddle.where = where_as_columns
     PretrainedMoEGate.topkgating = route_with_constant_mask
-
-

@@ -29,6 +29,8 @@ def class_for(config):
 
 def make(settings, folder):
     config = AutoConfig.for_model(**json.loads(settings))
+    for part in (config, config.get_text_config()):
+        part.tie_word_embeddings = json.loads(settings)["tie_word_embeddings"]
     model = class_for(config).from_config(config)
     torch.manual_seed(0)
     for key, tensor in model.state_dict().items():

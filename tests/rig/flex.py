@@ -72,3 +72,17 @@ def assert_same_tensors(path, expected):
     got, want = load_whole(path, wanted), load_whole(expected, wanted)
     for key in want:
         assert got[key].tobytes() == want[key].tobytes(), f"{key} differs"
+
+
+def cuts_of(checkpoint):
+    """The boxes of a Trainer's weights. Which rank stores one that all of them hold is free."""
+    return {pair for file in boxes(checkpoint / "model_state").values() for pair in file.items()}
+
+
+def save_whole(path, arrays):
+    """As one process saves them."""
+
+    def save():
+        dist.save_state_dict({k: paddle.to_tensor(a) for k, a in arrays.items()}, str(path))
+
+    wire.run_ranks(1, save)

@@ -34,6 +34,7 @@ arguments:
   sharding: sharding_parallel_size
   ep: expert_model_parallel_size
 format_argument: load_checkpoint_format
+wraps_in_model_order: true
 stacking: {flag: fd_fallback, gate_and_up: experts.gate_up_proj, down: experts.down_proj}
 builds:
   names: {lm_head: lm_head}

@@ -33,6 +33,8 @@ class Rank:
     """The name of its optimizer file, if the checkpoint has any."""
     is_sound: bool = True
     """False if its weights could not be read. That has been reported."""
+    others: frozenset[str] = frozenset()
+    """The tensor names in its optimizer file that are read with another group of ranks."""
 
 
 Grid = list[list[Rank]]
@@ -128,7 +130,7 @@ class RankReader:
         if not rank.is_sound:
             self.source.read(rank.optimizer, read_state_dict)  # for the problems of its own
             return None
-        names = {weight.name for weight in rank.weights.values()}
+        names = {weight.name for weight in rank.weights.values()} | rank.others
         state = self.source.read(
             rank.optimizer,
             lambda path: parse_optimizer(path, read_state_dict(path), names),
@@ -136,6 +138,8 @@ class RankReader:
         )
         if state is None:
             return None
+        for name in rank.others:
+            state.tensors.pop(name, None)
         self.has_slices |= state.has_slices
         self.has_plain_masters |= state.has_plain_masters
         if not experts_only:

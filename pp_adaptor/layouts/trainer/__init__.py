@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from ...errors import InputError
+from ...families.catalog import family_of, libraries
 from ...model.job import Job
 from ...model.model import Model
 from ...model.notes import Notes
@@ -34,6 +36,19 @@ class Trainer(Layout):
     ) -> Job:
         capacity = Capacity(self.name, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
         job = capacity.rank_by_rank(model, pattern, wishes, notes)
-        return replace(
+        job = replace(
             job, library=of_a_trainer(model, job, wishes), keys=capacity.model_keys(wishes)
+        )
+        _refuse_expert_groups(model, job)
+        return job
+
+
+def _refuse_expert_groups(model: Model, job: Job) -> None:
+    """Only moeNN files are written, which few of such a library's models can load."""
+    family, library = family_of(model, job), libraries()[job.library.value]
+    has_moe_files = "moe" in job.dialect or family is None or family.build.old_imports
+    if job.ep.value > 1 and "ep" in library.arguments and not has_moe_files:
+        raise InputError(
+            f"{library.title}'s per-rank files with ep={job.ep.value} are read, but not written\n"
+            "Pass --dst_layout flex or unified, which it resumes from at any ep, or --dst_ep 1."
         )

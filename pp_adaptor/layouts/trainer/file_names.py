@@ -11,7 +11,7 @@ SAFE_WEIGHTS = "model"
 """PaddleFormers saves these as safetensors, though it resumes only from pdparams."""
 _FILE = re.compile(
     r"(?P<stem>(?:lora_)?model_state(?=.*params$)|optimizer(?=.*opt$)|model(?=.*tensors$))"
-    r"(?:\.(?P<suffix>(?:(?:tp|pp|shard|moe)\d{2,4}_?)+))?\.(?:pdparams|pdopt|safetensors)",
+    r"(?:\.(?P<suffix>(?:(?:tp|pp|shard|moe|moe_sharding)\d{2,4}_?)+))?\.(?:pdparams|pdopt|safetensors)",
     re.ASCII,
 )
 
@@ -21,12 +21,14 @@ class Place(NamedTuple):
     pp: int = 0
     shard: int = 0
     moe: int = 0
+    moe_sharding: int = 0
+    """The expert rank, where the experts are dealt over the tp and sharding ranks themselves."""
 
 
 def parse(name: str) -> tuple[str, dict[str, int]] | None:
     """A file's stem, and its rank on each axis that its name has."""
     if found := _FILE.fullmatch(name):
-        axes = re.findall(r"([a-z]+)(\d+)", found["suffix"] or "")
+        axes = re.findall(r"([a-z][a-z_]*)(\d+)", found["suffix"] or "")
         return found["stem"], {axis: int(rank) for axis, rank in axes}
     return None
 
@@ -37,5 +39,5 @@ def spell(stem: str, place: Place, axes: Collection[str]) -> str:
     return ".".join(filter(None, (stem, suffix, ending)))
 
 
-def meta_key(place: Place) -> str:
-    return f"tp{place.tp:02d}_pp{place.pp:02d}"
+def meta_key(place: Place, has_groups: bool = False) -> str:
+    return f"tp{place.tp:02d}_pp{place.pp:02d}" + f"_ep{place.moe_sharding:02d}" * has_groups

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from ...conventions.names import is_buffer
 from ...errors import InputError
@@ -27,15 +28,22 @@ _CODES |= {"float64": 11, "float16": 15, "bfloat16": 16}
 _HALF_BY_CODE = {15: "float16", 16: "bfloat16", 4: "float16", 22: "bfloat16"}
 
 
+class _Described(Struct, array_like=True):
+    """The libraries add different numbers of further items."""
+
+    shape: tuple[int, ...] = ()
+    code: int = 0
+
+
 class StageMeta(Struct):
     structure_name_mapping: dict[str, str]
-    param_meta: dict[str, tuple[tuple[int, ...], int, Any]] = {}
+    param_meta: dict[str, _Described] = {}
 
     def declared(self) -> dict[str, Named]:
         """The stage's keys in order. A weight that no file holds stays without pieces."""
         declared = {}
         for key, name in self.structure_name_mapping.items():
-            shape, code, _ = self.param_meta.get(key, ((), 0, None))
+            shape, code = astuple(self.param_meta.get(key, _Described()))
             dtype = _HALF_BY_CODE.get(code, "float32")
             declared[key] = Named(name, Tensor(dtype, shape if is_shape(shape) else ()))
         return declared

@@ -14,7 +14,7 @@ from ...families.splits import Splits
 from ...families.tensor_names import named_by_family
 from ...formats.json_file import read_json
 from ...formats.paddle_file import Named, read_state_dict
-from ...model.facts import assumed
+from ...model.facts import assumed, recorded
 from ...model.job import Job
 from ...model.model import MASTER, WEIGHT, Model, Parameter
 from ..common import trainer_files
@@ -30,7 +30,7 @@ from ..common.side_files import (
     with_scheduler,
 )
 from ..common.source import Source
-from . import expert_ranks, file_names
+from . import expert_groups, expert_ranks, file_names
 from .file_names import LORA_WEIGHTS, SAFE_WEIGHTS, WEIGHTS, Place
 from .rank_files import RankFiles
 from .safe_weights import as_pickles_have_them
@@ -56,34 +56,40 @@ def read(source: Source) -> tuple[Model, Job]:
     degrees, (model, job) = files.degrees, _recorded(files, source)
     reader = RankReader(source, degrees.sharding)
 
-    def stages_of(moe: int) -> list[list[Parameter]]:
-        grids = [
-            [files.ranks(Place(tp, stage, 0, moe)) for tp in range(degrees.mp)]
-            for stage in range(degrees.pp)
-        ]
-        if files.stem == SAFE_WEIGHTS:
-            grids = as_pickles_have_them(grids, model, job, source)
-        if degrees.mp > 1 and "tp" not in files.weight_axes:
-            grids = [_unmerged_lora(model, job, grid, source) for grid in grids]
-        return [reader.stage(grid, experts_only=moe > 0) for grid in grids]
-
-    held = list(map(list, zip(*map(stages_of, range(degrees.ep)))))
-    model = replace(model, has_key_order=files.stem != SAFE_WEIGHTS)
-    model, job = reader.finish(model, job)
+    if files.has_groups:
+        held = expert_groups.read_groups(files, reader, model, job)
+    else:
+        by_rank = (_stages(files, reader, moe, model, job) for moe in range(degrees.ep))
+        held = list(map(list, zip(*by_rank)))
+    model, job = reader.finish(replace(model, has_key_order=files.stem != SAFE_WEIGHTS), job)
     model = with_scheduler(model, source)
-    job = replace(
-        job, experts=expert_ranks.numbering_of(held, model.has_optimizer, source.hints.src_experts)
-    )
-    stages = [
-        [_with_weight(p, source) for p in expert_ranks.joined(ranks, job.experts.value, source)]
-        for ranks in held
-    ]
+    if files.has_groups:
+        job = replace(job, experts=recorded("global"))
+        stages = list(map(expert_groups.joined, held))
+    else:
+        numbers = expert_ranks.numbering_of(held, model.has_optimizer, source.hints.src_experts)
+        job = replace(job, experts=numbers)
+        stages = [expert_ranks.joined(ranks, numbers.value, source) for ranks in held]
+    stages = [[_with_weight(parameter, source) for parameter in stage] for stage in stages]
     source.problems.raise_any()
     if model.lora is not None:  # Its frozen weights count for the owners, and are not in the files.
         source.misplaced = ""
     model, job = settle(model, job, stages, source.hints, source.twins)
     _check_config(model, job, source)
     return model, job
+
+
+def _stages(
+    files: RankFiles, reader: RankReader, moe: int, model: Model, job: Job
+) -> list[list[Parameter]]:
+    """What one expert rank holds of each stage."""
+    source, (pp, mp) = files.source, (files.degrees.pp, files.degrees.mp)
+    grids = [[files.ranks(Place(tp, stage, 0, moe)) for tp in range(mp)] for stage in range(pp)]
+    if files.stem == SAFE_WEIGHTS:
+        grids = as_pickles_have_them(grids, model, job, source)
+    if mp > 1 and "tp" not in files.weight_axes:
+        grids = [_unmerged_lora(model, job, grid, source) for grid in grids]
+    return [reader.stage(grid, experts_only=moe > 0) for grid in grids]
 
 
 def _recorded(files: RankFiles, source: Source) -> tuple[Model, Job]:
@@ -152,7 +158,7 @@ def _check_config(model: Model, job: Job, source: Source) -> None:
             f"{place}: the model has {layers} layers, but the files hold {len(job.blocks.value)}: "
             f"those of pp{degrees.pp:02d} seem to be missing"
         )
-    if "moe" in job.dialect and model.lora is None:
+    if ("moe" in job.dialect or degrees.ep > 1) and model.lora is None:
         _check_expert_count(model, degrees.ep, source)
     source.problems.raise_any()
 
@@ -163,5 +169,5 @@ def _check_expert_count(model: Model, ep: int, source: Source) -> None:
         if isinstance(count := (model.config or {}).get(key), int) and count > held > 0:
             source.problems.add(
                 f"{source.where(CONFIG)}: {key} is {count}, but the files hold {held}: "
-                f"those of moe{ep:02d} seem to be missing"
+                f"those of expert rank {ep} seem to be missing"
             )

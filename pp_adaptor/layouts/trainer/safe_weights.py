@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace as with_fields
+import dataclasses
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 
 from msgspec.structs import replace
@@ -20,36 +22,39 @@ from ..common.source import Source
 from ..common.turned_weights import PYTORCH, listed_for, turned
 from .file_names import SAFE_WEIGHTS
 
+Weights = dict[str, Named]
+
 
 def as_pickles_have_them(stages: list[Grid], model: Model, job: Job, source: Source) -> list[Grid]:
     """Turns the weights back, and names them, so that their optimizer state can be found."""
     source.problems.raise_any()
     if framework(source, SAFE_WEIGHTS) == PYTORCH:
         listed = listed_for(chain(*(grid[0][0].weights for grid in stages)), model, job, source)
-        stages = [[[_turned(rank, listed) for rank in row] for row in grid] for grid in stages]
+        stages = [_with_weights(grid, partial(_turned, listed)) for grid in stages]
     firsts = [grid[0][0] for grid in stages]
     if not firsts[0].optimizer or all(w.name for rank in firsts for w in rank.weights.values()):
         return stages
-    return [
-        [[_named(rank, names) for rank in row] for row in grid]
-        for grid, names in zip(stages, _names(firsts, model, job, source))
-    ]
+    names = _names(firsts, model, job, source)
+    return [_with_weights(grid, partial(_named, own)) for grid, own in zip(stages, names)]
 
 
-def _turned(rank: Rank, listed: list[str]) -> Rank:
+def _with_weights(grid: Grid, change: Callable[[Weights], Weights]) -> Grid:
+    """Ranks that have their weights in common go on having one dictionary of them."""
+    distinct = {id(rank.weights): rank.weights for row in grid for rank in row}
+    changed = {identity: change(weights) for identity, weights in distinct.items()}
+    return [[dataclasses.replace(r, weights=changed[id(r.weights)]) for r in row] for row in grid]
+
+
+def _turned(listed: list[str], weights: Weights) -> Weights:
     """A weight that only model_meta.json declares has no pieces, and the model's own shape."""
-    tensors = turned({key: w.tensor for key, w in rank.weights.items() if w.tensor.pieces}, listed)
-    weights = {key: Named(w.name, tensors.get(key, w.tensor)) for key, w in rank.weights.items()}
-    return with_fields(rank, weights=weights)
+    tensors = turned({key: w.tensor for key, w in weights.items() if w.tensor.pieces}, listed)
+    return {key: Named(w.name, tensors.get(key, w.tensor)) for key, w in weights.items()}
 
 
-def _named(rank: Rank, names: dict[str, str]) -> Rank:
-    return with_fields(
-        rank,
-        weights={
-            k: Named(n, rank.weights[k].tensor) for k, n in names.items() if k in rank.weights
-        },
-    )
+def _named(names: dict[str, str], weights: Weights) -> Weights:
+    """A key that the first rank lacks is kept, so that the reader reports it."""
+    named = {key: Named(name, weights[key].tensor) for key, name in names.items() if key in weights}
+    return named | {key: weight for key, weight in weights.items() if key not in names}
 
 
 def _names(firsts: list[Rank], model: Model, job: Job, source: Source) -> list[dict[str, str]]:

@@ -42,7 +42,7 @@ def _is_merged(writing: Writing) -> bool:
 
 def write(writing: Writing) -> Iterator[OutputFile]:
     degrees, is_sharded_model = writing.degrees, _is_sharded_model(writing)
-    sizes = Place(degrees.mp, degrees.pp, degrees.sharding, degrees.ep)
+    sizes = Place(degrees.mp, degrees.pp, degrees.sharding, degrees.ep, 1)
     axes = {axis for axis, size in sizes._asdict().items() if size > 1}
     if _has_moe_suffix(writing):
         axes.add("moe")

@@ -1,0 +1,111 @@
+"""The families against PaddleFormers' own mapping statements, and against transformers."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from pp_adaptor import adapt, verify
+from tests.layouts.trainer_files import assert_same_arrays, edit_json, published_tensors
+from tests.peers.formers_configs import CONFIGS, config_of
+from tests.rig import flex
+
+VARIANTS = [
+    "llama tied biased",
+    "llama square",
+    "qwen2 tied",
+    "qwen3 tied biased",
+    "qwen3_moe square",
+    "qwen3_moe stacked",
+    "ernie4_5 tied",
+]
+MODELS = [*sorted(CONFIGS.keys() - {"kimi_k2"}), *VARIANTS]
+# PaddleFormers cannot load or save these soundly at tp > 1.
+ONLY_WHOLE = ("gemma3_text", "gpt_oss")
+# It cannot compute with these at tp > 1, wherever their weights come from.
+NOT_RUN_SPLIT = ("deepseek_v3", "gpt_oss", "paddleocr_vl")
+FLEET_MODELS = [
+    "qwen2",
+    "qwen3 tied biased",
+    "qwen2_moe",
+    "qwen3_moe",
+    "qwen3_moe square",
+    "qwen3_moe stacked",
+    "glm4_moe",
+    "glm4_moe stacked",
+    "kimi_k2",
+    "kimi_k2 stacked",
+]
+PACKING_TABLE = "visual.vision_model.embeddings.packing_position_embedding.weight"
+CLOSE = {"rtol": 0, "atol": 2e-4}
+
+
+@pytest.fixture(scope="module")
+def published(transformers, tmp_path_factory):
+    """A random model as transformers saves it."""
+
+    @cache
+    def saved(model):
+        folder, config = tmp_path_factory.mktemp("published") / "model", config_of(model)
+        made_as = {"kimi_k2": "deepseek_v3"}.get(config["model_type"], config["model_type"])
+        transformers("make", json.dumps(config | {"model_type": made_as}), folder)
+        edit_json(folder / "config.json", model_type=config["model_type"])
+        if made_as == "paddleocr_vl":  # The published model has this, and transformers ignores it.
+            file, unused = folder / "model.safetensors", np.ones((32768, 16), "float32")
+            tensors = load_file(file) | {PACKING_TABLE: unused}
+            save_file(tensors, file, {"format": "pt"})
+        return folder
+
+    return saved
+
+
+def imported(source, target, library, tp=1):
+    adapt(source, target, dst_layout="flex", dst_library=library, dst_mp=tp)
+    assert verify(source, target).differences == []
+    return target
+
+
+def assert_exports_as(source, expected, folder, **flags):
+    adapt(source, folder, dst_layout="huggingface", **flags)
+    assert_same_arrays(published_tensors(folder), published_tensors(expected))
+    assert verify(source, folder).differences == []
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("model", MODELS)
+def test_tensors_are_as_paddleformers_imports_them(model, tp, published, formers, tmp_path):
+    if tp > 1 and model in ONLY_WHOLE:
+        pytest.skip("PaddleFormers has no sound save to compare with")
+    ours = imported(published(model), tmp_path / "ours", "paddleformers", tp)
+    formers("own_import", tp, published(model), ours, theirs := tmp_path / "theirs")
+    flex.assert_same_tensors(ours / "model_state", theirs / "model_state")
+    assert flex.cuts_of(ours) == flex.cuts_of(theirs)
+    assert_exports_as(theirs, published(model), tmp_path / "back", config=ours)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("model", FLEET_MODELS)
+def test_tensors_follow_paddlefleets_statements(model, tp, published, formers, tmp_path):
+    ours = imported(published(model), tmp_path / "ours", "paddlefleet", tp)
+    formers("fleet_import", tp, published(model), ours, theirs := tmp_path / "theirs")
+    flex.assert_same_tensors(ours / "model_state", theirs / "model_state")
+    assert_exports_as(theirs, published(model), tmp_path / "back", config=ours)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("model", MODELS)
+def test_logits_agree_there_and_back(model, tp, published, formers, transformers, tmp_path):
+    def logits_of(folder):
+        transformers("logits", folder, tmp_path / "logits.npy")
+        return np.load(tmp_path / "logits.npy")
+
+    expected = logits_of(published(model))
+    ours = imported(published(model), tmp_path / "ours", "paddleformers", tp)
+    adapt(ours, tmp_path / "back", dst_layout="huggingface")
+    np.testing.assert_array_equal(logits_of(tmp_path / "back"), expected)
+    if tp > 1 and model in NOT_RUN_SPLIT:
+        return
+    formers("logits", tp, ours, tmp_path / "paddle.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "paddle.npy"), expected, **CLOSE)

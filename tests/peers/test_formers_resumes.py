@@ -1,0 +1,169 @@
+"""PaddleFormers' Trainer goes on from a converted checkpoint as the job that never stopped does."""
+
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+
+from pp_adaptor import adapt, peek, verify
+from tests.layouts.trainer_files import saved_tensors
+from tests.peers.formers_configs import config_of
+from tests.rig import flex
+
+FORMS = {"flex": "flex_checkpoint", "unified": "unified_checkpoint", "trainer": "sharding_io"}
+SWITCHES = ("bf16", "lora")
+
+CASES = [
+    ("qwen3", "flex tp2", "flex"),
+    ("qwen3", "flex", "flex tp2 sharding2"),
+    ("qwen3", "flex tp2 sharding2 bf16", "flex tp4 bf16"),
+    ("qwen3", "flex tp2 bf16", "flex sharding2 bf16"),
+    ("qwen3", "flex tp2 lora", "flex lora"),
+    ("qwen3", "flex tp2", "unified"),
+    ("qwen3", "flex", "trainer tp2"),
+    ("qwen3", "unified bf16", "flex tp2 bf16"),
+    ("qwen3", "trainer tp2", "flex"),
+    ("qwen3", "trainer sharding2 bf16", "unified bf16"),
+    ("qwen3", "trainer sharding2 bf16", "trainer tp2 sharding2 bf16"),
+    ("qwen3", "unified lora", "trainer lora"),
+    ("qwen3", "trainer lora", "unified lora"),
+    ("qwen3 tied", "flex tp2", "flex"),
+    ("qwen3 tied", "flex", "unified"),
+    ("qwen3 tied", "unified", "trainer tp2"),
+    ("qwen3 tied", "trainer tp2", "flex sharding2"),
+    ("qwen3 deep", "flex pp2 tp2", "flex pp4"),
+    ("qwen3 deep", "trainer pp2 tp2", "flex pp4"),
+    ("qwen3 deep", "flex pp4", "trainer pp2 sharding2"),
+    ("qwen3 deep tied", "flex pp2 tp2", "trainer pp4"),
+    ("qwen3 deep tied", "trainer pp2", "flex pp4"),
+    ("llama square", "unified", "flex tp2"),
+    ("llama square", "flex tp2", "unified"),
+    ("llama square", "trainer tp2", "trainer"),
+    ("qwen2", "trainer tp2", "flex"),
+    ("qwen2_moe", "trainer tp2", "unified"),
+    ("qwen2_moe", "flex tp2", "trainer"),
+    ("qwen3_moe", "flex tp2", "flex"),
+    ("qwen3_moe", "unified", "trainer tp2"),
+    ("qwen3_next", "unified", "flex tp2"),
+    ("glm4_moe busy", "flex tp2", "trainer"),
+    ("glm4_moe busy", "trainer tp2", "unified"),
+    ("deepseek_v3", "unified", "trainer"),
+    ("deepseek_v3", "trainer", "flex"),
+    ("gpt_oss", "trainer tp2", "flex"),
+    ("gpt_oss", "unified", "trainer"),
+    ("gemma3_text", "unified", "flex"),
+    ("gemma3_text", "trainer", "unified"),
+    ("phi3", "trainer tp2", "unified"),
+    ("phi3", "trainer", "flex tp2"),
+    ("ernie4_5 tied", "flex tp2", "trainer"),
+    ("qwen2_5_vl", "flex tp2", "flex"),
+    ("qwen3_moe", "trainer tp2 ep2", "flex tp2 ep2"),
+    ("qwen3_moe", "trainer sharding2 ep2 bf16", "flex sharding4 ep4 bf16"),
+    ("qwen3_moe", "trainer sharding4 ep2 bf16", "unified sharding2 ep2 bf16"),
+    ("qwen3_moe", "trainer tp2 sharding2 ep2 bf16", "flex tp2 sharding2 ep4 bf16"),
+    ("qwen3_moe", "unified sharding2 ep2 bf16", "flex sharding4 ep2 bf16"),
+    ("qwen3_next", "flex tp2 sharding2 ep2 bf16", "flex tp2 ep2 bf16"),
+    ("glm4_moe", "trainer tp2 ep2", "flex tp2 ep2"),
+    ("deepseek_v3", "flex sharding2 ep2 bf16", "flex sharding4 ep4 bf16"),
+]
+
+
+def job_of(model, words):
+    layout, *rest = words.split()
+    options = {word: True for word in rest if word in SWITCHES}
+    degrees = {word[:-1]: int(word[-1]) for word in rest if word not in SWITCHES}
+    return {"config": config_of(model), "form": FORMS[layout], **options, **degrees}
+
+
+def flags_for(words):
+    layout, job = words.split()[0], job_of("llama", words)
+    if layout == "unified":
+        return {"dst_layout": layout}
+    degrees = {f"dst_{name}": job.get(name, 1) for name in ("pp", "sharding", "ep")}
+    kind = "v2" if job.get("bf16") and job.get("sharding") else "v1"
+    return degrees | {"dst_layout": layout, "dst_mp": job.get("tp", 1), "dst_sharding_kind": kind}
+
+
+@pytest.fixture(scope="module")
+def native(formers, tmp_path_factory):
+    """A checkpoint, and the losses that its job had next."""
+
+    @cache
+    def saved(model, words):
+        folder = tmp_path_factory.mktemp("native") / "checkpoint"
+        return folder, formers("train", job_of(model, words) | {"save": folder})
+
+    return saved
+
+
+def assert_resumes(formers, job, folder, losses):
+    resumed = formers("train", job | {"resume": folder})
+    np.testing.assert_allclose(resumed, losses, rtol=0, atol=2e-3 if job.get("bf16") else 5e-5)
+
+
+@pytest.mark.parametrize(("model", "source", "target"), CASES)
+def test_the_trainer_resumes(model, source, target, native, formers, tmp_path):
+    saved, losses = native(model, source)
+    if "ep" in target:  # Such a job's loss is that of its first rank's experts.
+        _, losses = native(model, target)
+    adapt(saved, tmp_path / "out", **flags_for(target))
+    assert verify(saved, tmp_path / "out").differences == []
+    assert peek(tmp_path / "out").step == 2
+    assert_resumes(formers, job_of(model, target), tmp_path / "out", losses)
+
+
+def test_left_to_itself_it_resumes_a_fused_model_wrongly_at_another_tp(native, formers):
+    saved, losses = native("qwen3", "flex tp2")
+    resumed = formers("train", job_of("qwen3", "flex") | {"resume": saved})
+    assert abs(resumed[0] - losses[0]) > 0.01
+
+
+@pytest.mark.parametrize("model", ["qwen3_moe", "qwen3_next", "glm4_moe"])
+def test_experts_are_cut_as_a_job_with_ep_cuts_them(model, native, tmp_path):
+    """A fused tensor that it holds whole would load without complaint in the order of tp=2."""
+    adapt(native(model, "flex")[0], tmp_path / "out", **flags_for("flex tp2 ep2"))
+    assert flex.cuts_of(tmp_path / "out") == flex.cuts_of(native(model, "flex tp2 ep2")[0])
+
+
+@pytest.mark.parametrize("source", ["flex tp2 ep2", "trainer tp2 ep2"])
+def test_tensors_are_named_anew_for_a_job_without_ep(source, native, tmp_path):
+    adapt(native("qwen3_moe", source)[0], tmp_path / "out", **flags_for("trainer"))
+    slots, own = (
+        {key: array.shape for key, array in saved_tensors(folder / "optimizer.pdopt")[0].items()}
+        for folder in (tmp_path / "out", native("qwen3_moe", "trainer")[0])
+    )
+    assert slots == own
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen2"])
+def test_a_job_moves_to_paddlenlp_and_back(model, native, formers, tmp_path):
+    saved, losses = native(model, "trainer tp2")
+    there, back = tmp_path / "there", tmp_path / "back"
+    adapt(saved, there, dst_library="paddlenlp", dst_mp=1)
+    adapt(there, back, dst_library="paddleformers", dst_layout="flex", dst_mp=4)
+    assert verify(saved, there).differences == verify(there, back).differences == []
+    assert_resumes(formers, job_of(model, "flex tp4"), back, losses)
+
+
+def test_it_resumes_from_master_weights_alone(native, formers, tmp_path):
+    saved, losses = native("qwen3 tied", "flex sharding2 bf16")
+    shutil.copytree(saved, bare := tmp_path / "bare")
+    shutil.rmtree(bare / "model_state")
+    flex.save_whole(bare / "model_state", {})
+    for target in ("flex sharding4 bf16", "trainer bf16"):
+        adapt(bare, out := tmp_path / target, **flags_for(target))
+        assert verify(bare, out).differences == []
+        assert_resumes(formers, job_of("qwen3 tied", target), out, losses)
+
+
+def test_it_loads_the_ema_state_at_another_tp(native, formers, tmp_path):
+    """The master weights serve as the average, so a job that starts from it has the next loss."""
+    saved, losses = native("qwen3", "flex tp2 sharding2 bf16")
+    shutil.copytree(saved, source := tmp_path / "source")
+    shutil.copytree(source / "master_weight", source / "ema_state")
+    adapt(source, out := tmp_path / "out", **flags_for("flex sharding2 bf16"))
+    assert verify(source, out).differences == []
+    flex.assert_same_tensors(out / "ema_state", out / "master_weight")
+    job = job_of("qwen3", "flex sharding2 bf16") | {"arguments": {"sharded_model_from_ema": True}}
+    assert formers("train", job | {"resume": out})[0] == pytest.approx(losses[0], abs=2e-3)
