@@ -51,6 +51,7 @@ libraries:
       mlp_only_layers: []
       qkv_bias: true
       use_sliding_window: false
+      sliding_window: null
       rope_scaling: null
       tie_word_embeddings: false
   paddleformers:

@@ -26,7 +26,7 @@ from .common import trainer_files
 from .common.capacity import Capacity, of_a_trainer
 from .common.layout import Layout, Writing
 from .common.rank_writer import KEEP_BATCH
-from .common.shards import framework, has_shards, index_name, read_shards, shard_files
+from .common.shards import framework, has_shards, index_name, read_ranges, read_shards, shard_files
 from .common.side_files import CONFIG, config_files, read_side_files, recorded_tp, with_scheduler
 from .common.source import Source
 from .common.turned_weights import PYTORCH, listed_by, listed_for, turned
@@ -55,10 +55,11 @@ class Unified(Layout):
     def read(self, source: Source) -> tuple[Model, Job]:
         (model, job), index = read_side_files(source, self.name), _optimizer_index(source)
         job = replace(job, library=SOME_TRAINER)
-        weights, masters, slots = _read_tensors(source, index is not None)
-        tag = framework(source, MODEL) if weights is not masters and model.lora is None else None
-        if tag == PYTORCH:
-            weights = turned(weights, listed_for(weights, model, job, source))
+        saved, tag = _read_weights(source, model, job)
+        masters = read_ranges(source, MASTERS, saved or {}) if has_shards(source, MASTERS) else {}
+        weights = masters if saved is None else saved
+        slots = read_ranges(source, OPTIMIZER, weights) if index is not None else {}
+        source.problems.raise_any()
         parameters = _parameters(weights, masters, slots, source)
         is_half = any(tensor.dtype in HALF for tensor in weights.values())
         trains_masters = bool(index and index.get(MASTERS))
@@ -171,14 +172,16 @@ def _optimizer_index(source: Source) -> dict[str, object] | None:
     return index
 
 
-def _read_tensors(source: Source, has_optimizer: bool) -> tuple[_Tensors, _Tensors, _Tensors]:
-    """The weights, or failing them the master weights; the master weights; and the slots."""
+def _read_weights(source: Source, model: Model, job: Job) -> tuple[_Tensors | None, str | None]:
+    """The weights, if any were saved, and their files' tag."""
     stem = LORA if has_shards(source, LORA) else MODEL
-    masters = read_shards(source, MASTERS) if has_shards(source, MASTERS) else {}
-    weights = read_shards(source, stem) if has_shards(source, stem) or not masters else masters
-    slots = read_shards(source, OPTIMIZER) if has_optimizer else {}
+    if not has_shards(source, stem) and has_shards(source, MASTERS):
+        return None, None
+    weights, tag = read_shards(source, stem), framework(source, stem) if stem == MODEL else None
     source.problems.raise_any()
-    return weights, masters, slots
+    return turned(
+        weights, listed_for(weights, model, job, source)
+    ) if tag == PYTORCH else weights, tag
 
 
 def _lora_tp(model: Model) -> Fact[int]:

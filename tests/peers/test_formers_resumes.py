@@ -58,12 +58,17 @@ CASES = [
     ("phi3", "trainer", "flex tp2"),
     ("ernie4_5 tied", "flex tp2", "trainer"),
     ("qwen2_5_vl", "flex tp2", "flex"),
+    ("qwen3", "unified sharding4 bf16", "flex tp2 bf16"),
+    ("qwen3", "flex tp2 bf16", "unified sharding2 bf16"),
+]
+# Expert ranks cannot pass tokens here, so these jobs train on a loss of their weights alone.
+WITH_EP = [
     ("qwen3_moe", "trainer tp2 ep2", "flex tp2 ep2"),
     ("qwen3_moe", "trainer sharding2 ep2 bf16", "flex sharding4 ep4 bf16"),
-    ("qwen3_moe", "trainer sharding4 ep2 bf16", "unified sharding2 ep2 bf16"),
+    ("qwen3_moe", "trainer sharding4 ep2 bf16", "flex sharding2 ep2 bf16"),
     ("qwen3_moe", "trainer tp2 sharding2 ep2 bf16", "flex tp2 sharding2 ep4 bf16"),
     ("qwen3_moe", "unified sharding2 ep2 bf16", "flex sharding4 ep2 bf16"),
-    ("qwen3_next", "flex tp2 sharding2 ep2 bf16", "flex tp2 ep2 bf16"),
+    ("qwen3_next", "trainer tp2 sharding2 ep2 bf16", "flex tp2 ep2 bf16"),
     ("glm4_moe", "trainer tp2 ep2", "flex tp2 ep2"),
     ("deepseek_v3", "flex sharding2 ep2 bf16", "flex sharding4 ep4 bf16"),
 ]
@@ -105,12 +110,23 @@ def assert_resumes(formers, job, folder, losses):
 @pytest.mark.parametrize(("model", "source", "target"), CASES)
 def test_the_trainer_resumes(model, source, target, native, formers, tmp_path):
     saved, losses = native(model, source)
-    if "ep" in target:  # Such a job's loss is that of its first rank's experts.
-        _, losses = native(model, target)
     adapt(saved, tmp_path / "out", **flags_for(target))
     assert verify(saved, tmp_path / "out").differences == []
     assert peek(tmp_path / "out").step == 2
     assert_resumes(formers, job_of(model, target), tmp_path / "out", losses)
+
+
+@pytest.mark.parametrize(("model", "source", "target"), WITH_EP)
+def test_it_resumes_with_experts_on_other_ranks(model, source, target, native, formers, tmp_path):
+    """Its loss depends on a rank's experts, so the job's own flex save says what is right."""
+    saved, _ = native(model, source)
+    as_flex, _ = native(model, "flex " + source.partition(" ")[2])
+    adapt(saved, out := tmp_path / "out", **flags_for(target))
+    assert verify(saved, out).differences == []
+    for folder in ("model_state", "optimizer_state", "master_weight"):
+        flex.assert_same_tensors(out / folder, as_flex / folder)
+    job = job_of(model, target)
+    assert_resumes(formers, job, out, formers("train", job | {"resume": as_flex}))
 
 
 def test_left_to_itself_it_resumes_a_fused_model_wrongly_at_another_tp(native, formers):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from math import prod
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -10,8 +12,11 @@ from ...errors import some
 from ...formats.json_file import json_file, read_json
 from ...formats.output import OutputFile
 from ...formats.safetensors import Safetensors, read_safetensors, safetensors_file
-from ...model.tensor import Tensor
+from ...model.tensor import Tensor, concatenate
 from .source import Source
+
+_MOST_PADDING = 4096
+"""For each rank, in elements. It is the alignment of the devices that align most widely."""
 
 
 def index_name(stem: str) -> str:
@@ -45,6 +50,36 @@ def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
         if name in files and key not in files[name]:
             source.mismatch(f"{place}: it lists {key} in {name}, which does not hold it")
     return {key: files[name][key] for key, name in weight_map.items() if key in files.get(name, ())}
+
+
+def read_ranges(source: Source, stem: str, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As read_shards, where sharding V2 may have saved each rank's flat range of a tensor.
+
+    The ranges are padded, and follow each other in the order of the files. `like` has the weights.
+    """
+    tensors = read_shards(source, stem)
+    shapes = {key: like[k].shape for key in tensors if (k := key.partition("/")[0]) in like}
+    flat = [
+        key
+        for key, shape in shapes.items()
+        if len(tensors[key].shape) == 1 and tensors[key].shape != shape and "pow_acc" not in key
+    ]
+    files = _numbered_files(source, stem) if flat else []
+    for key in flat if len(files) > 1 else ():
+        parts, size = [file[key] for file in files if key in file], prod(shapes[key])
+        if size <= sum(part.size for part in parts) < size + _MOST_PADDING * len(files):
+            tensors[key] = concatenate(parts, 0).resize(0, size).reshape(shapes[key])
+    return tensors
+
+
+def _numbered_files(source: Source, stem: str) -> list[dict[str, Tensor]]:
+    """The index leaves out a file whose keys are all in later ones too."""
+    pattern = re.compile(rf"{stem}-\d+-of-(\d+)\.safetensors")
+    names = {name: int(found[1]) for name in source.names if (found := pattern.fullmatch(name))}
+    if set(names.values()) - {len(names)}:
+        source.problems.add(f"{source}: some of the {stem}-*.safetensors files are missing")
+    files = (source.read(name, read_safetensors, tensors=True) for name in sorted(names))
+    return [file.tensors for file in files if file]
 
 
 def _weight_map(source: Source, stem: str) -> dict[str, str]:
