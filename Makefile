@@ -35,7 +35,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test-peers: $(READY) $(PEERS:%=.venv-%/.ready)
-	$(BIN)/python -m pytest tests/peers --override-ini addopts=
+	$(BIN)/python -m pytest tests/peers --override-ini addopts= --numprocesses 2
 
 benchmark: $(READY)
 	$(BIN)/python -m tools.benchmark

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.names import after_insertions_and_removals, counters, run_on_through_stages
+from ..conventions.names import after_insertions_and_removals, run_on_through_stages
 from ..errors import InputError, some
 from ..model.model import Layer, Model, Parameter
 from ..model.tensor import Tensor
@@ -58,17 +58,6 @@ def _refilled(layer: Layer, parameters: list[Parameter], model: Model) -> Layer:
     prefix = "" if strays else layer.prefix
     held = (replace(p, key=p.key.removeprefix(prefix)) for p in parameters)
     return replace(layer, prefix=prefix).holding(held)
-
-
-def combined(key: str, group: list[Parameter], join: Callable[[list[Tensor]], Tensor]) -> Parameter:
-    """One parameter of several whole ones. It has the name of the one that is built first."""
-    first = group[0]
-    if any(p.state.keys() != first.state.keys() for p in group):
-        raise InputError(f"{key}: its parts differ in their optimizer state")
-    state = dict(first.state)
-    for role in filter(first.is_elementwise, state):
-        state[role] = (join([p.state[role][0] for p in group]),)
-    return replace(min(group, key=lambda p: counters(p.name)), key=key, state=state, copies=())
 
 
 def rekey(model: Model, new_key: Callable[[str], str]) -> Model:

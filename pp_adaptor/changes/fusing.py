@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ..conventions import fused, patterns
+from ..conventions.combining import combined
 from ..conventions.fused import FusedOrder
 from ..conventions.names import counters
 from ..errors import InputError, some
 from ..families.family import LORA_LEAVES, Family
 from ..model.model import Model, Parameter
-from .editing import combined, edit_layers
+from .editing import edit_layers
 
 
 def _refuse_lora(key: str) -> None:

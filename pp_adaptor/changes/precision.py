@@ -39,6 +39,17 @@ def cast(
     return replace(model, config=model.config and model.config | dict.fromkeys(keys, dtype))
 
 
+def with_wide_routers(model: Model, family: Family, notes: Notes) -> Model:
+    """Paddle's loader gives a job's tensor the type that the file has, and says nothing."""
+    rules = ((key, family.match(key)) for key, p in model.parameters() if p.first.dtype in HALF)
+    narrow = [key for key, found in rules if found and found.rule.float32]
+    if narrow:
+        kinds = some(dict.fromkeys(map(patterns.generalised, narrow)))
+        notes.notice(f"these become float32, as {family.library.title} trains them: {kinds}")
+    chosen = set(narrow)
+    return model.map(lambda key, p: cast_one(p, "float32") if key in chosen else p)
+
+
 def _weights_to_cast(model: Model, dtype: str) -> dict[str, Parameter]:
     """The scales of a quantised weight are not among them."""
     quantised = {k.rpartition(".")[0] for k, p in model.parameters() if p.first.dtype in QUANTISED}

@@ -8,6 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from ..conventions.combining import combined
 from ..conventions.patterns import expert_of
 from ..conventions.stacks import is_stacked
 from ..errors import InputError
@@ -15,7 +16,7 @@ from ..families.family import Family
 from ..families.schema import Stacking
 from ..model.model import Model, Parameter
 from ..model.tensor import Tensor, concatenate, stack
-from .editing import combined, edit_layers
+from .editing import edit_layers
 
 _GATE, _UP, _DOWN = "gate_proj.weight", "up_proj.weight", "down_proj.weight"
 

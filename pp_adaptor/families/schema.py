@@ -1,4 +1,4 @@
-"""The schemas of family and library files. docs/families.md explains each field."""
+"""The schemas of family and library files. docs/family-files.md explains each field."""
 
 from __future__ import annotations
 

@@ -53,12 +53,13 @@ class Segmenter:
         if example:
             in_form, job = in_paddles_form(example.model, example.job, Notes())
             example = example._replace(model=in_form, job=job)
+        is_import = source.library.value == TRANSFORMERS != self.target.library.value
         model, source = in_paddles_form(model, source, self.notes, self.form.library, example)
         model = without_foreign_blocks(model, source, example) if example else model
         model, source = reshaped(
             model, source, self.target, self.form, example, self.replicas, self.notes
         )
-        model = self._cast(model)
+        model = self._cast(self._as_trained(model) if is_import else model)
         if example:
             model, job = like.after_example(
                 model,
@@ -91,6 +92,17 @@ class Segmenter:
         family = family_of(model, self.target)
         return precision.cast(
             model, family, self.form.dtype, self.form.cast_all, is_trained_on, self.notes
+        )
+
+    def _as_trained(self, model: Model) -> Model:
+        """Published models have every weight in one type, which is not how jobs hold them."""
+        family = family_of(model, self.target)
+        if self.example or self.form.cast_all or family is None or family.build.old_imports:
+            return model
+        return (
+            precision.with_wide_routers(model, family, self.notes)
+            if family.library.layout
+            else model
         )
 
     def _placed(self, model: Model, source: Job) -> tuple[Model, Job]:

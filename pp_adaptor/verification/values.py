@@ -141,6 +141,9 @@ class ValueCheck:
 
     def _cast(self, ours: Copy, theirs: Copy) -> dict[str, list[View]]:
         dtype, roles = self.changes.dtype, dict(ours.roles)
+        if self._is_widened_router(ours, theirs):
+            self.findings.accept("routers are widened to float32, which changes no value")
+            return {WEIGHT: [views.cast(view, "float32") for view in roles[WEIGHT]]}
         if dtype is None or WEIGHT not in roles or self._may_stay(ours, theirs):
             return roles
         exact = roles.pop(MASTER, roles[WEIGHT])
@@ -152,6 +155,12 @@ class ValueCheck:
             if ours.slots or MASTER in ours.roles:
                 roles[MASTER] = [views.cast(view, "float32") for view in exact]
         return roles
+
+    def _is_widened_router(self, ours: Copy, theirs: Copy) -> bool:
+        family, is_wider = self.source.family, ours.main[0].dtype in HALF
+        is_wider &= theirs.main[0].dtype == "float32"
+        found = family.match(ours.key) if family and is_wider and self.source.is_pytorch else None
+        return found is not None and found.rule.float32
 
     def _may_stay(self, ours: Copy, theirs: Copy) -> bool:
         """Whether a cast leaves this tensor alone."""

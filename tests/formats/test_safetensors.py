@@ -11,7 +11,7 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pp_adaptor import InputError
+from pp_adaptor import InputError, adapt, peek, verify
 from pp_adaptor.formats.safetensors import is_safetensors, read_safetensors, safetensors_file
 from pp_adaptor.model.dtypes import ITEM_SIZE
 from pp_adaptor.model.tensor import Tensor
@@ -104,3 +104,19 @@ def test_a_defect_is_refused_as_by_the_library(tmp_path, defect):
         read_safetensors(tmp_path / "model.safetensors")
     with pytest.raises(safetensors.SafetensorError):
         safetensors.deserialize(data)
+
+
+@pytest.mark.parametrize(
+    ("tag", "shape"), [("F8_E8M0", [2, 4]), ("F8_E4M3FNUZ", [8]), ("F4", [2, 8])]
+)
+def test_the_newer_types_are_listed_and_copied(tag, shape, tmp_path):
+    entry = {"dtype": tag, "shape": shape, "data_offsets": [0, 8]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, "w": entry}).encode()
+    source, target = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    source.write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(8)))
+    assert peek(source).bytes == 8
+    adapt(source, target)
+    assert safetensors.deserialize(target.read_bytes()) == safetensors.deserialize(
+        source.read_bytes()
+    )
+    assert verify(source, target).ok

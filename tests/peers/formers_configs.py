@@ -61,6 +61,7 @@ LATENT = dict(
         beta_slow=1.0,
     ),
 )
+INDEXED = dict(LATENT, index_n_heads=3, index_head_dim=10, index_topk=4)
 MULTIMODAL_ROPE = dict(rope_scaling=dict(rope_type="default", mrope_section=[1, 1, 2]))
 
 CONFIGS = {
@@ -81,6 +82,8 @@ CONFIGS = {
     "glm4_moe": dict(ROUTED, use_qk_norm=True, attention_bias=True),
     "deepseek_v3": LATENT,
     "kimi_k2": LATENT,
+    "deepseek_v32": INDEXED,
+    "glm_moe_dsa": INDEXED,
     "gpt_oss": dict(
         max_position_embeddings=32 * 4096,  # as its rope scaling has it
         num_local_experts=12,
@@ -131,6 +134,7 @@ VARIANTS = {
     "biased": dict(attention_bias=True),
     "square": SQUARE,
     "busy": dict(num_experts_per_tok=12),  # An expert that no token has reached has no slots.
+    "predicting": dict(num_nextn_predict_layers=1, num_empty_layers_add_in_head=2),
     "deep": dict(num_hidden_layers=4),
     "local_rope": dict(rope_local_base_freq=300.0),
     "stacked": dict(fd_fallback=True, moe_expert_fusion=True),

@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 import paddle
 import paddle.distributed as dist
-import paddleformers.transformers  # noqa: F401
 from paddle.distributed import fleet
+from paddleformers.transformers.auto.configuration import CONFIG_MAPPING
 
 from tests.peers.ernie_on_cpu import avoid_gpu_kernels
 from tests.peers.token_ids import TOKEN_IDS
@@ -38,6 +38,8 @@ CLASSES = {
     "glm4_moe": "Glm4MoeForCausalLMDeprecated",
     "deepseek_v3": "DeepseekV3ForCausalLM",
     "kimi_k2": "KimiK2ForCausalLM",
+    "deepseek_v32": "DeepseekV32ForCausalLM",
+    "glm_moe_dsa": "GlmMoeDsaForCausalLM",
     "gpt_oss": "GptOssForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
     "phi3": "Phi3ForCausalLM",
@@ -59,7 +61,7 @@ def config_for(settings, **changes):
     settings = settings | ON_A_CPU | changes
     if settings["model_type"] == "qwen3_next":  # Its eager attention has no causal mask.
         settings["_attn_implementation"] = "sdpa"
-    config = model_class(settings["model_type"]).config_class(**settings)
+    config = CONFIG_MAPPING[settings["model_type"]](**settings)
     for key, value in changes.items():  # As its workflows do, which reaches a nested config too.
         setattr(config, key, value)
     return config
@@ -120,8 +122,11 @@ def fleet_import(published, like, out):
         )
     if config.tie_word_embeddings:
         state["model.lm_head.weight"].local_tensor = state[FLEETS_TABLE].local_tensor
+    config.multi_latent_attention = "kv_lora_rank" in settings  # as the model's __new__ sets it
     statements = model_class(settings["model_type"], name)._gen_aoa_config(config)
-    _load_and_save(state, statements, published, out)
+    # Some statements take for granted that the model is bfloat16, and this one is float32.
+    lines = [line.replace(", dtype='bfloat16'", "") for line in statements["aoa_statements"]]
+    _load_and_save(state, {"aoa_statements": lines}, published, out)
 
 
 def logits(folder, out):

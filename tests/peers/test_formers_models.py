@@ -21,7 +21,7 @@ VARIANTS = [
     "qwen3_moe stacked",
     "ernie4_5 tied",
 ]
-MODELS = [*sorted(CONFIGS.keys() - {"kimi_k2"}), *VARIANTS]
+MODELS = [*sorted(CONFIGS.keys() - {"kimi_k2", "deepseek_v32", "glm_moe_dsa"}), *VARIANTS]
 # PaddleFormers cannot load or save these soundly at tp > 1.
 ONLY_WHOLE = ("gemma3_text", "gpt_oss")
 # It cannot compute with these at tp > 1, wherever their weights come from.
@@ -37,9 +37,25 @@ FLEET_MODELS = [
     "glm4_moe stacked",
     "kimi_k2",
     "kimi_k2 stacked",
+    "deepseek_v32",
+    "deepseek_v32 predicting",
+    "glm_moe_dsa stacked",
+    "glm4_moe predicting",
 ]
 PACKING_TABLE = "visual.vision_model.embeddings.packing_position_embedding.weight"
 CLOSE = {"rtol": 0, "atol": 2e-4}
+
+
+def ignored_by_transformers(config, tensors):
+    """What the published models have besides."""
+    noise, hidden = np.random.default_rng(0), config["hidden_size"]
+    shapes = {PACKING_TABLE: (32768, 16)} if config["model_type"] == "paddleocr_vl" else {}
+    if config.get("num_nextn_predict_layers"):  # One more block, which predicts a further token.
+        own = {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
+        own["eh_proj.weight"] = hidden, 2 * hidden
+        last = {key.partition("layers.1.")[2]: array.shape for key, array in tensors.items()}
+        shapes |= {f"model.layers.2.{key}": shape for key, shape in (last | own).items() if key}
+    return {key: noise.integers(-99, 99, shape).astype("float32") for key, shape in shapes.items()}
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +68,8 @@ def published(transformers, tmp_path_factory):
         made_as = {"kimi_k2": "deepseek_v3"}.get(config["model_type"], config["model_type"])
         transformers("make", json.dumps(config | {"model_type": made_as}), folder)
         edit_json(folder / "config.json", model_type=config["model_type"])
-        if made_as == "paddleocr_vl":  # The published model has this, and transformers ignores it.
-            file, unused = folder / "model.safetensors", np.ones((32768, 16), "float32")
-            tensors = load_file(file) | {PACKING_TABLE: unused}
-            save_file(tensors, file, {"format": "pt"})
+        tensors = load_file(file := folder / "model.safetensors")
+        save_file(tensors | ignored_by_transformers(config, tensors), file, {"format": "pt"})
         return folder
 
     return saved

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import product
 
-from ...changes.editing import combined
+from ...conventions.combining import combined
 from ...conventions.experts import all_experts, is_of_experts
 from ...conventions.stacks import is_stacked
 from ...errors import InputError
