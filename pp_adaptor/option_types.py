@@ -57,6 +57,7 @@ _BOUNDS = {
 _SOURCES_AND_TARGETS = ("src_path", "dst_path", "temp_dir", "model_path", "output_path")
 
 Count = int | None
+Number = float | None
 Text = str | None
 
 
@@ -87,6 +88,8 @@ def _check(option: Option, value: Any) -> None:
         raise InputError(
             f"{flag} must be a whole number from {bounds[0]} up to {bounds[-1]:,}, not {value!r}"
         )
+    if option.type is float and (type(value) not in (int, float) or not 0 <= value < 1e30):
+        raise InputError(f"{flag} must be a finite number from 0 up, not {value!r}")
     if typing.get_origin(option.type) is Literal and value not in typing.get_args(option.type):
         raise InputError(f"{flag} must be {either(typing.get_args(option.type))}, not {value!r}")
     for path in as_list(value) if option.is_path else ():

@@ -34,6 +34,7 @@ from ..paths import absolute
 from ..segment import Segmenter
 from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
 from . import request
+from .adapters import read_adapter
 from .listener import Listener
 from .old_target import why_kept
 from .options import AdaptOptions, hints_of
@@ -54,13 +55,17 @@ class Conversion:
             hints_of(options),
             self.notes,
             layout=layouts and layouts[0],
-            needs_optimizer=not options.weights_only or bool(options.dtype),  # for its masters
+            # A cast takes the master weights.
+            needs_optimizer=not (options.weights_only or options.merge_lora) or bool(options.dtype),
             has_model=bool(options.model),
         )
         self.model, self.job, self.source = found.model, found.job, found.source
-        self.origin = Origin(
-            self.source.roots, self.source.fingerprints, self.source.loose(), watched
+        adapter = (
+            read_adapter(options.merge_lora, found, self.notes) if options.merge_lora else None
         )
+        self.read_folders = [*self.source.roots, *(adapter.source.roots if adapter else ())]
+        fingerprints = self.source.fingerprints | (adapter.source.in_use() if adapter else {})
+        self.origin = Origin(self.source.roots, fingerprints, self.source.loose(), watched)
         if options.replicas is None:
             with Reader() as reader:
                 refuse_disagreeing_overlaps(reader, self.source.overlaps)
@@ -70,7 +75,7 @@ class Conversion:
         pattern = self.example.job if self.example else self.job
         self.layout = layouts[1] if layouts else request.target_layout(options, pattern)
         self.target = self._target(found, pattern)
-        self.form = request.form_of(options, self.source.hints, self.example)
+        self.form = request.form_of(options, self.source.hints, self.example, adapter)
         if self.example:
             request.check_against_example(options, self.example)
         if found.manifest and (inherited := len(found.manifest.assumptions)):
@@ -78,7 +83,7 @@ class Conversion:
                 f"the source is itself a conversion, which rests on {inherited} "
                 f"assumption{'s' * (inherited > 1)} that its {MANIFEST} lists"
             )
-        for flag in request.unused_flags(options, self.layout, self.target):
+        for flag in request.unused_flags(options, self.layout, self.job, self.target):
             self.notes.notice(f"{flag} has no effect on this target")
         self.path = absolute(options.dst_path or request.default_path(options, found, self.target))
         self.parts = [self.path / folder for folder in self.layout.folders()]
@@ -99,7 +104,7 @@ class Conversion:
         return names_of(part, bool(self.style.file_name))
 
     def _check_places(self) -> None:
-        options, sources = self.options, [*self.origin.roots, *map(Path, self.origin.fingerprints)]
+        options, sources = self.options, [*self.read_folders, *map(Path, self.origin.fingerprints)]
         for name in self._names_of(self.path):
             refuse_overlap(self.path.with_name(name), sources)
         like = [absolute(options.like)] if options.like else []
@@ -131,7 +136,8 @@ class Conversion:
             written, overflowed = merge(workspace, handover, workers, listener)
         if overflowed:
             workspace.notices.append(
-                f"warning: {overflowed:,} values are too large for {self.options.dtype}, "
+                f"warning: {overflowed:,} values are too large for "
+                f"{self.options.dtype or 'their type'}, "
                 "and became infinity. `pp-adapt verify` names their tensors."
             )
         for notice in workspace.notices:
@@ -212,6 +218,9 @@ class Conversion:
                 rules=msgspec.to_builtins(form.rules),
                 like=self.example is not None,
                 shared_copy=self.options.shared_copy,
+                from_ema=form.from_ema,
+                merge_lora=str(self.read_folders[-1]) if form.merges_lora else None,
+                lora_alpha=form.lora_alpha,
             ),
             facts=memory_of(writing.model, writing.job),
         )

@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 
 from ..hints import Hints
 from ..model.job import ExpertNumbers, ShardingKind
-from ..option_types import DEGREES, FORM, MODEL, PATHS, RUN, About, Checked, Count, Text
+from ..option_types import DEGREES, FORM, MODEL, PATHS, RUN, About, Checked, Count, Number, Text
 from ..paths import AnyPath, code_file
 
-LayoutName = Literal["fleet", "flex", "trainer", "unified", "single", "huggingface"]
+LayoutName = Literal["fleet", "flex", "trainer", "unified", "single", "huggingface", "peft"]
 FloatType = Literal["float32", "bfloat16", "float16"]
 _MODEL_HELP = "FILE.py:FUNCTION or module:function that builds the target job's model."
+_ALPHA_HELP = "The job's lora_alpha, for an adapter that has no config."
 
 
 def hints_of(options: Hints) -> Hints:
@@ -87,13 +88,20 @@ class AdaptOptions(Hints, RunOptions):
         Text, About(FORM, "The largest Hugging Face weight file. Default: 5GB.")
     ] = None
     weights_only: Annotated[bool, About(FORM, "Leave out the optimizer.")] = False
-    dtype: Annotated[FloatType | None, About(FORM, "Cast the weights.")] = None
+    dtype: Annotated[FloatType | None, About(FORM, "Cast the weights, or dequantise FP8 ones.")] = (
+        None
+    )
     cast_all: Annotated[bool, About(FORM, "Also cast what is kept in float32.")] = False
     reset_rng: Annotated[bool, About(FORM, "Leave out the saved random state.")] = False
 
     rules: Annotated[
         AnyPath | None, About(MODEL, "A file of renames, fusions and other changes of form.")
     ] = None
+    merge_lora: Annotated[
+        AnyPath | None, About(MODEL, "A LoRA adapter to add to the weights. It may be the source.")
+    ] = None
+    lora_alpha: Annotated[Number, About(MODEL, _ALPHA_HELP)] = None
+    from_ema: Annotated[bool, About(MODEL, "Take the weights from the EMA state.")] = False
     dst_vocab_size: Annotated[Count, About(MODEL, "Pad or trim the vocabulary.")] = None
     replicas: Annotated[
         Literal["first", "mean"] | None,
@@ -140,6 +148,11 @@ class VerifyOptions(Hints):
     rules: Annotated[
         AnyPath | None, About(MODEL, "The rules that made DST. Default: those in its manifest.")
     ] = None
+    merge_lora: Annotated[AnyPath | None, About(MODEL, "The adapter that was merged into DST.")] = (
+        None
+    )
+    lora_alpha: Annotated[Number, About(MODEL, _ALPHA_HELP)] = None
+    tolerance: Annotated[Number, About("Checks", "Accept absolute differences up to this.")] = None
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,17 @@ class PeekReport:
     tensors: list[TensorSummary] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class TensorDifference:
+    tensor: str
+    absolute: float
+    """The largest difference. It is infinite, and null in JSON, where only one side is finite."""
+    relative: float
+    """The largest difference over the larger of its two values."""
+    share: float
+    """Of the elements that differ, from 0 to 1."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport:
     ok: bool
@@ -88,6 +99,10 @@ class VerifyReport:
     assumptions: list[str] = field(default_factory=list)
     """Those of the conversion. The verdict holds only if they do."""
     unchecked: list[str] = field(default_factory=list)
+    sizes: list[TensorDifference] = field(default_factory=list)
+    """Of the tensors whose values differ, within the tolerance or not. The worst is first."""
+    is_exact: bool = True
+    """No tolerance was needed, and no sum had to be allowed its rounding."""
     tensors: int
     bytes: int
 

@@ -23,6 +23,7 @@ from ..live import example as live_examples
 from ..model.job import Degrees, Job
 from ..model.notes import Notes
 from ..paths import AnyPath, expanded
+from ..segment.adapter import Lora
 from ..segment.form import Form
 from ..segment.like import Example
 from .options import AdaptOptions
@@ -79,7 +80,7 @@ def wishes_of(options: AdaptOptions, example: Example | None) -> Wishes:
         owners=options.owners,
         bucket_mb=options.bucket_mb,
         experts=options.dst_experts,
-        weights_only=options.weights_only,
+        weights_only=options.weights_only or bool(options.merge_lora),
         has_example=example is not None,
     )
 
@@ -106,14 +107,26 @@ def target_layout(options: AdaptOptions, pattern: Job) -> Layout:
     return LAYOUTS[name]
 
 
-def form_of(options: AdaptOptions, hints: Hints, example: Example | None) -> Form:
+def form_of(
+    options: AdaptOptions, hints: Hints, example: Example | None, adapter: Extraction | None
+) -> Form:
     size = options.dst_vocab_size
     if example and not example.is_live and not size:
         size = vocabulary.whole_size(example.model, family_of(example.model, example.job))
     rules = read_rules(expanded(options.rules)) if options.rules else []
     library = _library(options, example)
     return Form(
-        rules, size, options.dtype, options.cast_all, hints.trainable, hints.frozen, library
+        rules,
+        size,
+        options.dtype,
+        options.cast_all,
+        hints.trainable,
+        hints.frozen,
+        library,
+        from_ema=options.from_ema,
+        merges_lora=bool(options.merge_lora),
+        lora=Lora(adapter.model, adapter.job) if adapter else None,
+        lora_alpha=options.lora_alpha,
     )
 
 
@@ -134,13 +147,14 @@ def default_path(options: AdaptOptions, found: Extraction, target: Job) -> Path:
     starts_from_one = words or target.saves == "whole tensors"
     degrees = target.degrees.as_dict().items()
     words += [f"{name}{n}" for name, n in degrees if n != (1 if starts_from_one else old[name])]
+    words += ["merged"] * bool(options.merge_lora) + ["ema"] * options.from_ema
     words += filter(None, [options.dtype, "weights" * options.weights_only])
     return root.parent / "_".join(
         [root.stem if root.is_file() else root.name, *(words or ["adapted"])]
     )
 
 
-def unused_flags(options: AdaptOptions, layout: Layout, job: Job) -> list[str]:
+def unused_flags(options: AdaptOptions, layout: Layout, source: Job, job: Job) -> list[str]:
     """Those that were given, and that this target has no use for."""
     is_sharded = job.sharding.value > 1 and job.finds_state != "never"
     has_use = {
@@ -150,6 +164,7 @@ def unused_flags(options: AdaptOptions, layout: Layout, job: Job) -> list[str]:
         "dst_format": layout.obeys("file_format"),
         "reset_rng": layout.obeys("reset_rng"),
         "dst_library": job.library.value != TRANSFORMERS,
+        "lora_alpha": bool(options.merge_lora) or "an adapter" in (source.holds, job.holds),
         "cast_all": bool(options.dtype),
         **dict.fromkeys(("names", "name_steps"), not (options.like or options.model)),
         "dst_experts": job.ep.value > 1,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import msgspec
 from msgspec.structs import replace
 
+from ..changes.adapters import holds_lora
 from ..changes.rules import Rule, read_rules
 from ..errors import InputError, Mismatch, reading
 from ..extract import Extraction, extract
@@ -21,13 +22,14 @@ from ..verification import check_alone, compare
 from ..verification.findings import Findings
 from ..verification.integrity import check_manifest, open_with_paddle
 from ..verification.ranks import check_complete, compare_ranks
+from .adapters import listed_beside, read_adapter
 from .options import VerifyOptions, hints_of
-from .reports import VerifyReport
+from .reports import TensorDifference, VerifyReport
 from .request import like_example, live_example
 
 
 def run_verify(options: VerifyOptions) -> VerifyReport:
-    findings = Findings()
+    findings = Findings(options.tolerance)
     with reading():
         if options.dst is None:
             _verify_alone(options, findings)
@@ -41,8 +43,13 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
             _verify_pair(options, options.dst, findings)
     return VerifyReport(
         ok=not findings.differences,
-        differences=list(findings.differences),
-        notes=list(findings.accepted),
+        differences=findings.worst_first(findings.differences),
+        notes=findings.worst_first(findings.accepted),
+        sizes=[
+            TensorDifference(s.tensor, s.absolute, s.relative, s.differing / max(s.elements, 1))
+            for s in map(findings.sizes.__getitem__, findings.worst_first(findings.sizes))
+        ],
+        is_exact=findings.is_exact,
         assumptions=findings.assumptions,
         unchecked=list(findings.unchecked),
         tensors=findings.tensors,
@@ -82,9 +89,27 @@ def _verify_pair(options: VerifyOptions, path: AnyPath, findings: Findings) -> N
     with findings.taking(Mismatch):
         target = extract(path, hints, Notes(), twins=True, has_model=bool(options.model))
         example = _example(options, target)
-        compare(source, target, _changes(source, target, options), example, findings)
+        changes = _changes(source, target, options)
+        compare(
+            source, target, changes, example, findings, _adapter(source, target, changes, options)
+        )
         if options.paddle:
             open_with_paddle(target.source, findings)
+
+
+def _adapter(
+    source: Extraction, target: Extraction, changes: Changes, options: VerifyOptions
+) -> Extraction | None:
+    if changes.merge_lora is None:
+        return None
+    places = [*source.source.roots, *target.source.roots]
+    path = options.merge_lora or listed_beside(changes.merge_lora, places)
+    if path is None and not holds_lora(source.model):
+        raise InputError(
+            f"{target.source} has an adapter merged in, which lay at {changes.merge_lora}\n"
+            "Pass that adapter as --merge_lora."
+        )
+    return read_adapter(path, source, Notes()) if path and not holds_lora(source.model) else None
 
 
 def _example(options: VerifyOptions, target: Extraction) -> tuple[Model, Job] | None:
@@ -110,5 +135,7 @@ def _changes(source: Extraction, target: Extraction, options: VerifyOptions) -> 
     return replace(
         changes,
         rules=msgspec.to_builtins(rules),
-        weights_only=changes.weights_only or options.weights_only,
+        weights_only=changes.weights_only or options.weights_only or bool(options.merge_lora),
+        merge_lora=str(options.merge_lora) if options.merge_lora else changes.merge_lora,
+        lora_alpha=changes.lora_alpha if options.lora_alpha is None else options.lora_alpha,
     )

@@ -19,7 +19,8 @@ from .editing import edit_layers
 def _refuse_lora(key: str) -> None:
     if key.endswith(LORA_LEAVES):
         raise InputError(
-            f"{key}: a LoRA cannot be fused or unfused\nMerge it into its model first."
+            f"{key}: a LoRA cannot be fused or unfused\n"
+            "Merge it into its model first, with --merge_lora."
         )
 
 

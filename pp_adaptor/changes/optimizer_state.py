@@ -9,7 +9,7 @@ from ..conventions.names import is_buffer
 from ..errors import InputError, some
 from ..model.dtypes import FLOATS, HALF
 from ..model.facts import OR_MODEL, Doubt
-from ..model.model import EMA, MASTER, WEIGHT, Layer, Model, Parameter, Value
+from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter, Value
 from ..model.notes import Notes
 from ..model.tensor import Tensor
 
@@ -129,17 +129,6 @@ def with_masters(model: Model, notes: Notes) -> Model:
 
     notes.notice("the source was saved without master weights, so they are made from the weights")
     return replace(model.map(completed), masters_omitted=False)
-
-
-def without_ema(model: Model, notes: Notes) -> Model:
-    def bare(_: str, parameter: Parameter) -> Parameter:
-        return replace(parameter, state={r: v for r, v in parameter.state.items() if r != EMA})
-
-    if not any(EMA in parameter.state for _, parameter in model.parameters()):
-        return model
-    notes.loss("the EMA state is left out: only PaddleFormers' flex folders have a place for it")
-    model = model.map(bare)
-    return replace(model, has_optimizer=any(p.is_trained for _, p in model.parameters()))
 
 
 def without_optimizer(model: Model) -> Model:

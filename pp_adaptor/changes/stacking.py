@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..conventions.combining import combined
 from ..conventions.patterns import expert_of
-from ..conventions.stacks import is_stacked
+from ..conventions.stacks import expert_keys, is_stacked
 from ..errors import InputError
 from ..families.family import Family
 from ..families.schema import Stacking
@@ -21,9 +21,8 @@ from .editing import edit_layers
 _GATE, _UP, _DOWN = "gate_proj.weight", "up_proj.weight", "down_proj.weight"
 
 
-def _one_expert(number: int, half: int | None, tensor: Tensor) -> Tensor:
-    matrix = tensor.slice(0, number, number + 1).reshape(tensor.shape[1:])
-    return matrix if half is None else matrix.split(1, 2)[half]
+def _part_of_expert(number: int, place: int, count: int, pile: Tensor) -> Tensor:
+    return pile.slice(0, number, number + 1).reshape(pile.shape[1:]).split(1, count)[place]
 
 
 def unstacked(model: Model, family: Family) -> Model:
@@ -38,9 +37,10 @@ def unstacked(model: Model, family: Family) -> Model:
             is_down = leaf in ("weight2", "down_proj")
             _check_stack(parameter, is_down, [p for p in held if p.key == f"{mlp}.gate.weight"])
             for number in range(parameter.shape[0]):
-                for half, own in [(None, _DOWN)] if is_down else enumerate((_GATE, _UP)):
-                    one = parameter.map_tensors(partial(_one_expert, number, half))
-                    yield replace(one, key=f"{mlp}.experts.{number}.{own}", name=""), 0
+                keys = expert_keys(parameter.key, number)
+                for place, key in enumerate(keys):
+                    one = parameter.map_tensors(partial(_part_of_expert, number, place, len(keys)))
+                    yield replace(one, key=key, name=""), 0
 
     return edit_layers(model, edit) if any(map(is_stacked, model.full_keys())) else model
 

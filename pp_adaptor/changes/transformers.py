@@ -18,7 +18,9 @@ from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor
 from . import transformers_config as config
+from .adapters import NO_MODEL
 from .builds import as_built, as_plain
+from .dequantising import refuse_quantised
 from .editing import drop, rekey
 from .fusing import fuse, unfuse, with_fused
 
@@ -43,8 +45,7 @@ def from_transformers(model: Model, built: Family | None, stacks: bool, notes: N
             "no family says how Paddle spells a Hugging Face model of type "
             f"{theirs.get('model_type', 'unknown')}\n{_DESCRIBE}"
         )
-    if theirs.get("quantization_config"):
-        raise InputError("the Hugging Face model is quantised\nUse an unquantised one.")
+    refuse_quantised(model)
     family = _warned_of(built, notes).plain
     ours = config.imported(theirs, family, spec, notes)
     told = (model.heads.query, model.heads.kv) if model.heads else (None, None)
@@ -159,7 +160,7 @@ def _refuse_unknown_parts(model: Model, family: Family, spec: HuggingFace) -> No
     """transformers only warns of a tensor that it does not know, or does not find."""
     keys = list(model.full_keys())
     if any(key.endswith(LORA_LEAVES) for key in keys):
-        raise InputError("a LoRA has no Hugging Face form here\nMerge it into its model first.")
+        raise InputError(NO_MODEL)
     if odd := [k for k in keys if family.match(k) is None or patterns.is_among(spec.refused, k)]:
         raise InputError(
             f"{spec.architecture} has no place for {some(odd)}\n"

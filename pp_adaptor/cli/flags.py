@@ -13,7 +13,7 @@ import typer
 from ..option_types import DEGREES, FORM, PATHS, Option, describe
 
 _FIRST_GROUPS = (PATHS, DEGREES, FORM)
-_METAVARS = {int: "N", str: "TEXT"}
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
 def _parameter(option: Option, is_argument: bool) -> inspect.Parameter:

@@ -170,9 +170,9 @@ def verified(report: VerifyReport, is_alone: bool) -> None:
     elif is_alone:
         line(f"Sound: {report.tensors} tensors, complete and consistent.")
     else:
-        line(
-            f"Same state: {report.tensors} tensors ({human_bytes(report.bytes)}) match bit for bit."
-        )
+        how = "within the tolerance" if report.sizes else "up to rounding"
+        size, how = human_bytes(report.bytes), "bit for bit" if report.is_exact else how
+        line(f"Same state: {report.tensors} tensors ({size}) match {how}.")
         if report.unchecked or any("--model" in text for text in report.assumptions):
             line("To check what is listed above as well, pass --model or --like.")
 

@@ -42,7 +42,7 @@ def _known(heads: Heads | None, order: FusedOrder, key: str) -> Heads:
     return heads
 
 
-def _widths(order: FusedOrder, heads: Heads | None, key: str) -> tuple[int, ...]:
+def widths_of(order: FusedOrder, heads: Heads | None, key: str) -> tuple[int, ...]:
     """Of the parts, relative to each other."""
     if order not in (*_BY_GROUP, "q_then_k_then_v"):
         return (1,) * part_count(order)
@@ -60,7 +60,7 @@ def separate_widths(order: FusedOrder | None, heads: Heads | None, key: str) -> 
     """The relative widths of the parts that mp splits one by one."""
     if order is None or order in ("by_head", *_BY_GROUP):
         return (1,)
-    return _widths(order, heads, key)
+    return widths_of(order, heads, key)
 
 
 def cut_by_widths(tensor: Tensor, axis: int, widths: Sequence[int], key: str) -> list[Tensor]:
@@ -81,7 +81,7 @@ def _by_group(parts: Sequence[Tensor], groups: int, key: str) -> list[list[Tenso
 
 
 def fuse(parts: Sequence[Tensor], order: FusedOrder, heads: Heads | None, key: str) -> Tensor:
-    widths = _widths(order, heads, key) if order != "q_then_k_then_v" or heads else None
+    widths = widths_of(order, heads, key) if order != "q_then_k_then_v" or heads else None
     groups = _by_group(parts, _groups(order, heads, key), key)
     fits = len({(part.dtype, part.shape[:-1]) for part in parts}) == 1
     if widths:
@@ -97,5 +97,5 @@ def fuse(parts: Sequence[Tensor], order: FusedOrder, heads: Heads | None, key: s
 
 def unfuse(tensor: Tensor, order: FusedOrder, heads: Heads | None, key: str) -> list[Tensor]:
     (groups,) = _by_group([tensor], _groups(order, heads, key), key)
-    pieces = [cut_by_widths(group, -1, _widths(order, heads, key), key) for group in groups]
+    pieces = [cut_by_widths(group, -1, widths_of(order, heads, key), key) for group in groups]
     return [concatenate(part, -1) for part in zip(*pieces)]

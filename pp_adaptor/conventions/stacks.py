@@ -11,13 +11,20 @@ from ..model.boxes import Shape
 
 _STACKED = re.compile(
     r"((?:.*\.)?)(grouped_gemm_experts\.weight[12](_lora_[AB])?"
-    r"|experts\.(gate_up|up_gate|down)_proj(_bias)?)"
+    r"|experts\.(gate_up|up_gate|down)_proj(_bias|_lora_[AB])?)"
 )
 _DOWN = ("grouped_gemm_experts.weight2", "experts.down_proj")
 
 
 def is_stacked(key: str) -> bool:
     return "experts." in key and bool(_STACKED.fullmatch(key))
+
+
+def expert_keys(key: str, number: int) -> list[str]:
+    """The keys of the weights that lie side by side in one expert's matrix of a stack."""
+    stem = f"{key.rsplit('.', 2)[0]}.experts.{number}"
+    names = ["down_proj"] if key.endswith(_DOWN) else ["gate_proj", "up_proj"]
+    return [f"{stem}.{name}.weight" for name in names]
 
 
 def unflattened(shapes: Mapping[str, Shape]) -> dict[str, Shape]:

@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..model.fingerprints import Fingerprints, refuse_changes
 from ..model.job import Job
 from ..model.model import Layer, Model
-from ..model.tensor import InMemory
+from ..model.tensor import InFile, InText
 from .format_1 import migrated
 
 FORMAT_VERSION = 2
@@ -75,7 +75,7 @@ def write_records(folder: Path, model: Model, job: Job, fingerprints: Fingerprin
     for number, layer in enumerate(model.layers):
         values = (value for p in layer.parameters for value in (*p.state.values(), *p.copies))
         stores = {piece.store for value in values for tensor in value for piece in tensor.pieces}
-        paths = sorted({store.path for store in stores if not isinstance(store, InMemory)})
+        paths = sorted({store.path for store in stores if isinstance(store, InFile | InText)})
         sources = {path: fingerprints[path] for path in paths}
         _write(folder / _layer_name(number), _LayerRecord(FORMAT_VERSION, sources, layer))
     rest = replace(model, layers=(), config=None, lora=None)

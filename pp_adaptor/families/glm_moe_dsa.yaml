@@ -2,6 +2,7 @@
 name: glm_moe_dsa
 extends: deepseek_v32
 model_types: [glm_moe_dsa]
+signature: [self_attn.kv_a_proj_with_mqa, self_attn.kv_b_proj, indexer.wq_b]
 
 libraries:
   paddlefleet: {architecture: GlmMoeDsaForCausalLM}

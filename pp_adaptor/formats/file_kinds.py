@@ -8,7 +8,7 @@ _STATE = re.compile(
     re.IGNORECASE,
 )
 _COMPANION = re.compile(
-    r"(config|generation_config|lora_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"(config|generation_config|lora_config|adapter_config|special_tokens_map|added_tokens|vocab)\.json"
     r"|tokenizer(_config)?\.(json|model)|(vocab|merges)\.txt|chat_template\.(json|jinja)"
     r"|trainer_state\.(json|bin)|training_args\.bin|(scheduler|scaler)\.pdparams|meta_state\.pdopt"
     r"|rng_state(_\d+)?\.pth|saved_signal_\d+|\.\w+\.done\.-?\d+|\.saving_info|\.checkpoint_done"

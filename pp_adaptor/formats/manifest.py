@@ -51,6 +51,10 @@ class Changes(Struct, frozen=True, omit_defaults=True):
     rules: list[dict[str, Any]] = []
     like: bool = False
     shared_copy: str | None = None
+    from_ema: bool = False
+    merge_lora: str | None = None
+    """Where the adapter lay. This only ever chooses among folders that have been listed."""
+    lora_alpha: float | None = None
     is_conversion: bool = False
     """Never written. verify sets it for a target that pp-adapt has made from this source."""
 

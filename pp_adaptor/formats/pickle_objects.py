@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 
 from ..model.dtypes import FROM_PICKLE, ITEM_SIZE
-from ..model.tensor import InFile, InMemory, InText, Store, Tensor
+from ..model.tensor import InFile, InMemory, InText, Stored, Tensor
 
 MAX_DIMENSIONS = 32
 
@@ -103,7 +103,7 @@ def is_shape(shape: Any) -> bool:
     )
 
 
-def _locate(payload: Any, size: int) -> tuple[Store, int]:
+def _locate(payload: Any, size: int) -> tuple[Stored, int]:
     """Where an array's `size` bytes lie."""
     if not isinstance(payload, Unread):
         data = _as_bytes(payload)

@@ -15,13 +15,14 @@ from .fleet import Fleet
 from .flex import Flex
 from .flex.dialect import EMA_FOLDER
 from .huggingface import HuggingFace
+from .peft import Peft
 from .serving import Serving
 from .single import Single
 from .trainer import Trainer
 from .unified import Unified
 
 # In the order in which they are tried: the later ones take more kinds of folder.
-_ALL = Serving(), Fleet(), Flex(), Trainer(), Unified(), HuggingFace(), Single()
+_ALL = Serving(), Fleet(), Flex(), Trainer(), Unified(), Peft(), HuggingFace(), Single()
 LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in _ALL}
 
 _OTHER_CHECKPOINT = re.compile(r"checkpoint-\d+/")

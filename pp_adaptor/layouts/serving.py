@@ -67,6 +67,7 @@ class Serving(Layout):
             library=recorded(TRANSFORMERS),
             ranks=recorded(ranks) if ranks else None,
             finds_state="never",
+            holds="parts to serve",
             dialect={name: str(size) for name, size in sizes.items()},
         )
 

@@ -46,7 +46,8 @@ class Unified(Layout):
     _styles = ("reset_rng",)
 
     def recognises(self, source: Source) -> bool:
-        if any(index_name(stem) in source.names for stem in (LORA, OPTIMIZER, MASTERS)):
+        has_state = any(index_name(stem) in source.names for stem in (OPTIMIZER, MASTERS))
+        if has_state or (has_shards(source, LORA) and not source.lone_file):
             return True
         if index_name(MODEL) not in source.names:
             return False
@@ -75,7 +76,7 @@ class Unified(Layout):
         job = replace(
             job,
             dialect=job.dialect | ({"tag": tag} if tag else {}),
-            mp=_lora_tp(model),
+            mp=_lora_tp(model, source),
             saves="whole tensors",
             finds_state="by key",
         )
@@ -184,7 +185,10 @@ def _read_weights(source: Source, model: Model, job: Job) -> tuple[_Tensors | No
     ) if tag == PYTORCH else weights, tag
 
 
-def _lora_tp(model: Model) -> Fact[int]:
+def _lora_tp(model: Model, source: Source) -> Fact[int]:
+    if has_shards(source, LORA) and model.lora is None:
+        text = "the LoRA, which has no config, was saved at tp=1, which orders a fused gate and up"
+        return given_or(source.hints.src_mp, assumed(1, text, "If not, pass --src_mp."))
     degree = recorded_tp(model.lora or {})
     return recorded(degree) if degree > 1 else assumed(1)
 

@@ -17,9 +17,10 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ..errors import InputError
+from ..model.arithmetic import stored_pieces
 from ..model.open_files import share_of_limit
 from ..model.stores import naming
-from ..model.tensor import InMemory, Store
+from ..model.tensor import InFile, InText, Stored
 from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
 from .tasks import Chunk, Task, sharing_reads
 
@@ -86,10 +87,10 @@ def _carry_out(order: Order) -> Receipt:
 
 def _spans(chunks: Sequence[Chunk]) -> Iterator[Span]:
     """What the chunks read, with the ranges that touch merged, as far as memory allows."""
-    ranges: dict[Store, list[tuple[int, int]]] = defaultdict(list)
+    ranges: dict[Stored, list[tuple[int, int]]] = defaultdict(list)
     for chunk in chunks:
-        for piece in chunk.tensor.pieces:
-            if not isinstance(piece.store, InMemory) and piece.span <= SPAN_BYTES:
+        for piece in stored_pieces(chunk.tensor):
+            if isinstance(piece.store, InFile | InText) and piece.span <= SPAN_BYTES:
                 ranges[piece.store].append((piece.offset, piece.end))
     room = HELD_BYTES
     for store, found in ranges.items():

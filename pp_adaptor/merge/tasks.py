@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ..formats.output import OutputFile
+from ..model.arithmetic import stored_pieces
 from ..model.tensor import InFile, InText, Piece, Tensor
 
 LEAST_TASK_BYTES, MOST_TASK_BYTES = 1 << 20, 1 << 25
@@ -102,7 +103,7 @@ def sharing_reads(chunks: Iterable[Chunk], limit: int) -> Iterator[list[Chunk]]:
 
 
 def first_read(chunk: Chunk) -> Stretch:
-    for piece in chunk.tensor.pieces:
+    for piece in stored_pieces(chunk.tensor):
         if isinstance(store := piece.store, InFile):
             return Stretch((store.path, 0), piece.offset, piece.end)
         if isinstance(store, InText):

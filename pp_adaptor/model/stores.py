@@ -12,7 +12,7 @@ from io import FileIO
 
 from ..errors import InputError
 from .open_files import share_of_limit
-from .tensor import InFile, InMemory, InText, Store
+from .tensor import InFile, InMemory, InText, Stored
 
 OPEN_FILES = 64
 TEXT_BLOCK = 1 << 18
@@ -49,7 +49,7 @@ class Stores:
             self._files[path] = FileIO(path)
         return self._files[path]
 
-    def read_into(self, store: Store, start: int, buffer: memoryview) -> None:
+    def read_into(self, store: Stored, start: int, buffer: memoryview) -> None:
         if isinstance(store, InMemory):
             buffer[:] = memoryview(store.data)[start : start + len(buffer)]
         elif isinstance(store, InText):
@@ -57,7 +57,7 @@ class Stores:
         else:
             _fill(self.file(store.path), start, buffer)
 
-    def read_runs(self, store: Store, starts: range, length: int) -> memoryview:
+    def read_runs(self, store: Stored, starts: range, length: int) -> memoryview:
         """Many short ranges of one length, end to end."""
         if isinstance(store, InFile):  # A transposed weight has thousands, so this loop is bare.
             descriptor = self.file(store.path).fileno()

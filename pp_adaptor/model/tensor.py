@@ -31,7 +31,27 @@ class InMemory(Struct, frozen=True, array_like=True, gc=False, tag="bytes"):
     data: bytes
 
 
-Store = InFile | InText | InMemory
+class LowRankSum(Struct, frozen=True, array_like=True, gc=False, tag="sum"):
+    """The matrix base + scale × a @ b."""
+
+    base: Tensor
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+class BlockScaled(Struct, frozen=True, array_like=True, gc=False, tag="scaled"):
+    """The matrix `base`, with each block multiplied by its own scale."""
+
+    base: Tensor
+    scales: Tensor
+    block: tuple[int, int]
+
+
+Stored = InFile | InText | InMemory
+Computed = LowRankSum | BlockScaled
+"""A row-major float32 matrix that lies nowhere. Whoever reads a part of it computes that part."""
+Store = Stored | Computed
 
 
 class Piece(Struct, frozen=True, array_like=True, gc=False):
@@ -87,6 +107,10 @@ class Tensor(Struct, frozen=True, array_like=True, gc=False):
         strides = row_major_strides(shape, ITEM_SIZE[dtype])
         return cls(dtype, shape, (Piece(store, dtype, offset, strides, origin(len(shape)), shape),))
 
+    @classmethod
+    def computed(cls, store: Computed, dtype: str) -> Tensor:
+        return cls.stored(store, 0, "float32", store.base.shape).cast(dtype)
+
     @property
     def size(self) -> int:
         return prod(self.shape)
@@ -101,7 +125,8 @@ class Tensor(Struct, frozen=True, array_like=True, gc=False):
         if len(self.pieces) != 1:
             return None
         piece = self.pieces[0]
-        if piece.shape != self.shape or piece.dtype != self.dtype or piece.averaged > 1:
+        is_changed = piece.dtype != self.dtype or isinstance(piece.store, Computed)
+        if piece.shape != self.shape or is_changed or piece.averaged > 1:
             return None
         dense = row_major_strides(self.shape, ITEM_SIZE[self.dtype])
         in_order = piece.strides == dense or all(
@@ -197,6 +222,11 @@ class FlatRange(Struct, frozen=True, gc=False):
 
 
 Array = Tensor | FlatRange
+
+
+def matrices(pile: Tensor) -> list[Tensor]:
+    """Those that a tensor of three axes stacks."""
+    return [part.reshape(pile.shape[1:]) for part in pile.split(0, pile.shape[0])]
 
 
 def assemble(dtype: str, shape: Shape, parts: Iterable[tuple[Shape, Tensor]]) -> Tensor:

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .arithmetic import evaluate
 from .boxes import bounded_boxes, with_item
 from .dtypes import DTYPES, FLOAT4_PAIR, FLOATS, ITEM_SIZE
 from .stores import Stores
-from .tensor import InMemory, Piece, Store, Tensor
+from .tensor import Computed, InMemory, Piece, Stored, Tensor
 
 BLOCK_BYTES = 1 << 22
 SPAN_BYTES = 1 << 24
 """The longest stretch of a store that is read in one go, gaps included."""
 
-Span = tuple[Store, int, int]
+Span = tuple[Stored, int, int]
 Values = NDArray[Any]
 
 
@@ -45,7 +46,7 @@ def as_bytes(values: Values) -> memoryview:
 class Reader(Stores):
     def __init__(self) -> None:
         super().__init__()
-        self._held: dict[Store, list[tuple[int, memoryview]]] = {}
+        self._held: dict[Stored, list[tuple[int, memoryview]]] = {}
         self.overflowed = 0
         """How many finite values a cast has made infinite."""
 
@@ -62,7 +63,7 @@ class Reader(Stores):
     def bits(self, tensor: Tensor) -> Values:
         """The whole tensor, as unsigned integers. It may be a view of what is held."""
         if piece := tensor.plain_piece:
-            return self._view(piece, self._fetch(piece.store, piece.offset, piece.end))
+            return next(self._views([piece], piece.span))[1]
         copied = [piece for piece in tensor.pieces if piece.averaged == 1]
         if len(copied) < len(tensor.pieces):
             out = self._means(tensor)
@@ -90,14 +91,18 @@ class Reader(Stores):
                 total[_place(piece)] += wide / piece.averaged
         return _cast(total, tensor.dtype)
 
-    def _views(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Values]]:
+    def _views(
+        self, pieces: Iterable[Piece], most_span: int = SPAN_BYTES
+    ) -> Iterator[tuple[Piece, Values]]:
         for piece in pieces:
-            if piece.span <= SPAN_BYTES:
+            if isinstance(piece.store, Computed):
+                yield piece, evaluate(piece, piece.store, self.values).view(np.uint32)
+            elif piece.span <= most_span:
                 yield piece, self._view(piece, self._fetch(piece.store, piece.offset, piece.end))
             else:
-                yield from self._gathered(piece)
+                yield from self._gathered(piece, piece.store)
 
-    def _gathered(self, piece: Piece) -> Iterator[tuple[Piece, Values]]:
+    def _gathered(self, piece: Piece, store: Stored) -> Iterator[tuple[Piece, Values]]:
         """Reads a piece that is spread too widely for one read, such as a transposed one."""
         long_axes = (axis for axis, length in enumerate(piece.shape) if length > 1)
         axis = max(long_axes, key=piece.strides.__getitem__)
@@ -107,11 +112,11 @@ class Reader(Stores):
             yield from self._views(_halves(piece, axis))
             return
         starts = range(piece.offset, piece.offset + count * stride, stride)
-        data = self.read_runs(piece.store, starts, run)
+        data = self.read_runs(store, starts, run)
         packed = piece.viewed(0, with_item(piece.strides, axis, run), piece.corner, piece.shape)
         yield piece, self._view(packed, data)
 
-    def _fetch(self, store: Store, start: int, stop: int) -> memoryview:
+    def _fetch(self, store: Stored, start: int, stop: int) -> memoryview:
         if isinstance(store, InMemory):
             return memoryview(store.data)[start:stop]
         for first, data in self._held.get(store, ()):

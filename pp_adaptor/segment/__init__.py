@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..changes import optimizer_state, precision
+from ..changes import averages, dequantising, optimizer_state, precision
+from ..changes.adapters import NO_MODEL, holds_lora
 from ..changes.transformers import to_transformers
 from ..conventions import cuts
 from ..conventions.experts import is_of_experts
 from ..errors import InputError
+from ..evidence import model_keys
 from ..evidence.cuts import Cutter
 from ..evidence.family import build_of, usual_library
 from ..evidence.names import Naming, unnamed
@@ -20,11 +23,13 @@ from ..model.facts import Fact, assumed
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
-from . import keys, like, ties
-from .form import Form, in_paddles_form, reshaped
+from . import adapter, keys, like, ties
+from .form import Form, in_paddles_form, job_in_paddle, reshaped
 from .like import Example
 from .own_stage import without_foreign_blocks
 from .replicas import Replicas
+
+_NO_STATE = "the optimizer state is left out, so training cannot resume exactly"
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,66 @@ class Segmenter:
                 f"ep is {self.target.ep.value}, but no key has `experts.<number>.` in it"
             )
         self.notes.rely_on(source.experts)
+        model = self._with_true_weights(model, source)
+        if self.target.holds == "an adapter":
+            return self._adapter_alone(model, source)
+        if source.holds == "an adapter":
+            return self._placed_model(*self._from_peft(model, source))
+        if self.form.merges_lora and source.library.value == TRANSFORMERS:
+            return self._with_merge_done(model, source)
+        return self._placed_model(model, source)
+
+    def _with_true_weights(self, model: Model, source: Job) -> Model:
+        """Settles which values the weights have, before anything moves them."""
+        form = self.form
+        if form.from_ema:
+            model = averages.from_ema(model, self.notes)
         if not self.target.keeps_ema:
-            model = optimizer_state.without_ema(model, self.notes)
+            model = averages.without_ema(model, Notes() if form.from_ema else self.notes)
+        if form.dtype and source.library.value == TRANSFORMERS:
+            model = dequantising.dequantised(model, form.dtype, self.notes)
+            if self.target.holds != "parts to serve":  # whose rules name each scale
+                dequantising.refuse_quantised(model)
+        if form.merges_lora:
+            self.notes.loss("a merged model has no optimizer state, so no job can resume from it")
+            model = optimizer_state.without_optimizer(model)
+        return model
+
+    def _with_merge_done(self, model: Model, source: Job) -> tuple[Model, Job]:
+        """In PyTorch's own form, which takes no family."""
+        form = self.form
+        dequantising.refuse_quantised(model)
+        model = adapter.with_adapter_merged(
+            model, source, form.lora, form.lora_alpha, self.replicas, self.notes
+        )
+        rest = dataclasses.replace(self, form=dataclasses.replace(form, merges_lora=False))
+        return rest._placed_model(model, source)
+
+    def _adapter_alone(self, model: Model, source: Job) -> tuple[Model, Job]:
+        if self.form.merges_lora or not holds_lora(model):
+            raise InputError(
+                f"the {self.target.layout} layout holds a LoRA, and this model has none\n"
+                "Pass --dst_layout huggingface for a whole model."
+            )
+        if source.holds == "an adapter":
+            return self._left_in_their_form(model, source)
+        model, source = reshaped(
+            model, source, self.target, self.form, None, self.replicas, self.notes
+        )
+        if model.has_optimizer:
+            self.notes.loss(_NO_STATE)
+        model = adapter.as_peft(model, source, self.form.lora_alpha, self.replicas, self.notes)
+        model, job = model_keys.decoded_anew(model, self.target, None, 1)
+        return self._cast(model), job
+
+    def _from_peft(self, model: Model, source: Job) -> tuple[Model, Job]:
+        if self.target.library.value == TRANSFORMERS or self.form.merges_lora:
+            raise InputError(NO_MODEL)
+        built = job_in_paddle(model, source, self.form.library)
+        lora = adapter.Lora(model, source)
+        return adapter.from_peft(lora, built, self.form.lora_alpha, self.replicas, self.notes)
+
+    def _placed_model(self, model: Model, source: Job) -> tuple[Model, Job]:
         builders = {source.library.value, self.target.library.value}
         is_translated = self.example or (self.form.changes_structure and is_translatable(model))
         if builders == {TRANSFORMERS} and not (is_translated or left_fused(model)):
@@ -153,9 +216,7 @@ class Segmenter:
     def _with_needed_state(self, model: Model, job: Job, was_sharded: bool) -> Model:
         if not model.has_optimizer or job.finds_state == "never":
             if model.has_optimizer:
-                self.notes.loss(
-                    "the optimizer state is left out, so training cannot resume exactly"
-                )
+                self.notes.loss(_NO_STATE)
             return optimizer_state.without_optimizer(model)
         if model.masters_omitted and job.finds_state == "by name":
             model = optimizer_state.with_masters(model, self.notes)

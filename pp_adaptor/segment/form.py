@@ -27,6 +27,7 @@ from ..model.job import Job
 from ..model.model import Model, Value
 from ..model.notes import Notes
 from . import tensor_parallel
+from .adapter import Lora, with_adapter_merged
 from .like import Example
 from .replicas import Replicas
 
@@ -45,10 +46,22 @@ class Form:
     """The library whose build the target is to be, if not the source's."""
     casts_to_fit: bool = False
     """Each weight takes the type that the example has for it."""
+    from_ema: bool = False
+    merges_lora: bool = False
+    lora: Lora | None = None
+    """The adapter to merge, unless the source holds it."""
+    lora_alpha: float | None = None
 
     @property
     def changes_structure(self) -> bool:
         return bool(self.rules or self.vocabulary_size)
+
+
+def job_in_paddle(model: Model, job: Job, library: str | None) -> Job:
+    """For a source in PyTorch's form."""
+    return replace(
+        job, library=given(library) if library else assumed(usual_library(model, trainer=True))
+    )
 
 
 def in_paddles_form(
@@ -56,8 +69,7 @@ def in_paddles_form(
 ) -> tuple[Model, Job]:
     if job.library.value != TRANSFORMERS:
         return model, job
-    usual = usual_library(model, trainer=True)
-    job = replace(job, library=given(library) if library else assumed(usual))
+    job = job_in_paddle(model, job, library)
     family = family_of(model, job)
     model = from_transformers(model, family, _wants_stacks(model, family, example), notes)
     model, job = model_keys.decoded_anew(model, job, family, 1)
@@ -106,6 +118,8 @@ def reshaped(
         _test_family(model, source, example, replicas, notes)
     model = tensor_parallel.gathered(model, family_of(model, source), old_mp, replicas, notes)
     refuse_partial_heads(model, family_of(model, source))
+    if form.merges_lora:
+        model = with_adapter_merged(model, source, form.lora, form.lora_alpha, replicas, notes)
     was_cut_so = not form.rules and not _moves(model, source, form)
     model, source = _changed(model, source, form, example, 1, notes)
     family = family_of(model, target)
@@ -161,6 +175,7 @@ def _can_keep_parts(model: Model, source: Job, target: Job) -> bool:
 def _needs_whole_tensors(model: Model, job: Job, form: Form, example: Example | None) -> bool:
     return (
         any(rule.needs_whole_tensors for rule in form.rules)
+        or form.merges_lora
         or _resizes(model, job, form)
         or _moves(model, job, form)
         or _fused_otherwise(model, job, example) is not None

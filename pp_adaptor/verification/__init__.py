@@ -6,17 +6,21 @@ the changes. Each rule is stated again here, in NumPy.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..conventions.names import is_buffer
 from ..errors import some
 from ..extract import Extraction
 from ..formats.manifest import Changes
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import WEIGHT, Model
 from ..model.values import Reader
 from . import views
-from .copies import copies_of
+from .arithmetic import averaged, dequantised
+from .copies import Copy, copies_of
 from .findings import Findings
 from .forms import Side, to_one_form
+from .lora import compare_adapters, merged
 from .matching import match
 from .names import check_names
 from .settings import compare_configs, compare_progress
@@ -65,8 +69,15 @@ def compare(
     changes: Changes,
     example: tuple[Model, Job] | None,
     findings: Findings,
+    adapter: Extraction | None = None,
 ) -> None:
-    """`changes` is what was asked for. The result is worked out anew from that."""
+    """`changes` is what was asked for. The result is worked out anew from that.
+
+    `adapter` is the one to merge, unless the source holds it.
+    """
+    made = target.manifest.assumptions if target.manifest and changes.is_conversion else []
+    # The job shows where everything belongs, but not what a family or a flag says it holds.
+    findings.assumptions = [text for text in made if not example or "--model" not in text]
     with_state = _compares_state(source, target, changes, findings)
     with Reader() as reader:
         for label in _disagreeing(source, reader):
@@ -75,6 +86,10 @@ def compare(
             )
         _check_consistency(target, reader, findings)
         ours, theirs = (Side(found, copies_of(found, reader)) for found in (source, target))
+        ours.copies = _computed(ours, adapter, changes, reader, findings)
+        if source.job.holds != target.job.holds:
+            compare_adapters(ours, theirs, changes, findings)
+            return
         is_reformed = to_one_form(ours, theirs, changes, findings)
         pairs, only_ours, only_theirs = match(ours, theirs, changes.like)
         for groups, place in ((only_ours, target), (only_theirs, source)):
@@ -89,17 +104,29 @@ def compare(
     if with_state:
         compare_progress(source.model, target.model, source.layout is target.layout, findings)
     _check_places(target, example, findings)
-    made = target.manifest.assumptions if target.manifest and changes.is_conversion else []
-    # The job shows where everything belongs, but not what a family or a flag says it holds.
-    findings.assumptions = [text for text in made if not example or "--model" not in text]
-    if example:
-        return
-    if with_state and target.job.finds_state == "by name" and not findings.differences:
+    has_names = with_state and target.job.finds_state == "by name"
+    if has_names and not example and not findings.differences:
         if changes.like or is_reformed:
             cause = "came from the target job" if changes.like else "follow a change of form"
             findings.unchecked[f"the tensor names, which {cause}"] = None
         else:
             check_names(source, target, pairs, findings)
+
+
+def _computed(
+    source: Side, adapter: Extraction | None, changes: Changes, reader: Reader, findings: Findings
+) -> list[Copy]:
+    """The source with the weights that it should give, before any of them is moved."""
+    copies = averaged(source.copies, changes, findings) if changes.from_ema else source.copies
+    if source.is_pytorch:
+        weights = {copy.key: copy.main[0] for copy in copies}
+        weights = dequantised(weights, source.found.model.config, changes.dtype, findings)
+        copies = [replace(c, roles={WEIGHT: [weights[c.key]]}) for c in copies if c.key in weights]
+    if not changes.merge_lora:
+        return copies
+    source = replace(source, copies=copies)
+    lora = Side(adapter, copies_of(adapter, reader)) if adapter else source
+    return merged(source, lora, changes, findings)
 
 
 def _compares_state(

@@ -13,6 +13,8 @@ from . import views
 from .views import View
 
 ON_RANK = "weight on sharding rank "
+CEILING = "weight at most"
+"""Of a sum that can be rounded in several ways. The weight itself is then the least."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,13 +32,11 @@ class Copy:
     """For the weight, the master weight and each slot: one view, or one for each mp rank."""
 
     def is_elementwise(self, role: str) -> bool:
-        return role.startswith(ON_RANK) or self.parameter.is_elementwise(role)
+        return role.startswith((ON_RANK, CEILING)) or self.parameter.is_elementwise(role)
 
     @property
     def slots(self) -> list[str]:
-        return [
-            r for r in self.roles if r not in (WEIGHT, MASTER, EMA) and not r.startswith(ON_RANK)
-        ]
+        return [r for r in self.roles if r not in (MASTER, EMA) and not r.startswith(WEIGHT)]
 
     @property
     def main(self) -> list[View]:

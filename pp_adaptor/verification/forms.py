@@ -177,6 +177,7 @@ def _needs_whole_tensors(source: Side, target: Side, changes: Changes) -> bool:
         or any(job.saves == "whole tensors" for job in jobs)
         or any(not (rule.get("rename") or rule.get("drop")) for rule in changes.rules)
         or changes.vocab_size is not None
+        or changes.merge_lora is not None
         or bool(_only_fused_in(source, target) or _only_fused_in(target, source))
     )
 

@@ -22,8 +22,9 @@ from ..model.dtypes import FLOATS
 from ..model.values import Reader
 from ..option_types import MOST_RANKS
 from . import views
+from .arithmetic import dequantised
 from .findings import Findings
-from .values import same
+from .sizes import same
 from .views import View
 
 
@@ -45,6 +46,7 @@ def compare_ranks(source: Extraction, ranks: serving.Ranks, findings: Findings) 
         findings.accept(f"lossy: weights are cast to {changes.dtype}")
     with Reader() as reader:
         whole = {key: views.stored(reader, p.first) for key, p in source.model.parameters()}
+        whole = dequantised(whole, config, changes.dtype, findings)
         outputs = _outputs(
             _within_layers(whole, family.file.serving, config, findings), family.file.serving
         )

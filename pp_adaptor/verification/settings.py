@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ..conventions.block_scales import QUANTISATION, block_size
 from ..conventions.patterns import natural
 from ..formats.manifest import Changes
 from ..formats.pickle_reader import parse_pickle
@@ -34,6 +35,7 @@ def compare_progress(
 
 
 def compare_configs(source: Side, target: Side, changes: Changes, findings: Findings) -> None:
+    _compare_scales(source.found.model, target.found.model, findings)
     if source.found.model.config is None or target.found.model.config is None:
         return
     builders = {side.family and side.family.library.title for side in (source, target)}
@@ -41,6 +43,8 @@ def compare_configs(source: Side, target: Side, changes: Changes, findings: Find
     ours, theirs = (_computed_with(side, is_translated) for side in (source, target))
     # Libraries have different keys. Within one, a key that is lost falls back to a default.
     keys = ours.keys() & theirs.keys() if is_translated or changes.rules else ours.keys()
+    if changes.dtype and block_size(source.found.model.config):  # It must be gone.
+        ours[QUANTISATION], keys = None, keys | {QUANTISATION}
     if changes.rules:
         ours |= _with_the_layers_that_are_left(source, ours)
     for key in sorted(key for key in keys if not _NOT_COMPUTED.fullmatch(key)):
@@ -49,6 +53,15 @@ def compare_configs(source: Side, target: Side, changes: Changes, findings: Find
     tied = _is_tied(source)
     if {tied, _is_tied(target)} == {True, False} and not changes.rules:
         findings.differ(f"the config's tie_word_embeddings differs: {tied} against {not tied}")
+
+
+def _compare_scales(source: Model, target: Model, findings: Findings) -> None:
+    """Two adapters with the same tensors still differ, if they are scaled otherwise."""
+    if source.lora and target.lora:
+        for key in ("lora_alpha", "rslora", "use_rslora", "alpha_pattern"):
+            ours, theirs = source.lora.get(key), target.lora.get(key)
+            if (ours or None) != (theirs or None):
+                findings.differ(f"the adapter's {key} differs: {ours} against {theirs}")
 
 
 def _with_the_layers_that_are_left(source: Side, config: dict[str, Any]) -> dict[str, Any]:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, replace
 from itertools import cycle
-from math import prod
-
-import numpy as np
 
 from ..formats.manifest import Changes
-from ..model.dtypes import HALF, ITEM_SIZE, QUANTISED
+from ..model.dtypes import HALF, QUANTISED
 from ..model.model import EMA, MASTER, WEIGHT
 from . import views
-from .copies import ON_RANK, Copy
+from .copies import CEILING, ON_RANK, Copy
 from .findings import Findings
 from .forms import Side
 from .matching import Group
+from .sizes import same
 from .views import View
 
 
@@ -24,28 +22,9 @@ def spelled(role: str) -> str:
     return "master weight" if role == MASTER else role
 
 
-def same(label: str, expected: list[View], found: list[View], findings: Findings) -> None:
-    """One view stands for every rank. Also notes NaN and infinity, since the bytes are at hand."""
-    findings.tensors += 1
-    for ours, theirs, _ in zip(
-        cycle(expected), cycle(found), range(max(len(expected), len(found)))
-    ):
-        if str(ours) != str(theirs):
-            findings.differ(f"{label} differs: {ours} against {theirs}")
-            return
-        findings.bytes += prod(theirs.shape) * ITEM_SIZE[theirs.dtype]
-        for box in theirs.boxes():
-            values = theirs.read(box)
-            if not np.array_equal(views.bits(ours.read(box)), views.bits(values)):
-                findings.differ(f"{label} differs")
-                return
-            for kind in views.odd_values(values, theirs.dtype):
-                findings.odd_values[label, kind] = None
-
-
 def _are_equal(ours: list[View], theirs: list[View]) -> bool:
-    same("", ours, theirs, findings := Findings())
-    return not findings.differences
+    ranks = zip(range(max(len(ours), len(theirs))), cycle(ours), cycle(theirs))
+    return all(views.are_equal(first, second) for _, first, second in ranks)
 
 
 @dataclass
@@ -79,7 +58,7 @@ class ValueCheck:
         self.findings.add(as_one.findings if is_one else as_own.findings)
 
     def _apart(self) -> ValueCheck:
-        return dataclasses.replace(self, findings=Findings())
+        return dataclasses.replace(self, findings=self.findings.blank())
 
     def _trained_copy(self, copies: Group) -> Copy:
         first = copies[0]
@@ -117,6 +96,7 @@ class ValueCheck:
 
     def _compare(self, label: str, ours: Copy, theirs: Copy, with_state: bool = True) -> None:
         expected = self._cast(ours, theirs)
+        ceilings = {WEIGHT: expected.pop(CEILING, None)}
         ranks = [
             [role for role in roles if role.startswith(ON_RANK)]
             for roles in (expected, theirs.roles)
@@ -130,7 +110,8 @@ class ValueCheck:
             if role not in expected:
                 self._check_added(label, role, expected, ours, theirs)
             elif role in theirs.roles:
-                same(f"{label}: {spelled(role)}", expected[role], theirs.roles[role], self.findings)
+                pair = expected[role], theirs.roles[role]
+                same(f"{label}: {spelled(role)}", *pair, self.findings, ceilings.get(role))
             elif role == EMA and not self.keeps_ema:
                 self.findings.accept("lossy: the EMA state was left out")
             elif ours.slots and not theirs.slots and not ours.has_moved:
@@ -143,7 +124,7 @@ class ValueCheck:
         dtype, roles = self.changes.dtype, dict(ours.roles)
         if self._is_widened_router(ours, theirs):
             self.findings.accept("routers are widened to float32, which changes no value")
-            return {WEIGHT: [views.cast(view, "float32") for view in roles[WEIGHT]]}
+            return {role: [views.cast(v, "float32") for v in own] for role, own in roles.items()}
         if dtype is None or WEIGHT not in roles or self._may_stay(ours, theirs):
             return roles
         exact = roles.pop(MASTER, roles[WEIGHT])

@@ -80,10 +80,7 @@ def resized(view: View, axis: int, length: int) -> View:
     if length <= view.shape[axis]:
         return View(view.dtype, _with(view.shape, axis, length), view.read)
 
-    def zeros(box: Box) -> Array:
-        return np.zeros([s.stop - s.start for s in box], numpy_dtype(view.dtype))
-
-    padding = View(view.dtype, _with(view.shape, axis, length - view.shape[axis]), zeros)
+    padding = zeros(view.dtype, _with(view.shape, axis, length - view.shape[axis]))
     return joined([view, padding], axis)
 
 
@@ -114,6 +111,17 @@ def item(view: View, index: int) -> View:
     return View(view.dtype, view.shape[1:], lambda b: view.read((slice(index, index + 1), *b))[0])
 
 
+def zeros(dtype: str, shape: Shape) -> View:
+    return View(dtype, shape, lambda b: np.zeros([s.stop - s.start for s in b], numpy_dtype(dtype)))
+
+
+def stacked(matrices: Sequence[View]) -> View:
+    def read(box: Box) -> Array:
+        return np.stack([matrix.read(box[1:]) for matrix in matrices[box[0]]])
+
+    return View(matrices[0].dtype, (len(matrices), *matrices[0].shape), read)
+
+
 def cast(view: View, dtype: str) -> View:
     def read(box: Box) -> Array:
         with np.errstate(all="ignore"):
@@ -134,11 +142,15 @@ def bits(values: Array) -> Array:
     return values.view(f"u{size}" if size <= 8 else f"V{size}")
 
 
+def have_same_bits(first: Array, second: Array) -> bool:
+    return np.array_equal(bits(first), bits(second))
+
+
 def are_equal(first: View, second: View) -> bool:
     if first is second:
         return True
     return str(first) == str(second) and all(
-        np.array_equal(bits(first.read(box)), bits(second.read(box))) for box in first.boxes()
+        have_same_bits(first.read(box), second.read(box)) for box in first.boxes()
     )
 
 

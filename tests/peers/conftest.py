@@ -3,10 +3,17 @@
 import json
 import subprocess
 from contextlib import contextmanager
+from functools import cache
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
+from tests.layouts.trainer_files import edit_json
+from tests.peers.formers_configs import config_of
 from tests.support import ROOT
+
+PACKING_TABLE = "visual.vision_model.embeddings.packing_position_embedding.weight"
 
 
 @contextmanager
@@ -57,3 +64,32 @@ def library(tmp_path_factory):
             return (paddleformers if family.startswith("ernie") else paddlenlp)(arguments)
 
         yield ask
+
+
+def ignored_by_transformers(config, tensors):
+    """What the published models have besides."""
+    noise, hidden = np.random.default_rng(0), config["hidden_size"]
+    shapes = {PACKING_TABLE: (32768, 16)} if config["model_type"] == "paddleocr_vl" else {}
+    if config.get("num_nextn_predict_layers"):  # One more block, which predicts a further token.
+        own = {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
+        own["eh_proj.weight"] = hidden, 2 * hidden
+        last = {key.partition("layers.1.")[2]: array.shape for key, array in tensors.items()}
+        shapes |= {f"model.layers.2.{key}": shape for key, shape in (last | own).items() if key}
+    return {key: noise.integers(-99, 99, shape).astype("float32") for key, shape in shapes.items()}
+
+
+@pytest.fixture(scope="session")
+def published(transformers, tmp_path_factory):
+    """A random model as transformers saves it."""
+
+    @cache
+    def saved(model):
+        folder, config = tmp_path_factory.mktemp("published") / "model", config_of(model)
+        made_as = {"kimi_k2": "deepseek_v3"}.get(config["model_type"], config["model_type"])
+        transformers("make", json.dumps(config | {"model_type": made_as}), folder)
+        edit_json(folder / "config.json", model_type=config["model_type"])
+        tensors = load_file(file := folder / "model.safetensors")
+        save_file(tensors | ignored_by_transformers(config, tensors), file, {"format": "pt"})
+        return folder
+
+    return saved

@@ -6,6 +6,8 @@ Run with the Python of requirements/paddleformers.txt. Each line of stdin is a J
     Gives the losses of the three steps after the checkpoint, which it saves or resumes.
 ["own_import" or "fleet_import", TP, HUGGING_FACE_DIR, DIR, OUT]
 ["logits", TP, DIR, OUT.npy]
+["adapt", TP, DIR, {the LoRA's settings}, OUT]
+["adapted_logits", TP, DIR, ADAPTER, OUT.npy]
     See formers_models.py.
 """
 

@@ -28,6 +28,8 @@ sys.modules["paddlefleet_ops"] = sys.modules["paddlefleet_ops.deep_ep"] = mock.M
 _kernels = sys.modules["paddleformers.triton_kernels"] = mock.MagicMock()
 _kernels.apply_rotary_pos_emb_vision.is_available = lambda *_, **__: False
 
+from paddleformers.peft import LoRAConfig, LoRAModel  # noqa: E402
+
 CLASSES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLMDeprecated",
@@ -129,7 +131,7 @@ def fleet_import(published, like, out):
     _load_and_save(state, {"aoa_statements": lines}, published, out)
 
 
-def logits(folder, out):
+def _loaded(folder):
     model = build(_settings(folder), tensor_parallel_output=False, **_join_tensor_ranks())
     state = model.sharded_state_dict()
     saved = paddle.load(str(Path(folder, "model_state", "0.metadata"))).state_dict_metadata
@@ -137,10 +139,40 @@ def logits(folder, out):
         raise ValueError(f"the model and the files differ in {sorted(odd)}")
     dist.load_state_dict(state, str(Path(folder, "model_state")))
     avoid_gpu_kernels(model)
+    return model
+
+
+def _save_logits(model, out):
     if model.config.model_type != "gpt_oss":  # It mixes its experts up, except in training.
         model.eval()
     with paddle.no_grad():
         np.save(out, model(input_ids=paddle.to_tensor(TOKEN_IDS), return_dict=True).logits.numpy())
+
+
+def logits(folder, out):
+    _save_logits(_loaded(folder), out)
+
+
+def adapt(folder, settings, out):
+    """Saves a random LoRA in each of the library's ways, and its logits."""
+    tp = dist.get_world_size()
+    settings = dict(settings, dtype="float32", tensor_model_parallel_size=tp if tp > 1 else -1)
+    model = LoRAModel(_loaded(folder), LoRAConfig(**settings))
+    model.mark_only_lora_as_trainable()
+    for key, parameter in model.named_parameters():
+        if not parameter.stop_gradient:
+            rank = dist.get_rank() * parameter.is_distributed
+            rng = np.random.default_rng([rank, zlib.crc32(key.encode())])
+            parameter.set_value(rng.normal(0, 0.1, parameter.shape).astype("float32"))
+    _save_logits(model, f"{out}.npy")
+    model.save_pretrained(f"{out}/export")
+    variant = f"tp{dist.get_rank():02d}" if tp > 1 else None
+    model.save_pretrained(f"{out}/ranks", save_checkpoint_format="sharding_io", variant=variant)
+    dist.save_state_dict(model.sharded_state_dict(), f"{out}/training/model_state")
+
+
+def adapted_logits(folder, adapter, out):
+    _save_logits(LoRAModel.from_pretrained(_loaded(folder), str(scratch_copy(adapter))), out)
 
 
 def scratch_copy(folder):

@@ -6,6 +6,10 @@ Run with the Python of the family's library: PaddleFormers for ERNIE 4.5, else P
         Save a random model in DIR, and its logits in DIR.npy (none for DeepSeek V2).
     logits DIR OUT.npy
         Load DIR, failing on any key or shape that differs from the model's.
+    adapt DIR OUT
+        Save a random LoRA for the PaddleNLP model in DIR, and its logits in OUT.npy.
+    adapted_logits DIR ADAPTER OUT.npy
+        As logits, with that LoRA.
     splits FAMILY OUT.npz [--degree N] [--fused] [--tied] [--set KEY=JSON]
         Save `whole/<key>` and each rank's `<rank>/<key>`, and the config in OUT.json.
         PaddleNLP's families only: PaddleFormers has no such mappings.
@@ -91,6 +95,26 @@ def logits(args):
     np.save(args.out, logits_of(load_model(args.folder)))
 
 
+def adapt(args):
+    from paddlenlp.peft import LoRAConfig, LoRAModel
+
+    targets = [".*(q|v|qkv|o|out)_proj", ".*(up|gate_up_fused)_proj", ".*linear1"]
+    settings = LoRAConfig(r=3, lora_alpha=5, target_modules=targets, dtype="float32")
+    model, rng = LoRAModel(load_model(args.folder), settings), np.random.default_rng(0)
+    model.mark_only_lora_as_trainable()
+    for parameter in (p for p in model.parameters() if not p.stop_gradient):
+        parameter.set_value(rng.normal(0, 0.1, parameter.shape).astype(np.float32))
+    np.save(f"{args.out}.npy", logits_of(model))
+    model.save_pretrained(str(args.out))
+
+
+def adapted_logits(args):
+    from paddlenlp.peft import LoRAModel
+
+    model = LoRAModel.from_pretrained(load_model(args.folder), str(args.adapter))
+    np.save(args.out, logits_of(model))
+
+
 def splits(args):
     model = random_model(args)
     arrays = {f"whole/{key}": value.numpy() for key, value in model.state_dict().items()}
@@ -122,10 +146,15 @@ def run(arguments):
     command.add_argument("folder", type=Path)
     command.set_defaults(run=make)
 
-    command = commands.add_parser("logits")
-    command.add_argument("folder", type=Path)
-    command.add_argument("out", type=Path)
-    command.set_defaults(run=logits)
+    for function, paths in (
+        (logits, ["folder", "out"]),
+        (adapt, ["folder", "out"]),
+        (adapted_logits, ["folder", "adapter", "out"]),
+    ):
+        command = commands.add_parser(function.__name__)
+        for name in paths:
+            command.add_argument(name, type=Path)
+        command.set_defaults(run=function)
 
     command = commands.add_parser("splits", parents=[tiny])
     command.add_argument("out", type=Path)

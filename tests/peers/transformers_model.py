@@ -4,6 +4,10 @@ make CONFIG_JSON DIR
     Save a random model.
 logits DIR OUT.npy
     Load DIR, failing on any missing, unexpected or misshapen key: transformers only warns.
+adapt DIR SETTINGS_JSON OUT
+    Save a random PEFT adapter for the model in DIR, and its logits in OUT.npy.
+adapted_logits DIR ADAPTER OUT.npy
+    As logits, with a PEFT adapter of which every tensor must find its place.
 resave DIR OUT
     Save DIR again, with the keys and the config that transformers itself writes.
 download NAME
@@ -19,6 +23,7 @@ import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from line_server import serve
+from peft import LoraConfig, get_peft_model
 from token_ids import TOKEN_IDS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -58,6 +63,24 @@ def logits(folder, out):
         np.save(out, load_model(folder)(torch.from_numpy(TOKEN_IDS)).logits.numpy())
 
 
+def adapt(folder, settings, out):
+    model = get_peft_model(load_model(folder), LoraConfig(**json.loads(settings))).eval()
+    with torch.no_grad():
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            parameter += torch.normal(0, 0.1, parameter.shape)
+        np.save(f"{out}.npy", model(torch.from_numpy(TOKEN_IDS)).logits.numpy())
+    model.save_pretrained(out)
+
+
+def adapted_logits(folder, adapter, out):
+    model = get_peft_model(load_model(folder), LoraConfig.from_pretrained(adapter))
+    report = model.load_adapter(adapter, "default")
+    if report.unexpected_keys:
+        raise SystemExit(f"unexpected: {report.unexpected_keys}")
+    with torch.no_grad():
+        np.save(out, model.eval()(torch.from_numpy(TOKEN_IDS)).logits.numpy())
+
+
 def resave(folder, out):
     load_model(folder).save_pretrained(out)
 
@@ -72,7 +95,8 @@ def download(name):
 
 def run(arguments):
     command, *rest = arguments
-    return {f.__name__: f for f in (make, logits, resave, download)}[command](*rest)
+    commands = make, logits, adapt, adapted_logits, resave, download
+    return {function.__name__: function for function in commands}[command](*rest)
 
 
 if __name__ == "__main__":

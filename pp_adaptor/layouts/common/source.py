@@ -23,6 +23,10 @@ from ...model.tensor import Tensor
 from ...paths import AnyPath, absolute, as_list
 
 T = TypeVar("T")
+_CONFIGS_OF = {
+    "adapter_model.safetensors": ["adapter_config.json"],
+    "lora_model_state.pdparams": ["lora_config.json"],
+}
 
 
 class Source:
@@ -106,6 +110,7 @@ class Source:
         companions = {
             f"{file.stem}.pdopt": file.with_suffix(".pdopt"),
             "config.json": file.with_name("config.json"),
+            **{name: file.with_name(name) for name in _CONFIGS_OF.get(file.name, ())},
             MANIFEST: file.with_name(f"{file.name}.{MANIFEST}"),
         }
         there = {name: path for name, path in companions.items() if os.path.lexists(path)}
@@ -173,6 +178,11 @@ class Source:
     def side_files(self) -> dict[str, Path]:
         """The files that reading has not taken."""
         return {n: path for n, path in self.files.items() if n not in self.taken and n != MANIFEST}
+
+    def in_use(self) -> Fingerprints:
+        """Those of the files that reading has taken."""
+        paths = (str(self.files[name]) for name in self.taken if name in self.files)
+        return {path: self.fingerprints[path] for path in paths}
 
     def loose(self) -> frozenset[str]:
         """The paths of the side files that may change freely."""

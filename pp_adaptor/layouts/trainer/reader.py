@@ -95,7 +95,9 @@ def _stages(
 def _recorded(files: RankFiles, source: Source) -> tuple[Model, Job]:
     (model, job), axes = read_side_files(source, "trainer"), files.weight_axes
     if files.stem == LORA_WEIGHTS and model.lora is None:
-        source.read(LORA_CONFIG, read_json)  # Reports it missing: the names follow its targets.
+        if files.has_optimizer:  # Reports it missing: the tensor names follow its targets.
+            source.read(LORA_CONFIG, read_json)
+        model = replace(model, lora={})
     if files.degrees.mp > 1 and "tp" not in axes and files.stem != LORA_WEIGHTS:
         raise InputError(f"{source}: the optimizer is split over tp, but the weights are not")
     forms = {"sharded_model": "shard" in axes, "moe": "moe" in axes}

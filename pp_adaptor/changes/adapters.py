@@ -1,0 +1,155 @@
+"""A LoRA adapter apart from any library: what it adds to each weight, by plain keys."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..conventions import fused, lora
+from ..conventions.config import Config
+from ..conventions.stacks import expert_keys, is_stacked
+from ..errors import InputError, some
+from ..families.spelling import Spelling, plain_keys
+from ..model.dtypes import FLOATS
+from ..model.job import Job
+from ..model.model import Model
+from ..model.notes import Notes
+from ..model.tensor import Tensor, matrices
+
+NO_MODEL = (
+    "the source holds a LoRA, which a Hugging Face model has no place for\n"
+    "Pass --dst_layout peft for the adapter alone, or convert its base model with --merge_lora."
+)
+UNTRANSLATABLE = (
+    "no family says how transformers and Paddle each spell this adapter's layers\n"
+    "Pass --config with the base model's config.json, or describe the model in a family file."
+)
+
+
+class Update(NamedTuple):
+    """Adds scale × a @ b. For stacked experts, both have a first axis more."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    is_of_table: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-1]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    updates: dict[str, Update]
+    trained: dict[str, Tensor]
+    """Tensors that were trained in full, and take the place of the model's."""
+    spelling: Spelling
+    config: Config
+
+    @property
+    def keys(self) -> set[str]:
+        return self.updates.keys() | self.trained.keys()
+
+    def taken_apart(self, stays: Callable[[str], bool]) -> Adapter:
+        """With its fused sublayers and its stacks in their parts, each with a copy of A."""
+        updates, trained = dict(self.updates), dict(self.trained)
+        for key in sorted(key for key in self.keys if not stays(key)):
+            if key in updates and is_stacked(key) and len(updates[key].a.shape) == 3:
+                updates |= _of_each_expert(key, updates.pop(key))
+            if (fusion := self.spelling.fusion(key)) is None:
+                continue
+            order, parts, heads = *fusion, self.spelling.heads
+            if update := updates.pop(key, None):
+                cut = zip(parts, fused.unfuse(update.b, order, heads, key))
+                updates |= {part: update._replace(b=b) for part, b in cut}
+            if tensor := trained.pop(key, None):
+                trained |= zip(parts, fused.unfuse(tensor, order, heads, key))
+        return replace(self, updates=updates, trained=trained)
+
+
+def _of_each_expert(key: str, stacked: Update) -> dict[str, Update]:
+    updates: dict[str, Update] = {}
+    for number, (a, b) in enumerate(zip(matrices(stacked.a), matrices(stacked.b))):
+        keys = expert_keys(key, number)
+        updates |= {
+            k: Update(a, part, stacked.scale) for k, part in zip(keys, b.split(1, len(keys)))
+        }
+    return updates
+
+
+def holds_lora(model: Model) -> bool:
+    return any(map(lora.factor_of, model.full_keys()))
+
+
+def adapter_in(
+    model: Model, job: Job, spelling: Spelling, told_alpha: float | None, notes: Notes
+) -> Adapter:
+    """`model` has whole tensors. A training save may hold the frozen weights too."""
+    config = _checked_config(model, told_alpha, notes)
+    factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    others, keys = {}, plain_keys(model, job, spelling)
+    for key, parameter in model.parameters():
+        if factor := lora.factor_of(key):
+            factors[key[:-1]][factor.letter] = parameter.first
+        elif any(part.startswith("lora_") for part in key.split(".")):
+            raise InputError(f"{key} belongs to a variant of LoRA that is not computed")
+        else:
+            others[keys[key]] = parameter
+    updates = dict(_update(stem, pair, keys, config) for stem, pair in factors.items())
+    if not spelling.is_pytorch and not updates.keys().isdisjoint(others):
+        others = {key: parameter for key, parameter in others.items() if parameter.is_trained}
+    trained = {
+        key: p.first.transpose() if len(p.shape) == 2 and spelling.is_turned(key) else p.first
+        for key, p in others.items()
+    }
+    return Adapter(updates, trained, spelling, config)
+
+
+def _checked_config(model: Model, told_alpha: float | None, notes: Notes) -> Config:
+    config = model.lora or {}
+    if variant := lora.variant_of(config):
+        raise InputError(
+            f"the adapter's config has {variant}, a variant of LoRA that is not computed\n"
+            "Merge it in the library that trained it."
+        )
+    if not holds_lora(model):
+        raise InputError(
+            f"the adapter has no lora_A or lora_B: it has {some(model.full_keys(), 2)}"
+        )
+    alpha = config.get("lora_alpha")
+    if alpha is None and told_alpha is None:
+        raise InputError(
+            "nothing says how the adapter is scaled, since it has no config with a lora_alpha\n"
+            "Pass --lora_alpha with the job's value."
+        )
+    if told_alpha is not None and alpha not in (None, told_alpha):
+        raise InputError(f"--lora_alpha is {told_alpha:g}, but the adapter's config says {alpha}")
+    if alpha is None and "rslora" not in config:
+        notes.notice(
+            "the adapter is scaled by --lora_alpha over its rank. If the job used rslora, "
+            "multiply that flag by the square root of the rank."
+        )
+    return config if alpha is not None else config | {"lora_alpha": told_alpha}
+
+
+def _update(
+    stem: str, pair: dict[str, Tensor], keys: Mapping[str, str], config: Config
+) -> tuple[str, Update]:
+    """`stem` is the key of either factor without its last letter."""
+    if len(pair) < 2:
+        raise InputError(f"the adapter has {stem}{min(pair)}, but not its other half")
+    a, b = pair["A"], pair["B"]
+    own, plain = lora.factor_of(f"{stem}A"), lora.factor_of(keys[f"{stem}A"])
+    are_matrices = len(a.shape) in (2, 3) and a.size and {a.dtype, b.dtype} <= set(FLOATS)
+    if not (own and plain and are_matrices) or (*a.shape[:-2], a.shape[-1]) != b.shape[:-1]:
+        raise InputError(f"{stem}A is {a} and {stem}B is {b}, which cannot be multiplied")
+    rank = a.shape[-1]
+    if (told := lora.setting_for(own.weight, config, "r")) not in (None, rank):
+        raise InputError(f"{stem}A has the rank {rank}, but the adapter's config says {told}")
+    alpha = lora.setting_for(own.weight, config, "lora_alpha") or 0
+    scale = alpha / (math.sqrt(rank) if lora.is_rslora(config) else rank)
+    return plain.weight, Update(a, b, scale, own.is_of_table)

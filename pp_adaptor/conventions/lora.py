@@ -1,0 +1,73 @@
+"""How the libraries spell a LoRA's tensors and its config.
+
+In a Model, `lora_A` is [in, rank] and `lora_B` is [rank, out], as Paddle's libraries have them.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from ..errors import InputError
+from .config import Config
+
+_FACTOR = re.compile(r"(.+)([._])lora_(embedding_)?([AB])")
+# These change how an adapter is trained or run, and not what it adds to a weight.
+_HARMLESS = (
+    *("use_rslora", "use_quick_lora", "use_intermediate_api"),
+    *("eva_config", "runtime_config", "megatron_config"),
+)
+_VARIANTS = (
+    *("pissa", "loraga", "nola", "lora_use_mixer", "do_qat", "enable_lora_list", "lora_bias"),
+    *("layer_replication", "target_parameters", "trainable_token_indices"),
+    "alora_invocation_tokens",
+)
+_INITS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
+
+
+class Factor(NamedTuple):
+    weight: str
+    """The key of the weight that the product is added to."""
+    letter: str
+    is_of_table: bool
+
+
+def factor_of(key: str) -> Factor | None:
+    found = _FACTOR.fullmatch(key) if "lora_" in key else None
+    if found is None:
+        return None
+    return Factor(found[1] + ".weight" * (found[2] == "."), found[4], bool(found[3]))
+
+
+def variant_of(config: Config) -> str:
+    """The setting by which an adapter is more than scale × A @ B, if it has one."""
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        return f"peft_type {kind}"
+    if (init := config.get("init_lora_weights")) not in _INITS_THAT_KEEP_THE_BASE:
+        return f"init_lora_weights {init}"
+    switched_on = (key for key, value in config.items() if value and key not in _HARMLESS)
+    odd = (
+        k for k in switched_on if k in _VARIANTS or k.startswith("use_") or k.endswith("_config")
+    )
+    return next(odd, "")
+
+
+def is_rslora(config: Config) -> bool:
+    told = [config.get(key) for key in ("rslora", "use_rslora")]
+    if any(isinstance(value, str) for value in told):
+        raise InputError("the adapter's config has rslora as text\nRemove the quotes.")
+    return any(told)
+
+
+def setting_for(weight: str, config: Config, name: str) -> float | None:
+    """`r` or `lora_alpha`. PEFT can set them anew for the modules that a pattern matches."""
+    table = config.get("rank_pattern" if name == "r" else "alpha_pattern")
+    module, value = weight.removesuffix(".weight"), config.get(name)
+    try:
+        own = table.items() if isinstance(table, dict) else ()
+        value = next((v for p, v in own if re.fullmatch(rf"(.*\.)?({p})", module)), value)
+    except re.error as error:
+        raise InputError(f"the adapter's config has a damaged pattern: {error}") from None
+    if value is not None and (type(value) not in (int, float) or not abs(value) < 1e30):
+        raise InputError(f"the adapter's config has {name}={value!r}: expected a number")
+    return value

@@ -1,0 +1,101 @@
+"""An adapter as the PEFT library saves it: adapter_model.safetensors and adapter_config.json."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ..conventions.lora import factor_of
+from ..errors import InputError
+from ..evidence import settle
+from ..evidence.family import of_transformers
+from ..families.catalog import TRANSFORMERS
+from ..formats.file_kinds import is_only_for_training
+from ..formats.json_file import json_file, read_json
+from ..formats.output import OutputFile
+from ..formats.safetensors import read_safetensors, safetensors_file
+from ..model.facts import recorded
+from ..model.job import Job
+from ..model.model import WEIGHT, Model, Parameter
+from ..model.notes import Notes
+from ..model.tensor import Tensor
+from .common.capacity import Capacity
+from .common.layout import Layout, Writing
+from .common.side_files import read_side_files
+from .common.source import Source
+from .common.wishes import FileStyle, Wishes
+
+TENSORS, PICKLED, SETTINGS = "adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"
+_PREFIX = "base_model.model."
+
+
+class Peft(Layout):
+    name = "peft"
+    _tensor_files = r"adapter_model\.(safetensors|bin)|adapter_config\.json"
+
+    def recognises(self, source: Source) -> bool:
+        has_model = any(n.startswith("model") and ".safetensors" in n for n in source.names)
+        return not has_model and (TENSORS in source.names or PICKLED in source.names)
+
+    def read(self, source: Source) -> tuple[Model, Job]:
+        if TENSORS not in source.files:
+            raise InputError(
+                f"{source.where(PICKLED)}: PyTorch's pickles are not read\n"
+                "Save the adapter again, with safe_serialization=True."
+            )
+        model, job = read_side_files(source, self.name)
+        settings = source.read(SETTINGS, read_json) if SETTINGS in source.files else {}
+        file = source.read(TENSORS, read_safetensors, tensors=True)
+        source.problems.raise_any()
+        parameters = [_parameter(*pair) for pair in (file.tensors if file else {}).items()]
+        family = of_transformers(model.config) if model.config else model.family
+        model = replace(model, family=family, lora=settings, has_key_order=False)
+        return settle(model, _of_peft(job), [parameters], source.hints, [])
+
+    def target(
+        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
+    ) -> Job:
+        capacity = Capacity(self.name)
+        job = capacity.rank_by_rank(model, pattern, wishes, notes)
+        return replace(_of_peft(job), keys=capacity.model_keys(wishes))
+
+    def write(self, writing: Writing) -> Iterator[OutputFile]:
+        model = writing.model
+        tensors = {
+            self.key_in_file(key, model, writing.job): _turned(key, parameter.first)
+            for key, parameter in model.parameters()
+        }
+        yield safetensors_file(TENSORS, tensors, "pt")
+        if model.lora:
+            yield json_file(SETTINGS, model.lora)
+
+    def key_in_file(self, key: str, model: Model, job: Job) -> str:
+        if factor := factor_of(key):
+            return _PREFIX + key + ".weight" * (not factor.is_of_table)
+        module, _, leaf = key.rpartition(".")
+        is_wrapped = any(other.startswith(f"{module}.lora_") for other in model.full_keys())
+        return f"{_PREFIX}{module}.base_layer.{leaf}" if is_wrapped else _PREFIX + key
+
+    def advise(self, writing: Writing) -> list[str]:
+        return ["Load it onto its base model with PEFT's PeftModel.from_pretrained."]
+
+    def takes_side_file(self, name: str, writing: Writing) -> bool:
+        return not is_only_for_training(name)
+
+
+def _of_peft(job: Job) -> Job:
+    return replace(job, library=recorded(TRANSFORMERS), finds_state="never", holds="an adapter")
+
+
+def _turned(key: str, tensor: Tensor) -> Tensor:
+    return tensor.transpose() if factor_of(key) else tensor
+
+
+def _parameter(saved_key: str, tensor: Tensor) -> Parameter:
+    key = saved_key.removeprefix(_PREFIX)
+    if factor_of(module := key.removesuffix(".weight")):
+        key = module
+    else:
+        key = key.replace(".base_layer.", ".")
+    return Parameter(key, "", {WEIGHT: (_turned(key, tensor),)})
