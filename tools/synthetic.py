@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from pp_adaptor.conventions.sharding import shares
+from pp_adaptor.formats.json_file import json_file
 from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.formats.paddle_file import NamedArray, state_dict_file
 from pp_adaptor.formats.pickle_objects import Instance
 from pp_adaptor.formats.pickle_writer import dumps, lay_out
+from pp_adaptor.formats.safetensors import safetensors_file
 from pp_adaptor.layouts.common.optimizer_file import optimizer_file
 from pp_adaptor.model.job import Sharding
 from pp_adaptor.model.model import MASTER, WEIGHT, Parameter
@@ -96,6 +98,71 @@ def _trained(key: str, name: str, shape: tuple[int, ...]) -> Parameter:
         power = InMemory(np.float32(beta**10).tobytes())
         state[f"beta{number}_pow_acc_0"] = (Tensor.stored(power, 0, "float32", (1,)),)
     return Parameter(key, name, state)
+
+
+@dataclass(frozen=True)
+class Llama:
+    """A Hugging Face folder in bfloat16. As it stands, 2.5 GB."""
+
+    layers: int = 25
+    hidden: int = 2048
+    width: int = 5632
+    vocabulary: int = 32000
+
+    def _linears(self) -> Iterator[tuple[str, int, int]]:
+        h, w = self.hidden, self.width
+        attention = {"q": (h, h), "k": (h // 8, h), "v": (h // 8, h), "o": (h, h)}
+        shapes = {f"self_attn.{name}": shape for name, shape in attention.items()}
+        shapes |= {"mlp.gate": (w, h), "mlp.up": (w, h), "mlp.down": (h, w)}
+        for layer, (name, shape) in product(range(self.layers), shapes.items()):
+            yield f"model.layers.{layer}.{name}_proj", *shape
+
+    def write(self, root: Path, fp8: bool = False) -> None:
+        table, norm = (
+            Tensor("bfloat16", s) for s in ((self.vocabulary, self.hidden), (self.hidden,))
+        )
+        tensors = {
+            "model.embed_tokens.weight": table,
+            "lm_head.weight": table,
+            "model.norm.weight": norm,
+        }
+        for layer, name in product(range(self.layers), ("input", "post_attention")):
+            tensors[f"model.layers.{layer}.{name}_layernorm.weight"] = norm
+        for key, rows, columns in self._linears():
+            tensors[f"{key}.weight"] = Tensor(
+                "float8_e4m3fn" if fp8 else "bfloat16", (rows, columns)
+            )
+            if fp8:
+                tensors[f"{key}.weight_scale_inv"] = Tensor(
+                    "float32", (rows // 128, columns // 128)
+                )
+        config: dict[str, object] = {
+            "model_type": "llama",
+            "hidden_size": self.hidden,
+            "intermediate_size": self.width,
+            "vocab_size": self.vocabulary,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "tie_word_embeddings": False,
+            "torch_dtype": "bfloat16",
+        }
+        if fp8:
+            config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        write(root, safetensors_file("model.safetensors", tensors, "pt"))
+        write(root, json_file("config.json", config))
+
+    def write_adapter(self, root: Path, rank: int = 16) -> None:
+        """As PEFT saves one that adapts every linear layer."""
+        tensors = {
+            f"base_model.model.{key}.lora_{letter}.weight": Tensor("float32", shape)
+            for key, rows, columns in self._linears()
+            for letter, shape in (("A", (rank, columns)), ("B", (rows, rank)))
+        }
+        modules = sorted({key.rpartition(".")[2] for key, *_ in self._linears()})
+        config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": modules}
+        write(root, safetensors_file("adapter_model.safetensors", tensors, "pt"))
+        write(root, json_file("adapter_config.json", config))
 
 
 def write_replicated_flex(root: Path, keys: int, replicas: int) -> None:

@@ -30,7 +30,7 @@ def to_peft(
     model: Model, adapter: Adapter, family: Family | None, are_equal: AreEqual, notes: Notes
 ) -> Model:
     family, spec = _translatable(family)
-    spelling = Spelling(family, True, model.heads)
+    spelling = Spelling(family, True, adapter.spelling.heads)
     adapter = _respelled(adapter, spelling, spec.fused, are_equal, notes)
     modules = [spelling.own(key).removesuffix(".weight") for key in adapter.updates]
     trained = [spelling.own(key) for key in adapter.trained]
@@ -59,7 +59,7 @@ def from_peft(
         raise InputError(
             f"Paddle's libraries put no LoRA on {some(odd)}\nMerge it with --merge_lora instead."
         )
-    spelling = Spelling(family, False, model.heads)
+    spelling = Spelling(family, False, adapter.spelling.heads)
     wanted = family.fusable if spec.fuse_on_import else family.build.fused
     adapter = _respelled(adapter, spelling, wanted, are_equal, notes)
     modules = [spelling.own(key).removesuffix(".weight") for key in adapter.updates]

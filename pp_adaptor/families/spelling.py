@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..conventions import patterns
+from ..conventions.config import Config, heads_of
 from ..conventions.fused import FusedOrder, named
 from ..model.job import Job
 from ..model.model import Heads, Layer, Model
@@ -47,7 +48,8 @@ class Spelling:
             pairs += [(family.build.extra_block, "")] * bool(family.build.extra_block)
             key = _shifted(patterns.renamed(key, pairs), -self.first_block)
         # PaddleFormers saves the adapter of a model that sees images under transformers' keys.
-        if spec and key != HEAD and (self.is_pytorch or spec.aliases):
+        is_of_head = key.partition(".")[0] == HEAD.partition(".")[0]
+        if spec and not is_of_head and (self.is_pytorch or spec.aliases):
             pairs = [*spec.aliases.items(), *((b, a) for a, b in reversed(spec.keys.items()))]
             key = patterns.renamed(self.missing_root + key, pairs)
         return _under(ROOT, family.file.root, key)
@@ -112,7 +114,14 @@ def spelling_of(model: Model, job: Job, family: Family | None) -> Spelling:
         return Spelling(None, True)
     root = next(iter(spec.keys.values()), family.file.root).partition(".")[0] + "."
     has_root = spec.aliases or any(key.startswith(root) for key in model.full_keys())
-    return Spelling(family, True, model.heads, missing_root="" if has_root else root)
+    heads = model.heads or _heads_under_their_keys(model.config or {}, spec)
+    return Spelling(family, True, heads, missing_root="" if has_root else root)
+
+
+def _heads_under_their_keys(config: Config, spec: HuggingFace) -> Heads | None:
+    return heads_of(
+        {key.key: config.get(key.theirs) for key in spec.config if key.theirs}, None, None
+    )
 
 
 def plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str]:

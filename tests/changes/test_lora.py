@@ -1,0 +1,243 @@
+"""Merging and exporting a LoRA, against NumPy. tests/peers checks both by logits."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from pp_adaptor import InputError, adapt, peek, verify
+from pp_adaptor.changes import adapters, lora_merge
+from tests import decoders
+from tests.editing import arrays
+from tests.layouts.trainer_files import convert, edit_json, indexed_tensors, read_json
+from tests.support import ROOT, snapshot
+
+RANK, ALPHA = 4, 6
+Q = "model.layers.0.self_attn.q_proj"
+TENSORS = "adapter_model.safetensors"
+
+
+def factors(weights, modules=("q_proj", "v_proj", "up_proj", "down_proj")):
+    """Multiples of 1/8, so that float32 holds every product exactly, in whatever order."""
+    chosen = {
+        k.removesuffix(".weight"): w for k, w in weights.items() if k.split(".")[-2] in modules
+    }
+    return {
+        module: [
+            np.round(8 * decoders.noise(*s, seed=seed)) / 8
+            for s in ((RANK, w.shape[1]), (len(w), RANK))
+        ]
+        for seed, (module, w) in enumerate(chosen.items())
+    }
+
+
+def save_adapter(folder, pairs, **settings):
+    folder.mkdir()
+    tensors = {
+        f"base_model.model.{module}.lora_{letter}.weight": factor
+        for module, pair in pairs.items()
+        for letter, factor in zip("AB", pair)
+    }
+    save_file(tensors, folder / TENSORS, {"format": "pt"})
+    config = dict(peft_type="LORA", r=RANK, lora_alpha=ALPHA) | settings
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+class Case:
+    def __init__(self, folder, model_type="llama", dtype="float32"):
+        self.weights, self.out = decoders.published(dtype=dtype), folder / "out"
+        self.pairs = factors(self.weights)
+        self.base = decoders.save_folder(folder / "base", self.weights, decoders.config(model_type))
+        self.adapter = save_adapter(folder / "adapter", self.pairs)
+
+    def merge(self, **flags):
+        return adapt(self.base, self.out, merge_lora=self.adapter, **flags)
+
+    def assert_merged(self, folder, scale=ALPHA / RANK, dtype=None):
+        found = indexed_tensors(folder)
+        assert found.keys() == self.weights.keys()
+        for key, weight in self.weights.items():
+            total = weight.astype("float32")
+            if pair := self.pairs.get(key.removesuffix(".weight")):
+                total += np.float32(scale) * (pair[1] @ pair[0])
+            assert found[key].tobytes() == total.astype(dtype or weight.dtype).tobytes(), key
+
+
+@pytest.fixture
+def case(tmp_path):
+    return Case(tmp_path)
+
+
+class TestMerging:
+    @pytest.mark.parametrize("stored", ["float32", "float16", ml_dtypes.bfloat16])
+    @pytest.mark.parametrize("asked", [None, "float32", "bfloat16"])
+    def test_the_sum_is_rounded_once(self, stored, asked, tmp_path):
+        case = Case(tmp_path, dtype=stored)
+        convert(case.base, case.out, merge_lora=case.adapter, dtype=asked)
+        case.assert_merged(case.out, dtype=asked)
+
+    def test_rslora_divides_by_the_root_of_the_rank(self, case):
+        edit_json(case.adapter / "adapter_config.json", use_rslora=True)
+        convert(case.base, case.out, merge_lora=case.adapter)
+        case.assert_merged(case.out, scale=ALPHA / 2)
+
+    @pytest.mark.parametrize(
+        ("model_type", "flags"),
+        [
+            ("llama", dict(dst_layout="fleet", dst_pp=2, dst_mp=2)),
+            ("llama", dict(dst_layout="trainer", dst_pp=2)),
+            ("llama", dict(dst_layout="flex", dst_mp=2, dst_library="paddleformers")),
+            ("ernie4_5", dict(dst_layout="flex", dst_mp=2, dst_library="paddleformers")),
+            ("ernie4_5", dict(dst_layout="unified", dst_library="erniekit")),
+        ],
+    )
+    def test_the_base_may_be_split_and_fused(self, model_type, flags, tmp_path):
+        case, job, merged = Case(tmp_path, model_type), tmp_path / "job", tmp_path / "merged"
+        convert(case.base, job, **flags)
+        convert(job, case.out, merge_lora=case.adapter, dst_layout="huggingface")
+        case.assert_merged(case.out)
+        convert(job, merged, merge_lora=case.adapter)
+        convert(merged, tmp_path / "later", dst_layout="huggingface")
+        case.assert_merged(tmp_path / "later")
+
+    def test_it_is_recorded_and_said_to_be_lossy(self, case):
+        report = case.merge()
+        assert any("no optimizer state" in text for text in report.losses)
+        assert any("added to 8 weights" in text for text in report.losses)
+        assert read_json(case.out / "pp-adapt.json")["changes"]["merge_lora"] == str(case.adapter)
+
+    def test_without_a_config_the_flag_gives_the_scale(self, case):
+        with pytest.raises(InputError, match="--lora_alpha is 2, but the adapter's config says 6"):
+            case.merge(lora_alpha=2)
+        (case.adapter / "adapter_config.json").unlink()
+        with pytest.raises(InputError, match="Pass --lora_alpha"):
+            case.merge()
+        convert(case.base, case.out, merge_lora=case.adapter, lora_alpha=2)
+        case.assert_merged(case.out, scale=0.5)
+
+    def test_another_adapter_makes_another_target(self, case):
+        case.merge()
+        assert case.merge().status == "unchanged"
+        edit_json(case.adapter / "adapter_config.json", lora_alpha=1)
+        assert case.merge(overwrite=True).status == "written"
+        case.assert_merged(case.out, scale=1 / RANK)
+
+
+class TestRefusals:
+    @pytest.mark.parametrize(
+        ("settings", "cause"),
+        [
+            ({"use_dora": True}, "use_dora"),
+            ({"init_lora_weights": "pissa"}, "pissa"),
+            ({"peft_type": "LOHA"}, "LOHA"),
+            ({"r": 5}, "has the rank 4, but the adapter's config says 5"),
+            ({"lora_alpha": "6"}, "expected a number"),
+        ],
+    )
+    def test_a_config_that_is_not_computed(self, settings, cause, case):
+        edit_json(case.adapter / "adapter_config.json", **settings)
+        with pytest.raises(InputError, match=cause):
+            case.merge()
+        assert not case.out.exists()
+
+    @pytest.mark.parametrize(
+        ("change", "cause"),
+        [
+            (lambda a, b: {Q.replace(".0.", ".7."): (a, b)}, "which the source lacks"),
+            (lambda a, b: {Q: (a, b[:-8])}, "but the source has"),
+            (lambda a, b: {Q: (a,)}, "not its other half"),
+            (lambda a, b: {Q: (a, b[:, :3].copy())}, "cannot be multiplied"),
+        ],
+    )
+    def test_a_tensor_that_fits_nothing(self, change, cause, case):
+        shutil.rmtree(case.adapter)
+        save_adapter(case.adapter, case.pairs | change(*case.pairs[Q]))
+        with pytest.raises(InputError, match=cause):
+            case.merge()
+
+    def test_a_tied_table_cannot_take_two_values(self, tmp_path):
+        weights = decoders.published()
+        adapter = save_adapter(tmp_path / "adapter", factors(weights, ["lm_head"]))
+        del weights["lm_head.weight"]
+        base = decoders.save_folder(
+            tmp_path / "base", weights, decoders.config(tie_word_embeddings=True)
+        )
+        with pytest.raises(InputError, match="are one tensor"):
+            adapt(base, tmp_path / "out", merge_lora=adapter)
+
+    def test_an_adapter_is_no_base(self, case):
+        with pytest.raises(InputError, match="base model"):
+            adapt(case.adapter, case.out, merge_lora=case.adapter, dst_layout="huggingface")
+        with pytest.raises(InputError, match="no lora_A or lora_B"):
+            adapt(case.base, case.out, merge_lora=case.base)
+
+    @pytest.mark.parametrize("place", ["", "inside"])
+    def test_the_adapter_is_never_touched(self, place, case):
+        before = snapshot(case.adapter)
+        with pytest.raises(InputError):
+            adapt(case.base, case.adapter / place, merge_lora=case.adapter, overwrite=True)
+        assert snapshot(case.adapter) == before
+
+
+class TestVerify:
+    def test_an_adapter_elsewhere_must_be_named(self, case, tmp_path):
+        case.merge()
+        moved = case.adapter.rename(tmp_path / "moved")
+        with pytest.raises(InputError, match="Pass that adapter as --merge_lora"):
+            verify(case.base, case.out)
+        report = verify(case.base, case.out, merge_lora=moved)
+        assert report.ok
+        assert not report.is_exact
+
+    @pytest.mark.parametrize(
+        ("owner", "name", "bug"),
+        [
+            (adapters, "Update", lambda made: lambda a, b, scale, *rest: made(a, b, 1.001 * scale)),
+            (
+                lora_merge,
+                "LowRankSum",
+                lambda made: lambda w, a, b, s: made(w, a.slice(1, 0, 3), b.slice(0, 0, 3), s),
+            ),
+            (lora_merge._Merger, "_updated", lambda _: lambda self, key, tensor: tensor),
+        ],
+        ids=["a scale that is slightly off", "a rank left out", "nothing added"],
+    )
+    def test_it_has_its_own_arithmetic(self, owner, name, bug, case, monkeypatch):
+        monkeypatch.setattr(owner, name, bug(getattr(owner, name)))
+        case.merge()
+        assert len(verify(case.base, case.out).differences) == len(case.pairs)
+
+
+class TestPeft:
+    def test_a_trainers_adapter_is_the_same_at_any_degrees(self, tmp_path):
+        source = ROOT / "tests/trainer_saves/llama-lora-tp2"
+        convert(source, tmp_path / "peft", dst_layout="peft")
+        found, saved = (
+            load_file(tmp_path / "peft" / TENSORS),
+            arrays(source / "lora_model_state.pdparams"),
+        )
+        for key in (key for key in saved if "o_proj" in key):
+            theirs = f"base_model.model.{key.replace('llama.', 'model.')}.weight"
+            np.testing.assert_array_equal(found[theirs], saved[key].T)
+        assert any("o_proj" in key for key in saved)
+        convert(source, tmp_path / "pp2", dst_mp=1, dst_pp=2)
+        convert(tmp_path / "pp2", tmp_path / "again", dst_layout="peft")
+        assert snapshot(tmp_path / "again")[TENSORS] == snapshot(tmp_path / "peft")[TENSORS]
+
+    def test_fusing_and_taking_apart_keep_what_is_added(self, tmp_path):
+        case, fused = Case(tmp_path, "ernie4_5"), tmp_path / "fused"
+        adapt(case.adapter, fused, dst_layout="unified", config=case.base)
+        assert verify(case.adapter, fused, config=case.base).ok
+        assert any("qkv_proj" in tensor.key for tensor in peek(fused, tensors=True).tensors)
+        convert(fused, tmp_path / "apart", dst_layout="peft")
+        for number, adapter in enumerate((fused, tmp_path / "apart")):
+            convert(case.base, tmp_path / f"merged{number}", merge_lora=adapter)
+            case.assert_merged(tmp_path / f"merged{number}")
+
+    def test_a_whole_model_is_no_adapter(self, case):
+        with pytest.raises(InputError, match="holds a LoRA, and this model has none"):
+            adapt(case.base, case.out, dst_layout="peft")

@@ -1,0 +1,42 @@
+"""Any part of a computed matrix, however it is cut or turned, has the values of the whole."""
+
+import numpy as np
+import pytest
+
+from pp_adaptor.model.tensor import BlockScaled, InMemory, LowRankSum, Tensor
+from pp_adaptor.model.values import Reader
+
+
+def numbers(*shape):
+    array = np.random.default_rng(shape).integers(-9, 9, shape).astype("float32")
+    return array, Tensor.stored(InMemory(array.tobytes()), 0, "float32", shape)
+
+
+(W, BASE), (A, LEFT), (B, RIGHT), (S, SCALES) = (
+    numbers(12, 10),
+    numbers(12, 3),
+    numbers(3, 10),
+    numbers(3, 4),
+)
+MATRICES = [
+    (LowRankSum(BASE, LEFT, RIGHT, 0.5), W + 0.5 * A @ B),
+    (BlockScaled(BASE, SCALES, (5, 3)), W * np.kron(S, np.ones((5, 3)))[:12, :10]),
+]
+STEPS = [
+    (lambda t: t.box(((3, 2), (8, 5))), lambda a: a[3:11, 2:7]),
+    (lambda t: t.transpose().slice(1, 4, 11), lambda a: a.T[:, 4:11]),
+    (lambda t: t.slice(1, 7, 8), lambda a: a[:, 7:8]),
+    (lambda t: t.slice(0, 6, 7).transpose(), lambda a: a[6:7].T),
+    (lambda t: t.reshape((120,)).slice(0, 17, 64), lambda a: a.reshape(-1)[17:64]),
+    (lambda t: t.reshape((8, 15)).slice(1, 4, 13), lambda a: a.reshape(8, 15)[:, 4:13]),
+    (lambda t: t.reshape((3, 4, 2, 5)).transpose(), lambda a: a.reshape(3, 4, 2, 5).T),
+    (lambda t: t.transpose().reshape((120,)).slice(0, 5, 99), lambda a: a.T.reshape(-1)[5:99]),
+]
+
+
+@pytest.mark.parametrize(("store", "whole"), MATRICES, ids=["sum", "scaled"])
+@pytest.mark.parametrize(("lazily", "in_numpy"), STEPS)
+def test_a_part(store, whole, lazily, in_numpy):
+    with Reader() as reader:
+        found = reader.values(lazily(Tensor.computed(store, "float32")))
+    np.testing.assert_array_equal(found, in_numpy(whole))

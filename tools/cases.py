@@ -1,0 +1,182 @@
+"""What the benchmark measures. Each case gives the rows of one table."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import pp_adaptor
+from pp_adaptor.errors import human_bytes
+from tools import pangu_model, rivals
+from tools.measuring import Command, Row, alternate
+from tools.synthetic import Gpt, Llama, write_replicated_flex
+
+PP_ADAPT = Path(sys.executable).with_name("pp-adapt")
+SAMPLE = Path(__file__).parent.parent.resolve() / "sample_ckpts" / "gpt_pp4"
+RESHARD = "--dst_pp 2 --dst_mp 2 --dst_sharding 2"
+CASES = (
+    *("pp", "reshard", "gather", "export", "imported", "verify", "replicas", "lora", "fp8"),
+    *("cold", "sharing", "serving", "sizes", "tensors", "planning", "start"),
+)
+
+
+class Bench:
+    def __init__(self, folder: Path, rounds: int, without: list[str]) -> None:
+        self.without = without
+        self.folder, self.out, self.rounds = folder, folder / "out", rounds
+
+    def made(self, name: str, write: Callable[[Path], object]) -> Path:
+        """An input, which is kept for later runs."""
+        path = self.folder / name
+        if not path.exists():
+            shutil.rmtree(self.out, ignore_errors=True)
+            write(self.out)
+            self.out.rename(path)
+        return path
+
+    def output(self, name: str, command: Command) -> Path:
+        words = list(map(str, command.words))
+        return self.made(name, lambda _: subprocess.run(words, check=True, capture_output=True))
+
+    def adapt(self, source: Path, flags: str, *more: object) -> Command:
+        paths = ["--src_path", source, "--dst_path", self.out]
+        return Command([PP_ADAPT, "adapt", *paths, "--workers", 2, *flags.split(), *more], [source])
+
+    def split(self, source: Path, ways: int, *more: str) -> Command:
+        sizes = [word for name in ("attn", "moe", "embed") for word in (f"--{name}_tp_size", ways)]
+        paths = ["--model_path", source, "--output_path", self.out]
+        return Command([PP_ADAPT, "split", *paths, "--workers", 2, *sizes, *more], [source])
+
+    def run(self, commands: dict[str, Command]) -> list[Row]:
+        chosen = {n: c for n, c in commands.items() if not any(w in n for w in self.without)}
+        return alternate(chosen, self.out, self.rounds)
+
+    def against_copies(self, ours: Command, others: dict[str, Command] | None = None) -> list[Row]:
+        """The copies are of the conversion's own output."""
+        output = self.output("output", ours)
+        try:
+            copies = rivals.copies(output, self.out, ours.is_cold)
+            return self.run(copies | {"pp-adapt": ours} | (others or {}))
+        finally:
+            shutil.rmtree(output)
+
+    @property
+    def gpt(self) -> Path:
+        return self.made("gpt", Gpt().write)
+
+    @property
+    def llama(self) -> Path:
+        return self.made("llama", Llama().write)
+
+    def pp(self) -> list[Row]:
+        others = {
+            "pp-adapt --checksum": self.adapt(self.gpt, "--dst_pp 2 --checksum"),
+            "Paddle's adaptor": rivals.paddles_adaptor(self.gpt, self.out),
+        }
+        return self.against_copies(self.adapt(self.gpt, "--dst_pp 2"), others)
+
+    def reshard(self) -> list[Row]:
+        return self.against_copies(self.adapt(self.gpt, RESHARD))
+
+    def gather(self) -> list[Row]:
+        flex = self.output("flex", self.adapt(self.gpt, "--dst_layout flex --dst_mp 2 --dst_pp 2"))
+        others = {"Paddle's load_merged_state_dict": rivals.paddles_gather(flex, self.out)}
+        return self.against_copies(self.adapt(flex, "--dst_world_size 1"), others)
+
+    def export(self) -> list[Row]:
+        job = self.output(
+            "job", self.adapt(self.llama, "--dst_layout trainer --dst_mp 2 --dst_pp 2")
+        )
+        return self.against_copies(self.adapt(job, "--dst_layout huggingface"))
+
+    def imported(self) -> list[Row]:
+        return self.against_copies(self.adapt(self.llama, "--dst_layout trainer --dst_mp 2"))
+
+    def verify(self) -> list[Row]:
+        target = self.output("resharded", self.adapt(self.gpt, RESHARD))
+        copy = self.made("copy", partial(shutil.copytree, target))
+        return self.run(
+            {
+                "diff -r": Command(["diff", "-r", target, copy], [target, copy]),
+                "pp-adapt": Command([PP_ADAPT, "verify", self.gpt, target], [self.gpt, target]),
+            }
+        )
+
+    def replicas(self) -> list[Row]:
+        source = self.made("replicas", partial(write_replicated_flex, keys=2000, replicas=256))
+        gathering = self.adapt(source, "--dst_world_size 1")
+        return self.run({"pickle.load": rivals.unpickling(source), "pp-adapt": gathering})
+
+    def lora(self) -> list[Row]:
+        adapter = self.made("adapter", Llama().write_adapter)
+        others = {"PEFT's merge_and_unload": rivals.pefts_merge(self.llama, adapter, self.out)}
+        return self.against_copies(self.adapt(self.llama, "--merge_lora", adapter), others)
+
+    def fp8(self) -> list[Row]:
+        source = self.made("fp8", partial(Llama().write, fp8=True))
+        others = {"a NumPy loop": rivals.numpy_loop(source, self.out)}
+        return self.against_copies(self.adapt(source, "--dtype bfloat16"), others)
+
+    def cold(self) -> list[Row]:
+        return self.against_copies(self.adapt(self.gpt, "--dst_pp 2")._replace(is_cold=True))
+
+    def sharing(self) -> list[Row]:
+        flags = "--dst_pp 2 --dst_sharding 2"
+        return self.run(
+            {
+                "pp-adapt --copy": self.adapt(self.gpt, flags, "--copy"),
+                "pp-adapt": self.adapt(self.gpt, flags),
+                "pp-adapt, and to mp 2": self.adapt(self.gpt, RESHARD),
+            }
+        )
+
+    def serving(self) -> list[Row]:
+        sizes = pangu_model.FULL_SIZE | {"hidden_size": 2048, "num_hidden_layers": 4}
+        sizes |= {"num_dense_layers": 1, "num_routed_experts": 32, "moe_intermediate_size": 1024}
+        source = self.made("pangu", lambda to: pangu_model.write_model(to, **sizes))
+        return self.against_copies(self.split(source, 8))
+
+    def sizes(self) -> list[Row]:
+        small = self.made("small", Gpt(layers=4, vocabulary=24000).write)
+        wide = self.made("wide", Gpt(layers=2, pp=1, vocabulary=1 << 18).write)
+        return self.run(
+            {
+                "1.4 GB": self.adapt(small, "--dst_pp 2"),
+                "5.7 GB": self.adapt(self.gpt, "--dst_pp 2"),
+                "4.1 GB with tensors of 1 GiB, to mp 2": self.adapt(wide, "--dst_mp 2"),
+            }
+        )
+
+    def tensors(self) -> list[Row]:
+        commands = {}
+        for layers in (32, 320):
+            gpt = Gpt(layers, hidden=32, vocabulary=64, pp=32, mp=4)
+            source = self.made(f"layers_{layers}", gpt.write)
+            count = len(pp_adaptor.peek(source, tensors=True).tensors)
+            commands[f"{count:,} tensors"] = self.adapt(source, "--dst_pp 16")
+        return self.run(commands)
+
+    def planning(self) -> list[Row]:
+        gpt = Gpt(layers=128, hidden=17408, pp=32, mp=8, sharding=4)
+        fleet = self.made("sparse_fleet", partial(gpt.write, sparse=True))
+        pangu = self.made(
+            "sparse_pangu", lambda to: pangu_model.write_model(to, True, **pangu_model.FULL_SIZE)
+        )
+        size = human_bytes(pp_adaptor.peek(fleet).bytes)
+        plans = {
+            f"1,024 ranks, {size}, pp 32 to 16": self.adapt(fleet, "--dst_pp 16 --dry_run"),
+            "openPangu at full size, 32 ranks": self.split(pangu, 32, "--dry_run"),
+        }
+        return self.run({name: Command(plan.words) for name, plan in plans.items()})
+
+    def start(self) -> list[Row]:
+        return self.run(
+            {
+                "import typer, numpy": Command([sys.executable, "-c", "import typer, numpy"]),
+                "--help": Command([PP_ADAPT, "--help"]),
+                "peek": Command([PP_ADAPT, "peek", SAMPLE]),
+                "adapt": self.adapt(SAMPLE, "--dst_pp 2"),
+            }
+        )

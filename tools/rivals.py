@@ -1,0 +1,85 @@
+"""The commands that the benchmark sets pp-adapt against."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from tools.measuring import Command, files_in
+
+TRANSFORMERS_PYTHON = Path(__file__).parent.parent.resolve() / ".venv-transformers/bin/python"
+_BLOCK = 1 << 23
+_PADDLE_GATHER = """
+import sys, paddle
+from paddle.distributed.flex_checkpoint.dcp.load_state_dict import load_merged_state_dict
+paddle.save(load_merged_state_dict(sys.argv[1]), sys.argv[2] + "/model.pdparams")
+"""
+_UNPICKLE = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
+_PEFT_MERGE = """
+import sys, peft, transformers
+base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="auto")
+peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
+"""
+_NUMPY_FP8 = """
+import os, sys, ml_dtypes, numpy as np, safetensors, safetensors.numpy
+types = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "BF16": ml_dtypes.bfloat16, "F32": np.float32}
+listed = safetensors.deserialize(open(sys.argv[1] + "/model.safetensors", "rb").read())
+arrays = {k: np.frombuffer(t["data"], types[t["dtype"]]).reshape(t["shape"]) for k, t in listed}
+for key in [key for key in arrays if key + "_scale_inv" in arrays]:
+    scales = arrays.pop(key + "_scale_inv").repeat(128, 0).repeat(128, 1)
+    arrays[key] = (arrays[key].astype(np.float32) * scales).astype(ml_dtypes.bfloat16)
+os.mkdir(sys.argv[2])
+safetensors.numpy.save_file(arrays, sys.argv[2] + "/model.safetensors")
+"""
+
+
+def copies(folder: Path, out: Path, is_cold: bool = False) -> dict[str, Command]:
+    """Which of the two is faster depends on the disk."""
+    return {
+        "cp -r": Command(["cp", "-r", folder, out], [folder], is_cold, True),
+        "two dd streams": Command(
+            ["sh", "-ec", _two_streams(folder, out)], [folder], is_cold, True
+        ),
+    }
+
+
+def _two_streams(folder: Path, out: Path) -> str:
+    """A script in which each stream copies half of the bytes, past the page cache."""
+    files = {path: out / path.relative_to(folder) for path in files_in(folder)}
+    blocks = {path: -(-path.stat().st_size // _BLOCK) for path in files}
+    left = sum(blocks.values()) // 2
+    streams: tuple[list[str], list[str]] = ([], [])
+    for path, target in files.items():
+        cut = min(left, blocks[path])
+        left -= cut
+        for stream, start, count in zip(streams, (0, cut), (cut, blocks[path] - cut)):
+            words = f"bs={_BLOCK} skip={start} seek={start} count={count} oflag=direct conv=notrunc"
+            stream += [shlex.join(["dd", f"if={path}", f"of={target}", *words.split()])] * bool(
+                count
+            )
+    folders = shlex.join(["mkdir", "-p", *{str(target.parent) for target in files.values()}])
+    first, second = ("; ".join(stream) or ":" for stream in streams)
+    return f"{folders}; ({first}) & ({second}); wait $!"
+
+
+def paddles_adaptor(source: Path, out: Path) -> Command:
+    module = "paddle.distributed.fleet.utils.pp_parallel_adaptor"
+    flags = "--src_mp 1 --src_pp 4 --src_vp 1 --dst_pp 2 --dst_vp 1 --transformer_layer_num 24"
+    paths = ["--src_path", source, "--dst_path", out]
+    return Command([sys.executable, "-m", module, *paths, *flags.split()], [source])
+
+
+def paddles_gather(source: Path, out: Path) -> Command:
+    return Command([sys.executable, "-c", _PADDLE_GATHER, source, out], [source])
+
+
+def unpickling(source: Path) -> Command:
+    """Of a file that the benchmark has written itself. It imports Paddle, for its classes."""
+    return Command([sys.executable, "-c", _UNPICKLE, source / "0.metadata"], [source])
+
+
+def pefts_merge(base: Path, adapter: Path, out: Path) -> Command:
+    return Command([TRANSFORMERS_PYTHON, "-c", _PEFT_MERGE, base, adapter, out], [base, adapter])
+
+
+def numpy_loop(source: Path, out: Path) -> Command:
+    return Command([sys.executable, "-c", _NUMPY_FP8, source, out], [source])
