@@ -7,12 +7,14 @@ The case `sharing` means something only where --folder is on XFS or Btrfs.
 """
 
 import argparse
+import compileall
 import sys
 from pathlib import Path
 from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as a script
 
+import pp_adaptor
 from pp_adaptor.errors import human_bytes
 from tools.cases import CASES, Bench
 from tools.measuring import Row
@@ -60,6 +62,7 @@ def main() -> None:
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
     args.folder.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(Path(pp_adaptor.__file__).parent, quiet=1)  # as an installation does
     bench = Bench(args.folder.resolve(), args.rounds, args.without)
     for case in args.cases:
         rows = getattr(bench, case)()

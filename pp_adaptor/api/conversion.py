@@ -25,8 +25,9 @@ from ..merge.delivery import Delivery, Origin, names_of
 from ..merge.failures import explaining_failures
 from ..merge.handover import Handover
 from ..merge.overlap import overlap, refuse_overlap
+from ..merge.sharing import foreseen_bytes
 from ..merge.workers import Workers
-from ..merge.workspace import Workspace, check_place, free_bytes, workspace_of
+from ..merge.workspace import Workspace, check_place, free_bytes, nearest_folder, workspace_of
 from ..model.job import Job
 from ..model.notes import Notes
 from ..model.values import Reader
@@ -133,7 +134,8 @@ class Conversion:
             handover, report = self._plan()
             if handover.due:
                 listener.planned(report)
-            written, overflowed = merge(workspace, handover, workers, listener)
+            may_share = not self.options.copy
+            written, shared, overflowed = merge(workspace, handover, workers, listener, may_share)
         if overflowed:
             workspace.notices.append(
                 f"warning: {overflowed:,} values are too large for "
@@ -146,6 +148,7 @@ class Conversion:
             report,
             status="written" if handover.due else "unchanged",
             bytes_written=written,
+            bytes_shared=shared,
             notices=[*report.notices, *workspace.notices],
         )
 
@@ -181,7 +184,11 @@ class Conversion:
                 overwrite=options.overwrite,
                 checksum=options.checksum,
             )
-        return handover, self._report(writing, deliveries, handover.notices)
+        shareable = foreseen_bytes(deliveries[0].fixed_files, nearest_folder(self.locked.parent))
+        if options.copy and shareable and not handover.due:
+            notes.notice("the target may share blocks with the source: --overwrite copies it anew")
+        shared = 0 if options.copy else shareable * len(deliveries)
+        return handover, self._report(writing, deliveries, handover.notices, shared)
 
     def _deliveries(self, writing: Writing) -> list[Delivery]:
         @cache
@@ -226,7 +233,7 @@ class Conversion:
         )
 
     def _report(
-        self, writing: Writing, deliveries: list[Delivery], notices: list[str]
+        self, writing: Writing, deliveries: list[Delivery], notices: list[str], shared: int
     ) -> AdaptReport:
         first, family = deliveries[0], family_of(self.model, self.job)
         return AdaptReport(
@@ -249,6 +256,7 @@ class Conversion:
             advice=self.layout.advise(writing),
             files=len(first.files) * len(deliveries),
             bytes=first.size * len(deliveries),
+            bytes_shared=shared,
             bytes_free=free_bytes(self.locked.parent),
         )
 

@@ -29,6 +29,9 @@ class RunOptions(Checked):
     strict: Annotated[bool, About(RUN, "Refuse wherever something would be assumed.")] = False
     overwrite: Annotated[bool, About(RUN, "Replace a target, once the new one is whole.")] = False
     checksum: Annotated[bool, About(RUN, "Record each file's CRC-32 in the manifest.")] = False
+    copy: Annotated[bool, About(RUN, "Share no disk blocks with the source, as for a backup.")] = (
+        False
+    )
     workers: Annotated[Count, About(RUN, "Merge workers. Default: one a CPU, up to 16.")] = None
     scheduler: Annotated[Text, About(RUN, "Merge on the Dask cluster at this address.")] = None
 

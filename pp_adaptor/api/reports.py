@@ -42,6 +42,8 @@ class AdaptReport:
     bytes_free: int
     bytes_written: int = 0
     """By this run: less than `bytes` when it resumed another."""
+    bytes_shared: int = 0
+    """Of `bytes`, those that lie in the source's own disk blocks, and take no new space."""
     seconds: float = 0.0
 
 
@@ -122,6 +124,7 @@ class JobRecord:
     status: JobStatus
     bytes: int = 0
     bytes_written: int = 0
+    bytes_shared: int = 0
     seconds: float = 0.0
     assumptions: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)

@@ -93,22 +93,33 @@ def notes(report: AdaptReport, file: TextIO | None = None) -> None:
             _labelled(label, text, file or sys.stderr)
 
 
+def _sharing(report: AdaptReport, verb: str) -> None:
+    if shared := report.bytes_shared:
+        line(
+            f"{human_bytes(shared)} of it {verb} shared with the source, so it takes "
+            f"{human_bytes(report.bytes - shared)} of new disk. For a backup, pass --copy."
+        )
+
+
 def adapted(report: AdaptReport) -> None:
     size = f"{human_bytes(report.bytes)} in {report.files} files"
     if report.status == "planned":
         headline(report)
         _stages(report.stages)
         notes(report, sys.stdout)
-        is_short = " That is not enough." * (report.bytes > report.bytes_free)
+        needed = report.bytes - report.bytes_shared
+        is_short = " That is not enough." * (needed > report.bytes_free)
         line(
             f"{report.target} needs {size}, and {human_bytes(report.bytes_free)} is free.{is_short}"
         )
+        _sharing(report, "will be")
     elif report.status == "unchanged":
         line(f"{report.target} already holds this conversion.")
     else:
         kept = report.bytes - report.bytes_written
         resumed = f" ({human_bytes(kept)} was there already)" * (kept > 0)
         line(f"Wrote {report.target}: {size}{resumed}, in {report.seconds:.1f} s.")
+        _sharing(report, "is")
     for text in report.advice:
         line(text)
 

@@ -19,6 +19,8 @@ class OutputFile:
     parts: Sequence[Part]
     copy_of: str = ""
     """The path of the side file that it is a plain copy of, if it is one."""
+    unpadded: Sequence[Part] = ()
+    """The parts as they were before any filler was put between them."""
 
     @cached_property
     def size(self) -> int:

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ..errors import InputError
 from ..model.tensor import Array, Tensor, concatenate
+from .alignment import aligned
 from .output import OutputFile
 from .pickle_objects import is_shape
 from .pickle_reader import read_pickle
@@ -98,14 +99,19 @@ def state_dict_file(path: str, state: StateDict) -> OutputFile:
         isinstance(value, NamedArray) or _is_plain_dict(value) for value in state.values()
     )
     if not is_flat:
-        return OutputFile(path, lay_out({key: _paired(value) for key, value in state.items()}))
+        return _pickle_file(path, {key: _paired(value) for key, value in state.items()})
     names = {
         key: value.name or f"generated_tensor_{number}"
         for number, (key, value) in enumerate(state.items())
         if isinstance(value, NamedArray)
     }
     bare = {key: v.array if isinstance(v, NamedArray) else v for key, v in state.items()}
-    return OutputFile(path, lay_out({**bare, NAME_TABLE: names}))
+    return _pickle_file(path, {**bare, NAME_TABLE: names})
+
+
+def _pickle_file(path: str, saved: dict[str, Any]) -> OutputFile:
+    parts = lay_out(saved)
+    return OutputFile(path, aligned(parts), unpadded=parts)
 
 
 def _is_plain_dict(value: object) -> bool:

@@ -26,9 +26,10 @@ class Progress(Protocol):
 
 
 class Written(NamedTuple):
-    """By this run."""
-
     bytes: int
+    """By this run."""
+    shared: int
+    """By any run: the bytes of the target that lie in the source's own blocks."""
     overflowed: int
     """How many finite values a cast has made infinite."""
 
@@ -38,11 +39,11 @@ def open_workers(count: int | None, scheduler: str | None) -> Workers:
 
 
 def merge(
-    workspace: Workspace, handover: Handover, workers: Workers, progress: Progress
+    workspace: Workspace, handover: Handover, workers: Workers, progress: Progress, may_share: bool
 ) -> Written:
-    written = Written(0, 0)
+    written = Written(0, 0, 0)
     if handover.due:
-        staging = Staging(workspace, handover.due, handover.checksum)
+        staging = Staging(workspace, handover.due, handover.checksum, may_share)
         written = _stage(staging, workspace, workers, progress)
         _hand_over(staging, workspace, handover)
     workspace.is_resumable = False
@@ -62,7 +63,8 @@ def _stage(staging: Staging, workspace: Workspace, workers: Workers, progress: P
         workspace.is_resumable = bool(journal.crcs) and not changed(fingerprints)
         # Whatever else went wrong, a changed source is the cause to tell.
         refuse_changes(fingerprints)
-    return Written(sum(task.size for task in tasks) + staging.finish(journal), overflowed)
+    size = sum(task.size for task in tasks) + staging.finish(journal)
+    return Written(size, journal.shared_bytes, overflowed)
 
 
 def _write(
@@ -79,7 +81,8 @@ def _write(
 
     def encode(task: Task) -> bytes:
         files = {file: (staging.paths[file], staging.files[file].size) for file in task.files}
-        return msgspec.msgpack.encode(Order(task, files, staging.checksum, workers.are_remote))
+        order = Order(task, files, staging.checksum, workers.are_remote, staging.may_share)
+        return msgspec.msgpack.encode(order)
 
     advance(0)
     flusher = Flusher(journal, None if workers.are_remote else staging.paths, advance)

@@ -1,13 +1,12 @@
 """What a merge worker does with a task.
 
-Plain reads and writes, because copy_file_range measured slower between offsets that differ
-within a page, as those of two pickles do.
+What cannot be shared is read and written: copy_file_range is slower between offsets that differ
+within a page.
 """
 
 from __future__ import annotations
 
 import errno
-import os
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,14 +17,13 @@ from zlib_ng import zlib_ng
 
 from ..errors import InputError
 from ..model.arithmetic import stored_pieces
-from ..model.open_files import share_of_limit
-from ..model.stores import naming
 from ..model.tensor import InFile, InText, Stored
-from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
-from .tasks import Chunk, Task, sharing_reads
+from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span
+from .sharing import shareable
+from .targets import Targets
+from .tasks import Chunk, Task, by_common_reads
 
-OPEN_FILES = 128
-HELD_BYTES = 3 * SPAN_BYTES
+HELD_BYTES = 2 * SPAN_BYTES
 
 
 class Order(Struct, frozen=True):
@@ -37,6 +35,7 @@ class Order(Struct, frozen=True):
     checksum: bool
     sync: bool
     """The worker flushes its own writes, because no other machine can."""
+    may_share: bool = True
 
 
 class Receipt(Struct, frozen=True):
@@ -45,6 +44,8 @@ class Receipt(Struct, frozen=True):
     crcs: dict[int, int] = {}
     """For each file, a share of its CRC-32. The XOR of all shares is that of the file."""
     overflowed: int = 0
+    shared: int = 0
+    """How many of its bytes lie in the source's own blocks."""
     problems: tuple[str, ...] = ()
     os_error: tuple[int | None, str | None, str | None] | None = None
     traceback: str = ""
@@ -75,14 +76,48 @@ def carry_out(encoded_order: bytes) -> bytes:
 
 
 def _carry_out(order: Order) -> Receipt:
-    with Reader() as reader, _Targets(order) as targets:
-        for group in sharing_reads(order.task.chunks, BLOCK_BYTES):
-            reader.hold(_spans(group))
-            for chunk in group:
-                targets.write(chunk.file, chunk.offset, memoryview(chunk.head))
-                data = as_bytes(reader.bits(chunk.tensor))
-                targets.write(chunk.file, chunk.offset + len(chunk.head), data)
-    return Receipt(order.task.number, order.task.size, targets.crcs, reader.overflowed)
+    paths = {file: path for file, (path, _) in order.files.items()}
+    with Reader() as reader, Targets(paths, order.sync) as targets:
+        copier = _Copier(order, reader, targets)
+        left = [chunk for chunk in order.task.chunks if not copier.shares(chunk)]
+        for group in by_common_reads(left, BLOCK_BYTES):
+            copier.copy(group)
+    shared = order.task.size - sum(chunk.size for chunk in left)
+    return Receipt(order.task.number, order.task.size, copier.crcs, reader.overflowed, shared)
+
+
+class _Copier:
+    def __init__(self, order: Order, reader: Reader, targets: Targets) -> None:
+        self.order, self.reader, self.targets = order, reader, targets
+        self.crcs = dict.fromkeys(order.files, 0)
+
+    def shares(self, chunk: Chunk) -> bool:
+        """Whether the target now has the source's own blocks for all of the chunk."""
+        blocks = shareable(chunk.tensor, chunk.offset) if self.order.may_share else None
+        if blocks is None or blocks.size != chunk.size:
+            return False
+        source = self.reader.file(blocks.path).fileno()
+        if not self.targets.share(chunk.file, chunk.offset, source, blocks):
+            return False
+        for (band,) in by_common_reads([chunk], BLOCK_BYTES) if self.order.checksum else ():
+            self._count(band.file, band.offset, self.reader.bits(band.tensor).data)
+        return True
+
+    def copy(self, group: Sequence[Chunk]) -> None:
+        is_one_range = len(group) == 1 and group[0].tensor.plain_piece
+        self.reader.hold(() if is_one_range else _spans(group))
+        for chunk in group:
+            start = chunk.offset + len(chunk.head)
+            self.targets.write(chunk.file, chunk.offset, chunk.head)
+            data = self.targets.room(chunk.file, start, chunk.tensor.nbytes)
+            self.reader.fill(data, chunk.tensor)
+            self._count(chunk.file, chunk.offset, chunk.head)
+            self._count(chunk.file, start, data)
+
+    def _count(self, file: int, offset: int, data: bytes | memoryview) -> None:
+        if self.order.checksum and data:
+            following = self.order.files[file][1] - offset - len(data)
+            self.crcs[file] ^= zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, following)
 
 
 def _spans(chunks: Sequence[Chunk]) -> Iterator[Span]:
@@ -108,49 +143,3 @@ def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
             stop = max(stop, previous_stop)
         merged.append((start, stop))
     return merged
-
-
-class _Targets:
-    """The files of one order, a few of them open at a time."""
-
-    def __init__(self, order: Order) -> None:
-        self.order = order
-        self.crcs = dict.fromkeys(order.files, 0)
-        self._open: dict[int, int] = {}
-
-    def __enter__(self) -> _Targets:
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        try:
-            while self._open and failure is None:
-                self._finish(next(iter(self._open)))
-        finally:
-            for descriptor in self._open.values():
-                os.close(descriptor)
-
-    def _descriptor(self, file: int) -> int:
-        if file not in self._open:
-            if len(self._open) >= share_of_limit(OPEN_FILES, 8):
-                self._finish(next(iter(self._open)))
-            self._open[file] = os.open(self.order.files[file][0], os.O_WRONLY)
-        return self._open[file]
-
-    def _finish(self, file: int) -> None:
-        with naming(self.order.files[file][0]):
-            if self.order.sync:
-                os.fsync(self._open[file])
-            if hasattr(os, "posix_fadvise"):
-                # Starts the disk on what is new, and frees the cache of what it has taken.
-                os.posix_fadvise(self._open[file], 0, 0, os.POSIX_FADV_DONTNEED)
-            os.close(self._open.pop(file))
-
-    def write(self, file: int, offset: int, data: memoryview) -> None:
-        path, size = self.order.files[file]
-        if self.order.checksum and data:
-            following = size - offset - len(data)
-            self.crcs[file] ^= zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, following)
-        with naming(path):
-            while data:
-                count = os.pwrite(self._descriptor(file), data, offset)
-                data, offset = data[count:], offset + count

@@ -83,7 +83,7 @@ class Delivery:
 
     @cached_property
     def digest(self) -> str:
-        """Equal digests mean equal bytes, whatever options led to them."""
+        """Equal digests mean equal contents, whatever options led to them."""
         return _digest(map(msgspec.msgpack.encode, _plan(self.origin.fixed, self.fixed_files)))
 
     @cached_property
@@ -120,7 +120,7 @@ class Delivery:
 
         def is_whole(file: OutputFile) -> bool:
             path, record = root / file.path, found.files.get(file.path)
-            if record is None or not path.is_file() or path.stat().st_size != file.size:
+            if record is None or not path.is_file() or path.stat().st_size != record.size:
                 return False
             return record.crc32 is None or record.crc32 == crc32_of(path)
 
@@ -149,7 +149,8 @@ class Delivery:
 
 
 def _plan(fingerprints: Fingerprints, files: Iterable[OutputFile]) -> list[object]:
-    return [fingerprints, *((file.path, file.parts) for file in files)]
+    """Fillers do not count, so that a target of version 0.1.0, which has none, is still known."""
+    return [fingerprints, *((file.path, file.unpadded or file.parts) for file in files)]
 
 
 def _digest(encoded: Iterable[bytes]) -> str:

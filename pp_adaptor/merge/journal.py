@@ -24,6 +24,7 @@ class Journal:
         self.path = path
         self.crcs: dict[tuple[int, int], int] = {}
         """By task and file."""
+        self.shared_bytes = 0
         lines = path.read_bytes().splitlines() if path.exists() else []
         for line in lines:
             try:
@@ -33,6 +34,7 @@ class Journal:
 
     def _note(self, receipt: Receipt) -> None:
         self.crcs |= {(receipt.task, file): crc for file, crc in receipt.crcs.items()}
+        self.shared_bytes += receipt.shared
 
     def unwritten(self, tasks: Iterable[Task]) -> list[Task]:
         """What is left of the tasks. A cluster's workers each do a task's share of some files."""

@@ -19,14 +19,17 @@ from . import privacy
 from .delivery import Delivery
 from .durable import sync, write_durably
 from .journal import Journal
+from .sharing import foreseen_bytes
 from .workspace import Workspace, free_bytes
 
 
 class Staging:
-    def __init__(self, workspace: Workspace, due: Sequence[Delivery], checksum: bool) -> None:
+    def __init__(
+        self, workspace: Workspace, due: Sequence[Delivery], checksum: bool, may_share: bool
+    ) -> None:
         self.workspace, self.due, self.checksum = workspace, due, checksum
-        self.origin = due[0].origin
-        identity = [__version__, checksum, *((d.path.name, d.digest) for d in due)]
+        self.origin, self.may_share = due[0].origin, may_share
+        identity = [__version__, checksum, may_share, *((d.path.name, d.digest) for d in due)]
         key = hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest()
         # A worker that outlives its run can only write under its own plan's key.
         self.folder = workspace.folder / key
@@ -53,6 +56,8 @@ class Staging:
         self.workspace.is_resumable = False
         self.workspace.clear()
         needed, free = sum(d.size for d in self.due), free_bytes(self.workspace.folder)
+        if needed > free and self.may_share:
+            needed -= foreseen_bytes(self.files, self.workspace.folder)
         if needed > free:
             raise WriteError(
                 f"the disk is too full for {self.workspace.target}: "

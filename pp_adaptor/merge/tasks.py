@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from ..formats.alignment import DISK_BLOCK
 from ..formats.output import OutputFile
 from ..model.arithmetic import stored_pieces
-from ..model.tensor import InFile, InText, Piece, Tensor
+from ..model.tensor import InFile, InText, Tensor, strata
+from .sharing import shareable
 
 LEAST_TASK_BYTES, MOST_TASK_BYTES = 1 << 20, 1 << 25
 MOST_TASKS, MOST_CHUNKS = 50_000, 2048
@@ -60,10 +61,11 @@ _NO_READ = Stretch(("", 0), 0, 0)
 def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
     """The tasks depend on the files alone, so any number of workers can resume any other's."""
     total = sum(file.size for file in files)
-    limit = max(min(total // 128, MOST_TASK_BYTES), LEAST_TASK_BYTES, total // MOST_TASKS)
+    wanted = max(min(total // 128, MOST_TASK_BYTES), LEAST_TASK_BYTES, total // MOST_TASKS)
+    limit = 1 << (wanted - 1).bit_length()  # A power of two, so that it is whole blocks.
     chunks = (chunk for number, file in enumerate(files) for chunk in _chunks(number, file))
     tasks, filled = [Task(0, [])], 0
-    for group in sharing_reads(chunks, limit):
+    for group in by_common_reads(chunks, limit):
         if filled >= limit or len(tasks[-1].chunks) >= MOST_CHUNKS:
             tasks.append(Task(len(tasks), []))
             filled = 0
@@ -78,13 +80,24 @@ def _chunks(number: int, file: OutputFile) -> Iterator[Chunk]:
         if isinstance(part, bytes):
             head += part
         else:
-            yield Chunk(number, offset, head, part)
-            offset, head = offset + len(head) + part.nbytes, b""
+            for tensor in _cut_at_blocks(part, offset + len(head)):
+                yield Chunk(number, offset, head, tensor)
+                offset, head = offset + len(head) + tensor.nbytes, b""
     if head:
         yield Chunk(number, offset, head, _NOTHING)
 
 
-def sharing_reads(chunks: Iterable[Chunk], limit: int) -> Iterator[list[Chunk]]:
+def _cut_at_blocks(tensor: Tensor, offset: int) -> list[Tensor]:
+    """What can be shared stands apart, as bytes, so that its bands too are whole blocks."""
+    blocks = shareable(tensor, offset)
+    if blocks is None:
+        return [tensor]
+    before = -offset % DISK_BLOCK
+    whole = blocks._replace(start=blocks.start - before, size=tensor.nbytes).tensor
+    return whole.cut(0, [before, blocks.size, tensor.nbytes - before - blocks.size])
+
+
+def by_common_reads(chunks: Iterable[Chunk], limit: int) -> Iterator[list[Chunk]]:
     """Bands of about `limit` bytes in the source's order, grouped where their reads overlap."""
     bands = [band for chunk in chunks for band in _banded(chunk, limit)]
     group: list[Chunk] = []
@@ -124,7 +137,7 @@ def _bands(tensor: Tensor, limit: int) -> Iterator[Tensor]:
     if max(tensor.nbytes, spanned) <= limit or tensor.size <= 1:
         yield tensor
         return
-    for stratum in _strata(tensor):
+    for stratum in strata(tensor):
         rows = stratum.shape[0]
         if rows == 1:
             yield from _bands(stratum.reshape(stratum.shape[1:]), limit)
@@ -135,18 +148,3 @@ def _bands(tensor: Tensor, limit: int) -> Iterator[Tensor]:
         for start in range(0, rows, step):
             band = stratum.slice(0, start, min(start + step, rows))
             yield from _bands(band, limit) if step == 1 else [band]
-
-
-def _strata(tensor: Tensor) -> list[Tensor]:
-    """Cuts the rows wherever a piece starts or ends."""
-    ranges = [(piece.corner[0], piece.corner[0] + piece.shape[0]) for piece in tensor.pieces]
-    edges = sorted({0, tensor.shape[0], *(edge for pair in ranges for edge in pair)})
-    places = {edge: place for place, edge in enumerate(edges)}
-    held: list[list[Piece]] = [[] for _ in edges]
-    for piece, (start, stop) in zip(tensor.pieces, ranges):
-        for place in range(places[start], places[stop]):
-            held[place] += filter(None, [piece.clipped(0, edges[place], edges[place + 1])])
-    return [
-        Tensor(tensor.dtype, (stop - start, *tensor.shape[1:]), tuple(pieces))
-        for (start, stop), pieces in zip(pairwise(edges), held)
-    ]

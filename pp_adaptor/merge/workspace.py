@@ -27,8 +27,12 @@ def workspace_of(target: Path) -> Path:
     return target.with_name(f".{target.name}{SUFFIX}")
 
 
+def nearest_folder(path: Path) -> Path:
+    return next(p for p in (path, *path.parents) if os.path.exists(p))
+
+
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(p for p in (path, *path.parents) if os.path.exists(p))).free
+    return shutil.disk_usage(nearest_folder(path)).free
 
 
 def check_place(target: Path, inputs: Iterable[Path]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from io import FileIO
+from itertools import repeat
 
 from ..errors import InputError
 from .open_files import share_of_limit
@@ -57,17 +58,20 @@ class Stores:
         else:
             _fill(self.file(store.path), start, buffer)
 
-    def read_runs(self, store: Stored, starts: range, length: int) -> memoryview:
-        """Many short ranges of one length, end to end."""
-        if isinstance(store, InFile):  # A transposed weight has thousands, so this loop is bare.
-            descriptor = self.file(store.path).fileno()
+    def read_runs(self, store: Stored, starts: range, length: int, gap: int) -> memoryview:
+        """Many short ranges of one length, with `gap` idle bytes between them."""
+        pitch = length + gap
+        if isinstance(
+            store, InFile
+        ):  # A transposed weight has thousands, so no Python runs for each.
+            descriptors = repeat(self.file(store.path).fileno())
             with naming(store.path):
-                runs = b"".join([os.pread(descriptor, length, start) for start in starts])
-            if len(runs) == len(starts) * length:
+                runs = bytes(gap).join(map(os.pread, descriptors, repeat(length), starts))
+            if len(runs) + gap == len(starts) * pitch:
                 return memoryview(runs)
-        buffer = memoryview(bytearray(len(starts) * length))
+        buffer = memoryview(bytearray(len(starts) * pitch))
         for number, start in enumerate(starts):
-            self.read_into(store, start, buffer[number * length : (number + 1) * length])
+            self.read_into(store, start, buffer[number * pitch :][:length])
         return buffer
 
     def _decode_into(self, text: InText, start: int, buffer: memoryview) -> None:

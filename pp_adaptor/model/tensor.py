@@ -229,6 +229,21 @@ def matrices(pile: Tensor) -> list[Tensor]:
     return [part.reshape(pile.shape[1:]) for part in pile.split(0, pile.shape[0])]
 
 
+def strata(tensor: Tensor) -> list[Tensor]:
+    """Cuts the rows wherever a piece starts or ends."""
+    ranges = [(piece.corner[0], piece.corner[0] + piece.shape[0]) for piece in tensor.pieces]
+    edges = sorted({0, tensor.shape[0], *(edge for pair in ranges for edge in pair)})
+    places = {edge: place for place, edge in enumerate(edges)}
+    held: list[list[Piece]] = [[] for _ in edges]
+    for piece, (start, stop) in zip(tensor.pieces, ranges):
+        for place in range(places[start], places[stop]):
+            held[place] += filter(None, [piece.clipped(0, edges[place], edges[place + 1])])
+    return [
+        Tensor(tensor.dtype, (stop - start, *tensor.shape[1:]), tuple(pieces))
+        for (start, stop), pieces in zip(pairwise(edges), held)
+    ]
+
+
 def assemble(dtype: str, shape: Shape, parts: Iterable[tuple[Shape, Tensor]]) -> Tensor:
     """A tensor with each part laid at its corner."""
     pieces = tuple(

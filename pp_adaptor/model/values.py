@@ -15,10 +15,13 @@ from .boxes import bounded_boxes, with_item
 from .dtypes import DTYPES, FLOAT4_PAIR, FLOATS, ITEM_SIZE
 from .stores import Stores
 from .tensor import Computed, InMemory, Piece, Stored, Tensor
+from .transposing import copy_into, gap_after
 
 BLOCK_BYTES = 1 << 22
-SPAN_BYTES = 1 << 24
+SPAN_BYTES = 1 << 23
 """The longest stretch of a store that is read in one go, gaps included."""
+STRIP_BYTES = 1 << 20
+"""What is gathered or computed at a time, so that it is still in the cache when it is used."""
 
 Span = tuple[Stored, int, int]
 Values = NDArray[Any]
@@ -64,19 +67,28 @@ class Reader(Stores):
         """The whole tensor, as unsigned integers. It may be a view of what is held."""
         if piece := tensor.plain_piece:
             return next(self._views([piece], piece.span))[1]
+        return self._filled(np.empty(tensor.shape, _bits(tensor.dtype)), tensor)
+
+    def fill(self, buffer: memoryview, tensor: Tensor) -> None:
+        """Puts the tensor's bytes into a buffer of just their length."""
+        piece = tensor.plain_piece
+        if piece and not isinstance(piece.store, Computed) and piece.store not in self._held:
+            self.read_into(piece.store, piece.offset, buffer)
+        elif buffer:
+            self._filled(np.ndarray(tensor.shape, _bits(tensor.dtype), buffer), tensor)
+
+    def _filled(self, out: Values, tensor: Tensor) -> Values:
         copied = [piece for piece in tensor.pieces if piece.averaged == 1]
         if len(copied) < len(tensor.pieces):
-            out = self._means(tensor)
+            out[...] = self._means(tensor)
         elif sum(prod(piece.shape) for piece in copied) < tensor.size:
-            out = np.zeros(tensor.shape, _bits(tensor.dtype))
-        else:
-            out = np.empty(tensor.shape, _bits(tensor.dtype))
+            out[...] = np.zeros((), out.dtype)
         for piece, values in self._views(copied):
             if piece.dtype != tensor.dtype:
                 stored = values.view(numpy_dtype(piece.dtype))
                 values = _cast(stored, tensor.dtype)
                 self.overflowed += _overflows(stored, values, tensor.dtype)
-            out[_place(piece)] = values
+            copy_into(out[_place(piece)] if out.ndim else out, values)
         return out
 
     def values(self, tensor: Tensor) -> Values:
@@ -108,13 +120,16 @@ class Reader(Stores):
         axis = max(long_axes, key=piece.strides.__getitem__)
         count, stride = piece.shape[axis], piece.strides[axis]
         run = piece.span - (count - 1) * stride
-        if run * count > SPAN_BYTES:
-            yield from self._views(_halves(piece, axis))
+        step = min(STRIP_BYTES, SPAN_BYTES) // run
+        if not step:
+            yield from self._views(_strips(piece, axis, -(-count // 2)))
             return
-        starts = range(piece.offset, piece.offset + count * stride, stride)
-        data = self.read_runs(store, starts, run)
-        packed = piece.viewed(0, with_item(piece.strides, axis, run), piece.corner, piece.shape)
-        yield piece, self._view(packed, data)
+        gap = gap_after(run)
+        for strip in _strips(piece, axis, step):
+            starts = range(strip.offset, strip.offset + strip.shape[axis] * stride, stride)
+            strides = with_item(strip.strides, axis, run + gap)
+            packed = strip.viewed(0, strides, strip.corner, strip.shape)
+            yield strip, self._view(packed, self.read_runs(store, starts, run, gap))
 
     def _fetch(self, store: Stored, start: int, stop: int) -> memoryview:
         if isinstance(store, InMemory):
@@ -135,11 +150,10 @@ def _place(piece: Piece) -> tuple[slice, ...]:
     return tuple(slice(start, start + n) for start, n in zip(piece.corner, piece.shape))
 
 
-def _halves(piece: Piece, axis: int) -> Iterator[Piece]:
-    half = piece.shape[axis] // 2
-    for skip, length in ((0, half), (half, piece.shape[axis] - half)):
+def _strips(piece: Piece, axis: int, step: int) -> Iterator[Piece]:
+    for skip in range(0, piece.shape[axis], step):
         corner = with_item(piece.corner, axis, piece.corner[axis] + skip)
-        shape = with_item(piece.shape, axis, length)
+        shape = with_item(piece.shape, axis, min(step, piece.shape[axis] - skip))
         yield piece.viewed(skip * piece.strides[axis], piece.strides, corner, shape)
 
 

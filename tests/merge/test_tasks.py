@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from pp_adaptor import InputError, merge, split
 from pp_adaptor.formats.output import OutputFile
-from pp_adaptor.merge import copying, tasks
+from pp_adaptor.merge import copying, targets, tasks
 from pp_adaptor.merge.copying import Order, Receipt, carry_out
 from pp_adaptor.merge.journal import Journal
 from pp_adaptor.merge.pool import LocalPool
@@ -40,12 +40,11 @@ def write(folder, files, checksum=False):
 
 
 @contextmanager
-def limits(task, block, span=1 << 24, open_files=128):
+def limits(task, block, span=1 << 23, open_files=128):
     with (
         mock.patch.multiple(tasks, LEAST_TASK_BYTES=task, MOST_TASK_BYTES=task),
-        mock.patch.multiple(
-            copying, BLOCK_BYTES=block, SPAN_BYTES=span, HELD_BYTES=3 * span, OPEN_FILES=open_files
-        ),
+        mock.patch.multiple(copying, BLOCK_BYTES=block, SPAN_BYTES=span, HELD_BYTES=2 * span),
+        mock.patch.multiple(targets, OPEN_FILES=open_files),
     ):
         yield
 
