@@ -168,7 +168,7 @@ def _ordered_dict(pairs: Any = None) -> OrderedDict[Any, Any]:
     """Python 2 passed the items as a list. It is used up, so the memo cannot repeat the work."""
     if pairs is None:
         return OrderedDict()
-    table = OrderedDict((checked_key(key), value) for key, value in pairs)
+    table = OrderedDict((_checked_key(key), value) for key, value in pairs)
     list.clear(pairs)
     return table
 
@@ -180,7 +180,11 @@ def _not_callable(*_: Any) -> None:
 _PLAIN_KEYS = frozenset({str, int, float, bool, bytes, type(None), Scalar, Instance, Unread})
 
 
-def checked_key(key: Any) -> Any:
+def checked_keys(keys: list[Any]) -> list[Any]:
+    return keys if _PLAIN_KEYS.issuperset(map(type, keys)) else list(map(_checked_key, keys))
+
+
+def _checked_key(key: Any) -> Any:
     """Hashing a nested tuple can overflow the C stack, or take for ever."""
     if type(key) in _PLAIN_KEYS:
         return key

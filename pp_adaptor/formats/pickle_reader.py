@@ -10,6 +10,7 @@ import pickle as op
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from io import BufferedReader, BytesIO, FileIO
 from pathlib import Path
@@ -24,23 +25,20 @@ from .pickle_objects import (
     Instance,
     PendingArray,
     Refusal,
-    Scalar,
     Unread,
-    checked_key,
+    checked_keys,
     find_global,
 )
+from .pickle_tokens import STARTS_A_TOKEN, WINDOW, tokens_of
+from .pickle_values import MAX_NESTING, SHORT_TEXT, Resolver
 
 MAX_OPCODES = 100_000_000
-MAX_NESTING = 100
-MAX_STRING_BYTES = 1 << 26
 MAX_INTEGER_BYTES = 1024
 MAX_EXPANSION = 4
 """How many values an opcode may stand for, on average, through the memo."""
-
-SHORT_BYTES, SHORT_TEXT = 64, 256
+SHORT_BYTES = 64
 """Anything longer may be an array, and is read only once it turns out not to be."""
-
-_LEAVES = frozenset({str, int, float, bool, bytes, type(None), Scalar})
+_MOST_STEPS = 1 << 16
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
 
 
@@ -61,20 +59,51 @@ class _Stop(Exception):
     pass
 
 
+_Step = Callable[[], object]
+
+
+class _Steps(dict[bytes, _Step]):
+    """What each token does. A pickle repeats few tokens very often, so each is decoded once."""
+
+    def __init__(self, decode: Callable[[bytes], _Step]) -> None:
+        self.decode = decode
+
+    def __missing__(self, token: bytes) -> _Step:
+        if len(self) >= _MOST_STEPS:
+            self.clear()
+        step = self[token] = self.decode(token)
+        return step
+
+
+def _constant(code: bytes, argument: bytes) -> Any:
+    match code:
+        case op.SHORT_BINUNICODE:
+            return argument[1:].decode()
+        case op.SHORT_BINBYTES:
+            return argument[1:]
+        case op.BINFLOAT:
+            return struct.unpack(">d", argument)[0]
+        case op.GLOBAL:
+            return find_global(*argument.decode().split("\n")[:2])
+    return int.from_bytes(argument, "little", signed=code == op.BININT)
+
+
 class _Machine:
     def __init__(self, file: IO[bytes], size: int, path: str) -> None:
         self.file, self.size, self.store = file, size, InFile(path)
-        self.read = file.read
         self.stack: list[Any] = []
         self.push, self.pop = self.stack.append, self.stack.pop
         self.marks: list[int] = []
-        self.memo: dict[int, Any] = {}
+        # Protocol 4 counts what it remembers, and the older ones number it. None does both.
+        self.counted: list[Any] = []
+        self.numbered: dict[int, Any] = {}
 
     def load(self) -> Any:
         try:
             opcodes = self._run()
-            self.memo.clear()
-            return _Resolver(self.file, MAX_EXPANSION * opcodes + 100_000).resolved(self.pop(), 0)
+            self.counted.clear()
+            self.numbered.clear()
+            return Resolver(self.file, MAX_EXPANSION * opcodes + 100_000).resolved(self.pop(), 0)
         except Refusal as refusal:
             cause = str(refusal)
         except EOFError:
@@ -86,50 +115,53 @@ class _Machine:
         raise InputError(f"{self.store.path}: {cause}")
 
     def _run(self) -> int:
-        actions, read = self._actions(), self.read
+        steps, long_steps = _Steps(partial(self._decoded, self._bare_steps())), self._long_steps()
         count = 0
-        try:
-            for count in range(MAX_OPCODES):  # noqa: B007
-                action = actions.get(code := read(1))
-                if action is None:
-                    self._refuse_opcode(code)
-                action()
-        except _Stop:
-            return count
-        raise Refusal(f"it has more than {MAX_OPCODES:,} opcodes")
+        with suppress(_Stop):
+            while True:
+                start, window = self.file.tell(), self.file.read(WINDOW)
+                tokens = tokens_of(window)
+                length, count = sum(map(len, tokens)), count + len(tokens) + 1
+                if count > MAX_OPCODES:
+                    raise Refusal(f"it has more than {MAX_OPCODES:,} opcodes")
+                self.file.seek(start + length)
+                for step in map(steps.__getitem__, tokens):
+                    step()
+                if long_step := long_steps.get(window[length : length + 1]):
+                    self.file.read(1)
+                    long_step()
+                elif not tokens:
+                    self._refuse_opcode(window)
+        return count
 
-    def _refuse_opcode(self, code: bytes) -> NoReturn:
-        if not code:
+    def _refuse_opcode(self, window: bytes) -> NoReturn:
+        if not window or (STARTS_A_TOKEN.match(window) and len(window) < WINDOW):
             raise EOFError
-        found = f"byte {self.file.tell() - 1} is 0x{code.hex()}"
+        found = f"byte {self.file.tell()} is 0x{window[:1].hex()}"
         raise Refusal(f"it is damaged or was not written by paddle.save: {found}")
 
-    def _actions(self) -> dict[bytes, Callable[[], object]]:
-        stack, push, pop, memo = self.stack, self.push, self.pop, self.memo
-        number, take, marked = self._number, self._take, self._marked
+    def _decoded(self, bare_steps: dict[bytes, _Step], token: bytes) -> _Step:
+        code, argument = token[:1], token[1:]
+        number = int.from_bytes(argument, "little")
+        stack, push, counted, numbered = self.stack, self.push, self.counted, self.numbered
+        if code in (op.BINGET, op.LONG_BINGET):
+            return lambda: push((numbered or counted)[number])
+        if code in (op.BINPUT, op.LONG_BINPUT):
+            return lambda: numbered.__setitem__(number, stack[-1])
+        return bare_steps.get(code) or partial(push, _constant(code, argument))
+
+    def _bare_steps(self) -> dict[bytes, _Step]:
+        stack, push, pop, marked = self.stack, self.push, self.pop, self._marked
+        remember = self.counted.append
         return {
-            op.PROTO: partial(take, 1),
-            op.FRAME: partial(take, 8),
+            op.PROTO: lambda: None,
+            op.FRAME: lambda: None,
             op.STOP: self._stop,
             op.MARK: self._mark,
-            op.POP: pop,
+            op.POP: self._drop,
             op.NONE: partial(push, None),
             op.NEWTRUE: partial(push, True),
             op.NEWFALSE: partial(push, False),
-            op.BININT1: lambda: push(take(1)[0]),
-            op.BININT2: lambda: push(number(2)),
-            op.BININT: lambda: push(self._integer(4)),
-            op.LONG1: lambda: push(self._integer(number(1))),
-            op.LONG4: lambda: push(self._integer(number(4))),
-            op.BINFLOAT: lambda: push(struct.unpack(">d", take(8))[0]),
-            op.SHORT_BINUNICODE: lambda: push(take(take(1)[0]).decode()),
-            op.BINUNICODE: partial(self._text, 4),
-            op.BINUNICODE8: partial(self._text, 8),
-            op.SHORT_BINSTRING: partial(self._old_string, 1),
-            op.BINSTRING: partial(self._old_string, 4),
-            op.SHORT_BINBYTES: partial(self._bytes, 1),
-            op.BINBYTES: partial(self._bytes, 4),
-            op.BINBYTES8: partial(self._bytes, 8),
             op.EMPTY_TUPLE: partial(push, ()),
             op.TUPLE1: lambda: push((pop(),)),
             op.TUPLE2: lambda: push((pop(-2), pop())),
@@ -143,20 +175,30 @@ class _Machine:
             op.SETITEMS: lambda: self._set_items(marked()),
             op.EMPTY_SET: lambda: push(set()),
             op.ADDITEMS: lambda: self._add_items(marked()),
-            op.MEMOIZE: lambda: memo.__setitem__(len(memo), stack[-1]),
-            op.BINPUT: lambda: memo.__setitem__(number(1), stack[-1]),
-            op.LONG_BINPUT: lambda: memo.__setitem__(number(4), stack[-1]),
-            op.BINGET: lambda: push(memo[take(1)[0]]),
-            op.LONG_BINGET: lambda: push(memo[number(4)]),
-            op.GLOBAL: lambda: push(find_global(self._line(), self._line())),
+            op.MEMOIZE: lambda: remember(stack[-1]),
             op.STACK_GLOBAL: lambda: push(find_global(pop(-2), pop())),
             op.REDUCE: self._call,
             op.NEWOBJ: self._call,
             op.BUILD: self._build,
         }
 
+    def _long_steps(self) -> dict[bytes, _Step]:
+        """These read their arguments from the file, or seek past them."""
+        return {
+            op.LONG1: lambda: self.push(self._integer(self._number(1))),
+            op.LONG4: lambda: self.push(self._integer(self._number(4))),
+            op.SHORT_BINUNICODE: partial(self._text, 1),
+            op.BINUNICODE: partial(self._text, 4),
+            op.BINUNICODE8: partial(self._text, 8),
+            op.SHORT_BINSTRING: partial(self._old_string, 1),
+            op.BINSTRING: partial(self._old_string, 4),
+            op.SHORT_BINBYTES: partial(self._bytes, 1),
+            op.BINBYTES: partial(self._bytes, 4),
+            op.BINBYTES8: partial(self._bytes, 8),
+        }
+
     def _take(self, count: int) -> bytes:
-        data = self.read(count)
+        data = self.file.read(count)
         if len(data) < count:
             raise EOFError
         return data
@@ -168,12 +210,6 @@ class _Machine:
         if width > MAX_INTEGER_BYTES:
             raise Refusal(f"it claims an integer of {width} bytes")
         return int.from_bytes(self._take(width), "little", signed=True)
-
-    def _line(self) -> str:
-        line = self.file.readline(256)
-        if self.file.tell() == self.size:
-            raise EOFError
-        return line.decode().removesuffix("\n")
 
     def _skip(self, length: int, *, is_utf8: bool, is_text: bool) -> None:
         start = self.file.tell()
@@ -204,9 +240,14 @@ class _Machine:
             self.push(self._take(length).decode("latin-1"))
 
     def _stop(self) -> None:
-        if self.marks or len(self.stack) != 1:
+        if self.marks or len(self.stack) != 1 or (self.counted and self.numbered):
             raise ValueError
         raise _Stop
+
+    def _drop(self) -> None:
+        if self.marks and self.marks[-1] >= len(self.stack):  # Python's loader would drop the mark.
+            raise ValueError
+        self.pop()
 
     def _mark(self) -> None:
         if len(self.marks) > MAX_NESTING:
@@ -223,13 +264,13 @@ class _Machine:
         list.extend(self.stack[-1], items)
 
     def _add_items(self, items: list[Any]) -> None:
-        set.update(self.stack[-1], map(checked_key, items))
+        set.update(self.stack[-1], checked_keys(items))
 
     def _set_items(self, items: list[Any]) -> None:
         table = self.stack[-1]
         if not isinstance(table, dict):
             raise TypeError
-        table.update(zip(map(checked_key, items[::2]), items[1::2], strict=True))
+        table.update(zip(checked_keys(items[::2]), items[1::2], strict=True))
 
     def _call(self) -> None:
         arguments, function = self.pop(), self.pop()
@@ -239,51 +280,9 @@ class _Machine:
 
     def _build(self) -> None:
         state, built = self.pop(), self.stack[-1]
-        if isinstance(built, PendingArray | ElementType):
-            built.build(state)
-        elif isinstance(built, Instance):
+        if isinstance(built, Instance):
             built.state = state
+        elif isinstance(built, PendingArray | ElementType):
+            built.build(state)
         elif not isinstance(built, OrderedDict):  # whose attributes hold no training state
             raise TypeError
-
-
-class _Resolver:
-    """Turns stand-ins into a tree of values. The limits stop cycles, and memos that multiply."""
-
-    def __init__(self, file: IO[bytes], most_values: int) -> None:
-        self.file, self.values_left = file, most_values
-        self.strings: dict[int, str | bytes] = {}
-
-    def resolved(self, value: Any, depth: int) -> Any:
-        self.values_left -= 1
-        kind = type(value)
-        if kind in _LEAVES:
-            return value
-        if depth > MAX_NESTING:
-            raise Refusal(f"it is nested more than {MAX_NESTING} deep")
-        if self.values_left < 0:
-            raise Refusal("it repeats its own parts far more often than a checkpoint does")
-        depth, resolved = depth + 1, self.resolved
-        if kind is PendingArray and value.tensor is not None:
-            return value.tensor
-        if kind in (tuple, list, set):
-            return kind([resolved(item, depth) for item in value])
-        if kind in (dict, OrderedDict):
-            return kind([(resolved(k, depth), resolved(v, depth)) for k, v in value.items()])
-        if kind is Instance:
-            return Instance(value.module, value.name, resolved(value.state, depth))
-        if kind is Unread:
-            return self._long_string(value)
-        if kind is Global:
-            raise Refusal(f"it holds {value.module}.{value.name} as a value")
-        raise TypeError
-
-    def _long_string(self, unread: Unread) -> str | bytes:
-        if unread.length > MAX_STRING_BYTES:
-            raise Refusal(f"it claims a string of {unread.length} bytes")
-        if unread.start in self.strings:
-            self.values_left -= unread.length // SHORT_TEXT
-        else:
-            self.file.seek(unread.start)
-            self.strings[unread.start] = unread.decoded(self.file.read(unread.length))
-        return self.strings[unread.start]

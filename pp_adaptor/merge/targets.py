@@ -29,6 +29,8 @@ _HUGE_PAGE = 1 << 21
 class _File:
     def __init__(self, path: str) -> None:
         self.path, self.cached = path, os.open(path, os.O_WRONLY)
+        self._ends: list[tuple[int, bytes]] = []
+        """Parts of pages. They wait, since each would queue behind other workers' large writes."""
         self.direct: int | None = None
         # A network or FUSE file system has no device, and caches in ways of its own.
         if hasattr(os, "O_DIRECT") and os.major(os.fstat(self.cached).st_dev):
@@ -43,18 +45,19 @@ class _File:
 
     def write_large(self, offset: int, data: memoryview) -> None:
         """`data` starts as far into a page of memory as `offset` is into a page of the file."""
-        done = -offset % _PAGE
-        self.write(offset, data[:done])
+        start, stop = -offset % _PAGE, len(data) - (offset + len(data)) % _PAGE
+        self._ends += [(offset, bytes(data[:start])), (offset + stop, bytes(data[stop:]))]
         if self.direct is not None:
-            pages = data[done : len(data) - (offset + len(data)) % _PAGE]
             try:
-                done += os.pwrite(self.direct, pages, offset + done) // _PAGE * _PAGE
+                start += os.pwrite(self.direct, data[start:stop], offset + start) // _PAGE * _PAGE
             except OSError as error:
                 if error.errno != errno.EINVAL:  # which only says that it cannot be done this way
                     raise OSError(error.errno, error.strerror, self.path) from None
-        self.write(offset + done, data[done:])
+        self.write(offset + start, data[start:stop])
 
     def finish(self, sync: bool) -> None:
+        for offset, data in self._ends:
+            self.write(offset, memoryview(data))
         with naming(self.path):
             if sync:
                 os.fsync(self.cached)

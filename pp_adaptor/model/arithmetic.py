@@ -45,6 +45,18 @@ def stored_pieces(tensor: Tensor) -> Iterator[Piece]:
             yield piece
 
 
+def slowest_axis(piece: Piece, store: Computed) -> int:
+    """The axis along which the piece's base lies furthest apart in its file, to cut it there."""
+    width = store.base.shape[1]
+    down, across = store.base.pieces[0].strides if store.base.pieces else (width, 1)
+
+    def distance(axis: int) -> int:
+        rows, columns = divmod(piece.strides[axis] // _ITEM, width)
+        return (rows * down + columns * across) * (piece.shape[axis] - 1)
+
+    return max(range(len(piece.shape)), key=distance, default=0)
+
+
 def evaluate(piece: Piece, store: Computed, read: Read) -> Floats:
     width = store.base.shape[1]
     box = _box(piece, width)
@@ -77,7 +89,11 @@ def _matrix(store: Computed, box: Box, read: Read) -> Floats:
 
 
 def _floats(values: NDArray[Any]) -> Floats:
-    """A new array. Looking up a byte is several times as fast as converting it."""
+    """A new array. Both short cuts are several times as fast as converting each value."""
+    if values.dtype.name == "bfloat16":  # which is the upper half of a float32
+        wide = values.view(np.uint16).astype(np.uint32, order="C")
+        wide <<= 16
+        return wide.view(np.float32)
     if values.itemsize > 1:
         return values.astype(np.float32, order="C")
     table: Floats = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32)

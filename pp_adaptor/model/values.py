@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arithmetic import evaluate
+from .arithmetic import evaluate, slowest_axis
 from .boxes import bounded_boxes, with_item
 from .dtypes import DTYPES, FLOAT4_PAIR, FLOATS, ITEM_SIZE
 from .stores import Stores
@@ -108,11 +108,17 @@ class Reader(Stores):
     ) -> Iterator[tuple[Piece, Values]]:
         for piece in pieces:
             if isinstance(piece.store, Computed):
-                yield piece, evaluate(piece, piece.store, self.values).view(np.uint32)
+                yield from self._computed(piece, piece.store)
             elif piece.span <= most_span:
                 yield piece, self._view(piece, self._fetch(piece.store, piece.offset, piece.end))
             else:
                 yield from self._gathered(piece, piece.store)
+
+    def _computed(self, piece: Piece, store: Computed) -> Iterator[tuple[Piece, Values]]:
+        size, axis = prod(piece.shape) * ITEM_SIZE[piece.dtype], slowest_axis(piece, store)
+        step = max(STRIP_BYTES * piece.shape[axis] // size, 1) if size > STRIP_BYTES else 0
+        for strip in _strips(piece, axis, step) if step else [piece]:
+            yield strip, evaluate(strip, store, self.values).view(np.uint32)
 
     def _gathered(self, piece: Piece, store: Stored) -> Iterator[tuple[Piece, Values]]:
         """Reads a piece that is spread too widely for one read, such as a transposed one."""

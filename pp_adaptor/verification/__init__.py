@@ -14,7 +14,6 @@ from ..extract import Extraction
 from ..formats.manifest import Changes
 from ..model.job import Job
 from ..model.model import WEIGHT, Model
-from ..model.values import Reader
 from . import views
 from .arithmetic import averaged, dequantised
 from .copies import Copy, copies_of
@@ -25,13 +24,14 @@ from .matching import match
 from .names import check_names
 from .settings import compare_configs, compare_progress
 from .the_job import check_against_job
+from .threads import Threads
 from .values import ValueCheck, spelled
 
 
 def check_alone(found: Extraction, example: tuple[Model, Job] | None, findings: Findings) -> None:
     """What must hold within one checkpoint, beyond what reading it has checked."""
     _check_places(found, example, findings)
-    with Reader() as reader:
+    with Threads() as reader:
         _check_consistency(found, reader, findings)
         for copy in copies_of(found, reader):
             findings.tensors += len(copy.parameter.state)
@@ -43,13 +43,13 @@ def check_alone(found: Extraction, example: tuple[Model, Job] | None, findings: 
                     report(f"{copy.label}: its {spelled(role)} holds {kind}")
 
 
-def _disagreeing(found: Extraction, reader: Reader) -> list[str]:
+def _disagreeing(found: Extraction, reader: Threads) -> list[str]:
     twins = [*found.source.overlaps, *found.source.twins]
     pairs = ((t.label, views.stored(reader, t.used), views.stored(reader, t.other)) for t in twins)
     return list(dict.fromkeys(label for label, *pair in pairs if not views.are_equal(*pair)))
 
 
-def _check_consistency(found: Extraction, reader: Reader, findings: Findings) -> None:
+def _check_consistency(found: Extraction, reader: Threads, findings: Findings) -> None:
     for label in _disagreeing(found, reader):
         findings.differ(f"{label}: two copies in {found.source} disagree")
 
@@ -79,7 +79,7 @@ def compare(
     # The job shows where everything belongs, but not what a family or a flag says it holds.
     findings.assumptions = [text for text in made if not example or "--model" not in text]
     with_state = _compares_state(source, target, changes, findings)
-    with Reader() as reader:
+    with Threads() as reader:
         for label in _disagreeing(source, reader):
             findings.accept(
                 f"{label}: two copies in the source disagree, and the first is compared"
@@ -96,8 +96,8 @@ def compare(
             if groups:
                 findings.differ(f"{place.source} lacks {some(group[0].label for group in groups)}")
         check = ValueCheck(ours, changes, with_state, target.job.keeps_ema, findings)
-        for pair in pairs:
-            check.compare(*pair)
+        for found in reader.map(check.findings_of, pairs):
+            findings.add(found)
     for label, kind in findings.odd_values:
         findings.accept(f"warning: {label} holds {kind}")
     compare_configs(ours, theirs, changes, findings)
@@ -114,7 +114,7 @@ def compare(
 
 
 def _computed(
-    source: Side, adapter: Extraction | None, changes: Changes, reader: Reader, findings: Findings
+    source: Side, adapter: Extraction | None, changes: Changes, reader: Threads, findings: Findings
 ) -> list[Copy]:
     """The source with the weights that it should give, before any of them is moved."""
     copies = averaged(source.copies, changes, findings) if changes.from_ema else source.copies

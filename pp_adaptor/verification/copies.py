@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from ..conventions.keys import prefix_in_job
 from ..extract import Extraction
 from ..model.model import EMA, MASTER, WEIGHT, Layer, Parameter
-from ..model.values import Reader
 from . import views
+from .threads import Threads
 from .views import View
 
 ON_RANK = "weight on sharding rank "
@@ -61,7 +61,7 @@ class Copy:
         return replace(self, key=new_key(self.key), tied_to=self.tied_to and new_key(self.tied_to))
 
 
-def copies_of(found: Extraction, reader: Reader) -> list[Copy]:
+def copies_of(found: Extraction, reader: Threads) -> list[Copy]:
     model, job = found.model, found.job
     blocks = {index: number for number, index in enumerate(job.blocks.value)}
     copies = []

@@ -19,12 +19,12 @@ from ..formats.manifest import Changes
 from ..layouts import serving
 from ..layouts.common.source import Source
 from ..model.dtypes import FLOATS
-from ..model.values import Reader
 from ..option_types import MOST_RANKS
 from . import views
 from .arithmetic import dequantised
 from .findings import Findings
 from .sizes import same
+from .threads import Threads
 from .views import View
 
 
@@ -44,7 +44,7 @@ def compare_ranks(source: Extraction, ranks: serving.Ranks, findings: Findings) 
     changes = manifest.changes if manifest else Changes()
     if changes.dtype:
         findings.accept(f"lossy: weights are cast to {changes.dtype}")
-    with Reader() as reader:
+    with Threads() as reader:
         whole = {key: views.stored(reader, p.first) for key, p in source.model.parameters()}
         whole = dequantised(whole, config, changes.dtype, findings)
         outputs = _outputs(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+from copy import copy as shallow_copy
 from dataclasses import dataclass, replace
 from itertools import cycle
 
@@ -40,7 +40,13 @@ class ValueCheck:
         self.is_mixed = not set(HALF).isdisjoint(dtypes.values())
         self.quantised = {key.rpartition(".")[0] for key, t in dtypes.items() if t in QUANTISED}
 
-    def compare(self, ours: Group, theirs: Group) -> None:
+    def findings_of(self, pair: tuple[Group, Group]) -> Findings:
+        """Changes nothing, so that several threads may call it."""
+        own = self._apart()
+        own._compare_groups(*pair)
+        return own.findings
+
+    def _compare_groups(self, ours: Group, theirs: Group) -> None:
         """Each stage keeps its own copy, or all have the one that training used."""
         ours, theirs = (
             _one_a_stage(ours),
@@ -58,7 +64,9 @@ class ValueCheck:
         self.findings.add(as_one.findings if is_one else as_own.findings)
 
     def _apart(self) -> ValueCheck:
-        return dataclasses.replace(self, findings=self.findings.blank())
+        own = shallow_copy(self)
+        own.findings = self.findings.blank()
+        return own
 
     def _trained_copy(self, copies: Group) -> Copy:
         first = copies[0]

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from ..model.boxes import Shape, bounded_boxes
 from ..model.tensor import Tensor
-from ..model.values import Reader, numpy_dtype
+from ..model.values import numpy_dtype
+from .threads import Threads
 
 BLOCK_ELEMENTS = 1 << 20
 Box = tuple[slice, ...]
@@ -39,7 +40,7 @@ def _with(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
     return *items[:axis], item, *items[axis + 1 :]
 
 
-def stored(reader: Reader, tensor: Tensor) -> View:
+def stored(reader: Threads, tensor: Tensor) -> View:
     def read(box: Box) -> Array:
         corner, extent = tuple(s.start for s in box), tuple(s.stop - s.start for s in box)
         return reader.values(tensor.box((corner, extent)))
@@ -143,7 +144,16 @@ def bits(values: Array) -> Array:
 
 
 def have_same_bits(first: Array, second: Array) -> bool:
-    return np.array_equal(bits(first), bits(second))
+    if (first.shape, first.itemsize) != (second.shape, second.itemsize):
+        return False
+    first, second = bits(first), bits(second)
+    if first.flags.c_contiguous and second.flags.c_contiguous and first.nbytes % 8 == 0:
+        first, second = (side.reshape(-1).view(np.uint64) for side in (first, second))
+    if first.ndim < 2 or first.strides[-1] == second.strides[-1]:
+        return np.array_equal(first, second)
+    # One of them is turned, and only a narrow strip of it fits the processor's cache.
+    strips = (slice(start, start + 256) for start in range(0, first.shape[-1], 256))
+    return all(np.array_equal(first[..., strip], second[..., strip]) for strip in strips)
 
 
 def are_equal(first: View, second: View) -> bool:

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pp_adaptor import InputError
-from pp_adaptor.formats import pickle_reader
+from pp_adaptor.formats import pickle_reader, pickle_values
 from pp_adaptor.formats.paddle_file import (
     BIG_PARTS,
     NAME_TABLE,
@@ -293,6 +293,9 @@ DEFECTS = {
     "memo of a long string": (["x" * 100_000] * 10_000, "repeats its own parts"),
     "nested key": ({((1,),): 1}, "key that is neither"),
     "unknown memo": (START + b"h\x05.", "damaged"),
+    # Python's loader would take these otherwise, and so might call what this reader has not seen.
+    "two kinds of memo": (START + b"]q\x00\x94.", "damaged"),
+    "a mark dropped": (START + b"NN(0t0.", "damaged"),
     "early stop": (START + b"}(\x8c\x01aK\x01.", "damaged"),
     "bad name table": ({NAME_TABLE: 3}, "table of tensor names or parts"),
     "missing part": ({BIG_PARTS: {"w": {"OriginShape": (2,), "slices": ["w@@.0"]}}}, "parts"),
@@ -328,7 +331,7 @@ def test_every_truncation_is_called_one(file, protocol):
 def test_a_limit_is_enforced(file, monkeypatch, limit, cause):
     value = ["x" * 600, *range(600)]
     assert read_pickle(file(value)) == value
-    monkeypatch.setattr(pickle_reader, limit, 500)
+    monkeypatch.setattr(pickle_reader if limit == "MAX_OPCODES" else pickle_values, limit, 500)
     with pytest.raises(InputError, match=cause):
         read_pickle(file(value))
 
@@ -338,3 +341,11 @@ def test_damaged_protocol_2_text_is_found_when_it_is_read(file, text, cause):
     tensor = read_pickle(file(array_with((100,), text), 2))
     with pytest.raises(InputError, match=f"model.pdparams: the array at byte .* {cause}"):
         read(tensor)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_token_may_lie_across_the_edge_of_a_window(file, protocol):
+    values = [-7, 300, -70_000, 1 << 40, 0.5, "é" * 40, "x" * 150, b"abc", b"z" * 30, (1, 2), None]
+    for shift in range(0, 330, 3):
+        saved = [*["y" * 100 + str(n) for n in range(35)], *[1] * shift, *values, OrderedDict(a=1)]
+        assert read_pickle(file(saved, protocol)) == saved

@@ -1,5 +1,7 @@
 """The merge's tasks: the right bytes under any limits, and each source byte read once."""
 
+import errno
+import fcntl
 import os
 import zlib
 from contextlib import contextmanager
@@ -176,3 +178,37 @@ def test_a_journal_goes_on_after_a_line_that_was_cut_short(tmp_path):
     os.truncate(path, path.stat().st_size - 38)
     Journal(path).record([Receipt(2, crcs={1: 9})])
     assert Journal(path).crcs == {(0, 0): 7, (2, 1): 9}
+
+
+@pytest.mark.parametrize("head", [0, 1, 4095, 4096, 5001])
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_large_writes_at_any_offset(tmp_path, monkeypatch, head, is_refused):
+    pwrite, array = os.pwrite, noise(1100, 1300)
+
+    def only_through_the_cache(file, data, offset):
+        if fcntl.fcntl(file, fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0):
+            raise OSError(errno.EINVAL, "refused")
+        return pwrite(file, data, offset)
+
+    if is_refused:
+        monkeypatch.setattr(os, "pwrite", only_through_the_cache)
+    tensor = stored(tmp_path, array)
+    parts = [
+        b"h" * head,
+        tensor,
+        b"ab",
+        tensor.transpose(),
+        tensor.slice(1, 7, 900).cast("float16"),
+    ]
+    expected = [b"h" * head, array, b"ab", array.T.copy(), array[:, 7:900].astype("f2")]
+    with limits(1 << 24, 1 << 22):
+        (found,), (crc,) = write(tmp_path, [OutputFile("target", parts)], checksum=True)
+    assert found == b"".join(expected)
+    assert crc == zlib.crc32(found)
+
+
+@pytest.mark.parametrize("shape", [(2048, 1024), (3, 700, 1024), (5000, 1301), (40, 300_000)])
+def test_a_large_tensor_is_turned_in_strips(tmp_path, shape):
+    array, order = noise(*shape), (0, 2, 1) if len(shape) == 3 else (1, 0)
+    files = [OutputFile("target", [stored(tmp_path, array).transpose(order)])]
+    assert write(tmp_path, files)[0] == [array.transpose(order).tobytes()]

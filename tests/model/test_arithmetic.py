@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from pp_adaptor.model import values
 from pp_adaptor.model.tensor import BlockScaled, InMemory, LowRankSum, Tensor
 from pp_adaptor.model.values import Reader
 
@@ -36,7 +37,9 @@ STEPS = [
 
 @pytest.mark.parametrize(("store", "whole"), MATRICES, ids=["sum", "scaled"])
 @pytest.mark.parametrize(("lazily", "in_numpy"), STEPS)
-def test_a_part(store, whole, lazily, in_numpy):
+@pytest.mark.parametrize("strip", [8, 100, 1 << 20])
+def test_a_part(store, whole, lazily, in_numpy, strip, monkeypatch):
+    monkeypatch.setattr(values, "STRIP_BYTES", strip)
     with Reader() as reader:
         found = reader.values(lazily(Tensor.computed(store, "float32")))
     np.testing.assert_array_equal(found, in_numpy(whole))

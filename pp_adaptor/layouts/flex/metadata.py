@@ -18,6 +18,7 @@ from ...model.boxes import Shape
 
 _MODULE = "paddle.distributed.flex_checkpoint.dcp.metadata"
 
+_INDEX_FIELDS = ("tensor_key", "global_offset", "local_shape", "is_flattened", "flattened_range")
 _Place = tuple[str, Shape, tuple[int, int] | None]
 """A key, a corner and a flat range."""
 
@@ -43,8 +44,8 @@ class Whole(NamedTuple):
 
 class Metadata(NamedTuple):
     tensors: dict[str, Whole]
-    shards: list[tuple[Shard, str]]
-    """Each with the name of its file. Replicas repeat a shard."""
+    shards: dict[str, list[Shard]]
+    """By the name of their file. Replicas repeat a shard."""
     nesting: dict[str, tuple[str, ...]]
 
 
@@ -89,12 +90,27 @@ def _parsed(saved: dict[str, Any]) -> Metadata:
         tensors[key] = _whole(key, boxes, distinct)
         for shard in distinct:
             described[key, shard.corner, shard.flat_range][shard.extent] = shard
-    shards = [
-        (_indexed(_fields(index, "LocalTensorIndex"), described), str(name))
-        for index, name in saved["storage_metadata"].items()
-    ]
+    shards = _by_file(saved["storage_metadata"], described)
     paths = saved.get("flat_mapping") or {}
     return Metadata(tensors, shards, {key: tuple(map(str, path)) for key, path in paths.items()})
+
+
+def _by_file(
+    storage: dict[Any, Any], described: Mapping[_Place, dict[Shape, Shard]]
+) -> dict[str, list[Shard]]:
+    known: dict[tuple[Any, ...], Shard] = {}  # Every replica repeats its shard's entry.
+    shards = defaultdict(list)
+    for instance, name in storage.items():
+        index = _fields(instance, "LocalTensorIndex")
+        entry = tuple(map(index.get, _INDEX_FIELDS))
+        try:
+            shard = known[entry]
+        except KeyError:
+            shard = known[entry] = _indexed(index, described)
+        except TypeError:  # It has a list for a shape.
+            shard = _indexed(index, described)
+        shards[str(name)].append(shard)
+    return shards
 
 
 def _shard(key: str, box: dict[str, Any]) -> Shard:
