@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 SHOWN_PROBLEMS = 40
+NAME_THE_FAMILY = (
+    "Pass --family with the name of the model's family, or with a file that describes it."
+)
 
 
 class AdaptError(Exception):
@@ -75,6 +78,11 @@ def some(items: Iterable[object], most: int = 4) -> str:
 def either(items: Iterable[object]) -> str:
     *first, last = (str(item) for item in items)
     return f"{', '.join(first)} or {last}" if first else last
+
+
+def divisors(count: int, most: int = 64) -> str:
+    """The degrees that divide a count, as a choice."""
+    return either(n for n in range(1, min(count, most) + 1) if count % n == 0)
 
 
 def human_bytes(count: float) -> str:

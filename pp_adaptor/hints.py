@@ -14,41 +14,70 @@ from .paths import AnyPath
 class Hints(Checked):
     family: Annotated[
         AnyPath | None,
-        About(MODEL, "A model family's name, or a family file. Default: by its keys."),
+        About(
+            MODEL,
+            "The model's architecture: a family's name, or a family file. Default: by its config "
+            "or its keys.",
+        ),
     ] = None
     src_library: Annotated[Text, About(MODEL, "The library that built the source's model.")] = None
-    config: Annotated[AnyPath | None, About(MODEL, "The model's config.json.")] = None
-    num_heads: Annotated[Count, About(MODEL, "Attention heads.")] = None
-    num_kv_heads: Annotated[Count, About(MODEL, "Key and value heads.")] = None
+    config: Annotated[
+        AnyPath | None, About(MODEL, "The model's config.json, where the checkpoint has none.")
+    ] = None
+    num_heads: Annotated[
+        Count, About(MODEL, "The number of attention heads, where there is no config.")
+    ] = None
+    num_kv_heads: Annotated[Count, About(MODEL, "The number of key and value heads.")] = None
 
-    src_pp: Annotated[Count, About(CHECKS, "Pipeline degree.")] = None
-    src_mp: Annotated[Count, About(CHECKS, "Tensor degree.", "src_tp")] = None
-    sharding: Annotated[Count, About(CHECKS, "Sharding degree.", "src_sharding")] = None
+    src_pp: Annotated[Count, About(CHECKS, "The pipeline degree.")] = None
+    src_mp: Annotated[Count, About(CHECKS, "The tensor degree.", "src_tp")] = None
+    sharding: Annotated[Count, About(CHECKS, "The sharding degree.", "src_sharding")] = None
 
     src_vp: Annotated[Count, About(GUESSES, "The source's virtual pipeline degree.")] = None
-    transformer_layer_num: Annotated[Count, About(GUESSES, "How many entries are blocks.")] = None
-    blocks: Annotated[Text, About(GUESSES, "Which entries are blocks, as 1-4,6.")] = None
-    num_entries: Annotated[Count, About(GUESSES, "Pipeline entries, functions included.")] = None
+    transformer_layer_num: Annotated[Count, About(GUESSES, "The number of transformer blocks.")] = (
+        None
+    )
+    blocks: Annotated[
+        Text, About(GUESSES, "Which of the pipeline's entries are those blocks, as 1-4,6.")
+    ] = None
+    num_entries: Annotated[
+        Count, About(GUESSES, "The length of the pipeline's list of layers, functions included.")
+    ] = None
     shared_at: Annotated[
-        Text, About(GUESSES, "Entries that use each shared layer, as embed=0,9.")
+        Text, About(GUESSES, "The entries that use each shared layer, as embed=0,9.")
     ] = None
     names: Annotated[
-        Naming | None, About(GUESSES, "Whether tensor names restart on each stage.")
+        Naming | None,
+        About(GUESSES, "Whether each stage numbers its tensor names from 0, or they stay."),
     ] = None
     name_steps: Annotated[
-        Text, About(GUESSES, "Name numbers that one block takes, as linear=5.")
+        Text,
+        About(
+            GUESSES,
+            "How many layers of a class one block creates, as layer_norm=3, if some have no "
+            "weights.",
+        ),
     ] = None
     trainable: Annotated[
-        Text, About(GUESSES, "Keys that have no optimizer state yet are trained, as a.b,c.")
+        Text,
+        About(
+            GUESSES, "Keys that the job trains, though they have no optimizer state yet, as a.b,c."
+        ),
     ] = None
-    frozen: Annotated[Text, About(GUESSES, "Keys that are to get no zero state.")] = None
+    frozen: Annotated[Text, About(GUESSES, "Keys that the job does not train.")] = None
     src_sharding_kind: Annotated[
-        ShardingKind | None, About(GUESSES, "How the source is sharded.")
+        ShardingKind | None, About(GUESSES, "How the source job has sharded its optimizer.")
     ] = None
     owners: Annotated[
-        OwnerRule | None, About(GUESSES, "How stage 1 V1 deals parameters to ranks.")
+        OwnerRule | None,
+        About(
+            GUESSES,
+            "How v1 sharding gives each parameter's state to a rank. `all` gives it to every rank.",
+        ),
     ] = None
-    bucket_mb: Annotated[Count, About(GUESSES, "Stage 1 V2's comm_buffer_size_MB.")] = None
+    bucket_mb: Annotated[
+        Count, About(GUESSES, "The job's comm_buffer_size_MB, for v2 sharding.")
+    ] = None
     src_experts: Annotated[
         ExpertNumbers | None, About(GUESSES, "How the source's ranks number their experts.")
     ] = None

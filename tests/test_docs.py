@@ -1,4 +1,8 @@
-"""Runs each page's `sh` and `python` blocks. A `yaml` block is saved as its comment names it."""
+"""Runs the manual's commands, in a folder that holds the samples.
+
+A `console` block has commands after `$ `, each with what it prints. A `sh` or `python` block must
+only succeed. A `yaml` block is saved under the name in its first line.
+"""
 
 import os
 import re
@@ -12,42 +16,61 @@ import typer
 
 from pp_adaptor.cli.commands import app
 from tests.support import ROOT, SAMPLES
+from tools import flag_reference
 
-pytestmark = pytest.mark.slow
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    return re.findall(
-        r"^```(sh|python|yaml)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-    )
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```(console|sh|python|yaml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+VARYING = re.compile(r"[\d.]+ (s\b|\w?B is free)")
 
 
+def run_in(folder, *command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
+    output = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.run(command, cwd=folder, env=environment, **output)
+
+
+def transcript(text, folder):
+    """What a console block's commands print, as if the folder were /data."""
+    commands = re.findall(r"^\$ (.*)", text, re.MULTILINE)
+    printed = (f"$ {line}\n{run_in(folder, 'bash', '-c', line).stdout}" for line in commands)
+    return "".join(printed).replace(str(folder), "/data")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
 def test_the_commands_work(page, tmp_path):
     shutil.copytree(SAMPLES, tmp_path / "sample_ckpts")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
-    for language, text in blocks(page):
+    for language, text in BLOCK.findall(page.read_text()):
         if language == "yaml":
             (tmp_path / text.splitlines()[0].removeprefix("# ")).write_text(text)
-            continue
-        command = ["bash", "-ec", text] if language == "sh" else [sys.executable, "-c", text]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, f"{text}\n{done.stdout}{done.stderr}"
+        elif language == "console":
+            assert VARYING.sub("", transcript(text, tmp_path)) == VARYING.sub("", text)
+        else:
+            runner = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
+            done = run_in(tmp_path, *runner, text)
+            assert done.returncode == 0, f"{text}\n{done.stdout}"
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_and_flags_exist(page):
     text = page.read_text()
-    for link in re.findall(r"\]\(([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / link if link else page
+        assert linked.exists(), link
+        assert not anchor or anchor in anchors(linked), anchor
     commands = typer.main.get_command(app).commands.values()
     flags = {flag for command in commands for option in command.params for flag in option.opts}
     for line in re.findall(r"pp-adapt [a-z]+ .*", text):
         assert set(re.findall(r"--[a-z_0-9]+", line)) <= flags, line
+
+
+def test_the_reference_of_the_flags_is_current():
+    assert flag_reference.PAGE.read_text() == flag_reference.page()

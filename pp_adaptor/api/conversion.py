@@ -18,7 +18,7 @@ from ..families.family import Family
 from ..formats.manifest import MANIFEST, Changes, Manifest
 from ..formats.output import OutputFile
 from ..hints import Hints
-from ..layouts import files_of
+from ..layouts import files_of, refuse_missing_degrees
 from ..layouts.common.layout import Layout, Writing
 from ..merge import merge
 from ..merge.delivery import Delivery, Origin, names_of
@@ -95,6 +95,7 @@ class Conversion:
 
     def _target(self, found: Extraction, pattern: Job) -> Job:
         wishes = request.wishes_of(self.options, self.example)
+        refuse_missing_degrees(self.layout, wishes.degrees)
         if self.options.model:  # The degrees come first, since the model is built for them.
             degrees = self.layout.target(self.model, pattern, wishes, self.style, Notes()).degrees
             self.example = request.live_example(self.options.model, degrees, found)
@@ -249,6 +250,7 @@ class Conversion:
             source_library=_known(self.job, family),
             library=_known(writing.job, family),
             cuts=list(writing.job.cuts.value),
+            source_stages=stage_summaries(self.model, self.job),
             stages=stage_summaries(writing.model, writing.job),
             assumptions=self.notes.assumptions,
             notices=[*self.notes.notices, *notices],

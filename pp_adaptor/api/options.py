@@ -12,7 +12,10 @@ from ..paths import AnyPath, code_file
 
 LayoutName = Literal["fleet", "flex", "trainer", "unified", "single", "huggingface", "peft"]
 FloatType = Literal["float32", "bfloat16", "float16"]
-_MODEL_HELP = "FILE.py:FUNCTION or module:function that builds the target job's model."
+_MODEL_HELP = (
+    "The function that builds the target job's model, as FILE.py:FUNCTION or module:function. "
+    "With it, little has to be assumed."
+)
 _ALPHA_HELP = "The job's lora_alpha, for an adapter that has no config."
 
 
@@ -32,8 +35,10 @@ class RunOptions(Checked):
     copy: Annotated[bool, About(RUN, "Share no disk blocks with the source, as for a backup.")] = (
         False
     )
-    workers: Annotated[Count, About(RUN, "Merge workers. Default: one a CPU, up to 16.")] = None
-    scheduler: Annotated[Text, About(RUN, "Merge on the Dask cluster at this address.")] = None
+    workers: Annotated[
+        Count, About(RUN, "How many processes write. Default: one for each CPU, up to 16.")
+    ] = None
+    scheduler: Annotated[Text, About(RUN, "Write with the Dask cluster at this address.")] = None
 
 
 @dataclass(frozen=True)
@@ -47,39 +52,48 @@ class AdaptOptions(Hints, RunOptions):
     ] = None
     _: KW_ONLY
 
-    dst_pp: Annotated[Count, About(DEGREES, "Pipeline degree.")] = None
-    dst_vp: Annotated[Count, About(DEGREES, "Virtual pipeline degree.")] = None
-    dst_mp: Annotated[Count, About(DEGREES, "Tensor degree.", "dst_tp")] = None
-    dst_sharding: Annotated[Count, About(DEGREES, "Sharding degree.")] = None
-    dst_ep: Annotated[Count, About(DEGREES, "Expert degree.")] = None
-    dst_dp: Annotated[Count, About(DEGREES, "Data degree (flex).")] = None
-    dst_world_size: Annotated[Count, About(DEGREES, "Ranks in all (flex). 1 gathers.")] = None
+    dst_pp: Annotated[Count, About(DEGREES, "The pipeline degree.")] = None
+    dst_vp: Annotated[Count, About(DEGREES, "The virtual pipeline degree.")] = None
+    dst_mp: Annotated[Count, About(DEGREES, "The tensor degree.", "dst_tp")] = None
+    dst_sharding: Annotated[Count, About(DEGREES, "The sharding degree.")] = None
+    dst_ep: Annotated[Count, About(DEGREES, "The expert degree.")] = None
+    dst_dp: Annotated[Count, About(DEGREES, "The data-parallel degree of a flex target.")] = None
+    dst_world_size: Annotated[
+        Count, About(DEGREES, "The number of ranks of a flex target. 1 gathers it.")
+    ] = None
     segment_method: Annotated[
         Text,
         About(
-            DEGREES, "layer, uniform, balanced, or boundaries such as 0,2,7. Default: the source's."
+            DEGREES,
+            "Where the pipeline is cut: layer, uniform, balanced, or boundaries such as 0,2,7. "
+            "Default: as the source was.",
         ),
     ] = None
     like: Annotated[
-        AnyPath | None, About(DEGREES, "A checkpoint of the target job, to take everything from.")
+        AnyPath | None,
+        About(DEGREES, "A checkpoint of the target job, whose form the target takes."),
     ] = None
     model: Annotated[Text, About(DEGREES, _MODEL_HELP)] = None
-    dst_layout: Annotated[LayoutName | None, About(FORM, "Default: the source's.")] = None
+    dst_layout: Annotated[
+        LayoutName | None, About(FORM, "How the files are arranged. Default: as the source's.")
+    ] = None
     dst_library: Annotated[
         Text, About(FORM, "The library that builds the target job's model. Default: the source's.")
     ] = None
     dst_sharding_kind: Annotated[
-        ShardingKind | None, About(FORM, "Default: the source's, else v1.")
+        ShardingKind | None,
+        About(FORM, "How the target job shards its optimizer. Default: as the source, or else v1."),
     ] = None
     dst_experts: Annotated[
         ExpertNumbers | None, About(FORM, "How the target's ranks number their experts.")
     ] = None
     dst_keys: Annotated[
         Literal["pipeline", "model"] | None,
-        About(FORM, "Keys by entry index, or those of the unpipelined model."),
+        About(FORM, "Whether keys are those of a PipelineLayer, or of the plain model."),
     ] = None
     dst_format: Annotated[
-        Literal["pdparams", "safetensors"] | None, About(FORM, "The single layout's format.")
+        Literal["pdparams", "safetensors"] | None,
+        About(FORM, "The file format of the single layout."),
     ] = None
     no_rank_folder: Annotated[
         bool, About(FORM, "Put a one-process fleet job's files in the target itself.")
@@ -94,7 +108,9 @@ class AdaptOptions(Hints, RunOptions):
     dtype: Annotated[FloatType | None, About(FORM, "Cast the weights, or dequantise FP8 ones.")] = (
         None
     )
-    cast_all: Annotated[bool, About(FORM, "Also cast what is kept in float32.")] = False
+    cast_all: Annotated[
+        bool, About(FORM, "Also cast what jobs keep in float32, such as routers.")
+    ] = False
     reset_rng: Annotated[bool, About(FORM, "Leave out the saved random state.")] = False
 
     rules: Annotated[
@@ -108,14 +124,16 @@ class AdaptOptions(Hints, RunOptions):
     dst_vocab_size: Annotated[Count, About(MODEL, "Pad or trim the vocabulary.")] = None
     replicas: Annotated[
         Literal["first", "mean"] | None,
-        About(MODEL, "What to take when copies have drifted apart."),
+        About(MODEL, "What to take where the ranks' copies of a tensor differ."),
     ] = None
     shared_copy: Annotated[
         Literal["first", "last"] | None,
         About(MODEL, "Which stage's copy of a shared layer is used, where nothing shows it."),
     ] = None
 
-    temp_dir: Annotated[AnyPath | None, About(RUN, "Where the per-layer files go.")] = None
+    temp_dir: Annotated[AnyPath | None, About(RUN, "Where the small per-layer index files go.")] = (
+        None
+    )
     keep_temp: Annotated[bool, About(RUN, "Keep the per-layer files.")] = False
 
     def other_inputs(self) -> list[Path]:
@@ -181,4 +199,6 @@ class SplitOptions(RunOptions):
         AnyPath | None, About(MODEL, "A family's name or file. Default: by config.json.")
     ] = None
     dtype: Annotated[FloatType | None, About(MODEL, "Cast the weights.")] = None
-    cast_all: Annotated[bool, About(MODEL, "Also cast what is kept in float32.")] = False
+    cast_all: Annotated[
+        bool, About(MODEL, "Also cast what jobs keep in float32, such as routers.")
+    ] = False

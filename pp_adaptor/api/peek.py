@@ -9,14 +9,15 @@ from typing import Any
 
 from ..errors import reading
 from ..extract import Extraction, extract
-from ..families.catalog import family_of
+from ..families.catalog import family_of, libraries
 from ..formats.any_file import contents_of
 from ..formats.paddle_file import Named
 from ..formats.pickle_objects import Instance, Scalar
 from ..layouts.common.layout import Listed
 from ..layouts.common.side_files import LR_SCHEDULER
 from ..layouts.common.source import Source
-from ..model.model import MASTER, WEIGHT
+from ..model.job import Job
+from ..model.model import MASTER, WEIGHT, Model
 from ..model.notes import Notes
 from ..model.tensor import Tensor
 from .options import PeekOptions, hints_of
@@ -88,17 +89,32 @@ def _peek_file(path: Path, options: PeekOptions) -> PeekReport:
     )
 
 
+def _unknown_degrees(model: Model, job: Job) -> list[str]:
+    if job.ranks and job.ranks.value == job.pp.value * job.mp.value:  # No rank is left for others.
+        return []
+    facts = {"pp": job.pp, "vp": job.pp, "mp": job.mp, "sharding": job.sharding}
+    unknown = {name for name, fact in facts.items() if fact.basis == "assumed"}
+    if libraries()[job.library.value].trainer and not model.has_optimizer:
+        unknown.add("sharding")  # Only its optimizer files would show it.
+    return [name for name in facts if name in unknown and getattr(job, name).value == 1]
+
+
 def _peek_checkpoint(found: Extraction, options: PeekOptions, notes: Notes) -> PeekReport:
     model, job, family = found.model, found.job, family_of(found.model, found.job)
     parameters = [parameter for _, parameter in model.parameters()]
     roles = {role for parameter in parameters for role in parameter.state}
     slots = sorted(roles - {WEIGHT, MASTER})
     kinds = (name for slot, name in _OPTIMIZERS.items() if any(s.startswith(slot) for s in slots))
-    kind, doubts = job.dealing.value.kind, [*job.doubts(), *filter(None, [model.caveat])]
+    kind, degrees = job.dealing.value.kind, found.layout.degrees(job)
+    doubts = [*job.doubts(), *filter(None, [model.caveat])]
+    if not model.has_pipeline_keys:  # Its entries matter only once it is made a pipeline.
+        doubts = [doubt for doubt in doubts if doubt != job.entries.doubt]
     return PeekReport(
         path=list(map(str, found.source.roots)),
         layout=job.layout,
-        degrees={**found.layout.degrees(job), **({"ranks": job.ranks.value} if job.ranks else {})},
+        degrees={**degrees, **({"ranks": job.ranks.value} if job.ranks else {})},
+        unknown_degrees=[name for name in _unknown_degrees(model, job) if name in degrees],
+        is_family_assumed=bool(model.family.doubt),
         sharding_kind=kind if job.sharding.value > 1 or kind != "v1" else None,
         family=family.name if family else None,
         library=job.library.value if job.library.basis != "assumed" else None,

@@ -14,6 +14,8 @@ class StageSummary:
     blocks: int
     parameters: int
     bytes: int
+    layers: list[int] = field(default_factory=list)
+    """Which of the model's blocks it has, counting from 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,7 @@ class AdaptReport:
     source_library: str | None = None
     library: str | None = None
     cuts: list[int] = field(default_factory=list)
+    source_stages: list[StageSummary] = field(default_factory=list)
     stages: list[StageSummary] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -63,8 +66,11 @@ class PeekReport:
     layout: str
     """A layout's name, `serving`, or `file`."""
     degrees: dict[str, int] = field(default_factory=dict)
+    unknown_degrees: list[str] = field(default_factory=list)
+    """Those that the files do not show. `degrees` has 1 for them."""
     sharding_kind: str | None = None
     family: str | None = None
+    is_family_assumed: bool = False
     library: str | None = None
     step: int | None = None
     dtypes: list[str]

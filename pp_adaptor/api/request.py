@@ -103,7 +103,10 @@ def target_layout(options: AdaptOptions, pattern: Job) -> Layout:
     implied = single.Single.name if file_style(options).file_name else None
     name = options.dst_layout or implied or pattern.layout
     if implied not in (None, name):
-        raise InputError(f"--dst_path names one file, but the {name} layout is a folder")
+        raise InputError(
+            f"--dst_path names one file, but the {name} layout is a folder\n"
+            "Name a folder, or leave out --dst_layout."
+        )
     return LAYOUTS[name]
 
 

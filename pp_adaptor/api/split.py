@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from math import lcm
 
-from ..errors import Problems, reading
+from ..errors import Problems, divisors, reading
 from ..families.serving import SIZE_NAMES
 from ..formats.yaml_file import read_yaml
 from ..layouts.huggingface import HuggingFace
@@ -80,9 +80,15 @@ def _own_ranks(options: SplitOptions, sizes: dict[str, int], world: int) -> rang
         problems.add(f"these sizes need {world:,} ranks, and at most {MOST_RANKS:,} are written")
     for name, size in sizes.items():
         if world % size:
-            problems.add(f"--world_size {world} is no multiple of {name}_tp_size={size}")
+            problems.add(
+                f"--world_size {world} is no multiple of {name}_tp_size={size}\n"
+                f"Choose a multiple of {lcm(*sizes.values())}."
+            )
     if world % options.node_num:
-        problems.add(f"--node_num {options.node_num} does not divide --world_size {world}")
+        problems.add(
+            f"--node_num {options.node_num} does not divide --world_size {world}\n"
+            f"Choose --node_num {divisors(world)}."
+        )
     if options.node_rank >= options.node_num:
         problems.add(
             f"--node_rank is {options.node_rank}, but must be below --node_num {options.node_num}"

@@ -54,7 +54,7 @@ class Rule:
                 f"{self.verb} takes {' and '.join(sorted(_NEEDS[self.verb])) or 'no more'}"
             )
         if self.take and not 0 <= (self.part or 0) < (self.of or 0):
-            raise ValueError("part counts from 0, and must be less than `of`")
+            raise ValueError("`part` counts from 0, and must be less than `of`")
 
     @property
     def verb(self) -> str:

@@ -92,7 +92,10 @@ def _doubt_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
         )
     if odd:
         kinds = some(dict.fromkeys(map(patterns.generalised, odd)))
-        text = f"Paddle's model holds {kinds} as transformers does: no rule of {family.name} says"
+        text = (
+            f"Paddle's model holds {kinds} as transformers does, since the family {family.name} "
+            "has no rule for them"
+        )
         notes.assume(Doubt(text, _DESCRIBE))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions.config import with_setting
-from ..errors import InputError
+from ..errors import NAME_THE_FAMILY, InputError
 from ..families.family import Family
 from ..families.splits import Splits
 from ..model.model import Model, Parameter
@@ -43,9 +43,13 @@ def whole_size(model: Model, family: Family | None) -> int | None:
 def resized(model: Model, family: Family | None, size: int, notes: Notes) -> Model:
     old, axes = vocabulary_size(model, family), _axes(model, family)
     if old is None:
-        raise InputError("no rule of the family marks a tensor as the vocabulary's\nPass --family.")
+        raise InputError(
+            f"no rule of the family marks a tensor as the vocabulary's\n{NAME_THE_FAMILY}"
+        )
     if size < old:
-        notes.loss(f"the vocabulary is trimmed from {old} to {size}: rows {size} to {old - 1} go")
+        notes.loss(
+            f"the vocabulary is trimmed from {old} to {size}: rows {size} to {old - 1} are dropped"
+        )
     elif size > old:
         notes.notice(
             f"the vocabulary is padded from {old} to {size}: rows {old} to {size - 1} are zero"

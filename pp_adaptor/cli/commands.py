@@ -9,23 +9,46 @@ import typer
 
 from ..api.options import AdaptOptions, PeekOptions, RunOptions, SplitOptions, VerifyOptions
 from ..api.reports import AdaptReport, JobRecord
+from ..option_types import RUN
 from ..paths import expanded
 from ..version import __version__
 from . import printing
 from .flags import given, with_flags
+from .help import WANTS_ALL, Command
 from .running import FAILED, Console, Terminated, exiting
 
 app = typer.Typer(
     help="Re-lays PaddlePaddle training checkpoints offline, on a CPU box.",
     no_args_is_help=True,
-    add_completion=False,
+    rich_markup_mode=None,
+    epilog="`pp-adapt COMMAND --help` shows examples. "
+    "Most often, in the checkpoint's folder: pp-adapt adapt --dst_pp 2",
     pretty_exceptions_enable=False,
     context_settings={
         "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
         "token_normalize_func": lambda token: token.replace("-", "_"),
     },
 )
 
+
+def _show_all_flags(context: typer.Context, is_asked: bool) -> None:
+    if is_asked and not context.resilient_parsing:
+        context.meta[WANTS_ALL] = True
+        typer.echo(context.get_help())
+        raise typer.Exit
+
+
+HelpAll = Annotated[
+    bool,
+    typer.Option(
+        "--help-all",
+        callback=_show_all_flags,
+        is_eager=True,
+        expose_value=False,
+        help="List every flag.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -49,12 +72,12 @@ def _show(report: AdaptReport, as_json: bool) -> None:
     printing.json(report) if as_json else printing.adapted(report)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(AdaptOptions)
-def adapt(as_json: Json = False, **flags: Any) -> None:
+def adapt(as_json: Json = False, _all: HelpAll = False, **flags: Any) -> None:
     """Convert a checkpoint to other degrees or another layout.
 
-    Most often, in the checkpoint's folder: pp-adapt adapt --dst_pp 2
+    Name only what changes. The rest is read from the source, which is never touched.
     """
     with exiting(as_json, writes=not flags["dry_run"]):
         from ..api.adapt import run_adapt
@@ -62,9 +85,9 @@ def adapt(as_json: Json = False, **flags: Any) -> None:
         _show(run_adapt(AdaptOptions(**given(AdaptOptions, flags)), Console()), as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(PeekOptions, arguments=["path"])
-def peek(as_json: Json = False, **flags: Any) -> None:
+def peek(as_json: Json = False, _all: HelpAll = False, **flags: Any) -> None:
     """Show what a checkpoint or a file holds."""
     with exiting(as_json, writes=False):
         from ..api.peek import run_peek
@@ -73,10 +96,10 @@ def peek(as_json: Json = False, **flags: Any) -> None:
         printing.json(report) if as_json else printing.peeked(report)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(VerifyOptions, arguments=["src", "dst"])
-def verify(as_json: Json = False, **flags: Any) -> None:
-    """Say whether two checkpoints hold the same training state, or whether one is sound."""
+def verify(as_json: Json = False, _all: HelpAll = False, **flags: Any) -> None:
+    """Compare two checkpoints, or check that one is sound."""
     with exiting(as_json, writes=False):
         from ..api.verify import run_verify
 
@@ -87,9 +110,9 @@ def verify(as_json: Json = False, **flags: Any) -> None:
         raise typer.Exit(FAILED)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(SplitOptions)
-def split(as_json: Json = False, **flags: Any) -> None:
+def split(as_json: Json = False, _all: HelpAll = False, **flags: Any) -> None:
     """Write per-rank weights for serving."""
     with exiting(as_json, writes=not flags["dry_run"]):
         from ..api.split import run_split
@@ -107,13 +130,14 @@ def _show_job(record: JobRecord, as_json: bool) -> None:
         printing.errors([record.error])
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(RunOptions)
 def batch(
     file: Annotated[
         str, typer.Argument(help="A YAML file with a list `jobs`.", show_default=False)
     ],
     as_json: Json = False,
+    _all: HelpAll = False,
     **flags: Any,
 ) -> None:
     """Run a list of conversions. One that fails does not stop the rest."""
@@ -129,16 +153,33 @@ def batch(
         raise typer.Exit(FAILED)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(AdaptOptions, without=["src_path", "overwrite"])
 def watch(
     folder: Annotated[str, typer.Argument(help="Where a job saves.", show_default=False)],
     settle: Annotated[
-        float, typer.Option(min=0, help="Seconds that its files must be still.")
+        float,
+        typer.Option(
+            min=0,
+            metavar="X",
+            rich_help_panel=RUN,
+            help="Seconds that a save's files must stay unchanged. Default: 10.",
+        ),
     ] = 10,
-    interval: Annotated[float, typer.Option(min=0.01, help="Seconds between looks.")] = 2,
-    once: Annotated[bool, typer.Option("--once", help="Convert what is there, and end.")] = False,
+    interval: Annotated[
+        float,
+        typer.Option(
+            min=0.01,
+            metavar="X",
+            rich_help_panel=RUN,
+            help="Seconds between looks at the folder. Default: 2.",
+        ),
+    ] = 2,
+    once: Annotated[
+        bool, typer.Option("--once", rich_help_panel=RUN, help="Convert what is there, and end.")
+    ] = False,
     as_json: Json = False,
+    _all: HelpAll = False,
     **flags: Any,
 ) -> None:
     """Convert each checkpoint that appears in a folder. Nothing is deleted.

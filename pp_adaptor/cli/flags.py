@@ -6,28 +6,52 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import typer
 
-from ..option_types import DEGREES, FORM, PATHS, Option, describe
+from ..api.options import AdaptOptions
+from ..option_types import Option, describe
 
-_FIRST_GROUPS = (PATHS, DEGREES, FORM)
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
+
+
+@cache
+def choices_of(name: str) -> tuple[str, ...]:
+    """The words that a flag takes, if it takes no others."""
+    if name.endswith("_library"):
+        from ..families.catalog import paddles_libraries
+
+        return tuple(paddles_libraries())
+    kinds = {option.name: option.type for option in describe(AdaptOptions)}
+    return typing.get_args(kinds[name]) if typing.get_origin(kinds.get(name)) is Literal else ()
+
+
+def _completions(name: str) -> Callable[[str], list[str]]:
+    def complete(incomplete: str) -> list[str]:
+        from ..families.catalog import shipped_names
+
+        others = {"family": shipped_names(), "segment_method": ["layer", "uniform", "balanced"]}
+        return [w for w in others.get(name, choices_of(name)) if w.startswith(incomplete.lower())]
+
+    return complete
 
 
 def _parameter(option: Option, is_argument: bool) -> inspect.Parameter:
     name, kind, default, about, is_path = option
-    text, is_required = about.help, default is dataclasses.MISSING
-    if typing.get_origin(kind) is Literal:
-        text, kind = f"{', '.join(typing.get_args(kind))}. {text}", str
+    is_required, is_choice = default is dataclasses.MISSING, typing.get_origin(kind) is Literal
+    kind = str if is_choice or is_argument else kind
     if is_argument:
-        kind, info = str, typer.Argument(help=text, show_default=False, metavar=name.upper())
+        info = typer.Argument(help=about.help, metavar=name.upper())
     else:
-        spellings = [f"--{word}" for word in option.spellings]
         metavar = None if kind is bool else "PATH" if is_path else _METAVARS[kind]
         info = typer.Option(
-            *spellings, help=text, rich_help_panel=about.group, show_default=False, metavar=metavar
+            *(f"--{word}" for word in option.spellings),
+            help=about.help,
+            rich_help_panel=about.group,
+            metavar="NAME" if is_choice or name.endswith(("_library", "family")) else metavar,
+            autocompletion=_completions(name) if kind is str else None,
         )
     return inspect.Parameter(
         name,
@@ -40,11 +64,7 @@ def _parameter(option: Option, is_argument: bool) -> inspect.Parameter:
 def _parameters(
     options: type, arguments: Collection[str], without: Collection[str]
 ) -> Iterator[inspect.Parameter]:
-    def place(option: Option) -> int:
-        group = option.about.group
-        return _FIRST_GROUPS.index(group) if group in _FIRST_GROUPS else len(_FIRST_GROUPS)
-
-    for option in sorted(describe(options), key=place):
+    for option in describe(options):
         if option.name not in without:
             yield _parameter(option, option.name in arguments)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TextIO
 
 import orjson
@@ -15,6 +16,7 @@ from ..formats.number_lists import spell_numbers
 from . import streams
 
 SHOWN = 40
+SHOWN_CAUSES = 3
 
 
 def _plain(text: object) -> str:
@@ -44,8 +46,16 @@ def _labelled(label: str, text: str, file: TextIO) -> None:
 
 
 def errors(problems: Iterable[str]) -> None:
+    """Problems that share a remedy, or that differ only in their numbers, are one error."""
+    groups: dict[str, list[str]] = {}
     for problem in problems:
-        _labelled("error", problem, sys.stderr)
+        cause, _, advice = problem.partition("\n")
+        groups.setdefault(advice or re.sub(r"\d+", "", cause), []).append(problem)
+    for group in groups.values():
+        causes = [problem.partition("\n")[0] for problem in group]
+        if len(causes) > SHOWN_CAUSES + 1:
+            causes[SHOWN_CAUSES:] = [f"and {len(causes) - SHOWN_CAUSES} more like these"]
+        _labelled("error", "\n".join([*causes, *group[0].split("\n")[1:]]), sys.stderr)
 
 
 def json(record: object) -> None:
@@ -61,36 +71,45 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         line("  ".join(row[n].ljust(widths[n]) for n in used).rstrip())
 
 
-def _degrees(degrees: Mapping[str, int]) -> str:
-    return " ".join(
-        f"{name}={n}" for name, n in degrees.items() if n > 1 or name not in ("dp", "ep")
-    )
+def _degrees(degrees: Mapping[str, int], also: Collection[str] = ()) -> list[str]:
+    """Those above 1, and these others."""
+    return [f"{name}={n}" for name, n in degrees.items() if n > 1 or name in also]
 
 
 def _stages(stages: Sequence[StageSummary]) -> None:
     rows = (
-        (s.stage, spell_numbers(s.entries), s.blocks, f"{s.parameters:,}", human_bytes(s.bytes))
+        (
+            s.stage,
+            *map(spell_numbers, (s.layers, s.entries)),
+            f"{s.parameters:,}",
+            human_bytes(s.bytes),
+        )
         for s in stages
     )
-    table(("stage", "entries", "layers", "parameters", "size"), rows)
+    table(("stage", "layers", "entries", "parameters", "size"), rows)
 
 
 def headline(report: AdaptReport, file: TextIO | None = None) -> None:
-    source = f"{report.source_layout} {_degrees(report.source_degrees)}".strip()
+    source = [report.source_layout, *_degrees(report.source_degrees)]
+    was_split = [name for name, n in report.source_degrees.items() if n > 1]
+    is_same_layout = report.layout == report.source_layout
+    target = [report.layout, *_degrees(report.degrees, was_split * is_same_layout)]
     libraries = dict.fromkeys(filter(None, (report.source_library, report.library)))
     known = {
         "keys like" if report.is_family_assumed else "family": report.family,
         "library": " -> ".join(libraries),
     }
     about = ", ".join(f"{label}: {value}" for label, value in known.items() if value)
-    line(f"{source} -> {report.layout} {_degrees(report.degrees)}{about and f'  ({about})'}", file)
+    line(" ".join([*source, "->", *target]) + f"  ({about})" * bool(about), file)
 
 
 def notes(report: AdaptReport, file: TextIO | None = None) -> None:
     kinds = (("assumed", report.assumptions), ("note", report.notices), ("lossy", report.losses))
     for label, texts in kinds:
-        for text in texts:
-            _labelled(label, text, file or sys.stderr)
+        for text, following in zip(texts, [*texts[1:], ""]):
+            cause, _, advice = text.partition("\n")
+            is_said_next = advice == following.partition("\n")[2]
+            _labelled(label, cause if is_said_next else text, file or sys.stderr)
 
 
 def _sharing(report: AdaptReport, verb: str) -> None:
@@ -105,7 +124,11 @@ def adapted(report: AdaptReport) -> None:
     size = f"{human_bytes(report.bytes)} in {report.files} files"
     if report.status == "planned":
         headline(report)
-        _stages(report.stages)
+        for title, stages in (("Before", report.source_stages), ("After", report.stages)):
+            line()
+            line(f"{title}:")
+            _stages(stages)
+        line()
         notes(report, sys.stdout)
         needed = report.bytes - report.bytes_shared
         is_short = " That is not enough." * (needed > report.bytes_free)
@@ -124,20 +147,33 @@ def adapted(report: AdaptReport) -> None:
         line(text)
 
 
+def _known_degrees(report: PeekReport) -> str:
+    degrees = {n: d for n, d in report.degrees.items() if n not in report.unknown_degrees}
+    known = _degrees(degrees, ("pp", "vp", "mp", "sharding"))
+    unknown = [f"{name}=unknown" for name in report.unknown_degrees]
+    return " ".join(known + unknown) if known else "unknown"
+
+
 def peeked(report: PeekReport) -> None:
-    extras = [*report.slots, *["master weights"] * report.master_weights]
-    extras += ["LR scheduler"] * report.lr_scheduler
-    optimizer = report.optimizer and report.optimizer + f" ({', '.join(extras)})" * bool(extras)
+    extras = ["master weights"] * report.master_weights + ["LR scheduler"] * report.lr_scheduler
+    optimizer = report.optimizer and report.optimizer + f", with {' and '.join(extras)}" * bool(
+        extras
+    )
+    guess = ", by the look of its keys" * report.is_family_assumed
+    of_a_checkpoint = {
+        "library": report.library or "unknown",
+        "family": report.family + guess if report.family else "unknown",
+        "step": "unknown" if report.step is None else report.step,
+        "degrees": _known_degrees(report),
+        "sharding": report.sharding_kind,
+        "optimizer": optimizer or "none",
+        "slots": ", ".join(report.slots),
+    }
     facts = {
         "path": ", ".join(report.path),
         "layout": report.layout,
-        "degrees": _degrees(report.degrees),
-        "sharding": report.sharding_kind,
-        "family": report.family,
-        "library": report.library,
-        "step": report.step,
+        **(of_a_checkpoint if report.stages else {}),
         "dtypes": ", ".join(report.dtypes),
-        "optimizer": optimizer or ("none" if report.stages else None),
         "size": f"{human_bytes(report.bytes)}, {report.tensor_count} tensors",
     }
     for label, fact in facts.items():
@@ -159,7 +195,7 @@ def peeked(report: PeekReport) -> None:
         table(("file", "key", "name", "dtype", "shape", "md5"), rows)
     for label, texts in (("assumed", report.assumptions), ("note", report.notices)):
         for text in texts:
-            _labelled(label, text, sys.stderr)
+            message(f"{label}: {text.splitlines()[0]}")  # The remedies are for a conversion.
 
 
 def verified(report: VerifyReport, is_alone: bool) -> None:
@@ -170,7 +206,8 @@ def verified(report: VerifyReport, is_alone: bool) -> None:
         ("differs", report.differences),
     ):
         for text in texts[:SHOWN]:
-            _labelled(label, text, sys.stdout)
+            is_labelled = text.startswith(("lossy: ", "warning: "))
+            line(text) if is_labelled else _labelled(label, text, sys.stdout)
         if len(texts) > SHOWN:
             line(f"{label}: and {len(texts) - SHOWN} more; --json lists them all")
     count = len(report.differences)

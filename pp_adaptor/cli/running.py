@@ -16,7 +16,7 @@ from ..api.reports import AdaptReport
 from ..errors import AdaptError, InputError, human_bytes
 from . import printing
 
-DONE, FAILED, BAD_INPUT = 0, 1, 2
+FAILED, BAD_INPUT = 1, 2
 LOG_SECONDS = 10
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from math import gcd
 
 from msgspec.structs import replace
 
-from ..errors import InputError
+from ..errors import InputError, divisors
 from ..model.model import Parameter
 from .names import after_insertions_and_removals, counters, shifted
 from .patterns import expert_of, with_expert
@@ -38,8 +39,15 @@ def expert_ranks(keys: Sequence[str], degree: int) -> dict[str, tuple[int, int]]
             missing = next(n for n in range(len(held) + 1) if n not in held)
             raise InputError(f"expert {stem}{missing} is missing")
         if len(held) % degree:
-            raise InputError(f"ep={degree} does not divide the {len(held)} experts of {stem[:-1]}")
+            raise indivisible(degree, len(held), stem[:-1], map(len, numbers.values()))
     return {key: divmod(n, len(numbers[stem]) // degree) for key, (stem, n) in found.items()}
+
+
+def indivisible(degree: int, count: int, key: str, all_counts: Iterable[int]) -> InputError:
+    return InputError(
+        f"ep={degree} does not divide the {count} experts of {key}\n"
+        f"Choose --dst_ep {divisors(gcd(*all_counts))}."
+    )
 
 
 def on_expert_rank(

@@ -142,7 +142,7 @@ class Counter:
             if self.block_step < last.width:
                 raise InputError(
                     f"--name_steps {self.prefix}={self.block_step}, "
-                    f"but a block's names already span {last.width} numbers"
+                    f"but a block has at least {last.width} such layers"
                 )
             return self.block_step
         if (last.identity, run.identity) in self.between:
@@ -150,7 +150,8 @@ class Counter:
         seen = self.steps.get((last.kind, run.kind)) or self.steps.get((last.kind, None))
         if seen and len(seen) > 1:
             raise self._unknown(
-                f"like entries take {sorted(seen)} numbers", last.is_block and run.is_block
+                f"entries of one kind advance that number by different steps, {sorted(seen)}",
+                last.is_block and run.is_block,
             )
         if not is_seen and last.kind in self.close_cleanly and run.kind in self.open_cleanly:
             return last.width
@@ -165,7 +166,9 @@ class Counter:
         return self.block_step or (step if step and step > max(blocks.values()) else None)
 
     def _unknown(self, reason: str, is_a_step: bool = False) -> InputError:
-        steps = f" If every block takes as many, pass --name_steps {self.prefix}=N." * is_a_step
+        steps = (
+            f" If every block creates N such layers, pass --name_steps {self.prefix}=N." * is_a_step
+        )
         return InputError(
             f"cannot tell how the target job numbers its {self.prefix}_N tensors: "
             f"in the source, {reason}\n"

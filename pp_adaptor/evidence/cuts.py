@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ..conventions import cuts
-from ..errors import InputError, either
+from ..errors import InputError, divisors, either
 from ..families.catalog import libraries
 from ..formats.number_lists import parse_numbers, spell_numbers
 from ..model.facts import OR_MODEL, Doubt, Fact, given
@@ -77,7 +77,10 @@ class Cutter:
         if method == "boundaries" and str(text).strip().lower() != "balanced":
             return _boundaries(str(text), entries, self.pp)
         if entries < self.pp:
-            raise InputError(f"{entries} entries cannot fill pp={self.pp} stages")
+            raise InputError(
+                f"{entries} entries cannot fill pp={self.pp} stages\n"
+                f"Choose a --dst_pp of {entries} or less."
+            )
         if method == "uniform":
             # Only a source that was cut uniformly itself shows how many entries there are.
             is_cut_so = self.explanations and self.explanations[0].method == "uniform"
@@ -144,7 +147,7 @@ class Cutter:
         if self.pp > 1 and is_by_layer:
             self.notes.refuse_if_contradicted(source.blocks)
         if (bounds := chosen.at(self.pp, self.vp)) is None:
-            raise InputError(_indivisible(source.blocks, self.pp, self.vp))
+            raise InputError(_indivisible(source.blocks, source.entries.value, self.pp, self.vp))
         plainest = (by_layer if is_by_layer else uniformly)(source)[0]
         alike = [plainest, *(rival for rival in rivals if rival.method == chosen.method)]
         is_shown = source.pp.value > 1 and chosen in self.explanations
@@ -182,14 +185,19 @@ def _doubt_of(cutting: Cutting) -> Doubt:
     )
 
 
-def _indivisible(blocks: Fact[Blocks], pp: int, vp: int) -> str:
+def _indivisible(blocks: Fact[Blocks], entries: int, pp: int, vp: int) -> str:
     count = len(blocks.value)
     guess = f"entries {spell_numbers(blocks.value)} look like the blocks, and "
-    fitting = [n for n in range(1, count + 1) if count % (n * vp) == 0]
+    fitting = [n for n in range(1 + (vp > 1), count + 1) if count % (n * vp) == 0]
     choices = [f"--dst_pp {either(fitting)}"] if fitting else []
-    choices += ["another --dst_vp"] * (vp > 1)
+    if vp > 1:
+        choices += [
+            f"--dst_vp {divisors(count // pp)}" if count % pp == 0 else "--dst_pp 1 with --dst_vp 1"
+        ]
     advice = [f"Choose {', or '.join(choices)}."] * bool(choices)
-    advice += ["If the job cuts uniformly, pass --segment_method uniform."] * (vp == 1)
+    advice += ["If the job cuts uniformly, pass --segment_method uniform."] * (
+        vp == 1 and pp <= entries
+    )
     if blocks.doubt:
         advice.append(
             f"If its blocks are others, pass --blocks or --transformer_layer_num. {OR_MODEL}"

@@ -12,11 +12,11 @@ from ..errors import InputError, either
 from ..families.catalog import (
     OWN_CODE,
     ROOT,
-    TRANSFORMERS,
     USUAL_TRAINER,
     builds_of,
     libraries,
     load_family,
+    paddles_libraries,
     shipped,
 )
 from ..families.family import Family
@@ -111,7 +111,7 @@ def usual_library(model: Model, *, trainer: bool) -> str:
 
 
 def library_named(told: str) -> str:
-    known = sorted(libraries().keys() - {TRANSFORMERS})
+    known = paddles_libraries()
     if told.lower() not in known:
         raise InputError(f"{told} is no library\nChoose {either(known)}.")
     return told.lower()

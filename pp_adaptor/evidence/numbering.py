@@ -116,9 +116,10 @@ class Numbering:
                 yield Doubt(text, f"If it builds another pipeline first, it is not. {ASK_THE_JOB}")
             if counter.is_guessed:
                 yield Doubt(
-                    f"the tensors show how many {prefix}_N names each entry takes, "
-                    "though a layer without weights takes one too",
-                    f"If they do not, give a block's count as --name_steps {prefix}=N. {OR_MODEL}",
+                    f"every {prefix} layer of the model has weights, so the saved names show "
+                    "how many an entry creates",
+                    "If some have none, give their full number in one block as --name_steps "
+                    f"{prefix}=N. {OR_MODEL}",
                 )
 
     def noted_in(self, job: Job) -> Job:

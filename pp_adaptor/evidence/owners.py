@@ -79,7 +79,7 @@ def source_dealing(
         return Fact(fitting[0], "proved", others=tuple(fitting[1:])), ""
     fault, fallback = misplaced(candidates[0]), replace(candidates[0], owners=hints.owners or "all")
     if kind == "v2":
-        text = f"no bucket size gives the source's own slices: {fault}"
+        text = f"no bucket size explains how the source's state is sliced: {fault}"
         return contradicted(fallback, text, "Pass --bucket_mb, or --dst_sharding_kind v1."), fault
     return given(fallback) if hints.owners else proved(fallback), fault
 
@@ -200,7 +200,7 @@ def relied_on(dealing: Fact[Sharding], model: Model, notes: Notes) -> Fact[Shard
     if model.lora is None:
         if dealing.value.owners == "all" and dealing.basis == "proved":
             notes.notice(
-                "the source's owners follow no rule that could be applied to other ranks, "
+                "no known rule gives the source's optimizer state to its sharding ranks, "
                 "so every rank gets all the state"
             )
         return dealing
@@ -208,5 +208,8 @@ def relied_on(dealing: Fact[Sharding], model: Model, notes: Notes) -> Fact[Shard
         raise InputError(
             "a LoRA's V2 slices depend on its base model\nPass --dst_sharding_kind v1."
         )
-    notes.notice("a LoRA's owners depend on its base model, so every rank gets all the state")
+    notes.notice(
+        "which sharding rank needs a LoRA's state depends on its base model, so every rank gets "
+        "all the state"
+    )
     return proved(replace(dealing.value, owners="all"))

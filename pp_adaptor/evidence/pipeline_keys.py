@@ -226,5 +226,9 @@ def _entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
     if hints.num_entries and basis != "assumed" and count >= least:
         return Fact(count, basis)
     count = max(count, least)
-    text = f"the pipeline has {count} entries, and no more functions at its end"
-    return assumed(count, text, f"If it has, count all entries in --num_entries. {OR_MODEL}")
+    text = f"the pipeline has {count} entries, and ends with no further ones that have no weights"
+    return assumed(
+        count,
+        text,
+        f"If it has more, such as plain functions, count them all in --num_entries. {OR_MODEL}",
+    )

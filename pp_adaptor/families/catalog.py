@@ -46,6 +46,10 @@ def libraries() -> dict[str, Library]:
     }
 
 
+def paddles_libraries() -> list[str]:
+    return sorted(_files(FOLDER / "libraries").keys() - {TRANSFORMERS})
+
+
 def builds_of(name: str) -> dict[str, Family]:
     """The family as each of the libraries that it lists builds it."""
     return {library: load_family(name, library) for library in load_family(name).file.libraries}

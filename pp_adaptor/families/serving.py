@@ -94,10 +94,6 @@ class ServingPlan:
             tensors[key] = self._parts[key, rank % count]
         return tensors
 
-    def size_name_of(self, key: str) -> str | None:
-        """Which of the sizes cuts this output."""
-        return self._outputs[key].rule.by
-
     def _configured(self, key: str) -> int:
         value = self._config.get(key)
         if not isinstance(value, int) or value < 1:

@@ -26,17 +26,17 @@ class Split:
     vocabulary_axis: int | None = None
     widths: tuple[int, ...] = (1,)
 
+    def lengths(self, whole: Tensor) -> list[int]:
+        """Those that the degree must divide."""
+        if self.axis is None:
+            return []
+        parts = fused.cut_by_widths(whole, self.axis, self.widths, self.key)
+        return [part.shape[self.axis] for part in parts]
+
     def apart(self, whole: Tensor, degree: int) -> tuple[Tensor, ...]:
         if self.axis is None:
             return (whole,)
         parts = fused.cut_by_widths(whole, self.axis, self.widths, self.key)
-        for part in parts:
-            if part.shape[self.axis] % degree:
-                advice = "\nPass --dst_vocab_size." if self.vocabulary_axis is not None else ""
-                raise InputError(
-                    f"{self.key}: mp={degree} does not divide {part.shape[self.axis]}, "
-                    f"on axis {self.axis} of {whole}{advice}"
-                )
         ranks = zip(*(part.split(self.axis, degree) for part in parts))
         return tuple(concatenate(pieces, self.axis) for pieces in ranks)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+from collections.abc import Mapping
 
-from ..errors import InputError, some
+from ..errors import InputError, either, some
 from ..formats.file_kinds import holds_tensors, is_of_one_rank
 from ..formats.output import OutputFile
 from .common.layout import Layout, Writing
@@ -41,6 +42,20 @@ def find_layout(source: Source) -> Layout:
         "Expected mp_XX_sharding_XX_pp_XX folders, a .metadata file, or .pdparams or "
         ".safetensors files. Name the folder that holds one checkpoint."
     )
+
+
+def refuse_missing_degrees(layout: Layout, wished: Mapping[str, int]) -> None:
+    needed = {name for name, degree in wished.items() if degree > 1}
+    if missing := sorted(needed.difference(layout.capacity.degrees)):
+        fitting = [
+            other.name
+            for other in LAYOUTS.values()
+            if "pp" in other.capacity.degrees and needed.issubset(other.capacity.degrees)
+        ]
+        raise InputError(
+            f"the {layout.name} layout has no {either(missing)} degree\n"
+            f"Choose a layout that has: --dst_layout {either(fitting)}."
+        )
 
 
 def is_tensor_file_of_any_layout(name: str) -> bool:

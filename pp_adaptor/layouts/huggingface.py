@@ -31,6 +31,7 @@ _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNOR
 
 class HuggingFace(Layout):
     name = "huggingface"
+    capacity = Capacity(name)
     _styles = ("max_shard_size",)
     _tensor_files = r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
     _own_files = (
@@ -64,9 +65,8 @@ class HuggingFace(Layout):
     def target(
         self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
     ) -> Job:
-        capacity = Capacity(self.name)
-        job = capacity.rank_by_rank(model, pattern, wishes, notes)
-        keys = capacity.model_keys(wishes)
+        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
+        keys = self.capacity.model_keys(wishes)
         return replace(job, library=recorded(TRANSFORMERS), keys=keys, finds_state="never")
 
     def write(self, writing: Writing) -> Iterator[OutputFile]:

@@ -32,6 +32,7 @@ _PREFIX = "base_model.model."
 
 class Peft(Layout):
     name = "peft"
+    capacity = Capacity(name)
     _tensor_files = r"adapter_model\.(safetensors|bin)|adapter_config\.json"
 
     def recognises(self, source: Source) -> bool:
@@ -56,9 +57,8 @@ class Peft(Layout):
     def target(
         self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
     ) -> Job:
-        capacity = Capacity(self.name)
-        job = capacity.rank_by_rank(model, pattern, wishes, notes)
-        return replace(_of_peft(job), keys=capacity.model_keys(wishes))
+        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
+        return replace(_of_peft(job), keys=self.capacity.model_keys(wishes))
 
     def write(self, writing: Writing) -> Iterator[OutputFile]:
         model = writing.model

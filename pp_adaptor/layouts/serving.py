@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..conventions.patterns import generalised, natural
-from ..errors import InputError, some
+from ..errors import NAME_THE_FAMILY, InputError, some
 from ..families.catalog import TRANSFORMERS
 from ..families.serving import ServingPlan
 from ..formats.json_file import json_file, read_json
@@ -20,6 +20,7 @@ from ..model.job import Job
 from ..model.model import WEIGHT, Layer, Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor
+from .common.capacity import Capacity
 from .common.layout import Layout, Listed, Writing
 from .common.shards import has_shards, read_shards, shard_files
 from .common.side_files import CONFIG
@@ -37,6 +38,7 @@ class Serving(Layout):
     """One node's share of the ranks. A layout that only reads needs none of these fields."""
 
     name = "serving"
+    capacity = Capacity(name)
     sizes: Mapping[str, int] = field(default_factory=dict)
     """Into how many parts each of attn, moe and embed is cut."""
     world_size: int = 0
@@ -79,7 +81,7 @@ class Serving(Layout):
             raise InputError(f"the source's {CONFIG} is missing")
         if not model.family.value:
             raise InputError(
-                f"no family has the model type {model.config.get('model_type')}\nPass --family."
+                f"no family has the model type {model.config.get('model_type')}\n{NAME_THE_FAMILY}"
             )
         return self._job(self._cut | {"ranks_per_node": len(self.ranks)})
 
@@ -107,7 +109,7 @@ class Serving(Layout):
         model, family = writing.model, writing.family
         if family is None or family.file.serving is None:
             raise InputError(
-                f"the family {model.family.value} has no serving rules\nPass --family."
+                f"the family {model.family.value} has no serving rules\n{NAME_THE_FAMILY}"
             )
         tensors = {key: parameter.first for key, parameter in model.parameters()}
         plan = ServingPlan(tensors, model.config or {}, family.file.serving, self.sizes)

@@ -35,6 +35,7 @@ SUFFIXES = (".pdparams", ".safetensors")
 
 class Single(Layout):
     name = "single"
+    capacity = Capacity(name)
     _tensor_files = r"model(_state)?\.(pdparams|pdopt|safetensors)"
     _styles = ("file_format",)
 
@@ -69,7 +70,7 @@ class Single(Layout):
     def target(
         self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
     ) -> Job:
-        job = Capacity(self.name).rank_by_rank(model, pattern, wishes, notes)
+        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
         job = replace(job, keys=given_or(wishes.keys, assumed("model if known")))
         is_repacked = pattern.layout == self.name or not _is_pickle(style)
         if (

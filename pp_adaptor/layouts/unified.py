@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ..conventions.config import dtype_of
-from ..errors import InputError, some
+from ..errors import NAME_THE_FAMILY, InputError, some
 from ..evidence import settle
 from ..evidence.family import SOME_TRAINER, has_paddles_keys
 from ..families.catalog import family_of, libraries
@@ -25,7 +25,6 @@ from ..model.tensor import Tensor, concatenate
 from .common import trainer_files
 from .common.capacity import Capacity, of_a_trainer
 from .common.layout import Layout, Writing
-from .common.rank_writer import KEEP_BATCH
 from .common.shards import framework, has_shards, index_name, read_ranges, read_shards, shard_files
 from .common.side_files import CONFIG, config_files, read_side_files, recorded_tp, with_scheduler
 from .common.source import Source
@@ -39,6 +38,7 @@ _PER_RANK = re.compile(r"optimizer\.((tp|pp|shard|moe)\d+_?)+\.safetensors")
 
 class Unified(Layout):
     name = "unified"
+    capacity = Capacity(name, ("mp",), keeps_degrees=False)
     _tensor_files = (
         r"(model|peft_model|optimizer|master_weights)(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     )
@@ -88,18 +88,20 @@ class Unified(Layout):
     def target(
         self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
     ) -> Job:
-        capacity = Capacity(self.name, ("mp",), keeps_degrees=False)
-        job = capacity.job(model, pattern, wishes, notes)
+        job = self.capacity.job(model, pattern, wishes, notes)
         if model.lora is not None:  # Its tp parts are saved side by side, unmerged.
             job = replace(job, mp=given_or(wishes.degrees.get("mp"), assumed(pattern.mp.value)))
         elif job.mp.value > 1:
-            raise InputError("the unified layout holds whole tensors\nLeave out --dst_mp.")
-        capacity.check_ranks(job, job.mp.value, wishes)
+            raise InputError(
+                "the unified layout holds whole tensors, and a job resumes from it at any degrees\n"
+                "Leave out --dst_mp, or pass --dst_layout trainer for a file a rank."
+            )
+        self.capacity.check_ranks(job, job.mp.value, wishes)
         notes.assume(model.caveat)
         return replace(
             job,
             library=of_a_trainer(model, job, wishes),
-            keys=capacity.model_keys(wishes),
+            keys=self.capacity.model_keys(wishes),
             saves="whole tensors",
             finds_state="never" if wishes.weights_only else "by key",
         )
@@ -129,10 +131,16 @@ class Unified(Layout):
             else "any degrees"
         )
         argument = library.format_argument and f"{library.format_argument}=unified_checkpoint"
-        lines = [f"Resume with {argument or 'unified_checkpoint=True'}, at {at}."]
+        is_plain_model = not (writing.model.has_optimizer or argument or writing.model.lora)
+        how = (
+            "Load with from_pretrained"
+            if is_plain_model
+            else f"Resume with {argument or 'unified_checkpoint=True'}"
+        )
+        lines = [f"{how}, at {at}."]
         if library.saves_as_pytorch and writing.model.lora is None and not _turned_in(writing):
             lines.append("Set convert_from_hf=False, since no weight is saved transposed.")
-        return [*lines, KEEP_BATCH, trainer_files.random_state_advice(writing)]
+        return [*lines, *trainer_files.resuming_advice(writing)]
 
     def awaited(self, source: Source, wants_optimizer: bool) -> str:
         return trainer_files.awaited(source, wants_optimizer, 0)
@@ -187,7 +195,10 @@ def _read_weights(source: Source, model: Model, job: Job) -> tuple[_Tensors | No
 
 def _lora_tp(model: Model, source: Source) -> Fact[int]:
     if has_shards(source, LORA) and model.lora is None:
-        text = "the LoRA, which has no config, was saved at tp=1, which orders a fused gate and up"
+        text = (
+            "the LoRA, which has no config, was saved at tp=1, which decides the order in its "
+            "fused tensors"
+        )
         return given_or(source.hints.src_mp, assumed(1, text, "If not, pass --src_mp."))
     degree = recorded_tp(model.lora or {})
     return recorded(degree) if degree > 1 else assumed(1)
@@ -199,7 +210,7 @@ def _in_parts(lora: Model, job: Job, source: Source) -> Model:
 
     def parted(key: str, parameter: Parameter) -> Parameter:
         if (split := splits.find(key, parameter)) is None:
-            raise InputError(f"{source}: no family tells how tp split {key}\nPass --family.")
+            raise InputError(f"{source}: no family tells how tp split {key}\n{NAME_THE_FAMILY}")
         if split.axis is not None and parameter.shape[split.axis] % tp:
             raise InputError(f"{key} is {parameter.first}, which is not {tp} equal parts")
         return replace(parameter, axis=split.axis).in_parts(tp)

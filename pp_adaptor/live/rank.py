@@ -79,7 +79,10 @@ def _foreseen(
     listed = dict.fromkeys(p.name for p in listed_parameters(bare))
     if options.split_param:
         if any(getattr(tensor, "color", -1) != -1 for tensor in tensors):
-            raise InputError("coloured parameters are sliced apart\nPass the wrapped optimizer.")
+            raise InputError(
+                "some parameters have a `color`, which changes how they are sharded\n"
+                "Pass the optimizer that fleet.distributed_optimizer has returned."
+            )
         dealing = Sharding("v2", bucket_mb=options.comm_buffer_size_MB)
     elif any(not tensor.stop_gradient and tensor.name not in listed for tensor in tensors):
         return listed  # Fleet has already taken the other ranks' parameters out.

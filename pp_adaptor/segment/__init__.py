@@ -45,7 +45,8 @@ class Segmenter:
     def segment(self, model: Model, source: Job) -> tuple[Model, Job]:
         if self.target.ep.value > 1 and not any(map(is_of_experts, model.full_keys())):
             raise InputError(
-                f"ep is {self.target.ep.value}, but no key has `experts.<number>.` in it"
+                f"ep is {self.target.ep.value}, but the model has no experts: no key has "
+                "`experts.<number>.` in it\nLeave out --dst_ep."
             )
         self.notes.rely_on(source.experts)
         model = self._with_true_weights(model, source)

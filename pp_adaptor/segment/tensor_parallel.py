@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..errors import InputError, Problems, either, some
+from ..errors import InputError, Problems, some
 from ..families.draft import asking_for_rules
 from ..families.family import Family
 from ..families.splits import Split, Splits
@@ -13,6 +13,7 @@ from ..model.facts import Doubt
 from ..model.model import Model, Parameter, Value
 from ..model.notes import Notes
 from ..model.tensor import concatenate
+from .divisibility import Divisibility
 from .replicas import Replicas
 
 
@@ -94,47 +95,20 @@ def scattered(
     """`model` has whole tensors."""
     if mp == 1:
         return model.map(lambda _, p: p if p.axis is None else replace(p, axis=None))
-    splits, problems = Splits(model, family), Problems()
+    splits, needs = Splits(model, family), Divisibility(mp)
     _refuse_uncovered(list(model.parameters()), splits)
 
     def apart(key: str, parameter: Parameter) -> Parameter:
         split = (splits.as_recorded if keeps_axes else splits.find)(key, parameter)
-        is_whole = whole_experts and patterns.expert_of(key)
-        with problems.gathering():
-            if split and not is_whole and _is_divided(split, parameter, model, mp, notes):
-                return replace(
-                    parameter.map(lambda value: split.apart(value[0], mp)), axis=split.axis
-                )
-        return replace(parameter, axis=None)
+        if split is None or split.axis is None or (whole_experts and patterns.expert_of(key)):
+            return replace(parameter, axis=None)
+        if not needs.allows(split, parameter.first, model, notes):
+            return replace(parameter, axis=None)
+        return replace(parameter.map(lambda value: split.apart(value[0], mp)), axis=split.axis)
 
     parted = model.map(apart)
-    problems.raise_any()
+    needs.refuse_any()
     return parted
-
-
-def _is_divided(split: Split, parameter: Parameter, model: Model, mp: int, notes: Notes) -> bool:
-    if split.axis is None:
-        return False
-    rule, heads = split.rule, model.heads
-    # Only PaddleNLP's models leave a tensor whole, and they all have a config.
-    may_stay_whole = rule.whole_if_indivisible and model.config is not None
-    if rule.heads and heads is None:
-        notes.notice(f"mp={mp} must divide the attention heads. To check that, pass --num_heads.")
-    elif rule.heads and heads and (count := getattr(heads, rule.heads)) % mp:
-        if may_stay_whole:
-            notes.notice(
-                f"mp={mp} does not divide {count} key and value heads, so k and v stay whole"
-            )
-            return False
-        kind = "key and value" if rule.heads == "kv" and heads.kv < heads.query else "attention"
-        divisors = [n for n in range(1, count + 1) if count % n == 0]
-        raise InputError(
-            f"mp={mp} does not divide the {count} {kind} heads\nChoose --dst_mp {either(divisors)}."
-        )
-    if split.vocabulary_axis is not None and may_stay_whole and parameter.shape[split.axis] % mp:
-        notes.notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
-        return False
-    return True
 
 
 def _refuse_uncovered(parameters: list[tuple[str, Parameter]], splits: Splits) -> None:

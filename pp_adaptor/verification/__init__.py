@@ -58,7 +58,9 @@ def _check_places(found: Extraction, example: tuple[Model, Job] | None, findings
     if example:
         check_against_job(found, *example, findings)
     elif found.source.misplaced and found.manifest and found.manifest.changes.like:
-        findings.unchecked["the owners of the state, which came from the target job"] = None
+        findings.unchecked[
+            "which sharding rank holds each state, since the target job has decided that"
+        ] = None
     elif found.source.misplaced:
         findings.differ(found.source.misplaced)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..conventions import patterns
-from ..errors import InputError
+from ..errors import NAME_THE_FAMILY, InputError
 from ..evidence.family import build_of
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused
@@ -130,7 +130,7 @@ def _under_paddles_keys(side: Side, findings: Findings) -> Iterator[Copy]:
     spec = side.family.file.huggingface if side.family else None
     if side.family is None or spec is None:
         raise InputError(
-            f"{side.found.source}: no family says how Paddle spells it\nPass --family."
+            f"{side.found.source}: no family says how Paddle spells it\n{NAME_THE_FAMILY}"
         )
     pairs = [*spec.aliases.items(), *((b, a) for a, b in reversed(spec.keys.items()))]
     root = next(iter(spec.keys.values()), side.family.file.root).partition(".")[0] + "."

@@ -18,6 +18,7 @@ from .copies import Copy
 from .findings import Findings
 from .matching import Group
 
+_NEW_NEIGHBOURS = "the tensor names of layers that share a stage for the first time"
 _NAME = re.compile(r"(.+?)_(\d+)(\.[wb]_\d+)(_deepcopy_\d+)*")
 _PADDLES_OWN = re.compile(r"linear|embedding|create_parameter|conv\w+|\w+_norm\w*")
 
@@ -149,9 +150,7 @@ def _faults_in_counting(
             if step not in seen if seen else second.low <= max(first.numbers.values()):
                 yield f"{second.label} has a name {step} numbers after that of the entry before it"
             elif not seen:
-                findings.unchecked[
-                    f"the step of the {prefix} names, which the source does not show"
-                ] = None
+                findings.unchecked[_NEW_NEIGHBOURS] = None
 
 
 def _steps_seen(before: Stages, first: _Entry, second: _Entry) -> set[int]:

@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from ..conventions import patterns
-from ..errors import InputError, some
+from ..errors import NAME_THE_FAMILY, InputError, some
 from ..extract import Extraction
 from ..families.catalog import family_of
 from ..families.schema import Serving, ServingRule
@@ -38,7 +38,7 @@ class _Output:
 def compare_ranks(source: Extraction, ranks: serving.Ranks, findings: Findings) -> None:
     family, config = family_of(source.model, source.job), source.model.config or {}
     if family is None or family.file.serving is None:
-        raise InputError(f"{source.source}: no family has serving rules for it\nPass --family.")
+        raise InputError(f"{source.source}: no family has serving rules for it\n{NAME_THE_FAMILY}")
     first = next(iter(ranks.values()))
     manifest = serving.manifest_of(first)
     changes = manifest.changes if manifest else Changes()

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from ..conventions.stacks import is_stacked
-from ..errors import InputError
+from ..errors import NAME_THE_FAMILY, InputError
 from ..families.family import Family
 from ..families.schema import TensorRule
 from ..model.model import Heads
@@ -82,7 +82,7 @@ class Rules:
         if copy.parameter.axis is not None:
             return copy.parameter.axis
         if rule is None:
-            raise InputError(f"no family says how mp splits {copy.label}\nPass --family.")
+            raise InputError(f"no family says how mp splits {copy.label}\n{NAME_THE_FAMILY}")
         first, *others = copy.main
         if rule.split == "replicated" or not first.shape:
             return None

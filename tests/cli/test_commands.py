@@ -118,3 +118,36 @@ def test_a_flag_that_the_target_has_no_use_for_is_named(tmp_path):
     assert report.notices == [
         f"--{f} has no effect on this target" for f in ("max_shard_size", "owners")
     ]
+
+
+def test_a_dry_run_shows_the_layers_before_and_after(tmp_path):
+    shown = run(
+        "adapt", "--src_path", GPT, "--dst_path", tmp_path / "t", "--dst_pp", 2, "--dry_run"
+    )
+    before, after = (
+        [row.split()[1] for row in table.splitlines() if row[:1].isdigit()]
+        for table in shown.stdout.split("After:")
+    )
+    assert (before, after) == (["0", "1", "2", "3"], ["0-1", "2-3"])
+
+
+@pytest.mark.parametrize(
+    ("name", "degrees"),
+    [
+        ("trainer/llama_unified", "unknown"),
+        ("flex/with_replicas", "mp=1 ranks=2 pp=unknown vp=unknown sharding=unknown"),
+        ("flex/mlp_tp2", "pp=1 vp=1 mp=2 sharding=1 ranks=2"),
+    ],
+)
+def test_peek_does_not_pass_off_an_unknown_degree_as_1(name, degrees):
+    assert f"degrees    {degrees}\n" in run("peek", SAMPLES / name).stdout
+    assert pp_adaptor.peek(SAMPLES / name).degrees["pp"] == 1
+
+
+def test_many_errors_of_one_cause_are_one(sample):
+    source = sample("llama_mp2_pp2")
+    for path in source.glob("*/model.pdparams"):
+        path.write_bytes(b"")
+    shown = run("peek", source).stderr
+    assert shown.count("error:") == shown.count("The job may have stopped") == 1
+    assert shown.count("the file is empty") == 4

@@ -188,7 +188,7 @@ class TestExport:
             export(source, out)
 
     def test_a_lora(self, out):
-        with pytest.raises(InputError, match="a LoRA has no Hugging Face form"):
+        with pytest.raises(InputError, match="Pass --dst_layout peft"):
             export(SAVES / "llama-lora-pp2", out)
 
     def test_verify_finds_one_flipped_bit(self, out):

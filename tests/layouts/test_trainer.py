@@ -187,8 +187,8 @@ class TestRefusals:
         ("source", "flags", "lost", "cause"),
         [
             ("llama-tied-tp2", {"dst_pp": 4}, "*.pp0[23].*", "pp02 seem to be missing"),
-            ("qwen2_moe-ep2", {"dst_ep": 4}, "*.moe03.*", "moe03 seem to be missing"),
-            ("qwen2_moe-ep2", {"dst_ep": 2}, "*.moe01.*", "moe01 seem to be missing"),
+            ("qwen2_moe-ep2", {"dst_ep": 4}, "*.moe03.*", "expert rank 3 seem to be missing"),
+            ("qwen2_moe-ep2", {"dst_ep": 2}, "*.moe01.*", "expert rank 1 seem to be missing"),
             ("llama-lora-pp2", {"dst_pp": 2}, "lora_config.json", "the file is missing"),
         ],
     )

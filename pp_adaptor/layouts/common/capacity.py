@@ -17,6 +17,10 @@ from ...model.notes import Notes
 from ...option_types import MOST_RANKS
 from .wishes import Wishes
 
+_EXPERT_NUMBERS = (
+    "If each rank counts its own from 0, pass --dst_experts local. If each holds them all, "
+    "pass --dst_experts replicated."
+)
 _DESCRIBE_BUILDS = "Pass --config, or a --family with a libraries section."
 
 
@@ -51,13 +55,10 @@ class Capacity:
             told = wishes.degrees.get(name)
             found[name] = given_or(told, assumed(usual)) if name in self.degrees else proved(1)
             is_known = wishes.has_example and (is_recorded or name in ("mp", "vp"))
-            if told not in (None, found[name].value):
+            if is_known and told not in (None, usual):
                 problems.add(
-                    f"--dst_{name} is {told}, but the {self.layout} layout has no {name} degree"
-                )
-            elif is_known and told not in (None, usual):
-                problems.add(
-                    f"--dst_{name} is {told}, but the --like checkpoint has {name}={usual}"
+                    f"--dst_{name} is {told}, but the --like checkpoint has {name}={usual}\n"
+                    "Leave the flag out."
                 )
         if found["pp"].value == 1 < found["vp"].value:
             if "vp" in wishes.degrees:
@@ -94,7 +95,7 @@ class Capacity:
         if job.ep.value > 1 == pattern.ep.value and not wishes.experts:
             numbers: ExpertNumbers = job.experts.value
             text = f"the target job's expert numbers are {numbers}"
-            job = replace(job, experts=assumed(numbers, text, "If not, pass --dst_experts."))
+            job = replace(job, experts=assumed(numbers, text, _EXPERT_NUMBERS))
             notes.rely_on(job.experts)
         notes.assume(model.caveat)
         return job
@@ -112,7 +113,9 @@ class Capacity:
 
     def model_keys(self, wishes: Wishes) -> Fact[KeyStyle]:
         if wishes.keys == "pipeline":
-            raise InputError(f"the {self.layout} layout has the unpipelined model's keys")
+            raise InputError(
+                f"the {self.layout} layout has the unpipelined model's keys\nLeave out --dst_keys."
+            )
         return given("model")
 
 
@@ -133,6 +136,9 @@ def of_a_trainer(model: Model, job: Job, wishes: Wishes) -> Fact[str]:
     if libraries()[job.library.value].trainer:
         return recorded(job.library.value)
     if wishes.library:
-        raise InputError(f"{wishes.library} has no Trainer to read the {job.layout} layout")
+        raise InputError(
+            f"{wishes.library} has no Trainer to read the {job.layout} layout\n"
+            "Pass --dst_layout fleet or flex, or leave out --dst_library."
+        )
     fitting = [*libraries_with(model.full_keys(), model), usual_library(model, trainer=True)]
     return recorded(next(name for name in fitting if libraries()[name].trainer))

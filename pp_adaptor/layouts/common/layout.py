@@ -18,6 +18,7 @@ from ...model.job import Degrees, Job
 from ...model.model import Model
 from ...model.notes import Notes
 from ...model.tensor import InFile, Tensor
+from .capacity import Capacity
 from .source import Source
 from .wishes import FileStyle, Wishes
 
@@ -64,6 +65,7 @@ class Writing:
 
 class Layout(ABC):
     name: str
+    capacity: Capacity
     _tensor_files = "(?!)"
     """A regular expression for the files that a job would load weights or their state from."""
     _own_files = "(?!)"

@@ -9,6 +9,7 @@ from ...formats.json_file import json_file
 from ...formats.output import OutputFile
 from ...formats.paddle_file import read_saved
 from .layout import Writing
+from .rank_writer import KEEP_BATCH
 from .side_files import LR_SCHEDULER, PICKLED_STATE, SCHEDULER, TRAINER_STATE, scheduler_file
 from .source import Source
 
@@ -81,7 +82,8 @@ def format_advice(writing: Writing, name: str) -> list[str]:
     return [f"Set {argument}={name}."] if argument else []
 
 
-def random_state_advice(writing: Writing) -> str:
-    if keeps_random_state(writing):
-        return "Random state is copied."
-    return "Random state cannot be converted and is left out: the job starts it from its seed."
+def resuming_advice(writing: Writing) -> list[str]:
+    if not writing.model.has_optimizer:
+        return []
+    lost = "Random state cannot be converted and is left out: the job starts it from its seed."
+    return [KEEP_BATCH, "Random state is copied." if keeps_random_state(writing) else lost]

@@ -19,6 +19,7 @@ from .folders import FOLDER, META, OPTIMIZER, WEIGHTS, wrapper
 
 class Fleet(Layout):
     name = "fleet"
+    capacity = Capacity(name, ("pp", "vp", "mp", "sharding"), ("v1", "v2", "stage2"))
     _tensor_files = rf"{FOLDER.pattern}|({FOLDER.pattern}/)?(model\.pdparams|model_state\.pdopt)"
     _own_files = rf"{FOLDER.pattern}/.*|meta_state\.pdopt|auto_infer/.*"
     _styles = ("no_rank_folder", "reset_rng")
@@ -34,13 +35,15 @@ class Fleet(Layout):
     def target(
         self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
     ) -> Job:
-        capacity = Capacity(self.name, ("pp", "vp", "mp", "sharding"), ("v1", "v2", "stage2"))
-        job = capacity.rank_by_rank(model, pattern, wishes, notes)
+        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
         degrees = job.degrees
         if style.no_rank_folder and degrees.world_size > 1:
             raise InputError(f"--no_rank_folder is for a job of one process, not for {degrees}")
         if job.dealing.value.kind == "stage2" and degrees.sharding > 1 and degrees.pp > 1:
-            raise InputError("a stage 2 job has no pipeline\nPass --dst_pp 1, or another kind.")
+            raise InputError(
+                "a job with stage 2 sharding has no pipeline\n"
+                "Pass --dst_pp 1, or --dst_sharding_kind v1."
+            )
         return job if wishes.keys else replace(job, keys=self._usual_keys(pattern, job))
 
     def _usual_keys(self, pattern: Job, job: Job) -> Fact[KeyStyle]:

@@ -81,7 +81,7 @@ def _note_carried(writing: Writing, carried: set[str]) -> None:
 def _seg_method(job: Job) -> str:
     bounds = job.cuts.value
     if bounds == cuts.by_layer(job.blocks.value, bounds[-1], len(bounds) - 1):
-        return 'seg_method="layer:<the blocks\' class>"'
+        return 'seg_method="layer:<the class of your blocks>"'
     is_uniform = bounds == cuts.uniform(bounds[-1], job.pp.value)
     return f"seg_method={list(bounds[:-1])}" + ', which is "uniform"' * is_uniform
 
@@ -99,11 +99,13 @@ def advise(writing: Writing) -> list[str]:
             f"The source has no LR scheduler. If the job has one, save its state as {SCHEDULER} "
             "in the source, and convert again."
         )
+    if not (model.has_optimizer or writing.is_same_layout):
+        return lines
     if writing.style.reset_rng or not writing.is_same_layout:
         return [*lines, KEEP_BATCH, "Random state is reset: the job starts it from its seed."]
     return [
         *lines,
         KEEP_BATCH,
-        "Random state is copied, not converted: dropout masks will differ from the old job's. "
+        "Random state is copied, not converted: dropout masks will differ from the old job's.",
         "On nodes with another number of GPUs, convert with --reset_rng.",
     ]

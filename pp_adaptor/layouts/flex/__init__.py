@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import gcd
+
 from msgspec.structs import replace
 
 from ...errors import InputError
@@ -35,7 +37,7 @@ class Flex(Layout):
     )
     _own_files = RANK_FILES
     _styles = ("reset_rng",)
-    _capacity = Capacity(
+    capacity = Capacity(
         name,
         ("pp", "vp", "mp", "sharding", "dp", "ep"),
         ("v1", "v2", "stage2", "stage3"),
@@ -52,12 +54,12 @@ class Flex(Layout):
     def target(
         self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
     ) -> Job:
-        job = _with_global_experts(self._capacity.job(model, pattern, wishes, notes))
+        job = _with_global_experts(self.capacity.job(model, pattern, wishes, notes))
         world = wishes.world_size or (
             pattern.ranks.value if wishes.has_example and pattern.ranks else None
         )
         job = _filling(world, job, wishes) if world else job
-        self._capacity.check_ranks(job, job.degrees.world_size, wishes)
+        self.capacity.check_ranks(job, job.degrees.world_size, wishes)
         _check_degrees(job)
         job = replace(job, saves="whole tensors")
         if _is_for_a_trainer(model, pattern, job, wishes):
@@ -107,16 +109,20 @@ def _filling(world: int, job: Job, wishes: Wishes) -> Job:
     factors = (degrees.dp, degrees.sharding, degrees.pp, degrees.mp)
     raise InputError(
         f"the world size is {world}, but dp × sharding × pp × mp is "
-        f"{' × '.join(map(str, factors))} = {degrees.world_size}"
+        f"{' × '.join(map(str, factors))} = {degrees.world_size}\n"
+        "Leave out --dst_world_size, or change the degrees."
     )
 
 
 def _check_degrees(job: Job) -> None:
     degrees = job.degrees
     if (stage_ranks := degrees.world_size // degrees.pp) % degrees.ep:
+        dp = degrees.ep // gcd(degrees.ep, stage_ranks // degrees.dp)
         raise InputError(
             f"ep={degrees.ep} does not divide the {stage_ranks} ranks of a stage\n"
-            "ep is no factor of the world size: raise --dst_world_size or --dst_dp."
+            f"The expert ranks are among a stage's others, so pass --dst_dp {dp}."
         )
     if job.dealing.value.kind == "stage3" and degrees.pp > 1:
-        raise InputError("a stage 3 job has no pipeline\nPass --dst_sharding_kind v1 or v2.")
+        raise InputError(
+            "a job with stage 3 sharding has no pipeline\nPass --dst_sharding_kind v1 or v2."
+        )

@@ -30,7 +30,10 @@ def add_ema(states: Mapping[str, State], source: Source) -> None:
     for key, gathered in ema_tensors(source).items():
         state = states.get(key) or states.get(key.removesuffix(f".{MASTER_ROLE}"))
         if state is None or state.setdefault(EMA, gathered) is not gathered:
-            source.mismatch(f"{source.where(EMA_FOLDER)}: {key} is of no weight, or of one twice")
+            source.mismatch(
+                f"{source.where(EMA_FOLDER)}: {key} belongs to no weight, or repeats another "
+                "average"
+            )
 
 
 def with_weights_from_masters(

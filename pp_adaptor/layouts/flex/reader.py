@@ -203,8 +203,10 @@ def _caveat(model: Model, job: Job) -> Doubt | None:
         return Doubt(text, "Pass --dst_layout flex, or a folder that has both.", True)
     shared = [layer.shared for layer in model.layers if layer.shared and layer.parameters[1:]]
     if shared and job.pp.value > 1 and job.vp.value == 1:
-        text = f"of the stages' copies of {shared[0]}, Paddle saved the trained ones"
+        text = f"the source holds the trained values of the shared layer {shared[0]}"
         return Doubt(
-            text, "Flex keeps one copy, and may pick an unused one. No flag can mend that."
+            text,
+            "Each stage has a copy, and Paddle saves only one, which may be a copy that training "
+            "never used. No flag can mend that.",
         )
     return None

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from ...conventions.names import is_temporary
 from ...conventions.patterns import expert_of
 from ...conventions.stacks import is_stacked
-from ...errors import InputError
+from ...errors import InputError, either
 from ...model.facts import Fact, contradicted, given_or, proved
 from ...model.job import ShardingKind
 from ...model.model import WEIGHT, Parameter
@@ -62,10 +62,14 @@ def tensor_degree(states: Mapping[str, State], kind: ShardingKind, told: int | N
     seen = columns or rows or Counter([1])
     [(commonest, _)] = seen.most_common(1)
     if told is not None and told not in seen:
-        raise InputError(f"--src_mp is {told}, but the boxes show mp={commonest}")
+        raise InputError(
+            f"--src_mp is {told}, but the files show mp={commonest}\nLeave the flag out."
+        )
     if told is None and len(columns) > 1:
-        text = f"tensors are cut into {sorted(columns)} column ranges, so mp is unclear"
-        return contradicted(commonest, text, "Pass --src_mp.")
+        text = f"tensors are cut into {sorted(columns)} parts by columns, so mp is unclear"
+        return contradicted(
+            commonest, text, f"Pass the source job's, as --src_mp {either(sorted(columns))}."
+        )
     return given_or(told, proved(commonest))
 
 

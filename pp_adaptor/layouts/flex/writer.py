@@ -13,7 +13,6 @@ from ...conventions import experts
 from ...conventions.keys import Keys, each_tensor_once
 from ...conventions.sharding import shares
 from ...conventions.stacks import is_stacked
-from ...errors import InputError
 from ...families.catalog import libraries
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
@@ -154,7 +153,7 @@ class _Rank:
         stacks = {key: p.shape[0] for key, p in keys if is_stacked(key) and p.shape}
         for key, count in stacks.items():
             if count % degree:
-                raise InputError(f"ep={degree} does not divide the {count} experts of {key}")
+                raise experts.indivisible(degree, count, key, stacks.values())
         return {key: rank for key, (rank, _) in places.items()} | dict.fromkeys(stacks, self.ep)
 
     def _optimized(
@@ -227,8 +226,8 @@ def advise(writing: Writing) -> list[str]:
     if folders and library.layout == writing.job.layout and writing.model.has_optimizer:
         lines = [degrees_advice(writing, library.arguments)]
         lines += trainer_files.format_advice(writing, "flex_checkpoint")
-        return [*lines, KEEP_BATCH, trainer_files.random_state_advice(writing)]
-    ranks = f"{writing.degrees.world_size} rank(s) with {writing.degrees}"
+        return [*lines, *trainer_files.resuming_advice(writing)]
+    ranks = f"a world size of {writing.degrees.world_size} with {writing.degrees}"
     what = f"Load {MODEL_FOLDER}" if folders and not writing.model.has_optimizer else "Load"
-    lines = [f"{what} with paddle.distributed.load_state_dict of Paddle 3.3, on {ranks}."]
+    lines = [f"{what} with paddle.distributed.load_state_dict of Paddle 3.3, at {ranks}."]
     return [*lines, KEEP_BATCH] if writing.model.has_optimizer else lines

@@ -18,6 +18,7 @@ from . import reader, writer
 
 class Trainer(Layout):
     name = "trainer"
+    capacity = Capacity(name, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
     _tensor_files = (
         r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)|model_meta\.json"
         r"|model\.((tp|pp|shard|moe|moe_sharding)\d+_?)+\.safetensors"
@@ -34,10 +35,9 @@ class Trainer(Layout):
     def target(
         self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
     ) -> Job:
-        capacity = Capacity(self.name, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
-        job = capacity.rank_by_rank(model, pattern, wishes, notes)
+        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
         job = replace(
-            job, library=of_a_trainer(model, job, wishes), keys=capacity.model_keys(wishes)
+            job, library=of_a_trainer(model, job, wishes), keys=self.capacity.model_keys(wishes)
         )
         _refuse_expert_groups(model, job)
         return job

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ...conventions.config import whole_number
 from ...conventions.experts import expert_counts
-from ...errors import InputError
+from ...errors import NAME_THE_FAMILY, InputError
 from ...evidence import settle
 from ...evidence.family import SOME_TRAINER
 from ...families.catalog import family_of
@@ -104,7 +104,10 @@ def _recorded(files: RankFiles, source: Source) -> tuple[Model, Job]:
     dialect = job.dialect | {word: "yes" for word, is_so in forms.items() if is_so}
     job = replace(with_degrees(job, files.degrees), library=SOME_TRAINER, dialect=dialect)
     if files.hides_tp and not source.hints.src_mp:
-        text = f"the LoRA was saved at tp={files.degrees.mp}, which orders a fused gate and up"
+        text = (
+            f"the LoRA was saved at tp={files.degrees.mp}, which decides the order in its fused "
+            "tensors"
+        )
         job = replace(
             job, mp=assumed(files.degrees.mp, text, "If it was saved at another, pass --src_mp.")
         )
@@ -131,7 +134,9 @@ def _unmerged_lora(model: Model, job: Job, grid: Grid, source: Source) -> Grid:
     model, job = settle(model, job, [whole], source.hints, [])
     family = family_of(model, job)
     if family is None:
-        raise InputError(f"{source}: only a family can tell how this LoRA is split\nPass --family.")
+        raise InputError(
+            f"{source}: only a family can tell how this LoRA is split\n{NAME_THE_FAMILY}"
+        )
     slots = source.look(first.optimizer or "", read_state_dict) or {}
     is_sequence = any("sequence_parallel" in key for key in slots)
     model = named_by_family(model, job, family, is_sequence)

@@ -18,7 +18,7 @@ from ...model.model import WEIGHT, Parameter
 from ...model.tensor import concatenate
 from ..common import trainer_files
 from ..common.layout import Writing
-from ..common.rank_writer import KEEP_BATCH, StageWriter, degrees_advice
+from ..common.rank_writer import StageWriter, degrees_advice
 from ..common.side_files import config_files
 from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place, spell
 from .model_meta import model_meta
@@ -138,4 +138,4 @@ def advise(writing: Writing) -> list[str]:
         lines.append("Set load_sharded_model=True.")
     elif "sharded_model" in writing.source_job.dialect:
         lines.append("Set load_sharded_model=False.")
-    return [*lines, KEEP_BATCH, trainer_files.random_state_advice(writing)]
+    return [*lines, *trainer_files.resuming_advice(writing)]

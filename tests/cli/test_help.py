@@ -1,0 +1,41 @@
+import os
+import re
+
+import pytest
+import typer
+
+from pp_adaptor.cli.commands import app
+from tests.support import run
+
+COMMANDS = typer.main.get_command(app).commands
+
+
+def flags_in(text):
+    return set(re.findall(r"--\w+", text))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_help_is_short_and_the_rest_is_in_help_all(name):
+    short, whole = (run(name, flag).stdout for flag in ("--help", "--help-all"))
+    own = {
+        flag for p in COMMANDS[name].params if not p.is_eager for flag in flags_in(" ".join(p.opts))
+    }
+    assert len(short.splitlines()) <= 48
+    assert flags_in(short) - {"--help"} <= own <= flags_in(whole)
+    assert "<bool>" not in whole
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("ad", ["adapt"]),
+        ("adapt --dst_lay", ["--dst_layout"]),
+        ("adapt --dst_layout f", ["fleet", "flex"]),
+        ("peek --family qwen3_m", ["qwen3_moe"]),
+        ("adapt --src_path sam", []),  # The shell then offers files.
+    ],
+)
+def test_the_shell_completes_commands_flags_and_choices(typed, offered):
+    request = dict(COMP_WORDS=f"pp-adapt {typed}", COMP_CWORD=str(len(typed.split())))
+    done = run(env=os.environ | request | {"_PP_ADAPT_COMPLETE": "complete_bash"})
+    assert done.stdout.split() == offered
