@@ -1,5 +1,6 @@
 """What can go wrong: input that is refused, and work that fails."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -66,6 +67,16 @@ def reading() -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{error.filename or 'reading'}: {error.strerror or error}") from None
+
+
+@contextmanager
+def with_filename(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Adds the file's name to an error, which a call on a descriptor leaves out."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or os.fspath(path)
+        raise
 
 
 def some(items: Iterable[object], most: int = 4) -> str:

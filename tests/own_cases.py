@@ -93,7 +93,7 @@ CASES = {
     "bare parameters": Case(job("bare_parameters"), {"pp": 3}),
     "lookalikes": Case(job("lookalikes", 4, pp=1), {"pp": 2}, {"blocks": "3-6"}),
     "shared within a stage": Case(
-        job("shared_within_a_stage", 4), {"pp": 3}, {"shared_at": "mixer=1,3"}
+        job("shared_within_a_stage", 4), {"pp": 3}, {"shared_at": "mixer=1,3", "blocks": "1-6"}
     ),
     "after a reference model": Case(
         job("plain_blocks", builds_twice=True), {"pp": 3}, {"model": None}

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..changes.adapters import OWN_ADAPTER, holds_lora
 from ..conventions.experts import is_of_experts
+from ..errors import InputError
 from ..evidence.family import builder_of, libraries_with
 from ..extract import Extraction, extract
 from ..families.catalog import TRANSFORMERS, libraries
@@ -25,6 +27,8 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
     """None where the base holds the adapter itself. What its files omit, the base supplies."""
     if absolute(path).exists() and any(map(absolute(path).samefile, base.source.roots)):
         return None
+    if holds_lora(base.model):
+        raise InputError(OWN_ADAPTER)
     heads = None if CONFIG in Source(path, Hints(), Notes()).names else base.model.heads
     hints = Hints(
         family=base.model.family.value or None,

@@ -91,6 +91,9 @@ class AdaptOptions(Hints, RunOptions):
         Literal["pipeline", "model"] | None,
         About(FORM, "Whether keys are those of a PipelineLayer, or of the plain model."),
     ] = None
+    no_sequence_parallel: Annotated[
+        bool, About(FORM, "The target job does not use sequence parallelism.")
+    ] = False
     dst_format: Annotated[
         Literal["pdparams", "safetensors"] | None,
         About(FORM, "The file format of the single layout."),

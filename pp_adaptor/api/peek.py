@@ -59,7 +59,7 @@ def _listing(tensors: Iterable[Listed], options: PeekOptions) -> list[TensorSumm
 
 
 def _md5(tensor: Tensor) -> str:
-    from ..model.values import md5
+    from ..model.comparing import md5
 
     return md5(tensor)
 

@@ -80,6 +80,7 @@ def wishes_of(options: AdaptOptions, example: Example | None) -> Wishes:
         owners=options.owners,
         bucket_mb=options.bucket_mb,
         experts=options.dst_experts,
+        no_sequence_parallel=options.no_sequence_parallel,
         weights_only=options.weights_only or bool(options.merge_lora),
         has_example=example is not None,
     )
@@ -170,6 +171,7 @@ def unused_flags(options: AdaptOptions, layout: Layout, source: Job, job: Job) -
         "lora_alpha": bool(options.merge_lora) or "an adapter" in (source.holds, job.holds),
         "cast_all": bool(options.dtype),
         **dict.fromkeys(("names", "name_steps"), not (options.like or options.model)),
+        "no_sequence_parallel": job.mp.value > 1 and not (options.like or options.model),
         "dst_experts": job.ep.value > 1,
         "dst_sharding_kind": is_sharded or job.saves == "whole tensors",
         "owners": is_sharded and job.dealing.value.kind != "v2",

@@ -90,9 +90,8 @@ def _verify_pair(options: VerifyOptions, path: AnyPath, findings: Findings) -> N
         target = extract(path, hints, Notes(), twins=True, has_model=bool(options.model))
         example = _example(options, target)
         changes = _changes(source, target, options)
-        compare(
-            source, target, changes, example, findings, _adapter(source, target, changes, options)
-        )
+        adapter = _adapter(source, target, changes, options)
+        compare(source, target, changes, example, findings, adapter, not options.weights_only)
         if options.paddle:
             open_with_paddle(target.source, findings)
 

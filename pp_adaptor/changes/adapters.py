@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from ..conventions.stacks import expert_keys, is_stacked
 from ..errors import InputError, some
 from ..families.spelling import Spelling, plain_keys
 from ..model.dtypes import FLOATS
+from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
@@ -23,10 +23,17 @@ NO_MODEL = (
     "the source holds a LoRA, which a Hugging Face model has no place for\n"
     "Pass --dst_layout peft for the adapter alone, or convert its base model with --merge_lora."
 )
+OWN_ADAPTER = (
+    "the source holds an adapter itself\n"
+    "Pass the base model as the source, and the adapter as --merge_lora."
+)
 UNTRANSLATABLE = (
     "no family says how transformers and Paddle each spell this adapter's layers\n"
     "Pass --config with the base model's config.json, or describe the model in a family file."
 )
+
+
+AreEqual = Callable[[Sequence[Tensor]], bool]
 
 
 class Update(NamedTuple):
@@ -49,6 +56,8 @@ class Adapter:
     """Tensors that were trained in full, and take the place of the model's."""
     spelling: Spelling
     config: Config
+    doubt: Doubt | None = None
+    """That the base weights which it was saved with, and which it leaves out, were all frozen."""
 
     @property
     def keys(self) -> set[str]:
@@ -100,13 +109,27 @@ def adapter_in(
         else:
             others[keys[key]] = parameter
     updates = dict(_update(stem, pair, keys, config) for stem, pair in factors.items())
-    if not spelling.is_pytorch and not updates.keys().isdisjoint(others):
+    holds_base = not spelling.is_pytorch and not updates.keys().isdisjoint(others)
+    if holds_base:
         others = {key: parameter for key, parameter in others.items() if parameter.is_trained}
     trained = {
         key: p.first.transpose() if len(p.shape) == 2 and spelling.is_turned(key) else p.first
         for key, p in others.items()
     }
-    return Adapter(updates, trained, spelling, config)
+    doubt = _all_frozen(config) if holds_base and not model.has_optimizer else None
+    return Adapter(updates, trained, spelling, config, doubt)
+
+
+def _all_frozen(config: Config) -> Doubt:
+    """Only optimizer state shows which weights of the base a job has trained in full."""
+    remedy = "Pass its checkpoint as both the source and --merge_lora, which keeps every weight."
+    if told := [key for key in ("trainable_modules", "trainable_bias") if config.get(key)]:
+        text = f"the adapter has {told[0]}, but no optimizer state shows which weights were trained"
+        return Doubt(text, remedy, contradicted=True)
+    return Doubt(
+        "the job trained only the LoRA, and no weight of its base",
+        remedy.replace("Pass", "If not, pass"),
+    )
 
 
 def _checked_config(model: Model, told_alpha: float | None, notes: Notes) -> Config:
@@ -151,5 +174,5 @@ def _update(
     if (told := lora.setting_for(own.weight, config, "r")) not in (None, rank):
         raise InputError(f"{stem}A has the rank {rank}, but the adapter's config says {told}")
     alpha = lora.setting_for(own.weight, config, "lora_alpha") or 0
-    scale = alpha / (math.sqrt(rank) if lora.is_rslora(config) else rank)
+    scale = alpha / lora.divisor(rank, config)
     return plain.weight, Update(a, b, scale, own.is_of_table)

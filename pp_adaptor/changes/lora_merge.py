@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -17,9 +16,7 @@ from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import LowRankSum, Tensor, concatenate, matrices, stack
-from .adapters import UNTRANSLATABLE, Adapter
-
-AreEqual = Callable[[Sequence[Tensor]], bool]
+from .adapters import UNTRANSLATABLE, Adapter, AreEqual
 
 
 def merged(
@@ -62,15 +59,16 @@ def _with_one_tied_tensor(
     touched = sorted(adapter.keys & {HEAD, *tables})
     if not touched:
         return adapter
-    is_head_turned = adapter.spelling.is_turned(HEAD) is not None
+    # Where a family says how the head lies, it has been made [hidden, vocab]: the table, turned.
+    is_head_plain = adapter.spelling.is_turned(HEAD) is not None
     values = [
-        tensor.transpose() if key == HEAD and is_head_turned else tensor
+        tensor.transpose() if key == HEAD and is_head_plain else tensor
         for key, tensor in adapter.trained.items()
         if key in touched
     ]
     # PEFT trains a copy of each module, where Paddle's libraries train the one tensor.
-    is_one = len(values) == 2 or not adapter.spelling.is_pytorch
-    if not (is_one and adapter.updates.keys().isdisjoint(touched) and are_equal(values)):
+    covers_both_uses = len(values) == 2 or not adapter.spelling.is_pytorch
+    if not (covers_both_uses and adapter.updates.keys().isdisjoint(touched) and are_equal(values)):
         raise InputError(
             f"the adapter changes {some(touched)}, but the source's word table and output layer "
             "are one tensor, which cannot take two values\n"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -20,8 +19,7 @@ from ..families.spelling import Fusion, Spelling
 from ..model.model import WEIGHT, Layer, Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor, assemble, concatenate
-from .adapters import UNTRANSLATABLE, Adapter, Update
-from .lora_merge import AreEqual
+from .adapters import UNTRANSLATABLE, Adapter, AreEqual, Update
 
 _KEPT = ("lora_dropout", "base_model_name_or_path")
 
@@ -32,7 +30,7 @@ def to_peft(
     family, spec = _translatable(family)
     spelling = Spelling(family, True, adapter.spelling.heads)
     adapter = _respelled(adapter, spelling, spec.fused, are_equal, notes)
-    modules = [spelling.own(key).removesuffix(".weight") for key in adapter.updates]
+    modules = [spelling.module(key) for key in adapter.updates]
     trained = [spelling.own(key) for key in adapter.trained]
     saved = [key.removesuffix(".weight") for key in trained if key.endswith(".weight")]
     if odd := [key for key in trained if not key.endswith((".weight", ".bias"))]:
@@ -62,7 +60,7 @@ def from_peft(
     spelling = Spelling(family, False, adapter.spelling.heads)
     wanted = family.fusable if spec.fuse_on_import else family.build.fused
     adapter = _respelled(adapter, spelling, wanted, are_equal, notes)
-    modules = [spelling.own(key).removesuffix(".weight") for key in adapter.updates]
+    modules = [spelling.module(key) for key in adapter.updates]
     config = _scaling(adapter) | {
         "rslora": lora.is_rslora(adapter.config),
         "target_modules": [f"(.*\\.)?{re.escape(name)}" for name in _targets(modules, model)],
@@ -150,8 +148,7 @@ def _fused(
 
 def _scaling(adapter: Adapter) -> Config:
     update = next(iter(adapter.updates.values()))
-    divisor = math.sqrt(update.rank) if lora.is_rslora(adapter.config) else update.rank
-    alpha = float(f"{update.scale * divisor:.14g}")
+    alpha = float(f"{update.scale * lora.divisor(update.rank, adapter.config):.14g}")
     kept = {key: adapter.config[key] for key in _KEPT if key in adapter.config}
     return kept | {"r": update.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
 
@@ -173,7 +170,7 @@ def _holding(model: Model, adapter: Adapter) -> Model:
             raise InputError(
                 f"{key} stacks its experts' adapters\nMerge it with --merge_lora instead."
             )
-        module = spelling.own(key).removesuffix(".weight")
+        module = spelling.module(key)
         tensors |= {f"{module}.lora_A": update.a, f"{module}.lora_B": update.b}
     for key, tensor in adapter.trained.items():
         is_turned = len(tensor.shape) == 2 and spelling.is_turned(key)

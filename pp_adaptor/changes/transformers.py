@@ -20,6 +20,7 @@ from ..model.tensor import Tensor
 from . import transformers_config as config
 from .adapters import NO_MODEL
 from .builds import as_built, as_plain
+from .config_fit import refuse_foreign_config
 from .dequantising import refuse_quantised
 from .editing import drop, rekey
 from .fusing import fuse, unfuse, with_fused
@@ -113,6 +114,7 @@ def to_transformers(model: Model, built: Family | None, notes: Notes) -> Model:
         )
     _refuse_other_type(model, built, spec, notes)
     model, family = as_plain(model, built), _warned_of(built, notes).plain
+    refuse_foreign_config(model, family)
     _refuse_unknown_parts(model, family, spec)
     refuse_partial_heads(model, family)
     theirs = config.exported(model, family, spec, notes)

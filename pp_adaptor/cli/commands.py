@@ -187,7 +187,8 @@ def watch(
     Targets go beside their sources, or under --dst_path. SIGTERM ends the watch.
     """
     has_failed = False
-    with exiting(as_json), suppress(Terminated):
+    endings = () if once else (Terminated,)  # With --once, SIGTERM leaves work undone.
+    with exiting(as_json), suppress(*endings):
         from ..jobs.watch import Pace, Watcher
 
         options, pace = AdaptOptions(**given(AdaptOptions, flags)), Pace(settle, interval, once)

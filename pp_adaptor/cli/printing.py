@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TextIO
 
 import orjson
 
@@ -29,20 +29,20 @@ def _plain(text: object) -> str:
     )
 
 
-def line(text: object = "", file: TextIO | None = None) -> None:
-    streams.write(_plain(text), file or sys.stdout)
+def line(text: object = "", is_message: bool = False) -> None:
+    streams.write(_plain(text), sys.stderr if is_message else sys.stdout)
 
 
 def message(text: str) -> None:
-    streams.write(_plain(text), sys.stderr)
+    line(text, is_message=True)
 
 
-def _labelled(label: str, text: str, file: TextIO) -> None:
+def _labelled(label: str, text: str, is_message: bool = False) -> None:
     """What follows the first line is advice."""
     first, *advice = text.split("\n")
-    line(f"{label}: {first}", file)
+    line(f"{label}: {first}", is_message)
     for sentence in advice:
-        line(f"  {sentence}", file)
+        line(f"  {sentence}", is_message)
 
 
 def errors(problems: Iterable[str]) -> None:
@@ -55,10 +55,12 @@ def errors(problems: Iterable[str]) -> None:
         causes = [problem.partition("\n")[0] for problem in group]
         if len(causes) > SHOWN_CAUSES + 1:
             causes[SHOWN_CAUSES:] = [f"and {len(causes) - SHOWN_CAUSES} more like these"]
-        _labelled("error", "\n".join([*causes, *group[0].split("\n")[1:]]), sys.stderr)
+        _labelled("error", "\n".join([*causes, *group[0].split("\n")[1:]]), is_message=True)
 
 
 def json(record: object) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as JSON always is, whatever the locale
     streams.write(orjson.dumps(record).decode(), sys.stdout)
 
 
@@ -89,7 +91,7 @@ def _stages(stages: Sequence[StageSummary]) -> None:
     table(("stage", "layers", "entries", "parameters", "size"), rows)
 
 
-def headline(report: AdaptReport, file: TextIO | None = None) -> None:
+def headline(report: AdaptReport, is_message: bool = False) -> None:
     source = [report.source_layout, *_degrees(report.source_degrees)]
     was_split = [name for name, n in report.source_degrees.items() if n > 1]
     is_same_layout = report.layout == report.source_layout
@@ -100,16 +102,16 @@ def headline(report: AdaptReport, file: TextIO | None = None) -> None:
         "library": " -> ".join(libraries),
     }
     about = ", ".join(f"{label}: {value}" for label, value in known.items() if value)
-    line(" ".join([*source, "->", *target]) + f"  ({about})" * bool(about), file)
+    line(" ".join([*source, "->", *target]) + f"  ({about})" * bool(about), is_message)
 
 
-def notes(report: AdaptReport, file: TextIO | None = None) -> None:
+def notes(report: AdaptReport, is_message: bool = False) -> None:
     kinds = (("assumed", report.assumptions), ("note", report.notices), ("lossy", report.losses))
     for label, texts in kinds:
         for text, following in zip(texts, [*texts[1:], ""]):
             cause, _, advice = text.partition("\n")
             is_said_next = advice == following.partition("\n")[2]
-            _labelled(label, cause if is_said_next else text, file or sys.stderr)
+            _labelled(label, cause if is_said_next else text, is_message)
 
 
 def _sharing(report: AdaptReport, verb: str) -> None:
@@ -129,7 +131,7 @@ def adapted(report: AdaptReport) -> None:
             line(f"{title}:")
             _stages(stages)
         line()
-        notes(report, sys.stdout)
+        notes(report)
         needed = report.bytes - report.bytes_shared
         is_short = " That is not enough." * (needed > report.bytes_free)
         line(
@@ -156,9 +158,9 @@ def _known_degrees(report: PeekReport) -> str:
 
 def peeked(report: PeekReport) -> None:
     extras = ["master weights"] * report.master_weights + ["LR scheduler"] * report.lr_scheduler
-    optimizer = report.optimizer and report.optimizer + f", with {' and '.join(extras)}" * bool(
-        extras
-    )
+    optimizer = report.optimizer or "none"
+    if report.optimizer and extras:
+        optimizer += f", with {' and '.join(extras)}"
     guess = ", by the look of its keys" * report.is_family_assumed
     of_a_checkpoint = {
         "library": report.library or "unknown",
@@ -166,7 +168,7 @@ def peeked(report: PeekReport) -> None:
         "step": "unknown" if report.step is None else report.step,
         "degrees": _known_degrees(report),
         "sharding": report.sharding_kind,
-        "optimizer": optimizer or "none",
+        "optimizer": optimizer,
         "slots": ", ".join(report.slots),
     }
     facts = {
@@ -207,7 +209,7 @@ def verified(report: VerifyReport, is_alone: bool) -> None:
     ):
         for text in texts[:SHOWN]:
             is_labelled = text.startswith(("lossy: ", "warning: "))
-            line(text) if is_labelled else _labelled(label, text, sys.stdout)
+            line(text) if is_labelled else _labelled(label, text)
         if len(texts) > SHOWN:
             line(f"{label}: and {len(texts) - SHOWN} more; --json lists them all")
     count = len(report.differences)
@@ -216,7 +218,10 @@ def verified(report: VerifyReport, is_alone: bool) -> None:
             f"{'Not sound' if is_alone else 'Not the same'}: {count} difference{'s' * (count > 1)}."
         )
     elif is_alone:
-        line(f"Sound: {report.tensors} tensors, complete and consistent.")
+        if report.assumptions:
+            line(f"Consistent, but perhaps not whole: {report.tensors} tensors.")
+        else:
+            line(f"Sound: {report.tensors} tensors, complete and consistent.")
     else:
         how = "within the tolerance" if report.sizes else "up to rounding"
         size, how = human_bytes(report.bytes), "bit for bit" if report.is_exact else how
@@ -232,15 +237,20 @@ def _job_name(record: JobRecord) -> str:
 def job(record: JobRecord) -> None:
     if record.status != "waiting":
         size = f" ({human_bytes(record.bytes)}, {record.seconds:.1f} s)" * (not record.error)
-        line(f"{record.status}: {_job_name(record)}{size}", sys.stdout)
+        line(f"{record.status}: {_job_name(record)}{size}")
     for text in record.notices if record.status == "planned" else ():
         line(f"  note: {text}")
 
 
 def job_summary(records: Mapping[int, JobRecord], as_json: bool) -> None:
-    file = sys.stderr if as_json else sys.stdout
+    is_message = as_json  # so that stdout holds nothing but JSON
     counts = Counter(record.status for record in records.values())
-    line(f"{len(records)} jobs: {', '.join(f'{n} {status}' for status, n in counts.items())}", file)
+    line(
+        f"{len(records)} jobs: {', '.join(f'{n} {status}' for status, n in counts.items())}",
+        is_message,
+    )
     for number, record in sorted(records.items()):
         if record.error:
-            line(f"  job {number} ({_job_name(record)}): {record.error.splitlines()[0]}", file)
+            line(
+                f"  job {number} ({_job_name(record)}): {record.error.splitlines()[0]}", is_message
+            )

@@ -49,8 +49,8 @@ class Console(Listener):
         self._logged = 0.0
 
     def planned(self, plan: AdaptReport) -> None:
-        printing.headline(plan, sys.stderr)
-        printing.notes(plan)
+        printing.headline(plan, is_message=True)
+        printing.notes(plan, is_message=True)
         self._logged = 0.0
 
     def noted(self, text: str) -> None:

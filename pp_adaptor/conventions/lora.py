@@ -5,6 +5,7 @@ In a Model, `lora_A` is [in, rank] and `lora_B` is [rank, out], as Paddle's libr
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
@@ -57,6 +58,11 @@ def is_rslora(config: Config) -> bool:
     if any(isinstance(value, str) for value in told):
         raise InputError("the adapter's config has rslora as text\nRemove the quotes.")
     return any(told)
+
+
+def divisor(rank: int, config: Config) -> float:
+    """What `lora_alpha` is divided by, to give the scale."""
+    return math.sqrt(rank) if is_rslora(config) else rank
 
 
 def setting_for(weight: str, config: Config, name: str) -> float | None:

@@ -130,7 +130,15 @@ def _candidates(model: Model) -> list[Blocks]:
     chosen = (some for size in range(len(kinds)) for some in combinations(kinds, size + 1))
     unions = (tuple(sorted(chain(*some))) for some in chosen)
     padded = (found for blocks in usual if blocks for found in _with_empty_blocks(blocks, model))
-    return list(dict.fromkeys(chain(usual, padded, unions, _of_one_shape(model))))
+    with_shared = _with_inner_shared_layers(usual[0], model)
+    return list(dict.fromkeys(chain(usual, padded, unions, _of_one_shape(model), with_shared)))
+
+
+def _with_inner_shared_layers(blocks: Blocks, model: Model) -> Iterator[Blocks]:
+    """Paddle counts each use of a shared layer too, if its class has a matching name."""
+    inner = [layer for layer in model.layers[1:-1] if layer.shared]
+    for name in dict.fromkeys(layer.shared for layer in inner):
+        yield tuple(sorted({*blocks, *(layer.index for layer in inner if layer.shared == name)}))
 
 
 def _of_one_shape(model: Model) -> list[Blocks]:

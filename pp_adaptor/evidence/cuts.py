@@ -20,12 +20,14 @@ from .placements import Placements
 _METHOD_DOUBTS = {
     "uniform": Doubt(
         "the job cuts its pipeline uniformly, as Paddle does by default",
-        "If it cuts by layer, name its blocks with --blocks, or count them with "
+        "If so, pass --segment_method uniform. If it cuts by layer, name its blocks with "
+        "--blocks, or count them with "
         f"--transformer_layer_num. {OR_MODEL}",
     ),
     "layer": Doubt(
         'the job cuts its pipeline by layer, with seg_method="layer:..."',
-        f"If not, pass --segment_method uniform, or the job's own boundaries. {OR_MODEL}",
+        "If so, pass --segment_method layer. If not, pass --segment_method uniform, or the job's "
+        f"own boundaries. {OR_MODEL}",
     ),
 }
 
@@ -106,6 +108,11 @@ class Cutter:
         others = [rival for rival in rivals if rival.method != method]
         if self._differ(bounds, others) or (chosen is None and self.vp == 1 and self.shows_entries):
             self.notes.assume(_METHOD_DOUBTS[method])
+        elif method == "uniform" and rivals[0].method == "layer":
+            self.notes.notice(
+                f"pp={self.pp} does not divide the {len(rivals[0].blocks)} blocks, so the job "
+                "cannot cut by layer, and the target is cut uniformly"
+            )
         return Fact(method, "assumed" if others else "proved"), bounds
 
     def _likeliest(self) -> Cutting | None:

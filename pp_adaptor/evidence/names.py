@@ -59,8 +59,14 @@ class Naming:
             return
         if family and family.file.assumed_with_mp:
             self.notes.assume(Doubt(family.file.assumed_with_mp, _IF_NOT))
-        if self.source.mp.value == 1:
-            self.notes.assume(Doubt("the target job is not sequence parallel", _IF_NOT))
+        if target.rules_out_sequence_parallel and self.is_sequence_parallel:
+            raise InputError(
+                "the source is sequence parallel, and its tensor names would change without that\n"
+                + ASK_THE_JOB
+            )
+        if self.source.mp.value == 1 and not target.rules_out_sequence_parallel:
+            remedy = f"If so, pass --no_sequence_parallel. {_IF_NOT}"
+            self.notes.assume(Doubt("the target job runs without sequence parallelism", remedy))
 
     def _has_names(self, family: Family | None) -> bool:
         parameters = [parameter for _, parameter in self.before.parameters()]

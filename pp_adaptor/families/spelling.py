@@ -65,6 +65,10 @@ class Spelling:
             return patterns.renamed(key, pairs)
         return _shifted(patterns.renamed(key, family.build.keys.items()), self.first_block)
 
+    def module(self, key: str) -> str:
+        """The sublayer that holds the weight of this plain key, as `own` spells it."""
+        return self.own(key).removesuffix(".weight")
+
     def is_turned(self, key: str) -> bool | None:
         """Whether the matrix of this plain key is held as [out, in]. None if nothing says."""
         family, spec = self.family, self._spec

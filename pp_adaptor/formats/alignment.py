@@ -10,8 +10,9 @@ from __future__ import annotations
 import pickle as op
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..model.tensor import InFile, Piece, Tensor, strata
+from ..model.tensor import InFile, Tensor, strata
 from .output import Part
 
 DISK_BLOCK = 4096
@@ -21,10 +22,22 @@ _LENGTH_BYTES = len(op.BINBYTES8) + 8
 _EMPTY_FILLER = len(op.BINBYTES) + 4 + len(op.POP)
 
 
-def in_a_file(part: Part) -> Piece | None:
-    """Its one piece, if the part is a range of a source file as it stands."""
-    piece = part.plain_piece if isinstance(part, Tensor) else None
-    return piece if piece and isinstance(piece.store, InFile) else None
+class FileRange(NamedTuple):
+    path: str
+    start: int
+    size: int
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor.stored(InFile(self.path), self.start, "uint8", (self.size,))
+
+
+def range_in_file(tensor: Tensor) -> FileRange | None:
+    """Where its bytes lie, if they are a range of a source file as it stands."""
+    piece = tensor.plain_piece
+    if piece is None or not isinstance(piece.store, InFile):
+        return None
+    return FileRange(piece.store.path, piece.offset, tensor.nbytes)
 
 
 def aligned(parts: Sequence[Part]) -> Sequence[Part]:
@@ -34,8 +47,8 @@ def aligned(parts: Sequence[Part]) -> Sequence[Part]:
     result: list[Part] = []
     offset = 0
     for head, payload in _arrays(parts):
-        if _announces(head, payload):
-            payload = [run for tensor in payload for run in _runs(tensor)]
+        if _starts_large_array(head, payload):
+            payload = [run for tensor in payload for run in _by_source_range(tensor)]
             filler = _filler(offset + len(head), payload)
             head = head[:-_LENGTH_BYTES] + filler + head[-_LENGTH_BYTES:]
         result += [head, *payload]
@@ -54,23 +67,25 @@ def _arrays(parts: Sequence[Part]) -> list[tuple[bytes, list[Tensor]]]:
     return found
 
 
-def _announces(head: bytes, payload: Sequence[Tensor]) -> bool:
+def _starts_large_array(head: bytes, payload: Sequence[Tensor]) -> bool:
     size = sum(tensor.nbytes for tensor in payload)
     return size >= LARGE_BYTES and head.endswith(op.BINBYTES8 + size.to_bytes(8, "little"))
 
 
-def _runs(tensor: Tensor) -> list[Tensor]:
+def _by_source_range(tensor: Tensor) -> list[Tensor]:
     """A tensor that several ranks had rows of is cut between them, if that leaves large ranges."""
     cut = strata(tensor) if len(tensor.pieces) > 1 else [tensor]
-    return cut if any(in_a_file(rows) and rows.nbytes >= LARGE_BYTES for rows in cut) else [tensor]
+    return (
+        cut if any(range_in_file(rows) and rows.nbytes >= LARGE_BYTES for rows in cut) else [tensor]
+    )
 
 
 def _filler(start: int, payload: Sequence[Tensor]) -> bytes:
     """For the shift that lets the most bytes be shared."""
     sizes: Counter[int] = Counter()
     for tensor in payload:
-        if piece := in_a_file(tensor):
-            sizes[(piece.offset - start - _EMPTY_FILLER) % DISK_BLOCK] += tensor.nbytes
+        if found := range_in_file(tensor):
+            sizes[(found.start - start - _EMPTY_FILLER) % DISK_BLOCK] += tensor.nbytes
         start += tensor.nbytes
     if not sizes:
         return b""

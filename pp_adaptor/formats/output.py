@@ -24,7 +24,11 @@ class OutputFile:
 
     @cached_property
     def size(self) -> int:
-        return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in self.parts)
+        return sum(map(size_of, self.parts))
+
+
+def size_of(part: Part) -> int:
+    return len(part) if isinstance(part, bytes) else part.nbytes
 
 
 def payload(array: Array) -> list[Tensor]:

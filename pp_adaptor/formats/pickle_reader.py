@@ -94,7 +94,7 @@ class _Machine:
         self.stack: list[Any] = []
         self.push, self.pop = self.stack.append, self.stack.pop
         self.marks: list[int] = []
-        # Protocol 4 counts what it remembers, and the older ones number it. None does both.
+        # Protocol 4 appends to the memo, and older ones give an index. No pickle mixes the two.
         self.counted: list[Any] = []
         self.numbered: dict[int, Any] = {}
 

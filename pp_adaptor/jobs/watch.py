@@ -79,6 +79,8 @@ class Watcher:
             with workers_for(self.options) as workers:
                 while True:
                     self._scan()
+                    if self.pace.once and not self._candidates:
+                        self.listener.noted(f"there is no checkpoint in {self.folder}")
                     yield from self._attempts(workers)
                     if self.pace.once and all(c.due is None for c in self._candidates.values()):
                         return

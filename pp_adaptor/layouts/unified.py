@@ -94,7 +94,7 @@ class Unified(Layout):
         elif job.mp.value > 1:
             raise InputError(
                 "the unified layout holds whole tensors, and a job resumes from it at any degrees\n"
-                "Leave out --dst_mp, or pass --dst_layout trainer for a file a rank."
+                "Leave out --dst_mp, or pass --dst_layout trainer for one file per rank."
             )
         self.capacity.check_ranks(job, job.mp.value, wishes)
         notes.assume(model.caveat)

@@ -9,9 +9,9 @@ import msgspec
 
 from ..model.fingerprints import changed, refuse_changes
 from .cluster import Cluster
-from .copying import Order
 from .handover import Handover, Removal
 from .journal import Flusher, Journal
+from .orders import Order
 from .pool import LocalPool
 from .staging import Staging
 from .tasks import Task, plan_tasks
@@ -57,20 +57,19 @@ def _stage(staging: Staging, workspace: Workspace, workers: Workers, progress: P
     journal = staging.open()
     tasks = journal.unwritten(plan_tasks(staging.files))
     try:
-        overflowed = _write(staging, tasks, journal, workers, progress)
+        _write(staging, tasks, journal, workers, progress)
     finally:
         progress.ended()
         workspace.is_resumable = bool(journal.crcs) and not changed(fingerprints)
         # Whatever else went wrong, a changed source is the cause to tell.
         refuse_changes(fingerprints)
     size = sum(task.size for task in tasks) + staging.finish(journal)
-    return Written(size, journal.shared_bytes, overflowed)
+    return Written(size, journal.shared_bytes, journal.overflowed)
 
 
 def _write(
     staging: Staging, tasks: list[Task], journal: Journal, workers: Workers, progress: Progress
-) -> int:
-    overflowed = 0
+) -> None:
     total = sum(file.size for file in staging.files)
     done = total - sum(task.size for task in tasks)
 
@@ -90,8 +89,6 @@ def _write(
         for receipt in receipts:
             receipt.raise_failure()
             flusher.add(receipt)
-            overflowed += receipt.overflowed
-    return overflowed
 
 
 def _hand_over(staging: Staging, workspace: Workspace, handover: Handover) -> None:

@@ -16,8 +16,9 @@ import msgspec
 
 from ..errors import AdaptError, InputError, Problems, WriteError, some
 from ..version import __version__
-from .copying import Receipt
-from .tasks import Chunk, Task, first_read
+from .chunks import Chunk, first_read
+from .orders import Receipt
+from .tasks import Task
 from .workers import Encode
 
 CONNECT_SECONDS = 10

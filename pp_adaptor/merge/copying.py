@@ -12,51 +12,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
-from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ..errors import InputError
 from ..model.arithmetic import stored_pieces
 from ..model.tensor import InFile, InText, Stored
-from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span
+from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
+from .chunks import Chunk, banded, by_common_reads
+from .orders import Order, Receipt
 from .sharing import shareable
 from .targets import Targets
-from .tasks import Chunk, Task, by_common_reads
 
 HELD_BYTES = 2 * SPAN_BYTES
-
-
-class Order(Struct, frozen=True):
-    """A task, with all that a worker on any machine needs to know for it."""
-
-    task: Task
-    files: dict[int, tuple[str, int]]
-    """Path and size, by number. The files exist already."""
-    checksum: bool
-    sync: bool
-    """The worker flushes its own writes, because no other machine can."""
-    may_share: bool = True
-
-
-class Receipt(Struct, frozen=True):
-    task: int
-    size: int = 0
-    crcs: dict[int, int] = {}
-    """For each file, a share of its CRC-32. The XOR of all shares is that of the file."""
-    overflowed: int = 0
-    shared: int = 0
-    """How many of its bytes lie in the source's own blocks."""
-    problems: tuple[str, ...] = ()
-    os_error: tuple[int | None, str | None, str | None] | None = None
-    traceback: str = ""
-
-    def raise_failure(self) -> None:
-        if self.problems:
-            raise InputError(*self.problems)
-        if self.os_error:
-            raise OSError(*self.os_error)
-        if self.traceback:
-            raise RuntimeError(f"a merge worker failed:\n{self.traceback}")
 
 
 def carry_out(encoded_order: bytes) -> bytes:
@@ -99,8 +66,9 @@ class _Copier:
         source = self.reader.file(blocks.path).fileno()
         if not self.targets.share(chunk.file, chunk.offset, source, blocks):
             return False
-        for (band,) in by_common_reads([chunk], BLOCK_BYTES) if self.order.checksum else ():
-            self._count(band.file, band.offset, self.reader.bits(band.tensor).data)
+        if self.order.checksum:
+            for band in banded(chunk, BLOCK_BYTES):
+                self._count(band.file, band.offset, as_bytes(self.reader.bits(band.tensor)))
         return True
 
     def copy(self, group: Sequence[Chunk]) -> None:

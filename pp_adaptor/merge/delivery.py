@@ -143,7 +143,7 @@ class Delivery:
     def refuse_occupants(self) -> None:
         for path in self.occupants()[::-1]:
             raise InputError(
-                f"{path} exists, and is not the whole result of this conversion\n"
+                f"{path} exists, and holds something other than this whole conversion\n"
                 "Move it away, or choose another path.\nOr pass --overwrite to replace it."
             )
 

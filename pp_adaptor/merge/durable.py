@@ -4,13 +4,13 @@ import errno
 import os
 from pathlib import Path
 
-from ..model.stores import naming
+from ..errors import with_filename
 
 
 def sync(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with naming(path):
+        with with_filename(path):
             os.fsync(descriptor)
     except OSError as error:
         # Some network file systems cannot flush a folder, and need not.
@@ -23,7 +23,7 @@ def sync(path: Path | str) -> None:
 def write_durably(path: Path, data: bytes, mode: int = os.O_TRUNC) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o666)
     try:
-        with naming(path):
+        with with_filename(path):
             while data:
                 data = data[os.write(descriptor, data) :]
             os.fsync(descriptor)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from .copying import Receipt
 from .durable import sync, write_durably
+from .orders import Receipt
 from .tasks import Task
 
 ROUND_SECONDS = 0.05
@@ -24,7 +24,7 @@ class Journal:
         self.path = path
         self.crcs: dict[tuple[int, int], int] = {}
         """By task and file."""
-        self.shared_bytes = 0
+        self.shared_bytes = self.overflowed = 0
         lines = path.read_bytes().splitlines() if path.exists() else []
         for line in lines:
             try:
@@ -35,6 +35,7 @@ class Journal:
     def _note(self, receipt: Receipt) -> None:
         self.crcs |= {(receipt.task, file): crc for file, crc in receipt.crcs.items()}
         self.shared_bytes += receipt.shared
+        self.overflowed += receipt.overflowed
 
     def unwritten(self, tasks: Iterable[Task]) -> list[Task]:
         """What is left of the tasks. A cluster's workers each do a task's share of some files."""

@@ -6,7 +6,6 @@ multiprocess.Pool waits for ever on a worker that was killed, so each worker has
 from __future__ import annotations
 
 import errno
-import os
 import signal
 from collections import defaultdict, deque
 from collections.abc import Collection, Generator, Sequence
@@ -18,18 +17,14 @@ import multiprocess
 from multiprocess.connection import wait
 
 from ..errors import WriteError
-from ..model.open_files import share_of_limit
-from .copying import Receipt, carry_out
+from ..model.resources import share_of_limit, usable_cpus
+from .copying import carry_out
+from .orders import Receipt
 from .tasks import Task
 from .workers import Encode
 
 MOST_BY_DEFAULT = 16
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-
-
-def default_count() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, MOST_BY_DEFAULT)
 
 
 def _serve(pipe: Any, parents_ends: list[Any]) -> None:
@@ -49,7 +44,8 @@ class LocalPool:
     are_remote = False
 
     def __init__(self, count: int | None) -> None:
-        self.count = share_of_limit(count or default_count(), 8)  # Each takes three descriptors.
+        count = count or min(usable_cpus(), MOST_BY_DEFAULT)
+        self.count = share_of_limit(count, 8)  # Each takes three descriptors.
         self._workers: dict[Any, Any] = {}
         self._start()
 

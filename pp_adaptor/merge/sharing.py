@@ -14,40 +14,27 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
-from ..formats.alignment import DISK_BLOCK
-from ..formats.output import OutputFile
-from ..model.tensor import InFile, Tensor
+from ..formats.alignment import DISK_BLOCK, FileRange, range_in_file
+from ..formats.output import OutputFile, size_of
+from ..model.tensor import Tensor
 
 LEAST_BYTES = 16 * DISK_BLOCK
 """Sharing less would only scatter the file."""
 _FICLONERANGE = 0x4020940D
 
 
-class Blocks(NamedTuple):
-    """Whole blocks of a source file."""
-
-    path: str
-    start: int
-    size: int
-
-    @property
-    def tensor(self) -> Tensor:
-        return Tensor.stored(InFile(self.path), self.start, "uint8", (self.size,))
-
-
-def shareable(tensor: Tensor, offset: int) -> Blocks | None:
+def shareable(tensor: Tensor, offset: int) -> FileRange | None:
     """The blocks within a tensor that lie alike in the source and at this offset of the target."""
-    piece = tensor.plain_piece if tensor.nbytes >= LEAST_BYTES else None
-    if piece is None or not isinstance(piece.store, InFile) or (piece.offset - offset) % DISK_BLOCK:
+    found = range_in_file(tensor) if tensor.nbytes >= LEAST_BYTES else None
+    if found is None or (found.start - offset) % DISK_BLOCK:
         return None
-    start = piece.offset + -offset % DISK_BLOCK
-    size = (piece.end - start) // DISK_BLOCK * DISK_BLOCK
-    return Blocks(piece.store.path, start, size) if size >= LEAST_BYTES else None
+    skip = -offset % DISK_BLOCK
+    size = (found.size - skip) // DISK_BLOCK * DISK_BLOCK
+    return FileRange(found.path, found.start + skip, size) if size >= LEAST_BYTES else None
 
 
-def share(source: int, blocks: Blocks, target: int, offset: int) -> bool:
+def share(source: int, blocks: FileRange, target: int, offset: int) -> bool:
     """Between two descriptors. Any failure leaves it to a copy, which tells of a real fault."""
     if sys.platform == "linux":
         with suppress(OSError):
@@ -59,7 +46,7 @@ def share(source: int, blocks: Blocks, target: int, offset: int) -> bool:
 
 def foreseen_bytes(files: Iterable[OutputFile], folder: Path) -> int:
     """How much of these files will be shared, if they are written in this folder."""
-    by_device: dict[int, list[Blocks]] = defaultdict(list)
+    by_device: dict[int, list[FileRange]] = defaultdict(list)
     device_of = cache(lambda path: os.stat(path).st_dev)
     for blocks in (blocks for file in files for blocks in _shareable_in(file)):
         by_device[device_of(blocks.path)].append(blocks)
@@ -67,15 +54,15 @@ def foreseen_bytes(files: Iterable[OutputFile], folder: Path) -> int:
     return sum(blocks.size for found in sharing for blocks in found)
 
 
-def _shareable_in(file: OutputFile) -> Iterator[Blocks]:
+def _shareable_in(file: OutputFile) -> Iterator[FileRange]:
     offset = 0
     for part in file.parts:
         if isinstance(part, Tensor) and (blocks := shareable(part, offset)):
             yield blocks
-        offset += len(part) if isinstance(part, bytes) else part.nbytes
+        offset += size_of(part)
 
 
-def _can_share(blocks: Blocks, folder: Path) -> bool:
+def _can_share(blocks: FileRange, folder: Path) -> bool:
     """Tries it on a file that has no name, so that even a dry run may."""
     with suppress(OSError, AttributeError), open(blocks.path, "rb") as source:
         probe = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..errors import WriteError, human_bytes
+from ..errors import WriteError, human_bytes, with_filename
 from ..formats.file_kinds import holds_tensors
 from ..formats.manifest import FileRecord, crc32_of
-from ..model.stores import naming
 from ..version import __version__
 from . import privacy
 from .delivery import Delivery
@@ -68,7 +67,7 @@ class Staging:
             privacy.take_after(delivery.path, delivery.root(self.folder))
         for path, file in zip(self.paths, self.files):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as made, naming(path):
+            with open(path, "wb") as made, with_filename(path):
                 os.ftruncate(made.fileno(), file.size)
 
     def _restrict(self) -> None:
@@ -122,11 +121,14 @@ class Staging:
         records = {}
         for file in delivery.loose_files:
             path = delivery.root(self.folder) / file.path
-            if os.path.exists(file.copy_of):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.touch()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            try:
                 privacy.withhold(path, privacy.withheld_bits([file.copy_of], path.stat().st_gid))
                 sync(shutil.copyfile(file.copy_of, path))
-                crc = crc32_of(path) if self.checksum else None
-                records[file.path] = FileRecord(path.stat().st_size, crc)
+            except FileNotFoundError:
+                path.unlink()
+                continue
+            crc = crc32_of(path) if self.checksum else None
+            records[file.path] = FileRecord(path.stat().st_size, crc)
         return records

@@ -14,10 +14,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from ..model.open_files import share_of_limit
-from ..model.stores import naming
+from ..errors import with_filename
+from ..formats.alignment import FileRange
+from ..model.resources import share_of_limit
 from ..model.values import BLOCK_BYTES
-from .sharing import Blocks, share
+from .sharing import share
 
 OPEN_FILES = 128
 LEAST_DIRECT_BYTES = 1 << 19
@@ -30,15 +31,15 @@ class _File:
     def __init__(self, path: str) -> None:
         self.path, self.cached = path, os.open(path, os.O_WRONLY)
         self._ends: list[tuple[int, bytes]] = []
-        """Parts of pages. They wait, since each would queue behind other workers' large writes."""
+        """Partial pages. They are written last, so that none stalls behind a large write."""
         self.direct: int | None = None
-        # A network or FUSE file system has no device, and caches in ways of its own.
+        # Major 0 is a network mount, FUSE, Btrfs or an overlay. Each caches in ways of its own.
         if hasattr(os, "O_DIRECT") and os.major(os.fstat(self.cached).st_dev):
             with suppress(OSError):
                 self.direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
 
     def write(self, offset: int, data: memoryview) -> None:
-        with naming(self.path):
+        with with_filename(self.path):
             while data:
                 count = os.pwrite(self.cached, data, offset)
                 data, offset = data[count:], offset + count
@@ -49,24 +50,26 @@ class _File:
         self._ends += [(offset, bytes(data[:start])), (offset + stop, bytes(data[stop:]))]
         if self.direct is not None:
             try:
-                start += os.pwrite(self.direct, data[start:stop], offset + start) // _PAGE * _PAGE
+                with with_filename(self.path):
+                    written = os.pwrite(self.direct, data[start:stop], offset + start)
+                start += written // _PAGE * _PAGE
             except OSError as error:
                 if error.errno != errno.EINVAL:  # which only says that it cannot be done this way
-                    raise OSError(error.errno, error.strerror, self.path) from None
+                    raise
         self.write(offset + start, data[start:stop])
 
     def finish(self, sync: bool) -> None:
         for offset, data in self._ends:
             self.write(offset, memoryview(data))
-        with naming(self.path):
+        with with_filename(self.path):
             if sync:
                 os.fsync(self.cached)
             if hasattr(os, "posix_fadvise"):
-                # Starts the disk on what is new, and frees the cache of what it has taken.
+                # Starts writeback, and drops the pages that are on the disk already.
                 os.posix_fadvise(self.cached, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
-        with naming(self.path):
+        with with_filename(self.path):
             if self.direct is not None:
                 os.close(self.direct)
             os.close(self.cached)
@@ -121,7 +124,7 @@ class Targets:
         self._gathered.append((file, partial(write, offset=offset, data=data)))
         return data
 
-    def share(self, file: int, offset: int, source: int, blocks: Blocks) -> bool:
+    def share(self, file: int, offset: int, source: int, blocks: FileRange) -> bool:
         self._wait()  # The thread opens and closes files too.
         return share(source, blocks, self._file(file).cached, offset)
 

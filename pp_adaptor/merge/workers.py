@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
 
-from .copying import Receipt
+from .orders import Receipt
 from .tasks import Task
 
 Encode = Callable[[Task], bytes]

@@ -5,28 +5,16 @@ from __future__ import annotations
 import codecs
 import os
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from io import FileIO
 from itertools import repeat
 
-from ..errors import InputError
-from .open_files import share_of_limit
+from ..errors import InputError, with_filename
+from .resources import share_of_limit
 from .tensor import InFile, InMemory, InText, Stored
 
 OPEN_FILES = 64
 TEXT_BLOCK = 1 << 18
-
-
-@contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Adds the file's name to an error, which a call on a descriptor leaves out."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = error.filename or os.fspath(path)
-        raise
 
 
 class Stores:
@@ -65,7 +53,7 @@ class Stores:
             store, InFile
         ):  # A transposed weight has thousands, so no Python runs for each.
             descriptors = repeat(self.file(store.path).fileno())
-            with naming(store.path):
+            with with_filename(store.path):
                 runs = bytes(gap).join(map(os.pread, descriptors, repeat(length), starts))
             if len(runs) + gap == len(starts) * pitch:
                 return memoryview(runs)
@@ -93,7 +81,7 @@ class Stores:
 
 
 def _fill(file: FileIO, start: int, buffer: memoryview) -> None:
-    with naming(file.name):
+    with with_filename(file.name):
         file.seek(start)
         while buffer and (count := file.readinto(buffer)):
             buffer = buffer[count:]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..changes import peft, transformers_config
-from ..changes.adapters import Adapter, adapter_in, holds_lora
+from ..changes.adapters import Adapter, adapter_in
 from ..changes.editing import drop
 from ..changes.lora_merge import merged
 from ..conventions.lora import factor_of
@@ -45,7 +45,9 @@ def whole_adapter(lora: Lora, alpha: float | None, replicas: Replicas, notes: No
     if family and family.fused_among(model.full_keys()):  # Nothing else depends on its tp.
         notes.rely_on(job.mp)
     model = gathered(model, family, job.mp.value, replicas, notes)
-    return adapter_in(model, job, _spelling(model, job), alpha, notes)
+    adapter = adapter_in(model, job, _spelling(model, job), alpha, notes)
+    notes.assume(adapter.doubt)
+    return adapter
 
 
 def with_adapter_merged(
@@ -58,11 +60,6 @@ def with_adapter_merged(
         if adapter.updates.keys().isdisjoint(map(adapter.spelling.plain, model.full_keys())):
             _refuse_bare_adapter(model)
         adapter = Adapter(adapter.updates, {}, adapter.spelling, adapter.config)
-    elif holds_lora(model):
-        raise InputError(
-            "the source holds an adapter of its own\n"
-            "Pass the base model as the source, and the adapter as --merge_lora."
-        )
     else:
         adapter = whole_adapter(lora, alpha, replicas, notes)
     return merged(model, job, _spelling(model, job), adapter, replicas.are_equal, notes)
@@ -80,6 +77,7 @@ def as_peft(model: Model, job: Job, alpha: float | None, replicas: Replicas, not
     """`model` has whole tensors."""
     notes.rely_on(model.family)
     adapter = adapter_in(model, job, _spelling(model, job), alpha, notes)
+    notes.assume(adapter.doubt)
     if len(list(model.full_keys())) > 2 * len(adapter.updates) + len(adapter.trained):
         notes.loss("the frozen weights of the base model are left out")
     return peft.to_peft(model, adapter, build_of(model, job), replicas.are_equal, notes)

@@ -12,55 +12,49 @@ from ..model.notes import Notes
 from ..model.tensor import Tensor
 
 
-class Divisibility:
-    def __init__(self, mp: int) -> None:
-        self.mp = mp
-        # Each maps the words for a count to that count.
-        self._heads: dict[str, int] = {}
-        self._widths: dict[str, int] = {}
-        self._vocabulary: dict[str, int] = {}
+def _heads_of(split: Split, model: Model) -> int | None:
+    return getattr(model.heads, split.rule.heads) if split.rule.heads and model.heads else None
 
-    def allows(self, split: Split, whole: Tensor, model: Model, notes: Notes) -> bool:
-        """False for a tensor that stays whole, and for one that `refuse_any` will tell of."""
-        mp, rule, lengths = self.mp, split.rule, split.lengths(whole)
-        is_vocabulary = split.vocabulary_axis is not None
-        heads = getattr(model.heads, rule.heads) if rule.heads and model.heads else None
-        if rule.heads and heads is None:
+
+def stays_whole(split: Split, whole: Tensor, model: Model, mp: int, notes: Notes) -> bool:
+    """Only PaddleNLP's models leave a tensor whole that mp does not divide. All have a config."""
+    if not split.rule.whole_if_indivisible or model.config is None:
+        return False
+    if (heads := _heads_of(split, model)) and heads % mp:
+        notes.notice(f"mp={mp} does not divide {heads} key and value heads, so k and v stay whole")
+        return True
+    if split.vocabulary_axis is not None and split.lengths(whole)[0] % mp:
+        notes.notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
+        return True
+    return False
+
+
+def refuse_indivisible(
+    splits: list[tuple[Split, Tensor]], model: Model, mp: int, notes: Notes
+) -> None:
+    # Each maps the words for a count to that count.
+    heads, widths, vocabulary = dict[str, int](), dict[str, int](), dict[str, int]()
+    for split, whole in splits:
+        if model.heads and (count := _heads_of(split, model)):
+            kind = "key and value" if count < model.heads.query else "attention"
+            heads[f"the {count} {kind} heads"] = count
+        elif split.rule.heads:
             notes.notice(
                 f"mp={mp} must divide the attention heads. To check that, pass --num_heads."
             )
-        # Only PaddleNLP's models leave a tensor whole, and they all have a config.
-        if rule.whole_if_indivisible and model.config is not None:
-            if heads and heads % mp:
-                notes.notice(
-                    f"mp={mp} does not divide {heads} key and value heads, so k and v stay whole"
-                )
-                return False
-            if is_vocabulary and lengths[0] % mp:
-                notes.notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
-                return False
-        if heads and model.heads:
-            kind = "key and value" if heads < model.heads.query else "attention"
-            self._heads[f"the {heads} {kind} heads"] = heads
-        for length in lengths:
-            if is_vocabulary:
-                self._vocabulary[f"the vocabulary of {length}"] = length
+        for length in split.lengths(whole):
+            if split.vocabulary_axis is None:
+                widths[f"the width {length} of {generalised(split.key)}"] = length
             else:
-                self._widths[f"the width {length} of {generalised(split.key)}"] = length
-        return not any(count % mp for count in (heads or 0, *lengths))
-
-    def refuse_any(self) -> None:
-        mp, fixed = self.mp, self._heads | self._widths
-        counts = fixed | self._vocabulary
-        odd = [words for words, count in counts.items() if count % mp]
-        if not odd:
-            return
+                vocabulary[f"the vocabulary of {length}"] = length
+    counts = heads | widths | vocabulary
+    if odd := [words for words, count in counts.items() if count % mp]:
         advice = f"Choose --dst_mp {divisors(gcd(*counts.values()))}."
-        if not any(count % mp for count in fixed.values()):
-            padded = -(-max(self._vocabulary.values()) // mp) * mp
+        if vocabulary.keys() >= set(odd):
+            padded = -(-max(vocabulary.values()) // mp) * mp
             advice += (
                 f" Or pad the vocabulary with --dst_vocab_size {padded}, and set that size in the "
                 "job."
             )
-        odd_heads = [words for words in odd if words in self._heads]
+        odd_heads = [words for words in odd if words in heads]
         raise InputError(f"mp={mp} does not divide {some(odd_heads or odd, 2)}\n{advice}")

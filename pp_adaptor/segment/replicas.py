@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ..errors import InputError, Problems
+from ..model.comparing import drift, is_constant, is_zero, same_bits
 from ..model.dtypes import FLOATS
 from ..model.model import Twin
 from ..model.notes import Notes
 from ..model.tensor import Tensor, mean
-from ..model.values import Reader, drift, is_constant, is_zero, same_bits
+from ..model.values import Reader
 
 TOLERATED_DRIFT = 0.01
 SHOWN = 5

@@ -13,7 +13,7 @@ from ..model.facts import Doubt
 from ..model.model import Model, Parameter, Value
 from ..model.notes import Notes
 from ..model.tensor import concatenate
-from .divisibility import Divisibility
+from .divisibility import refuse_indivisible, stays_whole
 from .replicas import Replicas
 
 
@@ -95,20 +95,23 @@ def scattered(
     """`model` has whole tensors."""
     if mp == 1:
         return model.map(lambda _, p: p if p.axis is None else replace(p, axis=None))
-    splits, needs = Splits(model, family), Divisibility(mp)
+    splits = Splits(model, family)
     _refuse_uncovered(list(model.parameters()), splits)
 
-    def apart(key: str, parameter: Parameter) -> Parameter:
+    def split_of(key: str, parameter: Parameter) -> Split | None:
         split = (splits.as_recorded if keeps_axes else splits.find)(key, parameter)
         if split is None or split.axis is None or (whole_experts and patterns.expert_of(key)):
-            return replace(parameter, axis=None)
-        if not needs.allows(split, parameter.first, model, notes):
+            return None
+        return None if stays_whole(split, parameter.first, model, mp, notes) else split
+
+    def apart(key: str, parameter: Parameter) -> Parameter:
+        if (split := split_of(key, parameter)) is None:
             return replace(parameter, axis=None)
         return replace(parameter.map(lambda value: split.apart(value[0], mp)), axis=split.axis)
 
-    parted = model.map(apart)
-    needs.refuse_any()
-    return parted
+    due = [(split, p.first) for key, p in model.parameters() if (split := split_of(key, p))]
+    refuse_indivisible(due, model, mp, notes)
+    return model.map(apart)
 
 
 def _refuse_uncovered(parameters: list[tuple[str, Parameter]], splits: Splits) -> None:

@@ -31,6 +31,8 @@ from .values import ValueCheck, spelled
 def check_alone(found: Extraction, example: tuple[Model, Job] | None, findings: Findings) -> None:
     """What must hold within one checkpoint, beyond what reading it has checked."""
     _check_places(found, example, findings)
+    if found.job.is_whole.doubt and not example:
+        findings.assumptions.append(str(found.job.is_whole.doubt))
     with Threads() as reader:
         _check_consistency(found, reader, findings)
         for copy in copies_of(found, reader):
@@ -72,6 +74,7 @@ def compare(
     example: tuple[Model, Job] | None,
     findings: Findings,
     adapter: Extraction | None = None,
+    with_configs: bool = True,
 ) -> None:
     """`changes` is what was asked for. The result is worked out anew from that.
 
@@ -100,9 +103,9 @@ def compare(
         check = ValueCheck(ours, changes, with_state, target.job.keeps_ema, findings)
         for found in reader.map(check.findings_of, pairs):
             findings.add(found)
-    for label, kind in findings.odd_values:
-        findings.accept(f"warning: {label} holds {kind}")
-    compare_configs(ours, theirs, changes, findings)
+    findings.accept_odd_values()
+    if with_configs:
+        compare_configs(ours, theirs, changes, findings)
     if with_state:
         compare_progress(source.model, target.model, source.layout is target.layout, findings)
     _check_places(target, example, findings)

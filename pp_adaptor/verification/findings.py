@@ -52,6 +52,10 @@ class Findings:
     def accept(self, text: str) -> None:
         self.accepted[text] = None
 
+    def accept_odd_values(self) -> None:
+        for label, kind in self.odd_values:
+            self.accept(f"warning: {label} holds {kind}")
+
     def measured(self, size: Size, types: str = "") -> None:
         """`types` says how the two differ in type, if they do."""
         text = f"{size.tensor} differs{f': {types},' if types else ''} {size}"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ..conventions.block_scales import QUANTISATION, block_size
 from ..conventions.patterns import natural
+from ..families.catalog import libraries
 from ..formats.manifest import Changes
 from ..formats.pickle_reader import parse_pickle
 from ..model.model import Model
@@ -47,12 +49,19 @@ def compare_configs(source: Side, target: Side, changes: Changes, findings: Find
         ours[QUANTISATION], keys = None, keys | {QUANTISATION}
     if changes.rules:
         ours |= _with_the_layers_that_are_left(source, ours)
-    for key in sorted(key for key in keys if not _NOT_COMPUTED.fullmatch(key)):
+    unused = set(filter(_is_of_the_exporter, keys - theirs.keys())) if source.is_pytorch else set()
+    for key in sorted(key for key in keys - unused if not _NOT_COMPUTED.fullmatch(key)):
         if ours[key] != theirs.get(key) and str(ours[key]) != str(theirs.get(key)):
             findings.differ(f"the config's {key} differs: {ours[key]} against {theirs.get(key)}")
     tied = _is_tied(source)
     if {tied, _is_tied(target)} == {True, False} and not changes.rules:
         findings.differ(f"the config's tie_word_embeddings differs: {tied} against {not tied}")
+
+
+def _is_of_the_exporter(key: str) -> bool:
+    """A library that writes Hugging Face folders leaves its own settings in them, to no effect."""
+    exporters = (library for library in libraries().values() if library.saves_as_pytorch)
+    return any(fnmatchcase(key, glob) for library in exporters for glob in library.own_settings)
 
 
 def _compare_scales(source: Model, target: Model, findings: Findings) -> None:

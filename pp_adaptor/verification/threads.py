@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TypeVar
 
-from ..model.open_files import share_of_limit
+from ..model.resources import share_of_limit, usable_cpus
 from ..model.tensor import Tensor
 from ..model.values import Reader, Values
 
@@ -24,7 +23,7 @@ class Threads:
     """A few threads, each with its own open files."""
 
     def __init__(self) -> None:
-        count = share_of_limit(min(os.cpu_count() or 1, MOST_THREADS), 64)
+        count = share_of_limit(min(usable_cpus(), MOST_THREADS), 64)
         self._pool, self._own = ThreadPoolExecutor(count), threading.local()
         self._readers, self._has_ended = ExitStack(), False
 

@@ -241,3 +241,46 @@ class TestPeft:
     def test_a_whole_model_is_no_adapter(self, case):
         with pytest.raises(InputError, match="holds a LoRA, and this model has none"):
             adapt(case.base, case.out, dst_layout="peft")
+
+
+class TestASaveThatHoldsItsBase:
+    """Without optimizer state, nothing shows that its norm was trained too."""
+
+    @pytest.fixture
+    def save(self, case, tmp_path):
+        weights = {
+            k.replace("model.", "llama."): w.T if w.ndim == 2 and "embed" not in k else w
+            for k, w in case.weights.items()
+        }
+        weights["llama.norm.weight"] = case.weights["model.norm.weight"] = np.full(
+            decoders.HIDDEN, 2, "float32"
+        )
+        for module, pair in case.pairs.items():
+            weights |= {
+                f"{module.replace('model.', 'llama.')}.lora_{n}": f.T for n, f in zip("AB", pair)
+            }
+        folder = decoders.save_folder(tmp_path / "save", weights, decoders.config(), "np")
+        (folder / "lora_config.json").write_text(json.dumps(dict(r=RANK, lora_alpha=ALPHA)))
+        return folder
+
+    def test_it_is_doubted_as_the_adapter_of_another_base(self, case, save):
+        for flags in (
+            dict(src_path=case.base, merge_lora=save),
+            dict(src_path=save, dst_layout="peft"),
+        ):
+            with pytest.raises(InputError, match="trained only the LoRA"):
+                adapt(dst_path=case.out, strict=True, **flags)
+
+    def test_it_is_refused_if_its_config_names_other_weights(self, case, save):
+        edit_json(save / "lora_config.json", trainable_modules=["norm"])
+        with pytest.raises(InputError, match="no optimizer state shows which"):
+            adapt(case.base, case.out, merge_lora=save)
+
+    def test_merged_with_itself_it_keeps_every_weight(self, case, save):
+        convert(save, case.out, merge_lora=save, dst_layout="huggingface", strict=True)
+        case.assert_merged(case.out)
+
+
+def test_a_swapped_base_and_adapter_are_said_to_be(case):
+    with pytest.raises(InputError, match="Pass the base model as the source"):
+        adapt(case.adapter, case.out, merge_lora=case.base)

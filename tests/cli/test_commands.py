@@ -3,6 +3,7 @@ import hashlib
 import json
 import os
 import pty
+import shutil
 import struct
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 import pp_adaptor
 from tests.editing import arrays, rank
-from tests.support import COMMAND, SAMPLES, run
+from tests.support import COMMAND, SAMPLES, run, run_in_shell
 
 GPT = SAMPLES / "gpt_pp4"
 
@@ -151,3 +152,32 @@ def test_many_errors_of_one_cause_are_one(sample):
     shown = run("peek", source).stderr
     assert shown.count("error:") == shown.count("The job may have stopped") == 1
     assert shown.count("the file is empty") == 4
+
+
+def test_json_is_valid_in_any_locale_and_without_stderr(tmp_path):
+    line = (
+        f"PYTHONIOENCODING=ascii pp-adapt adapt --src_path {GPT} --dst_path gé --dst_mp 2 --json "
+        "2>&-"
+    )
+    assert json.loads(run_in_shell(line, tmp_path).stdout)["target"].endswith("gé")
+
+
+def test_verify_does_not_call_half_a_model_sound(sample):
+    source = sample("llama_mp2_pp2")
+    for folder in source.glob("*pp_01"):
+        shutil.rmtree(folder)
+    shown = run("verify", source).stdout
+    assert "has no output layer" in shown
+    assert "Sound" not in shown
+
+
+def test_state_beside_the_named_folder_is_said_to_be_left_out(tmp_path):
+    report = pp_adaptor.adapt(SAMPLES / "flex/formers_ernie_tp2/model_state", tmp_path / "t")
+    assert any("pass the folder above" in text for text in report.losses)
+
+
+def test_flags_can_confirm_what_strict_will_not_assume(tmp_path):
+    flags = dict(dst_mp=2, family="gpt", strict=True)
+    with pytest.raises(pp_adaptor.InputError, match="If so, pass --no_sequence_parallel"):
+        pp_adaptor.adapt(GPT, tmp_path / "t", **flags)
+    assert not pp_adaptor.adapt(GPT, tmp_path / "t", no_sequence_parallel=True, **flags).assumptions

@@ -15,6 +15,7 @@ def flags_in(text):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.slow
 def test_the_help_is_short_and_the_rest_is_in_help_all(name):
     short, whole = (run(name, flag).stdout for flag in ("--help", "--help-all"))
     own = {

@@ -81,7 +81,7 @@ def test_a_flag_chooses_between_copies_that_nothing_tells_apart(flag, stage, gpt
         (dict(num_entries=3), "last entry is 6"),
         (dict(shared_at="embed=0,3"), "has its own keys"),
         (dict(shared_at="head=0"), "no shared layer"),
-        (dict(name_steps="linear=2"), "already span 4"),
+        (dict(name_steps="linear=2"), "has at least 4"),
     ],
 )
 def test_a_flag_that_the_keys_make_impossible_is_refused(flags, cause, tmp_path):
@@ -140,6 +140,7 @@ def test_the_manifest_remembers_what_a_layout_hides(model, via, tmp_path):
         (Job(mp=2, layers=4), dict(mp=1, sharding=3, vp=2)),
     ],
 )
+@pytest.mark.slow
 def test_like_settles_every_assumption(source, changes, tmp_path):
     target = replace(source, **changes)
     pp_adaptor.adapt(native(source)[0], tmp_path / "t", like=native(target)[0])
@@ -171,6 +172,7 @@ def test_like_with_another_optimizer_is_refused(tmp_path):
         pp_adaptor.adapt(native(Job(layers=4))[0], tmp_path / "t", like=like)
 
 
+@pytest.mark.slow
 def test_unknown_owners_give_every_rank_everything(tmp_path):
     job = Job(sharding=2, layers=4, dtype="bfloat16")
     source = shutil.copytree(native(job)[0], tmp_path / "source")

@@ -4,7 +4,7 @@ import pytest
 
 import pp_adaptor
 from pp_adaptor import InputError
-from tests.own_cases import each_case, function_for
+from tests.own_cases import CASES, each_case, function_for
 from tests.rig.native import assert_resumes, native
 
 
@@ -19,3 +19,10 @@ def test_it_is_exact_or_names_the_remedy(case, tmp_path):
     pp_adaptor.adapt(source, tmp_path / "t", **case.degrees, **remedy)
     assert_resumes(case.source, case.target, tmp_path / "t")
     assert pp_adaptor.verify(source, tmp_path / "t", **case.family).differences == []
+
+
+def test_a_shared_layer_may_count_as_a_block(tmp_path):
+    """The source's cuts are then also the uniform ones, but the target's are not."""
+    source = native(CASES["shared within a stage"].source)[0]
+    with pytest.raises(InputError, match="name its blocks with --blocks"):
+        pp_adaptor.adapt(source, tmp_path / "t", strict=True, dst_pp=3, shared_at="mixer=1,3")

@@ -8,7 +8,7 @@ import pytest
 import pp_adaptor
 from pp_adaptor import InputError
 from pp_adaptor.extract.records import read_records
-from pp_adaptor.model.values import md5
+from pp_adaptor.model.comparing import md5
 from tests.editing import arrays, flip_bit, rank
 from tests.support import ROOT
 

@@ -168,3 +168,16 @@ def test_it_gives_no_advice_about_flags_that_it_lacks(gpt, tmp_path):
     errors = [record.error for record in watch_once(tmp_path, dst_pp=2)]
     assert ["exists" in errors[0], "missing" in errors[1]] == [True, True]
     assert "--" not in "".join(errors)
+
+
+def test_once_says_if_it_finds_nothing(tmp_path):
+    assert "there is no checkpoint in" in run("watch", tmp_path, "--dst_pp", 2, "--once").stderr
+
+
+def test_once_does_not_pass_off_sigterm_as_success(gpt):
+    command = [*COMMAND, "watch", gpt.parent, "--dst_pp", "2", "--once", "--settle", "60"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        process.stderr.readline()
+        process.terminate()
+        process.communicate()
+    assert process.returncode == 143

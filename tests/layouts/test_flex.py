@@ -141,12 +141,12 @@ def test_replicated_experts_are_on_every_rank(tmp_path):
     [
         ({"dst_world_size": 3, "dst_mp": 2}, "world size is 3.*1 × 1 × 1 × 2 = 2"),
         ({"dst_world_size": 4, "dst_dp": 2}, "world size is 4.*2 × 1 × 1 × 1 = 2"),
-        ({"dst_pp": 2, "dst_ep": 2}, "ep=2 does not divide the 1 ranks"),
+        ({"dst_pp": 2, "dst_ep": 2}, "ep=2 does not divide the number of ranks in a stage"),
         ({"dst_dp": 3, "dst_ep": 3}, "ep=3 does not divide the 4 experts"),
         ({"dst_dp": 2, "dst_ep": 2, "dst_experts": "local"}, "global"),
         ({"dst_vp": 2}, "needs a pipeline"),
         ({"dst_pp": 2, "dst_sharding_kind": "stage3"}, "no pipeline"),
-        ({"src_mp": 4}, "--src_mp is 4, but the boxes show mp=2"),
+        ({"src_mp": 4}, "--src_mp is 4, but the files show mp=2"),
     ],
 )
 def test_degrees_that_do_not_fit_are_refused(options, message, tmp_path):

@@ -286,7 +286,7 @@ class TestLora:
         report = convert(SAVES / "llama-lora-pp2", out, dst_pp=1, dst_sharding=2)
         first, second = (saved_tensors(out / f"optimizer.shard0{n}.pdopt")[0] for n in (0, 1))
         assert_same_arrays(first, second)
-        assert any("owners depend on its base model" in line for line in report.notices)
+        assert any("depends on its base model" in line for line in report.notices)
 
     def test_merged_weights_alone_need_to_be_told_their_tp(self, tmp_path, out):
         alone, source = tmp_path / "alone", SAVES / "llama-lora-tp2"

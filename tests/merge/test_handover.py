@@ -112,7 +112,7 @@ def test_an_optimizer_file_that_the_old_target_did_not_have_is_set_aside(gpt, tm
 def test_a_target_with_ranks_of_another_is_not_taken_for_whole(gpt, target):
     adapt(gpt, target, dst_pp=2)
     shutil.copytree(rank(gpt, pp=2), rank(target, pp=2))
-    with pytest.raises(InputError, match="not the whole result"):
+    with pytest.raises(InputError, match="other than this whole"):
         adapt(gpt, target, dst_pp=2)
 
 
@@ -137,7 +137,7 @@ def test_a_target_that_fails_its_checksums_is_written_anew(gpt, target):
     adapt(gpt, target, checksum=True)
     path = rank(target) / "model.pdparams"
     flip_bit(path, arrays(path)["_layers.1.linear1.weight"])
-    with pytest.raises(InputError, match="not the whole result"):
+    with pytest.raises(InputError, match="other than this whole"):
         adapt(gpt, target, checksum=True)
     assert adapt(gpt, target, checksum=True, overwrite=True).status == "written"
     assert verify(target)

@@ -5,13 +5,17 @@ import itertools
 import os
 import shutil
 import subprocess
+import zlib
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from pp_adaptor import WriteError, adapt, verify
 from pp_adaptor.formats import paddle_file
+from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.merge.journal import Journal
+from tests.merge.test_tasks import stored, write
 from tests.rig.job import Job
 from tests.rig.native import assert_resumes, native
 from tests.support import run, snapshot
@@ -72,6 +76,7 @@ def test_new_stages_and_sharding_take_almost_no_disk(source, xfs):
 @pytest.mark.parametrize(
     "flags", [dict(dst_mp=2), dict(dst_layout="flex"), dict(dst_sharding=3, dst_sharding_kind="v2")]
 )
+@pytest.mark.slow
 def test_what_cannot_be_shared_is_copied(flags, source, xfs, tmp_path):
     plan, report = (adapt(source, xfs / "out", dry_run=dry, **flags) for dry in (True, False))
     elsewhere = adapt(source, tmp_path / "out", **flags)
@@ -87,6 +92,7 @@ def test_tensors_that_were_cut_between_ranks_are_shared_in_part(source, xfs):
     assert verify(source, xfs / "out").ok
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_fills_most_of_the_disk(source, xfs):
     with (xfs / "ballast").open("wb") as file:
         os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(xfs).free - (30 << 20))
@@ -126,3 +132,11 @@ def test_a_target_without_fillers_is_still_known(tmp_path, monkeypatch):
     new = adapt(native(JOB)[0], tmp_path / "out", dst_pp=1)
     assert new.status == "unchanged"
     assert new.bytes > old.bytes
+
+
+def test_a_shared_band_of_a_padded_tensor_has_its_checksum(xfs):
+    array = np.random.default_rng(0).random((1024, 1024), "f4")
+    files = [OutputFile("target", [stored(xfs, array).resize(0, 1500)])]
+    (found,), (crc,) = write(xfs, files, checksum=True)
+    assert found[: array.nbytes] == array.tobytes()
+    assert crc == zlib.crc32(found)

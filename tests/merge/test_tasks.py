@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from pp_adaptor import InputError, merge, split
 from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.merge import copying, targets, tasks
-from pp_adaptor.merge.copying import Order, Receipt, carry_out
+from pp_adaptor.merge.copying import carry_out
 from pp_adaptor.merge.journal import Journal
+from pp_adaptor.merge.orders import Order, Receipt
 from pp_adaptor.merge.pool import LocalPool
 from pp_adaptor.model import stores
 from pp_adaptor.model.tensor import InFile, Tensor, concatenate, stack

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pp_adaptor import InputError
-from pp_adaptor.model import boxes, stores, values
+from pp_adaptor.model import boxes, comparing, stores, values
 from pp_adaptor.model.tensor import (
     FlatRange,
     InFile,
@@ -131,7 +131,8 @@ def making(data):
     limits = st.sampled_from([16, 48, 200, 1 << 20])
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(values, SPAN_BYTES=data.draw(limits), BLOCK_BYTES=data.draw(limits)),
+        mock.patch.multiple(values, SPAN_BYTES=(span := data.draw(limits)), STRIP_BYTES=span),
+        mock.patch.object(comparing, "BLOCK_BYTES", data.draw(limits)),
         mock.patch.object(stores, "TEXT_BLOCK", data.draw(st.sampled_from([7, 1 << 18]))),
     ):
         yield Maker(data.draw, Path(folder))
@@ -145,7 +146,7 @@ def test_any_chain_of_operations_reads_as_numpy_computes_it(data):
         found = read(tensor)
         assert (found.shape, found.dtype) == (array.shape, array.dtype)
         assert found.tobytes() == array.tobytes()
-        assert values.md5(tensor) == hashlib.md5(array.tobytes()).hexdigest()
+        assert comparing.md5(tensor) == hashlib.md5(array.tobytes()).hexdigest()
 
 
 @settings(SEEDED, max_examples=80)

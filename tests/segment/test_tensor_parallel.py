@@ -48,7 +48,7 @@ def test_safetensors_holds_the_same_weights_and_says_what_is_lost(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "said"), [(64, "rows 48 to 63 are zero"), (40, "rows 40 to 47 go")]
+    ("size", "said"), [(64, "rows 48 to 63 are zero"), (40, "rows 40 to 47 are dropped")]
 )
 def test_the_vocabulary_is_padded_or_trimmed_with_its_state(size, said, tmp_path):
     report = pp_adaptor.adapt(GPT, target := tmp_path / "t", dst_mp=2, dst_vocab_size=size)

@@ -35,6 +35,7 @@ def stored_arrays(path):
         dict(dst_pp=1, dst_sharding=3, dst_sharding_kind="v2"),
     ],
 )
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_copy_of_any_tensor_is_found(flags, tmp_path):
     target = converted(SHARDED, tmp_path / "t", **flags)
     assert pp_adaptor.verify(SHARDED, target).ok

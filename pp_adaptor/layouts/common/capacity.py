@@ -42,6 +42,7 @@ class Capacity:
             keys=given_or(wishes.keys, assumed(pattern.keys.value)),
             dealing=owners.target_dealing(pattern.dealing, kind, wishes.owners, wishes.bucket_mb),
             experts=given_or(wishes.experts, assumed(pattern.experts.value)),
+            rules_out_sequence_parallel=wishes.no_sequence_parallel,
             finds_state="never" if wishes.weights_only else "by name",
             dialect=pattern.dialect if pattern.layout == self.layout else {},
         )

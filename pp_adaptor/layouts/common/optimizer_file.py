@@ -88,7 +88,9 @@ def parse_optimizer(path: Path, saved: dict[str, Any], names: Collection[str]) -
         else:
             strays.append(key)
     refuse_fused_buffers(path, strays)
-    problems = [f"{path}: no parameter of this rank has the name in {some(strays)}"] * bool(strays)
+    problems = [f"{path}: these slots match no parameter of this rank: {some(strays)}"] * bool(
+        strays
+    )
     if unfound:
         problems.append(f"{path}: the master weight is missing or misnamed for {some(unfound)}")
     if problems:

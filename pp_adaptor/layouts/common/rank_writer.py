@@ -75,7 +75,8 @@ def state_on_rank(
 def degrees_advice(writing: Writing, spelling: Mapping[str, str]) -> str:
     degrees, sharding = writing.degrees.as_dict(), writing.job.dealing.value
     named = (name for name in spelling if name != "ep" or degrees["ep"] > 1)
-    line = "Resume with " + ", ".join(f"{spelling[name]}={degrees[name]}" for name in named)
+    verb = "Resume" if writing.model.has_optimizer else "Load it in a job"
+    line = f"{verb} with " + ", ".join(f"{spelling[name]}={degrees[name]}" for name in named)
     if (
         writing.degrees.sharding == 1
         or writing.job.finds_state != "by name"

@@ -17,6 +17,7 @@ class Wishes:
     owners: OwnerRule | None = None
     bucket_mb: int | None = None
     experts: ExpertNumbers | None = None
+    no_sequence_parallel: bool = False
     weights_only: bool = False
     has_example: bool = False
     """The job that the target takes after is the target job itself, and not the source's."""

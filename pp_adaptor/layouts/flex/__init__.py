@@ -119,8 +119,9 @@ def _check_degrees(job: Job) -> None:
     if (stage_ranks := degrees.world_size // degrees.pp) % degrees.ep:
         dp = degrees.ep // gcd(degrees.ep, stage_ranks // degrees.dp)
         raise InputError(
-            f"ep={degrees.ep} does not divide the {stage_ranks} ranks of a stage\n"
-            f"The expert ranks are among a stage's others, so pass --dst_dp {dp}."
+            f"ep={degrees.ep} does not divide the number of ranks in a stage, which is "
+            f"{stage_ranks}\n"
+            f"ep adds no ranks of its own, so pass --dst_dp {dp}."
         )
     if job.dealing.value.kind == "stage3" and degrees.pp > 1:
         raise InputError(

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,12 +17,12 @@ from ...model.model import Twin
 from ...model.tensor import Tensor
 from ..common.optimizer_file import refuse_fused_buffers
 from ..common.source import Source
+from .equal_files import EqualFiles, digest_if_small
 from .metadata import Metadata, Shard, read_metadata
 from .tiling import tiled
 
 METADATA_NAME = re.compile(r"\d+\.metadata")
 _DATA_NAME = re.compile(r"(\d{1,6})_\d+\.(distcp|safetensors)", re.ASCII)
-_SMALL_FILE_BYTES = 1 << 22
 _STALE = "The metadata may be left from an earlier save into the same folder."
 
 
@@ -86,27 +84,16 @@ def _shards_by_file(metadata: Metadata, ranks: Mapping[str, int]) -> dict[str, l
     return listed
 
 
-def _digest_if_small(path: Path) -> bytes | None:
-    """For a small file this is quicker than indexing it. For a large one it is slower."""
-    is_small = path.stat().st_size <= _SMALL_FILE_BYTES
-    return hashlib.sha256(path.read_bytes()).digest() if is_small else None
-
-
 class _DataFiles:
     def __init__(self, source: Source, metadata: Metadata) -> None:
         self.source, self.metadata = source, metadata
         self.stored: dict[str, list[_Stored]] = defaultdict(list)
         self.unlisted: dict[str, list[tuple[Path, Tensor]]] = defaultdict(list)
-        self.by_digest: dict[bytes, tuple[list[Shard], int]] = {}
-        self.replicas: dict[int, list[int]] = defaultdict(list)
-        """For a rank, the later ones whose files equal its own."""
-        self._with_replicas = cache(self._holders)
-
-    def _holders(self, ranks: frozenset[int]) -> frozenset[int]:
-        return ranks.union(*(self.replicas[rank] for rank in ranks))
+        self.replicas = EqualFiles()
 
     def read(self, name: str, shards: list[Shard], rank: int) -> None:
-        if self._is_replica(name, shards, rank):
+        digest = self.source.read(name, digest_if_small, tensors=True)
+        if digest and self.replicas.add(digest, shards, rank):
             return
         data, path = self.source.read(name, read_weights, tensors=True), self.source.where(name)
         if data is None:
@@ -123,15 +110,6 @@ class _DataFiles:
         for key in (key for key in data if key not in listed):
             self.unlisted[key].append((path, self._typed(key, data[key].tensor)))
 
-    def _is_replica(self, name: str, shards: list[Shard], rank: int) -> bool:
-        """Whether an earlier file has the same bytes, so that only its rank is left to note."""
-        digest = self.source.read(name, _digest_if_small, tensors=True)
-        earlier = self.by_digest.setdefault(digest, (shards, rank)) if digest else None
-        if earlier is None or earlier[1] == rank or earlier[0] != shards:
-            return False
-        self.replicas[earlier[1]].append(rank)
-        return True
-
     def gathered(self, key: str) -> Gathered:
         stored = self.stored[key]
         parts = [(held.shard, held.tensor) for held in stored]
@@ -141,7 +119,7 @@ class _DataFiles:
         name = min((held.name for held in stored), key=is_temporary, default="")
         path = self.metadata.nesting.get(key, ())
         nesting = path if ".".join(path) == key else (key,)
-        ranks = self._with_replicas(frozenset(held.rank for held in stored))
+        ranks = self.replicas.holders(frozenset(held.rank for held in stored))
         return Gathered(tensor, name, nesting, shards, ranks)
 
     def _take(self, path: Path, shard: Shard, named: Named, rank: int) -> None:

@@ -77,6 +77,7 @@ def whole_tensors(source: Source) -> Iterator[Listed]:
 def read(source: Source) -> tuple[Model, Job]:
     hints, (model, job) = source.hints, read_side_files(source, "flex")
     model = with_scheduler(model, source)
+    _note_state_beside(source)
     tensors, masters, folders, ranks = _gather(source)
     states, spelling = by_parameter(tensors, masters)
     extras.add_ema(states, source)
@@ -112,6 +113,15 @@ def read(source: Source) -> tuple[Model, Job]:
     return replace(model, caveat=_caveat(model, job) or doubt), replace(
         job, finds_state=how_state_is_found(job)
     )
+
+
+def _note_state_beside(source: Source) -> None:
+    root = source.roots[0]
+    if f"{root.name}/" == MODEL_FOLDER and (root.parent / STATE_FOLDER).is_dir():
+        source.notes.loss(
+            f"the optimizer state in {root.parent / STATE_FOLDER} is left out\n"
+            "To keep it, pass the folder above as the source."
+        )
 
 
 class _Folders(NamedTuple):
