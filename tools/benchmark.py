@@ -2,7 +2,7 @@
 
     python -m tools.benchmark [CASE ...] [--folder DIR] [--rounds 3] [--chart docs/benchmark.svg]
 
-It needs about 50 GB of disk in --folder, and 20 GB of memory for Paddle's tools.
+It needs about 50 GB of disk in --folder, and 20 GB of memory, most of it for the page cache.
 The case `sharing` means something only where --folder is on XFS or Btrfs.
 """
 

@@ -82,8 +82,7 @@ class Bench:
 
     def gather(self) -> list[Row]:
         flex = self.output("flex", self.adapt(self.gpt, "--dst_layout flex --dst_mp 2 --dst_pp 2"))
-        others = {"Paddle's load_merged_state_dict": rivals.paddles_gather(flex, self.out)}
-        return self.against_copies(self.adapt(flex, "--dst_world_size 1"), others)
+        return self.against_copies(self.adapt(flex, "--dst_world_size 1"))
 
     def export(self) -> list[Row]:
         job = self.output(

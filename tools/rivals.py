@@ -8,11 +8,6 @@ from tools.measuring import Command, files_in
 
 TRANSFORMERS_PYTHON = Path(__file__).parent.parent.resolve() / ".venv-transformers/bin/python"
 _BLOCK = 1 << 23
-_PADDLE_GATHER = """
-import sys, paddle
-from paddle.distributed.flex_checkpoint.dcp.load_state_dict import load_merged_state_dict
-paddle.save(load_merged_state_dict(sys.argv[1]), sys.argv[2] + "/model.pdparams")
-"""
 _UNPICKLE = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
 _PEFT_MERGE = """
 import sys, peft, transformers
@@ -66,10 +61,6 @@ def paddles_adaptor(source: Path, out: Path) -> Command:
     flags = "--src_mp 1 --src_pp 4 --src_vp 1 --dst_pp 2 --dst_vp 1 --transformer_layer_num 24"
     paths = ["--src_path", source, "--dst_path", out]
     return Command([sys.executable, "-m", module, *paths, *flags.split()], [source])
-
-
-def paddles_gather(source: Path, out: Path) -> Command:
-    return Command([sys.executable, "-c", _PADDLE_GATHER, source, out], [source])
 
 
 def unpickling(source: Path) -> Command:

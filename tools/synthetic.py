@@ -19,8 +19,8 @@ from pp_adaptor.model.job import Sharding
 from pp_adaptor.model.model import MASTER, WEIGHT, Parameter
 from pp_adaptor.model.tensor import InMemory, Tensor
 
-# Small positive numbers, whether they are read as bfloat16 or as float32.
-NOISE = np.random.default_rng(0).integers(0x3000, 0x3F00, 1 << 22, "uint16").tobytes()
+# Small positive numbers, whether they are read as bfloat16 or as float32. No byte is a float8 NaN.
+NOISE = (2 * np.random.default_rng(0).integers(0x1800, 0x1F80, 1 << 22, "uint16")).tobytes()
 METADATA = "paddle.distributed.flex_checkpoint.dcp.metadata"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -96,8 +97,17 @@ def _floats(values: NDArray[Any]) -> Floats:
         return wide.view(np.float32)
     if values.itemsize > 1:
         return values.astype(np.float32, order="C")
-    table: Floats = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32)
-    return table.take(values.view(np.uint8), mode="wrap")
+    codes = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    pairs = (np.append(codes, codes[:1]) if codes.size % 2 else codes).view(np.uint16)
+    floats: Floats = _pair_table(values.dtype).take(pairs, mode="wrap").view(np.float32)
+    return floats[: codes.size].reshape(values.shape)
+
+
+@cache
+def _pair_table(dtype: np.dtype[Any]) -> NDArray[np.uint64]:
+    """For any two bytes of a float8 type, their two float32 values."""
+    with np.errstate(all="ignore"):
+        return np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32).view(np.uint64)
 
 
 def _low_rank_sum(store: LowRankSum, box: Box, read: Read) -> Floats:

@@ -48,6 +48,9 @@ def as_bytes(values: Values) -> memoryview:
 class Reader(Stores):
     def __init__(self) -> None:
         super().__init__()
+        # Once glibc has freed a block this large, it keeps smaller ones for reuse. It would
+        # otherwise give each strip's memory back to the system, and have it zeroed for the next.
+        np.empty(2 * SPAN_BYTES, np.uint8)
         self._held: dict[Stored, list[tuple[int, memoryview]]] = {}
         self.overflowed = 0
         """How many finite values a cast has made infinite."""

@@ -25,7 +25,7 @@ def test_a_doubt_is_a_sentence_and_a_remedy_which_strict_makes_an_error(tmp_path
     flags = ["--src_path", MIXED, "--dst_path", tmp_path / "t", "--dst_pp", 4]
     refused = run("adapt", *flags, "--strict")
     assert (refused.returncode, list(tmp_path.iterdir())) == (2, [])
-    doubt = 'the job cuts its pipeline by layer, with seg_method="layer:..."\n  If not, pass'
+    doubt = 'the job cuts its pipeline by layer, with seg_method="layer:..."\n  If so, pass'
     assert f"error: --strict does not assume that {doubt}" in refused.stderr
     assert f"assumed: {doubt}" in run("adapt", *flags).stderr
     assert f"assumed: {doubt}" in run("verify", MIXED, tmp_path / "t").stdout
