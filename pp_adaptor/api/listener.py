@@ -10,7 +10,7 @@ class Listener:
         """Is called before the first byte is written."""
 
     def advanced(self, done: int, total: int) -> None:
-        """Is called, from another thread, as bytes reach the disk."""
+        """Is called as bytes are written."""
 
     def ended(self) -> None:
         """Is called when the writing stops, for whatever reason."""

@@ -73,22 +73,19 @@ def _write(
     total = sum(file.size for file in staging.files)
     done = total - sum(task.size for task in tasks)
 
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        progress.advanced(done, total)
-
     def encode(task: Task) -> bytes:
         files = {file: (staging.paths[file], staging.files[file].size) for file in task.files}
         order = Order(task, files, staging.checksum, workers.are_remote, staging.may_share)
         return msgspec.msgpack.encode(order)
 
-    advance(0)
-    flusher = Flusher(journal, None if workers.are_remote else staging.paths, advance)
+    progress.advanced(done, total)
+    flusher = Flusher(journal, None if workers.are_remote else staging.paths)
     with flusher, closing(workers.run(tasks, encode)) as receipts:
         for receipt in receipts:
             receipt.raise_failure()
             flusher.add(receipt)
+            done += receipt.size
+            progress.advanced(done, total)
 
 
 def _hand_over(staging: Staging, workspace: Workspace, handover: Handover) -> None:

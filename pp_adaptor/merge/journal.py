@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,8 @@ from .durable import sync, write_durably
 from .orders import Receipt
 from .tasks import Task
 
-ROUND_SECONDS = 0.05
+FIRST_WAIT, LONGEST_WAIT = 0.05, 10.0
+"""Seconds between flushes. Each stalls the disk, so they get rarer as the run goes on."""
 
 
 class Journal:
@@ -55,11 +56,9 @@ class Journal:
 class Flusher:
     """Flushes and journals beside the workers, so that they never wait for the disk."""
 
-    def __init__(
-        self, journal: Journal, paths: Sequence[str] | None, advance: Callable[[int], None]
-    ) -> None:
+    def __init__(self, journal: Journal, paths: Sequence[str] | None) -> None:
         """`paths` is None where the workers have flushed their own writes."""
-        self._journal, self._paths, self._advance = journal, paths, advance
+        self._journal, self._paths = journal, paths
         self._receipts: queue.SimpleQueue[Receipt] = queue.SimpleQueue()
         self._ending = threading.Event()
         self._failure: BaseException | None = None
@@ -82,18 +81,21 @@ class Flusher:
 
     def _run(self) -> None:
         try:
-            while not self._ending.wait(ROUND_SECONDS):
-                self._flush()
+            wait = FIRST_WAIT
+            while not self._ending.wait(wait):
+                if self._flush():
+                    wait = min(4 * wait, LONGEST_WAIT)
             self._flush()
         except BaseException as failure:
             self._failure = failure
 
-    def _flush(self) -> None:
+    def _flush(self) -> bool:
+        """Returns whether there was anything to flush."""
         receipts = [self._receipts.get() for _ in range(self._receipts.qsize())]
         if not receipts:
-            return
+            return False
         if self._paths is not None:
             for file in {file for receipt in receipts for file in receipt.crcs}:
                 sync(self._paths[file])
         self._journal.record(receipts)
-        self._advance(sum(receipt.size for receipt in receipts))
+        return True
