@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import msgspec
 from msgspec.structs import replace
 
@@ -9,6 +11,7 @@ from ..changes.adapters import holds_lora
 from ..changes.rules import Rule, read_rules
 from ..errors import InputError, Mismatch, reading
 from ..extract import Extraction, extract
+from ..families.catalog import load_family
 from ..formats.manifest import MANIFEST, Changes
 from ..hints import Hints
 from ..layouts import find_layout, serving
@@ -88,12 +91,23 @@ def _verify_pair(options: VerifyOptions, path: AnyPath, findings: Findings) -> N
     hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
     with findings.taking(Mismatch):
         target = extract(path, hints, Notes(), twins=True, has_model=bool(options.model))
-        example = _example(options, target)
+        source, example = _with_family_of(target, source), _example(options, target)
         changes = _changes(source, target, options)
         adapter = _adapter(source, target, changes, options)
         compare(source, target, changes, example, findings, adapter, not options.weights_only)
         if options.paddle:
             open_with_paddle(target.source, findings)
+
+
+def _with_family_of(target: Extraction, source: Extraction) -> Extraction:
+    """Where the source has no config, and its keys cannot tell its family from the target's."""
+    ours, theirs = source.model.family, target.model.family
+    if ours.basis != "assumed" or theirs.basis == "assumed" or not (ours.value and theirs.value):
+        return source
+    signature, other = (load_family(fact.value).file.signature for fact in (ours, theirs))
+    if signature != other:
+        return source
+    return dataclasses.replace(source, model=replace(source.model, family=theirs))
 
 
 def _adapter(
