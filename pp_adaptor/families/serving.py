@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from math import gcd
 from typing import Any, NamedTuple
 
 from ..conventions import patterns
-from ..errors import InputError, Problems, some
+from ..errors import InputError, Problems, divisors, some
 from ..model.tensor import Tensor, concatenate, stack
 from .schema import Serving, ServingRule
 
@@ -29,20 +30,22 @@ class _Output:
         parts = [concatenate([self._cut(t, rank, count) for t in row], 0) for row in self.sources]
         return stack(parts) if self.rule.stack else parts[0]
 
-    def check(self, name: str, count: int) -> None:
-        tensor, size = self.sources[0][0], f"{self.rule.by}_tp_size={count}"
+    def check(self, name: str) -> None:
+        tensor = self.sources[0][0]
         if len(tensor.shape) < (2 if self.rule.transpose else self._axis + 1):
             raise InputError(f"{name} is {tensor}, which cannot be cut by {self.rule.cut}")
         length = tensor.shape[self._axis]
+        if self.heads and length != self.heads * (sum(self.head_parts) or length // self.heads):
+            raise InputError(
+                f"{name} is {tensor}, which does not fit the config's {self.heads} heads"
+            )
+
+    def to_divide(self, name: str) -> tuple[str, int]:
+        """What the number of parts must divide, in words and as a count."""
         if self.heads:
-            if self.heads % count:
-                raise InputError(f"{size} does not divide the {self.heads} attention heads")
-            if length != self.heads * (sum(self.head_parts) or length // self.heads):
-                raise InputError(
-                    f"{name} is {tensor}, which does not fit the config's {self.heads} heads"
-                )
-        elif length % count:
-            raise InputError(f"{size} does not divide the {length} {self.rule.cut} of {name}")
+            return f"the {self.heads} attention heads", self.heads
+        length = self.sources[0][0].shape[self._axis]
+        return f"the {length} {self.rule.cut} of {patterns.generalised(name)}", length
 
     @property
     def _axis(self) -> int:
@@ -83,6 +86,8 @@ class ServingPlan:
         for name, group in self._grouped(kept).items():
             with self._problems.gathering():
                 self._outputs[name] = self._output(name, group)
+        for by in SIZE_NAMES:
+            self._check_size(by)
         self._problems.raise_any()
 
     def on_rank(self, rank: int) -> dict[str, Tensor]:
@@ -93,6 +98,14 @@ class ServingPlan:
                 self._parts[key, rank % count] = output.part(rank % count, count)
             tensors[key] = self._parts[key, rank % count]
         return tensors
+
+    def _check_size(self, by: str) -> None:
+        counts = dict(out.to_divide(key) for key, out in self._outputs.items() if out.rule.by == by)
+        if odd := [what for what, count in counts.items() if count % self._sizes[by]]:
+            self._problems.add(
+                f"{by}_tp_size={self._sizes[by]} does not divide {some(odd, 2)}\n"
+                f"Choose --{by}_tp_size {divisors(gcd(*counts.values()))}."
+            )
 
     def _configured(self, key: str) -> int:
         value = self._config.get(key)
@@ -147,7 +160,7 @@ class ServingPlan:
             head_parts=[self._configured(key) for key in rule.head_parts],
         )
         if rule.by:
-            output.check(patterns.generalised(name), self._sizes[rule.by])
+            output.check(patterns.generalised(name))
         return output
 
 

@@ -4,9 +4,10 @@ import re
 
 import pytest
 
-from pp_adaptor import InputError, adapt
+from pp_adaptor import InputError, adapt, split
 from tests import decoders
 from tests.support import ROOT, SAMPLES
+from tools.pangu_model import write_model
 
 GPT, MOE = SAMPLES / "gpt_pp4", ROOT / "tests/trainer_saves/qwen2_moe-ep2"
 
@@ -54,3 +55,20 @@ def test_a_vocabulary_that_does_not_divide_gets_a_size(tmp_path):
     adapt(GPT, tmp_path / "odd", dst_vocab_size=51)
     expected = dict(dst_mp=[1], dst_vocab_size=[52])
     assert_suggestions_work(tmp_path / "odd", dict(dst_mp=4), expected, tmp_path)
+
+
+@pytest.mark.parametrize("flag", ["attn_tp_size", "moe_tp_size", "embed_tp_size"])
+def test_a_serving_size_that_does_not_fit_gets_one_error_with_all_that_do(flag, tmp_path):
+    model = write_model(tmp_path)
+    whole = dict(attn_tp_size=1, moe_tp_size=1, embed_tp_size=1)
+    working, refusals = [], []
+    for size in range(1, 35):
+        try:
+            split(model, tmp_path.with_name("ranks"), dry_run=True, **whole | {flag: size})
+            working.append(str(size))
+        except InputError as refusal:
+            refusals.append(refusal.problems)
+    assert len(working) > 1
+    assert refusals
+    for (problem,) in refusals:
+        assert re.findall(r"\d+", problem.partition(f"Choose --{flag} ")[2]) == working
