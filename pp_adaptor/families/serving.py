@@ -20,6 +20,8 @@ Sizes = Mapping[str, int]
 
 @dataclass(frozen=True)
 class _Output:
+    label: str
+    """Its key as messages give it, with * for the numbers."""
     rule: ServingRule
     sources: list[list[Tensor]]
     """For each expert, or just once, the tensors that are laid end to end."""
@@ -30,22 +32,22 @@ class _Output:
         parts = [concatenate([self._cut(t, rank, count) for t in row], 0) for row in self.sources]
         return stack(parts) if self.rule.stack else parts[0]
 
-    def check(self, name: str) -> None:
+    def check(self) -> None:
         tensor = self.sources[0][0]
         if len(tensor.shape) < (2 if self.rule.transpose else self._axis + 1):
-            raise InputError(f"{name} is {tensor}, which cannot be cut by {self.rule.cut}")
+            raise InputError(f"{self.label} is {tensor}, which cannot be cut by {self.rule.cut}")
         length = tensor.shape[self._axis]
         if self.heads and length != self.heads * (sum(self.head_parts) or length // self.heads):
             raise InputError(
-                f"{name} is {tensor}, which does not fit the config's {self.heads} heads"
+                f"{self.label} is {tensor}, which does not fit the config's {self.heads} heads"
             )
 
-    def to_divide(self, name: str) -> tuple[str, int]:
+    def to_divide(self) -> tuple[str, int]:
         """What the number of parts must divide, in words and as a count."""
         if self.heads:
             return f"the {self.heads} attention heads", self.heads
         length = self.sources[0][0].shape[self._axis]
-        return f"the {length} {self.rule.cut} of {patterns.generalised(name)}", length
+        return f"the {length} {self.rule.cut} of {self.label}", length
 
     @property
     def _axis(self) -> int:
@@ -100,7 +102,7 @@ class ServingPlan:
         return tensors
 
     def _check_size(self, by: str) -> None:
-        counts = dict(out.to_divide(key) for key, out in self._outputs.items() if out.rule.by == by)
+        counts = dict(out.to_divide() for out in self._outputs.values() if out.rule.by == by)
         if odd := [what for what, count in counts.items() if count % self._sizes[by]]:
             self._problems.add(
                 f"{by}_tp_size={self._sizes[by]} does not divide {some(odd, 2)}\n"
@@ -154,13 +156,14 @@ class ServingPlan:
         if len(kinds := {str(tensor) for tensor in found.values()}) > 1:
             raise InputError(f"{name}: its parts differ: {some(sorted(kinds))}")
         output = _Output(
+            patterns.generalised(name),
             rule,
             sources=[[found[expert, place] for place in range(width)] for expert in range(experts)],
             heads=self._configured(rule.heads) if rule.heads else 0,
             head_parts=[self._configured(key) for key in rule.head_parts],
         )
         if rule.by:
-            output.check(patterns.generalised(name))
+            output.check()
         return output
 
 

@@ -274,7 +274,10 @@ def test_a_node_does_not_join_ranks_that_were_cut_otherwise(model, out):
     ("options", "message"),
     [
         ({"attn_tp_size": 4}, "attn_tp_size=4 does not divide the 6 attention heads"),
-        ({"moe_tp_size": 7}, "moe_tp_size=7 does not divide .*the 18 rows"),
+        (
+            {"moe_tp_size": 7},
+            r"moe_tp_size=7 does not divide the 18 columns of \S+group_w2, the 18 rows",
+        ),
         ({"embed_tp_size": 4}, "embed_tp_size=4 does not divide the 66 rows"),
         ({"world_size": 8}, "--world_size 8 is no multiple of attn_tp_size=3"),
         ({"node_num": 4}, "--node_num 4 does not divide --world_size 6"),
