@@ -12,37 +12,74 @@ from pp_adaptor.model.comparing import md5
 from tests.editing import arrays, flip_bit, rank
 from tests.support import ROOT
 
-FROZEN = ROOT / "tests" / "frozen" / "format_1"
-TARGET = FROZEN / "target"
+FROZEN = ROOT / "tests" / "frozen"
+FLEET_CASES = ["format_1", "format_2"]
+ALL_CASES = [*FLEET_CASES, "format_2/flex"]
 
 
-def test_the_target_matches_its_manifest_and_its_source(tmp_path):
-    assert pp_adaptor.verify(TARGET).differences == []
-    assert pp_adaptor.verify(FROZEN / "source", TARGET).differences == []
-    damaged = shutil.copytree(TARGET, tmp_path / "damaged")
+def copy_with_zero_times(case, folder):
+    """The frozen records have relative paths and times of zero, so that they survive a clone."""
+    shutil.copytree(FROZEN / case, folder, dirs_exist_ok=True)
+    for path in (folder / "source").rglob("*"):
+        os.utime(path, ns=(0, 0))
+
+
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_the_target_matches_its_manifest_and_its_source(case):
+    source = FROZEN / case / "source"
+    target = FROZEN / case / "target"
+    assert pp_adaptor.verify(target).differences == []
+    assert pp_adaptor.verify(source, target).differences == []
+
+
+@pytest.mark.parametrize("case", FLEET_CASES)
+def test_the_manifests_checksums_still_find_damage(case, tmp_path):
+    damaged = shutil.copytree(FROZEN / case / "target", tmp_path / "damaged")
     path = rank(damaged, mp=1) / "model.pdparams"
     flip_bit(path, arrays(path)["_layers.1.linear1.weight"])
     assert "CRC-32" in pp_adaptor.verify(damaged).differences[0]
 
 
 def test_the_manifests_facts_reach_the_next_conversion(tmp_path):
+    target = FROZEN / "format_1" / "target"
     with pytest.raises(InputError, match="does not divide the 2 attention heads"):
-        pp_adaptor.adapt(TARGET, tmp_path / "t", dst_mp=4)
-    report = pp_adaptor.adapt(TARGET, tmp_path / "t", dst_pp=2, dst_mp=1)
+        pp_adaptor.adapt(target, tmp_path / "t", dst_mp=4)
+    report = pp_adaptor.adapt(target, tmp_path / "t", dst_pp=2, dst_mp=1)
     assert not any("--shared_at" in line for line in report.assumptions)
-    assert pp_adaptor.verify(FROZEN / "source", tmp_path / "t").differences == []
+    assert pp_adaptor.verify(FROZEN / "format_1" / "source", tmp_path / "t").differences == []
 
 
-def test_the_per_layer_files_still_point_at_their_tensors(tmp_path, monkeypatch):
-    """Their paths were made relative and their times zero, so that they survive a clone."""
-    shutil.copytree(FROZEN, tmp_path, copy_function=shutil.copy, dirs_exist_ok=True)
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_per_layer_files_are_refused_once_their_source_has_changed(case, tmp_path, monkeypatch):
+    copy_with_zero_times(case, tmp_path)
     monkeypatch.chdir(tmp_path)
+    next(tmp_path.glob("source/*/*")).touch()
     with pytest.raises(InputError, match="changed"):
         read_records(tmp_path / "layers")
-    for path in tmp_path.glob("source/*/*"):
-        os.utime(path, ns=(0, 0))
-    recorded = dict(read_records(tmp_path / "layers")[0].parameters())
-    for tensor in pp_adaptor.peek(
-        rank(FROZEN / "source", pp=1) / "model.pdparams", md5=True
-    ).tensors:
+
+
+@pytest.mark.parametrize("case", FLEET_CASES)
+def test_the_per_layer_files_still_point_at_their_tensors(case, tmp_path, monkeypatch):
+    copy_with_zero_times(case, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    model, job = read_records(tmp_path / "layers")
+    recorded = dict(model.parameters())
+    weights_file = rank(FROZEN / case / "source", pp=1) / "model.pdparams"
+    for tensor in pp_adaptor.peek(weights_file, md5=True).tensors:
         assert md5(recorded[tensor.key.removeprefix("_layers.")].first) == tensor.md5
+    assert job.degrees.pp == 2
+    assert model.step == 2
+
+
+def test_the_per_layer_files_of_a_flex_source_keep_each_ranks_part(tmp_path, monkeypatch):
+    copy_with_zero_times("format_2/flex", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    model, job = read_records(tmp_path / "layers")
+    key = "model.layers.1.mlp.down_proj.weight"
+    parts = dict(model.parameters())[key].state["weight"]
+    for mp_rank, part in enumerate(parts):
+        rank_file = tmp_path / "source" / "model_state" / f"{mp_rank}_0.distcp"
+        [saved] = pp_adaptor.peek(rank_file, filter=key, md5=True).tensors
+        assert md5(part) == saved.md5
+    assert len(parts) == job.degrees.mp == 2
+    assert job.library.value == "paddleformers"
