@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..changes.adapter_health import note_unusable_adapter
 from ..errors import InputError, reading
 from ..evidence.memory import memory_of
 from ..extract import Extraction, extract
@@ -174,6 +175,8 @@ class Conversion:
                 self.target, self.form, self.example, options.segment_method, replicas, notes
             )
             model, job = segmenter.segment(self.model, self.job)
+            adapter = self.form.lora.model if self.form.lora else self.model
+            note_unusable_adapter(adapter, options.lora_alpha, reader, notes)
             writing = Writing(model, job, self.job, self.source, self.style, notes)
             deliveries = self._deliveries(writing)
             if options.strict:

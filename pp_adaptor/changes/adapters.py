@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..conventions import fused, lora
 from ..conventions.config import Config
+from ..conventions.lora_settings import ModuleSetting
 from ..conventions.stacks import expert_keys, is_stacked
 from ..errors import InputError, some
 from ..families.spelling import Spelling, plain_keys
@@ -94,6 +95,13 @@ def holds_lora(model: Model) -> bool:
     return any(map(lora.factor_of, model.full_keys()))
 
 
+def holds_base(model: Model) -> bool:
+    """Returns whether the model has weights that its LoRA adapts, as a flex training save does."""
+    keys = set(model.full_keys())
+    factors = filter(None, map(lora.factor_of, keys))
+    return any(factor.weight in keys for factor in factors)
+
+
 def adapter_in(
     model: Model, job: Job, spelling: Spelling, told_alpha: float | None, notes: Notes
 ) -> Adapter:
@@ -108,15 +116,15 @@ def adapter_in(
             raise InputError(f"{key} belongs to a variant of LoRA that is not computed")
         else:
             others[keys[key]] = parameter
-    updates = dict(_update(stem, pair, keys, config) for stem, pair in factors.items())
-    holds_base = not spelling.is_pytorch and not updates.keys().isdisjoint(others)
-    if holds_base:
+    updates = _collect_updates(factors, keys, config)
+    has_base = not spelling.is_pytorch and not updates.keys().isdisjoint(others)
+    if has_base:
         others = {key: parameter for key, parameter in others.items() if parameter.is_trained}
     trained = {
         key: p.first.transpose() if len(p.shape) == 2 and spelling.is_turned(key) else p.first
         for key, p in others.items()
     }
-    doubt = _all_frozen(config) if holds_base and not model.has_optimizer else None
+    doubt = _all_frozen(config) if has_base and not model.has_optimizer else None
     return Adapter(updates, trained, spelling, config, doubt)
 
 
@@ -147,7 +155,9 @@ def _checked_config(model: Model, told_alpha: float | None, notes: Notes) -> Con
     if alpha is None and told_alpha is None:
         raise InputError(
             "nothing says how the adapter is scaled, since it has no config with a lora_alpha\n"
-            "Pass --lora_alpha with the job's value."
+            "Pass --lora_alpha with the job's value. PaddleFormers' commands use twice the rank, "
+            "whatever their YAML says. With rslora they use 4, so pass 4 times the square root "
+            "of the rank."
         )
     if told_alpha is not None and alpha not in (None, told_alpha):
         raise InputError(f"--lora_alpha is {told_alpha:g}, but the adapter's config says {alpha}")
@@ -159,10 +169,30 @@ def _checked_config(model: Model, told_alpha: float | None, notes: Notes) -> Con
     return config if alpha is not None else config | {"lora_alpha": told_alpha}
 
 
-def _update(
-    stem: str, pair: dict[str, Tensor], keys: Mapping[str, str], config: Config
-) -> tuple[str, Update]:
-    """`stem` is the key of either factor without its last letter."""
+def _collect_updates(
+    factors: Mapping[str, dict[str, Tensor]], keys: Mapping[str, str], config: Config
+) -> dict[str, Update]:
+    """`factors` has each pair under the key of either factor without its last letter."""
+    ranks = ModuleSetting(config, "r")
+    alphas = ModuleSetting(config, "lora_alpha")
+    updates = {}
+    for stem, pair in factors.items():
+        own, plain = _check_pair(stem, pair, keys)
+        rank = pair["A"].shape[-1]
+        configured_rank = ranks.look_up(own.weight)
+        if configured_rank not in (None, rank):
+            raise InputError(
+                f"{stem}A has the rank {rank}, but the adapter's config says {configured_rank}"
+            )
+        scale = (alphas.look_up(own.weight) or 0) / lora.divisor(rank, config)
+        updates[plain.weight] = Update(pair["A"], pair["B"], scale, own.is_of_table)
+    return updates
+
+
+def _check_pair(
+    stem: str, pair: dict[str, Tensor], keys: Mapping[str, str]
+) -> tuple[lora.Factor, lora.Factor]:
+    """Returns lora_A as the adapter spells it, and as the plain model does."""
     if len(pair) < 2:
         raise InputError(f"the adapter has {stem}{min(pair)}, but not its other half")
     a, b = pair["A"], pair["B"]
@@ -170,9 +200,4 @@ def _update(
     are_matrices = len(a.shape) in (2, 3) and a.size and {a.dtype, b.dtype} <= set(FLOATS)
     if not (own and plain and are_matrices) or (*a.shape[:-2], a.shape[-1]) != b.shape[:-1]:
         raise InputError(f"{stem}A is {a} and {stem}B is {b}, which cannot be multiplied")
-    rank = a.shape[-1]
-    if (told := lora.setting_for(own.weight, config, "r")) not in (None, rank):
-        raise InputError(f"{stem}A has the rank {rank}, but the adapter's config says {told}")
-    alpha = lora.setting_for(own.weight, config, "lora_alpha") or 0
-    scale = alpha / lora.divisor(rank, config)
-    return plain.weight, Update(a, b, scale, own.is_of_table)
+    return own, plain

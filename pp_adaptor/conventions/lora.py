@@ -63,17 +63,3 @@ def is_rslora(config: Config) -> bool:
 def divisor(rank: int, config: Config) -> float:
     """What `lora_alpha` is divided by, to give the scale."""
     return math.sqrt(rank) if is_rslora(config) else rank
-
-
-def setting_for(weight: str, config: Config, name: str) -> float | None:
-    """`r` or `lora_alpha`. PEFT can set them anew for the modules that a pattern matches."""
-    table = config.get("rank_pattern" if name == "r" else "alpha_pattern")
-    module, value = weight.removesuffix(".weight"), config.get(name)
-    try:
-        own = table.items() if isinstance(table, dict) else ()
-        value = next((v for p, v in own if re.fullmatch(rf"(.*\.)?({p})", module)), value)
-    except re.error as error:
-        raise InputError(f"the adapter's config has a damaged pattern: {error}") from None
-    if value is not None and (type(value) not in (int, float) or not abs(value) < 1e30):
-        raise InputError(f"the adapter's config has {name}={value!r}: expected a number")
-    return value

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..conventions.lora import factor_of, is_rslora, setting_for
+from ..conventions.lora import factor_of, is_rslora
+from ..conventions.lora_settings import ModuleSetting
 from ..conventions.stacks import expert_keys, is_stacked
 from ..errors import InputError, some
 from ..evidence.family import build_of
@@ -58,6 +59,7 @@ class _Weights:
         model, job = side.found.model, side.found.job
         self.spelling = spelling_of(model, job, build_of(model, job))
         self.config = {"lora_alpha": told_alpha} | (model.lora or {})
+        self.alphas = ModuleSetting(self.config, "lora_alpha")
         rules, self.keys = (
             Rules(self.spelling.family, model.heads, side.copies),
             plain_keys(model, job, self.spelling),
@@ -76,9 +78,12 @@ class _Weights:
 
     def _pair(self, key: str, found: dict[str, View]) -> tuple[str, _Pair]:
         own, plain, b = factor_of(key), factor_of(self.keys[key]), found.get(f"{key[:-1]}B")
-        alpha = setting_for(own.weight, self.config, "lora_alpha") if own else None
+        alpha = self.alphas.look_up(own.weight) if own else None
         if alpha is None:
-            raise InputError("nothing says how the adapter is scaled\nPass --lora_alpha.")
+            raise InputError(
+                "nothing says how the adapter is scaled\nPass --lora_alpha. PaddleFormers' "
+                "commands use twice the rank, whatever their YAML says."
+            )
         if not (own and plain and b) or found[key].shape[-1:] != b.shape[-2:-1]:
             raise InputError(f"{key} has no other half that fits it")
         scale = alpha * found[key].shape[-1] ** (-0.5 if is_rslora(self.config) else -1)
