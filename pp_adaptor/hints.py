@@ -93,6 +93,9 @@ class Hints(Checked):
     def source_method(self) -> Fact[Method]:
         return assumed("layer")
 
+    def vouches_for_family(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recalled(Hints):
@@ -100,9 +103,13 @@ class Recalled(Hints):
 
     bases: dict[str, Basis] = field(default_factory=dict)
     method: Fact[Method] = field(default_factory=lambda: assumed("layer"))
+    follows_family: bool = False
 
     def basis_of(self, name: str) -> Basis:
         return self.bases.get(name, "given")
 
     def source_method(self) -> Fact[Method]:
         return self.method
+
+    def vouches_for_family(self) -> bool:
+        return self.follows_family

@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from ..conventions.names import is_temporary
+from ..conventions.patterns import expert_of
 from ..errors import reading
 from ..extract import Extraction, extract
 from ..families.catalog import family_of, libraries
@@ -90,13 +92,30 @@ def _peek_file(path: Path, options: PeekOptions) -> PeekReport:
 
 
 def _unknown_degrees(model: Model, job: Job) -> list[str]:
-    if job.ranks and job.ranks.value == job.pp.value * job.mp.value:  # No rank is left for others.
-        return []
-    facts = {"pp": job.pp, "vp": job.pp, "mp": job.mp, "sharding": job.sharding}
-    unknown = {name for name, fact in facts.items() if fact.basis == "assumed"}
-    if libraries()[job.library.value].trainer and not model.has_optimizer:
-        unknown.add("sharding")  # Only its optimizer files would show it.
-    return [name for name in facts if name in unknown and getattr(job, name).value == 1]
+    """The degrees that are 1 only because the files do not show them."""
+    has_spare_ranks = job.ranks is None or job.ranks.value > job.pp.value * job.mp.value
+    facts = {"pp": job.pp, "vp": job.pp, "mp": job.mp, "sharding": job.sharding, "dp": job.dp}
+    unknown = set()
+    if has_spare_ranks:
+        unknown = {name for name, fact in facts.items() if fact.basis == "assumed"}
+        if libraries()[job.library.value].trainer and not model.has_optimizer:
+            unknown.add("sharding")  # Only its optimizer files would show it.
+    if _may_hide_expert_degree(model, job):
+        unknown.add("ep")
+    degrees = job.degrees.as_dict()
+    return [name for name, degree in degrees.items() if name in unknown and degree == 1]
+
+
+def _may_hide_expert_degree(model: Model, job: Job) -> bool:
+    """Without a file for each rank, only the experts' boxes or their tensor names show ep."""
+    experts = [parameter for key, parameter in model.parameters() if expert_of(key)]
+    if not experts or job.ep.basis == "recorded":
+        return False
+    if job.ranks and job.ranks.value == job.pp.value:
+        return False
+    is_split_by_mp = any(parameter.axis is not None for parameter in experts)
+    has_names = any(not is_temporary(parameter.name) for parameter in experts)
+    return not (is_split_by_mp or has_names)
 
 
 def _peek_checkpoint(found: Extraction, options: PeekOptions, notes: Notes) -> PeekReport:
@@ -105,15 +124,20 @@ def _peek_checkpoint(found: Extraction, options: PeekOptions, notes: Notes) -> P
     roles = {role for parameter in parameters for role in parameter.state}
     slots = sorted(roles - {WEIGHT, MASTER})
     kinds = (name for slot, name in _OPTIMIZERS.items() if any(s.startswith(slot) for s in slots))
-    kind, degrees = job.dealing.value.kind, found.layout.degrees(job)
+    kind = job.dealing.value.kind
+    degrees: dict[str, int | None] = dict(found.layout.degrees(job))
+    unknown_degrees = [name for name in _unknown_degrees(model, job) if name in degrees]
+    degrees.update(dict.fromkeys(unknown_degrees))
+    if job.ranks:
+        degrees["ranks"] = job.ranks.value
     doubts = [*job.doubts(), *filter(None, [model.caveat])]
     if not model.has_pipeline_keys:  # Its entries matter only once it is made a pipeline.
         doubts = [doubt for doubt in doubts if doubt != job.entries.doubt]
     return PeekReport(
         path=list(map(str, found.source.roots)),
         layout=job.layout,
-        degrees={**degrees, **({"ranks": job.ranks.value} if job.ranks else {})},
-        unknown_degrees=[name for name in _unknown_degrees(model, job) if name in degrees],
+        degrees=degrees,
+        unknown_degrees=unknown_degrees,
         is_family_assumed=bool(model.family.doubt),
         sharding_kind=kind if job.sharding.value > 1 or kind != "v1" else None,
         family=family.name if family else None,

@@ -65,9 +65,9 @@ class PeekReport:
     path: list[str]
     layout: str
     """A layout's name, `serving`, or `file`."""
-    degrees: dict[str, int] = field(default_factory=dict)
+    degrees: dict[str, int | None] = field(default_factory=dict)
     unknown_degrees: list[str] = field(default_factory=list)
-    """Those that the files do not show. `degrees` has 1 for them."""
+    """Those that the files do not show. `degrees` has None for them."""
     sharding_kind: str | None = None
     family: str | None = None
     is_family_assumed: bool = False

@@ -11,7 +11,7 @@ from ..conventions import cuts
 from ..errors import InputError
 from ..evidence.blocks import explains
 from ..evidence.cuts import Cutter, parse_method
-from ..evidence.family import builder_of, libraries_with, library_named
+from ..evidence.family import library_named
 from ..extract import Extraction, extract
 from ..families.catalog import TRANSFORMERS, family_of
 from ..hints import Hints
@@ -24,6 +24,7 @@ from ..model.job import Degrees, Job
 from ..model.notes import Notes
 from ..paths import AnyPath, expanded
 from ..segment.adapter import Lora
+from ..segment.example_form import find_example_library
 from ..segment.form import Form
 from ..segment.like import Example
 from .options import AdaptOptions
@@ -136,9 +137,9 @@ def form_of(
 
 def _library(options: AdaptOptions, example: Example | None) -> str | None:
     told = options.dst_library and library_named(options.dst_library)
-    if not example or not libraries_with(example.model.full_keys(), example.model):
+    shown = find_example_library(example) if example else None
+    if not example or not shown:
         return told
-    shown = builder_of(example.model, example.job)
     if told and told != shown:
         raise InputError(f"--dst_library is {told}, but {example.title} has the keys of {shown}")
     return shown

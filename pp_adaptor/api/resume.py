@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +21,9 @@ from ..model.notes import Notes
 from ..model.values import Reader
 from ..paths import AnyPath
 from ..segment import Segmenter
-from ..segment.form import Form
 from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
+from .options import AdaptOptions
+from .request import form_of
 
 
 def run_resume(
@@ -44,7 +46,9 @@ def run_resume(
         )
         example = example_of([stage], degrees, found.model, found.job)
         target = replace(example.job, finds_state="never" if optimizer is None else "by key")
-        form, replicas = Form(casts_to_fit=True), Replicas(reader, None, notes)
+        form = form_of(AdaptOptions(path), found.source.hints, example, None)
+        form = dataclasses.replace(form, casts_to_fit=True)
+        replicas = Replicas(reader, None, notes)
         filled, job = Segmenter(target, form, example, None, replicas, notes).segment(
             found.model, found.job
         )
@@ -54,4 +58,7 @@ def run_resume(
     for label, texts in (("assumed", notes.assumptions), ("lossy", losses)):
         for text in texts:
             warnings.warn(f"pp-adapt: {label}: {text}", stacklevel=3)
+    for notice in notes.notices:
+        if notice.startswith("warning:"):
+            warnings.warn(f"pp-adapt: {notice}", stacklevel=3)
     return found.model.step, found.model.epoch

@@ -150,7 +150,7 @@ def adapted(report: AdaptReport) -> None:
 
 
 def _known_degrees(report: PeekReport) -> str:
-    degrees = {n: d for n, d in report.degrees.items() if n not in report.unknown_degrees}
+    degrees = {name: degree for name, degree in report.degrees.items() if degree is not None}
     known = _degrees(degrees, ("pp", "vp", "mp", "sharding"))
     unknown = [f"{name}=unknown" for name in report.unknown_degrees]
     return " ".join(known + unknown) if known else "unknown"

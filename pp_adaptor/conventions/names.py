@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
-from ..model.model import Layer, Parameter
+from ..model.model import Layer, Model, Parameter
 
 Counter = tuple[str, int]
 """A prefix, and the number that a name has taken from its counter."""
@@ -16,6 +16,8 @@ MASTER_SUFFIX = "_fp32_master_0"
 DEEP_COPY = "_deepcopy"
 BARE = "_eager_param_base"
 """The prefix of an nn.Parameter. Its counter counts every parameter, whatever its name."""
+DIST_SUFFIX = ".dist"
+"""Semi-automatic parallelism appends this to a parameter's name when it makes it a DistTensor."""
 
 _GENERATED = re.compile(r"(.+?)_(\d{1,9})(\.[wb]_\d+)?((?:_deepcopy_\d{1,9})*)", re.ASCII)
 _TEMPORARY = re.compile(r"(generated_tensor|generated_var|\w*tmp)_\d+|.*\.tmp_\d+")
@@ -43,6 +45,15 @@ def is_temporary(name: str) -> bool:
 
 def is_buffer(parameter: Parameter) -> bool:
     return bool(parameter.name) and is_temporary(parameter.name) and not parameter.is_trained
+
+
+def is_semi_automatic(model: Model) -> bool:
+    """Whether the model is made of DistTensors.
+
+    A DistTensor's global value is that of the unsplit layer. So its ranks hold plain slices of a
+    fused weight, where under fleet each rank holds its share of every part.
+    """
+    return any(parameter.name.endswith(DIST_SUFFIX) for _, parameter in model.parameters())
 
 
 def has_usual_form(name: str) -> bool:

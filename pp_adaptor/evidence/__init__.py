@@ -17,6 +17,7 @@ from . import model_keys, pipeline_keys
 from .blocks import with_blocks
 from .completeness import looks_partial
 from .family import family_fact, source_library
+from .fused_orders import is_known_to_follow_family
 from .ties import with_table_of_tied_head, with_tied_head, with_ties
 
 
@@ -58,7 +59,9 @@ def identified(
 ) -> tuple[Model, Job]:
     """With its family and its library, for a layout that cannot read on without them."""
     model = replace(model, family=family_fact(model, parameters, hints))
-    return model, replace(job, library=source_library(model, job, parameters, hints.src_library))
+    job = replace(job, library=source_library(model, job, parameters, hints.src_library))
+    keys = [parameter.key for parameter in parameters]
+    return replace(model, follows_family=is_known_to_follow_family(model, job, keys, hints)), job
 
 
 def _with_blocks_counted(model: Model, job: Job, hints: Hints) -> Job:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..conventions import patterns
 from ..conventions.names import counters
 from ..errors import InputError, either
@@ -174,6 +176,18 @@ def _shown_library(model: Model, fitting: list[str]) -> str:
         if family.file.root != ROOT or family.build.keys:
             return fitting[0]
     return next((name for name in fitting if _is_marked(model, libraries()[name])), "")
+
+
+def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
+    """Whether the checkpoint itself, or the user, says that a known library built the model."""
+    if job.library.basis == "assumed" or job.library.value == OWN_CODE:
+        return False
+    if job.library.basis != "proved" or "config" in job.dialect:
+        return True
+    # A library's mark in a config that was passed separately says nothing of this checkpoint.
+    if not _is_marked(model, libraries()[job.library.value]):
+        return True
+    return bool(_shown_library(replace(model, config=None), libraries_with(keys, model)))
 
 
 def builder_of(model: Model, job: Job) -> str:

@@ -39,7 +39,9 @@ def remembered(hints: Hints, memory: Memory) -> Hints:
     method = Fact(memory.method, bases["method"]) if memory.method else hints.source_method()
     try:
         values = {name: msgspec.convert(value, kinds[name]) for name, value in known.items()}
-        return Recalled(**told | values, bases=bases, method=method)
+        return Recalled(
+            **told | values, bases=bases, method=method, follows_family=memory.follows_family
+        )
     except msgspec.ValidationError as error:
         raise InputError(f"{MANIFEST}: its facts are damaged: {error}") from None
 
@@ -67,6 +69,7 @@ def memory_of(model: Model, job: Job) -> Memory:
         job.method.value if is_cut else None,
         [name for name in _guesses(model, job) if name in hints or (name == "method" and is_cut)],
         {key: p.first.dtype for key, p in model.parameters() if p.first.dtype in TINY_FLOATS},
+        model.follows_family,
     )
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ..conventions.names import counters, is_temporary
+from ..conventions.names import counters, is_semi_automatic, is_temporary
 from ..errors import InputError, some
 from ..families.catalog import family_of, libraries, load_family
 from ..families.entries import in_family_order
@@ -35,6 +35,8 @@ class Naming:
 
     def named(self, model: Model, target: Job) -> Model:
         """`model` is on the target's stages, and still has the source's names."""
+        if target.saves == "whole tensors" and is_semi_automatic(model):
+            return model  # Every rank of such a job builds the whole model, at any degrees.
         family = family_of(model, target)
         self._assume_classes(family, target)
         has_names = self._has_names(family)
@@ -135,7 +137,8 @@ class Naming:
 
     def _is_built_by_a_library(self) -> bool:
         """Whether a library's own model is known to be the source's. Those hide no numbers."""
-        return self.before.family.basis == "recorded" and self.before.config is not None
+        is_named_by_config = self.before.family.basis == "recorded" and self.before.config
+        return bool(is_named_by_config) and self.before.follows_family
 
 
 def _parted_tie(before: Model, after: Model) -> str | None:

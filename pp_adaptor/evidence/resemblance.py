@@ -1,4 +1,4 @@
-"""Tests a family against the tensors themselves, and says what is left to assumption."""
+"""Tests a family against the tensors themselves."""
 
 from __future__ import annotations
 
@@ -9,39 +9,9 @@ from ..conventions import patterns
 from ..errors import InputError
 from ..families.family import Family
 from ..families.splits import Splits
-from ..model.facts import Doubt
 from ..model.model import WEIGHT, Model, Parameter, Value
-from ..model.notes import Notes
-from .family import CONFIG_SETTLES
 
-_ORDERS = {
-    "by_head": "q, k and v head by head",
-    "by_kv_group": "q, k and v by groups of heads",
-    "gated_kv_group": "gated q, k and v by groups of heads",
-    "gate_then_up": "the gate and then the up projection",
-    "thirds": "q, k and v as three equal parts",
-    "q_then_k_then_v": "all of q, then of k, then of v",
-}
 _DESCRIBE = "Describe the model in a family file, and pass that as --family."
-
-
-def doubt_fused_orders(model: Model, family: Family | None, notes: Notes) -> bool:
-    """No shape and no code shows how a model reads a fused tensor. True if there is a doubt."""
-    if family is None or model.family.basis != "assumed":
-        return False
-    matches = filter(None, map(family.match, model.full_keys()))
-    orders = {m.pattern.rpartition(".")[2]: m.rule.order(model.heads) for m in matches}
-    for name, order in orders.items():
-        if order:
-            notes.assume(
-                Doubt(
-                    f"each {name} holds {_ORDERS[order]}, as in the family {family.name}, "
-                    "whose keys look like this model's",
-                    f"If so, pass --family {family.origin}. If not, describe it in a family file."
-                    + CONFIG_SETTLES * (model.config is None),
-                )
-            )
-    return any(orders.values())
 
 
 def refuse_odd_widths(model: Model, family: Family | None) -> None:

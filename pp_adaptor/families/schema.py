@@ -159,6 +159,7 @@ class Library:
 
     title: str
     extends: str = ""
+    package: str = ""
     trainer: bool = False
     layout: str = ""
     root: str = ""

@@ -82,8 +82,11 @@ def describe(model: Any, optimizer: Any, stage: int, slots: tuple[str, ...] | No
         )
         listing = Listing(is_updated and not tensor.stop_gradient, places.get(tensor.name), slots)
         is_split = bool(getattr(tensor, "is_distributed", False))
-        return Held(key, tensor.name, dtype_of(tensor), tuple(tensor.shape), is_split, listing)
+        shape = tuple(tensor.shape)
+        read_by = calling_packages.get(tensor.name, "")
+        return Held(key, tensor.name, dtype_of(tensor), shape, is_split, listing, read_by)
 
+    calling_packages = _find_calling_packages(model)
     tensors = [held(key, tensor) for key, tensor in model.state_dict().items()]
     if not isinstance(model, PipelineLayer):
         return Stage(stage, tensors)
@@ -96,6 +99,17 @@ def describe(model: Any, optimizer: Any, stage: int, slots: tuple[str, ...] | No
         2 if dualpipe else model.get_num_virtual_stages(),
         dualpipe,
     )
+
+
+def _find_calling_packages(model: Any) -> dict[str, str]:
+    """For each tensor name, the package that defines `forward` of the layer around its sublayer."""
+    packages = {}
+    for layer in model.sublayers(include_self=True):
+        module = getattr(type(layer).forward, "__module__", None) or ""
+        for sublayer in layer.children():
+            for parameter in sublayer.parameters(include_sublayers=False):
+                packages[parameter.name] = module.partition(".")[0]
+    return packages
 
 
 def _entry(entry: Any) -> Entry:

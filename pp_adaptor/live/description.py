@@ -13,6 +13,8 @@ class Held(Struct, frozen=True):
     shape: tuple[int, ...]
     is_split: bool
     listing: Listing
+    read_by: str = ""
+    """The package whose code calls this tensor's sublayer, and so reads a fused output."""
 
 
 class Entry(Struct, frozen=True):

@@ -11,8 +11,10 @@ from ..conventions import cuts
 from ..conventions.keys import LOSS, SHARED, entry, is_pipeline_key, stage_keys
 from ..errors import InputError, some
 from ..evidence import settle
+from ..evidence.family import build_of
 from ..evidence.pipeline_keys import uses_of_shared_layers
 from ..evidence.ties import with_ties
+from ..families.catalog import libraries
 from ..hints import Hints
 from ..model.facts import Fact, assumed, given
 from ..model.job import Blocks, Degrees, Job
@@ -42,8 +44,23 @@ def example_of(stages: Sequence[Stage], degrees: Degrees, source: Model, old: Jo
         for stage in stages:
             held[stage.number] = [_parameter(t, t.key, degrees.mp) for t in stage.tensors]
         model, job = settle(model, job, held, Hints(), [])
+    model = replace(model, follows_family=_are_fusions_read_by_a_library(stages, model, job))
     own_stage = first.number if len(stages) < degrees.pp else None
     return Example(model, replace(job, vp=given(first.vp)), is_live=True, only_stage=own_stage)
+
+
+def _are_fusions_read_by_a_library(stages: Sequence[Stage], model: Model, job: Job) -> bool:
+    """Whether a known library's code, and not the user's own, takes each fused output apart."""
+    family = build_of(model, job)
+    if family is None:
+        return False
+    known_packages = {library.package for library in libraries().values() if library.package}
+    for stage in stages:
+        for held in stage.tensors:
+            match = family.match(held.key)
+            if match and match.rule.fused and held.read_by not in known_packages:
+                return False
+    return True
 
 
 def _parameter(held: Held, key: str, mp: int) -> Parameter:

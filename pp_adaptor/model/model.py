@@ -135,6 +135,8 @@ class Model(Struct, frozen=True, kw_only=True):
     layers: tuple[Layer, ...] = ()
     family: Fact[str] = assumed("")
     """A shipped family's name, or the path of a family file."""
+    follows_family: bool = False
+    """More than its config's model type shows that the model is built as its family says."""
     has_pipeline_keys: bool = False
     """Keys start with an entry's index, as a PipelineLayer's do."""
     has_key_order: bool = True

@@ -12,10 +12,12 @@ from ..changes.adapters import NO_MODEL, holds_lora
 from ..changes.transformers import to_transformers
 from ..conventions import cuts
 from ..conventions.experts import is_of_experts
+from ..conventions.names import is_semi_automatic
 from ..errors import InputError
 from ..evidence import model_keys
 from ..evidence.cuts import Cutter
 from ..evidence.family import build_of, usual_library
+from ..evidence.fused_orders import doubt_fused_orders, find_fused_orders
 from ..evidence.names import Naming, unnamed
 from ..evidence.owners import doubt_owners
 from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused, libraries
@@ -24,7 +26,8 @@ from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
 from . import adapter, keys, like, ties
-from .form import Form, in_paddles_form, job_in_paddle, reshaped
+from .example_form import orient_head_like_example
+from .form import Form, in_paddles_form, job_in_paddle, moves_to_another_library, reshaped
 from .like import Example
 from .own_stage import without_foreign_blocks
 from .replicas import Replicas
@@ -119,10 +122,16 @@ class Segmenter:
             example = example._replace(model=in_form, job=job)
         is_import = source.library.value == TRANSFORMERS != self.target.library.value
         model, source = in_paddles_form(model, source, self.notes, self.form.library, example)
-        model = without_foreign_blocks(model, source, example) if example else model
+        # Another library's form is worked out from the whole model.
+        changes_library = moves_to_another_library(model, source, self.form)
+        if example and not changes_library:
+            model = without_foreign_blocks(model, source, example)
         model, source = reshaped(
             model, source, self.target, self.form, example, self.replicas, self.notes
         )
+        if example and (is_import or changes_library):
+            model = self._rebuilt_for_example(model, source, example)
+        self._doubt_tensor_degree(model, source)
         model = self._cast(self._as_trained(model) if is_import else model)
         if example:
             model, job = like.after_example(
@@ -139,8 +148,25 @@ class Segmenter:
         model = self._with_needed_state(model, job, source.sharding.value > 1)
         doubt_owners(model, job, self.notes)
         if job.library.value == TRANSFORMERS:
-            model = to_transformers(model, build_of(model, source), self.notes)
+            family = build_of(model, source)
+            if model.family.basis != "assumed":  # Otherwise the whole family is doubted.
+                doubt_fused_orders(model, family, self.notes)
+            model = to_transformers(model, family, self.notes)
         return model, job
+
+    def _rebuilt_for_example(self, model: Model, source: Job, example: Example) -> Model:
+        """The model has a library's form, but the example may be a model of the user's own."""
+        family = family_of(model, source)
+        model = replace(model, follows_family=example.model.follows_family)
+        doubt_fused_orders(model, family, self.notes)
+        return orient_head_like_example(model, family, example)
+
+    def _doubt_tensor_degree(self, model: Model, source: Job) -> None:
+        """A loader takes a fused weight at any tensor degree, and scrambles it at a wrong one."""
+        if self.target.mp.doubt is None or is_semi_automatic(model):
+            return
+        if find_fused_orders(model, build_of(model, source)):
+            self.notes.rely_on(self.target.mp)
 
     def _left_in_their_form(self, model: Model, source: Job) -> tuple[Model, Job]:
         if self.form.changes_structure:

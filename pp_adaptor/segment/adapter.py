@@ -14,8 +14,8 @@ from ..conventions.lora import factor_of
 from ..errors import InputError
 from ..evidence import model_keys
 from ..evidence.family import build_of
+from ..evidence.fused_orders import doubt_fused_orders
 from ..evidence.names import unnamed
-from ..evidence.resemblance import doubt_fused_orders
 from ..families.catalog import family_of
 from ..families.spelling import Spelling, spelling_of
 from ..model.facts import proved
@@ -40,7 +40,7 @@ def _spelling(model: Model, job: Job) -> Spelling:
 def whole_adapter(lora: Lora, alpha: float | None, replicas: Replicas, notes: Notes) -> Adapter:
     model, job = lora
     family = family_of(model, job)
-    if job.mp.value > 1:
+    if job.mp.value > 1 or model.family.basis != "assumed":
         doubt_fused_orders(model, family, notes)
     if family and family.fused_among(model.full_keys()):  # Nothing else depends on its tp.
         notes.rely_on(job.mp)
@@ -76,6 +76,8 @@ def _refuse_bare_adapter(model: Model) -> None:
 def as_peft(model: Model, job: Job, alpha: float | None, replicas: Replicas, notes: Notes) -> Model:
     """`model` has whole tensors."""
     notes.rely_on(model.family)
+    if model.family.basis != "assumed":
+        doubt_fused_orders(model, build_of(model, job), notes)
     adapter = adapter_in(model, job, _spelling(model, job), alpha, notes)
     notes.assume(adapter.doubt)
     if len(list(model.full_keys())) > 2 * len(adapter.updates) + len(adapter.trained):

@@ -13,11 +13,13 @@ from ..changes.fusing import with_fused
 from ..changes.rules import Rule, apply_rules
 from ..changes.transformers import from_transformers
 from ..conventions.experts import is_of_experts
+from ..conventions.names import DIST_SUFFIX, is_semi_automatic
 from ..conventions.stacks import is_stacked
 from ..errors import InputError
 from ..evidence import model_keys
 from ..evidence.family import builder_of, recognise, roots_by_library, usual_library
-from ..evidence.resemblance import doubt_fused_orders, refuse_equal_parts, refuse_odd_widths
+from ..evidence.fused_orders import doubt_fused_orders
+from ..evidence.resemblance import refuse_equal_parts, refuse_odd_widths
 from ..evidence.ties import with_tied_head
 from ..families.catalog import TRANSFORMERS, family_of, libraries, load_family
 from ..families.family import Family
@@ -82,7 +84,7 @@ def _wants_stacks(model: Model, family: Family | None, example: Example | None) 
     return family is not None and builds.asks_for_stacks(model, family)
 
 
-def _moves(model: Model, job: Job, form: Form) -> bool:
+def moves_to_another_library(model: Model, job: Job, form: Form) -> bool:
     return form.library in roots_by_library(model) and form.library != builder_of(model, job)
 
 
@@ -91,7 +93,9 @@ def _in_other_library(
 ) -> tuple[Model, Job]:
     notes.rely_on(model.family)
     old, new = (load_family(model.family.value, name) for name in (builder_of(model, job), library))
+    doubt_fused_orders(model, old, notes)
     model = builds.moved(model, old, new, _wants_stacks(model, new, example), notes)
+    model = replace(model, follows_family=True)
     return model, replace(job, library=given(library))
 
 
@@ -111,6 +115,9 @@ def reshaped(
     # Where ep is no factor of the world size, it takes the mp ranks too.
     whole_experts = target.ep.value > 1 and target.saves == "whole tensors"
     is_split_alike = mp == old_mp and not whole_experts and _can_keep_parts(model, source, target)
+    for_dist_tensors = _is_for_dist_tensors(model, source, target, form, example)
+    if mp > 1 and for_dist_tensors != is_semi_automatic(model):
+        is_split_alike = False
     if is_split_alike and not _needs_whole_tensors(model, source, form, example):
         return _changed(model, source, form, example, mp, notes)
     notes.rely_on(source.mp)
@@ -120,7 +127,7 @@ def reshaped(
     refuse_partial_heads(model, family_of(model, source))
     if form.merges_lora:
         model = with_adapter_merged(model, source, form.lora, form.lora_alpha, replicas, notes)
-    was_cut_so = not form.rules and not _moves(model, source, form)
+    was_cut_so = not form.rules and not moves_to_another_library(model, source, form)
     model, source = _changed(model, source, form, example, 1, notes)
     family = family_of(model, target)
     if (
@@ -140,10 +147,36 @@ def reshaped(
         vocabulary.advise_padding(model, family, old_mp, mp, notes)
     # Boxes that show how the source was split outrank the family, as long as they still apply.
     is_cut_by_mp = old_mp > 1 and source.dealing.value.kind != "stage3" and was_cut_so
+    if mp > 1 and not for_dist_tensors:
+        model = _without_dist_suffixes(model)
     model = tensor_parallel.scattered(
-        model, family, mp, notes, whole_experts=whole_experts, keeps_axes=is_cut_by_mp
+        model,
+        family,
+        mp,
+        notes,
+        whole_experts=whole_experts,
+        keeps_axes=is_cut_by_mp,
+        plain_slices=for_dist_tensors,
     )
     return model, source
+
+
+def _is_for_dist_tensors(
+    model: Model, source: Job, target: Job, form: Form, example: Example | None
+) -> bool:
+    """Whether the target job is semi-automatic. Such a job loads only flex checkpoints."""
+    if example:
+        return is_semi_automatic(example.model)
+    if target.layout != source.layout or moves_to_another_library(model, source, form):
+        return False
+    return is_semi_automatic(model)
+
+
+def _without_dist_suffixes(model: Model) -> Model:
+    """Such names would tell the next reader that the ranks hold plain slices."""
+    if not is_semi_automatic(model):
+        return model
+    return model.map(lambda _, p: replace(p, name=p.name.removesuffix(DIST_SUFFIX)))
 
 
 def _test_family(
@@ -155,6 +188,8 @@ def _test_family(
     family = family_of(model, source)
     refuse_odd_widths(model, family)
     refuse_equal_parts(model, family, are_copies)
+    if example and not example.model.follows_family:
+        model = replace(model, follows_family=False)
     # An example's shapes check every split, but not the order within a fused tensor.
     if not doubt_fused_orders(model, family, notes) and example is None:
         notes.rely_on(model.family)
@@ -177,7 +212,7 @@ def _needs_whole_tensors(model: Model, job: Job, form: Form, example: Example | 
         any(rule.needs_whole_tensors for rule in form.rules)
         or form.merges_lora
         or _resizes(model, job, form)
-        or _moves(model, job, form)
+        or moves_to_another_library(model, job, form)
         or _fused_otherwise(model, job, example) is not None
     )
 
@@ -210,12 +245,13 @@ def _changed(
         # The keys may have been renamed into another family's, whatever the config says.
         likest, named = (recognise(model.full_keys(), config) for config in (None, model.config))
         model = replace(model, family=named if likest.value in ("", named.value) else likest)
-    if form.library and _moves(model, job, form):
+    if form.library and moves_to_another_library(model, job, form):
         model, job = _in_other_library(model, job, form.library, example, notes)
     family, wanted = family_of(model, job), _fused_otherwise(model, job, example)
     if family and wanted is not None:
         doubt_fused_orders(model, family, notes)
         model = with_fused(model, family, wanted)
+        model = replace(model, follows_family=bool(example and example.model.follows_family))
         doubt_fused_orders(model, family, notes)
     if form.vocabulary_size and _resizes(model, job, form):
         notes.rely_on(model.family)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from ..conventions import patterns
+from ..conventions.names import is_semi_automatic
 from ..errors import InputError, Problems, some
 from ..families.draft import asking_for_rules
 from ..families.family import Family
@@ -22,6 +25,7 @@ def gathered(
 ) -> Model:
     if mp == 1:
         return model
+    has_plain_slices = is_semi_automatic(model)
     splits, problems = Splits(model, family), Problems()
     # Files that record how a tensor is cut need no family for that.
     _refuse_uncovered(
@@ -34,9 +38,12 @@ def gathered(
 
         if parameter.part_count == 1:
             return parameter
-        if parameter.axis is not None:
+        axis = parameter.axis
+        if axis is not None and has_plain_slices:
+            return parameter.map(lambda value: (concatenate(value, axis),))
+        if axis is not None:
             split = splits.as_recorded(key, parameter)
-            return _joined_on_its_axis(key, parameter, parameter.axis, split, notes)
+            return _joined_on_its_axis(key, parameter, axis, split, notes)
         split = splits.find(key, parameter)
         with problems.gathering():
             if (
@@ -91,8 +98,9 @@ def scattered(
     *,
     whole_experts: bool = False,
     keeps_axes: bool = False,
+    plain_slices: bool = False,
 ) -> Model:
-    """`model` has whole tensors."""
+    """`model` has whole tensors. With `plain_slices`, a fused weight is cut like any other."""
     if mp == 1:
         return model.map(lambda _, p: p if p.axis is None else replace(p, axis=None))
     splits = Splits(model, family)
@@ -102,6 +110,8 @@ def scattered(
         split = (splits.as_recorded if keeps_axes else splits.find)(key, parameter)
         if split is None or split.axis is None or (whole_experts and patterns.expert_of(key)):
             return None
+        if plain_slices:
+            split = dataclasses.replace(split, widths=(1,))
         return None if stays_whole(split, parameter.first, model, mp, notes) else split
 
     def apart(key: str, parameter: Parameter) -> Parameter:

@@ -58,6 +58,8 @@ class Rules:
     def __init__(self, family: Family | None, heads: Heads | None, copies: list[Copy]) -> None:
         self.family, self.heads = family, heads
         tables = (c.main[0].shape for c in copies if (r := self.rule(c)) and r.split == "vocab")
+        # A DistTensor's name says so, and its ranks' slices join to the unsplit layer's weight.
+        self.has_dist_tensors = any(copy.parameter.name.endswith(".dist") for copy in copies)
         self.hidden_size = next((shape[-1] for shape in tables if shape), None)
 
     def rule(self, copy: Copy) -> TensorRule | None:
@@ -103,7 +105,8 @@ class Rules:
         rule, shape, count = self.rule(copy), copy.main[0].shape, len(copy.main)
         order = rule.order(self.heads) if rule and axis == len(shape) - 1 else None
         places = None
-        if order in ("gate_then_up", "thirds", "q_then_k_then_v"):  # Each rank has some of each.
+        ranks_share_each_part = order in ("gate_then_up", "thirds", "q_then_k_then_v")
+        if order and ranks_share_each_part and not self.has_dist_tensors:
             own = columns_of_parts(order, shape[-1], self.heads, copy.label)
             places = np.concatenate(
                 [part + rank * shape[-1] for part in own for rank in range(count)]

@@ -136,13 +136,15 @@ def test_a_dry_run_shows_the_layers_before_and_after(tmp_path):
     ("name", "degrees"),
     [
         ("trainer/llama_unified", "unknown"),
-        ("flex/with_replicas", "mp=1 ranks=2 pp=unknown vp=unknown sharding=unknown"),
+        ("flex/with_replicas", "mp=1 ranks=2 pp=unknown vp=unknown sharding=unknown dp=unknown"),
         ("flex/mlp_tp2", "pp=1 vp=1 mp=2 sharding=1 ranks=2"),
     ],
 )
 def test_peek_does_not_pass_off_an_unknown_degree_as_1(name, degrees):
     assert f"degrees    {degrees}\n" in run("peek", SAMPLES / name).stdout
-    assert pp_adaptor.peek(SAMPLES / name).degrees["pp"] == 1
+    report = json.loads(run("peek", SAMPLES / name, "--json").stdout)
+    without_value = [name for name, degree in report["degrees"].items() if degree is None]
+    assert without_value == report["unknown_degrees"]
 
 
 def test_many_errors_of_one_cause_are_one(sample):

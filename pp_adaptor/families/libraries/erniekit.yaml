@@ -1,5 +1,6 @@
 # ERNIEKit has ERNIE 4.5's model types, and an early PaddleFormers' Trainer.
 title: ERNIEKit
+package: ernie
 trainer: true
 root: ernie
 head: hidden_by_vocab

@@ -1,5 +1,6 @@
 # The models that PaddleFleet builds for PaddleFormers' Trainer.
 title: PaddleFleet
+package: paddlefleet
 extends: paddleformers
 first_block: num_empty_layers_add_in_head
 stacking:

@@ -1,4 +1,5 @@
 title: PaddleFleetX
+package: ppfleetx
 root: "{family}"
 head: hidden_by_vocab
 vocab_multiple: 128

@@ -1,6 +1,7 @@
 # The models that PaddleFormers builds from its own layers. Where PaddleFleet builds the usual
 # class, these are the classes whose names end in Deprecated.
 title: PaddleFormers
+package: paddleformers
 trainer: true
 layout: flex
 saves_as_pytorch: true

@@ -1,4 +1,5 @@
 title: PaddleNLP
+package: paddlenlp
 trainer: true
 root: "{family}"
 head: hidden_by_vocab

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...errors import InputError
 from ...families.catalog import family_of, libraries
-from ...model.facts import Doubt, assumed, proved
+from ...model.facts import Doubt, Fact, assumed, proved
 from ...model.job import Job
 from ...model.model import Model
 from ...model.notes import Notes
@@ -61,7 +61,7 @@ class Flex(Layout):
         job = _filling(world, job, wishes) if world else job
         self.capacity.check_ranks(job, job.degrees.world_size, wishes)
         _check_degrees(job)
-        job = replace(job, saves="whole tensors")
+        job = replace(job, saves="whole tensors", mp=_tensor_degree(pattern, job, wishes))
         if _is_for_a_trainer(model, pattern, job, wishes):
             job = replace(job, dialect=job.dialect | {"folders": " ".join(FOLDERS)})
         has_folders = "folders" in job.dialect
@@ -75,6 +75,20 @@ class Flex(Layout):
             ):
                 notes.assume(_STATE_BY_NAME if job.finds_state == "by name" else _STATE_BY_KEY)
         return job
+
+
+def _tensor_degree(pattern: Job, job: Job, wishes: Wishes) -> Fact[int]:
+    """The default of 1 is in doubt where the source's job had more, and nothing rules that out."""
+    source_mp = pattern.mp.value
+    is_settled = job.mp.basis == "given" or wishes.has_example or wishes.world_size == 1
+    if is_settled or source_mp == 1:
+        return job.mp
+    return assumed(
+        job.mp.value,
+        f"the target job has mp=1, though the source has mp={source_mp}",
+        "Fused weights are ordered for one tensor degree, and load wrongly at another. "
+        f"Pass --dst_mp {source_mp} to keep the source's, or --dst_mp 1.",
+    )
 
 
 def _is_for_a_trainer(model: Model, pattern: Job, job: Job, wishes: Wishes) -> bool:
