@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions import patterns
+from ..conventions.config import dtype_of, with_dtype
 from ..errors import some
 from ..families.family import Family
 from ..model.dtypes import FLOATS, HALF, QUANTISED
@@ -35,8 +36,12 @@ def cast(
     if any(dtype in HALF or floats[key].first.dtype == "float64" for key in chosen):
         notes.loss(f"weights are rounded to {dtype}")
     model = model.map(lambda key, p: cast_one(p, dtype) if key in chosen else p)
-    keys = [key for key in ("dtype", "torch_dtype") if key in (model.config or {})] or ["dtype"]
-    return replace(model, config=model.config and model.config | dict.fromkeys(keys, dtype))
+    if not model.config:
+        return model
+    config = with_dtype(model.config, dtype)
+    if dtype_of(config) is None:
+        config["dtype"] = dtype
+    return replace(model, config=config)
 
 
 def with_wide_routers(model: Model, family: Family, notes: Notes) -> Model:

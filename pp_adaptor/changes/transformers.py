@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.config import heads_of
+from ..conventions.config import heads_of, with_dtype, with_torch_dtype_alone
 from ..conventions.stacks import is_stacked
 from ..errors import InputError, some
 from ..families import entries
@@ -118,6 +118,7 @@ def to_transformers(model: Model, built: Family | None, notes: Notes) -> Model:
     _refuse_unknown_parts(model, family, spec)
     refuse_partial_heads(model, family)
     theirs = config.exported(model, family, spec, notes)
+    theirs = with_torch_dtype_alone(with_dtype(theirs, theirs["dtype"]))
     model = _fused_as_theirs(model, family, spec)
     if any(patterns.is_among(spec.ignored, key) for key in model.full_keys()):
         notes.notice("buffers that transformers computes for itself are left out")

@@ -9,6 +9,8 @@ from ..model.model import Heads
 
 Config = dict[str, Any]
 TEXT = "text_config"
+_PARTS = (TEXT, "vision_config")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def of_the_text(config: Config) -> Config:
@@ -34,6 +36,36 @@ def whole_number(config: Config, key: str) -> int | None:
 def dtype_of(config: Config) -> str | None:
     dtype = config.get("dtype") or config.get("torch_dtype")
     return dtype if isinstance(dtype, str) else None
+
+
+def with_dtype(config: Config, dtype: str) -> Config:
+    """Sets the type under each key that names one, in the nested configs too."""
+    changed = dict(config)
+    for key, value in config.items():
+        if key in _DTYPE_KEYS:
+            changed[key] = dtype
+        elif key in _PARTS and isinstance(value, dict) and dtype_of(value):
+            changed[key] = with_dtype(value, dtype)
+    return changed
+
+
+def has_both_dtype_keys(config: Config) -> bool:
+    """FastDeploy refuses a config that spells its type in both ways."""
+    parts = [config, *(config[key] for key in _PARTS if isinstance(config.get(key), dict))]
+    return all(any(key in part for part in parts) for key in _DTYPE_KEYS)
+
+
+def with_torch_dtype_alone(config: Config) -> Config:
+    """Every transformers reads this spelling, and FastDeploy knows PyTorch's form by it."""
+    changed: Config = {}
+    for key, value in config.items():
+        if key in _DTYPE_KEYS:
+            changed["torch_dtype"] = dtype_of(config)
+        elif key in _PARTS and isinstance(value, dict):
+            changed[key] = with_torch_dtype_alone(value)
+        else:
+            changed[key] = value
+    return changed
 
 
 def heads_of(config: Config, told_query: int | None, told_kv: int | None) -> Heads | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from ..conventions.config import has_both_dtype_keys, with_torch_dtype_alone
 from ..errors import InputError
 from ..evidence import settle
 from ..evidence.family import of_transformers
@@ -74,8 +75,11 @@ class HuggingFace(Layout):
         yield from shard_files(
             STEM, tensors, parse_size(writing.style.max_shard_size or "5GB"), "pt"
         )
-        if writing.model.config is not None:
-            yield json_file(CONFIG, writing.model.config)
+        config = writing.model.config
+        if config is not None:
+            if has_both_dtype_keys(config):
+                config = with_torch_dtype_alone(config)
+            yield json_file(CONFIG, config)
 
     def advise(self, writing: Writing) -> list[str]:
         return ["Load with transformers' AutoModelForCausalLM.from_pretrained."]

@@ -59,3 +59,29 @@ def test_an_unknown_architecture_is_cast_without_a_family_and_is_not_imported(tm
     with pytest.raises(InputError, match="no_such_model") as refusal:
         adapt(source, tmp_path / "job", dst_layout="flex")
     assert "llama" not in str(refusal.value)
+
+
+def test_an_export_names_its_type_as_torch_dtype_alone(exported):
+    config = exported({"dtype": "float32", "vision_config": {"dtype": "float16"}}, dtype="bfloat16")
+    assert config["torch_dtype"] == "bfloat16"
+    assert "dtype" not in config
+    assert config["vision_config"] == {"torch_dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("outer_keys", "nested_key", "written_key"),
+    [
+        (["dtype", "torch_dtype"], "dtype", "torch_dtype"),
+        (["torch_dtype"], "dtype", "torch_dtype"),
+        (["dtype"], "dtype", "dtype"),
+    ],
+)
+def test_a_cast_reaches_nested_configs_and_never_writes_both_keys(
+    outer_keys, nested_key, written_key, tmp_path
+):
+    plain = decoders.config("no_such_model")
+    types = dict.fromkeys(outer_keys, "float32") | {"text_config": {nested_key: "float32"}}
+    source = decoders.save_folder(tmp_path / "in", decoders.published(), plain | types)
+    convert(source, tmp_path / "out", dtype="bfloat16")
+    expected = {written_key: "bfloat16", "text_config": {written_key: "bfloat16"}}
+    assert read_json(tmp_path / "out/config.json") == plain | expected
