@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import types
+import warnings
 import zlib
 from pathlib import Path
 from unittest import mock
@@ -16,6 +17,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 from paddleformers.transformers.auto.configuration import CONFIG_MAPPING
 
+import pp_adaptor
 from tests.peers.ernie_on_cpu import avoid_gpu_kernels
 from tests.peers.token_ids import TOKEN_IDS
 
@@ -151,6 +153,18 @@ def _save_logits(model, out):
 
 def logits(folder, out):
     _save_logits(_loaded(folder), out)
+
+
+def resumed_logits(checkpoint, config_folder, out):
+    """Builds the library's model, and has `resume` fill it. Returns what it warned of."""
+    settings = _settings(config_folder)
+    model = build(settings, tensor_parallel_output=False, **_join_tensor_ranks())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pp_adaptor.resume(model, None, checkpoint)
+    avoid_gpu_kernels(model)
+    _save_logits(model, out)
+    return [str(warning.message) for warning in caught if "pp-adapt" in str(warning.message)]
 
 
 def adapt(folder, settings, out):
