@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +17,7 @@ from ..errors import InputError
 from ..model.job import Degrees
 from ..paths import code_file
 from .description import Answer, Question, Stage
+from .leftovers import run_and_clean_up
 
 
 def ask(function: str, degrees: Degrees) -> list[Stage]:
@@ -44,17 +44,24 @@ def ask(function: str, degrees: Degrees) -> list[Stage]:
 def _answer(function: str, degrees: Degrees, is_lazy: bool) -> Answer:
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PADDLE_TRAINER")}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    with tempfile.TemporaryDirectory() as folder:
+    with _make_temporary_folder() as folder, Path(folder, "log").open("w+b") as log:
         path = Path(folder, "answer.json")
         question = msgspec.json.encode(Question(function, degrees, str(path), is_lazy))
         # -B, since the user's file may lie in the source, which is never written to.
         command = [sys.executable, "-B", "-m", f"{__package__}.building", question.decode()]
-        done = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
-        )
+        status = run_and_clean_up(command, environment, log)
         if path.exists():
             return msgspec.json.decode(path.read_bytes(), type=Answer)
-    last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return Answer(
-        problem="\n".join([f"its process ended with status {done.returncode}", *last_words])
-    )
+        log.seek(0)
+        last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
+    return Answer(problem="\n".join([f"its process ended with status {status}", *last_words]))
+
+
+def _make_temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise InputError(
+            f"--model needs a temporary folder: {error.strerror}\n"
+            "Set TMPDIR to a folder that this user may write in."
+        ) from None

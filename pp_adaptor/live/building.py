@@ -6,6 +6,7 @@ import copy
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -103,6 +104,8 @@ def main() -> None:
         is_final = isinstance(error, ImportError | SyntaxError | NameError | SystemExit)
         answer = Answer(problem=_failure(error), is_final=is_final)
     Path(question.answer_path).write_bytes(msgspec.json.encode(answer))
+    # An ordinary exit would wait for the threads and processes that the user's code has started.
+    os._exit(0)
 
 
 if __name__ == "__main__":
