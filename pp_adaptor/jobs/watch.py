@@ -12,13 +12,13 @@ from ..api.adapt import workers_for
 from ..api.listener import Listener
 from ..api.options import AdaptOptions, hints_of
 from ..api.reports import JobRecord
-from ..errors import InputError, reading
+from ..errors import InputError, reading, some
 from ..extract import extract
 from ..formats.file_kinds import holds_tensors, is_loose
 from ..hints import Hints
 from ..layouts.common.source import Source
 from ..merge.workers import Workers
-from ..model.fingerprints import Fingerprints, changed, take_fingerprints
+from ..model.fingerprints import Fingerprints, changed, find_deleted, take_fingerprints
 from ..model.notes import Notes
 from ..paths import AnyPath, absolute
 from . import finding
@@ -37,10 +37,13 @@ class _Candidate:
     files: Fingerprints
     names: set[str]
     due: float | None
-    """When to look at it next. None once it is converted."""
+    """When to look at it next. None once it is converted or deleted."""
     error: str | None = None
     """The last that was reported, which is not reported again."""
     was_doubted: bool = False
+    is_converted: bool = False
+    earlier_paths: set[str] = dataclasses.field(default_factory=set)
+    """Its files at earlier scans, if it has since lost some and gained none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +97,8 @@ class Watcher:
             if candidate.due is None or candidate.due > time.monotonic():
                 continue
             record = self._attempt(path, candidate, workers)
+            if record and record.error:
+                record = _blame_deletion(record, path, candidate)
             if record and (not record.error or record.error != candidate.error):
                 candidate.error = record.error
                 yield _without_advice_on_other_flags(record)
@@ -114,7 +119,7 @@ class Watcher:
         found = {p: self._candidate(p) for p in finding.checkpoints(self.folder, inner_output)}
         for path, candidate in self._candidates.items():
             if path not in found and candidate.due is not None:
-                self.listener.noted(f"{path} went away before it was converted")
+                self.listener.noted(f"{path} was deleted or moved before it was converted")
         self._candidates = found
 
     def _candidate(self, path: Path) -> _Candidate:
@@ -127,7 +132,12 @@ class Watcher:
         known = self._candidates.get(path)
         if known and known.files == fingerprints:
             return known
-        return _Candidate(fingerprints, names, time.monotonic() + self.pace.settle)
+        candidate = _Candidate(fingerprints, names, time.monotonic() + self.pace.settle)
+        if known and fingerprints.items() < known.files.items():  # It has only lost files.
+            if known.is_converted:
+                return known
+            candidate.earlier_paths = known.earlier_paths | known.files.keys()
+        return candidate
 
     def _attempt(
         self, path: Path, candidate: _Candidate, workers: Workers | None
@@ -147,12 +157,13 @@ class Watcher:
             return record_of(options, "waiting", error=f"{path}: {reason}")
         if changed(candidate.files):  # The next scan starts its wait anew.
             waiting = record_of(options, "waiting", error=f"{path}: it is still being written")
-            return waiting if self.pace.once else None
+            return waiting if self.pace.once or find_deleted(candidate.files) else None
         target = self.output / path.relative_to(self.folder) if self.output else None
         options = dataclasses.replace(options, dst_path=target)
         record = run_job(options, workers, self.listener, self.folder)
         if not record.error:
             candidate.due = None
+            candidate.is_converted = True
         return record
 
     def _reason_to_wait(self, path: Path, candidate: _Candidate) -> str | None:
@@ -173,6 +184,20 @@ class Watcher:
         reason = doubt(found, neighbours, self.options)
         candidate.was_doubted = bool(reason)
         return reason
+
+
+def _blame_deletion(record: JobRecord, path: Path, candidate: _Candidate) -> JobRecord:
+    """Whatever error the loss of a save's files has led to, their deletion is the cause to tell."""
+    if find_deleted([str(path)]):
+        cause = f"{path} was deleted or moved before its conversion was finished"
+    elif lost_paths := find_deleted(candidate.earlier_paths | candidate.files.keys()):
+        lost_names = (Path(lost).relative_to(path) for lost in lost_paths)
+        cause = f"{path} has lost files to a deletion: {some(lost_names)}"
+    else:
+        return record
+    candidate.due = None  # If files come back, the next scan makes it a new candidate.
+    error = f"{cause}\nIf the trainer deletes its old saves, have it keep more of them."
+    return dataclasses.replace(record, status="refused", error=error, traceback=None)
 
 
 def _without_advice_on_other_flags(record: JobRecord) -> JobRecord:

@@ -19,8 +19,27 @@ def changed(fingerprints: Fingerprints) -> list[str]:
     return [path for path, before in fingerprints.items() if now.get(path) != before]
 
 
+def find_deleted(paths: Iterable[str]) -> list[str]:
+    """A file on storage that fails for a moment does not count as deleted."""
+    deleted = []
+    for path in sorted(paths):
+        try:
+            os.lstat(path)
+        except FileNotFoundError:
+            deleted.append(path)
+        except OSError:
+            continue
+    return deleted
+
+
 def refuse_changes(fingerprints: Fingerprints) -> None:
-    if paths := changed(fingerprints):
+    paths = changed(fingerprints)
+    if deleted := find_deleted(paths):
+        raise InputError(
+            f"these were deleted or moved during the conversion: {some(deleted)}\n"
+            "If the trainer deletes its old saves, have it keep more of them."
+        )
+    if paths:
         raise InputError(
             f"{some(paths)} changed during the conversion\n"
             "Wait until the job has finished saving, then run the command again."

@@ -221,7 +221,8 @@ def test_a_source_that_changes_during_the_run(source, target, change):
     held.release()
     status, messages = held.end()
     assert status == 2
-    assert "b.bin changed during the conversion" in messages
+    cause = "deleted or moved during the" if change == "deleted" else "b.bin changed during the"
+    assert cause in messages
     assert names_in(target.parent) == ["source"]
 
 
