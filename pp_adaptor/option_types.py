@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from .errors import InputError, Problems, either
 from .paths import AnyPath, absolute, as_list, expanded
+from .text import escape_surrogates
 
 
 class About(NamedTuple):
@@ -92,6 +93,8 @@ def _check(option: Option, value: Any) -> None:
         raise InputError(f"{flag} must be a finite number from 0 up, not {value!r}")
     if typing.get_origin(option.type) is Literal and value not in typing.get_args(option.type):
         raise InputError(f"{flag} must be {either(typing.get_args(option.type))}, not {value!r}")
+    if isinstance(value, str) and not option.is_path and escape_surrogates(value) != value:
+        raise InputError(f"{flag} must be UTF-8 text, not {value!a}")
     for path in as_list(value) if option.is_path else ():
         expanded(path)
 

@@ -3,10 +3,12 @@
 import errno
 import os
 import re
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import InputError
+from .text import is_plain_text
 
 AnyPath = str | Path
 
@@ -22,7 +24,7 @@ def expanded(path: AnyPath) -> Path:
             f"{text} is a URL, and pp-adapt works only on mounted file systems\n"
             "Use a local folder, and copy the files to or from it."
         )
-    if not text.isprintable():
+    if not is_plain_text(text):
         raise InputError(f"{text!a}: the path is not plain text")
     try:
         return Path(text).expanduser()
@@ -46,6 +48,26 @@ def absolute(path: AnyPath) -> Path:
             raise InputError(f"{link}: it is a broken link\nIs its disk mounted?") from None
     is_file = os.path.isfile(found)
     return expanded(found.parent.resolve() / found.name if is_file else found.resolve())
+
+
+def read_small_file(path: Path) -> bytes:
+    """This reads a pipe, as from <(...), but does not wait for a writer that may never come."""
+
+    def open_without_waiting(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NONBLOCK)
+
+    with open(path, "rb", opener=open_without_waiting) as file:
+        mode = os.fstat(file.fileno()).st_mode
+        if not (stat.S_ISREG(mode) or stat.S_ISFIFO(mode)):
+            raise InputError(f"{path}: expected a file, found a device")
+        os.set_blocking(file.fileno(), True)
+        data = file.read()
+    if stat.S_ISFIFO(mode) and not data:
+        raise InputError(
+            f"{path}: it is a pipe with nothing left to read\n"
+            "Save the text in a file, and pass that."
+        )
+    return data
 
 
 def as_list(paths: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:

@@ -7,12 +7,15 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from json import dumps as dumps_in_ascii
 
+import msgspec
 import orjson
 
 from ..api.reports import AdaptReport, JobRecord, PeekReport, StageSummary, VerifyReport
 from ..errors import human_bytes
 from ..formats.number_lists import spell_numbers
+from ..text import escape_controls, escape_surrogates, is_hidden_character
 from . import streams
 
 SHOWN = 40
@@ -21,12 +24,7 @@ SHOWN_CAUSES = 3
 
 def _plain(text: object) -> str:
     """Text from a checkpoint must not steer the terminal."""
-    line = str(text)
-    return (
-        line
-        if line.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-    )
+    return escape_controls(str(text))
 
 
 def line(text: object = "", is_message: bool = False) -> None:
@@ -61,7 +59,27 @@ def errors(problems: Iterable[str]) -> None:
 def json(record: object) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as JSON always is, whatever the locale
-    streams.write(orjson.dumps(record).decode(), sys.stdout)
+    text = orjson.dumps(_escape_all_surrogates(msgspec.to_builtins(record))).decode()
+    if not text.isprintable():
+        text = "".join(map(_spell_in_json, text))
+    streams.write(text, sys.stdout)
+
+
+def _escape_all_surrogates(value: object) -> object:
+    if isinstance(value, str):
+        return escape_surrogates(value)
+    if isinstance(value, list | tuple):
+        return [_escape_all_surrogates(item) for item in value]
+    if isinstance(value, dict):
+        return {escape_surrogates(key): _escape_all_surrogates(value[key]) for key in value}
+    return value
+
+
+def _spell_in_json(character: str) -> str:
+    """JSON allows some characters that would steer a terminal. A parser reads an escape alike."""
+    if not is_hidden_character(character):
+        return character
+    return dumps_in_ascii(character).strip('"')
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

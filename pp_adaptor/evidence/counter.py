@@ -6,6 +6,7 @@ of entry starts a stage, and the distance from one entry's lowest number to the 
 
 from __future__ import annotations
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -166,9 +167,10 @@ class Counter:
         return self.block_step or (step if step and step > max(blocks.values()) else None)
 
     def _unknown(self, reason: str, is_a_step: bool = False) -> InputError:
-        steps = (
-            f" If every block creates N such layers, pass --name_steps {self.prefix}=N." * is_a_step
-        )
+        steps = ""
+        if is_a_step:
+            value = shlex.quote(f"{self.prefix}=N")
+            steps = f" If every block creates N such layers, pass --name_steps {value}."
         return InputError(
             f"cannot tell how the target job numbers its {self.prefix}_N tensors: "
             f"in the source, {reason}\n"

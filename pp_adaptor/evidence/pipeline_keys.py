@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -152,12 +153,14 @@ def _with_shared_uses(
     uses = uses_of_shared_layers(layers)
     if misfit:
         text = f"the files do not show where stage {misfit.stage} uses {misfit.shared}"
-        remedy = f"List every entry that uses it, as in --shared_at {misfit.shared}=1,5. {OR_MODEL}"
+        example = shlex.quote(f"{misfit.shared}=1,5")
+        remedy = f"List every entry that uses it, as in --shared_at {example}. {OR_MODEL}"
         return layers, contradicted(uses, text, remedy)
     if guessed or (told and hints.basis_of("shared_at") == "assumed"):
         places = (f"{name} at entries {spell_numbers(at)}" for name, at in uses.items())
         text = f"the pipeline uses its shared layer {', and '.join(places)}"
-        remedy = f"If not, list every use in the form --shared_at {spell_table(uses)}. {OR_MODEL}"
+        table = shlex.quote(spell_table(uses))
+        remedy = f"If not, list every use in the form --shared_at {table}. {OR_MODEL}"
         return layers, assumed(uses, text, remedy)
     return layers, Fact(uses, hints.basis_of("shared_at")) if told else proved(uses)
 

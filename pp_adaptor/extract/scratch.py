@@ -33,6 +33,16 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
                 path.rmdir()
 
 
+def check_scratch_parent(parent: Path) -> None:
+    """Foresees, without writing, whether a scratch folder can be made in `parent`."""
+    nearest = next(path for path in (parent, *parent.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(
+            f"cannot write the per-layer files in {parent}: "
+            f"{nearest} is no folder that this user may write in"
+        )
+
+
 def _new_folder(parent: Path) -> Path:
     for _ in range(10):
         try:

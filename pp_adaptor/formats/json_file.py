@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..paths import read_small_file
 from .output import OutputFile
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(read_small_file(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(value, dict):

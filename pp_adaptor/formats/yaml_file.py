@@ -18,6 +18,7 @@ import msgspec
 import yaml
 
 from ..errors import InputError, Problems
+from ..paths import read_small_file
 
 T = TypeVar("T")
 _COMMENT_OR_QUOTED = re.compile(r"""(^|(?<= ))#.*|"[^"]*"|'[^']*'""")
@@ -55,7 +56,7 @@ def _refuse_odd_spaces(path: Path, data: bytes) -> None:
 
 
 def _compose(path: Path) -> yaml.Node:
-    data = path.read_bytes()
+    data = read_small_file(path)
     _refuse_odd_spaces(path, data)
     try:
         root: yaml.Node | None = yaml.compose(data, _LOADER)

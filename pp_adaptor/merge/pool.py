@@ -6,15 +6,17 @@ multiprocess.Pool waits for ever on a worker that was killed, so each worker has
 from __future__ import annotations
 
 import errno
+import importlib
+import os
 import signal
+import tempfile
 from collections import defaultdict, deque
 from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import msgspec
-import multiprocess
-from multiprocess.connection import wait
 
 from ..errors import WriteError
 from ..model.resources import share_of_limit, usable_cpus
@@ -25,6 +27,20 @@ from .workers import Encode
 
 MOST_BY_DEFAULT = 16
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+
+def _import_multiprocess() -> ModuleType:
+    """As it is imported, dill asks for the temporary folder, although we never have it use one."""
+    chosen_folder = tempfile.tempdir
+    tempfile.tempdir = chosen_folder or os.environ.get("TMPDIR") or "/tmp"
+    try:
+        importlib.import_module("multiprocess.connection")
+        return importlib.import_module("multiprocess")
+    finally:
+        tempfile.tempdir = chosen_folder
+
+
+multiprocess = _import_multiprocess()
 
 
 def _serve(pipe: Any, parents_ends: list[Any]) -> None:
@@ -95,7 +111,7 @@ class LocalPool:
                     if backlog and pipe not in busy:
                         busy[pipe], task = backlog.take(busy.values())
                         pipe.send_bytes(encode(task))
-                for pipe in wait(list(self._workers)):
+                for pipe in multiprocess.connection.wait(list(self._workers)):
                     receipt = msgspec.msgpack.decode(pipe.recv_bytes(), type=Receipt)
                     del busy[pipe]
                     yield receipt

@@ -18,6 +18,7 @@ from .overlap import refuse_overlap
 
 SUFFIX = ".pp-adapt"
 LOCK_SECONDS = 1
+_ELSEWHERE = "Choose another path for the target."
 _OURS = re.compile(
     r"probe|replaced|layers|\.layers-\w+|[0-9a-f]{16}(\.journal)?|.+\.(leaving|left)"
 )
@@ -49,6 +50,29 @@ def check_place(target: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"cannot write beside {target}: {nearest} is no folder")
 
 
+def check_access(target: Path, due_paths: Iterable[Path]) -> None:
+    """Foresees, without writing, the refusals that a real run meets when it starts to write."""
+    folder = nearest_folder(target.parent)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(
+            f"cannot write beside {target}: this user may not write in {folder}\n{_ELSEWHERE}"
+        )
+    if 0 < os.pathconf(folder, "PC_NAME_MAX") < len(os.fsencode(workspace_of(target).name)):
+        raise InputError(
+            f"cannot write beside {target}: its name is too long for that of its work folder\n"
+            f"{_ELSEWHERE}"
+        )
+    _refuse_mount_points(due_paths)
+
+
+def _refuse_mount_points(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if os.path.ismount(path):
+            raise InputError(
+                f"{path} is a mount point, and cannot be replaced\nName a folder in it."
+            )
+
+
 class Workspace:
     def __init__(self, target: Path, units: Sequence[Sequence[str]]) -> None:
         """`units` has the names that each delivery takes in the target's parent."""
@@ -68,7 +92,9 @@ class Workspace:
         except filelock.Timeout:
             raise InputError(f"another run is writing {self.target}\nWait for it to end.") from None
         except OSError as error:
-            raise InputError(f"cannot write beside {self.target}: {error.strerror}") from None
+            raise InputError(
+                f"cannot write beside {self.target}: {error.strerror}\n{_ELSEWHERE}"
+            ) from None
         self.is_resumable = any(self.folder.glob("*.journal"))
         try:
             self._settle_all()
@@ -118,11 +144,7 @@ class Workspace:
             ) from None
         finally:
             shutil.rmtree(probe)
-        for path in (self.parent / name for names in self._units for name in names):
-            if os.path.ismount(path):
-                raise InputError(
-                    f"{path} is a mount point, and cannot be replaced\nName a folder in it."
-                )
+        _refuse_mount_points(self.parent / name for names in self._units for name in names)
 
     def commit(self, staged: Path, names: Sequence[str]) -> None:
         """Moves the old aside, then the new in. The last name is the first out and the last in.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..errors import InputError
+from ..text import escape_surrogates
 from .facts import Doubt, Fact, T
 
 
@@ -42,5 +43,6 @@ class Notes:
 
 
 def _add(lines: list[str], line: str) -> None:
+    line = escape_surrogates(line)  # It goes into the manifest.
     if line not in lines:
         lines.append(line)

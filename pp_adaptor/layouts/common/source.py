@@ -13,6 +13,7 @@ from typing import TypeVar
 from ...errors import InputError, Mismatch, Problems
 from ...evidence.owners import Holdings
 from ...formats.file_kinds import is_loose
+from ...formats.inference_model import refuse_inference_file, refuse_inference_prefix
 from ...formats.manifest import MANIFEST
 from ...hints import Hints
 from ...model.fingerprints import Fingerprints, take_fingerprints
@@ -21,6 +22,7 @@ from ...model.model import Twin
 from ...model.notes import Notes
 from ...model.tensor import Tensor
 from ...paths import AnyPath, absolute, as_list
+from ...text import is_plain_text
 
 T = TypeVar("T")
 _CONFIGS_OF = {
@@ -62,10 +64,13 @@ class Source:
         """Twins that must agree for the checkpoint to mean anything."""
         for root in self.roots:
             if not root.exists():
+                refuse_inference_prefix(root)
                 raise InputError(f"{root}: no such file or folder")
             if not root.is_dir() and (len(self.roots) > 1 or not root.is_file()):
                 raise InputError(f"{root}: expected a folder")
         self.lone_file = self.roots[0].name if self.roots[0].is_file() else None
+        if self.lone_file:
+            refuse_inference_file(self.roots[0])
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.roots))
@@ -94,7 +99,7 @@ class Source:
         found = []
         for own_name in os.listdir(folder):
             path, name = folder / own_name, prefix + own_name
-            if not name.isprintable():
+            if not is_plain_text(name):
                 self.notes.notice(f"{name!a} is left out: its name is not plain text")
             elif own_name == "lost+found" or _is_unreadable_log(name, path):
                 self.notes.notice(f"{name} is left out: this user may not read it")
