@@ -13,14 +13,16 @@ from ..errors import InputError, reading
 from ..evidence.memory import memory_of
 from ..extract import Extraction, extract
 from ..extract.records import read_records, write_records
-from ..extract.scratch import keep, scratch_folder
+from ..extract.scratch import check_scratch_parent, keep, scratch_folder
 from ..families.catalog import family_of, libraries
 from ..families.family import Family
 from ..formats.manifest import MANIFEST, Changes, Manifest
 from ..formats.output import OutputFile
 from ..hints import Hints
 from ..layouts import files_of, refuse_missing_degrees
+from ..layouts.common.assets import Assets
 from ..layouts.common.layout import Layout, Writing
+from ..layouts.huggingface import HuggingFace
 from ..merge import merge
 from ..merge.delivery import Delivery, Origin, names_of
 from ..merge.failures import explaining_failures
@@ -28,14 +30,21 @@ from ..merge.handover import Handover
 from ..merge.overlap import overlap, refuse_overlap
 from ..merge.sharing import foreseen_bytes
 from ..merge.workers import Workers
-from ..merge.workspace import Workspace, check_place, free_bytes, nearest_folder, workspace_of
+from ..merge.workspace import (
+    Workspace,
+    check_access,
+    check_place,
+    free_bytes,
+    nearest_folder,
+    workspace_of,
+)
 from ..model.job import Job
 from ..model.notes import Notes
 from ..model.values import Reader
 from ..paths import absolute
 from ..segment import Segmenter
 from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
-from . import request
+from . import asset_choice, request
 from .adapters import read_adapter
 from .listener import Listener
 from .old_target import why_kept
@@ -66,8 +75,6 @@ class Conversion:
             read_adapter(options.merge_lora, found, self.notes) if options.merge_lora else None
         )
         self.read_folders = [*self.source.roots, *(adapter.source.roots if adapter else ())]
-        fingerprints = self.source.fingerprints | (adapter.source.in_use() if adapter else {})
-        self.origin = Origin(self.source.roots, fingerprints, self.source.loose(), watched)
         if options.replicas is None:
             with Reader() as reader:
                 refuse_disagreeing_overlaps(reader, self.source.overlaps)
@@ -92,7 +99,29 @@ class Conversion:
         # Nodes that write other parts of the same target have locks of their own.
         span = f"{self.parts[0].name}-{self.parts[-1].name}"
         self.locked = self.path if self.parts == [self.path] else self.path / span
+        self.assets = self._choose_assets(found, adapter)
+        fingerprints = self.source.fingerprints | (adapter.source.in_use() if adapter else {})
+        fingerprints |= self.assets.fingerprints
+        self.origin = Origin(self.source.roots, fingerprints, self.source.loose(), watched)
         self._check_places()
+
+    def _choose_assets(self, base: Extraction, adapter: Extraction | None) -> Assets:
+        is_one_file = bool(self.style.file_name)
+        if is_one_file:
+            assets = Assets()
+            asset_choice.note_assets_of_one_file(base, adapter, self.notes)
+        else:
+            is_export = isinstance(self.layout, HuggingFace)
+            assets = asset_choice.choose_assets(base, adapter, is_export, self.notes)
+        leaves_state = self.options.weights_only or self.options.merge_lora
+        wants_optimizer = not leaves_state and self.target.finds_state != "never"
+        for source in [base.source, *([adapter.source] if adapter else [])]:
+            # A file that is written next to its source has the same neighbours.
+            if not (is_one_file and source.roots[0].parent == self.path.parent):
+                asset_choice.note_files_beside(
+                    source, assets, is_one_file, wants_optimizer, self.notes
+                )
+        return assets
 
     def _target(self, found: Extraction, pattern: Job) -> Job:
         wishes = request.wishes_of(self.options, self.example)
@@ -121,10 +150,13 @@ class Conversion:
                 raise InputError(f"--temp_dir {folder} lies in the target\nChoose another.")
 
     def rehearse(self) -> AdaptReport:
+        if self.options.temp_dir:
+            check_scratch_parent(absolute(self.options.temp_dir))
         if self.options.keep_temp:
             with explaining_failures(self.path):
                 self._through_records(self.path.parent)
         handover, report = self._plan()
+        check_access(self.locked, [delivery.path for delivery in handover.due])
         if handover.due:
             return report
         return dataclasses.replace(report, notices=[*report.notices, "the target is there already"])
@@ -177,14 +209,17 @@ class Conversion:
             model, job = segmenter.segment(self.model, self.job)
             adapter = self.form.lora.model if self.form.lora else self.model
             note_unusable_adapter(adapter, options.lora_alpha, reader, notes)
-            writing = Writing(model, job, self.job, self.source, self.style, notes)
+            writing = Writing(
+                model, job, self.job, self.source, self.style, notes, assets=self.assets
+            )
             deliveries = self._deliveries(writing)
             if options.strict:
                 notes.refuse_assumptions()
+            input_files = {**self.source.files, **self.assets.borrowed}
             handover = Handover(
                 deliveries,
                 self.layout.surplus(self.path, writing, options.overwrite),
-                partial(why_kept, options.other_inputs(), self.source.files),
+                partial(why_kept, options.other_inputs(), input_files),
                 overwrite=options.overwrite,
                 checksum=options.checksum,
             )

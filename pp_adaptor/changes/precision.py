@@ -8,7 +8,7 @@ from ..conventions import patterns
 from ..conventions.config import dtype_of, with_dtype
 from ..errors import some
 from ..families.family import Family
-from ..model.dtypes import FLOATS, HALF, QUANTISED
+from ..model.dtypes import FLOATS, HALF, QUANTISED, TINY_FLOATS
 from ..model.model import MASTER, WEIGHT, Model, Parameter, Value
 from ..model.notes import Notes
 
@@ -32,6 +32,7 @@ def cast(
     if kept:
         kinds = dict.fromkeys(patterns.generalised(key) for key in floats if key in kept)
         notes.notice(f"these stay in float32, unless you pass --cast_all: {some(kinds)}")
+    _note_quantised_weights(model, dtype, notes)
     chosen = floats.keys() - kept
     if any(dtype in HALF or floats[key].first.dtype == "float64" for key in chosen):
         notes.loss(f"weights are rounded to {dtype}")
@@ -42,6 +43,29 @@ def cast(
     if dtype_of(config) is None:
         config["dtype"] = dtype
     return replace(model, config=config)
+
+
+def _note_quantised_weights(model: Model, dtype: str, notes: Notes) -> None:
+    """Casting such a weight without its scales would give other values, so it is left alone."""
+    types_by_kind = {
+        patterns.generalised(key): parameter.first.dtype
+        for key, parameter in model.parameters()
+        if WEIGHT in parameter.state and _is_quantised(key, parameter)
+    }
+    if types_by_kind:
+        types = ", ".join(sorted(set(types_by_kind.values())))
+        notes.notice(
+            f"--dtype leaves these quantised weights as {types}, not {dtype}: {some(types_by_kind)}"
+        )
+
+
+def _is_quantised(key: str, parameter: Parameter) -> bool:
+    """Integers are also used for masks and indices, so there the key has to name a weight."""
+    dtype = parameter.first.dtype
+    if dtype in TINY_FLOATS:
+        return True
+    leaf = key.rpartition(".")[2]
+    return "int" in dtype and ("weight" in leaf or leaf.endswith("_blocks"))
 
 
 def with_wide_routers(model: Model, family: Family, notes: Notes) -> Model:

@@ -8,10 +8,14 @@ import re
 from collections.abc import Mapping
 
 from ..errors import InputError, either, some
+from ..formats.asset_names import find_asset_kind
 from ..formats.file_kinds import holds_tensors, is_of_one_rank
+from ..formats.inference_model import refuse_inference_folder
 from ..formats.output import OutputFile
 from .common.layout import Layout, Writing
+from .common.side_files import CONFIG, LORA_CONFIG
 from .common.source import Source
+from .common.tokenizer_export import note_tokenizer_faults, translate_tokenizer
 from .fleet import Fleet
 from .flex import Flex
 from .flex.dialect import EMA_FOLDER
@@ -36,6 +40,7 @@ def recognise_layout(source: Source) -> Layout | None:
 def find_layout(source: Source) -> Layout:
     if layout := recognise_layout(source):
         return layout
+    refuse_inference_folder(str(source), source.names)
     found = f"it holds {some(source.names)}" if source.names else "it is empty"
     raise InputError(
         f"{source}: no checkpoint here: {found}\n"
@@ -66,14 +71,18 @@ def files_of(layout: Layout, writing: Writing) -> list[OutputFile]:
     """Every file of a target: the layout's own, and the source's side files that still hold."""
     side_files, is_own = writing.source.side_files(), LAYOUTS[writing.source_job.layout].is_own_file
     own = {name: path for name, path in side_files.items() if is_own(name)}
-    others = [name for name in side_files if name not in own]
+    others = [n for n in side_files if n not in own and n not in writing.assets.displaced]
     writing = dataclasses.replace(writing, own_files=own if writing.is_same_layout else {})
     files = {file.path: file for file in layout.write(writing)}
     copied = [name for name in others if name not in files and _still_holds(name, layout, writing)]
-    files |= {name: writing.copy(name, name) for name in copied}
+    copied_paths = {name: side_files[name] for name in copied} | dict(writing.assets.borrowed)
+    files |= {name: writing.copy_path(path, name) for name, path in copied_paths.items()}
     _note_left_out([name for name in [*own, *others] if name not in files], writing)
     _note_unconverted(copied, writing)
     _refuse_unreadable({file.copy_of for file in files.values()} - {""})
+    if isinstance(layout, HuggingFace):
+        files |= {file.path: file for file in translate_tokenizer(copied_paths, writing)}
+        note_tokenizer_faults(copied_paths, writing.notes)
     return list(files.values())
 
 
@@ -83,8 +92,13 @@ def _refuse_unreadable(paths: set[str]) -> None:
 
 
 def _note_left_out(names: list[str], writing: Writing) -> None:
+    reason = "they would be stale in the target"
+    if writing.style.file_name and not writing.source.lone_file:
+        reason = "the target is one file"
+        configs = [name for name in (CONFIG, LORA_CONFIG) if name in writing.source.files]
+        names = [*configs, *sorted(names, key=lambda name: find_asset_kind(name) is None)]
     if kinds := dict.fromkeys(re.sub(r"(?<=_)\d+", "*", name) for name in names):
-        writing.notes.notice(f"left out, as they would be stale in the target: {some(kinds, 6)}")
+        writing.notes.notice(f"left out, as {reason}: {some(kinds, 6)}")
     if writing.model.has_optimizer and any(name.startswith(EMA_FOLDER) for name in names):
         writing.notes.loss(
             "the EMA state is left out: without metadata it fits the old ranks alone"

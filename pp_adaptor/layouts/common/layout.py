@@ -18,6 +18,7 @@ from ...model.job import Degrees, Job
 from ...model.model import Model
 from ...model.notes import Notes
 from ...model.tensor import InFile, Tensor
+from .assets import Assets
 from .capacity import Capacity
 from .source import Source
 from .wishes import FileStyle, Wishes
@@ -40,6 +41,7 @@ class Writing:
     """Which of the layout's `folders` is being written."""
     own_files: dict[str, Path] = field(default_factory=dict)
     """The source's side files that belong to this layout. It removes those that it deals with."""
+    assets: Assets = field(default_factory=Assets)
 
     @cached_property
     def family(self) -> Family | None:
@@ -58,8 +60,12 @@ class Writing:
 
     def copy(self, name: str, to: str) -> OutputFile:
         """One of the source's files, as it is."""
-        path = str(self.source.files[name])
-        size, _ = self.source.fingerprints[path]
+        return self.copy_path(self.source.files[name], to)
+
+    def copy_path(self, file: Path, to: str) -> OutputFile:
+        """The file is one of the source's, or a borrowed asset."""
+        path = str(file)
+        size, _ = self.assets.fingerprints.get(path) or self.source.fingerprints[path]
         return OutputFile(to, [Tensor.stored(InFile(path), 0, "uint8", (size,))], path)
 
 

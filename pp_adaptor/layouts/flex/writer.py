@@ -45,8 +45,7 @@ class _Held:
 def write(writing: Writing) -> Iterator[OutputFile]:
     for folder, ranks in _state_dicts(writing, Dialect.of(writing.job)).items():
         yield from _folder_files(folder, ranks)
-    if "config" in writing.source_job.dialect or writing.model.config is None:
-        yield from config_files(writing, tp=writing.degrees.mp)
+    yield from config_files(writing, tp=writing.degrees.mp)
     is_trainers = "folders" in writing.job.dialect and not writing.is_same_layout
     yield from (
         trainer_files.progress_files(writing) if is_trainers else scheduler_file(writing.model)
