@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from ..extract import Extraction
@@ -32,11 +33,11 @@ class _Entry:
     label: str
     is_block: bool
 
-    @property
+    @cached_property
     def low(self) -> int:
         return min(self.numbers.values())
 
-    @property
+    @cached_property
     def shape(self) -> frozenset[tuple[str, int]]:
         return frozenset((key, number - self.low) for key, number in self.numbers.items())
 
@@ -133,6 +134,8 @@ def _faults_in_counting(
     ready = {b.identity: b.low for stage in before for b in stage if b.low < stage[0].low}
     shapes = {entry.identity: entry.shape for stage in before for entry in stage}
     before = [[entry for entry in stage if entry.identity not in ready] for stage in before]
+    source_steps = _Steps(before)
+    first_numbers = {stage[0].low for stage in before if stage}
     for stage in after:
         for entry in stage:
             if (
@@ -141,10 +144,10 @@ def _faults_in_counting(
             ):
                 yield f"{entry.label} is numbered otherwise than in the source"
         counted = [entry for entry in stage if entry.identity not in ready]
-        if counted and counted[0].low not in {own[0].low for own in before if own}:
+        if counted and counted[0].low not in first_numbers:
             yield f"{counted[0].label} starts its stage's {prefix} names at {counted[0].low}"
         for first, second in pairwise(counted):
-            step, seen = second.low - first.low, _steps_seen(before, first, second)
+            step, seen = second.low - first.low, source_steps.look_up(first, second)
             if first.is_block and second.is_block and block_step:
                 seen = {block_step}
             if step not in seen if seen else second.low <= max(first.numbers.values()):
@@ -153,13 +156,19 @@ def _faults_in_counting(
                 findings.unchecked[_NEW_NEIGHBOURS] = None
 
 
-def _steps_seen(before: Stages, first: _Entry, second: _Entry) -> set[int]:
-    """Between these very entries, or else between like ones."""
-    neighbours = [pair for stage in before for pair in pairwise(stage)]
-    same = [
-        (a, b)
-        for a, b in neighbours
-        if (a.identity, b.identity) == (first.identity, second.identity)
-    ]
-    alike = [(a, b) for a, b in neighbours if (a.shape, b.shape) == (first.shape, second.shape)]
-    return {b.low - a.low for a, b in same or alike}
+class _Steps:
+    """How far the numbers advance between the entries that are neighbours in the source."""
+
+    def __init__(self, stages: Stages) -> None:
+        self._by_identity: dict[Hashable, set[int]] = defaultdict(set)
+        self._by_shape: dict[Hashable, set[int]] = defaultdict(set)
+        for stage in stages:
+            for first, second in pairwise(stage):
+                step = second.low - first.low
+                self._by_identity[first.identity, second.identity].add(step)
+                self._by_shape[first.shape, second.shape].add(step)
+
+    def look_up(self, first: _Entry, second: _Entry) -> set[int]:
+        """Returns the steps between these very entries, or else between like ones."""
+        exact_steps = self._by_identity.get((first.identity, second.identity))
+        return exact_steps or self._by_shape.get((first.shape, second.shape), set())

@@ -39,6 +39,7 @@ class ValueCheck:
         dtypes = {copy.key: copy.main[0].dtype for copy in self.source.copies}
         self.is_mixed = not set(HALF).isdisjoint(dtypes.values())
         self.quantised = {key.rpartition(".")[0] for key, t in dtypes.items() if t in QUANTISED}
+        self.trained = [copy for copy in self.source.copies if copy.slots]
 
     def findings_of(self, pair: tuple[Group, Group]) -> Findings:
         """Changes nothing, so that several threads may call it."""
@@ -182,7 +183,7 @@ class ValueCheck:
         elif theirs.is_elementwise(role):
             is_harmless = all(map(views.is_zero, added))
         else:  # The beta powers of another parameter.
-            others = (copy.roles[role] for copy in self.source.copies if role in copy.roles)
+            others = (copy.roles[role] for copy in self.trained if role in copy.roles)
             is_harmless = any(_are_equal(other[:1], added) for other in others)
         if not is_harmless:
             self.findings.differ(
