@@ -16,6 +16,7 @@ from ..extract.records import read_records, write_records
 from ..extract.scratch import check_scratch_parent, keep, scratch_folder
 from ..families.catalog import family_of, libraries
 from ..families.family import Family
+from ..formats.listing import list_files, measure_files
 from ..formats.manifest import MANIFEST, Changes, Manifest
 from ..formats.output import OutputFile
 from ..hints import Hints
@@ -49,6 +50,7 @@ from .adapters import read_adapter
 from .listener import Listener
 from .old_target import why_kept
 from .options import AdaptOptions, hints_of
+from .recorded_request import record_request
 from .reports import AdaptReport
 from .summaries import stage_summaries
 
@@ -71,6 +73,7 @@ class Conversion:
             has_model=bool(options.model),
         )
         self.model, self.job, self.source = found.model, found.job, found.source
+        self.source_files = measure_files(list_files(self.source.roots, self.source.files))
         adapter = (
             read_adapter(options.merge_lora, found, self.notes) if options.merge_lora else None
         )
@@ -250,6 +253,8 @@ class Conversion:
                 "layout": self.job.layout,
                 "degrees": self.job.degrees.as_dict(),
             },
+            request=record_request(self.options),
+            source_files=self.source_files,
             layout=writing.job.layout,
             degrees=dict(self.layout.degrees(writing.job)),
             cuts=writing.job.cuts.value,

@@ -15,9 +15,10 @@ from ..errors import InputError
 from ..model.job import Method
 from .file_kinds import is_loose
 from .json_file import read_json
+from .request import Request
 
 MANIFEST = "pp-adapt.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class FileRecord(Struct, frozen=True, omit_defaults=True):
@@ -66,6 +67,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     conversion: str = ""
     """A digest of the source's fingerprints and of where each of its bytes goes."""
     source: dict[str, Any]
+    request: Request | None = None
+    """Format 1 has none."""
     layout: str
     degrees: dict[str, int]
     cuts: tuple[int, ...] = ()
@@ -74,6 +77,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     changes: Changes = Changes()
     facts: Memory = Memory()
     files: dict[str, FileRecord] = {}
+    source_files: dict[str, int] | None = None
+    """The size of each file that the source had, whatever became of it. Format 1 has none."""
 
     def encoded(self) -> bytes:
         options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE

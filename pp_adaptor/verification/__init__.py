@@ -11,18 +11,25 @@ from dataclasses import replace
 from ..conventions.names import is_buffer
 from ..errors import some
 from ..extract import Extraction
-from ..formats.manifest import Changes
+from ..formats.manifest import Changes, Manifest
 from ..model.job import Job
 from ..model.model import WEIGHT, Model
 from . import views
 from .arithmetic import averaged, dequantised
+from .config_kept import check_settings_kept, compare_token_ids
+from .config_sizes import check_config_sizes
 from .copies import Copy, copies_of
 from .findings import Findings
 from .forms import Side, to_one_form
 from .lora import compare_adapters, merged
 from .matching import match
 from .names import check_names
+from .owners import check_owners
+from .placement import check_placement
+from .provenance import find_conversion
+from .request import check_request
 from .settings import compare_configs, compare_progress
+from .side_files import check_side_files
 from .the_job import check_against_job
 from .threads import Threads
 from .values import ValueCheck, spelled
@@ -30,7 +37,7 @@ from .values import ValueCheck, spelled
 
 def check_alone(found: Extraction, example: tuple[Model, Job] | None, findings: Findings) -> None:
     """What must hold within one checkpoint, beyond what reading it has checked."""
-    _check_places(found, example, findings)
+    _check_places(found, None, example, findings)
     if found.job.is_whole.doubt and not example:
         findings.assumptions.append(str(found.job.is_whole.doubt))
     with Threads() as reader:
@@ -56,15 +63,19 @@ def _check_consistency(found: Extraction, reader: Threads, findings: Findings) -
         findings.differ(f"{label}: two copies in {found.source} disagree")
 
 
-def _check_places(found: Extraction, example: tuple[Model, Job] | None, findings: Findings) -> None:
+def _check_places(
+    target: Extraction,
+    source: Extraction | None,
+    example: tuple[Model, Job] | None,
+    findings: Findings,
+) -> None:
+    """`source` is the checkpoint that the target was converted from, if that is at hand."""
+    check_request(target, findings)
     if example:
-        check_against_job(found, *example, findings)
-    elif found.source.misplaced and found.manifest and found.manifest.changes.like:
-        findings.unchecked[
-            "which sharding rank holds each state, since the target job has decided that"
-        ] = None
-    elif found.source.misplaced:
-        findings.differ(found.source.misplaced)
+        check_against_job(target, *example, findings)
+    else:
+        check_placement(target, source, findings)
+        check_owners(target, source, findings)
 
 
 def compare(
@@ -84,6 +95,7 @@ def compare(
     # The job shows where everything belongs, but not what a family or a flag says it holds.
     findings.assumptions = [text for text in made if not example or "--model" not in text]
     with_state = _compares_state(source, target, changes, findings)
+    conversion = find_conversion(source, target.source)
     with Threads() as reader:
         for label in _disagreeing(source, reader):
             findings.accept(
@@ -93,7 +105,9 @@ def compare(
         ours, theirs = (Side(found, copies_of(found, reader)) for found in (source, target))
         ours.copies = _computed(ours, adapter, changes, reader, findings)
         if source.job.holds != target.job.holds:
-            compare_adapters(ours, theirs, changes, findings)
+            _compare_adapter_forms(
+                ours, theirs, changes, conversion if with_configs else None, findings
+            )
             return
         is_reformed = to_one_form(ours, theirs, changes, findings)
         pairs, only_ours, only_theirs = match(ours, theirs, changes.like)
@@ -105,10 +119,10 @@ def compare(
             findings.add(found)
     findings.accept_odd_values()
     if with_configs:
-        compare_configs(ours, theirs, changes, findings)
+        _compare_configs_and_side_files(ours, theirs, changes, conversion, adapter, findings)
     if with_state:
         compare_progress(source.model, target.model, source.layout is target.layout, findings)
-    _check_places(target, example, findings)
+    _check_places(target, source if conversion else None, example, findings)
     has_names = with_state and target.job.finds_state == "by name"
     if has_names and not example and not findings.differences:
         if changes.like or is_reformed:
@@ -116,6 +130,34 @@ def compare(
             findings.unchecked[f"the tensor names, which {cause}"] = None
         else:
             check_names(source, target, pairs, findings)
+
+
+def _compare_adapter_forms(
+    source: Side, target: Side, changes: Changes, conversion: Manifest | None, findings: Findings
+) -> None:
+    compare_adapters(source, target, changes, findings)
+    check_request(target.found, findings)
+    if conversion:
+        check_side_files(source.found, target.found.source, conversion, None, findings)
+
+
+def _compare_configs_and_side_files(
+    source: Side,
+    target: Side,
+    changes: Changes,
+    conversion: Manifest | None,
+    adapter: Extraction | None,
+    findings: Findings,
+) -> None:
+    """`conversion` is the target's manifest, if pp-adapt has made the target from this source."""
+    compare_configs(source, target, changes, findings)
+    with Threads() as reader:
+        confirmed_sizes = check_config_sizes(source.found, target.found, changes, reader, findings)
+    if conversion:
+        check_settings_kept(source, target, conversion, confirmed_sizes, findings)
+        check_side_files(source.found, target.found.source, conversion, adapter, findings)
+    else:
+        compare_token_ids(source, target, findings)
 
 
 def _computed(

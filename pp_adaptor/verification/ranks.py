@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import filecmp
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from ..errors import NAME_THE_FAMILY, InputError, some
 from ..extract import Extraction
 from ..families.catalog import family_of
 from ..families.schema import Serving, ServingRule
+from ..formats.json_file import read_json
 from ..formats.manifest import Changes
 from ..layouts import serving
 from ..layouts.common.source import Source
@@ -22,7 +22,10 @@ from ..model.dtypes import FLOATS
 from ..option_types import MOST_RANKS
 from . import views
 from .arithmetic import dequantised
+from .config_kept import list_changed_settings
 from .findings import Findings
+from .provenance import find_conversion
+from .side_files import check_side_files, have_same_bytes, is_for_serving
 from .sizes import same
 from .threads import Threads
 from .views import View
@@ -62,7 +65,7 @@ def compare_ranks(source: Extraction, ranks: serving.Ranks, findings: Findings) 
                     _compare(
                         f"{own}: {key}", outputs[key].rule, expected, found[key], changes, findings
                     )
-            _compare_side_files(source.source, own, findings)
+            _compare_side_files(source, own, changes, findings)
 
 
 def _within_layers(
@@ -155,13 +158,27 @@ def _compare_keys(
         findings.differ(f"{rank}: it lacks {some(missing)}")
 
 
-def _compare_side_files(source: Source, rank: Source, findings: Findings) -> None:
-    # A cast rewrites the config, and so does the model's own script.
-    for name in ["config.json", *filter(serving.is_copied, source.files)]:
-        if name not in rank.files:
-            findings.differ(f"{rank}: it lacks {name}")
-        elif name != "config.json" and not filecmp.cmp(source.files[name], rank.files[name], False):
-            findings.differ(f"{rank}: {name} differs")
+def _compare_side_files(
+    source: Extraction, rank: Source, changes: Changes, findings: Findings
+) -> None:
+    if "config.json" not in rank.files:
+        findings.differ(f"{rank}: it lacks config.json")
+        return
+    conversion = find_conversion(source, rank)
+    if conversion is None:  # The model's own script copies the same files, and rewrites the config.
+        for name in filter(is_for_serving, source.source.files):
+            if name not in rank.files:
+                findings.differ(f"{rank}: it lacks {name}")
+            elif not have_same_bytes(source.source.files[name], rank.files[name]):
+                findings.differ(f"{rank}: {name} differs")
+        return
+    check_side_files(source, rank, conversion, None, findings)
+    for key in list_changed_settings(
+        source.model.config or {}, read_json(rank.files["config.json"])
+    ):
+        is_of_a_cast = key.endswith("dtype") or key.startswith("quantization_config")
+        if not (changes.dtype and is_of_a_cast):
+            findings.differ(f"{rank}: the config's {key} differs")
 
 
 def check_complete(ranks: serving.Ranks, world: int, findings: Findings) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions.keys import each_tensor_once, stage_keys
-from ..conventions.sharding import shares
 from ..errors import some
 from ..extract import Extraction
-from ..model.job import Job
+from ..model.job import Job, Sharding
 from ..model.model import Model, Parameter
 from .findings import Findings
+from .owners import select_optimized
+from .sharding_rules import predict_lengths
 
 
 def check_against_job(target: Extraction, model: Model, job: Job, findings: Findings) -> None:
@@ -73,11 +74,34 @@ def _check_owners(
     if job.dealing.basis == "assumed":  # A model does not show how fleet will shard it.
         dealing = replace(target.job.dealing.value, owners="sorted")
     lengths = target.source.holdings[stage].lengths
-    for parameter, share in zip(listed, shares(listed, target.job.sharding.value, dealing)):
-        holders = lengths.get(parameter.name, {})
+    if not lengths:
+        return
+    optimized = _list_as_the_optimizer_does(listed, dealing)
+    predicted = predict_lengths(optimized, target.job.sharding.value, dealing)
+    for parameter in optimized:
+        held = lengths.get(parameter.name, {})
+        expected = predicted.get(parameter.name, {})
         is_needed = parameter.listing.is_trainable if parameter.listing else parameter.is_trained
-        if is_needed and lengths and not share.keys() <= holders.keys():
+        if not is_needed:
+            continue
+        if not expected.keys() <= held.keys():
             findings.differ(
-                f"the state of {parameter.key} lies on sharding ranks {list(holders)}, "
-                f"but its job looks for it on {list(share)}"
+                f"the state of {parameter.key} lies on sharding ranks {list(held)}, "
+                f"but its job looks for it on {list(expected)}"
             )
+        elif dealing.kind == "v2" and held != expected:
+            findings.differ(
+                f"the state of {parameter.key} is in slices of {list(held.values())} elements, "
+                f"but its job's have {list(expected.values())}"
+            )
+
+
+def _list_as_the_optimizer_does(parameters: list[Parameter], rule: Sharding) -> list[Parameter]:
+    """The job's own optimizer has shown its list, unless only the model was built."""
+    by_place = {}
+    for parameter in parameters:
+        if parameter.listing and parameter.listing.place is not None:
+            by_place[parameter.listing.place] = parameter
+    if by_place:
+        return [by_place[place] for place in sorted(by_place)]
+    return select_optimized(parameters, rule)

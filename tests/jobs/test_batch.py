@@ -47,7 +47,8 @@ def test_a_refused_job_does_not_stop_the_rest(tmp_path):
 
 
 def test_a_job_file_as_people_save_it(tmp_path):
-    pp_adaptor.adapt(GPT, tmp_path / "clean", dst_pp=2, dst_mp=2, reset_rng=True)
+    flags = dict(dst_layout="fleet", dst_pp=2, dst_mp=2, reset_rng=True)
+    pp_adaptor.adapt(GPT, tmp_path / "clean", **flags)
     keys = [f"Src_Path: '{GPT}'", "dst-path: 010", 'dst_pp: "2"', "dst_tp: 2", "reset_rng: Yes"]
     text = "JOBS:\r\n- dst_layout: Fleet\r\n" + "".join(f"  {key}\r\n" for key in keys)
     (jobs := tmp_path / "jobs.yaml").write_bytes(text.encode("utf-8-sig"))

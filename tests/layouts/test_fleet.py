@@ -41,7 +41,7 @@ def test_unknown_side_files_are_copied_and_stale_ones_named(sample, tmp_path):
 def test_the_manifest_describes_the_target(tmp_path):
     report = pp_adaptor.adapt(GPT, target := tmp_path / "t", dst_pp=2)
     manifest = json.loads((target / "pp-adapt.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert manifest["source"]["paths"] == [str(GPT.resolve())]
     assert (manifest["source"]["degrees"]["pp"], manifest["degrees"]["pp"]) == (4, 2)
     assert manifest["cuts"] == [0, 3, 7]
