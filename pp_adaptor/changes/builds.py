@@ -17,7 +17,6 @@ from ..families.catalog import ROOT
 from ..families.family import HEAD, Family
 from ..families.splits import Splits
 from ..model.model import Model, Parameter
-from ..model.notes import Notes
 from ..model.tensor import Tensor
 from . import transformers_config as config
 from .editing import drop, rekey
@@ -108,14 +107,14 @@ def _with_extra_blocks_nested(model: Model, under: str) -> Model:
     return rekey(model, nested)
 
 
-def moved(model: Model, old: Family, new: Family, stacks: bool, notes: Notes) -> Model:
+def moved(model: Model, old: Family, new: Family, stacks: bool) -> Model:
     """The model as another library builds it, with its optimizer state."""
     model = with_fused(as_plain(model, old), old, set())
     old, plain, spec = old.plain, new.plain, old.file.huggingface
     if spec and model.config is not None:
-        theirs = config.exported(model, old, spec, notes)
+        theirs = config.exported(model, old, spec)
         kept = config.settings_of(new.library, model.config)
-        model = replace(model, config=kept | config.imported(theirs, plain, spec, notes))
+        model = replace(model, config=kept | config.imported(theirs, plain, spec))
         model = drop(model, lambda key: patterns.is_among(spec.ignored, key))
     model = _with_head_of(plain, old, model)
     root = entries.rooted(f"{old.file.root}.", old, entries.stem_of(model.full_keys(), old))

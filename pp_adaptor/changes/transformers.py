@@ -48,7 +48,7 @@ def from_transformers(model: Model, built: Family | None, stacks: bool, notes: N
         )
     refuse_quantised(model)
     family = _warned_of(built, notes).plain
-    ours = config.imported(theirs, family, spec, notes)
+    ours = config.imported(theirs, family, spec)
     told = (model.heads.query, model.heads.kv) if model.heads else (None, None)
     model = replace(model, config=ours, heads=heads_of(ours, *told))
     model = drop(model, lambda key: patterns.is_among(spec.ignored, key))
@@ -117,7 +117,7 @@ def to_transformers(model: Model, built: Family | None, notes: Notes) -> Model:
     refuse_foreign_config(model, family)
     _refuse_unknown_parts(model, family, spec)
     refuse_partial_heads(model, family)
-    theirs = config.exported(model, family, spec, notes)
+    theirs = config.exported(model, family, spec)
     theirs = with_torch_dtype_alone(with_dtype(theirs, theirs["dtype"]))
     model = _fused_as_theirs(model, family, spec)
     if any(patterns.is_among(spec.ignored, key) for key in model.full_keys()):

@@ -1,4 +1,7 @@
-"""Translates config.json. Values are always spelled out, as the libraries' defaults differ."""
+"""Translates config.json. Values are always spelled out, as the libraries' defaults differ.
+
+This only respells it. library_settings.py deals with keys that the libraries read differently.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,6 @@ from ..families.family import Family
 from ..families.schema import ConfigKey, HuggingFace, Library
 from ..families.splits import Splits
 from ..model.model import Model
-from ..model.notes import Notes
 from .vocabulary import vocabulary_size
 
 CONFIG = "config.json"
@@ -63,21 +65,14 @@ def _fixed(family: Family, spec: HuggingFace) -> Config:
     return spec.their_fixed | family.build.computes_with
 
 
-def exported(model: Model, family: Family, spec: HuggingFace, notes: Notes) -> Config:
+def exported(model: Model, family: Family, spec: HuggingFace) -> Config:
     given = model.config or {}
-    # PaddleNLP computes with fixed values and the flat rope settings, whatever else a config says.
-    is_paddlenlps = libraries()[USUAL_TRAINER].config_mark in given and not family.library.layout
-    if is_paddlenlps and rope.NESTED in given:
-        notes.notice(f"PaddleNLP ignores {rope.NESTED}, so the target's config leaves them out")
-        given = {key: value for key, value in given.items() if key != rope.NESTED}
     ours = _computable(rope.flat(given, spec.rope_by_layer), spec)
     for key, size in _sizes(model, family, spec).items():
         ours = with_setting(ours, key, size)
     theirs = _listed(ours, model, family, spec) | {"tie_word_embeddings": model.tied_head}
     for key, fixed in _fixed(family, spec).items():
-        theirs[key] = fixed if is_paddlenlps else ours.get(key, fixed)
-        if ours.get(key) and ours[key] != theirs[key]:
-            notes.notice(f"PaddleNLP ignores {key}={ours[key]}, so the target's config has {fixed}")
+        theirs[key] = ours.get(key, fixed)
     theirs |= dict.fromkeys(("dtype", "torch_dtype"), _commonest_dtype(model))
     theirs |= {key: value for key, value in _kept(ours, spec).items() if key not in theirs}
     if rope.NESTED in given and not spec.rope_by_layer:
@@ -163,7 +158,7 @@ def _commonest_dtype(model: Model) -> str:
     return sizes.most_common(1)[0][0]
 
 
-def imported(theirs: Config, family: Family, spec: HuggingFace, notes: Notes) -> Config:
+def imported(theirs: Config, family: Family, spec: HuggingFace) -> Config:
     theirs = rope.flat(theirs, spec.rope_by_layer)
     if family.build.flat_config:
         theirs = {key: value for key, value in of_the_text(theirs).items() if key != TEXT}
@@ -185,28 +180,28 @@ def imported(theirs: Config, family: Family, spec: HuggingFace, notes: Notes) ->
     if tied := family.file.tied:  # Paddle's libraries tie unless they are told not to.
         usual = of_the_text(theirs).get("tie_word_embeddings", tied.by_default)
         ours.setdefault("tie_word_embeddings", usual)
-    for key, fixed in _fixed(family, spec).items():
-        if theirs.get(key, fixed) != fixed:
-            title = family.library.title
-            notes.notice(
-                f"warning: {CONFIG} has {key}={theirs[key]}, but {title} computes with {fixed}"
-            )
-    if family.library is libraries()[USUAL_TRAINER]:
-        ours |= _paddlenlps_rope_scaling(theirs.get("rope_scaling"), notes)
+    ours |= _scaling_as_built(ours, family)
     if dtype := dtype_of(theirs):
         ours["dtype"] = dtype
     model_type = next(iter(family.file.model_types), spec.model_type)
     return ours | {"model_type": model_type, "architectures": [family.file.architecture]}
 
 
-def _paddlenlps_rope_scaling(scaling: object, notes: Notes) -> Config:
+def _scaling_as_built(config: Config, family: Family) -> Config:
+    """Returns the keys that spell the rope scaling as the family's library reads it."""
+    scaling = config.get("rope_scaling")
     if not isinstance(scaling, dict):
         return {}
-    if (kind := rope.kind_of(scaling)) == "linear":
-        return {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.get("factor")}
-    if kind not in ("default", "llama3"):
-        notes.notice(f"warning: {CONFIG} has {kind} rope scaling, which PaddleNLP does not read")
-    return {}
+    build = family.build
+    kind = rope.kind_of(scaling)
+    spelled: Config = {}
+    if kind == "linear" and family.library is libraries()[USUAL_TRAINER]:
+        spelled = {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.get("factor")}
+    if build.rope_kind_key and kind in build.rope_scalings:
+        spelled["rope_scaling"] = scaling | {build.rope_kind_key: kind}
+    if build.scaling_key == rope.NESTED and kind != "default":
+        spelled[rope.NESTED] = rope.nested(config)
+    return spelled
 
 
 def completed(model: Model, family: Family, spec: HuggingFace) -> Config:

@@ -9,7 +9,20 @@ tensors:
 
 libraries:
   paddleformers:
-    defaults: {routed_scaling_factor: 1.0, norm_topk_prob: false, max_position_embeddings: 2048}
+    defaults: &defaults
+      routed_scaling_factor: 1.0
+      norm_topk_prob: false
+      max_position_embeddings: 2048
+      first_k_dense_replace: 0
+      scoring_func: softmax
+      topk_method: gready  # So the libraries spell it.
+      n_group: null
+      topk_group: null
+      n_routed_experts: null
+      n_shared_experts: null
+      num_experts_per_tok: null
+    ignores: {rope_interleave: true}
+    ignores_without_ep: {scoring_func: sigmoid, topk_method: noaux_tc}
     tensors:
       - {match: mlp.gate.e_score_correction_bias, split: replicated, float32: true, name: "tmp_{n}"}
     saves_turned:
@@ -17,6 +30,11 @@ libraries:
        gate_proj, up_proj, down_proj, mlp.gate, eh_proj]
   paddlenlp:
     architecture: DeepseekV3ForCausalLM
+    defaults: *defaults
+    ignores: {rope_interleave: true}
+    rope_scalings: [linear, dynamic, yarn]
+    rope_kind_key: type
+    scaling_key: rope_scaling
 
 huggingface:
   model_type: deepseek_v3
@@ -30,3 +48,9 @@ huggingface:
     - {key: norm_topk_prob, default: true}
     - {key: max_position_embeddings, default: 4096}
     - {key: num_nextn_predict_layers, blocks_with: eh_proj}
+  defaults:
+    {first_k_dense_replace: 3, n_group: 8, topk_group: 4, n_routed_experts: 256,
+     n_shared_experts: 1, num_experts_per_tok: 8}
+  ignores: {scoring_func: sigmoid, topk_method: noaux_tc, moe_layer_freq: 1, mlp_bias: false}
+  # Its two latent norms always use 1e-6. With 1e-5 that moves the logits by about 1e-4.
+  agrees_only_at: {rms_norm_eps: [1e-6, 1e-5]}

@@ -30,7 +30,7 @@ tensors:
 tied: {table: model.embed_tokens.weight, by_default: true}
 
 libraries:
-  paddleformers: {old_imports: true}
+  paddleformers: {old_imports: true, scaling_key: rope_parameters}
   erniekit:
     names: {lm_head: ernie4_5_lm_head}
     tensors:

@@ -24,9 +24,9 @@ tied: {table: model.embed_tokens.weight, by_default: true}
 libraries:
   paddleformers:
     fused: [qkv_proj, up_gate_proj]
-    warning: >-
-      PaddleFormers 1.2 computes the sliding layers with rope_theta, and transformers with
-      rope_local_base_freq
+    shares_rope: true
+    defaults: {rope_theta: 1000000.0}
+    agrees_only_at: {use_bidirectional_attention: [false]}
     saves_turned: [o_proj, down_proj, lm_head]
 
 huggingface:
@@ -34,3 +34,5 @@ huggingface:
   architecture: Gemma3ForCausalLM
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
   rope_by_layer: {sliding_attention: rope_local_base_freq}
+  defaults: {rope_theta: 1000000.0, rope_local_base_freq: 10000.0}
+  ignores: {mlp_bias: false}

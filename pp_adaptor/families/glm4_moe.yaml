@@ -29,6 +29,7 @@ tensors:
 libraries:
   paddleformers:
     fused: [qkv_proj, up_gate_proj]
+    defaults: {partial_rotary_factor: 0.5}
     saves_turned: &turned [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
   paddlefleet:
     keys: {layers.*.shared_head.norm: layers.*.norm}
@@ -44,3 +45,4 @@ huggingface:
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, eh_proj]
   config:
     - {key: num_nextn_predict_layers, blocks_with: eh_proj}
+  ignores: {mlp_bias: false}

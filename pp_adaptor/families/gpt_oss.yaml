@@ -22,6 +22,10 @@ tensors:
 
 libraries:
   paddleformers:
+    ignores: {swiglu_limit: 7.0, swiglu_alpha: 1.702}
+    defaults:
+      max_position_embeddings: 131072
+      rope_scaling: {rope_type: yarn, factor: 32.0, beta_fast: 32.0, beta_slow: 1.0, truncate: false}
     warning_with_mp: >-
       at tp > 1, PaddleFormers 1.2 gives every rank the first rank's attention sinks,
       whatever it loads
@@ -33,3 +37,8 @@ huggingface:
   ignored: [rotary_emb.inv_freq, rotary_emb.original_inv_freq]
   config:
     - {key: num_local_experts, rows_of: mlp.router}
+  defaults:
+    max_position_embeddings: 131072
+    rope_scaling:
+      {rope_type: yarn, factor: 32.0, beta_fast: 32.0, beta_slow: 1.0, truncate: false,
+       original_max_position_embeddings: 4096}

@@ -35,6 +35,7 @@ libraries:
       self_attn.qkv_proj: fuse_attention_qkv
       mlp.gate_up_fused_proj: fuse_attention_ffn
     computes_with: {hidden_act: silu, attention_bias: false, mlp_bias: false}
+    derives_head_dim: true
   paddleformers: {}
 
 huggingface:

@@ -29,6 +29,8 @@ libraries:
     names: {lm_head: mixtral_lm_head}
     whole_if_indivisible: [embed_tokens, lm_head]
     order_with_mp: [experts.*.w1, experts.*.w3, experts.*.w2]
+    derives_head_dim: true
+    windows: {layers: none}
 
 huggingface:
   model_type: mixtral
@@ -44,3 +46,4 @@ huggingface:
     - {key: num_experts_per_tok, default: 2}
     - {key: router_aux_loss_coef}
   their_fixed: {sliding_window: null, rope_scaling: null, tie_word_embeddings: false}
+  windows: {layers: all}

@@ -33,7 +33,9 @@ pipeline:
   - {model: lm_head, entry: lm_head}
 
 libraries:
-  paddleformers: {flat_config: true}
+  paddleformers:
+    flat_config: true
+    defaults: {rms_norm_eps: 1e-6, rope_theta: 10000.0}
 
 huggingface:
   model_type: paddleocr_vl
@@ -42,3 +44,4 @@ huggingface:
     [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj,
      self_attn.out_proj, layers.*.mlp.fc1, layers.*.mlp.fc2, linear_1, linear_2]
   remote_code: true
+  defaults: {rms_norm_eps: 1e-5, rope_theta: 500000.0}

@@ -18,10 +18,19 @@ tensors:
     name: create_parameter
 
 libraries:
-  paddleformers: {fused: [qkv_proj, gate_up_proj]}
+  paddleformers:
+    fused: [qkv_proj, gate_up_proj]
+    defaults: &defaults
+      partial_rotary_factor: 1.0
+      max_position_embeddings: 4096
+      original_max_position_embeddings: 4096
+    windows: {layer_types: each, layers: all}
 
 huggingface:
   model_type: phi3
   architecture: Phi3ForCausalLM
   transposed: [qkv_proj, o_proj, gate_up_proj, down_proj]
   fused: {qkv_proj: q_then_k_then_v, gate_up_proj: gate_then_up}
+  defaults: *defaults
+  windows: {layers: all}
+  ignores: {mlp_bias: false}

@@ -32,6 +32,8 @@ libraries:
       self_attn.qkv_proj: fuse_attention_qkv
       mlp.gate_up_fused_proj: fuse_attention_ffn
     computes_with: {use_sliding_window: false, rope_scaling: null}
+    derives_head_dim: true
+    windows: {layers: none}
   paddleformers: {fused: [qkv_proj, up_gate_proj]}
   paddlefleet: {}
 
@@ -49,3 +51,5 @@ huggingface:
     - {key: sliding_window}
     - {key: max_window_layers}
     - {key: intermediate_size, rows_of: mlp.down_proj}
+  windows: {switched: true, layer_types: each, layers: upper}
+  ignores: {mlp_bias: false}

@@ -54,10 +54,14 @@ libraries:
       sliding_window: null
       rope_scaling: null
       tie_word_embeddings: false
+    derives_head_dim: true
+    windows: {layers: none}
   paddleformers:
     fused: [qkv_proj, up_gate_proj]
     names: {mlp.gate: linear}
     splits_experts_always: true
+    ignores: {decoder_sparse_step: 1, mlp_only_layers: []}
+    windows: {switched: true, layer_types: any}
     order: [mlp.gate, experts.*.gate_up_fused_proj, experts.*.up_gate_proj, experts.*.gate_proj,
             experts.*.up_proj, experts.*.down_proj]
   paddlefleet:
@@ -84,3 +88,5 @@ huggingface:
     - {key: moe_intermediate_size, default: 1408}
     - {key: shared_expert_intermediate_size, default: 5632}
     - {key: router_aux_loss_coef}
+  windows: {switched: true, layer_types: each, layers: alternate}
+  ignores: {mlp_bias: false}

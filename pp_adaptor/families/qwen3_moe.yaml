@@ -25,6 +25,8 @@ libraries:
   paddleformers:
     fused: [qkv_proj, up_gate_proj]
     ep_names: {mlp.gate: create_parameter}
+    windows: {switched: true, layer_types: any}
+    ignores_without_ep: {routed_scaling_factor: 1.0}
   paddlefleet:
     untransposed: [mlp.gate]
     keys: {self_attn.q_norm: self_attn.q_layernorm, self_attn.k_norm: self_attn.k_layernorm}
@@ -36,3 +38,5 @@ huggingface:
   model_type: qwen3_moe
   architecture: Qwen3MoeForCausalLM
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, mlp.gate]
+  windows: {switched: true, layers: all}
+  ignores: {mlp_bias: false, routed_scaling_factor: 1.0}

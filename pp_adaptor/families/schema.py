@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ..conventions import fused
 from ..conventions.fused import FusedOrder
+from ..conventions.windows import WindowRule
 from ..model.model import Heads
 
 
@@ -83,6 +84,10 @@ class HuggingFace:
     our_fixed: dict[str, Any] = field(default_factory=dict)
     rope_by_layer: dict[str, str] = field(default_factory=dict)
     remote_code: bool = False
+    defaults: dict[str, Any] = field(default_factory=dict)
+    ignores: dict[str, Any] = field(default_factory=dict)
+    agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
+    windows: WindowRule | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +145,18 @@ class Build:
     warning_with_mp: str = ""
     saves_turned: list[str] = field(default_factory=list)
     old_imports: bool = False
+    ignores: dict[str, Any] = field(default_factory=dict)
+    ignores_without_ep: dict[str, Any] = field(default_factory=dict)
+    ignores_with: dict[str, dict[str, Any]] = field(default_factory=dict)
+    agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
+    derives_head_dim: bool = False
+    windows: WindowRule | None = None
+    ignores_nested_rope: bool = False
+    rope_scalings: list[str] = field(default_factory=list)
+    rope_kind_key: Literal["rope_type", "type"] | None = None
+    scaling_key: Literal["rope_scaling", "rope_scaling_type", "rope_parameters"] | None = None
+    rope_factor: Literal["as_written", "from_lengths"] | None = None
+    shares_rope: bool = False
 
 
 @dataclass(frozen=True)

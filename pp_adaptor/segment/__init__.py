@@ -11,6 +11,7 @@ from ..changes import averages, dequantising, optimizer_state, precision
 from ..changes.adapters import NO_MODEL, holds_lora
 from ..changes.transformers import to_transformers
 from ..conventions import cuts
+from ..conventions.config import dtype_of, with_torch_dtype_alone
 from ..conventions.experts import is_of_experts
 from ..conventions.names import is_semi_automatic
 from ..errors import InputError
@@ -31,6 +32,7 @@ from .form import Form, in_paddles_form, job_in_paddle, moves_to_another_library
 from .like import Example
 from .own_stage import without_foreign_blocks
 from .replicas import Replicas
+from .settings import with_settings_carried
 
 _NO_STATE = "the optimizer state is left out, so training cannot resume exactly"
 
@@ -108,6 +110,7 @@ class Segmenter:
         if self.target.library.value == TRANSFORMERS or self.form.merges_lora:
             raise InputError(NO_MODEL)
         built = job_in_paddle(model, source, self.form.library)
+        model = with_settings_carried(model, source, self.target, self.form, self.notes)
         lora = adapter.Lora(model, source)
         return adapter.from_peft(lora, built, self.form.lora_alpha, self.replicas, self.notes)
 
@@ -116,6 +119,7 @@ class Segmenter:
         is_translated = self.example or (self.form.changes_structure and is_translatable(model))
         if builders == {TRANSFORMERS} and not (is_translated or left_fused(model)):
             return self._left_in_their_form(model, source)
+        model = with_settings_carried(model, source, self.target, self.form, self.notes)
         example = self.example
         if example:
             in_form, job = in_paddles_form(example.model, example.job, Notes())
@@ -173,7 +177,11 @@ class Segmenter:
             model, source = reshaped(
                 model, source, self.target, self.form, None, self.replicas, self.notes
             )
-        return self._cast(model), replace(self.target, blocks=source.blocks, cuts=source.cuts)
+        has_no_dtype = dtype_of(model.config or {}) is None
+        model = self._cast(model)
+        if has_no_dtype and model.config:
+            model = replace(model, config=with_torch_dtype_alone(model.config))
+        return model, replace(self.target, blocks=source.blocks, cuts=source.cuts)
 
     def _cast(self, model: Model) -> Model:
         if self.form.dtype is None:

@@ -94,7 +94,5 @@ def from_peft(
     adapter = adapter_in(model, lora.job, _spelling(*lora), alpha, notes)
     model = peft.from_peft(model, adapter, family, replicas.are_equal, notes)
     if model.config and family and (spec := family.file.huggingface):
-        model = replace(
-            model, config=transformers_config.imported(model.config, family, spec, notes)
-        )
+        model = replace(model, config=transformers_config.imported(model.config, family, spec))
     return model_keys.decoded_anew(model, replace(built, pp=proved(1), holds="a model"), family, 1)

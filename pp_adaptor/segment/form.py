@@ -94,7 +94,7 @@ def _in_other_library(
     notes.rely_on(model.family)
     old, new = (load_family(model.family.value, name) for name in (builder_of(model, job), library))
     doubt_fused_orders(model, old, notes)
-    model = builds.moved(model, old, new, _wants_stacks(model, new, example), notes)
+    model = builds.moved(model, old, new, _wants_stacks(model, new, example))
     model = replace(model, follows_family=True)
     return model, replace(job, library=given(library))
 

@@ -14,6 +14,7 @@ from ..formats.pickle_reader import parse_pickle
 from ..model.model import Model
 from .findings import Findings
 from .forms import Side
+from .library_settings import flatten_rope, is_library_certain, merge_nested_configs, read_settings
 
 # These say how a job runs, or how its tensors are stored. The tensors are compared themselves.
 _NOT_COMPUTED = re.compile(
@@ -40,22 +41,45 @@ def compare_configs(source: Side, target: Side, changes: Changes, findings: Find
     _compare_scales(source.found.model, target.found.model, findings)
     if source.found.model.config is None or target.found.model.config is None:
         return
-    builders = {side.family and side.family.library.title for side in (source, target)}
-    is_translated = source.is_pytorch != target.is_pytorch or len(builders) > 1
-    ours, theirs = (_computed_with(side, is_translated) for side in (source, target))
-    # Libraries have different keys. Within one, a key that is lost falls back to a default.
-    keys = ours.keys() & theirs.keys() if is_translated or changes.rules else ours.keys()
-    if changes.dtype and block_size(source.found.model.config):  # It must be gone.
-        ours[QUANTISATION], keys = None, keys | {QUANTISATION}
-    if changes.rules:
-        ours |= _with_the_layers_that_are_left(source, ours)
-    unused = set(filter(_is_of_the_exporter, keys - theirs.keys())) if source.is_pytorch else set()
-    for key in sorted(key for key in keys - unused if not _NOT_COMPUTED.fullmatch(key)):
-        if ours[key] != theirs.get(key) and str(ours[key]) != str(theirs.get(key)):
-            findings.differ(f"the config's {key} differs: {ours[key]} against {theirs.get(key)}")
+    _compare_settings(source, target, changes, findings)
     tied = _is_tied(source)
     if {tied, _is_tied(target)} == {True, False} and not changes.rules:
         findings.differ(f"the config's tie_word_embeddings differs: {tied} against {not tied}")
+
+
+def _compare_settings(source: Side, target: Side, changes: Changes, findings: Findings) -> None:
+    builders = {side.family and side.family.library.title for side in (source, target)}
+    is_translated = source.is_pytorch != target.is_pytorch or len(builders) > 1
+    # What the source computes. Unless its library is certain, that may be just what is written.
+    meanings = [_read_config(source, is_translated, by_library=True)]
+    if not is_library_certain(source):
+        meanings.append(_read_config(source, is_translated, by_library=False))
+    theirs = _read_config(target, is_translated, by_library=True)
+    written = _read_config(target, is_translated, by_library=False)
+    ours = meanings[0]
+    # Libraries have different keys. Within one, a key that is lost falls back to a default.
+    keys = ours.keys() & theirs.keys() if is_translated or changes.rules else set(ours)
+    if changes.dtype and block_size(source.found.model.config):  # It must be gone.
+        keys.add(QUANTISATION)
+        for meaning in meanings:
+            meaning[QUANTISATION] = None
+    if changes.rules:
+        for meaning in meanings:
+            meaning |= _with_the_layers_that_are_left(source, meaning)
+    unused = set(filter(_is_of_the_exporter, keys - theirs.keys())) if source.is_pytorch else set()
+    for key in sorted(keys - unused):
+        if _NOT_COMPUTED.fullmatch(key.removeprefix("vision ")):
+            continue
+        values = [meaning[key] for meaning in meanings if key in meaning]
+        if _is_among(values, theirs.get(key)):
+            continue
+        if key in written and _is_among(values, written[key]):
+            findings.accept(
+                f"warning: the target's config has the source's {key}, {written[key]}, "
+                f"but the target's library computes with {theirs.get(key)}"
+            )
+        else:
+            findings.differ(f"the config's {key} differs: {ours[key]} against {theirs.get(key)}")
 
 
 def _is_of_the_exporter(key: str) -> bool:
@@ -97,46 +121,12 @@ def _is_tied(side: Side) -> bool | None:
     )
 
 
-def _computed_with(side: Side, is_translated: bool) -> dict[str, Any]:
-    """The values that the side's library would use, under Paddle's keys."""
-    given = side.found.model.config or {}
-    is_paddlenlps = "paddlenlp_version" in given and not side.is_pytorch
-    is_paddlenlps &= not (side.family and side.family.library.layout)
-    nested = given.get("text_config")
-    config = given | nested if isinstance(nested, dict) else dict(given)
-    if is_paddlenlps:
-        config.pop("rope_parameters", None)
-    config = _with_flat_rope({key: value for key, value in config.items() if key != "text_config"})
-    if isinstance(vision := config.pop("vision_config", None), dict):
-        config |= {f"vision {k}": v for k, v in vision.items() if not _NOT_COMPUTED.fullmatch(k)}
+def _read_config(side: Side, is_translated: bool, by_library: bool) -> dict[str, Any]:
     spec = side.family.file.huggingface if side.family and is_translated else None
-    if spec is None or side.family is None:
-        return config
-    values = dict(config)
-    for key in reversed(spec.config):
-        told = config.get(key.theirs or key.key if side.is_pytorch else key.key)
-        own = key.their_default if side.is_pytorch else side.family.build.defaults.get(key.key)
-        values[key.key] = next((v for v in (told, own, key.default) if v is not None), None)
-        if key.width_of or key.rows_of or key.blocks_with:  # The tensors show it.
-            del values[key.key]
-    if is_paddlenlps:  # It computes with these, whatever its config says.
-        fixed = spec.their_fixed | side.family.build.computes_with
-        values |= {key: value for key, value in fixed.items() if key != "rope_scaling"}
-    return {key: value for key, value in values.items() if value is not None}
+    if spec is None:
+        return flatten_rope(merge_nested_configs(side.found.model.config or {}))
+    return read_settings(side, spec, by_library)
 
 
-def _with_flat_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """The libraries spell these settings in three ways. Of two, the nested one counts."""
-    flat = {key: value for key, value in config.items() if not key.startswith("rope_scaling")}
-    nested = flat.pop("rope_parameters", None) or config.get("rope_scaling")
-    rope = dict(nested) if isinstance(nested, dict) else {}
-    if isinstance(local := rope.get("sliding_attention"), dict):
-        flat["rope_local_base_freq"] = local.get("rope_theta")
-    rope = dict(rope["full_attention"]) if isinstance(rope.get("full_attention"), dict) else rope
-    if config.get("rope_scaling_type"):
-        rope |= {"type": config["rope_scaling_type"], "factor": config.get("rope_scaling_factor")}
-    flat |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    kind = rope.pop("rope_type", None) or rope.get("type") or "default"
-    scaling = "none" if kind == "default" else f"{kind} by {rope.pop('factor', None)}"
-    others = {f"rope's {key}": value for key, value in rope.items() if key != "type"}
-    return flat | others | {"rope scaling": scaling}
+def _is_among(values: list[object], value: object) -> bool:
+    return any(other == value or str(other) == str(value) for other in values)

@@ -67,14 +67,11 @@ def test_a_pytorch_file_is_repacked_but_not_split_on_paddles_axes(tmp_path):
     assert pp_adaptor.verify(lone, copy).differences == []
 
 
-def test_rope_parameters_reach_the_export(tmp_path):
+@pytest.mark.parametrize("version_key", ["paddlenlp_version", "transformers_version"])
+def test_the_checkpoint_shows_the_library_whoever_saved_the_config(version_key, tmp_path):
     rope = {"rope_type": "linear", "rope_theta": 5e5, "factor": 8.0}
     config = config_with(tmp_path, rope_parameters=rope)
+    config.write_text(config.read_text().replace("paddlenlp_version", version_key))
     report = pp_adaptor.adapt(TRAINER, tmp_path / "own", dst_layout="huggingface", config=config)
     assert json.loads((tmp_path / "own/config.json").read_text())["rope_theta"] == 10000
     assert any("PaddleNLP ignores rope_parameters" in notice for notice in report.notices)
-
-    config.write_text(config.read_text().replace("paddlenlp_version", "transformers_version"))
-    pp_adaptor.adapt(TRAINER, tmp_path / "t", dst_layout="huggingface", config=config)
-    exported = json.loads((tmp_path / "t/config.json").read_text())
-    assert (exported["rope_theta"], exported["rope_scaling"]["factor"]) == (5e5, 8)

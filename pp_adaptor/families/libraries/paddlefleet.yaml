@@ -11,3 +11,6 @@ stacking:
 builds:
   keys: {model.embed_tokens: model.embedding.embed_tokens, lm_head: model.lm_head}
   fused: [qkv_proj, up_gate_proj]
+  # It has layers of its own, so what PaddleFormers' layers make of a config does not hold for it.
+  rope_factor: as_written
+  ignores_with: {fuse_swiglu: {}}

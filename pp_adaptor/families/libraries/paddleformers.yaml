@@ -40,3 +40,5 @@ stacking: {flag: fd_fallback, gate_and_up: experts.gate_up_proj, down: experts.d
 builds:
   names: {lm_head: lm_head}
   pipe_names: {lm_head: lm_head_pipe}
+  rope_factor: from_lengths
+  ignores_with: {fuse_swiglu: {hidden_act: silu}}

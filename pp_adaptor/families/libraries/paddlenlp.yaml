@@ -19,3 +19,9 @@ arguments:
   pp: pipeline_parallel_degree
   vp: virtual_pp_degree
   sharding: sharding_parallel_degree
+builds:
+  ignores: {mlp_bias: false}
+  ignores_nested_rope: true
+  rope_scalings: [llama3]
+  rope_kind_key: rope_type
+  scaling_key: rope_scaling_type
