@@ -93,8 +93,9 @@ class Hints(Checked):
     def source_method(self) -> Fact[Method]:
         return assumed("layer")
 
-    def vouches_for_family(self) -> bool:
-        return False
+    def recall_follows_family(self) -> bool | None:
+        """What the conversion that wrote the checkpoint knew, if there was one."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +104,7 @@ class Recalled(Hints):
 
     bases: dict[str, Basis] = field(default_factory=dict)
     method: Fact[Method] = field(default_factory=lambda: assumed("layer"))
-    follows_family: bool = False
+    follows_family: bool | None = None
 
     def basis_of(self, name: str) -> Basis:
         return self.bases.get(name, "given")
@@ -111,5 +112,5 @@ class Recalled(Hints):
     def source_method(self) -> Fact[Method]:
         return self.method
 
-    def vouches_for_family(self) -> bool:
+    def recall_follows_family(self) -> bool | None:
         return self.follows_family

@@ -30,10 +30,14 @@ _ORDERS_IN_WORDS = {
 
 def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hints: Hints) -> bool:
     """Whether the user, an earlier conversion or the library's traces vouch for the family."""
-    if model.family.basis == "given" or hints.vouches_for_family():
+    if model.family.basis == "given" or job.library.value == TRANSFORMERS:
         return True
-    if job.library.value == TRANSFORMERS:
+    recalled = hints.recall_follows_family()
+    if recalled:
         return True
+    # The library's traces in a converted checkpoint are of our own making, and prove nothing.
+    if recalled is False and not hints.src_library:
+        return False
     if not model.family.value or not is_library_shown(model, job, keys):
         return False
     family = load_family(model.family.value, builder_of(model, job))

@@ -39,8 +39,8 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     """Which of the hints, or the method, were guesses."""
     float8: dict[str, str] = {}
     """The types of the weights that a pickle can only hold as int8, by key."""
-    follows_family: bool = False
-    """The model is known to be built as its family says, fused orders included."""
+    follows_family: bool | None = None
+    """Whether the model was known to be built as its family says. Format 1 does not say."""
 
 
 class Changes(Struct, frozen=True, omit_defaults=True):
