@@ -114,7 +114,7 @@ def compare(
         for groups, place in ((only_ours, target), (only_theirs, source)):
             if groups:
                 findings.differ(f"{place.source} lacks {some(group[0].label for group in groups)}")
-        check = ValueCheck(ours, changes, with_state, target.job.keeps_ema, findings)
+        check = ValueCheck(ours, theirs.family, changes, with_state, target.job.keeps_ema, findings)
         for found in reader.map(check.findings_of, pairs):
             findings.add(found)
     findings.accept_odd_values()

@@ -12,6 +12,7 @@ from ..families.catalog import left_fused, libraries
 from ..formats.manifest import Manifest
 from .findings import Findings
 from .forms import Side
+from .library_settings import flatten_rope
 from .trainer_cuts import CUT_SETTINGS
 
 _TEXT = "text_config."
@@ -20,6 +21,8 @@ _ABOUT_THE_WRITER = ("*_version", "_name_or_path", "auto_map", "model_type", "ar
 """These name the code that wrote a config or is to load it, which a translation replaces."""
 _ROPE = ("rope_*", "partial_rotary_factor")
 """The libraries spell these in three ways, so `settings.py` compares what they mean."""
+_WINDOWS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
+_LENGTHS = ("max_position_embeddings", "original_max_position_embeddings")
 _ONE_FOR_EACH_LAYER = ("*layer_types", "*rope_layers")
 _ABSENT = object()
 
@@ -206,22 +209,34 @@ class _Account:
             return True
         if key in _DTYPE_KEYS:
             return new_value is _ABSENT or str(new_value) in self.dtypes
-        return _is_a_librarys_own(path) or self._is_fixed_by_a_library(key, value, new_value)
+        return _is_a_librarys_own(path) or self._is_read_otherwise(key, value, new_value)
 
-    def _is_fixed_by_a_library(self, key: str, value: Any, new_value: Any) -> bool:
-        """One of the two libraries computes with a value of its own, whatever the config says."""
+    def _is_read_otherwise(self, key: str, value: Any, new_value: Any) -> bool:
+        """The two libraries read this setting differently, so a translation may restate it.
+
+        `settings.py` compares what each library computes from its own config.
+        """
+        restated_keys: set[str] = set()
         for family in self.families:
-            if key in family.build.computes_with:
-                return _are_equal(family.build.computes_with[key], new_value)
+            build = family.build
+            restated_keys.update(build.computes_with, build.ignores, build.ignores_without_ep)
+            restated_keys.update(*build.ignores_with.values())
+            if build.windows:
+                restated_keys.update(_WINDOWS)
+            if build.rope_factor == "from_lengths" and self._has_rope_scaling():
+                restated_keys.update(_LENGTHS)
         for spec in self.specs:
-            if key in spec.their_fixed:
-                return _are_equal(spec.their_fixed[key], new_value)
-            if key in spec.our_fixed:
+            if key in spec.our_fixed:  # transformers has no such key, and knows just this value.
                 return _are_equal(spec.our_fixed[key], value)
-            for listed in spec.config:
-                if listed.blocks_with and key == listed.key:  # The tensors show it.
-                    return new_value is not _ABSENT
-        return False
+            if spec.windows:
+                restated_keys.update(_WINDOWS)
+            restated_keys.update(spec.their_fixed, spec.ignores)
+            restated_keys.update(listed.key for listed in spec.config if listed.blocks_with)
+        return key in restated_keys and new_value is not _ABSENT
+
+    def _has_rope_scaling(self) -> bool:
+        settings = flatten_rope(of_the_text(self.source.found.model.config or {}))
+        return settings["rope scaling"] != "none" or "rope's long_factor" in settings
 
     def check_degrees_and_dtype(self, findings: Findings) -> None:
         """These settings are wrong if they have stayed as they were."""

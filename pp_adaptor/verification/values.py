@@ -6,6 +6,7 @@ from copy import copy as shallow_copy
 from dataclasses import dataclass, replace
 from itertools import cycle
 
+from ..families.family import Family
 from ..formats.manifest import Changes
 from ..model.dtypes import HALF, QUANTISED
 from ..model.model import EMA, MASTER, WEIGHT
@@ -30,6 +31,7 @@ def _are_equal(ours: list[View], theirs: list[View]) -> bool:
 @dataclass
 class ValueCheck:
     source: Side
+    target_family: Family | None
     changes: Changes
     with_state: bool
     keeps_ema: bool
@@ -147,10 +149,12 @@ class ValueCheck:
         return roles
 
     def _is_widened_router(self, ours: Copy, theirs: Copy) -> bool:
-        family, is_wider = self.source.family, ours.main[0].dtype in HALF
-        is_wider &= theirs.main[0].dtype == "float32"
-        found = family.match(ours.key) if family and is_wider and self.source.is_pytorch else None
-        return found is not None and found.rule.float32
+        is_wider = ours.main[0].dtype in HALF and theirs.main[0].dtype == "float32"
+        if not (is_wider and self.source.is_pytorch and self.target_family):
+            return False
+        # The target's library decides which tensors it keeps in float32.
+        match = self.target_family.match(theirs.key)
+        return match is not None and match.rule.float32
 
     def _may_stay(self, ours: Copy, theirs: Copy) -> bool:
         """Whether a cast leaves this tensor alone."""
