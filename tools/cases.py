@@ -1,5 +1,6 @@
 """What the benchmark measures. Each case gives the rows of one table."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ RESHARD = "--dst_pp 2 --dst_mp 2 --dst_sharding 2"
 CASES = (
     *("pp", "reshard", "gather", "export", "imported", "verify", "replicas", "lora", "fp8"),
     *("cold", "sharing", "serving", "sizes", "tensors", "planning", "start"),
+    *("layers", "patterns", "jobs"),
 )
 
 
@@ -155,6 +157,40 @@ class Bench:
             source = self.made(f"layers_{layers}", gpt.write)
             count = len(pp_adaptor.peek(source, tensors=True).tensors)
             commands[f"{count:,} tensors"] = self.adapt(source, "--dst_pp 16")
+        return self.run(commands)
+
+    def layers(self) -> list[Row]:
+        """Ten times the layers should take at most ten times as long."""
+        conversions, checks = {}, {}
+        for layers in (100, 1000):
+            source = self.made(f"deep_{layers}", Gpt(layers, hidden=8, vocabulary=16, pp=2).write)
+            conversion = self.adapt(source, "--dst_pp 1")
+            target = self.output(f"deep_{layers}_pp1", conversion)
+            conversions[f"adapt, {layers:,} layers"] = conversion
+            checks[f"verify, {layers:,} layers"] = Command([PP_ADAPT, "verify", source, target])
+        return [*self.run(conversions), *self.run(checks)]
+
+    def patterns(self) -> list[Row]:
+        """A pattern for each module should add little to the time of a merge."""
+        llama = Llama(layers=80, hidden=64, width=64, vocabulary=64)
+        base = self.made("deep_llama", llama.write)
+        plain = self.made("deep_adapter", llama.write_adapter)
+        patterned = self.made("deep_patterns", partial(llama.write_adapter, with_patterns=True))
+        return self.run(
+            {
+                "one rank for 560 modules": self.adapt(base, "--merge_lora", plain),
+                "a pattern for each": self.adapt(base, "--merge_lora", patterned),
+            }
+        )
+
+    def jobs(self) -> list[Row]:
+        """Ten times the jobs should take at most ten times as long."""
+        commands = {}
+        for count in (30, 300):
+            jobs = [{"src_path": str(SAMPLE), "dst_path": f"out/{n}"} for n in range(count)]
+            file = self.folder / f"jobs_{count}.yaml"
+            file.write_text(json.dumps({"jobs": jobs}))
+            commands[f"{count} jobs"] = Command([PP_ADAPT, "batch", file, "--dry_run"])
         return self.run(commands)
 
     def planning(self) -> list[Row]:

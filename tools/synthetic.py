@@ -152,8 +152,8 @@ class Llama:
         write(root, safetensors_file("model.safetensors", tensors, "pt"))
         write(root, json_file("config.json", config))
 
-    def write_adapter(self, root: Path, rank: int = 16) -> None:
-        """As PEFT saves one that adapts every linear layer."""
+    def write_adapter(self, root: Path, rank: int = 16, with_patterns: bool = False) -> None:
+        """As PEFT saves one that adapts every linear layer. Patterns give each its own rank."""
         tensors = {
             f"base_model.model.{key}.lora_{letter}.weight": Tensor("float32", shape)
             for key, rows, columns in self._linears()
@@ -161,6 +161,9 @@ class Llama:
         }
         modules = sorted({key.rpartition(".")[2] for key, *_ in self._linears()})
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": modules}
+        if with_patterns:
+            config["rank_pattern"] = {key: rank for key, *_ in self._linears()}
+            config["alpha_pattern"] = {key: 2 * rank for key, *_ in self._linears()}
         write(root, safetensors_file("adapter_model.safetensors", tensors, "pt"))
         write(root, json_file("adapter_config.json", config))
 

@@ -69,9 +69,9 @@ def note_files_beside(
     if not source.lone_file:
         return
     folder = source.roots[0].parent
-    names = _list_names(folder)
+    names = set(_list_names(folder))
     left_names = []
-    for name in names:
+    for name in sorted(names):
         if name in source.files:
             is_left = is_one_file and name in (CONFIG, LORA_CONFIG)
         elif find_asset_kind(name):
@@ -84,7 +84,7 @@ def note_files_beside(
     _note_left_behind(left_names, f"the folder of {source.lone_file}", reason, notes)
 
 
-def _is_training_state(name: str, neighbours: list[str]) -> bool:
+def _is_training_state(name: str, neighbours: set[str]) -> bool:
     if name.endswith(".pdopt"):  # With weights of the same stem, it belongs to those.
         return f"{name.removesuffix('.pdopt')}.pdparams" not in neighbours
     return is_companion(name) and name.startswith(("scheduler", "scaler", "trainer_state"))

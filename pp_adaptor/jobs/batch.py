@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import graphlib
+import heapq
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +40,32 @@ class _Entry:
     def may_write(self, path: Path) -> bool:
         if self.targets or not self.sources:
             return any(map(path.is_relative_to, self.targets))
-        stem = (
-            self.sources[0].with_suffix("")
-            if holds_tensors(self.sources[0].name)
-            else self.sources[0]
-        )
-        return str(path).startswith(f"{stem}_")
+        return str(path).startswith(f"{self.stem}_")
+
+    @property
+    def stem(self) -> Path:
+        """A target that has no path of its own is named after this one."""
+        source = self.sources[0]
+        return source.with_suffix("") if holds_tensors(source.name) else source
+
+
+class _Writers:
+    """Finds the jobs that may write a path, without trying every job."""
+
+    def __init__(self, entries: Sequence[_Entry]) -> None:
+        self._by_start: dict[str, list[_Entry]] = defaultdict(list)
+        for entry in entries:
+            starts = [entry.stem] if entry.sources and not entry.targets else entry.targets
+            for start in starts:
+                self._by_start[str(start)].append(entry)
+
+    def find_needed_jobs(self, entry: _Entry) -> list[_Entry]:
+        """The result has the jobs whose targets this one reads, in the file's order."""
+        candidates: set[_Entry] = set()
+        for path in map(str, [*entry.sources, *entry.inputs]):
+            for boundary in re.finditer(r"[/_]|$", path):
+                candidates.update(self._by_start.get(path[: boundary.start()], ()))
+        return sorted(filter(entry.reads_from, candidates), key=lambda other: other.number)
 
 
 def run_batch(
@@ -51,11 +74,13 @@ def run_batch(
     """Yields each job's number in the file, and how it ended."""
     jobs = read_jobs(path, flags)
     entries = [_entry(number, *job) for number, job in enumerate(jobs, 1)]
+    writers = _Writers(entries)
     for entry in entries:
-        if not any(map(entry.reads_from, entries)):
+        if not writers.find_needed_jobs(entry):
             _find_targets(entry)
     _refuse_clashes(path, entries)
-    needs = {entry: [other for other in entries if entry.reads_from(other)] for entry in entries}
+    writers = _Writers(entries)  # More of the targets are known now.
+    needs = {entry: writers.find_needed_jobs(entry) for entry in entries}
     ordered, first = _in_order(path, needs), entries[0].options
     is_dry = all(entry.options.dry_run for entry in entries)
     records: dict[_Entry, JobRecord] = {}
@@ -85,10 +110,24 @@ def _find_targets(entry: _Entry) -> None:
 
 def _refuse_clashes(path: Path, entries: Sequence[_Entry]) -> None:
     problems = Problems()
-    for first, second in combinations(entries, 2):
+    for first, second in _find_nested_pairs(entries):
         if clash := _clash(first, second):
             problems.add(f"{path}, line {second.line}: the job on line {first.line} {clash}")
     problems.raise_any()
+
+
+def _find_nested_pairs(entries: Sequence[_Entry]) -> list[tuple[_Entry, _Entry]]:
+    """Two jobs can clash only where one's target is, or lies in, a path of the other."""
+    users: dict[Path, list[int]] = defaultdict(list)
+    for index, entry in enumerate(entries):
+        for path in (*entry.targets, *entry.sources):
+            users[path].append(index)
+    pairs = set()
+    for index, entry in enumerate(entries):
+        places = {place for target in entry.targets for place in (target, *target.parents)}
+        others = {other for place in places for other in users.get(place, ())} - {index}
+        pairs |= {(min(index, other), max(index, other)) for other in others}
+    return [(entries[first], entries[second]) for first, second in sorted(pairs)]
 
 
 def _clash(first: _Entry, second: _Entry) -> str:
@@ -115,11 +154,13 @@ def _in_order(path: Path, needs: Mapping[_Entry, Sequence[_Entry]]) -> list[_Ent
         lines = ", ".join(map(str, sorted({entry.line for entry in error.args[1]})))
         raise InputError(f"{path}: the jobs on lines {lines} read each other's targets") from None
     ordered: list[_Entry] = []
-    ready: list[_Entry] = []
+    ready: list[tuple[int, _Entry]] = []
     while sorter.is_active():
-        ready = sorted([*ready, *sorter.get_ready()], key=lambda entry: entry.number)
-        ordered.append(ready.pop(0))
-        sorter.done(ordered[-1])
+        for entry in sorter.get_ready():
+            heapq.heappush(ready, (entry.number, entry))
+        _, earliest = heapq.heappop(ready)
+        ordered.append(earliest)
+        sorter.done(earliest)
     return ordered
 
 

@@ -113,7 +113,7 @@ def _still_holds(name: str, layout: Layout, writing: Writing) -> bool:
 def _note_unconverted(names: list[str], writing: Writing) -> None:
     if tensors := list(filter(holds_tensors, names)):
         writing.notes.notice(f"these may hold tensors, but are copied unconverted: {some(tensors)}")
-    of_ranks = [name for name in names if is_of_one_rank(name) and name not in tensors]
+    of_ranks = [name for name in names if is_of_one_rank(name) and not holds_tensors(name)]
     if of_ranks and writing.degrees != writing.source_job.degrees:
         writing.notes.notice(
             f"these seem to belong to the old ranks, but are copied unconverted: {some(of_ranks)}"
