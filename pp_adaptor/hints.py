@@ -22,7 +22,12 @@ class Hints(Checked):
     ] = None
     src_library: Annotated[Text, About(MODEL, "The library that built the source's model.")] = None
     config: Annotated[
-        AnyPath | None, About(MODEL, "The model's config.json, where the checkpoint has none.")
+        AnyPath | None,
+        About(
+            MODEL,
+            "The model's config.json or its folder, where the checkpoint has none. "
+            "An export also takes the tokenizer from there.",
+        ),
     ] = None
     num_heads: Annotated[
         Count, About(MODEL, "The number of attention heads, where there is no config.")

@@ -30,3 +30,14 @@ def escape_controls(text: str) -> str:
 def escape_surrogates(text: str) -> str:
     """JSON can spell half of a surrogate pair, which UTF-8 cannot hold."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def escape_all_surrogates(value: object) -> object:
+    """This escapes every text within lists and dicts, so that they can be written as JSON."""
+    if isinstance(value, str):
+        return escape_surrogates(value)
+    if isinstance(value, list | tuple):
+        return [escape_all_surrogates(item) for item in value]
+    if isinstance(value, dict):
+        return {escape_surrogates(key): escape_all_surrogates(item) for key, item in value.items()}
+    return value

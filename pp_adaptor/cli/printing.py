@@ -15,7 +15,7 @@ import orjson
 from ..api.reports import AdaptReport, JobRecord, PeekReport, StageSummary, VerifyReport
 from ..errors import human_bytes
 from ..formats.number_lists import spell_numbers
-from ..text import escape_controls, escape_surrogates, is_hidden_character
+from ..text import escape_all_surrogates, escape_controls, is_hidden_character
 from . import streams
 
 SHOWN = 40
@@ -59,20 +59,10 @@ def errors(problems: Iterable[str]) -> None:
 def json(record: object) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as JSON always is, whatever the locale
-    text = orjson.dumps(_escape_all_surrogates(msgspec.to_builtins(record))).decode()
+    text = orjson.dumps(escape_all_surrogates(msgspec.to_builtins(record))).decode()
     if not text.isprintable():
         text = "".join(map(_spell_in_json, text))
     streams.write(text, sys.stdout)
-
-
-def _escape_all_surrogates(value: object) -> object:
-    if isinstance(value, str):
-        return escape_surrogates(value)
-    if isinstance(value, list | tuple):
-        return [_escape_all_surrogates(item) for item in value]
-    if isinstance(value, dict):
-        return {escape_surrogates(key): _escape_all_surrogates(value[key]) for key in value}
-    return value
 
 
 def _spell_in_json(character: str) -> str:

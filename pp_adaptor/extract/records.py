@@ -17,6 +17,7 @@ from ..model.fingerprints import Fingerprints, refuse_changes
 from ..model.job import Job
 from ..model.model import Layer, Model
 from ..model.tensor import InFile, InText
+from ..text import escape_all_surrogates
 from .format_1 import migrated
 
 FORMAT_VERSION = 2
@@ -54,7 +55,10 @@ def _layer_name(number: int) -> str:
 
 
 def _write(path: Path, record: Struct) -> None:
-    path.write_bytes(orjson.dumps(msgspec.to_builtins(record)))
+    values = msgspec.to_builtins(record)
+    if isinstance(record, _IndexRecord):  # Its doubts may quote a config.
+        values = escape_all_surrogates(values)
+    path.write_bytes(orjson.dumps(values))
 
 
 def _read(path: Path, kind: type[T]) -> T:

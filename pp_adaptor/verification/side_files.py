@@ -170,6 +170,9 @@ def _is_replaced_by_adapter(
             return name not in adapter_files and any(map(group.fullmatch, adapter_files))
         if name in adapter_files:
             return _is_faithful_copy(name, adapter_files[name], copy, manifest)
+        if name == "tokenizer.model" and "sentencepiece.bpe.model" in adapter_files:
+            # An export also has PaddleNLP's vocabulary under the name that transformers knows.
+            return have_same_bytes(adapter_files["sentencepiece.bpe.model"], copy)
     return False
 
 

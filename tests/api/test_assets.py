@@ -111,6 +111,16 @@ def test_the_bases_template_file_does_not_hide_one_in_the_adapters_config(base, 
     assert "chat_template.jinja" not in names_in(out)
 
 
+def test_the_adapters_vocabulary_may_take_the_name_of_the_bases(base, sample, out):
+    adapter = sample("lora/peft")
+    (adapter / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    (adapter / "sentencepiece.bpe.model").write_text("adapter")
+    (base / "tokenizer.model").write_text("base")
+    adapt(base, out, merge_lora=adapter)
+    assert (out / "tokenizer.model").read_text() == "adapter"
+    assert verify(base, out, merge_lora=adapter).differences == []
+
+
 def test_a_borrowed_file_is_part_of_the_conversion(base, out):
     flags = {"dst_layout": "huggingface", "config": base}
     adapt(FLEX, out, **flags)

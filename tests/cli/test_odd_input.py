@@ -72,6 +72,13 @@ def test_an_error_with_a_surrogate_is_still_json(sample, tmp_path):
     assert "x\\udc80" in json.loads(done.stdout)["error"]
 
 
+def test_a_config_with_a_surrogate_is_converted(sample, tmp_path):
+    source = sample("trainer/llama_tp2")
+    edit_json(source / "config.json", model_type="x\udc80")
+    adapt(source, tmp_path / "o", dst_mp=1)
+    assert json.loads((tmp_path / "o/config.json").read_text())["model_type"] == "x\udc80"
+
+
 def test_a_flag_that_is_not_utf8_is_refused(tmp_path):
     with pytest.raises(InputError, match="--frozen must be UTF-8"):
         adapt(GPT, tmp_path / "o", frozen="\udc80")
