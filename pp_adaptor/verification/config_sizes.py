@@ -172,7 +172,12 @@ class _Tensors:
         blocks = self.checkpoint.job.blocks
         if blocks.basis == "assumed":
             return {}
-        indexes = {layer.index for layer in self.checkpoint.model.layers}
+        # In a Hugging Face folder, the blocks that were found may be those of a vision tower.
+        indexes = {
+            layer.index
+            for layer in self.checkpoint.model.layers
+            if any(layer.prefix + p.key in self.parameters for p in layer.parameters)
+        }
         count = len(indexes.intersection(blocks.value))
         if not count:
             return {}
