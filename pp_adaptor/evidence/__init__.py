@@ -18,6 +18,7 @@ from .blocks import with_blocks
 from .completeness import looks_partial
 from .family import family_fact, source_library
 from .fused_orders import is_known_to_follow_family
+from .pipe_settings import with_hidden_chunks
 from .ties import with_table_of_tied_head, with_tied_head, with_ties
 
 
@@ -47,6 +48,7 @@ def settle(
     model, job = model_keys.decode(
         model, job, with_table_of_tied_head(stages, model, family), family
     )
+    job = with_hidden_chunks(model, job)
     if hints.src_vp not in (None, job.vp.value) and model.has_key_order:
         raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
     return with_tied_head(with_ties(model, twins), family, twins), _with_blocks_counted(

@@ -77,7 +77,7 @@ class Cutter:
                 "Pass --dst_vp 1, or leave out --segment_method."
             )
         if method == "boundaries" and str(text).strip().lower() != "balanced":
-            return _boundaries(str(text), entries, self.pp)
+            return parse_boundaries(str(text), entries, self.pp)
         if entries < self.pp:
             raise InputError(
                 f"{entries} entries cannot fill pp={self.pp} stages\n"
@@ -215,7 +215,7 @@ def _indivisible(blocks: Fact[Blocks], entries: int, pp: int, vp: int) -> str:
     )
 
 
-def _boundaries(text: str, entries: int, pp: int) -> Cuts:
+def parse_boundaries(text: str, entries: int, pp: int) -> Cuts:
     told = parse_numbers(text, "segment_method")
     if len(told) not in (pp, pp + 1):
         raise InputError(

@@ -13,6 +13,7 @@ from ..conventions.keys import NUMBERED
 from ..errors import InputError
 from ..families.entries import in_family_order, outer_entries, rooted, stem_of
 from ..families.family import Family
+from ..families.pipe_entries import find_blocks_after_norm
 from ..families.schema import Entry
 from ..model.facts import assumed, proved, recorded
 from ..model.job import Job
@@ -47,14 +48,17 @@ def decode(
         model = in_family_order(model, family, job.mp.value)
     places, pp = [(layer.index, layer.stage) for layer in model.layers], len(stages)
     entries = max(starts[_AFTER] + len(after), max(places, default=(-1, 0))[0] + 1)
-    found = cuts.observed(places, pp, entries)
+    blocks = recorded(tuple(range(first_block, starts[_AFTER])))
+    outlined = replace(job, entries=assumed(entries), blocks=blocks)
+    late_blocks = find_blocks_after_norm(model, outlined)  # Their stages are no further chunks.
+    found = cuts.observed((place for place in places if place[0] not in late_blocks), pp, entries)
     text = "" if after else f"the pipeline has {entries} entries"
     return model, replace(
         job,
         pp=job.pp if job.pp.value == pp else proved(pp),
         vp=proved((len(found) - 1) // pp),
         entries=assumed(entries, text, "If not, pass --family, --model or --like."),
-        blocks=recorded(tuple(range(first_block, starts[_AFTER]))),
+        blocks=blocks,
         cuts=proved(found),
     )
 

@@ -15,13 +15,13 @@ from ..model.job import Job
 from ..model.model import Model
 from ..paths import AnyPath, expanded
 from .family import HEAD, Family
-from .schema import Build, FamilyFile, Library, TensorRule
+from .schema import Build, FamilyFile, Launch, Library, TensorRule
 
 FOLDER = Path(__file__).parent
 ROOT = "model"
 """The key root under which a family file describes its architecture."""
 OWN_CODE, USUAL_TRAINER, TRANSFORMERS = "paddle", "paddlenlp", "transformers"
-_Record = TypeVar("_Record", Build, Library, FamilyFile)
+_Record = TypeVar("_Record", Build, Launch, Library, FamilyFile)
 
 
 @cache
@@ -133,7 +133,7 @@ def _overlaid(base: _Record, over: _Record) -> _Record:
     for name, value in values.items():
         if isinstance(value, dict):
             values[name] = getattr(base, name) | value
-        elif isinstance(value, Build):
+        elif name in ("builds", "launch"):
             values[name] = _overlaid(getattr(base, name), value)
         elif name == "tensors":
             values[name] = getattr(base, name) + value

@@ -9,6 +9,9 @@ tensors:
 
 libraries:
   paddleformers:
+    block_class: DeepseekV3DecoderLayerPipe
+    mtp_class: DeepseekV3MTPLayerPipe
+    pipe_names: {lm_head: deepseek_v3lm_head_pipe}
     defaults: &defaults
       routed_scaling_factor: 1.0
       norm_topk_prob: false

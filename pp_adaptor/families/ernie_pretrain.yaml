@@ -20,4 +20,13 @@ pipeline:
   - {model: ernie.norm}
   - {model: lm_head, entry: lm_head}
 
+pipe_class:
+  method: "layer:ErnieDecoderLayer|EmptyLayer|MTPLayer"
+  block_class: ErnieDecoderLayerPipe
+  mtp_class: MTPLayer
+  after_blocks: [mtp, empty, norm]
+  mtp_takes_empty_places: true
+  uniform_unless_pp_divides: [blocks]
+  tail_setting: num_empty_layers_add_in_tail
+
 tied: {table: ernie.embed_tokens.weight}

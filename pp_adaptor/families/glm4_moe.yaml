@@ -28,6 +28,8 @@ tensors:
 
 libraries:
   paddleformers:
+    block_class: Glm4MoeDecoderLayerPipe
+    seg_method: "layer:Glm4MoeDecoderLayer"
     fused: [qkv_proj, up_gate_proj]
     defaults: {partial_rotary_factor: 0.5}
     saves_turned: &turned [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]

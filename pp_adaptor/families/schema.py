@@ -139,6 +139,9 @@ class Build:
     order: list[str] = field(default_factory=list)
     order_with_mp: list[str] = field(default_factory=list)
     assumed_with_mp: str = ""
+    block_class: str = ""
+    mtp_class: str = ""
+    seg_method: str = ""
     splits_experts_always: bool = False
     flat_config: bool = False
     warning: str = ""
@@ -171,6 +174,37 @@ class Stacking:
 
 
 @dataclass(frozen=True)
+class PipeClass:
+    """How a library's Pipe models list their entries, and choose Paddle's seg_method."""
+
+    method: str
+    block_class: str
+    after_blocks: list[Literal["empty", "mtp", "norm"]]
+    """What stands between the blocks and the output layer, in order."""
+    mtp_class: str = ""
+    uniform_unless_pp_divides: list[Literal["blocks", "empty"]] = field(default_factory=list)
+    method_setting: str = ""
+    head_setting: str = ""
+    tail_setting: str = ""
+    counts_mtp_with: str = ""
+    mtp_takes_empty_places: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The arguments that a Trainer needs besides its degrees, with their values."""
+
+    sharding: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each kind of sharding."""
+    bucket_size: str = ""
+    with_ep: dict[str, str] = field(default_factory=dict)
+    layouts: dict[str, dict[str, str]] = field(default_factory=dict)
+    without_optimizer: dict[str, str] = field(default_factory=dict)
+    needs_sharding: str = ""
+    """A config flag that it accepts on several ranks only together with sharding."""
+
+
+@dataclass(frozen=True)
 class Library:
     """A way of building models, whatever their architecture."""
 
@@ -185,7 +219,8 @@ class Library:
     config_mark: str = ""
     own_settings: list[str] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict)
-    format_argument: str = ""
+    launch: Launch = Launch()
+    pipe_class: PipeClass | None = None
     saves_as_pytorch: bool = False
     wraps_in_model_order: bool = False
     first_block: str = ""
@@ -208,6 +243,7 @@ class FamilyFile:
     order_with_mp: list[str] = field(default_factory=list)
     assumed_with_mp: str = ""
     pipeline: list[Entry] = field(default_factory=list)
+    pipe_class: PipeClass | None = None
     tied: TiedHead | None = None
     huggingface: HuggingFace | None = None
     serving: Serving | None = None

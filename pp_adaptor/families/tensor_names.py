@@ -13,14 +13,16 @@ from ..errors import InputError, some
 from ..model.job import Job
 from ..model.model import Layer, Model, Parameter
 from .family import LORA_LEAVES, Family, Match
+from .pipe_entries import in_pipe_order
 from .schema import TensorRule
 
 
 def named_by_family(model: Model, job: Job, family: Family, is_sequence_parallel: bool) -> Model:
     """Tied parameters on their first key's stage are left for the caller to name."""
     names: dict[tuple[int, str], str] = {}
+    ordered = in_pipe_order(model, job)
     for stage in range(job.pp.value):
-        for key, name in _Process(model, job, family, is_sequence_parallel).names(stage).items():
+        for key, name in _Process(ordered, job, family, is_sequence_parallel).names(stage).items():
             names[stage, key] = name
     return model.with_layers(
         layer.holding(

@@ -28,6 +28,7 @@ from .common.layout import Layout, Writing
 from .common.shards import framework, has_shards, index_name, read_ranges, read_shards, shard_files
 from .common.side_files import CONFIG, config_files, read_side_files, recorded_tp, with_scheduler
 from .common.source import Source
+from .common.trainer_advice import format_arguments, spell_arguments
 from .common.turned_weights import PYTORCH, listed_by, listed_for, turned
 from .common.wishes import FileStyle, Wishes
 
@@ -130,12 +131,11 @@ class Unified(Layout):
             if writing.model.lora
             else "any degrees"
         )
-        argument = library.format_argument and f"{library.format_argument}=unified_checkpoint"
-        is_plain_model = not (writing.model.has_optimizer or argument or writing.model.lora)
+        is_plain_model = not (writing.model.has_optimizer or library.layout or writing.model.lora)
         how = (
             "Load with from_pretrained"
             if is_plain_model
-            else f"Resume with {argument or 'unified_checkpoint=True'}"
+            else f"Resume with {spell_arguments(format_arguments(writing))}"
         )
         lines = [f"{how}, at {at}."]
         if library.saves_as_pytorch and writing.model.lora is None and not _turned_in(writing):

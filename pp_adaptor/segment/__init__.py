@@ -10,19 +10,18 @@ from msgspec.structs import replace
 from ..changes import averages, dequantising, optimizer_state, precision
 from ..changes.adapters import NO_MODEL, holds_lora
 from ..changes.transformers import to_transformers
-from ..conventions import cuts
 from ..conventions.config import dtype_of, with_torch_dtype_alone
 from ..conventions.experts import is_of_experts
 from ..conventions.names import is_semi_automatic
 from ..errors import InputError
 from ..evidence import model_keys
-from ..evidence.cuts import Cutter
 from ..evidence.family import build_of, usual_library
 from ..evidence.fused_orders import doubt_fused_orders, find_fused_orders
 from ..evidence.names import Naming, unnamed
 from ..evidence.owners import doubt_owners
 from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused, libraries
-from ..model.facts import Fact, assumed
+from ..families.pipe_entries import in_pipe_order
+from ..model.facts import assumed
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
@@ -33,6 +32,7 @@ from .like import Example
 from .own_stage import without_foreign_blocks
 from .replicas import Replicas
 from .settings import with_settings_carried
+from .stages import StageCutter
 
 _NO_STATE = "the optimizer state is left out, so training cannot resume exactly"
 
@@ -148,7 +148,7 @@ class Segmenter:
                 self.notes,
             )
         else:
-            model, job = self._placed(model, source)
+            model, job = self._placed(model, source, has_moved=len(builders) > 1)
         model = self._with_needed_state(model, job, source.sharding.value > 1)
         doubt_owners(model, job, self.notes)
         if job.library.value == TRANSFORMERS:
@@ -203,7 +203,7 @@ class Segmenter:
             else model
         )
 
-    def _placed(self, model: Model, source: Job) -> tuple[Model, Job]:
+    def _placed(self, model: Model, source: Job, has_moved: bool) -> tuple[Model, Job]:
         """Gives the layers to stages, under the keys and names that they have there."""
         self.notes.rely_on(source.is_whole)
         was_pipeline = model.has_pipeline_keys
@@ -212,31 +212,22 @@ class Segmenter:
         is_new_pipeline = before.has_pipeline_keys and not was_pipeline
         if is_new_pipeline and libraries()[job.library.value].trainer:  # None saves such keys.
             job = replace(job, library=assumed(usual_library(model, trainer=False)))
-        job = self._cut(before, source, job, may_keep_cuts=before.has_pipeline_keys == was_pipeline)
-        model = before if job.cuts is source.cuts else _on_stages(before, job)
-        model, job = self._named(Naming(before, source, self.notes), model, job)
+        cutter = StageCutter(
+            before,
+            source,
+            self.segment_method,
+            has_same_keys=before.has_pipeline_keys == was_pipeline,
+            has_same_library=source.library.value == job.library.value and not has_moved,
+            notes=self.notes,
+        )
+        model, job, pipe_cut = cutter.cut(job)
+        naming = Naming(in_pipe_order(before, source), source, self.notes)
+        model, job = self._named(naming, model, job)
+        if pipe_cut:
+            model, job = pipe_cut.number_layers(model, job)
         has_one_copy = job.saves == "whole tensors" and job.vp.value == 1
         model = ties.merged_shared(model, self.replicas, self.notes, everywhere=has_one_copy)
         return ties.merged_ties(model, self.replicas, self.notes), job
-
-    def _cut(self, model: Model, source: Job, job: Job, may_keep_cuts: bool) -> Job:
-        job = replace(
-            job,
-            entries=source.entries,
-            blocks=source.blocks,
-            shared_uses=source.shared_uses,
-            method=source.method,
-            is_whole=source.is_whole,
-        )
-        is_same = (job.pp.value, job.vp.value) == (source.pp.value, source.vp.value)
-        if is_same and may_keep_cuts and not self.segment_method and source.saves == "rank by rank":
-            return replace(job, cuts=source.cuts, dualpipe=source.dualpipe)
-        if source.dualpipe.value:
-            self.notes.notice(
-                "the source is laid out for DualPipeV, and the target for the usual schedules"
-            )
-        method, bounds = Cutter(model, source, job, self.notes).cut(self.segment_method)
-        return replace(job, method=method, cuts=Fact(bounds, method.basis))
 
     def _named(self, naming: Naming, model: Model, job: Job) -> tuple[Model, Job]:
         job = naming.numbering.noted_in(job)
@@ -265,10 +256,3 @@ class Segmenter:
                 model, self.form.trainable, self.form.frozen, was_sharded, self.notes
             )
         return model
-
-
-def _on_stages(model: Model, job: Job) -> Model:
-    bounds, pp = job.cuts.value, job.pp.value
-    return model.with_layers(
-        replace(e, stage=cuts.stage_of(bounds, e.index, pp)) for e in model.layers
-    )

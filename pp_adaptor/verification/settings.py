@@ -15,6 +15,7 @@ from ..model.model import Model
 from .findings import Findings
 from .forms import Side
 from .library_settings import flatten_rope, is_library_certain, merge_nested_configs, read_settings
+from .trainer_cuts import CUT_SETTINGS
 
 # These say how a job runs, or how its tensors are stored. The tensors are compared themselves.
 _NOT_COMPUTED = re.compile(
@@ -68,7 +69,7 @@ def _compare_settings(source: Side, target: Side, changes: Changes, findings: Fi
             meaning |= _with_the_layers_that_are_left(source, meaning)
     unused = set(filter(_is_of_the_exporter, keys - theirs.keys())) if source.is_pytorch else set()
     for key in sorted(keys - unused):
-        if _NOT_COMPUTED.fullmatch(key.removeprefix("vision ")):
+        if _NOT_COMPUTED.fullmatch(key.removeprefix("vision ")) or key in CUT_SETTINGS:
             continue
         values = [meaning[key] for meaning in meanings if key in meaning]
         if _is_among(values, theirs.get(key)):

@@ -5,6 +5,7 @@ uniformly where pp does not divide num_hidden_layers, and no setting changes tha
 
 PaddleFormers' models (nn/pp_model.py) put num_empty_layers_add_in_tail empty layers after the
 blocks, and any blocks that predict further tokens after the norm. They cut as pp_seg_method says.
+ERNIEKit's do the same, and call the empty layers add_tail_layers.
 
 PaddleFleet's models have empty layers both before and after the blocks, and always cut by layer.
 """
@@ -22,10 +23,16 @@ from .pipeline_cuts import (
     list_stages_of_chunks,
 )
 
-CUT_SETTINGS = ("pp_seg_method", "num_empty_layers_add_in_head", "num_empty_layers_add_in_tail")
+CUT_SETTINGS = (
+    "pp_seg_method",
+    "num_empty_layers_add_in_head",
+    "num_empty_layers_add_in_tail",
+    "add_tail_layers",
+)
 _USUAL_METHOD = "layer:DecoderLayer|EmptyLayer"
-_FAMILIES_THAT_COUNT_BLOCKS_ALONE = ("glm4_moe", "glm_moe_dsa", "gpt_oss")
-"""Their config classes have a default pp_seg_method of their own."""
+_FAMILIES_THAT_COUNT_BLOCKS_ALONE = ("glm4_moe", "glm_moe_dsa")
+"""Their config classes have a default pp_seg_method of their own. GPT-OSS's matches no class."""
+_ERNIEKITS_METHOD = "layer:Ernie4_5_DecoderLayer|EmptyLayer"
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,18 @@ def _build_pipeline(target: Extraction, library: str, pp: int) -> _Pipeline | No
         return None
     if family in _FAMILIES_THAT_COUNT_BLOCKS_ALONE:
         config = {"pp_seg_method": "layer:DecoderLayer"} | config
+    if library == "erniekit":
+        config = _respell_erniekits_settings(config)
+    if family == "glm4_moe":  # Its Pipe class builds no blocks that predict further tokens.
+        blocks = blocks[:layer_count]
     return _build_formers_pipeline(config, before, blocks, after, layer_count, pp)
+
+
+def _respell_erniekits_settings(config: dict[str, Any]) -> dict[str, Any]:
+    settings = config | {"num_empty_layers_add_in_tail": config.get("add_tail_layers")}
+    if settings.get("pp_seg_method") == _ERNIEKITS_METHOD:
+        settings["pp_seg_method"] = _USUAL_METHOD
+    return settings
 
 
 def _build_formers_pipeline(

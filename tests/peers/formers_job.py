@@ -9,6 +9,9 @@ Run with the Python of requirements/paddleformers.txt. Each line of stdin is a J
 ["adapt", TP, DIR, {the LoRA's settings}, OUT]
 ["adapted_logits", TP, DIR, ADAPTER, OUT.npy]
     See formers_models.py.
+["arguments", RANKS, {TrainingArguments}]
+["stages", PP, {the config}]
+    See formers_launch.py.
 """
 
 import dataclasses
@@ -29,7 +32,7 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 
-from tests.peers import formers_models, trainer_cpu
+from tests.peers import formers_launch, formers_models, trainer_cpu
 from tests.peers.line_server import serve
 from tests.rig import wire
 
@@ -51,6 +54,10 @@ class Job:
     lora: bool = False
     form: str = "flex_checkpoint"
     arguments: dict = dataclasses.field(default_factory=dict)
+    advised: dict = dataclasses.field(default_factory=dict)
+    """Arguments as pp-adapt prints them, which take the place of those that are set here."""
+    load_first: str | None = None
+    """A flex folder of weights, which is loaded before the Trainer is made."""
     save: str | None = None
     resume: str | None = None
 
@@ -107,7 +114,7 @@ class Recorder(TrainerCallback):
 
 
 def training_arguments(job, folder):
-    return TrainingArguments(
+    usual = dict(
         output_dir=folder,
         device="cpu",
         bf16=job.bf16,
@@ -136,6 +143,7 @@ def training_arguments(job, folder):
         load_checkpoint_format=job.form,
         **job.arguments,
     )
+    return TrainingArguments(**usual | job.advised)
 
 
 def train_rank(job, folder):
@@ -150,6 +158,8 @@ def train_rank(job, folder):
     )
     # A resumed job starts from other weights, unless its checkpoint holds only an adapter.
     formers_models.randomise(model, int(bool(job.resume) and not job.lora))
+    if job.load_first:
+        paddle.distributed.load_state_dict(model.sharded_state_dict(), job.load_first)
     if job.lora:
         targets = [".*qkv_proj.*", ".*q_proj.*", ".*o_proj.*", ".*up_gate_proj.*"]
         settings = dict(r=4, lora_alpha=8, dtype="float32", tensor_model_parallel_size=job.tp)
@@ -197,6 +207,11 @@ def answer(request):
     if command == "train":
         return train(*arguments)
     ranks, first, *rest = arguments
+    if command == "arguments":
+        return on_ranks(ranks, partial(formers_launch.parse_arguments, first))
+    if command == "stages":
+        work = partial(formers_launch.list_stage_keys, first, ranks)
+        return wire.run_ranks(ranks, partial(_as_a_rank, work, False))
     first = formers_models.scratch_copy(first) if command.endswith("import") else first
     return on_ranks(ranks, partial(getattr(formers_models, command), first, *rest))
 

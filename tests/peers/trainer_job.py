@@ -63,6 +63,7 @@ class Job:
     sequence_parallel: bool = False
     form: str = "per_rank"
     unified_config: str = ""  # such as "skip_save_model_weight"
+    advised: str = "{}"  # JSON: arguments that take the place of those that are set here
     save: str = ""  # with resume, the state after the last step
     resume: str = ""
 
@@ -116,7 +117,7 @@ class Conductor(TrainerCallback):
 
 
 def arguments(job, folder):
-    return TrainingArguments(
+    usual = dict(
         output_dir=folder,
         device="cpu",
         max_steps=SCHEDULE_STEPS,
@@ -146,6 +147,7 @@ def arguments(job, folder):
         unified_checkpoint=job.form == "unified",
         unified_checkpoint_config=job.unified_config,
     )
+    return TrainingArguments(**usual | json.loads(job.advised))
 
 
 def train_rank(job, folder):
@@ -177,6 +179,14 @@ def train(job):
     return losses
 
 
+def answer(request):
+    """{"deepseek_at": PP, "save": DIR} saves an untrained model. Any other request is a job."""
+    if "deepseek_at" not in request:
+        return train(Job(**request))
+    pp = request["deepseek_at"]
+    return wire.run_ranks(pp, lambda: trainer_models.save_deepseek(pp, request["save"]))
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -190,7 +200,7 @@ def main():
         parser.add_argument(f"--{field.name}", default=field.default, **kind)
     options = vars(parser.parse_args())
     if options.pop("serve"):
-        serve(lambda options: train(Job(**options)))
+        serve(answer)
     else:
         print(json.dumps(train(Job(**options))))
 

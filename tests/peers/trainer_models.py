@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 import paddle
+from paddle.distributed import fleet
 from paddlenlp import transformers
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers.moe_gate import PretrainedMoEGate
@@ -89,6 +90,31 @@ def build(job, args):
         value = _first_value(key, parameter, seed, job.tp, args.tensor_parallel_rank)
         parameter.set_value(paddle.to_tensor(value.astype("float32")))
     return model
+
+
+def save_deepseek(pp, folder):
+    """Saves this rank's stage of five blocks and one that predicts a further token."""
+    config = transformers.DeepseekV3Config(
+        vocab_size=VOCAB,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=5,
+        num_nextn_predict_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        q_lora_rank=8,
+        kv_lora_rank=8,
+        max_position_embeddings=SEQ,
+    )
+    if pp == 1:
+        model = transformers.DeepseekV3ForCausalLM(config)
+        model.save_pretrained(folder, safe_serialization=False)
+        return
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = dict(dp_degree=1, mp_degree=1, pp_degree=pp)
+    fleet.init(is_collective=True, strategy=strategy)
+    state = transformers.DeepseekV3ForCausalLMPipe(config).state_dict()
+    paddle.save(state, f"{folder}/model_state.pp{paddle.distributed.get_rank():02d}.pdparams")
 
 
 def mend_moe_layers():

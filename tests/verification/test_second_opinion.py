@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 import pp_adaptor
-from pp_adaptor import segment
 from pp_adaptor.changes import optimizer_state, precision, transformers, vocabulary
 from pp_adaptor.changes import transformers_config as config
 from pp_adaptor.conventions import fused
@@ -13,7 +12,7 @@ from pp_adaptor.families.splits import Split
 from pp_adaptor.layouts.common import rank_writer
 from pp_adaptor.model.model import MASTER, WEIGHT
 from pp_adaptor.model.tensor import FlatRange, Tensor, concatenate
-from pp_adaptor.segment import ties
+from pp_adaptor.segment import stages, ties
 from tests.support import SAMPLES
 
 GPT, MIXED = SAMPLES / "gpt_pp4", SAMPLES / "gpt_bf16_pp2_sharding2"
@@ -136,7 +135,7 @@ BUGS = [
     (slices_start_late, rank_writer, "FlatRange", MIXED, dict(dst_sharding_kind="v2")),
     (moments_swapped, rank_writer, "state_on_rank", GPT, dict(dst_pp=2)),
     (unused_copy_kept, ties, "one_of", GPT, dict(dst_pp=1)),
-    (two_blocks_swapped, segment, "_on_stages", GPT, dict(dst_pp=2)),
+    (two_blocks_swapped, stages, "_place_on_stages", GPT, dict(dst_pp=2)),
     (scheduler_lost, optimizer_state, "with_unused_state", GPT, dict(dst_sharding=2)),
     (rope_theta_lost, config, "exported", TRAINER, EXPORT),
 ]

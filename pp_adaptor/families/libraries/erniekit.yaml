@@ -11,3 +11,21 @@ arguments:
   pp: pipeline_parallel_degree
   vp: virtual_pp_degree
   sharding: sharding_parallel_degree
+launch:
+  sharding:
+    v1: {sharding: stage1}
+    v2: {sharding: stage1, sharding_parallel_config: split_param, amp_master_grad: "True"}
+    stage2: {sharding: stage2}
+    stage3: {sharding: stage3}
+  bucket_size: sharding_comm_buffer_size_MB
+  layouts:
+    unified: {unified_checkpoint: "True"}
+  without_optimizer: {ignore_load_lr_and_optim: "True"}
+pipe_class:
+  method: "layer:Ernie4_5_DecoderLayer|EmptyLayer"
+  block_class: Ernie4_5_DecoderLayerPipe
+  mtp_class: MTPLayer
+  after_blocks: [empty, mtp, norm]
+  uniform_unless_pp_divides: [blocks, empty]
+  method_setting: pp_seg_method
+  tail_setting: add_tail_layers

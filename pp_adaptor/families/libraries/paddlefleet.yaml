@@ -3,6 +3,15 @@ title: PaddleFleet
 package: paddlefleet
 extends: paddleformers
 first_block: num_empty_layers_add_in_head
+launch: {needs_sharding: moe_expert_fusion}
+pipe_class:
+  method: "layer:TransformerLayer|EmptyLayer"
+  block_class: TransformerLayer
+  mtp_class: MultiTokenPredictionLayer
+  after_blocks: [norm, mtp, empty]
+  head_setting: num_empty_layers_add_in_head
+  tail_setting: num_empty_layers_add_in_tail
+  counts_mtp_with: separate_mtp_headloss
 stacking:
   flag: moe_expert_fusion
   gate_and_up: grouped_gemm_experts.weight1

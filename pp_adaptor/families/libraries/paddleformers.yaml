@@ -34,7 +34,27 @@ arguments:
   vp: virtual_pipeline_model_parallel_size
   sharding: sharding_parallel_size
   ep: expert_model_parallel_size
-format_argument: load_checkpoint_format
+launch:
+  sharding:
+    v1: {sharding: stage1, split_param: "False"}
+    v2: {sharding: stage1, split_param: "True", amp_master_grad: "True"}
+    stage2: {sharding: stage2, split_param: "False"}
+    stage3: {sharding: stage3, split_param: "False"}
+  bucket_size: sharding_comm_buffer_size_MB
+  with_ep: {use_expert_parallel: "True"}
+  layouts:
+    flex: {load_checkpoint_format: flex_checkpoint}
+    trainer: {load_checkpoint_format: sharding_io}
+    # It looks for unified optimizer state only if it also saves in that format.
+    unified: {load_checkpoint_format: unified_checkpoint, save_checkpoint_format: unified_checkpoint}
+  without_optimizer: {ignore_load_lr_and_optim: "True"}
+pipe_class:
+  method: "layer:DecoderLayer|EmptyLayer"
+  block_class: DecoderLayerPipe
+  after_blocks: [empty, norm, mtp]
+  uniform_unless_pp_divides: [blocks, empty]
+  method_setting: pp_seg_method
+  tail_setting: num_empty_layers_add_in_tail
 wraps_in_model_order: true
 stacking: {flag: fd_fallback, gate_and_up: experts.gate_up_proj, down: experts.down_proj}
 builds:

@@ -25,3 +25,19 @@ builds:
   rope_scalings: [llama3]
   rope_kind_key: rope_type
   scaling_key: rope_scaling_type
+launch:
+  sharding:
+    v1: {sharding: stage1}
+    v2: {sharding: stage1, sharding_parallel_config: split_param, amp_master_grad: "True"}
+    stage2: {sharding: stage2}
+    stage3: {sharding: stage3}
+  bucket_size: sharding_comm_buffer_size_MB
+  layouts:
+    unified: {unified_checkpoint: "True"}
+  without_optimizer: {ignore_load_lr_and_optim: "True"}
+pipe_class:
+  method: "layer:DecoderLayer|MTPLayer"
+  block_class: DecoderLayerPipe
+  mtp_class: MTPLayerPipe
+  after_blocks: [mtp, norm]
+  uniform_unless_pp_divides: [blocks]

@@ -76,12 +76,6 @@ def progress_files(writing: Writing) -> Iterator[OutputFile]:
         yield json_file(TRAINER_STATE, {"global_step": model.step})
 
 
-def format_advice(writing: Writing, name: str) -> list[str]:
-    """Nothing for a library that has one argument for each format."""
-    argument = libraries()[writing.job.library.value].format_argument
-    return [f"Set {argument}={name}."] if argument else []
-
-
 def resuming_advice(writing: Writing) -> list[str]:
     if not writing.model.has_optimizer:
         return []

@@ -128,14 +128,22 @@ def _filling(world: int, job: Job, wishes: Wishes) -> Job:
     )
 
 
+def _suggest_more_ranks(job: Job) -> str:
+    degrees = job.degrees
+    if "ep" not in libraries()[job.library.value].arguments:
+        return f"--dst_dp {degrees.ep // gcd(degrees.ep, degrees.sharding * degrees.mp)}"
+    # A Trainer that has ep allows no dp beside it.
+    flag = f"--dst_sharding {degrees.ep // gcd(degrees.ep, degrees.mp)}"
+    return flag if degrees.dp == 1 else f"{flag} and no other number of ranks"
+
+
 def _check_degrees(job: Job) -> None:
     degrees = job.degrees
     if (stage_ranks := degrees.world_size // degrees.pp) % degrees.ep:
-        dp = degrees.ep // gcd(degrees.ep, stage_ranks // degrees.dp)
         raise InputError(
             f"ep={degrees.ep} does not divide the number of ranks in a stage, which is "
             f"{stage_ranks}\n"
-            f"ep adds no ranks of its own, so pass --dst_dp {dp}."
+            f"ep adds no ranks of its own, so pass {_suggest_more_ranks(job)}."
         )
     if job.dealing.value.kind == "stage3" and degrees.pp > 1:
         raise InputError(

@@ -13,7 +13,7 @@ from ...conventions import experts
 from ...conventions.keys import Keys, each_tensor_once
 from ...conventions.sharding import shares
 from ...conventions.stacks import is_stacked
-from ...families.catalog import libraries
+from ...families.catalog import TRANSFORMERS, libraries
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
 from ...model.boxes import origin, with_item
@@ -22,8 +22,10 @@ from ...model.model import EMA, MASTER, WEIGHT, Parameter, on_rank
 from ...model.tensor import FlatRange, Tensor
 from ..common import trainer_files
 from ..common.layout import Writing
-from ..common.rank_writer import KEEP_BATCH, degrees_advice
+from ..common.rank_writer import KEEP_BATCH
 from ..common.side_files import config_files, scheduler_file
+from ..common.trainer_advice import advise_on_degrees, advise_on_format
+from ..common.trainer_rules import warn_of_broken_rules
 from . import extras
 from .dialect import MODEL_FOLDER, Dialect
 from .metadata import Shard, Whole, metadata_file
@@ -43,6 +45,8 @@ class _Held:
 
 
 def write(writing: Writing) -> Iterator[OutputFile]:
+    if _is_for_a_trainer(writing):
+        warn_of_broken_rules(writing)
     for folder, ranks in _state_dicts(writing, Dialect.of(writing.job)).items():
         yield from _folder_files(folder, ranks)
     yield from config_files(writing, tp=writing.degrees.mp)
@@ -220,12 +224,29 @@ def _order(role: str) -> tuple[bool, bool, bool, str]:
     return role != WEIGHT, role == MASTER, "pow_acc" in role, role
 
 
+def _is_for_a_trainer(writing: Writing) -> bool:
+    """An import is for its library's models even where it lacks the Trainer's folders."""
+    if libraries()[writing.job.library.value].layout != writing.job.layout:
+        return False
+    return "folders" in writing.job.dialect or writing.source_job.library.value == TRANSFORMERS
+
+
+def _advise_on_start(folder: str) -> str:
+    """resume_from_checkpoint opens the optimizer's folders too, whatever it is told to ignore."""
+    return (
+        "Before Trainer.train(), call paddle.distributed.load_state_dict("
+        f'model.sharded_state_dict(), "<target>/{folder}"). '
+        "resume_from_checkpoint needs optimizer state, so leave it out."
+    )
+
+
 def advise(writing: Writing) -> list[str]:
-    library, folders = libraries()[writing.job.library.value], Dialect.of(writing.job).folders
-    if folders and library.layout == writing.job.layout and writing.model.has_optimizer:
-        lines = [degrees_advice(writing, library.arguments)]
-        lines += trainer_files.format_advice(writing, "flex_checkpoint")
-        return [*lines, *trainer_files.resuming_advice(writing)]
+    folders = Dialect.of(writing.job).folders
+    if _is_for_a_trainer(writing):
+        lines = advise_on_degrees(writing)
+        if not writing.model.has_optimizer:
+            return [*lines, _advise_on_start(MODEL_FOLDER if folders else "")]
+        return [*lines, *advise_on_format(writing), *trainer_files.resuming_advice(writing)]
     ranks = f"a world size of {writing.degrees.world_size} with {writing.degrees}"
     what = f"Load {MODEL_FOLDER}" if folders and not writing.model.has_optimizer else "Load"
     lines = [f"{what} with paddle.distributed.load_state_dict of Paddle 3.3, at {ranks}."]

@@ -165,9 +165,23 @@ def _check_config(model: Model, job: Job, source: Source) -> None:
             f"{place}: the model has {layers} layers, but the files hold {len(job.blocks.value)}: "
             f"those of pp{degrees.pp:02d} seem to be missing"
         )
+    elif degrees.pp > 1 and _lacks_final_layers(model, job):
+        source.problems.add(
+            f"{source}: the files hold nothing that comes after the blocks: "
+            f"those of pp{degrees.pp:02d} seem to be missing"
+        )
     if ("moe" in job.dialect or degrees.ep > 1) and model.lora is None:
         _check_expert_count(model, degrees.ep, source)
     source.problems.raise_any()
+
+
+def _lacks_final_layers(model: Model, job: Job) -> bool:
+    """The last stage may hold no block, and then the count of blocks does not show its loss."""
+    if model.lora is not None or model.has_pipeline_keys or model.family.doubt:
+        return False
+    last_block = max(job.blocks.value, default=job.entries.value)
+    has_final_entries = job.entries.value > last_block + 1
+    return has_final_entries and all(layer.index <= last_block for layer in model.layers)
 
 
 def _check_expert_count(model: Model, ep: int, source: Source) -> None:

@@ -11,15 +11,16 @@ from msgspec.structs import replace
 from ...conventions import experts
 from ...conventions.keys import Keys
 from ...conventions.patterns import expert_of
-from ...families.catalog import libraries
 from ...formats.json_file import json_file
 from ...formats.output import OutputFile
 from ...model.model import WEIGHT, Parameter
 from ...model.tensor import concatenate
 from ..common import trainer_files
 from ..common.layout import Writing
-from ..common.rank_writer import StageWriter, degrees_advice
+from ..common.rank_writer import StageWriter
 from ..common.side_files import config_files
+from ..common.trainer_advice import advise_on_degrees, advise_on_format
+from ..common.trainer_rules import warn_of_broken_rules
 from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place, spell
 from .model_meta import model_meta
 
@@ -41,6 +42,7 @@ def _is_merged(writing: Writing) -> bool:
 
 
 def write(writing: Writing) -> Iterator[OutputFile]:
+    warn_of_broken_rules(writing)
     degrees, is_sharded_model = writing.degrees, _is_sharded_model(writing)
     sizes = Place(degrees.mp, degrees.pp, degrees.sharding, degrees.ep, 1)
     axes = {axis for axis, size in sizes._asdict().items() if size > 1}
@@ -123,11 +125,7 @@ def _merged(keys: Keys) -> Keys:
 
 
 def advise(writing: Writing) -> list[str]:
-    arguments = libraries()[writing.job.library.value].arguments
-    lines = [
-        degrees_advice(writing, {name: word for name, word in arguments.items() if name != "ep"})
-    ]
-    lines += trainer_files.format_advice(writing, "sharding_io")
+    lines = [*advise_on_degrees(writing), *advise_on_format(writing)]
     if _has_moe_suffix(writing):
         lines.append(
             f"Set use_expert_parallel=True, over {writing.degrees.ep} data-parallel ranks."
