@@ -171,3 +171,23 @@ def test_flex_takes_degrees_that_only_the_empty_layers_allow(tmp_path):
     report = convert(publish(tmp_path, **{TAIL: 2}), tmp_path / "out", **flags)
     assert model_settings(report).items() >= {TAIL: 2, METHOD: USUAL}.items()
     assert warnings_of(report) == []
+
+
+@pytest.fixture
+def ernie_with_mtp(tmp_path):
+    """ERNIE's MTP tensors belong to no block. In ERNIEKit they are one entry, before the norm."""
+    weights = decoders.published(4)
+    weights["model.mtp_emb_norm.0.weight"] = decoders.noise(decoders.HIDDEN)
+    config = decoders.config("ernie4_5", num_hidden_layers=4, num_nextn_predict_layers=1)
+    return decoders.save_folder(tmp_path / "ernie", weights, config)
+
+
+def test_erniekits_mtp_entry_counts_in_a_uniform_cut(ernie_with_mtp, tmp_path):
+    convert(ernie_with_mtp, tmp_path / "out", **for_trainer("erniekit", dst_pp=3))
+    assert blocks_by_stage(tmp_path / "out") == [[0], [1, 2, 3], []]
+
+
+def test_a_cut_between_erniekits_mtp_entry_and_its_norm_is_refused(ernie_with_mtp, tmp_path):
+    flags = for_trainer("erniekit", dst_pp=2, segment_method="0,6")
+    with pytest.raises(InputError, match="MTP layer and the final norm lie on different stages"):
+        adapt(ernie_with_mtp, tmp_path / "out", **flags)

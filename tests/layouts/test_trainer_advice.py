@@ -5,6 +5,7 @@ import pytest
 from pp_adaptor import InputError, adapt
 from tests import decoders
 from tests.advice import model_settings, trainer_arguments, warnings_of
+from tests.layouts.trainer_files import edit_json
 from tests.support import ROOT, SAMPLES
 
 LLAMA = SAMPLES / "trainer/llama_tp2"
@@ -73,3 +74,21 @@ def test_too_few_ranks_for_ep_are_made_up_by_sharding(tmp_path):
     report = plan(EXPERTS, tmp_path, **FLEET_FLEX, **degrees, dst_sharding=2)
     assert warnings_of(report) == []
     assert trainer_arguments(report)["use_expert_parallel"]
+
+
+def test_virtual_stages_need_more_than_two_stages(tmp_path):
+    config = decoders.config(num_hidden_layers=4)
+    source = decoders.save_folder(tmp_path / "model", decoders.published(4), config)
+    report = plan(source, tmp_path, dst_layout="trainer", dst_pp=2, dst_vp=2)
+    assert any("needs pp above 2" in warning for warning in warnings_of(report))
+
+
+@pytest.mark.parametrize(
+    ("degrees", "is_warned"), [({"dst_mp": 2}, True), ({"dst_sharding": 2}, False)]
+)
+def test_fused_experts_need_sharding(degrees, is_warned, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text((EXPERTS / "config.json").read_text())
+    edit_json(config, moe_expert_fusion=True)
+    report = plan(EXPERTS, tmp_path, config=config, **FLEET_FLEX, **degrees)
+    assert any("needs sharding" in warning for warning in warnings_of(report)) == is_warned
