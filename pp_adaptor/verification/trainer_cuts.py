@@ -53,6 +53,8 @@ def predict_trainer_stages(
 
     With `is_uniform`, the job is known to cut uniformly, whatever its config says.
     """
+    if is_uniform and library == "paddlefleet":  # Only a job's own code could make it cut so.
+        return None
     pipeline = _build_pipeline(target, library, pp)
     if pipeline is None:
         return None

@@ -84,3 +84,13 @@ def test_a_trainers_cut_follows_the_settings_that_its_library_reads(
         assert f"{misplaced} lies on stage" in differences[0]
     else:
         assert differences == []
+
+
+def test_a_cut_that_no_model_of_the_library_makes_is_left_unchecked(tmp_path):
+    config = decoders.config("qwen2", num_hidden_layers=6)
+    source = decoders.save_folder(tmp_path / "source", decoders.published(layers=6), config)
+    flags = dict(dst_layout="trainer", dst_library="paddlefleet", dst_pp=3)
+    pp_adaptor.adapt(source, tmp_path / "target", segment_method="uniform", workers=1, **flags)
+    report = pp_adaptor.verify(source, tmp_path / "target")
+    assert report.differences == []
+    assert "where the Trainer's model cuts its pipeline" in report.unchecked
