@@ -9,6 +9,9 @@ from pathlib import Path
 import msgspec
 
 from ..changes.adapter_health import note_unusable_adapter
+from ..changes.lora_jobs import check_lora_target, mark_lora_job
+from ..changes.rules import read_rules
+from ..changes.untying import has_shared_layers, needs_untying
 from ..errors import InputError, reading
 from ..evidence.memory import memory_of
 from ..extract import Extraction, extract
@@ -42,7 +45,7 @@ from ..merge.workspace import (
 from ..model.job import Job
 from ..model.notes import Notes
 from ..model.values import Reader
-from ..paths import absolute
+from ..paths import absolute, expanded
 from ..segment import Segmenter
 from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
 from . import asset_choice, request
@@ -86,8 +89,14 @@ class Conversion:
         self.style = request.file_style(options)
         pattern = self.example.job if self.example else self.job
         self.layout = layouts[1] if layouts else request.target_layout(options, pattern)
+        if not options.merge_lora:
+            rules = read_rules(expanded(options.rules)) if options.rules else []
+            self.model = mark_lora_job(self.model, self.job, self.layout.name, rules)
         self.target = self._target(found, pattern)
         self.form = request.form_of(options, self.source.hints, self.example, adapter)
+        if options.config and not self.example:
+            unties_head = needs_untying(self.model, self.job, self.target)
+            self.form = dataclasses.replace(self.form, unties_head=unties_head)
         if self.example:
             request.check_against_example(options, self.example)
         if found.manifest and (inherited := len(found.manifest.assumptions)):
@@ -129,11 +138,14 @@ class Conversion:
     def _target(self, found: Extraction, pattern: Job) -> Job:
         wishes = request.wishes_of(self.options, self.example)
         refuse_missing_degrees(self.layout, wishes.degrees)
+        model = self.model
+        if self.options.merge_lora:  # The target is a whole model, even if the source is a LoRA.
+            model = msgspec.structs.replace(model, lora=None)
         if self.options.model:  # The degrees come first, since the model is built for them.
-            degrees = self.layout.target(self.model, pattern, wishes, self.style, Notes()).degrees
+            degrees = self.layout.target(model, pattern, wishes, self.style, Notes()).degrees
             self.example = request.live_example(self.options.model, degrees, found)
             wishes = request.as_the_model_has_it(wishes, self.example)
-        return self.layout.target(self.model, pattern, wishes, self.style, self.notes)
+        return self.layout.target(model, pattern, wishes, self.style, self.notes)
 
     def _names_of(self, part: Path) -> list[str]:
         return names_of(part, bool(self.style.file_name))
@@ -210,6 +222,7 @@ class Conversion:
                 self.target, self.form, self.example, options.segment_method, replicas, notes
             )
             model, job = segmenter.segment(self.model, self.job)
+            check_lora_target(model, self.job, job, notes)
             adapter = self.form.lora.model if self.form.lora else self.model
             note_unusable_adapter(adapter, options.lora_alpha, reader, notes)
             writing = Writing(
@@ -272,6 +285,7 @@ class Conversion:
                 from_ema=form.from_ema,
                 merge_lora=str(self.read_folders[-1]) if form.merges_lora else None,
                 lora_alpha=form.lora_alpha,
+                untied_head=form.unties_head and not has_shared_layers(writing.model),
             ),
             facts=memory_of(writing.model, writing.job),
         )

@@ -64,6 +64,16 @@ class Adapter:
     def keys(self) -> set[str]:
         return self.updates.keys() | self.trained.keys()
 
+    def share_tied_tensor(self) -> Adapter:
+        """Gives the table and the output layer the trained value that only one of them has."""
+        table, head = self.spelling.table, self.spelling.head
+        trained = dict(self.trained)
+        if table and table in trained:
+            trained.setdefault(head, trained[table].transpose())
+        elif table and head in trained:
+            trained[table] = trained[head].transpose()
+        return replace(self, trained=trained)
+
     def taken_apart(self, stays: Callable[[str], bool]) -> Adapter:
         """With its fused sublayers and its stacks in their parts, each with a copy of A."""
         updates, trained = dict(self.updates), dict(self.trained)
@@ -96,10 +106,10 @@ def holds_lora(model: Model) -> bool:
 
 
 def holds_base(model: Model) -> bool:
-    """Returns whether the model has weights that its LoRA adapts, as a flex training save does."""
+    """Returns whether the model has the weights that its LoRA adapts, as a flex save does."""
     keys = set(model.full_keys())
-    factors = filter(None, map(lora.factor_of, keys))
-    return any(factor.weight in keys for factor in factors)
+    adapted = {factor.weight for factor in map(lora.factor_of, keys) if factor}
+    return bool(adapted) and adapted <= keys
 
 
 def adapter_in(
@@ -124,11 +134,12 @@ def adapter_in(
         key: p.first.transpose() if len(p.shape) == 2 and spelling.is_turned(key) else p.first
         for key, p in others.items()
     }
-    doubt = _all_frozen(config) if has_base and not model.has_optimizer else None
-    return Adapter(updates, trained, spelling, config, doubt)
+    doubt = doubt_frozen_base(config) if has_base and not model.has_optimizer else None
+    adapter = Adapter(updates, trained, spelling, config, doubt)
+    return adapter.share_tied_tensor() if spelling.is_tied else adapter
 
 
-def _all_frozen(config: Config) -> Doubt:
+def doubt_frozen_base(config: Config) -> Doubt:
     """Only optimizer state shows which weights of the base a job has trained in full."""
     remedy = "Pass its checkpoint as both the source and --merge_lora, which keeps every weight."
     if told := [key for key in ("trainable_modules", "trainable_bias") if config.get(key)]:

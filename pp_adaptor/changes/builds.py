@@ -14,7 +14,7 @@ from ..conventions.keys import NUMBERED
 from ..errors import InputError
 from ..families import entries
 from ..families.catalog import ROOT
-from ..families.family import HEAD, Family
+from ..families.family import Family
 from ..families.splits import Splits
 from ..model.model import Model, Parameter
 from ..model.tensor import Tensor
@@ -128,7 +128,7 @@ def _with_head_of(new: Family, old: Family, model: Model) -> Model:
     splits, wanted = Splits(model, old), int(new.library.head == "hidden_by_vocab")
 
     def changed(key: str, parameter: Parameter) -> Parameter:
-        is_head = patterns.find_suffix(HEAD, key) and not parameter.tied_to
+        is_head = patterns.find_suffix(old.head, key) and not parameter.tied_to
         is_turned = is_head and splits.vocabulary_axis(key, parameter) != wanted
         return parameter.map_tensors(Tensor.transpose) if is_turned else parameter
 

@@ -6,17 +6,18 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from ..conventions import fused
+from ..conventions import fused, lora
 from ..conventions.stacks import expert_keys, is_stacked
 from ..errors import InputError, some
-from ..families.family import HEAD
-from ..families.spelling import Spelling, is_tied, plain_keys
+from ..families import word_table
+from ..families.spelling import Spelling, plain_keys
 from ..model.dtypes import HALF
 from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import LowRankSum, Tensor, concatenate, matrices, stack
 from .adapters import UNTRANSLATABLE, Adapter, AreEqual
+from .untying import untie_head
 
 
 def merged(
@@ -35,8 +36,15 @@ def merged(
 
     apart = adapter.taken_apart(is_held_alike)
     is_translated = apart != adapter or theirs.family is not spelling.family
-    if is_tied(model, spelling):
-        apart = _with_one_tied_tensor(apart, present, spelling, are_equal)
+    tables = word_table.find_tables(model, spelling, keys)
+    tied_keys = {spelling.head, *(keys[table] for table in tables)}
+    if tables and apart.keys & tied_keys and word_table.is_tied(model, spelling, tables):
+        if table := _find_common_value(apart, tied_keys, are_equal):
+            apart = _replace_tied_values(apart, table, tied_keys, present, spelling)
+        else:
+            model = _untie_base(model, job, spelling, tables[0], apart, notes)
+            keys = plain_keys(model, job, spelling)
+            spelling = dataclasses.replace(spelling, is_tied=False, head_has_word_rows=None)
     merger = _Merger(apart, spelling)
     model = model.map(lambda key, parameter: merger.parameter(keys[key], parameter))
     if strays := sorted(apart.keys - merger.used):
@@ -50,35 +58,57 @@ def merged(
     return model
 
 
-def _with_one_tied_tensor(
-    adapter: Adapter, present: set[str], spelling: Spelling, are_equal: AreEqual
-) -> Adapter:
-    """A tensor that serves as both word table and output layer can take only one new value."""
-    tables = {key for key in adapter.keys | present if spelling.is_table(key)}
-    tables |= {key for key, update in adapter.updates.items() if update.is_of_table}
-    touched = sorted(adapter.keys & {HEAD, *tables})
-    if not touched:
-        return adapter
+def _find_common_value(adapter: Adapter, tied_keys: set[str], are_equal: AreEqual) -> Tensor | None:
+    """Returns the new word table, if the adapter gives the output layer the very same value."""
+    if not tied_keys.isdisjoint(adapter.updates):
+        return None
+    spelling = adapter.spelling
     # Where a family says how the head lies, it has been made [hidden, vocab]: the table, turned.
-    is_head_plain = adapter.spelling.is_turned(HEAD) is not None
+    is_head_plain = spelling.is_turned(spelling.head) is not None
     values = [
-        tensor.transpose() if key == HEAD and is_head_plain else tensor
+        tensor.transpose() if key == spelling.head and is_head_plain else tensor
         for key, tensor in adapter.trained.items()
-        if key in touched
+        if key in tied_keys
     ]
-    # PEFT trains a copy of each module, where Paddle's libraries train the one tensor.
-    covers_both_uses = len(values) == 2 or not adapter.spelling.is_pytorch
-    if not (covers_both_uses and adapter.updates.keys().isdisjoint(touched) and are_equal(values)):
-        raise InputError(
-            f"the adapter changes {some(touched)}, but the source's word table and output layer "
-            "are one tensor, which cannot take two values\n"
-            "Merge it into an untied copy of the model."
-        )
-    head = values[0].transpose() if spelling.is_turned(HEAD) is not None else values[0]
-    both = dict.fromkeys(tables, values[0]) | {HEAD: head}
-    trained = {key: tensor for key, tensor in adapter.trained.items() if key not in both}
-    trained |= {key: tensor for key, tensor in both.items() if key in present}
+    if spelling.is_pytorch:
+        was_one_tensor = lora.keeps_tie(adapter.config)
+    else:
+        was_one_tensor = spelling.is_tied is not False
+    if (was_one_tensor or len(values) > 1) and are_equal(values):
+        return values[0]
+    return None
+
+
+def _replace_tied_values(
+    adapter: Adapter, table: Tensor, tied_keys: set[str], present: set[str], spelling: Spelling
+) -> Adapter:
+    """Puts the new table under each key that the base has for it."""
+    trained = {key: tensor for key, tensor in adapter.trained.items() if key not in tied_keys}
+    for key in tied_keys & present:
+        is_plain_head = key == spelling.head and spelling.is_turned(key) is not None
+        trained[key] = table.transpose() if is_plain_head else table
     return dataclasses.replace(adapter, trained=trained)
+
+
+def _untie_base(
+    model: Model, job: Job, spelling: Spelling, table: str, adapter: Adapter, notes: Notes
+) -> Model:
+    """The adapter has changed the table and the output layer apart, so they become two tensors."""
+    family = spelling.family
+    if family and family.is_always_tied and not spelling.is_pytorch:
+        raise InputError(
+            "the adapter gives the word table and the output layer different values, but in "
+            f"{family.library.title}'s {family.name} they are one tensor\n"
+            "Export the base with --dst_layout huggingface, and merge the adapter into that."
+        )
+    is_head_named = adapter.spelling.head in adapter.keys
+    adapts_one_side = len(adapter.keys & {spelling.head, spelling.plain(table)}) == 1
+    if lora.keeps_tie(adapter.config) and adapts_one_side:
+        raise InputError(
+            "the adapter's config has ensure_weight_tying, but it has a LoRA for only one of the "
+            "word table and the output layer\nMerge it in the library that trained it."
+        )
+    return untie_head(model, job, spelling, table, notes, is_head_named=is_head_named)
 
 
 class _Merger:

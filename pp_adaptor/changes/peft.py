@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from ..conventions import fused, lora, patterns
 from ..conventions.config import Config, whole_number
 from ..errors import InputError, some
-from ..families.family import HEAD, Family
+from ..families.catalog import libraries
+from ..families.family import Family
 from ..families.schema import HuggingFace
-from ..families.spelling import Fusion, Spelling
+from ..families.spelling import Fusion, Spelling, is_tied_by_config
 from ..model.model import WEIGHT, Layer, Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor, assemble, concatenate
@@ -53,12 +54,18 @@ def from_peft(
     model: Model, adapter: Adapter, family: Family | None, are_equal: AreEqual, notes: Notes
 ) -> Model:
     family, spec = _translatable(family)
-    if odd := [key for key, update in adapter.updates.items() if update.is_of_table or key == HEAD]:
+    spelling = Spelling(
+        family, False, adapter.spelling.heads, is_tied=is_tied_by_config(model.config, family)
+    )
+    if odd := [
+        k for k, update in adapter.updates.items() if update.is_of_table or k == spelling.head
+    ]:
         raise InputError(
             f"Paddle's libraries put no LoRA on {some(odd)}\nMerge it with --merge_lora instead."
         )
-    spelling = Spelling(family, False, adapter.spelling.heads)
-    wanted = family.fusable if spec.fuse_on_import else family.build.fused
+    if spelling.is_tied:
+        adapter = _fit_to_tied_model(adapter, are_equal)
+    wanted = _choose_fused_layers(model.config or {}, family, spec)
     adapter = _respelled(adapter, spelling, wanted, are_equal, notes)
     modules = [spelling.module(key) for key in adapter.updates]
     config = _scaling(adapter) | {
@@ -68,6 +75,48 @@ def from_peft(
         "dtype": next(iter(adapter.updates.values())).a.dtype,
     }
     return _holding(replace(model, lora=config), adapter)
+
+
+def _choose_fused_layers(config: Config, family: Family, spec: HuggingFace) -> set[str]:
+    """Returns the sublayers that the base has fused. A LoRA for any others would be ignored."""
+    fused_names = set(family.fusable if spec.fuse_on_import else family.build.fused)
+    # Only transformers' config leaves the choice to the import. Paddle's flags are off by default.
+    is_paddles_config = has_paddles_model_type(config, family) or any(
+        library.config_mark in config for library in libraries().values()
+    )
+    for name, rule in family.fusable.items():
+        if rule.config_flag and config.get(rule.config_flag):
+            fused_names.add(name)
+        elif rule.config_flag and (is_paddles_config or rule.config_flag in config):
+            fused_names.discard(name)
+    return fused_names
+
+
+def has_paddles_model_type(config: Config, family: Family) -> bool:
+    """Returns whether the config spells its sizes as Paddle does, where transformers differs."""
+    _, spec = _translatable(family)
+    model_type = config.get("model_type")
+    has_other_keys = any(key.theirs for key in spec.config)
+    return (
+        has_other_keys and model_type != spec.model_type and model_type in family.file.model_types
+    )
+
+
+def _fit_to_tied_model(adapter: Adapter, are_equal: AreEqual) -> Adapter:
+    """Paddle's model has one tensor for the table and the output layer, where PEFT trains two."""
+    if lora.keeps_tie(adapter.config):
+        adapter = adapter.share_tied_tensor()
+    table = adapter.trained.get(adapter.spelling.table or "")
+    head = adapter.trained.get(adapter.spelling.head)
+    if table is None and head is None:
+        return adapter
+    if table and head and are_equal([table, head.transpose()]):
+        return adapter
+    raise InputError(
+        "the adapter gives the word table and the output layer different values, but the config "
+        "makes them one tensor\nMerge it with --merge_lora instead, or convert both the base and "
+        "the adapter with a --config whose tie_word_embeddings is false."
+    )
 
 
 def _translatable(family: Family | None) -> tuple[Family, HuggingFace]:

@@ -10,7 +10,7 @@ from ..conventions.stacks import is_stacked
 from ..errors import InputError, some
 from ..families import entries
 from ..families.catalog import left_fused, load_family
-from ..families.family import HEAD, LORA_LEAVES, Family
+from ..families.family import LORA_LEAVES, Family
 from ..families.schema import HuggingFace
 from ..families.splits import Splits, refuse_partial_heads
 from ..model.facts import Doubt
@@ -28,11 +28,11 @@ from .fusing import fuse, unfuse, with_fused
 _DESCRIBE = "Describe it in a family file with a huggingface section, and pass that as --family."
 
 
-def _turned(model: Model, spec: HuggingFace, turns_head: bool) -> Model:
+def _turned(model: Model, spec: HuggingFace, head: str, turns_head: bool) -> Model:
     """Linear weights are [in, out] in Paddle and [out, in] in PyTorch."""
 
     def changed(key: str, parameter: Parameter) -> Parameter:
-        is_linear = turns_head if key == HEAD else patterns.is_among(spec.transposed, key)
+        is_linear = turns_head if key == head else patterns.is_among(spec.transposed, key)
         is_turned = is_linear and len(parameter.shape) == 2
         return parameter.map_tensors(Tensor.transpose) if is_turned else parameter
 
@@ -54,8 +54,10 @@ def from_transformers(model: Model, built: Family | None, stacks: bool, notes: N
     model = drop(model, lambda key: patterns.is_among(spec.ignored, key))
     model = _with_paddles_keys(model, family, spec)
     _doubt_unknown_matrices(model, family, notes)
-    is_tied, head = family.file.tied and ours["tie_word_embeddings"], family.match(HEAD)
-    model = _turned(model, spec, not is_tied and head is not None and head.rule.split == "column")
+    is_tied, head = family.file.tied and ours["tie_word_embeddings"], family.match(family.head)
+    model = _turned(
+        model, spec, family.head, not is_tied and head is not None and head.rule.split == "column"
+    )
     for whole, order in spec.fused.items():
         model = unfuse(model, whole, family.fusable[whole].parts, order)
     if left := left_fused(model):
@@ -79,8 +81,9 @@ def _with_paddles_keys(model: Model, family: Family, spec: HuggingFace) -> Model
     ]
     root = next(iter(spec.keys.values()), family.file.root).partition(".")[0] + "."
     is_bare = not any(key.startswith(root) for key in model.full_keys()) and not spec.aliases
+    head = patterns.renamed(family.head, spec.keys.items())
     return rekey(
-        model, lambda key: patterns.renamed(root + key if is_bare and key != HEAD else key, pairs)
+        model, lambda key: patterns.renamed(root + key if is_bare and key != head else key, pairs)
     )
 
 
@@ -123,11 +126,14 @@ def to_transformers(model: Model, built: Family | None, notes: Notes) -> Model:
     if any(patterns.is_among(spec.ignored, key) for key in model.full_keys()):
         notes.notice("buffers that transformers computes for itself are left out")
     model = drop(
-        model, lambda key: model.tied_head if key == HEAD else patterns.is_among(spec.ignored, key)
+        model,
+        lambda key: model.tied_head if key == family.head else patterns.is_among(spec.ignored, key),
     )
-    head = dict(model.parameters()).get(HEAD)
-    is_column = head is not None and Splits(model, family).vocabulary_axis(HEAD, head) == 1
-    return replace(_with_their_keys(_turned(model, spec, is_column), family, spec), config=theirs)
+    head = dict(model.parameters()).get(family.head)
+    is_column = head is not None and Splits(model, family).vocabulary_axis(family.head, head) == 1
+    return replace(
+        _with_their_keys(_turned(model, spec, family.head, is_column), family, spec), config=theirs
+    )
 
 
 def _refuse_other_type(model: Model, family: Family, spec: HuggingFace, notes: Notes) -> None:
@@ -174,6 +180,6 @@ def _refuse_unknown_parts(model: Model, family: Family, spec: HuggingFace) -> No
         )
     before, after = entries.outer_entries(family, entries.stem_of(keys, family))
     for entry in [*before, *after]:
-        is_tied_head = model.tied_head and HEAD.startswith(entry.model)
+        is_tied_head = model.tied_head and family.head.startswith(entry.model)
         if not is_tied_head and not any(key.startswith(f"{entry.model}.") for key in keys):
             raise InputError(f"{spec.architecture} needs {entry.model}, which the source lacks")

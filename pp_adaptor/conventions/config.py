@@ -9,6 +9,7 @@ from ..model.model import Heads
 
 Config = dict[str, Any]
 TEXT = "text_config"
+TIE = "tie_word_embeddings"
 _PARTS = (TEXT, "vision_config")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
@@ -24,6 +25,12 @@ def with_setting(config: Config, key: str, value: Any) -> Config:
     if not isinstance(nested, dict):
         return config | {key: value}
     return config | {TEXT: nested | {key: value}} | ({key: value} if key in config else {})
+
+
+def tie_setting(config: Config) -> bool | None:
+    """Returns whether the output layer is the word table, or None if the config is silent."""
+    setting = config.get(TIE, of_the_text(config).get(TIE))
+    return None if setting is None else bool(setting)
 
 
 def whole_number(config: Config, key: str) -> int | None:

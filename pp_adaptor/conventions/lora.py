@@ -12,6 +12,8 @@ from typing import NamedTuple
 from ..errors import InputError
 from .config import Config
 
+LAYOUTS_WITH_ADAPTER_FILES = ("trainer", "unified")
+"""In these a Trainer saves only what a LoRA job trains, in files that are named for a LoRA."""
 _FACTOR = re.compile(r"(.+)([._])lora_(embedding_)?([AB])")
 # These change how an adapter is trained or run, and not what it adds to a weight.
 _HARMLESS = (
@@ -58,6 +60,11 @@ def is_rslora(config: Config) -> bool:
     if any(isinstance(value, str) for value in told):
         raise InputError("the adapter's config has rslora as text\nRemove the quotes.")
     return any(told)
+
+
+def keeps_tie(config: Config) -> bool:
+    """Returns whether PEFT trained a tied pair as one tensor. It usually trains a copy of each."""
+    return config.get("ensure_weight_tying") is True
 
 
 def divisor(rank: int, config: Config) -> float:

@@ -19,7 +19,7 @@ from .completeness import looks_partial
 from .family import family_fact, source_library
 from .fused_orders import is_known_to_follow_family
 from .pipe_settings import with_hidden_chunks
-from .ties import with_table_of_tied_head, with_tied_head, with_ties
+from .ties import with_table_of_tied_head, with_tied_head, with_ties, without_impossible_tie
 
 
 def settle(
@@ -35,6 +35,7 @@ def settle(
         raise InputError(f"these keys belong to no entry of the pipeline: {some(odd)}")
     model = replace(model, has_pipeline_keys=bool(parameters) and not odd)
     model, job = identified(model, job, parameters, hints)
+    model = without_impossible_tie(model, job)
     job = replace(
         job,
         keys=recorded("pipeline" if model.has_pipeline_keys else "model"),

@@ -66,7 +66,8 @@ def decode(
 def _block_count(groups: Iterable[_Group], model: Model) -> int:
     count = max((group.place + 1 for group in groups if group.side == _BLOCKS), default=0)
     configured = (model.config or {}).get("num_hidden_layers")
-    is_partial = model.lora and isinstance(configured, int)  # A LoRA need not touch every block.
+    # A LoRA need not touch every block.
+    is_partial = model.lora is not None and isinstance(configured, int)
     return max(count, min(configured, 100_000)) if is_partial and configured else count
 
 

@@ -90,7 +90,9 @@ class Naming:
                 found = named_by_family(self.before, self.source, built, self.is_sequence_parallel)
             except InputError:
                 break
-            if [parameter.name for _, parameter in found.parameters()] == names:
+            # A flex save has a name only for what has optimizer state, so none for a frozen base.
+            pairs = zip(names, found.parameters())
+            if all(name in ("", parameter.name) for name, (_, parameter) in pairs):
                 return built
         raise InputError(
             f"{reason}, and the family {family.name} does not give the source's names\n"

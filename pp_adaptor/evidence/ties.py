@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..conventions.config import tie_setting
 from ..conventions.names import is_temporary
+from ..families.catalog import TRANSFORMERS, family_of
 from ..families.entries import rooted, stem_of, tied_keys
 from ..families.family import Family
+from ..model.job import Job
 from ..model.model import MASTER, Model, Parameter, Twin
 
 
@@ -34,6 +37,16 @@ def with_ties(model: Model, twins: list[Twin]) -> Model:
         for layer in model.layers
     ]
     return _sharing_state(model.with_layers(layers))
+
+
+def without_impossible_tie(model: Model, job: Job) -> Model:
+    """A saved config may say tied, where the library ignores that and --config corrects it."""
+    if job.library.value == TRANSFORMERS or tie_setting(model.config or {}) is not False:
+        return model
+    family = family_of(model, job)
+    if family and family.file.tied and not model.has_pipeline_keys:
+        return model
+    return replace(model, tied_head=False)
 
 
 def with_table_of_tied_head(

@@ -64,6 +64,12 @@ def family_of(model: Model, job: Job) -> Family | None:
     return load_family(model.family.value, job.library.value) if model.family.value else None
 
 
+def is_of_a_trainers_library(model: Model, job: Job) -> bool:
+    """Returns whether a Trainer saved the model, or a library with a Trainer builds its family."""
+    builders = load_family(model.family.value).file.libraries if model.family.value else {}
+    return any(libraries()[name].trainer for name in [job.library.value, *builders])
+
+
 def is_translatable(model: Model) -> bool:
     """Whether its family says how Paddle's form of it differs from that of transformers."""
     return bool(model.family.value and load_family(model.family.value).file.huggingface)

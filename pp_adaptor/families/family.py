@@ -51,6 +51,20 @@ class Family:
         """The family before its library has renamed anything."""
         return Family(self._described, self.origin, self.library, replace(self.build, keys={}))
 
+    @cached_property
+    def head(self) -> str:
+        """The key of the output layer's weight."""
+        tied = self.file.tied
+        match = self.match(tied.head) if tied else None
+        if tied and match and (match.rule.vocabulary or match.rule.split == "vocab"):
+            return tied.head
+        return HEAD
+
+    @property
+    def is_always_tied(self) -> bool:
+        """Its library ties the output layer to the word table, whatever the config says."""
+        return self.build.computes_with.get("tie_word_embeddings") is True
+
     def fused_among(self, keys: Iterable[str]) -> set[str]:
         return {part for key in keys for part in key.split(".")} & self.fusable.keys()
 

@@ -35,6 +35,7 @@ libraries:
   paddlenlp:
     architecture: GPTForCausalLM
     config_flags: *flags
+    computes_with: {tie_word_embeddings: true}
     names: {norm1: gpt_layer_norm, norm2: gpt_layer_norm, norm: gpt_layer_norm}
     pipe_names: {norm: layer_norm_pipe, lm_head: gptlm_head_pipe}
 huggingface:

@@ -223,6 +223,8 @@ class Library:
     pipe_class: PipeClass | None = None
     saves_as_pytorch: bool = False
     wraps_in_model_order: bool = False
+    cannot_split_adapters: bool = False
+    """Its Trainer fails on adapter files that hold several tensor ranks' parts."""
     first_block: str = ""
     stacking: Stacking | None = None
     builds: Build = Build()

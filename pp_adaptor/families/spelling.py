@@ -6,11 +6,11 @@ A plain key is the family's own, under the root `model`. A plain linear weight i
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..conventions import patterns
-from ..conventions.config import Config, heads_of
+from ..conventions.config import Config, heads_of, of_the_text, tie_setting
 from ..conventions.fused import FusedOrder, named
 from ..model.job import Job
 from ..model.model import Heads, Layer, Model
@@ -34,10 +34,25 @@ class Spelling:
     heads: Heads | None = None
     first_block: int = 0
     missing_root: str = ""
+    is_tied: bool | None = None
+    """Whether Paddle's output layer is the word table. It is None where nothing says."""
+    head_has_word_rows: bool | None = None
+    """Whether Paddle's output layer is [vocabulary, hidden], where its shape shows that."""
 
     @property
     def _spec(self) -> HuggingFace | None:
         return self.family.plain.file.huggingface if self.family else None
+
+    @property
+    def head(self) -> str:
+        """The plain key of the output layer."""
+        return self.family.plain.head if self.family else HEAD
+
+    @property
+    def table(self) -> str | None:
+        """The plain key of the word table, in a family that can tie it."""
+        file = self.family.plain.file if self.family else None
+        return _under(ROOT, file.root, file.tied.table) if file and file.tied else None
 
     def plain(self, key: str) -> str:
         family, spec = self.family, self._spec
@@ -48,10 +63,11 @@ class Spelling:
             pairs += [(family.build.extra_block, "")] * bool(family.build.extra_block)
             key = _shifted(patterns.renamed(key, pairs), -self.first_block)
         # PaddleFormers saves the adapter of a model that sees images under transformers' keys.
-        is_of_head = key.partition(".")[0] == HEAD.partition(".")[0]
-        if spec and not is_of_head and (self.is_pytorch or spec.aliases):
+        if spec and (self.is_pytorch or spec.aliases):
+            head_module = patterns.renamed(self.head, spec.keys.items()).removesuffix("weight")
+            root = "" if key.startswith(head_module) else self.missing_root
             pairs = [*spec.aliases.items(), *((b, a) for a, b in reversed(spec.keys.items()))]
-            key = patterns.renamed(self.missing_root + key, pairs)
+            key = patterns.renamed(root + key, pairs)
         return _under(ROOT, family.file.root, key)
 
     def own(self, key: str) -> str:
@@ -73,12 +89,20 @@ class Spelling:
         """Whether the matrix of this plain key is held as [out, in]. None if nothing says."""
         family, spec = self.family, self._spec
         if not self.is_pytorch:
-            if family and key == HEAD:
-                return family.library.head == "vocab_by_hidden"
+            if family and key == self.head:
+                return self._is_paddles_head_turned(family)
             return family is not None and patterns.is_among(family.build.untransposed, key)
         if family is None or spec is None or family.plain.match(key) is None:
             return None
-        return key == HEAD or patterns.is_among(spec.transposed, key)
+        return key == self.head or patterns.is_among(spec.transposed, key)
+
+    def _is_paddles_head_turned(self, family: Family) -> bool:
+        if self.head_has_word_rows is not None:
+            return self.head_has_word_rows
+        if self.is_tied:
+            return True
+        match = family.plain.match(self.head)
+        return match.rule.split != "column" if match else family.library.head == "vocab_by_hidden"
 
     def is_table(self, key: str) -> bool:
         """Whether this plain key is that of the word table."""
@@ -112,7 +136,8 @@ def spelling_of(model: Model, job: Job, family: Family | None) -> Spelling:
     if job.library.value != TRANSFORMERS:
         config = {} if model.has_pipeline_keys else model.config or {}
         shift = config.get(family.library.first_block) if family else 0
-        return Spelling(family, False, model.heads, shift if isinstance(shift, int) else 0)
+        spelling = Spelling(family, False, model.heads, shift if isinstance(shift, int) else 0)
+        return _describe_head(spelling, model, job)
     spec = family.plain.file.huggingface if family else None
     if family is None or spec is None:
         return Spelling(None, True)
@@ -120,6 +145,39 @@ def spelling_of(model: Model, job: Job, family: Family | None) -> Spelling:
     has_root = spec.aliases or any(key.startswith(root) for key in model.full_keys())
     heads = model.heads or _heads_under_their_keys(model.config or {}, spec)
     return Spelling(family, True, heads, missing_root="" if has_root else root)
+
+
+def is_tied_by_config(config: Config | None, family: Family | None) -> bool | None:
+    """Returns whether Paddle's model is built tied, or None if nothing says."""
+    if family is None or family.file.tied is None:
+        return None
+    if family.is_always_tied:
+        return True
+    if config is None:
+        return None
+    setting = tie_setting(config)
+    if setting is None and family.file.tied.by_default:
+        return True
+    return setting
+
+
+def _describe_head(spelling: Spelling, model: Model, job: Job) -> Spelling:
+    """A library holds a tied output layer as the table, and may hold an untied one transposed."""
+    if model.has_pipeline_keys:
+        return replace(spelling, is_tied=any(layer.shared for layer in model.layers) or None)
+    outer_layers = [layer for layer in model.layers if layer.index not in job.blocks.value]
+    outer = {spelling.plain(key): p for key, p in model.with_layers(outer_layers).parameters()}
+    head = outer.get(spelling.head)
+    table = next((p for key, p in outer.items() if spelling.is_table(key)), None)
+
+    is_tied = model.tied_head or is_tied_by_config(model.config, spelling.family)
+    if table and head and head.name and not head.tied_to:
+        is_tied = False  # Two tensor names are two tensors.
+    hidden = table.shape[-1] if table else of_the_text(model.config or {}).get("hidden_size")
+    has_word_rows = None
+    if head and len(head.shape) == 2 and head.shape.count(hidden or 0) == 1:
+        has_word_rows = head.shape[1] == hidden
+    return replace(spelling, is_tied=is_tied, head_has_word_rows=has_word_rows)
 
 
 def _heads_under_their_keys(config: Config, spec: HuggingFace) -> Heads | None:
@@ -141,10 +199,3 @@ def plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str]:
 
     found = dict(pair for layer in model.layers for pair in pairs(layer))
     return {key: found.get(key, key) for key in model.full_keys()}
-
-
-def is_tied(model: Model, spelling: Spelling) -> bool:
-    """Whether the output layer is the word table."""
-    if not spelling.is_pytorch:
-        return model.tied_head or any(layer.shared for layer in model.layers)
-    return HEAD not in model.full_keys() or bool((model.config or {}).get("tie_word_embeddings"))

@@ -58,6 +58,8 @@ class Changes(Struct, frozen=True, omit_defaults=True):
     merge_lora: str | None = None
     """Where the adapter lay. This only ever chooses among folders that have been listed."""
     lora_alpha: float | None = None
+    untied_head: bool = False
+    """The output layer was copied from the word table, since --config said that it is untied."""
     is_conversion: bool = False
     """Never written. verify sets it for a target that pp-adapt has made from this source."""
 

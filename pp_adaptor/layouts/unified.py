@@ -14,7 +14,7 @@ from ..evidence.family import SOME_TRAINER, has_paddles_keys
 from ..families.catalog import family_of, libraries
 from ..families.splits import Splits
 from ..formats.json_file import read_json
-from ..formats.manifest import MANIFEST
+from ..formats.manifest import MANIFEST, read_manifest
 from ..formats.output import OutputFile
 from ..model.dtypes import HALF
 from ..model.facts import Doubt, Fact, assumed, given_or, recorded
@@ -57,6 +57,8 @@ class Unified(Layout):
     def read(self, source: Source) -> tuple[Model, Job]:
         (model, job), index = read_side_files(source, self.name), _optimizer_index(source)
         job = replace(job, library=SOME_TRAINER)
+        if has_shards(source, LORA) and model.lora is None:
+            model = replace(model, lora={})
         saved, tag = _read_weights(source, model, job)
         masters = read_ranges(source, MASTERS, saved or {}) if has_shards(source, MASTERS) else {}
         weights = masters if saved is None else saved
@@ -91,7 +93,9 @@ class Unified(Layout):
     ) -> Job:
         job = self.capacity.job(model, pattern, wishes, notes)
         if model.lora is not None:  # Its tp parts are saved side by side, unmerged.
-            job = replace(job, mp=given_or(wishes.degrees.get("mp"), assumed(pattern.mp.value)))
+            # A flex job is bound to no tp, and PaddleFormers loads such an adapter only at tp=1.
+            usual_mp = 1 if pattern.layout == "flex" else pattern.mp.value
+            job = replace(job, mp=given_or(wishes.degrees.get("mp"), assumed(usual_mp)))
         elif job.mp.value > 1:
             raise InputError(
                 "the unified layout holds whole tensors, and a job resumes from it at any degrees\n"
@@ -104,6 +108,7 @@ class Unified(Layout):
             library=of_a_trainer(model, job, wishes),
             keys=self.capacity.model_keys(wishes),
             saves="whole tensors",
+            keeps_frozen_base=model.lora is None,
             finds_state="never" if wishes.weights_only else "by key",
         )
 
@@ -128,10 +133,11 @@ class Unified(Layout):
         library = libraries()[writing.job.library.value]
         at = (
             f"{library.arguments['mp']}={writing.degrees.mp}"
-            if writing.model.lora
+            if writing.model.lora is not None
             else "any degrees"
         )
-        is_plain_model = not (writing.model.has_optimizer or library.layout or writing.model.lora)
+        is_lora = writing.model.lora is not None
+        is_plain_model = not (writing.model.has_optimizer or library.layout or is_lora)
         how = (
             "Load with from_pretrained"
             if is_plain_model
@@ -194,7 +200,10 @@ def _read_weights(source: Source, model: Model, job: Job) -> tuple[_Tensors | No
 
 
 def _lora_tp(model: Model, source: Source) -> Fact[int]:
-    if has_shards(source, LORA) and model.lora is None:
+    if has_shards(source, LORA) and not model.lora:
+        manifest = source.look(MANIFEST, read_manifest)
+        if manifest and manifest.layout == Unified.name and not source.hints.src_mp:
+            return recorded(manifest.degrees.get("mp", 1))
         text = (
             "the LoRA, which has no config, was saved at tp=1, which decides the order in its "
             "fused tensors"

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..changes import averages, dequantising, optimizer_state, precision
-from ..changes.adapters import NO_MODEL, holds_lora
+from ..changes.adapters import NO_MODEL, holds_base, holds_lora
+from ..changes.lora_jobs import drop_frozen_base
 from ..changes.transformers import to_transformers
+from ..changes.untying import untie_as_configured
 from ..conventions.config import dtype_of, with_torch_dtype_alone
 from ..conventions.experts import is_of_experts
 from ..conventions.names import is_semi_automatic
@@ -21,6 +23,7 @@ from ..evidence.names import Naming, unnamed
 from ..evidence.owners import doubt_owners
 from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused, libraries
 from ..families.pipe_entries import in_pipe_order
+from ..families.spelling import spelling_of
 from ..model.facts import assumed
 from ..model.job import Job
 from ..model.model import Model
@@ -115,6 +118,8 @@ class Segmenter:
         return adapter.from_peft(lora, built, self.form.lora_alpha, self.replicas, self.notes)
 
     def _placed_model(self, model: Model, source: Job) -> tuple[Model, Job]:
+        if source.library.value == TRANSFORMERS:
+            model = self._untied_if_asked(model, source)
         builders = {source.library.value, self.target.library.value}
         is_translated = self.example or (self.form.changes_structure and is_translatable(model))
         if builders == {TRANSFORMERS} and not (is_translated or left_fused(model)):
@@ -138,6 +143,8 @@ class Segmenter:
         self._doubt_tensor_degree(model, source)
         model = self._cast(self._as_trained(model) if is_import else model)
         if example:
+            if not holds_base(example.model):
+                model = self._without_frozen_base(model)
             model, job = like.after_example(
                 model,
                 source,
@@ -149,6 +156,7 @@ class Segmenter:
             )
         else:
             model, job = self._placed(model, source, has_moved=len(builders) > 1)
+        model = self._without_frozen_base(model)  # Only now, since the base counts for the names.
         model = self._with_needed_state(model, job, source.sharding.value > 1)
         doubt_owners(model, job, self.notes)
         if job.library.value == TRANSFORMERS:
@@ -183,6 +191,17 @@ class Segmenter:
             model = replace(model, config=with_torch_dtype_alone(model.config))
         return model, replace(self.target, blocks=source.blocks, cuts=source.cuts)
 
+    def _without_frozen_base(self, model: Model) -> Model:
+        if self.target.keeps_frozen_base:
+            return model
+        return drop_frozen_base(model, self.notes)
+
+    def _untied_if_asked(self, model: Model, source: Job) -> Model:
+        if not self.form.unties_head:
+            return model
+        spelling = spelling_of(model, source, build_of(model, source))
+        return untie_as_configured(model, source, spelling, self.notes)
+
     def _cast(self, model: Model) -> Model:
         if self.form.dtype is None:
             return model
@@ -207,7 +226,10 @@ class Segmenter:
         """Gives the layers to stages, under the keys and names that they have there."""
         self.notes.rely_on(source.is_whole)
         was_pipeline = model.has_pipeline_keys
+        model = self._untied_if_asked(model, source)
         before, source = keys.restyled(model, source, self.target, self.replicas, self.notes)
+        if was_pipeline:  # Its output layer has had no key until now.
+            before = self._untied_if_asked(before, source)
         job = self.target
         is_new_pipeline = before.has_pipeline_keys and not was_pipeline
         if is_new_pipeline and libraries()[job.library.value].trainer:  # None saves such keys.

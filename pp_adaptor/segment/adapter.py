@@ -93,6 +93,8 @@ def from_peft(
     notes.rely_on(model.family)
     adapter = adapter_in(model, lora.job, _spelling(*lora), alpha, notes)
     model = peft.from_peft(model, adapter, family, replicas.are_equal, notes)
-    if model.config and family and (spec := family.file.huggingface):
+    spec = family.file.huggingface if family else None
+    # A config with Paddle's own name for the model type has Paddle's keys already.
+    if model.config and family and spec and not peft.has_paddles_model_type(model.config, family):
         model = replace(model, config=transformers_config.imported(model.config, family, spec))
     return model_keys.decoded_anew(model, replace(built, pp=proved(1), holds="a model"), family, 1)

@@ -53,6 +53,8 @@ class Form:
     lora: Lora | None = None
     """The adapter to merge, unless the source holds it."""
     lora_alpha: float | None = None
+    unties_head: bool = False
+    """A tied model is to get an output layer of its own, since --config says that it has one."""
 
     @property
     def changes_structure(self) -> bool:

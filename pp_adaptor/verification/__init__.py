@@ -22,6 +22,7 @@ from .copies import Copy, copies_of
 from .findings import Findings
 from .forms import Side, to_one_form
 from .lora import compare_adapters, merged
+from .lora_jobs import check_lora_files, leave_out_frozen_base
 from .matching import match
 from .names import check_names
 from .owners import check_owners
@@ -32,6 +33,7 @@ from .settings import compare_configs, compare_progress
 from .side_files import check_side_files
 from .the_job import check_against_job
 from .threads import Threads
+from .untying import untie_if_asked
 from .values import ValueCheck, spelled
 
 
@@ -109,6 +111,9 @@ def compare(
                 ours, theirs, changes, conversion if with_configs else None, findings
             )
             return
+        untie_if_asked(ours, theirs, changes, findings)
+        check_lora_files(source, target, findings)
+        ours.copies = leave_out_frozen_base(ours, theirs, findings)
         is_reformed = to_one_form(ours, theirs, changes, findings)
         pairs, only_ours, only_theirs = match(ours, theirs, changes.like)
         for groups, place in ((only_ours, target), (only_theirs, source)):
@@ -171,7 +176,7 @@ def _computed(
         copies = [replace(c, roles={WEIGHT: [weights[c.key]]}) for c in copies if c.key in weights]
     if not changes.merge_lora:
         return copies
-    source = replace(source, copies=copies)
+    source.copies = copies
     lora = Side(adapter, copies_of(adapter, reader)) if adapter else source
     return merged(source, lora, changes, findings)
 

@@ -234,6 +234,8 @@ class _Tensors:
         if self.table is None or self.checkpoint.model.has_pipeline_keys:
             return {}
         head = self._find_matrix(_HEAD)
+        if family := family_of(self.checkpoint.model, self.checkpoint.job):
+            head = self.parameters.get(family.head, head)
         if head is None:
             return {"tie_word_embeddings": {True}}
         if WEIGHT not in head.state or WEIGHT not in self.table.state:

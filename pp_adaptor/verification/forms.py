@@ -137,12 +137,16 @@ def _under_paddles_keys(side: Side, findings: Findings) -> Iterator[Copy]:
     missing_root = root * (
         not spec.aliases and not any(c.key.startswith(root) for c in side.copies)
     )
+    their_head = patterns.renamed(side.family.head, spec.keys.items())
     for copy in side.copies:
         if patterns.is_among(spec.ignored, copy.key):
             findings.accept("buffers that transformers computes for itself are not compared")
             continue
-        key = patterns.renamed(copy.key if copy.key == HEAD else missing_root + copy.key, pairs)
+        key = patterns.renamed(
+            copy.key if copy.key == their_head else missing_root + copy.key, pairs
+        )
         is_linear = len(copy.main[0].shape) == 2 and patterns.is_among(spec.transposed, key)
+        is_linear &= key != side.family.head
         copy = copy.changed(views.turned if is_linear else lambda view: view, key)
         whole = next((name for name in spec.fused if patterns.find(name, key)), None)
         if whole is None:
@@ -160,9 +164,10 @@ def _turn_head(paddles: Side) -> None:
     if paddles.is_pytorch:
         return
     rules, spec = paddles.rules, paddles.family and paddles.family.file.huggingface
+    head = paddles.family.plain.head if paddles.family else HEAD
 
     def is_hidden_first(copy: Copy) -> bool:
-        is_head = copy.key == HEAD or (paddles.found.model.has_pipeline_keys and copy.block is None)
+        is_head = copy.key == head or (paddles.found.model.has_pipeline_keys and copy.block is None)
         return is_head and len(copy.main[0].shape) == 2 and rules.vocabulary_axis(copy) == 1
 
     kept = (c for c in paddles.copies if not (spec and patterns.is_among(spec.ignored, c.key)))

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..conventions.lora import factor_of, is_rslora
+from ..conventions.config import Config
+from ..conventions.lora import factor_of, is_rslora, keeps_tie
 from ..conventions.lora_settings import ModuleSetting
 from ..conventions.stacks import expert_keys, is_stacked
 from ..errors import InputError, some
 from ..evidence.family import build_of
-from ..families.family import HEAD
-from ..families.spelling import is_tied, plain_keys, spelling_of
+from ..families import word_table
+from ..families.spelling import is_tied_by_config, plain_keys, spelling_of
 from ..formats.manifest import Changes
 from ..model.model import WEIGHT
 from . import views
@@ -23,6 +24,7 @@ from .copies import CEILING, Copy
 from .findings import Findings
 from .forms import Side
 from .sizes import same
+from .untying import untie_source
 from .views import Array, Box, View
 from .whole import Rules, columns_of_parts, fused
 
@@ -60,11 +62,9 @@ class _Weights:
         self.spelling = spelling_of(model, job, build_of(model, job))
         self.config = {"lora_alpha": told_alpha} | (model.lora or {})
         self.alphas = ModuleSetting(self.config, "lora_alpha")
-        rules, self.keys = (
-            Rules(self.spelling.family, model.heads, side.copies),
-            plain_keys(model, job, self.spelling),
-        )
-        self.copies = [rules.whole(copy) for copy in side.copies]
+        self.rules = Rules(self.spelling.family, model.heads, side.copies)
+        self.keys = plain_keys(model, job, self.spelling)
+        self.copies = [self.rules.whole(copy) for copy in side.copies]
         found = {copy.key: copy.roles[WEIGHT][0] for copy in self.copies}
         self.pairs = dict(
             self._pair(key, found) for key in found if key[-1] == "A" and factor_of(key)
@@ -75,6 +75,15 @@ class _Weights:
         self.trained = {
             self.keys[c.key]: self.as_plain(self.keys[c.key], c.main[0]) for c in others
         }
+        if self.spelling.is_tied:
+            self.share_tied_tensor()
+
+    def share_tied_tensor(self) -> None:
+        """A tied pair may be saved under either of its keys, and counts under both."""
+        keys = self.spelling.table, self.spelling.head
+        for key, other in (keys, keys[::-1]):
+            if key and other and key in self.trained:
+                self.trained.setdefault(other, views.turned(self.trained[key]))
 
     def _pair(self, key: str, found: dict[str, View]) -> tuple[str, _Pair]:
         own, plain, b = factor_of(key), factor_of(self.keys[key]), found.get(f"{key[:-1]}B")
@@ -88,6 +97,13 @@ class _Weights:
             raise InputError(f"{key} has no other half that fits it")
         scale = alpha * found[key].shape[-1] ** (-0.5 if is_rslora(self.config) else -1)
         return plain.weight, _Pair(found[key], b, scale, own.is_of_table)
+
+    def add_head(self, head: Copy) -> None:
+        """Takes in an output layer that has just been untied."""
+        self.spelling = replace(self.spelling, is_tied=False, head_has_word_rows=None)
+        self.keys[head.key] = self.spelling.head
+        others = [copy for copy in self.copies if copy.key != head.key]
+        self.copies = [*others, self.rules.whole(head)]
 
     def as_plain(self, key: str, view: View) -> View:
         return views.turned(view) if len(view.shape) == 2 and self.spelling.is_turned(key) else view
@@ -114,7 +130,10 @@ class _Weights:
 
 
 def merged(source: Side, lora: Side, changes: Changes, findings: Findings) -> list[Copy]:
-    """The source's whole tensors, each changed one with the least and the most that it may be."""
+    """The source's whole tensors, each changed one with the least and the most that it may be.
+
+    If the adapter parts a tied pair, the source's config is changed to say so.
+    """
     base, adapter = _Weights(source, changes.lora_alpha), _Weights(lora, changes.lora_alpha)
     present = set(base.keys.values())
     adapter.take_apart(
@@ -122,8 +141,9 @@ def merged(source: Side, lora: Side, changes: Changes, findings: Findings) -> li
     )
     if lora is source:
         adapter.trained = {}
-    elif is_tied(source.found.model, base.spelling):
-        _share_tied_values(adapter, base, present)
+    elif table := _settle_tie(source, base, adapter):
+        untie_source(source, base.spelling, table, findings)
+        base.add_head(source.copies[-1])
     merger = _Merger(base, adapter, changes.dtype)
     copies = [merger.copy(copy) for copy in base.copies if not factor_of(copy.key)]
     if strays := sorted({*adapter.pairs, *adapter.trained} - merger.used):
@@ -133,15 +153,32 @@ def merged(source: Side, lora: Side, changes: Changes, findings: Findings) -> li
     return copies
 
 
-def _share_tied_values(adapter: _Weights, base: _Weights, present: set[str]) -> None:
-    head = adapter.trained.pop(HEAD, None)
-    if head and adapter.spelling.is_turned(HEAD) is not None:
-        head = views.turned(head)
-    if table := next((v for k, v in adapter.trained.items() if base.spelling.is_table(k)), head):
-        adapter.trained |= dict.fromkeys(filter(base.spelling.is_table, present), table)
-        if HEAD in present:
-            is_plain = base.spelling.is_turned(HEAD) is not None
-            adapter.trained[HEAD] = views.turned(table) if is_plain else table
+def _settle_tie(source: Side, base: _Weights, adapter: _Weights) -> str | None:
+    """Gives a tied base's keys their one new value, or returns the table's key if there are two."""
+    model, head = source.found.model, base.spelling.head
+    tables = word_table.find_tables(model, base.spelling, base.keys)
+    tied_keys = {head, *(base.keys[key] for key in tables)}
+    if not tables or not word_table.is_tied(model, base.spelling, tables):
+        return None
+    if tied_keys & adapter.pairs.keys():
+        return tables[0]
+    values = {key: view for key, view in adapter.trained.items() if key in tied_keys}
+    if not values:
+        return None
+    if head in values and adapter.spelling.is_turned(head) is not None:
+        values[head] = views.turned(values[head])
+    table, *others = values.values()
+    if adapter.spelling.is_pytorch:
+        stands_for_both = keeps_tie(adapter.config)
+    else:
+        stands_for_both = adapter.spelling.is_tied is not False
+    if not (others or stands_for_both) or not all(views.are_equal(table, v) for v in others):
+        return tables[0]
+    adapter.trained = {key: view for key, view in adapter.trained.items() if key not in tied_keys}
+    for key in tied_keys.intersection(base.keys.values()):
+        is_plain_head = key == head and base.spelling.is_turned(head) is not None
+        adapter.trained[key] = views.turned(table) if is_plain_head else table
+    return None
 
 
 class _Merger:
@@ -209,6 +246,12 @@ def compare_adapters(source: Side, target: Side, changes: Changes, findings: Fin
         rounded = partial(views.cast, dtype=changes.dtype)
         source = replace(source, copies=[copy.changed(rounded) for copy in source.copies])
     ours, theirs = (_Weights(side, changes.lora_alpha) for side in (source, target))
+    if theirs.spelling.is_tied and keeps_tie(ours.config):
+        ours.share_tied_tensor()
+    if not target.is_pytorch:
+        config = target.found.model.config or {}
+        _check_tied_pair(theirs, config, findings)
+        _check_fused_layers(theirs, config, findings)
     alike = {*ours.pairs, *ours.trained} & {*theirs.pairs, *theirs.trained}
     alike = {key for key in alike if ours.spelling.fusion(key) == theirs.spelling.fusion(key)}
     ours.take_apart(alike.__contains__)
@@ -227,6 +270,34 @@ def compare_adapters(source: Side, target: Side, changes: Changes, findings: Fin
         else:
             findings.differ(
                 f"only {(source if key in ours.trained else target).found.source} has {key}"
+            )
+
+
+def _check_tied_pair(adapter: _Weights, config: Config, findings: Findings) -> None:
+    """A tied model loads both keys into one tensor, which is [vocabulary, hidden]."""
+    spelling = adapter.spelling
+    if not (config and is_tied_by_config(config, spelling.family)):
+        return
+    if spelling.table not in adapter.trained or spelling.head not in adapter.trained:
+        return
+    head = views.turned(adapter.trained[spelling.head])
+    is_the_table = views.are_equal(head, adapter.trained[spelling.table])
+    if not (spelling.is_turned(spelling.head) and is_the_table):
+        findings.differ("the target's config is tied, but its output layer is not its word table")
+
+
+def _check_fused_layers(adapter: _Weights, config: Config, findings: Findings) -> None:
+    """A library ignores the LoRA of a sublayer that its config does not have it build."""
+    family = adapter.spelling.family
+    modules = {part for key in adapter.pairs for part in key.split(".")}
+    for name, rule in family.fusable.items() if family else ():
+        if rule.config_flag not in config:
+            continue
+        unbuilt = set(rule.parts) if config[rule.config_flag] else {name}
+        if ignored := sorted(modules & unbuilt):
+            findings.differ(
+                f"the target adapts {some(ignored)}, which a model with "
+                f"{rule.config_flag}={config[rule.config_flag]} does not have"
             )
 
 

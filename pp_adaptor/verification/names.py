@@ -76,6 +76,7 @@ def _builds_other_classes(
     return (
         not all(names)
         or source.model.lora is not None
+        or target.model.lora is not None
         or old.library != new.library
         or (old.saves == "whole tensors" and not source.model.has_pipeline_keys)
         or (depends_on_mp and (old.mp.value > 1) != (new.mp.value > 1))

@@ -113,6 +113,8 @@ def _with_the_layers_that_are_left(source: Side, config: dict[str, Any]) -> dict
 
 def _is_tied(side: Side) -> bool | None:
     model = side.found.model
+    if model.lora is not None:  # An adapter need not hold the table, which would show a tie.
+        return None
     if side.is_pytorch:
         return (model.config or {}).get("tie_word_embeddings")
     return (

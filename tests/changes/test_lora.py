@@ -159,16 +159,6 @@ class TestRefusals:
         with pytest.raises(InputError, match=cause):
             case.merge()
 
-    def test_a_tied_table_cannot_take_two_values(self, tmp_path):
-        weights = decoders.published()
-        adapter = save_adapter(tmp_path / "adapter", factors(weights, ["lm_head"]))
-        del weights["lm_head.weight"]
-        base = decoders.save_folder(
-            tmp_path / "base", weights, decoders.config(tie_word_embeddings=True)
-        )
-        with pytest.raises(InputError, match="are one tensor"):
-            adapt(base, tmp_path / "out", merge_lora=adapter)
-
     def test_an_adapter_is_no_base(self, case):
         with pytest.raises(InputError, match="base model"):
             adapt(case.adapter, case.out, merge_lora=case.adapter, dst_layout="huggingface")

@@ -60,6 +60,11 @@ class Job:
     """A flex folder of weights, which is loaded before the Trainer is made."""
     save: str | None = None
     resume: str | None = None
+    base: str | None = None
+    """A flex checkpoint that has the weights which a LoRA job starts from."""
+    saved_step: int = SAVED_STEP
+    saved_form: str | None = None
+    """The form that it saves in, if that is not the one that it loads."""
 
     @property
     def ranks(self):
@@ -90,7 +95,7 @@ class UnshuffledTrainer(Trainer):
 
 @dataclasses.dataclass
 class Recorder(TrainerCallback):
-    saves: bool
+    saved_step: int | None
     losses: list = dataclasses.field(default_factory=list)
 
     def on_optimizer_begin(self, args, state, control, model, **_):
@@ -105,7 +110,7 @@ class Recorder(TrainerCallback):
                 )
 
     def on_step_end(self, args, state, control, **_):
-        control.should_save = self.saves and state.global_step == SAVED_STEP
+        control.should_save = state.global_step == self.saved_step
         control.should_training_stop = state.global_step == LAST_STEP
 
     def on_log(self, args, state, control, logs, **_):
@@ -139,7 +144,7 @@ def training_arguments(job, folder):
         sharding_parallel_size=job.sharding if job.sharding > 1 else -1,
         split_param=job.bf16 and job.sharding > 1,  # V2 has CPU kernels for no other type
         flex_ckpt_comm_method="broadcast",
-        save_checkpoint_format=job.form,
+        save_checkpoint_format=job.saved_form or job.form,
         load_checkpoint_format=job.form,
         **job.arguments,
     )
@@ -160,6 +165,8 @@ def train_rank(job, folder):
     formers_models.randomise(model, int(bool(job.resume) and not job.lora))
     if job.load_first:
         paddle.distributed.load_state_dict(model.sharded_state_dict(), job.load_first)
+    if job.base:
+        paddle.distributed.load_state_dict(model.sharded_state_dict(), f"{job.base}/model_state")
     if job.lora:
         targets = [".*qkv_proj.*", ".*q_proj.*", ".*o_proj.*", ".*up_gate_proj.*"]
         settings = dict(r=4, lora_alpha=8, dtype="float32", tensor_model_parallel_size=job.tp)
@@ -167,7 +174,7 @@ def train_rank(job, folder):
         model.mark_only_lora_as_trainable()
     if job.bf16:
         trainer_cpu.keep_in_bfloat16(model)
-    recorder = Recorder(saves=bool(job.save))
+    recorder = Recorder(job.saved_step if job.save else None)
     trainer = UnshuffledTrainer(model, args=arguments, train_dataset=Sentences())
     trainer.add_callback(recorder)
     trainer.train(resume_from_checkpoint=job.resume)
@@ -198,7 +205,7 @@ def train(fields):
     with tempfile.TemporaryDirectory() as folder:
         losses = on_ranks(job.ranks, partial(train_rank, job, folder))
         if job.save:
-            shutil.copytree(Path(folder, f"checkpoint-{SAVED_STEP}"), job.save)
+            shutil.copytree(Path(folder, f"checkpoint-{job.saved_step}"), job.save)
     return losses
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from pp_adaptor import adapt, peek, verify
+from pp_adaptor import InputError, adapt, peek, verify
 from tests.layouts.trainer_files import saved_tensors
 from tests.peers.formers_configs import config_of
 from tests.rig import flex
@@ -28,6 +28,12 @@ CASES = [
     ("qwen3", "trainer sharding2 bf16", "trainer tp2 sharding2 bf16"),
     ("qwen3", "unified lora", "trainer lora"),
     ("qwen3", "trainer lora", "unified lora"),
+    ("qwen3", "flex lora", "trainer lora"),
+    ("qwen3 tied", "flex lora", "unified lora"),
+    ("qwen3", "flex sharding2 lora bf16", "unified lora bf16"),
+    ("qwen3", "flex lora", "trainer sharding2 lora"),
+    ("qwen3 deep", "flex pp2 lora", "trainer pp2 lora"),
+    ("llama", "flex lora", "trainer lora"),
     ("qwen3 tied", "flex tp2", "flex"),
     ("qwen3 tied", "flex", "unified"),
     ("qwen3 tied", "unified", "trainer tp2"),
@@ -127,6 +133,62 @@ def test_it_resumes_with_experts_on_other_ranks(model, source, target, native, f
         flex.assert_same_tensors(out / folder, as_flex / folder)
     job = job_of(model, target)
     assert_resumes(formers, job, out, formers("train", job | {"resume": as_flex}))
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "target"),
+    [
+        ("qwen3", "flex tp2 lora", "trainer lora"),
+        ("qwen3", "flex tp2 lora", "unified lora"),
+        ("qwen3 deep", "flex pp2 lora", "trainer pp2 tp2 lora"),
+        ("qwen3 deep", "flex pp2 lora", "trainer pp4 lora"),
+    ],
+)
+def test_a_lora_job_leaves_flex_for_other_degrees(model, source, target, native, formers, tmp_path):
+    """A random base depends on the degrees, so the job takes its own from the flex save."""
+    saved, losses = native(model, source)
+    job = job_of(model, target)
+    adapt(saved, base := tmp_path / "base", dst_mp=job.get("tp", 1), weights_only=True)
+    adapt(saved, out := tmp_path / "out", **flags_for(target))
+    assert verify(saved, out).differences == []
+    assert_resumes(formers, job | {"base": base}, out, losses)
+
+
+@pytest.mark.parametrize("layout", ["trainer", "unified"])
+def test_it_fails_on_a_split_adapter_as_the_warning_says(layout, native, formers, tmp_path):
+    report = adapt(
+        native("qwen3", "flex tp2 lora")[0], tmp_path / "out", dst_layout=layout, dst_mp=2
+    )
+    assert any("fails on a LoRA of this layout" in text for text in report.notices)
+    with pytest.raises(AssertionError, match="NotImplementedError"):
+        formers("train", job_of("qwen3", f"{layout} tp2 lora") | {"resume": tmp_path / "out"})
+
+
+def test_a_lora_job_goes_through_one_file_and_back_to_flex(native, formers, tmp_path):
+    saved, losses = native("qwen3", "flex lora")
+    adapt(saved, single := tmp_path / "single", dst_layout="single")
+    assert verify(saved, single).differences == []
+    for target in ("flex lora", "trainer lora"):
+        adapt(single, out := tmp_path / target, dst_library="paddleformers", **flags_for(target))
+        assert verify(single, out).differences == []
+        assert_resumes(formers, job_of("qwen3", target), out, losses)
+
+
+@pytest.mark.parametrize("source", ["trainer lora", "unified lora"])
+def test_an_adapter_reaches_flex_as_its_refusal_says(source, native, formers, tmp_path):
+    saved, losses = native("qwen3", source)
+    with pytest.raises(InputError, match="--dst_layout trainer --dst_mp 1"):
+        adapt(saved, tmp_path / "refused", dst_layout="flex")
+    adapt(saved, ranks := tmp_path / "ranks", dst_layout="trainer", dst_mp=1)
+    once = {
+        "resume": ranks,
+        "save": tmp_path / "flex",
+        "saved_step": 3,
+        "saved_form": FORMS["flex"],
+    }
+    formers("train", job_of("qwen3", "trainer lora") | once)
+    adapt(tmp_path / "flex", out := tmp_path / "out", dst_mp=2, config=saved)
+    assert_resumes(formers, job_of("qwen3", "flex tp2 lora"), out, losses[1:])
 
 
 def test_left_to_itself_it_resumes_a_fused_model_wrongly_at_another_tp(native, formers):

@@ -14,6 +14,7 @@ FORMERS_CASES = [
     ("qwen3", 2, {"rslora": True}),
     ("qwen3 square", 2, {}),
     ("qwen3 tied biased", 2, {"trainable_modules": [".*qkv_proj.bias", ".*input_layernorm.*"]}),
+    ("qwen3 tied", 1, {"trainable_modules": [".*embed_tokens.*"]}),
     ("llama", 2, {}),
     ("phi3", 2, {}),
     ("qwen3_moe", 2, {}),
@@ -34,6 +35,9 @@ ONLY_MERGED = [
     ("qwen3", {"target_modules": "all-linear", "alpha_pattern": {"1.mlp.up_proj": 3}}),
     ("llama", {"target_modules": ["q_proj", "v_proj"], "rank_pattern": {"v_proj": 2}}),
     ("qwen2_5_vl", {"target_modules": ["q_proj", "gate_proj"]}),
+    ("qwen3 tied", {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+    ("qwen3 tied", {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}),
+    ("qwen3 tied", {"target_modules": ["embed_tokens", "lm_head"]}),
 ]
 
 
@@ -115,3 +119,5 @@ def test_an_adapter_of_paddlenlp(variant, library, transformers, converted, asse
     again = converted(published, dst_layout="trainer")
     back = converted(exported, dst_layout="trainer", config=published)
     assert_gives(library, family, "adapted_logits", again, back)
+    for_the_first_base = converted(exported, dst_layout="trainer", config=base)
+    assert_gives(library, family, "adapted_logits", base, for_the_first_base)

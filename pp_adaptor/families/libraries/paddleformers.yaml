@@ -56,6 +56,7 @@ pipe_class:
   method_setting: pp_seg_method
   tail_setting: num_empty_layers_add_in_tail
 wraps_in_model_order: true
+cannot_split_adapters: true
 stacking: {flag: fd_fallback, gate_and_up: experts.gate_up_proj, down: experts.down_proj}
 builds:
   names: {lm_head: lm_head}

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...conventions.config import heads_of
+from ...conventions.config import heads_of, tie_setting
 from ...errors import InputError
 from ...evidence.owners import told_dealing
 from ...families.catalog import USUAL_TRAINER, libraries
@@ -79,7 +79,10 @@ def read_side_files(source: Source, layout: str) -> tuple[Model, Job]:
     dialect = {"config": "saved"} if config is not None else {}
     if source.hints.config:
         path = expanded(source.hints.config)
+        was_tied = tie_setting(config or {})
         config = read_config(path / CONFIG if path.is_dir() else path)
+        if was_tied and tie_setting(config) is False:  # The files still hold one tensor for both.
+            is_tied = True
     if isinstance(tie := (config or {}).get("tie_word_embeddings"), str):
         raise InputError(
             f"the config's tie_word_embeddings is the text {tie!r}\nRemove the quotes."
@@ -122,7 +125,7 @@ def config_files(
 ) -> Iterator[OutputFile]:
     """`tp` is how many files the weights are split over, as from_pretrained takes it."""
     model = writing.model
-    if model.lora is not None:
+    if model.lora:  # With the degree alone in it, from_pretrained would load no adapter.
         keys = [key for key in tp_keys() if key in model.lora or key == _tp_key(writing)]
         yield json_file(
             LORA_CONFIG, model.lora | dict.fromkeys(keys, lora_tp or writing.degrees.mp)

@@ -40,7 +40,7 @@ class Trainer(Layout):
             job, library=of_a_trainer(model, job, wishes), keys=self.capacity.model_keys(wishes)
         )
         _refuse_expert_groups(model, job)
-        return job
+        return replace(job, keeps_frozen_base=model.lora is None)
 
 
 def _refuse_expert_groups(model: Model, job: Job) -> None:

@@ -9,7 +9,7 @@ from ...conventions.experts import expert_counts
 from ...errors import NAME_THE_FAMILY, InputError
 from ...evidence import settle
 from ...evidence.family import SOME_TRAINER
-from ...families.catalog import family_of
+from ...families.catalog import family_of, libraries
 from ...families.splits import Splits
 from ...families.tensor_names import named_by_family
 from ...formats.json_file import read_json
@@ -75,6 +75,9 @@ def read(source: Source) -> tuple[Model, Job]:
     if model.lora is not None:  # Its frozen weights count for the owners, and are not in the files.
         source.misplaced = ""
     model, job = settle(model, job, stages, source.hints, source.twins)
+    is_named_by_targets = not libraries()[job.library.value].wraps_in_model_order
+    if model.lora == {} and model.has_optimizer and is_named_by_targets:
+        source.read(LORA_CONFIG, read_json)  # Reports it missing: the tensor names follow it.
     _check_config(model, job, source)
     return model, job
 
@@ -95,8 +98,6 @@ def _stages(
 def _recorded(files: RankFiles, source: Source) -> tuple[Model, Job]:
     (model, job), axes = read_side_files(source, "trainer"), files.weight_axes
     if files.stem == LORA_WEIGHTS and model.lora is None:
-        if files.has_optimizer:  # Reports it missing: the tensor names follow its targets.
-            source.read(LORA_CONFIG, read_json)
         model = replace(model, lora={})
     if files.degrees.mp > 1 and "tp" not in axes and files.stem != LORA_WEIGHTS:
         raise InputError(f"{source}: the optimizer is split over tp, but the weights are not")

@@ -1,0 +1,118 @@
+"""Moves a LoRA job between the saves that hold its frozen base and those that do not.
+
+A Trainer's flex save has every weight. Its per-rank and unified saves have only the trained
+ones, in files of their own names, and the job takes the rest from its base model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..conventions import patterns
+from ..conventions.lora import LAYOUTS_WITH_ADAPTER_FILES, factor_of, variant_of
+from ..errors import InputError
+from ..families.catalog import is_of_a_trainers_library, libraries
+from ..model.job import Job
+from ..model.model import Model
+from ..model.notes import Notes
+from .adapters import doubt_frozen_base, holds_base, holds_lora
+from .rules import Rule
+
+
+def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence[Rule]) -> Model:
+    """Sets `model.lora` by the keys, for a layout that names its files after it.
+
+    A flex save has no lora_config.json, and a merged model may still have one beside it.
+    """
+    if target_layout not in LAYOUTS_WITH_ADAPTER_FILES or variant_of(model.lora or {}):
+        return model
+    factor_keys = filter(factor_of, model.full_keys())
+    dropped = [rule.drop for rule in rules if rule.drop]
+    if all(patterns.is_among(dropped, key) for key in factor_keys):
+        return replace(model, lora=None)
+    if source.layout in LAYOUTS_WITH_ADAPTER_FILES:
+        return model  # A Trainer has named its files, and will look for the same names.
+    if holds_base(model) and not is_of_a_trainers_library(model, source):
+        return model  # A model of the user's own may have such parameters without any LoRAModel.
+    return replace(model, lora=model.lora or {})
+
+
+def drop_frozen_base(model: Model, notes: Notes) -> Model:
+    """Keeps what the job trains. No tensor name changes, since the job still builds its base."""
+    if not holds_base(model):
+        return model
+    if not model.has_optimizer:
+        doubt = doubt_frozen_base(model.lora or {})
+        if doubt.contradicted:
+            notes.notice(f"{doubt.text}, so the adapter's files keep the whole base")
+            return model
+        notes.assume(doubt)
+    layers = []
+    for layer in model.layers:
+        trained = [p for p in layer.parameters if p.is_trained or factor_of(p.key)]
+        if trained:
+            layers.append(layer.holding(trained))
+    notes.loss(
+        "the frozen weights are left out, as in the Trainer's own adapter files: the job must "
+        "start from the same base model as before"
+    )
+    model = model.with_layers(layers)
+    keeps_tie = any(parameter.tied_to for _, parameter in model.parameters())
+    return replace(model, tied_head=keeps_tie)
+
+
+def check_lora_target(model: Model, source: Job, target: Job, notes: Notes) -> None:
+    """Refuses a target that the job could not go on from. `model` is as it will be written."""
+    if target.holds != "a model" or not holds_lora(model):
+        return
+    if target.layout == "flex" and not holds_base(model):
+        _check_flex_without_base(model, source, target, notes)
+    if target.layout == "single":
+        notes.notice(
+            "the target holds a LoRA, for set_state_dict. A Trainer and LoRAModel.from_pretrained "
+            "would not find it, and would start a new one: for them, pass --dst_layout trainer."
+        )
+    if target.layout in LAYOUTS_WITH_ADAPTER_FILES and model.lora is None:
+        notes.notice(
+            "the model has lora_A and lora_B, but is saved as a whole model, as the source is. If "
+            "the job wraps it in a LoRAModel, copy that job's lora_config.json into the source."
+        )
+    if target.layout in LAYOUTS_WITH_ADAPTER_FILES and model.lora == {}:
+        _check_missing_config(model, target, notes)
+    library = libraries()[target.library.value]
+    is_side_by_side = not target.keeps_frozen_base and target.mp.value > 1 and target.pp.value == 1
+    if is_side_by_side and model.has_optimizer and library.cannot_split_adapters:
+        notes.notice(
+            f"warning: the Trainer of {library.title} 1.2 fails on a LoRA of this layout at "
+            f"tp={target.mp.value}. It resumes one at tp=1, or from flex at any tp."
+        )
+
+
+def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Notes) -> None:
+    """Paddle's loader fails with a KeyError on the first frozen weight that it does not find."""
+    problem = "the source holds a LoRA without its base, and a Trainer loads both from flex"
+    is_for_a_trainer = "folders" in target.dialect and model.has_optimizer
+    if is_for_a_trainer and source.layout != target.layout:
+        raise InputError(
+            f"{problem}\nResume once from per-rank files, which --dst_layout trainer --dst_mp 1 "
+            "writes, with load_checkpoint_format=sharding_io and "
+            "save_checkpoint_format=flex_checkpoint. The job's next save holds both, and converts "
+            "to any degrees."
+        )
+    notes.notice(f"{problem}. Load only the adapter's own keys from this target.")
+
+
+def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
+    library = libraries()[target.library.value]
+    if model.has_optimizer and target.finds_state == "by name" and not library.wraps_in_model_order:
+        raise InputError(
+            f"{library.title} names a LoRA's tensors in the order of its target_modules, and the "
+            "source has no lora_config.json to list them\n"
+            "Copy the job's into the source, or pass --dst_layout unified, which needs no names."
+        )
+    notes.notice(
+        "the source has no lora_config.json, so the target has none. A Trainer resumes without it, "
+        "but LoRAModel.from_pretrained needs the job's own."
+    )
