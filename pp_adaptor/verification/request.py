@@ -65,7 +65,8 @@ def _measure_degrees(target: Extraction) -> dict[str, int]:
             degrees["sharding"] = job.sharding.value
     elif job.ranks:
         degrees["world size"] = job.ranks.value
-        if job.dealing.value.kind != "stage3":  # Stage 3 cuts tensors into boxes too.
+        # Stage 3 cuts tensors into boxes too, and a model of whole experts may have none to cut.
+        if job.dealing.value.kind != "stage3" and job.mp.value > 1:
             degrees["mp"] = job.mp.value
     return degrees
 
