@@ -56,8 +56,8 @@ def told_dealing(hints: Hints, kind: ShardingKind | None = None) -> Fact[Shardin
 
 def source_dealing(
     stages: Sequence[Holdings], degree: int, shown: ShardingKind | None, hints: Hints
-) -> tuple[Fact[Sharding], str]:
-    """Also names any state that lies where no known job would look for it.
+) -> Fact[Sharding]:
+    """Returns the rule that explains which ranks hold the state.
 
     `shown` is the kind that the names or shapes of the state give away.
     """
@@ -68,20 +68,20 @@ def source_dealing(
     if hints.sharding is None and shown is None:
         _refuse_missing_ranks(stages, degree)
     if degree == 1 or not any(stage.lengths for stage in stages):
-        return told_dealing(hints), ""
+        return told_dealing(hints)
     kind = _kind(shown, hints.src_sharding_kind, not misplaced(Sharding(owners="all")))
     if kind == "stage3":
-        return proved(told_dealing(hints, kind).value), ""
+        return proved(told_dealing(hints, kind).value)
     candidates = _candidates(stages, kind, hints)
     if fitting := [candidate for candidate in candidates if not misplaced(candidate)]:
         if hints.owners:
-            return given(replace(fitting[0], owners=hints.owners)), ""
-        return Fact(fitting[0], "proved", others=tuple(fitting[1:])), ""
+            return given(replace(fitting[0], owners=hints.owners))
+        return Fact(fitting[0], "proved", others=tuple(fitting[1:]))
     fault, fallback = misplaced(candidates[0]), replace(candidates[0], owners=hints.owners or "all")
     if kind == "v2":
         text = f"no bucket size explains how the source's state is sliced: {fault}"
-        return contradicted(fallback, text, "Pass --bucket_mb, or --dst_sharding_kind v1."), fault
-    return given(fallback) if hints.owners else proved(fallback), fault
+        return contradicted(fallback, text, "Pass --bucket_mb, or --dst_sharding_kind v1.")
+    return given(fallback) if hints.owners else proved(fallback)
 
 
 def _kind(

@@ -97,9 +97,7 @@ class RankReader:
         shown: ShardingKind | None
         shown = "stage2" if self.has_plain_masters else "v2" if self.is_flat else None
         kind = "stage3" if self.has_slices else shown
-        dealing, self.source.misplaced = source_dealing(
-            self.holdings, self.degree, kind, self.source.hints
-        )
+        dealing = source_dealing(self.holdings, self.degree, kind, self.source.hints)
         extras = self.extras[1] if self.extras else {}
         model = replace(model, has_optimizer=self.extras is not None, optimizer_extras=extras)
         return model, replace(job, dealing=dealing)

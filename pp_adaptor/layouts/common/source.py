@@ -53,8 +53,6 @@ class Source:
         self.taken: dict[str, None] = {}
         self.tensor_files: dict[str, None] = {}
         self.fingerprints: Fingerprints = {}
-        self.misplaced = ""
-        """Names optimizer state that lies on a rank where no known job would look for it."""
         self.holdings: list[Holdings] = []
         self.has_model = has_model
         """The job's own model will show if a stage is missing, or has lost its optimizer state."""

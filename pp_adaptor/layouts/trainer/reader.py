@@ -72,8 +72,6 @@ def read(source: Source) -> tuple[Model, Job]:
         stages = [expert_ranks.joined(ranks, numbers.value, source) for ranks in held]
     stages = [[_with_weight(parameter, source) for parameter in stage] for stage in stages]
     source.problems.raise_any()
-    if model.lora is not None:  # Its frozen weights count for the owners, and are not in the files.
-        source.misplaced = ""
     model, job = settle(model, job, stages, source.hints, source.twins)
     is_named_by_targets = not libraries()[job.library.value].wraps_in_model_order
     if model.lora == {} and model.has_optimizer and is_named_by_targets:
