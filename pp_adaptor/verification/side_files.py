@@ -196,7 +196,7 @@ class _Account:
     def __post_init__(self) -> None:
         manifest = self.manifest
         self.is_same_layout = manifest.layout == self.source.job.layout
-        self.has_same_degrees = manifest.degrees == self.source.job.degrees.as_dict()
+        self.has_same_degrees = manifest.degrees == manifest.source.get("degrees")
         # A manifest of format 1 does not say whether the random state was to be reset.
         self.keeps_random_state = manifest.request is not None and not manifest.request.reset_rng
         has_pickle = any(name.endswith(".pdparams") for name in self.target.tensor_files)
@@ -234,10 +234,13 @@ class _Account:
         return bool(_TENSOR_FILES.fullmatch(name))
 
     def _is_same_job(self) -> bool:
-        """Random state belongs to a rank's place in its job. Only rank files record all degrees."""
-        has_rank_files = self.source.job.saves == "rank by rank"
-        has_same_ranks = has_rank_files and self.has_same_degrees
-        return self.is_same_layout and has_same_ranks and self.manifest.layout == "trainer"
+        """Random state belongs to a rank's place in its job, so only the same job takes it."""
+        job = self.source.job
+        if job.layout not in ("trainer", "unified", "flex"):
+            return False
+        # A flex checkpoint shows how many ranks saved it, but not all of their degrees.
+        shows_all_ranks = job.ranks is None or job.ranks.value == job.degrees.world_size
+        return self.is_same_layout and self.has_same_degrees and shows_all_ranks
 
     def _find_due_copy_of_rank_file(self, name: str) -> str | None:
         """A fleet rank inherits the files of the nearest old one. The first rank stays first."""

@@ -132,3 +132,39 @@ def test_the_manifest_records_the_options_and_no_path_among_them(tmp_path):
     manifest = json.loads((tmp_path / "target" / "pp-adapt.json").read_text())
     assert manifest["request"] == {"dst_pp": 2, "segment_method": "layer", "config": True}
     assert manifest["source_files"] == {path.name: path.stat().st_size for path in source.iterdir()}
+
+
+HUB_FILES = [
+    ".cache/huggingface/download/config.json.lock",
+    ".git/HEAD",
+    ".gitattributes",
+    "LICENSE",
+    "README.md",
+    "checkpoint-5/model.safetensors",
+    "consolidated.00.pth",
+    "figures/loss curve.png",
+    "modeling_qwen3.py",
+    "onnx/model.onnx",
+    "optimizer.pt",
+    "original/params.json",
+    "pytorch_model.bin",
+    "rng_state.pth",
+    "tokenizer.json",
+    "trainer_state.json",
+    "training_args.bin",
+]
+
+
+@pytest.mark.parametrize("layout", ["huggingface", "fleet", "flex", "trainer", "unified", "single"])
+@pytest.mark.parametrize("name", ["qwen3", "trainer/llama_unified", "formers/qwen3/tp2"])
+def test_every_file_of_a_cluttered_folder_is_accounted_for(name, layout, sample):
+    source = sample(name)
+    for file_name in HUB_FILES:
+        path = source / file_name
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("{}")
+    target = convert(source, dst_layout=layout)
+    assert pp_adaptor.verify(source, target).differences == []
+    (target / "modeling_qwen3.py").unlink()
+    assert "modeling_qwen3.py" in " ".join(pp_adaptor.verify(source, target).differences)
