@@ -57,6 +57,21 @@ def untie_as_configured(model: Model, job: Job, spelling: Spelling, notes: Notes
     return untie_head(model, job, spelling, table_key, notes)
 
 
+def note_missing_head(model: Model, job: Job, notes: Notes) -> None:
+    """Warns of a Hugging Face model that neither stores an output layer nor is tied."""
+    family = family_of(model, job)
+    if model.tied_head or family is None or family.file.tied is None:
+        return
+    is_tied = tie_setting(model.config or {})
+    if is_tied is None:
+        is_tied = family.file.tied.by_default
+    if not is_tied and _find_table_without_head(model, job, spelling_of(model, job, family)):
+        notes.notice(
+            "warning: the source is not tied and has no output layer, so the target has none\n"
+            f"If the model is tied, pass a --config whose {TIE} is true."
+        )
+
+
 def _find_table_without_head(model: Model, job: Job, spelling: Spelling) -> str | None:
     """Returns the table's key, if a Hugging Face model needs an output layer and stores none."""
     if word_table.lacks_output_layer(model.config or {}):

@@ -11,7 +11,7 @@ from ..changes import averages, dequantising, optimizer_state, precision
 from ..changes.adapters import NO_MODEL, holds_base, holds_lora
 from ..changes.lora_jobs import drop_frozen_base
 from ..changes.transformers import to_transformers
-from ..changes.untying import untie_as_configured
+from ..changes.untying import note_missing_head, untie_as_configured
 from ..conventions.config import dtype_of, with_torch_dtype_alone
 from ..conventions.experts import is_of_experts
 from ..conventions.names import is_semi_automatic
@@ -38,6 +38,14 @@ from .settings import with_settings_carried
 from .stages import StageCutter
 
 _NO_STATE = "the optimizer state is left out, so training cannot resume exactly"
+
+
+def _refuse_empty_model(model: Model) -> None:
+    if not any(parameter.state for _, parameter in model.parameters()):
+        raise InputError(
+            "the source has optimizer state but no weights, so the target would be empty\n"
+            "Leave out --weights_only, or pass a folder that has the weights too."
+        )
 
 
 @dataclass(frozen=True)
@@ -130,7 +138,7 @@ class Segmenter:
             in_form, job = in_paddles_form(example.model, example.job, Notes())
             example = example._replace(model=in_form, job=job)
         is_import = source.library.value == TRANSFORMERS != self.target.library.value
-        model, source = in_paddles_form(model, source, self.notes, self.form.library, example)
+        model, source = self._bring_to_paddles_form(model, source, example)
         # Another library's form is worked out from the whole model.
         changes_library = moves_to_another_library(model, source, self.form)
         if example and not changes_library:
@@ -158,12 +166,25 @@ class Segmenter:
             model, job = self._placed(model, source, has_moved=len(builders) > 1)
         model = self._without_frozen_base(model)  # Only now, since the base counts for the names.
         model = self._with_needed_state(model, job, source.sharding.value > 1)
+        _refuse_empty_model(model)
         doubt_owners(model, job, self.notes)
         if job.library.value == TRANSFORMERS:
             family = build_of(model, source)
             if model.family.basis != "assumed":  # Otherwise the whole family is doubted.
                 doubt_fused_orders(model, family, self.notes)
             model = to_transformers(model, family, self.notes)
+        return model, job
+
+    def _bring_to_paddles_form(
+        self, model: Model, source: Job, example: Example | None
+    ) -> tuple[Model, Job]:
+        """Also tells the user where a Hugging Face folder's head does not fit its config."""
+        checks_head = source.library.value == TRANSFORMERS and not example
+        if checks_head:
+            note_missing_head(model, source, self.notes)
+        model, job = in_paddles_form(model, source, self.notes, self.form.library, example)
+        if checks_head:
+            model = ties.drop_contradicting_head(model, job, self.replicas, self.notes)
         return model, job
 
     def _rebuilt_for_example(self, model: Model, source: Job, example: Example) -> Model:

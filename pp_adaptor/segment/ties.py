@@ -104,6 +104,32 @@ def with_head_key(model: Model, job: Job) -> Model:
     return model.with_layers([*model.layers, layer])
 
 
+def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: Notes) -> Model:
+    """A Hugging Face folder may say that it is tied, and yet store another output layer."""
+    keys = tied_keys(model, family_of(model, job))
+    parameters = dict(model.parameters())
+    if not model.tied_head or not keys or replicas.shared_copy is not None:
+        return model
+    table_key, head_key = keys
+    table = parameters.get(table_key)
+    head = parameters.get(head_key)
+    if table is None or head is None or table.shape != head.shape:
+        return model
+    weights = [table.first, head.first]
+    if replicas.are_equal(weights) or any(map(replicas.is_constant, weights)):
+        return model
+    notes.assume(
+        Doubt(
+            f"the model is tied, as its config has it, so {head_key} is dropped, "
+            "although it differs from the word table",
+            "transformers 5 keeps both. To do so, pass a --config whose "
+            "tie_word_embeddings is false.",
+        )
+    )
+    new_head = replace(head, state=table.state)
+    return model.map(lambda key, parameter: new_head if key == head_key else parameter)
+
+
 def merged_ties(model: Model, replicas: Replicas, notes: Notes) -> Model:
     """Gives the keys of a tensor that are on one stage the same state and the same name."""
     stages = {e.prefix + p.key: e.stage for e in reversed(model.layers) for p in e.parameters}

@@ -93,6 +93,12 @@ def _is_inherited(
     if source_size is not None:
         return not source_size.fits
     setting = _find_setting(of_the_text(source.model.config), name)
+    if setting is None and name == "tie_word_embeddings" and size.allowed == {True}:
+        # A translation spells out the default, also for a model that has no output layer.
+        has_head = any(map(_HEAD.fullmatch, source.model.full_keys()))
+        family = family_of(source.model, source.job)
+        is_tied_by_default = family and family.file.tied and family.file.tied.by_default
+        return not (has_head or source.model.tied_head or is_tied_by_default)
     return setting is not None and setting[1] == size.stated
 
 

@@ -18,9 +18,15 @@ Group = list[Copy]
 
 def _groups(side: Side, is_tied: bool) -> list[Group]:
     groups: dict[str, Group] = {}
-    for copy in side.copies:
+    # A safetensors file lists lm_head before the table, whose group a tied head is to join.
+    for copy in sorted(side.copies, key=lambda copy: is_tied and _is_tieable_head(copy, side)):
         groups.setdefault(_owner(copy, groups, side, is_tied), []).append(copy)
     return list(groups.values())
+
+
+def _is_tieable_head(copy: Copy, side: Side) -> bool:
+    tied = side.family.file.tied if side.family else None
+    return tied is not None and copy.key in (HEAD, tied.head)
 
 
 def _owner(copy: Copy, groups: dict[str, Group], side: Side, is_tied: bool) -> str:
@@ -31,12 +37,7 @@ def _owner(copy: Copy, groups: dict[str, Group], side: Side, is_tied: bool) -> s
         earlier = (g[0] for g in groups.values() if g[0].layer.index < copy.layer.index)
         alike = (c for c in earlier if c.layer.shared == copy.layer.shared)
         return next((c.key for c in alike if c.key.endswith(ending)), copy.key)
-    if (
-        is_tied
-        and side.family
-        and side.family.file.tied
-        and copy.key in (HEAD, side.family.file.tied.head)
-    ):
+    if is_tied and side.family and side.family.file.tied and _is_tieable_head(copy, side):
         table = ".".join(side.family.file.tied.table.split(".")[-2:])
         return next((key for key in groups if key.endswith(table)), copy.key)
     return copy.key

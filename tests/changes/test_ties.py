@@ -287,3 +287,48 @@ def test_a_family_may_call_its_head_otherwise(is_tied, tmp_path):
     head = saved_tensors(job / "model_state.pdparams")[0]["output.weight"]
     np.testing.assert_array_equal(head, WEIGHTS[TABLE] if is_tied else NEW_HEAD.T)
     assert published_tensors(out).keys() == weights.keys()
+
+
+@pytest.mark.parametrize("form", PADDLES_FORMS)
+class TestATiedFolderThatStoresItsHead:
+    """Published models such as the small Qwen3 store the table twice."""
+
+    def save(self, folder, head):
+        return decoders.save_folder(folder, {HEAD: head} | WEIGHTS, decoders.config(**{TIE: True}))
+
+    def test_an_equal_head_is_the_table(self, form, tmp_path):
+        source = self.save(tmp_path / "source", WEIGHTS[TABLE])
+        assert verify(source, convert(source, tmp_path / "out", **form)).assumptions == []
+
+    def test_another_head_is_dropped_as_an_assumption(self, form, tmp_path):
+        source = self.save(tmp_path / "source", NEW_HEAD)
+        out = convert(source, tmp_path / "out", **form)
+        [assumption] = verify(source, out).assumptions
+        assert f"{HEAD} is dropped" in assumption
+        back = convert(out, tmp_path / "back", dst_layout="huggingface", strict=True)
+        np.testing.assert_array_equal(published_tensors(back)[TABLE], WEIGHTS[TABLE])
+
+    def test_an_untied_config_keeps_another_head(self, form, untied_config, tmp_path):
+        source = self.save(tmp_path / "source", NEW_HEAD)
+        out = tmp_path / "out"
+        adapt(source, out, workers=1, config=untied_config, strict=True, **form)
+        assert verify(source, out, config=untied_config).differences == []
+        back = convert(out, tmp_path / "back", dst_layout="huggingface")
+        assert_untied(back, WEIGHTS[TABLE], NEW_HEAD)
+
+
+@pytest.mark.parametrize(
+    ("class_name", "warns"), [("LlamaForCausalLM", True), ("LlamaModel", False)]
+)
+def test_import_of_a_model_without_a_head_or_a_tie(class_name, warns, tmp_path):
+    config = decoders.config(architectures=[class_name])
+    del config[TIE]
+    source = decoders.save_folder(tmp_path / "source", WEIGHTS, config)
+    report = adapt(source, tmp_path / "out", workers=1, dst_layout="unified")
+    assert any("has no output layer" in notice for notice in report.notices) == warns
+    assert verify(source, tmp_path / "out").differences == []
+
+
+def test_import_of_a_tied_model_misses_no_head(base, tmp_path):
+    report = adapt(base, tmp_path / "out", workers=1, dst_layout="unified")
+    assert not any("output layer" in notice for notice in report.notices)
