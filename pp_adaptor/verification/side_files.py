@@ -6,6 +6,7 @@ The reasons are stated here a second time, apart from the layouts' own lists.
 from __future__ import annotations
 
 import filecmp
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ..formats.json_file import read_json
 from ..formats.listing import list_files
 from ..formats.manifest import MANIFEST, Manifest
 from ..layouts.common.source import Source
+from ..paths import absolute
 from .findings import Findings
 
 
@@ -96,6 +98,51 @@ def check_side_files(
         findings.differ(f"{target} lacks the source's {some(lost, 8)}")
     if newer:
         findings.accept(f"not copied, as the source may have gained them since: {some(newer)}")
+    # Releases that recorded no request took nothing but the weights from an adapter.
+    if adapter and manifest.request:
+        _check_files_of_adapter(adapter, target, manifest, findings)
+    elif manifest.request and manifest.request.config and not manifest.request.merge_lora:
+        _check_files_of_config_folder(source.source, target, manifest, findings)
+
+
+def _check_files_of_config_folder(
+    source: Source, target: Source, manifest: Manifest, findings: Findings
+) -> None:
+    """An export takes from --config the vocabulary and generation config that its source lacks."""
+    if manifest.layout != "huggingface" or not source.hints.config:
+        return
+    config = absolute(source.hints.config)
+    folder = config.parent if config.name == "config.json" else config
+    has_vocabulary = any(map(_VOCABULARY.fullmatch, source.files))
+    for path in sorted(folder.glob("*")):
+        name = path.name
+        is_due = name == "generation_config.json" and name not in source.files
+        if _VOCABULARY.fullmatch(name) and not has_vocabulary:
+            is_due = True
+        if not (is_due and path.is_file() and os.access(path, os.R_OK)):
+            continue
+        copy = target.files.get(name)
+        if copy is None:
+            findings.differ(f"{target} lacks the --config folder's {name}")
+        elif not have_same_bytes(path, copy):
+            findings.differ(f"{target}: {name} differs from the --config folder's")
+
+
+def _check_files_of_adapter(
+    adapter: Extraction, target: Source, manifest: Manifest, findings: Findings
+) -> None:
+    """A merged model must have the tokenizer and the like that its adapter was trained with."""
+    adapter_files = adapter.source.side_files()
+    has_vocabulary = any(map(_VOCABULARY.fullmatch, adapter_files))
+    for name, path in adapter_files.items():
+        is_of_tokenizer = has_vocabulary and _OF_THE_TOKENIZER.fullmatch(name)
+        if not is_of_tokenizer and name not in ("chat_template.jinja", "generation_config.json"):
+            continue
+        copy = target.files.get(name)
+        if copy is None:
+            findings.differ(f"{target} lacks the adapter's {name}")
+        elif not _is_faithful_copy(name, path, copy, manifest):
+            findings.differ(f"{target}: {name} differs from the adapter's")
 
 
 def _find_uncopied_files(

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 import pp_adaptor
+from tests import decoders
+from tests.changes.test_lora import factors, save_adapter
 from tests.support import SAMPLES
 
 
@@ -168,3 +170,35 @@ def test_every_file_of_a_cluttered_folder_is_accounted_for(name, layout, sample)
     assert pp_adaptor.verify(source, target).differences == []
     (target / "modeling_qwen3.py").unlink()
     assert "modeling_qwen3.py" in " ".join(pp_adaptor.verify(source, target).differences)
+
+
+@pytest.mark.parametrize("layout", ["huggingface", "unified", "fleet"])
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "chat_template.jinja", "generation_config.json"]
+)
+def test_a_merge_with_the_bases_file_for_the_adapters_is_a_difference(name, layout, tmp_path):
+    weights = decoders.published()
+    base = decoders.save_folder(tmp_path / "base", weights, decoders.config())
+    adapter = tmp_path / "adapter"
+    save_adapter(adapter, factors(weights, ["q_proj"]))
+    (base / name).write_text('{"a": 1}')
+    (adapter / name).write_text('{"a": 2}')
+    target = convert(base, merge_lora=adapter, dst_layout=layout)
+    assert pp_adaptor.verify(base, target, merge_lora=adapter).differences == []
+
+    shutil.copyfile(base / name, target / name)
+    [difference] = pp_adaptor.verify(base, target, merge_lora=adapter).differences
+    assert f"{name} differs from the adapter's" in difference
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_an_export_must_have_the_files_of_the_config_folder(name, tmp_path):
+    published = decoders.save_folder(tmp_path / "hub", decoders.published(), decoders.config())
+    trained = convert(published, "trained", dst_layout="unified")
+    (published / name).write_text('{"a": 1}')
+    target = convert(trained, dst_layout="huggingface", config=published)
+    assert pp_adaptor.verify(trained, target, config=published).differences == []
+
+    (target / name).write_text('{"a": 2}')
+    [difference] = pp_adaptor.verify(trained, target, config=published).differences
+    assert f"{name} differs from the --config folder's" in difference
