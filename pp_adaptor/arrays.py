@@ -15,9 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .changes import rules as rules_file
-from .changes.rules import Rule
 from .conventions.config import heads_of
-from .conventions.fused import FusedOrder
 from .errors import InputError, reading, some
 from .evidence import settle
 from .families.catalog import family_of
@@ -27,6 +25,7 @@ from .model.dtypes import DTYPES
 from .model.job import Job
 from .model.model import WEIGHT, Layer, Model, Parameter, on_rank
 from .model.notes import Notes
+from .model.rule import FusedOrder, Rule
 from .model.tensor import InMemory, Tensor
 from .model.values import Reader
 from .paths import AnyPath

@@ -1,4 +1,4 @@
-"""adapt: options become a Conversion."""
+"""The adapt command: it starts the workers, and has a Conversion carried out."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ from .conversion import Conversion
 from .listener import Listener
 from .options import AdaptOptions, RunOptions
 from .reports import AdaptReport
-from .request import file_style
+from .request import find_file_name
 
 
 @contextmanager
 def workers_for(options: RunOptions, shared: Workers | None = None) -> Iterator[Workers | None]:
-    """None for a dry run."""
-    if options.dry_run or shared:
-        yield None if options.dry_run else shared
+    """Yields the shared workers if there are any, and otherwise new ones. A dry run needs none."""
+    if options.dry_run:
+        yield None
+    elif shared:
+        yield shared
     else:
         with closing(open_workers(options.workers, options.scheduler)) as workers:
             yield workers
@@ -36,19 +38,27 @@ def run_adapt(
     listener: Listener,
     shared: Workers | None = None,
     watched: Path | None = None,
-    layouts: tuple[Layout, Layout] | None = None,
+    source_layout: Layout | None = None,
+    target_layout: Layout | None = None,
 ) -> AdaptReport:
-    """`layouts` are those of the source and the target, where the command fixes them."""
+    """`batch` and `watch` pass their shared workers, and `watch` the folder that it watches."""
     started = time.monotonic()
     with workers_for(options, shared) as workers:
         with reading():
-            conversion = Conversion(options, watched, layouts)
-        report = conversion.rehearse() if workers is None else conversion.perform(workers, listener)
+            conversion = Conversion(options, watched, source_layout, target_layout)
+        if workers is None:
+            report = conversion.rehearse()
+        else:
+            report = conversion.perform(workers, listener)
     return dataclasses.replace(report, seconds=round(time.monotonic() - started, 3))
 
 
 def target_paths(options: AdaptOptions) -> list[Path]:
-    """What the target will occupy. A target with no path is named after what the source holds."""
+    """Returns the paths that the target will occupy."""
     with reading():
-        path = absolute(options.dst_path) if options.dst_path else Conversion(options).path
-    return [path.with_name(name) for name in names_of(path, bool(file_style(options).file_name))]
+        if options.dst_path:
+            path = absolute(options.dst_path)
+        else:  # The default name depends on what the source holds.
+            path = Conversion(options).destination.path
+    is_file = find_file_name(options) is not None
+    return [path.with_name(name) for name in names_of(path, is_file)]

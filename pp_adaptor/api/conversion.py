@@ -1,4 +1,4 @@
-"""One conversion from end to end: extract, segment, lay out, merge."""
+"""Runs one conversion from end to end: read, plan, check the paths, run the steps, and write."""
 
 from __future__ import annotations
 
@@ -6,189 +6,174 @@ import dataclasses
 from functools import cache, partial
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from ..changes.adapter_health import note_unusable_adapter
 from ..changes.lora_jobs import check_lora_target, mark_lora_job
-from ..changes.rules import read_rules
-from ..changes.untying import has_shared_layers, needs_untying
-from ..errors import InputError, reading
-from ..evidence.memory import memory_of
-from ..extract import Extraction, extract
+from ..errors import reading
 from ..extract.records import read_records, write_records
 from ..extract.scratch import check_scratch_parent, keep, scratch_folder
-from ..families.catalog import family_of, libraries
-from ..families.family import Family
 from ..formats.listing import list_files, measure_files
-from ..formats.manifest import MANIFEST, Changes, Manifest
 from ..formats.output import OutputFile
-from ..hints import Hints
-from ..layouts import files_of, refuse_missing_degrees
+from ..layouts import files_of
 from ..layouts.common.assets import Assets
 from ..layouts.common.layout import Layout, Writing
 from ..layouts.huggingface import HuggingFace
 from ..merge import merge
-from ..merge.delivery import Delivery, Origin, names_of
+from ..merge.delivery import Delivery, Origin
 from ..merge.failures import explaining_failures
 from ..merge.handover import Handover
-from ..merge.overlap import overlap, refuse_overlap
 from ..merge.sharing import foreseen_bytes
 from ..merge.workers import Workers
-from ..merge.workspace import (
-    Workspace,
-    check_access,
-    check_place,
-    free_bytes,
-    nearest_folder,
-    workspace_of,
-)
+from ..merge.workspace import Workspace, check_access, nearest_folder
 from ..model.job import Job
 from ..model.notes import Notes
 from ..model.values import Reader
-from ..paths import absolute, expanded
-from ..segment import Segmenter
-from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
-from . import asset_choice, request
-from .adapters import read_adapter
+from ..paths import absolute
+from ..segment.plan import Plan, plan_conversion
+from ..segment.run import run_plan
+from ..segment.target import (
+    check_request_fits_example,
+    choose_layout,
+    choose_target_job,
+    complete_request_from_live_model,
+)
+from ..segment.work import Checkpoint
+from . import asset_choice
+from .describing import make_manifest, make_report
+from .examples import build_live_example
+from .inputs import Inputs, read_inputs
 from .listener import Listener
 from .old_target import why_kept
-from .options import AdaptOptions, hints_of
-from .recorded_request import record_request
+from .options import AdaptOptions
+from .places import check_destination, choose_destination
 from .reports import AdaptReport
-from .summaries import stage_summaries
+from .request import find_unused_flags, make_request
 
 
 class Conversion:
+    """Making one of these plans a conversion. `rehearse` or `perform` then carries it out."""
+
     def __init__(
         self,
         options: AdaptOptions,
-        watched: Path | None = None,
-        layouts: tuple[Layout, Layout] | None = None,
+        watched_folder: Path | None = None,
+        source_layout: Layout | None = None,
+        target_layout: Layout | None = None,
     ) -> None:
-        self.options, self.notes = options, Notes()
-        found = extract(
-            options.src_path,
-            hints_of(options),
-            self.notes,
-            layout=layouts and layouts[0],
-            # A cast takes the master weights.
-            needs_optimizer=not (options.weights_only or options.merge_lora) or bool(options.dtype),
-            has_model=bool(options.model),
-        )
-        self.model, self.job, self.source = found.model, found.job, found.source
+        """The layouts are given where the command fixes them, as `split` does."""
+        self.options = options
+        self.notes = Notes()
+        inputs = read_inputs(options, source_layout, self.notes)
+        self.request = make_request(options)
+        self.source = inputs.source.source
         self.source_files = measure_files(list_files(self.source.roots, self.source.files))
-        adapter = (
-            read_adapter(options.merge_lora, found, self.notes) if options.merge_lora else None
-        )
-        self.read_folders = [*self.source.roots, *(adapter.source.roots if adapter else ())]
-        if options.replicas is None:
-            with Reader() as reader:
-                refuse_disagreeing_overlaps(reader, self.source.overlaps)
-        of_like = Hints(family=options.family, src_sharding_kind=options.dst_sharding_kind)
-        self.example = request.like_example(options.like, options.model, of_like)
-        self.style = request.file_style(options)
-        pattern = self.example.job if self.example else self.job
-        self.layout = layouts[1] if layouts else request.target_layout(options, pattern)
-        if not options.merge_lora:
-            rules = read_rules(expanded(options.rules)) if options.rules else []
-            self.model = mark_lora_job(self.model, self.job, self.layout.name, rules)
-        self.target = self._target(found, pattern)
-        self.form = request.form_of(options, self.source.hints, self.example, adapter)
-        if options.config and not self.example:
-            unties_head = needs_untying(self.model, self.job, self.target)
-            self.form = dataclasses.replace(self.form, unties_head=unties_head)
-        if self.example:
-            request.check_against_example(options, self.example)
-        if found.manifest and (inherited := len(found.manifest.assumptions)):
-            self.notes.notice(
-                f"the source is itself a conversion, which rests on {inherited} "
-                f"assumption{'s' * (inherited > 1)} that its {MANIFEST} lists"
-            )
-        for flag in request.unused_flags(options, self.layout, self.job, self.target):
-            self.notes.notice(f"{flag} has no effect on this target")
-        self.path = absolute(options.dst_path or request.default_path(options, found, self.target))
-        self.parts = [self.path / folder for folder in self.layout.folders()]
-        # Nodes that write other parts of the same target have locks of their own.
-        span = f"{self.parts[0].name}-{self.parts[-1].name}"
-        self.locked = self.path if self.parts == [self.path] else self.path / span
-        self.assets = self._choose_assets(found, adapter)
-        fingerprints = self.source.fingerprints | (adapter.source.in_use() if adapter else {})
-        fingerprints |= self.assets.fingerprints
-        self.origin = Origin(self.source.roots, fingerprints, self.source.loose(), watched)
-        self._check_places()
+        self.adapter = None
+        if inputs.adapter:
+            self.adapter = Checkpoint(inputs.adapter.model, inputs.adapter.job)
 
-    def _choose_assets(self, base: Extraction, adapter: Extraction | None) -> Assets:
-        is_one_file = bool(self.style.file_name)
-        if is_one_file:
+        pattern = inputs.like_example.job if inputs.like_example else inputs.source.job
+        self.layout = target_layout or choose_layout(self.request, pattern)
+        self.checkpoint = self._make_source_checkpoint(inputs)
+        self.plan = self._make_plan(inputs, pattern)
+        for flag in find_unused_flags(options, self.layout, inputs.source.job, self.plan.target):
+            self.notes.notice(f"{flag} has no effect on this target")
+
+        self.destination = choose_destination(
+            options, self.request, inputs.source, self.layout, self.plan.target
+        )
+        self.assets = self._choose_assets(inputs)
+        self.origin = self._make_origin(inputs, watched_folder)
+        check_destination(self.destination, inputs.roots, self.origin, options)
+
+    def _make_source_checkpoint(self, inputs: Inputs) -> Checkpoint:
+        model = inputs.source.model
+        job = inputs.source.job
+        if not self.request.merge_lora:
+            model = mark_lora_job(model, job, self.layout.name, inputs.rules)
+        return Checkpoint(model, job)
+
+    def _make_plan(self, inputs: Inputs, pattern: Job) -> Plan:
+        model = self.checkpoint.model
+        # The source's manifest may remember which weights are frozen.
+        hints = self.source.hints
+        request = replace(self.request, trainable=hints.trainable, frozen=hints.frozen)
+        example = inputs.like_example
+        if self.options.model:
+            # The degrees come first, since the job's model is built for them.
+            draft = choose_target_job(self.layout, model, pattern, request, Notes())
+            example = build_live_example(self.options.model, draft.degrees, self.checkpoint)
+            request = complete_request_from_live_model(request, example)
+        target = choose_target_job(self.layout, model, pattern, request, self.notes)
+        if example:
+            check_request_fits_example(self.request, example)
+        adapter_path = str(inputs.roots[-1])
+        return plan_conversion(
+            self.checkpoint, target, request, example, inputs.rules, adapter_path
+        )
+
+    def _choose_assets(self, inputs: Inputs) -> Assets:
+        """Chooses the tokenizer and the like, and notes the files that stay behind."""
+        is_file = self.destination.is_file
+        if is_file:
             assets = Assets()
-            asset_choice.note_assets_of_one_file(base, adapter, self.notes)
+            asset_choice.note_assets_of_one_file(inputs.source, inputs.adapter, self.notes)
         else:
             is_export = isinstance(self.layout, HuggingFace)
-            assets = asset_choice.choose_assets(base, adapter, is_export, self.notes)
-        leaves_state = self.options.weights_only or self.options.merge_lora
-        wants_optimizer = not leaves_state and self.target.finds_state != "never"
-        for source in [base.source, *([adapter.source] if adapter else [])]:
+            assets = asset_choice.choose_assets(
+                inputs.source, inputs.adapter, is_export, self.notes
+            )
+
+        sources = [self.source]
+        if inputs.adapter:
+            sources.append(inputs.adapter.source)
+        can_hold_optimizer = self.plan.target.finds_state != "never"
+        wants_optimizer = can_hold_optimizer and not self.request.drops_optimizer
+        for source in sources:
             # A file that is written next to its source has the same neighbours.
-            if not (is_one_file and source.roots[0].parent == self.path.parent):
-                asset_choice.note_files_beside(
-                    source, assets, is_one_file, wants_optimizer, self.notes
-                )
+            keeps_neighbours = is_file and source.roots[0].parent == self.destination.path.parent
+            if not keeps_neighbours:
+                asset_choice.note_files_beside(source, assets, is_file, wants_optimizer, self.notes)
         return assets
 
-    def _target(self, found: Extraction, pattern: Job) -> Job:
-        wishes = request.wishes_of(self.options, self.example)
-        refuse_missing_degrees(self.layout, wishes.degrees)
-        model = self.model
-        if self.options.merge_lora:  # The target is a whole model, even if the source is a LoRA.
-            model = msgspec.structs.replace(model, lora=None)
-        if self.options.model:  # The degrees come first, since the model is built for them.
-            degrees = self.layout.target(model, pattern, wishes, self.style, Notes()).degrees
-            self.example = request.live_example(self.options.model, degrees, found)
-            wishes = request.as_the_model_has_it(wishes, self.example)
-        return self.layout.target(model, pattern, wishes, self.style, self.notes)
-
-    def _names_of(self, part: Path) -> list[str]:
-        return names_of(part, bool(self.style.file_name))
-
-    def _check_places(self) -> None:
-        options, sources = self.options, [*self.read_folders, *map(Path, self.origin.fingerprints)]
-        for name in self._names_of(self.path):
-            refuse_overlap(self.path.with_name(name), sources)
-        like = [absolute(options.like)] if options.like else []
-        if (found := overlap(self.path, like)) and found[0] == "lies inside":
-            raise InputError(f"the target {self.path} lies inside --like\nChoose a path beside it.")
-        check_place(self.locked, [*sources, *options.other_inputs()])
-        if options.temp_dir:
-            folder = absolute(options.temp_dir)
-            refuse_overlap(folder / f"{self.path.name}.layers", self.origin.roots, "--temp_dir")
-            if any(map(folder.is_relative_to, (self.path, workspace_of(self.path)))):
-                raise InputError(f"--temp_dir {folder} lies in the target\nChoose another.")
+    def _make_origin(self, inputs: Inputs, watched_folder: Path | None) -> Origin:
+        """The origin lists every file that must not change while the target is being written."""
+        fingerprints = dict(self.source.fingerprints)
+        if inputs.adapter:
+            fingerprints.update(inputs.adapter.source.in_use())
+        fingerprints.update(self.assets.fingerprints)
+        return Origin(self.source.roots, fingerprints, self.source.loose(), watched_folder)
 
     def rehearse(self) -> AdaptReport:
+        """Does all but write the target, as --dry_run asks."""
         if self.options.temp_dir:
             check_scratch_parent(absolute(self.options.temp_dir))
         if self.options.keep_temp:
-            with explaining_failures(self.path):
-                self._through_records(self.path.parent)
-        handover, report = self._plan()
-        check_access(self.locked, [delivery.path for delivery in handover.due])
+            with explaining_failures(self.destination.path):
+                self._pass_through_records(self.destination.path.parent)
+        handover, report = self._lay_out_target()
+        check_access(self.destination.lock_path, [delivery.path for delivery in handover.due])
         if handover.due:
             return report
         return dataclasses.replace(report, notices=[*report.notices, "the target is there already"])
 
     def perform(self, workers: Workers, listener: Listener) -> AdaptReport:
-        workspace = Workspace(self.locked, list(map(self._names_of, self.parts)))
-        with explaining_failures(self.path), workspace:
-            self._through_records(workspace.folder)
-            handover, report = self._plan()
+        destination = self.destination
+        names_by_part = [destination.list_names(part) for part in destination.parts]
+        workspace = Workspace(destination.lock_path, names_by_part)
+        with explaining_failures(destination.path), workspace:
+            self._pass_through_records(workspace.folder)
+            handover, report = self._lay_out_target()
             if handover.due:
                 listener.planned(report)
-            may_share = not self.options.copy
-            written, shared, overflowed = merge(workspace, handover, workers, listener, may_share)
-        if overflowed:
+            may_share_blocks = not self.options.copy
+            bytes_written, bytes_shared, overflow_count = merge(
+                workspace, handover, workers, listener, may_share_blocks
+            )
+        if overflow_count:
+            dtype = self.options.dtype or "their type"
             workspace.notices.append(
-                f"warning: {overflowed:,} values are too large for "
-                f"{self.options.dtype or 'their type'}, "
+                f"warning: {overflow_count:,} values are too large for {dtype}, "
                 "and became infinity. `pp-adapt verify` names their tensors."
             )
         for notice in workspace.notices:
@@ -196,132 +181,96 @@ class Conversion:
         return dataclasses.replace(
             report,
             status="written" if handover.due else "unchanged",
-            bytes_written=written,
-            bytes_shared=shared,
+            bytes_written=bytes_written,
+            bytes_shared=bytes_shared,
             notices=[*report.notices, *workspace.notices],
         )
 
-    def _through_records(self, workspace: Path) -> None:
-        """The later stages work from these files, so what a user inspects is what is used."""
-        options = self.options
-        parent = self.path.parent if options.keep_temp else workspace
-        parent = absolute(options.temp_dir) if options.temp_dir else parent
+    def _pass_through_records(self, workspace_folder: Path) -> None:
+        """Writes the per-layer files and reads them back, so that they show what is used."""
+        path = self.destination.path
+        if self.options.temp_dir:
+            parent = absolute(self.options.temp_dir)
+        elif self.options.keep_temp:
+            parent = path.parent
+        else:
+            parent = workspace_folder
         with scratch_folder(parent) as folder:
-            write_records(folder, self.model, self.job, self.origin.fixed)
-            self.model = self.model.with_layers(())  # frees them before they are read
-            self.model, self.job = read_records(folder)
-            if options.keep_temp:
-                kept = keep(folder, parent / f"{self.path.name}.layers", self.origin.fixed)
-                self.notes.notice(f"the per-layer files are kept in {kept}")
+            write_records(folder, self.checkpoint.model, self.checkpoint.job, self.origin.fixed)
+            del self.checkpoint  # Otherwise two copies of the index would be in memory at once.
+            self.checkpoint = Checkpoint(*read_records(folder))
+            if self.options.keep_temp:
+                kept_folder = keep(folder, parent / f"{path.name}.layers", self.origin.fixed)
+                self.notes.notice(f"the per-layer files are kept in {kept_folder}")
 
-    def _plan(self) -> tuple[Handover, AdaptReport]:
-        options, notes = self.options, self.notes
+    def _lay_out_target(self) -> tuple[Handover, AdaptReport]:
+        """Runs the steps, lays out the files, and compares them with what lies in their place."""
+        options = self.options
         with reading(), Reader() as reader:
-            replicas = Replicas(reader, options.replicas, notes, options.shared_copy)
-            segmenter = Segmenter(
-                self.target, self.form, self.example, options.segment_method, replicas, notes
-            )
-            model, job = segmenter.segment(self.model, self.job)
-            check_lora_target(model, self.job, job, notes)
-            adapter = self.form.lora.model if self.form.lora else self.model
-            note_unusable_adapter(adapter, options.lora_alpha, reader, notes)
-            writing = Writing(
-                model, job, self.job, self.source, self.style, notes, assets=self.assets
-            )
-            deliveries = self._deliveries(writing)
+            writing = self._run_steps(reader)
+            deliveries = self._make_deliveries(writing)
             if options.strict:
-                notes.refuse_assumptions()
+                self.notes.refuse_assumptions()
             input_files = {**self.source.files, **self.assets.borrowed}
             handover = Handover(
                 deliveries,
-                self.layout.surplus(self.path, writing, options.overwrite),
+                self.layout.surplus(self.destination.path, writing, options.overwrite),
                 partial(why_kept, options.other_inputs(), input_files),
                 overwrite=options.overwrite,
                 checksum=options.checksum,
             )
-        shareable = foreseen_bytes(deliveries[0].fixed_files, nearest_folder(self.locked.parent))
-        if options.copy and shareable and not handover.due:
-            notes.notice("the target may share blocks with the source: --overwrite copies it anew")
-        shared = 0 if options.copy else shareable * len(deliveries)
-        return handover, self._report(writing, deliveries, handover.notices, shared)
+        bytes_shared = self._foresee_shared_bytes(deliveries, handover)
+        report = make_report(
+            self.checkpoint, writing, self.layout, self.plan.steps, self.destination, deliveries
+        )
+        notices = [*report.notices, *handover.notices]
+        return handover, dataclasses.replace(report, notices=notices, bytes_shared=bytes_shared)
 
-    def _deliveries(self, writing: Writing) -> list[Delivery]:
+    def _run_steps(self, reader: Reader) -> Writing:
+        source_job = self.checkpoint.job
+        result = run_plan(
+            self.plan, self.checkpoint, self.request, reader, self.notes, self.adapter
+        )
+        check_lora_target(result.model, source_job, result.job, self.notes)
+        lora_holder = self.adapter or self.checkpoint
+        note_unusable_adapter(lora_holder.model, self.request.lora_alpha, reader, self.notes)
+        return Writing(
+            result.model,
+            result.job,
+            source_job,
+            self.source,
+            self.request,
+            self.notes,
+            serving_plan=result.serving_plan,
+            assets=self.assets,
+        )
+
+    def _make_deliveries(self, writing: Writing) -> list[Delivery]:
+        """Returns a delivery for each part of the target. Each lays out its files when asked."""
+
         @cache
-        def files(folder: str) -> list[OutputFile]:
+        def lay_out_files(folder: str) -> list[OutputFile]:
             return files_of(self.layout, dataclasses.replace(writing, folder=folder))
 
-        folders, is_file = self.layout.folders(), bool(self.style.file_name)
-        files(folders[0])  # The manifest needs its notes. A dry run never lays out the others.
-        manifest = self._manifest(writing)
-        return [
-            Delivery(part, partial(files, folder), manifest, self.origin, is_file)
-            for part, folder in zip(self.parts, folders)
-        ]
+        folders = self.layout.folders()
+        lay_out_files(folders[0])  # This may add notes, which the manifest must have.
+        manifest = make_manifest(writing, self.layout, self.plan.steps, self.source_files)
+        deliveries = []
+        for part, folder in zip(self.destination.parts, folders):
+            list_files_of_part = partial(lay_out_files, folder)
+            deliveries.append(
+                Delivery(part, list_files_of_part, manifest, self.origin, self.destination.is_file)
+            )
+        return deliveries
 
-    def _manifest(self, writing: Writing) -> Manifest:
-        roots, form = list(map(str, self.origin.roots)), self.form
-        return Manifest(
-            source={
-                "paths": roots,
-                "layout": self.job.layout,
-                "degrees": self.job.degrees.as_dict(),
-            },
-            request=record_request(self.options),
-            source_files=self.source_files,
-            layout=writing.job.layout,
-            degrees=dict(self.layout.degrees(writing.job)),
-            cuts=writing.job.cuts.value,
-            assumptions=self.notes.assumptions,
-            losses=self.notes.losses,
-            changes=Changes(
-                weights_only=self.model.has_optimizer and not writing.model.has_optimizer,
-                dtype=form.dtype,
-                cast_all=form.cast_all,
-                vocab_size=form.vocabulary_size,
-                replicas=self.options.replicas,
-                rules=msgspec.to_builtins(form.rules),
-                like=self.example is not None,
-                shared_copy=self.options.shared_copy,
-                from_ema=form.from_ema,
-                merge_lora=str(self.read_folders[-1]) if form.merges_lora else None,
-                lora_alpha=form.lora_alpha,
-                untied_head=form.unties_head and not has_shared_layers(writing.model),
-            ),
-            facts=memory_of(writing.model, writing.job),
-        )
-
-    def _report(
-        self, writing: Writing, deliveries: list[Delivery], notices: list[str], shared: int
-    ) -> AdaptReport:
-        first, family = deliveries[0], family_of(self.model, self.job)
-        return AdaptReport(
-            status="planned",
-            source=list(map(str, self.origin.roots)),
-            target=str(self.path),
-            source_layout=self.job.layout,
-            source_degrees=self.job.degrees.as_dict(),
-            layout=writing.job.layout,
-            degrees=first.manifest.degrees,
-            family=family.name if family else None,
-            is_family_assumed=bool(self.model.family.doubt),
-            source_library=_known(self.job, family),
-            library=_known(writing.job, family),
-            cuts=list(writing.job.cuts.value),
-            source_stages=stage_summaries(self.model, self.job),
-            stages=stage_summaries(writing.model, writing.job),
-            assumptions=self.notes.assumptions,
-            notices=[*self.notes.notices, *notices],
-            losses=self.notes.losses,
-            advice=self.layout.advise(writing),
-            files=len(first.files) * len(deliveries),
-            bytes=first.size * len(deliveries),
-            bytes_shared=shared,
-            bytes_free=free_bytes(self.locked.parent),
-        )
-
-
-def _known(job: Job, family: Family | None) -> str | None:
-    """A guess is left unsaid, unless it is the library that a model has been imported for."""
-    is_built_so = family is not None and job.library.value in family.file.libraries
-    is_trainers = is_built_so and libraries()[job.library.value].trainer
-    return job.library.value if job.library.basis != "assumed" or is_trainers else None
+    def _foresee_shared_bytes(self, deliveries: list[Delivery], handover: Handover) -> int:
+        """Returns how many of the target's bytes will lie in the source's own disk blocks."""
+        target_disk = nearest_folder(self.destination.lock_path.parent)
+        bytes_per_part = foreseen_bytes(deliveries[0].fixed_files, target_disk)
+        if not self.options.copy:
+            return bytes_per_part * len(deliveries)
+        if bytes_per_part and not handover.due:
+            self.notes.notice(
+                "the target may share blocks with the source: --overwrite copies it anew"
+            )
+        return 0

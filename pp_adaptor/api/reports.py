@@ -34,6 +34,8 @@ class AdaptReport:
     source_library: str | None = None
     library: str | None = None
     cuts: list[int] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)
+    """Each step of the conversion is one sentence here, in their order."""
     source_stages: list[StageSummary] = field(default_factory=list)
     stages: list[StageSummary] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)

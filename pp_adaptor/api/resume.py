@@ -1,8 +1,7 @@
-"""resume: the segmenter fills a running rank's own model, and nothing is written."""
+"""resume: the steps of a conversion fill a running rank's own model, and nothing is written."""
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,16 +13,22 @@ from ..errors import InputError, reading
 from ..extract import extract
 from ..hints import Hints
 from ..live.describing import bare_model, describe, is_a
+from ..live.description import Stage
 from ..live.example import example_of
 from ..live.loading import Loader
-from ..live.rank import this_rank
+from ..live.rank import Rank, this_rank
 from ..model.notes import Notes
+from ..model.request import Request
 from ..model.values import Reader
 from ..paths import AnyPath
-from ..segment import Segmenter
-from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
-from .options import AdaptOptions
-from .request import form_of
+from ..segment.like import Example
+from ..segment.plan import plan_conversion
+from ..segment.replicas import refuse_disagreeing_overlaps
+from ..segment.run import run_plan
+from ..segment.work import Checkpoint
+
+_USERS_FRAME = 4
+"""A warning points at the line that has called pp_adaptor.resume, this many frames up."""
 
 
 def run_resume(
@@ -31,34 +36,48 @@ def run_resume(
 ) -> tuple[int | None, int | None]:
     if is_a(bare_model(model), "GroupShardedStage2", "GroupShardedStage3"):
         raise InputError("a stage 2 or 3 model is not supported\nConvert with adapt instead.")
-    stage, rank, notes = describe(model, optimizer, 0), this_rank(), Notes()
+    has_optimizer = optimizer is not None
+    stage = describe(model, optimizer, 0)
+    rank = this_rank()
+    notes = Notes()
     with reading(), Reader() as reader:
-        found = extract(
-            path, Hints(family=family), notes, needs_optimizer=optimizer is not None, has_model=True
+        extraction = extract(
+            path, Hints(family=family), notes, needs_optimizer=has_optimizer, has_model=True
         )
-        notes.assume(found.model.caveat)
-        refuse_disagreeing_overlaps(reader, found.source.overlaps)
-        is_split = found.job.mp.value > 1 or any(held.is_split for held in stage.tensors)
-        degrees = replace(
-            rank.degrees,
-            pp=(len(stage.cuts) - 1) // stage.vp if stage.entries else 1,
-            mp=rank.degrees.mp if is_split else 1,
-        )
-        example = example_of([stage], degrees, found.model, found.job)
-        target = replace(example.job, finds_state="never" if optimizer is None else "by key")
-        form = form_of(AdaptOptions(path), found.source.hints, example, None)
-        form = dataclasses.replace(form, casts_to_fit=True)
-        replicas = Replicas(reader, None, notes)
-        filled, job = Segmenter(target, form, example, None, replicas, notes).segment(
-            found.model, found.job
-        )
-        keys = stage_keys(filled, job, stage.number)
-        Loader(filled, keys, rank, reader, notes).load(model, optimizer)
-    losses = notes.losses if optimizer is not None else []
-    for label, texts in (("assumed", notes.assumptions), ("lossy", losses)):
-        for text in texts:
-            warnings.warn(f"pp-adapt: {label}: {text}", stacklevel=3)
-    for notice in notes.notices:
-        if notice.startswith("warning:"):
-            warnings.warn(f"pp-adapt: {notice}", stacklevel=3)
-    return found.model.step, found.model.epoch
+        source = Checkpoint(extraction.model, extraction.job)
+        notes.assume(source.model.caveat)
+        refuse_disagreeing_overlaps(reader, extraction.source.overlaps)
+
+        example = _make_example(stage, rank, source)
+        target = replace(example.job, finds_state="by key" if has_optimizer else "never")
+        request = Request(weights_only=not has_optimizer)
+        plan = plan_conversion(source, target, request, example)
+        result = run_plan(plan, source, request, reader, notes)
+
+        keys = stage_keys(result.model, result.job, stage.number)
+        Loader(result.model, keys, rank, reader, notes).load(model, optimizer)
+    _warn_of_notes(notes, has_optimizer)
+    return source.model.step, source.model.epoch
+
+
+def _make_example(stage: Stage, rank: Rank, source: Checkpoint) -> Example:
+    """The model itself says what its degrees are: it need not use every group that fleet has."""
+    pp = 1
+    if stage.entries:
+        chunk_count = len(stage.cuts) - 1
+        pp = chunk_count // stage.vp
+    mp = 1
+    if source.job.mp.value > 1 or any(tensor.is_split for tensor in stage.tensors):
+        mp = rank.degrees.mp
+    degrees = replace(rank.degrees, pp=pp, mp=mp)
+    example = example_of([stage], degrees, source.model, source.job)
+    return example._replace(is_running=True)
+
+
+def _warn_of_notes(notes: Notes, has_optimizer: bool) -> None:
+    messages = [f"assumed: {text}" for text in notes.assumptions]
+    if has_optimizer:  # Whoever loads the weights alone knows that training will not go on exactly.
+        messages += [f"lossy: {text}" for text in notes.losses]
+    messages += [text for text in notes.notices if text.startswith("warning:")]
+    for message in messages:
+        warnings.warn(f"pp-adapt: {message}", stacklevel=_USERS_FRAME)

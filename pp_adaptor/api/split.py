@@ -44,7 +44,7 @@ def run_split(options: SplitOptions, listener: Listener) -> AdaptReport:
     ]
     shared = {name: getattr(options, name) for name in names}
     as_adapt = AdaptOptions(options.model_path, options.output_path, **shared)
-    return run_adapt(as_adapt, listener, layouts=(HuggingFace(), serving))
+    return run_adapt(as_adapt, listener, source_layout=HuggingFace(), target_layout=serving)
 
 
 def _read_runner(path: AnyPath | None) -> _ParallelConfig:

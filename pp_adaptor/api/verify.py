@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 
-import msgspec
 from msgspec.structs import replace
 
 from ..changes.adapters import holds_lora
-from ..changes.rules import Rule, read_rules
+from ..changes.rules import read_rules
 from ..errors import InputError, Mismatch, reading
 from ..extract import Extraction, extract
 from ..families.catalog import load_family
-from ..formats.manifest import MANIFEST, Changes
+from ..formats.manifest import MANIFEST
+from ..formats.manifest_changes import Changes
 from ..hints import Hints
 from ..layouts import find_layout, serving
 from ..layouts.common.source import Source
@@ -21,14 +21,15 @@ from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
 from ..paths import AnyPath, expanded
+from ..segment.work import Checkpoint
 from ..verification import check_alone, compare
 from ..verification.findings import Findings
 from ..verification.integrity import check_manifest, open_with_paddle
 from ..verification.ranks import check_complete, compare_ranks
 from .adapters import listed_beside, read_adapter
+from .examples import build_live_example, read_like_example
 from .options import VerifyOptions, hints_of
 from .reports import TensorDifference, VerifyReport
-from .request import like_example, live_example
 
 
 def run_verify(options: VerifyOptions) -> VerifyReport:
@@ -126,9 +127,10 @@ def _adapter(
 
 
 def _example(options: VerifyOptions, target: Extraction) -> tuple[Model, Job] | None:
-    found = like_example(options.like, options.model, Hints(family=options.family))
+    found = read_like_example(options.like, options.model, Hints(family=options.family))
     if options.model:
-        found = live_example(options.model, target.job.degrees, target)
+        checkpoint = Checkpoint(target.model, target.job)
+        found = build_live_example(options.model, target.job.degrees, checkpoint)
     return found and (found.model, found.job)
 
 
@@ -137,17 +139,10 @@ def _changes(source: Extraction, target: Extraction, options: VerifyOptions) -> 
     changes = Changes()
     if target.manifest and target.manifest != source.manifest:
         changes = replace(target.manifest.changes, is_conversion=True)
-    try:
-        rules = (
-            read_rules(expanded(options.rules))
-            if options.rules
-            else msgspec.convert(changes.rules, list[Rule])
-        )
-    except msgspec.ValidationError as error:
-        raise InputError(f"{MANIFEST}: its rules are damaged: {error}") from None
+    rules = read_rules(expanded(options.rules)) if options.rules else changes.rules
     return replace(
         changes,
-        rules=msgspec.to_builtins(rules),
+        rules=rules,
         weights_only=changes.weights_only or options.weights_only or bool(options.merge_lora),
         merge_lora=str(options.merge_lora) if options.merge_lora else changes.merge_lora,
         lora_alpha=changes.lora_alpha if options.lora_alpha is None else options.lora_alpha,

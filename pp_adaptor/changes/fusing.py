@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from ..conventions import fused, patterns
 from ..conventions.combining import combined
-from ..conventions.fused import FusedOrder
 from ..conventions.names import counters
 from ..errors import InputError, some
 from ..families.family import LORA_LEAVES, Family
 from ..model.model import Model, Parameter
+from ..model.rule import FusedOrder
 from .editing import edit_layers
 
 

@@ -17,8 +17,8 @@ from ..families.catalog import is_of_a_trainers_library, libraries
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
+from ..model.rule import Rule
 from .adapters import doubt_frozen_base, holds_base, holds_lora
-from .rules import Rule
 
 
 def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence[Rule]) -> Model:

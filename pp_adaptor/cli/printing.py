@@ -139,6 +139,10 @@ def adapted(report: AdaptReport) -> None:
             line(f"{title}:")
             _stages(stages)
         line()
+        line("Steps:")
+        for number, step in enumerate(report.steps, 1):
+            line(f"{number}. {step}")
+        line()
         notes(report)
         needed = report.bytes - report.bytes_shared
         is_short = " That is not enough." * (needed > report.bytes_free)

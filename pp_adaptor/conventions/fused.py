@@ -9,16 +9,13 @@ q_then_k_then_v  all of q, of k and of v, each as wide as its heads
 """
 
 from collections.abc import Sequence
-from typing import Literal, cast
+from typing import cast
 
 from ..errors import InputError
 from ..model.model import Heads
+from ..model.rule import FusedOrder
 from ..model.tensor import Tensor, concatenate
 
-FusedOrder = Literal[
-    "by_head", "by_kv_group", "gated_kv_group", "gate_then_up", "thirds", "q_then_k_then_v",
-    "A", "B", "C", "D", "E",
-]  # fmt: skip
 _BY_GROUP = ("by_kv_group", "gated_kv_group")
 _BY_LETTER = dict(
     zip("ABCDE", ("by_head", "by_kv_group", "gate_then_up", "thirds", "q_then_k_then_v"))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..conventions.fused import FusedOrder
 from ..families.catalog import TRANSFORMERS, load_family
 from ..families.family import Family
 from ..hints import Hints
@@ -16,6 +15,7 @@ from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
+from ..model.rule import FusedOrder
 from .family import CONFIG_SETTLES, builder_of, is_library_shown
 
 _ORDERS_IN_WORDS = {

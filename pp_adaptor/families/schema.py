@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..conventions import fused
-from ..conventions.fused import FusedOrder
 from ..conventions.windows import WindowRule
 from ..model.model import Heads
+from ..model.rule import FusedOrder
 
 
 @dataclass(frozen=True)

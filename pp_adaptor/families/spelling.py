@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from ..conventions import patterns
 from ..conventions.config import Config, heads_of, of_the_text, tie_setting
-from ..conventions.fused import FusedOrder, named
+from ..conventions.fused import named
 from ..model.job import Job
 from ..model.model import Heads, Layer, Model
+from ..model.rule import FusedOrder
 from .catalog import ROOT, TRANSFORMERS
 from .entries import unpipelined_keys
 from .family import HEAD, Family

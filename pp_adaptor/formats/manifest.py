@@ -13,9 +13,11 @@ from zlib_ng import zlib_ng
 
 from ..errors import InputError
 from ..model.job import Method
+from ..model.request import Request
+from ..model.steps import Step
 from .file_kinds import is_loose
 from .json_file import read_json
-from .request import Request
+from .manifest_changes import Changes
 
 MANIFEST = "pp-adapt.json"
 FORMAT_VERSION = 2
@@ -43,27 +45,6 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     """Whether the model was known to be built as its family says. Format 1 does not say."""
 
 
-class Changes(Struct, frozen=True, omit_defaults=True):
-    """What was asked for besides a new layout, so that verify can expect it."""
-
-    weights_only: bool = False
-    dtype: str | None = None
-    cast_all: bool = False
-    vocab_size: int | None = None
-    replicas: str | None = None
-    rules: list[dict[str, Any]] = []
-    like: bool = False
-    shared_copy: str | None = None
-    from_ema: bool = False
-    merge_lora: str | None = None
-    """Where the adapter lay. This only ever chooses among folders that have been listed."""
-    lora_alpha: float | None = None
-    untied_head: bool = False
-    """The output layer was copied from the word table, since --config said that it is untied."""
-    is_conversion: bool = False
-    """Never written. verify sets it for a target that pp-adapt has made from this source."""
-
-
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     conversion: str = ""
@@ -76,6 +57,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     cuts: tuple[int, ...] = ()
     assumptions: list[str] = []
     losses: list[str] = []
+    steps: list[Step] | None = None
+    """Format 1 has none."""
     changes: Changes = Changes()
     facts: Memory = Memory()
     files: dict[str, FileRecord] = {}

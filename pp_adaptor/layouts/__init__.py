@@ -93,7 +93,7 @@ def _refuse_unreadable(paths: set[str]) -> None:
 
 def _note_left_out(names: list[str], writing: Writing) -> None:
     reason = "they would be stale in the target"
-    if writing.style.file_name and not writing.source.lone_file:
+    if writing.request.file_name and not writing.source.lone_file:
         reason = "the target is one file"
         configs = [name for name in (CONFIG, LORA_CONFIG) if name in writing.source.files]
         names = [*configs, *sorted(names, key=lambda name: find_asset_kind(name) is None)]

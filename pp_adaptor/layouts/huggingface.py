@@ -19,12 +19,12 @@ from ..model.facts import recorded
 from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
+from ..model.request import Request
 from .common.capacity import Capacity
 from .common.layout import Layout, Writing
 from .common.shards import framework, has_shards, read_shards, shard_files
 from .common.side_files import CONFIG, read_side_files
 from .common.source import Source
-from .common.wishes import FileStyle, Wishes
 
 STEM = "model"
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
@@ -33,7 +33,7 @@ _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNOR
 class HuggingFace(Layout):
     name = "huggingface"
     capacity = Capacity(name)
-    _styles = ("max_shard_size",)
+    _file_options = ("max_shard_size",)
     _tensor_files = r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
     _own_files = (
         r"(pytorch_model|consolidated|tf_model|flax_model|rust_model).*|.*\.(onnx|gguf|tflite)"
@@ -63,17 +63,15 @@ class HuggingFace(Layout):
         job = replace(job, library=recorded(TRANSFORMERS), finds_state="never")
         return settle(model, job, [parameters], source.hints, [])
 
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
-        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
-        keys = self.capacity.model_keys(wishes)
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        job = self.capacity.rank_by_rank(model, pattern, request, notes)
+        keys = self.capacity.model_keys(request)
         return replace(job, library=recorded(TRANSFORMERS), keys=keys, finds_state="never")
 
     def write(self, writing: Writing) -> Iterator[OutputFile]:
         tensors = {key: parameter.first for key, parameter in writing.model.parameters()}
         yield from shard_files(
-            STEM, tensors, parse_size(writing.style.max_shard_size or "5GB"), "pt"
+            STEM, tensors, parse_size(writing.request.max_shard_size or "5GB"), "pt"
         )
         config = writing.model.config
         if config is not None:

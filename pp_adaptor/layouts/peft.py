@@ -19,12 +19,12 @@ from ..model.facts import recorded
 from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
+from ..model.request import Request
 from ..model.tensor import Tensor
 from .common.capacity import Capacity
 from .common.layout import Layout, Writing
 from .common.side_files import read_side_files
 from .common.source import Source
-from .common.wishes import FileStyle, Wishes
 
 TENSORS, PICKLED, SETTINGS = "adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"
 _PREFIX = "base_model.model."
@@ -54,11 +54,9 @@ class Peft(Layout):
         model = replace(model, family=family, lora=settings, has_key_order=False)
         return settle(model, _of_peft(job), [parameters], source.hints, [])
 
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
-        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
-        return replace(_of_peft(job), keys=self.capacity.model_keys(wishes))
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        job = self.capacity.rank_by_rank(model, pattern, request, notes)
+        return replace(_of_peft(job), keys=self.capacity.model_keys(request))
 
     def write(self, writing: Writing) -> Iterator[OutputFile]:
         model = writing.model

@@ -7,10 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..conventions.patterns import generalised, natural
-from ..errors import NAME_THE_FAMILY, InputError, some
+from ..errors import NAME_THE_FAMILY, InputError
 from ..families.catalog import TRANSFORMERS
-from ..families.serving import ServingPlan
 from ..formats.json_file import json_file, read_json
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..formats.output import OutputFile
@@ -19,13 +17,13 @@ from ..model.facts import Doubt, recorded
 from ..model.job import Job
 from ..model.model import WEIGHT, Layer, Model, Parameter
 from ..model.notes import Notes
+from ..model.request import Request
 from ..model.tensor import Tensor
 from .common.capacity import Capacity
 from .common.layout import Layout, Listed, Writing
 from .common.shards import has_shards, read_shards, shard_files
 from .common.side_files import CONFIG
 from .common.source import Source
-from .common.wishes import FileStyle, Wishes
 
 STEM = "model"
 MOST_FILE_BYTES = 5 * 10**9
@@ -44,7 +42,6 @@ class Serving(Layout):
     world_size: int = 0
     ranks: range = range(0)
     dtype: str | None = None
-    _plan: ServingPlan | None = None
 
     def recognises(self, source: Source) -> bool:
         return bool(rank_sources(source))
@@ -73,9 +70,7 @@ class Serving(Layout):
             dialect={name: str(size) for name, size in sizes.items()},
         )
 
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         notes.assume(model.caveat)
         if model.config is None:
             raise InputError(f"the source's {CONFIG} is missing")
@@ -95,8 +90,9 @@ class Serving(Layout):
         return list(map(folder_name, self.ranks))
 
     def write(self, writing: Writing) -> Iterator[OutputFile]:
-        self._plan = self._plan or self._planned(writing)
-        tensors = self._plan.on_rank(rank_number(writing.folder) or 0)
+        if writing.serving_plan is None:
+            raise InputError("only split writes the serving layout")
+        tensors = writing.serving_plan.on_rank(rank_number(writing.folder) or 0)
         yield from shard_files(STEM, tensors, MOST_FILE_BYTES, "pt")
         is_unchanged = writing.model.config == read_json(writing.source.files[CONFIG])
         yield (
@@ -104,23 +100,6 @@ class Serving(Layout):
             if is_unchanged
             else json_file(CONFIG, writing.model.config)
         )
-
-    def _planned(self, writing: Writing) -> ServingPlan:
-        model, family = writing.model, writing.family
-        if family is None or family.file.serving is None:
-            raise InputError(
-                f"the family {model.family.value} has no serving rules\n{NAME_THE_FAMILY}"
-            )
-        tensors = {key: parameter.first for key, parameter in model.parameters()}
-        plan = ServingPlan(tensors, model.config or {}, family.file.serving, self.sizes)
-        if left_out := plan.left_out:
-            layers = dict.fromkeys(sorted(left_out.values(), key=natural))
-            kinds = {generalised(key.removeprefix(f"{at}.")): None for key, at in left_out.items()}
-            writing.notes.loss(
-                f"{len(left_out)} tensors past the last layer are left out, "
-                f"in {some(layers, 16)}: {some(kinds, 64)}"
-            )
-        return plan
 
     def advise(self, writing: Writing) -> list[str]:
         return [

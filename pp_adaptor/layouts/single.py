@@ -22,13 +22,13 @@ from ..model.facts import assumed, given_or, recorded
 from ..model.job import Job
 from ..model.model import Model, Parameter
 from ..model.notes import Notes
+from ..model.request import Request
 from .common.capacity import Capacity
 from .common.layout import Layout, Writing
 from .common.rank_reader import Rank, RankReader
 from .common.rank_writer import StageWriter
 from .common.side_files import config_files, read_side_files
 from .common.source import Source
-from .common.wishes import FileStyle, Wishes
 
 SUFFIXES = (".pdparams", ".safetensors")
 
@@ -37,7 +37,7 @@ class Single(Layout):
     name = "single"
     capacity = Capacity(name)
     _tensor_files = r"model(_state)?\.(pdparams|pdopt|safetensors)"
-    _styles = ("file_format",)
+    _file_options = ("dst_format",)
 
     def recognises(self, source: Source) -> bool:
         return bool(_candidates(source))
@@ -67,24 +67,22 @@ class Single(Layout):
             job = replace(job, library=recorded(TRANSFORMERS), finds_state="never")
         return settle(model, job, [_plain(parameters)], source.hints, source.twins)
 
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
-        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
-        job = replace(job, keys=given_or(wishes.keys, assumed("model if known")))
-        is_repacked = pattern.layout == self.name or not _is_pickle(style)
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        job = self.capacity.rank_by_rank(model, pattern, request, notes)
+        job = replace(job, keys=given_or(request.dst_keys, assumed("model if known")))
+        is_repacked = pattern.layout == self.name or not _is_pickle(request)
         if (
             pattern.library.value == TRANSFORMERS
             and is_repacked
-            and not _is_imported(model, job, wishes)
+            and not _is_imported(model, job, request)
         ):
             notes.notice("the tensors keep PyTorch's keys and shapes")
             job = replace(job, library=pattern.library)
-        return job if _is_pickle(style) else replace(job, finds_state="never")
+        return job if _is_pickle(request) else replace(job, finds_state="never")
 
     def write(self, writing: Writing) -> Iterator[OutputFile]:
-        keys, name = writing.keys_of(0), _target_name(writing.style)
-        if _is_pickle(writing.style):
+        keys, name = writing.keys_of(0), _target_name(writing.request)
+        if _is_pickle(writing.request):
             writer = StageWriter(writing, keys)
             yield writer.weights(name, 0)
             if writing.model.has_optimizer:
@@ -92,25 +90,25 @@ class Single(Layout):
         else:
             saved_by = "pt" if writing.job.library.value == TRANSFORMERS else "np"
             yield safetensors_file(name, {key: p.first for key, p in keys}, saved_by)
-        if not writing.style.file_name:
+        if not writing.request.file_name:
             yield from config_files(writing, tp=1, pipe=False)
 
     def advise(self, writing: Writing) -> list[str]:
         is_pipeline = writing.model.has_pipeline_keys
         keys = "a PipelineLayer of one stage" if is_pipeline else "the unpipelined model"
-        return [f"{_target_name(writing.style)} has the keys of {keys}."]
+        return [f"{_target_name(writing.request)} has the keys of {keys}."]
 
     def takes_side_file(self, name: str, writing: Writing) -> bool:
-        is_of_use = _is_pickle(writing.style) or not is_only_for_training(name)
-        return is_of_use and not writing.style.file_name
+        is_of_use = _is_pickle(writing.request) or not is_only_for_training(name)
+        return is_of_use and not writing.request.file_name
 
 
-def _is_imported(model: Model, job: Job, wishes: Wishes) -> bool:
+def _is_imported(model: Model, job: Job, request: Request) -> bool:
     """PaddleFormers reads PyTorch's files itself, so one is translated for it only on request."""
     family = family_of(model, job)
     if family is None or not is_translatable(model):
         return False
-    is_asked_for = bool(wishes.library) or wishes.has_example or family.build.old_imports
+    is_asked_for = bool(request.dst_library) or request.like or family.build.old_imports
     return is_asked_for or not family.library.saves_as_pytorch
 
 
@@ -147,12 +145,12 @@ def _plain(parameters: list[Parameter]) -> list[Parameter]:
     return parameters
 
 
-def _target_name(style: FileStyle) -> str:
-    name, told = style.file_name, style.file_format
+def _target_name(request: Request) -> str:
+    name, told = request.file_name, request.dst_format
     if name and told and not name.lower().endswith(told):
         raise InputError(f"--dst_format is {told}, but --dst_path names {name}")
     return name or ("model.safetensors" if told == "safetensors" else "model_state.pdparams")
 
 
-def _is_pickle(style: FileStyle) -> bool:
-    return _target_name(style).lower().endswith(".pdparams")
+def _is_pickle(request: Request) -> bool:
+    return _target_name(request).lower().endswith(".pdparams")

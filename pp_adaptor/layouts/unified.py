@@ -21,6 +21,7 @@ from ..model.facts import Doubt, Fact, assumed, given_or, recorded
 from ..model.job import Job
 from ..model.model import MASTER, WEIGHT, Model, Parameter, Value
 from ..model.notes import Notes
+from ..model.request import Request
 from ..model.tensor import Tensor, concatenate
 from .common import trainer_files
 from .common.capacity import Capacity, of_a_trainer
@@ -30,7 +31,6 @@ from .common.side_files import CONFIG, config_files, read_side_files, recorded_t
 from .common.source import Source
 from .common.trainer_advice import format_arguments, spell_arguments
 from .common.turned_weights import PYTORCH, listed_by, listed_for, turned
-from .common.wishes import FileStyle, Wishes
 
 MODEL, LORA, OPTIMIZER, MASTERS = "model", "peft_model", "optimizer", "master_weights"
 _Tensors = dict[str, Tensor]
@@ -44,7 +44,7 @@ class Unified(Layout):
         r"(model|peft_model|optimizer|master_weights)(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     )
     _own_files = trainer_files.RANK_FILES
-    _styles = ("reset_rng",)
+    _file_options = ("reset_rng",)
 
     def recognises(self, source: Source) -> bool:
         has_state = any(index_name(stem) in source.names for stem in (OPTIMIZER, MASTERS))
@@ -88,28 +88,26 @@ class Unified(Layout):
             model = _in_parts(model, job, source)
         return _weights_from_masters(model, job) if trains_masters and not is_half else model, job
 
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
-        job = self.capacity.job(model, pattern, wishes, notes)
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        job = self.capacity.job(model, pattern, request, notes)
         if model.lora is not None:  # Its tp parts are saved side by side, unmerged.
             # A flex job is bound to no tp, and PaddleFormers loads such an adapter only at tp=1.
             usual_mp = 1 if pattern.layout == "flex" else pattern.mp.value
-            job = replace(job, mp=given_or(wishes.degrees.get("mp"), assumed(usual_mp)))
+            job = replace(job, mp=given_or(request.degrees.get("mp"), assumed(usual_mp)))
         elif job.mp.value > 1:
             raise InputError(
                 "the unified layout holds whole tensors, and a job resumes from it at any degrees\n"
                 "Leave out --dst_mp, or pass --dst_layout trainer for one file per rank."
             )
-        self.capacity.check_ranks(job, job.mp.value, wishes)
+        self.capacity.check_ranks(job, job.mp.value, request)
         notes.assume(model.caveat)
         return replace(
             job,
-            library=of_a_trainer(model, job, wishes),
-            keys=self.capacity.model_keys(wishes),
+            library=of_a_trainer(model, job, request),
+            keys=self.capacity.model_keys(request),
             saves="whole tensors",
             keeps_frozen_base=model.lora is None,
-            finds_state="never" if wishes.weights_only else "by key",
+            finds_state="never" if request.drops_optimizer else "by key",
         )
 
     def write(self, writing: Writing) -> Iterator[OutputFile]:

@@ -4,16 +4,46 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..evidence.family import builder_of, libraries_with
-from ..families.catalog import builds_of
+from ..errors import InputError
+from ..evidence.family import builder_of, libraries_with, usual_library
+from ..families.catalog import TRANSFORMERS, builds_of
 from ..families.family import Family
 from ..families.splits import Splits
+from ..model.facts import assumed
 from ..model.model import Model, Parameter
+from ..model.notes import Notes
+from ..model.request import Request
 from ..model.tensor import Tensor
+from .form_steps import convert_to_paddle
 from .like import Example
 
 
-def find_example_library(example: Example) -> str | None:
+def convert_example_to_paddle(example: Example) -> Example:
+    """The steps work in Paddle's form, so a Hugging Face folder is imported to be an example."""
+    if example.job.library.value != TRANSFORMERS:
+        return example
+    library = assumed(usual_library(example.model, trainer=True))
+    paddle_job = replace(example.job, library=library)
+    model, job = convert_to_paddle(example.model, paddle_job, None, Notes())
+    return example._replace(model=model, job=job)
+
+
+def choose_library(request: Request, example: Example | None) -> str | None:
+    """Returns the library whose form the target is to have, or None to keep the source's."""
+    if example is None:
+        return request.dst_library
+    example_library = _find_example_library(example)
+    if example_library is None:
+        return request.dst_library
+    if request.dst_library not in (None, example_library):
+        raise InputError(
+            f"--dst_library is {request.dst_library}, "
+            f"but {example.title} has the keys of {example_library}"
+        )
+    return example_library
+
+
+def _find_example_library(example: Example) -> str | None:
     """The library whose build of the family has the example's keys, if one has their root.
 
     A model of the user's own may have one library's root and another's sublayers. The sublayers

@@ -30,6 +30,8 @@ class Example(NamedTuple):
     """It comes from the job's own code, and not from a checkpoint of the job."""
     only_stage: int | None = None
     """The stage of the running rank that it comes from, if the job has others too."""
+    is_running: bool = False
+    """It is about to be loaded, so each weight takes the type that it has."""
 
     @property
     def title(self) -> str:

@@ -13,50 +13,54 @@ from ..evidence.family import build_of, builder_of, libraries_with
 from ..families import entries
 from ..families.catalog import ROOT, TRANSFORMERS, load_family
 from ..families.family import Family
+from ..model import steps
 from ..model.job import Job
 from ..model.model import Model
-from ..model.notes import Notes
-from .form import Form, job_in_paddle, moves_to_another_library
+from .work import Work
 
 
-def with_settings_carried(
-    model: Model, source: Job, target: Job, form: Form, notes: Notes
-) -> Model:
-    """Returns the model with a config that the target's library reads as the source's did."""
+def carry_config_settings(step: steps.CarrySettings, work: Work) -> None:
+    """Gives the model a config that the target's library reads as the source's library did."""
+    model = work.model
+    source = work.source
     family = build_of(model, source)
-    spec = family.file.huggingface if family else None
-    if family is None or spec is None or model.config is None:
-        return model
+    if family is None or family.file.huggingface is None or model.config is None:
+        return
+    mapping = family.file.huggingface
     is_import = source.library.value == TRANSFORMERS
-    is_export = target.library.value == TRANSFORMERS
-    if is_import and is_export:
-        return model
-    if not (is_import or is_export or moves_to_another_library(model, source, form)):
-        return model
+    is_export = step.library == TRANSFORMERS
 
-    target_reader = reader_of_transformers(spec)
-    if not is_export:
-        library = job_in_paddle(model, source, form.library).library.value
-        if library not in family.file.libraries and family.file.libraries:
-            return model  # Nothing is known of how that library reads this architecture's config.
-        target_family = load_family(family.origin, library)
-        target_reader = reader_of_build(target_family, spec, model.config, target.ep.value)
+    if is_export:
+        target_reader = reader_of_transformers(mapping)
+    elif step.library in family.file.libraries or not family.file.libraries:
+        target_family = load_family(family.origin, step.library)
+        target_reader = reader_of_build(target_family, mapping, model.config, work.target.ep.value)
+    else:
+        return  # Nothing is known of how that library reads this architecture's config.
 
-    source_reader = reader_of_transformers(spec)
     is_source_known = True
-    if not is_import and _is_other_code(model, source):
-        if is_export:
-            return model
-        source_reader = dataclasses.replace(source_reader, title="the source", fixed={})
-    elif not is_import:
-        source_reader = reader_of_build(family, spec, model.config, source.ep.value)
+    if is_import:
+        source_reader = reader_of_transformers(mapping)
+    elif not _is_other_code(model, source):
+        source_reader = reader_of_build(family, mapping, model.config, source.ep.value)
         is_source_known = _is_builder_known(model, source, family)
+    elif is_export:
+        return
+    else:
+        as_written = reader_of_transformers(mapping)
+        source_reader = dataclasses.replace(as_written, title="the source", fixed={})
 
     layer_count = _count_layers(model, family)
     carrier = Carrier(
-        model.config, source_reader, target_reader, spec, layer_count, is_source_known, notes
+        model.config,
+        source_reader,
+        target_reader,
+        mapping,
+        layer_count,
+        is_source_known,
+        work.notes,
     )
-    return replace(model, config=carry_settings(carrier, list(model.full_keys())))
+    work.model = replace(model, config=carry_settings(carrier, list(model.full_keys())))
 
 
 def _is_other_code(model: Model, job: Job) -> bool:

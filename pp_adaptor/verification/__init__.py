@@ -11,7 +11,8 @@ from dataclasses import replace
 from ..conventions.names import is_buffer
 from ..errors import some
 from ..extract import Extraction
-from ..formats.manifest import Changes, Manifest
+from ..formats.manifest import Manifest
+from ..formats.manifest_changes import Changes
 from ..model.job import Job
 from ..model.model import WEIGHT, Model
 from . import views

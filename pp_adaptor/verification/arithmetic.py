@@ -10,7 +10,7 @@ import numpy as np
 from ..conventions.block_scales import OF_ACTIVATIONS, SCALES, block_size
 from ..conventions.config import Config
 from ..errors import InputError
-from ..formats.manifest import Changes
+from ..formats.manifest_changes import Changes
 from ..model.model import EMA, MASTER, WEIGHT
 from . import views
 from .copies import Copy

@@ -17,7 +17,7 @@ from ..conventions.stacks import is_stacked
 from ..errors import either
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS, family_of
-from ..formats.manifest import Changes
+from ..formats.manifest_changes import Changes
 from ..model.model import WEIGHT, Parameter
 from . import views
 from .findings import Findings

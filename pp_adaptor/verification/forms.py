@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..evidence.family import build_of
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused
 from ..families.family import HEAD, Family
-from ..formats.manifest import Changes
+from ..formats.manifest_changes import Changes
 from ..model.model import Heads
 from . import views
 from .builds import plain_copies
@@ -58,7 +58,7 @@ def to_one_form(source: Side, target: Side, changes: Changes, findings: Findings
     if is_rebuilt or _needs_whole_tensors(source, target, changes):
         _make_whole(source, target, changes, findings)
     for rule in changes.rules:
-        source.copies = _after_rule(source, rule, findings)
+        source.copies = _after_rule(source, asdict(rule), findings)
     if changes.rules and not is_rebuilt:
         source.family = target.family or source.family
     if is_rebuilt:
@@ -180,7 +180,7 @@ def _needs_whole_tensors(source: Side, target: Side, changes: Changes) -> bool:
     return (
         jobs[0].mp.value != jobs[1].mp.value
         or any(job.saves == "whole tensors" for job in jobs)
-        or any(not (rule.get("rename") or rule.get("drop")) for rule in changes.rules)
+        or any(not (rule.rename or rule.drop) for rule in changes.rules)
         or changes.vocab_size is not None
         or changes.merge_lora is not None
         or bool(_only_fused_in(source, target) or _only_fused_in(target, source))

@@ -17,7 +17,7 @@ from ..errors import InputError, some
 from ..evidence.family import build_of
 from ..families import word_table
 from ..families.spelling import is_tied_by_config, plain_keys, spelling_of
-from ..formats.manifest import Changes
+from ..formats.manifest_changes import Changes
 from ..model.model import WEIGHT
 from . import views
 from .copies import CEILING, Copy

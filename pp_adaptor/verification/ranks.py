@@ -15,7 +15,7 @@ from ..extract import Extraction
 from ..families.catalog import family_of
 from ..families.schema import Serving, ServingRule
 from ..formats.json_file import read_json
-from ..formats.manifest import Changes
+from ..formats.manifest_changes import Changes
 from ..layouts import serving
 from ..layouts.common.source import Source
 from ..model.dtypes import FLOATS

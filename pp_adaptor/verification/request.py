@@ -9,9 +9,9 @@ from ..evidence.family import libraries_with, roots_by_library
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS
 from ..formats.manifest import Manifest
-from ..formats.request import Request
 from ..formats.safetensors import read_safetensors
 from ..layouts.huggingface import parse_size
+from ..model.request import Request
 from .findings import Findings
 
 _DEGREES = ("pp", "vp", "mp", "sharding", "dp", "ep")

@@ -9,7 +9,7 @@ from typing import Any
 from ..conventions.block_scales import QUANTISATION, block_size
 from ..conventions.patterns import natural
 from ..families.catalog import libraries
-from ..formats.manifest import Changes
+from ..formats.manifest_changes import Changes
 from ..formats.pickle_reader import parse_pickle
 from ..model.model import Model
 from .findings import Findings

@@ -10,7 +10,7 @@ from ..conventions.config import TIE, tie_setting
 from ..evidence.family import build_of
 from ..families import word_table
 from ..families.spelling import Spelling, plain_keys, spelling_of
-from ..formats.manifest import Changes
+from ..formats.manifest_changes import Changes
 from ..model.model import Layer
 from . import views
 from .copies import Copy

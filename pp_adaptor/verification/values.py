@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 from ..families.family import Family
-from ..formats.manifest import Changes
+from ..formats.manifest_changes import Changes
 from ..model.dtypes import HALF, QUANTISED
 from ..model.model import EMA, MASTER, WEIGHT
 from . import views

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from pp_adaptor import InputError, adapt, verify
 from pp_adaptor.changes import lora_merge, peft
 from pp_adaptor.families import spelling
-from pp_adaptor.segment import Segmenter
+from pp_adaptor.segment import plan
 from tests import decoders
 from tests.changes.test_lora import ALPHA, RANK, TENSORS, factors, save_adapter
 from tests.decoders import HIDDEN, VOCABULARY
@@ -116,7 +116,7 @@ class TestAConfigThatSaysUntied:
         assert HEAD not in published_tensors(tmp_path / "out")
 
     def test_verify_wants_the_head(self, base, untied_config, tmp_path, monkeypatch):
-        monkeypatch.setattr(Segmenter, "_untied_if_asked", lambda self, model, job: model)
+        monkeypatch.setattr(plan, "needs_untying", lambda *_: False)
         adapt(base, tmp_path / "out", config=untied_config)
         assert not verify(base, tmp_path / "out").ok
         (difference,) = verify(base, tmp_path / "out", config=untied_config).differences

@@ -11,14 +11,14 @@ import pytest
 from msgspec.structs import replace
 
 import pp_adaptor
-from pp_adaptor.api import conversion, request
+from pp_adaptor.api import conversion
 from pp_adaptor.changes import precision, vocabulary
 from pp_adaptor.conventions import cuts, sharding
 from pp_adaptor.evidence import owners
 from pp_adaptor.layouts.common import side_files
 from pp_adaptor.layouts.common.source import Source
 from pp_adaptor.model.model import Heads
-from pp_adaptor.segment import Segmenter
+from pp_adaptor.model.request import Request
 from tests.support import SAMPLES
 
 GPT = "gpt_pp4"
@@ -38,36 +38,44 @@ def ignore_option(name):
     """The plan is made from options that lack this one."""
 
     def plant(monkeypatch):
-        def with_other_options(function):
-            return lambda options, *rest: function(
-                dataclasses.replace(options, **{name: None}), *rest
-            )
-
-        for function in ("wishes_of", "target_layout", "form_of", "file_style"):
-            monkeypatch.setattr(request, function, with_other_options(getattr(request, function)))
+        alter_request_of_planner(monkeypatch, **{name: getattr(Request(), name)})
 
     return plant
 
 
-def ignore_segment_method(monkeypatch):
-    segment = Segmenter.segment
+def alter_request_of_planner(monkeypatch, **changes):
+    """The manifest still records the request as the user has made it."""
+
+    def with_other_request(function):
+        def call(*arguments):
+            altered = [replace(a, **changes) if isinstance(a, Request) else a for a in arguments]
+            return function(*altered)
+
+        return call
+
+    for name in ("choose_layout", "choose_target_job", "plan_conversion"):
+        monkeypatch.setattr(conversion, name, with_other_request(getattr(conversion, name)))
+    lay_out_files = conversion.files_of
     monkeypatch.setattr(
-        Segmenter,
-        "segment",
-        lambda self, *rest: segment(dataclasses.replace(self, segment_method=None), *rest),
+        conversion,
+        "files_of",
+        lambda layout, writing: lay_out_files(
+            layout, dataclasses.replace(writing, request=replace(writing.request, **changes))
+        ),
     )
 
 
-def change_sharding_unasked(monkeypatch):
-    def with_one_rank(wishes):
-        return dataclasses.replace(wishes, degrees=wishes.degrees | {"sharding": 1})
+def ignore_segment_method(monkeypatch):
+    alter_request_of_planner(monkeypatch, segment_method=None)
 
-    wrap(monkeypatch, request, "wishes_of", with_one_rank)
+
+def change_sharding_unasked(monkeypatch):
+    alter_request_of_planner(monkeypatch, dst_sharding=1)
 
 
 def claim_in_manifest(**claims):
     def plant(monkeypatch):
-        wrap(monkeypatch, conversion.Conversion, "_manifest", lambda m: replace(m, **claims))
+        wrap(monkeypatch, conversion, "make_manifest", lambda m: replace(m, **claims))
 
     return plant
 
@@ -75,10 +83,9 @@ def claim_in_manifest(**claims):
 def change_config(change):
     def plant(monkeypatch):
         def with_other_config(result):
-            model, job = result
-            return replace(model, config=change(model.config)), job
+            return result._replace(model=replace(result.model, config=change(result.model.config)))
 
-        wrap(monkeypatch, Segmenter, "segment", with_other_config)
+        wrap(monkeypatch, conversion, "run_plan", with_other_config)
 
     return plant
 
@@ -93,11 +100,10 @@ def drop_from_config(key):
 
 def lose_key_heads(monkeypatch):
     def with_four_key_heads(result):
-        model, job = result
-        config = model.config | {"num_key_value_heads": 4}
-        return replace(model, config=config, heads=Heads(4, 4)), job
+        config = result.model.config | {"num_key_value_heads": 4}
+        return result._replace(model=replace(result.model, config=config, heads=Heads(4, 4)))
 
-    wrap(monkeypatch, Segmenter, "segment", with_four_key_heads)
+    wrap(monkeypatch, conversion, "run_plan", with_four_key_heads)
 
 
 def leave_config_alone(owner, name):
@@ -216,7 +222,7 @@ BUGS = {
         ignore_option("dst_vocab_size"),
         TRAINER,
         dict(dst_vocab_size=64),
-        "--dst_vocab_size 64",
+        "float32[64, 16] against float32[32, 16]",
     ),
     "shard size ignored": (
         ignore_option("max_shard_size"),

@@ -1,4 +1,4 @@
-"""Makes a target's Job of the user's wishes, within what a layout can hold."""
+"""Makes a target's Job of the user's request, within what a layout can hold."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ...model.facts import Fact, assumed, given, given_or, proved, recorded
 from ...model.job import Degrees, ExpertNumbers, Job, KeyStyle, ShardingKind
 from ...model.model import Model
 from ...model.notes import Notes
+from ...model.request import Request
 from ...option_types import MOST_RANKS
-from .wishes import Wishes
 
 _EXPERT_NUMBERS = (
     "If each rank counts its own from 0, pass --dst_experts local. If each holds them all, "
@@ -34,35 +34,35 @@ class Capacity:
     keeps_degrees: bool = True
     """A degree that is not given stays as it is, where the source records it. Otherwise it is 1."""
 
-    def job(self, model: Model, pattern: Job, wishes: Wishes, notes: Notes) -> Job:
-        kind = self._sharding_kind(pattern, wishes, notes)
+    def job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        kind = self._sharding_kind(pattern, request, notes)
         job = Job(
             layout=self.layout,
-            library=_library(model, pattern, wishes),
-            keys=given_or(wishes.keys, assumed(pattern.keys.value)),
-            dealing=owners.target_dealing(pattern.dealing, kind, wishes.owners, wishes.bucket_mb),
-            experts=given_or(wishes.experts, assumed(pattern.experts.value)),
-            rules_out_sequence_parallel=wishes.no_sequence_parallel,
-            finds_state="never" if wishes.weights_only else "by name",
+            library=_library(model, pattern, request),
+            keys=given_or(request.dst_keys, assumed(pattern.keys.value)),
+            dealing=owners.target_dealing(pattern.dealing, kind, request.owners, request.bucket_mb),
+            experts=given_or(request.dst_experts, assumed(pattern.experts.value)),
+            rules_out_sequence_parallel=request.no_sequence_parallel,
+            finds_state="never" if request.drops_optimizer else "by name",
             dialect=pattern.dialect if pattern.layout == self.layout else {},
         )
-        return replace(job, **self._degrees(pattern, wishes, notes))
+        return replace(job, **self._degrees(pattern, request, notes))
 
-    def _degrees(self, pattern: Job, wishes: Wishes, notes: Notes) -> dict[str, Fact[int]]:
+    def _degrees(self, pattern: Job, request: Request, notes: Notes) -> dict[str, Fact[int]]:
         is_recorded = self.keeps_degrees and pattern.saves == "rank by rank"
-        kept = pattern.degrees if is_recorded or wishes.has_example else Degrees()
+        kept = pattern.degrees if is_recorded or request.like else Degrees()
         problems, found = Problems(), {}
         for name, usual in kept.as_dict().items():
-            told = wishes.degrees.get(name)
+            told = request.degrees.get(name)
             found[name] = given_or(told, assumed(usual)) if name in self.degrees else proved(1)
-            is_known = wishes.has_example and (is_recorded or name in ("mp", "vp"))
+            is_known = request.like and (is_recorded or name in ("mp", "vp"))
             if is_known and told not in (None, usual):
                 problems.add(
                     f"--dst_{name} is {told}, but the --like checkpoint has {name}={usual}\n"
                     "Leave the flag out."
                 )
         if found["pp"].value == 1 < found["vp"].value:
-            if "vp" in wishes.degrees:
+            if "vp" in request.degrees:
                 problems.add(
                     f"--dst_vp {found['vp'].value} needs a pipeline\nPass --dst_pp 2 or more."
                 )
@@ -71,14 +71,14 @@ class Capacity:
         problems.raise_any()
         return found
 
-    def _sharding_kind(self, pattern: Job, wishes: Wishes, notes: Notes) -> ShardingKind:
-        kind, told = pattern.dealing.value.kind, wishes.sharding_kind
+    def _sharding_kind(self, pattern: Job, request: Request, notes: Notes) -> ShardingKind:
+        kind, told = pattern.dealing.value.kind, request.dst_sharding_kind
         if told and told not in self.sharding_kinds:
             raise InputError(
                 f"the {self.layout} layout is not written as {told}\n"
                 f"Choose --dst_sharding_kind {either(self.sharding_kinds)}."
             )
-        has_no_pipeline = kind in ("stage2", "stage3") and wishes.degrees.get("pp", 1) > 1
+        has_no_pipeline = kind in ("stage2", "stage3") and request.degrees.get("pp", 1) > 1
         # In flex, stage3 means a ShardingStage3 job. A group-sharded one loads state as V1 keys it.
         is_other_stage3 = kind == "stage3" and pattern.layout != self.layout
         if told or (kind in self.sharding_kinds and not has_no_pipeline and not is_other_stage3):
@@ -87,13 +87,13 @@ class Capacity:
             notes.notice(f"the source is sharded as {kind}, and the target as stage 1 V1")
         return "v1"
 
-    def rank_by_rank(self, model: Model, pattern: Job, wishes: Wishes, notes: Notes) -> Job:
+    def rank_by_rank(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         """For a layout that has files for each rank, expert ranks included."""
-        job = self.job(model, pattern, wishes, notes)
-        self.check_ranks(job, job.degrees.world_size * job.ep.value, wishes)
-        if model.has_optimizer and not wishes.weights_only and job.sharding.value > 1:
+        job = self.job(model, pattern, request, notes)
+        self.check_ranks(job, job.degrees.world_size * job.ep.value, request)
+        if model.has_optimizer and not request.drops_optimizer and job.sharding.value > 1:
             job = replace(job, dealing=owners.relied_on(job.dealing, model, notes))
-        if job.ep.value > 1 == pattern.ep.value and not wishes.experts:
+        if job.ep.value > 1 == pattern.ep.value and not request.dst_experts:
             numbers: ExpertNumbers = job.experts.value
             text = f"the target job's expert numbers are {numbers}"
             job = replace(job, experts=assumed(numbers, text, _EXPERT_NUMBERS))
@@ -101,27 +101,28 @@ class Capacity:
         notes.assume(model.caveat)
         return job
 
-    def check_ranks(self, job: Job, ranks: int, wishes: Wishes) -> None:
+    def check_ranks(self, job: Job, ranks: int, request: Request) -> None:
         if ranks > MOST_RANKS:
             raise InputError(
                 f"{job.degrees} is {ranks:,} ranks, and at most {MOST_RANKS:,} are written"
             )
-        if wishes.world_size not in (None, ranks):
+        if request.dst_world_size not in (None, ranks):
             raise InputError(
-                f"--dst_world_size is {wishes.world_size}, but {job.degrees} is {ranks} ranks\n"
+                f"--dst_world_size is {request.dst_world_size}, "
+                f"but {job.degrees} is {ranks} ranks\n"
                 f"In the {self.layout} layout, name the degrees themselves."
             )
 
-    def model_keys(self, wishes: Wishes) -> Fact[KeyStyle]:
-        if wishes.keys == "pipeline":
+    def model_keys(self, request: Request) -> Fact[KeyStyle]:
+        if request.dst_keys == "pipeline":
             raise InputError(
                 f"the {self.layout} layout has the unpipelined model's keys\nLeave out --dst_keys."
             )
         return given("model")
 
 
-def _library(model: Model, pattern: Job, wishes: Wishes) -> Fact[str]:
-    told, builders = wishes.library, roots_by_library(model)
+def _library(model: Model, pattern: Job, request: Request) -> Fact[str]:
+    told, builders = request.dst_library, roots_by_library(model)
     if told in (None, pattern.library.value):
         is_pytorch = pattern.library.value == TRANSFORMERS
         return assumed(usual_library(model, trainer=True)) if is_pytorch else pattern.library
@@ -132,13 +133,13 @@ def _library(model: Model, pattern: Job, wishes: Wishes) -> Fact[str]:
     return given(told)
 
 
-def of_a_trainer(model: Model, job: Job, wishes: Wishes) -> Fact[str]:
+def of_a_trainer(model: Model, job: Job, request: Request) -> Fact[str]:
     """The library of a layout that only Trainers read."""
     if libraries()[job.library.value].trainer:
         return recorded(job.library.value)
-    if wishes.library:
+    if request.dst_library:
         raise InputError(
-            f"{wishes.library} has no Trainer to read the {job.layout} layout\n"
+            f"{request.dst_library} has no Trainer to read the {job.layout} layout\n"
             "Pass --dst_layout fleet or flex, or leave out --dst_library."
         )
     fitting = [*libraries_with(model.full_keys(), model), usual_library(model, trainer=True)]

@@ -12,16 +12,17 @@ from pathlib import Path
 from ...conventions.keys import Keys, stage_keys
 from ...families.catalog import family_of
 from ...families.family import Family
+from ...families.serving import ServingPlan
 from ...formats.any_file import tensors_in
 from ...formats.output import OutputFile
 from ...model.job import Degrees, Job
 from ...model.model import Model
 from ...model.notes import Notes
+from ...model.request import Request
 from ...model.tensor import InFile, Tensor
 from .assets import Assets
 from .capacity import Capacity
 from .source import Source
-from .wishes import FileStyle, Wishes
 
 Listed = tuple[str, str, str, Tensor]
 """A file, a key, a tensor name and the tensor."""
@@ -35,8 +36,9 @@ class Writing:
     job: Job
     source_job: Job
     source: Source
-    style: FileStyle
+    request: Request
     notes: Notes
+    serving_plan: ServingPlan | None = None
     folder: str = ""
     """Which of the layout's `folders` is being written."""
     own_files: dict[str, Path] = field(default_factory=dict)
@@ -76,8 +78,8 @@ class Layout(ABC):
     """A regular expression for the files that a job would load weights or their state from."""
     _own_files = "(?!)"
     """A regular expression for the side files that mean nothing in another layout."""
-    _styles: tuple[str, ...] = ()
-    """The fields of FileStyle that it obeys."""
+    _file_options: tuple[str, ...] = ()
+    """These are the options about the look of the files that this layout obeys."""
 
     @abstractmethod
     def recognises(self, source: Source) -> bool:
@@ -88,9 +90,7 @@ class Layout(ABC):
         """Indexes the tensors, and has `evidence.settle` work out what the files leave open."""
 
     @abstractmethod
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         """The job that it would be written for, which takes after `pattern`.
 
         Raises InputError if it cannot hold what is wished for.
@@ -111,8 +111,8 @@ class Layout(ABC):
         """Whether a save looks as if its last stages had not begun to write."""
         return False
 
-    def obeys(self, style_field: str) -> bool:
-        return style_field in self._styles
+    def obeys(self, option: str) -> bool:
+        return option in self._file_options
 
     def is_tensor_file(self, name: str) -> bool:
         return bool(re.fullmatch(self._tensor_files, name))

@@ -48,7 +48,7 @@ def is_same_job(writing: Writing) -> bool:
 
 
 def keeps_random_state(writing: Writing) -> bool:
-    return is_same_job(writing) and not writing.style.reset_rng
+    return is_same_job(writing) and not writing.request.reset_rng
 
 
 def random_state_files(writing: Writing) -> Iterator[OutputFile]:

@@ -9,10 +9,10 @@ from ...model.facts import Fact, assumed
 from ...model.job import Job, KeyStyle
 from ...model.model import Model
 from ...model.notes import Notes
+from ...model.request import Request
 from ..common.capacity import Capacity
 from ..common.layout import Layout
 from ..common.source import Source
-from ..common.wishes import FileStyle, Wishes
 from . import reader, writer
 from .folders import FOLDER, META, OPTIMIZER, WEIGHTS, wrapper
 
@@ -22,7 +22,7 @@ class Fleet(Layout):
     capacity = Capacity(name, ("pp", "vp", "mp", "sharding"), ("v1", "v2", "stage2"))
     _tensor_files = rf"{FOLDER.pattern}|({FOLDER.pattern}/)?(model\.pdparams|model_state\.pdopt)"
     _own_files = rf"{FOLDER.pattern}/.*|meta_state\.pdopt|auto_infer/.*"
-    _styles = ("no_rank_folder", "reset_rng")
+    _file_options = ("no_rank_folder", "reset_rng")
 
     read = staticmethod(reader.read)
     write = staticmethod(writer.write)
@@ -32,19 +32,17 @@ class Fleet(Layout):
         is_flat = WEIGHTS in source.names and (OPTIMIZER in source.names or META in source.names)
         return is_flat or any(map(FOLDER.fullmatch, source.names))
 
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
-        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        job = self.capacity.rank_by_rank(model, pattern, request, notes)
         degrees = job.degrees
-        if style.no_rank_folder and degrees.world_size > 1:
+        if request.no_rank_folder and degrees.world_size > 1:
             raise InputError(f"--no_rank_folder is for a job of one process, not for {degrees}")
         if job.dealing.value.kind == "stage2" and degrees.sharding > 1 and degrees.pp > 1:
             raise InputError(
                 "a job with stage 2 sharding has no pipeline\n"
                 "Pass --dst_pp 1, or --dst_sharding_kind v1."
             )
-        return job if wishes.keys else replace(job, keys=self._usual_keys(pattern, job))
+        return job if request.dst_keys else replace(job, keys=self._usual_keys(pattern, job))
 
     def _usual_keys(self, pattern: Job, job: Job) -> Fact[KeyStyle]:
         # A pipeline that saved the model's keys in this layout maps them itself.

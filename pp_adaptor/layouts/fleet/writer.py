@@ -31,7 +31,7 @@ def write(writing: Writing) -> Iterator[OutputFile]:
     for stage in range(degrees.pp):
         writer = StageWriter(writing, [(prefix + key, p) for key, p in writing.keys_of(stage)])
         for mp, sharding in product(range(degrees.mp), range(degrees.sharding)):
-            folder = rank_folder(mp, sharding, stage, writing.style.no_rank_folder)
+            folder = rank_folder(mp, sharding, stage, writing.request.no_rank_folder)
             yield writer.weights(folder + WEIGHTS, mp, sharding)
             if model.has_optimizer:
                 yield writer.optimizer(folder + OPTIMIZER, mp, sharding)
@@ -57,7 +57,7 @@ def _inherited(writing: Writing, mp: int, sharding: int, stage: int) -> dict[str
 
 def _side_files(writing: Writing, folder: str, inherited: dict[str, str]) -> Iterator[OutputFile]:
     for name, own in inherited.items():
-        if name == META and writing.style.reset_rng:
+        if name == META and writing.request.reset_rng:
             meta = unnamed(read_state_dict(writing.own_files[own]))
             yield OutputFile(folder + name, lay_out(meta | {RNG: NO_RNG}))
         else:
@@ -101,7 +101,7 @@ def advise(writing: Writing) -> list[str]:
         )
     if not (model.has_optimizer or writing.is_same_layout):
         return lines
-    if writing.style.reset_rng or not writing.is_same_layout:
+    if writing.request.reset_rng or not writing.is_same_layout:
         return [*lines, KEEP_BATCH, "Random state is reset: the job starts it from its seed."]
     return [
         *lines,

@@ -12,10 +12,10 @@ from ...model.facts import Doubt, Fact, assumed, proved
 from ...model.job import Job
 from ...model.model import Model
 from ...model.notes import Notes
+from ...model.request import Request
 from ..common.capacity import Capacity
 from ..common.layout import Layout
 from ..common.trainer_files import RANK_FILES
-from ..common.wishes import FileStyle, Wishes
 from . import reader, writer
 from .dialect import FOLDERS, how_state_is_found
 
@@ -36,7 +36,7 @@ class Flex(Layout):
         r"(\d+_\d+\.(distcp|safetensors)|\d+\.metadata)|optimizer_state|master_weight"
     )
     _own_files = RANK_FILES
-    _styles = ("reset_rng",)
+    _file_options = ("reset_rng",)
     capacity = Capacity(
         name,
         ("pp", "vp", "mp", "sharding", "dp", "ep"),
@@ -51,36 +51,32 @@ class Flex(Layout):
     write = staticmethod(writer.write)
     advise = staticmethod(writer.advise)
 
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
-        job = _with_global_experts(self.capacity.job(model, pattern, wishes, notes))
-        world = wishes.world_size or (
-            pattern.ranks.value if wishes.has_example and pattern.ranks else None
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        job = _with_global_experts(self.capacity.job(model, pattern, request, notes))
+        world = request.dst_world_size or (
+            pattern.ranks.value if request.like and pattern.ranks else None
         )
-        job = _filling(world, job, wishes) if world else job
-        self.capacity.check_ranks(job, job.degrees.world_size, wishes)
+        job = _filling(world, job, request) if world else job
+        self.capacity.check_ranks(job, job.degrees.world_size, request)
         _check_degrees(job)
-        job = replace(job, saves="whole tensors", mp=_tensor_degree(pattern, job, wishes))
-        if _is_for_a_trainer(model, pattern, job, wishes):
+        job = replace(job, saves="whole tensors", mp=_tensor_degree(pattern, job, request))
+        if _is_for_a_trainer(model, pattern, job, request):
             job = replace(job, dialect=job.dialect | {"folders": " ".join(FOLDERS)})
         has_folders = "folders" in job.dialect
         job = replace(job, keeps_ema=has_folders)
-        if not wishes.weights_only:
+        if not request.drops_optimizer:
             job = replace(job, finds_state=how_state_is_found(job))
         if pattern.layout != self.name:  # Its own boxes can be rewritten without being understood.
             notes.assume(model.caveat)
-            if model.has_optimizer and not (
-                wishes.weights_only or wishes.has_example or has_folders
-            ):
+            if model.has_optimizer and not (request.drops_optimizer or request.like or has_folders):
                 notes.assume(_STATE_BY_NAME if job.finds_state == "by name" else _STATE_BY_KEY)
         return job
 
 
-def _tensor_degree(pattern: Job, job: Job, wishes: Wishes) -> Fact[int]:
+def _tensor_degree(pattern: Job, job: Job, request: Request) -> Fact[int]:
     """The default of 1 is in doubt where the source's job had more, and nothing rules that out."""
     source_mp = pattern.mp.value
-    is_settled = job.mp.basis == "given" or wishes.has_example or wishes.world_size == 1
+    is_settled = job.mp.basis == "given" or request.like or request.dst_world_size == 1
     if is_settled or source_mp == 1:
         return job.mp
     return assumed(
@@ -91,14 +87,14 @@ def _tensor_degree(pattern: Job, job: Job, wishes: Wishes) -> Fact[int]:
     )
 
 
-def _is_for_a_trainer(model: Model, pattern: Job, job: Job, wishes: Wishes) -> bool:
+def _is_for_a_trainer(model: Model, pattern: Job, job: Job, request: Request) -> bool:
     """Whether a flex checkpoint of another form is to have the folders of the library's Trainer."""
     if libraries()[job.library.value].layout != job.layout or "folders" in job.dialect:
         return False
     family = family_of(model, job)
     stays_flat = family is not None and family.build.old_imports and not model.has_optimizer
     is_shown = pattern.library.basis != "assumed" and pattern.layout != job.layout
-    return bool(wishes.library) or (is_shown and not stays_flat)
+    return bool(request.dst_library) or (is_shown and not stays_flat)
 
 
 def _with_global_experts(job: Job) -> Job:
@@ -112,13 +108,13 @@ def _with_global_experts(job: Job) -> Job:
     return replace(job, experts=assumed("global"))
 
 
-def _filling(world: int, job: Job, wishes: Wishes) -> Job:
+def _filling(world: int, job: Job, request: Request) -> Job:
     """The ranks that no degree accounts for shard a stage 3 job, and replicate any other."""
     degrees = job.degrees
     spare, odd = divmod(world, degrees.world_size)
-    if not odd and job.dealing.value.kind == "stage3" and "sharding" not in wishes.degrees:
+    if not odd and job.dealing.value.kind == "stage3" and "sharding" not in request.degrees:
         return replace(job, sharding=proved(degrees.sharding * spare))
-    if not odd and ("dp" not in wishes.degrees or spare == 1):
+    if not odd and ("dp" not in request.degrees or spare == 1):
         return replace(job, dp=proved(degrees.dp * spare))
     factors = (degrees.dp, degrees.sharding, degrees.pp, degrees.mp)
     raise InputError(

@@ -9,10 +9,10 @@ from ...families.catalog import family_of, libraries
 from ...model.job import Job
 from ...model.model import Model
 from ...model.notes import Notes
+from ...model.request import Request
 from ..common.capacity import Capacity, of_a_trainer
 from ..common.layout import Layout
 from ..common.trainer_files import RANK_FILES
-from ..common.wishes import FileStyle, Wishes
 from . import reader, writer
 
 
@@ -24,7 +24,7 @@ class Trainer(Layout):
         r"|model\.((tp|pp|shard|moe|moe_sharding)\d+_?)+\.safetensors"
     )
     _own_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
-    _styles = ("sharded_model", "reset_rng")
+    _file_options = ("save_sharded_model", "reset_rng")
 
     recognises = staticmethod(reader.recognises)
     read = staticmethod(reader.read)
@@ -32,12 +32,10 @@ class Trainer(Layout):
     write = staticmethod(writer.write)
     advise = staticmethod(writer.advise)
 
-    def target(
-        self, model: Model, pattern: Job, wishes: Wishes, style: FileStyle, notes: Notes
-    ) -> Job:
-        job = self.capacity.rank_by_rank(model, pattern, wishes, notes)
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        job = self.capacity.rank_by_rank(model, pattern, request, notes)
         job = replace(
-            job, library=of_a_trainer(model, job, wishes), keys=self.capacity.model_keys(wishes)
+            job, library=of_a_trainer(model, job, request), keys=self.capacity.model_keys(request)
         )
         _refuse_expert_groups(model, job)
         return replace(job, keeps_frozen_base=model.lora is None)

@@ -26,9 +26,14 @@ from .model_meta import model_meta
 
 
 def _is_sharded_model(writing: Writing) -> bool:
-    model, told = writing.model, writing.style.sharded_model
+    model = writing.model
+    request = writing.request
     is_possible = writing.degrees.sharding > 1 and model.has_optimizer and model.lora is None
-    return is_possible and ("sharded_model" in writing.job.dialect if told is None else told)
+    if not is_possible or request.save_sharded_model:
+        return is_possible
+    # A source's form is kept, unless --dst_layout asks for the plain one.
+    asks_for_plain_form = request.dst_layout and not request.like
+    return "sharded_model" in writing.job.dialect and not asks_for_plain_form
 
 
 def _has_moe_suffix(writing: Writing) -> bool:

@@ -1,0 +1,91 @@
+"""Describes a conversion twice: in the target's manifest, and in the report for the caller."""
+
+from __future__ import annotations
+
+from ..evidence.memory import memory_of
+from ..families.catalog import family_of, libraries
+from ..families.family import Family
+from ..formats.manifest import Manifest
+from ..formats.manifest_changes import summarise_steps
+from ..layouts.common.layout import Layout, Writing
+from ..merge.delivery import Delivery
+from ..merge.workspace import free_bytes
+from ..model.job import Job
+from ..model.steps import Step
+from ..segment.work import Checkpoint
+from .places import Destination
+from .reports import AdaptReport
+from .summaries import stage_summaries
+
+
+def make_manifest(
+    writing: Writing, layout: Layout, steps: list[Step], source_files: dict[str, int]
+) -> Manifest:
+    """The merge adds the target's own files, once it has written them."""
+    return Manifest(
+        source={
+            "paths": [str(root) for root in writing.source.roots],
+            "layout": writing.source_job.layout,
+            "degrees": writing.source_job.degrees.as_dict(),
+        },
+        request=writing.request,
+        source_files=source_files,
+        layout=writing.job.layout,
+        degrees=dict(layout.degrees(writing.job)),
+        cuts=writing.job.cuts.value,
+        assumptions=writing.notes.assumptions,
+        losses=writing.notes.losses,
+        steps=steps,
+        changes=summarise_steps(steps, writing.request),
+        facts=memory_of(writing.model, writing.job),
+    )
+
+
+def make_report(
+    source: Checkpoint,
+    writing: Writing,
+    layout: Layout,
+    steps: list[Step],
+    destination: Destination,
+    deliveries: list[Delivery],
+) -> AdaptReport:
+    """Reports the plan. A run that writes the target adds what it has done."""
+    family = family_of(source.model, source.job)
+    first_part = deliveries[0]  # All parts have one size, so the others need not be laid out.
+    return AdaptReport(
+        status="planned",
+        source=[str(root) for root in writing.source.roots],
+        target=str(destination.path),
+        source_layout=source.job.layout,
+        source_degrees=source.job.degrees.as_dict(),
+        layout=writing.job.layout,
+        degrees=first_part.manifest.degrees,
+        family=family.name if family else None,
+        is_family_assumed=bool(source.model.family.doubt),
+        source_library=_name_library(source.job, family),
+        library=_name_library(writing.job, family),
+        cuts=list(writing.job.cuts.value),
+        steps=[step.describe() for step in steps],
+        source_stages=stage_summaries(source.model, source.job),
+        stages=stage_summaries(writing.model, writing.job),
+        assumptions=writing.notes.assumptions,
+        notices=writing.notes.notices,
+        losses=writing.notes.losses,
+        advice=layout.advise(writing),
+        files=len(first_part.files) * len(deliveries),
+        bytes=first_part.size * len(deliveries),
+        bytes_free=free_bytes(destination.lock_path.parent),
+    )
+
+
+def _name_library(job: Job, family: Family | None) -> str | None:
+    """A guess is left unsaid, unless it is a Trainer's library that is known to build the family.
+
+    That is the library which a model is imported for, so the user needs to see it.
+    """
+    library = job.library.value
+    if job.library.basis != "assumed":
+        return library
+    if family and library in family.file.libraries and libraries()[library].trainer:
+        return library
+    return None

@@ -1,0 +1,74 @@
+"""Reads all that a conversion starts from. Of a checkpoint, that is only its index."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..changes.rules import read_rules
+from ..extract import Extraction, extract
+from ..formats.manifest import MANIFEST
+from ..hints import Hints
+from ..layouts.common.layout import Layout
+from ..model.notes import Notes
+from ..model.rule import Rule
+from ..model.values import Reader
+from ..paths import expanded
+from ..segment.like import Example
+from ..segment.replicas import refuse_disagreeing_overlaps
+from .adapters import read_adapter
+from .examples import read_like_example
+from .options import AdaptOptions, hints_of
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: Extraction
+    adapter: Extraction | None
+    """This is the adapter that --merge_lora names, unless that is the source itself."""
+    like_example: Example | None
+    rules: list[Rule]
+
+    @property
+    def roots(self) -> list[Path]:
+        """The paths of the source, and after them the adapter's."""
+        if self.adapter is None:
+            return self.source.source.roots
+        return [*self.source.source.roots, *self.adapter.source.roots]
+
+
+def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Notes) -> Inputs:
+    drops_optimizer = options.weights_only or options.merge_lora
+    source = extract(
+        options.src_path,
+        hints_of(options),
+        notes,
+        layout=source_layout,
+        # A cast starts from the master weights, which lie in the optimizer's files.
+        needs_optimizer=not drops_optimizer or bool(options.dtype),
+        has_model=bool(options.model),
+    )
+    _note_inherited_assumptions(source, notes)
+    if options.replicas is None:
+        with Reader() as reader:
+            refuse_disagreeing_overlaps(reader, source.source.overlaps)
+
+    adapter = None
+    if options.merge_lora:
+        adapter = read_adapter(options.merge_lora, source, notes)
+    like_hints = Hints(family=options.family, src_sharding_kind=options.dst_sharding_kind)
+    like_example = read_like_example(options.like, options.model, like_hints)
+    rules = []
+    if options.rules:
+        rules = read_rules(expanded(options.rules))
+    return Inputs(source, adapter, like_example, rules)
+
+
+def _note_inherited_assumptions(source: Extraction, notes: Notes) -> None:
+    if source.manifest is None or not source.manifest.assumptions:
+        return
+    count = len(source.manifest.assumptions)
+    assumptions = "1 assumption" if count == 1 else f"{count} assumptions"
+    notes.notice(
+        f"the source is itself a conversion, which rests on {assumptions} that its {MANIFEST} lists"
+    )

@@ -1,0 +1,103 @@
+"""Works out where the target goes, and refuses a place where writing would harm an input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InputError
+from ..extract import Extraction
+from ..layouts.common.layout import Layout
+from ..merge.delivery import Origin, names_of
+from ..merge.overlap import overlap, refuse_overlap
+from ..merge.workspace import check_place, workspace_of
+from ..model.job import Job
+from ..model.request import Request
+from ..paths import absolute
+from .options import AdaptOptions
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    parts: list[Path]
+    """Each of these appears whole or not at all. Only `split` has more than the path itself."""
+    is_file: bool
+
+    @property
+    def lock_path(self) -> Path:
+        """Nodes that write other parts of the same target have locks of their own."""
+        if self.parts == [self.path]:
+            return self.path
+        return self.path / f"{self.parts[0].name}-{self.parts[-1].name}"
+
+    def list_names(self, part: Path) -> list[str]:
+        """A target that is one file has its manifest, and perhaps its optimizer, beside it."""
+        return names_of(part, self.is_file)
+
+
+def choose_destination(
+    options: AdaptOptions, request: Request, source: Extraction, layout: Layout, target: Job
+) -> Destination:
+    path = absolute(options.dst_path or _make_default_path(request, source, target))
+    parts = [path / folder for folder in layout.folders()]
+    return Destination(path, parts, is_file=request.file_name is not None)
+
+
+def _make_default_path(request: Request, source: Extraction, target: Job) -> Path:
+    """The default lies beside the source, and is named after it and after what changes."""
+    changes = _name_new_degrees(source.job, target)
+    if target.layout != source.job.layout:
+        changes.insert(0, target.layout)
+    if request.merge_lora:
+        changes.append("merged")
+    if request.from_ema:
+        changes.append("ema")
+    if request.dtype:
+        changes.append(request.dtype)
+    if request.weights_only:
+        changes.append("weights")
+    if not changes:
+        changes.append("adapted")
+    root = source.source.roots[0]
+    source_name = root.stem if root.is_file() else root.name
+    return root.parent / "_".join([source_name, *changes])
+
+
+def _name_new_degrees(source: Job, target: Job) -> list[str]:
+    """Returns words such as `pp2`, for each degree that is not what it would be with no flag."""
+    default_degrees = source.degrees.as_dict()
+    if target.layout != source.layout or target.saves == "whole tensors":
+        default_degrees = dict.fromkeys(default_degrees, 1)
+    words = []
+    for name, degree in target.degrees.as_dict().items():
+        if degree != default_degrees[name]:
+            words.append(f"{name}{degree}")
+    return words
+
+
+def check_destination(
+    destination: Destination, input_roots: list[Path], origin: Origin, options: AdaptOptions
+) -> None:
+    path = destination.path
+    input_paths = [*input_roots, *map(Path, origin.fingerprints)]
+    for name in destination.list_names(path):
+        refuse_overlap(path.with_name(name), input_paths)
+    if options.like:
+        _refuse_target_inside_like(path, absolute(options.like))
+    check_place(destination.lock_path, [*input_paths, *options.other_inputs()])
+    if options.temp_dir:
+        _check_temp_dir(absolute(options.temp_dir), path, origin)
+
+
+def _refuse_target_inside_like(path: Path, like: Path) -> None:
+    """The target may be the --like checkpoint itself, which --overwrite then sets aside."""
+    clash = overlap(path, [like])
+    if clash and clash[0] == "lies inside":
+        raise InputError(f"the target {path} lies inside --like\nChoose a path beside it.")
+
+
+def _check_temp_dir(temp_dir: Path, path: Path, origin: Origin) -> None:
+    refuse_overlap(temp_dir / f"{path.name}.layers", origin.roots, "--temp_dir")
+    if temp_dir.is_relative_to(path) or temp_dir.is_relative_to(workspace_of(path)):
+        raise InputError(f"--temp_dir {temp_dir} lies in the target\nChoose another.")

@@ -1,0 +1,164 @@
+"""The steps that change the model's own form: its library, keys, fusions, vocabulary and head."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..changes import builds, vocabulary
+from ..changes.depth import with_layers_counted
+from ..changes.fusing import with_fused
+from ..changes.rules import apply_rules
+from ..changes.transformers import from_transformers, to_transformers
+from ..changes.untying import note_missing_head, untie_as_configured
+from ..conventions.config import dtype_of, with_torch_dtype_alone
+from ..conventions.stacks import is_stacked
+from ..evidence import model_keys
+from ..evidence.family import build_of, builder_of, recognise, roots_by_library
+from ..evidence.fused_orders import doubt_fused_orders
+from ..evidence.ties import with_tied_head
+from ..families.catalog import family_of, load_family
+from ..families.family import Family
+from ..families.spelling import spelling_of
+from ..model import steps
+from ..model.facts import Fact, assumed, given
+from ..model.job import Job
+from ..model.model import Model
+from ..model.notes import Notes
+from .like import Example
+from .ties import drop_contradicting_head
+from .work import Checkpoint, Work
+
+
+def convert_to_paddle(
+    pytorch_model: Model, paddle_job: Job, example: Example | None, notes: Notes
+) -> Checkpoint:
+    """Gives a Hugging Face model the form that the job's library builds."""
+    family = family_of(pytorch_model, paddle_job)
+    stacks_experts = _stacks_experts(pytorch_model, family, example)
+    model = from_transformers(pytorch_model, family, stacks_experts, notes)
+    model, job = model_keys.decoded_anew(model, paddle_job, family, 1)
+    return Checkpoint(with_tied_head(model, family, []), job)
+
+
+def rate_library_of_import(library: str, work: Work) -> Fact[str]:
+    """The library is given if the user or an example named it, and otherwise is the usual one."""
+    if work.request.dst_library or work.example:
+        return given(library)
+    return assumed(library)
+
+
+def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
+    checks_head = work.example is None  # An example's own head decides the matter.
+    if checks_head:
+        note_missing_head(work.model, work.source, work.notes)
+    paddle_job = replace(work.source, library=rate_library_of_import(step.library, work))
+    work.model, work.source = convert_to_paddle(work.model, paddle_job, work.example, work.notes)
+    work.is_rebuilt = True
+    if checks_head:
+        work.model = drop_contradicting_head(work.model, work.source, work.replicas, work.notes)
+
+
+def export_to_transformers(step: steps.ToTransformers, work: Work) -> None:
+    family = build_of(work.model, work.source)
+    if work.model.family.basis != "assumed":  # Otherwise the export doubts the whole family.
+        doubt_fused_orders(work.model, family, work.notes)
+    work.model = to_transformers(work.model, family, work.notes)
+
+
+def keep_transformers_format(step: steps.KeepTransformersFormat, work: Work) -> None:
+    config = work.model.config
+    if config and dtype_of(config) is None:  # A nested config may name the type all the same.
+        work.model = replace(work.model, config=with_torch_dtype_alone(config))
+    work.target = replace(work.target, blocks=work.source.blocks, cuts=work.source.cuts)
+
+
+def run_rules(step: steps.ApplyRules, work: Work) -> None:
+    model = apply_rules(work.model, step.rules, work.notes)
+    model = with_layers_counted(model, work.source, work.family, work.notes)
+    renames_keys = any(rule.rename for rule in step.rules)
+    if renames_keys and model.family.basis != "given":
+        model = replace(model, family=_recognise_renamed_family(model))
+    _take_rekeyed_model(model, work)
+
+
+def _recognise_renamed_family(model: Model) -> Fact[str]:
+    """The keys may have been renamed into another family's, whatever the config still says."""
+    family_by_keys = recognise(model.full_keys(), None)
+    family_by_config = recognise(model.full_keys(), model.config)
+    if family_by_keys.value in ("", family_by_config.value):
+        return family_by_config
+    return family_by_keys
+
+
+def changes_library(model: Model, job: Job, library: str | None) -> bool:
+    """Whether that library builds the model's family, and is not the one that built this model."""
+    return library in roots_by_library(model) and library != builder_of(model, job)
+
+
+def change_library(step: steps.ChangeLibrary, work: Work) -> None:
+    model = work.model
+    if not changes_library(model, work.source, step.library):
+        return
+    work.notes.rely_on(model.family)
+    source_family = load_family(model.family.value, builder_of(model, work.source))
+    target_family = load_family(model.family.value, step.library)
+    doubt_fused_orders(model, source_family, work.notes)
+    stacks_experts = _stacks_experts(model, target_family, work.example)
+    model = builds.moved(model, source_family, target_family, stacks_experts)
+    work.source = replace(work.source, library=given(step.library))
+    work.is_rebuilt = True
+    _take_rekeyed_model(replace(model, follows_family=True), work)
+
+
+def _stacks_experts(model: Model, family: Family | None, example: Example | None) -> bool:
+    """Whether the target job holds each layer's experts in stacks, and not one by one."""
+    if example:
+        return any(is_stacked(key) for key in example.model.full_keys())
+    return family is not None and builds.asks_for_stacks(model, family)
+
+
+def find_fusions_of_example(model: Model, family: Family, example: Example) -> set[str]:
+    """Returns the names of the sublayers that must be fused for the model to fit the example."""
+    example_names = {name for key in example.model.full_keys() for name in key.split(".")}
+    fusions = example_names & family.fusable.keys()
+    for sublayer in family.fused_among(model.full_keys()):
+        # The example may be one stage, with no such sublayer in either form.
+        if example_names.isdisjoint(family.fusable[sublayer].parts):
+            fusions.add(sublayer)
+    return fusions
+
+
+def match_fusions(step: steps.MatchFusions, work: Work) -> None:
+    family = work.family
+    if family is None or work.example is None:
+        return
+    fusions = find_fusions_of_example(work.model, family, work.example)
+    if fusions == family.fused_among(work.model.full_keys()):
+        return
+    doubt_fused_orders(work.model, family, work.notes)
+    model = with_fused(work.model, family, fusions)
+    model = replace(model, follows_family=work.example.model.follows_family)
+    doubt_fused_orders(model, family, work.notes)
+    _take_rekeyed_model(model, work)
+
+
+def resize_vocabulary(step: steps.ResizeVocabulary, work: Work) -> None:
+    if step.size == vocabulary.whole_size(work.model, work.family):
+        return
+    work.notes.rely_on(work.model.family)
+    work.model = vocabulary.resized(work.model, work.family, step.size, work.notes)
+
+
+def untie_head(step: steps.UntieHead, work: Work) -> None:
+    spelling = spelling_of(work.model, work.source, build_of(work.model, work.source))
+    work.model = untie_as_configured(work.model, work.source, spelling, work.notes)
+
+
+def _take_rekeyed_model(model: Model, work: Work) -> None:
+    """An unpipelined model's layers are found from its keys, so new keys mean finding them anew."""
+    has_same_keys = list(model.full_keys()) == list(work.model.full_keys())
+    if model.has_pipeline_keys or has_same_keys:
+        work.model = model
+        return
+    family = family_of(model, work.source)
+    work.model, work.source = model_keys.decoded_anew(model, work.source, family, work.part_count)

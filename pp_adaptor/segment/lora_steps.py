@@ -1,0 +1,127 @@
+"""The steps that take a LoRA: merging it into its model, and moving it to and from PEFT."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..changes import peft, transformers_config
+from ..changes.adapters import Adapter, adapter_in
+from ..changes.dequantising import refuse_quantised
+from ..changes.editing import drop
+from ..changes.lora_jobs import drop_frozen_base
+from ..changes.lora_merge import merged
+from ..changes.optimizer_state import without_optimizer
+from ..conventions.lora import factor_of
+from ..errors import InputError
+from ..evidence import model_keys
+from ..evidence.family import build_of
+from ..evidence.fused_orders import doubt_fused_orders
+from ..evidence.names import unnamed
+from ..families.catalog import TRANSFORMERS, family_of
+from ..families.family import Family
+from ..families.spelling import Spelling, spelling_of
+from ..model import steps
+from ..model.facts import proved
+from ..model.job import Job
+from ..model.model import Model
+from .form_steps import rate_library_of_import
+from .tensor_parallel import gathered
+from .value_steps import OPTIMIZER_LEFT_OUT
+from .work import Checkpoint, Work
+
+
+def merge_lora(step: steps.MergeLora, work: Work) -> None:
+    work.notes.loss("a merged model has no optimizer state, so no job can resume from it")
+    base = without_optimizer(work.model)
+    if work.source.library.value == TRANSFORMERS:
+        refuse_quantised(base)
+    if work.adapter is None:
+        base, adapter = _separate_base_and_adapter(base, step.alpha, work)
+    else:
+        adapter = _read_whole_adapter(work.adapter, step.alpha, work)
+    spelling = _find_spelling(base, work.source)
+    work.model = merged(base, work.source, spelling, adapter, work.replicas.are_equal, work.notes)
+
+
+def _separate_base_and_adapter(
+    model: Model, alpha: float | None, work: Work
+) -> tuple[Model, Adapter]:
+    """Takes apart a training save that holds both the LoRA and the weights that it adapts."""
+    adapter = adapter_in(model, work.source, _find_spelling(model, work.source), alpha, work.notes)
+    base = unnamed(replace(drop(model, factor_of), lora=None))
+    base_keys = {adapter.spelling.plain(key) for key in base.full_keys()}
+    if base_keys.isdisjoint(adapter.updates) and not base.has_pipeline_keys:
+        raise InputError(
+            "the source holds an adapter, but not the weights that it adapts\n"
+            "Pass the base model as the source, and the adapter as --merge_lora."
+        )
+    # Any weight that the job has trained in full is in the base already.
+    return base, Adapter(adapter.updates, {}, adapter.spelling, adapter.config)
+
+
+def _read_whole_adapter(checkpoint: Checkpoint, alpha: float | None, work: Work) -> Adapter:
+    """Joins the adapter's own tensor-parallel parts, and returns what it adds to each weight."""
+    model, job = checkpoint
+    family = family_of(model, job)
+    if job.mp.value > 1 or model.family.basis != "assumed":
+        doubt_fused_orders(model, family, work.notes)
+    if family and family.fused_among(model.full_keys()):  # Nothing else depends on its tp.
+        work.notes.rely_on(job.mp)
+    model = gathered(model, family, job.mp.value, work.replicas, work.notes)
+    adapter = adapter_in(model, job, _find_spelling(model, job), alpha, work.notes)
+    work.notes.assume(adapter.doubt)
+    return adapter
+
+
+def export_to_peft(step: steps.ToPeft, work: Work) -> None:
+    model = work.model
+    notes = work.notes
+    family = build_of(model, work.source)
+    if model.has_optimizer:
+        notes.loss(OPTIMIZER_LEFT_OUT)
+    notes.rely_on(model.family)
+    if model.family.basis != "assumed":  # Otherwise the whole family has just been doubted.
+        doubt_fused_orders(model, family, notes)
+
+    adapter = adapter_in(model, work.source, _find_spelling(model, work.source), step.alpha, notes)
+    notes.assume(adapter.doubt)
+    adapter_key_count = 2 * len(adapter.updates) + len(adapter.trained)  # An update has A and B.
+    if len(list(model.full_keys())) > adapter_key_count:
+        notes.loss("the frozen weights of the base model are left out")
+    model = peft.to_peft(model, adapter, family, work.replicas.are_equal, notes)
+    work.model, work.target = model_keys.decoded_anew(model, work.target, None, 1)
+
+
+def import_from_peft(step: steps.FromPeft, work: Work) -> None:
+    model = work.model
+    paddle_job = replace(
+        work.source,
+        library=rate_library_of_import(step.library, work),
+        pp=proved(1),
+        holds="a model",
+    )
+    family = family_of(model, paddle_job)
+    work.notes.rely_on(model.family)
+    spelling = _find_spelling(model, work.source)
+    adapter = adapter_in(model, work.source, spelling, step.alpha, work.notes)
+    model = peft.from_peft(model, adapter, family, work.replicas.are_equal, work.notes)
+    if family:
+        model = _import_config(model, family)
+    work.model, work.source = model_keys.decoded_anew(model, paddle_job, family, 1)
+
+
+def _import_config(model: Model, family: Family) -> Model:
+    mapping = family.file.huggingface
+    if not model.config or mapping is None:
+        return model
+    if peft.has_paddles_model_type(model.config, family):  # Then it has Paddle's keys already.
+        return model
+    return replace(model, config=transformers_config.imported(model.config, family, mapping))
+
+
+def drop_base(step: steps.DropFrozenBase, work: Work) -> None:
+    work.model = drop_frozen_base(work.model, work.notes)
+
+
+def _find_spelling(model: Model, job: Job) -> Spelling:
+    return spelling_of(model, job, build_of(model, job))

@@ -1,0 +1,109 @@
+"""The steps that give the layers to the target's stages, under their keys and names there."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..errors import InputError
+from ..evidence.family import usual_library
+from ..evidence.fused_orders import doubt_fused_orders
+from ..evidence.names import Naming, unnamed
+from ..families.catalog import libraries
+from ..families.pipe_entries import in_pipe_order
+from ..model import steps
+from ..model.facts import assumed
+from ..model.job import Job
+from ..model.model import Layer, Model
+from ..model.notes import Notes
+from . import keys, like, ties
+from .example_form import orient_head_like_example
+from .stages import StageCutter
+from .work import Checkpoint, Work
+
+
+def spell_keys(step: steps.SpellKeys, work: Work) -> None:
+    work.notes.rely_on(work.source.is_whole)
+    work.model, work.source = keys.restyled(
+        work.model, work.source, work.target, work.replicas, work.notes
+    )
+
+
+def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
+    work.notes.rely_on(work.source.is_whole)
+    job = _choose_pipeline_library(work)
+    has_same_library = work.source.library.value == job.library.value and not work.is_rebuilt
+    cutter = StageCutter(
+        work.model,
+        work.source,
+        step.segment_method,
+        has_same_keys=work.model.has_pipeline_keys == work.had_pipeline_keys,
+        has_same_library=has_same_library,
+        notes=work.notes,
+    )
+    model, job, pipe_cut = cutter.cut(job)
+    model, job = _name_tensors(model, job, work)
+    if pipe_cut:
+        model, job = pipe_cut.number_layers(model, job)
+
+    # Flex has one key for all copies of a shared layer, unless virtual stages give it more.
+    has_one_copy = job.saves == "whole tensors" and job.vp.value == 1
+    model = ties.merged_shared(model, work.replicas, work.notes, everywhere=has_one_copy)
+    work.model = ties.merged_ties(model, work.replicas, work.notes)
+    work.target = job
+
+
+def _choose_pipeline_library(work: Work) -> Job:
+    """No Trainer saves a PipelineLayer's keys, so a model that gets them is for another library."""
+    job = work.target
+    is_new_pipeline = work.model.has_pipeline_keys and not work.had_pipeline_keys
+    if is_new_pipeline and libraries()[job.library.value].trainer:
+        return replace(job, library=assumed(usual_library(work.model, trainer=False)))
+    return job
+
+
+def _name_tensors(placed_model: Model, job: Job, work: Work) -> Checkpoint:
+    """Names the tensors of the model on its new stages. `work` still has it on the old ones."""
+    naming = Naming(in_pipe_order(work.model, work.source), work.source, work.notes)
+    job = naming.numbering.noted_in(job)
+    if placed_model.has_optimizer and job.finds_state == "by name":
+        return Checkpoint(naming.named(placed_model, job), job)
+    # This job finds nothing by name. So doubts do not matter, and no name is better than a guess.
+    naming.notes = Notes()
+    try:
+        return Checkpoint(naming.named(placed_model, job), job)
+    except InputError:
+        return Checkpoint(unnamed(placed_model), job)
+
+
+def keep_own_stage(step: steps.KeepOwnStage, work: Work) -> None:
+    """Narrows the source to what one running rank needs, so that it reads no other stage's bytes.
+
+    Only blocks go. The other layers may be tied to the stage's own, or help to pair them.
+    """
+    if work.example is None:
+        return
+    is_on_own_stage = work.example.lies_here(work.model, work.source)
+    block_indexes = set(work.source.blocks.value)
+    tied_keys = {parameter.tied_to for _, parameter in work.model.parameters()}
+
+    def is_needed(layer: Layer) -> bool:
+        if layer.index not in block_indexes or is_on_own_stage(layer):
+            return True
+        return any(p.tied_to or layer.prefix + p.key in tied_keys for p in layer.parameters)
+
+    work.model = work.model.with_layers(filter(is_needed, work.model.layers))
+
+
+def fill_example(step: steps.FillExample, work: Work) -> None:
+    example = work.example
+    if example is None:
+        return
+    model = work.model
+    if work.is_rebuilt:
+        # The model now has a library's form, but the example may be a model of the user's own.
+        model = replace(model, follows_family=example.model.follows_family)
+        doubt_fused_orders(model, work.family, work.notes)
+        model = orient_head_like_example(model, work.family, example)
+    work.model, work.target = like.after_example(
+        model, work.source, work.target, example, example.is_running, work.replicas, work.notes
+    )

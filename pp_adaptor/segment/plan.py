@@ -1,0 +1,328 @@
+"""Turns a request into the list of steps that meets it. adapt, resume and split all plan here.
+
+Planning is pure: it looks at keys, shapes and configs, and reads and writes no file. So it is
+cheap to plan for many targets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..changes import vocabulary
+from ..changes.adapters import NO_MODEL, holds_base, holds_lora
+from ..changes.dequantising import refuse_quantised
+from ..changes.untying import needs_untying
+from ..conventions.block_scales import block_size
+from ..conventions.experts import is_of_experts
+from ..errors import InputError
+from ..evidence.family import usual_library
+from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused, load_family
+from ..families.serving import SIZE_NAMES
+from ..model import steps
+from ..model.job import Job
+from ..model.model import EMA
+from ..model.request import Request
+from ..model.rule import Rule
+from ..model.steps import Step
+from .example_form import choose_library, convert_example_to_paddle
+from .form_steps import changes_library, find_fusions_of_example
+from .like import Example
+from .plan_splits import add_join_and_split, can_keep_parts
+from .work import Checkpoint
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[Step]
+    target: Job
+    example: Example | None
+    """This is the example that the steps fill, in Paddle's form even if it was not saved so."""
+
+
+def plan_conversion(
+    source: Checkpoint,
+    target: Job,
+    request: Request,
+    example: Example | None = None,
+    rules: Sequence[Rule] = (),
+    adapter_path: str = "",
+) -> Plan:
+    """Returns the steps from the source to the target job, or refuses what cannot be done."""
+    has_experts = any(is_of_experts(key) for key in source.model.full_keys())
+    if target.ep.value > 1 and not has_experts:
+        raise InputError(
+            f"ep is {target.ep.value}, but the model has no experts: no key has "
+            "`experts.<number>.` in it\nLeave out --dst_ep."
+        )
+    planner = _Planner(source, target, request, example, rules, adapter_path)
+    return Plan(planner.list_steps(), target, planner.example)
+
+
+class _Planner:
+    def __init__(
+        self,
+        source: Checkpoint,
+        target: Job,
+        request: Request,
+        example: Example | None,
+        rules: Sequence[Rule],
+        adapter_path: str,
+    ) -> None:
+        self.source = source
+        self.model = source.model
+        self.target = target
+        self.request = request
+        self.rules = list(rules)
+        self.merge = steps.MergeLora(adapter_path, request.lora_alpha)
+        self.is_from_pytorch = source.job.library.value == TRANSFORMERS
+        self.is_for_pytorch = target.library.value == TRANSFORMERS
+        self.library = choose_library(request, example)
+        self.vocabulary_size = _choose_vocabulary_size(request, example)
+        self.example = None
+        if example and target.holds != "an adapter":
+            self.example = convert_example_to_paddle(example)
+
+    def list_steps(self) -> list[Step]:
+        plan = self._plan_values()
+        if self.target.holds == "an adapter":
+            return plan + self._plan_peft_target()
+        if self.source.job.holds == "an adapter":
+            return plan + self._plan_peft_source()
+        if self.is_from_pytorch:
+            return plan + self._plan_pytorch_source()
+        return plan + self._plan_paddle_source()
+
+    def _plan_values(self) -> list[Step]:
+        """These steps settle which values the weights have, before anything moves them."""
+        request = self.request
+        plan: list[Step] = []
+        if request.replicas or request.shared_copy:
+            plan.append(steps.ChooseCopies(request.replicas, request.shared_copy))
+        if request.from_ema:
+            plan.append(steps.TakeEma())
+        if self._drops_ema():
+            plan.append(steps.DropEma())
+        if request.dtype and self.is_from_pytorch:
+            if block_size(self.model.config):
+                plan.append(steps.Dequantise(request.dtype))
+            elif self.target.holds != "parts to serve":  # Serving rules can name each scale.
+                refuse_quantised(self.model)
+        if request.merge_lora and self.model.has_optimizer:
+            plan.append(steps.DropOptimizer())
+        return plan
+
+    def _plan_peft_target(self) -> list[Step]:
+        if self.request.merge_lora or not holds_lora(self.model):
+            raise InputError(
+                f"the {self.target.layout} layout holds a LoRA, and this model has none\n"
+                "Pass --dst_layout huggingface for a whole model."
+            )
+        if self.source.job.holds == "an adapter":
+            return self._plan_staying_in_pytorch()
+        plan = self._plan_form()
+        plan.append(steps.ToPeft(self.request.lora_alpha))
+        plan += self._plan_cast()
+        if self.model.has_optimizer:
+            plan.append(steps.DropOptimizer())
+        return plan
+
+    def _plan_peft_source(self) -> list[Step]:
+        if self.is_for_pytorch or self.request.merge_lora:
+            raise InputError(NO_MODEL)
+        library = self._choose_library_of_import()
+        plan = self._plan_settings(library)
+        plan.append(steps.FromPeft(library, self.request.lora_alpha))
+        return plan + self._plan_form() + self._plan_cast() + self._plan_placement()
+
+    def _plan_pytorch_source(self) -> list[Step]:
+        plan: list[Step] = []
+        if self.request.merge_lora:  # A merge in PyTorch's own form needs no family.
+            plan.append(self.merge)
+        if self._unties_head():
+            plan.append(steps.UntieHead())
+        if self.is_for_pytorch and not self._needs_paddles_form():
+            return plan + self._plan_staying_in_pytorch() + self._plan_serving()
+
+        library = self._choose_library_of_import()
+        if not self.is_for_pytorch:
+            plan += self._plan_settings(library)
+        plan.append(steps.FromTransformers(library))
+        plan += self._plan_own_stage()
+        plan += self._plan_form()
+        if self._widens_routers():
+            plan.append(steps.WidenRouters())
+        return plan + self._plan_cast() + self._plan_placement() + self._plan_serving()
+
+    def _plan_paddle_source(self) -> list[Step]:
+        is_moved = changes_library(self.model, self.source.job, self.library)
+        plan: list[Step] = []
+        if self.is_for_pytorch:
+            plan += self._plan_settings(TRANSFORMERS)
+        elif self.library and is_moved:
+            plan += self._plan_settings(self.library)
+        if not is_moved:  # Another library's form is worked out from the whole model.
+            plan += self._plan_own_stage()
+        return plan + self._plan_form() + self._plan_cast() + self._plan_placement()
+
+    def _plan_staying_in_pytorch(self) -> list[Step]:
+        plan: list[Step] = []
+        if self.rules or self.vocabulary_size:
+            plan += self._plan_form()
+        plan.append(steps.KeepTransformersFormat())
+        return plan + self._plan_cast()
+
+    def _plan_settings(self, library: str) -> list[Step]:
+        if self.model.config is None or not is_translatable(self.model):
+            return []
+        return [steps.CarrySettings(library)]
+
+    def _plan_own_stage(self) -> list[Step]:
+        if self.example is None or self.example.only_stage is None:
+            return []
+        return [steps.KeepOwnStage()]
+
+    def _plan_form(self) -> list[Step]:
+        """These steps change the model itself, between a join and a split if they need those."""
+        plan: list[Step] = []
+        if self.request.merge_lora and not self.is_from_pytorch:
+            plan.append(self.merge)
+        if self.rules:
+            plan.append(steps.ApplyRules(self.rules))
+        if self.library and self._may_change_library(plan):
+            plan.append(steps.ChangeLibrary(self.library))
+        if self.example and self._may_be_fused_otherwise(self.example, plan):
+            plan.append(steps.MatchFusions())
+        if self.vocabulary_size and self._may_need_resizing(plan):
+            plan.append(steps.ResizeVocabulary(self.vocabulary_size))
+        return add_join_and_split(plan, self.source, self.target, self.example)
+
+    def _is_form_still_open(self, earlier_steps: list[Step]) -> bool:
+        """Whether earlier steps change the keys, so that the source's cannot decide a later step.
+
+        The later step is then planned, and does nothing if it finds nothing to do. That is not
+        worth making tensors whole for, since joining them takes a family.
+        """
+        if self.is_from_pytorch:
+            return True
+        if not any(isinstance(s, steps.ApplyRules | steps.ChangeLibrary) for s in earlier_steps):
+            return False
+        if self.source.job.mp.value == 1:
+            return True
+        return not can_keep_parts(earlier_steps, self.source, self.target, self.example)
+
+    def _may_change_library(self, earlier_steps: list[Step]) -> bool:
+        renames_keys = any(rule.rename for rule in self.rules)
+        if renames_keys and self._is_form_still_open(earlier_steps):
+            return True
+        if self.is_from_pytorch:
+            return False
+        return changes_library(self.model, self.source.job, self.library)
+
+    def _may_be_fused_otherwise(self, example: Example, earlier_steps: list[Step]) -> bool:
+        if self._is_form_still_open(earlier_steps):
+            return True
+        family = family_of(self.model, self.source.job)
+        if family is None:
+            return False
+        fused_in_source = family.fused_among(self.model.full_keys())
+        return find_fusions_of_example(self.model, family, example) != fused_in_source
+
+    def _may_need_resizing(self, earlier_steps: list[Step]) -> bool:
+        if self._is_form_still_open(earlier_steps):
+            return True
+        family = family_of(self.model, self.source.job)
+        return self.vocabulary_size != vocabulary.whole_size(self.model, family)
+
+    def _plan_cast(self) -> list[Step]:
+        if self.request.dtype is None:
+            return []
+        return [steps.Cast(self.request.dtype, self.request.cast_all)]
+
+    def _plan_placement(self) -> list[Step]:
+        """These steps give the layers to the stages, and leave each what the job saves."""
+        drops_base = not self.target.keeps_frozen_base and holds_base(self.model)
+        plan: list[Step] = []
+        if self.example is None:
+            plan += self._plan_keys()
+            degrees = self.target.degrees
+            plan.append(steps.PlaceOnStages(degrees.pp, degrees.vp, self.request.segment_method))
+        elif drops_base and not holds_base(self.example.model):
+            drops_base = False
+            plan += [steps.DropFrozenBase(), steps.FillExample()]
+        else:
+            plan.append(steps.FillExample())
+        if drops_base:  # This comes late, since the base counts for the tensor names.
+            plan.append(steps.DropFrozenBase())
+        plan += self._plan_optimizer_state()
+        if self.is_for_pytorch:
+            plan.append(steps.ToTransformers())
+        return plan
+
+    def _plan_keys(self) -> list[Step]:
+        spell_keys = steps.SpellKeys(self.target.keys.value)
+        if self.model.has_pipeline_keys and spell_keys.style == "pipeline":
+            return []
+        if self.is_from_pytorch or not self._unties_head():
+            return [spell_keys]
+        # A pipeline's tied output layer has no key, so untying needs the unpipelined model's keys.
+        if self.model.has_pipeline_keys:
+            return [spell_keys, steps.UntieHead()]
+        return [steps.UntieHead(), spell_keys]
+
+    def _plan_optimizer_state(self) -> list[Step]:
+        if not self.model.has_optimizer or self.request.merge_lora:
+            return []
+        is_trained = any(parameter.is_trained for _, parameter in self.model.parameters())
+        had_only_averages = self._drops_ema() and not is_trained
+        if self.target.finds_state == "never" or had_only_averages:
+            return [steps.DropOptimizer()]
+        has_live_example = self.example is not None and self.example.is_live
+        if self.model.masters_omitted or has_live_example or self.target.sharding.value > 1:
+            return [steps.CompleteOptimizerState(self.request.trainable, self.request.frozen)]
+        return []
+
+    def _plan_serving(self) -> list[Step]:
+        if self.target.holds != "parts to serve":
+            return []
+        sizes = {name: int(self.target.dialect[f"{name}_tp_size"]) for name in SIZE_NAMES}
+        return [steps.CutForServing(sizes)]
+
+    def _drops_ema(self) -> bool:
+        has_ema = any(EMA in parameter.state for _, parameter in self.model.parameters())
+        return has_ema and not self.target.keeps_ema
+
+    def _unties_head(self) -> bool:
+        if not self.request.config or self.example:
+            return False
+        return needs_untying(self.model, self.source.job, self.target)
+
+    def _needs_paddles_form(self) -> bool:
+        """Whether a conversion within transformers must pass through Paddle's form.
+
+        Rules, families and examples all speak of Paddle's keys and axes.
+        """
+        if self.example or left_fused(self.model):
+            return True
+        return bool(self.rules or self.vocabulary_size) and is_translatable(self.model)
+
+    def _choose_library_of_import(self) -> str:
+        return self.library or usual_library(self.model, trainer=True)
+
+    def _widens_routers(self) -> bool:
+        """A published model has one type throughout, but a job keeps some weights in float32."""
+        if self.is_for_pytorch or self.example or self.request.cast_all:
+            return False
+        if not self.model.family.value:
+            return False
+        family = load_family(self.model.family.value, self.target.library.value)
+        if family.build.old_imports or not family.library.layout:
+            return False
+        return any(rule.float32 for rule in family.file.tensors)
+
+
+def _choose_vocabulary_size(request: Request, example: Example | None) -> int | None:
+    """A checkpoint of the target job shows its padding. A live model must fit as it is."""
+    if request.dst_vocab_size or example is None or example.is_live:
+        return request.dst_vocab_size
+    return vocabulary.whole_size(example.model, family_of(example.model, example.job))

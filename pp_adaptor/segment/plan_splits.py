@@ -1,0 +1,94 @@
+"""Puts the tensor-parallel join and split around the steps that need whole tensors.
+
+Where it can, a plan leaves each rank's part as it is. Joining takes a family that knows every
+tensor, and makes one of any replicas that have drifted apart.
+"""
+
+from __future__ import annotations
+
+from ..conventions.experts import is_of_experts
+from ..conventions.names import is_semi_automatic
+from ..families.catalog import TRANSFORMERS, family_of, libraries
+from ..families.splits import refuse_partial_heads
+from ..model import steps
+from ..model.job import Job
+from ..model.steps import Step
+from .like import Example
+from .work import Checkpoint
+
+
+def add_join_and_split(
+    form_steps: list[Step], source: Checkpoint, target: Job, example: Example | None
+) -> list[Step]:
+    if can_keep_parts(form_steps, source, target, example):
+        return form_steps
+    source_mp = source.job.mp.value
+    target_mp = target.mp.value
+    plan: list[Step] = []
+    if source_mp != target_mp:
+        plan.append(steps.CheckSplits())
+    if source_mp > 1 or source.job.mp.doubt:
+        plan.append(steps.JoinTensorParallel(source_mp))
+    elif source.job.library.value != TRANSFORMERS:
+        refuse_partial_heads(source.model, family_of(source.model, source.job))
+    plan += form_steps
+    if target_mp > 1:
+        split = steps.SplitTensorParallel(
+            target_mp,
+            whole_experts=_deals_whole_experts(target),
+            keeps_axes=_do_recorded_axes_hold(form_steps, source.job),
+            plain_slices=_is_target_semi_automatic(form_steps, source, target, example),
+        )
+        plan.append(split)
+    return plan
+
+
+def can_keep_parts(
+    form_steps: list[Step], source: Checkpoint, target: Job, example: Example | None
+) -> bool:
+    """Whether each target rank can take the part that the same source rank has."""
+    if source.job.mp.value != target.mp.value or source.job.mp.doubt:
+        return False
+    if any(step.needs_whole_tensors for step in form_steps):
+        return False
+    if _deals_whole_experts(target):
+        return False
+    if target.mp.value > 1:
+        is_target_semi_automatic = _is_target_semi_automatic(form_steps, source, target, example)
+        if is_target_semi_automatic != is_semi_automatic(source.model):
+            return False
+    return _can_layout_take_parts(source, target)
+
+
+def _can_layout_take_parts(source: Checkpoint, target: Job) -> bool:
+    if source.job.saves == "whole tensors":
+        # Stage 3 and expert parallelism cut such a source's boxes too, so they may not be mp's.
+        has_experts = any(is_of_experts(key) for key in source.model.full_keys())
+        return source.job.dealing.value.kind != "stage3" and not has_experts
+    # Parts that are laid side by side need an axis, which per-rank files do not record.
+    # A Trainer lays a LoRA's parts side by side even in its per-rank layout.
+    is_trainers_lora = source.model.lora is not None and libraries()[target.library.value].trainer
+    return target.saves == "rank by rank" and not is_trainers_lora
+
+
+def _deals_whole_experts(target: Job) -> bool:
+    """In flex, ep adds no ranks of its own, so it takes the tensor-parallel ranks too."""
+    return target.ep.value > 1 and target.saves == "whole tensors"
+
+
+def _do_recorded_axes_hold(form_steps: list[Step], source_job: Job) -> bool:
+    """The source's boxes show how mp splits each tensor, until a step gives it another shape."""
+    if source_job.mp.value == 1 or source_job.dealing.value.kind == "stage3":
+        return False
+    return not any(isinstance(s, steps.ApplyRules | steps.ChangeLibrary) for s in form_steps)
+
+
+def _is_target_semi_automatic(
+    form_steps: list[Step], source: Checkpoint, target: Job, example: Example | None
+) -> bool:
+    if example:
+        return is_semi_automatic(example.model)
+    changes_library = any(isinstance(step, steps.ChangeLibrary) for step in form_steps)
+    if changes_library or target.layout != source.job.layout:
+        return False
+    return is_semi_automatic(source.model)

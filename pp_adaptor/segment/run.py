@@ -1,0 +1,97 @@
+"""Carries out a plan's steps, in order, on a model whose tensors are still unread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from ..changes.optimizer_state import without_optimizer
+from ..evidence.owners import doubt_owners
+from ..families.serving import ServingPlan
+from ..model import steps
+from ..model.job import Job
+from ..model.model import Model
+from ..model.notes import Notes
+from ..model.request import Request
+from ..model.values import Reader
+from . import form_steps, lora_steps, placement_steps, split_steps, value_steps
+from .plan import Plan
+from .replicas import Replicas
+from .settings import carry_config_settings
+from .work import Checkpoint, Work
+
+STEP_FUNCTIONS: dict[type, Callable[[Any, Work], None]] = {
+    steps.ChooseCopies: value_steps.choose_copies,
+    steps.TakeEma: value_steps.take_ema,
+    steps.DropEma: value_steps.drop_ema,
+    steps.Dequantise: value_steps.dequantise,
+    steps.Cast: value_steps.cast,
+    steps.WidenRouters: value_steps.widen_routers,
+    steps.DropOptimizer: value_steps.drop_optimizer,
+    steps.CompleteOptimizerState: value_steps.complete_optimizer_state,
+    steps.MergeLora: lora_steps.merge_lora,
+    steps.FromPeft: lora_steps.import_from_peft,
+    steps.ToPeft: lora_steps.export_to_peft,
+    steps.DropFrozenBase: lora_steps.drop_base,
+    steps.CarrySettings: carry_config_settings,
+    steps.FromTransformers: form_steps.import_from_transformers,
+    steps.ToTransformers: form_steps.export_to_transformers,
+    steps.KeepTransformersFormat: form_steps.keep_transformers_format,
+    steps.ApplyRules: form_steps.run_rules,
+    steps.ChangeLibrary: form_steps.change_library,
+    steps.MatchFusions: form_steps.match_fusions,
+    steps.ResizeVocabulary: form_steps.resize_vocabulary,
+    steps.UntieHead: form_steps.untie_head,
+    steps.CheckSplits: split_steps.check_splits,
+    steps.JoinTensorParallel: split_steps.join_parts,
+    steps.SplitTensorParallel: split_steps.split_tensors,
+    steps.CutForServing: split_steps.cut_for_serving,
+    steps.SpellKeys: placement_steps.spell_keys,
+    steps.PlaceOnStages: placement_steps.place_on_stages,
+    steps.KeepOwnStage: placement_steps.keep_own_stage,
+    steps.FillExample: placement_steps.fill_example,
+}
+
+
+class Result(NamedTuple):
+    """The result is the model as the target job holds it, which a layout can then write."""
+
+    model: Model
+    job: Job
+    serving_plan: ServingPlan | None = None
+
+
+def run_plan(
+    plan: Plan,
+    source: Checkpoint,
+    request: Request,
+    reader: Reader,
+    notes: Notes,
+    adapter: Checkpoint | None = None,
+) -> Result:
+    """Runs the steps. They use `reader` only to tell whether copies are equal, or were trained."""
+    model = source.model
+    if plan.example and model.heads is None:
+        model = replace(model, heads=plan.example.model.heads)
+    work = Work(
+        model=model,
+        source=source.job,
+        target=plan.target,
+        request=request,
+        example=plan.example,
+        adapter=adapter,
+        replicas=Replicas(reader, None, notes),
+        notes=notes,
+        had_pipeline_keys=model.has_pipeline_keys,
+        part_count=source.job.mp.value,
+    )
+    notes.rely_on(source.job.experts)
+    for step in plan.steps:
+        STEP_FUNCTIONS[type(step)](step, work)
+    if not work.model.has_optimizer:
+        work.model = without_optimizer(work.model)  # A scheduler is of no use without one.
+    split_steps.doubt_tensor_degree(work)
+    doubt_owners(work.model, work.target, notes)
+    return Result(work.model, work.target, work.serving_plan)

@@ -1,0 +1,73 @@
+"""Chooses the target's layout and its job, from the request and the source. This reads no file."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..conventions import cuts
+from ..errors import InputError
+from ..evidence.blocks import explains
+from ..evidence.cuts import Cutter, parse_method
+from ..layouts import LAYOUTS, refuse_missing_degrees
+from ..layouts.common.layout import Layout
+from ..layouts.single import Single
+from ..model.job import Job
+from ..model.model import Model
+from ..model.notes import Notes
+from ..model.request import Request
+from .like import Example
+
+
+def choose_layout(request: Request, pattern: Job) -> Layout:
+    """`pattern` is the job that the target takes after: that of --like, or else the source's."""
+    if request.file_name is None:
+        return LAYOUTS[request.dst_layout or pattern.layout]
+    if request.dst_layout not in (None, Single.name):
+        raise InputError(
+            f"--dst_path names one file, but the {request.dst_layout} layout is a folder\n"
+            "Name a folder, or leave out --dst_layout."
+        )
+    return LAYOUTS[Single.name]
+
+
+def choose_target_job(
+    layout: Layout, model: Model, pattern: Job, request: Request, notes: Notes
+) -> Job:
+    refuse_missing_degrees(layout, request.degrees)
+    if request.merge_lora:  # The target is a whole model, even if the source is a LoRA job's.
+        model = replace(model, lora=None)
+    return layout.target(model, pattern, request, notes)
+
+
+def complete_request_from_live_model(request: Request, live_model: Example) -> Request:
+    """The job's own code decides its virtual degree and its kind of keys."""
+    vp = live_model.job.vp.value
+    if request.dst_vp not in (None, vp):
+        raise InputError(f"--dst_vp is {request.dst_vp}, but the job's model has vp={vp}")
+    return replace(request, dst_vp=vp, dst_keys=live_model.job.keys.value)
+
+
+def check_request_fits_example(request: Request, example: Example) -> None:
+    """An example decides the keys and the cuts, so a flag can only agree with it."""
+    job = example.job
+    if request.dst_keys not in (None, job.keys.value):
+        raise InputError(f"--dst_keys is {request.dst_keys}, but {example.title} has other keys")
+    method = request.segment_method
+    if method is None or job.pp.value == 1:
+        return
+    if example.is_live and parse_method(method) == "layer":
+        return  # Any of the model's classes may be the one that it counts.
+
+    boundaries = Cutter(example.model, job, job, Notes()).as_told(method)
+    candidates = [boundaries]
+    if method == "layer":
+        entry_count = boundaries[-1]
+        chunk_count = len(boundaries) - 1
+        for blocks in job.blocks.others:
+            if other_boundaries := cuts.by_layer(blocks, entry_count, chunk_count):
+                candidates.append(other_boundaries)
+    if not any(explains(example.model, job, candidate) for candidate in candidates):
+        raise InputError(
+            f"--segment_method {method} cuts at {list(boundaries)}, "
+            f"but {example.title} is cut at {list(job.cuts.value)}\nLeave the flag out."
+        )

@@ -1,0 +1,86 @@
+"""The steps that change the weights' values, and those that add or drop optimizer state."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..changes import averages, dequantising, optimizer_state, precision
+from ..conventions.config import dtype_of, with_torch_dtype_alone
+from ..errors import InputError
+from ..families.catalog import TRANSFORMERS, family_of
+from ..model import steps
+from ..model.notes import Notes
+from .replicas import Replicas
+from .work import Work
+
+OPTIMIZER_LEFT_OUT = "the optimizer state is left out, so training cannot resume exactly"
+
+
+def choose_copies(step: steps.ChooseCopies, work: Work) -> None:
+    work.replicas = Replicas(work.replicas.reader, step.replicas, work.notes, step.shared_copy)
+
+
+def take_ema(step: steps.TakeEma, work: Work) -> None:
+    work.model = averages.from_ema(work.model, work.notes)
+
+
+def drop_ema(step: steps.DropEma, work: Work) -> None:
+    notes = work.notes
+    if work.request.from_ema:
+        notes = Notes()  # Nothing is lost, since the averages have become the weights.
+    work.model = averages.without_ema(work.model, notes)
+
+
+def dequantise(step: steps.Dequantise, work: Work) -> None:
+    work.model = dequantising.dequantised(work.model, step.dtype, work.notes)
+
+
+def cast(step: steps.Cast, work: Work) -> None:
+    config_named_dtype = dtype_of(work.model.config or {}) is not None
+    is_for_training = work.model.has_optimizer and work.target.finds_state != "never"
+    family = family_of(work.model, work.target)
+    model = precision.cast(
+        work.model, family, step.dtype, step.cast_all, is_for_training, work.notes
+    )
+    is_in_pytorchs_form = work.source.library.value == TRANSFORMERS
+    if model.config and is_in_pytorchs_form and not config_named_dtype:
+        # The cast has added the type under Paddle's key.
+        model = replace(model, config=with_torch_dtype_alone(model.config))
+    work.model = model
+
+
+def widen_routers(step: steps.WidenRouters, work: Work) -> None:
+    family = family_of(work.model, work.target)
+    if family:
+        work.model = precision.with_wide_routers(work.model, family, work.notes)
+
+
+def drop_optimizer(step: steps.DropOptimizer, work: Work) -> None:
+    # A merge reports this loss in its own words.
+    if work.model.has_optimizer and not work.request.merge_lora:
+        work.notes.loss(OPTIMIZER_LEFT_OUT)
+    work.model = optimizer_state.without_optimizer(work.model)
+    if not work.model.layers:
+        raise InputError(
+            "the source has optimizer state but no weights, so the target would be empty\n"
+            "Leave out --weights_only, or pass a folder that has the weights too."
+        )
+
+
+def complete_optimizer_state(step: steps.CompleteOptimizerState, work: Work) -> None:
+    """Adds master weights and zero slots where the target job would look for them."""
+    model = work.model
+    if model.masters_omitted and work.target.finds_state == "by name":
+        model = optimizer_state.with_masters(model, work.notes)
+
+    example = work.example
+    is_sharded = work.target.sharding.value > 1
+    example_shows_state = example is not None and example.model.has_optimizer
+    if example and example.is_live:
+        model = optimizer_state.as_the_job_trains(model, is_sharded, step.trainable, work.notes)
+    elif is_sharded and not example_shows_state:
+        was_sharded = work.source.sharding.value > 1
+        model = optimizer_state.with_unused_state(
+            model, step.trainable, step.frozen, was_sharded, work.notes
+        )
+    work.model = model

@@ -1,0 +1,53 @@
+"""What the steps of one conversion work on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..families.catalog import family_of
+from ..families.family import Family
+from ..families.serving import ServingPlan
+from ..model.job import Job
+from ..model.model import Model
+from ..model.notes import Notes
+from ..model.request import Request
+from .like import Example
+from .replicas import Replicas
+
+
+class Checkpoint(NamedTuple):
+    """A checkpoint is a model together with the job that holds it."""
+
+    model: Model
+    job: Job
+
+
+@dataclass(kw_only=True)
+class Work:
+    """Each step reads this record, and replaces those of its fields that it changes."""
+
+    model: Model
+    source: Job
+    """The source's job follows the model's changes of form, but keeps its own degrees."""
+    target: Job
+    """The target's job has its degrees from the start. A late step gives it its cuts."""
+    request: Request
+    example: Example | None
+    adapter: Checkpoint | None
+    """This is the adapter to merge, unless the source holds it itself."""
+    replicas: Replicas
+    notes: Notes
+
+    had_pipeline_keys: bool
+    """The source's own keys are those of a PipelineLayer."""
+    part_count: int
+    """This many tensor-parallel parts make up a split tensor at present."""
+    is_rebuilt: bool = False
+    """A step has brought the model to the form of another library than the source's."""
+    serving_plan: ServingPlan | None = None
+
+    @property
+    def family(self) -> Family | None:
+        """The family, as the library builds it whose form the model has at present."""
+        return family_of(self.model, self.source)
