@@ -1,17 +1,18 @@
-"""What can go wrong: input that is refused, and work that fails."""
+"""Defines the errors that pp-adapt raises on purpose, and the helpers that word their messages."""
 
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-SHOWN_PROBLEMS = 40
+MOST_LISTED_PROBLEMS = 40
 NAME_THE_FAMILY = (
     "Pass --family with the name of the model's family, or with a file that describes it."
 )
+"""This is the remedy wherever a conversion needs to know the model's architecture, and does not."""
 
 
 class AdaptError(Exception):
-    """The base of every error that pp-adapt raises on purpose.
+    """This is the base of every error that pp-adapt raises on purpose.
 
     Each of `problems` is a line that names a cause, then any lines that say what to do.
     """
@@ -37,68 +38,95 @@ class WriteError(AdaptError):
 
 
 class Problems:
-    """Gathers problems, so that a user learns of all of them in one run."""
+    """This gathers problems with the input, so that a user learns of all of them in one run."""
 
     def __init__(self) -> None:
-        self._found: dict[str, type[InputError]] = {}
+        self._error_type_by_problem: dict[str, type[InputError]] = {}
 
     def add(self, problem: str, kind: type[InputError] = InputError) -> None:
-        self._found[problem] = kind
+        """Adds a problem, which is listed once however often it is added."""
+        self._error_type_by_problem[problem] = kind
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
+        """Catches an InputError that ends the block, and adds its problems."""
         try:
             yield
         except InputError as error:
-            self._found.update(dict.fromkeys(error.problems, type(error)))
+            for problem in error.problems:
+                self.add(problem, type(error))
 
     def raise_any(self) -> None:
-        found = list(self._found)
-        if len(found) > SHOWN_PROBLEMS:
-            found[SHOWN_PROBLEMS:] = [f"and {len(found) - SHOWN_PROBLEMS} more problems"]
-        if found:
-            raise (Mismatch if set(self._found.values()) == {Mismatch} else InputError)(*found)
+        """Raises one error with the problems, if there are any. It is a Mismatch if all are."""
+        problems = list(self._error_type_by_problem)
+        if not problems:
+            return
+        unlisted_count = len(problems) - MOST_LISTED_PROBLEMS
+        if unlisted_count > 0:
+            noun = "problem" if unlisted_count == 1 else "problems"
+            problems = [*problems[:MOST_LISTED_PROBLEMS], f"and {unlisted_count} more {noun}"]
+        if all(kind is Mismatch for kind in self._error_type_by_problem.values()):
+            raise Mismatch(*problems)
+        raise InputError(*problems)
 
 
 @contextmanager
-def reading() -> Iterator[None]:
-    """Makes bad input of a file that cannot be opened."""
+def refusing_unreadable_files() -> Iterator[None]:
+    """Turns an OSError within the block into an InputError that names the file."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"{error.filename or 'reading'}: {error.strerror or error}") from None
+        subject = error.filename or "reading"
+        cause = error.strerror or str(error)
+        raise InputError(f"{subject}: {cause}") from None
 
 
 @contextmanager
-def with_filename(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Adds the file's name to an error, which a call on a descriptor leaves out."""
+def naming_file_in_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Adds the path to an OSError within the block, since a call on a descriptor leaves it out."""
     try:
         yield
     except OSError as error:
-        error.filename = error.filename or os.fspath(path)
+        if not error.filename:
+            error.filename = os.fspath(path)
         raise
 
 
-def some(items: Iterable[object], most: int = 4) -> str:
-    """Lists the first few items and counts the rest."""
+def list_some(items: Iterable[object], most: int = 4) -> str:
+    """Lists the first few items and counts the rest, as in "a, b, c, d and 3 more"."""
     words = [str(item) for item in items]
-    rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
+    text = ", ".join(words[:most])
+    if len(words) > most:
+        text += f" and {len(words) - most} more"
+    return text
 
 
-def either(items: Iterable[object]) -> str:
-    *first, last = (str(item) for item in items)
-    return f"{', '.join(first)} or {last}" if first else last
+def list_alternatives(items: Iterable[object]) -> str:
+    """Lists one or more items as a choice, as in "a, b or c"."""
+    *first_words, last_word = (str(item) for item in items)
+    if not first_words:
+        return last_word
+    return f"{', '.join(first_words)} or {last_word}"
 
 
-def divisors(count: int, most: int = 64) -> str:
-    """The degrees that divide a count, as a choice."""
-    return either(n for n in range(1, min(count, most) + 1) if count % n == 0)
+def list_divisors(count: int, most: int = 64) -> str:
+    """Lists the divisors of a count, up to `most`, as a choice of degrees: "1, 2, 3 or 6"."""
+    candidates = range(1, min(count, most) + 1)
+    return list_alternatives(number for number in candidates if count % number == 0)
 
 
-def human_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
+    """Returns a number of bytes in the decimal unit that suits it, as in "5.7 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
+        if count < 999.5:  # Anything more would be rounded to 1000, which is the next unit's 1.
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
+
+
+reading = refusing_unreadable_files  # OLD NAME
+with_filename = naming_file_in_errors  # OLD NAME
+some = list_some  # OLD NAME
+either = list_alternatives  # OLD NAME
+divisors = list_divisors  # OLD NAME
+human_bytes = format_bytes  # OLD NAME

@@ -1,39 +1,31 @@
-"""Describes and checks options. The Python API, the flags and job files are all built from them."""
+"""Describes and checks options. The Python API, the flags and job files are all built from them.
+
+A command's options are the fields of a dataclass that derives from `CheckedOptions`, such as
+
+    dst_pp: Annotated[Count, About(DEGREES, "Pipeline stages.")] = None
+
+A field that has no `About` is not for a user to give.
+"""
 
 import dataclasses
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from .errors import InputError, Problems, either
-from .paths import AnyPath, absolute, as_list, expanded
+from .errors import InputError, Problems, list_alternatives
+from .paths import AnyPath, expand_path, list_paths, resolve_path
 from .text import escape_surrogates
 
+# These are the types of options that may be left out.
+Count = int | None
+Number = float | None
+Text = str | None
 
-class About(NamedTuple):
-    group: str
-    help: str
-    alias: str = ""
-
-
-class Option(NamedTuple):
-    """An option as a user types it: `type` has text for paths, and is never optional."""
-
-    name: str
-    type: Any
-    default: Any
-    about: About
-    is_path: bool
-
-    @property
-    def spellings(self) -> list[str]:
-        return [self.name, *filter(None, [self.about.alias])]
-
-
+# These are the headings under which --help-all groups the flags.
 PATHS = "Paths"
 DEGREES = "Target degrees"
 FORM = "Target form"
@@ -43,74 +35,156 @@ GUESSES = "Assumptions (what the files cannot show)"
 RUN = "Running"
 
 MOST_DEGREE = 10_000
-"""Rank files carry a rank in four digits."""
+"""No degree of parallelism can be higher, since a rank's files carry its number in four digits."""
 MOST_RANKS = 100_000
-_BOUNDS = {
+
+_DEGREE_RANGE = range(1, MOST_DEGREE + 1)
+_RANK_COUNT_RANGE = range(1, MOST_RANKS + 1)
+_LARGE_COUNT_RANGE = range(1, 1_000_000 + 1)
+_RANGE_BY_OPTION = {
     "node_rank": range(MOST_RANKS),
     "workers": range(1, 1024 + 1),
     "dst_vocab_size": range(1, 100_000_000 + 1),
-    **dict.fromkeys(
-        ("dst_dp", "dst_world_size", "world_size", "node_num"), range(1, MOST_RANKS + 1)
-    ),
-    **dict.fromkeys(("num_entries", "transformer_layer_num", "bucket_mb"), range(1, 1_000_000 + 1)),
+    "dst_dp": _RANK_COUNT_RANGE,
+    "dst_world_size": _RANK_COUNT_RANGE,
+    "world_size": _RANK_COUNT_RANGE,
+    "node_num": _RANK_COUNT_RANGE,
+    "num_entries": _LARGE_COUNT_RANGE,
+    "transformer_layer_num": _LARGE_COUNT_RANGE,
+    "bucket_mb": _LARGE_COUNT_RANGE,
 }
+"""These are the values that whole numbers may take. Any other option has those of a degree."""
+_FLOAT_LIMIT = 1e30
+"""A number from here up is as good as infinite."""
 
-_SOURCES_AND_TARGETS = ("src_path", "dst_path", "temp_dir", "model_path", "output_path")
+_SOURCE_AND_TARGET_OPTIONS = ("src_path", "dst_path", "temp_dir", "model_path", "output_path")
 
-Count = int | None
-Number = float | None
-Text = str | None
+
+class About(NamedTuple):
+    """This is what --help says about an option."""
+
+    group: str
+    """`group` is the heading that the option is listed under."""
+    help: str
+    alias: str = ""
+    """`alias` is a second name for the option, if it has one."""
+
+
+class Option(NamedTuple):
+    """An option is one field of an options class, as a user types it in a flag or a job file."""
+
+    name: str
+    type: Any
+    """`type` is never optional. A path has the type `str`, and several paths `list[str]`."""
+    default: Any
+    """`default` is `dataclasses.MISSING` if the option must be given."""
+    about: About
+    is_path: bool
+
+    @property
+    def all_names(self) -> list[str]:
+        if self.about.alias:
+            return [self.name, self.about.alias]
+        return [self.name]
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """These are the only words that the option takes. There are none if it takes any value."""
+        if typing.get_origin(self.type) is Literal:
+            return typing.get_args(self.type)
+        return ()
 
 
 @cache
-def describe(options: type) -> tuple[Option, ...]:
-    hints = typing.get_type_hints(options, include_extras=True)
-
-    def described() -> Iterator[Option]:
-        for field in dataclasses.fields(options):
-            hint = hints[field.name]
-            if "Annotated" not in str(hint):  # It is not for a user to give.
-                continue
-            while typing.get_origin(hint) is not Annotated:  # Python 3.10 adds an Optional
-                hint = typing.get_args(hint)[0]
-            kind, about = typing.get_args(hint)
-            is_path = Path in typing.get_args(kind)
-            if typing.get_origin(kind) in (typing.Union, types.UnionType):
-                choices = typing.get_args(kind)
-                kind = list[str] if Sequence[AnyPath] in choices else choices[0]
-            yield Option(field.name, kind, field.default, about, is_path)
-
-    return tuple(described())
-
-
-def _check(option: Option, value: Any) -> None:
-    flag, bounds = f"--{option.name}", _BOUNDS.get(option.name, range(1, MOST_DEGREE + 1))
-    if option.type is int and (not isinstance(value, int) or value not in bounds):
-        raise InputError(
-            f"{flag} must be a whole number from {bounds[0]} up to {bounds[-1]:,}, not {value!r}"
+def describe_options(options_class: type) -> tuple[Option, ...]:
+    """Returns an `Option` for each field of the class that a user may give."""
+    type_hints = typing.get_type_hints(options_class, include_extras=True)
+    options = []
+    for field in dataclasses.fields(options_class):
+        type_hint = type_hints[field.name]
+        if _is_union(type_hint):  # Python 3.10 wraps a hint in Optional if its default is None.
+            type_hint = typing.get_args(type_hint)[0]
+        if typing.get_origin(type_hint) is not Annotated:
+            continue
+        field_type, about = typing.get_args(type_hint)
+        is_path = Path in typing.get_args(field_type)
+        options.append(
+            Option(field.name, _simplify_type(field_type), field.default, about, is_path)
         )
-    if option.type is float and (type(value) not in (int, float) or not 0 <= value < 1e30):
-        raise InputError(f"{flag} must be a finite number from 0 up, not {value!r}")
-    if typing.get_origin(option.type) is Literal and value not in typing.get_args(option.type):
-        raise InputError(f"{flag} must be {either(typing.get_args(option.type))}, not {value!r}")
-    if isinstance(value, str) and not option.is_path and escape_surrogates(value) != value:
-        raise InputError(f"{flag} must be UTF-8 text, not {value!a}")
-    for path in as_list(value) if option.is_path else ():
-        expanded(path)
+    return tuple(options)
+
+
+def _is_union(type_hint: Any) -> bool:
+    return typing.get_origin(type_hint) in (typing.Union, types.UnionType)
+
+
+def _simplify_type(field_type: Any) -> Any:
+    """Returns the one type that a user types for a field, such as `str` for `str | Path | None`."""
+    if not _is_union(field_type):
+        return field_type
+    member_types = typing.get_args(field_type)
+    if Sequence[AnyPath] in member_types:
+        return list[str]
+    return member_types[0]
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedOptions:
+    """This is the base of the options classes. Making one refuses all its bad values at once."""
+
     def __post_init__(self) -> None:
         problems = Problems()
-        for option in describe(typing.cast(type, type(self))):
-            if (value := getattr(self, option.name)) is not None:
+        for option in self._describe_fields():
+            value = getattr(self, option.name)
+            if value is not None:
                 with problems.gathering():
-                    _check(option, value)
+                    _check_value(option, value)
         problems.raise_any()
 
     def other_inputs(self) -> list[Path]:
-        """The files that the run reads besides its source."""
-        names = (o.name for o in describe(typing.cast(type, type(self))) if o.is_path)
-        given = (getattr(self, name) for name in names if name not in _SOURCES_AND_TARGETS)
-        return [absolute(path) for path in given if path]
+        """Returns the files that the run reads besides its source, such as a config."""
+        paths = []
+        for option in self._describe_fields():
+            if option.is_path and option.name not in _SOURCE_AND_TARGET_OPTIONS:
+                path = getattr(self, option.name)
+                if path:
+                    paths.append(resolve_path(path))
+        return paths
+
+    def _describe_fields(self) -> tuple[Option, ...]:
+        options_class: type = type(self)
+        return describe_options(options_class)
+
+
+def _check_value(option: Option, value: Any) -> None:
+    flag = f"--{option.name}"
+    if option.type is int:
+        _check_whole_number(flag, value, _RANGE_BY_OPTION.get(option.name, _DEGREE_RANGE))
+    elif option.type is float:
+        _check_finite_number(flag, value)
+    elif option.choices and value not in option.choices:
+        raise InputError(f"{flag} must be {list_alternatives(option.choices)}, not {value!r}")
+    elif option.is_path:
+        for path in list_paths(value):
+            expand_path(path)  # This refuses a URL, and whatever else cannot be a path.
+    elif isinstance(value, str) and escape_surrogates(value) != value:
+        raise InputError(f"{flag} must be UTF-8 text, not {value!a}")
+
+
+def _check_whole_number(flag: str, value: Any, allowed_range: range) -> None:
+    if not isinstance(value, int) or value not in allowed_range:
+        lowest = allowed_range.start
+        highest = allowed_range.stop - 1
+        raise InputError(
+            f"{flag} must be a whole number from {lowest} up to {highest:,}, not {value!r}"
+        )
+
+
+def _check_finite_number(flag: str, value: Any) -> None:
+    is_number = type(value) in (int, float)  # isinstance would let a bool pass.
+    if not is_number or not 0 <= value < _FLOAT_LIMIT:
+        raise InputError(f"{flag} must be a finite number from 0 up, not {value!r}")
+
+
+describe = describe_options  # OLD NAME
+Checked = CheckedOptions  # OLD NAME

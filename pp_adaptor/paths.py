@@ -1,4 +1,4 @@
-"""Paths as users type them."""
+"""Turns paths as users type them into paths that can be used, or says what is wrong with them."""
 
 import errno
 import os
@@ -12,14 +12,16 @@ from .text import is_plain_text
 
 AnyPath = str | Path
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_URL_IN_A_PATH = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # A Path has lost one slash.
+# These match the start of a URL, such as s3://. A Path has already lost one of the two slashes.
+_URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_URL_IN_PATH = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 
 
-def expanded(path: AnyPath) -> Path:
-    """The path with its ~ replaced. Refuses what cannot name anything on this machine."""
+def expand_path(path: AnyPath) -> Path:
+    """Returns the path with its ~ replaced. Refuses one that can name nothing on this machine."""
     text = str(path)
-    if (_URL if isinstance(path, str) else _URL_IN_A_PATH).match(text):
+    url_pattern = _URL_IN_TEXT if isinstance(path, str) else _URL_IN_PATH
+    if url_pattern.match(text):
         raise InputError(
             f"{text} is a URL, and pp-adapt works only on mounted file systems\n"
             "Use a local folder, and copy the files to or from it."
@@ -28,41 +30,58 @@ def expanded(path: AnyPath) -> Path:
         raise InputError(f"{text!a}: the path is not plain text")
     try:
         return Path(text).expanduser()
-    except RuntimeError:
-        raise InputError(f"{text}: there is no user {text.partition('/')[0][1:]}") from None
+    except RuntimeError:  # The path starts with ~NAME, and no user has that name.
+        first_part, _, _ = text.partition("/")
+        user_name = first_part.removeprefix("~")
+        raise InputError(f"{text}: there is no user {user_name}") from None
 
 
-def _is_broken_link(path: Path) -> bool:
-    return os.path.islink(path) and not os.path.exists(path)
+def resolve_path(path: AnyPath) -> Path:
+    """Returns the absolute path, with the links among its folders followed. It need not exist.
+
+    A file that is a link keeps its own name, because in a model cache such links lead to files
+    that are named by their hashes.
+    """
+    expanded_path = expand_path(path)
+    _refuse_unreachable_path(expanded_path)
+    if os.path.isfile(expanded_path):
+        absolute_path = expanded_path.parent.resolve() / expanded_path.name
+    else:
+        absolute_path = expanded_path.resolve()
+    # The current folder and the links have added names, which must be plain text too.
+    return expand_path(absolute_path)
 
 
-def absolute(path: AnyPath) -> Path:
-    """Resolves the folders, but keeps a file's own name: a model cache is made of links."""
-    found = expanded(path)
+def _refuse_unreachable_path(path: Path) -> None:
+    """Refuses a loop of links, a name that is too long, and a way through a broken link."""
     try:
-        found.stat()
+        path.stat()
     except OSError as error:
         if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
-            raise InputError(f"{found}: {error.strerror}") from None
-        if link := next((p for p in (found, *found.parents) if _is_broken_link(p)), None):
-            raise InputError(f"{link}: it is a broken link\nIs its disk mounted?") from None
-    is_file = os.path.isfile(found)
-    return expanded(found.parent.resolve() / found.name if is_file else found.resolve())
+            raise InputError(f"{path}: {error.strerror}") from None
+        for step in (path, *path.parents):
+            if os.path.islink(step) and not os.path.exists(step):
+                raise InputError(f"{step}: it is a broken link\nIs its disk mounted?") from None
 
 
 def read_small_file(path: Path) -> bytes:
-    """This reads a pipe, as from <(...), but does not wait for a writer that may never come."""
+    """Returns all the bytes of a file or of a pipe, such as the shell's <(...) makes.
+
+    It does not wait for a pipe's writer that may never come, and refuses a device, which may have
+    no end.
+    """
 
     def open_without_waiting(name: str, flags: int) -> int:
         return os.open(name, flags | os.O_NONBLOCK)
 
     with open(path, "rb", opener=open_without_waiting) as file:
         mode = os.fstat(file.fileno()).st_mode
-        if not (stat.S_ISREG(mode) or stat.S_ISFIFO(mode)):
+        is_pipe = stat.S_ISFIFO(mode)
+        if not is_pipe and not stat.S_ISREG(mode):
             raise InputError(f"{path}: expected a file, found a device")
-        os.set_blocking(file.fileno(), True)
+        os.set_blocking(file.fileno(), True)  # A writer that is there may take its time.
         data = file.read()
-    if stat.S_ISFIFO(mode) and not data:
+    if is_pipe and not data:
         raise InputError(
             f"{path}: it is a pipe with nothing left to read\n"
             "Save the text in a file, and pass that."
@@ -70,11 +89,22 @@ def read_small_file(path: Path) -> bytes:
     return data
 
 
-def as_list(paths: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
-    return [paths] if isinstance(paths, AnyPath) else list(paths) or ["."]
+def list_paths(paths: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
+    """Returns one path or several as a list. None at all stands for the current folder."""
+    if isinstance(paths, AnyPath):
+        return [paths]
+    return list(paths) or ["."]
 
 
-def code_file(function: str) -> Path | None:
-    """The file in FILE.py:FUNCTION. None for module:function."""
-    place = function.rpartition(":")[0]
-    return absolute(place) if place.lower().endswith(".py") else None
+def find_code_file(function: str) -> Path | None:
+    """Returns the file of a function that is given as FILE.py:NAME, and None for MODULE:NAME."""
+    file_or_module, _, _ = function.rpartition(":")
+    if file_or_module.lower().endswith(".py"):
+        return resolve_path(file_or_module)
+    return None
+
+
+expanded = expand_path  # OLD NAME
+absolute = resolve_path  # OLD NAME
+as_list = list_paths  # OLD NAME
+code_file = find_code_file  # OLD NAME

@@ -47,7 +47,7 @@ def _parameter(option: Option, is_argument: bool) -> inspect.Parameter:
     else:
         metavar = None if kind is bool else "PATH" if is_path else _METAVARS[kind]
         info = typer.Option(
-            *(f"--{word}" for word in option.spellings),
+            *(f"--{word}" for word in option.all_names),
             help=about.help,
             rich_help_panel=about.group,
             metavar="NAME" if is_choice or name.endswith(("_library", "family")) else metavar,

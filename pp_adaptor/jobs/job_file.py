@@ -21,7 +21,7 @@ def _schema() -> type[Any]:
     fields = [
         (name, option.type | None, None)
         for option in describe(AdaptOptions)
-        for name in option.spellings
+        for name in option.all_names
     ]
     job = dataclasses.make_dataclass("Job", fields)
     jobs = list[job]  # type: ignore[valid-type]
@@ -32,7 +32,7 @@ def _settings(job: Any, folder: Path) -> dict[str, Any]:
     """What a job gives, by the options' own names. Its paths start from the file's folder."""
     settings: dict[str, Any] = {}
     for option in describe(AdaptOptions) if job else ():
-        given = [v for name in option.spellings if (v := getattr(job, name)) is not None]
+        given = [v for name in option.all_names if (v := getattr(job, name)) is not None]
         if len(given) > 1:
             raise InputError(f"{option.name} and {option.about.alias} are one option")
         if given:
