@@ -1,4 +1,16 @@
-"""Writes the target: tasks for the workers, a journal of what is on disk, and a rename."""
+"""The merge is the last stage of a conversion: it writes the target, whole or not at all.
+
+It works in these steps, and their order is what keeps a user's files safe.
+
+1. Every file is made at its full size in the workspace, a hidden folder beside the target.
+2. Workers fill the files, a task at a time. A journal lists the tasks that have reached the disk,
+   so that a second run need not repeat them.
+3. The source is checked for changes. Then the manifests are written, and everything is flushed.
+4. Only then is the old target moved away, and the new one renamed into its place.
+
+A `Delivery` is one folder or file that must appear whole. The `Handover` lists the deliveries that
+are to be written, and the old files that make way for them.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +23,7 @@ from ..model.fingerprints import changed, refuse_changes
 from .cluster import Cluster
 from .handover import Handover, Removal
 from .journal import Flusher, Journal
-from .orders import Order
+from .orders import FileToFill, Order
 from .pool import LocalPool
 from .staging import Staging
 from .tasks import Task, plan_tasks
@@ -20,84 +32,129 @@ from .workspace import Workspace
 
 
 class Progress(Protocol):
-    def advanced(self, done: int, total: int) -> None: ...
+    """A progress object is told how far the writing has come."""
 
-    def ended(self) -> None: ...
+    def advanced(self, done: int, total: int) -> None:
+        """Is called with the bytes that are written so far, and the bytes of the whole target."""
+
+    def ended(self) -> None:
+        """Is called when the writing stops, for whatever reason."""
 
 
-class Written(NamedTuple):
-    bytes: int
-    """By this run."""
-    shared: int
-    """By any run: the bytes of the target that lie in the source's own blocks."""
-    overflowed: int
-    """How many finite values a cast has made infinite."""
+class MergeCounts(NamedTuple):
+    """These are the figures that a merge adds to the conversion's report."""
+
+    bytes_written: int
+    """`bytes_written` counts this run alone, and not an earlier one that it went on from."""
+    bytes_shared: int
+    """`bytes_shared` counts all the target's bytes that lie in the source's own disk blocks."""
+    overflow_count: int
+    """`overflow_count` is the number of finite values that a cast has made infinite."""
 
 
 def open_workers(count: int | None, scheduler: str | None) -> Workers:
-    return Cluster(scheduler) if scheduler else LocalPool(count)
+    """Connects to the Dask scheduler at that address, or else starts `count` local processes."""
+    if scheduler:
+        return Cluster(scheduler)
+    return LocalPool(count)
 
 
-def merge(
+def write_target(
     workspace: Workspace, handover: Handover, workers: Workers, progress: Progress, may_share: bool
-) -> Written:
-    written = Written(0, 0, 0)
+) -> MergeCounts:
+    """Writes the deliveries that are due in the workspace, and then moves them into place.
+
+    `may_share` lets the target use the source's own disk blocks instead of copies of them.
+    """
+    counts = MergeCounts(bytes_written=0, bytes_shared=0, overflow_count=0)
     if handover.due:
-        staging = Staging(workspace, handover.due, handover.checksum, may_share)
-        written = _stage(staging, workspace, workers, progress)
-        _hand_over(staging, workspace, handover)
+        staging = Staging(workspace, handover.due, handover.wants_checksums, may_share)
+        counts = _write_in_workspace(staging, workspace, workers, progress)
+        _move_into_place(staging, workspace, handover)
     workspace.is_resumable = False
-    return written
+    return counts
 
 
-def _stage(staging: Staging, workspace: Workspace, workers: Workers, progress: Progress) -> Written:
+def _write_in_workspace(
+    staging: Staging, workspace: Workspace, workers: Workers, progress: Progress
+) -> MergeCounts:
+    """Makes the whole target in the workspace, going on from an earlier run where it can."""
     fingerprints = staging.origin.fixed
-    workspace.check_rename()
-    workers.check({path: size for path, (size, _) in fingerprints.items()}, str(workspace.folder))
-    journal = staging.open()
-    tasks = journal.unwritten(plan_tasks(staging.files))
+    source_sizes = {path: size for path, (size, _) in fingerprints.items()}
+    # These checks come first, so that a run that cannot succeed fails before the long write.
+    workspace.check_renaming()
+    workers.check_paths(source_sizes, str(workspace.folder))
+
+    journal = staging.prepare_files()
+    tasks = journal.drop_written_chunks(plan_tasks(staging.files))
     try:
-        _write(staging, tasks, journal, workers, progress)
+        _run_tasks(staging, tasks, journal, workers, progress)
     finally:
         progress.ended()
-        workspace.is_resumable = bool(journal.crcs) and not changed(fingerprints)
+        has_finished_tasks = bool(journal.crc_shares)
+        workspace.is_resumable = has_finished_tasks and not changed(fingerprints)
         # Whatever else went wrong, a changed source is the cause to tell.
         refuse_changes(fingerprints)
-    size = sum(task.size for task in tasks) + staging.finish(journal)
-    return Written(size, journal.shared_bytes, journal.overflowed)
+
+    task_bytes = sum(task.size for task in tasks)
+    loose_bytes = staging.complete_files(journal)
+    return MergeCounts(task_bytes + loose_bytes, journal.shared_bytes, journal.overflow_count)
 
 
-def _write(
+def _run_tasks(
     staging: Staging, tasks: list[Task], journal: Journal, workers: Workers, progress: Progress
 ) -> None:
-    total = sum(file.size for file in staging.files)
-    done = total - sum(task.size for task in tasks)
+    """Has the workers do the tasks, and has each finished one flushed and journalled."""
+    total_bytes = sum(file.size for file in staging.files)
+    written_bytes = total_bytes - sum(task.size for task in tasks)
 
-    def encode(task: Task) -> bytes:
-        files = {file: (staging.paths[file], staging.files[file].size) for file in task.files}
-        order = Order(task, files, staging.checksum, workers.are_remote, staging.may_share)
+    def encode_order(task: Task) -> bytes:
+        files = {}
+        for number in task.file_numbers:
+            files[number] = FileToFill(staging.paths[number], staging.files[number].size)
+        order = Order(
+            task,
+            files,
+            wants_checksums=staging.wants_checksums,
+            must_flush=workers.are_remote,
+            may_share=staging.may_share,
+        )
         return msgspec.msgpack.encode(order)
 
-    progress.advanced(done, total)
-    flusher = Flusher(journal, None if workers.are_remote else staging.paths)
-    with flusher, closing(workers.run(tasks, encode)) as receipts:
+    progress.advanced(written_bytes, total_bytes)
+    # Only the machine that made a write can flush it, so remote workers flush their own.
+    paths_to_flush = None if workers.are_remote else staging.paths
+    flusher = Flusher(journal, paths_to_flush)
+    # The workers stop before the flusher does, and it still journals the tasks that they finished.
+    with flusher, closing(workers.run_tasks(tasks, encode_order)) as receipts:
         for receipt in receipts:
             receipt.raise_failure()
-            flusher.add(receipt)
-            done += receipt.size
-            progress.advanced(done, total)
+            flusher.add_receipt(receipt)
+            written_bytes += receipt.size
+            progress.advanced(written_bytes, total_bytes)
 
 
-def _hand_over(staging: Staging, workspace: Workspace, handover: Handover) -> None:
-    def set_aside_if_kept(removal: Removal | None) -> None:
-        if removal and removal.why_kept:
-            if (notice := str(removal)) not in handover.notices:
-                workspace.notices.append(notice)
-            removal.set_aside()
+def _move_into_place(staging: Staging, workspace: Workspace, handover: Handover) -> None:
+    """Renames each delivery to its path, and then removes what else is left of the old target.
 
+    The workspace deletes whatever it replaces, so what must be kept is set aside just before.
+    """
     for delivery in handover.due:
-        set_aside_if_kept(handover.making_way_for(delivery))
-        workspace.commit(staging.folder, delivery.names)
-    for folder in handover.surplus:
-        set_aside_if_kept(handover.removal_of(folder))
-        workspace.discard(folder)
+        _set_aside_if_kept(handover.plan_replacement(delivery), workspace, handover)
+        workspace.commit_delivery(staging.folder, delivery.names)
+    for folder in handover.surplus_folders:
+        _set_aside_if_kept(handover.plan_folder_removal(folder), workspace, handover)
+        workspace.delete_old_folder(folder)
+
+
+def _set_aside_if_kept(removal: Removal | None, workspace: Workspace, handover: Handover) -> None:
+    """Renames old files that may not be deleted, and tells the user unless the plan has."""
+    if removal is None or not removal.reason_to_keep:
+        return
+    notice = removal.make_notice()
+    if notice not in handover.notices:
+        workspace.notices.append(notice)
+    removal.set_aside()
+
+
+merge = write_target  # OLD NAME

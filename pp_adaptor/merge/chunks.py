@@ -1,4 +1,9 @@
-"""Ranges of target files, cut into bands of a bounded size and grouped by what they read."""
+"""Cuts the target's files into ranges of a bounded size, and groups those that read alike.
+
+A `Tensor` holds no values. It is made of pieces, and each piece points at strided bytes in a
+store, which is usually a source file. When a tensor is split by columns, every rank's part reads
+the same stretch of that file. Grouping those parts lets one worker read the stretch once.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +18,14 @@ from ..model.tensor import InFile, InText, Tensor, strata
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
-    """A range of a target file: literal bytes, then a tensor's."""
+    """A chunk is a range of one target file: some literal bytes, and then a tensor's bytes."""
 
-    file: int
+    file_number: int
+    """`file_number` is the file's index in the list of the target's files."""
     offset: int
+    """`offset` is where the head starts in that file."""
     head: bytes
+    """`head` holds the literal bytes, such as the opcodes of a pickle."""
     tensor: Tensor
 
     @property
@@ -25,66 +33,107 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
         return len(self.head) + self.tensor.nbytes
 
 
-class Stretch(NamedTuple):
-    """A range of a store. These sort in the source's order."""
+class SourceRead(NamedTuple):
+    """A source read is a range of bytes in a source file. Reads sort in the source's order."""
 
-    store: tuple[str, int]
-    """A path, and where in that file a text starts."""
+    path: str
+    text_start: int
+    """`text_start` is 0, unless an old pickle stores the bytes as a text that starts there."""
     start: int
     stop: int
 
 
-_NO_READ = Stretch(("", 0), 0, 0)
+_NO_READ = SourceRead(path="", text_start=0, start=0, stop=0)
+"""This stands in for the read of a chunk that takes nothing from any file."""
 
 
-def by_common_reads(chunks: Iterable[Chunk], limit: int) -> Iterator[list[Chunk]]:
-    """Bands of about `limit` bytes in the source's order, grouped where their reads overlap."""
-    bands = [band for chunk in chunks for band in banded(chunk, limit)]
+def group_by_common_reads(chunks: Iterable[Chunk], byte_limit: int) -> Iterator[list[Chunk]]:
+    """Cuts the chunks to about `byte_limit` bytes, and groups those whose reads overlap.
+
+    The groups come in the source's order. A group stops growing once its reads would span more
+    than twice the limit, since a worker keeps them in memory.
+    """
+    small_chunks: list[Chunk] = []
+    for chunk in chunks:
+        small_chunks.extend(cut_chunk(chunk, byte_limit))
+    reads = map(find_first_read, small_chunks)
+    by_read = itemgetter(0)  # Chunks themselves have no order.
+
     group: list[Chunk] = []
-    shared = _NO_READ
-    for read, band in sorted(zip(map(first_read, bands), bands), key=itemgetter(0)):
-        overlaps = read.store == shared.store and read.start < shared.stop
-        if overlaps and read.stop - shared.start <= 2 * limit:
-            group.append(band)
-            shared = Stretch(shared.store, shared.start, max(shared.stop, read.stop))
+    group_read = _NO_READ
+    group_stop = 0
+    for read, chunk in sorted(zip(reads, small_chunks), key=by_read):
+        is_same_store = read.path == group_read.path and read.text_start == group_read.text_start
+        overlaps_group = is_same_store and read.start < group_stop
+        if overlaps_group and read.stop - group_read.start <= 2 * byte_limit:
+            group.append(chunk)
+            group_stop = max(group_stop, read.stop)
             continue
         if group:
             yield group
-        group, shared = [band], read
+        group = [chunk]
+        group_read = read
+        group_stop = read.stop
     if group:
         yield group
 
 
-def first_read(chunk: Chunk) -> Stretch:
+def find_first_read(chunk: Chunk) -> SourceRead:
+    """Returns what the chunk's first piece in a file reads. That stands for the whole chunk."""
     for piece in stored_pieces(chunk.tensor):
-        if isinstance(store := piece.store, InFile):
-            return Stretch((store.path, 0), piece.offset, piece.end)
+        store = piece.store
+        if isinstance(store, InFile):
+            return SourceRead(store.path, 0, piece.offset, piece.end)
         if isinstance(store, InText):
-            return Stretch((store.path, store.start), piece.offset, piece.end)
+            return SourceRead(store.path, store.start, piece.offset, piece.end)
     return _NO_READ
 
 
-def banded(chunk: Chunk, limit: int) -> Iterator[Chunk]:
-    offset, head = chunk.offset, chunk.head
-    for band in _bands(chunk.tensor, limit):
-        yield chunk if band is chunk.tensor else Chunk(chunk.file, offset, head, band)
-        offset, head = offset + len(head) + band.nbytes, b""
+def cut_chunk(chunk: Chunk, byte_limit: int) -> Iterator[Chunk]:
+    """Cuts a chunk into consecutive chunks of about `byte_limit` bytes. The first gets the head."""
+    offset = chunk.offset
+    head = chunk.head
+    for band in _cut_into_bands(chunk.tensor, byte_limit):
+        if band is chunk.tensor:  # Most chunks are small, and need no copy.
+            yield chunk
+        else:
+            yield Chunk(chunk.file_number, offset, head, band)
+        offset += len(head) + band.nbytes
+        head = b""
 
 
-def _bands(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    """Runs of rows that lie end to end in the target."""
-    spanned = sum(piece.span for piece in tensor.pieces)
-    if max(tensor.nbytes, spanned) <= limit or tensor.size <= 1:
+def _cut_into_bands(tensor: Tensor, byte_limit: int) -> Iterator[Tensor]:
+    """Cuts a tensor into bands, which are runs of rows that lie end to end in the target.
+
+    The limit holds both for what a band writes and for the stretch of the source that it reads.
+    A single row that is too large is cut in turn, along its own first axis.
+    """
+    bytes_to_read = sum(piece.span for piece in tensor.pieces)
+    if max(tensor.nbytes, bytes_to_read) <= byte_limit or tensor.size <= 1:
         yield tensor
         return
+    # A stratum is a run of rows within which no piece starts or ends.
     for stratum in strata(tensor):
-        rows = stratum.shape[0]
-        if rows == 1:
-            yield from _bands(stratum.reshape(stratum.shape[1:]), limit)
+        row_count = stratum.shape[0]
+        if row_count == 1:
+            only_row = stratum.reshape(stratum.shape[1:])
+            yield from _cut_into_bands(only_row, byte_limit)
             continue
-        # By the source's rows, so that the column slices of one tensor are all cut alike.
-        row_bytes = max([stratum.nbytes // rows, *(piece.strides[0] for piece in stratum.pieces)])
-        step = max(limit // row_bytes, 1)
-        for start in range(0, rows, step):
-            band = stratum.slice(0, start, min(start + step, rows))
-            yield from _bands(band, limit) if step == 1 else [band]
+        rows_per_band = max(byte_limit // _measure_row(stratum), 1)
+        for start in range(0, row_count, rows_per_band):
+            band = stratum.slice(0, start, min(start + rows_per_band, row_count))
+            if rows_per_band == 1:
+                yield from _cut_into_bands(band, byte_limit)
+            else:
+                yield band
+
+
+def _measure_row(tensor: Tensor) -> int:
+    """Returns the bytes that a row takes in the target or in the source, whichever is more.
+
+    Counting the source's rows makes all the column slices of one tensor get the same cuts.
+    """
+    row_bytes = tensor.nbytes // tensor.shape[0]
+    for piece in tensor.pieces:
+        row_bytes = max(row_bytes, piece.strides[0])
+    return row_bytes

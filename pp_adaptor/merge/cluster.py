@@ -1,117 +1,62 @@
-"""Merge workers on a Dask cluster that shares the file system. Only orders and receipts travel."""
+"""Runs the merge's tasks on a Dask cluster whose machines share this one's file system.
+
+No tensor travels over Dask. A worker is sent an order, which says what to read and where to write
+it, and it answers with a receipt. Workers are known by their addresses. Each target file is written
+by one worker alone, so every task is pinned to a worker, and Dask does no scheduling of its own.
+"""
 
 from __future__ import annotations
 
 import logging
-import os
 import time
 import traceback
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from ..errors import AdaptError, InputError, Problems, WriteError, some
+from ..errors import AdaptError, InputError, Problems, WriteError
 from ..version import __version__
-from .chunks import Chunk, first_read
+from .cluster_functions import list_access_faults, report_version, run_order
+from .cluster_queues import divide_tasks
 from .orders import Receipt
 from .tasks import Task
-from .workers import Encode
+from .workers import EncodeOrder
 
 CONNECT_SECONDS = 10
 POLL_SECONDS = 0.5
 REPLACEMENT_SECONDS = 30
-"""How long to wait for a new worker when all are gone. A nanny starts one in a few seconds."""
+"""A run waits this long for a new worker when all are gone. Dask restarts one in a few seconds."""
 
-
-def survey(sources: dict[str, int], folder: str) -> list[str]:
-    """Runs on a worker, and says what it cannot reach."""
-    unseen = [
-        path
-        for path, size in sources.items()
-        if not os.access(path, os.R_OK) or os.path.getsize(path) != size
-    ]
-    faults = [f"cannot see the source: {some(unseen, 2)}"] if unseen else []
-    if not os.access(folder, os.W_OK):
-        faults.append(f"cannot write in {folder}")
-    return faults
-
-
-def _portable() -> tuple[Callable[[], str], Callable[[bytes], bytes | str]]:
-    """Nested functions travel as code, so the scheduler need not have this package."""
-
-    def installed() -> str:
-        try:
-            from ..version import __version__ as version
-        except ImportError:
-            return "no pp-adapt"
-        return f"pp-adapt {version}"
-
-    def merge_task(order: bytes) -> bytes | str:
-        import traceback
-
-        try:
-            from .copying import carry_out
-
-            return carry_out(order)
-        except Exception:  # As text: Dask can lose an error that it fails to pickle.
-            return traceback.format_exc()
-
-    return installed, merge_task
-
-
-_installed, _merge_task = _portable()
-
-
-def assign_files(tasks: Iterable[Task], count: int) -> dict[int, int]:
-    """Gives each file one of `count` writers: about equal bytes, and like sources together."""
-    sources: dict[int, Counter[str]] = defaultdict(Counter)
-    for task in tasks:
-        for chunk in task.chunks:
-            path, _ = first_read(chunk).store
-            sources[chunk.file][path] += chunk.size
-    main_source = {file: read.most_common(1)[0][0] for file, read in sources.items()}
-    total = sum(read.total() for read in sources.values())
-    writers, before = {}, 0
-    for file in sorted(sources, key=lambda file: (main_source[file], file)):
-        size = sources[file].total()
-        writers[file] = (before + size // 2) * count // (total + 1)
-        before += size
-    return writers
-
-
-def deal(tasks: Sequence[Task], workers: Sequence[str]) -> dict[str, deque[Task]]:
-    """Each worker's share of each task: the chunks of the files that it writes."""
-    writers = assign_files(tasks, len(workers))
-    queues: dict[str, deque[Task]] = {worker: deque() for worker in workers}
-    for task in tasks:
-        shares: dict[str, list[Chunk]] = defaultdict(list)
-        for chunk in task.chunks:
-            shares[workers[writers[chunk.file]]].append(chunk)
-        for worker, chunks in shares.items():
-            queues[worker].append(Task(task.number, chunks))
-    return queues
+_Future = Any
+"""This stands for Dask's Future. Dask is optional, so it is imported only when it is used."""
 
 
 def _quieten_dask() -> None:
-    """It logs a traceback for each lost connection or result, and we tell the cause ourselves."""
+    """Stops Dask from logging a traceback for each lost connection or result. We tell the cause."""
     logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
-    logging.getLogger("asyncio").addFilter(_is_not_a_lost_result)
+    logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 
-def _is_not_a_lost_result(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Returns False for the record that asyncio makes when Dask gives up on a lost result."""
     return "exception=AllExit()" not in record.getMessage()
 
 
-def _comes_from_dask(error: Exception) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals["__name__"].startswith("distributed") for frame, _ in frames)
+def _is_raised_by_dask(error: Exception) -> bool:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module_name = frame.f_globals["__name__"]
+        if module_name.startswith("distributed"):
+            return True
+    return False
 
 
 class Cluster:
+    """A cluster is a connection to a Dask scheduler. It offers what the `Workers` protocol asks."""
+
     are_remote = True
 
     def __init__(self, address: str) -> None:
@@ -122,148 +67,193 @@ class Cluster:
             raise InputError("--scheduler needs Dask\nInstall pp-adapt[cluster].") from None
         _quieten_dask()
         try:
-            resolve_address(normalize_address(address))  # A half-made Client is noisy as it goes.
+            # A bad address is caught first, since a half-made Client logs errors as it is freed.
+            resolve_address(normalize_address(address))
             self.client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
         self.address = address
-        self._needs: tuple[dict[str, int], str] = {}, ""
-        self._checked: list[str] = []
+        # `check_paths` sets these for each conversion.
+        self._source_sizes: dict[str, int] = {}
+        self._work_folder = ""
+        self._checked_workers: list[str] = []
 
     def close(self) -> None:
         with suppress(Exception):  # The scheduler may be gone.
             self.client.close()
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """Dask raises errors of many kinds when a connection is lost."""
-        try:
-            yield
-        except AdaptError:
-            raise
-        except Exception as error:
-            if not _comes_from_dask(error):
-                raise
-            raise WriteError(
-                f"lost the Dask cluster at {self.address}: {error}\nRun the same command to go on."
-            ) from None
+    def check_paths(self, source_sizes: dict[str, int], work_folder: str) -> None:
+        """Refuses the cluster unless it has workers, and each can read the source and can write."""
+        self._source_sizes = source_sizes
+        self._work_folder = work_folder
+        with self._explaining_lost_connection():
+            self._checked_workers = sorted(self.count_threads_by_worker())
+            if not self._checked_workers:
+                raise InputError(f"the Dask scheduler at {self.address} has no workers")
+            self._check_workers(self._checked_workers)
 
-    def threads(self) -> dict[str, int]:
-        """For each worker that is there now."""
+    def run_tasks(
+        self, tasks: Sequence[Task], encode_order: EncodeOrder
+    ) -> Generator[Receipt, None, None]:
+        """Divides the tasks among the checked workers, and yields the receipts as they arrive."""
+        queues = divide_tasks(tasks, self._checked_workers)
+        dispatcher = _Dispatcher(self, queues, encode_order)
+        try:
+            with self._explaining_lost_connection():
+                yield from dispatcher.run_queues()
+        finally:
+            dispatcher.cancel_running_tasks()
+
+    def count_threads_by_worker(self) -> dict[str, int]:
+        """Asks the scheduler which workers are there now, and how many threads each has."""
         return dict(self.client.nthreads())
 
-    def check(self, sources: dict[str, int], folder: str) -> None:
-        self._needs = sources, folder
-        with self._explaining():
-            self._checked = sorted(self.threads())
-            if not self._checked:
-                raise InputError(f"the Dask scheduler at {self.address} has no workers")
-            self._vet(self._checked)
-
-    def _vet(self, workers: list[str]) -> None:
-        problems = Problems()
-        for worker, found in self.client.run(_installed, workers=workers).items():
-            if found != f"pp-adapt {__version__}":
-                advice = "Install the same version on every machine."
-                problems.add(f"worker {worker} has {found}, and this is {__version__}\n{advice}")
-        problems.raise_any()
-        for worker, faults in self.client.run(survey, *self._needs, workers=workers).items():
-            for fault in faults:
-                problems.add(f"worker {worker} {fault}\nEach needs the same paths as this machine.")
-        problems.raise_any()
-
-    def replacements(self) -> list[str]:
-        """Waits for new workers, and checks them as the first ones were."""
+    def wait_for_new_workers(self) -> list[str]:
+        """Waits until there are workers again, and checks them as the first ones were checked."""
         deadline = time.monotonic() + REPLACEMENT_SECONDS
-        while not (workers := sorted(self.threads())):
+        while True:
+            workers = sorted(self.count_threads_by_worker())
+            if workers:
+                self._check_workers(workers)
+                return workers
             if time.monotonic() > deadline:
                 raise WriteError(
                     f"every worker of the Dask cluster at {self.address} is gone\n"
                     "Start some, then run the same command to go on."
                 )
             time.sleep(POLL_SECONDS)
-        self._vet(workers)
-        return workers
 
-    def run(self, tasks: Sequence[Task], encode: Encode) -> Generator[Receipt, None, None]:
-        dispatch = _Dispatch(self, deal(tasks, self._checked), encode)
+    def _check_workers(self, workers: list[str]) -> None:
+        # The versions come first, since a worker needs this pp-adapt to run the second check.
+        self._check_versions(workers)
+        self._check_access(workers)
+
+    def _check_versions(self, workers: list[str]) -> None:
+        problems = Problems()
+        version_by_worker = self.client.run(report_version, workers=workers)
+        for worker, version in version_by_worker.items():
+            if version != f"pp-adapt {__version__}":
+                problems.add(
+                    f"worker {worker} has {version}, and this is {__version__}\n"
+                    "Install the same version on every machine."
+                )
+        problems.raise_any()
+
+    def _check_access(self, workers: list[str]) -> None:
+        problems = Problems()
+        faults_by_worker = self.client.run(
+            list_access_faults, self._source_sizes, self._work_folder, workers=workers
+        )
+        for worker, faults in faults_by_worker.items():
+            for fault in faults:
+                problems.add(f"worker {worker} {fault}\nEach needs the same paths as this machine.")
+        problems.raise_any()
+
+    @contextmanager
+    def _explaining_lost_connection(self) -> Iterator[None]:
+        """Turns Dask's errors into a WriteError. It raises many kinds for a lost connection."""
         try:
-            with self._explaining():
-                yield from dispatch.receipts()
-        finally:
-            dispatch.cancel()
+            yield
+        except AdaptError:
+            raise
+        except Exception as error:
+            if not _is_raised_by_dask(error):
+                raise
+            raise WriteError(
+                f"lost the Dask cluster at {self.address}: {error}\nRun the same command to go on."
+            ) from None
 
 
-class _Dispatch:
-    """Pins each task to the writer of its files, and keeps each writer's threads busy."""
+class _RunningTask(NamedTuple):
+    worker: str
+    task: Task
 
-    def __init__(self, cluster: Cluster, waiting: dict[str, deque[Task]], encode: Encode) -> None:
-        self.cluster, self.waiting, self.encode = cluster, waiting, encode
-        self.running: dict[Any, tuple[str, Task]] = {}
-        self.ended: SimpleQueue[Any] = SimpleQueue()
-        self.threads: dict[str, int] = {}
 
-    def receipts(self) -> Iterator[Receipt]:
-        next_poll = 0.0
-        while self.running or any(self.waiting.values()):
-            if time.monotonic() >= next_poll:
-                self._poll()
-                next_poll = time.monotonic() + POLL_SECONDS
+class _Dispatcher:
+    """A dispatcher keeps each worker busy from its own queue, and copes with workers that die."""
+
+    def __init__(
+        self, cluster: Cluster, queues: dict[str, deque[Task]], encode_order: EncodeOrder
+    ) -> None:
+        self.cluster = cluster
+        self.queues = queues
+        """`queues` has the tasks that are yet to be sent to each worker."""
+        self.encode_order = encode_order
+        self.running_tasks: dict[_Future, _RunningTask] = {}
+        self.ended_futures: SimpleQueue[_Future] = SimpleQueue()
+
+    def run_queues(self) -> Iterator[Receipt]:
+        """Yields a receipt as each task ends, until no task is queued or running."""
+        next_poll_time = 0.0
+        while self.running_tasks or any(self.queues.values()):
+            if time.monotonic() >= next_poll_time:
+                self._poll_workers()
+                next_poll_time = time.monotonic() + POLL_SECONDS
             try:
-                future = self.ended.get(timeout=POLL_SECONDS)
+                future = self.ended_futures.get(timeout=POLL_SECONDS)
             except Empty:
                 continue
-            if future in self.running and (receipt := self._collect(future)):
+            if future not in self.running_tasks:  # It was cancelled when its worker was lost.
+                continue
+            receipt = self._collect_receipt(future)
+            if receipt:
                 yield receipt
 
-    def cancel(self) -> None:
-        if self.running:
+    def cancel_running_tasks(self) -> None:
+        if self.running_tasks:
             with suppress(Exception):  # The scheduler may be gone.
-                self.cluster.client.cancel(list(self.running))
+                self.cluster.client.cancel(list(self.running_tasks))
 
-    def _poll(self) -> None:
-        self.threads = self.cluster.threads()
-        for lost in sorted(self.waiting.keys() - self.threads.keys()):
-            self._hand_over(lost)
-        loads = Counter(worker for worker, _ in self.running.values())
-        for worker in self.waiting.keys() & self.threads.keys():
-            # One more than it has threads, so that it never waits for us.
-            for _ in range(self.threads[worker] + 1 - loads[worker]):
-                self._submit_next(worker)
+    def _poll_workers(self) -> None:
+        """Reassigns the tasks of the workers that are gone, and gives the others enough to do."""
+        threads_by_worker = self.cluster.count_threads_by_worker()
+        for lost_worker in sorted(self.queues.keys() - threads_by_worker.keys()):
+            self._reassign_tasks(lost_worker)
+        running_counts = Counter(running.worker for running in self.running_tasks.values())
+        for worker in self.queues.keys() & threads_by_worker.keys():
+            # A worker gets one task more than it has threads, so that it never waits for us.
+            free_places = threads_by_worker[worker] + 1 - running_counts[worker]
+            for _ in range(free_places):
+                self._submit_next_task(worker)
 
-    def _submit_next(self, worker: str) -> None:
-        if self.waiting[worker]:
-            task = self.waiting[worker].popleft()
-            future = self.cluster.client.submit(
-                _merge_task, self.encode(task), workers=[worker], pure=False
-            )
-            self.running[future] = worker, task
-            future.add_done_callback(self.ended.put)
+    def _submit_next_task(self, worker: str) -> None:
+        if not self.queues[worker]:
+            return
+        task = self.queues[worker].popleft()
+        order = self.encode_order(task)
+        future = self.cluster.client.submit(run_order, order, workers=[worker], pure=False)
+        self.running_tasks[future] = _RunningTask(worker, task)
+        future.add_done_callback(self.ended_futures.put)
 
-    def _collect(self, future: Any) -> Receipt | None:
-        worker, task = self.running.pop(future)
+    def _collect_receipt(self, future: _Future) -> Receipt | None:
+        """Returns an ended task's receipt, and sends its worker the next task.
+
+        If the worker died with the answer, this queues the task again and returns None.
+        """
+        worker, task = self.running_tasks.pop(future)
         try:
             answer = future.result(CONNECT_SECONDS)
         except Exception as error:
-            if worker not in self.cluster.threads():
-                self.waiting[worker].append(task)
+            if worker not in self.cluster.count_threads_by_worker():
+                self.queues[worker].append(task)  # The next poll reassigns this queue.
                 return None
             raise WriteError(
                 f"worker {worker} failed: {error!r}\nRun the same command to go on."
             ) from None
         if isinstance(answer, str):
             return Receipt(task.number, traceback=answer)
-        self._submit_next(worker)
+        self._submit_next_task(worker)
         return msgspec.msgpack.decode(answer, type=Receipt)
 
-    def _hand_over(self, lost: str) -> None:
-        """One worker takes all that a lost one had left, so each file still has one writer."""
-        left = self.waiting.pop(lost)
-        for future, (worker, task) in list(self.running.items()):
-            if worker == lost:
-                del self.running[future]
+    def _reassign_tasks(self, lost_worker: str) -> None:
+        """Gives all that a lost worker had left to one other, so each file still has one writer."""
+        unfinished_tasks = self.queues.pop(lost_worker)
+        for future, running in list(self.running_tasks.items()):
+            if running.worker == lost_worker:
+                del self.running_tasks[future]
                 future.cancel()
-                left.append(task)
-        if not self.waiting:
-            self.waiting = {worker: deque() for worker in self.cluster.replacements()}
-        min(self.waiting.values(), key=len).extend(left)
+                unfinished_tasks.append(running.task)
+        if not self.queues:
+            self.queues = {worker: deque() for worker in self.cluster.wait_for_new_workers()}
+        shortest_queue = min(self.queues.values(), key=len)
+        shortest_queue.extend(unfinished_tasks)

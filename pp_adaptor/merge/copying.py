@@ -1,7 +1,9 @@
-"""What a merge worker does with a task.
+"""This is what runs in a merge worker: it takes an order, writes its task, and returns a receipt.
 
-What cannot be shared is read and written: copy_file_range is slower between offsets that differ
-within a page.
+A task is a list of chunks. A chunk is a range of one target file: some literal bytes, called its
+head, and then a tensor's bytes. Where the file system allows it, a chunk gets the source's own disk
+blocks, and nothing is copied. Any other chunk is read and written, because copy_file_range is
+slower than that between offsets that differ within a page.
 """
 
 from __future__ import annotations
@@ -18,96 +20,134 @@ from ..errors import InputError
 from ..model.arithmetic import stored_pieces
 from ..model.tensor import InFile, InText, Stored
 from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
-from .chunks import Chunk, banded, by_common_reads
-from .orders import Order, Receipt
-from .sharing import shareable
-from .targets import Targets
+from .chunks import Chunk, cut_chunk, group_by_common_reads
+from .orders import Order, OsFailure, Receipt
+from .sharing import find_shareable_blocks
+from .targets import TargetFiles
 
-HELD_BYTES = 2 * SPAN_BYTES
+MOST_PRELOADED_BYTES = 2 * SPAN_BYTES
+"""A worker keeps at most so much of the source in memory for one group of chunks."""
 
 
-def carry_out(encoded_order: bytes) -> bytes:
-    """Bytes in and bytes out, so that any transport will do."""
+def execute_order(encoded_order: bytes) -> bytes:
+    """Does the order's task and returns the encoded receipt, which also reports any failure.
+
+    Both messages are bytes, so that a pipe or a cluster can carry them alike.
+    """
     order = msgspec.msgpack.decode(encoded_order, type=Order)
+    task_number = order.task.number
     try:
-        receipt = _carry_out(order)
+        receipt = _write_task(order)
     except InputError as error:
-        receipt = Receipt(order.task.number, problems=error.problems)
+        receipt = Receipt(task_number, problems=error.problems)
     except OSError as error:
-        receipt = Receipt(order.task.number, os_error=(error.errno, error.strerror, error.filename))
+        failure = OsFailure(error.errno, error.strerror, error.filename)
+        receipt = Receipt(task_number, os_error=failure)
     except MemoryError:
-        receipt = Receipt(order.task.number, os_error=(errno.ENOMEM, "memory ran out", None))
-    except Exception:  # As text, since the parent may be on another machine.
-        receipt = Receipt(order.task.number, traceback=traceback.format_exc())
+        failure = OsFailure(errno.ENOMEM, "memory ran out", filename=None)
+        receipt = Receipt(task_number, os_error=failure)
+    except Exception:  # It travels as text, since the parent may be on another machine.
+        receipt = Receipt(task_number, traceback=traceback.format_exc())
     return msgspec.msgpack.encode(receipt)
 
 
-def _carry_out(order: Order) -> Receipt:
-    paths = {file: path for file, (path, _) in order.files.items()}
-    with Reader() as reader, Targets(paths, order.sync) as targets:
-        copier = _Copier(order, reader, targets)
-        left = [chunk for chunk in order.task.chunks if not copier.shares(chunk)]
-        for group in by_common_reads(left, BLOCK_BYTES):
-            copier.copy(group)
-    shared = order.task.size - sum(chunk.size for chunk in left)
-    return Receipt(order.task.number, order.task.size, copier.crcs, reader.overflowed, shared)
+def _write_task(order: Order) -> Receipt:
+    """Shares the disk blocks of every chunk that allows it, and then copies the other chunks."""
+    task = order.task
+    paths = {number: file.path for number, file in order.files.items()}
+    with Reader() as reader, TargetFiles(paths, order.must_flush) as target_files:
+        writer = _ChunkWriter(order, reader, target_files)
+        chunks_to_copy = []
+        for chunk in task.chunks:
+            is_shared = writer.try_sharing_blocks(chunk)
+            if not is_shared:
+                chunks_to_copy.append(chunk)
+        for group in group_by_common_reads(chunks_to_copy, BLOCK_BYTES):
+            writer.copy_chunks(group)
+    shared_bytes = task.size - sum(chunk.size for chunk in chunks_to_copy)
+    return Receipt(task.number, task.size, writer.crc_shares, reader.overflowed, shared_bytes)
 
 
-class _Copier:
-    def __init__(self, order: Order, reader: Reader, targets: Targets) -> None:
-        self.order, self.reader, self.targets = order, reader, targets
-        self.crcs = dict.fromkeys(order.files, 0)
+class _ChunkWriter:
+    """A chunk writer puts one order's chunks into their files, and keeps their checksums."""
 
-    def shares(self, chunk: Chunk) -> bool:
-        """Whether the target now has the source's own blocks for all of the chunk."""
-        blocks = shareable(chunk.tensor, chunk.offset) if self.order.may_share else None
+    def __init__(self, order: Order, reader: Reader, target_files: TargetFiles) -> None:
+        self.order = order
+        self.reader = reader
+        self.target_files = target_files
+        self.crc_shares = dict.fromkeys(order.files, 0)
+        """`crc_shares` has this task's share of each file's CRC-32, by the file's number."""
+
+    def try_sharing_blocks(self, chunk: Chunk) -> bool:
+        """Gives the whole chunk the source's own disk blocks. Returns False if that cannot be."""
+        if not self.order.may_share:
+            return False
+        blocks = find_shareable_blocks(chunk.tensor, chunk.offset)
         if blocks is None or blocks.size != chunk.size:
             return False
         source = self.reader.file(blocks.path).fileno()
-        if not self.targets.share(chunk.file, chunk.offset, source, blocks):
+        if not self.target_files.try_sharing(chunk.file_number, chunk.offset, source, blocks):
             return False
-        if self.order.checksum:
-            for band in banded(chunk, BLOCK_BYTES):
-                self._count(band.file, band.offset, as_bytes(self.reader.bits(band.tensor)))
+        if self.order.wants_checksums:  # Sharing reads nothing, but a checksum needs the bytes.
+            for small_chunk in cut_chunk(chunk, BLOCK_BYTES):
+                data = as_bytes(self.reader.bits(small_chunk.tensor))
+                self._add_to_checksum(small_chunk.file_number, small_chunk.offset, data)
         return True
 
-    def copy(self, group: Sequence[Chunk]) -> None:
-        is_one_range = len(group) == 1 and group[0].tensor.plain_piece
-        self.reader.hold(() if is_one_range else _spans(group))
+    def copy_chunks(self, group: Sequence[Chunk]) -> None:
+        """Copies a group of chunks whose reads overlap, reading what they have in common once."""
+        is_one_plain_range = len(group) == 1 and group[0].tensor.plain_piece is not None
+        if is_one_plain_range:
+            self.reader.hold(())  # The range is read straight into the buffer that is written.
+        else:
+            self.reader.hold(_choose_spans_to_preload(group))
         for chunk in group:
-            start = chunk.offset + len(chunk.head)
-            self.targets.write(chunk.file, chunk.offset, chunk.head)
-            data = self.targets.room(chunk.file, start, chunk.tensor.nbytes)
+            file_number = chunk.file_number
+            tensor_offset = chunk.offset + len(chunk.head)
+            self.target_files.write_bytes(file_number, chunk.offset, chunk.head)
+            data = self.target_files.reserve_buffer(file_number, tensor_offset, chunk.tensor.nbytes)
             self.reader.fill(data, chunk.tensor)
-            self._count(chunk.file, chunk.offset, chunk.head)
-            self._count(chunk.file, start, data)
+            self._add_to_checksum(file_number, chunk.offset, chunk.head)
+            self._add_to_checksum(file_number, tensor_offset, data)
 
-    def _count(self, file: int, offset: int, data: bytes | memoryview) -> None:
-        if self.order.checksum and data:
-            following = self.order.files[file][1] - offset - len(data)
-            self.crcs[file] ^= zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, following)
+    def _add_to_checksum(self, file_number: int, offset: int, data: bytes | memoryview) -> None:
+        """Adds a range's share to its file's CRC-32.
+
+        The share is the range's own CRC, shifted past the bytes that follow it in the file. The XOR
+        of all the shares is the file's CRC, so the ranges may be written in any order.
+        """
+        if self.order.wants_checksums and data:
+            bytes_after = self.order.files[file_number].size - offset - len(data)
+            share = zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, bytes_after)
+            self.crc_shares[file_number] ^= share
 
 
-def _spans(chunks: Sequence[Chunk]) -> Iterator[Span]:
-    """What the chunks read, with the ranges that touch merged, as far as memory allows."""
-    ranges: dict[Stored, list[tuple[int, int]]] = defaultdict(list)
+def _choose_spans_to_preload(chunks: Sequence[Chunk]) -> Iterator[Span]:
+    """Yields the stretches of source files that the chunks read, as far as memory allows.
+
+    A tensor is made of pieces, and each points into a store. The reader fetches for itself any
+    piece that is left out here.
+    """
+    ranges_by_store: dict[Stored, list[tuple[int, int]]] = defaultdict(list)
     for chunk in chunks:
         for piece in stored_pieces(chunk.tensor):
             if isinstance(piece.store, InFile | InText) and piece.span <= SPAN_BYTES:
-                ranges[piece.store].append((piece.offset, piece.end))
-    room = HELD_BYTES
-    for store, found in ranges.items():
-        for start, stop in _merged(found):
-            if stop - start <= room:
-                room -= stop - start
+                ranges_by_store[piece.store].append((piece.offset, piece.end))
+    bytes_left = MOST_PRELOADED_BYTES
+    for store, ranges in ranges_by_store.items():
+        for start, stop in _join_touching_ranges(ranges):
+            if stop - start <= bytes_left:
+                bytes_left -= stop - start
                 yield store, start, stop
 
 
-def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
-    for start, stop in sorted(ranges):
-        if merged and start <= merged[-1][1]:
-            start, previous_stop = merged.pop()
-            stop = max(stop, previous_stop)
-        merged.append((start, stop))
-    return merged
+def _join_touching_ranges(ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Sorts one or more (start, stop) ranges, and joins those that touch or overlap."""
+    sorted_ranges = iter(sorted(ranges))
+    joined_start, joined_stop = next(sorted_ranges)
+    for start, stop in sorted_ranges:
+        if start > joined_stop:
+            yield joined_start, joined_stop
+            joined_start = start
+        joined_stop = max(joined_stop, stop)
+    yield joined_start, joined_stop

@@ -1,4 +1,12 @@
-"""One thing that appears whole at a path: a checkpoint's folder, or a file with its companions."""
+"""Describes a target that is to be written, and compares it with what lies at its path already.
+
+A delivery is one thing that appears whole or not at all: a checkpoint's folder, or a single weights
+file with its companions, which are its manifest and its optimizer file. The manifest lists the
+files and has a digest of the conversion, by which a later run knows that its work is done.
+
+Files are either fixed or loose. A loose file is a log or the like, which may change while the run
+goes on, and so counts in no comparison. All the others are fixed.
+"""
 
 from __future__ import annotations
 
@@ -14,147 +22,226 @@ import msgspec
 
 from ..errors import InputError
 from ..formats.file_kinds import holds_tensors
-from ..formats.manifest import MANIFEST, Manifest, crc32_of, read_manifest
+from ..formats.manifest import MANIFEST, FileRecord, Manifest, crc32_of, read_manifest
 from ..formats.output import OutputFile
 from ..model.fingerprints import Fingerprints
 
+_DIGEST_BYTES = 16
 
-def names_of(path: Path, is_file: bool) -> list[str]:
-    """What a target occupies in its parent folder. The last is the one whose presence counts."""
-    if not path.name:
+
+def list_target_names(path: Path, is_file: bool) -> list[str]:
+    """Returns the names that a target takes in its parent folder, with its own name last.
+
+    They are moved into place in this order, so the target is whole once the last one is there.
+    """
+    if not path.name:  # Only the root folder has no name.
         raise InputError(f"the target {path} holds the source\nChoose a path beside it.")
-    if not is_file:
-        return [path.name]
-    optimizer = [f"{path.stem}.pdopt"] if path.suffix.lower() == ".pdparams" else []
-    return [f"{path.name}.{MANIFEST}", *optimizer, path.name]
+    names = []
+    if is_file:
+        names.append(_name_manifest_of_file(path))
+        if path.suffix.lower() == ".pdparams":
+            names.append(f"{path.stem}.pdopt")
+    names.append(path.name)
+    return names
+
+
+def _name_manifest_of_file(path: Path) -> str:
+    return f"{path.name}.{MANIFEST}"
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The files that a delivery is made from."""
+    """An origin is the source files that a delivery is made from."""
 
     roots: Sequence[Path]
+    """`roots` are the folders or files that the user named as the source."""
     fingerprints: Fingerprints
-    loose: frozenset[str] = frozenset()
-    """The paths of logs and the like, which may change while the run goes on."""
-    watched: Path | None = None
-    """The folder in which `watch` found it."""
+    """`fingerprints` has each file's size and time of change, from when it was first read."""
+    loose_paths: frozenset[str] = frozenset()
+    watched_folder: Path | None = None
+    """`watched_folder` is the folder in which `pp-adapt watch` found the source, if it did."""
 
     @cached_property
     def fixed(self) -> Fingerprints:
-        return {path: mark for path, mark in self.fingerprints.items() if path not in self.loose}
+        """These are the fingerprints of the files that must not change during the run."""
+        return {
+            path: fingerprint
+            for path, fingerprint in self.fingerprints.items()
+            if path not in self.loose_paths
+        }
 
 
 @dataclass(frozen=True)
 class Delivery:
+    """A delivery is a folder, or a file with its companions, that is to appear at `path`."""
+
     path: Path
-    lay_out: Callable[[], Sequence[OutputFile]]
+    lay_out_files: Callable[[], Sequence[OutputFile]]
+    """`lay_out_files` is called only when the files are first needed, since it can be slow."""
     manifest: Manifest
-    """Its digest and its files are filled in when it is written."""
+    """`manifest` still lacks its digest and its list of files, which are added as it is written."""
     origin: Origin
     is_file: bool = False
 
     @cached_property
     def files(self) -> Sequence[OutputFile]:
-        return self.lay_out()
+        return self.lay_out_files()
+
+    @cached_property
+    def fixed_files(self) -> list[OutputFile]:
+        return [file for file in self.files if file.copy_of not in self.origin.loose_paths]
+
+    @property
+    def loose_files(self) -> list[OutputFile]:
+        return [file for file in self.files if file.copy_of in self.origin.loose_paths]
 
     @property
     def names(self) -> list[str]:
-        return names_of(self.path, self.is_file)
+        return list_target_names(self.path, self.is_file)
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    @cached_property
-    def fixed_files(self) -> list[OutputFile]:
-        return [file for file in self.files if file.copy_of not in self.origin.loose]
+    def locate_files(self, parent: Path) -> Path:
+        """Returns the folder that the files' paths start from, if the delivery is in `parent`."""
+        if self.is_file:
+            return parent
+        return parent / self.path.name
 
-    @property
-    def loose_files(self) -> list[OutputFile]:
-        return [file for file in self.files if file.copy_of in self.origin.loose]
-
-    def root(self, parent: Path) -> Path:
-        """Where its files lie, if it is put in `parent`."""
-        return parent if self.is_file else parent / self.path.name
-
-    def manifest_path(self, parent: Path) -> Path:
-        return parent / self.names[0] if self.is_file else self.root(parent) / MANIFEST
+    def locate_manifest(self, parent: Path) -> Path:
+        """Returns the manifest's path, if the delivery is in `parent`."""
+        if self.is_file:
+            return parent / _name_manifest_of_file(self.path)
+        return parent / self.path.name / MANIFEST
 
     @cached_property
     def digest(self) -> str:
-        """Equal digests mean equal contents, whatever options led to them."""
-        return _digest(map(msgspec.msgpack.encode, _plan(self.origin.fixed, self.fixed_files)))
+        """The digest stands for the contents, whatever options led to them."""
+        return _digest_conversion(self.origin.fixed, self.fixed_files)
 
     @cached_property
     def watch_marks(self) -> dict[str, str]:
-        """What lets `watch` know its output once the folder that holds them both is renamed."""
-        if self.origin.watched is None:
+        """These fields of the manifest let `watch` know its own targets, even after a move.
+
+        The plain digest covers the source's absolute paths. These leave the watched folder's path
+        out, so they still match once the folder that holds both source and target is renamed.
+        """
+        watched_folder = self.origin.watched_folder
+        if watched_folder is None:
             return {}
-        folder = msgspec.json.encode(str(self.origin.watched)).strip(b'"')
-        texts = map(msgspec.json.encode, _plan(self.origin.fixed, self.fixed_files))
+        folder_in_json = msgspec.json.encode(str(watched_folder)).strip(b'"')
+        items = _list_items_to_digest(self.origin.fixed, self.fixed_files)
+        encoded_items = (msgspec.json.encode(item).replace(folder_in_json, b"") for item in items)
         return {
-            "watched_folder": os.path.relpath(self.origin.watched, self.path.parent),
-            "watched_conversion": _digest(text.replace(folder, b"") for text in texts),
+            "watched_folder": os.path.relpath(watched_folder, self.path.parent),
+            "watched_conversion": _compute_digest(encoded_items),
         }
 
-    def _own_manifest(self) -> Manifest | None:
+    def is_already_written(self, wants_checksums: bool) -> bool:
+        """Returns whether this same conversion is at the path, whole, with any checksums right."""
+        manifest = self._read_matching_manifest()
+        if manifest is None:
+            return False
+        if wants_checksums and not all(record.crc32 for record in manifest.files.values()):
+            return False
+        if self._has_unlisted_ranks(manifest):
+            return False
+        folder = self.locate_files(self.path.parent)
+        for file in self.fixed_files:
+            record = manifest.files.get(file.path)
+            if record is None or not _matches_record(folder / file.path, record):
+                return False
+        return True
+
+    def _read_matching_manifest(self) -> Manifest | None:
+        """Returns the manifest at the target's path, if it is that of this same conversion."""
         try:
-            found = read_manifest(self.manifest_path(self.path.parent))
+            manifest = read_manifest(self.locate_manifest(self.path.parent))
         except (InputError, OSError):
             return None
-        mark = "watched_conversion"
-        if found.conversion == self.digest or found.source.get(mark, 0) == self.watch_marks.get(
-            mark
-        ):
-            return found
-        # Version 0.1.0 counted the loose files too.
-        with_loose = map(msgspec.msgpack.encode, _plan(self.origin.fingerprints, self.files))
-        return found if self.origin.loose and found.conversion == _digest(with_loose) else None
+        if self._is_same_conversion(manifest):
+            return manifest
+        return None
 
-    def is_there(self, checksum: bool) -> bool:
-        """Whether this same conversion is at the path, whole, and with any checksums right."""
-        found, root = self._own_manifest(), self.root(self.path.parent)
-        if found is None or (checksum and not all(f.crc32 for f in found.files.values())):
+    def _is_same_conversion(self, manifest: Manifest) -> bool:
+        if manifest.conversion == self.digest:
+            return True
+        watch_digest = self.watch_marks.get("watched_conversion")
+        if watch_digest and manifest.source.get("watched_conversion") == watch_digest:
+            return True
+        if self.origin.loose_paths:  # Version 0.1.0 counted the loose files in its digest.
+            return manifest.conversion == _digest_conversion(self.origin.fingerprints, self.files)
+        return False
+
+    def _has_unlisted_ranks(self, manifest: Manifest) -> bool:
+        """Returns whether the folder has gained a tensor file that a loader would take for a rank.
+
+        Such a file has the path of a listed one, but for its numbers.
+        """
+        if self.is_file:
             return False
+        rank_patterns = {_mask_numbers(name) for name in manifest.files if holds_tensors(name)}
+        for path in self.path.rglob("*"):
+            name = path.relative_to(self.path).as_posix()
+            if name not in manifest.files and _mask_numbers(name) in rank_patterns:
+                return True
+        return False
 
-        def is_whole(file: OutputFile) -> bool:
-            path, record = root / file.path, found.files.get(file.path)
-            if record is None or not path.is_file() or path.stat().st_size != record.size:
-                return False
-            return record.crc32 is None or record.crc32 == crc32_of(path)
-
-        return not self._has_other_ranks(found) and all(map(is_whole, self.fixed_files))
-
-    def _has_other_ranks(self, manifest: Manifest) -> bool:
-        kinds = {re.sub(r"\d+", "#", name) for name in manifest.files if holds_tensors(name)}
-        paths = () if self.is_file else self.path.rglob("*")
-        added = {path.relative_to(self.path).as_posix() for path in paths} - manifest.files.keys()
-        return any(re.sub(r"\d+", "#", name) in kinds for name in added)
-
-    def occupants(self) -> list[Path]:
-        """What putting this in place would replace."""
-        if self.is_file and not self.path.exists() and self._own_manifest():
-            return []  # The companions of a run that was killed before its last rename.
-        if not self.is_file and self.path.is_dir() and not any(self.path.iterdir()):
+    def list_occupants(self) -> list[Path]:
+        """Returns the files or the folder that putting this delivery in place would replace."""
+        if self.is_file:
+            if not self.path.exists() and self._read_matching_manifest():
+                return []  # These are the companions of a run that died before its last rename.
+        elif self.path.is_dir() and not any(self.path.iterdir()):
             return []
-        return [path for name in self.names if os.path.lexists(path := self.path.parent / name)]
+        paths = [self.path.parent / name for name in self.names]
+        return [path for path in paths if os.path.lexists(path)]
 
     def refuse_occupants(self) -> None:
-        for path in self.occupants()[::-1]:
+        """Refuses to replace anything. The message names the target rather than a companion."""
+        occupants = self.list_occupants()
+        if occupants:
             raise InputError(
-                f"{path} exists, and holds something other than this whole conversion\n"
+                f"{occupants[-1]} exists, and holds something other than this whole conversion\n"
                 "Move it away, or choose another path.\nOr pass --overwrite to replace it."
             )
 
 
-def _plan(fingerprints: Fingerprints, files: Iterable[OutputFile]) -> list[object]:
-    """Fillers do not count, so that a target of version 0.1.0, which has none, is still known."""
-    return [fingerprints, *((file.path, file.unpadded or file.parts) for file in files)]
+def _matches_record(path: Path, record: FileRecord) -> bool:
+    """Returns whether a file has the size, and any checksum, that a manifest records for it."""
+    if not path.is_file() or path.stat().st_size != record.size:
+        return False
+    return record.crc32 is None or record.crc32 == crc32_of(path)
 
 
-def _digest(encoded: Iterable[bytes]) -> str:
-    digest = hashlib.blake2b(digest_size=16)
-    for data in encoded:
-        digest.update(data)
+def _mask_numbers(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
+
+
+def _digest_conversion(fingerprints: Fingerprints, files: Iterable[OutputFile]) -> str:
+    items = _list_items_to_digest(fingerprints, files)
+    return _compute_digest(msgspec.msgpack.encode(item) for item in items)
+
+
+def _list_items_to_digest(fingerprints: Fingerprints, files: Iterable[OutputFile]) -> list[object]:
+    """Returns what decides a target's bytes: the state of the source, and each file's parts.
+
+    Released manifests hold digests of exactly these items, so their form must not change. The
+    fillers that align tensors with disk blocks are left out, since version 0.1.0 wrote none.
+    """
+    items: list[object] = [fingerprints]
+    for file in files:
+        parts = file.unpadded or file.parts
+        items.append((file.path, parts))
+    return items
+
+
+def _compute_digest(encoded_items: Iterable[bytes]) -> str:
+    digest = hashlib.blake2b(digest_size=_DIGEST_BYTES)
+    for encoded_item in encoded_items:
+        digest.update(encoded_item)
     return digest.hexdigest()
+
+
+names_of = list_target_names  # OLD NAME

@@ -1,4 +1,4 @@
-"""Words a failure of the disk, with the remedy that fits it."""
+"""Turns a failure of the disk into a message for the user, with the remedy that fits it."""
 
 import errno
 from collections.abc import Iterator
@@ -7,24 +7,39 @@ from pathlib import Path
 
 from ..errors import WriteError
 
-_AGAIN = "the same command to go on."
-_REMEDIES = {
-    (errno.ENOSPC, errno.EDQUOT): f"Free some space, then run {_AGAIN}",
-    (errno.EACCES, errno.EPERM, errno.EROFS): "Give this user access, or choose another path.",
+_DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
+_ACCESS_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS)
+_PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
+"""Network storage gives these errors now and then, and may well work at the next try."""
+
+_REMEDY_BY_ERRNOS = {
+    _DISK_FULL_ERRNOS: "Free some space, then run the same command to go on.",
+    _ACCESS_ERRNOS: "Give this user access, or choose another path.",
     (errno.EFBIG,): "Raise `ulimit -f`, or choose a file system that takes larger files.",
     (errno.EMFILE, errno.ENFILE): "Raise `ulimit -n`, or pass fewer --workers.",
     (errno.ENOMEM,): "Pass fewer --workers.",
-    (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN): f"Run {_AGAIN}",
+    _PASSING_ERRNOS: "Run the same command to go on.",
 }
 
 
 @contextmanager
 def explaining_failures(target: Path) -> Iterator[None]:
+    """Turns any OSError within the block into a WriteError about this target."""
     try:
         yield
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = f"the disk is full ({error.strerror})" if is_full else error.strerror or error
-        where = f", at {error.filename}" if error.filename else ""
-        remedy = "".join(f"\n{text}" for codes, text in _REMEDIES.items() if error.errno in codes)
-        raise WriteError(f"writing {target} failed: {cause}{where}{remedy}") from None
+        raise WriteError(_describe_failure(target, error)) from None
+
+
+def _describe_failure(target: Path, error: OSError) -> str:
+    if error.errno in _DISK_FULL_ERRNOS:
+        cause = f"the disk is full ({error.strerror})"
+    else:
+        cause = error.strerror or str(error)
+    message = f"writing {target} failed: {cause}"
+    if error.filename:
+        message += f", at {error.filename}"
+    for errnos, remedy in _REMEDY_BY_ERRNOS.items():
+        if error.errno in errnos:
+            message += f"\n{remedy}"
+    return message

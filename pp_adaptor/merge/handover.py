@@ -1,71 +1,115 @@
-"""What a run changes in the folder of its target: what it writes, deletes and sets aside."""
+"""Decides what a run changes where its target goes: what it writes, deletes and sets aside.
+
+A delivery is one folder, or one file with its companions, that must appear whole. With --overwrite
+it replaces what lies at its path. That is deleted only if it is a checkpoint and nothing else.
+Anything else is set aside, which means that it is renamed to NAME.old1 or the like.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from .delivery import Delivery
 
-WhyKept = Callable[[Path, bool], str]
-"""Why the file or folder at a path may not be deleted, if it may not. The flag: a file is due."""
+FindReasonToKeep = Callable[[Path, bool], str]
+"""Such a function says why an old path may not be deleted, or returns "" if it may be.
+
+Its second argument tells whether the new target is a single file rather than a folder.
+"""
 
 
 @dataclass(frozen=True)
 class Removal:
-    """Things of one folder that must make way."""
+    """A removal is an old folder, or an old file with its companions, that must make way."""
 
     paths: Sequence[Path]
-    why_kept: str
-
-    @property
-    def suffix(self) -> str:
-        """What their names get when they are set aside."""
-        suffixes = (f".old{number}" for number in count(1))
-        return next(s for s in suffixes if not any(os.path.lexists(f"{p}{s}") for p in self.paths))
+    """`paths` has any companions first, and the main file or folder last."""
+    reason_to_keep: str
+    """`reason_to_keep` says why they are set aside. It is empty if they may be deleted."""
 
     def set_aside(self) -> None:
-        suffix = self.suffix
+        """Renames the paths. The main one goes first, so it is never seen without a companion."""
+        suffix = self._choose_free_suffix()
         for path in reversed(self.paths):
             os.rename(path, f"{path}{suffix}")
 
-    def __str__(self) -> str:
-        *companions, main = self.paths
-        old = f"{main}" + f", with {' and '.join(p.name for p in companions)}," * bool(companions)
-        if self.why_kept:
-            return f"the old {old} is set aside as {main.name}{self.suffix}: {self.why_kept}"
-        return f"the old checkpoint {old} is deleted once the new one is whole"
+    def make_notice(self) -> str:
+        """Returns the sentence that tells the user what becomes of the old files."""
+        *companions, main_path = self.paths
+        subject = str(main_path)
+        if companions:
+            companion_names = " and ".join(path.name for path in companions)
+            subject += f", with {companion_names},"
+        if self.reason_to_keep:
+            new_name = main_path.name + self._choose_free_suffix()
+            return f"the old {subject} is set aside as {new_name}: {self.reason_to_keep}"
+        return f"the old checkpoint {subject} is deleted once the new one is whole"
+
+    def _choose_free_suffix(self) -> str:
+        """Returns the first of .old1, .old2 and so on that is free for every one of the paths."""
+        number = 1
+        while any(os.path.lexists(f"{path}.old{number}") for path in self.paths):
+            number += 1
+        return f".old{number}"
 
 
 class Handover:
+    """A handover is the plan for going from what lies at the target's path to the new target.
+
+    Making one changes nothing. Without `overwrite`, it refuses if anything is in the way.
+    """
+
     def __init__(
         self,
         deliveries: Sequence[Delivery],
-        surplus: Sequence[Path],
-        why_kept: WhyKept,
+        surplus_folders: Sequence[Path],
+        find_reason_to_keep: FindReasonToKeep,
         *,
         overwrite: bool,
         checksum: bool,
     ) -> None:
-        """`surplus` are parts of the old target that the new one has no counterpart of."""
-        self.overwrite, self.checksum, self._why_kept = overwrite, checksum, why_kept
-        self.surplus = surplus if overwrite else ()
-        self.due = [d for d in deliveries if overwrite or not d.is_there(checksum)]
-        removals = [*map(self.making_way_for, self.due), *map(self.removal_of, self.surplus)]
-        self.notices = [str(removal) for removal in removals if removal]
+        self.may_overwrite = overwrite
+        self.wants_checksums = checksum
+        self._find_reason_to_keep = find_reason_to_keep
 
-    def making_way_for(self, delivery: Delivery) -> Removal | None:
-        """Is asked again at the end, since files may have been put there in the meantime."""
-        if not self.overwrite:
+        self.surplus_folders = surplus_folders if overwrite else ()
+        """`surplus_folders` are parts of the old target that the new one lacks, such as ranks."""
+
+        self.due: list[Delivery] = []
+        """`due` has the deliveries that must be written. The others are in place already."""
+        for delivery in deliveries:
+            if overwrite or not delivery.is_already_written(checksum):
+                self.due.append(delivery)
+
+        removals = [self.plan_replacement(delivery) for delivery in self.due]
+        removals += [self.plan_folder_removal(folder) for folder in self.surplus_folders]
+        self.notices = [removal.make_notice() for removal in removals if removal]
+
+    def plan_replacement(self, delivery: Delivery) -> Removal | None:
+        """Returns what must make way for a delivery, or None if its path is free.
+
+        This is asked again just before the rename, since files may have arrived during the run.
+        """
+        if not self.may_overwrite:
             delivery.refuse_occupants()
-        return self._removal(delivery.occupants(), delivery.is_file)
+        occupants = delivery.list_occupants()
+        if not occupants:
+            return None
+        return self._plan_removal(occupants, delivery.is_file)
 
-    def removal_of(self, folder: Path) -> Removal | None:
-        return self._removal([folder] if os.path.lexists(folder) else [], False)
+    def plan_folder_removal(self, folder: Path) -> Removal | None:
+        """Returns the removal of a surplus folder, or None if it is gone already."""
+        if not os.path.lexists(folder):
+            return None
+        return self._plan_removal([folder], is_target_a_file=False)
 
-    def _removal(self, paths: Sequence[Path], is_file: bool) -> Removal | None:
-        reasons = (self._why_kept(path, is_file) for path in paths)
-        return Removal(paths, next(filter(None, reasons), "")) if paths else None
+    def _plan_removal(self, paths: Sequence[Path], is_target_a_file: bool) -> Removal:
+        """Keeps all of the paths if there is a reason to keep any one of them."""
+        for path in paths:
+            reason = self._find_reason_to_keep(path, is_target_a_file)
+            if reason:
+                return Removal(paths, reason)
+        return Removal(paths, reason_to_keep="")

@@ -1,8 +1,12 @@
-"""Remembers which tasks are safely on disk, so that a second run need not repeat them."""
+"""Remembers which tasks are safely on the disk, so that a second run need not repeat them.
+
+A task writes some ranges of the target's files, and its worker answers with a receipt. The order of
+what follows matters: first the task's files are flushed, and only then is its receipt added to the
+journal. So even after a power cut, the journal lists nothing that the files lack.
+"""
 
 from __future__ import annotations
 
-import os
 import queue
 import threading
 from collections.abc import Iterable, Sequence
@@ -10,92 +14,122 @@ from pathlib import Path
 
 import msgspec
 
-from .durable import sync, write_durably
+from .durable import flush_to_disk, write_durably
 from .orders import Receipt
 from .tasks import Task
 
-FIRST_WAIT, LONGEST_WAIT = 0.05, 10.0
-"""Seconds between flushes. Each stalls the disk, so they get rarer as the run goes on."""
+# Each flush stalls the disk, so the pauses between flushes grow as the run goes on.
+FIRST_PAUSE_SECONDS = 0.05
+LONGEST_PAUSE_SECONDS = 10.0
+PAUSE_GROWTH = 4
 
 
 class Journal:
-    """One line a receipt. A line is written only after its files have been flushed."""
+    """The journal is a file with one receipt on each line, as JSON. It may be an earlier run's."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.crcs: dict[tuple[int, int], int] = {}
-        """By task and file."""
-        self.shared_bytes = self.overflowed = 0
-        lines = path.read_bytes().splitlines() if path.exists() else []
-        for line in lines:
+        self.crc_shares: dict[tuple[int, int], int] = {}
+        """`crc_shares` has a key (task number, file number) for all that is written.
+
+        The value is that task's share of the file's CRC-32, or 0 if no checksums are wanted.
+        """
+        self.shared_bytes = 0
+        """`shared_bytes` is how much of what is written lies in the source's own disk blocks."""
+        self.overflow_count = 0
+        """`overflow_count` is the number of finite values that a cast has made infinite."""
+        if path.exists():
+            self._read_receipts()
+
+    def _read_receipts(self) -> None:
+        for line in self.path.read_bytes().splitlines():
             try:
-                self._note(msgspec.json.decode(line, type=Receipt))
-            except msgspec.DecodeError:  # a line that a crash cut short
+                receipt = msgspec.json.decode(line, type=Receipt)
+            except msgspec.DecodeError:  # The line is empty, or a crash has cut it short.
                 continue
+            self._count_receipt(receipt)
 
-    def _note(self, receipt: Receipt) -> None:
-        self.crcs |= {(receipt.task, file): crc for file, crc in receipt.crcs.items()}
+    def _count_receipt(self, receipt: Receipt) -> None:
+        for file_number, share in receipt.crcs.items():
+            self.crc_shares[receipt.task, file_number] = share
         self.shared_bytes += receipt.shared
-        self.overflowed += receipt.overflowed
+        self.overflow_count += receipt.overflowed
 
-    def unwritten(self, tasks: Iterable[Task]) -> list[Task]:
-        """What is left of the tasks. A cluster's workers each do a task's share of some files."""
-        left = (
-            Task(task.number, [c for c in task.chunks if (task.number, c.file) not in self.crcs])
-            for task in tasks
-        )
-        return [task for task in left if task.chunks]
+    def drop_written_chunks(self, tasks: Iterable[Task]) -> list[Task]:
+        """Returns what is left to do of the tasks.
 
-    def record(self, receipts: Sequence[Receipt]) -> None:
+        A task can be done in part, because a cluster divides it among its workers by file.
+        """
+        remaining_tasks = []
+        for task in tasks:
+            unwritten_chunks = []
+            for chunk in task.chunks:
+                if (task.number, chunk.file_number) not in self.crc_shares:
+                    unwritten_chunks.append(chunk)
+            if unwritten_chunks:
+                remaining_tasks.append(Task(task.number, unwritten_chunks))
+        return remaining_tasks
+
+    def record_receipts(self, receipts: Sequence[Receipt]) -> None:
+        """Adds receipts to the file. Their tasks' writes must have been flushed already."""
+        # The newline comes first, so that a line that was cut short cannot spoil the next.
         lines = b"".join(b"\n" + msgspec.json.encode(receipt) for receipt in receipts)
-        write_durably(self.path, lines, os.O_APPEND)
+        write_durably(self.path, lines, append=True)
         for receipt in receipts:
-            self._note(receipt)
+            self._count_receipt(receipt)
 
 
 class Flusher:
-    """Flushes and journals beside the workers, so that they never wait for the disk."""
+    """A flusher is a thread that flushes finished tasks and journals them, so no worker waits.
+
+    It runs for the length of a `with` block. At the end it deals with the last receipts even after
+    an error, so that the next run can go on from them.
+    """
 
     def __init__(self, journal: Journal, paths: Sequence[str] | None) -> None:
-        """`paths` is None where the workers have flushed their own writes."""
-        self._journal, self._paths = journal, paths
+        """`paths` lists the files by number. It is None if the workers flush their own writes."""
+        self._journal = journal
+        self._paths = paths
         self._receipts: queue.SimpleQueue[Receipt] = queue.SimpleQueue()
-        self._ending = threading.Event()
+        self._stop_request = threading.Event()
         self._failure: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread = threading.Thread(target=self._flush_until_stopped, daemon=True)
 
     def __enter__(self) -> Flusher:
         self._thread.start()
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        self._ending.set()
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._stop_request.set()
         self._thread.join()
-        if self._failure and failure is None:
+        if self._failure and error_type is None:  # An error of the block itself comes first.
             raise self._failure
 
-    def add(self, receipt: Receipt) -> None:
+    def add_receipt(self, receipt: Receipt) -> None:
+        """Queues a finished task for the next flush, or raises the error of an earlier flush."""
         if self._failure:
             raise self._failure
         self._receipts.put(receipt)
 
-    def _run(self) -> None:
+    def _flush_until_stopped(self) -> None:
         try:
-            wait = FIRST_WAIT
-            while not self._ending.wait(wait):
-                if self._flush():
-                    wait = min(4 * wait, LONGEST_WAIT)
-            self._flush()
+            pause = FIRST_PAUSE_SECONDS
+            while not self._stop_request.wait(pause):
+                if not self._receipts.empty():
+                    self._flush_queued_tasks()
+                    pause = min(PAUSE_GROWTH * pause, LONGEST_PAUSE_SECONDS)
+            if not self._receipts.empty():
+                self._flush_queued_tasks()
         except BaseException as failure:
             self._failure = failure
 
-    def _flush(self) -> bool:
-        """Returns whether there was anything to flush."""
+    def _flush_queued_tasks(self) -> None:
+        # The receipts are taken before the flush, which might miss the writes of any later one.
         receipts = [self._receipts.get() for _ in range(self._receipts.qsize())]
-        if not receipts:
-            return False
         if self._paths is not None:
-            for file in {file for receipt in receipts for file in receipt.crcs}:
-                sync(self._paths[file])
-        self._journal.record(receipts)
-        return True
+            file_numbers: set[int] = set()
+            for receipt in receipts:
+                file_numbers.update(receipt.crcs.keys())
+            for file_number in file_numbers:
+                flush_to_disk(self._paths[file_number])
+        self._journal.record_receipts(receipts)

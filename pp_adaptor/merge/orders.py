@@ -1,6 +1,11 @@
-"""What a worker is sent, and what it sends back."""
+"""Defines the messages of the merge: a worker is sent an order, and it sends back a receipt.
+
+The target's files are known by number, which is their index in the list of all of them.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -8,31 +13,58 @@ from ..errors import InputError
 from .tasks import Task
 
 
+class FileToFill(NamedTuple):
+    """This is a file of the target. It exists at its full size before any order names it."""
+
+    path: str
+    size: int
+
+
 class Order(Struct, frozen=True):
-    """A task, with all that a worker on any machine needs to know for it."""
+    """An order is a task, with all that a worker on any machine needs to know to do it."""
 
     task: Task
-    files: dict[int, tuple[str, int]]
-    """Path and size, by number. The files exist already."""
-    checksum: bool
-    sync: bool
-    """The worker flushes its own writes, because no other machine can."""
+    files: dict[int, FileToFill]
+    """`files` has the files that the task writes in, by number."""
+    wants_checksums: bool
+    must_flush: bool
+    """`must_flush` is set for a remote worker, whose writes no other machine can flush."""
     may_share: bool = True
+    """`may_share` lets the target use the source's own disk blocks instead of copies of them."""
+
+
+class OsFailure(NamedTuple):
+    """These are the fields of an OSError, in a form that can be sent to another process."""
+
+    errno: int | None
+    strerror: str | None
+    filename: str | None
 
 
 class Receipt(Struct, frozen=True):
+    """A receipt says how a task ended. The journal stores receipts, by these field names."""
+
     task: int
+    """`task` is the task's number."""
     size: int = 0
+    """`size` is how many bytes of the target the task has filled."""
     crcs: dict[int, int] = {}
-    """For each file, a share of its CRC-32. The XOR of all shares is that of the file."""
+    """`crcs` has the task's share of the CRC-32 of each file that it wrote in, by number.
+
+    The XOR of all of a file's shares is its CRC-32. A share is 0 if no checksums are wanted.
+    """
     overflowed: int = 0
+    """`overflowed` is the number of finite values that a cast has made infinite."""
     shared: int = 0
-    """How many of its bytes lie in the source's own blocks."""
+    """`shared` is how many of the task's bytes lie in the source's own disk blocks."""
     problems: tuple[str, ...] = ()
-    os_error: tuple[int | None, str | None, str | None] | None = None
+    """`problems` are those of the InputError that ended the task, if one did."""
+    os_error: OsFailure | None = None
     traceback: str = ""
+    """`traceback` is that of any other error, which is a fault in pp-adapt."""
 
     def raise_failure(self) -> None:
+        """Raises in this process the error that the worker met, if it met one."""
         if self.problems:
             raise InputError(*self.problems)
         if self.os_error:

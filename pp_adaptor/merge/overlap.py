@@ -1,46 +1,78 @@
-"""Keeps what a run writes apart from what it reads."""
+"""Keeps the paths that a run writes apart from the paths that it reads.
+
+Paths are compared by device and inode, which links, bind mounts and letter case cannot hide.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..errors import InputError
 
-Relation = Literal["is", "lies inside", "holds"]
+
+class PathOverlap(NamedTuple):
+    """An overlap says how a path relates to an input, in words that fit between the two."""
+
+    relation: Literal["is", "lies inside", "holds"]
+    input_path: Path
 
 
-def overlap(path: Path, others: Iterable[Path]) -> tuple[Relation, Path] | None:
-    """By identity on disk, which links, bind mounts and letter case cannot hide."""
-    own, above = _identities([path]), _identities(path.parents)
-    for other in _with_folders_between(others):
-        identity = _identities([other])
-        if identity & own:
-            return "is", other
-        if identity & above:
-            return "lies inside", other
-        if own and own & _identities({*other.parents, *other.resolve().parents}):
-            return "holds", other
+def find_overlap(path: Path, input_paths: Iterable[Path]) -> PathOverlap | None:
+    """Returns the first input that the path is, lies inside or holds, if there is one."""
+    path_inodes = _find_inodes([path])  # This is empty if the path does not exist yet.
+    parent_inodes = _find_inodes(path.parents)
+    for input_path in _add_folders_between(input_paths):
+        input_inodes = _find_inodes([input_path])
+        if input_inodes & path_inodes:
+            return PathOverlap("is", input_path)
+        if input_inodes & parent_inodes:
+            return PathOverlap("lies inside", input_path)
+        if path_inodes:
+            folders_above_input = {*input_path.parents, *input_path.resolve().parents}
+            if path_inodes & _find_inodes(folders_above_input):
+                return PathOverlap("holds", input_path)
     return None
 
 
 def refuse_overlap(path: Path, sources: Iterable[Path], what: str = "the target") -> None:
-    if found := overlap(path, sources):
+    """Refuses to write at a path that overlaps a source. The message calls the path `what`."""
+    clash = find_overlap(path, sources)
+    if clash:
         raise InputError(
-            f"{what} {path} {found[0]} the source {found[1]}\n"
+            f"{what} {path} {clash.relation} the source {clash.input_path}\n"
             "The source is never touched. Choose a path beside it."
         )
 
 
-def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    stats = (path.stat() for path in paths if os.path.exists(path))
-    return {(stat.st_dev, stat.st_ino) for stat in stats}
+def _find_inodes(paths: Iterable[Path]) -> set[tuple[int, int]]:
+    """Returns the device and the inode of each of the paths that exists."""
+    inodes = set()
+    for path in paths:
+        if os.path.exists(path):
+            status = path.stat()
+            inodes.add((status.st_dev, status.st_ino))
+    return inodes
 
 
-def _with_folders_between(sources: Iterable[Path]) -> list[Path]:
-    """A folder between a source and one of its files may be a link to somewhere else."""
-    given = dict.fromkeys(sources)
-    folders = dict.fromkeys(folder for source in given for folder in source.parents)
-    return [*given, *(folder for folder in folders if any(p in given for p in folder.parents))]
+def _add_folders_between(input_paths: Iterable[Path]) -> list[Path]:
+    """Returns the inputs, and then every folder that lies inside one input and above another.
+
+    Such a folder, like a rank's folder in a checkpoint, may be a link to somewhere else.
+    """
+    # Both dicts serve as sets that keep their order.
+    inputs = dict.fromkeys(input_paths)
+    parent_folders: dict[Path, None] = {}
+    for path in inputs:
+        parent_folders.update(dict.fromkeys(path.parents))
+
+    paths = list(inputs)
+    for folder in parent_folders:
+        if any(parent in inputs for parent in folder.parents):
+            paths.append(folder)
+    return paths
+
+
+overlap = find_overlap  # OLD NAME

@@ -1,6 +1,8 @@
-"""Merge workers on this machine.
+"""Runs the merge's tasks in worker processes on this machine.
 
-multiprocess.Pool waits for ever on a worker that was killed, so each worker has its own pipe.
+A worker is sent an order for one task, writes that task's ranges of the target, and answers with a
+receipt. multiprocess.Pool would wait for ever on a worker that was killed, so here each worker has
+a pipe of its own, which closes when it dies.
 """
 
 from __future__ import annotations
@@ -20,57 +22,76 @@ import msgspec
 
 from ..errors import WriteError
 from ..model.resources import share_of_limit, usable_cpus
-from .copying import carry_out
+from .copying import execute_order
 from .orders import Receipt
 from .tasks import Task
-from .workers import Encode
+from .workers import EncodeOrder
 
-MOST_BY_DEFAULT = 16
+MOST_WORKERS_BY_DEFAULT = 16
+_PARTS_OF_DESCRIPTOR_LIMIT = 8
+"""Each worker costs its parent three descriptors, so `ulimit -n` divided by this is the most."""
+_EXIT_WAIT_SECONDS = 5
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+# The multiprocess package has no type annotations.
+_Pipe = Any
+_Process = Any
 
 
 def _import_multiprocess() -> ModuleType:
-    """As it is imported, dill asks for the temporary folder, although we never have it use one."""
-    chosen_folder = tempfile.tempdir
-    tempfile.tempdir = chosen_folder or os.environ.get("TMPDIR") or "/tmp"
+    """Imports multiprocess in a way that works even where no temporary folder is writable.
+
+    It imports dill, which asks for the temporary folder, although we never have it use one.
+    Naming a folder beforehand keeps `tempfile` from searching for one, and from failing.
+    """
+    original_folder = tempfile.tempdir
+    tempfile.tempdir = original_folder or os.environ.get("TMPDIR") or "/tmp"
     try:
         importlib.import_module("multiprocess.connection")
         return importlib.import_module("multiprocess")
     finally:
-        tempfile.tempdir = chosen_folder
+        tempfile.tempdir = original_folder
 
 
 multiprocess = _import_multiprocess()
 
 
-def _serve(pipe: Any, parents_ends: list[Any]) -> None:
+def _serve_orders(pipe: _Pipe, pipes_of_parent: list[_Pipe]) -> None:
+    """Runs in a worker, and answers each order that arrives until the parent is gone."""
+    # Ctrl-C reaches the workers too, but it is the parent that ends the run.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-    for end in parents_ends:  # Or this worker would never see its parent die.
-        end.close()
+    # While a worker kept its copies of the parent's ends open, no one would see the parent die.
+    for inherited_pipe in pipes_of_parent:
+        inherited_pipe.close()
     with suppress(EOFError, ConnectionError):
         while True:
-            pipe.send_bytes(carry_out(pipe.recv_bytes()))
+            order = pipe.recv_bytes()
+            pipe.send_bytes(execute_order(order))
 
 
 class LocalPool:
-    """Starts at once, while the parent is small and holds no lock for a worker to inherit."""
+    """A local pool is a set of forked workers. It offers what the `Workers` protocol asks for.
+
+    It forks them at once, while the parent is small and holds no lock that they would inherit.
+    """
 
     are_remote = False
 
     def __init__(self, count: int | None) -> None:
-        count = count or min(usable_cpus(), MOST_BY_DEFAULT)
-        self.count = share_of_limit(count, 8)  # Each takes three descriptors.
-        self._workers: dict[Any, Any] = {}
-        self._start()
+        if not count:
+            count = min(usable_cpus(), MOST_WORKERS_BY_DEFAULT)
+        self.count = share_of_limit(count, _PARTS_OF_DESCRIPTOR_LIMIT)
+        self._process_by_pipe: dict[_Pipe, _Process] = {}
+        self._start_workers()
 
-    def _start(self) -> None:
-        # Held back until each worker has dropped its parent's handlers.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    def _start_workers(self) -> None:
+        # The signals are held back until each worker has dropped its parent's handlers.
+        original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             for _ in range(self.count):
-                self._start_one()
+                self._start_worker()
         except OSError as error:
             self.close()
             remedy = "Raise `ulimit -n`" if error.errno == errno.EMFILE else "Pass fewer --workers"
@@ -78,77 +99,106 @@ class LocalPool:
                 f"cannot start {self.count} merge workers: {error.strerror}\n{remedy}."
             ) from None
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, original_mask)
 
-    def _start_one(self) -> None:
+    def _start_worker(self) -> None:
         context = multiprocess.get_context("fork")
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, [*self._workers, ours]), daemon=True)
+        parent_end, worker_end = context.Pipe()
+        pipes_of_parent = [*self._process_by_pipe, parent_end]
+        process = context.Process(
+            target=_serve_orders, args=(worker_end, pipes_of_parent), daemon=True
+        )
         process.start()
-        theirs.close()
-        self._workers[ours] = process
+        worker_end.close()  # Otherwise the pipe would stay open when the worker dies.
+        self._process_by_pipe[parent_end] = process
 
     def close(self) -> None:
-        for pipe, process in self._workers.items():
+        """Kills the workers. That loses nothing, since a task counts only once it is journalled."""
+        for pipe, process in self._process_by_pipe.items():
             process.kill()
             process.join()
             pipe.close()
-        self._workers.clear()
+        self._process_by_pipe.clear()
 
-    def check(self, sources: dict[str, int], folder: str) -> None:
-        """These workers see what their parent sees."""
+    def check_paths(self, source_sizes: dict[str, int], work_folder: str) -> None:
+        """Does nothing, since these workers see the same files as their parent."""
 
-    def run(self, tasks: Sequence[Task], encode: Encode) -> Generator[Receipt, None, None]:
-        if not self._workers or not all(process.is_alive() for process in self._workers.values()):
-            self.close()
-            self._start()
+    def run_tasks(
+        self, tasks: Sequence[Task], encode_order: EncodeOrder
+    ) -> Generator[Receipt, None, None]:
+        """Gives each idle worker a task, and yields the receipts as they arrive."""
+        self._replace_dead_workers()
         backlog = _Backlog(tasks)
-        busy: dict[Any, int] = {}  # the file that each worker is writing
-        pipe = None
+        file_by_busy_pipe: dict[_Pipe, int] = {}
+        pipe = None  # After an error, this is the pipe that failed.
         try:
-            while backlog or busy:
-                for pipe in self._workers:
-                    if backlog and pipe not in busy:
-                        busy[pipe], task = backlog.take(busy.values())
-                        pipe.send_bytes(encode(task))
-                for pipe in multiprocess.connection.wait(list(self._workers)):
+            while backlog.has_tasks() or file_by_busy_pipe:
+                for pipe in self._process_by_pipe:
+                    if backlog.has_tasks() and pipe not in file_by_busy_pipe:
+                        task = backlog.take_task(busy_files=file_by_busy_pipe.values())
+                        file_by_busy_pipe[pipe] = _get_last_file(task)
+                        pipe.send_bytes(encode_order(task))
+                for pipe in multiprocess.connection.wait(list(self._process_by_pipe)):
                     receipt = msgspec.msgpack.decode(pipe.recv_bytes(), type=Receipt)
-                    del busy[pipe]
+                    del file_by_busy_pipe[pipe]
                     yield receipt
         except (EOFError, OSError):
-            raise WriteError(_death_of(self._workers[pipe])) from None
+            raise WriteError(_describe_death(self._process_by_pipe[pipe])) from None
         finally:
-            if busy:
+            if file_by_busy_pipe:  # No worker may go on writing once the run has stopped.
                 self.close()
+
+    def _replace_dead_workers(self) -> None:
+        """Starts the pool anew if it has lost workers, as when an earlier job of a batch failed."""
+        processes = self._process_by_pipe.values()
+        if not processes or not all(process.is_alive() for process in processes):
+            self.close()
+            self._start_workers()
+
+
+def _get_last_file(task: Task) -> int:
+    """Returns the number of the last file that a task writes in. Most write in only one."""
+    return task.chunks[-1].file_number
 
 
 class _Backlog:
-    """The tasks that no worker has had yet, by the last file that each writes."""
+    """The backlog holds the tasks that no worker has had yet, in a queue for each target file."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        self._queues: dict[int, deque[Task]] = defaultdict(deque)
+        self._tasks_by_file: dict[int, deque[Task]] = defaultdict(deque)
         for task in tasks:
-            self._queues[task.chunks[-1].file].append(task)
+            self._tasks_by_file[_get_last_file(task)].append(task)
 
-    def __bool__(self) -> bool:
-        return bool(self._queues)
+    def has_tasks(self) -> bool:
+        return bool(self._tasks_by_file)
 
-    def take(self, busy_files: Collection[int]) -> tuple[int, Task]:
-        """Writes to one file queue on its lock, so this prefers a file that is free."""
-        free_files = (file for file in self._queues if file not in busy_files)
-        file = next(free_files, next(iter(self._queues)))
-        task = self._queues[file].popleft()
-        if not self._queues[file]:
-            del self._queues[file]
-        return file, task
+    def take_task(self, busy_files: Collection[int]) -> Task:
+        file_number = self._choose_file(busy_files)
+        tasks = self._tasks_by_file[file_number]
+        task = tasks.popleft()
+        if not tasks:
+            del self._tasks_by_file[file_number]
+        return task
+
+    def _choose_file(self, busy_files: Collection[int]) -> int:
+        """Prefers a file that no worker is writing, since writes to one file wait for its lock."""
+        for file_number in self._tasks_by_file:
+            if file_number not in busy_files:
+                return file_number
+        return next(iter(self._tasks_by_file))
 
 
-def _death_of(process: Any) -> str:
-    process.join(5)
-    code = process.exitcode or 0
-    names = {-number: number.name for number in signal.Signals}
-    how = f"was killed by {names[code]}" if code in names else f"ended with status {code}"
+def _describe_death(process: _Process) -> str:
+    """Returns the message for a worker whose pipe has closed."""
+    process.join(_EXIT_WAIT_SECONDS)
+    exit_code = process.exitcode or 0
+    # A process that a signal has killed has the negative of its number as its exit code.
+    signal_by_exit_code = {-number: number.name for number in signal.Signals}
+    if exit_code in signal_by_exit_code:
+        ending = f"was killed by {signal_by_exit_code[exit_code]}"
+    else:
+        ending = f"ended with status {exit_code}"
     return (
-        f"merge worker {process.pid} {how}\n"
+        f"merge worker {process.pid} {ending}\n"
         "Run the same command to go on. If memory ran out, pass fewer --workers."
     )

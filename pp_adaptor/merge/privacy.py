@@ -1,4 +1,4 @@
-"""Keeps a target as private as its source, and as the target that it replaces."""
+"""Keeps a target as private as its source, and as the old target that it replaces."""
 
 from __future__ import annotations
 
@@ -8,33 +8,53 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-
-def withheld_bits(paths: Iterable[Path | str], group: int) -> int:
-    """The permissions that a file of `group` must lack, to have no reader that these lack."""
-    bits = 0
-    for path in filter(os.path.exists, paths):
-        found = os.stat(path)
-        opening = 0o011 if stat.S_ISDIR(found.st_mode) else 0o044
-        if not found.st_mode & opening & stat.S_IRWXO:
-            is_open_to_group = found.st_mode & opening & stat.S_IRWXG and found.st_gid == group
-            bits |= stat.S_IRWXO if is_open_to_group else stat.S_IRWXO | stat.S_IRWXG
-    return bits
+_KEEP_OWNER = -1
+"""os.chown leaves the owner as it is when it is given this."""
 
 
-def withhold(path: Path | str, bits: int) -> bool:
-    """False where the file system has no modes to set, as on some network mounts."""
+def find_permissions_to_withhold(original_paths: Iterable[Path | str], group_id: int) -> int:
+    """Returns the mode bits that a new file of this group must lack, to let no new reader in.
+
+    A new reader is someone whom one of the original files or folders keeps out.
+    """
+    withheld_bits = 0
+    for path in original_paths:
+        if not os.path.exists(path):
+            continue
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):  # What lies in a folder is open to all who may enter it.
+            is_open_to_others = status.st_mode & stat.S_IXOTH
+            is_open_to_group = status.st_mode & stat.S_IXGRP
+        else:
+            is_open_to_others = status.st_mode & stat.S_IROTH
+            is_open_to_group = status.st_mode & stat.S_IRGRP
+        if is_open_to_others:
+            continue
+        withheld_bits |= stat.S_IRWXO
+        if not is_open_to_group or status.st_gid != group_id:
+            withheld_bits |= stat.S_IRWXG
+    return withheld_bits
+
+
+def withhold_permissions(path: Path | str, withheld_bits: int) -> bool:
+    """Clears these bits of a file's mode, and returns whether they are now clear.
+
+    They are not where the file system has no modes to set, as on some network mounts.
+    """
     mode = stat.S_IMODE(os.stat(path).st_mode)
-    if mode & bits:
-        with suppress(OSError):
-            os.chmod(path, mode & ~bits)
-        return not os.stat(path).st_mode & bits
-    return True
+    if mode & withheld_bits == 0:
+        return True
+    with suppress(OSError):
+        os.chmod(path, mode & ~withheld_bits)
+    return os.stat(path).st_mode & withheld_bits == 0
 
 
-def take_after(old: Path, new: Path) -> None:
-    """Gives a new folder the group and the mode that someone chose for the one it replaces."""
-    if old.is_dir():
-        found = old.stat()
-        with suppress(OSError):  # Only a member may give a folder to a group.
-            os.chown(new, -1, found.st_gid)
-            os.chmod(new, stat.S_IMODE(found.st_mode) | stat.S_IRWXU)
+def copy_group_and_mode(old_folder: Path, new_folder: Path) -> None:
+    """Gives a new folder the group and the mode that someone chose for the one that it replaces."""
+    if not old_folder.is_dir():
+        return
+    status = old_folder.stat()
+    # The group is set first. Only a member may set it, and the mode is meant for that group alone.
+    with suppress(OSError):
+        os.chown(new_folder, _KEEP_OWNER, status.st_gid)
+        os.chmod(new_folder, stat.S_IMODE(status.st_mode) | stat.S_IRWXU)

@@ -1,6 +1,8 @@
 """Lets a target use the source's own blocks on the disk, where the file system can do that.
 
-XFS and Btrfs can. Whichever file is changed later gets new blocks, so the other stays as it was.
+XFS and Btrfs can, and call it a reflink. Whichever file is changed later gets new blocks, so the
+other stays as it was. Only whole blocks can be shared, so the bytes must start equally far into a
+block in both files.
 """
 
 from __future__ import annotations
@@ -19,55 +21,89 @@ from ..formats.alignment import DISK_BLOCK, FileRange, range_in_file
 from ..formats.output import OutputFile, size_of
 from ..model.tensor import Tensor
 
-LEAST_BYTES = 16 * DISK_BLOCK
-"""Sharing less would only scatter the file."""
+LEAST_SHARED_BYTES = 16 * DISK_BLOCK
+"""Sharing a smaller range than this would only scatter the file over the disk."""
+
 _FICLONERANGE = 0x4020940D
+"""This is the number of Linux's ioctl that shares a range of one file with another."""
+_CLONE_RANGE_FORMAT = "qQQQ"
+"""That ioctl takes the source's descriptor, the start and size there, and the target's offset."""
 
 
-def shareable(tensor: Tensor, offset: int) -> FileRange | None:
-    """The blocks within a tensor that lie alike in the source and at this offset of the target."""
-    found = range_in_file(tensor) if tensor.nbytes >= LEAST_BYTES else None
-    if found is None or (found.start - offset) % DISK_BLOCK:
+def find_shareable_blocks(tensor: Tensor, target_offset: int) -> FileRange | None:
+    """Returns the source's whole blocks that a tensor at this offset of the target could use."""
+    if tensor.nbytes < LEAST_SHARED_BYTES:
         return None
-    skip = -offset % DISK_BLOCK
-    size = (found.size - skip) // DISK_BLOCK * DISK_BLOCK
-    return FileRange(found.path, found.start + skip, size) if size >= LEAST_BYTES else None
+    source_range = range_in_file(tensor)
+    if source_range is None:  # The tensor is not a range of a source file as it stands.
+        return None
+    if source_range.start % DISK_BLOCK != target_offset % DISK_BLOCK:
+        return None
+    bytes_before = -target_offset % DISK_BLOCK  # This is the distance to the next block.
+    block_count = (source_range.size - bytes_before) // DISK_BLOCK
+    size = block_count * DISK_BLOCK
+    if size < LEAST_SHARED_BYTES:
+        return None
+    return FileRange(source_range.path, source_range.start + bytes_before, size)
 
 
-def share(source: int, blocks: FileRange, target: int, offset: int) -> bool:
-    """Between two descriptors. Any failure leaves it to a copy, which tells of a real fault."""
+def try_sharing_blocks(
+    source_descriptor: int, blocks: FileRange, target_descriptor: int, target_offset: int
+) -> bool:
+    """Puts the source's blocks into the target, and returns whether that worked.
+
+    No failure is reported. The caller then copies the bytes, which meets any real fault again.
+    """
     if sys.platform == "linux":
         with suppress(OSError):
-            request = struct.pack("qQQQ", source, blocks.start, blocks.size, offset)
-            fcntl.ioctl(target, _FICLONERANGE, request)
+            request = struct.pack(
+                _CLONE_RANGE_FORMAT, source_descriptor, blocks.start, blocks.size, target_offset
+            )
+            fcntl.ioctl(target_descriptor, _FICLONERANGE, request)
             return True
     return False
 
 
-def foreseen_bytes(files: Iterable[OutputFile], folder: Path) -> int:
-    """How much of these files will be shared, if they are written in this folder."""
-    by_device: dict[int, list[FileRange]] = defaultdict(list)
-    device_of = cache(lambda path: os.stat(path).st_dev)
-    for blocks in (blocks for file in files for blocks in _shareable_in(file)):
-        by_device[device_of(blocks.path)].append(blocks)
-    sharing = (found for found in by_device.values() if _can_share(found[0], folder))
-    return sum(blocks.size for found in sharing for blocks in found)
+def predict_shared_bytes(files: Iterable[OutputFile], folder: Path) -> int:
+    """Returns how many bytes of these files will be shared, if they are written in this folder."""
+
+    @cache
+    def find_device(path: str) -> int:
+        return os.stat(path).st_dev
+
+    ranges_by_device: dict[int, list[FileRange]] = defaultdict(list)
+    for file in files:
+        for blocks in _list_shareable_blocks(file):
+            ranges_by_device[find_device(blocks.path)].append(blocks)
+
+    shared_bytes = 0
+    for ranges in ranges_by_device.values():
+        if _can_share_blocks(ranges[0], folder):  # One trial tells for the whole device.
+            shared_bytes += sum(blocks.size for blocks in ranges)
+    return shared_bytes
 
 
-def _shareable_in(file: OutputFile) -> Iterator[FileRange]:
+def _list_shareable_blocks(file: OutputFile) -> Iterator[FileRange]:
     offset = 0
     for part in file.parts:
-        if isinstance(part, Tensor) and (blocks := shareable(part, offset)):
-            yield blocks
+        if isinstance(part, Tensor):
+            blocks = find_shareable_blocks(part, offset)
+            if blocks:
+                yield blocks
         offset += size_of(part)
 
 
-def _can_share(blocks: FileRange, folder: Path) -> bool:
-    """Tries it on a file that has no name, so that even a dry run may."""
+def _can_share_blocks(blocks: FileRange, folder: Path) -> bool:
+    """Tries to share the first block with a file that has no name, so that even a dry run may."""
+    first_block = FileRange(blocks.path, blocks.start, DISK_BLOCK)
+    # Only Linux has O_TMPFILE, and elsewhere it is an AttributeError.
     with suppress(OSError, AttributeError), open(blocks.path, "rb") as source:
-        probe = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
+        trial_descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
         try:
-            return share(source.fileno(), blocks._replace(size=DISK_BLOCK), probe, 0)
+            return try_sharing_blocks(source.fileno(), first_block, trial_descriptor, 0)
         finally:
-            os.close(probe)
+            os.close(trial_descriptor)
     return False
+
+
+foreseen_bytes = predict_shared_bytes  # OLD NAME

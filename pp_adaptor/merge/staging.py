@@ -1,134 +1,219 @@
-"""The target's files while they lie in the workspace."""
+"""Makes and completes the target's files while they lie in the workspace, a hidden folder.
+
+A delivery is one folder, or one file with its companions, that must appear whole. Most of its files
+are fixed: they are made here at their full size, and the workers fill them. Its loose files are
+logs and the like, which may change during the run, so they are copied at the very end. A side file
+is any file, fixed or loose, that is a plain copy of one in the source.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..errors import WriteError, human_bytes, with_filename
+from ..errors import WriteError, format_bytes, naming_file_in_errors
 from ..formats.file_kinds import holds_tensors
 from ..formats.manifest import FileRecord, crc32_of
+from ..formats.output import OutputFile
 from ..version import __version__
-from . import privacy
 from .delivery import Delivery
-from .durable import sync, write_durably
+from .durable import flush_to_disk, write_durably
 from .journal import Journal
-from .sharing import foreseen_bytes
-from .workspace import Workspace, free_bytes
+from .privacy import copy_group_and_mode, find_permissions_to_withhold, withhold_permissions
+from .sharing import predict_shared_bytes
+from .workspace import JOURNAL_SUFFIX, PLAN_KEY_BYTES, Workspace, measure_free_bytes
 
 
 class Staging:
-    def __init__(
-        self, workspace: Workspace, due: Sequence[Delivery], checksum: bool, may_share: bool
-    ) -> None:
-        self.workspace, self.due, self.checksum = workspace, due, checksum
-        self.origin, self.may_share = due[0].origin, may_share
-        identity = [__version__, checksum, may_share, *((d.path.name, d.digest) for d in due)]
-        key = hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest()
-        # A worker that outlives its run can only write under its own plan's key.
-        self.folder = workspace.folder / key
-        self.files = [file for delivery in due for file in delivery.fixed_files]
-        self.paths = [str(d.root(self.folder) / file.path) for d in due for file in d.fixed_files]
+    """A staging is the folder in the workspace where one run's deliveries are put together."""
 
-    def open(self) -> Journal:
-        """Makes every file at its full size, unless an earlier run of this same plan has."""
-        journal_path = self.folder.with_suffix(".journal")
-        if self._is_made():
-            self.workspace.clear(keep=[self.folder, journal_path])
+    def __init__(
+        self,
+        workspace: Workspace,
+        deliveries: Sequence[Delivery],
+        wants_checksums: bool,
+        may_share: bool,
+    ) -> None:
+        self.workspace = workspace
+        self.deliveries = deliveries
+        self.wants_checksums = wants_checksums
+        self.may_share = may_share
+        """`may_share` lets the target use the source's own disk blocks instead of copies."""
+        self.origin = deliveries[0].origin  # They all have the same one.
+        self.folder = workspace.folder / self._compute_plan_key()
+
+        self.files: list[OutputFile] = []
+        """`files` has the fixed files of all deliveries. A file's number is its index here."""
+        self.paths: list[str] = []
+        """`paths` says where each of those files lies while it is being written."""
+        for delivery in deliveries:
+            root = delivery.locate_files(self.folder)
+            for file in delivery.fixed_files:
+                self.files.append(file)
+                self.paths.append(str(root / file.path))
+
+    def _compute_plan_key(self) -> str:
+        """Returns a name for the folder that only a run of this very same plan would choose.
+
+        So a run goes on only from its own kind of work, and a worker that outlives its run cannot
+        write into the files of another plan.
+        """
+        plan: list[object] = [__version__, self.wants_checksums, self.may_share]
+        for delivery in self.deliveries:
+            plan.append((delivery.path.name, delivery.digest))
+        return hashlib.blake2b(repr(plan).encode(), digest_size=PLAN_KEY_BYTES).hexdigest()
+
+    def prepare_files(self) -> Journal:
+        """Makes the fixed files, unless an earlier run of this plan has, and opens the journal."""
+        journal_path = self.folder.with_suffix(JOURNAL_SUFFIX)
+        if self._has_all_files():
+            self.workspace.delete_work(keep=[self.folder, journal_path])
         else:
-            self._make()
-        self._restrict()
+            # Old work is deleted first: its journal no longer holds, and its space is needed.
+            self.workspace.is_resumable = False
+            self.workspace.delete_work()
+            self._check_free_space()
+            self._make_empty_files()
+        self._restrict_permissions()  # This comes before any of the source's bytes are written.
         return Journal(journal_path)
 
-    def _is_made(self) -> bool:
-        return all(
-            os.path.isfile(path) and os.path.getsize(path) == file.size
-            for path, file in zip(self.paths, self.files)
-        )
+    def _has_all_files(self) -> bool:
+        for path, file in zip(self.paths, self.files):
+            if not os.path.isfile(path) or os.path.getsize(path) != file.size:
+                return False
+        return True
 
-    def _make(self) -> None:
-        self.workspace.is_resumable = False
-        self.workspace.clear()
-        needed, free = sum(d.size for d in self.due), free_bytes(self.workspace.folder)
-        if needed > free and self.may_share:
-            needed -= foreseen_bytes(self.files, self.workspace.folder)
-        if needed > free:
+    def _check_free_space(self) -> None:
+        needed_bytes = sum(delivery.size for delivery in self.deliveries)
+        free_bytes = measure_free_bytes(self.workspace.folder)
+        if needed_bytes > free_bytes and self.may_share:
+            needed_bytes -= predict_shared_bytes(self.files, self.workspace.folder)
+        if needed_bytes > free_bytes:
             raise WriteError(
                 f"the disk is too full for {self.workspace.target}: "
-                f"it needs {human_bytes(needed)}, and {human_bytes(free)} is free"
+                f"it needs {format_bytes(needed_bytes)}, and {format_bytes(free_bytes)} is free"
             )
-        for delivery in self.due:
-            delivery.root(self.folder).mkdir(parents=True)
-            privacy.take_after(delivery.path, delivery.root(self.folder))
+
+    def _make_empty_files(self) -> None:
+        """Makes each fixed file at its full size, so that workers can fill it in any order."""
+        # The folders get their group first, since the files made in them may inherit it.
+        for delivery in self.deliveries:
+            root = delivery.locate_files(self.folder)
+            root.mkdir(parents=True)
+            copy_group_and_mode(delivery.path, root)
         for path, file in zip(self.paths, self.files):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as made, with_filename(path):
-                os.ftruncate(made.fileno(), file.size)
+            with open(path, "wb") as stream, naming_file_in_errors(path):
+                os.ftruncate(stream.fileno(), file.size)
 
-    def _restrict(self) -> None:
-        """A private side file keeps only its own copy private. Any other, the whole target."""
-        copied = {file.copy_of for delivery in self.due for file in delivery.files}
-        old = [delivery.path.parent / name for delivery in self.due for name in delivery.names]
-        old += [path for root in old for path in root.rglob("*") if holds_tensors(path.name)]
-        models = {*map(Path, self.origin.fixed.keys() - copied), *old}
-        # What closes the way to the target itself need not close the target too.
-        above = {folder for path in models for folder in path.resolve().parents}
-        models |= above - set(self.workspace.target.parents)
-        group = self.due[0].root(self.folder).stat().st_gid
-        bits = privacy.withheld_bits(models, group)
-        for delivery in self.due:
-            root = delivery.root(self.folder)
-            origins = {root / file.path: file.copy_of for file in delivery.files if file.copy_of}
+    def _restrict_permissions(self) -> None:
+        """Keeps out of the new files whoever is kept out of the source or of the old target.
+
+        A private side file makes only its own copy private. Any other makes the whole target so.
+        """
+        guarding_paths = self._list_paths_that_guard_the_model()
+        group_id = self.deliveries[0].locate_files(self.folder).stat().st_gid
+        withheld_from_all = find_permissions_to_withhold(guarding_paths, group_id)
+        for delivery in self.deliveries:
+            root = delivery.locate_files(self.folder)
+            originals = {root / file.path: file.copy_of for file in delivery.files if file.copy_of}
             for path in [root, *root.rglob("*")]:
-                own = [origins[path], os.path.dirname(origins[path])] if path in origins else []
-                self._withhold(path, bits | privacy.withheld_bits(own, group))
+                withheld_bits = withheld_from_all
+                if path in originals:
+                    original_and_folder = [originals[path], os.path.dirname(originals[path])]
+                    withheld_bits |= find_permissions_to_withhold(original_and_folder, group_id)
+                if not withhold_permissions(path, withheld_bits):
+                    self._note_lack_of_privacy()
 
-    def _withhold(self, path: Path, bits: int) -> None:
+    def _list_paths_that_guard_the_model(self) -> set[Path]:
+        """Returns the model's files in the source and in the old target, and the folders above."""
+        side_files: set[str] = set()
+        for delivery in self.deliveries:
+            side_files.update(file.copy_of for file in delivery.files)
+        paths = {Path(path) for path in self.origin.fixed if path not in side_files}
+        paths.update(self._list_paths_of_old_target())
+
+        folders_above: set[Path] = set()
+        for path in paths:
+            folders_above.update(path.resolve().parents)
+        # A folder that is above the new target too guards it already.
+        folders_above.difference_update(self.workspace.target.parents)
+        return paths | folders_above
+
+    def _list_paths_of_old_target(self) -> Iterator[Path]:
+        """Yields the paths that the deliveries will take, and the tensor files now inside them."""
+        for delivery in self.deliveries:
+            for name in delivery.names:
+                old_path = delivery.path.parent / name
+                yield old_path
+                for inner_path in old_path.rglob("*"):
+                    if holds_tensors(inner_path.name):
+                        yield inner_path
+
+    def _note_lack_of_privacy(self) -> None:
         notice = "the target's file system cannot keep it as private as the source"
-        if not privacy.withhold(path, bits) and notice not in self.workspace.notices:
+        if notice not in self.workspace.notices:
             self.workspace.notices.append(notice)
 
-    def finish(self, journal: Journal) -> int:
-        """Adds the loose files and the manifests, and flushes. Returns the loose files' bytes."""
-        crcs = [0] * len(self.files)
-        for (_, file), share in journal.crcs.items():
-            crcs[file] ^= share
-        in_order = iter(f"{crc:08x}" if self.checksum else None for crc in crcs)
+    def complete_files(self, journal: Journal) -> int:
+        """Adds the loose files and the manifests, and returns how many bytes the loose ones have.
+
+        Afterwards everything is on the disk, so a rename can never reveal an incomplete target.
+        """
+        checksums = iter(self._combine_checksums(journal))  # They are in the order of `files`.
         loose_bytes = 0
-        for delivery in self.due:
-            records = {f.path: FileRecord(f.size, next(in_order)) for f in delivery.fixed_files}
-            loose = self._copy_loose_files(delivery)
-            loose_bytes += sum(record.size for record in loose.values())
-            manifest = replace(
-                delivery.manifest,
-                conversion=delivery.digest,
-                source=delivery.manifest.source | delivery.watch_marks,
-                files=records | loose,
-            )
-            write_durably(delivery.manifest_path(self.folder), manifest.encoded())
-        self._restrict()
+        for delivery in self.deliveries:
+            fixed_records = {}
+            for file in delivery.fixed_files:
+                fixed_records[file.path] = FileRecord(file.size, next(checksums))
+            loose_records = self._copy_loose_files(delivery)
+            loose_bytes += sum(record.size for record in loose_records.values())
+            self._write_manifest(delivery, fixed_records | loose_records)
+        self._restrict_permissions()  # The files that were just added need it too.
+        # Each file has been flushed by now, but its name is stored in its folder.
         for folder, _, _ in os.walk(self.folder):
-            sync(folder)
+            flush_to_disk(folder)
         return loose_bytes
 
+    def _combine_checksums(self, journal: Journal) -> Sequence[str | None]:
+        """Returns each fixed file's CRC-32, which is the XOR of the shares of all its tasks."""
+        if not self.wants_checksums:
+            return [None] * len(self.files)
+        crcs = [0] * len(self.files)
+        for (_task_number, file_number), share in journal.crc_shares.items():
+            crcs[file_number] ^= share
+        return [f"{crc:08x}" for crc in crcs]
+
     def _copy_loose_files(self, delivery: Delivery) -> dict[str, FileRecord]:
-        """As they are now. A log may have grown since the plan was made, or have been removed."""
+        """Copies the loose files as they are now, and returns their records for the manifest."""
         records = {}
         for file in delivery.loose_files:
-            path = delivery.root(self.folder) / file.path
+            path = delivery.locate_files(self.folder) / file.path
             path.parent.mkdir(parents=True, exist_ok=True)
+            # The copy starts empty, so that it is private before it holds anything.
             path.touch()
             try:
-                privacy.withhold(path, privacy.withheld_bits([file.copy_of], path.stat().st_gid))
-                sync(shutil.copyfile(file.copy_of, path))
-            except FileNotFoundError:
+                withheld_bits = find_permissions_to_withhold([file.copy_of], path.stat().st_gid)
+                withhold_permissions(path, withheld_bits)
+                shutil.copyfile(file.copy_of, path)
+                flush_to_disk(path)
+            except FileNotFoundError:  # The log has been removed since the plan was made.
                 path.unlink()
                 continue
-            crc = crc32_of(path) if self.checksum else None
-            records[file.path] = FileRecord(path.stat().st_size, crc)
+            checksum = crc32_of(path) if self.wants_checksums else None
+            records[file.path] = FileRecord(path.stat().st_size, checksum)
         return records
+
+    def _write_manifest(self, delivery: Delivery, records: dict[str, FileRecord]) -> None:
+        manifest = replace(
+            delivery.manifest,
+            conversion=delivery.digest,
+            source=delivery.manifest.source | delivery.watch_marks,
+            files=records,
+        )
+        write_durably(delivery.locate_manifest(self.folder), manifest.encoded())

@@ -1,7 +1,9 @@
-"""The target files of one order, and the ways in which bytes get into them.
+"""Gets a worker's bytes into the target's files, as fast as the disk takes them.
 
+The files exist already at their full size, and several workers may write in one at the same time.
 Large ranges bypass the page cache, which would cost more processor time than all else that a
-worker does. Such a write waits for the disk, so a thread makes it while the next is prepared.
+worker does. Such a direct write waits for the disk, so a thread makes it while the worker
+prepares the next.
 """
 
 from __future__ import annotations
@@ -14,141 +16,212 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from ..errors import with_filename
+from ..errors import naming_file_in_errors
 from ..formats.alignment import FileRange
 from ..model.resources import share_of_limit
 from ..model.values import BLOCK_BYTES
-from .sharing import share
+from .sharing import try_sharing_blocks
 
-OPEN_FILES = 128
+MOST_OPEN_FILES = 128
+_PARTS_OF_DESCRIPTOR_LIMIT = 16
+"""A worker keeps no more target files open than `ulimit -n` divided by this."""
 LEAST_DIRECT_BYTES = 1 << 19
-_PAGE = mmap.PAGESIZE
-"""A write that bypasses the cache takes whole pages, so no other write has a part of one."""
-_HUGE_PAGE = 1 << 21
+"""A range of at least this size is written past the page cache."""
+
+_PAGE_BYTES = mmap.PAGESIZE
+_HUGE_PAGE_BYTES = 1 << 21
+_BUFFER_BYTES = BLOCK_BYTES + 16 * _PAGE_BYTES
+"""A buffer holds the largest chunk, with some pages to spare for aligning it."""
+_ARRAY_ALIGNMENT = 16
+"""Small ranges start at a multiple of this in the buffer, which suits an array of any dtype."""
 
 
-class _File:
+class _OpenTargetFile:
+    """This is one file, opened to write through the page cache and, if possible, past it."""
+
     def __init__(self, path: str) -> None:
-        self.path, self.cached = path, os.open(path, os.O_WRONLY)
-        self._ends: list[tuple[int, bytes]] = []
-        """Partial pages. They are written last, so that none stalls behind a large write."""
-        self.direct: int | None = None
-        # Major 0 is a network mount, FUSE, Btrfs or an overlay. Each caches in ways of its own.
-        if hasattr(os, "O_DIRECT") and os.major(os.fstat(self.cached).st_dev):
+        self.path = path
+        self.cached_descriptor = os.open(path, os.O_WRONLY)
+        self.direct_descriptor: int | None = None
+        self._partial_pages: list[tuple[int, bytes]] = []
+        """`_partial_pages` has the offset and the bytes of each end of the large ranges."""
+        if hasattr(os, "O_DIRECT") and self._is_on_block_device():
             with suppress(OSError):
-                self.direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
+                self.direct_descriptor = os.open(path, os.O_WRONLY | os.O_DIRECT)
 
-    def write(self, offset: int, data: memoryview) -> None:
-        with with_filename(self.path):
+    def _is_on_block_device(self) -> bool:
+        # Major 0 is a network mount, FUSE, Btrfs or an overlay. Each caches in ways of its own.
+        device = os.fstat(self.cached_descriptor).st_dev
+        return os.major(device) != 0
+
+    def write_through_cache(self, offset: int, data: memoryview) -> None:
+        with naming_file_in_errors(self.path):
             while data:
-                count = os.pwrite(self.cached, data, offset)
-                data, offset = data[count:], offset + count
+                written_bytes = os.pwrite(self.cached_descriptor, data, offset)
+                data = data[written_bytes:]
+                offset += written_bytes
 
-    def write_large(self, offset: int, data: memoryview) -> None:
-        """`data` starts as far into a page of memory as `offset` is into a page of the file."""
-        start, stop = -offset % _PAGE, len(data) - (offset + len(data)) % _PAGE
-        self._ends += [(offset, bytes(data[:start])), (offset + stop, bytes(data[stop:]))]
-        if self.direct is not None:
-            try:
-                with with_filename(self.path):
-                    written = os.pwrite(self.direct, data[start:stop], offset + start)
-                start += written // _PAGE * _PAGE
-            except OSError as error:
-                if error.errno != errno.EINVAL:  # which only says that it cannot be done this way
-                    raise
-        self.write(offset + start, data[start:stop])
+    def write_large_range(self, offset: int, data: memoryview) -> None:
+        """Writes the whole pages of a range past the cache, and leaves its two ends for later.
 
-    def finish(self, sync: bool) -> None:
-        for offset, data in self._ends:
-            self.write(offset, memoryview(data))
-        with with_filename(self.path):
-            if sync:
-                os.fsync(self.cached)
+        A direct write needs aligned memory, so `data` must start as far into a page of memory as
+        `offset` is into a page of the file. Since it takes only whole pages, it never touches one
+        that another write has a part of. The ends wait so that none stalls behind a large write.
+        """
+        start = -offset % _PAGE_BYTES  # This is the distance to the next page.
+        stop = len(data) - (offset + len(data)) % _PAGE_BYTES
+        self._partial_pages.append((offset, bytes(data[:start])))
+        self._partial_pages.append((offset + stop, bytes(data[stop:])))
+        start += self._try_writing_directly(offset + start, data[start:stop])
+        self.write_through_cache(offset + start, data[start:stop])
+
+    def _try_writing_directly(self, offset: int, pages: memoryview) -> int:
+        """Writes past the cache, and returns the bytes of the whole pages that this has done."""
+        if self.direct_descriptor is None:
+            return 0
+        try:
+            with naming_file_in_errors(self.path):
+                written_bytes = os.pwrite(self.direct_descriptor, pages, offset)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # This only says that it cannot be done this way.
+                return 0
+            raise
+        return written_bytes - written_bytes % _PAGE_BYTES
+
+    def finish_writing(self, must_flush: bool) -> None:
+        """Writes the partial pages that were left for later, and sends all of it to the disk."""
+        for offset, data in self._partial_pages:
+            self.write_through_cache(offset, memoryview(data))
+        with naming_file_in_errors(self.path):
+            if must_flush:
+                os.fsync(self.cached_descriptor)
             if hasattr(os, "posix_fadvise"):
-                # Starts writeback, and drops the pages that are on the disk already.
-                os.posix_fadvise(self.cached, 0, 0, os.POSIX_FADV_DONTNEED)
+                # This starts writeback, and drops the pages that are on the disk already.
+                os.posix_fadvise(self.cached_descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
-        with with_filename(self.path):
-            if self.direct is not None:
-                os.close(self.direct)
-            os.close(self.cached)
+        with naming_file_in_errors(self.path):
+            if self.direct_descriptor is not None:
+                os.close(self.direct_descriptor)
+            os.close(self.cached_descriptor)
 
 
-def _buffer() -> memoryview:
-    """In huge pages where the system has them: a disk takes those in far fewer pieces."""
-    memory = mmap.mmap(-1, BLOCK_BYTES + _HUGE_PAGE, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
+_QueuedWrite = tuple[int, Callable[[_OpenTargetFile], None]]
+"""A queued write is a file's number, and the function that writes once that file is open."""
+
+
+def _allocate_buffer() -> memoryview:
+    """Returns page-aligned memory, in huge pages if possible: a disk takes those in fewer steps."""
+    memory = mmap.mmap(-1, BLOCK_BYTES + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE, 0, BLOCK_BYTES)
-    return memoryview(memory)[: BLOCK_BYTES + 16 * _PAGE]
+    return memoryview(memory)[:_BUFFER_BYTES]
 
 
-class Targets:
-    """Writes are gathered in one buffer while those in the other are made."""
+class TargetFiles:
+    """These are the files that one task writes in, each known by its number.
 
-    def __init__(self, paths: Mapping[int, str], sync: bool) -> None:
-        self._paths, self._sync = paths, sync
-        self._open: dict[int, _File] = {}
-        self._buffers, self._used = [_buffer(), _buffer()], 0
-        self._gathered: list[tuple[int, Callable[[_File], None]]] = []
-        self._thread = ThreadPoolExecutor(1)
-        self._running: Future[None] | None = None
+    There are two buffers. The worker fills one and queues its writes, while a thread makes the
+    writes of the other. Every write has been made once the `with` block has ended without an error.
+    """
 
-    def __enter__(self) -> Targets:
+    def __init__(self, paths: Mapping[int, str], must_flush: bool) -> None:
+        self._paths = paths
+        self._must_flush = must_flush
+        self._open_files: dict[int, _OpenTargetFile] = {}
+        self._buffer = _allocate_buffer()
+        self._buffer_of_thread = _allocate_buffer()
+        self._used_bytes = 0
+        self._queued_writes: list[_QueuedWrite] = []
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._running_writes: Future[None] | None = None
+
+    def __enter__(self) -> TargetFiles:
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         try:
-            if failure is None:
-                self._wait()
-                self._make(self._gathered)
-                while self._open:
-                    self._finish(next(iter(self._open)))
+            if error_type is None:
+                self._wait_for_thread()
+                self._make_writes(self._queued_writes)
+                while self._open_files:
+                    self._finish_oldest_file()
         finally:
+            # The thread ends first, since it may still be writing to one of the descriptors.
             self._thread.shutdown()
-            for file in self._open.values():
+            for file in self._open_files.values():
                 file.close()
 
-    def write(self, file: int, offset: int, data: bytes) -> None:
-        self._gathered.append((file, partial(_File.write, offset=offset, data=memoryview(data))))
+    def write_bytes(self, file_number: int, offset: int, data: bytes) -> None:
+        """Queues a write of literal bytes, which take no room in the buffer."""
+        write = partial(_OpenTargetFile.write_through_cache, offset=offset, data=memoryview(data))
+        self._queued_writes.append((file_number, write))
 
-    def room(self, file: int, offset: int, size: int) -> memoryview:
-        """To be filled before the next call. What it then holds is written at this offset."""
+    def reserve_buffer(self, file_number: int, offset: int, size: int) -> memoryview:
+        """Returns memory whose contents will be written at this offset of the file.
+
+        The caller must fill it before reserving more, since that may start the write.
+        """
         is_large = size >= LEAST_DIRECT_BYTES
-        start = self._used + ((offset - self._used) % _PAGE if is_large else -self._used % 16)
-        if start + size > len(self._buffers[0]):
-            self._hand_over()
-            start = offset % _PAGE if is_large else 0
-        self._used, data = start + size, self._buffers[0][start : start + size]
-        write = _File.write_large if is_large else _File.write
-        self._gathered.append((file, partial(write, offset=offset, data=data)))
+        start = self._choose_buffer_start(offset, is_large)
+        if start + size > _BUFFER_BYTES:
+            self._pass_buffer_to_thread()
+            start = self._choose_buffer_start(offset, is_large)
+        self._used_bytes = start + size
+        data = self._buffer[start : start + size]
+        if is_large:
+            write = partial(_OpenTargetFile.write_large_range, offset=offset, data=data)
+        else:
+            write = partial(_OpenTargetFile.write_through_cache, offset=offset, data=data)
+        self._queued_writes.append((file_number, write))
         return data
 
-    def share(self, file: int, offset: int, source: int, blocks: FileRange) -> bool:
-        self._wait()  # The thread opens and closes files too.
-        return share(source, blocks, self._file(file).cached, offset)
+    def try_sharing(
+        self, file_number: int, offset: int, source_descriptor: int, blocks: FileRange
+    ) -> bool:
+        """Puts the source's own disk blocks at this offset. Returns False if that cannot be."""
+        self._wait_for_thread()  # The thread opens and closes files too.
+        file = self._open_file(file_number)
+        return try_sharing_blocks(source_descriptor, blocks, file.cached_descriptor, offset)
 
-    def _hand_over(self) -> None:
-        self._wait()
-        self._running = self._thread.submit(self._make, self._gathered)
-        self._gathered, self._used = [], 0
-        self._buffers.reverse()
+    def _choose_buffer_start(self, file_offset: int, is_large: bool) -> int:
+        """Returns the first free place in the buffer that is aligned as the range needs."""
+        if is_large:  # It must lie as far into a page of memory as into a page of the file.
+            padding = (file_offset - self._used_bytes) % _PAGE_BYTES
+        else:
+            padding = -self._used_bytes % _ARRAY_ALIGNMENT
+        return self._used_bytes + padding
 
-    def _wait(self) -> None:
-        if self._running:
-            self._running.result()
+    def _pass_buffer_to_thread(self) -> None:
+        """Starts the queued writes, and takes the other buffer once the thread is done with it."""
+        self._wait_for_thread()
+        self._running_writes = self._thread.submit(self._make_writes, self._queued_writes)
+        self._queued_writes = []
+        self._used_bytes = 0
+        self._buffer, self._buffer_of_thread = self._buffer_of_thread, self._buffer
 
-    def _make(self, writes: list[tuple[int, Callable[[_File], None]]]) -> None:
-        for file, write in writes:
-            write(self._file(file))
+    def _wait_for_thread(self) -> None:
+        """Waits for the thread's writes to end, and raises any error that they met."""
+        if self._running_writes:
+            self._running_writes.result()
 
-    def _file(self, number: int) -> _File:
-        if number not in self._open:
-            if len(self._open) >= share_of_limit(OPEN_FILES, 16):
-                self._finish(next(iter(self._open)))
-            self._open[number] = _File(self._paths[number])
-        return self._open[number]
+    def _make_writes(self, writes: list[_QueuedWrite]) -> None:
+        for file_number, write in writes:
+            write(self._open_file(file_number))
 
-    def _finish(self, number: int) -> None:
-        self._open[number].finish(self._sync)
-        self._open.pop(number).close()
+    def _open_file(self, file_number: int) -> _OpenTargetFile:
+        """Returns the file, opened if it is not yet. That may close another, to free its place."""
+        if file_number not in self._open_files:
+            most_open_files = share_of_limit(MOST_OPEN_FILES, _PARTS_OF_DESCRIPTOR_LIMIT)
+            if len(self._open_files) >= most_open_files:
+                self._finish_oldest_file()
+            self._open_files[file_number] = _OpenTargetFile(self._paths[file_number])
+        return self._open_files[file_number]
+
+    def _finish_oldest_file(self) -> None:
+        file_number = next(iter(self._open_files))
+        file = self._open_files[file_number]
+        # The file stays listed until it is finished, so that it is closed even after an error.
+        file.finish_writing(self._must_flush)
+        del self._open_files[file_number]
+        file.close()

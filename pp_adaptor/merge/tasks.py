@@ -1,4 +1,9 @@
-"""Cuts the target files into tasks. A task is a stretch of the source, and all its destinations."""
+"""Cuts the writing of the target into tasks for the workers.
+
+A task takes a stretch of the source to all the places in the target that need it, so that each
+source byte is read once. It is made of chunks. A chunk is a range of one target file: some literal
+bytes, called its head, and then a tensor's bytes.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +11,32 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from ..formats.alignment import DISK_BLOCK
+from ..formats.alignment import DISK_BLOCK, FileRange
 from ..formats.output import OutputFile
 from ..model.tensor import Tensor
-from .chunks import Chunk, by_common_reads
-from .sharing import shareable
+from .chunks import Chunk, group_by_common_reads
+from .sharing import find_shareable_blocks
 
-LEAST_TASK_BYTES, MOST_TASK_BYTES = 1 << 20, 1 << 25
-MOST_TASKS, MOST_CHUNKS = 50_000, 2048
+PREFERRED_TASK_COUNT = 128
+"""So many tasks keep every worker busy, and leave little to repeat after an interruption."""
+LEAST_TASK_BYTES = 1 << 20
+MOST_TASK_BYTES = 1 << 25
+MOST_TASKS = 50_000
+"""A target that would need more tasks than this gets tasks above `MOST_TASK_BYTES` instead."""
+MOST_CHUNKS_PER_TASK = 2048
 
-_NOTHING = Tensor("uint8", (0,))
+_EMPTY_TENSOR = Tensor("uint8", (0,))
 
 
 class Task(Struct, frozen=True, array_like=True):
+    """A task is the chunks that a worker writes in one go. The journal knows it by its number."""
+
     number: int
     chunks: list[Chunk]
 
     @property
-    def files(self) -> set[int]:
-        return {chunk.file for chunk in self.chunks}
+    def file_numbers(self) -> set[int]:
+        return {chunk.file_number for chunk in self.chunks}
 
     @property
     def size(self) -> int:
@@ -32,39 +44,63 @@ class Task(Struct, frozen=True, array_like=True):
 
 
 def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
-    """The tasks depend on the files alone, so any number of workers can resume any other's."""
-    total = sum(file.size for file in files)
-    wanted = max(min(total // 128, MOST_TASK_BYTES), LEAST_TASK_BYTES, total // MOST_TASKS)
-    limit = 1 << (wanted - 1).bit_length()  # A power of two, so that it is whole blocks.
-    chunks = (chunk for number, file in enumerate(files) for chunk in _chunks(number, file))
-    tasks, filled = [Task(0, [])], 0
-    for group in by_common_reads(chunks, limit):
-        if filled >= limit or len(tasks[-1].chunks) >= MOST_CHUNKS:
-            tasks.append(Task(len(tasks), []))
-            filled = 0
-        tasks[-1].chunks.extend(group)
-        filled += sum(chunk.size for chunk in group)
+    """Returns the tasks that write these files, in the order in which they read the source.
+
+    The tasks depend on the files alone, so a run can go on from one that had other workers.
+    """
+    byte_limit = _choose_task_size(sum(file.size for file in files))
+    task = Task(0, [])
+    tasks = [task]
+    bytes_in_task = 0
+    for group in group_by_common_reads(_cut_files(files), byte_limit):
+        if bytes_in_task >= byte_limit or len(task.chunks) >= MOST_CHUNKS_PER_TASK:
+            task = Task(len(tasks), [])
+            tasks.append(task)
+            bytes_in_task = 0
+        task.chunks.extend(group)
+        bytes_in_task += sum(chunk.size for chunk in group)
     return tasks
 
 
-def _chunks(number: int, file: OutputFile) -> Iterator[Chunk]:
-    offset, head = 0, b""
+def _choose_task_size(total_bytes: int) -> int:
+    """Returns the bytes at which a task is full, for a target of this size."""
+    task_bytes = min(total_bytes // PREFERRED_TASK_COUNT, MOST_TASK_BYTES)
+    task_bytes = max(task_bytes, LEAST_TASK_BYTES, total_bytes // MOST_TASKS)
+    # Rounding up to a power of two makes it a whole number of disk blocks.
+    exponent = (task_bytes - 1).bit_length()
+    return 1 << exponent
+
+
+def _cut_files(files: Sequence[OutputFile]) -> Iterator[Chunk]:
+    for file_number, file in enumerate(files):
+        yield from _cut_file(file_number, file)
+
+
+def _cut_file(file_number: int, file: OutputFile) -> Iterator[Chunk]:
+    """Yields a chunk for each tensor of the file, with the literal bytes before it as its head."""
+    offset = 0
+    head = b""
     for part in file.parts:
         if isinstance(part, bytes):
             head += part
-        else:
-            for tensor in _cut_at_blocks(part, offset + len(head)):
-                yield Chunk(number, offset, head, tensor)
-                offset, head = offset + len(head) + tensor.nbytes, b""
+            continue
+        for tensor in _cut_at_disk_blocks(part, offset + len(head)):
+            yield Chunk(file_number, offset, head, tensor)
+            offset += len(head) + tensor.nbytes
+            head = b""
     if head:
-        yield Chunk(number, offset, head, _NOTHING)
+        yield Chunk(file_number, offset, head, _EMPTY_TENSOR)
 
 
-def _cut_at_blocks(tensor: Tensor, offset: int) -> list[Tensor]:
-    """Splits off the middle that can be shared, as raw bytes, so that it is cut only at blocks."""
-    blocks = shareable(tensor, offset)
+def _cut_at_disk_blocks(tensor: Tensor, target_offset: int) -> list[Tensor]:
+    """Cuts a tensor in three if its middle can use the source's own disk blocks.
+
+    The three are raw bytes, with no rows, so that any later cut of the middle falls between blocks.
+    """
+    blocks = find_shareable_blocks(tensor, target_offset)
     if blocks is None:
         return [tensor]
-    before = -offset % DISK_BLOCK
-    whole = blocks._replace(start=blocks.start - before, size=tensor.nbytes).tensor
-    return whole.cut(0, [before, blocks.size, tensor.nbytes - before - blocks.size])
+    bytes_before = -target_offset % DISK_BLOCK  # This is the distance to the next block.
+    bytes_after = tensor.nbytes - bytes_before - blocks.size
+    whole_range = FileRange(blocks.path, blocks.start - bytes_before, tensor.nbytes)
+    return whole_range.tensor.cut(0, [bytes_before, blocks.size, bytes_after])

@@ -1,4 +1,4 @@
-"""What the merge needs of its workers, wherever they run."""
+"""States what the merge needs of the workers that write the target, wherever they run."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
@@ -6,16 +6,23 @@ from typing import Protocol
 from .orders import Receipt
 from .tasks import Task
 
-Encode = Callable[[Task], bytes]
+EncodeOrder = Callable[[Task], bytes]
+"""Such a function returns the message that tells a worker to do a task."""
 
 
 class Workers(Protocol):
+    """The workers are processes on this machine (`LocalPool`) or on a Dask cluster (`Cluster`)."""
+
     are_remote: bool
+    """`are_remote` is set if they may be on other machines, and so must flush their own writes."""
 
-    def check(self, sources: dict[str, int], folder: str) -> None:
-        """Raises if a worker cannot see these files at these sizes, or cannot write the folder."""
+    def check_paths(self, source_sizes: dict[str, int], work_folder: str) -> None:
+        """Refuses workers that cannot see the source's files at these sizes, or cannot write."""
 
-    def run(self, tasks: Sequence[Task], encode: Encode) -> Generator[Receipt, None, None]:
-        """Yields a receipt as each task ends. Closing the iterator stops the work."""
+    def run_tasks(
+        self, tasks: Sequence[Task], encode_order: EncodeOrder
+    ) -> Generator[Receipt, None, None]:
+        """Yields a receipt as each task ends. Closing the generator stops the work."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stops the workers, or lets go of them if they belong to a cluster."""

@@ -1,4 +1,23 @@
-"""The hidden folder beside a target: its lock, its unfinished files, and the target it replaces."""
+"""Manages the workspace: the hidden folder beside a target, in which the target is put together.
+
+It lies beside the target so that a rename, which is atomic, can move the result into place. For a
+target named `out` it is `.out.pp-adapt`, and these are the things that pp-adapt keeps in it:
+
+    lock                 Only the run that holds this lock may write the target.
+    KEY/                 This has the unfinished files of the plan with that key.
+    KEY.journal          This lists the parts of those files that are safely on the disk.
+    out.leaving/         The old target is here while it is being moved out, or back.
+    out.left/            The old target is here once all of it has been moved out.
+    replaced/            The old target is here while it is being deleted.
+    probe/               This is a trial of whether the file system can rename a folder.
+    layers/, .layers-*/  These have the per-layer files, which describe the model.
+
+A run may be killed between any two operations. Their order is such that the next run can always
+tell from these names what was going on, and can finish it or undo it.
+
+A delivery is one folder, or one file with its companions, that must appear whole. Here it is known
+by the names that it takes beside the workspace: the companions' first, and the main name last.
+"""
 
 from __future__ import annotations
 
@@ -13,56 +32,77 @@ from pathlib import Path
 import filelock
 
 from ..errors import InputError, WriteError
-from .durable import sync
+from .durable import flush_to_disk
 from .overlap import refuse_overlap
 
-SUFFIX = ".pp-adapt"
-LOCK_SECONDS = 1
-_ELSEWHERE = "Choose another path for the target."
-_OURS = re.compile(
-    r"probe|replaced|layers|\.layers-\w+|[0-9a-f]{16}(\.journal)?|.+\.(leaving|left)"
+WORKSPACE_SUFFIX = ".pp-adapt"
+JOURNAL_SUFFIX = ".journal"
+PLAN_KEY_BYTES = 8
+"""A plan's key is a digest of this size, which makes 16 hexadecimal digits."""
+LOCK_WAIT_SECONDS = 1
+
+_CHOOSE_ANOTHER_PATH = "Choose another path for the target."
+_WORK_NAME = re.compile(
+    r"""
+    probe | replaced | layers | \.layers-\w+
+    | [0-9a-f]{16} (\.journal)?  # a plan's files, and its journal
+    | .+ \. (leaving|left)       # an old target
+    """,
+    re.VERBOSE,
 )
+"""This matches the names that pp-adapt works under. Nothing else in a workspace is cleared."""
 
 
-def workspace_of(target: Path) -> Path:
-    return target.with_name(f".{target.name}{SUFFIX}")
+def locate_workspace(target: Path) -> Path:
+    return target.with_name(f".{target.name}{WORKSPACE_SUFFIX}")
 
 
-def nearest_folder(path: Path) -> Path:
-    return next(p for p in (path, *path.parents) if os.path.exists(p))
+def find_nearest_existing_path(path: Path) -> Path:
+    """Returns the absolute path itself if it exists, or else the closest parent that does."""
+    for candidate in (path, *path.parents):
+        if os.path.exists(candidate):
+            break
+    return candidate
 
 
-def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(nearest_folder(path)).free
+def measure_free_bytes(path: Path) -> int:
+    """Returns the free space of the disk that the path is on, or would be on if it were made."""
+    return shutil.disk_usage(find_nearest_existing_path(path)).free
 
 
-def check_place(target: Path, inputs: Iterable[Path]) -> None:
-    """Refuses a workspace that is not ours to clear, or that cannot be made."""
-    folder = workspace_of(target)
+def check_workspace_path(target: Path, inputs: Iterable[Path]) -> None:
+    """Refuses a target whose workspace cannot be made, or could not be cleared without harm."""
+    folder = locate_workspace(target)
     if os.path.islink(folder) or os.path.isfile(folder):
         raise InputError(
             f"{folder} is in the way: pp-adapt needs that name for its work folder\n"
             "Move it away, or choose another target."
         )
     refuse_overlap(folder, inputs, "the work folder")
-    nearest = next(path for path in target.parents if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise InputError(f"cannot write beside {target}: {nearest} is no folder")
+    for parent in target.parents:
+        if os.path.lexists(parent):
+            if not parent.is_dir():
+                raise InputError(f"cannot write beside {target}: {parent} is no folder")
+            break
 
 
-def check_access(target: Path, due_paths: Iterable[Path]) -> None:
-    """Foresees, without writing, the refusals that a real run meets when it starts to write."""
-    folder = nearest_folder(target.parent)
+def check_access(target: Path, paths_to_write: Iterable[Path]) -> None:
+    """Gives a dry run the refusals that a real run would meet when it starts to write."""
+    folder = find_nearest_existing_path(target.parent)
     if not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(
-            f"cannot write beside {target}: this user may not write in {folder}\n{_ELSEWHERE}"
+            f"cannot write beside {target}: this user may not write in {folder}\n"
+            f"{_CHOOSE_ANOTHER_PATH}"
         )
-    if 0 < os.pathconf(folder, "PC_NAME_MAX") < len(os.fsencode(workspace_of(target).name)):
+    most_name_bytes = os.pathconf(folder, "PC_NAME_MAX")
+    has_name_limit = most_name_bytes > 0
+    name_bytes = len(os.fsencode(locate_workspace(target).name))
+    if has_name_limit and name_bytes > most_name_bytes:
         raise InputError(
             f"cannot write beside {target}: its name is too long for that of its work folder\n"
-            f"{_ELSEWHERE}"
+            f"{_CHOOSE_ANOTHER_PATH}"
         )
-    _refuse_mount_points(due_paths)
+    _refuse_mount_points(paths_to_write)
 
 
 def _refuse_mount_points(paths: Iterable[Path]) -> None:
@@ -74,30 +114,28 @@ def _refuse_mount_points(paths: Iterable[Path]) -> None:
 
 
 class Workspace:
-    def __init__(self, target: Path, units: Sequence[Sequence[str]]) -> None:
-        """`units` has the names that each delivery takes in the target's parent."""
-        self.target, self.parent, self.folder = target, target.parent, workspace_of(target)
-        self._units = units
-        self._lock = filelock.FileLock(self.folder / "lock")
-        self._made = [path for path in target.parents if not os.path.exists(path)]
+    """A workspace is made and locked for the length of a `with` block, and tidied at its end."""
+
+    def __init__(self, target: Path, names_by_delivery: Sequence[Sequence[str]]) -> None:
+        self.target = target
+        self.parent = target.parent
+        self.folder = locate_workspace(target)
         self.notices: list[str] = []
+        """`notices` has what the user should be told once the run is over."""
         self.is_resumable = False
-        """Whether the folder holds work that is worth keeping for another run."""
+        """`is_resumable` is set while the folder holds work that another run could go on from."""
+        self._names_by_delivery = names_by_delivery
+        self._lock_path = self.folder / "lock"
+        self._lock = filelock.FileLock(self._lock_path)
+        self._new_parents = [path for path in target.parents if not os.path.exists(path)]
+        """`_new_parents` are the folders above the target that this run makes, innermost first."""
 
     def __enter__(self) -> Workspace:
+        self._make_and_lock_folder()
+        self.is_resumable = any(self.folder.glob(f"*{JOURNAL_SUFFIX}"))
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._remove_links()
-            self._lock.acquire(LOCK_SECONDS)
-        except filelock.Timeout:
-            raise InputError(f"another run is writing {self.target}\nWait for it to end.") from None
-        except OSError as error:
-            raise InputError(
-                f"cannot write beside {self.target}: {error.strerror}\n{_ELSEWHERE}"
-            ) from None
-        self.is_resumable = any(self.folder.glob("*.journal"))
-        try:
-            self._settle_all()
+            # A killed run may have left the old target in here. It must be back before any check.
+            self._resolve_old_targets()
         except BaseException:
             self._lock.release()
             raise
@@ -105,34 +143,54 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._settle_all()
+            # This comes first, or clearing could delete an old target that was never replaced.
+            self._resolve_old_targets()
             if not self.is_resumable:
-                self.clear()
-                (self.folder / "lock").unlink(missing_ok=True)
+                self.delete_work()
+                self._lock_path.unlink(missing_ok=True)
         finally:
             self._lock.release()
-        for folder in (self.folder, *self._made):
-            with suppress(OSError):  # not empty
+        for folder in (self.folder, *self._new_parents):
+            with suppress(OSError):  # A folder that still holds something stays.
                 folder.rmdir()
 
-    def _own_entries(self) -> list[Path]:
-        return [path for path in self.folder.iterdir() if _OURS.fullmatch(path.name)]
+    def _make_and_lock_folder(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._remove_links()  # Taking the lock would write through a link in its place.
+            self._lock.acquire(LOCK_WAIT_SECONDS)
+        except filelock.Timeout:
+            raise InputError(f"another run is writing {self.target}\nWait for it to end.") from None
+        except OSError as error:
+            raise InputError(
+                f"cannot write beside {self.target}: {error.strerror}\n{_CHOOSE_ANOTHER_PATH}"
+            ) from None
+
+    def _list_work_paths(self) -> list[Path]:
+        return [path for path in self.folder.iterdir() if _WORK_NAME.fullmatch(path.name)]
 
     def _remove_links(self) -> None:
-        """A run makes none, and writing through one would change something else."""
-        for path in filter(Path.is_symlink, [self.folder / "lock", *self._own_entries()]):
-            path.unlink()
+        """Removes links under our names. A run makes none, and each leads to someone's files."""
+        for path in [self._lock_path, *self._list_work_paths()]:
+            if path.is_symlink():
+                path.unlink()
 
-    def clear(self, keep: Sequence[Path] = ()) -> None:
-        # Journals first: one must never outlive the files that it vouches for.
-        for path in sorted(self._own_entries(), key=lambda path: path.suffix != ".journal"):
-            if path not in keep:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+    def delete_work(self, keep: Sequence[Path] = ()) -> None:
+        """Deletes what pp-adapt has put in the folder, except the lock and the paths in `keep`."""
+        paths = [path for path in self._list_work_paths() if path not in keep]
+        journals = [path for path in paths if path.suffix == JOURNAL_SUFFIX]
+        other_paths = [path for path in paths if path.suffix != JOURNAL_SUFFIX]
+        # Journals go first, since one must never outlive the files that it vouches for.
+        for path in journals + other_paths:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
-    def check_rename(self) -> None:
-        """Object-store mounts cannot rename a folder, which is best known before a long write."""
+    def check_renaming(self) -> None:
+        """Refuses a place where the last rename would fail, as on a mount of an object store."""
         probe = self.folder / "probe"
-        shutil.rmtree(probe, ignore_errors=True)  # that of a killed run
+        shutil.rmtree(probe, ignore_errors=True)  # A killed run may have left one.
         (probe / "before").mkdir(parents=True)
         (probe / "before" / "file").touch()
         try:
@@ -144,56 +202,82 @@ class Workspace:
             ) from None
         finally:
             shutil.rmtree(probe)
-        _refuse_mount_points(self.parent / name for names in self._units for name in names)
+        for names in self._names_by_delivery:
+            _refuse_mount_points(self.parent / name for name in names)
 
-    def commit(self, staged: Path, names: Sequence[str]) -> None:
-        """Moves the old aside, then the new in. The last name is the first out and the last in.
+    def commit_delivery(self, staging_folder: Path, names: Sequence[str]) -> None:
+        """Moves the old files with these names into the workspace, and the new ones into place.
 
-        The old lies in `leaving` while it moves, and in `left` once all of it has. So after a
-        crash at any point, `_settle` can tell which files beside the target are old.
+        The main name is the first out and the last in, so it is never there with a companion that
+        is missing or belongs to the other checkpoint. The old files gather in `leaving`, which is
+        renamed to `left` before any new file moves. So after a crash, the companions beside the
+        workspace are old ones if `leaving` exists, and new ones if `left` does.
+
+        The old files are deleted only when the `with` block ends, after the renames are flushed.
         """
-        leaving, left = self._asides(names)
-        leaving.mkdir()
-        _move(reversed(names), self.parent, leaving)
-        os.rename(leaving, left)
-        _move(names, staged, self.parent)
-        for folder in (self.parent, *(made.parent for made in self._made)):
-            sync(folder)
+        leaving_folder = self._locate_leaving_folder(names)
+        leaving_folder.mkdir()
+        _move_names(reversed(names), self.parent, leaving_folder)
+        os.rename(leaving_folder, self._locate_left_folder(names))
+        _move_names(names, staging_folder, self.parent)
+        # A name is stored in its folder, and that goes for the names of new parents too.
+        flush_to_disk(self.parent)
+        for new_parent in self._new_parents:
+            flush_to_disk(new_parent.parent)
 
-    def discard(self, old: Path) -> None:
-        """Renames first, so that nothing is ever found half deleted, or put back so."""
-        replaced = self.folder / "replaced"
-        shutil.rmtree(replaced, ignore_errors=True)
+    def delete_old_folder(self, old_folder: Path) -> None:
+        """Renames a folder and then deletes it, so it is never seen, or put back, half deleted."""
+        replaced_folder = self.folder / "replaced"
+        shutil.rmtree(replaced_folder, ignore_errors=True)  # A killed run may have left one.
         with suppress(FileNotFoundError):  # It was set aside, or another node was quicker.
-            os.rename(old, replaced)
-        shutil.rmtree(replaced, ignore_errors=True)
-        if replaced.exists():
-            rest = Path(tempfile.mkdtemp(prefix="undeleted-", dir=self.folder))
-            os.rename(replaced, rest)
-            self.notices.append(f"some of the old target could not be deleted, and is in {rest}")
+            os.rename(old_folder, replaced_folder)
+        shutil.rmtree(replaced_folder, ignore_errors=True)
+        if replaced_folder.exists():
+            # Under a name that is not cleared, what remains cannot make a later run fail.
+            remains = Path(tempfile.mkdtemp(prefix="undeleted-", dir=self.folder))
+            os.rename(replaced_folder, remains)
+            self.notices.append(f"some of the old target could not be deleted, and is in {remains}")
 
-    def _asides(self, names: Sequence[str]) -> tuple[Path, Path]:
-        return self.folder / f"{names[-1]}.leaving", self.folder / f"{names[-1]}.left"
+    def _locate_leaving_folder(self, names: Sequence[str]) -> Path:
+        return self.folder / f"{names[-1]}.leaving"
 
-    def _settle_all(self) -> None:
-        for names in self._units:
-            self._settle(names)
+    def _locate_left_folder(self, names: Sequence[str]) -> Path:
+        return self.folder / f"{names[-1]}.left"
 
-    def _settle(self, names: Sequence[str]) -> None:
-        """Deletes an old target that has been replaced, and puts back one that has not."""
-        leaving, left = self._asides(names)
-        if left.exists() and os.path.lexists(self.parent / names[-1]):
-            self.discard(left)
-        elif left.exists():
-            for companion in names[:-1]:
-                (self.parent / companion).unlink(missing_ok=True)
-            os.rename(left, leaving)
-        if leaving.exists():
-            _move(names, leaving, self.parent)
-            leaving.rmdir()
+    def _resolve_old_targets(self) -> None:
+        for names in self._names_by_delivery:
+            self._delete_or_restore_old_target(names)
+
+    def _delete_or_restore_old_target(self, names: Sequence[str]) -> None:
+        """Deletes an old target that has been replaced, and puts back one that has not.
+
+        Putting back takes the steps of `commit_delivery` in reverse, so it too may be cut short.
+        """
+        *companion_names, main_name = names
+        leaving_folder = self._locate_leaving_folder(names)
+        left_folder = self._locate_left_folder(names)
+        if left_folder.exists():
+            is_new_target_whole = os.path.lexists(self.parent / main_name)
+            if is_new_target_whole:
+                self.delete_old_folder(left_folder)
+            else:
+                # All the old files are in `left`, so any companion that is in place is a new one.
+                for name in companion_names:
+                    (self.parent / name).unlink(missing_ok=True)
+                os.rename(left_folder, leaving_folder)
+        if leaving_folder.exists():
+            _move_names(names, leaving_folder, self.parent)
+            leaving_folder.rmdir()
 
 
-def _move(names: Iterable[str], old_folder: Path, new_folder: Path) -> None:
+def _move_names(names: Iterable[str], from_folder: Path, to_folder: Path) -> None:
+    """Moves those of the names that exist, one after another in the given order."""
     for name in names:
-        if os.path.lexists(old_folder / name):
-            os.rename(old_folder / name, new_folder / name)
+        if os.path.lexists(from_folder / name):
+            os.rename(from_folder / name, to_folder / name)
+
+
+workspace_of = locate_workspace  # OLD NAME
+nearest_folder = find_nearest_existing_path  # OLD NAME
+free_bytes = measure_free_bytes  # OLD NAME
+check_place = check_workspace_path  # OLD NAME

@@ -122,7 +122,7 @@ def test_a_job_never_reads_what_a_failed_one_was_to_replace(batch, tmp_path):
     assert names_in(tmp_path) == ["a", "jobs.yaml", "s"]
 
 
-@pytest.mark.parametrize(("module", "name"), [(runner, "run_adapt"), (copying, "_carry_out")])
+@pytest.mark.parametrize(("module", "name"), [(runner, "run_adapt"), (copying, "_write_task")])
 def test_an_unexpected_error_keeps_its_traceback(batch, monkeypatch, module, name):
     def faulty_step(*_):
         return 1 / 0

@@ -17,6 +17,7 @@ from distributed import Client
 from pp_adaptor import InputError, WriteError, adapt, split
 from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.merge import cluster as module
+from pp_adaptor.merge.cluster_queues import assign_files
 from pp_adaptor.merge.tasks import plan_tasks
 from pp_adaptor.model.tensor import InFile, Tensor
 from tests.merge.test_safety import assert_checksums, padded_sample
@@ -38,7 +39,7 @@ from pp_adaptor.merge import copying
 
 folder, started = Path(FOLDER), itertools.count()
 
-def watched(encoded, carry_out=copying.carry_out):
+def watched(encoded, execute_order=copying.execute_order):
     order = msgspec.msgpack.decode(encoded, type=copying.Order)
     if next(started) == 1 and (folder / "trap").exists():
         try:
@@ -48,10 +49,10 @@ def watched(encoded, carry_out=copying.carry_out):
             pass
     with open(folder / "log", "a") as log:
         print(json.dumps([os.getpid(), order.task.number, list(order.files)]), file=log)
-    return carry_out(encoded)
+    return execute_order(encoded)
 
 def dask_setup(worker):
-    copying.carry_out = watched
+    copying.execute_order = watched
 """
 
 
@@ -199,8 +200,8 @@ def test_an_unfit_worker_is_found_before_anything_is_written(
 
 def test_a_task_that_raises_ends_the_run(healthy, convert, target):
     with (
-        healthy.patched("pp_adaptor.merge.copying._carry_out", None),
-        pytest.raises(RuntimeError, match=r"(?s)Traceback.*in carry_out.*TypeError"),
+        healthy.patched("pp_adaptor.merge.copying._write_task", None),
+        pytest.raises(RuntimeError, match=r"(?s)Traceback.*in execute_order.*TypeError"),
     ):
         convert(healthy.address)
     assert not target.exists()
@@ -256,4 +257,4 @@ def test_no_scheduler(convert, target, monkeypatch):
 def test_files_of_one_source_go_to_one_writer():
     tensors = [Tensor.stored(InFile(name), 0, "uint8", (1000,)) for name in "abcabc"]
     tasks = plan_tasks([OutputFile(str(n), [tensor]) for n, tensor in enumerate(tensors)])
-    assert module.assign_files(tasks, 3) == {0: 0, 3: 0, 1: 1, 4: 1, 2: 2, 5: 2}
+    assert assign_files(tasks, 3) == {0: 0, 3: 0, 1: 1, 4: 1, 2: 2, 5: 2}

@@ -29,20 +29,20 @@ from pp_adaptor.cli import main
 from pp_adaptor.merge import journal, pool
 
 tasks, gate = int(sys.argv.pop(1)), int(sys.argv.pop(1))
-carry_out, record = pool.carry_out, journal.Journal.record
+execute_order, record = pool.execute_order, journal.Journal.record_receipts
 started, recorded = itertools.count(), itertools.count(1)
 
 def gated(order):
     if next(started) == tasks:
         os.read(gate, 1)
-    return carry_out(order)
+    return execute_order(order)
 
 def announced(self, receipts):
     record(self, receipts)
     if tasks in [next(recorded) for _ in receipts]:
         print("held", flush=True)
 
-pool.carry_out, journal.Journal.record = gated, announced
+pool.execute_order, journal.Journal.record_receipts = gated, announced
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 main()
 """

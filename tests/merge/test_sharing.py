@@ -107,7 +107,7 @@ def test_a_checkpoint_that_fills_most_of_the_disk(source, xfs):
 
 @pytest.mark.parametrize("copy", [False, True])
 def test_a_second_run_goes_on_unless_it_is_to_copy(copy, source, xfs, monkeypatch):
-    record, calls = Journal.record, itertools.count()
+    record, calls = Journal.record_receipts, itertools.count()
 
     def cut_short(self, receipts):
         record(self, receipts[:5])
@@ -115,7 +115,7 @@ def test_a_second_run_goes_on_unless_it_is_to_copy(copy, source, xfs, monkeypatc
             raise OSError(errno.EIO, "lost")
 
     with monkeypatch.context() as patch, pytest.raises(WriteError):
-        patch.setattr(Journal, "record", cut_short)
+        patch.setattr(Journal, "record_receipts", cut_short)
         adapt(source, xfs / "out", checksum=True, **FLAGS)
     plan = adapt(source, xfs / "out", dry_run=True, copy=copy, **FLAGS)
     report = adapt(source, xfs / "out", checksum=True, copy=copy, **FLAGS)

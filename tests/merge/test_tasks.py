@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from pp_adaptor import InputError, merge, split
 from pp_adaptor.formats.output import OutputFile
 from pp_adaptor.merge import copying, targets, tasks
-from pp_adaptor.merge.copying import carry_out
+from pp_adaptor.merge.copying import execute_order
 from pp_adaptor.merge.journal import Journal
 from pp_adaptor.merge.orders import Order, Receipt
 from pp_adaptor.merge.pool import LocalPool
@@ -33,9 +33,9 @@ def write(folder, files, checksum=False):
         path.write_bytes(b"?" * file.size)
     crcs = [0] * len(files)
     for task in reversed(tasks.plan_tasks(files)):
-        places = {number: (str(paths[number]), files[number].size) for number in task.files}
-        order = msgspec.msgpack.encode(Order(task, places, checksum, sync=False))
-        receipt = msgspec.msgpack.decode(carry_out(order), type=Receipt)
+        places = {number: (str(paths[number]), files[number].size) for number in task.file_numbers}
+        order = msgspec.msgpack.encode(Order(task, places, checksum, must_flush=False))
+        receipt = msgspec.msgpack.decode(execute_order(order), type=Receipt)
         receipt.raise_failure()
         for number, share in receipt.crcs.items():
             crcs[number] ^= share
@@ -46,8 +46,10 @@ def write(folder, files, checksum=False):
 def limits(task, block, span=1 << 23, open_files=128):
     with (
         mock.patch.multiple(tasks, LEAST_TASK_BYTES=task, MOST_TASK_BYTES=task),
-        mock.patch.multiple(copying, BLOCK_BYTES=block, SPAN_BYTES=span, HELD_BYTES=2 * span),
-        mock.patch.multiple(targets, OPEN_FILES=open_files),
+        mock.patch.multiple(
+            copying, BLOCK_BYTES=block, SPAN_BYTES=span, MOST_PRELOADED_BYTES=2 * span
+        ),
+        mock.patch.multiple(targets, MOST_OPEN_FILES=open_files),
     ):
         yield
 
@@ -130,11 +132,11 @@ def test_a_32_way_split_reads_each_source_byte_once(tmp_path, reads, kind, sizes
 
 
 class InProcess(LocalPool):
-    def _start(self):
+    def _start_workers(self):
         pass
 
-    def run(self, tasks, encode):
-        return (msgspec.msgpack.decode(carry_out(encode(task)), type=Receipt) for task in tasks)
+    def run_tasks(self, tasks, encode):
+        return (msgspec.msgpack.decode(execute_order(encode(task)), type=Receipt) for task in tasks)
 
 
 @pytest.mark.parametrize("sizes", [(1 << 14, 1 << 12), (1 << 25, 1 << 22)], ids=["big", "small"])
@@ -175,10 +177,10 @@ def test_a_source_that_ends_early_is_no_silent_hole(tmp_path):
 
 def test_a_journal_goes_on_after_a_line_that_was_cut_short(tmp_path):
     path = tmp_path / "journal"
-    Journal(path).record([Receipt(0, crcs={0: 7}), Receipt(1, crcs={0: 12345})])
+    Journal(path).record_receipts([Receipt(0, crcs={0: 7}), Receipt(1, crcs={0: 12345})])
     os.truncate(path, path.stat().st_size - 38)
-    Journal(path).record([Receipt(2, crcs={1: 9})])
-    assert Journal(path).crcs == {(0, 0): 7, (2, 1): 9}
+    Journal(path).record_receipts([Receipt(2, crcs={1: 9})])
+    assert Journal(path).crc_shares == {(0, 0): 7, (2, 1): 9}
 
 
 @pytest.mark.parametrize("head", [0, 1, 4095, 4096, 5001])

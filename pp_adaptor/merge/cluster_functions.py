@@ -1,0 +1,60 @@
+"""Holds the functions that are sent to the workers of a Dask cluster, to be run there.
+
+Dask sends a module's function by its name, and a nested function as its code. Two of these are
+nested, so that they can be unpacked where pp-adapt is not installed: on the scheduler, or on a
+worker that is about to be refused for lacking it. For that reason they make their own imports.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from ..errors import list_some
+
+_MOST_LISTED_FILES = 2
+
+
+def list_access_faults(source_sizes: dict[str, int], work_folder: str) -> list[str]:
+    """Says which source files this worker cannot see at their sizes, and if it cannot write."""
+    unseen_paths = []
+    for path, size in source_sizes.items():
+        if not os.access(path, os.R_OK) or os.path.getsize(path) != size:
+            unseen_paths.append(path)
+    faults = []
+    if unseen_paths:
+        faults.append(f"cannot see the source: {list_some(unseen_paths, _MOST_LISTED_FILES)}")
+    if not os.access(work_folder, os.W_OK):
+        faults.append(f"cannot write in {work_folder}")
+    return faults
+
+
+def _make_version_reporter() -> Callable[[], str]:
+    def report_version() -> str:
+        try:
+            from ..version import __version__
+        except ImportError:
+            return "no pp-adapt"
+        return f"pp-adapt {__version__}"
+
+    return report_version
+
+
+def _make_task_runner() -> Callable[[bytes], bytes | str]:
+    def merge_task(encoded_order: bytes) -> bytes | str:
+        import traceback
+
+        try:
+            from .copying import execute_order
+
+            return execute_order(encoded_order)
+        except Exception:  # It travels as text, since Dask can lose an error that it cannot pickle.
+            return traceback.format_exc()
+
+    return merge_task
+
+
+report_version = _make_version_reporter()
+"""This function says which pp-adapt the worker has."""
+run_order = _make_task_runner()
+"""This function does an order's task. It returns the encoded receipt, or a traceback as text."""
