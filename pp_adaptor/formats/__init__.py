@@ -1,1 +1,1 @@
-"""File formats: index a file without reading its tensors, or lay one out."""
+"""This package indexes files without reading their tensors, and lays out files to be written."""

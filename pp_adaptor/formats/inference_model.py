@@ -1,13 +1,18 @@
-"""Recognises what paddle.jit.save and save_inference_model write, which is no checkpoint."""
+"""This module refuses inference models, which users may mistake for checkpoints.
+
+paddle.jit.save and save_inference_model write a program as PREFIX.pdmodel or PREFIX.json, and its
+weights as PREFIX.pdiparams.
+"""
 
 import os
+import pickle
 from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import InputError
 
 _SUFFIXES = (".pdiparams", ".pdmodel")
-_PROGRAM_START = b'{"base_code":'
+_JSON_PROGRAM_START = b'{"base_code":'
 _REMEDY = (
     "pp-adapt reads training checkpoints. Pass the one that it was made from, or in Paddle save "
     "paddle.jit.load(PREFIX).state_dict() with paddle.save."
@@ -15,23 +20,24 @@ _REMEDY = (
 
 
 def refuse_inference_file(path: Path) -> None:
-    """A pickle is let through, whatever its name."""
+    """Refuses a file of an inference model. A pickle is let through, whatever its name."""
     with path.open("rb") as file:
-        head = file.read(len(_PROGRAM_START))
-    is_pickle = head.startswith(b"\x80")
-    has_suffix = path.suffix.lower() in _SUFFIXES
-    if head == _PROGRAM_START or (has_suffix and not is_pickle):
+        head = file.read(len(_JSON_PROGRAM_START))
+    is_pickle = head.startswith(pickle.PROTO)
+    is_json_program = head == _JSON_PROGRAM_START
+    is_binary_part = path.suffix.lower() in _SUFFIXES and not is_pickle
+    if is_json_program or is_binary_part:
         raise InputError(f"{path}: it is part of an inference model\n{_REMEDY}")
 
 
 def refuse_inference_folder(folder: str, names: Iterable[str]) -> None:
-    """This is for a folder in which no checkpoint was found."""
+    """Refuses a folder with an inference model. Call it only if no checkpoint was found there."""
     for name in names:
         if name.lower().endswith(_SUFFIXES):
             raise InputError(f"{folder}: it holds an inference model, {name}\n{_REMEDY}")
 
 
 def refuse_inference_prefix(path: Path) -> None:
-    """Paddle's own functions name such a model by its files' path without the suffix."""
+    """Refuses the PREFIX of an inference model, which is how Paddle's own functions name one."""
     if any(os.path.isfile(f"{path}{suffix}") for suffix in _SUFFIXES):
         raise InputError(f"{path}: it names an inference model\n{_REMEDY}")

@@ -1,4 +1,8 @@
-"""JSON side files. The standard library reads these, because they may hold NaN or a BOM."""
+"""This module reads and lays out the JSON files beside a checkpoint, such as config.json.
+
+It uses the standard library, because faster parsers refuse the NaN or byte order mark that these
+files may hold.
+"""
 
 import json
 from pathlib import Path
@@ -10,6 +14,7 @@ from .output import OutputFile
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, and refuses a file that holds anything else."""
     try:
         value = json.loads(read_small_file(path))
     except (ValueError, RecursionError) as error:
@@ -19,5 +24,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def json_file(path: str, value: object) -> OutputFile:
-    return OutputFile(path, [json.dumps(value, indent=2).encode() + b"\n"])
+def lay_out_json_file(path: str, value: object) -> OutputFile:
+    """Returns the file to be written at `path` in the target, with the value as indented JSON."""
+    text = json.dumps(value, indent=2) + "\n"
+    return OutputFile(path, [text.encode()])
+
+
+json_file = lay_out_json_file  # OLD NAME

@@ -1,4 +1,4 @@
-"""Lists a checkpoint's folders without regard to what any layout makes of their files."""
+"""This module lists the files in a checkpoint's folders, whatever its layout is."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from ..text import is_plain_text
 def list_files(roots: Iterable[Path], known_files: Mapping[str, Path]) -> dict[str, Path]:
     """Returns every readable file under the roots, by its relative path.
 
-    Links to folders are not followed. `known_files` adds what a reader has found behind such
-    links, or beside a checkpoint that is one file.
+    Names with control characters are left out, and links to folders are not followed.
+    `known_files` adds what a reader has found behind such links, or beside a checkpoint that is
+    one file.
     """
     files = dict(known_files)
     for root in roots:
@@ -22,7 +23,7 @@ def list_files(roots: Iterable[Path], known_files: Mapping[str, Path]) -> dict[s
             for file_name in file_names:
                 path = Path(folder, file_name)
                 name = path.relative_to(root).as_posix()
-                if is_plain_text(name) and os.path.isfile(path) and os.access(path, os.R_OK):
+                if is_plain_text(name) and _is_readable_file(path):
                     files.setdefault(name, path)
     return dict(sorted(files.items()))
 
@@ -34,3 +35,7 @@ def measure_files(files: Mapping[str, Path]) -> dict[str, int]:
         with suppress(FileNotFoundError):
             sizes[name] = path.stat().st_size
     return sizes
+
+
+def _is_readable_file(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)

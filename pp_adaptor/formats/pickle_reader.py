@@ -1,12 +1,18 @@
-"""Indexes a pickle: runs its opcodes on stand-ins, and seeks past the arrays' bytes.
+"""This module indexes a pickle without reading its arrays, and without running any code it names.
 
-Nothing that the file names is imported or called.
+A pickle is a program for a stack machine, whose opcodes Python's `pickletools` documents. Besides
+the stack, the machine has marks, which say where a run of items on the stack begins, and a memo,
+from which a value that occurs again is fetched.
+
+This module is that machine. It takes its opcodes from pickle_tokens.py and pickle_long_opcodes.py.
+Calls give the inert stand-ins of pickle_objects.py, and pickle_values.py finally turns those into
+plain values and lazy tensors. Only the opcodes that checkpoints use are known.
 """
 
 from __future__ import annotations
 
 import os
-import pickle as op
+import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,272 +23,301 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from ..errors import InputError
-from ..model.tensor import InFile
-from .foreign import what_else
+from .foreign import HEAD_BYTES, describe_foreign_file
+from .pickle_long_opcodes import LongArgumentReader
 from .pickle_objects import (
     ElementType,
     Global,
     Instance,
     PendingArray,
-    Refusal,
-    Unread,
-    checked_keys,
+    PickleRefusal,
+    check_keys,
     find_global,
 )
-from .pickle_tokens import STARTS_A_TOKEN, WINDOW, tokens_of
-from .pickle_values import MAX_NESTING, SHORT_TEXT, Resolver
+from .pickle_tokens import WINDOW_BYTES, needs_token_argument, split_into_tokens
+from .pickle_values import MAX_NESTING, StandInResolver
 
 MAX_OPCODES = 100_000_000
-MAX_INTEGER_BYTES = 1024
-MAX_EXPANSION = 4
-"""How many values an opcode may stand for, on average, through the memo."""
-SHORT_BYTES = 64
-"""Anything longer may be an array, and is read only once it turns out not to be."""
-_MOST_STEPS = 1 << 16
-_DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
+
+# Through the memo, a few opcodes can stand for a huge tree of values. So a pickle may give only
+# this many values for each of its opcodes, and a fixed allowance on top.
+MAX_VALUES_PER_OPCODE = 4
+_EXTRA_VALUES = 100_000
+
+_MAX_CACHED_ACTIONS = 1 << 16
+
+# For speed, opcodes do not check what they take from the stack or the memo. In a damaged pickle
+# they fail with one of these errors.
+_DAMAGE_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
+
+_Action = Callable[[], object]
+"""An action does to the machine what one token says."""
 
 
 def read_pickle(path: Path) -> Any:
-    """What the file holds, with a lazy Tensor for each array."""
-    with BufferedReader(FileIO(path), 4096) as file:
-        if other := what_else(file.peek(64)):
-            raise InputError(f"{path}: {other}")
-        return _Machine(file, os.fstat(file.fileno()).st_size, str(path)).load()
+    """Returns what a pickle file holds, with a lazy Tensor in the place of each array."""
+    # A larger buffer would only read more of each array before the reader seeks past it.
+    with BufferedReader(FileIO(path), WINDOW_BYTES) as file:
+        message = describe_foreign_file(file.peek(HEAD_BYTES))
+        if message:
+            raise InputError(f"{path}: {message}")
+        file_size = os.fstat(file.fileno()).st_size
+        return _PickleMachine(file, file_size, str(path)).load()
 
 
 def parse_pickle(data: bytes) -> Any:
-    """As read_pickle, for a pickle of plain values that is in memory."""
-    return _Machine(BytesIO(data), len(data), "saved state").load()
+    """Returns what a pickle in memory holds. This is for plain values, such as a scheduler's."""
+    return _PickleMachine(BytesIO(data), len(data), "saved state").load()
 
 
-class _Stop(Exception):
-    pass
+class _EndOfPickle(Exception):
+    """The opcode STOP raises this, which spares the main loop a test after every opcode."""
 
 
-_Step = Callable[[], object]
+class _ActionCache(dict[bytes, _Action]):
+    """This maps tokens to their actions, and makes an action when its token is first looked up.
 
+    It is there for speed: a pickle repeats a few tokens very often, and each is decoded only once.
+    """
 
-class _Steps(dict[bytes, _Step]):
-    """What each token does. A pickle repeats few tokens very often, so each is decoded once."""
+    def __init__(self, make_action: Callable[[bytes], _Action]) -> None:
+        self._make_action = make_action
 
-    def __init__(self, decode: Callable[[bytes], _Step]) -> None:
-        self.decode = decode
-
-    def __missing__(self, token: bytes) -> _Step:
-        if len(self) >= _MOST_STEPS:
+    def __missing__(self, token: bytes) -> _Action:
+        if len(self) >= _MAX_CACHED_ACTIONS:
             self.clear()
-        step = self[token] = self.decode(token)
-        return step
+        action = self._make_action(token)
+        self[token] = action
+        return action
 
 
-def _constant(code: bytes, argument: bytes) -> Any:
-    match code:
-        case op.SHORT_BINUNICODE:
-            return argument[1:].decode()
-        case op.SHORT_BINBYTES:
-            return argument[1:]
-        case op.BINFLOAT:
-            return struct.unpack(">d", argument)[0]
-        case op.GLOBAL:
-            return find_global(*argument.decode().split("\n")[:2])
-    return int.from_bytes(argument, "little", signed=code == op.BININT)
+class _PickleMachine:
+    """A machine runs one pickle. Its actions refer to its lists, so those are changed in place."""
 
-
-class _Machine:
-    def __init__(self, file: IO[bytes], size: int, path: str) -> None:
-        self.file, self.size, self.store = file, size, InFile(path)
-        self.stack: list[Any] = []
-        self.push, self.pop = self.stack.append, self.stack.pop
-        self.marks: list[int] = []
-        # Protocol 4 appends to the memo, and older ones give an index. No pickle mixes the two.
-        self.counted: list[Any] = []
-        self.numbered: dict[int, Any] = {}
+    def __init__(self, file: IO[bytes], file_size: int, path: str) -> None:
+        self._file = file
+        self._file_size = file_size
+        self._path = path
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        """Each mark is the height that the stack had when the mark was set."""
+        # Protocol 4 appends to the memo, and older protocols give an index. No pickle does both.
+        self._appended_memo: list[Any] = []
+        self._indexed_memo: dict[int, Any] = {}
 
     def load(self) -> Any:
+        """Runs the pickle and returns its value, or raises an InputError that gives the cause."""
         try:
-            opcodes = self._run()
-            self.counted.clear()
-            self.numbered.clear()
-            return Resolver(self.file, MAX_EXPANSION * opcodes + 100_000).resolved(self.pop(), 0)
-        except Refusal as refusal:
+            opcode_count = self._run_opcodes()
+            # The memo is freed first, because resolving builds a second copy of every container.
+            self._appended_memo.clear()
+            self._indexed_memo.clear()
+            max_values = MAX_VALUES_PER_OPCODE * opcode_count + _EXTRA_VALUES
+            resolver = StandInResolver(self._file, max_values)
+            return resolver.resolve(self._stack.pop(), depth=0)
+        except PickleRefusal as refusal:
             cause = str(refusal)
         except EOFError:
-            cause = f"the file is truncated: it ends after {self.size} bytes\nCopy it again."
-        except _DAMAGE:
-            cause = f"the pickle is damaged or truncated near byte {self.file.tell()}"
+            cause = f"the file is truncated: it ends after {self._file_size} bytes\nCopy it again."
+        except _DAMAGE_ERRORS:
+            cause = f"the pickle is damaged or truncated near byte {self._file.tell()}"
         finally:
-            self.stack.clear()
-        raise InputError(f"{self.store.path}: {cause}")
+            self._stack.clear()
+        raise InputError(f"{self._path}: {cause}")
 
-    def _run(self) -> int:
-        steps, long_steps = _Steps(partial(self._decoded, self._bare_steps())), self._long_steps()
-        count = 0
-        with suppress(_Stop):
+    def _run_opcodes(self) -> int:
+        """Runs the pickle to its end, a window at a time, and returns a count of its opcodes."""
+        file = self._file
+        actions = _ActionCache(partial(self._make_action, self._build_fixed_actions()))
+        long_opcodes = LongArgumentReader(file, self._file_size, self._path).build_opcode_table()
+        opcode_count = 0
+        with suppress(_EndOfPickle):
             while True:
-                start, window = self.file.tell(), self.file.read(WINDOW)
-                tokens = tokens_of(window)
-                length, count = sum(map(len, tokens)), count + len(tokens) + 1
-                if count > MAX_OPCODES:
-                    raise Refusal(f"it has more than {MAX_OPCODES:,} opcodes")
-                self.file.seek(start + length)
-                for step in map(steps.__getitem__, tokens):
-                    step()
-                if long_step := long_steps.get(window[length : length + 1]):
-                    self.file.read(1)
-                    long_step()
+                window_start = file.tell()
+                window = file.read(WINDOW_BYTES)
+                tokens = split_into_tokens(window)
+                # The one more is for the long opcode that may follow the tokens.
+                opcode_count += len(tokens) + 1
+                if opcode_count > MAX_OPCODES:
+                    raise PickleRefusal(f"it has more than {MAX_OPCODES:,} opcodes")
+
+                tokens_length = sum(map(len, tokens))
+                file.seek(window_start + tokens_length)
+                # This loop runs once for each opcode. For speed, `map` does the look-ups in C.
+                for action in map(actions.__getitem__, tokens):
+                    action()
+
+                next_opcode = window[tokens_length : tokens_length + 1]
+                if next_opcode in long_opcodes:
+                    file.read(len(next_opcode))
+                    read_argument = long_opcodes[next_opcode]
+                    self._stack.append(read_argument())
                 elif not tokens:
-                    self._refuse_opcode(window)
-        return count
+                    self._refuse_window(window)
+        return opcode_count
 
-    def _refuse_opcode(self, window: bytes) -> NoReturn:
-        if not window or (STARTS_A_TOKEN.match(window) and len(window) < WINDOW):
+    def _refuse_window(self, window: bytes) -> NoReturn:
+        """Raises the error for a window that starts with neither a token nor a long opcode."""
+        opcode = window[:1]
+        is_last_window = len(window) < WINDOW_BYTES
+        is_argument_cut_short = is_last_window and needs_token_argument(opcode)
+        if not window or is_argument_cut_short:
             raise EOFError
-        found = f"byte {self.file.tell()} is 0x{window[:1].hex()}"
-        raise Refusal(f"it is damaged or was not written by paddle.save: {found}")
+        raise PickleRefusal(
+            "it is damaged or was not written by paddle.save: "
+            f"byte {self._file.tell()} is 0x{opcode.hex()}"
+        )
 
-    def _decoded(self, bare_steps: dict[bytes, _Step], token: bytes) -> _Step:
-        code, argument = token[:1], token[1:]
-        number = int.from_bytes(argument, "little")
-        stack, push, counted, numbered = self.stack, self.push, self.counted, self.numbered
-        if code in (op.BINGET, op.LONG_BINGET):
-            return lambda: push((numbered or counted)[number])
-        if code in (op.BINPUT, op.LONG_BINPUT):
-            return lambda: numbered.__setitem__(number, stack[-1])
-        return bare_steps.get(code) or partial(push, _constant(code, argument))
+    def _make_action(self, fixed_actions: dict[bytes, _Action], token: bytes) -> _Action:
+        opcode = token[:1]
+        argument = token[1:]
+        if opcode in fixed_actions:
+            return fixed_actions[opcode]
+        if opcode in (pickle.BINGET, pickle.LONG_BINGET):
+            return self._make_memo_fetch(int.from_bytes(argument, "little"))
+        if opcode in (pickle.BINPUT, pickle.LONG_BINPUT):
+            return self._make_memo_store(int.from_bytes(argument, "little"))
+        return partial(self._stack.append, _decode_constant(opcode, argument))
 
-    def _bare_steps(self) -> dict[bytes, _Step]:
-        stack, push, pop, marked = self.stack, self.push, self.pop, self._marked
-        remember = self.counted.append
+    def _make_memo_fetch(self, index: int) -> _Action:
+        def fetch_from_memo() -> None:
+            if self._indexed_memo:
+                self._stack.append(self._indexed_memo[index])
+            else:
+                self._stack.append(self._appended_memo[index])
+
+        return fetch_from_memo
+
+    def _make_memo_store(self, index: int) -> _Action:
+        def store_in_memo() -> None:
+            self._indexed_memo[index] = self._stack[-1]
+
+        return store_in_memo
+
+    def _build_fixed_actions(self) -> dict[bytes, _Action]:
+        """Returns the actions that depend on the opcode alone, and not on an argument."""
+        # For speed, the short actions are lambdas over these locals, and not methods.
+        stack = self._stack
+        push = stack.append
+        pop = stack.pop
+        memoize = self._appended_memo.append
+        pop_to_mark = self._pop_to_mark
+        # `pop(-2), pop()` takes the top two values in the order in which they were pushed.
         return {
-            op.PROTO: lambda: None,
-            op.FRAME: lambda: None,
-            op.STOP: self._stop,
-            op.MARK: self._mark,
-            op.POP: self._drop,
-            op.NONE: partial(push, None),
-            op.NEWTRUE: partial(push, True),
-            op.NEWFALSE: partial(push, False),
-            op.EMPTY_TUPLE: partial(push, ()),
-            op.TUPLE1: lambda: push((pop(),)),
-            op.TUPLE2: lambda: push((pop(-2), pop())),
-            op.TUPLE3: lambda: push((pop(-3), pop(-2), pop())),
-            op.TUPLE: lambda: push(tuple(marked())),
-            op.EMPTY_LIST: lambda: push([]),
-            op.APPEND: lambda: list.append(stack[-2], pop()),
-            op.APPENDS: lambda: self._extend(marked()),
-            op.EMPTY_DICT: lambda: push({}),
-            op.SETITEM: lambda: self._set_items([pop(-2), pop()]),
-            op.SETITEMS: lambda: self._set_items(marked()),
-            op.EMPTY_SET: lambda: push(set()),
-            op.ADDITEMS: lambda: self._add_items(marked()),
-            op.MEMOIZE: lambda: remember(stack[-1]),
-            op.STACK_GLOBAL: lambda: push(find_global(pop(-2), pop())),
-            op.REDUCE: self._call,
-            op.NEWOBJ: self._call,
-            op.BUILD: self._build,
+            # The protocol's number and the frames' lengths tell nothing that is needed here.
+            pickle.PROTO: lambda: None,
+            pickle.FRAME: lambda: None,
+            pickle.STOP: self._stop,
+            pickle.MARK: self._set_mark,
+            pickle.POP: self._drop_top_value,
+            pickle.NONE: partial(push, None),
+            pickle.NEWTRUE: partial(push, True),
+            pickle.NEWFALSE: partial(push, False),
+            pickle.EMPTY_TUPLE: partial(push, ()),
+            pickle.TUPLE1: lambda: push((pop(),)),
+            pickle.TUPLE2: lambda: push((pop(-2), pop())),
+            pickle.TUPLE3: lambda: push((pop(-3), pop(-2), pop())),
+            pickle.TUPLE: lambda: push(tuple(pop_to_mark())),
+            pickle.EMPTY_LIST: lambda: push([]),
+            pickle.APPEND: lambda: self._add_to_list([pop()]),
+            pickle.APPENDS: lambda: self._add_to_list(pop_to_mark()),
+            pickle.EMPTY_DICT: lambda: push({}),
+            pickle.SETITEM: lambda: self._add_to_dict([pop(-2), pop()]),
+            pickle.SETITEMS: lambda: self._add_to_dict(pop_to_mark()),
+            pickle.EMPTY_SET: lambda: push(set()),
+            pickle.ADDITEMS: lambda: self._add_to_set(pop_to_mark()),
+            pickle.MEMOIZE: lambda: memoize(stack[-1]),
+            pickle.STACK_GLOBAL: lambda: push(find_global(pop(-2), pop())),
+            pickle.REDUCE: self._call_global,
+            pickle.NEWOBJ: self._call_global,
+            pickle.BUILD: self._set_object_state,
         }
-
-    def _long_steps(self) -> dict[bytes, _Step]:
-        """These read their arguments from the file, or seek past them."""
-        return {
-            op.LONG1: lambda: self.push(self._integer(self._number(1))),
-            op.LONG4: lambda: self.push(self._integer(self._number(4))),
-            op.SHORT_BINUNICODE: partial(self._text, 1),
-            op.BINUNICODE: partial(self._text, 4),
-            op.BINUNICODE8: partial(self._text, 8),
-            op.SHORT_BINSTRING: partial(self._old_string, 1),
-            op.BINSTRING: partial(self._old_string, 4),
-            op.SHORT_BINBYTES: partial(self._bytes, 1),
-            op.BINBYTES: partial(self._bytes, 4),
-            op.BINBYTES8: partial(self._bytes, 8),
-        }
-
-    def _take(self, count: int) -> bytes:
-        data = self.file.read(count)
-        if len(data) < count:
-            raise EOFError
-        return data
-
-    def _number(self, width: int) -> int:
-        return int.from_bytes(self._take(width), "little")
-
-    def _integer(self, width: int) -> int:
-        if width > MAX_INTEGER_BYTES:
-            raise Refusal(f"it claims an integer of {width} bytes")
-        return int.from_bytes(self._take(width), "little", signed=True)
-
-    def _skip(self, length: int, *, is_utf8: bool, is_text: bool) -> None:
-        start = self.file.tell()
-        if start + length > self.size:
-            raise Refusal(
-                f"the file is truncated: it has {self.size} bytes, "
-                f"and an array in it ends at byte {start + length}\nCopy it again."
-            )
-        self.file.seek(start + length)
-        self.push(Unread(self.store, start, length, is_utf8, is_text))
-
-    def _bytes(self, width: int) -> None:
-        if (length := self._number(width)) > SHORT_BYTES:
-            self._skip(length, is_utf8=False, is_text=False)
-        else:
-            self.push(self._take(length))
-
-    def _text(self, width: int) -> None:
-        if (length := self._number(width)) > SHORT_TEXT:
-            self._skip(length, is_utf8=True, is_text=True)
-        else:
-            self.push(self._take(length).decode())
-
-    def _old_string(self, width: int) -> None:
-        if (length := self._number(width)) > SHORT_TEXT:
-            self._skip(length, is_utf8=False, is_text=True)
-        else:
-            self.push(self._take(length).decode("latin-1"))
 
     def _stop(self) -> None:
-        if self.marks or len(self.stack) != 1 or (self.counted and self.numbered):
-            raise ValueError
-        raise _Stop
+        if self._marks or len(self._stack) != 1:
+            raise ValueError("the pickle does not end with exactly one value")
+        if self._appended_memo and self._indexed_memo:
+            raise ValueError("the pickle uses both kinds of memo")
+        raise _EndOfPickle
 
-    def _drop(self) -> None:
-        if self.marks and self.marks[-1] >= len(self.stack):  # Python's loader would drop the mark.
-            raise ValueError
-        self.pop()
+    def _set_mark(self) -> None:
+        if len(self._marks) > MAX_NESTING:
+            raise PickleRefusal(f"it is nested more than {MAX_NESTING} deep")
+        self._marks.append(len(self._stack))
 
-    def _mark(self) -> None:
-        if len(self.marks) > MAX_NESTING:
-            raise Refusal(f"it is nested more than {MAX_NESTING} deep")
-        self.marks.append(len(self.stack))
-
-    def _marked(self) -> list[Any]:
-        mark = self.marks.pop()
-        items = self.stack[mark:]
-        del self.stack[mark:]
+    def _pop_to_mark(self) -> list[Any]:
+        """Removes the last mark and the values that were pushed since, and returns those values."""
+        mark = self._marks.pop()
+        items = self._stack[mark:]
+        del self._stack[mark:]
         return items
 
-    def _extend(self, items: list[Any]) -> None:
-        list.extend(self.stack[-1], items)
+    def _drop_top_value(self) -> None:
+        if self._marks and self._marks[-1] >= len(self._stack):
+            # Python's loader would drop the mark, and so read another value than this machine.
+            raise ValueError("there is no value above the mark")
+        self._stack.pop()
 
-    def _add_items(self, items: list[Any]) -> None:
-        set.update(self.stack[-1], checked_keys(items))
+    def _add_to_list(self, items: list[Any]) -> None:
+        container = self._stack[-1]
+        if not isinstance(container, list):
+            raise TypeError("items are appended to something that is no list")
+        container.extend(items)
 
-    def _set_items(self, items: list[Any]) -> None:
-        table = self.stack[-1]
-        if not isinstance(table, dict):
-            raise TypeError
-        table.update(zip(checked_keys(items[::2]), items[1::2], strict=True))
+    def _add_to_set(self, items: list[Any]) -> None:
+        container = self._stack[-1]
+        check_keys(items)
+        if not isinstance(container, set):
+            raise TypeError("items are added to something that is no set")
+        container.update(items)
 
-    def _call(self) -> None:
-        arguments, function = self.pop(), self.pop()
+    def _add_to_dict(self, keys_and_values: list[Any]) -> None:
+        container = self._stack[-1]
+        if not isinstance(container, dict):
+            raise TypeError("items are set in something that is no dict")
+        keys = keys_and_values[0::2]
+        values = keys_and_values[1::2]
+        check_keys(keys)
+        container.update(zip(keys, values, strict=True))
+
+    def _call_global(self) -> None:
+        """Calls the stand-in for an allowed function or class. Nothing else can be called."""
+        arguments = self._stack.pop()
+        function = self._stack.pop()
         if type(function) is not Global or type(arguments) is not tuple:
-            raise TypeError
-        self.push(function.call(*arguments))
+            raise TypeError("a call lacks a global or a tuple of arguments")
+        self._stack.append(function.call(*arguments))
 
-    def _build(self) -> None:
-        state, built = self.pop(), self.stack[-1]
-        if isinstance(built, Instance):
-            built.state = state
-        elif isinstance(built, PendingArray | ElementType):
-            built.build(state)
-        elif not isinstance(built, OrderedDict):  # whose attributes hold no training state
-            raise TypeError
+    def _set_object_state(self) -> None:
+        state = self._stack.pop()
+        target = self._stack[-1]
+        if isinstance(target, Instance):
+            target.state = state
+        elif isinstance(target, PendingArray | ElementType):
+            target.set_state(state)
+        elif isinstance(target, OrderedDict):
+            # The state would be the dict's attributes, which hold nothing that training needs.
+            pass
+        else:
+            raise TypeError("a state is given to something that takes none")
+
+
+def _decode_constant(opcode: bytes, argument: bytes) -> Any:
+    """Returns the value that a token of text, bytes, a number or a global pushes."""
+    match opcode:
+        # The argument of a short string starts with a byte for its length.
+        case pickle.SHORT_BINUNICODE:
+            return argument[1:].decode()
+        case pickle.SHORT_BINBYTES:
+            return argument[1:]
+        case pickle.BINFLOAT:
+            (number,) = struct.unpack(">d", argument)
+            return number
+        case pickle.GLOBAL:
+            module, name = argument.decode().removesuffix("\n").split("\n")
+            return find_global(module, name)
+        case pickle.BININT:
+            return int.from_bytes(argument, "little", signed=True)
+        case _:
+            # Only BININT1 and BININT2 are left, which have no sign.
+            return int.from_bytes(argument, "little")

@@ -1,47 +1,96 @@
-"""Cuts a stretch of a pickle into tokens, each an opcode with its argument."""
+"""This module cuts a pickle into tokens. A token is a one-byte opcode together with its argument.
 
-import pickle as op
+A checkpoint's pickle can have millions of opcodes. For speed, the reader takes a window of the file
+at a time, and one regular expression cuts up the whole window in C. Opcodes whose arguments can be
+long make no tokens: pickle_long_opcodes.py reads those from the file.
+"""
+
+import pickle
 import re
 
-WINDOW = 4096
+WINDOW_BYTES = 4096
 
+# Longer strings make no tokens, because each allowed length adds a branch to the expression.
+_MAX_TEXT_IN_TOKEN = 100
+_MAX_BYTES_IN_TOKEN = 8
 
-def _any_of(*codes: bytes) -> bytes:
-    return b"[" + re.escape(b"".join(codes)) + b"]"
-
-
-def _counted(code: bytes, most: int) -> bytes:
-    """An opcode whose argument is a byte that counts the bytes after it."""
-    return code + b"(?:" + b"|".join(rb"\x%02x.{%d}" % (n, n) for n in range(most + 1)) + b")"
-
-
-_BARE = _any_of(
-    *(op.STOP, op.MARK, op.POP, op.NONE, op.NEWTRUE, op.NEWFALSE, op.MEMOIZE),
-    *(op.EMPTY_TUPLE, op.TUPLE1, op.TUPLE2, op.TUPLE3, op.TUPLE),
-    *(op.EMPTY_LIST, op.APPEND, op.APPENDS, op.EMPTY_DICT, op.SETITEM, op.SETITEMS),
-    *(op.EMPTY_SET, op.ADDITEMS, op.STACK_GLOBAL, op.REDUCE, op.NEWOBJ, op.BUILD),
-)
-_WITH_WIDTH = {
-    1: _any_of(op.PROTO, op.BININT1, op.BINPUT, op.BINGET),
-    2: op.BININT2,
-    4: _any_of(op.BININT, op.LONG_BINPUT, op.LONG_BINGET),
-    8: _any_of(op.BINFLOAT, op.FRAME),
+_OPCODES_WITHOUT_ARGUMENT = [
+    pickle.STOP,
+    pickle.MARK,
+    pickle.POP,
+    pickle.NONE,
+    pickle.NEWTRUE,
+    pickle.NEWFALSE,
+    pickle.MEMOIZE,
+    pickle.EMPTY_TUPLE,
+    pickle.TUPLE1,
+    pickle.TUPLE2,
+    pickle.TUPLE3,
+    pickle.TUPLE,
+    pickle.EMPTY_LIST,
+    pickle.APPEND,
+    pickle.APPENDS,
+    pickle.EMPTY_DICT,
+    pickle.SETITEM,
+    pickle.SETITEMS,
+    pickle.EMPTY_SET,
+    pickle.ADDITEMS,
+    pickle.STACK_GLOBAL,
+    pickle.REDUCE,
+    pickle.NEWOBJ,
+    pickle.BUILD,
+]
+_OPCODES_BY_ARGUMENT_WIDTH = {
+    1: [pickle.PROTO, pickle.BININT1, pickle.BINPUT, pickle.BINGET],
+    2: [pickle.BININT2],
+    4: [pickle.BININT, pickle.LONG_BINPUT, pickle.LONG_BINGET],
+    8: [pickle.BINFLOAT, pickle.FRAME],
 }
-_TOKEN = b"|".join(
-    [
-        _BARE,
-        *(codes + b".{%d}" % width for width, codes in _WITH_WIDTH.items()),
-        _counted(op.SHORT_BINUNICODE, 100),
-        _counted(op.SHORT_BINBYTES, 8),
-        op.GLOBAL + rb"[^\n]{0,255}\n[^\n]{0,255}\n",
-    ]
-)
-# The last branch takes all that is left where no token starts, or where the window cuts one short.
-_TOKENS = re.compile(b"(" + _TOKEN + b")|.+", re.DOTALL)
-STARTS_A_TOKEN = re.compile(b"|".join([_BARE, *_WITH_WIDTH.values(), op.GLOBAL]))
 
 
-def tokens_of(window: bytes) -> list[bytes]:
-    """Up to the first long argument, unknown opcode or token that is cut short."""
-    tokens: list[bytes] = _TOKENS.findall(window)
-    return tokens if tokens and tokens[-1] else tokens[:-1]
+def _build_opcode_pattern(opcodes: list[bytes]) -> bytes:
+    """Returns a pattern that matches any one of these opcodes."""
+    return b"[" + re.escape(b"".join(opcodes)) + b"]"
+
+
+def _build_string_pattern(opcode: bytes, max_length: int) -> bytes:
+    """Returns a pattern for an opcode, a byte that gives a length, and that many bytes.
+
+    A regular expression cannot count, so there is a branch for each length.
+    """
+    branches = [rb"\x%02x.{%d}" % (length, length) for length in range(max_length + 1)]
+    return opcode + b"(?:" + b"|".join(branches) + b")"
+
+
+def _build_token_pattern() -> bytes:
+    branches = [_build_opcode_pattern(_OPCODES_WITHOUT_ARGUMENT)]
+    for width, opcodes in _OPCODES_BY_ARGUMENT_WIDTH.items():
+        branches.append(_build_opcode_pattern(opcodes) + b".{%d}" % width)
+    branches.append(_build_string_pattern(pickle.SHORT_BINUNICODE, _MAX_TEXT_IN_TOKEN))
+    branches.append(_build_string_pattern(pickle.SHORT_BINBYTES, _MAX_BYTES_IN_TOKEN))
+    # The argument of GLOBAL is two lines: a module and a name in it.
+    branches.append(pickle.GLOBAL + rb"[^\n]{0,255}\n[^\n]{0,255}\n")
+    return b"|".join(branches)
+
+
+# Where no token starts, the second branch takes the rest of the window and captures nothing.
+# Without it, the search would skip ahead and find tokens in the middle of an array's bytes.
+_TOKEN_OR_REST = re.compile(b"(" + _build_token_pattern() + b")|.+", re.DOTALL)
+
+
+def split_into_tokens(window: bytes) -> list[bytes]:
+    """Returns the tokens at the start of a window.
+
+    They end before a long argument, an unknown opcode, or a token that the window cuts short.
+    """
+    tokens: list[bytes] = _TOKEN_OR_REST.findall(window)
+    if tokens and tokens[-1] == b"":
+        tokens.pop()
+    return tokens
+
+
+def needs_token_argument(opcode: bytes) -> bool:
+    """Tells whether an opcode always makes a token, provided that its whole argument follows."""
+    if opcode == pickle.GLOBAL:
+        return True
+    return any(opcode in opcodes for opcodes in _OPCODES_BY_ARGUMENT_WIDTH.values())

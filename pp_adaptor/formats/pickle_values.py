@@ -1,68 +1,106 @@
-"""Turns what running a pickle has left into a tree of plain values and lazy tensors."""
+"""This module turns what running a pickle has left into a tree of plain values and lazy tensors.
+
+The reader leaves containers with the stand-ins of pickle_objects.py in them. Through the pickle's
+memo, one container may occur in many places, or even inside itself. So the depth of the tree and
+the number of its values are both limited.
+"""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from typing import IO, Any
 
-from .pickle_objects import MAX_DIMENSIONS, Global, Instance, PendingArray, Refusal, Scalar, Unread
+from .pickle_long_opcodes import SHORT_TEXT
+from .pickle_objects import (
+    MAX_DIMENSIONS,
+    Global,
+    Instance,
+    PendingArray,
+    PickleRefusal,
+    Scalar,
+    UnreadString,
+)
 
 MAX_NESTING = 100
 MAX_STRING_BYTES = 1 << 26
-SHORT_TEXT = 256
-_MOST_FIELDS = 16
-_LEAVES = frozenset({str, int, float, bool, bytes, type(None), Scalar})
+
+_MAX_RECORD_FIELDS = 16
+_PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None), Scalar})
 
 
-def _is_record(state: Any) -> bool:
-    """Whether it has only a few plain values and shapes, as the million in a metadata file do."""
-    if type(state) is not dict or len(state) > _MOST_FIELDS:
-        return False
-    for value in state.values():
-        kind = type(value)
-        is_shape = kind is tuple and len(value) <= MAX_DIMENSIONS
-        if not (_LEAVES.issuperset(map(type, value)) if is_shape else kind in _LEAVES):
-            return False
-    return _LEAVES.issuperset(map(type, state))
+class StandInResolver:
+    """A resolver replaces one pickle's stand-ins, and refuses more than `max_values` values."""
 
+    def __init__(self, file: IO[bytes], max_values: int) -> None:
+        self._file = file
+        self._values_left = max_values
+        self._strings_by_offset: dict[int, str | bytes] = {}
 
-class Resolver:
-    """Turns stand-ins into a tree of values. The limits stop cycles, and memos that multiply."""
-
-    def __init__(self, file: IO[bytes], most_values: int) -> None:
-        self.file, self.values_left = file, most_values
-        self.strings: dict[int, str | bytes] = {}
-
-    def resolved(self, value: Any, depth: int) -> Any:
-        self.values_left -= 1
-        kind = type(value)
-        if kind in _LEAVES or (kind is Instance and _is_record(value.state)):
+    def resolve(self, value: Any, depth: int) -> Any:
+        """Returns the value with its arrays as lazy tensors, and with its long strings read."""
+        self._values_left -= 1
+        # This runs once for each value, and comparing exact types is faster than isinstance.
+        value_type = type(value)
+        if value_type in _PLAIN_TYPES:
+            return value
+        if value_type is Instance and _is_plain_record(value.state):
             return value
         if depth > MAX_NESTING:
-            raise Refusal(f"it is nested more than {MAX_NESTING} deep")
-        if self.values_left < 0:
-            raise Refusal("it repeats its own parts far more often than a checkpoint does")
-        depth, resolved = depth + 1, self.resolved
-        if kind is PendingArray and value.tensor is not None:
+            raise PickleRefusal(f"it is nested more than {MAX_NESTING} deep")
+        if self._values_left < 0:
+            raise PickleRefusal("it repeats its own parts far more often than a checkpoint does")
+        if value_type is PendingArray and value.tensor is not None:
             return value.tensor
-        if kind in (tuple, list, set):
-            return kind([resolved(item, depth) for item in value])
-        if kind in (dict, OrderedDict):
-            return kind((resolved(k, depth), resolved(v, depth)) for k, v in value.items())
-        if kind is Instance:
-            return Instance(value.module, value.name, resolved(value.state, depth))
-        if kind is Unread:
-            return self._long_string(value)
-        if kind is Global:
-            raise Refusal(f"it holds {value.module}.{value.name} as a value")
-        raise TypeError
+        if value_type is UnreadString:
+            return self._read_long_string(value)
+        return self._resolve_container(value, depth + 1)
 
-    def _long_string(self, unread: Unread) -> str | bytes:
-        if unread.length > MAX_STRING_BYTES:
-            raise Refusal(f"it claims a string of {unread.length} bytes")
-        if unread.start in self.strings:
-            self.values_left -= unread.length // SHORT_TEXT
+    def _resolve_container(self, container: Any, item_depth: int) -> Any:
+        """Returns a copy of a container with its items resolved, and refuses any other value."""
+        container_type = type(container)
+        if container_type in (tuple, list, set):
+            items = [self.resolve(item, item_depth) for item in container]
+            return container_type(items)
+        if container_type in (dict, OrderedDict):
+            table = container_type()
+            for key, item in container.items():
+                resolved_key = self.resolve(key, item_depth)
+                table[resolved_key] = self.resolve(item, item_depth)
+            return table
+        if container_type is Instance:
+            state = self.resolve(container.state, item_depth)
+            return Instance(container.module, container.name, state)
+        if container_type is Global:
+            raise PickleRefusal(f"it holds {container.module}.{container.name} as a value")
+        raise TypeError("a dtype or an unfinished array stands where a value should")
+
+    def _read_long_string(self, string: UnreadString) -> str | bytes:
+        """Reads a string that the reader skipped, and that has turned out to be no array."""
+        if string.length > MAX_STRING_BYTES:
+            raise PickleRefusal(f"it claims a string of {string.length} bytes")
+        if string.start in self._strings_by_offset:
+            # A repeat costs nothing here, but it does when it is printed or written. So it counts
+            # as the short strings that it could be cut into.
+            self._values_left -= string.length // SHORT_TEXT
         else:
-            self.file.seek(unread.start)
-            self.strings[unread.start] = unread.decoded(self.file.read(unread.length))
-        return self.strings[unread.start]
+            self._file.seek(string.start)
+            data = self._file.read(string.length)
+            self._strings_by_offset[string.start] = string.decode(data)
+        return self._strings_by_offset[string.start]
+
+
+def _is_plain_record(state: Any) -> bool:
+    """Tells whether an object's state is a small dict of plain values and short tuples of them.
+
+    Such an object needs no resolving. The test is there for speed and memory: the index of a
+    distributed checkpoint can hold a million of them, and they are then not copied.
+    """
+    if type(state) is not dict or len(state) > _MAX_RECORD_FIELDS:
+        return False
+    for value in state.values():
+        if type(value) is tuple:
+            if len(value) > MAX_DIMENSIONS or not _PLAIN_TYPES.issuperset(map(type, value)):
+                return False
+        elif type(value) not in _PLAIN_TYPES:
+            return False
+    return _PLAIN_TYPES.issuperset(map(type, state.keys()))

@@ -1,1 +1,1 @@
-"""Lazy tensors, and the layout-free checkpoint that is made of them."""
+"""This package describes a checkpoint apart from any layout, in tensors that are read lazily."""

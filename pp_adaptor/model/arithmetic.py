@@ -1,4 +1,9 @@
-"""Computes the part of a computed matrix that one piece takes."""
+"""This module computes the values of a piece whose store is a formula and not a file.
+
+There are two such stores: a weight with a LoRA added, and an FP8 weight times its scales. Either
+acts as a row-major float32 matrix with the shape of its `base`, and a piece points into that matrix
+with an offset and strides in bytes. Only the box of the matrix that the piece touches is computed.
+"""
 
 from __future__ import annotations
 
@@ -14,117 +19,196 @@ from .boxes import Box
 from .tensor import BlockScaled, Computed, LowRankSum, Piece, Tensor
 
 Floats = NDArray[np.float32]
-Read = Callable[[Tensor], NDArray[Any]]
-_ITEM = 4
+ReadValues = Callable[[Tensor], NDArray[Any]]
+
+_FLOAT32_BYTES = 4
 
 
-def _steps(piece: Piece) -> list[tuple[int, int]]:
-    """For each axis that is longer than 1: how many steps it takes, and over how many elements."""
-    return [(n - 1, stride // _ITEM) for n, stride in zip(piece.shape, piece.strides) if n > 1]
+def list_stored_pieces(tensor: Tensor) -> Iterator[Piece]:
+    """Yields the pieces of stored data that reading the tensor mostly reads.
 
-
-def _columns(piece: Piece, width: int) -> range | None:
-    """None where the piece runs on from the end of one row into the next."""
-    first, steps = piece.offset // _ITEM % width, _steps(piece)
-    last = first + sum(count * step for count, step in steps if step < width)
-    is_box = last < width and all(step < width or step % width == 0 for _, step in steps)
-    return range(first, last + 1) if is_box else None
-
-
-def _box(piece: Piece, width: int) -> Box:
-    first, last = (offset // _ITEM // width for offset in (piece.offset, piece.end - 1))
-    columns = _columns(piece, width) or range(width)
-    return (first, columns.start), (last + 1 - first, len(columns))
-
-
-def stored_pieces(tensor: Tensor) -> Iterator[Piece]:
-    """The bulk of what reading it reads: in place of a computed piece, those of its base."""
+    A computed piece gives way to the pieces of its base. LoRA factors and scales are left out,
+    because they are small.
+    """
     for piece in tensor.pieces:
-        if isinstance(store := piece.store, Computed):
-            yield from stored_pieces(store.base.box(_box(piece, store.base.shape[1])))
+        store = piece.store
+        if isinstance(store, Computed):
+            box = _find_enclosing_box(piece, store.base.shape[1])
+            yield from list_stored_pieces(store.base.slice_box(box))
         else:
             yield piece
 
 
-def slowest_axis(piece: Piece, store: Computed) -> int:
-    """The axis along which the piece's base lies furthest apart in its file, to cut it there."""
+def find_slowest_axis(piece: Piece, store: Computed) -> int:
+    """Returns the axis of the piece that covers the longest stretch of the base's file.
+
+    Cutting the piece along this axis gives strips whose bytes lie close together in that file.
+    """
     width = store.base.shape[1]
-    down, across = store.base.pieces[0].strides if store.base.pieces else (width, 1)
-
-    def distance(axis: int) -> int:
-        rows, columns = divmod(piece.strides[axis] // _ITEM, width)
-        return (rows * down + columns * across) * (piece.shape[axis] - 1)
-
-    return max(range(len(piece.shape)), key=distance, default=0)
-
-
-def evaluate(piece: Piece, store: Computed, read: Read) -> Floats:
-    width = store.base.shape[1]
-    box = _box(piece, width)
-    if _columns(piece, width) is None:
-        rows = _matrix(store, box, read).reshape(-1)
-        return as_strided(rows[piece.offset // _ITEM % width :], piece.shape, piece.strides)
-    # A transposed piece is computed transposed, which spares turning it there and back.
-    is_turned = any(step >= width for _, step in _steps(piece)[-1:])
-    if is_turned:
-        matrix = _matrix(_transposed(store), (box[0][::-1], box[1][::-1]), read).T
+    if store.base.pieces:
+        row_stride, column_stride = store.base.pieces[0].strides
     else:
-        matrix = _matrix(store, box, read)
-    steps = (divmod(stride // _ITEM, width) for stride in piece.strides)
-    strides = [down * matrix.strides[0] + across * matrix.strides[1] for down, across in steps]
+        row_stride = width
+        column_stride = 1
+
+    def measure_stretch(axis: int) -> int:
+        rows, columns = divmod(piece.strides[axis] // _FLOAT32_BYTES, width)
+        step_in_file = rows * row_stride + columns * column_stride
+        return step_in_file * (piece.shape[axis] - 1)
+
+    return max(range(len(piece.shape)), key=measure_stretch, default=0)
+
+
+def compute_piece(piece: Piece, store: Computed, read_values: ReadValues) -> Floats:
+    """Returns the piece's values, as a view of the computed box that encloses them."""
+    width = store.base.shape[1]
+    box = _find_enclosing_box(piece, width)
+    if _find_columns(piece, width) is None:
+        # The box has whole rows, so the piece's own strides hold in it.
+        elements = _compute_box(store, box, read_values).reshape(-1)
+        first_column = piece.offset // _FLOAT32_BYTES % width
+        return as_strided(elements[first_column:], piece.shape, piece.strides)
+
+    if _is_transposed(piece, width):
+        # For speed, the box is computed in the order in which the piece will be written.
+        corner, extent = box
+        transposed_box = (corner[::-1], extent[::-1])
+        matrix = _compute_box(_transpose_store(store), transposed_box, read_values).T
+    else:
+        matrix = _compute_box(store, box, read_values)
+
+    # The piece's strides are for the whole matrix, whose rows are longer than the box's.
+    row_stride, column_stride = matrix.strides
+    strides = []
+    for stride in piece.strides:
+        rows, columns = divmod(stride // _FLOAT32_BYTES, width)
+        strides.append(rows * row_stride + columns * column_stride)
     return as_strided(matrix, piece.shape, strides)
 
 
-def _transposed(store: Computed) -> Computed:
+def _find_columns(piece: Piece, width: int) -> range | None:
+    """Returns the columns that the piece touches in a matrix that is `width` columns wide.
+
+    The result is None if the piece runs on from one row into the next, as it may after a reshape.
+    """
+    first_column = piece.offset // _FLOAT32_BYTES % width
+    last_column = first_column
+    for length, stride in zip(piece.shape, piece.strides):
+        if length <= 1:
+            continue
+        step = stride // _FLOAT32_BYTES
+        if step < width:
+            last_column += (length - 1) * step
+        elif step % width != 0:
+            return None
+    if last_column >= width:
+        return None
+    return range(first_column, last_column + 1)
+
+
+def _find_enclosing_box(piece: Piece, width: int) -> Box:
+    """Returns a box of the matrix that holds all of the piece's elements."""
+    row_bytes = width * _FLOAT32_BYTES
+    first_row = piece.offset // row_bytes
+    last_row = (piece.end - 1) // row_bytes
+    columns = _find_columns(piece, width) or range(width)
+    corner = (first_row, columns.start)
+    extent = (last_row + 1 - first_row, len(columns))
+    return corner, extent
+
+
+def _is_transposed(piece: Piece, width: int) -> bool:
+    """Tells whether the piece's last axis that is longer than 1 runs down the matrix's columns."""
+    for axis in reversed(range(len(piece.shape))):
+        if piece.shape[axis] > 1:
+            return piece.strides[axis] // _FLOAT32_BYTES >= width
+    return False
+
+
+def _transpose_store(store: Computed) -> Computed:
     base = store.base.transpose()
     if isinstance(store, LowRankSum):
+        # The transpose of a @ b is b.T @ a.T.
         return LowRankSum(base, store.b.transpose(), store.a.transpose(), store.scale)
     return BlockScaled(base, store.scales.transpose(), store.block[::-1])
 
 
-def _matrix(store: Computed, box: Box, read: Read) -> Floats:
+def _compute_box(store: Computed, box: Box, read_values: ReadValues) -> Floats:
+    # A checkpoint may hold infinities and NaNs, which are carried along without NumPy's warnings.
     with np.errstate(all="ignore"):
         if isinstance(store, LowRankSum):
-            return _low_rank_sum(store, box, read)
-        return _block_scaled(store, box, read)
+            return _compute_low_rank_sum(store, box, read_values)
+        return _compute_block_scaled(store, box, read_values)
 
 
-def _floats(values: NDArray[Any]) -> Floats:
-    """A new array. Both short cuts are several times as fast as converting each value."""
-    if values.dtype.name == "bfloat16":  # which is the upper half of a float32
-        wide = values.view(np.uint16).astype(np.uint32, order="C")
-        wide <<= 16
-        return wide.view(np.float32)
-    if values.itemsize > 1:
-        return values.astype(np.float32, order="C")
-    codes = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    pairs = (np.append(codes, codes[:1]) if codes.size % 2 else codes).view(np.uint16)
-    floats: Floats = _pair_table(values.dtype).take(pairs, mode="wrap").view(np.float32)
-    return floats[: codes.size].reshape(values.shape)
-
-
-@cache
-def _pair_table(dtype: np.dtype[Any]) -> NDArray[np.uint64]:
-    """For any two bytes of a float8 type, their two float32 values."""
-    with np.errstate(all="ignore"):
-        return np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32).view(np.uint64)
-
-
-def _low_rank_sum(store: LowRankSum, box: Box, read: Read) -> Floats:
-    (row, column), (rows, columns) = box
-    a = _floats(read(store.a.slice(0, row, row + rows)))
-    total = a @ _floats(read(store.b.slice(1, column, column + columns)))
+def _compute_low_rank_sum(store: LowRankSum, box: Box, read_values: ReadValues) -> Floats:
+    (first_row, first_column), (row_count, column_count) = box
+    rows_of_a = store.a.slice(0, first_row, first_row + row_count)
+    columns_of_b = store.b.slice(1, first_column, first_column + column_count)
+    left = _copy_as_float32(read_values(rows_of_a))
+    right = _copy_as_float32(read_values(columns_of_b))
+    total = left @ right
     total *= np.float32(store.scale)
-    total += _floats(read(store.base.box(box)))
+    total += _copy_as_float32(read_values(store.base.slice_box(box)))
     return total
 
 
-def _block_scaled(store: BlockScaled, box: Box, read: Read) -> Floats:
-    (row, column), (rows, columns), (height, width) = *box, store.block
-    first, last = row // height, (row + rows - 1) // height
-    scales = _floats(read(store.scales.slice(0, first, last + 1)))
-    values = _floats(read(store.base.box(box)))
-    block_of_column = np.arange(column, column + columns) // width
-    for number, own in enumerate(scales, first):
-        values[max(number * height - row, 0) : (number + 1) * height - row] *= own[block_of_column]
+def _compute_block_scaled(store: BlockScaled, box: Box, read_values: ReadValues) -> Floats:
+    (first_row, first_column), (row_count, column_count) = box
+    block_height, block_width = store.block
+    first_block_row = first_row // block_height
+    last_block_row = (first_row + row_count - 1) // block_height
+    scale_rows = store.scales.slice(0, first_block_row, last_block_row + 1)
+    scales = _copy_as_float32(read_values(scale_rows))
+    values = _copy_as_float32(read_values(store.base.slice_box(box)))
+
+    block_of_column = np.arange(first_column, first_column + column_count) // block_width
+    # Scaling one row of blocks at a time spares a matrix of scales as large as the box.
+    for block_row, row_scales in enumerate(scales, start=first_block_row):
+        start = max(block_row * block_height - first_row, 0)
+        stop = (block_row + 1) * block_height - first_row
+        values[start:stop] *= row_scales[block_of_column]
     return values
+
+
+def _copy_as_float32(values: NDArray[Any]) -> Floats:
+    """Returns the values in a new row-major array, which the caller may change.
+
+    The two special cases are there for speed: each is several times as fast as `astype`.
+    """
+    if values.dtype.name == "bfloat16":
+        return _widen_bfloat16(values)
+    if values.itemsize == 1:
+        return _widen_float8(values)
+    return values.astype(np.float32, order="C")
+
+
+def _widen_bfloat16(values: NDArray[Any]) -> Floats:
+    """Shifts the bits into place, since a bfloat16 is the upper half of a float32."""
+    bits = values.view(np.uint16).astype(np.uint32, order="C")
+    bits <<= 16
+    return bits.view(np.float32)
+
+
+def _widen_float8(values: NDArray[Any]) -> Floats:
+    """Looks the values up in a table, two at a time."""
+    codes = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    if codes.size % 2:
+        # Any byte will do to complete the last pair. Its value is dropped below.
+        codes = np.append(codes, codes[:1])
+    table = _build_float8_pair_table(values.dtype)
+    # Every index is in range, and "wrap" is faster than the default mode, which checks them.
+    floats: Floats = table.take(codes.view(np.uint16), mode="wrap").view(np.float32)
+    return floats[: values.size].reshape(values.shape)
+
+
+@cache
+def _build_float8_pair_table(dtype: np.dtype[Any]) -> NDArray[np.uint64]:
+    """Returns a table from any two bytes of a float8 type to the eight bytes of their float32s."""
+    all_pairs = np.arange(1 << 16, dtype=np.uint16)
+    with np.errstate(all="ignore"):
+        floats = all_pairs.view(dtype).astype(np.float32)
+    return floats.view(np.uint64)
+
+
+stored_pieces = list_stored_pieces  # OLD NAME

@@ -1,76 +1,123 @@
-"""The geometry of boxes inside a row-major array."""
+"""This module does the geometry of boxes, which are the rectangular parts of an array.
+
+Arrays are in row-major order: the last axis varies fastest. A stride is the distance between two
+neighbours along an axis.
+"""
 
 from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 
 Shape = tuple[int, ...]
+"""A shape has one number for each axis. Positions and strides have this type too."""
+
 Box = tuple[Shape, Shape]
-"""A corner and an extent."""
+"""A box is a corner, which is the position of its first element, and an extent along each axis."""
+
+# A checkpoint has many tensors but few shapes, so the caches save both time and memory.
+_CACHED_SHAPES = 4096
 
 
-def with_item(items: Shape, position: int, item: int) -> Shape:
-    return (*items[:position], item, *items[position + 1 :])
+def replace_at_axis(numbers: Shape, axis: int, number: int) -> Shape:
+    """Returns a copy of a shape, a position or strides, with another number for one axis."""
+    return (*numbers[:axis], number, *numbers[axis + 1 :])
 
 
-@lru_cache(maxsize=4096)
-def origin(dimensions: int) -> Shape:
-    return (0,) * dimensions
+@lru_cache(maxsize=_CACHED_SHAPES)
+def make_origin(axis_count: int) -> Shape:
+    """Returns the position of an array's first element."""
+    return (0,) * axis_count
 
 
-@lru_cache(maxsize=4096)
-def row_major_strides(shape: Shape, item_size: int = 1) -> Shape:
+@lru_cache(maxsize=_CACHED_SHAPES)
+def compute_row_major_strides(shape: Shape, item_size: int = 1) -> Shape:
+    """Returns the strides of an array whose elements lie end to end, `item_size` apart."""
     return tuple(item_size * prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def distance(position: Shape, strides: Shape) -> int:
+def compute_offset(position: Shape, strides: Shape) -> int:
+    """Returns how far the element at a position lies from the array's first element."""
     return sum(index * stride for index, stride in zip(position, strides))
 
 
-def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The fewest boxes that make up the row-major range [start, stop), in order."""
+def cover_flat_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Yields, in order, the fewest boxes that hold elements [start, stop) of the flattened array.
+
+    In a matrix these are at most three: the end of one row, some whole rows, and the start of
+    another. With more axes, a "row" is all that shares one index on the first axis.
+    """
     if start >= stop:
         return
     if not shape:
         yield (), ()
         return
-    inner = shape[1:]
-    row = prod(inner)
+    row_shape = shape[1:]
+    row_size = prod(row_shape)
     while start < stop:
-        index, into = divmod(start, row)
-        if into == 0 and (rows := (stop - start) // row):
-            yield (index, *origin(len(inner))), (rows, *inner)
-            start += rows * row
-            continue
-        end = min(row, into + stop - start)
-        for corner, extent in flat_boxes(inner, into, end):
-            yield (index, *corner), (1, *extent)
-        start += end - into
+        row, start_in_row = divmod(start, row_size)
+        whole_rows = (stop - start) // row_size
+        if start_in_row == 0 and whole_rows:
+            yield (row, *make_origin(len(row_shape))), (whole_rows, *row_shape)
+            start += whole_rows * row_size
+        else:
+            stop_in_row = min(row_size, start_in_row + stop - start)
+            for corner, extent in cover_flat_range(row_shape, start_in_row, stop_in_row):
+                yield (row, *corner), (1, *extent)
+            start += stop_in_row - start_in_row
 
 
-def bounded_boxes(shape: Shape, most: int) -> Iterator[Box]:
-    """Boxes of at most `most` elements that cover the array in row-major order."""
+def split_into_boxes(shape: Shape, max_elements: int) -> Iterator[Box]:
+    """Yields boxes of at most `max_elements` elements that cover the array in row-major order."""
     size = prod(shape)
-    if size:
-        unit = next((stride for stride in row_major_strides(shape) if stride <= most), 1)
-        step = most // unit * unit
-        for start in range(0, size, step):
-            yield from flat_boxes(shape, start, min(start + step, size))
+    if size == 0:
+        return
+    # A step over whole rows, of the largest kind that fits, keeps the boxes few.
+    row_sizes = [stride for stride in compute_row_major_strides(shape) if stride <= max_elements]
+    row_size = max(row_sizes, default=1)
+    step = max_elements // row_size * row_size
+    for start in range(0, size, step):
+        yield from cover_flat_range(shape, start, min(start + step, size))
 
 
-def overlap(first: Box, second: Box) -> Box | None:
-    corner = tuple(map(max, first[0], second[0]))
-    ends = (min(a + m, b + n) for a, m, b, n in zip(*first, *second))
-    extent = tuple(end - start for start, end in zip(corner, ends))
-    return (corner, extent) if all(length > 0 for length in extent) else None
+def intersect_boxes(first: Box, second: Box) -> Box | None:
+    """Returns the box that lies in both, or None if they share no element."""
+    first_corner, first_extent = first
+    second_corner, second_extent = second
+    corner = []
+    extent = []
+    for axis in range(len(first_corner)):
+        first_stop = first_corner[axis] + first_extent[axis]
+        second_stop = second_corner[axis] + second_extent[axis]
+        start = max(first_corner[axis], second_corner[axis])
+        stop = min(first_stop, second_stop)
+        if start >= stop:
+            return None
+        corner.append(start)
+        extent.append(stop - start)
+    return tuple(corner), tuple(extent)
 
 
-def without(box: Box, hole: Box) -> Iterator[Box]:
-    """What is left of a box once `hole`, which lies inside it, is cut out."""
+def subtract_box(box: Box, hole: Box) -> Iterator[Box]:
+    """Yields the boxes that are left of `box` once `hole`, which lies inside it, is cut out."""
     corner, extent = box
-    for axis, (start, length) in enumerate(zip(*hole)):
-        if before := start - corner[axis]:
-            yield corner, with_item(extent, axis, before)
-        if after := corner[axis] + extent[axis] - start - length:
-            yield with_item(corner, axis, start + length), with_item(extent, axis, after)
-        corner, extent = with_item(corner, axis, start), with_item(extent, axis, length)
+    hole_corner, hole_extent = hole
+    for axis, hole_start in enumerate(hole_corner):
+        hole_stop = hole_start + hole_extent[axis]
+        length_before = hole_start - corner[axis]
+        length_after = corner[axis] + extent[axis] - hole_stop
+        if length_before:
+            yield corner, replace_at_axis(extent, axis, length_before)
+        if length_after:
+            corner_after = replace_at_axis(corner, axis, hole_stop)
+            yield corner_after, replace_at_axis(extent, axis, length_after)
+        # Only the slab that is level with the hole is left for the later axes to cut.
+        corner = replace_at_axis(corner, axis, hole_start)
+        extent = replace_at_axis(extent, axis, hole_extent[axis])
+
+
+with_item = replace_at_axis  # OLD NAME
+origin = make_origin  # OLD NAME
+flat_boxes = cover_flat_range  # OLD NAME
+bounded_boxes = split_into_boxes  # OLD NAME
+overlap = intersect_boxes  # OLD NAME
+without = subtract_box  # OLD NAME

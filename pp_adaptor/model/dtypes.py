@@ -1,16 +1,24 @@
-"""Element types, and how each file format spells them."""
+"""This module lists the types of tensors' elements, and what each file format calls them."""
 
 from typing import NamedTuple
 
 
 class DType(NamedTuple):
+    """A DType describes one type of element."""
+
     size: int
+    """`size` is the number of bytes in an element."""
     pickled: str
+    """`pickled` is NumPy's code for the type that paddle.save writes it as."""
     safetensors: str
+    """`safetensors` is its tag in a safetensors header, or empty if that format lacks the type."""
 
 
 FLOAT4_PAIR = "float4_e2m1fn_x2"
-"""Two values in a byte, as PyTorch has them. A safetensors header counts the values."""
+"""An element of this type is a byte that holds two 4-bit values, as in PyTorch.
+
+A tensor's shape counts these bytes, whereas a safetensors header counts the values.
+"""
 
 # NumPy has no bfloat16 or float8, so Paddle pickles them as integers of the same size.
 DTYPES = {
@@ -36,11 +44,17 @@ DTYPES = {
     "complex128": DType(16, "c16", ""),
 }
 ITEM_SIZE = {name: dtype.size for name, dtype in DTYPES.items()}
-FROM_PICKLE = {dtype.pickled: name for name, dtype in DTYPES.items()} | {"i1": "int8"}
-FROM_SAFETENSORS = {d.safetensors: name for name, d in DTYPES.items() if d.safetensors}
+
+FROM_PICKLE = {dtype.pickled: name for name, dtype in DTYPES.items()}
+# Several types share this code, and a pickle does not say which of them it means.
+FROM_PICKLE["i1"] = "int8"
+
+FROM_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items() if dtype.safetensors}
+# Paddle hands bfloat16 to NumPy as uint16, and some of its libraries save it under that tag.
 FROM_SAFETENSORS["U16"] = "bfloat16"
 
 HALF = ("float16", "bfloat16")
 FLOATS = (*HALF, "float32", "float64")
 TINY_FLOATS = tuple(name for name, dtype in DTYPES.items() if "float" in name and dtype.size == 1)
+"""The tiny floats are the 8-bit and 4-bit types, which FLOATS leaves out."""
 QUANTISED = ("int8", "uint8", *TINY_FLOATS)

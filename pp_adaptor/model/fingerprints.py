@@ -1,4 +1,8 @@
-"""Notices a source file that changes between indexing it and copying from it."""
+"""This module notices a source file that changes between indexing it and copying from it.
+
+Lazy tensors point at offsets in the source's files. If a running job rewrote one of those files,
+the offsets would give wrong bytes without any error.
+"""
 
 import os
 from collections.abc import Iterable
@@ -7,40 +11,51 @@ from pathlib import Path
 from ..errors import InputError, some
 
 Fingerprints = dict[str, tuple[int, int]]
-"""For each path, its size and the nanosecond of its last change."""
+"""Fingerprints map each path to the file's size and its modification time in nanoseconds."""
 
 
 def take_fingerprints(paths: Iterable[Path | str]) -> Fingerprints:
-    return {str(path): ((stat := os.stat(path)).st_size, stat.st_mtime_ns) for path in paths}
+    fingerprints = {}
+    for path in paths:
+        status = os.stat(path)
+        fingerprints[str(path)] = (status.st_size, status.st_mtime_ns)
+    return fingerprints
 
 
-def changed(fingerprints: Fingerprints) -> list[str]:
-    now = take_fingerprints(filter(os.path.exists, fingerprints))
-    return [path for path, before in fingerprints.items() if now.get(path) != before]
+def find_changed_files(fingerprints: Fingerprints) -> list[str]:
+    """Returns the paths of the files that have changed or gone since they were fingerprinted."""
+    current = take_fingerprints(path for path in fingerprints if os.path.exists(path))
+    return [path for path, earlier in fingerprints.items() if current.get(path) != earlier]
 
 
 def find_deleted(paths: Iterable[str]) -> list[str]:
-    """A file on storage that fails for a moment does not count as deleted."""
-    deleted = []
+    """Returns the paths that certainly no longer exist, in sorted order."""
+    deleted_paths = []
     for path in sorted(paths):
         try:
             os.lstat(path)
         except FileNotFoundError:
-            deleted.append(path)
+            deleted_paths.append(path)
         except OSError:
+            # The storage may be failing only for a moment, with the file still on it.
             continue
-    return deleted
+    return deleted_paths
 
 
 def refuse_changes(fingerprints: Fingerprints) -> None:
-    paths = changed(fingerprints)
-    if deleted := find_deleted(paths):
+    """Refuses to go on if any file has changed or gone since it was fingerprinted."""
+    changed_paths = find_changed_files(fingerprints)
+    deleted_paths = find_deleted(changed_paths)
+    if deleted_paths:
         raise InputError(
-            f"these were deleted or moved during the conversion: {some(deleted)}\n"
+            f"these were deleted or moved during the conversion: {some(deleted_paths)}\n"
             "If the trainer deletes its old saves, have it keep more of them."
         )
-    if paths:
+    if changed_paths:
         raise InputError(
-            f"{some(paths)} changed during the conversion\n"
+            f"{some(changed_paths)} changed during the conversion\n"
             "Wait until the job has finished saving, then run the command again."
         )
+
+
+changed = find_changed_files  # OLD NAME

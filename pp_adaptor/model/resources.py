@@ -1,15 +1,27 @@
-"""The CPUs and the open files that a process may use. A low `ulimit -n` must only slow it."""
+"""This module says how many CPUs and open files the process may use.
+
+A low `ulimit -n` must only slow a conversion down, so whatever keeps files open takes only
+a share of that limit.
+"""
 
 import os
 import resource
 
 
-def share_of_limit(wanted: int, parts: int) -> int:
-    """`wanted`, unless that is more than one of so many parts of the limit."""
+def cap_by_file_limit(count: int, divisor: int) -> int:
+    """Returns `count`, but at most the limit on open files divided by `divisor`, and at least 1."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return wanted if limit == resource.RLIM_INFINITY else max(1, min(wanted, limit // parts))
+    if limit == resource.RLIM_INFINITY:
+        return count
+    return max(1, min(count, limit // divisor))
 
 
-def usable_cpus() -> int:
-    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return found or 1
+def count_usable_cpus() -> int:
+    """Returns how many CPUs the process may run on, which may be fewer than the machine has."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+share_of_limit = cap_by_file_limit  # OLD NAME
+usable_cpus = count_usable_cpus  # OLD NAME

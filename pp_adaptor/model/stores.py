@@ -1,4 +1,11 @@
-"""Reads byte ranges of the stores that lazy tensors point into."""
+"""This module reads ranges of bytes from the stores that lazy tensors point into.
+
+A store is a file, some bytes in memory, or an array that pickle protocol 2 has written as text. In
+such text each byte of the array is a character, which takes one or two bytes of UTF-8. So an offset
+into the array does not tell where to seek, and the text is indexed in blocks before it is read.
+
+Files are read with plain calls, because mmap is slow on network file systems.
+"""
 
 from __future__ import annotations
 
@@ -8,114 +15,161 @@ from bisect import bisect_right
 from functools import lru_cache
 from io import FileIO
 from itertools import repeat
+from typing import NamedTuple
 
 from ..errors import InputError, with_filename
-from .resources import share_of_limit
+from .resources import cap_by_file_limit
 from .tensor import InFile, InMemory, InText, Stored
 
 OPEN_FILES = 64
+"""A reader keeps at most this many files open."""
 TEXT_BLOCK = 1 << 18
+"""This many bytes of UTF-8 are decoded at a time."""
+
+# One reader may take an eighth of the files that the process may have open.
+_FILE_LIMIT_DIVISOR = 8
 
 
-class Stores:
-    """Keeps a few source files open. Reads are plain: mmap is slow on network file systems."""
+class _TextBlock(NamedTuple):
+    """A text block is the array's bytes that the UTF-8 from `start` to `stop` decodes to."""
+
+    text: InText
+    start: int
+    stop: int
+    data: bytes
+
+
+class _TextIndex(NamedTuple):
+    """A text index says where each block starts, in the array's bytes and in the UTF-8."""
+
+    decoded_starts: list[int]
+    encoded_starts: list[int]
+
+
+class StoreReader:
+    """A store reader reads bytes, and keeps a few files open until its `with` block ends."""
 
     def __init__(self) -> None:
-        self._files: dict[str, FileIO] = {}
-        self._last_block: tuple[InText, int, bytes] | None = None
+        self._open_files: dict[str, FileIO] = {}
+        self._last_text_block: _TextBlock | None = None
 
-    def __enter__(self) -> Stores:
+    def __enter__(self) -> StoreReader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
+        while self._open_files:
+            _path, file = self._open_files.popitem()
+            file.close()
 
-    def file(self, path: str) -> FileIO:
-        if path not in self._files:
-            if len(self._files) >= share_of_limit(OPEN_FILES, 8):
-                self._files.pop(next(iter(self._files))).close()
-            self._files[path] = FileIO(path)
-        return self._files[path]
+    def open_file(self, path: str) -> FileIO:
+        """Returns the open file. The reader owns it, and may close it when it opens another."""
+        if path not in self._open_files:
+            if len(self._open_files) >= cap_by_file_limit(OPEN_FILES, _FILE_LIMIT_DIVISOR):
+                oldest_path = next(iter(self._open_files))
+                self._open_files.pop(oldest_path).close()
+            self._open_files[path] = FileIO(path)
+        return self._open_files[path]
 
     def read_into(self, store: Stored, start: int, buffer: memoryview) -> None:
+        """Fills the whole buffer with the store's bytes from `start` on."""
         if isinstance(store, InMemory):
             buffer[:] = memoryview(store.data)[start : start + len(buffer)]
         elif isinstance(store, InText):
-            self._decode_into(store, start, buffer)
+            self._read_text_into(store, start, buffer)
         else:
-            _fill(self.file(store.path), start, buffer)
+            _read_exactly(self.open_file(store.path), start, buffer)
 
     def read_runs(self, store: Stored, starts: range, length: int, gap: int) -> memoryview:
-        """Many short ranges of one length, with `gap` idle bytes between them."""
-        pitch = length + gap
-        if isinstance(
-            store, InFile
-        ):  # A transposed weight has thousands, so no Python runs for each.
-            descriptors = repeat(self.file(store.path).fileno())
+        """Reads `length` bytes at each start, into one buffer with `gap` unused bytes between."""
+        slot_length = length + gap
+        buffer_length = len(starts) * slot_length
+        if isinstance(store, InFile):
+            # A transposed weight has thousands of runs. For speed, `map` and `join` loop in C.
+            descriptor = self.open_file(store.path).fileno()
             with with_filename(store.path):
-                runs = bytes(gap).join(map(os.pread, descriptors, repeat(length), starts))
-            if len(runs) + gap == len(starts) * pitch:
-                return memoryview(runs)
-        buffer = memoryview(bytearray(len(starts) * pitch))
+                runs = map(os.pread, repeat(descriptor), repeat(length), starts)
+                data = bytes(gap).join(runs)
+            # If a read came back short, the loop below completes it or reports the short file.
+            if len(data) + gap == buffer_length:
+                return memoryview(data)
+        buffer = memoryview(bytearray(buffer_length))
         for number, start in enumerate(starts):
-            self.read_into(store, start, buffer[number * pitch :][:length])
+            slot_start = number * slot_length
+            self.read_into(store, start, buffer[slot_start : slot_start + length])
         return buffer
 
-    def _decode_into(self, text: InText, start: int, buffer: memoryview) -> None:
-        modified = os.fstat(self.file(text.path).fileno()).st_mtime_ns
-        decoded_starts, encoded_starts = _block_starts(text, modified)
+    def _read_text_into(self, text: InText, start: int, buffer: memoryview) -> None:
+        modified_ns = os.fstat(self.open_file(text.path).fileno()).st_mtime_ns
+        index = _index_text(text, modified_ns)
         while buffer:
-            block = bisect_right(decoded_starts, start) - 1
-            skip = start - decoded_starts[block]
-            data = self._block(text, encoded_starts[block])[skip : skip + len(buffer)]
+            block_number = bisect_right(index.decoded_starts, start) - 1
+            block = self._fetch_text_block(text, index.encoded_starts[block_number])
+            start_in_block = start - index.decoded_starts[block_number]
+            data = block.data[start_in_block : start_in_block + len(buffer)]
             buffer[: len(data)] = data
-            buffer, start = buffer[len(data) :], start + len(data)
+            buffer = buffer[len(data) :]
+            start += len(data)
 
-    def _block(self, text: InText, position: int) -> bytes:
-        """Keeps the last, because a transposed tensor makes many short reads of each."""
-        if self._last_block is None or self._last_block[:2] != (text, position):
-            data, _ = _decode(self.file(text.path), text, position)
-            self._last_block = text, position, data
-        return self._last_block[2]
+    def _fetch_text_block(self, text: InText, encoded_start: int) -> _TextBlock:
+        """Decodes a block and keeps it, since a transposed tensor reads each one many times."""
+        block = self._last_text_block
+        if block is None or block.text != text or block.start != encoded_start:
+            block = _decode_text_block(self.open_file(text.path), text, encoded_start)
+            self._last_text_block = block
+        return block
+
+    file = open_file  # OLD NAME
 
 
-def _fill(file: FileIO, start: int, buffer: memoryview) -> None:
+def _read_exactly(file: FileIO, start: int, buffer: memoryview) -> None:
+    """Fills the whole buffer from the file, which may take several reads."""
     with with_filename(file.name):
         file.seek(start)
-        while buffer and (count := file.readinto(buffer)):
+        while buffer:
+            count = file.readinto(buffer)
+            if not count:
+                raise InputError(f"{file.name}: the file became shorter while it was read")
             buffer = buffer[count:]
-    if buffer:
-        raise InputError(f"{file.name}: the file became shorter while it was read")
 
 
 @lru_cache(maxsize=OPEN_FILES)
-def _block_starts(text: InText, modified: int) -> tuple[list[int], list[int]]:
-    """Where each block starts, decoded and encoded, so that a read can seek.
+def _index_text(text: InText, modified_ns: int) -> _TextIndex:
+    """Finds where each block of the text starts, and refuses text of the wrong size.
 
-    It takes a pass over the text, so a worker keeps it until the file is `modified` again.
+    This takes a pass over the whole text, so the result is cached. `modified_ns` is there only as
+    part of the cache's key, so that a file that is written again is indexed again.
     """
-    decoded, encoded = [0], [0]
+    index = _TextIndex(decoded_starts=[0], encoded_starts=[0])
+    decoded_size = 0
+    encoded_start = 0
     with FileIO(text.path) as file:
-        while encoded[-1] < text.length:
-            data, used = _decode(file, text, encoded[-1])
-            decoded.append(decoded[-1] + len(data))
-            encoded.append(encoded[-1] + used)
-    if decoded[-1] != text.size:
+        while encoded_start < text.length:
+            block = _decode_text_block(file, text, encoded_start)
+            decoded_size += len(block.data)
+            encoded_start = block.stop
+            index.decoded_starts.append(decoded_size)
+            index.encoded_starts.append(encoded_start)
+    if decoded_size != text.size:
         raise InputError(
-            f"{text.path}: the array at byte {text.start} holds {decoded[-1]} bytes, "
+            f"{text.path}: the array at byte {text.start} holds {decoded_size} bytes, "
             f"but its shape needs {text.size}"
         )
-    return decoded, encoded
+    return index
 
 
-def _decode(file: FileIO, text: InText, position: int) -> tuple[bytes, int]:
-    """The block at a position of the text, and how much of the text it took."""
-    encoded = memoryview(bytearray(min(TEXT_BLOCK, text.length - position)))
-    _fill(file, text.start + position, encoded)
-    is_last = position + len(encoded) == text.length
+def _decode_text_block(file: FileIO, text: InText, start: int) -> _TextBlock:
+    """Decodes the block at `start` of the UTF-8. A character cut in two is left for the next."""
+    length = min(TEXT_BLOCK, text.length - start)
+    encoded = memoryview(bytearray(length))
+    _read_exactly(file, text.start + start, encoded)
+    is_last_block = start + length == text.length
     try:
-        characters, used = codecs.utf_8_decode(encoded, "strict", is_last)
-        return characters.encode("latin-1"), used
+        characters, used_length = codecs.utf_8_decode(encoded, "strict", is_last_block)
+        # Latin-1 turns each character back into the byte of the same number.
+        data = characters.encode("latin-1")
     except UnicodeError:
         raise InputError(f"{text.path}: the array at byte {text.start} is damaged") from None
+    return _TextBlock(text, start, start + used_length, data)
+
+
+Stores = StoreReader  # OLD NAME

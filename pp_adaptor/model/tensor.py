@@ -1,8 +1,16 @@
-"""Lazy tensors: where the bytes of a tensor lie. Nothing here reads them."""
+"""This module defines lazy tensors, which say where their bytes lie and never read them.
+
+A tensor is filled by pieces. Each piece is a rectangular part of the tensor, and points into a
+store, which is usually a source file. Slicing, joining or transposing a tensor only makes other
+pieces. The `Reader` in values.py is what reads the bytes.
+
+A checkpoint can have millions of these records, so they are structs that the garbage collector
+does not track. The per-layer files store them by their tags and in the order of their fields.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from operator import add
@@ -10,16 +18,30 @@ from operator import add
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .boxes import Box, Shape, distance, flat_boxes, origin, row_major_strides, with_item
+from .boxes import (
+    Box,
+    Shape,
+    compute_offset,
+    compute_row_major_strides,
+    cover_flat_range,
+    make_origin,
+    replace_at_axis,
+)
 from .dtypes import ITEM_SIZE
+from .reshaping import insert_axis, reshape_pieces
 
 
 class InFile(Struct, frozen=True, array_like=True, gc=False, tag="file"):
+    """This store is a file's bytes as they stand."""
+
     path: str
 
 
 class InText(Struct, frozen=True, array_like=True, gc=False, tag="text"):
-    """`size` bytes that pickle protocol 2 has stored as `length` bytes of UTF-8."""
+    """This store is an array that pickle protocol 2 has written as text, a character for a byte.
+
+    The UTF-8 takes `length` bytes of the file from `start`, and decodes to `size` bytes.
+    """
 
     path: str
     start: int
@@ -28,11 +50,13 @@ class InText(Struct, frozen=True, array_like=True, gc=False, tag="text"):
 
 
 class InMemory(Struct, frozen=True, array_like=True, gc=False, tag="bytes"):
+    """This store holds its bytes itself."""
+
     data: bytes
 
 
 class LowRankSum(Struct, frozen=True, array_like=True, gc=False, tag="sum"):
-    """The matrix base + scale × a @ b."""
+    """This store is the matrix base + scale × a @ b, which is a weight with a LoRA merged in."""
 
     base: Tensor
     a: Tensor
@@ -41,21 +65,26 @@ class LowRankSum(Struct, frozen=True, array_like=True, gc=False, tag="sum"):
 
 
 class BlockScaled(Struct, frozen=True, array_like=True, gc=False, tag="scaled"):
-    """The matrix `base`, with each block multiplied by its own scale."""
+    """This store is an FP8 matrix in which each block is multiplied by its own scale."""
 
     base: Tensor
     scales: Tensor
     block: tuple[int, int]
+    """`block` is the height and the width of a block."""
 
 
 Stored = InFile | InText | InMemory
 Computed = LowRankSum | BlockScaled
-"""A row-major float32 matrix that lies nowhere. Whoever reads a part of it computes that part."""
+"""A computed store acts as a row-major float32 matrix. A part is computed when it is read."""
 Store = Stored | Computed
 
 
 class Piece(Struct, frozen=True, array_like=True, gc=False):
-    """A box of a tensor, filled from a strided view of a store. Offset and strides count bytes."""
+    """A piece fills one box of a tensor from a store.
+
+    `dtype`, `offset` and `strides` say how the elements lie in the store, and the last two count
+    bytes. `corner` and `shape` say where the box lies in the tensor, and count elements.
+    """
 
     store: Store
     dtype: str
@@ -64,52 +93,65 @@ class Piece(Struct, frozen=True, array_like=True, gc=False):
     corner: Shape
     shape: Shape
     averaged: int = 1
-    """Above 1, that many pieces fill the same box, and the value is their mean."""
+    """If `averaged` is above 1, that many pieces fill the same box, whose value is their mean."""
 
     @property
     def span(self) -> int:
-        """The length of the stretch of its store that the piece takes from, gaps included."""
+        """The span is the number of bytes from the piece's first to its last, gaps included."""
         return self.end - self.offset
 
     @property
     def end(self) -> int:
-        """Just past the last byte that the piece takes from its store."""
-        last = distance(self.shape, self.strides) - sum(self.strides)
-        return self.offset + last + ITEM_SIZE[self.dtype]
+        """The end is the offset in the store just past the piece's last element."""
+        # The last element is one step short of `shape` along every axis.
+        last_element = compute_offset(self.shape, self.strides) - sum(self.strides)
+        return self.offset + last_element + ITEM_SIZE[self.dtype]
 
-    def viewed(self, skip: int, strides: Shape, corner: Shape, shape: Shape) -> Piece:
-        offset = self.offset + skip
+    def make_view(self, skip_bytes: int, strides: Shape, corner: Shape, shape: Shape) -> Piece:
+        """Returns another piece of the same store, which starts `skip_bytes` further on."""
+        offset = self.offset + skip_bytes
         return Piece(self.store, self.dtype, offset, strides, corner, shape, self.averaged)
 
-    def clipped(self, axis: int, start: int, stop: int) -> Piece | None:
-        """The part within [start, stop) of an axis, with `start` as that axis' new zero."""
-        first = self.corner[axis]
-        low, high = max(first, start), min(first + self.shape[axis], stop)
-        if low >= high:
+    def clip(self, axis: int, start: int, stop: int) -> Piece | None:
+        """Returns what this piece gives to the slice [start, stop) of its tensor, if anything."""
+        piece_start = self.corner[axis]
+        kept_start = max(piece_start, start)
+        kept_stop = min(piece_start + self.shape[axis], stop)
+        if kept_start >= kept_stop:
             return None
-        corner = self.corner if low - start == first else with_item(self.corner, axis, low - start)
-        shape = with_item(self.shape, axis, high - low)
-        return self.viewed((low - first) * self.strides[axis], self.strides, corner, shape)
+        start_in_slice = kept_start - start
+        corner = self.corner
+        # Most pieces keep their corner, and sharing its tuple saves memory.
+        if start_in_slice != piece_start:
+            corner = replace_at_axis(corner, axis, start_in_slice)
+        shape = replace_at_axis(self.shape, axis, kept_stop - kept_start)
+        skip_bytes = (kept_start - piece_start) * self.strides[axis]
+        return self.make_view(skip_bytes, self.strides, corner, shape)
 
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
-    """A dtype, a shape and the pieces that fill it. What no piece fills is zero."""
+    """A tensor is a dtype, a shape and the pieces that fill it. What no piece fills is zero.
+
+    A piece of another dtype is cast to the tensor's when it is read.
+    """
 
     dtype: str
     shape: Shape
     pieces: tuple[Piece, ...] = ()
 
     @classmethod
-    def stored(cls, store: Store, offset: int, dtype: str, shape: Shape) -> Tensor:
-        """A tensor whose elements lie end to end in row-major order."""
+    def from_store(cls, store: Store, offset: int, dtype: str, shape: Shape) -> Tensor:
+        """Returns the tensor whose elements lie end to end from `offset`, in row-major order."""
         if 0 in shape:
             return cls(dtype, shape)
-        strides = row_major_strides(shape, ITEM_SIZE[dtype])
-        return cls(dtype, shape, (Piece(store, dtype, offset, strides, origin(len(shape)), shape),))
+        strides = compute_row_major_strides(shape, ITEM_SIZE[dtype])
+        piece = Piece(store, dtype, offset, strides, make_origin(len(shape)), shape)
+        return cls(dtype, shape, (piece,))
 
     @classmethod
-    def computed(cls, store: Computed, dtype: str) -> Tensor:
-        return cls.stored(store, 0, "float32", store.base.shape).cast(dtype)
+    def from_computed_store(cls, store: Computed, dtype: str) -> Tensor:
+        """Returns the store's whole matrix, which is computed in float32 and cast to `dtype`."""
+        return cls.from_store(store, 0, "float32", store.base.shape).cast(dtype)
 
     @property
     def size(self) -> int:
@@ -121,82 +163,101 @@ class Tensor(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def plain_piece(self) -> Piece | None:
-        """The one piece, if the tensor's bytes are a range of that piece's store as it stands."""
+        """The plain piece is the only piece of a tensor that can be copied as one range of bytes.
+
+        It is None if the tensor has to be joined, padded, cast, computed or reordered.
+        """
         if len(self.pieces) != 1:
             return None
         piece = self.pieces[0]
-        is_changed = piece.dtype != self.dtype or isinstance(piece.store, Computed)
-        if piece.shape != self.shape or is_changed or piece.averaged > 1:
+        if piece.shape != self.shape or piece.dtype != self.dtype:
             return None
-        dense = row_major_strides(self.shape, ITEM_SIZE[self.dtype])
-        in_order = piece.strides == dense or all(
-            length == 1 or a == b for length, a, b in zip(self.shape, piece.strides, dense)
-        )
-        return piece if in_order else None
+        if piece.averaged > 1 or isinstance(piece.store, Computed):
+            return None
+        dense_strides = compute_row_major_strides(self.shape, ITEM_SIZE[self.dtype])
+        if piece.strides == dense_strides:
+            return piece
+        # The stride of an axis of length 1 is never taken, so it may be anything.
+        for length, stride, dense_stride in zip(self.shape, piece.strides, dense_strides):
+            if length != 1 and stride != dense_stride:
+                return None
+        return piece
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
     def slice(self, axis: int, start: int, stop: int) -> Tensor:
+        """Returns the part [start, stop) of an axis. What lies past the axis' end is zero."""
         axis %= len(self.shape)
-        if (start, stop) == (0, self.shape[axis]):
+        if start == 0 and stop == self.shape[axis]:
             return self
-        pieces = [part for piece in self.pieces if (part := piece.clipped(axis, start, stop))]
-        return Tensor(self.dtype, with_item(self.shape, axis, stop - start), tuple(pieces))
+        pieces = []
+        for piece in self.pieces:
+            clipped_piece = piece.clip(axis, start, stop)
+            if clipped_piece is not None:
+                pieces.append(clipped_piece)
+        return Tensor(self.dtype, replace_at_axis(self.shape, axis, stop - start), tuple(pieces))
 
     def resize(self, axis: int, length: int) -> Tensor:
-        """Trims an axis, or pads it with zeros."""
+        """Trims an axis to a length, or pads it with zeros."""
         return self.slice(axis, 0, length)
 
-    def box(self, box: Box) -> Tensor:
+    def slice_box(self, box: Box) -> Tensor:
+        """Returns the part that lies in a box, by slicing every axis."""
+        corner, extent = box
         part = self
-        for axis, (start, length) in enumerate(zip(*box)):
-            part = part.slice(axis, start, start + length)
+        for axis, start in enumerate(corner):
+            part = part.slice(axis, start, start + extent[axis])
         return part
 
     def cut(self, axis: int, lengths: Iterable[int]) -> list[Tensor]:
+        """Cuts an axis into consecutive parts of these lengths."""
         bounds = [0, *accumulate(lengths)]
         return [self.slice(axis, start, stop) for start, stop in pairwise(bounds)]
 
     def split(self, axis: int, count: int) -> list[Tensor]:
-        return self.cut(axis, [self.shape[axis] // count] * count)
+        """Splits an axis into `count` equal parts. The caller checks that `count` divides it."""
+        part_length = self.shape[axis] // count
+        return self.cut(axis, [part_length] * count)
 
     def transpose(self, order: Sequence[int] | None = None) -> Tensor:
-        axes = range(len(self.shape))[::-1] if order is None else order
-
-        def permuted(items: Shape) -> Shape:
-            return tuple(items[axis] for axis in axes)
-
-        pieces = tuple(
-            piece.viewed(0, permuted(piece.strides), permuted(piece.corner), permuted(piece.shape))
-            for piece in self.pieces
-        )
-        return Tensor(self.dtype, permuted(self.shape), pieces)
+        """Puts the axes in the given order, or reverses them, as NumPy's transpose does."""
+        if order is None:
+            order = range(len(self.shape))[::-1]
+        pieces = []
+        for piece in self.pieces:
+            strides = _reorder_axes(piece.strides, order)
+            corner = _reorder_axes(piece.corner, order)
+            shape = _reorder_axes(piece.shape, order)
+            pieces.append(piece.make_view(0, strides, corner, shape))
+        return Tensor(self.dtype, _reorder_axes(self.shape, order), tuple(pieces))
 
     def cast(self, dtype: str) -> Tensor:
         """Casts from the stored values, so a second cast takes the place of the first."""
         return Tensor(dtype, self.shape, self.pieces)
 
     def reinterpret(self, dtype: str) -> Tensor:
-        """The same bits as another type of the same size."""
-        return Tensor(dtype, self.shape, tuple(replace(p, dtype=dtype) for p in self.pieces))
+        """Returns the same bits as another dtype of the same size."""
+        pieces = tuple(replace(piece, dtype=dtype) for piece in self.pieces)
+        return Tensor(dtype, self.shape, pieces)
 
     def reshape(self, shape: Shape) -> Tensor:
+        """Returns the same elements, in row-major order, in another shape of the same size."""
         if shape == self.shape:
             return self
-        # Axes that stay as they are need not be merged, which keeps the pieces few.
-        front = _common_start(self.shape, shape)
-        back = _common_start(self.shape[front:][::-1], shape[front:][::-1])
-        old, new = self.shape[front : len(self.shape) - back], shape[front : len(shape) - back]
-        pieces = [_with_new_axis(piece, front) for piece in self.pieces]
-        for length in old:
-            pieces = [part for piece in pieces for part in _merged(piece, front, length)]
-        pieces = [part for piece in pieces for part in _unmerged(piece, front, new)]
+        pieces = reshape_pieces(self.pieces, self.shape, shape)
         return Tensor(self.dtype, shape, tuple(pieces))
+
+    stored = from_store  # OLD NAME
+    computed = from_computed_store  # OLD NAME
+    box = slice_box  # OLD NAME
 
 
 class FlatRange(Struct, frozen=True, gc=False):
-    """A row-major range of a tensor's elements, as a 1-D array. Past its end are zeros."""
+    """A flat range is the 1-D array of a flattened tensor's elements [start, stop).
+
+    It is what one rank holds of a sharded optimizer state. What lies past the tensor is zero.
+    """
 
     whole: Tensor
     start: int
@@ -214,112 +275,106 @@ class FlatRange(Struct, frozen=True, gc=False):
     def nbytes(self) -> int:
         return (self.stop - self.start) * ITEM_SIZE[self.dtype]
 
-    def parts(self) -> list[Tensor]:
-        """Tensors whose bytes, end to end, are this array's."""
-        end = max(self.start, min(self.stop, self.whole.size))
-        parts = [self.whole.box(box) for box in flat_boxes(self.whole.shape, self.start, end)]
-        return [*parts, Tensor(self.dtype, (self.stop - end,))]
+    def split_into_tensors(self) -> list[Tensor]:
+        """Returns tensors whose bytes, end to end, are this array's. The last is the padding."""
+        padding_start = max(self.start, min(self.stop, self.whole.size))
+        boxes = cover_flat_range(self.whole.shape, self.start, padding_start)
+        parts = [self.whole.slice_box(box) for box in boxes]
+        padding = Tensor(self.dtype, (self.stop - padding_start,))
+        return [*parts, padding]
+
+    parts = split_into_tensors  # OLD NAME
 
 
 Array = Tensor | FlatRange
+"""An array is anything that can be written into a file as one tensor."""
 
 
-def matrices(pile: Tensor) -> list[Tensor]:
-    """Those that a tensor of three axes stacks."""
-    return [part.reshape(pile.shape[1:]) for part in pile.split(0, pile.shape[0])]
+def split_rows_at_pieces(tensor: Tensor) -> list[Tensor]:
+    """Cuts the first axis wherever a piece starts or ends, and returns the bands of rows.
 
+    Slicing once for each band would look at every piece each time. For speed, this visits each
+    piece once, and only in the bands that it reaches into.
+    """
+    edge_set = {0, tensor.shape[0]}
+    for piece in tensor.pieces:
+        edge_set.add(piece.corner[0])
+        edge_set.add(piece.corner[0] + piece.shape[0])
+    edges = sorted(edge_set)
+    band_at_edge = {edge: band for band, edge in enumerate(edges)}
 
-def strata(tensor: Tensor) -> list[Tensor]:
-    """Cuts the rows wherever a piece starts or ends."""
-    ranges = [(piece.corner[0], piece.corner[0] + piece.shape[0]) for piece in tensor.pieces]
-    edges = sorted({0, tensor.shape[0], *(edge for pair in ranges for edge in pair)})
-    places = {edge: place for place, edge in enumerate(edges)}
-    held: list[list[Piece]] = [[] for _ in edges]
-    for piece, (start, stop) in zip(tensor.pieces, ranges):
-        for place in range(places[start], places[stop]):
-            held[place] += filter(None, [piece.clipped(0, edges[place], edges[place + 1])])
-    return [
-        Tensor(tensor.dtype, (stop - start, *tensor.shape[1:]), tuple(pieces))
-        for (start, stop), pieces in zip(pairwise(edges), held)
-    ]
+    pieces_by_band: list[list[Piece]] = [[] for _ in pairwise(edges)]
+    for piece in tensor.pieces:
+        start_row = piece.corner[0]
+        stop_row = start_row + piece.shape[0]
+        for band in range(band_at_edge[start_row], band_at_edge[stop_row]):
+            clipped_piece = piece.clip(0, edges[band], edges[band + 1])
+            if clipped_piece is not None:
+                pieces_by_band[band].append(clipped_piece)
+
+    bands = []
+    for band, pieces in enumerate(pieces_by_band):
+        shape = replace_at_axis(tensor.shape, 0, edges[band + 1] - edges[band])
+        bands.append(Tensor(tensor.dtype, shape, tuple(pieces)))
+    return bands
 
 
 def assemble(dtype: str, shape: Shape, parts: Iterable[tuple[Shape, Tensor]]) -> Tensor:
-    """A tensor with each part laid at its corner."""
-    pieces = tuple(
-        piece.viewed(0, piece.strides, tuple(map(add, corner, piece.corner)), piece.shape)
-        for corner, part in parts
-        for piece in part.pieces
-    )
-    return Tensor(dtype, shape, pieces)
+    """Returns a tensor that is made of parts, each of which comes with the corner where it goes."""
+    pieces = []
+    for part_corner, part in parts:
+        for piece in part.pieces:
+            corner = tuple(map(add, part_corner, piece.corner))
+            pieces.append(piece.make_view(0, piece.strides, corner, piece.shape))
+    return Tensor(dtype, shape, tuple(pieces))
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Joins tensors along an axis. The result has the dtype of the first."""
     first = parts[0]
     if len(parts) == 1:
         return first
     axis %= len(first.shape)
-    starts = [0, *accumulate(part.shape[axis] for part in parts)]
-    corners = (with_item(origin(len(first.shape)), axis, start) for start in starts)
-    return assemble(first.dtype, with_item(first.shape, axis, starts[-1]), zip(corners, parts))
+    zero_corner = make_origin(len(first.shape))
+    corners = []
+    length = 0
+    for part in parts:
+        corners.append(replace_at_axis(zero_corner, axis, length))
+        length += part.shape[axis]
+    shape = replace_at_axis(first.shape, axis, length)
+    return assemble(first.dtype, shape, zip(corners, parts))
 
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
-    pieces = tuple(
-        _with_new_axis(piece, 0, index) for index, part in enumerate(parts) for piece in part.pieces
-    )
-    return Tensor(parts[0].dtype, (len(parts), *parts[0].shape), pieces)
+    """Joins tensors of one shape along a new first axis."""
+    pieces = []
+    for index, part in enumerate(parts):
+        for piece in part.pieces:
+            pieces.append(insert_axis(piece, 0, index))
+    first = parts[0]
+    return Tensor(first.dtype, (len(parts), *first.shape), tuple(pieces))
 
 
-def mean(copies: Sequence[Tensor]) -> Tensor:
-    pieces = (
-        replace(piece, averaged=piece.averaged * len(copies))
-        for copy in copies
-        for piece in copy.pieces
-    )
-    return Tensor(copies[0].dtype, copies[0].shape, tuple(pieces))
+def unstack(tensor: Tensor) -> list[Tensor]:
+    """Undoes `stack`: a tensor of three axes gives its matrices."""
+    part_shape = tensor.shape[1:]
+    return [part.reshape(part_shape) for part in tensor.split(0, tensor.shape[0])]
 
 
-def _common_start(first: Shape, second: Shape) -> int:
-    differing = (axis for axis, (a, b) in enumerate(zip(first, second)) if a != b)
-    return next(differing, min(len(first), len(second)))
+def average_copies(copies: Sequence[Tensor]) -> Tensor:
+    """Returns the mean, element by element, of tensors of one shape."""
+    pieces = []
+    for copy in copies:
+        for piece in copy.pieces:
+            pieces.append(replace(piece, averaged=piece.averaged * len(copies)))
+    first = copies[0]
+    return Tensor(first.dtype, first.shape, tuple(pieces))
 
 
-def _spliced(
-    piece: Piece, axes: slice, skip: int, strides: Shape, corner: Shape, shape: Shape
-) -> Piece:
-    """The piece with a run of its axes replaced by others."""
-    start, stop = axes.start, axes.stop
-    return piece.viewed(
-        skip,
-        piece.strides[:start] + strides + piece.strides[stop:],
-        piece.corner[:start] + corner + piece.corner[stop:],
-        piece.shape[:start] + shape + piece.shape[stop:],
-    )
+def _reorder_axes(numbers: Shape, order: Sequence[int]) -> Shape:
+    return tuple(numbers[axis] for axis in order)
 
 
-def _with_new_axis(piece: Piece, axis: int, index: int = 0) -> Piece:
-    return _spliced(piece, slice(axis, axis), 0, (0,), (index,), (1,))
-
-
-def _merged(piece: Piece, axis: int, row_length: int) -> Iterator[Piece]:
-    """Makes one axis of `axis` and the next, which is `row_length` long in the tensor."""
-    both = slice(axis, axis + 2)
-    (row_stride, stride), (rows, width) = piece.strides[both], piece.shape[both]
-    start = piece.corner[axis] * row_length + piece.corner[axis + 1]
-    if row_length == 1:
-        stride = row_stride
-    if width == row_length and row_stride == stride * width:
-        rows, width = 1, rows * width
-    for row in range(rows):
-        corner = (start + row * row_length,)
-        yield _spliced(piece, both, row * row_stride, (stride,), corner, (width,))
-
-
-def _unmerged(piece: Piece, axis: int, lengths: Shape) -> Iterator[Piece]:
-    """Makes several axes of one."""
-    start, stride = piece.corner[axis], piece.strides[axis]
-    strides = row_major_strides(lengths, stride)
-    for corner, shape in flat_boxes(lengths, start, start + piece.shape[axis]):
-        skip = distance(corner, strides) - start * stride
-        yield _spliced(piece, slice(axis, axis + 1), skip, strides, corner, shape)
+matrices = unstack  # OLD NAME
+strata = split_rows_at_pieces  # OLD NAME
+mean = average_copies  # OLD NAME

@@ -1,7 +1,9 @@
-"""Copies an array whose axes may be turned, in strips that the processor's cache can hold.
+"""This module copies transposed arrays quickly. The result is always that of `out[...] = values`.
 
-A turned array is read down its columns. The rows of a strip must stay in the cache from one column
-to the next, and rows that lie a power of two apart would all compete for the same few places in it.
+A transposed matrix is read down the columns of its memory. That is fast only if the rows stay in
+the processor's cache from one column to the next, so the copy takes a strip of rows at a time. Rows
+that lie a power of two apart would compete for the same few places in the cache, so such rows are
+first moved to an odd number of cache lines apart.
 """
 
 from typing import Any
@@ -9,34 +11,49 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_LINE = 64
+_CACHE_LINE_BYTES = 64
 _STRIP_ROWS = 512
-_WORTH_IT = 1 << 15
+_MIN_ELEMENTS_FOR_STRIPS = 1 << 15
+_COMPETING_STRIDE = 4 * _CACHE_LINE_BYTES
+"""Rows compete for places in the cache if their distance is a multiple of this."""
 
 
-def gap_after(row_bytes: int) -> int:
-    """What makes a row an odd number of cache lines long."""
-    return (_LINE - row_bytes) % (2 * _LINE)
+def compute_row_gap(row_bytes: int) -> int:
+    """Returns how many bytes must follow a row to make it an odd number of cache lines long."""
+    return (_CACHE_LINE_BYTES - row_bytes) % (2 * _CACHE_LINE_BYTES)
 
 
 def copy_into(out: NDArray[Any], values: NDArray[Any]) -> None:
-    is_turned = values.ndim > 1 and 0 < values.strides[-2] < values.strides[-1]
-    if not is_turned or values.shape[-2] * values.shape[-1] < _WORTH_IT:
+    """Copies values into an array of the same shape."""
+    if not _is_large_and_transposed(values):
         out[...] = values
     elif values.ndim > 2:
-        for own, matrix in zip(out, values):
-            copy_into(own, matrix)
+        for out_part, values_part in zip(out, values):
+            copy_into(out_part, values_part)
     else:
-        for start in range(0, values.shape[1], _STRIP_ROWS):
+        rows_in_memory = values.T
+        for start in range(0, len(rows_in_memory), _STRIP_ROWS):
             strip = slice(start, start + _STRIP_ROWS)
-            out[:, strip] = _spaced(values.T[strip]).T
+            out[:, strip] = _space_out_rows(rows_in_memory[strip]).T
 
 
-def _spaced(rows: NDArray[Any]) -> NDArray[Any]:
-    if rows.strides[0] % (4 * _LINE):
+def _is_large_and_transposed(values: NDArray[Any]) -> bool:
+    """Tells whether the matrices in the last two axes are worth copying in strips."""
+    if values.ndim < 2:
+        return False
+    row_count, column_count = values.shape[-2:]
+    row_stride, column_stride = values.strides[-2:]
+    is_transposed = 0 < row_stride < column_stride
+    return is_transposed and row_count * column_count >= _MIN_ELEMENTS_FOR_STRIPS
+
+
+def _space_out_rows(rows: NDArray[Any]) -> NDArray[Any]:
+    """Returns the rows, in a copy with gaps between them if they would compete in the cache."""
+    if rows.strides[0] % _COMPETING_STRIDE != 0:
         return rows
-    width = rows.shape[1]
-    gap = gap_after(width * rows.itemsize) // rows.itemsize
-    spaced = np.empty((len(rows), width + gap), rows.dtype)[:, :width]
-    spaced[...] = rows
-    return spaced
+    row_count, width = rows.shape
+    gap_elements = compute_row_gap(width * rows.itemsize) // rows.itemsize
+    padded_rows = np.empty((row_count, width + gap_elements), rows.dtype)
+    spaced_rows = padded_rows[:, :width]
+    spaced_rows[...] = rows
+    return spaced_rows

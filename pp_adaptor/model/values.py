@@ -1,182 +1,254 @@
-"""Turns lazy tensors into NumPy arrays, a bounded block at a time."""
+"""This module reads lazy tensors into NumPy arrays.
+
+A lazy tensor is filled by pieces, each of which is a strided view of a store (see tensor.py).
+Elements are moved as bits, which means as unsigned integers of their size, so that every NaN and
+every signed zero stays as it is. They are taken for numbers only to be cast, averaged or computed.
+
+A tensor is read whole. Callers keep memory flat by cutting it into blocks of BLOCK_BYTES first.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arithmetic import evaluate, slowest_axis
-from .boxes import with_item
+from .arithmetic import compute_piece, find_slowest_axis
+from .boxes import replace_at_axis
 from .dtypes import FLOAT4_PAIR, FLOATS, ITEM_SIZE
-from .stores import Stores
+from .stores import StoreReader
 from .tensor import Computed, InMemory, Piece, Stored, Tensor
-from .transposing import copy_into, gap_after
+from .transposing import compute_row_gap, copy_into
 
 BLOCK_BYTES = 1 << 22
+"""A block is as much of a tensor as a caller should read at a time."""
 SPAN_BYTES = 1 << 23
-"""The longest stretch of a store that is read in one go, gaps included."""
+"""A piece is read in one go, gaps included, if it spans at most this many bytes of its store."""
 STRIP_BYTES = 1 << 20
-"""What is gathered or computed at a time, so that it is still in the cache when it is used."""
+"""A strip is as much as is gathered or computed at a time, so that it stays in the CPU's cache."""
+
+_WIDEST_INTEGER_BYTES = 8
 
 Span = tuple[Stored, int, int]
+"""A span is a store, with the start and the stop of a range of its bytes."""
 Values = NDArray[Any]
+_PiecesWithBits = Iterator[tuple[Piece, Values]]
 
 
-def numpy_dtype(dtype: str) -> np.dtype[Any]:
+def find_numpy_dtype(dtype: str) -> np.dtype[Any]:
+    """Returns the NumPy type that holds the dtype's values. Packed 4-bit floats stay bytes."""
     if dtype.startswith(("bfloat", "float8")):
+        # The import waits until here, so that a conversion without these types does not pay for it.
         import ml_dtypes
 
-        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
-        return extended
-    return np.dtype("uint8" if dtype == FLOAT4_PAIR else dtype)
+        extension_dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
+        return extension_dtype
+    if dtype == FLOAT4_PAIR:
+        return np.dtype("uint8")
+    return np.dtype(dtype)
 
 
-def _bits(dtype: str) -> np.dtype[Any]:
-    """A type that moves the elements without looking at them."""
-    size = ITEM_SIZE[dtype]
-    return np.dtype(f"u{size}" if size <= 8 else f"V{size}")
-
-
-def as_bytes(values: Values) -> memoryview:
+def flatten_to_bytes(values: Values) -> memoryview:
+    """Returns an array's bytes in row-major order, without a copy if they already lie so."""
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
-class Reader(Stores):
+class Reader(StoreReader):
+    """A reader reads lazy tensors. It keeps files open, so it is used in a `with` block."""
+
     def __init__(self) -> None:
         super().__init__()
-        # Once glibc has freed a block this large, it keeps smaller ones for reuse. It would
-        # otherwise give each strip's memory back to the system, and have it zeroed for the next.
+        # This array is made and dropped for speed. Once glibc has freed a block this large, it
+        # keeps smaller ones for reuse. It would otherwise give each strip's memory back to the
+        # system, and have it zeroed again for the next strip.
         np.empty(2 * SPAN_BYTES, np.uint8)
-        self._held: dict[Stored, list[tuple[int, memoryview]]] = {}
+        self._preloaded: dict[Stored, list[tuple[int, memoryview]]] = {}
+        """`_preloaded` has the start and the bytes of each preloaded span, by store."""
         self.overflowed = 0
-        """How many finite values a cast has made infinite."""
+        """`overflowed` counts the finite values that a cast has made infinite."""
 
     def __enter__(self) -> Reader:
         return self
 
-    def hold(self, spans: Iterable[Span]) -> None:
-        """Reads these spans once, for all the tensors that are read until the next call."""
-        self._held = {}
+    def preload_spans(self, spans: Iterable[Span]) -> None:
+        """Reads spans that several tensors will need, and keeps them until the next call."""
+        self._preloaded = {}
         for store, start, stop in spans:
-            data = self._fetch(store, start, stop)
-            self._held.setdefault(store, []).append((start, data))
+            data = self._fetch_bytes(store, start, stop)
+            self._preloaded.setdefault(store, []).append((start, data))
 
-    def bits(self, tensor: Tensor) -> Values:
-        """The whole tensor, as unsigned integers. It may be a view of what is held."""
-        if piece := tensor.plain_piece:
-            return next(self._views([piece], piece.span))[1]
-        return self._filled(np.empty(tensor.shape, _bits(tensor.dtype)), tensor)
+    def read_values(self, tensor: Tensor) -> Values:
+        """Returns the tensor as an array of its own dtype, which must not be written to."""
+        return self.read_bits(tensor).view(find_numpy_dtype(tensor.dtype))
+
+    def read_bits(self, tensor: Tensor) -> Values:
+        """Returns the tensor's bits. They may be a view of shared bytes, and must not change."""
+        piece = tensor.plain_piece
+        if piece is not None and not isinstance(piece.store, Computed):
+            return self._read_piece_at_once(piece, piece.store)
+        bits = np.empty(tensor.shape, _find_bits_dtype(tensor.dtype))
+        self._fill_from_pieces(bits, tensor)
+        return bits
 
     def fill(self, buffer: memoryview, tensor: Tensor) -> None:
         """Puts the tensor's bytes into a buffer of just their length."""
         piece = tensor.plain_piece
-        if piece and not isinstance(piece.store, Computed) and piece.store not in self._held:
+        if piece and not isinstance(piece.store, Computed) and piece.store not in self._preloaded:
+            # For speed, bytes that need no rearranging go straight from the file to the buffer.
             self.read_into(piece.store, piece.offset, buffer)
         elif buffer:
-            self._filled(np.ndarray(tensor.shape, _bits(tensor.dtype), buffer), tensor)
+            bits: Values = np.ndarray(tensor.shape, _find_bits_dtype(tensor.dtype), buffer)
+            self._fill_from_pieces(bits, tensor)
 
-    def _filled(self, out: Values, tensor: Tensor) -> Values:
-        copied = [piece for piece in tensor.pieces if piece.averaged == 1]
-        if len(copied) < len(tensor.pieces):
-            out[...] = self._means(tensor)
-        elif sum(prod(piece.shape) for piece in copied) < tensor.size:
+    def _fill_from_pieces(self, out: Values, tensor: Tensor) -> None:
+        """Writes the tensor's bits into `out`: first any means or zeros, then the other pieces."""
+        copied_pieces = [piece for piece in tensor.pieces if piece.averaged == 1]
+        if len(copied_pieces) < len(tensor.pieces):
+            out[...] = self._compute_means(tensor)
+        elif sum(prod(piece.shape) for piece in copied_pieces) < tensor.size:
             out[...] = np.zeros((), out.dtype)
-        for piece, values in self._views(copied):
+
+        for piece, bits in self._read_pieces(copied_pieces):
             if piece.dtype != tensor.dtype:
-                stored = values.view(numpy_dtype(piece.dtype))
-                values = _cast(stored, tensor.dtype)
-                self.overflowed += _overflows(stored, values, tensor.dtype)
-            copy_into(out[_place(piece)] if out.ndim else out, values)
-        return out
+                stored_values = bits.view(find_numpy_dtype(piece.dtype))
+                bits = _cast_to_bits(stored_values, tensor.dtype)
+                self.overflowed += _count_overflows(stored_values, bits, tensor.dtype)
+            if out.ndim == 0:
+                # Indexing an array without axes would give a copy, and not a view to write to.
+                copy_into(out, bits)
+            else:
+                copy_into(out[_make_slices(piece)], bits)
 
-    def values(self, tensor: Tensor) -> Values:
-        return self.bits(tensor).view(numpy_dtype(tensor.dtype))
+    def _compute_means(self, tensor: Tensor) -> Values:
+        """Returns the bits of the whole tensor as if it had only its averaged pieces.
 
-    def _means(self, tensor: Tensor) -> Values:
-        """The averaged pieces alone, so that the others keep every bit."""
+        The other pieces are left out because a pass through float64 could change their bits.
+        """
         total = np.zeros(tensor.shape, np.float64)
-        for piece, values in self._views(p for p in tensor.pieces if p.averaged > 1):
+        averaged_pieces = (piece for piece in tensor.pieces if piece.averaged > 1)
+        for piece, bits in self._read_pieces(averaged_pieces):
             with np.errstate(all="ignore"):
-                wide = values.view(numpy_dtype(piece.dtype)).astype(np.float64)
-                total[_place(piece)] += wide / piece.averaged
-        return _cast(total, tensor.dtype)
+                values = bits.view(find_numpy_dtype(piece.dtype)).astype(np.float64)
+                total[_make_slices(piece)] += values / piece.averaged
+        return _cast_to_bits(total, tensor.dtype)
 
-    def _views(
-        self, pieces: Iterable[Piece], most_span: int = SPAN_BYTES
-    ) -> Iterator[tuple[Piece, Values]]:
+    def _read_pieces(self, pieces: Iterable[Piece]) -> _PiecesWithBits:
+        """Yields each piece with its bits. A large piece may come as several strips of it."""
         for piece in pieces:
             if isinstance(piece.store, Computed):
-                yield from self._computed(piece, piece.store)
-            elif piece.span <= most_span:
-                yield piece, self._view(piece, self._fetch(piece.store, piece.offset, piece.end))
+                yield from self._compute_in_strips(piece, piece.store)
+            elif piece.span <= SPAN_BYTES:
+                yield piece, self._read_piece_at_once(piece, piece.store)
             else:
-                yield from self._gathered(piece, piece.store)
+                yield from self._gather_in_strips(piece, piece.store)
 
-    def _computed(self, piece: Piece, store: Computed) -> Iterator[tuple[Piece, Values]]:
-        size, axis = prod(piece.shape) * ITEM_SIZE[piece.dtype], slowest_axis(piece, store)
-        step = max(STRIP_BYTES * piece.shape[axis] // size, 1) if size > STRIP_BYTES else 0
-        for strip in _strips(piece, axis, step) if step else [piece]:
-            yield strip, evaluate(strip, store, self.values).view(np.uint32)
+    def _read_piece_at_once(self, piece: Piece, store: Stored) -> Values:
+        data = self._fetch_bytes(store, piece.offset, piece.end)
+        return np.ndarray(piece.shape, _find_bits_dtype(piece.dtype), data, strides=piece.strides)
 
-    def _gathered(self, piece: Piece, store: Stored) -> Iterator[tuple[Piece, Values]]:
-        """Reads a piece that is spread too widely for one read, such as a transposed one."""
-        long_axes = (axis for axis, length in enumerate(piece.shape) if length > 1)
-        axis = max(long_axes, key=piece.strides.__getitem__)
-        count, stride = piece.shape[axis], piece.strides[axis]
-        run = piece.span - (count - 1) * stride
-        step = STRIP_BYTES // run
-        if not step:
-            yield from self._views(_strips(piece, axis, -(-count // 2)))
+    def _compute_in_strips(self, piece: Piece, store: Computed) -> _PiecesWithBits:
+        piece_bytes = prod(piece.shape) * ITEM_SIZE[piece.dtype]
+        strips: Iterable[Piece] = [piece]
+        if piece_bytes > STRIP_BYTES:
+            axis = find_slowest_axis(piece, store)
+            strip_length = max(STRIP_BYTES * piece.shape[axis] // piece_bytes, 1)
+            strips = _cut_into_strips(piece, axis, strip_length)
+        for strip in strips:
+            floats = compute_piece(strip, store, self.read_values)
+            yield strip, floats.view(np.uint32)
+
+    def _gather_in_strips(self, piece: Piece, store: Stored) -> _PiecesWithBits:
+        """Reads a piece that is spread too widely for one read, such as a few columns of a weight.
+
+        Each index along the axis with the longest stride has one run of bytes in the store. Only
+        those runs are read, and what lies between them is skipped.
+        """
+        long_axes = [axis for axis, length in enumerate(piece.shape) if length > 1]
+        run_axis = max(long_axes, key=lambda axis: piece.strides[axis])
+        run_count = piece.shape[run_axis]
+        stride = piece.strides[run_axis]
+        run_bytes = piece.span - (run_count - 1) * stride
+        if run_bytes > STRIP_BYTES:
+            # Not even one run fits in a strip, so each half of the piece is tried on its own.
+            halves = _cut_into_strips(piece, run_axis, ceil(run_count / 2))
+            yield from self._read_pieces(halves)
             return
-        gap = gap_after(run)
-        for strip in _strips(piece, axis, step):
-            starts = range(strip.offset, strip.offset + strip.shape[axis] * stride, stride)
-            strides = with_item(strip.strides, axis, run + gap)
-            packed = strip.viewed(0, strides, strip.corner, strip.shape)
-            yield strip, self._view(packed, self.read_runs(store, starts, run, gap))
 
-    def _fetch(self, store: Stored, start: int, stop: int) -> memoryview:
+        # The gap between the runs in memory makes them faster to transpose.
+        gap = compute_row_gap(run_bytes)
+        strides_in_memory = replace_at_axis(piece.strides, run_axis, run_bytes + gap)
+        bits_dtype = _find_bits_dtype(piece.dtype)
+        for strip in _cut_into_strips(piece, run_axis, STRIP_BYTES // run_bytes):
+            stop = strip.offset + strip.shape[run_axis] * stride
+            data = self.read_runs(store, range(strip.offset, stop, stride), run_bytes, gap)
+            yield strip, np.ndarray(strip.shape, bits_dtype, data, strides=strides_in_memory)
+
+    def _fetch_bytes(self, store: Stored, start: int, stop: int) -> memoryview:
+        """Returns a range of a store's bytes, and reads it only if it is not in memory already."""
         if isinstance(store, InMemory):
             return memoryview(store.data)[start:stop]
-        for first, data in self._held.get(store, ()):
-            if first <= start and stop <= first + len(data):
-                return data[start - first : stop - first]
+        for span_start, span_data in self._preloaded.get(store, ()):
+            if span_start <= start and stop <= span_start + len(span_data):
+                return span_data[start - span_start : stop - span_start]
+        # Unlike a bytearray, this buffer is not zeroed before it is filled.
         data = np.empty(stop - start, np.uint8).data
         self.read_into(store, start, data)
         return data
 
-    @staticmethod
-    def _view(piece: Piece, data: memoryview) -> Values:
-        return np.ndarray(piece.shape, _bits(piece.dtype), data, strides=piece.strides)
+    hold = preload_spans  # OLD NAME
+    bits = read_bits  # OLD NAME
+    values = read_values  # OLD NAME
 
 
-def _place(piece: Piece) -> tuple[slice, ...]:
-    return tuple(slice(start, start + n) for start, n in zip(piece.corner, piece.shape))
+def _find_bits_dtype(dtype: str) -> np.dtype[Any]:
+    """Returns a NumPy type that moves the dtype's elements without interpreting them."""
+    size = ITEM_SIZE[dtype]
+    if size > _WIDEST_INTEGER_BYTES:
+        # "V" is NumPy's code for raw bytes.
+        return np.dtype(f"V{size}")
+    return np.dtype(f"u{size}")
 
 
-def _strips(piece: Piece, axis: int, step: int) -> Iterator[Piece]:
-    for skip in range(0, piece.shape[axis], step):
-        corner = with_item(piece.corner, axis, piece.corner[axis] + skip)
-        shape = with_item(piece.shape, axis, min(step, piece.shape[axis] - skip))
-        yield piece.viewed(skip * piece.strides[axis], piece.strides, corner, shape)
+def _make_slices(piece: Piece) -> tuple[slice, ...]:
+    """Returns the NumPy index that selects the piece's box in its tensor."""
+    return tuple(slice(start, start + length) for start, length in zip(piece.corner, piece.shape))
 
 
-def _cast(values: Values, dtype: str) -> Values:
-    """Rounds to nearest, ties to even, as Paddle's cast does."""
+def _cut_into_strips(piece: Piece, axis: int, strip_length: int) -> Iterator[Piece]:
+    """Yields smaller pieces of the same tensor, each at most `strip_length` long on an axis."""
+    length = piece.shape[axis]
+    for start in range(0, length, strip_length):
+        corner = replace_at_axis(piece.corner, axis, piece.corner[axis] + start)
+        shape = replace_at_axis(piece.shape, axis, min(strip_length, length - start))
+        yield piece.make_view(start * piece.strides[axis], piece.strides, corner, shape)
+
+
+def _cast_to_bits(values: Values, dtype: str) -> Values:
+    """Returns the values' bits as `dtype`. Like Paddle, it rounds to nearest, ties to even."""
     with np.errstate(all="ignore"):
-        return values.astype(numpy_dtype(dtype)).view(_bits(dtype))
+        return values.astype(find_numpy_dtype(dtype)).view(_find_bits_dtype(dtype))
 
 
-def _overflows(stored: Values, bits: Values, dtype: str) -> int:
-    """On the bits, since NumPy's isinf takes as long on 16-bit floats as the cast itself."""
-    if dtype not in FLOATS or not bits.size:
+def _count_overflows(stored_values: Values, cast_bits: Values, dtype: str) -> int:
+    """Counts the values that were finite as stored, and are infinite after the cast to `dtype`.
+
+    It compares bits for speed: on 16-bit floats, NumPy's isinf takes as long as the cast itself.
+    """
+    if dtype not in FLOATS or cast_bits.size == 0:
         return 0
-    infinity = np.array(np.inf, numpy_dtype(dtype)).view(bits.dtype)
-    sizes = bits & bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
-    if sizes.max() < infinity:
+    bits_dtype = cast_bits.dtype
+    infinity_bits = np.array(np.inf, find_numpy_dtype(dtype)).view(bits_dtype)
+    # Without the sign bit, a float's bits are in the order of its magnitude.
+    all_but_sign_bit = bits_dtype.type(np.iinfo(bits_dtype).max >> 1)
+    magnitude_bits = cast_bits & all_but_sign_bit
+    if magnitude_bits.max() < infinity_bits:
         return 0
-    return int(np.isfinite(stored[sizes == infinity].astype(np.float64)).sum())
+    suspect_values = stored_values[magnitude_bits == infinity_bits].astype(np.float64)
+    return int(np.count_nonzero(np.isfinite(suspect_values)))
+
+
+numpy_dtype = find_numpy_dtype  # OLD NAME
+as_bytes = flatten_to_bytes  # OLD NAME

@@ -136,8 +136,8 @@ def test_scales_that_do_not_fit_are_refused(lost, block, cause, tmp_path):
 
 def test_verify_has_its_own_arithmetic(model, tmp_path, monkeypatch):
     def unscaled(store, box, read):
-        return read(store.base.box(box)).astype("float32")
+        return read(store.base.slice_box(box)).astype("float32")
 
-    monkeypatch.setattr(arithmetic, "_block_scaled", unscaled)
+    monkeypatch.setattr(arithmetic, "_compute_block_scaled", unscaled)
     adapt(model[0], tmp_path / "out", dtype="bfloat16")
     assert len(verify(model[0], tmp_path / "out").differences) == 14

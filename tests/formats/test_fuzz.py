@@ -29,7 +29,7 @@ import pp_adaptor
 from pp_adaptor import InputError
 from pp_adaptor.formats.pickle_objects import Instance, Scalar
 from pp_adaptor.formats.pickle_reader import read_pickle
-from pp_adaptor.formats.pickle_writer import dumps
+from pp_adaptor.formats.pickle_writer import dump_pickle
 from pp_adaptor.formats.safetensors import read_safetensors
 from pp_adaptor.model.tensor import Tensor
 from pp_adaptor.model.values import Reader
@@ -105,14 +105,14 @@ def mutated(path, rng):
     if path.suffix == ".json" and rng.random() < 0.8:
         return json.dumps(mutated_tree(json.loads(path.read_bytes()), rng, ODD_VALUES)).encode()
     if path.suffix in PICKLES and rng.random() < 0.7:
-        return dumps(mutated_tree(read_pickle(path), rng, ODD_VALUES + ODD_TENSORS))
+        return dump_pickle(mutated_tree(read_pickle(path), rng, ODD_VALUES + ODD_TENSORS))
     return mutated_bytes(path.read_bytes(), path.suffix, rng)
 
 
 def plain(value, reader):
     """Ours and Python's reading of a pickle, in one form."""
     if isinstance(value, Tensor):
-        return value.shape, reader.bits(value).tobytes()
+        return value.shape, reader.read_bits(value).tobytes()
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
     if isinstance(value, Scalar | np.generic):

@@ -19,16 +19,16 @@ from pp_adaptor.formats import pickle_reader, pickle_values
 from pp_adaptor.formats.paddle_file import (
     BIG_PARTS,
     NAME_TABLE,
-    Named,
     NamedArray,
-    leaves,
-    read_saved,
+    NamedTensor,
+    lay_out_state_dict_file,
+    read_paddle_file,
     read_tensors,
-    state_dict_file,
+    walk_leaves,
 )
 from pp_adaptor.formats.pickle_objects import Scalar
 from pp_adaptor.formats.pickle_reader import parse_pickle, read_pickle
-from pp_adaptor.formats.pickle_writer import Pickled, dumps
+from pp_adaptor.formats.pickle_writer import Pickled, dump_pickle
 from pp_adaptor.model.tensor import Tensor
 from tests.model.test_tensor import SEEDED, read
 
@@ -88,11 +88,11 @@ def contents(file):
 
 
 def to_write(saved):
-    if isinstance(saved, Named):
+    if isinstance(saved, NamedTensor):
         return NamedArray(saved.name, saved.tensor)
     if isinstance(saved, dict) and "last_lr" not in saved:
         return {key: to_write(value) for key, value in saved.items()}
-    return Pickled(dumps(saved))
+    return Pickled(dump_pickle(saved))
 
 
 @pytest.fixture
@@ -121,11 +121,11 @@ def test_what_paddle_saves_is_read_and_written_back_for_paddle(protocol, extra, 
     with tempfile.TemporaryDirectory() as folder:
         theirs, ours = Path(folder, "theirs"), Path(folder, "ours")
         paddle.save(tensors | ({extra: extras[extra]} if extra else {}), str(theirs), protocol)
-        found = read_saved(theirs)
+        found = read_paddle_file(theirs)
         for key, array in state.items():
             assert found[key].name == tensors[key].name
             assert_same(found[key].tensor, array)
-        ours.write_bytes(contents(state_dict_file("", to_write(found))))
+        ours.write_bytes(contents(lay_out_state_dict_file("", to_write(found))))
         assert described(paddle.load(str(ours))) == described(paddle.load(str(theirs)))
         assert (NAME_TABLE in read_pickle(ours)) == (NAME_TABLE in read_pickle(theirs))
         assert b"numpy._core" not in ours.read_bytes()
@@ -135,11 +135,11 @@ def test_what_paddle_saves_is_read_and_written_back_for_paddle(protocol, extra, 
 @given(PLAIN, st.sampled_from(PROTOCOLS))
 def test_plain_values_are_read_and_written_as_by_python(value, protocol):
     assert repr(parse_pickle(pickle.dumps(value, protocol))) == repr(value)
-    assert repr(pickle.loads(dumps(value))) == repr(value)
+    assert repr(pickle.loads(dump_pickle(value))) == repr(value)
 
 
 def test_sets():
-    assert pickle.loads(dumps(parse_pickle(pickle.dumps({1, "a"}, 4)))) == {1, "a"}
+    assert pickle.loads(dump_pickle(parse_pickle(pickle.dumps({1, "a"}, 4)))) == {1, "a"}
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -149,7 +149,7 @@ class TestTraits:
         tensor = read_pickle(file(array, protocol))
         assert tensor.plain_piece is None
         assert_same(tensor, array)
-        np.testing.assert_array_equal(pickle.loads(dumps(tensor)), array)
+        np.testing.assert_array_equal(pickle.loads(dump_pickle(tensor)), array)
 
     def test_no_dimensions_and_no_elements(self, file, protocol):
         arrays = [np.array(2.5, "f4"), np.zeros((3, 0), "i8")]
@@ -158,7 +158,7 @@ class TestTraits:
 
     def test_an_empty_dict(self, tmp_path, protocol):
         paddle.save({}, str(tmp_path / "empty"), protocol)
-        assert read_saved(tmp_path / "empty") == {}
+        assert read_paddle_file(tmp_path / "empty") == {}
 
     def test_an_array_and_its_name_shared_through_the_memo(self, file, protocol):
         table = {"embed": "w_0", "head": "w_0"}
@@ -193,10 +193,10 @@ class TestTraits:
         found = parse_pickle(pickle.dumps(number, protocol))
         assert isinstance(found, Scalar)
         assert found.value == number
-        assert repr(pickle.loads(dumps(found))) == repr(number)
+        assert repr(pickle.loads(dump_pickle(found))) == repr(number)
 
     def test_tensors_in_nested_lists_are_found(self, file, protocol):
-        found = dict(leaves(read_saved(file({"a": [[MATRIX]], "n": [[1]]}, protocol))))
+        found = dict(walk_leaves(read_paddle_file(file({"a": [[MATRIX]], "n": [[1]]}, protocol))))
         assert found["n",] == [[1]]
         assert_same(found["a", "0", "0"].tensor, MATRIX)
 
@@ -227,7 +227,7 @@ def test_float8_is_stored_as_int8(tmp_path):
 
 def test_an_array_over_4_gib_is_indexed_without_being_read(tmp_path):
     path, shape = tmp_path / "sparse", (5, 1 << 28)
-    file = state_dict_file("", {"w": NamedArray("w_0", Tensor("float32", shape))})
+    file = lay_out_state_dict_file("", {"w": NamedArray("w_0", Tensor("float32", shape))})
     head, tensor, tail = file.parts
     with path.open("wb") as sparse:
         sparse.write(head)

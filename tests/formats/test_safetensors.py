@@ -12,7 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pp_adaptor import InputError, adapt, peek, verify
-from pp_adaptor.formats.safetensors import is_safetensors, read_safetensors, safetensors_file
+from pp_adaptor.formats.safetensors import (
+    is_safetensors,
+    lay_out_safetensors_file,
+    read_safetensors,
+)
 from pp_adaptor.model.dtypes import ITEM_SIZE
 from pp_adaptor.model.tensor import Tensor
 from tests.formats.test_pickle import KEYS, arrays, assert_same, contents
@@ -31,7 +35,7 @@ def test_what_the_library_saves_is_read_and_written_back_for_it(state):
         found = read_safetensors(theirs)
         assert found.metadata == {"format": "np"}
         assert found.tensors.keys() == state.keys()
-        ours.write_bytes(contents(safetensors_file("", found.tensors, "np", "U16")))
+        ours.write_bytes(contents(lay_out_safetensors_file("", found.tensors, "np", "U16")))
         loaded = safetensors.numpy.load_file(ours)
         assert loaded.keys() == state.keys()
         for key, tensor in read_safetensors(ours).tensors.items():
@@ -46,7 +50,7 @@ def test_what_the_library_saves_is_read_and_written_back_for_it(state):
     [("bfloat16", "BF16"), ("float8_e4m3fn", "F8_E4M3"), ("float8_e5m2", "F8_E5M2")],
 )
 def test_types_that_numpy_lacks(tmp_path, dtype, tag):
-    data = contents(safetensors_file("", {"w": Tensor(dtype, (2, 3))}, "pt"))
+    data = contents(lay_out_safetensors_file("", {"w": Tensor(dtype, (2, 3))}, "pt"))
     [(_, entry)] = safetensors.deserialize(data)
     assert (entry["dtype"], entry["shape"]) == (tag, [2, 3])
     (tmp_path / "file").write_bytes(data)
@@ -55,7 +59,7 @@ def test_types_that_numpy_lacks(tmp_path, dtype, tag):
 
 def test_a_type_that_the_format_lacks():
     with pytest.raises(InputError, match="w: safetensors cannot hold complex128"):
-        safetensors_file("", {"w": Tensor("complex128", (1,))}, "np")
+        lay_out_safetensors_file("", {"w": Tensor("complex128", (1,))}, "np")
 
 
 def entry(start, stop, **changes):

@@ -127,7 +127,7 @@ def test_a_second_run_goes_on_unless_it_is_to_copy(copy, source, xfs, monkeypatc
 def test_a_target_without_fillers_is_still_known(tmp_path, monkeypatch):
     """Version 0.1.0 wrote none."""
     with monkeypatch.context() as patch:
-        patch.setattr(paddle_file, "aligned", lambda parts: parts)
+        patch.setattr(paddle_file, "align_large_arrays", lambda parts: parts)
         old = adapt(native(JOB)[0], tmp_path / "out", dst_pp=1)
     new = adapt(native(JOB)[0], tmp_path / "out", dst_pp=1)
     assert new.status == "unchanged"

@@ -87,13 +87,13 @@ def test_tasks_write_what_numpy_computes_under_any_limits(data, sizes):
 @pytest.fixture
 def reads(monkeypatch):
     """The sizes of the reads of sources."""
-    sizes, fill = [], stores._fill
+    sizes, fill = [], stores._read_exactly
 
     def counted_fill(file, start, buffer):
         sizes.append(len(buffer))
         fill(file, start, buffer)
 
-    monkeypatch.setattr(stores, "_fill", counted_fill)
+    monkeypatch.setattr(stores, "_read_exactly", counted_fill)
     return sizes
 
 

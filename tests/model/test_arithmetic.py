@@ -10,7 +10,7 @@ from pp_adaptor.model.values import Reader
 
 def numbers(*shape):
     array = np.random.default_rng(shape).integers(-9, 9, shape).astype("float32")
-    return array, Tensor.stored(InMemory(array.tobytes()), 0, "float32", shape)
+    return array, Tensor.from_store(InMemory(array.tobytes()), 0, "float32", shape)
 
 
 (W, BASE), (A, LEFT), (B, RIGHT), (S, SCALES) = (
@@ -24,7 +24,7 @@ MATRICES = [
     (BlockScaled(BASE, SCALES, (5, 3)), W * np.kron(S, np.ones((5, 3)))[:12, :10]),
 ]
 STEPS = [
-    (lambda t: t.box(((3, 2), (8, 5))), lambda a: a[3:11, 2:7]),
+    (lambda t: t.slice_box(((3, 2), (8, 5))), lambda a: a[3:11, 2:7]),
     (lambda t: t.transpose().slice(1, 4, 11), lambda a: a.T[:, 4:11]),
     (lambda t: t.slice(1, 7, 8), lambda a: a[:, 7:8]),
     (lambda t: t.slice(0, 6, 7).transpose(), lambda a: a[6:7].T),
@@ -41,5 +41,5 @@ STEPS = [
 def test_a_part(store, whole, lazily, in_numpy, strip, monkeypatch):
     monkeypatch.setattr(values, "STRIP_BYTES", strip)
     with Reader() as reader:
-        found = reader.values(lazily(Tensor.computed(store, "float32")))
+        found = reader.read_values(lazily(Tensor.from_computed_store(store, "float32")))
     np.testing.assert_array_equal(found, in_numpy(whole))

@@ -21,11 +21,11 @@ from pp_adaptor.model.tensor import (
     InMemory,
     InText,
     Tensor,
+    average_copies,
     concatenate,
-    mean,
     stack,
 )
-from pp_adaptor.model.values import Reader, numpy_dtype
+from pp_adaptor.model.values import Reader, find_numpy_dtype
 
 SEEDED = settings(
     derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -35,12 +35,12 @@ DTYPES = ["float32", "bfloat16", "float64", "uint8", "complex128"]
 
 
 def in_memory(array):
-    return Tensor.stored(InMemory(array.tobytes()), 0, array.dtype.name, array.shape)
+    return Tensor.from_store(InMemory(array.tobytes()), 0, array.dtype.name, array.shape)
 
 
 def read(tensor):
     with Reader() as reader:
-        return reader.values(tensor)
+        return reader.read_values(tensor)
 
 
 class Maker:
@@ -56,7 +56,7 @@ class Maker:
         self.count += 1
         # Small whole numbers, which every type holds exactly.
         numbers = np.random.default_rng(self.count).integers(1, 250, shape)
-        array = np.asarray(numbers).astype(numpy_dtype(dtype))
+        array = np.asarray(numbers).astype(find_numpy_dtype(dtype))
         if self.draw(st.booleans()):
             return self._in_store(array), array
         return self._in_store(array.T).transpose(), array
@@ -73,20 +73,20 @@ class Maker:
             store = InText(str(path), 4, len(text), len(data))
         else:
             store = InMemory(data)
-        return Tensor.stored(store, 3, array.dtype.name, array.shape)
+        return Tensor.from_store(store, 3, array.dtype.name, array.shape)
 
     def derived(self):
         tensor, array = self.stored(self.draw(SHAPES), self.draw(st.sampled_from(DTYPES)))
         if tensor.dtype == "float64" and self.draw(st.booleans()):
             other, others = self.stored(tensor.shape, tensor.dtype)
-            tensor, array = mean([tensor, other]), np.asarray((array + others) / 2)
+            tensor, array = average_copies([tensor, other]), np.asarray((array + others) / 2)
         for _ in range(self.number(0, 5)):
             steps = [self.reshape, self.transpose, self.stack]
             steps += [self.slice, self.pad, self.concatenate] if array.ndim else []
             tensor, array = self.draw(st.sampled_from(steps))(tensor, array)
         if tensor.dtype != "complex128" and self.draw(st.booleans()):
             dtype = self.draw(st.sampled_from(["float16", "bfloat16", "float32"]))
-            tensor, array = tensor.cast(dtype), array.astype("f4").astype(numpy_dtype(dtype))
+            tensor, array = tensor.cast(dtype), array.astype("f4").astype(find_numpy_dtype(dtype))
         return tensor, array
 
     def slice(self, tensor, array):
@@ -98,12 +98,12 @@ class Maker:
 
     def pad(self, tensor, array):
         axis, extra = self.number(0, array.ndim - 1), self.number(1, 3)
-        zeros = np.zeros(boxes.with_item(array.shape, axis, extra), array.dtype)
+        zeros = np.zeros(boxes.replace_at_axis(array.shape, axis, extra), array.dtype)
         return tensor.resize(axis, array.shape[axis] + extra), np.concatenate([array, zeros], axis)
 
     def concatenate(self, tensor, array):
         axis = self.number(0, array.ndim - 1)
-        shape = boxes.with_item(array.shape, axis, self.number(0, 4))
+        shape = boxes.replace_at_axis(array.shape, axis, self.number(0, 4))
         other, others = self.stored(shape, tensor.dtype)
         return concatenate([other, tensor], axis), np.concatenate([others, array], axis)
 
@@ -146,7 +146,7 @@ def test_any_chain_of_operations_reads_as_numpy_computes_it(data):
         found = read(tensor)
         assert (found.shape, found.dtype) == (array.shape, array.dtype)
         assert found.tobytes() == array.tobytes()
-        assert comparing.md5(tensor) == hashlib.md5(array.tobytes()).hexdigest()
+        assert comparing.compute_md5(tensor) == hashlib.md5(array.tobytes()).hexdigest()
 
 
 @settings(SEEDED, max_examples=80)
@@ -157,7 +157,9 @@ def test_a_flat_range_is_a_slice_of_the_flattened_and_padded_array(data):
         start = maker.number(0, array.size + 2)
         stop = maker.number(start, array.size + 5)
         padded = np.concatenate([array.ravel(), np.zeros(5, array.dtype)])
-        found = b"".join(read(part).tobytes() for part in FlatRange(tensor, start, stop).parts())
+        found = b"".join(
+            read(part).tobytes() for part in FlatRange(tensor, start, stop).split_into_tensors()
+        )
         assert found == padded[start:stop].tobytes()
 
 
@@ -165,7 +167,7 @@ def test_a_flat_range_is_a_slice_of_the_flattened_and_padded_array(data):
 @given(SHAPES, st.integers(1, 40))
 def test_bounded_boxes_cover_an_array_in_order(shape, most):
     array, found = np.arange(prod(shape)).reshape(shape), []
-    for corner, extent in boxes.bounded_boxes(shape, most):
+    for corner, extent in boxes.split_into_boxes(shape, most):
         assert prod(extent) <= most
         found += array[tuple(slice(a, a + n) for a, n in zip(corner, extent))].ravel().tolist()
     assert found == list(range(array.size))
@@ -179,25 +181,25 @@ def test_an_overlap_and_what_is_left_make_up_a_box(axes):
 
     corner, extent, other_corner, other_extent = zip(*axes)
     box, other = (corner, extent), (other_corner, other_extent)
-    common = boxes.overlap(box, other)
+    common = boxes.intersect_boxes(box, other)
     assert set(cells(common) if common else []) == set(cells(box)) & set(cells(other))
     if common:
-        rest = [cell for part in boxes.without(box, common) for cell in cells(part)]
+        rest = [cell for part in boxes.subtract_box(box, common) for cell in cells(part)]
         assert sorted(rest + cells(common)) == cells(box)
 
 
 def test_a_mean_of_means_weighs_each_by_its_share():
     one, two, six = (in_memory(np.float32([number])) for number in (1, 2, 6))
-    assert read(mean([mean([one, two]), six])) == 3.75
+    assert read(average_copies([average_copies([one, two]), six])) == 3.75
 
 
 def test_a_mean_with_padding_counts_the_zeros():
-    assert read(mean([in_memory(np.float32([3])), Tensor("float32", (1,))])) == 1.5
+    assert read(average_copies([in_memory(np.float32([3])), Tensor("float32", (1,))])) == 1.5
 
 
 def test_a_part_beside_a_mean_keeps_every_bit():
     odd = np.uint32([0x80000000, 0x7F800001]).view("f4")  # minus zero, and a signalling NaN
-    averaged = mean([in_memory(np.float32([1])), in_memory(np.float32([2]))])
+    averaged = average_copies([in_memory(np.float32([1])), in_memory(np.float32([2]))])
     found = read(concatenate([in_memory(odd), averaged], 0))
     assert found.tobytes() == odd.tobytes() + np.float32(1.5).tobytes()
 
@@ -222,11 +224,11 @@ def test_narrowing_rounds_as_paddle_does(dtype):
 def test_widening_is_exact_as_in_paddle(dtype):
     bits = np.arange(1 << 16, dtype="u2")
     theirs = paddle.to_tensor(bits if dtype == "bfloat16" else bits.view("f2"))
-    found = read(in_memory(bits.view(numpy_dtype(dtype))).cast("float32"))
+    found = read(in_memory(bits.view(find_numpy_dtype(dtype))).cast("float32"))
     np.testing.assert_array_equal(found, theirs.cast("float32").numpy())
 
 
 def test_a_file_that_became_shorter_is_an_error(tmp_path):
     (tmp_path / "short").write_bytes(bytes(10))
     with pytest.raises(InputError, match="short: the file became shorter"):
-        read(Tensor.stored(InFile(str(tmp_path / "short")), 0, "float32", (3,)))
+        read(Tensor.from_store(InFile(str(tmp_path / "short")), 0, "float32", (3,)))
