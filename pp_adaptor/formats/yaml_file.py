@@ -69,13 +69,22 @@ def find_item_lines(path: Path, key: str) -> list[int]:
 
     A value that is no list counts as one item. The caller has read the file, and knows of the key.
     """
-    for key_node, value_node in _parse_nodes(path).value:
-        if key_node.value.lower() != key:
-            continue
-        if isinstance(value_node, yaml.SequenceNode):
-            return [item.start_mark.line + 1 for item in value_node.value]
-        return [value_node.start_mark.line + 1]
-    raise KeyError(key)
+    value_node = _collect_field_nodes(_parse_nodes(path))[key]
+    if isinstance(value_node, yaml.SequenceNode):
+        return [item.start_mark.line + 1 for item in value_node.value]
+    return [value_node.start_mark.line + 1]
+
+
+def _collect_field_nodes(mapping: yaml.Node) -> dict[str, yaml.Node]:
+    """Returns a mapping's value nodes by lower-case key, with those that `<<` brings in."""
+    inherited_nodes: dict[str, yaml.Node] = {}
+    nodes = {}
+    for key_node, value_node in mapping.value:
+        if key_node.tag.endswith(":merge") and isinstance(value_node, yaml.MappingNode):
+            inherited_nodes.update(_collect_field_nodes(value_node))
+        else:
+            nodes[str(key_node.value).lower()] = value_node
+    return inherited_nodes | nodes
 
 
 def _parse_nodes(path: Path) -> yaml.Node:
