@@ -22,8 +22,9 @@ from .families.catalog import family_of
 from .families.family import Family
 from .hints import Hints
 from .model.dtypes import DTYPES
+from .model.files import NoFiles
 from .model.job import Job
-from .model.model import WEIGHT, Layer, Model, Parameter, on_rank
+from .model.model import WEIGHT, FullModel, Layer, Model, Parameter, get_rank_part
 from .model.notes import Notes
 from .model.rule import FusedOrder, Rule
 from .model.tensor import InMemory, Tensor
@@ -126,8 +127,8 @@ def _rule(**fields: Any) -> Rule:
 
 
 def _applied(state: State, rules: Sequence[Rule], hints: Hints) -> NewState:
-    model = Model(heads=heads_of({}, hints.num_heads, hints.num_kv_heads))
-    model = model.with_layers([Layer(0, 0, tuple(_parameters([state])))])
+    model: Model = FullModel(heads=heads_of({}, hints.num_heads, hints.num_kv_heads))
+    model = model.replace_layers([Layer(0, 0, tuple(_parameters([state])))])
     return _arrays(rules_file.apply_rules(model, rules, Notes()), state)
 
 
@@ -154,8 +155,8 @@ def _parameters(states: Sequence[State]) -> list[Parameter]:
 
 
 def _model(states: Sequence[State], hints: Hints) -> tuple[Model, Family | None]:
-    model = Model(heads=heads_of({}, hints.num_heads, hints.num_kv_heads))
-    model, job = settle(model, Job(layout=""), [_parameters(states)], hints, [])
+    model: Model = FullModel(heads=heads_of({}, hints.num_heads, hints.num_kv_heads))
+    model, job = settle(model, Job(files=NoFiles()), [_parameters(states)], hints, [])
     return model, family_of(model, job)
 
 
@@ -164,7 +165,7 @@ def _arrays(model: Model, given: State, rank: int = 0) -> NewState:
     arrays = {}
     with Reader() as reader:
         for key, parameter in model.parameters():
-            tensor = on_rank(parameter.state[WEIGHT], rank)
+            tensor = get_rank_part(parameter.state[WEIGHT], rank)
             read = reader.bits if keeps_bits and tensor.dtype == "bfloat16" else reader.values
             arrays[key] = np.array(read(tensor), order="C")
     return arrays

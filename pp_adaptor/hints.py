@@ -5,7 +5,8 @@ from typing import Annotated
 
 from .formats.number_lists import parse_table
 from .model.facts import Basis, Fact, assumed
-from .model.job import ExpertNumbers, Method, Naming, OwnerRule, ShardingKind
+from .model.job import ExpertNumbers, Method, NamingRule
+from .model.sharding import OwnerRule, ShardingKind
 from .option_types import CHECKS, GUESSES, MODEL, About, Checked, Count, Text
 from .paths import AnyPath
 
@@ -52,7 +53,7 @@ class Hints(Checked):
         Text, About(GUESSES, "The entries that use each shared layer, as embed=0,9.")
     ] = None
     names: Annotated[
-        Naming | None,
+        NamingRule | None,
         About(GUESSES, "Whether each stage numbers its tensor names from 0, or they stay."),
     ] = None
     name_steps: Annotated[

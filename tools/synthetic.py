@@ -15,8 +15,8 @@ from pp_adaptor.formats.pickle_objects import Instance
 from pp_adaptor.formats.pickle_writer import dumps, lay_out
 from pp_adaptor.formats.safetensors import safetensors_file
 from pp_adaptor.layouts.common.optimizer_file import optimizer_file
-from pp_adaptor.model.job import Sharding
 from pp_adaptor.model.model import MASTER, WEIGHT, Parameter
+from pp_adaptor.model.sharding import ShardingV1
 from pp_adaptor.model.tensor import InMemory, Tensor
 
 # Small positive numbers, whether they are read as bfloat16 or as float32. No byte is a float8 NaN.
@@ -54,7 +54,7 @@ class Gpt:
         for stage in range(self.pp):
             held = [_trained(*described) for described in self._stage(stage)]
             weights = {f"_layers.{p.key}": NamedArray(p.name, p.first) for p in held}
-            dealt = list(zip(held, shares(held, self.sharding, Sharding())))
+            dealt = list(zip(held, shares(held, self.sharding, ShardingV1())))
             for mp, rank in product(range(self.mp), range(self.sharding)):
                 folder = f"mp_{mp:02d}_sharding_{rank:02d}_pp_{stage:02d}/"
                 own = [p for p, share in dealt if rank in share]

@@ -25,14 +25,14 @@ from ..paths import AnyPath, absolute
 
 def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | None:
     """None where the base holds the adapter itself. What its files omit, the base supplies."""
-    if absolute(path).exists() and any(map(absolute(path).samefile, base.source.roots)):
+    if absolute(path).exists() and any(map(absolute(path).samefile, base.storage.roots)):
         return None
     if holds_lora(base.model):
         raise InputError(OWN_ADAPTER)
-    heads = None if CONFIG in Source(path, Hints(), Notes()).names else base.model.heads
+    heads = None if CONFIG in Source(path, Hints(), Notes()).top_names else base.model.heads
     hints = Hints(
         family=base.model.family.value or None,
-        src_library=base.source.hints.src_library if _is_pytorch(base) else None,
+        src_library=base.storage.hints.src_library if _is_pytorch(base) else None,
         num_heads=heads.query if heads else None,
         num_kv_heads=heads.kv if heads else None,
     )
@@ -70,7 +70,7 @@ def _completed(found: Extraction, base: Extraction) -> Extraction:
     )
     if job.mp.doubt:  # The flag that it names would be taken to speak of the base.
         remedy = "If not, convert the adapter first, with --src_mp and --dst_mp 1."
-        job = replace(job, mp=replace(job.mp, doubt=Doubt(job.mp.doubt.text, remedy)))
+        job = job.replace_parallelism(mp=replace(job.mp, doubt=Doubt(job.mp.doubt.text, remedy)))
     return dataclasses.replace(found, model=model, job=job)
 
 

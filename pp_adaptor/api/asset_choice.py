@@ -14,7 +14,8 @@ from ..families.catalog import family_of
 from ..formats.asset_names import ASSET_KINDS, TEMPLATE_FOLDER, AssetKind, find_asset_kind
 from ..formats.file_kinds import is_companion
 from ..layouts.common.assets import AssetFolder, Assets, choose_folders
-from ..layouts.common.side_files import CONFIG, LORA_CONFIG
+from ..layouts.common.model_type import LORA_CONFIG
+from ..layouts.common.side_files import CONFIG
 from ..layouts.common.source import Source
 from ..model.fingerprints import take_fingerprints
 from ..model.notes import Notes
@@ -28,11 +29,11 @@ def choose_assets(
     base: Extraction, adapter: Extraction | None, is_export: bool, notes: Notes
 ) -> Assets:
     """An adapter's assets come first, then the source's, then for an export those of --config."""
-    source_folder = AssetFolder("the source", base.source.side_files())
+    source_folder = AssetFolder("the source", base.storage.list_side_files())
     config_folder = _read_config_folder(base, notes)
     folders = [source_folder]
     if adapter:
-        folders.insert(0, AssetFolder("the adapter", adapter.source.side_files()))
+        folders.insert(0, AssetFolder("the adapter", adapter.storage.list_side_files()))
     if is_export:
         folders.append(config_folder)
     choices = choose_folders(folders)
@@ -56,7 +57,7 @@ def note_assets_of_one_file(base: Extraction, adapter: Extraction | None, notes:
     """A target that is one file takes no assets. The layout names those of the source itself."""
     folders = [_read_config_folder(base, Notes())]
     if adapter:
-        folders.append(AssetFolder("the adapter", adapter.source.side_files()))
+        folders.append(AssetFolder("the adapter", adapter.storage.list_side_files()))
     for folder in folders:
         names = filter(find_asset_kind, folder.files)
         _note_left_behind(names, folder.title, "the target is one file", notes)
@@ -108,7 +109,7 @@ def _find_config_folder(config: AnyPath | None) -> Path | None:
 
 def _read_config_folder(base: Extraction, notes: Notes) -> AssetFolder:
     title = "the --config folder"
-    folder = _find_config_folder(base.source.hints.config)
+    folder = _find_config_folder(base.storage.hints.config)
     if folder is None:
         return AssetFolder(title, {})
     templates = [f"{TEMPLATE_FOLDER}/{name}" for name in _list_names(folder / TEMPLATE_FOLDER)]
@@ -121,7 +122,7 @@ def _read_config_folder(base: Extraction, notes: Notes) -> AssetFolder:
         if os.path.isfile(path) and os.access(path, os.R_OK):
             files[name] = path
         else:
-            notes.notice(f"{path} is left out: it is no file that this user can read")
+            notes.add_notice(f"{path} is left out: it is no file that this user can read")
     return AssetFolder(title, files)
 
 
@@ -156,4 +157,4 @@ def _note_unused_assets(
 
 def _note_left_behind(names: Iterable[str], title: str, reason: str, notes: Notes) -> None:
     if listing := some(names, 6):
-        notes.notice(f"left behind in {title}: {listing} ({reason})")
+        notes.add_notice(f"left behind in {title}: {listing} ({reason})")

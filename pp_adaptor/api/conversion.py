@@ -17,8 +17,8 @@ from ..formats.listing import list_files, measure_files
 from ..formats.output import OutputFile
 from ..layouts import files_of
 from ..layouts.common.assets import Assets
-from ..layouts.common.layout import Layout, Writing
-from ..layouts.huggingface import HuggingFace
+from ..layouts.common.layout import Layout, WriteContext
+from ..layouts.huggingface import HuggingFaceLayout
 from ..merge import merge
 from ..merge.delivery import Delivery, Origin
 from ..merge.failures import explaining_failures
@@ -66,7 +66,7 @@ class Conversion:
         self.notes = Notes()
         inputs = read_inputs(options, source_layout, self.notes)
         self.request = make_request(options)
-        self.source = inputs.source.source
+        self.source = inputs.source.storage
         self.source_files = measure_files(list_files(self.source.roots, self.source.files))
         self.adapter = None
         if inputs.adapter:
@@ -77,7 +77,7 @@ class Conversion:
         self.checkpoint = self._make_source_checkpoint(inputs)
         self.plan = self._make_plan(inputs, pattern)
         for flag in find_unused_flags(options, self.layout, inputs.source.job, self.plan.target):
-            self.notes.notice(f"{flag} has no effect on this target")
+            self.notes.add_notice(f"{flag} has no effect on this target")
 
         self.destination = choose_destination(
             options, self.request, inputs.source, self.layout, self.plan.target
@@ -119,15 +119,15 @@ class Conversion:
             assets = Assets()
             asset_choice.note_assets_of_one_file(inputs.source, inputs.adapter, self.notes)
         else:
-            is_export = isinstance(self.layout, HuggingFace)
+            is_export = isinstance(self.layout, HuggingFaceLayout)
             assets = asset_choice.choose_assets(
                 inputs.source, inputs.adapter, is_export, self.notes
             )
 
         sources = [self.source]
         if inputs.adapter:
-            sources.append(inputs.adapter.source)
-        can_hold_optimizer = self.plan.target.finds_state != "never"
+            sources.append(inputs.adapter.storage)
+        can_hold_optimizer = self.plan.target.files.can_hold_optimizer
         wants_optimizer = can_hold_optimizer and not self.request.drops_optimizer
         for source in sources:
             # A file that is written next to its source has the same neighbours.
@@ -140,9 +140,11 @@ class Conversion:
         """The origin lists every file that must not change while the target is being written."""
         fingerprints = dict(self.source.fingerprints)
         if inputs.adapter:
-            fingerprints.update(inputs.adapter.source.in_use())
+            fingerprints.update(inputs.adapter.storage.fingerprint_taken_files())
         fingerprints.update(self.assets.fingerprints)
-        return Origin(self.source.roots, fingerprints, self.source.loose(), watched_folder)
+        return Origin(
+            self.source.roots, fingerprints, self.source.list_loose_paths(), watched_folder
+        )
 
     def rehearse(self) -> AdaptReport:
         """Does all but write the target, as --dry_run asks."""
@@ -201,32 +203,32 @@ class Conversion:
             self.checkpoint = Checkpoint(*read_records(folder))
             if self.options.keep_temp:
                 kept_folder = keep(folder, parent / f"{path.name}.layers", self.origin.fixed)
-                self.notes.notice(f"the per-layer files are kept in {kept_folder}")
+                self.notes.add_notice(f"the per-layer files are kept in {kept_folder}")
 
     def _lay_out_target(self) -> tuple[Handover, AdaptReport]:
         """Runs the steps, lays out the files, and compares them with what lies in their place."""
         options = self.options
         with reading(), Reader() as reader:
-            writing = self._run_steps(reader)
-            deliveries = self._make_deliveries(writing)
+            context = self._run_steps(reader)
+            deliveries = self._make_deliveries(context)
             if options.strict:
                 self.notes.refuse_assumptions()
             input_files = {**self.source.files, **self.assets.borrowed}
             handover = Handover(
                 deliveries,
-                self.layout.surplus(self.destination.path, writing, options.overwrite),
+                self.layout.surplus(self.destination.path, context, options.overwrite),
                 partial(why_kept, options.other_inputs(), input_files),
                 overwrite=options.overwrite,
                 checksum=options.checksum,
             )
         bytes_shared = self._foresee_shared_bytes(deliveries, handover)
         report = make_report(
-            self.checkpoint, writing, self.layout, self.plan.steps, self.destination, deliveries
+            self.checkpoint, context, self.layout, self.plan.steps, self.destination, deliveries
         )
         notices = [*report.notices, *handover.notices]
         return handover, dataclasses.replace(report, notices=notices, bytes_shared=bytes_shared)
 
-    def _run_steps(self, reader: Reader) -> Writing:
+    def _run_steps(self, reader: Reader) -> WriteContext:
         source_job = self.checkpoint.job
         result = run_plan(
             self.plan, self.checkpoint, self.request, reader, self.notes, self.adapter
@@ -234,7 +236,7 @@ class Conversion:
         check_lora_target(result.model, source_job, result.job, self.notes)
         lora_holder = self.adapter or self.checkpoint
         note_unusable_adapter(lora_holder.model, self.request.lora_alpha, reader, self.notes)
-        return Writing(
+        return WriteContext(
             result.model,
             result.job,
             source_job,
@@ -245,16 +247,16 @@ class Conversion:
             assets=self.assets,
         )
 
-    def _make_deliveries(self, writing: Writing) -> list[Delivery]:
+    def _make_deliveries(self, context: WriteContext) -> list[Delivery]:
         """Returns a delivery for each part of the target. Each lays out its files when asked."""
 
         @cache
         def lay_out_files(folder: str) -> list[OutputFile]:
-            return files_of(self.layout, dataclasses.replace(writing, folder=folder))
+            return files_of(self.layout, dataclasses.replace(context, folder=folder))
 
         folders = self.layout.folders()
         lay_out_files(folders[0])  # This may add notes, which the manifest must have.
-        manifest = make_manifest(writing, self.layout, self.plan.steps, self.source_files)
+        manifest = make_manifest(context, self.layout, self.plan.steps, self.source_files)
         deliveries = []
         for part, folder in zip(self.destination.parts, folders):
             list_files_of_part = partial(lay_out_files, folder)
@@ -270,7 +272,7 @@ class Conversion:
         if not self.options.copy:
             return bytes_per_part * len(deliveries)
         if bytes_per_part and not handover.due:
-            self.notes.notice(
+            self.notes.add_notice(
                 "the target may share blocks with the source: --overwrite copies it anew"
             )
         return 0

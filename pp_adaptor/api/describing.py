@@ -7,7 +7,7 @@ from ..families.catalog import family_of, libraries
 from ..families.family import Family
 from ..formats.manifest import Manifest
 from ..formats.manifest_changes import summarise_steps
-from ..layouts.common.layout import Layout, Writing
+from ..layouts.common.layout import Layout, WriteContext
 from ..merge.delivery import Delivery
 from ..merge.workspace import free_bytes
 from ..model.job import Job
@@ -19,31 +19,31 @@ from .summaries import stage_summaries
 
 
 def make_manifest(
-    writing: Writing, layout: Layout, steps: list[Step], source_files: dict[str, int]
+    context: WriteContext, layout: Layout, steps: list[Step], source_files: dict[str, int]
 ) -> Manifest:
     """The merge adds the target's own files, once it has written them."""
     return Manifest(
         source={
-            "paths": [str(root) for root in writing.source.roots],
-            "layout": writing.source_job.layout,
-            "degrees": writing.source_job.degrees.as_dict(),
+            "paths": [str(root) for root in context.source.roots],
+            "layout": context.source_job.layout,
+            "degrees": context.source_job.degrees.as_dict(),
         },
-        request=writing.request,
+        request=context.request,
         source_files=source_files,
-        layout=writing.job.layout,
-        degrees=dict(layout.degrees(writing.job)),
-        cuts=writing.job.cuts.value,
-        assumptions=writing.notes.assumptions,
-        losses=writing.notes.losses,
+        layout=context.job.layout,
+        degrees=dict(layout.degrees(context.job)),
+        cuts=context.job.pipeline.cuts.value,
+        assumptions=context.notes.assumptions,
+        losses=context.notes.losses,
         steps=steps,
-        changes=summarise_steps(steps, writing.request),
-        facts=memory_of(writing.model, writing.job),
+        changes=summarise_steps(steps, context.request),
+        facts=memory_of(context.model, context.job),
     )
 
 
 def make_report(
     source: Checkpoint,
-    writing: Writing,
+    context: WriteContext,
     layout: Layout,
     steps: list[Step],
     destination: Destination,
@@ -54,24 +54,24 @@ def make_report(
     first_part = deliveries[0]  # All parts have one size, so the others need not be laid out.
     return AdaptReport(
         status="planned",
-        source=[str(root) for root in writing.source.roots],
+        source=[str(root) for root in context.source.roots],
         target=str(destination.path),
         source_layout=source.job.layout,
         source_degrees=source.job.degrees.as_dict(),
-        layout=writing.job.layout,
+        layout=context.job.layout,
         degrees=first_part.manifest.degrees,
         family=family.name if family else None,
         is_family_assumed=bool(source.model.family.doubt),
         source_library=_name_library(source.job, family),
-        library=_name_library(writing.job, family),
-        cuts=list(writing.job.cuts.value),
+        library=_name_library(context.job, family),
+        cuts=list(context.job.pipeline.cuts.value),
         steps=[step.describe() for step in steps],
         source_stages=stage_summaries(source.model, source.job),
-        stages=stage_summaries(writing.model, writing.job),
-        assumptions=writing.notes.assumptions,
-        notices=writing.notes.notices,
-        losses=writing.notes.losses,
-        advice=layout.advise(writing),
+        stages=stage_summaries(context.model, context.job),
+        assumptions=context.notes.assumptions,
+        notices=context.notes.notices,
+        losses=context.notes.losses,
+        advice=layout.advise(context),
         files=len(first_part.files) * len(deliveries),
         bytes=first_part.size * len(deliveries),
         bytes_free=free_bytes(destination.lock_path.parent),
@@ -84,7 +84,7 @@ def _name_library(job: Job, family: Family | None) -> str | None:
     That is the library which a model is imported for, so the user needs to see it.
     """
     library = job.library.value
-    if job.library.basis != "assumed":
+    if job.is_library_settled:
         return library
     if family and library in family.file.libraries and libraries()[library].trainer:
         return library

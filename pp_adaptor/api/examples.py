@@ -21,7 +21,7 @@ def read_like_example(like: AnyPath | None, function: str | None, hints: Hints) 
     if not like:
         return None
     # The job has saved this checkpoint itself, so nothing in it is taken for a lost file.
-    extraction = extract(like, hints, Notes(), has_model=True)
+    extraction = extract(like, hints, Notes(), has_live_model=True)
     return Example(extraction.model, extraction.job)
 
 

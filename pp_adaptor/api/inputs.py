@@ -33,8 +33,8 @@ class Inputs:
     def roots(self) -> list[Path]:
         """The paths of the source, and after them the adapter's."""
         if self.adapter is None:
-            return self.source.source.roots
-        return [*self.source.source.roots, *self.adapter.source.roots]
+            return self.source.storage.roots
+        return [*self.source.storage.roots, *self.adapter.storage.roots]
 
 
 def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Notes) -> Inputs:
@@ -46,12 +46,12 @@ def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Note
         layout=source_layout,
         # A cast starts from the master weights, which lie in the optimizer's files.
         needs_optimizer=not drops_optimizer or bool(options.dtype),
-        has_model=bool(options.model),
+        has_live_model=bool(options.model),
     )
     _note_inherited_assumptions(source, notes)
     if options.replicas is None:
         with Reader() as reader:
-            refuse_disagreeing_overlaps(reader, source.source.overlaps)
+            refuse_disagreeing_overlaps(reader, source.storage.overlaps)
 
     adapter = None
     if options.merge_lora:
@@ -69,6 +69,6 @@ def _note_inherited_assumptions(source: Extraction, notes: Notes) -> None:
         return
     count = len(source.manifest.assumptions)
     assumptions = "1 assumption" if count == 1 else f"{count} assumptions"
-    notes.notice(
+    notes.add_notice(
         f"the source is itself a conversion, which rests on {assumptions} that its {MANIFEST} lists"
     )

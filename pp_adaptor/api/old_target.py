@@ -40,7 +40,7 @@ def _why_file_is_kept(path: Path) -> str:
     own = (
         read_manifest(manifest).files
         if manifest.exists()
-        else extract(weights, Hints(), Notes()).source.taken
+        else extract(weights, Hints(), Notes()).storage.taken_names
     )
     return "" if path.is_file() and path.name in own else f"{path.name} is not of that checkpoint"
 
@@ -68,7 +68,7 @@ def _files_of_checkpoint(root: Path) -> set[str]:
         names = list(read_manifest(root / MANIFEST).files)
         own = {MANIFEST, *filter(is_tensor_file_of_any_layout, names)}
     else:
-        source = extract(root, Hints(), Notes()).source
-        names, own = list(source.files), set(source.taken)
+        source = extract(root, Hints(), Notes()).storage
+        names, own = list(source.files), set(source.taken_names)
     folders = {name.rpartition("/")[0] for name in own} | {""}
     return own | {n for n in names if is_companion(n) and n.rpartition("/")[0] in folders}

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from ..hints import Hints
-from ..model.job import ExpertNumbers, ShardingKind
+from ..model.job import ExpertNumbers
+from ..model.sharding import ShardingKind
 from ..option_types import DEGREES, FORM, MODEL, PATHS, RUN, About, Checked, Count, Number, Text
 from ..paths import AnyPath, code_file
 

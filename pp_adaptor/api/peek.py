@@ -16,7 +16,6 @@ from ..formats.any_file import contents_of
 from ..formats.paddle_file import Named
 from ..formats.pickle_objects import Instance, Scalar
 from ..layouts.common.layout import Listed
-from ..layouts.common.side_files import LR_SCHEDULER
 from ..layouts.common.source import Source
 from ..model.job import Job
 from ..model.model import MASTER, WEIGHT, Model
@@ -93,11 +92,14 @@ def _peek_file(path: Path, options: PeekOptions) -> PeekReport:
 
 def _unknown_degrees(model: Model, job: Job) -> list[str]:
     """The degrees that are 1 only because the files do not show them."""
-    has_spare_ranks = job.ranks is None or job.ranks.value > job.pp.value * job.mp.value
+    has_spare_ranks = (
+        job.parallelism.rank_count is None
+        or job.parallelism.rank_count.value > job.pp.value * job.mp.value
+    )
     facts = {"pp": job.pp, "vp": job.pp, "mp": job.mp, "sharding": job.sharding, "dp": job.dp}
     unknown = set()
     if has_spare_ranks:
-        unknown = {name for name, fact in facts.items() if fact.basis == "assumed"}
+        unknown = {name for name, fact in facts.items() if fact.is_assumed}
         if libraries()[job.library.value].trainer and not model.has_optimizer:
             unknown.add("sharding")  # Only its optimizer files would show it.
     if _may_hide_expert_degree(model, job):
@@ -109,9 +111,9 @@ def _unknown_degrees(model: Model, job: Job) -> list[str]:
 def _may_hide_expert_degree(model: Model, job: Job) -> bool:
     """Without a file for each rank, only the experts' boxes or their tensor names show ep."""
     experts = [parameter for key, parameter in model.parameters() if expert_of(key)]
-    if not experts or job.ep.basis == "recorded":
+    if not experts or job.ep.is_recorded:
         return False
-    if job.ranks and job.ranks.value == job.pp.value:
+    if job.parallelism.rank_count and job.parallelism.rank_count.value == job.pp.value:
         return False
     is_split_by_mp = any(parameter.axis is not None for parameter in experts)
     has_names = any(not is_temporary(parameter.name) for parameter in experts)
@@ -124,34 +126,34 @@ def _peek_checkpoint(found: Extraction, options: PeekOptions, notes: Notes) -> P
     roles = {role for parameter in parameters for role in parameter.state}
     slots = sorted(roles - {WEIGHT, MASTER})
     kinds = (name for slot, name in _OPTIMIZERS.items() if any(s.startswith(slot) for s in slots))
-    kind = job.dealing.value.kind
+    kind = job.sharding_plan.value.kind
     degrees: dict[str, int | None] = dict(found.layout.degrees(job))
     unknown_degrees = [name for name in _unknown_degrees(model, job) if name in degrees]
     degrees.update(dict.fromkeys(unknown_degrees))
-    if job.ranks:
-        degrees["ranks"] = job.ranks.value
-    doubts = [*job.doubts(), *filter(None, [model.caveat])]
+    if job.parallelism.rank_count:
+        degrees["ranks"] = job.parallelism.rank_count.value
+    doubts = [*job.list_doubts(), *filter(None, [model.caveat])]
     if not model.has_pipeline_keys:  # Its entries matter only once it is made a pipeline.
-        doubts = [doubt for doubt in doubts if doubt != job.entries.doubt]
+        doubts = [doubt for doubt in doubts if doubt != job.pipeline.entry_count.doubt]
     return PeekReport(
-        path=list(map(str, found.source.roots)),
+        path=list(map(str, found.storage.roots)),
         layout=job.layout,
         degrees=degrees,
         unknown_degrees=unknown_degrees,
         is_family_assumed=bool(model.family.doubt),
         sharding_kind=kind if job.sharding.value > 1 or kind != "v1" else None,
         family=family.name if family else None,
-        library=job.library.value if job.library.basis != "assumed" else None,
+        library=job.library.value if job.is_library_settled else None,
         step=model.step,
-        dtypes=sorted({parameter.first.dtype for parameter in parameters}),
+        dtypes=sorted({parameter.main_tensor.dtype for parameter in parameters}),
         optimizer=next(kinds, "unknown" if slots else "SGD") if model.has_optimizer else None,
         slots=slots,
         master_weights=MASTER in roles,
-        lr_scheduler=LR_SCHEDULER in model.optimizer_extras,
-        bytes=sum(size for size, _ in found.source.fingerprints.values()),
+        lr_scheduler=model.lr_scheduler is not None,
+        bytes=sum(size for size, _ in found.storage.fingerprints.values()),
         tensor_count=sum(len(parameter.state) for parameter in parameters),
         stages=stage_summaries(model, job),
         assumptions=[str(doubt) for doubt in doubts],
         notices=[*notes.notices, *notes.losses],
-        tensors=_listing(found.layout.stored_tensors(found.source), options),
+        tensors=_listing(found.layout.stored_tensors(found.storage), options),
     )

@@ -59,7 +59,7 @@ def _make_default_path(request: Request, source: Extraction, target: Job) -> Pat
         changes.append("weights")
     if not changes:
         changes.append("adapted")
-    root = source.source.roots[0]
+    root = source.storage.roots[0]
     source_name = root.stem if root.is_file() else root.name
     return root.parent / "_".join([source_name, *changes])
 
@@ -67,7 +67,7 @@ def _make_default_path(request: Request, source: Extraction, target: Job) -> Pat
 def _name_new_degrees(source: Job, target: Job) -> list[str]:
     """Returns words such as `pp2`, for each degree that is not what it would be with no flag."""
     default_degrees = source.degrees.as_dict()
-    if target.layout != source.layout or target.saves == "whole tensors":
+    if target.layout != source.layout or target.files.has_whole_tensors:
         default_degrees = dict.fromkeys(default_degrees, 1)
     words = []
     for name, degree in target.degrees.as_dict().items():

@@ -11,8 +11,10 @@ from ..evidence.family import library_named
 from ..families.catalog import TRANSFORMERS
 from ..layouts import single
 from ..layouts.common.layout import Layout
+from ..model.files import PeftFiles
 from ..model.job import Job
 from ..model.request import Request
+from ..model.sharding import ShardingV2
 from .options import AdaptOptions
 
 
@@ -46,10 +48,12 @@ def find_file_name(options: AdaptOptions) -> str | None:
 
 def find_unused_flags(options: AdaptOptions, layout: Layout, source: Job, target: Job) -> list[str]:
     """Returns the flags that were given, and that this target has no use for."""
-    is_sharded = target.sharding.value > 1 and target.finds_state != "never"
-    has_buckets = target.dealing.value.kind == "v2"
+    drops_optimizer = options.weights_only or options.merge_lora
+    keeps_optimizer = target.files.can_hold_optimizer and not drops_optimizer
+    is_sharded = target.sharding.value > 1 and keeps_optimizer
+    has_buckets = isinstance(target.sharding_plan.value, ShardingV2)
     has_example = bool(options.like or options.model)
-    involves_peft = "an adapter" in (source.holds, target.holds)
+    involves_peft = any(isinstance(job.files, PeftFiles) for job in (source, target))
     is_used_by_flag = {
         "no_rank_folder": layout.obeys("no_rank_folder"),
         "save_sharded_model": layout.obeys("save_sharded_model") and is_sharded,
@@ -63,7 +67,7 @@ def find_unused_flags(options: AdaptOptions, layout: Layout, source: Job, target
         "name_steps": not has_example,
         "no_sequence_parallel": target.mp.value > 1 and not has_example,
         "dst_experts": target.ep.value > 1,
-        "dst_sharding_kind": is_sharded or target.saves == "whole tensors",
+        "dst_sharding_kind": is_sharded or target.files.has_whole_tensors,
         "owners": is_sharded and not has_buckets,
         "bucket_mb": is_sharded and has_buckets,
     }

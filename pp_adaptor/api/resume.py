@@ -16,7 +16,7 @@ from ..live.describing import bare_model, describe, is_a
 from ..live.description import Stage
 from ..live.example import example_of
 from ..live.loading import Loader
-from ..live.rank import Rank, this_rank
+from ..live.rank import RunningRank, this_rank
 from ..model.notes import Notes
 from ..model.request import Request
 from ..model.values import Reader
@@ -42,16 +42,15 @@ def run_resume(
     notes = Notes()
     with reading(), Reader() as reader:
         extraction = extract(
-            path, Hints(family=family), notes, needs_optimizer=has_optimizer, has_model=True
+            path, Hints(family=family), notes, needs_optimizer=has_optimizer, has_live_model=True
         )
         source = Checkpoint(extraction.model, extraction.job)
         notes.assume(source.model.caveat)
-        refuse_disagreeing_overlaps(reader, extraction.source.overlaps)
+        refuse_disagreeing_overlaps(reader, extraction.storage.overlaps)
 
         example = _make_example(stage, rank, source)
-        target = replace(example.job, finds_state="by key" if has_optimizer else "never")
         request = Request(weights_only=not has_optimizer)
-        plan = plan_conversion(source, target, request, example)
+        plan = plan_conversion(source, example.job, request, example)
         result = run_plan(plan, source, request, reader, notes)
 
         keys = stage_keys(result.model, result.job, stage.number)
@@ -60,7 +59,7 @@ def run_resume(
     return source.model.step, source.model.epoch
 
 
-def _make_example(stage: Stage, rank: Rank, source: Checkpoint) -> Example:
+def _make_example(stage: Stage, rank: RunningRank, source: Checkpoint) -> Example:
     """The model itself says what its degrees are: it need not use every group that fleet has."""
     pp = 1
     if stage.entries:

@@ -9,8 +9,8 @@ from math import lcm
 from ..errors import Problems, divisors, reading
 from ..families.serving import SIZE_NAMES
 from ..formats.yaml_file import read_yaml
-from ..layouts.huggingface import HuggingFace
-from ..layouts.serving import Serving
+from ..layouts.huggingface import HuggingFaceLayout
+from ..layouts.serving import ServingLayout
 from ..option_types import MOST_DEGREE, MOST_RANKS
 from ..paths import AnyPath, expanded
 from .adapt import run_adapt
@@ -35,7 +35,7 @@ def run_split(options: SplitOptions, listener: Listener) -> AdaptReport:
     with reading():
         sizes = _sizes(options)
     world = options.world_size or lcm(*sizes.values())
-    serving = Serving(sizes, world, _own_ranks(options, sizes, world), options.dtype)
+    serving = ServingLayout(sizes, world, _own_ranks(options, sizes, world), options.dtype)
     names = [
         *(field.name for field in dataclasses.fields(RunOptions)),
         "family",
@@ -44,7 +44,7 @@ def run_split(options: SplitOptions, listener: Listener) -> AdaptReport:
     ]
     shared = {name: getattr(options, name) for name in names}
     as_adapt = AdaptOptions(options.model_path, options.output_path, **shared)
-    return run_adapt(as_adapt, listener, source_layout=HuggingFace(), target_layout=serving)
+    return run_adapt(as_adapt, listener, source_layout=HuggingFaceLayout(), target_layout=serving)
 
 
 def _read_runner(path: AnyPath | None) -> _ParallelConfig:

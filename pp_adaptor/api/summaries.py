@@ -9,7 +9,7 @@ from .reports import StageSummary
 
 
 def stage_summaries(model: Model, job: Job) -> list[StageSummary]:
-    blocks = {entry: number for number, entry in enumerate(job.blocks.value)}
+    blocks = {entry: number for number, entry in enumerate(job.pipeline.blocks.value)}
 
     def summary(stage: int) -> StageSummary:
         own = {e.index for e in model.layers if e.stage == stage and e.index != LOSS_INDEX}

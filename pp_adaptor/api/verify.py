@@ -16,7 +16,7 @@ from ..formats.manifest_changes import Changes
 from ..hints import Hints
 from ..layouts import find_layout, serving
 from ..layouts.common.source import Source
-from ..layouts.huggingface import HuggingFace
+from ..layouts.huggingface import HuggingFaceLayout
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
@@ -39,7 +39,7 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
             _verify_alone(options, findings)
         elif ranks := serving.rank_sources(Source(options.dst, Hints(), Notes())):
             compare_ranks(
-                extract(options.src, hints_of(options), Notes(), layout=HuggingFace()),
+                extract(options.src, hints_of(options), Notes(), layout=HuggingFaceLayout()),
                 ranks,
                 findings,
             )
@@ -66,13 +66,17 @@ def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
     ranks = serving.rank_sources(source)
     if ranks:
         check_complete(ranks, 0, findings)
-    elif MANIFEST not in source.names:
+    elif MANIFEST not in source.top_names:
         find_layout(source)  # No checkpoint at all is bad usage, and not a damaged checkpoint.
     for part in ranks.values() or [source]:
         with findings.taking(InputError):
             check_manifest(part, findings)
             found = extract(
-                part.roots, part.hints, Notes(), twins=True, has_model=bool(options.model)
+                part.roots,
+                part.hints,
+                Notes(),
+                wants_duplicates=True,
+                has_live_model=bool(options.model),
             )
             check_alone(found, _example(options, found), findings)
     if options.paddle and not findings.differences:
@@ -85,25 +89,27 @@ def _verify_pair(options: VerifyOptions, path: AnyPath, findings: Findings) -> N
         options.src,
         hints_of(options),
         Notes(),
-        twins=True,
+        wants_duplicates=True,
         needs_optimizer=needs_optimizer,
-        has_model=bool(options.model),
+        has_live_model=bool(options.model),
     )
     hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
     with findings.taking(Mismatch):
-        target = extract(path, hints, Notes(), twins=True, has_model=bool(options.model))
+        target = extract(
+            path, hints, Notes(), wants_duplicates=True, has_live_model=bool(options.model)
+        )
         source, example = _with_family_of(target, source), _example(options, target)
         changes = _changes(source, target, options)
         adapter = _adapter(source, target, changes, options)
         compare(source, target, changes, example, findings, adapter, not options.weights_only)
         if options.paddle:
-            open_with_paddle(target.source, findings)
+            open_with_paddle(target.storage, findings)
 
 
 def _with_family_of(target: Extraction, source: Extraction) -> Extraction:
     """Where the source has no config, and its keys cannot tell its family from the target's."""
     ours, theirs = source.model.family, target.model.family
-    if ours.basis != "assumed" or theirs.basis == "assumed" or not (ours.value and theirs.value):
+    if not ours.is_assumed or theirs.is_assumed or not (ours.value and theirs.value):
         return source
     signature, other = (load_family(fact.value).file.signature for fact in (ours, theirs))
     if signature != other:
@@ -116,11 +122,11 @@ def _adapter(
 ) -> Extraction | None:
     if changes.merge_lora is None:
         return None
-    places = [*source.source.roots, *target.source.roots]
+    places = [*source.storage.roots, *target.storage.roots]
     path = options.merge_lora or listed_beside(changes.merge_lora, places)
     if path is None and not holds_lora(source.model):
         raise InputError(
-            f"{target.source} has an adapter merged in, which lay at {changes.merge_lora}\n"
+            f"{target.storage} has an adapter merged in, which lay at {changes.merge_lora}\n"
             "Pass that adapter as --merge_lora."
         )
     return read_adapter(path, source, Notes()) if path and not holds_lora(source.model) else None

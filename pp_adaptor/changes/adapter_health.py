@@ -11,7 +11,7 @@ from ..conventions.lora_settings import ModuleSetting
 from ..errors import InputError, some
 from ..model.comparing import blocks, is_zero
 from ..model.dtypes import FLOATS
-from ..model.model import WEIGHT, Model, Parameter
+from ..model.model import WEIGHT, Model, Parameter, get_lora_settings
 from ..model.notes import Notes
 from ..model.values import Reader
 from .adapters import holds_base
@@ -28,7 +28,7 @@ def note_unusable_adapter(model: Model, alpha: float | None, reader: Reader, not
 
     damaged_keys = _find_non_finite_keys(model, reader)
     if damaged_keys:
-        notes.notice(f"warning: the adapter holds NaN or infinity, in {some(damaged_keys)}")
+        notes.add_notice(f"warning: the adapter holds NaN or infinity, in {some(damaged_keys)}")
         return
 
     zero_scaled = _find_weights_with_zero_alpha(model, alpha, list(factors_by_weight))
@@ -40,7 +40,7 @@ def note_unusable_adapter(model: Model, alpha: float | None, reader: Reader, not
             causes.add("lora_A or lora_B is all zeros, as lora_B is before training")
         else:
             return
-    notes.notice(
+    notes.add_notice(
         "warning: the LoRA adds nothing to any weight, since in each layer "
         + ", or ".join(sorted(causes))
     )
@@ -74,7 +74,7 @@ def _is_all_zero(parameter: Parameter, reader: Reader) -> bool:
 
 def _find_weights_with_zero_alpha(model: Model, alpha: float | None, keys: list[str]) -> set[str]:
     try:
-        alphas = ModuleSetting({"lora_alpha": alpha} | (model.lora or {}), "lora_alpha")
+        alphas = ModuleSetting({"lora_alpha": alpha} | get_lora_settings(model), "lora_alpha")
         return {key for key in keys if alphas.look_up(key) == 0}
     except InputError:  # A step that needs the scale reports this. A change of degrees needs none.
         return set()

@@ -16,7 +16,7 @@ from ..families.spelling import Spelling, plain_keys
 from ..model.dtypes import FLOATS
 from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import Model, get_lora_settings
 from ..model.notes import Notes
 from ..model.tensor import Tensor, matrices
 
@@ -51,7 +51,9 @@ class Update(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraDelta:
+    """A delta is what a LoRA adds to each weight, apart from any library's way of saving it."""
+
     updates: dict[str, Update]
     trained: dict[str, Tensor]
     """Tensors that were trained in full, and take the place of the model's."""
@@ -64,7 +66,7 @@ class Adapter:
     def keys(self) -> set[str]:
         return self.updates.keys() | self.trained.keys()
 
-    def share_tied_tensor(self) -> Adapter:
+    def share_tied_tensor(self) -> LoraDelta:
         """Gives the table and the output layer the trained value that only one of them has."""
         table, head = self.spelling.table, self.spelling.head
         trained = dict(self.trained)
@@ -74,7 +76,7 @@ class Adapter:
             trained[table] = trained[head].transpose()
         return replace(self, trained=trained)
 
-    def taken_apart(self, stays: Callable[[str], bool]) -> Adapter:
+    def taken_apart(self, stays: Callable[[str], bool]) -> LoraDelta:
         """With its fused sublayers and its stacks in their parts, each with a copy of A."""
         updates, trained = dict(self.updates), dict(self.trained)
         for key in sorted(key for key in self.keys if not stays(key)):
@@ -114,14 +116,14 @@ def holds_base(model: Model) -> bool:
 
 def adapter_in(
     model: Model, job: Job, spelling: Spelling, told_alpha: float | None, notes: Notes
-) -> Adapter:
+) -> LoraDelta:
     """`model` has whole tensors. A training save may hold the frozen weights too."""
     config = _checked_config(model, told_alpha, notes)
     factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
     others, keys = {}, plain_keys(model, job, spelling)
     for key, parameter in model.parameters():
         if factor := lora.factor_of(key):
-            factors[key[:-1]][factor.letter] = parameter.first
+            factors[key[:-1]][factor.letter] = parameter.main_tensor
         elif any(part.startswith("lora_") for part in key.split(".")):
             raise InputError(f"{key} belongs to a variant of LoRA that is not computed")
         else:
@@ -131,11 +133,13 @@ def adapter_in(
     if has_base:
         others = {key: parameter for key, parameter in others.items() if parameter.is_trained}
     trained = {
-        key: p.first.transpose() if len(p.shape) == 2 and spelling.is_turned(key) else p.first
+        key: p.main_tensor.transpose()
+        if len(p.shape) == 2 and spelling.is_turned(key)
+        else p.main_tensor
         for key, p in others.items()
     }
     doubt = doubt_frozen_base(config) if has_base and not model.has_optimizer else None
-    adapter = Adapter(updates, trained, spelling, config, doubt)
+    adapter = LoraDelta(updates, trained, spelling, config, doubt)
     return adapter.share_tied_tensor() if spelling.is_tied else adapter
 
 
@@ -144,7 +148,7 @@ def doubt_frozen_base(config: Config) -> Doubt:
     remedy = "Pass its checkpoint as both the source and --merge_lora, which keeps every weight."
     if told := [key for key in ("trainable_modules", "trainable_bias") if config.get(key)]:
         text = f"the adapter has {told[0]}, but no optimizer state shows which weights were trained"
-        return Doubt(text, remedy, contradicted=True)
+        return Doubt(text, remedy, is_contradicted=True)
     return Doubt(
         "the job trained only the LoRA, and no weight of its base",
         remedy.replace("Pass", "If not, pass"),
@@ -152,7 +156,7 @@ def doubt_frozen_base(config: Config) -> Doubt:
 
 
 def _checked_config(model: Model, told_alpha: float | None, notes: Notes) -> Config:
-    config = model.lora or {}
+    config = get_lora_settings(model)
     if variant := lora.variant_of(config):
         raise InputError(
             f"the adapter's config has {variant}, a variant of LoRA that is not computed\n"
@@ -173,7 +177,7 @@ def _checked_config(model: Model, told_alpha: float | None, notes: Notes) -> Con
     if told_alpha is not None and alpha not in (None, told_alpha):
         raise InputError(f"--lora_alpha is {told_alpha:g}, but the adapter's config says {alpha}")
     if alpha is None and "rslora" not in config:
-        notes.notice(
+        notes.add_notice(
             "the adapter is scaled by --lora_alpha over its rank. If the job used rslora, "
             "multiply that flag by the square root of the rank."
         )

@@ -23,7 +23,7 @@ def from_ema(model: Model, notes: Notes) -> Model:
         raise InputError(f"the EMA state lacks weights that the job trains: {some(trained)}")
     if bare:
         kinds = some(dict.fromkeys(map(generalised, bare)))
-        notes.notice(f"these have no EMA state, and keep their values: {kinds}")
+        notes.add_notice(f"these have no EMA state, and keep their values: {kinds}")
 
     def averaged(key: str, parameter: Parameter) -> Parameter:
         if key in bare:
@@ -33,8 +33,8 @@ def from_ema(model: Model, notes: Notes) -> Model:
             state[role] = tuple(part.cast(state[role][0].dtype) for part in average)
         return replace(parameter, state=state, copies=())
 
-    notes.loss("the weights are replaced by their EMA, so training cannot resume exactly")
-    return model.map(averaged)
+    notes.add_loss("the weights are replaced by their EMA, so training cannot resume exactly")
+    return model.map_parameters(averaged)
 
 
 def without_ema(model: Model, notes: Notes) -> Model:
@@ -43,6 +43,10 @@ def without_ema(model: Model, notes: Notes) -> Model:
 
     if not any(EMA in parameter.state for _, parameter in model.parameters()):
         return model
-    notes.loss("the EMA state is left out: only PaddleFormers' flex folders have a place for it")
-    model = model.map(bare)
-    return replace(model, has_optimizer=any(p.is_trained for _, p in model.parameters()))
+    notes.add_loss(
+        "the EMA state is left out: only PaddleFormers' flex folders have a place for it"
+    )
+    model = model.map_parameters(bare)
+    if any(parameter.is_trained for _, parameter in model.parameters()):
+        return model
+    return replace(model, optimizer=None, lone_scheduler=model.lr_scheduler)

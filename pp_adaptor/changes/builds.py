@@ -79,7 +79,7 @@ def _turned(model: Model, family: Family) -> Model:
         is_turned = key.endswith(".weight") and patterns.is_among(family.build.untransposed, key)
         return parameter.map_tensors(Tensor.transpose) if is_turned else parameter
 
-    return model.map(changed) if family.build.untransposed else model
+    return model.map_parameters(changed) if family.build.untransposed else model
 
 
 def _renumbered(model: Model, family: Family, shift: int) -> Model:
@@ -120,7 +120,7 @@ def moved(model: Model, old: Family, new: Family, stacks: bool) -> Model:
     root = entries.rooted(f"{old.file.root}.", old, entries.stem_of(model.full_keys(), old))
     new_root = f"{plain.file.root or ROOT}."
     model = rekey(model, lambda k: new_root + k.removeprefix(root) if k.startswith(root) else k)
-    model = as_built(model, new, stacks).map(lambda _, p: replace(p, name=""))
+    model = as_built(model, new, stacks).map_parameters(lambda _, p: replace(p, name=""))
     return replace(model, has_key_order=False)
 
 
@@ -132,4 +132,4 @@ def _with_head_of(new: Family, old: Family, model: Model) -> Model:
         is_turned = is_head and splits.vocabulary_axis(key, parameter) != wanted
         return parameter.map_tensors(Tensor.transpose) if is_turned else parameter
 
-    return model.map(changed)
+    return model.map_parameters(changed)

@@ -9,7 +9,7 @@ from ..conventions.keys import NUMBERED
 from ..families.entries import stem_of
 from ..families.family import Family
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import Adapter, Model
 from ..model.notes import Notes
 
 _ONE_FOR_EACH_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
@@ -19,7 +19,7 @@ def with_layers_counted(model: Model, job: Job, family: Family | None, notes: No
     """`model` has its new keys, but its layers still have the indexes that `job` knows."""
     config = model.config or {}
     count = whole_number(config, "num_hidden_layers")
-    if count is None or count > len(job.blocks.value) or model.lora is not None:
+    if count is None or count > len(job.pipeline.blocks.value) or isinstance(model, Adapter):
         return model
     origins = [number for number in _old_numbers(model, job, family) if number < count]
     if not origins or origins == list(range(count)):
@@ -28,13 +28,13 @@ def with_layers_counted(model: Model, job: Job, family: Family | None, notes: No
         if key in _ONE_FOR_EACH_LAYER and isinstance(value, list) and len(value) == count:
             config = with_setting(config, key, [value[number] for number in origins])
     if len(origins) != count:
-        notes.notice(f"the config's num_hidden_layers becomes {len(origins)}")
+        notes.add_notice(f"the config's num_hidden_layers becomes {len(origins)}")
     return replace(model, config=with_setting(config, "num_hidden_layers", len(origins)))
 
 
 def _old_numbers(model: Model, job: Job, family: Family | None) -> list[int]:
     """Which block each of the model's was, in their new order."""
-    old = {index: number for number, index in enumerate(job.blocks.value)}
+    old = {index: number for number, index in enumerate(job.pipeline.blocks.value)}
     stem, places = stem_of(model.full_keys(), family), {}
     for layer in model.layers:
         found = NUMBERED.fullmatch(layer.prefix + layer.parameters[0].key)

@@ -41,7 +41,7 @@ def dequantised(model: Model, dtype: str, notes: Notes) -> Model:
     block = block_size(model.config)
     if block is None:
         return model
-    tensors = {key: parameter.first for key, parameter in model.parameters()}
+    tensors = {key: parameter.main_tensor for key, parameter in model.parameters()}
     scaled = {key.removesuffix(SCALES) for key in tensors if key.endswith(SCALES)}
     narrow = {key for key, t in tensors.items() if t.dtype in _FLOAT8 and not key.endswith(SCALES)}
     if bare := sorted(narrow - scaled):
@@ -55,8 +55,10 @@ def dequantised(model: Model, dtype: str, notes: Notes) -> Model:
         weight = _scaled(key, tensors[key], tensors[key + SCALES], block).cast(dtype)
         return replace(parameter, state={WEIGHT: (weight,)})
 
-    notes.loss(f"{len(scaled):,} FP8 weights are multiplied by their scales, and become {dtype}")
-    model = drop(model.map(changed), lambda key: key.endswith((SCALES, *OF_ACTIVATIONS)))
+    notes.add_loss(
+        f"{len(scaled):,} FP8 weights are multiplied by their scales, and become {dtype}"
+    )
+    model = drop(model.map_parameters(changed), lambda key: key.endswith((SCALES, *OF_ACTIVATIONS)))
     config = {key: value for key, value in (model.config or {}).items() if key != QUANTISATION}
     return replace(model, config=config)
 

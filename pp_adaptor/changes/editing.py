@@ -26,14 +26,17 @@ def edit_layers(
         for layer in model.layers
     ]
     own = (
-        p.key for layer, pairs in zip(model.layers, edited) if not layer.shared for p, _ in pairs
+        p.key
+        for layer, pairs in zip(model.layers, edited)
+        if not layer.shared_name
+        for p, _ in pairs
     )
     if twice := [key for key, count in Counter(own).items() if count > 1]:
         raise InputError(f"the rules give one key to several tensors: {some(twice)}")
     layers = map(_refilled, model.layers, _renumbered(model, edited), [model] * len(edited))
-    result = model.with_layers(layer for layer in layers if layer.parameters)
+    result = model.replace_layers(layer for layer in layers if layer.parameters)
     keys = set(result.full_keys())
-    return result.map(lambda _, p: p if p.tied_to in keys else replace(p, tied_to=""))
+    return result.map_parameters(lambda _, p: p if p.tied_to in keys else replace(p, tied_to=""))
 
 
 def _renumbered(model: Model, edited: list[Edited]) -> Iterator[list[Parameter]]:
@@ -57,7 +60,7 @@ def _refilled(layer: Layer, parameters: list[Parameter], model: Model) -> Layer:
         )
     prefix = "" if strays else layer.prefix
     held = (replace(p, key=p.key.removeprefix(prefix)) for p in parameters)
-    return replace(layer, prefix=prefix).holding(held)
+    return replace(layer, prefix=prefix).replace_parameters(held)
 
 
 def rekey(model: Model, new_key: Callable[[str], str]) -> Model:
@@ -78,4 +81,4 @@ def reshape(model: Model, pattern: str, change: Callable[[str, Tensor], Tensor])
             return parameter
         return parameter.map_tensors(lambda tensor: change(key, tensor))
 
-    return model.map(changed)
+    return model.map_parameters(changed)

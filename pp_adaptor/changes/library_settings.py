@@ -40,7 +40,7 @@ def carry_settings(carrier: Carrier, tensor_keys: Collection[str]) -> Config:
         if key in fixed and carrier.settings.get(key, fixed[key]) != fixed[key]:
             carrier.update({key: fixed[key]})
     if carrier.is_restated and not carrier.source.is_transformers:
-        carrier.notes.notice(
+        carrier.notes.add_notice(
             "if the job ran with another config, such as one that an import wrote, "
             "pass that one as --config"
         )
@@ -147,7 +147,7 @@ def _warn_of_head_size(carrier: Carrier) -> None:
         return
     head_dim = settings["head_dim"]
     if head_dim * settings["num_attention_heads"] != settings["hidden_size"]:
-        carrier.notes.notice(
+        carrier.notes.add_notice(
             f"warning: {carrier.target.title} ignores head_dim={head_dim} and divides "
             "hidden_size by the heads, so its model will not fit these weights"
         )

@@ -14,29 +14,30 @@ from ..conventions import patterns
 from ..conventions.lora import LAYOUTS_WITH_ADAPTER_FILES, factor_of, variant_of
 from ..errors import InputError
 from ..families.catalog import is_of_a_trainers_library, libraries
+from ..model.files import FlexFiles
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import Adapter, Model, get_lora_settings, make_adapter, make_full_model
 from ..model.notes import Notes
 from ..model.rule import Rule
 from .adapters import doubt_frozen_base, holds_base, holds_lora
 
 
 def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence[Rule]) -> Model:
-    """Sets `model.lora` by the keys, for a layout that names its files after it.
+    """Makes the model an Adapter or a FullModel by its keys, if the target's file names say which.
 
     A flex save has no lora_config.json, and a merged model may still have one beside it.
     """
-    if target_layout not in LAYOUTS_WITH_ADAPTER_FILES or variant_of(model.lora or {}):
+    if target_layout not in LAYOUTS_WITH_ADAPTER_FILES or variant_of(get_lora_settings(model)):
         return model
     factor_keys = filter(factor_of, model.full_keys())
     dropped = [rule.drop for rule in rules if rule.drop]
     if all(patterns.is_among(dropped, key) for key in factor_keys):
-        return replace(model, lora=None)
+        return make_full_model(model)
     if source.layout in LAYOUTS_WITH_ADAPTER_FILES:
         return model  # A Trainer has named its files, and will look for the same names.
     if holds_base(model) and not is_of_a_trainers_library(model, source):
         return model  # A model of the user's own may have such parameters without any LoRAModel.
-    return replace(model, lora=model.lora or {})
+    return make_adapter(model, get_lora_settings(model))
 
 
 def drop_frozen_base(model: Model, notes: Notes) -> Model:
@@ -44,47 +45,53 @@ def drop_frozen_base(model: Model, notes: Notes) -> Model:
     if not holds_base(model):
         return model
     if not model.has_optimizer:
-        doubt = doubt_frozen_base(model.lora or {})
-        if doubt.contradicted:
-            notes.notice(f"{doubt.text}, so the adapter's files keep the whole base")
+        doubt = doubt_frozen_base(get_lora_settings(model))
+        if doubt.is_contradicted:
+            notes.add_notice(f"{doubt.text}, so the adapter's files keep the whole base")
             return model
         notes.assume(doubt)
     layers = []
     for layer in model.layers:
         trained = [p for p in layer.parameters if p.is_trained or factor_of(p.key)]
         if trained:
-            layers.append(layer.holding(trained))
-    notes.loss(
+            layers.append(layer.replace_parameters(trained))
+    notes.add_loss(
         "the frozen weights are left out, as in the Trainer's own adapter files: the job must "
         "start from the same base model as before"
     )
-    model = model.with_layers(layers)
+    model = model.replace_layers(layers)
     keeps_tie = any(parameter.tied_to for _, parameter in model.parameters())
-    return replace(model, tied_head=keeps_tie)
+    return replace(model, has_tied_head=keeps_tie)
 
 
 def check_lora_target(model: Model, source: Job, target: Job, notes: Notes) -> None:
     """Refuses a target that the job could not go on from. `model` is as it will be written."""
-    if target.holds != "a model" or not holds_lora(model):
+    if not target.files.can_hold_full_model or not holds_lora(model):
         return
     if target.layout == "flex" and not holds_base(model):
         _check_flex_without_base(model, source, target, notes)
     if target.layout == "single":
-        notes.notice(
+        notes.add_notice(
             "the target holds a LoRA, for set_state_dict. A Trainer and LoRAModel.from_pretrained "
             "would not find it, and would start a new one: for them, pass --dst_layout trainer."
         )
-    if target.layout in LAYOUTS_WITH_ADAPTER_FILES and model.lora is None:
-        notes.notice(
+    if target.layout in LAYOUTS_WITH_ADAPTER_FILES and not isinstance(model, Adapter):
+        notes.add_notice(
             "the model has lora_A and lora_B, but is saved as a whole model, as the source is. If "
             "the job wraps it in a LoRAModel, copy that job's lora_config.json into the source."
         )
-    if target.layout in LAYOUTS_WITH_ADAPTER_FILES and model.lora == {}:
+    if (
+        target.layout in LAYOUTS_WITH_ADAPTER_FILES
+        and isinstance(model, Adapter)
+        and not model.settings
+    ):
         _check_missing_config(model, target, notes)
     library = libraries()[target.library.value]
-    is_side_by_side = not target.keeps_frozen_base and target.mp.value > 1 and target.pp.value == 1
+    is_side_by_side = (
+        not target.files.keeps_frozen_base and target.mp.value > 1 and target.pp.value == 1
+    )
     if is_side_by_side and model.has_optimizer and library.cannot_split_adapters:
-        notes.notice(
+        notes.add_notice(
             f"warning: the Trainer of {library.title} 1.2 fails on a LoRA of this layout at "
             f"tp={target.mp.value}. It resumes one at tp=1, or from flex at any tp."
         )
@@ -93,7 +100,8 @@ def check_lora_target(model: Model, source: Job, target: Job, notes: Notes) -> N
 def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Notes) -> None:
     """Paddle's loader fails with a KeyError on the first frozen weight that it does not find."""
     problem = "the source holds a LoRA without its base, and a Trainer loads both from flex"
-    is_for_a_trainer = "folders" in target.dialect and model.has_optimizer
+    has_folders = bool(target.get_layout_files(FlexFiles).folders)
+    is_for_a_trainer = has_folders and model.has_optimizer
     if is_for_a_trainer and source.layout != target.layout:
         raise InputError(
             f"{problem}\nResume once from per-rank files, which --dst_layout trainer --dst_mp 1 "
@@ -101,18 +109,22 @@ def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Note
             "save_checkpoint_format=flex_checkpoint. The job's next save holds both, and converts "
             "to any degrees."
         )
-    notes.notice(f"{problem}. Load only the adapter's own keys from this target.")
+    notes.add_notice(f"{problem}. Load only the adapter's own keys from this target.")
 
 
 def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
     library = libraries()[target.library.value]
-    if model.has_optimizer and target.finds_state == "by name" and not library.wraps_in_model_order:
+    if (
+        model.has_optimizer
+        and target.files.finds_state_by_name
+        and not library.wraps_in_model_order
+    ):
         raise InputError(
             f"{library.title} names a LoRA's tensors in the order of its target_modules, and the "
             "source has no lora_config.json to list them\n"
             "Copy the job's into the source, or pass --dst_layout unified, which needs no names."
         )
-    notes.notice(
+    notes.add_notice(
         "the source has no lora_config.json, so the target has none. A Trainer resumes without it, "
         "but LoRAModel.from_pretrained needs the job's own."
     )

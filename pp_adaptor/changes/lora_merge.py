@@ -16,12 +16,17 @@ from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import LowRankSum, Tensor, concatenate, matrices, stack
-from .adapters import UNTRANSLATABLE, Adapter, AreEqual
+from .adapters import UNTRANSLATABLE, AreEqual, LoraDelta
 from .untying import untie_head
 
 
 def merged(
-    model: Model, job: Job, spelling: Spelling, adapter: Adapter, are_equal: AreEqual, notes: Notes
+    model: Model,
+    job: Job,
+    spelling: Spelling,
+    adapter: LoraDelta,
+    are_equal: AreEqual,
+    notes: Notes,
 ) -> Model:
     """`model` has whole tensors, and no optimizer state."""
     keys = plain_keys(model, job, spelling)
@@ -46,7 +51,7 @@ def merged(
             keys = plain_keys(model, job, spelling)
             spelling = dataclasses.replace(spelling, is_tied=False, head_has_word_rows=None)
     merger = _Merger(apart, spelling)
-    model = model.map(lambda key, parameter: merger.parameter(keys[key], parameter))
+    model = model.map_parameters(lambda key, parameter: merger.parameter(keys[key], parameter))
     if strays := sorted(apart.keys - merger.used):
         raise InputError(
             f"the adapter has tensors for {some(strays)}, which the source lacks\n"
@@ -54,11 +59,15 @@ def merged(
         )
     if merger.has_unfused or is_translated:
         notes.rely_on(model.family)
-    notes.loss(f"the adapter is added to {len(apart.updates):,} weights, and each sum is rounded")
+    notes.add_loss(
+        f"the adapter is added to {len(apart.updates):,} weights, and each sum is rounded"
+    )
     return model
 
 
-def _find_common_value(adapter: Adapter, tied_keys: set[str], are_equal: AreEqual) -> Tensor | None:
+def _find_common_value(
+    adapter: LoraDelta, tied_keys: set[str], are_equal: AreEqual
+) -> Tensor | None:
     """Returns the new word table, if the adapter gives the output layer the very same value."""
     if not tied_keys.isdisjoint(adapter.updates):
         return None
@@ -80,8 +89,8 @@ def _find_common_value(adapter: Adapter, tied_keys: set[str], are_equal: AreEqua
 
 
 def _replace_tied_values(
-    adapter: Adapter, table: Tensor, tied_keys: set[str], present: set[str], spelling: Spelling
-) -> Adapter:
+    adapter: LoraDelta, table: Tensor, tied_keys: set[str], present: set[str], spelling: Spelling
+) -> LoraDelta:
     """Puts the new table under each key that the base has for it."""
     trained = {key: tensor for key, tensor in adapter.trained.items() if key not in tied_keys}
     for key in tied_keys & present:
@@ -91,7 +100,7 @@ def _replace_tied_values(
 
 
 def _untie_base(
-    model: Model, job: Job, spelling: Spelling, table: str, adapter: Adapter, notes: Notes
+    model: Model, job: Job, spelling: Spelling, table: str, adapter: LoraDelta, notes: Notes
 ) -> Model:
     """The adapter has changed the table and the output layer apart, so they become two tensors."""
     family = spelling.family
@@ -112,13 +121,13 @@ def _untie_base(
 
 
 class _Merger:
-    def __init__(self, adapter: Adapter, spelling: Spelling) -> None:
+    def __init__(self, adapter: LoraDelta, spelling: Spelling) -> None:
         self.adapter, self.spelling, self.touched = adapter, spelling, adapter.keys
         self.used: set[str] = set()
         self.has_unfused = False
 
     def parameter(self, key: str, parameter: Parameter) -> Parameter:
-        old = parameter.first
+        old = parameter.main_tensor
         is_turned = len(old.shape) == 2 and self._is_turned(key)
         plain = old.transpose() if is_turned else old
         if (new := self._tensor(key, plain)) is plain:

@@ -23,12 +23,12 @@ def with_zero_state(parameter: Parameter, model: Model) -> Parameter:
     trained = [p for _, p in model.parameters() if p.is_trained]
     example = max(
         trained,
-        key=lambda p: (p.first.dtype == parameter.first.dtype, p.first.size > 1),
+        key=lambda p: (p.main_tensor.dtype == parameter.main_tensor.dtype, p.main_tensor.size > 1),
         default=parameter,
     )
     state = dict(parameter.state)
     for role, value in example.state.items():
-        if role == MASTER and parameter.first.dtype in HALF:
+        if role == MASTER and parameter.main_tensor.dtype in HALF:
             state[role] = widened(parameter)
         elif role in example.slots:
             zeros = tuple(
@@ -52,7 +52,11 @@ def with_unused_state(
 
     def completed(layer: Layer, parameter: Parameter) -> Parameter:
         key = layer.prefix + parameter.key
-        if parameter.is_trained or is_buffer(parameter) or parameter.first.dtype not in FLOATS:
+        if (
+            parameter.is_trained
+            or is_buffer(parameter)
+            or parameter.main_tensor.dtype not in FLOATS
+        ):
             return parameter
         if patterns.matches_any(told_frozen, key):
             return parameter
@@ -62,11 +66,11 @@ def with_unused_state(
         added[key] = None
         return with_zero_state(parameter, model)
 
-    result = model.with_layers(
-        e.holding(completed(e, p) for p in e.parameters) for e in model.layers
+    result = model.replace_layers(
+        e.replace_parameters(completed(e, p) for p in e.parameters) for e in model.layers
     )
     if added:
-        notes.notice(f"these are unused on a stage, and get zero slots there: {some(added)}")
+        notes.add_notice(f"these are unused on a stage, and get zero slots there: {some(added)}")
     if frozen and trained and not was_sharded:  # A sharded job shows that they are.
         notes.assume(
             Doubt(
@@ -82,7 +86,7 @@ def as_the_job_trains(
 ) -> Model:
     """Where the job's own model says which parameters are trainable."""
     trained = {key for key, parameter in model.parameters() if parameter.is_trained}
-    needs_slots = any(p.listing and p.listing.slots for _, p in model.parameters())
+    needs_slots = any(p.optimizer_entry and p.optimizer_entry.slots for _, p in model.parameters())
     if not needs_slots and not any(p.slots for _, p in model.parameters()):
         return model  # as with SGD
     added: dict[str, None] = {}
@@ -90,7 +94,9 @@ def as_the_job_trains(
 
     def completed(layer: Layer, parameter: Parameter) -> Parameter:
         key = layer.prefix + parameter.key
-        if parameter.is_trained or not (parameter.listing and parameter.listing.is_trainable):
+        if parameter.is_trained or not (
+            parameter.optimizer_entry and parameter.optimizer_entry.is_trainable
+        ):
             return parameter
         is_told = patterns.matches_any(told_trainable, key)
         if not (is_told or key in trained or _may_be_unused(parameter, layer)):
@@ -100,15 +106,15 @@ def as_the_job_trains(
         added[key] = None
         return with_zero_state(parameter, model)
 
-    layers = [e.holding(completed(e, p) for p in e.parameters) for e in model.layers]
+    layers = [e.replace_parameters(completed(e, p) for p in e.parameters) for e in model.layers]
     if lacking:
         raise InputError(
             f"the job trains {some(lacking)}, but the source has no optimizer state for them\n"
             "Freeze them in the job, or convert with --trainable to start their state from zero."
         )
     if added:
-        notes.notice(f"these have no optimizer state yet, and get zero slots: {some(added)}")
-    return model.with_layers(layers)
+        notes.add_notice(f"these have no optimizer state yet, and get zero slots: {some(added)}")
+    return model.replace_layers(layers)
 
 
 def _may_be_unused(parameter: Parameter, layer: Layer) -> bool:
@@ -123,17 +129,25 @@ def with_masters(model: Model, notes: Notes) -> Model:
     """A slot's name says whether there is a master weight, so the job finds none without one."""
 
     def completed(_: str, parameter: Parameter) -> Parameter:
-        if not parameter.is_trained or parameter.first.dtype not in HALF:
+        if not parameter.is_trained or parameter.main_tensor.dtype not in HALF:
             return parameter
         return replace(parameter, state={MASTER: widened(parameter)} | parameter.state)
 
-    notes.notice("the source was saved without master weights, so they are made from the weights")
-    return replace(model.map(completed), masters_omitted=False)
+    notes.add_notice(
+        "the source was saved without master weights, so they are made from the weights"
+    )
+    model = model.map_parameters(completed)
+    if model.optimizer is None:
+        return model
+    return replace(model, optimizer=replace(model.optimizer, omits_masters=False))
 
 
 def without_optimizer(model: Model) -> Model:
     def bare(parameter: Parameter) -> Parameter:
         return replace(parameter, state={WEIGHT: parameter.state[WEIGHT]})
 
-    layers = (e.holding(bare(p) for p in e.parameters if WEIGHT in p.state) for e in model.layers)
-    return replace(model.with_layers(layers), has_optimizer=False, optimizer_extras={})
+    layers = (
+        e.replace_parameters(bare(p) for p in e.parameters if WEIGHT in p.state)
+        for e in model.layers
+    )
+    return replace(model.replace_layers(layers), optimizer=None, lone_scheduler=None)

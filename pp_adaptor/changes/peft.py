@@ -17,16 +17,16 @@ from ..families.catalog import libraries
 from ..families.family import Family
 from ..families.schema import HuggingFace
 from ..families.spelling import Fusion, Spelling, is_tied_by_config
-from ..model.model import WEIGHT, Layer, Model, Parameter
+from ..model.model import WEIGHT, Layer, Model, Parameter, make_adapter
 from ..model.notes import Notes
 from ..model.tensor import Tensor, assemble, concatenate
-from .adapters import UNTRANSLATABLE, Adapter, AreEqual, Update
+from .adapters import UNTRANSLATABLE, AreEqual, LoraDelta, Update
 
 _KEPT = ("lora_dropout", "base_model_name_or_path")
 
 
 def to_peft(
-    model: Model, adapter: Adapter, family: Family | None, are_equal: AreEqual, notes: Notes
+    model: Model, adapter: LoraDelta, family: Family | None, are_equal: AreEqual, notes: Notes
 ) -> Model:
     family, spec = _translatable(family)
     spelling = Spelling(family, True, adapter.spelling.heads)
@@ -47,11 +47,11 @@ def to_peft(
         "fan_in_fan_out": any(spelling.is_turned(key) is False for key in adapter.updates),
         "inference_mode": True,
     }
-    return _holding(replace(model, lora=config), adapter)
+    return _holding(make_adapter(model, config), adapter)
 
 
 def from_peft(
-    model: Model, adapter: Adapter, family: Family | None, are_equal: AreEqual, notes: Notes
+    model: Model, adapter: LoraDelta, family: Family | None, are_equal: AreEqual, notes: Notes
 ) -> Model:
     family, spec = _translatable(family)
     spelling = Spelling(
@@ -74,7 +74,7 @@ def from_peft(
         "trainable_modules": [re.escape(spelling.own(key)) for key in adapter.trained] or None,
         "dtype": next(iter(adapter.updates.values())).a.dtype,
     }
-    return _holding(replace(model, lora=config), adapter)
+    return _holding(make_adapter(model, config), adapter)
 
 
 def _choose_fused_layers(config: Config, family: Family, spec: HuggingFace) -> set[str]:
@@ -102,7 +102,7 @@ def has_paddles_model_type(config: Config, family: Family) -> bool:
     )
 
 
-def _fit_to_tied_model(adapter: Adapter, are_equal: AreEqual) -> Adapter:
+def _fit_to_tied_model(adapter: LoraDelta, are_equal: AreEqual) -> LoraDelta:
     """Paddle's model has one tensor for the table and the output layer, where PEFT trains two."""
     if lora.keeps_tie(adapter.config):
         adapter = adapter.share_tied_tensor()
@@ -126,8 +126,12 @@ def _translatable(family: Family | None) -> tuple[Family, HuggingFace]:
 
 
 def _respelled(
-    adapter: Adapter, spelling: Spelling, wanted: Collection[str], are_equal: AreEqual, notes: Notes
-) -> Adapter:
+    adapter: LoraDelta,
+    spelling: Spelling,
+    wanted: Collection[str],
+    are_equal: AreEqual,
+    notes: Notes,
+) -> LoraDelta:
     """With the wanted sublayers fused and the others apart, and with one rank for all."""
 
     def stays(key: str) -> bool:
@@ -153,7 +157,7 @@ def _respelled(
             trained[key] = fused.fuse(held, fusion.order, spelling.heads, key)
     rank = max(update.rank for update in updates.values())
     if rank > old_rank:
-        notes.notice(
+        notes.add_notice(
             f"the rank grows from {old_rank} to {rank}, since a fused layer holds the adapters of "
             "all its parts. The model computes the same."
         )
@@ -164,7 +168,7 @@ def _respelled(
     return dataclasses.replace(adapter, updates=updates, trained=trained, spelling=spelling)
 
 
-def _fusions(adapter: Adapter, spelling: Spelling, wanted: Collection[str]) -> dict[str, Fusion]:
+def _fusions(adapter: LoraDelta, spelling: Spelling, wanted: Collection[str]) -> dict[str, Fusion]:
     family, wholes = spelling.family, set()
     for key in adapter.keys:
         found = family.plain.match(key) if family else None
@@ -195,7 +199,7 @@ def _fused(
     return Update(a, b, given[0].scale)
 
 
-def _scaling(adapter: Adapter) -> Config:
+def _scaling(adapter: LoraDelta) -> Config:
     update = next(iter(adapter.updates.values()))
     alpha = float(f"{update.scale * lora.divisor(update.rank, adapter.config):.14g}")
     kept = {key: adapter.config[key] for key in _KEPT if key in adapter.config}
@@ -212,7 +216,7 @@ def _targets(modules: list[str], model: Model) -> list[str]:
     return sorted(counts) if is_short else sorted(modules, key=patterns.natural)
 
 
-def _holding(model: Model, adapter: Adapter) -> Model:
+def _holding(model: Model, adapter: LoraDelta) -> Model:
     spelling, tensors = adapter.spelling, dict[str, Tensor]()
     for key, update in adapter.updates.items():
         if len(update.a.shape) != 2:
@@ -230,6 +234,6 @@ def _holding(model: Model, adapter: Adapter) -> Model:
         layers=(Layer(0, 0, parameters),),
         has_pipeline_keys=False,
         has_key_order=False,
-        has_optimizer=False,
-        optimizer_extras={},
+        optimizer=None,
+        lone_scheduler=None,
     )

@@ -31,12 +31,12 @@ def cast(
     kept = set() if cast_all else _kept_in_float32(model, floats, family, dtype, for_training)
     if kept:
         kinds = dict.fromkeys(patterns.generalised(key) for key in floats if key in kept)
-        notes.notice(f"these stay in float32, unless you pass --cast_all: {some(kinds)}")
+        notes.add_notice(f"these stay in float32, unless you pass --cast_all: {some(kinds)}")
     _note_quantised_weights(model, dtype, notes)
     chosen = floats.keys() - kept
-    if any(dtype in HALF or floats[key].first.dtype == "float64" for key in chosen):
-        notes.loss(f"weights are rounded to {dtype}")
-    model = model.map(lambda key, p: cast_one(p, dtype) if key in chosen else p)
+    if any(dtype in HALF or floats[key].main_tensor.dtype == "float64" for key in chosen):
+        notes.add_loss(f"weights are rounded to {dtype}")
+    model = model.map_parameters(lambda key, p: cast_one(p, dtype) if key in chosen else p)
     if not model.config:
         return model
     config = with_dtype(model.config, dtype)
@@ -48,20 +48,20 @@ def cast(
 def _note_quantised_weights(model: Model, dtype: str, notes: Notes) -> None:
     """Casting such a weight without its scales would give other values, so it is left alone."""
     types_by_kind = {
-        patterns.generalised(key): parameter.first.dtype
+        patterns.generalised(key): parameter.main_tensor.dtype
         for key, parameter in model.parameters()
         if WEIGHT in parameter.state and _is_quantised(key, parameter)
     }
     if types_by_kind:
         types = ", ".join(sorted(set(types_by_kind.values())))
-        notes.notice(
+        notes.add_notice(
             f"--dtype leaves these quantised weights as {types}, not {dtype}: {some(types_by_kind)}"
         )
 
 
 def _is_quantised(key: str, parameter: Parameter) -> bool:
     """Integers are also used for masks and indices, so there the key has to name a weight."""
-    dtype = parameter.first.dtype
+    dtype = parameter.main_tensor.dtype
     if dtype in TINY_FLOATS:
         return True
     leaf = key.rpartition(".")[2]
@@ -70,23 +70,27 @@ def _is_quantised(key: str, parameter: Parameter) -> bool:
 
 def with_wide_routers(model: Model, family: Family, notes: Notes) -> Model:
     """Paddle's loader gives a job's tensor the type that the file has, and says nothing."""
-    rules = ((key, family.match(key)) for key, p in model.parameters() if p.first.dtype in HALF)
+    rules = (
+        (key, family.match(key)) for key, p in model.parameters() if p.main_tensor.dtype in HALF
+    )
     narrow = [key for key, found in rules if found and found.rule.float32]
     if narrow:
         kinds = some(dict.fromkeys(map(patterns.generalised, narrow)))
-        notes.notice(f"these become float32, as {family.library.title} trains them: {kinds}")
+        notes.add_notice(f"these become float32, as {family.library.title} trains them: {kinds}")
     chosen = set(narrow)
-    return model.map(lambda key, p: cast_one(p, "float32") if key in chosen else p)
+    return model.map_parameters(lambda key, p: cast_one(p, "float32") if key in chosen else p)
 
 
 def _weights_to_cast(model: Model, dtype: str) -> dict[str, Parameter]:
     """The scales of a quantised weight are not among them."""
-    quantised = {k.rpartition(".")[0] for k, p in model.parameters() if p.first.dtype in QUANTISED}
+    quantised = {
+        k.rpartition(".")[0] for k, p in model.parameters() if p.main_tensor.dtype in QUANTISED
+    }
     return {
         key: p
         for key, p in model.parameters()
-        if WEIGHT in p.state and p.first.dtype in FLOATS
-        if p.first.dtype != dtype or MASTER in p.state
+        if WEIGHT in p.state and p.main_tensor.dtype in FLOATS
+        if p.main_tensor.dtype != dtype or MASTER in p.state
         if key.rpartition(".")[0] not in quantised or key.endswith("bias")
     }
 
@@ -98,7 +102,7 @@ def _kept_in_float32(
     dtype: str,
     for_training: bool,
 ) -> set[str]:
-    is_mixed = any(p.first.dtype in HALF for _, p in model.parameters())
+    is_mixed = any(p.main_tensor.dtype in HALF for _, p in model.parameters())
 
     def is_wide(key: str, parameter: Parameter) -> bool:
         found = family.match(key) if family else None
@@ -106,7 +110,9 @@ def _kept_in_float32(
         is_spared = for_training and _is_wide_in_training(name, dtype)
         return is_mixed or is_spared or bool(found and found.rule.float32)
 
-    return {key for key, p in floats.items() if p.first.dtype == "float32" and is_wide(key, p)}
+    return {
+        key for key, p in floats.items() if p.main_tensor.dtype == "float32" and is_wide(key, p)
+    }
 
 
 def cast_one(parameter: Parameter, dtype: str) -> Parameter:

@@ -33,19 +33,19 @@ def apply_rules(model: Model, rules: Sequence[Rule], notes: Notes) -> Model:
             k for k in dict.fromkeys(model.full_keys()) if patterns.is_among(rule.patterns, k)
         ]
         if not matched:
-            notes.notice(
+            notes.add_notice(
                 f"rule {number} ({rule.verb} {some(rule.patterns)}) is unused: no key matches"
             )
             continue
         if rule.drop or rule.take:
             what = "drops" if rule.drop else f"keeps 1 part in {rule.of} of"
-            notes.loss(f"rule {number} {what} {some(matched)}")
+            notes.add_loss(f"rule {number} {what} {some(matched)}")
         for key in matched:
             untouched.pop(key, None)
         model = _apply_rule(model, rule)
     if rules and untouched:
         kinds = dict.fromkeys(map(patterns.generalised, untouched))
-        notes.notice(
+        notes.add_notice(
             f"{len(untouched)} keys are unmatched by any rule, and stay: {some(kinds, 12)}"
         )
     return model

@@ -100,13 +100,13 @@ class Carrier:
         self.update(values)
         self.is_restated = True
         spelled = ", ".join(spell_setting(key, value) for key, value in values.items())
-        self.notes.notice(f"{reason}, so the target's config has {spelled}")
+        self.notes.add_notice(f"{reason}, so the target's config has {spelled}")
 
     def warn(self, reason: str) -> None:
         if self.is_source_known:
-            self.notes.notice(f"warning: {reason}, so the target computes something else")
+            self.notes.add_notice(f"warning: {reason}, so the target computes something else")
             return
-        self.notes.notice(
+        self.notes.add_notice(
             f"warning: {reason}. If {self.source.title} built this model, the target computes "
             "something else. Name its library with --src_library."
         )

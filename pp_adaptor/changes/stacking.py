@@ -52,7 +52,7 @@ def _check_stack(parameter: Parameter, is_down: bool, routers: list[Parameter]) 
     sizes = sorted((shape[0], shape[2 if is_down else 1])) if is_matrices else None
     if not sizes or any(sorted(router.shape) != sizes for router in routers):
         usual = "[experts, width, hidden]" if is_down else "[experts, hidden, 2 × width]"
-        raise InputError(f"{parameter.key} is {parameter.first}, which is not {usual}")
+        raise InputError(f"{parameter.key} is {parameter.main_tensor}, which is not {usual}")
 
 
 def stacked(model: Model, keys: Stacking) -> Model:

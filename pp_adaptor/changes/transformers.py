@@ -36,7 +36,7 @@ def _turned(model: Model, spec: HuggingFace, head: str, turns_head: bool) -> Mod
         is_turned = is_linear and len(parameter.shape) == 2
         return parameter.map_tensors(Tensor.transpose) if is_turned else parameter
 
-    return model.map(changed)
+    return model.map_parameters(changed)
 
 
 def from_transformers(model: Model, built: Family | None, stacks: bool, notes: Notes) -> Model:
@@ -61,7 +61,7 @@ def from_transformers(model: Model, built: Family | None, stacks: bool, notes: N
     for whole, order in spec.fused.items():
         model = unfuse(model, whole, family.fusable[whole].parts, order)
     if left := left_fused(model):
-        notes.notice(
+        notes.add_notice(
             f"PaddleFormers' export has left {some(sorted(left))} fused, as it builds them"
         )
         model = with_fused(model, load_family(family.origin), set())
@@ -70,7 +70,7 @@ def from_transformers(model: Model, built: Family | None, stacks: bool, notes: N
 
 def _warned_of(family: Family, notes: Notes) -> Family:
     if family.build.warning:
-        notes.notice(f"warning: {family.build.warning}")
+        notes.add_notice(f"warning: {family.build.warning}")
     return family
 
 
@@ -124,10 +124,12 @@ def to_transformers(model: Model, built: Family | None, notes: Notes) -> Model:
     theirs = with_torch_dtype_alone(with_dtype(theirs, theirs["dtype"]))
     model = _fused_as_theirs(model, family, spec)
     if any(patterns.is_among(spec.ignored, key) for key in model.full_keys()):
-        notes.notice("buffers that transformers computes for itself are left out")
+        notes.add_notice("buffers that transformers computes for itself are left out")
     model = drop(
         model,
-        lambda key: model.tied_head if key == family.head else patterns.is_among(spec.ignored, key),
+        lambda key: (
+            model.has_tied_head if key == family.head else patterns.is_among(spec.ignored, key)
+        ),
     )
     head = dict(model.parameters()).get(family.head)
     is_column = head is not None and Splits(model, family).vocabulary_axis(family.head, head) == 1
@@ -141,8 +143,8 @@ def _refuse_other_type(model: Model, family: Family, spec: HuggingFace, notes: N
     found = (model.config or {}).get("model_type")
     if found in (None, "", spec.model_type, *family.file.model_types):
         notes.rely_on(model.family)
-    elif model.family.basis == "given":
-        notes.notice(f"the model type {found} becomes {spec.model_type}, as --family says")
+    elif model.family.is_given:
+        notes.add_notice(f"the model type {found} becomes {spec.model_type}, as --family says")
     else:
         raise InputError(
             f"no family gives a Hugging Face form for the model type {found} with these keys\n"
@@ -180,6 +182,6 @@ def _refuse_unknown_parts(model: Model, family: Family, spec: HuggingFace) -> No
         )
     before, after = entries.outer_entries(family, entries.stem_of(keys, family))
     for entry in [*before, *after]:
-        is_tied_head = model.tied_head and family.head.startswith(entry.model)
+        is_tied_head = model.has_tied_head and family.head.startswith(entry.model)
         if not is_tied_head and not any(key.startswith(f"{entry.model}.") for key in keys):
             raise InputError(f"{spec.architecture} needs {entry.model}, which the source lacks")

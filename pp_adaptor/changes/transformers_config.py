@@ -70,15 +70,15 @@ def exported(model: Model, family: Family, spec: HuggingFace) -> Config:
     ours = _computable(rope.flat(given, spec.rope_by_layer), spec)
     for key, size in _sizes(model, family, spec).items():
         ours = with_setting(ours, key, size)
-    theirs = _listed(ours, model, family, spec) | {"tie_word_embeddings": model.tied_head}
+    theirs = _listed(ours, model, family, spec) | {"tie_word_embeddings": model.has_tied_head}
     for key, fixed in _fixed(family, spec).items():
         theirs[key] = ours.get(key, fixed)
     theirs |= dict.fromkeys(("dtype", "torch_dtype"), _commonest_dtype(model))
     theirs |= {key: value for key, value in _kept(ours, spec).items() if key not in theirs}
     if rope.NESTED in given and not spec.rope_by_layer:
         theirs[rope.NESTED] = rope.nested(theirs)
-    return with_setting(theirs, "tie_word_embeddings", model.tied_head) | {
-        "tie_word_embeddings": model.tied_head
+    return with_setting(theirs, "tie_word_embeddings", model.has_tied_head) | {
+        "tie_word_embeddings": model.has_tied_head
     }
 
 
@@ -154,7 +154,7 @@ def _sizes(model: Model, family: Family, spec: HuggingFace) -> Config:
 def _commonest_dtype(model: Model) -> str:
     sizes: Counter[str] = Counter()
     for _, parameter in model.parameters():
-        sizes[parameter.first.dtype] += parameter.first.size
+        sizes[parameter.main_tensor.dtype] += parameter.main_tensor.size
     return sizes.most_common(1)[0][0]
 
 

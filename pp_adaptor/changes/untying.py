@@ -23,7 +23,7 @@ _DESCRIBE = "describe the model in a family file with a tied section, and pass t
 
 def needs_untying(model: Model, source: Job, target: Job) -> bool:
     """Returns whether the config says untied, but the source's files hold a tied model."""
-    if tie_setting(model.config or {}) is not False or target.holds != "a model":
+    if tie_setting(model.config or {}) is not False or not target.files.can_hold_full_model:
         return False
     if holds_lora(model) and not holds_base(model):
         return False
@@ -32,26 +32,26 @@ def needs_untying(model: Model, source: Job, target: Job) -> bool:
         return False
     if source.library.value != TRANSFORMERS:
         can_tie = family is not None and family.file.tied is not None
-        return model.tied_head or (can_tie and has_shared_layers(model))
+        return model.has_tied_head or (can_tie and has_shared_layers(model))
     spelling = spelling_of(model, source, family_of(model, source))
-    return model.tied_head or _find_table_without_head(model, source, spelling) is not None
+    return model.has_tied_head or _find_table_without_head(model, source, spelling) is not None
 
 
 def has_shared_layers(model: Model) -> bool:
-    return any(layer.shared for layer in model.layers)
+    return any(layer.shared_name for layer in model.layers)
 
 
 def untie_as_configured(model: Model, job: Job, spelling: Spelling, notes: Notes) -> Model:
     """Follows a config that says untied. It leaves alone a pipeline, and what is untied already."""
     if not spelling.is_pytorch:
         keys = tied_keys(model, spelling.family)
-        if keys and model.tied_head and not model.has_pipeline_keys:
+        if keys and model.has_tied_head and not model.has_pipeline_keys:
             return untie_head(model, job, spelling, keys[0], notes)
         return model
     table_key = _find_table_without_head(model, job, spelling)
     if table_key is None:
-        return replace(model, tied_head=False)
-    if not model.tied_head:
+        return replace(model, has_tied_head=False)
+    if not model.has_tied_head:
         text = "the source is tied, since it has no output layer"
         notes.assume(Doubt(text, "If not, pass --config with the config of this very model."))
     return untie_head(model, job, spelling, table_key, notes)
@@ -60,13 +60,13 @@ def untie_as_configured(model: Model, job: Job, spelling: Spelling, notes: Notes
 def note_missing_head(model: Model, job: Job, notes: Notes) -> None:
     """Warns of a Hugging Face model that neither stores an output layer nor is tied."""
     family = family_of(model, job)
-    if model.tied_head or family is None or family.file.tied is None:
+    if model.has_tied_head or family is None or family.file.tied is None:
         return
     is_tied = tie_setting(model.config or {})
     if is_tied is None:
         is_tied = family.file.tied.by_default
     if not is_tied and _find_table_without_head(model, job, spelling_of(model, job, family)):
-        notes.notice(
+        notes.add_notice(
             "warning: the source is not tied and has no output layer, so the target has none\n"
             f"If the model is tied, pass a --config whose {TIE} is true."
         )
@@ -106,14 +106,14 @@ def untie_head(
         head = _transpose_parameter(head)
 
     if old_head:
-        model = model.map(lambda key, parameter: head if key == head_key else parameter)
+        model = model.map_parameters(lambda key, parameter: head if key == head_key else parameter)
     else:
         last = model.layers[-1]
-        index = max(job.entries.value - 1, last.index)
-        model = model.with_layers([*model.layers, Layer(index, last.stage, (head,))])
-    notes.notice(f"the target is untied: {head_key} is a tensor apart from {table_key}")
+        index = max(job.pipeline.entry_count.value - 1, last.index)
+        model = model.replace_layers([*model.layers, Layer(index, last.stage, (head,))])
+    notes.add_notice(f"the target is untied: {head_key} is a tensor apart from {table_key}")
     if head.is_trained:
-        notes.loss("the table and the output layer now train apart, each from the same state")
+        notes.add_loss("the table and the output layer now train apart, each from the same state")
     return _declare_untied(model)
 
 
@@ -160,4 +160,4 @@ def _declare_untied(model: Model) -> Model:
     if config is not None:
         config = with_setting(config, TIE, False) | {TIE: False}
     # The job now builds one more tensor, so its family has to name them all anew.
-    return replace(model.map(forget_name), config=config, tied_head=False)
+    return replace(model.map_parameters(forget_name), config=config, has_tied_head=False)

@@ -47,11 +47,11 @@ def resized(model: Model, family: Family | None, size: int, notes: Notes) -> Mod
             f"no rule of the family marks a tensor as the vocabulary's\n{NAME_THE_FAMILY}"
         )
     if size < old:
-        notes.loss(
+        notes.add_loss(
             f"the vocabulary is trimmed from {old} to {size}: rows {size} to {old - 1} are dropped"
         )
     elif size > old:
-        notes.notice(
+        notes.add_notice(
             f"the vocabulary is padded from {old} to {size}: rows {old} to {size - 1} are zero"
         )
 
@@ -63,7 +63,7 @@ def resized(model: Model, family: Family | None, size: int, notes: Notes) -> Mod
         )
 
     config = model.config and with_setting(model.config, "vocab_size", size)
-    return replace(model.map(changed), config=config)
+    return replace(model.map_parameters(changed), config=config)
 
 
 def advise_padding(model: Model, family: Family | None, old_mp: int, mp: int, notes: Notes) -> None:
@@ -75,7 +75,7 @@ def advise_padding(model: Model, family: Family | None, old_mp: int, mp: int, no
     sizes = range(-(-fewest // step) * step, size + step, step)
     if list(sizes) != [size]:
         flags = " or ".join(f"--dst_vocab_size {n}" for n in sizes if n != size)
-        notes.notice(
+        notes.add_notice(
             f"the vocabulary stays at {size}. If the job pads it to a multiple of {unit} × mp, "
             f"check its size at mp={mp} and pass {flags}"
         )

@@ -46,8 +46,8 @@ def prefix_in_job(layer: Layer, model: Model, job: Job) -> str:
     """A layer's own prefix is that of vp = 1. With more, entries lie in chunks."""
     if not model.has_pipeline_keys or job.vp.value == 1 or layer.index == LOSS_INDEX:
         return layer.prefix
-    start = job.cuts.value[chunk_of(job.cuts.value, layer.index)]
-    return f"{start}.{layer.shared if layer.by_function else layer.index - start}."
+    start = job.pipeline.cuts.value[chunk_of(job.pipeline.cuts.value, layer.index)]
+    return f"{start}.{layer.shared_name if layer.has_forward_func else layer.index - start}."
 
 
 def _model_keys(built: list[Layer]) -> Keys:
@@ -58,15 +58,17 @@ def _model_keys(built: list[Layer]) -> Keys:
 
 def stage_keys(model: Model, job: Job, stage: int) -> Keys:
     """What a stage's state dict holds, in order. A pipeline lists its shared layers first."""
-    built = model.built_on(stage)
+    built = model.list_built_layers(stage)
     if not model.has_pipeline_keys:
         return _model_keys(built)
-    listed = [(layer.prefix, layer) for layer in built if layer.shared or layer.index == LOSS_INDEX]
+    listed = [
+        (layer.prefix, layer) for layer in built if layer.shared_name or layer.index == LOSS_INDEX
+    ]
     listed += [
         (prefix_in_job(layer, model, job), layer)
         for layer in model.layers
         if layer.stage == stage and layer.index != LOSS_INDEX
-        if job.vp.value > 1 or not layer.shared
+        if job.vp.value > 1 or not layer.shared_name
     ]
     return [(prefix + p.key, p) for prefix, layer in listed for p in layer.parameters]
 

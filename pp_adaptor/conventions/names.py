@@ -114,7 +114,7 @@ def after_insertions_and_removals(
 def run_on_through_stages(layers: Iterable[Layer]) -> bool:
     """Whether one count serves all stages, as where every rank builds every layer."""
     stages: dict[Counter, set[int]] = defaultdict(set)
-    for layer in (layer for layer in layers if not layer.shared):
+    for layer in (layer for layer in layers if not layer.shared_name):
         for parameter in layer.parameters:
             if has_usual_form(parameter.name) and not parameter.tied_to:
                 for counter in counters(parameter.name):

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..model.dtypes import ITEM_SIZE
-from ..model.job import Sharding
 from ..model.model import Parameter
+from ..model.sharding import ShardingPlan, ShardingV2, Stage2, get_owner_rule
 from .names import is_buffer
 
 ALIGNMENT_BYTES = 256
@@ -15,17 +15,17 @@ Share = dict[int, tuple[int, int] | None]
 """For each rank that holds some of a parameter's state: its flat range, or None for all of it."""
 
 
-def shares(parameters: Sequence[Parameter], degree: int, sharding: Sharding) -> list[Share]:
+def shares(parameters: Sequence[Parameter], degree: int, sharding: ShardingPlan) -> list[Share]:
     """`parameters` are one rank's, in key order, each tensor once."""
-    if degree == 1 or (sharding.owners == "all" and sharding.kind != "v2"):
+    if degree == 1 or get_owner_rule(sharding) == "all":
         return [dict.fromkeys(range(degree)) for _ in parameters]
     order = _optimizers_list(parameters, sharding)
-    if sharding.kind == "v2":
+    if isinstance(sharding, ShardingV2):
         return _bucket_shares(parameters, order, degree, sharding.bucket_mb << 20)
-    sizes = {n: parameters[n].first.size for n in order}
-    if sharding.kind == "stage2":
+    sizes = {n: parameters[n].main_tensor.size for n in order}
+    if isinstance(sharding, Stage2):
         sizes = {n: size * parameters[n].is_trained for n, size in sizes.items()}
-    elif sharding.owners != "unsorted":
+    elif get_owner_rule(sharding) != "unsorted":
         order.sort(key=lambda n: -sizes[n])
     loads = [(0, rank) for rank in range(degree)]
     found: list[Share] = [{0: None} for _ in parameters]
@@ -36,12 +36,12 @@ def shares(parameters: Sequence[Parameter], degree: int, sharding: Sharding) -> 
     return found
 
 
-def _optimizers_list(parameters: Sequence[Parameter], sharding: Sharding) -> list[int]:
+def _optimizers_list(parameters: Sequence[Parameter], sharding: ShardingPlan) -> list[int]:
     """Which of the parameters the optimizer was given, in its order."""
-    places = {n: p.listing.place for n, p in enumerate(parameters) if p.listing}
+    places = {n: p.optimizer_entry.place for n, p in enumerate(parameters) if p.optimizer_entry}
     if listed := sorted((place, n) for n, place in places.items() if place is not None):
         return [n for _, n in listed]
-    if sharding.owners == "trainable":
+    if get_owner_rule(sharding) == "trainable":
         return [n for n, p in enumerate(parameters) if p.is_trained]
     return [n for n, p in enumerate(parameters) if not is_buffer(p)]
 
@@ -52,12 +52,12 @@ def _rounded_up(count: int, unit: int) -> int:
 
 def bucket_length(parameter: Parameter, degree: int) -> int:
     """The elements that stage 1 V2 sets aside for a parameter."""
-    weight = parameter.first
+    weight = parameter.main_tensor
     return _rounded_up(weight.size, ALIGNMENT_BYTES // ITEM_SIZE[weight.dtype] * degree)
 
 
 def stage3_length(parameter: Parameter, degree: int) -> int:
-    weight = parameter.first
+    weight = parameter.main_tensor
     return _rounded_up(_rounded_up(weight.size, ALIGNMENT_BYTES // ITEM_SIZE[weight.dtype]), degree)
 
 
@@ -81,7 +81,7 @@ def _buckets(parameters: Sequence[Parameter], order: list[int], limit: int) -> l
     filling: dict[str, list[int]] = defaultdict(list)
     filled: dict[str, int] = defaultdict(int)
     for n in order:
-        weight = parameters[n].first
+        weight = parameters[n].main_tensor
         if parameters[n].is_trained and weight.size:
             filling[weight.dtype].append(n)
             filled[weight.dtype] += weight.nbytes

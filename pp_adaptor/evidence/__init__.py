@@ -12,7 +12,7 @@ from ..families.catalog import TRANSFORMERS, family_of
 from ..hints import Hints
 from ..model.facts import Fact, recorded
 from ..model.job import Job
-from ..model.model import Model, Parameter, Twin
+from ..model.model import Duplicate, Model, Parameter
 from . import model_keys, pipeline_keys
 from .blocks import with_blocks
 from .completeness import looks_partial
@@ -23,11 +23,15 @@ from .ties import with_table_of_tied_head, with_tied_head, with_ties, without_im
 
 
 def settle(
-    model: Model, job: Job, stages: Sequence[Sequence[Parameter]], hints: Hints, twins: list[Twin]
+    model: Model,
+    job: Job,
+    stages: Sequence[Sequence[Parameter]],
+    hints: Hints,
+    duplicates: list[Duplicate],
 ) -> tuple[Model, Job]:
     """Completes what a layout has read: each stage's parameters, under their full keys.
 
-    `model` and `job` hold what the files record. Second copies of a tensor are added to `twins`.
+    `model` and `job` hold what the files record. Second copies of a tensor go into `duplicates`.
     """
     parameters = [parameter for stage in stages for parameter in stage]
     odd = [p.key for p in parameters if not is_pipeline_key(p.key)]
@@ -36,15 +40,17 @@ def settle(
     model = replace(model, has_pipeline_keys=bool(parameters) and not odd)
     model, job = identified(model, job, parameters, hints)
     model = without_impossible_tie(model, job)
+    naming = job.naming
+    if hints.names:
+        naming = replace(naming, rule=Fact(hints.names, hints.basis_of("names")))
+    if hints.steps:
+        naming = replace(naming, steps=Fact(hints.steps, hints.basis_of("name_steps")))
     job = replace(
-        job,
-        keys=recorded("pipeline" if model.has_pipeline_keys else "model"),
-        naming=Fact(hints.names, hints.basis_of("names")) if hints.names else job.naming,
-        name_steps=Fact(hints.steps, hints.basis_of("name_steps") if hints.steps else "assumed"),
+        job, key_style=recorded("pipeline" if model.has_pipeline_keys else "model"), naming=naming
     )
     if model.has_pipeline_keys:
-        model, job = pipeline_keys.decode(model, job, stages, hints, twins)
-        return with_ties(model, twins), _with_blocks_counted(model, job, hints)
+        model, job = pipeline_keys.decode(model, job, stages, hints, duplicates)
+        return with_ties(model, duplicates), _with_blocks_counted(model, job, hints)
     family = None if job.library.value == TRANSFORMERS else family_of(model, job)
     model, job = model_keys.decode(
         model, job, with_table_of_tied_head(stages, model, family), family
@@ -52,7 +58,7 @@ def settle(
     job = with_hidden_chunks(model, job)
     if hints.src_vp not in (None, job.vp.value) and model.has_key_order:
         raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
-    return with_tied_head(with_ties(model, twins), family, twins), _with_blocks_counted(
+    return with_tied_head(with_ties(model, duplicates), family, duplicates), _with_blocks_counted(
         model, job, hints
     )
 
@@ -69,4 +75,4 @@ def identified(
 
 def _with_blocks_counted(model: Model, job: Job, hints: Hints) -> Job:
     job = with_blocks(model, job, hints)
-    return replace(job, is_whole=Fact(True, "assumed", looks_partial(model, job, hints)))
+    return job.replace_pipeline(is_whole=Fact(True, "assumed", looks_partial(model, job, hints)))

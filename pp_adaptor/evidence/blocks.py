@@ -24,18 +24,20 @@ MOST_KEYLESS = 64
 def with_blocks(model: Model, job: Job, hints: Hints) -> Job:
     count = hints.transformer_layer_num
     if hints.blocks:
-        told = _told(hints.blocks, count, job.entries.value)
+        told = _told(hints.blocks, count, job.pipeline.entry_count.value)
         is_a_guess = hints.basis_of("blocks") == "assumed"
         blocks = _guessed(model, job, told) if is_a_guess else Fact(told, hints.basis_of("blocks"))
     elif model.has_pipeline_keys:
         blocks = _guessed(model, job) if count is None else _counted(model, job, count)
     else:
-        blocks = job.blocks
+        blocks = job.pipeline.blocks
         if count not in (None, shown := len(blocks.value)):
             raise InputError(f"--transformer_layer_num is {count}, but the keys show {shown}")
     # Only a job that cuts by layer has a reason to say what its blocks are.
-    is_told = count is not None or blocks.basis == "given"
-    return replace(job, blocks=blocks, method=given("layer") if is_told else hints.source_method())
+    is_told = count is not None or blocks.is_given
+    return job.replace_pipeline(
+        blocks=blocks, method=given("layer") if is_told else hints.source_method()
+    )
 
 
 def _told(text: str, count: int | None, entries: int) -> Blocks:
@@ -52,17 +54,17 @@ def explains(model: Model, job: Job, candidate: Cuts | None) -> bool:
     """Whether these cuts would put each entry where the checkpoint has it."""
     pp, vp = job.pp.value, job.vp.value
     if candidate is None or vp > 1:
-        return candidate is not None and candidate[:-1] == job.cuts.value[:-1]
+        return candidate is not None and candidate[:-1] == job.pipeline.cuts.value[:-1]
     return all(cuts.stage_of(candidate, e.index, pp) == e.stage for e in own_entries(model))
 
 
 def are_cut_by(model: Model, job: Job, blocks: Sequence[int]) -> bool:
-    bounds = job.cuts.value
+    bounds = job.pipeline.cuts.value
     return explains(model, job, cuts.by_layer(blocks, bounds[-1], len(bounds) - 1))
 
 
 def own_entries(model: Model) -> list[Layer]:
-    return [layer for layer in model.layers if not layer.shared and layer.index != LOSS_INDEX]
+    return [layer for layer in model.layers if not layer.shared_name and layer.index != LOSS_INDEX]
 
 
 def _sublayers(layer: Layer) -> frozenset[str]:
@@ -136,9 +138,11 @@ def _candidates(model: Model) -> list[Blocks]:
 
 def _with_inner_shared_layers(blocks: Blocks, model: Model) -> Iterator[Blocks]:
     """Paddle counts each use of a shared layer too, if its class has a matching name."""
-    inner = [layer for layer in model.layers[1:-1] if layer.shared]
-    for name in dict.fromkeys(layer.shared for layer in inner):
-        yield tuple(sorted({*blocks, *(layer.index for layer in inner if layer.shared == name)}))
+    inner = [layer for layer in model.layers[1:-1] if layer.shared_name]
+    for name in dict.fromkeys(layer.shared_name for layer in inner):
+        yield tuple(
+            sorted({*blocks, *(layer.index for layer in inner if layer.shared_name == name)})
+        )
 
 
 def _of_one_shape(model: Model) -> list[Blocks]:
@@ -170,7 +174,7 @@ def _guessed(model: Model, job: Job, earlier: Blocks = ()) -> Fact[Blocks]:
 
 
 def _or_else(fact: Fact[Blocks], others: Sequence[Blocks]) -> Fact[Blocks]:
-    return replace(fact, others=tuple(dict.fromkeys(o for o in others if o != fact.value)))
+    return replace(fact, alternatives=tuple(dict.fromkeys(o for o in others if o != fact.value)))
 
 
 def _likest(model: Model, count: int) -> list[Blocks]:

@@ -47,12 +47,12 @@ def runs_of(layer: Layer, blocks: frozenset[int]) -> dict[str, Run]:
         numbers = frozenset(number for _, number in pairs)
         low = min(numbers)
         kind = tuple(sorted((key, number - low) for key, number in pairs))
-        identity = layer.shared or str(layer.index)
+        identity = layer.shared_name or str(layer.index)
         runs[prefix] = Run(identity, layer.index in blocks, low, numbers, kind)
     return runs
 
 
-class Counter:
+class NameCounter:
     """What the source shows of one prefix's counter."""
 
     def __init__(self, prefix: str, stages: Sequence[Sequence[Run]], step: int | None) -> None:

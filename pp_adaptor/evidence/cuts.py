@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from ..conventions import cuts
 from ..errors import InputError, divisors, either
-from ..families.catalog import libraries
 from ..formats.number_lists import parse_numbers, spell_numbers
 from ..model.facts import OR_MODEL, Doubt, Fact, given
 from ..model.job import Blocks, Cuts, Job, Method
@@ -47,19 +46,24 @@ def parse_method(text: str) -> Method:
 
 
 class Cutter:
-    def __init__(self, model: Model, source: Job, target: Job, notes: Notes) -> None:
-        """`model` is on the source's stages."""
+    def __init__(
+        self, model: Model, source: Job, target: Job, uses_names: bool, notes: Notes
+    ) -> None:
+        """`model` is on the source's stages.
+
+        `uses_names` says that the target will have optimizer state, which it finds by tensor name.
+        """
         self.model, self.source, self.target, self.notes = model, source, target, notes
         self.pp, self.vp = target.pp.value, target.vp.value
-        self.placements = Placements(model, target)
+        self.placements = Placements(model, target, uses_names)
         # Under the unpipelined model's keys, the entries are known from the family alone.
-        self.shows_entries = model.has_pipeline_keys and source.blocks.basis != "proved"
+        self.shows_entries = model.has_pipeline_keys and source.key_style.value == "pipeline"
         self.explanations = explanations(model, source) if self.shows_entries else []
 
     def cut(self, told: str | None) -> tuple[Fact[Method], Cuts]:
         """Notes each doubt that would lead to another target."""
         if self.pp > 1:
-            self.notes.refuse_if_contradicted(self.source.shared_uses)
+            self.notes.refuse_if_contradicted(self.source.pipeline.shared_uses)
         if told is None:
             method, bounds = self._as_the_source()
         else:
@@ -68,7 +72,7 @@ class Cutter:
         return method, bounds
 
     def as_told(self, text: str) -> Cuts:
-        method, entries = parse_method(text), self.source.entries.value
+        method, entries = parse_method(text), self.source.pipeline.entry_count.value
         if method == "layer":
             return self._cut_like(by_layer(self.source)[0], by_layer(self.source))
         if self.vp > 1:
@@ -94,22 +98,22 @@ class Cutter:
         return cuts.balanced(weights, self.pp)
 
     def _as_the_source(self) -> tuple[Fact[Method], Cuts]:
-        known, usual = self.source.method, by_layer(self.source)[0]
+        known, usual = self.source.pipeline.method, by_layer(self.source)[0]
         if self.pp == 1:
-            return known, (0, self.source.entries.value)
-        chosen = None if known.basis == "given" else self._likeliest()
+            return known, (0, self.source.pipeline.entry_count.value)
+        chosen = None if known.is_given else self._likeliest()
         if chosen is None and (bounds := self._as_pipe_models_do(usual)):
             return known, bounds
         rivals = self.explanations if chosen else [*by_layer(self.source), *uniformly(self.source)]
         bounds = self._cut_like(chosen or usual, rivals)
-        if known.basis == "given" or self._is_a_pipe_model():
+        if known.is_given or self._is_a_pipe_model():
             return known, bounds
         method = (chosen or usual).method
         others = [rival for rival in rivals if rival.method != method]
         if self._differ(bounds, others) or (chosen is None and self.vp == 1 and self.shows_entries):
             self.notes.assume(_METHOD_DOUBTS[method])
         elif method == "uniform" and rivals[0].method == "layer":
-            self.notes.notice(
+            self.notes.add_notice(
                 f"pp={self.pp} does not divide the {len(rivals[0].blocks)} blocks, so the job "
                 "cannot cut by layer, and the target is cut uniformly"
             )
@@ -121,7 +125,7 @@ class Cutter:
         if not possible or possible[0] is self.explanations[0]:
             return next(iter(possible), None)
         # Where the likeliest blocks do not divide, a slip is likelier than a strained explanation.
-        is_shown = self.source.pp.value > 1 or len(self.source.blocks.value) < 2
+        is_shown = self.source.pp.value > 1 or len(self.source.pipeline.blocks.value) < 2
         is_plain = is_shown and possible[0] == uniformly(self.source)[0]
         return possible[0] if is_plain or is_usual(possible[0], self.model, self.source) else None
 
@@ -133,11 +137,11 @@ class Cutter:
 
     def _as_pipe_models_do(self, usual: Cutting) -> Cuts | None:
         """A Trainer's models fall back on a uniform cut where pp does not divide their blocks."""
-        library, entries = self.target.library, self.source.entries
-        is_trainers = library.basis == "recorded" and libraries()[library.value].trainer
+        entries = self.source.pipeline.entry_count
+        is_trainers = self.target.runs_trainer
         if not is_trainers or self.vp > 1 or entries.value < self.pp or usual.at(self.pp, 1):
             return None
-        self.notes.notice(
+        self.notes.add_notice(
             f"pp={self.pp} does not divide {len(usual.blocks)} layers, "
             "so the cut is uniform, as the Pipe models make it"
         )
@@ -152,23 +156,27 @@ class Cutter:
         """Doubts the blocks, or the number of entries, if others would give another target."""
         source, is_by_layer = self.source, chosen.method == "layer"
         if self.pp > 1 and is_by_layer:
-            self.notes.refuse_if_contradicted(source.blocks)
+            self.notes.refuse_if_contradicted(source.pipeline.blocks)
         if (bounds := chosen.at(self.pp, self.vp)) is None:
-            raise InputError(_indivisible(source.blocks, source.entries.value, self.pp, self.vp))
+            raise InputError(
+                _indivisible(
+                    source.pipeline.blocks, source.pipeline.entry_count.value, self.pp, self.vp
+                )
+            )
         plainest = (by_layer if is_by_layer else uniformly)(source)[0]
         alike = [plainest, *(rival for rival in rivals if rival.method == chosen.method)]
         is_shown = source.pp.value > 1 and chosen in self.explanations
         is_unshown = is_by_layer and self.pp > 1 and not is_shown
         if is_unshown or self._differ(bounds, alike) or (is_by_layer and chosen != plainest):
-            known = source.blocks if is_by_layer else source.entries
+            known = source.pipeline.blocks if is_by_layer else source.pipeline.entry_count
             self.notes.assume(known.doubt if chosen == plainest else _doubt_of(chosen))
         return bounds
 
     def _doubt_shared_uses(self, bounds: Cuts, is_by_layer: bool) -> None:
-        uses, layers = self.source.shared_uses, self.placements.layers
-        inner = [e for e in layers[1:-1] if e.shared and e.by_function]
+        uses, layers = self.source.pipeline.shared_uses, self.placements.layers
+        inner = [e for e in layers[1:-1] if e.shared_name and e.has_forward_func]
         if inner and self.vp > 1 == self.source.vp.value:
-            text = f"each later use of the shared layer {inner[0].shared} has a forward_func"
+            text = f"each later use of the shared layer {inner[0].shared_name} has a forward_func"
             self.notes.assume(Doubt(text, "If not, pass --model or --like."))
         if not uses.doubt:
             return
@@ -176,7 +184,7 @@ class Cutter:
         for other in self.placements.with_other_uses(self.source):
             fits = is_by_layer or max(layer.index for layer in other) < bounds[-1]
             if fits and self.placements.of(bounds, other) != placement:
-                self.notes.assume(uses.doubt.as_a_guess())
+                self.notes.assume(uses.doubt.drop_contradiction())
                 return
 
 

@@ -28,18 +28,18 @@ class Cutting(NamedTuple):
 
 
 def by_layer(job: Job) -> list[Cutting]:
-    blocks = job.blocks.value, *job.blocks.others
-    return [Cutting("layer", job.entries.value, chosen) for chosen in blocks]
+    blocks = job.pipeline.blocks.value, *job.pipeline.blocks.alternatives
+    return [Cutting("layer", job.pipeline.entry_count.value, chosen) for chosen in blocks]
 
 
 def uniformly(job: Job) -> list[Cutting]:
     """Functions at the end of a pipeline leave no trace, so its length is open."""
-    unseen = range(MOST_UNSEEN + 1) if job.entries.doubt else [0]
-    return [Cutting("uniform", job.entries.value + more) for more in unseen]
+    unseen = range(MOST_UNSEEN + 1) if job.pipeline.entry_count.doubt else [0]
+    return [Cutting("uniform", job.pipeline.entry_count.value + more) for more in unseen]
 
 
 def is_usual(cutting: Cutting, model: Model, job: Job) -> bool:
-    return cutting.blocks in (job.blocks.value, *usual_blocks(model))
+    return cutting.blocks in (job.pipeline.blocks.value, *usual_blocks(model))
 
 
 def explanations(model: Model, job: Job) -> list[Cutting]:
@@ -49,7 +49,7 @@ def explanations(model: Model, job: Job) -> list[Cutting]:
     uniform = [c for c in uniformly(job) if explains(model, job, c.at(pp, vp))]
     usual = [c for c in layered if is_usual(c, model, job)]
     found = [*usual, *uniform, *(c for c in layered if c not in usual)]
-    remembered = [c for c in found if c.method == job.method.value]
-    if job.method.basis == "recorded" and remembered:
+    remembered = [c for c in found if c.method == job.pipeline.method.value]
+    if job.pipeline.method.is_recorded and remembered:
         return remembered
-    return [*uniform, *layered] if job.method.value == "uniform" else found
+    return [*uniform, *layered] if job.pipeline.method.value == "uniform" else found

@@ -28,10 +28,6 @@ from ..model.facts import Fact, assumed, given, proved, recorded
 from ..model.job import Job
 from ..model.model import Model, Parameter
 
-SOME_TRAINER = recorded("")
-"""The library of a layout that only Trainers write. The family says which of them it is."""
-
-
 CONFIG_SETTLES = " A config.json, passed as --config, would name the family and count the heads."
 
 
@@ -39,7 +35,7 @@ def family_fact(model: Model, parameters: Sequence[Parameter], hints: Hints) -> 
     if hints.family:
         origin, basis = load_family(hints.family).origin, hints.basis_of("family")
         return _resembling(origin, model.config) if basis == "assumed" else Fact(origin, basis)
-    if model.family.basis != "assumed":
+    if not model.family.is_assumed:
         return model.family
     return recognise((parameter.key for parameter in parameters), model.config)
 
@@ -128,9 +124,12 @@ def source_library(
     fitting = libraries_with(keys, model)
     shown = _shown_library(model, fitting)
     with_trainer = next((name for name in fitting if libraries()[name].trainer), "")
-    if job.library == SOME_TRAINER:
-        names = (told, shown, with_trainer, _trainer_of(model, job))
-        return recorded(next(name for name in names if name and libraries()[name].trainer))
+    if job.runs_trainer:
+        if told and libraries()[told].trainer:
+            return given(told)
+        if shown and libraries()[shown].trainer:
+            return proved(shown)
+        return assumed(with_trainer or _trainer_of(model, job))
     if told or shown:
         return given(told) if told else proved(shown)
     with_trainer = with_trainer or usual_library(model, trainer=True)
@@ -145,7 +144,9 @@ def source_library(
 
 def _trainer_of(model: Model, job: Job) -> str:
     """For keys that show no library. A library that extends another shows in its keys."""
-    savers = {n: own for n, own in libraries().items() if own.layout and not own.extends}
+    savers = {
+        n: own for n, own in libraries().items() if own.claims_unknown_models and not own.extends
+    }
     fitting = (n for n, own in savers.items() if own.layout == job.layout or _is_marked(model, own))
     return next(fitting, "") or usual_library(model, trainer=True)
 
@@ -180,9 +181,11 @@ def _shown_library(model: Model, fitting: list[str]) -> str:
 
 def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
     """Whether the checkpoint itself, or the user, says that a known library built the model."""
-    if job.library.basis == "assumed" or job.library.value == OWN_CODE:
+    if job.runs_trainer:
+        return True
+    if job.library.is_assumed or job.library.value == OWN_CODE:
         return False
-    if job.library.basis != "proved" or "config" in job.dialect:
+    if job.library.basis != "proved" or job.files.has_config:
         return True
     # A library's mark in a config that was passed separately says nothing of this checkpoint.
     if not _is_marked(model, libraries()[job.library.value]):

@@ -30,7 +30,7 @@ _ORDERS_IN_WORDS = {
 
 def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hints: Hints) -> bool:
     """Whether the user, an earlier conversion or the library's traces vouch for the family."""
-    if model.family.basis == "given" or job.library.value == TRANSFORMERS:
+    if model.family.is_given or job.library.value == TRANSFORMERS:
         return True
     recalled = hints.recall_follows_family()
     if recalled:
@@ -70,10 +70,10 @@ def find_fused_orders(model: Model, family: Family | None) -> dict[str, FusedOrd
 
 def doubt_fused_orders(model: Model, family: Family | None, notes: Notes) -> bool:
     """Notes each fused order that is only assumed. Returns whether there was one."""
-    if family is None or model.family.basis == "given":
+    if family is None or model.family.is_given:
         return False
     remedy = f"If so, pass --family {family.origin}. If not, describe it in a family file."
-    if model.family.basis == "assumed":
+    if model.family.is_assumed:
         reason = "whose keys look like this model's"
         if model.config is None:
             remedy += CONFIG_SETTLES

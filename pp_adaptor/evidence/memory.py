@@ -13,12 +13,13 @@ from ..formats.number_lists import spell_numbers, spell_table
 from ..hints import Hints, Recalled
 from ..model.dtypes import TINY_FLOATS
 from ..model.facts import Basis, Fact
-from ..model.job import Job
+from ..model.job import Job, Pipeline
 from ..model.model import Model
+from ..model.sharding import ShardingV2
 from ..option_types import describe
 
 _OVERRULED_BY = {"blocks": "transformer_layer_num", "num_kv_heads": "num_heads"}
-Values = dict[str, str | int]
+HintValues = dict[str, str | int]
 
 
 def remembered(hints: Hints, memory: Memory) -> Hints:
@@ -51,24 +52,28 @@ def memory_of(model: Model, job: Job) -> Memory:
     hints = _of_the_pipeline(job) if model.has_pipeline_keys else {}
     if model.has_optimizer:
         hints |= _of_the_optimizer(model, job)
-    if job.saves == "rank by rank":
+    if job.files.is_per_rank:
         hints |= {"src_pp": job.pp.value, "sharding": job.sharding.value * model.has_optimizer}
     if job.ep.value > 1:
         hints["src_experts"] = job.experts.value
     if model.heads:
         hints |= {"num_heads": model.heads.query, "num_kv_heads": model.heads.kv}
-    if model.has_pipeline_keys and job.library.basis != "assumed":  # Such keys have no root.
+    if model.has_pipeline_keys and job.is_library_settled:  # Such keys have no root.
         hints["src_library"] = job.library.value
     hints["family"] = model.family.value
     hints = {name: value for name, value in hints.items() if value}
-    is_cut = model.has_pipeline_keys and job.method != Job(layout="").method
+    is_cut = model.has_pipeline_keys and job.pipeline.method != Pipeline().method
     return Memory(
         hints,
         model.step,
         model.epoch,
-        job.method.value if is_cut else None,
+        job.pipeline.method.value if is_cut else None,
         [name for name in _guesses(model, job) if name in hints or (name == "method" and is_cut)],
-        {key: p.first.dtype for key, p in model.parameters() if p.first.dtype in TINY_FLOATS},
+        {
+            key: p.main_tensor.dtype
+            for key, p in model.parameters()
+            if p.main_tensor.dtype in TINY_FLOATS
+        },
         model.follows_family,
     )
 
@@ -76,38 +81,41 @@ def memory_of(model: Model, job: Job) -> Memory:
 def _guesses(model: Model, job: Job) -> list[str]:
     facts: dict[str, Fact[Any]] = {
         "family": model.family,
-        "blocks": job.blocks,
-        "method": job.method,
-        "names": job.naming,
-        "name_steps": job.name_steps,
-        "num_entries": job.entries,
-        "shared_at": job.shared_uses,
+        "blocks": job.pipeline.blocks,
+        "method": job.pipeline.method,
+        "names": job.naming.rule,
+        "name_steps": job.naming.steps,
+        "num_entries": job.pipeline.entry_count,
+        "shared_at": job.pipeline.shared_uses,
     }
-    guesses = [name for name, fact in facts.items() if fact.basis == "assumed"]
-    return guesses + ["src_pp"] * bool(job.is_whole.doubt)
+    guesses = [name for name, fact in facts.items() if fact.is_assumed]
+    return guesses + ["src_pp"] * bool(job.pipeline.is_whole.doubt)
 
 
 def _holds(*facts: Fact[Any]) -> bool:
-    return not any(fact.doubt and fact.doubt.contradicted for fact in facts)
+    return not any(fact.doubt and fact.doubt.is_contradicted for fact in facts)
 
 
-def _of_the_pipeline(job: Job) -> Values:
+def _of_the_pipeline(job: Job) -> HintValues:
     return {
         "src_vp": job.vp.value,
-        "blocks": spell_numbers(job.blocks.value) * _holds(job.blocks),
-        "shared_at": spell_table(job.shared_uses.value) * _holds(job.shared_uses),
-        "num_entries": job.cuts.value[-1] * _holds(job.shared_uses, job.entries),
+        "blocks": spell_numbers(job.pipeline.blocks.value) * _holds(job.pipeline.blocks),
+        "shared_at": spell_table(job.pipeline.shared_uses.value) * _holds(job.pipeline.shared_uses),
+        "num_entries": job.pipeline.cuts.value[-1]
+        * _holds(job.pipeline.shared_uses, job.pipeline.entry_count),
     }
 
 
-def _of_the_optimizer(model: Model, job: Job) -> Values:
-    hints: Values = {
-        "names": "keep" if job.naming.value == "keep" else "",
-        "name_steps": spell_table({prefix: [n] for prefix, n in job.name_steps.value.items()}),
+def _of_the_optimizer(model: Model, job: Job) -> HintValues:
+    hints: HintValues = {
+        "names": "keep" if job.naming.rule.value == "keep" else "",
+        "name_steps": spell_table({prefix: [n] for prefix, n in job.naming.steps.value.items()}),
     }
     if job.sharding.value > 1:
-        hints["src_sharding_kind"] = job.dealing.value.kind
-        hints["bucket_mb"] = job.dealing.value.bucket_mb * (job.dealing.value.kind == "v2")
+        plan = job.sharding_plan.value
+        hints["src_sharding_kind"] = plan.kind
+        if isinstance(plan, ShardingV2):
+            hints["bucket_mb"] = plan.bucket_mb
     trained = {key for key, parameter in model.parameters() if parameter.is_trained}
     busy = {e.stage for e in model.layers if any(p.is_trained for p in e.parameters)}
     if trained:  # A stage with no state at all would be taken for a damaged one.

@@ -17,12 +17,12 @@ from ..families.pipe_entries import find_blocks_after_norm
 from ..families.schema import Entry
 from ..model.facts import assumed, proved, recorded
 from ..model.job import Job
-from ..model.model import Layer, Model, Parameter
+from ..model.model import Adapter, Layer, Model, Parameter
 
 _BEFORE, _BLOCKS, _AFTER = range(3)
 
 
-class _Group(NamedTuple):
+class _LayerPlace(NamedTuple):
     """Sorts as the layers do."""
 
     side: int
@@ -40,7 +40,7 @@ def decode(
     groups = _grouped(_with_tied_copies(stages, family, stem), stem, before, after)
     first_block = len(before) or int(any(group.side == _BEFORE for group in groups))
     starts = (0, first_block, first_block + _block_count(groups, model))
-    model = model.with_layers(
+    model = model.replace_layers(
         Layer(starts[side] + place, stage, tuple(held), prefix)
         for (side, place, stage, prefix), held in sorted(groups.items())
     )
@@ -49,25 +49,24 @@ def decode(
     places, pp = [(layer.index, layer.stage) for layer in model.layers], len(stages)
     entries = max(starts[_AFTER] + len(after), max(places, default=(-1, 0))[0] + 1)
     blocks = recorded(tuple(range(first_block, starts[_AFTER])))
-    outlined = replace(job, entries=assumed(entries), blocks=blocks)
+    outlined = job.replace_pipeline(entry_count=assumed(entries), blocks=blocks)
     late_blocks = find_blocks_after_norm(model, outlined)  # Their stages are no further chunks.
     found = cuts.observed((place for place in places if place[0] not in late_blocks), pp, entries)
     text = "" if after else f"the pipeline has {entries} entries"
-    return model, replace(
-        job,
-        pp=job.pp if job.pp.value == pp else proved(pp),
-        vp=proved((len(found) - 1) // pp),
-        entries=assumed(entries, text, "If not, pass --family, --model or --like."),
+    return model, job.replace_parallelism(
+        pp=job.pp if job.pp.value == pp else proved(pp), vp=proved((len(found) - 1) // pp)
+    ).replace_pipeline(
+        entry_count=assumed(entries, text, "If not, pass --family, --model or --like."),
         blocks=blocks,
         cuts=proved(found),
     )
 
 
-def _block_count(groups: Iterable[_Group], model: Model) -> int:
+def _block_count(groups: Iterable[_LayerPlace], model: Model) -> int:
     count = max((group.place + 1 for group in groups if group.side == _BLOCKS), default=0)
     configured = (model.config or {}).get("num_hidden_layers")
     # A LoRA need not touch every block.
-    is_partial = model.lora is not None and isinstance(configured, int)
+    is_partial = isinstance(model, Adapter) and isinstance(configured, int)
     return max(count, min(configured, 100_000)) if is_partial and configured else count
 
 
@@ -76,20 +75,20 @@ def _grouped(
     stem: str | None,
     before: list[Entry],
     after: list[Entry],
-) -> dict[_Group, list[Parameter]]:
+) -> dict[_LayerPlace, list[Parameter]]:
     """A key of no known entry goes with the key before it."""
-    groups: dict[_Group, list[Parameter]] = defaultdict(list)
+    groups: dict[_LayerPlace, list[Parameter]] = defaultdict(list)
     side, place = _BEFORE, 0
     for stage, parameter in placed:
         if (found := NUMBERED.fullmatch(parameter.key)) and found[1] == stem:
             side, place = _AFTER, 0
-            block = _Group(_BLOCKS, int(found[2]), stage, f"{stem}{found[2]}.")
+            block = _LayerPlace(_BLOCKS, int(found[2]), stage, f"{stem}{found[2]}.")
             groups[block].append(replace(parameter, key=found[3]))
         elif known := _entry_of(parameter.key, before, after):
             place = known[1] if known[0] == side else place
-            groups[_Group(*known, stage)].append(parameter)
+            groups[_LayerPlace(*known, stage)].append(parameter)
         else:
-            groups[_Group(side, place, stage)].append(parameter)
+            groups[_LayerPlace(side, place, stage)].append(parameter)
     return groups
 
 
@@ -98,8 +97,8 @@ def decoded_anew(model: Model, job: Job, family: Family | None, mp: int) -> tupl
     stages: list[list[Parameter]] = [[] for _ in range(job.pp.value)]
     for layer in model.layers:
         stages[layer.stage] += (replace(p, key=layer.prefix + p.key) for p in layer.parameters)
-    model, decoded = decode(model, replace(job, mp=proved(mp)), stages, family)
-    return model, replace(decoded, mp=job.mp)
+    model, decoded = decode(model, job.replace_parallelism(mp=proved(mp)), stages, family)
+    return model, decoded.replace_parallelism(mp=job.mp)
 
 
 def _entry_of(key: str, before: list[Entry], after: list[Entry]) -> tuple[int, int] | None:

@@ -14,7 +14,7 @@ from ..families.family import Family
 from ..families.tensor_names import named_by_family
 from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import Adapter, Model
 from ..model.notes import Notes
 from .counter import ASK_THE_JOB
 from .family import usual_library
@@ -23,7 +23,7 @@ from .numbering import Numbering
 _IF_NOT = "If not, pass --model, or --like with a checkpoint of the target job."
 
 
-class Naming:
+class TensorNamer:
     """Works out the target's names from the source's, or else from the family."""
 
     def __init__(self, before: Model, source: Job, notes: Notes) -> None:
@@ -35,14 +35,14 @@ class Naming:
 
     def named(self, model: Model, target: Job) -> Model:
         """`model` is on the target's stages, and still has the source's names."""
-        if target.saves == "whole tensors" and is_semi_automatic(model):
+        if target.files.has_whole_tensors and is_semi_automatic(model):
             return model  # Every rank of such a job builds the whole model, at any degrees.
         family = family_of(model, target)
         self._assume_classes(family, target)
         has_names = self._has_names(family)
-        is_rebuilt = family is not None and target.library != self.source.library
+        is_rebuilt = family is not None and _has_other_builder(self.source, target)
         reason = self._why_numbers_cannot_tell(model, target, family) if has_names else None
-        is_kept = self.source.naming.basis != "assumed" and self.source.naming.value == "keep"
+        is_kept = not self.source.naming.rule.is_assumed and self.source.naming.rule.value == "keep"
         if has_names and (is_kept or not (reason or is_rebuilt)):
             return _checked(self._renumbered(model, target))
         if family is None:
@@ -61,12 +61,12 @@ class Naming:
             return
         if family and family.file.assumed_with_mp:
             self.notes.assume(Doubt(family.file.assumed_with_mp, _IF_NOT))
-        if target.rules_out_sequence_parallel and self.is_sequence_parallel:
+        if target.naming.rules_out_sequence_parallel and self.is_sequence_parallel:
             raise InputError(
                 "the source is sequence parallel, and its tensor names would change without that\n"
                 + ASK_THE_JOB
             )
-        if self.source.mp.value == 1 and not target.rules_out_sequence_parallel:
+        if self.source.mp.value == 1 and not target.naming.rules_out_sequence_parallel:
             remedy = f"If so, pass --no_sequence_parallel. {_IF_NOT}"
             self.notes.assume(Doubt("the target job runs without sequence parallelism", remedy))
 
@@ -74,7 +74,7 @@ class Naming:
         parameters = [parameter for _, parameter in self.before.parameters()]
         lacks_one = any(is_temporary(p.name) for p in parameters if p.is_trained)
         # Without degrees or indexes in the files, virtual stages cannot be told from the names.
-        shows_stages = self.source.saves == "rank by rank" or self.before.has_pipeline_keys
+        shows_stages = self.source.files.is_per_rank or self.before.has_pipeline_keys
         can_be_followed = shows_stages or family is None or self.numbering.starts_alike()
         return not lacks_one and any(p.name for p in parameters) and can_be_followed
 
@@ -106,13 +106,15 @@ class Naming:
         old, new = self.source.degrees, target.degrees
         if (old.mp > 1) != (new.mp > 1) and (reason := self._depends_on_mp(family)):
             return reason
-        if (old.ep > 1) != (new.ep > 1) and family and "ep" in family.library.arguments:
+        if (old.ep > 1) != (new.ep > 1) and family and family.library.builds_experts_by_ep:
             return "the classes of the layers with experts depend on ep"
         is_piped_anew = not model.has_pipeline_keys and (old.pp > 1) != (new.pp > 1)
         if is_piped_anew and (reason := self._depends_on_pp(family)):
             return reason
-        is_cut_anew = self.source.cuts.value != target.cuts.value or old.pp != new.pp
-        if model.lora is not None and is_cut_anew:
+        is_cut_anew = (
+            self.source.pipeline.cuts.value != target.pipeline.cuts.value or old.pp != new.pp
+        )
+        if isinstance(model, Adapter) and is_cut_anew:
             return "a LoRA's names depend on its target_modules"
         return _parted_tie(self.before, model)
 
@@ -139,8 +141,18 @@ class Naming:
 
     def _is_built_by_a_library(self) -> bool:
         """Whether a library's own model is known to be the source's. Those hide no numbers."""
-        is_named_by_config = self.before.family.basis == "recorded" and self.before.config
+        is_named_by_config = self.before.family.is_recorded and self.before.config
         return bool(is_named_by_config) and self.before.follows_family
+
+
+def _has_other_builder(source: Job, target: Job) -> bool:
+    """Tells whether other code may build the target's model than built the source's."""
+    if source.runs_trainer != target.runs_trainer:
+        return True
+    if target.runs_trainer:
+        return source.library.value != target.library.value
+    # A target that keeps its source's library has the very same fact, with the same basis.
+    return source.library != target.library
 
 
 def _parted_tie(before: Model, after: Model) -> str | None:
@@ -157,7 +169,9 @@ def _parted_tie(before: Model, after: Model) -> str | None:
 
 def _checked(model: Model) -> Model:
     for stage in {layer.stage for layer in model.layers}:
-        held = [p for layer in model.built_on(stage) for p in layer.parameters if not p.tied_to]
+        held = [
+            p for layer in model.list_built_layers(stage) for p in layer.parameters if not p.tied_to
+        ]
         names = Counter(p.name for p in held if not is_temporary(p.name))
         if twice := [name for name, count in names.items() if count > 1]:
             raise InputError(
@@ -167,4 +181,4 @@ def _checked(model: Model) -> Model:
 
 
 def unnamed(model: Model) -> Model:
-    return model.map(lambda _, p: p if is_temporary(p.name) else replace(p, name=""))
+    return model.map_parameters(lambda _, p: p if is_temporary(p.name) else replace(p, name=""))

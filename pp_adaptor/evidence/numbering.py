@@ -18,9 +18,9 @@ from ..conventions.names import (
 )
 from ..errors import some
 from ..model.facts import OR_MODEL, Doubt, Fact, proved
-from ..model.job import Job, Naming
+from ..model.job import Job, NamingRule
 from ..model.model import LOSS_INDEX, Layer, Model
-from .counter import ASK_THE_JOB, Counter, runs_of
+from .counter import ASK_THE_JOB, NameCounter, runs_of
 
 _Shifts = dict[tuple[int, str], dict[str, int]]
 """For each stage and entry, by how much the numbers of each prefix move."""
@@ -28,17 +28,17 @@ _Shifts = dict[tuple[int, str], dict[str, int]]
 
 class Numbering:
     def __init__(self, source: Model, job: Job) -> None:
-        block_steps = job.name_steps.value
+        block_steps = job.naming.steps.value
         self._job = job
         self._source = source
-        self._blocks = frozenset(job.blocks.value)
+        self._blocks = frozenset(job.pipeline.blocks.value)
         stages = [
-            [runs_of(layer, self._blocks) for layer in source.built_on(stage)]
+            [runs_of(layer, self._blocks) for layer in source.list_built_layers(stage)]
             for stage in range(job.pp.value)
         ]
         prefixes = {prefix: None for stage in stages for runs in stage for prefix in runs}
         self._counters = {
-            prefix: Counter(
+            prefix: NameCounter(
                 prefix,
                 [[runs[prefix] for runs in stage if prefix in runs] for stage in stages],
                 block_steps.get(prefix),
@@ -52,11 +52,11 @@ class Numbering:
             for prefix, _ in counters(parameter.name)
         }
         self._evidence = {prefix: counter.restarts() for prefix, counter in self._counters.items()}
-        self._forced = job.naming.value if job.naming.basis != "assumed" else None
+        self._forced = job.naming.rule.value if not job.naming.rule.is_assumed else None
         self._moved: set[str] = set()
 
     @property
-    def naming(self) -> Naming:
+    def naming(self) -> NamingRule:
         shown = {self._evidence.get(prefix) for prefix in self._usual}
         return self._forced or ("keep" if False in shown and True not in shown else "renumber")
 
@@ -126,18 +126,19 @@ class Numbering:
         """The job with what was learned here, for its manifest."""
         is_shown = any(self._evidence.get(prefix) is not None for prefix in self._usual)
         naming = (
-            self._job.naming
+            self._job.naming.rule
             if self._forced
             else Fact(self.naming, "proved" if is_shown else "assumed")
         )
-        return replace(job, naming=naming, name_steps=proved(self.hidden_steps()))
+        steps = proved(self.hidden_steps())
+        return replace(job, naming=replace(job.naming, rule=naming, steps=steps))
 
     def _shift_bare_names(self, target: Model, pp: int, shifts: _Shifts) -> None:
         old, new = _built_before(self._source, self._job.pp.value), _built_before(target, pp)
         # A layer still has the names that it had on the stage which it comes from.
         stages = {layer.index: layer.stage for layer in self._source.layers}
         for layer in target.layers:
-            identity = layer.shared or str(layer.index)
+            identity = layer.shared_name or str(layer.index)
             moved_by = new[layer.stage, identity] - old[stages[layer.index], identity]
             shifts[layer.stage, identity].setdefault(BARE, moved_by)
 
@@ -145,7 +146,7 @@ class Numbering:
         """`target` has the source's names, on its own stages."""
         shifts: _Shifts = defaultdict(dict)
         for stage in range(pp):
-            layers = target.built_on(stage)
+            layers = target.list_built_layers(stage)
             all_runs = [runs_of(layer, self._blocks) for layer in layers]
             for prefix, counter in self._counters.items():
                 runs = [runs[prefix] for runs in all_runs if prefix in runs]
@@ -159,15 +160,15 @@ class Numbering:
             self._shift_bare_names(target, pp, shifts)
 
         def moved(layer: Layer) -> Layer:
-            shift = shifts[layer.stage, layer.shared or str(layer.index)]
+            shift = shifts[layer.stage, layer.shared_name or str(layer.index)]
             if layer.index == LOSS_INDEX or not any(shift.values()):
                 return layer
-            return layer.holding(
+            return layer.replace_parameters(
                 p if p.tied_to else replace(p, name=shifted(p.name, shift))
                 for p in layer.parameters
             )
 
-        return target.with_layers(map(moved, target.layers))
+        return target.replace_layers(map(moved, target.layers))
 
 
 def _built_before(model: Model, pp: int) -> dict[tuple[int, str], int]:
@@ -175,7 +176,7 @@ def _built_before(model: Model, pp: int) -> dict[tuple[int, str], int]:
     counts = {}
     for stage in range(pp):
         made = 0
-        for layer in model.built_on(stage):
-            counts[stage, layer.shared or str(layer.index)] = made
+        for layer in model.list_built_layers(stage):
+            counts[stage, layer.shared_name or str(layer.index)] = made
             made += sum(not is_buffer(p) and not p.tied_to for p in layer.parameters)
     return counts

@@ -8,8 +8,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ..errors import InputError
 from ..families.pipe_entries import (
     UNIFORM,
@@ -50,7 +48,7 @@ def _possible_settings(model: Model, source: Job, pipe_class: PipeClass) -> Iter
     configured = read_settings(model, source, pipe_class)
     tails = [configured.empty_in_tail]
     if pipe_class.tail_setting and not configured.empty_in_tail:
-        tails = list(range(len(source.blocks.value) + 1))
+        tails = list(range(len(source.pipeline.blocks.value) + 1))
     methods = [configured.method]
     if pipe_class.method_setting and pipe_class.method_setting not in (model.config or {}):
         methods += [pipe_class.method, UNIFORM]
@@ -63,7 +61,7 @@ def with_hidden_chunks(model: Model, job: Job) -> Job:
     """Chunks of empty layers alone have no keys, so only the config shows that vp is larger."""
     pipe_class = pipe_class_of(model, job)
     pp = job.pp.value
-    if pipe_class is None or pp == 1 or job.saves != "rank by rank":
+    if pipe_class is None or pp == 1 or job.files.has_whole_tensors:
         return job
     try:
         settings = read_settings(model, job, pipe_class)
@@ -77,5 +75,7 @@ def with_hidden_chunks(model: Model, job: Job) -> Job:
             if vp == job.vp.value:
                 return job
             hidden = (0,) * (pp * (vp - job.vp.value))
-            return replace(job, vp=proved(vp), cuts=proved(hidden + job.cuts.value))
+            return job.replace_parallelism(vp=proved(vp)).replace_pipeline(
+                cuts=proved(hidden + job.pipeline.cuts.value)
+            )
     return job

@@ -18,13 +18,17 @@ from ..formats.number_lists import parse_table, spell_numbers, spell_table
 from ..hints import Hints
 from ..model.facts import OR_MODEL, Fact, assumed, contradicted, given_or, proved
 from ..model.job import Cuts, Job
-from ..model.model import LOSS_INDEX, WEIGHT, Layer, Model, Parameter, Twin
+from ..model.model import LOSS_INDEX, WEIGHT, Duplicate, Layer, Model, Parameter
 
 Groups = dict[str, list[Parameter]]
 
 
 def decode(
-    model: Model, job: Job, stages: Sequence[Sequence[Parameter]], hints: Hints, twins: list[Twin]
+    model: Model,
+    job: Job,
+    stages: Sequence[Sequence[Parameter]],
+    hints: Hints,
+    duplicates: list[Duplicate],
 ) -> tuple[Model, Job]:
     """Makes layers of each stage's parameters, which come with their full keys."""
     pp, groups = len(stages), [_by_first_component(stage) for stage in stages]
@@ -35,19 +39,20 @@ def decode(
     if vp.value == 1:
         layers, unplaced = _without_chunks(starts, groups, shared)
     else:
-        layers, unplaced = _from_chunks(starts, groups, shared, twins)
+        layers, unplaced = _from_chunks(starts, groups, shared, duplicates)
     layers, shared_uses = _with_shared_uses(layers, unplaced, pp, hints)
     entries = _entry_count(layers, hints)
-    job = replace(
-        job,
-        pp=job.pp if job.pp.value == pp else proved(pp),
-        vp=vp,
-        dualpipe=proved(dualpipe),
-        entries=entries,
+    job = job.replace_parallelism(
+        pp=job.pp if job.pp.value == pp else proved(pp), vp=vp
+    ).replace_pipeline(
+        is_dualpipe=proved(dualpipe),
+        entry_count=entries,
         shared_uses=shared_uses,
         cuts=proved(_cuts(layers, starts, pp, vp.value, entries.value)),
     )
-    return model.with_layers([*([entry(LOSS_INDEX, pp - 1, loss)] if loss else []), *layers]), job
+    return model.replace_layers(
+        [*([entry(LOSS_INDEX, pp - 1, loss)] if loss else []), *layers]
+    ), job
 
 
 def _cuts(
@@ -99,7 +104,10 @@ def _without_chunks(
 
 
 def _from_chunks(
-    starts: list[tuple[int, int]], groups: list[Groups], shared: list[Groups], twins: list[Twin]
+    starts: list[tuple[int, int]],
+    groups: list[Groups],
+    shared: list[Groups],
+    duplicates: list[Duplicate],
 ) -> tuple[list[Layer], list[Layer]]:
     layers, unplaced = [], []
     for (start, stage), (end, _) in pairwise([*starts, (MAX_ENTRIES, 0)]):
@@ -114,11 +122,11 @@ def _from_chunks(
             if is_offset:
                 layers.append(entry(start + int(second), stage, held, name))
             else:
-                unplaced.append(replace(entry(0, stage, held, name), by_function=True))
+                unplaced.append(replace(entry(0, stage, held, name), has_forward_func=True))
             listed = {p.key: p.state.get(WEIGHT, ()) for p in shared[stage].get(name, ())}
             for p in held:
                 pairs = zip(p.state.get(WEIGHT, ()), listed.get(p.key, ()))
-                twins.extend(Twin(f"{SHARED}.{name}.{p.key}", *pair) for pair in pairs)
+                duplicates.extend(Duplicate(f"{SHARED}.{name}.{p.key}", *pair) for pair in pairs)
     return layers, unplaced
 
 
@@ -135,8 +143,8 @@ def _shared_name(held: list[Parameter], shared: Groups) -> str:
 
 def uses_of_shared_layers(layers: Iterable[Layer]) -> dict[str, tuple[int, ...]]:
     uses: dict[str, tuple[int, ...]] = {}
-    for layer in filter(lambda layer: layer.shared, layers):
-        uses[layer.shared] = (*uses.get(layer.shared, ()), layer.index)
+    for layer in filter(lambda layer: layer.shared_name, layers):
+        uses[layer.shared_name] = (*uses.get(layer.shared_name, ()), layer.index)
     return uses
 
 
@@ -144,16 +152,16 @@ def _with_shared_uses(
     layers: list[Layer], unplaced: list[Layer], pp: int, hints: Hints
 ) -> tuple[list[Layer], Fact[dict[str, tuple[int, ...]]]]:
     told = parse_table(hints.shared_at, "shared_at")
-    if unknown := told.keys() - {layer.shared for layer in [*layers, *unplaced]}:
+    if unknown := told.keys() - {layer.shared_name for layer in [*layers, *unplaced]}:
         raise InputError(f"--shared_at names {some(unknown)}, which is no shared layer here")
     placed = [use for name, at in told.items() for use in _as_told(name, at, layers, unplaced)]
-    untold = [layer for layer in unplaced if layer.shared not in told]
+    untold = [layer for layer in unplaced if layer.shared_name not in told]
     guessed, misfit = _at_the_ends(untold, {layer.index for layer in [*layers, *placed]}, pp)
     layers = sorted([*layers, *_with_functions([*placed, *guessed])], key=lambda e: e.index)
     uses = uses_of_shared_layers(layers)
     if misfit:
-        text = f"the files do not show where stage {misfit.stage} uses {misfit.shared}"
-        example = shlex.quote(f"{misfit.shared}=1,5")
+        text = f"the files do not show where stage {misfit.stage} uses {misfit.shared_name}"
+        example = shlex.quote(f"{misfit.shared_name}=1,5")
         remedy = f"List every entry that uses it, as in --shared_at {example}. {OR_MODEL}"
         return layers, contradicted(uses, text, remedy)
     if guessed or (told and hints.basis_of("shared_at") == "assumed"):
@@ -170,7 +178,7 @@ def _at_the_ends(copies: list[Layer], taken: set[int], pp: int) -> tuple[list[La
     first, last = min(taken, default=len(copies)), max(taken, default=len(copies) - 1)
     uses, misfits, front = [], [], 0
     for copy in copies:
-        is_first = copy.stage == 0 and not copy.by_function
+        is_first = copy.stage == 0 and not copy.has_forward_func
         is_in_front = is_first and front < first
         if is_in_front:
             uses.append(replace(copy, index=front))
@@ -185,8 +193,8 @@ def _at_the_ends(copies: list[Layer], taken: set[int], pp: int) -> tuple[list[La
 
 def _as_told(name: str, at: list[int], layers: list[Layer], unplaced: list[Layer]) -> list[Layer]:
     """Each use takes the copy of the stage on which that index lies."""
-    copies = [layer for layer in unplaced if layer.shared == name]
-    known = {layer.index for layer in layers if layer.shared == name}
+    copies = [layer for layer in unplaced if layer.shared_name == name]
+    known = {layer.index for layer in layers if layer.shared_name == name}
     uses: list[Layer] = []
     for index in sorted(set(at) - known):
         near = _copies_near(name, index, layers, copies)
@@ -216,8 +224,12 @@ def _with_functions(uses: list[Layer]) -> list[Layer]:
     marked = []
     for use in sorted(uses, key=lambda use: use.index):
         keys = {p.key for p in use.parameters}
-        marked.append(replace(use, by_function=use.by_function or first.get(use.shared) == keys))
-        first.setdefault(use.shared, keys)
+        marked.append(
+            replace(
+                use, has_forward_func=use.has_forward_func or first.get(use.shared_name) == keys
+            )
+        )
+        first.setdefault(use.shared_name, keys)
     return marked
 
 

@@ -20,10 +20,10 @@ MOST_GAPS = 256
 
 
 class Placements:
-    def __init__(self, model: Model, target: Job) -> None:
+    def __init__(self, model: Model, target: Job, uses_names: bool) -> None:
         self.model, self.target = model, target
         self.layers = [layer for layer in model.layers if layer.index != LOSS_INDEX]
-        self.uses_names = model.has_optimizer and target.finds_state == "by name"
+        self.uses_names = uses_names
         self.prefixes = {
             layer.prefix: {prefix for p in layer.parameters for prefix, _ in counters(p.name)}
             for layer in self.layers
@@ -31,8 +31,8 @@ class Placements:
 
     def of(self, bounds: Cuts, layers: Sequence[Layer] | None = None) -> Hashable:
         """All that the target's files owe to the cuts, and to the order of the entries."""
-        job, keys = replace(self.target, cuts=proved(bounds)), set()
-        has_stages = job.saves == "rank by rank" or self.uses_names
+        job, keys = self.target.replace_pipeline(cuts=proved(bounds)), set()
+        has_stages = job.files.is_per_rank or self.uses_names
         built: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
         for layer in sorted(layers or self.layers, key=lambda layer: layer.index):
             stage = cuts.stage_of(bounds, layer.index, job.pp.value) if has_stages else 0
@@ -44,25 +44,29 @@ class Placements:
     def with_other_uses(self, source: Job) -> Iterator[list[Layer]]:
         """The layers, with a use of a shared layer added, moved or left out where no key tells."""
         gaps = list(islice(self._gaps(source), MOST_GAPS))
-        for use in (layer for layer in self.layers if layer.shared):
+        for use in (layer for layer in self.layers if layer.shared_name):
             rest = [layer for layer in self.layers if layer is not use]
             for index, stages in gaps:
                 if use.stage in stages:
-                    yield [*self.layers, replace(use, index=index, by_function=True)]
+                    yield [*self.layers, replace(use, index=index, has_forward_func=True)]
                     low, high = sorted((index, use.index))
-                    if not any(low < e.index < high and not e.shared for e in rest):
+                    if not any(low < e.index < high and not e.shared_name for e in rest):
                         yield [*rest, replace(use, index=index)]
             # One stage's keys do not show how often it uses a layer.
-            is_twice_here = any((e.shared, e.stage) == (use.shared, use.stage) for e in rest)
+            is_twice_here = any(
+                (e.shared_name, e.stage) == (use.shared_name, use.stage) for e in rest
+            )
             if use is self.layers[-1] and is_twice_here and gaps and gaps[0][0] < use.index:
                 yield rest
 
     def _gaps(self, source: Job) -> Iterator[tuple[int, Sequence[int]]]:
         """The entries that have no keys, each with the source's stages that it may lie on."""
         last, pp = self.layers[-1], source.pp.value
-        end = source.entries.value + MOST_UNSEEN * (source.entries.basis == "assumed")
+        end = source.pipeline.entry_count.value + MOST_UNSEEN * (
+            source.pipeline.entry_count.is_assumed
+        )
         places = [(-1, 0), *((e.index, e.stage) for e in self.layers), (end, last.stage)]
         for (start, low), (stop, high) in pairwise(places):
             for index in range(start + 1, stop):
-                in_chunk = [cuts.stage_of(source.cuts.value, index, pp)]
+                in_chunk = [cuts.stage_of(source.pipeline.cuts.value, index, pp)]
                 yield index, in_chunk if source.vp.value > 1 else range(low, high + 1)

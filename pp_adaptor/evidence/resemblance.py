@@ -16,7 +16,7 @@ _DESCRIBE = "Describe the model in a family file, and pass that as --family."
 
 def refuse_odd_widths(model: Model, family: Family | None) -> None:
     """A column layer that is wider than the row layer after it holds more than one matrix."""
-    if family is None or model.family.basis == "given":
+    if family is None or model.family.is_given:
         return
     splits = Splits(model, family)
     pairs: dict[str, dict[str, list[tuple[str, Parameter]]]] = defaultdict(
@@ -44,7 +44,7 @@ def refuse_equal_parts(
     model: Model, family: Family | None, are_copies: Callable[[Value], bool]
 ) -> None:
     """Ranks that hold the same values of a tensor have not split it."""
-    if family is None or model.family.basis != "assumed":
+    if family is None or not model.family.is_assumed:
         return
     splits, seen = Splits(model, family), set()
     for key, parameter in model.parameters():

@@ -10,17 +10,19 @@ from ..families.catalog import TRANSFORMERS, family_of
 from ..families.entries import rooted, stem_of, tied_keys
 from ..families.family import Family
 from ..model.job import Job
-from ..model.model import MASTER, Model, Parameter, Twin
+from ..model.model import MASTER, Duplicate, Model, Parameter
 
 
-def _tied(key: str, first: Parameter, second: Parameter, twins: list[Twin]) -> Parameter:
+def _tied(key: str, first: Parameter, second: Parameter, duplicates: list[Duplicate]) -> Parameter:
     for role in first.state.keys() & second.state.keys():
         pairs = zip(first.state[role], second.state[role])
-        twins.extend(Twin(f"{second.key}, tied to {key}", a, b) for a, b in pairs if a != b)
+        duplicates.extend(
+            Duplicate(f"{second.key}, tied to {key}", a, b) for a, b in pairs if a != b
+        )
     return replace(second, tied_to=key, name=first.name, state=second.state | first.state)
 
 
-def with_ties(model: Model, twins: list[Twin]) -> Model:
+def with_ties(model: Model, duplicates: list[Duplicate]) -> Model:
     """Two keys of one stage with one tensor name are one tensor."""
     firsts: dict[tuple[int, str], tuple[str, Parameter]] = {}
 
@@ -30,13 +32,15 @@ def with_ties(model: Model, twins: list[Twin]) -> Model:
         first_key, first = firsts.setdefault((stage, parameter.name), (key, parameter))
         if first_key == key or first.shape != parameter.shape:
             return parameter
-        return _tied(first_key, first, parameter, twins)
+        return _tied(first_key, first, parameter, duplicates)
 
     layers = [
-        layer.holding(linked(layer.stage, layer.prefix + p.key, p) for p in layer.parameters)
+        layer.replace_parameters(
+            linked(layer.stage, layer.prefix + p.key, p) for p in layer.parameters
+        )
         for layer in model.layers
     ]
-    return _sharing_state(model.with_layers(layers))
+    return _sharing_state(model.replace_layers(layers))
 
 
 def without_impossible_tie(model: Model, job: Job) -> Model:
@@ -46,7 +50,7 @@ def without_impossible_tie(model: Model, job: Job) -> Model:
     family = family_of(model, job)
     if family and family.file.tied and not model.has_pipeline_keys:
         return model
-    return replace(model, tied_head=False)
+    return replace(model, has_tied_head=False)
 
 
 def with_table_of_tied_head(
@@ -64,30 +68,30 @@ def with_table_of_tied_head(
     return [[replace(head, key=table), *stages[0]]] if is_tied else stages
 
 
-def with_tied_head(model: Model, family: Family | None, twins: list[Twin]) -> Model:
+def with_tied_head(model: Model, family: Family | None, duplicates: list[Duplicate]) -> Model:
     keys, found = tied_keys(model, family), dict(model.parameters())
     if not keys or not family or not family.file.tied or keys[0] not in found:
         return model
     table, head = found[keys[0]], found.get(keys[1])
     is_tied = _is_said_to_be_tied(model, family.file.tied.by_default, head is not None)
     if head is None or head.tied_to:
-        return replace(model, tied_head=is_tied or head is not None)
+        return replace(model, has_tied_head=is_tied or head is not None)
     stages = {e.stage for e in model.layers if table in e.parameters or head in e.parameters}
     if not _are_one_tensor(table, head, is_tied, len(stages) == 1):
-        return replace(model, tied_head=False)
+        return replace(model, has_tied_head=False)
     tied = replace(head, tied_to=keys[0])
     if len(stages) == 1:
-        tied = _tied(keys[0], replace(table, name=table.name or head.name), head, twins)
+        tied = _tied(keys[0], replace(table, name=table.name or head.name), head, duplicates)
         # No name vouches for this tie, so the head keeps its own copy until the two are compared.
         tied = replace(tied, state=tied.state | head.state)
-    model = model.map(lambda key, parameter: tied if key == keys[1] else parameter)
-    return _sharing_state(replace(model, tied_head=True))
+    model = model.map_parameters(lambda key, parameter: tied if key == keys[1] else parameter)
+    return _sharing_state(replace(model, has_tied_head=True))
 
 
 def _is_said_to_be_tied(model: Model, by_default: bool, has_head_key: bool) -> bool:
     """Without a config, a head of its own outweighs the family's default."""
     usual = by_default and (not has_head_key or model.config is not None)
-    return model.tied_head or (model.config or {}).get("tie_word_embeddings", usual) is True
+    return model.has_tied_head or (model.config or {}).get("tie_word_embeddings", usual) is True
 
 
 def _are_one_tensor(table: Parameter, head: Parameter, is_told: bool, on_one_stage: bool) -> bool:
@@ -107,4 +111,4 @@ def _sharing_state(model: Model) -> Model:
         state = later[key].state | parameter.state
         return replace(parameter, name=parameter.name or later[key].name, state=state)
 
-    return model.map(completed) if later else model
+    return model.map_parameters(completed) if later else model

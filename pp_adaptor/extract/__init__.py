@@ -30,7 +30,8 @@ class Extraction:
     model: Model
     job: Job
     layout: Layout
-    source: Source
+    storage: Source
+    """`storage` is the checkpoint's files, with what reading them has turned up."""
     manifest: Manifest | None
     """The checkpoint's own, if it has one and the files are still those that it describes."""
 
@@ -41,21 +42,25 @@ def extract(
     notes: Notes,
     *,
     layout: Layout | None = None,
-    twins: bool = False,
+    wants_duplicates: bool = False,
     needs_optimizer: bool = True,
-    has_model: bool = False,
+    has_live_model: bool = False,
 ) -> Extraction:
     """Without `needs_optimizer`, the weights are rescued from beside bad optimizer files."""
-    source = Source(paths, hints, notes, wants_twins=twins, has_model=has_model)
+    source = Source(
+        paths, hints, notes, wants_duplicates=wants_duplicates, has_live_model=has_live_model
+    )
     try:
         return _extract(source, layout)
     except InputError as error:
         if needs_optimizer:
             raise
-        source = Source(paths, hints, notes, wants_twins=twins, has_model=has_model)
-        source.hide(_OPTIMIZER_FILE)
+        source = Source(
+            paths, hints, notes, wants_duplicates=wants_duplicates, has_live_model=has_live_model
+        )
+        source.hide_files(_OPTIMIZER_FILE)
         found = _extract(source, layout)
-        notes.loss(f"the optimizer files are not used: {error.problems[0].splitlines()[0]}")
+        notes.add_loss(f"the optimizer files are not used: {error.problems[0].splitlines()[0]}")
         return found
 
 
@@ -67,15 +72,15 @@ def _extract(source: Source, known_layout: Layout | None) -> Extraction:
         source.hints = remembered(source.hints, manifest.facts)
         layout = known_layout or LAYOUTS.get(manifest.layout, layout)
     model, job = layout.read(source)
-    if job.saves == "rank by rank":
-        source.check_flags(job.degrees)
+    if job.files.is_per_rank:
+        source.check_degree_flags(job.degrees)
         if manifest and faults:
             _refuse_lost_ranks(model, job, manifest, source)
     source.problems.raise_any()
     if not model.layers:
         raise InputError(f"{source}: the checkpoint holds no tensors")
     if faults:
-        source.notes.notice(
+        source.notes.add_notice(
             f"{MANIFEST} is not used: {some(faults, 2)} changed after it was written"
         )
         manifest = None
@@ -109,11 +114,13 @@ def _with_float8(model: Model, dtypes: dict[str, str]) -> Model:
 
     def retyped(key: str, parameter: Parameter) -> Parameter:
         dtype = dtypes.get(key, "")
-        if parameter.first.dtype != "int8" or not (dtype in DTYPES and dtype.startswith("float8")):
+        if parameter.main_tensor.dtype != "int8" or not (
+            dtype in DTYPES and dtype.startswith("float8")
+        ):
             return parameter
         return parameter.map_tensors(lambda t: t.reinterpret(dtype) if t.dtype == "int8" else t)
 
-    return model.map(retyped)
+    return model.map_parameters(retyped)
 
 
 def _refuse_lost_ranks(model: Model, job: Job, manifest: Manifest, source: Source) -> None:

@@ -1,18 +1,24 @@
-"""Reads the index of per-layer files of format 1, in which one record held both Model and Job."""
+"""Reads the index of per-layer files of format 1, which release 0.1.0 wrote.
+
+In format 1, one record held both the model and the job, with plain values in place of facts, and a
+table of the guesses among them. The structs here have the shape of that record, and must never
+change. It is first made into the records of format 2, which are then migrated in their turn.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ..evidence.family import source_library
 from ..evidence.pipeline_keys import uses_of_shared_layers
 from ..model.facts import Doubt, Fact, T, assumed, given_or, recorded
-from ..model.job import Degrees, ExpertNumbers, Job, Naming, Sharding
-from ..model.model import Layer, Model
+from ..model.job import Degrees, ExpertNumbers, Job, NamingRule
+from ..model.model import Heads, Layer, Model
+from . import format_2
+from .format_2 import JobRecord2, LayoutName2, ModelRecord2, ShardingRecord2
 
 
 class _Guess(Struct):
@@ -21,63 +27,111 @@ class _Guess(Struct):
     contradicted: bool = False
 
 
-class _Held(Struct):
-    """The fields that a Job has taken over."""
+class CheckpointRecord1(Struct):
+    """This is a checkpoint without its layers and its configs, which were stored apart."""
 
-    layout: str
+    layout: LayoutName2
     degrees: Degrees
     indexed: bool
+    """`indexed` is set when the keys are a pipeline's."""
     ordered: bool
+    """`ordered` is set when the parameters are in the order of the model's state dict."""
     joined: bool
+    """`joined` is set when the layout has whole tensors, whose mp parts lie side by side."""
     cuts: tuple[int, ...]
     dualpipe: bool
     blocks: tuple[int, ...]
-    sharding: Sharding
+    sharding: ShardingRecord2
     experts: ExpertNumbers
-    naming: Naming | None
+    naming: NamingRule | None
+    tied_head: bool
+    has_optimizer: bool
+    masters_omitted: bool
+    optimizer_extras: dict[str, bytes]
+    step: int | None
+    epoch: int | None
     family: str
+    heads: Heads | None
     dialect: dict[str, str]
     guesses: dict[str, _Guess]
+    """The guesses are listed by topic, such as "blocks"."""
 
-    def doubt(self, *topics: str) -> Doubt | None:
-        found = (self.guesses[topic] for topic in topics if topic in self.guesses)
-        return next(
-            (Doubt(guess.text, f"Pass {guess.flag}.", guess.contradicted) for guess in found), None
-        )
+    def find_doubt(self, *topics: str) -> Doubt | None:
+        """Returns the doubt for the first of these topics that was guessed."""
+        for topic in topics:
+            if guess := self.guesses.get(topic):
+                return Doubt(guess.text, f"Pass {guess.flag}.", guess.contradicted)
+        return None
 
-    def fact(self, value: T, *topics: str) -> Fact[T]:
-        doubt = self.doubt(*topics)
-        return Fact(value, "assumed" if doubt else "recorded", doubt)
+    def make_fact(self, value: T, *topics: str) -> Fact[T]:
+        """Returns the value as assumed if one of these topics was guessed, or else as recorded."""
+        if doubt := self.find_doubt(*topics):
+            return Fact(value, "assumed", doubt)
+        return recorded(value)
 
 
-def migrated(record: dict[str, Any], layers: tuple[Layer, ...]) -> tuple[Model, Job]:
-    old = msgspec.convert(record, _Held)
-    model = replace(
-        msgspec.convert({key: value for key, value in record.items() if key != "family"}, Model),
-        layers=layers,
-        family=assumed(old.family),
-        has_pipeline_keys=old.indexed,
-        has_key_order=old.ordered,
-        caveat=old.doubt("form"),
-    )
-    if old.joined:  # Format 1 kept the mp parts of such a source side by side.
-        model = model.map(lambda _, parameter: parameter.in_parts(old.degrees.mp))
-    job = Job(
-        layout=old.layout,
-        ranks=recorded(int(old.dialect["ranks"])) if "ranks" in old.dialect else None,
-        entries=old.fact(old.cuts[-1], "entries"),
-        blocks=old.fact(old.blocks, "blocks"),
-        shared_uses=old.fact(uses_of_shared_layers(layers), "places"),
-        cuts=old.fact(old.cuts),
-        dualpipe=old.fact(old.dualpipe),
-        keys=recorded("pipeline" if old.indexed else "model"),
-        naming=given_or(old.naming, assumed("renumber")),
-        dealing=old.fact(old.sharding, "owners", "buckets"),
-        experts=old.fact(old.experts, "experts"),
-        saves="whole tensors" if old.joined else "rank by rank",
-        finds_state="by key" if old.joined and old.dialect.get("state") != "by name" else "by name",
-        dialect=old.dialect,
-    )
-    job = replace(job, **{name: old.fact(n, name) for name, n in old.degrees.as_dict().items()})
+def migrate_checkpoint(
+    record: CheckpointRecord1,
+    layers: tuple[Layer, ...],
+    config: dict[str, Any] | None,
+    lora_settings: dict[str, Any] | None,
+) -> tuple[Model, Job]:
+    """Returns today's model and job for the record."""
+    model = format_2.migrate_model(_make_model_record(record), lora_settings)
+    model = replace(model, layers=layers, config=config)
+    if record.joined:
+        mp = record.degrees.mp
+        model = model.map_parameters(lambda _, parameter: parameter.split_into_parts(mp))
+    job_record = _make_job_record(record, layers)
+    job = format_2.migrate_job(job_record, is_adapter=lora_settings is not None)
+    # Format 1 knew nothing of libraries, so the keys and the names must tell.
     parameters = [parameter for _, parameter in model.parameters()]
-    return model, replace(job, library=source_library(model, job, parameters))
+    return model, job.replace_library(source_library(model, job, parameters))
+
+
+def _make_model_record(record: CheckpointRecord1) -> ModelRecord2:
+    return ModelRecord2(
+        family=assumed(record.family),
+        has_pipeline_keys=record.indexed,
+        has_key_order=record.ordered,
+        tied_head=record.tied_head,
+        has_optimizer=record.has_optimizer,
+        masters_omitted=record.masters_omitted,
+        optimizer_extras=record.optimizer_extras,
+        step=record.step,
+        epoch=record.epoch,
+        heads=record.heads,
+        caveat=record.find_doubt("form"),
+    )
+
+
+def _make_job_record(record: CheckpointRecord1, layers: tuple[Layer, ...]) -> JobRecord2:
+    degrees = record.degrees
+    job_record = JobRecord2(
+        layout=record.layout,
+        pp=record.make_fact(degrees.pp, "pp"),
+        vp=record.make_fact(degrees.vp, "vp"),
+        mp=record.make_fact(degrees.mp, "mp"),
+        sharding=record.make_fact(degrees.sharding, "sharding"),
+        dp=record.make_fact(degrees.dp, "dp"),
+        ep=record.make_fact(degrees.ep, "ep"),
+        ranks=None,
+        entries=record.make_fact(record.cuts[-1], "entries"),
+        blocks=record.make_fact(record.blocks, "blocks"),
+        shared_uses=record.make_fact(uses_of_shared_layers(layers), "places"),
+        cuts=recorded(record.cuts),
+        dualpipe=recorded(record.dualpipe),
+        keys=recorded("model"),
+        naming=given_or(record.naming, assumed("renumber")),
+        dealing=record.make_fact(record.sharding, "owners", "buckets"),
+        experts=record.make_fact(record.experts, "experts"),
+        finds_state="by name",
+        dialect=record.dialect,
+    )
+    if "ranks" in record.dialect:
+        job_record = replace(job_record, ranks=recorded(int(record.dialect["ranks"])))
+    if record.indexed:
+        job_record = replace(job_record, keys=recorded("pipeline"))
+    if record.joined and record.dialect.get("state") != "by name":
+        job_record = replace(job_record, finds_state="by key")
+    return job_record

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from ..errors import InputError
 from ..model.fingerprints import Fingerprints, refuse_changes
 from ..model.job import Job
-from ..model.model import Layer, Model
+from ..model.model import Adapter, FullModel, Layer, Model, ServingRanks
 from ..model.tensor import InFile, InText
 from ..text import escape_all_surrogates
-from .format_1 import migrated
+from . import format_1, format_2
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX = "checkpoint.json"
 _RECORD_NAME = re.compile(r"layer_\d{5,}\.json|checkpoint\.json")
 
@@ -38,16 +38,28 @@ class _LayerRecord(Struct):
     layer: Layer
 
 
-class _IndexRecord(Struct, omit_defaults=True):
+class _Index(Struct):
+    """These fields of the index are the same in every format."""
+
     format_version: int
     sources: Fingerprints
     layers: int
     configs: str
-    """As text, because a config may hold NaN or a very large number."""
-    model: Model = Model()
-    job: Job | None = None
-    checkpoint: dict[str, Any] = {}
-    """Format 1 had this in place of the model and the job."""
+    """This is the config and the LoRA settings as text, since they may hold NaN or huge numbers."""
+
+
+class _IndexRecord(_Index):
+    model: FullModel | Adapter | ServingRanks
+    job: Job
+
+
+class _IndexRecord2(_Index):
+    model: format_2.ModelRecord2
+    job: format_2.JobRecord2
+
+
+class _IndexRecord1(_Index):
+    checkpoint: format_1.CheckpointRecord1
 
 
 def _layer_name(number: int) -> str:
@@ -82,8 +94,12 @@ def write_records(folder: Path, model: Model, job: Job, fingerprints: Fingerprin
         paths = sorted({store.path for store in stores if isinstance(store, InFile | InText)})
         sources = {path: fingerprints[path] for path in paths}
         _write(folder / _layer_name(number), _LayerRecord(FORMAT_VERSION, sources, layer))
-    rest = replace(model, layers=(), config=None, lora=None)
-    configs = json.dumps([model.config, model.lora])
+    rest: Any = replace(model, layers=(), config=None)
+    lora_settings = None
+    if isinstance(model, Adapter):
+        lora_settings = model.settings
+        rest = replace(rest, settings={})
+    configs = json.dumps([model.config, lora_settings])
     _write(
         folder / INDEX,
         _IndexRecord(FORMAT_VERSION, fingerprints, len(model.layers), configs, rest, job),
@@ -92,17 +108,34 @@ def write_records(folder: Path, model: Model, job: Job, fingerprints: Fingerprin
 
 def read_records(folder: Path) -> tuple[Model, Job]:
     """Refuses records whose source has changed since, or that are of several sources."""
-    index, layers = _read(folder / INDEX, _IndexRecord), []
+    index, layers = _read(folder / INDEX, _Index), []
     for path in (folder / _layer_name(number) for number in range(index.layers)):
         record = _read(path, _LayerRecord)
         if not record.sources.items() <= index.sources.items():
             raise InputError(f"{path}: it is of another source than {INDEX}")
         layers.append(record.layer)
     refuse_changes(index.sources)
-    config, lora = json.loads(index.configs)
-    if index.job is None:
-        return migrated(index.checkpoint | {"config": config, "lora": lora}, tuple(layers))
-    return replace(index.model, layers=tuple(layers), config=config, lora=lora), index.job
+    return _read_index(folder / INDEX, index, tuple(layers))
+
+
+def _read_index(path: Path, index: _Index, layers: tuple[Layer, ...]) -> tuple[Model, Job]:
+    """Reads the model and the job in the shapes of the index's format, and migrates them."""
+    config, lora_settings = json.loads(index.configs)
+    if index.format_version == 1:
+        checkpoint = _read(path, _IndexRecord1).checkpoint
+        return format_1.migrate_checkpoint(checkpoint, layers, config, lora_settings)
+    model: Model
+    if index.format_version == 2:
+        old_record = _read(path, _IndexRecord2)
+        model = format_2.migrate_model(old_record.model, lora_settings)
+        job = format_2.migrate_job(old_record.job, isinstance(model, Adapter))
+    else:
+        record = _read(path, _IndexRecord)
+        model = record.model
+        job = record.job
+        if isinstance(model, Adapter):
+            model = replace(model, settings=lora_settings)
+    return replace(model, layers=layers, config=config), job
 
 
 def holds_only_records_of(folder: Path, fingerprints: Fingerprints) -> bool:

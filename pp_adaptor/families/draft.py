@@ -14,7 +14,7 @@ from .family import LEAVES, Family
 
 def _pattern(key: str, parameter: Parameter) -> str:
     sublayer, _, leaf = parameter.key.rpartition(".")
-    if leaf not in LEAVES or parameter.first.dtype not in FLOATS:
+    if leaf not in LEAVES or parameter.main_tensor.dtype not in FLOATS:
         return generalised(parameter.key)
     # An entry that is itself the layer goes by its index: `weight` would match every sublayer's.
     return generalised(sublayer) or key.rpartition(".")[0] or key
@@ -30,7 +30,7 @@ def _spell_origin(origin: str) -> str:
 
 
 def asking_for_rules(uncovered: Sequence[tuple[str, Parameter]], family: Family | None) -> str:
-    kinds = {generalised(key): parameter.first for key, parameter in uncovered}
+    kinds = {generalised(key): parameter.main_tensor for key, parameter in uncovered}
     patterns = dict.fromkeys(_pattern(key, parameter) for key, parameter in uncovered)
     lacking = f"the family {family.name} has no" if family else "no family has a"
     lines = [

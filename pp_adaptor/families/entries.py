@@ -62,8 +62,8 @@ def tied_keys(model: Model, family: Family | None) -> tuple[str, str] | None:
 
 def in_family_order(model: Model, family: Family, mp: int) -> Model:
     """Lists each layer's parameters as the family's model does."""
-    return model.with_layers(
-        layer.holding(sorted(layer.parameters, key=lambda p: family.position(p.key, mp)))
+    return model.replace_layers(
+        layer.replace_parameters(sorted(layer.parameters, key=lambda p: family.position(p.key, mp)))
         for layer in model.layers
     )
 
@@ -75,9 +75,9 @@ def unpipelined_keys(model: Model, blocks: tuple[int, ...], family: Family) -> d
     numbers = {index: number for number, index in enumerate(blocks)}
     first_block, keys, shared = min(numbers, default=0), {}, set()
     for layer in model.layers:
-        if layer.shared in shared:
+        if layer.shared_name in shared:
             continue
-        shared |= {layer.shared} - {""}
+        shared |= {layer.shared_name} - {""}
         if layer.index in numbers:
             keys[layer.index] = [f"{stem}.{numbers[layer.index]}.{p.key}" for p in layer.parameters]
             continue

@@ -15,7 +15,7 @@ from ..conventions import cuts
 from ..conventions.config import Config, of_the_text, whole_number
 from ..errors import InputError
 from ..model.job import Cuts, Job
-from ..model.model import Layer, Model
+from ..model.model import Adapter, Layer, Model
 from .catalog import family_of, libraries
 from .schema import PipeClass
 
@@ -56,12 +56,12 @@ def pipe_class_of(model: Model, job: Job) -> PipeClass | None:
 def in_pipe_order(model: Model, job: Job) -> Model:
     """Lists the layers as the job constructs them, which decides their names and their owners."""
     pipe_class = pipe_class_of(model, job)
-    if pipe_class is None or job.pp.value == 1 or job.saves != "rank by rank":
+    if pipe_class is None or job.pp.value == 1 or job.files.has_whole_tensors:
         return model
     entries = PipeEntries(model, job, pipe_class, PipeSettings(pipe_class.method))
     if not entries.mtp_blocks:
         return model
-    return model.with_layers(sorted(model.layers, key=entries.entry_of))
+    return model.replace_layers(sorted(model.layers, key=entries.entry_of))
 
 
 def find_blocks_after_norm(model: Model, job: Job) -> list[int]:
@@ -125,10 +125,10 @@ def _count_empty_layers(config: Config, key: str) -> int:
 
 def _first_block_number(model: Model, job: Job) -> int:
     """The empty layers in front may take the first numbers. A LoRA may skip blocks too."""
-    blocks = job.blocks.value
+    blocks = job.pipeline.blocks.value
     held = {layer.index for layer in model.layers}
     number = next((number for number, index in enumerate(blocks) if index in held), 0)
-    if model.lora is None:
+    if not isinstance(model, Adapter):
         return number
     key = libraries()[job.library.value].first_block
     return min(number, _count_empty_layers(of_the_text(model.config or {}), key))
@@ -151,14 +151,14 @@ class PipeEntries:
         self.loose_mtp_entry: int | None = None
         """The one entry of ERNIE's MTP tensors, whose keys belong to no block."""
 
-        numbered = job.blocks.value
+        numbered = job.pipeline.blocks.value
         if pipe_class.head_setting:
             numbered = numbered[_first_block_number(model, job) :]
         self.mtp_blocks = self._find_mtp_blocks(numbered)
         self.blocks = [index for index in numbered if index not in self.mtp_blocks]
-        first_block = min(job.blocks.value, default=job.entries.value)
-        after_blocks = max(job.blocks.value, default=job.entries.value) + 1
-        self._list_entries(range(first_block), range(after_blocks, job.entries.value))
+        first_block = min(job.pipeline.blocks.value, default=job.pipeline.entry_count.value)
+        after_blocks = max(job.pipeline.blocks.value, default=job.pipeline.entry_count.value) + 1
+        self._list_entries(range(first_block), range(after_blocks, job.pipeline.entry_count.value))
 
     def _find_mtp_blocks(self, numbered: tuple[int, ...]) -> list[int]:
         marked = {
@@ -166,7 +166,7 @@ class PipeEntries:
             for layer in self.model.layers
             if any(parameter.key.startswith(_IN_MTP_BLOCKS) for parameter in layer.parameters)
         }
-        if self.model.lora is not None:  # It need not touch the sublayer that marks them.
+        if isinstance(self.model, Adapter):  # It need not touch the sublayer that marks them.
             count = whole_number(self.config, "num_hidden_layers") or len(numbered)
             marked.update(numbered[count:])
         return [index for index in numbered if index in marked]

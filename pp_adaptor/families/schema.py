@@ -225,6 +225,18 @@ class Library:
     wraps_in_model_order: bool = False
     cannot_split_adapters: bool = False
     """Its Trainer fails on adapter files that hold several tensor ranks' parts."""
+    has_expert_degree: bool = False
+    """Its Trainer has an ep degree, which divides the experts over the ranks of a stage."""
+    builds_experts_by_ep: bool = False
+    """With ep, it builds the layers that have experts of other classes than without."""
+    keeps_float32_weights: bool = False
+    """Its models keep the weights that a family marks `float32` in that type."""
+    reads_pickled_state: bool = False
+    """Its Trainer reads trainer_state.bin, as well as trainer_state.json."""
+    loads_unified_by_resuming: bool = False
+    """Its users load a unified checkpoint through the Trainer, even one of weights alone."""
+    claims_unknown_models: bool = False
+    """A Trainer's checkpoint in its `layout` or with its `config_mark` is its own by default."""
     first_block: str = ""
     stacking: Stacking | None = None
     builds: Build = Build()

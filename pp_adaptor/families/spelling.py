@@ -165,13 +165,13 @@ def is_tied_by_config(config: Config | None, family: Family | None) -> bool | No
 def _describe_head(spelling: Spelling, model: Model, job: Job) -> Spelling:
     """A library holds a tied output layer as the table, and may hold an untied one transposed."""
     if model.has_pipeline_keys:
-        return replace(spelling, is_tied=any(layer.shared for layer in model.layers) or None)
-    outer_layers = [layer for layer in model.layers if layer.index not in job.blocks.value]
-    outer = {spelling.plain(key): p for key, p in model.with_layers(outer_layers).parameters()}
+        return replace(spelling, is_tied=any(layer.shared_name for layer in model.layers) or None)
+    outer_layers = [layer for layer in model.layers if layer.index not in job.pipeline.blocks.value]
+    outer = {spelling.plain(key): p for key, p in model.replace_layers(outer_layers).parameters()}
     head = outer.get(spelling.head)
     table = next((p for key, p in outer.items() if spelling.is_table(key)), None)
 
-    is_tied = model.tied_head or is_tied_by_config(model.config, spelling.family)
+    is_tied = model.has_tied_head or is_tied_by_config(model.config, spelling.family)
     if table and head and head.name and not head.tied_to:
         is_tied = False  # Two tensor names are two tensors.
     hidden = table.shape[-1] if table else of_the_text(model.config or {}).get("hidden_size")
@@ -192,7 +192,7 @@ def plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str]:
     family = spelling.family
     if not model.has_pipeline_keys or family is None or not family.file.pipeline:
         return {key: spelling.plain(key) for key in model.full_keys()}
-    listed = unpipelined_keys(model, job.blocks.value, family)
+    listed = unpipelined_keys(model, job.pipeline.blocks.value, family)
 
     def pairs(layer: Layer) -> list[tuple[str, str]]:
         own = zip(layer.parameters, listed.get(layer.index, ()))

@@ -65,7 +65,7 @@ class Splits:
             is_bare = "." not in parameter.key and len(parameter.shape) <= 1
             return _REPLICATED if is_bare or is_stacked(key) else None
         # Scales go with a quantised weight in ways that only a rule of its own can vouch for.
-        is_quantised = parameter.first.dtype in QUANTISED and found.rule.split != "replicated"
+        is_quantised = parameter.main_tensor.dtype in QUANTISED and found.rule.split != "replicated"
         return None if is_quantised and not found.names_leaf else found.rule
 
     def find(self, key: str, parameter: Parameter) -> Split | None:

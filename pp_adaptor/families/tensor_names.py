@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ..conventions.names import is_buffer
 from ..errors import InputError, some
 from ..model.job import Job
-from ..model.model import Layer, Model, Parameter
+from ..model.model import Layer, Model, Parameter, get_lora_settings
 from .family import LORA_LEAVES, Family, Match
 from .pipe_entries import in_pipe_order
 from .schema import TensorRule
@@ -24,8 +24,8 @@ def named_by_family(model: Model, job: Job, family: Family, is_sequence_parallel
     for stage in range(job.pp.value):
         for key, name in _Process(ordered, job, family, is_sequence_parallel).names(stage).items():
             names[stage, key] = name
-    return model.with_layers(
-        layer.holding(
+    return model.replace_layers(
+        layer.replace_parameters(
             replace(p, name=names.get((layer.stage, layer.prefix + p.key), p.name))
             for p in layer.parameters
         )
@@ -43,7 +43,7 @@ class _Process:
         self.numbers: dict[tuple[str, str], int] = {}
 
     def names(self, stage: int) -> dict[str, str]:
-        layers = self.model.built_on(stage)
+        layers = self.model.list_built_layers(stage)
         here = {layer.prefix + p.key for layer in layers for p in layer.parameters}
         found = [
             (layer.prefix + p.key, self._match(layer, p))
@@ -64,7 +64,7 @@ class _Process:
     def _match(self, layer: Layer, parameter: Parameter) -> Match | None:
         found = self.family.match_parameter(layer.prefix + parameter.key, parameter)
         if found is None and "." not in parameter.key and len(parameter.shape) == 1:
-            is_block = layer.index in self.job.blocks.value
+            is_block = layer.index in self.job.pipeline.blocks.value
             return None if is_block else self.family.match(f"norm.{parameter.key}")
         return found
 
@@ -78,7 +78,7 @@ class _Process:
             return -1
         if self.family.library.wraps_in_model_order:
             return 0
-        targets = (self.model.lora or {}).get("target_modules") or []
+        targets = get_lora_settings(self.model).get("target_modules") or []
         for number, target in enumerate([targets] if isinstance(targets, str) else targets):
             try:
                 if re.fullmatch(str(target), sublayer):

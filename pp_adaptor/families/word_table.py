@@ -35,11 +35,11 @@ def find_tables(model: Model, spelling: Spelling, plain_keys: Mapping[str, str])
 def is_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
     """Returns whether the output layer is the word table. `tables` comes from `find_tables`."""
     if not spelling.is_pytorch:
-        return model.tied_head or any(layer.shared for layer in model.layers)
+        return model.has_tied_head or any(layer.shared_name for layer in model.layers)
     config = model.config or {}
     if not tables or lacks_output_layer(config):
         return False
-    if model.tied_head:
+    if model.has_tied_head:
         return True
     setting = tie_setting(config)
     if setting is not None:

@@ -18,14 +18,14 @@ from ..model.notes import Notes
 def missing_sign(path: Path, options: AdaptOptions) -> str:
     """What the layout's own trainer writes before a save is finished, and this one lacks."""
     source = Source(path, Hints(), Notes())
-    if MANIFEST in source.names:  # It appeared whole.
+    if MANIFEST in source.top_names:  # It appeared whole.
         return ""
     return find_layout(source).awaited(source, not options.weights_only)
 
 
 def doubt(found: Extraction, others: Iterable[set[str]], options: AdaptOptions) -> str | None:
     """Why whole ranks may be yet to come. `others` has its neighbours' tensor files."""
-    names = {name for name in found.source.files if holds_tensors(name)}
+    names = {name for name in found.storage.files if holds_tensors(name)}
     if options.src_pp and options.src_mp and options.sharding:
         return None
     if any(names < other for other in others):

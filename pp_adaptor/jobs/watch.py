@@ -171,7 +171,7 @@ class Watcher:
             return f"it has no {sign} yet"
         needs_optimizer = not self.options.weights_only
         found = extract(path, hints_of(self.options), Notes(), needs_optimizer=needs_optimizer)
-        is_expected = needs_optimizer and found.job.finds_state != "never"
+        is_expected = needs_optimizer and found.job.files.can_hold_optimizer
         if is_expected and not found.model.has_optimizer:
             raise InputError(
                 f"{path}: it has no optimizer state\nPass --weights_only if that is meant."

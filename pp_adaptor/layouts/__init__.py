@@ -12,22 +12,23 @@ from ..formats.asset_names import find_asset_kind
 from ..formats.file_kinds import holds_tensors, is_of_one_rank
 from ..formats.inference_model import refuse_inference_folder
 from ..formats.output import OutputFile
-from .common.layout import Layout, Writing
-from .common.side_files import CONFIG, LORA_CONFIG
+from .common.layout import Layout, WriteContext
+from .common.model_type import LORA_CONFIG
+from .common.side_files import CONFIG
 from .common.source import Source
 from .common.tokenizer_export import note_tokenizer_faults, translate_tokenizer
 from .fleet import Fleet
 from .flex import Flex
 from .flex.dialect import EMA_FOLDER
-from .huggingface import HuggingFace
+from .huggingface import HuggingFaceLayout
 from .peft import Peft
-from .serving import Serving
+from .serving import ServingLayout
 from .single import Single
 from .trainer import Trainer
 from .unified import Unified
 
 # In the order in which they are tried: the later ones take more kinds of folder.
-_ALL = Serving(), Fleet(), Flex(), Trainer(), Unified(), Peft(), HuggingFace(), Single()
+_ALL = ServingLayout(), Fleet(), Flex(), Trainer(), Unified(), Peft(), HuggingFaceLayout(), Single()
 LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in _ALL}
 
 _OTHER_CHECKPOINT = re.compile(r"checkpoint-\d+/")
@@ -40,8 +41,8 @@ def recognise_layout(source: Source) -> Layout | None:
 def find_layout(source: Source) -> Layout:
     if layout := recognise_layout(source):
         return layout
-    refuse_inference_folder(str(source), source.names)
-    found = f"it holds {some(source.names)}" if source.names else "it is empty"
+    refuse_inference_folder(str(source), source.top_names)
+    found = f"it holds {some(source.top_names)}" if source.top_names else "it is empty"
     raise InputError(
         f"{source}: no checkpoint here: {found}\n"
         "Expected mp_XX_sharding_XX_pp_XX folders, a .metadata file, or .pdparams or "
@@ -67,22 +68,25 @@ def is_tensor_file_of_any_layout(name: str) -> bool:
     return any(layout.is_tensor_file(name) for layout in LAYOUTS.values())
 
 
-def files_of(layout: Layout, writing: Writing) -> list[OutputFile]:
+def files_of(layout: Layout, context: WriteContext) -> list[OutputFile]:
     """Every file of a target: the layout's own, and the source's side files that still hold."""
-    side_files, is_own = writing.source.side_files(), LAYOUTS[writing.source_job.layout].is_own_file
+    side_files, is_own = (
+        context.source.list_side_files(),
+        LAYOUTS[context.source_job.layout].is_own_file,
+    )
     own = {name: path for name, path in side_files.items() if is_own(name)}
-    others = [n for n in side_files if n not in own and n not in writing.assets.displaced]
-    writing = dataclasses.replace(writing, own_files=own if writing.is_same_layout else {})
-    files = {file.path: file for file in layout.write(writing)}
-    copied = [name for name in others if name not in files and _still_holds(name, layout, writing)]
-    copied_paths = {name: side_files[name] for name in copied} | dict(writing.assets.borrowed)
-    files |= {name: writing.copy_path(path, name) for name, path in copied_paths.items()}
-    _note_left_out([name for name in [*own, *others] if name not in files], writing)
-    _note_unconverted(copied, writing)
+    others = [n for n in side_files if n not in own and n not in context.assets.displaced]
+    context = dataclasses.replace(context, layout_side_files=own if context.is_same_layout else {})
+    files = {file.path: file for file in layout.write(context)}
+    copied = [name for name in others if name not in files and _still_holds(name, layout, context)]
+    copied_paths = {name: side_files[name] for name in copied} | dict(context.assets.borrowed)
+    files |= {name: context.copy_file(path, name) for name, path in copied_paths.items()}
+    _note_left_out([name for name in [*own, *others] if name not in files], context)
+    _note_unconverted(copied, context)
     _refuse_unreadable({file.copy_of for file in files.values()} - {""})
-    if isinstance(layout, HuggingFace):
-        files |= {file.path: file for file in translate_tokenizer(copied_paths, writing)}
-        note_tokenizer_faults(copied_paths, writing.notes)
+    if isinstance(layout, HuggingFaceLayout):
+        files |= {file.path: file for file in translate_tokenizer(copied_paths, context)}
+        note_tokenizer_faults(copied_paths, context.notes)
     return list(files.values())
 
 
@@ -91,30 +95,32 @@ def _refuse_unreadable(paths: set[str]) -> None:
         raise InputError(f"{some(closed)}: this user may not read it")
 
 
-def _note_left_out(names: list[str], writing: Writing) -> None:
+def _note_left_out(names: list[str], context: WriteContext) -> None:
     reason = "they would be stale in the target"
-    if writing.request.file_name and not writing.source.lone_file:
+    if context.request.file_name and not context.source.lone_file:
         reason = "the target is one file"
-        configs = [name for name in (CONFIG, LORA_CONFIG) if name in writing.source.files]
+        configs = [name for name in (CONFIG, LORA_CONFIG) if name in context.source.files]
         names = [*configs, *sorted(names, key=lambda name: find_asset_kind(name) is None)]
     if kinds := dict.fromkeys(re.sub(r"(?<=_)\d+", "*", name) for name in names):
-        writing.notes.notice(f"left out, as {reason}: {some(kinds, 6)}")
-    if writing.model.has_optimizer and any(name.startswith(EMA_FOLDER) for name in names):
-        writing.notes.loss(
+        context.notes.add_notice(f"left out, as {reason}: {some(kinds, 6)}")
+    if context.model.has_optimizer and any(name.startswith(EMA_FOLDER) for name in names):
+        context.notes.add_loss(
             "the EMA state is left out: without metadata it fits the old ranks alone"
         )
 
 
-def _still_holds(name: str, layout: Layout, writing: Writing) -> bool:
+def _still_holds(name: str, layout: Layout, context: WriteContext) -> bool:
     is_stale = _OTHER_CHECKPOINT.match(name) or is_tensor_file_of_any_layout(name)
-    return not is_stale and layout.takes_side_file(name, writing)
+    return not is_stale and layout.takes_side_file(name, context)
 
 
-def _note_unconverted(names: list[str], writing: Writing) -> None:
+def _note_unconverted(names: list[str], context: WriteContext) -> None:
     if tensors := list(filter(holds_tensors, names)):
-        writing.notes.notice(f"these may hold tensors, but are copied unconverted: {some(tensors)}")
+        context.notes.add_notice(
+            f"these may hold tensors, but are copied unconverted: {some(tensors)}"
+        )
     of_ranks = [name for name in names if is_of_one_rank(name) and not holds_tensors(name)]
-    if of_ranks and writing.degrees != writing.source_job.degrees:
-        writing.notes.notice(
+    if of_ranks and context.degrees != context.source_job.degrees:
+        context.notes.add_notice(
             f"these seem to belong to the old ranks, but are copied unconverted: {some(of_ranks)}"
         )

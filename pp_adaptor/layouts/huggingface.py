@@ -16,12 +16,13 @@ from ..formats.file_kinds import is_only_for_training
 from ..formats.json_file import json_file, read_json
 from ..formats.output import OutputFile
 from ..model.facts import recorded
+from ..model.files import HuggingFaceFiles
 from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
 from ..model.request import Request
 from .common.capacity import Capacity
-from .common.layout import Layout, Writing
+from .common.layout import Layout, WriteContext
 from .common.shards import framework, has_shards, read_shards, shard_files
 from .common.side_files import CONFIG, read_side_files
 from .common.source import Source
@@ -30,9 +31,9 @@ STEM = "model"
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 
 
-class HuggingFace(Layout):
+class HuggingFaceLayout(Layout):
     name = "huggingface"
-    capacity = Capacity(name)
+    capacity = Capacity(HuggingFaceFiles)
     _file_options = ("max_shard_size",)
     _tensor_files = r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
     _own_files = (
@@ -47,42 +48,42 @@ class HuggingFace(Layout):
         saved_by = framework(source, STEM)
         if saved_by is not None:
             return saved_by not in ("np", "pd", "paddle")
-        keys = (source.look(CONFIG, read_json) or {}).keys()
+        keys = (source.read_if_present(CONFIG, read_json) or {}).keys()
         is_paddles = keys & {library.config_mark for library in libraries().values()}
-        return f"{STEM}.safetensors" not in source.names or bool(keys and not is_paddles)
+        return f"{STEM}.safetensors" not in source.top_names or bool(keys and not is_paddles)
 
     def read(self, source: Source) -> tuple[Model, Job]:
         if not has_shards(source, STEM):
             raise InputError(f"{source}: expected {STEM}.safetensors, or an index of such files")
-        model, job = read_side_files(source, self.name)
+        model, job = read_side_files(source, HuggingFaceFiles())
         parameters = [
             Parameter(k, "", {WEIGHT: (t,)}) for k, t in read_shards(source, STEM).items()
         ]
         source.problems.raise_any()
         model = replace(model, family=of_transformers(model.config), has_key_order=False)
-        job = replace(job, library=recorded(TRANSFORMERS), finds_state="never")
+        job = job.replace_library(recorded(TRANSFORMERS))
         return settle(model, job, [parameters], source.hints, [])
 
     def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
         keys = self.capacity.model_keys(request)
-        return replace(job, library=recorded(TRANSFORMERS), keys=keys, finds_state="never")
+        return replace(job.replace_library(recorded(TRANSFORMERS)), key_style=keys)
 
-    def write(self, writing: Writing) -> Iterator[OutputFile]:
-        tensors = {key: parameter.first for key, parameter in writing.model.parameters()}
+    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+        tensors = {key: parameter.main_tensor for key, parameter in context.model.parameters()}
         yield from shard_files(
-            STEM, tensors, parse_size(writing.request.max_shard_size or "5GB"), "pt"
+            STEM, tensors, parse_size(context.request.max_shard_size or "5GB"), "pt"
         )
-        config = writing.model.config
+        config = context.model.config
         if config is not None:
             if has_both_dtype_keys(config):
                 config = with_torch_dtype_alone(config)
             yield json_file(CONFIG, config)
 
-    def advise(self, writing: Writing) -> list[str]:
+    def advise(self, context: WriteContext) -> list[str]:
         return ["Load with transformers' AutoModelForCausalLM.from_pretrained."]
 
-    def takes_side_file(self, name: str, writing: Writing) -> bool:
+    def takes_side_file(self, name: str, context: WriteContext) -> bool:
         return not self.is_own_file(name) and not is_only_for_training(name)
 
 

@@ -12,17 +12,18 @@ from ..evidence import settle
 from ..evidence.family import of_transformers
 from ..families.catalog import TRANSFORMERS
 from ..formats.file_kinds import is_only_for_training
-from ..formats.json_file import json_file, read_json
+from ..formats.json_file import json_file
 from ..formats.output import OutputFile
 from ..formats.safetensors import read_safetensors, safetensors_file
 from ..model.facts import recorded
+from ..model.files import PeftFiles
 from ..model.job import Job
-from ..model.model import WEIGHT, Model, Parameter
+from ..model.model import WEIGHT, Model, Parameter, get_lora_settings
 from ..model.notes import Notes
 from ..model.request import Request
 from ..model.tensor import Tensor
 from .common.capacity import Capacity
-from .common.layout import Layout, Writing
+from .common.layout import Layout, WriteContext
 from .common.side_files import read_side_files
 from .common.source import Source
 
@@ -32,41 +33,42 @@ _PREFIX = "base_model.model."
 
 class Peft(Layout):
     name = "peft"
-    capacity = Capacity(name)
+    capacity = Capacity(PeftFiles)
     _tensor_files = r"adapter_model\.(safetensors|bin)|adapter_config\.json"
 
     def recognises(self, source: Source) -> bool:
-        has_model = any(n.startswith("model") and ".safetensors" in n for n in source.names)
-        return not has_model and (TENSORS in source.names or PICKLED in source.names)
+        has_model = any(n.startswith("model") and ".safetensors" in n for n in source.top_names)
+        return not has_model and (TENSORS in source.top_names or PICKLED in source.top_names)
 
     def read(self, source: Source) -> tuple[Model, Job]:
         if TENSORS not in source.files:
             raise InputError(
-                f"{source.where(PICKLED)}: PyTorch's pickles are not read\n"
+                f"{source.locate(PICKLED)}: PyTorch's pickles are not read\n"
                 "Save the adapter again, with safe_serialization=True."
             )
-        model, job = read_side_files(source, self.name)
-        settings = source.read(SETTINGS, read_json) if SETTINGS in source.files else {}
+        model, job = read_side_files(
+            source, PeftFiles(), has_adapter_files=True, lora_settings_name=SETTINGS
+        )
         file = source.read(TENSORS, read_safetensors, tensors=True)
         source.problems.raise_any()
         parameters = [_parameter(*pair) for pair in (file.tensors if file else {}).items()]
         family = of_transformers(model.config) if model.config else model.family
-        model = replace(model, family=family, lora=settings, has_key_order=False)
+        model = replace(model, family=family, has_key_order=False)
         return settle(model, _of_peft(job), [parameters], source.hints, [])
 
     def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
-        return replace(_of_peft(job), keys=self.capacity.model_keys(request))
+        return replace(_of_peft(job), key_style=self.capacity.model_keys(request))
 
-    def write(self, writing: Writing) -> Iterator[OutputFile]:
-        model = writing.model
+    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+        model = context.model
         tensors = {
-            self.key_in_file(key, model, writing.job): _turned(key, parameter.first)
+            self.key_in_file(key, model, context.job): _turned(key, parameter.main_tensor)
             for key, parameter in model.parameters()
         }
         yield safetensors_file(TENSORS, tensors, "pt")
-        if model.lora:
-            yield json_file(SETTINGS, model.lora)
+        if settings := get_lora_settings(model):
+            yield json_file(SETTINGS, settings)
 
     def key_in_file(self, key: str, model: Model, job: Job) -> str:
         if factor := factor_of(key):
@@ -75,15 +77,15 @@ class Peft(Layout):
         is_wrapped = any(other.startswith(f"{module}.lora_") for other in model.full_keys())
         return f"{_PREFIX}{module}.base_layer.{leaf}" if is_wrapped else _PREFIX + key
 
-    def advise(self, writing: Writing) -> list[str]:
+    def advise(self, context: WriteContext) -> list[str]:
         return ["Load it onto its base model with PEFT's PeftModel.from_pretrained."]
 
-    def takes_side_file(self, name: str, writing: Writing) -> bool:
+    def takes_side_file(self, name: str, context: WriteContext) -> bool:
         return not is_only_for_training(name)
 
 
 def _of_peft(job: Job) -> Job:
-    return replace(job, library=recorded(TRANSFORMERS), finds_state="never", holds="an adapter")
+    return job.replace_library(recorded(TRANSFORMERS))
 
 
 def _turned(key: str, tensor: Tensor) -> Tensor:

@@ -14,13 +14,14 @@ from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..formats.output import OutputFile
 from ..hints import Hints
 from ..model.facts import Doubt, recorded
-from ..model.job import Job
-from ..model.model import WEIGHT, Layer, Model, Parameter
+from ..model.files import ServingFiles
+from ..model.job import Job, Parallelism
+from ..model.model import WEIGHT, Layer, Model, Parameter, ServingRanks
 from ..model.notes import Notes
 from ..model.request import Request
 from ..model.tensor import Tensor
 from .common.capacity import Capacity
-from .common.layout import Layout, Listed, Writing
+from .common.layout import Layout, Listed, WriteContext
 from .common.shards import has_shards, read_shards, shard_files
 from .common.side_files import CONFIG
 from .common.source import Source
@@ -32,11 +33,11 @@ _COPIED = re.compile(r"(tokenizer|tokenization|special_tokens_map|generation_con
 
 
 @dataclass
-class Serving(Layout):
+class ServingLayout(Layout):
     """One node's share of the ranks. A layout that only reads needs none of these fields."""
 
     name = "serving"
-    capacity = Capacity(name)
+    capacity = Capacity(ServingFiles)
     sizes: Mapping[str, int] = field(default_factory=dict)
     """Into how many parts each of attn, moe and embed is cut."""
     world_size: int = 0
@@ -55,19 +56,16 @@ class Serving(Layout):
             for rank, own in ranks.items()
         )
         text = "per-rank inference weights cannot be put together again"
-        caveat = Doubt(text, "Pass the model that they were cut from.", contradicted=True)
+        caveat = Doubt(text, "Pass the model that they were cut from.", is_contradicted=True)
         sizes = recorded_sizes(next(iter(ranks.values())))
         job = self._job(sizes, ranks=len(ranks))
-        return Model(layers=tuple(layers), caveat=caveat), job
+        return ServingRanks(layers=tuple(layers), caveat=caveat), job
 
     def _job(self, sizes: Mapping[str, int], ranks: int = 0) -> Job:
         return Job(
-            layout=self.name,
+            files=ServingFiles(sizes=dict(sizes)),
             library=recorded(TRANSFORMERS),
-            ranks=recorded(ranks) if ranks else None,
-            finds_state="never",
-            holds="parts to serve",
-            dialect={name: str(size) for name, size in sizes.items()},
+            parallelism=Parallelism(rank_count=recorded(ranks) if ranks else None),
         )
 
     def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
@@ -89,27 +87,27 @@ class Serving(Layout):
     def folders(self) -> list[str]:
         return list(map(folder_name, self.ranks))
 
-    def write(self, writing: Writing) -> Iterator[OutputFile]:
-        if writing.serving_plan is None:
+    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+        if context.serving_plan is None:
             raise InputError("only split writes the serving layout")
-        tensors = writing.serving_plan.on_rank(rank_number(writing.folder) or 0)
+        tensors = context.serving_plan.on_rank(rank_number(context.folder) or 0)
         yield from shard_files(STEM, tensors, MOST_FILE_BYTES, "pt")
-        is_unchanged = writing.model.config == read_json(writing.source.files[CONFIG])
+        is_unchanged = context.model.config == read_json(context.source.files[CONFIG])
         yield (
-            writing.copy(CONFIG, CONFIG)
+            context.copy_source_file(CONFIG, CONFIG)
             if is_unchanged
-            else json_file(CONFIG, writing.model.config)
+            else json_file(CONFIG, context.model.config)
         )
 
-    def advise(self, writing: Writing) -> list[str]:
+    def advise(self, context: WriteContext) -> list[str]:
         return [
             f"This node has rank_{self.ranks[0]} to rank_{self.ranks[-1]}, of {self.world_size}."
         ]
 
-    def takes_side_file(self, name: str, writing: Writing) -> bool:
+    def takes_side_file(self, name: str, context: WriteContext) -> bool:
         return is_copied(name)
 
-    def surplus(self, path: Path, writing: Writing, overwrite: bool) -> list[Path]:
+    def surplus(self, path: Path, context: WriteContext, overwrite: bool) -> list[Path]:
         """Ranks that were cut in different ways can load together, and compute nonsense."""
         there = rank_sources(Source(path, Hints(), Notes())) if path.is_dir() else {}
         others = {
@@ -120,7 +118,9 @@ class Serving(Layout):
             if text := self._other_split(others[rank]):
                 if not overwrite:
                     raise InputError(f"{text}\nChoose another --output_path, or pass --overwrite.")
-                writing.notes.notice(f"warning: {text}. Have its node replace it, or delete it.")
+                context.notes.add_notice(
+                    f"warning: {text}. Have its node replace it, or delete it."
+                )
         return [path / folder_name(rank) for rank in past_the_end]
 
     def _other_split(self, rank: Source) -> str:
@@ -132,7 +132,7 @@ class Serving(Layout):
         return f"{rank} is of another split: {sizes} dtype={theirs.changes.dtype}"
 
     def degrees(self, job: Job) -> Mapping[str, int]:
-        return {name: int(size) for name, size in job.dialect.items()}
+        return job.get_layout_files(ServingFiles).sizes
 
     def stored_tensors(self, source: Source) -> Iterator[Listed]:
         for rank, own in rank_sources(source).items():
@@ -147,7 +147,7 @@ def is_copied(name: str) -> bool:
     return bool(_COPIED.fullmatch(name))
 
 
-class Ranks(dict[int, Source]):
+class RankFolders(dict[int, Source]):
     """The folders of the ranks that are at hand."""
 
     are_picked = False
@@ -159,19 +159,19 @@ def rank_number(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def rank_sources(source: Source) -> Ranks:
+def rank_sources(source: Source) -> RankFolders:
     """The rank folders that a path holds, or is."""
     if source.lone_file:
-        return Ranks()
-    inside = _ranks_among(root / name for root in source.roots for name in source.names)
+        return RankFolders()
+    inside = _ranks_among(root / name for root in source.roots for name in source.top_names)
     ranks = inside or _ranks_among(source.roots)
     ranks.are_picked = not inside
-    return ranks if any(has_shards(rank, STEM) for rank in ranks.values()) else Ranks()
+    return ranks if any(has_shards(rank, STEM) for rank in ranks.values()) else RankFolders()
 
 
-def _ranks_among(paths: Iterable[Path]) -> Ranks:
+def _ranks_among(paths: Iterable[Path]) -> RankFolders:
     folders = {n: path for path in paths if (n := rank_number(path.name)) is not None}
-    return Ranks(
+    return RankFolders(
         (rank, Source(folder, Hints(), Notes()))
         for rank, folder in sorted(folders.items())
         if folder.is_dir()
@@ -190,4 +190,4 @@ def recorded_sizes(source: Source) -> dict[str, int]:
 
 
 def manifest_of(source: Source) -> Manifest | None:
-    return source.look(MANIFEST, read_manifest)
+    return source.read_if_present(MANIFEST, read_manifest)

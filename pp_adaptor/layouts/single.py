@@ -19,13 +19,14 @@ from ..formats.file_kinds import is_companion, is_only_for_training
 from ..formats.output import OutputFile
 from ..formats.safetensors import is_safetensors, read_safetensors, safetensors_file
 from ..model.facts import assumed, given_or, recorded
+from ..model.files import SingleFiles
 from ..model.job import Job
 from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..model.request import Request
 from .common.capacity import Capacity
-from .common.layout import Layout, Writing
-from .common.rank_reader import Rank, RankReader
+from .common.layout import Layout, WriteContext
+from .common.rank_reader import RankReader, SavedRank
 from .common.rank_writer import StageWriter
 from .common.side_files import config_files, read_side_files
 from .common.source import Source
@@ -35,7 +36,7 @@ SUFFIXES = (".pdparams", ".safetensors")
 
 class Single(Layout):
     name = "single"
-    capacity = Capacity(name)
+    capacity = Capacity(SingleFiles)
     _tensor_files = r"model(_state)?\.(pdparams|pdopt|safetensors)"
     _file_options = ("dst_format",)
 
@@ -44,63 +45,64 @@ class Single(Layout):
 
     def read(self, source: Source) -> tuple[Model, Job]:
         name = _weights_name(source)
-        model, job = read_side_files(source, self.name)
+        model, job = read_side_files(source, SingleFiles())
         weights, is_pickle = (
             source.read(name, read_weights, tensors=True),
-            not is_safetensors(source.where(name)),
+            not is_safetensors(source.locate(name)),
         )
         optimizer = _optimizer_name(source, name)
         has_optimizer = optimizer in source.files and is_pickle
-        rank = Rank(
-            source.where(name),
+        rank = SavedRank(
+            source.locate(name),
             weights or {},
             optimizer if has_optimizer else None,
             weights is not None,
         )
-        if source.has_model:  # It tells a parameter without state from a lost sharding rank.
+        if source.has_live_model:  # It tells a parameter without state from a lost sharding rank.
             source.hints = dataclasses.replace(source.hints, sharding=1)
         reader = RankReader(source, 1)
         parameters = reader.stage([[rank]])
         model, job = reader.finish(replace(model, has_key_order=is_pickle), job)
-        if not is_pickle and read_safetensors(source.where(name)).metadata.get("format") == "pt":
+        if not is_pickle and read_safetensors(source.locate(name)).metadata.get("format") == "pt":
             model = replace(model, family=of_transformers(model.config))
-            job = replace(job, library=recorded(TRANSFORMERS), finds_state="never")
-        return settle(model, job, [_plain(parameters)], source.hints, source.twins)
+            files = replace(job.files, is_for_weights_alone=True)
+            job = replace(job, files=files, library=recorded(TRANSFORMERS))
+        return settle(model, job, [_plain(parameters)], source.hints, source.duplicates)
 
     def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
-        job = replace(job, keys=given_or(request.dst_keys, assumed("model if known")))
+        job = replace(job, key_style=given_or(request.dst_keys, assumed("model if known")))
         is_repacked = pattern.layout == self.name or not _is_pickle(request)
         if (
             pattern.library.value == TRANSFORMERS
             and is_repacked
             and not _is_imported(model, job, request)
         ):
-            notes.notice("the tensors keep PyTorch's keys and shapes")
-            job = replace(job, library=pattern.library)
-        return job if _is_pickle(request) else replace(job, finds_state="never")
+            notes.add_notice("the tensors keep PyTorch's keys and shapes")
+            job = job.replace_library(pattern.library)
+        return replace(job, files=replace(job.files, is_for_weights_alone=not _is_pickle(request)))
 
-    def write(self, writing: Writing) -> Iterator[OutputFile]:
-        keys, name = writing.keys_of(0), _target_name(writing.request)
-        if _is_pickle(writing.request):
-            writer = StageWriter(writing, keys)
+    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+        keys, name = context.list_stage_keys(0), _target_name(context.request)
+        if _is_pickle(context.request):
+            writer = StageWriter(context, keys)
             yield writer.weights(name, 0)
-            if writing.model.has_optimizer:
+            if context.model.has_optimizer:
                 yield writer.optimizer(f"{PurePath(name).stem}.pdopt", 0, 0)
         else:
-            saved_by = "pt" if writing.job.library.value == TRANSFORMERS else "np"
-            yield safetensors_file(name, {key: p.first for key, p in keys}, saved_by)
-        if not writing.request.file_name:
-            yield from config_files(writing, tp=1, pipe=False)
+            saved_by = "pt" if context.job.library.value == TRANSFORMERS else "np"
+            yield safetensors_file(name, {key: p.main_tensor for key, p in keys}, saved_by)
+        if not context.request.file_name:
+            yield from config_files(context, tp=1, pipe=False)
 
-    def advise(self, writing: Writing) -> list[str]:
-        is_pipeline = writing.model.has_pipeline_keys
+    def advise(self, context: WriteContext) -> list[str]:
+        is_pipeline = context.model.has_pipeline_keys
         keys = "a PipelineLayer of one stage" if is_pipeline else "the unpipelined model"
-        return [f"{_target_name(writing.request)} has the keys of {keys}."]
+        return [f"{_target_name(context.request)} has the keys of {keys}."]
 
-    def takes_side_file(self, name: str, writing: Writing) -> bool:
-        is_of_use = _is_pickle(writing.request) or not is_only_for_training(name)
-        return is_of_use and not writing.request.file_name
+    def takes_side_file(self, name: str, context: WriteContext) -> bool:
+        is_of_use = _is_pickle(context.request) or not is_only_for_training(name)
+        return is_of_use and not context.request.file_name
 
 
 def _is_imported(model: Model, job: Job, request: Request) -> bool:
@@ -115,7 +117,7 @@ def _is_imported(model: Model, job: Job, request: Request) -> bool:
 def _candidates(source: Source) -> list[str]:
     if source.lone_file:
         return [source.lone_file]
-    names = (name for name in source.names if name.lower().endswith(SUFFIXES))
+    names = (name for name in source.top_names if name.lower().endswith(SUFFIXES))
     return [name for name in names if not is_companion(name) and not name.startswith(".")]
 
 
@@ -130,7 +132,7 @@ def _weights_name(source: Source) -> str:
 
 def _optimizer_name(source: Source, weights: str) -> str:
     usual = f"{PurePath(weights).stem}.pdopt"
-    found = [n for n in source.names if n.lower().endswith(".pdopt") and not n.startswith(".")]
+    found = [n for n in source.top_names if n.lower().endswith(".pdopt") and not n.startswith(".")]
     if usual not in found and len(found) > 1:
         raise InputError(f"{source}: which of {some(found)} goes with {weights}?\nName it {usual}.")
     return found[0] if len(found) == 1 else usual

@@ -8,8 +8,8 @@ import paddle
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 
 from ..errors import InputError
-from ..model.model import MASTER, Listing
-from .description import Entry, Held, Stage
+from ..model.model import MASTER, OptimizerEntry
+from .description import Held, PipelineEntry, Stage
 
 _WRAPPERS = ("MetaParallelBase", "DataParallel", "MixPrecisionLayer")
 
@@ -80,11 +80,13 @@ def describe(model: Any, optimizer: Any, stage: int, slots: tuple[str, ...] | No
         is_updated = (
             tensor.name in places if optimizer is not None else is_a(tensor, "EagerParamBase")
         )
-        listing = Listing(is_updated and not tensor.stop_gradient, places.get(tensor.name), slots)
+        optimizer_entry = OptimizerEntry(
+            is_updated and not tensor.stop_gradient, places.get(tensor.name), slots
+        )
         is_split = bool(getattr(tensor, "is_distributed", False))
         shape = tuple(tensor.shape)
         read_by = calling_packages.get(tensor.name, "")
-        return Held(key, tensor.name, dtype_of(tensor), shape, is_split, listing, read_by)
+        return Held(key, tensor.name, dtype_of(tensor), shape, is_split, optimizer_entry, read_by)
 
     calling_packages = _find_calling_packages(model)
     tensors = [held(key, tensor) for key, tensor in model.state_dict().items()]
@@ -112,10 +114,10 @@ def _find_calling_packages(model: Any) -> dict[str, str]:
     return packages
 
 
-def _entry(entry: Any) -> Entry:
+def _entry(entry: Any) -> PipelineEntry:
     if isinstance(entry, SharedLayerDesc):
-        return Entry("", entry.layer_name, entry.forward_func is not None)
+        return PipelineEntry("", entry.layer_name, entry.forward_func is not None)
     if isinstance(entry, LayerDesc):
         built = getattr(entry, "layer_func", None) or entry.layer_spec.layer
-        return Entry(getattr(built, "__name__", str(built)))
-    return Entry(type(entry).__name__ if isinstance(entry, paddle.nn.Layer) else "")
+        return PipelineEntry(getattr(built, "__name__", str(built)))
+    return PipelineEntry(type(entry).__name__ if isinstance(entry, paddle.nn.Layer) else "")

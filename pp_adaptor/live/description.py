@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ..model.job import Cuts, Degrees
-from ..model.model import Listing
+from ..model.model import OptimizerEntry
 
 
 class Held(Struct, frozen=True):
@@ -12,12 +12,12 @@ class Held(Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     is_split: bool
-    listing: Listing
+    optimizer_entry: OptimizerEntry
     read_by: str = ""
     """The package whose code calls this tensor's sublayer, and so reads a fused output."""
 
 
-class Entry(Struct, frozen=True):
+class PipelineEntry(Struct, frozen=True):
     kind: str
     """The name of its class, or nothing for a function."""
     shared: str = ""
@@ -27,7 +27,7 @@ class Entry(Struct, frozen=True):
 class Stage(Struct, frozen=True):
     number: int
     tensors: list[Held]
-    entries: list[Entry] = []
+    entries: list[PipelineEntry] = []
     """Those of the whole pipeline. A model that is no PipelineLayer has none."""
     cuts: Cuts = ()
     vp: int = 1

@@ -17,8 +17,9 @@ from ..evidence.ties import with_ties
 from ..families.catalog import libraries
 from ..hints import Hints
 from ..model.facts import Fact, assumed, given
+from ..model.files import NoFiles
 from ..model.job import Blocks, Degrees, Job
-from ..model.model import LOSS_INDEX, WEIGHT, Layer, Model, Parameter
+from ..model.model import LOSS_INDEX, WEIGHT, FullModel, Layer, Model, Parameter
 from ..model.tensor import Tensor
 from ..segment.like import Example
 from .description import Held, Stage
@@ -35,10 +36,10 @@ def example_of(stages: Sequence[Stage], degrees: Degrees, source: Model, old: Jo
             "Build it with the topology of fleet.get_hybrid_communicate_group()."
         )
     facts = {name: given(n) for name, n in replace(degrees, vp=first.vp).as_dict().items()}
-    job = replace(Job(layout=old.layout), **facts)
-    model = Model(family=source.family, heads=source.heads, config=source.config)
+    job = Job(files=NoFiles()).replace_parallelism(**facts)
+    model: Model = FullModel(family=source.family, heads=source.heads, config=source.config)
     if first.entries and all(is_pipeline_key(t.key) for s in stages for t in s.tensors):
-        model, job = _of_a_pipeline(model, job, stages, len(old.blocks.value))
+        model, job = _of_a_pipeline(model, job, stages, len(old.pipeline.blocks.value))
     else:
         held: list[list[Parameter]] = [[] for _ in range(degrees.pp)]
         for stage in stages:
@@ -46,7 +47,9 @@ def example_of(stages: Sequence[Stage], degrees: Degrees, source: Model, old: Jo
         model, job = settle(model, job, held, Hints(), [])
     model = replace(model, follows_family=_are_fusions_read_by_a_library(stages, model, job))
     own_stage = first.number if len(stages) < degrees.pp else None
-    return Example(model, replace(job, vp=given(first.vp)), is_live=True, only_stage=own_stage)
+    return Example(
+        model, job.replace_parallelism(vp=given(first.vp)), is_live=True, only_stage=own_stage
+    )
 
 
 def _are_fusions_read_by_a_library(stages: Sequence[Stage], model: Model, job: Job) -> bool:
@@ -65,7 +68,7 @@ def _are_fusions_read_by_a_library(stages: Sequence[Stage], model: Model, job: J
 
 def _parameter(held: Held, key: str, mp: int) -> Parameter:
     weight = (Tensor(held.dtype, held.shape),) * (mp if held.is_split else 1)
-    return Parameter(key, held.name, {WEIGHT: weight}, listing=held.listing)
+    return Parameter(key, held.name, {WEIGHT: weight}, optimizer_entry=held.optimizer_entry)
 
 
 def _of_a_pipeline(
@@ -74,20 +77,19 @@ def _of_a_pipeline(
     first = stages[0]
     layers = {layer.index: layer for stage in stages for layer in _layers(stage, job)}
     # A running rank sees only its own copy of a shared layer, which stands in for the others.
-    copies = {layer.shared: layer for layer in layers.values() if layer.shared}
+    copies = {layer.shared_name: layer for layer in layers.values() if layer.shared_name}
     for index, use in enumerate(first.entries):
         if use.shared in copies and index not in layers:
             stage_number = cuts.stage_of(first.cuts, index, job.pp.value)
             layers[index] = replace(copies[use.shared], index=index, stage=stage_number)
-    model = replace(model, has_pipeline_keys=True).with_layers(layers[n] for n in sorted(layers))
-    job = replace(
-        job,
-        keys=given("pipeline"),
-        entries=given(len(first.entries)),
+    model = replace(model, has_pipeline_keys=True).replace_layers(layers[n] for n in sorted(layers))
+    job = replace(job, key_style=given("pipeline"))
+    job = job.replace_pipeline(
+        entry_count=given(len(first.entries)),
         blocks=_blocks(first, block_count),
         shared_uses=given(uses_of_shared_layers(model.layers)),
         cuts=given(first.cuts),
-        dualpipe=given(first.dualpipe),
+        is_dualpipe=given(first.dualpipe),
     )
     for stage in stages:
         keys = {key for key, _ in stage_keys(model, job, stage.number)}
@@ -108,7 +110,7 @@ def _layers(stage: Stage, job: Job) -> list[Layer]:
     for index, use in enumerate(stage.entries):
         if use.shared in held and cuts.stage_of(stage.cuts, index, job.pp.value) == stage.number:
             layer = entry(index, stage.number, held[use.shared], use.shared)
-            layers.append(replace(layer, by_function=use.by_function))
+            layers.append(replace(layer, has_forward_func=use.by_function))
     return layers
 
 

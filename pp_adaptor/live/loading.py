@@ -14,20 +14,22 @@ from ..conventions.patterns import expert_of
 from ..errors import InputError, Problems, some
 from ..formats.pickle_objects import Scalar
 from ..formats.pickle_reader import parse_pickle
-from ..layouts.common.side_files import LR_SCHEDULER, SCHEDULER
-from ..model.model import MASTER, WEIGHT, Model, Parameter, on_rank
+from ..layouts.common.side_files import SCHEDULER
+from ..model.model import MASTER, WEIGHT, Model, Parameter, get_rank_part
 from ..model.notes import Notes
 from ..model.tensor import Array, FlatRange, Tensor
 from ..model.values import Reader, Values
 from .describing import bare_model, create_slots, dtype_of, wrappings
-from .rank import Range, Rank, own_shares
+from .rank import Range, RunningRank, own_shares
 
 Filling = list[tuple[Any, Array]]
 """Paddle's tensors, each with what it is to hold."""
 
 
 class Loader:
-    def __init__(self, model: Model, keys: Keys, rank: Rank, reader: Reader, notes: Notes) -> None:
+    def __init__(
+        self, model: Model, keys: Keys, rank: RunningRank, reader: Reader, notes: Notes
+    ) -> None:
         self.model, self.rank, self.reader, self.notes = model, rank, reader, notes
         self.parameters = {own[0]: parameter for own, parameter in each_tensor_once(keys)}
 
@@ -50,7 +52,7 @@ class Loader:
     def _weight(self, parameter: Parameter) -> Tensor:
         has_own = len(parameter.copies) == self.rank.degrees.sharding
         value = parameter.copies[self.rank.sharding] if has_own else parameter.state[WEIGHT]
-        return on_rank(value, self.rank.mp)
+        return get_rank_part(value, self.rank.mp)
 
     def _values(self, array: Array) -> Values:
         # Paddle takes bfloat16 as uint16.
@@ -62,13 +64,13 @@ class Loader:
     def _schedule(self, optimizer: Any) -> dict[str, Any] | None:
         if not isinstance(optimizer._learning_rate, paddle.optimizer.lr.LRScheduler):
             return None
-        if LR_SCHEDULER not in self.model.optimizer_extras:
+        if self.model.lr_scheduler is None:
             raise InputError(
                 "the optimizer has an LR scheduler, but the checkpoint has no state for one\n"
                 f"Save that state as {SCHEDULER} in the checkpoint. "
                 "To load the weights alone, pass None for the optimizer."
             )
-        state: dict[str, Any] = self._plain(parse_pickle(self.model.optimizer_extras[LR_SCHEDULER]))
+        state: dict[str, Any] = self._plain(parse_pickle(self.model.lr_scheduler))
         if lacking := optimizer._learning_rate.state_dict().keys() - state.keys():
             raise InputError(f"the checkpoint's LR scheduler has no {some(sorted(lacking))}")
         return state
@@ -110,11 +112,13 @@ class Loader:
                 "To load the weights alone, pass None for the optimizer."
             )
         if MASTER in parameter.state and MASTER not in slots:
-            self.notes.loss("the optimizer keeps no master weights, so the source's are left out")
+            self.notes.add_loss(
+                "the optimizer keeps no master weights, so the source's are left out"
+            )
         filling: Filling = []
         for role, slot in slots.items():
             saved = role if role in parameter.state else WEIGHT  # A new master weight.
-            tensor = on_rank(parameter.state[saved], self.rank.mp).cast(dtype_of(slot))
+            tensor = get_rank_part(parameter.state[saved], self.rank.mp).cast(dtype_of(slot))
             is_sliced = part and parameter.is_elementwise(saved)
             array: Array = FlatRange(tensor, *part) if part and is_sliced else tensor
             if array.shape != tuple(slot.shape):

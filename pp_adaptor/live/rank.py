@@ -11,8 +11,9 @@ from paddle.distributed import fleet
 
 from ..conventions.sharding import shares
 from ..errors import InputError
-from ..model.job import Degrees, Sharding
+from ..model.job import Degrees
 from ..model.model import Parameter
+from ..model.sharding import ShardingPlan, ShardingV1, ShardingV2
 from .describing import is_a, listed_parameters, wrappings
 
 Range = tuple[int, int] | None
@@ -20,16 +21,16 @@ Range = tuple[int, int] | None
 
 
 @dataclass(frozen=True)
-class Rank:
+class RunningRank:
     degrees: Degrees
     mp: int = 0
     sharding: int = 0
 
 
-def this_rank() -> Rank:
+def this_rank() -> RunningRank:
     groups = getattr(fleet.fleet, "_hcg", None)
     if groups is None:
-        return Rank(Degrees())
+        return RunningRank(Degrees())
     if getattr(groups, "_ep_degree", 1) > 1:
         raise InputError(
             "a job with expert parallelism is not supported\nConvert with adapt instead."
@@ -38,11 +39,13 @@ def this_rank() -> Rank:
         mp=groups.get_model_parallel_world_size(),
         sharding=groups.get_sharding_parallel_world_size(),
     )
-    return Rank(degrees, groups.get_model_parallel_rank(), groups.get_sharding_parallel_rank())
+    return RunningRank(
+        degrees, groups.get_model_parallel_rank(), groups.get_sharding_parallel_rank()
+    )
 
 
 def own_shares(
-    optimizer: Any, rank: Rank, parameters: Sequence[Parameter], tensors: Sequence[Any]
+    optimizer: Any, rank: RunningRank, parameters: Sequence[Parameter], tensors: Sequence[Any]
 ) -> dict[str, Range]:
     """By tensor name. `parameters` are the rank's, each once, and `tensors` are the model's."""
     chain = wrappings(optimizer)
@@ -72,7 +75,7 @@ def _slices(optimizer: Any) -> dict[str, Range]:
 
 
 def _foreseen(
-    bare: Any, rank: Rank, parameters: Sequence[Parameter], tensors: Sequence[Any]
+    bare: Any, rank: RunningRank, parameters: Sequence[Parameter], tensors: Sequence[Any]
 ) -> dict[str, Range]:
     """For a bare optimizer, which fleet has wrapped or is about to."""
     options = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
@@ -83,11 +86,11 @@ def _foreseen(
                 "some parameters have a `color`, which changes how they are sharded\n"
                 "Pass the optimizer that fleet.distributed_optimizer has returned."
             )
-        dealing = Sharding("v2", bucket_mb=options.comm_buffer_size_MB)
+        plan: ShardingPlan = ShardingV2(options.comm_buffer_size_MB)
     elif any(not tensor.stop_gradient and tensor.name not in listed for tensor in tensors):
         return listed  # Fleet has already taken the other ranks' parameters out.
     else:
         is_sorted = os.environ.get("FLAGS_sharding_sort_parameters", "1").lower()[:1] in "1ty"  # noqa: SIM112
-        dealing = Sharding("v1", "sorted" if is_sorted else "unsorted")
-    dealt = zip(parameters, shares(parameters, rank.degrees.sharding, dealing))
+        plan = ShardingV1("sorted" if is_sorted else "unsorted")
+    dealt = zip(parameters, shares(parameters, rank.degrees.sharding, plan))
     return {p.name: share[rank.sharding] for p, share in dealt if rank.sharding in share}

@@ -1,62 +1,89 @@
-"""What is trained: layers in order, each with its parameters and their optimizer state."""
+"""What a checkpoint holds: layers in order, each with its parameters and their optimizer state.
+
+Paddle knows a parameter in two ways. Its *key* is its place in the model's state dict, such as
+`layers.2.linear1.weight`. Its *tensor name*, such as `linear_6.w_0`, comes from a counter in the
+process that built it, and is what the optimizer's state dict goes by.
+
+A pipeline is a list of *entries*, which are divided over *stages*. Tensor parallelism (mp) splits
+a tensor into one *part* for each of its ranks. A *slot* is one of the tensors that an optimizer
+keeps for each parameter, such as `moment1_0`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from .boxes import Shape
 from .facts import Doubt, Fact, assumed
 from .tensor import Tensor
 
-WEIGHT, MASTER = "weight", "master"
+# A role says what a tensor is to its parameter. Every role other than these three is a slot.
+WEIGHT = "weight"
+MASTER = "master"
+"""A master weight is the float32 copy that the optimizer keeps of a half-precision weight."""
 EMA = "ema"
-"""The moving average of a weight, which some trainers keep beside their optimizer state."""
+"""The EMA is the moving average of a weight, which some trainers keep."""
+
 LOSS_INDEX = -1
-"""A loss layer is no entry of the pipeline: every stage builds it, before anything else."""
+"""A loss layer has this index, since it is no entry. Every stage builds it, before all else."""
+
+LR_SCHEDULER = "LR_Scheduler"
+"""An optimizer's state dict has the state of its learning rate scheduler under this key."""
 
 Value = tuple[Tensor, ...]
-"""A tensor for each mp rank, or a single one that is whole."""
+"""A value is one part for each mp rank, or else a single tensor that is whole."""
 
 
-class Listing(Struct, frozen=True):
-    """What only the job's own code shows of a parameter."""
+def get_rank_part(value: Value, mp_rank: int) -> Tensor:
+    """Returns the tensor that an mp rank holds: its own part, or the whole if that is not split."""
+    if len(value) > 1:
+        return value[mp_rank]
+    return value[0]
+
+
+class OptimizerEntry(Struct, frozen=True):
+    """An entry says how the job's optimizer treats a parameter. Only the job's code shows that."""
 
     is_trainable: bool
     place: int | None = None
-    """Its place in the optimizer's list, if the optimizer is known and has it."""
+    """`place` is its position in the optimizer's list, if the optimizer is known and lists it."""
     slots: tuple[str, ...] | None = None
-    """Those that the optimizer keeps for a parameter, if it was asked."""
+    """These are the slots that the optimizer keeps for a parameter, if it could be asked."""
 
 
 class Parameter(Struct, frozen=True, omit_defaults=True):
+    """A parameter is one weight of the model, together with all the state that belongs to it."""
+
     key: str
-    """Its key after its layer's prefix."""
+    """`key` is the rest of the parameter's key, after the prefix of its layer."""
     name: str
-    """The tensor name that the optimizer knows it by. Empty where the files have none."""
+    """`name` is its tensor name. It is empty where the files have none."""
     state: dict[str, Value]
-    """The weight, the master weight and the optimizer's slots, such as moment1_0."""
+    """`state` holds the weight, the master weight and the slots, by their roles."""
     tied_to: str = ""
-    """The full key of an earlier parameter that is the same tensor in the model."""
+    """This is the full key of an earlier parameter that is the same tensor in the model."""
     axis: int | None = None
-    """The axis that mp splits, where that is known."""
+    """`axis` is the axis that mp splits, where that is known."""
     copies: tuple[Value, ...] = ()
-    """Each sharding rank's own weight, where no optimizer keeps them equal."""
-    listing: Listing | None = None
+    """These are the sharding ranks' own weights, where no optimizer has kept them equal."""
+    optimizer_entry: OptimizerEntry | None = None
 
     @property
-    def first(self) -> Tensor:
-        """The first mp rank's weight, or failing that its largest slot."""
+    def main_tensor(self) -> Tensor:
+        """The main tensor is the first mp rank's weight or, without a weight, its largest slot."""
         if WEIGHT in self.state:
             return self.state[WEIGHT][0]
-        return max((value[0] for value in self.state.values()), key=lambda tensor: tensor.size)
+        tensors = [value[0] for value in self.state.values()]
+        return max(tensors, key=lambda tensor: tensor.size)
 
     @property
     def shape(self) -> Shape:
-        return self.first.shape
+        """The shape is that of one mp rank's part."""
+        return self.main_tensor.shape
 
     @property
     def part_count(self) -> int:
@@ -64,6 +91,7 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_trained(self) -> bool:
+        """A parameter counts as trained if it has optimizer state."""
         return any(role not in (WEIGHT, EMA) for role in self.state)
 
     @property
@@ -72,116 +100,203 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for value in self.state.values() for tensor in value)
+        """This counts the bytes of all its state, on all mp ranks."""
+        total = 0
+        for value in self.state.values():
+            total += sum(tensor.nbytes for tensor in value)
+        return total
 
     def is_elementwise(self, role: str) -> bool:
-        """Whether this state has an element for each of the weight's."""
+        """Tells whether the state of this role has an element for each of the weight's.
+
+        Adam's `beta1_pow_acc` and `beta2_pow_acc` are one number each, so their shape can match
+        a weight's only by chance.
+        """
         return "pow_acc" not in role and self.state[role][0].shape == self.shape
 
-    def map(
-        self, change: Callable[[Value], Value], other: Callable[[Value], Value] = lambda v: v
+    def map_values(
+        self,
+        change: Callable[[Value], Value],
+        change_scalar: Callable[[Value], Value] | None = None,
     ) -> Parameter:
-        """Changes the weight, the master weight and the slots of their shape alike."""
-        state = {
-            role: (change if self.is_elementwise(role) else other)(value)
-            for role, value in self.state.items()
-        }
-        return replace(self, state=state, copies=tuple(map(change, self.copies)))
+        """Applies `change` to the weight, its copies, and all the state that is elementwise.
 
-    def in_parts(self, count: int) -> Parameter:
-        """A tensor whose mp parts lie side by side, cut along its axis."""
-        axis = self.axis
-        return self if axis is None else self.map(lambda value: tuple(value[0].split(axis, count)))
+        Any other state stays as it is, unless `change_scalar` is given for it.
+        """
+        state = {}
+        for role, value in self.state.items():
+            if self.is_elementwise(role):
+                state[role] = change(value)
+            elif change_scalar:
+                state[role] = change_scalar(value)
+            else:
+                state[role] = value
+        copies = tuple(map(change, self.copies))
+        return replace(self, state=state, copies=copies)
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Parameter:
-        return self.map(lambda value: tuple(map(change, value)))
+        """Applies `change` to each mp part of the weight and of its elementwise state."""
+        return self.map_values(lambda value: tuple(map(change, value)))
 
-
-def on_rank(value: Value, mp_rank: int) -> Tensor:
-    return value[mp_rank if len(value) > 1 else 0]
+    def split_into_parts(self, count: int) -> Parameter:
+        """Cuts tensors whose mp parts lie side by side into those parts, if the axis is known."""
+        axis = self.axis
+        if axis is None:
+            return self
+        return self.map_values(lambda value: tuple(value[0].split(axis, count)))
 
 
 class Layer(Struct, frozen=True, omit_defaults=True):
-    """One entry of the pipeline. A shared layer appears at each use, with that stage's copy."""
+    """A layer is one entry of the pipeline that has parameters.
+
+    A shared layer is one that several entries use, as a tied word table is. It appears at each of
+    its uses, with the copy that the stage of that use holds.
+    """
 
     index: int
+    """`index` is the position of its entry in the pipeline."""
     stage: int
-    """The stage whose copy this is, and whose counters gave its tensors their names."""
+    """This stage holds the layer, and its counters have given the tensors their names."""
     parameters: tuple[Parameter, ...]
     prefix: str = ""
-    """What stands before its parameters' keys, as a job with vp = 1 spells it."""
-    shared: str = ""
-    by_function: bool = False
-    """A shared layer that is used through a forward_func."""
+    """`prefix` stands before its parameters' keys, as a job without virtual stages spells it."""
+    shared_name: str = field(default="", name="shared")
+    """This is the name of a shared layer. It is empty for any other."""
+    has_forward_func: bool = field(default=False, name="by_function")
+    """This is set where the entry uses a shared layer through a `forward_func`."""
 
-    def holding(self, parameters: Iterable[Parameter]) -> Layer:
+    def replace_parameters(self, parameters: Iterable[Parameter]) -> Layer:
         return replace(self, parameters=tuple(parameters))
 
 
-class Twin(Struct, frozen=True, gc=False):
-    """A second copy of a tensor in the files, which ought to equal the one that is used."""
+class Duplicate(Struct, frozen=True, gc=False):
+    """A duplicate is a second copy of a tensor in the files, which ought to equal the first."""
 
     label: str
+    """`label` names the tensor in a message."""
     used: Tensor
     other: Tensor
 
 
 class Heads(Struct, frozen=True):
+    """These are the numbers of a model's query heads, and of its key and value heads."""
+
     query: int
     kv: int
 
 
-class Model(Struct, frozen=True, kw_only=True):
+class Optimizer(Struct, frozen=True):
+    """This is what a checkpoint holds of its optimizer, beyond the state of each parameter."""
+
+    extras: dict[str, bytes] = {}
+    """These are the pickled entries that belong to no parameter, LR_Scheduler above all."""
+    omits_masters: bool = False
+    """This is set when the job trains on master weights, but was told not to save them."""
+
+
+class Model(Struct, frozen=True, kw_only=True, tag_field="type"):
+    """This is the base of FullModel, Adapter and ServingRanks. A checkpoint holds one of those."""
+
     layers: tuple[Layer, ...] = ()
     family: Fact[str] = assumed("")
-    """A shipped family's name, or the path of a family file."""
+    """A family describes an architecture. This is a shipped one's name, or a family file's path."""
     follows_family: bool = False
-    """More than its config's model type shows that the model is built as its family says."""
+    """This is set when more than the config's model type shows that the family fits the model."""
     has_pipeline_keys: bool = False
-    """Keys start with an entry's index, as a PipelineLayer's do."""
+    """This is set when each key starts with an entry's index, as a PipelineLayer's keys do."""
     has_key_order: bool = True
-    """Parameters are in the order of the model's own state dict."""
-    tied_head: bool = False
-    """The output layer uses the word table."""
+    """This is set when the parameters are in the order of the model's own state dict."""
+    has_tied_head: bool = False
+    """This is set when the output layer uses the word table."""
 
-    has_optimizer: bool = False
-    masters_omitted: bool = False
-    """The job trains on master weights, but was told not to save them."""
-    optimizer_extras: dict[str, bytes] = {}
-    """Optimizer state that belongs to no parameter, as pickles: LR_Scheduler above all."""
+    optimizer: Optimizer | None = None
+    lone_scheduler: bytes | None = None
+    """This is the pickled state of an LR scheduler that was saved without optimizer state."""
     step: int | None = None
     epoch: int | None = None
     heads: Heads | None = None
     config: dict[str, Any] | None = None
-    lora: dict[str, Any] | None = None
+    """`config` is the content of config.json."""
     caveat: Doubt | None = None
-    """What has to be assumed, or stands in the way, before it can take another form."""
+    """A caveat must be assumed, or stands in the way, before the model can take another form."""
 
-    def full_keys(self) -> Iterator[str]:
-        return (key for key, _ in self.parameters())
+    @property
+    def has_optimizer(self) -> bool:
+        return self.optimizer is not None
+
+    @property
+    def lr_scheduler(self) -> bytes | None:
+        """This is the pickled state of the LR scheduler, if the checkpoint has one."""
+        if self.optimizer is None:
+            return self.lone_scheduler
+        return self.optimizer.extras.get(LR_SCHEDULER)
 
     def parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter with its full key, which repeats where a layer is shared."""
+        """Yields each parameter with its full key. A shared layer's keys come at each use."""
         for layer in self.layers:
             for parameter in layer.parameters:
                 yield layer.prefix + parameter.key, parameter
 
-    def map(self, change: Callable[[str, Parameter], Parameter]) -> Model:
-        return self.with_layers(
-            layer.holding(change(layer.prefix + p.key, p) for p in layer.parameters)
-            for layer in self.layers
-        )
+    def full_keys(self) -> Iterator[str]:
+        """Yields the full key of each parameter. A shared layer's keys come at each use."""
+        return (key for key, _ in self.parameters())
 
-    def with_layers(self, layers: Iterable[Layer]) -> Model:
+    def replace_layers(self, layers: Iterable[Layer]) -> Model:
         return replace(self, layers=tuple(layers))
 
-    def built_on(self, stage: int) -> list[Layer]:
-        """A stage's layers in the order in which its process constructs them."""
-        layers, shared = [], set()
+    def map_parameters(self, change: Callable[[str, Parameter], Parameter]) -> Model:
+        """Replaces each parameter with what `change` returns for its full key and for it."""
+        layers = []
         for layer in self.layers:
-            if layer.stage == stage or layer.index == LOSS_INDEX:
-                if layer.shared not in shared:
-                    layers.append(layer)
-                if layer.shared:
-                    shared.add(layer.shared)
+            parameters = [change(layer.prefix + p.key, p) for p in layer.parameters]
+            layers.append(layer.replace_parameters(parameters))
+        return self.replace_layers(layers)
+
+    def list_built_layers(self, stage: int) -> list[Layer]:
+        """Returns the layers that a stage builds, in order. It builds a shared layer once."""
+        layers = []
+        built_shared_names = set()
+        for layer in self.layers:
+            is_on_stage = layer.stage == stage or layer.index == LOSS_INDEX
+            if not is_on_stage or layer.shared_name in built_shared_names:
+                continue
+            layers.append(layer)
+            if layer.shared_name:
+                built_shared_names.add(layer.shared_name)
         return layers
+
+
+class FullModel(Model, frozen=True, kw_only=True, tag="full model"):
+    """A full model is saved under a model's own file names, and has no LoRA settings."""
+
+
+class Adapter(Model, frozen=True, kw_only=True, tag="adapter"):
+    """An adapter is the save of a LoRA job. It may hold the frozen base model as well."""
+
+    settings: dict[str, Any] = {}
+    """This is its lora_config.json or adapter_config.json. It is empty if none was saved."""
+
+
+class ServingRanks(Model, frozen=True, kw_only=True, tag="serving ranks"):
+    """These are weights that were cut for inference. Each layer holds one rank's tensors."""
+
+
+def get_lora_settings(model: Model) -> dict[str, Any]:
+    """Returns an adapter's LoRA settings. They are empty for any other model."""
+    if isinstance(model, Adapter):
+        return model.settings
+    return {}
+
+
+def make_adapter(model: Model, settings: dict[str, Any]) -> Adapter:
+    """Returns an adapter with these LoRA settings, and with all else that the model holds."""
+    return Adapter(**_collect_common_fields(model), settings=settings)
+
+
+def make_full_model(model: Model) -> FullModel:
+    """Returns a full model with all that the model holds, apart from any LoRA settings."""
+    return FullModel(**_collect_common_fields(model))
+
+
+def _collect_common_fields(model: Model) -> dict[str, Any]:
+    return {name: getattr(model, name) for name in Model.__struct_fields__}

@@ -1,4 +1,4 @@
-"""What a conversion tells its user."""
+"""Collects what a conversion tells its user: its assumptions, its notices and its losses."""
 
 from dataclasses import dataclass, field
 
@@ -9,40 +9,48 @@ from .facts import Doubt, Fact, T
 
 @dataclass
 class Notes:
+    """The notes of one conversion are kept in the order in which they arose, each only once."""
+
     assumptions: list[str] = field(default_factory=list)
+    """An assumption is something that the result depends on, and that the files do not show."""
     notices: list[str] = field(default_factory=list)
+    """A notice is anything else that the user should know."""
     losses: list[str] = field(default_factory=list)
-    """Steps that cannot be undone from the target."""
+    """A loss is a change that cannot be undone from the target."""
 
     def rely_on(self, fact: Fact[T]) -> T:
-        """The value, for a step whose result depends on it."""
+        """Returns the fact's value to a step whose result depends on it, and assumes its doubt."""
         self.assume(fact.doubt)
         return fact.value
 
     def assume(self, doubt: Doubt | None) -> None:
-        if doubt and doubt.contradicted:
+        """Notes the doubt as an assumption, or refuses to go on if the files contradict it."""
+        if doubt is None:
+            return
+        if doubt.is_contradicted:
             raise InputError(str(doubt))
-        if doubt:
-            _add(self.assumptions, str(doubt))
+        _append_once(self.assumptions, str(doubt))
 
     def refuse_if_contradicted(self, fact: Fact[T]) -> None:
-        if fact.doubt and fact.doubt.contradicted:
+        """Refuses a fact that the files contradict. Any lesser doubt is left unmentioned."""
+        if fact.doubt and fact.doubt.is_contradicted:
             raise InputError(str(fact.doubt))
 
     def refuse_assumptions(self) -> None:
-        if self.assumptions:
-            raise InputError(
-                *(f"--strict does not assume that {text}" for text in self.assumptions)
-            )
+        """Refuses the conversion if it has assumed anything, as --strict asks."""
+        problems = [f"--strict does not assume that {text}" for text in self.assumptions]
+        if problems:
+            raise InputError(*problems)
 
-    def notice(self, text: str) -> None:
-        _add(self.notices, text)
+    def add_notice(self, text: str) -> None:
+        _append_once(self.notices, text)
 
-    def loss(self, text: str) -> None:
-        _add(self.losses, text)
+    def add_loss(self, text: str) -> None:
+        _append_once(self.losses, text)
 
 
-def _add(lines: list[str], line: str) -> None:
-    line = escape_surrogates(line)  # It goes into the manifest.
+def _append_once(lines: list[str], line: str) -> None:
+    # A line may quote a checkpoint's text, and the manifest that stores it must be valid UTF-8.
+    line = escape_surrogates(line)
     if line not in lines:
         lines.append(line)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from .job import ExpertNumbers, KeyStyle, OwnerRule, ShardingKind
+from .job import ExpertNumbers, KeyStyle
+from .sharding import OwnerRule, ShardingKind
 
 DEGREE_NAMES = ("pp", "vp", "mp", "sharding", "dp", "ep")
 

@@ -21,10 +21,12 @@ def stays_whole(split: Split, whole: Tensor, model: Model, mp: int, notes: Notes
     if not split.rule.whole_if_indivisible or model.config is None:
         return False
     if (heads := _heads_of(split, model)) and heads % mp:
-        notes.notice(f"mp={mp} does not divide {heads} key and value heads, so k and v stay whole")
+        notes.add_notice(
+            f"mp={mp} does not divide {heads} key and value heads, so k and v stay whole"
+        )
         return True
     if split.vocabulary_axis is not None and split.lengths(whole)[0] % mp:
-        notes.notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
+        notes.add_notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
         return True
     return False
 
@@ -39,7 +41,7 @@ def refuse_indivisible(
             kind = "key and value" if count < model.heads.query else "attention"
             heads[f"the {count} {kind} heads"] = count
         elif split.rule.heads:
-            notes.notice(
+            notes.add_notice(
                 f"mp={mp} must divide the attention heads. To check that, pass --num_heads."
             )
         for length in split.lengths(whole):

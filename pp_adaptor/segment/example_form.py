@@ -23,7 +23,7 @@ def convert_example_to_paddle(example: Example) -> Example:
     if example.job.library.value != TRANSFORMERS:
         return example
     library = assumed(usual_library(example.model, trainer=True))
-    paddle_job = replace(example.job, library=library)
+    paddle_job = example.job.replace_library(library)
     model, job = convert_to_paddle(example.model, paddle_job, None, Notes())
     return example._replace(model=model, job=job)
 
@@ -82,4 +82,4 @@ def orient_head_like_example(model: Model, family: Family | None, example: Examp
             return transposed
         return replace(transposed, axis=1 - parameter.axis)
 
-    return model.map(transpose_head)
+    return model.map_parameters(transpose_head)

@@ -51,7 +51,7 @@ def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
     checks_head = work.example is None  # An example's own head decides the matter.
     if checks_head:
         note_missing_head(work.model, work.source, work.notes)
-    paddle_job = replace(work.source, library=rate_library_of_import(step.library, work))
+    paddle_job = work.source.replace_library(rate_library_of_import(step.library, work))
     work.model, work.source = convert_to_paddle(work.model, paddle_job, work.example, work.notes)
     work.is_rebuilt = True
     if checks_head:
@@ -60,7 +60,7 @@ def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
 
 def export_to_transformers(step: steps.ToTransformers, work: Work) -> None:
     family = build_of(work.model, work.source)
-    if work.model.family.basis != "assumed":  # Otherwise the export doubts the whole family.
+    if not work.model.family.is_assumed:  # Otherwise the export doubts the whole family.
         doubt_fused_orders(work.model, family, work.notes)
     work.model = to_transformers(work.model, family, work.notes)
 
@@ -69,14 +69,16 @@ def keep_transformers_format(step: steps.KeepTransformersFormat, work: Work) -> 
     config = work.model.config
     if config and dtype_of(config) is None:  # A nested config may name the type all the same.
         work.model = replace(work.model, config=with_torch_dtype_alone(config))
-    work.target = replace(work.target, blocks=work.source.blocks, cuts=work.source.cuts)
+    work.target = work.target.replace_pipeline(
+        blocks=work.source.pipeline.blocks, cuts=work.source.pipeline.cuts
+    )
 
 
 def run_rules(step: steps.ApplyRules, work: Work) -> None:
     model = apply_rules(work.model, step.rules, work.notes)
     model = with_layers_counted(model, work.source, work.family, work.notes)
     renames_keys = any(rule.rename for rule in step.rules)
-    if renames_keys and model.family.basis != "given":
+    if renames_keys and not model.family.is_given:
         model = replace(model, family=_recognise_renamed_family(model))
     _take_rekeyed_model(model, work)
 
@@ -105,7 +107,7 @@ def change_library(step: steps.ChangeLibrary, work: Work) -> None:
     doubt_fused_orders(model, source_family, work.notes)
     stacks_experts = _stacks_experts(model, target_family, work.example)
     model = builds.moved(model, source_family, target_family, stacks_experts)
-    work.source = replace(work.source, library=given(step.library))
+    work.source = work.source.replace_library(given(step.library))
     work.is_rebuilt = True
     _take_rekeyed_model(replace(model, follows_family=True), work)
 

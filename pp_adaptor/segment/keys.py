@@ -26,7 +26,7 @@ def restyled(
     model: Model, source: Job, target: Job, replicas: Replicas, notes: Notes
 ) -> tuple[Model, Job]:
     """The model under the target's kind of keys, still on the source's stages."""
-    style, family = notes.rely_on(target.keys), family_of(model, source)
+    style, family = notes.rely_on(target.key_style), family_of(model, source)
     if style == "pipeline" and not model.has_pipeline_keys:
         notes.rely_on(model.family)
         return _with_pipeline_keys(model, source, _needed(family, "as a pipeline"), replicas, notes)
@@ -35,14 +35,13 @@ def restyled(
             return model, source
         family = _needed(family, "without a pipeline")
         notes.rely_on(model.family)
-        if source.library.basis == "assumed" and len(set(roots_by_library(model).values())) > 1:
+        if not source.is_library_settled and len(set(roots_by_library(model).values())) > 1:
             text = (
                 f"the model is {family.library.title}'s, whose keys start with {family.file.root}"
             )
             notes.assume(Doubt(text, "If not, pass --src_library."))
         model, source = _with_model_keys(model, source, family, replicas, notes)
-    is_trainers = target.library.basis in ("recorded", "given")
-    is_trainers &= libraries()[target.library.value].trainer
+    is_trainers = target.uses_library_classes and libraries()[target.library.value].trainer
     is_library_model = model.config is not None and source.layout != target.layout
     return with_head_key(model, source) if is_trainers or is_library_model else model, source
 
@@ -55,7 +54,7 @@ def _needed(family: Family | None, wanted: str) -> Family:
 
 def _knows(model: Model, job: Job, family: Family | None) -> bool:
     try:
-        return bool(entries.unpipelined_keys(model, job.blocks.value, _needed(family, "")))
+        return bool(entries.unpipelined_keys(model, job.pipeline.blocks.value, _needed(family, "")))
     except InputError:
         return False
 
@@ -63,9 +62,9 @@ def _knows(model: Model, job: Job, family: Family | None) -> bool:
 def _with_model_keys(
     model: Model, job: Job, family: Family, replicas: Replicas, notes: Notes
 ) -> tuple[Model, Job]:
-    notes.refuse_if_contradicted(job.blocks)
+    notes.refuse_if_contradicted(job.pipeline.blocks)
     model = merged_shared(model, replicas, notes, everywhere=True)
-    keys = entries.unpipelined_keys(model, job.blocks.value, family)
+    keys = entries.unpipelined_keys(model, job.pipeline.blocks.value, family)
     is_tied = any(layer.index not in keys for layer in model.layers)
     if is_tied and not family.file.tied:
         raise InputError(
@@ -79,31 +78,32 @@ def _with_model_keys(
     for layer, parameter, key in moves:
         tied_to = renamed.get(parameter.tied_to, "")
         stages[layer.stage].append(replace(parameter, key=key, tied_to=tied_to))
-    model = replace(model, has_pipeline_keys=False, tied_head=is_tied)
-    job = replace(job, dualpipe=proved(False), shared_uses=proved({}))
+    model = replace(model, has_pipeline_keys=False, has_tied_head=is_tied)
+    job = job.replace_pipeline(is_dualpipe=proved(False), shared_uses=proved({}))
     return model_keys.decode(model, job, stages, family)
 
 
 def _with_pipeline_keys(
     model: Model, job: Job, family: Family, replicas: Replicas, notes: Notes
 ) -> tuple[Model, Job]:
-    tied = entries.tied_keys(model, family) if model.tied_head else None
+    tied = entries.tied_keys(model, family) if model.has_tied_head else None
     if tied:
         model = _without_head_key(model, tied[1], replicas, notes)
     layers = _as_entries(model, job, family, tied[0] if tied else "")
-    blocks = tuple(n for n, layer in enumerate(model.layers) if layer.index in job.blocks.value)
-    outer = (e.shared or e.parameters[0].key for e in layers if e.index not in blocks)
+    blocks = tuple(
+        n for n, layer in enumerate(model.layers) if layer.index in job.pipeline.blocks.value
+    )
+    outer = (e.shared_name or e.parameters[0].key for e in layers if e.index not in blocks)
     text = f"the pipeline has no entries but {len(blocks)} blocks and: {', '.join(outer)}"
-    places = ((layer.index, layer.stage) for layer in layers if not layer.by_function)
-    job = replace(
-        job,
-        entries=assumed(len(layers), text, "If it has others, pass --model or --like."),
+    places = ((layer.index, layer.stage) for layer in layers if not layer.has_forward_func)
+    job = job.replace_pipeline(
+        entry_count=assumed(len(layers), text, "If it has others, pass --model or --like."),
         blocks=proved(blocks),
         shared_uses=assumed(uses_of_shared_layers(layers)),
         cuts=proved(cuts.observed(places, job.pp.value, len(layers))),
     )
-    notes.rely_on(job.entries)
-    return replace(model.with_layers(layers), has_pipeline_keys=True), job
+    notes.rely_on(job.pipeline.entry_count)
+    return replace(model.replace_layers(layers), has_pipeline_keys=True), job
 
 
 def _as_entries(model: Model, job: Job, family: Family, tied_table: str) -> list[Layer]:
@@ -112,19 +112,19 @@ def _as_entries(model: Model, job: Job, family: Family, tied_table: str) -> list
     for index, layer in enumerate(model.layers):
         held = layer.parameters
         is_shared = any(parameter.key == tied_table for parameter in held)
-        if layer.index not in job.blocks.value:
+        if layer.index not in job.pipeline.blocks.value:
             held = tuple(entries.in_its_entry(p, [*before, *after], family) for p in held)
         shared = family.file.tied.shared if family.file.tied and is_shared else ""
         layers.append(entry(index, layer.stage, held, shared))
-    if table := next((layer for layer in layers if layer.shared), None):
-        layers.append(replace(table, index=len(layers), by_function=True))
+    if table := next((layer for layer in layers if layer.shared_name), None):
+        layers.append(replace(table, index=len(layers), has_forward_func=True))
     return layers
 
 
 def _without_head_key(model: Model, head: str, replicas: Replicas, notes: Notes) -> Model:
-    together = model.with_layers(replace(layer, stage=0) for layer in model.layers)
+    together = model.replace_layers(replace(layer, stage=0) for layer in model.layers)
     layers = (
-        layer.holding(p for p in merged.parameters if p.key != head)
+        layer.replace_parameters(p for p in merged.parameters if p.key != head)
         for layer, merged in zip(model.layers, merged_ties(together, replicas, notes).layers)
     )
-    return model.with_layers(layer for layer in layers if layer.parameters)
+    return model.replace_layers(layer for layer in layers if layer.parameters)

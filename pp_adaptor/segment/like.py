@@ -14,7 +14,7 @@ from ..errors import InputError, Problems, some
 from ..model.dtypes import FLOATS, HALF
 from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import EMA, MASTER, WEIGHT, Layer, Listing, Model, Parameter
+from ..model.model import EMA, MASTER, WEIGHT, Layer, Model, OptimizerEntry, Parameter
 from ..model.notes import Notes
 from .pairing import Placed, Tied, pair, pair_a_stage
 from .replicas import Replicas
@@ -40,16 +40,21 @@ class Example(NamedTuple):
     def lies_here(self, source: Model, old: Job) -> Callable[[Layer], bool]:
         """Tells which of the source's layers are sure to belong to the example's stages."""
         job, stage = self.job, self.only_stage
-        numbers = {index: number for number, index in enumerate(old.blocks.value)}
+        numbers = {index: number for number, index in enumerate(old.pipeline.blocks.value)}
         own = {layer.index for layer in self.model.layers}
-        shared = {layer.shared for layer in self.model.layers}
-        blocks, pp = job.blocks.value, job.pp.value
+        shared = {layer.shared_name for layer in self.model.layers}
+        blocks, pp = job.pipeline.blocks.value, job.pp.value
 
         def is_here(layer: Layer) -> bool:
-            if stage is None or layer.shared:
-                return stage is None or layer.shared in shared
+            if stage is None or layer.shared_name:
+                return stage is None or layer.shared_name in shared
             if source.has_pipeline_keys and self.model.has_pipeline_keys:
-                return cuts.stage_of(job.cuts.value, layer.index, pp, job.dualpipe.value) == stage
+                return (
+                    cuts.stage_of(
+                        job.pipeline.cuts.value, layer.index, pp, job.pipeline.is_dualpipe.value
+                    )
+                    == stage
+                )
             number = numbers.get(layer.index)
             if number is not None and number >= len(blocks):
                 return stage == pp - 1
@@ -63,7 +68,7 @@ def after_example(
     source: Job,
     target: Job,
     example: Example,
-    casts_to_fit: bool,
+    keeps_optimizer: bool,
     replicas: Replicas,
     notes: Notes,
 ) -> tuple[Model, Job]:
@@ -73,33 +78,42 @@ def after_example(
     for ours, theirs in _pairs(model, source, example, problems):
         for use, parameter in zip(theirs.uses, _copies(ours, theirs, replicas, notes)):
             if example.is_live:
-                parameter = _typed_for(use, parameter, casts_to_fit, notes)
+                parameter = _typed_for(use, parameter, example.is_running, notes)
             _check_fit(ours.first.key, parameter, use, example, problems)
             if model.has_optimizer and like.has_optimizer:
                 parameter = _with_state_of(parameter, use, use is theirs.first, model, notes)
             wanted = use.parameter
-            if target.finds_state != "never" and wanted.listing:
-                _check_slots(parameter, wanted.listing, problems)
+            if keeps_optimizer and wanted.optimizer_entry:
+                _check_slots(parameter, wanted.optimizer_entry, problems)
             taken[use.layer.index, use.key] = replace(
                 parameter,
                 key=wanted.key,
                 name=wanted.name,
                 tied_to=wanted.tied_to,
-                listing=wanted.listing,
+                optimizer_entry=wanted.optimizer_entry,
             )
     problems.raise_any()
     layers = (
-        e.holding(taken[e.index, e.prefix + p.key] for p in e.parameters) for e in like.layers
+        e.replace_parameters(taken[e.index, e.prefix + p.key] for p in e.parameters)
+        for e in like.layers
     )
-    model = replace(model, has_pipeline_keys=like.has_pipeline_keys, tied_head=like.tied_head)
-    pipeline = ("entries", "blocks", "shared_uses", "cuts", "dualpipe")
-    return model.with_layers(layers), replace(target, **{n: getattr(job, n) for n in pipeline})
+    model = replace(
+        model, has_pipeline_keys=like.has_pipeline_keys, has_tied_head=like.has_tied_head
+    )
+    target = target.replace_pipeline(
+        entry_count=job.pipeline.entry_count,
+        blocks=job.pipeline.blocks,
+        shared_uses=job.pipeline.shared_uses,
+        cuts=job.pipeline.cuts,
+        is_dualpipe=job.pipeline.is_dualpipe,
+    )
+    return model.replace_layers(layers), target
 
 
 def _pairs(
     model: Model, source: Job, example: Example, problems: Problems
 ) -> list[tuple[Tied, Tied]]:
-    blocks = source.blocks.value, example.job.blocks.value
+    blocks = source.pipeline.blocks.value, example.job.pipeline.blocks.value
     pairing = (pair if example.only_stage is None else pair_a_stage)(model, example.model, blocks)
     is_here = example.lies_here(model, source)
     if unplaced := some(t.first.key for t in pairing.only_first if is_here(t.first.layer)):
@@ -110,10 +124,10 @@ def _pairs(
 
 
 def _typed_for(use: Placed, parameter: Parameter, casts_to_fit: bool, notes: Notes) -> Parameter:
-    ours, theirs = parameter.first.dtype, use.parameter.first.dtype
+    ours, theirs = parameter.main_tensor.dtype, use.parameter.main_tensor.dtype
     if casts_to_fit and ours != theirs and ours in FLOATS and theirs in FLOATS:
         if theirs in HALF or ours == "float64":
-            notes.loss(f"weights are rounded to {theirs}")
+            notes.add_loss(f"weights are rounded to {theirs}")
         return cast_one(parameter, theirs)
     if ours in HALF and theirs == "float32":
         text = f"the job casts its model to {ours} after the function has built it"
@@ -124,7 +138,7 @@ def _typed_for(use: Placed, parameter: Parameter, casts_to_fit: bool, notes: Not
 def _check_fit(
     key: str, parameter: Parameter, use: Placed, example: Example, problems: Problems
 ) -> None:
-    ours, theirs = parameter.first, use.parameter.first
+    ours, theirs = parameter.main_tensor, use.parameter.main_tensor
     is_cast_later = example.is_live and ours.dtype in HALF and theirs.dtype == "float32"
     is_mistyped = ours.dtype != theirs.dtype and not is_cast_later
     if is_mistyped or ours.shape != theirs.shape:
@@ -132,12 +146,17 @@ def _check_fit(
         problems.add(f"{key} would be {ours}, but in {example.title} {use.key} is {theirs}{advice}")
 
 
-def _check_slots(parameter: Parameter, listing: Listing, problems: Problems) -> None:
+def _check_slots(parameter: Parameter, optimizer_entry: OptimizerEntry, problems: Problems) -> None:
     saved = parameter.slots
-    if saved and listing.is_trainable and listing.slots is not None and saved != {*listing.slots}:
+    if (
+        saved
+        and optimizer_entry.is_trainable
+        and optimizer_entry.slots is not None
+        and saved != {*optimizer_entry.slots}
+    ):
         problems.add(
             f"the source has the slots {some(sorted(saved), 8)}, but the job's optimizer keeps "
-            f"{some(sorted(listing.slots), 8) or 'none'}\n"
+            f"{some(sorted(optimizer_entry.slots), 8) or 'none'}\n"
             "Pass --weights_only to start that optimizer anew."
         )
 
@@ -158,7 +177,7 @@ def _with_state_of(
 ) -> Parameter:
     """A later use has optimizer state only if the target job saves some for it."""
     if use.parameter.is_trained and not parameter.is_trained:
-        notes.notice(
+        notes.add_notice(
             f"{use.key} gets zero slots: the target job has state for it, and the source none"
         )
         return with_zero_state(parameter, model)
@@ -172,7 +191,7 @@ def _with_state_of(
 def _with_same_slots(parameter: Parameter, use: Placed, notes: Notes) -> Parameter:
     ours, theirs = parameter.state.keys() - {EMA}, use.parameter.state.keys() - {EMA}
     if theirs - ours == {MASTER} and ours < theirs:
-        notes.notice("the target job has master weights, so they are made from the weights")
+        notes.add_notice("the target job has master weights, so they are made from the weights")
         return replace(parameter, state=parameter.state | {MASTER: widened(parameter)})
     if ours != theirs:
         raise InputError(

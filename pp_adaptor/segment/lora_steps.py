@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..changes import peft, transformers_config
-from ..changes.adapters import Adapter, adapter_in
+from ..changes.adapters import LoraDelta, adapter_in
 from ..changes.dequantising import refuse_quantised
 from ..changes.editing import drop
 from ..changes.lora_jobs import drop_frozen_base
@@ -23,7 +23,7 @@ from ..families.spelling import Spelling, spelling_of
 from ..model import steps
 from ..model.facts import proved
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import Model, make_full_model
 from .form_steps import rate_library_of_import
 from .tensor_parallel import gathered
 from .value_steps import OPTIMIZER_LEFT_OUT
@@ -31,7 +31,7 @@ from .work import Checkpoint, Work
 
 
 def merge_lora(step: steps.MergeLora, work: Work) -> None:
-    work.notes.loss("a merged model has no optimizer state, so no job can resume from it")
+    work.notes.add_loss("a merged model has no optimizer state, so no job can resume from it")
     base = without_optimizer(work.model)
     if work.source.library.value == TRANSFORMERS:
         refuse_quantised(base)
@@ -45,10 +45,10 @@ def merge_lora(step: steps.MergeLora, work: Work) -> None:
 
 def _separate_base_and_adapter(
     model: Model, alpha: float | None, work: Work
-) -> tuple[Model, Adapter]:
+) -> tuple[Model, LoraDelta]:
     """Takes apart a training save that holds both the LoRA and the weights that it adapts."""
     adapter = adapter_in(model, work.source, _find_spelling(model, work.source), alpha, work.notes)
-    base = unnamed(replace(drop(model, factor_of), lora=None))
+    base = unnamed(make_full_model(drop(model, factor_of)))
     base_keys = {adapter.spelling.plain(key) for key in base.full_keys()}
     if base_keys.isdisjoint(adapter.updates) and not base.has_pipeline_keys:
         raise InputError(
@@ -56,14 +56,14 @@ def _separate_base_and_adapter(
             "Pass the base model as the source, and the adapter as --merge_lora."
         )
     # Any weight that the job has trained in full is in the base already.
-    return base, Adapter(adapter.updates, {}, adapter.spelling, adapter.config)
+    return base, LoraDelta(adapter.updates, {}, adapter.spelling, adapter.config)
 
 
-def _read_whole_adapter(checkpoint: Checkpoint, alpha: float | None, work: Work) -> Adapter:
+def _read_whole_adapter(checkpoint: Checkpoint, alpha: float | None, work: Work) -> LoraDelta:
     """Joins the adapter's own tensor-parallel parts, and returns what it adds to each weight."""
     model, job = checkpoint
     family = family_of(model, job)
-    if job.mp.value > 1 or model.family.basis != "assumed":
+    if job.mp.value > 1 or not model.family.is_assumed:
         doubt_fused_orders(model, family, work.notes)
     if family and family.fused_among(model.full_keys()):  # Nothing else depends on its tp.
         work.notes.rely_on(job.mp)
@@ -78,28 +78,24 @@ def export_to_peft(step: steps.ToPeft, work: Work) -> None:
     notes = work.notes
     family = build_of(model, work.source)
     if model.has_optimizer:
-        notes.loss(OPTIMIZER_LEFT_OUT)
+        notes.add_loss(OPTIMIZER_LEFT_OUT)
     notes.rely_on(model.family)
-    if model.family.basis != "assumed":  # Otherwise the whole family has just been doubted.
+    if not model.family.is_assumed:  # Otherwise the whole family has just been doubted.
         doubt_fused_orders(model, family, notes)
 
     adapter = adapter_in(model, work.source, _find_spelling(model, work.source), step.alpha, notes)
     notes.assume(adapter.doubt)
     adapter_key_count = 2 * len(adapter.updates) + len(adapter.trained)  # An update has A and B.
     if len(list(model.full_keys())) > adapter_key_count:
-        notes.loss("the frozen weights of the base model are left out")
+        notes.add_loss("the frozen weights of the base model are left out")
     model = peft.to_peft(model, adapter, family, work.replicas.are_equal, notes)
     work.model, work.target = model_keys.decoded_anew(model, work.target, None, 1)
 
 
 def import_from_peft(step: steps.FromPeft, work: Work) -> None:
     model = work.model
-    paddle_job = replace(
-        work.source,
-        library=rate_library_of_import(step.library, work),
-        pp=proved(1),
-        holds="a model",
-    )
+    paddle_job = work.source.replace_library(rate_library_of_import(step.library, work))
+    paddle_job = paddle_job.replace_parallelism(pp=proved(1))
     family = family_of(model, paddle_job)
     work.notes.rely_on(model.family)
     spelling = _find_spelling(model, work.source)

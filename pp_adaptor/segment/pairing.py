@@ -53,7 +53,7 @@ def tensors_of(model: Model) -> list[Tied]:
     found: dict[str, Tied] = {}
     first_uses: dict[str, Layer] = {}
     for layer in model.layers:
-        first_use = first_uses.setdefault(layer.shared, layer) if layer.shared else layer
+        first_use = first_uses.setdefault(layer.shared_name, layer) if layer.shared_name else layer
         for parameter in layer.parameters:
             placed = Placed(layer, parameter)
             twin = counterpart(parameter, first_use) if first_use is not layer else None

@@ -42,7 +42,7 @@ class PipeCut:
 
     def place_layers(self, model: Model, pp: int) -> Model:
         stages = self.entries.find_stages(self.bounds, pp)
-        return model.with_layers(
+        return model.replace_layers(
             replace(layer, stage=stage) for layer, stage in zip(model.layers, stages)
         )
 
@@ -50,14 +50,13 @@ class PipeCut:
         """Gives each layer the index of its entry, so that a report counts as the job does."""
         numbers = self.entries.entry_by_index
         layers = (replace(layer, index=self.entries.entry_of(layer)) for layer in model.layers)
-        blocks = tuple(numbers[index] for index in job.blocks.value if index in numbers)
-        job = replace(
-            job,
-            entries=replace(job.entries, value=self.bounds[-1]),
-            blocks=replace(job.blocks, value=blocks),
+        blocks = tuple(numbers[index] for index in job.pipeline.blocks.value if index in numbers)
+        job = job.replace_pipeline(
+            entry_count=replace(job.pipeline.entry_count, value=self.bounds[-1]),
+            blocks=replace(job.pipeline.blocks, value=blocks),
             cuts=proved(self.bounds),
         )
-        return model.with_layers(layers), job
+        return model.replace_layers(layers), job
 
 
 class PipeCutter:
@@ -98,7 +97,7 @@ class PipeCutter:
             settings = self._learn_from_source(is_method_told=told is not None)
         pipe_cut = self._cut_as_told(told, settings) if told else self._cut_as_set(settings)
         if not self._is_by_layer(pipe_cut):
-            self.notes.rely_on(self.source.entries)
+            self.notes.rely_on(self.source.pipeline.entry_count)
         self._refuse_parted_mtp(pipe_cut)
         self._doubt_early_norm(pipe_cut)
         return pipe_cut
@@ -161,13 +160,13 @@ class PipeCutter:
         if pipe_cut is None:
             raise InputError(self.explain_refusal(usual))
         if pipe_cut.entries.settings != settings:
-            self.notes.notice(
+            self.notes.add_notice(
                 f"warning: {self.title} cannot build pp={self.pp} × vp={self.vp} stages with "
                 f"{self._spell(settings)}, so the target is cut for other settings"
             )
         if pipe_cut.entries.falls_back(self.pp):
             count = len(pipe_cut.entries.blocks) + pipe_cut.entries.settings.empty_in_tail
-            self.notes.notice(
+            self.notes.add_notice(
                 f"pp={self.pp} does not divide {count} layers, "
                 "so the cut is uniform, as the Pipe models make it"
             )
@@ -189,7 +188,7 @@ class PipeCutter:
         is_own_cut = self._has_same_stages(self.try_settings(settings), pipe_cut)
         has_own_method = pipe_cut.entries.settings.method == settings.method
         if not (self.pipe_class.method_setting or is_own_cut or has_own_method):
-            self.notes.notice(
+            self.notes.add_notice(
                 f"warning: {self.title}'s Pipe models have no setting for the cut, and would cut "
                 "elsewhere\nLeave out --segment_method, or change the model's class to pass "
                 f"seg_method={list(pipe_cut.bounds[:-1])}."
@@ -257,7 +256,7 @@ class PipeCutter:
         if order[-1] != "empty" or not pipe_cut.entries.settings.empty_in_tail:
             return
         stages = pipe_cut.entries.find_stages(pipe_cut.bounds, self.pp)
-        last_block = max(self.source.blocks.value)
+        last_block = max(self.source.pipeline.blocks.value)
         for layer, stage in zip(self.model.layers, stages):
             if layer.index > last_block and stage != self.pp - 1:
                 text = f"{self.title} builds the final norm before the empty layers of the tail"

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ..errors import InputError
 from ..evidence.family import usual_library
 from ..evidence.fused_orders import doubt_fused_orders
-from ..evidence.names import Naming, unnamed
+from ..evidence.names import TensorNamer, unnamed
 from ..families.catalog import libraries
 from ..families.pipe_entries import in_pipe_order
 from ..model import steps
@@ -22,14 +22,14 @@ from .work import Checkpoint, Work
 
 
 def spell_keys(step: steps.SpellKeys, work: Work) -> None:
-    work.notes.rely_on(work.source.is_whole)
+    work.notes.rely_on(work.source.pipeline.is_whole)
     work.model, work.source = keys.restyled(
         work.model, work.source, work.target, work.replicas, work.notes
     )
 
 
 def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
-    work.notes.rely_on(work.source.is_whole)
+    work.notes.rely_on(work.source.pipeline.is_whole)
     job = _choose_pipeline_library(work)
     has_same_library = work.source.library.value == job.library.value and not work.is_rebuilt
     cutter = StageCutter(
@@ -38,6 +38,7 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
         step.segment_method,
         has_same_keys=work.model.has_pipeline_keys == work.had_pipeline_keys,
         has_same_library=has_same_library,
+        uses_names=_uses_tensor_names(work),
         notes=work.notes,
     )
     model, job, pipe_cut = cutter.cut(job)
@@ -46,10 +47,16 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
         model, job = pipe_cut.number_layers(model, job)
 
     # Flex has one key for all copies of a shared layer, unless virtual stages give it more.
-    has_one_copy = job.saves == "whole tensors" and job.vp.value == 1
+    has_one_copy = job.files.has_whole_tensors and job.vp.value == 1
     model = ties.merged_shared(model, work.replicas, work.notes, everywhere=has_one_copy)
     work.model = ties.merged_ties(model, work.replicas, work.notes)
     work.target = job
+
+
+def _uses_tensor_names(work: Work) -> bool:
+    """Tells whether the target will have optimizer state that its job finds by tensor name."""
+    has_state = work.model.has_optimizer and work.keeps_optimizer
+    return has_state and work.target.files.finds_state_by_name
 
 
 def _choose_pipeline_library(work: Work) -> Job:
@@ -57,15 +64,15 @@ def _choose_pipeline_library(work: Work) -> Job:
     job = work.target
     is_new_pipeline = work.model.has_pipeline_keys and not work.had_pipeline_keys
     if is_new_pipeline and libraries()[job.library.value].trainer:
-        return replace(job, library=assumed(usual_library(work.model, trainer=False)))
+        return job.replace_library(assumed(usual_library(work.model, trainer=False)))
     return job
 
 
 def _name_tensors(placed_model: Model, job: Job, work: Work) -> Checkpoint:
     """Names the tensors of the model on its new stages. `work` still has it on the old ones."""
-    naming = Naming(in_pipe_order(work.model, work.source), work.source, work.notes)
+    naming = TensorNamer(in_pipe_order(work.model, work.source), work.source, work.notes)
     job = naming.numbering.noted_in(job)
-    if placed_model.has_optimizer and job.finds_state == "by name":
+    if _uses_tensor_names(work):
         return Checkpoint(naming.named(placed_model, job), job)
     # This job finds nothing by name. So doubts do not matter, and no name is better than a guess.
     naming.notes = Notes()
@@ -83,7 +90,7 @@ def keep_own_stage(step: steps.KeepOwnStage, work: Work) -> None:
     if work.example is None:
         return
     is_on_own_stage = work.example.lies_here(work.model, work.source)
-    block_indexes = set(work.source.blocks.value)
+    block_indexes = set(work.source.pipeline.blocks.value)
     tied_keys = {parameter.tied_to for _, parameter in work.model.parameters()}
 
     def is_needed(layer: Layer) -> bool:
@@ -91,7 +98,7 @@ def keep_own_stage(step: steps.KeepOwnStage, work: Work) -> None:
             return True
         return any(p.tied_to or layer.prefix + p.key in tied_keys for p in layer.parameters)
 
-    work.model = work.model.with_layers(filter(is_needed, work.model.layers))
+    work.model = work.model.replace_layers(filter(is_needed, work.model.layers))
 
 
 def fill_example(step: steps.FillExample, work: Work) -> None:
@@ -105,5 +112,5 @@ def fill_example(step: steps.FillExample, work: Work) -> None:
         doubt_fused_orders(model, work.family, work.notes)
         model = orient_head_like_example(model, work.family, example)
     work.model, work.target = like.after_example(
-        model, work.source, work.target, example, example.is_running, work.replicas, work.notes
+        model, work.source, work.target, example, work.keeps_optimizer, work.replicas, work.notes
     )

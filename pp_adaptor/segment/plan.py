@@ -20,6 +20,7 @@ from ..evidence.family import usual_library
 from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused, load_family
 from ..families.serving import SIZE_NAMES
 from ..model import steps
+from ..model.files import PeftFiles, ServingFiles
 from ..model.job import Job
 from ..model.model import EMA
 from ..model.request import Request
@@ -80,14 +81,14 @@ class _Planner:
         self.library = choose_library(request, example)
         self.vocabulary_size = _choose_vocabulary_size(request, example)
         self.example = None
-        if example and target.holds != "an adapter":
+        if example and not isinstance(target.files, PeftFiles):
             self.example = convert_example_to_paddle(example)
 
     def list_steps(self) -> list[Step]:
         plan = self._plan_values()
-        if self.target.holds == "an adapter":
+        if isinstance(self.target.files, PeftFiles):
             return plan + self._plan_peft_target()
-        if self.source.job.holds == "an adapter":
+        if isinstance(self.source.job.files, PeftFiles):
             return plan + self._plan_peft_source()
         if self.is_from_pytorch:
             return plan + self._plan_pytorch_source()
@@ -106,7 +107,7 @@ class _Planner:
         if request.dtype and self.is_from_pytorch:
             if block_size(self.model.config):
                 plan.append(steps.Dequantise(request.dtype))
-            elif self.target.holds != "parts to serve":  # Serving rules can name each scale.
+            elif not isinstance(self.target.files, ServingFiles):  # Its rules name each scale.
                 refuse_quantised(self.model)
         if request.merge_lora and self.model.has_optimizer:
             plan.append(steps.DropOptimizer())
@@ -118,7 +119,7 @@ class _Planner:
                 f"the {self.target.layout} layout holds a LoRA, and this model has none\n"
                 "Pass --dst_layout huggingface for a whole model."
             )
-        if self.source.job.holds == "an adapter":
+        if isinstance(self.source.job.files, PeftFiles):
             return self._plan_staying_in_pytorch()
         plan = self._plan_form()
         plan.append(steps.ToPeft(self.request.lora_alpha))
@@ -241,7 +242,7 @@ class _Planner:
 
     def _plan_placement(self) -> list[Step]:
         """These steps give the layers to the stages, and leave each what the job saves."""
-        drops_base = not self.target.keeps_frozen_base and holds_base(self.model)
+        drops_base = not self.target.files.keeps_frozen_base and holds_base(self.model)
         plan: list[Step] = []
         if self.example is None:
             plan += self._plan_keys()
@@ -260,7 +261,7 @@ class _Planner:
         return plan
 
     def _plan_keys(self) -> list[Step]:
-        spell_keys = steps.SpellKeys(self.target.keys.value)
+        spell_keys = steps.SpellKeys(self.target.key_style.value)
         if self.model.has_pipeline_keys and spell_keys.style == "pipeline":
             return []
         if self.is_from_pytorch or not self._unties_head():
@@ -271,26 +272,29 @@ class _Planner:
         return [steps.UntieHead(), spell_keys]
 
     def _plan_optimizer_state(self) -> list[Step]:
-        if not self.model.has_optimizer or self.request.merge_lora:
+        optimizer = self.model.optimizer
+        if optimizer is None or self.request.merge_lora:
             return []
         is_trained = any(parameter.is_trained for _, parameter in self.model.parameters())
         had_only_averages = self._drops_ema() and not is_trained
-        if self.target.finds_state == "never" or had_only_averages:
+        has_no_place = not self.target.files.can_hold_optimizer
+        if self.request.weights_only or has_no_place or had_only_averages:
             return [steps.DropOptimizer()]
         has_live_example = self.example is not None and self.example.is_live
-        if self.model.masters_omitted or has_live_example or self.target.sharding.value > 1:
+        if optimizer.omits_masters or has_live_example or self.target.sharding.value > 1:
             return [steps.CompleteOptimizerState(self.request.trainable, self.request.frozen)]
         return []
 
     def _plan_serving(self) -> list[Step]:
-        if self.target.holds != "parts to serve":
+        files = self.target.files
+        if not isinstance(files, ServingFiles):
             return []
-        sizes = {name: int(self.target.dialect[f"{name}_tp_size"]) for name in SIZE_NAMES}
+        sizes = {name: files.sizes[f"{name}_tp_size"] for name in SIZE_NAMES}
         return [steps.CutForServing(sizes)]
 
     def _drops_ema(self) -> bool:
         has_ema = any(EMA in parameter.state for _, parameter in self.model.parameters())
-        return has_ema and not self.target.keeps_ema
+        return has_ema and not self.target.files.can_hold_ema
 
     def _unties_head(self) -> bool:
         if not self.request.config or self.example:
@@ -316,7 +320,7 @@ class _Planner:
         if not self.model.family.value:
             return False
         family = load_family(self.model.family.value, self.target.library.value)
-        if family.build.old_imports or not family.library.layout:
+        if family.build.old_imports or not family.library.keeps_float32_weights:
             return False
         return any(rule.float32 for rule in family.file.tensors)
 

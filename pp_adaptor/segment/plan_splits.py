@@ -12,6 +12,8 @@ from ..families.catalog import TRANSFORMERS, family_of, libraries
 from ..families.splits import refuse_partial_heads
 from ..model import steps
 from ..model.job import Job
+from ..model.model import Adapter
+from ..model.sharding import Stage3
 from ..model.steps import Step
 from .like import Example
 from .work import Checkpoint
@@ -61,24 +63,26 @@ def can_keep_parts(
 
 
 def _can_layout_take_parts(source: Checkpoint, target: Job) -> bool:
-    if source.job.saves == "whole tensors":
+    if source.job.files.has_whole_tensors:
         # Stage 3 and expert parallelism cut such a source's boxes too, so they may not be mp's.
         has_experts = any(is_of_experts(key) for key in source.model.full_keys())
-        return source.job.dealing.value.kind != "stage3" and not has_experts
+        return not isinstance(source.job.sharding_plan.value, Stage3) and not has_experts
     # Parts that are laid side by side need an axis, which per-rank files do not record.
     # A Trainer lays a LoRA's parts side by side even in its per-rank layout.
-    is_trainers_lora = source.model.lora is not None and libraries()[target.library.value].trainer
-    return target.saves == "rank by rank" and not is_trainers_lora
+    is_trainers_lora = (
+        isinstance(source.model, Adapter) and libraries()[target.library.value].trainer
+    )
+    return target.files.is_per_rank and not is_trainers_lora
 
 
 def _deals_whole_experts(target: Job) -> bool:
     """In flex, ep adds no ranks of its own, so it takes the tensor-parallel ranks too."""
-    return target.ep.value > 1 and target.saves == "whole tensors"
+    return target.ep.value > 1 and target.files.has_whole_tensors
 
 
 def _do_recorded_axes_hold(form_steps: list[Step], source_job: Job) -> bool:
     """The source's boxes show how mp splits each tensor, until a step gives it another shape."""
-    if source_job.mp.value == 1 or source_job.dealing.value.kind == "stage3":
+    if source_job.mp.value == 1 or isinstance(source_job.sharding_plan.value, Stage3):
         return False
     return not any(isinstance(s, steps.ApplyRules | steps.ChangeLibrary) for s in form_steps)
 

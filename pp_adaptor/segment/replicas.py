@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from ..errors import InputError, Problems
 from ..model.comparing import drift, is_constant, is_zero, same_bits
 from ..model.dtypes import FLOATS
-from ..model.model import Twin
+from ..model.model import Duplicate
 from ..model.notes import Notes
 from ..model.tensor import Tensor, mean
 from ..model.values import Reader
@@ -53,17 +53,19 @@ class Replicas:
         self.drifted += 1
         taken = "their mean is taken" if is_mean else "the first is taken"
         if self.drifted <= SHOWN:
-            self.notes.loss(f"{label}: its copies {amount}; {taken}")
+            self.notes.add_loss(f"{label}: its copies {amount}; {taken}")
         else:
-            self.notes.loss(f"more tensors' copies have drifted apart; {taken}")
+            self.notes.add_loss(f"more tensors' copies have drifted apart; {taken}")
         return mean(copies) if is_mean else first
 
 
-def disagreeing(reader: Reader, twins: Iterable[Twin]) -> list[str]:
-    return list(dict.fromkeys(t.label for t in twins if not same_bits(reader, t.used, t.other)))
+def disagreeing(reader: Reader, duplicates: Iterable[Duplicate]) -> list[str]:
+    return list(
+        dict.fromkeys(t.label for t in duplicates if not same_bits(reader, t.used, t.other))
+    )
 
 
-def refuse_disagreeing_overlaps(reader: Reader, overlaps: Iterable[Twin]) -> None:
+def refuse_disagreeing_overlaps(reader: Reader, overlaps: Iterable[Duplicate]) -> None:
     problems = Problems()
     for label in disagreeing(reader, overlaps):
         problems.add(

@@ -65,11 +65,11 @@ def carry_config_settings(step: steps.CarrySettings, work: Work) -> None:
 
 def _is_other_code(model: Model, job: Job) -> bool:
     """Whether code that the family does not list built the model. Its config is then believed."""
-    return job.library.basis != "assumed" and job.library.value != builder_of(model, job)
+    return job.is_library_settled and job.library.value != builder_of(model, job)
 
 
 def _is_builder_known(model: Model, job: Job, family: Family) -> bool:
-    if job.library.basis != "assumed":
+    if job.is_library_settled:
         return True
     has_own_root = family.file.root != ROOT
     if has_own_root and builder_of(model, job) in libraries_with(model.full_keys(), model):

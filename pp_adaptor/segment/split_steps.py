@@ -50,7 +50,7 @@ def join_parts(step: steps.JoinTensorParallel, work: Work) -> None:
     work.part_count = 1
     refuse_partial_heads(work.model, family)
     if work.target.mp.value == 1:  # No split follows, which would have done these two things.
-        work.model = work.model.map(_forget_split_axis)
+        work.model = work.model.map_parameters(_forget_split_axis)
         _advise_on_padding(work)
 
 
@@ -68,7 +68,7 @@ def split_tensors(step: steps.SplitTensorParallel, work: Work) -> None:
     model = work.model
     if is_semi_automatic(model) and not step.plain_slices:
         # Such names would tell the next reader that the ranks hold plain slices.
-        model = model.map(_strip_dist_suffix)
+        model = model.map_parameters(_strip_dist_suffix)
     work.model = tensor_parallel.scattered(
         model,
         family,
@@ -86,14 +86,14 @@ def _strip_dist_suffix(key: str, parameter: Parameter) -> Parameter:
 
 
 def _check_build_can_split(family: Family, step: steps.SplitTensorParallel, work: Work) -> None:
-    is_library_known = work.target.library.basis != "assumed"
+    is_library_known = work.target.is_library_settled
     if step.whole_experts and family.build.splits_experts_always and is_library_known:
         raise InputError(
             f"{family.library.title}'s {family.name} has no ep: it splits every expert over tp\n"
             "Leave out --dst_ep, or name the job's library with --dst_library."
         )
     if family.build.warning_with_mp:
-        work.notes.notice(f"warning: {family.build.warning_with_mp}")
+        work.notes.add_notice(f"warning: {family.build.warning_with_mp}")
 
 
 def _advise_on_padding(work: Work) -> None:
@@ -120,7 +120,7 @@ def cut_for_serving(step: steps.CutForServing, work: Work) -> None:
     family = family_of(model, work.target)
     if family is None or family.file.serving is None:
         raise InputError(f"the family {model.family.value} has no serving rules\n{NAME_THE_FAMILY}")
-    tensors = {key: parameter.first for key, parameter in model.parameters()}
+    tensors = {key: parameter.main_tensor for key, parameter in model.parameters()}
     work.serving_plan = ServingPlan(tensors, model.config or {}, family.file.serving, step.sizes)
     _note_tensors_past_last_layer(work.serving_plan.left_out, work.notes)
 
@@ -132,7 +132,7 @@ def _note_tensors_past_last_layer(layers_by_key: dict[str, str], notes: Notes) -
     kinds = dict.fromkeys(
         generalised(key.removeprefix(f"{layer}.")) for key, layer in layers_by_key.items()
     )
-    notes.loss(
+    notes.add_loss(
         f"{len(layers_by_key)} tensors past the last layer are left out, "
         f"in {some(layers, 16)}: {some(kinds, 64)}"
     )

@@ -46,16 +46,17 @@ class StageCutter:
     has_same_keys: bool
     """The source has that kind of keys too."""
     has_same_library: bool
+    uses_names: bool
+    """The target will have optimizer state, which its job finds by tensor name."""
     notes: Notes
 
     def cut(self, target: Job) -> Stages:
-        job = replace(
-            target,
-            entries=self.source.entries,
-            blocks=self.source.blocks,
-            shared_uses=self.source.shared_uses,
-            method=self.source.method,
-            is_whole=self.source.is_whole,
+        job = target.replace_pipeline(
+            entry_count=self.source.pipeline.entry_count,
+            blocks=self.source.pipeline.blocks,
+            shared_uses=self.source.pipeline.shared_uses,
+            method=self.source.pipeline.method,
+            is_whole=self.source.pipeline.is_whole,
         )
         pipe_class = self._find_pipe_class(job)
         if pipe_class is None:
@@ -63,9 +64,9 @@ class StageCutter:
         if job.pp.value == 1:
             # The empty layers in front shift the blocks' keys even without a pipeline.
             if count := count_empty_in_head(self.model, job, pipe_class):
-                job = replace(job, pipe_settings={pipe_class.head_setting: count})
+                job = job.replace_pipeline(pipe_settings={pipe_class.head_setting: count})
             return self._cut_own_pipeline(job, self.notes)
-        if job.saves == "whole tensors":
+        if job.files.has_whole_tensors:
             return self._cut_whole_tensors(job, pipe_class)
         return self._cut_rank_files(job, pipe_class)
 
@@ -74,39 +75,45 @@ class StageCutter:
         pipe_class = pipe_class_of(self.model, job)
         if (
             pipe_class is None
-            or self.source.blocks.basis == "given"
-            or not self.source.blocks.value
+            or self.source.pipeline.blocks.is_given
+            or not self.source.pipeline.blocks.value
         ):
             return None
-        if job.saves == "rank by rank":
-            return pipe_class if job.library.basis in ("recorded", "given") else None
+        if job.files.is_per_rank:
+            return pipe_class if job.uses_library_classes else None
         if libraries()[job.library.value].layout != job.layout:
             return None
-        if job.library.basis != "assumed" or job.pp.value == 1:
+        if job.is_library_settled or job.pp.value == 1:
             return pipe_class
         has_settings = read_settings(self.model, job, pipe_class) != PipeSettings(pipe_class.method)
         return pipe_class if has_settings else None
 
     def _shows_its_cut(self) -> bool:
         source = self.source
-        return self.has_same_keys and source.saves == "rank by rank" and source.pp.value > 1
+        return self.has_same_keys and source.files.is_per_rank and source.pp.value > 1
 
     def _may_keep_cuts(self, job: Job) -> bool:
         source = self.source
         has_same_degrees = (job.pp.value, job.vp.value) == (source.pp.value, source.vp.value)
-        is_comparable = self.has_same_keys and source.saves == "rank by rank"
+        is_comparable = self.has_same_keys and source.files.is_per_rank
         return has_same_degrees and is_comparable and not self.segment_method
 
     def _cut_own_pipeline(self, job: Job, notes: Notes) -> Stages:
         source = self.source
         if self._may_keep_cuts(job):
-            return Stages(self.model, replace(job, cuts=source.cuts, dualpipe=source.dualpipe))
-        if source.dualpipe.value:
-            notes.notice(
+            return Stages(
+                self.model,
+                job.replace_pipeline(
+                    cuts=source.pipeline.cuts, is_dualpipe=source.pipeline.is_dualpipe
+                ),
+            )
+        if source.pipeline.is_dualpipe.value:
+            notes.add_notice(
                 "the source is laid out for DualPipeV, and the target for the usual schedules"
             )
-        method, bounds = Cutter(self.model, source, job, notes).cut(self.segment_method)
-        job = replace(job, method=method, cuts=Fact(bounds, method.basis))
+        cutter = Cutter(self.model, source, job, self.uses_names, notes)
+        method, bounds = cutter.cut(self.segment_method)
+        job = job.replace_pipeline(method=method, cuts=Fact(bounds, method.basis))
         return Stages(_place_on_stages(self.model, job), job)
 
     def _cut_rank_files(self, job: Job, pipe_class: PipeClass) -> Stages:
@@ -120,12 +127,12 @@ class StageCutter:
             return self._apply(pipe_cut, self.model, job)
         pipe_cut = cutter.cut(self.segment_method, self._shows_its_cut() and self.has_same_library)
         if self.segment_method:
-            job = replace(job, method=given(parse_method(self.segment_method)))
+            job = job.replace_pipeline(method=given(parse_method(self.segment_method)))
         return self._apply(pipe_cut, cutter.with_settings_in_config(self.model, pipe_cut), job)
 
     def _apply(self, pipe_cut: PipeCut, model: Model, job: Job) -> Stages:
-        job = replace(
-            job, cuts=Fact(pipe_cut.bounds, job.method.basis), pipe_settings=pipe_cut.settings
+        job = job.replace_pipeline(
+            cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis), pipe_settings=pipe_cut.settings
         )
         model = in_pipe_order(pipe_cut.place_layers(model, job.pp.value), job)
         return Stages(model, job, pipe_cut)
@@ -141,16 +148,16 @@ class StageCutter:
             if stages is None:
                 raise
             if not self.segment_method:
-                self.notes.notice(f"warning: in {cutter.title}, {refusal}")
+                self.notes.add_notice(f"warning: in {cutter.title}, {refusal}")
             return stages
         for notice in cutter.notes.notices:
-            self.notes.notice(notice)
+            self.notes.add_notice(notice)
         settings = pipe_cut.entries.settings
         if not settings == cutter.configured == PipeSettings(pipe_class.method):
-            job = replace(job, pipe_settings=pipe_cut.settings)
+            job = job.replace_pipeline(pipe_settings=pipe_cut.settings)
         if stages := self._try_own_pipeline(job):
             return stages
-        job = replace(job, cuts=Fact(pipe_cut.bounds, job.method.basis))
+        job = job.replace_pipeline(cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis))
         return Stages(pipe_cut.place_layers(self.model, job.pp.value), job, pipe_cut)
 
     def _try_own_pipeline(self, job: Job) -> Stages | None:
@@ -161,7 +168,7 @@ class StageCutter:
 
 
 def _place_on_stages(model: Model, job: Job) -> Model:
-    return model.with_layers(
-        replace(layer, stage=cuts.stage_of(job.cuts.value, layer.index, job.pp.value))
+    return model.replace_layers(
+        replace(layer, stage=cuts.stage_of(job.pipeline.cuts.value, layer.index, job.pp.value))
         for layer in model.layers
     )

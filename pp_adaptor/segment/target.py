@@ -12,7 +12,7 @@ from ..layouts import LAYOUTS, refuse_missing_degrees
 from ..layouts.common.layout import Layout
 from ..layouts.single import Single
 from ..model.job import Job
-from ..model.model import Model
+from ..model.model import Model, make_full_model
 from ..model.notes import Notes
 from ..model.request import Request
 from .like import Example
@@ -35,7 +35,7 @@ def choose_target_job(
 ) -> Job:
     refuse_missing_degrees(layout, request.degrees)
     if request.merge_lora:  # The target is a whole model, even if the source is a LoRA job's.
-        model = replace(model, lora=None)
+        model = make_full_model(model)
     return layout.target(model, pattern, request, notes)
 
 
@@ -44,13 +44,13 @@ def complete_request_from_live_model(request: Request, live_model: Example) -> R
     vp = live_model.job.vp.value
     if request.dst_vp not in (None, vp):
         raise InputError(f"--dst_vp is {request.dst_vp}, but the job's model has vp={vp}")
-    return replace(request, dst_vp=vp, dst_keys=live_model.job.keys.value)
+    return replace(request, dst_vp=vp, dst_keys=live_model.job.key_style.value)
 
 
 def check_request_fits_example(request: Request, example: Example) -> None:
     """An example decides the keys and the cuts, so a flag can only agree with it."""
     job = example.job
-    if request.dst_keys not in (None, job.keys.value):
+    if request.dst_keys not in (None, job.key_style.value):
         raise InputError(f"--dst_keys is {request.dst_keys}, but {example.title} has other keys")
     method = request.segment_method
     if method is None or job.pp.value == 1:
@@ -58,16 +58,17 @@ def check_request_fits_example(request: Request, example: Example) -> None:
     if example.is_live and parse_method(method) == "layer":
         return  # Any of the model's classes may be the one that it counts.
 
-    boundaries = Cutter(example.model, job, job, Notes()).as_told(method)
+    cutter = Cutter(example.model, job, job, uses_names=False, notes=Notes())
+    boundaries = cutter.as_told(method)
     candidates = [boundaries]
     if method == "layer":
         entry_count = boundaries[-1]
         chunk_count = len(boundaries) - 1
-        for blocks in job.blocks.others:
+        for blocks in job.pipeline.blocks.alternatives:
             if other_boundaries := cuts.by_layer(blocks, entry_count, chunk_count):
                 candidates.append(other_boundaries)
     if not any(explains(example.model, job, candidate) for candidate in candidates):
         raise InputError(
             f"--segment_method {method} cuts at {list(boundaries)}, "
-            f"but {example.title} is cut at {list(job.cuts.value)}\nLeave the flag out."
+            f"but {example.title} is cut at {list(job.pipeline.cuts.value)}\nLeave the flag out."
         )

@@ -40,7 +40,7 @@ def gathered(
             return parameter
         axis = parameter.axis
         if axis is not None and has_plain_slices:
-            return parameter.map(lambda value: (concatenate(value, axis),))
+            return parameter.map_values(lambda value: (concatenate(value, axis),))
         if axis is not None:
             split = splits.as_recorded(key, parameter)
             return _joined_on_its_axis(key, parameter, axis, split, notes)
@@ -51,11 +51,11 @@ def gathered(
                 and split.axis is not None
                 and not _was_left_whole(split, parameter, model, replicas)
             ):
-                return parameter.map(lambda value: (split.together(value),), settled)
-            return parameter.map(settled, settled)
+                return parameter.map_values(lambda value: (split.together(value),), settled)
+            return parameter.map_values(settled, settled)
         return parameter
 
-    whole = model.map(joined)
+    whole = model.map_parameters(joined)
     problems.raise_any()
     return whole
 
@@ -72,8 +72,8 @@ def _joined_on_its_axis(
             )
         )
     if split and split.axis == axis:
-        return parameter.map(lambda value: (split.together(value),))
-    return parameter.map(lambda value: (concatenate(value, axis),))
+        return parameter.map_values(lambda value: (split.together(value),))
+    return parameter.map_values(lambda value: (concatenate(value, axis),))
 
 
 def _was_left_whole(split: Split, parameter: Parameter, model: Model, replicas: Replicas) -> bool:
@@ -102,7 +102,7 @@ def scattered(
 ) -> Model:
     """`model` has whole tensors. With `plain_slices`, a fused weight is cut like any other."""
     if mp == 1:
-        return model.map(lambda _, p: p if p.axis is None else replace(p, axis=None))
+        return model.map_parameters(lambda _, p: p if p.axis is None else replace(p, axis=None))
     splits = Splits(model, family)
     _refuse_uncovered(list(model.parameters()), splits)
 
@@ -112,16 +112,18 @@ def scattered(
             return None
         if plain_slices:
             split = dataclasses.replace(split, widths=(1,))
-        return None if stays_whole(split, parameter.first, model, mp, notes) else split
+        return None if stays_whole(split, parameter.main_tensor, model, mp, notes) else split
 
     def apart(key: str, parameter: Parameter) -> Parameter:
         if (split := split_of(key, parameter)) is None:
             return replace(parameter, axis=None)
-        return replace(parameter.map(lambda value: split.apart(value[0], mp)), axis=split.axis)
+        return replace(
+            parameter.map_values(lambda value: split.apart(value[0], mp)), axis=split.axis
+        )
 
-    due = [(split, p.first) for key, p in model.parameters() if (split := split_of(key, p))]
+    due = [(split, p.main_tensor) for key, p in model.parameters() if (split := split_of(key, p))]
     refuse_indivisible(due, model, mp, notes)
-    return model.map(apart)
+    return model.map_parameters(apart)
 
 
 def _refuse_uncovered(parameters: list[tuple[str, Parameter]], splits: Splits) -> None:

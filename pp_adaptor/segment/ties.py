@@ -53,10 +53,10 @@ def one_of(
         if all(map(replicas.are_equal, weights)):
             return first
         if is_first_used or not _is_later_trained(key, first, later, replicas, notes):
-            notes.notice(f"a later stage's unused copy of {key} is dropped")
+            notes.add_notice(f"a later stage's unused copy of {key} is dropped")
             return first
     if not is_first_used:
-        notes.notice(f"the first stage's unused copy of {key} is dropped")
+        notes.add_notice(f"the first stage's unused copy of {key} is dropped")
         return replace(first, state=later.state, copies=())
     state = dict(first.state)
     for role in first.state.keys() & later.state.keys():
@@ -70,9 +70,9 @@ def merged_shared(model: Model, replicas: Replicas, notes: Notes, *, everywhere:
     merged: dict[tuple[str, int], Layer] = {}
 
     def place(layer: Layer) -> tuple[str, int]:
-        return layer.shared, 0 if everywhere else layer.stage
+        return layer.shared_name, 0 if everywhere else layer.stage
 
-    for layer in filter(lambda layer: layer.shared, model.layers):
+    for layer in filter(lambda layer: layer.shared_name, model.layers):
         first = merged.setdefault(place(layer), layer)
         held = {p.key: p for p in first.parameters}
         for later in layer.parameters if layer is not first else ():
@@ -82,40 +82,42 @@ def merged_shared(model: Model, replicas: Replicas, notes: Notes, *, everywhere:
                     f"only a later use of a shared layer has {layer.prefix}{later.key}"
                 )
             held[twin.key] = one_of(layer.prefix + twin.key, twin, later, replicas, notes)
-        merged[place(layer)] = first.holding(held.values())
+        merged[place(layer)] = first.replace_parameters(held.values())
 
     def settled(layer: Layer) -> Layer:
         first = merged[place(layer)]
         if layer.stage == first.stage:
-            return layer.holding(first.parameters)
+            return layer.replace_parameters(first.parameters)
         twins = ((p, counterpart(p, first) or p) for p in layer.parameters)
-        return layer.holding(replace(p, state=twin.state, copies=()) for p, twin in twins)
+        return layer.replace_parameters(
+            replace(p, state=twin.state, copies=()) for p, twin in twins
+        )
 
-    return model.with_layers(settled(e) if e.shared else e for e in model.layers)
+    return model.replace_layers(settled(e) if e.shared_name else e for e in model.layers)
 
 
 def with_head_key(model: Model, job: Job) -> Model:
     """A Trainer's models list a tied output layer under a key of its own."""
     keys, found = tied_keys(model, family_of(model, job)), dict(model.parameters())
-    if not model.tied_head or not keys or keys[1] in found:
+    if not model.has_tied_head or not keys or keys[1] in found:
         return model
     head = replace(found[keys[0]], key=keys[1], tied_to=keys[0])
-    layer = Layer(job.entries.value - 1, model.layers[0].stage, (head,))
-    return model.with_layers([*model.layers, layer])
+    layer = Layer(job.pipeline.entry_count.value - 1, model.layers[0].stage, (head,))
+    return model.replace_layers([*model.layers, layer])
 
 
 def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: Notes) -> Model:
     """A Hugging Face folder may say that it is tied, and yet store another output layer."""
     keys = tied_keys(model, family_of(model, job))
     parameters = dict(model.parameters())
-    if not model.tied_head or not keys or replicas.shared_copy is not None:
+    if not model.has_tied_head or not keys or replicas.shared_copy is not None:
         return model
     table_key, head_key = keys
     table = parameters.get(table_key)
     head = parameters.get(head_key)
     if table is None or head is None or table.shape != head.shape:
         return model
-    weights = [table.first, head.first]
+    weights = [table.main_tensor, head.main_tensor]
     if replicas.are_equal(weights) or any(map(replicas.is_constant, weights)):
         return model
     notes.assume(
@@ -127,7 +129,7 @@ def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: N
         )
     )
     new_head = replace(head, state=table.state)
-    return model.map(lambda key, parameter: new_head if key == head_key else parameter)
+    return model.map_parameters(lambda key, parameter: new_head if key == head_key else parameter)
 
 
 def merged_ties(model: Model, replicas: Replicas, notes: Notes) -> Model:
@@ -145,4 +147,4 @@ def merged_ties(model: Model, replicas: Replicas, notes: Notes) -> Model:
             return replace(merged[parameter.tied_to], key=parameter.key, tied_to=parameter.tied_to)
         return replace(parameter, state=merged[key].state) if key in merged else parameter
 
-    return model.map(settled) if merged else model
+    return model.map_parameters(settled) if merged else model

@@ -37,7 +37,7 @@ def dequantise(step: steps.Dequantise, work: Work) -> None:
 
 def cast(step: steps.Cast, work: Work) -> None:
     config_named_dtype = dtype_of(work.model.config or {}) is not None
-    is_for_training = work.model.has_optimizer and work.target.finds_state != "never"
+    is_for_training = work.model.has_optimizer and work.keeps_optimizer
     family = family_of(work.model, work.target)
     model = precision.cast(
         work.model, family, step.dtype, step.cast_all, is_for_training, work.notes
@@ -58,7 +58,7 @@ def widen_routers(step: steps.WidenRouters, work: Work) -> None:
 def drop_optimizer(step: steps.DropOptimizer, work: Work) -> None:
     # A merge reports this loss in its own words.
     if work.model.has_optimizer and not work.request.merge_lora:
-        work.notes.loss(OPTIMIZER_LEFT_OUT)
+        work.notes.add_loss(OPTIMIZER_LEFT_OUT)
     work.model = optimizer_state.without_optimizer(work.model)
     if not work.model.layers:
         raise InputError(
@@ -70,7 +70,8 @@ def drop_optimizer(step: steps.DropOptimizer, work: Work) -> None:
 def complete_optimizer_state(step: steps.CompleteOptimizerState, work: Work) -> None:
     """Adds master weights and zero slots where the target job would look for them."""
     model = work.model
-    if model.masters_omitted and work.target.finds_state == "by name":
+    omits_masters = model.optimizer is not None and model.optimizer.omits_masters
+    if omits_masters and work.target.files.finds_state_by_name:
         model = optimizer_state.with_masters(model, work.notes)
 
     example = work.example

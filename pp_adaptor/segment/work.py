@@ -48,6 +48,11 @@ class Work:
     serving_plan: ServingPlan | None = None
 
     @property
+    def keeps_optimizer(self) -> bool:
+        """The target has a place for optimizer state, and the user wants it there."""
+        return self.target.files.can_hold_optimizer and not self.request.drops_optimizer
+
+    @property
     def family(self) -> Family | None:
         """The family, as the library builds it whose form the model has at present."""
         return family_of(self.model, self.source)

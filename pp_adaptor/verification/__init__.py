@@ -13,8 +13,9 @@ from ..errors import some
 from ..extract import Extraction
 from ..formats.manifest import Manifest
 from ..formats.manifest_changes import Changes
+from ..model.files import PeftFiles
 from ..model.job import Job
-from ..model.model import WEIGHT, Model
+from ..model.model import WEIGHT, Model, ServingRanks
 from . import views
 from .arithmetic import averaged, dequantised
 from .config_kept import check_settings_kept, compare_token_ids
@@ -41,8 +42,8 @@ from .values import ValueCheck, spelled
 def check_alone(found: Extraction, example: tuple[Model, Job] | None, findings: Findings) -> None:
     """What must hold within one checkpoint, beyond what reading it has checked."""
     _check_places(found, None, example, findings)
-    if found.job.is_whole.doubt and not example:
-        findings.assumptions.append(str(found.job.is_whole.doubt))
+    if found.job.pipeline.is_whole.doubt and not example:
+        findings.assumptions.append(str(found.job.pipeline.is_whole.doubt))
     with Threads() as reader:
         _check_consistency(found, reader, findings)
         for copy in copies_of(found, reader):
@@ -56,14 +57,16 @@ def check_alone(found: Extraction, example: tuple[Model, Job] | None, findings: 
 
 
 def _disagreeing(found: Extraction, reader: Threads) -> list[str]:
-    twins = [*found.source.overlaps, *found.source.twins]
-    pairs = ((t.label, views.stored(reader, t.used), views.stored(reader, t.other)) for t in twins)
+    duplicates = [*found.storage.overlaps, *found.storage.duplicates]
+    pairs = (
+        (t.label, views.stored(reader, t.used), views.stored(reader, t.other)) for t in duplicates
+    )
     return list(dict.fromkeys(label for label, *pair in pairs if not views.are_equal(*pair)))
 
 
 def _check_consistency(found: Extraction, reader: Threads, findings: Findings) -> None:
     for label in _disagreeing(found, reader):
-        findings.differ(f"{label}: two copies in {found.source} disagree")
+        findings.differ(f"{label}: two copies in {found.storage} disagree")
 
 
 def _check_places(
@@ -98,7 +101,7 @@ def compare(
     # The job shows where everything belongs, but not what a family or a flag says it holds.
     findings.assumptions = [text for text in made if not example or "--model" not in text]
     with_state = _compares_state(source, target, changes, findings)
-    conversion = find_conversion(source, target.source)
+    conversion = find_conversion(source, target.storage)
     with Threads() as reader:
         for label in _disagreeing(source, reader):
             findings.accept(
@@ -107,7 +110,7 @@ def compare(
         _check_consistency(target, reader, findings)
         ours, theirs = (Side(found, copies_of(found, reader)) for found in (source, target))
         ours.copies = _computed(ours, adapter, changes, reader, findings)
-        if source.job.holds != target.job.holds:
+        if _are_of_different_forms(source, target):
             _compare_adapter_forms(
                 ours, theirs, changes, conversion if with_configs else None, findings
             )
@@ -119,8 +122,10 @@ def compare(
         pairs, only_ours, only_theirs = match(ours, theirs, changes.like)
         for groups, place in ((only_ours, target), (only_theirs, source)):
             if groups:
-                findings.differ(f"{place.source} lacks {some(group[0].label for group in groups)}")
-        check = ValueCheck(ours, theirs.family, changes, with_state, target.job.keeps_ema, findings)
+                findings.differ(f"{place.storage} lacks {some(group[0].label for group in groups)}")
+        check = ValueCheck(
+            ours, theirs.family, changes, with_state, target.job.files.can_hold_ema, findings
+        )
         for found in reader.map(check.findings_of, pairs):
             findings.add(found)
     findings.accept_odd_values()
@@ -129,7 +134,7 @@ def compare(
     if with_state:
         compare_progress(source.model, target.model, source.layout is target.layout, findings)
     _check_places(target, source if conversion else None, example, findings)
-    has_names = with_state and target.job.finds_state == "by name"
+    has_names = with_state and target.job.files.finds_state_by_name
     if has_names and not example and not findings.differences:
         if changes.like or is_reformed:
             cause = "came from the target job" if changes.like else "follow a change of form"
@@ -144,7 +149,7 @@ def _compare_adapter_forms(
     compare_adapters(source, target, changes, findings)
     check_request(target.found, findings)
     if conversion:
-        check_side_files(source.found, target.found.source, conversion, None, findings)
+        check_side_files(source.found, target.found.storage, conversion, None, findings)
 
 
 def _compare_configs_and_side_files(
@@ -161,7 +166,7 @@ def _compare_configs_and_side_files(
         confirmed_sizes = check_config_sizes(source.found, target.found, changes, reader, findings)
     if conversion:
         check_settings_kept(source, target, conversion, confirmed_sizes, findings)
-        check_side_files(source.found, target.found.source, conversion, adapter, findings)
+        check_side_files(source.found, target.found.storage, conversion, adapter, findings)
     else:
         compare_token_ids(source, target, findings)
 
@@ -182,14 +187,21 @@ def _computed(
     return merged(source, lora, changes, findings)
 
 
+def _are_of_different_forms(source: Extraction, target: Extraction) -> bool:
+    """Tells whether just one of the two is PEFT's adapter, or just one is cut for serving."""
+    is_one_peft = isinstance(source.job.files, PeftFiles) != isinstance(target.job.files, PeftFiles)
+    is_one_cut = isinstance(source.model, ServingRanks) != isinstance(target.model, ServingRanks)
+    return is_one_peft or is_one_cut
+
+
 def _compares_state(
     source: Extraction, target: Extraction, changes: Changes, findings: Findings
 ) -> bool:
     ours, theirs = source.model.has_optimizer, target.model.has_optimizer
     has_slots = any(p.is_trained for found in (source, target) for _, p in found.model.parameters())
-    if ours and not theirs and (changes.weights_only or target.job.finds_state == "never"):
+    if ours and not theirs and (changes.weights_only or not target.job.files.can_hold_optimizer):
         findings.accept("lossy: the optimizer state was left out")
     elif ours != theirs and has_slots and not changes.weights_only:
         bare = target if ours else source
-        findings.differ(f"{bare.source} has no optimizer state: --weights_only compares the rest")
+        findings.differ(f"{bare.storage} has no optimizer state: --weights_only compares the rest")
     return ours and theirs and not changes.weights_only

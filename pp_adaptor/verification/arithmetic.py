@@ -15,7 +15,7 @@ from ..model.model import EMA, MASTER, WEIGHT
 from . import views
 from .copies import Copy
 from .findings import Findings
-from .views import Array, Box, View
+from .views import NumpyArray, Slices, View
 
 
 def averaged(copies: list[Copy], changes: Changes, findings: Findings) -> list[Copy]:
@@ -55,7 +55,7 @@ def _times_scales(key: str, weight: View, scales: View, block: tuple[int, int]) 
     if scales.shape != tuple(-(-length // size) for length, size in zip(weight.shape, sizes)):
         raise InputError(f"{key} is {weight}, which its scales, {scales}, do not fit")
 
-    def read(box: Box) -> Array:
+    def read(box: Slices) -> NumpyArray:
         blocks = [np.arange(own.start, own.stop) // size for own, size in zip(box, sizes)]
         near = scales.read(tuple(slice(int(own[0]), int(own[-1]) + 1) for own in blocks))
         spread = near.astype(np.float32)

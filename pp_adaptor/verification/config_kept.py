@@ -33,17 +33,17 @@ def check_settings_kept(
     """`confirmed_sizes` are the keys whose values in the target's config its tensors confirm."""
     source_config = source.found.model.config
     target_config = target.found.model.config
-    if target.found.source.lone_file or target.found.job.layout == "peft":
+    if target.found.storage.lone_file or target.found.job.layout == "peft":
         return  # These have no config of their own.
     if target_config is None:
-        if source_config is not None and "config.json" in source.found.source.files:
+        if source_config is not None and "config.json" in source.found.storage.files:
             findings.differ("the source has a config.json, and the target has none")
         return
     account = _Account(source, target, manifest, confirmed_sizes, _flatten(target_config))
     account.check_degrees_and_dtype(findings)
     if source_config is None:
         return
-    if manifest.request and manifest.request.config and not source.found.source.hints.config:
+    if manifest.request and manifest.request.config and not source.found.storage.hints.config:
         findings.accept("the target's config came from --config: pass that to compare the two")
         return
     settings = _flatten(source_config)
@@ -137,7 +137,7 @@ class _Account:
         self.is_translated = self._was_config_translated()
         self.degree_keys = _list_degree_keys()
         model = self.target.found.model
-        self.dtypes = {parameter.first.dtype for _, parameter in model.parameters()}
+        self.dtypes = {parameter.main_tensor.dtype for _, parameter in model.parameters()}
 
     def _was_config_translated(self) -> bool:
         source = self.source

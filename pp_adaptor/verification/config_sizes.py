@@ -18,7 +18,7 @@ from ..errors import either
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS, family_of
 from ..formats.manifest_changes import Changes
-from ..model.model import WEIGHT, Parameter
+from ..model.model import WEIGHT, Adapter, Parameter
 from . import views
 from .findings import Findings
 from .threads import Threads
@@ -98,7 +98,7 @@ def _is_inherited(
         has_head = any(map(_HEAD.fullmatch, source.model.full_keys()))
         family = family_of(source.model, source.job)
         is_tied_by_default = family and family.file.tied and family.file.tied.by_default
-        return not (has_head or source.model.tied_head or is_tied_by_default)
+        return not (has_head or source.model.has_tied_head or is_tied_by_default)
     return setting is not None and setting[1] == size.stated
 
 
@@ -111,7 +111,9 @@ def _find_setting(config: dict[str, Any], name: str) -> tuple[str, int] | None:
 
 def _measure_config(checkpoint: Extraction, reader: Threads) -> dict[str, ConfigSize]:
     model = checkpoint.model
-    if model.config is None or model.lora is not None:  # An adapter's config is its base model's.
+    if model.config is None or isinstance(
+        model, Adapter
+    ):  # An adapter's config is its base model's.
         return {}
     config = of_the_text(model.config)
     if "tie_word_embeddings" in model.config:  # The outer setting counts.
@@ -175,8 +177,8 @@ class _Tensors:
         return sizes
 
     def measure_layers(self) -> dict[str, set[int]]:
-        blocks = self.checkpoint.job.blocks
-        if blocks.basis == "assumed":
+        blocks = self.checkpoint.job.pipeline.blocks
+        if blocks.is_assumed:
             return {}
         # In a Hugging Face folder, the blocks that were found may be those of a vision tower.
         indexes = {
@@ -246,8 +248,8 @@ class _Tensors:
             return {"tie_word_embeddings": {True}}
         if WEIGHT not in head.state or WEIGHT not in self.table.state:
             return {}
-        table_view = views.stored(reader, self.table.first)
-        head_view = views.stored(reader, head.first)
+        table_view = views.stored(reader, self.table.main_tensor)
+        head_view = views.stored(reader, head.main_tensor)
         for candidate in (head_view, views.turned(head_view)):
             if views.are_equal(table_view, candidate):
                 return {"tie_word_embeddings": {True, False}}

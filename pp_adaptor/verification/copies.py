@@ -63,10 +63,10 @@ class Copy:
 
 def copies_of(found: Extraction, reader: Threads) -> list[Copy]:
     model, job = found.model, found.job
-    blocks = {index: number for number, index in enumerate(job.blocks.value)}
+    blocks = {index: number for number, index in enumerate(job.pipeline.blocks.value)}
     copies = []
     for layer in model.layers:
-        prefix = layer.prefix if layer.shared else prefix_in_job(layer, model, job)
+        prefix = layer.prefix if layer.shared_name else prefix_in_job(layer, model, job)
         for parameter in layer.parameters:
             values = parameter.state | {f"{ON_RANK}{n}": v for n, v in enumerate(parameter.copies)}
             roles = {

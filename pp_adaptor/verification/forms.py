@@ -130,7 +130,7 @@ def _under_paddles_keys(side: Side, findings: Findings) -> Iterator[Copy]:
     spec = side.family.file.huggingface if side.family else None
     if side.family is None or spec is None:
         raise InputError(
-            f"{side.found.source}: no family says how Paddle spells it\n{NAME_THE_FAMILY}"
+            f"{side.found.storage}: no family says how Paddle spells it\n{NAME_THE_FAMILY}"
         )
     pairs = [*spec.aliases.items(), *((b, a) for a, b in reversed(spec.keys.items()))]
     root = next(iter(spec.keys.values()), side.family.file.root).partition(".")[0] + "."
@@ -179,7 +179,7 @@ def _needs_whole_tensors(source: Side, target: Side, changes: Changes) -> bool:
     jobs = source.found.job, target.found.job
     return (
         jobs[0].mp.value != jobs[1].mp.value
-        or any(job.saves == "whole tensors" for job in jobs)
+        or any(job.files.has_whole_tensors for job in jobs)
         or any(not (rule.rename or rule.drop) for rule in changes.rules)
         or changes.vocab_size is not None
         or changes.merge_lora is not None

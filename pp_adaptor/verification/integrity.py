@@ -27,7 +27,7 @@ def check_manifest(source: Source, findings: Findings) -> None:
     if not any(record.crc32 for record in manifest.files.values()):
         findings.accept("the manifest has sizes but no checksums: --checksum records them")
     for name, fault in faults.items():
-        findings.differ(f"{source.where(name)}: {fault}")
+        findings.differ(f"{source.locate(name)}: {fault}")
 
 
 def open_with_paddle(source: Source, findings: Findings) -> None:

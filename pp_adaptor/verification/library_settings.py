@@ -30,7 +30,7 @@ def is_library_certain(side: Side) -> bool:
     library = side.found.job.library
     if side.is_pytorch or family is None:
         return False
-    if library.basis != "assumed":
+    if side.found.job.is_library_settled:
         return library.value in family.file.libraries
     root = family.file.root
     if root != ROOT and any(key.startswith(f"{root}.") for key in side.found.model.full_keys()):

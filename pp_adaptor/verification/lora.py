@@ -18,20 +18,20 @@ from ..evidence.family import build_of
 from ..families import word_table
 from ..families.spelling import is_tied_by_config, plain_keys, spelling_of
 from ..formats.manifest_changes import Changes
-from ..model.model import WEIGHT
+from ..model.model import WEIGHT, get_lora_settings
 from . import views
 from .copies import CEILING, Copy
 from .findings import Findings
 from .forms import Side
 from .sizes import same
 from .untying import untie_source
-from .views import Array, Box, View
+from .views import NumpyArray, Slices, View
 from .whole import Rules, columns_of_parts, fused
 
 _PROBES = 4
 
 
-class _Pair(NamedTuple):
+class _Factors(NamedTuple):
     a: View
     b: View
     scale: float
@@ -40,7 +40,7 @@ class _Pair(NamedTuple):
     def product(self, error: float = 0.0) -> View:
         """Shifted by `error` times the most that the sum of its terms' sizes can be."""
 
-        def read(box: Box) -> Array:
+        def read(box: Slices) -> NumpyArray:
             rank = slice(0, self.a.shape[-1])
             a = self.a.read((*box[:-1], rank)).astype(np.float64)
             b = self.b.read((*box[:-2], rank, box[-1])).astype(np.float64) * self.scale
@@ -60,7 +60,7 @@ class _Weights:
     def __init__(self, side: Side, told_alpha: float | None) -> None:
         model, job = side.found.model, side.found.job
         self.spelling = spelling_of(model, job, build_of(model, job))
-        self.config = {"lora_alpha": told_alpha} | (model.lora or {})
+        self.config = {"lora_alpha": told_alpha} | get_lora_settings(model)
         self.alphas = ModuleSetting(self.config, "lora_alpha")
         self.rules = Rules(self.spelling.family, model.heads, side.copies)
         self.keys = plain_keys(model, job, self.spelling)
@@ -85,7 +85,7 @@ class _Weights:
             if key and other and key in self.trained:
                 self.trained.setdefault(other, views.turned(self.trained[key]))
 
-    def _pair(self, key: str, found: dict[str, View]) -> tuple[str, _Pair]:
+    def _pair(self, key: str, found: dict[str, View]) -> tuple[str, _Factors]:
         own, plain, b = factor_of(key), factor_of(self.keys[key]), found.get(f"{key[:-1]}B")
         alpha = self.alphas.look_up(own.weight) if own else None
         if alpha is None:
@@ -96,7 +96,7 @@ class _Weights:
         if not (own and plain and b) or found[key].shape[-1:] != b.shape[-2:-1]:
             raise InputError(f"{key} has no other half that fits it")
         scale = alpha * found[key].shape[-1] ** (-0.5 if is_rslora(self.config) else -1)
-        return plain.weight, _Pair(found[key], b, scale, own.is_of_table)
+        return plain.weight, _Factors(found[key], b, scale, own.is_of_table)
 
     def add_head(self, head: Copy) -> None:
         """Takes in an output layer that has just been untied."""
@@ -115,7 +115,7 @@ class _Weights:
                 keys, a, b = expert_keys(key, number), *(views.item(v, number) for v in pile[:2])
                 halves = zip(keys, np.array_split(np.arange(b.shape[1]), len(keys)))
                 self.pairs |= {
-                    k: _Pair(a, views.picked(b, 1, own), pile.scale) for k, own in halves
+                    k: _Factors(a, views.picked(b, 1, own), pile.scale) for k, own in halves
                 }
         for key in [key for key in self.pairs if not stays(key) and self.spelling.fusion(key)]:
             pair = self.pairs.pop(key)
@@ -144,7 +144,7 @@ def merged(source: Side, lora: Side, changes: Changes, findings: Findings) -> li
     elif table := _settle_tie(source, base, adapter):
         untie_source(source, base.spelling, table, findings)
         base.add_head(source.copies[-1])
-    merger = _Merger(base, adapter, changes.dtype)
+    merger = _ReferenceMerger(base, adapter, changes.dtype)
     copies = [merger.copy(copy) for copy in base.copies if not factor_of(copy.key)]
     if strays := sorted({*adapter.pairs, *adapter.trained} - merger.used):
         findings.differ(f"the adapter has tensors for {some(strays)}, which the source lacks")
@@ -181,7 +181,7 @@ def _settle_tie(source: Side, base: _Weights, adapter: _Weights) -> str | None:
     return None
 
 
-class _Merger:
+class _ReferenceMerger:
     def __init__(self, base: _Weights, adapter: _Weights, dtype: str | None) -> None:
         self.base, self.adapter, self.dtype = base, adapter, dtype
         self.used: set[str] = set()
@@ -263,13 +263,13 @@ def compare_adapters(source: Side, target: Side, changes: Changes, findings: Fin
             low, high = (_probed(old).product(error) for error in (-1e-13, 1e-13))
             same(f"the adapter of {key}", [low], [_probed(new).product()], findings, [high])
         elif old or (new and not views.is_zero(new.b)):
-            findings.differ(f"only {(source if old else target).found.source} adapts {key}")
+            findings.differ(f"only {(source if old else target).found.storage} adapts {key}")
     for key in dict.fromkeys([*ours.trained, *theirs.trained]):
         if key in ours.trained and key in theirs.trained:
             same(key, [ours.trained[key]], [theirs.trained[key]], findings)
         else:
             findings.differ(
-                f"only {(source if key in ours.trained else target).found.source} has {key}"
+                f"only {(source if key in ours.trained else target).found.storage} has {key}"
             )
 
 
@@ -301,7 +301,7 @@ def _check_fused_layers(adapter: _Weights, config: Config, findings: Findings) -
             )
 
 
-def _probed(pair: _Pair) -> _Pair:
+def _probed(pair: _Factors) -> _Factors:
     """Its product is the answer to a few random inputs, which is far smaller than the weight."""
     a = pair.a.read(tuple(slice(0, length) for length in pair.a.shape)).astype(np.float64)
     answers = np.random.default_rng(0).standard_normal((_PROBES, a.shape[-2])) @ a

@@ -32,10 +32,10 @@ def _is_tieable_head(copy: Copy, side: Side) -> bool:
 def _owner(copy: Copy, groups: dict[str, Group], side: Side, is_tied: bool) -> str:
     if copy.tied_to in groups:
         return copy.tied_to
-    if copy.layer.shared and copy.key not in groups:  # A later use may be of another class.
+    if copy.layer.shared_name and copy.key not in groups:  # A later use may be of another class.
         ending = "." + copy.key.removeprefix(copy.layer.prefix)
         earlier = (g[0] for g in groups.values() if g[0].layer.index < copy.layer.index)
-        alike = (c for c in earlier if c.layer.shared == copy.layer.shared)
+        alike = (c for c in earlier if c.layer.shared_name == copy.layer.shared_name)
         return next((c.key for c in alike if c.key.endswith(ending)), copy.key)
     if is_tied and side.family and side.family.file.tied and _is_tieable_head(copy, side):
         table = ".".join(side.family.file.tied.table.split(".")[-2:])
@@ -46,7 +46,7 @@ def _owner(copy: Copy, groups: dict[str, Group], side: Side, is_tied: bool) -> s
 def _is_tied(side: Side) -> bool:
     """As far as the other side is concerned: a file of tensors alone does not show a tie."""
     model = side.found.model
-    return model.tied_head or any(layer.shared for layer in model.layers)
+    return model.has_tied_head or any(layer.shared_name for layer in model.layers)
 
 
 def _is_tied_by_config(side: Side) -> bool:
@@ -69,7 +69,7 @@ def _head_is_the_table(side: Side) -> bool:
 def _own_key(copy: Copy) -> list[str]:
     """Without the entry's index, or the block's number."""
     parts = copy.key.split(".")
-    if copy.layer.shared:
+    if copy.layer.shared_name:
         return parts[2:]
     if copy.block is not None or copy.layer.prefix:
         return parts[next((n + 1 for n, part in enumerate(parts) if part.isdigit()), 0) :]

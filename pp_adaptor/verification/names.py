@@ -15,6 +15,7 @@ from itertools import pairwise
 
 from ..extract import Extraction
 from ..model.job import Job
+from ..model.model import Adapter
 from .copies import Copy
 from .findings import Findings
 from .matching import Group
@@ -25,7 +26,7 @@ _PADDLES_OWN = re.compile(r"linear|embedding|create_parameter|conv\w+|\w+_norm\w
 
 
 @dataclass
-class _Entry:
+class _EntryNumbers:
     """The numbers that one entry has taken from one counter, by key."""
 
     identity: str
@@ -42,7 +43,7 @@ class _Entry:
         return frozenset((key, number - self.low) for key, number in self.numbers.items())
 
 
-Stages = list[list[_Entry]]
+NumbersByStage = list[list[_EntryNumbers]]
 
 
 def check_names(
@@ -75,10 +76,10 @@ def _builds_other_classes(
     depends_on_mp = any("parallel" in name for name in names) or source.model.config is not None
     return (
         not all(names)
-        or source.model.lora is not None
-        or target.model.lora is not None
+        or isinstance(source.model, Adapter)
+        or isinstance(target.model, Adapter)
         or old.library != new.library
-        or (old.saves == "whole tensors" and not source.model.has_pipeline_keys)
+        or (old.files.has_whole_tensors and not source.model.has_pipeline_keys)
         or (depends_on_mp and (old.mp.value > 1) != (new.mp.value > 1))
         or any(
             _stem(a[0].parameter.name).count("_pipe") != _stem(b[0].parameter.name).count("_pipe")
@@ -87,17 +88,17 @@ def _builds_other_classes(
     )
 
 
-def _by_prefix(groups: list[tuple[Copy, Group]]) -> dict[str, Stages]:
+def _by_prefix(groups: list[tuple[Copy, Group]]) -> dict[str, NumbersByStage]:
     """For each prefix and stage, the entries in the order of construction."""
-    found: dict[str, dict[int, dict[tuple[int, str], _Entry]]] = defaultdict(
+    found: dict[str, dict[int, dict[tuple[int, str], _EntryNumbers]]] = defaultdict(
         lambda: defaultdict(dict)
     )
     for origin, group in groups:
-        identity = origin.layer.shared or str(origin.layer.index)
+        identity = origin.layer.shared_name or str(origin.layer.index)
         for copy in {c.layer.stage: c for c in reversed(group) if not c.tied_to}.values():
             name = _NAME.fullmatch(copy.parameter.name)
             if name and copy.layer.index >= 0:
-                blank = _Entry(identity, {}, copy.label, origin.block is not None)
+                blank = _EntryNumbers(identity, {}, copy.label, origin.block is not None)
                 entry = found[name[1]][copy.layer.stage].setdefault(
                     (copy.layer.index, identity), blank
                 )
@@ -109,7 +110,12 @@ def _by_prefix(groups: list[tuple[Copy, Group]]) -> dict[str, Stages]:
 
 
 def _check_counter(
-    prefix: str, before: Stages, after: Stages, old: Job, new: Job, findings: Findings
+    prefix: str,
+    before: NumbersByStage,
+    after: NumbersByStage,
+    old: Job,
+    new: Job,
+    findings: Findings,
 ) -> None:
     known = {(entry.identity, entry.low) for stage in before for entry in stage}
     moved = [
@@ -117,25 +123,29 @@ def _check_counter(
     ]
     restarts = len({low for _, low in known}) < len(known)
     is_shown = len({frozenset(entry.identity for entry in stage) for stage in before}) > 1
-    if "keep" in (old.naming.value, new.naming.value) or (is_shown and not restarts):
+    if "keep" in (old.naming.rule.value, new.naming.rule.value) or (is_shown and not restarts):
         faults = [f"{entry.label} has not kept its name" for entry in moved]
     elif not (is_shown or moved or _PADDLES_OWN.fullmatch(prefix)):
         faults = []  # Its author may have chosen these names.
     else:
-        step = (new.name_steps.value | old.name_steps.value).get(prefix)
+        step = (new.naming.steps.value | old.naming.steps.value).get(prefix)
         faults = list(_faults_in_counting(prefix, before, after, step, findings))
     for fault in faults:
         findings.differ(f"{fault}, so the job will look for its state under another")
 
 
 def _faults_in_counting(
-    prefix: str, before: Stages, after: Stages, block_step: int | None, findings: Findings
+    prefix: str,
+    before: NumbersByStage,
+    after: NumbersByStage,
+    block_step: int | None,
+    findings: Findings,
 ) -> Iterator[str]:
     # A ready-made layer was built before all others, on every rank, and keeps its number.
     ready = {b.identity: b.low for stage in before for b in stage if b.low < stage[0].low}
     shapes = {entry.identity: entry.shape for stage in before for entry in stage}
     before = [[entry for entry in stage if entry.identity not in ready] for stage in before]
-    source_steps = _Steps(before)
+    source_steps = _NumberSteps(before)
     first_numbers = {stage[0].low for stage in before if stage}
     for stage in after:
         for entry in stage:
@@ -157,10 +167,10 @@ def _faults_in_counting(
                 findings.unchecked[_NEW_NEIGHBOURS] = None
 
 
-class _Steps:
+class _NumberSteps:
     """How far the numbers advance between the entries that are neighbours in the source."""
 
-    def __init__(self, stages: Stages) -> None:
+    def __init__(self, stages: NumbersByStage) -> None:
         self._by_identity: dict[Hashable, set[int]] = defaultdict(set)
         self._by_shape: dict[Hashable, set[int]] = defaultdict(set)
         for stage in stages:
@@ -169,7 +179,7 @@ class _Steps:
                 self._by_identity[first.identity, second.identity].add(step)
                 self._by_shape[first.shape, second.shape].add(step)
 
-    def look_up(self, first: _Entry, second: _Entry) -> set[int]:
+    def look_up(self, first: _EntryNumbers, second: _EntryNumbers) -> set[int]:
         """Returns the steps between these very entries, or else between like ones."""
         exact_steps = self._by_identity.get((first.identity, second.identity))
         return exact_steps or self._by_shape.get((first.shape, second.shape), set())

@@ -46,7 +46,7 @@ def check_placement(target: Extraction, source: Extraction | None, findings: Fin
 def _list_own_layers(checkpoint: Extraction) -> list[Layer]:
     """Leaves out the shared layers and the loss layer, whose keys do not show their entries."""
     layers = checkpoint.model.layers
-    return [layer for layer in layers if not layer.shared and layer.index != LOSS_INDEX]
+    return [layer for layer in layers if not layer.shared_name and layer.index != LOSS_INDEX]
 
 
 @dataclass
@@ -62,13 +62,13 @@ class _PlacementCheck:
         self.entry_count = self.cuts[-1]
         self.claimed_chunks = chunk_at_boundaries(self.entry_count, self.cuts[:-1])
         self.has_pipeline_keys = self.target.model.has_pipeline_keys
-        self.has_stage_files = self.target.job.saves == "rank by rank"
+        self.has_stage_files = self.target.job.files.is_per_rank
         self.is_trainers = self.target.job.layout == "trainer"
 
     def compare_files_with_claim(self) -> None:
         job = self.target.job
         if self.has_pipeline_keys and job.vp.value > 1:  # Each key starts with its chunk's start.
-            starts = list(job.cuts.value[:-1])
+            starts = list(job.pipeline.cuts.value[:-1])
             if starts != self.cuts[:-1]:
                 self.findings.differ(
                     f"the target's chunks start at entries {starts}, "
@@ -117,9 +117,13 @@ class _PlacementCheck:
             return
         stages = {layer.index: layer.stage for layer in _list_own_layers(source)}
         if not self.has_pipeline_keys:
-            if source.job.blocks.value != self.target.job.blocks.value:
+            if source.job.pipeline.blocks.value != self.target.job.pipeline.blocks.value:
                 return
-            stages = {index: stages[index] for index in source.job.blocks.value if index in stages}
+            stages = {
+                index: stages[index]
+                for index in source.job.pipeline.blocks.value
+                if index in stages
+            }
         if self.has_stage_files:
             self._compare_stages(stages, "the source, whose cuts were to be kept, has")
 
@@ -137,7 +141,7 @@ class _PlacementCheck:
             return
         else:
             # The source's stages may have shown that other entries are the blocks.
-            choices = [self._list_blocks(), *source.job.blocks.others]
+            choices = [self._list_blocks(), *source.job.pipeline.blocks.alternatives]
             is_right = any(map(self._is_cut_by, choices))
             if not source.model.has_pipeline_keys:  # A library's model has a uniform fallback.
                 is_right = is_right or self._is_cut_uniformly() or self._is_cut_as_trainer()
@@ -164,12 +168,12 @@ class _PlacementCheck:
         recorded = self.manifest.facts.hints.get("blocks")
         if recorded:
             return tuple(parse_numbers(str(recorded), "blocks"))
-        return self.target.job.blocks.value
+        return self.target.job.pipeline.blocks.value
 
     def _list_decoders(self) -> tuple[int, ...]:
         """Leaves out the blocks that predict further tokens, which a job may build later."""
         count = (self.target.model.config or {}).get("num_hidden_layers")
-        blocks = self.target.job.blocks.value
+        blocks = self.target.job.pipeline.blocks.value
         return blocks[:count] if isinstance(count, int) else blocks
 
     def _is_cut_uniformly(self) -> bool:
@@ -206,7 +210,7 @@ class _PlacementCheck:
             self._compare_stages(stages, "the Trainer's model builds")
 
     def _find_stages(self, chunks: list[int]) -> dict[int, int]:
-        is_dualpipe = self.target.job.dualpipe.value and self.vp == 2
+        is_dualpipe = self.target.job.pipeline.is_dualpipe.value and self.vp == 2
         stages = list_stages_of_chunks(self.pp, self.vp, is_dualpipe)
         return {index: stages[chunk] for index, chunk in enumerate(chunks)}
 

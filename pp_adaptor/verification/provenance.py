@@ -26,9 +26,9 @@ def find_conversion(source: Extraction, target: Source) -> Manifest | None:
     if manifest.source_files is None:
         has_same_degrees = manifest.source.get("degrees") == source.job.degrees.as_dict()
         return manifest if has_same_degrees else None
-    if (MANIFEST in manifest.source_files) and MANIFEST not in source.source.files:
+    if (MANIFEST in manifest.source_files) and MANIFEST not in source.storage.files:
         return None
-    for name in source.source.tensor_files:
-        if manifest.source_files.get(name) != source.source.files[name].stat().st_size:
+    for name in source.storage.tensor_files:
+        if manifest.source_files.get(name) != source.storage.files[name].stat().st_size:
             return None
     return manifest

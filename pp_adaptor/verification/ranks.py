@@ -32,23 +32,23 @@ from .views import View
 
 
 @dataclass
-class _Output:
+class _RankOutput:
     rule: ServingRule
     sources: dict[int, dict[int, View]]
     """By expert, then by place among the rule's patterns."""
 
 
-def compare_ranks(source: Extraction, ranks: serving.Ranks, findings: Findings) -> None:
+def compare_ranks(source: Extraction, ranks: serving.RankFolders, findings: Findings) -> None:
     family, config = family_of(source.model, source.job), source.model.config or {}
     if family is None or family.file.serving is None:
-        raise InputError(f"{source.source}: no family has serving rules for it\n{NAME_THE_FAMILY}")
+        raise InputError(f"{source.storage}: no family has serving rules for it\n{NAME_THE_FAMILY}")
     first = next(iter(ranks.values()))
     manifest = serving.manifest_of(first)
     changes = manifest.changes if manifest else Changes()
     if changes.dtype:
         findings.accept(f"lossy: weights are cast to {changes.dtype}")
     with Threads() as reader:
-        whole = {key: views.stored(reader, p.first) for key, p in source.model.parameters()}
+        whole = {key: views.stored(reader, p.main_tensor) for key, p in source.model.parameters()}
         whole = dequantised(whole, config, changes.dtype, findings)
         outputs = _outputs(
             _within_layers(whole, family.file.serving, config, findings), family.file.serving
@@ -82,8 +82,8 @@ def _within_layers(
     return {key: view for key, view in whole.items() if key not in past}
 
 
-def _outputs(whole: Mapping[str, View], spec: Serving) -> dict[str, _Output]:
-    outputs: dict[str, _Output] = {}
+def _outputs(whole: Mapping[str, View], spec: Serving) -> dict[str, _RankOutput]:
+    outputs: dict[str, _RankOutput] = {}
     listed = [
         (pattern, place, rule) for rule in spec.tensors for place, pattern in enumerate(rule.match)
     ]
@@ -99,13 +99,13 @@ def _outputs(whole: Mapping[str, View], spec: Serving) -> dict[str, _Output]:
             if length == max(fit[0] for fit in fitting):
                 name = patterns.substitute(found, rule.into) if rule.into else key
                 expert = int(found.groups()[-1]) if rule.stack else 0
-                outputs.setdefault(name, _Output(rule, defaultdict(dict))).sources[expert][
+                outputs.setdefault(name, _RankOutput(rule, defaultdict(dict))).sources[expert][
                     place
                 ] = view
     return outputs
 
 
-def _cut(output: _Output, rank: int, count: int, config: Mapping[str, int]) -> Iterator[View]:
+def _cut(output: _RankOutput, rank: int, count: int, config: Mapping[str, int]) -> Iterator[View]:
     """What a rank has: one view, or one for each expert or head."""
     rule = output.rule
     axis = 1 if rule.cut == "columns" else 0
@@ -166,10 +166,10 @@ def _compare_side_files(
         return
     conversion = find_conversion(source, rank)
     if conversion is None:  # The model's own script copies the same files, and rewrites the config.
-        for name in filter(is_for_serving, source.source.files):
+        for name in filter(is_for_serving, source.storage.files):
             if name not in rank.files:
                 findings.differ(f"{rank}: it lacks {name}")
-            elif not have_same_bytes(source.source.files[name], rank.files[name]):
+            elif not have_same_bytes(source.storage.files[name], rank.files[name]):
                 findings.differ(f"{rank}: {name} differs")
         return
     check_side_files(source, rank, conversion, None, findings)
@@ -181,7 +181,7 @@ def _compare_side_files(
             findings.differ(f"{rank}: the config's {key} differs")
 
 
-def check_complete(ranks: serving.Ranks, world: int, findings: Findings) -> None:
+def check_complete(ranks: serving.RankFolders, world: int, findings: Findings) -> None:
     """A node's own disk holds just that node's ranks. Part of a node is a fault."""
     recorded = [serving.recorded_sizes(source) for source in ranks.values()]
     per_node = max(1, *(sizes.get("ranks_per_node", 1) for sizes in recorded))
@@ -195,7 +195,7 @@ def check_complete(ranks: serving.Ranks, world: int, findings: Findings) -> None
 
 
 def _sizes(
-    outputs: Mapping[str, _Output], rank: Source, config: Mapping[str, int]
+    outputs: Mapping[str, _RankOutput], rank: Source, config: Mapping[str, int]
 ) -> dict[str, int]:
     """How many ways each group was cut: as the manifest says, or else as the shapes show."""
     recorded = serving.recorded_sizes(rank)

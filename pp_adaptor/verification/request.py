@@ -11,7 +11,9 @@ from ..families.catalog import TRANSFORMERS
 from ..formats.manifest import Manifest
 from ..formats.safetensors import read_safetensors
 from ..layouts.huggingface import parse_size
+from ..model.model import Adapter, ServingRanks
 from ..model.request import Request
+from ..model.sharding import Stage3
 from .findings import Findings
 
 _DEGREES = ("pp", "vp", "mp", "sharding", "dp", "ep")
@@ -20,7 +22,7 @@ _LAYOUTS_WITH_RANK_FILES = ("fleet", "trainer")
 
 def check_request(target: Extraction, findings: Findings) -> None:
     manifest = target.manifest
-    if manifest is None or target.job.holds == "parts to serve":
+    if manifest is None or isinstance(target.model, ServingRanks):
         return
     for name, degree in _measure_degrees(target).items():
         claimed = _read_claim(manifest, name)
@@ -54,7 +56,7 @@ def _measure_degrees(target: Extraction) -> dict[str, int]:
     """Returns the degrees that the target's files show for certain."""
     job = target.job
     degrees = {}
-    if job.saves == "rank by rank":
+    if job.files.is_per_rank:
         degrees["pp"] = job.pp.value
         degrees["ep"] = job.ep.value
         if not job.mp.doubt:
@@ -63,10 +65,10 @@ def _measure_degrees(target: Extraction) -> dict[str, int]:
             degrees["vp"] = job.vp.value
         if target.model.has_optimizer or job.layout == "fleet":
             degrees["sharding"] = job.sharding.value
-    elif job.ranks:
-        degrees["world size"] = job.ranks.value
+    elif job.parallelism.rank_count:
+        degrees["world size"] = job.parallelism.rank_count.value
         # Stage 3 cuts tensors into boxes too, and a model of whole experts may have none to cut.
-        if job.dealing.value.kind != "stage3" and job.mp.value > 1:
+        if not isinstance(job.sharding_plan.value, Stage3) and job.mp.value > 1:
             degrees["mp"] = job.mp.value
     return degrees
 
@@ -114,12 +116,12 @@ def _find_ignored_form(target: Extraction, request: Request) -> Iterator[tuple[s
     if request.dst_keys == "model" and model.has_pipeline_keys:
         yield "--dst_keys model", "has a pipeline's keys"
 
-    has_rank_files = job.saves == "rank by rank"
+    has_rank_files = job.files.is_per_rank
     if has_rank_files and job.ep.value > 1 and request.dst_experts not in (None, job.experts.value):
         yield f"--dst_experts {request.dst_experts}", f"has {job.experts.value} expert numbers"
 
     degrees = target.manifest.degrees if target.manifest else {}
-    kind = job.dealing.value.kind
+    kind = job.sharding_plan.value.kind
     is_sharded = model.has_optimizer and degrees.get("sharding", 1) > 1
     if is_sharded and request.dst_sharding_kind not in (None, kind):
         yield f"--dst_sharding_kind {request.dst_sharding_kind}", f"is sharded as {kind}"
@@ -130,21 +132,21 @@ def _find_ignored_form(target: Extraction, request: Request) -> Iterator[tuple[s
         if job.library.value == TRANSFORMERS:
             if job.layout not in ("huggingface", "peft"):
                 yield f"--dst_library {library}", "has the keys of transformers"
-        elif builders and library not in builders and model.lora is None:
+        elif builders and library not in builders and not isinstance(model, Adapter):
             yield f"--dst_library {library}", f"has the keys of {builders[0]}"
 
 
 def _find_ignored_file_style(target: Extraction, request: Request) -> Iterator[tuple[str, str]]:
     """A layout that has no use for one of these options ignores it, and says so."""
     job = target.job
-    names = list(target.source.tensor_files)
+    names = list(target.storage.tensor_files)
     has_format = any(name.lower().endswith(request.dst_format or "") for name in names)
     if job.layout == "single" and not has_format:
         yield f"--dst_format {request.dst_format}", f"is {names[0]}"
     if job.layout == "fleet" and request.no_rank_folder and "/" in names[0]:
         yield "--no_rank_folder", f"has {names[0]}"
     if job.layout == "trainer" and request.save_sharded_model:
-        can_spread = job.sharding.value > 1 and target.model.lora is None
+        can_spread = job.sharding.value > 1 and not isinstance(target.model, Adapter)
         is_spread = any("shard" in name and name.endswith(".pdparams") for name in names)
         if can_spread and not is_spread:
             yield "--save_sharded_model", "has no weight files for its sharding ranks"
@@ -159,8 +161,8 @@ def _find_ignored_file_style(target: Extraction, request: Request) -> Iterator[t
 def _find_oversized_files(target: Extraction, max_shard_size: str) -> Iterator[tuple[str, str]]:
     """A tensor that is larger than the limit has a file to itself."""
     limit = parse_size(max_shard_size)
-    for name in target.source.tensor_files:
-        tensors = read_safetensors(target.source.files[name]).tensors
+    for name in target.storage.tensor_files:
+        tensors = read_safetensors(target.storage.files[name]).tensors
         size = sum(tensor.nbytes for tensor in tensors.values())
         if size > limit and len(tensors) > 1:
             yield f"--max_shard_size {max_shard_size}", f"has {size:,} bytes in {name}"

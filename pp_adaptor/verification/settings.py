@@ -11,7 +11,7 @@ from ..conventions.patterns import natural
 from ..families.catalog import libraries
 from ..formats.manifest_changes import Changes
 from ..formats.pickle_reader import parse_pickle
-from ..model.model import Model
+from ..model.model import Adapter, Model, get_lora_settings
 from .findings import Findings
 from .forms import Side
 from .library_settings import flatten_rope, is_library_certain, merge_nested_configs, read_settings
@@ -27,8 +27,10 @@ _NOT_COMPUTED = re.compile(
 def compare_progress(
     source: Model, target: Model, is_same_layout: bool, findings: Findings
 ) -> None:
-    for key in sorted(source.optimizer_extras.keys() | target.optimizer_extras.keys()):
-        saved = [model.optimizer_extras.get(key) for model in (source, target)]
+    source_extras = source.optimizer.extras if source.optimizer else {}
+    target_extras = target.optimizer.extras if target.optimizer else {}
+    for key in sorted(source_extras.keys() | target_extras.keys()):
+        saved = [source_extras.get(key), target_extras.get(key)]
         if saved[0] != saved[1]:
             first, second = (str(parse_pickle(data))[:120] if data else "missing" for data in saved)
             findings.differ(f"{key} differs: {first} against {second}")
@@ -91,20 +93,20 @@ def _is_of_the_exporter(key: str) -> bool:
 
 def _compare_scales(source: Model, target: Model, findings: Findings) -> None:
     """Two adapters with the same tensors still differ, if they are scaled otherwise."""
-    if source.lora and target.lora:
+    if get_lora_settings(source) and get_lora_settings(target):
         for key in ("lora_alpha", "rslora", "use_rslora", "alpha_pattern"):
-            ours, theirs = source.lora.get(key), target.lora.get(key)
+            ours, theirs = get_lora_settings(source).get(key), get_lora_settings(target).get(key)
             if (ours or None) != (theirs or None):
                 findings.differ(f"the adapter's {key} differs: {ours} against {theirs}")
 
 
 def _with_the_layers_that_are_left(source: Side, config: dict[str, Any]) -> dict[str, Any]:
     count = config.get("num_hidden_layers")
-    if not isinstance(count, int) or count > len(source.found.job.blocks.value):
+    if not isinstance(count, int) or count > len(source.found.job.pipeline.blocks.value):
         return {}
     blocks = (c for c in source.copies if c.block is not None and c.block < count)
     left = list(dict.fromkeys(c.block for c in sorted(blocks, key=lambda c: natural(c.key))))
-    if source.found.model.has_pipeline_keys or source.found.model.lora or not left:
+    if source.found.model.has_pipeline_keys or get_lora_settings(source.found.model) or not left:
         return {}
     lists = {k: v for k, v in config.items() if k.endswith(("layer_types", "rope_layers")) and v}
     kept = {key: [value[n] for n in left] for key, value in lists.items() if len(value) == count}
@@ -113,14 +115,14 @@ def _with_the_layers_that_are_left(source: Side, config: dict[str, Any]) -> dict
 
 def _is_tied(side: Side) -> bool | None:
     model = side.found.model
-    if model.lora is not None:  # An adapter need not hold the table, which would show a tie.
+    if isinstance(model, Adapter):  # An adapter need not hold the table, which would show a tie.
         return None
     if side.is_pytorch:
         return (model.config or {}).get("tie_word_embeddings")
     return (
         None
         if model.has_pipeline_keys or not side.family or not side.family.file.tied
-        else model.tied_head
+        else model.has_tied_head
     )
 
 

@@ -11,22 +11,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..model.dtypes import ITEM_SIZE
-from ..model.job import Sharding
 from ..model.model import Parameter
+from ..model.sharding import ShardingPlan, ShardingV2, Stage2, get_owner_rule
 
 Lengths = dict[str, dict[int, int]]
 _GPU_ALIGNMENT_BYTES = 256
 
 
-def predict_lengths(parameters: Sequence[Parameter], degree: int, rule: Sharding) -> Lengths:
-    if rule.kind == "v2":
+def predict_lengths(parameters: Sequence[Parameter], degree: int, rule: ShardingPlan) -> Lengths:
+    if isinstance(rule, ShardingV2):
         return _slice_buckets(parameters, degree, rule.bucket_mb * 1024 * 1024)
-    if rule.owners == "all":
-        return {p.name: dict.fromkeys(range(degree), p.first.size) for p in parameters}
-    if rule.kind == "stage2":
+    if get_owner_rule(rule) == "all":
+        return {p.name: dict.fromkeys(range(degree), p.main_tensor.size) for p in parameters}
+    if isinstance(rule, Stage2):
         return _give_to_lightest_rank(parameters, degree, counts_frozen=False)
-    if rule.owners != "unsorted":
-        parameters = sorted(parameters, key=lambda parameter: parameter.first.size, reverse=True)
+    if get_owner_rule(rule) != "unsorted":
+        parameters = sorted(
+            parameters, key=lambda parameter: parameter.main_tensor.size, reverse=True
+        )
     return _give_to_lightest_rank(parameters, degree, counts_frozen=True)
 
 
@@ -38,17 +40,17 @@ def _give_to_lightest_rank(
     lengths = {}
     for parameter in parameters:
         rank = min(range(degree), key=loads.__getitem__)
-        lengths[parameter.name] = {rank: parameter.first.size}
+        lengths[parameter.name] = {rank: parameter.main_tensor.size}
         if counts_frozen or parameter.is_trained:
-            loads[rank] += parameter.first.size
+            loads[rank] += parameter.main_tensor.size
     return lengths
 
 
 def _slice_buckets(parameters: Sequence[Parameter], degree: int, bucket_bytes: int) -> Lengths:
     by_dtype = defaultdict(list)
     for parameter in parameters:
-        if parameter.is_trained and parameter.first.size:
-            by_dtype[parameter.first.dtype].append(parameter)
+        if parameter.is_trained and parameter.main_tensor.size:
+            by_dtype[parameter.main_tensor.dtype].append(parameter)
     lengths = {}
     for same_dtype in by_dtype.values():
         for bucket in _fill_buckets(same_dtype, bucket_bytes):
@@ -65,7 +67,7 @@ def _fill_buckets(parameters: Sequence[Parameter], bucket_bytes: int) -> list[li
             buckets.append([])
             room = bucket_bytes
         buckets[-1].append(parameter)
-        room -= parameter.first.nbytes
+        room -= parameter.main_tensor.nbytes
     return buckets
 
 
@@ -91,6 +93,6 @@ def _slice_bucket(bucket: Sequence[Parameter], degree: int) -> Lengths:
 
 def _pad_size(parameter: Parameter, degree: int) -> int:
     """A parameter is padded until its bytes are a multiple of the alignment times the degree."""
-    weight = parameter.first
+    weight = parameter.main_tensor
     padding_bytes = -weight.nbytes % (_GPU_ALIGNMENT_BYTES * degree)
     return weight.size + padding_bytes // ITEM_SIZE[weight.dtype]

@@ -102,7 +102,7 @@ def check_side_files(
     if adapter and manifest.request:
         _check_files_of_adapter(adapter, target, manifest, findings)
     elif manifest.request and manifest.request.config and not manifest.request.merge_lora:
-        _check_files_of_config_folder(source.source, target, manifest, findings)
+        _check_files_of_config_folder(source.storage, target, manifest, findings)
 
 
 def _check_files_of_config_folder(
@@ -132,7 +132,7 @@ def _check_files_of_adapter(
     adapter: Extraction, target: Source, manifest: Manifest, findings: Findings
 ) -> None:
     """A merged model must have the tokenizer and the like that its adapter was trained with."""
-    adapter_files = adapter.source.side_files()
+    adapter_files = adapter.storage.list_side_files()
     has_vocabulary = any(map(_VOCABULARY.fullmatch, adapter_files))
     for name, path in adapter_files.items():
         is_of_tokenizer = has_vocabulary and _OF_THE_TOKENIZER.fullmatch(name)
@@ -149,11 +149,11 @@ def _find_uncopied_files(
     source: Extraction, target: Source, manifest: Manifest, adapter: Extraction | None
 ) -> Iterator[tuple[str, str]]:
     """Yields each file of which the target lacks a true copy, with the name that is due there."""
-    account = _Account(source, target, manifest)
-    source_files = list_files(source.source.roots, source.source.files)
+    account = _FileAccount(source, target, manifest)
+    source_files = list_files(source.storage.roots, source.storage.files)
     adapter_files = {}
     if adapter:
-        adapter_files = list_files(adapter.source.roots, adapter.source.files)
+        adapter_files = list_files(adapter.storage.roots, adapter.storage.files)
     has_borrowed_tokenizer = _has_tokenizer_of_config_folder(source_files, target, manifest)
     for name, path in source_files.items():
         name_in_target = account.find_due_copy(name)
@@ -235,7 +235,7 @@ def _has_tokenizer_of_config_folder(
 
 
 @dataclass
-class _Account:
+class _FileAccount:
     source: Extraction
     target: Source
     manifest: Manifest
@@ -272,10 +272,10 @@ class _Account:
         return name
 
     def _is_converted(self, name: str) -> bool:
-        if name == MANIFEST or name in self.source.source.tensor_files:
+        if name == MANIFEST or name in self.source.storage.tensor_files:
             return True
         if name in _REWRITTEN:
-            return name in self.source.source.taken or name in self.target.taken
+            return name in self.source.storage.taken_names or name in self.target.taken_names
         if name.endswith(".pdopt") and not self.source.model.has_optimizer:
             return True  # Only the weights could be read.
         return bool(_TENSOR_FILES.fullmatch(name))
@@ -286,7 +286,10 @@ class _Account:
         if job.layout not in ("trainer", "unified", "flex"):
             return False
         # A flex checkpoint shows how many ranks saved it, but not all of their degrees.
-        shows_all_ranks = job.ranks is None or job.ranks.value == job.degrees.world_size
+        shows_all_ranks = (
+            job.parallelism.rank_count is None
+            or job.parallelism.rank_count.value == job.degrees.world_size
+        )
         return self.is_same_layout and self.has_same_degrees and shows_all_ranks
 
     def _find_due_copy_of_rank_file(self, name: str) -> str | None:
@@ -297,7 +300,7 @@ class _Account:
             return None
         if name.startswith(_FIRST_RANK_FOLDER) or "/" not in name:
             own_name = name.removeprefix(_FIRST_RANK_FOLDER)
-            if _FIRST_RANK_FOLDER.rstrip("/") in self.target.names:
+            if _FIRST_RANK_FOLDER.rstrip("/") in self.target.top_names:
                 return _FIRST_RANK_FOLDER + own_name
             return own_name
         return name if self.has_same_degrees else None

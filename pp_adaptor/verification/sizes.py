@@ -11,7 +11,7 @@ import numpy as np
 from ..model.dtypes import ITEM_SIZE
 from . import views
 from .findings import Findings, Size
-from .views import Array, Box, View
+from .views import NumpyArray, Slices, View
 
 
 class _Pair(NamedTuple):
@@ -20,7 +20,7 @@ class _Pair(NamedTuple):
     """Where rounding leaves a choice, every value from the expected one up to this is right."""
     found: View
 
-    def nearest_right(self, box: Box, found: Array) -> Array:
+    def nearest_right(self, box: Slices, found: NumpyArray) -> NumpyArray:
         expected = self.expected.read(box)
         if self.ceiling is None:
             return expected
@@ -82,5 +82,5 @@ def _size(label: str, pairs: list[_Pair]) -> Size:
     return Size(label, absolute, relative, count, sum(prod(pair.found.shape) for pair in pairs))
 
 
-def _wide(values: Array) -> Array:
+def _wide(values: NumpyArray) -> NumpyArray:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from ..conventions.keys import each_tensor_once, stage_keys
 from ..errors import some
 from ..extract import Extraction
-from ..model.job import Job, Sharding
+from ..model.job import Job
 from ..model.model import Model, Parameter
+from ..model.sharding import ShardingPlan, ShardingV2, replace_owner_rule
 from .findings import Findings
 from .owners import select_optimized
 from .sharding_rules import predict_lengths
@@ -16,7 +17,7 @@ from .sharding_rules import predict_lengths
 
 def check_against_job(target: Extraction, model: Model, job: Job, findings: Findings) -> None:
     """`model` and `job` are the target job's own, so nothing is left to assumption."""
-    is_by_rank = target.job.saves == job.saves == "rank by rank"
+    is_by_rank = target.job.files.is_per_rank and job.files.is_per_rank
     for name in ("pp", "vp", "mp", "sharding") if is_by_rank else ():
         found, wanted = getattr(target.job, name).value, getattr(job, name).value
         if found != wanted and (name != "sharding" or model.has_optimizer):
@@ -43,15 +44,17 @@ def _keys(model: Model, job: Job, stages: list[int] | None) -> dict[str, Paramet
 
 def _check_tensor(key: str, held: Parameter, own: Parameter, job: Job, findings: Findings) -> None:
     if held.shape != own.shape:
-        findings.differ(f"{key} is {held.first}, but its job has {own.first}")
-    elif held.is_trained and job.finds_state == "by name" and held.name != own.name:
+        findings.differ(f"{key} is {held.main_tensor}, but its job has {own.main_tensor}")
+    elif held.is_trained and job.files.finds_state_by_name and held.name != own.name:
         findings.differ(f"{key} is named {held.name}, but its job looks for {own.name}")
 
 
 def _check_slots(key: str, held: Parameter, own: Parameter, findings: Findings) -> None:
     found, wanted = (p.slots for p in (held, own))
-    if own.listing and own.listing.is_trainable and found:  # Without any, it may be unused.
-        wanted = found if own.listing.slots is None else set(own.listing.slots)
+    if (
+        own.optimizer_entry and own.optimizer_entry.is_trainable and found
+    ):  # Without any, it may be unused.
+        wanted = found if own.optimizer_entry.slots is None else set(own.optimizer_entry.slots)
     if lacking := wanted - found:
         findings.differ(f"{key} lacks {some(sorted(lacking))}, which its job looks for")
 
@@ -64,24 +67,28 @@ def _check_owners(
     job: Job,
     findings: Findings,
 ) -> None:
-    if stage >= len(target.source.holdings):
+    if stage >= len(target.storage.stage_states):
         return
     listed = [
-        replace(ours[keys[0]], key=keys[0], listing=own.listing)
+        replace(ours[keys[0]], key=keys[0], optimizer_entry=own.optimizer_entry)
         for keys, own in each_tensor_once(theirs.items())
     ]
-    dealing = job.dealing.value
-    if job.dealing.basis == "assumed":  # A model does not show how fleet will shard it.
-        dealing = replace(target.job.dealing.value, owners="sorted")
-    lengths = target.source.holdings[stage].lengths
+    plan = job.sharding_plan.value
+    if job.sharding_plan.is_assumed:  # A model does not show how fleet will shard it.
+        plan = replace_owner_rule(target.job.sharding_plan.value, "sorted")
+    lengths = target.storage.stage_states[stage].lengths
     if not lengths:
         return
-    optimized = _list_as_the_optimizer_does(listed, dealing)
-    predicted = predict_lengths(optimized, target.job.sharding.value, dealing)
+    optimized = _list_as_the_optimizer_does(listed, plan)
+    predicted = predict_lengths(optimized, target.job.sharding.value, plan)
     for parameter in optimized:
         held = lengths.get(parameter.name, {})
         expected = predicted.get(parameter.name, {})
-        is_needed = parameter.listing.is_trainable if parameter.listing else parameter.is_trained
+        is_needed = (
+            parameter.optimizer_entry.is_trainable
+            if parameter.optimizer_entry
+            else parameter.is_trained
+        )
         if not is_needed:
             continue
         if not expected.keys() <= held.keys():
@@ -89,19 +96,19 @@ def _check_owners(
                 f"the state of {parameter.key} lies on sharding ranks {list(held)}, "
                 f"but its job looks for it on {list(expected)}"
             )
-        elif dealing.kind == "v2" and held != expected:
+        elif isinstance(plan, ShardingV2) and held != expected:
             findings.differ(
                 f"the state of {parameter.key} is in slices of {list(held.values())} elements, "
                 f"but its job's have {list(expected.values())}"
             )
 
 
-def _list_as_the_optimizer_does(parameters: list[Parameter], rule: Sharding) -> list[Parameter]:
+def _list_as_the_optimizer_does(parameters: list[Parameter], rule: ShardingPlan) -> list[Parameter]:
     """The job's own optimizer has shown its list, unless only the model was built."""
     by_place = {}
     for parameter in parameters:
-        if parameter.listing and parameter.listing.place is not None:
-            by_place[parameter.listing.place] = parameter
+        if parameter.optimizer_entry and parameter.optimizer_entry.place is not None:
+            by_place[parameter.optimizer_entry.place] = parameter
     if by_place:
         return [by_place[place] for place in sorted(by_place)]
     return select_optimized(parameters, rule)

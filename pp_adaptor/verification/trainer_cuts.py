@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..extract import Extraction
+from ..model.model import Adapter
 from .pipeline_cuts import (
     chunk_at_boundaries,
     chunk_by_layer,
@@ -63,7 +64,7 @@ def predict_trainer_stages(
     chunks: list[int] | None = None
     if method.startswith("layer:"):
         chunks = chunk_by_layer(entry_count, pp * vp, pipeline.counted)
-    elif target.job.entries.doubt:  # No family lists the entries around the blocks.
+    elif target.job.pipeline.entry_count.doubt:  # No family lists the entries around the blocks.
         return None
     elif method == "uniform" and vp == 1:
         chunks = chunk_uniformly(entry_count, pp)
@@ -95,12 +96,12 @@ def _read_count(config: dict[str, Any], key: str) -> int:
 
 def _build_pipeline(target: Extraction, library: str, pp: int) -> _Pipeline | None:
     config = target.model.config or {}
-    blocks = list(target.job.blocks.value)
+    blocks = list(target.job.pipeline.blocks.value)
     family = target.model.family.value
     if not blocks or family == "ernie_pretrain":  # That model has a Pipe class of its own.
         return None
     before = list(range(blocks[0]))
-    after = list(range(blocks[-1] + 1, target.job.entries.value))
+    after = list(range(blocks[-1] + 1, target.job.pipeline.entry_count.value))
     layer_count = _read_count(config, "num_hidden_layers") or len(blocks)
     if library == "paddlenlp":
         method = "uniform" if layer_count % pp else "layer:"
@@ -163,7 +164,7 @@ def _build_fleet_pipeline(
     # The blocks' numbers count the empty layers in front, so the keys show how many those are.
     indexes = {layer.index for layer in target.model.layers}
     head_count = next((place for place, index in enumerate(blocks) if index in indexes), 0)
-    if target.model.lora is not None:  # An adapter need not touch the first block.
+    if isinstance(target.model, Adapter):  # An adapter need not touch the first block.
         head_count = _read_count(config, "num_empty_layers_add_in_head")
     empty_layers = [None] * _read_count(config, "num_empty_layers_add_in_tail")
     entries = [*before, *blocks[: head_count + layer_count], *empty_layers]

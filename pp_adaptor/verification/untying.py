@@ -21,7 +21,7 @@ from .forms import Side
 def untie_if_asked(source: Side, target: Side, changes: Changes, findings: Findings) -> None:
     """Changes the source, if a --config has said that the model is untied."""
     model = source.found.model
-    is_asked_now = bool(source.found.source.hints.config) and _says_untied(source)
+    is_asked_now = bool(source.found.storage.hints.config) and _says_untied(source)
     if not (changes.untied_head or (is_asked_now and _says_untied(target))):
         return
     job = source.found.job
@@ -49,7 +49,7 @@ def untie_source(source: Side, spelling: Spelling, table_key: str, findings: Fin
         table,
         key=head_key,
         label=head_key,
-        layer=Layer(source.found.job.entries.value - 1, table.layer.stage, ()),
+        layer=Layer(source.found.job.pipeline.entry_count.value - 1, table.layer.stage, ()),
         parameter=replace(table.parameter, key=head_key, name="", tied_to=""),
         roles=table.roles | (old_head.roles if old_head else {}),
     )
@@ -78,6 +78,6 @@ def _transpose_copy(copy: Copy) -> Copy:
 def _declare_untied(source: Side) -> None:
     model = source.found.model
     config = None if model.config is None else model.config | {TIE: False}
-    layers = tuple(replace(layer, shared="") for layer in model.layers)
-    model = replace(model, config=config, tied_head=False, layers=layers)
+    layers = tuple(replace(layer, shared_name="") for layer in model.layers)
+    model = replace(model, config=config, has_tied_head=False, layers=layers)
     source.found = dataclasses.replace(source.found, model=model)

@@ -18,20 +18,20 @@ from ..model.values import numpy_dtype
 from .threads import Threads
 
 BLOCK_ELEMENTS = 1 << 20
-Box = tuple[slice, ...]
-Array = NDArray[Any]
+Slices = tuple[slice, ...]
+NumpyArray = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class View:
     dtype: str
     shape: Shape
-    read: Callable[[Box], Array]
+    read: Callable[[Slices], NumpyArray]
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
-    def boxes(self) -> Iterator[Box]:
+    def boxes(self) -> Iterator[Slices]:
         for corner, extent in bounded_boxes(self.shape, BLOCK_ELEMENTS):
             yield tuple(slice(start, start + length) for start, length in zip(corner, extent))
 
@@ -41,7 +41,7 @@ def _with(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
 
 
 def stored(reader: Threads, tensor: Tensor) -> View:
-    def read(box: Box) -> Array:
+    def read(box: Slices) -> NumpyArray:
         corner, extent = tuple(s.start for s in box), tuple(s.stop - s.start for s in box)
         return reader.values(tensor.box((corner, extent)))
 
@@ -51,7 +51,7 @@ def stored(reader: Threads, tensor: Tensor) -> View:
 def joined(parts: Sequence[View], axis: int) -> View:
     ends = np.cumsum([part.shape[axis] for part in parts]).tolist()
 
-    def read(box: Box) -> Array:
+    def read(box: Slices) -> NumpyArray:
         found = []
         for part, end in zip(parts, ends):
             start = end - part.shape[axis]
@@ -63,10 +63,10 @@ def joined(parts: Sequence[View], axis: int) -> View:
     return View(parts[0].dtype, _with(parts[0].shape, axis, ends[-1]), read)
 
 
-def picked(view: View, axis: int, indices: Array) -> View:
+def picked(view: View, axis: int, indices: NumpyArray) -> View:
     """As np.take. Reads only the runs that it needs, unless they lie close together."""
 
-    def read(box: Box) -> Array:
+    def read(box: Slices) -> NumpyArray:
         wanted = indices[box[axis]]
         is_dense = wanted.max() - wanted.min() < 4 * len(wanted)
         runs = [wanted] if is_dense else np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
@@ -98,7 +98,7 @@ def with_last_axes_merged(view: View) -> View:
         return view
     width = view.shape[-1]
 
-    def read(box: Box) -> Array:
+    def read(box: Slices) -> NumpyArray:
         first, last = box[-1].start // width, (box[-1].stop - 1) // width
         rows = view.read((*box[:-1], slice(first, last + 1), slice(0, width)))
         flat = rows.reshape(*rows.shape[:-2], -1)
@@ -117,14 +117,14 @@ def zeros(dtype: str, shape: Shape) -> View:
 
 
 def stacked(matrices: Sequence[View]) -> View:
-    def read(box: Box) -> Array:
+    def read(box: Slices) -> NumpyArray:
         return np.stack([matrix.read(box[1:]) for matrix in matrices[box[0]]])
 
     return View(matrices[0].dtype, (len(matrices), *matrices[0].shape), read)
 
 
 def cast(view: View, dtype: str) -> View:
-    def read(box: Box) -> Array:
+    def read(box: Slices) -> NumpyArray:
         with np.errstate(all="ignore"):
             return view.read(box).astype(numpy_dtype(dtype))
 
@@ -132,18 +132,18 @@ def cast(view: View, dtype: str) -> View:
 
 
 def mean(views: Sequence[View]) -> View:
-    def read(box: Box) -> Array:
+    def read(box: Slices) -> NumpyArray:
         return np.asarray(sum(view.read(box).astype(np.float64) / len(views) for view in views))
 
     return cast(View("float64", views[0].shape, read), views[0].dtype)
 
 
-def bits(values: Array) -> Array:
+def bits(values: NumpyArray) -> NumpyArray:
     size = values.dtype.itemsize
     return values.view(f"u{size}" if size <= 8 else f"V{size}")
 
 
-def have_same_bits(first: Array, second: Array) -> bool:
+def have_same_bits(first: NumpyArray, second: NumpyArray) -> bool:
     if (first.shape, first.itemsize) != (second.shape, second.itemsize):
         return False
     first, second = bits(first), bits(second)
@@ -173,7 +173,7 @@ def is_constant(view: View) -> bool:
     return all((view.read(box) == view.read(corner)).all() for box in view.boxes())
 
 
-def odd_values(values: Array, dtype: str) -> set[str]:
+def odd_values(values: NumpyArray, dtype: str) -> set[str]:
     """Which of NaN and infinity occur."""
     exponent = {"bfloat16": 0x7F80, "float16": 0x7C00}.get(dtype)
     if "float" not in dtype or (exponent and not (bits(values) & exponent == exponent).any()):

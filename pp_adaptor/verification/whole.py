@@ -14,10 +14,10 @@ from ..families.schema import TensorRule
 from ..model.model import Heads
 from . import views
 from .copies import Copy
-from .views import Array, View
+from .views import NumpyArray, View
 
 
-def columns_of_parts(order: str, width: int, heads: Heads | None, key: str) -> list[Array]:
+def columns_of_parts(order: str, width: int, heads: Heads | None, key: str) -> list[NumpyArray]:
     """Which columns of a fused tensor each of its parts has."""
     columns = np.arange(width)
     if order in ("gate_then_up", "thirds"):

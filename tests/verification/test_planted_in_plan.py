@@ -59,8 +59,8 @@ def alter_request_of_planner(monkeypatch, **changes):
     monkeypatch.setattr(
         conversion,
         "files_of",
-        lambda layout, writing: lay_out_files(
-            layout, dataclasses.replace(writing, request=replace(writing.request, **changes))
+        lambda layout, context: lay_out_files(
+            layout, dataclasses.replace(context, request=replace(context.request, **changes))
         ),
     )
 
@@ -117,7 +117,7 @@ def leave_config_alone(owner, name):
 
 
 def leave_degrees_in_config(monkeypatch):
-    monkeypatch.setattr(side_files, "_for_degrees", lambda writing, *_: writing.model.config)
+    monkeypatch.setattr(side_files, "_for_degrees", lambda context, *_: context.model.config)
 
 
 def drop_from_target(name):
@@ -128,7 +128,7 @@ def drop_from_target(name):
 
 
 def see_no_side_files(monkeypatch):
-    monkeypatch.setattr(Source, "side_files", lambda self: {})
+    monkeypatch.setattr(Source, "list_side_files", lambda self: {})
 
 
 def overlook_text_files(monkeypatch):
@@ -163,10 +163,10 @@ def list_parameters_backwards(monkeypatch):
 
 
 def force_owners(rule):
-    def with_rule(dealing):
-        return replace(dealing, value=replace(dealing.value, owners=rule))
+    def with_rule(plan):
+        return replace(plan, value=replace(plan.value, owners=rule))
 
-    return lambda monkeypatch: wrap(monkeypatch, owners, "target_dealing", with_rule)
+    return lambda monkeypatch: wrap(monkeypatch, owners, "choose_target_plan", with_rule)
 
 
 V2 = dict(dst_pp=1, dst_sharding=2, dst_sharding_kind="v2")

@@ -10,7 +10,7 @@ from pp_adaptor.conventions import fused
 from pp_adaptor.evidence import counter, numbering
 from pp_adaptor.families.splits import Split
 from pp_adaptor.layouts.common import rank_writer
-from pp_adaptor.model.model import MASTER, WEIGHT
+from pp_adaptor.model.model import MASTER, WEIGHT, Optimizer
 from pp_adaptor.model.tensor import FlatRange, Tensor, concatenate
 from pp_adaptor.segment import stages, ties
 from tests.support import SAMPLES
@@ -29,7 +29,9 @@ def square_weights_not_transposed(turned):
     def buggy(model, *rest):
         before = dict(model.parameters())
         is_square = {key: len(set(p.shape)) == 1 for key, p in before.items()}
-        return turned(model, *rest).map(lambda key, p: before[key] if is_square[key] else p)
+        return turned(model, *rest).map_parameters(
+            lambda key, p: before[key] if is_square[key] else p
+        )
 
     return buggy
 
@@ -42,7 +44,7 @@ def vocabulary_shifted(resized):
     def shifted(key, parameter):
         return parameter.map_tensors(rolled) if "word_embeddings" in key else parameter
 
-    return lambda *given: resized(*given).map(shifted)
+    return lambda *given: resized(*given).map_parameters(shifted)
 
 
 def cast_to_zeros(cast_one):
@@ -80,8 +82,8 @@ def names_one_too_far(step):
 
 
 def state_on_the_next_rank(shares):
-    def buggy(parameters, degree, dealing):
-        found = shares(parameters, degree, dealing)
+    def buggy(parameters, degree, plan):
+        found = shares(parameters, degree, plan)
         return [{(rank + 1) % degree: part for rank, part in share.items()} for share in found]
 
     return buggy
@@ -106,14 +108,14 @@ def two_blocks_swapped(on_stages):
         first, second = layers[1:3]
         for place, own, other in ((1, first, second), (2, second, first)):
             pairs = zip(own.parameters, other.parameters)
-            layers[place] = own.holding(replace(p, state=q.state) for p, q in pairs)
-        return model.with_layers(layers)
+            layers[place] = own.replace_parameters(replace(p, state=q.state) for p, q in pairs)
+        return model.replace_layers(layers)
 
     return buggy
 
 
 def scheduler_lost(with_unused_state):
-    return lambda *given: replace(with_unused_state(*given), optimizer_extras={})
+    return lambda *given: replace(with_unused_state(*given), optimizer=Optimizer())
 
 
 def rope_theta_lost(exported):
@@ -130,7 +132,7 @@ BUGS = [
     (joined_in_reverse, Split, "together", LLAMA, dict(dst_mp=1)),
     (heads_fused_as_thirds, fused, "unfuse", GPT, dict(rules="unfuse.yaml", num_heads=8)),
     (names_not_renumbered, numbering, "shifted", MIXED, dict(dst_pp=4)),
-    (names_one_too_far, counter.Counter, "_step", MIXED, dict(dst_pp=1)),
+    (names_one_too_far, counter.NameCounter, "_step", MIXED, dict(dst_pp=1)),
     (state_on_the_next_rank, rank_writer, "shares", GPT, dict(dst_sharding=2)),
     (slices_start_late, rank_writer, "FlatRange", MIXED, dict(dst_sharding_kind="v2")),
     (moments_swapped, rank_writer, "state_on_rank", GPT, dict(dst_pp=2)),

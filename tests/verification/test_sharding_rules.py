@@ -8,8 +8,8 @@ import pytest
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import DygraphShardingOptimizer
 from paddle.distributed.fleet.utils.tensor_fusion_helper import assign_group_by_size
 
-from pp_adaptor.model.job import Sharding
 from pp_adaptor.model.model import WEIGHT, Parameter
+from pp_adaptor.model.sharding import ShardingV1, ShardingV2
 from pp_adaptor.model.tensor import Tensor
 from pp_adaptor.verification.sharding_rules import predict_lengths
 
@@ -31,13 +31,13 @@ def test_v1_owners_are_paddles(owners, flag, degree, monkeypatch):
     optimizer = SimpleNamespace(_sharding_world_size=degree, _parameter_list=listed)
     by_rank = DygraphShardingOptimizer._partition_parameters(optimizer)
     expected = {p.name: {rank: p.shape[0]} for rank, held in by_rank.items() for p in held}
-    assert predict_lengths(make_parameters(sizes), degree, Sharding("v1", owners)) == expected
+    assert predict_lengths(make_parameters(sizes), degree, ShardingV1(owners)) == expected
 
 
 def test_each_of_paddles_v2_buckets_is_split_evenly():
     megabyte = 2**18  # elements of float32
     sizes = [megabyte - 128, 128, 100, megabyte, 3 * megabyte, 7, 9]
-    lengths = predict_lengths(make_parameters(sizes), 2, Sharding("v2", bucket_mb=1))
+    lengths = predict_lengths(make_parameters(sizes), 2, ShardingV2(bucket_mb=1))
     tensors = [paddle.zeros([size]) for size in sizes]
     numbers = {id(tensor): str(n) for n, tensor in enumerate(tensors)}
     buckets = assign_group_by_size(tensors, 2**20).values()

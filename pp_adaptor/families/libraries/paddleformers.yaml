@@ -57,6 +57,12 @@ pipe_class:
   tail_setting: num_empty_layers_add_in_tail
 wraps_in_model_order: true
 cannot_split_adapters: true
+has_expert_degree: true
+builds_experts_by_ep: true
+keeps_float32_weights: true
+reads_pickled_state: true
+loads_unified_by_resuming: true
+claims_unknown_models: true
 stacking: {flag: fd_fallback, gate_and_up: experts.gate_up_proj, down: experts.down_proj}
 builds:
   names: {lm_head: lm_head}

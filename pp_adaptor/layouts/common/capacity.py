@@ -10,11 +10,13 @@ from ...errors import InputError, Problems, either
 from ...evidence import owners
 from ...evidence.family import libraries_with, roots_by_library, usual_library
 from ...families.catalog import TRANSFORMERS, libraries
-from ...model.facts import Fact, assumed, given, given_or, proved, recorded
-from ...model.job import Degrees, ExpertNumbers, Job, KeyStyle, ShardingKind
+from ...model.facts import Fact, assumed, given, given_or, proved
+from ...model.files import LayoutFiles
+from ...model.job import Degrees, ExpertNumbers, Job, KeyStyle, TensorNaming
 from ...model.model import Model
 from ...model.notes import Notes
 from ...model.request import Request
+from ...model.sharding import ShardingKind
 from ...option_types import MOST_RANKS
 
 _EXPERT_NUMBERS = (
@@ -28,28 +30,34 @@ _DESCRIBE_BUILDS = "Pass --config, or a --family with a libraries section."
 class Capacity:
     """What a layout can hold."""
 
-    layout: str
+    files_type: type[LayoutFiles]
     degrees: tuple[str, ...] = ()
     sharding_kinds: tuple[ShardingKind, ...] = ("v1",)
     keeps_degrees: bool = True
     """A degree that is not given stays as it is, where the source records it. Otherwise it is 1."""
 
+    @property
+    def layout(self) -> str:
+        return self.files_type.layout
+
     def job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         kind = self._sharding_kind(pattern, request, notes)
+        library = _library(model, pattern, request)
         job = Job(
-            layout=self.layout,
-            library=_library(model, pattern, request),
-            keys=given_or(request.dst_keys, assumed(pattern.keys.value)),
-            dealing=owners.target_dealing(pattern.dealing, kind, request.owners, request.bucket_mb),
+            files=pattern.get_layout_files(self.files_type),
+            library=library,
+            runs_trainer=pattern.runs_trainer and library.value == pattern.library.value,
+            key_style=given_or(request.dst_keys, assumed(pattern.key_style.value)),
+            naming=TensorNaming(rules_out_sequence_parallel=request.no_sequence_parallel),
+            sharding_plan=owners.choose_target_plan(
+                pattern.sharding_plan, kind, request.owners, request.bucket_mb
+            ),
             experts=given_or(request.dst_experts, assumed(pattern.experts.value)),
-            rules_out_sequence_parallel=request.no_sequence_parallel,
-            finds_state="never" if request.drops_optimizer else "by name",
-            dialect=pattern.dialect if pattern.layout == self.layout else {},
         )
-        return replace(job, **self._degrees(pattern, request, notes))
+        return job.replace_parallelism(**self._degrees(pattern, request, notes))
 
     def _degrees(self, pattern: Job, request: Request, notes: Notes) -> dict[str, Fact[int]]:
-        is_recorded = self.keeps_degrees and pattern.saves == "rank by rank"
+        is_recorded = self.keeps_degrees and pattern.files.is_per_rank
         kept = pattern.degrees if is_recorded or request.like else Degrees()
         problems, found = Problems(), {}
         for name, usual in kept.as_dict().items():
@@ -66,13 +74,13 @@ class Capacity:
                 problems.add(
                     f"--dst_vp {found['vp'].value} needs a pipeline\nPass --dst_pp 2 or more."
                 )
-            notes.notice("vp becomes 1: a single stage has no virtual stages")
+            notes.add_notice("vp becomes 1: a single stage has no virtual stages")
             found["vp"] = proved(1)
         problems.raise_any()
         return found
 
     def _sharding_kind(self, pattern: Job, request: Request, notes: Notes) -> ShardingKind:
-        kind, told = pattern.dealing.value.kind, request.dst_sharding_kind
+        kind, told = pattern.sharding_plan.value.kind, request.dst_sharding_kind
         if told and told not in self.sharding_kinds:
             raise InputError(
                 f"the {self.layout} layout is not written as {told}\n"
@@ -84,7 +92,7 @@ class Capacity:
         if told or (kind in self.sharding_kinds and not has_no_pipeline and not is_other_stage3):
             return told or kind
         if "sharding" in self.degrees:
-            notes.notice(f"the source is sharded as {kind}, and the target as stage 1 V1")
+            notes.add_notice(f"the source is sharded as {kind}, and the target as stage 1 V1")
         return "v1"
 
     def rank_by_rank(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
@@ -92,7 +100,7 @@ class Capacity:
         job = self.job(model, pattern, request, notes)
         self.check_ranks(job, job.degrees.world_size * job.ep.value, request)
         if model.has_optimizer and not request.drops_optimizer and job.sharding.value > 1:
-            job = replace(job, dealing=owners.relied_on(job.dealing, model, notes))
+            job = replace(job, sharding_plan=owners.relied_on(job.sharding_plan, model, notes))
         if job.ep.value > 1 == pattern.ep.value and not request.dst_experts:
             numbers: ExpertNumbers = job.experts.value
             text = f"the target job's expert numbers are {numbers}"
@@ -133,14 +141,15 @@ def _library(model: Model, pattern: Job, request: Request) -> Fact[str]:
     return given(told)
 
 
-def of_a_trainer(model: Model, job: Job, request: Request) -> Fact[str]:
-    """The library of a layout that only Trainers read."""
+def assign_trainer(model: Model, job: Job, request: Request) -> Job:
+    """Returns the job with a library that has a Trainer, for a layout that only Trainers read."""
     if libraries()[job.library.value].trainer:
-        return recorded(job.library.value)
+        return replace(job, runs_trainer=True)
     if request.dst_library:
         raise InputError(
             f"{request.dst_library} has no Trainer to read the {job.layout} layout\n"
             "Pass --dst_layout fleet or flex, or leave out --dst_library."
         )
     fitting = [*libraries_with(model.full_keys(), model), usual_library(model, trainer=True)]
-    return recorded(next(name for name in fitting if libraries()[name].trainer))
+    library = next(name for name in fitting if libraries()[name].trainer)
+    return replace(job, library=assumed(library), runs_trainer=True)

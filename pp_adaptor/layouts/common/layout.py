@@ -29,7 +29,7 @@ Listed = tuple[str, str, str, Tensor]
 
 
 @dataclass(frozen=True)
-class Writing:
+class WriteContext:
     """All that a layout writes from."""
 
     model: Model
@@ -41,7 +41,7 @@ class Writing:
     serving_plan: ServingPlan | None = None
     folder: str = ""
     """Which of the layout's `folders` is being written."""
-    own_files: dict[str, Path] = field(default_factory=dict)
+    layout_side_files: dict[str, Path] = field(default_factory=dict)
     """The source's side files that belong to this layout. It removes those that it deals with."""
     assets: Assets = field(default_factory=Assets)
 
@@ -57,14 +57,14 @@ class Writing:
     def is_same_layout(self) -> bool:
         return self.job.layout == self.source_job.layout
 
-    def keys_of(self, stage: int) -> Keys:
+    def list_stage_keys(self, stage: int) -> Keys:
         return stage_keys(self.model, self.job, stage)
 
-    def copy(self, name: str, to: str) -> OutputFile:
+    def copy_source_file(self, name: str, to: str) -> OutputFile:
         """One of the source's files, as it is."""
-        return self.copy_path(self.source.files[name], to)
+        return self.copy_file(self.source.files[name], to)
 
-    def copy_path(self, file: Path, to: str) -> OutputFile:
+    def copy_file(self, file: Path, to: str) -> OutputFile:
         """The file is one of the source's, or a borrowed asset."""
         path = str(file)
         size, _ = self.assets.fingerprints.get(path) or self.source.fingerprints[path]
@@ -97,10 +97,10 @@ class Layout(ABC):
         """
 
     @abstractmethod
-    def write(self, writing: Writing) -> Iterable[OutputFile]: ...
+    def write(self, context: WriteContext) -> Iterable[OutputFile]: ...
 
     @abstractmethod
-    def advise(self, writing: Writing) -> list[str]:
+    def advise(self, context: WriteContext) -> list[str]:
         """How to go on from the target."""
 
     def awaited(self, source: Source, wants_optimizer: bool) -> str:
@@ -120,7 +120,7 @@ class Layout(ABC):
     def is_own_file(self, name: str) -> bool:
         return bool(re.fullmatch(self._own_files, name))
 
-    def takes_side_file(self, name: str, writing: Writing) -> bool:
+    def takes_side_file(self, name: str, context: WriteContext) -> bool:
         """Whether a file of the source that no layout knows is copied into the target."""
         return not self.is_own_file(name)
 
@@ -128,7 +128,7 @@ class Layout(ABC):
         """The parts of a target that each appear whole, all of one size. "" is the target."""
         return [""]
 
-    def surplus(self, path: Path, writing: Writing, overwrite: bool) -> list[Path]:
+    def surplus(self, path: Path, context: WriteContext, overwrite: bool) -> list[Path]:
         """The folders at `path` that are left from an old target, if that is to be replaced."""
         return []
 

@@ -13,20 +13,21 @@ from msgspec.structs import replace
 from ...conventions import sharding
 from ...conventions.names import is_buffer, is_temporary
 from ...errors import some
-from ...evidence.owners import Holdings, source_dealing
+from ...evidence.owners import StageState, infer_source_plan
 from ...formats.paddle_file import Named, read_state_dict
 from ...formats.pickle_objects import Scalar
 from ...formats.pickle_reader import parse_pickle
 from ...model.facts import OR_MODEL
-from ...model.job import Job, ShardingKind
-from ...model.model import MASTER, WEIGHT, Model, Parameter, Value
+from ...model.job import Job
+from ...model.model import MASTER, WEIGHT, Model, Optimizer, Parameter, Value
+from ...model.sharding import ShardingKind
 from ...model.tensor import Tensor, concatenate
 from .optimizer_file import OptimizerState, parse_optimizer
 from .source import Source
 
 
 @dataclass(frozen=True)
-class Rank:
+class SavedRank:
     path: Path
     weights: dict[str, Named]
     optimizer: str | None
@@ -37,20 +38,20 @@ class Rank:
     """The tensor names in its optimizer file that are read with another group of ranks."""
 
 
-Grid = list[list[Rank]]
+Grid = list[list[SavedRank]]
 """By mp rank, then by sharding rank."""
 
 
 class RankReader:
     def __init__(self, source: Source, sharding_degree: int) -> None:
         self.source, self.degree = source, sharding_degree
-        self.holdings: list[Holdings] = []
+        self.stage_states: list[StageState] = []
         self.stateless: list[Path] = []
         self.extras: tuple[Path, dict[str, bytes]] | None = None
         self.has_slices = self.has_plain_masters = self.is_flat = False
 
     def stage(
-        self, grid: Sequence[Sequence[Rank]], *, experts_only: bool = False
+        self, grid: Sequence[Sequence[SavedRank]], *, experts_only: bool = False
     ) -> list[Parameter]:
         """`grid` is by mp rank, then by sharding rank. Parameters keep their full keys."""
         first = grid[0][0]
@@ -65,30 +66,30 @@ class RankReader:
             self._note_holdings(first, parameters, holders[0])
         return parameters
 
-    def _can_be_joined(self, ranks: list[Rank], states: list[OptimizerState | None]) -> bool:
+    def _can_be_joined(self, ranks: list[SavedRank], states: list[OptimizerState | None]) -> bool:
         if any(not r.is_sound or (r.optimizer and not state) for r, state in zip(ranks, states)):
             return False
         agreements = [self._agrees(rank, ranks[0]) for rank in ranks]  # Each reports its fault.
         return all(agreements)
 
     def _note_holdings(
-        self, first: Rank, parameters: list[Parameter], holders: dict[str, _Held]
+        self, first: SavedRank, parameters: list[Parameter], holders: dict[str, _Held]
     ) -> None:
         lengths = {
             name: {rank: _largest(state.tensors[name]).size for rank, state in held.items()}
             for name, held in holders.items()
         }
         if first.optimizer and not lengths and not all(map(is_buffer, parameters)):
-            self.stateless.append(self.source.where(first.optimizer))
-        self.holdings.append(Holdings(str(first.path), parameters, lengths))
+            self.stateless.append(self.source.locate(first.optimizer))
+        self.stage_states.append(StageState(str(first.path), parameters, lengths))
 
     def finish(self, model: Model, job: Job) -> tuple[Model, Job]:
         """Raises what was found wrong, and tells how the checkpoint is sharded."""
-        self.source.holdings = self.holdings
-        is_explained = self.source.hints.frozen or self.source.has_model
-        if any(stage.lengths for stage in self.holdings) and not is_explained:
+        self.source.stage_states = self.stage_states
+        is_explained = self.source.hints.frozen or self.source.has_live_model
+        if any(stage.lengths for stage in self.stage_states) and not is_explained:
             for path in self.stateless:
-                self.source.mismatch(
+                self.source.add_mismatch(
                     f"{path}: it has no state for any parameter, though other stages have\n"
                     "If the whole stage is frozen, name its entries or keys, as in --frozen 3,4. "
                     + OR_MODEL
@@ -97,16 +98,16 @@ class RankReader:
         shown: ShardingKind | None
         shown = "stage2" if self.has_plain_masters else "v2" if self.is_flat else None
         kind = "stage3" if self.has_slices else shown
-        dealing = source_dealing(self.holdings, self.degree, kind, self.source.hints)
-        extras = self.extras[1] if self.extras else {}
-        model = replace(model, has_optimizer=self.extras is not None, optimizer_extras=extras)
-        return model, replace(job, dealing=dealing)
+        plan = infer_source_plan(self.stage_states, self.degree, kind, self.source.hints)
+        if self.extras is not None:
+            model = replace(model, optimizer=Optimizer(extras=self.extras[1]))
+        return model, replace(job, sharding_plan=plan)
 
-    def _agrees(self, rank: Rank, first: Rank) -> bool:
+    def _agrees(self, rank: SavedRank, first: SavedRank) -> bool:
         if rank.weights is first.weights:
             return True
         if odd := rank.weights.keys() ^ first.weights.keys():
-            self.source.mismatch(
+            self.source.add_mismatch(
                 f"{rank.path} and {first.path} differ in keys: {some(sorted(odd))}"
             )
             return False
@@ -115,14 +116,14 @@ class RankReader:
             same_name = own.name == theirs.name or is_temporary(theirs.name)
             mine, other = own.tensor, theirs.tensor
             if not same_name or (mine.dtype, mine.shape) != (other.dtype, other.shape):
-                self.source.mismatch(
+                self.source.add_mismatch(
                     f"{rank.path}: {key} is {own.name} {mine}, "
                     f"but in {first.path} it is {theirs.name} {other}"
                 )
                 return False
         return True
 
-    def _optimizer(self, rank: Rank, experts_only: bool) -> OptimizerState | None:
+    def _optimizer(self, rank: SavedRank, experts_only: bool) -> OptimizerState | None:
         if rank.optimizer is None:
             return None
         if not rank.is_sound:
@@ -144,7 +145,7 @@ class RankReader:
             self.extras = first, extras = self.extras or (state.path, state.extras)
             for key in sorted(extras.keys() | state.extras.keys()):
                 if extras.get(key) != state.extras.get(key):
-                    self.source.mismatch(
+                    self.source.add_mismatch(
                         f"{state.path}: its {key} is {_described(state.extras.get(key))}, "
                         f"but that of {first} is {_described(extras.get(key))}\n"
                         "The ranks were not saved at the same step."
@@ -152,7 +153,7 @@ class RankReader:
         return state
 
     def _parameter(
-        self, key: str, grid: Sequence[Sequence[Rank]], holders: list[dict[str, _Held]]
+        self, key: str, grid: Sequence[Sequence[SavedRank]], holders: list[dict[str, _Held]]
     ) -> Parameter:
         name = grid[0][0].weights[key].name
         bare = Parameter(key, name, {WEIGHT: (grid[0][0].weights[key].tensor,)})
@@ -163,7 +164,7 @@ class RankReader:
         for row, own in zip(grid, states):
             if own.keys() != states[0].keys():
                 odd = some(sorted(own.keys() ^ states[0].keys()))
-                self.source.mismatch(f"{row[0].path}: only some mp ranks have {odd} for {key}")
+                self.source.add_mismatch(f"{row[0].path}: only some mp ranks have {odd} for {key}")
                 return bare
 
         def weights(rank: int) -> Value:
@@ -173,10 +174,10 @@ class RankReader:
         has_copies = self.degree > 1 and grid[0][0].weights is not grid[0][1].weights
         if has_copies and not held[0]:
             return Parameter(key, name, state, copies=tuple(map(weights, range(self.degree))))
-        for row in grid if has_copies and self.source.wants_twins else ():
+        for row in grid if has_copies and self.source.wants_duplicates else ():
             for rank in row:
                 used, other = row[owner].weights[key].tensor, rank.weights[key].tensor
-                self.source.twin(f"{key} in {rank.path}", used, other)
+                self.source.add_duplicate(f"{key} in {rank.path}", used, other)
         return Parameter(key, name, state)
 
     def _state(self, bare: Parameter, held: _Held) -> dict[str, Tensor]:
@@ -187,11 +188,13 @@ class RankReader:
                 parts[role].append(tensor)
         path = next(iter(held.values())).path if held else None
         if odd := [role for role, tensors in parts.items() if len(tensors) != len(held)]:
-            self.source.mismatch(f"{path}: only some ranks that hold {bare.key} have {some(odd)}")
+            self.source.add_mismatch(
+                f"{path}: only some ranks that hold {bare.key} have {some(odd)}"
+            )
         return {role: self._whole(bare, role, tensors, path) for role, tensors in parts.items()}
 
     def _whole(self, bare: Parameter, role: str, parts: list[Tensor], path: Path | None) -> Tensor:
-        weight, first = bare.first, parts[0]
+        weight, first = bare.main_tensor, parts[0]
         is_sliced = all(len(part.shape) == 1 and part.dtype == first.dtype for part in parts)
         if self.is_flat and is_sliced and "pow_acc" not in role:
             rule = sharding.stage3_length if self.has_slices else sharding.bucket_length
@@ -203,21 +206,21 @@ class RankReader:
         for part in parts:
             if part.shape != weight.shape and not (is_scalar and part.size == 1):
                 found = " + ".join(map(str, parts))
-                self.source.mismatch(
+                self.source.add_mismatch(
                     f"{path}: {role} of {bare.name} ({bare.key}) is {found}, "
                     f"but the weight is {weight}"
                 )
-            self.source.twin(f"{role} of {bare.key} on another sharding rank", first, part)
+            self.source.add_duplicate(f"{role} of {bare.key} on another sharding rank", first, part)
         return first
 
-    def _check_slots(self, parameters: list[Parameter], rank: Rank) -> None:
+    def _check_slots(self, parameters: list[Parameter], rank: SavedRank) -> None:
         """The trainer restarts a missing slot from zero, and need not say so."""
         kinds = Counter(frozenset(p.slots) for p in parameters)
         fullest = max(kinds, key=len, default=frozenset())
         for parameter in parameters:
             if parameter.is_trained and (slots := parameter.slots) < fullest:
-                self.source.mismatch(
-                    f"{self.source.where(rank.optimizer or '')}: {parameter.name} "
+                self.source.add_mismatch(
+                    f"{self.source.locate(rank.optimizer or '')}: {parameter.name} "
                     f"({parameter.key}) lacks {some(sorted(fullest - slots))}"
                 )
 
@@ -235,7 +238,7 @@ def _holders(row: Sequence[OptimizerState | None]) -> dict[str, _Held]:
     return holders
 
 
-def _has_flat_state(rank: Rank, holders: dict[str, _Held]) -> bool:
+def _has_flat_state(rank: SavedRank, holders: dict[str, _Held]) -> bool:
     return any(
         len(shape := _largest(state.tensors[weight.name]).shape) == 1
         and shape != weight.tensor.shape

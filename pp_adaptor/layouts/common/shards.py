@@ -24,13 +24,13 @@ def index_name(stem: str) -> str:
 
 
 def has_shards(source: Source, stem: str) -> bool:
-    return index_name(stem) in source.names or f"{stem}.safetensors" in source.names
+    return index_name(stem) in source.top_names or f"{stem}.safetensors" in source.top_names
 
 
 def framework(source: Source, stem: str) -> str | None:
     """What the first file says it was saved by: pt for PyTorch, np for PaddleNLP."""
-    names = (n for n in source.names if n.startswith(stem) and n.endswith(".safetensors"))
-    first = source.look(next(names, ""), read_safetensors)
+    names = (n for n in source.top_names if n.startswith(stem) and n.endswith(".safetensors"))
+    first = source.read_if_present(next(names, ""), read_safetensors)
     return first.metadata.get("format") if first else None
 
 
@@ -39,16 +39,18 @@ def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
     if index_name(stem) not in source.files:
         file = source.read(f"{stem}.safetensors", read_safetensors, tensors=True)
         return file.tensors if file else {}
-    weight_map, place = _weight_map(source, stem), source.where(index_name(stem))
+    weight_map, place = _weight_map(source, stem), source.locate(index_name(stem))
     files = {}
     for name in dict.fromkeys(weight_map.values()):
         if file := _read_listed(source, name, place):
             files[name] = file.tensors
             if unlisted := [key for key in file.tensors if key not in weight_map]:
-                source.notes.loss(f"{name} holds {some(unlisted)}, which its index does not list")
+                source.notes.add_loss(
+                    f"{name} holds {some(unlisted)}, which its index does not list"
+                )
     for key, name in weight_map.items():
         if name in files and key not in files[name]:
-            source.mismatch(f"{place}: it lists {key} in {name}, which does not hold it")
+            source.add_mismatch(f"{place}: it lists {key} in {name}, which does not hold it")
     return {key: files[name][key] for key, name in weight_map.items() if key in files.get(name, ())}
 
 
@@ -75,7 +77,7 @@ def read_ranges(source: Source, stem: str, like: Mapping[str, Tensor]) -> dict[s
 def _numbered_files(source: Source, stem: str) -> list[dict[str, Tensor]]:
     """The index leaves out a file whose keys are all in later ones too."""
     pattern = re.compile(rf"{stem}-\d+-of-(\d+)\.safetensors")
-    names = {name: int(found[1]) for name in source.names if (found := pattern.fullmatch(name))}
+    names = {name: int(found[1]) for name in source.top_names if (found := pattern.fullmatch(name))}
     if set(names.values()) - {len(names)}:
         source.problems.add(f"{source}: some of the {stem}-*.safetensors files are missing")
     files = (source.read(name, read_safetensors, tensors=True) for name in sorted(names))
@@ -83,7 +85,7 @@ def _numbered_files(source: Source, stem: str) -> list[dict[str, Tensor]]:
 
 
 def _weight_map(source: Source, stem: str) -> dict[str, str]:
-    index, place = source.read(index_name(stem), read_json), source.where(index_name(stem))
+    index, place = source.read(index_name(stem), read_json), source.locate(index_name(stem))
     if index is None:
         return {}
     weight_map = index.get("weight_map")

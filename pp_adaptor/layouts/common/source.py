@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...errors import InputError, Mismatch, Problems
-from ...evidence.owners import Holdings
+from ...evidence.owners import StageState
 from ...formats.file_kinds import is_loose
 from ...formats.inference_model import refuse_inference_file, refuse_inference_prefix
 from ...formats.manifest import MANIFEST
 from ...hints import Hints
 from ...model.fingerprints import Fingerprints, take_fingerprints
 from ...model.job import Degrees
-from ...model.model import Twin
+from ...model.model import Duplicate
 from ...model.notes import Notes
 from ...model.tensor import Tensor
 from ...paths import AnyPath, absolute, as_list
@@ -43,23 +43,23 @@ class Source:
         hints: Hints,
         notes: Notes,
         *,
-        wants_twins: bool = False,
-        has_model: bool = False,
+        wants_duplicates: bool = False,
+        has_live_model: bool = False,
     ) -> None:
         self.roots = list(dict.fromkeys(map(absolute, as_list(paths))))
-        self.not_files: dict[str, Path] = {}
+        self.irregular_files: dict[str, Path] = {}
         """Broken links and the like. A layout's own files must not be among them."""
         self.hints, self.notes, self.problems = hints, notes, Problems()
-        self.taken: dict[str, None] = {}
+        self.taken_names: dict[str, None] = {}
         self.tensor_files: dict[str, None] = {}
         self.fingerprints: Fingerprints = {}
-        self.holdings: list[Holdings] = []
-        self.has_model = has_model
+        self.stage_states: list[StageState] = []
+        self.has_live_model = has_live_model
         """The job's own model will show if a stage is missing, or has lost its optimizer state."""
-        self.wants_twins = wants_twins
-        self.twins: list[Twin] = []
-        self.overlaps: list[Twin] = []
-        """Twins that must agree for the checkpoint to mean anything."""
+        self.wants_duplicates = wants_duplicates
+        self.duplicates: list[Duplicate] = []
+        self.overlaps: list[Duplicate] = []
+        """These duplicates must agree for the checkpoint to mean anything."""
         for root in self.roots:
             if not root.exists():
                 refuse_inference_prefix(root)
@@ -74,7 +74,7 @@ class Source:
         return ", ".join(map(str, self.roots))
 
     @cached_property
-    def names(self) -> list[str]:
+    def top_names(self) -> list[str]:
         """What lies at the top. That is enough to tell the layout, and quick in any folder."""
         if self.lone_file:
             return list(self.files)
@@ -98,13 +98,13 @@ class Source:
         for own_name in os.listdir(folder):
             path, name = folder / own_name, prefix + own_name
             if not is_plain_text(name):
-                self.notes.notice(f"{name!a} is left out: its name is not plain text")
+                self.notes.add_notice(f"{name!a} is left out: its name is not plain text")
             elif own_name == "lost+found" or _is_unreadable_log(name, path):
-                self.notes.notice(f"{name} is left out: this user may not read it")
+                self.notes.add_notice(f"{name} is left out: this user may not read it")
             elif _is_file(path):
                 found.append((name, path))
             elif not os.path.isdir(path) or name.endswith((".pdopt", ".pdparams")):
-                self.not_files[name] = path
+                self.irregular_files[name] = path
             elif not any(seen.is_relative_to(path.resolve()) for seen in above):
                 found += self._walk(path, name + "/", (*above, path.resolve()))
         return found
@@ -117,8 +117,10 @@ class Source:
             MANIFEST: file.with_name(f"{file.name}.{MANIFEST}"),
         }
         there = {name: path for name, path in companions.items() if os.path.lexists(path)}
-        self.not_files = {name: path for name, path in there.items() if not _is_file(path)}
-        return {n: path for n, path in there.items() if n not in self.not_files} | {file.name: file}
+        self.irregular_files = {name: path for name, path in there.items() if not _is_file(path)}
+        return {n: path for n, path in there.items() if n not in self.irregular_files} | {
+            file.name: file
+        }
 
     def begin_reading(self, is_needed: Callable[[str], object]) -> None:
         """Notes each file's size and time, and refuses a broken link in place of a needed one.
@@ -126,35 +128,37 @@ class Source:
         Optimizer files on a disk that is not mounted would otherwise look like none.
         """
         self.fingerprints = take_fingerprints(self.files.values())
-        for name, path in self.not_files.items():
+        for name, path in self.irregular_files.items():
             fault = "a broken link" if path.is_symlink() else "no regular file"
             if is_needed(name):
                 self.problems.add(f"{path}: it is {fault}")
             else:
-                self.notes.notice(f"{name} is left out: it is {fault}")
+                self.notes.add_notice(f"{name} is left out: it is {fault}")
         self.problems.raise_any()
 
-    def hide(self, pattern: re.Pattern[str]) -> None:
+    def hide_files(self, pattern: re.Pattern[str]) -> None:
         """Goes on as if these files were not there."""
-        self.names = [name for name in self.names if not pattern.fullmatch(name)]
+        self.top_names = [name for name in self.top_names if not pattern.fullmatch(name)]
         self.files = {n: path for n, path in self.files.items() if not pattern.fullmatch(n)}
-        self.not_files = {n: p for n, p in self.not_files.items() if not pattern.fullmatch(n)}
+        self.irregular_files = {
+            n: p for n, p in self.irregular_files.items() if not pattern.fullmatch(n)
+        }
 
-    def where(self, name: str) -> Path:
+    def locate(self, name: str) -> Path:
         """For messages: the file need not exist."""
         return self.files.get(name) or self.roots[0] / name
 
     def read(self, name: str, reader: Callable[[Path], T], *, tensors: bool = False) -> T | None:
         """Takes a file out of the side files. None, and a problem, if it is missing or bad."""
-        self.taken[name] = None
+        self.taken_names[name] = None
         if name not in self.files:
-            self.problems.add(f"{self.where(name)}: the file is missing")
+            self.problems.add(f"{self.locate(name)}: the file is missing")
             return None
         if tensors:
             self.tensor_files[name] = None
-        return self.look(name, reader)
+        return self.read_if_present(name, reader)
 
-    def look(self, name: str, reader: Callable[[Path], T]) -> T | None:
+    def read_if_present(self, name: str, reader: Callable[[Path], T]) -> T | None:
         """Reads a side file, if it is there, and leaves it a side file."""
         if name in self.files:
             with self.problems.gathering():
@@ -164,32 +168,36 @@ class Source:
                     raise InputError(f"{self.files[name]}: {error.strerror}") from None
         return None
 
-    def check_flags(self, degrees: Degrees) -> None:
+    def check_degree_flags(self, degrees: Degrees) -> None:
         for flag, name in (("src_pp", "pp"), ("src_mp", "mp"), ("sharding", "sharding")):
             told, found = getattr(self.hints, flag), getattr(degrees, name)
             if told not in (None, found):
                 advice = "Rank files may be missing." if told > found else "Leave the flag out."
                 self.problems.add(f"--{flag} is {told}, but {self} has {name}={found}\n{advice}")
 
-    def mismatch(self, problem: str) -> None:
+    def add_mismatch(self, problem: str) -> None:
         self.problems.add(problem, Mismatch)
 
-    def twin(self, label: str, used: Tensor, other: Tensor) -> None:
-        if self.wants_twins and used is not other:
-            self.twins.append(Twin(label, used, other))
+    def add_duplicate(self, label: str, used: Tensor, other: Tensor) -> None:
+        if self.wants_duplicates and used is not other:
+            self.duplicates.append(Duplicate(label, used, other))
 
-    def side_files(self) -> dict[str, Path]:
+    def list_side_files(self) -> dict[str, Path]:
         """The files that reading has not taken."""
-        return {n: path for n, path in self.files.items() if n not in self.taken and n != MANIFEST}
+        return {
+            n: path for n, path in self.files.items() if n not in self.taken_names and n != MANIFEST
+        }
 
-    def in_use(self) -> Fingerprints:
+    def fingerprint_taken_files(self) -> Fingerprints:
         """Those of the files that reading has taken."""
-        paths = (str(self.files[name]) for name in self.taken if name in self.files)
+        paths = (str(self.files[name]) for name in self.taken_names if name in self.files)
         return {path: self.fingerprints[path] for path in paths}
 
-    def loose(self) -> frozenset[str]:
+    def list_loose_paths(self) -> frozenset[str]:
         """The paths of the side files that may change freely."""
-        return frozenset(str(path) for name, path in self.side_files().items() if is_loose(name))
+        return frozenset(
+            str(path) for name, path in self.list_side_files().items() if is_loose(name)
+        )
 
 
 def _is_unreadable_log(name: str, path: Path) -> bool:

@@ -16,7 +16,7 @@ from ...formats.json_file import json_file
 from ...formats.output import OutputFile
 from ...model.notes import Notes
 from .assets import read_asset
-from .layout import Writing
+from .layout import WriteContext
 
 _PADDLENLP_PIECES = "sentencepiece.bpe.model"
 _PIECES = "tokenizer.model"
@@ -36,7 +36,7 @@ _LLAMA3_NAMED_TOKENS = {
 """By their places after the last ordinary token. The other places are reserved."""
 
 
-def translate_tokenizer(files: Mapping[str, Path], writing: Writing) -> list[OutputFile]:
+def translate_tokenizer(files: Mapping[str, Path], context: WriteContext) -> list[OutputFile]:
     """The result has the files to add or to replace. `files` are those that the export copies."""
     if "tokenizer.json" in files:
         return []
@@ -44,7 +44,7 @@ def translate_tokenizer(files: Mapping[str, Path], writing: Writing) -> list[Out
     class_name = settings.get("tokenizer_class")
     if class_name == "LlamaTokenizer" and _PADDLENLP_PIECES in files and _PIECES not in files:
         # Under PaddleNLP's name transformers overlooks it, and makes an empty vocabulary.
-        return [writing.copy_path(files[_PADDLENLP_PIECES], _PIECES)]
+        return [context.copy_file(files[_PADDLENLP_PIECES], _PIECES)]
     if class_name == "GPTTokenizer":
         return [json_file(TOKENIZER_CONFIG, settings | {"tokenizer_class": "GPT2Tokenizer"})]
     if class_name == "Llama3Tokenizer" and _PIECES in files:
@@ -77,26 +77,26 @@ def note_tokenizer_faults(files: Mapping[str, Path], notes: Notes) -> None:
     if not vocabularies:
         has_settings = any(find_asset_kind(name) == "tokenizer" for name in files)
         missing = "vocabulary for its tokenizer" if has_settings else "tokenizer"
-        notes.notice(f"the export has no {missing}: copy the model's tokenizer files into it")
+        notes.add_notice(f"the export has no {missing}: copy the model's tokenizer files into it")
         return
     for path in vocabularies:
         with path.open("rb") as file:
             cause = what_else(file.read(64))
         if cause:
-            notes.notice(f"the tokenizer may not open: {path}: {cause}")
+            notes.add_notice(f"the tokenizer may not open: {path}: {cause}")
     settings = read_asset(files, TOKENIZER_CONFIG)
     if TOKENIZER_CONFIG in files and not settings:
-        notes.notice(f"the tokenizer may not open: {files[TOKENIZER_CONFIG]} holds no settings")
+        notes.add_notice(f"the tokenizer may not open: {files[TOKENIZER_CONFIG]} holds no settings")
     class_name = settings.get("tokenizer_class")
     has_code = any(name.startswith("tokenization_") for name in files)
     needs_code = class_name in _CLASSES_WITHOUT_COUNTERPART or "auto_map" in settings
     if needs_code and not has_code and "tokenizer.json" not in files:
-        notes.notice(
+        notes.add_notice(
             f"the export has no code for its tokenizer's class, {class_name}: "
             "copy the published model's tokenizer files into it"
         )
     if "query" in read_asset(files, "chat_template.json"):
-        notes.notice(
+        notes.add_notice(
             "chat_template.json is in PaddleNLP's own form, which transformers does not read: "
             "put the template into the export as chat_template.jinja"
         )

@@ -8,19 +8,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...families.catalog import libraries
-from .layout import Writing
+from ...model.sharding import Stage2, Stage3
+from .layout import WriteContext
 from .trainer_advice import deals_experts_over_stage, startable_degrees
 
 
-def warn_of_broken_rules(writing: Writing) -> None:
-    for rule in _find_broken_rules(writing):
-        writing.notes.notice(f"warning: {rule}")
+def warn_of_broken_rules(context: WriteContext) -> None:
+    for rule in _find_broken_rules(context):
+        context.notes.add_notice(f"warning: {rule}")
 
 
-def _find_broken_rules(writing: Writing) -> Iterator[str]:
-    job = writing.job
+def _find_broken_rules(context: WriteContext) -> Iterator[str]:
+    job = context.job
     library = libraries()[job.library.value]
-    degrees = writing.degrees
+    degrees = context.degrees
     sharding = startable_degrees(job).sharding
     if degrees.ep > 1 and deals_experts_over_stage(job):
         if degrees.dp > 1:
@@ -34,14 +35,14 @@ def _find_broken_rules(writing: Writing) -> Iterator[str]:
                 f"{library.title} needs tp to divide ep, so it cannot start with tp={degrees.mp} "
                 f"and ep={degrees.ep}\nPass a --dst_ep that is a multiple of --dst_mp."
             )
-    kind = job.dealing.value.kind
-    if kind in ("stage2", "stage3") and sharding > 1 and degrees.pp > 1:
+    plan = job.sharding_plan.value
+    if isinstance(plan, Stage2 | Stage3) and sharding > 1 and degrees.pp > 1:
         yield (
-            f"{library.title} has no pipeline with {kind} sharding, so it cannot start with "
-            f"pp={degrees.pp}\nPass --dst_sharding_kind v1 or v2."
+            f"{library.title} has no pipeline with {plan.kind} sharding, so it cannot start "
+            f"with pp={degrees.pp}\nPass --dst_sharding_kind v1 or v2."
         )
     setting = library.launch.needs_sharding
-    if (writing.model.config or {}).get(setting) and degrees.world_size > 1 and sharding == 1:
+    if (context.model.config or {}).get(setting) and degrees.world_size > 1 and sharding == 1:
         yield (
             f"{library.title} needs sharding for {setting} on several ranks, and the target has "
             "none\nPass --dst_sharding 2 or more."

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from ...conventions.names import MASTER_SUFFIX
+from ...model.files import FlexFiles
 from ...model.job import Job
 from ...model.model import EMA, MASTER, WEIGHT, Parameter
+from ...model.sharding import Stage3
 from ..common.optimizer_file import MASTERS
 
 MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (
@@ -18,13 +21,16 @@ MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (
 EMA_FOLDER = "ema_state/"
 MODEL_META = "model_meta.json"
 MASTER_ROLE = "w_0"
-BY_KEY, BY_NAME = "by key", "by name"
 
 
-def how_state_is_found(job: Job) -> Literal["by name", "by key"]:
-    """A stage 3 job saves optimizer.state_dict(), unless its own files have shown otherwise."""
-    is_by_name = job.dealing.value.kind == "stage3" and job.dialect.get("stage3") != BY_KEY
-    return "by name" if is_by_name else "by key"
+def choose_state_keys(job: Job) -> Job:
+    """Returns the job with its files set to key the optimizer state by tensor name, or by key.
+
+    A stage 3 job saves optimizer.state_dict(), unless its own files have shown otherwise.
+    """
+    files = job.get_layout_files(FlexFiles)
+    uses_names = isinstance(job.sharding_plan.value, Stage3) and not files.stage3_uses_keys
+    return replace(job, files=replace(files, uses_tensor_names=uses_names))
 
 
 @dataclass(frozen=True)
@@ -41,18 +47,20 @@ class Dialect:
 
     @classmethod
     def of(cls, job: Job) -> Dialect:
-        saved, by_name = job.dialect, how_state_is_found(job) == BY_NAME
-        usual = cls("model", "opt", by_name=True) if by_name else cls()
-        folders = tuple(saved.get("folders", "").split())
-        usual = replace(usual, folders=folders, omits_weights=saved.get("weights") == "omitted")
-        if saved.get("state") == (BY_KEY if by_name else BY_NAME):
-            return usual  # The source's nesting is that of another kind of job.
-        return replace(
-            usual,
-            weights_in=saved.get("weights in", usual.weights_in),
-            state_in=saved.get("state in", usual.state_in),
-            master_suffix=saved.get("master suffix", MASTER_SUFFIX),
-        )
+        files = job.get_layout_files(FlexFiles)
+        by_name = files.uses_tensor_names
+        weights_in = "model" if by_name else ""
+        state_in = "opt" if by_name else ""
+        master_suffix = MASTER_SUFFIX
+        is_of_other_job = files.saved_state_by == ("key" if by_name else "name")
+        if not is_of_other_job:  # The nesting of another kind of job says nothing of this one's.
+            if files.weights_group is not None:
+                weights_in = files.weights_group
+            if files.state_group is not None:
+                state_in = files.state_group
+            if files.master_suffix is not None:
+                master_suffix = files.master_suffix
+        return cls(weights_in, state_in, by_name, master_suffix, files.folders, files.omits_weights)
 
     def folder(self, role: str) -> str:
         by_role = {WEIGHT: MODEL_FOLDER, MASTER: MASTER_FOLDER, EMA: EMA_FOLDER}

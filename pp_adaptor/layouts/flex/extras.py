@@ -13,11 +13,11 @@ from ...model.dtypes import HALF
 from ...model.facts import Doubt
 from ...model.model import EMA, MASTER, WEIGHT, Model, Parameter
 from ..common import trainer_files
-from ..common.layout import Writing
+from ..common.layout import WriteContext
 from ..common.source import Source
 from .dialect import EMA_FOLDER, MASTER_ROLE, MODEL_META
 from .gather import METADATA_NAME, Gathered, gather_folder
-from .states import State
+from .states import TensorsByRole
 
 
 def ema_tensors(source: Source) -> dict[str, Gathered]:
@@ -25,13 +25,13 @@ def ema_tensors(source: Source) -> dict[str, Gathered]:
     return gather_folder(source, EMA_FOLDER)[0] if any(map(METADATA_NAME.fullmatch, names)) else {}
 
 
-def add_ema(states: Mapping[str, State], source: Source) -> None:
+def add_ema(states: Mapping[str, TensorsByRole], source: Source) -> None:
     """It has a master weight's key where there is one, and the weight's own where not."""
     for key, gathered in ema_tensors(source).items():
         state = states.get(key) or states.get(key.removesuffix(f".{MASTER_ROLE}"))
         if state is None or state.setdefault(EMA, gathered) is not gathered:
-            source.mismatch(
-                f"{source.where(EMA_FOLDER)}: {key} belongs to no weight, or repeats another "
+            source.add_mismatch(
+                f"{source.locate(EMA_FOLDER)}: {key} belongs to no weight, or repeats another "
                 "average"
             )
 
@@ -40,7 +40,9 @@ def with_weights_from_masters(
     parameters: list[Parameter], model: Model
 ) -> tuple[list[Parameter], Doubt | None]:
     """A job that makes its half-precision weights anew when it resumes may leave them out."""
-    saved = (p.first.dtype for p in parameters if WEIGHT in p.state and p.first.dtype in HALF)
+    saved = (
+        p.main_tensor.dtype for p in parameters if WEIGHT in p.state and p.main_tensor.dtype in HALF
+    )
     shown = next(saved, None) or dtype_of(model.config or {})
     dtype = shown if shown in HALF else "bfloat16"
 
@@ -61,22 +63,22 @@ def lacks_weight(parameter: Parameter) -> bool:
     return WEIGHT not in parameter.state and MASTER in parameter.state
 
 
-def ema_files(writing: Writing) -> Iterator[OutputFile]:
-    if any(EMA in parameter.state for _, parameter in writing.model.parameters()):
-        yield _model_meta(writing)
+def ema_files(context: WriteContext) -> Iterator[OutputFile]:
+    if any(EMA in parameter.state for _, parameter in context.model.parameters()):
+        yield _model_meta(context)
         return
-    unread = [name for name in writing.source.side_files() if name.startswith(EMA_FOLDER)]
-    if unread and writing.model.has_optimizer and trainer_files.is_same_job(writing):
-        kept = [*unread, *[MODEL_META] * (MODEL_META in writing.source.files)]
-        yield from (writing.copy(name, name) for name in kept)
+    unread = [name for name in context.source.list_side_files() if name.startswith(EMA_FOLDER)]
+    if unread and context.model.has_optimizer and trainer_files.is_same_job(context):
+        kept = [*unread, *[MODEL_META] * (MODEL_META in context.source.files)]
+        yield from (context.copy_source_file(name, name) for name in kept)
 
 
-def _model_meta(writing: Writing) -> OutputFile:
+def _model_meta(context: WriteContext) -> OutputFile:
     """At equal degrees each rank would open its own EMA file, and ignore the metadata.
 
     A key that the Trainer does not know makes it load by the metadata, which is always right.
     """
-    degrees = writing.degrees
+    degrees = context.degrees
     config = {f"{name}_degree": getattr(degrees, name) for name in ("pp", "mp", "sharding", "ep")}
     config["moe_sharding_degree"] = degrees.mp * degrees.sharding // degrees.ep
     if degrees.mp * degrees.sharding % degrees.ep:  # It refuses such degrees, if it finds them.

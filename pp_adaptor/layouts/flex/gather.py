@@ -13,7 +13,7 @@ from ...errors import InputError, some
 from ...formats.any_file import read_weights
 from ...formats.paddle_file import Named
 from ...model.dtypes import DTYPES
-from ...model.model import Twin
+from ...model.model import Duplicate
 from ...model.tensor import Tensor
 from ..common.optimizer_file import refuse_fused_buffers
 from ..common.source import Source
@@ -50,7 +50,7 @@ def gather_folder(source: Source, folder: str) -> tuple[dict[str, Gathered], int
     """Its tensors, and how many ranks saved them."""
     names = [name.removeprefix(folder) for name in source.files if name.startswith(folder)]
     metadata = _metadata(source, folder, [name for name in names if METADATA_NAME.fullmatch(name)])
-    refuse_fused_buffers(source.where(folder), metadata.tensors)
+    refuse_fused_buffers(source.locate(folder), metadata.tensors)
     ranks = {name: int(found[1]) for name in names if (found := _DATA_NAME.fullmatch(name))}
     files = _DataFiles(source, metadata)
     for name, shards in _shards_by_file(metadata, ranks).items():
@@ -58,7 +58,7 @@ def gather_folder(source: Source, folder: str) -> tuple[dict[str, Gathered], int
             files.read(folder + name, shards, ranks[name])
         else:
             keys = some(shard.key for shard in shards)
-            source.problems.add(f"{source.where(folder)}: {name} is missing, and with it {keys}")
+            source.problems.add(f"{source.locate(folder)}: {name} is missing, and with it {keys}")
     source.problems.raise_any()
     gathered = {key: files.gathered(key) for key in metadata.tensors}
     source.problems.raise_any()
@@ -68,7 +68,7 @@ def gather_folder(source: Source, folder: str) -> tuple[dict[str, Gathered], int
 def _metadata(source: Source, folder: str, names: list[str]) -> Metadata:
     if len(names) != 1:
         found = f"{some(names)} are from different saves" if names else "there is no .metadata file"
-        raise InputError(f"{source.where(folder)}: {found}\nKeep one save in a folder.")
+        raise InputError(f"{source.locate(folder)}: {found}\nKeep one save in a folder.")
     metadata = source.read(folder + names[0], read_metadata)
     source.problems.raise_any()
     return metadata or Metadata({}, {}, {})
@@ -95,7 +95,7 @@ class _DataFiles:
         digest = self.source.read(name, digest_if_small, tensors=True)
         if digest and self.replicas.add(digest, shards, rank):
             return
-        data, path = self.source.read(name, read_weights, tensors=True), self.source.where(name)
+        data, path = self.source.read(name, read_weights, tensors=True), self.source.locate(name)
         if data is None:
             return
         if unknown := [key for key in data if key not in self.metadata.tensors]:
@@ -146,7 +146,7 @@ class _DataFiles:
             if tensor.shape not in shapes:
                 self._stale(path, f"it holds {key} as {tensor}, which the metadata has no box for")
             elif len(shards) == 1:
-                self.source.overlaps.append(Twin(key, self.stored[key][0].tensor, tensor))
+                self.source.overlaps.append(Duplicate(key, self.stored[key][0].tensor, tensor))
 
     def _stale(self, path: Path, problem: str) -> None:
-        self.source.mismatch(f"{path}: {problem}\n{_STALE}")
+        self.source.add_mismatch(f"{path}: {problem}\n{_STALE}")

@@ -12,15 +12,17 @@ from ...conventions.patterns import expert_of, is_number
 from ...hints import Hints
 from ...model.model import WEIGHT, Parameter
 
-Group = list[Parameter]
-Ranks = Mapping[str, frozenset[int]]
+ParameterGroup = list[Parameter]
+RanksByKey = Mapping[str, frozenset[int]]
 """For each key, the ranks whose files hold some of it."""
 
 
-def stages_of(parameters: Sequence[Parameter], ranks: Ranks, hints: Hints) -> list[Group]:
+def stages_of(
+    parameters: Sequence[Parameter], ranks: RanksByKey, hints: Hints
+) -> list[ParameterGroup]:
     if not all(is_pipeline_key(p.key) for p in parameters):
         return _in_a_row(_model_groups(parameters), ranks)
-    groups: dict[str, Group] = defaultdict(list)
+    groups: dict[str, ParameterGroup] = defaultdict(list)
     for parameter in parameters:
         groups[parameter.key.partition(".")[0]].append(parameter)
     shared, loss = groups.pop(SHARED, []), groups.pop(LOSS, [])
@@ -34,7 +36,7 @@ def stages_of(parameters: Sequence[Parameter], ranks: Ranks, hints: Hints) -> li
     return stages
 
 
-def names_mislead(stages: Sequence[Group]) -> bool:
+def names_mislead(stages: Sequence[ParameterGroup]) -> bool:
     """Each tensor has the name that the rank which stored it gave it, and ranks count apart."""
     if len(stages) > 1:
         # A shared layer has the name of either stage, and those differ if others share its counter.
@@ -68,12 +70,12 @@ def _may_be_one_tensor(first: Parameter, later: Parameter) -> bool:
     return first.shape == later.shape and not is_state_twice and not expert_of(later.key)
 
 
-def _model_groups(parameters: Sequence[Parameter]) -> list[Group]:
+def _model_groups(parameters: Sequence[Parameter]) -> list[ParameterGroup]:
     """What comes before the blocks with the first, each block, and the rest with the last."""
     stem = block_stem(p.key for p in parameters)
-    blocks: dict[int, Group] = defaultdict(list)
-    before: Group = []
-    after: Group = []
+    blocks: dict[int, ParameterGroup] = defaultdict(list)
+    before: ParameterGroup = []
+    after: ParameterGroup = []
     for parameter in parameters:
         number = parameter.key.removeprefix(stem or "").partition(".")[0]
         if stem is not None and parameter.key.startswith(stem) and is_number(number):
@@ -100,16 +102,18 @@ def _numbers(parameters: Iterable[Parameter]) -> dict[str, list[int]]:
     return taken
 
 
-def _in_a_row(groups: list[Group], ranks: Ranks) -> list[Group]:
+def _in_a_row(groups: list[ParameterGroup], ranks: RanksByKey) -> list[ParameterGroup]:
     stages = _by_restarting_names(groups)
     return stages if len(stages) > 1 else _by_disjoint_ranks(groups, ranks) or stages
 
 
-def _by_disjoint_ranks(groups: list[Group], ranks: Ranks) -> list[Group] | None:
+def _by_disjoint_ranks(
+    groups: list[ParameterGroup], ranks: RanksByKey
+) -> list[ParameterGroup] | None:
     """For jobs whose names run on over the stages, or say nothing."""
     held = [{rank for p in group for rank in ranks[p.key]} for group in groups]
     last_use = {rank: number for number, own in enumerate(held) for rank in own}
-    stages: list[Group] = []
+    stages: list[ParameterGroup] = []
     end = -1
     for number, group in enumerate(groups):
         if number > end:
@@ -121,9 +125,9 @@ def _by_disjoint_ranks(groups: list[Group], ranks: Ranks) -> list[Group] | None:
     return stages if min(weights, default=0) > len(last_use) else None
 
 
-def _by_restarting_names(groups: list[Group]) -> list[Group]:
+def _by_restarting_names(groups: list[ParameterGroup]) -> list[ParameterGroup]:
     """A stage starts where every counter does. A tied tensor repeats its own name alone."""
-    stages: list[Group] = [[]]
+    stages: list[ParameterGroup] = [[]]
     reached: dict[str, int] = {}
     for group in groups:
         taken = _numbers(group)
@@ -137,7 +141,7 @@ def _by_restarting_names(groups: list[Group]) -> list[Group]:
 
 
 def _interleaved_degree(
-    chunks: list[Group], shared: Group, ranks: Ranks, told_vp: int | None
+    chunks: list[ParameterGroup], shared: ParameterGroup, ranks: RanksByKey, told_vp: int | None
 ) -> int | None:
     """pp, if the keys are those of chunks that take turns over the ranks."""
     if told_vp is not None:
@@ -153,7 +157,7 @@ def _interleaved_degree(
     return None
 
 
-def _has_chunk_keys(chunks: list[Group], shared_names: set[str]) -> bool:
+def _has_chunk_keys(chunks: list[ParameterGroup], shared_names: set[str]) -> bool:
     """Whether each key is <chunk's start>.<offset or shared layer>.…, and no chunks overlap."""
     spans = []
     for chunk in chunks:

@@ -7,10 +7,13 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ...conventions.names import is_temporary
+from ...model.files import FlexFiles
 from ...model.model import MASTER, WEIGHT
 from ..common.optimizer_file import MASTERS, split_slot
-from .dialect import BY_KEY, BY_NAME, MASTER_ROLE
+from .dialect import MASTER_ROLE
 from .gather import Gathered
 
 _ANY_SLOT = re.compile(r"_?[a-z][a-z0-9_]*_\d+")
@@ -18,7 +21,7 @@ _USUAL_SLOT = re.compile(r"(?:moment\d?(?:_max)?|beta\d_pow_acc|velocity)_\d+")
 NAMED_SLOT = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_{_USUAL_SLOT.pattern}")
 _DEEPEST_NESTING = 2
 
-State = dict[str, Gathered]
+TensorsByRole = dict[str, Gathered]
 """One parameter's tensors, by role."""
 
 
@@ -32,7 +35,7 @@ class _Slot(NamedTuple):
 
 def by_parameter(
     tensors: Mapping[str, Gathered], masters: Collection[str]
-) -> tuple[dict[str, State], dict[str, str]]:
+) -> tuple[dict[str, TensorsByRole], FlexFiles]:
     """Each parameter's tensors, and how their keys were spelled.
 
     `masters` are the keys that lay in a folder of master weights.
@@ -44,24 +47,27 @@ def by_parameter(
     weights_in = _weights_group(weights, is_by_name=bool(by_name))
     prefix = f"{weights_in}." if weights_in else ""
 
-    states: dict[str, State] = defaultdict(dict)
+    states: dict[str, TensorsByRole] = defaultdict(dict)
     for key, gathered in weights.items():
         states[key.removeprefix(prefix)][WEIGHT] = gathered
     for key, slot in slots.items():
         states[slot.owner.removeprefix(prefix)][slot.role] = tensors[key]
 
-    dialect = {"weights in": weights_in}
+    files = FlexFiles(weights_group=weights_in)
     if slots:
-        dialect["state"] = BY_NAME if by_name else BY_KEY
-        dialect["state in"] = next(iter(slots.values())).group
+        files = replace(
+            files,
+            saved_state_by="name" if by_name else "key",
+            state_group=next(iter(slots.values())).group,
+        )
     mastered = {slot.owner for slot in by_name.values() if slot.role == MASTER}
     for slot in by_name.values():
         if slot.role != MASTER and slot.owner in mastered:
-            dialect["master suffix"] = slot.master_suffix
-    return states, dialect
+            files = replace(files, master_suffix=slot.master_suffix)
+    return states, files
 
 
-def tensor_name(state: State) -> str:
+def tensor_name(state: TensorsByRole) -> str:
     """Some jobs save weights under throw-away names, but their slots still show the real one."""
     shown = (found[1] for g in state.values() if (found := NAMED_SLOT.fullmatch(g.name)))
     return next(shown, state[WEIGHT].name if WEIGHT in state else "")

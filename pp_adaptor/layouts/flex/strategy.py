@@ -10,10 +10,10 @@ from ...conventions.patterns import expert_of
 from ...conventions.stacks import is_stacked
 from ...errors import InputError, either
 from ...model.facts import Fact, contradicted, given_or, proved
-from ...model.job import ShardingKind
 from ...model.model import WEIGHT, Parameter
+from ...model.sharding import ShardingKind, ShardingPlan, Stage3
 from .gather import Gathered
-from .states import State
+from .states import TensorsByRole
 
 
 def _cut_counts(gathered: Gathered) -> list[int]:
@@ -29,7 +29,7 @@ def split_axis(gathered: Gathered, mp: int) -> int | None:
     return max(even, default=None)
 
 
-def sharding_kind(states: Collection[State]) -> ShardingKind:
+def sharding_kind(states: Collection[TensorsByRole]) -> ShardingKind:
     shards = (shard for state in states for g in state.values() for shard in g.shards)
     if any(shard.flat_range for shard in shards):
         return "v2"
@@ -46,7 +46,9 @@ def is_cut_by_experts(key: str, gathered: Gathered) -> bool:
     return is_stacked(key) and max(_cut_counts(gathered)[1:], default=1) == 1
 
 
-def tensor_degree(states: Mapping[str, State], kind: ShardingKind, told: int | None) -> Fact[int]:
+def tensor_degree(
+    states: Mapping[str, TensorsByRole], plan: ShardingPlan, told: int | None
+) -> Fact[int]:
     """The number of equal column ranges, or failing those of row ranges."""
     tensors = (
         g for k, state in states.items() for g in state.values() if not is_cut_by_experts(k, g)
@@ -57,7 +59,7 @@ def tensor_degree(states: Mapping[str, State], kind: ShardingKind, told: int | N
         for axis, count in enumerate(_cut_counts(gathered)):
             if count > 1 and len({shard.extent[axis] for shard in gathered.shards}) == 1:
                 (columns if axis else rows)[count] += 1
-    if kind == "stage3":
+    if isinstance(plan, Stage3):
         rows.clear()
     seen = columns or rows or Counter([1])
     [(commonest, _)] = seen.most_common(1)
@@ -74,11 +76,13 @@ def tensor_degree(states: Mapping[str, State], kind: ShardingKind, told: int | N
 
 
 def expert_degree(
-    parameters: Iterable[Parameter], states: Mapping[str, State], kind: ShardingKind
+    parameters: Iterable[Parameter], states: Mapping[str, TensorsByRole], plan: ShardingPlan
 ) -> int:
     """Each rank names its own experts from the same numbers, so each name occurs ep times."""
     stacks = (g for key, state in states.items() if is_stacked(key) for g in state.values())
-    if kind != "stage3" and (cuts := [count for g in stacks for count in _cut_counts(g)[:1]]):
+    if not isinstance(plan, Stage3) and (
+        cuts := [count for g in stacks for count in _cut_counts(g)[:1]]
+    ):
         return max(cuts)
     names = Counter(
         (expert[0], p.name)

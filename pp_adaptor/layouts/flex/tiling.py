@@ -8,7 +8,7 @@ from operator import add, sub
 
 from ...model import boxes
 from ...model.boxes import Box, Shape
-from ...model.model import Twin
+from ...model.model import Duplicate
 from ...model.tensor import Tensor, assemble
 from ..common.source import Source
 from .metadata import Shard
@@ -19,16 +19,18 @@ def tiled(key: str, shape: Shape, stored: Sequence[tuple[Shard, Tensor]], source
     dtypes = {tensor.dtype for _, tensor in stored}
     if len(dtypes) != 1:
         problem = f"the parts of {key} differ in type" if dtypes else f"no file holds any of {key}"
-        source.mismatch(f"{source}: {problem}")
+        source.add_mismatch(f"{source}: {problem}")
         return Tensor("float32", shape)
     distinct: dict[Box, Tensor] = {}
     for shard, tensor in stored:
         for box, part in _boxes_of(shard, tensor):
             if part.size and (first := distinct.setdefault(box, part)) is not part:
-                source.overlaps.append(Twin(key, first, part))
+                source.overlaps.append(Duplicate(key, first, part))
     parts = list(_without_overlaps(key, distinct, source.overlaps))
     if (held := sum(part.size for _, part in parts)) != (size := prod(shape)):
-        source.mismatch(f"{source}: {key} has a gap: the files hold {held} of its {size} elements")
+        source.add_mismatch(
+            f"{source}: {key} has a gap: the files hold {held} of its {size} elements"
+        )
     return assemble(dtypes.pop(), shape, parts)
 
 
@@ -45,7 +47,7 @@ def _boxes_of(shard: Shard, stored: Tensor) -> Iterator[tuple[Box, Tensor]]:
 
 
 def _without_overlaps(
-    key: str, parts: Mapping[Box, Tensor], overlaps: list[Twin]
+    key: str, parts: Mapping[Box, Tensor], overlaps: list[Duplicate]
 ) -> Iterator[tuple[Shape, Tensor]]:
     """Sweeps along the axis that is cut most, so that each box meets only a few others."""
 
@@ -63,7 +65,7 @@ def _without_overlaps(
         left = [box]
         for earlier in near:
             if common := boxes.overlap(box, earlier):
-                overlaps.append(Twin(key, within(earlier, common), within(box, common)))
+                overlaps.append(Duplicate(key, within(earlier, common), within(box, common)))
                 left = [rest for part in left for rest in _minus(part, common)]
         near.append(box)
         yield from ((part[0], within(box, part)) for part in left)

@@ -17,11 +17,13 @@ from ...families.catalog import TRANSFORMERS, libraries
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
 from ...model.boxes import origin, with_item
+from ...model.files import FlexFiles
 from ...model.job import Job
-from ...model.model import EMA, MASTER, WEIGHT, Parameter, on_rank
+from ...model.model import EMA, MASTER, WEIGHT, Parameter, get_rank_part
+from ...model.sharding import Stage3
 from ...model.tensor import FlatRange, Tensor
 from ..common import trainer_files
-from ..common.layout import Writing
+from ..common.layout import WriteContext
 from ..common.rank_writer import KEEP_BATCH
 from ..common.side_files import config_files, scheduler_file
 from ..common.trainer_advice import advise_on_degrees, advise_on_format
@@ -30,11 +32,11 @@ from . import extras
 from .dialect import MODEL_FOLDER, Dialect
 from .metadata import Shard, Whole, metadata_file
 
-Range = tuple[int, int]
+ElementRange = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class _Held:
+class _StateDictItem:
     """One entry of a rank's state dict."""
 
     role: str
@@ -44,40 +46,41 @@ class _Held:
     named: NamedArray
 
 
-def write(writing: Writing) -> Iterator[OutputFile]:
-    if _is_for_a_trainer(writing):
-        warn_of_broken_rules(writing)
-    for folder, ranks in _state_dicts(writing, Dialect.of(writing.job)).items():
+def write(context: WriteContext) -> Iterator[OutputFile]:
+    if _is_for_a_trainer(context):
+        warn_of_broken_rules(context)
+    for folder, ranks in _state_dicts(context, Dialect.of(context.job)).items():
         yield from _folder_files(folder, ranks)
-    yield from config_files(writing, tp=writing.degrees.mp)
-    is_trainers = "folders" in writing.job.dialect and not writing.is_same_layout
+    yield from config_files(context, tp=context.degrees.mp)
+    has_folders = bool(context.job.get_layout_files(FlexFiles).folders)
+    is_trainers = has_folders and not context.is_same_layout
     yield from (
-        trainer_files.progress_files(writing) if is_trainers else scheduler_file(writing.model)
+        trainer_files.progress_files(context) if is_trainers else scheduler_file(context.model)
     )
-    yield from extras.ema_files(writing)
-    if any(name.startswith("saved_signal") for name in writing.own_files):
-        yield from map(trainer_files.signal_file, range(writing.degrees.world_size))
-    yield from trainer_files.random_state_files(writing)
+    yield from extras.ema_files(context)
+    if any(name.startswith("saved_signal") for name in context.layout_side_files):
+        yield from map(trainer_files.signal_file, range(context.degrees.world_size))
+    yield from trainer_files.random_state_files(context)
 
 
-def _state_dicts(writing: Writing, dialect: Dialect) -> dict[str, list[list[_Held]]]:
+def _state_dicts(context: WriteContext, dialect: Dialect) -> dict[str, list[list[_StateDictItem]]]:
     """For each folder, what each rank saves into it."""
-    degrees = writing.degrees
-    folders: dict[str, list[list[_Held]]] = {}
+    degrees = context.degrees
+    folders: dict[str, list[list[_StateDictItem]]] = {}
 
-    def ranks_of(folder: str) -> list[list[_Held]]:
+    def ranks_of(folder: str) -> list[list[_StateDictItem]]:
         if folder not in folders:
             folders[folder] = [[] for _ in range(degrees.world_size)]
         return folders[folder]
 
     @cache
-    def state_dict(stage: int, sharding: int, mp: int, ep: int) -> list[_Held]:
-        return _Rank(writing.job, dialect, flat_stacks, sharding, mp, ep).holds(keys[stage])
+    def state_dict(stage: int, sharding: int, mp: int, ep: int) -> list[_StateDictItem]:
+        return _Rank(context.job, dialect, flat_stacks, sharding, mp, ep).holds(keys[stage])
 
-    for folder in dialect.folders if writing.model.has_optimizer else ():
+    for folder in dialect.folders if context.model.has_optimizer else ():
         ranks_of(folder)  # PaddleFormers saves all three, even if one is empty.
-    keys = [writing.keys_of(stage) for stage in range(degrees.pp)]
-    flat_stacks = _has_flat_stacks(writing)
+    keys = [context.list_stage_keys(stage) for stage in range(degrees.pp)]
+    flat_stacks = _has_flat_stacks(context)
     axes = (degrees.dp, degrees.pp, degrees.sharding, degrees.mp)
     for rank, (dp, stage, sharding, mp) in enumerate(product(*map(range, axes))):
         place_in_stage = (dp * degrees.sharding + sharding) * degrees.mp + mp
@@ -86,20 +89,21 @@ def _state_dicts(writing: Writing, dialect: Dialect) -> dict[str, list[list[_Hel
     return folders
 
 
-def _has_flat_stacks(writing: Writing) -> bool:
+def _has_flat_stacks(context: WriteContext) -> bool:
     """Only the stacks that the architecture itself has are saved with all three axes."""
-    if spelled := writing.job.dialect.get("stacks"):
-        return spelled == "flat"
-    family, stacks = writing.family, filter(is_stacked, writing.model.full_keys())
+    files = context.job.get_layout_files(FlexFiles)
+    if files.has_flat_stacks is not None:
+        return files.has_flat_stacks
+    family, stacks = context.family, filter(is_stacked, context.model.full_keys())
     if family is None or family.library.stacking is None:
         return False
     return not any(map(family.match, stacks))
 
 
-def _folder_files(folder: str, ranks: list[list[_Held]]) -> Iterator[OutputFile]:
+def _folder_files(folder: str, ranks: list[list[_StateDictItem]]) -> Iterator[OutputFile]:
     """As Paddle does, gives a shard that several ranks hold to the file with the fewest so far."""
     holders: dict[Shard, list[str]] = defaultdict(list)
-    first: dict[Shard, _Held] = {}
+    first: dict[Shard, _StateDictItem] = {}
     files: dict[str, dict[str, NamedArray]] = {f"{rank}_0.distcp": {} for rank in range(len(ranks))}
     for name, rank in zip(files, ranks):
         for held in rank:
@@ -127,7 +131,7 @@ class _Rank:
     mp: int
     ep: int
 
-    def holds(self, keys: Keys) -> list[_Held]:
+    def holds(self, keys: Keys) -> list[_StateDictItem]:
         """Its weights, then its optimizer state slot by slot, then its master weights."""
         homes = self._expert_homes(keys)
         keys = [(key, p) for key, p in keys if homes.get(key, self.ep) == self.ep]
@@ -161,14 +165,14 @@ class _Rank:
 
     def _optimized(
         self, keys: Keys, homes: Mapping[str, int]
-    ) -> Iterator[tuple[str, Parameter, Range | None]]:
+    ) -> Iterator[tuple[str, Parameter, ElementRange | None]]:
         """The parameters of whose optimizer state it has all, or a flat range."""
-        sharding, tensors = self.job.dealing.value, each_tensor_once(keys)
+        sharding, tensors = self.job.sharding_plan.value, each_tensor_once(keys)
         dealt = shares([p for _, p in tensors], self.job.sharding.value, sharding)
         for (own_keys, parameter), share in zip(tensors, dealt):
-            key, size = min(own_keys), parameter.first.size
+            key, size = min(own_keys), parameter.main_tensor.size
             # An expert lives on only some sharding ranks, so each of those keeps all its state.
-            if key in homes or sharding.kind == "stage3":
+            if key in homes or isinstance(sharding, Stage3):
                 yield key, parameter, None
             elif self.sharding in share:
                 padded = share[self.sharding]
@@ -178,10 +182,10 @@ class _Rank:
                     yield key, parameter, (padded[0], min(padded[1], size))
 
     def _held(
-        self, key: str, parameter: Parameter, role: str, flat_range: Range | None
-    ) -> _Held | None:
+        self, key: str, parameter: Parameter, role: str, flat_range: ElementRange | None
+    ) -> _StateDictItem | None:
         value = parameter.state[role]
-        tensor = on_rank(value, self.mp)
+        tensor = get_rank_part(value, self.mp)
         is_stack = is_stacked(key) and parameter.is_elementwise(role)
         if is_stack and self.has_flat_stacks and len(tensor.shape) == 3 and "lora" not in key:
             tensor = tensor.reshape((tensor.shape[0] * tensor.shape[1], tensor.shape[2]))
@@ -205,7 +209,7 @@ class _Rank:
                 corner = with_item(corner, free, start)
         path = self.dialect.path(key, parameter, role)
         array = FlatRange(tensor, *flat_range) if flat_range else tensor
-        return _Held(
+        return _StateDictItem(
             role,
             Shard(".".join(path), corner, tensor.shape, flat_range),
             Whole(tensor.dtype, shape),
@@ -215,7 +219,7 @@ class _Rank:
 
     def _stage3_axis(self, tensor: Tensor, mp_axis: int | None) -> int | None:
         """Stage 3 cuts the first axis that mp has left whole."""
-        if self.job.dealing.value.kind != "stage3" or not tensor.size:
+        if not isinstance(self.job.sharding_plan.value, Stage3) or not tensor.size:
             return None
         return next((axis for axis in range(len(tensor.shape)) if axis != mp_axis), None)
 
@@ -224,11 +228,12 @@ def _order(role: str) -> tuple[bool, bool, bool, str]:
     return role != WEIGHT, role == MASTER, "pow_acc" in role, role
 
 
-def _is_for_a_trainer(writing: Writing) -> bool:
+def _is_for_a_trainer(context: WriteContext) -> bool:
     """An import is for its library's models even where it lacks the Trainer's folders."""
-    if libraries()[writing.job.library.value].layout != writing.job.layout:
+    if libraries()[context.job.library.value].layout != context.job.layout:
         return False
-    return "folders" in writing.job.dialect or writing.source_job.library.value == TRANSFORMERS
+    has_folders = bool(context.job.get_layout_files(FlexFiles).folders)
+    return has_folders or context.source_job.library.value == TRANSFORMERS
 
 
 def _advise_on_start(folder: str) -> str:
@@ -240,14 +245,14 @@ def _advise_on_start(folder: str) -> str:
     )
 
 
-def advise(writing: Writing) -> list[str]:
-    folders = Dialect.of(writing.job).folders
-    if _is_for_a_trainer(writing):
-        lines = advise_on_degrees(writing)
-        if not writing.model.has_optimizer:
+def advise(context: WriteContext) -> list[str]:
+    folders = Dialect.of(context.job).folders
+    if _is_for_a_trainer(context):
+        lines = advise_on_degrees(context)
+        if not context.model.has_optimizer:
             return [*lines, _advise_on_start(MODEL_FOLDER if folders else "")]
-        return [*lines, *advise_on_format(writing), *trainer_files.resuming_advice(writing)]
-    ranks = f"a world size of {writing.degrees.world_size} with {writing.degrees}"
-    what = f"Load {MODEL_FOLDER}" if folders and not writing.model.has_optimizer else "Load"
+        return [*lines, *advise_on_format(context), *trainer_files.resuming_advice(context)]
+    ranks = f"a world size of {context.degrees.world_size} with {context.degrees}"
+    what = f"Load {MODEL_FOLDER}" if folders and not context.model.has_optimizer else "Load"
     lines = [f"{what} with paddle.distributed.load_state_dict of Paddle 3.3, at {ranks}."]
-    return [*lines, KEEP_BATCH] if writing.model.has_optimizer else lines
+    return [*lines, KEEP_BATCH] if context.model.has_optimizer else lines

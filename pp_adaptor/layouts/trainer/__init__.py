@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from ...errors import InputError
 from ...families.catalog import family_of, libraries
+from ...model.files import TrainerFiles
 from ...model.job import Job
-from ...model.model import Model
+from ...model.model import Adapter, Model
 from ...model.notes import Notes
 from ...model.request import Request
-from ..common.capacity import Capacity, of_a_trainer
+from ..common.capacity import Capacity, assign_trainer
 from ..common.layout import Layout
 from ..common.trainer_files import RANK_FILES
 from . import reader, writer
@@ -18,7 +19,7 @@ from . import reader, writer
 
 class Trainer(Layout):
     name = "trainer"
-    capacity = Capacity(name, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
+    capacity = Capacity(TrainerFiles, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
     _tensor_files = (
         r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)|model_meta\.json"
         r"|model\.((tp|pp|shard|moe|moe_sharding)\d+_?)+\.safetensors"
@@ -34,18 +35,18 @@ class Trainer(Layout):
 
     def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
-        job = replace(
-            job, library=of_a_trainer(model, job, request), keys=self.capacity.model_keys(request)
-        )
+        job = assign_trainer(model, job, request)
+        job = replace(job, key_style=self.capacity.model_keys(request))
         _refuse_expert_groups(model, job)
-        return replace(job, keeps_frozen_base=model.lora is None)
+        return replace(job, files=replace(job.files, has_adapter_files=isinstance(model, Adapter)))
 
 
 def _refuse_expert_groups(model: Model, job: Job) -> None:
     """Only moeNN files are written, which few of such a library's models can load."""
     family, library = family_of(model, job), libraries()[job.library.value]
-    has_moe_files = "moe" in job.dialect or family is None or family.build.old_imports
-    if job.ep.value > 1 and "ep" in library.arguments and not has_moe_files:
+    has_moe_suffix = job.get_layout_files(TrainerFiles).has_moe_suffix
+    has_moe_files = has_moe_suffix or family is None or family.build.old_imports
+    if job.ep.value > 1 and library.has_expert_degree and not has_moe_files:
         raise InputError(
             f"{library.title}'s per-rank files with ep={job.ep.value} are read, but not written\n"
             "Pass --dst_layout flex or unified, which it resumes from at any ep, or --dst_ep 1."

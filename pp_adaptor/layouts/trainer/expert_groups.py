@@ -18,7 +18,7 @@ from ...errors import InputError
 from ...model.job import Job
 from ...model.model import Model, Parameter
 from ...model.tensor import concatenate
-from ..common.rank_reader import Rank, RankReader
+from ..common.rank_reader import RankReader, SavedRank
 from .file_names import SAFE_WEIGHTS, Place
 from .rank_files import RankFiles
 from .safe_weights import as_pickles_have_them
@@ -29,7 +29,7 @@ ByGroup = list[list[Parameter]]
 def read_groups(files: RankFiles, reader: RankReader, model: Model, job: Job) -> list[ByGroup]:
     """For each stage and each group, the dense parameters and that group's experts."""
     degrees, places = files.degrees, _places(files)
-    ranks: dict[Place, Rank] = {}
+    ranks: dict[Place, SavedRank] = {}
     for group in range(degrees.ep):
         own = [[p for p in stage if p.moe_sharding == group] for stage in places]
         grids = [[[_rank(files, p, stage) for p in mine]] for mine, stage in zip(own, places)]
@@ -51,7 +51,7 @@ def _places(files: RankFiles) -> list[list[Place]]:
     return [[Place(tp, n, shard, 0, rank % ep) for rank, (shard, tp) in ranks] for n in range(pp)]
 
 
-def _rank(files: RankFiles, place: Place, stage: list[Place]) -> Rank:
+def _rank(files: RankFiles, place: Place, stage: list[Place]) -> SavedRank:
     if "shard" not in files.weight_axes:
         return files.rank(place, [place])
     # The weights are spread over the files as their optimizer state is.
@@ -63,7 +63,7 @@ def _rank(files: RankFiles, place: Place, stage: list[Place]) -> Rank:
     return dataclasses.replace(own, weights=weights, is_sound=own.is_sound and dense.is_sound)
 
 
-def _only(row: Sequence[Rank], wants_experts: bool) -> list[Rank]:
+def _only(row: Sequence[SavedRank], wants_experts: bool) -> list[SavedRank]:
     weights = {k: w for k, w in row[0].weights.items() if is_of_experts(k) == wants_experts}
     return [
         dataclasses.replace(
@@ -75,7 +75,7 @@ def _only(row: Sequence[Rank], wants_experts: bool) -> list[Rank]:
     ]
 
 
-def _stage(ranks: dict[Place, Rank], files: RankFiles, reader: RankReader) -> ByGroup:
+def _stage(ranks: dict[Place, SavedRank], files: RankFiles, reader: RankReader) -> ByGroup:
     degrees = files.degrees
     rows = ([rank for p, rank in ranks.items() if p.tp == tp] for tp in range(degrees.mp))
     dense = reader.stage([_only(row[: degrees.sharding], False) for row in rows])

@@ -55,4 +55,4 @@ def _check_copy(first: Parameter, copy: Parameter, rank: str, source: Source) ->
         )
     for used, other in zip(first.state[WEIGHT], copy.state[WEIGHT]):
         if other.pieces:  # save_sharded_model may have left the copy out
-            source.twin(f"{copy.key} on {rank}", used, other)
+            source.add_duplicate(f"{copy.key} on {rank}", used, other)

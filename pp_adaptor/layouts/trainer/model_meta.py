@@ -17,8 +17,9 @@ from ...formats.json_file import read_json
 from ...formats.paddle_file import Named
 from ...formats.pickle_objects import is_shape
 from ...model.model import Parameter
+from ...model.sharding import ShardingV2
 from ...model.tensor import Tensor
-from ..common.layout import Writing
+from ..common.layout import WriteContext
 from ..common.rank_writer import StageWriter
 from .file_names import Place, meta_key
 
@@ -61,8 +62,8 @@ def read_model_meta(path: Path) -> ModelMeta:
         raise InputError(f"{path}: {error}") from None
 
 
-def model_meta(writing: Writing, stages: Sequence[StageWriter]) -> dict[str, Any]:
-    degrees, splits = writing.degrees, Splits(writing.model, writing.family)
+def model_meta(context: WriteContext, stages: Sequence[StageWriter]) -> dict[str, Any]:
+    degrees, splits = context.degrees, Splits(context.model, context.family)
     metas = [_stage_meta(writer, splits if degrees.mp > 1 else None) for writer in stages]
     return {
         "parallel_config": {
@@ -83,9 +84,13 @@ def _stage_meta(writer: StageWriter, splits: Splits | None) -> dict[str, Any]:
     def described(key: str, parameter: Parameter) -> list[object]:
         split = splits.find(key, parameter) if splits else None
         is_distributed = split is not None and split.axis is not None
-        return [parameter.shape, _CODES.get(parameter.first.dtype, _CODES["int8"]), is_distributed]
+        return [
+            parameter.shape,
+            _CODES.get(parameter.main_tensor.dtype, _CODES["int8"]),
+            is_distributed,
+        ]
 
-    is_v2 = writer.dealing.kind == "v2"
+    is_v2 = isinstance(writer.sharding_plan, ShardingV2)
     owned = zip(writer.tensors, writer.shares)
     owners = {} if is_v2 else {p.name: min(share) for (_, p), share in owned if not is_buffer(p)}
     return {

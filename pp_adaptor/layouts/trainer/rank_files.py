@@ -16,7 +16,7 @@ from ...formats.any_file import read_weights
 from ...formats.manifest import MANIFEST, read_manifest
 from ...formats.paddle_file import Named
 from ...model.job import Degrees
-from ..common.rank_reader import Rank
+from ..common.rank_reader import SavedRank
 from ..common.source import Source
 from . import file_names
 from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, SAFE_WEIGHTS, WEIGHTS, Place
@@ -48,13 +48,13 @@ class RankFiles:
             self.degrees = replace(self.degrees, ep=recorded)
         self._check_recorded_degrees()
 
-    def ranks(self, place: Place) -> list[Rank]:
+    def ranks(self, place: Place) -> list[SavedRank]:
         """The sharding ranks of one place. They have their weights in common."""
         places = [place._replace(shard=shard) for shard in range(self.degrees.sharding)]
         first = self.rank(place, places)
         return [dataclasses.replace(first, optimizer=self._optimizer(p)) for p in places]
 
-    def rank(self, place: Place, holders: Iterable[Place]) -> Rank:
+    def rank(self, place: Place, holders: Iterable[Place]) -> SavedRank:
         """`holders` are the ranks whose files have its weights between them."""
         names = dict.fromkeys(file_names.spell(self.stem, p, self.weight_axes) for p in holders)
         files = list(map(self._weights, names))
@@ -62,8 +62,8 @@ class RankFiles:
         for key, saved in (item for file in files for item in (file or {}).items()):
             is_declared = key in weights and not saved.name
             weights[key] = Named(weights[key].name, saved.tensor) if is_declared else saved
-        path = self.source.where(next(iter(names)))
-        return Rank(path, weights, self._optimizer(place), None not in files)
+        path = self.source.locate(next(iter(names)))
+        return SavedRank(path, weights, self._optimizer(place), None not in files)
 
     def _weights(self, name: str) -> dict[str, Named] | None:
         if name not in self._read:
@@ -92,7 +92,7 @@ class RankFiles:
         recorded = self.meta.parallel_config if self.meta else {}
         for name, degree in self.degrees.as_dict().items():
             if (saved := recorded.get(f"{name}_degree")) not in (None, degree):
-                place = self.source.where(MODEL_META)
+                place = self.source.locate(MODEL_META)
                 self.source.problems.add(
                     f"{place}: {name} is {saved}, but there are files for {degree}"
                 )
@@ -101,7 +101,7 @@ class RankFiles:
 def _axes_by_stem(source: Source) -> dict[str, frozenset[str]]:
     """For the weights' files and the optimizer's, the axes that their names have."""
     examples: dict[str, dict[frozenset[str], str]] = defaultdict(dict)
-    for name in source.names:
+    for name in source.top_names:
         if parsed := file_names.parse(name):
             stem, ranks = parsed
             examples[stem][frozenset(ranks)] = name
@@ -112,18 +112,18 @@ def _axes_by_stem(source: Source) -> dict[str, frozenset[str]]:
 
 
 def _told_tp(source: Source) -> int | None:
-    manifest = source.look(MANIFEST, read_manifest)
+    manifest = source.read_if_present(MANIFEST, read_manifest)
     return source.hints.src_mp or (manifest.degrees.get("mp") if manifest else None)
 
 
 def _degrees(source: Source) -> Degrees:
     sizes = dict.fromkeys(Place._fields, 1)
-    for _, ranks in filter(None, map(file_names.parse, source.names)):
+    for _, ranks in filter(None, map(file_names.parse, source.top_names)):
         for axis, rank in ranks.items():
             least = 1 if axis == "moe" else 2  # Only moe is spelled at degree 1.
             sizes[axis] = max(sizes[axis], rank + 1, least)
     ep = max(sizes["moe"], sizes.pop("moe_sharding"))
     degrees = Degrees(pp=sizes["pp"], mp=sizes["tp"], sharding=sizes["shard"], ep=ep)
-    if max(prod(sizes.values()), ep) > 8 * len(source.names):
+    if max(prod(sizes.values()), ep) > 8 * len(source.top_names):
         raise InputError(f"{source}: the file names show {degrees}, but most are missing")
     return degrees

@@ -8,26 +8,27 @@ from ...conventions.config import whole_number
 from ...conventions.experts import expert_counts
 from ...errors import NAME_THE_FAMILY, InputError
 from ...evidence import settle
-from ...evidence.family import SOME_TRAINER
 from ...families.catalog import family_of, libraries
 from ...families.splits import Splits
 from ...families.tensor_names import named_by_family
 from ...formats.json_file import read_json
 from ...formats.paddle_file import Named, read_state_dict
 from ...model.facts import assumed, recorded
+from ...model.files import TrainerFiles
 from ...model.job import Job
-from ...model.model import MASTER, WEIGHT, Model, Parameter
+from ...model.model import MASTER, WEIGHT, Adapter, Model, Parameter
 from ..common import trainer_files
-from ..common.rank_reader import Grid, Rank, RankReader
+from ..common.model_type import LORA_CONFIG
+from ..common.rank_reader import Grid, RankReader, SavedRank
 from ..common.side_files import (
     CONFIG,
-    LORA_CONFIG,
     TRAINER_STATE,
+    add_scheduler,
+    read_scheduler,
     read_side_files,
     recorded_tp,
     tp_keys,
     with_degrees,
-    with_scheduler,
 )
 from ..common.source import Source
 from . import expert_groups, expert_ranks, file_names
@@ -39,15 +40,15 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 
 
 def recognises(source: Source) -> bool:
-    found = [parsed for name in source.names if (parsed := file_names.parse(name))]
+    found = [parsed for name in source.top_names if (parsed := file_names.parse(name))]
     found = [parsed for parsed in found if parsed != (SAFE_WEIGHTS, {})]  # Any layout has that.
-    if source.lone_file or not found or f"{WEIGHTS}.pdopt" in source.names:
+    if source.lone_file or not found or f"{WEIGHTS}.pdopt" in source.top_names:
         return False
-    return TRAINER_STATE in source.names or any(stem != WEIGHTS or axes for stem, axes in found)
+    return TRAINER_STATE in source.top_names or any(stem != WEIGHTS or axes for stem, axes in found)
 
 
 def awaited(source: Source, wants_optimizer: bool) -> str:
-    stems = [parsed[0] for name in source.names if (parsed := file_names.parse(name))]
+    stems = [parsed[0] for name in source.top_names if (parsed := file_names.parse(name))]
     return trainer_files.awaited(source, wants_optimizer, stems.count(file_names.OPTIMIZER))
 
 
@@ -62,7 +63,7 @@ def read(source: Source) -> tuple[Model, Job]:
         by_rank = (_stages(files, reader, moe, model, job) for moe in range(degrees.ep))
         held = list(map(list, zip(*by_rank)))
     model, job = reader.finish(replace(model, has_key_order=files.stem != SAFE_WEIGHTS), job)
-    model = with_scheduler(model, source)
+    model = add_scheduler(model, read_scheduler(source), source)
     if files.has_groups:
         job = replace(job, experts=recorded("global"))
         stages = list(map(expert_groups.joined, held))
@@ -72,9 +73,10 @@ def read(source: Source) -> tuple[Model, Job]:
         stages = [expert_ranks.joined(ranks, numbers.value, source) for ranks in held]
     stages = [[_with_weight(parameter, source) for parameter in stage] for stage in stages]
     source.problems.raise_any()
-    model, job = settle(model, job, stages, source.hints, source.twins)
+    model, job = settle(model, job, stages, source.hints, source.duplicates)
     is_named_by_targets = not libraries()[job.library.value].wraps_in_model_order
-    if model.lora == {} and model.has_optimizer and is_named_by_targets:
+    lacks_settings = isinstance(model, Adapter) and not model.settings
+    if lacks_settings and model.has_optimizer and is_named_by_targets:
         source.read(LORA_CONFIG, read_json)  # Reports it missing: the tensor names follow it.
     _check_config(model, job, source)
     return model, job
@@ -94,32 +96,31 @@ def _stages(
 
 
 def _recorded(files: RankFiles, source: Source) -> tuple[Model, Job]:
-    (model, job), axes = read_side_files(source, "trainer"), files.weight_axes
-    if files.stem == LORA_WEIGHTS and model.lora is None:
-        model = replace(model, lora={})
+    axes = files.weight_axes
+    trainer = TrainerFiles(is_sharded_model="shard" in axes, has_moe_suffix="moe" in axes)
+    model, job = read_side_files(source, trainer, has_adapter_files=files.stem == LORA_WEIGHTS)
     if files.degrees.mp > 1 and "tp" not in axes and files.stem != LORA_WEIGHTS:
         raise InputError(f"{source}: the optimizer is split over tp, but the weights are not")
-    forms = {"sharded_model": "shard" in axes, "moe": "moe" in axes}
-    dialect = job.dialect | {word: "yes" for word, is_so in forms.items() if is_so}
-    job = replace(with_degrees(job, files.degrees), library=SOME_TRAINER, dialect=dialect)
+    job = replace(job, files=replace(job.files, has_adapter_files=isinstance(model, Adapter)))
+    job = replace(with_degrees(job, files.degrees), runs_trainer=True)
     if files.hides_tp and not source.hints.src_mp:
         text = (
             f"the LoRA was saved at tp={files.degrees.mp}, which decides the order in its fused "
             "tensors"
         )
-        job = replace(
-            job, mp=assumed(files.degrees.mp, text, "If it was saved at another, pass --src_mp.")
+        job = job.replace_parallelism(
+            mp=assumed(files.degrees.mp, text, "If it was saved at another, pass --src_mp.")
         )
     return model, job
 
 
 def _with_weight(parameter: Parameter, source: Source) -> Parameter:
     """save_sharded_model leaves out the bfloat16 weights that have a master weight."""
-    weight = parameter.first
+    weight = parameter.main_tensor
     if weight.pieces or not weight.size:
         return parameter
     if MASTER not in parameter.state:
-        source.mismatch(f"{source}: no file holds {parameter.key}, nor its master weight")
+        source.add_mismatch(f"{source}: no file holds {parameter.key}, nor its master weight")
         return parameter
     narrowed = tuple(master.cast(weight.dtype) for master in parameter.state[MASTER])
     return replace(parameter, state=parameter.state | {WEIGHT: narrowed})
@@ -136,32 +137,33 @@ def _unmerged_lora(model: Model, job: Job, grid: Grid, source: Source) -> Grid:
         raise InputError(
             f"{source}: only a family can tell how this LoRA is split\n{NAME_THE_FAMILY}"
         )
-    slots = source.look(first.optimizer or "", read_state_dict) or {}
+    slots = source.read_if_present(first.optimizer or "", read_state_dict) or {}
     is_sequence = any("sequence_parallel" in key for key in slots)
     model = named_by_family(model, job, family, is_sequence)
     splits = Splits(model, family)
     weights: list[dict[str, Named]] = [{} for _ in grid]
     for key, parameter in model.parameters():
-        split, tensor = splits.find(key, parameter), parameter.first
+        split, tensor = splits.find(key, parameter), parameter.main_tensor
         axis = split.axis if split else None
         if axis is not None and tensor.shape[axis] % degree:
             raise InputError(f"{first.path}: {key} is {tensor}, which is not {degree} equal parts")
         parts = [tensor] * degree if axis is None else tensor.split(axis, degree)
         for of_rank, part in zip(weights, parts):
             of_rank[key] = Named(parameter.name, part)
-    return [[Rank(r.path, own, r.optimizer) for r in row] for row, own in zip(grid, weights)]
+    return [[SavedRank(r.path, own, r.optimizer) for r in row] for row, own in zip(grid, weights)]
 
 
 def _check_config(model: Model, job: Job, source: Source) -> None:
     """The names of the files cannot show that the last rank's are missing. The config can."""
-    config, degrees, place = model.config or {}, job.degrees, source.where(CONFIG)
+    config, degrees, place = model.config or {}, job.degrees, source.locate(CONFIG)
     tp, layers = recorded_tp(config), whole_number(config, "num_hidden_layers")
     if not source.hints.config and tp > degrees.mp:
         tp_key = next(key for key in tp_keys() if config.get(key) == tp)
         source.problems.add(f"{place}: {tp_key} is {tp}, but there are files for {degrees.mp}")
-    if degrees.pp > 1 and layers and layers > len(job.blocks.value) > 0:
+    if degrees.pp > 1 and layers and layers > len(job.pipeline.blocks.value) > 0:
+        block_count = len(job.pipeline.blocks.value)
         source.problems.add(
-            f"{place}: the model has {layers} layers, but the files hold {len(job.blocks.value)}: "
+            f"{place}: the model has {layers} layers, but the files hold {block_count}: "
             f"those of pp{degrees.pp:02d} seem to be missing"
         )
     elif degrees.pp > 1 and _lacks_final_layers(model, job):
@@ -169,17 +171,18 @@ def _check_config(model: Model, job: Job, source: Source) -> None:
             f"{source}: the files hold nothing that comes after the blocks: "
             f"those of pp{degrees.pp:02d} seem to be missing"
         )
-    if ("moe" in job.dialect or degrees.ep > 1) and model.lora is None:
+    has_moe_suffix = job.get_layout_files(TrainerFiles).has_moe_suffix
+    if (has_moe_suffix or degrees.ep > 1) and not isinstance(model, Adapter):
         _check_expert_count(model, degrees.ep, source)
     source.problems.raise_any()
 
 
 def _lacks_final_layers(model: Model, job: Job) -> bool:
     """The last stage may hold no block, and then the count of blocks does not show its loss."""
-    if model.lora is not None or model.has_pipeline_keys or model.family.doubt:
+    if isinstance(model, Adapter) or model.has_pipeline_keys or model.family.doubt:
         return False
-    last_block = max(job.blocks.value, default=job.entries.value)
-    has_final_entries = job.entries.value > last_block + 1
+    last_block = max(job.pipeline.blocks.value, default=job.pipeline.entry_count.value)
+    has_final_entries = job.pipeline.entry_count.value > last_block + 1
     return has_final_entries and all(layer.index <= last_block for layer in model.layers)
 
 
@@ -188,6 +191,6 @@ def _check_expert_count(model: Model, ep: int, source: Source) -> None:
     for key in _EXPERT_COUNTS:
         if isinstance(count := (model.config or {}).get(key), int) and count > held > 0:
             source.problems.add(
-                f"{source.where(CONFIG)}: {key} is {count}, but the files hold {held}: "
+                f"{source.locate(CONFIG)}: {key} is {count}, but the files hold {held}: "
                 f"those of expert rank {ep} seem to be missing"
             )

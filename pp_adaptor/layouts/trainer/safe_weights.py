@@ -16,7 +16,7 @@ from ...families.tensor_names import named_by_family
 from ...formats.paddle_file import Named, read_state_dict
 from ...model.job import Job
 from ...model.model import WEIGHT, Model, Parameter
-from ..common.rank_reader import Grid, Rank
+from ..common.rank_reader import Grid, SavedRank
 from ..common.shards import framework
 from ..common.source import Source
 from ..common.turned_weights import PYTORCH, listed_for, turned
@@ -57,7 +57,7 @@ def _named(names: dict[str, str], weights: Weights) -> Weights:
     return named | {key: weight for key, weight in weights.items() if key not in names}
 
 
-def _names(firsts: list[Rank], model: Model, job: Job, source: Source) -> list[dict[str, str]]:
+def _names(firsts: list[SavedRank], model: Model, job: Job, source: Source) -> list[dict[str, str]]:
     """For each stage, its keys in the model's order, with their tensor names."""
     stages = [
         [Parameter(k, "", {WEIGHT: (w.tensor,)}) for k, w in r.weights.items()] for r in firsts
@@ -69,13 +69,13 @@ def _names(firsts: list[Rank], model: Model, job: Job, source: Source) -> list[d
             "Pass --family, or --weights_only."
         )
     source.notes.rely_on(model.family)
-    slots = source.look(firsts[0].optimizer or "", read_state_dict) or {}
+    slots = source.read_if_present(firsts[0].optimizer or "", read_state_dict) or {}
     model = named_by_family(model, job, family, any("sequence_parallel" in key for key in slots))
     names = {key: parameter.name for key, parameter in model.parameters()}
     return [
         {
             e.prefix + p.key: p.name or names.get(p.tied_to, "")
-            for e in model.built_on(stage)
+            for e in model.list_built_layers(stage)
             for p in e.parameters
         }
         for stage in range(len(firsts))

@@ -1,0 +1,32 @@
+"""Decides, while a checkpoint is being read, whether it holds a full model or a LoRA adapter."""
+
+from __future__ import annotations
+
+from ...formats.json_file import read_json
+from ...model.model import Adapter, FullModel
+from .source import Source
+
+LORA_CONFIG = "lora_config.json"
+
+
+def start_model(
+    source: Source, has_adapter_files: bool, settings_name: str = LORA_CONFIG
+) -> FullModel | Adapter:
+    """Returns an empty model of the type that the checkpoint holds.
+
+    A checkpoint is a LoRA job's if it has LoRA settings, or if its tensor files have the names that
+    its layout gives to an adapter's. `settings_name` is the layout's file for those settings.
+
+    Keys such as `lora_A` do not decide it, since a model of the user's own may have them too. They
+    count only where a target's file names depend on it, which `changes.lora_jobs` sees to.
+    """
+    settings = None
+    if LORA_CONFIG in source.files:
+        settings = source.read(LORA_CONFIG, read_json)
+    if settings_name != LORA_CONFIG:  # Paddle's file is stale in another library's folder.
+        settings = None
+        if settings_name in source.files:
+            settings = source.read(settings_name, read_json)
+    if settings is None and not has_adapter_files:
+        return FullModel()
+    return Adapter(settings=settings or {})
