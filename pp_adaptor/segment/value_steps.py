@@ -60,7 +60,7 @@ def drop_optimizer(step: steps.DropOptimizer, work: Work) -> None:
     if work.model.has_optimizer and not work.request.merge_lora:
         work.notes.add_loss(OPTIMIZER_LEFT_OUT)
     work.model = optimizer_state.without_optimizer(work.model)
-    if not work.model.layers:
+    if not any(layer.parameters for layer in work.model.layers):
         raise InputError(
             "the source has optimizer state but no weights, so the target would be empty\n"
             "Leave out --weights_only, or pass a folder that has the weights too."
