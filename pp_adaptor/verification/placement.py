@@ -135,6 +135,8 @@ class _PlacementCheck:
         if not self.has_pipeline_keys:
             return
         method = self.manifest.facts.method
+        if method is None and self.manifest.request is None:
+            return  # Version 0.1.0 did not record the method, so it may have been any.
         if method == "uniform":
             is_right = self._is_cut_uniformly()
         elif method == "boundaries" or source is None:

@@ -9,6 +9,7 @@ from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import Seg
 import pp_adaptor
 from pp_adaptor.verification import pipeline_cuts
 from tests import decoders
+from tests.support import SAMPLES
 
 
 def block(x):
@@ -94,3 +95,14 @@ def test_a_cut_that_no_model_of_the_library_makes_is_left_unchecked(tmp_path):
     report = pp_adaptor.verify(source, tmp_path / "target")
     assert report.differences == []
     assert "where the Trainer's model cuts its pipeline" in report.unchecked
+
+
+@pytest.mark.parametrize("method", ["uniform", "balanced", "0,1,5"])
+def test_a_manifest_that_records_no_method_may_have_any_cuts(method, tmp_path):
+    target = tmp_path / "target"
+    pp_adaptor.adapt(SAMPLES / "gpt_pp4", target, dst_pp=3, segment_method=method, workers=1)
+    manifest = json.loads((target / "pp-adapt.json").read_text())
+    del manifest["request"], manifest["source_files"], manifest["steps"]
+    del manifest["facts"]["method"]
+    (target / "pp-adapt.json").write_text(json.dumps(manifest | {"format_version": 1}))
+    assert pp_adaptor.verify(SAMPLES / "gpt_pp4", target).differences == []
