@@ -19,11 +19,11 @@ def _parse_settings(lines):
 
 
 def trainer_arguments(report):
-    return _parse_settings(line for line in report.advice if "model's config" not in line)
+    return _parse_settings(line for line in report.next_steps if "model's config" not in line)
 
 
 def model_settings(report):
-    return _parse_settings(line for line in report.advice if "model's config" in line)
+    return _parse_settings(line for line in report.next_steps if "model's config" in line)
 
 
 def warnings_of(report):

@@ -216,7 +216,7 @@ class Conversion:
             input_files = {**self.source.files, **self.assets.borrowed}
             handover = Handover(
                 deliveries,
-                self.layout.surplus(self.destination.path, context, options.overwrite),
+                self.layout.find_surplus_folders(self.destination.path, context, options.overwrite),
                 partial(why_kept, options.other_inputs(), input_files),
                 overwrite=options.overwrite,
                 checksum=options.checksum,
@@ -254,7 +254,7 @@ class Conversion:
         def lay_out_files(folder: str) -> list[OutputFile]:
             return files_of(self.layout, dataclasses.replace(context, folder=folder))
 
-        folders = self.layout.folders()
+        folders = self.layout.list_target_folders()
         lay_out_files(folders[0])  # This may add notes, which the manifest must have.
         manifest = make_manifest(context, self.layout, self.plan.steps, self.source_files)
         deliveries = []

@@ -31,7 +31,7 @@ def make_manifest(
         request=context.request,
         source_files=source_files,
         layout=context.job.layout,
-        degrees=dict(layout.degrees(context.job)),
+        degrees=dict(layout.get_degrees(context.job)),
         cuts=context.job.pipeline.cuts.value,
         assumptions=context.notes.assumptions,
         losses=context.notes.losses,
@@ -52,6 +52,7 @@ def make_report(
     """Reports the plan. A run that writes the target adds what it has done."""
     family = family_of(source.model, source.job)
     first_part = deliveries[0]  # All parts have one size, so the others need not be laid out.
+    advice = layout.compose_advice(context)
     return AdaptReport(
         status="planned",
         source=[str(root) for root in context.source.roots],
@@ -71,7 +72,8 @@ def make_report(
         assumptions=context.notes.assumptions,
         notices=context.notes.notices,
         losses=context.notes.losses,
-        advice=layout.advise(context),
+        next_steps=list(advice.next_steps),
+        advice=list(advice.all_lines),
         files=len(first_part.files) * len(deliveries),
         bytes=first_part.size * len(deliveries),
         bytes_free=free_bytes(destination.lock_path.parent),

@@ -127,7 +127,7 @@ def _peek_checkpoint(found: Extraction, options: PeekOptions, notes: Notes) -> P
     slots = sorted(roles - {WEIGHT, MASTER})
     kinds = (name for slot, name in _OPTIMIZERS.items() if any(s.startswith(slot) for s in slots))
     kind = job.sharding_plan.value.kind
-    degrees: dict[str, int | None] = dict(found.layout.degrees(job))
+    degrees: dict[str, int | None] = dict(found.layout.get_degrees(job))
     unknown_degrees = [name for name in _unknown_degrees(model, job) if name in degrees]
     degrees.update(dict.fromkeys(unknown_degrees))
     if job.parallelism.rank_count:
@@ -155,5 +155,5 @@ def _peek_checkpoint(found: Extraction, options: PeekOptions, notes: Notes) -> P
         stages=stage_summaries(model, job),
         assumptions=[str(doubt) for doubt in doubts],
         notices=[*notes.notices, *notes.losses],
-        tensors=_listing(found.layout.stored_tensors(found.storage), options),
+        tensors=_listing(found.layout.list_stored_tensors(found.storage), options),
     )

@@ -40,7 +40,7 @@ def choose_destination(
     options: AdaptOptions, request: Request, source: Extraction, layout: Layout, target: Job
 ) -> Destination:
     path = absolute(options.dst_path or _make_default_path(request, source, target))
-    parts = [path / folder for folder in layout.folders()]
+    parts = [path / folder for folder in layout.list_target_folders()]
     return Destination(path, parts, is_file=request.file_name is not None)
 
 

@@ -41,7 +41,10 @@ class AdaptReport:
     assumptions: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     losses: list[str] = field(default_factory=list)
+    next_steps: list[str] = field(default_factory=list)
+    """These lines say what the user must do to go on from this target. The command prints them."""
     advice: list[str] = field(default_factory=list)
+    """This is the full advice: the next steps one by one, and then the general remarks."""
     files: int
     bytes: int
     bytes_free: int

@@ -55,11 +55,11 @@ def find_unused_flags(options: AdaptOptions, layout: Layout, source: Job, target
     has_example = bool(options.like or options.model)
     involves_peft = any(isinstance(job.files, PeftFiles) for job in (source, target))
     is_used_by_flag = {
-        "no_rank_folder": layout.obeys("no_rank_folder"),
-        "save_sharded_model": layout.obeys("save_sharded_model") and is_sharded,
-        "max_shard_size": layout.obeys("max_shard_size"),
-        "dst_format": layout.obeys("dst_format"),
-        "reset_rng": layout.obeys("reset_rng"),
+        "no_rank_folder": layout.obeys_option("no_rank_folder"),
+        "save_sharded_model": layout.obeys_option("save_sharded_model") and is_sharded,
+        "max_shard_size": layout.obeys_option("max_shard_size"),
+        "dst_format": layout.obeys_option("dst_format"),
+        "reset_rng": layout.obeys_option("reset_rng"),
         "dst_library": target.library.value != TRANSFORMERS,
         "lora_alpha": bool(options.merge_lora) or involves_peft,
         "cast_all": bool(options.dtype),

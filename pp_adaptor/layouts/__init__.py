@@ -35,7 +35,7 @@ _OTHER_CHECKPOINT = re.compile(r"checkpoint-\d+/")
 
 
 def recognise_layout(source: Source) -> Layout | None:
-    return next((layout for layout in LAYOUTS.values() if layout.recognises(source)), None)
+    return next((layout for layout in LAYOUTS.values() if layout.recognises_source(source)), None)
 
 
 def find_layout(source: Source) -> Layout:
@@ -77,7 +77,7 @@ def files_of(layout: Layout, context: WriteContext) -> list[OutputFile]:
     own = {name: path for name, path in side_files.items() if is_own(name)}
     others = [n for n in side_files if n not in own and n not in context.assets.displaced]
     context = dataclasses.replace(context, layout_side_files=own if context.is_same_layout else {})
-    files = {file.path: file for file in layout.write(context)}
+    files = {file.path: file for file in layout.lay_out_files(context)}
     copied = [name for name in others if name not in files and _still_holds(name, layout, context)]
     copied_paths = {name: side_files[name] for name in copied} | dict(context.assets.borrowed)
     files |= {name: context.copy_file(path, name) for name, path in copied_paths.items()}

@@ -21,6 +21,7 @@ from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
 from ..model.request import Request
+from .common.advice import Advice
 from .common.capacity import Capacity
 from .common.layout import Layout, WriteContext
 from .common.shards import framework, has_shards, read_shards, shard_files
@@ -42,7 +43,7 @@ class HuggingFaceLayout(Layout):
         r"|(\.git|\.cache|onnx|original|coreml|openvino)/.*"
     )
 
-    def recognises(self, source: Source) -> bool:
+    def recognises_source(self, source: Source) -> bool:
         if source.lone_file not in (None, f"{STEM}.safetensors") or not has_shards(source, STEM):
             return False
         saved_by = framework(source, STEM)
@@ -52,7 +53,7 @@ class HuggingFaceLayout(Layout):
         is_paddles = keys & {library.config_mark for library in libraries().values()}
         return f"{STEM}.safetensors" not in source.top_names or bool(keys and not is_paddles)
 
-    def read(self, source: Source) -> tuple[Model, Job]:
+    def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
         if not has_shards(source, STEM):
             raise InputError(f"{source}: expected {STEM}.safetensors, or an index of such files")
         model, job = read_side_files(source, HuggingFaceFiles())
@@ -64,12 +65,12 @@ class HuggingFaceLayout(Layout):
         job = job.replace_library(recorded(TRANSFORMERS))
         return settle(model, job, [parameters], source.hints, [])
 
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
         keys = self.capacity.model_keys(request)
         return replace(job.replace_library(recorded(TRANSFORMERS)), key_style=keys)
 
-    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+    def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
         tensors = {key: parameter.main_tensor for key, parameter in context.model.parameters()}
         yield from shard_files(
             STEM, tensors, parse_size(context.request.max_shard_size or "5GB"), "pt"
@@ -80,8 +81,8 @@ class HuggingFaceLayout(Layout):
                 config = with_torch_dtype_alone(config)
             yield json_file(CONFIG, config)
 
-    def advise(self, context: WriteContext) -> list[str]:
-        return ["Load with transformers' AutoModelForCausalLM.from_pretrained."]
+    def compose_advice(self, context: WriteContext) -> Advice:
+        return Advice.from_steps(["Load with transformers' AutoModelForCausalLM.from_pretrained."])
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
         return not self.is_own_file(name) and not is_only_for_training(name)

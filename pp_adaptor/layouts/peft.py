@@ -22,6 +22,7 @@ from ..model.model import WEIGHT, Model, Parameter, get_lora_settings
 from ..model.notes import Notes
 from ..model.request import Request
 from ..model.tensor import Tensor
+from .common.advice import Advice
 from .common.capacity import Capacity
 from .common.layout import Layout, WriteContext
 from .common.side_files import read_side_files
@@ -36,11 +37,11 @@ class Peft(Layout):
     capacity = Capacity(PeftFiles)
     _tensor_files = r"adapter_model\.(safetensors|bin)|adapter_config\.json"
 
-    def recognises(self, source: Source) -> bool:
+    def recognises_source(self, source: Source) -> bool:
         has_model = any(n.startswith("model") and ".safetensors" in n for n in source.top_names)
         return not has_model and (TENSORS in source.top_names or PICKLED in source.top_names)
 
-    def read(self, source: Source) -> tuple[Model, Job]:
+    def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
         if TENSORS not in source.files:
             raise InputError(
                 f"{source.locate(PICKLED)}: PyTorch's pickles are not read\n"
@@ -56,29 +57,31 @@ class Peft(Layout):
         model = replace(model, family=family, has_key_order=False)
         return settle(model, _of_peft(job), [parameters], source.hints, [])
 
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
         return replace(_of_peft(job), key_style=self.capacity.model_keys(request))
 
-    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+    def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
         model = context.model
         tensors = {
-            self.key_in_file(key, model, context.job): _turned(key, parameter.main_tensor)
+            self.spell_stored_key(key, model, context.job): _turned(key, parameter.main_tensor)
             for key, parameter in model.parameters()
         }
         yield safetensors_file(TENSORS, tensors, "pt")
         if settings := get_lora_settings(model):
             yield json_file(SETTINGS, settings)
 
-    def key_in_file(self, key: str, model: Model, job: Job) -> str:
+    def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
         if factor := factor_of(key):
             return _PREFIX + key + ".weight" * (not factor.is_of_table)
         module, _, leaf = key.rpartition(".")
         is_wrapped = any(other.startswith(f"{module}.lora_") for other in model.full_keys())
         return f"{_PREFIX}{module}.base_layer.{leaf}" if is_wrapped else _PREFIX + key
 
-    def advise(self, context: WriteContext) -> list[str]:
-        return ["Load it onto its base model with PEFT's PeftModel.from_pretrained."]
+    def compose_advice(self, context: WriteContext) -> Advice:
+        return Advice.from_steps(
+            ["Load it onto its base model with PEFT's PeftModel.from_pretrained."]
+        )
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
         return not is_only_for_training(name)

@@ -20,6 +20,7 @@ from ..model.model import WEIGHT, Layer, Model, Parameter, ServingRanks
 from ..model.notes import Notes
 from ..model.request import Request
 from ..model.tensor import Tensor
+from .common.advice import Advice
 from .common.capacity import Capacity
 from .common.layout import Layout, Listed, WriteContext
 from .common.shards import has_shards, read_shards, shard_files
@@ -44,10 +45,10 @@ class ServingLayout(Layout):
     ranks: range = range(0)
     dtype: str | None = None
 
-    def recognises(self, source: Source) -> bool:
+    def recognises_source(self, source: Source) -> bool:
         return bool(rank_sources(source))
 
-    def read(self, source: Source) -> tuple[Model, Job]:
+    def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
         ranks = rank_sources(source)
         layers = (
             Layer(
@@ -68,7 +69,7 @@ class ServingLayout(Layout):
             parallelism=Parallelism(rank_count=recorded(ranks) if ranks else None),
         )
 
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         notes.assume(model.caveat)
         if model.config is None:
             raise InputError(f"the source's {CONFIG} is missing")
@@ -84,10 +85,10 @@ class ServingLayout(Layout):
             "world_size": self.world_size
         }
 
-    def folders(self) -> list[str]:
+    def list_target_folders(self) -> list[str]:
         return list(map(folder_name, self.ranks))
 
-    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+    def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
         if context.serving_plan is None:
             raise InputError("only split writes the serving layout")
         tensors = context.serving_plan.on_rank(rank_number(context.folder) or 0)
@@ -99,15 +100,17 @@ class ServingLayout(Layout):
             else json_file(CONFIG, context.model.config)
         )
 
-    def advise(self, context: WriteContext) -> list[str]:
-        return [
-            f"This node has rank_{self.ranks[0]} to rank_{self.ranks[-1]}, of {self.world_size}."
-        ]
+    def compose_advice(self, context: WriteContext) -> Advice:
+        return Advice.from_steps(
+            [f"This node has rank_{self.ranks[0]} to rank_{self.ranks[-1]}, of {self.world_size}."]
+        )
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
         return is_copied(name)
 
-    def surplus(self, path: Path, context: WriteContext, overwrite: bool) -> list[Path]:
+    def find_surplus_folders(
+        self, path: Path, context: WriteContext, overwrite: bool
+    ) -> list[Path]:
         """Ranks that were cut in different ways can load together, and compute nonsense."""
         there = rank_sources(Source(path, Hints(), Notes())) if path.is_dir() else {}
         others = {
@@ -131,10 +134,10 @@ class ServingLayout(Layout):
         sizes = " ".join(f"{name}={size}" for name, size in cut.items())
         return f"{rank} is of another split: {sizes} dtype={theirs.changes.dtype}"
 
-    def degrees(self, job: Job) -> Mapping[str, int]:
+    def get_degrees(self, job: Job) -> Mapping[str, int]:
         return job.get_layout_files(ServingFiles).sizes
 
-    def stored_tensors(self, source: Source) -> Iterator[Listed]:
+    def list_stored_tensors(self, source: Source) -> Iterator[Listed]:
         for rank, own in rank_sources(source).items():
             yield from ((folder_name(rank), key, "", t) for key, t in read_rank(own).items())
 

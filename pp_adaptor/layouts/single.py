@@ -24,6 +24,7 @@ from ..model.job import Job
 from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..model.request import Request
+from .common.advice import Advice
 from .common.capacity import Capacity
 from .common.layout import Layout, WriteContext
 from .common.rank_reader import RankReader, SavedRank
@@ -40,10 +41,10 @@ class Single(Layout):
     _tensor_files = r"model(_state)?\.(pdparams|pdopt|safetensors)"
     _file_options = ("dst_format",)
 
-    def recognises(self, source: Source) -> bool:
+    def recognises_source(self, source: Source) -> bool:
         return bool(_candidates(source))
 
-    def read(self, source: Source) -> tuple[Model, Job]:
+    def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
         name = _weights_name(source)
         model, job = read_side_files(source, SingleFiles())
         weights, is_pickle = (
@@ -69,7 +70,7 @@ class Single(Layout):
             job = replace(job, files=files, library=recorded(TRANSFORMERS))
         return settle(model, job, [_plain(parameters)], source.hints, source.duplicates)
 
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
         job = replace(job, key_style=given_or(request.dst_keys, assumed("model if known")))
         is_repacked = pattern.layout == self.name or not _is_pickle(request)
@@ -82,7 +83,7 @@ class Single(Layout):
             job = job.replace_library(pattern.library)
         return replace(job, files=replace(job.files, is_for_weights_alone=not _is_pickle(request)))
 
-    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+    def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
         keys, name = context.list_stage_keys(0), _target_name(context.request)
         if _is_pickle(context.request):
             writer = StageWriter(context, keys)
@@ -95,10 +96,10 @@ class Single(Layout):
         if not context.request.file_name:
             yield from config_files(context, tp=1, pipe=False)
 
-    def advise(self, context: WriteContext) -> list[str]:
+    def compose_advice(self, context: WriteContext) -> Advice:
         is_pipeline = context.model.has_pipeline_keys
         keys = "a PipelineLayer of one stage" if is_pipeline else "the unpipelined model"
-        return [f"{_target_name(context.request)} has the keys of {keys}."]
+        return Advice.from_steps([f"{_target_name(context.request)} has the keys of {keys}."])
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
         is_of_use = _is_pickle(context.request) or not is_only_for_training(name)

@@ -34,6 +34,7 @@ from ..model.notes import Notes
 from ..model.request import Request
 from ..model.tensor import Tensor, concatenate
 from .common import trainer_files
+from .common.advice import Advice, spell_arguments
 from .common.capacity import Capacity, assign_trainer
 from .common.layout import Layout, WriteContext
 from .common.shards import framework, has_shards, index_name, read_ranges, read_shards, shard_files
@@ -46,7 +47,7 @@ from .common.side_files import (
     recorded_tp,
 )
 from .common.source import Source
-from .common.trainer_advice import format_arguments, spell_arguments
+from .common.trainer_advice import choose_format_arguments, list_resuming_remarks
 from .common.turned_weights import PYTORCH, listed_by, listed_for, turned
 
 MODEL, LORA, OPTIMIZER, MASTERS = "model", "peft_model", "optimizer", "master_weights"
@@ -63,7 +64,7 @@ class Unified(Layout):
     _own_files = trainer_files.RANK_FILES
     _file_options = ("reset_rng",)
 
-    def recognises(self, source: Source) -> bool:
+    def recognises_source(self, source: Source) -> bool:
         has_state = any(index_name(stem) in source.top_names for stem in (OPTIMIZER, MASTERS))
         if has_state or (has_shards(source, LORA) and not source.lone_file):
             return True
@@ -71,7 +72,7 @@ class Unified(Layout):
             return False
         return framework(source, MODEL) == "np" or _only_looks_like_pytorchs(source)
 
-    def read(self, source: Source) -> tuple[Model, Job]:
+    def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
         model, job = read_side_files(
             source, UnifiedFiles(), has_adapter_files=has_shards(source, LORA)
         )
@@ -101,7 +102,7 @@ class Unified(Layout):
             model = _in_parts(model, job, source)
         return _weights_from_masters(model, job) if trains_masters and not is_half else model, job
 
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.job(model, pattern, request, notes)
         if isinstance(model, Adapter):  # Its tp parts are saved side by side, unmerged.
             # A flex job is bound to no tp, and PaddleFormers loads such an adapter only at tp=1.
@@ -120,7 +121,7 @@ class Unified(Layout):
             files=replace(job.files, has_adapter_files=isinstance(model, Adapter)),
         )
 
-    def write(self, context: WriteContext) -> Iterator[OutputFile]:
+    def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
         weights, masters, slots = _whole_tensors(context)
         # One file to an index: a job of one process reads no other.
         if listed := _turned_in(context):
@@ -137,7 +138,7 @@ class Unified(Layout):
         yield from trainer_files.progress_files(context)
         yield from trainer_files.random_state_files(context)
 
-    def advise(self, context: WriteContext) -> list[str]:
+    def compose_advice(self, context: WriteContext) -> Advice:
         library = libraries()[context.job.library.value]
         at = (
             f"{library.arguments['mp']}={context.degrees.mp}"
@@ -151,7 +152,7 @@ class Unified(Layout):
         how = (
             "Load with from_pretrained"
             if is_plain_model
-            else f"Resume with {spell_arguments(format_arguments(context))}"
+            else f"Resume with {spell_arguments(choose_format_arguments(context))}"
         )
         lines = [f"{how}, at {at}."]
         if (
@@ -160,9 +161,9 @@ class Unified(Layout):
             and not _turned_in(context)
         ):
             lines.append("Set convert_from_hf=False, since no weight is saved transposed.")
-        return [*lines, *trainer_files.resuming_advice(context)]
+        return Advice.from_steps(lines, list_resuming_remarks(context))
 
-    def awaited(self, source: Source, wants_optimizer: bool) -> str:
+    def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:
         return trainer_files.awaited(source, wants_optimizer, 0)
 
 

@@ -73,7 +73,7 @@ def copies_of(found: Extraction, reader: Threads) -> list[Copy]:
                 role: [views.stored(reader, t) for t in value] for role, value in values.items()
             }
             key, label = layer.prefix + parameter.key, prefix + parameter.key
-            label = found.layout.key_in_file(label, model, job)
+            label = found.layout.spell_stored_key(label, model, job)
             copies.append(
                 Copy(
                     key, label, layer, parameter, blocks.get(layer.index), parameter.tied_to, roles

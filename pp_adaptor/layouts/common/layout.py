@@ -20,6 +20,7 @@ from ...model.model import Model
 from ...model.notes import Notes
 from ...model.request import Request
 from ...model.tensor import InFile, Tensor
+from .advice import Advice
 from .assets import Assets
 from .capacity import Capacity
 from .source import Source
@@ -82,28 +83,28 @@ class Layout(ABC):
     """These are the options about the look of the files that this layout obeys."""
 
     @abstractmethod
-    def recognises(self, source: Source) -> bool:
+    def recognises_source(self, source: Source) -> bool:
         """By names alone if it can, since `watch` asks this of many folders."""
 
     @abstractmethod
-    def read(self, source: Source) -> tuple[Model, Job]:
+    def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
         """Indexes the tensors, and has `evidence.settle` work out what the files leave open."""
 
     @abstractmethod
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         """The job that it would be written for, which takes after `pattern`.
 
         Raises InputError if it cannot hold what is wished for.
         """
 
     @abstractmethod
-    def write(self, context: WriteContext) -> Iterable[OutputFile]: ...
+    def lay_out_files(self, context: WriteContext) -> Iterable[OutputFile]: ...
 
     @abstractmethod
-    def advise(self, context: WriteContext) -> list[str]:
+    def compose_advice(self, context: WriteContext) -> Advice:
         """How to go on from the target."""
 
-    def awaited(self, source: Source, wants_optimizer: bool) -> str:
+    def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:
         """A file that a finished save has and this one lacks."""
         return ""
 
@@ -111,7 +112,7 @@ class Layout(ABC):
         """Whether a save looks as if its last stages had not begun to write."""
         return False
 
-    def obeys(self, option: str) -> bool:
+    def obeys_option(self, option: str) -> bool:
         return option in self._file_options
 
     def is_tensor_file(self, name: str) -> bool:
@@ -124,21 +125,32 @@ class Layout(ABC):
         """Whether a file of the source that no layout knows is copied into the target."""
         return not self.is_own_file(name)
 
-    def folders(self) -> list[str]:
+    def list_target_folders(self) -> list[str]:
         """The parts of a target that each appear whole, all of one size. "" is the target."""
         return [""]
 
-    def surplus(self, path: Path, context: WriteContext, overwrite: bool) -> list[Path]:
+    def find_surplus_folders(
+        self, path: Path, context: WriteContext, overwrite: bool
+    ) -> list[Path]:
         """The folders at `path` that are left from an old target, if that is to be replaced."""
         return []
 
-    def degrees(self, job: Job) -> Mapping[str, int]:
+    def get_degrees(self, job: Job) -> Mapping[str, int]:
         return job.degrees.as_dict()
 
-    def key_in_file(self, key: str, model: Model, job: Job) -> str:
+    def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
         return key
 
-    def stored_tensors(self, source: Source) -> Iterator[Listed]:
+    def list_stored_tensors(self, source: Source) -> Iterator[Listed]:
         """For `peek`, once `read` has run."""
         for name in sorted(source.tensor_files):
             yield from ((name, *listed) for listed in tensors_in(source.files[name]))
+
+    def read(self, source: Source) -> tuple[Model, Job]:  # OLD NAME
+        return self.read_checkpoint(source)
+
+    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:  # OLD NAME
+        return self.plan_target_job(model, pattern, request, notes)
+
+    def awaited(self, source: Source, wants_optimizer: bool) -> str:  # OLD NAME
+        return self.find_awaited_file(source, wants_optimizer)

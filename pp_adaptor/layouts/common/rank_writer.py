@@ -11,7 +11,7 @@ from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
 from ...model.dtypes import TINY_FLOATS
 from ...model.model import WEIGHT, Parameter, get_rank_part
-from ...model.sharding import ShardingV1, ShardingV2, Stage2
+from ...model.sharding import Stage2
 from ...model.tensor import Array, FlatRange
 from .layout import WriteContext
 from .optimizer_file import optimizer_file
@@ -72,27 +72,3 @@ def state_on_rank(
         is_sliced = flat_range and parameter.is_elementwise(role)
         state[role] = FlatRange(tensor, *flat_range) if flat_range and is_sliced else tensor
     return state
-
-
-def degrees_advice(context: WriteContext, spelling: Mapping[str, str]) -> str:
-    degrees, sharding = context.degrees.as_dict(), context.job.sharding_plan.value
-    named = (name for name in spelling if name != "ep" or degrees["ep"] > 1)
-    verb = "Resume" if context.model.has_optimizer else "Load it in a job"
-    line = f"{verb} with " + ", ".join(f"{spelling[name]}={degrees[name]}" for name in named)
-    if (
-        context.degrees.sharding == 1
-        or not context.job.files.finds_state_by_name
-        or not context.model.has_optimizer
-    ):
-        return line + "."
-    if isinstance(sharding, ShardingV2):
-        size = f"comm_buffer_size_MB={sharding.bucket_mb}"
-        return f"{line}; sharding is stage 1 with split_param and {size}."
-    if not isinstance(sharding, ShardingV1):
-        return f"{line}; sharding is {sharding.kind}."
-    if sharding.owners == "unsorted":
-        return f"{line}; sharding is stage 1, with FLAGS_sharding_sort_parameters=0."
-    return f"{line}; sharding is stage 1."
-
-
-KEEP_BATCH = "Keep the global batch size: the trainer finds its place in the data from the step."

@@ -1,8 +1,12 @@
-"""Tells how a library's Trainer goes on from a target. Its words come from the library's file."""
+"""This module tells the user how a library's Trainer goes on from a target.
+
+A library is the code that runs the job, such as PaddleNLP or PaddleFormers. Each has its own names
+for the Trainer's arguments, and those come from the library's YAML file.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -10,81 +14,132 @@ from ...families.catalog import libraries
 from ...families.schema import Library
 from ...model.job import Degrees, Job
 from ...model.sharding import ShardingV1, ShardingV2
+from .advice import KEEP_BATCH, Advice, phrase_launch, spell_arguments
 from .layout import WriteContext
+from .trainer_files import keeps_random_state
 
 
-def spell_arguments(arguments: Mapping[str, object]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in arguments.items())
+def advise_on_resuming(context: WriteContext, layout_settings: Sequence[str] = ()) -> Advice:
+    """Returns the advice for a target that the Trainer loads with resume_from_checkpoint.
+
+    Each of `layout_settings` is a phrase such as "load_sharded_model=True". They are arguments of
+    the Trainer as the degrees are, so they are printed on the same line.
+    """
+    settings = list(layout_settings)
+    if format_arguments := choose_format_arguments(context):
+        settings.insert(0, spell_arguments(format_arguments))
+
+    degrees_line, *other_steps = list_launch_steps(context)
+    arguments_line = degrees_line
+    if settings:
+        arguments_line += f" Set {'; '.join(settings)}."
+
+    setting_lines = [f"Set {setting}." for setting in settings]
+    return Advice(
+        next_steps=[arguments_line, *other_steps],
+        all_lines=[degrees_line, *other_steps, *setting_lines, *list_resuming_remarks(context)],
+    )
 
 
-def deals_experts_over_stage(job: Job) -> bool:
-    """Whether ep is a degree of the Trainer's. In moeNN files it counts data-parallel ranks."""
+def list_launch_steps(context: WriteContext) -> list[str]:
+    """Returns a line with the degrees, and then any for the environment and the pipeline."""
+    job = context.job
+    library = libraries()[job.library.value]
+    steps = [_describe_degrees(context, library)]
+
+    is_unsorted = job.sharding_plan.value == ShardingV1(owners="unsorted")
+    if is_unsorted and compute_launch_degrees(job).sharding > 1 and _has_state_by_rank(context):
+        steps.append("Put FLAGS_sharding_sort_parameters=0 in the job's environment.")
+    if job.pp.value > 1 or job.pipeline.pipe_settings:
+        steps.append(_describe_pipeline(job, library))
+    return steps
+
+
+def list_resuming_remarks(context: WriteContext) -> list[str]:
+    """Returns the general remarks on the batch size and on random state."""
+    if not context.model.has_optimizer:
+        return []
+    if keeps_random_state(context):
+        return [KEEP_BATCH, "Random state is copied."]
+    return [
+        KEEP_BATCH,
+        "Random state cannot be converted and is left out: the job starts it from its seed.",
+    ]
+
+
+def choose_format_arguments(context: WriteContext) -> dict[str, str]:
+    """Returns the arguments with which resume_from_checkpoint reads the target's layout."""
+    launch = libraries()[context.job.library.value].launch
+    arguments = launch.layouts.get(context.job.layout, {})
+    if context.model.has_optimizer:
+        return arguments
+    return arguments | launch.without_optimizer
+
+
+def has_ep_argument(job: Job) -> bool:
+    """Returns whether the job's Trainer takes the expert degree as an argument.
+
+    Such a Trainer spreads the experts over the ranks of a stage. In the per-rank files that end in
+    moeNN, ep is no argument, but the number of data-parallel ranks.
+    """
     return job.files.has_whole_tensors and libraries()[job.library.value].has_expert_degree
 
 
-def startable_degrees(job: Job) -> Degrees:
-    """A Trainer with ep has no dp. It loads the same boxes with those ranks as sharding ranks."""
+def compute_launch_degrees(job: Job) -> Degrees:
+    """Returns the degrees that the Trainer is to be started with.
+
+    A Trainer that is given ep allows no dp. It loads the same files with those ranks as sharding
+    ranks.
+    """
     degrees = job.degrees
-    if degrees.ep > 1 and deals_experts_over_stage(job):
+    if degrees.ep > 1 and has_ep_argument(job):
         return replace(degrees, dp=1, sharding=degrees.sharding * degrees.dp)
     return degrees
 
 
-def advise_on_degrees(context: WriteContext) -> list[str]:
-    """Names the Trainer's arguments, and then the settings of its model."""
-    job = context.job
-    library = libraries()[job.library.value]
-    degrees = startable_degrees(job)
-    spelling = library.arguments
-    arguments: dict[str, object] = {spelling["mp"]: degrees.mp, spelling["pp"]: degrees.pp}
-    arguments[spelling["sharding"]] = degrees.sharding
+def _describe_degrees(context: WriteContext, library: Library) -> str:
+    """Returns the line that names the degrees, and the number of ranks where they hide it."""
+    degrees = compute_launch_degrees(context.job)
+    argument_names = library.arguments
+    arguments: dict[str, object] = {
+        argument_names["mp"]: degrees.mp,
+        argument_names["pp"]: degrees.pp,
+        argument_names["sharding"]: degrees.sharding,
+    }
     if degrees.sharding > 1:
-        arguments |= _sharding_arguments(context, library)
-    has_ep = degrees.ep > 1 and deals_experts_over_stage(job)
+        arguments |= _choose_sharding_arguments(context, library)
+    has_ep = degrees.ep > 1 and has_ep_argument(context.job)
     if has_ep:
-        arguments[spelling["ep"]] = degrees.ep
+        arguments[argument_names["ep"]] = degrees.ep
         arguments |= library.launch.with_ep
-    verb = "Resume" if context.model.has_optimizer else "Load it in a job"
-    ranks = f", on {degrees.world_size} ranks" if has_ep or degrees.dp > 1 else ""
-    lines = [f"{verb} with {spell_arguments(arguments)}{ranks}."]
-    is_unsorted = job.sharding_plan.value == ShardingV1(owners="unsorted")
-    if is_unsorted and degrees.sharding > 1 and _has_state_by_rank(context):
-        lines.append("Put FLAGS_sharding_sort_parameters=0 in the job's environment.")
-    return [*lines, *_advise_on_pipeline(job, library)]
+
+    launch = phrase_launch(context.model, arguments)
+    if has_ep or degrees.dp > 1:
+        return f"{launch}, on {degrees.world_size} ranks."
+    return f"{launch}."
 
 
-def _has_state_by_rank(context: WriteContext) -> bool:
-    return context.model.has_optimizer and context.job.files.finds_state_by_name
-
-
-def _sharding_arguments(context: WriteContext, library: Library) -> dict[str, object]:
-    sharding = context.job.sharding_plan.value
-    is_stage_1 = isinstance(sharding, ShardingV1 | ShardingV2)
-    arguments: dict[str, object] = dict(library.launch.sharding[sharding.kind])
-    if is_stage_1 and not context.model.has_optimizer:  # V1 and V2 hold the weights alike.
+def _choose_sharding_arguments(context: WriteContext, library: Library) -> dict[str, object]:
+    """Returns the arguments that choose the stage of sharding, its kind and its bucket size."""
+    plan = context.job.sharding_plan.value
+    arguments: dict[str, object] = dict(library.launch.sharding[plan.kind])
+    is_stage_1 = isinstance(plan, ShardingV1 | ShardingV2)
+    if is_stage_1 and not context.model.has_optimizer:
+        # V1 and V2 differ only in their optimizer state, so either of them loads the weights.
         return {"sharding": arguments["sharding"]}
-    if isinstance(sharding, ShardingV2) and _has_state_by_rank(context):
-        arguments[library.launch.bucket_size] = sharding.bucket_mb
+    if isinstance(plan, ShardingV2) and _has_state_by_rank(context):
+        arguments[library.launch.bucket_size] = plan.bucket_mb
     return arguments
 
 
-def _advise_on_pipeline(job: Job, library: Library) -> list[str]:
-    """These are no fields of TrainingArguments."""
-    if job.pp.value == 1 and not job.pipeline.pipe_settings:
-        return []
+def _has_state_by_rank(context: WriteContext) -> bool:
+    """Returns whether each rank must own just the optimizer state that was written for it."""
+    return context.model.has_optimizer and context.job.files.finds_state_by_name
+
+
+def _describe_pipeline(job: Job, library: Library) -> str:
+    """Returns the line for vp and the pipeline's cut, which are no fields of TrainingArguments."""
     settings: dict[str, object] = {library.arguments["vp"]: job.vp.value}
     for name, value in job.pipeline.pipe_settings.items():
         settings[name] = f'"{value}"' if isinstance(value, str) else value
-    return [f"In the job's YAML or its model's config, set {spell_arguments(settings)}."]
-
-
-def advise_on_format(context: WriteContext) -> list[str]:
-    arguments = format_arguments(context)
-    return [f"Set {spell_arguments(arguments)}."] if arguments else []
-
-
-def format_arguments(context: WriteContext) -> dict[str, str]:
-    """Returns the arguments with which resume_from_checkpoint reads the target's layout."""
-    launch = libraries()[context.job.library.value].launch
-    arguments = launch.layouts.get(context.job.layout, {})
-    return arguments if context.model.has_optimizer else arguments | launch.without_optimizer
+    return f"In the job's YAML or its model's config, set {spell_arguments(settings)}."

@@ -9,7 +9,6 @@ from ...formats.json_file import json_file
 from ...formats.output import OutputFile
 from ...formats.paddle_file import read_saved
 from .layout import WriteContext
-from .rank_writer import KEEP_BATCH
 from .side_files import PICKLED_STATE, SCHEDULER, TRAINER_STATE, scheduler_file
 from .source import Source
 
@@ -78,10 +77,3 @@ def progress_files(context: WriteContext) -> Iterator[OutputFile]:
     readable = {TRAINER_STATE, PICKLED_STATE} if reads_pickle else {TRAINER_STATE}
     if model.step is not None and readable.isdisjoint(context.source.files):
         yield json_file(TRAINER_STATE, {"global_step": model.step})
-
-
-def resuming_advice(context: WriteContext) -> list[str]:
-    if not context.model.has_optimizer:
-        return []
-    lost = "Random state cannot be converted and is left out: the job starts it from its seed."
-    return [KEEP_BATCH, "Random state is copied." if keeps_random_state(context) else lost]

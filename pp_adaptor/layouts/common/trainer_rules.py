@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ...families.catalog import libraries
 from ...model.sharding import Stage2, Stage3
 from .layout import WriteContext
-from .trainer_advice import deals_experts_over_stage, startable_degrees
+from .trainer_advice import compute_launch_degrees, has_ep_argument
 
 
 def warn_of_broken_rules(context: WriteContext) -> None:
@@ -22,8 +22,8 @@ def _find_broken_rules(context: WriteContext) -> Iterator[str]:
     job = context.job
     library = libraries()[job.library.value]
     degrees = context.degrees
-    sharding = startable_degrees(job).sharding
-    if degrees.ep > 1 and deals_experts_over_stage(job):
+    sharding = compute_launch_degrees(job).sharding
+    if degrees.ep > 1 and has_ep_argument(job):
         if degrees.dp > 1:
             yield (
                 f"{library.title} needs dp=1 with ep, and the target has dp={degrees.dp}\n"

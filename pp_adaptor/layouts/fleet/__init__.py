@@ -15,7 +15,7 @@ from ...model.sharding import Stage2
 from ..common.capacity import Capacity
 from ..common.layout import Layout
 from ..common.source import Source
-from . import reader, writer
+from . import advice, reader, writer
 from .folders import FOLDER, META, OPTIMIZER, WEIGHTS, wrapper
 
 
@@ -26,17 +26,17 @@ class Fleet(Layout):
     _own_files = rf"{FOLDER.pattern}/.*|meta_state\.pdopt|auto_infer/.*"
     _file_options = ("no_rank_folder", "reset_rng")
 
-    read = staticmethod(reader.read)
-    write = staticmethod(writer.write)
-    advise = staticmethod(writer.advise)
+    read_checkpoint = staticmethod(reader.read)
+    lay_out_files = staticmethod(writer.write)
+    compose_advice = staticmethod(advice.compose_advice)
 
-    def recognises(self, source: Source) -> bool:
+    def recognises_source(self, source: Source) -> bool:
         is_flat = WEIGHTS in source.top_names and (
             OPTIMIZER in source.top_names or META in source.top_names
         )
         return is_flat or any(map(FOLDER.fullmatch, source.top_names))
 
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
         degrees = job.degrees
         if request.no_rank_folder and degrees.world_size > 1:
@@ -62,7 +62,7 @@ class Fleet(Layout):
             "If it builds a PipelineLayer, pass --dst_keys pipeline.",
         )
 
-    def awaited(self, source: Source, wants_optimizer: bool) -> str:
+    def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:
         """Each rank writes its meta state last."""
         if not wants_optimizer and not any(name.endswith(".pdopt") for name in source.files):
             return ""
@@ -74,5 +74,5 @@ class Fleet(Layout):
         is_one_rank = job.degrees.world_size == 1 and model.has_pipeline_keys
         return is_one_rank or model.layers[-1].index in job.pipeline.blocks.value
 
-    def key_in_file(self, key: str, model: Model, job: Job) -> str:
+    def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
         return wrapper(model, job) + key

@@ -5,25 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
-from ...conventions import cuts
 from ...errors import some
 from ...formats.output import OutputFile
 from ...formats.paddle_file import read_state_dict, unnamed
 from ...formats.pickle_writer import lay_out
 from ...model.files import FleetFiles
-from ...model.job import Job
 from ..common.layout import WriteContext
-from ..common.rank_writer import KEEP_BATCH, StageWriter, degrees_advice
-from ..common.side_files import SCHEDULER, config_files
+from ..common.rank_writer import StageWriter
+from ..common.side_files import config_files
 from .folders import META, OPTIMIZER, WEIGHTS, rank_folder, wrapper
 
 RNG, NO_RNG = "cuda_rng_state", -1
-_ARGUMENTS = {
-    "pp": "pp_degree",
-    "vp": "virtual_pp_degree",
-    "mp": "mp_degree",
-    "sharding": "sharding_degree",
-}
 
 
 def write(context: WriteContext) -> Iterator[OutputFile]:
@@ -85,36 +77,3 @@ def _note_carried(context: WriteContext, carried: set[str]) -> None:
         name for name in context.layout_side_files if name in carried or name.endswith(META)
     ]:
         del context.layout_side_files[name]
-
-
-def _seg_method(job: Job) -> str:
-    bounds = job.pipeline.cuts.value
-    if bounds == cuts.by_layer(job.pipeline.blocks.value, bounds[-1], len(bounds) - 1):
-        return 'seg_method="layer:<the class of your blocks>"'
-    is_uniform = bounds == cuts.uniform(bounds[-1], job.pp.value)
-    return f"seg_method={list(bounds[:-1])}" + ', which is "uniform"' * is_uniform
-
-
-def advise(context: WriteContext) -> list[str]:
-    model, lines = context.model, [degrees_advice(context, _ARGUMENTS)]
-    is_the_jobs_own = any(parameter.optimizer_entry for _, parameter in model.parameters())
-    if context.degrees.pp > 1 and not is_the_jobs_own:
-        lines.append(f"Cut the pipeline with {_seg_method(context.job)}.")
-    if model.step is None and model.has_optimizer:
-        lines.append(f"The source records no step, so {META} says 0.")
-    may_be_lost = model.optimizer is not None and not model.optimizer.extras
-    if may_be_lost and context.source_job.files.has_whole_tensors:
-        lines.append(
-            f"The source has no LR scheduler. If the job has one, save its state as {SCHEDULER} "
-            "in the source, and convert again."
-        )
-    if not (model.has_optimizer or context.is_same_layout):
-        return lines
-    if context.request.reset_rng or not context.is_same_layout:
-        return [*lines, KEEP_BATCH, "Random state is reset: the job starts it from its seed."]
-    return [
-        *lines,
-        KEEP_BATCH,
-        "Random state is copied, not converted: dropout masks will differ from the old job's.",
-        "On nodes with another number of GPUs, convert with --reset_rng.",
-    ]

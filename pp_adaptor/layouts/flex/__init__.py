@@ -18,7 +18,7 @@ from ...model.sharding import Stage3
 from ..common.capacity import Capacity
 from ..common.layout import Layout
 from ..common.trainer_files import RANK_FILES
-from . import reader, writer
+from . import advice, reader, writer
 from .dialect import FOLDERS, choose_state_keys
 
 _STATE_BY_KEY = Doubt(
@@ -46,14 +46,14 @@ class Flex(Layout):
         keeps_degrees=False,
     )
 
-    recognises = staticmethod(reader.recognises)
-    read = staticmethod(reader.read)
-    awaited = staticmethod(reader.awaited)
-    stored_tensors = staticmethod(reader.whole_tensors)
-    write = staticmethod(writer.write)
-    advise = staticmethod(writer.advise)
+    recognises_source = staticmethod(reader.recognises)
+    read_checkpoint = staticmethod(reader.read)
+    find_awaited_file = staticmethod(reader.awaited)
+    list_stored_tensors = staticmethod(reader.whole_tensors)
+    lay_out_files = staticmethod(writer.write)
+    compose_advice = staticmethod(advice.compose_advice)
 
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = _with_global_experts(self.capacity.job(model, pattern, request, notes))
         world = request.dst_world_size or (
             pattern.parallelism.rank_count.value

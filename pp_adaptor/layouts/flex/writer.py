@@ -13,7 +13,6 @@ from ...conventions import experts
 from ...conventions.keys import Keys, each_tensor_once
 from ...conventions.sharding import shares
 from ...conventions.stacks import is_stacked
-from ...families.catalog import TRANSFORMERS, libraries
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, state_dict_file
 from ...model.boxes import origin, with_item
@@ -24,12 +23,11 @@ from ...model.sharding import Stage3
 from ...model.tensor import FlatRange, Tensor
 from ..common import trainer_files
 from ..common.layout import WriteContext
-from ..common.rank_writer import KEEP_BATCH
 from ..common.side_files import config_files, scheduler_file
-from ..common.trainer_advice import advise_on_degrees, advise_on_format
 from ..common.trainer_rules import warn_of_broken_rules
 from . import extras
-from .dialect import MODEL_FOLDER, Dialect
+from .advice import is_for_a_trainer
+from .dialect import Dialect
 from .metadata import Shard, Whole, metadata_file
 
 ElementRange = tuple[int, int]
@@ -47,7 +45,7 @@ class _StateDictItem:
 
 
 def write(context: WriteContext) -> Iterator[OutputFile]:
-    if _is_for_a_trainer(context):
+    if is_for_a_trainer(context):
         warn_of_broken_rules(context)
     for folder, ranks in _state_dicts(context, Dialect.of(context.job)).items():
         yield from _folder_files(folder, ranks)
@@ -226,33 +224,3 @@ class _Rank:
 
 def _order(role: str) -> tuple[bool, bool, bool, str]:
     return role != WEIGHT, role == MASTER, "pow_acc" in role, role
-
-
-def _is_for_a_trainer(context: WriteContext) -> bool:
-    """An import is for its library's models even where it lacks the Trainer's folders."""
-    if libraries()[context.job.library.value].layout != context.job.layout:
-        return False
-    has_folders = bool(context.job.get_layout_files(FlexFiles).folders)
-    return has_folders or context.source_job.library.value == TRANSFORMERS
-
-
-def _advise_on_start(folder: str) -> str:
-    """resume_from_checkpoint opens the optimizer's folders too, whatever it is told to ignore."""
-    return (
-        "Before Trainer.train(), call paddle.distributed.load_state_dict("
-        f'model.sharded_state_dict(), "<target>/{folder}"). '
-        "resume_from_checkpoint needs optimizer state, so leave it out."
-    )
-
-
-def advise(context: WriteContext) -> list[str]:
-    folders = Dialect.of(context.job).folders
-    if _is_for_a_trainer(context):
-        lines = advise_on_degrees(context)
-        if not context.model.has_optimizer:
-            return [*lines, _advise_on_start(MODEL_FOLDER if folders else "")]
-        return [*lines, *advise_on_format(context), *trainer_files.resuming_advice(context)]
-    ranks = f"a world size of {context.degrees.world_size} with {context.degrees}"
-    what = f"Load {MODEL_FOLDER}" if folders and not context.model.has_optimizer else "Load"
-    lines = [f"{what} with paddle.distributed.load_state_dict of Paddle 3.3, at {ranks}."]
-    return [*lines, KEEP_BATCH] if context.model.has_optimizer else lines

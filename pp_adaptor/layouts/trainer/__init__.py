@@ -14,7 +14,7 @@ from ...model.request import Request
 from ..common.capacity import Capacity, assign_trainer
 from ..common.layout import Layout
 from ..common.trainer_files import RANK_FILES
-from . import reader, writer
+from . import advice, reader, writer
 
 
 class Trainer(Layout):
@@ -27,13 +27,13 @@ class Trainer(Layout):
     _own_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
     _file_options = ("save_sharded_model", "reset_rng")
 
-    recognises = staticmethod(reader.recognises)
-    read = staticmethod(reader.read)
-    awaited = staticmethod(reader.awaited)
-    write = staticmethod(writer.write)
-    advise = staticmethod(writer.advise)
+    recognises_source = staticmethod(reader.recognises)
+    read_checkpoint = staticmethod(reader.read)
+    find_awaited_file = staticmethod(reader.awaited)
+    lay_out_files = staticmethod(writer.write)
+    compose_advice = staticmethod(advice.compose_advice)
 
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
         job = assign_trainer(model, job, request)
         job = replace(job, key_style=self.capacity.model_keys(request))

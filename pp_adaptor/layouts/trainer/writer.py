@@ -21,13 +21,12 @@ from ..common import trainer_files
 from ..common.layout import WriteContext
 from ..common.rank_writer import StageWriter
 from ..common.side_files import config_files
-from ..common.trainer_advice import advise_on_degrees, advise_on_format
 from ..common.trainer_rules import warn_of_broken_rules
 from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place, spell
 from .model_meta import model_meta
 
 
-def _is_sharded_model(context: WriteContext) -> bool:
+def is_sharded_model(context: WriteContext) -> bool:
     model = context.model
     request = context.request
     is_possible = (
@@ -40,7 +39,7 @@ def _is_sharded_model(context: WriteContext) -> bool:
     return context.job.get_layout_files(TrainerFiles).is_sharded_model and not asks_for_plain_form
 
 
-def _has_moe_suffix(context: WriteContext) -> bool:
+def has_moe_suffix(context: WriteContext) -> bool:
     had_suffix = context.job.get_layout_files(TrainerFiles).has_moe_suffix
     is_kept = had_suffix and context.source_job.ep.value == 1
     return context.degrees.ep > 1 or is_kept
@@ -53,10 +52,10 @@ def _is_merged(context: WriteContext) -> bool:
 
 def write(context: WriteContext) -> Iterator[OutputFile]:
     warn_of_broken_rules(context)
-    degrees, is_sharded_model = context.degrees, _is_sharded_model(context)
+    degrees, is_sharded = context.degrees, is_sharded_model(context)
     sizes = Place(degrees.mp, degrees.pp, degrees.sharding, degrees.ep, 1)
     axes = {axis for axis, size in sizes._asdict().items() if size > 1}
-    if _has_moe_suffix(context):
+    if has_moe_suffix(context):
         axes.add("moe")
     writers = {
         (stage, moe): StageWriter(context, _keys(context, stage, moe))
@@ -67,7 +66,7 @@ def write(context: WriteContext) -> Iterator[OutputFile]:
         yield from _weight_files(context, writer, place, axes)
         if context.model.has_optimizer:
             yield _optimizer_file(context, writer, place, axes)
-    if is_sharded_model:
+    if is_sharded:
         stages = [writers[stage, 0] for stage in range(degrees.pp)]
         yield json_file(MODEL_META, model_meta(context, stages))
     if context.model.has_optimizer:
@@ -82,7 +81,7 @@ def _weight_files(
     context: WriteContext, writer: StageWriter, place: Place, axes: set[str]
 ) -> Iterator[OutputFile]:
     stem = WEIGHTS if not isinstance(writer.model, Adapter) else LORA_WEIGHTS
-    if _is_sharded_model(context):
+    if is_sharded_model(context):
         keys = _spread(writer, place.shard)
         yield writer.weights(spell(stem, place, axes), place.tp, keys=keys)
     elif place.shard == 0 and not _is_merged(context):
@@ -132,18 +131,3 @@ def _merged(keys: Keys) -> Keys:
         return replace(parameter, state={WEIGHT: (whole,)})
 
     return [(key, merged(parameter)) for key, parameter in keys]
-
-
-def advise(context: WriteContext) -> list[str]:
-    lines = [*advise_on_degrees(context), *advise_on_format(context)]
-    if _has_moe_suffix(context):
-        lines.append(
-            f"Set use_expert_parallel=True, over {context.degrees.ep} data-parallel ranks."
-        )
-    elif context.source_job.degrees.ep > 1:
-        lines.append("Set use_expert_parallel=False.")
-    if _is_sharded_model(context):
-        lines.append("Set load_sharded_model=True.")
-    elif context.source_job.get_layout_files(TrainerFiles).is_sharded_model:
-        lines.append("Set load_sharded_model=False.")
-    return [*lines, *trainer_files.resuming_advice(context)]

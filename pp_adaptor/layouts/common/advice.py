@@ -1,0 +1,41 @@
+"""This module holds what the advice of every layout has in common.
+
+Advice tells the user how a job goes on from a target. The command prints only the next steps, in
+three lines at most, so that a warning stands out. General remarks are in the manual and in --json.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...model.model import Model
+
+KEEP_BATCH = "Keep the global batch size: the trainer finds its place in the data from the step."
+
+
+@dataclass(frozen=True)
+class Advice:
+    """This is a layout's advice on one target, in a short form and in a full one."""
+
+    next_steps: Sequence[str]
+    """`next_steps` says what the user must do with this target. These lines are printed."""
+    all_lines: Sequence[str]
+    """`all_lines` has the same steps, one to a line, and then the general remarks."""
+
+    @classmethod
+    def from_steps(cls, steps: Sequence[str], remarks: Sequence[str] = ()) -> Advice:
+        """Returns advice whose steps are few enough to be printed as they are."""
+        return cls(next_steps=steps, all_lines=[*steps, *remarks])
+
+
+def spell_arguments(arguments: Mapping[str, object]) -> str:
+    """Returns arguments as a user would type them: `a=1, b=2`."""
+    return ", ".join(f"{name}={value}" for name, value in arguments.items())
+
+
+def phrase_launch(model: Model, arguments: Mapping[str, object]) -> str:
+    """Returns the start of the sentence that names the arguments of the next job."""
+    if model.has_optimizer:
+        return f"Resume with {spell_arguments(arguments)}"
+    return f"Load it in a job with {spell_arguments(arguments)}"

@@ -1,0 +1,91 @@
+"""This module tells the user how a job of Paddle's own fleet API goes on from a fleet target."""
+
+from __future__ import annotations
+
+from ...conventions import cuts
+from ...model.job import Job
+from ...model.sharding import ShardingPlan, ShardingV1, ShardingV2
+from ..common.advice import KEEP_BATCH, Advice, phrase_launch
+from ..common.layout import WriteContext
+from ..common.side_files import SCHEDULER
+from .folders import META
+
+
+def compose_advice(context: WriteContext) -> Advice:
+    """Returns advice on the degrees, on the pipeline's cut, and on what the source lacked."""
+    steps = [_describe_degrees(context)]
+    # These entries come from an example of the target job, whose own cut was then taken over.
+    is_cut_by_job = any(parameter.optimizer_entry for _, parameter in context.model.parameters())
+    if context.degrees.pp > 1 and not is_cut_by_job:
+        steps.append(f"Cut the pipeline with {_describe_seg_method(context.job)}.")
+
+    gaps = _list_gaps_in_source(context)
+    all_lines = [*steps, *gaps, *_list_remarks(context)]
+    if gaps:
+        steps.append(" ".join(gaps))
+    return Advice(next_steps=steps, all_lines=all_lines)
+
+
+def _describe_degrees(context: WriteContext) -> str:
+    """Returns the line that names the degrees, and the kind of sharding where that matters."""
+    degrees = context.degrees
+    arguments = {
+        "pp_degree": degrees.pp,
+        "virtual_pp_degree": degrees.vp,
+        "mp_degree": degrees.mp,
+        "sharding_degree": degrees.sharding,
+    }
+    launch = phrase_launch(context.model, arguments)
+    has_state_by_rank = context.model.has_optimizer and context.job.files.finds_state_by_name
+    if degrees.sharding > 1 and has_state_by_rank:
+        return f"{launch}; sharding is {_describe_sharding(context.job.sharding_plan.value)}."
+    return f"{launch}."
+
+
+def _describe_sharding(plan: ShardingPlan) -> str:
+    if isinstance(plan, ShardingV2):
+        return f"stage 1 with split_param and comm_buffer_size_MB={plan.bucket_mb}"
+    if not isinstance(plan, ShardingV1):
+        return plan.kind
+    if plan.owners == "unsorted":
+        return "stage 1, with FLAGS_sharding_sort_parameters=0"
+    return "stage 1"
+
+
+def _describe_seg_method(job: Job) -> str:
+    """Returns the seg_method with which a PipelineLayer is cut where the target is."""
+    boundaries = job.pipeline.cuts.value
+    *stage_starts, entry_count = boundaries
+    if boundaries == cuts.by_layer(job.pipeline.blocks.value, entry_count, len(stage_starts)):
+        return 'seg_method="layer:<the class of your blocks>"'
+    if boundaries == cuts.uniform(entry_count, job.pp.value):
+        return f'seg_method={stage_starts}, which is "uniform"'
+    return f"seg_method={stage_starts}"
+
+
+def _list_gaps_in_source(context: WriteContext) -> list[str]:
+    """Returns a line for each thing that a fleet job loads, and that the source did not have."""
+    model = context.model
+    gaps = []
+    if model.step is None and model.has_optimizer:
+        gaps.append(f"The source records no step, so {META} says 0.")
+    lacks_scheduler = model.optimizer is not None and not model.optimizer.extras
+    if lacks_scheduler and context.source_job.files.has_whole_tensors:
+        gaps.append(
+            f"The source has no LR scheduler. If the job has one, save its state as {SCHEDULER} "
+            "in the source, and convert again."
+        )
+    return gaps
+
+
+def _list_remarks(context: WriteContext) -> list[str]:
+    """Returns the general remarks on the batch size and on random state."""
+    if not context.model.has_optimizer and not context.is_same_layout:
+        return []
+    if context.request.reset_rng or not context.is_same_layout:
+        return [KEEP_BATCH, "Random state is reset: the job starts it from its seed."]
+    return [
+        KEEP_BATCH,
+        "Random state is copied, not converted: dropout masks will differ from the old job's.",
+        "On nodes with another number of GPUs, convert with --reset_rng.",
+    ]

@@ -1,0 +1,47 @@
+"""A conversion's next steps are few, and leave out nothing but the general remarks."""
+
+import re
+
+import pytest
+
+import pp_adaptor
+from tests.support import SAMPLES
+
+GENERAL_REMARK = re.compile("global batch size|Random state|--reset_rng")
+SETTING = re.compile(r"\w+=[^\s,;.]+")
+EVERY_DEGREE = dict(dst_pp=2, dst_mp=2, dst_sharding=2)
+LLAMA = "trainer/llama_single"
+
+CONVERSIONS = {
+    "fleet": ("gpt_pp4", dict(dst_pp=2)),
+    "plain flex": ("gpt_pp4", dict(dst_layout="flex")),
+    "single": ("gpt_pp4", dict(dst_layout="single")),
+    "unified": (LLAMA, dict(dst_layout="unified")),
+    "sharded model": (LLAMA, dict(save_sharded_model=True, **EVERY_DEGREE)),
+    "formers per rank": (
+        LLAMA,
+        dict(dst_library="paddleformers", save_sharded_model=True, **EVERY_DEGREE),
+    ),
+    "formers flex": (LLAMA, dict(dst_library="paddleformers", dst_layout="flex", **EVERY_DEGREE)),
+    "import": ("qwen3", dict(dst_library="paddleformers", dst_layout="flex", **EVERY_DEGREE)),
+    "export": (LLAMA, dict(dst_layout="huggingface")),
+}
+
+
+def find_settings(lines):
+    return set(SETTING.findall(" ".join(lines)))
+
+
+@pytest.mark.parametrize(("source", "flags"), CONVERSIONS.values(), ids=CONVERSIONS)
+def test_three_lines_name_every_setting(source, flags, tmp_path):
+    report = pp_adaptor.adapt(SAMPLES / source, tmp_path / "out", dry_run=True, **flags)
+    assert 1 <= len(report.next_steps) <= 3
+    assert not any(GENERAL_REMARK.search(line) for line in report.next_steps)
+    assert find_settings(report.next_steps) == find_settings(report.advice)
+
+
+def test_the_full_advice_keeps_the_general_remarks(tmp_path):
+    report = pp_adaptor.adapt(SAMPLES / "gpt_pp4", tmp_path / "out", dry_run=True, dst_pp=2)
+    assert report.advice[:2] == report.next_steps
+    remarks = GENERAL_REMARK.findall(" ".join(report.advice[2:]))
+    assert remarks == ["global batch size", "Random state", "--reset_rng"]
