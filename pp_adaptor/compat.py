@@ -11,9 +11,10 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import AdaptError, InputError, adapt, peek
-from .cli import printing
-from .cli.running import BAD_INPUT, FAILED
+from . import AdaptError, adapt, peek
+from .cli.conversion_output import print_conversion, print_notes
+from .cli.printing import print_errors, print_line
+from .cli.running import choose_exit_status
 from .layouts.fleet.folders import WEIGHTS, rank_folder
 from .paths import AnyPath
 
@@ -64,21 +65,21 @@ class PipeLineModelAdaptor:
             transformer_layer_num=self._layer_count or None,
             segment_method=self._method,
         )
-        printing.notes(report)
-        printing.adapted(report)
+        print_notes(report)
+        print_conversion(report)
 
     def peek_model(self, model_dir: AnyPath) -> None:
         for i in range(self._source.mp):
             for j in range(self._source.sharding):
                 for rank in self._source.pipe_parallel_group(i, j):
                     folder = Path(model_dir, rank_folder(*rank))
-                    printing.line(f"peek partial model in {folder}:")
+                    print_line(f"peek partial model in {folder}:")
                     self.peek_partial_model(folder)
 
     def peek_partial_model(self, sub_dir: AnyPath) -> None:
         for tensor in peek(Path(sub_dir, WEIGHTS), tensors=True).tensors:
             print(end="\t")
-            printing.line(f"{tensor.key} -> {tensor.name}")
+            print_line(f"{tensor.key} -> {tensor.name}")
 
 
 def parse_args() -> argparse.Namespace:
@@ -124,8 +125,8 @@ def main() -> None:
         else:
             adaptor.apply(args.src_path, args.dst_path)
     except AdaptError as error:
-        printing.errors(error.problems)
-        raise SystemExit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+        print_errors(error.problems)
+        raise SystemExit(choose_exit_status(error)) from None
 
 
 if __name__ == "__main__":

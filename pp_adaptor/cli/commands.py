@@ -1,21 +1,35 @@
-"""The commands. Each imports its work when it runs, so that --help and peek start quickly."""
+"""Defines the commands of `pp-adapt`. A command's docstring is its text in --help.
+
+Most flags are not written here. `add_flags` makes them from the fields of an options class, and the
+command gets their values as `**flags`. Each command imports its work only when it runs, so that
+--help and `peek` start quickly.
+"""
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
 from ..api.options import AdaptOptions, PeekOptions, RunOptions, SplitOptions, VerifyOptions
-from ..api.reports import AdaptReport, JobRecord
+from ..api.reports import AdaptReport
 from ..option_types import RUN
-from ..paths import expanded
+from ..paths import expand_path
 from ..version import __version__
-from . import printing
-from .flags import given, with_flags
-from .help import WANTS_ALL, Command
-from .running import FAILED, Console, Terminated, exiting
+from .conversion_output import print_conversion
+from .flags import add_flags, select_typed_flags
+from .help import WANTS_ALL_FLAGS, CommandWithShortHelp
+from .job_output import print_batch_summary, print_job
+from .peek_output import print_peek_report
+from .printing import print_json, print_line, print_message
+from .running import EXIT_FAILED, ConsoleListener, Terminated, exiting_on_errors
+from .verify_output import print_verify_report
+
+
+def _replace_dashes(flag_name: str) -> str:
+    """Lets a user type --dst-pp for --dst_pp."""
+    return flag_name.replace("-", "_")
+
 
 app = typer.Typer(
     help="Re-lays PaddlePaddle training checkpoints offline, on a CPU box.",
@@ -27,19 +41,28 @@ app = typer.Typer(
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,
-        "token_normalize_func": lambda token: token.replace("-", "_"),
+        "token_normalize_func": _replace_dashes,
     },
 )
 
 
 def _show_all_flags(context: typer.Context, is_asked: bool) -> None:
-    if is_asked and not context.resilient_parsing:
-        context.meta[WANTS_ALL] = True
+    """Prints the long help and exits, if --help-all was typed."""
+    is_shell_completion = context.resilient_parsing
+    if is_asked and not is_shell_completion:
+        context.meta[WANTS_ALL_FLAGS] = True
         typer.echo(context.get_help())
         raise typer.Exit
 
 
-HelpAll = Annotated[
+def _show_version(is_asked: bool) -> None:
+    """Prints the version and exits, if --version was typed."""
+    if is_asked:
+        print_line(f"pp-adapt {__version__}")
+        raise typer.Exit
+
+
+HelpAllFlag = Annotated[
     bool,
     typer.Option(
         "--help-all",
@@ -49,112 +72,111 @@ HelpAll = Annotated[
         help="List every flag.",
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def _show_version(is_asked: bool) -> None:
-    if is_asked:
-        printing.line(f"pp-adapt {__version__}")
-        raise typer.Exit
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+VersionFlag = Annotated[
+    bool,
+    typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+]
 
 
 @app.callback()
-def _main(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
-    ] = False,
-) -> None:
-    pass
+def _declare_global_flags(version: VersionFlag = False) -> None:
+    """Typer reads the flags that come before a command from this function's signature."""
 
 
-def _show(report: AdaptReport, as_json: bool) -> None:
-    printing.json(report) if as_json else printing.adapted(report)
+def _print_conversion_report(report: AdaptReport, as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+    else:
+        print_conversion(report)
 
 
-@app.command(cls=Command)
-@with_flags(AdaptOptions)
-def adapt(as_json: Json = False, _all: HelpAll = False, **flags: Any) -> None:
+@app.command(cls=CommandWithShortHelp)
+@add_flags(AdaptOptions)
+def adapt(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: Any) -> None:
     """Convert a checkpoint to other degrees or another layout.
 
     Name only what changes. The rest is read from the source, which is never touched.
     """
-    with exiting(as_json, writes=not flags["dry_run"]):
+    with exiting_on_errors(as_json, writes_targets=not flags["dry_run"]):
         from ..api.adapt import run_adapt
 
-        _show(run_adapt(AdaptOptions(**given(AdaptOptions, flags)), Console()), as_json)
+        options = AdaptOptions(**select_typed_flags(AdaptOptions, flags))
+        report = run_adapt(options, ConsoleListener())
+        _print_conversion_report(report, as_json)
 
 
-@app.command(cls=Command)
-@with_flags(PeekOptions, arguments=["path"])
-def peek(as_json: Json = False, _all: HelpAll = False, **flags: Any) -> None:
+@app.command(cls=CommandWithShortHelp)
+@add_flags(PeekOptions, positional=["path"])
+def peek(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: Any) -> None:
     """Show what a checkpoint or a file holds."""
-    with exiting(as_json, writes=False):
+    with exiting_on_errors(as_json, writes_targets=False):
         from ..api.peek import run_peek
 
-        report = run_peek(PeekOptions(**given(PeekOptions, flags)))
-        printing.json(report) if as_json else printing.peeked(report)
+        options = PeekOptions(**select_typed_flags(PeekOptions, flags))
+        report = run_peek(options)
+        if as_json:
+            print_json(report)
+        else:
+            print_peek_report(report)
 
 
-@app.command(cls=Command)
-@with_flags(VerifyOptions, arguments=["src", "dst"])
-def verify(as_json: Json = False, _all: HelpAll = False, **flags: Any) -> None:
+@app.command(cls=CommandWithShortHelp)
+@add_flags(VerifyOptions, positional=["src", "dst"])
+def verify(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: Any) -> None:
     """Compare two checkpoints, or check that one is sound."""
-    with exiting(as_json, writes=False):
+    with exiting_on_errors(as_json, writes_targets=False):
         from ..api.verify import run_verify
 
-        options = VerifyOptions(**given(VerifyOptions, flags))
+        options = VerifyOptions(**select_typed_flags(VerifyOptions, flags))
         report = run_verify(options)
-        printing.json(report) if as_json else printing.verified(report, options.dst is None)
+        if as_json:
+            print_json(report)
+        else:
+            print_verify_report(report, is_comparison=options.dst is not None)
     if not report.ok:
-        raise typer.Exit(FAILED)
+        raise typer.Exit(EXIT_FAILED)
 
 
-@app.command(cls=Command)
-@with_flags(SplitOptions)
-def split(as_json: Json = False, _all: HelpAll = False, **flags: Any) -> None:
+@app.command(cls=CommandWithShortHelp)
+@add_flags(SplitOptions)
+def split(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: Any) -> None:
     """Write per-rank weights for serving."""
-    with exiting(as_json, writes=not flags["dry_run"]):
+    with exiting_on_errors(as_json, writes_targets=not flags["dry_run"]):
         from ..api.split import run_split
 
-        _show(run_split(SplitOptions(**given(SplitOptions, flags)), Console()), as_json)
+        options = SplitOptions(**select_typed_flags(SplitOptions, flags))
+        report = run_split(options, ConsoleListener())
+        _print_conversion_report(report, as_json)
 
 
-def _show_job(record: JobRecord, as_json: bool) -> None:
-    printing.json(record) if as_json else printing.job(record)
-    if record.error and record.status == "waiting":
-        printing.message(f"waiting: {record.error.splitlines()[0]}")
-    elif record.error:
-        for text in (record.traceback or "").splitlines():
-            printing.message(text)
-        printing.errors([record.error])
-
-
-@app.command(cls=Command)
-@with_flags(RunOptions)
+@app.command(cls=CommandWithShortHelp)
+@add_flags(RunOptions)
 def batch(
     file: Annotated[
         str, typer.Argument(help="A YAML file with a list `jobs`.", show_default=False)
     ],
-    as_json: Json = False,
-    _all: HelpAll = False,
+    as_json: JsonFlag = False,
+    _help_all: HelpAllFlag = False,
     **flags: Any,
 ) -> None:
     """Run a list of conversions. One that fails does not stop the rest."""
-    with exiting(as_json):
+    with exiting_on_errors(as_json, writes_targets=True):
         from ..jobs.batch import run_batch
 
-        records = {}
-        for number, record in run_batch(expanded(file), given(RunOptions, flags), Console()):
-            _show_job(record, as_json)
-            records[number] = record
-        printing.job_summary(records, as_json)
-    if any(record.error for record in records.values()):
-        raise typer.Exit(FAILED)
+        typed_flags = select_typed_flags(RunOptions, flags)
+        record_by_number = {}
+        for number, record in run_batch(expand_path(file), typed_flags, ConsoleListener()):
+            print_job(record, as_json)
+            record_by_number[number] = record
+        # With --json, stdout must hold nothing but JSON.
+        print_batch_summary(record_by_number, to_stderr=as_json)
+    if any(record.error for record in record_by_number.values()):
+        raise typer.Exit(EXIT_FAILED)
 
 
-@app.command(cls=Command)
-@with_flags(AdaptOptions, without=["src_path", "overwrite"])
+@app.command(cls=CommandWithShortHelp)
+@add_flags(AdaptOptions, without=["src_path", "overwrite"])
 def watch(
     folder: Annotated[str, typer.Argument(help="Where a job saves.", show_default=False)],
     settle: Annotated[
@@ -178,8 +200,8 @@ def watch(
     once: Annotated[
         bool, typer.Option("--once", rich_help_panel=RUN, help="Convert what is there, and end.")
     ] = False,
-    as_json: Json = False,
-    _all: HelpAll = False,
+    as_json: JsonFlag = False,
+    _help_all: HelpAllFlag = False,
     **flags: Any,
 ) -> None:
     """Convert each checkpoint that appears in a folder. Nothing is deleted.
@@ -187,15 +209,20 @@ def watch(
     Targets go beside their sources, or under --dst_path. SIGTERM ends the watch.
     """
     has_failed = False
-    endings = () if once else (Terminated,)  # With --once, SIGTERM leaves work undone.
-    with exiting(as_json), suppress(*endings):
-        from ..jobs.watch import Pace, Watcher
+    with exiting_on_errors(as_json, writes_targets=True):
+        try:
+            from ..jobs.watch import Pace, Watcher
 
-        options, pace = AdaptOptions(**given(AdaptOptions, flags)), Pace(settle, interval, once)
-        watcher = Watcher(folder, options, pace, Console())
-        printing.message(f"watching {watcher.folder}")
-        for record in watcher.run():
-            _show_job(record, as_json)
-            has_failed |= record.status in ("refused", "failed")
+            options = AdaptOptions(**select_typed_flags(AdaptOptions, flags))
+            watcher = Watcher(folder, options, Pace(settle, interval, once), ConsoleListener())
+            print_message(f"watching {watcher.folder}")
+            for record in watcher.run():
+                print_job(record, as_json)
+                if record.status in ("refused", "failed"):
+                    has_failed = True
+        except Terminated:
+            # SIGTERM is how an endless watch should end, but with --once it leaves work undone.
+            if once:
+                raise
     if once and has_failed:
-        raise typer.Exit(FAILED)
+        raise typer.Exit(EXIT_FAILED)

@@ -1,92 +1,145 @@
-"""Makes a command's flags of an options class."""
+"""Makes a command's flags from the fields of an options class, so that each is defined once.
+
+Typer reads a command's flags from its function's signature. So this module writes a signature that
+has a parameter for each option.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-import typing
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from ..api.options import AdaptOptions
-from ..option_types import Option, describe
+from ..option_types import Option, describe_options
 
-_METAVARS = {int: "N", float: "X", str: "TEXT"}
+_CommandFunction = Callable[..., None]
 
-
-@cache
-def choices_of(name: str) -> tuple[str, ...]:
-    """The words that a flag takes, if it takes no others."""
-    if name.endswith("_library"):
-        from ..families.catalog import paddles_libraries
-
-        return tuple(paddles_libraries())
-    kinds = {option.name: option.type for option in describe(AdaptOptions)}
-    return typing.get_args(kinds[name]) if typing.get_origin(kinds.get(name)) is Literal else ()
+_PLACEHOLDER_BY_TYPE = {int: "N", float: "X", str: "TEXT"}
+_COMMON_SEGMENT_METHODS = ("layer", "uniform", "balanced")
 
 
-def _completions(name: str) -> Callable[[str], list[str]]:
-    def complete(incomplete: str) -> list[str]:
-        from ..families.catalog import shipped_names
+def add_flags(
+    options_class: type, positional: Collection[str] = (), without: Collection[str] = ()
+) -> Callable[[_CommandFunction], _CommandFunction]:
+    """Returns a decorator that gives a command a flag for each option, except those in `without`.
 
-        others = {"family": shipped_names(), "segment_method": ["layer", "uniform", "balanced"]}
-        return [w for w in others.get(name, choices_of(name)) if w.startswith(incomplete.lower())]
+    The options in `positional` become arguments instead. The command gets all their values as its
+    `**flags`, which it passes to `select_typed_flags`.
+    """
 
-    return complete
-
-
-def _parameter(option: Option, is_argument: bool) -> inspect.Parameter:
-    name, kind, default, about, is_path = option
-    is_required, is_choice = default is dataclasses.MISSING, typing.get_origin(kind) is Literal
-    kind = str if is_choice or is_argument else kind
-    if is_argument:
-        info = typer.Argument(help=about.help, metavar=name.upper())
-    else:
-        metavar = None if kind is bool else "PATH" if is_path else _METAVARS[kind]
-        info = typer.Option(
-            *(f"--{word}" for word in option.all_names),
-            help=about.help,
-            rich_help_panel=about.group,
-            metavar="NAME" if is_choice or name.endswith(("_library", "family")) else metavar,
-            autocompletion=_completions(name) if kind is str else None,
-        )
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if is_required else False if kind is bool else None,
-        annotation=Annotated[kind, info],
-    )
-
-
-def _parameters(
-    options: type, arguments: Collection[str], without: Collection[str]
-) -> Iterator[inspect.Parameter]:
-    for option in describe(options):
-        if option.name not in without:
-            yield _parameter(option, option.name in arguments)
-
-
-def with_flags(
-    options: type, arguments: Collection[str] = (), without: Collection[str] = ()
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """The command gets the values as its `**flags`. Pass those to `given`."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def rewrite_signature(command: _CommandFunction) -> _CommandFunction:
         signature = inspect.signature(command, eval_str=True)
-        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        parameters = [*own, *_parameters(options, arguments, without)]
+        parameters = []
+        for parameter in signature.parameters.values():
+            if parameter.kind is not inspect.Parameter.VAR_KEYWORD:
+                parameters.append(parameter)
+        for option in describe_options(options_class):
+            if option.name in positional:
+                parameters.append(_make_argument(option))
+            elif option.name not in without:
+                parameters.append(_make_flag(option))
         vars(command)["__signature__"] = signature.replace(parameters=parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
-    return decorate
+    return rewrite_signature
 
 
-def given(options: type, flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were typed. A choice may be typed in any letter case."""
-    choices = {o.name for o in describe(options) if typing.get_origin(o.type) is Literal}
-    typed = {name: v for name, v in flags.items() if v is not None and v is not False and v != []}
-    return {name: value.lower() if name in choices else value for name, value in typed.items()}
+def select_typed_flags(options_class: type, flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that the user typed, so that the options class has its own defaults.
+
+    A choice may be typed in any letter case, and is returned in lower case.
+    """
+    choice_names = {option.name for option in describe_options(options_class) if option.choices}
+    typed_flags = {}
+    for name, value in flags.items():
+        is_left_out = value is None or value is False or value == []
+        if is_left_out:
+            continue
+        typed_flags[name] = value.lower() if name in choice_names else value
+    return typed_flags
+
+
+@cache
+def list_choices(flag_name: str) -> tuple[str, ...]:
+    """Returns the only words that a flag takes. There are none if it takes any value."""
+    if flag_name.endswith("_library"):
+        from ..families.catalog import paddles_libraries
+
+        return tuple(paddles_libraries())
+    for option in describe_options(AdaptOptions):
+        if option.name == flag_name:
+            return option.choices
+    return ()
+
+
+def _make_argument(option: Option) -> inspect.Parameter:
+    argument = typer.Argument(help=option.about.help, metavar=option.name.upper())
+    return _make_parameter(option, str, argument)
+
+
+def _make_flag(option: Option) -> inspect.Parameter:
+    # Typer takes a choice as any text. The options class checks it, as it does for the Python API.
+    value_type = str if option.choices else option.type
+    completer = _make_completer(option.name) if value_type is str else None
+    spellings = [f"--{name}" for name in option.all_names]
+    flag = typer.Option(
+        *spellings,
+        help=option.about.help,
+        rich_help_panel=option.about.group,
+        metavar=_choose_placeholder(option),
+        autocompletion=completer,
+    )
+    return _make_parameter(option, value_type, flag)
+
+
+def _make_parameter(option: Option, value_type: Any, typer_settings: Any) -> inspect.Parameter:
+    """Returns the parameter for an option. Its default only shows that it was not typed."""
+    default: object = None
+    if option.default is dataclasses.MISSING:
+        default = inspect.Parameter.empty  # Typer then requires it.
+    elif value_type is bool:
+        default = False
+    return inspect.Parameter(
+        option.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=Annotated[value_type, typer_settings],
+    )
+
+
+def _choose_placeholder(option: Option) -> str | None:
+    """Returns the word that stands for the flag's value in --help, such as N in `--dst_pp N`."""
+    if option.choices or option.name.endswith(("_library", "family")):
+        return "NAME"
+    if option.type is bool:
+        return None
+    if option.is_path:
+        return "PATH"
+    return _PLACEHOLDER_BY_TYPE[option.type]
+
+
+def _make_completer(flag_name: str) -> Callable[[str], list[str]]:
+    """Returns the function that a shell's Tab key calls with the start of the flag's value."""
+
+    def complete_value(incomplete: str) -> list[str]:
+        start = incomplete.lower()
+        return [word for word in _list_suggestions(flag_name) if word.startswith(start)]
+
+    return complete_value
+
+
+def _list_suggestions(flag_name: str) -> Sequence[str]:
+    """Returns a flag's choices, or the common values of a flag that also takes others."""
+    if flag_name == "family":
+        from ..families.catalog import shipped_names
+
+        return shipped_names()
+    if flag_name == "segment_method":
+        return _COMMON_SEGMENT_METHODS
+    return list_choices(flag_name)

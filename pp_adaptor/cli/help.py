@@ -1,4 +1,7 @@
-"""A short --help with the flags that most people need, and --help-all with every flag."""
+"""Writes a short --help with the flags that most people need, and --help-all with every flag.
+
+A parameter here is Typer's object for one flag, or for one positional argument.
+"""
 
 from __future__ import annotations
 
@@ -7,87 +10,132 @@ from typing import Any, NamedTuple
 from typer.core import TyperCommand
 
 from ..option_types import DEGREES, FORM, PATHS
-from .flags import choices_of
+from .flags import list_choices
 
-WANTS_ALL = "pp_adaptor.help_all"
-"""A key in the context's `meta`."""
-_FIRST_GROUPS = (PATHS, DEGREES, FORM)
-_WIDTH, _FLAG_WIDTH = 100, 24
+WANTS_ALL_FLAGS = "pp_adaptor.help_all"
+"""--help-all sets this key in the `meta` of Typer's context, before it asks for the help."""
+
+_FIRST_HEADINGS = ("Arguments", PATHS, DEGREES, FORM)
+_LEAST_WIDTH = 78
+_MOST_WIDTH = 100
+_FLAG_COLUMN_WIDTH = 24
 
 
-class _Page(NamedTuple):
-    flags: str
-    """Those in the short help."""
+class _HelpPage(NamedTuple):
+    common_flags: str
+    """`common_flags` names the flags of the short help, with spaces between them."""
     examples: dict[str, str]
-    """Each command's words, after what it is for."""
+    """`examples` maps what a user wants to do to the words that follow the command."""
 
 
-_PAGES = {
-    "adapt": _Page(
-        "src_path dst_path dst_pp dst_vp dst_mp dst_sharding dst_ep dst_layout dtype merge_lora "
-        "config model dry_run strict overwrite",
-        {
+_PAGE_BY_COMMAND = {
+    "adapt": _HelpPage(
+        common_flags="src_path dst_path dst_pp dst_vp dst_mp dst_sharding dst_ep dst_layout dtype "
+        "merge_lora config model dry_run strict overwrite",
+        examples={
             "Resume at other degrees": "--src_path step_100 --dst_pp 2 --dst_mp 4",
             "Export to Hugging Face": "--src_path step_100 --dst_layout huggingface",
             "Start from a public model": "--src_path Qwen3-8B --dst_layout flex --dst_mp 2",
             "Merge a LoRA": "--src_path Qwen3-8B --merge_lora my_adapter",
         },
     ),
-    "peek": _Page(
-        "tensors filter md5 config as_json",
-        {"Describe it": "step_100", "List some tensors": "step_100 --filter '*.q_proj.*'"},
+    "peek": _HelpPage(
+        common_flags="tensors filter md5 config as_json",
+        examples={"Describe it": "step_100", "List some tensors": "step_100 --filter '*.q_proj.*'"},
     ),
-    "verify": _Page(
-        "tolerance weights_only merge_lora config model paddle as_json",
-        {"Check a conversion": "step_100 step_100_pp2", "Check one checkpoint": "step_100"},
+    "verify": _HelpPage(
+        common_flags="tolerance weights_only merge_lora config model paddle as_json",
+        examples={
+            "Check a conversion": "step_100 step_100_pp2",
+            "Check one checkpoint": "step_100",
+        },
     ),
-    "split": _Page(
-        "model_path output_path new_yaml_file_path attn_tp_size moe_tp_size embed_tp_size "
-        "world_size node_num node_rank dtype dry_run overwrite",
-        {"Split it": "--model_path pangu --output_path ranks --new_yaml_file_path runner.yaml"},
+    "split": _HelpPage(
+        common_flags="model_path output_path new_yaml_file_path attn_tp_size moe_tp_size "
+        "embed_tp_size world_size node_num node_rank dtype dry_run overwrite",
+        examples={
+            "Split it": "--model_path pangu --output_path ranks --new_yaml_file_path runner.yaml"
+        },
     ),
-    "batch": _Page(
-        "dry_run strict overwrite checksum workers as_json", {"Run a list": "jobs.yaml --json"}
+    "batch": _HelpPage(
+        common_flags="dry_run strict overwrite checksum workers as_json",
+        examples={"Run a list": "jobs.yaml --json"},
     ),
-    "watch": _Page(
-        "dst_path dst_pp dst_mp dst_sharding dst_layout weights_only settle once strict as_json",
-        {"Convert each save": "saves --dst_path converted --dst_pp 2"},
+    "watch": _HelpPage(
+        common_flags="dst_path dst_pp dst_mp dst_sharding dst_layout weights_only settle once "
+        "strict as_json",
+        examples={"Convert each save": "saves --dst_path converted --dst_pp 2"},
     ),
 }
 
 
-def described(parameter: Any) -> tuple[str, str]:
-    if parameter.param_type_name == "argument":
-        return parameter.name.upper(), parameter.help
-    spellings = " ".join(filter(None, [", ".join(parameter.opts), parameter.metavar]))
-    choices = ", ".join(choices_of(parameter.name))
-    return spellings, f"{parameter.help} Choices: {choices}." if choices else parameter.help
+class CommandWithShortHelp(TyperCommand):
+    """Such a command's help has examples, and lists only its common flags unless all are wanted."""
 
-
-def grouped(parameters: list[Any], is_all: bool) -> dict[str, list[Any]]:
-    groups: dict[str, list[Any]] = {"Arguments": [], **{title: [] for title in _FIRST_GROUPS}}
-    for parameter in parameters:
-        own = parameter.rich_help_panel if is_all else "Common flags"
-        is_argument = parameter.param_type_name == "argument"
-        groups.setdefault("Arguments" if is_argument else own or "Output", []).append(parameter)
-    return {title: own for title, own in groups.items() if own}
-
-
-class Command(TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        page, is_all = _PAGES[self.name or ""], ctx.meta.get(WANTS_ALL, False)
-        arguments = [p for p in self.params if p.param_type_name == "argument"]
-        flags = {p.name: p for p in self.params if p not in arguments and not p.is_eager}
-        shown = list(flags.values()) if is_all else [flags[name] for name in page.flags.split()]
-        formatter.width = min(max(formatter.width, 78), _WIDTH)
+        """Writes the help page into the formatter. Typer calls this."""
+        page = _PAGE_BY_COMMAND[self.name or ""]
+        wants_all_flags = ctx.meta.get(WANTS_ALL_FLAGS, False)
+        arguments = [parameter for parameter in self.params if _is_argument(parameter)]
+        flag_by_name = self._index_flags()
+        if wants_all_flags:
+            flags = list(flag_by_name.values())
+        else:
+            flags = [flag_by_name[name] for name in page.common_flags.split()]
+
+        formatter.width = min(max(formatter.width, _LEAST_WIDTH), _MOST_WIDTH)
         self.format_usage(ctx, formatter)
         self.format_help_text(ctx, formatter)
         with formatter.section("Examples"):
             for purpose, words in page.examples.items():
                 formatter.write(f"  # {purpose}\n  {ctx.command_path} {words}\n")
-        for title, parameters in grouped([*arguments, *shown], is_all).items():
-            with formatter.section(title):
-                formatter.write_dl(list(map(described, parameters)), col_max=_FLAG_WIDTH)
-        if not is_all:
+        for heading, parameters in group_by_heading(arguments + flags, wants_all_flags).items():
+            rows = [describe_parameter(parameter) for parameter in parameters]
+            with formatter.section(heading):
+                formatter.write_dl(rows, col_max=_FLAG_COLUMN_WIDTH)
+        if not wants_all_flags:
             formatter.write_paragraph()
-            formatter.write_text(f"--help-all lists all {len(flags)} flags.")
+            formatter.write_text(f"--help-all lists all {len(flag_by_name)} flags.")
+
+    def _index_flags(self) -> dict[str | None, Any]:
+        """Returns the flags by name, without eager ones like --help-all, which act at once."""
+        flag_by_name: dict[str | None, Any] = {}
+        for parameter in self.params:
+            if not _is_argument(parameter) and not parameter.is_eager:
+                flag_by_name[parameter.name] = parameter
+        return flag_by_name
+
+
+def describe_parameter(parameter: Any) -> tuple[str, str]:
+    """Returns the two columns of a parameter's row in the help: how it is typed, and its text."""
+    if _is_argument(parameter):
+        return parameter.name.upper(), parameter.help
+    usage = ", ".join(parameter.opts)
+    if parameter.metavar:
+        usage += f" {parameter.metavar}"
+    text = parameter.help
+    choices = list_choices(parameter.name)
+    if choices:
+        text += f" Choices: {', '.join(choices)}."
+    return usage, text
+
+
+def group_by_heading(parameters: list[Any], wants_all_flags: bool) -> dict[str, list[Any]]:
+    """Returns the parameters under each heading of the help, with the headings in their order."""
+    groups: dict[str, list[Any]] = {heading: [] for heading in _FIRST_HEADINGS}
+    for parameter in parameters:
+        heading = _choose_heading(parameter, wants_all_flags)
+        groups.setdefault(heading, []).append(parameter)
+    return {heading: group for heading, group in groups.items() if group}
+
+
+def _choose_heading(parameter: Any, wants_all_flags: bool) -> str:
+    if _is_argument(parameter):
+        return "Arguments"
+    if not wants_all_flags:
+        return "Common flags"
+    return parameter.rich_help_panel or "Output"
+
+
+def _is_argument(parameter: Any) -> bool:
+    return bool(parameter.param_type_name == "argument")

@@ -1,4 +1,4 @@
-"""Exit statuses, and the progress of a conversion."""
+"""Shows a command's progress while it runs, and turns its errors into messages and a status."""
 
 from __future__ import annotations
 
@@ -13,68 +13,96 @@ import typer
 
 from ..api.listener import Listener
 from ..api.reports import AdaptReport
-from ..errors import AdaptError, InputError, human_bytes
-from . import printing
+from ..errors import AdaptError, InputError, format_bytes
+from .conversion_output import print_headline, print_notes
+from .printing import print_errors, print_json, print_message
 
-FAILED, BAD_INPUT = 1, 2
-LOG_SECONDS = 10
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+_EXIT_SIGNAL_BASE = 128
+"""By the shell's custom, a program that a signal has stopped exits with this plus its number."""
+
+SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which ends a run as Ctrl-C does."""
+    """This is raised on SIGTERM, which ends a run as Ctrl-C does."""
+
+
+def choose_exit_status(error: AdaptError) -> int:
+    if isinstance(error, InputError):
+        return EXIT_BAD_INPUT
+    return EXIT_FAILED
 
 
 @contextmanager
-def exiting(as_json: bool, writes: bool = True) -> Iterator[None]:
+def exiting_on_errors(as_json: bool, writes_targets: bool) -> Iterator[None]:
+    """Ends the program with a message and no traceback, if the block fails or is interrupted."""
     try:
         yield
     except AdaptError as error:
-        printing.errors(error.problems)
+        print_errors(error.problems)
         if as_json:
-            printing.json({"status": "failed", "error": str(error)})
-        raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+            print_json({"status": "failed", "error": str(error)})
+        raise typer.Exit(choose_exit_status(error)) from None
     except KeyboardInterrupt as interrupt:
-        printing.errors(
-            ["interrupted" + "\nNo target is half written. Run the same command to go on." * writes]
-        )
-        stopped_by = signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT
-        raise typer.Exit(128 + stopped_by) from None
+        problem = "interrupted"
+        if writes_targets:
+            problem += "\nNo target is half written. Run the same command to go on."
+        print_errors([problem])
+        signal_number = signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT
+        raise typer.Exit(_EXIT_SIGNAL_BASE + signal_number) from None
 
 
-class Console(Listener):
-    """A bar on a terminal, and elsewhere an occasional line."""
+class ConsoleListener(Listener):
+    """This listener prints a conversion's plan and its progress on stderr.
+
+    The progress is a bar on a terminal, and an occasional line anywhere else, such as in a log.
+    """
 
     def __init__(self) -> None:
         self._bar: Any = None
-        self._logged = 0.0
+        self._last_line_time: float | None = None
 
     def planned(self, plan: AdaptReport) -> None:
-        printing.headline(plan, is_message=True)
-        printing.notes(plan, is_message=True)
-        self._logged = 0.0
+        print_headline(plan, to_stderr=True)
+        print_notes(plan, to_stderr=True)
+        self._last_line_time = None
 
     def noted(self, text: str) -> None:
-        printing.message(f"note: {text}")
+        print_message(f"note: {text}")
 
     def advanced(self, done: int, total: int) -> None:
         if sys.stderr and sys.stderr.isatty():
-            self._draw(done, total)
-        elif not self._logged and not done:
-            self._logged = time.monotonic()
-        elif time.monotonic() - self._logged >= LOG_SECONDS:
-            self._logged = time.monotonic()
-            printing.message(
-                f"{done * 100 // total}% written: {human_bytes(done)} of {human_bytes(total)}"
-            )
-
-    def _draw(self, done: int, total: int) -> None:
-        from tqdm import tqdm
-
-        if self._bar is None:
-            self._bar = tqdm(total=total, initial=done, unit="B", unit_scale=True, leave=False)
-        self._bar.update(done - self._bar.n)
+            self._draw_bar(done, total)
+        else:
+            self._log_progress(done, total)
 
     def ended(self) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
+
+    def _draw_bar(self, written_bytes: int, total_bytes: int) -> None:
+        from tqdm import tqdm
+
+        if self._bar is None:
+            self._bar = tqdm(
+                total=total_bytes, initial=written_bytes, unit="B", unit_scale=True, leave=False
+            )
+        self._bar.update(written_bytes - self._bar.n)
+
+    def _log_progress(self, written_bytes: int, total_bytes: int) -> None:
+        """Prints a line if one is due. A run that goes on from an earlier one says so at once."""
+        now = time.monotonic()
+        if self._last_line_time is None:
+            is_line_due = written_bytes > 0
+            self._last_line_time = now
+        else:
+            is_line_due = now - self._last_line_time >= SECONDS_BETWEEN_PROGRESS_LINES
+        if is_line_due:
+            self._last_line_time = now
+            percent = written_bytes * 100 // total_bytes
+            print_message(
+                f"{percent}% written: {format_bytes(written_bytes)} of {format_bytes(total_bytes)}"
+            )

@@ -10,35 +10,44 @@ from contextlib import contextmanager
 from typing import TextIO
 
 _stdout_failures: list[OSError] = []
+"""This has the errors that have cost the user some output, so the exit status can tell of them."""
 
 
-def write(text: str, stream: TextIO | None) -> None:
+def write_line(text: str, stream: TextIO | None) -> None:
+    """Writes a line at once, with a backslash escape for anything that the stream cannot encode."""
     if stream is None:  # It was closed before the program started.
         return
+    encoding = stream.encoding or "utf-8"
+    encodable_text = text.encode(encoding, "backslashreplace").decode(encoding)
     try:
-        encoding = stream.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(encodable_text, file=stream, flush=True)
     except OSError as error:
-        _give_up(stream, error)
+        _abandon_stream(stream, error)
 
 
-def _give_up(stream: TextIO, error: OSError) -> None:
-    """Points the stream at nothing, or Python would fail on it once more as it exits."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    if stream is sys.stdout and error.errno != errno.EPIPE:  # `| head` has had all it wanted.
+def _abandon_stream(stream: TextIO, error: OSError) -> None:
+    """Points a failed stream at /dev/null, or Python would fail on it once more as it exits."""
+    null_descriptor = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null_descriptor, stream.fileno())
+    is_closed_by_reader = error.errno == errno.EPIPE  # As with `| head`, it has all that it wants.
+    if stream is sys.stdout and not is_closed_by_reader:
         _stdout_failures.append(error)
-        write(f"error: the output cannot be printed: {error.strerror}", sys.stderr)
+        write_line(f"error: the output cannot be printed: {error.strerror}", sys.stderr)
 
 
 @contextmanager
 def reporting_lost_output() -> Iterator[None]:
-    """Exit 0 would tell a script that it has the whole of the output."""
+    """Makes the program exit with 1 if stdout failed, since 0 tells a script that it has it all."""
     try:
         yield
-    except OSError as error:  # --help prints for itself.
-        if error.errno != errno.ENOSPC or error.filename:
+    except OSError as error:
+        # Typer prints --help itself, and not through `write_line`.
+        is_stdout_full = error.errno == errno.ENOSPC and not error.filename
+        if not is_stdout_full:
             raise
-        _give_up(sys.stdout, error)
+        _abandon_stream(sys.stdout, error)
         raise SystemExit(1) from None
-    except SystemExit as ending:
-        raise SystemExit(ending.code or int(bool(_stdout_failures))) from None
+    except SystemExit as exit_request:
+        if _stdout_failures and not exit_request.code:
+            raise SystemExit(1) from None
+        raise

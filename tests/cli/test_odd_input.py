@@ -54,12 +54,12 @@ def test_any_scripts_characters_may_be_in_a_name(gpt, tmp_path, name):
 
 
 def test_spaces_are_printed_and_controls_are_escaped(capsys):
-    printing.line("模型\u3000a\x1b[2J\x9b\u202e")
+    printing.print_line("模型\u3000a\x1b[2J\x9b\u202e")
     assert capsys.readouterr().out == "模型\u3000a\\x1b[2J\\x9b\\u202e\n"
 
 
 def test_json_holds_no_surrogate_and_no_raw_control(capsys):
-    printing.json({"a\udc80": ["\udc80", "\x9b\u202e模"]})
+    printing.print_json({"a\udc80": ["\udc80", "\x9b\u202e模"]})
     text = capsys.readouterr().out
     assert text.strip().isprintable()
     assert json.loads(text) == {"a\\udc80": ["\\udc80", "\x9b\u202e模"]}
