@@ -1,1 +1,1 @@
-"""Unattended conversions: a list of jobs, or checkpoints as they appear."""
+"""Runs conversions unattended: `batch` a list of them, and `watch` each save as it appears."""

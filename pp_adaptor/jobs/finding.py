@@ -1,10 +1,13 @@
-"""Finds the checkpoints under a watched folder, and the work that earlier runs left there."""
+"""Finds the checkpoints under a watched folder, and the work that earlier runs have left there.
+
+The targets that `watch` writes may lie in that folder too, and must not be converted in their turn.
+Each has a manifest, a small file that says which source it was made from.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from ..errors import InputError
@@ -12,61 +15,84 @@ from ..formats.manifest import MANIFEST, read_manifest
 from ..hints import Hints
 from ..layouts import recognise_layout
 from ..layouts.common.source import Source
-from ..merge.workspace import workspace_of
+from ..merge.workspace import locate_workspace
 from ..model.notes import Notes
 
-DEEPEST = 3
+MOST_DEPTH = 3
+"""A checkpoint may lie this many levels below the watched folder."""
 
 
-def checkpoints(watched: Path, output: Path | None) -> list[Path]:
-    """Each one once, under its own name rather than that of a link such as `latest`."""
-    found = list(_search(watched, watched, output, 1))
-    firsts: dict[Path, Path] = {}
-    for path in sorted(found, key=lambda path: (path.resolve() != path, not _has_number(path))):
-        firsts.setdefault(path.resolve(), path)
-    return [path for path in found if firsts[path.resolve()] == path]
+def find_checkpoints(watched_folder: Path, output_folder: Path | None) -> list[Path]:
+    """Returns each checkpoint once, under its own name rather than that of a link like `latest`."""
+    paths = list(_search_folder(watched_folder, watched_folder, output_folder, depth=1))
+    best_path_by_real_path: dict[Path, Path] = {}
+    for path in sorted(paths, key=_rank_path):
+        best_path_by_real_path.setdefault(path.resolve(), path)
+    return [path for path in paths if best_path_by_real_path[path.resolve()] == path]
 
 
-def _has_number(path: Path) -> bool:
-    return any(map(str.isdigit, path.name))
+def _rank_path(path: Path) -> tuple[bool, bool]:
+    """Sorts the paths of one checkpoint: first its real path, then links that name a step."""
+    is_through_link = path.resolve() != path
+    lacks_number = not any(character.isdigit() for character in path.name)
+    return is_through_link, lacks_number
 
 
-def _search(folder: Path, watched: Path, output: Path | None, depth: int) -> Iterator[Path]:
-    names = []
-    with suppress(OSError):  # Jobs delete their old checkpoints.
-        names = [name for name in os.listdir(folder) if not name.startswith(".")]
-    # Shorter first, so that step_20 comes before step_100.
-    for path in (folder / name for name in sorted(names, key=lambda name: (len(name), name))):
-        if not os.path.isdir(path) or (output and path.resolve().is_relative_to(output)):
+def _search_folder(
+    folder: Path, watched_folder: Path, output_folder: Path | None, depth: int
+) -> Iterator[Path]:
+    """Yields the checkpoints in and below a folder, apart from the targets of this watch."""
+    for path in _list_subfolders(folder):
+        if output_folder and path.resolve().is_relative_to(output_folder):
             continue
         try:
-            if _is_own_target(path.resolve(), watched):
+            if _is_target_of_watch(path.resolve(), watched_folder):
                 continue
             is_checkpoint = bool(recognise_layout(Source(path, Hints(), Notes())))
         except (InputError, OSError):
-            is_checkpoint = path.name != "lost+found"  # Trying it will say what is wrong.
+            # It counts as a checkpoint, so that the attempt to convert it says what is wrong.
+            is_checkpoint = path.name != "lost+found"
         if is_checkpoint:
             yield path
-        elif depth < DEEPEST:
-            yield from _search(path, watched, output, depth + 1)
+        elif depth < MOST_DEPTH:
+            yield from _search_folder(path, watched_folder, output_folder, depth + 1)
 
 
-def _is_own_target(path: Path, watched: Path) -> bool:
+def _list_subfolders(folder: Path) -> Iterator[Path]:
+    """Yields the folders that are not hidden, short names first: step_20, then step_100."""
+    try:
+        names = os.listdir(folder)
+    except OSError:  # Training jobs delete their old checkpoints.
+        return
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        if not name.startswith(".") and os.path.isdir(folder / name):
+            yield folder / name
+
+
+def _is_target_of_watch(path: Path, watched_folder: Path) -> bool:
+    """Returns whether a folder was converted from a checkpoint of the watched folder."""
     if not (path / MANIFEST).exists():
         return False
     source = read_manifest(path / MANIFEST).source
-    if source.get("watched_folder") == os.path.relpath(watched, path.parent):
+    if source.get("watched_folder") == os.path.relpath(watched_folder, path.parent):
         return True
-    paths = [str(text) for text in source.get("paths", ())]
-    if any(text.startswith(f"{watched}{os.sep}") for text in paths):
+    source_paths = [str(source_path) for source_path in source.get("paths", ())]
+    if any(source_path.startswith(f"{watched_folder}{os.sep}") for source_path in source_paths):
         return True
     # A target that was put beside its source is named after it, wherever it has moved since.
-    names = (text.rpartition(os.sep)[2] for text in paths)
-    stem = next((name for name in names if path.name.startswith(f"{name}_")), None)
-    return stem is not None and ("watched_folder" in source or stem in os.listdir(path.parent))
+    for source_path in source_paths:
+        source_name = os.path.basename(source_path)
+        if path.name.startswith(f"{source_name}_"):
+            was_written_by_watch = "watched_folder" in source
+            return was_written_by_watch or source_name in os.listdir(path.parent)
+    return False
 
 
-def workspaces(root: Path) -> list[Path]:
-    """The hidden folders of conversions that were interrupted, or are still running."""
-    pattern = workspace_of(Path("*")).name
-    return sorted(path for depth in range(DEEPEST) for path in root.glob("*/" * depth + pattern))
+def find_workspaces(folder: Path) -> list[Path]:
+    """Returns the hidden folders of conversions that were interrupted, or are still running."""
+    name_pattern = locate_workspace(Path("*")).name
+    workspaces: list[Path] = []
+    for depth in range(MOST_DEPTH):
+        parents_pattern = "*/" * depth
+        workspaces.extend(folder.glob(parents_pattern + name_pattern))
+    return sorted(workspaces)

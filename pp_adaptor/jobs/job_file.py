@@ -1,4 +1,11 @@
-"""A YAML file of jobs, whose keys are adapt's options."""
+"""Reads the YAML file that `batch` runs. A job's keys are the options of `adapt`, as in
+
+    defaults: {dst_pp: 2}
+    jobs:
+      - {src_path: step_100, dst_path: converted/step_100}
+
+A relative path starts from the file's own folder.
+"""
 
 from __future__ import annotations
 
@@ -6,68 +13,114 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..api.options import AdaptOptions
-from ..errors import InputError, Problems, reading
-from ..formats.yaml_file import item_lines, read_yaml
-from ..option_types import Option, describe
-from ..paths import code_file, expanded
+from ..errors import InputError, Problems, refusing_unreadable_files
+from ..formats.yaml_file import find_item_lines, read_yaml
+from ..option_types import Option, describe_options
+from ..paths import expand_path, find_code_file
 
-_OF_THE_POOL = ("workers", "scheduler")
-
-
-def _schema() -> type[Any]:
-    fields = [
-        (name, option.type | None, None)
-        for option in describe(AdaptOptions)
-        for name in option.all_names
-    ]
-    job = dataclasses.make_dataclass("Job", fields)
-    jobs = list[job]  # type: ignore[valid-type]
-    return dataclasses.make_dataclass("JobFile", [("jobs", jobs), ("defaults", job | None, None)])
+_OPTIONS_OF_THE_POOL = ("workers", "scheduler")
+"""All jobs run on one pool of workers, so they must agree on these."""
 
 
-def _settings(job: Any, folder: Path) -> dict[str, Any]:
-    """What a job gives, by the options' own names. Its paths start from the file's folder."""
-    settings: dict[str, Any] = {}
-    for option in describe(AdaptOptions) if job else ():
-        given = [v for name in option.all_names if (v := getattr(job, name)) is not None]
-        if len(given) > 1:
-            raise InputError(f"{option.name} and {option.about.alias} are one option")
-        if given:
-            settings[option.name] = _from(folder, option, given[0]) if option.is_path else given[0]
-    if "model" in settings and code_file(settings["model"]):
-        settings["model"] = str(folder / expanded(settings["model"]))
-    return settings
+class ListedJob(NamedTuple):
+    """This is one job of the file, with the number of the line that it starts on."""
+
+    line: int
+    options: AdaptOptions
 
 
-def _from(folder: Path, option: Option, value: str | list[str]) -> object:
-    if isinstance(value, list):
-        return [folder / expanded(path) for path in value]
-    path = folder / expanded(value)
-    return value if option.name == "family" and not os.path.isfile(path) else path
+def read_jobs(path: Path, flags: Mapping[str, Any]) -> list[ListedJob]:
+    """Returns the file's jobs, or refuses it with the problems of all of them.
 
-
-def read_jobs(path: Path, flags: Mapping[str, Any]) -> list[tuple[int, AdaptOptions]]:
-    """Each job with its line. `flags` are those of the command line, which win over the file."""
-    with reading():
-        file, problems, jobs = read_yaml(path, _schema()), Problems(), []
-    if not file.jobs:
+    `flags` are those of the command line. They win over a job's keys, which win over the defaults.
+    """
+    with refusing_unreadable_files():
+        job_file = read_yaml(path, _make_schema())
+    if not job_file.jobs:
         raise InputError(f"{path}: the list of jobs is empty")
-    for job, line in zip(file.jobs, item_lines(path, "jobs")):
+    jobs: list[ListedJob] = []
+    problems = Problems()
+    for job_keys, line in zip(job_file.jobs, find_item_lines(path, "jobs")):
         try:
-            settings = (
-                _settings(file.defaults, path.parent) | _settings(job, path.parent) | dict(flags)
-            )
-            if not settings.get("src_path"):
-                raise InputError("the job has no src_path")
-            jobs.append((line, AdaptOptions(**settings)))
-            for name in _OF_THE_POOL:
-                if getattr(jobs[-1][1], name) != getattr(jobs[0][1], name):
-                    raise InputError(f"jobs share one pool, so put {name} under defaults")
+            options = _make_options(job_file.defaults, job_keys, flags, path.parent)
+            jobs.append(ListedJob(line, options))
+            _refuse_other_pool(options, jobs[0].options)
         except InputError as error:
             for problem in error.problems:
+                # The options name themselves as flags, but here they are keys.
                 problems.add(f"{path}, line {line}: {problem.removeprefix('--')}")
     problems.raise_any()
     return jobs
+
+
+def _make_schema() -> type[Any]:
+    """Returns the dataclass that the file is read into. A key that a job leaves out is None."""
+    job_fields = []
+    for option in describe_options(AdaptOptions):
+        for name in option.all_names:
+            job_fields.append((name, option.type | None, None))
+    job_class = dataclasses.make_dataclass("Job", job_fields)
+    jobs_field = ("jobs", list[job_class])  # type: ignore[valid-type]
+    defaults_field = ("defaults", job_class | None, None)
+    return dataclasses.make_dataclass("JobFile", [jobs_field, defaults_field])
+
+
+def _make_options(
+    default_keys: Any, job_keys: Any, flags: Mapping[str, Any], folder: Path
+) -> AdaptOptions:
+    settings: dict[str, Any] = {}
+    if default_keys:
+        settings.update(_read_settings(default_keys, folder))
+    settings.update(_read_settings(job_keys, folder))
+    settings.update(flags)
+    if not settings.get("src_path"):
+        raise InputError("the job has no src_path")
+    return AdaptOptions(**settings)
+
+
+def _refuse_other_pool(options: AdaptOptions, first_options: AdaptOptions) -> None:
+    for name in _OPTIONS_OF_THE_POOL:
+        if getattr(options, name) != getattr(first_options, name):
+            raise InputError(f"jobs share one pool, so put {name} under defaults")
+
+
+def _read_settings(keys: Any, folder: Path) -> dict[str, Any]:
+    """Returns what a job or the defaults give, by option name, with paths from `folder`."""
+    settings: dict[str, Any] = {}
+    for option in describe_options(AdaptOptions):
+        value = _read_value(keys, option)
+        if value is None:
+            continue
+        if option.is_path:
+            value = _place_in_folder(folder, option, value)
+        settings[option.name] = value
+    # `model` is no path, but it starts with one if it has the form FILE.py:FUNCTION.
+    if "model" in settings and find_code_file(settings["model"]):
+        settings["model"] = str(folder / expand_path(settings["model"]))
+    return settings
+
+
+def _read_value(keys: Any, option: Option) -> Any:
+    """Returns the value that is given under the option's name or its alias, or None."""
+    value = getattr(keys, option.name)
+    if not option.about.alias:
+        return value
+    alias_value = getattr(keys, option.about.alias)
+    if value is None:
+        return alias_value
+    if alias_value is not None:
+        raise InputError(f"{option.name} and {option.about.alias} are one option")
+    return value
+
+
+def _place_in_folder(folder: Path, option: Option, value: str | list[str]) -> object:
+    """Returns an option's path, or its paths, with any relative one starting from `folder`."""
+    if isinstance(value, list):
+        return [folder / expand_path(path) for path in value]
+    path = folder / expand_path(value)
+    if option.name == "family" and not os.path.isfile(path):
+        return value  # It is the name of a family that ships with pp-adapt.
+    return path

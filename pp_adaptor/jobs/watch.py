@@ -1,208 +1,225 @@
-"""Converts each checkpoint that appears in a folder, once it is finished and has been still."""
+"""Converts each checkpoint that a training job saves in a folder, once that save is finished.
+
+The folder is scanned again and again. A save is tried once its files have stayed the same for a
+while. If it is not ready then, or if its conversion fails, it is tried again later.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from ..api.adapt import workers_for
 from ..api.listener import Listener
 from ..api.options import AdaptOptions, hints_of
 from ..api.reports import JobRecord
-from ..errors import InputError, reading, some
+from ..errors import InputError, refusing_unreadable_files
 from ..extract import extract
-from ..formats.file_kinds import holds_tensors, is_loose
-from ..hints import Hints
-from ..layouts.common.source import Source
 from ..merge.workers import Workers
-from ..model.fingerprints import Fingerprints, changed, find_deleted, take_fingerprints
+from ..model.fingerprints import find_changed_files, find_deleted
 from ..model.notes import Notes
-from ..paths import AnyPath, absolute
-from . import finding
-from .readiness import doubt, missing_sign
-from .runner import failure, record_of, run_job
+from ..paths import AnyPath, resolve_path
+from .finding import find_checkpoints, find_workspaces
+from .readiness import find_awaited_file, find_sign_of_missing_ranks
+from .runner import make_failure_record, make_record, run_job
+from .watched_saves import WatchedSave, scan_save
 
-PATIENCE = 30
-"""How many times longer to wait where ranks may be missing, or after a failure."""
-LONGEST_SECONDS = 86_400
-NOT_OFFERED = ("src_path", "overwrite")
-"""The options of `adapt` that `watch` lacks."""
-
-
-@dataclasses.dataclass
-class _Candidate:
-    files: Fingerprints
-    names: set[str]
-    due: float | None
-    """When to look at it next. None once it is converted or deleted."""
-    error: str | None = None
-    """The last that was reported, which is not reported again."""
-    was_doubted: bool = False
-    is_converted: bool = False
-    earlier_paths: set[str] = dataclasses.field(default_factory=set)
-    """Its files at earlier scans, if it has since lost some and gained none."""
+RETRY_FACTOR = 30
+"""A save that was not ready, or that failed, is tried again after this many times --settle."""
+MOST_SECONDS = 86_400
+_FLAGS_THAT_WATCH_LACKS = ("--src_path", "--overwrite")
 
 
 @dataclasses.dataclass(frozen=True)
 class Pace:
+    """The pace says how long a watch waits, and whether it ends. Each field is a flag."""
+
     settle: float
+    """`settle` is how many seconds a save's files must stay unchanged before it is tried."""
     interval: float
+    """`interval` is the seconds between scans of the folder."""
     once: bool
+    """`once` ends the watch when each save has been tried once."""
 
     def __post_init__(self) -> None:
-        for flag, seconds in (("settle", self.settle), ("interval", self.interval)):
-            if not 0 <= seconds <= LONGEST_SECONDS:
-                raise InputError(f"--{flag} must be 0 to {LONGEST_SECONDS:,} s, not {seconds}")
+        _check_seconds("--settle", self.settle)
+        _check_seconds("--interval", self.interval)
+
+
+def _check_seconds(flag: str, seconds: float) -> None:
+    if not 0 <= seconds <= MOST_SECONDS:
+        raise InputError(f"{flag} must be 0 to {MOST_SECONDS:,} s, not {seconds}")
 
 
 class Watcher:
-    """Keeps nothing on disk: after a restart, the targets' manifests tell what is done."""
+    """A watcher converts the saves in one folder, all with the same options.
+
+    It keeps no state on disk. After a restart, the targets' own manifests tell what is done.
+    """
 
     def __init__(
         self, folder: AnyPath, options: AdaptOptions, pace: Pace, listener: Listener
     ) -> None:
-        self.folder, self.options = absolute(folder), options
-        self.pace, self.listener = pace, listener
-        self.output = absolute(options.dst_path) if options.dst_path else None
-        self._candidates: dict[Path, _Candidate] = {}
-        self._mentioned: set[Path] = set()
-        with reading():
+        self.folder = resolve_path(folder)
+        self.options = options
+        self.pace = pace
+        self.listener = listener
+        self.output_folder = resolve_path(options.dst_path) if options.dst_path else None
+        """`output_folder` holds the targets. Without one, each goes beside its source."""
+        self._save_by_path: dict[Path, WatchedSave] = {}
+        self._mentioned_workspaces: set[Path] = set()
+        self._check_folders()
+
+    def _check_folders(self) -> None:
+        with refusing_unreadable_files():
             if not self.folder.is_dir():
                 raise InputError(f"{self.folder}: no such folder")
-            next(self.folder.iterdir(), None)  # An unreadable folder would look empty for ever.
-        if self.output == self.folder:
+            # Listing it raises if it cannot be read. To a scan, it would look empty for ever.
+            next(self.folder.iterdir(), None)
+        if self.output_folder == self.folder:
             raise InputError("--dst_path is the watched folder\nLeave it out, or choose another.")
 
     def run(self) -> Iterator[JobRecord]:
-        """With `once`, ends when each checkpoint has been looked at once."""
+        """Watches the folder, and yields a record whenever there is news of a save."""
         try:
             with workers_for(self.options) as workers:
                 while True:
-                    self._scan()
-                    if self.pace.once and not self._candidates:
+                    self._scan_folder()
+                    if self.pace.once and not self._save_by_path:
                         self.listener.noted(f"there is no checkpoint in {self.folder}")
-                    yield from self._attempts(workers)
-                    if self.pace.once and all(c.due is None for c in self._candidates.values()):
+                    yield from self._try_due_saves(workers)
+                    has_pending_saves = any(save.is_pending for save in self._save_by_path.values())
+                    if self.pace.once and not has_pending_saves:
                         return
                     self._mention_workspaces()
                     time.sleep(self.pace.interval)
         finally:
             self._mention_workspaces()
 
-    def _attempts(self, workers: Workers | None) -> Iterator[JobRecord]:
-        for path, candidate in self._candidates.items():
-            if candidate.due is None or candidate.due > time.monotonic():
+    def _scan_folder(self) -> None:
+        """Brings the list of saves up to date, and tells of any that vanished too soon."""
+        folder_to_skip = self.output_folder
+        if folder_to_skip in self.folder.parents:  # Skipping that would skip every save.
+            folder_to_skip = None
+        save_by_path = {}
+        for path in find_checkpoints(self.folder, folder_to_skip):
+            save_by_path[path] = scan_save(path, self._save_by_path.get(path), self.pace.settle)
+        for path, save in self._save_by_path.items():
+            if path not in save_by_path and save.is_pending:
+                self.listener.noted(f"{path} was deleted or moved before it was converted")
+        self._save_by_path = save_by_path
+
+    def _try_due_saves(self, workers: Workers | None) -> Iterator[JobRecord]:
+        """Tries each save whose time has come. An error that merely repeats is not yielded."""
+        for save in self._save_by_path.values():
+            if not save.is_due():
                 continue
-            record = self._attempt(path, candidate, workers)
-            if record and record.error:
-                record = _blame_deletion(record, path, candidate)
-            if record and (not record.error or record.error != candidate.error):
-                candidate.error = record.error
-                yield _without_advice_on_other_flags(record)
+            record = self._try_save(save, workers)
+            if record is not None:
+                if record.error:
+                    record = _give_up_if_deleted(save, record)
+                if not record.error or record.error != save.last_error:
+                    save.last_error = record.error
+                    yield _drop_unusable_advice(record)
             if self.pace.once:
-                candidate.due = None
+                save.next_attempt_time = None
+
+    def _try_save(self, save: WatchedSave, workers: Workers | None) -> JobRecord | None:
+        """Converts a save if it is ready. Returns None if it has just changed, which is no news."""
+        # Storage fails now and then, so whatever does not end well is tried again.
+        save.next_attempt_time = time.monotonic() + RETRY_FACTOR * self.pace.settle
+        options = dataclasses.replace(self.options, src_path=save.path, dst_path=None)
+        unready_record = self._hold_back_if_unready(save, options)
+        if unready_record:
+            return unready_record
+        if find_changed_files(save.fingerprints):  # The next scan starts its wait anew.
+            if self.pace.once or find_deleted(save.fingerprints):
+                cause = f"{save.path}: it is still being written"
+                return make_record(options, "waiting", error=cause)
+            return None
+
+        if self.output_folder:
+            target = self.output_folder / save.path.relative_to(self.folder)
+            options = dataclasses.replace(options, dst_path=target)
+        record = run_job(options, workers, self.listener, self.folder)
+        if not record.error:
+            save.next_attempt_time = None
+            save.is_converted = True
+        return record
+
+    def _hold_back_if_unready(self, save: WatchedSave, options: AdaptOptions) -> JobRecord | None:
+        """Returns the record of a save that seems unfinished, or that cannot be read."""
+        try:
+            with refusing_unreadable_files():
+                reason = self._find_reason_to_wait(save)
+        except Exception as error:
+            # A save that seems finished and cannot be read is damaged, unless its last bytes are
+            # still on their way to the disk. Only a watch that goes on can wait to see.
+            if isinstance(error, InputError) and not self.pace.once:
+                return make_record(options, "waiting", error=str(error))
+            return make_failure_record(options, error)
+        if reason:
+            return make_record(options, "waiting", error=f"{save.path}: {reason}")
+        return None
+
+    def _find_reason_to_wait(self, save: WatchedSave) -> str | None:
+        """Reads a save, and returns any reason to think that the job has more to write."""
+        awaited_file = find_awaited_file(save.path, self.options)
+        if awaited_file:
+            return f"it has no {awaited_file} yet"
+
+        needs_optimizer = not self.options.weights_only
+        hints = hints_of(self.options)
+        checkpoint = extract(save.path, hints, Notes(), needs_optimizer=needs_optimizer)
+        expects_optimizer = needs_optimizer and checkpoint.job.files.can_hold_optimizer
+        if expects_optimizer and not checkpoint.model.has_optimizer:
+            raise InputError(
+                f"{save.path}: it has no optimizer state\nPass --weights_only if that is meant."
+            )
+
+        if save.has_waited_for_ranks:  # None came during that long wait, so it is taken as whole.
+            return None
+        tensor_files_of_neighbours = []
+        for other in self._save_by_path.values():
+            if other.path.parent == save.path.parent:
+                tensor_files_of_neighbours.append(other.tensor_files)
+        reason = find_sign_of_missing_ranks(checkpoint, tensor_files_of_neighbours, self.options)
+        save.has_waited_for_ranks = reason is not None
+        return reason
 
     def _mention_workspaces(self) -> None:
-        for path in finding.workspaces(self.output or self.folder):
-            if path not in self._mentioned:
-                self._mentioned.add(path)
+        """Tells the user once of each hidden folder that an unfinished conversion has left."""
+        for path in find_workspaces(self.output_folder or self.folder):
+            if path not in self._mentioned_workspaces:
+                self._mentioned_workspaces.add(path)
                 self.listener.noted(
                     f"{path} holds an unfinished conversion. "
                     "If its checkpoint is gone, nothing will finish it, and you can delete it."
                 )
 
-    def _scan(self) -> None:
-        inner_output = self.output if self.output not in self.folder.parents else None
-        found = {p: self._candidate(p) for p in finding.checkpoints(self.folder, inner_output)}
-        for path, candidate in self._candidates.items():
-            if path not in found and candidate.due is not None:
-                self.listener.noted(f"{path} was deleted or moved before it was converted")
-        self._candidates = found
 
-    def _candidate(self, path: Path) -> _Candidate:
-        """The one that is known, if its files have not changed. A log may go on growing."""
-        names, fingerprints = set(), {}
-        with suppress(InputError, OSError):  # Trying it will say what is wrong.
-            files = Source(path, Hints(), Notes()).files
-            names = set(filter(holds_tensors, files))
-            fingerprints = take_fingerprints(p for name, p in files.items() if not is_loose(name))
-        known = self._candidates.get(path)
-        if known and known.files == fingerprints:
-            return known
-        candidate = _Candidate(fingerprints, names, time.monotonic() + self.pace.settle)
-        if known and fingerprints.items() < known.files.items():  # It has only lost files.
-            if known.is_converted:
-                return known
-            candidate.earlier_paths = known.earlier_paths | known.files.keys()
-        return candidate
+def _give_up_if_deleted(save: WatchedSave, record: JobRecord) -> JobRecord:
+    """Stops trying a save that has lost files, and returns its record with that as the error.
 
-    def _attempt(
-        self, path: Path, candidate: _Candidate, workers: Workers | None
-    ) -> JobRecord | None:
-        # Storage fails now and then, so whatever does not end well is tried again.
-        candidate.due = time.monotonic() + PATIENCE * self.pace.settle
-        options = dataclasses.replace(self.options, src_path=path, dst_path=None)
-        try:
-            with reading():
-                reason = self._reason_to_wait(path, candidate)
-        except Exception as error:
-            # A save that seems finished and cannot be read is damaged, unless it is still flushed.
-            if self.pace.once or not isinstance(error, InputError):
-                return failure(options, error)
-            return record_of(options, "waiting", error=str(error))
-        if reason:
-            return record_of(options, "waiting", error=f"{path}: {reason}")
-        if changed(candidate.files):  # The next scan starts its wait anew.
-            waiting = record_of(options, "waiting", error=f"{path}: it is still being written")
-            return waiting if self.pace.once or find_deleted(candidate.files) else None
-        target = self.output / path.relative_to(self.folder) if self.output else None
-        options = dataclasses.replace(options, dst_path=target)
-        record = run_job(options, workers, self.listener, self.folder)
-        if not record.error:
-            candidate.due = None
-            candidate.is_converted = True
+    A deletion can lead to errors of any kind, but it is the cause that the user needs to hear.
+    """
+    deletion = save.describe_deletion()
+    if deletion is None:
         return record
-
-    def _reason_to_wait(self, path: Path, candidate: _Candidate) -> str | None:
-        if sign := missing_sign(path, self.options):
-            return f"it has no {sign} yet"
-        needs_optimizer = not self.options.weights_only
-        found = extract(path, hints_of(self.options), Notes(), needs_optimizer=needs_optimizer)
-        is_expected = needs_optimizer and found.job.files.can_hold_optimizer
-        if is_expected and not found.model.has_optimizer:
-            raise InputError(
-                f"{path}: it has no optimizer state\nPass --weights_only if that is meant."
-            )
-        if candidate.was_doubted:
-            return None
-        neighbours = (
-            c.names for other, c in self._candidates.items() if other.parent == path.parent
-        )
-        reason = doubt(found, neighbours, self.options)
-        candidate.was_doubted = bool(reason)
-        return reason
-
-
-def _blame_deletion(record: JobRecord, path: Path, candidate: _Candidate) -> JobRecord:
-    """Whatever error the loss of a save's files has led to, their deletion is the cause to tell."""
-    if find_deleted([str(path)]):
-        cause = f"{path} was deleted or moved before its conversion was finished"
-    elif lost_paths := find_deleted(candidate.earlier_paths | candidate.files.keys()):
-        lost_names = (Path(lost).relative_to(path) for lost in lost_paths)
-        cause = f"{path} has lost files to a deletion: {some(lost_names)}"
-    else:
-        return record
-    candidate.due = None  # If files come back, the next scan makes it a new candidate.
-    error = f"{cause}\nIf the trainer deletes its old saves, have it keep more of them."
+    save.next_attempt_time = None  # If its files come back, the next scan takes it for a new save.
+    error = f"{deletion}\nIf the trainer deletes its old saves, have it keep more of them."
     return dataclasses.replace(record, status="refused", error=error, traceback=None)
 
 
-def _without_advice_on_other_flags(record: JobRecord) -> JobRecord:
+def _drop_unusable_advice(record: JobRecord) -> JobRecord:
+    """Returns the record without any line of advice that names a flag which only `adapt` has."""
     if record.error is None:
         return record
-    cause, *advice = record.error.split("\n")
-    useful = (line for line in advice if not any(f"--{name}" in line for name in NOT_OFFERED))
-    return dataclasses.replace(record, error="\n".join([cause, *useful]))
+    cause, *advice_lines = record.error.split("\n")
+    lines = [cause]
+    for line in advice_lines:
+        if not any(flag in line for flag in _FLAGS_THAT_WATCH_LACKS):
+            lines.append(line)
+    return dataclasses.replace(record, error="\n".join(lines))

@@ -33,7 +33,7 @@ class Over(Exception):
 
 
 @pytest.mark.parametrize("delete", [shutil.rmtree, delete_one_file, delete_last_stage])
-@pytest.mark.parametrize("step", ["missing_sign", "changed", "run_job"])
+@pytest.mark.parametrize("step", ["find_awaited_file", "find_changed_files", "run_job"])
 def test_a_deletion_before_the_conversion_is_the_reason(gpt, monkeypatch, delete, step):
     original = getattr(watch, step)
 
