@@ -19,7 +19,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from ..model.fingerprints import changed, refuse_changes
+from ..model.fingerprints import find_changed_files, refuse_changes
 from .cluster import Cluster
 from .handover import Handover, Removal
 from .journal import Flusher, Journal
@@ -92,7 +92,7 @@ def _write_in_workspace(
     finally:
         progress.ended()
         has_finished_tasks = bool(journal.crc_shares)
-        workspace.is_resumable = has_finished_tasks and not changed(fingerprints)
+        workspace.is_resumable = has_finished_tasks and not find_changed_files(fingerprints)
         # Whatever else went wrong, a changed source is the cause to tell.
         refuse_changes(fingerprints)
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..model.arithmetic import stored_pieces
-from ..model.tensor import InFile, InText, Tensor, strata
+from ..model.arithmetic import list_stored_pieces
+from ..model.tensor import InFile, InText, Tensor, split_rows_at_pieces
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -80,7 +80,7 @@ def group_by_common_reads(chunks: Iterable[Chunk], byte_limit: int) -> Iterator[
 
 def find_first_read(chunk: Chunk) -> SourceRead:
     """Returns what the chunk's first piece in a file reads. That stands for the whole chunk."""
-    for piece in stored_pieces(chunk.tensor):
+    for piece in list_stored_pieces(chunk.tensor):
         store = piece.store
         if isinstance(store, InFile):
             return SourceRead(store.path, 0, piece.offset, piece.end)
@@ -113,7 +113,7 @@ def _cut_into_bands(tensor: Tensor, byte_limit: int) -> Iterator[Tensor]:
         yield tensor
         return
     # A stratum is a run of rows within which no piece starts or ends.
-    for stratum in strata(tensor):
+    for stratum in split_rows_at_pieces(tensor):
         row_count = stratum.shape[0]
         if row_count == 1:
             only_row = stratum.reshape(stratum.shape[1:])

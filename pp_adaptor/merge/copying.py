@@ -17,9 +17,9 @@ import msgspec
 from zlib_ng import zlib_ng
 
 from ..errors import InputError
-from ..model.arithmetic import stored_pieces
+from ..model.arithmetic import list_stored_pieces
 from ..model.tensor import InFile, InText, Stored
-from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, as_bytes
+from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, flatten_to_bytes
 from .chunks import Chunk, cut_chunk, group_by_common_reads
 from .orders import Order, OsFailure, Receipt
 from .sharing import find_shareable_blocks
@@ -85,12 +85,12 @@ class _ChunkWriter:
         blocks = find_shareable_blocks(chunk.tensor, chunk.offset)
         if blocks is None or blocks.size != chunk.size:
             return False
-        source = self.reader.file(blocks.path).fileno()
+        source = self.reader.open_file(blocks.path).fileno()
         if not self.target_files.try_sharing(chunk.file_number, chunk.offset, source, blocks):
             return False
         if self.order.wants_checksums:  # Sharing reads nothing, but a checksum needs the bytes.
             for small_chunk in cut_chunk(chunk, BLOCK_BYTES):
-                data = as_bytes(self.reader.bits(small_chunk.tensor))
+                data = flatten_to_bytes(self.reader.read_bits(small_chunk.tensor))
                 self._add_to_checksum(small_chunk.file_number, small_chunk.offset, data)
         return True
 
@@ -98,9 +98,11 @@ class _ChunkWriter:
         """Copies a group of chunks whose reads overlap, reading what they have in common once."""
         is_one_plain_range = len(group) == 1 and group[0].tensor.plain_piece is not None
         if is_one_plain_range:
-            self.reader.hold(())  # The range is read straight into the buffer that is written.
+            self.reader.preload_spans(
+                ()
+            )  # The range is read straight into the buffer that is written.
         else:
-            self.reader.hold(_choose_spans_to_preload(group))
+            self.reader.preload_spans(_choose_spans_to_preload(group))
         for chunk in group:
             file_number = chunk.file_number
             tensor_offset = chunk.offset + len(chunk.head)
@@ -130,7 +132,7 @@ def _choose_spans_to_preload(chunks: Sequence[Chunk]) -> Iterator[Span]:
     """
     ranges_by_store: dict[Stored, list[tuple[int, int]]] = defaultdict(list)
     for chunk in chunks:
-        for piece in stored_pieces(chunk.tensor):
+        for piece in list_stored_pieces(chunk.tensor):
             if isinstance(piece.store, InFile | InText) and piece.span <= SPAN_BYTES:
                 ranges_by_store[piece.store].append((piece.offset, piece.end))
     bytes_left = MOST_PRELOADED_BYTES

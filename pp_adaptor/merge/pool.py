@@ -21,7 +21,7 @@ from typing import Any
 import msgspec
 
 from ..errors import WriteError
-from ..model.resources import share_of_limit, usable_cpus
+from ..model.resources import cap_by_file_limit, count_usable_cpus
 from .copying import execute_order
 from .orders import Receipt
 from .tasks import Task
@@ -81,8 +81,8 @@ class LocalPool:
 
     def __init__(self, count: int | None) -> None:
         if not count:
-            count = min(usable_cpus(), MOST_WORKERS_BY_DEFAULT)
-        self.count = share_of_limit(count, _PARTS_OF_DESCRIPTOR_LIMIT)
+            count = min(count_usable_cpus(), MOST_WORKERS_BY_DEFAULT)
+        self.count = cap_by_file_limit(count, _PARTS_OF_DESCRIPTOR_LIMIT)
         self._process_by_pipe: dict[_Pipe, _Process] = {}
         self._start_workers()
 

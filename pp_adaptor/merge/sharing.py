@@ -17,8 +17,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from ..formats.alignment import DISK_BLOCK, FileRange, range_in_file
-from ..formats.output import OutputFile, size_of
+from ..formats.alignment import DISK_BLOCK, FileRange, find_source_range
+from ..formats.output import OutputFile, count_part_bytes
 from ..model.tensor import Tensor
 
 LEAST_SHARED_BYTES = 16 * DISK_BLOCK
@@ -34,7 +34,7 @@ def find_shareable_blocks(tensor: Tensor, target_offset: int) -> FileRange | Non
     """Returns the source's whole blocks that a tensor at this offset of the target could use."""
     if tensor.nbytes < LEAST_SHARED_BYTES:
         return None
-    source_range = range_in_file(tensor)
+    source_range = find_source_range(tensor)
     if source_range is None:  # The tensor is not a range of a source file as it stands.
         return None
     if source_range.start % DISK_BLOCK != target_offset % DISK_BLOCK:
@@ -90,7 +90,7 @@ def _list_shareable_blocks(file: OutputFile) -> Iterator[FileRange]:
             blocks = find_shareable_blocks(part, offset)
             if blocks:
                 yield blocks
-        offset += size_of(part)
+        offset += count_part_bytes(part)
 
 
 def _can_share_blocks(blocks: FileRange, folder: Path) -> bool:

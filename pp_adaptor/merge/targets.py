@@ -18,7 +18,7 @@ from functools import partial
 
 from ..errors import naming_file_in_errors
 from ..formats.alignment import FileRange
-from ..model.resources import share_of_limit
+from ..model.resources import cap_by_file_limit
 from ..model.values import BLOCK_BYTES
 from .sharing import try_sharing_blocks
 
@@ -212,7 +212,7 @@ class TargetFiles:
     def _open_file(self, file_number: int) -> _OpenTargetFile:
         """Returns the file, opened if it is not yet. That may close another, to free its place."""
         if file_number not in self._open_files:
-            most_open_files = share_of_limit(MOST_OPEN_FILES, _PARTS_OF_DESCRIPTOR_LIMIT)
+            most_open_files = cap_by_file_limit(MOST_OPEN_FILES, _PARTS_OF_DESCRIPTOR_LIMIT)
             if len(self._open_files) >= most_open_files:
                 self._finish_oldest_file()
             self._open_files[file_number] = _OpenTargetFile(self._paths[file_number])
