@@ -127,7 +127,7 @@ def test_a_dry_run_shows_the_layers_before_and_after(tmp_path):
     )
     before, after = (
         [row.split()[1] for row in table.splitlines() if row[:1].isdigit()]
-        for table in shown.stdout.split("After:")
+        for table in shown.stdout.partition("Steps:")[0].split("After:")
     )
     assert (before, after) == (["0", "1", "2", "3"], ["0-1", "2-3"])
 
