@@ -1,13 +1,17 @@
-"""The layouts. Each is a module or package with one subclass of Layout, and is listed here."""
+"""This package has the layouts, which are the ways of arranging a checkpoint in files.
+
+Each layout is a module or a package with one subclass of Layout. This module lists them, finds the
+layout of a source, and puts together all the files of a target.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from ..errors import InputError, either, some
+from ..errors import InputError, list_alternatives, list_some
 from ..formats.asset_names import find_asset_kind
 from ..formats.file_kinds import holds_tensors, is_of_one_rank
 from ..formats.inference_model import refuse_inference_folder
@@ -27,100 +31,157 @@ from .single import Single
 from .trainer import Trainer
 from .unified import Unified
 
-# In the order in which they are tried: the later ones take more kinds of folder.
-_ALL = ServingLayout(), Fleet(), Flex(), Trainer(), Unified(), Peft(), HuggingFaceLayout(), Single()
+# The layouts are tried in this order, since the later ones accept more kinds of folder.
+_ALL = (
+    ServingLayout(),
+    Fleet(),
+    Flex(),
+    Trainer(),
+    Unified(),
+    Peft(),
+    HuggingFaceLayout(),
+    Single(),
+)
 LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in _ALL}
 
-_OTHER_CHECKPOINT = re.compile(r"checkpoint-\d+/")
+# A Trainer's output folder has its earlier saves in folders such as checkpoint-500.
+_NESTED_CHECKPOINT = re.compile(r"checkpoint-\d+/")
+# This matches a number after an underscore, such as the rank in rng_state_3.pth.
+_NUMBER_IN_NAME = re.compile(r"(?<=_)\d+")
+_MOST_LISTED_NAMES = 6
 
 
 def recognise_layout(source: Source) -> Layout | None:
-    return next((layout for layout in LAYOUTS.values() if layout.recognises_source(source)), None)
+    """Returns the source's layout, or None if it is no checkpoint."""
+    for layout in LAYOUTS.values():
+        if layout.recognises_source(source):
+            return layout
+    return None
 
 
 def find_layout(source: Source) -> Layout:
+    """Returns the source's layout, and refuses a source that is no checkpoint."""
     if layout := recognise_layout(source):
         return layout
     refuse_inference_folder(str(source), source.top_names)
-    found = f"it holds {some(source.top_names)}" if source.top_names else "it is empty"
+    content = f"it holds {list_some(source.top_names)}" if source.top_names else "it is empty"
     raise InputError(
-        f"{source}: no checkpoint here: {found}\n"
+        f"{source}: no checkpoint here: {content}\n"
         "Expected mp_XX_sharding_XX_pp_XX folders, a .metadata file, or .pdparams or "
         ".safetensors files. Name the folder that holds one checkpoint."
     )
 
 
-def refuse_missing_degrees(layout: Layout, wished: Mapping[str, int]) -> None:
-    needed = {name for name, degree in wished.items() if degree > 1}
-    if missing := sorted(needed.difference(layout.capacity.degrees)):
-        fitting = [
-            other.name
-            for other in LAYOUTS.values()
-            if "pp" in other.capacity.degrees and needed.issubset(other.capacity.degrees)
-        ]
-        raise InputError(
-            f"the {layout.name} layout has no {either(missing)} degree\n"
-            f"Choose a layout that has: --dst_layout {either(fitting)}."
-        )
+def refuse_missing_degrees(layout: Layout, requested_degrees: Mapping[str, int]) -> None:
+    """Refuses a degree above 1 that the layout does not have, and names layouts that have it."""
+    needed = {name for name, degree in requested_degrees.items() if degree > 1}
+    missing = sorted(needed.difference(layout.capacity.degrees))
+    if not missing:
+        return
+    # Only layouts with pp are offered. The unified layout has mp, but for a LoRA alone.
+    needed.add("pp")
+    choices = [other.name for other in LAYOUTS.values() if needed.issubset(other.capacity.degrees)]
+    raise InputError(
+        f"the {layout.name} layout has no {list_alternatives(missing)} degree\n"
+        f"Choose a layout that has: --dst_layout {list_alternatives(choices)}."
+    )
 
 
 def is_tensor_file_of_any_layout(name: str) -> bool:
     return any(layout.is_tensor_file(name) for layout in LAYOUTS.values())
 
 
-def files_of(layout: Layout, context: WriteContext) -> list[OutputFile]:
-    """Every file of a target: the layout's own, and the source's side files that still hold."""
-    side_files, is_own = (
-        context.source.list_side_files(),
-        LAYOUTS[context.source_job.layout].is_own_file,
-    )
-    own = {name: path for name, path in side_files.items() if is_own(name)}
-    others = [n for n in side_files if n not in own and n not in context.assets.displaced]
-    context = dataclasses.replace(context, layout_side_files=own if context.is_same_layout else {})
+def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
+    """Returns every file of a target: the layout's own, and copies of side files and assets.
+
+    A side file is one that reading the source has not taken. Some belong to the source's layout,
+    as its random state does, and only that layout can carry them over. The others are general, and
+    are copied unless they would be stale in the target.
+    """
+    source_layout = LAYOUTS[context.source_job.layout]
+    layout_side_files = {}
+    general_side_files = {}
+    for name, path in context.source.list_side_files().items():
+        if source_layout.is_own_file(name):
+            layout_side_files[name] = path
+        elif name not in context.assets.displaced:
+            general_side_files[name] = path
+
+    # The layout removes from this dictionary the files that it deals with.
+    offered_files = layout_side_files if context.is_same_layout else {}
+    context = dataclasses.replace(context, layout_side_files=offered_files)
     files = {file.path: file for file in layout.lay_out_files(context)}
-    copied = [name for name in others if name not in files and _still_holds(name, layout, context)]
-    copied_paths = {name: side_files[name] for name in copied} | dict(context.assets.borrowed)
-    files |= {name: context.copy_file(path, name) for name, path in copied_paths.items()}
-    _note_left_out([name for name in [*own, *others] if name not in files], context)
-    _note_unconverted(copied, context)
-    _refuse_unreadable({file.copy_of for file in files.values()} - {""})
+
+    kept_side_files = {}
+    for name, path in general_side_files.items():
+        if name not in files and _suits_target(name, layout, context):
+            kept_side_files[name] = path
+    copied_files = {**kept_side_files, **context.assets.borrowed}
+    for name, path in copied_files.items():
+        files[name] = context.copy_file(path, name)
+
+    side_file_names = [*layout_side_files, *general_side_files]
+    _note_left_out_files([name for name in side_file_names if name not in files], context)
+    _note_unconverted_files(list(kept_side_files), context)
+    _refuse_unreadable_originals(files.values())
+
     if isinstance(layout, HuggingFaceLayout):
-        files |= {file.path: file for file in translate_tokenizer(copied_paths, context)}
-        note_tokenizer_faults(copied_paths, context.notes)
+        for file in translate_tokenizer(copied_files, context):
+            files[file.path] = file
+        note_tokenizer_faults(copied_files, context.notes)
     return list(files.values())
 
 
-def _refuse_unreadable(paths: set[str]) -> None:
-    if closed := sorted(path for path in paths if not os.access(path, os.R_OK)):
-        raise InputError(f"{some(closed)}: this user may not read it")
+def _suits_target(name: str, layout: Layout, context: WriteContext) -> bool:
+    """Returns whether a general side file is to be copied.
+
+    Any tensor file is stale by now, and a job might load it in place of the converted one.
+    """
+    if _NESTED_CHECKPOINT.match(name) or is_tensor_file_of_any_layout(name):
+        return False
+    return layout.takes_side_file(name, context)
 
 
-def _note_left_out(names: list[str], context: WriteContext) -> None:
+def _refuse_unreadable_originals(files: Iterable[OutputFile]) -> None:
+    """Refuses, before anything is written, to copy a file that the user may not read."""
+    originals = {file.copy_of for file in files if file.copy_of}
+    if unreadable_paths := sorted(path for path in originals if not os.access(path, os.R_OK)):
+        raise InputError(f"{list_some(unreadable_paths)}: this user may not read it")
+
+
+def _note_left_out_files(names: list[str], context: WriteContext) -> None:
+    """Tells the user which of the source's files the target lacks, and why."""
     reason = "they would be stale in the target"
     if context.request.file_name and not context.source.lone_file:
         reason = "the target is one file"
+        # The list is cut short, so it starts with what will be missed most: configs and assets.
         configs = [name for name in (CONFIG, LORA_CONFIG) if name in context.source.files]
         names = [*configs, *sorted(names, key=lambda name: find_asset_kind(name) is None)]
-    if kinds := dict.fromkeys(re.sub(r"(?<=_)\d+", "*", name) for name in names):
-        context.notes.add_notice(f"left out, as {reason}: {some(kinds, 6)}")
+
+    # Names that differ only in a number are listed once, and the dictionary keeps their order.
+    name_patterns = dict.fromkeys(_NUMBER_IN_NAME.sub("*", name) for name in names)
+    if name_patterns:
+        listing = list_some(name_patterns, _MOST_LISTED_NAMES)
+        context.notes.add_notice(f"left out, as {reason}: {listing}")
     if context.model.has_optimizer and any(name.startswith(EMA_FOLDER) for name in names):
         context.notes.add_loss(
             "the EMA state is left out: without metadata it fits the old ranks alone"
         )
 
 
-def _still_holds(name: str, layout: Layout, context: WriteContext) -> bool:
-    is_stale = _OTHER_CHECKPOINT.match(name) or is_tensor_file_of_any_layout(name)
-    return not is_stale and layout.takes_side_file(name, context)
+def _note_unconverted_files(copied_names: list[str], context: WriteContext) -> None:
+    """Tells the user of copied files whose names suggest that they needed converting."""
+    tensor_files = [name for name in copied_names if holds_tensors(name)]
+    if tensor_files:
+        context.notes.add_notice(
+            f"these may hold tensors, but are copied unconverted: {list_some(tensor_files)}"
+        )
+    rank_files = [name for name in copied_names if is_of_one_rank(name) and not holds_tensors(name)]
+    if rank_files and context.degrees != context.source_job.degrees:
+        context.notes.add_notice(
+            "these seem to belong to the old ranks, but are copied unconverted: "
+            f"{list_some(rank_files)}"
+        )
 
 
-def _note_unconverted(names: list[str], context: WriteContext) -> None:
-    if tensors := list(filter(holds_tensors, names)):
-        context.notes.add_notice(
-            f"these may hold tensors, but are copied unconverted: {some(tensors)}"
-        )
-    of_ranks = [name for name in names if is_of_one_rank(name) and not holds_tensors(name)]
-    if of_ranks and context.degrees != context.source_job.degrees:
-        context.notes.add_notice(
-            f"these seem to belong to the old ranks, but are copied unconverted: {some(of_ranks)}"
-        )
+files_of = lay_out_target  # OLD NAME

@@ -1,4 +1,8 @@
-"""A Hugging Face folder, read and written as transformers has it."""
+"""The huggingface layout is a model's folder as the transformers library saves it.
+
+It has a config.json and the weights in safetensors files, under PyTorch's keys and in PyTorch's
+shapes. Other steps of a conversion translate those, and this module takes them as they are.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from ..evidence import settle
 from ..evidence.family import of_transformers
 from ..families.catalog import TRANSFORMERS, libraries
 from ..formats.file_kinds import is_only_for_training
-from ..formats.json_file import json_file, read_json
+from ..formats.json_file import lay_out_json_file, read_json
 from ..formats.output import OutputFile
 from ..model.facts import recorded
 from ..model.files import HuggingFaceFiles
@@ -24,19 +28,37 @@ from ..model.request import Request
 from .common.advice import Advice
 from .common.capacity import Capacity
 from .common.layout import Layout, WriteContext
-from .common.shards import framework, has_shards, read_shards, shard_files
+from .common.shards import (
+    NUMPY_TAG,
+    PYTORCH_TAG,
+    has_shards,
+    lay_out_shards,
+    read_format_tag,
+    read_shards,
+)
 from .common.side_files import CONFIG, read_side_files
 from .common.source import Source
 
-STEM = "model"
-_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+_STEM = "model"
+_LONE_FILE = f"{_STEM}.safetensors"
+_PADDLE_FORMAT_TAGS = (NUMPY_TAG, "pd", "paddle")
+_DEFAULT_SHARD_SIZE = "5GB"
+
+# This matches a size such as "1000", "500MB" or "1.5 GiB".
+_SIZE = re.compile(
+    r"\s*(?P<number>\d{1,20}(?:\.\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*",
+    re.IGNORECASE | re.ASCII,
+)
+_PREFIX_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 class HuggingFaceLayout(Layout):
     name = "huggingface"
     capacity = Capacity(HuggingFaceFiles)
     _file_options = ("max_shard_size",)
+    # These are PyTorch's pickles. The unified layout lists the safetensors files of the same names.
     _tensor_files = r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
+    # A published folder often has the same weights in other formats too, and a download's caches.
     _own_files = (
         r"(pytorch_model|consolidated|tf_model|flax_model|rust_model).*|.*\.(onnx|gguf|tflite)"
         r"|model(-\d+-of-\d+)?\.safetensors"
@@ -44,42 +66,46 @@ class HuggingFaceLayout(Layout):
     )
 
     def recognises_source(self, source: Source) -> bool:
-        if source.lone_file not in (None, f"{STEM}.safetensors") or not has_shards(source, STEM):
+        """Tells the folder from one of Paddle's with the same names, by its tag or its config."""
+        if source.lone_file not in (None, _LONE_FILE) or not has_shards(source, _STEM):
             return False
-        saved_by = framework(source, STEM)
-        if saved_by is not None:
-            return saved_by not in ("np", "pd", "paddle")
-        keys = (source.read_if_present(CONFIG, read_json) or {}).keys()
-        is_paddles = keys & {library.config_mark for library in libraries().values()}
-        return f"{STEM}.safetensors" not in source.top_names or bool(keys and not is_paddles)
+        format_tag = read_format_tag(source, _STEM)
+        if format_tag is not None:
+            return format_tag not in _PADDLE_FORMAT_TAGS
+
+        config = source.read_if_present(CONFIG, read_json)
+        if _LONE_FILE not in source.top_names:
+            return True  # Paddle's libraries tag the files that they save with an index.
+        if not config:
+            return False
+        is_paddle_config = any(library.config_mark in config for library in libraries().values())
+        return not is_paddle_config
 
     def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
-        if not has_shards(source, STEM):
-            raise InputError(f"{source}: expected {STEM}.safetensors, or an index of such files")
+        if not has_shards(source, _STEM):
+            raise InputError(f"{source}: expected {_LONE_FILE}, or an index of such files")
         model, job = read_side_files(source, HuggingFaceFiles())
-        parameters = [
-            Parameter(k, "", {WEIGHT: (t,)}) for k, t in read_shards(source, STEM).items()
-        ]
+        weights = read_shards(source, _STEM)
         source.problems.raise_any()
+        parameters = [Parameter(key, "", {WEIGHT: (weight,)}) for key, weight in weights.items()]
         model = replace(model, family=of_transformers(model.config), has_key_order=False)
         job = job.replace_library(recorded(TRANSFORMERS))
         return settle(model, job, [parameters], source.hints, [])
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        job = self.capacity.rank_by_rank(model, pattern, request, notes)
-        keys = self.capacity.model_keys(request)
-        return replace(job.replace_library(recorded(TRANSFORMERS)), key_style=keys)
+        job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
+        job = job.replace_library(recorded(TRANSFORMERS))
+        return replace(job, key_style=self.capacity.require_model_keys(request))
 
     def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
-        tensors = {key: parameter.main_tensor for key, parameter in context.model.parameters()}
-        yield from shard_files(
-            STEM, tensors, parse_size(context.request.max_shard_size or "5GB"), "pt"
-        )
+        weights = {key: parameter.main_tensor for key, parameter in context.model.parameters()}
+        most_bytes = parse_size(context.request.max_shard_size or _DEFAULT_SHARD_SIZE)
+        yield from lay_out_shards(_STEM, weights, PYTORCH_TAG, most_bytes=most_bytes)
         config = context.model.config
         if config is not None:
             if has_both_dtype_keys(config):
                 config = with_torch_dtype_alone(config)
-            yield json_file(CONFIG, config)
+            yield lay_out_json_file(CONFIG, config)
 
     def compose_advice(self, context: WriteContext) -> Advice:
         return Advice.from_steps(["Load with transformers' AutoModelForCausalLM.from_pretrained."])
@@ -89,9 +115,11 @@ class HuggingFaceLayout(Layout):
 
 
 def parse_size(text: str) -> int:
-    if found := _SIZE.fullmatch(str(text)):
-        number, prefix, binary = found.groups("")
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        if size := int(float(number) * (1024 if binary else 1000) ** power):
+    """Returns the bytes in a size such as 500MB or 5GiB, and refuses other text or a size of 0."""
+    if match := _SIZE.fullmatch(str(text)):
+        base = 1024 if match["binary"] else 1000
+        prefix = match["prefix"] or ""
+        size = int(float(match["number"]) * base ** _PREFIX_POWERS[prefix.lower()])
+        if size > 0:
             return size
     raise InputError(f"--max_shard_size: expected a size such as 500MB or 5GiB, found {text!r}")

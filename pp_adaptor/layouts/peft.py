@@ -1,4 +1,11 @@
-"""An adapter as the PEFT library saves it: adapter_model.safetensors and adapter_config.json."""
+"""The peft layout is a LoRA adapter as the PEFT library saves it.
+
+It has adapter_model.safetensors and adapter_config.json. A LoRA has two factors, A and B, for each
+module that it adapts. PEFT holds them transposed from Paddle's shapes, and under keys of its own:
+
+    <module>.lora_A     is saved as    base_model.model.<module>.lora_A.weight
+    <module>.bias       is saved as    base_model.model.<module>.base_layer.bias
+"""
 
 from __future__ import annotations
 
@@ -12,9 +19,9 @@ from ..evidence import settle
 from ..evidence.family import of_transformers
 from ..families.catalog import TRANSFORMERS
 from ..formats.file_kinds import is_only_for_training
-from ..formats.json_file import json_file
+from ..formats.json_file import lay_out_json_file
 from ..formats.output import OutputFile
-from ..formats.safetensors import read_safetensors, safetensors_file
+from ..formats.safetensors import lay_out_safetensors_file, read_safetensors
 from ..model.facts import recorded
 from ..model.files import PeftFiles
 from ..model.job import Job
@@ -25,11 +32,14 @@ from ..model.tensor import Tensor
 from .common.advice import Advice
 from .common.capacity import Capacity
 from .common.layout import Layout, WriteContext
+from .common.shards import PYTORCH_TAG
 from .common.side_files import read_side_files
 from .common.source import Source
 
-TENSORS, PICKLED, SETTINGS = "adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"
-_PREFIX = "base_model.model."
+_TENSOR_FILE = "adapter_model.safetensors"
+_PICKLED_TENSOR_FILE = "adapter_model.bin"
+_SETTINGS_FILE = "adapter_config.json"
+_KEY_PREFIX = "base_model.model."
 
 
 class Peft(Layout):
@@ -38,67 +48,75 @@ class Peft(Layout):
     _tensor_files = r"adapter_model\.(safetensors|bin)|adapter_config\.json"
 
     def recognises_source(self, source: Source) -> bool:
-        has_model = any(n.startswith("model") and ".safetensors" in n for n in source.top_names)
-        return not has_model and (TENSORS in source.top_names or PICKLED in source.top_names)
+        """Accepts a folder with an adapter, unless a full model lies in it too."""
+        names = source.top_names
+        has_adapter = _TENSOR_FILE in names or _PICKLED_TENSOR_FILE in names
+        has_full_model = any(name.startswith("model") and ".safetensors" in name for name in names)
+        return has_adapter and not has_full_model
 
     def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
-        if TENSORS not in source.files:
+        if _TENSOR_FILE not in source.files:
             raise InputError(
-                f"{source.locate(PICKLED)}: PyTorch's pickles are not read\n"
+                f"{source.locate(_PICKLED_TENSOR_FILE)}: PyTorch's pickles are not read\n"
                 "Save the adapter again, with safe_serialization=True."
             )
         model, job = read_side_files(
-            source, PeftFiles(), has_adapter_files=True, lora_settings_name=SETTINGS
+            source, PeftFiles(), has_adapter_files=True, lora_settings_name=_SETTINGS_FILE
         )
-        file = source.read(TENSORS, read_safetensors, tensors=True)
+        file = source.read(_TENSOR_FILE, read_safetensors, tensors=True)
         source.problems.raise_any()
-        parameters = [_parameter(*pair) for pair in (file.tensors if file else {}).items()]
-        family = of_transformers(model.config) if model.config else model.family
-        model = replace(model, family=family, has_key_order=False)
-        return settle(model, _of_peft(job), [parameters], source.hints, [])
+        tensors = file.tensors if file else {}
+        parameters = [_make_parameter(key, tensor) for key, tensor in tensors.items()]
+        if model.config:
+            model = replace(model, family=of_transformers(model.config))
+        model = replace(model, has_key_order=False)
+        job = job.replace_library(recorded(TRANSFORMERS))
+        return settle(model, job, [parameters], source.hints, [])
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        job = self.capacity.rank_by_rank(model, pattern, request, notes)
-        return replace(_of_peft(job), key_style=self.capacity.model_keys(request))
+        job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
+        job = job.replace_library(recorded(TRANSFORMERS))
+        return replace(job, key_style=self.capacity.require_model_keys(request))
 
     def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
         model = context.model
-        tensors = {
-            self.spell_stored_key(key, model, context.job): _turned(key, parameter.main_tensor)
-            for key, parameter in model.parameters()
-        }
-        yield safetensors_file(TENSORS, tensors, "pt")
+        tensors = {}
+        for key, parameter in model.parameters():
+            stored_key = self.spell_stored_key(key, model, context.job)
+            tensors[stored_key] = _transpose_if_factor(key, parameter.main_tensor)
+        yield lay_out_safetensors_file(_TENSOR_FILE, tensors, PYTORCH_TAG)
         if settings := get_lora_settings(model):
-            yield json_file(SETTINGS, settings)
+            yield lay_out_json_file(_SETTINGS_FILE, settings)
 
     def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
         if factor := factor_of(key):
-            return _PREFIX + key + ".weight" * (not factor.is_of_table)
-        module, _, leaf = key.rpartition(".")
-        is_wrapped = any(other.startswith(f"{module}.lora_") for other in model.full_keys())
-        return f"{_PREFIX}{module}.base_layer.{leaf}" if is_wrapped else _PREFIX + key
+            # An embedding table's factors are bare parameters. Any other is a Linear's weight.
+            if factor.is_of_table:
+                return f"{_KEY_PREFIX}{key}"
+            return f"{_KEY_PREFIX}{key}.weight"
+        module, _, attribute = key.rpartition(".")
+        is_adapted = any(other.startswith(f"{module}.lora_") for other in model.full_keys())
+        if is_adapted:
+            return f"{_KEY_PREFIX}{module}.base_layer.{attribute}"
+        return f"{_KEY_PREFIX}{key}"
 
     def compose_advice(self, context: WriteContext) -> Advice:
-        return Advice.from_steps(
-            ["Load it onto its base model with PEFT's PeftModel.from_pretrained."]
-        )
+        step = "Load it onto its base model with PEFT's PeftModel.from_pretrained."
+        return Advice.from_steps([step])
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
         return not is_only_for_training(name)
 
 
-def _of_peft(job: Job) -> Job:
-    return job.replace_library(recorded(TRANSFORMERS))
-
-
-def _turned(key: str, tensor: Tensor) -> Tensor:
-    return tensor.transpose() if factor_of(key) else tensor
-
-
-def _parameter(saved_key: str, tensor: Tensor) -> Parameter:
-    key = saved_key.removeprefix(_PREFIX)
-    if factor_of(module := key.removesuffix(".weight")):
-        key = module
+def _make_parameter(stored_key: str, tensor: Tensor) -> Parameter:
+    """Returns a tensor of PEFT's file as a parameter, without PEFT's additions to its key."""
+    key = stored_key.removeprefix(_KEY_PREFIX)
+    if factor_of(key.removesuffix(".weight")):
+        key = key.removesuffix(".weight")
     else:
         key = key.replace(".base_layer.", ".")
-    return Parameter(key, "", {WEIGHT: (_turned(key, tensor),)})
+    return Parameter(key, "", {WEIGHT: (_transpose_if_factor(key, tensor),)})
+
+
+def _transpose_if_factor(key: str, tensor: Tensor) -> Tensor:
+    return tensor.transpose() if factor_of(key) else tensor

@@ -1,4 +1,9 @@
-"""Per-rank inference weights: a Hugging Face folder rank_<r> for each rank."""
+"""The serving layout has inference weights that are cut up in advance, for each rank to load.
+
+Each rank has a Hugging Face folder, rank_<r>, with a manifest that records how it was cut. Only
+`split` writes this layout, and each node may write just its own ranks. The layout can be listed
+and verified, but not converted further.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from pathlib import Path
 
 from ..errors import NAME_THE_FAMILY, InputError
 from ..families.catalog import TRANSFORMERS
-from ..formats.json_file import json_file, read_json
+from ..formats.json_file import lay_out_json_file, read_json
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..formats.output import OutputFile
 from ..hints import Hints
@@ -22,52 +27,65 @@ from ..model.request import Request
 from ..model.tensor import Tensor
 from .common.advice import Advice
 from .common.capacity import Capacity
-from .common.layout import Layout, Listed, WriteContext
-from .common.shards import has_shards, read_shards, shard_files
+from .common.layout import Layout, ListedTensor, WriteContext
+from .common.shards import PYTORCH_TAG, has_shards, lay_out_shards, read_shards
 from .common.side_files import CONFIG
 from .common.source import Source
 
 STEM = "model"
 MOST_FILE_BYTES = 5 * 10**9
-_RANK = re.compile(r"rank_(0|[1-9]\d{0,5})")
-_COPIED = re.compile(r"(tokenizer|tokenization|special_tokens_map|generation_config)[^/]*")
+
+# A rank's number has no leading zeros, and at most six digits.
+_RANK_FOLDER = re.compile(r"rank_(?P<rank>0|[1-9]\d{0,5})")
+# Of the source's side files, a rank gets only those that are needed to generate text.
+_INFERENCE_FILE = re.compile(r"(tokenizer|tokenization|special_tokens_map|generation_config)[^/]*")
+
+_CANNOT_BE_JOINED = Doubt(
+    "per-rank inference weights cannot be put together again",
+    "Pass the model that they were cut from.",
+    is_contradicted=True,
+)
 
 
 @dataclass
 class ServingLayout(Layout):
-    """One node's share of the ranks. A layout that only reads needs none of these fields."""
+    """An instance describes the ranks that one node writes. To read, it needs no fields."""
 
     name = "serving"
     capacity = Capacity(ServingFiles)
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """Into how many parts each of attn, moe and embed is cut."""
+    """`sizes` says into how many parts each of attn, moe and embed is cut."""
     world_size: int = 0
     ranks: range = range(0)
+    """`ranks` are those that this node writes."""
     dtype: str | None = None
+    """`dtype` is the type that the weights are cast to, or None if they keep their own."""
+
+    @property
+    def _split_sizes(self) -> dict[str, int]:
+        """These are the sizes that all ranks of one split share, as their manifests name them."""
+        split_sizes = {f"{part}_tp_size": size for part, size in self.sizes.items()}
+        split_sizes["world_size"] = self.world_size
+        return split_sizes
 
     def recognises_source(self, source: Source) -> bool:
-        return bool(rank_sources(source))
+        return bool(find_rank_folders(source))
 
     def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
-        ranks = rank_sources(source)
-        layers = (
-            Layer(
-                rank, 0, tuple(Parameter(k, "", {WEIGHT: (t,)}) for k, t in read_rank(own).items())
-            )
-            for rank, own in ranks.items()
-        )
-        text = "per-rank inference weights cannot be put together again"
-        caveat = Doubt(text, "Pass the model that they were cut from.", is_contradicted=True)
-        sizes = recorded_sizes(next(iter(ranks.values())))
-        job = self._job(sizes, ranks=len(ranks))
-        return ServingRanks(layers=tuple(layers), caveat=caveat), job
-
-    def _job(self, sizes: Mapping[str, int], ranks: int = 0) -> Job:
-        return Job(
+        """Returns a model that has one layer for each rank, and that no conversion accepts."""
+        folders = find_rank_folders(source)
+        sizes = read_recorded_sizes(folders[min(folders)])
+        layers = []
+        for rank, folder in folders.items():
+            weights = read_rank(folder)
+            parameters = [Parameter(key, "", {WEIGHT: (weights[key],)}) for key in weights]
+            layers.append(Layer(index=rank, stage=0, parameters=tuple(parameters)))
+        job = Job(
             files=ServingFiles(sizes=dict(sizes)),
             library=recorded(TRANSFORMERS),
-            parallelism=Parallelism(rank_count=recorded(ranks) if ranks else None),
+            parallelism=Parallelism(rank_count=recorded(len(folders))),
         )
+        return ServingRanks(layers=tuple(layers), caveat=_CANNOT_BE_JOINED), job
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         notes.assume(model.caveat)
@@ -77,120 +95,149 @@ class ServingLayout(Layout):
             raise InputError(
                 f"no family has the model type {model.config.get('model_type')}\n{NAME_THE_FAMILY}"
             )
-        return self._job(self._cut | {"ranks_per_node": len(self.ranks)})
-
-    @property
-    def _cut(self) -> dict[str, int]:
-        return {f"{name}_tp_size": n for name, n in self.sizes.items()} | {
-            "world_size": self.world_size
-        }
+        sizes = self._split_sizes | {"ranks_per_node": len(self.ranks)}
+        return Job(files=ServingFiles(sizes=sizes), library=recorded(TRANSFORMERS))
 
     def list_target_folders(self) -> list[str]:
-        return list(map(folder_name, self.ranks))
+        return [name_rank_folder(rank) for rank in self.ranks]
 
     def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
+        """Yields the files of the one rank that `context.folder` names."""
         if context.serving_plan is None:
             raise InputError("only split writes the serving layout")
-        tensors = context.serving_plan.on_rank(rank_number(context.folder) or 0)
-        yield from shard_files(STEM, tensors, MOST_FILE_BYTES, "pt")
-        is_unchanged = context.model.config == read_json(context.source.files[CONFIG])
-        yield (
-            context.copy_source_file(CONFIG, CONFIG)
-            if is_unchanged
-            else json_file(CONFIG, context.model.config)
-        )
+        rank = parse_rank_number(context.folder) or 0
+        weights = context.serving_plan.on_rank(rank)
+        yield from lay_out_shards(STEM, weights, PYTORCH_TAG, most_bytes=MOST_FILE_BYTES)
+        if context.model.config == read_json(context.source.files[CONFIG]):
+            yield context.copy_source_file(CONFIG, CONFIG)
+        else:
+            yield lay_out_json_file(CONFIG, context.model.config)
 
     def compose_advice(self, context: WriteContext) -> Advice:
-        return Advice.from_steps(
-            [f"This node has rank_{self.ranks[0]} to rank_{self.ranks[-1]}, of {self.world_size}."]
-        )
+        first_folder = name_rank_folder(self.ranks[0])
+        last_folder = name_rank_folder(self.ranks[-1])
+        step = f"This node has {first_folder} to {last_folder}, of {self.world_size}."
+        return Advice.from_steps([step])
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
-        return is_copied(name)
+        return is_inference_file(name)
 
     def find_surplus_folders(
         self, path: Path, context: WriteContext, overwrite: bool
     ) -> list[Path]:
-        """Ranks that were cut in different ways can load together, and compute nonsense."""
-        there = rank_sources(Source(path, Hints(), Notes())) if path.is_dir() else {}
-        others = {
-            n: own for n, own in there.items() if n not in self.ranks and has_shards(own, STEM)
-        }
-        past_the_end = [rank for rank in others if rank >= self.world_size and overwrite]
-        for rank in sorted(others.keys() - past_the_end):
-            if text := self._other_split(others[rank]):
-                if not overwrite:
-                    raise InputError(f"{text}\nChoose another --output_path, or pass --overwrite.")
-                context.notes.add_notice(
-                    f"warning: {text}. Have its node replace it, or delete it."
-                )
-        return [path / folder_name(rank) for rank in past_the_end]
+        """Returns the old ranks beyond the new world size, and checks the other nodes' ranks.
 
-    def _other_split(self, rank: Source) -> str:
-        theirs = manifest_of(rank)
-        cut = {name: theirs.degrees.get(name) for name in self._cut} if theirs else {}
-        if theirs is None or (cut, theirs.changes.dtype) == (self._cut, self.dtype):
-            return ""
-        sizes = " ".join(f"{name}={size}" for name, size in cut.items())
-        return f"{rank} is of another split: {sizes} dtype={theirs.changes.dtype}"
+        Ranks that were cut in different ways can load together, and then compute nonsense.
+        """
+        if not path.is_dir():
+            return []
+        surplus_folders = []
+        for rank, folder in find_rank_folders(Source(path, Hints(), Notes())).items():
+            if rank in self.ranks or not has_shards(folder, STEM):
+                continue
+            if overwrite and rank >= self.world_size:
+                surplus_folders.append(path / name_rank_folder(rank))
+            else:
+                self._check_same_split(folder, context.notes, overwrite)
+        return surplus_folders
+
+    def _check_same_split(self, folder: Source, notes: Notes, overwrite: bool) -> None:
+        """Refuses another node's rank that was cut in another way, or with `overwrite` warns."""
+        manifest = read_rank_manifest(folder)
+        if manifest is None:
+            return
+        recorded_sizes = {name: manifest.degrees.get(name) for name in self._split_sizes}
+        if recorded_sizes == self._split_sizes and manifest.changes.dtype == self.dtype:
+            return
+        sizes = " ".join(f"{name}={size}" for name, size in recorded_sizes.items())
+        problem = f"{folder} is of another split: {sizes} dtype={manifest.changes.dtype}"
+        if not overwrite:
+            raise InputError(f"{problem}\nChoose another --output_path, or pass --overwrite.")
+        notes.add_notice(f"warning: {problem}. Have its node replace it, or delete it.")
 
     def get_degrees(self, job: Job) -> Mapping[str, int]:
         return job.get_layout_files(ServingFiles).sizes
 
-    def list_stored_tensors(self, source: Source) -> Iterator[Listed]:
-        for rank, own in rank_sources(source).items():
-            yield from ((folder_name(rank), key, "", t) for key, t in read_rank(own).items())
-
-
-def folder_name(rank: int) -> str:
-    return f"rank_{rank}"
-
-
-def is_copied(name: str) -> bool:
-    return bool(_COPIED.fullmatch(name))
+    def list_stored_tensors(self, source: Source) -> Iterator[ListedTensor]:
+        for rank, folder in find_rank_folders(source).items():
+            for key, tensor in read_rank(folder).items():
+                yield name_rank_folder(rank), key, "", tensor
 
 
 class RankFolders(dict[int, Source]):
-    """The folders of the ranks that are at hand."""
+    """This has the folder of each rank that is at hand, in the order of the ranks."""
 
     are_picked = False
-    """Whether the user named the folders themselves, so that others may well be absent."""
+    """This is set if the user named the rank folders themselves, so others may well be absent."""
 
 
-def rank_number(name: str) -> int | None:
-    found = _RANK.fullmatch(name)
-    return int(found[1]) if found else None
+def name_rank_folder(rank: int) -> str:
+    return f"rank_{rank}"
 
 
-def rank_sources(source: Source) -> RankFolders:
-    """The rank folders that a path holds, or is."""
+def parse_rank_number(folder_name: str) -> int | None:
+    """Returns the rank in a folder's name, or None if it is no rank's folder."""
+    match = _RANK_FOLDER.fullmatch(folder_name)
+    return int(match["rank"]) if match else None
+
+
+def is_inference_file(name: str) -> bool:
+    """Returns whether a side file of the source is one that every rank gets a copy of."""
+    return bool(_INFERENCE_FILE.fullmatch(name))
+
+
+def find_rank_folders(source: Source) -> RankFolders:
+    """Returns the rank folders that the source's paths hold, or else those that they are.
+
+    The result is empty unless at least one of the folders has weights.
+    """
     if source.lone_file:
         return RankFolders()
-    inside = _ranks_among(root / name for root in source.roots for name in source.top_names)
-    ranks = inside or _ranks_among(source.roots)
-    ranks.are_picked = not inside
-    return ranks if any(has_shards(rank, STEM) for rank in ranks.values()) else RankFolders()
+    children = []
+    for root in source.roots:
+        children += [root / name for name in source.top_names]
+    folders = _select_rank_folders(children)
+    if not folders:
+        folders = _select_rank_folders(source.roots)
+        folders.are_picked = True
+    if any(has_shards(folder, STEM) for folder in folders.values()):
+        return folders
+    return RankFolders()
 
 
-def _ranks_among(paths: Iterable[Path]) -> RankFolders:
-    folders = {n: path for path in paths if (n := rank_number(path.name)) is not None}
-    return RankFolders(
-        (rank, Source(folder, Hints(), Notes()))
-        for rank, folder in sorted(folders.items())
-        if folder.is_dir()
-    )
+def _select_rank_folders(paths: Iterable[Path]) -> RankFolders:
+    paths_by_rank = {}
+    for path in paths:
+        rank = parse_rank_number(path.name)
+        if rank is not None:
+            paths_by_rank[rank] = path
+    folders = RankFolders()
+    for rank, path in sorted(paths_by_rank.items()):
+        if path.is_dir():
+            folders[rank] = Source(path, Hints(), Notes())
+    return folders
 
 
-def read_rank(source: Source) -> dict[str, Tensor]:
-    tensors = read_shards(source, STEM)
-    source.problems.raise_any()
-    return tensors
+def read_rank(folder: Source) -> dict[str, Tensor]:
+    """Returns the weights in a rank's folder by their keys, and refuses faulty files."""
+    weights = read_shards(folder, STEM)
+    folder.problems.raise_any()
+    return weights
 
 
-def recorded_sizes(source: Source) -> dict[str, int]:
-    manifest = manifest_of(source)
+def read_recorded_sizes(folder: Source) -> dict[str, int]:
+    """Returns the sizes of the split in a rank's manifest, or none if it has no manifest."""
+    manifest = read_rank_manifest(folder)
     return manifest.degrees if manifest else {}
 
 
-def manifest_of(source: Source) -> Manifest | None:
-    return source.read_if_present(MANIFEST, read_manifest)
+def read_rank_manifest(folder: Source) -> Manifest | None:
+    return folder.read_if_present(MANIFEST, read_manifest)
+
+
+folder_name = name_rank_folder  # OLD NAME
+rank_number = parse_rank_number  # OLD NAME
+is_copied = is_inference_file  # OLD NAME
+rank_sources = find_rank_folders  # OLD NAME
+recorded_sizes = read_recorded_sizes  # OLD NAME
+manifest_of = read_rank_manifest  # OLD NAME

@@ -1,4 +1,8 @@
-"""One file of weights, .pdparams or safetensors, and perhaps a .pdopt of the same stem."""
+"""The single layout is one file of weights, as a job of one process saves it.
+
+The file is Paddle's pickle, a .pdparams, or else safetensors. A pickle keeps the order of its keys
+and has Paddle's tensor names, so it may have a .pdopt with optimizer state beside it.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,14 @@ from msgspec.structs import replace
 
 from ..conventions.keys import WRAPPER
 from ..conventions.names import is_temporary
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..evidence import settle
 from ..evidence.family import of_transformers
 from ..families.catalog import TRANSFORMERS, family_of, is_translatable
 from ..formats.any_file import read_weights
 from ..formats.file_kinds import is_companion, is_only_for_training
 from ..formats.output import OutputFile
-from ..formats.safetensors import is_safetensors, read_safetensors, safetensors_file
+from ..formats.safetensors import is_safetensors, lay_out_safetensors_file, read_safetensors
 from ..model.facts import assumed, given_or, recorded
 from ..model.files import SingleFiles
 from ..model.job import Job
@@ -29,7 +33,8 @@ from .common.capacity import Capacity
 from .common.layout import Layout, WriteContext
 from .common.rank_reader import RankReader, SavedRank
 from .common.rank_writer import StageWriter
-from .common.side_files import config_files, read_side_files
+from .common.shards import NUMPY_TAG, PYTORCH_TAG
+from .common.side_files import lay_out_config_files, read_side_files
 from .common.source import Source
 
 SUFFIXES = (".pdparams", ".safetensors")
@@ -42,105 +47,118 @@ class Single(Layout):
     _file_options = ("dst_format",)
 
     def recognises_source(self, source: Source) -> bool:
-        return bool(_candidates(source))
+        return bool(_list_weights_files(source))
 
     def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
-        name = _weights_name(source)
+        name = _choose_weights_file(source)
+        path = source.locate(name)
         model, job = read_side_files(source, SingleFiles())
-        weights, is_pickle = (
-            source.read(name, read_weights, tensors=True),
-            not is_safetensors(source.locate(name)),
-        )
-        optimizer = _optimizer_name(source, name)
-        has_optimizer = optimizer in source.files and is_pickle
-        rank = SavedRank(
-            source.locate(name),
-            weights or {},
-            optimizer if has_optimizer else None,
-            weights is not None,
-        )
-        if source.has_live_model:  # It tells a parameter without state from a lost sharding rank.
+        weights = source.read(name, read_weights, tensors=True)
+        is_pickle = not is_safetensors(path)
+        optimizer_name = _find_optimizer_file(source, name)
+        if not is_pickle:
+            optimizer_name = None  # Its state could not be matched to weights without tensor names.
+        if source.has_live_model:
+            # A parameter without state may be frozen, or belong to a sharding rank that is lost.
+            # The job's own model will show which, so the reader need not doubt the degree.
             source.hints = dataclasses.replace(source.hints, sharding=1)
-        reader = RankReader(source, 1)
-        parameters = reader.stage([[rank]])
-        model, job = reader.finish(replace(model, has_key_order=is_pickle), job)
-        if not is_pickle and read_safetensors(source.locate(name)).metadata.get("format") == "pt":
+
+        rank = SavedRank(path, weights or {}, optimizer_name, is_sound=weights is not None)
+        reader = RankReader(source, sharding_degree=1)
+        parameters = _tidy_parameters(reader.read_stage([[rank]]))
+        model, job = reader.finish_reading(replace(model, has_key_order=is_pickle), job)
+
+        if not is_pickle and read_safetensors(path).metadata.get("format") == PYTORCH_TAG:
             model = replace(model, family=of_transformers(model.config))
             files = replace(job.files, is_for_weights_alone=True)
             job = replace(job, files=files, library=recorded(TRANSFORMERS))
-        return settle(model, job, [_plain(parameters)], source.hints, source.duplicates)
+        return settle(model, job, [parameters], source.hints, source.duplicates)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        job = self.capacity.rank_by_rank(model, pattern, request, notes)
+        job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         job = replace(job, key_style=given_or(request.dst_keys, assumed("model if known")))
-        is_repacked = pattern.layout == self.name or not _is_pickle(request)
-        if (
-            pattern.library.value == TRANSFORMERS
-            and is_repacked
-            and not _is_imported(model, job, request)
-        ):
+        if _keeps_pytorch_form(model, pattern, job, request):
             notes.add_notice("the tensors keep PyTorch's keys and shapes")
             job = job.replace_library(pattern.library)
-        return replace(job, files=replace(job.files, is_for_weights_alone=not _is_pickle(request)))
+        files = replace(job.files, is_for_weights_alone=not _is_target_a_pickle(request))
+        return replace(job, files=files)
 
     def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
-        keys, name = context.list_stage_keys(0), _target_name(context.request)
-        if _is_pickle(context.request):
+        keys = context.list_stage_keys(0)
+        name = _name_target_file(context.request)
+        if _is_target_a_pickle(context.request):
             writer = StageWriter(context, keys)
-            yield writer.weights(name, 0)
+            yield writer.lay_out_weights(name, mp_rank=0)
             if context.model.has_optimizer:
-                yield writer.optimizer(f"{PurePath(name).stem}.pdopt", 0, 0)
+                optimizer_name = _name_optimizer_file(name)
+                yield writer.lay_out_optimizer(optimizer_name, mp_rank=0, sharding_rank=0)
         else:
-            saved_by = "pt" if context.job.library.value == TRANSFORMERS else "np"
-            yield safetensors_file(name, {key: p.main_tensor for key, p in keys}, saved_by)
+            weights = {key: parameter.main_tensor for key, parameter in keys}
+            format_tag = PYTORCH_TAG if context.job.library.value == TRANSFORMERS else NUMPY_TAG
+            yield lay_out_safetensors_file(name, weights, format_tag)
+        # If --dst_path names a file, there is no folder for a config to go into.
         if not context.request.file_name:
-            yield from config_files(context, tp=1, pipe=False)
+            yield from lay_out_config_files(context, tp=1, pipe=False)
 
     def compose_advice(self, context: WriteContext) -> Advice:
-        is_pipeline = context.model.has_pipeline_keys
-        keys = "a PipelineLayer of one stage" if is_pipeline else "the unpipelined model"
-        return Advice.from_steps([f"{_target_name(context.request)} has the keys of {keys}."])
+        name = _name_target_file(context.request)
+        if context.model.has_pipeline_keys:
+            return Advice.from_steps([f"{name} has the keys of a PipelineLayer of one stage."])
+        return Advice.from_steps([f"{name} has the keys of the unpipelined model."])
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
-        is_of_use = _is_pickle(context.request) or not is_only_for_training(name)
-        return is_of_use and not context.request.file_name
+        if context.request.file_name:
+            return False
+        can_resume_training = _is_target_a_pickle(context.request)
+        return can_resume_training or not is_only_for_training(name)
 
 
-def _is_imported(model: Model, job: Job, request: Request) -> bool:
-    """PaddleFormers reads PyTorch's files itself, so one is translated for it only on request."""
-    family = family_of(model, job)
-    if family is None or not is_translatable(model):
-        return False
-    is_asked_for = bool(request.dst_library) or request.like or family.build.old_imports
-    return is_asked_for or not family.library.saves_as_pytorch
-
-
-def _candidates(source: Source) -> list[str]:
+def _list_weights_files(source: Source) -> list[str]:
+    """Returns the names of the files that may each be a model's weights."""
     if source.lone_file:
         return [source.lone_file]
-    names = (name for name in source.top_names if name.lower().endswith(SUFFIXES))
-    return [name for name in names if not is_companion(name) and not name.startswith(".")]
+    return [name for name in _list_visible_files(source, SUFFIXES) if not is_companion(name)]
 
 
-def _weights_name(source: Source) -> str:
-    name, *others = _candidates(source)
-    if others:
-        raise InputError(f"{source} holds several models: {some([name, *others])}\nPass one file.")
+def _list_visible_files(source: Source, suffixes: tuple[str, ...]) -> list[str]:
+    """Returns the names at the top of the source that have such a suffix and are not hidden."""
+    return [
+        name
+        for name in source.top_names
+        if name.lower().endswith(suffixes) and not name.startswith(".")
+    ]
+
+
+def _choose_weights_file(source: Source) -> str:
+    """Returns the name of the source's one weights file, and refuses a folder with several."""
+    names = _list_weights_files(source)
+    if len(names) > 1:
+        raise InputError(f"{source} holds several models: {list_some(names)}\nPass one file.")
+    (name,) = names
     if name.lower().endswith(".pdopt"):
         raise InputError(f"{source}: this is an optimizer's file\nPass its .pdparams instead.")
     return name
 
 
-def _optimizer_name(source: Source, weights: str) -> str:
-    usual = f"{PurePath(weights).stem}.pdopt"
-    found = [n for n in source.top_names if n.lower().endswith(".pdopt") and not n.startswith(".")]
-    if usual not in found and len(found) > 1:
-        raise InputError(f"{source}: which of {some(found)} goes with {weights}?\nName it {usual}.")
-    return found[0] if len(found) == 1 else usual
+def _find_optimizer_file(source: Source, weights_name: str) -> str | None:
+    """Returns the source's only .pdopt, or of several the one that is named after the weights."""
+    names = _list_visible_files(source, (".pdopt",))
+    name = _name_optimizer_file(weights_name)
+    if len(names) == 1:
+        (name,) = names
+    elif names and name not in names:
+        raise InputError(
+            f"{source}: which of {list_some(names)} goes with {weights_name}?\nName it {name}."
+        )
+    return name if name in source.files else None
 
 
-def _plain(parameters: list[Parameter]) -> list[Parameter]:
-    """Without throw-away names, and without the prefix of a wrapped model."""
+def _name_optimizer_file(weights_name: str) -> str:
+    return f"{PurePath(weights_name).stem}.pdopt"
+
+
+def _tidy_parameters(parameters: list[Parameter]) -> list[Parameter]:
+    """Drops tensor names if all are temporary ones, and a wrapper's prefix if all keys have it."""
     if all(is_temporary(parameter.name) for parameter in parameters):
         parameters = [replace(parameter, name="") for parameter in parameters]
     if all(parameter.key.startswith(WRAPPER) for parameter in parameters):
@@ -148,12 +166,33 @@ def _plain(parameters: list[Parameter]) -> list[Parameter]:
     return parameters
 
 
-def _target_name(request: Request) -> str:
-    name, told = request.file_name, request.dst_format
-    if name and told and not name.lower().endswith(told):
-        raise InputError(f"--dst_format is {told}, but --dst_path names {name}")
-    return name or ("model.safetensors" if told == "safetensors" else "model_state.pdparams")
+def _keeps_pytorch_form(model: Model, pattern: Job, job: Job, request: Request) -> bool:
+    """Returns whether a PyTorch model is only put into another file, and not translated."""
+    if pattern.library.value != TRANSFORMERS:
+        return False
+    # From a whole Hugging Face folder, a .pdparams is always meant for a model of Paddle's.
+    if pattern.layout != Single.name and _is_target_a_pickle(request):
+        return False
+    family = family_of(model, job)
+    if family is None or not is_translatable(model):
+        return True
+    # old_imports marks a family whose imports keep the form that version 0.1.0 wrote.
+    if request.dst_library or request.like or family.build.old_imports:
+        return False
+    # PaddleFormers reads PyTorch's files itself, so one is translated for it only on request.
+    return family.library.saves_as_pytorch
 
 
-def _is_pickle(request: Request) -> bool:
-    return _target_name(request).lower().endswith(".pdparams")
+def _name_target_file(request: Request) -> str:
+    """Returns the name of the target's weights file, and refuses one of another --dst_format."""
+    name = request.file_name
+    if not name:
+        is_safetensors_wanted = request.dst_format == "safetensors"
+        return "model.safetensors" if is_safetensors_wanted else "model_state.pdparams"
+    if request.dst_format and not name.lower().endswith(request.dst_format):
+        raise InputError(f"--dst_format is {request.dst_format}, but --dst_path names {name}")
+    return name
+
+
+def _is_target_a_pickle(request: Request) -> bool:
+    return _name_target_file(request).lower().endswith(".pdparams")

@@ -117,7 +117,8 @@ def leave_config_alone(owner, name):
 
 
 def leave_degrees_in_config(monkeypatch):
-    monkeypatch.setattr(side_files, "_for_degrees", lambda context, *_: context.model.config)
+    for correction in ("_set_tp", "_set_other_degrees", "_set_class_names"):
+        monkeypatch.setattr(side_files, correction, lambda *_, **__: None)
 
 
 def drop_from_target(name):
@@ -132,7 +133,12 @@ def see_no_side_files(monkeypatch):
 
 
 def overlook_text_files(monkeypatch):
-    wrap(monkeypatch, Source, "_walk", lambda files: [f for f in files if "LICENSE" not in f[0]])
+    wrap(
+        monkeypatch,
+        Source,
+        "_walk_folder",
+        lambda files: [f for f in files if "LICENSE" not in f[0]],
+    )
 
 
 def give_remainder_to_first_stages(monkeypatch):

@@ -1,1 +1,1 @@
-"""What the layouts share."""
+"""This package holds what several layouts share, and `Layout`, the base class of them all."""

@@ -1,6 +1,8 @@
-"""Chooses the folder from which a target takes each asset, such as its tokenizer.
+"""This module chooses the folder from which a target takes each kind of asset.
 
-The assets may lie with the source, with an adapter that is merged in, or in the --config folder.
+An asset is a file that a model needs beside its weights, such as its tokenizer or its chat
+template. Assets may lie with the source, with an adapter that is merged in, or in the --config
+folder.
 """
 
 from __future__ import annotations
@@ -25,39 +27,44 @@ from ...model.fingerprints import Fingerprints
 
 @dataclass(frozen=True)
 class Assets:
-    """How a target's assets differ from those of its source."""
+    """This record says how a target's assets differ from those of its source."""
 
     borrowed: Mapping[str, Path] = field(default_factory=dict)
-    """The files that come from another folder, by their names in the target."""
+    """These files come from another folder than the source. The keys are their target names."""
     displaced: frozenset[str] = frozenset()
-    """The names of the source's files that make way for them."""
+    """These files of the source are left out, since borrowed ones take their place."""
     fingerprints: Fingerprints = field(default_factory=dict)
-    """The fingerprints of the borrowed files."""
+    """`fingerprints` has the size and the time of each borrowed file."""
 
 
 @dataclass(frozen=True, eq=False)
 class AssetFolder:
-    """The files of one folder, by name. `title` names the folder in messages."""
+    """An asset folder is one of the places that assets may be taken from."""
 
     title: str
+    """`title` names the folder in messages."""
     files: Mapping[str, Path]
 
     def select_files(self, kind: AssetKind) -> dict[str, Path]:
         return {name: path for name, path in self.files.items() if find_asset_kind(name) == kind}
 
     def has_vocabulary(self) -> bool:
-        return any(map(is_vocabulary, self.files))
+        return any(is_vocabulary(name) for name in self.files)
 
     def has_inline_template(self) -> bool:
-        """Older tokenizers keep their chat template inside their config."""
+        """Returns whether the chat template is inside the tokenizer's config, as in older ones."""
         return bool(read_asset(self.files, TOKENIZER_CONFIG).get("chat_template"))
 
     def has_equal_file(self, name: str, path: Path) -> bool:
+        """Returns whether the folder has a file of this name with the same bytes as `path`."""
         return name in self.files and filecmp.cmp(self.files[name], path, shallow=False)
 
 
 def read_asset(files: Mapping[str, Path], name: str) -> dict[str, Any]:
-    """A JSON file that is missing or unreadable counts as empty, since no weight depends on it."""
+    """Returns the content of a JSON asset.
+
+    One that is missing or unreadable counts as empty, since no weight depends on it.
+    """
     if name not in files:
         return {}
     try:
@@ -67,27 +74,39 @@ def read_asset(files: Mapping[str, Path], name: str) -> dict[str, Any]:
 
 
 def choose_folders(folders: Sequence[AssetFolder]) -> dict[AssetKind, AssetFolder]:
-    """All the files of a kind come from one folder. Earlier folders are preferred."""
+    """Returns the one folder that gives all files of each kind. Earlier folders are preferred."""
     choices: dict[AssetKind, AssetFolder] = {}
     for kind in ASSET_KINDS:
-        holders = [folder for folder in folders if folder.select_files(kind)]
-        if kind == "tokenizer":
-            holders = [folder for folder in holders if folder.has_vocabulary()] or holders
-        if kind == "chat template" and "tokenizer" in choices:
-            holders = [f for f in folders if _has_template_for(f, choices["tokenizer"])]
-        if holders:
-            choices[kind] = holders[0]
+        candidates = _list_candidates(kind, folders, choices.get("tokenizer"))
+        if candidates:
+            choices[kind] = candidates[0]
     return choices
 
 
-def _has_template_for(folder: AssetFolder, tokenizer: AssetFolder) -> bool:
-    """A template names special tokens, so that of another tokenizer is of no use."""
+def _list_candidates(
+    kind: AssetKind, folders: Sequence[AssetFolder], tokenizer_folder: AssetFolder | None
+) -> list[AssetFolder]:
+    """Returns the folders that can give a kind of asset, in their order."""
+    if kind == "chat template" and tokenizer_folder is not None:
+        return [folder for folder in folders if _has_template_for(folder, tokenizer_folder)]
+    candidates = [folder for folder in folders if folder.select_files(kind)]
+    if kind == "tokenizer" and any(folder.has_vocabulary() for folder in candidates):
+        # A tokenizer's settings are of no use without its vocabulary.
+        return [folder for folder in candidates if folder.has_vocabulary()]
+    return candidates
+
+
+def _has_template_for(folder: AssetFolder, tokenizer_folder: AssetFolder) -> bool:
+    """Returns whether a folder has a chat template that suits the chosen tokenizer.
+
+    A template names special tokens, so that of another tokenizer is of no use.
+    """
     has_template_file = bool(folder.select_files("chat template"))
-    if folder is tokenizer:
+    if folder is tokenizer_folder:
         return has_template_file or folder.has_inline_template()
     if not has_template_file:
         return False
-    return not folder.has_vocabulary() or _have_same_vocabulary(folder, tokenizer)
+    return not folder.has_vocabulary() or _have_same_vocabulary(folder, tokenizer_folder)
 
 
 def _have_same_vocabulary(first: AssetFolder, second: AssetFolder) -> bool:
@@ -100,7 +119,8 @@ def _have_same_vocabulary(first: AssetFolder, second: AssetFolder) -> bool:
 
 
 def _read_tokens(folder: AssetFolder) -> object:
-    model = read_asset(folder.files, "tokenizer.json").get("model")
-    if isinstance(model, dict):
-        return model.get("vocab")
+    """Returns the table of tokens in tokenizer.json, or else that in vocab.json."""
+    tokenizer_model = read_asset(folder.files, "tokenizer.json").get("model")
+    if isinstance(tokenizer_model, dict):
+        return tokenizer_model.get("vocab")
     return read_asset(folder.files, "vocab.json")

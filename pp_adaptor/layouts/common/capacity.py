@@ -1,4 +1,9 @@
-"""Makes a target's Job of the user's request, within what a layout can hold."""
+"""This module makes a target's Job from the user's request, within what a layout can hold.
+
+Where the request is silent, the job takes after a `pattern`. That is the job of the --like
+checkpoint if there is one, and otherwise that of the source. Each value of a job is a Fact, which
+says whether it was given by the user, proved, or only assumed.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ...errors import InputError, Problems, either
+from ...errors import InputError, Problems, list_alternatives
 from ...evidence import owners
 from ...evidence.family import libraries_with, roots_by_library, usual_library
 from ...families.catalog import TRANSFORMERS, libraries
@@ -19,126 +24,148 @@ from ...model.request import Request
 from ...model.sharding import ShardingKind
 from ...option_types import MOST_RANKS
 
-_EXPERT_NUMBERS = (
-    "If each rank counts its own from 0, pass --dst_experts local. If each holds them all, "
-    "pass --dst_experts replicated."
-)
-_DESCRIBE_BUILDS = "Pass --config, or a --family with a libraries section."
-
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a layout can hold."""
+    """A capacity says which degrees and which kinds of sharding a layout can hold."""
 
     files_type: type[LayoutFiles]
+    """`files_type` is the struct that holds the layout's own settings in a Job."""
     degrees: tuple[str, ...] = ()
+    """These are the names of the degrees that may be above 1."""
     sharding_kinds: tuple[ShardingKind, ...] = ("v1",)
     keeps_degrees: bool = True
-    """A degree that is not given stays as it is, where the source records it. Otherwise it is 1."""
+    """If this is set, a degree that is not given stays as the source records it. Else it is 1."""
 
     @property
     def layout(self) -> str:
         return self.files_type.layout
 
-    def job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        kind = self._sharding_kind(pattern, request, notes)
-        library = _library(model, pattern, request)
+    def plan_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        """Returns the target's job, as far as all layouts plan it alike."""
+        sharding_kind = self._choose_sharding_kind(pattern, request, notes)
+        library = _choose_library(model, pattern, request)
+        sharding_plan = owners.choose_target_plan(
+            pattern.sharding_plan, sharding_kind, request.owners, request.bucket_mb
+        )
         job = Job(
             files=pattern.get_layout_files(self.files_type),
             library=library,
             runs_trainer=pattern.runs_trainer and library.value == pattern.library.value,
             key_style=given_or(request.dst_keys, assumed(pattern.key_style.value)),
             naming=TensorNaming(rules_out_sequence_parallel=request.no_sequence_parallel),
-            sharding_plan=owners.choose_target_plan(
-                pattern.sharding_plan, kind, request.owners, request.bucket_mb
-            ),
+            sharding_plan=sharding_plan,
             experts=given_or(request.dst_experts, assumed(pattern.experts.value)),
         )
-        return job.replace_parallelism(**self._degrees(pattern, request, notes))
+        return job.replace_parallelism(**self._choose_degrees(pattern, request, notes))
 
-    def _degrees(self, pattern: Job, request: Request, notes: Notes) -> dict[str, Fact[int]]:
-        is_recorded = self.keeps_degrees and pattern.files.is_per_rank
-        kept = pattern.degrees if is_recorded or request.like else Degrees()
-        problems, found = Problems(), {}
-        for name, usual in kept.as_dict().items():
-            told = request.degrees.get(name)
-            found[name] = given_or(told, assumed(usual)) if name in self.degrees else proved(1)
-            is_known = request.like and (is_recorded or name in ("mp", "vp"))
-            if is_known and told not in (None, usual):
-                problems.add(
-                    f"--dst_{name} is {told}, but the --like checkpoint has {name}={usual}\n"
-                    "Leave the flag out."
-                )
-        if found["pp"].value == 1 < found["vp"].value:
-            if "vp" in request.degrees:
-                problems.add(
-                    f"--dst_vp {found['vp'].value} needs a pipeline\nPass --dst_pp 2 or more."
-                )
-            notes.add_notice("vp becomes 1: a single stage has no virtual stages")
-            found["vp"] = proved(1)
-        problems.raise_any()
-        return found
+    def plan_per_rank_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        """Returns the job for a layout that has files for each rank, expert ranks included.
 
-    def _sharding_kind(self, pattern: Job, request: Request, notes: Notes) -> ShardingKind:
-        kind, told = pattern.sharding_plan.value.kind, request.dst_sharding_kind
-        if told and told not in self.sharding_kinds:
-            raise InputError(
-                f"the {self.layout} layout is not written as {told}\n"
-                f"Choose --dst_sharding_kind {either(self.sharding_kinds)}."
-            )
-        has_no_pipeline = kind in ("stage2", "stage3") and request.degrees.get("pp", 1) > 1
-        # In flex, stage3 means a ShardingStage3 job. A group-sharded one loads state as V1 keys it.
-        is_other_stage3 = kind == "stage3" and pattern.layout != self.layout
-        if told or (kind in self.sharding_kinds and not has_no_pipeline and not is_other_stage3):
-            return told or kind
-        if "sharding" in self.degrees:
-            notes.add_notice(f"the source is sharded as {kind}, and the target as stage 1 V1")
-        return "v1"
+        Such files fit only one way of giving state and experts to the ranks, so the user is told
+        what is assumed about that.
+        """
+        job = self.plan_job(model, pattern, request, notes)
+        self.check_rank_count(job, job.degrees.world_size * job.ep.value, request)
 
-    def rank_by_rank(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        """For a layout that has files for each rank, expert ranks included."""
-        job = self.job(model, pattern, request, notes)
-        self.check_ranks(job, job.degrees.world_size * job.ep.value, request)
-        if model.has_optimizer and not request.drops_optimizer and job.sharding.value > 1:
+        writes_optimizer = model.has_optimizer and not request.drops_optimizer
+        if writes_optimizer and job.sharding.value > 1:
             job = replace(job, sharding_plan=owners.relied_on(job.sharding_plan, model, notes))
-        if job.ep.value > 1 == pattern.ep.value and not request.dst_experts:
-            numbers: ExpertNumbers = job.experts.value
-            text = f"the target job's expert numbers are {numbers}"
-            job = replace(job, experts=assumed(numbers, text, _EXPERT_NUMBERS))
+
+        gains_expert_ranks = job.ep.value > 1 and pattern.ep.value == 1
+        if gains_expert_ranks and not request.dst_experts:
+            job = replace(job, experts=_assume_expert_numbers(job.experts.value))
             notes.rely_on(job.experts)
         notes.assume(model.caveat)
         return job
 
-    def check_ranks(self, job: Job, ranks: int, request: Request) -> None:
-        if ranks > MOST_RANKS:
+    def check_rank_count(self, job: Job, rank_count: int, request: Request) -> None:
+        """Refuses a number of ranks that is too large, or that --dst_world_size contradicts."""
+        if rank_count > MOST_RANKS:
             raise InputError(
-                f"{job.degrees} is {ranks:,} ranks, and at most {MOST_RANKS:,} are written"
+                f"{job.degrees} is {rank_count:,} ranks, and at most {MOST_RANKS:,} are written"
             )
-        if request.dst_world_size not in (None, ranks):
+        if request.dst_world_size not in (None, rank_count):
             raise InputError(
                 f"--dst_world_size is {request.dst_world_size}, "
-                f"but {job.degrees} is {ranks} ranks\n"
+                f"but {job.degrees} is {rank_count} ranks\n"
                 f"In the {self.layout} layout, name the degrees themselves."
             )
 
-    def model_keys(self, request: Request) -> Fact[KeyStyle]:
+    def require_model_keys(self, request: Request) -> Fact[KeyStyle]:
+        """Returns the key style of a layout that never has a pipeline's keys, and refuses those."""
         if request.dst_keys == "pipeline":
             raise InputError(
                 f"the {self.layout} layout has the unpipelined model's keys\nLeave out --dst_keys."
             )
         return given("model")
 
+    def _choose_degrees(self, pattern: Job, request: Request, notes: Notes) -> dict[str, Fact[int]]:
+        """Returns each of the target's degrees by its name."""
+        keeps_all_degrees = self.keeps_degrees and pattern.files.is_per_rank
+        defaults = Degrees()
+        if keeps_all_degrees or request.like:
+            defaults = pattern.degrees
 
-def _library(model: Model, pattern: Job, request: Request) -> Fact[str]:
-    told, builders = request.dst_library, roots_by_library(model)
-    if told in (None, pattern.library.value):
-        is_pytorch = pattern.library.value == TRANSFORMERS
-        return assumed(usual_library(model, trainer=True)) if is_pytorch else pattern.library
-    if not told or told not in builders:
-        whose = f"the family {model.family.value}" if model.family.value else "a model of no family"
-        advice = f"Choose --dst_library {either(builders)}." if builders else _DESCRIBE_BUILDS
-        raise InputError(f"nothing says how {told} builds {whose}\n{advice}")
-    return given(told)
+        problems = Problems()
+        degrees = {}
+        for name, default in defaults.as_dict().items():
+            requested = request.degrees.get(name)
+            if name in self.degrees:
+                degrees[name] = given_or(requested, assumed(default))
+            else:
+                degrees[name] = proved(1)
+            # Files of whole tensors fix only mp and vp. They load under any other degrees.
+            is_fixed_by_like = request.like and (keeps_all_degrees or name in ("mp", "vp"))
+            if is_fixed_by_like and requested not in (None, default):
+                problems.add(
+                    f"--dst_{name} is {requested}, but the --like checkpoint has {name}={default}\n"
+                    "Leave the flag out."
+                )
+
+        vp = degrees["vp"].value
+        if vp > 1 and degrees["pp"].value == 1:
+            if "vp" in request.degrees:
+                problems.add(f"--dst_vp {vp} needs a pipeline\nPass --dst_pp 2 or more.")
+            notes.add_notice("vp becomes 1: a single stage has no virtual stages")
+            degrees["vp"] = proved(1)
+        problems.raise_any()
+        return degrees
+
+    def _choose_sharding_kind(self, pattern: Job, request: Request, notes: Notes) -> ShardingKind:
+        """Returns the requested kind, or else the pattern's where that can stay, or else V1."""
+        requested_kind = request.dst_sharding_kind
+        if requested_kind:
+            if requested_kind not in self.sharding_kinds:
+                raise InputError(
+                    f"the {self.layout} layout is not written as {requested_kind}\n"
+                    f"Choose --dst_sharding_kind {list_alternatives(self.sharding_kinds)}."
+                )
+            return requested_kind
+
+        pattern_kind = pattern.sharding_plan.value.kind
+        if self._can_keep_sharding_kind(pattern, request):
+            return pattern_kind
+        if "sharding" in self.degrees:
+            notes.add_notice(
+                f"the source is sharded as {pattern_kind}, and the target as stage 1 V1"
+            )
+        return "v1"
+
+    def _can_keep_sharding_kind(self, pattern: Job, request: Request) -> bool:
+        kind = pattern.sharding_plan.value.kind
+        if kind in ("stage2", "stage3") and request.degrees.get("pp", 1) > 1:
+            return False  # These stages of sharding allow no pipeline.
+        if kind == "stage3" and pattern.layout != self.layout:
+            # In flex, stage3 stands for Paddle's ShardingStage3 class. In fleet it stands for
+            # group_sharded_parallel, and such a job loads flex state under the keys of V1.
+            return False
+        return kind in self.sharding_kinds
+
+    job = plan_job  # OLD NAME
+    rank_by_rank = plan_per_rank_job  # OLD NAME
+    check_ranks = check_rank_count  # OLD NAME
+    model_keys = require_model_keys  # OLD NAME
 
 
 def assign_trainer(model: Model, job: Job, request: Request) -> Job:
@@ -150,6 +177,45 @@ def assign_trainer(model: Model, job: Job, request: Request) -> Job:
             f"{request.dst_library} has no Trainer to read the {job.layout} layout\n"
             "Pass --dst_layout fleet or flex, or leave out --dst_library."
         )
-    fitting = [*libraries_with(model.full_keys(), model), usual_library(model, trainer=True)]
-    library = next(name for name in fitting if libraries()[name].trainer)
+    library = _guess_trainer_library(model)
     return replace(job, library=assumed(library), runs_trainer=True)
+
+
+def _guess_trainer_library(model: Model) -> str:
+    """Returns a library with a Trainer, preferably one whose models have this model's keys."""
+    for name in libraries_with(model.full_keys(), model):
+        if libraries()[name].trainer:
+            return name
+    return usual_library(model, trainer=True)
+
+
+def _choose_library(model: Model, pattern: Job, request: Request) -> Fact[str]:
+    """Returns the library whose code builds the target job's model."""
+    requested = request.dst_library
+    if requested is None or requested == pattern.library.value:
+        if pattern.library.value == TRANSFORMERS:
+            # A PyTorch model is being imported, so the job runs one of Paddle's libraries.
+            return assumed(usual_library(model, trainer=True))
+        return pattern.library
+
+    building_libraries = roots_by_library(model)
+    if requested in building_libraries:
+        return given(requested)
+
+    subject = "a model of no family"
+    if model.family.value:
+        subject = f"the family {model.family.value}"
+    remedy = "Pass --config, or a --family with a libraries section."
+    if building_libraries:
+        remedy = f"Choose --dst_library {list_alternatives(building_libraries)}."
+    raise InputError(f"nothing says how {requested} builds {subject}\n{remedy}")
+
+
+def _assume_expert_numbers(numbers: ExpertNumbers) -> Fact[ExpertNumbers]:
+    """Returns the way in which the ranks number their experts, as a stated assumption."""
+    return assumed(
+        numbers,
+        f"the target job's expert numbers are {numbers}",
+        "If each rank counts its own from 0, pass --dst_experts local. If each holds them all, "
+        "pass --dst_experts replicated.",
+    )

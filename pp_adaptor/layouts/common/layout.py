@@ -1,4 +1,11 @@
-"""What a layout is: a way of arranging a checkpoint in files."""
+"""This module defines what a layout is: a way of arranging a checkpoint in files.
+
+A layout reads its files into a Model, which holds the tensors, and a Job, which describes the
+training job that saved them. For a target it first plans the Job, and later lays out the files.
+It writes nothing itself: an OutputFile only says which bytes go where.
+
+A side file is any file of a checkpoint that reading has not taken, such as a tokenizer or a log.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +20,7 @@ from ...conventions.keys import Keys, stage_keys
 from ...families.catalog import family_of
 from ...families.family import Family
 from ...families.serving import ServingPlan
-from ...formats.any_file import tensors_in
+from ...formats.any_file import list_file_tensors
 from ...formats.output import OutputFile
 from ...model.job import Degrees, Job
 from ...model.model import Model
@@ -25,29 +32,38 @@ from .assets import Assets
 from .capacity import Capacity
 from .source import Source
 
-Listed = tuple[str, str, str, Tensor]
-"""A file, a key, a tensor name and the tensor."""
+ListedTensor = tuple[str, str, str, Tensor]
+"""A listed tensor is a row of `peek`: the file's name, the key, the tensor name and the tensor."""
+
+_MATCHES_NOTHING = "(?!)"
 
 
 @dataclass(frozen=True)
 class WriteContext:
-    """All that a layout writes from."""
+    """A write context holds everything that a layout needs to lay out a target's files."""
 
     model: Model
+    """`model` is the converted model."""
     job: Job
+    """`job` is the job that will load the target."""
     source_job: Job
     source: Source
     request: Request
     notes: Notes
     serving_plan: ServingPlan | None = None
+    """`serving_plan` gives each inference rank its tensors. Only `split` makes one."""
     folder: str = ""
-    """Which of the layout's `folders` is being written."""
+    """`folder` says which of the layout's `list_target_folders` is being laid out."""
     layout_side_files: dict[str, Path] = field(default_factory=dict)
-    """The source's side files that belong to this layout. It removes those that it deals with."""
+    """These are the source's side files that belong to this layout, such as its random state.
+
+    The layout removes those that it deals with. The user is told that the rest are left out.
+    """
     assets: Assets = field(default_factory=Assets)
 
     @cached_property
     def family(self) -> Family | None:
+        """The family describes the model's architecture. It is None if that is unknown."""
         return family_of(self.model, self.job)
 
     @cached_property
@@ -56,60 +72,72 @@ class WriteContext:
 
     @property
     def is_same_layout(self) -> bool:
+        """This is true if the target has the layout of its source."""
         return self.job.layout == self.source_job.layout
 
     def list_stage_keys(self, stage: int) -> Keys:
+        """Returns the keys and parameters of a pipeline stage, in the order of its state dict."""
         return stage_keys(self.model, self.job, stage)
 
     def copy_source_file(self, name: str, to: str) -> OutputFile:
-        """One of the source's files, as it is."""
+        """Returns a target file named `to` that is a copy of the source's file `name`."""
         return self.copy_file(self.source.files[name], to)
 
     def copy_file(self, file: Path, to: str) -> OutputFile:
-        """The file is one of the source's, or a borrowed asset."""
+        """Returns a target file named `to` that copies a source file or a borrowed asset."""
         path = str(file)
         size, _ = self.assets.fingerprints.get(path) or self.source.fingerprints[path]
-        return OutputFile(to, [Tensor.stored(InFile(path), 0, "uint8", (size,))], path)
+        # As a tensor of bytes, the file is copied by the same fast code as any other tensor.
+        content = Tensor.from_store(InFile(path), 0, "uint8", (size,))
+        return OutputFile(to, [content], copy_of=path)
 
 
 class Layout(ABC):
+    """This is the base class of the layouts. Only the abstract methods must be written."""
+
     name: str
+    """`name` is the layout's name in flags, in JSON and in messages."""
     capacity: Capacity
-    _tensor_files = "(?!)"
-    """A regular expression for the files that a job would load weights or their state from."""
-    _own_files = "(?!)"
-    """A regular expression for the side files that mean nothing in another layout."""
+    _tensor_files = _MATCHES_NOTHING
+    """This regular expression matches the files that a job loads weights or their state from."""
+    _own_files = _MATCHES_NOTHING
+    """This regular expression matches the side files that mean nothing in another layout."""
     _file_options: tuple[str, ...] = ()
     """These are the options about the look of the files that this layout obeys."""
 
     @abstractmethod
     def recognises_source(self, source: Source) -> bool:
-        """By names alone if it can, since `watch` asks this of many folders."""
+        """Returns whether the source is in this layout.
 
-    @abstractmethod
-    def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
-        """Indexes the tensors, and has `evidence.settle` work out what the files leave open."""
-
-    @abstractmethod
-    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        """The job that it would be written for, which takes after `pattern`.
-
-        Raises InputError if it cannot hold what is wished for.
+        It goes by file names alone where it can, since `watch` asks this of many folders.
         """
 
     @abstractmethod
-    def lay_out_files(self, context: WriteContext) -> Iterable[OutputFile]: ...
+    def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
+        """Returns the source's model, with its tensors indexed but not loaded, and its job."""
+
+    @abstractmethod
+    def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        """Returns the job that a target would be written for, or refuses what it cannot hold.
+
+        Where the request is silent, the job takes after `pattern`. That is the job of the --like
+        checkpoint if there is one, and otherwise that of the source.
+        """
+
+    @abstractmethod
+    def lay_out_files(self, context: WriteContext) -> Iterable[OutputFile]:
+        """Returns the layout's own files of a target. The caller adds the copied side files."""
 
     @abstractmethod
     def compose_advice(self, context: WriteContext) -> Advice:
-        """How to go on from the target."""
+        """Returns what the user is told about going on from the target."""
 
     def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:
-        """A file that a finished save has and this one lacks."""
+        """Names a file that a finished save has and this one lacks, or returns ""."""
         return ""
 
     def may_lack_ranks(self, model: Model, job: Job) -> bool:
-        """Whether a save looks as if its last stages had not begun to write."""
+        """Returns whether a save looks as if its last stages had not begun to write."""
         return False
 
     def obeys_option(self, option: str) -> bool:
@@ -119,32 +147,39 @@ class Layout(ABC):
         return bool(re.fullmatch(self._tensor_files, name))
 
     def is_own_file(self, name: str) -> bool:
+        """Returns whether a side file has a meaning in this layout alone."""
         return bool(re.fullmatch(self._own_files, name))
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
-        """Whether a file of the source that no layout knows is copied into the target."""
+        """Returns whether a side file of the source is copied into a target in this layout."""
         return not self.is_own_file(name)
 
     def list_target_folders(self) -> list[str]:
-        """The parts of a target that each appear whole, all of one size. "" is the target."""
+        """Returns the parts of a target that each appear whole or not at all.
+
+        All parts have one size. Most layouts have a single part, "", which is the target itself.
+        """
         return [""]
 
     def find_surplus_folders(
         self, path: Path, context: WriteContext, overwrite: bool
     ) -> list[Path]:
-        """The folders at `path` that are left from an old target, if that is to be replaced."""
+        """Returns the folders of an old target at `path` that must go when it is replaced."""
         return []
 
     def get_degrees(self, job: Job) -> Mapping[str, int]:
+        """Returns the job's degrees, under the names that reports and the manifest give them."""
         return job.degrees.as_dict()
 
     def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
+        """Returns a parameter's key as this layout's files have it."""
         return key
 
-    def list_stored_tensors(self, source: Source) -> Iterator[Listed]:
-        """For `peek`, once `read` has run."""
-        for name in sorted(source.tensor_files):
-            yield from ((name, *listed) for listed in tensors_in(source.files[name]))
+    def list_stored_tensors(self, source: Source) -> Iterator[ListedTensor]:
+        """Yields each tensor in the source's files. `read_checkpoint` must have run before."""
+        for file_name in sorted(source.tensor_files):
+            for key, tensor_name, tensor in list_file_tensors(source.files[file_name]):
+                yield file_name, key, tensor_name, tensor
 
     def read(self, source: Source) -> tuple[Model, Job]:  # OLD NAME
         return self.read_checkpoint(source)
@@ -154,3 +189,6 @@ class Layout(ABC):
 
     def awaited(self, source: Source, wants_optimizer: bool) -> str:  # OLD NAME
         return self.find_awaited_file(source, wants_optimizer)
+
+
+Listed = ListedTensor  # OLD NAME

@@ -1,4 +1,4 @@
-"""Decides, while a checkpoint is being read, whether it holds a full model or a LoRA adapter."""
+"""This module decides whether a checkpoint that is being read holds a full model or a LoRA."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .source import Source
 LORA_CONFIG = "lora_config.json"
 
 
-def start_model(
+def make_empty_model(
     source: Source, has_adapter_files: bool, settings_name: str = LORA_CONFIG
 ) -> FullModel | Adapter:
     """Returns an empty model of the type that the checkpoint holds.
@@ -21,12 +21,11 @@ def start_model(
     count only where a target's file names depend on it, which `changes.lora_jobs` sees to.
     """
     settings = None
-    if LORA_CONFIG in source.files:
-        settings = source.read(LORA_CONFIG, read_json)
-    if settings_name != LORA_CONFIG:  # Paddle's file is stale in another library's folder.
-        settings = None
-        if settings_name in source.files:
-            settings = source.read(settings_name, read_json)
+    if settings_name != LORA_CONFIG and LORA_CONFIG in source.files:
+        # Paddle's file is stale in another library's folder. Reading it keeps it from being copied.
+        source.read(LORA_CONFIG, read_json)
+    if settings_name in source.files:
+        settings = source.read(settings_name, read_json)
     if settings is None and not has_adapter_files:
         return FullModel()
     return Adapter(settings=settings or {})

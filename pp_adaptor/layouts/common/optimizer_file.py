@@ -1,4 +1,16 @@
-"""A .pdopt file, whose keys are tensor names: <name>_<slot>, and master_weights[<name>]."""
+"""This module reads and lays out a .pdopt file, which holds one rank's optimizer state.
+
+The file knows a parameter by its tensor name, such as `linear_0.w_0`, and not by its key in the
+model. A slot is one of the optimizer's tensors for a parameter, such as Adam's `moment1_0`. A
+role is the name of a slot, or MASTER for the master weight. The file's keys are:
+
+    linear_0.w_0_moment1_0                  a slot
+    linear_0.w_0_fp32_master_0_moment1_0    a slot of a parameter that has a master weight
+    master_weights                          a dictionary of the master weights, by tensor name
+    LR_Scheduler, and other extras          values that are no tensors
+
+Stage 3 sharding puts `slice@` before the name of a parameter that it has cut up.
+"""
 
 from __future__ import annotations
 
@@ -7,98 +19,170 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...conventions.names import MASTER_SUFFIX, is_temporary
-from ...errors import InputError, Mismatch, some
+from ...errors import InputError, Mismatch, list_some
 from ...formats.output import OutputFile
-from ...formats.paddle_file import Named, NamedArray, state_dict_file, unnamed
-from ...formats.pickle_writer import Pickled, dumps
+from ...formats.paddle_file import NamedArray, NamedTensor, lay_out_state_dict_file, unwrap_tensors
+from ...formats.pickle_writer import Pickled, dump_pickle
 from ...model.model import MASTER, WEIGHT
 from ...model.tensor import Array, Tensor
 
-MASTERS, SLICE = "master_weights", "slice@"
+MASTERS = "master_weights"
+_SLICE_PREFIX = "slice@"
 
-_SLOT = re.compile(r"(_fp32_master_\d+)?_((?!deepcopy|fp32_master)_?[a-z]\w*_\d+)", re.ASCII)
-_FUSED_BUFFER = re.compile(r"(generated_tensor|eager_tmp|fuse_params|fused_param\w*)_\d+_", re.I)
+# This matches what follows the tensor name in a slot's key. "_deepcopy_1" looks like a slot, but
+# is part of the tensor name of a copied parameter.
+_SLOT_ENDING = re.compile(
+    r"(?P<master_suffix>_fp32_master_\d+)?_(?P<slot>(?!deepcopy|fp32_master)_?[a-z]\w*_\d+)",
+    re.ASCII,
+)
+# Paddle gives such names to a buffer into which it has fused several parameters.
+_FUSED_BUFFER = re.compile(
+    r"(generated_tensor|eager_tmp|fuse_params|fused_param\w*)_\d+_", re.IGNORECASE
+)
 
 
 @dataclass
 class OptimizerState:
+    """This is the content of one optimizer file."""
+
     path: Path
     tensors: dict[str, dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
-    """By tensor name, then by role."""
+    """`tensors` has the slots and master weights, by tensor name and then by role."""
     extras: dict[str, bytes] = field(default_factory=dict)
+    """`extras` has each value that is no tensor, pickled."""
     has_slices: bool = False
+    """This is set if a key starts with `slice@`, which shows stage 3 sharding."""
     has_plain_masters: bool = False
-    """Stages 2 and 3 give a master weight its parameter's own name."""
+    """This is set if a master weight has its parameter's own name, as in stages 2 and 3."""
 
 
-def split_slot(key: str, names: Collection[str]) -> tuple[str, str, str] | None:
-    """The longest tensor name that the key starts with, its master suffix, and the slot."""
-    end = len(key)
-    while (end := key.rfind("_", 0, end)) > 0:
-        if key[:end] in names and (found := _SLOT.fullmatch(key, end)):
-            return key[:end], found[1] or "", found[2]
+class SlotKey(NamedTuple):
+    """These are the three parts of a slot's key."""
+
+    tensor_name: str
+    master_suffix: str
+    """`master_suffix` is like "_fp32_master_0", or empty."""
+    slot: str
+
+
+def parse_slot_key(key: str, tensor_names: Collection[str]) -> SlotKey | None:
+    """Splits a slot's key after the longest tensor name that it starts with, if there is one."""
+    name_end = key.rfind("_")
+    while name_end > 0:
+        tensor_name = key[:name_end]
+        if tensor_name in tensor_names:
+            ending = _SLOT_ENDING.fullmatch(key, name_end)
+            if ending:
+                return SlotKey(tensor_name, ending["master_suffix"] or "", ending["slot"])
+        name_end = key.rfind("_", 0, name_end)
     return None
 
 
 def refuse_fused_buffers(path: object, keys: Iterable[str]) -> None:
-    if fused := [key for key in keys if _FUSED_BUFFER.match(key.rpartition(".")[2])]:
+    """Refuses optimizer state that belongs to fused buffers, and not to single parameters."""
+    fused_keys = []
+    for key in keys:
+        _, _, last_part = key.rpartition(".")
+        if _FUSED_BUFFER.match(last_part):
+            fused_keys.append(key)
+    if fused_keys:
         raise InputError(
-            f"{path}: its state is keyed by fused buffers ({some(fused, 2)}), "
+            f"{path}: its state is keyed by fused buffers ({list_some(fused_keys, 2)}), "
             "and nothing says which tensor lies where in them\n"
             "Save with tensor_fusion, or enable_tensor_fusion_and_overlap, turned off."
         )
 
 
-def _take_masters(
-    state: OptimizerState, masters: Any, names: Collection[str]
-) -> tuple[dict[str, str], list[str]]:
-    """Returns each master weight's own name by its parameter's, and the keys of no parameter."""
-    if not isinstance(masters, dict) or not all(isinstance(m, Named) for m in masters.values()):
-        raise InputError(f"{state.path}: {MASTERS} is not a dictionary of tensors")
-    stems, strays = {}, []
-    for key, master in masters.items():
-        name = str(key).removeprefix(SLICE)
-        state.has_slices |= name != key
-        state.has_plain_masters |= master.name == name
-        if name in names:
-            state.tensors[name][MASTER], stems[name] = master.tensor, master.name
+def parse_optimizer(
+    path: Path, state_dict: dict[str, Any], tensor_names: Collection[str]
+) -> OptimizerState:
+    """Sorts an optimizer's state dict by parameter, and refuses state that fits none.
+
+    `tensor_names` are those of the parameters in the same rank's weights file.
+    """
+    parser = _OptimizerParser(path, tensor_names)
+    parser.add_masters(state_dict.pop(MASTERS, {}))
+    for key, value in state_dict.items():
+        if key.startswith(_SLICE_PREFIX):
+            parser.state.has_slices = True
+        if isinstance(value, NamedTensor):
+            parser.add_slot(key, value.tensor)
         else:
-            strays.append(f"{MASTERS}/{key}")
-    return stems, strays
+            parser.add_extra(key, value)
+    parser.refuse_unmatched_keys()
+    return parser.state
 
 
-def parse_optimizer(path: Path, saved: dict[str, Any], names: Collection[str]) -> OptimizerState:
-    state, unfound = OptimizerState(path), []
-    stems, strays = _take_masters(state, saved.pop(MASTERS, {}), names)
-    for key, value in saved.items():
-        state.has_slices |= key.startswith(SLICE)
-        if not isinstance(value, Named):
-            if key.endswith(".SCALE_VALUE"):
-                raise InputError(f"{path}: {key} is the scale of a quantised moment")
-            state.extras[key] = dumps(unnamed(value))
-        elif slot := split_slot(key.removeprefix(SLICE), names):
-            name, suffix, role = slot
-            state.tensors[name][role] = value.tensor
-            stem = stems.get(name, name)
-            if stem != name + suffix and not is_temporary(stem):
-                unfound.append(key)
-        else:
-            strays.append(key)
-    refuse_fused_buffers(path, strays)
-    problems = [f"{path}: these slots match no parameter of this rank: {some(strays)}"] * bool(
-        strays
-    )
-    if unfound:
-        problems.append(f"{path}: the master weight is missing or misnamed for {some(unfound)}")
-    if problems:
-        raise Mismatch(*(f"{p}\nIt may belong to another rank or checkpoint." for p in problems))
-    return state
+class _OptimizerParser:
+    """A parser fills an OptimizerState, and remembers the keys that do not fit."""
+
+    def __init__(self, path: Path, tensor_names: Collection[str]) -> None:
+        self.state = OptimizerState(path)
+        self._tensor_names = tensor_names
+        self._master_names: dict[str, str] = {}
+        """This has each master weight's own name, by the tensor name of its parameter."""
+        self._stray_keys: list[str] = []
+        self._slots_without_master: list[str] = []
+
+    def add_masters(self, masters: object) -> None:
+        if not isinstance(masters, dict) or not _are_tensors(masters.values()):
+            raise InputError(f"{self.state.path}: {MASTERS} is not a dictionary of tensors")
+        for key, master in masters.items():
+            tensor_name = str(key).removeprefix(_SLICE_PREFIX)
+            if tensor_name != key:
+                self.state.has_slices = True
+            if master.name == tensor_name:
+                self.state.has_plain_masters = True
+            if tensor_name in self._tensor_names:
+                self.state.tensors[tensor_name][MASTER] = master.tensor
+                self._master_names[tensor_name] = master.name
+            else:
+                self._stray_keys.append(f"{MASTERS}/{key}")
+
+    def add_slot(self, key: str, tensor: Tensor) -> None:
+        slot_key = parse_slot_key(key.removeprefix(_SLICE_PREFIX), self._tensor_names)
+        if slot_key is None:
+            self._stray_keys.append(key)
+            return
+        tensor_name, master_suffix, slot = slot_key
+        self.state.tensors[tensor_name][slot] = tensor
+        # Paddle names a slot after the tensor that it updates: the master weight, if there is one.
+        updated_name = self._master_names.get(tensor_name, tensor_name)
+        if updated_name != tensor_name + master_suffix and not is_temporary(updated_name):
+            self._slots_without_master.append(key)
+
+    def add_extra(self, key: str, value: object) -> None:
+        if key.endswith(".SCALE_VALUE"):
+            raise InputError(f"{self.state.path}: {key} is the scale of a quantised moment")
+        self.state.extras[key] = dump_pickle(unwrap_tensors(value))
+
+    def refuse_unmatched_keys(self) -> None:
+        path = self.state.path
+        refuse_fused_buffers(path, self._stray_keys)
+        remedy = "It may belong to another rank or checkpoint."
+        problems = []
+        if self._stray_keys:
+            problems.append(
+                f"{path}: these slots match no parameter of this rank: "
+                f"{list_some(self._stray_keys)}\n{remedy}"
+            )
+        if self._slots_without_master:
+            problems.append(
+                f"{path}: the master weight is missing or misnamed for "
+                f"{list_some(self._slots_without_master)}\n{remedy}"
+            )
+        if problems:
+            raise Mismatch(*problems)
 
 
-def optimizer_file(
+def _are_tensors(values: Iterable[object]) -> bool:
+    return all(isinstance(value, NamedTensor) for value in values)
+
+
+def lay_out_optimizer_file(
     path: str,
     tensors: Iterable[tuple[str, Mapping[str, Array]]],
     extras: Mapping[str, bytes],
@@ -106,17 +190,37 @@ def optimizer_file(
     plain_masters: bool = False,
     always_masters: bool = False,
 ) -> OutputFile:
-    """`tensors` has each tensor name with its state by role."""
-    slots: dict[str, dict[str, NamedArray]] = defaultdict(dict)
+    """Returns an optimizer file. `tensors` has each tensor name with its state by role.
+
+    With `plain_masters`, a master weight gets its parameter's own name. With `always_masters`, the
+    file has a dictionary of master weights even if that is empty.
+    """
+    slots_by_role: dict[str, dict[str, NamedArray]] = defaultdict(dict)
     masters = {}
-    for name, state in tensors:
-        stem = name + MASTER_SUFFIX if MASTER in state and not plain_masters else name
+    for tensor_name, state in tensors:
+        # Paddle names a slot after the tensor that it updates: the master weight, if there is one.
+        updated_name = tensor_name
+        if MASTER in state and not plain_masters:
+            updated_name += MASTER_SUFFIX
         for role, array in state.items():
             if role == MASTER:
-                masters[name] = NamedArray(stem, array)
+                masters[tensor_name] = NamedArray(updated_name, array)
             elif role != WEIGHT:
-                slots[role][f"{stem}_{role}"] = NamedArray(f"{stem}_{role}", array)
-    saved: dict[str, Any] = {key: slot for same in slots.values() for key, slot in same.items()}
-    if masters or always_masters:
-        saved[MASTERS] = masters or Pickled(dumps({}))
-    return state_dict_file(path, saved | {key: Pickled(data) for key, data in extras.items()})
+                key = f"{updated_name}_{role}"
+                slots_by_role[role][key] = NamedArray(key, array)
+
+    # Paddle's optimizer lists one slot of all parameters, then the next slot, and so on.
+    state_dict: dict[str, Any] = {}
+    for slots in slots_by_role.values():
+        state_dict.update(slots)
+    if masters:
+        state_dict[MASTERS] = masters
+    elif always_masters:
+        state_dict[MASTERS] = Pickled(dump_pickle({}))
+    for key, pickled_value in extras.items():
+        state_dict[key] = Pickled(pickled_value)
+    return lay_out_state_dict_file(path, state_dict)
+
+
+split_slot = parse_slot_key  # OLD NAME
+optimizer_file = lay_out_optimizer_file  # OLD NAME

@@ -1,8 +1,15 @@
-"""Puts one stage together from the files of its mp and sharding ranks."""
+"""This module puts a pipeline stage together from the files of its mp and sharding ranks.
+
+Each rank saves a weights file, which has a tensor and its tensor name under each key, and perhaps
+an optimizer file, which has state by tensor name. The mp ranks hold different parts of a weight.
+The sharding ranks hold the same weights, and share out their optimizer state.
+
+Faults are added to the source's problems, so that the user is told of them all at once.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,249 +17,332 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...conventions import sharding
 from ...conventions.names import is_buffer, is_temporary
-from ...errors import some
+from ...errors import list_some
 from ...evidence.owners import StageState, infer_source_plan
-from ...formats.paddle_file import Named, read_state_dict
+from ...formats.paddle_file import NamedTensor, read_state_dict
 from ...formats.pickle_objects import Scalar
 from ...formats.pickle_reader import parse_pickle
 from ...model.facts import OR_MODEL
 from ...model.job import Job
-from ...model.model import MASTER, WEIGHT, Model, Optimizer, Parameter, Value
+from ...model.model import WEIGHT, Model, Optimizer, Parameter, Value
 from ...model.sharding import ShardingKind
-from ...model.tensor import Tensor, concatenate
+from ...model.tensor import Tensor
 from .optimizer_file import OptimizerState, parse_optimizer
+from .sharded_state import Owners, StateJoiner
 from .source import Source
+
+_MOST_QUOTED_CHARACTERS = 120
 
 
 @dataclass(frozen=True)
 class SavedRank:
+    """A saved rank is one rank's weights, together with the name of its optimizer file."""
+
     path: Path
-    weights: dict[str, Named]
+    """`path` is its weights file."""
+    weights: dict[str, NamedTensor]
     optimizer: str | None
-    """The name of its optimizer file, if the checkpoint has any."""
+    """`optimizer` is the name of its optimizer file, or None if the checkpoint has none."""
     is_sound: bool = True
-    """False if its weights could not be read. That has been reported."""
+    """This is False if its weights could not be read, which has been reported already."""
     others: frozenset[str] = frozenset()
-    """The tensor names in its optimizer file that are read with another group of ranks."""
+    """These tensor names in its optimizer file are read with another group of ranks."""
 
 
 Grid = list[list[SavedRank]]
-"""By mp rank, then by sharding rank."""
+"""A grid has a stage's ranks: a row for each mp rank, and in it one for each sharding rank."""
+
+_OwnersByName = dict[str, Owners]
+"""This says which sharding ranks of one mp rank have state for each tensor name."""
 
 
 class RankReader:
-    def __init__(self, source: Source, sharding_degree: int) -> None:
-        self.source, self.degree = source, sharding_degree
-        self.stage_states: list[StageState] = []
-        self.stateless: list[Path] = []
-        self.extras: tuple[Path, dict[str, bytes]] | None = None
-        self.has_slices = self.has_plain_masters = self.is_flat = False
+    """A reader takes a checkpoint's stages in turn, and at the end says how it was sharded."""
 
-    def stage(
+    def __init__(self, source: Source, sharding_degree: int) -> None:
+        self.source = source
+        self.sharding_degree = sharding_degree
+        self.is_flat = False
+        """This is set once any optimizer state was found in flat ranges, as V2 and stage 3 save."""
+        self.stage_states: list[StageState] = []
+        """These say which sharding ranks hold the optimizer state of each stage so far."""
+        self._stateless_files: list[Path] = []
+        """These are the optimizer files of stages that have no state for any parameter."""
+        self._first_optimizer: OptimizerState | None = None
+        """The extras of this file, such as its LR scheduler, must be those of all the others."""
+        self._has_slices = False
+        self._has_plain_masters = False
+
+    def read_stage(
         self, grid: Sequence[Sequence[SavedRank]], *, experts_only: bool = False
     ) -> list[Parameter]:
-        """`grid` is by mp rank, then by sharding rank. Parameters keep their full keys."""
-        first = grid[0][0]
-        states = [[self._optimizer(rank, experts_only) for rank in row] for row in grid]
-        if not self._can_be_joined(list(chain(*grid)), list(chain(*states))):
+        """Returns a stage's parameters under their full keys, or none if its files are faulty.
+
+        With `experts_only`, the ranks add only their experts to a stage that is read already.
+        """
+        optimizer_grid = []
+        for row in grid:
+            optimizer_grid.append([self._read_optimizer(rank, experts_only) for rank in row])
+        if not self._can_join_ranks(list(chain(*grid)), list(chain(*optimizer_grid))):
             return []
-        holders = [_holders(row) for row in states]
-        self.is_flat |= self.degree > 1 and _has_flat_state(first, holders[0])
-        parameters = [self._parameter(key, grid, holders) for key in first.weights]
-        self._check_slots(parameters, first)
+
+        first_rank = grid[0][0]
+        owners_by_mp_rank = [_find_owners(row) for row in optimizer_grid]
+        if self.sharding_degree > 1 and _has_flat_state(first_rank, owners_by_mp_rank[0]):
+            self.is_flat = True
+        joiner = StateJoiner(
+            self.source, self.sharding_degree, self.is_flat, is_stage3=self._has_slices
+        )
+        parameters = [
+            self._join_parameter(key, grid, owners_by_mp_rank, joiner) for key in first_rank.weights
+        ]
+        self._report_missing_slots(parameters, first_rank)
         if not experts_only:
-            self._note_holdings(first, parameters, holders[0])
+            self._record_stage_state(first_rank, parameters, owners_by_mp_rank[0])
         return parameters
 
-    def _can_be_joined(self, ranks: list[SavedRank], states: list[OptimizerState | None]) -> bool:
-        if any(not r.is_sound or (r.optimizer and not state) for r, state in zip(ranks, states)):
-            return False
-        agreements = [self._agrees(rank, ranks[0]) for rank in ranks]  # Each reports its fault.
-        return all(agreements)
-
-    def _note_holdings(
-        self, first: SavedRank, parameters: list[Parameter], holders: dict[str, _Held]
-    ) -> None:
-        lengths = {
-            name: {rank: _largest(state.tensors[name]).size for rank, state in held.items()}
-            for name, held in holders.items()
-        }
-        if first.optimizer and not lengths and not all(map(is_buffer, parameters)):
-            self.stateless.append(self.source.locate(first.optimizer))
-        self.stage_states.append(StageState(str(first.path), parameters, lengths))
-
-    def finish(self, model: Model, job: Job) -> tuple[Model, Job]:
-        """Raises what was found wrong, and tells how the checkpoint is sharded."""
+    def finish_reading(self, model: Model, job: Job) -> tuple[Model, Job]:
+        """Raises the faults so far, or adds the optimizer to the model and sharding to the job."""
         self.source.stage_states = self.stage_states
-        is_explained = self.source.hints.frozen or self.source.has_live_model
-        if any(stage.lengths for stage in self.stage_states) and not is_explained:
-            for path in self.stateless:
-                self.source.add_mismatch(
-                    f"{path}: it has no state for any parameter, though other stages have\n"
-                    "If the whole stage is frozen, name its entries or keys, as in --frozen 3,4. "
-                    + OR_MODEL
-                )
+        self._report_stateless_stages()
         self.source.problems.raise_any()
-        shown: ShardingKind | None
-        shown = "stage2" if self.has_plain_masters else "v2" if self.is_flat else None
-        kind = "stage3" if self.has_slices else shown
-        plan = infer_source_plan(self.stage_states, self.degree, kind, self.source.hints)
-        if self.extras is not None:
-            model = replace(model, optimizer=Optimizer(extras=self.extras[1]))
-        return model, replace(job, sharding_plan=plan)
+        sharding_plan = infer_source_plan(
+            self.stage_states, self.sharding_degree, self._find_sharding_kind(), self.source.hints
+        )
+        if self._first_optimizer is not None:
+            model = replace(model, optimizer=Optimizer(extras=self._first_optimizer.extras))
+        return model, replace(job, sharding_plan=sharding_plan)
 
-    def _agrees(self, rank: SavedRank, first: SavedRank) -> bool:
-        if rank.weights is first.weights:
-            return True
-        if odd := rank.weights.keys() ^ first.weights.keys():
-            self.source.add_mismatch(
-                f"{rank.path} and {first.path} differ in keys: {some(sorted(odd))}"
-            )
-            return False
-        for key, theirs in first.weights.items():
-            own = rank.weights[key]
-            same_name = own.name == theirs.name or is_temporary(theirs.name)
-            mine, other = own.tensor, theirs.tensor
-            if not same_name or (mine.dtype, mine.shape) != (other.dtype, other.shape):
-                self.source.add_mismatch(
-                    f"{rank.path}: {key} is {own.name} {mine}, "
-                    f"but in {first.path} it is {theirs.name} {other}"
-                )
-                return False
-        return True
+    def _find_sharding_kind(self) -> ShardingKind | None:
+        """Returns the kind of sharding that has left its mark on the files. V1 leaves none."""
+        if self._has_slices:
+            return "stage3"
+        if self._has_plain_masters:
+            return "stage2"
+        if self.is_flat:
+            return "v2"
+        return None
 
-    def _optimizer(self, rank: SavedRank, experts_only: bool) -> OptimizerState | None:
+    def _read_optimizer(self, rank: SavedRank, experts_only: bool) -> OptimizerState | None:
+        """Returns a rank's optimizer state, or None if it has none or that cannot be read."""
         if rank.optimizer is None:
             return None
         if not rank.is_sound:
-            self.source.read(rank.optimizer, read_state_dict)  # for the problems of its own
+            # The state cannot be matched to weights, but faults of its own are worth reporting.
+            self.source.read(rank.optimizer, read_state_dict)
             return None
-        names = {weight.name for weight in rank.weights.values()} | rank.others
+
+        tensor_names = {weight.name for weight in rank.weights.values()} | rank.others
         state = self.source.read(
             rank.optimizer,
-            lambda path: parse_optimizer(path, read_state_dict(path), names),
+            lambda path: parse_optimizer(path, read_state_dict(path), tensor_names),
             tensors=True,
         )
         if state is None:
             return None
-        for name in rank.others:
-            state.tensors.pop(name, None)
-        self.has_slices |= state.has_slices
-        self.has_plain_masters |= state.has_plain_masters
+        for tensor_name in rank.others:
+            state.tensors.pop(tensor_name, None)
+        self._has_slices |= state.has_slices
+        self._has_plain_masters |= state.has_plain_masters
         if not experts_only:
-            self.extras = first, extras = self.extras or (state.path, state.extras)
-            for key in sorted(extras.keys() | state.extras.keys()):
-                if extras.get(key) != state.extras.get(key):
-                    self.source.add_mismatch(
-                        f"{state.path}: its {key} is {_described(state.extras.get(key))}, "
-                        f"but that of {first} is {_described(extras.get(key))}\n"
-                        "The ranks were not saved at the same step."
-                    )
+            self._compare_extras(state)
         return state
 
-    def _parameter(
-        self, key: str, grid: Sequence[Sequence[SavedRank]], holders: list[dict[str, _Held]]
+    def _compare_extras(self, state: OptimizerState) -> None:
+        """Reports each extra, such as the LR scheduler, that differs from the first file's."""
+        if self._first_optimizer is None:
+            self._first_optimizer = state
+        first = self._first_optimizer
+        for key in sorted(first.extras.keys() | state.extras.keys()):
+            if first.extras.get(key) != state.extras.get(key):
+                self.source.add_mismatch(
+                    f"{state.path}: its {key} is {_describe_extra(state.extras.get(key))}, "
+                    f"but that of {first.path} is {_describe_extra(first.extras.get(key))}\n"
+                    "The ranks were not saved at the same step."
+                )
+
+    def _can_join_ranks(self, ranks: list[SavedRank], states: list[OptimizerState | None]) -> bool:
+        """Returns whether all files were read and have like weights, and reports unlike ones."""
+        for rank, state in zip(ranks, states):
+            lacks_optimizer = rank.optimizer and state is None
+            if not rank.is_sound or lacks_optimizer:
+                return False
+        are_alike = True
+        for rank in ranks:
+            if difference := _describe_weight_difference(rank, ranks[0]):
+                self.source.add_mismatch(difference)
+                are_alike = False
+        return are_alike
+
+    def _join_parameter(
+        self,
+        key: str,
+        grid: Sequence[Sequence[SavedRank]],
+        owners_by_mp_rank: list[_OwnersByName],
+        joiner: StateJoiner,
     ) -> Parameter:
-        name = grid[0][0].weights[key].name
-        bare = Parameter(key, name, {WEIGHT: (grid[0][0].weights[key].tensor,)})
-        held = [of_rank.get(name, {}) for of_rank in holders]
-        # Only the owner's weight is sure to be current: it is broadcast after the step.
-        owner = next(iter(held[0])) if len(held[0]) == 1 else 0
-        states = [self._state(bare, of_rank) for of_rank in held]
-        for row, own in zip(grid, states):
-            if own.keys() != states[0].keys():
-                odd = some(sorted(own.keys() ^ states[0].keys()))
-                self.source.add_mismatch(f"{row[0].path}: only some mp ranks have {odd} for {key}")
-                return bare
+        """Returns a parameter with its weight and its optimizer state from every mp rank."""
+        first_weight = grid[0][0].weights[key]
+        name = first_weight.name
+        stateless = Parameter(key, name, {WEIGHT: (first_weight.tensor,)})
+        mp_states = [
+            joiner.join_state(stateless, owners.get(name, {})) for owners in owners_by_mp_rank
+        ]
+        if not self._have_same_roles(key, grid, mp_states):
+            return stateless
 
-        def weights(rank: int) -> Value:
-            return tuple(row[rank].weights[key].tensor for row in grid)
+        owners = owners_by_mp_rank[0].get(name, {})
+        # Only a sole owner's weight is sure to be current: it is broadcast after the step.
+        current_rank = min(owners) if len(owners) == 1 else 0
+        state = {WEIGHT: _collect_weight(key, grid, current_rank)}
+        for role in mp_states[0]:
+            state[role] = tuple(mp_state[role] for mp_state in mp_states)
 
-        state = {WEIGHT: weights(owner)} | {r: tuple(s[r] for s in states) for r in states[0]}
-        has_copies = self.degree > 1 and grid[0][0].weights is not grid[0][1].weights
-        if has_copies and not held[0]:
-            return Parameter(key, name, state, copies=tuple(map(weights, range(self.degree))))
-        for row in grid if has_copies and self.source.wants_duplicates else ():
-            for rank in row:
-                used, other = row[owner].weights[key].tensor, rank.weights[key].tensor
-                self.source.add_duplicate(f"{key} in {rank.path}", used, other)
+        if not self._has_weight_copies(grid):
+            return Parameter(key, name, state)
+        if not owners:
+            # No optimizer has kept these copies equal, so each sharding rank's own is kept.
+            copies = [_collect_weight(key, grid, rank) for rank in range(self.sharding_degree)]
+            return Parameter(key, name, state, copies=tuple(copies))
+        if self.source.wants_duplicates:
+            self._record_unused_copies(key, grid, current_rank)
         return Parameter(key, name, state)
 
-    def _state(self, bare: Parameter, held: _Held) -> dict[str, Tensor]:
-        """One mp rank's optimizer state of a parameter, whole."""
-        parts: dict[str, list[Tensor]] = defaultdict(list)
-        for state in held.values():
-            for role, tensor in state.tensors[bare.name].items():
-                parts[role].append(tensor)
-        path = next(iter(held.values())).path if held else None
-        if odd := [role for role, tensors in parts.items() if len(tensors) != len(held)]:
-            self.source.add_mismatch(
-                f"{path}: only some ranks that hold {bare.key} have {some(odd)}"
-            )
-        return {role: self._whole(bare, role, tensors, path) for role, tensors in parts.items()}
-
-    def _whole(self, bare: Parameter, role: str, parts: list[Tensor], path: Path | None) -> Tensor:
-        weight, first = bare.main_tensor, parts[0]
-        is_sliced = all(len(part.shape) == 1 and part.dtype == first.dtype for part in parts)
-        if self.is_flat and is_sliced and "pow_acc" not in role:
-            rule = sharding.stage3_length if self.has_slices else sharding.bucket_length
-            is_padded = sum(part.size for part in parts) == rule(bare, self.degree)
-            # Stage 3 leaves small parameters whole, and their copies can add up by chance.
-            if is_padded and (first.shape != weight.shape or not self.has_slices):
-                return concatenate(parts, 0).resize(0, weight.size).reshape(weight.shape)
-        is_scalar = first.size == 1 and role != MASTER and not role.startswith(("moment", "velo"))
-        for part in parts:
-            if part.shape != weight.shape and not (is_scalar and part.size == 1):
-                found = " + ".join(map(str, parts))
+    def _have_same_roles(
+        self, key: str, grid: Sequence[Sequence[SavedRank]], mp_states: list[dict[str, Tensor]]
+    ) -> bool:
+        """Returns whether all mp ranks have the same kinds of state, and reports it if not."""
+        first_roles = mp_states[0].keys()
+        for row, mp_state in zip(grid, mp_states):
+            if mp_state.keys() != first_roles:
+                patchy_roles = list_some(sorted(mp_state.keys() ^ first_roles))
                 self.source.add_mismatch(
-                    f"{path}: {role} of {bare.name} ({bare.key}) is {found}, "
-                    f"but the weight is {weight}"
+                    f"{row[0].path}: only some mp ranks have {patchy_roles} for {key}"
                 )
-            self.source.add_duplicate(f"{role} of {bare.key} on another sharding rank", first, part)
-        return first
+                return False
+        return True
 
-    def _check_slots(self, parameters: list[Parameter], rank: SavedRank) -> None:
-        """The trainer restarts a missing slot from zero, and need not say so."""
-        kinds = Counter(frozenset(p.slots) for p in parameters)
-        fullest = max(kinds, key=len, default=frozenset())
+    def _has_weight_copies(self, grid: Sequence[Sequence[SavedRank]]) -> bool:
+        """Returns whether each sharding rank has saved the weights, and not one for them all."""
+        first_row = grid[0]
+        return self.sharding_degree > 1 and first_row[0].weights is not first_row[1].weights
+
+    def _record_unused_copies(
+        self, key: str, grid: Sequence[Sequence[SavedRank]], used_rank: int
+    ) -> None:
+        """Records the other sharding ranks' copies of a weight, so that they can be compared."""
+        for row in grid:
+            used_copy = row[used_rank].weights[key].tensor
+            for rank in row:
+                label = f"{key} in {rank.path}"
+                self.source.add_duplicate(label, used_copy, rank.weights[key].tensor)
+
+    def _report_missing_slots(self, parameters: list[Parameter], rank: SavedRank) -> None:
+        """Reports each trained parameter that has only some of the slots that another has.
+
+        The trainer would restart a missing slot from zero, and need not say so.
+        """
+        all_slots = max((parameter.slots for parameter in parameters), key=len, default=set())
         for parameter in parameters:
-            if parameter.is_trained and (slots := parameter.slots) < fullest:
+            if parameter.is_trained and parameter.slots < all_slots:
+                path = self.source.locate(rank.optimizer or "")
+                missing_slots = list_some(sorted(all_slots - parameter.slots))
                 self.source.add_mismatch(
-                    f"{self.source.locate(rank.optimizer or '')}: {parameter.name} "
-                    f"({parameter.key}) lacks {some(sorted(fullest - slots))}"
+                    f"{path}: {parameter.name} ({parameter.key}) lacks {missing_slots}"
                 )
 
+    def _record_stage_state(
+        self, first_rank: SavedRank, parameters: list[Parameter], owners_by_name: _OwnersByName
+    ) -> None:
+        """Records how many elements of each parameter's state each sharding rank holds.
 
-_Held = dict[int, OptimizerState]
+        The job's way of sharding is later worked out from that.
+        """
+        lengths = {}
+        for name, owners in owners_by_name.items():
+            lengths[name] = {
+                rank: _find_largest_tensor(file.tensors[name]).size for rank, file in owners.items()
+            }
+        self.stage_states.append(StageState(str(first_rank.path), parameters, lengths))
+        if first_rank.optimizer and not lengths and not all(map(is_buffer, parameters)):
+            self._stateless_files.append(self.source.locate(first_rank.optimizer))
+
+    def _report_stateless_stages(self) -> None:
+        """Reports each stage that has no optimizer state while others have some."""
+        may_be_frozen = self.source.hints.frozen or self.source.has_live_model
+        if may_be_frozen or not any(stage.lengths for stage in self.stage_states):
+            return
+        for path in self._stateless_files:
+            self.source.add_mismatch(
+                f"{path}: it has no state for any parameter, though other stages have\n"
+                "If the whole stage is frozen, name its entries or keys, as in --frozen 3,4. "
+                + OR_MODEL
+            )
+
+    stage = read_stage  # OLD NAME
+    finish = finish_reading  # OLD NAME
 
 
-def _holders(row: Sequence[OptimizerState | None]) -> dict[str, _Held]:
-    """For each tensor name, the sharding ranks that have state for it."""
-    holders: dict[str, _Held] = defaultdict(dict)
-    for rank, state in enumerate(row):
-        if state:
+def _collect_weight(key: str, grid: Sequence[Sequence[SavedRank]], sharding_rank: int) -> Value:
+    """Returns every mp rank's part of a weight, as one sharding rank has saved it."""
+    return tuple(row[sharding_rank].weights[key].tensor for row in grid)
+
+
+def _describe_weight_difference(rank: SavedRank, first_rank: SavedRank) -> str | None:
+    """Returns the first difference in two ranks' keys, tensor names, types or shapes, if any."""
+    if rank.weights is first_rank.weights:
+        return None
+    if unshared_keys := rank.weights.keys() ^ first_rank.weights.keys():
+        keys = list_some(sorted(unshared_keys))
+        return f"{rank.path} and {first_rank.path} differ in keys: {keys}"
+    for key, expected in first_rank.weights.items():
+        weight = rank.weights[key]
+        has_same_name = weight.name == expected.name or is_temporary(expected.name)
+        has_same_dtype = weight.tensor.dtype == expected.tensor.dtype
+        has_same_shape = weight.tensor.shape == expected.tensor.shape
+        if not (has_same_name and has_same_dtype and has_same_shape):
+            return (
+                f"{rank.path}: {key} is {weight.name} {weight.tensor}, "
+                f"but in {first_rank.path} it is {expected.name} {expected.tensor}"
+            )
+    return None
+
+
+def _find_owners(sharding_states: Sequence[OptimizerState | None]) -> _OwnersByName:
+    """Returns the sharding ranks that have state for each tensor name."""
+    owners_by_name: _OwnersByName = defaultdict(dict)
+    for rank, state in enumerate(sharding_states):
+        if state is not None:
             for name in state.tensors:
-                holders[name][rank] = state
-    return holders
+                owners_by_name[name][rank] = state
+    return owners_by_name
 
 
-def _has_flat_state(rank: SavedRank, holders: dict[str, _Held]) -> bool:
-    return any(
-        len(shape := _largest(state.tensors[weight.name]).shape) == 1
-        and shape != weight.tensor.shape
-        for weight in rank.weights.values()
-        for state in holders.get(weight.name, {}).values()
-    )
+def _has_flat_state(rank: SavedRank, owners_by_name: _OwnersByName) -> bool:
+    """Returns whether any parameter's state is a flat range, and not in its weight's shape."""
+    for weight in rank.weights.values():
+        for file in owners_by_name.get(weight.name, {}).values():
+            shape = _find_largest_tensor(file.tensors[weight.name]).shape
+            if len(shape) == 1 and shape != weight.tensor.shape:
+                return True
+    return False
 
 
-def _largest(state: dict[str, Tensor]) -> Tensor:
+def _find_largest_tensor(state: dict[str, Tensor]) -> Tensor:
+    """Returns the tensor that shows how much of a parameter's state a rank holds."""
     return max(state.values(), key=lambda tensor: tensor.size)
 
 
-def _described(pickled: bytes | None) -> str:
-    value = parse_pickle(pickled) if pickled else "missing"
+def _describe_extra(pickled_value: bytes | None) -> str:
+    """Returns a short text of a value that is no tensor, for a message."""
+    if not pickled_value:
+        return "missing"
+    value = parse_pickle(pickled_value)
     if isinstance(value, dict):
-        value = {k: v.value if isinstance(v, Scalar) else v for k, v in value.items()}
-    return str(value)[:120]
+        value = {key: _unwrap_scalar(item) for key, item in value.items()}
+    return str(value)[:_MOST_QUOTED_CHARACTERS]
+
+
+def _unwrap_scalar(value: object) -> object:
+    return value.value if isinstance(value, Scalar) else value

@@ -1,74 +1,118 @@
-"""Gives one stage's parameters to its mp and sharding ranks."""
+"""This module lays out the weights and optimizer files of one pipeline stage's ranks.
+
+An mp rank gets its own part of each weight. The sharding ranks all get the weights, but each gets
+only its share of the optimizer state: some parameters' state whole, or a flat range of it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from ...conventions.keys import Keys, each_tensor_once
 from ...conventions.sharding import shares
 from ...formats.manifest import MANIFEST
 from ...formats.output import OutputFile
-from ...formats.paddle_file import NamedArray, state_dict_file
+from ...formats.paddle_file import NamedArray, lay_out_state_dict_file
 from ...model.dtypes import TINY_FLOATS
 from ...model.model import WEIGHT, Parameter, get_rank_part
 from ...model.sharding import Stage2
 from ...model.tensor import Array, FlatRange
 from .layout import WriteContext
-from .optimizer_file import optimizer_file
+from .optimizer_file import lay_out_optimizer_file
+
+
+class _OwnedState(NamedTuple):
+    """This is what one sharding rank owns of a parameter's optimizer state."""
+
+    key: str
+    """`key` is the parameter's first key. A tied parameter has several."""
+    parameter: Parameter
+    flat_range: tuple[int, int] | None
+    """`flat_range` is the start and the stop of the rank's elements, or None if it has them all."""
 
 
 class StageWriter:
+    """A stage writer shares out a stage's state once, and then lays out any rank's files."""
+
     def __init__(self, context: WriteContext, keys: Keys) -> None:
-        self.model, self.keys = context.model, keys
-        self.degree, self.sharding_plan = context.degrees.sharding, context.job.sharding_plan.value
+        self.model = context.model
+        self.keys = keys
+        """`keys` has the keys and parameters of the stage's state dict."""
+        self.degree = context.degrees.sharding
+        """`degree` is the number of sharding ranks."""
+        self.sharding_plan = context.job.sharding_plan.value
+        self.tensors = each_tensor_once(keys)
+        """`tensors` has each parameter once, after the list of all its keys."""
+        parameters = [parameter for _, parameter in self.tensors]
+        self.shares = shares(parameters, self.degree, self.sharding_plan)
+        """`shares` has the owning ranks and their flat ranges, for each of `tensors`."""
+        self._states_by_rank = self._group_states_by_rank()
+
         if any(parameter.main_tensor.dtype in TINY_FLOATS for _, parameter in keys):
             context.notes.add_notice(
                 f"a pickle holds float8 as int8: keep {MANIFEST} with it, which records the type"
             )
-        self.tensors = each_tensor_once(keys)
-        self.shares = shares([p for _, p in self.tensors], self.degree, self.sharding_plan)
-        self.held: list[list[tuple[list[str], Parameter, tuple[int, int] | None]]]
-        self.held = [[] for _ in range(self.degree)]
-        for (own_keys, parameter), share in zip(self.tensors, self.shares):
-            for rank, flat_range in share.items() if parameter.is_trained else ():
-                self.held[rank].append((own_keys, parameter, flat_range))
 
-    def weights(self, path: str, mp: int, rank: int = 0, keys: Keys | None = None) -> OutputFile:
-        def weight(parameter: Parameter) -> NamedArray:
-            has_own = len(parameter.copies) == self.degree
-            value = parameter.copies[rank] if has_own else parameter.state[WEIGHT]
-            return NamedArray(parameter.name, get_rank_part(value, mp))
+    def _group_states_by_rank(self) -> list[list[_OwnedState]]:
+        states_by_rank: list[list[_OwnedState]] = [[] for _ in range(self.degree)]
+        for (keys, parameter), share in zip(self.tensors, self.shares):
+            if parameter.is_trained:
+                for rank, flat_range in share.items():
+                    states_by_rank[rank].append(_OwnedState(keys[0], parameter, flat_range))
+        return states_by_rank
 
-        return state_dict_file(
-            path, {key: weight(p) for key, p in (self.keys if keys is None else keys)}
-        )
-
-    def optimizer(
-        self, path: str, mp: int, rank: int, only: Iterable[str] | None = None
+    def lay_out_weights(
+        self, path: str, mp_rank: int, sharding_rank: int = 0, keys: Keys | None = None
     ) -> OutputFile:
-        """With `only`, the file is that of a further expert rank, and holds just these keys."""
-        chosen = None if only is None else set(only)
-        tensors = (
-            (parameter.name, state_on_rank(parameter, mp, flat_range))
-            for keys, parameter, flat_range in self.held[rank]
-            if chosen is None or keys[0] in chosen
-        )
-        extras = self.model.optimizer.extras if self.model.optimizer and only is None else {}
-        return optimizer_file(
+        """Returns a rank's weights file. It holds the whole stage, unless `keys` are given."""
+        if keys is None:
+            keys = self.keys
+        state_dict = {}
+        for key, parameter in keys:
+            # The sharding ranks' own copies can be kept only while there are as many ranks.
+            if len(parameter.copies) == self.degree:
+                weight = parameter.copies[sharding_rank]
+            else:
+                weight = parameter.state[WEIGHT]
+            state_dict[key] = NamedArray(parameter.name, get_rank_part(weight, mp_rank))
+        return lay_out_state_dict_file(path, state_dict)
+
+    def lay_out_optimizer(
+        self, path: str, mp_rank: int, sharding_rank: int, only: Iterable[str] | None = None
+    ) -> OutputFile:
+        """Returns a rank's optimizer file.
+
+        `only` is for an expert rank after the first. Its file has the state of just these keys,
+        and none of the optimizer's extras, such as the LR scheduler.
+        """
+        states = self._states_by_rank[sharding_rank]
+        extras = {}
+        if only is not None:
+            expert_keys = set(only)
+            states = [state for state in states if state.key in expert_keys]
+        elif self.model.optimizer:
+            extras = self.model.optimizer.extras
+        arrays_by_name = ((state.parameter.name, state_on_rank(state, mp_rank)) for state in states)
+        return lay_out_optimizer_file(
             path,
-            tensors,
+            arrays_by_name,
             extras,
             plain_masters=isinstance(self.sharding_plan, Stage2) and self.degree > 1,
             always_masters=only is not None,
         )
 
+    weights = lay_out_weights  # OLD NAME
+    optimizer = lay_out_optimizer  # OLD NAME
 
-def state_on_rank(
-    parameter: Parameter, mp: int, flat_range: tuple[int, int] | None
-) -> Mapping[str, Array]:
-    state: dict[str, Array] = {}
-    for role, value in parameter.state.items():
-        tensor = get_rank_part(value, mp)
-        is_sliced = flat_range and parameter.is_elementwise(role)
-        state[role] = FlatRange(tensor, *flat_range) if flat_range and is_sliced else tensor
-    return state
+
+def state_on_rank(state: _OwnedState, mp_rank: int) -> dict[str, Array]:
+    """Returns a rank's piece of a parameter's weight, master weight and slots, by their roles."""
+    arrays: dict[str, Array] = {}
+    for role, value in state.parameter.state.items():
+        tensor = get_rank_part(value, mp_rank)
+        if state.flat_range and state.parameter.is_elementwise(role):
+            arrays[role] = FlatRange(tensor, *state.flat_range)
+        else:
+            arrays[role] = tensor
+    return arrays

@@ -1,4 +1,11 @@
-"""Safetensors files that an index names."""
+"""This module reads and lays out safetensors files that an index holds together.
+
+A set of such files shares a stem, such as `model`. The files, called shards, are named like
+model-00001-of-00002.safetensors. The index, model.safetensors.index.json, has a `weight_map` from
+each key to its file. A small model may have one model.safetensors instead, and no index.
+
+Faults are added to the source's problems, so that the user is told of them all at once.
+"""
 
 from __future__ import annotations
 
@@ -8,129 +15,210 @@ from math import prod
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from ...errors import some
-from ...formats.json_file import json_file, read_json
+from ...errors import list_some
+from ...formats.json_file import lay_out_json_file, read_json
 from ...formats.output import OutputFile
-from ...formats.safetensors import Safetensors, read_safetensors, safetensors_file
+from ...formats.safetensors import Safetensors, lay_out_safetensors_file, read_safetensors
 from ...model.tensor import Tensor, concatenate
 from .source import Source
 
-_MOST_PADDING = 4096
-"""For each rank, in elements. It is the alignment of the devices that align most widely."""
+# A safetensors file has a format tag in its metadata, which says what it was saved for.
+PYTORCH_TAG = "pt"
+NUMPY_TAG = "np"
+"""PaddleNLP saves through NumPy, so its files have this tag."""
+
+_MOST_PADDING_PER_RANK = 4096
+"""Sharding V2 pads a flat tensor by fewer elements than this for each rank, on any device."""
 
 
-def index_name(stem: str) -> str:
+def name_index(stem: str) -> str:
     return f"{stem}.safetensors.index.json"
 
 
 def has_shards(source: Source, stem: str) -> bool:
-    return index_name(stem) in source.top_names or f"{stem}.safetensors" in source.top_names
+    """Returns whether the source has an index of this stem, or the one file that needs none."""
+    return name_index(stem) in source.top_names or f"{stem}.safetensors" in source.top_names
 
 
-def framework(source: Source, stem: str) -> str | None:
-    """What the first file says it was saved by: pt for PyTorch, np for PaddleNLP."""
-    names = (n for n in source.top_names if n.startswith(stem) and n.endswith(".safetensors"))
-    first = source.read_if_present(next(names, ""), read_safetensors)
-    return first.metadata.get("format") if first else None
-
-
-def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
-    """The tensors that the index lists, or those of the one file where there is no index."""
-    if index_name(stem) not in source.files:
-        file = source.read(f"{stem}.safetensors", read_safetensors, tensors=True)
-        return file.tensors if file else {}
-    weight_map, place = _weight_map(source, stem), source.locate(index_name(stem))
-    files = {}
-    for name in dict.fromkeys(weight_map.values()):
-        if file := _read_listed(source, name, place):
-            files[name] = file.tensors
-            if unlisted := [key for key in file.tensors if key not in weight_map]:
-                source.notes.add_loss(
-                    f"{name} holds {some(unlisted)}, which its index does not list"
-                )
-    for key, name in weight_map.items():
-        if name in files and key not in files[name]:
-            source.add_mismatch(f"{place}: it lists {key} in {name}, which does not hold it")
-    return {key: files[name][key] for key, name in weight_map.items() if key in files.get(name, ())}
-
-
-def read_ranges(source: Source, stem: str, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """As read_shards, where sharding V2 may have saved each rank's flat range of a tensor.
-
-    The ranges are padded, and follow each other in the order of the files. `like` has the weights.
-    """
-    tensors = read_shards(source, stem)
-    shapes = {key: like[k].shape for key in tensors if (k := key.partition("/")[0]) in like}
-    flat = [
-        key
-        for key, shape in shapes.items()
-        if len(tensors[key].shape) == 1 and tensors[key].shape != shape and "pow_acc" not in key
-    ]
-    files = _numbered_files(source, stem) if flat else []
-    for key in flat if len(files) > 1 else ():
-        parts, size = [file[key] for file in files if key in file], prod(shapes[key])
-        if size <= sum(part.size for part in parts) < size + _MOST_PADDING * len(files):
-            tensors[key] = concatenate(parts, 0).resize(0, size).reshape(shapes[key])
-    return tensors
-
-
-def _numbered_files(source: Source, stem: str) -> list[dict[str, Tensor]]:
-    """The index leaves out a file whose keys are all in later ones too."""
-    pattern = re.compile(rf"{stem}-\d+-of-(\d+)\.safetensors")
-    names = {name: int(found[1]) for name in source.top_names if (found := pattern.fullmatch(name))}
-    if set(names.values()) - {len(names)}:
-        source.problems.add(f"{source}: some of the {stem}-*.safetensors files are missing")
-    files = (source.read(name, read_safetensors, tensors=True) for name in sorted(names))
-    return [file.tensors for file in files if file]
-
-
-def _weight_map(source: Source, stem: str) -> dict[str, str]:
-    index, place = source.read(index_name(stem), read_json), source.locate(index_name(stem))
-    if index is None:
-        return {}
-    weight_map = index.get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(n, str) for n in weight_map.values()):
-        source.problems.add(f"{place}: it has no weight_map from keys to file names")
-        return {}
-    if (lone := f"{stem}.safetensors") in source.files and lone not in weight_map.values():
-        source.problems.add(f"{place}: it does not name {lone}, which loaders prefer\nRemove one.")
-    return weight_map
-
-
-def _read_listed(source: Source, name: str, index: Path) -> Safetensors | None:
-    paths = PurePosixPath(name), PureWindowsPath(name)
-    if any(path.anchor or ".." in path.parts for path in paths):
-        source.problems.add(f"{index}: it names {name}, a path outside the folder")
-    elif paths[0].as_posix() not in source.files:
-        source.problems.add(f"{index}: it names {name}, which is missing")
-    else:
-        return source.read(paths[0].as_posix(), read_safetensors, tensors=True)
+def read_format_tag(source: Source, stem: str) -> str | None:
+    """Returns the format tag of the first file of this stem, if it has one."""
+    for name in source.top_names:
+        if name.startswith(stem) and name.endswith(".safetensors"):
+            file = source.read_if_present(name, read_safetensors)
+            return file.metadata.get("format") if file else None
     return None
 
 
-def shard_files(
+def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
+    """Returns the tensors that the index lists, or those of the one file if there is no index."""
+    if name_index(stem) not in source.files:
+        file = source.read(f"{stem}.safetensors", read_safetensors, tensors=True)
+        return file.tensors if file else {}
+
+    index_path = source.locate(name_index(stem))
+    weight_map = _read_weight_map(source, stem)
+    shards = _read_listed_shards(source, weight_map, index_path)
+    tensors = {}
+    for key, name in weight_map.items():
+        if name not in shards:
+            continue  # The file is missing or bad, which has been reported.
+        if key in shards[name]:
+            tensors[key] = shards[name][key]
+        else:
+            source.add_mismatch(f"{index_path}: it lists {key} in {name}, which does not hold it")
+    return tensors
+
+
+def _read_weight_map(source: Source, stem: str) -> dict[str, str]:
+    """Returns the index's file name for each key. The map is empty if the index is faulty."""
+    index = source.read(name_index(stem), read_json)
+    if index is None:
+        return {}
+    index_path = source.locate(name_index(stem))
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(n, str) for n in weight_map.values()):
+        source.problems.add(f"{index_path}: it has no weight_map from keys to file names")
+        return {}
+    lone_name = f"{stem}.safetensors"
+    if lone_name in source.files and lone_name not in weight_map.values():
+        source.problems.add(
+            f"{index_path}: it does not name {lone_name}, which loaders prefer\nRemove one."
+        )
+    return weight_map
+
+
+def _read_listed_shards(
+    source: Source, weight_map: dict[str, str], index_path: Path
+) -> dict[str, dict[str, Tensor]]:
+    """Returns the tensors of each readable file that the index names, by the file's name."""
+    shards = {}
+    names_in_order = dict.fromkeys(weight_map.values())  # This keeps each name once.
+    for name in names_in_order:
+        file = _read_listed_file(source, name, index_path)
+        if file is None:
+            continue
+        shards[name] = file.tensors
+        if unlisted_keys := [key for key in file.tensors if key not in weight_map]:
+            source.notes.add_loss(
+                f"{name} holds {list_some(unlisted_keys)}, which its index does not list"
+            )
+    return shards
+
+
+def _read_listed_file(source: Source, name: str, index_path: Path) -> Safetensors | None:
+    """Reads a file that an index names, unless it is missing or lies outside the source."""
+    for path in (PurePosixPath(name), PureWindowsPath(name)):
+        if path.anchor or ".." in path.parts:
+            source.problems.add(f"{index_path}: it names {name}, a path outside the folder")
+            return None
+    normal_name = PurePosixPath(name).as_posix()
+    if normal_name not in source.files:
+        source.problems.add(f"{index_path}: it names {name}, which is missing")
+        return None
+    return source.read(normal_name, read_safetensors, tensors=True)
+
+
+def read_state_shards(
+    source: Source, stem: str, weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Returns master weights or optimizer slots as `read_shards` does, but joins flat ranges.
+
+    Under sharding V2, each rank's file may hold a flat range of a tensor under the tensor's key.
+    The ranges are padded, and follow each other in the order of the files.
+    """
+    tensors = read_shards(source, stem)
+    whole_shapes = _find_flat_tensors(tensors, weights)
+    if not whole_shapes:
+        return tensors
+    shards = _read_numbered_shards(source, stem)
+    if len(shards) <= 1:
+        return tensors
+
+    for key, shape in whole_shapes.items():
+        ranges = [shard[key] for shard in shards if key in shard]
+        size = prod(shape)
+        padding = sum(flat_range.size for flat_range in ranges) - size
+        if 0 <= padding < _MOST_PADDING_PER_RANK * len(shards):
+            tensors[key] = concatenate(ranges, 0).resize(0, size).reshape(shape)
+    return tensors
+
+
+def _find_flat_tensors(
+    tensors: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+) -> dict[str, tuple[int, ...]]:
+    """Returns the key of each tensor that looks like a flat range, with its weight's shape."""
+    whole_shapes = {}
+    for key, tensor in tensors.items():
+        weight_key, _, _ = key.partition("/")  # A slot's key is <its weight's key>/<slot>.
+        weight = weights.get(weight_key)
+        # Adam's beta1_pow_acc and beta2_pow_acc are one number each, whatever the weight's shape.
+        if weight is None or "pow_acc" in key:
+            continue
+        if len(tensor.shape) == 1 and tensor.shape != weight.shape:
+            whole_shapes[key] = weight.shape
+    return whole_shapes
+
+
+def _read_numbered_shards(source: Source, stem: str) -> list[dict[str, Tensor]]:
+    """Returns the tensors of every numbered file of a stem, in order, whatever the index says.
+
+    The index names one file for a key, so it leaves out a file whose keys are all in later ones.
+    """
+    shard_name = re.compile(rf"{stem}-\d+-of-(?P<count>\d+)\.safetensors")
+    stated_counts = {}
+    for name in source.top_names:
+        if match := shard_name.fullmatch(name):
+            stated_counts[name] = int(match["count"])
+    if any(count != len(stated_counts) for count in stated_counts.values()):
+        source.problems.add(f"{source}: some of the {stem}-*.safetensors files are missing")
+
+    shards = []
+    for name in sorted(stated_counts):
+        if file := source.read(name, read_safetensors, tensors=True):
+            shards.append(file.tensors)
+    return shards
+
+
+def lay_out_shards(
     stem: str,
     tensors: Mapping[str, Tensor],
-    most_bytes: int | None,
-    framework: str,
+    format_tag: str,
+    *,
+    most_bytes: int | None = None,
     index_fields: Mapping[str, Any] = {},
 ) -> list[OutputFile]:
-    """The files and their index. A tensor over the limit gets a file to itself."""
-    shards: list[dict[str, Tensor]] = [{}]
-    filled = 0
-    for key, tensor in tensors.items():
-        if most_bytes and shards[-1] and filled + tensor.nbytes > most_bytes:
-            shards.append({})
-            filled = 0
-        shards[-1][key] = tensor
-        filled += tensor.nbytes
-    names = [f"{stem}-{n + 1:05d}-of-{len(shards):05d}.safetensors" for n in range(len(shards))]
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-        "weight_map": {key: name for name, shard in zip(names, shards) for key in shard},
-        **index_fields,
-    }
+    """Returns numbered files that hold the tensors, and their index.
+
+    Without `most_bytes` there is one file. `index_fields` are added to the index.
+    """
     # PaddleNLP reads through NumPy, which has no bfloat16.
-    tag = "U16" if framework == "np" else "BF16"
-    files = [safetensors_file(name, shard, framework, tag) for name, shard in zip(names, shards)]
-    return [*files, json_file(index_name(stem), index)]
+    bfloat16_name = "U16" if format_tag == NUMPY_TAG else "BF16"
+    shards = _pack_shards(tensors, most_bytes)
+    files = []
+    weight_map = {}
+    for number, shard in enumerate(shards, start=1):
+        name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
+        files.append(lay_out_safetensors_file(name, shard, format_tag, bfloat16_name))
+        for key in shard:
+            weight_map[key] = name
+
+    total_size = sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map, **index_fields}
+    return [*files, lay_out_json_file(name_index(stem), index)]
+
+
+def _pack_shards(tensors: Mapping[str, Tensor], most_bytes: int | None) -> list[dict[str, Tensor]]:
+    """Groups the tensors into files, in order. A tensor over the limit gets a file to itself."""
+    shards: list[dict[str, Tensor]] = [{}]
+    filled_bytes = 0
+    for key, tensor in tensors.items():
+        would_overflow = most_bytes and filled_bytes + tensor.nbytes > most_bytes
+        if would_overflow and shards[-1]:
+            shards.append({})
+            filled_bytes = 0
+        shards[-1][key] = tensor
+        filled_bytes += tensor.nbytes
+    return shards
+
+
+framework = read_format_tag  # OLD NAME

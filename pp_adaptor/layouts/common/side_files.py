@@ -1,4 +1,8 @@
-"""The side files that several layouts have: config.json, the scheduler, the Trainer's state."""
+"""This module handles the small files that several layouts keep beside their tensors.
+
+These are the model's config.json, a LoRA's config, the state of the LR scheduler, and the
+Trainer's state, which has the step.
+"""
 
 from __future__ import annotations
 
@@ -15,61 +19,44 @@ from ...errors import InputError
 from ...evidence.owners import make_hinted_plan
 from ...families.catalog import USUAL_TRAINER, libraries
 from ...families.family import Family
-from ...formats.json_file import json_file, read_json
+from ...formats.json_file import lay_out_json_file, read_json
 from ...formats.output import OutputFile
-from ...formats.paddle_file import read_saved, unnamed
+from ...formats.paddle_file import read_paddle_file, unwrap_tensors
 from ...formats.pickle_objects import Instance
-from ...formats.pickle_writer import dumps
+from ...formats.pickle_writer import dump_pickle
 from ...formats.yaml_file import read_yaml
 from ...model.facts import recorded
 from ...model.files import LayoutFiles
 from ...model.job import Degrees, Job
 from ...model.model import LR_SCHEDULER, Adapter, Model, get_lora_settings
-from ...paths import expanded
+from ...paths import expand_path
 from .layout import WriteContext
-from .model_type import LORA_CONFIG, start_model
+from .model_type import LORA_CONFIG, make_empty_model
 from .source import Source
 
 CONFIG = "config.json"
-SCHEDULER, TRAINER_STATE = "scheduler.pdparams", "trainer_state.json"
+SCHEDULER = "scheduler.pdparams"
+TRAINER_STATE = "trainer_state.json"
 PICKLED_STATE = "trainer_state.bin"
-_CLASS_ENDING = re.compile(r"(?:Pipe)?((?:Deprecated)?)$")
-TIE_ALONE = {"tie_word_embeddings": True}
-"""The config of a tied model that came without one: a head's own key does not show a tie."""
+"""Some Trainers pickle their state into this file, and write no JSON."""
+
+_TIE_ONLY_CONFIG = {"tie_word_embeddings": True}
+"""This is the whole config that is written for a tied model that came without one.
+
+It is needed because the keys alone do not show that the head is tied to the embedding.
+"""
+_STEP_LIMIT = 2**62
+"""A step this large is no real one, and might not fit the 64 bits in which it is stored."""
+
+# A model's class is named like LlamaForCausalLM, then perhaps Pipe, then perhaps Deprecated.
+_CLASS_ENDING = re.compile(r"(?:Pipe)?(?P<deprecated>(?:Deprecated)?)$")
 
 
 @dataclass(frozen=True)
 class _FleetXConfig:
+    """A YAML file of PaddleFleetX has the model's settings in a section of their own."""
+
     model: dict[str, Any]
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return read_yaml(path, _FleetXConfig, other_keys=True).model
-    return read_json(path)
-
-
-def _read_state(path: Path) -> dict[str, Any]:
-    """Nothing depends on the step, so a state of a class that is not on the allow-list is none."""
-    try:
-        saved = read_saved(path)
-    except InputError:
-        return {}
-    return saved.state if isinstance(saved, Instance) and isinstance(saved.state, dict) else {}
-
-
-def tp_keys() -> list[str]:
-    """What the libraries call the tensor degree in their configs."""
-    return sorted({library.arguments["mp"] for library in libraries().values() if library.trainer})
-
-
-def recorded_tp(config: dict[str, Any]) -> int:
-    return max([1, *(n for key in tp_keys() if isinstance(n := config.get(key), int))])
-
-
-def _tp_key(context: WriteContext) -> str:
-    own = libraries()[context.job.library.value].arguments
-    return (own or libraries()[USUAL_TRAINER].arguments)["mp"]
 
 
 def read_side_files(
@@ -79,54 +66,109 @@ def read_side_files(
     has_adapter_files: bool = False,
     lora_settings_name: str = LORA_CONFIG,
 ) -> tuple[Model, Job]:
-    """A model with no layers yet, and a job of one rank, with what the side files say of them."""
-    config = source.read(CONFIG, read_json) if CONFIG in source.files else None
-    is_tied = config == TIE_ALONE
-    config = None if is_tied else config
-    files = replace(files, has_config=config is not None)
+    """Returns a model with no layers yet and a job of one rank, as the side files describe them.
+
+    `files` holds the layout's own settings, which become part of the job.
+    """
+    saved_config = None
+    if CONFIG in source.files:
+        saved_config = source.read(CONFIG, read_json)
+    has_tied_head = saved_config == _TIE_ONLY_CONFIG
+    if has_tied_head:
+        saved_config = None
+
+    config = saved_config
     if source.hints.config:
-        path = expanded(source.hints.config)
-        was_tied = tie_setting(config or {})
-        config = read_config(path / CONFIG if path.is_dir() else path)
-        if was_tied and tie_setting(config) is False:  # The files still hold one tensor for both.
-            is_tied = True
-    if isinstance(tie := (config or {}).get("tie_word_embeddings"), str):
-        raise InputError(
-            f"the config's tie_word_embeddings is the text {tie!r}\nRemove the quotes."
-        )
-    state = (
-        source.read_if_present(TRAINER_STATE, read_json)
-        or source.read_if_present(PICKLED_STATE, _read_state)
-        or {}
-    )
-    step = state.get("global_step")
+        config = _read_given_config(expand_path(source.hints.config))
+        if tie_setting(saved_config or {}) and tie_setting(config) is False:
+            # The user's config unties the head, but the files still hold one tensor for both.
+            has_tied_head = True
+    _refuse_quoted_tie_setting(config or {})
+
+    step = _read_step(source)
     heads = heads_of(config or {}, source.hints.num_heads, source.hints.num_kv_heads)
-    model = replace(
-        start_model(source, has_adapter_files, lora_settings_name),
-        config=config,
-        heads=heads,
-        step=step if isinstance(step, int) and abs(step) < 1 << 62 else None,
-        has_tied_head=is_tied,
-    )
+    model = make_empty_model(source, has_adapter_files, lora_settings_name)
+    model = replace(model, config=config, heads=heads, step=step, has_tied_head=has_tied_head)
+    files = replace(files, has_config=saved_config is not None)
     return model, Job(files=files, sharding_plan=make_hinted_plan(source.hints))
 
 
-def with_degrees(job: Job, degrees: Degrees) -> Job:
-    """For degrees that the files' names record."""
-    return job.replace_parallelism(**{name: recorded(n) for name, n in degrees.as_dict().items()})
+def _read_given_config(path: Path) -> dict[str, Any]:
+    """Reads --config, which names a JSON file, a folder with one, or PaddleFleetX's YAML."""
+    if path.is_dir():
+        return read_json(path / CONFIG)
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return read_yaml(path, _FleetXConfig, other_keys=True).model
+    return read_json(path)
+
+
+def _refuse_quoted_tie_setting(config: dict[str, Any]) -> None:
+    """Refuses a text in place of true or false, since even "false" would count as true."""
+    setting = config.get("tie_word_embeddings")
+    if isinstance(setting, str):
+        raise InputError(
+            f"the config's tie_word_embeddings is the text {setting!r}\nRemove the quotes."
+        )
+
+
+def _read_step(source: Source) -> int | None:
+    """Returns the step in the Trainer's state, if the source has a usable one."""
+    state = source.read_if_present(TRAINER_STATE, read_json)
+    if not state:
+        state = source.read_if_present(PICKLED_STATE, _read_pickled_state) or {}
+    step = state.get("global_step")
+    if isinstance(step, int) and abs(step) < _STEP_LIMIT:
+        return step
+    return None
+
+
+def _read_pickled_state(path: Path) -> dict[str, Any]:
+    """Returns the fields of a pickled TrainerState.
+
+    No tensor depends on them, so a file that the safe pickle reader refuses counts as empty.
+    """
+    try:
+        content = read_paddle_file(path)
+    except InputError:
+        return {}
+    if isinstance(content, Instance) and isinstance(content.state, dict):
+        return content.state
+    return {}
+
+
+def list_tp_keys() -> list[str]:
+    """Returns the keys under which the libraries put the tensor degree in their configs."""
+    return sorted({library.arguments["mp"] for library in libraries().values() if library.trainer})
+
+
+def find_recorded_tp(config: dict[str, Any]) -> int:
+    """Returns the tensor degree that a config records under any library's key, or else 1."""
+    tp = 1
+    for key in list_tp_keys():
+        value = config.get(key)
+        if isinstance(value, int):
+            tp = max(tp, value)
+    return tp
+
+
+def record_degrees(job: Job, degrees: Degrees) -> Job:
+    """Returns the job with these degrees, as facts that the names of the files record."""
+    facts = {name: recorded(degree) for name, degree in degrees.as_dict().items()}
+    return job.replace_parallelism(**facts)
 
 
 def read_scheduler(source: Source) -> bytes | None:
     """Returns the pickled state in scheduler.pdparams, if the checkpoint has that file."""
     if SCHEDULER not in source.files:
         return None
-    state = dumps(unnamed(source.read(SCHEDULER, read_saved)))
+    content = source.read(SCHEDULER, read_paddle_file)
+    state = dump_pickle(unwrap_tensors(content))
     source.problems.raise_any()
     return state
 
 
 def add_scheduler(model: Model, state: bytes | None, source: Source) -> Model:
-    """Gives the model that state, which must agree with what its optimizer files hold."""
+    """Returns the model with an LR scheduler's state, which must agree with its optimizer's."""
     if state is None:
         return model
     if model.optimizer is None:
@@ -139,56 +181,102 @@ def add_scheduler(model: Model, state: bytes | None, source: Source) -> Model:
     return replace(model, optimizer=replace(model.optimizer, extras=extras))
 
 
-def scheduler_file(model: Model) -> Iterator[OutputFile]:
+def lay_out_scheduler_file(model: Model) -> Iterator[OutputFile]:
+    """Yields scheduler.pdparams, if the model has the state of an LR scheduler."""
     if model.lr_scheduler is not None:
         yield OutputFile(SCHEDULER, [model.lr_scheduler])
 
 
-def config_files(
+def lay_out_config_files(
     context: WriteContext, *, tp: int, pipe: bool | None = None, lora_tp: int | None = None
 ) -> Iterator[OutputFile]:
-    """`tp` is how many files the weights are split over, as from_pretrained takes it."""
+    """Yields the LoRA's config and the model's, where it has them, corrected for the target.
+
+    `tp` is the number of files that the weights are split over, which from_pretrained takes from
+    the config. `lora_tp` is the same for a LoRA's config, and defaults to the job's mp. `pipe` says
+    whether the config is to name the model's Pipe class. With None, the class stays as it is.
+    """
     model = context.model
-    settings = get_lora_settings(model)
-    if settings:  # With the degree alone in it, from_pretrained would load no adapter.
-        keys = [key for key in tp_keys() if key in settings or key == _tp_key(context)]
-        yield json_file(LORA_CONFIG, settings | dict.fromkeys(keys, lora_tp or context.degrees.mp))
+    # Empty settings get no file: with the degree alone in it, from_pretrained loads no adapter.
+    if lora_settings := get_lora_settings(model):
+        lora_config = dict(lora_settings)
+        for key in _choose_tp_keys(lora_settings, context.job):
+            lora_config[key] = lora_tp or context.degrees.mp
+        yield lay_out_json_file(LORA_CONFIG, lora_config)
+
     if model.config is not None:
-        yield json_file(
-            CONFIG, _for_degrees(context, tp, pipe) | _fuse_flags(model, context.family)
-        )
-    elif model.has_tied_head and any(p.tied_to for _, p in model.parameters()):
-        yield json_file(CONFIG, TIE_ALONE)
+        config = dict(model.config)
+        _set_tp(config, tp, context.job)
+        _set_other_degrees(config, context.degrees)
+        if pipe is not None:
+            _set_class_names(config, is_pipe=pipe)
+        config |= _find_fusion_flags(model, context.family)
+        yield lay_out_json_file(CONFIG, config)
+    elif model.has_tied_head and any(parameter.tied_to for _, parameter in model.parameters()):
+        yield lay_out_json_file(CONFIG, _TIE_ONLY_CONFIG)
 
 
-def _for_degrees(context: WriteContext, tp: int, pipe: bool | None) -> dict[str, Any]:
-    config, degrees = dict(context.model.config or {}), context.degrees.as_dict()
-    for key in tp_keys():
-        if tp > 1 and (key in config or key == _tp_key(context)):
+def _choose_tp_keys(config: dict[str, Any], job: Job) -> list[str]:
+    """Returns the keys for the tensor degree that a config has, and that of the job's library."""
+    argument_names = libraries()[job.library.value].arguments
+    if not argument_names:
+        argument_names = libraries()[USUAL_TRAINER].arguments
+    return [key for key in list_tp_keys() if key in config or key == argument_names["mp"]]
+
+
+def _set_tp(config: dict[str, Any], tp: int, job: Job) -> None:
+    """Puts a tensor degree above 1 into the config, or takes a stale one out."""
+    if tp > 1:
+        for key in _choose_tp_keys(config, job):
             config[key] = tp
-        elif config.get(key) not in (-1, 1):
+        return
+    for key in list_tp_keys():
+        # The libraries read both -1 and 1 as "not split", so those may stay.
+        if config.get(key) not in (-1, 1):
             config.pop(key, None)
-    config |= {
-        key: degrees[degree]
-        for library in libraries().values()
-        for degree, key in library.arguments.items()
-        if key in config and degree not in ("mp", "sharding")
-    }
-    if context.degrees.mp == 1 and config.get("sequence_parallel"):
+
+
+def _set_other_degrees(config: dict[str, Any], degrees: Degrees) -> None:
+    """Corrects the degrees other than mp and sharding that the config has. It adds none."""
+    degrees_by_name = degrees.as_dict()
+    for library in libraries().values():
+        for name, key in library.arguments.items():
+            if key in config and name not in ("mp", "sharding"):
+                config[key] = degrees_by_name[name]
+    # Sequence parallelism runs over the mp ranks, so it needs more than one of them.
+    if degrees.mp == 1 and config.get("sequence_parallel"):
         config["sequence_parallel"] = False
-    if pipe is not None and isinstance(names := config.get("architectures"), list):
-        config["architectures"] = [
-            _CLASS_ENDING.sub("Pipe" * pipe + r"\1", str(n), 1) for n in names
-        ]
-    return config
 
 
-def _fuse_flags(model: Model, family: Family | None) -> dict[str, bool]:
-    if family is None or isinstance(model, Adapter):  # A LoRA need not touch what is fused.
+def _set_class_names(config: dict[str, Any], *, is_pipe: bool) -> None:
+    """Adds Pipe to the names of the model's classes, or takes it out."""
+    names = config.get("architectures")
+    if not isinstance(names, list):
+        return
+    ending = r"Pipe\g<deprecated>" if is_pipe else r"\g<deprecated>"
+    config["architectures"] = [_CLASS_ENDING.sub(ending, str(name), count=1) for name in names]
+
+
+def _find_fusion_flags(model: Model, family: Family | None) -> dict[str, bool]:
+    """Returns the config's flags that say which weights are fused, such as fuse_attention_qkv.
+
+    A flag that is off is returned only if the config has it already.
+    """
+    # A LoRA need not touch the weights that are fused, so its keys do not show them.
+    if family is None or isinstance(model, Adapter):
         return {}
-    fused = family.fused_among(model.full_keys())
-    return {
-        rule.config_flag: whole in fused
-        for whole, rule in family.fusable.items()
-        if rule.config_flag and (whole in fused or rule.config_flag in (model.config or {}))
-    }
+    config = model.config or {}
+    fused_weights = family.fused_among(model.full_keys())
+    flags = {}
+    for weight, rule in family.fusable.items():
+        is_fused = weight in fused_weights
+        if rule.config_flag and (is_fused or rule.config_flag in config):
+            flags[rule.config_flag] = is_fused
+    return flags
+
+
+tp_keys = list_tp_keys  # OLD NAME
+recorded_tp = find_recorded_tp  # OLD NAME
+with_degrees = record_degrees  # OLD NAME
+scheduler_file = lay_out_scheduler_file  # OLD NAME
+config_files = lay_out_config_files  # OLD NAME

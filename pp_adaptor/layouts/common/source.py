@@ -1,4 +1,8 @@
-"""The files of a checkpoint that is being read, and what reading them turns up."""
+"""This module lists the files of a checkpoint that is being read, and records what reading finds.
+
+A layout takes the files that it understands with `Source.read`. Those that are left are side
+files, such as a tokenizer or a log, and may be copied into the target.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from typing import TypeVar
 
 from ...errors import InputError, Mismatch, Problems
 from ...evidence.owners import StageState
-from ...formats.file_kinds import is_loose
+from ...formats.file_kinds import is_log_or_note
 from ...formats.inference_model import refuse_inference_file, refuse_inference_prefix
 from ...formats.manifest import MANIFEST
 from ...hints import Hints
@@ -21,20 +25,23 @@ from ...model.job import Degrees
 from ...model.model import Duplicate
 from ...model.notes import Notes
 from ...model.tensor import Tensor
-from ...paths import AnyPath, absolute, as_list
+from ...paths import AnyPath, list_paths, resolve_path
 from ...text import is_plain_text
 
 T = TypeVar("T")
-_CONFIGS_OF = {
-    "adapter_model.safetensors": ["adapter_config.json"],
-    "lora_model_state.pdparams": ["lora_config.json"],
+
+_ADAPTER_CONFIGS = {
+    "adapter_model.safetensors": "adapter_config.json",
+    "lora_model_state.pdparams": "lora_config.json",
 }
+"""An adapter's tensor file needs the config of this name beside it."""
 
 
 class Source:
-    """Files are found by listing, and known by their relative paths.
+    """A source is a checkpoint's folder, or a folder from each node, or a single file.
 
-    So a name inside a checkpoint can only choose among the files that are really there.
+    Its files are found by listing, and are known by their relative paths. So a name that is read
+    from inside a checkpoint can only choose among the files that are really there.
     """
 
     def __init__(
@@ -46,84 +53,127 @@ class Source:
         wants_duplicates: bool = False,
         has_live_model: bool = False,
     ) -> None:
-        self.roots = list(dict.fromkeys(map(absolute, as_list(paths))))
-        self.irregular_files: dict[str, Path] = {}
-        """Broken links and the like. A layout's own files must not be among them."""
-        self.hints, self.notes, self.problems = hints, notes, Problems()
-        self.taken_names: dict[str, None] = {}
-        self.tensor_files: dict[str, None] = {}
-        self.fingerprints: Fingerprints = {}
-        self.stage_states: list[StageState] = []
+        resolved_paths = [resolve_path(path) for path in list_paths(paths)]
+        self.roots = list(dict.fromkeys(resolved_paths))
+        """`roots` has the paths that the user gave, in their order, and each of them once."""
+        self.hints = hints
+        """`hints` has what the user has said about the source, in flags such as --src_pp."""
+        self.notes = notes
+        self.problems = Problems()
+        """`problems` collects faults, so that the user is told of them all at once."""
         self.has_live_model = has_live_model
-        """The job's own model will show if a stage is missing, or has lost its optimizer state."""
+        """This is set if the job's own model will be built, and so show a missing stage."""
         self.wants_duplicates = wants_duplicates
+        """This is set if the caller will compare the copies of each tensor."""
+
+        self.irregular_files: dict[str, Path] = {}
+        """These are broken links and the like. A layout's own files must not be among them."""
+        self.taken_names: dict[str, None] = {}
+        """These files have been taken by `read`. The dictionary serves as an ordered set."""
+        self.tensor_files: dict[str, None] = {}
+        """These are the taken files that hold tensors, also as an ordered set."""
+        self.fingerprints: Fingerprints = {}
+        """`fingerprints` has each file's size and time from when reading began."""
+        self.stage_states: list[StageState] = []
+        """These say which sharding ranks hold the optimizer state of each pipeline stage."""
         self.duplicates: list[Duplicate] = []
+        """These are the copies of tensors that were not used, each with the one that was."""
         self.overlaps: list[Duplicate] = []
         """These duplicates must agree for the checkpoint to mean anything."""
-        for root in self.roots:
-            if not root.exists():
-                refuse_inference_prefix(root)
-                raise InputError(f"{root}: no such file or folder")
-            if not root.is_dir() and (len(self.roots) > 1 or not root.is_file()):
-                raise InputError(f"{root}: expected a folder")
-        self.lone_file = self.roots[0].name if self.roots[0].is_file() else None
-        if self.lone_file:
+
+        self._check_roots()
+        self.lone_file: str | None = None
+        """`lone_file` is the file's name if the user gave one file, and not a folder."""
+        if self.roots[0].is_file():
+            self.lone_file = self.roots[0].name
             refuse_inference_file(self.roots[0])
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.roots))
 
+    def _check_roots(self) -> None:
+        """Refuses paths that are neither one regular file nor all folders."""
+        for root in self.roots:
+            if not root.exists():
+                refuse_inference_prefix(root)
+                raise InputError(f"{root}: no such file or folder")
+            is_lone_file = len(self.roots) == 1 and root.is_file()
+            if not root.is_dir() and not is_lone_file:
+                raise InputError(f"{root}: expected a folder")
+
     @cached_property
     def top_names(self) -> list[str]:
-        """What lies at the top. That is enough to tell the layout, and quick in any folder."""
+        """These names lie at the top. They tell the layout, and are quick to list in any folder."""
         if self.lone_file:
             return list(self.files)
-        return sorted({name for root in self.roots for name in os.listdir(root)})
+        names: set[str] = set()
+        for root in self.roots:
+            names.update(os.listdir(root))
+        return sorted(names)
 
     @cached_property
     def files(self) -> dict[str, Path]:
+        """These are all regular files of the source, at any depth, by their relative paths."""
         if self.lone_file:
-            return self._beside(self.roots[0])
+            return self._list_file_and_companions(self.roots[0])
         files: dict[str, Path] = {}
         for root in self.roots:
-            for name, path in self._walk(root, "", (root,)):
-                first = files.setdefault(name, path)
-                if first != path and not filecmp.cmp(first, path, shallow=False):
-                    self.problems.add(f"{first} and {path} differ\nThey are not of one checkpoint.")
+            for name, path in self._walk_folder(root, prefix="", ancestors=(root,)):
+                first_path = files.setdefault(name, path)
+                if first_path != path and not filecmp.cmp(first_path, path, shallow=False):
+                    self.problems.add(
+                        f"{first_path} and {path} differ\nThey are not of one checkpoint."
+                    )
         self.problems.raise_any()
         return dict(sorted(files.items()))
 
-    def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> list[tuple[str, Path]]:
-        found = []
-        for own_name in os.listdir(folder):
-            path, name = folder / own_name, prefix + own_name
+    def _walk_folder(
+        self, folder: Path, prefix: str, ancestors: tuple[Path, ...]
+    ) -> list[tuple[str, Path]]:
+        """Returns the name and path of each regular file under a folder, and notes the others.
+
+        `ancestors` are the folders that the walk is inside of. A link that leads back to one of
+        them is not followed, since the walk would never end.
+        """
+        files = []
+        for entry_name in os.listdir(folder):
+            path = folder / entry_name
+            name = prefix + entry_name
             if not is_plain_text(name):
                 self.notes.add_notice(f"{name!a} is left out: its name is not plain text")
-            elif own_name == "lost+found" or _is_unreadable_log(name, path):
+            elif entry_name == "lost+found" or _is_unreadable_log(name, path):
                 self.notes.add_notice(f"{name} is left out: this user may not read it")
-            elif _is_file(path):
-                found.append((name, path))
+            elif _is_regular_file(path):
+                files.append((name, path))
             elif not os.path.isdir(path) or name.endswith((".pdopt", ".pdparams")):
                 self.irregular_files[name] = path
-            elif not any(seen.is_relative_to(path.resolve()) for seen in above):
-                found += self._walk(path, name + "/", (*above, path.resolve()))
-        return found
+            elif not _leads_back(path, ancestors):
+                files += self._walk_folder(path, f"{name}/", (*ancestors, path.resolve()))
+        return files
 
-    def _beside(self, file: Path) -> dict[str, Path]:
+    def _list_file_and_companions(self, file: Path) -> dict[str, Path]:
+        """Returns a lone file, and the optimizer file, configs and manifest that lie beside it."""
         companions = {
             f"{file.stem}.pdopt": file.with_suffix(".pdopt"),
             "config.json": file.with_name("config.json"),
-            **{name: file.with_name(name) for name in _CONFIGS_OF.get(file.name, ())},
-            MANIFEST: file.with_name(f"{file.name}.{MANIFEST}"),
         }
-        there = {name: path for name, path in companions.items() if os.path.lexists(path)}
-        self.irregular_files = {name: path for name, path in there.items() if not _is_file(path)}
-        return {n: path for n, path in there.items() if n not in self.irregular_files} | {
-            file.name: file
-        }
+        if adapter_config := _ADAPTER_CONFIGS.get(file.name):
+            companions[adapter_config] = file.with_name(adapter_config)
+        companions[MANIFEST] = file.with_name(f"{file.name}.{MANIFEST}")
+
+        files = {}
+        for name, path in companions.items():
+            if not os.path.lexists(path):
+                continue
+            if _is_regular_file(path):
+                files[name] = path
+            else:
+                self.irregular_files[name] = path
+        files[file.name] = file
+        return files
 
     def begin_reading(self, is_needed: Callable[[str], object]) -> None:
-        """Notes each file's size and time, and refuses a broken link in place of a needed one.
+        """Notes each file's size and time, and refuses a broken link in place of a needed file.
 
         Optimizer files on a disk that is not mounted would otherwise look like none.
         """
@@ -137,19 +187,21 @@ class Source:
         self.problems.raise_any()
 
     def hide_files(self, pattern: re.Pattern[str]) -> None:
-        """Goes on as if these files were not there."""
+        """Makes the source behave as if the files that match were not there."""
         self.top_names = [name for name in self.top_names if not pattern.fullmatch(name)]
-        self.files = {n: path for n, path in self.files.items() if not pattern.fullmatch(n)}
-        self.irregular_files = {
-            n: p for n, p in self.irregular_files.items() if not pattern.fullmatch(n)
-        }
+        self.files = _drop_matching_files(self.files, pattern)
+        self.irregular_files = _drop_matching_files(self.irregular_files, pattern)
 
     def locate(self, name: str) -> Path:
-        """For messages: the file need not exist."""
+        """Returns a file's path for a message, or where it should be if it is missing."""
         return self.files.get(name) or self.roots[0] / name
 
     def read(self, name: str, reader: Callable[[Path], T], *, tensors: bool = False) -> T | None:
-        """Takes a file out of the side files. None, and a problem, if it is missing or bad."""
+        """Reads a file with `reader`, and takes it, so that it is no longer a side file.
+
+        If the file is missing or bad, this adds a problem and returns None. With `tensors`, the
+        file is one whose tensors `peek` lists.
+        """
         self.taken_names[name] = None
         if name not in self.files:
             self.problems.add(f"{self.locate(name)}: the file is missing")
@@ -159,52 +211,73 @@ class Source:
         return self.read_if_present(name, reader)
 
     def read_if_present(self, name: str, reader: Callable[[Path], T]) -> T | None:
-        """Reads a side file, if it is there, and leaves it a side file."""
-        if name in self.files:
-            with self.problems.gathering():
-                try:
-                    return reader(self.files[name])
-                except OSError as error:
-                    raise InputError(f"{self.files[name]}: {error.strerror}") from None
-        return None
+        """Reads a file without taking it. Returns None if it is absent, or bad and so a problem."""
+        if name not in self.files:
+            return None
+        with self.problems.gathering():
+            try:
+                return reader(self.files[name])
+            except OSError as error:
+                raise InputError(f"{self.files[name]}: {error.strerror}") from None
+        return None  # The reader's error has been added to the problems.
 
     def check_degree_flags(self, degrees: Degrees) -> None:
-        for flag, name in (("src_pp", "pp"), ("src_mp", "mp"), ("sharding", "sharding")):
-            told, found = getattr(self.hints, flag), getattr(degrees, name)
-            if told not in (None, found):
-                advice = "Rank files may be missing." if told > found else "Leave the flag out."
-                self.problems.add(f"--{flag} is {told}, but {self} has {name}={found}\n{advice}")
+        """Adds a problem for each flag about the source's degrees that its files contradict."""
+        self._check_degree_flag("--src_pp", self.hints.src_pp, "pp", degrees.pp)
+        self._check_degree_flag("--src_mp", self.hints.src_mp, "mp", degrees.mp)
+        self._check_degree_flag("--sharding", self.hints.sharding, "sharding", degrees.sharding)
+
+    def _check_degree_flag(self, flag: str, value: int | None, name: str, degree: int) -> None:
+        if value is None or value == degree:
+            return
+        remedy = "Rank files may be missing." if value > degree else "Leave the flag out."
+        self.problems.add(f"{flag} is {value}, but {self} has {name}={degree}\n{remedy}")
 
     def add_mismatch(self, problem: str) -> None:
+        """Adds a problem with files that can be read, but do not fit each other."""
         self.problems.add(problem, Mismatch)
 
     def add_duplicate(self, label: str, used: Tensor, other: Tensor) -> None:
+        """Records that `other` should equal the tensor that was used, if the caller compares."""
         if self.wants_duplicates and used is not other:
             self.duplicates.append(Duplicate(label, used, other))
 
     def list_side_files(self) -> dict[str, Path]:
-        """The files that reading has not taken."""
+        """Returns the files that reading has not taken, other than pp-adapt's own manifest."""
         return {
-            n: path for n, path in self.files.items() if n not in self.taken_names and n != MANIFEST
+            name: path
+            for name, path in self.files.items()
+            if name not in self.taken_names and name != MANIFEST
         }
 
     def fingerprint_taken_files(self) -> Fingerprints:
-        """Those of the files that reading has taken."""
-        paths = (str(self.files[name]) for name in self.taken_names if name in self.files)
+        """Returns the size and time of each taken file, from when reading began."""
+        paths = [str(self.files[name]) for name in self.taken_names if name in self.files]
         return {path: self.fingerprints[path] for path in paths}
 
     def list_loose_paths(self) -> frozenset[str]:
-        """The paths of the side files that may change freely."""
-        return frozenset(
-            str(path) for name, path in self.list_side_files().items() if is_loose(name)
-        )
+        """Returns the paths of the logs and notes, which may change while they are copied."""
+        side_files = self.list_side_files()
+        return frozenset(str(path) for name, path in side_files.items() if is_log_or_note(name))
+
+
+def _drop_matching_files(files: dict[str, Path], pattern: re.Pattern[str]) -> dict[str, Path]:
+    return {name: path for name, path in files.items() if not pattern.fullmatch(name)}
+
+
+def _leads_back(folder: Path, ancestors: tuple[Path, ...]) -> bool:
+    """Returns whether a folder is a link to one of the ancestors, or to a folder above one."""
+    real_folder = folder.resolve()
+    return any(ancestor.is_relative_to(real_folder) for ancestor in ancestors)
 
 
 def _is_unreadable_log(name: str, path: Path) -> bool:
-    return is_loose(name) and os.path.isfile(path) and not os.access(path, os.R_OK)
+    return is_log_or_note(name) and os.path.isfile(path) and not os.access(path, os.R_OK)
 
 
-def _is_file(path: Path) -> bool:
-    """Raises where the folder may be listed but not entered, which would hide its files."""
+def _is_regular_file(path: Path) -> bool:
+    """Returns whether a path is a regular file, or a link to one."""
+    # In a folder that may be listed but not entered, isfile would answer no, and so hide the
+    # files. lstat raises there.
     path.lstat()
     return os.path.isfile(path)

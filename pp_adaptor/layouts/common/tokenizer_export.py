@@ -1,4 +1,4 @@
-"""Makes a tokenizer that a Paddle library has saved one that transformers' AutoTokenizer opens.
+"""This module adapts a tokenizer that a Paddle library has saved, so that transformers opens it.
 
 PaddleFormers saves through transformers, so its files need no change. PaddleNLP has classes and
 file names of its own. A tokenizer.json says everything about a tokenizer, whatever its class.
@@ -18,13 +18,17 @@ from ...model.notes import Notes
 from .assets import read_asset
 from .layout import WriteContext
 
-_PADDLENLP_PIECES = "sentencepiece.bpe.model"
-_PIECES = "tokenizer.model"
+# Each library has its own name for the file that holds a Llama tokenizer's vocabulary.
+_PADDLENLP_VOCABULARY = "sentencepiece.bpe.model"
+_TRANSFORMERS_VOCABULARY = "tokenizer.model"
+_SIGNATURE_BYTES = 64
+"""This many bytes at its start are enough to tell that a file is of another kind."""
 _CLASSES_WITHOUT_COUNTERPART = (
     "GPTChineseTokenizer",
     "KimiK2TikTokenTokenizer",
     "TikTokenTokenizer",
 )
+"""transformers has no class like these, so it needs the published model's own code for them."""
 _LLAMA3_SPECIAL_COUNT = 256
 _LLAMA3_NAMED_TOKENS = {
     0: "<|begin_of_text|>",
@@ -33,28 +37,34 @@ _LLAMA3_NAMED_TOKENS = {
     7: "<|end_header_id|>",
     9: "<|eot_id|>",
 }
-"""By their places after the last ordinary token. The other places are reserved."""
+"""These tokens are keyed by their places after the last ordinary one. The others are reserved."""
 
 
 def translate_tokenizer(files: Mapping[str, Path], context: WriteContext) -> list[OutputFile]:
-    """The result has the files to add or to replace. `files` are those that the export copies."""
+    """Returns the tokenizer files to add or to replace. `files` are those that an export copies."""
     if "tokenizer.json" in files:
         return []
     settings = read_asset(files, TOKENIZER_CONFIG)
     class_name = settings.get("tokenizer_class")
-    if class_name == "LlamaTokenizer" and _PADDLENLP_PIECES in files and _PIECES not in files:
+    has_vocabulary = _TRANSFORMERS_VOCABULARY in files
+    if class_name == "LlamaTokenizer" and _PADDLENLP_VOCABULARY in files and not has_vocabulary:
         # Under PaddleNLP's name transformers overlooks it, and makes an empty vocabulary.
-        return [context.copy_file(files[_PADDLENLP_PIECES], _PIECES)]
+        return [context.copy_file(files[_PADDLENLP_VOCABULARY], _TRANSFORMERS_VOCABULARY)]
     if class_name == "GPTTokenizer":
         return [json_file(TOKENIZER_CONFIG, settings | {"tokenizer_class": "GPT2Tokenizer"})]
-    if class_name == "Llama3Tokenizer" and _PIECES in files:
-        return [json_file(TOKENIZER_CONFIG, _translate_llama3_settings(settings, files[_PIECES]))]
+    if class_name == "Llama3Tokenizer" and has_vocabulary:
+        settings = _translate_llama3_settings(settings, files[_TRANSFORMERS_VOCABULARY])
+        return [json_file(TOKENIZER_CONFIG, settings)]
     return []
 
 
-def _translate_llama3_settings(settings: dict[str, Any], ranks_file: Path) -> dict[str, Any]:
-    """PaddleNLP keeps this tokenizer's special tokens in its code, and saves none of them."""
-    first_id = sum(1 for line in ranks_file.read_bytes().splitlines() if line)
+def _translate_llama3_settings(settings: dict[str, Any], vocabulary: Path) -> dict[str, Any]:
+    """Returns a Llama 3 tokenizer's settings with its special tokens written out.
+
+    PaddleNLP keeps those tokens in its code, and saves none of them.
+    """
+    # The vocabulary has a line for each ordinary token, and the special ones are numbered next.
+    first_id = sum(1 for line in vocabulary.read_bytes().splitlines() if line)
     added_tokens = {}
     reserved_count = 0
     for place in range(_LLAMA3_SPECIAL_COUNT):
@@ -81,9 +91,20 @@ def note_tokenizer_faults(files: Mapping[str, Path], notes: Notes) -> None:
         return
     for path in vocabularies:
         with path.open("rb") as file:
-            cause = what_else(file.read(64))
+            cause = what_else(file.read(_SIGNATURE_BYTES))
         if cause:
             notes.add_notice(f"the tokenizer may not open: {path}: {cause}")
+    _note_faults_in_settings(files, notes)
+    # Only PaddleNLP's form of this file has a "query".
+    if "query" in read_asset(files, "chat_template.json"):
+        notes.add_notice(
+            "chat_template.json is in PaddleNLP's own form, which transformers does not read: "
+            "put the template into the export as chat_template.jinja"
+        )
+
+
+def _note_faults_in_settings(files: Mapping[str, Path], notes: Notes) -> None:
+    """Tells the user if the tokenizer's config is empty, or names a class that has no code."""
     settings = read_asset(files, TOKENIZER_CONFIG)
     if TOKENIZER_CONFIG in files and not settings:
         notes.add_notice(f"the tokenizer may not open: {files[TOKENIZER_CONFIG]} holds no settings")
@@ -94,9 +115,4 @@ def note_tokenizer_faults(files: Mapping[str, Path], notes: Notes) -> None:
         notes.add_notice(
             f"the export has no code for its tokenizer's class, {class_name}: "
             "copy the published model's tokenizer files into it"
-        )
-    if "query" in read_asset(files, "chat_template.json"):
-        notes.add_notice(
-            "chat_template.json is in PaddleNLP's own form, which transformers does not read: "
-            "put the template into the export as chat_template.jinja"
         )

@@ -1,59 +1,93 @@
-"""The side files that both of the Trainer's layouts, and PaddleFormers' flex one, have."""
+"""This module handles the side files that a library's Trainer saves, in any of its layouts.
+
+Those layouts are trainer, unified and PaddleFormers' flex. Beside the tensors they have the
+Trainer's state, the LR scheduler, each rank's random state, and files that signal a finished save.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
 
 from ...families.catalog import libraries
-from ...formats.json_file import json_file
+from ...formats.json_file import lay_out_json_file
 from ...formats.output import OutputFile
-from ...formats.paddle_file import read_saved
+from ...formats.paddle_file import read_paddle_file
 from .layout import WriteContext
-from .side_files import PICKLED_STATE, SCHEDULER, TRAINER_STATE, scheduler_file
+from .side_files import PICKLED_STATE, SCHEDULER, TRAINER_STATE, lay_out_scheduler_file
 from .source import Source
 
 RANK_FILES = r"rng_state(_\d+)?\.pth|saved_signal_\d+|\.\w+\.done\.\d+|\.saving_info"
+"""This regular expression matches the random state and the signals, which belong to the ranks."""
+
+# With async_save, a rank writes a file such as .model_weight.done.3 for each kind that it saves.
+_DONE_FILE = re.compile(r"\.(?P<kind>\w+)\.done\.-?\d+")
 
 
-_DONE = re.compile(r"\.(\w+)\.done\.-?\d+")
+def find_awaited_file(source: Source, wants_optimizer: bool, expected_signals: int) -> str:
+    """Names a file that a Trainer's finished save has and this one lacks, or returns "".
 
-
-def awaited(source: Source, wants_optimizer: bool, signals: int) -> str:
-    """The Trainer writes its state, then a signal for each optimizer file, then the scheduler."""
+    The Trainer writes its state, then a signal for each optimizer file, and then the scheduler.
+    """
     names = source.top_names
-    is_plain_model = not wants_optimizer and not source.roots[0].name.startswith("checkpoint-")
-    if not is_plain_model and not {TRAINER_STATE, PICKLED_STATE} & set(names):
-        return TRAINER_STATE if "model_state" not in names else PICKLED_STATE
-    if (found := sum(name.startswith("saved_signal_") for name in names)) < signals:
-        return f"saved_signal file for {signals - found} of its {signals} ranks"
-    if (wants_optimizer or signals) and SCHEDULER not in names:
+    # A model that was saved outside a checkpoint-N folder has no Trainer's state.
+    needs_state = wants_optimizer or source.roots[0].name.startswith("checkpoint-")
+    if needs_state and TRAINER_STATE not in names and PICKLED_STATE not in names:
+        # A flex checkpoint has a model_state folder, and its Trainer pickles the state.
+        return PICKLED_STATE if "model_state" in names else TRAINER_STATE
+
+    signals = [name for name in names if name.startswith("saved_signal_")]
+    missing_count = expected_signals - len(signals)
+    if missing_count > 0:
+        return f"saved_signal file for {missing_count} of its {expected_signals} ranks"
+
+    needs_scheduler = wants_optimizer or expected_signals > 0
+    if needs_scheduler and SCHEDULER not in names:
         return SCHEDULER
-    return _awaited_in_background(source)
+    return _find_awaited_done_file(source)
 
 
-def _awaited_in_background(source: Source) -> str:
-    """With async_save each rank signs for each kind of file, here or in a folder of its own."""
-    done = Counter(found[1] for name in source.top_names if (found := _DONE.fullmatch(name)))
-    saving = source.read_if_present(".saving_info", read_saved) if done else None
-    ranks = saving.get("world_size") if isinstance(saving, dict) else None
-    short = (kind for kind, count in done.items() if isinstance(ranks, int) and count < ranks)
-    return next((f".{kind}.done file for every rank" for kind in short), "")
+def _find_awaited_done_file(source: Source) -> str:
+    """Names a kind of async_save's .done files that only some ranks have written, or returns "".
+
+    A job may put those files into another folder, so a save that has none is not held back.
+    """
+    done_counts: Counter[str] = Counter()
+    for name in source.top_names:
+        if match := _DONE_FILE.fullmatch(name):
+            done_counts[match["kind"]] += 1
+    if not done_counts:
+        return ""
+
+    saving_info = source.read_if_present(".saving_info", read_paddle_file)
+    rank_count = saving_info.get("world_size") if isinstance(saving_info, dict) else None
+    if not isinstance(rank_count, int):
+        return ""
+    for kind, count in done_counts.items():
+        if count < rank_count:
+            return f".{kind}.done file for every rank"
+    return ""
 
 
 def is_same_job(context: WriteContext) -> bool:
-    old, ranks = context.source_job, context.degrees.world_size
-    has_same_ranks = old.degrees == context.degrees and (
-        not old.parallelism.rank_count or old.parallelism.rank_count.value == ranks
-    )
-    return context.is_same_layout and has_same_ranks
+    """Returns whether the target has the layout, the degrees and the ranks of its source."""
+    source_job = context.source_job
+    if not context.is_same_layout or source_job.degrees != context.degrees:
+        return False
+    source_rank_count = source_job.parallelism.rank_count
+    return source_rank_count is None or source_rank_count.value == context.degrees.world_size
 
 
 def keeps_random_state(context: WriteContext) -> bool:
+    """Returns whether the random state is copied. It fits only the ranks that have saved it."""
     return is_same_job(context) and not context.request.reset_rng
 
 
-def random_state_files(context: WriteContext) -> Iterator[OutputFile]:
-    """Each rank's state belongs to its place in the old layout, so only the same job takes it."""
+def lay_out_random_state(context: WriteContext) -> Iterator[OutputFile]:
+    """Yields copies of the ranks' random state, if that is kept.
+
+    It also strikes the copied files and the old signals off the context's `layout_side_files`, so
+    that the user is not told that they are left out.
+    """
     for name in list(context.layout_side_files):
         if name.startswith("rng_state") and keeps_random_state(context):
             del context.layout_side_files[name]
@@ -62,18 +96,32 @@ def random_state_files(context: WriteContext) -> Iterator[OutputFile]:
             del context.layout_side_files[name]
 
 
-def signal_file(rank: int) -> OutputFile:
+def lay_out_signal_file(rank: int) -> OutputFile:
+    """Returns the file with which a rank signals that it has saved its optimizer state."""
     return OutputFile(f"saved_signal_{rank}", [b"1"])
 
 
-def progress_files(context: WriteContext) -> Iterator[OutputFile]:
+def lay_out_progress_files(context: WriteContext) -> Iterator[OutputFile]:
+    """Yields the files that say how far training has come: the scheduler, and the step.
+
+    The step gets a new file only if the source has no Trainer's state that the target's library
+    reads. Such a state is copied with the other side files.
+    """
     model = context.model
-    yield from scheduler_file(model)
+    yield from lay_out_scheduler_file(model)
     if model.has_optimizer and model.lr_scheduler is None:
         context.notes.add_notice(
             f"the source has no LR scheduler, but the Trainer needs a {SCHEDULER}"
         )
-    reads_pickle = libraries()[context.job.library.value].reads_pickled_state
-    readable = {TRAINER_STATE, PICKLED_STATE} if reads_pickle else {TRAINER_STATE}
-    if model.step is not None and readable.isdisjoint(context.source.files):
-        yield json_file(TRAINER_STATE, {"global_step": model.step})
+
+    readable_states = {TRAINER_STATE}
+    if libraries()[context.job.library.value].reads_pickled_state:
+        readable_states.add(PICKLED_STATE)
+    if model.step is not None and readable_states.isdisjoint(context.source.files):
+        yield lay_out_json_file(TRAINER_STATE, {"global_step": model.step})
+
+
+awaited = find_awaited_file  # OLD NAME
+random_state_files = lay_out_random_state  # OLD NAME
+signal_file = lay_out_signal_file  # OLD NAME
+progress_files = lay_out_progress_files  # OLD NAME

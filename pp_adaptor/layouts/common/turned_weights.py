@@ -1,6 +1,9 @@
-"""PaddleFormers saves linear weights as PyTorch has them, and tags such a file `pt`.
+"""This module transposes the weights that PaddleFormers saves in PyTorch's orientation.
 
-Only the weights that its model class lists are turned. Their optimizer state never is.
+Paddle holds a linear layer's weight as [in, out], and PyTorch as [out, in]. PaddleFormers can save
+it in PyTorch's way, and then gives the file the format tag `pt`. It transposes only the weights of
+the sublayers that its model class lists, and never their optimizer state. A family, which is our
+description of a model's architecture, has that list too.
 """
 
 from __future__ import annotations
@@ -15,31 +18,48 @@ from ...families.family import Family
 from ...model.job import Job
 from ...model.model import Model, Parameter
 from ...model.tensor import Tensor
+from .shards import PYTORCH_TAG
 from .source import Source
 
-PYTORCH = "pt"
+
+def list_transposed_sublayers(family: Family | None) -> list[str]:
+    """Returns the patterns of the sublayers whose weights are saved transposed, if known."""
+    if family is None or family.file.huggingface is None:
+        return []
+    # A library may have a list of its own. Otherwise it transposes what an export does.
+    return family.build.saves_turned or family.file.huggingface.transposed
 
 
-def listed_by(family: Family | None) -> list[str]:
-    spec = family.file.huggingface if family else None
-    return (family.build.saves_turned or spec.transposed) if family and spec else []
+def require_transposed_sublayers(
+    keys: Iterable[str], model: Model, job: Job, source: Source
+) -> list[str]:
+    """Returns those patterns for a source that is tagged `pt`, and refuses it if none are known.
 
-
-def turned(weights: Mapping[str, Tensor], listed: list[str]) -> dict[str, Tensor]:
-    def is_turned(key: str, tensor: Tensor) -> bool:
-        sublayer, _, leaf = key.rpartition(".")
-        return leaf == "weight" and len(tensor.shape) == 2 and patterns.is_among(listed, sublayer)
-
-    return {key: t.transpose() if is_turned(key, t) else t for key, t in weights.items()}
-
-
-def listed_for(keys: Iterable[str], model: Model, job: Job, source: Source) -> list[str]:
-    """For a source whose files are tagged so."""
-    model, job = identified(model, job, [Parameter(key, "", {}) for key in keys], source.hints)
-    if not (listed := listed_by(family_of(model, job))):
+    The source is still being read, so its family is first identified from its keys.
+    """
+    parameters = [Parameter(key, name="", state={}) for key in keys]
+    model, job = identified(model, job, parameters, source.hints)
+    sublayers = list_transposed_sublayers(family_of(model, job))
+    if not sublayers:
         raise InputError(
             f"{source}: some of its weights are saved transposed, and no family says which\n"
             "Pass a --family with a huggingface section, or save with save_to_hf=False."
         )
     source.notes.rely_on(model.family)
-    return listed
+    return sublayers
+
+
+def transpose_weights(weights: Mapping[str, Tensor], sublayers: list[str]) -> dict[str, Tensor]:
+    """Returns all the weights, with the matrices of these sublayers transposed."""
+    result = dict(weights)
+    for key, tensor in weights.items():
+        sublayer, _, attribute = key.rpartition(".")
+        is_matrix = attribute == "weight" and len(tensor.shape) == 2
+        if is_matrix and patterns.is_among(sublayers, sublayer):
+            result[key] = tensor.transpose()
+    return result
+
+
+PYTORCH = PYTORCH_TAG  # OLD NAME
+listed_for = require_transposed_sublayers  # OLD NAME
+turned = transpose_weights  # OLD NAME

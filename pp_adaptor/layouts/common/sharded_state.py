@@ -1,0 +1,97 @@
+"""This module joins one parameter's optimizer state from the sharding ranks that hold it.
+
+Under V1 and stage 2 sharding, a rank holds a parameter's state whole or not at all. Under V2 and
+stage 3 the state is flat: it is flattened, padded, and cut into a range for each of some ranks.
+
+A role is the name of a slot, such as `moment1_0`, or MASTER for the master weight.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...conventions import sharding
+from ...errors import list_some
+from ...model.model import MASTER, Parameter
+from ...model.tensor import Tensor, concatenate
+from .optimizer_file import OptimizerState
+from .source import Source
+
+Owners = dict[int, OptimizerState]
+"""A parameter's owners are the sharding ranks that have state for it, each with its file."""
+
+_ELEMENTWISE_SLOTS = ("moment", "velo")
+"""A slot that starts so has an element for each of the weight's: Adam's moments, or a velocity."""
+
+
+@dataclass(frozen=True)
+class StateJoiner:
+    """A joiner puts sharded state together, and reports to the source what does not fit."""
+
+    source: Source
+    sharding_degree: int
+    has_flat_state: bool
+    is_stage3: bool
+
+    def join_state(self, parameter: Parameter, owners: Owners) -> dict[str, Tensor]:
+        """Returns one mp rank's whole state of a parameter, by role."""
+        if not owners:
+            return {}
+        parts_by_role: dict[str, list[Tensor]] = defaultdict(list)
+        for file in owners.values():
+            for role, tensor in file.tensors[parameter.name].items():
+                parts_by_role[role].append(tensor)
+
+        path = owners[min(owners)].path
+        patchy_roles = [role for role, parts in parts_by_role.items() if len(parts) != len(owners)]
+        if patchy_roles:
+            self.source.add_mismatch(
+                f"{path}: only some ranks that hold {parameter.key} have {list_some(patchy_roles)}"
+            )
+
+        state = {}
+        for role, parts in parts_by_role.items():
+            if self._are_flat_ranges(parameter, role, parts):
+                weight = parameter.main_tensor
+                state[role] = concatenate(parts, 0).resize(0, weight.size).reshape(weight.shape)
+            else:
+                state[role] = self._choose_copy(parameter, role, parts, path)
+        return state
+
+    def _are_flat_ranges(self, parameter: Parameter, role: str, parts: list[Tensor]) -> bool:
+        """Returns whether the parts are ranges of one padded tensor, and not copies of it."""
+        # Adam's beta1_pow_acc and beta2_pow_acc are one number each, which every owner has.
+        if not self.has_flat_state or "pow_acc" in role:
+            return False
+        first_part = parts[0]
+        if not all(len(part.shape) == 1 and part.dtype == first_part.dtype for part in parts):
+            return False
+        total_length = sum(part.size for part in parts)
+        if not self.is_stage3:
+            return total_length == sharding.bucket_length(parameter, self.sharding_degree)
+        if first_part.shape == parameter.shape:
+            # Stage 3 leaves small parameters whole, and their copies can add up by chance.
+            return False
+        return total_length == sharding.stage3_length(parameter, self.sharding_degree)
+
+    def _choose_copy(
+        self, parameter: Parameter, role: str, copies: list[Tensor], path: Path
+    ) -> Tensor:
+        """Returns the first of the owners' whole copies, and reports any of a wrong shape."""
+        weight = parameter.main_tensor
+        first_copy = copies[0]
+        must_fit_weight = role == MASTER or role.startswith(_ELEMENTWISE_SLOTS)
+        is_scalar_slot = first_copy.size == 1 and not must_fit_weight
+        for copy in copies:
+            is_scalar = is_scalar_slot and copy.size == 1
+            if copy.shape != weight.shape and not is_scalar:
+                description = " + ".join(map(str, copies))
+                self.source.add_mismatch(
+                    f"{path}: {role} of {parameter.name} ({parameter.key}) is {description}, "
+                    f"but the weight is {weight}"
+                )
+            label = f"{role} of {parameter.key} on another sharding rank"
+            self.source.add_duplicate(label, first_copy, copy)
+        return first_copy

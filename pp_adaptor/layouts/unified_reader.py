@@ -1,0 +1,301 @@
+"""This module reads the unified layout, in which a Trainer saves whole tensors in safetensors.
+
+There are up to three sets of files, each with a stem and an index of its own: the weights, the
+master weights, and the optimizer's slots. A master weight is the float32 copy of a half-precision
+weight, and is saved under the weight's key. A slot, such as Adam's `moment1_0`, is saved under
+<the weight's key>/<slot>.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..conventions.config import dtype_of
+from ..errors import NAME_THE_FAMILY, InputError, list_some
+from ..evidence import settle
+from ..evidence.family import has_paddles_keys
+from ..families.catalog import family_of
+from ..families.splits import Splits
+from ..formats.json_file import read_json
+from ..formats.manifest import MANIFEST, read_manifest
+from ..model.dtypes import HALF
+from ..model.facts import Doubt, Fact, assumed, given_or, recorded
+from ..model.files import UnifiedFiles
+from ..model.job import Job
+from ..model.model import (
+    MASTER,
+    WEIGHT,
+    Adapter,
+    Model,
+    Optimizer,
+    Parameter,
+    Value,
+    get_lora_settings,
+)
+from ..model.tensor import Tensor
+from .common.shards import (
+    NUMPY_TAG,
+    PYTORCH_TAG,
+    has_shards,
+    name_index,
+    read_format_tag,
+    read_shards,
+    read_state_shards,
+)
+from .common.side_files import (
+    CONFIG,
+    add_scheduler,
+    find_recorded_tp,
+    read_scheduler,
+    read_side_files,
+)
+from .common.source import Source
+from .common.turned_weights import require_transposed_sublayers, transpose_weights
+
+MODEL_STEM = "model"
+LORA_STEM = "peft_model"
+OPTIMIZER_STEM = "optimizer"
+MASTERS_STEM = "master_weights"
+HAS_MASTERS_FIELD = "master_weights"
+"""This field of the optimizer's index says whether the job trains master weights."""
+
+_Tensors = dict[str, Tensor]
+
+# With ignore_merge_optimizer, each rank saves a file such as optimizer.tp00_pp01.safetensors.
+_PER_RANK_OPTIMIZER = re.compile(r"optimizer\.((tp|pp|shard|moe)\d+_?)+\.safetensors")
+
+
+def is_unified_checkpoint(source: Source) -> bool:
+    """Returns whether the source is in this layout, and is not a Hugging Face folder."""
+    names = source.top_names
+    if name_index(OPTIMIZER_STEM) in names or name_index(MASTERS_STEM) in names:
+        return True
+    if has_shards(source, LORA_STEM) and not source.lone_file:
+        return True
+    if name_index(MODEL_STEM) not in names:
+        return False
+    return read_format_tag(source, MODEL_STEM) == NUMPY_TAG or _has_paddle_weights(source)
+
+
+def _has_paddle_weights(source: Source) -> bool:
+    """Returns whether the manifest or the keys show Paddle's weights, whatever their tag says.
+
+    PaddleFormers tags its own weights as PyTorch's, even under keys that transformers lacks.
+    """
+    manifest = source.read_if_present(MANIFEST, read_json) or {}
+    if manifest.get("layout") == UnifiedFiles.layout:
+        return True
+    index = source.read_if_present(name_index(MODEL_STEM), read_json) or {}
+    weight_map = index.get("weight_map")
+    config = source.read_if_present(CONFIG, read_json)
+    return isinstance(weight_map, dict) and has_paddles_keys(weight_map, config)
+
+
+def read_unified_checkpoint(source: Source) -> tuple[Model, Job]:
+    """Returns the source's model, with its tensors indexed but not loaded, and its job."""
+    has_lora_files = has_shards(source, LORA_STEM)
+    model, job = read_side_files(source, UnifiedFiles(), has_adapter_files=has_lora_files)
+    job = replace(job, runs_trainer=True)
+    optimizer_index = _read_optimizer_index(source)
+
+    weights, format_tag = _read_weights(source, model, job)
+    masters = {}
+    if has_shards(source, MASTERS_STEM):
+        masters = read_state_shards(source, MASTERS_STEM, weights or {})
+    if weights is None:
+        weights = masters
+    slots = {}
+    if optimizer_index is not None:
+        slots = read_state_shards(source, OPTIMIZER_STEM, weights)
+    source.problems.raise_any()
+    parameters = _assemble_parameters(weights, masters, slots, source)
+
+    has_half_weights = any(tensor.dtype in HALF for tensor in weights.values())
+    trains_masters = optimizer_index is not None and bool(optimizer_index.get(HAS_MASTERS_FIELD))
+    if trains_masters and has_half_weights and not masters:
+        source.problems.add(f"{source.locate(name_index(MASTERS_STEM))}: the file is missing")
+    if optimizer_index is not None:
+        optimizer = Optimizer(omits_masters=has_half_weights and not trains_masters)
+        model = replace(model, optimizer=optimizer)
+    model = add_scheduler(model, read_scheduler(source), source)
+    source.problems.raise_any()
+
+    model, job = _settle_model(model, job, parameters, format_tag, source)
+    if trains_masters and not has_half_weights:
+        model = _derive_weights_from_masters(model, job)
+    return model, job
+
+
+def _settle_model(
+    model: Model, job: Job, parameters: list[Parameter], format_tag: str | None, source: Source
+) -> tuple[Model, Job]:
+    """Puts the parameters into the model's layers, and works out what the files leave open."""
+    model = replace(model, has_key_order=False)
+    files = replace(
+        job.files, weights_format=format_tag or None, has_adapter_files=isinstance(model, Adapter)
+    )
+    job = replace(job, files=files).replace_parallelism(mp=_find_lora_tp(model, source))
+    model, job = settle(model, job, [parameters], source.hints, source.duplicates)
+    if job.mp.value > 1:
+        model = _split_lora_into_tp_parts(model, job, source)
+    return model, job
+
+
+def _read_optimizer_index(source: Source) -> dict[str, Any] | None:
+    """Returns the index of the optimizer's files, if any, and refuses state that is unusable."""
+    index_path = source.locate(name_index(OPTIMIZER_STEM))
+    index = source.read_if_present(name_index(OPTIMIZER_STEM), read_json)
+    if index is not None and index.get("ckpt_quant_stage", "O0") != "O0":
+        raise InputError(
+            f"{index_path}: the optimizer state is quantised "
+            f"(ckpt_quant_stage {index['ckpt_quant_stage']}), and cannot be re-laid exactly\n"
+            "Save with ckpt_quant_stage O0."
+        )
+    per_rank_files = [name for name in source.top_names if _PER_RANK_OPTIMIZER.fullmatch(name)]
+    if per_rank_files:
+        raise InputError(
+            f"{source}: {list_some(per_rank_files, 2)} were saved with ignore_merge_optimizer, "
+            "which does not say how they are split\nSave without that option."
+        )
+    if index is None and any(name.startswith("optimizer-") for name in source.top_names):
+        source.problems.add(f"{index_path}: the file is missing")
+    return index
+
+
+def _read_weights(source: Source, model: Model, job: Job) -> tuple[_Tensors | None, str | None]:
+    """Returns the weights in Paddle's shapes, and the format tag of a full model's files.
+
+    The weights are None if the job has saved only master weights.
+    """
+    if has_shards(source, LORA_STEM):
+        weights = read_shards(source, LORA_STEM)
+        source.problems.raise_any()
+        return weights, None
+    if has_shards(source, MASTERS_STEM) and not has_shards(source, MODEL_STEM):
+        return None, None
+
+    weights = read_shards(source, MODEL_STEM)
+    format_tag = read_format_tag(source, MODEL_STEM)
+    source.problems.raise_any()
+    if format_tag == PYTORCH_TAG:
+        sublayers = require_transposed_sublayers(weights, model, job, source)
+        weights = transpose_weights(weights, sublayers)
+    return weights, format_tag
+
+
+def _assemble_parameters(
+    weights: _Tensors, masters: _Tensors, slots: _Tensors, source: Source
+) -> list[Parameter]:
+    """Returns each weight with its master weight and slots, and reports state that fits none."""
+    states: dict[str, dict[str, Value]] = {key: {WEIGHT: (weights[key],)} for key in weights}
+    masters_keyed_as_slots = {f"{key}/{MASTER}": tensor for key, tensor in masters.items()}
+    for state_key, tensor in (slots | masters_keyed_as_slots).items():
+        key, _, role = state_key.rpartition("/")
+        weight = weights.get(key)
+        # Adam's beta1_pow_acc and beta2_pow_acc are one number each, whatever the weight's shape.
+        if weight is None or (tensor.shape != weight.shape and "pow_acc" not in role):
+            source.add_mismatch(
+                f"{source}: {state_key} is {tensor}, but its weight is {weight or 'missing'}"
+            )
+        elif role == MASTER and weight.dtype not in HALF:
+            # A float32 weight is saved among the master weights too, but it has none.
+            source.add_duplicate(f"the master weight of {key}", weight, tensor)
+        else:
+            states[key][role] = (tensor,)
+    parameters = [Parameter(key, "", state) for key, state in states.items()]
+    _report_missing_state(parameters, source)
+    return parameters
+
+
+def _report_missing_state(parameters: list[Parameter], source: Source) -> None:
+    """Reports each trained parameter that lacks a slot or a master weight that others have.
+
+    In the other layouts, a job would restart such state and say nothing.
+    """
+    all_roles: set[str] = set()
+    for parameter in parameters:
+        all_roles.update(parameter.state)
+    for parameter in parameters:
+        missing_roles = all_roles - parameter.state.keys()
+        if parameter.main_tensor.dtype not in HALF:
+            missing_roles.discard(MASTER)
+        if parameter.slots and missing_roles:
+            source.add_mismatch(
+                f"{source}: {parameter.key} lacks {list_some(sorted(missing_roles))}"
+            )
+
+
+def _find_lora_tp(model: Model, source: Source) -> Fact[int]:
+    """Returns the tensor degree at which a LoRA was saved. For a full model it is 1."""
+    settings = get_lora_settings(model)
+    if settings or not has_shards(source, LORA_STEM):
+        tp = find_recorded_tp(settings)
+        return recorded(tp) if tp > 1 else assumed(1)
+
+    manifest = source.read_if_present(MANIFEST, read_manifest)
+    if manifest and manifest.layout == UnifiedFiles.layout and not source.hints.src_mp:
+        return recorded(manifest.degrees.get("mp", 1))
+    default = assumed(
+        1,
+        "the LoRA, which has no config, was saved at tp=1, which decides the order in its "
+        "fused tensors",
+        "If not, pass --src_mp.",
+    )
+    return given_or(source.hints.src_mp, default)
+
+
+def _split_lora_into_tp_parts(lora: Model, job: Job, source: Source) -> Model:
+    """Returns the LoRA with each tensor cut back into the parts of the tp ranks.
+
+    The Trainer saves those parts side by side. It does not reorder a fused tensor, such as that
+    of gate and up, as it does for a full model.
+    """
+    splits = Splits(lora, family_of(lora, job))
+    tp = job.mp.value
+
+    def split_parameter(key: str, parameter: Parameter) -> Parameter:
+        split = splits.find(key, parameter)
+        if split is None:
+            raise InputError(f"{source}: no family tells how tp split {key}\n{NAME_THE_FAMILY}")
+        if split.axis is not None and parameter.shape[split.axis] % tp != 0:
+            raise InputError(f"{key} is {parameter.main_tensor}, which is not {tp} equal parts")
+        return replace(parameter, axis=split.axis).split_into_parts(tp)
+
+    return lora.map_parameters(split_parameter)
+
+
+def _derive_weights_from_masters(model: Model, job: Job) -> Model:
+    """Returns the model with half-precision weights that are cast from its master weights.
+
+    With skip_save_model_weight the Trainer saves only the master weights, which until here have
+    stood in for the weights. The config tells the type that the weights had.
+    """
+    dtype = dtype_of(model.config or {})
+    if dtype not in HALF:
+        caveat = Doubt(
+            "the checkpoint holds master weights but no weights",
+            "Pass --config with their dtype.",
+            is_contradicted=True,
+        )
+        return replace(model, caveat=caveat)
+    family = family_of(model, job)
+
+    def derive_weight(key: str, parameter: Parameter) -> Parameter:
+        match = family.match(key) if family else None
+        stays_float32 = match is not None and match.rule.float32  # An expert router does.
+        (master,) = parameter.state[WEIGHT]
+        if master.dtype != "float32" or stays_float32:
+            return parameter
+        state = parameter.state | {WEIGHT: (master.cast(dtype),)}
+        if parameter.is_trained:
+            state[MASTER] = (master,)
+        return replace(parameter, state=state)
+
+    caveat = Doubt(
+        f"the weights are the master weights as {dtype}, routers apart",
+        "If not, pass --config with their dtype.",
+    )
+    return replace(model.map_parameters(derive_weight), caveat=caveat)
