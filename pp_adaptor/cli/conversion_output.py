@@ -22,8 +22,8 @@ def print_conversion(report: AdaptReport) -> None:
         print_line(f"{report.target} already holds this conversion.")
     else:
         _print_written_target(report)
-    for advice in report.advice:
-        print_line(advice)
+    for next_step in report.next_steps:
+        print_line(next_step)
 
 
 def _print_plan(report: AdaptReport) -> None:

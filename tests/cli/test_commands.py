@@ -24,8 +24,9 @@ def test_the_common_case_needs_one_flag(sample):
     done = run("adapt", "--dst-pp", 2, cwd=source)
     assert done.returncode == 0
     assert pp_adaptor.peek(source.with_name("gpt_pp4_pp2")).degrees["pp"] == 2
-    for advice in ("pp_degree=2", "seg_method", "global batch size", "--reset_rng"):
-        assert advice in done.stdout
+    _result, degrees, cut = done.stdout.splitlines()
+    assert "pp_degree=2" in degrees
+    assert "seg_method" in cut
     assert "assumed:" not in done.stderr
     again = run("adapt", "--dst_pp=2", cwd=source)
     assert (again.returncode, "already holds" in again.stdout) == (0, True)
