@@ -1,4 +1,8 @@
-"""Finds and reads the adapter that --merge_lora names."""
+"""Finds and reads the LoRA adapter that --merge_lora names.
+
+An adapter's files say little about its model. The base, which is the checkpoint that it is to be
+merged into, supplies the rest: the family, the head counts, the config and the library.
+"""
 
 from __future__ import annotations
 
@@ -20,70 +24,89 @@ from ..layouts.common.side_files import CONFIG
 from ..layouts.common.source import Source
 from ..model.facts import Doubt
 from ..model.notes import Notes
-from ..paths import AnyPath, absolute
+from ..paths import AnyPath, resolve_path
 
 
 def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | None:
-    """None where the base holds the adapter itself. What its files omit, the base supplies."""
-    if absolute(path).exists() and any(map(absolute(path).samefile, base.storage.roots)):
+    """Returns the adapter, or None if the path is the base's own, which then holds the adapter."""
+    full_path = resolve_path(path)
+    if full_path.exists() and any(full_path.samefile(root) for root in base.storage.roots):
         return None
     if holds_lora(base.model):
         raise InputError(OWN_ADAPTER)
-    heads = None if CONFIG in Source(path, Hints(), Notes()).top_names else base.model.heads
-    hints = Hints(
-        family=base.model.family.value or None,
-        src_library=base.storage.hints.src_library if _is_pytorch(base) else None,
-        num_heads=heads.query if heads else None,
-        num_kv_heads=heads.kv if heads else None,
-    )
-    found = extract(path, hints, Notes(), needs_optimizer=False)
-    fitting = libraries_with(found.model.full_keys(), found.model)
-    own = None if _is_pytorch(base) else builder_of(base.model, base.job)
-    if own in fitting and found.job.library.value not in (own, TRANSFORMERS):
-        found = extract(
-            path, dataclasses.replace(hints, src_library=own), Notes(), needs_optimizer=False
-        )
-    elif own not in fitting and len(fitting) > 1 and not hints.src_library:
-        _doubt_the_experts(found, notes)
-    return _completed(found, base)
+    hints = _take_hints_from_base(path, base)
+    adapter = extract(path, hints, Notes(), needs_optimizer=False)
+
+    # Several libraries may have the adapter's keys. If the base's is among them, it is that one.
+    candidate_libraries = libraries_with(adapter.model.full_keys(), adapter.model)
+    base_library = None if _is_pytorch(base) else builder_of(base.model, base.job)
+    if base_library in candidate_libraries:
+        if adapter.job.library.value not in (base_library, TRANSFORMERS):
+            hints = dataclasses.replace(hints, src_library=base_library)
+            adapter = extract(path, hints, Notes(), needs_optimizer=False)
+    elif len(candidate_libraries) > 1 and not hints.src_library:
+        _doubt_split_of_experts(adapter, notes)
+    return _complete_from_base(adapter, base)
 
 
-def _is_pytorch(found: Extraction) -> bool:
-    return found.job.library.value == TRANSFORMERS
+def find_listed_path(recorded_path: str, checkpoint_roots: Iterable[Path]) -> Path | None:
+    """Returns the path that a manifest names, if it lies under a folder that holds a checkpoint.
+
+    A manifest is part of a checkpoint, so its text is never opened as a path. It only chooses
+    among the entries that listing those folders gives.
+    """
+    for root in checkpoint_roots:
+        entry = _find_entry_towards(recorded_path, root.parent)
+        while entry is not None:
+            if str(entry) == recorded_path:
+                return entry
+            entry = _find_entry_towards(recorded_path, entry)
+    return None
 
 
-def _doubt_the_experts(found: Extraction, notes: Notes) -> None:
-    """Libraries with the same keys differ in whether tp splits an expert."""
-    model, job = found.model, found.job
-    if job.mp.value > 1 and job.ep.value == 1 and any(map(is_of_experts, model.full_keys())):
+def _find_entry_towards(recorded_path: str, folder: Path) -> Path | None:
+    """Returns the folder's entry that is the recorded path, or one of that path's parents."""
+    if not folder.is_dir() or not os.access(folder, os.R_OK):
+        return None
+    for entry in folder.iterdir():
+        if f"{recorded_path}/".startswith(f"{entry}/"):
+            return entry
+    return None
+
+
+def _is_pytorch(checkpoint: Extraction) -> bool:
+    return checkpoint.job.library.value == TRANSFORMERS
+
+
+def _take_hints_from_base(path: AnyPath, base: Extraction) -> Hints:
+    hints = Hints(family=base.model.family.value or None)
+    if _is_pytorch(base):  # A PyTorch base has no use for --src_library, so it is the adapter's.
+        hints = dataclasses.replace(hints, src_library=base.storage.hints.src_library)
+    has_config = CONFIG in Source(path, Hints(), Notes()).top_names
+    heads = base.model.heads
+    if heads and not has_config:
+        hints = dataclasses.replace(hints, num_heads=heads.query, num_kv_heads=heads.kv)
+    return hints
+
+
+def _doubt_split_of_experts(adapter: Extraction, notes: Notes) -> None:
+    """States an assumption, since libraries with the same keys differ in how they split experts."""
+    job = adapter.job
+    has_experts = any(map(is_of_experts, adapter.model.full_keys()))
+    if has_experts and job.mp.value > 1 and job.ep.value == 1:
         title = libraries()[job.library.value].title
         text = f"the adapter's experts are split over tp as in {title}'s own model classes"
         notes.assume(Doubt(text, "Say which library built them with --src_library."))
 
 
-def _completed(found: Extraction, base: Extraction) -> Extraction:
-    model, job = found.model, found.job
-    is_same_library = job.library.value == base.job.library.value
-    config = base.model.config if model.config is None and is_same_library else model.config
-    model = replace(
-        model, config=config, family=base.model.family if base.model.family.value else model.family
-    )
-    if job.mp.doubt:  # The flag that it names would be taken to speak of the base.
+def _complete_from_base(adapter: Extraction, base: Extraction) -> Extraction:
+    model = adapter.model
+    job = adapter.job
+    if model.config is None and job.library.value == base.job.library.value:
+        model = replace(model, config=base.model.config)
+    if base.model.family.value:
+        model = replace(model, family=base.model.family)
+    if job.mp.doubt:  # The flag that its remedy names would be taken to speak of the base.
         remedy = "If not, convert the adapter first, with --src_mp and --dst_mp 1."
         job = job.replace_parallelism(mp=replace(job.mp, doubt=Doubt(job.mp.doubt.text, remedy)))
-    return dataclasses.replace(found, model=model, job=job)
-
-
-def listed_beside(recorded: str, places: Iterable[Path]) -> Path | None:
-    """What a manifest names, if listing the folders that hold these places leads to it.
-
-    A manifest is part of a checkpoint, so its text is never opened as a path.
-    """
-    for path in (place.parent for place in places):
-        while path.is_dir() and os.access(path, os.R_OK):
-            inner = (own for own in path.iterdir() if f"{recorded}/".startswith(f"{own}/"))
-            if (found := next(inner, None)) is None:
-                break
-            if str(path := found) == recorded:
-                return path
-    return None
+    return dataclasses.replace(adapter, model=model, job=job)

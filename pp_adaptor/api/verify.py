@@ -1,4 +1,8 @@
-"""verify: two checkpoints against each other, or one on its own."""
+"""Runs `verify`, which compares two checkpoints or checks one on its own.
+
+This module reads the checkpoints and whatever else the options name. The checks themselves are in
+`verification/`.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +12,25 @@ from msgspec.structs import replace
 
 from ..changes.adapters import holds_lora
 from ..changes.rules import read_rules
-from ..errors import InputError, Mismatch, reading
+from ..errors import InputError, Mismatch, refusing_unreadable_files
 from ..extract import Extraction, extract
 from ..families.catalog import load_family
 from ..formats.manifest import MANIFEST
-from ..formats.manifest_changes import Changes
 from ..hints import Hints
 from ..layouts import find_layout, serving
 from ..layouts.common.source import Source
 from ..layouts.huggingface import HuggingFaceLayout
-from ..model.job import Job
-from ..model.model import Model
 from ..model.notes import Notes
-from ..paths import AnyPath, expanded
+from ..model.steps import MergeLora, Step, find_step
+from ..paths import AnyPath, expand_path
 from ..segment.work import Checkpoint
-from ..verification import check_alone, compare
+from ..verification.alone import ExampleJob, check_alone
 from ..verification.findings import Findings
 from ..verification.integrity import check_manifest, open_with_paddle
+from ..verification.pair import compare_checkpoints
 from ..verification.ranks import check_complete, compare_ranks
-from .adapters import listed_beside, read_adapter
+from ..verification.step_list import StepFlags, choose_steps
+from .adapters import find_listed_path, read_adapter
 from .examples import build_live_example, read_like_example
 from .options import VerifyOptions, hints_of
 from .reports import TensorDifference, VerifyReport
@@ -34,25 +38,30 @@ from .reports import TensorDifference, VerifyReport
 
 def run_verify(options: VerifyOptions) -> VerifyReport:
     findings = Findings(options.tolerance)
-    with reading():
+    with refusing_unreadable_files():
         if options.dst is None:
             _verify_alone(options, findings)
         elif ranks := serving.rank_sources(Source(options.dst, Hints(), Notes())):
-            compare_ranks(
-                extract(options.src, hints_of(options), Notes(), layout=HuggingFaceLayout()),
-                ranks,
-                findings,
-            )
+            source = extract(options.src, hints_of(options), Notes(), layout=HuggingFaceLayout())
+            compare_ranks(source, ranks, findings)
         else:
             _verify_pair(options, options.dst, findings)
+    return _make_report(findings)
+
+
+def _make_report(findings: Findings) -> VerifyReport:
+    sizes = []
+    for text in findings.sort_worst_first(findings.deviations):
+        deviation = findings.deviations[text]
+        size = TensorDifference(
+            deviation.tensor, deviation.absolute, deviation.relative, deviation.share
+        )
+        sizes.append(size)
     return VerifyReport(
         ok=not findings.differences,
-        differences=findings.worst_first(findings.differences),
-        notes=findings.worst_first(findings.accepted),
-        sizes=[
-            TensorDifference(s.tensor, s.absolute, s.relative, s.differing / max(s.elements, 1))
-            for s in map(findings.sizes.__getitem__, findings.worst_first(findings.sizes))
-        ],
+        differences=findings.sort_worst_first(findings.differences),
+        notes=findings.sort_worst_first(findings.accepted),
+        sizes=sizes,
         is_exact=findings.is_exact,
         assumptions=findings.assumptions,
         unchecked=list(findings.unchecked),
@@ -64,92 +73,105 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
 def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
     source = Source(options.src, hints_of(options), Notes())
     ranks = serving.rank_sources(source)
-    if ranks:
+    if ranks:  # Weights that were cut for serving have one folder for each rank.
         check_complete(ranks, 0, findings)
-    elif MANIFEST not in source.top_names:
-        find_layout(source)  # No checkpoint at all is bad usage, and not a damaged checkpoint.
-    for part in ranks.values() or [source]:
-        with findings.taking(InputError):
-            check_manifest(part, findings)
-            found = extract(
-                part.roots,
-                part.hints,
+        folders = list(ranks.values())
+    else:
+        if MANIFEST not in source.top_names:
+            find_layout(source)  # No checkpoint at all is bad usage, and not a damaged checkpoint.
+        folders = [source]
+
+    for folder in folders:
+        with findings.counting_as_difference(InputError):
+            check_manifest(folder, findings)
+            checkpoint = extract(
+                folder.roots,
+                folder.hints,
                 Notes(),
                 wants_duplicates=True,
                 has_live_model=bool(options.model),
             )
-            check_alone(found, _example(options, found), findings)
+            check_alone(checkpoint, _load_example(options, checkpoint), findings)
     if options.paddle and not findings.differences:
         open_with_paddle(source, findings)
 
 
-def _verify_pair(options: VerifyOptions, path: AnyPath, findings: Findings) -> None:
-    needs_optimizer = not options.weights_only
+def _verify_pair(options: VerifyOptions, target_path: AnyPath, findings: Findings) -> None:
+    has_live_model = bool(options.model)
     source = extract(
         options.src,
         hints_of(options),
         Notes(),
         wants_duplicates=True,
-        needs_optimizer=needs_optimizer,
-        has_live_model=bool(options.model),
+        needs_optimizer=not options.weights_only,
+        has_live_model=has_live_model,
     )
-    hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
-    with findings.taking(Mismatch):
+    # The other flags, such as --src_pp, speak of the source alone.
+    target_hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
+    with findings.counting_as_difference(Mismatch):
         target = extract(
-            path, hints, Notes(), wants_duplicates=True, has_live_model=bool(options.model)
+            target_path, target_hints, Notes(), wants_duplicates=True, has_live_model=has_live_model
         )
-        source, example = _with_family_of(target, source), _example(options, target)
-        changes = _changes(source, target, options)
-        adapter = _adapter(source, target, changes, options)
-        compare(source, target, changes, example, findings, adapter, not options.weights_only)
+        source = _borrow_family(source, target)
+        example = _load_example(options, target)
+        plan = choose_steps(source, target, _read_step_flags(options))
+        compare_checkpoints(
+            source,
+            target,
+            plan,
+            findings,
+            example=example,
+            adapter=_load_merged_adapter(source, target, plan, options),
+            compares_configs=not options.weights_only,
+        )
         if options.paddle:
             open_with_paddle(target.storage, findings)
 
 
-def _with_family_of(target: Extraction, source: Extraction) -> Extraction:
-    """Where the source has no config, and its keys cannot tell its family from the target's."""
-    ours, theirs = source.model.family, target.model.family
-    if not ours.is_assumed or theirs.is_assumed or not (ours.value and theirs.value):
+def _borrow_family(source: Extraction, target: Extraction) -> Extraction:
+    """Gives a source the target's family, if its own is a guess between two with the same keys."""
+    source_family = source.model.family
+    target_family = target.model.family
+    if not source_family.is_assumed or target_family.is_assumed:
         return source
-    signature, other = (load_family(fact.value).file.signature for fact in (ours, theirs))
-    if signature != other:
+    if not source_family.value or not target_family.value:
         return source
-    return dataclasses.replace(source, model=replace(source.model, family=theirs))
+    source_signature = load_family(source_family.value).file.signature
+    target_signature = load_family(target_family.value).file.signature
+    if source_signature != target_signature:
+        return source
+    return dataclasses.replace(source, model=replace(source.model, family=target_family))
 
 
-def _adapter(
-    source: Extraction, target: Extraction, changes: Changes, options: VerifyOptions
+def _read_step_flags(options: VerifyOptions) -> StepFlags:
+    rules = read_rules(expand_path(options.rules)) if options.rules else None
+    merge_lora = str(options.merge_lora) if options.merge_lora else None
+    return StepFlags(rules, merge_lora, options.lora_alpha, options.weights_only)
+
+
+def _load_merged_adapter(
+    source: Extraction, target: Extraction, plan: list[Step], options: VerifyOptions
 ) -> Extraction | None:
-    if changes.merge_lora is None:
+    """Reads the adapter that a step merges. There is none to read if the source holds it."""
+    merge = find_step(plan, MergeLora)
+    if merge is None or holds_lora(source.model):
         return None
-    places = [*source.storage.roots, *target.storage.roots]
-    path = options.merge_lora or listed_beside(changes.merge_lora, places)
-    if path is None and not holds_lora(source.model):
+    checkpoint_roots = [*source.storage.roots, *target.storage.roots]
+    path = options.merge_lora or find_listed_path(merge.adapter, checkpoint_roots)
+    if path is None:
         raise InputError(
-            f"{target.storage} has an adapter merged in, which lay at {changes.merge_lora}\n"
+            f"{target.storage} has an adapter merged in, which lay at {merge.adapter}\n"
             "Pass that adapter as --merge_lora."
         )
-    return read_adapter(path, source, Notes()) if path and not holds_lora(source.model) else None
+    return read_adapter(path, source, Notes())
 
 
-def _example(options: VerifyOptions, target: Extraction) -> tuple[Model, Job] | None:
-    found = read_like_example(options.like, options.model, Hints(family=options.family))
+def _load_example(options: VerifyOptions, target: Extraction) -> ExampleJob | None:
+    """Returns the target job's own model, if --like or --model shows it."""
+    example = read_like_example(options.like, options.model, Hints(family=options.family))
     if options.model:
         checkpoint = Checkpoint(target.model, target.job)
-        found = build_live_example(options.model, target.job.degrees, checkpoint)
-    return found and (found.model, found.job)
-
-
-def _changes(source: Extraction, target: Extraction, options: VerifyOptions) -> Changes:
-    """What the target's manifest says was asked for. A plain copy has its source's manifest."""
-    changes = Changes()
-    if target.manifest and target.manifest != source.manifest:
-        changes = replace(target.manifest.changes, is_conversion=True)
-    rules = read_rules(expanded(options.rules)) if options.rules else changes.rules
-    return replace(
-        changes,
-        rules=rules,
-        weights_only=changes.weights_only or options.weights_only or bool(options.merge_lora),
-        merge_lora=str(options.merge_lora) if options.merge_lora else changes.merge_lora,
-        lora_alpha=changes.lora_alpha if options.lora_alpha is None else options.lora_alpha,
-    )
+        example = build_live_example(options.model, target.job.degrees, checkpoint)
+    if example is None:
+        return None
+    return example.model, example.job

@@ -1,4 +1,8 @@
-"""The record that a target carries of how it was made."""
+"""The manifest, which is the record that a target carries of how it was made.
+
+It is a JSON file beside the target's own files. verify checks the target against it, and the next
+conversion takes from it what the files cannot show. The fields' names are part of its format.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,13 @@ from ..errors import InputError
 from ..model.job import Method
 from ..model.request import Request
 from ..model.steps import Step
-from .file_kinds import is_loose
+from .file_kinds import is_log_or_note
 from .json_file import read_json
-from .manifest_changes import Changes
+from .manifest_changes import Changes, derive_steps
 
 MANIFEST = "pp-adapt.json"
 FORMAT_VERSION = 2
+_CHECKSUM_BUFFER_BYTES = 4 << 20
 
 
 class FileRecord(Struct, frozen=True, omit_defaults=True):
@@ -29,65 +34,83 @@ class FileRecord(Struct, frozen=True, omit_defaults=True):
 
 
 class Memory(Struct, frozen=True, omit_defaults=True):
-    """What the files cannot show, for the next conversion."""
+    """The memory holds, for the next conversion, what the target's files cannot show."""
 
     hints: dict[str, str | int] = {}
-    """Values for the flags of these names."""
+    """`hints` has values for the flags of these names."""
     step: int | None = None
     epoch: int | None = None
     method: Method | None = None
-    """How the pipeline was cut."""
+    """`method` says how the pipeline was cut into stages."""
     assumed: list[str] = []
-    """Which of the hints, or the method, were guesses."""
+    """`assumed` names those of the hints, or the method, that were guesses."""
     float8: dict[str, str] = {}
-    """The types of the weights that a pickle can only hold as int8, by key."""
+    """`float8` has the type of each weight that a pickle can only hold as int8, by its key."""
     follows_family: bool | None = None
-    """Whether the model was known to be built as its family says. Format 1 does not say."""
+    """`follows_family` says if the model was known to be built as its family says.
+
+    Format 1 does not record it.
+    """
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     conversion: str = ""
-    """A digest of the source's fingerprints and of where each of its bytes goes."""
+    """`conversion` is a digest of the source's files and of where each of their bytes goes."""
     source: dict[str, Any]
+    """`source` has the source's `paths`, `layout` and `degrees`."""
     request: Request | None = None
-    """Format 1 has none."""
+    """Format 1 has no request."""
     layout: str
     degrees: dict[str, int]
     cuts: tuple[int, ...] = ()
+    """`cuts` has the first pipeline entry of each stage or chunk, and then the count of entries."""
     assumptions: list[str] = []
     losses: list[str] = []
     steps: list[Step] | None = None
-    """Format 1 has none."""
+    """Format 1 has no steps, and nor has an early format 2. `list_steps` serves for all."""
     changes: Changes = Changes()
     facts: Memory = Memory()
     files: dict[str, FileRecord] = {}
     source_files: dict[str, int] | None = None
-    """The size of each file that the source had, whatever became of it. Format 1 has none."""
+    """`source_files` has the size of each file of the source. Format 1 does not record it."""
 
-    def encoded(self) -> bytes:
+    def list_steps(self) -> list[Step]:
+        """Returns the conversion's steps, or those that an older manifest's summary stands for."""
+        if self.steps is not None:
+            return list(self.steps)
+        return derive_steps(self.changes, self.source.get("layout"), self.layout, self.degrees)
+
+    def encode_json(self) -> bytes:
         options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
         return orjson.dumps(msgspec.to_builtins(self), option=options)
 
-    def faults(self, files: Mapping[str, Path]) -> dict[str, str]:
-        """The files that are not as they were written. A log may change."""
+    def find_faults(self, paths: Mapping[str, Path]) -> dict[str, str]:
+        """Says, by name, which files are missing or have another size. A log may change freely."""
         faults = {}
         for name, record in self.files.items():
-            if is_loose(name):
+            if is_log_or_note(name):
                 continue
-            if name not in files:
+            if name not in paths:
                 faults[name] = "the file is missing"
-            elif (size := files[name].stat().st_size) != record.size:
+                continue
+            size = paths[name].stat().st_size
+            if size != record.size:
                 faults[name] = f"the file has {size} bytes, but {record.size} were written"
         return faults
 
+    encoded = encode_json  # OLD NAME
+    faults = find_faults  # OLD NAME
 
-def crc32_of(path: Path) -> str:
-    crc, buffer = 0, memoryview(bytearray(1 << 22))
+
+def compute_crc32(path: Path) -> str:
+    """Returns a file's CRC-32 as eight hexadecimal digits."""
+    checksum = 0
+    buffer = memoryview(bytearray(_CHECKSUM_BUFFER_BYTES))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
-            crc = zlib_ng.crc32(buffer[:count], crc)
-    return f"{crc:08x}"
+            checksum = zlib_ng.crc32(buffer[:count], checksum)
+    return f"{checksum:08x}"
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -99,3 +122,6 @@ def read_manifest(path: Path) -> Manifest:
         return msgspec.convert(record, Manifest)
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: not a manifest: {error}") from None
+
+
+crc32_of = compute_crc32  # OLD NAME

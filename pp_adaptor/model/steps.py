@@ -7,6 +7,9 @@ stores them under their class names, so those names and their fields are part of
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import TypeVar
+
 from msgspec import Struct
 
 from .job import KeyStyle
@@ -284,3 +287,13 @@ Step = (
     | DropOptimizer
     | CompleteOptimizerState
 )
+
+StepKind = TypeVar("StepKind", bound=Step)
+
+
+def find_step(plan: Iterable[Step], kind: type[StepKind]) -> StepKind | None:
+    """Returns the first step of this kind, if the plan has one."""
+    for step in plan:
+        if isinstance(step, kind):
+            return step
+    return None

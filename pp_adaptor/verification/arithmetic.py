@@ -1,16 +1,21 @@
-"""Works out anew the weights that a conversion computes from FP8 or takes from the EMA state."""
+"""Works out anew the weights that a conversion takes from the EMA state or computes from FP8.
+
+The EMA state is a moving average of each weight, which some jobs save beside it. An FP8 model
+stores each weight in 8 bits, with one scale for each block of it, under the weight's key plus a
+suffix. The true weight is their product.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 
 from ..conventions.block_scales import OF_ACTIVATIONS, SCALES, block_size
 from ..conventions.config import Config
 from ..errors import InputError
-from ..formats.manifest_changes import Changes
 from ..model.model import EMA, MASTER, WEIGHT
 from . import views
 from .copies import Copy
@@ -18,50 +23,81 @@ from .findings import Findings
 from .views import NumpyArray, Slices, View
 
 
-def averaged(copies: list[Copy], changes: Changes, findings: Findings) -> list[Copy]:
+def take_moving_averages(copies: list[Copy], will_cast: bool, findings: Findings) -> list[Copy]:
+    """Returns the copies with their averages in place of their weights and master weights."""
     findings.accept("lossy: the weights are the EMA state")
-    averages = {c.tied_to or c.key: c.roles[EMA] for c in copies if EMA in c.roles}
+    averages = {}
+    for copy in copies:
+        if EMA in copy.roles:
+            averages[copy.tied_to or copy.key] = copy.roles[EMA]
 
-    def changed(copy: Copy) -> Copy:
+    new_copies = []
+    for copy in copies:
         average = averages.get(copy.tied_to or copy.key)
-        if average is None:
-            return copy
-        # A cast that is asked for rounds once, from the exact values.
-        own = {r: copy.roles[r][0].dtype for r in copy.roles.keys() & {WEIGHT, MASTER}}
-        own |= {WEIGHT: average[0].dtype} if changes.dtype else {}
-        new = {role: [views.cast(view, dtype) for view in average] for role, dtype in own.items()}
-        return replace(copy, roles=copy.roles | new)
-
-    return list(map(changed, copies))
+        if average is not None:
+            copy = _replace_weights(copy, average, will_cast)
+        new_copies.append(copy)
+    return new_copies
 
 
-def dequantised(
-    weights: Mapping[str, View], config: Config | None, dtype: str | None, findings: Findings
+def _replace_weights(copy: Copy, average: list[View], will_cast: bool) -> Copy:
+    roles = dict(copy.roles)
+    for role in (WEIGHT, MASTER):
+        if role in roles:
+            dtype = roles[role][0].dtype
+            roles[role] = [views.cast(part, dtype) for part in average]
+    if will_cast:  # The cast rounds once, from the exact values.
+        roles[WEIGHT] = average
+    return replace(copy, roles=roles)
+
+
+def dequantise_copies(
+    copies: list[Copy], config: Config | None, dtype: str, findings: Findings
+) -> list[Copy]:
+    """Does what `dequantise_weights` does, for the copies of a PyTorch model."""
+    stored_weights = {copy.key: copy.main_parts[0] for copy in copies}
+    weights = dequantise_weights(stored_weights, config, dtype, findings)
+    kept_copies = [copy for copy in copies if copy.key in weights]
+    return [replace(copy, roles={WEIGHT: [weights[copy.key]]}) for copy in kept_copies]
+
+
+def dequantise_weights(
+    weights: Mapping[str, View], config: Config | None, dtype: str, findings: Findings
 ) -> dict[str, View]:
-    block = block_size(config)
-    if block is None or dtype is None:
+    """Multiplies each FP8 weight by its scales, and drops those. Other models stay as they are."""
+    block_shape = block_size(config)
+    if block_shape is None:
         return dict(weights)
     findings.accept(f"lossy: the FP8 weights are multiplied by their scales, and become {dtype}")
-    kept = {k: view for k, view in weights.items() if not k.endswith((SCALES, *OF_ACTIVATIONS))}
-    return kept | {
-        key: views.cast(_times_scales(key, view, weights[key + SCALES], block), dtype)
-        for key, view in kept.items()
-        if key + SCALES in weights
-    }
+    new_weights = {}
+    for key, weight in weights.items():
+        if key.endswith((SCALES, *OF_ACTIVATIONS)):
+            continue
+        if key + SCALES in weights:
+            product = _multiply_by_scales(key, weight, weights[key + SCALES], block_shape)
+            weight = views.cast(product, dtype)
+        new_weights[key] = weight
+    return new_weights
 
 
-def _times_scales(key: str, weight: View, scales: View, block: tuple[int, int]) -> View:
-    sizes = (*[1] * (len(weight.shape) - 2), *block)
-    if scales.shape != tuple(-(-length // size) for length, size in zip(weight.shape, sizes)):
+def _multiply_by_scales(key: str, weight: View, scales: View, block_shape: tuple[int, int]) -> View:
+    # In a stack of experts, each expert has scales of its own.
+    stack_axes = len(weight.shape) - 2
+    block_lengths = [1] * stack_axes + list(block_shape)
+    block_counts = [ceil(length / block) for length, block in zip(weight.shape, block_lengths)]
+    if list(scales.shape) != block_counts:
         raise InputError(f"{key} is {weight}, which its scales, {scales}, do not fit")
 
     def read(box: Slices) -> NumpyArray:
-        blocks = [np.arange(own.start, own.stop) // size for own, size in zip(box, sizes)]
-        near = scales.read(tuple(slice(int(own[0]), int(own[-1]) + 1) for own in blocks))
-        spread = near.astype(np.float32)
-        for axis, own in enumerate(blocks):
-            spread = spread.take(own - own[0], axis)
+        # Along each axis, this is the number of the block that each element lies in.
+        block_numbers = [
+            np.arange(span.start, span.stop) // block for span, block in zip(box, block_lengths)
+        ]
+        scales_box = tuple(slice(int(n[0]), int(n[-1]) + 1) for n in block_numbers)
+        element_scales = scales.read(scales_box).astype(np.float32)
+        for axis, numbers in enumerate(block_numbers):
+            element_scales = element_scales.take(numbers - numbers[0], axis)
         with np.errstate(all="ignore"):
-            return weight.read(box).astype(np.float32) * spread
+            return weight.read(box).astype(np.float32) * element_scales
 
     return View("float32", weight.shape, read)

@@ -1,8 +1,11 @@
-"""States what each library does to an architecture, to undo it on both sides of a comparison."""
+"""States what each library does to an architecture, to undo it on both sides of a comparison.
+
+The libraries build one architecture with other keys, with some weights transposed, or with each
+layer's experts stacked in one tensor. A family's `build` lists these habits for one library.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,34 +17,54 @@ from ..families.family import Family
 from . import views
 from .copies import Copy
 
+_DOWN_STACKS = ("weight2", "down_proj")
+"""These stacks hold the experts' output projections. Any other holds gate and up, side by side."""
 
-def plain_copies(copies: list[Copy], family: Family) -> list[Copy]:
-    """With the architecture's own keys, experts one by one, and linear weights as [in, out]."""
+
+def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
+    """Returns the copies with the architecture's keys, single experts and [in, out] weights."""
     build = family.build
-    pairs = [(own, plain) for plain, own in reversed(build.keys.items())]
-    pairs += [(build.extra_block, "")] * bool(build.extra_block)
-    first = min((copy.block for copy in copies if copy.block is not None), default=0)
-    plain: list[Copy] = []
+    renamings = [(built, plain) for plain, built in reversed(build.keys.items())]
+    if build.extra_block:
+        renamings.append((build.extra_block, ""))
+    first_block = min((copy.block for copy in copies if copy.block is not None), default=0)
+
+    plain_copies = []
     for copy in copies:
-        copy = copy.rekeyed(lambda key: patterns.renamed(key, pairs))
+        copy = copy.rename_keys(lambda key: patterns.renamed(key, renamings))
         if copy.key.endswith(".weight") and patterns.is_among(build.untransposed, copy.key):
-            copy = copy.changed(views.turned)
-        if family.library.first_block and first and copy.block is not None:
-            numbered = [(f"layers.{copy.block}", f"layers.{copy.block - first}")]
-            copy = replace(copy, key=patterns.renamed(copy.key, numbered), block=copy.block - first)
-        is_stack = is_stacked(copy.key) and len(copy.main[0].shape) == 3
-        plain += _experts_of(copy) if is_stack and not family.match(copy.key) else [copy]
-    return plain
+            copy = copy.map_views(views.transpose)
+        if family.library.first_block:  # Such a library counts its empty layers as blocks.
+            copy = _renumber_block(copy, first_block)
+        # A stack that the family has a rule for is part of the architecture itself.
+        if is_stacked(copy.key) and len(copy.shape) == 3 and not family.match(copy.key):
+            plain_copies += _unstack_experts(copy)
+        else:
+            plain_copies.append(copy)
+    return plain_copies
 
 
-def _experts_of(stack: Copy) -> Iterator[Copy]:
-    mlp, _, leaf = stack.key.rsplit(".", 2)
-    count, _, width = stack.main[0].shape
-    for number in range(count):
-        expert, stem = stack.changed(partial(views.item, index=number)), f"{mlp}.experts.{number}"
-        if leaf in ("weight2", "down_proj"):
-            yield replace(expert, key=f"{stem}.down_proj.weight")
+def _renumber_block(copy: Copy, first_block: int) -> Copy:
+    """Returns the copy with its block counted from 0."""
+    if first_block == 0 or copy.block is None:
+        return copy
+    block = copy.block - first_block
+    key = patterns.renamed(copy.key, [(f"layers.{copy.block}", f"layers.{block}")])
+    return replace(copy, key=key, block=block)
+
+
+def _unstack_experts(stack: Copy) -> list[Copy]:
+    mlp_key, _, stack_name = stack.key.rsplit(".", 2)
+    expert_count, _, width = stack.shape
+    copies = []
+    for number in range(expert_count):
+        expert = stack.map_views(partial(views.select, index=number))
+        expert_key = f"{mlp_key}.experts.{number}"
+        if stack_name in _DOWN_STACKS:
+            copies.append(replace(expert, key=f"{expert_key}.down_proj.weight"))
             continue
-        for name, columns in zip(("gate_proj", "up_proj"), np.array_split(np.arange(width), 2)):
-            half = partial(views.picked, axis=1, indices=columns)
-            yield expert.changed(half, f"{stem}.{name}.weight")
+        halves = np.array_split(np.arange(width), 2)
+        for name, columns in zip(("gate_proj", "up_proj"), halves):
+            take_half = partial(views.take, axis=1, indices=columns)
+            copies.append(expert.map_views(take_half, f"{expert_key}.{name}.weight"))
+    return copies

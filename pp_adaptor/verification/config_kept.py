@@ -10,9 +10,10 @@ from typing import Any
 from ..conventions.config import of_the_text
 from ..families.catalog import left_fused, libraries
 from ..formats.manifest import Manifest
+from .expectations import Expectations
 from .findings import Findings
-from .forms import Side
 from .library_settings import flatten_rope
+from .sides import Side
 from .trainer_cuts import CUT_SETTINGS
 
 _TEXT = "text_config."
@@ -28,22 +29,27 @@ _ABSENT = object()
 
 
 def check_settings_kept(
-    source: Side, target: Side, manifest: Manifest, confirmed_sizes: set[str], findings: Findings
+    source: Side,
+    target: Side,
+    manifest: Manifest,
+    expected: Expectations,
+    confirmed_sizes: set[str],
+    findings: Findings,
 ) -> None:
     """`confirmed_sizes` are the keys whose values in the target's config its tensors confirm."""
-    source_config = source.found.model.config
-    target_config = target.found.model.config
-    if target.found.storage.lone_file or target.found.job.layout == "peft":
+    source_config = source.checkpoint.model.config
+    target_config = target.checkpoint.model.config
+    if target.checkpoint.storage.lone_file or target.checkpoint.job.layout == "peft":
         return  # These have no config of their own.
     if target_config is None:
-        if source_config is not None and "config.json" in source.found.storage.files:
+        if source_config is not None and "config.json" in source.checkpoint.storage.files:
             findings.differ("the source has a config.json, and the target has none")
         return
-    account = _Account(source, target, manifest, confirmed_sizes, _flatten(target_config))
+    account = _Account(source, target, manifest, expected, confirmed_sizes, _flatten(target_config))
     account.check_degrees_and_dtype(findings)
     if source_config is None:
         return
-    if manifest.request and manifest.request.config and not source.found.storage.hints.config:
+    if manifest.request and manifest.request.config and not source.checkpoint.storage.hints.config:
         findings.accept("the target's config came from --config: pass that to compare the two")
         return
     settings = _flatten(source_config)
@@ -62,8 +68,8 @@ def check_settings_kept(
 
 def compare_token_ids(source: Side, target: Side, findings: Findings) -> None:
     """Two configs that no conversion links may leave out different ids, but must not disagree."""
-    source_settings = of_the_text(source.found.model.config or {})
-    target_settings = of_the_text(target.found.model.config or {})
+    source_settings = of_the_text(source.checkpoint.model.config or {})
+    target_settings = of_the_text(target.checkpoint.model.config or {})
     for key, token_id in source_settings.items():
         other_id = target_settings.get(key)
         if key.endswith("_token_id") and None not in (token_id, other_id) and token_id != other_id:
@@ -125,34 +131,38 @@ class _Account:
     source: Side
     target: Side
     manifest: Manifest
+    expected: Expectations
     confirmed_sizes: set[str]
     target_settings: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self.changes = self.manifest.changes
         self.families = [side.family for side in (self.source, self.target) if side.family]
         self.specs = [
             family.file.huggingface for family in self.families if family.file.huggingface
         ]
         self.is_translated = self._was_config_translated()
         self.degree_keys = _list_degree_keys()
-        model = self.target.found.model
+        model = self.target.checkpoint.model
         self.dtypes = {parameter.main_tensor.dtype for _, parameter in model.parameters()}
 
     def _was_config_translated(self) -> bool:
         source = self.source
         target = self.target
-        if source.is_pytorch != target.is_pytorch:
+        expected = self.expected
+        if expected.has_carried_settings or source.is_pytorch != target.is_pytorch:
             return True
-        changes = self.changes
         if source.is_pytorch:  # A change of structure goes through Paddle's form, and back.
-            return bool(changes.rules or changes.vocab_size or left_fused(source.found.model))
+            return bool(
+                expected.has_rules
+                or expected.vocabulary_size
+                or left_fused(source.checkpoint.model)
+            )
         request = self.manifest.request
-        if request and not (request.dst_library or changes.like):
+        if request and not (request.dst_library or expected.follows_example):
             return False
         if request and request.dst_library:
-            return request.dst_library.lower() != source.found.job.library.value
-        return source.found.job.library.value != target.found.job.library.value
+            return request.dst_library.lower() != source.checkpoint.job.library.value
+        return source.checkpoint.job.library.value != target.checkpoint.job.library.value
 
     def look_up(self, path: str) -> Any:
         """Returns the target's value of a setting, under the key that its library has for it."""
@@ -190,16 +200,16 @@ class _Account:
         return key == "architectures" and _strip_pipe(value) == _strip_pipe(new_value)
 
     def _follows_from_changes(self, key: str, value: Any, new_value: Any) -> bool:
-        changes = self.changes
+        expected = self.expected
         if key in _DTYPE_KEYS:  # Either spelling will do.
-            dtype = changes.dtype or value
+            dtype = expected.dtype or value
             new_dtypes = [self.look_up(spelling) for spelling in _DTYPE_KEYS]
             return new_value in (dtype, _ABSENT) and dtype in new_dtypes
         if key.startswith("quantization_config") and new_value is _ABSENT:
-            return bool(changes.dtype) or self.is_translated
-        if changes.rules and _matches_any(key, ("num_hidden_layers", *_ONE_FOR_EACH_LAYER)):
+            return bool(expected.dtype) or self.is_translated
+        if expected.has_rules and _matches_any(key, ("num_hidden_layers", *_ONE_FOR_EACH_LAYER)):
             return new_value is not _ABSENT  # `settings.py` counts the layers that are left.
-        return key == "vocab_size" and new_value == changes.vocab_size
+        return key == "vocab_size" and new_value == expected.vocabulary_size
 
     def _has_reason_in_translation(self, path: str, value: Any, new_value: Any) -> bool:
         key = path.rpartition(".")[2]
@@ -235,18 +245,18 @@ class _Account:
         return key in restated_keys and new_value is not _ABSENT
 
     def _has_rope_scaling(self) -> bool:
-        settings = flatten_rope(of_the_text(self.source.found.model.config or {}))
+        settings = flatten_rope(of_the_text(self.source.checkpoint.model.config or {}))
         return settings["rope scaling"] != "none" or "rope's long_factor" in settings
 
     def check_degrees_and_dtype(self, findings: Findings) -> None:
         """These settings are wrong if they have stayed as they were."""
-        if self.changes.dtype:
+        if self.expected.dtype:
             for key in _DTYPE_KEYS:
                 dtype = self.target_settings.get(key)
-                if dtype and dtype != self.changes.dtype and str(dtype) not in self.dtypes:
+                if dtype and dtype != self.expected.dtype and str(dtype) not in self.dtypes:
                     findings.differ(
                         f"the target's config has {key}={dtype}, "
-                        f"but its weights were cast to {self.changes.dtype}"
+                        f"but its weights were cast to {self.expected.dtype}"
                     )
         if self.target.is_pytorch:
             return

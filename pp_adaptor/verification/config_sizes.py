@@ -17,9 +17,9 @@ from ..conventions.stacks import is_stacked
 from ..errors import either
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS, family_of
-from ..formats.manifest_changes import Changes
 from ..model.model import WEIGHT, Adapter, Parameter
 from . import views
+from .expectations import Expectations
 from .findings import Findings
 from .threads import Threads
 
@@ -58,7 +58,11 @@ class ConfigSize:
 
 
 def check_config_sizes(
-    source: Extraction, target: Extraction, changes: Changes, reader: Threads, findings: Findings
+    source: Extraction,
+    target: Extraction,
+    expected: Expectations,
+    reader: Threads,
+    findings: Findings,
 ) -> set[str]:
     """Returns the keys of the target's config whose values its tensors confirm."""
     source_sizes = _measure_config(source, reader)
@@ -67,8 +71,8 @@ def check_config_sizes(
         if size.fits:
             confirmed.update([name, *_OTHER_SPELLINGS.get(name, ())])
             continue
-        was_resized = name == "vocab_size" and changes.vocab_size is not None
-        if was_resized and changes.vocab_size not in _allowed_for(source_sizes.get(name)):
+        was_resized = name == "vocab_size" and expected.vocabulary_size is not None
+        if was_resized and expected.vocabulary_size not in _allowed_for(source_sizes.get(name)):
             is_inherited = False
         else:
             is_inherited = _is_inherited(name, size, source, source_sizes.get(name))
@@ -248,9 +252,9 @@ class _Tensors:
             return {"tie_word_embeddings": {True}}
         if WEIGHT not in head.state or WEIGHT not in self.table.state:
             return {}
-        table_view = views.stored(reader, self.table.main_tensor)
-        head_view = views.stored(reader, head.main_tensor)
-        for candidate in (head_view, views.turned(head_view)):
+        table_view = views.view_tensor(reader, self.table.main_tensor)
+        head_view = views.view_tensor(reader, head.main_tensor)
+        for candidate in (head_view, views.transpose(head_view)):
             if views.are_equal(table_view, candidate):
                 return {"tie_word_embeddings": {True, False}}
         return {"tie_word_embeddings": {False}}

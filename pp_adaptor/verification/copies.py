@@ -1,4 +1,9 @@
-"""A checkpoint as verify sees it: a list of each stage's copy of each parameter."""
+"""A checkpoint as verify sees it: a list of each stage's copy of each parameter.
+
+A pipeline stage saves the parameters of its own layers, so a layer that several stages share has
+several copies. Each copy holds several tensors, which are told apart by their roles: the weight,
+its float32 master weight, its moving average (EMA), and the optimizer's slots, such as moments.
+"""
 
 from __future__ import annotations
 
@@ -7,76 +12,117 @@ from dataclasses import dataclass, replace
 
 from ..conventions.keys import prefix_in_job
 from ..extract import Extraction
+from ..model.boxes import Shape
 from ..model.model import EMA, MASTER, WEIGHT, Layer, Parameter
 from . import views
 from .threads import Threads
 from .views import View
 
 ON_RANK = "weight on sharding rank "
+"""With a rank's number, this is the role of a weight that this sharding rank has saved too."""
 CEILING = "weight at most"
-"""Of a sum that can be rounded in several ways. The weight itself is then the least."""
+"""This is the role of the highest value that a sum may be rounded to. The weight is the lowest."""
 
 
 @dataclass(frozen=True, eq=False)
 class Copy:
     key: str
-    """It changes as the two sides are brought to one form."""
+    """`key` changes as the two sides are brought to one form."""
     label: str
-    """Its key in the files."""
+    """`label` is the key in the files, which messages use."""
     layer: Layer
     parameter: Parameter
     block: int | None
-    """Which block it is in, counting from 0."""
+    """`block` is the number of the transformer block that it is in, counting from 0."""
     tied_to: str
+    """`tied_to` is the key of the parameter that it shares its values with, or else is empty."""
     roles: dict[str, list[View]]
-    """For the weight, the master weight and each slot: one view, or one for each mp rank."""
-
-    def is_elementwise(self, role: str) -> bool:
-        return role.startswith((ON_RANK, CEILING)) or self.parameter.is_elementwise(role)
+    """Each role has one view, or one for each tensor-parallel rank."""
 
     @property
     def slots(self) -> list[str]:
-        return [r for r in self.roles if r not in (MASTER, EMA) and not r.startswith(WEIGHT)]
+        """The slots are the roles that the optimizer keeps, other than the master weight."""
+        return [role for role in self.roles if role not in (MASTER, EMA) and not is_weight(role)]
 
     @property
-    def main(self) -> list[View]:
-        return next(parts for role, parts in self.roles.items() if self.is_elementwise(role))
+    def main_parts(self) -> list[View]:
+        """The main parts are the views of the weight, or of what stands for it in a bare state."""
+        first_role = next(filter(self.is_elementwise, self.roles))
+        return self.roles[first_role]
 
     @property
-    def has_moved(self) -> bool:
-        """Whether training has reached it. A sharded job gives an unused tensor zero slots."""
-        moments = (
-            part for role in filter(self.is_elementwise, self.slots) for part in self.roles[role]
-        )
-        return not all(map(views.is_zero, moments))
+    def shape(self) -> Shape:
+        """The shape is that of one rank's part, until the parts are joined."""
+        return self.main_parts[0].shape
 
-    def changed(self, change: Callable[[View], View], key: str | None = None) -> Copy:
-        roles = {
-            role: list(map(change, parts)) if self.is_elementwise(role) else parts
-            for role, parts in self.roles.items()
-        }
+    @property
+    def dtype(self) -> str:
+        return self.main_parts[0].dtype
+
+    @property
+    def leaf(self) -> str:
+        """The leaf is the key's last word, such as `weight` or `lora_A`."""
+        return self.key.rpartition(".")[2]
+
+    def is_elementwise(self, role: str) -> bool:
+        """Tells whether this role has the weight's shape, as a moment has and a beta power not."""
+        return role.startswith((ON_RANK, CEILING)) or self.parameter.is_elementwise(role)
+
+    def has_been_trained(self) -> bool:
+        """Tells whether a gradient has reached it. A sharded job gives unused ones zero slots."""
+        for role in filter(self.is_elementwise, self.slots):
+            if not all(map(views.is_zero, self.roles[role])):
+                return True
+        return False
+
+    def map_views(self, change: Callable[[View], View], key: str | None = None) -> Copy:
+        """Returns a copy whose elementwise tensors are all changed alike, under any new key."""
+        roles = dict(self.roles)
+        for role in filter(self.is_elementwise, self.roles):
+            roles[role] = [change(part) for part in self.roles[role]]
         return replace(self, roles=roles, key=key or self.key)
 
-    def rekeyed(self, new_key: Callable[[str], str]) -> Copy:
-        return replace(self, key=new_key(self.key), tied_to=self.tied_to and new_key(self.tied_to))
+    def rename_keys(self, rename: Callable[[str], str]) -> Copy:
+        """Returns a copy in which its own key, and the key that it is tied to, are renamed."""
+        tied_to = rename(self.tied_to) if self.tied_to else ""
+        return replace(self, key=rename(self.key), tied_to=tied_to)
 
 
-def copies_of(found: Extraction, reader: Threads) -> list[Copy]:
-    model, job = found.model, found.job
-    blocks = {index: number for number, index in enumerate(job.pipeline.blocks.value)}
+def is_weight(role: str) -> bool:
+    """Tells whether this is the weight itself, a sharding rank's copy of it, or its ceiling."""
+    return role.startswith(WEIGHT)
+
+
+def describe_role(role: str) -> str:
+    return "master weight" if role == MASTER else role
+
+
+def list_copies(checkpoint: Extraction, threads: Threads) -> list[Copy]:
+    model = checkpoint.model
+    job = checkpoint.job
+    blocks_by_layer = {index: block for block, index in enumerate(job.pipeline.blocks.value)}
     copies = []
     for layer in model.layers:
-        prefix = layer.prefix if layer.shared_name else prefix_in_job(layer, model, job)
+        saved_prefix = layer.prefix if layer.shared_name else prefix_in_job(layer, model, job)
         for parameter in layer.parameters:
-            values = parameter.state | {f"{ON_RANK}{n}": v for n, v in enumerate(parameter.copies)}
-            roles = {
-                role: [views.stored(reader, t) for t in value] for role, value in values.items()
-            }
-            key, label = layer.prefix + parameter.key, prefix + parameter.key
-            label = found.layout.spell_stored_key(label, model, job)
-            copies.append(
-                Copy(
-                    key, label, layer, parameter, blocks.get(layer.index), parameter.tied_to, roles
-                )
+            copy = Copy(
+                key=layer.prefix + parameter.key,
+                label=checkpoint.layout.spell_stored_key(saved_prefix + parameter.key, model, job),
+                layer=layer,
+                parameter=parameter,
+                block=blocks_by_layer.get(layer.index),
+                tied_to=parameter.tied_to,
+                roles=_view_roles(parameter, threads),
             )
+            copies.append(copy)
     return copies
+
+
+def _view_roles(parameter: Parameter, threads: Threads) -> dict[str, list[View]]:
+    tensors_by_role = dict(parameter.state)
+    for rank, parts in enumerate(parameter.copies):
+        tensors_by_role[f"{ON_RANK}{rank}"] = parts
+    roles = {}
+    for role, parts in tensors_by_role.items():
+        roles[role] = [views.view_tensor(threads, part) for part in parts]
+    return roles

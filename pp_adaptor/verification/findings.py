@@ -1,4 +1,8 @@
-"""What a verification has found. Each dictionary is a set that keeps its order."""
+"""Collects what a verification has found.
+
+A difference makes verify fail. What is accepted becomes a note: a conversion had to add or drop
+it, or was asked to. The dictionaries whose values are None serve as sets that keep their order.
+"""
 
 from __future__ import annotations
 
@@ -10,83 +14,103 @@ from ..errors import InputError
 
 
 @dataclass(frozen=True)
-class Size:
-    """How far a tensor is from what it should be."""
+class Deviation:
+    """A deviation says how far a tensor is from what it should be."""
 
     tensor: str
     absolute: float
-    """The largest difference. It is infinite where only one side is finite."""
+    """`absolute` is the largest difference. It is infinite where only one side is finite."""
     relative: float
-    """The largest difference over the larger of its two values."""
+    """`relative` is the largest ratio of a difference to the larger of its two values."""
     differing: int
+    """`differing` counts the elements that differ."""
     elements: int
 
+    @property
+    def share(self) -> float:
+        return self.differing / max(self.elements, 1)
+
     def __str__(self) -> str:
-        share = f"{100 * self.differing / max(self.elements, 1):.3g}%"
+        percentage = 100 * self.differing / max(self.elements, 1)
         return (
             f"by up to {self.absolute:.3g} ({self.relative:.3g} relative), "
-            f"in {self.differing:,} of {self.elements:,} elements ({share})"
+            f"in {self.differing:,} of {self.elements:,} elements ({percentage:.3g}%)"
         )
 
 
 @dataclass
 class Findings:
     tolerance: float | None = None
-    sizes: dict[str, Size] = field(default_factory=dict)
-    """By the text that tells of each, among the differences or the accepted."""
-    is_exact: bool = True
-    """Whatever has matched, has matched bit for bit."""
+    """`tolerance` is the largest absolute difference that the user accepts."""
     differences: dict[str, None] = field(default_factory=dict)
     accepted: dict[str, None] = field(default_factory=dict)
-    """What a conversion had to add or drop, or was asked to."""
     unchecked: dict[str, None] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
-    odd_values: dict[tuple[str, str], None] = field(default_factory=dict)
-    """Tensors, each with NaN or infinity."""
+    deviations: dict[str, Deviation] = field(default_factory=dict)
+    """Each deviation is listed under its text, which is among the differences or the accepted."""
+    non_finite: dict[tuple[str, str], None] = field(default_factory=dict)
+    """Each entry is a tensor's label, with "NaN" or "infinity"."""
+    is_exact: bool = True
+    """`is_exact` means that whatever has matched, has matched bit for bit."""
     tensors: int = 0
     bytes: int = 0
 
     def differ(self, text: str) -> None:
+        """Records a difference."""
         self.differences[text] = None
 
     def accept(self, text: str) -> None:
+        """Records something that the user should know, but that is no fault."""
         self.accepted[text] = None
 
-    def accept_odd_values(self) -> None:
-        for label, kind in self.odd_values:
+    def leave_unchecked(self, text: str) -> None:
+        self.unchecked[text] = None
+
+    def record_deviation(self, deviation: Deviation, type_mismatch: str = "") -> None:
+        """Records a difference in values, or accepts it if it is within the tolerance."""
+        if type_mismatch:
+            text = f"{deviation.tensor} differs: {type_mismatch}, {deviation}"
+        else:
+            text = f"{deviation.tensor} differs {deviation}"
+        if self.tolerance is not None and deviation.absolute <= self.tolerance:
+            text = f"within the tolerance: {text}"
+            self.accept(text)
+        else:
+            self.differ(text)
+        self.deviations[text] = deviation
+        self.is_exact = False
+
+    def warn_of_non_finite(self) -> None:
+        """Notes each NaN and infinity that the target has faithfully taken from its source."""
+        for label, kind in self.non_finite:
             self.accept(f"warning: {label} holds {kind}")
 
-    def measured(self, size: Size, types: str = "") -> None:
-        """`types` says how the two differ in type, if they do."""
-        text = f"{size.tensor} differs{f': {types},' if types else ''} {size}"
-        is_tolerated = self.tolerance is not None and size.absolute <= self.tolerance
-        text = f"within the tolerance: {text}" if is_tolerated else text
-        (self.accept if is_tolerated else self.differ)(text)
-        self.sizes[text], self.is_exact = size, False
+    def sort_worst_first(self, texts: Collection[str]) -> list[str]:
+        """Returns the texts that have no deviation, and then the others, the largest first."""
+        unmeasured = [text for text in texts if text not in self.deviations]
+        measured = [text for text in texts if text in self.deviations]
+        measured.sort(key=lambda text: self.deviations[text].absolute, reverse=True)
+        return unmeasured + measured
 
-    def worst_first(self, texts: Collection[str]) -> list[str]:
-        """What has no size comes before all that has."""
-        measured = {text: self.sizes[text].absolute for text in texts if text in self.sizes}
-        others = [text for text in texts if text not in measured]
-        return others + sorted(measured, key=lambda text: -measured[text])
-
-    def blank(self) -> Findings:
+    def make_blank(self) -> Findings:
+        """Returns empty findings with the same tolerance, for one thread or one attempt."""
         return Findings(self.tolerance)
 
     def add(self, other: Findings) -> None:
-        self.sizes |= other.sizes
+        """Takes in what a comparison of tensors has recorded in blank findings."""
+        self.deviations |= other.deviations
         self.is_exact &= other.is_exact
         self.differences |= other.differences
         self.accepted |= other.accepted
-        self.odd_values |= other.odd_values
+        self.non_finite |= other.non_finite
         self.tensors += other.tensors
         self.bytes += other.bytes
 
     @contextmanager
-    def taking(self, kind: type[InputError]) -> Iterator[None]:
-        """Counts an error of this kind as a difference, and goes on."""
+    def counting_as_difference(self, error_class: type[InputError]) -> Iterator[None]:
+        """Records an error of this class as a difference, without its remedy, and goes on."""
         try:
             yield
-        except kind as error:
+        except error_class as error:
             for problem in error.problems:
                 self.differ(problem.partition("\n")[0])

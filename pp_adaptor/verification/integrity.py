@@ -1,29 +1,33 @@
-"""Checks files against their manifest, and against Paddle's own loader."""
+"""Checks a checkpoint's files against its manifest, and against Paddle's own loader."""
 
 from __future__ import annotations
 
 import warnings
+from pathlib import Path
 
 from ..errors import InputError
-from ..formats.manifest import MANIFEST, crc32_of, read_manifest
-from ..formats.paddle_file import read_saved
+from ..formats.manifest import MANIFEST, compute_crc32, read_manifest
+from ..formats.paddle_file import read_paddle_file
 from ..layouts.common.source import Source
 from .findings import Findings
 
-_PICKLES = (".pdparams", ".pdopt", ".distcp", ".metadata")
+_PICKLE_SUFFIXES = (".pdparams", ".pdopt", ".distcp", ".metadata")
 
 
 def check_manifest(source: Source, findings: Findings) -> None:
+    """Reports each file whose size or checksum is not the one that was written."""
     if MANIFEST not in source.files:
         findings.accept(f"{source} has no manifest, so no sizes or checksums to compare with")
         return
     manifest = read_manifest(source.files[MANIFEST])
-    faults = manifest.faults(source.files)
+    faults = manifest.find_faults(source.files)
     for name, record in manifest.files.items():
-        if name not in faults and record.crc32 and name in source.files:
-            findings.bytes += record.size
-            if (found := crc32_of(source.files[name])) != record.crc32:
-                faults[name] = f"its CRC-32 is {found}, but {record.crc32} was written"
+        if name in faults or not record.crc32 or name not in source.files:
+            continue
+        findings.bytes += record.size
+        checksum = compute_crc32(source.files[name])
+        if checksum != record.crc32:
+            faults[name] = f"its CRC-32 is {checksum}, but {record.crc32} was written"
     if not any(record.crc32 for record in manifest.files.values()):
         findings.accept("the manifest has sizes but no checksums: --checksum records them")
     for name, fault in faults.items():
@@ -31,6 +35,7 @@ def check_manifest(source: Source, findings: Findings) -> None:
 
 
 def open_with_paddle(source: Source, findings: Findings) -> None:
+    """Reports each pickled file that `paddle.load` cannot open."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -39,14 +44,22 @@ def open_with_paddle(source: Source, findings: Findings) -> None:
         raise InputError(
             "--paddle needs Paddle\nInstall paddlepaddle, or pp-adapt[paddle]."
         ) from None
-    names = [name for name in source.files if name.endswith(_PICKLES) or name == source.lone_file]
-    paths = [source.files[name] for name in names if not name.endswith(".safetensors")]
+    paths = _list_pickles(source)
     for path in paths:
-        read_saved(
-            path
-        )  # Paddle's loader calls whatever a file names, so the allow-list goes first.
+        # Paddle's loader calls whatever a file names. Our reader first refuses any such file.
+        read_paddle_file(path)
         try:
             paddle.load(str(path))
         except Exception as error:
             findings.differ(f"{path}: paddle.load fails: {error}")
     findings.accept(f"Paddle {paddle.__version__} opened {len(paths)} files")
+
+
+def _list_pickles(source: Source) -> list[Path]:
+    paths = []
+    for name, path in source.files.items():
+        # A checkpoint that is one file may have any name.
+        is_lone_pickle = name == source.lone_file and not name.endswith(".safetensors")
+        if is_lone_pickle or name.endswith(_PICKLE_SUFFIXES):
+            paths.append(path)
+    return paths

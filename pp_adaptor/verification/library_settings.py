@@ -7,7 +7,7 @@ from typing import Any
 from ..conventions.windows import WindowRule
 from ..families.catalog import ROOT
 from ..families.schema import Build, HuggingFace
-from .forms import Side
+from .sides import Side
 
 Settings = dict[str, Any]
 WINDOWS = "sliding_window by layer_types"
@@ -27,20 +27,22 @@ _SAME_FUNCTION = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_fast":
 def is_library_certain(side: Side) -> bool:
     """Whether the side is surely of the library by whose rules its config is read."""
     family = side.family
-    library = side.found.job.library
+    library = side.checkpoint.job.library
     if side.is_pytorch or family is None:
         return False
-    if side.found.job.is_library_settled:
+    if side.checkpoint.job.is_library_settled:
         return library.value in family.file.libraries
     root = family.file.root
-    if root != ROOT and any(key.startswith(f"{root}.") for key in side.found.model.full_keys()):
+    if root != ROOT and any(
+        key.startswith(f"{root}.") for key in side.checkpoint.model.full_keys()
+    ):
         return True
-    return family.library.config_mark in (side.found.model.config or {})
+    return family.library.config_mark in (side.checkpoint.model.config or {})
 
 
 def read_settings(side: Side, spec: HuggingFace, by_library: bool) -> Settings:
     """Returns the settings under Paddle's keys, as the side's library takes them or as written."""
-    config = side.found.model.config or {}
+    config = side.checkpoint.model.config or {}
     is_paddles = by_library and not side.is_pytorch
     build = side.family.build if side.family and is_paddles else Build()
     config = merge_nested_configs(config)
@@ -110,7 +112,7 @@ def flatten_rope(config: Settings) -> Settings:
 
 def _fixed_in_paddle(side: Side, spec: HuggingFace, build: Build, config: Settings) -> Settings:
     fixed = spec.their_fixed | build.computes_with | build.ignores
-    if side.found.job.ep.value == 1:
+    if side.checkpoint.job.ep.value == 1:
         fixed |= build.ignores_without_ep
     for flag, values in build.ignores_with.items():
         if config.get(flag):

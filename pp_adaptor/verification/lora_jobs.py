@@ -9,7 +9,7 @@ from ..model.files import FlexFiles
 from ..model.model import Adapter
 from .copies import Copy
 from .findings import Findings
-from .forms import Side
+from .sides import Side
 
 
 def check_lora_files(source: Extraction, target: Extraction, findings: Findings) -> None:
@@ -33,8 +33,8 @@ def check_lora_files(source: Extraction, target: Extraction, findings: Findings)
 
 def leave_out_frozen_base(source: Side, target: Side, findings: Findings) -> list[Copy]:
     """Returns the source's copies that the target must have."""
-    has_adapter_files = target.found.job.layout in LAYOUTS_WITH_ADAPTER_FILES
-    if not has_adapter_files or not isinstance(target.found.model, Adapter):
+    has_adapter_files = target.checkpoint.job.layout in LAYOUTS_WITH_ADAPTER_FILES
+    if not has_adapter_files or not isinstance(target.checkpoint.model, Adapter):
         return source.copies
     source_has_base = _has_every_adapted_weight({copy.key for copy in source.copies})
     target_has_base = _has_every_adapted_weight({copy.key for copy in target.copies})

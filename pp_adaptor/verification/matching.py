@@ -1,110 +1,183 @@
-"""Finds which of the target's tensors is which of the source's, however each spells its keys."""
+"""Finds which of the target's tensors is which of the source's, however each spells its keys.
+
+A plain model has keys such as `llama.layers.3.mlp.up_proj.weight`. A pipeline numbers its entries
+instead, as in `4.mlp.up_proj.weight`, and spells a layer that stages share as
+`shared_layers.<name>.weight`. Where the sides spell their keys differently, tensors are paired by
+their block's number and by the endings of their keys.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
 
 from ..conventions.keys import block_stem
 from ..families.family import HEAD
+from ..families.schema import TiedHead
 from . import views
 from .copies import Copy
-from .forms import Side
+from .sides import Side
 
 Group = list[Copy]
-"""The copies of one tensor of the model: each use of a shared layer, and each tied key."""
+"""A group has the copies of one tensor of the model: each use of a shared layer, each tied key."""
+_Identify = Callable[[Copy], Hashable]
+"""Such a function returns something that a tensor has in common with its partner alone."""
+_ENDING_LENGTHS = (None, 3, 2, 1)
+"""Keys are compared in full at first, and then by fewer and fewer of their last words."""
 
 
-def _groups(side: Side, is_tied: bool) -> list[Group]:
+class GroupPair(NamedTuple):
+    source: Group
+    target: Group
+
+
+class Matching(NamedTuple):
+    pairs: list[GroupPair]
+    only_in_source: list[Group]
+    only_in_target: list[Group]
+
+
+def match_tensors(source: Side, target: Side, follows_example: bool) -> Matching:
+    """Pairs the sides' tensors. A target that follows an example job may have any keys."""
+    if _is_tied_by_config(source):
+        is_source_tied = True
+        is_target_tied = True
+    else:
+        is_source_tied = _is_tied_by_config(target) and _is_head_equal_to_table(source)
+        is_target_tied = _has_tie(source)  # A file of tensors alone does not show a tie.
+
+    matching = Matching([], _group(source, is_source_tied), _group(target, is_target_tied))
+    if _have_comparable_keys(source, target, follows_example):
+        return _pair_unambiguous(matching, attrgetter("key"))
+    for length in _ENDING_LENGTHS:
+        matching = _pair_unambiguous(matching, partial(_identify_by_ending, length=length))
+    return matching
+
+
+def _pair_unambiguous(matching: Matching, identify: _Identify) -> Matching:
+    """Adds a pair for each identity that exactly one unpaired group has on each side."""
+    source_counts = Counter(identify(group[0]) for group in matching.only_in_source)
+    target_counts = Counter(identify(group[0]) for group in matching.only_in_target)
+    partners = {}
+    only_in_target = []
+    for group in matching.only_in_target:
+        identity = identify(group[0])
+        if source_counts[identity] == 1 and target_counts[identity] == 1:
+            partners[identity] = group
+        else:
+            only_in_target.append(group)
+
+    pairs = list(matching.pairs)
+    only_in_source = []
+    for group in matching.only_in_source:
+        partner = partners.get(identify(group[0]))
+        if partner:
+            pairs.append(GroupPair(group, partner))
+        else:
+            only_in_source.append(group)
+    return Matching(pairs, only_in_source, only_in_target)
+
+
+def _have_comparable_keys(source: Side, target: Side, follows_example: bool) -> bool:
+    """Tells whether a tensor must have the very same key on both sides."""
+    source_keys = {copy.key for copy in source.copies}
+    target_keys = {copy.key for copy in target.copies}
+    if source_keys == target_keys:
+        return True
+    has_pipeline_keys = source.checkpoint.model.has_pipeline_keys
+    if follows_example or has_pipeline_keys != target.checkpoint.model.has_pipeline_keys:
+        return False
+    return has_pipeline_keys or block_stem(source_keys) == block_stem(target_keys)
+
+
+def _identify_by_ending(copy: Copy, length: int | None) -> Hashable:
+    words = _split_key_within_layer(copy)
+    if copy.block is not None:
+        return (copy.block, *words)
+    if length is not None:
+        words = words[-length:]
+    return (len(copy.shape), *words)
+
+
+def _split_key_within_layer(copy: Copy) -> list[str]:
+    """Returns the words of a key that follow its layer's name or number."""
+    words = copy.key.split(".")
+    if copy.layer.shared_name:
+        return words[2:]  # These follow `shared_layers.<name>`.
+    if copy.block is not None or copy.layer.prefix:
+        for position, word in enumerate(words):
+            if word.isdigit():
+                return words[position + 1 :]
+    return words
+
+
+def _group(side: Side, is_tied: bool) -> list[Group]:
+    """Groups a side's copies. If `is_tied`, the output layer joins the word table's group."""
+    tie = _get_tie(side) if is_tied else None
+    # A safetensors file lists the output layer before the table, whose group must exist by then.
+    heads_last = sorted(side.copies, key=lambda copy: _is_tied_head(copy, tie))
     groups: dict[str, Group] = {}
-    # A safetensors file lists lm_head before the table, whose group a tied head is to join.
-    for copy in sorted(side.copies, key=lambda copy: is_tied and _is_tieable_head(copy, side)):
-        groups.setdefault(_owner(copy, groups, side, is_tied), []).append(copy)
+    for copy in heads_last:
+        groups.setdefault(_find_group_key(copy, groups, tie), []).append(copy)
     return list(groups.values())
 
 
-def _is_tieable_head(copy: Copy, side: Side) -> bool:
-    tied = side.family.file.tied if side.family else None
-    return tied is not None and copy.key in (HEAD, tied.head)
-
-
-def _owner(copy: Copy, groups: dict[str, Group], side: Side, is_tied: bool) -> str:
+def _find_group_key(copy: Copy, groups: dict[str, Group], tie: TiedHead | None) -> str:
+    """Returns the key of the group that this copy joins, or its own key to start a new one."""
     if copy.tied_to in groups:
         return copy.tied_to
-    if copy.layer.shared_name and copy.key not in groups:  # A later use may be of another class.
-        ending = "." + copy.key.removeprefix(copy.layer.prefix)
-        earlier = (g[0] for g in groups.values() if g[0].layer.index < copy.layer.index)
-        alike = (c for c in earlier if c.layer.shared_name == copy.layer.shared_name)
-        return next((c.key for c in alike if c.key.endswith(ending)), copy.key)
-    if is_tied and side.family and side.family.file.tied and _is_tieable_head(copy, side):
-        table = ".".join(side.family.file.tied.table.split(".")[-2:])
-        return next((key for key in groups if key.endswith(table)), copy.key)
+    if copy.layer.shared_name and copy.key not in groups:
+        return _find_key_of_first_use(copy, groups)
+    if tie and _is_tied_head(copy, tie):
+        table_ending = ".".join(tie.table.split(".")[-2:])
+        for key in groups:
+            if key.endswith(table_ending):
+                return key
     return copy.key
 
 
-def _is_tied(side: Side) -> bool:
-    """As far as the other side is concerned: a file of tensors alone does not show a tie."""
-    model = side.found.model
+def _find_key_of_first_use(copy: Copy, groups: dict[str, Group]) -> str:
+    """Returns a shared tensor's first key. A later use may be of another class, with other keys."""
+    ending = "." + copy.key.removeprefix(copy.layer.prefix)
+    for group in groups.values():
+        first_use = group[0]
+        is_earlier = first_use.layer.index < copy.layer.index
+        is_same_layer = first_use.layer.shared_name == copy.layer.shared_name
+        if is_earlier and is_same_layer and first_use.key.endswith(ending):
+            return first_use.key
+    return copy.key
+
+
+def _get_tie(side: Side) -> TiedHead | None:
+    """Returns the keys of the word table and the output layer, if the family can tie them."""
+    return side.family.file.tied if side.family else None
+
+
+def _is_tied_head(copy: Copy, tie: TiedHead | None) -> bool:
+    return tie is not None and copy.key in (HEAD, tie.head)
+
+
+def _has_tie(side: Side) -> bool:
+    model = side.checkpoint.model
     return model.has_tied_head or any(layer.shared_name for layer in model.layers)
 
 
 def _is_tied_by_config(side: Side) -> bool:
-    tied = side.family.file.tied if side.family else None
-    config = side.found.model.config or {}
-    return (
-        side.is_pytorch and tied is not None and config.get("tie_word_embeddings", tied.by_default)
-    )
-
-
-def _head_is_the_table(side: Side) -> bool:
-    """A save without a config does not say that it is tied, but its values show it."""
-    tied = side.family.file.tied if side.family else None
-    found = {copy.key: copy.main for copy in side.copies}
-    if tied is None or tied.table not in found or tied.head not in found:
+    """Tells whether this is a PyTorch model whose config ties the output layer to the table."""
+    tie = _get_tie(side)
+    if tie is None or not side.is_pytorch:
         return False
-    return all(map(views.are_equal, found[tied.table], found[tied.head]))
+    config = side.checkpoint.model.config or {}
+    return bool(config.get("tie_word_embeddings", tie.by_default))
 
 
-def _own_key(copy: Copy) -> list[str]:
-    """Without the entry's index, or the block's number."""
-    parts = copy.key.split(".")
-    if copy.layer.shared_name:
-        return parts[2:]
-    if copy.block is not None or copy.layer.prefix:
-        return parts[next((n + 1 for n, part in enumerate(parts) if part.isdigit()), 0) :]
-    return parts
-
-
-def _ending(length: int, copy: Copy) -> Hashable:
-    own = _own_key(copy)
-    if copy.block is not None:
-        return copy.block, *own
-    return len(copy.main[0].shape), *own[-length:]
-
-
-def _identities(source: Side, target: Side, is_like: bool) -> Iterator[Callable[[Copy], Hashable]]:
-    ours, theirs = ({copy.key for copy in side.copies} for side in (source, target))
-    styles = {side.found.model.has_pipeline_keys for side in (source, target)}
-    spell_alike = styles == {True} or (styles == {False} and block_stem(ours) == block_stem(theirs))
-    if ours == theirs or (spell_alike and not is_like):
-        yield lambda copy: copy.key
-    else:
-        yield from (partial(_ending, length) for length in (99, 3, 2, 1))
-
-
-def match(
-    source: Side, target: Side, is_like: bool
-) -> tuple[list[tuple[Group, Group]], list[Group], list[Group]]:
-    """The pairs, then what only the source has, and what only the target has."""
-    is_tied = _is_tied_by_config(source)
-    ours = _groups(source, is_tied or (_is_tied_by_config(target) and _head_is_the_table(source)))
-    theirs = _groups(target, is_tied or _is_tied(source))
-    pairs = []
-    for identity in _identities(source, target, is_like):
-        counts = Counter(identity(group[0]) for group in [*ours, *theirs])
-        partners = {identity(group[0]): group for group in theirs}
-        sure = {i for group in ours if (i := identity(group[0])) in partners and counts[i] == 2}
-        pairs += [(group, partners[i]) for group in ours if (i := identity(group[0])) in sure]
-        ours, theirs = ([g for g in side if identity(g[0]) not in sure] for side in (ours, theirs))
-    return pairs, ours, theirs
+def _is_head_equal_to_table(side: Side) -> bool:
+    """Tells a tie by the values, since a save without a config does not say that it is tied."""
+    tie = _get_tie(side)
+    weights = {copy.key: copy.main_parts for copy in side.copies}
+    if tie is None or tie.table not in weights or tie.head not in weights:
+        return False
+    return all(map(views.are_equal, weights[tie.table], weights[tie.head]))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -18,7 +18,7 @@ from ..model.job import Job
 from ..model.model import Adapter
 from .copies import Copy
 from .findings import Findings
-from .matching import Group
+from .matching import Group, GroupPair
 
 _NEW_NEIGHBOURS = "the tensor names of layers that share a stage for the first time"
 _NAME = re.compile(r"(.+?)_(\d+)(\.[wb]_\d+)(_deepcopy_\d+)*")
@@ -47,7 +47,7 @@ NumbersByStage = list[list[_EntryNumbers]]
 
 
 def check_names(
-    source: Extraction, target: Extraction, pairs: list[tuple[Group, Group]], findings: Findings
+    source: Extraction, target: Extraction, pairs: list[GroupPair], findings: Findings
 ) -> None:
     trained = [(ours, theirs) for ours, theirs in pairs if any(copy.slots for copy in theirs)]
     if _builds_other_classes(source, target, trained):
@@ -69,7 +69,7 @@ def _stem(name: str) -> str:
 
 
 def _builds_other_classes(
-    source: Extraction, target: Extraction, pairs: list[tuple[Group, Group]]
+    source: Extraction, target: Extraction, pairs: Sequence[tuple[Group, Group]]
 ) -> bool:
     old, new = source.job, target.job
     names = [copy.parameter.name for pair in pairs for group in pair for copy in group]

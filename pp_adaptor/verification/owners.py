@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..conventions.keys import each_tensor_once
 from ..conventions.names import is_buffer
 from ..extract import Extraction
+from ..model import steps
 from ..model.model import Adapter, Parameter
 from ..model.sharding import (
     OwnerRule,
@@ -18,6 +19,7 @@ from ..model.sharding import (
     get_owner_rule,
     make_sharding_plan,
 )
+from ..model.steps import find_step
 from .findings import Findings
 from .sharding_rules import Lengths, predict_lengths
 
@@ -36,9 +38,9 @@ def check_owners(target: Extraction, source: Extraction | None, findings: Findin
         if fault is None:
             return
         faults.append(fault)
-    if target.manifest and target.manifest.changes.like:
+    if target.manifest and find_step(target.manifest.list_steps(), steps.FillExample):
         reason = "which sharding rank holds each state, since the target job has decided that"
-        findings.unchecked[reason] = None
+        findings.leave_unchecked(reason)
     else:
         findings.differ(faults[0])
 

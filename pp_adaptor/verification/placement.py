@@ -10,7 +10,9 @@ from ..errors import some
 from ..extract import Extraction
 from ..formats.manifest import MANIFEST, Manifest
 from ..formats.number_lists import parse_numbers
+from ..model import steps
 from ..model.model import LOSS_INDEX, Layer
+from ..model.steps import find_step
 from .findings import Findings
 from .pipeline_cuts import (
     chunk_at_boundaries,
@@ -33,8 +35,8 @@ def check_placement(target: Extraction, source: Extraction | None, findings: Fin
         return
     check = _PlacementCheck(target, manifest, pp, vp, findings)
     check.compare_files_with_claim()
-    if manifest.changes.like:  # The target job has shown its own cuts.
-        return
+    if find_step(manifest.list_steps(), steps.FillExample):
+        return  # The target job has shown its own cuts.
     if manifest.request and manifest.request.segment_method:
         check.compare_with_requested_method(manifest.request.segment_method)
     elif not check.may_have_kept_cuts():
@@ -111,8 +113,8 @@ class _PlacementCheck:
         if source.model.has_pipeline_keys != self.has_pipeline_keys:
             self.compare_with_usual_method(source)
             return
-        if self.manifest.changes.rules:  # They may drop or renumber layers.
-            return
+        if find_step(self.manifest.list_steps(), steps.ApplyRules):
+            return  # Rules may drop or renumber layers.
         if self.is_trainers and self._is_cut_as_trainer():  # Its config may overrule the source.
             return
         stages = {layer.index: layer.stage for layer in _list_own_layers(source)}

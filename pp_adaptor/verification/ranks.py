@@ -1,209 +1,195 @@
-"""Compares per-rank inference weights with the model that they were cut from."""
+"""Compares the per-rank weights that `split` writes for serving with the model they came from.
+
+A server loads one folder for each rank. The family's serving rules say how each of a rank's
+tensors is made: from which weights, cut along which axis, and whether experts are stacked. Each
+rule cuts by one group, such as attn, moe or embed, and each group has its own number of parts.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from math import prod
 
-import numpy as np
-
-from ..conventions import patterns
-from ..errors import NAME_THE_FAMILY, InputError, some
+from ..errors import NAME_THE_FAMILY, InputError, list_some
 from ..extract import Extraction
 from ..families.catalog import family_of
-from ..families.schema import Serving, ServingRule
 from ..formats.json_file import read_json
-from ..formats.manifest_changes import Changes
 from ..layouts import serving
 from ..layouts.common.source import Source
+from ..model import steps
 from ..model.dtypes import FLOATS
+from ..model.steps import find_step
 from ..option_types import MOST_RANKS
 from . import views
-from .arithmetic import dequantised
+from .arithmetic import dequantise_weights
 from .config_kept import list_changed_settings
 from .findings import Findings
 from .provenance import find_conversion
+from .serving_rules import Recipe, collect_recipes, drop_extra_layers
 from .side_files import check_side_files, have_same_bytes, is_for_serving
-from .sizes import same
+from .sizes import compare_tensor
+from .step_list import list_recorded_steps
 from .threads import Threads
 from .views import View
 
-
-@dataclass
-class _RankOutput:
-    rule: ServingRule
-    sources: dict[int, dict[int, View]]
-    """By expert, then by place among the rule's patterns."""
+_CONFIG = "config.json"
 
 
 def compare_ranks(source: Extraction, ranks: serving.RankFolders, findings: Findings) -> None:
-    family, config = family_of(source.model, source.job), source.model.config or {}
+    """Replays the steps of a split, which may dequantise and cast before it cuts."""
+    family = family_of(source.model, source.job)
     if family is None or family.file.serving is None:
         raise InputError(f"{source.storage}: no family has serving rules for it\n{NAME_THE_FAMILY}")
-    first = next(iter(ranks.values()))
-    manifest = serving.manifest_of(first)
-    changes = manifest.changes if manifest else Changes()
-    if changes.dtype:
-        findings.accept(f"lossy: weights are cast to {changes.dtype}")
-    with Threads() as reader:
-        whole = {key: views.stored(reader, p.main_tensor) for key, p in source.model.parameters()}
-        whole = dequantised(whole, config, changes.dtype, findings)
-        outputs = _outputs(
-            _within_layers(whole, family.file.serving, config, findings), family.file.serving
-        )
-        sizes = _sizes(outputs, first, config)
-        check_complete(ranks, max(sizes.values()), findings)
-        for rank, own in ranks.items():
-            with findings.taking(InputError):
-                found = {key: views.stored(reader, t) for key, t in serving.read_rank(own).items()}
-                _compare_keys(own, outputs, found, findings)
-                for key in (key for key in outputs if key in found):
-                    count = sizes.get(outputs[key].rule.by or "", 1)
-                    expected = list(_cut(outputs[key], rank % count, count, config))
-                    _compare(
-                        f"{own}: {key}", outputs[key].rule, expected, found[key], changes, findings
-                    )
-            _compare_side_files(source, own, changes, findings)
+    config = source.model.config or {}
+    first_folder = next(iter(ranks.values()))
+    plan = list_recorded_steps(serving.manifest_of(first_folder))
+    cast = find_step(plan, steps.Cast)
+    if cast:
+        findings.accept(f"lossy: weights are cast to {cast.dtype}")
+
+    with Threads() as threads:
+        weights = {
+            key: views.view_tensor(threads, parameter.main_tensor)
+            for key, parameter in source.model.parameters()
+        }
+        dequantise = find_step(plan, steps.Dequantise)
+        if dequantise:
+            weights = dequantise_weights(weights, config, dequantise.dtype, findings)
+        weights = drop_extra_layers(weights, family.file.serving, config, findings)
+        recipes = collect_recipes(weights, family.file.serving)
+
+        cut = find_step(plan, steps.CutForServing)
+        part_counts = cut.sizes if cut else _infer_part_counts(recipes, first_folder, config)
+        check_complete(ranks, max(part_counts.values(), default=1), findings)
+        check = _RankCheck(recipes, part_counts, config, cast, threads, findings)
+        for rank, folder in ranks.items():
+            with findings.counting_as_difference(InputError):
+                check.compare_tensors(rank, folder)
+            _compare_side_files(source, folder, cast is not None, findings)
 
 
-def _within_layers(
-    whole: dict[str, View], spec: Serving, config: Mapping[str, int], findings: Findings
-) -> dict[str, View]:
-    numbers = {key: found[1] for key in whole if (found := patterns.find(f"{spec.layers}.*", key))}
-    past = {
-        key: None
-        for key, n in numbers.items()
-        if n.isdigit() and int(n) >= config[spec.layer_count]
-    }
-    if past:
-        findings.accept(f"left out of every rank: {some(past)}")
-    return {key: view for key, view in whole.items() if key not in past}
+def check_complete(ranks: serving.RankFolders, least_world_size: int, findings: Findings) -> None:
+    """Reports missing ranks. A node's disk may hold just that node's, but must hold them all."""
+    world_size = least_world_size
+    ranks_per_node = 1
+    for folder in ranks.values():
+        sizes = serving.recorded_sizes(folder)
+        world_size = max(world_size, sizes.get("world_size", 0))
+        ranks_per_node = max(ranks_per_node, sizes.get("ranks_per_node", 1))
+    missing_ranks = [rank for rank in range(min(world_size, MOST_RANKS)) if rank not in ranks]
+
+    lost_ranks = []
+    if not ranks.are_picked:  # A user who names single folders has left the others out.
+        present_nodes = {rank // ranks_per_node for rank in ranks}
+        lost_ranks = [rank for rank in missing_ranks if rank // ranks_per_node in present_nodes]
+    if lost_ranks:
+        findings.differ(f"{_name_folders(lost_ranks)} should be here too")
+    elif missing_ranks:
+        findings.accept(f"not here, so not checked: {_name_folders(missing_ranks)}")
 
 
-def _outputs(whole: Mapping[str, View], spec: Serving) -> dict[str, _RankOutput]:
-    outputs: dict[str, _RankOutput] = {}
-    listed = [
-        (pattern, place, rule) for rule in spec.tensors for place, pattern in enumerate(rule.match)
-    ]
-    for key, view in whole.items():
-        fitting = [
-            (p.count("."), found, place, rule)
-            for p, place, rule in listed
-            if (found := patterns.find_suffix(p, key))
-        ]
-        if not fitting:
-            raise InputError(f"no serving rule covers {key}\nAdd one to a --family file.")
-        for length, found, place, rule in fitting:
-            if length == max(fit[0] for fit in fitting):
-                name = patterns.substitute(found, rule.into) if rule.into else key
-                expert = int(found.groups()[-1]) if rule.stack else 0
-                outputs.setdefault(name, _RankOutput(rule, defaultdict(dict))).sources[expert][
-                    place
-                ] = view
-    return outputs
+def _name_folders(ranks: list[int]) -> str:
+    return list_some(map(serving.folder_name, ranks))
 
 
-def _cut(output: _RankOutput, rank: int, count: int, config: Mapping[str, int]) -> Iterator[View]:
-    """What a rank has: one view, or one for each expert or head."""
-    rule = output.rule
-    axis = 1 if rule.cut == "columns" else 0
-    for _, by_place in sorted(output.sources.items()):
-        parts = [view for _, view in sorted(by_place.items())]
-        shares = [
-            np.array_split(np.arange(view.shape[axis]), count)[rank] for view in parts if rule.cut
-        ]
-        if rule.cut == "heads":
-            widths = [config[key] for key in rule.head_parts]
-            heads = np.split(shares[0].reshape(-1, sum(widths)), np.cumsum(widths), axis=1)[
-                rule.part
-            ]
-            cut = [views.picked(parts[0], 0, rows) for rows in heads]
+def _infer_part_counts(
+    recipes: Mapping[str, Recipe], folder: Source, config: Mapping[str, int]
+) -> dict[str, int]:
+    """Returns how many ways each group was cut, as an old manifest says or the shapes show."""
+    part_counts = {}
+    for name, size in serving.recorded_sizes(folder).items():
+        if "_tp_" in name and size > 0:
+            part_counts[name.removesuffix("_tp_size")] = size
+    if part_counts:
+        return part_counts
+    for key, tensor in serving.read_rank(folder).items():
+        group = recipes[key].rule.by if key in recipes else None
+        if group and group not in part_counts and tensor.size:
+            uncut_views = recipes[key].cut_for_rank(0, 1, config)
+            uncut_size = sum(prod(view.shape) for view in uncut_views)
+            part_counts[group] = max(uncut_size // tensor.size, 1)
+    return part_counts
+
+
+class _RankCheck:
+    """Compares the tensors of one rank after another with their recipes."""
+
+    def __init__(
+        self,
+        recipes: Mapping[str, Recipe],
+        part_counts: Mapping[str, int],
+        config: Mapping[str, int],
+        cast: steps.Cast | None,
+        threads: Threads,
+        findings: Findings,
+    ) -> None:
+        self._recipes = recipes
+        self._part_counts = part_counts
+        self._config = config
+        self._cast = cast
+        self._threads = threads
+        self._findings = findings
+
+    def compare_tensors(self, rank: int, folder: Source) -> None:
+        tensors = serving.read_rank(folder)
+        extra_keys = [key for key in tensors if key not in self._recipes]
+        if extra_keys:
+            self._findings.differ(f"{folder}: it should not have {list_some(extra_keys)}")
+        missing_keys = [key for key in self._recipes if key not in tensors]
+        if missing_keys:
+            self._findings.differ(f"{folder}: it lacks {list_some(missing_keys)}")
+        for key, recipe in self._recipes.items():
+            if key in tensors:
+                actual = views.view_tensor(self._threads, tensors[key])
+                self._compare_tensor(f"{folder}: {key}", recipe, rank, actual)
+
+    def _compare_tensor(self, label: str, recipe: Recipe, rank: int, actual: View) -> None:
+        # A manifest is input like any other, and so may give a count below 1.
+        part_count = max(self._part_counts.get(recipe.rule.by or "", 1), 1)
+        expected = recipe.cut_for_rank(rank % part_count, part_count, self._config)
+        expected = self._apply_cast(expected, actual)
+        if not recipe.is_stacked:
+            compare_tensor(label, expected, [actual], self._findings)
+        elif actual.shape[:1] == (len(expected),):
+            unstacked = [views.select(actual, number) for number in range(len(expected))]
+            compare_tensor(label, expected, unstacked, self._findings)
         else:
-            taken = [views.picked(view, axis, share) for view, share in zip(parts, shares)] or parts
-            cut = [views.joined(taken, 0) if len(taken) > 1 else taken[0]]
-        yield from map(views.turned, cut) if rule.transpose else cut
+            self._findings.differ(
+                f"{label} differs: it is {actual}, and should stack {len(expected)} parts"
+            )
 
-
-def _compare(
-    label: str,
-    rule: ServingRule,
-    expected: list[View],
-    found: View,
-    changes: Changes,
-    findings: Findings,
-) -> None:
-    is_spared = expected[0].dtype == found.dtype == "float32" and not changes.cast_all
-    if changes.dtype and expected[0].dtype in FLOATS and not is_spared:
-        expected = [views.cast(view, changes.dtype) for view in expected]
-    is_stacked = bool(rule.stack or rule.cut == "heads")
-    if is_stacked and found.shape[:1] != (len(expected),):
-        findings.differ(f"{label} differs: it is {found}, and should stack {len(expected)} parts")
-    else:
-        same(
-            label,
-            expected,
-            [views.item(found, n) for n in range(len(expected))] if is_stacked else [found],
-            findings,
-        )
-
-
-def _compare_keys(
-    rank: Source, expected: Mapping[str, object], found: Mapping[str, object], findings: Findings
-) -> None:
-    if extra := [key for key in found if key not in expected]:
-        findings.differ(f"{rank}: it should not have {some(extra)}")
-    if missing := [key for key in expected if key not in found]:
-        findings.differ(f"{rank}: it lacks {some(missing)}")
+    def _apply_cast(self, expected: list[View], actual: View) -> list[View]:
+        """Casts the expected views. Without --cast_all, a float32 weight may stay so."""
+        dtype = expected[0].dtype
+        if self._cast is None or dtype not in FLOATS:
+            return expected
+        if dtype == "float32" and actual.dtype == "float32" and not self._cast.cast_all:
+            return expected
+        return [views.cast(view, self._cast.dtype) for view in expected]
 
 
 def _compare_side_files(
-    source: Extraction, rank: Source, changes: Changes, findings: Findings
+    source: Extraction, folder: Source, is_cast: bool, findings: Findings
 ) -> None:
-    if "config.json" not in rank.files:
-        findings.differ(f"{rank}: it lacks config.json")
+    """Compares what a rank's folder holds besides tensors: the config and the tokenizer."""
+    if _CONFIG not in folder.files:
+        findings.differ(f"{folder}: it lacks {_CONFIG}")
         return
-    conversion = find_conversion(source, rank)
+    conversion = find_conversion(source, folder)
     if conversion is None:  # The model's own script copies the same files, and rewrites the config.
-        for name in filter(is_for_serving, source.storage.files):
-            if name not in rank.files:
-                findings.differ(f"{rank}: it lacks {name}")
-            elif not have_same_bytes(source.storage.files[name], rank.files[name]):
-                findings.differ(f"{rank}: {name} differs")
+        _compare_copied_files(source.storage, folder, findings)
         return
-    check_side_files(source, rank, conversion, None, findings)
-    for key in list_changed_settings(
-        source.model.config or {}, read_json(rank.files["config.json"])
-    ):
-        is_of_a_cast = key.endswith("dtype") or key.startswith("quantization_config")
-        if not (changes.dtype and is_of_a_cast):
-            findings.differ(f"{rank}: the config's {key} differs")
+    check_side_files(source, folder, conversion, None, findings)
+    rank_config = read_json(folder.files[_CONFIG])
+    for key in list_changed_settings(source.model.config or {}, rank_config):
+        is_about_types = key.endswith("dtype") or key.startswith("quantization_config")
+        if not (is_cast and is_about_types):
+            findings.differ(f"{folder}: the config's {key} differs")
 
 
-def check_complete(ranks: serving.RankFolders, world: int, findings: Findings) -> None:
-    """A node's own disk holds just that node's ranks. Part of a node is a fault."""
-    recorded = [serving.recorded_sizes(source) for source in ranks.values()]
-    per_node = max(1, *(sizes.get("ranks_per_node", 1) for sizes in recorded))
-    world = max(world, *(sizes.get("world_size", 0) for sizes in recorded))
-    missing = [rank for rank in range(min(world, MOST_RANKS)) if rank not in ranks]
-    nodes = set() if ranks.are_picked else {rank // per_node for rank in ranks}
-    if lost := [rank for rank in missing if rank // per_node in nodes]:
-        findings.differ(f"{some(map(serving.folder_name, lost))} should be here too")
-    elif missing:
-        findings.accept(f"not here, so not checked: {some(map(serving.folder_name, missing))}")
-
-
-def _sizes(
-    outputs: Mapping[str, _RankOutput], rank: Source, config: Mapping[str, int]
-) -> dict[str, int]:
-    """How many ways each group was cut: as the manifest says, or else as the shapes show."""
-    recorded = serving.recorded_sizes(rank)
-    sizes = {
-        name.removesuffix("_tp_size"): n for name, n in recorded.items() if "_tp_" in name and n > 0
-    }
-    for key, tensor in ({} if sizes else serving.read_rank(rank)).items():
-        if key in outputs and (by := outputs[key].rule.by) and by not in sizes and tensor.size:
-            elements = sum(prod(view.shape) for view in _cut(outputs[key], 0, 1, config))
-            sizes[by] = max(elements // tensor.size, 1)
-    return sizes or {"": 1}
+def _compare_copied_files(source: Source, folder: Source, findings: Findings) -> None:
+    for name in filter(is_for_serving, source.files):
+        if name not in folder.files:
+            findings.differ(f"{folder}: it lacks {name}")
+        elif not have_same_bytes(source.files[name], folder.files[name]):
+            findings.differ(f"{folder}: {name} differs")

@@ -11,9 +11,11 @@ from ..families.catalog import TRANSFORMERS
 from ..formats.manifest import Manifest
 from ..formats.safetensors import read_safetensors
 from ..layouts.huggingface import parse_size
+from ..model import steps
 from ..model.model import Adapter, ServingRanks
 from ..model.request import Request
 from ..model.sharding import Stage3
+from ..model.steps import Step, find_step
 from .findings import Findings
 
 _DEGREES = ("pp", "vp", "mp", "sharding", "dp", "ep")
@@ -90,22 +92,54 @@ def _find_ignored_degrees(manifest: Manifest, request: Request) -> Iterator[tupl
 def _find_ignored_changes(
     target: Extraction, manifest: Manifest, request: Request
 ) -> Iterator[tuple[str, str]]:
-    """The tensors are compared as `changes` says, so that must say what was asked for."""
-    changes = manifest.changes
-    without_it = "was made without it"
-    if request.dtype and request.dtype != changes.dtype:
-        yield f"--dtype {request.dtype}", without_it
-    if request.dst_vocab_size and request.dst_vocab_size != changes.vocab_size:
-        yield f"--dst_vocab_size {request.dst_vocab_size}", without_it
-    for name in ("cast_all", "from_ema", "merge_lora"):
-        if getattr(request, name) and not getattr(changes, name):
-            yield f"--{name}", without_it
-    if request.like and not changes.like:
-        yield "--like", without_it
-    if request.model and not changes.like:
-        yield "--model", without_it
+    """The tensors are compared as the steps say, so those must do what was asked for."""
+    plan = manifest.list_steps()
+    ignored_options = [
+        *_find_options_without_steps(plan, request, manifest.layout),
+        *_find_options_with_other_values(plan, request),
+    ]
+    for option in ignored_options:
+        yield option, "was made without it"
     if request.weights_only and target.model.has_optimizer:
         yield "--weights_only", "has optimizer state"
+
+
+def _find_options_without_steps(plan: list[Step], request: Request, layout: str) -> Iterator[str]:
+    """Yields each option whose step is missing. `step_list.py` adds a missing resize itself."""
+    if request.dtype and not find_step(plan, steps.Cast):
+        yield f"--dtype {request.dtype}"
+    if request.from_ema and not find_step(plan, steps.TakeEma):
+        yield "--from_ema"
+    if request.merge_lora and not find_step(plan, steps.MergeLora):
+        yield "--merge_lora"
+    # PEFT's files have one form, whatever an example shows.
+    if layout != "peft" and not find_step(plan, steps.FillExample):
+        if request.like:
+            yield "--like"
+        if request.model:
+            yield "--model"
+
+
+def _find_options_with_other_values(plan: list[Step], request: Request) -> Iterator[str]:
+    """Yields each option whose value is not the one that its step has."""
+    choice = find_step(plan, steps.ChooseCopies) or steps.ChooseCopies()
+    values_in_steps: dict[str, object] = {
+        "replicas": choice.replicas,
+        "shared_copy": choice.shared_copy,
+    }
+    for step in plan:
+        match step:
+            case steps.Cast():
+                values_in_steps["dtype"] = step.dtype
+                values_in_steps["cast_all"] = step.cast_all
+            case steps.ResizeVocabulary():
+                values_in_steps["dst_vocab_size"] = step.size
+            case steps.MergeLora() | steps.FromPeft() | steps.ToPeft():
+                values_in_steps["lora_alpha"] = step.alpha
+    for name, value in values_in_steps.items():
+        requested = getattr(request, name)
+        if requested and requested != value:
+            yield f"--{name}" if requested is True else f"--{name} {requested}"
 
 
 def _find_ignored_form(target: Extraction, request: Request) -> Iterator[tuple[str, str]]:

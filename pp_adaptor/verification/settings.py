@@ -9,12 +9,12 @@ from typing import Any
 from ..conventions.block_scales import QUANTISATION, block_size
 from ..conventions.patterns import natural
 from ..families.catalog import libraries
-from ..formats.manifest_changes import Changes
 from ..formats.pickle_reader import parse_pickle
 from ..model.model import Adapter, Model, get_lora_settings
+from .expectations import Expectations
 from .findings import Findings
-from .forms import Side
 from .library_settings import flatten_rope, is_library_certain, merge_nested_configs, read_settings
+from .sides import Side
 from .trainer_cuts import CUT_SETTINGS
 
 # These say how a job runs, or how its tensors are stored. The tensors are compared themselves.
@@ -40,17 +40,19 @@ def compare_progress(
             findings.differ(f"the {name} differs: {ours} against {theirs}")
 
 
-def compare_configs(source: Side, target: Side, changes: Changes, findings: Findings) -> None:
-    _compare_scales(source.found.model, target.found.model, findings)
-    if source.found.model.config is None or target.found.model.config is None:
+def compare_configs(source: Side, target: Side, expected: Expectations, findings: Findings) -> None:
+    _compare_scales(source.checkpoint.model, target.checkpoint.model, findings)
+    if source.checkpoint.model.config is None or target.checkpoint.model.config is None:
         return
-    _compare_settings(source, target, changes, findings)
+    _compare_settings(source, target, expected, findings)
     tied = _is_tied(source)
-    if {tied, _is_tied(target)} == {True, False} and not changes.rules:
+    if {tied, _is_tied(target)} == {True, False} and not expected.has_rules:
         findings.differ(f"the config's tie_word_embeddings differs: {tied} against {not tied}")
 
 
-def _compare_settings(source: Side, target: Side, changes: Changes, findings: Findings) -> None:
+def _compare_settings(
+    source: Side, target: Side, expected: Expectations, findings: Findings
+) -> None:
     builders = {side.family and side.family.library.title for side in (source, target)}
     is_translated = source.is_pytorch != target.is_pytorch or len(builders) > 1
     # What the source computes. Unless its library is certain, that may be just what is written.
@@ -61,12 +63,12 @@ def _compare_settings(source: Side, target: Side, changes: Changes, findings: Fi
     written = _read_config(target, is_translated, by_library=False)
     ours = meanings[0]
     # Libraries have different keys. Within one, a key that is lost falls back to a default.
-    keys = ours.keys() & theirs.keys() if is_translated or changes.rules else set(ours)
-    if changes.dtype and block_size(source.found.model.config):  # It must be gone.
+    keys = ours.keys() & theirs.keys() if is_translated or expected.has_rules else set(ours)
+    if expected.dtype and block_size(source.checkpoint.model.config):  # It must be gone.
         keys.add(QUANTISATION)
         for meaning in meanings:
             meaning[QUANTISATION] = None
-    if changes.rules:
+    if expected.has_rules:
         for meaning in meanings:
             meaning |= _with_the_layers_that_are_left(source, meaning)
     unused = set(filter(_is_of_the_exporter, keys - theirs.keys())) if source.is_pytorch else set()
@@ -102,11 +104,15 @@ def _compare_scales(source: Model, target: Model, findings: Findings) -> None:
 
 def _with_the_layers_that_are_left(source: Side, config: dict[str, Any]) -> dict[str, Any]:
     count = config.get("num_hidden_layers")
-    if not isinstance(count, int) or count > len(source.found.job.pipeline.blocks.value):
+    if not isinstance(count, int) or count > len(source.checkpoint.job.pipeline.blocks.value):
         return {}
     blocks = (c for c in source.copies if c.block is not None and c.block < count)
     left = list(dict.fromkeys(c.block for c in sorted(blocks, key=lambda c: natural(c.key))))
-    if source.found.model.has_pipeline_keys or get_lora_settings(source.found.model) or not left:
+    if (
+        source.checkpoint.model.has_pipeline_keys
+        or get_lora_settings(source.checkpoint.model)
+        or not left
+    ):
         return {}
     lists = {k: v for k, v in config.items() if k.endswith(("layer_types", "rope_layers")) and v}
     kept = {key: [value[n] for n in left] for key, value in lists.items() if len(value) == count}
@@ -114,7 +120,7 @@ def _with_the_layers_that_are_left(source: Side, config: dict[str, Any]) -> dict
 
 
 def _is_tied(side: Side) -> bool | None:
-    model = side.found.model
+    model = side.checkpoint.model
     if isinstance(model, Adapter):  # An adapter need not hold the table, which would show a tie.
         return None
     if side.is_pytorch:
@@ -129,7 +135,7 @@ def _is_tied(side: Side) -> bool | None:
 def _read_config(side: Side, is_translated: bool, by_library: bool) -> dict[str, Any]:
     spec = side.family.file.huggingface if side.family and is_translated else None
     if spec is None:
-        return flatten_rope(merge_nested_configs(side.found.model.config or {}))
+        return flatten_rope(merge_nested_configs(side.checkpoint.model.config or {}))
     return read_settings(side, spec, by_library)
 
 

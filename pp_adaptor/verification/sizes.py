@@ -1,8 +1,7 @@
-"""Compares two arrays, and measures how far apart they are."""
+"""Compares a tensor with what it should be, and measures the size of any difference."""
 
 from __future__ import annotations
 
-from itertools import cycle
 from math import prod
 from typing import NamedTuple
 
@@ -10,77 +9,114 @@ import numpy as np
 
 from ..model.dtypes import ITEM_SIZE
 from . import views
-from .findings import Findings, Size
+from .findings import Deviation, Findings
 from .views import NumpyArray, Slices, View
 
 
-class _Pair(NamedTuple):
+class _RankPart(NamedTuple):
+    """A rank part is what one rank has of a tensor, beside what it should have."""
+
     expected: View
     ceiling: View | None
     """Where rounding leaves a choice, every value from the expected one up to this is right."""
-    found: View
+    actual: View
 
-    def nearest_right(self, box: Slices, found: NumpyArray) -> NumpyArray:
-        expected = self.expected.read(box)
+    def read_nearest_right(self, box: Slices, actual_values: NumpyArray) -> NumpyArray:
+        """Returns, for each actual value in the box, the right value that is nearest to it."""
+        expected_values = self.expected.read(box)
         if self.ceiling is None:
-            return expected
-        low, high, value = (a.astype(np.float64) for a in (expected, self.ceiling.read(box), found))
-        is_right = ((low <= value) & (value <= high)) | (np.isnan(low) & np.isnan(value))
-        nearest = np.where(is_right, value, np.where(value > high, high, low))
-        return nearest.astype(found.dtype if is_right.all() else expected.dtype)
+            return expected_values
+        low = expected_values.astype(np.float64)
+        high = self.ceiling.read(box).astype(np.float64)
+        actual = actual_values.astype(np.float64)
+        is_right = (low <= actual) & (actual <= high)
+        is_right |= np.isnan(low) & np.isnan(actual)
+        nearest_bound = np.where(actual > high, high, low)
+        nearest = np.where(is_right, actual, nearest_bound)
+        if is_right.all():
+            return nearest.astype(actual_values.dtype)
+        return nearest.astype(expected_values.dtype)
 
 
-def same(
+def compare_tensor(
     label: str,
     expected: list[View],
-    found: list[View],
+    actual: list[View],
     findings: Findings,
     ceilings: list[View] | None = None,
 ) -> None:
-    """One view stands for every rank. Also notes NaN and infinity, since the bytes are at hand."""
+    """Compares each rank's part of a tensor. A list of one view stands for every rank.
+
+    It also notes NaN and infinity, since the bytes are at hand.
+    """
     findings.tensors += 1
-    ranks = zip(range(max(len(expected), len(found))), cycle(expected), cycle(found))
-    pairs = [_Pair(a, ceilings[n % len(ceilings)] if ceilings else None, b) for n, a, b in ranks]
-    odd = next((pair for pair in pairs if str(pair.expected) != str(pair.found)), None)
-    if odd and any(pair.expected.shape != pair.found.shape for pair in pairs):
-        findings.differ(f"{label} differs: {odd.expected} against {odd.found}")
+    parts = []
+    for rank in range(max(len(expected), len(actual))):
+        ceiling = get_rank_view(ceilings, rank) if ceilings else None
+        parts.append(_RankPart(get_rank_view(expected, rank), ceiling, get_rank_view(actual, rank)))
+
+    type_mismatch = _describe_type_mismatch(parts)
+    if any(part.expected.shape != part.actual.shape for part in parts):
+        findings.differ(f"{label} differs: {type_mismatch}")
         return
-    findings.bytes += sum(prod(p.found.shape) * ITEM_SIZE[p.found.dtype] for p in pairs)
-    if odd or not all(_matches(label, pair, findings) for pair in pairs):
-        types = f"{odd.expected} against {odd.found}" if odd else ""
-        findings.measured(_size(label, pairs), types)
+    findings.bytes += sum(prod(part.actual.shape) * ITEM_SIZE[part.actual.dtype] for part in parts)
+    if type_mismatch or not all(_has_right_bits(label, part, findings) for part in parts):
+        findings.record_deviation(_measure_deviation(label, parts), type_mismatch)
 
 
-def _matches(label: str, pair: _Pair, findings: Findings) -> bool:
-    for box in pair.found.boxes():
-        values = pair.found.read(box)
-        if not views.have_same_bits(pair.nearest_right(box, values), values):
+def get_rank_view(rank_views: list[View], rank: int) -> View:
+    """Returns the view of this rank. A list of one view stands for every rank."""
+    return rank_views[rank % len(rank_views)]
+
+
+def _describe_type_mismatch(parts: list[_RankPart]) -> str:
+    """Describes the first part that has a wrong type or shape. The text is empty if none has."""
+    for part in parts:
+        if str(part.expected) != str(part.actual):
+            return f"{part.expected} against {part.actual}"
+    return ""
+
+
+def _has_right_bits(label: str, part: _RankPart, findings: Findings) -> bool:
+    for box in part.actual.boxes():
+        values = part.actual.read(box)
+        if not views.have_same_bits(part.read_nearest_right(box, values), values):
             return False
-        for kind in views.odd_values(values, pair.found.dtype):
-            findings.odd_values[label, kind] = None
+        for kind in views.find_non_finite(values, part.actual.dtype):
+            findings.non_finite[label, kind] = None
     return True
 
 
-def _size(label: str, pairs: list[_Pair]) -> Size:
-    absolute = relative = 0.0
-    count = 0
-    for pair in pairs:
-        for box in pair.found.boxes():
-            found = pair.found.read(box)
-            expected = pair.nearest_right(box, found)
-            if expected.dtype == found.dtype:
-                differs = views.bits(expected) != views.bits(found)
-            else:
-                differs = _wide(expected) != _wide(found)
-            ours, theirs = _wide(expected[differs]), _wide(found[differs])
+def _measure_deviation(label: str, parts: list[_RankPart]) -> Deviation:
+    absolute = 0.0
+    relative = 0.0
+    differing = 0
+    for part in parts:
+        for box in part.actual.boxes():
+            expected, actual = _read_differing_values(part, box)
             with np.errstate(all="ignore"):
-                gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
-                shares = np.where(np.isinf(gaps), np.inf, gaps / np.maximum(abs(ours), abs(theirs)))
+                gaps = np.nan_to_num(np.abs(expected - actual), nan=np.inf, posinf=np.inf)
+                magnitudes = np.maximum(abs(expected), abs(actual))
+                ratios = np.where(np.isinf(gaps), np.inf, gaps / magnitudes)
             absolute = max(absolute, float(gaps.max(initial=0)))
-            relative = max(relative, float(shares[gaps > 0].max(initial=0)))
-            count += ours.size
-    return Size(label, absolute, relative, count, sum(prod(pair.found.shape) for pair in pairs))
+            relative = max(relative, float(ratios[gaps > 0].max(initial=0)))
+            differing += actual.size
+    elements = sum(prod(part.actual.shape) for part in parts)
+    return Deviation(label, absolute, relative, differing, elements)
 
 
-def _wide(values: NumpyArray) -> NumpyArray:
-    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+def _read_differing_values(part: _RankPart, box: Slices) -> tuple[NumpyArray, NumpyArray]:
+    """Returns the expected and the actual values of the elements that differ, in a wide type."""
+    actual = part.actual.read(box)
+    expected = part.read_nearest_right(box, actual)
+    if expected.dtype == actual.dtype:
+        differs = views.view_as_bits(expected) != views.view_as_bits(actual)
+    else:
+        differs = _widen(expected) != _widen(actual)
+    return _widen(expected[differs]), _widen(actual[differs])
+
+
+def _widen(values: NumpyArray) -> NumpyArray:
+    if np.iscomplexobj(values):
+        return values.astype(np.complex128)
+    return values.astype(np.float64)

@@ -8,24 +8,29 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TypeVar
 
-from ..model.resources import share_of_limit, usable_cpus
+from ..model.resources import cap_by_file_limit, count_usable_cpus
 from ..model.tensor import Tensor
 from ..model.values import Reader, Values
 
-T = TypeVar("T")
-R = TypeVar("R")
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
 MOST_THREADS = 4
-_AHEAD = 256
-"""How many items may wait for a thread."""
+_FILES_PER_THREAD = 64
+"""Each thread needs this much of the process's limit on open files."""
+_BATCH_SIZE = 256
+"""At most this many items wait for a thread at one time."""
 
 
 class Threads:
-    """A few threads, each with its own open files."""
+    """Runs a few threads, and gives each its own open files."""
 
     def __init__(self) -> None:
-        count = share_of_limit(min(usable_cpus(), MOST_THREADS), 64)
-        self._pool, self._own = ThreadPoolExecutor(count), threading.local()
-        self._readers, self._has_ended = ExitStack(), False
+        useful_count = min(count_usable_cpus(), MOST_THREADS)
+        self._pool = ThreadPoolExecutor(cap_by_file_limit(useful_count, _FILES_PER_THREAD))
+        self._per_thread = threading.local()
+        self._readers = ExitStack()
+        self._has_ended = False
 
     def __enter__(self) -> Threads:
         return self
@@ -35,15 +40,16 @@ class Threads:
         self._pool.shutdown(cancel_futures=True)
         self._readers.close()
 
-    def values(self, tensor: Tensor) -> Values:
+    def read_values(self, tensor: Tensor) -> Values:
+        """Reads a tensor through the files of the thread that calls."""
         if self._has_ended:  # Ctrl-C must not wait for the rest of a large tensor.
             raise CancelledError
-        if not hasattr(self._own, "reader"):
-            self._own.reader = self._readers.enter_context(Reader())
-        reader: Reader = self._own.reader
-        return reader.values(tensor)
+        if not hasattr(self._per_thread, "reader"):
+            self._per_thread.reader = self._readers.enter_context(Reader())
+        reader: Reader = self._per_thread.reader
+        return reader.read_values(tensor)
 
-    def map(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-        """In the items' order."""
-        for start in range(0, len(items), _AHEAD):
-            yield from self._pool.map(work, items[start : start + _AHEAD])
+    def map(self, function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+        """Calls the function on the threads, and yields its results in the items' order."""
+        for start in range(0, len(items), _BATCH_SIZE):
+            yield from self._pool.map(function, items[start : start + _BATCH_SIZE])

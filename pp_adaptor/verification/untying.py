@@ -1,4 +1,9 @@
-"""States what a tied source is once its output layer has weights of its own."""
+"""States what a tied source is once its output layer has weights of its own.
+
+A tied model uses its word table as its output layer, which is also called the head. Untying gives
+the head a copy of the table, with the table's optimizer state. A `Spelling` says which keys a
+checkpoint has for the architecture's tensors.
+"""
 
 from __future__ import annotations
 
@@ -8,76 +13,101 @@ from msgspec.structs import replace
 
 from ..conventions.config import TIE, tie_setting
 from ..evidence.family import build_of
+from ..extract import Extraction
 from ..families import word_table
+from ..families.catalog import TRANSFORMERS
 from ..families.spelling import Spelling, plain_keys, spelling_of
-from ..formats.manifest_changes import Changes
 from ..model.model import Layer
 from . import views
 from .copies import Copy
 from .findings import Findings
-from .forms import Side
+from .sides import Side
 
 
-def untie_if_asked(source: Side, target: Side, changes: Changes, findings: Findings) -> None:
-    """Changes the source, if a --config has said that the model is untied."""
-    model = source.found.model
-    is_asked_now = bool(source.found.storage.hints.config) and _says_untied(source)
-    if not (changes.untied_head or (is_asked_now and _says_untied(target))):
-        return
-    job = source.found.job
+def is_untied_by_config_flag(source: Extraction, target: Extraction) -> bool:
+    """Tells whether verify's own --config says that the model is untied, as the target does."""
+    if not source.storage.hints.config:
+        return False
+    return _is_untied_by_config(source) and _is_untied_by_config(target)
+
+
+def untie_if_tied(source: Side, findings: Findings) -> None:
+    model = source.checkpoint.model
+    job = source.checkpoint.job
     spelling = spelling_of(model, job, build_of(model, job))
-    tables = word_table.find_tables(model, spelling, plain_keys(model, job, spelling))
-    if not tables:
+    table_keys = word_table.find_tables(model, spelling, plain_keys(model, job, spelling))
+    if not table_keys:
         return
-    if source.is_pytorch:
-        has_no_head = not word_table.has_head_of_its_own(model, tables[0])
-        needs_head = has_no_head and not word_table.lacks_output_layer(model.config or {})
+    if source.is_pytorch:  # PyTorch saves no key for a tied head.
+        has_head = word_table.has_head_of_its_own(model, table_keys[0])
+        needs_head = not has_head and not word_table.lacks_output_layer(model.config or {})
     else:
-        needs_head = word_table.is_tied(model, spelling, tables)
+        needs_head = word_table.is_tied(model, spelling, table_keys)
     if needs_head:
-        untie_source(source, spelling, tables[0], findings)
+        untie_source(source, spelling, table_keys[0], findings)
     elif source.is_pytorch:
         _declare_untied(source)
 
 
 def untie_source(source: Side, spelling: Spelling, table_key: str, findings: Findings) -> None:
-    """Adds the output layer to the source's copies, and has its config say so."""
-    head_key = spelling.own(spelling.head)
-    table = next(copy for copy in source.copies if copy.key == table_key)
-    old_head = next((copy for copy in source.copies if copy.key == head_key), None)
-    head = dataclasses.replace(
-        table,
-        key=head_key,
-        label=head_key,
-        layer=Layer(source.found.job.pipeline.entry_count.value - 1, table.layer.stage, ()),
-        parameter=replace(table.parameter, key=head_key, name="", tied_to=""),
-        roles=table.roles | (old_head.roles if old_head else {}),
-    )
-    match = spelling.family.match(head_key) if spelling.family else None
-    if match and match.rule.split == "column" and not source.is_pytorch:
-        head = _transpose_copy(head)
-    source.copies = [*(copy for copy in source.copies if copy is not old_head), head]
+    """Adds the output layer at the end of the source's copies, and has its config say so."""
+    table = _find_by_first_key(source.copies, table_key)
+    if table:  # An earlier step may have dropped it.
+        _add_head(source, spelling, table)
     _declare_untied(source)
     findings.accept("the output layer is untied from the word table")
 
 
-def _says_untied(side: Side) -> bool:
-    model = side.found.model
-    if tie_setting(model.config or {}) is not False:
+def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
+    head_key = spelling.own(spelling.head)
+    last_entry = source.checkpoint.job.pipeline.entry_count.value - 1
+    head = dataclasses.replace(
+        table,
+        key=head_key,
+        label=head_key,
+        layer=Layer(last_entry, table.layer.stage, ()),
+        parameter=replace(table.parameter, key=head_key, name="", tied_to=""),
+    )
+    tied_head = _find_by_first_key(source.copies, head_key)
+    if tied_head:
+        head = dataclasses.replace(head, key=tied_head.key, roles=table.roles | tied_head.roles)
+
+    # The table is [vocabulary, hidden], and a head that Paddle splits by columns is the reverse.
+    match = spelling.family.match(head_key) if spelling.family else None
+    if match and match.rule.split == "column" and not source.is_pytorch:
+        head = _transpose_copy(head)
+    source.copies = [copy for copy in source.copies if copy is not tied_head]
+    source.copies.append(head)
+
+
+def _find_by_first_key(copies: list[Copy], key: str) -> Copy | None:
+    """Returns the copy that had this key in the source, whatever a rule has renamed it to."""
+    for copy in copies:
+        if copy.layer.prefix + copy.parameter.key == key:
+            return copy
+    return None
+
+
+def _is_untied_by_config(checkpoint: Extraction) -> bool:
+    if tie_setting(checkpoint.model.config or {}) is not False:
         return False
-    family = build_of(model, side.found.job)
-    return side.is_pytorch or family is None or not family.is_always_tied
+    if checkpoint.job.library.value == TRANSFORMERS:
+        return True
+    family = build_of(checkpoint.model, checkpoint.job)
+    return family is None or not family.is_always_tied
 
 
 def _transpose_copy(copy: Copy) -> Copy:
-    axis = copy.parameter.axis
-    parameter = replace(copy.parameter, axis=None if axis is None else 1 - axis)
-    return dataclasses.replace(copy.changed(views.turned), parameter=parameter)
+    parameter = copy.parameter
+    if parameter.axis is not None:  # The axis that tensor parallelism splits becomes the other.
+        parameter = replace(parameter, axis=1 - parameter.axis)
+    return dataclasses.replace(copy.map_views(views.transpose), parameter=parameter)
 
 
 def _declare_untied(source: Side) -> None:
-    model = source.found.model
-    config = None if model.config is None else model.config | {TIE: False}
+    model = source.checkpoint.model
+    if model.config is not None:
+        model = replace(model, config=model.config | {TIE: False})
     layers = tuple(replace(layer, shared_name="") for layer in model.layers)
-    model = replace(model, config=config, has_tied_head=False, layers=layers)
-    source.found = dataclasses.replace(source.found, model=model)
+    model = replace(model, has_tied_head=False, layers=layers)
+    source.checkpoint = dataclasses.replace(source.checkpoint, model=model)

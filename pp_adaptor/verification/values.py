@@ -1,208 +1,223 @@
-"""Compares the bits of one tensor of the model, in all its copies and with all its state."""
+"""Compares the bits of one tensor of the model, in all its copies and with all its state.
+
+A layer that pipeline stages share has a copy on each of them. A copy holds one tensor for each of
+its roles: the weight, the float32 master weight, the moving average (EMA) and the optimizer's
+slots. A conversion may add state that is blank, and may drop state that training never reached.
+"""
 
 from __future__ import annotations
 
-from copy import copy as shallow_copy
-from dataclasses import dataclass, replace
-from itertools import cycle
+from dataclasses import replace
 
 from ..families.family import Family
-from ..formats.manifest_changes import Changes
-from ..model.dtypes import HALF, QUANTISED
 from ..model.model import EMA, MASTER, WEIGHT
 from . import views
-from .copies import CEILING, ON_RANK, Copy
+from .casts import CastRules, Roles
+from .copies import CEILING, ON_RANK, Copy, describe_role, is_weight
+from .expectations import Expectations
 from .findings import Findings
-from .forms import Side
-from .matching import Group
-from .sizes import same
+from .matching import Group, GroupPair
+from .sides import Side
+from .sizes import compare_tensor, get_rank_view
 from .views import View
 
 
-def spelled(role: str) -> str:
-    return "master weight" if role == MASTER else role
-
-
-def _are_equal(ours: list[View], theirs: list[View]) -> bool:
-    ranks = zip(range(max(len(ours), len(theirs))), cycle(ours), cycle(theirs))
-    return all(views.are_equal(first, second) for _, first, second in ranks)
-
-
-@dataclass
 class ValueCheck:
-    source: Side
-    target_family: Family | None
-    changes: Changes
-    with_state: bool
-    keeps_ema: bool
-    findings: Findings
+    """Compares pairs of tensors. It never changes, so several threads may use it at once."""
 
-    def __post_init__(self) -> None:
-        dtypes = {copy.key: copy.main[0].dtype for copy in self.source.copies}
-        self.is_mixed = not set(HALF).isdisjoint(dtypes.values())
-        self.quantised = {key.rpartition(".")[0] for key, t in dtypes.items() if t in QUANTISED}
-        self.trained = [copy for copy in self.source.copies if copy.slots]
-
-    def findings_of(self, pair: tuple[Group, Group]) -> Findings:
-        """Changes nothing, so that several threads may call it."""
-        own = self._apart()
-        own._compare_groups(*pair)
-        return own.findings
-
-    def _compare_groups(self, ours: Group, theirs: Group) -> None:
-        """Each stage keeps its own copy, or all have the one that training used."""
-        ours, theirs = (
-            _one_a_stage(ours),
-            [theirs[0], *(c for c in theirs[1:] if _is_own(c, theirs))],
-        )
-        if len(ours) == 1 or len(ours) != len(_one_a_stage(theirs)):
-            self._compare_all([self._trained_copy(ours)] * len(theirs), theirs)
-            return
-        stages = {c.layer.stage: own for c, own in zip(_one_a_stage(theirs), ours)}
-        as_own, as_one = self._apart(), self._apart()
-        as_own._compare_all([stages[copy.layer.stage] for copy in theirs], theirs)
-        if as_own.findings.differences:
-            as_one._compare_all([as_one._trained_copy(ours)] * len(theirs), theirs)
-        is_one = as_own.findings.differences and not as_one.findings.differences
-        self.findings.add(as_one.findings if is_one else as_own.findings)
-
-    def _apart(self) -> ValueCheck:
-        own = shallow_copy(self)
-        own.findings = self.findings.blank()
-        return own
-
-    def _trained_copy(self, copies: Group) -> Copy:
-        first = copies[0]
-        if all(_are_equal(first.main, copy.main) for copy in copies[1:]):
-            return next((copy for copy in copies if len(copies) > 1 and copy.has_moved), first)
-        moved = [copy for copy in copies if copy.has_moved]
-        if len(moved) > 1:
-            self.findings.accept(f"lossy: {first.label}: the stages' copies have drifted apart")
-            if self.changes.replicas != "mean":
-                return moved[0]
-            means = {
-                r: list(map(views.mean, zip(*(c.roles[r] for c in moved)))) for r in moved[0].roles
-            }
-            return replace(moved[0], roles=means)
-        self.findings.accept(f"a stage's unused copy of {first.label} is dropped")
-        varied = [copy for copy in copies if not all(map(views.is_constant, copy.main))]
-        candidates = moved or varied or copies
-        return candidates[-1 if self.changes.shared_copy == "last" else 0]
-
-    def _compare_all(self, expected: Group, theirs: Group) -> None:
-        self._compare(theirs[0].label, expected[0], theirs[0])
-        for wanted, later in zip(expected[1:], theirs[1:]):
-            label = f"{later.label} on stage {later.layer.stage}"
-            if wanted is expected[0] and self._was_never_used(later, theirs[0]):
-                self.findings.accept(f"{label} is unused, and only the target has it")
-            elif self.changes.like and not later.slots:  # as the target job itself saves it
-                self._compare(label, wanted, later, with_state=False)
-            else:
-                self._compare(label, wanted, later)
-
-    def _was_never_used(self, later: Copy, first: Copy) -> bool:
-        """Only a job's own save has such a copy. A conversion gives every stage the trained one."""
-        is_idle = not self.changes.is_conversion and bool(first.slots) and not later.has_moved
-        return is_idle and not _are_equal(first.main, later.main)
-
-    def _compare(self, label: str, ours: Copy, theirs: Copy, with_state: bool = True) -> None:
-        expected = self._cast(ours, theirs)
-        ceilings = {WEIGHT: expected.pop(CEILING, None)}
-        ranks = [
-            [role for role in roles if role.startswith(ON_RANK)]
-            for roles in (expected, theirs.roles)
-        ]
-        if ranks[0] != ranks[1] and WEIGHT in expected:
-            expected = {role: parts for role, parts in expected.items() if role not in ranks[0]}
-            expected |= dict.fromkeys(ranks[1], expected[WEIGHT])
-        for role in sorted(expected.keys() | theirs.roles.keys()):
-            if not (role.startswith(WEIGHT) or (self.with_state and with_state)):
-                continue
-            if role not in expected:
-                self._check_added(label, role, expected, ours, theirs)
-            elif role in theirs.roles:
-                pair = expected[role], theirs.roles[role]
-                same(f"{label}: {spelled(role)}", *pair, self.findings, ceilings.get(role))
-            elif role == EMA and not self.keeps_ema:
-                self.findings.accept("lossy: the EMA state was left out")
-            elif ours.slots and not theirs.slots and not ours.has_moved:
-                self.findings.accept(f"{label}: its zero slots are dropped")
-            else:
-                self.findings.differ(f"{label}: the target lacks its {spelled(role)}")
-        self._check_overflow(f"{label}: {WEIGHT}", ours)
-
-    def _cast(self, ours: Copy, theirs: Copy) -> dict[str, list[View]]:
-        dtype, roles = self.changes.dtype, dict(ours.roles)
-        if self._is_widened_router(ours, theirs):
-            self.findings.accept("routers are widened to float32, which changes no value")
-            return {role: [views.cast(v, "float32") for v in own] for role, own in roles.items()}
-        if dtype is None or WEIGHT not in roles or self._may_stay(ours, theirs):
-            return roles
-        exact = roles.pop(MASTER, roles[WEIGHT])
-        roles[WEIGHT] = exact
-        for role in [role for role in roles if role.startswith(WEIGHT)]:
-            roles[role] = [views.cast(view, dtype) for view in roles[role]]
-        if dtype in HALF:
-            self.findings.accept(f"lossy: weights are rounded to {dtype}")
-            if ours.slots or MASTER in ours.roles:
-                roles[MASTER] = [views.cast(view, "float32") for view in exact]
-        return roles
-
-    def _is_widened_router(self, ours: Copy, theirs: Copy) -> bool:
-        is_wider = ours.main[0].dtype in HALF and theirs.main[0].dtype == "float32"
-        if not (is_wider and self.source.is_pytorch and self.target_family):
-            return False
-        # The target's library decides which tensors it keeps in float32.
-        match = self.target_family.match(theirs.key)
-        return match is not None and match.rule.float32
-
-    def _may_stay(self, ours: Copy, theirs: Copy) -> bool:
-        """Whether a cast leaves this tensor alone."""
-        old, family = ours.main[0].dtype, self.source.family
-        is_scale = ours.key.rpartition(".")[0] in self.quantised and not ours.key.endswith("bias")
-        if not old.endswith(("16", "32", "64")) or "float" not in old or is_scale:
-            return True
-        found = family.match(ours.key) if family else None
-        names = ours.parameter.name + theirs.parameter.name + (found.rule.name if found else "")
-        is_wide = self.is_mixed or "_norm" in names or bool(found and found.rule.float32)
-        return old == theirs.main[0].dtype == "float32" and is_wide and not self.changes.cast_all
-
-    def _check_overflow(self, label: str, ours: Copy) -> None:
-        if self.changes.dtype and (label, "infinity") in self.findings.odd_values:
-            blocks = ((view.read(box), view.dtype) for view in ours.main for box in view.boxes())
-            if not any("infinity" in views.odd_values(*block) for block in blocks):
-                self.findings.differ(f"{label} overflows to infinity in {self.changes.dtype}")
-
-    def _check_added(
-        self, label: str, role: str, expected: dict[str, list[View]], ours: Copy, theirs: Copy
+    def __init__(
+        self,
+        source: Side,
+        target_family: Family | None,
+        expected: Expectations,
+        compares_state: bool,
     ) -> None:
-        added = theirs.roles[role]
-        if role == MASTER and WEIGHT in expected:
-            origins = (ours.roles[WEIGHT], expected[WEIGHT])
-            is_harmless = any(
-                _are_equal([views.cast(v, "float32") for v in o], added) for o in origins
-            )
-        elif role == WEIGHT or ours.slots:
-            is_harmless = False
-        elif theirs.is_elementwise(role):
-            is_harmless = all(map(views.is_zero, added))
-        else:  # The beta powers of another parameter.
-            others = (copy.roles[role] for copy in self.trained if role in copy.roles)
-            is_harmless = any(_are_equal(other[:1], added) for other in others)
-        if not is_harmless:
-            self.findings.differ(
-                f"{label}: only the target has a {spelled(role)}, and it is not blank"
-            )
-        elif role == MASTER and ours.slots:
-            self.findings.accept("master weights were added, equal to the weights")
+        self._expected = expected
+        self._compares_state = compares_state
+        self._casts = CastRules(source, target_family, expected)
+        self._copies_with_slots = [copy for copy in source.copies if copy.slots]
+
+    def compare_pair(self, pair: GroupPair, findings: Findings) -> None:
+        """Compares a tensor's copies. Each stage keeps its own, or all have the trained one."""
+        source_copies = _keep_first_of_each_stage(pair.source)
+        target_copies = _drop_aliases(pair.target)
+        target_stages = [copy.layer.stage for copy in _keep_first_of_each_stage(target_copies)]
+        if len(source_copies) == 1 or len(source_copies) != len(target_stages):
+            self._compare_with_trained_copy(source_copies, target_copies, findings)
+            return
+
+        source_by_stage = dict(zip(target_stages, source_copies))
+        origins = [source_by_stage[copy.layer.stage] for copy in target_copies]
+        stage_by_stage = findings.make_blank()
+        self._compare_copies(origins, target_copies, stage_by_stage)
+        if stage_by_stage.differences:
+            with_trained_copy = findings.make_blank()
+            self._compare_with_trained_copy(source_copies, target_copies, with_trained_copy)
+            if not with_trained_copy.differences:
+                findings.add(with_trained_copy)
+                return
+        findings.add(stage_by_stage)
+
+    def _compare_with_trained_copy(
+        self, source_copies: Group, target_copies: Group, findings: Findings
+    ) -> None:
+        trained_copy = self._choose_trained_copy(source_copies, findings)
+        self._compare_copies([trained_copy] * len(target_copies), target_copies, findings)
+
+    def _choose_trained_copy(self, copies: Group, findings: Findings) -> Copy:
+        """Returns the copy that a conversion keeps, where it keeps one for all stages."""
+        first = copies[0]
+        if len(copies) == 1:
+            return first
+        trained_copies = [copy for copy in copies if copy.has_been_trained()]
+        if all(_are_equal(first.main_parts, copy.main_parts) for copy in copies[1:]):
+            return trained_copies[0] if trained_copies else first
+        if len(trained_copies) > 1:
+            findings.accept(f"lossy: {first.label}: the stages' copies have drifted apart")
+            if self._expected.averages_copies:
+                return _average_copies(trained_copies)
+            return trained_copies[0]
+
+        findings.accept(f"a stage's unused copy of {first.label} is dropped")
+        if trained_copies:
+            return trained_copies[0]
+        # With no state to tell by, a copy that still has its constant start is the unused one.
+        candidates = [copy for copy in copies if not _is_constant(copy)] or copies
+        return candidates[-1] if self._expected.takes_last_stage else candidates[0]
+
+    def _compare_copies(self, origins: Group, target_copies: Group, findings: Findings) -> None:
+        """Compares each of the target's copies with the source's copy at the same position."""
+        first = target_copies[0]
+        self._compare_copy(first.label, origins[0], first, self._compares_state, findings)
+        for origin, later in zip(origins[1:], target_copies[1:]):
+            label = f"{later.label} on stage {later.layer.stage}"
+            if origin is origins[0] and self._is_unused_copy(later, first):
+                findings.accept(f"{label} is unused, and only the target has it")
+                continue
+            # An example job may save a shared layer's state on its first stage alone.
+            may_lack_state = self._expected.follows_example and not later.slots
+            compares_state = self._compares_state and not may_lack_state
+            self._compare_copy(label, origin, later, compares_state, findings)
+
+    def _is_unused_copy(self, later: Copy, first: Copy) -> bool:
+        """Tells whether training never reached a later stage's copy, in a job's own save."""
+        if self._expected.has_only_trained_copies or not first.slots or later.has_been_trained():
+            return False
+        return not _are_equal(first.main_parts, later.main_parts)
+
+    def _compare_copy(
+        self, label: str, source: Copy, target: Copy, compares_state: bool, findings: Findings
+    ) -> None:
+        expected_roles = self._casts.predict_roles(source, target, findings)
+        weight_ceiling = expected_roles.pop(CEILING, None)
+        expected_roles = _follow_sharding_ranks(expected_roles, target)
+        for role in sorted(expected_roles.keys() | target.roles.keys()):
+            if not (compares_state or is_weight(role)):
+                continue
+            if role not in expected_roles:
+                is_blank = self._is_blank(role, expected_roles, source, target)
+                _report_added_role(label, role, is_blank, source, findings)
+            elif role not in target.roles:
+                self._report_missing_role(label, role, source, target, findings)
+            else:
+                ceiling = weight_ceiling if role == WEIGHT else None
+                role_label = f"{label}: {describe_role(role)}"
+                compare_tensor(
+                    role_label, expected_roles[role], target.roles[role], findings, ceiling
+                )
+        self._check_overflow(f"{label}: {WEIGHT}", source, findings)
+
+    def _report_missing_role(
+        self, label: str, role: str, source: Copy, target: Copy, findings: Findings
+    ) -> None:
+        if role == EMA and self._expected.drops_ema:
+            findings.accept("lossy: the EMA state was left out")
+        elif source.slots and not target.slots and not source.has_been_trained():
+            findings.accept(f"{label}: its zero slots are dropped")
         else:
-            self.findings.accept(f"{label}: zero slots were added")
+            findings.differ(f"{label}: the target lacks its {describe_role(role)}")
+
+    def _is_blank(self, role: str, expected_roles: Roles, source: Copy, target: Copy) -> bool:
+        """Tells whether a tensor that only the target has is what a job would start it as."""
+        added_parts = target.roles[role]
+        if role == MASTER and WEIGHT in expected_roles:
+            # A master weight may be taken from before a cast or from after it.
+            for weight_parts in (source.roles[WEIGHT], expected_roles[WEIGHT]):
+                widened_parts = [views.cast(part, "float32") for part in weight_parts]
+                if _are_equal(widened_parts, added_parts):
+                    return True
+            return False
+        if role == WEIGHT or source.slots:
+            return False
+        if target.is_elementwise(role):
+            return all(map(views.is_zero, added_parts))
+        # A beta power counts the steps, so an added one must be that of some other parameter.
+        others = (copy.roles[role] for copy in self._copies_with_slots if role in copy.roles)
+        return any(_are_equal(parts[:1], added_parts) for parts in others)
+
+    def _check_overflow(self, label: str, source: Copy, findings: Findings) -> None:
+        """Reports an infinity that a cast has made of a finite weight."""
+        dtype = self._expected.dtype
+        if dtype is None or (label, "infinity") not in findings.non_finite:
+            return
+        if "infinity" not in views.scan_for_non_finite(source.main_parts):
+            findings.differ(f"{label} overflows to infinity in {dtype}")
 
 
-def _one_a_stage(group: Group) -> Group:
-    return list({copy.layer.stage: copy for copy in reversed(group)}.values())[::-1]
+def _report_added_role(
+    label: str, role: str, is_blank: bool, source: Copy, findings: Findings
+) -> None:
+    if not is_blank:
+        findings.differ(
+            f"{label}: only the target has a {describe_role(role)}, and it is not blank"
+        )
+    elif role == MASTER and source.slots:
+        findings.accept("master weights were added, equal to the weights")
+    else:
+        findings.accept(f"{label}: zero slots were added")
 
 
-def _is_own(copy: Copy, group: Group) -> bool:
-    """Whether it has bytes of its own in the files."""
-    return copy.parameter.state != group[0].parameter.state
+def _follow_sharding_ranks(expected_roles: Roles, target: Copy) -> Roles:
+    """Expects the weight itself on each of the target's sharding ranks, if the ranks change."""
+    source_ranks = [role for role in expected_roles if role.startswith(ON_RANK)]
+    target_ranks = [role for role in target.roles if role.startswith(ON_RANK)]
+    if source_ranks == target_ranks or WEIGHT not in expected_roles:
+        return expected_roles
+    roles = {role: parts for role, parts in expected_roles.items() if role not in source_ranks}
+    for role in target_ranks:
+        roles[role] = expected_roles[WEIGHT]
+    return roles
+
+
+def _keep_first_of_each_stage(group: Group) -> Group:
+    first_copies: dict[int, Copy] = {}
+    for copy in group:
+        first_copies.setdefault(copy.layer.stage, copy)
+    return list(first_copies.values())
+
+
+def _drop_aliases(group: Group) -> Group:
+    """Leaves out each later copy that is the first one's very bytes in the files."""
+    first, *later_copies = group
+    separate_copies = [c for c in later_copies if c.parameter.state != first.parameter.state]
+    return [first, *separate_copies]
+
+
+def _average_copies(copies: Group) -> Copy:
+    roles = {}
+    for role in copies[0].roles:
+        parts_by_rank = zip(*(copy.roles[role] for copy in copies))
+        roles[role] = [views.average(parts) for parts in parts_by_rank]
+    return replace(copies[0], roles=roles)
+
+
+def _is_constant(copy: Copy) -> bool:
+    return all(map(views.is_constant, copy.main_parts))
+
+
+def _are_equal(first_parts: list[View], second_parts: list[View]) -> bool:
+    """Compares two tensors rank by rank. A list of one view stands for every rank."""
+    for rank in range(max(len(first_parts), len(second_parts))):
+        if not views.are_equal(get_rank_view(first_parts, rank), get_rank_view(second_parts, rank)):
+            return False
+    return True

@@ -1,29 +1,41 @@
-"""Arrays that are read a block at a time, and the few NumPy steps that verify applies to them.
+"""Arrays that are read a box at a time, and the few NumPy steps that verify applies to them.
 
-The converter works out where bytes lie. This computes on the values themselves.
+The converter works out where bytes lie. verify computes on the values themselves, so that the two
+cannot share a mistake. A box is one slice for each axis. Making a view reads nothing, and a tensor
+of any size is compared in the memory of a few boxes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..model.boxes import Shape, bounded_boxes
+from ..model.boxes import Shape, split_into_boxes
 from ..model.tensor import Tensor
-from ..model.values import numpy_dtype
+from ..model.values import find_numpy_dtype
 from .threads import Threads
 
-BLOCK_ELEMENTS = 1 << 20
 Slices = tuple[slice, ...]
 NumpyArray = NDArray[Any]
+
+BLOCK_ELEMENTS = 1 << 20
+"""A box has at most this many elements."""
+_MOST_READ_PER_ELEMENT = 4
+"""`take` reads a whole span at once if that is less than this many times what it needs."""
+_STRIP_COLUMNS = 256
+"""This many columns of a transposed box fit the processor's cache."""
+_EXPONENT_MASKS = {"bfloat16": 0x7F80, "float16": 0x7C00}
+"""A value with all of these bits set is NaN or infinite."""
 
 
 @dataclass(frozen=True)
 class View:
+    """A view is an array whose values `read` fetches or computes, for any box of it."""
+
     dtype: str
     shape: Shape
     read: Callable[[Slices], NumpyArray]
@@ -32,136 +44,140 @@ class View:
         return f"{self.dtype}{list(self.shape)}"
 
     def boxes(self) -> Iterator[Slices]:
-        for corner, extent in bounded_boxes(self.shape, BLOCK_ELEMENTS):
+        """Yields boxes of a bounded size that cover the view."""
+        for corner, extent in split_into_boxes(self.shape, BLOCK_ELEMENTS):
             yield tuple(slice(start, start + length) for start, length in zip(corner, extent))
 
 
-def _with(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
-    return *items[:axis], item, *items[axis + 1 :]
-
-
-def stored(reader: Threads, tensor: Tensor) -> View:
+def view_tensor(threads: Threads, tensor: Tensor) -> View:
     def read(box: Slices) -> NumpyArray:
-        corner, extent = tuple(s.start for s in box), tuple(s.stop - s.start for s in box)
-        return reader.values(tensor.box((corner, extent)))
+        corner = tuple(span.start for span in box)
+        return threads.read_values(tensor.slice_box((corner, _measure_box(box))))
 
     return View(tensor.dtype, tensor.shape, read)
 
 
-def joined(parts: Sequence[View], axis: int) -> View:
+def make_zeros(dtype: str, shape: Shape) -> View:
+    def read(box: Slices) -> NumpyArray:
+        return np.zeros(_measure_box(box), find_numpy_dtype(dtype))
+
+    return View(dtype, shape, read)
+
+
+def concatenate(parts: Sequence[View], axis: int) -> View:
     ends = np.cumsum([part.shape[axis] for part in parts]).tolist()
 
     def read(box: Slices) -> NumpyArray:
-        found = []
+        pieces = []
         for part, end in zip(parts, ends):
             start = end - part.shape[axis]
-            low, high = max(box[axis].start, start), min(box[axis].stop, end)
+            low = max(box[axis].start, start)
+            high = min(box[axis].stop, end)
             if low < high:
-                found.append(part.read(_with(box, axis, slice(low - start, high - start))))
-        return found[0] if len(found) == 1 else np.concatenate(found, axis)
+                span_in_part = slice(low - start, high - start)
+                pieces.append(part.read(_replace_at(box, axis, span_in_part)))
+        return _join_pieces(pieces, axis)
 
-    return View(parts[0].dtype, _with(parts[0].shape, axis, ends[-1]), read)
-
-
-def picked(view: View, axis: int, indices: NumpyArray) -> View:
-    """As np.take. Reads only the runs that it needs, unless they lie close together."""
-
-    def read(box: Slices) -> NumpyArray:
-        wanted = indices[box[axis]]
-        is_dense = wanted.max() - wanted.min() < 4 * len(wanted)
-        runs = [wanted] if is_dense else np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-        spans = ((run, slice(int(run.min()), int(run.max()) + 1)) for run in runs)
-        found = [view.read(_with(box, axis, s)).take(run - s.start, axis) for run, s in spans]
-        return found[0] if len(found) == 1 else np.concatenate(found, axis)
-
-    return View(view.dtype, _with(view.shape, axis, len(indices)), read)
+    return View(parts[0].dtype, _replace_at(parts[0].shape, axis, ends[-1]), read)
 
 
-def resized(view: View, axis: int, length: int) -> View:
-    if length <= view.shape[axis]:
-        return View(view.dtype, _with(view.shape, axis, length), view.read)
+def stack(matrices: Sequence[View]) -> View:
+    """Returns the views stacked along a new first axis."""
 
-    padding = zeros(view.dtype, _with(view.shape, axis, length - view.shape[axis]))
-    return joined([view, padding], axis)
-
-
-def turned(view: View) -> View:
-    """With its last two axes swapped. A vector stays as it is."""
-    if len(view.shape) < 2:
-        return view
-    shape = (*view.shape[:-2], view.shape[-1], view.shape[-2])
-    return View(view.dtype, shape, lambda b: view.read((*b[:-2], b[-1], b[-2])).swapaxes(-1, -2))
-
-
-def with_last_axes_merged(view: View) -> View:
-    if len(view.shape) < 2:
-        return view
-    width = view.shape[-1]
-
-    def read(box: Slices) -> NumpyArray:
-        first, last = box[-1].start // width, (box[-1].stop - 1) // width
-        rows = view.read((*box[:-1], slice(first, last + 1), slice(0, width)))
-        flat = rows.reshape(*rows.shape[:-2], -1)
-        return flat[..., box[-1].start - first * width : box[-1].stop - first * width]
-
-    return View(view.dtype, (*view.shape[:-2], view.shape[-2] * width), read)
-
-
-def item(view: View, index: int) -> View:
-    """As view[index]."""
-    return View(view.dtype, view.shape[1:], lambda b: view.read((slice(index, index + 1), *b))[0])
-
-
-def zeros(dtype: str, shape: Shape) -> View:
-    return View(dtype, shape, lambda b: np.zeros([s.stop - s.start for s in b], numpy_dtype(dtype)))
-
-
-def stacked(matrices: Sequence[View]) -> View:
     def read(box: Slices) -> NumpyArray:
         return np.stack([matrix.read(box[1:]) for matrix in matrices[box[0]]])
 
     return View(matrices[0].dtype, (len(matrices), *matrices[0].shape), read)
 
 
+def select(view: View, index: int) -> View:
+    """Returns what `view[index]` would, which lacks the first axis."""
+
+    def read(box: Slices) -> NumpyArray:
+        stack_of_one = view.read((slice(index, index + 1), *box))
+        return np.asarray(stack_of_one[0])
+
+    return View(view.dtype, view.shape[1:], read)
+
+
+def take(view: View, axis: int, indices: NumpyArray) -> View:
+    """Returns what `np.take` would. It reads only the runs it needs, unless they lie close."""
+
+    def read(box: Slices) -> NumpyArray:
+        pieces = []
+        for run in _split_into_runs(indices[box[axis]]):
+            span = slice(int(run.min()), int(run.max()) + 1)
+            values = view.read(_replace_at(box, axis, span))
+            pieces.append(values.take(run - span.start, axis))
+        return _join_pieces(pieces, axis)
+
+    return View(view.dtype, _replace_at(view.shape, axis, len(indices)), read)
+
+
+def resize_axis(view: View, axis: int, length: int) -> View:
+    """Returns the view trimmed to this length along an axis, or padded to it with zeros."""
+    if length <= view.shape[axis]:
+        return View(view.dtype, _replace_at(view.shape, axis, length), view.read)
+    padding_shape = _replace_at(view.shape, axis, length - view.shape[axis])
+    return concatenate([view, make_zeros(view.dtype, padding_shape)], axis)
+
+
+def transpose(view: View) -> View:
+    """Returns the view with its last two axes swapped. A vector stays as it is."""
+    if len(view.shape) < 2:
+        return view
+
+    def read(box: Slices) -> NumpyArray:
+        return view.read(_swap_last_two(box)).swapaxes(-1, -2)
+
+    return View(view.dtype, _swap_last_two(view.shape), read)
+
+
+def merge_last_axes(view: View) -> View:
+    """Returns the view with its last two axes flattened into one. A vector stays as it is."""
+    if len(view.shape) < 2:
+        return view
+    *outer_shape, row_count, width = view.shape
+
+    def read(box: Slices) -> NumpyArray:
+        span = box[-1]
+        first_row = span.start // width
+        last_row = (span.stop - 1) // width
+        rows = view.read((*box[:-1], slice(first_row, last_row + 1), slice(0, width)))
+        flat_rows = rows.reshape(*rows.shape[:-2], -1)
+        skipped = first_row * width
+        return flat_rows[..., span.start - skipped : span.stop - skipped]
+
+    return View(view.dtype, (*outer_shape, row_count * width), read)
+
+
 def cast(view: View, dtype: str) -> View:
+    if view.dtype == dtype:
+        return view
+
     def read(box: Slices) -> NumpyArray:
         with np.errstate(all="ignore"):
-            return view.read(box).astype(numpy_dtype(dtype))
+            return view.read(box).astype(find_numpy_dtype(dtype))
 
-    return view if view.dtype == dtype else View(dtype, view.shape, read)
+    return View(dtype, view.shape, read)
 
 
-def mean(views: Sequence[View]) -> View:
+def average(views: Sequence[View]) -> View:
+    """Returns the elementwise mean, which is worked out in float64 and rounded once."""
+
     def read(box: Slices) -> NumpyArray:
         return np.asarray(sum(view.read(box).astype(np.float64) / len(views) for view in views))
 
     return cast(View("float64", views[0].shape, read), views[0].dtype)
 
 
-def bits(values: NumpyArray) -> NumpyArray:
-    size = values.dtype.itemsize
-    return values.view(f"u{size}" if size <= 8 else f"V{size}")
-
-
-def have_same_bits(first: NumpyArray, second: NumpyArray) -> bool:
-    if (first.shape, first.itemsize) != (second.shape, second.itemsize):
-        return False
-    first, second = bits(first), bits(second)
-    if first.flags.c_contiguous and second.flags.c_contiguous and first.nbytes % 8 == 0:
-        first, second = (side.reshape(-1).view(np.uint64) for side in (first, second))
-    if first.ndim < 2 or first.strides[-1] == second.strides[-1]:
-        return np.array_equal(first, second)
-    # One of them is turned, and only a narrow strip of it fits the processor's cache.
-    strips = (slice(start, start + 256) for start in range(0, first.shape[-1], 256))
-    return all(np.array_equal(first[..., strip], second[..., strip]) for strip in strips)
-
-
 def are_equal(first: View, second: View) -> bool:
+    """Tells whether two views have the same type, shape and bits."""
     if first is second:
         return True
-    return str(first) == str(second) and all(
-        have_same_bits(first.read(box), second.read(box)) for box in first.boxes()
-    )
+    if first.dtype != second.dtype or first.shape != second.shape:
+        return False
+    return all(have_same_bits(first.read(box), second.read(box)) for box in first.boxes())
 
 
 def is_zero(view: View) -> bool:
@@ -169,18 +185,88 @@ def is_zero(view: View) -> bool:
 
 
 def is_constant(view: View) -> bool:
-    corner = tuple(slice(0, 1) for _ in view.shape)
-    return all((view.read(box) == view.read(corner)).all() for box in view.boxes())
+    first_element = tuple(slice(0, 1) for _ in view.shape)
+    return all((view.read(box) == view.read(first_element)).all() for box in view.boxes())
 
 
-def odd_values(values: NumpyArray, dtype: str) -> set[str]:
-    """Which of NaN and infinity occur."""
-    exponent = {"bfloat16": 0x7F80, "float16": 0x7C00}.get(dtype)
-    if "float" not in dtype or (exponent and not (bits(values) & exponent == exponent).any()):
-        return set()  # The bits of a half type are far quicker to test than its values.
+def view_as_bits(values: NumpyArray) -> NumpyArray:
+    """Returns the values as unsigned integers, under which NaN equals itself and -0 is not 0."""
+    size = values.dtype.itemsize
+    if size > 8:  # NumPy has no integer this wide.
+        return values.view(f"V{size}")
+    return values.view(f"u{size}")
+
+
+def have_same_bits(first: NumpyArray, second: NumpyArray) -> bool:
+    if first.shape != second.shape or first.itemsize != second.itemsize:
+        return False
+    first = view_as_bits(first)
+    second = view_as_bits(second)
+    are_contiguous = first.flags.c_contiguous and second.flags.c_contiguous
+    if are_contiguous and first.nbytes % 8 == 0:  # Eight bytes at a time are quicker.
+        first = first.reshape(-1).view(np.uint64)
+        second = second.reshape(-1).view(np.uint64)
+    if first.ndim < 2 or first.strides[-1] == second.strides[-1]:
+        return np.array_equal(first, second)
+
+    # One of them is transposed, and only a narrow strip of it fits the processor's cache.
+    for start in range(0, first.shape[-1], _STRIP_COLUMNS):
+        strip = slice(start, start + _STRIP_COLUMNS)
+        if not np.array_equal(first[..., strip], second[..., strip]):
+            return False
+    return True
+
+
+def find_non_finite(values: NumpyArray, dtype: str) -> set[str]:
+    """Returns which of "NaN" and "infinity" occur among the values."""
+    if "float" not in dtype:
+        return set()
+    mask = _EXPONENT_MASKS.get(dtype)
+    if mask:  # The bits of a half type are far quicker to test than its values.
+        exponents = view_as_bits(values) & mask
+        if not (exponents == mask).any():
+            return set()
+    kinds = set()
     with np.errstate(all="ignore"):
         if np.isfinite(values).all():
             return set()
-        return {
-            name for name, test in (("NaN", np.isnan), ("infinity", np.isinf)) if test(values).any()
-        }
+        if np.isnan(values).any():
+            kinds.add("NaN")
+        if np.isinf(values).any():
+            kinds.add("infinity")
+    return kinds
+
+
+def scan_for_non_finite(views: Iterable[View]) -> set[str]:
+    """Reads the views in full, and returns which of "NaN" and "infinity" occur in them."""
+    kinds = set()
+    for view in views:
+        for box in view.boxes():
+            kinds |= find_non_finite(view.read(box), view.dtype)
+    return kinds
+
+
+def _split_into_runs(indices: NumpyArray) -> list[NumpyArray]:
+    """Returns groups of indices that are each worth one read."""
+    if indices.max() - indices.min() < _MOST_READ_PER_ELEMENT * len(indices):
+        return [indices]
+    run_starts = np.flatnonzero(np.diff(indices) != 1) + 1
+    return np.split(indices, run_starts)
+
+
+def _join_pieces(pieces: list[NumpyArray], axis: int) -> NumpyArray:
+    if len(pieces) == 1:  # np.concatenate would copy it.
+        return pieces[0]
+    return np.concatenate(pieces, axis)
+
+
+def _measure_box(box: Slices) -> Shape:
+    return tuple(span.stop - span.start for span in box)
+
+
+def _replace_at(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def _swap_last_two(items: Sequence[Any]) -> tuple[Any, ...]:
+    return (*items[:-2], items[-1], items[-2])

@@ -1,4 +1,15 @@
-"""States how tensor parallelism and fusion arrange a tensor, to put each one together again."""
+"""States how tensor parallelism and fusion arrange a tensor, so that verify can undo both.
+
+Paddle stores a linear weight as [in, out]. Tensor parallelism (mp) gives each rank some of its
+columns or some of its rows, as the model's family says. A fused weight has the columns of several
+sublayers, such as q, k and v, in one of these orders:
+
+- `gate_then_up`, `thirds`: two or three parts of one width, side by side.
+- `q_then_k_then_v`: side by side, and k and v may be narrower than q.
+- `by_head`: the q, k and v of the first head, then those of the second, and so on.
+- `by_kv_group`: the same for each group of query heads that share one k and one v.
+- `gated_kv_group`: as `by_kv_group`, but each query head is twice as wide, since it has a gate.
+"""
 
 from __future__ import annotations
 
@@ -16,105 +27,170 @@ from . import views
 from .copies import Copy
 from .views import NumpyArray, View
 
+_ORDERS_BY_LETTER = {
+    "A": "by_head",
+    "B": "by_kv_group",
+    "C": "gate_then_up",
+    "D": "thirds",
+    "E": "q_then_k_then_v",
+}
+"""Rules files and family files may still name an order by the letter of version 0.1.0."""
+_SIDE_BY_SIDE = ("gate_then_up", "thirds", "q_then_k_then_v")
 
-def columns_of_parts(order: str, width: int, heads: Heads | None, key: str) -> list[NumpyArray]:
-    """Which columns of a fused tensor each of its parts has."""
+
+def find_part_columns(order: str, width: int, heads: Heads | None, key: str) -> list[NumpyArray]:
+    """Returns, for each part of a fused tensor, the numbers of its columns."""
+    order = _ORDERS_BY_LETTER.get(order, order)
     columns = np.arange(width)
-    if order in ("gate_then_up", "thirds"):
-        return np.array_split(columns, 2 if order == "gate_then_up" else 3)
+    if order == "gate_then_up":
+        return np.array_split(columns, 2)
+    if order == "thirds":
+        return np.array_split(columns, 3)
     if heads is None:
         raise InputError(
             f"{key} is fused by heads\nPass --config, or --num_heads and --num_kv_heads."
         )
-    groups = {"by_head": heads.query, "q_then_k_then_v": 1}.get(order, heads.kv)
-    kv = heads.query if order == "by_head" else heads.kv
-    all_heads = heads.query * (2 if order == "gated_kv_group" else 1) + 2 * kv
-    if width % groups or width // groups * kv % all_heads:
-        raise InputError(f"{key}: a width of {width} does not fit {heads.query} and {kv} heads")
-    kv_width = width // groups * kv // all_heads
-    parts = np.split(columns.reshape(groups, -1), [-2 * kv_width, -kv_width], axis=1)
+    kv_heads = heads.query if order == "by_head" else heads.kv
+    query_heads = 2 * heads.query if order == "gated_kv_group" else heads.query
+    all_heads = query_heads + 2 * kv_heads
+    group_count = 1 if order == "q_then_k_then_v" else kv_heads
+
+    # Each group has its q, and then a k and a v of equal width.
+    group_width, spare_columns = divmod(width, group_count)
+    kv_width, remainder = divmod(group_width * kv_heads, all_heads)
+    if spare_columns or remainder:
+        raise InputError(
+            f"{key}: a width of {width} does not fit {heads.query} and {kv_heads} heads"
+        )
+    groups = columns.reshape(group_count, -1)
+    parts = np.split(groups, [-2 * kv_width, -kv_width], axis=1)
     return [part.reshape(-1) for part in parts]
 
 
-def fused(parts: list[View], order: str, heads: Heads | None, key: str) -> View:
-    last = len(parts[0].shape) - 1
-    side_by_side = views.joined(parts, last)
-    if order == "q_then_k_then_v":
+def fuse_views(parts: list[View], order: str, heads: Heads | None, key: str) -> View:
+    last_axis = len(parts[0].shape) - 1
+    side_by_side = views.concatenate(parts, last_axis)
+    if _ORDERS_BY_LETTER.get(order, order) == "q_then_k_then_v":
         return side_by_side
-    places = np.concatenate(columns_of_parts(order, side_by_side.shape[-1], heads, key))
-    return views.picked(side_by_side, last, np.argsort(places))
+    destinations = np.concatenate(find_part_columns(order, side_by_side.shape[-1], heads, key))
+    return views.take(side_by_side, last_axis, np.argsort(destinations))
 
 
-def unfused(copy: Copy, keys: list[str], order: str, heads: Heads | None) -> list[Copy]:
-    shape = copy.main[0].shape
-    columns = columns_of_parts(order, shape[-1], heads, copy.label)
-    takers = (partial(views.picked, axis=len(shape) - 1, indices=own) for own in columns)
-    return [copy.changed(take, key) for take, key in zip(takers, keys)]
+def unfuse_copy(copy: Copy, keys: list[str], order: str, heads: Heads | None) -> list[Copy]:
+    """Returns the parts of a fused parameter under these keys, each with its optimizer state."""
+    last_axis = len(copy.shape) - 1
+    part_columns = find_part_columns(order, copy.shape[-1], heads, copy.label)
+    parts = []
+    for key, columns in zip(keys, part_columns):
+        take_columns = partial(views.take, axis=last_axis, indices=columns)
+        parts.append(copy.map_views(take_columns, key))
+    return parts
 
 
-class Rules:
-    """One side's family, for that side's copies."""
+class SplitRules:
+    """Says how tensor parallelism splits each copy of one checkpoint, and joins the parts."""
 
     def __init__(self, family: Family | None, heads: Heads | None, copies: list[Copy]) -> None:
-        self.family, self.heads = family, heads
-        tables = (c.main[0].shape for c in copies if (r := self.rule(c)) and r.split == "vocab")
+        self._family = family
+        self._heads = heads
         # A DistTensor's name says so, and its ranks' slices join to the unsplit layer's weight.
-        self.has_dist_tensors = any(copy.parameter.name.endswith(".dist") for copy in copies)
-        self.hidden_size = next((shape[-1] for shape in tables if shape), None)
+        self._has_dist_tensors = any(copy.parameter.name.endswith(".dist") for copy in copies)
+        self._hidden_size = self._measure_hidden_size(copies)
 
-    def rule(self, copy: Copy) -> TensorRule | None:
-        found = self.family.match_parameter(copy.key, copy.parameter) if self.family else None
-        is_bare = "." not in copy.parameter.key and len(copy.parameter.shape) <= 1
-        if found is None and (is_bare or is_stacked(copy.key)):
+    def find_rule(self, copy: Copy) -> TensorRule | None:
+        match = self._family.match_parameter(copy.key, copy.parameter) if self._family else None
+        if match:
+            return match.rule
+        # A vector that belongs to no sublayer is never split, and nor is a stack of experts.
+        is_bare_vector = "." not in copy.parameter.key and len(copy.parameter.shape) <= 1
+        if is_bare_vector or is_stacked(copy.key):
             return TensorRule([], "replicated")
-        return found.rule if found else None
+        return None
 
-    def vocabulary_axis(self, copy: Copy) -> int | None:
-        rule, shape, leaf = self.rule(copy), copy.main[0].shape, copy.key.rpartition(".")[2]
-        if not shape or rule is None or not (rule.vocabulary or rule.split == "vocab"):
+    def find_vocabulary_axis(self, copy: Copy) -> int | None:
+        """Returns the axis that has one entry for each word, if the tensor has such an axis."""
+        rule = self.find_rule(copy)
+        shape = copy.shape
+        if not shape or rule is None or not _spans_vocabulary(rule):
             return None
-        if leaf in ("lora_A", "lora_B"):
-            return {("vocab", "lora_A"): 0, ("column", "lora_B"): 1}.get((rule.split, leaf))
-        if len(shape) == 2 and shape.count(self.hidden_size or 0) == 1:
-            return 1 - shape.index(self.hidden_size)
-        return len(shape) - 1 if rule.split == "column" and not copy.tied_to else 0
+        if copy.leaf == "lora_A":
+            return 0 if rule.split == "vocab" else None
+        if copy.leaf == "lora_B":
+            return 1 if rule.split == "column" else None
+        # Libraries store the output layer either way round, but the other axis is the hidden one.
+        if len(shape) == 2 and shape.count(self._hidden_size or 0) == 1:
+            return 1 - shape.index(self._hidden_size)
+        if rule.split == "column" and not copy.tied_to:
+            return len(shape) - 1
+        return 0
 
-    def _split_axis(self, copy: Copy) -> int | None:
-        rule, leaf = self.rule(copy), copy.key.rpartition(".")[2]
-        if copy.parameter.axis is not None:
-            return copy.parameter.axis
-        if rule is None:
-            raise InputError(f"no family says how mp splits {copy.label}\n{NAME_THE_FAMILY}")
-        first, *others = copy.main
-        if rule.split == "replicated" or not first.shape:
-            return None
-        is_left_whole = rule.whole_if_indivisible and all(views.are_equal(first, v) for v in others)
-        if is_left_whole and not views.is_zero(first):
-            return None
-        if rule.split == "row":
-            return None if leaf in ("bias", "lora_B") else 0
-        if rule.vocabulary or rule.split == "vocab":
-            return self.vocabulary_axis(copy)
-        return None if leaf == "lora_A" else len(first.shape) - 1
-
-    def whole(self, copy: Copy) -> Copy:
-        """Joins the parts of a split tensor. A replicated one keeps every rank's copy."""
-        axis = self._split_axis(copy) if len(copy.main) > 1 else None
+    def join_parts(self, copy: Copy) -> Copy:
+        """Joins the parts of a split tensor. A replicated one keeps every rank's replica."""
+        if len(copy.main_parts) <= 1:
+            return copy
+        axis = self._find_split_axis(copy)
         if axis is None:
             return copy
-        rule, shape, count = self.rule(copy), copy.main[0].shape, len(copy.main)
-        order = rule.order(self.heads) if rule and axis == len(shape) - 1 else None
-        places = None
-        ranks_share_each_part = order in ("gate_then_up", "thirds", "q_then_k_then_v")
-        if order and ranks_share_each_part and not self.has_dist_tensors:
-            own = columns_of_parts(order, shape[-1], self.heads, copy.label)
-            places = np.concatenate(
-                [part + rank * shape[-1] for part in own for rank in range(count)]
-            )
-
-        def together(parts: list[View]) -> list[View]:
-            view = views.joined(parts, axis)
-            return [view if places is None else views.picked(view, axis, places)]
-
-        roles = {r: together(v) if copy.is_elementwise(r) else v for r, v in copy.roles.items()}
+        column_order = self._find_order_after_join(copy, axis)
+        roles = dict(copy.roles)
+        for role in filter(copy.is_elementwise, copy.roles):
+            whole = views.concatenate(copy.roles[role], axis)
+            if column_order is not None:
+                whole = views.take(whole, axis, column_order)
+            roles[role] = [whole]
         return replace(copy, roles=roles)
+
+    def _measure_hidden_size(self, copies: list[Copy]) -> int | None:
+        """Returns the width of the word table."""
+        for copy in copies:
+            rule = self.find_rule(copy)
+            if rule and rule.split == "vocab" and copy.shape:
+                return copy.shape[-1]
+        return None
+
+    def _find_split_axis(self, copy: Copy) -> int | None:
+        if copy.parameter.axis is not None:  # The files record it.
+            return copy.parameter.axis
+        rule = self.find_rule(copy)
+        if rule is None:
+            raise InputError(f"no family says how mp splits {copy.label}\n{NAME_THE_FAMILY}")
+        if rule.split == "replicated" or not copy.shape:
+            return None
+        if rule.whole_if_indivisible and _has_only_replicas(copy):
+            return None
+        if rule.split == "row":
+            return None if copy.leaf in ("bias", "lora_B") else 0
+        if _spans_vocabulary(rule):
+            return self.find_vocabulary_axis(copy)
+        if copy.leaf == "lora_A":
+            return None
+        return len(copy.shape) - 1
+
+    def _find_order_after_join(self, copy: Copy, axis: int) -> NumpyArray | None:
+        """Returns how to reorder the joined columns, or None if they are in order already.
+
+        Where fused parts lie side by side, each rank has a slice of every part. So a plain join
+        gives gate, up, gate, up, and the whole tensor is gate, gate, up, up.
+        """
+        rule = self.find_rule(copy)
+        if rule is None or axis != len(copy.shape) - 1:
+            return None
+        order = rule.order(self._heads)
+        if order is None or order not in _SIDE_BY_SIDE or self._has_dist_tensors:
+            return None
+        rank_width = copy.shape[-1]
+        slices = []
+        for columns in find_part_columns(order, rank_width, self._heads, copy.label):
+            for rank in range(len(copy.main_parts)):
+                slices.append(columns + rank * rank_width)
+        return np.concatenate(slices)
+
+
+def _spans_vocabulary(rule: TensorRule) -> bool:
+    return rule.vocabulary or rule.split == "vocab"
+
+
+def _has_only_replicas(copy: Copy) -> bool:
+    """Tells whether every rank has the same values. Zeros prove nothing, since parts start so."""
+    first, *others = copy.main_parts
+    return all(views.are_equal(first, other) for other in others) and not views.is_zero(first)

@@ -1,0 +1,139 @@
+"""Compares a LoRA in PEFT's form with the same LoRA in a Paddle library's.
+
+The two are compared by what they compute, since either may have fused sublayers, and fusing pads
+the factors to a higher rank.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..conventions.config import Config
+from ..conventions.lora import keeps_tie
+from ..errors import list_some
+from ..families.spelling import is_tied_by_config
+from . import views
+from .expectations import Expectations
+from .findings import Findings
+from .lora_weights import Factors, PlainWeights
+from .sides import Side
+from .sizes import compare_tensor
+from .views import View
+
+_PROBE_COUNT = 4
+"""Two adapters are given this many random inputs."""
+_ROUNDING_ERROR = 1e-13
+"""This allows generously for float64's rounding, and is far below that of any stored type."""
+
+
+def compare_adapters(
+    source: Side, target: Side, expected: Expectations, findings: Findings
+) -> None:
+    if expected.dtype:
+        findings.accept(f"lossy: weights are rounded to {expected.dtype}")
+        cast = partial(views.cast, dtype=expected.dtype)
+        source = replace(source, copies=[copy.map_views(cast) for copy in source.copies])
+    source_weights = PlainWeights(source, expected.lora_alpha)
+    target_weights = PlainWeights(target, expected.lora_alpha)
+    if target_weights.spelling.is_tied and keeps_tie(source_weights.settings):
+        source_weights.share_tied_tensor()
+    if not target.is_pytorch:
+        config = target.checkpoint.model.config or {}
+        _check_tied_pair(target_weights, config, findings)
+        _check_fused_layers(target_weights, config, findings)
+
+    _undo_unequal_fusions(source_weights, target_weights)
+    findings.is_exact = False
+    source_name = str(source.checkpoint.storage)
+    target_name = str(target.checkpoint.storage)
+    for key, factors in source_weights.factors.items():
+        if key in target_weights.factors:
+            _compare_factors(key, factors, target_weights.factors[key], findings)
+        else:
+            findings.differ(f"only {source_name} adapts {key}")
+    for key, factors in target_weights.factors.items():
+        # A fused sublayer has zeros for those of its parts that were not adapted.
+        if key not in source_weights.factors and not views.is_zero(factors.b):
+            findings.differ(f"only {target_name} adapts {key}")
+    _compare_trained(source_weights, target_weights, source_name, target_name, findings)
+
+
+def _undo_unequal_fusions(source: PlainWeights, target: PlainWeights) -> None:
+    """Takes apart every fused or stacked tensor that the other side does not have just so."""
+    common_keys = {*source.factors, *source.trained} & {*target.factors, *target.trained}
+
+    def is_alike_on_both(key: str) -> bool:
+        return key in common_keys and source.spelling.fusion(key) == target.spelling.fusion(key)
+
+    source.take_apart(is_alike_on_both)
+    target.take_apart(is_alike_on_both)
+
+
+def _compare_factors(key: str, source: Factors, target: Factors, findings: Findings) -> None:
+    probed_source = _feed_random_inputs(source)
+    lowest = probed_source.multiply(-_ROUNDING_ERROR)
+    highest = probed_source.multiply(_ROUNDING_ERROR)
+    actual = _feed_random_inputs(target).multiply()
+    compare_tensor(f"the adapter of {key}", [lowest], [actual], findings, [highest])
+
+
+def _feed_random_inputs(factors: Factors) -> Factors:
+    """Returns factors whose product answers a few inputs, and is far smaller than the weight."""
+    whole_box = tuple(slice(0, length) for length in factors.a.shape)
+    a = factors.a.read(whole_box).astype(np.float64)
+    inputs = np.random.default_rng(0).standard_normal((_PROBE_COUNT, a.shape[-2]))
+    outputs = inputs @ a
+    return factors._replace(a=View("float64", outputs.shape, lambda box: outputs[box]))
+
+
+def _compare_trained(
+    source: PlainWeights,
+    target: PlainWeights,
+    source_name: str,
+    target_name: str,
+    findings: Findings,
+) -> None:
+    """Compares the whole weights that were trained beside the factors."""
+    for key, weight in source.trained.items():
+        if key in target.trained:
+            compare_tensor(key, [weight], [target.trained[key]], findings)
+        else:
+            findings.differ(f"only {source_name} has {key}")
+    for key in target.trained:
+        if key not in source.trained:
+            findings.differ(f"only {target_name} has {key}")
+
+
+def _check_tied_pair(adapter: PlainWeights, config: Config, findings: Findings) -> None:
+    """Reports two values for a tied pair, which a model loads into one [vocabulary, hidden]."""
+    spelling = adapter.spelling
+    if not (config and is_tied_by_config(config, spelling.family)):
+        return
+    if spelling.table not in adapter.trained or spelling.head not in adapter.trained:
+        return
+    head = views.transpose(adapter.trained[spelling.head])
+    is_the_table = views.are_equal(head, adapter.trained[spelling.table])
+    if not (spelling.is_turned(spelling.head) and is_the_table):
+        findings.differ("the target's config is tied, but its output layer is not its word table")
+
+
+def _check_fused_layers(adapter: PlainWeights, config: Config, findings: Findings) -> None:
+    """Reports the LoRA of a sublayer that the config does not build, which a library ignores."""
+    family = adapter.spelling.family
+    if family is None:
+        return
+    adapted_modules = {name for key in adapter.factors for name in key.split(".")}
+    for fused_name, rule in family.fusable.items():
+        if rule.config_flag not in config:
+            continue
+        is_fused = config[rule.config_flag]
+        unbuilt_modules = set(rule.parts) if is_fused else {fused_name}
+        ignored_modules = sorted(adapted_modules & unbuilt_modules)
+        if ignored_modules:
+            findings.differ(
+                f"the target adapts {list_some(ignored_modules)}, which a model with "
+                f"{rule.config_flag}={is_fused} does not have"
+            )

@@ -1,0 +1,72 @@
+"""Checks what must hold within one checkpoint, beyond what reading it has checked."""
+
+from __future__ import annotations
+
+from ..conventions.names import is_buffer
+from ..extract import Extraction
+from ..model.job import Job
+from ..model.model import Model
+from . import views
+from .copies import Copy, describe_role, list_copies
+from .findings import Findings
+from .owners import check_owners
+from .placement import check_placement
+from .request import check_request
+from .the_job import check_against_job
+from .threads import Threads
+
+ExampleJob = tuple[Model, Job]
+"""An example is the target job's own model, which --like or --model shows."""
+
+
+def check_alone(checkpoint: Extraction, example: ExampleJob | None, findings: Findings) -> None:
+    check_arrangement(checkpoint, None, example, findings)
+    doubt_of_last_stages = checkpoint.job.pipeline.is_whole.doubt
+    if doubt_of_last_stages and not example:
+        findings.assumptions.append(str(doubt_of_last_stages))
+    with Threads() as threads:
+        check_duplicates(checkpoint, threads, findings)
+        for copy in list_copies(checkpoint, threads):
+            findings.tensors += len(copy.parameter.state)
+            _check_finite(copy, findings)
+
+
+def check_arrangement(
+    target: Extraction, source: Extraction | None, example: ExampleJob | None, findings: Findings
+) -> None:
+    """Checks that the target is what was asked for, with each tensor where its job will look.
+
+    `source` is the checkpoint that the target was converted from, if that is at hand.
+    """
+    check_request(target, findings)
+    if example:
+        check_against_job(target, *example, findings)
+    else:
+        check_placement(target, source, findings)
+        check_owners(target, source, findings)
+
+
+def check_duplicates(checkpoint: Extraction, threads: Threads, findings: Findings) -> None:
+    for label in find_unequal_duplicates(checkpoint, threads):
+        findings.differ(f"{label}: two copies in {checkpoint.storage} disagree")
+
+
+def find_unequal_duplicates(checkpoint: Extraction, threads: Threads) -> list[str]:
+    """Returns the labels of the tensors that the files hold twice, with different values."""
+    labels = []
+    for duplicate in [*checkpoint.storage.overlaps, *checkpoint.storage.duplicates]:
+        used_view = views.view_tensor(threads, duplicate.used)
+        other_view = views.view_tensor(threads, duplicate.other)
+        if not views.are_equal(used_view, other_view):
+            labels.append(duplicate.label)
+    return labels
+
+
+def _check_finite(copy: Copy, findings: Findings) -> None:
+    for role, parts in copy.roles.items():
+        for kind in sorted(views.scan_for_non_finite(parts)):
+            text = f"{copy.label}: its {describe_role(role)} holds {kind}"
+            if kind == "infinity" and is_buffer(copy.parameter):  # An attention mask has these.
+                findings.accept(text)
+            else:
+                findings.differ(text)

@@ -1,0 +1,92 @@
+"""States what a cast makes of a parameter's tensors.
+
+A job that trains in a half type keeps a float32 master weight beside each weight, and keeps some
+weights, such as norms and the routers of experts, in float32 altogether. A cast starts from the
+master weight where there is one, and may spare those weights unless --cast_all was given.
+"""
+
+from __future__ import annotations
+
+from ..families.family import Family
+from ..model.dtypes import HALF, QUANTISED
+from ..model.model import MASTER, WEIGHT
+from . import views
+from .copies import Copy, is_weight
+from .expectations import Expectations
+from .findings import Findings
+from .sides import Side
+from .views import View
+
+Roles = dict[str, list[View]]
+"""These are a parameter's tensors by their roles, each with one view for each rank."""
+_CASTABLE = (*HALF, "float32", "float64")
+
+
+class CastRules:
+    def __init__(self, source: Side, target_family: Family | None, expected: Expectations) -> None:
+        self._source = source
+        self._target_family = target_family
+        self._expected = expected
+        self._has_half_weights = any(copy.dtype in HALF for copy in source.copies)
+        self._quantised_modules = {
+            _strip_leaf(copy.key) for copy in source.copies if copy.dtype in QUANTISED
+        }
+
+    def predict_roles(self, source: Copy, target: Copy, findings: Findings) -> Roles:
+        """Returns the tensors that the target's copy should have, in the types it should have."""
+        roles = dict(source.roles)
+        if self._is_widened_router(source, target):
+            findings.accept("routers are widened to float32, which changes no value")
+            return {role: _cast_parts(parts, "float32") for role, parts in roles.items()}
+        dtype = self._expected.dtype
+        if dtype is None or WEIGHT not in roles or self._is_spared(source, target):
+            return roles
+
+        exact_parts = roles.pop(MASTER, roles[WEIGHT])
+        roles[WEIGHT] = exact_parts
+        for role in filter(is_weight, source.roles):
+            roles[role] = _cast_parts(roles[role], dtype)
+        if dtype in HALF:
+            findings.accept(f"lossy: weights are rounded to {dtype}")
+            if source.slots or MASTER in source.roles:
+                roles[MASTER] = _cast_parts(exact_parts, "float32")
+        return roles
+
+    def _is_widened_router(self, source: Copy, target: Copy) -> bool:
+        """Tells whether an import gives this weight float32, as the target's library trains it."""
+        if not self._source.is_pytorch or source.dtype not in HALF or self._target_family is None:
+            return False
+        if target.dtype != "float32" and not self._expected.has_wide_routers:
+            return False
+        match = self._target_family.match(target.key)
+        return match is not None and match.rule.float32
+
+    def _is_spared(self, source: Copy, target: Copy) -> bool:
+        """Tells whether the cast has rightly left this tensor alone."""
+        is_of_quantised_module = _strip_leaf(source.key) in self._quantised_modules
+        is_scale = is_of_quantised_module and not source.key.endswith("bias")
+        if is_scale or source.dtype not in _CASTABLE:
+            return True
+        has_stayed_wide = source.dtype == "float32" and target.dtype == "float32"
+        if self._expected.casts_all or not has_stayed_wide:
+            return False
+        # Among half weights, a float32 one is so on purpose.
+        return self._has_half_weights or self._is_trained_in_float32(source, target)
+
+    def _is_trained_in_float32(self, source: Copy, target: Copy) -> bool:
+        tensor_names = [source.parameter.name, target.parameter.name]
+        match = self._source.family.match(source.key) if self._source.family else None
+        if match:
+            if match.rule.float32:
+                return True
+            tensor_names.append(match.rule.name)
+        return any("_norm" in name for name in tensor_names)
+
+
+def _cast_parts(parts: list[View], dtype: str) -> list[View]:
+    return [views.cast(part, dtype) for part in parts]
+
+
+def _strip_leaf(key: str) -> str:
+    """Returns the key of the sublayer that has this tensor."""
+    return key.rpartition(".")[0]

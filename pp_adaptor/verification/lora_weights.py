@@ -1,0 +1,193 @@
+"""Reads a model or an adapter as verify's checks of a LoRA need it.
+
+A LoRA adapts a weight with two thin matrices, its factors A and B. It adds `scale * A @ B` to the
+weight, where the scale is alpha over the rank. An adapter may also hold whole weights that were
+trained beside the factors. Everything here is in the plain form: under the architecture's own
+keys, with tensor-parallel parts joined, and with linear weights as [in, out].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..conventions.lora import factor_of, is_rslora
+from ..conventions.lora_settings import ModuleSetting
+from ..conventions.stacks import expert_keys, is_stacked
+from ..errors import InputError
+from ..evidence.family import build_of
+from ..families.spelling import plain_keys, spelling_of
+from ..model.model import WEIGHT, get_lora_settings
+from . import views
+from .copies import Copy
+from .sides import Side
+from .views import NumpyArray, Slices, View
+from .whole import SplitRules, find_part_columns
+
+_ROUNDINGS_BESIDES_THE_TERMS = 2
+"""A sum is rounded once for each of its terms, and again when it is scaled and when it is added."""
+
+
+class Factors(NamedTuple):
+    """These are the two factors of one weight, or of a stack of experts."""
+
+    a: View
+    b: View
+    scale: float
+    is_of_table: bool = False
+    """`is_of_table` means that the adapted weight is a word table, and no linear layer."""
+
+    def multiply(self, rounding_error: float = 0.0) -> View:
+        """Returns `scale * A @ B` in float64, shifted by the most that rounding could shift it.
+
+        `rounding_error` is the relative error of one rounding. A negative one gives the lower
+        bound. The sizes of an element's terms add up to no more than the length of its row of A
+        times that of its column of B.
+        """
+        rank = self.a.shape[-1]
+        all_ranks = slice(0, rank)
+        total_error = rounding_error * (rank + _ROUNDINGS_BESIDES_THE_TERMS)
+
+        def read(box: Slices) -> NumpyArray:
+            *stack_box, rows, columns = box
+            a = self.a.read((*stack_box, rows, all_ranks)).astype(np.float64)
+            b = self.b.read((*stack_box, all_ranks, columns)).astype(np.float64) * self.scale
+            with np.errstate(all="ignore"):
+                row_lengths = np.linalg.norm(a, axis=-1, keepdims=True)
+                column_lengths = np.linalg.norm(b, axis=-2, keepdims=True)
+                # The shift rides along as one more term, which saves a pass over the product.
+                longer_a = np.concatenate([a, total_error * row_lengths], axis=-1)
+                longer_b = np.concatenate([b, column_lengths], axis=-2)
+                return np.asarray(longer_a @ longer_b)
+
+        return View("float64", (*self.a.shape[:-1], self.b.shape[-1]), read)
+
+
+class PlainWeights:
+    """Holds one side's tensors in the plain form.
+
+    `factors` has the LoRA of each adapted weight, under that weight's key. `trained` has the whole
+    weights, less any frozen base that a LoRA job has saved with its factors.
+    """
+
+    def __init__(self, side: Side, fallback_alpha: float | None) -> None:
+        model = side.checkpoint.model
+        job = side.checkpoint.job
+        self.spelling = spelling_of(model, job, build_of(model, job))
+        self.settings = {"lora_alpha": fallback_alpha} | get_lora_settings(model)
+        self.plain_keys = plain_keys(model, job, self.spelling)
+        self._split_rules = SplitRules(self.spelling.family, model.heads, side.copies)
+        self.copies = [self._split_rules.join_parts(copy) for copy in side.copies]
+        self.factors = self._collect_factors()
+        self.trained = self._collect_trained_weights(side.is_pytorch)
+        if self.spelling.is_tied:
+            self.share_tied_tensor()
+
+    def has_tensor_for(self, key: str) -> bool:
+        return key in self.factors or key in self.trained
+
+    def share_tied_tensor(self) -> None:
+        """Lists a tied tensor as both word table and output layer, whichever it was saved as."""
+        table = self.spelling.table
+        head = self.spelling.head
+        if not (table and head):
+            return
+        if table in self.trained:
+            self.trained.setdefault(head, views.transpose(self.trained[table]))
+        elif head in self.trained:
+            self.trained[table] = views.transpose(self.trained[head])
+
+    def add_head(self, head: Copy) -> None:
+        """Takes in an output layer that has just been untied."""
+        self.spelling = replace(self.spelling, is_tied=False, head_has_word_rows=None)
+        self.plain_keys[head.key] = self.spelling.head
+        self.copies = [copy for copy in self.copies if copy.key != head.key]
+        self.copies.append(self._split_rules.join_parts(head))
+
+    def take_apart(self, stays_whole: Callable[[str], bool]) -> None:
+        """Splits the stacks of experts and the fused tensors, except those that are to stay."""
+        for key in list(self.factors):
+            if is_stacked(key) and not stays_whole(key):
+                self.factors |= _unstack_factors(key, self.factors.pop(key))
+        for key in list(self.factors):
+            if self.spelling.fusion(key) and not stays_whole(key):
+                fused = self.factors.pop(key)
+                for part_key, b in self.unfuse(key, fused.b).items():
+                    self.factors[part_key] = fused._replace(b=b)
+        for key in list(self.trained):
+            if self.spelling.fusion(key) and not stays_whole(key):
+                self.trained |= self.unfuse(key, self.trained.pop(key))
+
+    def unfuse(self, key: str, view: View) -> dict[str, View]:
+        """Returns the parts of a fused weight, or of its factor B, by their keys."""
+        fusion = self.spelling.fusion(key)
+        if fusion is None:
+            return {key: view}
+        last_axis = len(view.shape) - 1
+        part_columns = find_part_columns(fusion.order, view.shape[-1], self.spelling.heads, key)
+        parts = {}
+        for part_key, columns in zip(fusion.parts, part_columns):
+            parts[part_key] = views.take(view, last_axis, columns)
+        return parts
+
+    def _collect_factors(self) -> dict[str, Factors]:
+        alphas = ModuleSetting(self.settings, "lora_alpha")
+        weights = {copy.key: copy.roles[WEIGHT][0] for copy in self.copies}
+        factors = {}
+        for key, a in weights.items():
+            saved_factor = factor_of(key)
+            if saved_factor is None or not key.endswith("A"):
+                continue
+            alpha = alphas.look_up(saved_factor.weight)
+            if alpha is None:
+                raise InputError(
+                    "nothing says how the adapter is scaled\nPass --lora_alpha. PaddleFormers' "
+                    "commands use twice the rank, whatever their YAML says."
+                )
+            plain_factor = factor_of(self.plain_keys[key])
+            b = weights.get(key.removesuffix("A") + "B")
+            if plain_factor is None or b is None or not _have_same_rank(a, b):
+                raise InputError(f"{key} has no other half that fits it")
+            # Rank-stabilised LoRA divides by the rank's square root.
+            exponent = -0.5 if is_rslora(self.settings) else -1
+            scale = alpha * a.shape[-1] ** exponent
+            factors[plain_factor.weight] = Factors(a, b, scale, saved_factor.is_of_table)
+        return factors
+
+    def _collect_trained_weights(self, is_pytorch: bool) -> dict[str, View]:
+        copies = [copy for copy in self.copies if not factor_of(copy.key)]
+        has_base = any(self.plain_keys[copy.key] in self.factors for copy in copies)
+        if has_base and not is_pytorch:  # What has no optimizer state is the frozen base.
+            copies = [copy for copy in copies if copy.slots]
+        weights = {}
+        for copy in copies:
+            key = self.plain_keys[copy.key]
+            weight = copy.main_parts[0]
+            if len(weight.shape) == 2 and self.spelling.is_turned(key):
+                weight = views.transpose(weight)
+            weights[key] = weight
+        return weights
+
+
+def split_expert(keys: list[str], matrix: View) -> dict[str, View]:
+    """Returns an expert's sublayers by their keys. Gate and up lie side by side in one matrix."""
+    part_columns = np.array_split(np.arange(matrix.shape[1]), len(keys))
+    return {key: views.take(matrix, 1, columns) for key, columns in zip(keys, part_columns)}
+
+
+def _unstack_factors(key: str, stack: Factors) -> dict[str, Factors]:
+    factors = {}
+    for number in range(stack.a.shape[0]):
+        a = views.select(stack.a, number)
+        sublayers = split_expert(expert_keys(key, number), views.select(stack.b, number))
+        for sublayer_key, b in sublayers.items():
+            factors[sublayer_key] = Factors(a, b, stack.scale)
+    return factors
+
+
+def _have_same_rank(a: View, b: View) -> bool:
+    """Tells whether A has as many columns as B has rows. Slices allow for a damaged shape."""
+    return a.shape[-1:] == b.shape[-2:-1]

@@ -1,0 +1,92 @@
+"""States how a model of Hugging Face's transformers differs from the same model in Paddle.
+
+Some keys differ. A linear weight is [out, in] in PyTorch and [in, out] in Paddle. PyTorch may also
+fuse sublayers that Paddle keeps apart. The `huggingface` section of a family file lists all this.
+The head, which is the output layer, is compared as [vocabulary, hidden] on both sides, so that a
+tied head has the shape of its word table.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..conventions import patterns
+from ..errors import NAME_THE_FAMILY, InputError
+from ..families.catalog import left_fused
+from ..families.family import HEAD, Family
+from ..families.schema import HuggingFace
+from . import views
+from .copies import Copy
+from .findings import Findings
+from .rules import unfuse_sublayers
+from .sides import Side
+from .whole import unfuse_copy
+
+
+def convert_to_paddle_keys(side: Side, findings: Findings) -> None:
+    """Gives a PyTorch side Paddle's keys and axes, except for the head's axes."""
+    family = side.family
+    spec = family.file.huggingface if family else None
+    if family is None or spec is None:
+        raise InputError(
+            f"{side.checkpoint.storage}: no family says how Paddle spells it\n{NAME_THE_FAMILY}"
+        )
+    renamings = list(spec.aliases.items())
+    for paddle_name, pytorch_name in reversed(spec.keys.items()):
+        renamings.append((pytorch_name, paddle_name))
+    omitted_root = _find_omitted_root(side, family, spec)
+    pytorch_head = patterns.renamed(family.head, spec.keys.items())
+
+    copies = []
+    for copy in side.copies:
+        if patterns.is_among(spec.ignored, copy.key):
+            findings.accept("buffers that transformers computes for itself are not compared")
+            continue
+        pytorch_key = copy.key if copy.key == pytorch_head else omitted_root + copy.key
+        copy = replace(copy, key=patterns.renamed(pytorch_key, renamings))
+        is_linear = len(copy.shape) == 2 and patterns.is_among(spec.transposed, copy.key)
+        if is_linear and copy.key != family.head:
+            copy = copy.map_views(views.transpose)
+        copies += _undo_pytorch_fusion(copy, side, family, spec)
+    side.copies = copies
+    unfuse_sublayers(side, left_fused(side.checkpoint.model))
+
+
+def match_pytorch_head(side: Side) -> None:
+    """Makes a Paddle side's head [vocabulary, hidden], and drops the buffers that PyTorch omits."""
+    if side.is_pytorch:
+        return
+    split_rules = side.make_split_rules()
+    spec = side.family.file.huggingface if side.family else None
+    head_key = side.family.plain.head if side.family else HEAD
+    has_pipeline_keys = side.checkpoint.model.has_pipeline_keys
+
+    copies = []
+    for copy in side.copies:
+        if spec and patterns.is_among(spec.ignored, copy.key):
+            continue
+        # A pipeline's keys do not name the head, so any tensor outside the blocks may be it.
+        may_be_head = copy.key == head_key or (has_pipeline_keys and copy.block is None)
+        if may_be_head and len(copy.shape) == 2 and split_rules.find_vocabulary_axis(copy) == 1:
+            copy = copy.map_views(views.transpose)
+        copies.append(copy)
+    side.copies = copies
+
+
+def _find_omitted_root(side: Side, family: Family, spec: HuggingFace) -> str:
+    """Returns the prefix, such as `model.`, that the keys of a model without a head lack."""
+    first_name = next(iter(spec.keys.values()), family.file.root)
+    root = first_name.partition(".")[0] + "."
+    if spec.aliases or any(copy.key.startswith(root) for copy in side.copies):
+        return ""
+    return root
+
+
+def _undo_pytorch_fusion(copy: Copy, side: Side, family: Family, spec: HuggingFace) -> list[Copy]:
+    """Returns the parts of a tensor that PyTorch fuses. Any other tensor is its own one part."""
+    for name, order in spec.fused.items():
+        if patterns.find(name, copy.key):
+            parts = family.fusable[name].parts
+            keys = [patterns.renamed(copy.key, [(name, part)]) for part in parts]
+            return unfuse_copy(copy, keys, order, side.heads)
+    return [copy]

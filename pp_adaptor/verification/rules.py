@@ -1,0 +1,103 @@
+"""Applies the rules of a --rules file to the tensors of one side.
+
+A rule has one verb, such as `rename` or `fuse`, whose value is a pattern of the keys it acts on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..conventions import patterns
+from ..model.rule import Rule
+from . import views
+from .copies import Copy
+from .findings import Findings
+from .sides import Side
+from .views import View
+from .whole import fuse_views, unfuse_copy
+
+
+def apply_rule(rule: Rule, side: Side, findings: Findings) -> list[Copy]:
+    """Returns the side's copies as the rule leaves them."""
+    if rule.rename:
+        rename = partial(_rename_key, rule)
+        return [copy.rename_keys(rename) for copy in side.copies]
+    if rule.fuse:
+        return _fuse_matches(side, rule.fuse, rule.to or "", str(rule.order))
+    if rule.unfuse:
+        return _unfuse_matches(side, rule.unfuse, rule.into or [], str(rule.order))
+    if rule.transpose:
+        return _change_matches(side, rule.transpose, views.transpose)
+    if rule.merge_last_axes:
+        return _change_matches(side, rule.merge_last_axes, views.merge_last_axes)
+    if rule.take:
+        if any(patterns.find(rule.take, copy.key) for copy in side.copies):
+            findings.accept(f"lossy: a rule takes a part of {rule.take}")
+        return _change_matches(side, rule.take, partial(_take_part, rule))
+    kept_copies = [copy for copy in side.copies if not patterns.find(rule.drop, copy.key)]
+    if len(kept_copies) < len(side.copies):
+        findings.accept(f"lossy: a rule drops {rule.drop}")
+    return kept_copies
+
+
+def unfuse_sublayers(side: Side, names: Iterable[str]) -> None:
+    """Takes apart the fused sublayers of these names, in the order that the side's family gives."""
+    if side.family is None:
+        return
+    for name in names:
+        fusion = side.family.fusable[name]
+        side.copies = _unfuse_matches(side, name, fusion.parts, str(fusion.order(side.heads)))
+
+
+def _rename_key(rule: Rule, key: str) -> str:
+    return patterns.renamed(key, [(rule.rename, rule.to or "")])
+
+
+def _take_part(rule: Rule, view: View) -> View:
+    axis = rule.axis % len(view.shape)
+    parts = np.array_split(np.arange(view.shape[axis]), rule.of or 1)
+    return views.take(view, axis, parts[rule.part or 0])
+
+
+def _change_matches(side: Side, pattern: str, change: Callable[[View], View]) -> list[Copy]:
+    copies = []
+    for copy in side.copies:
+        if patterns.find(pattern, copy.key):
+            copy = copy.map_views(change)
+        copies.append(copy)
+    return copies
+
+
+def _unfuse_matches(side: Side, pattern: str, parts: Sequence[str], order: str) -> list[Copy]:
+    copies = []
+    for copy in side.copies:
+        if patterns.find(pattern, copy.key):
+            keys = [patterns.renamed(copy.key, [(pattern, part)]) for part in parts]
+            copies += unfuse_copy(copy, keys, order, side.heads)
+        else:
+            copies.append(copy)
+    return copies
+
+
+def _fuse_matches(side: Side, parts: list[str], fused_name: str, order: str) -> list[Copy]:
+    """Returns the copies with each group of parts replaced by one, where its first part was."""
+    by_layer_and_key = {(copy.layer.index, copy.key): copy for copy in side.copies}
+    copies = []
+    for copy in side.copies:
+        match = patterns.find(parts[0], copy.key)
+        if match:
+            part_keys = [patterns.substitute(match, part) for part in parts]
+            group = [by_layer_and_key[copy.layer.index, key] for key in part_keys]
+            key = patterns.substitute(match, fused_name)
+            roles = dict(copy.roles)
+            for role in filter(copy.is_elementwise, copy.roles):
+                part_views = [part.roles[role][0] for part in group]
+                roles[role] = [fuse_views(part_views, order, side.heads, key)]
+            copies.append(replace(copy, key=key, roles=roles))
+        elif not patterns.is_among(parts, copy.key):
+            copies.append(copy)
+    return copies

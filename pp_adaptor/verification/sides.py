@@ -1,0 +1,49 @@
+"""The two sides of a comparison: the source and the target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..extract import Extraction
+from ..families.catalog import TRANSFORMERS
+from ..families.family import Family
+from ..model.files import PeftFiles
+from ..model.model import Heads, ServingRanks
+from .copies import Copy
+from .whole import SplitRules
+
+
+@dataclass
+class Side:
+    """A side is a checkpoint, with its tensors in the form that verify has brought them to."""
+
+    checkpoint: Extraction
+    copies: list[Copy]
+    family: Family | None = None
+    """`family` describes the architecture under the copies' present keys. `forms.py` sets it."""
+    heads: Heads | None = None
+
+    @property
+    def is_pytorch(self) -> bool:
+        return self.checkpoint.job.library.value == TRANSFORMERS
+
+    def collect_module_names(self) -> set[str]:
+        """Returns every word between the dots of the copies' keys, such as `qkv_proj`."""
+        return {name for copy in self.copies for name in copy.key.split(".")}
+
+    def make_split_rules(self) -> SplitRules:
+        return SplitRules(self.family, self.heads, self.copies)
+
+
+def is_peft_adapter(checkpoint: Extraction) -> bool:
+    return isinstance(checkpoint.job.files, PeftFiles)
+
+
+def are_of_different_kinds(source: Extraction, target: Extraction) -> bool:
+    """Tells whether just one of the two is PEFT's adapter, or just one is cut for serving.
+
+    The tensors of such a pair cannot be matched one to one.
+    """
+    if is_peft_adapter(source) != is_peft_adapter(target):
+        return True
+    return isinstance(source.model, ServingRanks) != isinstance(target.model, ServingRanks)

@@ -1,0 +1,124 @@
+"""Settles which steps verify replays.
+
+They are the steps in the target's manifest, if pp-adapt wrote the target. But the target may have
+no manifest, or the source may be an earlier link in a chain of conversions. So the two checkpoints
+imply some more steps, and verify's own flags edit the list.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..extract import Extraction
+from ..formats.manifest import Manifest
+from ..model import steps
+from ..model.rule import Rule
+from ..model.steps import Step, find_step
+from .sides import is_peft_adapter
+from .untying import is_untied_by_config_flag
+
+_SETTLING_VALUES = (steps.ChooseCopies, steps.TakeEma, steps.DropEma, steps.Dequantise)
+"""These steps come first in every conversion."""
+
+
+@dataclass(frozen=True)
+class StepFlags:
+    """These are the flags by which the user tells verify what was done to the source."""
+
+    rules: list[Rule] | None = None
+    merge_lora: str | None = None
+    lora_alpha: float | None = None
+    weights_only: bool = False
+
+
+def choose_steps(source: Extraction, target: Extraction, flags: StepFlags) -> list[Step]:
+    manifest = find_own_manifest(source, target)
+    plan = list_recorded_steps(manifest)
+    if flags.merge_lora:
+        _name_adapter(plan, flags.merge_lora)
+    if flags.rules is not None:
+        _replace_rules(plan, flags.rules)
+    if flags.weights_only or flags.merge_lora:
+        plan.append(steps.DropOptimizer())
+    _add_implied_steps(plan, source, target)
+    if flags.lora_alpha is not None:
+        _replace_alpha(plan, flags.lora_alpha)
+    return plan
+
+
+def find_own_manifest(source: Extraction, target: Extraction) -> Manifest | None:
+    """Returns the target's manifest, unless the target is a plain copy that has its source's."""
+    if target.manifest == source.manifest:
+        return None
+    return target.manifest
+
+
+def list_recorded_steps(manifest: Manifest | None) -> list[Step]:
+    """Returns a manifest's steps, and those that do nothing unless the planner missed them."""
+    if manifest is None:
+        return []
+    plan = manifest.list_steps()
+
+    # A cast of FP8 weights multiplies them by their scales. Other weights have no scales.
+    cast = find_step(plan, steps.Cast)
+    if cast and not find_step(plan, steps.Dequantise):
+        _insert_after(plan, _SETTLING_VALUES, steps.Dequantise(cast.dtype))
+
+    # The planner leaves this step out where it finds the size right already.
+    requested_size = manifest.request.dst_vocab_size if manifest.request else None
+    if requested_size and not find_step(plan, steps.ResizeVocabulary):
+        plan.append(steps.ResizeVocabulary(requested_size))
+    return plan
+
+
+def _name_adapter(plan: list[Step], adapter: str) -> None:
+    recorded_merge = find_step(plan, steps.MergeLora)
+    if recorded_merge:
+        plan[plan.index(recorded_merge)] = replace(recorded_merge, adapter=adapter)
+    else:
+        _insert_after(plan, _SETTLING_VALUES, steps.MergeLora(adapter))
+
+
+def _replace_rules(plan: list[Step], rules: list[Rule]) -> None:
+    recorded_rules = find_step(plan, steps.ApplyRules)
+    if recorded_rules:
+        plan.remove(recorded_rules)
+    if not rules:
+        return
+    resize = find_step(plan, steps.ResizeVocabulary)
+    position = plan.index(resize) if resize else len(plan)
+    plan.insert(position, steps.ApplyRules(rules))
+
+
+def _replace_alpha(plan: list[Step], alpha: float) -> None:
+    for position, step in enumerate(plan):
+        if isinstance(step, steps.MergeLora | steps.FromPeft | steps.ToPeft):
+            plan[position] = replace(step, alpha=alpha)
+
+
+def _add_implied_steps(plan: list[Step], source: Extraction, target: Extraction) -> None:
+    """Adds the steps that must have lain between these two checkpoints, whoever took them."""
+    if is_untied_by_config_flag(source, target) and not find_step(plan, steps.UntieHead):
+        _insert_after(plan, (*_SETTLING_VALUES, steps.MergeLora), steps.UntieHead())
+    if not target.job.files.can_hold_ema and not find_step(plan, steps.DropEma):
+        plan.append(steps.DropEma())
+    if is_peft_adapter(source) == is_peft_adapter(target):
+        return
+    if find_step(plan, steps.FromPeft) or find_step(plan, steps.ToPeft):
+        return
+    if is_peft_adapter(target):
+        plan.append(steps.ToPeft())
+    else:
+        plan.append(steps.FromPeft(target.job.library.value))
+
+
+def _insert_after(plan: list[Step], earlier_kinds: Sequence[type], new_step: Step) -> None:
+    """Inserts a step after the last one that is of these kinds, or else at the start."""
+    position = 0
+    for number, step in enumerate(plan, start=1):
+        if type(step) in earlier_kinds:
+            position = number
+    plan.insert(position, new_step)
