@@ -1,4 +1,9 @@
-"""What a user can tell about a checkpoint, where its files cannot."""
+"""Lists what a user can tell about a checkpoint, where its files cannot.
+
+Each field is a flag of every command that reads a checkpoint, and is None unless it was passed.
+Its `About` gives the flag's group in the help, its help text, and any other name for it. The flags
+in the group CHECKS are compared with the files, and those in GUESSES replace a guess.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -7,12 +12,14 @@ from .formats.number_lists import parse_table
 from .model.facts import Basis, Fact, assumed
 from .model.job import ExpertNumbers, Method, NamingRule
 from .model.sharding import OwnerRule, ShardingKind
-from .option_types import CHECKS, GUESSES, MODEL, About, Checked, Count, Text
+from .option_types import CHECKS, GUESSES, MODEL, About, CheckedOptions, Count, Text
 from .paths import AnyPath
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hints(Checked):
+class Hints(CheckedOptions):
+    """Hints are the flags that describe the source, as opposed to those that ask for a target."""
+
     family: Annotated[
         AnyPath | None,
         About(
@@ -40,9 +47,10 @@ class Hints(Checked):
     sharding: Annotated[Count, About(CHECKS, "The sharding degree.", "src_sharding")] = None
 
     src_vp: Annotated[Count, About(GUESSES, "The source's virtual pipeline degree.")] = None
-    transformer_layer_num: Annotated[Count, About(GUESSES, "The number of transformer blocks.")] = (
-        None
-    )
+    transformer_layer_num: Annotated[
+        Count,
+        About(GUESSES, "The number of transformer blocks."),
+    ] = None
     blocks: Annotated[
         Text, About(GUESSES, "Which of the pipeline's entries are those blocks, as 1-4,6.")
     ] = None
@@ -90,32 +98,36 @@ class Hints(Checked):
 
     @property
     def steps(self) -> dict[str, int]:
+        """The steps are --name_steps as a table, such as {"layer_norm": 3}."""
         table = parse_table(self.name_steps, "name_steps")
         return {prefix: numbers[0] for prefix, numbers in table.items()}
 
-    def basis_of(self, name: str) -> Basis:
+    def get_basis(self, name: str) -> Basis:
+        """Returns how the hint of this name is known. Without a manifest, the user has given it."""
         return "given"
 
-    def source_method(self) -> Fact[Method]:
+    def recall_method(self) -> Fact[Method]:
+        """Returns how the source's pipeline was cut. Only a manifest can know that."""
         return assumed("layer")
 
     def recall_follows_family(self) -> bool | None:
-        """What the conversion that wrote the checkpoint knew, if there was one."""
+        """Tells whether an earlier conversion knew the family to fit, or None without one."""
         return None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recalled(Hints):
-    """Hints of which some come from a manifest. What was a guess there is a guess still."""
+class RecalledHints(Hints):
+    """Some of these hints come from the manifest of the conversion that wrote the checkpoint."""
 
     bases: dict[str, Basis] = field(default_factory=dict)
+    """`bases` says how each recalled hint is known. What was a guess then is a guess still."""
     method: Fact[Method] = field(default_factory=lambda: assumed("layer"))
     follows_family: bool | None = None
 
-    def basis_of(self, name: str) -> Basis:
+    def get_basis(self, name: str) -> Basis:
         return self.bases.get(name, "given")
 
-    def source_method(self) -> Fact[Method]:
+    def recall_method(self) -> Fact[Method]:
         return self.method
 
     def recall_follows_family(self) -> bool | None:

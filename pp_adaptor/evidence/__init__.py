@@ -1,4 +1,14 @@
-"""From files and flags to facts. Whatever a checkpoint does not record is worked out here."""
+"""Infers what a checkpoint does not record, from its keys, its tensor names and the user's flags.
+
+A layout's reader finds the parameters that each pipeline stage has saved. Paddle saves almost
+nothing else about the job, such as its virtual degree or how it cuts its pipeline. This package
+works those out as Facts, each of which says whether it is given, recorded, proved or assumed.
+
+Keys come in two styles. *Pipeline keys* are those of a PipelineLayer, and start with the index of
+an entry in its list of layers: `3.linear1.weight`. *Model keys* are those of the unpipelined
+model: `llama.layers.2.mlp.up_proj.weight`. A *family* is a YAML description of an architecture,
+and a *library*, such as PaddleNLP, is the code that builds it.
+"""
 
 from __future__ import annotations
 
@@ -7,72 +17,108 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ..conventions.keys import is_pipeline_key
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..families.catalog import TRANSFORMERS, family_of
 from ..hints import Hints
 from ..model.facts import Fact, recorded
 from ..model.job import Job
 from ..model.model import Duplicate, Model, Parameter
-from . import model_keys, pipeline_keys
-from .blocks import with_blocks
-from .completeness import looks_partial
-from .family import family_fact, source_library
+from .block_choice import infer_blocks
+from .completeness import doubt_completeness
+from .family import infer_family
 from .fused_orders import is_known_to_follow_family
-from .pipe_settings import with_hidden_chunks
-from .ties import with_table_of_tied_head, with_tied_head, with_ties, without_impossible_tie
+from .library import infer_source_library
+from .model_keys import decode_model_keys
+from .pipe_settings import add_empty_chunks
+from .pipeline_keys import decode_pipeline_keys
+from .ties import drop_impossible_tie, restore_tied_table, tie_by_tensor_name, tie_head_to_table
 
 
-def settle(
+def infer_model_and_job(
     model: Model,
     job: Job,
     stages: Sequence[Sequence[Parameter]],
     hints: Hints,
     duplicates: list[Duplicate],
 ) -> tuple[Model, Job]:
-    """Completes what a layout has read: each stage's parameters, under their full keys.
+    """Returns the model with its layers, and the job with all that can be inferred about it.
 
-    `model` and `job` hold what the files record. Second copies of a tensor go into `duplicates`.
+    `model` and `job` hold what the files record, and `stages` holds each stage's parameters under
+    their full keys. Second copies of a tensor are appended to `duplicates`.
     """
+    model = replace(model, has_pipeline_keys=_has_pipeline_keys(stages))
     parameters = [parameter for stage in stages for parameter in stage]
-    odd = [p.key for p in parameters if not is_pipeline_key(p.key)]
-    if len(stages) > 1 and 0 < len(odd) < len(parameters):
-        raise InputError(f"these keys belong to no entry of the pipeline: {some(odd)}")
-    model = replace(model, has_pipeline_keys=bool(parameters) and not odd)
-    model, job = identified(model, job, parameters, hints)
-    model = without_impossible_tie(model, job)
-    naming = job.naming
-    if hints.names:
-        naming = replace(naming, rule=Fact(hints.names, hints.basis_of("names")))
-    if hints.steps:
-        naming = replace(naming, steps=Fact(hints.steps, hints.basis_of("name_steps")))
-    job = replace(
-        job, key_style=recorded("pipeline" if model.has_pipeline_keys else "model"), naming=naming
-    )
+    model, job = identify_family_and_library(model, job, parameters, hints)
+    model = drop_impossible_tie(model, job)
+    job = _apply_naming_hints(job, hints)
+
     if model.has_pipeline_keys:
-        model, job = pipeline_keys.decode(model, job, stages, hints, duplicates)
-        return with_ties(model, duplicates), _with_blocks_counted(model, job, hints)
-    family = None if job.library.value == TRANSFORMERS else family_of(model, job)
-    model, job = model_keys.decode(
-        model, job, with_table_of_tied_head(stages, model, family), family
-    )
-    job = with_hidden_chunks(model, job)
-    if hints.src_vp not in (None, job.vp.value) and model.has_key_order:
-        raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
-    return with_tied_head(with_ties(model, duplicates), family, duplicates), _with_blocks_counted(
-        model, job, hints
-    )
+        job = replace(job, key_style=recorded("pipeline"))
+        model, job = decode_pipeline_keys(model, job, stages, hints, duplicates)
+        model = tie_by_tensor_name(model, duplicates)
+    else:
+        job = replace(job, key_style=recorded("model"))
+        model, job = _infer_from_model_keys(model, job, stages, hints, duplicates)
+
+    job = infer_blocks(model, job, hints)
+    is_whole = Fact(True, "assumed", doubt_completeness(model, job, hints))
+    return model, job.replace_pipeline(is_whole=is_whole)
 
 
-def identified(
+def identify_family_and_library(
     model: Model, job: Job, parameters: Sequence[Parameter], hints: Hints
 ) -> tuple[Model, Job]:
-    """With its family and its library, for a layout that cannot read on without them."""
-    model = replace(model, family=family_fact(model, parameters, hints))
-    job = replace(job, library=source_library(model, job, parameters, hints.src_library))
+    """Returns the model with its family, and the job with its library.
+
+    A layout calls this early if it cannot read its tensors without knowing those.
+    """
+    model = replace(model, family=infer_family(model, parameters, hints))
+    job = replace(job, library=infer_source_library(model, job, parameters, hints.src_library))
     keys = [parameter.key for parameter in parameters]
-    return replace(model, follows_family=is_known_to_follow_family(model, job, keys, hints)), job
+    follows_family = is_known_to_follow_family(model, job, keys, hints)
+    return replace(model, follows_family=follows_family), job
 
 
-def _with_blocks_counted(model: Model, job: Job, hints: Hints) -> Job:
-    job = with_blocks(model, job, hints)
-    return job.replace_pipeline(is_whole=Fact(True, "assumed", looks_partial(model, job, hints)))
+def _has_pipeline_keys(stages: Sequence[Sequence[Parameter]]) -> bool:
+    """Tells whether all keys are pipeline keys. Refuses several stages that mix both styles."""
+    keys = [parameter.key for stage in stages for parameter in stage]
+    other_keys = [key for key in keys if not is_pipeline_key(key)]
+    if len(other_keys) == len(keys):
+        return False
+    if other_keys and len(stages) > 1:
+        raise InputError(f"these keys belong to no entry of the pipeline: {list_some(other_keys)}")
+    return not other_keys
+
+
+def _apply_naming_hints(job: Job, hints: Hints) -> Job:
+    """Returns the job with what --names and --name_steps say about its tensor names."""
+    naming = job.naming
+    if hints.names:
+        naming = replace(naming, rule=Fact(hints.names, hints.get_basis("names")))
+    if hints.steps:
+        naming = replace(naming, steps=Fact(hints.steps, hints.get_basis("name_steps")))
+    return replace(job, naming=naming)
+
+
+def _infer_from_model_keys(
+    model: Model,
+    job: Job,
+    stages: Sequence[Sequence[Parameter]],
+    hints: Hints,
+    duplicates: list[Duplicate],
+) -> tuple[Model, Job]:
+    """Finds the layers, the cuts and the tied weights of a checkpoint that has model keys."""
+    family = None
+    if job.library.value != TRANSFORMERS:  # A family describes Paddle's keys, and not PyTorch's.
+        family = family_of(model, job)
+    stages = restore_tied_table(stages, model, family)
+    model, job = decode_model_keys(model, job, stages, family)
+    job = add_empty_chunks(model, job)
+    if hints.src_vp not in (None, job.vp.value) and model.has_key_order:
+        raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
+    model = tie_by_tensor_name(model, duplicates)
+    return tie_head_to_table(model, family, duplicates), job
+
+
+settle = infer_model_and_job  # OLD NAME
+identified = identify_family_and_library  # OLD NAME

@@ -1,210 +1,250 @@
-"""Tells which entries of a pipeline are the blocks that seg_method="layer:..." counts."""
+"""Lists the sets of entries that may be a pipeline's blocks, and tests them against its stages.
+
+A pipeline is a list of *entries*. With `seg_method="layer:Decoder"`, Paddle counts the entries
+whose class name matches, which we call *blocks*. It gives each stage equally many, and cuts right
+after a block. A checkpoint has no class names, so the blocks must be told by their keys:
+
+    0.word_embeddings.weight
+    1.attention.qkv.weight    1.mlp.up.weight
+    2.attention.qkv.weight    2.mlp.up.weight
+    3.weight
+
+Here entries 1 and 2 have the same *sublayers*, `attention` and `mlp`, so they are the likely
+blocks. An entry without weights has no keys, though it takes an index and may be a block too.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, combinations
-
-from msgspec.structs import replace
+from typing import NamedTuple
 
 from ..conventions import cuts
 from ..conventions.names import counters
-from ..errors import InputError
-from ..formats.number_lists import parse_numbers, spell_numbers
-from ..hints import Hints
-from ..model.facts import OR_MODEL, Doubt, Fact, assumed, contradicted, given
 from ..model.job import Blocks, Cuts, Job
 from ..model.model import LOSS_INDEX, Layer, Model
 
-REMEDY = f"If not, name them with --blocks, or count them with --transformer_layer_num. {OR_MODEL}"
-MOST_KINDS = 6
-"""Of more kinds of entry than this, not every combination is tried."""
-MOST_KEYLESS = 64
+_MAX_COMBINED_CLASSES = 6
+"""Only this many classes of entry are tried in all combinations, whose number doubles with each."""
+_MAX_EMPTY_BLOCKS = 64
+"""A model is taken to have no more blocks without weights than this."""
 
 
-def with_blocks(model: Model, job: Job, hints: Hints) -> Job:
-    count = hints.transformer_layer_num
-    if hints.blocks:
-        told = _told(hints.blocks, count, job.pipeline.entry_count.value)
-        is_a_guess = hints.basis_of("blocks") == "assumed"
-        blocks = _guessed(model, job, told) if is_a_guess else Fact(told, hints.basis_of("blocks"))
-    elif model.has_pipeline_keys:
-        blocks = _guessed(model, job) if count is None else _counted(model, job, count)
-    else:
-        blocks = job.pipeline.blocks
-        if count not in (None, shown := len(blocks.value)):
-            raise InputError(f"--transformer_layer_num is {count}, but the keys show {shown}")
-    # Only a job that cuts by layer has a reason to say what its blocks are.
-    is_told = count is not None or blocks.is_given
-    return job.replace_pipeline(
-        blocks=blocks, method=given("layer") if is_told else hints.source_method()
-    )
+class _Likeness(NamedTuple):
+    """A likeness says how much an entry looks like a block. A greater one is more alike."""
+
+    overlap: float
+    """`overlap` runs from 0 to 1, where the entry has just the commonest set of sublayers."""
+    has_inner_matrix: bool
+    """This is set when the entry has a matrix, and lies at neither end of the pipeline."""
 
 
-def _told(text: str, count: int | None, entries: int) -> Blocks:
-    blocks = sorted(set(parse_numbers(text, "blocks")))
-    if not blocks or blocks[-1] >= entries or count not in (None, len(blocks)):
-        raise InputError(
-            f"--blocks {text} does not fit a pipeline of {entries} entries"
-            + (f" and {count} blocks" if count else "")
-        )
-    return tuple(blocks)
-
-
-def explains(model: Model, job: Job, candidate: Cuts | None) -> bool:
-    """Whether these cuts would put each entry where the checkpoint has it."""
-    pp, vp = job.pp.value, job.vp.value
-    if candidate is None or vp > 1:
-        return candidate is not None and candidate[:-1] == job.pipeline.cuts.value[:-1]
-    return all(cuts.stage_of(candidate, e.index, pp) == e.stage for e in own_entries(model))
-
-
-def are_cut_by(model: Model, job: Job, blocks: Sequence[int]) -> bool:
-    bounds = job.pipeline.cuts.value
-    return explains(model, job, cuts.by_layer(blocks, bounds[-1], len(bounds) - 1))
-
-
-def own_entries(model: Model) -> list[Layer]:
+def list_unshared_layers(model: Model) -> list[Layer]:
+    """Returns the layers that have keys under their own index: not shared ones, nor the loss."""
     return [layer for layer in model.layers if not layer.shared_name and layer.index != LOSS_INDEX]
 
 
-def _sublayers(layer: Layer) -> frozenset[str]:
-    return frozenset(p.key.partition(".")[0] for p in layer.parameters)
-
-
-def _likeness(model: Model) -> dict[int, tuple[float, bool]]:
-    """How much each entry is like the commonest kind, and whether it might be a block at all."""
-    layers = own_entries(model)
-    kinds = {layer.index: _sublayers(layer) for layer in layers}
-    counts = Counter(kinds.values())
-    usual = max(counts, key=lambda kind: (counts[kind], len(kind)), default=frozenset())
-    shared = {index: len(kind & usual) / len(kind | usual) for index, kind in kinds.items()}
-    return {e.index: (shared[e.index], _inner_matrices(e, model) > 0) for e in layers}
-
-
-def _inner_matrices(layer: Layer, model: Model) -> int:
-    is_inner = 0 < layer.index < model.layers[-1].index
-    return sum(len(p.shape) > 1 for p in layer.parameters) if is_inner else 0
-
-
-def usual_blocks(model: Model) -> list[Blocks]:
-    """The commonest kind of entry, and then that kind with the others that look like blocks."""
-    likeness, layers = _likeness(model), own_entries(model)
-    alike = tuple(index for index, (shared, _) in likeness.items() if shared == 1)
-    if not any("." in p.key for e in layers if e.index in alike for p in e.parameters):
-        return [alike]
-    related = tuple(
-        index
-        for index, (shared, might_be) in likeness.items()
-        if shared == 1 or (might_be and (shared > 0 or index < alike[-1]))
+def explains_stages(model: Model, job: Job, candidate: Cuts | None) -> bool:
+    """Tells whether the candidate cuts would put each entry where the checkpoint has it."""
+    if candidate is None:
+        return False
+    if job.vp.value > 1:
+        # Such keys show where each chunk starts. Only the end of the pipeline is unknown.
+        return candidate[:-1] == job.pipeline.cuts.value[:-1]
+    return all(
+        cuts.stage_of(candidate, layer.index, job.pp.value) == layer.stage
+        for layer in list_unshared_layers(model)
     )
-    large = tuple(e.index for e in layers if e.index in alike or _inner_matrices(e, model) > 1)
-    return list(dict.fromkeys([alike, related, large]))
 
 
-def _kinds(model: Model) -> list[Blocks]:
-    """The entries by their class, as far as it shows. A lone one at either end is no block."""
-    layers, kinds = own_entries(model), defaultdict(list)
+def is_cut_by_blocks(model: Model, job: Job, blocks: Sequence[int]) -> bool:
+    """Tells whether a cut by layer, with these blocks, gives the checkpoint's stages."""
+    source_cuts = job.pipeline.cuts.value
+    entry_count = source_cuts[-1]
+    chunk_count = len(source_cuts) - 1
+    return explains_stages(model, job, cuts.by_layer(blocks, entry_count, chunk_count))
+
+
+def drop_repeats(candidates: Iterable[Blocks]) -> list[Blocks]:
+    """Returns each candidate once, in the order in which they first appear."""
+    return list(dict.fromkeys(candidates))
+
+
+def list_likely_blocks(model: Model) -> list[Blocks]:
+    """Returns the few sets of blocks that ordinary models have, with the likeliest first.
+
+    The first is the entries with the commonest sublayers. The others add entries that are built
+    otherwise, as a dense block among MoE blocks is.
+    """
+    likenesses = _measure_likenesses(model)
+    layers = list_unshared_layers(model)
+    commonest = tuple(index for index, likeness in likenesses.items() if likeness.overlap == 1)
+    if not any(_has_sublayers(layer) for layer in layers if layer.index in commonest):
+        return [commonest]
+
+    with_related = _select_related_entries(likenesses, last_block=commonest[-1])
+    with_large = []
     for layer in layers:
-        bare = (p for p in layer.parameters if "." not in p.key)
-        traits = frozenset((len(p.shape), *(c[0] for c in counters(p.name))) for p in bare)
-        kinds[_sublayers(layer), traits].append(layer.index)
-    ends = [[model.layers[0].index], [model.layers[-1].index]]
-    return sorted((tuple(kind) for kind in kinds.values() if kind not in ends), key=len)[::-1]
+        if layer.index in commonest or _count_inner_matrices(layer, model) > 1:
+            with_large.append(layer.index)
+    return drop_repeats([commonest, with_related, tuple(with_large)])
 
 
-def _with_empty_blocks(blocks: Blocks, model: Model) -> Iterator[Blocks]:
-    """Some models pad their blocks with entries that have no weights."""
-    taken = {layer.index for layer in model.layers}
-    for edge, step in ((blocks[-1], 1), (blocks[0], -1)):
+def _select_related_entries(likenesses: dict[int, _Likeness], last_block: int) -> Blocks:
+    """Returns the commonest entries, with others that share a sublayer or come before the last."""
+    indexes = []
+    for index, likeness in likenesses.items():
+        is_related = likeness.overlap > 0 or index < last_block
+        if likeness.overlap == 1 or (likeness.has_inner_matrix and is_related):
+            indexes.append(index)
+    return tuple(indexes)
+
+
+def list_possible_blocks(model: Model) -> list[Blocks]:
+    """Returns every set of entries that a class name could select, with the likeliest first."""
+    likely = list_likely_blocks(model)
+    candidates = list(likely)
+    for blocks in likely:
+        if blocks:
+            candidates += _pad_with_empty_blocks(blocks, model)
+    candidates += _combine_classes(model)
+    candidates += _find_largest_group_of_one_shape(model)
+    candidates += _add_inner_shared_layers(likely[0], model)
+    return drop_repeats(candidates)
+
+
+def list_most_alike(model: Model, count: int) -> list[Blocks]:
+    """Returns the ways to pick the `count` entries that look most like blocks.
+
+    Where entries tie for the last places, each unbroken run of them gives one way. There is no way
+    if too few entries have parameters.
+    """
+    likenesses = _measure_likenesses(model)
+    if count > len(likenesses):
+        return []
+    threshold = sorted(likenesses.values(), reverse=True)[count - 1]
+    certain = [index for index, likeness in likenesses.items() if likeness > threshold]
+    tied = [index for index, likeness in likenesses.items() if likeness == threshold]
+    open_places = count - len(certain)
+    choices = []
+    for start in range(len(tied) - open_places + 1):
+        picked = certain + tied[start : start + open_places]
+        choices.append(tuple(sorted(picked)))
+    return choices
+
+
+def _measure_likenesses(model: Model) -> dict[int, _Likeness]:
+    """Returns, by index, how much each entry is like those with the commonest sublayers."""
+    layers = list_unshared_layers(model)
+    sublayers_by_index = {layer.index: _collect_sublayers(layer) for layer in layers}
+    counts = Counter(sublayers_by_index.values())
+    # Of two sets that are equally common, the larger is more like a transformer block.
+    commonest = max(counts, key=lambda names: (counts[names], len(names)), default=frozenset())
+    likenesses = {}
+    for layer in layers:
+        sublayers = sublayers_by_index[layer.index]
+        overlap = len(sublayers & commonest) / len(sublayers | commonest)
+        likenesses[layer.index] = _Likeness(overlap, _count_inner_matrices(layer, model) > 0)
+    return likenesses
+
+
+def _collect_sublayers(layer: Layer) -> frozenset[str]:
+    """Returns the first component of each of the layer's keys, such as `mlp` or `weight`."""
+    return frozenset(parameter.key.partition(".")[0] for parameter in layer.parameters)
+
+
+def _has_sublayers(layer: Layer) -> bool:
+    return any("." in parameter.key for parameter in layer.parameters)
+
+
+def _count_inner_matrices(layer: Layer, model: Model) -> int:
+    """Counts a layer's matrices. Those at either end, as in an embedding or a head, count 0."""
+    if not 0 < layer.index < model.layers[-1].index:
+        return 0
+    return len([parameter for parameter in layer.parameters if len(parameter.shape) > 1])
+
+
+def _pad_with_empty_blocks(blocks: Blocks, model: Model) -> Iterator[Blocks]:
+    """Yields the blocks together with entries that have no keys: after, before or between them.
+
+    Some models add such empty blocks so that pp divides their number.
+    """
+    indexes_with_keys = {layer.index for layer in model.layers}
+    after = range(blocks[-1] + 1, blocks[-1] + _MAX_EMPTY_BLOCKS)
+    before = range(blocks[0] - 1, blocks[0] - _MAX_EMPTY_BLOCKS, -1)
+    for outwards in (after, before):
         padding: list[int] = []
-        for index in range(edge + step, edge + step * MOST_KEYLESS, step):
-            if index in taken or not 0 <= index < model.layers[-1].index:
+        for index in outwards:
+            if index in indexes_with_keys or not 0 <= index < model.layers[-1].index:
                 break
             padding.append(index)
             yield tuple(sorted([*blocks, *padding]))
-    between = range(blocks[0], min(blocks[-1], blocks[0] + len(blocks) + MOST_KEYLESS))
-    yield tuple(sorted({*blocks, *(index for index in between if index not in taken)}))
+
+    end = min(blocks[-1], blocks[0] + len(blocks) + _MAX_EMPTY_BLOCKS)
+    between = [index for index in range(blocks[0], end) if index not in indexes_with_keys]
+    yield tuple(sorted({*blocks, *between}))
 
 
-def _candidates(model: Model) -> list[Blocks]:
-    """Whatever a class name could select, the likeliest first."""
-    usual, kinds = usual_blocks(model), _kinds(model)[:MOST_KINDS]
-    chosen = (some for size in range(len(kinds)) for some in combinations(kinds, size + 1))
-    unions = (tuple(sorted(chain(*some))) for some in chosen)
-    padded = (found for blocks in usual if blocks for found in _with_empty_blocks(blocks, model))
-    with_shared = _with_inner_shared_layers(usual[0], model)
-    return list(dict.fromkeys(chain(usual, padded, unions, _of_one_shape(model), with_shared)))
+def _combine_classes(model: Model) -> Iterator[Blocks]:
+    """Yields the entries of each class, then of each two, and so on. A regex can match several."""
+    classes = _group_by_class(model)[:_MAX_COMBINED_CLASSES]
+    for size in range(1, len(classes) + 1):
+        for combination in combinations(classes, size):
+            yield tuple(sorted(chain(*combination)))
 
 
-def _with_inner_shared_layers(blocks: Blocks, model: Model) -> Iterator[Blocks]:
-    """Paddle counts each use of a shared layer too, if its class has a matching name."""
-    inner = [layer for layer in model.layers[1:-1] if layer.shared_name]
-    for name in dict.fromkeys(layer.shared_name for layer in inner):
-        yield tuple(
-            sorted({*blocks, *(layer.index for layer in inner if layer.shared_name == name)})
-        )
+def _group_by_class(model: Model) -> list[Blocks]:
+    """Groups the entries by their class, as far as that shows, with the largest group first.
+
+    A lone entry at either end of the pipeline is no block, and is left out.
+    """
+    groups = defaultdict(list)
+    for layer in list_unshared_layers(model):
+        groups[_collect_sublayers(layer), _describe_direct_parameters(layer)].append(layer.index)
+    lone_ends = [[model.layers[0].index], [model.layers[-1].index]]
+    classes = [tuple(group) for group in groups.values() if group not in lone_ends]
+    classes.sort(key=len)
+    classes.reverse()
+    return classes
 
 
-def _of_one_shape(model: Model) -> list[Blocks]:
-    """Another class may have the blocks' sublayers, in other sizes."""
-    shaped = defaultdict(list)
-    for layer in own_entries(model):
-        shaped[tuple((p.key, p.shape) for p in layer.parameters)].append(layer.index)
-    return sorted(map(tuple, shaped.values()), key=len)[-1:]
+def _describe_direct_parameters(layer: Layer) -> frozenset[tuple[int | str, ...]]:
+    """Returns the number of axes, and the name's prefixes, of each parameter in no sublayer.
+
+    A Linear and a LayerNorm both have the keys `weight` and `bias`, and only these tell them apart.
+    """
+    descriptions: set[tuple[int | str, ...]] = set()
+    for parameter in layer.parameters:
+        if "." not in parameter.key:
+            prefixes = [prefix for prefix, _ in counters(parameter.name)]
+            descriptions.add((len(parameter.shape), *prefixes))
+    return frozenset(descriptions)
 
 
-def _guessed(model: Model, job: Job, earlier: Blocks = ()) -> Fact[Blocks]:
-    """`earlier` is the guess of the conversion that wrote this checkpoint."""
-    usual = [earlier] * bool(earlier) + usual_blocks(model)
-    every = list(dict.fromkeys([*usual, *_candidates(model)]))
-    fitting = [blocks for blocks in every if are_cut_by(model, job, blocks)]
-    if job.vp.value > 1 and not fitting:
-        text = (
-            f"entries {spell_numbers(usual[0])} look like the blocks, "
-            "but the source's chunks do not hold equal numbers of them"
-        )
-        return contradicted(usual[0], text, REMEDY.replace("If not, name", "Name"))
-    blocks = next((blocks for blocks in usual if blocks in fitting), usual[0])
-    if job.vp.value > 1 and blocks not in fitting:  # Chunks are always cut by layer.
-        blocks = fitting[0]
-    text = f"the blocks are the {len(blocks)} entries {spell_numbers(blocks)}"
-    # A source that was cut in another way shows nothing of its blocks.
-    others = fitting if blocks in fitting else [*fitting, *usual]
-    return _or_else(assumed(blocks, text, REMEDY), others)
+def _find_largest_group_of_one_shape(model: Model) -> list[Blocks]:
+    """Returns the most entries that agree in all their shapes, as a list of at most one candidate.
+
+    Another class may have the same sublayers as the blocks, in other sizes.
+    """
+    groups = defaultdict(list)
+    for layer in list_unshared_layers(model):
+        shapes = tuple((parameter.key, parameter.shape) for parameter in layer.parameters)
+        groups[shapes].append(layer.index)
+    smallest_first = sorted(map(tuple, groups.values()), key=len)
+    return smallest_first[-1:]
 
 
-def _or_else(fact: Fact[Blocks], others: Sequence[Blocks]) -> Fact[Blocks]:
-    return replace(fact, alternatives=tuple(dict.fromkeys(o for o in others if o != fact.value)))
+def _add_inner_shared_layers(blocks: Blocks, model: Model) -> Iterator[Blocks]:
+    """Yields the blocks together with each shared layer's uses, apart from those at the ends.
+
+    Paddle counts each use of a shared layer too, if its class has a matching name.
+    """
+    uses_by_name = defaultdict(list)
+    for layer in model.layers[1:-1]:
+        if layer.shared_name:
+            uses_by_name[layer.shared_name].append(layer.index)
+    for uses in uses_by_name.values():
+        yield tuple(sorted({*blocks, *uses}))
 
 
-def _likest(model: Model, count: int) -> list[Blocks]:
-    """The ways to take this many of the entries that are most like the commonest kind."""
-    likeness = _likeness(model)
-    if count > len(likeness):
-        return []
-    bar = sorted(likeness.values(), reverse=True)[count - 1]
-    sure = [index for index, score in likeness.items() if score > bar]
-    tied = [index for index, score in likeness.items() if score == bar]
-    wanted = count - len(sure)
-    return [tuple(sorted(sure + tied[n : n + wanted])) for n in range(len(tied) - wanted + 1)]
-
-
-def _counted(model: Model, job: Job, count: int) -> Fact[Blocks]:
-    likest = _likest(model, count)
-    whole_kinds = [blocks for blocks in _candidates(model) if len(blocks) == count]
-    choices = sorted(whole_kinds, key=lambda blocks: blocks not in likest) or likest
-    if not choices:
-        raise InputError(
-            f"--transformer_layer_num is {count}, "
-            f"but only {len(own_entries(model))} entries have parameters"
-        )
-    fitting = [blocks for blocks in choices if are_cut_by(model, job, blocks)]
-    fitting = fitting or [blocks for blocks in likest if are_cut_by(model, job, blocks)]
-    if not fitting and not whole_kinds and len(likest) > 1:
-        unclear = spell_numbers(sorted(set(chain(*likest)) - set.intersection(*map(set, likest))))
-        text = f"--transformer_layer_num is {count}, but entries {unclear} look alike"
-        return contradicted(likest[0], text, "Pass --blocks to say which are the blocks.")
-    blocks = (fitting or choices)[0]
-    text = f"the {count} blocks are entries {spell_numbers(blocks)}"
-    doubt = Doubt(text, f"If not, name them with --blocks. {OR_MODEL}")
-    return _or_else(Fact(blocks, "assumed", doubt), fitting or choices)
+own_entries = list_unshared_layers  # OLD NAME
+explains = explains_stages  # OLD NAME

@@ -1,44 +1,68 @@
-"""Notices a source that looks like a part of a model, such as one node's share of the stages."""
+"""Notices a source that looks like only a part of a model.
+
+Each node of a job saves its own pipeline stages, and nothing records how many stages there are.
+So the folders `pp_00` and `pp_01` from the first of two nodes look like a whole job with pp = 2.
+Two things give them away: the config counts more layers, or the last layer is a transformer
+block where an output layer should be.
+"""
 
 from ..conventions.config import whole_number
 from ..hints import Hints
 from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import Adapter, Layer, Model
-from .blocks import own_entries
+from .blocks import list_unshared_layers
 
-_OTHER_NODES = "If other nodes saved more stages, give --src_path once for each."
+_OTHER_NODES_REMEDY = "If other nodes saved more stages, give --src_path once for each."
 
 
-def looks_partial(model: Model, job: Job, hints: Hints) -> Doubt | None:
-    held = len(own_entries(model) if model.has_pipeline_keys else job.pipeline.blocks.value)
-    wanted = whole_number(model.config or {}, "num_hidden_layers") or 0
-    if 0 < held < wanted and not isinstance(model, Adapter):
+def doubt_completeness(model: Model, job: Job, hints: Hints) -> Doubt | None:
+    """Returns a doubt if the source seems to lack its later stages."""
+    if model.has_pipeline_keys:
+        # The blocks are only a guess here, so every entry that might be one counts.
+        saved_count = len(list_unshared_layers(model))
+    else:
+        saved_count = len(job.pipeline.blocks.value)
+    configured_count = whole_number(model.config or {}, "num_hidden_layers") or 0
+    # A LoRA need not touch every block.
+    if 0 < saved_count < configured_count and not isinstance(model, Adapter):
         return Doubt(
-            f"the source is the whole model, though its config has {wanted} layers "
-            f"and it holds only {held}",
-            f"{_OTHER_NODES} If the config is wrong, pass the right one with --config.",
+            f"the source is the whole model, though its config has {configured_count} layers "
+            f"and it holds only {saved_count}",
+            f"{_OTHER_NODES_REMEDY} If the config is wrong, pass the right one with --config.",
         )
-    is_told = hints.src_pp is not None and hints.basis_of("src_pp") != "assumed"
-    if job.files.is_per_rank and not is_told and _ends_in_a_block(model, job):
+
+    is_pp_known = hints.src_pp is not None and hints.get_basis("src_pp") != "assumed"
+    if job.files.is_per_rank and not is_pp_known and _ends_in_block(model, job):
         return Doubt(
             "the source is the whole model, though it ends in a block and has no output layer",
-            f"{_OTHER_NODES} If it is whole, pass --src_pp {job.pp.value}.",
+            f"{_OTHER_NODES_REMEDY} If it is whole, pass --src_pp {job.pp.value}.",
         )
     return None
 
 
-def _ends_in_a_block(model: Model, job: Job) -> bool:
-    blocks = [e for e in own_entries(model) if e.index in job.pipeline.blocks.value]
-    if not model.has_pipeline_keys or not blocks or blocks[-1] is not own_entries(model)[-1]:
+def _ends_in_block(model: Model, job: Job) -> bool:
+    """Tells whether a pipeline's last layer is a block, with no output layer after it."""
+    if not model.has_pipeline_keys:
         return False
-    if job.pp.value > 1 and any(
-        e.shared_name and e.stage == job.pp.value - 1 for e in model.layers
-    ):
-        return False  # That is a tied output layer.
-    # In a row of plain layers, the output layer is of the blocks' kind, but has another shape.
-    return len(blocks) == 1 or _shapes(blocks[-1]) in map(_shapes, blocks[:-1])
+    layers = list_unshared_layers(model)
+    blocks = [layer for layer in layers if layer.index in job.pipeline.blocks.value]
+    if not blocks or blocks[-1] is not layers[-1] or _has_tied_output_layer(model, job):
+        return False
+    *earlier_blocks, last_block = blocks
+    if not earlier_blocks:
+        return True
+    # In a row of plain Linear layers, the output layer passes for a block, but has another shape.
+    return _list_shapes(last_block) in map(_list_shapes, earlier_blocks)
 
 
-def _shapes(layer: Layer) -> list[tuple[int, ...]]:
+def _has_tied_output_layer(model: Model, job: Job) -> bool:
+    """Tells whether the last of several stages uses a shared layer, as a tied head does."""
+    last_stage = job.pp.value - 1
+    if last_stage == 0:
+        return False
+    return any(layer.shared_name and layer.stage == last_stage for layer in model.layers)
+
+
+def _list_shapes(layer: Layer) -> list[tuple[int, ...]]:
     return [parameter.shape for parameter in layer.parameters]

@@ -1,15 +1,25 @@
-"""What a source shows of the counter behind one prefix of its tensor names.
+"""Learns how one of Paddle's name counters advances, to predict its numbers on other stages.
 
-A stage constructs its own entries in order. So what is learned is the number at which a kind
-of entry starts a stage, and the distance from one entry's lowest number to the next one's.
+A tensor name such as `linear_6.w_0` has a *prefix* from the class of its layer, and a number from
+a counter. Each process has one counter for each prefix, which advances whenever such a layer is
+constructed. A pipeline stage constructs only its own *entries*, in order. With two Linear layers
+in each block, the names are:
+
+    stage 0    entry 1: linear_0, linear_1    entry 2: linear_2, linear_3
+    stage 1    entry 3: linear_0, linear_1    entry 4: linear_2, linear_3
+
+So there are two things to learn: the number at which an entry *starts* a stage, here 0, and the
+*step* from one entry's lowest number to the next one's, here 2. A step can be larger than the
+names suggest, because a layer without weights takes a number too.
 """
 
 from __future__ import annotations
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from ..conventions.names import counters, may_be_weightless
 from ..errors import InputError
@@ -17,162 +27,260 @@ from ..model.model import Layer
 
 ASK_THE_JOB = "Pass --model, or --like with a checkpoint of the target job."
 
-Kind = tuple[tuple[str, int], ...]
-"""An entry's keys that use a prefix, each with its offset from the lowest number."""
+EntryKind = tuple[tuple[str, int], ...]
+"""A kind lists an entry's keys that use a prefix, each with its offset from the lowest number.
+
+Entries of one kind are taken to be of one class, and so to advance the counter alike.
+"""
 
 
 @dataclass(frozen=True)
-class Run:
-    """The numbers that one entry has taken from one counter."""
+class EntryNumbers:
+    """These are the numbers that one entry's tensors have taken from one counter."""
 
-    identity: str
+    entry_id: str
     is_block: bool
-    low: int
+    """A block is one of the entries that a cut by layer counts, usually a transformer layer."""
+    lowest: int
     numbers: frozenset[int]
-    kind: Kind
+    kind: EntryKind
 
     @property
     def width(self) -> int:
-        return max(self.numbers) - self.low + 1
+        """The width counts from the lowest number to the highest, with any holes between them."""
+        return max(self.numbers) - self.lowest + 1
 
 
-def runs_of(layer: Layer, blocks: frozenset[int]) -> dict[str, Run]:
-    taken: dict[str, list[tuple[str, int]]] = defaultdict(list)
+def identify_entry(layer: Layer) -> str:
+    """Returns an id that is the same on any stage: a shared layer's name, or else the index."""
+    return layer.shared_name or str(layer.index)
+
+
+def collect_entry_numbers(layer: Layer, blocks: frozenset[int]) -> dict[str, EntryNumbers]:
+    """Returns, by prefix, the numbers in the names of a layer's tensors."""
+    numbered_keys_by_prefix: dict[str, list[tuple[str, int]]] = defaultdict(list)
     for parameter in layer.parameters:
-        if not parameter.tied_to:
-            for prefix, number in counters(parameter.name):
-                taken[prefix].append((parameter.key, number))
-    runs = {}
-    for prefix, pairs in taken.items():
-        numbers = frozenset(number for _, number in pairs)
-        low = min(numbers)
-        kind = tuple(sorted((key, number - low) for key, number in pairs))
-        identity = layer.shared_name or str(layer.index)
-        runs[prefix] = Run(identity, layer.index in blocks, low, numbers, kind)
-    return runs
+        if parameter.tied_to:  # Its name is that of a tensor which was constructed elsewhere.
+            continue
+        for prefix, number in counters(parameter.name):
+            numbered_keys_by_prefix[prefix].append((parameter.key, number))
+
+    entry_id = identify_entry(layer)
+    is_block = layer.index in blocks
+    numbers_by_prefix = {}
+    for prefix, numbered_keys in numbered_keys_by_prefix.items():
+        numbers = frozenset(number for _, number in numbered_keys)
+        lowest = min(numbers)
+        kind = tuple(sorted((key, number - lowest) for key, number in numbered_keys))
+        numbers_by_prefix[prefix] = EntryNumbers(entry_id, is_block, lowest, numbers, kind)
+    return numbers_by_prefix
 
 
 class NameCounter:
-    """What the source shows of one prefix's counter."""
+    """A NameCounter holds what the source shows of one prefix's counter, and predicts from it."""
 
-    def __init__(self, prefix: str, stages: Sequence[Sequence[Run]], step: int | None) -> None:
-        self.prefix, self.block_step = prefix, step
-        self.stages = [runs for runs in stages if runs]
-        self.made_ahead: set[str] = set()
-        self.out_of_order = False
-        self.between: dict[tuple[str, str], int] = {}
-        self.starts: dict[Kind, set[int]] = defaultdict(set)
-        self.steps: dict[tuple[Kind, Kind | None], set[int]] = defaultdict(set)
-        self.skipped = 0
-        """How many of the numbers up to its last no tensor has."""
-        self.open_cleanly: set[Kind] = set()
-        self.close_cleanly: set[Kind] = set()
-        """The kinds of entry that are shown to take no number before, or after, their tensors'."""
-        self.is_guessed = False
-        """Whether a predicted number rests on something that the source does not show."""
-        for runs in self.stages:
-            self._learn(runs)
+    def __init__(
+        self, prefix: str, stages: Sequence[Sequence[EntryNumbers]], block_step: int | None
+    ) -> None:
+        """Learns from each stage's entries. `block_step` is the prefix's value in --name_steps."""
+        self.prefix = prefix
+        self.stages = [entries for entries in stages if entries]
+        """These are the source's stages that use the counter."""
+        self.hole_count = 0
+        """A hole is a number that no tensor has, though a later number of its stage is in use."""
+        self.has_guessed = False
+        """This is set once a predicted number rests on something that the source does not show."""
 
-    def _learn(self, runs: Sequence[Run]) -> None:
-        last = runs[0]
-        self.starts[last.kind].add(last.low)
-        numbers = {number for run in runs for number in run.numbers}
-        self.skipped += max(numbers) + 1 - len(numbers)
-        if last.low == 0:
-            self.open_cleanly.add(last.kind)
-        for run in runs[1:]:
-            if run.low < last.low + last.width:
-                # A ready-made layer among LayerDescs: every rank built it, before the others.
-                self.made_ahead.add(run.identity)
-                self.out_of_order |= run.is_block or max(run.numbers) >= runs[0].low
+        self._block_step = block_step
+        self._prebuilt_entry_ids: set[str] = set()
+        """These entries are ready-made layers, which every rank built before the pipeline."""
+        self._is_out_of_order = False
+        self._starts_by_kind: dict[EntryKind, set[int]] = defaultdict(set)
+        self._step_between_entries: dict[tuple[str, str], int] = {}
+        self._steps_between_kinds: dict[tuple[EntryKind, EntryKind], set[int]] = defaultdict(set)
+        self._steps_after_kind: dict[EntryKind, set[int]] = defaultdict(set)
+        self._kinds_without_leading_hole: set[EntryKind] = set()
+        """These kinds of entry are shown to take no number before those of their tensors."""
+        self._kinds_without_trailing_hole: set[EntryKind] = set()
+        """These kinds of entry are shown to take no number after those of their tensors."""
+        for entries in self.stages:
+            self._learn_from_stage(entries)
+
+    def _learn_from_stage(self, entries: Sequence[EntryNumbers]) -> None:
+        used_numbers = {number for entry in entries for number in entry.numbers}
+        self.hole_count += max(used_numbers) + 1 - len(used_numbers)
+
+        first = entries[0]
+        self._starts_by_kind[first.kind].add(first.lowest)
+        if first.lowest == 0:
+            self._kinds_without_leading_hole.add(first.kind)
+
+        previous = first
+        for entry in entries[1:]:
+            if entry.lowest >= previous.lowest + previous.width:
+                self._learn_step(previous, entry)
+                previous = entry
                 continue
-            step = self.between[last.identity, run.identity] = run.low - last.low
-            self.steps[last.kind, run.kind].add(step)
-            self.steps[last.kind, None].add(step)
-            if step == last.width:
-                self.close_cleanly.add(last.kind)
-                self.open_cleanly.add(run.kind)
-            last = run
+            # The counter has gone back, so this entry was constructed earlier than its turn.
+            self._prebuilt_entry_ids.add(entry.entry_id)
+            # That can be followed only for an odd layer that was built before all the others.
+            if entry.is_block or max(entry.numbers) >= first.lowest:
+                self._is_out_of_order = True
 
-    def may_follow_a_twin(self) -> bool:
-        """Whether each stage starts where a pipeline like its own, built first, would end."""
-        spans = ((runs[0].low, max(runs[-1].numbers) + 1 - runs[0].low) for runs in self.stages)
-        is_odd = len({runs[0].low for runs in self.stages}) > 1 and not self.made_ahead
-        return is_odd or all(0 < width <= low and low % width == 0 for low, width in spans)
+    def _learn_step(self, previous: EntryNumbers, entry: EntryNumbers) -> None:
+        step = entry.lowest - previous.lowest
+        self._step_between_entries[previous.entry_id, entry.entry_id] = step
+        self._steps_between_kinds[previous.kind, entry.kind].add(step)
+        self._steps_after_kind[previous.kind].add(step)
+        if step == previous.width:
+            self._kinds_without_trailing_hole.add(previous.kind)
+            self._kinds_without_leading_hole.add(entry.kind)
 
-    def _guess(self, is_shown: bool) -> None:
-        self.is_guessed |= not is_shown and (may_be_weightless(self.prefix) or self.skipped > 0)
+    def has_one_start_per_kind(self) -> bool:
+        """Tells whether entries of one kind start all their stages at the same number."""
+        return all(len(starts) == 1 for starts in self._starts_by_kind.values())
 
-    def restarts(self) -> bool | None:
-        """None where only one stage uses the counter."""
-        users: dict[int, set[str]] = defaultdict(set)
-        for runs in self.stages:
-            for run in runs:
-                for number in run.numbers:
-                    users[number].add(run.identity)
-        spread = {frozenset(run.identity for run in runs) for runs in self.stages}
-        return any(len(them) > 1 for them in users.values()) if len(spread) > 1 else None
+    def starts_a_source_stage(self, entry: EntryNumbers) -> bool:
+        """Tells whether this entry is the first to use the counter on a stage of the source."""
+        return any(entries[0].entry_id == entry.entry_id for entries in self.stages)
 
-    def lows(self, runs: Sequence[Run]) -> Iterator[int]:
-        """The lowest number of each run, if one process builds these in this order."""
-        if self.out_of_order:
-            raise self._unknown("its entries were not constructed in the order of their indices")
-        last, low = None, 0
-        for run in runs:
-            if run.identity in self.made_ahead:
-                yield run.low
+    def restarts_on_each_stage(self) -> bool | None:
+        """Tells whether two entries have the same number, which only a restart can give them.
+
+        Returns None if the source cannot show it, as where only one stage uses the counter.
+        """
+        distinct_stages = set()
+        entry_ids_by_number: dict[int, set[str]] = defaultdict(set)
+        for entries in self.stages:
+            distinct_stages.add(frozenset(entry.entry_id for entry in entries))
+            for entry in entries:
+                for number in entry.numbers:
+                    entry_ids_by_number[number].add(entry.entry_id)
+        if len(distinct_stages) < 2:
+            return None
+        return any(len(entry_ids) > 1 for entry_ids in entry_ids_by_number.values())
+
+    def may_follow_another_pipeline(self) -> bool:
+        """Tells whether the job may have built another pipeline first, such as a reference model.
+
+        The stages then start at different numbers, or each at a multiple of as many as it uses.
+        """
+        starts = {entries[0].lowest for entries in self.stages}
+        if len(starts) > 1 and not self._prebuilt_entry_ids:
+            return True
+        for entries in self.stages:
+            start = entries[0].lowest
+            width = max(entries[-1].numbers) + 1 - start
+            if not 0 < width <= start or start % width != 0:
+                return False
+        return True
+
+    def find_hidden_block_step(self) -> int | None:
+        """Returns the step of every block, if it is given or is more than the tensors show."""
+        if self._block_step:
+            return self._block_step
+        widths_by_kind = {}
+        for entries in self.stages:
+            for entry in entries:
+                if entry.is_block:
+                    widths_by_kind[entry.kind] = entry.width
+        steps: set[int] = set()
+        for kind, next_kind in product(widths_by_kind, repeat=2):
+            steps.update(self._steps_between_kinds.get((kind, next_kind), ()))
+        if len(steps) != 1:
+            return None
+        step = steps.pop()
+        return step if step > max(widths_by_kind.values()) else None
+
+    def predict_lowest_numbers(self, entries: Sequence[EntryNumbers]) -> list[int]:
+        """Returns the lowest number of each entry, if one stage builds these in this order."""
+        if self._is_out_of_order:
+            raise self._make_error("its entries were not constructed in the order of their indices")
+        lowest_numbers = []
+        previous = None
+        number = 0
+        for entry in entries:
+            if entry.entry_id in self._prebuilt_entry_ids:
+                lowest_numbers.append(entry.lowest)
                 continue
-            low = self._start(run) if last is None else low + self._step(last, run)
-            last = run
-            yield low
+            if previous is None:
+                number = self._predict_start(entry)
+            else:
+                number += self._step(previous, entry)
+            lowest_numbers.append(number)
+            previous = entry
+        return lowest_numbers
 
-    def _start(self, run: Run) -> int:
-        seen = self.starts.get(run.kind) or {min(map(min, self.starts.values()))}
-        if len(seen) > 1:
-            raise self._unknown(f"its stages start counting at {sorted(seen)}")
-        if all(run.identity != runs[0].identity for runs in self.stages):
-            clean = self.open_cleanly
-            self._guess(
-                run.kind in self.starts or (run.kind in clean and bool(clean & {*self.starts}))
+    def _predict_start(self, entry: EntryNumbers) -> int:
+        """Returns the lowest number of an entry that comes first on its stage."""
+        starts = self._starts_by_kind.get(entry.kind)
+        if starts:
+            if len(starts) > 1:
+                raise self._make_error(f"its stages start counting at {sorted(starts)}")
+            return min(starts)
+
+        # No entry of this kind starts a stage of the source. It starts where those do, for certain
+        # if neither it nor one of them takes a number before its first tensor.
+        without_hole = self._kinds_without_leading_hole
+        is_shown = entry.kind in without_hole and not without_hole.isdisjoint(self._starts_by_kind)
+        if not is_shown and not self.starts_a_source_stage(entry):
+            self._note_guess()
+        return min(map(min, self._starts_by_kind.values()))
+
+    def _step(self, previous: EntryNumbers, entry: EntryNumbers) -> int:
+        """Returns the step between two entries, from the closest case that the source shows."""
+        steps = self._steps_between_kinds.get((previous.kind, entry.kind))
+        # --name_steps counts a block's own layers. Another kind of entry may add a hole to that.
+        if previous.is_block and self._block_step is not None and (entry.is_block or not steps):
+            self._check_block_step(self._block_step, previous)
+            return self._block_step
+        step = self._step_between_entries.get((previous.entry_id, entry.entry_id))
+        if step is not None:
+            return step
+        if steps:
+            return self._get_only_step(steps, previous, entry)
+        return self._predict_step_between_new_neighbours(previous, entry)
+
+    def _predict_step_between_new_neighbours(
+        self, previous: EntryNumbers, entry: EntryNumbers
+    ) -> int:
+        """Returns the step between two kinds of entry that are nowhere neighbours in the source."""
+        step = previous.width
+        if steps := self._steps_after_kind.get(previous.kind):
+            step = self._get_only_step(steps, previous, entry)
+        if (
+            previous.kind in self._kinds_without_trailing_hole
+            and entry.kind in self._kinds_without_leading_hole
+        ):
+            return previous.width
+        self._note_guess()
+        return step
+
+    def _check_block_step(self, block_step: int, block: EntryNumbers) -> None:
+        if block_step < block.width:
+            raise InputError(
+                f"--name_steps {self.prefix}={block_step}, "
+                f"but a block has at least {block.width} such layers"
             )
-        return min(seen)
 
-    def _step(self, last: Run, run: Run) -> int:
-        is_seen = (last.kind, run.kind) in self.steps
-        if last.is_block and self.block_step is not None and (run.is_block or not is_seen):
-            if self.block_step < last.width:
-                raise InputError(
-                    f"--name_steps {self.prefix}={self.block_step}, "
-                    f"but a block has at least {last.width} such layers"
-                )
-            return self.block_step
-        if (last.identity, run.identity) in self.between:
-            return self.between[last.identity, run.identity]
-        seen = self.steps.get((last.kind, run.kind)) or self.steps.get((last.kind, None))
-        if seen and len(seen) > 1:
-            raise self._unknown(
-                f"entries of one kind advance that number by different steps, {sorted(seen)}",
-                last.is_block and run.is_block,
-            )
-        if not is_seen and last.kind in self.close_cleanly and run.kind in self.open_cleanly:
-            return last.width
-        self._guess(is_seen)
-        return min(seen) if seen else last.width
+    def _get_only_step(self, steps: set[int], previous: EntryNumbers, entry: EntryNumbers) -> int:
+        """Returns the one step that the source shows. Refuses to choose among several."""
+        if len(steps) == 1:
+            return min(steps)
+        remedy = ASK_THE_JOB
+        if previous.is_block and entry.is_block:
+            flag_value = shlex.quote(f"{self.prefix}=N")
+            remedy += f" If every block creates N such layers, pass --name_steps {flag_value}."
+        reason = f"entries of one kind advance that number by different steps, {sorted(steps)}"
+        raise self._make_error(reason, remedy)
 
-    def hidden_step(self) -> int | None:
-        """The numbers that every block takes, if that is more than its tensors show."""
-        blocks = {run.kind: run.width for runs in self.stages for run in runs if run.is_block}
-        steps = {step for a in blocks for b in blocks for step in self.steps.get((a, b), ())}
-        step = min(steps) if len(steps) == 1 else None
-        return self.block_step or (step if step and step > max(blocks.values()) else None)
+    def _note_guess(self) -> None:
+        """Records a guess, unless no layer of this class can have taken a number unseen."""
+        if may_be_weightless(self.prefix) or self.hole_count > 0:
+            self.has_guessed = True
 
-    def _unknown(self, reason: str, is_a_step: bool = False) -> InputError:
-        steps = ""
-        if is_a_step:
-            value = shlex.quote(f"{self.prefix}=N")
-            steps = f" If every block creates N such layers, pass --name_steps {value}."
+    def _make_error(self, reason: str, remedy: str = ASK_THE_JOB) -> InputError:
         return InputError(
             f"cannot tell how the target job numbers its {self.prefix}_N tensors: "
-            f"in the source, {reason}\n"
-            f"{ASK_THE_JOB}{steps}"
+            f"in the source, {reason}\n{remedy}"
         )

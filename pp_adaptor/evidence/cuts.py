@@ -1,4 +1,14 @@
-"""Where the target job cuts its pipeline: as it is told, or in the way that explains the source."""
+"""Decides where the target job cuts its pipeline: as the user says, or as the source's job did.
+
+A pipeline is a list of *entries*, and its *cuts* are the first entry of each chunk, followed by
+the number of entries. So (0, 3, 6) puts entries 0 to 2 on one stage, and 3 to 5 on the next. Paddle
+cuts by a *method*: "uniform" counts all entries, "layer" counts only the *blocks* (the entries of
+one class), and "boundaries" takes a list. With vp > 1 it can only cut by layer.
+
+The files record neither the method nor the blocks. A *rule* is a method with what it counts, and
+an *explanation* is a rule that gives the source's stages. We cut by the likeliest explanation, and
+tell the user only if one of its *rivals* would have led to another target.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +16,28 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ..conventions import cuts
-from ..errors import InputError, divisors, either
-from ..formats.number_lists import parse_numbers, spell_numbers
-from ..model.facts import OR_MODEL, Doubt, Fact, given
+from ..errors import InputError, list_alternatives, list_divisors
+from ..formats.number_lists import format_numbers, parse_numbers
+from ..model.facts import OR_MODEL, Doubt, Fact, assumed, given, proved
 from ..model.job import Blocks, Cuts, Job, Method
 from ..model.model import Model
 from ..model.notes import Notes
-from .blocks import REMEDY, explains
-from .explanations import Cutting, by_layer, explanations, is_usual, uniformly
+from .block_choice import BLOCKS_REMEDY, describe_blocks
+from .blocks import explains_stages
+from .explanations import (
+    CutRule,
+    has_likely_blocks,
+    list_explanations,
+    list_layer_rules,
+    list_uniform_rules,
+)
 from .placements import Placements
 
 _METHOD_DOUBTS = {
     "uniform": Doubt(
         "the job cuts its pipeline uniformly, as Paddle does by default",
         "If so, pass --segment_method uniform. If it cuts by layer, name its blocks with "
-        "--blocks, or count them with "
-        f"--transformer_layer_num. {OR_MODEL}",
+        f"--blocks, or count them with --transformer_layer_num. {OR_MODEL}",
     ),
     "layer": Doubt(
         'the job cuts its pipeline by layer, with seg_method="layer:..."',
@@ -32,12 +48,17 @@ _METHOD_DOUBTS = {
 
 
 def parse_method(text: str) -> Method:
+    """Returns the method that a value of --segment_method names.
+
+    "balanced" is not one of Paddle's methods. We compute boundaries for it, which the job must use.
+    """
     method = str(text).strip().lower()
     if method.partition(":")[0] == "layer":
         return "layer"
     if method == "uniform":
         return "uniform"
-    if method == "balanced" or method.strip("[( ")[:1].isdigit():
+    starts_with_number = method.strip("[( ")[:1].isdigit()
+    if method == "balanced" or starts_with_number:
         return "boundaries"
     raise InputError(
         f"--segment_method {method} is unknown\n"
@@ -45,7 +66,27 @@ def parse_method(text: str) -> Method:
     )
 
 
+def parse_boundaries(text: str, entries: int, pp: int) -> Cuts:
+    """Returns the cuts that a list such as `0,2,7` gives. As in Paddle, its end may be left out."""
+    boundaries = tuple(parse_numbers(text, "segment_method"))
+    if len(boundaries) not in (pp, pp + 1):
+        raise InputError(
+            f"--segment_method has {len(boundaries)} boundaries, but pp={pp} needs {pp} or {pp + 1}"
+        )
+    if len(boundaries) == pp:
+        boundaries += (entries,)
+    is_rising = all(start < end for start, end in pairwise(boundaries))
+    if boundaries[0] != 0 or not is_rising or boundaries[-1] < entries:
+        raise InputError(
+            f"--segment_method {text}: the boundaries must start at 0, rise, and cover the "
+            f"pipeline's {entries} entries\nIf it has more, such as functions, pass --num_entries."
+        )
+    return boundaries
+
+
 class Cutter:
+    """A Cutter finds the target's cuts, and notes each doubt that would lead to another target."""
+
     def __init__(
         self, model: Model, source: Job, target: Job, uses_names: bool, notes: Notes
     ) -> None:
@@ -53,186 +94,248 @@ class Cutter:
 
         `uses_names` says that the target will have optimizer state, which it finds by tensor name.
         """
-        self.model, self.source, self.target, self.notes = model, source, target, notes
-        self.pp, self.vp = target.pp.value, target.vp.value
+        self.model = model
+        self.source = source
+        self.target = target
+        self.notes = notes
+        self.pp = target.pp.value
+        self.vp = target.vp.value
+        self.entry_count = source.pipeline.entry_count.value
         self.placements = Placements(model, target, uses_names)
+        self.layer_rules = list_layer_rules(source)
+        self.uniform_rules = list_uniform_rules(source)
         # Under the unpipelined model's keys, the entries are known from the family alone.
-        self.shows_entries = model.has_pipeline_keys and source.key_style.value == "pipeline"
-        self.explanations = explanations(model, source) if self.shows_entries else []
+        self.keys_show_entries = model.has_pipeline_keys and source.key_style.value == "pipeline"
+        self.explanations = list_explanations(model, source) if self.keys_show_entries else []
 
-    def cut(self, told: str | None) -> tuple[Fact[Method], Cuts]:
-        """Notes each doubt that would lead to another target."""
+    def cut(self, segment_method: str | None) -> tuple[Fact[Method], Cuts]:
+        """Returns the target's method and its cuts, for a value of --segment_method or for none."""
         if self.pp > 1:
             self.notes.refuse_if_contradicted(self.source.pipeline.shared_uses)
-        if told is None:
-            method, bounds = self._as_the_source()
+        if segment_method is None:
+            method, target_cuts = self._cut_as_source_did()
         else:
-            method, bounds = given(parse_method(told)), self.as_told(told)
-        self._doubt_shared_uses(bounds, is_by_layer=method.value == "layer")
-        return method, bounds
+            method = given(parse_method(segment_method))
+            target_cuts = self.cut_by_method(segment_method)
+        self._doubt_forward_funcs()
+        self._doubt_shared_uses(target_cuts, method.value)
+        return method, target_cuts
 
-    def as_told(self, text: str) -> Cuts:
-        method, entries = parse_method(text), self.source.pipeline.entry_count.value
+    def cut_by_method(self, segment_method: str) -> Cuts:
+        """Returns the cuts that a value of --segment_method asks for."""
+        method = parse_method(segment_method)
         if method == "layer":
-            return self._cut_like(by_layer(self.source)[0], by_layer(self.source))
+            return self._cut_by_rule(self.layer_rules[0], self.layer_rules)
         if self.vp > 1:
             raise InputError(
                 f"with vp={self.vp} Paddle can only cut by layer\n"
                 "Pass --dst_vp 1, or leave out --segment_method."
             )
-        if method == "boundaries" and str(text).strip().lower() != "balanced":
-            return parse_boundaries(str(text), entries, self.pp)
-        if entries < self.pp:
+        is_balanced = str(segment_method).strip().lower() == "balanced"
+        if method == "boundaries" and not is_balanced:
+            return parse_boundaries(str(segment_method), self.entry_count, self.pp)
+        if self.entry_count < self.pp:
             raise InputError(
-                f"{entries} entries cannot fill pp={self.pp} stages\n"
-                f"Choose a --dst_pp of {entries} or less."
+                f"{self.entry_count} entries cannot fill pp={self.pp} stages\n"
+                f"Choose a --dst_pp of {self.entry_count} or less."
             )
-        if method == "uniform":
-            # Only a source that was cut uniformly itself shows how many entries there are.
-            is_cut_so = self.explanations and self.explanations[0].method == "uniform"
-            rivals = self.explanations if is_cut_so else uniformly(self.source)
-            return self._cut_like(rivals[0], rivals)
-        weights = [0] * entries
-        for layer in self.model.layers:
-            weights[layer.index] += sum(parameter.nbytes for parameter in layer.parameters)
-        return cuts.balanced(weights, self.pp)
+        if is_balanced:
+            return self._balance_bytes()
+        # Only a source that was cut uniformly itself shows how many entries there are.
+        if self.explanations and self.explanations[0].method == "uniform":
+            return self._cut_by_rule(self.explanations[0], self.explanations)
+        return self._cut_by_rule(self.uniform_rules[0], self.uniform_rules)
 
-    def _as_the_source(self) -> tuple[Fact[Method], Cuts]:
-        known, usual = self.source.pipeline.method, by_layer(self.source)[0]
+    def _balance_bytes(self) -> Cuts:
+        """Returns the cuts that make the largest stage as small as it can be."""
+        entry_bytes = [0] * self.entry_count
+        for layer in self.model.layers:
+            entry_bytes[layer.index] += sum(parameter.nbytes for parameter in layer.parameters)
+        return cuts.balanced(entry_bytes, self.pp)
+
+    def _cut_as_source_did(self) -> tuple[Fact[Method], Cuts]:
+        """Cuts by the likeliest explanation. Without one, it cuts by layer."""
+        source_method = self.source.pipeline.method
         if self.pp == 1:
-            return known, (0, self.source.pipeline.entry_count.value)
-        chosen = None if known.is_given else self._likeliest()
-        if chosen is None and (bounds := self._as_pipe_models_do(usual)):
-            return known, bounds
-        rivals = self.explanations if chosen else [*by_layer(self.source), *uniformly(self.source)]
-        bounds = self._cut_like(chosen or usual, rivals)
-        if known.is_given or self._is_a_pipe_model():
-            return known, bounds
-        method = (chosen or usual).method
-        others = [rival for rival in rivals if rival.method != method]
-        if self._differ(bounds, others) or (chosen is None and self.vp == 1 and self.shows_entries):
-            self.notes.assume(_METHOD_DOUBTS[method])
-        elif method == "uniform" and rivals[0].method == "layer":
+            return source_method, (0, self.entry_count)
+
+        explanation = None if source_method.is_given else self._choose_explanation()
+        if explanation:
+            rule = explanation
+            rivals = self.explanations
+        elif self._falls_back_to_uniform():
+            return source_method, self._cut_uniformly_as_fallback()
+        else:
+            rule = self.layer_rules[0]
+            rivals = [*self.layer_rules, *self.uniform_rules]
+
+        target_cuts = self._cut_by_rule(rule, rivals)
+        if source_method.is_given or self._is_library_pipe_model():
+            return source_method, target_cuts
+        method = self._judge_method(rule, rivals, target_cuts, is_explained=bool(explanation))
+        return method, target_cuts
+
+    def _choose_explanation(self) -> CutRule | None:
+        """Returns the likeliest explanation that Paddle would accept at the target's degrees."""
+        accepted = [rule for rule in self.explanations if rule.compute_cuts(self.pp, self.vp)]
+        if not accepted:
+            return None
+        rule = accepted[0]
+        if rule is self.explanations[0]:
+            return rule
+        # The likeliest rule does not fit the target. A slip in the user's degrees is then likelier
+        # than a strained explanation, so only an ordinary one may stand in.
+        if has_likely_blocks(rule, self.model, self.source):
+            return rule
+        has_several_blocks = len(self.source.pipeline.blocks.value) > 1
+        has_reason_for_uniform = self.source.pp.value > 1 or not has_several_blocks
+        if has_reason_for_uniform and rule == self.uniform_rules[0]:
+            return rule
+        return None
+
+    def _falls_back_to_uniform(self) -> bool:
+        """Tells whether the target is a Trainer's model, and pp does not divide its blocks."""
+        if not self.target.runs_trainer or self.vp > 1 or self.entry_count < self.pp:
+            return False
+        return self.layer_rules[0].compute_cuts(self.pp, 1) is None
+
+    def _cut_uniformly_as_fallback(self) -> Cuts:
+        self.notes.add_notice(
+            f"pp={self.pp} does not divide {len(self.layer_rules[0].blocks)} layers, "
+            "so the cut is uniform, as the Pipe models make it"
+        )
+        return cuts.uniform(self.notes.rely_on(self.source.pipeline.entry_count), self.pp)
+
+    def _is_library_pipe_model(self) -> bool:
+        """Tells whether the source has a library's keys, and is cut by layer wherever it can be."""
+        if self.model.has_pipeline_keys:
+            return False
+        layer_cuts = self.layer_rules[0].compute_cuts(self.source.pp.value, self.source.vp.value)
+        return layer_cuts is None or explains_stages(self.model, self.source, layer_cuts)
+
+    def _judge_method(
+        self, rule: CutRule, rivals: Sequence[CutRule], target_cuts: Cuts, is_explained: bool
+    ) -> Fact[Method]:
+        """Returns the rule's method as a fact, and notes a doubt where the method matters."""
+        other_method_rivals = [rival for rival in rivals if rival.method != rule.method]
+        is_bare_guess = not is_explained and self.vp == 1 and self.keys_show_entries
+        if is_bare_guess or self._gives_other_target(other_method_rivals, target_cuts):
+            self.notes.assume(_METHOD_DOUBTS[rule.method])
+        elif rule.method == "uniform" and rivals[0].method == "layer":
             self.notes.add_notice(
                 f"pp={self.pp} does not divide the {len(rivals[0].blocks)} blocks, so the job "
                 "cannot cut by layer, and the target is cut uniformly"
             )
-        return Fact(method, "assumed" if others else "proved"), bounds
+        if other_method_rivals:
+            return assumed(rule.method)
+        return proved(rule.method)
 
-    def _likeliest(self) -> Cutting | None:
-        """The first explanation that Paddle would accept at the target's degrees."""
-        possible = [cutting for cutting in self.explanations if cutting.at(self.pp, self.vp)]
-        if not possible or possible[0] is self.explanations[0]:
-            return next(iter(possible), None)
-        # Where the likeliest blocks do not divide, a slip is likelier than a strained explanation.
-        is_shown = self.source.pp.value > 1 or len(self.source.pipeline.blocks.value) < 2
-        is_plain = is_shown and possible[0] == uniformly(self.source)[0]
-        return possible[0] if is_plain or is_usual(possible[0], self.model, self.source) else None
+    def _cut_by_rule(self, rule: CutRule, rivals: Sequence[CutRule]) -> Cuts:
+        """Returns the rule's cuts at the target's degrees, or refuses degrees that do not fit."""
+        blocks = self.source.pipeline.blocks
+        if self.pp > 1 and rule.method == "layer":
+            self.notes.refuse_if_contradicted(blocks)
+        target_cuts = rule.compute_cuts(self.pp, self.vp)
+        if target_cuts is None:
+            raise _make_indivisible_error(blocks, self.entry_count, self.pp, self.vp)
+        same_method_rivals = [rival for rival in rivals if rival.method == rule.method]
+        if rule.method == "layer":
+            self._doubt_blocks(rule, same_method_rivals, target_cuts)
+        else:
+            self._doubt_entry_count(rule, same_method_rivals, target_cuts)
+        return target_cuts
 
-    def _is_a_pipe_model(self) -> bool:
-        """A library's model cuts by layer wherever it can, unless its source shows otherwise."""
-        own = by_layer(self.source)[0].at(self.source.pp.value, self.source.vp.value)
-        is_cut_so = own is None or explains(self.model, self.source, own)
-        return not self.model.has_pipeline_keys and is_cut_so
-
-    def _as_pipe_models_do(self, usual: Cutting) -> Cuts | None:
-        """A Trainer's models fall back on a uniform cut where pp does not divide their blocks."""
-        entries = self.source.pipeline.entry_count
-        is_trainers = self.target.runs_trainer
-        if not is_trainers or self.vp > 1 or entries.value < self.pp or usual.at(self.pp, 1):
-            return None
-        self.notes.add_notice(
-            f"pp={self.pp} does not divide {len(usual.blocks)} layers, "
-            "so the cut is uniform, as the Pipe models make it"
-        )
-        return cuts.uniform(self.notes.rely_on(entries), self.pp)
-
-    def _differ(self, bounds: Cuts, rivals: Sequence[Cutting]) -> bool:
-        others = {rival.at(self.pp, self.vp) for rival in rivals} - {bounds}
-        placement = self.placements.of(bounds)
-        return any(self.placements.of(other) != placement for other in others if other)
-
-    def _cut_like(self, chosen: Cutting, rivals: Sequence[Cutting]) -> Cuts:
-        """Doubts the blocks, or the number of entries, if others would give another target."""
-        source, is_by_layer = self.source, chosen.method == "layer"
-        if self.pp > 1 and is_by_layer:
-            self.notes.refuse_if_contradicted(source.pipeline.blocks)
-        if (bounds := chosen.at(self.pp, self.vp)) is None:
-            raise InputError(
-                _indivisible(
-                    source.pipeline.blocks, source.pipeline.entry_count.value, self.pp, self.vp
-                )
-            )
-        plainest = (by_layer if is_by_layer else uniformly)(source)[0]
-        alike = [plainest, *(rival for rival in rivals if rival.method == chosen.method)]
-        is_shown = source.pp.value > 1 and chosen in self.explanations
-        is_unshown = is_by_layer and self.pp > 1 and not is_shown
-        if is_unshown or self._differ(bounds, alike) or (is_by_layer and chosen != plainest):
-            known = source.pipeline.blocks if is_by_layer else source.pipeline.entry_count
-            self.notes.assume(known.doubt if chosen == plainest else _doubt_of(chosen))
-        return bounds
-
-    def _doubt_shared_uses(self, bounds: Cuts, is_by_layer: bool) -> None:
-        uses, layers = self.source.pipeline.shared_uses, self.placements.layers
-        inner = [e for e in layers[1:-1] if e.shared_name and e.has_forward_func]
-        if inner and self.vp > 1 == self.source.vp.value:
-            text = f"each later use of the shared layer {inner[0].shared_name} has a forward_func"
-            self.notes.assume(Doubt(text, "If not, pass --model or --like."))
-        if not uses.doubt:
+    def _doubt_blocks(self, rule: CutRule, rivals: Sequence[CutRule], target_cuts: Cuts) -> None:
+        """Notes the blocks as assumed, unless the source confirms them and no rival differs."""
+        if rule != self.layer_rules[0]:
+            text = f"{describe_blocks(rule.blocks)}, as the source's cuts suggest"
+            self.notes.assume(Doubt(text, BLOCKS_REMEDY))
             return
-        placement = self.placements.of(bounds)
-        for other in self.placements.with_other_uses(self.source):
-            fits = is_by_layer or max(layer.index for layer in other) < bounds[-1]
-            if fits and self.placements.of(bounds, other) != placement:
-                self.notes.assume(uses.doubt.drop_contradiction())
+        is_confirmed = self.source.pp.value > 1 and rule in self.explanations
+        needs_confirmation = self.pp > 1 and not is_confirmed
+        if needs_confirmation or self._gives_other_target(rivals, target_cuts):
+            self.notes.assume(self.source.pipeline.blocks.doubt)
+
+    def _doubt_entry_count(
+        self, rule: CutRule, rivals: Sequence[CutRule], target_cuts: Cuts
+    ) -> None:
+        """Notes the pipeline's length as assumed, if another length would give another target."""
+        shortest_rule = self.uniform_rules[0]
+        if not self._gives_other_target([shortest_rule, *rivals], target_cuts):
+            return
+        if rule == shortest_rule:
+            self.notes.assume(self.source.pipeline.entry_count.doubt)
+            return
+        text = (
+            f"the pipeline has {rule.entry_count} entries and ends in functions, "
+            "as the source's cuts suggest"
+        )
+        self.notes.assume(Doubt(text, f"If not, pass --num_entries. {OR_MODEL}"))
+
+    def _gives_other_target(self, rivals: Sequence[CutRule], target_cuts: Cuts) -> bool:
+        """Tells whether any of the rivals would lead to other files than these cuts do."""
+        rival_cuts = {rival.compute_cuts(self.pp, self.vp) for rival in rivals} - {target_cuts}
+        summary = self.placements.summarise(target_cuts)
+        return any(self.placements.summarise(other) != summary for other in rival_cuts if other)
+
+    def _doubt_forward_funcs(self) -> None:
+        """Notes our guess at which uses of a shared layer have a `forward_func`.
+
+        Such a use gets another key with vp > 1, but a source with vp = 1 does not show it.
+        """
+        if self.vp == 1 or self.source.vp.value > 1:
+            return
+        for layer in self.placements.layers[1:-1]:
+            if layer.shared_name and layer.has_forward_func:
+                text = f"each later use of the shared layer {layer.shared_name} has a forward_func"
+                self.notes.assume(Doubt(text, "If not, pass --model or --like."))
                 return
 
+    def _doubt_shared_uses(self, target_cuts: Cuts, method: Method) -> None:
+        """Notes where we take shared layers to be used, if another place changes the target."""
+        doubt = self.source.pipeline.shared_uses.doubt
+        if not doubt:
+            return
+        summary = self.placements.summarise(target_cuts)
+        for layers in self.placements.vary_shared_uses(self.source):
+            # Only a cut by layer stays the same when the pipeline grows at its end.
+            if method != "layer" and max(layer.index for layer in layers) >= target_cuts[-1]:
+                continue
+            if self.placements.summarise(target_cuts, layers) != summary:
+                self.notes.assume(doubt.drop_contradiction())
+                return
 
-def _doubt_of(cutting: Cutting) -> Doubt:
-    """For an explanation that only the source's cuts have suggested."""
-    if cutting.method == "layer":
-        listed = f"{len(cutting.blocks)} entries {spell_numbers(cutting.blocks)}"
-        return Doubt(f"the blocks are the {listed}, as the source's cuts suggest", REMEDY)
-    return Doubt(
-        f"the pipeline has {cutting.entries} entries and ends in functions, "
-        "as the source's cuts suggest",
-        f"If not, pass --num_entries. {OR_MODEL}",
-    )
+    as_told = cut_by_method  # OLD NAME
 
 
-def _indivisible(blocks: Fact[Blocks], entries: int, pp: int, vp: int) -> str:
+def _make_indivisible_error(blocks: Fact[Blocks], entry_count: int, pp: int, vp: int) -> InputError:
+    """Returns the error for blocks that the chunks cannot share equally, with each way out."""
     count = len(blocks.value)
-    guess = f"entries {spell_numbers(blocks.value)} look like the blocks, and "
-    fitting = [n for n in range(1 + (vp > 1), count + 1) if count % (n * vp) == 0]
-    choices = [f"--dst_pp {either(fitting)}"] if fitting else []
-    if vp > 1:
-        choices += [
-            f"--dst_vp {divisors(count // pp)}" if count % pp == 0 else "--dst_pp 1 with --dst_vp 1"
-        ]
-    advice = [f"Choose {', or '.join(choices)}."] * bool(choices)
-    advice += ["If the job cuts uniformly, pass --segment_method uniform."] * (
-        vp == 1 and pp <= entries
-    )
+    problem = f"{count} transformer layers cannot be divided over pp={pp} × vp={vp} stages"
+    remedies = []
+    if degree_flags := _suggest_degrees(count, pp, vp):
+        remedies.append(f"Choose {', or '.join(degree_flags)}.")
+    if vp == 1 and pp <= entry_count:
+        remedies.append("If the job cuts uniformly, pass --segment_method uniform.")
     if blocks.doubt:
-        advice.append(
+        problem = f"entries {format_numbers(blocks.value)} look like the blocks, and {problem}"
+        remedies.append(
             f"If its blocks are others, pass --blocks or --transformer_layer_num. {OR_MODEL}"
         )
-    return (
-        f"{guess * bool(blocks.doubt)}{count} transformer layers cannot be divided over "
-        f"pp={pp} × vp={vp} stages\n" + "\n".join(advice)
-    )
+    return InputError(problem + "\n" + "\n".join(remedies))
 
 
-def parse_boundaries(text: str, entries: int, pp: int) -> Cuts:
-    told = parse_numbers(text, "segment_method")
-    if len(told) not in (pp, pp + 1):
-        raise InputError(
-            f"--segment_method has {len(told)} boundaries, but pp={pp} needs {pp} or {pp + 1}"
-        )
-    bounds = (*told, entries) if len(told) == pp else tuple(told)
-    if bounds[0] != 0 or any(low >= high for low, high in pairwise(bounds)) or bounds[-1] < entries:
-        raise InputError(
-            f"--segment_method {text}: the boundaries must start at 0, rise, and cover the "
-            f"pipeline's {entries} entries\nIf it has more, such as functions, pass --num_entries."
-        )
-    return bounds
+def _suggest_degrees(block_count: int, pp: int, vp: int) -> list[str]:
+    """Returns flags that would make pp × vp divide the blocks, by changing pp or by changing vp."""
+    flags = []
+    lowest_pp = 2 if vp > 1 else 1  # Virtual stages need a pipeline.
+    pp_values = [n for n in range(lowest_pp, block_count + 1) if block_count % (n * vp) == 0]
+    if pp_values:
+        flags.append(f"--dst_pp {list_alternatives(pp_values)}")
+    if vp == 1:
+        return flags
+    if block_count % pp == 0:
+        flags.append(f"--dst_vp {list_divisors(block_count // pp)}")
+    else:
+        flags.append("--dst_pp 1 with --dst_vp 1")
+    return flags

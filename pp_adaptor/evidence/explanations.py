@@ -1,4 +1,15 @@
-"""The ways of cutting a pipeline that would have given the source's own stages."""
+"""Lists the ways of cutting a pipeline that would have given the source's own stages.
+
+A pipeline is a list of *entries*. A job has Paddle cut it in one of two ways, and the files do not
+say which. "uniform" gives each stage equally many entries. "layer" gives each equally many
+*blocks*, which are the entries of one class. Take an embedding, four blocks and a head:
+
+    pp = 2    both ways give   0 1 2 | 3 4 5
+    pp = 4    uniform gives    0 | 1 | 2 3 | 4 5
+              layer gives      0 1 | 2 | 3 | 4 5
+
+So a source may have several *explanations*, which need not agree about the target.
+"""
 
 from __future__ import annotations
 
@@ -7,49 +18,77 @@ from typing import NamedTuple
 from ..conventions import cuts
 from ..model.job import Blocks, Cuts, Job, Method
 from ..model.model import Model
-from .blocks import are_cut_by, explains, usual_blocks
+from .blocks import explains_stages, is_cut_by_blocks, list_likely_blocks
 
-MOST_UNSEEN = 3
-"""How many functions are reckoned with after the last entry that has keys."""
+MAX_TRAILING_FUNCTIONS = 3
+"""We allow for this many entries without weights after the last entry that has keys."""
 
 
-class Cutting(NamedTuple):
-    """What a job gives to Paddle, whatever its degrees."""
+class CutRule(NamedTuple):
+    """A cut rule is what a job gives to Paddle to cut by, whatever its degrees."""
 
     method: Method
-    entries: int
+    entry_count: int
     blocks: Blocks = ()
 
-    def at(self, pp: int, vp: int) -> Cuts | None:
-        """None where Paddle would refuse these degrees."""
+    def compute_cuts(self, pp: int, vp: int) -> Cuts | None:
+        """Returns the cuts at these degrees, or None where Paddle would refuse them."""
         if self.method == "layer":
-            return cuts.by_layer(self.blocks, self.entries, pp * vp)
-        return cuts.uniform(self.entries, pp) if vp == 1 and self.entries >= pp else None
+            return cuts.by_layer(self.blocks, self.entry_count, pp * vp)
+        if vp > 1 or self.entry_count < pp:
+            return None
+        return cuts.uniform(self.entry_count, pp)
 
 
-def by_layer(job: Job) -> list[Cutting]:
-    blocks = job.pipeline.blocks.value, *job.pipeline.blocks.alternatives
-    return [Cutting("layer", job.pipeline.entry_count.value, chosen) for chosen in blocks]
+def list_layer_rules(job: Job) -> list[CutRule]:
+    """Returns a cut by layer for the job's blocks, and then for each alternative to them."""
+    blocks = job.pipeline.blocks
+    entry_count = job.pipeline.entry_count.value
+    return [CutRule("layer", entry_count, each) for each in (blocks.value, *blocks.alternatives)]
 
 
-def uniformly(job: Job) -> list[Cutting]:
-    """Functions at the end of a pipeline leave no trace, so its length is open."""
-    unseen = range(MOST_UNSEEN + 1) if job.pipeline.entry_count.doubt else [0]
-    return [Cutting("uniform", job.pipeline.entry_count.value + more) for more in unseen]
+def list_uniform_rules(job: Job) -> list[CutRule]:
+    """Returns a uniform cut for each length that the pipeline may have, with the shortest first.
+
+    Functions at the end of a pipeline leave no keys, but they count in a uniform cut.
+    """
+    shortest = job.pipeline.entry_count.value
+    longest = shortest
+    if job.pipeline.entry_count.doubt:
+        longest += MAX_TRAILING_FUNCTIONS
+    return [CutRule("uniform", entry_count) for entry_count in range(shortest, longest + 1)]
 
 
-def is_usual(cutting: Cutting, model: Model, job: Job) -> bool:
-    return cutting.blocks in (job.pipeline.blocks.value, *usual_blocks(model))
+def has_likely_blocks(rule: CutRule, model: Model, job: Job) -> bool:
+    """Tells whether the rule's blocks are the job's, or those that an ordinary model would have."""
+    return rule.blocks in (job.pipeline.blocks.value, *list_likely_blocks(model))
 
 
-def explanations(model: Model, job: Job) -> list[Cutting]:
-    """The likeliest first. `model` is on the source's stages."""
-    pp, vp = job.pp.value, job.vp.value
-    layered = [c for c in by_layer(job) if are_cut_by(model, job, c.blocks)]
-    uniform = [c for c in uniformly(job) if explains(model, job, c.at(pp, vp))]
-    usual = [c for c in layered if is_usual(c, model, job)]
-    found = [*usual, *uniform, *(c for c in layered if c not in usual)]
-    remembered = [c for c in found if c.method == job.pipeline.method.value]
-    if job.pipeline.method.is_recorded and remembered:
-        return remembered
-    return [*uniform, *layered] if job.pipeline.method.value == "uniform" else found
+def list_explanations(model: Model, job: Job) -> list[CutRule]:
+    """Returns the rules that put the model on the stages where it is, with the likeliest first."""
+    layer_rules = _find_explaining_layer_rules(model, job)
+    uniform_rules = _find_explaining_uniform_rules(model, job)
+    likely_rules = [rule for rule in layer_rules if has_likely_blocks(rule, model, job)]
+    unlikely_rules = [rule for rule in layer_rules if rule not in likely_rules]
+    explanations = [*likely_rules, *uniform_rules, *unlikely_rules]
+
+    # The manifest of an earlier conversion may have recorded the method, or its guess at it.
+    method = job.pipeline.method
+    rules_of_method = [rule for rule in explanations if rule.method == method.value]
+    if method.is_recorded and rules_of_method:
+        return rules_of_method
+    if method.value == "uniform":
+        return [*uniform_rules, *layer_rules]
+    return explanations
+
+
+def _find_explaining_layer_rules(model: Model, job: Job) -> list[CutRule]:
+    return [rule for rule in list_layer_rules(job) if is_cut_by_blocks(model, job, rule.blocks)]
+
+
+def _find_explaining_uniform_rules(model: Model, job: Job) -> list[CutRule]:
+    rules = []
+    for rule in list_uniform_rules(job):
+        if explains_stages(model, job, rule.compute_cuts(job.pp.value, job.vp.value)):
+            rules.append(rule)
+    return rules

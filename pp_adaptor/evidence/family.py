@@ -1,16 +1,20 @@
-"""Which architecture a model has, and which library builds it."""
+"""Recognises a model's architecture, and says which libraries can build it.
+
+A *family* is a YAML description of an architecture, such as llama. A config's `model_type` may
+name it. Otherwise its *signature* tells it: a few patterns that its keys must or must not match.
+
+A *library*, such as PaddleNLP, is code that builds the family, and a *build* is the family as one
+library has it. Builds differ in their keys. Those may have another *root*, as in `llama.layers.0`
+against `model.layers.0`, or a build may rename some sublayers.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain
-from typing import Any
-
-from msgspec.structs import replace
+from typing import Any, NamedTuple
 
 from ..conventions import patterns
-from ..conventions.names import counters
-from ..errors import InputError, either
+from ..errors import InputError, list_alternatives
 from ..families.catalog import (
     OWN_CODE,
     ROOT,
@@ -22,184 +26,211 @@ from ..families.catalog import (
     shipped,
 )
 from ..families.family import Family
-from ..families.schema import Library
 from ..hints import Hints
-from ..model.facts import Fact, assumed, given, proved, recorded
+from ..model.facts import Fact, assumed, recorded
 from ..model.job import Job
 from ..model.model import Model, Parameter
 
-CONFIG_SETTLES = " A config.json, passed as --config, would name the family and count the heads."
+CONFIG_REMEDY = "A config.json, passed as --config, would name the family and count the heads."
 
 
-def family_fact(model: Model, parameters: Sequence[Parameter], hints: Hints) -> Fact[str]:
+class _FamilyScore(NamedTuple):
+    """A score says how well a family fits a model's keys. A greater one is better."""
+
+    covered_count: int
+    """The family's best build has a rule for this many of the keys."""
+    has_distinct_root: bool
+    """This is set when the keys have the family's root, and it is not the common `model`."""
+    signature_length: int
+    """A longer signature is more specific."""
+
+
+def infer_family(model: Model, parameters: Sequence[Parameter], hints: Hints) -> Fact[str]:
+    """Returns the family that the hints name, or the layout has found, or the keys suggest."""
     if hints.family:
-        origin, basis = load_family(hints.family).origin, hints.basis_of("family")
-        return _resembling(origin, model.config) if basis == "assumed" else Fact(origin, basis)
+        origin = load_family(hints.family).origin
+        basis = hints.get_basis("family")
+        if basis == "assumed":
+            return _assume_family(origin, model.config)
+        return Fact(origin, basis)
     if not model.family.is_assumed:
         return model.family
-    return recognise((parameter.key for parameter in parameters), model.config)
+    return recognise_family((parameter.key for parameter in parameters), model.config)
 
 
-def recognise(keys: Iterable[str], config: dict[str, Any] | None) -> Fact[str]:
-    """The family of the config's model type if the keys agree, or else the one they look like."""
-    shapes = {patterns.generalised(key) for key in keys}
-    model_type = (config or {}).get("model_type")
-    named = next((family for family in shipped() if model_type in family.file.model_types), None)
-    if named and (_shows_signature(named, shapes) or _fit(named, shapes)[0] >= len(shapes)):
-        return recorded(named.origin)
-    alike = (family for family in shipped() if _shows_signature(family, shapes))
-    if likest := max(alike, key=lambda family: _fit(family, shapes), default=None):
-        return _resembling(likest.origin, config)
-    return recorded(named.origin) if named else assumed("")
+def recognise_family(keys: Iterable[str], config: dict[str, Any] | None) -> Fact[str]:
+    """Returns the config's family if the keys agree with it, or else the one that they look like.
+
+    The name is empty if neither the config nor the keys suggest a family.
+    """
+    general_keys = _generalise_keys(keys)
+    configured = _find_family_of_model_type(_get_model_type(config))
+    if configured and _agrees_with_keys(configured, general_keys):
+        return recorded(configured.origin)
+    lookalikes = [family for family in shipped() if _matches_signature(family, general_keys)]
+    if lookalikes:
+        best = max(lookalikes, key=lambda family: _score_family(family, general_keys))
+        return _assume_family(best.origin, config)
+    if configured:
+        return recorded(configured.origin)
+    return assumed("")
 
 
-def _shows_signature(family: Family, shapes: set[str]) -> bool:
-    def shows(choice: str) -> bool:
-        is_found = any(patterns.find(choice.removeprefix("!"), key) for key in shapes)
-        return is_found != choice.startswith("!")
-
-    wanted = ([choice.strip() for choice in line.split("|")] for line in family.file.signature)
-    return bool(family.file.signature) and all(any(map(shows, choices)) for choices in wanted)
-
-
-def _fit(family: Family, shapes: set[str]) -> tuple[int, bool, int]:
-    """How many of the keys its best build covers, and what else speaks for it."""
-    builds = builds_of(family.origin).values() or [family]
-    covered = max(sum(build.match(key) is not None for key in shapes) for build in builds)
-    has_root = any(key.startswith(f"{family.file.root}.") for key in shapes)
-    has_root &= family.file.root != ROOT
-    return covered, has_root, len(family.file.signature)
+def recognise_transformers_family(config: dict[str, Any] | None) -> Fact[str]:
+    """Returns a PyTorch model's family by its model type alone, since its keys are not Paddle's."""
+    model_type = _get_model_type(config)
+    for family in shipped():
+        if family.file.huggingface and family.file.huggingface.model_type == model_type:
+            return recorded(family.origin)
+    configured = _find_family_of_model_type(model_type)
+    if configured:
+        return recorded(configured.origin)
+    return recorded("")
 
 
-def _resembling(name: str, config: dict[str, Any] | None) -> Fact[str]:
-    model_type = (config or {}).get("model_type")
-    though = f", though its config says {model_type}" if model_type else ""
+def _generalise_keys(keys: Iterable[str]) -> set[str]:
+    """Returns the keys without their blocks' and experts' numbers, which leaves few to match."""
+    return {patterns.generalised(key) for key in keys}
+
+
+def _get_model_type(config: dict[str, Any] | None) -> Any:
+    return (config or {}).get("model_type")
+
+
+def _find_family_of_model_type(model_type: Any) -> Family | None:
+    for family in shipped():
+        if model_type in family.file.model_types:
+            return family
+    return None
+
+
+def _agrees_with_keys(family: Family, general_keys: set[str]) -> bool:
+    """Tells whether the keys have the family's signature, or it has a rule for each of them."""
+    if _matches_signature(family, general_keys):
+        return True
+    return _score_family(family, general_keys).covered_count >= len(general_keys)
+
+
+def _matches_signature(family: Family, general_keys: set[str]) -> bool:
+    """Tells whether every line of the signature holds. A line lists choices, as in `a | b`."""
+    if not family.file.signature:
+        return False
+    for line in family.file.signature:
+        if not any(_matches_choice(choice.strip(), general_keys) for choice in line.split("|")):
+            return False
+    return True
+
+
+def _matches_choice(choice: str, general_keys: set[str]) -> bool:
+    """Tells whether some key matches the pattern or, if `!` stands before it, whether none does."""
+    pattern = choice.removeprefix("!")
+    is_present = any(patterns.find(pattern, key) for key in general_keys)
+    if choice.startswith("!"):
+        return not is_present
+    return is_present
+
+
+def _score_family(family: Family, general_keys: set[str]) -> _FamilyScore:
+    covered_count = 0
+    for build in builds_of(family.origin).values() or [family]:
+        covered_keys = [key for key in general_keys if build.match(key) is not None]
+        covered_count = max(covered_count, len(covered_keys))
+    root = family.file.root
+    has_distinct_root = root != ROOT and any(key.startswith(f"{root}.") for key in general_keys)
+    return _FamilyScore(covered_count, has_distinct_root, len(family.file.signature))
+
+
+def _assume_family(name: str, config: dict[str, Any] | None) -> Fact[str]:
+    """Returns a family for which only the look of the keys speaks."""
+    text = f"the model is built like the family {name}, since its keys look so"
+    if model_type := _get_model_type(config):
+        text += f", though its config says {model_type}"
     remedy = f"If it is, pass --family {name}. If not, describe it in a family file."
-    remedy += CONFIG_SETTLES * (config is None)
-    return assumed(
-        name, f"the model is built like the family {name}, since its keys look so{though}", remedy
-    )
-
-
-def of_transformers(config: dict[str, Any] | None) -> Fact[str]:
-    """Only its model type can tell a PyTorch model's family: its keys are not Paddle's."""
-    model_type = (config or {}).get("model_type")
-    forms = (
-        f for f in shipped() if f.file.huggingface and f.file.huggingface.model_type == model_type
-    )
-    others = (family for family in shipped() if model_type in family.file.model_types)
-    return recorded(next((family.origin for family in chain(forms, others)), ""))
+    if config is None:
+        remedy += f" {CONFIG_REMEDY}"
+    return assumed(name, text, remedy)
 
 
 def has_paddles_keys(keys: Collection[str], config: dict[str, Any] | None) -> bool:
-    """Whether they have a root or a name that only one of Paddle's builds of this type has."""
-    name = of_transformers(config).value
-    builds = builds_of(name).values() if name else []
-    roots = tuple(f"{built.file.root}." for built in builds if built.file.root != ROOT)
-    renamed = {key for built in builds for key in built.build.keys.values()}
-    shapes = {patterns.generalised(key) for key in keys}
-    return any(key.startswith(roots) or patterns.is_among(renamed, key) for key in shapes)
-
-
-def usual_library(model: Model, *, trainer: bool) -> str:
-    """The first that builds the family, of those that have a Trainer or of those that have none."""
-    listed = load_family(model.family.value).file.libraries if model.family.value else {}
-    fitting = (name for name in listed if libraries()[name].trainer == trainer)
-    return next(fitting, USUAL_TRAINER if trainer else OWN_CODE)
-
-
-def library_named(told: str) -> str:
-    known = paddles_libraries()
-    if told.lower() not in known:
-        raise InputError(f"{told} is no library\nChoose {either(known)}.")
-    return told.lower()
-
-
-def source_library(
-    model: Model, job: Job, parameters: Sequence[Parameter], told: str | None = None
-) -> Fact[str]:
-    if job.library.value:
-        return job.library
-    told, keys = told and library_named(told), [parameter.key for parameter in parameters]
-    fitting = libraries_with(keys, model)
-    shown = _shown_library(model, fitting)
-    with_trainer = next((name for name in fitting if libraries()[name].trainer), "")
-    if job.runs_trainer:
-        if told and libraries()[told].trainer:
-            return given(told)
-        if shown and libraries()[shown].trainer:
-            return proved(shown)
-        return assumed(with_trainer or _trainer_of(model, job))
-    if told or shown:
-        return given(told) if told else proved(shown)
-    with_trainer = with_trainer or usual_library(model, trainer=True)
-    rules = load_family(model.family.value, with_trainer).file.tensors if model.family.value else []
-    classes = {name for rule in rules for name in (rule.trainer_name, rule.trainer_pipe_name)}
-    classes -= {rule.name for rule in rules}
-    if any(prefix in classes for p in parameters for prefix, _ in counters(p.name)):
-        return proved(with_trainer)
-    is_trainers = model.config is not None and not model.has_pipeline_keys
-    return assumed(with_trainer if is_trainers else usual_library(model, trainer=False))
-
-
-def _trainer_of(model: Model, job: Job) -> str:
-    """For keys that show no library. A library that extends another shows in its keys."""
-    savers = {
-        n: own for n, own in libraries().items() if own.claims_unknown_models and not own.extends
-    }
-    fitting = (n for n, own in savers.items() if own.layout == job.layout or _is_marked(model, own))
-    return next(fitting, "") or usual_library(model, trainer=True)
-
-
-def _is_marked(model: Model, library: Library) -> bool:
-    return library.config_mark in (model.config or {})
-
-
-def roots_by_library(model: Model) -> dict[str, str]:
-    builds = builds_of(model.family.value) if model.family.value else {}
-    return {name: family.file.root for name, family in builds.items()}
-
-
-def libraries_with(keys: Iterable[str], model: Model) -> list[str]:
-    """The family's libraries that could have these keys: by their root, and by what they rename."""
-    shapes = {patterns.generalised(key) for key in keys}
-    used = {key.partition(".")[0] for key in shapes}
-    rooted = [name for name, root in roots_by_library(model).items() if root in used]
-    renamed = {name: load_family(model.family.value, name).build.keys.values() for name in rooted}
-    showing = [n for n in rooted if any(patterns.is_among(renamed[n], key) for key in shapes)]
-    return showing or [name for name in rooted if not renamed[name]] or rooted
-
-
-def _shown_library(model: Model, fitting: list[str]) -> str:
-    """Any model can have the root `model`, so that alone shows nothing."""
-    if len(fitting) == 1 < len(roots_by_library(model)):
-        family = load_family(model.family.value, fitting[0])
-        if family.file.root != ROOT or family.build.keys:
-            return fitting[0]
-    return next((name for name in fitting if _is_marked(model, libraries()[name])), "")
-
-
-def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
-    """Whether the checkpoint itself, or the user, says that a known library built the model."""
-    if job.runs_trainer:
-        return True
-    if job.library.is_assumed or job.library.value == OWN_CODE:
+    """Tells whether a key has a root or a name that only Paddle's builds of this model type use."""
+    family_name = recognise_transformers_family(config).value
+    if not family_name:
         return False
-    if job.library.basis != "proved" or job.files.has_config:
-        return True
-    # A library's mark in a config that was passed separately says nothing of this checkpoint.
-    if not _is_marked(model, libraries()[job.library.value]):
-        return True
-    return bool(_shown_library(replace(model, config=None), libraries_with(keys, model)))
+    builds = builds_of(family_name).values()
+    roots = tuple(f"{build.file.root}." for build in builds if build.file.root != ROOT)
+    new_names: set[str] = set()
+    for family in builds:
+        new_names.update(family.build.keys.values())
+    return any(
+        key.startswith(roots) or patterns.is_among(new_names, key) for key in _generalise_keys(keys)
+    )
 
 
-def builder_of(model: Model, job: Job) -> str:
-    """Of the family's libraries, the one whose build this is, even if its own code built it."""
-    listed = list(roots_by_library(model))
-    if job.library.value in listed or not listed:
+def parse_library_name(text: str) -> str:
+    """Returns the library that a flag names, in whatever case it was typed."""
+    library_names = paddles_libraries()
+    if text.lower() not in library_names:
+        raise InputError(f"{text} is no library\nChoose {list_alternatives(library_names)}.")
+    return text.lower()
+
+
+def choose_default_library(model: Model, *, trainer: bool) -> str:
+    """Returns the family's first library that has a Trainer, or its first that has none."""
+    if model.family.value:
+        for name in load_family(model.family.value).file.libraries:
+            if libraries()[name].trainer == trainer:
+                return name
+    return USUAL_TRAINER if trainer else OWN_CODE
+
+
+def map_libraries_to_roots(model: Model) -> dict[str, str]:
+    """Returns the root of the keys for each library that builds the model's family."""
+    if not model.family.value:
+        return {}
+    return {name: build.file.root for name, build in builds_of(model.family.value).items()}
+
+
+def list_libraries_with_keys(keys: Iterable[str], model: Model) -> list[str]:
+    """Returns the family's libraries that could have given the model these keys.
+
+    Of those with the right root, one whose renamed sublayers appear fits best, and one that renames
+    nothing fits next.
+    """
+    general_keys = _generalise_keys(keys)
+    roots = {key.partition(".")[0] for key in general_keys}
+    with_root = [name for name, root in map_libraries_to_roots(model).items() if root in roots]
+    with_seen_renames = []
+    without_renames = []
+    for name in with_root:
+        new_names = load_family(model.family.value, name).build.keys.values()
+        if not new_names:
+            without_renames.append(name)
+        elif any(patterns.is_among(new_names, key) for key in general_keys):
+            with_seen_renames.append(name)
+    return with_seen_renames or without_renames or with_root
+
+
+def find_building_library(model: Model, job: Job) -> str:
+    """Returns the library whose build of the family the model is, even if other code built it."""
+    family_libraries = list(map_libraries_to_roots(model))
+    if job.library.value in family_libraries or not family_libraries:
         return job.library.value
-    return [*libraries_with(model.full_keys(), model), *listed][0]
+    candidates = list_libraries_with_keys(model.full_keys(), model) or family_libraries
+    return candidates[0]
 
 
-def build_of(model: Model, job: Job) -> Family | None:
-    return load_family(model.family.value, builder_of(model, job)) if model.family.value else None
+def load_build(model: Model, job: Job) -> Family | None:
+    """Returns the build of its family that the model is, or None if it has no family."""
+    if not model.family.value:
+        return None
+    return load_family(model.family.value, find_building_library(model, job))
+
+
+recognise = recognise_family  # OLD NAME
+of_transformers = recognise_transformers_family  # OLD NAME
+usual_library = choose_default_library  # OLD NAME
+library_named = parse_library_name  # OLD NAME
+roots_by_library = map_libraries_to_roots  # OLD NAME
+libraries_with = list_libraries_with_keys  # OLD NAME
+builder_of = find_building_library  # OLD NAME
+build_of = load_build  # OLD NAME

@@ -1,5 +1,9 @@
 """Decides whether the family's word on the order within a fused weight can be trusted.
 
+A *fused* weight holds several matrices side by side. A `qkv_proj` may hold all of q, then all of
+k, then all of v, or it may hold them head by head. To split or unfuse it we need that order, which
+the model's *family*, the YAML description of its architecture, gives.
+
 No shape shows how a model reads a fused weight. A config's model type does not show it either,
 since anyone can write a model of their own for a published config.
 """
@@ -16,7 +20,8 @@ from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
 from ..model.rule import FusedOrder
-from .family import CONFIG_SETTLES, builder_of, is_library_shown
+from .family import CONFIG_REMEDY, find_building_library
+from .library import is_library_shown
 
 _ORDERS_IN_WORDS = {
     "by_head": "q, k and v head by head",
@@ -29,42 +34,49 @@ _ORDERS_IN_WORDS = {
 
 
 def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hints: Hints) -> bool:
-    """Whether the user, an earlier conversion or the library's traces vouch for the family."""
+    """Tells whether the user, an earlier conversion or a library's traces vouch for the family."""
     if model.family.is_given or job.library.value == TRANSFORMERS:
         return True
-    recalled = hints.recall_follows_family()
-    if recalled:
+    earlier_answer = hints.recall_follows_family()
+    if earlier_answer:
         return True
     # The library's traces in a converted checkpoint are of our own making, and prove nothing.
-    if recalled is False and not hints.src_library:
+    if earlier_answer is False and not hints.src_library:
         return False
     if not model.family.value or not is_library_shown(model, job, keys):
         return False
-    family = load_family(model.family.value, builder_of(model, job))
-    return family.fused_among(keys) <= _sublayers_fused_by_library(family)
+    # A sublayer that the library never fuses must have been fused by the user's own code.
+    family = load_family(model.family.value, find_building_library(model, job))
+    return family.fused_among(keys) <= _collect_sublayers_fused_by_library(family)
 
 
-def _sublayers_fused_by_library(family: Family) -> set[str]:
-    """The sublayers that the library's own model fuses, always or where its config says so."""
+def _collect_sublayers_fused_by_library(family: Family) -> set[str]:
+    """Returns the sublayers that the library's model fuses, always or where its config says so."""
     if family.file.huggingface and family.file.huggingface.fuse_on_import:
         return set(family.fusable)
     sublayers = set(family.build.fused)
     for rule in family.file.tensors:
         if rule.config_flag:
-            sublayers.update(pattern.rpartition(".")[2] for pattern in rule.match)
+            sublayers.update(map(_get_sublayer_name, rule.match))
     return sublayers
 
 
+def _get_sublayer_name(pattern: str) -> str:
+    """Returns the last component of a rule's pattern: `qkv_proj` for `self_attn.qkv_proj`."""
+    return pattern.rpartition(".")[2]
+
+
 def find_fused_orders(model: Model, family: Family | None) -> dict[str, FusedOrder]:
-    """The order that the family gives for each of the model's fused sublayers, by its name."""
+    """Returns the order that the family gives for each of the model's fused sublayers, by name."""
     if family is None:
         return {}
     orders = {}
     for key in model.full_keys():
         match = family.match(key)
-        order = match and match.rule.order(model.heads)
-        if match and order:
-            orders[match.pattern.rpartition(".")[2]] = order
+        if match is None:
+            continue
+        if order := match.rule.order(model.heads):
+            orders[_get_sublayer_name(match.pattern)] = order
     return orders
 
 
@@ -76,14 +88,14 @@ def doubt_fused_orders(model: Model, family: Family | None, notes: Notes) -> boo
     if model.family.is_assumed:
         reason = "whose keys look like this model's"
         if model.config is None:
-            remedy += CONFIG_SETTLES
+            remedy += f" {CONFIG_REMEDY}"
     elif not model.follows_family:
         reason = "which the config names, though the model's code may be your own"
     else:
         return False
     orders = find_fused_orders(model, family)
     for sublayer, order in orders.items():
-        holds = _ORDERS_IN_WORDS[order]
-        text = f"each {sublayer} holds {holds}, as in the family {family.name}, {reason}"
+        content = _ORDERS_IN_WORDS[order]
+        text = f"each {sublayer} holds {content}, as in the family {family.name}, {reason}"
         notes.assume(Doubt(text, remedy))
     return bool(orders)

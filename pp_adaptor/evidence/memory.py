@@ -1,4 +1,9 @@
-"""What one conversion knew, kept in its target's manifest for the next."""
+"""Passes what one conversion knew on to the next, through the manifest of its target.
+
+A target may show less than its source did. With pp = 1, for example, no cut shows which entries
+of the pipeline are its blocks. So the manifest has a *memory*, which holds such things as values
+of the flags that would say them, such as `{"blocks": "1-4"}`. It also lists which were guesses.
+"""
 
 from __future__ import annotations
 
@@ -9,76 +14,160 @@ import msgspec
 from ..errors import InputError
 from ..families.catalog import shipped_names
 from ..formats.manifest import MANIFEST, Memory
-from ..formats.number_lists import spell_numbers, spell_table
-from ..hints import Hints, Recalled
+from ..formats.number_lists import format_number_table, format_numbers
+from ..hints import Hints, RecalledHints
 from ..model.dtypes import TINY_FLOATS
 from ..model.facts import Basis, Fact
 from ..model.job import Job, Pipeline
 from ..model.model import Model
 from ..model.sharding import ShardingV2
-from ..option_types import describe
+from ..option_types import describe_options
 
-_OVERRULED_BY = {"blocks": "transformer_layer_num", "num_kv_heads": "num_heads"}
-HintValues = dict[str, str | int]
+_HintValues = dict[str, str | int]
+
+_OVERRULING_FLAGS = {
+    "blocks": ["transformer_layer_num"],
+    "num_heads": ["config"],
+    "num_kv_heads": ["config", "num_heads"],
+}
+"""A remembered hint is left aside if the user passes one of these flags, which bear on it too."""
 
 
-def remembered(hints: Hints, memory: Memory) -> Hints:
-    """The hints, with what the memory has where they are silent."""
-    told = {option.name: getattr(hints, option.name) for option in describe(Hints)}
-    known = {
-        name: value
-        for name, value in memory.hints.items()
-        if name in told and told[name] is None and not told.get(_OVERRULED_BY.get(name, ""))
-        if not (hints.config and name.endswith("heads"))
-        # A manifest may name a family that we ship, but its text never becomes a path.
-        if name != "config" and (name != "family" or value in shipped_names())
-    }
-    kinds = {option.name: option.type for option in describe(Hints)}
-    bases: dict[str, Basis] = {
-        name: "assumed" if name in memory.assumed else "recorded" for name in [*known, "method"]
-    }
-    method = Fact(memory.method, bases["method"]) if memory.method else hints.source_method()
+def recall_hints(hints: Hints, memory: Memory) -> Hints:
+    """Returns the user's hints, with the memory's values where the user has said nothing."""
+    types = {option.name: option.type for option in describe_options(Hints)}
+    values = {name: getattr(hints, name) for name in types}
+    bases: dict[str, Basis] = {}
+    method = hints.recall_method()
+    if memory.method:
+        method = Fact(memory.method, _get_recalled_basis("method", memory))
     try:
-        values = {name: msgspec.convert(value, kinds[name]) for name, value in known.items()}
-        return Recalled(
-            **told | values, bases=bases, method=method, follows_family=memory.follows_family
-        )
+        for name, value in memory.hints.items():
+            if name in types and _is_open(name, hints) and _is_safe_to_recall(name, value):
+                values[name] = msgspec.convert(value, types[name])
+                bases[name] = _get_recalled_basis(name, memory)
     except msgspec.ValidationError as error:
         raise InputError(f"{MANIFEST}: its facts are damaged: {error}") from None
+    return RecalledHints(**values, bases=bases, method=method, follows_family=memory.follows_family)
 
 
-def memory_of(model: Model, job: Job) -> Memory:
-    """What the files cannot show, as values of the flags that would say so."""
-    hints = _of_the_pipeline(job) if model.has_pipeline_keys else {}
-    if model.has_optimizer:
-        hints |= _of_the_optimizer(model, job)
-    if job.files.is_per_rank:
-        hints |= {"src_pp": job.pp.value, "sharding": job.sharding.value * model.has_optimizer}
-    if job.ep.value > 1:
-        hints["src_experts"] = job.experts.value
-    if model.heads:
-        hints |= {"num_heads": model.heads.query, "num_kv_heads": model.heads.kv}
-    if model.has_pipeline_keys and job.is_library_settled:  # Such keys have no root.
-        hints["src_library"] = job.library.value
-    hints["family"] = model.family.value
-    hints = {name: value for name, value in hints.items() if value}
-    is_cut = model.has_pipeline_keys and job.pipeline.method != Pipeline().method
+def _is_open(name: str, hints: Hints) -> bool:
+    """Tells whether the user has passed neither this flag nor one that overrules it."""
+    is_overruled = any(getattr(hints, flag) for flag in _OVERRULING_FLAGS.get(name, []))
+    return getattr(hints, name) is None and not is_overruled
+
+
+def _is_safe_to_recall(name: str, value: str | int) -> bool:
+    """A manifest may name a family that we ship, but its text must never become a path."""
+    if name == "family":
+        return value in shipped_names()
+    return name != "config"
+
+
+def _get_recalled_basis(name: str, memory: Memory) -> Basis:
+    return "assumed" if name in memory.assumed else "recorded"
+
+
+def make_memory(model: Model, job: Job) -> Memory:
+    """Returns what the files of this model and job will not show, for their manifest."""
+    hints = _collect_hints(model, job)
+    is_method_known = job.pipeline.method != Pipeline().method
+    method = None
+    remembered_names = set(hints)
+    if model.has_pipeline_keys and is_method_known:
+        method = job.pipeline.method.value
+        remembered_names.add("method")
     return Memory(
-        hints,
-        model.step,
-        model.epoch,
-        job.pipeline.method.value if is_cut else None,
-        [name for name in _guesses(model, job) if name in hints or (name == "method" and is_cut)],
-        {
-            key: p.main_tensor.dtype
-            for key, p in model.parameters()
-            if p.main_tensor.dtype in TINY_FLOATS
-        },
-        model.follows_family,
+        hints=hints,
+        step=model.step,
+        epoch=model.epoch,
+        method=method,
+        assumed=[name for name in _list_guessed_hints(model, job) if name in remembered_names],
+        float8=_collect_float8_dtypes(model),
+        follows_family=model.follows_family,
     )
 
 
-def _guesses(model: Model, job: Job) -> list[str]:
+def _collect_hints(model: Model, job: Job) -> _HintValues:
+    hints: _HintValues = {}
+    if model.has_pipeline_keys:
+        hints |= _collect_pipeline_hints(job)
+    if model.has_optimizer:
+        hints |= _collect_optimizer_hints(model, job)
+    hints |= _collect_degree_hints(model, job)
+    if model.heads:
+        hints["num_heads"] = model.heads.query
+        hints["num_kv_heads"] = model.heads.kv
+    # A pipeline's keys have no root, such as `llama.`, that could show their library.
+    if model.has_pipeline_keys and job.is_library_settled:
+        hints["src_library"] = job.library.value
+    hints["family"] = model.family.value
+    return {name: value for name, value in hints.items() if value}
+
+
+def _collect_pipeline_hints(job: Job) -> _HintValues:
+    """Returns the hints about the pipeline's entries, apart from any that the files contradict."""
+    pipeline = job.pipeline
+    hints: _HintValues = {"src_vp": job.vp.value}
+    if not _is_contradicted(pipeline.blocks):
+        hints["blocks"] = format_numbers(pipeline.blocks.value)
+    if not _is_contradicted(pipeline.shared_uses):
+        hints["shared_at"] = format_number_table(pipeline.shared_uses.value)
+        if not _is_contradicted(pipeline.entry_count):
+            hints["num_entries"] = pipeline.cuts.value[-1]
+    return hints
+
+
+def _is_contradicted(fact: Fact[Any]) -> bool:
+    return fact.doubt is not None and fact.doubt.is_contradicted
+
+
+def _collect_optimizer_hints(model: Model, job: Job) -> _HintValues:
+    hints: _HintValues = {}
+    if job.naming.rule.value == "keep":
+        hints["names"] = "keep"
+    steps = {prefix: [step] for prefix, step in job.naming.steps.value.items()}
+    hints["name_steps"] = format_number_table(steps)
+    if job.sharding.value > 1:
+        plan = job.sharding_plan.value
+        hints["src_sharding_kind"] = plan.kind
+        if isinstance(plan, ShardingV2):
+            hints["bucket_mb"] = plan.bucket_mb
+    hints["frozen"] = ",".join(_list_keys_of_frozen_stages(model))
+    return hints
+
+
+def _list_keys_of_frozen_stages(model: Model) -> list[str]:
+    """Returns the keys of stages without optimizer state, which would otherwise look damaged."""
+    trained_keys = set()
+    trained_stages = set()
+    for layer in model.layers:
+        for parameter in layer.parameters:
+            if parameter.is_trained:
+                trained_keys.add(layer.prefix + parameter.key)
+                trained_stages.add(layer.stage)
+    if not trained_keys:
+        return []
+    keys = []
+    for layer in model.layers:
+        if layer.stage not in trained_stages:
+            keys += [layer.prefix + parameter.key for parameter in layer.parameters]
+    # A shared layer may be trained on another stage.
+    return [key for key in keys if key not in trained_keys]
+
+
+def _collect_degree_hints(model: Model, job: Job) -> _HintValues:
+    hints: _HintValues = {}
+    if job.files.is_per_rank:
+        hints["src_pp"] = job.pp.value
+        if model.has_optimizer:
+            hints["sharding"] = job.sharding.value
+    if job.ep.value > 1:
+        hints["src_experts"] = job.experts.value
+    return hints
+
+
+def _list_guessed_hints(model: Model, job: Job) -> list[str]:
     facts: dict[str, Fact[Any]] = {
         "family": model.family,
         "blocks": job.pipeline.blocks,
@@ -88,37 +177,21 @@ def _guesses(model: Model, job: Job) -> list[str]:
         "num_entries": job.pipeline.entry_count,
         "shared_at": job.pipeline.shared_uses,
     }
-    guesses = [name for name, fact in facts.items() if fact.is_assumed]
-    return guesses + ["src_pp"] * bool(job.pipeline.is_whole.doubt)
+    names = [name for name, fact in facts.items() if fact.is_assumed]
+    # A certain --src_pp would silence the doubt that stages are missing.
+    if job.pipeline.is_whole.doubt:
+        names.append("src_pp")
+    return names
 
 
-def _holds(*facts: Fact[Any]) -> bool:
-    return not any(fact.doubt and fact.doubt.is_contradicted for fact in facts)
+def _collect_float8_dtypes(model: Model) -> dict[str, str]:
+    """Returns, by key, the type of each weight that a pickle can hold only as int8."""
+    dtypes = {}
+    for key, parameter in model.parameters():
+        dtype = parameter.main_tensor.dtype
+        if dtype in TINY_FLOATS:
+            dtypes[key] = dtype
+    return dtypes
 
 
-def _of_the_pipeline(job: Job) -> HintValues:
-    return {
-        "src_vp": job.vp.value,
-        "blocks": spell_numbers(job.pipeline.blocks.value) * _holds(job.pipeline.blocks),
-        "shared_at": spell_table(job.pipeline.shared_uses.value) * _holds(job.pipeline.shared_uses),
-        "num_entries": job.pipeline.cuts.value[-1]
-        * _holds(job.pipeline.shared_uses, job.pipeline.entry_count),
-    }
-
-
-def _of_the_optimizer(model: Model, job: Job) -> HintValues:
-    hints: HintValues = {
-        "names": "keep" if job.naming.rule.value == "keep" else "",
-        "name_steps": spell_table({prefix: [n] for prefix, n in job.naming.steps.value.items()}),
-    }
-    if job.sharding.value > 1:
-        plan = job.sharding_plan.value
-        hints["src_sharding_kind"] = plan.kind
-        if isinstance(plan, ShardingV2):
-            hints["bucket_mb"] = plan.bucket_mb
-    trained = {key for key, parameter in model.parameters() if parameter.is_trained}
-    busy = {e.stage for e in model.layers if any(p.is_trained for p in e.parameters)}
-    if trained:  # A stage with no state at all would be taken for a damaged one.
-        idle = (e.prefix + p.key for e in model.layers if e.stage not in busy for p in e.parameters)
-        hints["frozen"] = ",".join(key for key in idle if key not in trained)
-    return hints
+memory_of = make_memory  # OLD NAME

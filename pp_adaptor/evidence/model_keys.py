@@ -1,4 +1,15 @@
-"""Finds the layers, blocks and cuts in the keys of an unpipelined model."""
+"""Finds the layers, blocks and cuts in the keys of an unpipelined model.
+
+A library's Pipe model saves each stage under the keys of the plain model, so the keys do not show
+the indexes of the pipeline's *entries*. The *blocks* have numbers after a common *stem*, here
+`llama.layers.`, and the model's family lists the entries before and after them:
+
+    llama.embed_tokens.weight             entry 0
+    llama.layers.0.mlp.up_proj.weight     entry 1
+    llama.layers.1.mlp.up_proj.weight     entry 2
+    llama.norm.weight                     entry 3
+    lm_head.weight                        entry 4
+"""
 
 from __future__ import annotations
 
@@ -15,114 +26,186 @@ from ..families.entries import in_family_order, outer_entries, rooted, stem_of
 from ..families.family import Family
 from ..families.pipe_entries import find_blocks_after_norm
 from ..families.schema import Entry
-from ..model.facts import assumed, proved, recorded
-from ..model.job import Job
+from ..model.facts import Fact, assumed, proved, recorded
+from ..model.job import Blocks, Job
 from ..model.model import Adapter, Layer, Model, Parameter
 
-_BEFORE, _BLOCKS, _AFTER = range(3)
+# A pipeline has these three sections, in this order.
+_BEFORE_BLOCKS = 0
+_BLOCKS = 1
+_AFTER_BLOCKS = 2
+
+_MAX_CONFIGURED_BLOCKS = 100_000
+"""A config's number of layers is capped at this, so that a damaged one cannot fill the memory."""
 
 
 class _LayerPlace(NamedTuple):
-    """Sorts as the layers do."""
+    """A place says which layer a parameter belongs to. Places sort in the pipeline's order."""
 
-    side: int
-    place: int
+    section: int
+    offset: int
+    """`offset` counts the entries from the start of the section."""
     stage: int
     prefix: str = ""
+    """`prefix` starts each key of a block. The other layers keep their keys whole."""
 
 
-def decode(
+def decode_model_keys(
     model: Model, job: Job, stages: Sequence[Sequence[Parameter]], family: Family | None
 ) -> tuple[Model, Job]:
-    """Makes layers of each stage's parameters, which come with their full keys."""
-    stem = stem_of((p.key for stage in stages for p in stage), family)
-    before, after = outer_entries(family, stem)
-    groups = _grouped(_with_tied_copies(stages, family, stem), stem, before, after)
-    first_block = len(before) or int(any(group.side == _BEFORE for group in groups))
-    starts = (0, first_block, first_block + _block_count(groups, model))
-    model = model.replace_layers(
-        Layer(starts[side] + place, stage, tuple(held), prefix)
-        for (side, place, stage, prefix), held in sorted(groups.items())
-    )
+    """Returns the model with its layers, and the job with its entries, blocks and cuts.
+
+    `stages` holds each stage's parameters under their full keys.
+    """
+    keys = (parameter.key for stage in stages for parameter in stage)
+    stem = stem_of(keys, family)
+    entries_before, entries_after = outer_entries(family, stem)
+    placed_parameters = _pair_with_stages(stages, family, stem)
+    groups = _group_by_layer(placed_parameters, stem, entries_before, entries_after)
+
+    blocks_start = _count_entries_before_blocks(groups, entries_before)
+    blocks_end = blocks_start + _count_blocks(groups, model)
+    model = model.replace_layers(_make_layers(groups, blocks_start, blocks_end))
     if family and not model.has_key_order:
         model = in_family_order(model, family, job.mp.value)
-    places, pp = [(layer.index, layer.stage) for layer in model.layers], len(stages)
-    entries = max(starts[_AFTER] + len(after), max(places, default=(-1, 0))[0] + 1)
-    blocks = recorded(tuple(range(first_block, starts[_AFTER])))
-    outlined = job.replace_pipeline(entry_count=assumed(entries), blocks=blocks)
-    late_blocks = find_blocks_after_norm(model, outlined)  # Their stages are no further chunks.
-    found = cuts.observed((place for place in places if place[0] not in late_blocks), pp, entries)
-    text = "" if after else f"the pipeline has {entries} entries"
-    return model, job.replace_parallelism(
-        pp=job.pp if job.pp.value == pp else proved(pp), vp=proved((len(found) - 1) // pp)
-    ).replace_pipeline(
-        entry_count=assumed(entries, text, "If not, pass --family, --model or --like."),
-        blocks=blocks,
-        cuts=proved(found),
+
+    last_index = max((layer.index for layer in model.layers), default=-1)
+    entry_count = max(blocks_end + len(entries_after), last_index + 1)
+    blocks: Blocks = tuple(range(blocks_start, blocks_end))
+    job = job.replace_pipeline(
+        entry_count=_assume_entry_count(entry_count, entries_after), blocks=recorded(blocks)
     )
+    return model, _infer_cuts(model, job, len(stages))
 
 
-def _block_count(groups: Iterable[_LayerPlace], model: Model) -> int:
-    count = max((group.place + 1 for group in groups if group.side == _BLOCKS), default=0)
-    configured = (model.config or {}).get("num_hidden_layers")
-    # A LoRA need not touch every block.
-    is_partial = isinstance(model, Adapter) and isinstance(configured, int)
-    return max(count, min(configured, 100_000)) if is_partial and configured else count
+def decode_changed_keys(
+    model: Model, job: Job, family: Family | None, mp: int
+) -> tuple[Model, Job]:
+    """Finds the layers again, after the model's keys have changed.
+
+    `mp` is the number of parts that the tensors are now in, which need not be the job's degree.
+    """
+    stages: list[list[Parameter]] = [[] for _ in range(job.pp.value)]
+    for layer in model.layers:
+        for parameter in layer.parameters:
+            stages[layer.stage].append(replace(parameter, key=layer.prefix + parameter.key))
+    job_at_present_mp = job.replace_parallelism(mp=proved(mp))
+    model, decoded_job = decode_model_keys(model, job_at_present_mp, stages, family)
+    return model, decoded_job.replace_parallelism(mp=job.mp)
 
 
-def _grouped(
-    placed: Iterable[tuple[int, Parameter]],
+def _pair_with_stages(
+    stages: Sequence[Sequence[Parameter]], family: Family | None, stem: str | None
+) -> Iterator[tuple[int, Parameter]]:
+    """Yields each parameter with its stage, and refuses a key that two stages hold.
+
+    The exception is the word table, under whose key some pipelines save their tied output layer.
+    That copy gets the output layer's own key.
+    """
+    tie = family.file.tied if family else None
+    first_stages: dict[str, int] = {}
+    for stage, parameters in enumerate(stages):
+        for parameter in parameters:
+            first_stage = first_stages.setdefault(parameter.key, stage)
+            if first_stage == stage:
+                yield stage, parameter
+            elif family and tie and parameter.key == rooted(tie.table, family, stem):
+                yield stage, replace(parameter, key=tie.head, tied_to=parameter.key)
+            else:
+                raise InputError(
+                    f"stages {first_stage} and {stage} both hold {parameter.key}\n"
+                    "If that is a tied word table, pass a --family that says so."
+                )
+
+
+def _group_by_layer(
+    placed_parameters: Iterable[tuple[int, Parameter]],
     stem: str | None,
-    before: list[Entry],
-    after: list[Entry],
+    entries_before: list[Entry],
+    entries_after: list[Entry],
 ) -> dict[_LayerPlace, list[Parameter]]:
-    """A key of no known entry goes with the key before it."""
+    """Sorts the parameters into layers. A key of no known entry goes with the key before it."""
     groups: dict[_LayerPlace, list[Parameter]] = defaultdict(list)
-    side, place = _BEFORE, 0
-    for stage, parameter in placed:
-        if (found := NUMBERED.fullmatch(parameter.key)) and found[1] == stem:
-            side, place = _AFTER, 0
-            block = _LayerPlace(_BLOCKS, int(found[2]), stage, f"{stem}{found[2]}.")
-            groups[block].append(replace(parameter, key=found[3]))
-        elif known := _entry_of(parameter.key, before, after):
-            place = known[1] if known[0] == side else place
-            groups[_LayerPlace(*known, stage)].append(parameter)
-        else:
-            groups[_LayerPlace(side, place, stage)].append(parameter)
+    # These two say where an unknown key would go. Right after a block, that is the next section.
+    current_section = _BEFORE_BLOCKS
+    current_offset = 0
+    for stage, parameter in placed_parameters:
+        if numbered_key := NUMBERED.fullmatch(parameter.key):
+            key_stem, number, rest = numbered_key.groups()
+            if key_stem == stem:
+                block = _LayerPlace(_BLOCKS, int(number), stage, f"{stem}{number}.")
+                groups[block].append(replace(parameter, key=rest))
+                current_section = _AFTER_BLOCKS
+                current_offset = 0
+                continue
+        place = _find_outer_entry(parameter.key, stage, entries_before, entries_after)
+        if place is None:
+            place = _LayerPlace(current_section, current_offset, stage)
+        elif place.section == current_section:
+            current_offset = place.offset
+        groups[place].append(parameter)
     return groups
 
 
-def decoded_anew(model: Model, job: Job, family: Family | None, mp: int) -> tuple[Model, Job]:
-    """After the keys have changed. `mp` is the number of parts that the tensors are now in."""
-    stages: list[list[Parameter]] = [[] for _ in range(job.pp.value)]
-    for layer in model.layers:
-        stages[layer.stage] += (replace(p, key=layer.prefix + p.key) for p in layer.parameters)
-    model, decoded = decode(model, job.replace_parallelism(mp=proved(mp)), stages, family)
-    return model, decoded.replace_parallelism(mp=job.mp)
-
-
-def _entry_of(key: str, before: list[Entry], after: list[Entry]) -> tuple[int, int] | None:
-    for side, entries in ((_BEFORE, before), (_AFTER, after)):
-        for place, entry in enumerate(entries):
+def _find_outer_entry(
+    key: str, stage: int, entries_before: list[Entry], entries_after: list[Entry]
+) -> _LayerPlace | None:
+    """Returns the place of the family's entry that has this key, before or after the blocks."""
+    for section, entries in ((_BEFORE_BLOCKS, entries_before), (_AFTER_BLOCKS, entries_after)):
+        for offset, entry in enumerate(entries):
             if key.startswith(entry.model + "."):
-                return side, place
+                return _LayerPlace(section, offset, stage)
     return None
 
 
-def _with_tied_copies(
-    stages: Sequence[Sequence[Parameter]], family: Family | None, stem: str | None
-) -> Iterator[tuple[int, Parameter]]:
-    """Some pipelines save their output layer under the word table's key."""
-    tied = family.file.tied if family else None
-    holders: dict[str, int] = {}
-    for stage, parameters in enumerate(stages):
-        for parameter in parameters:
-            if (first := holders.setdefault(parameter.key, stage)) == stage:
-                yield stage, parameter
-            elif family and tied and parameter.key == rooted(tied.table, family, stem):
-                yield stage, replace(parameter, key=tied.head, tied_to=parameter.key)
-            else:
-                raise InputError(
-                    f"stages {first} and {stage} both hold {parameter.key}\n"
-                    "If that is a tied word table, pass a --family that says so."
-                )
+def _count_entries_before_blocks(places: Iterable[_LayerPlace], entries_before: list[Entry]) -> int:
+    """Without a family's list, all the keys before the blocks count as one entry."""
+    if entries_before:
+        return len(entries_before)
+    has_keys_before = any(place.section == _BEFORE_BLOCKS for place in places)
+    return 1 if has_keys_before else 0
+
+
+def _count_blocks(places: Iterable[_LayerPlace], model: Model) -> int:
+    count = max((place.offset + 1 for place in places if place.section == _BLOCKS), default=0)
+    configured_count = (model.config or {}).get("num_hidden_layers")
+    # A LoRA need not touch every block, so its keys may show too few.
+    if isinstance(model, Adapter) and isinstance(configured_count, int):
+        return max(count, min(configured_count, _MAX_CONFIGURED_BLOCKS))
+    return count
+
+
+def _make_layers(
+    groups: dict[_LayerPlace, list[Parameter]], blocks_start: int, blocks_end: int
+) -> Iterator[Layer]:
+    section_starts = {_BEFORE_BLOCKS: 0, _BLOCKS: blocks_start, _AFTER_BLOCKS: blocks_end}
+    for place in sorted(groups):
+        index = section_starts[place.section] + place.offset
+        yield Layer(index, place.stage, tuple(groups[place]), place.prefix)
+
+
+def _assume_entry_count(entry_count: int, entries_after: list[Entry]) -> Fact[int]:
+    """Returns the pipeline's length, with a doubt unless a family has listed its last entries."""
+    if entries_after:
+        return assumed(entry_count)
+    text = f"the pipeline has {entry_count} entries"
+    return assumed(entry_count, text, "If not, pass --family, --model or --like.")
+
+
+def _infer_cuts(model: Model, job: Job, pp: int) -> Job:
+    """Returns the job with the cuts, and the pp and vp, that put its layers on their stages."""
+    # Some blocks, such as those for multi-token prediction, run after the final norm. Their
+    # stages are out of order, but are no further chunks.
+    late_blocks = find_blocks_after_norm(model, job)
+    layers = [layer for layer in model.layers if layer.index not in late_blocks]
+    indexes_and_stages = [(layer.index, layer.stage) for layer in layers]
+    source_cuts = cuts.observed(indexes_and_stages, pp, job.pipeline.entry_count.value)
+    chunk_count = len(source_cuts) - 1
+    if job.pp.value != pp:
+        job = job.replace_parallelism(pp=proved(pp))
+    job = job.replace_parallelism(vp=proved(chunk_count // pp))
+    return job.replace_pipeline(cuts=proved(source_cuts))
+
+
+decode = decode_model_keys  # OLD NAME
+decoded_anew = decode_changed_keys  # OLD NAME

@@ -1,4 +1,13 @@
-"""Names every tensor as the target job will. The optimizer finds its state by these names."""
+"""Names every tensor as the target job will.
+
+Beside its key, each parameter has a *tensor name*, such as `linear_6.w_0`, by which the optimizer
+finds its state. Paddle makes it from a *prefix* for the layer's class, and from a count of such
+layers in the process. State under a wrong name is silently lost, or goes to another parameter.
+
+There are two ways to get the target's names. If the target job builds the same classes as the
+source's did, the source's names are renumbered. Otherwise they come from the model's *family*, a
+YAML description of the architecture that lists each tensor's class and order of construction.
+"""
 
 from __future__ import annotations
 
@@ -7,178 +16,275 @@ from collections import Counter
 from msgspec.structs import replace
 
 from ..conventions.names import counters, is_semi_automatic, is_temporary
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..families.catalog import family_of, libraries, load_family
 from ..families.entries import in_family_order
 from ..families.family import Family
 from ..families.tensor_names import named_by_family
 from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import Adapter, Model
+from ..model.model import Adapter, Model, Parameter
 from ..model.notes import Notes
 from .counter import ASK_THE_JOB
-from .family import usual_library
+from .family import choose_default_library
 from .numbering import Numbering
 
-_IF_NOT = "If not, pass --model, or --like with a checkpoint of the target job."
+_REMEDY = "If not, pass --model, or --like with a checkpoint of the target job."
+
+# These are parts of the prefixes that Paddle derives from class names.
+_SEQUENCE_PARALLEL = "sequence_parallel"
+_LORA = "lo_ra"
+_PIPE_SUFFIX = "_pipe"
 
 
 class TensorNamer:
-    """Works out the target's names from the source's, or else from the family."""
+    """A TensorNamer works out the target's names from the source's, or else from the family."""
 
-    def __init__(self, before: Model, source: Job, notes: Notes) -> None:
-        """`before` is the model on the source's stages, with the source's names."""
-        self.before, self.source, self.notes = before, source, notes
-        self.numbering = Numbering(before, source)
-        self.prefixes = {prefix for _, p in before.parameters() for prefix, _ in counters(p.name)}
-        self.is_sequence_parallel = any("sequence_parallel" in prefix for prefix in self.prefixes)
+    def __init__(self, source_model: Model, source: Job, notes: Notes) -> None:
+        """`source_model` is the model on the source's stages, with the source's names."""
+        self.source_model = source_model
+        self.source = source
+        self.notes = notes
+        self.numbering = Numbering(source_model, source)
+        self.prefixes: set[str] = set()
+        for _, parameter in source_model.parameters():
+            self.prefixes.update(prefix for prefix, _ in counters(parameter.name))
+        self.is_sequence_parallel = any(_SEQUENCE_PARALLEL in prefix for prefix in self.prefixes)
 
-    def named(self, model: Model, target: Job) -> Model:
-        """`model` is on the target's stages, and still has the source's names."""
+    def name_tensors(self, model: Model, target: Job) -> Model:
+        """Returns the model with the target's names. It comes on the target's stages already."""
         if target.files.has_whole_tensors and is_semi_automatic(model):
             return model  # Every rank of such a job builds the whole model, at any degrees.
         family = family_of(model, target)
-        self._assume_classes(family, target)
-        has_names = self._has_names(family)
-        is_rebuilt = family is not None and _has_other_builder(self.source, target)
-        reason = self._why_numbers_cannot_tell(model, target, family) if has_names else None
-        is_kept = not self.source.naming.rule.is_assumed and self.source.naming.rule.value == "keep"
-        if has_names and (is_kept or not (reason or is_rebuilt)):
-            return _checked(self._renumbered(model, target))
-        if family is None:
-            cause = reason or "the source has no tensor names"
-            raise InputError(f"{cause}, and no family gives them\n{ASK_THE_JOB}")
-        if has_names and not is_rebuilt:
-            family = self._family_that_gives_the_source(family, reason)
-        else:
-            text = f"tensors are named as in the {family.name} model of {family.library.title}"
-            self.notes.assume(Doubt(text, _IF_NOT))
-        ordered = in_family_order(model, family, target.mp.value)
-        return _checked(named_by_family(ordered, target, family, self.is_sequence_parallel))
+        self._note_assumed_parallel_classes(family, target)
+        named_model = self._choose_names(model, target, family)
+        _refuse_repeated_names(named_model)
+        return named_model
 
-    def _assume_classes(self, family: Family | None, target: Job) -> None:
+    def _choose_names(self, model: Model, target: Job, family: Family | None) -> Model:
+        """Renumbers the source's names where that is enough, and otherwise asks the family."""
+        if not self._has_usable_names(family):
+            family = _require_family(family, "the source has no tensor names")
+            return self._name_by_unchecked_family(model, target, family)
+
+        obstacle = self._find_obstacle_to_renumbering(model, target, family)
+        rule = self.source.naming.rule
+        if rule.value == "keep" and not rule.is_assumed:
+            return self._renumber(model, target)
+        if family is not None and _has_other_builder(self.source, target):
+            return self._name_by_unchecked_family(model, target, family)
+        if obstacle is None:
+            return self._renumber(model, target)
+        family = _require_family(family, obstacle)
+        checked_family = self._find_build_with_source_names(family, obstacle)
+        return self._name_by_family(model, target, checked_family)
+
+    def _note_assumed_parallel_classes(self, family: Family | None, target: Job) -> None:
+        """Notes what we assume about the classes that the target job uses with mp > 1."""
         if target.mp.value == 1:
             return
         if family and family.file.assumed_with_mp:
-            self.notes.assume(Doubt(family.file.assumed_with_mp, _IF_NOT))
-        if target.naming.rules_out_sequence_parallel and self.is_sequence_parallel:
-            raise InputError(
-                "the source is sequence parallel, and its tensor names would change without that\n"
-                + ASK_THE_JOB
-            )
-        if self.source.mp.value == 1 and not target.naming.rules_out_sequence_parallel:
-            remedy = f"If so, pass --no_sequence_parallel. {_IF_NOT}"
+            self.notes.assume(Doubt(family.file.assumed_with_mp, _REMEDY))
+        if target.naming.rules_out_sequence_parallel:
+            if self.is_sequence_parallel:
+                raise InputError(
+                    "the source is sequence parallel, and its tensor names would change without "
+                    f"that\n{ASK_THE_JOB}"
+                )
+        elif self.source.mp.value == 1:
+            remedy = f"If so, pass --no_sequence_parallel. {_REMEDY}"
             self.notes.assume(Doubt("the target job runs without sequence parallelism", remedy))
 
-    def _has_names(self, family: Family | None) -> bool:
-        parameters = [parameter for _, parameter in self.before.parameters()]
-        lacks_one = any(is_temporary(p.name) for p in parameters if p.is_trained)
+    def _has_usable_names(self, family: Family | None) -> bool:
+        """Tells whether every trained tensor has a name, and we know which stage gave it that."""
+        parameters = [parameter for _, parameter in self.source_model.parameters()]
+        if not any(parameter.name for parameter in parameters):
+            return False
+        if any(parameter.is_trained and is_temporary(parameter.name) for parameter in parameters):
+            return False
         # Without degrees or indexes in the files, virtual stages cannot be told from the names.
-        shows_stages = self.source.files.is_per_rank or self.before.has_pipeline_keys
-        can_be_followed = shows_stages or family is None or self.numbering.starts_alike()
-        return not lacks_one and any(p.name for p in parameters) and can_be_followed
+        shows_stages = self.source.files.is_per_rank or self.source_model.has_pipeline_keys
+        return shows_stages or family is None or self.numbering.has_consistent_starts()
 
-    def _family_that_gives_the_source(self, family: Family, reason: str | None) -> Family:
-        names = [parameter.name for _, parameter in self.before.parameters()]
-        has_trainer = libraries()[self.source.library.value].trainer
-        for library in (
-            self.source.library.value,
-            usual_library(self.before, trainer=not has_trainer),
-        ):
-            built = load_family(family.origin, library)
+    def _renumber(self, model: Model, target: Job) -> Model:
+        source_stages = [layer.stage for layer in self.source_model.layers]
+        target_stages = [layer.stage for layer in model.layers]
+        if source_stages == target_stages:
+            return model
+        renumbered_model = self.numbering.renumber(model, target.pp.value)
+        if not self._is_built_by_library():
+            for doubt in self.numbering.list_doubts():
+                self.notes.assume(doubt)
+        return renumbered_model
+
+    def _is_built_by_library(self) -> bool:
+        """Tells whether the source is known to be a library's own model, which hides no numbers."""
+        model = self.source_model
+        return model.family.is_recorded and bool(model.config) and model.follows_family
+
+    def _name_by_family(self, model: Model, target: Job, family: Family) -> Model:
+        ordered_model = in_family_order(model, family, target.mp.value)
+        return named_by_family(ordered_model, target, family, self.is_sequence_parallel)
+
+    def _name_by_unchecked_family(self, model: Model, target: Job, family: Family) -> Model:
+        """Takes the family's names as an assumption, since the source's cannot confirm them."""
+        text = f"tensors are named as in the {family.name} model of {family.library.title}"
+        self.notes.assume(Doubt(text, _REMEDY))
+        return self._name_by_family(model, target, family)
+
+    def _find_build_with_source_names(self, family: Family, obstacle: str) -> Family:
+        """Returns the family as built by a library that would give the source its own names.
+
+        The source's library may be only a guess, so one of the other sort is tried too: with a
+        Trainer if it has none, and the reverse.
+        """
+        source_library = self.source.library.value
+        has_trainer = libraries()[source_library].trainer
+        other_library = choose_default_library(self.source_model, trainer=not has_trainer)
+        for library in (source_library, other_library):
+            build = load_family(family.origin, library)
             try:
-                found = named_by_family(self.before, self.source, built, self.is_sequence_parallel)
+                predicted = named_by_family(
+                    self.source_model, self.source, build, self.is_sequence_parallel
+                )
             except InputError:
                 break
-            # A flex save has a name only for what has optimizer state, so none for a frozen base.
-            pairs = zip(names, found.parameters())
-            if all(name in ("", parameter.name) for name, (_, parameter) in pairs):
-                return built
+            if _has_predicted_names(self.source_model, predicted):
+                return build
         raise InputError(
-            f"{reason}, and the family {family.name} does not give the source's names\n"
-            + ASK_THE_JOB
+            f"{obstacle}, and the family {family.name} does not give the source's names\n"
+            f"{ASK_THE_JOB}"
         )
 
-    def _why_numbers_cannot_tell(
+    def _find_obstacle_to_renumbering(
         self, model: Model, target: Job, family: Family | None
     ) -> str | None:
-        """Whether the target job builds other classes of layer than the source's did."""
-        old, new = self.source.degrees, target.degrees
-        if (old.mp > 1) != (new.mp > 1) and (reason := self._depends_on_mp(family)):
-            return reason
-        if (old.ep > 1) != (new.ep > 1) and family and family.library.builds_experts_by_ep:
-            return "the classes of the layers with experts depend on ep"
-        is_piped_anew = not model.has_pipeline_keys and (old.pp > 1) != (new.pp > 1)
-        if is_piped_anew and (reason := self._depends_on_pp(family)):
-            return reason
-        is_cut_anew = (
-            self.source.pipeline.cuts.value != target.pipeline.cuts.value or old.pp != new.pp
-        )
-        if isinstance(model, Adapter) and is_cut_anew:
+        """Says why the target's names differ from the source's in more than numbers, if they do."""
+        if obstacle := self._find_change_of_classes(model, target, family):
+            return obstacle
+        has_same_cuts = self.source.pipeline.cuts.value == target.pipeline.cuts.value
+        has_same_stages = has_same_cuts and self.source.pp.value == target.pp.value
+        if isinstance(model, Adapter) and not has_same_stages:
             return "a LoRA's names depend on its target_modules"
-        return _parted_tie(self.before, model)
+        return _find_separated_tie(self.source_model, model)
 
-    def _depends_on_mp(self, family: Family | None) -> str | None:
-        if odd := [p for p in self.prefixes if "sequence_parallel" in p or "lo_ra" in p]:
-            return f"the names {some(sorted(odd))} depend on mp"
-        is_reordered = family and family.file.order_with_mp
-        return "the order of construction depends on mp" if is_reordered else None
+    def _find_change_of_classes(
+        self, model: Model, target: Job, family: Family | None
+    ) -> str | None:
+        """Says which layers are built otherwise because mp, ep or pp is turned on or off."""
+        old = self.source.degrees
+        new = target.degrees
+        if _is_toggled(old.mp, new.mp):
+            obstacle = self._find_dependence_on_mp(family)
+            if obstacle:
+                return obstacle
+        if _is_toggled(old.ep, new.ep) and family and family.library.builds_experts_by_ep:
+            return "the classes of the layers with experts depend on ep"
+        # A model with a PipelineLayer's keys is built by the same code at any pp.
+        if _is_toggled(old.pp, new.pp) and not model.has_pipeline_keys:
+            return self._find_dependence_on_pp(family)
+        return None
 
-    def _depends_on_pp(self, family: Family | None) -> str | None:
+    def _find_dependence_on_mp(self, family: Family | None) -> str | None:
+        prefixes = [p for p in self.prefixes if _SEQUENCE_PARALLEL in p or _LORA in p]
+        if prefixes:
+            return f"the names {list_some(sorted(prefixes))} depend on mp"
+        if family and family.file.order_with_mp:
+            return "the order of construction depends on mp"
+        return None
+
+    def _find_dependence_on_pp(self, family: Family | None) -> str | None:
+        """Names the classes that a library's Pipe model has in place of the plain model's."""
         rules = family.file.tensors if family else []
-        unpiped = {rule.trainer_name for rule in rules if rule.trainer_pipe_name}
-        odd = [prefix for prefix in self.prefixes if prefix.endswith("_pipe") or prefix in unpiped]
-        return f"the names {some(sorted(odd))} depend on pp" if odd else None
+        plain_prefixes = {rule.trainer_name for rule in rules if rule.trainer_pipe_name}
+        prefixes = [p for p in self.prefixes if p.endswith(_PIPE_SUFFIX) or p in plain_prefixes]
+        if prefixes:
+            return f"the names {list_some(sorted(prefixes))} depend on pp"
+        return None
 
-    def _renumbered(self, model: Model, target: Job) -> Model:
-        if [e.stage for e in self.before.layers] == [e.stage for e in model.layers]:
-            return model
-        renamed = self.numbering.renamed(model, target.pp.value)
-        if not self._is_built_by_a_library():
-            for doubt in self.numbering.doubts():
-                self.notes.assume(doubt)
-        return renamed
+    named = name_tensors  # OLD NAME
 
-    def _is_built_by_a_library(self) -> bool:
-        """Whether a library's own model is known to be the source's. Those hide no numbers."""
-        is_named_by_config = self.before.family.is_recorded and self.before.config
-        return bool(is_named_by_config) and self.before.follows_family
+
+def clear_tensor_names(model: Model) -> Model:
+    """Returns the model without its parameters' names. A buffer keeps its meaningless one."""
+
+    def clear_name(_: str, parameter: Parameter) -> Parameter:
+        if is_temporary(parameter.name):
+            return parameter
+        return replace(parameter, name="")
+
+    return model.map_parameters(clear_name)
+
+
+def _is_toggled(old_degree: int, new_degree: int) -> bool:
+    """Tells whether a kind of parallelism is on in just one of two jobs."""
+    return (old_degree > 1) != (new_degree > 1)
+
+
+def _require_family(family: Family | None, reason: str) -> Family:
+    if family is None:
+        raise InputError(f"{reason}, and no family gives them\n{ASK_THE_JOB}")
+    return family
 
 
 def _has_other_builder(source: Job, target: Job) -> bool:
-    """Tells whether other code may build the target's model than built the source's."""
-    if source.runs_trainer != target.runs_trainer:
-        return True
-    if target.runs_trainer:
-        return source.library.value != target.library.value
-    # A target that keeps its source's library has the very same fact, with the same basis.
-    return source.library != target.library
+    """Tells whether other code builds the target's model than built the source's."""
+    is_other_library = source.library.value != target.library.value
+    return is_other_library or source.runs_trainer != target.runs_trainer
 
 
-def _parted_tie(before: Model, after: Model) -> str | None:
-    old, new = (
-        {layer.prefix + p.key: layer.stage for layer in model.layers for p in layer.parameters}
-        for model in (before, after)
-    )
-    for key, parameter in after.parameters():
-        first = parameter.tied_to
-        if first and new[first] != new[key] and (old[first] == old[key] or not parameter.name):
-            return f"{key} and {first} were one tensor, but are now on different stages"
+def _has_predicted_names(model: Model, predicted: Model) -> bool:
+    """Tells whether each name that the model has is the predicted one.
+
+    A flex save has a name only for what has optimizer state, so none for a frozen base.
+    """
+    for (_, parameter), (_, prediction) in zip(model.parameters(), predicted.parameters()):
+        if parameter.name and parameter.name != prediction.name:
+            return False
+    return True
+
+
+def _find_separated_tie(source_model: Model, target_model: Model) -> str | None:
+    """Describes a tied tensor that lies on two stages now, and has no name for the second."""
+    source_stages = _map_keys_to_stages(source_model)
+    target_stages = _map_keys_to_stages(target_model)
+    for key, parameter in target_model.parameters():
+        first_key = parameter.tied_to
+        if not first_key or target_stages[first_key] == target_stages[key]:
+            continue
+        if source_stages[first_key] == source_stages[key] or not parameter.name:
+            return f"{key} and {first_key} were one tensor, but are now on different stages"
     return None
 
 
-def _checked(model: Model) -> Model:
+def _map_keys_to_stages(model: Model) -> dict[str, int]:
+    stages = {}
+    for layer in model.layers:
+        for parameter in layer.parameters:
+            stages[layer.prefix + parameter.key] = layer.stage
+    return stages
+
+
+def _refuse_repeated_names(model: Model) -> None:
+    """Refuses a stage on which two tensors have one name, and so would share optimizer state."""
     for stage in {layer.stage for layer in model.layers}:
-        held = [
-            p for layer in model.list_built_layers(stage) for p in layer.parameters if not p.tied_to
-        ]
-        names = Counter(p.name for p in held if not is_temporary(p.name))
-        if twice := [name for name, count in names.items() if count > 1]:
+        counts = Counter(_list_stage_names(model, stage))
+        repeated_names = [name for name, count in counts.items() if count > 1]
+        if repeated_names:
             raise InputError(
-                f"on stage {stage}, several tensors would be named {some(twice)}\n{ASK_THE_JOB}"
+                f"on stage {stage}, several tensors would be named {list_some(repeated_names)}\n"
+                f"{ASK_THE_JOB}"
             )
-    return model
 
 
-def unnamed(model: Model) -> Model:
-    return model.map_parameters(lambda _, p: p if is_temporary(p.name) else replace(p, name=""))
+def _list_stage_names(model: Model, stage: int) -> list[str]:
+    """Returns the name of each distinct tensor of a stage, apart from those that mean nothing."""
+    names = []
+    for layer in model.list_built_layers(stage):
+        for parameter in layer.parameters:
+            if not parameter.tied_to and not is_temporary(parameter.name):
+                names.append(parameter.name)
+    return names
+
+
+unnamed = clear_tensor_names  # OLD NAME

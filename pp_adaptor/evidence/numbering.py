@@ -1,9 +1,21 @@
-"""Learns from a checkpoint how its job numbers tensors, to predict the names on other stages."""
+"""Learns from a checkpoint how its job numbers tensors, to predict their names on other stages.
+
+Paddle generates a tensor name, such as `linear_6.w_0`, from a *prefix* for the layer's class and
+a counter for that prefix. The optimizer finds its state by these names, so they must be just those
+that the target job will generate. Jobs follow one of two rules:
+
+- "renumber": each stage constructs only its own entries of the pipeline, so every counter
+  *restarts* on each stage, and a layer that moves gets other numbers.
+- "keep": every rank constructs every layer, so a name is the same on any stage.
+
+Under either rule, a name that the model's author chose stays, even if it looks generated. A *bare*
+parameter is an `nn.Parameter`, whose number counts all the parameters that were made before it.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -16,167 +28,242 @@ from ..conventions.names import (
     may_be_weightless,
     shifted,
 )
-from ..errors import some
-from ..model.facts import OR_MODEL, Doubt, Fact, proved
+from ..errors import list_some
+from ..model.facts import OR_MODEL, Doubt, Fact, assumed, proved
 from ..model.job import Job, NamingRule
 from ..model.model import LOSS_INDEX, Layer, Model
-from .counter import ASK_THE_JOB, NameCounter, runs_of
+from .counter import ASK_THE_JOB, EntryNumbers, NameCounter, collect_entry_numbers, identify_entry
 
 _Shifts = dict[tuple[int, str], dict[str, int]]
-"""For each stage and entry, by how much the numbers of each prefix move."""
+"""For each stage and entry id, the shifts say by how much the numbers of each prefix move."""
 
 
 class Numbering:
+    """A Numbering holds what the source shows of all its name counters, and renames by that."""
+
     def __init__(self, source: Model, job: Job) -> None:
-        block_steps = job.naming.steps.value
-        self._job = job
         self._source = source
+        self._job = job
         self._blocks = frozenset(job.pipeline.blocks.value)
-        stages = [
-            [runs_of(layer, self._blocks) for layer in source.list_built_layers(stage)]
-            for stage in range(job.pp.value)
-        ]
-        prefixes = {prefix: None for stage in stages for runs in stage for prefix in runs}
-        self._counters = {
-            prefix: NameCounter(
-                prefix,
-                [[runs[prefix] for runs in stage if prefix in runs] for stage in stages],
-                block_steps.get(prefix),
-            )
-            for prefix in prefixes
+        self._counters = self._learn_counters()
+        self._usual_prefixes = _collect_usual_prefixes(source)
+        self._shown_restarts = {
+            prefix: counter.restarts_on_each_stage() for prefix, counter in self._counters.items()
         }
-        self._usual = {
-            prefix
-            for _, parameter in source.parameters()
-            if has_usual_form(parameter.name)
-            for prefix, _ in counters(parameter.name)
+        """This tells whether each counter restarts, or holds None if the source cannot show it."""
+        self._is_rule_stated = not job.naming.rule.is_assumed
+        """This is set when the rule comes from --names, or from a manifest that was sure of it."""
+        self._rule = self._infer_rule()
+        self._prefixes_with_new_start: set[str] = set()
+        """Some stage of the target starts these counters with an entry that starts none here."""
+
+    def _learn_counters(self) -> dict[str, NameCounter]:
+        stages_by_prefix = defaultdict(list)
+        for stage in range(self._job.pp.value):
+            entries_by_prefix = self._group_by_prefix(self._source.list_built_layers(stage))
+            for prefix, entries in entries_by_prefix.items():
+                stages_by_prefix[prefix].append(entries)
+        block_steps = self._job.naming.steps.value
+        return {
+            prefix: NameCounter(prefix, stages, block_steps.get(prefix))
+            for prefix, stages in stages_by_prefix.items()
         }
-        self._evidence = {prefix: counter.restarts() for prefix, counter in self._counters.items()}
-        self._forced = job.naming.rule.value if not job.naming.rule.is_assumed else None
-        self._moved: set[str] = set()
+
+    def _group_by_prefix(self, layers: Sequence[Layer]) -> dict[str, list[EntryNumbers]]:
+        """Returns, for each prefix, the numbers of each of the layers that use it."""
+        entries_by_prefix = defaultdict(list)
+        for layer in layers:
+            for prefix, entry in collect_entry_numbers(layer, self._blocks).items():
+                entries_by_prefix[prefix].append(entry)
+        return entries_by_prefix
+
+    def _infer_rule(self) -> Fact[NamingRule]:
+        """Returns the stated rule, or else the one that the names show. One restart is enough."""
+        if self._is_rule_stated:
+            return self._job.naming.rule
+        restarts = {self._shown_restarts.get(prefix) for prefix in self._usual_prefixes}
+        if True in restarts:
+            return proved("renumber")
+        if False in restarts:
+            return proved("keep")
+        return assumed("renumber")
 
     @property
-    def naming(self) -> NamingRule:
-        shown = {self._evidence.get(prefix) for prefix in self._usual}
-        return self._forced or ("keep" if False in shown and True not in shown else "renumber")
+    def _is_renumbered(self) -> bool:
+        return self._rule.value == "renumber"
 
-    def starts_alike(self) -> bool:
-        """Whether like entries start every stage at the same number, as on real stages."""
-        starts = (seen for counter in self._counters.values() for seen in counter.starts.values())
-        return all(len(seen) == 1 for seen in starts)
+    def has_consistent_starts(self) -> bool:
+        """Tells whether like entries start every stage at the same number, as on real stages."""
+        return all(counter.has_one_start_per_kind() for counter in self._counters.values())
 
-    def hidden_steps(self) -> dict[str, int]:
-        steps = {prefix: counter.hidden_step() for prefix, counter in self._counters.items()}
-        return {prefix: step for prefix, step in steps.items() if step and self._restarts(prefix)}
+    def record_in_job(self, job: Job) -> Job:
+        """Returns the target job with the rule and the steps learned here, for its manifest."""
+        hidden_steps = {}
+        for prefix, counter in self._counters.items():
+            step = counter.find_hidden_block_step()
+            if step and self._restarts(prefix):
+                hidden_steps[prefix] = step
+        naming = replace(job.naming, rule=self._rule, steps=proved(hidden_steps))
+        return replace(job, naming=naming)
 
     def _restarts(self, prefix: str) -> bool:
-        shown = self._evidence.get(prefix)
-        if prefix not in self._usual:
-            return prefix != BARE and bool(shown) and self.naming == "renumber"
-        if self._forced == "keep" or (shown is None and self._looks_chosen(prefix)):
+        """Tells whether we take this prefix's numbers to start again on each stage."""
+        shown_restart = self._shown_restarts.get(prefix)
+        if prefix not in self._usual_prefixes:
+            # A name without `.w_0` may be generated too, but only a restart shows that.
+            return prefix != BARE and bool(shown_restart) and self._is_renumbered
+        if self._is_rule_stated and not self._is_renumbered:
             return False
-        is_overruled = self._forced and is_stock(prefix)
-        return self.naming == "renumber" if is_overruled or shown is None else shown
+        if shown_restart is None:
+            return self._is_renumbered and not self._looks_chosen_by_author(prefix)
+        # A stated rule overrules the files for Paddle's own layers, whose names no author chose.
+        return shown_restart or (self._is_rule_stated and is_stock(prefix))
 
-    def _looks_chosen(self, prefix: str) -> bool:
-        """A Linear whose author names its weight still takes a number, which leaves a hole."""
-        stock = (own for name, own in self._counters.items() if not may_be_weightless(name))
-        used = sum(len(run.numbers) for runs in self._counters[prefix].stages for run in runs)
-        # The last one of a stage leaves no hole.
-        holes = sum(counter.skipped + len(counter.stages) for counter in stock if counter.skipped)
-        return not is_stock(prefix) and holes >= used
+    def _looks_chosen_by_author(self, prefix: str) -> bool:
+        """Tells whether the counters of Paddle's own layers have a hole for each such name.
 
-    def _stays_unshown(self, prefix: str) -> bool:
-        """Whether its numbers are kept, though they might come from a counter that restarts."""
-        numbers = {run.low for runs in self._counters[prefix].stages for run in runs}
-        is_kept = prefix != BARE and not self._restarts(prefix) and self.naming == "renumber"
-        return is_kept and (prefix in self._usual or len(numbers) > 1)
+        A Linear whose author names its weight still takes a number, which no tensor then shows.
+        """
+        if is_stock(prefix):
+            return False
+        name_count = 0
+        for entries in self._counters[prefix].stages:
+            name_count += sum(len(entry.numbers) for entry in entries)
+        hole_count = 0
+        for counter in self._counters.values():
+            if counter.hole_count and not may_be_weightless(counter.prefix):
+                # The last such layer of each stage leaves no hole that can be seen.
+                hole_count += counter.hole_count + len(counter.stages)
+        return hole_count >= name_count
 
-    def doubts(self) -> Iterator[Doubt]:
-        """What the names that `renamed` has given rest on."""
-        unshown = {prefix for prefix, shown in self._evidence.items() if shown is None}
-        if chosen := sorted(filter(self._stays_unshown, unshown & self._moved)):
-            text = f"the author chose the names {some(f'{p}_N' for p in chosen)}, so they stay"
-            yield Doubt(text, f"If Paddle made them, their numbers change. {ASK_THE_JOB}")
-        elif self._usual <= unshown and self._moved & self._usual and not self._forced:
-            yield Doubt(
+    def renumber(self, target: Model, pp: int) -> Model:
+        """Returns the target with its own names. It comes on its own stages, with the source's."""
+        shifts: _Shifts = defaultdict(dict)
+        for stage in range(pp):
+            self._add_stage_shifts(target, stage, shifts)
+        if BARE in self._counters and self._is_renumbered:
+            self._add_bare_shifts(target, pp, shifts)
+        return target.replace_layers(_shift_names(layer, shifts) for layer in target.layers)
+
+    def _add_stage_shifts(self, target: Model, stage: int, shifts: _Shifts) -> None:
+        entries_by_prefix = self._group_by_prefix(target.list_built_layers(stage))
+        for prefix, counter in self._counters.items():
+            entries = entries_by_prefix.get(prefix)
+            if not entries:
+                continue
+            if self._restarts(prefix):
+                for entry, lowest in zip(entries, counter.predict_lowest_numbers(entries)):
+                    shifts[stage, entry.entry_id][prefix] = lowest - entry.lowest
+            if not counter.starts_a_source_stage(entries[0]):
+                self._prefixes_with_new_start.add(prefix)
+
+    def _add_bare_shifts(self, target: Model, pp: int, shifts: _Shifts) -> None:
+        """Shifts each bare name by how many more parameters its stage now makes before it."""
+        source_counts = _count_earlier_parameters(self._source, self._job.pp.value)
+        target_counts = _count_earlier_parameters(target, pp)
+        # A layer still has the names that it had on the stage which it comes from.
+        source_stages = {layer.index: layer.stage for layer in self._source.layers}
+        for layer in target.layers:
+            entry_id = identify_entry(layer)
+            source_count = source_counts[source_stages[layer.index], entry_id]
+            target_count = target_counts[layer.stage, entry_id]
+            shifts[layer.stage, entry_id].setdefault(BARE, target_count - source_count)
+
+    def list_doubts(self) -> list[Doubt]:
+        """Returns the assumptions behind the names that `renumber` has given."""
+        doubts = []
+        if restart_doubt := self._doubt_restarts():
+            doubts.append(restart_doubt)
+        if BARE in self._counters and self._is_renumbered:
+            text = (
+                "the job makes no parameters but those that it saves, in the order of its entries"
+            )
+            remedy = f"An nn.Parameter is named by how many were made before it. {ASK_THE_JOB}"
+            doubts.append(Doubt(text, remedy))
+        for prefix, counter in self._counters.items():
+            if self._restarts(prefix):
+                doubts += _doubt_counter(counter)
+        return doubts
+
+    def _doubt_restarts(self) -> Doubt | None:
+        """Returns a doubt if the target depends on a restart that the source cannot show."""
+        unshown = {prefix for prefix, restarts in self._shown_restarts.items() if restarts is None}
+        affected = self._prefixes_with_new_start
+        chosen_prefixes = sorted(filter(self._is_kept_as_chosen, unshown & affected))
+        if chosen_prefixes:
+            names = list_some(f"{prefix}_N" for prefix in chosen_prefixes)
+            return Doubt(
+                f"the author chose the names {names}, so they stay",
+                f"If Paddle made them, their numbers change. {ASK_THE_JOB}",
+            )
+        is_rule_guessed = self._usual_prefixes <= unshown and not self._is_rule_stated
+        if is_rule_guessed and affected & self._usual_prefixes:
+            return Doubt(
                 "each stage builds only its own layers, from LayerDescs, "
                 "so tensor names start again on each",
                 f"If every rank builds every layer, pass --names keep. {OR_MODEL}",
             )
-        if BARE in self._counters and self.naming == "renumber":
-            yield Doubt(
-                "the job makes no parameters but those that it saves, in the order of its entries",
-                f"An nn.Parameter is named by how many were made before it. {ASK_THE_JOB}",
-            )
-        for prefix in filter(self._restarts, self._counters):
-            counter = self._counters[prefix]
-            if counter.may_follow_a_twin() and counter.skipped:
-                text = "what the job builds before its pipeline is the same at any degrees"
-                yield Doubt(text, f"If it builds another pipeline first, it is not. {ASK_THE_JOB}")
-            if counter.is_guessed:
-                yield Doubt(
-                    f"every {prefix} layer of the model has weights, so the saved names show "
-                    "how many an entry creates",
-                    "If some have none, give their full number in one block as --name_steps "
-                    f"{prefix}=N. {OR_MODEL}",
-                )
+        return None
 
-    def noted_in(self, job: Job) -> Job:
-        """The job with what was learned here, for its manifest."""
-        is_shown = any(self._evidence.get(prefix) is not None for prefix in self._usual)
-        naming = (
-            self._job.naming.rule
-            if self._forced
-            else Fact(self.naming, "proved" if is_shown else "assumed")
+    def _is_kept_as_chosen(self, prefix: str) -> bool:
+        """Tells whether we keep a prefix's numbers, though they might come from a counter."""
+        if prefix == BARE or self._restarts(prefix) or not self._is_renumbered:
+            return False
+        lowest_numbers: set[int] = set()
+        for entries in self._counters[prefix].stages:
+            lowest_numbers.update(entry.lowest for entry in entries)
+        return prefix in self._usual_prefixes or len(lowest_numbers) > 1
+
+    noted_in = record_in_job  # OLD NAME
+
+
+def _collect_usual_prefixes(model: Model) -> set[str]:
+    """Returns the prefixes of the names that have Paddle's usual form, with `.w_0` or `.b_0`."""
+    prefixes: set[str] = set()
+    for _, parameter in model.parameters():
+        if has_usual_form(parameter.name):
+            prefixes.update(prefix for prefix, _ in counters(parameter.name))
+    return prefixes
+
+
+def _doubt_counter(counter: NameCounter) -> Iterator[Doubt]:
+    """Yields the assumptions behind the numbers that a restarting counter has predicted."""
+    if counter.hole_count and counter.may_follow_another_pipeline():
+        yield Doubt(
+            "what the job builds before its pipeline is the same at any degrees",
+            f"If it builds another pipeline first, it is not. {ASK_THE_JOB}",
         )
-        steps = proved(self.hidden_steps())
-        return replace(job, naming=replace(job.naming, rule=naming, steps=steps))
-
-    def _shift_bare_names(self, target: Model, pp: int, shifts: _Shifts) -> None:
-        old, new = _built_before(self._source, self._job.pp.value), _built_before(target, pp)
-        # A layer still has the names that it had on the stage which it comes from.
-        stages = {layer.index: layer.stage for layer in self._source.layers}
-        for layer in target.layers:
-            identity = layer.shared_name or str(layer.index)
-            moved_by = new[layer.stage, identity] - old[stages[layer.index], identity]
-            shifts[layer.stage, identity].setdefault(BARE, moved_by)
-
-    def renamed(self, target: Model, pp: int) -> Model:
-        """`target` has the source's names, on its own stages."""
-        shifts: _Shifts = defaultdict(dict)
-        for stage in range(pp):
-            layers = target.list_built_layers(stage)
-            all_runs = [runs_of(layer, self._blocks) for layer in layers]
-            for prefix, counter in self._counters.items():
-                runs = [runs[prefix] for runs in all_runs if prefix in runs]
-                if self._restarts(prefix):
-                    for run, low in zip(runs, counter.lows(runs)):
-                        shifts[stage, run.identity][prefix] = low - run.low
-                if runs and runs[0].identity not in {own[0].identity for own in counter.stages}:
-                    self._moved.add(prefix)
-
-        if BARE in self._counters and self.naming == "renumber":
-            self._shift_bare_names(target, pp, shifts)
-
-        def moved(layer: Layer) -> Layer:
-            shift = shifts[layer.stage, layer.shared_name or str(layer.index)]
-            if layer.index == LOSS_INDEX or not any(shift.values()):
-                return layer
-            return layer.replace_parameters(
-                p if p.tied_to else replace(p, name=shifted(p.name, shift))
-                for p in layer.parameters
-            )
-
-        return target.replace_layers(map(moved, target.layers))
+    if counter.has_guessed:
+        yield Doubt(
+            f"every {counter.prefix} layer of the model has weights, so the saved names show "
+            "how many an entry creates",
+            "If some have none, give their full number in one block as --name_steps "
+            f"{counter.prefix}=N. {OR_MODEL}",
+        )
 
 
-def _built_before(model: Model, pp: int) -> dict[tuple[int, str], int]:
-    """For each stage and entry, how many parameters the stage has made when it comes to it."""
+def _shift_names(layer: Layer, shifts: _Shifts) -> Layer:
+    shifts_by_prefix = shifts[layer.stage, identify_entry(layer)]
+    # Every stage builds the loss layer first, so its names never change.
+    if layer.index == LOSS_INDEX or not any(shifts_by_prefix.values()):
+        return layer
+    parameters = []
+    for parameter in layer.parameters:
+        if parameter.tied_to:
+            parameters.append(parameter)
+        else:
+            parameters.append(replace(parameter, name=shifted(parameter.name, shifts_by_prefix)))
+    return layer.replace_parameters(parameters)
+
+
+def _count_earlier_parameters(model: Model, pp: int) -> dict[tuple[int, str], int]:
+    """Returns, for each stage and entry id, how many parameters the stage makes before it."""
     counts = {}
     for stage in range(pp):
-        made = 0
+        count = 0
         for layer in model.list_built_layers(stage):
-            counts[stage, layer.shared_name or str(layer.index)] = made
-            made += sum(not is_buffer(p) and not p.tied_to for p in layer.parameters)
+            counts[stage, identify_entry(layer)] = count
+            for parameter in layer.parameters:
+                if not is_buffer(parameter) and not parameter.tied_to:
+                    count += 1
     return counts

@@ -1,11 +1,23 @@
-"""Tells how a checkpoint is sharded, by predicting its own owners from its parameters."""
+"""Infers how a job shards its optimizer state, and says what is assumed about the target's.
+
+With sharding, each rank of a stage saves only a share of the optimizer state. On resuming it looks
+for just that share, and silently starts from zero if that is not in its file. A *plan* is the rule
+by which Paddle hands out the shares, and the files do not record it:
+
+- Stage 1 V1 gives each parameter whole to an *owner*: the largest parameter first, each to the
+  least loaded rank. Sizes 8, 5 and 4 on two ranks get the owners 0, 1 and 1. A job may skip the
+  sorting, or list only its trainable parameters. Stage 2 is V1 without the sorting.
+- Stage 1 V2 lays the parameters end to end in *buckets*, and cuts each bucket into equal slices.
+- Stage 3 cuts each large parameter into equal slices.
+
+We try each plan on the source's parameters, and keep those that predict where its state lies. If
+none does, the owner rule "all" gives every rank all the state, since a rank ignores what is extra.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-
-from msgspec.structs import replace
 
 from ..conventions.keys import each_tensor_once, stage_keys
 from ..conventions.names import is_buffer
@@ -29,206 +41,297 @@ from ..model.sharding import (
     replace_owner_rule,
 )
 
-BUCKET_SIZES_MB = (256, 128, 512, 64, 1024, 32, 2048, 16, 4096, 8, 4, 2, 1)
+_BUCKET_SIZES_MB = (256, 128, 512, 64, 1024, 32, 2048, 16, 4096, 8, 4, 2, 1)
+"""These are the bucket sizes that we try, from Paddle's default outwards."""
+_MAX_RANKS_BEYOND_DOUBLE = 6
+"""In looking for lost ranks we try up to twice the degree and this many more, so 1 of 8 is seen."""
+_KINDS_IN_WORDS = {"v1": "stage 1 V1", "stage2": "stage 2", "stage3": "stage 3"}
 
 
 @dataclass(frozen=True)
 class StageState:
-    """One stage's parameters in key order, and how many elements each rank has of each name."""
+    """This says where the optimizer state of one pipeline stage lies among its sharding ranks."""
 
     place: str
+    """`place` names the stage's files in a message."""
     parameters: Sequence[Parameter]
+    """These are the stage's parameters, in the order of their keys."""
     lengths: dict[str, dict[int, int]]
+    """For each tensor name with state, these are the numbers of elements that its ranks hold."""
 
-    def predicted(self, degree: int, sharding: ShardingPlan) -> Iterator[tuple[Parameter, Share]]:
-        distinct = [p for _, p in each_tensor_once((p.key, p) for p in self.parameters)]
-        return zip(distinct, shares(distinct, degree, sharding))
+    def predict_shares(self, degree: int, plan: ShardingPlan) -> Iterator[tuple[Parameter, Share]]:
+        """Pairs each tensor with what the plan gives of it to each rank."""
+        keyed_parameters = ((parameter.key, parameter) for parameter in self.parameters)
+        distinct_parameters = [parameter for _, parameter in each_tensor_once(keyed_parameters)]
+        return zip(distinct_parameters, shares(distinct_parameters, degree, plan))
 
-    def misplaced(self, degree: int, sharding: ShardingPlan) -> str:
-        for parameter, share in self.predicted(degree, sharding):
-            found = self.lengths.get(parameter.name)
-            whole = parameter.main_tensor.size
-            expected = {rank: r[1] - r[0] if r else whole for rank, r in share.items()}
-            if found and (
-                found != expected
-                if isinstance(sharding, ShardingV2)
-                else found.keys() != share.keys()
-            ):
+    def find_misplaced_state(self, degree: int, plan: ShardingPlan) -> str | None:
+        """Describes the first state that does not lie where the plan would put it, if any."""
+        for parameter, share in self.predict_shares(degree, plan):
+            saved_lengths = self.lengths.get(parameter.name)
+            if not saved_lengths:
+                continue
+            if isinstance(plan, ShardingV2):
+                is_in_place = saved_lengths == _measure_share(share, parameter)
+            else:
+                is_in_place = saved_lengths.keys() == share.keys()
+            if not is_in_place:
                 return (
                     f"{self.place}: the state of {parameter.key} lies on sharding ranks "
-                    f"{list(found)}, but the job looks for it on {list(share)}"
+                    f"{list(saved_lengths)}, but the job looks for it on {list(share)}"
                 )
-        return ""
+        return None
+
+
+def _measure_share(share: Share, parameter: Parameter) -> dict[int, int]:
+    """Returns how many elements each rank gets. A rank without a range gets the whole tensor."""
+    lengths = {}
+    for rank, element_range in share.items():
+        if element_range:
+            start, stop = element_range
+            lengths[rank] = stop - start
+        else:
+            lengths[rank] = parameter.main_tensor.size
+    return lengths
 
 
 def make_hinted_plan(hints: Hints, kind: ShardingKind | None = None) -> Fact[ShardingPlan]:
-    """For files that do not show who holds what."""
+    """Returns the plan that the flags describe, for files that do not show who holds what."""
     kind = hints.src_sharding_kind or kind or "v1"
     plan = make_sharding_plan(kind, hints.owners, hints.bucket_mb)
-    return given(plan) if hints.owners or hints.bucket_mb else assumed(plan)
+    if hints.owners or hints.bucket_mb:
+        return given(plan)
+    return assumed(plan)
 
 
 def infer_source_plan(
-    stages: Sequence[StageState], degree: int, shown: ShardingKind | None, hints: Hints
+    stages: Sequence[StageState], degree: int, shown_kind: ShardingKind | None, hints: Hints
 ) -> Fact[ShardingPlan]:
-    """Returns the rule that explains which ranks hold the state.
+    """Returns the plan that explains which ranks hold the state.
 
-    `shown` is the kind that the names or shapes of the state give away.
+    `shown_kind` is the kind of sharding that the names or shapes of the state give away.
     """
-
-    def misplaced(sharding: ShardingPlan) -> str:
-        return next(filter(None, (stage.misplaced(degree, sharding) for stage in stages)), "")
-
-    if hints.sharding is None and shown is None:
+    if hints.sharding is None and shown_kind is None:
         _refuse_missing_ranks(stages, degree)
-    if degree == 1 or not any(stage.lengths for stage in stages):
+    if degree == 1 or not _has_state(stages):
         return make_hinted_plan(hints)
-    kind = _kind(shown, hints.src_sharding_kind, not misplaced(ShardingV1("all")))
+    kind = _choose_kind(stages, degree, shown_kind, hints.src_sharding_kind)
     if kind == "stage3":
         return proved(Stage3())
-    candidates = _candidates(stages, kind, hints)
-    if fitting := [candidate for candidate in candidates if not misplaced(candidate)]:
-        if hints.owners:
-            return given(replace_owner_rule(fitting[0], hints.owners))
-        return Fact(fitting[0], "proved", alternatives=tuple(fitting[1:]))
-    fault = misplaced(candidates[0])
-    fallback = replace_owner_rule(candidates[0], hints.owners or "all")
-    if kind == "v2":
-        text = f"no bucket size explains how the source's state is sliced: {fault}"
-        return contradicted(fallback, text, "Pass --bucket_mb, or --dst_sharding_kind v1.")
-    return given(fallback) if hints.owners else proved(fallback)
+    return _choose_explaining_plan(stages, degree, _list_plans(stages, kind, hints), hints.owners)
 
 
-def _kind(
-    shown: ShardingKind | None, told: ShardingKind | None, is_everywhere: bool
+def _has_state(stages: Sequence[StageState]) -> bool:
+    return any(stage.lengths for stage in stages)
+
+
+def _find_misplaced_state(
+    stages: Sequence[StageState], degree: int, plan: ShardingPlan
+) -> str | None:
+    for stage in stages:
+        if description := stage.find_misplaced_state(degree, plan):
+            return description
+    return None
+
+
+def _choose_kind(
+    stages: Sequence[StageState],
+    degree: int,
+    shown_kind: ShardingKind | None,
+    given_kind: ShardingKind | None,
 ) -> ShardingKind | None:
-    if shown == "stage2" and is_everywhere and told != "stage2":
-        shown = "stage3"
-    if told and told != shown and (shown or told == "v2"):
-        raise InputError(f"--src_sharding_kind is {told}, but the files are {shown or 'not'}")
-    return told or shown
+    """Returns the kind that the files or the flag name, and refuses if the two disagree."""
+    # Stage 3 names its state as stage 2 does, but every rank keeps that of small parameters.
+    if shown_kind == "stage2" and given_kind != "stage2":
+        is_on_every_rank = not _find_misplaced_state(stages, degree, ShardingV1("all"))
+        if is_on_every_rank:
+            shown_kind = "stage3"
+    if given_kind is None or given_kind == shown_kind:
+        return shown_kind
+    if shown_kind:
+        raise InputError(f"--src_sharding_kind is {given_kind}, but the files are {shown_kind}")
+    if given_kind == "v2":  # Its flat slices would have shown.
+        raise InputError("--src_sharding_kind is v2, but the files are not")
+    return given_kind
 
 
-def _candidates(
+def _list_plans(
     stages: Sequence[StageState], kind: ShardingKind | None, hints: Hints
 ) -> list[ShardingPlan]:
-    """The likeliest first."""
+    """Returns the plans that the source may have, with the likeliest first."""
     if kind == "v2":
-        sizes = [hints.bucket_mb] if hints.bucket_mb else BUCKET_SIZES_MB
+        sizes = [hints.bucket_mb] if hints.bucket_mb else _BUCKET_SIZES_MB
         return [ShardingV2(size) for size in sizes]
-    rules: list[ShardingPlan] = [
+    if kind is None and _rules_out_stage2(stages, hints):
+        kind = "v1"
+    plans: list[ShardingPlan] = [
         ShardingV1(),
         Stage2(),
         ShardingV1("trainable"),
         ShardingV1("unsorted"),
         make_sharding_plan(kind or "v1", "all"),
     ]
-    # Stage 2 has no pipeline, and its master weights would have shown it by their names.
-    has_masters = any(MASTER in p.state for stage in stages for p in stage.parameters)
-    kind = kind or ("v1" if len(stages) > 1 or has_masters or hints.owners else None)
-    return [rule for rule in rules if kind in (None, rule.kind)]
+    return [plan for plan in plans if kind in (None, plan.kind)]
+
+
+def _rules_out_stage2(stages: Sequence[StageState], hints: Hints) -> bool:
+    """Stage 2 has no pipeline and no choice of owners, and its master weights' names show it."""
+    if len(stages) > 1 or hints.owners:
+        return True
+    return any(MASTER in parameter.state for parameter in stages[0].parameters)
+
+
+def _choose_explaining_plan(
+    stages: Sequence[StageState], degree: int, plans: list[ShardingPlan], owners: OwnerRule | None
+) -> Fact[ShardingPlan]:
+    """Returns the first plan that explains the source, or a safe one. --owners overrules either."""
+    explaining = [plan for plan in plans if not _find_misplaced_state(stages, degree, plan)]
+    if explaining:
+        best_plan, *other_plans = explaining
+        if owners:
+            return given(replace_owner_rule(best_plan, owners))
+        return Fact(best_plan, "proved", alternatives=tuple(other_plans))
+
+    fallback = replace_owner_rule(plans[0], owners or "all")
+    if isinstance(fallback, ShardingV2):  # A rank needs exactly its slices, so nothing is safe.
+        misplaced_state = _find_misplaced_state(stages, degree, plans[0])
+        text = f"no bucket size explains how the source's state is sliced: {misplaced_state}"
+        return contradicted(fallback, text, "Pass --bucket_mb, or --dst_sharding_kind v1.")
+    return given(fallback) if owners else proved(fallback)
 
 
 def _refuse_missing_ranks(stages: Sequence[StageState], degree: int) -> None:
-    """Without its last sharding ranks, a checkpoint looks like one with frozen parameters."""
-    is_partial = any(not (p.is_trained or is_buffer(p)) for s in stages for p in s.parameters)
-    if not is_partial or not any(stage.lengths for stage in stages):
+    """Refuses a source that lacks its last sharding ranks, and so seems to have frozen weights."""
+    parameters = (parameter for stage in stages for parameter in stage.parameters)
+    is_all_trained = all(parameter.is_trained or is_buffer(parameter) for parameter in parameters)
+    if is_all_trained or not _has_state(stages):
         return
-    for larger in range(degree + 1, 2 * degree + 7):
-        if all(_are_first_ranks(stage, degree, larger) for stage in stages):
+    highest_degree = 2 * degree + _MAX_RANKS_BEYOND_DOUBLE
+    for full_degree in range(degree + 1, highest_degree + 1):
+        if all(_has_only_first_ranks(stage, degree, full_degree) for stage in stages):
             raise InputError(
                 f"{stages[0].place}: the optimizer state is just what the first {degree} of "
-                f"{larger} sharding ranks would hold: the files of the others seem to be missing\n"
-                f"If the parameters without state are frozen, pass --sharding {degree}."
+                f"{full_degree} sharding ranks would hold: the files of the others seem to be "
+                f"missing\nIf the parameters without state are frozen, pass --sharding {degree}."
             )
 
 
-def _are_first_ranks(stage: StageState, degree: int, larger: int) -> bool:
-    return all(
-        set(stage.lengths.get(parameter.name, ())) == {rank for rank in share if rank < degree}
-        for parameter, share in stage.predicted(larger, ShardingV1())
-        if not is_buffer(parameter)
-    )
+def _has_only_first_ranks(stage: StageState, degree: int, full_degree: int) -> bool:
+    """Tells whether the state is just that of the first `degree` among `full_degree` ranks."""
+    for parameter, share in stage.predict_shares(full_degree, ShardingV1()):
+        saved_ranks = set(stage.lengths.get(parameter.name, ()))
+        expected_ranks = {rank for rank in share if rank < degree}
+        if saved_ranks != expected_ranks and not is_buffer(parameter):
+            return False
+    return True
 
 
 def choose_target_plan(
-    known: Fact[ShardingPlan], kind: ShardingKind, owners: OwnerRule | None, bucket_mb: int | None
+    source_plan: Fact[ShardingPlan],
+    kind: ShardingKind,
+    owners: OwnerRule | None,
+    bucket_mb: int | None,
 ) -> Fact[ShardingPlan]:
-    """`known` is the source's, or that of --like. `owners` and `bucket_mb` are the flags."""
-    is_same_kind = kind == known.value.kind
-    plan = known.value if is_same_kind else make_sharding_plan(kind)
-    if owners:
-        plan = replace_owner_rule(plan, owners)
-    if bucket_mb and isinstance(plan, ShardingV2):
-        plan = ShardingV2(bucket_mb)
-    if bucket_mb if kind == "v2" else owners:
-        return given(plan)
-    if is_same_kind and (known.doubt or not known.is_assumed):
-        return replace(known, value=plan)
-    return assumed(plan, _in_words(plan), _remedy(plan))
+    """Returns the target's plan of this kind: as the flags say, or the source's, or a default.
 
-
-def _in_words(plan: ShardingPlan) -> str:
+    With --like, `source_plan` is that checkpoint's. `owners` and `bucket_mb` are the flags.
+    """
+    is_same_kind = kind == source_plan.value.kind
+    plan = source_plan.value if is_same_kind else make_sharding_plan(kind)
     if isinstance(plan, ShardingV2):
-        return f"the job's sharding buckets are of {plan.bucket_mb} MB"
-    kind = {"v1": "stage 1 V1", "stage2": "stage 2", "stage3": "stage 3"}[plan.kind]
-    listed = "only the trainable" if get_owner_rule(plan) == "trainable" else "all"
-    return f"the job shards as {kind}, and gives its optimizer {listed} parameters in order"
+        if bucket_mb:
+            return given(ShardingV2(bucket_mb))
+    elif owners:
+        return given(replace_owner_rule(plan, owners))
+
+    is_mere_default = source_plan.is_assumed and not source_plan.doubt
+    if is_same_kind and not is_mere_default:
+        return source_plan
+    return Fact(plan, "assumed", _make_plan_doubt(plan))
 
 
-def _remedy(plan: ShardingPlan) -> str:
+def _make_plan_doubt(plan: ShardingPlan) -> Doubt:
     if isinstance(plan, ShardingV2):
-        return "If its comm_buffer_size_MB is another, pass --bucket_mb."
-    return (
+        return Doubt(
+            f"the job's sharding buckets are of {plan.bucket_mb} MB",
+            "If its comm_buffer_size_MB is another, pass --bucket_mb.",
+        )
+    kind = _KINDS_IN_WORDS[plan.kind]
+    which = "only the trainable" if get_owner_rule(plan) == "trainable" else "all"
+    return Doubt(
+        f"the job shards as {kind}, and gives its optimizer {which} parameters in order",
         "If it shards otherwise, pass --dst_sharding_kind. --owners all suits any list of "
-        f"parameters, but gives every rank all the state. {OR_MODEL}"
+        f"parameters, but gives every rank all the state. {OR_MODEL}",
     )
 
 
 def doubt_owners(model: Model, job: Job, notes: Notes) -> None:
-    """Says so if the target's ranks may look for other shares of the state than they get."""
-    plan, degree = job.sharding_plan, job.sharding.value
-    if not model.has_optimizer or degree == 1 or job.files.has_whole_tensors:
+    """Notes a doubt if the target's ranks may look for other shares of the state than they get."""
+    if not model.has_optimizer or job.sharding.value == 1 or job.files.has_whole_tensors:
         return
+    plan = job.sharding_plan
     notes.refuse_if_contradicted(plan)
-    entries = [p.optimizer_entry for _, p in model.parameters() if p.optimizer_entry]
-    is_listed = any(entry.place is not None for entry in entries)
-    if not isinstance(plan.value, ShardingV2) and is_listed:
-        return
-    others = list(plan.alternatives)
-    if entries and plan.doubt:  # The job's own model, without its optimizer.
-        if isinstance(plan.value, ShardingV2):
-            others = [ShardingV2(size) for size in BUCKET_SIZES_MB]
-        else:
-            others = [replace_owner_rule(plan.value, "trainable")]
-    elif plan.doubt:
+    rival_plans = _list_rival_plans(model, plan)
+    if rival_plans is None:
         notes.rely_on(plan)
-        return
-    for stage in range(job.pp.value):
-        held = [p for _, p in each_tensor_once(stage_keys(model, job, stage))]
-        used, *rivals = (
-            [share for p, share in zip(held, shares(held, degree, rule)) if p.is_trained]
-            for rule in (plan.value, *others)
-        )
-        if any(rival != used for rival in rivals):
-            notes.assume(Doubt(_in_words(plan.value), _remedy(plan.value)))
+    elif rival_plans:
+        for stage in range(job.pp.value):
+            if _has_other_shares(model, job, stage, rival_plans):
+                notes.assume(_make_plan_doubt(plan.value))
 
 
-def relied_on(plan: Fact[ShardingPlan], model: Model, notes: Notes) -> Fact[ShardingPlan]:
-    """For a target whose ranks will each look for their own share of the state."""
-    if not isinstance(model, Adapter):
-        if get_owner_rule(plan.value) == "all" and plan.basis == "proved":
-            notes.add_notice(
-                "no known rule gives the source's optimizer state to its sharding ranks, "
-                "so every rank gets all the state"
+def _list_rival_plans(model: Model, plan: Fact[ShardingPlan]) -> list[ShardingPlan] | None:
+    """Returns the other plans that the target job may have, or None if it may have any."""
+    # Parameters have optimizer entries only if the job's own code was asked, with --model.
+    entries = [p.optimizer_entry for _, p in model.parameters() if p.optimizer_entry]
+    is_optimizer_known = any(entry.place is not None for entry in entries)
+    is_v2 = isinstance(plan.value, ShardingV2)
+    if is_optimizer_known and not is_v2:
+        return []  # The optimizer's own list of parameters settles the owners.
+    if not plan.doubt:
+        return list(plan.alternatives)
+    if not entries:
+        return None
+    if is_v2:
+        return [ShardingV2(size) for size in _BUCKET_SIZES_MB]
+    return [replace_owner_rule(plan.value, "trainable")]
+
+
+def _has_other_shares(model: Model, job: Job, stage: int, rival_plans: list[ShardingPlan]) -> bool:
+    """Tells whether a rival plan would give one of the stage's trained tensors to other ranks."""
+    parameters = [parameter for _, parameter in each_tensor_once(stage_keys(model, job, stage))]
+
+    def list_trained_shares(plan: ShardingPlan) -> list[Share]:
+        all_shares = shares(parameters, job.sharding.value, plan)
+        return [share for parameter, share in zip(parameters, all_shares) if parameter.is_trained]
+
+    planned_shares = list_trained_shares(job.sharding_plan.value)
+    return any(list_trained_shares(plan) != planned_shares for plan in rival_plans)
+
+
+def choose_plan_for_rank_files(
+    plan: Fact[ShardingPlan], model: Model, notes: Notes
+) -> Fact[ShardingPlan]:
+    """Returns the plan for a target in which each rank reads its share from a file of its own.
+
+    It tells the user if every rank has to get all the state.
+    """
+    if isinstance(model, Adapter):
+        if isinstance(plan.value, ShardingV2):
+            raise InputError(
+                "a LoRA's V2 slices depend on its base model\nPass --dst_sharding_kind v1."
             )
-        return plan
-    if isinstance(plan.value, ShardingV2):
-        raise InputError(
-            "a LoRA's V2 slices depend on its base model\nPass --dst_sharding_kind v1."
+        notes.add_notice(
+            "which sharding rank needs a LoRA's state depends on its base model, so every rank "
+            "gets all the state"
         )
-    notes.add_notice(
-        "which sharding rank needs a LoRA's state depends on its base model, so every rank gets "
-        "all the state"
-    )
-    return proved(replace_owner_rule(plan.value, "all"))
+        return proved(replace_owner_rule(plan.value, "all"))
+    if get_owner_rule(plan.value) == "all" and plan.basis == "proved":
+        notes.add_notice(
+            "no known rule gives the source's optimizer state to its sharding ranks, "
+            "so every rank gets all the state"
+        )
+    return plan
+
+
+relied_on = choose_plan_for_rank_files  # OLD NAME

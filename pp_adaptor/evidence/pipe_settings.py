@@ -1,6 +1,11 @@
 """Works out from a source's stages how its job set up the library's Pipe class.
 
-PaddleFormers leaves the numbers of empty layers out of the config that it saves.
+A library's *Pipe class* is the pipelined form of its model. Its *settings* say by which method it
+cuts, and how many empty layers it adds before and after the real ones. With 3 layers and 1 empty
+layer at the tail, for example, pp = 2 can cut by layer, and puts 2 real layers on stage 0.
+
+Empty layers have no keys, and PaddleFormers leaves their numbers out of the config that it saves.
+So we try the possible settings until one gives the source's stages.
 """
 
 from __future__ import annotations
@@ -23,59 +28,79 @@ from ..model.model import Model
 
 
 def gives_stages(entries: PipeEntries, pp: int, vp: int) -> bool:
-    """Whether the class would put each layer on the stage where the model has it."""
-    bounds = entries.cut(pp, vp)
-    stages = [layer.stage for layer in entries.model.layers]
-    return bounds is not None and entries.find_stages(bounds, pp) == stages
+    """Tells whether the Pipe class would put each layer on the stage where the model has it."""
+    cuts = entries.cut(pp, vp)
+    if cuts is None:
+        return False
+    return entries.find_stages(cuts, pp) == [layer.stage for layer in entries.model.layers]
 
 
 def infer_settings(model: Model, source: Job, pipe_class: PipeClass) -> PipeSettings | None:
     """Returns the plainest settings that agree with the config and give the source's stages."""
     pp = source.pp.value
-    fitting = []
-    for settings in _possible_settings(model, source, pipe_class):
+    last_resort = None
+    for settings in _list_possible_settings(model, source, pipe_class):
         entries = PipeEntries(model, source, pipe_class, settings)
         if not gives_stages(entries, pp, source.vp.value):
             continue
-        # Empty layers are added so that the job can cut by layer, and need not fall back.
-        if not (settings.empty_in_tail and entries.falls_back(pp)):
+        # A job adds empty layers so that it can cut by layer, and need not fall back on uniform.
+        has_pointless_padding = settings.empty_in_tail > 0 and entries.falls_back(pp)
+        if not has_pointless_padding:
             return settings
-        fitting.append(settings)
-    return next(iter(fitting), None)
+        if last_resort is None:
+            last_resort = settings
+    return last_resort
 
 
-def _possible_settings(model: Model, source: Job, pipe_class: PipeClass) -> Iterator[PipeSettings]:
+def _list_possible_settings(
+    model: Model, source: Job, pipe_class: PipeClass
+) -> Iterator[PipeSettings]:
+    """Yields the config's settings, and then other values for those that it leaves out."""
     configured = read_settings(model, source, pipe_class)
-    tails = [configured.empty_in_tail]
+    tail_counts = [configured.empty_in_tail]
     if pipe_class.tail_setting and not configured.empty_in_tail:
-        tails = list(range(len(source.pipeline.blocks.value) + 1))
+        tail_counts = list(range(len(source.pipeline.blocks.value) + 1))
     methods = [configured.method]
     if pipe_class.method_setting and pipe_class.method_setting not in (model.config or {}):
-        methods += [pipe_class.method, UNIFORM]
-    for method in dict.fromkeys(methods):
-        for tail in tails:
-            yield dataclasses.replace(configured, method=method, empty_in_tail=tail)
+        for method in (pipe_class.method, UNIFORM):
+            if method not in methods:
+                methods.append(method)
+    for method in methods:
+        for tail_count in tail_counts:
+            yield dataclasses.replace(configured, method=method, empty_in_tail=tail_count)
 
 
-def with_hidden_chunks(model: Model, job: Job) -> Job:
-    """Chunks of empty layers alone have no keys, so only the config shows that vp is larger."""
-    pipe_class = pipe_class_of(model, job)
-    pp = job.pp.value
-    if pipe_class is None or pp == 1 or job.files.has_whole_tensors:
+def add_empty_chunks(model: Model, job: Job) -> Job:
+    """Returns the job with a larger vp, if its config shows chunks that hold only empty layers.
+
+    Such chunks have no keys, so the keys alone show too small a vp.
+    """
+    entries = _find_padded_entries(model, job)
+    if entries is None:
         return job
+    pp = job.pp.value
+    visible_vp = job.vp.value
+    for vp in range(visible_vp, len(entries.classes) // pp + 1):
+        if not gives_stages(entries, pp, vp):
+            continue
+        if vp == visible_vp:
+            return job
+        # The job's cuts count no empty layers, so each added chunk starts and ends at entry 0.
+        empty_chunk_starts = (0,) * (pp * (vp - visible_vp))
+        job = job.replace_parallelism(vp=proved(vp))
+        return job.replace_pipeline(cuts=proved(empty_chunk_starts + job.pipeline.cuts.value))
+    return job
+
+
+def _find_padded_entries(model: Model, job: Job) -> PipeEntries | None:
+    """Returns the Pipe class's entries, if it has several stages and adds empty layers."""
+    pipe_class = pipe_class_of(model, job)
+    if pipe_class is None or job.pp.value == 1 or job.files.has_whole_tensors:
+        return None
     try:
         settings = read_settings(model, job, pipe_class)
-    except InputError:  # It is reported if the target's cut depends on it.
-        return job
-    if not (settings.empty_in_head or settings.empty_in_tail):
-        return job
-    entries = PipeEntries(model, job, pipe_class, settings)
-    for vp in range(job.vp.value, len(entries.classes) // pp + 1):
-        if gives_stages(entries, pp, vp):
-            if vp == job.vp.value:
-                return job
-            hidden = (0,) * (pp * (vp - job.vp.value))
-            return job.replace_parallelism(vp=proved(vp)).replace_pipeline(
-                cuts=proved(hidden + job.pipeline.cuts.value)
-            )
-    return job
+    except InputError:  # A bad setting is reported later, if the target's cut depends on it.
+        return None
+    if not settings.empty_in_head and not settings.empty_in_tail:
+        return None
+    return PipeEntries(model, job, pipe_class, settings)

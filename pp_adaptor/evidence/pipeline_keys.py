@@ -1,249 +1,260 @@
-"""Finds the entries, the virtual degree and the uses of shared layers in a pipeline's keys."""
+"""Finds the entries, the virtual degree and the cuts in the keys of a PipelineLayer.
+
+A pipeline is a list of *entries*. It is cut into pp × vp *chunks*, which go to the pp stages in
+turn. A *shared layer* is one that several entries use, as a tied word table is. The keys are:
+
+    5.linear.weight               with vp = 1, entry 5
+    4.1.linear.weight             with vp > 1, entry 5: the second of the chunk that starts at 4
+    shared_layers.embed.weight    a shared layer, on each stage that uses it
+    0.0.weight                    with vp > 1, a second key for a plain use of a shared layer
+    8.embed.weight                with vp > 1, a second key for a use through a `forward_func`
+
+The shape of a key does not tell vp, since an `nn.Sequential` has numbers in its keys too. But vp
+is above 1 just when the keys' first numbers interleave over the stages.
+"""
 
 from __future__ import annotations
 
-import shlex
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..conventions import cuts
 from ..conventions.keys import LOSS, MAX_ENTRIES, SHARED, entry
 from ..conventions.patterns import is_number
-from ..errors import InputError, some
-from ..formats.number_lists import parse_table, spell_numbers, spell_table
+from ..errors import InputError, list_some
 from ..hints import Hints
-from ..model.facts import OR_MODEL, Fact, assumed, contradicted, given_or, proved
+from ..model.facts import OR_MODEL, Fact, assumed, given_or, proved
 from ..model.job import Cuts, Job
 from ..model.model import LOSS_INDEX, WEIGHT, Duplicate, Layer, Model, Parameter
+from .shared_layers import place_shared_layers, state_shared_uses
 
-Groups = dict[str, list[Parameter]]
+_Groups = dict[str, list[Parameter]]
+"""Parameters are grouped by the first component of their keys, and keep the rest as their key."""
 
 
-def decode(
+class _KeyGroup(NamedTuple):
+    """A group holds the keys that start with one number: an entry or, with vp > 1, a chunk."""
+
+    start: int
+    stage: int
+    parameters: list[Parameter]
+
+
+class _StageKeys(NamedTuple):
+    """These are one stage's parameters, sorted by how their keys start."""
+
+    numbered: list[_KeyGroup]
+    shared: _Groups
+    loss: list[Parameter]
+
+
+def decode_pipeline_keys(
     model: Model,
     job: Job,
     stages: Sequence[Sequence[Parameter]],
     hints: Hints,
     duplicates: list[Duplicate],
 ) -> tuple[Model, Job]:
-    """Makes layers of each stage's parameters, which come with their full keys."""
-    pp, groups = len(stages), [_by_first_component(stage) for stage in stages]
-    shared = [_by_first_component(group.pop(SHARED, [])) for group in groups]
-    loss = [group.pop(LOSS, []) for group in groups][-1]
-    starts = sorted((int(first), stage) for stage, group in enumerate(groups) for first in group)
-    vp, dualpipe = _virtual_degree(starts, pp, hints.src_vp)
+    """Returns the model with its layers, and the job with its vp, entries and cuts.
+
+    `stages` holds each stage's parameters under their full keys. The second keys of shared layers
+    are appended to `duplicates`.
+    """
+    pp = len(stages)
+    stage_keys = [_sort_stage_keys(parameters, stage) for stage, parameters in enumerate(stages)]
+    groups = _order_groups(stage_keys)
+    stage_order = [group.stage for group in groups]
+    vp = _infer_virtual_degree(stage_order, pp, hints.src_vp)
+
     if vp.value == 1:
-        layers, unplaced = _without_chunks(starts, groups, shared)
+        layers = [entry(group.start, group.stage, group.parameters) for group in groups]
+        unplaced_copies = _list_shared_copies(stage_keys)
     else:
-        layers, unplaced = _from_chunks(starts, groups, shared, duplicates)
-    layers, shared_uses = _with_shared_uses(layers, unplaced, pp, hints)
-    entries = _entry_count(layers, hints)
-    job = job.replace_parallelism(
-        pp=job.pp if job.pp.value == pp else proved(pp), vp=vp
-    ).replace_pipeline(
-        is_dualpipe=proved(dualpipe),
-        entry_count=entries,
-        shared_uses=shared_uses,
-        cuts=proved(_cuts(layers, starts, pp, vp.value, entries.value)),
+        layers, unplaced_copies = _split_chunks(groups, stage_keys, duplicates)
+    placement = place_shared_layers(layers, unplaced_copies, pp, hints)
+    layers = placement.layers
+    entry_count = _infer_entry_count(layers, hints)
+
+    if job.pp.value != pp:
+        job = job.replace_parallelism(pp=proved(pp))
+    job = job.replace_parallelism(vp=vp)
+    job = job.replace_pipeline(
+        is_dualpipe=proved(_is_dualpipe_order(stage_order, pp)),
+        entry_count=entry_count,
+        shared_uses=state_shared_uses(collect_shared_uses(layers), placement, hints),
+        cuts=proved(_infer_cuts(layers, groups, pp, vp.value, entry_count.value)),
     )
-    return model.replace_layers(
-        [*([entry(LOSS_INDEX, pp - 1, loss)] if loss else []), *layers]
-    ), job
+    # Every stage saves the loss layer, but only the last one runs it.
+    if loss_parameters := stage_keys[-1].loss:
+        layers = [entry(LOSS_INDEX, pp - 1, loss_parameters), *layers]
+    return model.replace_layers(layers), job
 
 
-def _cuts(
-    layers: list[Layer], starts: list[tuple[int, int]], pp: int, vp: int, entries: int
-) -> Cuts:
-    if vp > 1:
-        return 0, *(start for start, _ in starts[1:]), entries
-    found = cuts.observed(((layer.index, layer.stage) for layer in layers), pp, entries)
-    return found if len(found) == pp + 1 else cuts.uniform(entries, pp)
+def collect_shared_uses(layers: Iterable[Layer]) -> dict[str, tuple[int, ...]]:
+    """Returns, for each shared layer's name, the indexes of the entries that use it."""
+    uses = defaultdict(list)
+    for layer in layers:
+        if layer.shared_name:
+            uses[layer.shared_name].append(layer.index)
+    return {name: tuple(indexes) for name, indexes in uses.items()}
 
 
-def _by_first_component(parameters: Iterable[Parameter]) -> Groups:
-    groups: Groups = defaultdict(list)
+def _group_by_first_component(parameters: Iterable[Parameter]) -> _Groups:
+    groups: _Groups = defaultdict(list)
     for parameter in parameters:
         first, _, rest = parameter.key.partition(".")
-        groups[str(int(first)) if is_number(first) else first].append(replace(parameter, key=rest))
+        if is_number(first):
+            first = str(int(first))  # This makes `03` and `3` one entry.
+        groups[first].append(replace(parameter, key=rest))
     return dict(groups)
 
 
-def _virtual_degree(
-    starts: list[tuple[int, int]], pp: int, told: int | None
-) -> tuple[Fact[int], bool]:
-    for (index, stage), (other_index, other) in pairwise(starts):
-        if index == other_index:
+def _sort_stage_keys(parameters: Sequence[Parameter], stage: int) -> _StageKeys:
+    groups = _group_by_first_component(parameters)
+    shared = _group_by_first_component(groups.pop(SHARED, []))
+    loss = groups.pop(LOSS, [])
+    numbered = [_KeyGroup(int(number), stage, members) for number, members in groups.items()]
+    return _StageKeys(numbered, shared, loss)
+
+
+def _order_groups(stage_keys: Sequence[_StageKeys]) -> list[_KeyGroup]:
+    """Returns all stages' groups in the pipeline's order. Refuses a number that two stages have."""
+    groups = [group for keys in stage_keys for group in keys.numbered]
+    groups.sort(key=lambda group: group.start)
+    for group, next_group in pairwise(groups):
+        if group.start == next_group.start:
             raise InputError(
-                f"stages {stage} and {other} both hold entry {index}\n"
+                f"stages {group.stage} and {next_group.stage} both hold entry {group.start}\n"
                 "Their folders may come from different checkpoints."
             )
-    order = [stage for _, stage in starts]
-    vp = 1 if order == sorted(order) else len(order) // pp
-    dualpipe = vp == 2 and order == [cuts.stage_of_chunk(c, pp, True) for c in range(2 * pp)]
-    if order != sorted(order) and not dualpipe and (vp < 2 or order != list(range(pp)) * vp):
-        raise InputError(
-            f"the pipeline's entries lie on the stages in the order {some(order, 16)}, "
-            "which is that of no schedule\nRank folders may have been swapped."
-        )
-    if told not in (None, vp):
-        raise InputError(f"--src_vp is {told}, but the keys can only be those of vp={vp}")
-    return given_or(told, proved(vp)), dualpipe
+    return groups
 
 
-def _without_chunks(
-    starts: list[tuple[int, int]], groups: list[Groups], shared: list[Groups]
+def _infer_virtual_degree(stage_order: list[int], pp: int, src_vp: int | None) -> Fact[int]:
+    """Returns vp from the stages of the groups in order. With pp = 2, 0 1 0 1 means vp = 2."""
+    vp = 1
+    if stage_order != sorted(stage_order):
+        vp = len(stage_order) // pp
+        is_interleaved = stage_order == list(range(pp)) * vp
+        if not is_interleaved and not _is_dualpipe_order(stage_order, pp):
+            raise InputError(
+                "the pipeline's entries lie on the stages in the order "
+                f"{list_some(stage_order, most=16)}, which is that of no schedule\n"
+                "Rank folders may have been swapped."
+            )
+    if src_vp not in (None, vp):
+        raise InputError(f"--src_vp is {src_vp}, but the keys can only be those of vp={vp}")
+    return given_or(src_vp, proved(vp))
+
+
+def _is_dualpipe_order(stage_order: list[int], pp: int) -> bool:
+    """Tells whether the chunks go to the stages forwards and then backwards, as in DualPipeV."""
+    forwards = list(range(pp))
+    return pp > 1 and stage_order == forwards + forwards[::-1]
+
+
+def _list_shared_copies(stage_keys: Sequence[_StageKeys]) -> list[Layer]:
+    """Returns each stage's copy of each shared layer. Its index is still unknown, and is 0."""
+    copies = []
+    for stage, keys in enumerate(stage_keys):
+        for name, parameters in keys.shared.items():
+            copies.append(entry(0, stage, parameters, name))
+    return copies
+
+
+def _split_chunks(
+    chunks: list[_KeyGroup], stage_keys: Sequence[_StageKeys], duplicates: list[Duplicate]
 ) -> tuple[list[Layer], list[Layer]]:
-    """The entries whose index the keys show, and the uses of shared layers that they do not."""
-    layers = [entry(index, stage, groups[stage][str(index)]) for index, stage in starts]
-    uses = ((stage, name, held) for stage, own in enumerate(shared) for name, held in own.items())
-    return layers, [entry(0, stage, held, name) for stage, name, held in uses]
+    """Returns the chunks' layers whose index the keys show, and then those whose index they hide.
 
-
-def _from_chunks(
-    starts: list[tuple[int, int]],
-    groups: list[Groups],
-    shared: list[Groups],
-    duplicates: list[Duplicate],
-) -> tuple[list[Layer], list[Layer]]:
-    layers, unplaced = [], []
-    for (start, stage), (end, _) in pairwise([*starts, (MAX_ENTRIES, 0)]):
-        for second, held in _by_first_component(groups[stage][str(start)]).items():
-            is_offset = is_number(second) and start + int(second) < end
-            if not all(p.key for p in held) or not (is_offset or second in shared[stage]):
+    The latter are the uses of shared layers through a `forward_func`.
+    """
+    layers = []
+    unplaced_copies = []
+    chunk_ends = [chunk.start for chunk in chunks[1:]] + [MAX_ENTRIES]
+    for chunk, chunk_end in zip(chunks, chunk_ends):
+        shared = stage_keys[chunk.stage].shared
+        for component, parameters in _group_by_first_component(chunk.parameters).items():
+            is_offset = is_number(component) and chunk.start + int(component) < chunk_end
+            has_longer_keys = all(parameter.key for parameter in parameters)
+            if not has_longer_keys or not (is_offset or component in shared):
                 raise InputError(
-                    f"the stages interleave as with vp > 1, but {start}.{second} is no entry "
-                    "of a chunk\nRank folders may have been swapped."
+                    f"the stages interleave as with vp > 1, but {chunk.start}.{component} is no "
+                    "entry of a chunk\nRank folders may have been swapped."
                 )
-            name = _shared_name(held, shared[stage]) if is_offset else second
             if is_offset:
-                layers.append(entry(start + int(second), stage, held, name))
+                shared_name = _find_shared_name(parameters, shared)
+                layer = entry(chunk.start + int(component), chunk.stage, parameters, shared_name)
+                layers.append(layer)
             else:
-                unplaced.append(replace(entry(0, stage, held, name), has_forward_func=True))
-            listed = {p.key: p.state.get(WEIGHT, ()) for p in shared[stage].get(name, ())}
-            for p in held:
-                pairs = zip(p.state.get(WEIGHT, ()), listed.get(p.key, ()))
-                duplicates.extend(Duplicate(f"{SHARED}.{name}.{p.key}", *pair) for pair in pairs)
-    return layers, unplaced
+                layer = entry(0, chunk.stage, parameters, component)
+                unplaced_copies.append(replace(layer, has_forward_func=True))
+            duplicates.extend(_pair_with_shared_keys(layer, shared))
+    return layers, unplaced_copies
 
 
-def _shared_name(held: list[Parameter], shared: Groups) -> str:
-    """The shared layer that an entry is a second key of, if any."""
-    own = {(p.key, p.shape) for p in held}
-    for name, parameters in shared.items():
-        if own <= {(p.key, p.shape) for p in parameters}:
-            names = {p.name for p in parameters}
-            if any(p.name in names for p in held) or not all(names):
-                return name
+def _find_shared_name(parameters: list[Parameter], shared: _Groups) -> str:
+    """Returns the name of the shared layer that an entry's keys repeat, or else an empty one."""
+    keys_and_shapes = {(p.key, p.shape) for p in parameters}
+    tensor_names = {p.name for p in parameters}
+    for shared_name, shared_parameters in shared.items():
+        if not keys_and_shapes <= {(p.key, p.shape) for p in shared_parameters}:
+            continue
+        shared_tensor_names = {p.name for p in shared_parameters}
+        # Where the files lack tensor names, the keys and shapes have to be enough.
+        lacks_names = "" in shared_tensor_names
+        if lacks_names or tensor_names & shared_tensor_names:
+            return shared_name
     return ""
 
 
-def uses_of_shared_layers(layers: Iterable[Layer]) -> dict[str, tuple[int, ...]]:
-    uses: dict[str, tuple[int, ...]] = {}
-    for layer in filter(lambda layer: layer.shared_name, layers):
-        uses[layer.shared_name] = (*uses.get(layer.shared_name, ()), layer.index)
-    return uses
+def _pair_with_shared_keys(layer: Layer, shared: _Groups) -> Iterator[Duplicate]:
+    """Pairs each weight of a shared layer's use with its copy under `shared_layers`."""
+    shared_weights = {p.key: p.state.get(WEIGHT, ()) for p in shared.get(layer.shared_name, ())}
+    for parameter in layer.parameters:
+        parts = parameter.state.get(WEIGHT, ())
+        for part, shared_part in zip(parts, shared_weights.get(parameter.key, ())):
+            yield Duplicate(f"{SHARED}.{layer.shared_name}.{parameter.key}", part, shared_part)
 
 
-def _with_shared_uses(
-    layers: list[Layer], unplaced: list[Layer], pp: int, hints: Hints
-) -> tuple[list[Layer], Fact[dict[str, tuple[int, ...]]]]:
-    told = parse_table(hints.shared_at, "shared_at")
-    if unknown := told.keys() - {layer.shared_name for layer in [*layers, *unplaced]}:
-        raise InputError(f"--shared_at names {some(unknown)}, which is no shared layer here")
-    placed = [use for name, at in told.items() for use in _as_told(name, at, layers, unplaced)]
-    untold = [layer for layer in unplaced if layer.shared_name not in told]
-    guessed, misfit = _at_the_ends(untold, {layer.index for layer in [*layers, *placed]}, pp)
-    layers = sorted([*layers, *_with_functions([*placed, *guessed])], key=lambda e: e.index)
-    uses = uses_of_shared_layers(layers)
-    if misfit:
-        text = f"the files do not show where stage {misfit.stage} uses {misfit.shared_name}"
-        example = shlex.quote(f"{misfit.shared_name}=1,5")
-        remedy = f"List every entry that uses it, as in --shared_at {example}. {OR_MODEL}"
-        return layers, contradicted(uses, text, remedy)
-    if guessed or (told and hints.basis_of("shared_at") == "assumed"):
-        places = (f"{name} at entries {spell_numbers(at)}" for name, at in uses.items())
-        text = f"the pipeline uses its shared layer {', and '.join(places)}"
-        table = shlex.quote(spell_table(uses))
-        remedy = f"If not, list every use in the form --shared_at {table}. {OR_MODEL}"
-        return layers, assumed(uses, text, remedy)
-    return layers, Fact(uses, hints.basis_of("shared_at")) if told else proved(uses)
-
-
-def _at_the_ends(copies: list[Layer], taken: set[int], pp: int) -> tuple[list[Layer], Layer | None]:
-    """The usual places: before all other entries, and after them. Also a copy that fits neither."""
-    first, last = min(taken, default=len(copies)), max(taken, default=len(copies) - 1)
-    uses, misfits, front = [], [], 0
-    for copy in copies:
-        is_first = copy.stage == 0 and not copy.has_forward_func
-        is_in_front = is_first and front < first
-        if is_in_front:
-            uses.append(replace(copy, index=front))
-            front += 1
-        elif is_first or copy.stage != pp - 1:
-            misfits.append(copy)
-        if copy.stage == pp - 1 or not is_in_front:
-            last += 1
-            uses.append(replace(copy, index=last))
-    return uses, next(iter(misfits), None)
-
-
-def _as_told(name: str, at: list[int], layers: list[Layer], unplaced: list[Layer]) -> list[Layer]:
-    """Each use takes the copy of the stage on which that index lies."""
-    copies = [layer for layer in unplaced if layer.shared_name == name]
-    known = {layer.index for layer in layers if layer.shared_name == name}
-    uses: list[Layer] = []
-    for index in sorted(set(at) - known):
-        near = _copies_near(name, index, layers, copies)
-        unused = [c for c in near if all(use.stage != c.stage for use in uses)]
-        uses.append(replace((unused or near[::-1])[0], index=index))
-    if missed := {copy.stage for copy in copies} - {use.stage for use in uses}:
-        raise InputError(f"--shared_at gives no entry for {name} on stage {min(missed)}")
-    return uses
-
-
-def _copies_near(name: str, index: int, layers: list[Layer], copies: list[Layer]) -> list[Layer]:
-    """Those on the stages on which an entry of this index can lie."""
-    ordered = sorted(layers, key=lambda layer: layer.index)
-    place = bisect_right([layer.index for layer in ordered], index)
-    if place and ordered[place - 1].index == index:
-        raise InputError(f"--shared_at puts {name} at entry {index}, which has its own keys")
-    low = ordered[place - 1].stage if place else 0
-    high = ordered[place].stage if place < len(ordered) else MAX_ENTRIES
-    if near := [copy for copy in copies if low <= copy.stage <= max(low, high)]:
-        return near
-    raise InputError(f"--shared_at puts {name} at entry {index}, whose stage lacks it")
-
-
-def _with_functions(uses: list[Layer]) -> list[Layer]:
-    """A later use of the same class of layer does something else with it, through a function."""
-    first: dict[str, set[str]] = {}
-    marked = []
-    for use in sorted(uses, key=lambda use: use.index):
-        keys = {p.key for p in use.parameters}
-        marked.append(
-            replace(
-                use, has_forward_func=use.has_forward_func or first.get(use.shared_name) == keys
+def _infer_entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
+    """Returns the pipeline's length. Functions at its end leave no keys, so it may be a guess."""
+    visible_count = layers[-1].index + 1 if layers else 0
+    hinted_count = hints.num_entries
+    if hinted_count:
+        basis = hints.get_basis("num_entries")
+        if basis == "given" and not visible_count <= hinted_count <= MAX_ENTRIES:
+            raise InputError(
+                f"--num_entries is {hinted_count}, "
+                f"but the pipeline's last entry is {visible_count - 1}"
             )
-        )
-        first.setdefault(use.shared_name, keys)
-    return marked
-
-
-def _entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
-    least = layers[-1].index + 1 if layers else 0
-    count, basis = hints.num_entries or least, hints.basis_of("num_entries")
-    if hints.num_entries and basis == "given" and not least <= count <= MAX_ENTRIES:
-        raise InputError(f"--num_entries is {count}, but the pipeline's last entry is {least - 1}")
-    if hints.num_entries and basis != "assumed" and count >= least:
-        return Fact(count, basis)
-    count = max(count, least)
-    text = f"the pipeline has {count} entries, and ends with no further ones that have no weights"
+        if basis != "assumed" and hinted_count >= visible_count:
+            return Fact(hinted_count, basis)
+    count = max(hinted_count or 0, visible_count)
     return assumed(
         count,
-        text,
+        f"the pipeline has {count} entries, and ends with no further ones that have no weights",
         f"If it has more, such as plain functions, count them all in --num_entries. {OR_MODEL}",
     )
+
+
+def _infer_cuts(
+    layers: list[Layer], groups: list[_KeyGroup], pp: int, vp: int, entry_count: int
+) -> Cuts:
+    """Returns the first entry of each chunk, and then the number of entries."""
+    if vp > 1:
+        later_starts = [chunk.start for chunk in groups[1:]]
+        return (0, *later_starts, entry_count)
+    indexes_and_stages = [(layer.index, layer.stage) for layer in layers]
+    observed_cuts = cuts.observed(indexes_and_stages, pp, entry_count)
+    if len(observed_cuts) == pp + 1:
+        return observed_cuts
+    # A shared layer that we could not place has put the stages out of order.
+    return cuts.uniform(entry_count, pp)
+
+
+uses_of_shared_layers = collect_shared_uses  # OLD NAME

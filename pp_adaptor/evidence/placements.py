@@ -1,10 +1,18 @@
-"""Tells whether two readings of a source lead to the same target."""
+"""Tells whether two readings of a source lead to the same target, so that a doubt does not matter.
+
+A pipeline is a list of *entries*, and only those with weights leave keys. Two sets of cuts may
+differ only in which stage gets a function, and then the files are the same. Likewise a *shared
+layer*, such as a tied word table, is saved as `shared_layers.embed.weight` with no index. Any
+entry without keys might be a use of it, which matters only if that puts it on another stage, or
+changes its key or its tensor names.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice, pairwise
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,59 +22,117 @@ from ..conventions.names import counters
 from ..model.facts import proved
 from ..model.job import Cuts, Job
 from ..model.model import LOSS_INDEX, Layer, Model
-from .explanations import MOST_UNSEEN
+from .explanations import MAX_TRAILING_FUNCTIONS
 
-MOST_GAPS = 256
+_MAX_KEYLESS_ENTRIES = 256
+"""Only this many entries without keys are tried as uses of a shared layer, to bound the time."""
+
+
+class _KeylessEntry(NamedTuple):
+    position: int
+    """`position` is the entry's index in the pipeline."""
+    stages: Sequence[int]
+    """The entry may lie on any of these stages of the source."""
 
 
 class Placements:
+    """Placements summarises where a target job would put a model's layers, under various cuts."""
+
     def __init__(self, model: Model, target: Job, uses_names: bool) -> None:
-        self.model, self.target = model, target
-        self.layers = [layer for layer in model.layers if layer.index != LOSS_INDEX]
+        """`uses_names` says that the target will find optimizer state by tensor name."""
+        self.model = model
+        self.target = target
         self.uses_names = uses_names
-        self.prefixes = {
-            layer.prefix: {prefix for p in layer.parameters for prefix, _ in counters(p.name)}
-            for layer in self.layers
-        }
+        self.layers = [layer for layer in model.layers if layer.index != LOSS_INDEX]
+        self._name_prefixes = {layer.prefix: _collect_name_prefixes(layer) for layer in self.layers}
+        """For the prefix of each layer's keys, these are the prefixes of its tensor names."""
 
-    def of(self, bounds: Cuts, layers: Sequence[Layer] | None = None) -> Hashable:
-        """All that the target's files owe to the cuts, and to the order of the entries."""
-        job, keys = self.target.replace_pipeline(cuts=proved(bounds)), set()
-        has_stages = job.files.is_per_rank or self.uses_names
-        built: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
+    def summarise(self, target_cuts: Cuts, layers: Sequence[Layer] | None = None) -> Hashable:
+        """Returns a value that is equal for two calls just if the target's files would be.
+
+        It holds each layer's stage and key. Where tensor names matter, it also holds the order in
+        which each stage builds the layers that share a name counter, since that gives the names.
+        """
+        job = self.target.replace_pipeline(cuts=proved(target_cuts))
+        do_stages_matter = job.files.is_per_rank or self.uses_names
+        placed_keys = set()
+        # Each inner dict is an ordered set, since a stage builds a shared layer only once.
+        build_orders: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
         for layer in sorted(layers or self.layers, key=lambda layer: layer.index):
-            stage = cuts.stage_of(bounds, layer.index, job.pp.value) if has_stages else 0
-            keys.add((stage, layer.prefix, prefix_in_job(layer, self.model, job)))
-            for prefix in self.prefixes[layer.prefix] if self.uses_names else ():
-                built[stage, prefix][layer.prefix] = None
-        return frozenset(keys), frozenset((key, *order) for key, order in built.items())
+            stage = 0
+            if do_stages_matter:
+                stage = cuts.stage_of(target_cuts, layer.index, job.pp.value)
+            placed_keys.add((stage, layer.prefix, prefix_in_job(layer, self.model, job)))
+            if self.uses_names:
+                for name_prefix in self._name_prefixes[layer.prefix]:
+                    build_orders[stage, name_prefix][layer.prefix] = None
+        orders = frozenset((counter, *order) for counter, order in build_orders.items())
+        return frozenset(placed_keys), orders
 
-    def with_other_uses(self, source: Job) -> Iterator[list[Layer]]:
-        """The layers, with a use of a shared layer added, moved or left out where no key tells."""
-        gaps = list(islice(self._gaps(source), MOST_GAPS))
-        for use in (layer for layer in self.layers if layer.shared_name):
-            rest = [layer for layer in self.layers if layer is not use]
-            for index, stages in gaps:
-                if use.stage in stages:
-                    yield [*self.layers, replace(use, index=index, has_forward_func=True)]
-                    low, high = sorted((index, use.index))
-                    if not any(low < e.index < high and not e.shared_name for e in rest):
-                        yield [*rest, replace(use, index=index)]
-            # One stage's keys do not show how often it uses a layer.
-            is_twice_here = any(
-                (e.shared_name, e.stage) == (use.shared_name, use.stage) for e in rest
-            )
-            if use is self.layers[-1] and is_twice_here and gaps and gaps[0][0] < use.index:
-                yield rest
+    def vary_shared_uses(self, source: Job) -> Iterator[list[Layer]]:
+        """Yields other lists of layers that would have left the source with the same keys.
 
-    def _gaps(self, source: Job) -> Iterator[tuple[int, Sequence[int]]]:
-        """The entries that have no keys, each with the source's stages that it may lie on."""
-        last, pp = self.layers[-1], source.pp.value
-        end = source.pipeline.entry_count.value + MOST_UNSEEN * (
-            source.pipeline.entry_count.is_assumed
-        )
-        places = [(-1, 0), *((e.index, e.stage) for e in self.layers), (end, last.stage)]
-        for (start, low), (stop, high) in pairwise(places):
-            for index in range(start + 1, stop):
-                in_chunk = [cuts.stage_of(source.pipeline.cuts.value, index, pp)]
-                yield index, in_chunk if source.vp.value > 1 else range(low, high + 1)
+        In each of them, one use of a shared layer is added, moved or left out.
+        """
+        keyless_entries = list(islice(self._find_keyless_entries(source), _MAX_KEYLESS_ENTRIES))
+        for use in self.layers:
+            if use.shared_name:
+                yield from self._vary_use(use, keyless_entries)
+
+    def _vary_use(
+        self, use: Layer, keyless_entries: Sequence[_KeylessEntry]
+    ) -> Iterator[list[Layer]]:
+        other_layers = [layer for layer in self.layers if layer is not use]
+        for entry in keyless_entries:
+            if use.stage not in entry.stages:
+                continue
+            yield [*self.layers, replace(use, index=entry.position, has_forward_func=True)]
+            if not _has_keys_between(other_layers, entry.position, use.index):
+                yield [*other_layers, replace(use, index=entry.position)]
+
+        # One stage's keys do not show how often it uses a layer. So a last use may not be there at
+        # all, if an earlier entry can have been that use.
+        has_earlier_place = any(entry.position < use.index for entry in keyless_entries)
+        if use is self.layers[-1] and has_earlier_place and _is_also_used_by(use, other_layers):
+            yield other_layers
+
+    def _find_keyless_entries(self, source: Job) -> Iterator[_KeylessEntry]:
+        """Yields the entries between those that have keys, and the few that may follow them."""
+        end = source.pipeline.entry_count.value
+        if source.pipeline.entry_count.is_assumed:
+            end += MAX_TRAILING_FUNCTIONS
+        # The first and the last pair stand for the two ends of the pipeline.
+        indexes_and_stages = [(-1, 0)]
+        indexes_and_stages += [(layer.index, layer.stage) for layer in self.layers]
+        indexes_and_stages.append((end, self.layers[-1].stage))
+
+        for (index, stage), (next_index, next_stage) in pairwise(indexes_and_stages):
+            for position in range(index + 1, next_index):
+                if source.vp.value == 1:
+                    yield _KeylessEntry(position, range(stage, next_stage + 1))
+                else:  # With vp > 1, the keys show exactly where each chunk starts.
+                    only_stage = cuts.stage_of(
+                        source.pipeline.cuts.value, position, source.pp.value
+                    )
+                    yield _KeylessEntry(position, [only_stage])
+
+
+def _collect_name_prefixes(layer: Layer) -> set[str]:
+    """Returns the prefixes of the layer's tensor names, such as `linear` for `linear_6.w_0`."""
+    prefixes: set[str] = set()
+    for parameter in layer.parameters:
+        prefixes.update(prefix for prefix, _ in counters(parameter.name))
+    return prefixes
+
+
+def _has_keys_between(layers: Sequence[Layer], index: int, other_index: int) -> bool:
+    """Tells whether a layer that is not shared lies between two entries."""
+    first, last = sorted((index, other_index))
+    return any(first < layer.index < last and not layer.shared_name for layer in layers)
+
+
+def _is_also_used_by(use: Layer, layers: Sequence[Layer]) -> bool:
+    """Tells whether one of the layers is a use of the same shared layer, on the same stage."""
+    return any(
+        layer.shared_name == use.shared_name and layer.stage == use.stage for layer in layers
+    )

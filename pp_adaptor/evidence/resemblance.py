@@ -1,9 +1,18 @@
-"""Tests a family against the tensors themselves."""
+"""Refuses a family that the model's own tensors contradict.
+
+A *family* is a YAML description of an architecture, which says how tensor parallelism (mp) splits
+each weight. We may have chosen it only because the keys look right, and a wrong family would
+split the weights into a checkpoint that loads but computes something else.
+
+A Linear's weight has the shape (inputs, outputs). An MLP is usually a *column* layer, whose outputs
+are split over the mp ranks, and then a *row* layer, whose inputs are.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..conventions import patterns
 from ..errors import InputError
@@ -11,50 +20,90 @@ from ..families.family import Family
 from ..families.splits import Splits
 from ..model.model import WEIGHT, Model, Parameter, Value
 
-_DESCRIBE = "Describe the model in a family file, and pass that as --family."
+_REMEDY = "Describe the model in a family file, and pass that as --family."
+
+
+class _LinearWeight(NamedTuple):
+    key: str
+    inputs: int
+    outputs: int
+    split: str | None
+    """`split` is the family's word for it, such as "column" or "row", or else "fused"."""
 
 
 def refuse_odd_widths(model: Model, family: Family | None) -> None:
-    """A column layer that is wider than the row layer after it holds more than one matrix."""
+    """Refuses a column layer with several times as many outputs as its row layer has inputs.
+
+    It must hold several matrices, such as a gate and an up projection, which the family ignores.
+    """
     if family is None or model.family.is_given:
         return
+    for weights in _group_weights_by_parent(model, family).values():
+        weights_by_split = defaultdict(list)
+        for weight in weights:
+            weights_by_split[weight.split].append(weight)
+        columns = weights_by_split["column"]
+        rows = weights_by_split["row"]
+        if len(columns) == 1 and len(rows) == 1 and not weights_by_split["fused"]:
+            _refuse_wider_column(columns[0], rows[0], family)
+
+
+def _group_weights_by_parent(model: Model, family: Family) -> dict[str, list[_LinearWeight]]:
+    """Groups the Linear weights by what holds their layers: `3.mlp` for `3.mlp.up.weight`."""
     splits = Splits(model, family)
-    pairs: dict[str, dict[str, list[tuple[str, Parameter]]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    groups = defaultdict(list)
     for key, parameter in model.parameters():
         rule = splits.rule(key, parameter)
-        if rule and key.endswith(".weight") and len(parameter.shape) == 2 and not rule.vocabulary:
-            pairs[key.rsplit(".", 2)[0]]["fused" if rule.fused else rule.split].append(
-                (key, parameter)
-            )
-    for found in pairs.values():
-        if len(found["column"]) == len(found["row"]) == 1 and not found["fused"]:
-            (key, column), (other, row) = found["column"][0], found["row"][0]
-            if column.shape[1] > row.shape[0] and column.shape[1] % row.shape[0] == 0:
-                raise InputError(
-                    f"{key} is {column.shape[1] // row.shape[0]} times as wide as {other} is deep, "
-                    f"so it fuses several matrices, which it does not in the family {family.name}\n"
-                    f"{_DESCRIBE} For SwiGLU, its rule is "
-                    f"{{match: {key.split('.')[-2]}, split: column, fused: gate_then_up}}."
-                )
+        is_matrix = key.endswith(".weight") and len(parameter.shape) == 2
+        if rule and is_matrix and not rule.vocabulary:
+            parent = key.rsplit(".", 2)[0]
+            inputs, outputs = parameter.shape
+            split = "fused" if rule.fused else rule.split
+            groups[parent].append(_LinearWeight(key, inputs, outputs, split))
+    return groups
+
+
+def _refuse_wider_column(column: _LinearWeight, row: _LinearWeight, family: Family) -> None:
+    if column.outputs <= row.inputs or column.outputs % row.inputs != 0:
+        return
+    sublayer = column.key.split(".")[-2]
+    raise InputError(
+        f"{column.key} is {column.outputs // row.inputs} times as wide as {row.key} is deep, "
+        f"so it fuses several matrices, which it does not in the family {family.name}\n"
+        f"{_REMEDY} For SwiGLU, its rule is "
+        f"{{match: {sublayer}, split: column, fused: gate_then_up}}."
+    )
 
 
 def refuse_equal_parts(
     model: Model, family: Family | None, are_copies: Callable[[Value], bool]
 ) -> None:
-    """Ranks that hold the same values of a tensor have not split it."""
+    """Refuses a guessed family that splits a matrix which is the same on every mp rank.
+
+    `are_copies` reads the tensors, so only the first block's matrix of each name is compared.
+    """
     if family is None or not model.family.is_assumed:
         return
-    splits, seen = Splits(model, family), set()
+    splits = Splits(model, family)
+    compared_keys = set()
     for key, parameter in model.parameters():
-        split, weight = splits.find(key, parameter), parameter.state.get(WEIGHT, ())
-        is_split = split and split.axis is not None and not split.rule.whole_if_indivisible
-        is_matrix = len(weight) > 1 and len(parameter.shape) > 1 and parameter.axis is None
-        if is_split and is_matrix and patterns.generalised(key) not in seen:
-            seen.add(patterns.generalised(key))
-            if are_copies(weight):
-                raise InputError(
-                    f"every mp rank holds the same {key}, but the family {family.name}, "
-                    f"whose keys look like this model's, splits it\n{_DESCRIBE}"
-                )
+        if not _is_split_on_familys_word(key, parameter, splits):
+            continue
+        general_key = patterns.generalised(key)
+        if general_key in compared_keys:
+            continue
+        compared_keys.add(general_key)
+        if are_copies(parameter.state[WEIGHT]):
+            raise InputError(
+                f"every mp rank holds the same {key}, but the family {family.name}, "
+                f"whose keys look like this model's, splits it\n{_REMEDY}"
+            )
+
+
+def _is_split_on_familys_word(key: str, parameter: Parameter, splits: Splits) -> bool:
+    """Tells whether this is a matrix that the family always splits, though no file says so."""
+    split = splits.find(key, parameter)
+    if not split or split.axis is None or split.rule.whole_if_indivisible:
+        return False
+    has_several_parts = len(parameter.state.get(WEIGHT, ())) > 1
+    return has_several_parts and len(parameter.shape) > 1 and parameter.axis is None

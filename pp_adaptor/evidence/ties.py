@@ -1,4 +1,13 @@
-"""Finds the keys that name one and the same tensor."""
+"""Finds the keys that name one and the same tensor.
+
+Such keys are *tied*. The usual pair is the *table* of word embeddings and the *head*, the output
+layer. A checkpoint saves a tied tensor under each key, and does not say that they are one. On one
+stage the tensor name shows it, since both keys then have, say, `embedding_0.w_0`. Across stages, or
+in files without tensor names, only the config's `tie_word_embeddings` and the family can tell.
+
+The later key's parameter gets the first key as its `tied_to`. Its own tensors are appended to
+`duplicates`, so that they can be compared with the first key's.
+"""
 
 from collections.abc import Sequence
 
@@ -13,102 +22,171 @@ from ..model.job import Job
 from ..model.model import MASTER, Duplicate, Model, Parameter
 
 
-def _tied(key: str, first: Parameter, second: Parameter, duplicates: list[Duplicate]) -> Parameter:
-    for role in first.state.keys() & second.state.keys():
-        pairs = zip(first.state[role], second.state[role])
-        duplicates.extend(
-            Duplicate(f"{second.key}, tied to {key}", a, b) for a, b in pairs if a != b
-        )
-    return replace(second, tied_to=key, name=first.name, state=second.state | first.state)
+def tie_by_tensor_name(model: Model, duplicates: list[Duplicate]) -> Model:
+    """Ties the keys of each stage that have the same tensor name and shape."""
+    first_by_stage_and_name: dict[tuple[int, str], tuple[str, Parameter]] = {}
 
-
-def with_ties(model: Model, duplicates: list[Duplicate]) -> Model:
-    """Two keys of one stage with one tensor name are one tensor."""
-    firsts: dict[tuple[int, str], tuple[str, Parameter]] = {}
-
-    def linked(stage: int, key: str, parameter: Parameter) -> Parameter:
+    def tie_if_repeated(stage: int, key: str, parameter: Parameter) -> Parameter:
         if is_temporary(parameter.name):
             return parameter
-        first_key, first = firsts.setdefault((stage, parameter.name), (key, parameter))
+        stage_and_name = (stage, parameter.name)
+        first_key, first = first_by_stage_and_name.setdefault(stage_and_name, (key, parameter))
         if first_key == key or first.shape != parameter.shape:
             return parameter
-        return _tied(first_key, first, parameter, duplicates)
+        return _tie_parameter(parameter, first_key, first, duplicates)
 
-    layers = [
-        layer.replace_parameters(
-            linked(layer.stage, layer.prefix + p.key, p) for p in layer.parameters
-        )
-        for layer in model.layers
-    ]
-    return _sharing_state(model.replace_layers(layers))
+    layers = []
+    for layer in model.layers:
+        parameters = [
+            tie_if_repeated(layer.stage, layer.prefix + p.key, p) for p in layer.parameters
+        ]
+        layers.append(layer.replace_parameters(parameters))
+    return _give_state_to_first_keys(model.replace_layers(layers))
 
 
-def without_impossible_tie(model: Model, job: Job) -> Model:
-    """A saved config may say tied, where the library ignores that and --config corrects it."""
-    if job.library.value == TRANSFORMERS or tie_setting(model.config or {}) is not False:
+def drop_impossible_tie(model: Model, job: Job) -> Model:
+    """Unties the head where the config says untied, and no family can look into the matter.
+
+    A saved config may say tied though its library ignores that, and --config then corrects it.
+    """
+    is_configured_untied = tie_setting(model.config or {}) is False
+    if job.library.value == TRANSFORMERS or not is_configured_untied:
         return model
     family = family_of(model, job)
     if family and family.file.tied and not model.has_pipeline_keys:
-        return model
+        return model  # `tie_head_to_table` decides for this one.
     return replace(model, has_tied_head=False)
 
 
-def with_table_of_tied_head(
+def restore_tied_table(
     stages: Sequence[Sequence[Parameter]], model: Model, family: Family | None
 ) -> Sequence[Sequence[Parameter]]:
-    """A save that has master weights alone has a tied pair once, under the head's key."""
-    tied = family.file.tied if family else None
-    if family is None or tied is None or len(stages) > 1:
+    """Returns the stages with the table added, if it was saved only under the head's key.
+
+    A save that has master weights alone has a tied pair once, since an optimizer lists it once.
+    """
+    if family is None or family.file.tied is None or len(stages) > 1:
         return stages
-    found, rule = {parameter.key: parameter for parameter in stages[0]}, family.match(tied.table)
-    head, table = found.get(tied.head), rooted(tied.table, family, stem_of(found, family))
-    if head is None or MASTER not in head.state or table in found or rule is None:
+    tie = family.file.tied
+    parameters = {parameter.key: parameter for parameter in stages[0]}
+    head = parameters.get(tie.head)
+    if head is None or MASTER not in head.state:
         return stages
-    is_tied = head.name.startswith(rule.rule.name) or _is_said_to_be_tied(model, False, True)
-    return [[replace(head, key=table), *stages[0]]] if is_tied else stages
+    table_key = rooted(tie.table, family, stem_of(parameters, family))
+    if table_key in parameters or not _is_table_itself(head, tie.table, model, family):
+        return stages
+    table = replace(head, key=table_key)
+    return [[table, *stages[0]]]
 
 
-def with_tied_head(model: Model, family: Family | None, duplicates: list[Duplicate]) -> Model:
-    keys, found = tied_keys(model, family), dict(model.parameters())
-    if not keys or not family or not family.file.tied or keys[0] not in found:
+def _is_table_itself(head: Parameter, table_key: str, model: Model, family: Family) -> bool:
+    """Tells whether the head has the tensor name of a table, or is declared to be tied."""
+    table_match = family.match(table_key)
+    if table_match is None:
+        return False
+    has_name_of_table = head.name.startswith(table_match.rule.name)
+    return has_name_of_table or _is_declared_tied(model, by_default=False)
+
+
+def tie_head_to_table(model: Model, family: Family | None, duplicates: list[Duplicate]) -> Model:
+    """Decides whether the head is tied to the table, and ties their parameters if it is."""
+    keys = tied_keys(model, family)
+    if not keys or not family or not family.file.tied:
         return model
-    table, head = found[keys[0]], found.get(keys[1])
-    is_tied = _is_said_to_be_tied(model, family.file.tied.by_default, head is not None)
-    if head is None or head.tied_to:
-        return replace(model, has_tied_head=is_tied or head is not None)
-    stages = {e.stage for e in model.layers if table in e.parameters or head in e.parameters}
-    if not _are_one_tensor(table, head, is_tied, len(stages) == 1):
+    table_key, head_key = keys
+    parameters = dict(model.parameters())
+    if table_key not in parameters:
+        return model
+    by_default = family.file.tied.by_default
+    head = parameters.get(head_key)
+    if head is None:
+        return replace(model, has_tied_head=_is_declared_tied(model, by_default))
+    if head.tied_to:
+        return replace(model, has_tied_head=True)
+    # Without a config, a head that has a key of its own outweighs the family's default.
+    is_declared = _is_declared_tied(model, by_default and model.config is not None)
+    return _tie_saved_head(model, table_key, head_key, is_declared, duplicates)
+
+
+def _tie_saved_head(
+    model: Model, table_key: str, head_key: str, is_declared: bool, duplicates: list[Duplicate]
+) -> Model:
+    """Ties a head that has a key of its own, unless the files show that it is another tensor."""
+    parameters = dict(model.parameters())
+    table = parameters[table_key]
+    head = parameters[head_key]
+    is_on_one_stage = _is_on_one_stage(model, table, head)
+    # On one stage, two names mean two tensors: equal names would have been tied already.
+    has_two_names = is_on_one_stage and bool(table.name and head.name)
+    may_be_tied = not has_two_names and table.shape == head.shape
+    if not may_be_tied or not (is_declared or _has_state_of_table(head, table)):
         return replace(model, has_tied_head=False)
-    tied = replace(head, tied_to=keys[0])
-    if len(stages) == 1:
-        tied = _tied(keys[0], replace(table, name=table.name or head.name), head, duplicates)
+
+    if is_on_one_stage:
+        named_table = replace(table, name=table.name or head.name)
+        tied_head = _tie_parameter(head, table_key, named_table, duplicates)
         # No name vouches for this tie, so the head keeps its own copy until the two are compared.
-        tied = replace(tied, state=tied.state | head.state)
-    model = model.map_parameters(lambda key, parameter: tied if key == keys[1] else parameter)
-    return _sharing_state(replace(model, has_tied_head=True))
+        tied_head = replace(tied_head, state=tied_head.state | head.state)
+    else:
+        tied_head = replace(head, tied_to=table_key)
+
+    def replace_head(key: str, parameter: Parameter) -> Parameter:
+        return tied_head if key == head_key else parameter
+
+    model = replace(model.map_parameters(replace_head), has_tied_head=True)
+    return _give_state_to_first_keys(model)
 
 
-def _is_said_to_be_tied(model: Model, by_default: bool, has_head_key: bool) -> bool:
-    """Without a config, a head of its own outweighs the family's default."""
-    usual = by_default and (not has_head_key or model.config is not None)
-    return model.has_tied_head or (model.config or {}).get("tie_word_embeddings", usual) is True
+def _is_on_one_stage(model: Model, table: Parameter, head: Parameter) -> bool:
+    stages = set()
+    for layer in model.layers:
+        if table in layer.parameters or head in layer.parameters:
+            stages.add(layer.stage)
+    return len(stages) == 1
 
 
-def _are_one_tensor(table: Parameter, head: Parameter, is_told: bool, on_one_stage: bool) -> bool:
-    # Flex saves a tied pair's optimizer state once, under the head's key and the table's name.
-    is_shown = head.name.startswith("embedding_") and head.is_trained and not table.is_trained
-    have_own_names = table.name and head.name and on_one_stage  # Equal names are tied already.
-    return (is_told or is_shown) and not have_own_names and table.shape == head.shape
+def _has_state_of_table(head: Parameter, table: Parameter) -> bool:
+    """Flex saves a tied pair's optimizer state once, under the head's key and the table's name."""
+    return head.name.startswith("embedding_") and head.is_trained and not table.is_trained
 
 
-def _sharing_state(model: Model) -> Model:
-    """Where only the later key of a tensor has its optimizer state, gives it to the first."""
-    later = {p.tied_to: p for _, p in model.parameters() if p.tied_to and p.is_trained}
+def _is_declared_tied(model: Model, by_default: bool) -> bool:
+    """Tells whether the layout or the config says tied. `by_default` stands in for the config."""
+    setting = (model.config or {}).get("tie_word_embeddings", by_default)
+    return model.has_tied_head or setting is True
 
-    def completed(key: str, parameter: Parameter) -> Parameter:
-        if key not in later or parameter.is_trained:
+
+def _tie_parameter(
+    parameter: Parameter, first_key: str, first: Parameter, duplicates: list[Duplicate]
+) -> Parameter:
+    """Returns the parameter tied to the first one, with that one's name and tensors."""
+    label = f"{parameter.key}, tied to {first_key}"
+    for role in first.state.keys() & parameter.state.keys():
+        for first_part, part in zip(first.state[role], parameter.state[role]):
+            if first_part != part:  # Equal tensors point at the same bytes, and need no check.
+                duplicates.append(Duplicate(label, first_part, part))
+    state = parameter.state | first.state
+    return replace(parameter, tied_to=first_key, name=first.name, state=state)
+
+
+def _give_state_to_first_keys(model: Model) -> Model:
+    """Gives a tied tensor's optimizer state to its first key, where only a later key has it."""
+    trained_by_first_key = {}
+    for _, parameter in model.parameters():
+        if parameter.tied_to and parameter.is_trained:
+            trained_by_first_key[parameter.tied_to] = parameter
+    if not trained_by_first_key:
+        return model
+
+    def add_state(key: str, parameter: Parameter) -> Parameter:
+        trained = trained_by_first_key.get(key)
+        if trained is None or parameter.is_trained:
             return parameter
-        state = later[key].state | parameter.state
-        return replace(parameter, name=parameter.name or later[key].name, state=state)
+        state = trained.state | parameter.state
+        return replace(parameter, name=parameter.name or trained.name, state=state)
 
-    return model.map_parameters(completed) if later else model
+    return model.map_parameters(add_state)
+
+
+with_ties = tie_by_tensor_name  # OLD NAME
+with_tied_head = tie_head_to_table  # OLD NAME

@@ -1,4 +1,9 @@
-"""Finds a checkpoint's layout and indexes it. Only headers are read."""
+"""Finds a checkpoint's layout and indexes it. This is the first stage of a conversion.
+
+Only headers are read. The result is a Model whose tensors point into the source's files, and the
+Job that saved it. A checkpoint that pp-adapt wrote also has a *manifest*, which remembers what the
+files cannot show. We trust that only while the files are still those that it describes.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +13,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..errors import InputError, some
-from ..evidence.memory import remembered
+from ..errors import InputError, list_some
+from ..evidence.memory import recall_hints
 from ..formats.file_kinds import is_companion
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
 from ..hints import Hints
@@ -20,20 +25,24 @@ from ..model.dtypes import DTYPES
 from ..model.job import Job
 from ..model.model import Model, Parameter
 from ..model.notes import Notes
+from ..model.tensor import Tensor
 from ..paths import AnyPath
 
 _OPTIMIZER_FILE = re.compile(r"(?!.*meta_state\.pdopt).*\.pdopt")
+"""This matches every .pdopt file but meta_state.pdopt, which holds the step and random state."""
 
 
 @dataclass(frozen=True)
 class Extraction:
+    """An extraction is a checkpoint that has been indexed."""
+
     model: Model
     job: Job
     layout: Layout
     storage: Source
     """`storage` is the checkpoint's files, with what reading them has turned up."""
     manifest: Manifest | None
-    """The checkpoint's own, if it has one and the files are still those that it describes."""
+    """This is the checkpoint's manifest, if it has one that still describes its files."""
 
 
 def extract(
@@ -46,90 +55,122 @@ def extract(
     needs_optimizer: bool = True,
     has_live_model: bool = False,
 ) -> Extraction:
-    """Without `needs_optimizer`, the weights are rescued from beside bad optimizer files."""
-    source = Source(
-        paths, hints, notes, wants_duplicates=wants_duplicates, has_live_model=has_live_model
-    )
+    """Indexes the checkpoint at these paths, in the given layout or in the one that it has.
+
+    Without `needs_optimizer`, a checkpoint that cannot be read is tried again without its optimizer
+    files. That rescues the weights from beside damaged ones.
+    """
+
+    def open_source() -> Source:
+        return Source(
+            paths, hints, notes, wants_duplicates=wants_duplicates, has_live_model=has_live_model
+        )
+
+    source = open_source()
     try:
-        return _extract(source, layout)
+        return _index_source(source, layout)
     except InputError as error:
         if needs_optimizer:
             raise
-        source = Source(
-            paths, hints, notes, wants_duplicates=wants_duplicates, has_live_model=has_live_model
-        )
+        source = open_source()
         source.hide_files(_OPTIMIZER_FILE)
-        found = _extract(source, layout)
-        notes.add_loss(f"the optimizer files are not used: {error.problems[0].splitlines()[0]}")
-        return found
+        extraction = _index_source(source, layout)
+        reason = error.problems[0].splitlines()[0]
+        notes.add_loss(f"the optimizer files are not used: {reason}")
+        return extraction
 
 
-def _extract(source: Source, known_layout: Layout | None) -> Extraction:
-    layout = known_layout or find_layout(source)
-    source.begin_reading(_is_part_of_a_checkpoint)
-    manifest, faults = _manifest(source)
-    if manifest and not faults:
-        source.hints = remembered(source.hints, manifest.facts)
-        layout = known_layout or LAYOUTS.get(manifest.layout, layout)
-    model, job = layout.read(source)
-    if job.files.is_per_rank:
-        source.check_degree_flags(job.degrees)
-        if manifest and faults:
-            _refuse_lost_ranks(model, job, manifest, source)
-    source.problems.raise_any()
-    if not model.layers:
-        raise InputError(f"{source}: the checkpoint holds no tensors")
-    if faults:
+def _index_source(source: Source, given_layout: Layout | None) -> Extraction:
+    layout = given_layout or find_layout(source)
+    source.begin_reading(_is_part_of_checkpoint)
+    manifest = _read_own_manifest(source)
+    if manifest is None:
+        model, job = _read_layout(layout, source)
+        return Extraction(model, job, layout, source, None)
+
+    if changed_files := manifest.faults(source.files):
+        model, job = _read_layout(layout, source, outdated_manifest=manifest)
         source.notes.add_notice(
-            f"{MANIFEST} is not used: {some(faults, 2)} changed after it was written"
+            f"{MANIFEST} is not used: {list_some(changed_files, 2)} changed after it was written"
         )
-        manifest = None
-    if manifest and manifest.facts.float8:
-        model = _with_float8(model, manifest.facts.float8)
-    return Extraction(_with_progress(model, manifest), job, layout, source, manifest)
+        return Extraction(model, job, layout, source, None)
+
+    source.hints = recall_hints(source.hints, manifest.facts)
+    layout = given_layout or LAYOUTS.get(manifest.layout, layout)
+    model, job = _read_layout(layout, source)
+    if manifest.facts.float8:
+        model = _restore_float8(model, manifest.facts.float8)
+    model = _restore_step_and_epoch(model, manifest)
+    return Extraction(model, job, layout, source, manifest)
 
 
-def _is_part_of_a_checkpoint(name: str) -> bool:
+def _is_part_of_checkpoint(name: str) -> bool:
     return name.endswith(".pdopt") or is_companion(name) or is_tensor_file_of_any_layout(name)
 
 
-def _manifest(source: Source) -> tuple[Manifest | None, dict[str, str]]:
+def _read_own_manifest(source: Source) -> Manifest | None:
+    """Returns the folder's manifest, unless the source is one file that it does not list."""
     if MANIFEST not in source.files:
-        return None, {}
+        return None
     manifest = read_manifest(source.files[MANIFEST])
     if source.lone_file and source.lone_file not in manifest.files:
-        return None, {}
-    return manifest, manifest.faults(source.files)
+        return None
+    return manifest
 
 
-def _with_progress(model: Model, manifest: Manifest | None) -> Model:
-    """Not every layout has a place for the step and the epoch."""
-    if manifest and model.step in (None, manifest.facts.step) and model.epoch is None:
+def _read_layout(
+    layout: Layout, source: Source, outdated_manifest: Manifest | None = None
+) -> tuple[Model, Job]:
+    """Has the layout read the source, and raises all the problems that turn up."""
+    model, job = layout.read(source)
+    if job.files.is_per_rank:
+        source.check_degree_flags(job.degrees)
+        if outdated_manifest:
+            _report_lost_ranks(model, job, outdated_manifest, source)
+    source.problems.raise_any()
+    if not model.layers:
+        raise InputError(f"{source}: the checkpoint holds no tensors")
+    return model, job
+
+
+def _report_lost_ranks(model: Model, job: Job, manifest: Manifest, source: Source) -> None:
+    """Adds a problem for each degree that is lower than it was written, unless a flag says so.
+
+    The ranks that are left can look like a whole checkpoint of a lower degree.
+    """
+    degree_flags = {"pp": source.hints.src_pp, "mp": source.hints.src_mp}
+    if model.has_optimizer:  # Without its state, one sharding rank holds all that there is.
+        degree_flags["sharding"] = source.hints.sharding
+    degrees = job.degrees.as_dict()
+    for name, flag_value in degree_flags.items():
+        written_degree = manifest.degrees.get(name, 1)
+        if not flag_value and written_degree > degrees[name]:
+            source.problems.add(
+                f"{source}: it was written with {name}={written_degree}, but ranks are missing"
+            )
+
+
+def _restore_step_and_epoch(model: Model, manifest: Manifest) -> Model:
+    """Takes the step and the epoch from the manifest, since not every layout can hold them."""
+    if model.step in (None, manifest.facts.step) and model.epoch is None:
         return replace(model, step=manifest.facts.step, epoch=manifest.facts.epoch)
     return model
 
 
-def _with_float8(model: Model, dtypes: dict[str, str]) -> Model:
-    """A pickle holds these as int8, and only the manifest knows better."""
+def _restore_float8(model: Model, dtypes_by_key: dict[str, str]) -> Model:
+    """Gives float8 weights their type back. A pickle can hold them only as int8."""
 
-    def retyped(key: str, parameter: Parameter) -> Parameter:
-        dtype = dtypes.get(key, "")
-        if parameter.main_tensor.dtype != "int8" or not (
-            dtype in DTYPES and dtype.startswith("float8")
-        ):
+    def retype_parameter(key: str, parameter: Parameter) -> Parameter:
+        dtype = dtypes_by_key.get(key, "")
+        is_float8 = dtype in DTYPES and dtype.startswith("float8")
+        if not is_float8 or parameter.main_tensor.dtype != "int8":
             return parameter
-        return parameter.map_tensors(lambda t: t.reinterpret(dtype) if t.dtype == "int8" else t)
+        return parameter.map_tensors(lambda tensor: _reinterpret_int8(tensor, dtype))
 
-    return model.map_parameters(retyped)
+    return model.map_parameters(retype_parameter)
 
 
-def _refuse_lost_ranks(model: Model, job: Job, manifest: Manifest, source: Source) -> None:
-    """The ranks that are left can look like a whole checkpoint of a lower degree."""
-    found, hints = job.degrees.as_dict(), source.hints
-    told = {"pp": hints.src_pp, "mp": hints.src_mp, "sharding": hints.sharding}
-    for name, flag in told.items():
-        written = manifest.degrees.get(name, 1)
-        if not flag and written > found[name] and (name != "sharding" or model.has_optimizer):
-            source.problems.add(
-                f"{source}: it was written with {name}={written}, but ranks are missing"
-            )
+def _reinterpret_int8(tensor: Tensor, dtype: str) -> Tensor:
+    if tensor.dtype != "int8":
+        return tensor
+    return tensor.reinterpret(dtype)

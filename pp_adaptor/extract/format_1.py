@@ -12,8 +12,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..evidence.family import source_library
-from ..evidence.pipeline_keys import uses_of_shared_layers
+from ..evidence.library import infer_source_library
+from ..evidence.pipeline_keys import collect_shared_uses
 from ..model.facts import Doubt, Fact, T, assumed, given_or, recorded
 from ..model.job import Degrees, ExpertNumbers, Job, NamingRule
 from ..model.model import Heads, Layer, Model
@@ -22,6 +22,8 @@ from .format_2 import JobRecord2, LayoutName2, ModelRecord2, ShardingRecord2
 
 
 class _Guess(Struct):
+    """A guess says what was assumed, and which flag would have settled it."""
+
     text: str
     flag: str
     contradicted: bool = False
@@ -86,7 +88,8 @@ def migrate_checkpoint(
     job = format_2.migrate_job(job_record, is_adapter=lora_settings is not None)
     # Format 1 knew nothing of libraries, so the keys and the names must tell.
     parameters = [parameter for _, parameter in model.parameters()]
-    return model, job.replace_library(source_library(model, job, parameters))
+    library = infer_source_library(model, job, parameters)
+    return model, job.replace_library(library)
 
 
 def _make_model_record(record: CheckpointRecord1) -> ModelRecord2:
@@ -118,7 +121,7 @@ def _make_job_record(record: CheckpointRecord1, layers: tuple[Layer, ...]) -> Jo
         ranks=None,
         entries=record.make_fact(record.cuts[-1], "entries"),
         blocks=record.make_fact(record.blocks, "blocks"),
-        shared_uses=record.make_fact(uses_of_shared_layers(layers), "places"),
+        shared_uses=record.make_fact(collect_shared_uses(layers), "places"),
         cuts=recorded(record.cuts),
         dualpipe=recorded(record.dualpipe),
         keys=recorded("model"),

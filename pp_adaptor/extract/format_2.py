@@ -98,6 +98,7 @@ class JobRecord2(Struct, frozen=True, kw_only=True):
     naming: Fact[NamingRule]
     name_steps: Fact[dict[str, int]] = assumed({})
     dealing: Fact[ShardingRecord2]
+    """`dealing` is the sharding plan, which gives the optimizer state to the sharding ranks."""
     experts: Fact[ExpertNumbers]
     rules_out_sequence_parallel: bool = False
     finds_state: Literal["by name", "by key", "never"]
@@ -155,8 +156,9 @@ def migrate_job(record: JobRecord2, is_adapter: bool) -> Job:
         steps=record.name_steps,
         rules_out_sequence_parallel=record.rules_out_sequence_parallel,
     )
+    files = _migrate_files(record, is_adapter)
     return Job(
-        files=replace(_migrate_files(record, is_adapter), has_config="config" in record.dialect),
+        files=replace(files, has_config="config" in record.dialect),
         library=library,
         runs_trainer=runs_trainer,
         parallelism=parallelism,
@@ -170,15 +172,16 @@ def migrate_job(record: JobRecord2, is_adapter: bool) -> Job:
 
 def _migrate_sharding(fact: Fact[ShardingRecord2]) -> Fact[ShardingPlan]:
     records = [fact.value, *fact.alternatives]
-    plan, *alternatives = [make_sharding_plan(r.kind, r.owners, r.bucket_mb) for r in records]
+    plans = [make_sharding_plan(record.kind, record.owners, record.bucket_mb) for record in records]
+    plan, *alternatives = plans
     return Fact(plan, fact.basis, fact.doubt, tuple(alternatives))
 
 
 def _migrate_files(record: JobRecord2, is_adapter: bool) -> LayoutFiles:
+    """Returns the settings of the record's layout, from the texts in its dialect."""
     dialect = record.dialect
     if record.layout == "fleet":
-        prefixes = {name: dialect[name] for name in get_args(Wrapping) if name in dialect}
-        return FleetFiles(has_rank_folders=dialect.get("folders") != "no", key_prefixes=prefixes)
+        return _migrate_fleet_files(dialect)
     if record.layout == "trainer":
         return TrainerFiles(
             is_sharded_model="sharded_model" in dialect,
@@ -196,6 +199,11 @@ def _migrate_files(record: JobRecord2, is_adapter: bool) -> LayoutFiles:
     if record.layout == "peft":
         return PeftFiles()
     return ServingFiles(sizes={name: int(size) for name, size in dialect.items()})
+
+
+def _migrate_fleet_files(dialect: dict[str, str]) -> FleetFiles:
+    prefixes = {name: dialect[name] for name in get_args(Wrapping) if name in dialect}
+    return FleetFiles(has_rank_folders=dialect.get("folders") != "no", key_prefixes=prefixes)
 
 
 def _migrate_flex_files(record: JobRecord2) -> FlexFiles:

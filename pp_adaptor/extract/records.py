@@ -1,4 +1,10 @@
-"""The per-layer files: small JSON records that point into the source, and copy none of it."""
+"""Writes and reads the per-layer files, which pass a source's index on to the later stages.
+
+They are small JSON records that point into the source, and copy none of it. Each layer has one,
+such as `layer_00003.json`, and `checkpoint.json`, the *index*, holds the rest of the model and the
+job. Each record has the *fingerprints* of the source files that it points into, so that a source
+which has changed since is noticed. Files of every released format can still be read.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +29,14 @@ from . import format_1, format_2
 FORMAT_VERSION = 3
 INDEX = "checkpoint.json"
 _RECORD_NAME = re.compile(r"layer_\d{5,}\.json|checkpoint\.json")
+"""This matches the name of a layer's record or of the index."""
 
-T = TypeVar("T")
+RecordT = TypeVar("RecordT")
 
 
-class _Header(Struct):
+class _RecordHeader(Struct):
+    """These fields can be read from any record, before its format is known."""
+
     format_version: int
     sources: Fingerprints = {}
 
@@ -38,99 +47,118 @@ class _LayerRecord(Struct):
     layer: Layer
 
 
-class _Index(Struct):
+class _CommonIndex(Struct):
     """These fields of the index are the same in every format."""
 
     format_version: int
     sources: Fingerprints
     layers: int
+    """`layers` is the number of layer records."""
     configs: str
     """This is the config and the LoRA settings as text, since they may hold NaN or huge numbers."""
 
 
-class _IndexRecord(_Index):
+class _IndexRecord(_CommonIndex):
+    """This is the index in today's format. The next two are those of formats 2 and 1."""
+
     model: FullModel | Adapter | ServingRanks
     job: Job
 
 
-class _IndexRecord2(_Index):
+class _IndexRecord2(_CommonIndex):
     model: format_2.ModelRecord2
     job: format_2.JobRecord2
 
 
-class _IndexRecord1(_Index):
+class _IndexRecord1(_CommonIndex):
     checkpoint: format_1.CheckpointRecord1
 
 
-def _layer_name(number: int) -> str:
-    return f"layer_{number:05d}.json"
+def write_records(folder: Path, model: Model, job: Job, fingerprints: Fingerprints) -> None:
+    """Writes the layers' records and the index into a folder that is empty, and this run's own."""
+    for number, layer in enumerate(model.layers):
+        sources = {path: fingerprints[path] for path in _list_source_paths(layer)}
+        record = msgspec.to_builtins(_LayerRecord(FORMAT_VERSION, sources, layer))
+        _make_layer_path(folder, number).write_bytes(orjson.dumps(record))
+
+    index = msgspec.to_builtins(_make_index(model, job, fingerprints))
+    # A doubt may quote a config, whose text need not be valid Unicode.
+    (folder / INDEX).write_bytes(orjson.dumps(escape_all_surrogates(index)))
 
 
-def _write(path: Path, record: Struct) -> None:
-    values = msgspec.to_builtins(record)
-    if isinstance(record, _IndexRecord):  # Its doubts may quote a config.
-        values = escape_all_surrogates(values)
-    path.write_bytes(orjson.dumps(values))
+def _make_layer_path(folder: Path, number: int) -> Path:
+    return folder / f"layer_{number:05d}.json"
 
 
-def _read(path: Path, kind: type[T]) -> T:
+def _list_source_paths(layer: Layer) -> list[str]:
+    """Returns the files in which the layer's tensors lie."""
+    stores = set()
+    for parameter in layer.parameters:
+        for value in (*parameter.state.values(), *parameter.copies):
+            for tensor in value:
+                for piece in tensor.pieces:
+                    stores.add(piece.store)
+    return sorted({store.path for store in stores if isinstance(store, InFile | InText)})
+
+
+def _make_index(model: Model, job: Job, fingerprints: Fingerprints) -> _IndexRecord:
+    """Returns the index, whose model lacks the layers and configs that are stored apart from it."""
+    bare_model: Any = replace(model, layers=(), config=None)
+    lora_settings = None
+    if isinstance(model, Adapter):
+        lora_settings = model.settings
+        bare_model = replace(bare_model, settings={})
+    configs = json.dumps([model.config, lora_settings])
+    return _IndexRecord(FORMAT_VERSION, fingerprints, len(model.layers), configs, bare_model, job)
+
+
+def read_records(folder: Path) -> tuple[Model, Job]:
+    """Returns the model and the job that the folder's records hold.
+
+    It refuses records whose source has changed since, or that are of several sources.
+    """
+    index = _read_record(folder / INDEX, _CommonIndex)
+    layers = []
+    for number in range(index.layers):
+        path = _make_layer_path(folder, number)
+        record = _read_record(path, _LayerRecord)
+        is_of_same_source = record.sources.items() <= index.sources.items()
+        if not is_of_same_source:
+            raise InputError(f"{path}: it is of another source than {INDEX}")
+        layers.append(record.layer)
+    refuse_changes(index.sources)
+    return _read_model_and_job(folder / INDEX, index, tuple(layers))
+
+
+def _read_record(path: Path, record_type: type[RecordT]) -> RecordT:
+    """Reads one record. Its format is checked first, so that a newer one is not called damaged."""
     data = path.read_bytes()
     try:
-        version = msgspec.json.decode(data, type=_Header).format_version
+        version = msgspec.json.decode(data, type=_RecordHeader).format_version
         if not 1 <= version <= FORMAT_VERSION:
             raise InputError(
                 f"{path}: it has format {version}, and this pp-adapt reads 1 to {FORMAT_VERSION}"
             )
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(data, type=record_type)
     except msgspec.DecodeError as error:
         raise InputError(f"{path}: the per-layer file is damaged: {error}") from None
 
 
-def write_records(folder: Path, model: Model, job: Job, fingerprints: Fingerprints) -> None:
-    """`folder` is empty, and this run's alone."""
-    for number, layer in enumerate(model.layers):
-        values = (value for p in layer.parameters for value in (*p.state.values(), *p.copies))
-        stores = {piece.store for value in values for tensor in value for piece in tensor.pieces}
-        paths = sorted({store.path for store in stores if isinstance(store, InFile | InText)})
-        sources = {path: fingerprints[path] for path in paths}
-        _write(folder / _layer_name(number), _LayerRecord(FORMAT_VERSION, sources, layer))
-    rest: Any = replace(model, layers=(), config=None)
-    lora_settings = None
-    if isinstance(model, Adapter):
-        lora_settings = model.settings
-        rest = replace(rest, settings={})
-    configs = json.dumps([model.config, lora_settings])
-    _write(
-        folder / INDEX,
-        _IndexRecord(FORMAT_VERSION, fingerprints, len(model.layers), configs, rest, job),
-    )
-
-
-def read_records(folder: Path) -> tuple[Model, Job]:
-    """Refuses records whose source has changed since, or that are of several sources."""
-    index, layers = _read(folder / INDEX, _Index), []
-    for path in (folder / _layer_name(number) for number in range(index.layers)):
-        record = _read(path, _LayerRecord)
-        if not record.sources.items() <= index.sources.items():
-            raise InputError(f"{path}: it is of another source than {INDEX}")
-        layers.append(record.layer)
-    refuse_changes(index.sources)
-    return _read_index(folder / INDEX, index, tuple(layers))
-
-
-def _read_index(path: Path, index: _Index, layers: tuple[Layer, ...]) -> tuple[Model, Job]:
+def _read_model_and_job(
+    path: Path, index: _CommonIndex, layers: tuple[Layer, ...]
+) -> tuple[Model, Job]:
     """Reads the model and the job in the shapes of the index's format, and migrates them."""
     config, lora_settings = json.loads(index.configs)
     if index.format_version == 1:
-        checkpoint = _read(path, _IndexRecord1).checkpoint
+        checkpoint = _read_record(path, _IndexRecord1).checkpoint
         return format_1.migrate_checkpoint(checkpoint, layers, config, lora_settings)
     model: Model
     if index.format_version == 2:
-        old_record = _read(path, _IndexRecord2)
+        old_record = _read_record(path, _IndexRecord2)
         model = format_2.migrate_model(old_record.model, lora_settings)
         job = format_2.migrate_job(old_record.job, isinstance(model, Adapter))
     else:
-        record = _read(path, _IndexRecord)
+        record = _read_record(path, _IndexRecord)
         model = record.model
         job = record.job
         if isinstance(model, Adapter):
@@ -138,9 +166,12 @@ def _read_index(path: Path, index: _Index, layers: tuple[Layer, ...]) -> tuple[M
     return replace(model, layers=layers, config=config), job
 
 
-def holds_only_records_of(folder: Path, fingerprints: Fingerprints) -> bool:
+def has_only_records_of_source(folder: Path, fingerprints: Fingerprints) -> bool:
+    """Tells whether the folder holds nothing but records that point into these same files."""
     try:
-        are_records = all(_RECORD_NAME.fullmatch(path.name) for path in folder.iterdir())
-        return are_records and _read(folder / INDEX, _Header).sources.keys() == fingerprints.keys()
+        if not all(_RECORD_NAME.fullmatch(path.name) for path in folder.iterdir()):
+            return False
+        header = _read_record(folder / INDEX, _RecordHeader)
     except (InputError, OSError):
         return False
+    return header.sources.keys() == fingerprints.keys()

@@ -15,14 +15,14 @@ OTHER = SAMPLES / "llama_mp2_pp2"
 @pytest.mark.parametrize("keep_temp", [False, True])
 def test_a_run_between_anothers_writing_and_reading(gpt, tmp_path, monkeypatch, keep_temp):
     flags = {"temp_dir": tmp_path / "scratch", "dst_pp": 2, "workers": 1}
-    read = records._read
+    read = records._read_record
 
     def read_after_another_run(*arguments):
         monkeypatch.undo()
         adapt(OTHER, tmp_path / "b/pp2", keep_temp=True, **flags)
         return read(*arguments)
 
-    monkeypatch.setattr(records, "_read", read_after_another_run)
+    monkeypatch.setattr(records, "_read_record", read_after_another_run)
     adapt(gpt, tmp_path / "a/pp2", keep_temp=keep_temp, **flags)
     assert verify(gpt, tmp_path / "a/pp2")
     assert verify(OTHER, tmp_path / "b/pp2")

@@ -1,0 +1,131 @@
+"""Infers which library, such as PaddleNLP or PaddleFormers, built the source's model.
+
+No Paddle checkpoint records its library, but a library leaves traces:
+
+- its keys may have a *root* of their own, as in `llama.layers.0` against `model.layers.0`;
+- it may write a setting of its own into config.json, which we call its *mark*;
+- its classes give the tensors their names, as in `llama_lm_head_0.w_0`.
+
+A library with such a trace is proved. Without one we take a default, which is only ever assumed.
+Some libraries have a Trainer, and a checkpoint in a Trainer's layout must come from one of those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from ..conventions.names import counters
+from ..families.catalog import OWN_CODE, ROOT, libraries, load_family
+from ..model.facts import Fact, assumed, given, proved
+from ..model.job import Job
+from ..model.model import Model, Parameter
+from .family import (
+    choose_default_library,
+    list_libraries_with_keys,
+    map_libraries_to_roots,
+    parse_library_name,
+)
+
+
+def infer_source_library(
+    model: Model, job: Job, parameters: Sequence[Parameter], src_library: str | None = None
+) -> Fact[str]:
+    """Returns the library that the layout, --src_library or the traces name, or else a default."""
+    if job.library.value:
+        return job.library
+    if src_library:
+        given_library = parse_library_name(src_library)
+        if _can_have_saved(given_library, job):
+            return given(given_library)
+
+    candidates = list_libraries_with_keys([parameter.key for parameter in parameters], model)
+    traced_library = _find_traced_library(model, candidates)
+    if traced_library and _can_have_saved(traced_library, job):
+        return proved(traced_library)
+
+    trainer_library = _find_first_with_trainer(candidates)
+    if job.runs_trainer:
+        return assumed(trainer_library or _guess_trainer_from_files(model, job))
+    return _infer_library_from_names(model, parameters, trainer_library)
+
+
+def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
+    """Tells whether the checkpoint itself, or the user, says that a known library built it."""
+    if job.runs_trainer:
+        return True
+    if job.library.is_assumed or job.library.value == OWN_CODE:
+        return False
+    may_be_proved_by_mark = job.library.basis == "proved" and _has_mark(model, job.library.value)
+    if job.files.has_config or not may_be_proved_by_mark:
+        return True
+    # A mark in a config that was passed separately says nothing of this checkpoint.
+    candidates = list_libraries_with_keys(keys, model)
+    return _find_traced_library(replace(model, config=None), candidates) is not None
+
+
+def _can_have_saved(library: str, job: Job) -> bool:
+    """Tells whether the library has a Trainer, if the checkpoint's layout needs one."""
+    return not job.runs_trainer or libraries()[library].trainer
+
+
+def _has_mark(model: Model, library: str) -> bool:
+    return libraries()[library].config_mark in (model.config or {})
+
+
+def _find_first_with_trainer(candidates: list[str]) -> str | None:
+    for name in candidates:
+        if libraries()[name].trainer:
+            return name
+    return None
+
+
+def _find_traced_library(model: Model, candidates: list[str]) -> str | None:
+    """Returns the candidate that the keys single out, or whose mark is in the config."""
+    has_several_builds = len(map_libraries_to_roots(model)) > 1
+    if has_several_builds and len(candidates) == 1:
+        family = load_family(model.family.value, candidates[0])
+        # Any model can have the root `model`, so that alone shows nothing.
+        if family.file.root != ROOT or family.build.keys:
+            return candidates[0]
+    for name in candidates:
+        if _has_mark(model, name):
+            return name
+    return None
+
+
+def _guess_trainer_from_files(model: Model, job: Job) -> str:
+    """Returns the likely library of a Trainer's checkpoint whose keys suggest none."""
+    for name, library in libraries().items():
+        # A library that extends another would have shown in its keys.
+        if not library.claims_unknown_models or library.extends:
+            continue
+        if library.layout == job.layout or _has_mark(model, name):
+            return name
+    return choose_default_library(model, trainer=True)
+
+
+def _infer_library_from_names(
+    model: Model, parameters: Sequence[Parameter], trainer_library: str | None
+) -> Fact[str]:
+    """Chooses between a library with a Trainer and code without one, where the keys do not."""
+    trainer_library = trainer_library or choose_default_library(model, trainer=True)
+    library_prefixes = _collect_library_prefixes(model, trainer_library)
+    for parameter in parameters:
+        if any(prefix in library_prefixes for prefix, _ in counters(parameter.name)):
+            return proved(trainer_library)
+    if model.config is not None and not model.has_pipeline_keys:
+        return assumed(trainer_library)
+    return assumed(choose_default_library(model, trainer=False))
+
+
+def _collect_library_prefixes(model: Model, library: str) -> set[str | None]:
+    """Returns the prefixes of tensor names that only the library's own classes give."""
+    if not model.family.value:
+        return set()
+    rules = load_family(model.family.value, library).file.tensors
+    prefixes: set[str | None] = set()
+    for rule in rules:
+        prefixes.update((rule.trainer_name, rule.trainer_pipe_name))
+    return prefixes - {rule.name for rule in rules}
