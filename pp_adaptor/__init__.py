@@ -33,43 +33,49 @@ __all__ = [
     "verify",
 ]
 
-_P = ParamSpec("_P")
+_Arguments = ParamSpec("_Arguments")
 _Options = TypeVar("_Options")
 _Report = TypeVar("_Report")
 
 
-def _taking(
-    options: Callable[_P, _Options],
-) -> Callable[[Callable[[_Options], _Report]], Callable[_P, _Report]]:
-    """Gives a function the fields of an options class as its own typed arguments."""
+def _take_options_as_arguments(
+    options_class: Callable[_Arguments, _Options],
+) -> Callable[[Callable[[_Options], _Report]], Callable[_Arguments, _Report]]:
+    """Returns a decorator that lets callers pass an options class's fields as plain arguments.
 
-    def decorate(run: Callable[[_Options], _Report]) -> Callable[_P, _Report]:
+    The decorated function receives them as one object. Type checkers and `help` show the fields.
+    """
+
+    def decorate(run: Callable[[_Options], _Report]) -> Callable[_Arguments, _Report]:
         @wraps(run)
-        def call(*args: _P.args, **kwargs: _P.kwargs) -> _Report:
-            return run(options(*args, **kwargs))
+        def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Report:
+            options = options_class(*args, **kwargs)
+            return run(options)
 
-        returns = run.__annotations__["return"]
-        vars(call)["__signature__"] = inspect.signature(options).replace(return_annotation=returns)
+        report_type = run.__annotations__["return"]
+        signature = inspect.signature(options_class).replace(return_annotation=report_type)
+        vars(call)["__signature__"] = signature
         return call
 
     return decorate
 
 
-# Each imports its work when it is called, so that `pp-adapt --help` loads none of it.
+# Each function imports its work when it is called, so that `pp-adapt --help` loads none of it.
 
 
-@_taking(AdaptOptions)
+@_take_options_as_arguments(AdaptOptions)
 def adapt(options: AdaptOptions) -> AdaptReport:
     """Converts a checkpoint to other degrees or another layout.
 
-    Raises InputError, with nothing changed, or WriteError, after which the same call goes on.
+    Raises InputError, with nothing changed, if the files or the options cannot be used. Raises
+    WriteError if the writing fails, and the same call then goes on from where it stopped.
     """
     from .api.adapt import run_adapt
 
     return run_adapt(options, Listener())
 
 
-@_taking(PeekOptions)
+@_take_options_as_arguments(PeekOptions)
 def peek(options: PeekOptions) -> PeekReport:
     """Says what a checkpoint or a file holds."""
     from .api.peek import run_peek
@@ -77,7 +83,7 @@ def peek(options: PeekOptions) -> PeekReport:
     return run_peek(options)
 
 
-@_taking(VerifyOptions)
+@_take_options_as_arguments(VerifyOptions)
 def verify(options: VerifyOptions) -> VerifyReport:
     """Says whether two checkpoints hold the same training state, or whether one is sound."""
     from .api.verify import run_verify
@@ -85,7 +91,7 @@ def verify(options: VerifyOptions) -> VerifyReport:
     return run_verify(options)
 
 
-@_taking(SplitOptions)
+@_take_options_as_arguments(SplitOptions)
 def split(options: SplitOptions) -> AdaptReport:
     """Writes per-rank weights for serving."""
     from .api.split import run_split

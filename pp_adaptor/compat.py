@@ -1,7 +1,8 @@
 """Stands in for paddle.distributed.fleet.utils.pp_parallel_adaptor, by a change of import.
 
-That module's habits live here alone: its defaults, a layer count of 0 for unknown,
-peek_model reading --dst_path, and only a warning for a wrong source vp.
+The names and the arguments here are that module's. So are these habits, which the rest of pp-adapt
+does not share: the flags' defaults, a layer count of 0 for an unknown one, a peek_model that reads
+--dst_path, and no more than a warning when the source's vp is given wrongly.
 """
 
 from __future__ import annotations
@@ -23,17 +24,21 @@ __all__ = ["ParallelConfig", "PipeLineModelAdaptor", "adaptor_from_args", "main"
 
 @dataclass(eq=False)
 class ParallelConfig:
+    """These are a job's tensor, pipeline, virtual pipeline and sharding degrees."""
+
     mp: int
     pp: int
     vpp: int = 1
     sharding: int = 1
 
     def pipe_parallel_group(self, i: int, j: int) -> list[tuple[int, int, int]]:
-        """The (mp, sharding, pp) ranks of the pipeline of mp rank i and sharding rank j."""
+        """Returns the (mp, sharding, pp) ranks in the pipeline of mp rank i and sharding rank j."""
         return [(i, j, stage) for stage in range(self.pp)]
 
 
 class PipeLineModelAdaptor:
+    """This converts fleet checkpoints from one job's degrees to another's."""
+
     def __init__(
         self,
         src_parallel_config: ParallelConfig,
@@ -41,17 +46,25 @@ class PipeLineModelAdaptor:
         transformer_layer_num: int,
         segment_method: str = "layer",
     ) -> None:
-        self._source, self._target = src_parallel_config, dst_parallel_config
-        self._layer_count, self._method = transformer_layer_num, segment_method
+        self._source = src_parallel_config
+        self._target = dst_parallel_config
+        self._layer_count = transformer_layer_num
+        self._segment_method = segment_method
 
     def apply(self, src_model_path: AnyPath, dst_model_path: AnyPath) -> None:
-        source, target = self._source, self._target
-        vp = peek(src_model_path, src_pp=source.pp, sharding=source.sharding).degrees["vp"]
-        if vp != source.vpp:
-            text = (
-                f"the source's vp is given as {source.vpp}, but its keys show {vp}, which is used"
+        """Converts the checkpoint, and prints what the adapt command would."""
+        source = self._source
+        target = self._target
+        source_report = peek(src_model_path, src_pp=source.pp, sharding=source.sharding)
+        saved_vp = source_report.degrees["vp"]
+        if saved_vp != source.vpp:
+            warnings.warn(
+                f"the source's vp is given as {source.vpp}, "
+                f"but its keys show {saved_vp}, which is used",
+                stacklevel=2,
             )
-            warnings.warn(text, stacklevel=2)
+        # --dst_vp is 2 by default, even for a target that has no pipeline.
+        target_vp = target.vpp if target.pp > 1 else 1
         report = adapt(
             src_model_path,
             dst_model_path,
@@ -59,26 +72,29 @@ class PipeLineModelAdaptor:
             src_mp=source.mp,
             sharding=source.sharding,
             dst_pp=target.pp,
-            dst_vp=target.vpp if target.pp > 1 else 1,
+            dst_vp=target_vp,
             dst_mp=target.mp,
             dst_sharding=target.sharding,
             transformer_layer_num=self._layer_count or None,
-            segment_method=self._method,
+            segment_method=self._segment_method,
         )
         print_notes(report)
         print_conversion(report)
 
     def peek_model(self, model_dir: AnyPath) -> None:
-        for i in range(self._source.mp):
-            for j in range(self._source.sharding):
-                for rank in self._source.pipe_parallel_group(i, j):
+        """Prints the keys and tensor names of every rank of the checkpoint."""
+        for mp_rank in range(self._source.mp):
+            for sharding_rank in range(self._source.sharding):
+                for rank in self._source.pipe_parallel_group(mp_rank, sharding_rank):
                     folder = Path(model_dir, rank_folder(*rank))
                     print_line(f"peek partial model in {folder}:")
                     self.peek_partial_model(folder)
 
     def peek_partial_model(self, sub_dir: AnyPath) -> None:
-        for tensor in peek(Path(sub_dir, WEIGHTS), tensors=True).tensors:
-            print(end="\t")
+        """Prints each key in one rank's folder, with its tensor name."""
+        report = peek(Path(sub_dir, WEIGHTS), tensors=True)
+        for tensor in report.tensors:
+            print(end="\t")  # The tab comes apart, since print_line would escape it.
             print_line(f"{tensor.key} -> {tensor.name}")
 
 
@@ -88,26 +104,31 @@ def parse_args() -> argparse.Namespace:
         description="Converts a fleet checkpoint, with the flags of Paddle's pp_parallel_adaptor.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    add = parser.add_argument
-    add("--src_path", default="./output/epoch_0_step_30", help="the checkpoint to convert")
-    add("--dst_path", default="./test_adapt", help="where the result goes, or what to peek at")
-    add("--src_mp", type=int, default=2, help="the source's tensor degree")
-    add("--src_pp", type=int, default=2, help="the source's pipeline degree")
-    add("--src_vp", type=int, default=2, help="the source's virtual degree")
-    add("--dst_mp", type=int, help="the target's tensor degree, if it is not the source's")
-    add("--dst_pp", type=int, help="the target's pipeline degree, if it is not the source's")
-    add("--dst_vp", type=int, default=2, help="the target's virtual degree")
-    add("--sharding", type=int, default=1, help="the sharding degree of both")
-    add("--method", choices=("adapt_model", "peek_model"), default="adapt_model", help="what to do")
-    add("--segment_method", choices=("layer", "uniform"), default="layer", help="how to cut")
-    add("--transformer_layer_num", type=int, default=0, help="how many blocks; 0 for unknown")
+    add_flag = parser.add_argument
+    add_flag("--src_path", default="./output/epoch_0_step_30", help="the checkpoint to convert")
+    add_flag("--dst_path", default="./test_adapt", help="where the result goes, or what to peek at")
+    add_flag("--src_mp", type=int, default=2, help="the source's tensor degree")
+    add_flag("--src_pp", type=int, default=2, help="the source's pipeline degree")
+    add_flag("--src_vp", type=int, default=2, help="the source's virtual degree")
+    add_flag("--dst_mp", type=int, help="the target's tensor degree, if it is not the source's")
+    add_flag("--dst_pp", type=int, help="the target's pipeline degree, if it is not the source's")
+    add_flag("--dst_vp", type=int, default=2, help="the target's virtual degree")
+    add_flag("--sharding", type=int, default=1, help="the sharding degree of both")
+    add_flag(
+        "--method", choices=("adapt_model", "peek_model"), default="adapt_model", help="what to do"
+    )
+    add_flag("--segment_method", choices=("layer", "uniform"), default="layer", help="how to cut")
+    add_flag("--transformer_layer_num", type=int, default=0, help="how many blocks; 0 for unknown")
     args = parser.parse_args()
-    args.dst_mp = args.src_mp if args.dst_mp is None else args.dst_mp
-    args.dst_pp = args.src_pp if args.dst_pp is None else args.dst_pp
+    if args.dst_mp is None:
+        args.dst_mp = args.src_mp
+    if args.dst_pp is None:
+        args.dst_pp = args.src_pp
     return args
 
 
 def adaptor_from_args(args: argparse.Namespace) -> PipeLineModelAdaptor:
+    """Returns the adaptor for the flags that `parse_args` has returned."""
     return PipeLineModelAdaptor(
         ParallelConfig(args.src_mp, args.src_pp, args.src_vp, args.sharding),
         ParallelConfig(args.dst_mp, args.dst_pp, args.dst_vp, args.sharding),

@@ -1,1 +1,1 @@
-"""The work of each command. `pp_adaptor` exports the public part."""
+"""This package does the work of each command. `pp_adaptor` exports the part that is public."""

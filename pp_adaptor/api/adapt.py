@@ -1,4 +1,4 @@
-"""The adapt command: it starts the workers, and has a Conversion carried out."""
+"""The adapt command, which starts the processes that write, and runs a Conversion with them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from ..errors import reading
+from ..errors import refusing_unreadable_files
 from ..layouts.common.layout import Layout
 from ..merge import open_workers
-from ..merge.delivery import names_of
+from ..merge.delivery import list_target_names
 from ..merge.workers import Workers
-from ..paths import absolute
+from ..paths import resolve_path
 from .conversion import Conversion
 from .listener import Listener
 from .options import AdaptOptions, RunOptions
@@ -22,7 +22,7 @@ from .request import find_file_name
 
 
 @contextmanager
-def workers_for(options: RunOptions, shared: Workers | None = None) -> Iterator[Workers | None]:
+def provide_workers(options: RunOptions, shared: Workers | None = None) -> Iterator[Workers | None]:
     """Yields the shared workers if there are any, and otherwise new ones. A dry run needs none."""
     if options.dry_run:
         yield None
@@ -41,24 +41,33 @@ def run_adapt(
     source_layout: Layout | None = None,
     target_layout: Layout | None = None,
 ) -> AdaptReport:
-    """`batch` and `watch` pass their shared workers, and `watch` the folder that it watches."""
+    """Converts a checkpoint or, in a dry run, only plans to. Returns the report.
+
+    `batch` and `watch` pass the workers that all their conversions share, and `watch` passes the
+    folder that it watches. `split` passes the two layouts, which it leaves no choice of.
+    """
     started = time.monotonic()
-    with workers_for(options, shared) as workers:
-        with reading():
+    with provide_workers(options, shared) as workers:
+        with refusing_unreadable_files():
             conversion = Conversion(options, watched, source_layout, target_layout)
         if workers is None:
             report = conversion.rehearse()
         else:
             report = conversion.perform(workers, listener)
-    return dataclasses.replace(report, seconds=round(time.monotonic() - started, 3))
+    seconds = round(time.monotonic() - started, 3)
+    return dataclasses.replace(report, seconds=seconds)
 
 
-def target_paths(options: AdaptOptions) -> list[Path]:
-    """Returns the paths that the target will occupy."""
-    with reading():
+def list_target_paths(options: AdaptOptions) -> list[Path]:
+    """Returns the paths that the target will occupy. A one-file target has others beside it."""
+    with refusing_unreadable_files():
         if options.dst_path:
-            path = absolute(options.dst_path)
+            path = resolve_path(options.dst_path)
         else:  # The default name depends on what the source holds.
             path = Conversion(options).destination.path
     is_file = find_file_name(options) is not None
-    return [path.with_name(name) for name in names_of(path, is_file)]
+    return [path.with_name(name) for name in list_target_names(path, is_file)]
+
+
+workers_for = provide_workers  # OLD NAME
+target_paths = list_target_paths  # OLD NAME

@@ -1,14 +1,18 @@
-"""Finds the folders that hold a conversion's assets, and tells the user which files stay behind."""
+"""Chooses where a target's assets come from, and tells the user which files stay behind.
+
+*Assets* are the files that go with a model without being its weights or its config: the tokenizer,
+the chat template, the model's code and the like. They can lie with the source, with a LoRA adapter
+that is merged into it, or in the folder of --config. Each *kind* is taken from one folder only.
+"""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from ..errors import some
+from ..errors import list_some
 from ..extract import Extraction
 from ..families.catalog import family_of
 from ..formats.asset_names import ASSET_KINDS, TEMPLATE_FOLDER, AssetKind, find_asset_kind
@@ -19,54 +23,79 @@ from ..layouts.common.side_files import CONFIG
 from ..layouts.common.source import Source
 from ..model.fingerprints import take_fingerprints
 from ..model.notes import Notes
-from ..paths import AnyPath, absolute
+from ..paths import AnyPath, resolve_path
 from ..text import is_plain_text
 
-Choices = Mapping[AssetKind, AssetFolder]
+FolderByKind = Mapping[AssetKind, AssetFolder]
+"""This gives the folder that each kind of asset is taken from, if the target gets that kind."""
+
+_TARGET_IS_ONE_FILE = "the target is one file"
 
 
 def choose_assets(
     base: Extraction, adapter: Extraction | None, is_export: bool, notes: Notes
 ) -> Assets:
-    """An adapter's assets come first, then the source's, then for an export those of --config."""
+    """Chooses the assets of a target that is a folder. `base` is the conversion's source.
+
+    An adapter's assets come first, then the source's. An export to Hugging Face takes any that are
+    still missing from the --config folder.
+    """
     source_folder = AssetFolder("the source", base.storage.list_side_files())
     config_folder = _read_config_folder(base, notes)
     folders = [source_folder]
     if adapter:
-        folders.insert(0, AssetFolder("the adapter", adapter.storage.list_side_files()))
+        folders.insert(0, _make_adapter_folder(adapter))
     if is_export:
         folders.append(config_folder)
-    choices = choose_folders(folders)
+    folder_by_kind = choose_folders(folders)
 
     for folder in folders:
-        _note_unused_assets(folder, choices, folder is config_folder, notes)
+        is_fallback = folder is config_folder
+        _note_unused_assets(folder, folder_by_kind, is_fallback, notes)
     if not is_export:
-        names = [name for name in config_folder.files if find_asset_kind(name) not in choices]
+        names = [
+            name for name in config_folder.files if find_asset_kind(name) not in folder_by_kind
+        ]
         _note_left_behind(names, config_folder.title, "only an export takes them", notes)
+    return _list_changes_to_source_assets(source_folder, folder_by_kind)
 
+
+def _list_changes_to_source_assets(
+    source_folder: AssetFolder, folder_by_kind: FolderByKind
+) -> Assets:
+    """Returns the files to borrow from other folders, and those of the source that must go."""
     borrowed: dict[str, Path] = {}
     displaced: set[str] = set()
     for kind in ASSET_KINDS:
-        if choices.get(kind) is not source_folder:
-            displaced.update(source_folder.select_files(kind))
-            borrowed.update(choices[kind].select_files(kind) if kind in choices else {})
+        chosen_folder = folder_by_kind.get(kind)
+        if chosen_folder is source_folder:
+            continue
+        displaced.update(source_folder.select_files(kind))
+        if chosen_folder is not None:
+            borrowed.update(chosen_folder.select_files(kind))
     return Assets(borrowed, frozenset(displaced), take_fingerprints(borrowed.values()))
 
 
 def note_assets_of_one_file(base: Extraction, adapter: Extraction | None, notes: Notes) -> None:
-    """A target that is one file takes no assets. The layout names those of the source itself."""
+    """Names the assets of --config and of the adapter, which a one-file target cannot take.
+
+    The layout names those of the source itself.
+    """
     folders = [_read_config_folder(base, Notes())]
     if adapter:
-        folders.append(AssetFolder("the adapter", adapter.storage.list_side_files()))
+        folders.append(_make_adapter_folder(adapter))
     for folder in folders:
-        names = filter(find_asset_kind, folder.files)
-        _note_left_behind(names, folder.title, "the target is one file", notes)
+        names = [name for name in folder.files if find_asset_kind(name)]
+        _note_left_behind(names, folder.title, _TARGET_IS_ONE_FILE, notes)
 
 
 def note_files_beside(
     source: Source, assets: Assets, is_one_file: bool, wants_optimizer: bool, notes: Notes
 ) -> None:
-    """A checkpoint that is named by its weights file comes without the rest of its folder."""
+    """Names the useful files beside a source that was given as one weights file.
+
+    Such a source comes without the rest of its folder. `is_one_file` is about the target.
+    """
     if not source.lone_file:
         return
     folder = source.roots[0].parent
@@ -81,42 +110,57 @@ def note_files_beside(
             is_left = wants_optimizer and _is_training_state(name, names)
         if is_left:
             left_names.append(name)
-    reason = "the target is one file" if is_one_file else "name the folder to take them along"
+    reason = _TARGET_IS_ONE_FILE if is_one_file else "name the folder to take them along"
     _note_left_behind(left_names, f"the folder of {source.lone_file}", reason, notes)
 
 
-def _is_training_state(name: str, neighbours: set[str]) -> bool:
-    if name.endswith(".pdopt"):  # With weights of the same stem, it belongs to those.
-        return f"{name.removesuffix('.pdopt')}.pdparams" not in neighbours
+def _is_training_state(name: str, names_in_folder: set[str]) -> bool:
+    """Tells whether a file may hold state that the source's training would resume from."""
+    if name.endswith(".pdopt"):
+        # An optimizer file that has weights of the same stem belongs to those.
+        weights_name = name.removesuffix(".pdopt") + ".pdparams"
+        return weights_name not in names_in_folder
     return is_companion(name) and name.startswith(("scheduler", "scaler", "trainer_state"))
 
 
 def _list_names(folder: Path) -> list[str]:
-    """A folder that is missing, or that may be entered but not listed, gives no names."""
-    with suppress(OSError):
-        return sorted(filter(is_plain_text, os.listdir(folder)))
-    return []
+    """Returns the printable names in a folder, or none if it is missing or may not be listed."""
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return []
+    return sorted(name for name in names if is_plain_text(name))
+
+
+def _make_adapter_folder(adapter: Extraction) -> AssetFolder:
+    return AssetFolder("the adapter", adapter.storage.list_side_files())
 
 
 def _find_config_folder(config: AnyPath | None) -> Path | None:
+    """Returns the model's folder, if --config names one, or the config.json in one."""
     if not config:
         return None
-    path = absolute(config)
+    path = resolve_path(config)
     if path.is_dir():
         return path
-    return path.parent if path.name == CONFIG else None
+    if path.name == CONFIG:
+        return path.parent
+    return None
 
 
 def _read_config_folder(base: Extraction, notes: Notes) -> AssetFolder:
+    """Lists the assets in the folder of --config. There are none if there is no such folder."""
     title = "the --config folder"
     folder = _find_config_folder(base.storage.hints.config)
     if folder is None:
         return AssetFolder(title, {})
     templates = [f"{TEMPLATE_FOLDER}/{name}" for name in _list_names(folder / TEMPLATE_FOLDER)]
     files = {}
-    for name in [*_list_names(folder), *templates]:
+    for name in _list_names(folder) + templates:
         kind = find_asset_kind(name)
-        if kind is None or (kind == "model code" and not _needs_model_code(base)):
+        if kind is None:
+            continue
+        if kind == "model code" and not _needs_model_code(base):
             continue
         path = folder / name
         if os.path.isfile(path) and os.access(path, os.R_OK):
@@ -127,34 +171,52 @@ def _read_config_folder(base: Extraction, notes: Notes) -> AssetFolder:
 
 
 def _needs_model_code(base: Extraction) -> bool:
+    """Tells whether transformers can load this architecture only with code from its folder."""
     family = family_of(base.model, base.job)
-    form = family.file.huggingface if family else None
-    return bool(form and form.remote_code)
+    if family is None or family.file.huggingface is None:
+        return False
+    return bool(family.file.huggingface.remote_code)
 
 
 def _note_unused_assets(
-    folder: AssetFolder, choices: Choices, is_fallback: bool, notes: Notes
+    folder: AssetFolder, folder_by_kind: FolderByKind, is_fallback: bool, notes: Notes
 ) -> None:
-    """A fallback is expected to go unused wherever the target has that kind of asset."""
+    """Names the folder's assets that the target does not get, and says why.
+
+    A fallback is meant to go unused wherever another folder has that kind, so that is not noted.
+    """
     names_by_reason: dict[str, list[str]] = defaultdict(list)
     for kind in ASSET_KINDS:
-        files = folder.select_files(kind)
-        chosen = choices.get(kind)
-        if chosen is None:
-            names = list(files)
-            if kind == "chat template" and not names and folder.has_inline_template():
-                names = ["the chat template in tokenizer_config.json"]
-            names_by_reason["two tokenizers' files are never mixed"] += names
-        elif chosen is not folder and not is_fallback:
-            names = [name for name, path in files.items() if not chosen.has_equal_file(name, path)]
-            reason = f"the target takes those of {chosen.title}"
-            if kind == "tokenizer" and chosen.has_vocabulary() and not folder.has_vocabulary():
-                reason = f"they have no vocabulary, so the tokenizer is that of {chosen.title}"
-            names_by_reason[reason] += names
+        chosen_folder = folder_by_kind.get(kind)
+        if chosen_folder is None:
+            names_by_reason["two tokenizers' files are never mixed"] += _name_assets(folder, kind)
+        elif chosen_folder is not folder and not is_fallback:
+            reason = _explain_choice(kind, chosen_folder, folder)
+            names_by_reason[reason] += [
+                name
+                for name, path in folder.select_files(kind).items()
+                if not chosen_folder.has_equal_file(name, path)
+            ]
     for reason, names in names_by_reason.items():
         _note_left_behind(names, folder.title, reason, notes)
 
 
+def _name_assets(folder: AssetFolder, kind: AssetKind) -> list[str]:
+    """Returns the names of the folder's assets of one kind. A chat template need not be a file."""
+    names = list(folder.select_files(kind))
+    if not names and kind == "chat template" and folder.has_inline_template():
+        return ["the chat template in tokenizer_config.json"]
+    return names
+
+
+def _explain_choice(kind: AssetKind, chosen_folder: AssetFolder, other_folder: AssetFolder) -> str:
+    """Returns the reason why the other folder's files of this kind stay behind."""
+    if kind == "tokenizer" and chosen_folder.has_vocabulary() and not other_folder.has_vocabulary():
+        return f"they have no vocabulary, so the tokenizer is that of {chosen_folder.title}"
+    return f"the target takes those of {chosen_folder.title}"
+
+
 def _note_left_behind(names: Iterable[str], title: str, reason: str, notes: Notes) -> None:
-    if listing := some(names, 6):
+    listing = list_some(names, most=6)
+    if listing:
         notes.add_notice(f"left behind in {title}: {listing} ({reason})")

@@ -1,4 +1,12 @@
-"""Runs one conversion from end to end: read, plan, check the paths, run the steps, and write."""
+"""Runs one conversion from end to end: read, plan, check the paths, run the steps, and write.
+
+Tensors stay unread until the last of those. Until then, the model is only an index of where their
+bytes lie. That index passes through the *per-layer files*, which the user can keep and inspect.
+
+A target has one or more *parts*, each of which appears whole or not at all. A *delivery* is one
+part with the files that it is to have. The *handover* compares the deliveries with what is in their
+place already, and says which are still *due* to be written.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +18,7 @@ from msgspec.structs import replace
 
 from ..changes.adapter_health import note_unusable_adapter
 from ..changes.lora_jobs import check_lora_target, mark_lora_job
-from ..errors import reading
+from ..errors import refusing_unreadable_files
 from ..extract.records import read_records, write_records
 from ..extract.scratch import check_scratch_parent, keep, scratch_folder
 from ..formats.listing import list_files, measure_files
@@ -19,17 +27,17 @@ from ..layouts import files_of
 from ..layouts.common.assets import Assets
 from ..layouts.common.layout import Layout, WriteContext
 from ..layouts.huggingface import HuggingFaceLayout
-from ..merge import merge
+from ..merge import write_target
 from ..merge.delivery import Delivery, Origin
 from ..merge.failures import explaining_failures
 from ..merge.handover import Handover
-from ..merge.sharing import foreseen_bytes
+from ..merge.sharing import predict_shared_bytes
 from ..merge.workers import Workers
-from ..merge.workspace import Workspace, check_access, nearest_folder
+from ..merge.workspace import Workspace, check_access, find_nearest_existing_path
 from ..model.job import Job
 from ..model.notes import Notes
 from ..model.values import Reader
-from ..paths import absolute
+from ..paths import resolve_path
 from ..segment.plan import Plan, plan_conversion
 from ..segment.run import run_plan
 from ..segment.target import (
@@ -44,15 +52,15 @@ from .describing import make_manifest, make_report
 from .examples import build_live_example
 from .inputs import Inputs, read_inputs
 from .listener import Listener
-from .old_target import why_kept
+from .old_target import find_reason_to_keep
 from .options import AdaptOptions
 from .places import check_destination, choose_destination
-from .reports import AdaptReport
+from .reports import AdaptReport, AdaptStatus
 from .request import find_unused_flags, make_request
 
 
 class Conversion:
-    """Making one of these plans a conversion. `rehearse` or `perform` then carries it out."""
+    """A conversion is planned when it is made. `rehearse` or `perform` then carries it out."""
 
     def __init__(
         self,
@@ -61,7 +69,7 @@ class Conversion:
         source_layout: Layout | None = None,
         target_layout: Layout | None = None,
     ) -> None:
-        """The layouts are given where the command fixes them, as `split` does."""
+        """Reads the inputs and plans. Only split passes the layouts, since it has fixed ones."""
         self.options = options
         self.notes = Notes()
         inputs = read_inputs(options, source_layout, self.notes)
@@ -72,6 +80,7 @@ class Conversion:
         if inputs.adapter:
             self.adapter = Checkpoint(inputs.adapter.model, inputs.adapter.job)
 
+        # The target takes after this job wherever the request says nothing.
         pattern = inputs.like_example.job if inputs.like_example else inputs.source.job
         self.layout = target_layout or choose_layout(self.request, pattern)
         self.checkpoint = self._make_source_checkpoint(inputs)
@@ -87,6 +96,7 @@ class Conversion:
         check_destination(self.destination, inputs.roots, self.origin, options)
 
     def _make_source_checkpoint(self, inputs: Inputs) -> Checkpoint:
+        """Returns the source, marked as an adapter if it is a LoRA job's and stays unmerged."""
         model = inputs.source.model
         job = inputs.source.job
         if not self.request.merge_lora:
@@ -94,6 +104,7 @@ class Conversion:
         return Checkpoint(model, job)
 
     def _make_plan(self, inputs: Inputs, pattern: Job) -> Plan:
+        """Chooses the target job, and the steps that lead to it."""
         model = self.checkpoint.model
         # The source's manifest may remember which weights are frozen.
         hints = self.source.hints
@@ -101,13 +112,13 @@ class Conversion:
         example = inputs.like_example
         if self.options.model:
             # The degrees come first, since the job's model is built for them.
-            draft = choose_target_job(self.layout, model, pattern, request, Notes())
-            example = build_live_example(self.options.model, draft.degrees, self.checkpoint)
+            draft_job = choose_target_job(self.layout, model, pattern, request, Notes())
+            example = build_live_example(self.options.model, draft_job.degrees, self.checkpoint)
             request = complete_request_from_live_model(request, example)
         target = choose_target_job(self.layout, model, pattern, request, self.notes)
         if example:
             check_request_fits_example(self.request, example)
-        adapter_path = str(inputs.roots[-1])
+        adapter_path = str(inputs.roots[-1])  # Without an adapter of its own, this is the source.
         return plan_conversion(
             self.checkpoint, target, request, example, inputs.rules, adapter_path
         )
@@ -137,7 +148,7 @@ class Conversion:
         return assets
 
     def _make_origin(self, inputs: Inputs, watched_folder: Path | None) -> Origin:
-        """The origin lists every file that must not change while the target is being written."""
+        """Lists the input files, none of which may change while the target is being written."""
         fingerprints = dict(self.source.fingerprints)
         if inputs.adapter:
             fingerprints.update(inputs.adapter.storage.fingerprint_taken_files())
@@ -149,7 +160,7 @@ class Conversion:
     def rehearse(self) -> AdaptReport:
         """Does all but write the target, as --dry_run asks."""
         if self.options.temp_dir:
-            check_scratch_parent(absolute(self.options.temp_dir))
+            check_scratch_parent(resolve_path(self.options.temp_dir))
         if self.options.keep_temp:
             with explaining_failures(self.destination.path):
                 self._pass_through_records(self.destination.path.parent)
@@ -160,6 +171,7 @@ class Conversion:
         return dataclasses.replace(report, notices=[*report.notices, "the target is there already"])
 
     def perform(self, workers: Workers, listener: Listener) -> AdaptReport:
+        """Writes those parts of the target that are not there yet, and returns the report."""
         destination = self.destination
         names_by_part = [destination.list_names(part) for part in destination.parts]
         workspace = Workspace(destination.lock_path, names_by_part)
@@ -169,7 +181,7 @@ class Conversion:
             if handover.due:
                 listener.planned(report)
             may_share_blocks = not self.options.copy
-            bytes_written, bytes_shared, overflow_count = merge(
+            bytes_written, bytes_shared, overflow_count = write_target(
                 workspace, handover, workers, listener, may_share_blocks
             )
         if overflow_count:
@@ -180,19 +192,20 @@ class Conversion:
             )
         for notice in workspace.notices:
             listener.noted(notice)
+        status: AdaptStatus = "written" if handover.due else "unchanged"
         return dataclasses.replace(
             report,
-            status="written" if handover.due else "unchanged",
+            status=status,
             bytes_written=bytes_written,
             bytes_shared=bytes_shared,
             notices=[*report.notices, *workspace.notices],
         )
 
     def _pass_through_records(self, workspace_folder: Path) -> None:
-        """Writes the per-layer files and reads them back, so that they show what is used."""
+        """Writes the per-layer files and goes on from them, so that they show what is used."""
         path = self.destination.path
         if self.options.temp_dir:
-            parent = absolute(self.options.temp_dir)
+            parent = resolve_path(self.options.temp_dir)
         elif self.options.keep_temp:
             parent = path.parent
         else:
@@ -200,7 +213,8 @@ class Conversion:
         with scratch_folder(parent) as folder:
             write_records(folder, self.checkpoint.model, self.checkpoint.job, self.origin.fixed)
             del self.checkpoint  # Otherwise two copies of the index would be in memory at once.
-            self.checkpoint = Checkpoint(*read_records(folder))
+            model, job = read_records(folder)
+            self.checkpoint = Checkpoint(model, job)
             if self.options.keep_temp:
                 kept_folder = keep(folder, parent / f"{path.name}.layers", self.origin.fixed)
                 self.notes.add_notice(f"the per-layer files are kept in {kept_folder}")
@@ -208,7 +222,7 @@ class Conversion:
     def _lay_out_target(self) -> tuple[Handover, AdaptReport]:
         """Runs the steps, lays out the files, and compares them with what lies in their place."""
         options = self.options
-        with reading(), Reader() as reader:
+        with refusing_unreadable_files(), Reader() as reader:
             context = self._run_steps(reader)
             deliveries = self._make_deliveries(context)
             if options.strict:
@@ -217,11 +231,11 @@ class Conversion:
             handover = Handover(
                 deliveries,
                 self.layout.find_surplus_folders(self.destination.path, context, options.overwrite),
-                partial(why_kept, options.other_inputs(), input_files),
+                partial(find_reason_to_keep, options.other_inputs(), input_files),
                 overwrite=options.overwrite,
                 checksum=options.checksum,
             )
-        bytes_shared = self._foresee_shared_bytes(deliveries, handover)
+        bytes_shared = self._predict_shared_bytes(deliveries, handover)
         report = make_report(
             self.checkpoint, context, self.layout, self.plan.steps, self.destination, deliveries
         )
@@ -229,13 +243,14 @@ class Conversion:
         return handover, dataclasses.replace(report, notices=notices, bytes_shared=bytes_shared)
 
     def _run_steps(self, reader: Reader) -> WriteContext:
+        """Runs the plan, and returns all that the layout needs to lay out the target's files."""
         source_job = self.checkpoint.job
         result = run_plan(
             self.plan, self.checkpoint, self.request, reader, self.notes, self.adapter
         )
         check_lora_target(result.model, source_job, result.job, self.notes)
-        lora_holder = self.adapter or self.checkpoint
-        note_unusable_adapter(lora_holder.model, self.request.lora_alpha, reader, self.notes)
+        lora_checkpoint = self.adapter or self.checkpoint
+        note_unusable_adapter(lora_checkpoint.model, self.request.lora_alpha, reader, self.notes)
         return WriteContext(
             result.model,
             result.job,
@@ -265,10 +280,10 @@ class Conversion:
             )
         return deliveries
 
-    def _foresee_shared_bytes(self, deliveries: list[Delivery], handover: Handover) -> int:
+    def _predict_shared_bytes(self, deliveries: list[Delivery], handover: Handover) -> int:
         """Returns how many of the target's bytes will lie in the source's own disk blocks."""
-        target_disk = nearest_folder(self.destination.lock_path.parent)
-        bytes_per_part = foreseen_bytes(deliveries[0].fixed_files, target_disk)
+        target_disk = find_nearest_existing_path(self.destination.lock_path.parent)
+        bytes_per_part = predict_shared_bytes(deliveries[0].fixed_files, target_disk)
         if not self.options.copy:
             return bytes_per_part * len(deliveries)
         if bytes_per_part and not handover.due:

@@ -9,19 +9,19 @@ from ..formats.manifest import Manifest
 from ..formats.manifest_changes import summarise_steps
 from ..layouts.common.layout import Layout, WriteContext
 from ..merge.delivery import Delivery
-from ..merge.workspace import free_bytes
+from ..merge.workspace import measure_free_bytes
 from ..model.job import Job
 from ..model.steps import Step
 from ..segment.work import Checkpoint
 from .places import Destination
 from .reports import AdaptReport
-from .summaries import stage_summaries
+from .summaries import summarise_stages
 
 
 def make_manifest(
     context: WriteContext, layout: Layout, steps: list[Step], source_files: dict[str, int]
 ) -> Manifest:
-    """The merge adds the target's own files, once it has written them."""
+    """Returns the record that is saved with the target. The writer later adds its files."""
     return Manifest(
         source={
             "paths": [str(root) for root in context.source.roots],
@@ -49,9 +49,11 @@ def make_report(
     destination: Destination,
     deliveries: list[Delivery],
 ) -> AdaptReport:
-    """Reports the plan. A run that writes the target adds what it has done."""
+    """Returns the report of the plan. A run that writes the target then adds what it has done."""
     family = family_of(source.model, source.job)
-    first_part = deliveries[0]  # All parts have one size, so the others need not be laid out.
+    family_name = family.name if family else None
+    # A delivery is one part of the target. All have one size, so only the first is laid out.
+    first_part = deliveries[0]
     advice = layout.compose_advice(context)
     return AdaptReport(
         status="planned",
@@ -61,14 +63,14 @@ def make_report(
         source_degrees=source.job.degrees.as_dict(),
         layout=context.job.layout,
         degrees=first_part.manifest.degrees,
-        family=family.name if family else None,
+        family=family_name,
         is_family_assumed=bool(source.model.family.doubt),
         source_library=_name_library(source.job, family),
         library=_name_library(context.job, family),
         cuts=list(context.job.pipeline.cuts.value),
         steps=[step.describe() for step in steps],
-        source_stages=stage_summaries(source.model, source.job),
-        stages=stage_summaries(context.model, context.job),
+        source_stages=summarise_stages(source.model, source.job),
+        stages=summarise_stages(context.model, context.job),
         assumptions=context.notes.assumptions,
         notices=context.notes.notices,
         losses=context.notes.losses,
@@ -76,14 +78,15 @@ def make_report(
         advice=list(advice.all_lines),
         files=len(first_part.files) * len(deliveries),
         bytes=first_part.size * len(deliveries),
-        bytes_free=free_bytes(destination.lock_path.parent),
+        bytes_free=measure_free_bytes(destination.lock_path.parent),
     )
 
 
 def _name_library(job: Job, family: Family | None) -> str | None:
-    """A guess is left unsaid, unless it is a Trainer's library that is known to build the family.
+    """Returns the job's library for the report, or None where it is only a guess.
 
-    That is the library which a model is imported for, so the user needs to see it.
+    A guess is named all the same if it is a Trainer's library that builds the family. A model is
+    imported for that library, so the user needs to see it.
     """
     library = job.library.value
     if job.is_library_settled:

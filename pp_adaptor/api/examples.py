@@ -1,21 +1,25 @@
-"""Gets an example of the target job: from a checkpoint of it, or from its own code."""
+"""Gets an example of the target job: from a checkpoint of it, or from its own code.
+
+An example is the model as that job holds it. It shows the keys and stages that the target must
+have.
+"""
 
 from __future__ import annotations
 
 from ..errors import InputError
 from ..extract import extract
 from ..hints import Hints
-from ..live import asking
-from ..live.example import example_of
+from ..live.asking import describe_job_model
+from ..live.example import make_live_example
 from ..model.job import Degrees
 from ..model.notes import Notes
 from ..paths import AnyPath
-from ..segment.like import Example
+from ..segment.example import Example
 from ..segment.work import Checkpoint
 
 
 def read_like_example(like: AnyPath | None, function: str | None, hints: Hints) -> Example | None:
-    """Reads the checkpoint that --like names. `function` is the value of --model."""
+    """Reads the checkpoint that --like names, if any. `function` is the value of --model."""
     if like and function:
         raise InputError("--like and --model both describe the target job\nPass one of them.")
     if not like:
@@ -26,6 +30,6 @@ def read_like_example(like: AnyPath | None, function: str | None, hints: Hints) 
 
 
 def build_live_example(function: str, degrees: Degrees, source: Checkpoint) -> Example:
-    """Calls the function that --model names, as a job of these degrees would."""
-    stages = asking.ask(function, degrees)
-    return example_of(stages, degrees, source.model, source.job)
+    """Makes the example by calling the --model function, as a job of these degrees would."""
+    stages = describe_job_model(function, degrees)
+    return make_live_example(stages, degrees, source.model, source.job)

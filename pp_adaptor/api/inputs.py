@@ -13,25 +13,28 @@ from ..layouts.common.layout import Layout
 from ..model.notes import Notes
 from ..model.rule import Rule
 from ..model.values import Reader
-from ..paths import expanded
-from ..segment.like import Example
+from ..paths import expand_path
+from ..segment.example import Example
 from ..segment.replicas import refuse_disagreeing_overlaps
 from .adapters import read_adapter
 from .examples import read_like_example
-from .options import AdaptOptions, hints_of
+from .options import AdaptOptions, copy_hints
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """These are the checkpoints and the rules that the options name, as they have been read."""
+
     source: Extraction
     adapter: Extraction | None
     """This is the adapter that --merge_lora names, unless that is the source itself."""
     like_example: Example | None
+    """This is the --like checkpoint, whose keys and stages the target is to have."""
     rules: list[Rule]
 
     @property
     def roots(self) -> list[Path]:
-        """The paths of the source, and after them the adapter's."""
+        """The roots are the paths of the source, and after them the adapter's."""
         if self.adapter is None:
             return self.source.storage.roots
         return [*self.source.storage.roots, *self.adapter.storage.roots]
@@ -41,7 +44,7 @@ def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Note
     drops_optimizer = options.weights_only or options.merge_lora
     source = extract(
         options.src_path,
-        hints_of(options),
+        copy_hints(options),
         notes,
         layout=source_layout,
         # A cast starts from the master weights, which lie in the optimizer's files.
@@ -56,15 +59,17 @@ def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Note
     adapter = None
     if options.merge_lora:
         adapter = read_adapter(options.merge_lora, source, notes)
+    # The --like checkpoint is the target job's, so it is read with the target's kind of sharding.
     like_hints = Hints(family=options.family, src_sharding_kind=options.dst_sharding_kind)
     like_example = read_like_example(options.like, options.model, like_hints)
     rules = []
     if options.rules:
-        rules = read_rules(expanded(options.rules))
+        rules = read_rules(expand_path(options.rules))
     return Inputs(source, adapter, like_example, rules)
 
 
 def _note_inherited_assumptions(source: Extraction, notes: Notes) -> None:
+    """Tells the user if the source was itself written by a conversion that assumed something."""
     if source.manifest is None or not source.manifest.assumptions:
         return
     count = len(source.manifest.assumptions)

@@ -1,19 +1,22 @@
-"""Who is told of a conversion while it runs."""
+"""Defines the interface through which a caller follows a conversion while it runs."""
 
 from .reports import AdaptReport
 
 
 class Listener:
-    """Hears nothing. The command line's prints."""
+    """A listener is told of a conversion's progress. This base class ignores it all.
+
+    The command line has a subclass that prints.
+    """
 
     def planned(self, plan: AdaptReport) -> None:
-        """Is called before the first byte is written."""
+        """Receives the plan, before the first byte is written."""
 
     def advanced(self, done: int, total: int) -> None:
-        """Is called as bytes are written."""
+        """Receives the number of bytes written so far, and the number there are to write."""
 
     def ended(self) -> None:
-        """Is called when the writing stops, for whatever reason."""
+        """Learns that the writing has stopped, for whatever reason."""
 
     def noted(self, text: str) -> None:
-        """Is called with news that the plan did not have."""
+        """Receives a notice that has come up since the plan."""

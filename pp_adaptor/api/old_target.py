@@ -1,74 +1,123 @@
-"""Decides whether what lies in a target's place may be deleted. Only a checkpoint may."""
+"""Decides whether --overwrite may delete what lies in a target's place.
+
+It may delete one checkpoint, and nothing else. A *manifest* is the file in which pp-adapt lists
+what it has written. A *companion* is a small file that jobs save with their weights, such as a
+config.
+"""
 
 from __future__ import annotations
 
 import filecmp
 import os
+import posixpath
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..extract import extract
 from ..formats.file_kinds import is_companion
 from ..formats.manifest import MANIFEST, read_manifest
 from ..hints import Hints
 from ..layouts import is_tensor_file_of_any_layout
-from ..merge.overlap import overlap
+from ..merge.overlap import find_overlap
 from ..model.notes import Notes
 
+_NO_REASON = ""
 
-def why_kept(
-    inputs: Sequence[Path], source_files: Mapping[str, Path], path: Path, is_file_due: bool
+
+def find_reason_to_keep(
+    input_paths: Sequence[Path], source_files: Mapping[str, Path], path: Path, is_file_target: bool
 ) -> str:
-    """Empty where the path holds one checkpoint and nothing else."""
-    if found := overlap(path, inputs):
-        return f"this run reads {found[1]}"
-    if not is_file_due and (not path.is_dir() or path.is_symlink()):
+    """Returns why the path must not be deleted, or an empty text if it may be.
+
+    `source_files` are the files that the conversion reads, by their names within a checkpoint.
+    """
+    overlap = find_overlap(path, input_paths)
+    if overlap:
+        return f"this run reads {overlap.input_path}"
+    is_real_folder = path.is_dir() and not path.is_symlink()
+    if not is_file_target and not is_real_folder:
         return "it is no checkpoint folder"
     try:
-        return _why_file_is_kept(path) if is_file_due else _why_folder_is_kept(path, source_files)
+        if is_file_target:
+            return _find_reason_to_keep_file(path)
+        return _find_reason_to_keep_folder(path, source_files)
     except (InputError, OSError):
         return "it cannot be read as one checkpoint"
 
 
-def _why_file_is_kept(path: Path) -> str:
+def _find_reason_to_keep_file(path: Path) -> str:
+    """Judges one of the files of a one-file target: its weights, its optimizer or its manifest."""
     if path.name.endswith(MANIFEST):
-        read_manifest(path)
-        return ""
-    weights = path.with_suffix(".pdparams") if path.suffix == ".pdopt" else path
-    manifest = weights.with_name(f"{weights.name}.{MANIFEST}")
-    own = (
-        read_manifest(manifest).files
-        if manifest.exists()
-        else extract(weights, Hints(), Notes()).storage.taken_names
-    )
-    return "" if path.is_file() and path.name in own else f"{path.name} is not of that checkpoint"
+        read_manifest(path)  # This raises an error unless the file really is a manifest.
+        return _NO_REASON
+    weights_path = path
+    if path.suffix == ".pdopt":
+        weights_path = path.with_suffix(".pdparams")
+    manifest_path = weights_path.with_name(f"{weights_path.name}.{MANIFEST}")
+    if manifest_path.exists():
+        checkpoint_names = set(read_manifest(manifest_path).files)
+    else:
+        checkpoint_names = set(extract(weights_path, Hints(), Notes()).storage.taken_names)
+    if path.is_file() and path.name in checkpoint_names:
+        return _NO_REASON
+    return f"{path.name} is not of that checkpoint"
 
 
-def _why_folder_is_kept(root: Path, source_files: Mapping[str, Path]) -> str:
-    own, others = _files_of_checkpoint(root), []
-    for folder, folders, files in os.walk(root):
-        paths = [Path(folder, name) for name in (*folders, *files)]
-        if not all(os.access(p, os.R_OK | os.W_OK | os.X_OK) for p in (root, *paths) if p.is_dir()):
-            return "it is write-protected"
-        leaves = (path for path in paths if path.is_symlink() or not path.is_dir())
-        others += [name for p in leaves if (name := p.relative_to(root).as_posix()) not in own]
-    # A side file that the source still has, byte for byte, is about to be copied again.
-    others = [
-        name
-        for name in others
-        if name not in source_files or not filecmp.cmp(root / name, source_files[name], False)
-    ]
-    return f"it also holds {some(sorted(others))}" if others else ""
+def _find_reason_to_keep_folder(root: Path, source_files: Mapping[str, Path]) -> str:
+    checkpoint_names = _list_checkpoint_files(root)
+    paths = _list_paths_within(root)
+    if not all(_may_empty_folder(path) for path in [root, *paths] if path.is_dir()):
+        return "it is write-protected"
+
+    foreign_names = []
+    for path in paths:
+        name = path.relative_to(root).as_posix()
+        is_real_folder = path.is_dir() and not path.is_symlink()
+        if is_real_folder or name in checkpoint_names:
+            continue
+        if not _has_equal_in_source(path, source_files.get(name)):
+            foreign_names.append(name)
+    if foreign_names:
+        return f"it also holds {list_some(sorted(foreign_names))}"
+    return _NO_REASON
 
 
-def _files_of_checkpoint(root: Path) -> set[str]:
-    """A manifest vouches even for a target that is too damaged to be read."""
+def _list_paths_within(root: Path) -> list[Path]:
+    """Returns every file, folder and link below the root. It follows no link."""
+    paths: list[Path] = []
+    for folder, folder_names, file_names in os.walk(root):
+        paths += [Path(folder, name) for name in folder_names + file_names]
+    return paths
+
+
+def _may_empty_folder(folder: Path) -> bool:
+    return os.access(folder, os.R_OK | os.W_OK | os.X_OK)
+
+
+def _has_equal_in_source(path: Path, source_path: Path | None) -> bool:
+    """Tells whether the source has this file byte for byte, so that it will be copied again."""
+    return source_path is not None and filecmp.cmp(path, source_path, shallow=False)
+
+
+def _list_checkpoint_files(root: Path) -> set[str]:
+    """Returns the names of the files in this folder that belong to its checkpoint.
+
+    If there is a manifest, it is believed, so that even a damaged target can be replaced.
+    """
     if (root / MANIFEST).exists():
-        names = list(read_manifest(root / MANIFEST).files)
-        own = {MANIFEST, *filter(is_tensor_file_of_any_layout, names)}
+        all_names = list(read_manifest(root / MANIFEST).files)
+        checkpoint_names = {name for name in all_names if is_tensor_file_of_any_layout(name)}
+        checkpoint_names.add(MANIFEST)
     else:
         source = extract(root, Hints(), Notes()).storage
-        names, own = list(source.files), set(source.taken_names)
-    folders = {name.rpartition("/")[0] for name in own} | {""}
-    return own | {n for n in names if is_companion(n) and n.rpartition("/")[0] in folders}
+        all_names = list(source.files)
+        checkpoint_names = set(source.taken_names)
+
+    # A companion counts only at the top, or in a folder that has other files of the checkpoint.
+    checkpoint_folders = {posixpath.dirname(name) for name in checkpoint_names}
+    checkpoint_folders.add("")
+    for name in all_names:
+        if is_companion(name) and posixpath.dirname(name) in checkpoint_folders:
+            checkpoint_names.add(name)
+    return checkpoint_names

@@ -1,4 +1,8 @@
-"""Each command's options. They end in this package, which hands small records down."""
+"""Declares each command's options, which are both its flags and its function's arguments.
+
+Each field's `About` gives its heading and its text in --help. `Hints` are the options that tell
+about a source. The lower packages never see these classes, but only smaller records made from them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -8,8 +12,19 @@ from typing import Annotated, Literal
 from ..hints import Hints
 from ..model.job import ExpertNumbers
 from ..model.sharding import ShardingKind
-from ..option_types import DEGREES, FORM, MODEL, PATHS, RUN, About, Checked, Count, Number, Text
-from ..paths import AnyPath, code_file
+from ..option_types import (
+    DEGREES,
+    FORM,
+    MODEL,
+    PATHS,
+    RUN,
+    About,
+    CheckedOptions,
+    Count,
+    Number,
+    Text,
+)
+from ..paths import AnyPath, find_code_file
 
 LayoutName = Literal["fleet", "flex", "trainer", "unified", "single", "huggingface", "peft"]
 FloatType = Literal["float32", "bfloat16", "float16"]
@@ -20,22 +35,23 @@ _MODEL_HELP = (
 _ALPHA_HELP = "The job's lora_alpha, for an adapter that has no config."
 
 
-def hints_of(options: Hints) -> Hints:
-    """The hints alone, without the other options that came with them."""
+def copy_hints(options: Hints) -> Hints:
+    """Returns the hints alone, out of an options class that inherits them."""
     return Hints(**{field.name: getattr(options, field.name) for field in fields(Hints)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Checked):
-    """How a target is written. None of these changes a byte of its tensors."""
+class RunOptions(CheckedOptions):
+    """These options say how a target is written. None changes a byte of its tensors."""
 
     dry_run: Annotated[bool, About(RUN, "Print the plan and write nothing.")] = False
     strict: Annotated[bool, About(RUN, "Refuse wherever something would be assumed.")] = False
     overwrite: Annotated[bool, About(RUN, "Replace a target, once the new one is whole.")] = False
     checksum: Annotated[bool, About(RUN, "Record each file's CRC-32 in the manifest.")] = False
-    copy: Annotated[bool, About(RUN, "Share no disk blocks with the source, as for a backup.")] = (
-        False
-    )
+    copy: Annotated[
+        bool,
+        About(RUN, "Share no disk blocks with the source, as for a backup."),
+    ] = False
     workers: Annotated[
         Count, About(RUN, "How many processes write. Default: one for each CPU, up to 16.")
     ] = None
@@ -44,6 +60,8 @@ class RunOptions(Checked):
 
 @dataclass(frozen=True)
 class AdaptOptions(Hints, RunOptions):
+    """These are the options of adapt, which converts a checkpoint."""
+
     src_path: Annotated[
         AnyPath | Sequence[AnyPath],
         About(PATHS, "The checkpoint. Repeat it for parts on several disks. Default: this folder."),
@@ -109,9 +127,10 @@ class AdaptOptions(Hints, RunOptions):
         Text, About(FORM, "The largest Hugging Face weight file. Default: 5GB.")
     ] = None
     weights_only: Annotated[bool, About(FORM, "Leave out the optimizer.")] = False
-    dtype: Annotated[FloatType | None, About(FORM, "Cast the weights, or dequantise FP8 ones.")] = (
-        None
-    )
+    dtype: Annotated[
+        FloatType | None,
+        About(FORM, "Cast the weights, or dequantise FP8 ones."),
+    ] = None
     cast_all: Annotated[
         bool, About(FORM, "Also cast what jobs keep in float32, such as routers.")
     ] = False
@@ -135,17 +154,25 @@ class AdaptOptions(Hints, RunOptions):
         About(MODEL, "Which stage's copy of a shared layer is used, where nothing shows it."),
     ] = None
 
-    temp_dir: Annotated[AnyPath | None, About(RUN, "Where the small per-layer index files go.")] = (
-        None
-    )
+    temp_dir: Annotated[
+        AnyPath | None,
+        About(RUN, "Where the small per-layer index files go."),
+    ] = None
     keep_temp: Annotated[bool, About(RUN, "Keep the per-layer files.")] = False
 
     def other_inputs(self) -> list[Path]:
-        return [*super().other_inputs(), *filter(None, [code_file(self.model or "")])]
+        """Returns the paths that the run reads besides the source, with the file of --model."""
+        paths = super().other_inputs()
+        model_file = find_code_file(self.model or "")
+        if model_file:
+            paths.append(model_file)
+        return paths
 
 
 @dataclass(frozen=True)
 class PeekOptions(Hints):
+    """These are the options of peek, which says what a checkpoint holds."""
+
     path: Annotated[
         AnyPath | Sequence[AnyPath], About(PATHS, "A checkpoint or a file. Default: this folder.")
     ] = "."
@@ -159,6 +186,8 @@ class PeekOptions(Hints):
 
 @dataclass(frozen=True)
 class VerifyOptions(Hints):
+    """These are the options of verify, which compares two checkpoints or checks one."""
+
     src: Annotated[AnyPath | Sequence[AnyPath], About(PATHS, "A checkpoint.")]
     dst: Annotated[
         AnyPath | None, About(PATHS, "What it was converted to. Without it, SRC is checked alone.")
@@ -173,15 +202,18 @@ class VerifyOptions(Hints):
     rules: Annotated[
         AnyPath | None, About(MODEL, "The rules that made DST. Default: those in its manifest.")
     ] = None
-    merge_lora: Annotated[AnyPath | None, About(MODEL, "The adapter that was merged into DST.")] = (
-        None
-    )
+    merge_lora: Annotated[
+        AnyPath | None,
+        About(MODEL, "The adapter that was merged into DST."),
+    ] = None
     lora_alpha: Annotated[Number, About(MODEL, _ALPHA_HELP)] = None
     tolerance: Annotated[Number, About("Checks", "Accept absolute differences up to this.")] = None
 
 
 @dataclass(frozen=True)
 class SplitOptions(RunOptions):
+    """These are the options of split, which writes each inference rank's weights."""
+
     model_path: Annotated[AnyPath, About(PATHS, "A Hugging Face folder.")]
     output_path: Annotated[AnyPath, About(PATHS, "The folder for rank_0, rank_1 and so on.")]
     _: KW_ONLY
@@ -206,3 +238,6 @@ class SplitOptions(RunOptions):
     cast_all: Annotated[
         bool, About(MODEL, "Also cast what jobs keep in float32, such as routers.")
     ] = False
+
+
+hints_of = copy_hints  # OLD NAME

@@ -1,4 +1,8 @@
-"""peek: what a checkpoint or a file holds."""
+"""The peek command, which reports what a checkpoint or a single file holds.
+
+It reads no tensor's bytes unless --md5 asks for them. A *slot* is a tensor that the optimizer keeps
+for each parameter, such as `moment1_0`.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,11 @@ from typing import Any
 
 from ..conventions.names import is_temporary
 from ..conventions.patterns import expert_of
-from ..errors import reading
+from ..errors import refusing_unreadable_files
 from ..extract import Extraction, extract
 from ..families.catalog import family_of, libraries
-from ..formats.any_file import contents_of
-from ..formats.paddle_file import Named
+from ..formats.any_file import list_file_contents
+from ..formats.paddle_file import NamedTensor
 from ..formats.pickle_objects import Instance, Scalar
 from ..layouts.common.layout import Listed
 from ..layouts.common.source import Source
@@ -21,11 +25,11 @@ from ..model.job import Job
 from ..model.model import MASTER, WEIGHT, Model
 from ..model.notes import Notes
 from ..model.tensor import Tensor
-from .options import PeekOptions, hints_of
+from .options import PeekOptions, copy_hints
 from .reports import PeekReport, TensorSummary
-from .summaries import stage_summaries
+from .summaries import summarise_stages
 
-_OPTIMIZERS = {
+_OPTIMIZER_BY_SLOT_PREFIX = {
     "moment2": "Adam, AdamW or Lamb",
     "velocity": "Momentum",
     "inf_norm": "Adamax",
@@ -33,127 +37,199 @@ _OPTIMIZERS = {
     "_avg_squared_grad": "Adadelta",
     "moment": "Adagrad",
 }
+"""The first prefix that fits names the optimizer. "moment" is last, since others have it too."""
+_MOST_SHOWN_ITEMS = 4
+_MOST_SHOWN_CHARACTERS = 200
 
 
 def run_peek(options: PeekOptions) -> PeekReport:
-    with reading():
+    with refusing_unreadable_files():
         notes = Notes()
-        source = Source(options.path, hints_of(options), notes)
+        source = Source(options.path, copy_hints(options), notes)
         if source.lone_file:
-            return _peek_file(source.roots[0], options)
-        return _peek_checkpoint(extract(options.path, source.hints, notes), options, notes)
+            return _peek_at_file(source.roots[0], options)
+        extraction = extract(options.path, source.hints, notes)
+        return _peek_at_checkpoint(extraction, options, notes)
 
 
-def _listing(tensors: Iterable[Listed], options: PeekOptions) -> list[TensorSummary]:
-    if not (options.tensors or options.filter or options.md5):
-        return []
-    text = options.filter or ""
-    chosen = (
-        (file, key, name, tensor)
-        for file, key, name, tensor in tensors
-        if any(text in word or fnmatchcase(word, text) for word in (key, name))
-    )
-    return [
-        TensorSummary(file, key, name, t.dtype, list(t.shape), _md5(t) if options.md5 else None)
-        for file, key, name, t in chosen
-    ]
-
-
-def _md5(tensor: Tensor) -> str:
-    from ..model.comparing import md5
-
-    return md5(tensor)
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, Instance):
-        return value.name
-    if isinstance(value, list | tuple) and any(isinstance(item, Instance) for item in value):
-        return f"[{', '.join(map(_shown, value[:4]))}]"
-    return repr(value.value if isinstance(value, Scalar) else value)[:200]
-
-
-def _peek_file(path: Path, options: PeekOptions) -> PeekReport:
-    contents = list(contents_of(path))
-    values = {
-        key: _shown(v) for key, v in contents if not isinstance(v, Named) and (key or v != {})
-    }
-    tensors = [(path.name, key, v.name, v.tensor) for key, v in contents if isinstance(v, Named)]
+def _peek_at_file(path: Path, options: PeekOptions) -> PeekReport:
+    """Reports the tensors and the other values of one file, whatever they are for."""
+    stored_tensors: list[Listed] = []
+    tensors = []
+    text_by_key = {}
+    for key, value in list_file_contents(path):
+        if isinstance(value, NamedTensor):
+            stored_tensors.append((path.name, key, value.name, value.tensor))
+            tensors.append(value.tensor)
+            continue
+        is_empty_state_dict = not key and value == {}
+        if not is_empty_state_dict:
+            text_by_key[key] = _format_value(value)
     return PeekReport(
         path=[str(path)],
         layout="file",
-        dtypes=sorted({tensor.dtype for *_, tensor in tensors}),
-        bytes=sum(tensor.nbytes for *_, tensor in tensors),
+        dtypes=sorted({tensor.dtype for tensor in tensors}),
+        bytes=sum(tensor.nbytes for tensor in tensors),
         tensor_count=len(tensors),
-        values=values,
-        tensors=_listing(tensors, options),
+        values=text_by_key,
+        tensors=_summarise_tensors(stored_tensors, options),
     )
 
 
-def _unknown_degrees(model: Model, job: Job) -> list[str]:
-    """The degrees that are 1 only because the files do not show them."""
-    has_spare_ranks = (
-        job.parallelism.rank_count is None
-        or job.parallelism.rank_count.value > job.pp.value * job.mp.value
-    )
-    facts = {"pp": job.pp, "vp": job.pp, "mp": job.mp, "sharding": job.sharding, "dp": job.dp}
-    unknown = set()
-    if has_spare_ranks:
-        unknown = {name for name, fact in facts.items() if fact.is_assumed}
-        if libraries()[job.library.value].trainer and not model.has_optimizer:
-            unknown.add("sharding")  # Only its optimizer files would show it.
-    if _may_hide_expert_degree(model, job):
-        unknown.add("ep")
-    degrees = job.degrees.as_dict()
-    return [name for name, degree in degrees.items() if name in unknown and degree == 1]
+def _format_value(value: Any) -> str:
+    """Returns a short text for a pickled value. An object is shown by the name of its class."""
+    if isinstance(value, Instance):
+        return value.name
+    if isinstance(value, list | tuple) and any(isinstance(item, Instance) for item in value):
+        first_items = [_format_value(item) for item in value[:_MOST_SHOWN_ITEMS]]
+        return f"[{', '.join(first_items)}]"
+    if isinstance(value, Scalar):
+        value = value.value
+    return repr(value)[:_MOST_SHOWN_CHARACTERS]
 
 
-def _may_hide_expert_degree(model: Model, job: Job) -> bool:
-    """Without a file for each rank, only the experts' boxes or their tensor names show ep."""
-    experts = [parameter for key, parameter in model.parameters() if expert_of(key)]
-    if not experts or job.ep.is_recorded:
-        return False
-    if job.parallelism.rank_count and job.parallelism.rank_count.value == job.pp.value:
-        return False
-    is_split_by_mp = any(parameter.axis is not None for parameter in experts)
-    has_names = any(not is_temporary(parameter.name) for parameter in experts)
-    return not (is_split_by_mp or has_names)
+def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Notes) -> PeekReport:
+    model = extraction.model
+    job = extraction.job
+    storage = extraction.storage
+    family = family_of(model, job)
+    family_name = family.name if family else None
+    library = job.library.value if job.is_library_settled else None
 
-
-def _peek_checkpoint(found: Extraction, options: PeekOptions, notes: Notes) -> PeekReport:
-    model, job, family = found.model, found.job, family_of(found.model, found.job)
     parameters = [parameter for _, parameter in model.parameters()]
-    roles = {role for parameter in parameters for role in parameter.state}
+    roles = _collect_roles(model)
     slots = sorted(roles - {WEIGHT, MASTER})
-    kinds = (name for slot, name in _OPTIMIZERS.items() if any(s.startswith(slot) for s in slots))
-    kind = job.sharding_plan.value.kind
-    degrees: dict[str, int | None] = dict(found.layout.get_degrees(job))
-    unknown_degrees = [name for name in _unknown_degrees(model, job) if name in degrees]
-    degrees.update(dict.fromkeys(unknown_degrees))
-    if job.parallelism.rank_count:
-        degrees["ranks"] = job.parallelism.rank_count.value
-    doubts = [*job.list_doubts(), *filter(None, [model.caveat])]
-    if not model.has_pipeline_keys:  # Its entries matter only once it is made a pipeline.
-        doubts = [doubt for doubt in doubts if doubt != job.pipeline.entry_count.doubt]
+    degrees = _collect_degrees(extraction)
+    unshown_names = {name for name, degree in degrees.items() if degree is None}
+    unknown_degrees = [name for name in job.degrees.as_dict() if name in unshown_names]
     return PeekReport(
-        path=list(map(str, found.storage.roots)),
+        path=[str(root) for root in storage.roots],
         layout=job.layout,
         degrees=degrees,
         unknown_degrees=unknown_degrees,
         is_family_assumed=bool(model.family.doubt),
-        sharding_kind=kind if job.sharding.value > 1 or kind != "v1" else None,
-        family=family.name if family else None,
-        library=job.library.value if job.is_library_settled else None,
+        sharding_kind=_name_sharding_kind(job),
+        family=family_name,
+        library=library,
         step=model.step,
         dtypes=sorted({parameter.main_tensor.dtype for parameter in parameters}),
-        optimizer=next(kinds, "unknown" if slots else "SGD") if model.has_optimizer else None,
+        optimizer=_name_optimizer(model, slots),
         slots=slots,
         master_weights=MASTER in roles,
         lr_scheduler=model.lr_scheduler is not None,
-        bytes=sum(size for size, _ in found.storage.fingerprints.values()),
+        bytes=sum(size for size, _ in storage.fingerprints.values()),
         tensor_count=sum(len(parameter.state) for parameter in parameters),
-        stages=stage_summaries(model, job),
-        assumptions=[str(doubt) for doubt in doubts],
+        stages=summarise_stages(model, job),
+        assumptions=_list_assumptions(model, job),
         notices=[*notes.notices, *notes.losses],
-        tensors=_listing(found.layout.list_stored_tensors(found.storage), options),
+        tensors=_summarise_tensors(extraction.layout.list_stored_tensors(storage), options),
     )
+
+
+def _collect_roles(model: Model) -> set[str]:
+    """Returns the kinds of state that any parameter has: weight, master weight and each slot."""
+    roles: set[str] = set()
+    for _, parameter in model.parameters():
+        roles.update(parameter.state)
+    return roles
+
+
+def _collect_degrees(extraction: Extraction) -> dict[str, int | None]:
+    """Returns the degrees that the layout has, with None for each that the files do not show."""
+    job = extraction.job
+    degrees: dict[str, int | None] = dict(extraction.layout.get_degrees(job))
+    job_degrees = job.degrees.as_dict()
+    for name in _find_unshown_degrees(extraction.model, job):
+        if name in degrees and job_degrees[name] == 1:  # That 1 is only the default.
+            degrees[name] = None
+    if job.parallelism.rank_count:
+        degrees["ranks"] = job.parallelism.rank_count.value
+    return degrees
+
+
+def _find_unshown_degrees(model: Model, job: Job) -> set[str]:
+    """Returns the names of the degrees that the files leave open."""
+    names = set()
+    rank_count = job.parallelism.rank_count
+    # If pp and mp account for every rank that has saved, no other degree can be more than 1.
+    may_have_other_ranks = rank_count is None or rank_count.value > job.pp.value * job.mp.value
+    if may_have_other_ranks:
+        # Where pp is shown, so is vp.
+        facts = {"pp": job.pp, "vp": job.pp, "mp": job.mp, "sharding": job.sharding, "dp": job.dp}
+        names = {name for name, fact in facts.items() if fact.is_assumed}
+        if libraries()[job.library.value].trainer and not model.has_optimizer:
+            names.add("sharding")  # A Trainer's checkpoint shows it only in its optimizer files.
+    if _may_hide_expert_degree(model, job):
+        names.add("ep")
+    return names
+
+
+def _may_hide_expert_degree(model: Model, job: Job) -> bool:
+    """Tells whether the job may have had expert parallelism that its files do not show.
+
+    Without a file for each rank, only the experts' splits or their tensor names settle that.
+    """
+    experts = [parameter for key, parameter in model.parameters() if expert_of(key)]
+    if not experts or job.ep.is_recorded:
+        return False
+    rank_count = job.parallelism.rank_count
+    if rank_count and rank_count.value == job.pp.value:  # Each stage was one rank.
+        return False
+    is_split_by_mp = any(parameter.axis is not None for parameter in experts)
+    has_names = any(not is_temporary(parameter.name) for parameter in experts)
+    return not is_split_by_mp and not has_names
+
+
+def _name_sharding_kind(job: Job) -> str | None:
+    """Returns the kind of sharding, unless it is just the default of a job without any."""
+    kind = job.sharding_plan.value.kind
+    if job.sharding.value == 1 and kind == "v1":
+        return None
+    return kind
+
+
+def _name_optimizer(model: Model, slots: list[str]) -> str | None:
+    """Names the optimizer by the slots that it has saved. Only SGD has none."""
+    if not model.has_optimizer:
+        return None
+    if not slots:
+        return "SGD"
+    for prefix, name in _OPTIMIZER_BY_SLOT_PREFIX.items():
+        if any(slot.startswith(prefix) for slot in slots):
+            return name
+    return "unknown"
+
+
+def _list_assumptions(model: Model, job: Job) -> list[str]:
+    """Returns all that a conversion of this checkpoint might have to assume."""
+    doubts = job.list_doubts()
+    if model.caveat:
+        doubts.append(model.caveat)
+    if not model.has_pipeline_keys:  # Its entries matter only once it is made a pipeline.
+        doubts = [doubt for doubt in doubts if doubt != job.pipeline.entry_count.doubt]
+    return [str(doubt) for doubt in doubts]
+
+
+def _summarise_tensors(tensors: Iterable[Listed], options: PeekOptions) -> list[TensorSummary]:
+    """Returns a summary of each tensor that the options ask to have listed."""
+    if not (options.tensors or options.filter or options.md5):
+        return []
+    pattern = options.filter or ""
+    summaries = []
+    for file, key, name, tensor in tensors:
+        if _matches_filter(key, pattern) or _matches_filter(name, pattern):
+            md5 = _compute_md5(tensor) if options.md5 else None
+            summaries.append(TensorSummary(file, key, name, tensor.dtype, list(tensor.shape), md5))
+    return summaries
+
+
+def _matches_filter(text: str, pattern: str) -> bool:
+    """Tells whether the text contains the pattern, or matches it as a glob."""
+    return pattern in text or fnmatchcase(text, pattern)
+
+
+def _compute_md5(tensor: Tensor) -> str:
+    # This import loads NumPy, which is slow, and which peek needs for nothing else.
+    from ..model.comparing import compute_md5
+
+    return compute_md5(tensor)

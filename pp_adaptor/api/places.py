@@ -8,17 +8,19 @@ from pathlib import Path
 from ..errors import InputError
 from ..extract import Extraction
 from ..layouts.common.layout import Layout
-from ..merge.delivery import Origin, names_of
-from ..merge.overlap import overlap, refuse_overlap
-from ..merge.workspace import check_place, workspace_of
+from ..merge.delivery import Origin, list_target_names
+from ..merge.overlap import find_overlap, refuse_overlap
+from ..merge.workspace import check_workspace_path, locate_workspace
 from ..model.job import Job
 from ..model.request import Request
-from ..paths import absolute
+from ..paths import resolve_path
 from .options import AdaptOptions
 
 
 @dataclass(frozen=True)
 class Destination:
+    """A destination is where the target will lie: a folder, or one file."""
+
     path: Path
     parts: list[Path]
     """Each of these appears whole or not at all. Only `split` has more than the path itself."""
@@ -26,26 +28,29 @@ class Destination:
 
     @property
     def lock_path(self) -> Path:
-        """Nodes that write other parts of the same target have locks of their own."""
+        """A run locks this path, and names its hidden workspace after it.
+
+        Nodes that write other parts of the same target each have a path of their own.
+        """
         if self.parts == [self.path]:
             return self.path
         return self.path / f"{self.parts[0].name}-{self.parts[-1].name}"
 
     def list_names(self, part: Path) -> list[str]:
-        """A target that is one file has its manifest, and perhaps its optimizer, beside it."""
-        return names_of(part, self.is_file)
+        """Returns the names that a part takes. A file has its manifest and optimizer beside it."""
+        return list_target_names(part, self.is_file)
 
 
 def choose_destination(
     options: AdaptOptions, request: Request, source: Extraction, layout: Layout, target: Job
 ) -> Destination:
-    path = absolute(options.dst_path or _make_default_path(request, source, target))
+    path = resolve_path(options.dst_path or _make_default_path(request, source, target))
     parts = [path / folder for folder in layout.list_target_folders()]
     return Destination(path, parts, is_file=request.file_name is not None)
 
 
 def _make_default_path(request: Request, source: Extraction, target: Job) -> Path:
-    """The default lies beside the source, and is named after it and after what changes."""
+    """Returns a path beside the source, which is named after it and after what changes."""
     changes = _name_new_degrees(source.job, target)
     if target.layout != source.job.layout:
         changes.insert(0, target.layout)
@@ -79,25 +84,27 @@ def _name_new_degrees(source: Job, target: Job) -> list[str]:
 def check_destination(
     destination: Destination, input_roots: list[Path], origin: Origin, options: AdaptOptions
 ) -> None:
+    """Refuses a target, a workspace or a --temp_dir that overlaps something that the run reads."""
     path = destination.path
-    input_paths = [*input_roots, *map(Path, origin.fingerprints)]
+    input_files = [Path(file) for file in origin.fingerprints]
+    input_paths = input_roots + input_files
     for name in destination.list_names(path):
         refuse_overlap(path.with_name(name), input_paths)
     if options.like:
-        _refuse_target_inside_like(path, absolute(options.like))
-    check_place(destination.lock_path, [*input_paths, *options.other_inputs()])
+        _refuse_target_inside_like(path, resolve_path(options.like))
+    check_workspace_path(destination.lock_path, [*input_paths, *options.other_inputs()])
     if options.temp_dir:
-        _check_temp_dir(absolute(options.temp_dir), path, origin)
+        _check_temp_dir(resolve_path(options.temp_dir), path, origin)
 
 
 def _refuse_target_inside_like(path: Path, like: Path) -> None:
-    """The target may be the --like checkpoint itself, which --overwrite then sets aside."""
-    clash = overlap(path, [like])
-    if clash and clash[0] == "lies inside":
+    """Refuses a target within --like. It may be that checkpoint itself, for --overwrite."""
+    overlap = find_overlap(path, [like])
+    if overlap and overlap.relation == "lies inside":
         raise InputError(f"the target {path} lies inside --like\nChoose a path beside it.")
 
 
 def _check_temp_dir(temp_dir: Path, path: Path, origin: Origin) -> None:
     refuse_overlap(temp_dir / f"{path.name}.layers", origin.roots, "--temp_dir")
-    if temp_dir.is_relative_to(path) or temp_dir.is_relative_to(workspace_of(path)):
+    if temp_dir.is_relative_to(path) or temp_dir.is_relative_to(locate_workspace(path)):
         raise InputError(f"--temp_dir {temp_dir} lies in the target\nChoose another.")

@@ -1,27 +1,39 @@
-"""What the API returns. `--json` prints these same fields."""
+"""Defines the reports that the API returns. `--json` prints these same fields."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal
 
+AdaptStatus = Literal["planned", "written", "unchanged"]
+"""A dry run is only planned. A target that was already there, and whole, is unchanged."""
+
 
 @dataclass(frozen=True)
 class StageSummary:
+    """This sums up what one pipeline stage holds."""
+
     stage: int
     entries: list[int]
-    """The pipeline entries on this stage that have parameters."""
+    """These are the indexes of the stage's pipeline entries that have parameters."""
     blocks: int
+    """The stage has this many transformer layers."""
     parameters: int
+    """Its weights have this many elements."""
     bytes: int
+    """Its weights and their optimizer state take this many bytes."""
     layers: list[int] = field(default_factory=list)
-    """Which of the model's blocks it has, counting from 0."""
+    """These are the numbers of the stage's transformer layers, counting from 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdaptReport:
-    status: Literal["planned", "written", "unchanged"]
-    """`unchanged`: the target was already there, whole."""
+    """This reports a conversion by adapt or split.
+
+    `layout`, `degrees`, `library`, `cuts` and `stages` describe the target.
+    """
+
+    status: AdaptStatus
     source: list[str]
     target: str
     source_layout: str
@@ -30,10 +42,11 @@ class AdaptReport:
     degrees: dict[str, int]
     family: str | None = None
     is_family_assumed: bool = False
-    """Only its keys look like that family's."""
+    """This is set when nothing but the model's keys suggests its family, or architecture."""
     source_library: str | None = None
     library: str | None = None
     cuts: list[int] = field(default_factory=list)
+    """The cuts are the first pipeline entry of each chunk, and then the number of entries."""
     steps: list[str] = field(default_factory=list)
     """Each step of the conversion is one sentence here, in their order."""
     source_stages: list[StageSummary] = field(default_factory=list)
@@ -41,6 +54,7 @@ class AdaptReport:
     assumptions: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     losses: list[str] = field(default_factory=list)
+    """These lines say what the target does not keep of the source."""
     next_steps: list[str] = field(default_factory=list)
     """These lines say what the user must do to go on from this target. The command prints them."""
     advice: list[str] = field(default_factory=list)
@@ -48,18 +62,22 @@ class AdaptReport:
     files: int
     bytes: int
     bytes_free: int
+    """The target's disk has this much free space."""
     bytes_written: int = 0
-    """By this run: less than `bytes` when it resumed another."""
+    """This run has written this many bytes. They are fewer than `bytes` if it resumed another."""
     bytes_shared: int = 0
-    """Of `bytes`, those that lie in the source's own disk blocks, and take no new space."""
+    """This many of `bytes` lie in the source's own disk blocks, and take no new space."""
     seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class TensorSummary:
+    """This describes one tensor as a file stores it."""
+
     file: str
     key: str
     name: str
+    """`name` is Paddle's tensor name, such as `linear_6.w_0`. It is empty if none is stored."""
     dtype: str
     shape: list[int]
     md5: str | None = None
@@ -67,12 +85,14 @@ class TensorSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class PeekReport:
+    """This reports what a checkpoint or a single file holds."""
+
     path: list[str]
     layout: str
-    """A layout's name, `serving`, or `file`."""
+    """`layout` is the name of a layout, or `serving` for split's output, or `file` for one file."""
     degrees: dict[str, int | None] = field(default_factory=dict)
     unknown_degrees: list[str] = field(default_factory=list)
-    """Those that the files do not show. `degrees` has None for them."""
+    """These are the degrees that the files do not show. `degrees` has None for them."""
     sharding_kind: str | None = None
     family: str | None = None
     is_family_assumed: bool = False
@@ -81,6 +101,7 @@ class PeekReport:
     dtypes: list[str]
     optimizer: str | None = None
     slots: list[str] = field(default_factory=list)
+    """These name the tensors that the optimizer keeps for a parameter, such as `moment1_0`."""
     master_weights: bool = False
     lr_scheduler: bool = False
     bytes: int
@@ -89,33 +110,38 @@ class PeekReport:
     assumptions: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     values: dict[str, str] = field(default_factory=dict)
-    """What a lone file holds besides tensors."""
+    """For a single file, these are the values that it holds besides tensors, as text."""
     tensors: list[TensorSummary] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class TensorDifference:
+    """This says how far apart one tensor's values are in two checkpoints."""
+
     tensor: str
     absolute: float
-    """The largest difference. It is infinite, and null in JSON, where only one side is finite."""
+    """This is the largest difference. It is infinite (null in JSON) if just one side is finite."""
     relative: float
-    """The largest difference over the larger of its two values."""
+    """This is the largest ratio of a difference to the larger of its two values."""
     share: float
-    """Of the elements that differ, from 0 to 1."""
+    """This is the fraction of the elements that differ, from 0 to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport:
+    """This reports whether two checkpoints hold the same state. It is true if they do."""
+
     ok: bool
     differences: list[str]
     notes: list[str]
     assumptions: list[str] = field(default_factory=list)
-    """Those of the conversion. The verdict holds only if they do."""
+    """These are the assumptions that the conversion made. The verdict holds only if they do."""
     unchecked: list[str] = field(default_factory=list)
+    """These lines say what verify had no way to check."""
     sizes: list[TensorDifference] = field(default_factory=list)
-    """Of the tensors whose values differ, within the tolerance or not. The worst is first."""
+    """These measure each tensor that differs, within the tolerance or not. The worst is first."""
     is_exact: bool = True
-    """No tolerance was needed, and no sum had to be allowed its rounding."""
+    """This is true when no tolerance was needed, not even for the rounding of a sum."""
     tensors: int
     bytes: int
 
@@ -128,7 +154,7 @@ JobStatus = Literal["planned", "written", "unchanged", "refused", "failed", "wai
 
 @dataclass(frozen=True, kw_only=True)
 class JobRecord:
-    """One conversion of `batch` or `watch`."""
+    """A job record reports one of the conversions that `batch` or `watch` runs."""
 
     source: list[str]
     target: str | None
@@ -142,4 +168,4 @@ class JobRecord:
     losses: list[str] = field(default_factory=list)
     error: str | None = None
     traceback: str | None = None
-    """Of an error that pp-adapt did not raise on purpose."""
+    """A traceback is given only for an error that pp-adapt did not raise on purpose."""

@@ -1,4 +1,8 @@
-"""Turns adapt's options into a Request, and tells the user which of them have no effect."""
+"""Turns adapt's options into a Request, and tells the user which of them have no effect.
+
+A Request holds those options that say what the target is to be. The lower packages take it in place
+of the options, and the target's manifest stores it.
+"""
 
 from __future__ import annotations
 
@@ -48,13 +52,23 @@ def find_file_name(options: AdaptOptions) -> str | None:
 
 def find_unused_flags(options: AdaptOptions, layout: Layout, source: Job, target: Job) -> list[str]:
     """Returns the flags that were given, and that this target has no use for."""
-    drops_optimizer = options.weights_only or options.merge_lora
-    keeps_optimizer = target.files.can_hold_optimizer and not drops_optimizer
-    is_sharded = target.sharding.value > 1 and keeps_optimizer
+    unused_flags = []
+    for flag, has_effect in _tabulate_effects(options, layout, source, target).items():
+        if getattr(options, flag) and not has_effect:
+            unused_flags.append(f"--{flag}")
+    return unused_flags
+
+
+def _tabulate_effects(
+    options: AdaptOptions, layout: Layout, source: Job, target: Job
+) -> dict[str, bool]:
+    """Returns, for each flag that only some conversions use, whether this one would."""
+    is_sharded = _has_sharded_optimizer(options, target)
     has_buckets = isinstance(target.sharding_plan.value, ShardingV2)
-    has_example = bool(options.like or options.model)
-    involves_peft = any(isinstance(job.files, PeftFiles) for job in (source, target))
-    is_used_by_flag = {
+    # With --like or --model, the tensor names come from the target job, and are not worked out.
+    derives_names = not options.like and not options.model
+    involves_peft = isinstance(source.files, PeftFiles) or isinstance(target.files, PeftFiles)
+    return {
         "no_rank_folder": layout.obeys_option("no_rank_folder"),
         "save_sharded_model": layout.obeys_option("save_sharded_model") and is_sharded,
         "max_shard_size": layout.obeys_option("max_shard_size"),
@@ -63,16 +77,18 @@ def find_unused_flags(options: AdaptOptions, layout: Layout, source: Job, target
         "dst_library": target.library.value != TRANSFORMERS,
         "lora_alpha": bool(options.merge_lora) or involves_peft,
         "cast_all": bool(options.dtype),
-        "names": not has_example,
-        "name_steps": not has_example,
-        "no_sequence_parallel": target.mp.value > 1 and not has_example,
+        "names": derives_names,
+        "name_steps": derives_names,
+        "no_sequence_parallel": target.mp.value > 1 and derives_names,
         "dst_experts": target.ep.value > 1,
         "dst_sharding_kind": is_sharded or target.files.has_whole_tensors,
         "owners": is_sharded and not has_buckets,
         "bucket_mb": is_sharded and has_buckets,
     }
-    unused_flags = []
-    for flag, is_used in is_used_by_flag.items():
-        if getattr(options, flag) and not is_used:
-            unused_flags.append(f"--{flag}")
-    return unused_flags
+
+
+def _has_sharded_optimizer(options: AdaptOptions, target: Job) -> bool:
+    """Tells whether the target will have optimizer state, divided over several sharding ranks."""
+    if options.weights_only or options.merge_lora:
+        return False
+    return target.files.can_hold_optimizer and target.sharding.value > 1

@@ -1,4 +1,8 @@
-"""resume: the steps of a conversion fill a running rank's own model, and nothing is written."""
+"""Loads a checkpoint into a running rank's own model, for `pp_adaptor.resume`.
+
+The steps are those of a conversion, with the running model as the *example* of what the target
+must be. Their result is loaded, and nothing is written.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +13,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..conventions.keys import stage_keys
-from ..errors import InputError, reading
+from ..errors import InputError, refusing_unreadable_files
 from ..extract import extract
 from ..hints import Hints
-from ..live.describing import bare_model, describe, is_a
-from ..live.description import Stage
-from ..live.example import example_of
+from ..live.describing import describe_stage
+from ..live.description import StageDescription
+from ..live.example import make_live_example
 from ..live.loading import Loader
-from ..live.rank import RunningRank, this_rank
+from ..live.paddle_objects import is_instance_by_name, unwrap_model
+from ..live.rank import RunningRank, find_running_rank
 from ..model.notes import Notes
 from ..model.request import Request
 from ..model.values import Reader
 from ..paths import AnyPath
-from ..segment.like import Example
+from ..segment.example import Example
 from ..segment.plan import plan_conversion
 from ..segment.replicas import refuse_disagreeing_overlaps
 from ..segment.run import run_plan
@@ -34,13 +39,14 @@ _USERS_FRAME = 4
 def run_resume(
     model: Any, optimizer: Any, path: AnyPath | Sequence[AnyPath], family: AnyPath | None
 ) -> tuple[int | None, int | None]:
-    if is_a(bare_model(model), "GroupShardedStage2", "GroupShardedStage3"):
+    """Loads the model and the optimizer, and returns the checkpoint's step and epoch."""
+    if is_instance_by_name(unwrap_model(model), "GroupShardedStage2", "GroupShardedStage3"):
         raise InputError("a stage 2 or 3 model is not supported\nConvert with adapt instead.")
     has_optimizer = optimizer is not None
-    stage = describe(model, optimizer, 0)
-    rank = this_rank()
+    stage = describe_stage(model, optimizer, stage_number=0)
+    rank = find_running_rank()
     notes = Notes()
-    with reading(), Reader() as reader:
+    with refusing_unreadable_files(), Reader() as reader:
         extraction = extract(
             path, Hints(family=family), notes, needs_optimizer=has_optimizer, has_live_model=True
         )
@@ -59,21 +65,21 @@ def run_resume(
     return source.model.step, source.model.epoch
 
 
-def _make_example(stage: Stage, rank: RunningRank, source: Checkpoint) -> Example:
-    """The model itself says what its degrees are: it need not use every group that fleet has."""
-    pp = 1
-    if stage.entries:
-        chunk_count = len(stage.cuts) - 1
-        pp = chunk_count // stage.vp
+def _make_example(stage: StageDescription, rank: RunningRank, source: Checkpoint) -> Example:
+    """Makes the example of this rank's stage, at the degrees that the model really uses.
+
+    A model need not use every group that fleet has.
+    """
     mp = 1
     if source.job.mp.value > 1 or any(tensor.is_split for tensor in stage.tensors):
         mp = rank.degrees.mp
-    degrees = replace(rank.degrees, pp=pp, mp=mp)
-    example = example_of([stage], degrees, source.model, source.job)
+    degrees = replace(rank.degrees, pp=stage.pp, mp=mp)
+    example = make_live_example([stage], degrees, source.model, source.job)
     return example._replace(is_running=True)
 
 
 def _warn_of_notes(notes: Notes, has_optimizer: bool) -> None:
+    """Gives the notes that matter as Python warnings, since resume returns no report."""
     messages = [f"assumed: {text}" for text in notes.assumptions]
     if has_optimizer:  # Whoever loads the weights alone knows that training will not go on exactly.
         messages += [f"lossy: {text}" for text in notes.losses]

@@ -1,4 +1,4 @@
-"""Describes a model's stages, for reports."""
+"""Sums up what each pipeline stage of a model holds, for the reports of adapt and peek."""
 
 from __future__ import annotations
 
@@ -8,15 +8,34 @@ from ..model.model import LOSS_INDEX, WEIGHT, Model
 from .reports import StageSummary
 
 
-def stage_summaries(model: Model, job: Job) -> list[StageSummary]:
-    blocks = {entry: number for number, entry in enumerate(job.pipeline.blocks.value)}
+def summarise_stages(model: Model, job: Job) -> list[StageSummary]:
+    # The blocks are those of the pipeline's entries that are transformer layers.
+    blocks = job.pipeline.blocks.value
+    block_number_by_entry = {entry: number for number, entry in enumerate(blocks)}
+    return [
+        _summarise_stage(model, job, stage, block_number_by_entry) for stage in range(job.pp.value)
+    ]
 
-    def summary(stage: int) -> StageSummary:
-        own = {e.index for e in model.layers if e.stage == stage and e.index != LOSS_INDEX}
-        held = [parameter for _, parameter in each_tensor_once(stage_keys(model, job, stage))]
-        elements = sum(tensor.size for p in held for tensor in p.state.get(WEIGHT, ()))
-        layers = sorted(blocks[entry] for entry in own & blocks.keys())
-        size = sum(parameter.nbytes for parameter in held)
-        return StageSummary(stage, sorted(own), len(layers), elements, size, layers)
 
-    return [summary(stage) for stage in range(job.pp.value)]
+def _summarise_stage(
+    model: Model, job: Job, stage: int, block_number_by_entry: dict[int, int]
+) -> StageSummary:
+    """Sums up one stage. A tensor that the stage has under several keys counts once."""
+    entries = {layer.index for layer in model.layers if layer.stage == stage}
+    entries.discard(LOSS_INDEX)  # The loss layer is no entry of the pipeline.
+    block_numbers = sorted(
+        block_number_by_entry[entry] for entry in entries if entry in block_number_by_entry
+    )
+    element_count = 0
+    byte_count = 0
+    for _, parameter in each_tensor_once(stage_keys(model, job, stage)):
+        element_count += sum(part.size for part in parameter.state.get(WEIGHT, ()))
+        byte_count += parameter.nbytes
+    return StageSummary(
+        stage=stage,
+        entries=sorted(entries),
+        blocks=len(block_numbers),
+        parameters=element_count,
+        bytes=byte_count,
+        layers=block_numbers,
+    )

@@ -1,1 +1,5 @@
-"""The job's own model: built for --model, or running, for resume. Only here is Paddle needed."""
+"""This package deals with the job's own Paddle model, and is the only one that needs Paddle.
+
+For --model, it has the model built in another process, and describes it. For resume, it describes
+a running rank's model, and loads a checkpoint into it.
+"""

@@ -1,6 +1,7 @@
-"""Has the function that --model names called in a process of its own.
+"""Has the function that --model names called in a process of its own, and returns what it built.
 
-So neither the user's code nor what stands in for the other ranks can disturb the caller.
+That process runs the user's code, and patches Paddle to act as a rank of a job. Neither of those
+may disturb the caller. `building.py` is the other end.
 """
 
 from __future__ import annotations
@@ -15,46 +16,67 @@ import msgspec
 
 from ..errors import InputError
 from ..model.job import Degrees
-from ..paths import code_file
-from .description import Answer, Question, Stage
+from ..paths import find_code_file
+from .description import BuildRequest, BuildResult, StageDescription
 from .leftovers import run_and_clean_up
 
 
-def ask(function: str, degrees: Degrees) -> list[Stage]:
-    place, _, name = function.rpartition(":")
-    file = code_file(function)
-    if not name.isidentifier() or not (file or all(map(str.isidentifier, place.split(".")))):
-        raise InputError(f"--model {function}: expected FILE.py:FUNCTION or module:function")
-    if file and not file.is_file():
-        raise InputError(f"--model {function}: there is no file {file}")
+def describe_job_model(function: str, degrees: Degrees) -> list[StageDescription]:
+    """Returns a description of each stage that the function builds at these degrees."""
+    resolved_function = _resolve_function(function)
     if importlib.util.find_spec("paddle") is None:
         raise InputError("--model needs Paddle\nInstall paddlepaddle, or pp-adapt[paddle].")
     if degrees.ep > 1:
         raise InputError(
             "--model builds one rank of a stage, which has not all experts\nPass --like."
         )
-    answer = _answer(f"{file or place}:{name}", degrees, is_lazy=True)
-    if answer.problem and not answer.is_final:  # An LSTM, for one, cannot be built lazily.
-        answer = _answer(f"{file or place}:{name}", degrees, is_lazy=False)
-    if answer.problem:
-        raise InputError(f"--model {function}: {answer.problem}")
-    return answer.stages
+    result = _build_in_subprocess(resolved_function, degrees, is_lazy=True)
+    if result.problem and not result.is_final:  # An LSTM, for one, cannot be built lazily.
+        result = _build_in_subprocess(resolved_function, degrees, is_lazy=False)
+    if result.problem:
+        raise InputError(f"--model {function}: {result.problem}")
+    return result.stages
 
 
-def _answer(function: str, degrees: Degrees, is_lazy: bool) -> Answer:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("PADDLE_TRAINER")}
-    environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+def _resolve_function(function: str) -> str:
+    """Checks the value of --model, and returns it with the resolved path of any file in it."""
+    module_name, _, function_name = function.rpartition(":")
+    file = find_code_file(function)
+    names_module = all(part.isidentifier() for part in module_name.split("."))
+    if not function_name.isidentifier() or not (file or names_module):
+        raise InputError(f"--model {function}: expected FILE.py:FUNCTION or module:function")
+    if file is None:
+        return function
+    if not file.is_file():
+        raise InputError(f"--model {function}: there is no file {file}")
+    return f"{file}:{function_name}"
+
+
+def _build_in_subprocess(function: str, degrees: Degrees, is_lazy: bool) -> BuildResult:
     with _make_temporary_folder() as folder, Path(folder, "log").open("w+b") as log:
-        path = Path(folder, "answer.json")
-        question = msgspec.json.encode(Question(function, degrees, str(path), is_lazy))
-        # -B, since the user's file may lie in the source, which is never written to.
-        command = [sys.executable, "-B", "-m", f"{__package__}.building", question.decode()]
-        status = run_and_clean_up(command, environment, log)
-        if path.exists():
-            return msgspec.json.decode(path.read_bytes(), type=Answer)
+        result_path = Path(folder, "result.json")
+        request = msgspec.json.encode(BuildRequest(function, degrees, str(result_path), is_lazy))
+        # -B stops Python from writing bytecode, since the user's file may lie in the source.
+        command = [sys.executable, "-B", "-m", f"{__package__}.building", request.decode()]
+        status = run_and_clean_up(command, _make_environment(), log)
+        if result_path.exists():
+            return msgspec.json.decode(result_path.read_bytes(), type=BuildResult)
         log.seek(0)
-        last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
-    return Answer(problem="\n".join([f"its process ended with status {status}", *last_words]))
+        log_lines = log.read().decode(errors="replace").strip().splitlines()
+    problem = f"its process ended with status {status}"
+    if log_lines:
+        problem += f"\n{log_lines[-1]}"
+    return BuildResult(problem=problem)
+
+
+def _make_environment() -> dict[str, str]:
+    """Returns an environment with this process's modules, no GPU, and no rank in a real job."""
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("PADDLE_TRAINER")
+    }
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    return environment
 
 
 def _make_temporary_folder() -> tempfile.TemporaryDirectory[str]:

@@ -1,4 +1,8 @@
-"""The process that calls the user's function, once for each stage."""
+"""This is the program that calls the user's --model function, once for each pipeline stage.
+
+`asking.py` starts it with a BuildRequest as its one argument, and reads its BuildResult from a
+file.
+"""
 
 from __future__ import annotations
 
@@ -10,102 +14,140 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
 import paddle
 
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from . import stand_in
-from .describing import describe, slots_of
-from .description import Answer, Question, Stage
+from .describing import describe_stage
+from .description import BuildRequest, BuildResult, StageDescription
+from .optimizers import probe_slot_roles
+
+_MOST_ERROR_CHARACTERS = 500
 
 
-def _import(place: str) -> Any:
-    sys.argv = [place]
-    if not place.lower().endswith(".py"):
-        return importlib.import_module(place)
-    path = Path(place)
-    sys.path.insert(0, str(path.parent))
-    name = path.stem if path.stem not in sys.modules else "_the_job"
-    loader = importlib.machinery.SourceFileLoader(name, place)
-    spec = importlib.machinery.ModuleSpec(name, loader, origin=place)
-    spec.has_location = True
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
-
-
-def _function(text: str) -> Callable[[], Any]:
-    place, _, name = text.rpartition(":")
-    module = _import(place)
-    function: Callable[[], Any] | None = getattr(module, name, None)
-    if not callable(function):
-        own = [
-            k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
-        ]
-        raise InputError(
-            f"{place} has no function {name}" + f"\nIt has {some(own, 8)}." * bool(own)
-        )
-    return function
-
-
-def _stage(function: Callable[[], Any], number: int) -> Stage:
-    built = function()
-    is_pair = isinstance(built, tuple | list) and len(built) == 2
-    model, optimizer = built if is_pair else (built, None)
+def main() -> None:
+    request = msgspec.json.decode(sys.argv[1], type=BuildRequest)
     try:
-        return describe(
-            model, optimizer, number, None if optimizer is None else slots_of(optimizer)
-        )
+        result = BuildResult(_build_without_values(request))
+    except InputError as error:
+        result = BuildResult(problem=error.problems[0], is_final=True)
+    except (Exception, SystemExit) as error:
+        # Building lazily cannot have caused these, so it is no use to try again without that.
+        is_final = isinstance(error, ImportError | SyntaxError | NameError | SystemExit)
+        result = BuildResult(problem=_explain_exception(error), is_final=is_final)
+    Path(request.result_path).write_bytes(msgspec.json.encode(result))
+    # An ordinary exit would wait for the threads and processes that the user's code has started.
+    os._exit(0)
+
+
+def _build_without_values(request: BuildRequest) -> list[StageDescription]:
+    """Builds the stages without initialising any weight, so that a large model costs no memory."""
+    stand_in.act_as_rank_of_stage(0, request.degrees)
+    if request.is_lazy:
+        with paddle.LazyGuard():
+            return _build_stages(request)
+    stand_in.leave_weights_unset()
+    return _build_stages(request)
+
+
+def _build_stages(request: BuildRequest) -> list[StageDescription]:
+    function = _import_function(request.function)
+    # Paddle numbers tensor names with counters that each process has for itself. Every rank imports
+    # the user's module, so each stage starts from the counters as that import has left them.
+    counters_after_import, _ = paddle.utils.unique_name.switch()
+    stages = []
+    for stage_number in range(request.degrees.pp):
+        paddle.utils.unique_name.switch(copy.deepcopy(counters_after_import))
+        stand_in.act_as_rank_of_stage(stage_number, request.degrees)
+        stages.append(_build_stage(function, stage_number))
+    return stages
+
+
+def _build_stage(function: Callable[[], Any], stage_number: int) -> StageDescription:
+    """Calls the function, which returns either the model, or the model and its optimizer."""
+    returned = function()
+    model = returned
+    optimizer = None
+    if isinstance(returned, tuple | list) and len(returned) == 2:
+        model, optimizer = returned
+    try:
+        slot_roles = None
+        if optimizer is not None:
+            slot_roles = probe_slot_roles(optimizer)
+        return describe_stage(model, optimizer, stage_number, slot_roles)
     except InputError as error:
         raise InputError(
             f"{error.problems[0]}\nReturn the model, or the model and its optimizer."
         ) from None
 
 
-def _stages(question: Question) -> list[Stage]:
-    stand_in.become(0, question.degrees)
-    if not question.is_lazy:
-        stand_in.leave_weights_unset()
-    with paddle.LazyGuard() if question.is_lazy else nullcontext():
-        function, stages = _function(question.function), []
-        # Every rank imports the module, so the layers that it builds count on each stage.
-        counters, _ = paddle.utils.unique_name.switch()
-        for number in range(question.degrees.pp):
-            paddle.utils.unique_name.switch(copy.deepcopy(counters))
-            stand_in.become(number, question.degrees)
-            stages.append(_stage(function, number))
-    return stages
+def _import_function(reference: str) -> Callable[[], Any]:
+    """Returns the function that FILE.py:FUNCTION or module:function names."""
+    file_or_module, _, function_name = reference.rpartition(":")
+    sys.argv = [file_or_module]  # The user's code may parse the command line as it is imported.
+    if file_or_module.lower().endswith(".py"):
+        module = _import_file(file_or_module)
+    else:
+        module = importlib.import_module(file_or_module)
+    function: Callable[[], Any] | None = getattr(module, function_name, None)
+    if callable(function):
+        return function
 
-
-def _failure(error: BaseException) -> str:
-    """The error, and the last line of the user's own code that led to it."""
-    libraries = tuple(str(Path(file).parent) for file in (paddle.__file__, __file__))
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        f for f in frames if not f.filename.startswith((*libraries, "<", sys.base_prefix + "/lib"))
+    problem = f"{file_or_module} has no function {function_name}"
+    defined_names = [
+        name
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", "") == module.__name__
     ]
-    place = "".join(f"\nAt {f.filename}, line {f.lineno}: {f.line}" for f in own[-1:])
+    if defined_names:
+        problem += f"\nIt has {list_some(defined_names, most=8)}."
+    raise InputError(problem)
+
+
+def _import_file(file: str) -> ModuleType:
+    """Imports a Python file, which can in turn import the files beside it."""
+    path = Path(file)
+    sys.path.insert(0, str(path.parent))
+    module_name = path.stem
+    if module_name in sys.modules:  # A file such as random.py must not replace that module.
+        module_name = "_the_job"
+    loader = importlib.machinery.SourceFileLoader(module_name, file)
+    spec = importlib.machinery.ModuleSpec(module_name, loader, origin=file)
+    spec.has_location = True  # This gives the module its __file__.
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[module_name] = module
+    loader.exec_module(module)
+    return module
+
+
+def _explain_exception(error: BaseException) -> str:
+    """Returns the error, with the last line of the user's own code that led to it."""
+    one_line_text = " ".join(str(error).split())
+    lines = [f"it raised {type(error).__name__}: {one_line_text[:_MOST_ERROR_CHARACTERS]}"]
+    frames = traceback.extract_tb(error.__traceback__)
+    user_frames = [frame for frame in frames if _is_users_file(frame.filename)]
+    if user_frames:
+        frame = user_frames[-1]
+        lines.append(f"At {frame.filename}, line {frame.lineno}: {frame.line}")
     if isinstance(error, SystemExit):
-        place += '\nThe file is imported, so put its own work under if __name__ == "__main__".'
-    return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:500]}{place}"
+        lines.append('The file is imported, so put its own work under if __name__ == "__main__".')
+    return "\n".join(lines)
 
 
-def main() -> None:
-    question = msgspec.json.decode(sys.argv[1], type=Question)
-    try:
-        answer = Answer(_stages(question))
-    except InputError as error:
-        answer = Answer(problem=error.problems[0], is_final=True)
-    except (Exception, SystemExit) as error:
-        is_final = isinstance(error, ImportError | SyntaxError | NameError | SystemExit)
-        answer = Answer(problem=_failure(error), is_final=is_final)
-    Path(question.answer_path).write_bytes(msgspec.json.encode(answer))
-    # An ordinary exit would wait for the threads and processes that the user's code has started.
-    os._exit(0)
+def _is_users_file(filename: str) -> bool:
+    """Tells whether a traceback's file belongs neither to Paddle, nor to Python, nor to us."""
+    other_prefixes = (
+        str(Path(paddle.__file__).parent),
+        str(Path(__file__).parent),
+        sys.base_prefix + "/lib",
+        "<",  # Python's frozen modules have names such as "<frozen importlib._bootstrap>".
+    )
+    return not filename.startswith(other_prefixes)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Reads a description off Paddle's objects, wrapped by fleet or bare."""
+"""Describes a Paddle model as one rank has built it: its tensors, and its pipeline's entries."""
 
 from __future__ import annotations
 
@@ -7,117 +7,93 @@ from typing import Any
 import paddle
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 
-from ..errors import InputError
-from ..model.model import MASTER, OptimizerEntry
-from .description import Held, PipelineEntry, Stage
+from ..model.model import OptimizerEntry
+from .description import EntryDescription, StageDescription, TensorDescription
+from .optimizers import list_nested_optimizers, list_optimized_parameters
+from .paddle_objects import get_dtype_name, is_instance_by_name, unwrap_model
 
-_WRAPPERS = ("MetaParallelBase", "DataParallel", "MixPrecisionLayer")
-
-
-def is_a(thing: object, *class_names: str) -> bool:
-    """By name, since Paddle moves these classes from one version to the next."""
-    return any(kind.__name__ in class_names for kind in type(thing).__mro__)
+_DUALPIPE_VP = 2
+"""Under DualPipeV every stage has two chunks: one on the way forwards, and one on the way back."""
 
 
-def bare_model(model: Any) -> Any:
-    if not isinstance(model, paddle.nn.Layer):
-        raise InputError(f"expected a Paddle model, found {type(model).__name__}")
-    while is_a(model, *_WRAPPERS):
-        model = model._layers
-    return model
+def describe_stage(
+    model: Any, optimizer: Any, stage_number: int, slot_roles: tuple[str, ...] | None = None
+) -> StageDescription:
+    """Describes the model, and how the optimizer treats each tensor. `optimizer` may be None.
 
-
-def wrappings(optimizer: Any) -> list[Any]:
-    """The optimizer and each one inside it. The last does the arithmetic."""
-    chain = [optimizer]
-    while inner := getattr(chain[-1], "__dict__", {}).get("_inner_opt"):
-        chain.append(inner)
-    if is_a(chain[-1], "GroupShardedOptimizerStage2", "GroupShardedOptimizerStage3"):
-        raise InputError("a stage 2 or 3 optimizer is not supported\nConvert with adapt instead.")
-    if not isinstance(chain[-1], paddle.optimizer.Optimizer):
-        raise InputError(f"expected a Paddle optimizer, found {type(chain[-1]).__name__}")
-    return chain
-
-
-def listed_parameters(optimizer: Any) -> list[Any]:
-    listed = optimizer._parameter_list or []
-    groups = (item["params"] if isinstance(item, dict) else [item] for item in listed)
-    return [parameter for group in groups for parameter in group]
-
-
-def dtype_of(tensor: Any) -> str:
-    return str(tensor.dtype).rpartition(".")[2].lower()
-
-
-def create_slots(
-    optimizer: Any, tensor: Any, part: tuple[int, int] | None = None
-) -> dict[str, Any]:
-    """Has the optimizer make a parameter's slots, as its first step would. Returns them by role."""
-    if part:  # The job makes its own slice only in that step.
-        name, tensor = tensor.name, paddle.zeros([part[1] - part[0]], tensor.dtype)
-        tensor.name = name
-    with paddle.utils.unique_name.guard(), paddle.no_grad():
-        optimizer._create_accumulators(paddle.base.default_main_program().global_block(), [tensor])
-    master = getattr(optimizer, "_master_weights", {}).get(tensor.name)
-    owner = tensor.name if master is None else master.name
-    slots = {f"{k}_0": held[owner] for k, held in optimizer._accumulators.items() if owner in held}
-    return slots if master is None else slots | {MASTER: master}
-
-
-def slots_of(optimizer: Any) -> tuple[str, ...]:
-    """Leaves state in the optimizer, so it is only for one that will never take a step."""
-    return tuple(create_slots(wrappings(optimizer)[-1], paddle.zeros([1])))
-
-
-def describe(model: Any, optimizer: Any, stage: int, slots: tuple[str, ...] | None = None) -> Stage:
-    """`optimizer` may be None."""
-    model, places = bare_model(model), {}
-    if optimizer is not None:
-        listed = listed_parameters(wrappings(optimizer)[0])
-        places = {parameter.name: place for place, parameter in enumerate(listed)}
-
-    def held(key: str, tensor: Any) -> Held:
-        is_updated = (
-            tensor.name in places if optimizer is not None else is_a(tensor, "EagerParamBase")
-        )
-        optimizer_entry = OptimizerEntry(
-            is_updated and not tensor.stop_gradient, places.get(tensor.name), slots
-        )
-        is_split = bool(getattr(tensor, "is_distributed", False))
-        shape = tuple(tensor.shape)
-        read_by = calling_packages.get(tensor.name, "")
-        return Held(key, tensor.name, dtype_of(tensor), shape, is_split, optimizer_entry, read_by)
-
-    calling_packages = _find_calling_packages(model)
-    tensors = [held(key, tensor) for key, tensor in model.state_dict().items()]
+    `stage_number` is only for a model that is no PipelineLayer, and so does not know its own.
+    `slot_roles` name the tensors that the optimizer keeps for a parameter, if those are known.
+    """
+    model = unwrap_model(model)
+    tensors = _describe_tensors(model, optimizer, slot_roles)
     if not isinstance(model, PipelineLayer):
-        return Stage(stage, tensors)
-    dualpipe = getattr(model, "_use_dualpipev", False)
-    return Stage(
-        model._stage_id,
-        tensors,
-        [_entry(entry) for entry in model._layers_desc],
-        tuple(model.segment_parts),
-        2 if dualpipe else model.get_num_virtual_stages(),
-        dualpipe,
+        return StageDescription(stage_number, tensors)
+    is_dualpipe = getattr(model, "_use_dualpipev", False)
+    vp = _DUALPIPE_VP if is_dualpipe else model.get_num_virtual_stages()
+    return StageDescription(
+        number=model._stage_id,
+        tensors=tensors,
+        entries=[_describe_entry(entry) for entry in model._layers_desc],
+        cuts=tuple(model.segment_parts),
+        vp=vp,
+        is_dualpipe=is_dualpipe,
     )
 
 
+def _describe_tensors(
+    model: Any, optimizer: Any, slot_roles: tuple[str, ...] | None
+) -> list[TensorDescription]:
+    place_by_name = {}
+    if optimizer is not None:
+        # The outermost optimizer lists them all. Under sharding, the inner has only its rank's.
+        outermost = list_nested_optimizers(optimizer)[0]
+        for place, parameter in enumerate(list_optimized_parameters(outermost)):
+            place_by_name[parameter.name] = place
+
+    calling_package_by_name = _find_calling_packages(model)
+    descriptions = []
+    for key, tensor in model.state_dict().items():
+        if optimizer is None:  # Any parameter is then taken to be updated, but no buffer.
+            is_updated = is_instance_by_name(tensor, "EagerParamBase")
+        else:
+            is_updated = tensor.name in place_by_name
+        is_trainable = is_updated and not tensor.stop_gradient
+        description = TensorDescription(
+            key=key,
+            name=tensor.name,
+            dtype=get_dtype_name(tensor),
+            shape=tuple(tensor.shape),
+            is_split=bool(getattr(tensor, "is_distributed", False)),
+            optimizer_entry=OptimizerEntry(
+                is_trainable, place_by_name.get(tensor.name), slot_roles
+            ),
+            calling_package=calling_package_by_name.get(tensor.name, ""),
+        )
+        descriptions.append(description)
+    return descriptions
+
+
 def _find_calling_packages(model: Any) -> dict[str, str]:
-    """For each tensor name, the package that defines `forward` of the layer around its sublayer."""
-    packages = {}
+    """Returns, by tensor name, the package whose `forward` calls the sublayer with that tensor."""
+    package_by_name = {}
     for layer in model.sublayers(include_self=True):
-        module = getattr(type(layer).forward, "__module__", None) or ""
+        module_name = getattr(type(layer).forward, "__module__", None) or ""
+        package = module_name.partition(".")[0]
         for sublayer in layer.children():
             for parameter in sublayer.parameters(include_sublayers=False):
-                packages[parameter.name] = module.partition(".")[0]
-    return packages
+                package_by_name[parameter.name] = package
+    return package_by_name
 
 
-def _entry(entry: Any) -> PipelineEntry:
+def _describe_entry(entry: Any) -> EntryDescription:
+    """Describes an item of a PipelineLayer's list: a layer, a recipe for one, or a function."""
     if isinstance(entry, SharedLayerDesc):
-        return PipelineEntry("", entry.layer_name, entry.forward_func is not None)
+        has_forward_func = entry.forward_func is not None
+        return EntryDescription("", entry.layer_name, has_forward_func)
     if isinstance(entry, LayerDesc):
-        built = getattr(entry, "layer_func", None) or entry.layer_spec.layer
-        return PipelineEntry(getattr(built, "__name__", str(built)))
-    return PipelineEntry(type(entry).__name__ if isinstance(entry, paddle.nn.Layer) else "")
+        # A recipe holds either the layer's class, or a specification that names the class.
+        layer_class = getattr(entry, "layer_func", None) or entry.layer_spec.layer
+        return EntryDescription(getattr(layer_class, "__name__", str(layer_class)))
+    if isinstance(entry, paddle.nn.Layer):
+        return EntryDescription(type(entry).__name__)
+    return EntryDescription("")

@@ -1,4 +1,7 @@
-"""What one rank's model shows of its job. It holds no values, and needs no Paddle to be read."""
+"""Defines the description of one rank's model, which holds no values and needs no Paddle to read.
+
+For --model, the model is built in another process. These records travel to and from it as JSON.
+"""
 
 from msgspec import Struct
 
@@ -6,45 +9,69 @@ from ..model.job import Cuts, Degrees
 from ..model.model import OptimizerEntry
 
 
-class Held(Struct, frozen=True):
+class TensorDescription(Struct, frozen=True):
+    """This describes one item of the model's state dict."""
+
     key: str
     name: str
+    """`name` is Paddle's tensor name, such as `linear_6.w_0`, which the optimizer goes by."""
     dtype: str
     shape: tuple[int, ...]
     is_split: bool
+    """This is set when tensor parallelism splits the tensor. `shape` is then that of one part."""
     optimizer_entry: OptimizerEntry
-    read_by: str = ""
-    """The package whose code calls this tensor's sublayer, and so reads a fused output."""
+    calling_package: str = ""
+    """This package's code calls the tensor's sublayer, and so takes apart any fused output."""
 
 
-class PipelineEntry(Struct, frozen=True):
-    kind: str
-    """The name of its class, or nothing for a function."""
-    shared: str = ""
-    by_function: bool = False
+class EntryDescription(Struct, frozen=True):
+    """This describes one entry of a PipelineLayer's list: a layer, or a plain function."""
+
+    class_name: str
+    """The class name is empty for a function and for a shared layer."""
+    shared_name: str = ""
+    """This is the name of a shared layer, which several entries use. It is empty for any other."""
+    has_forward_func: bool = False
+    """This is set where the entry uses a shared layer through a `forward_func`."""
 
 
-class Stage(Struct, frozen=True):
+class StageDescription(Struct, frozen=True):
+    """This describes the model as one pipeline stage has built it."""
+
     number: int
-    tensors: list[Held]
-    entries: list[PipelineEntry] = []
-    """Those of the whole pipeline. A model that is no PipelineLayer has none."""
+    tensors: list[TensorDescription]
+    entries: list[EntryDescription] = []
+    """These are the entries of all stages. A model that is no PipelineLayer has none."""
     cuts: Cuts = ()
+    """The cuts are the first entry of each of the pp × vp chunks, then the number of entries."""
     vp: int = 1
-    dualpipe: bool = False
+    is_dualpipe: bool = False
+
+    @property
+    def pp(self) -> int:
+        """This is the number of stages that the model was built for."""
+        if not self.entries:
+            return 1
+        chunk_count = len(self.cuts) - 1
+        return chunk_count // self.vp
 
 
-class Question(Struct, frozen=True):
-    """What the process that builds the model is asked."""
+class BuildRequest(Struct, frozen=True):
+    """A build request tells the other process what to build."""
 
     function: str
+    """`function` is FILE.py:FUNCTION or module:function."""
     degrees: Degrees
-    answer_path: str
+    result_path: str
+    """The process writes its BuildResult to this file."""
     is_lazy: bool
+    """This is set to build under Paddle's LazyGuard, which gives the weights no memory."""
 
 
-class Answer(Struct, frozen=True):
-    stages: list[Stage] = []
+class BuildResult(Struct, frozen=True):
+    """A build result has either a description of each stage, or a problem."""
+
+    stages: list[StageDescription] = []
     problem: str = ""
     is_final: bool = False
-    """The problem has nothing to do with the lack of memory for weights."""
+    """This is set when the problem would also arise in a build that is not lazy."""

@@ -1,4 +1,13 @@
-"""Makes of a model's description the example that the segmenter fills with the source's values."""
+"""Turns the description of a job's own model into an example, which the segmenter can fill.
+
+An *example* is the model as the target job holds it, without values. A PipelineLayer is a list of
+*entries*, cut into pp × vp *chunks*, and its keys have these forms:
+
+    3.linear1.weight             entry 3, where vp is 1
+    2.1.linear1.weight           entry 3, in the chunk that starts at entry 2, where vp is more
+    shared_layers.embed.weight   a *shared layer*, which several entries use
+    _loss_fn.scale               the loss, which is no entry
+"""
 
 from __future__ import annotations
 
@@ -9,132 +18,215 @@ from msgspec.structs import replace
 
 from ..conventions import cuts
 from ..conventions.keys import LOSS, SHARED, entry, is_pipeline_key, stage_keys
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..evidence import settle
 from ..evidence.family import build_of
 from ..evidence.pipeline_keys import uses_of_shared_layers
 from ..evidence.ties import with_ties
 from ..families.catalog import libraries
 from ..hints import Hints
-from ..model.facts import Fact, assumed, given
+from ..model.facts import assumed, given
 from ..model.files import NoFiles
 from ..model.job import Blocks, Degrees, Job
 from ..model.model import LOSS_INDEX, WEIGHT, FullModel, Layer, Model, Parameter
 from ..model.tensor import Tensor
-from ..segment.like import Example
-from .description import Held, Stage
+from ..segment.example import Example
+from .description import EntryDescription, StageDescription, TensorDescription
 
 
-def example_of(stages: Sequence[Stage], degrees: Degrees, source: Model, old: Job) -> Example:
-    """`stages` are all of the job's, or the one that a running rank has."""
-    first = stages[0]
-    found = (len(first.cuts) - 1) // first.vp if first.entries else 1
-    if found != degrees.pp:
-        built = f"a pipeline of {found} stages" if first.entries else "no PipelineLayer"
-        raise InputError(
-            f"the model is {built}, but the target has pp={degrees.pp}\n"
-            "Build it with the topology of fleet.get_hybrid_communicate_group()."
-        )
-    facts = {name: given(n) for name, n in replace(degrees, vp=first.vp).as_dict().items()}
+def make_live_example(
+    stages: Sequence[StageDescription], degrees: Degrees, source_model: Model, source_job: Job
+) -> Example:
+    """Makes the example from all of the job's stages, or from the one that a running rank has."""
+    first_stage = stages[0]
+    _check_stage_count(first_stage, degrees.pp)
+    degree_by_name = replace(degrees, vp=first_stage.vp).as_dict()
+    facts = {name: given(degree) for name, degree in degree_by_name.items()}
     job = Job(files=NoFiles()).replace_parallelism(**facts)
-    model: Model = FullModel(family=source.family, heads=source.heads, config=source.config)
-    if first.entries and all(is_pipeline_key(t.key) for s in stages for t in s.tensors):
-        model, job = _of_a_pipeline(model, job, stages, len(old.pipeline.blocks.value))
+    model: Model = FullModel(
+        family=source_model.family, heads=source_model.heads, config=source_model.config
+    )
+    if _has_pipeline_keys(stages):
+        source_block_count = len(source_job.pipeline.blocks.value)
+        model, job = _add_pipeline_layers(model, job, stages, source_block_count)
     else:
-        held: list[list[Parameter]] = [[] for _ in range(degrees.pp)]
-        for stage in stages:
-            held[stage.number] = [_parameter(t, t.key, degrees.mp) for t in stage.tensors]
-        model, job = settle(model, job, held, Hints(), [])
+        model, job = _add_unpipelined_layers(model, job, stages)
     model = replace(model, follows_family=_are_fusions_read_by_a_library(stages, model, job))
-    own_stage = first.number if len(stages) < degrees.pp else None
-    return Example(
-        model, job.replace_parallelism(vp=given(first.vp)), is_live=True, only_stage=own_stage
+    # Unpipelined keys may suggest another vp, but the model itself knows better.
+    job = job.replace_parallelism(vp=given(first_stage.vp))
+    only_stage = first_stage.number if len(stages) < degrees.pp else None
+    return Example(model, job, is_live=True, only_stage=only_stage)
+
+
+def _check_stage_count(stage: StageDescription, pp: int) -> None:
+    if stage.pp == pp:
+        return
+    kind = f"a pipeline of {stage.pp} stages" if stage.entries else "no PipelineLayer"
+    raise InputError(
+        f"the model is {kind}, but the target has pp={pp}\n"
+        "Build it with the topology of fleet.get_hybrid_communicate_group()."
     )
 
 
-def _are_fusions_read_by_a_library(stages: Sequence[Stage], model: Model, job: Job) -> bool:
-    """Whether a known library's code, and not the user's own, takes each fused output apart."""
+def _has_pipeline_keys(stages: Sequence[StageDescription]) -> bool:
+    """Tells whether the keys are a PipelineLayer's. A library's Pipe model renames them."""
+    if not stages[0].entries:
+        return False
+    for stage in stages:
+        if not all(is_pipeline_key(tensor.key) for tensor in stage.tensors):
+            return False
+    return True
+
+
+def _are_fusions_read_by_a_library(
+    stages: Sequence[StageDescription], model: Model, job: Job
+) -> bool:
+    """Tells whether a known library's code, and not the user's, takes each fused output apart.
+
+    Only then is the order within a fused weight, such as q, k and v, sure to be the family's.
+    """
     family = build_of(model, job)
     if family is None:
         return False
-    known_packages = {library.package for library in libraries().values() if library.package}
+    library_packages = {library.package for library in libraries().values() if library.package}
     for stage in stages:
-        for held in stage.tensors:
-            match = family.match(held.key)
-            if match and match.rule.fused and held.read_by not in known_packages:
+        for tensor in stage.tensors:
+            match = family.match(tensor.key)
+            if match and match.rule.fused and tensor.calling_package not in library_packages:
                 return False
     return True
 
 
-def _parameter(held: Held, key: str, mp: int) -> Parameter:
-    weight = (Tensor(held.dtype, held.shape),) * (mp if held.is_split else 1)
-    return Parameter(key, held.name, {WEIGHT: weight}, optimizer_entry=held.optimizer_entry)
+def _make_parameter(tensor: TensorDescription, key: str, mp: int) -> Parameter:
+    """Returns a parameter whose weight has the described dtype and shape, and no values."""
+    part_count = mp if tensor.is_split else 1
+    weight = (Tensor(tensor.dtype, tensor.shape),) * part_count
+    return Parameter(key, tensor.name, {WEIGHT: weight}, optimizer_entry=tensor.optimizer_entry)
 
 
-def _of_a_pipeline(
-    model: Model, job: Job, stages: Sequence[Stage], block_count: int
+def _add_unpipelined_layers(
+    model: Model, job: Job, stages: Sequence[StageDescription]
 ) -> tuple[Model, Job]:
-    first = stages[0]
-    layers = {layer.index: layer for stage in stages for layer in _layers(stage, job)}
-    # A running rank sees only its own copy of a shared layer, which stands in for the others.
-    copies = {layer.shared_name: layer for layer in layers.values() if layer.shared_name}
-    for index, use in enumerate(first.entries):
-        if use.shared in copies and index not in layers:
-            stage_number = cuts.stage_of(first.cuts, index, job.pp.value)
-            layers[index] = replace(copies[use.shared], index=index, stage=stage_number)
-    model = replace(model, has_pipeline_keys=True).replace_layers(layers[n] for n in sorted(layers))
+    """Finds the layers from the keys, just as for a checkpoint with these keys."""
+    parameters_by_stage: list[list[Parameter]] = [[] for _ in range(job.pp.value)]
+    for stage in stages:
+        parameters_by_stage[stage.number] = [
+            _make_parameter(tensor, tensor.key, job.mp.value) for tensor in stage.tensors
+        ]
+    return settle(model, job, parameters_by_stage, Hints(), [])
+
+
+def _add_pipeline_layers(
+    model: Model, job: Job, stages: Sequence[StageDescription], source_block_count: int
+) -> tuple[Model, Job]:
+    """Gives the model a layer for each entry with parameters, and the job its entries and cuts."""
+    first_stage = stages[0]
+    layers = _list_pipeline_layers(stages, job)
+    model = replace(model, layers=tuple(layers), has_pipeline_keys=True)
     job = replace(job, key_style=given("pipeline"))
     job = job.replace_pipeline(
-        entry_count=given(len(first.entries)),
-        blocks=_blocks(first, block_count),
+        entry_count=given(len(first_stage.entries)),
+        blocks=assumed(_guess_blocks(first_stage.entries, source_block_count)),
         shared_uses=given(uses_of_shared_layers(model.layers)),
-        cuts=given(first.cuts),
-        is_dualpipe=given(first.dualpipe),
+        cuts=given(first_stage.cuts),
+        is_dualpipe=given(first_stage.is_dualpipe),
     )
     for stage in stages:
-        keys = {key for key, _ in stage_keys(model, job, stage.number)}
-        if odd := keys ^ {held.key for held in stage.tensors}:
-            raise InputError(
-                f"the model's keys do not follow from its entries: {some(sorted(odd))}"
-            )
+        _check_keys_follow_from_entries(stage, model, job)
     return with_ties(model, []), job
 
 
-def _layers(stage: Stage, job: Job) -> list[Layer]:
-    held: dict[int | str, list[Parameter]] = defaultdict(list)
+def _check_keys_follow_from_entries(stage: StageDescription, model: Model, job: Job) -> None:
+    """Refuses a model whose keys are not those that a target would be written with."""
+    derived_keys = {key for key, _ in stage_keys(model, job, stage.number)}
+    actual_keys = {tensor.key for tensor in stage.tensors}
+    differing_keys = sorted(derived_keys ^ actual_keys)
+    if differing_keys:
+        raise InputError(
+            f"the model's keys do not follow from its entries: {list_some(differing_keys)}"
+        )
+
+
+def _list_pipeline_layers(stages: Sequence[StageDescription], job: Job) -> list[Layer]:
+    """Returns the layers of these stages, and every use of their shared layers, in order."""
+    layer_by_index = {}
+    for stage in stages:
+        for layer in _list_layers_of_stage(stage, job):
+            layer_by_index[layer.index] = layer
+
+    # A running rank sees only its own copy of a shared layer, which stands in for the others.
+    shared_layer_by_name = {
+        layer.shared_name: layer for layer in layer_by_index.values() if layer.shared_name
+    }
+    first_stage = stages[0]
+    for index, description in enumerate(first_stage.entries):
+        if description.shared_name in shared_layer_by_name and index not in layer_by_index:
+            shared_layer = shared_layer_by_name[description.shared_name]
+            stage_number = cuts.stage_of(first_stage.cuts, index, job.pp.value)
+            layer_by_index[index] = replace(shared_layer, index=index, stage=stage_number)
+    return [layer_by_index[index] for index in sorted(layer_by_index)]
+
+
+def _list_layers_of_stage(stage: StageDescription, job: Job) -> list[Layer]:
+    """Groups a stage's tensors into layers. A shared layer comes once for each use on the stage."""
+    parameters_by_index: dict[int, list[Parameter]] = defaultdict(list)
+    parameters_by_shared_name: dict[str, list[Parameter]] = defaultdict(list)
+    mp = job.mp.value
     for tensor in stage.tensors:
-        place, key = _place(tensor.key, stage)
-        if place is not None:
-            held[place].append(_parameter(tensor, key, job.mp.value))
-    layers = [entry(n, stage.number, own) for n, own in held.items() if isinstance(n, int)]
-    for index, use in enumerate(stage.entries):
-        if use.shared in held and cuts.stage_of(stage.cuts, index, job.pp.value) == stage.number:
-            layer = entry(index, stage.number, held[use.shared], use.shared)
-            layers.append(replace(layer, has_forward_func=use.by_function))
+        if tensor.key.startswith(f"{SHARED}."):
+            _, shared_name, inner_key = tensor.key.split(".", 2)
+            parameters_by_shared_name[shared_name].append(_make_parameter(tensor, inner_key, mp))
+            continue
+        index, inner_key = _split_entry_key(tensor.key, stage)
+        if index is not None:
+            parameters_by_index[index].append(_make_parameter(tensor, inner_key, mp))
+
+    layers = [
+        entry(index, stage.number, parameters) for index, parameters in parameters_by_index.items()
+    ]
+    for index, description in enumerate(stage.entries):
+        parameters = parameters_by_shared_name.get(description.shared_name)
+        if parameters and cuts.stage_of(stage.cuts, index, job.pp.value) == stage.number:
+            layer = entry(index, stage.number, parameters, description.shared_name)
+            layers.append(replace(layer, has_forward_func=description.has_forward_func))
     return layers
 
 
-def _place(key: str, stage: Stage) -> tuple[int | str | None, str]:
-    """An entry's index or a shared layer's name, and the rest. None for a shared layer's alias."""
-    first, _, rest = key.partition(".")
-    second, _, inner = rest.partition(".")
-    if first == SHARED:
-        return second, inner
-    if first == LOSS or stage.vp == 1:
-        return LOSS_INDEX if first == LOSS else int(first), rest
-    is_own = second.isdecimal() and not stage.entries[int(first) + int(second)].shared
-    return int(first) + int(second) if is_own else None, inner
+def _split_entry_key(key: str, stage: StageDescription) -> tuple[int | None, str]:
+    """Returns the index of the key's entry, and the rest of the key.
 
-
-def _blocks(stage: Stage, count: int) -> Fact[Blocks]:
-    """The entries of the commonest classes, as many as the source has blocks if that can be.
-
-    They serve to pair layers whose keys differ. The cuts do not depend on them.
+    The index is None where a chunk lists a shared layer again, under a second key.
     """
-    kinds = [kind for kind, _ in Counter(e.kind for e in stage.entries if e.kind).most_common()]
-    choices = [
-        tuple(index for index, e in enumerate(stage.entries) if e.kind in chosen)
-        for chosen in [*([kind] for kind in kinds), *(kinds[:n] for n in range(2, len(kinds)))]
-    ]
-    fitting = (blocks for blocks in choices if len(blocks) == count)
-    return assumed(next(fitting, choices[0] if choices else ()))
+    first_component, _, rest = key.partition(".")
+    if first_component == LOSS:
+        return LOSS_INDEX, rest
+    if stage.vp == 1:
+        return int(first_component), rest
+    place_in_chunk, _, inner_key = rest.partition(".")
+    if not place_in_chunk.isdecimal():  # It is the name of a shared layer.
+        return None, inner_key
+    index = int(first_component) + int(place_in_chunk)
+    if stage.entries[index].shared_name:
+        return None, inner_key
+    return index, inner_key
+
+
+def _guess_blocks(entries: Sequence[EntryDescription], source_block_count: int) -> Blocks:
+    """Guesses which entries are the transformer layers, so that there are as many as in the source.
+
+    They are all those of one class, or else of the few commonest classes. Failing that, the
+    commonest class is taken. The guess only helps to pair layers whose keys differ.
+    """
+    class_counts = Counter(entry.class_name for entry in entries if entry.class_name)
+    class_names = [name for name, _ in class_counts.most_common()]
+
+    def find_entries(names: list[str]) -> Blocks:
+        return tuple(index for index, entry in enumerate(entries) if entry.class_name in names)
+
+    single_classes = [[name] for name in class_names]
+    commonest_classes = [class_names[:count] for count in range(2, len(class_names))]
+    for names in single_classes + commonest_classes:
+        blocks = find_entries(names)
+        if len(blocks) == source_block_count:
+            return blocks
+    return find_entries(class_names[:1])

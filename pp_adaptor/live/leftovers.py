@@ -1,4 +1,4 @@
-"""Runs a user's script so that no process of it outlives it."""
+"""Runs a user's script, and then ends every process that the script has left running."""
 
 from __future__ import annotations
 
@@ -12,10 +12,14 @@ from pathlib import Path
 from typing import IO
 
 _MARK_VARIABLE = "PP_ADAPT_MODEL_RUN"
+"""Each run has a value of its own in this variable, which all of its processes inherit."""
 
 
 def run_and_clean_up(command: Sequence[str], environment: Mapping[str, str], log: IO[bytes]) -> int:
-    """The result is the exit status. `log` is a file, since a child could hold a pipe open."""
+    """Runs the command to its end, kills its descendants, and returns its exit status.
+
+    Its stderr goes to the file `log`. A pipe would not do, since a descendant could hold it open.
+    """
     mark = uuid.uuid4().hex
     process = subprocess.Popen(
         command,
@@ -35,9 +39,10 @@ def run_and_clean_up(command: Sequence[str], environment: Mapping[str, str], log
 
 
 def _kill_marked_processes(mark: str) -> None:
-    """A child that has started a session of its own is known by the environment it inherited."""
-    entry = f"{_MARK_VARIABLE}={mark}".encode()
-    for path in Path("/proc").glob("[0-9]*"):
+    """Kills the descendants that have left the process group, which their environment shows."""
+    marked_variable = f"{_MARK_VARIABLE}={mark}".encode()
+    for process_folder in Path("/proc").glob("[0-9]*"):  # Each is named for a process id.
         with suppress(OSError):  # The process has ended, or is another user's.
-            if entry in (path / "environ").read_bytes().split(b"\0"):
-                os.kill(int(path.name), signal.SIGKILL)
+            variables = (process_folder / "environ").read_bytes().split(b"\0")
+            if marked_variable in variables:
+                os.kill(int(process_folder.name), signal.SIGKILL)

@@ -1,17 +1,22 @@
-"""Puts a stage's weights and optimizer state into Paddle's objects, one tensor at a time."""
+"""Puts a stage's weights and optimizer state into Paddle's running objects, one tensor at a time.
+
+A *slot* is a tensor that the optimizer keeps for a parameter, and its *role* is a name such as
+`moment1_0`. A *master weight* is the optimizer's float32 copy of a half-precision weight. Under
+sharding, a rank keeps only its *share* of that state.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
 from ..conventions.keys import Keys, each_tensor_once
 from ..conventions.patterns import expert_of
-from ..errors import InputError, Problems, some
+from ..errors import InputError, Problems, list_some
 from ..formats.pickle_objects import Scalar
 from ..formats.pickle_reader import parse_pickle
 from ..layouts.common.side_files import SCHEDULER
@@ -19,143 +24,209 @@ from ..model.model import MASTER, WEIGHT, Model, Parameter, get_rank_part
 from ..model.notes import Notes
 from ..model.tensor import Array, FlatRange, Tensor
 from ..model.values import Reader, Values
-from .describing import bare_model, create_slots, dtype_of, wrappings
-from .rank import Range, RunningRank, own_shares
+from .optimizers import create_slots, unwrap_optimizer
+from .paddle_objects import get_dtype_name, unwrap_model
+from .rank import RunningRank, StateShare, find_own_shares
 
-Filling = list[tuple[Any, Array]]
-"""Paddle's tensors, each with what it is to hold."""
+_LOAD_WEIGHTS_ALONE = "To load the weights alone, pass None for the optimizer."
+
+
+class TensorLoad(NamedTuple):
+    """A load pairs one of Paddle's tensors with the saved values, still unread, that it gets."""
+
+    live_tensor: Any
+    saved: Array
 
 
 class Loader:
+    """A loader fills one running rank's model and optimizer from a converted checkpoint."""
+
     def __init__(
         self, model: Model, keys: Keys, rank: RunningRank, reader: Reader, notes: Notes
     ) -> None:
-        self.model, self.rank, self.reader, self.notes = model, rank, reader, notes
-        self.parameters = {own[0]: parameter for own, parameter in each_tensor_once(keys)}
+        """`model` already has the job's form, and `keys` lists the parameters of this stage."""
+        self.model = model
+        self.rank = rank
+        self.reader = reader
+        self.notes = notes
+        # A tensor with several keys is loaded once, under the first.
+        self.parameter_by_key = {
+            tensor_keys[0]: parameter for tensor_keys, parameter in each_tensor_once(keys)
+        }
 
     def load(self, live_model: Any, optimizer: Any) -> None:
-        """Nothing is changed until everything is known to have a source."""
-        tensors = bare_model(live_model).state_dict()
-        filling: Filling = [(tensors[key], self._weight(p)) for key, p in self.parameters.items()]
+        """Loads the model, and the optimizer unless it is None. A refusal changes neither."""
+        live_tensors = unwrap_model(live_model).state_dict()
+        loads = [
+            TensorLoad(live_tensors[key], self._get_saved_weight(parameter))
+            for key, parameter in self.parameter_by_key.items()
+        ]
         if optimizer is not None:
-            inner = wrappings(optimizer)[-1]
-            held = list(self.parameters.values())
-            own = own_shares(optimizer, self.rank, held, list(tensors.values()))
-            schedule = self._schedule(inner)
-            with _undone_on_error(inner):
-                filling += self._slots(inner, tensors, own)
-            if schedule:
-                inner._learning_rate.set_state_dict(schedule)
-        for tensor, array in filling:
-            tensor.set_value(self._values(array))
+            loads += self._prepare_optimizer(optimizer, live_tensors)
+        for load in loads:
+            load.live_tensor.set_value(self._read_array(load.saved))
 
-    def _weight(self, parameter: Parameter) -> Tensor:
-        has_own = len(parameter.copies) == self.rank.degrees.sharding
-        value = parameter.copies[self.rank.sharding] if has_own else parameter.state[WEIGHT]
-        return get_rank_part(value, self.rank.mp)
+    def _get_saved_weight(self, parameter: Parameter) -> Tensor:
+        """Returns this rank's part of the weight, from its sharding rank's own copy, if any."""
+        if len(parameter.copies) == self.rank.degrees.sharding:
+            parts = parameter.copies[self.rank.sharding_rank]
+        else:
+            parts = parameter.state[WEIGHT]
+        return get_rank_part(parts, self.rank.mp_rank)
 
-    def _values(self, array: Array) -> Values:
-        # Paddle takes bfloat16 as uint16.
-        read = self.reader.bits if array.dtype == "bfloat16" else self.reader.values
+    def _read_array(self, array: Array) -> Values:
+        read = self.reader.read_values
+        if array.dtype == "bfloat16":  # Paddle takes its bits, as uint16.
+            read = self.reader.read_bits
         if isinstance(array, FlatRange):
-            return np.concatenate([read(part).reshape(-1) for part in array.parts()])
+            pieces = [read(tensor).reshape(-1) for tensor in array.split_into_tensors()]
+            return np.concatenate(pieces)
         return np.require(read(array), requirements="C")
 
-    def _schedule(self, optimizer: Any) -> dict[str, Any] | None:
-        if not isinstance(optimizer._learning_rate, paddle.optimizer.lr.LRScheduler):
+    def _prepare_optimizer(
+        self, optimizer: Any, live_tensors: Mapping[str, Any]
+    ) -> list[TensorLoad]:
+        """Creates the optimizer's state and restores its scheduler. Returns the state's loads."""
+        innermost = unwrap_optimizer(optimizer)
+        parameters = list(self.parameter_by_key.values())
+        shares = find_own_shares(optimizer, self.rank, parameters, list(live_tensors.values()))
+        scheduler_state = self._read_scheduler_state(innermost)
+        with _restoring_state_on_refusal(innermost):
+            loads = self._create_state(innermost, live_tensors, shares)
+        if scheduler_state:
+            innermost._learning_rate.set_state_dict(scheduler_state)
+        return loads
+
+    def _read_scheduler_state(self, optimizer: Any) -> dict[str, Any] | None:
+        """Returns the saved state of the LR scheduler, or None if the job's rate is constant."""
+        scheduler = optimizer._learning_rate
+        if not isinstance(scheduler, paddle.optimizer.lr.LRScheduler):
             return None
         if self.model.lr_scheduler is None:
             raise InputError(
                 "the optimizer has an LR scheduler, but the checkpoint has no state for one\n"
-                f"Save that state as {SCHEDULER} in the checkpoint. "
-                "To load the weights alone, pass None for the optimizer."
+                f"Save that state as {SCHEDULER} in the checkpoint. {_LOAD_WEIGHTS_ALONE}"
             )
-        state: dict[str, Any] = self._plain(parse_pickle(self.model.lr_scheduler))
-        if lacking := optimizer._learning_rate.state_dict().keys() - state.keys():
-            raise InputError(f"the checkpoint's LR scheduler has no {some(sorted(lacking))}")
+        state: dict[str, Any] = self._read_nested_values(parse_pickle(self.model.lr_scheduler))
+        missing_keys = sorted(scheduler.state_dict().keys() - state.keys())
+        if missing_keys:
+            raise InputError(f"the checkpoint's LR scheduler has no {list_some(missing_keys)}")
         return state
 
-    def _plain(self, saved: Any) -> Any:
-        if isinstance(saved, dict):
-            return {key: self._plain(value) for key, value in saved.items()}
-        if isinstance(saved, list | tuple):
-            return type(saved)(map(self._plain, saved))
-        if isinstance(saved, Tensor):
-            return self.reader.values(saved)
-        return saved.value if isinstance(saved, Scalar) else saved
+    def _read_nested_values(self, parsed: Any) -> Any:
+        """Replaces the pickle reader's stand-ins for arrays and scalars with their values."""
+        if isinstance(parsed, dict):
+            return {key: self._read_nested_values(value) for key, value in parsed.items()}
+        if isinstance(parsed, list | tuple):
+            return type(parsed)(self._read_nested_values(item) for item in parsed)
+        if isinstance(parsed, Tensor):
+            return self.reader.read_values(parsed)
+        if isinstance(parsed, Scalar):
+            return parsed.value
+        return parsed
 
-    def _slots(self, optimizer: Any, tensors: Mapping[str, Any], own: dict[str, Range]) -> Filling:
-        problems, filling, stateless = Problems(), [], []
-        has_slots = any(_slot_roles(parameter) for _, parameter in self.model.parameters())
-        for key, parameter in self.parameters.items():
-            if parameter.name not in own or tensors[key].stop_gradient:
+    def _create_state(
+        self, optimizer: Any, live_tensors: Mapping[str, Any], share_by_name: dict[str, StateShare]
+    ) -> list[TensorLoad]:
+        """Has the optimizer create this rank's state, and pairs that with the saved state."""
+        has_any_slots = any(_get_slot_roles(parameter) for _, parameter in self.model.parameters())
+        problems = Problems()
+        loads = []
+        keys_without_slots = []
+        for key, parameter in self.parameter_by_key.items():
+            live_tensor = live_tensors[key]
+            if parameter.name not in share_by_name or live_tensor.stop_gradient:
                 continue
-            if has_slots and not _slot_roles(parameter):
-                stateless.append(key)
+            if has_any_slots and not _get_slot_roles(parameter):
+                keys_without_slots.append(key)
                 continue
-            slots = create_slots(optimizer, tensors[key], own[parameter.name])
+            share = share_by_name[parameter.name]
+            live_state = create_slots(optimizer, live_tensor, share)
             with problems.gathering():
-                filling += self._paired(key, parameter, slots, own[parameter.name])
+                self._check_roles(parameter, live_state)
+                for role, slot in live_state.items():
+                    loads.append(self._pair_slot(key, parameter, role, slot, share))
         problems.raise_any()
-        for key in stateless:
-            _expect_no_gradient(key, tensors[key])
-        return filling
+        for key in keys_without_slots:
+            _refuse_future_gradients(key, live_tensors[key])
+        return loads
 
-    def _paired(
-        self, key: str, parameter: Parameter, slots: dict[str, Any], part: Range
-    ) -> Filling:
-        wanted, found = slots.keys() - {MASTER}, _slot_roles(parameter)
-        if wanted != found:
+    def _check_roles(self, parameter: Parameter, live_state: dict[str, Any]) -> None:
+        """Refuses other slots than the optimizer's, and notes master weights that it will lose."""
+        needed_roles = live_state.keys() - {MASTER}
+        saved_roles = _get_slot_roles(parameter)
+        if needed_roles != saved_roles:
             raise InputError(
-                f"the optimizer needs {some(sorted(wanted), 8) or 'no slots'}, "
-                f"but the checkpoint has {some(sorted(found), 8) or 'no slots'}\n"
-                "To load the weights alone, pass None for the optimizer."
+                f"the optimizer needs {_list_slots(needed_roles)}, "
+                f"but the checkpoint has {_list_slots(saved_roles)}\n{_LOAD_WEIGHTS_ALONE}"
             )
-        if MASTER in parameter.state and MASTER not in slots:
+        if MASTER in parameter.state and MASTER not in live_state:
             self.notes.add_loss(
                 "the optimizer keeps no master weights, so the source's are left out"
             )
-        filling: Filling = []
-        for role, slot in slots.items():
-            saved = role if role in parameter.state else WEIGHT  # A new master weight.
-            tensor = get_rank_part(parameter.state[saved], self.rank.mp).cast(dtype_of(slot))
-            is_sliced = part and parameter.is_elementwise(saved)
-            array: Array = FlatRange(tensor, *part) if part and is_sliced else tensor
-            if array.shape != tuple(slot.shape):
-                if is_sliced or not tensor.size == np.prod(slot.shape) == 1:
-                    raise InputError(f"{role} of {key} is {tensor}, but the job's is {slot.shape}")
-                array = tensor.reshape(tuple(slot.shape))
-            filling.append((slot, array))
-        return filling
+
+    def _pair_slot(
+        self, key: str, parameter: Parameter, role: str, slot: Any, share: StateShare
+    ) -> TensorLoad:
+        """Pairs a live slot or master weight with this rank's share of the saved one."""
+        saved_role = role
+        if role not in parameter.state:  # A master weight that was not saved starts as the weight.
+            saved_role = WEIGHT
+        tensor = get_rank_part(parameter.state[saved_role], self.rank.mp_rank)
+        tensor = tensor.cast(get_dtype_name(slot))
+        slot_shape = tuple(slot.shape)
+
+        saved: Array = tensor
+        if share and parameter.is_elementwise(saved_role):
+            start, stop = share
+            saved = FlatRange(tensor, start, stop)
+        elif tensor.size == 1 and np.prod(slot_shape) == 1:
+            saved = tensor.reshape(slot_shape)  # A single number may have the shape [] or [1].
+        if saved.shape != slot_shape:
+            raise InputError(f"{role} of {key} is {tensor}, but the job's is {slot.shape}")
+        return TensorLoad(slot, saved)
 
 
-def _slot_roles(parameter: Parameter) -> set[str]:
+def _get_slot_roles(parameter: Parameter) -> set[str]:
     return parameter.state.keys() - {WEIGHT, MASTER}
 
 
+def _list_slots(roles: set[str]) -> str:
+    if not roles:
+        return "no slots"
+    return list_some(sorted(roles), most=8)
+
+
 @contextmanager
-def _undone_on_error(optimizer: Any) -> Iterator[None]:
-    """Also empties what set_state_dict may have left for the first step to find."""
-    names = ("_accumulators_holder", "_master_weights", "_already_create_accumulator")
-    before = {name: getattr(optimizer, name).copy() for name in names if hasattr(optimizer, name)}
-    slots = {role: dict(held) for role, held in optimizer._accumulators.items()}
+def _restoring_state_on_refusal(optimizer: Any) -> Iterator[None]:
+    """Lets the block create optimizer state, and takes all of it back if the block is refused."""
+    old_attributes = {}
+    for name in ("_accumulators_holder", "_master_weights", "_already_create_accumulator"):
+        if hasattr(optimizer, name):
+            old_attributes[name] = getattr(optimizer, name).copy()
+    old_slots = {name: dict(slots) for name, slots in optimizer._accumulators.items()}
+    # An earlier set_state_dict may have left state here, which Paddle would put into new slots.
     optimizer._accumulators_holder = {}
     try:
         yield
     except InputError:
-        vars(optimizer).update(before)
+        vars(optimizer).update(old_attributes)
         optimizer._accumulators.clear()
-        optimizer._accumulators.update(slots)
+        optimizer._accumulators.update(old_slots)
         raise
 
 
-def _expect_no_gradient(key: str, tensor: Any) -> None:
-    """A parameter without slots is taken to be unused. Only a step can show that it is not."""
+def _refuse_future_gradients(key: str, live_tensor: Any) -> None:
+    """Makes training fail if this parameter ever gets a gradient.
 
-    def refuse(_: Any) -> None:
+    A parameter that was saved without slots is taken to be unused. Only a step can show otherwise.
+    """
+    if expert_of(key):  # No token may have reached this expert yet, and then new slots are right.
+        return
+
+    def refuse_gradient(gradient: Any) -> None:
         raise InputError(
             f"{key} is being trained, but the checkpoint had no optimizer state for it"
         )
 
-    if not expert_of(key):  # No token may have reached it yet, and then new slots are right.
-        tensor.register_hook(refuse)
+    live_tensor.register_hook(refuse_gradient)

@@ -1,4 +1,8 @@
-"""Where a running rank stands in its job, and which share of the optimizer state is its own."""
+"""Finds where a running rank stands in its job, and which share of the optimizer state is its own.
+
+Sharding divides the optimizer state over its ranks. V1 gives each parameter's state whole to one
+rank. V2 lays the parameters end to end in buffers, and gives each rank a slice of every buffer.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +18,29 @@ from ..errors import InputError
 from ..model.job import Degrees
 from ..model.model import Parameter
 from ..model.sharding import ShardingPlan, ShardingV1, ShardingV2
-from .describing import is_a, listed_parameters, wrappings
+from .optimizers import list_nested_optimizers, list_optimized_parameters
+from .paddle_objects import is_instance_by_name
 
-Range = tuple[int, int] | None
-"""A flat range of a parameter's state, or None for all of it."""
+StateShare = tuple[int, int] | None
+"""A share is the start and the stop of a range of a flattened parameter, or None for all of it."""
+
+_NO_COLOR = -1
+"""Sharding V2 puts parameters with a `color` into buffers of their own. The others have this."""
 
 
 @dataclass(frozen=True)
 class RunningRank:
+    """This is the place of the running process in its job."""
+
     degrees: Degrees
-    mp: int = 0
-    sharding: int = 0
+    """Only the tensor and sharding degrees are set. The model itself shows its pipeline."""
+    mp_rank: int = 0
+    sharding_rank: int = 0
 
 
-def this_rank() -> RunningRank:
-    groups = getattr(fleet.fleet, "_hcg", None)
+def find_running_rank() -> RunningRank:
+    """Asks fleet which rank this process is. Without fleet, it is the only one."""
+    groups = getattr(fleet.fleet, "_hcg", None)  # This is fleet's hybrid communicate group.
     if groups is None:
         return RunningRank(Degrees())
     if getattr(groups, "_ep_degree", 1) > 1:
@@ -40,57 +52,105 @@ def this_rank() -> RunningRank:
         sharding=groups.get_sharding_parallel_world_size(),
     )
     return RunningRank(
-        degrees, groups.get_model_parallel_rank(), groups.get_sharding_parallel_rank()
+        degrees,
+        mp_rank=groups.get_model_parallel_rank(),
+        sharding_rank=groups.get_sharding_parallel_rank(),
     )
 
 
-def own_shares(
-    optimizer: Any, rank: RunningRank, parameters: Sequence[Parameter], tensors: Sequence[Any]
-) -> dict[str, Range]:
-    """By tensor name. `parameters` are the rank's, each once, and `tensors` are the model's."""
-    chain = wrappings(optimizer)
-    listed = listed_parameters(chain[-1])
-    if any(getattr(layer, "tensor_fusion", False) for layer in chain) or (
-        {p.name for p in listed} - {tensor.name for tensor in tensors}
-    ):
+def find_own_shares(
+    optimizer: Any, rank: RunningRank, parameters: Sequence[Parameter], live_tensors: Sequence[Any]
+) -> dict[str, StateShare]:
+    """Returns this rank's share of each parameter's state, by tensor name, if it has a share.
+
+    `parameters` are those of the rank's stage, each once. `live_tensors` are the running model's.
+    """
+    nested_optimizers = list_nested_optimizers(optimizer)
+    innermost = nested_optimizers[-1]
+    optimized_names = [parameter.name for parameter in list_optimized_parameters(innermost)]
+    _refuse_foreign_tensors(nested_optimizers, optimized_names, live_tensors)
+
+    for wrapper in nested_optimizers:
+        if is_instance_by_name(wrapper, "DygraphShardingOptimizerV2"):
+            return _read_v2_shares(wrapper)
+    has_v1_wrapper = any(
+        is_instance_by_name(wrapper, "DygraphShardingOptimizer") for wrapper in nested_optimizers
+    )
+    # V1's wrapper takes the other ranks' parameters out of the innermost optimizer's list.
+    if has_v1_wrapper or rank.degrees.sharding == 1:
+        return _make_whole_shares(optimized_names)
+    return _predict_shares(optimized_names, rank, parameters, live_tensors)
+
+
+def _refuse_foreign_tensors(
+    nested_optimizers: list[Any], optimized_names: list[str], live_tensors: Sequence[Any]
+) -> None:
+    """Refuses an optimizer that updates anything but the model's own tensors."""
+    fuses_tensors = any(getattr(wrapper, "tensor_fusion", False) for wrapper in nested_optimizers)
+    model_names = {tensor.name for tensor in live_tensors}
+    if fuses_tensors or not model_names.issuperset(optimized_names):
         raise InputError(
             "the optimizer updates tensors that are not the model's, whose state has no source\n"
             "If they are fused buffers, turn sharding's tensor_fusion and comm_overlap off."
         )
-    if sliced := next((o for o in chain if is_a(o, "DygraphShardingOptimizerV2")), None):
-        return _slices(sliced)
-    is_dealt = any(is_a(layer, "DygraphShardingOptimizer") for layer in chain)
-    if is_dealt or rank.degrees.sharding == 1:
-        return dict.fromkeys(p.name for p in listed)
-    return _foreseen(chain[-1], rank, parameters, tensors)
 
 
-def _slices(optimizer: Any) -> dict[str, Range]:
-    return {
-        name: (view._param_begin - view._index, view._param_end - view._index)
-        for buffer in optimizer._comm_buffer_list
-        for name, view in buffer._sharding_param_grad_view.items()
-        if view._param_begin < view._param_end
-    }
+def _make_whole_shares(names: list[str]) -> dict[str, StateShare]:
+    return dict.fromkeys(names, None)
 
 
-def _foreseen(
-    bare: Any, rank: RunningRank, parameters: Sequence[Parameter], tensors: Sequence[Any]
-) -> dict[str, Range]:
-    """For a bare optimizer, which fleet has wrapped or is about to."""
-    options = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
-    listed = dict.fromkeys(p.name for p in listed_parameters(bare))
-    if options.split_param:
-        if any(getattr(tensor, "color", -1) != -1 for tensor in tensors):
-            raise InputError(
-                "some parameters have a `color`, which changes how they are sharded\n"
-                "Pass the optimizer that fleet.distributed_optimizer has returned."
-            )
-        plan: ShardingPlan = ShardingV2(options.comm_buffer_size_MB)
-    elif any(not tensor.stop_gradient and tensor.name not in listed for tensor in tensors):
-        return listed  # Fleet has already taken the other ranks' parameters out.
+def _read_v2_shares(optimizer: Any) -> dict[str, StateShare]:
+    """Reads the shares off V2's buffers, where each position counts from the buffer's start."""
+    share_by_name: dict[str, StateShare] = {}
+    for buffer in optimizer._comm_buffer_list:
+        for name, view in buffer._sharding_param_grad_view.items():
+            parameter_offset = view._index
+            start = view._param_begin - parameter_offset
+            stop = view._param_end - parameter_offset
+            if start < stop:
+                share_by_name[name] = (start, stop)
+    return share_by_name
+
+
+def _predict_shares(
+    optimized_names: list[str],
+    rank: RunningRank,
+    parameters: Sequence[Parameter],
+    live_tensors: Sequence[Any],
+) -> dict[str, StateShare]:
+    """Works out the shares for a bare optimizer, which fleet has wrapped or is about to wrap."""
+    sharding_options = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
+    plan: ShardingPlan
+    if sharding_options.split_param:
+        _refuse_colored_parameters(live_tensors)
+        plan = ShardingV2(sharding_options.comm_buffer_size_MB)
     else:
-        is_sorted = os.environ.get("FLAGS_sharding_sort_parameters", "1").lower()[:1] in "1ty"  # noqa: SIM112
-        plan = ShardingV1("sorted" if is_sorted else "unsorted")
-    dealt = zip(parameters, shares(parameters, rank.degrees.sharding, plan))
-    return {p.name: share[rank.sharding] for p, share in dealt if rank.sharding in share}
+        trainable_names = {tensor.name for tensor in live_tensors if not tensor.stop_gradient}
+        if not trainable_names.issubset(optimized_names):
+            # Fleet has already taken the other ranks' parameters out.
+            return _make_whole_shares(optimized_names)
+        plan = _read_v1_plan()
+
+    share_by_name = {}
+    shares_of_each_parameter = shares(parameters, rank.degrees.sharding, plan)
+    for parameter, share_by_rank in zip(parameters, shares_of_each_parameter):
+        if rank.sharding_rank in share_by_rank:
+            share_by_name[parameter.name] = share_by_rank[rank.sharding_rank]
+    return share_by_name
+
+
+def _refuse_colored_parameters(live_tensors: Sequence[Any]) -> None:
+    if any(getattr(tensor, "color", _NO_COLOR) != _NO_COLOR for tensor in live_tensors):
+        raise InputError(
+            "some parameters have a `color`, which changes how they are sharded\n"
+            "Pass the optimizer that fleet.distributed_optimizer has returned."
+        )
+
+
+def _read_v1_plan() -> ShardingV1:
+    """Reads Paddle's flag for whether V1 sorts the parameters by size before it assigns them."""
+    flag = os.environ.get("FLAGS_sharding_sort_parameters", "1")  # noqa: SIM112
+    is_sorted = not flag or flag.lower().startswith(("1", "t", "y"))  # As in 1, true and yes.
+    if is_sorted:
+        return ShardingV1("sorted")
+    return ShardingV1("unsorted")

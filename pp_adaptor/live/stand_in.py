@@ -1,4 +1,7 @@
-"""Makes Paddle take this one process for any rank of a job. Nothing is sent anywhere."""
+"""Patches Paddle so that this one process can act as any rank of a job. Nothing is sent anywhere.
+
+The patches are never undone, so they are only for the process that builds the model for --model.
+"""
 
 from __future__ import annotations
 
@@ -16,50 +19,88 @@ from paddle.distributed.fleet.layers.mpu import random
 
 from ..model.job import Degrees
 
-_AXES = ["data", "pipe", "sharding", "sep", "model"]
-_SILENCED = ("all_reduce", "barrier", "broadcast", "init_parallel_env")
-_group_numbers = itertools.count(1)
+_COMMUNICATING_FUNCTIONS = ("all_reduce", "barrier", "broadcast", "init_parallel_env")
+"""Building a model may call these functions, which would wait for ranks that do not exist."""
+_NOT_A_MEMBER = -1
+"""A process has this rank in a group that it does not belong to."""
+_group_ids = itertools.count(1)
 
 
-def _nothing(*_: Any, **__: Any) -> None:
+def act_as_rank_of_stage(stage: int, degrees: Degrees) -> None:
+    """Makes Paddle take this process for the first rank of that pipeline stage."""
+    size_by_axis = {
+        "data": degrees.dp,
+        "pipe": degrees.pp,
+        "sharding": degrees.sharding,
+        "sep": 1,
+        "model": degrees.mp,
+    }
+    grid = topology.CommunicateTopology(list(size_by_axis), list(size_by_axis.values()))
+    rank = grid.get_rank(data=0, pipe=stage, sharding=0, sep=0, model=0)
+    _set_process_rank(rank, degrees.world_size)
+    _disable_communication()
+    _set_up_fleet(grid, rank, degrees)
+    # Tensor-parallel layers need a seed of their own, and Paddle refuses to set one twice.
+    random.get_rng_state_tracker().reset()
+    if degrees.mp > 1:
+        random.model_parallel_random_seed(1)
+
+
+def _set_process_rank(rank: int, world_size: int) -> None:
+    os.environ["PADDLE_TRAINER_ID"] = str(rank)
+    os.environ["PADDLE_TRAINERS_NUM"] = str(world_size)
+    parallel._global_parallel_env = None  # Paddle then reads those variables again.
+    parallel.ParallelEnv._device_id = 0  # A CPU build has none, and PipelineLayer asks for it.
+
+
+def _disable_communication() -> None:
+    for name in _COMMUNICATING_FUNCTIONS:
+        setattr(dist, name, _do_nothing)
+    dist.new_group = _make_unconnected_group
+    fleet.init = _do_nothing  # The user's code may call it, with the degrees of some other job.
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-def _new_group(ranks: list[int] | None = None, *_: Any, **__: Any) -> Any:
-    members, own = sorted(ranks or range(dist.get_world_size())), dist.get_rank()
-    return Group(members.index(own) if own in members else -1, next(_group_numbers), members)
+def _make_unconnected_group(ranks: list[int] | None = None, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for paddle.distributed.new_group. The group knows its members, and no more."""
+    members = sorted(ranks or range(dist.get_world_size()))
+    global_rank = dist.get_rank()
+    rank_in_group = _NOT_A_MEMBER
+    if global_rank in members:
+        rank_in_group = members.index(global_rank)
+    return Group(rank_in_group, next(_group_ids), members)
 
 
-def become(stage: int, degrees: Degrees) -> None:
-    """The first rank of that stage."""
-    sizes = [degrees.dp, degrees.pp, degrees.sharding, 1, degrees.mp]
-    grid = topology.CommunicateTopology(_AXES, sizes)
-    rank = grid.get_rank(**dict.fromkeys(_AXES, 0) | {"pipe": stage})
-    os.environ.update(PADDLE_TRAINER_ID=str(rank), PADDLE_TRAINERS_NUM=str(degrees.world_size))
-    parallel._global_parallel_env = None
-    parallel.ParallelEnv._device_id = 0  # A CPU build has none, and PipelineLayer asks for it.
-    for name in _SILENCED:
-        setattr(dist, name, _nothing)
-    dist.new_group, fleet.init = _new_group, _nothing
+def _set_up_fleet(grid: Any, rank: int, degrees: Degrees) -> None:
+    """Gives fleet the state that fleet.init would have left it with."""
     strategy = fleet.DistributedStrategy()
-    names = ("dp", "pp", "sharding", "mp")
-    strategy.hybrid_configs = {f"{name}_degree": getattr(degrees, name) for name in names}
+    strategy.hybrid_configs = {
+        "dp_degree": degrees.dp,
+        "pp_degree": degrees.pp,
+        "sharding_degree": degrees.sharding,
+        "mp_degree": degrees.mp,
+    }
     fleet.fleet._user_defined_strategy = strategy
     fleet.fleet._role_maker = SimpleNamespace(
         _worker_index=lambda: rank,
         _worker_num=lambda: degrees.world_size,
         _is_first_worker=lambda: rank == 0,
     )
-    fleet.fleet._topology, fleet.fleet._hcg = grid, topology.HybridCommunicateGroup(grid)
-    random.get_rng_state_tracker().reset()
-    if degrees.mp > 1:
-        random.model_parallel_random_seed(1)
+    fleet.fleet._hcg = topology.HybridCommunicateGroup(grid)
+    fleet.fleet._topology = grid
 
 
 def leave_weights_unset() -> None:
-    """For layers that need memory to be built. The system provides only the pages they touch."""
+    """Makes every initializer allocate its weight, and write nothing to it.
 
-    def allocate(_: Any, parameter: Any, block: Any = None) -> None:
+    This is for layers that cannot be built lazily. The system provides only the pages that are
+    touched, so the weights still take next to no memory.
+    """
+
+    def allocate_weight(initializer: Any, parameter: Any, block: Any = None) -> None:
         paddle.empty(parameter.shape, parameter.dtype)._share_underline_tensor_to(parameter)
 
-    paddle.nn.initializer.Initializer.__call__ = allocate
+    paddle.nn.initializer.Initializer.__call__ = allocate_weight

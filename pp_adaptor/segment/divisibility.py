@@ -1,62 +1,108 @@
-"""Checks that a tensor degree divides all that it must, and works out which degrees would."""
+"""Checks that a tensor-parallel degree (mp) divides all that it must, and says which degrees would.
+
+A `Split` says how mp cuts one parameter. The degree must divide the width of each such parameter
+along the axis of its cut. In an attention layer it must also divide the number of heads.
+"""
 
 from __future__ import annotations
 
-from math import gcd
+from math import ceil, gcd
 
 from ..conventions.patterns import generalised
-from ..errors import InputError, divisors, some
+from ..errors import InputError, list_divisors, list_some
 from ..families.splits import Split
 from ..model.model import Model
 from ..model.notes import Notes
 from ..model.tensor import Tensor
 
-
-def _heads_of(split: Split, model: Model) -> int | None:
-    return getattr(model.heads, split.rule.heads) if split.rule.heads and model.heads else None
+Counts = dict[str, int]
+"""This maps the words that describe a count in a message, such as "the 8 heads", to that count."""
 
 
 def stays_whole(split: Split, whole: Tensor, model: Model, mp: int, notes: Notes) -> bool:
-    """Only PaddleNLP's models leave a tensor whole that mp does not divide. All have a config."""
+    """Tells whether the job leaves this tensor unsplit because mp does not divide it.
+
+    Only PaddleNLP's models do that, and they all have a config. The user is told when it happens.
+    """
     if not split.rule.whole_if_indivisible or model.config is None:
         return False
-    if (heads := _heads_of(split, model)) and heads % mp:
+    head_count = _count_heads(split, model)
+    if head_count and head_count % mp != 0:
         notes.add_notice(
-            f"mp={mp} does not divide {heads} key and value heads, so k and v stay whole"
+            f"mp={mp} does not divide {head_count} key and value heads, so k and v stay whole"
         )
         return True
-    if split.vocabulary_axis is not None and split.lengths(whole)[0] % mp:
-        notes.add_notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
-        return True
-    return False
+    if split.vocabulary_axis is None:
+        return False
+    vocabulary_size = split.lengths(whole)[0]
+    if vocabulary_size % mp == 0:
+        return False
+    notes.add_notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
+    return True
 
 
 def refuse_indivisible(
     splits: list[tuple[Split, Tensor]], model: Model, mp: int, notes: Notes
 ) -> None:
-    # Each maps the words for a count to that count.
-    heads, widths, vocabulary = dict[str, int](), dict[str, int](), dict[str, int]()
-    for split, whole in splits:
-        if model.heads and (count := _heads_of(split, model)):
+    """Refuses an mp that cannot split these whole tensors, and lists the degrees that can."""
+    head_counts = _collect_head_counts(splits, model, mp, notes)
+    widths, vocabulary_sizes = _collect_widths_and_vocabulary_sizes(splits)
+    counts = head_counts | widths | vocabulary_sizes
+    indivisible = [words for words, count in counts.items() if count % mp != 0]
+    if not indivisible:
+        return
+
+    remedy = f"Choose --dst_mp {list_divisors(gcd(*counts.values()))}."
+    if all(words in vocabulary_sizes for words in indivisible):
+        padded_size = ceil(max(vocabulary_sizes.values()) / mp) * mp
+        remedy += (
+            f" Or pad the vocabulary with --dst_vocab_size {padded_size}, and set that size in "
+            "the job."
+        )
+    # The widths follow from the heads, so the heads alone are named if they are at fault.
+    indivisible_heads = [words for words in indivisible if words in head_counts]
+    causes = indivisible_heads or indivisible
+    raise InputError(f"mp={mp} does not divide {list_some(causes, most=2)}\n{remedy}")
+
+
+def _collect_head_counts(
+    splits: list[tuple[Split, Tensor]], model: Model, mp: int, notes: Notes
+) -> Counts:
+    """Returns the numbers of heads that mp must divide. The user is told if one is unknown."""
+    head_counts: Counts = {}
+    for split, _ in splits:
+        count = _count_heads(split, model)
+        if count and model.heads:
             kind = "key and value" if count < model.heads.query else "attention"
-            heads[f"the {count} {kind} heads"] = count
+            head_counts[f"the {count} {kind} heads"] = count
         elif split.rule.heads:
             notes.add_notice(
                 f"mp={mp} must divide the attention heads. To check that, pass --num_heads."
             )
+    return head_counts
+
+
+def _collect_widths_and_vocabulary_sizes(
+    splits: list[tuple[Split, Tensor]],
+) -> tuple[Counts, Counts]:
+    """Returns the lengths that mp must divide. The vocabulary's come apart, as it can be padded."""
+    widths: Counts = {}
+    vocabulary_sizes: Counts = {}
+    for split, whole in splits:
         for length in split.lengths(whole):
             if split.vocabulary_axis is None:
                 widths[f"the width {length} of {generalised(split.key)}"] = length
             else:
-                vocabulary[f"the vocabulary of {length}"] = length
-    counts = heads | widths | vocabulary
-    if odd := [words for words, count in counts.items() if count % mp]:
-        advice = f"Choose --dst_mp {divisors(gcd(*counts.values()))}."
-        if vocabulary.keys() >= set(odd):
-            padded = -(-max(vocabulary.values()) // mp) * mp
-            advice += (
-                f" Or pad the vocabulary with --dst_vocab_size {padded}, and set that size in the "
-                "job."
-            )
-        odd_heads = [words for words in odd if words in heads]
-        raise InputError(f"mp={mp} does not divide {some(odd_heads or odd, 2)}\n{advice}")
+                vocabulary_sizes[f"the vocabulary of {length}"] = length
+    return widths, vocabulary_sizes
+
+
+def _count_heads(split: Split, model: Model) -> int | None:
+    """Returns how many heads the parameter has, or None if it has none or their number is unknown.
+
+    The split's rule says which heads those are: "query" or "kv".
+    """
+    if not split.rule.heads or model.heads is None:
+        return None
+    count: int = getattr(model.heads, split.rule.heads)
+    return count

@@ -1,4 +1,9 @@
-"""Works out which form of a model the target job has, from an example of that job."""
+"""Works out which form of the model the target job has, from an example of that job.
+
+An example is the model as the target job holds it, from --like, --model or a running rank. Each
+library has its own *build* of an architecture, or *family*: its own keys, and its own way round for
+the output layer. The *root* is the first component of a build's keys, such as `llama`.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +19,12 @@ from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..model.request import Request
 from ..model.tensor import Tensor
+from .example import Example
 from .form_steps import convert_to_paddle
-from .like import Example
 
 
 def convert_example_to_paddle(example: Example) -> Example:
-    """The steps work in Paddle's form, so a Hugging Face folder is imported to be an example."""
+    """Returns the example in Paddle's form, which the steps work in, if it is in PyTorch's."""
     if example.job.library.value != TRANSFORMERS:
         return example
     library = assumed(usual_library(example.model, trainer=True))
@@ -44,7 +49,7 @@ def choose_library(request: Request, example: Example | None) -> str | None:
 
 
 def _find_example_library(example: Example) -> str | None:
-    """The library whose build of the family has the example's keys, if one has their root.
+    """Returns the library whose build knows most of the example's keys, if any has their root.
 
     A model of the user's own may have one library's root and another's sublayers. The sublayers
     decide, since layers are paired whatever their root is.
@@ -57,6 +62,7 @@ def _find_example_library(example: Example) -> str | None:
     def count_known_keys(library: str) -> int:
         return sum(builds[library].match(key) is not None for key in keys)
 
+    # The library that the root shows comes first, so that it wins a draw.
     library_by_root = builder_of(example.model, example.job)
     return max([library_by_root, *builds], key=count_known_keys)
 
@@ -71,7 +77,9 @@ def orient_head_like_example(model: Model, family: Family | None, example: Examp
     if head is None or example_head is None or head.tied_to:
         return model
     is_transposed = head.shape != example_head.shape and head.shape == example_head.shape[::-1]
-    if not is_transposed or Splits(model, family).vocabulary_axis(head_key, head) is None:
+    if not is_transposed:
+        return model
+    if Splits(model, family).vocabulary_axis(head_key, head) is None:
         return model
 
     def transpose_head(key: str, parameter: Parameter) -> Parameter:
@@ -80,6 +88,7 @@ def orient_head_like_example(model: Model, family: Family | None, example: Examp
         transposed = parameter.map_tensors(Tensor.transpose)
         if parameter.axis is None:
             return transposed
-        return replace(transposed, axis=1 - parameter.axis)
+        other_axis = 1 - parameter.axis  # The tensor-parallel split turns with the matrix.
+        return replace(transposed, axis=other_axis)
 
     return model.map_parameters(transpose_head)

@@ -1,4 +1,10 @@
-"""The steps that change the model's own form: its library, keys, fusions, vocabulary and head."""
+"""The steps that change the model's own form: its library, keys, fusions, vocabulary and head.
+
+A *family* describes an architecture, and each library has its own *build* of it. A *fusion* is a
+sublayer that holds several weights side by side, such as `qkv_proj`. Their order in it cannot be
+seen in the files, so a step that depends on that order states it as a doubt. The *head* is the
+output layer. An *example* is the model as the target job holds it, from --like or --model.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +30,9 @@ from ..model.facts import Fact, assumed, given
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
-from .like import Example
+from .example import Example
 from .ties import drop_contradicting_head
-from .work import Checkpoint, Work
+from .work import WHOLE, Checkpoint, Work
 
 
 def convert_to_paddle(
@@ -36,18 +42,19 @@ def convert_to_paddle(
     family = family_of(pytorch_model, paddle_job)
     stacks_experts = _stacks_experts(pytorch_model, family, example)
     model = from_transformers(pytorch_model, family, stacks_experts, notes)
-    model, job = model_keys.decoded_anew(model, paddle_job, family, 1)
+    model, job = model_keys.decoded_anew(model, paddle_job, family, WHOLE)
     return Checkpoint(with_tied_head(model, family, []), job)
 
 
 def rate_library_of_import(library: str, work: Work) -> Fact[str]:
-    """The library is given if the user or an example named it, and otherwise is the usual one."""
+    """Returns the library as a fact: given if a flag or an example named it, or else assumed."""
     if work.request.dst_library or work.example:
         return given(library)
     return assumed(library)
 
 
 def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
+    """Brings a Hugging Face model to Paddle's form, and checks that its head suits its config."""
     checks_head = work.example is None  # An example's own head decides the matter.
     if checks_head:
         note_missing_head(work.model, work.source, work.notes)
@@ -59,6 +66,7 @@ def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
 
 
 def export_to_transformers(step: steps.ToTransformers, work: Work) -> None:
+    """Gives the model the keys, shapes and config that transformers loads."""
     family = build_of(work.model, work.source)
     if not work.model.family.is_assumed:  # Otherwise the export doubts the whole family.
         doubt_fused_orders(work.model, family, work.notes)
@@ -66,8 +74,10 @@ def export_to_transformers(step: steps.ToTransformers, work: Work) -> None:
 
 
 def keep_transformers_format(step: steps.KeepTransformersFormat, work: Work) -> None:
+    """Leaves a Hugging Face model's tensors as they are, and gives the target the same layers."""
     config = work.model.config
-    if config and dtype_of(config) is None:  # A nested config may name the type all the same.
+    # Even where the top of the config names no dtype, a nested config may, under Paddle's key.
+    if config and dtype_of(config) is None:
         work.model = replace(work.model, config=with_torch_dtype_alone(config))
     work.target = work.target.replace_pipeline(
         blocks=work.source.pipeline.blocks, cuts=work.source.pipeline.cuts
@@ -75,6 +85,7 @@ def keep_transformers_format(step: steps.KeepTransformersFormat, work: Work) -> 
 
 
 def run_rules(step: steps.ApplyRules, work: Work) -> None:
+    """Applies the user's --rules, and updates the layer count and the family to suit the result."""
     model = apply_rules(work.model, step.rules, work.notes)
     model = with_layers_counted(model, work.source, work.family, work.notes)
     renames_keys = any(rule.rename for rule in step.rules)
@@ -84,7 +95,7 @@ def run_rules(step: steps.ApplyRules, work: Work) -> None:
 
 
 def _recognise_renamed_family(model: Model) -> Fact[str]:
-    """The keys may have been renamed into another family's, whatever the config still says."""
+    """Returns the family that the new keys show, even if the config still names another."""
     family_by_keys = recognise(model.full_keys(), None)
     family_by_config = recognise(model.full_keys(), model.config)
     if family_by_keys.value in ("", family_by_config.value):
@@ -93,11 +104,12 @@ def _recognise_renamed_family(model: Model) -> Fact[str]:
 
 
 def changes_library(model: Model, job: Job, library: str | None) -> bool:
-    """Whether that library builds the model's family, and is not the one that built this model."""
+    """Tells whether that library builds the model's family, but has not built this model."""
     return library in roots_by_library(model) and library != builder_of(model, job)
 
 
 def change_library(step: steps.ChangeLibrary, work: Work) -> None:
+    """Gives the model the keys and shapes of another library's build, unless it has them."""
     model = work.model
     if not changes_library(model, work.source, step.library):
         return
@@ -113,7 +125,7 @@ def change_library(step: steps.ChangeLibrary, work: Work) -> None:
 
 
 def _stacks_experts(model: Model, family: Family | None, example: Example | None) -> bool:
-    """Whether the target job holds each layer's experts in stacks, and not one by one."""
+    """Tells whether the target job holds each layer's experts in one tensor, and not one by one."""
     if example:
         return any(is_stacked(key) for key in example.model.full_keys())
     return family is not None and builds.asks_for_stacks(model, family)
@@ -121,16 +133,19 @@ def _stacks_experts(model: Model, family: Family | None, example: Example | None
 
 def find_fusions_of_example(model: Model, family: Family, example: Example) -> set[str]:
     """Returns the names of the sublayers that must be fused for the model to fit the example."""
-    example_names = {name for key in example.model.full_keys() for name in key.split(".")}
+    example_names: set[str] = set()
+    for key in example.model.full_keys():
+        example_names.update(key.split("."))
     fusions = example_names & family.fusable.keys()
     for sublayer in family.fused_among(model.full_keys()):
-        # The example may be one stage, with no such sublayer in either form.
+        # The example may be one stage, with no such sublayer in either form. It then stays fused.
         if example_names.isdisjoint(family.fusable[sublayer].parts):
             fusions.add(sublayer)
     return fusions
 
 
 def match_fusions(step: steps.MatchFusions, work: Work) -> None:
+    """Fuses the sublayers that the example has fused, and takes apart the others."""
     family = work.family
     if family is None or work.example is None:
         return
@@ -145,6 +160,7 @@ def match_fusions(step: steps.MatchFusions, work: Work) -> None:
 
 
 def resize_vocabulary(step: steps.ResizeVocabulary, work: Work) -> None:
+    """Pads or trims the word table and the head to the step's number of tokens."""
     if step.size == vocabulary.whole_size(work.model, work.family):
         return
     work.notes.rely_on(work.model.family)
@@ -152,12 +168,16 @@ def resize_vocabulary(step: steps.ResizeVocabulary, work: Work) -> None:
 
 
 def untie_head(step: steps.UntieHead, work: Work) -> None:
+    """Gives a tied model a head of its own, because the new config asks for one."""
     spelling = spelling_of(work.model, work.source, build_of(work.model, work.source))
     work.model = untie_as_configured(work.model, work.source, spelling, work.notes)
 
 
 def _take_rekeyed_model(model: Model, work: Work) -> None:
-    """An unpipelined model's layers are found from its keys, so new keys mean finding them anew."""
+    """Makes this the work's model, and groups its parameters into layers anew if that is needed.
+
+    An unpipelined model's layers are found from its keys, so new keys may mean other layers.
+    """
     has_same_keys = list(model.full_keys()) == list(work.model.full_keys())
     if model.has_pipeline_keys or has_same_keys:
         work.model = model

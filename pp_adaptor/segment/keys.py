@@ -1,4 +1,12 @@
-"""Turns a PipelineLayer's keys into the unpipelined model's, and back, as the family says."""
+"""Turns a PipelineLayer's keys into the unpipelined model's, and back.
+
+A PipelineLayer is a list of *entries*, and each of its keys starts with an entry's index, as in
+`3.linear1.weight`. The unpipelined model has the same weight as `gpt.layers.2.linear1.weight`. The
+model's *family*, which describes its architecture, says which entry is which sublayer.
+
+A pipeline ties its output layer to the word table through a *shared layer*, which two entries use.
+An unpipelined model has no key for a tied output layer, unless it is a Trainer's model.
+"""
 
 from __future__ import annotations
 
@@ -19,112 +27,180 @@ from ..model.job import Job
 from ..model.model import Layer, Model, Parameter
 from ..model.notes import Notes
 from .replicas import Replicas
-from .ties import merged_shared, merged_ties, with_head_key
+from .ties import add_tied_head_key, merge_shared_layers, merge_tied_weights
+from .work import Checkpoint
 
 
-def restyled(
+def convert_keys(
     model: Model, source: Job, target: Job, replicas: Replicas, notes: Notes
-) -> tuple[Model, Job]:
-    """The model under the target's kind of keys, still on the source's stages."""
-    style, family = notes.rely_on(target.key_style), family_of(model, source)
-    if style == "pipeline" and not model.has_pipeline_keys:
+) -> Checkpoint:
+    """Gives the model the target's kind of keys. Its layers stay on the source's stages."""
+    style = notes.rely_on(target.key_style)
+    family = family_of(model, source)
+    if style == "pipeline":
+        if model.has_pipeline_keys:
+            return Checkpoint(model, source)
         notes.rely_on(model.family)
-        return _with_pipeline_keys(model, source, _needed(family, "as a pipeline"), replicas, notes)
+        family = _require_pipeline_family(family, "as a pipeline")
+        return _convert_to_pipeline_keys(model, source, family, replicas, notes)
+
     if model.has_pipeline_keys:
-        if style == "pipeline" or (style == "model if known" and not _knows(model, source, family)):
-            return model, source
-        family = _needed(family, "without a pipeline")
+        if style == "model if known" and not _are_model_keys_known(model, source, family):
+            return Checkpoint(model, source)
+        family = _require_pipeline_family(family, "without a pipeline")
         notes.rely_on(model.family)
-        if not source.is_library_settled and len(set(roots_by_library(model).values())) > 1:
-            text = (
-                f"the model is {family.library.title}'s, whose keys start with {family.file.root}"
-            )
-            notes.assume(Doubt(text, "If not, pass --src_library."))
-        model, source = _with_model_keys(model, source, family, replicas, notes)
-    is_trainers = target.uses_library_classes and libraries()[target.library.value].trainer
-    is_library_model = model.config is not None and source.layout != target.layout
-    return with_head_key(model, source) if is_trainers or is_library_model else model, source
+        _doubt_key_root(model, source, family, notes)
+        model, source = _convert_to_model_keys(model, source, family, replicas, notes)
+    if _lists_tied_head(model, source, target):
+        model = add_tied_head_key(model, source)
+    return Checkpoint(model, source)
 
 
-def _needed(family: Family | None, wanted: str) -> Family:
+def _require_pipeline_family(family: Family | None, form: str) -> Family:
+    """Returns the family if it describes a pipeline. `form` ends the message of the refusal."""
     if family is None or not family.file.pipeline:
-        raise InputError(f"no family says what keys this model has {wanted}\n{ADVICE}")
+        raise InputError(f"no family says what keys this model has {form}\n{ADVICE}")
     return family
 
 
-def _knows(model: Model, job: Job, family: Family | None) -> bool:
+def _are_model_keys_known(model: Model, job: Job, family: Family | None) -> bool:
+    """Tells whether the family gives an unpipelined key to everything in this pipeline."""
+    if family is None or not family.file.pipeline:
+        return False
     try:
-        return bool(entries.unpipelined_keys(model, job.pipeline.blocks.value, _needed(family, "")))
+        return bool(entries.unpipelined_keys(model, job.pipeline.blocks.value, family))
     except InputError:
         return False
 
 
-def _with_model_keys(
+def _doubt_key_root(model: Model, job: Job, family: Family, notes: Notes) -> None:
+    """States which library is assumed, where libraries start this model's keys differently."""
+    if job.is_library_settled:
+        return
+    roots = set(roots_by_library(model).values())
+    if len(roots) > 1:
+        text = f"the model is {family.library.title}'s, whose keys start with {family.file.root}"
+        notes.assume(Doubt(text, "If not, pass --src_library."))
+
+
+def _lists_tied_head(model: Model, source: Job, target: Job) -> bool:
+    """Tells whether the target's model would have a key of its own for a tied output layer."""
+    if target.uses_library_classes and libraries()[target.library.value].trainer:
+        return True
+    # A config shows that the model is a library's. Within one layout, its keys stay as saved.
+    return model.config is not None and source.layout != target.layout
+
+
+def _convert_to_model_keys(
     model: Model, job: Job, family: Family, replicas: Replicas, notes: Notes
-) -> tuple[Model, Job]:
+) -> Checkpoint:
     notes.refuse_if_contradicted(job.pipeline.blocks)
-    model = merged_shared(model, replicas, notes, everywhere=True)
-    keys = entries.unpipelined_keys(model, job.pipeline.blocks.value, family)
-    is_tied = any(layer.index not in keys for layer in model.layers)
-    if is_tied and not family.file.tied:
+    model = merge_shared_layers(model, replicas, notes, across_stages=True)
+    new_keys_by_index = entries.unpipelined_keys(model, job.pipeline.blocks.value, family)
+    # The only layers that get no keys are a shared layer's later uses.
+    has_tied_head = any(layer.index not in new_keys_by_index for layer in model.layers)
+    if has_tied_head and not family.file.tied:
         raise InputError(
             f"the pipeline has a shared layer, but {family.name} ties no weights\n{ADVICE}"
         )
-    moves = [
-        (e, p, key) for e in model.layers for p, key in zip(e.parameters, keys.get(e.index, ()))
-    ]
-    renamed = {layer.prefix + parameter.key: key for layer, parameter, key in moves}
-    stages: list[list[Parameter]] = [[] for _ in range(job.pp.value)]
-    for layer, parameter, key in moves:
-        tied_to = renamed.get(parameter.tied_to, "")
-        stages[layer.stage].append(replace(parameter, key=key, tied_to=tied_to))
-    model = replace(model, has_pipeline_keys=False, has_tied_head=is_tied)
+    parameters_by_stage = _rename_parameters(model, new_keys_by_index, job.pp.value)
+    model = replace(model, has_pipeline_keys=False, has_tied_head=has_tied_head)
     job = job.replace_pipeline(is_dualpipe=proved(False), shared_uses=proved({}))
-    return model_keys.decode(model, job, stages, family)
+    model, job = model_keys.decode(model, job, parameters_by_stage, family)
+    return Checkpoint(model, job)
 
 
-def _with_pipeline_keys(
+def _rename_parameters(
+    model: Model, new_keys_by_index: dict[int, list[str]], pp: int
+) -> list[list[Parameter]]:
+    """Returns each stage's parameters under their new keys, without the layers that have none."""
+    layers = [layer for layer in model.layers if layer.index in new_keys_by_index]
+    new_key_by_old_key = {}
+    for layer in layers:
+        for parameter, new_key in zip(layer.parameters, new_keys_by_index[layer.index]):
+            new_key_by_old_key[layer.prefix + parameter.key] = new_key
+
+    parameters_by_stage: list[list[Parameter]] = [[] for _ in range(pp)]
+    for layer in layers:
+        for parameter, new_key in zip(layer.parameters, new_keys_by_index[layer.index]):
+            tied_to = new_key_by_old_key.get(parameter.tied_to, "")
+            renamed = replace(parameter, key=new_key, tied_to=tied_to)
+            parameters_by_stage[layer.stage].append(renamed)
+    return parameters_by_stage
+
+
+def _convert_to_pipeline_keys(
     model: Model, job: Job, family: Family, replicas: Replicas, notes: Notes
-) -> tuple[Model, Job]:
-    tied = entries.tied_keys(model, family) if model.has_tied_head else None
-    if tied:
-        model = _without_head_key(model, tied[1], replicas, notes)
-    layers = _as_entries(model, job, family, tied[0] if tied else "")
+) -> Checkpoint:
+    table_key = None
+    tied_keys = entries.tied_keys(model, family)
+    if model.has_tied_head and tied_keys:
+        table_key, head_key = tied_keys
+        model = _drop_tied_head_key(model, head_key, replicas, notes)
+
+    layers = _make_pipeline_entries(model, job, family, table_key)
+    # Each layer's position in the list becomes the index of its entry.
     blocks = tuple(
-        n for n, layer in enumerate(model.layers) if layer.index in job.pipeline.blocks.value
+        position
+        for position, layer in enumerate(model.layers)
+        if layer.index in job.pipeline.blocks.value
     )
-    outer = (e.shared_name or e.parameters[0].key for e in layers if e.index not in blocks)
-    text = f"the pipeline has no entries but {len(blocks)} blocks and: {', '.join(outer)}"
-    places = ((layer.index, layer.stage) for layer in layers if not layer.has_forward_func)
-    job = job.replace_pipeline(
+    job = _describe_new_pipeline(job, layers, blocks)
+    notes.rely_on(job.pipeline.entry_count)
+    return Checkpoint(replace(model, layers=tuple(layers), has_pipeline_keys=True), job)
+
+
+def _drop_tied_head_key(model: Model, head_key: str, replicas: Replicas, notes: Notes) -> Model:
+    """Removes the output layer's own key, once its state has been merged into the word table's."""
+    # Only weights on one stage are merged, so for this purpose all are put on the same.
+    on_one_stage = model.replace_layers(replace(layer, stage=0) for layer in model.layers)
+    merged_model = merge_tied_weights(on_one_stage, replicas, notes)
+    layers = []
+    for layer, merged_layer in zip(model.layers, merged_model.layers):
+        parameters = [p for p in merged_layer.parameters if p.key != head_key]
+        if parameters:
+            layers.append(layer.replace_parameters(parameters))
+    return model.replace_layers(layers)
+
+
+def _make_pipeline_entries(
+    model: Model, job: Job, family: Family, table_key: str | None
+) -> list[Layer]:
+    """Makes an entry of each layer. A tied word table, if it is named, becomes a shared layer."""
+    block_stem = entries.stem_of(model.full_keys(), family)
+    entries_before_blocks, entries_after_blocks = entries.outer_entries(family, block_stem)
+    outer_entries = [*entries_before_blocks, *entries_after_blocks]
+    layers = []
+    for index, layer in enumerate(model.layers):
+        parameters = layer.parameters
+        shared_name = ""
+        if family.file.tied and any(parameter.key == table_key for parameter in parameters):
+            shared_name = family.file.tied.shared
+        if layer.index not in job.pipeline.blocks.value:
+            parameters = tuple(entries.in_its_entry(p, outer_entries, family) for p in parameters)
+        layers.append(entry(index, layer.stage, parameters, shared_name))
+
+    shared_layers = [layer for layer in layers if layer.shared_name]
+    if shared_layers:  # The last entry uses the word table again, as the output layer.
+        layers.append(replace(shared_layers[0], index=len(layers), has_forward_func=True))
+    return layers
+
+
+def _describe_new_pipeline(job: Job, layers: list[Layer], blocks: tuple[int, ...]) -> Job:
+    """Returns the job with a pipeline of these layers, and assumes that it has no other entries.
+
+    An entry without parameters would shift the keys, and nothing in the source can show one.
+    """
+    outer_names = [
+        layer.shared_name or layer.parameters[0].key
+        for layer in layers
+        if layer.index not in blocks
+    ]
+    text = f"the pipeline has no entries but {len(blocks)} blocks and: {', '.join(outer_names)}"
+    places = [(layer.index, layer.stage) for layer in layers if not layer.has_forward_func]
+    return job.replace_pipeline(
         entry_count=assumed(len(layers), text, "If it has others, pass --model or --like."),
         blocks=proved(blocks),
         shared_uses=assumed(uses_of_shared_layers(layers)),
         cuts=proved(cuts.observed(places, job.pp.value, len(layers))),
     )
-    notes.rely_on(job.pipeline.entry_count)
-    return replace(model.replace_layers(layers), has_pipeline_keys=True), job
-
-
-def _as_entries(model: Model, job: Job, family: Family, tied_table: str) -> list[Layer]:
-    before, after = entries.outer_entries(family, entries.stem_of(model.full_keys(), family))
-    layers = []
-    for index, layer in enumerate(model.layers):
-        held = layer.parameters
-        is_shared = any(parameter.key == tied_table for parameter in held)
-        if layer.index not in job.pipeline.blocks.value:
-            held = tuple(entries.in_its_entry(p, [*before, *after], family) for p in held)
-        shared = family.file.tied.shared if family.file.tied and is_shared else ""
-        layers.append(entry(index, layer.stage, held, shared))
-    if table := next((layer for layer in layers if layer.shared_name), None):
-        layers.append(replace(table, index=len(layers), has_forward_func=True))
-    return layers
-
-
-def _without_head_key(model: Model, head: str, replicas: Replicas, notes: Notes) -> Model:
-    together = model.replace_layers(replace(layer, stage=0) for layer in model.layers)
-    layers = (
-        layer.replace_parameters(p for p in merged.parameters if p.key != head)
-        for layer, merged in zip(model.layers, merged_ties(together, replicas, notes).layers)
-    )
-    return model.replace_layers(layer for layer in layers if layer.parameters)

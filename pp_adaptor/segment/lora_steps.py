@@ -1,4 +1,9 @@
-"""The steps that take a LoRA: merging it into its model, and moving it to and from PEFT."""
+"""The steps that take a LoRA: merging it into its model, and moving it to and from PEFT.
+
+A LoRA, or *adapter*, has two factors A and B for each weight that it adapts. Their product is the
+*update* to that weight of the frozen *base* model. PEFT is Hugging Face's format for adapters. A
+*spelling* translates between one library's keys and keys that are the same in every library.
+"""
 
 from __future__ import annotations
 
@@ -25,12 +30,13 @@ from ..model.facts import proved
 from ..model.job import Job
 from ..model.model import Model, make_full_model
 from .form_steps import rate_library_of_import
-from .tensor_parallel import gathered
+from .tensor_parallel import join_tensor_parallel
 from .value_steps import OPTIMIZER_LEFT_OUT
-from .work import Checkpoint, Work
+from .work import WHOLE, Checkpoint, Work
 
 
 def merge_lora(step: steps.MergeLora, work: Work) -> None:
+    """Adds the adapter's updates to the base model's weights."""
     work.notes.add_loss("a merged model has no optimizer state, so no job can resume from it")
     base = without_optimizer(work.model)
     if work.source.library.value == TRANSFORMERS:
@@ -48,7 +54,9 @@ def _separate_base_and_adapter(
 ) -> tuple[Model, LoraDelta]:
     """Takes apart a training save that holds both the LoRA and the weights that it adapts."""
     adapter = adapter_in(model, work.source, _find_spelling(model, work.source), alpha, work.notes)
-    base = unnamed(make_full_model(drop(model, factor_of)))
+    model_without_factors = drop(model, factor_of)
+    # A LoRA job's tensor names are not those of a plain job, so they are dropped too.
+    base = unnamed(make_full_model(model_without_factors))
     base_keys = {adapter.spelling.plain(key) for key in base.full_keys()}
     if base_keys.isdisjoint(adapter.updates) and not base.has_pipeline_keys:
         raise InputError(
@@ -65,15 +73,17 @@ def _read_whole_adapter(checkpoint: Checkpoint, alpha: float | None, work: Work)
     family = family_of(model, job)
     if job.mp.value > 1 or not model.family.is_assumed:
         doubt_fused_orders(model, family, work.notes)
-    if family and family.fused_among(model.full_keys()):  # Nothing else depends on its tp.
+    # The adapter's tensor-parallel degree matters only to the order within a fused weight.
+    if family and family.fused_among(model.full_keys()):
         work.notes.rely_on(job.mp)
-    model = gathered(model, family, job.mp.value, work.replicas, work.notes)
+    model = join_tensor_parallel(model, family, job.mp.value, work.replicas, work.notes)
     adapter = adapter_in(model, job, _find_spelling(model, job), alpha, work.notes)
     work.notes.assume(adapter.doubt)
     return adapter
 
 
 def export_to_peft(step: steps.ToPeft, work: Work) -> None:
+    """Gives the adapter PEFT's keys and shapes, and leaves out all that PEFT does not hold."""
     model = work.model
     notes = work.notes
     family = build_of(model, work.source)
@@ -89,10 +99,11 @@ def export_to_peft(step: steps.ToPeft, work: Work) -> None:
     if len(list(model.full_keys())) > adapter_key_count:
         notes.add_loss("the frozen weights of the base model are left out")
     model = peft.to_peft(model, adapter, family, work.replicas.are_equal, notes)
-    work.model, work.target = model_keys.decoded_anew(model, work.target, None, 1)
+    work.model, work.target = model_keys.decoded_anew(model, work.target, None, WHOLE)
 
 
 def import_from_peft(step: steps.FromPeft, work: Work) -> None:
+    """Gives a PEFT adapter the keys and shapes of the step's Paddle library."""
     model = work.model
     paddle_job = work.source.replace_library(rate_library_of_import(step.library, work))
     paddle_job = paddle_job.replace_parallelism(pp=proved(1))
@@ -103,10 +114,11 @@ def import_from_peft(step: steps.FromPeft, work: Work) -> None:
     model = peft.from_peft(model, adapter, family, work.replicas.are_equal, work.notes)
     if family:
         model = _import_config(model, family)
-    work.model, work.source = model_keys.decoded_anew(model, paddle_job, family, 1)
+    work.model, work.source = model_keys.decoded_anew(model, paddle_job, family, WHOLE)
 
 
 def _import_config(model: Model, family: Family) -> Model:
+    """Translates the base model's config from transformers' settings to Paddle's."""
     mapping = family.file.huggingface
     if not model.config or mapping is None:
         return model
@@ -116,6 +128,7 @@ def _import_config(model: Model, family: Family) -> Model:
 
 
 def drop_base(step: steps.DropFrozenBase, work: Work) -> None:
+    """Leaves out the frozen weights that the adapter updates."""
     work.model = drop_frozen_base(work.model, work.notes)
 
 

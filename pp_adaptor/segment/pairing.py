@@ -1,16 +1,29 @@
-"""Pairs the parameters of two checkpoints of one model, however each spells its keys."""
+"""Pairs the source's tensors with those of an example of the target job, though their keys differ.
+
+One model's weight may be `3.linear1.weight` in a pipeline and `gpt.layers.2.linear1.weight` without
+one. A *block* is one of the model's transformer layers. Blocks are paired by their order, and the
+tensors outside them by how their keys end.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+from ..model.job import Job
 from ..model.model import Layer, Model, Parameter
+from .example import Example
+
+BlockNumbers = dict[int, int]
+"""This maps the index of each block's layer to the block's number, which counts from 0."""
 
 
-class Placed(NamedTuple):
+class TensorUse(NamedTuple):
+    """A use is one place where a tensor appears in a model."""
+
     layer: Layer
     parameter: Parameter
 
@@ -20,108 +33,213 @@ class Placed(NamedTuple):
 
 
 @dataclass
-class Tied:
-    """A tensor of the model, and its later uses: shared layers' copies, and tied keys."""
+class ModelTensor:
+    """This is one tensor of a model. It has several uses if it is tied, or in a shared layer."""
 
-    first: Placed
-    later: list[Placed]
-
-    @property
-    def uses(self) -> list[Placed]:
-        return [self.first, *self.later]
+    first_use: TensorUse
+    later_uses: list[TensorUse]
 
     @property
-    def is_apart(self) -> bool:
-        """Whether each use is on a stage of its own, and so has its own copy."""
-        return len({use.layer.stage for use in self.uses}) == len(self.uses)
+    def key(self) -> str:
+        """A tensor goes by the key of its first use."""
+        return self.first_use.key
+
+    @property
+    def uses(self) -> list[TensorUse]:
+        return [self.first_use, *self.later_uses]
+
+    @property
+    def has_copy_for_each_use(self) -> bool:
+        """This is true when no two uses are on one stage, since each stage has its own copy."""
+        stages = {use.layer.stage for use in self.uses}
+        return len(stages) == len(self.uses)
+
+
+class TensorPair(NamedTuple):
+    """A pair is the same tensor as the source has it, and as the example has it."""
+
+    source: ModelTensor
+    example: ModelTensor
 
 
 class Pairing(NamedTuple):
-    pairs: list[tuple[Tied, Tied]]
-    only_first: list[Tied]
-    only_second: list[Tied]
+    """A pairing holds the pairs that have been found, and the tensors left over on each side."""
+
+    pairs: list[TensorPair]
+    only_in_source: list[ModelTensor]
+    only_in_example: list[ModelTensor]
 
 
-def counterpart(parameter: Parameter, first: Layer) -> Parameter | None:
-    """Its twin in a shared layer's first use, which may be of another class, with other keys."""
-    alike = [p for p in first.parameters if p.shape == parameter.shape]
-    same = [p for p in alike if p.key == parameter.key]
-    return next(iter(same or [p for p in alike if p.key.endswith("." + parameter.key)]), None)
+Identify = Callable[[TensorUse, BlockNumbers], Hashable]
+"""Such a function says what to pair a tensor by. It returns None for one that it leaves alone."""
 
 
-def tensors_of(model: Model) -> list[Tied]:
-    found: dict[str, Tied] = {}
-    first_uses: dict[str, Layer] = {}
+def pair_with_whole_example(source_model: Model, source_job: Job, example: Example) -> Pairing:
+    """Pairs by key if both have the same keys, and otherwise by ever weaker signs of sameness."""
+    source_tensors = _list_tensors(source_model)
+    example_tensors = _list_tensors(example.model)
+    source_keys = {tensor.key for tensor in source_tensors}
+    example_keys = {tensor.key for tensor in example_tensors}
+
+    attempts: list[Identify]
+    if source_keys == example_keys:
+        attempts = [_identify_by_key]
+    else:
+        attempts = [
+            _identify_within_block,
+            _identify_by_key_ending,
+            partial(_identify_by_key_ending, component_count=3),
+            partial(_identify_by_key_ending, component_count=2),
+            partial(_identify_by_key_ending, component_count=1),
+            _identify_by_last_component_and_side,
+        ]
+    source_blocks = _number_blocks(source_job)
+    example_blocks = _number_blocks(example.job)
+    pairing = Pairing([], source_tensors, example_tensors)
+    for identify in attempts:
+        pairing = _add_unique_pairs(pairing, identify, source_blocks, example_blocks)
+    return pairing
+
+
+def pair_with_one_stage(source_model: Model, source_job: Job, example: Example) -> Pairing:
+    """Pairs the source with an example that holds only one stage's layers, by key if it can."""
+    source_tensors = _list_tensors(source_model)
+    source_tensor_by_key = _index_by_key_of_any_use(source_tensors)
+    pairs = []
+    only_in_example = []
+    for tensor in _list_tensors(example.model):
+        if tensor.key in source_tensor_by_key:
+            pairs.append(TensorPair(source_tensor_by_key[tensor.key], tensor))
+        else:
+            only_in_example.append(tensor)
+
+    # Two pipelines are paired by key alone. If their entries were shifted against each other, a
+    # stage with nothing but blocks could not tell, and would pair otherwise than the other ranks.
+    are_pipelines = source_model.has_pipeline_keys and example.model.has_pipeline_keys
+    if only_in_example and not are_pipelines:
+        return pair_with_whole_example(source_model, source_job, example)
+    paired_keys = {pair.source.key for pair in pairs}
+    only_in_source = [tensor for tensor in source_tensors if tensor.key not in paired_keys]
+    return Pairing(pairs, only_in_source, only_in_example)
+
+
+def find_in_first_use(parameter: Parameter, first_use: Layer) -> Parameter | None:
+    """Returns the parameter of a shared layer's first use that is the same tensor as this one.
+
+    A later use may be of another class, whose `weight` is the first's `word_embeddings.weight`.
+    """
+    candidates = [p for p in first_use.parameters if p.shape == parameter.shape]
+    for candidate in candidates:
+        if candidate.key == parameter.key:
+            return candidate
+    for candidate in candidates:
+        if candidate.key.endswith("." + parameter.key):
+            return candidate
+    return None
+
+
+def _list_tensors(model: Model) -> list[ModelTensor]:
+    """Returns each tensor of the model once, with all of its uses."""
+    tensor_by_key: dict[str, ModelTensor] = {}
+    first_use_by_shared_name: dict[str, Layer] = {}
     for layer in model.layers:
-        first_use = first_uses.setdefault(layer.shared_name, layer) if layer.shared_name else layer
+        first_use = layer
+        if layer.shared_name:
+            first_use = first_use_by_shared_name.setdefault(layer.shared_name, layer)
         for parameter in layer.parameters:
-            placed = Placed(layer, parameter)
-            twin = counterpart(parameter, first_use) if first_use is not layer else None
-            owner = found.get(layer.prefix + twin.key if twin else parameter.tied_to)
-            if owner:
-                owner.later.append(placed)
+            use = TensorUse(layer, parameter)
+            earlier_key = _find_earlier_key(use, first_use)
+            if earlier_key in tensor_by_key:
+                tensor_by_key[earlier_key].later_uses.append(use)
             else:
-                found[placed.key] = Tied(placed, [])
-    return list(found.values())
+                tensor_by_key[use.key] = ModelTensor(use, [])
+    return list(tensor_by_key.values())
 
 
-def pair(first: Model, second: Model, blocks: Sequence[Sequence[int]]) -> Pairing:
-    """By key if the two have the same. Else blocks by their order, and the rest by key endings."""
-    found = Pairing([], tensors_of(first), tensors_of(second))
-    keys = [{tied.first.key for tied in side} for side in (found.only_first, found.only_second)]
-    if keys[0] == keys[1]:
-        return _by(found, lambda _, placed: placed.key)
-    numbers = [{index: n for n, index in enumerate(own)} for own in blocks]
-
-    def in_block(side: int, placed: Placed) -> object:
-        number = numbers[side].get(placed.layer.index)
-        return None if number is None else (number, placed.parameter.key)
-
-    def ending(length: int) -> Callable[[int, Placed], object]:
-        def identity(side: int, placed: Placed) -> object:
-            if placed.layer.index in numbers[side]:
-                return None
-            return *placed.parameter.key.split(".")[-length:], len(placed.parameter.shape)
-
-        return identity
-
-    def end_and_leaf(side: int, placed: Placed) -> object:
-        is_in_front = placed.layer.index < min(numbers[side], default=0)
-        return (leaf := ending(1)(side, placed)) and (leaf, is_in_front)
-
-    found = _by(found, in_block)
-    for length in (99, 3, 2, 1):
-        found = _by(found, ending(length))
-    return _by(found, end_and_leaf)
+def _find_earlier_key(use: TensorUse, first_use_of_layer: Layer) -> str:
+    """Returns the key under which the model has had this tensor before, or else an empty one."""
+    if use.layer is not first_use_of_layer:
+        counterpart = find_in_first_use(use.parameter, first_use_of_layer)
+        if counterpart:
+            return use.layer.prefix + counterpart.key
+    return use.parameter.tied_to
 
 
-def pair_a_stage(whole: Model, stage: Model, blocks: Sequence[Sequence[int]]) -> Pairing:
-    """Where the second holds only some of the layers."""
-    ours, theirs = tensors_of(whole), tensors_of(stage)
-    by_key = {use.key: tied for tied in ours for use in tied.uses}
-    pairs = [(by_key[tied.first.key], tied) for tied in theirs if tied.first.key in by_key]
-    # Every rank must pair in the same way, and one that sees only blocks cannot tell a shift.
-    if len(pairs) < len(theirs) and not (whole.has_pipeline_keys and stage.has_pipeline_keys):
-        return pair(whole, stage, blocks)
-    taken = {tied.first.key for tied, _ in pairs}
+def _index_by_key_of_any_use(tensors: list[ModelTensor]) -> dict[str, ModelTensor]:
+    tensor_by_key = {}
+    for tensor in tensors:
+        for use in tensor.uses:
+            tensor_by_key[use.key] = tensor
+    return tensor_by_key
+
+
+def _number_blocks(job: Job) -> BlockNumbers:
+    return {index: number for number, index in enumerate(job.pipeline.blocks.value)}
+
+
+def _identify_by_key(use: TensorUse, block_numbers: BlockNumbers) -> Hashable:
+    return use.key
+
+
+def _identify_within_block(use: TensorUse, block_numbers: BlockNumbers) -> Hashable:
+    """Identifies a block's tensor by the block's number and by its key within the block."""
+    if use.layer.index not in block_numbers:
+        return None
+    return block_numbers[use.layer.index], use.parameter.key
+
+
+def _identify_by_key_ending(
+    use: TensorUse, block_numbers: BlockNumbers, component_count: int | None = None
+) -> Hashable:
+    """Identifies a tensor outside the blocks by its key within its layer, and its number of axes.
+
+    With a `component_count`, only that many of the key's last components count.
+    """
+    if use.layer.index in block_numbers:
+        return None
+    components = use.parameter.key.split(".")
+    if component_count is not None:
+        components = components[-component_count:]
+    return tuple(components), len(use.parameter.shape)
+
+
+def _identify_by_last_component_and_side(use: TensorUse, block_numbers: BlockNumbers) -> Hashable:
+    """Tells apart tensors whose keys end alike, by whether they lie before or after the blocks."""
+    ending = _identify_by_key_ending(use, block_numbers, component_count=1)
+    if ending is None:
+        return None
+    is_before_blocks = use.layer.index < min(block_numbers, default=0)
+    return ending, is_before_blocks
+
+
+def _add_unique_pairs(
+    pairing: Pairing, identify: Identify, source_blocks: BlockNumbers, example_blocks: BlockNumbers
+) -> Pairing:
+    """Pairs the leftover tensors whose identity occurs exactly once on each side."""
+    source_tensors = _index_by_unique_identity(pairing.only_in_source, identify, source_blocks)
+    example_tensors = _index_by_unique_identity(pairing.only_in_example, identify, example_blocks)
+    new_pairs = [
+        TensorPair(tensor, example_tensors[identity])
+        for identity, tensor in source_tensors.items()
+        if identity in example_tensors
+    ]
+    paired_source_keys = {pair.source.key for pair in new_pairs}
+    paired_example_keys = {pair.example.key for pair in new_pairs}
     return Pairing(
-        pairs,
-        [tied for tied in ours if tied.first.key not in taken],
-        [tied for tied in theirs if tied.first.key not in by_key],
+        pairing.pairs + new_pairs,
+        [tensor for tensor in pairing.only_in_source if tensor.key not in paired_source_keys],
+        [tensor for tensor in pairing.only_in_example if tensor.key not in paired_example_keys],
     )
 
 
-def _by(found: Pairing, identity: Callable[[int, Placed], object]) -> Pairing:
-    """Pairs those that are the only ones on each side with their identity."""
-    sides = [
-        [(identity(side, tied.first), tied) for tied in left]
-        for side, left in enumerate((found.only_first, found.only_second))
-    ]
-    counts = [Counter(key for key, _ in side) for side in sides]
-    sure = {
-        key for key, count in counts[0].items() if key is not None and count == counts[1][key] == 1
+def _index_by_unique_identity(
+    tensors: list[ModelTensor], identify: Identify, block_numbers: BlockNumbers
+) -> dict[Hashable, ModelTensor]:
+    """Returns the tensors by their identities, without those that share one or have none."""
+    identities = [identify(tensor.first_use, block_numbers) for tensor in tensors]
+    occurrences = Counter(identities)
+    return {
+        identity: tensor
+        for identity, tensor in zip(identities, tensors)
+        if identity is not None and occurrences[identity] == 1
     }
-    theirs = dict(sides[1])
-    pairs = [(tied, theirs[key]) for key, tied in sides[0] if key in sure]
-    left = ([tied for key, tied in side if key not in sure] for side in sides)
-    return Pairing(found.pairs + pairs, next(left), next(left))

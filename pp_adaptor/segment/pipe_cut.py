@@ -1,4 +1,11 @@
-"""Cuts a model into stages as the Pipe class of the target job's library does."""
+"""Cuts a model into stages as the Pipe class of the target job's library does.
+
+A Pipe class, such as `LlamaForCausalLMPipe`, builds a list of *entries*, which Paddle cuts into
+pp × vp chunks. The cut depends on the class's *settings*, which the job takes from its config: a
+method, and how many empty layers pad the head and the tail of the list. The method is "uniform",
+which counts all entries, or "layer:CLASS", which counts those of some classes, or a list of
+boundaries.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,7 @@ from msgspec.structs import replace
 
 from ..conventions import cuts
 from ..conventions.config import of_the_text, with_setting
-from ..errors import InputError, either
+from ..errors import InputError
 from ..evidence.cuts import parse_boundaries, parse_method
 from ..evidence.pipe_settings import gives_stages, infer_settings
 from ..families.catalog import libraries
@@ -18,7 +25,6 @@ from ..families.pipe_entries import (
     UNIFORM,
     PipeEntries,
     PipeSettings,
-    count_loose_mtp_tensors,
     read_settings,
     spell_boundaries,
     spell_settings,
@@ -28,19 +34,28 @@ from ..model.facts import Doubt, proved
 from ..model.job import Cuts, Job
 from ..model.model import Model
 from ..model.notes import Notes
+from .pipe_checks import (
+    doubt_place_of_final_norm,
+    explain_uneven_layers,
+    refuse_mtp_apart_from_norm,
+)
 
 
 @dataclass(frozen=True)
 class PipeCut:
+    """A Pipe cut is the list of entries that some settings give, and where that list is cut."""
+
     entries: PipeEntries
     bounds: Cuts
+    """The bounds are the first entry of each chunk, and then the number of entries."""
 
     @property
-    def settings(self) -> dict[str, str | int]:
-        """What the job must tell its Pipe class, in the library's words."""
+    def job_settings(self) -> dict[str, str | int]:
+        """These are the settings that the job must have, under the library's names for them."""
         return spell_settings(self.entries.settings, self.entries.pipe_class)
 
     def place_layers(self, model: Model, pp: int) -> Model:
+        """Puts each of the model's layers on the stage that this cut gives it."""
         stages = self.entries.find_stages(self.bounds, pp)
         return model.replace_layers(
             replace(layer, stage=stage) for layer, stage in zip(model.layers, stages)
@@ -48,9 +63,11 @@ class PipeCut:
 
     def number_layers(self, model: Model, job: Job) -> tuple[Model, Job]:
         """Gives each layer the index of its entry, so that a report counts as the job does."""
-        numbers = self.entries.entry_by_index
-        layers = (replace(layer, index=self.entries.entry_of(layer)) for layer in model.layers)
-        blocks = tuple(numbers[index] for index in job.pipeline.blocks.value if index in numbers)
+        layers = [replace(layer, index=self.entries.entry_of(layer)) for layer in model.layers]
+        entry_by_index = self.entries.entry_by_index
+        blocks = tuple(
+            entry_by_index[index] for index in job.pipeline.blocks.value if index in entry_by_index
+        )
         job = job.replace_pipeline(
             entry_count=replace(job.pipeline.entry_count, value=self.bounds[-1]),
             blocks=replace(job.pipeline.blocks, value=blocks),
@@ -60,219 +77,217 @@ class PipeCut:
 
 
 class PipeCutter:
+    """A Pipe cutter chooses the settings for the target job's Pipe class, and so its cut."""
+
     def __init__(
         self, model: Model, source: Job, target: Job, pipe_class: PipeClass, notes: Notes
     ) -> None:
-        """`model` is on the source's stages."""
+        """`model` must still be on the source's stages."""
         self.model = model
         self.source = source
         self.pipe_class = pipe_class
         self.notes = notes
         self.pp = target.pp.value
         self.vp = target.vp.value
-        self.title = libraries()[target.library.value].title
-        self.configured = read_settings(model, replace(source, library=target.library), pipe_class)
+        self.library_title = libraries()[target.library.value].title
+        source_in_target_library = replace(source, library=target.library)
+        self.configured_settings = read_settings(model, source_in_target_library, pipe_class)
+        """These are the settings that the target's library would read from the model's config."""
 
-    def describe_source(self) -> PipeCut | None:
+    def find_cut_of_source(self) -> PipeCut | None:
         """Returns the cut that gives the source's own stages, if the class can make it."""
         settings = infer_settings(self.model, self.source, self.pipe_class)
-        if settings is None and self.pipe_class.method_setting:
-            entries = self._list_entries(self.configured)
-            places = [(entries.entry_of(layer), layer.stage) for layer in self.model.layers]
-            bounds = cuts.observed(places, self.pp, len(entries.classes))
-            settings = dataclasses.replace(self.configured, method=spell_boundaries(bounds))
-        return self.try_settings(settings) if settings else None
+        if settings is not None:
+            return self._try_settings(settings)
+        if not self.pipe_class.method_setting:
+            return None
+        # No usual method explains the stages, but this class can be given their boundaries.
+        entries = self._list_entries(self.configured_settings)
+        places = [(entries.entry_of(layer), layer.stage) for layer in self.model.layers]
+        bounds = cuts.observed(places, self.pp, len(entries.classes))
+        method = spell_boundaries(bounds)
+        return self._try_settings(dataclasses.replace(self.configured_settings, method=method))
 
-    def config_overrules_source(self) -> bool:
-        """Whether the config asks for empty layers, and for other stages than the source has."""
-        entries = self._list_entries(self.configured)
-        if not self.configured.empty_in_tail or entries.cut(self.pp, self.vp) is None:
+    def does_config_overrule_source(self) -> bool:
+        """Tells whether the config asks for an empty tail, and so for other stages than it had."""
+        if not self.configured_settings.empty_in_tail:
+            return False
+        entries = self._list_entries(self.configured_settings)
+        if entries.cut(self.pp, self.vp) is None:
             return False
         return not gives_stages(entries, self.pp, self.vp)
 
-    def cut(self, told: str | None, learns_from_source: bool) -> PipeCut:
-        """`told` is the value of --segment_method."""
-        settings = self.configured
+    def choose_cut(self, segment_method: str | None, learns_from_source: bool) -> PipeCut:
+        """Returns the target's cut, or refuses degrees that the class cannot build.
+
+        `segment_method` is the value of that flag. With `learns_from_source`, settings that explain
+        the source's stages outrank the config's.
+        """
+        settings = self.configured_settings
         if learns_from_source:
-            settings = self._learn_from_source(is_method_told=told is not None)
-        pipe_cut = self._cut_as_told(told, settings) if told else self._cut_as_set(settings)
-        if not self._is_by_layer(pipe_cut):
+            settings = self._learn_settings_from_source(is_method_given=segment_method is not None)
+        if segment_method:
+            pipe_cut = self._cut_by_flag(segment_method, settings)
+        else:
+            pipe_cut = self._cut_by_settings(settings)
+        if not self._is_by_layer(pipe_cut):  # Any other method counts every entry.
             self.notes.rely_on(self.source.pipeline.entry_count)
-        self._refuse_parted_mtp(pipe_cut)
-        self._doubt_early_norm(pipe_cut)
+        refuse_mtp_apart_from_norm(pipe_cut.entries, pipe_cut.bounds, self.pp)
+        doubt_place_of_final_norm(
+            pipe_cut.entries, pipe_cut.bounds, self.pp, self.source, self.library_title, self.notes
+        )
         return pipe_cut
 
-    def with_settings_in_config(self, model: Model, pipe_cut: PipeCut) -> Model:
-        """Corrects a config from which the job would build other stages than the target's."""
+    def write_settings_to_config(self, model: Model, pipe_cut: PipeCut) -> Model:
+        """Corrects the model's config, if the job would build other stages from it than these."""
         config = model.config
-        if config is None or self._has_same_stages(self.try_settings(self.configured), pipe_cut):
+        if config is None or self._do_settings_give_cut(self.configured_settings, pipe_cut):
             return model
-        stated = of_the_text(config)
+        text_config = of_the_text(config)  # A multimodal model nests its language model's config.
         defaults = spell_settings(PipeSettings(self.pipe_class.method), self.pipe_class)
-        for name, value in pipe_cut.settings.items():
-            if value != stated.get(name, defaults[name]):
+        for name, value in pipe_cut.job_settings.items():
+            if value != text_config.get(name, defaults[name]):
                 config = with_setting(config, name, value)
         return replace(model, config=config)
 
-    def try_settings(self, settings: PipeSettings) -> PipeCut | None:
-        entries = self._list_entries(settings)
-        bounds = entries.cut(self.pp, self.vp)
-        return PipeCut(entries, bounds) if bounds else None
-
-    def _list_entries(self, settings: PipeSettings) -> PipeEntries:
-        return PipeEntries(self.model, self.source, self.pipe_class, settings)
-
-    def _is_by_layer(self, pipe_cut: PipeCut) -> bool:
-        entries = pipe_cut.entries
-        return entries.settings.method.startswith(BY_LAYER) and not entries.falls_back(self.pp)
-
-    def _has_same_stages(self, first: PipeCut | None, second: PipeCut) -> bool:
-        if first is None:
-            return False
-        stages = first.entries.find_stages(first.bounds, self.pp)
-        return stages == second.entries.find_stages(second.bounds, self.pp)
-
-    def _spell(self, settings: PipeSettings) -> str:
-        spelled = spell_settings(settings, self.pipe_class)
-        return " and ".join(f"{name}={value!r}" for name, value in spelled.items() if value)
-
-    def _learn_from_source(self, is_method_told: bool) -> PipeSettings:
+    def _learn_settings_from_source(self, is_method_given: bool) -> PipeSettings:
+        """Returns the settings that explain the source's stages, or else those of the config."""
+        configured = self.configured_settings
         inferred = infer_settings(self.model, self.source, self.pipe_class)
         if inferred is None:
-            if not is_method_told and not self.configured.empty_in_tail:
-                text = f"the job cuts as {self.title}'s Pipe models do, though the source's did not"
+            if not is_method_given and not configured.empty_in_tail:
+                text = (
+                    f"the job cuts as {self.library_title}'s Pipe models do, "
+                    "though the source's did not"
+                )
                 remedy = "If not, pass its method or its boundaries as --segment_method."
                 self.notes.assume(Doubt(text, remedy))
-            return self.configured
-        if is_method_told:
-            inferred = dataclasses.replace(inferred, method=self.configured.method)
-        if inferred != self.configured:
-            text = f"the job has {self._spell(inferred)}, as the source's stages suggest"
+            return configured
+        if is_method_given:  # The flag decides the method, so only the empty layers are learned.
+            inferred = dataclasses.replace(inferred, method=configured.method)
+        if inferred != configured:
+            text = f"the job has {self._format_settings(inferred)}, as the source's stages suggest"
             remedy = "If not, pass a --config with the job's values, or its --segment_method."
             self.notes.assume(Doubt(text, remedy))
         return inferred
 
-    def _cut_as_set(self, settings: PipeSettings) -> PipeCut:
-        """Settings that suited the old degrees may not suit the new. The defaults then serve."""
-        usual = dataclasses.replace(settings, method=self.pipe_class.method)
-        candidates = [settings, usual, dataclasses.replace(usual, empty_in_tail=0)]
-        pipe_cut = next(filter(None, map(self.try_settings, candidates)), None)
-        if pipe_cut is None:
-            raise InputError(self.explain_refusal(usual))
-        if pipe_cut.entries.settings != settings:
+    def _cut_by_settings(self, settings: PipeSettings) -> PipeCut:
+        """Cuts by these settings or, if they do not suit the new degrees, by the defaults."""
+        with_default_method = dataclasses.replace(settings, method=self.pipe_class.method)
+        without_empty_tail = dataclasses.replace(with_default_method, empty_in_tail=0)
+        for candidate in (settings, with_default_method, without_empty_tail):
+            pipe_cut = self._try_settings(candidate)
+            if pipe_cut:
+                self._note_unexpected_cut(pipe_cut, settings)
+                return pipe_cut
+        raise InputError(self._explain_uneven_layers(with_default_method))
+
+    def _note_unexpected_cut(self, pipe_cut: PipeCut, expected_settings: PipeSettings) -> None:
+        """Tells the user if the cut has other settings, or the class has given up its method."""
+        entries = pipe_cut.entries
+        if entries.settings != expected_settings:
             self.notes.add_notice(
-                f"warning: {self.title} cannot build pp={self.pp} × vp={self.vp} stages with "
-                f"{self._spell(settings)}, so the target is cut for other settings"
+                f"warning: {self.library_title} cannot build pp={self.pp} × vp={self.vp} stages "
+                f"with {self._format_settings(expected_settings)}, "
+                "so the target is cut for other settings"
             )
-        if pipe_cut.entries.falls_back(self.pp):
-            count = len(pipe_cut.entries.blocks) + pipe_cut.entries.settings.empty_in_tail
+        if entries.falls_back(self.pp):
+            layer_count = len(entries.blocks) + entries.settings.empty_in_tail
             self.notes.add_notice(
-                f"pp={self.pp} does not divide {count} layers, "
+                f"pp={self.pp} does not divide {layer_count} layers, "
                 "so the cut is uniform, as the Pipe models make it"
             )
-        return pipe_cut
 
-    def _cut_as_told(self, told: str, settings: PipeSettings) -> PipeCut:
-        if parse_method(told) == "layer":
+    def _cut_by_flag(self, segment_method: str, settings: PipeSettings) -> PipeCut:
+        """Cuts as --segment_method says, and warns if the class cannot be told to do the same."""
+        if parse_method(segment_method) == "layer":
             pipe_cut = self._cut_by_layer(settings)
         else:
-            method = self._spell_method(told, self._list_entries(settings))
-            entries = self._list_entries(dataclasses.replace(settings, method=method))
-            bounds = entries.cut(self.pp, self.vp)
-            if bounds is None:
-                raise InputError(
-                    f"--segment_method {told} does not cut {len(entries.classes)} entries into "
-                    f"pp={self.pp} stages\nChoose other boundaries, or a smaller --dst_pp."
-                )
-            pipe_cut = PipeCut(entries, bounds)
-        is_own_cut = self._has_same_stages(self.try_settings(settings), pipe_cut)
-        has_own_method = pipe_cut.entries.settings.method == settings.method
-        if not (self.pipe_class.method_setting or is_own_cut or has_own_method):
+            pipe_cut = self._cut_by_entries(segment_method, settings)
+        can_job_cut_alike = (
+            self.pipe_class.method_setting
+            or pipe_cut.entries.settings.method == settings.method
+            or self._do_settings_give_cut(settings, pipe_cut)
+        )
+        if not can_job_cut_alike:
             self.notes.add_notice(
-                f"warning: {self.title}'s Pipe models have no setting for the cut, and would cut "
-                "elsewhere\nLeave out --segment_method, or change the model's class to pass "
-                f"seg_method={list(pipe_cut.bounds[:-1])}."
+                f"warning: {self.library_title}'s Pipe models have no setting for the cut, and "
+                "would cut elsewhere\nLeave out --segment_method, or change the model's class to "
+                f"pass seg_method={list(pipe_cut.bounds[:-1])}."
             )
         return pipe_cut
 
     def _cut_by_layer(self, settings: PipeSettings) -> PipeCut:
-        blocks_alone = BY_LAYER + self.pipe_class.block_class
-        for method in (settings.method, self.pipe_class.method, blocks_alone):
-            pipe_cut = self.try_settings(dataclasses.replace(settings, method=method))
+        """Cuts by the first "layer:" method that works: the job's, the class's, or the blocks'."""
+        by_blocks_alone = BY_LAYER + self.pipe_class.block_class
+        for method in (settings.method, self.pipe_class.method, by_blocks_alone):
+            pipe_cut = self._try_settings(dataclasses.replace(settings, method=method))
             if pipe_cut and self._is_by_layer(pipe_cut):
                 return pipe_cut
-        usual = dataclasses.replace(settings, method=self.pipe_class.method)
-        refusal = self.explain_refusal(usual)
-        if self.try_settings(usual):
+        with_default_method = dataclasses.replace(settings, method=self.pipe_class.method)
+        refusal = self._explain_uneven_layers(with_default_method)
+        if self._try_settings(with_default_method):
             refusal += "\nOr leave out --segment_method, and the cut is uniform."
         raise InputError(refusal)
 
-    def _spell_method(self, told: str, entries: PipeEntries) -> str:
+    def _cut_by_entries(self, segment_method: str, settings: PipeSettings) -> PipeCut:
+        """Cuts by a --segment_method that counts every entry: uniform, balanced or boundaries."""
         if self.vp > 1:
             raise InputError(
                 f"with vp={self.vp} Paddle can only cut by layer\n"
                 "Pass --dst_vp 1, or leave out --segment_method."
             )
-        count = len(entries.classes)
-        if parse_method(told) == "uniform" or count < self.pp:
-            return UNIFORM
-        if str(told).strip().lower() != "balanced":
-            return spell_boundaries(parse_boundaries(str(told), count, self.pp))
-        weights = [0] * count
-        for layer in self.model.layers:
-            weights[entries.entry_of(layer)] += sum(p.nbytes for p in layer.parameters)
-        return spell_boundaries(cuts.balanced(weights, self.pp))
-
-    def explain_refusal(self, settings: PipeSettings) -> str:
-        entries = self._list_entries(settings)
-        count = len(entries.find_counted_entries())
-        layers = f"{count} transformer layers"
-        if count != len(entries.blocks):
-            layers = f"{count} layers, of which {len(entries.blocks)} are transformer layers,"
-        lines = [f"{layers} cannot be divided over pp={self.pp} × vp={self.vp} stages"]
-        least_pp = 1 if self.vp == 1 else 2
-        fitting = [
-            pp
-            for pp in range(least_pp, count + 1)
-            if entries.cut(pp, self.vp) and not entries.falls_back(pp)
-        ]
-        choices = [f"--dst_pp {either(fitting)}"] if fitting else []
-        fitting_vp = [vp for vp in range(1, count + 1) if entries.cut(self.pp, vp)]
-        if fitting_vp and self.vp > 1:
-            choices.append(f"--dst_vp {either(fitting_vp)}")
-        if choices:
-            lines.append(f"Choose {', or '.join(choices)}.")
-        tail = settings.empty_in_tail + -count % (self.pp * self.vp)
-        padded = dataclasses.replace(settings, empty_in_tail=tail)
-        if self.pipe_class.tail_setting and self.try_settings(padded):
-            lines.append(
-                f"To pad the pipeline, pass a --config with {self.pipe_class.tail_setting}: {tail}."
+        method = self._translate_flag_to_method(segment_method, self._list_entries(settings))
+        entries = self._list_entries(dataclasses.replace(settings, method=method))
+        bounds = entries.cut(self.pp, self.vp)
+        if bounds is None:
+            raise InputError(
+                f"--segment_method {segment_method} does not cut {len(entries.classes)} entries "
+                f"into pp={self.pp} stages\nChoose other boundaries, or a smaller --dst_pp."
             )
-        return "\n".join(lines)
+        return PipeCut(entries, bounds)
 
-    def _doubt_early_norm(self, pipe_cut: PipeCut) -> None:
-        """PaddleFleet can build the norm on either side of its last empty layers."""
-        order = self.pipe_class.after_blocks
-        if order[-1] != "empty" or not pipe_cut.entries.settings.empty_in_tail:
-            return
-        stages = pipe_cut.entries.find_stages(pipe_cut.bounds, self.pp)
-        last_block = max(self.source.pipeline.blocks.value)
-        for layer, stage in zip(self.model.layers, stages):
-            if layer.index > last_block and stage != self.pp - 1:
-                text = f"{self.title} builds the final norm before the empty layers of the tail"
-                remedy = "If not, pass --like with a checkpoint of the job, or --dst_layout flex."
-                self.notes.assume(Doubt(text, remedy))
+    def _translate_flag_to_method(self, segment_method: str, entries: PipeEntries) -> str:
+        """Returns the method that has Paddle cut as the flag says: "uniform", or boundaries."""
+        entry_count = len(entries.classes)
+        # With fewer entries than stages, every method is refused alike by the caller.
+        if parse_method(segment_method) == "uniform" or entry_count < self.pp:
+            return UNIFORM
+        if segment_method.strip().lower() != "balanced":
+            return spell_boundaries(parse_boundaries(segment_method, entry_count, self.pp))
+        bytes_by_entry = [0] * entry_count
+        for layer in self.model.layers:
+            bytes_by_entry[entries.entry_of(layer)] += sum(p.nbytes for p in layer.parameters)
+        return spell_boundaries(cuts.balanced(bytes_by_entry, self.pp))
 
-    def _refuse_parted_mtp(self, pipe_cut: PipeCut) -> None:
-        """ERNIE's MTP tensors are read as one layer with the final norm, and move with it."""
-        mtp_entry = pipe_cut.entries.loose_mtp_entry
-        if mtp_entry is None:
-            return
-        mtp_stage = cuts.stage_of(pipe_cut.bounds, mtp_entry, self.pp)
-        stages = pipe_cut.entries.find_stages(pipe_cut.bounds, self.pp)
-        for layer, stage in zip(self.model.layers, stages):
-            if stage != mtp_stage and not layer.prefix and count_loose_mtp_tensors(layer):
-                raise InputError(
-                    f"at pp={self.pp} the MTP layer and the final norm lie on different stages, "
-                    "which is not written\nChoose a smaller --dst_pp, or --dst_layout flex."
-                )
+    def _list_entries(self, settings: PipeSettings) -> PipeEntries:
+        return PipeEntries(self.model, self.source, self.pipe_class, settings)
+
+    def _try_settings(self, settings: PipeSettings) -> PipeCut | None:
+        """Returns the cut that these settings give at the target's degrees, if they give one."""
+        entries = self._list_entries(settings)
+        bounds = entries.cut(self.pp, self.vp)
+        if not bounds:
+            return None
+        return PipeCut(entries, bounds)
+
+    def _is_by_layer(self, pipe_cut: PipeCut) -> bool:
+        """Tells whether the method is a "layer:" one, which the class has not given up."""
+        entries = pipe_cut.entries
+        return entries.settings.method.startswith(BY_LAYER) and not entries.falls_back(self.pp)
+
+    def _do_settings_give_cut(self, settings: PipeSettings, pipe_cut: PipeCut) -> bool:
+        """Tells whether these settings put every layer on the stage where the cut has it."""
+        other_cut = self._try_settings(settings)
+        if other_cut is None:
+            return False
+        other_stages = other_cut.entries.find_stages(other_cut.bounds, self.pp)
+        return other_stages == pipe_cut.entries.find_stages(pipe_cut.bounds, self.pp)
+
+    def _format_settings(self, settings: PipeSettings) -> str:
+        """Words the settings for a message, under the library's names and without the zeros."""
+        value_by_name = spell_settings(settings, self.pipe_class)
+        return " and ".join(f"{name}={value!r}" for name, value in value_by_name.items() if value)
+
+    def _explain_uneven_layers(self, settings: PipeSettings) -> str:
+        return explain_uneven_layers(self._list_entries(settings), self.source, self.pp, self.vp)

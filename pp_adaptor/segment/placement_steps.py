@@ -1,4 +1,9 @@
-"""The steps that give the layers to the target's stages, under their keys and names there."""
+"""The steps that give the layers to the target's stages, under their keys and names there.
+
+A parameter's *key* is its place in the state dict. Its *tensor name*, such as `linear_6.w_0`, comes
+from a counter in the process that builds it, so it changes when the layer moves to another stage.
+An *example* is the model as the target job holds it, which shows the stages, keys and names.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +20,23 @@ from ..model.facts import assumed
 from ..model.job import Job
 from ..model.model import Layer, Model
 from ..model.notes import Notes
-from . import keys, like, ties
+from . import keys, ties
+from .example_filling import ExampleFiller, take_pipeline_from_example
 from .example_form import orient_head_like_example
 from .stages import StageCutter
 from .work import Checkpoint, Work
 
 
 def spell_keys(step: steps.SpellKeys, work: Work) -> None:
+    """Gives the model the target's kind of keys: a PipelineLayer's, or the unpipelined model's."""
     work.notes.rely_on(work.source.pipeline.is_whole)
-    work.model, work.source = keys.restyled(
+    work.model, work.source = keys.convert_keys(
         work.model, work.source, work.target, work.replicas, work.notes
     )
 
 
 def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
+    """Cuts the pipeline, names the tensors, and merges the copies that now share a stage."""
     work.notes.rely_on(work.source.pipeline.is_whole)
     job = _choose_pipeline_library(work)
     has_same_library = work.source.library.value == job.library.value and not work.is_rebuilt
@@ -41,15 +49,15 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
         uses_names=_uses_tensor_names(work),
         notes=work.notes,
     )
-    model, job, pipe_cut = cutter.cut(job)
+    model, job, pipe_cut = cutter.cut_model(job)
     model, job = _name_tensors(model, job, work)
     if pipe_cut:
         model, job = pipe_cut.number_layers(model, job)
 
     # Flex has one key for all copies of a shared layer, unless virtual stages give it more.
     has_one_copy = job.files.has_whole_tensors and job.vp.value == 1
-    model = ties.merged_shared(model, work.replicas, work.notes, everywhere=has_one_copy)
-    work.model = ties.merged_ties(model, work.replicas, work.notes)
+    model = ties.merge_shared_layers(model, work.replicas, work.notes, across_stages=has_one_copy)
+    work.model = ties.merge_tied_weights(model, work.replicas, work.notes)
     work.target = job
 
 
@@ -60,7 +68,10 @@ def _uses_tensor_names(work: Work) -> bool:
 
 
 def _choose_pipeline_library(work: Work) -> Job:
-    """No Trainer saves a PipelineLayer's keys, so a model that gets them is for another library."""
+    """Returns the target job, with another library if its own cannot have the model's new keys.
+
+    No Trainer saves a PipelineLayer's keys, so a model that has just got them is not for one.
+    """
     job = work.target
     is_new_pipeline = work.model.has_pipeline_keys and not work.had_pipeline_keys
     if is_new_pipeline and libraries()[job.library.value].trainer:
@@ -70,14 +81,14 @@ def _choose_pipeline_library(work: Work) -> Job:
 
 def _name_tensors(placed_model: Model, job: Job, work: Work) -> Checkpoint:
     """Names the tensors of the model on its new stages. `work` still has it on the old ones."""
-    naming = TensorNamer(in_pipe_order(work.model, work.source), work.source, work.notes)
-    job = naming.numbering.noted_in(job)
+    namer = TensorNamer(in_pipe_order(work.model, work.source), work.source, work.notes)
+    job = namer.numbering.noted_in(job)
     if _uses_tensor_names(work):
-        return Checkpoint(naming.named(placed_model, job), job)
+        return Checkpoint(namer.named(placed_model, job), job)
     # This job finds nothing by name. So doubts do not matter, and no name is better than a guess.
-    naming.notes = Notes()
+    namer.notes = Notes()
     try:
-        return Checkpoint(naming.named(placed_model, job), job)
+        return Checkpoint(namer.named(placed_model, job), job)
     except InputError:
         return Checkpoint(unnamed(placed_model), job)
 
@@ -89,19 +100,23 @@ def keep_own_stage(step: steps.KeepOwnStage, work: Work) -> None:
     """
     if work.example is None:
         return
-    is_on_own_stage = work.example.lies_here(work.model, work.source)
+    is_on_own_stage = work.example.make_layer_filter(work.model, work.source)
     block_indexes = set(work.source.pipeline.blocks.value)
     tied_keys = {parameter.tied_to for _, parameter in work.model.parameters()}
 
     def is_needed(layer: Layer) -> bool:
         if layer.index not in block_indexes or is_on_own_stage(layer):
             return True
-        return any(p.tied_to or layer.prefix + p.key in tied_keys for p in layer.parameters)
+        for parameter in layer.parameters:
+            if parameter.tied_to or layer.prefix + parameter.key in tied_keys:
+                return True
+        return False
 
     work.model = work.model.replace_layers(filter(is_needed, work.model.layers))
 
 
 def fill_example(step: steps.FillExample, work: Work) -> None:
+    """Puts the source's values into the example's layers, under its keys and tensor names."""
     example = work.example
     if example is None:
         return
@@ -111,6 +126,8 @@ def fill_example(step: steps.FillExample, work: Work) -> None:
         model = replace(model, follows_family=example.model.follows_family)
         doubt_fused_orders(model, work.family, work.notes)
         model = orient_head_like_example(model, work.family, example)
-    work.model, work.target = like.after_example(
-        model, work.source, work.target, example, work.keeps_optimizer, work.replicas, work.notes
+    filler = ExampleFiller(
+        model, work.source, example, work.keeps_optimizer, work.replicas, work.notes
     )
+    work.model = filler.fill_model()
+    work.target = take_pipeline_from_example(work.target, example)

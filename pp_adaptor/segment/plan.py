@@ -2,6 +2,11 @@
 
 Planning is pure: it looks at keys, shapes and configs, and reads and writes no file. So it is
 cheap to plan for many targets.
+
+A model's *form* is its keys and shapes, which differ between libraries. Most steps work on Paddle's
+form, so a model in PyTorch's (transformers, or PEFT for a LoRA) is imported first and exported
+last. An *example* is the model as the target job holds it, from --like, --model or resume. The
+*EMA* is the moving average of the weights.
 """
 
 from __future__ import annotations
@@ -26,15 +31,17 @@ from ..model.model import EMA
 from ..model.request import Request
 from ..model.rule import Rule
 from ..model.steps import Step
+from .example import Example
 from .example_form import choose_library, convert_example_to_paddle
 from .form_steps import changes_library, find_fusions_of_example
-from .like import Example
 from .plan_splits import add_join_and_split, can_keep_parts
 from .work import Checkpoint
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan is the steps of one conversion, with the job that they are for."""
+
     steps: list[Step]
     target: Job
     example: Example | None
@@ -61,6 +68,8 @@ def plan_conversion(
 
 
 class _Planner:
+    """Each `_plan_` method returns the steps for one part of the conversion, which may be none."""
+
     def __init__(
         self,
         source: Checkpoint,
@@ -75,7 +84,7 @@ class _Planner:
         self.target = target
         self.request = request
         self.rules = list(rules)
-        self.merge = steps.MergeLora(adapter_path, request.lora_alpha)
+        self.merge_step = steps.MergeLora(adapter_path, request.lora_alpha)
         self.is_from_pytorch = source.job.library.value == TRANSFORMERS
         self.is_for_pytorch = target.library.value == TRANSFORMERS
         self.library = choose_library(request, example)
@@ -95,7 +104,7 @@ class _Planner:
         return plan + self._plan_paddle_source()
 
     def _plan_values(self) -> list[Step]:
-        """These steps settle which values the weights have, before anything moves them."""
+        """Plans the steps that settle the weights' values, before anything moves them."""
         request = self.request
         plan: list[Step] = []
         if request.replicas or request.shared_copy:
@@ -104,14 +113,21 @@ class _Planner:
             plan.append(steps.TakeEma())
         if self._drops_ema():
             plan.append(steps.DropEma())
-        if request.dtype and self.is_from_pytorch:
-            if block_size(self.model.config):
-                plan.append(steps.Dequantise(request.dtype))
-            elif not isinstance(self.target.files, ServingFiles):  # Its rules name each scale.
-                refuse_quantised(self.model)
+        plan += self._plan_dequantising()
         if request.merge_lora and self.model.has_optimizer:
             plan.append(steps.DropOptimizer())
         return plan
+
+    def _plan_dequantising(self) -> list[Step]:
+        """Plans to undo FP8 block scales for --dtype, and refuses other quantised weights."""
+        dtype = self.request.dtype
+        if not dtype or not self.is_from_pytorch:
+            return []
+        if block_size(self.model.config):
+            return [steps.Dequantise(dtype)]
+        if not isinstance(self.target.files, ServingFiles):  # Serving rules name each scale.
+            refuse_quantised(self.model)
+        return []
 
     def _plan_peft_target(self) -> list[Step]:
         if self.request.merge_lora or not holds_lora(self.model):
@@ -139,7 +155,7 @@ class _Planner:
     def _plan_pytorch_source(self) -> list[Step]:
         plan: list[Step] = []
         if self.request.merge_lora:  # A merge in PyTorch's own form needs no family.
-            plan.append(self.merge)
+            plan.append(self.merge_step)
         if self._unties_head():
             plan.append(steps.UntieHead())
         if self.is_for_pytorch and not self._needs_paddles_form():
@@ -156,13 +172,13 @@ class _Planner:
         return plan + self._plan_cast() + self._plan_placement() + self._plan_serving()
 
     def _plan_paddle_source(self) -> list[Step]:
-        is_moved = changes_library(self.model, self.source.job, self.library)
+        is_for_other_library = changes_library(self.model, self.source.job, self.library)
         plan: list[Step] = []
         if self.is_for_pytorch:
             plan += self._plan_settings(TRANSFORMERS)
-        elif self.library and is_moved:
+        elif self.library and is_for_other_library:
             plan += self._plan_settings(self.library)
-        if not is_moved:  # Another library's form is worked out from the whole model.
+        if not is_for_other_library:  # Another library's form is worked out from the whole model.
             plan += self._plan_own_stage()
         return plan + self._plan_form() + self._plan_cast() + self._plan_placement()
 
@@ -174,20 +190,22 @@ class _Planner:
         return plan + self._plan_cast()
 
     def _plan_settings(self, library: str) -> list[Step]:
+        """Plans to adjust the config for the library that will read it, if that is known."""
         if self.model.config is None or not is_translatable(self.model):
             return []
         return [steps.CarrySettings(library)]
 
     def _plan_own_stage(self) -> list[Step]:
+        """Plans to leave out the other stages' layers, when a running rank loads only its own."""
         if self.example is None or self.example.only_stage is None:
             return []
         return [steps.KeepOwnStage()]
 
     def _plan_form(self) -> list[Step]:
-        """These steps change the model itself, between a join and a split if they need those."""
+        """Plans the changes to the model itself, between a join and a split if they need those."""
         plan: list[Step] = []
         if self.request.merge_lora and not self.is_from_pytorch:
-            plan.append(self.merge)
+            plan.append(self.merge_step)
         if self.rules:
             plan.append(steps.ApplyRules(self.rules))
         if self.library and self._may_change_library(plan):
@@ -199,7 +217,7 @@ class _Planner:
         return add_join_and_split(plan, self.source, self.target, self.example)
 
     def _is_form_still_open(self, earlier_steps: list[Step]) -> bool:
-        """Whether earlier steps change the keys, so that the source's cannot decide a later step.
+        """Tells whether earlier steps change the keys, so the source's cannot decide a later step.
 
         The later step is then planned, and does nothing if it finds nothing to do. That is not
         worth making tensors whole for, since joining them takes a family.
@@ -241,7 +259,7 @@ class _Planner:
         return [steps.Cast(self.request.dtype, self.request.cast_all)]
 
     def _plan_placement(self) -> list[Step]:
-        """These steps give the layers to the stages, and leave each what the job saves."""
+        """Plans to give the layers to the stages, and to leave each with what its job saves."""
         drops_base = not self.target.files.keeps_frozen_base and holds_base(self.model)
         plan: list[Step] = []
         if self.example is None:
@@ -249,6 +267,7 @@ class _Planner:
             degrees = self.target.degrees
             plan.append(steps.PlaceOnStages(degrees.pp, degrees.vp, self.request.segment_method))
         elif drops_base and not holds_base(self.example.model):
+            # The example has no place for a LoRA's frozen base, so that must go beforehand.
             drops_base = False
             plan += [steps.DropFrozenBase(), steps.FillExample()]
         else:
@@ -275,10 +294,7 @@ class _Planner:
         optimizer = self.model.optimizer
         if optimizer is None or self.request.merge_lora:
             return []
-        is_trained = any(parameter.is_trained for _, parameter in self.model.parameters())
-        had_only_averages = self._drops_ema() and not is_trained
-        has_no_place = not self.target.files.can_hold_optimizer
-        if self.request.weights_only or has_no_place or had_only_averages:
+        if self._drops_optimizer():
             return [steps.DropOptimizer()]
         has_live_example = self.example is not None and self.example.is_live
         if optimizer.omits_masters or has_live_example or self.target.sharding.value > 1:
@@ -292,17 +308,25 @@ class _Planner:
         sizes = {name: files.sizes[f"{name}_tp_size"] for name in SIZE_NAMES}
         return [steps.CutForServing(sizes)]
 
+    def _drops_optimizer(self) -> bool:
+        if self.request.weights_only or not self.target.files.can_hold_optimizer:
+            return True
+        # An optimizer that held nothing but the moving averages goes when they do.
+        is_trained = any(parameter.is_trained for _, parameter in self.model.parameters())
+        return self._drops_ema() and not is_trained
+
     def _drops_ema(self) -> bool:
         has_ema = any(EMA in parameter.state for _, parameter in self.model.parameters())
         return has_ema and not self.target.files.can_hold_ema
 
     def _unties_head(self) -> bool:
+        """Tells whether --config asks for an output layer that is no longer the word table."""
         if not self.request.config or self.example:
             return False
         return needs_untying(self.model, self.source.job, self.target)
 
     def _needs_paddles_form(self) -> bool:
-        """Whether a conversion within transformers must pass through Paddle's form.
+        """Tells whether a conversion within transformers must pass through Paddle's form.
 
         Rules, families and examples all speak of Paddle's keys and axes.
         """
@@ -314,7 +338,10 @@ class _Planner:
         return self.library or usual_library(self.model, trainer=True)
 
     def _widens_routers(self) -> bool:
-        """A published model has one type throughout, but a job keeps some weights in float32."""
+        """Tells whether an imported model has weights, such as routers, that must become float32.
+
+        A published model has one dtype throughout, but a job trains some weights in float32.
+        """
         if self.is_for_pytorch or self.example or self.request.cast_all:
             return False
         if not self.model.family.value:
@@ -326,7 +353,10 @@ class _Planner:
 
 
 def _choose_vocabulary_size(request: Request, example: Example | None) -> int | None:
-    """A checkpoint of the target job shows its padding. A live model must fit as it is."""
+    """Returns the size that the vocabulary is to have, or None to leave it as it is.
+
+    A checkpoint of the target job shows its padding. A live model must fit as it is.
+    """
     if request.dst_vocab_size or example is None or example.is_live:
         return request.dst_vocab_size
     return vocabulary.whole_size(example.model, family_of(example.model, example.job))

@@ -2,6 +2,10 @@
 
 Where it can, a plan leaves each rank's part as it is. Joining takes a family that knows every
 tensor, and makes one of any replicas that have drifted apart.
+
+The *form steps* are those that change the model itself, such as its library or its vocabulary. In a
+*semi-automatic* job Paddle does the splitting, and cuts fused weights otherwise than model code
+does.
 """
 
 from __future__ import annotations
@@ -15,13 +19,14 @@ from ..model.job import Job
 from ..model.model import Adapter
 from ..model.sharding import Stage3
 from ..model.steps import Step
-from .like import Example
+from .example import Example
 from .work import Checkpoint
 
 
 def add_join_and_split(
     form_steps: list[Step], source: Checkpoint, target: Job, example: Example | None
 ) -> list[Step]:
+    """Returns the form steps, between a join and a split unless the ranks' parts can be kept."""
     if can_keep_parts(form_steps, source, target, example):
         return form_steps
     source_mp = source.job.mp.value
@@ -37,7 +42,7 @@ def add_join_and_split(
     if target_mp > 1:
         split = steps.SplitTensorParallel(
             target_mp,
-            whole_experts=_deals_whole_experts(target),
+            whole_experts=_keeps_experts_whole(target),
             keeps_axes=_do_recorded_axes_hold(form_steps, source.job),
             plain_slices=_is_target_semi_automatic(form_steps, source, target, example),
         )
@@ -48,12 +53,12 @@ def add_join_and_split(
 def can_keep_parts(
     form_steps: list[Step], source: Checkpoint, target: Job, example: Example | None
 ) -> bool:
-    """Whether each target rank can take the part that the same source rank has."""
+    """Tells whether each target rank can take the part that the same source rank has."""
     if source.job.mp.value != target.mp.value or source.job.mp.doubt:
         return False
     if any(step.needs_whole_tensors for step in form_steps):
         return False
-    if _deals_whole_experts(target):
+    if _keeps_experts_whole(target):
         return False
     if target.mp.value > 1:
         is_target_semi_automatic = _is_target_semi_automatic(form_steps, source, target, example)
@@ -63,8 +68,9 @@ def can_keep_parts(
 
 
 def _can_layout_take_parts(source: Checkpoint, target: Job) -> bool:
+    """Tells whether the source's files yield mp parts that the target's files can take as such."""
     if source.job.files.has_whole_tensors:
-        # Stage 3 and expert parallelism cut such a source's boxes too, so they may not be mp's.
+        # Stage 3 and expert parallelism cut such a source's tensors too, so a cut may not be mp's.
         has_experts = any(is_of_experts(key) for key in source.model.full_keys())
         return not isinstance(source.job.sharding_plan.value, Stage3) and not has_experts
     # Parts that are laid side by side need an axis, which per-rank files do not record.
@@ -75,13 +81,16 @@ def _can_layout_take_parts(source: Checkpoint, target: Job) -> bool:
     return target.files.is_per_rank and not is_trainers_lora
 
 
-def _deals_whole_experts(target: Job) -> bool:
-    """In flex, ep adds no ranks of its own, so it takes the tensor-parallel ranks too."""
+def _keeps_experts_whole(target: Job) -> bool:
+    """Tells whether the tensor-parallel ranks each get whole experts, and not parts of all.
+
+    In a layout of whole tensors, such as flex, ep adds no ranks of its own, and takes those.
+    """
     return target.ep.value > 1 and target.files.has_whole_tensors
 
 
 def _do_recorded_axes_hold(form_steps: list[Step], source_job: Job) -> bool:
-    """The source's boxes show how mp splits each tensor, until a step gives it another shape."""
+    """Tells whether the source's files show mp's axes, and no step gives a tensor another shape."""
     if source_job.mp.value == 1 or isinstance(source_job.sharding_plan.value, Stage3):
         return False
     return not any(isinstance(s, steps.ApplyRules | steps.ChangeLibrary) for s in form_steps)
@@ -90,6 +99,7 @@ def _do_recorded_axes_hold(form_steps: list[Step], source_job: Job) -> bool:
 def _is_target_semi_automatic(
     form_steps: list[Step], source: Checkpoint, target: Job, example: Example | None
 ) -> bool:
+    """Tells whether the target job is semi-automatic, by its example or else by its source."""
     if example:
         return is_semi_automatic(example.model)
     changes_library = any(isinstance(step, steps.ChangeLibrary) for step in form_steps)

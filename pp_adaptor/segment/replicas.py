@@ -1,33 +1,44 @@
-"""Settles which value to take where copies of a tensor must become one."""
+"""Settles which value to take where the copies of a tensor must become one.
+
+Each tensor-parallel rank holds its own copy, or replica, of a tensor that is not split. Training
+should keep those equal, but rounding lets them drift a little. A large difference suggests that the
+tensor is split after all, so it is refused unless the user says what to do.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from ..errors import InputError, Problems
-from ..model.comparing import drift, is_constant, is_zero, same_bits
+from ..model.comparing import Drift, have_same_bits, is_constant, is_zero, measure_drift
 from ..model.dtypes import FLOATS
 from ..model.model import Duplicate
 from ..model.notes import Notes
-from ..model.tensor import Tensor, mean
+from ..model.tensor import Tensor, average_copies
 from ..model.values import Reader
 
 TOLERATED_DRIFT = 0.01
-SHOWN = 5
+"""Copies may differ by this fraction of their largest value before the user must decide."""
+MOST_NAMED_TENSORS = 5
+"""This many drifted tensors get a note each. All the others share one."""
 
 
 class Replicas:
-    """The one part of the segmenter that reads tensors."""
+    """This compares and merges copies of tensors. No other part of the segmenter reads values."""
 
     def __init__(
         self, reader: Reader, choice: str | None, notes: Notes, shared_copy: str | None = None
     ) -> None:
-        self.reader, self.choice, self.notes = reader, choice, notes
+        """`choice` is the value of --replicas, and `shared_copy` is that of --shared_copy."""
+        self.reader = reader
+        self.choice = choice
+        self.notes = notes
         self.shared_copy = shared_copy
-        self.drifted = 0
+        self._drifted_count = 0
 
     def are_equal(self, copies: Sequence[Tensor]) -> bool:
-        return all(same_bits(self.reader, copies[0], copy) for copy in copies[1:])
+        return all(have_same_bits(self.reader, copies[0], copy) for copy in copies[1:])
 
     def is_zero(self, tensor: Tensor) -> bool:
         return is_zero(self.reader, tensor)
@@ -35,41 +46,52 @@ class Replicas:
     def is_constant(self, tensor: Tensor) -> bool:
         return is_constant(self.reader, tensor)
 
-    def settled(self, label: str, copies: Sequence[Tensor]) -> Tensor:
+    def merge_copies(self, label: str, copies: Sequence[Tensor]) -> Tensor:
+        """Returns the first copy, or the mean if the user chose that. `label` names the tensor."""
         first = copies[0]
         if self.are_equal(copies):
             return first
         if any(copy.shape != first.shape for copy in copies):
             raise InputError(f"{label}: its copies differ in shape: {', '.join(map(str, copies))}")
-        found = [drift(self.reader, first, copy) for copy in copies[1:]]
-        difference, magnitude = max(found, key=lambda pair: (pair[0] != pair[0], pair[0]))
-        amount = f"differ by up to {difference:.3g}, beside values of up to {magnitude:.3g}"
-        if self.choice is None and not difference <= TOLERATED_DRIFT * magnitude:
+
+        drift = self._measure_largest_drift(copies)
+        finding = (
+            f"{label}: its copies differ by up to {drift.difference:.3g}, "
+            f"beside values of up to {drift.magnitude:.3g}"
+        )
+        is_tolerable = drift.difference <= TOLERATED_DRIFT * drift.magnitude  # A NaN is not.
+        if not is_tolerable and self.choice is None:
             raise InputError(
-                f"{label}: its copies {amount}\n"
-                "If it really is replicated, pass --replicas first or --replicas mean."
+                f"{finding}\nIf it really is replicated, pass --replicas first or --replicas mean."
             )
-        is_mean = self.choice == "mean" and first.dtype in FLOATS
-        self.drifted += 1
-        taken = "their mean is taken" if is_mean else "the first is taken"
-        if self.drifted <= SHOWN:
-            self.notes.add_loss(f"{label}: its copies {amount}; {taken}")
-        else:
-            self.notes.add_loss(f"more tensors' copies have drifted apart; {taken}")
-        return mean(copies) if is_mean else first
+        if self.choice == "mean" and first.dtype in FLOATS:
+            self._note_drift(finding, "their mean is taken")
+            return average_copies(copies)
+        self._note_drift(finding, "the first is taken")
+        return first
 
+    def _measure_largest_drift(self, copies: Sequence[Tensor]) -> Drift:
+        """Returns the drift of the copy that is farthest from the first. A NaN is the farthest."""
+        drifts = [measure_drift(self.reader, copies[0], copy) for copy in copies[1:]]
+        for drift in drifts:
+            if math.isnan(drift.difference):
+                return drift
+        return max(drifts, key=lambda drift: drift.difference)
 
-def disagreeing(reader: Reader, duplicates: Iterable[Duplicate]) -> list[str]:
-    return list(
-        dict.fromkeys(t.label for t in duplicates if not same_bits(reader, t.used, t.other))
-    )
+    def _note_drift(self, finding: str, outcome: str) -> None:
+        self._drifted_count += 1
+        if self._drifted_count > MOST_NAMED_TENSORS:
+            finding = "more tensors' copies have drifted apart"
+        self.notes.add_loss(f"{finding}; {outcome}")
 
 
 def refuse_disagreeing_overlaps(reader: Reader, overlaps: Iterable[Duplicate]) -> None:
+    """Refuses a source in which two files hold the same part of a tensor, with other values."""
     problems = Problems()
-    for label in disagreeing(reader, overlaps):
-        problems.add(
-            f"{label}: two files hold the same part of it, and disagree\n"
-            "Pass --replicas first to take the lower rank's."
-        )
+    for overlap in overlaps:
+        if not have_same_bits(reader, overlap.used, overlap.other):
+            problems.add(
+                f"{overlap.label}: two files hold the same part of it, and disagree\n"
+                "Pass --replicas first to take the lower rank's."
+            )
     problems.raise_any()

@@ -27,7 +27,7 @@ STEP_FUNCTIONS: dict[type, Callable[[Any, Work], None]] = {
     steps.TakeEma: value_steps.take_ema,
     steps.DropEma: value_steps.drop_ema,
     steps.Dequantise: value_steps.dequantise,
-    steps.Cast: value_steps.cast,
+    steps.Cast: value_steps.cast_weights,
     steps.WidenRouters: value_steps.widen_routers,
     steps.DropOptimizer: value_steps.drop_optimizer,
     steps.CompleteOptimizerState: value_steps.complete_optimizer_state,
@@ -55,12 +55,13 @@ STEP_FUNCTIONS: dict[type, Callable[[Any, Work], None]] = {
 }
 
 
-class Result(NamedTuple):
+class PlanResult(NamedTuple):
     """The result is the model as the target job holds it, which a layout can then write."""
 
     model: Model
     job: Job
     serving_plan: ServingPlan | None = None
+    """This says how the weights are cut for inference, if the target is for serving."""
 
 
 def run_plan(
@@ -70,8 +71,12 @@ def run_plan(
     reader: Reader,
     notes: Notes,
     adapter: Checkpoint | None = None,
-) -> Result:
-    """Runs the steps. They use `reader` only to tell whether copies are equal, or were trained."""
+) -> PlanResult:
+    """Runs the plan's steps on the source, and returns the model as the target job holds it.
+
+    The steps use `reader` only to tell whether copies of a tensor are equal, or were trained.
+    `adapter` is the LoRA that a step is to merge, unless the source holds that itself.
+    """
     model = source.model
     if plan.example and model.heads is None:
         model = replace(model, heads=plan.example.model.heads)
@@ -82,16 +87,16 @@ def run_plan(
         request=request,
         example=plan.example,
         adapter=adapter,
-        replicas=Replicas(reader, None, notes),
+        replicas=Replicas(reader, choice=None, notes=notes),
         notes=notes,
         had_pipeline_keys=model.has_pipeline_keys,
         part_count=source.job.mp.value,
     )
-    notes.rely_on(source.job.experts)
+    notes.rely_on(source.job.experts)  # Every target depends on how the experts were numbered.
     for step in plan.steps:
         STEP_FUNCTIONS[type(step)](step, work)
     if not work.model.has_optimizer:
-        work.model = without_optimizer(work.model)  # A scheduler is of no use without one.
+        work.model = without_optimizer(work.model)  # This drops the LR scheduler's state too.
     split_steps.doubt_tensor_degree(work)
     doubt_owners(work.model, work.target, notes)
-    return Result(work.model, work.target, work.serving_plan)
+    return PlanResult(work.model, work.target, work.serving_plan)

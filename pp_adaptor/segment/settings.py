@@ -1,4 +1,9 @@
-"""Works out between which two libraries a conversion carries the config's settings."""
+"""The step that carries a config's settings from the source's library to the target's.
+
+Libraries read the same config.json differently: they have other defaults, and other names for some
+settings. A *reader* describes how one of them reads it. This module chooses the two readers, and
+`changes/library_settings.py` then rewrites the config so that both build the same model.
+"""
 
 from __future__ import annotations
 
@@ -23,64 +28,70 @@ def carry_config_settings(step: steps.CarrySettings, work: Work) -> None:
     """Gives the model a config that the target's library reads as the source's library did."""
     model = work.model
     source = work.source
+    config = model.config
     family = build_of(model, source)
-    if family is None or family.file.huggingface is None or model.config is None:
+    if family is None or family.file.huggingface is None or config is None:
         return
     mapping = family.file.huggingface
-    is_import = source.library.value == TRANSFORMERS
-    is_export = step.library == TRANSFORMERS
 
+    is_export = step.library == TRANSFORMERS
     if is_export:
         target_reader = reader_of_transformers(mapping)
-    elif step.library in family.file.libraries or not family.file.libraries:
+    elif _is_built_by(family, step.library):
         target_family = load_family(family.origin, step.library)
-        target_reader = reader_of_build(target_family, mapping, model.config, work.target.ep.value)
+        target_reader = reader_of_build(target_family, mapping, config, work.target.ep.value)
     else:
         return  # Nothing is known of how that library reads this architecture's config.
 
     is_source_known = True
-    if is_import:
+    if source.library.value == TRANSFORMERS:
         source_reader = reader_of_transformers(mapping)
-    elif not _is_other_code(model, source):
-        source_reader = reader_of_build(family, mapping, model.config, source.ep.value)
-        is_source_known = _is_builder_known(model, source, family)
-    elif is_export:
-        return
+    elif _is_built_by_unlisted_code(model, source):
+        # Nothing is known of that code, so its config is taken to mean just what it says.
+        if is_export:
+            return
+        literal_reader = reader_of_transformers(mapping)
+        source_reader = dataclasses.replace(literal_reader, title="the source", fixed={})
     else:
-        as_written = reader_of_transformers(mapping)
-        source_reader = dataclasses.replace(as_written, title="the source", fixed={})
+        source_reader = reader_of_build(family, mapping, config, source.ep.value)
+        is_source_known = _is_source_library_known(model, source, family)
 
     layer_count = _count_layers(model, family)
     carrier = Carrier(
-        model.config,
-        source_reader,
-        target_reader,
-        mapping,
-        layer_count,
-        is_source_known,
-        work.notes,
+        config, source_reader, target_reader, mapping, layer_count, is_source_known, work.notes
     )
     work.model = replace(model, config=carry_settings(carrier, list(model.full_keys())))
 
 
-def _is_other_code(model: Model, job: Job) -> bool:
-    """Whether code that the family does not list built the model. Its config is then believed."""
+def _is_built_by(family: Family, library: str) -> bool:
+    """Tells whether the library builds this architecture. A family that lists none allows any."""
+    return library in family.file.libraries or not family.file.libraries
+
+
+def _is_built_by_unlisted_code(model: Model, job: Job) -> bool:
+    """Tells whether the job's library is known, and is not one that the model's family lists."""
     return job.is_library_settled and job.library.value != builder_of(model, job)
 
 
-def _is_builder_known(model: Model, job: Job, family: Family) -> bool:
+def _is_source_library_known(model: Model, job: Job, family: Family) -> bool:
+    """Tells whether anything shows which library built the source: the job, a key or the config."""
     if job.is_library_settled:
         return True
-    has_own_root = family.file.root != ROOT
-    if has_own_root and builder_of(model, job) in libraries_with(model.full_keys(), model):
+    # The root is what the keys start with. The usual one is too common to show a library.
+    has_distinct_root = family.file.root != ROOT
+    if has_distinct_root and builder_of(model, job) in libraries_with(model.full_keys(), model):
         return True
-    # Where the checkpoint shows nothing, a config that the library itself has saved does.
+    # A library leaves a key of its own, its mark, in each config that it saves.
     return family.library.config_mark in (model.config or {})
 
 
 def _count_layers(model: Model, family: Family) -> int:
-    """The config's count comes first, since the keys may be those of a pipeline."""
-    count = of_the_text(model.config or {}).get("num_hidden_layers")
-    if isinstance(count, int) and 0 < count <= len(list(model.full_keys())):
-        return count
+    """Returns the number of transformer layers.
+
+    A plausible count in the config comes first, since a pipeline's keys do not number the layers.
+    """
+    configured_count = of_the_text(model.config or {}).get("num_hidden_layers")
+    key_count = len(list(model.full_keys()))
+    if isinstance(configured_count, int) and 0 < configured_count <= key_count:
+        return configured_count
     return len(entries.block_numbers(model, family))

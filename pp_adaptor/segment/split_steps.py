@@ -1,4 +1,10 @@
-"""The steps that join and split tensors: for tensor parallelism, and for serving."""
+"""The steps that join and split tensors: for tensor parallelism (mp), and for serving.
+
+The model's *family* describes its architecture, and says how each tensor is split. A *fused* weight
+holds several weights side by side, in an order that the files do not show. In a *semi-automatic*
+job Paddle does the splitting: it cuts even a fused weight into plain slices, and adds a suffix to
+the tensor names.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +13,7 @@ from msgspec.structs import replace
 from ..changes import vocabulary
 from ..conventions.names import DIST_SUFFIX, is_semi_automatic
 from ..conventions.patterns import generalised, natural
-from ..errors import NAME_THE_FAMILY, InputError, some
+from ..errors import NAME_THE_FAMILY, InputError, list_some
 from ..evidence.family import build_of
 from ..evidence.fused_orders import doubt_fused_orders, find_fused_orders
 from ..evidence.resemblance import refuse_equal_parts, refuse_odd_widths
@@ -19,7 +25,7 @@ from ..model import steps
 from ..model.model import Parameter, Value
 from ..model.notes import Notes
 from . import tensor_parallel
-from .work import Work
+from .work import WHOLE, Work
 
 
 def check_splits(step: steps.CheckSplits, work: Work) -> None:
@@ -42,25 +48,21 @@ def check_splits(step: steps.CheckSplits, work: Work) -> None:
 
 
 def join_parts(step: steps.JoinTensorParallel, work: Work) -> None:
+    """Joins the parts of the source's tensor-parallel ranks into whole tensors."""
     work.notes.rely_on(work.source.mp)
     family = work.family
-    work.model = tensor_parallel.gathered(
+    work.model = tensor_parallel.join_tensor_parallel(
         work.model, family, step.degree, work.replicas, work.notes
     )
-    work.part_count = 1
+    work.part_count = WHOLE
     refuse_partial_heads(work.model, family)
     if work.target.mp.value == 1:  # No split follows, which would have done these two things.
-        work.model = work.model.map_parameters(_forget_split_axis)
+        work.model = tensor_parallel.forget_split_axes(work.model)
         _advise_on_padding(work)
 
 
-def _forget_split_axis(key: str, parameter: Parameter) -> Parameter:
-    if parameter.axis is None:
-        return parameter
-    return replace(parameter, axis=None)
-
-
 def split_tensors(step: steps.SplitTensorParallel, work: Work) -> None:
+    """Splits the whole tensors into a part for each of the target's tensor-parallel ranks."""
     family = family_of(work.model, work.target)
     if family:
         _check_build_can_split(family, step, work)
@@ -69,7 +71,7 @@ def split_tensors(step: steps.SplitTensorParallel, work: Work) -> None:
     if is_semi_automatic(model) and not step.plain_slices:
         # Such names would tell the next reader that the ranks hold plain slices.
         model = model.map_parameters(_strip_dist_suffix)
-    work.model = tensor_parallel.scattered(
+    work.model = tensor_parallel.split_tensor_parallel(
         model,
         family,
         step.degree,
@@ -86,6 +88,7 @@ def _strip_dist_suffix(key: str, parameter: Parameter) -> Parameter:
 
 
 def _check_build_can_split(family: Family, step: steps.SplitTensorParallel, work: Work) -> None:
+    """Refuses ep for a library whose model has none, and passes on any warning about its mp."""
     is_library_known = work.target.is_library_settled
     if step.whole_experts and family.build.splits_experts_always and is_library_known:
         raise InputError(
@@ -97,7 +100,7 @@ def _check_build_can_split(family: Family, step: steps.SplitTensorParallel, work
 
 
 def _advise_on_padding(work: Work) -> None:
-    """Some libraries pad the vocabulary by the tensor degree, so a new degree may change it."""
+    """Tells the user if the library would pad the vocabulary to another size at the new mp."""
     source_mp = work.source.mp.value
     target_mp = work.target.mp.value
     is_size_settled = work.request.dst_vocab_size or work.request.like
@@ -115,7 +118,7 @@ def doubt_tensor_degree(work: Work) -> None:
 
 
 def cut_for_serving(step: steps.CutForServing, work: Work) -> None:
-    """Works out each output once. The layout then asks for one rank's tensors at a time."""
+    """Plans how the weights are cut for inference. The layout then asks for one rank at a time."""
     model = work.model
     family = family_of(model, work.target)
     if family is None or family.file.serving is None:
@@ -126,13 +129,15 @@ def cut_for_serving(step: steps.CutForServing, work: Work) -> None:
 
 
 def _note_tensors_past_last_layer(layers_by_key: dict[str, str], notes: Notes) -> None:
+    """Reports the tensors that serving leaves out, such as multi-token prediction layers'."""
     if not layers_by_key:
         return
     layers = sorted(set(layers_by_key.values()), key=natural)
+    # A dict lists each kind once, in the order in which it first comes.
     kinds = dict.fromkeys(
         generalised(key.removeprefix(f"{layer}.")) for key, layer in layers_by_key.items()
     )
     notes.add_loss(
         f"{len(layers_by_key)} tensors past the last layer are left out, "
-        f"in {some(layers, 16)}: {some(kinds, 64)}"
+        f"in {list_some(layers, most=16)}: {list_some(kinds, most=64)}"
     )

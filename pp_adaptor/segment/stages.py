@@ -1,7 +1,11 @@
-"""Gives each layer its stage in the target job.
+"""Gives each layer its pipeline stage in the target job.
 
-A job that builds its own PipelineLayer is cut as its source suggests. A job that runs a library's
-Pipe model is cut as that class does it.
+A pipeline is a list of *entries*, and its *cuts* say where each stage begins. Its *blocks* are the
+entries that are transformer layers. There are two kinds of job:
+
+- One builds a PipelineLayer in its own code. It is cut by the method that its source suggests.
+- The other runs a library's *Pipe class*, such as `LlamaForCausalLMPipe`, and is cut as that class
+  does it. The class may add entries that have no parameters, and so leave no trace in the keys.
 """
 
 from __future__ import annotations
@@ -30,145 +34,171 @@ from ..model.notes import Notes
 from .pipe_cut import PipeCut, PipeCutter
 
 
-class Stages(NamedTuple):
+class StagedModel(NamedTuple):
+    """This is the model with its layers on the target's stages, and the job with its cuts."""
+
     model: Model
     job: Job
     pipe_cut: PipeCut | None = None
-    """Set where the job numbers its entries otherwise than the model's layers are numbered."""
+    """This is set when the cuts count a Pipe class's entries, and not the model's layers."""
 
 
 @dataclass(frozen=True)
 class StageCutter:
+    """A stage cutter works out which kind of job the target is, and cuts the model for it."""
+
     model: Model
-    """It has the target's kind of keys, and is still on the source's stages."""
+    """The model has the target's kind of keys, and is still on the source's stages."""
     source: Job
     segment_method: str | None
+    """This is the value of --segment_method."""
     has_same_keys: bool
-    """The source has that kind of keys too."""
+    """This is set when the source was saved with the target's kind of keys."""
     has_same_library: bool
+    """This is set when the same library builds the model in both jobs."""
     uses_names: bool
-    """The target will have optimizer state, which its job finds by tensor name."""
+    """This is set when the target will have optimizer state that its job finds by tensor name."""
     notes: Notes
 
-    def cut(self, target: Job) -> Stages:
+    def cut_model(self, target: Job) -> StagedModel:
+        source_pipeline = self.source.pipeline
         job = target.replace_pipeline(
-            entry_count=self.source.pipeline.entry_count,
-            blocks=self.source.pipeline.blocks,
-            shared_uses=self.source.pipeline.shared_uses,
-            method=self.source.pipeline.method,
-            is_whole=self.source.pipeline.is_whole,
+            entry_count=source_pipeline.entry_count,
+            blocks=source_pipeline.blocks,
+            shared_uses=source_pipeline.shared_uses,
+            method=source_pipeline.method,
+            is_whole=source_pipeline.is_whole,
         )
         pipe_class = self._find_pipe_class(job)
         if pipe_class is None:
             return self._cut_own_pipeline(job, self.notes)
         if job.pp.value == 1:
-            # The empty layers in front shift the blocks' keys even without a pipeline.
-            if count := count_empty_in_head(self.model, job, pipe_class):
-                job = job.replace_pipeline(pipe_settings={pipe_class.head_setting: count})
+            # Empty layers in front shift the blocks' keys even without a pipeline.
+            empty_count = count_empty_in_head(self.model, job, pipe_class)
+            if empty_count:
+                job = job.replace_pipeline(pipe_settings={pipe_class.head_setting: empty_count})
             return self._cut_own_pipeline(job, self.notes)
         if job.files.has_whole_tensors:
-            return self._cut_whole_tensors(job, pipe_class)
-        return self._cut_rank_files(job, pipe_class)
+            return self._cut_for_whole_tensors(job, pipe_class)
+        return self._cut_for_rank_files(job, pipe_class)
 
     def _find_pipe_class(self, job: Job) -> PipeClass | None:
-        """Returns None unless there is a reason to believe that the job runs the library's."""
+        """Returns the library's Pipe class, if there is reason to believe that the job runs it."""
         pipe_class = pipe_class_of(self.model, job)
-        if (
-            pipe_class is None
-            or self.source.pipeline.blocks.is_given
-            or not self.source.pipeline.blocks.value
-        ):
+        if pipe_class is None or not self._may_run_pipe_class(job, pipe_class):
             return None
-        if job.files.is_per_rank:
-            return pipe_class if job.uses_library_classes else None
-        if libraries()[job.library.value].layout != job.layout:
-            return None
-        if job.is_library_settled or job.pp.value == 1:
-            return pipe_class
-        has_settings = read_settings(self.model, job, pipe_class) != PipeSettings(pipe_class.method)
-        return pipe_class if has_settings else None
+        return pipe_class
 
-    def _shows_its_cut(self) -> bool:
-        source = self.source
-        return self.has_same_keys and source.files.is_per_rank and source.pp.value > 1
+    def _may_run_pipe_class(self, job: Job, pipe_class: PipeClass) -> bool:
+        blocks = self.source.pipeline.blocks
+        if blocks.is_given or not blocks.value:  # A Pipe class has blocks, and knows them itself.
+            return False
+        if job.files.is_per_rank:
+            return job.uses_library_classes
+        if libraries()[job.library.value].layout != job.layout:
+            return False
+        if job.is_library_settled or job.pp.value == 1:
+            return True
+        # The library is only a guess, so it takes a config that has settings for its Pipe class.
+        return read_settings(self.model, job, pipe_class) != PipeSettings(pipe_class.method)
+
+    def _can_learn_settings_from_source(self) -> bool:
+        """Tells whether the source's files show where the same Pipe class has cut this model."""
+        shows_stages = self.source.files.is_per_rank and self.source.pp.value > 1
+        return shows_stages and self.has_same_keys and self.has_same_library
 
     def _may_keep_cuts(self, job: Job) -> bool:
+        """Tells whether the source's files show cuts that the request gives no reason to change."""
         source = self.source
-        has_same_degrees = (job.pp.value, job.vp.value) == (source.pp.value, source.vp.value)
-        is_comparable = self.has_same_keys and source.files.is_per_rank
-        return has_same_degrees and is_comparable and not self.segment_method
+        has_same_degrees = job.pp.value == source.pp.value and job.vp.value == source.vp.value
+        shows_cuts = self.has_same_keys and source.files.is_per_rank
+        return has_same_degrees and shows_cuts and not self.segment_method
 
-    def _cut_own_pipeline(self, job: Job, notes: Notes) -> Stages:
-        source = self.source
+    def _cut_own_pipeline(self, job: Job, notes: Notes) -> StagedModel:
+        """Cuts for a job that builds its PipelineLayer itself."""
+        source_pipeline = self.source.pipeline
         if self._may_keep_cuts(job):
-            return Stages(
-                self.model,
-                job.replace_pipeline(
-                    cuts=source.pipeline.cuts, is_dualpipe=source.pipeline.is_dualpipe
-                ),
+            job = job.replace_pipeline(
+                cuts=source_pipeline.cuts, is_dualpipe=source_pipeline.is_dualpipe
             )
-        if source.pipeline.is_dualpipe.value:
+            return StagedModel(self.model, job)
+        if source_pipeline.is_dualpipe.value:
             notes.add_notice(
                 "the source is laid out for DualPipeV, and the target for the usual schedules"
             )
-        cutter = Cutter(self.model, source, job, self.uses_names, notes)
+        cutter = Cutter(self.model, self.source, job, self.uses_names, notes)
         method, bounds = cutter.cut(self.segment_method)
         job = job.replace_pipeline(method=method, cuts=Fact(bounds, method.basis))
-        return Stages(_place_on_stages(self.model, job), job)
+        return StagedModel(_place_on_stages(self.model, job), job)
 
-    def _cut_rank_files(self, job: Job, pipe_class: PipeClass) -> Stages:
-        """Each rank loads one file, so the cut must be the job's own."""
+    def _cut_for_rank_files(self, job: Job, pipe_class: PipeClass) -> StagedModel:
+        """Cuts exactly as the job's Pipe class will, since each rank loads only its own file."""
         cutter = PipeCutter(self.model, self.source, job, pipe_class, self.notes)
         keeps_cuts = self._may_keep_cuts(job) and self.has_same_library
-        if keeps_cuts and not cutter.config_overrules_source():
-            pipe_cut = cutter.describe_source()
-            if pipe_cut is None or pipe_cut.place_layers(self.model, job.pp.value) != self.model:
-                return self._cut_own_pipeline(job, self.notes)
-            return self._apply(pipe_cut, self.model, job)
-        pipe_cut = cutter.cut(self.segment_method, self._shows_its_cut() and self.has_same_library)
+        if keeps_cuts and not cutter.does_config_overrule_source():
+            pipe_cut = cutter.find_cut_of_source()
+            if pipe_cut and pipe_cut.place_layers(self.model, job.pp.value) == self.model:
+                return _apply_pipe_cut(pipe_cut, self.model, job)
+            # The class cannot have made the source's stages, which are kept as they are.
+            return self._cut_own_pipeline(job, self.notes)
+
+        pipe_cut = cutter.choose_cut(self.segment_method, self._can_learn_settings_from_source())
         if self.segment_method:
             job = job.replace_pipeline(method=given(parse_method(self.segment_method)))
-        return self._apply(pipe_cut, cutter.with_settings_in_config(self.model, pipe_cut), job)
+        model = cutter.write_settings_to_config(self.model, pipe_cut)
+        return _apply_pipe_cut(pipe_cut, model, job)
 
-    def _apply(self, pipe_cut: PipeCut, model: Model, job: Job) -> Stages:
-        job = job.replace_pipeline(
-            cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis), pipe_settings=pipe_cut.settings
-        )
-        model = in_pipe_order(pipe_cut.place_layers(model, job.pp.value), job)
-        return Stages(model, job, pipe_cut)
+    def _cut_for_whole_tensors(self, job: Job, pipe_class: PipeClass) -> StagedModel:
+        """Cuts for a layout whose loader finds each tensor in whichever rank's file it lies.
 
-    def _cut_whole_tensors(self, job: Job, pipe_class: PipeClass) -> Stages:
-        """The job finds each tensor in any rank's file, so the cut only has to exist."""
-        cutter = PipeCutter(self.model, self.source, job, pipe_class, Notes())
+        Any cut will do for the files, so the plain one is preferred, and no doubt about it is
+        stated. The Pipe class is asked only so that the user learns what the job must be told.
+        """
+        pipe_notes = Notes()
+        cutter = PipeCutter(self.model, self.source, job, pipe_class, pipe_notes)
+        learns_from_source = self._can_learn_settings_from_source()
         try:
-            learns_from_source = self._shows_its_cut() and self.has_same_library
-            pipe_cut = cutter.cut(self.segment_method, learns_from_source)
+            pipe_cut = cutter.choose_cut(self.segment_method, learns_from_source)
         except InputError as refusal:
-            stages = self._try_own_pipeline(job)
-            if stages is None:
+            staged_model = self._try_own_pipeline(job)
+            if staged_model is None:
                 raise
             if not self.segment_method:
-                self.notes.add_notice(f"warning: in {cutter.title}, {refusal}")
-            return stages
-        for notice in cutter.notes.notices:
+                self.notes.add_notice(f"warning: in {cutter.library_title}, {refusal}")
+            return staged_model
+        for notice in pipe_notes.notices:
             self.notes.add_notice(notice)
-        settings = pipe_cut.entries.settings
-        if not settings == cutter.configured == PipeSettings(pipe_class.method):
-            job = job.replace_pipeline(pipe_settings=pipe_cut.settings)
-        if stages := self._try_own_pipeline(job):
-            return stages
-        job = job.replace_pipeline(cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis))
-        return Stages(pipe_cut.place_layers(self.model, job.pp.value), job, pipe_cut)
 
-    def _try_own_pipeline(self, job: Job) -> Stages | None:
+        defaults = PipeSettings(pipe_class.method)
+        if pipe_cut.entries.settings != defaults or cutter.configured_settings != defaults:
+            job = job.replace_pipeline(pipe_settings=pipe_cut.job_settings)
+        staged_model = self._try_own_pipeline(job)
+        if staged_model is not None:
+            return staged_model
+        job = job.replace_pipeline(cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis))
+        return StagedModel(pipe_cut.place_layers(self.model, job.pp.value), job, pipe_cut)
+
+    def _try_own_pipeline(self, job: Job) -> StagedModel | None:
+        """Cuts as `_cut_own_pipeline` does, but silently. It returns None if that is refused."""
         try:
             return self._cut_own_pipeline(job, Notes())
         except InputError:
             return None
 
 
-def _place_on_stages(model: Model, job: Job) -> Model:
-    return model.replace_layers(
-        replace(layer, stage=cuts.stage_of(job.pipeline.cuts.value, layer.index, job.pp.value))
-        for layer in model.layers
+def _apply_pipe_cut(pipe_cut: PipeCut, model: Model, job: Job) -> StagedModel:
+    """Puts the layers on the cut's stages, in the order in which the Pipe class builds them."""
+    job = job.replace_pipeline(
+        cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis), pipe_settings=pipe_cut.job_settings
     )
+    model = pipe_cut.place_layers(model, job.pp.value)
+    return StagedModel(in_pipe_order(model, job), job, pipe_cut)
+
+
+def _place_on_stages(model: Model, job: Job) -> Model:
+    """Puts each layer on the stage that the job's cuts give its entry."""
+    layers = []
+    for layer in model.layers:
+        stage = cuts.stage_of(job.pipeline.cuts.value, layer.index, job.pp.value)
+        layers.append(replace(layer, stage=stage))
+    return model.replace_layers(layers)

@@ -1,4 +1,8 @@
-"""Chooses the target's layout and its job, from the request and the source. This reads no file."""
+"""Chooses the target's layout and its job, from the request and the source. This reads no file.
+
+The *pattern* is the job that the target takes after wherever the request says nothing: that of the
+--like checkpoint, or else the source's. An *example* is the model as the target job holds it.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,11 @@ from ..model.job import Job
 from ..model.model import Model, make_full_model
 from ..model.notes import Notes
 from ..model.request import Request
-from .like import Example
+from .example import Example
 
 
 def choose_layout(request: Request, pattern: Job) -> Layout:
-    """`pattern` is the job that the target takes after: that of --like, or else the source's."""
+    """Returns the layout that the request names, or else the pattern's."""
     if request.file_name is None:
         return LAYOUTS[request.dst_layout or pattern.layout]
     if request.dst_layout not in (None, Single.name):
@@ -33,6 +37,7 @@ def choose_layout(request: Request, pattern: Job) -> Layout:
 def choose_target_job(
     layout: Layout, model: Model, pattern: Job, request: Request, notes: Notes
 ) -> Job:
+    """Returns the job that the layout would be written for, or refuses degrees that it lacks."""
     refuse_missing_degrees(layout, request.degrees)
     if request.merge_lora:  # The target is a whole model, even if the source is a LoRA job's.
         model = make_full_model(model)
@@ -40,7 +45,7 @@ def choose_target_job(
 
 
 def complete_request_from_live_model(request: Request, live_model: Example) -> Request:
-    """The job's own code decides its virtual degree and its kind of keys."""
+    """Returns the request with the vp and the kind of keys that the job's own model has."""
     vp = live_model.job.vp.value
     if request.dst_vp not in (None, vp):
         raise InputError(f"--dst_vp is {request.dst_vp}, but the job's model has vp={vp}")
@@ -48,13 +53,17 @@ def complete_request_from_live_model(request: Request, live_model: Example) -> R
 
 
 def check_request_fits_example(request: Request, example: Example) -> None:
-    """An example decides the keys and the cuts, so a flag can only agree with it."""
+    """Refuses a --dst_keys or a --segment_method that disagrees with what the example shows."""
     job = example.job
     if request.dst_keys not in (None, job.key_style.value):
         raise InputError(f"--dst_keys is {request.dst_keys}, but {example.title} has other keys")
-    method = request.segment_method
-    if method is None or job.pp.value == 1:
-        return
+    if request.segment_method is not None and job.pp.value > 1:
+        _check_method_fits_example(request.segment_method, example)
+
+
+def _check_method_fits_example(method: str, example: Example) -> None:
+    """Refuses a --segment_method that would not put the layers on the example's stages."""
+    job = example.job
     if example.is_live and parse_method(method) == "layer":
         return  # Any of the model's classes may be the one that it counts.
 
@@ -62,10 +71,12 @@ def check_request_fits_example(request: Request, example: Example) -> None:
     boundaries = cutter.as_told(method)
     candidates = [boundaries]
     if method == "layer":
+        # The files may leave open which entries are the transformer layers that this counts.
         entry_count = boundaries[-1]
         chunk_count = len(boundaries) - 1
         for blocks in job.pipeline.blocks.alternatives:
-            if other_boundaries := cuts.by_layer(blocks, entry_count, chunk_count):
+            other_boundaries = cuts.by_layer(blocks, entry_count, chunk_count)
+            if other_boundaries:
                 candidates.append(other_boundaries)
     if not any(explains(example.model, job, candidate) for candidate in candidates):
         raise InputError(

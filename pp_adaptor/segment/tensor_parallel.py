@@ -1,4 +1,12 @@
-"""Joins the mp ranks' parts into whole tensors, and splits whole tensors over mp ranks."""
+"""Joins the tensor-parallel (mp) ranks' parts into whole tensors, and splits whole tensors again.
+
+The model's *family*, which describes its architecture, gives each parameter a `Split`: the axis
+that mp cuts, or none if every rank holds a copy. A *fused* weight is several weights side by side,
+such as gate and up. Each rank holds a slice of each of those, so it is not one plain slice of the
+whole. Only a semi-automatic job, where Paddle does the splitting, cuts it into plain slices.
+
+A parameter's optimizer state is cut as its weight is.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +16,7 @@ from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..conventions.names import is_semi_automatic
-from ..errors import InputError, Problems, some
+from ..errors import InputError, Problems, list_some
 from ..families.draft import asking_for_rules
 from ..families.family import Family
 from ..families.splits import Split, Splits
@@ -20,77 +28,107 @@ from .divisibility import refuse_indivisible, stays_whole
 from .replicas import Replicas
 
 
-def gathered(
+def join_tensor_parallel(
     model: Model, family: Family | None, mp: int, replicas: Replicas, notes: Notes
 ) -> Model:
+    """Returns the model with whole tensors: parts are joined, and replicas become one."""
     if mp == 1:
         return model
     has_plain_slices = is_semi_automatic(model)
-    splits, problems = Splits(model, family), Problems()
-    # Files that record how a tensor is cut need no family for that.
-    _refuse_uncovered(
-        [(k, p) for k, p in model.parameters() if p.part_count > 1 and p.axis is None], splits
-    )
+    splits = Splits(model, family)
+    # A parameter whose axis the files record can be joined without a family.
+    parameters_needing_family = [
+        (key, parameter)
+        for key, parameter in model.parameters()
+        if parameter.part_count > 1 and parameter.axis is None
+    ]
+    _refuse_parameters_without_rule(parameters_needing_family, splits)
+    problems = Problems()
 
-    def joined(key: str, parameter: Parameter) -> Parameter:
-        def settled(value: Value) -> Value:
-            return (replicas.settled(key, value),)
-
+    def join_parameter(key: str, parameter: Parameter) -> Parameter:
         if parameter.part_count == 1:
             return parameter
-        axis = parameter.axis
-        if axis is not None and has_plain_slices:
-            return parameter.map_values(lambda value: (concatenate(value, axis),))
-        if axis is not None:
+        if parameter.axis is not None:
+            if has_plain_slices:
+                return _concatenate_parts(parameter, parameter.axis)
             split = splits.as_recorded(key, parameter)
-            return _joined_on_its_axis(key, parameter, axis, split, notes)
+            return _join_on_recorded_axis(key, parameter, parameter.axis, split, notes)
         split = splits.find(key, parameter)
         with problems.gathering():
-            if (
-                split
-                and split.axis is not None
-                and not _was_left_whole(split, parameter, model, replicas)
-            ):
-                return parameter.map_values(lambda value: (split.together(value),), settled)
-            return parameter.map_values(settled, settled)
-        return parameter
+            return _join_as_family_says(key, parameter, split, model, replicas)
+        return parameter  # It has a problem, which is raised below with any others.
 
-    whole = model.map_parameters(joined)
+    whole_model = model.map_parameters(join_parameter)
     problems.raise_any()
-    return whole
+    return whole_model
 
 
-def _joined_on_its_axis(
+def _concatenate_parts(parameter: Parameter, axis: int) -> Parameter:
+    return parameter.map_values(lambda parts: (concatenate(parts, axis),))
+
+
+def _join_on_recorded_axis(
     key: str, parameter: Parameter, axis: int, split: Split | None, notes: Notes
 ) -> Parameter:
-    if split is None and axis == len(parameter.shape) - 1:
-        notes.assume(
-            Doubt(
-                f"{patterns.generalised(key)}, which no family covers, fuses no gate and up",
-                f"If it does, it stays in the order of mp={parameter.part_count}, which is wrong "
-                "at any other. Describe it in a family file, and pass that as --family.",
-            )
-        )
+    """Joins parts along the axis that the files record. Only a family knows if they are fused."""
     if split and split.axis == axis:
-        return parameter.map_values(lambda value: (split.together(value),))
-    return parameter.map_values(lambda value: (concatenate(value, axis),))
+        return parameter.map_values(lambda parts: (split.together(parts),))
+    is_split_by_columns = axis == len(parameter.shape) - 1
+    if split is None and is_split_by_columns:
+        text = f"{patterns.generalised(key)}, which no family covers, fuses no gate and up"
+        remedy = (
+            f"If it does, it stays in the order of mp={parameter.part_count}, which is wrong "
+            "at any other. Describe it in a family file, and pass that as --family."
+        )
+        notes.assume(Doubt(text, remedy))
+    return _concatenate_parts(parameter, axis)
 
 
-def _was_left_whole(split: Split, parameter: Parameter, model: Model, replicas: Replicas) -> bool:
-    if not split.rule.whole_if_indivisible or split.axis is None:
-        return False
-    if split.rule.heads == "kv" and model.heads:
-        return model.heads.kv % parameter.part_count != 0
-    length = parameter.shape[split.axis]
-    if split.vocabulary_axis is not None and length % parameter.part_count == 0:
-        return False
-    if split.vocabulary_axis is not None and length == (model.config or {}).get("vocab_size"):
+def _join_as_family_says(
+    key: str, parameter: Parameter, split: Split | None, model: Model, replicas: Replicas
+) -> Parameter:
+    """Joins the ranks' tensors if they are parts, and merges them if they are copies.
+
+    State that is a single number, such as Adam's powers of beta, always comes as copies.
+    """
+
+    def merge_copies(copies: Value) -> Value:
+        return (replicas.merge_copies(key, copies),)
+
+    if split is None or _is_replicated(split, parameter, model, replicas):
+        return parameter.map_values(merge_copies, change_scalar=merge_copies)
+    return parameter.map_values(lambda parts: (split.together(parts),), change_scalar=merge_copies)
+
+
+def _is_replicated(split: Split, parameter: Parameter, model: Model, replicas: Replicas) -> bool:
+    """Tells whether each rank holds the whole tensor.
+
+    Either the family never splits it, or the job has left it whole since mp does not divide it.
+    """
+    if split.axis is None:
         return True
-    value = next(v for role, v in parameter.state.items() if parameter.is_elementwise(role))
-    return replicas.are_equal(value) and not replicas.is_zero(value[0])
+    if not split.rule.whole_if_indivisible:
+        return False
+    mp = parameter.part_count
+    if split.rule.heads == "kv" and model.heads:
+        return model.heads.kv % mp != 0
+    if split.vocabulary_axis is not None:
+        length = parameter.shape[split.axis]
+        if length % mp == 0:  # If this were the whole vocabulary, the job would have split it.
+            return False
+        if model.config and length == model.config.get("vocab_size"):
+            return True
+    return _do_values_show_copies(parameter, replicas)
 
 
-def scattered(
+def _do_values_show_copies(parameter: Parameter, replicas: Replicas) -> bool:
+    """Tells whether the ranks' tensors are equal. Zeros show nothing, as parts may be zero too."""
+    elementwise_roles = [role for role in parameter.state if parameter.is_elementwise(role)]
+    tensors = parameter.state[elementwise_roles[0]]
+    return replicas.are_equal(tensors) and not replicas.is_zero(tensors[0])
+
+
+def split_tensor_parallel(
     model: Model,
     family: Family | None,
     mp: int,
@@ -100,40 +138,77 @@ def scattered(
     keeps_axes: bool = False,
     plain_slices: bool = False,
 ) -> Model:
-    """`model` has whole tensors. With `plain_slices`, a fused weight is cut like any other."""
-    if mp == 1:
-        return model.map_parameters(lambda _, p: p if p.axis is None else replace(p, axis=None))
-    splits = Splits(model, family)
-    _refuse_uncovered(list(model.parameters()), splits)
+    """Splits a model's whole tensors into one part for each of `mp` ranks.
 
-    def split_of(key: str, parameter: Parameter) -> Split | None:
-        split = (splits.as_recorded if keeps_axes else splits.find)(key, parameter)
-        if split is None or split.axis is None or (whole_experts and patterns.expert_of(key)):
+    With `whole_experts`, the experts' tensors are not split. With `keeps_axes`, an axis that the
+    source's files record outranks the family's. With `plain_slices`, a fused weight is cut like any
+    other.
+    """
+    if mp == 1:
+        return forget_split_axes(model)
+    splits = Splits(model, family)
+    _refuse_parameters_without_rule(list(model.parameters()), splits)
+    look_up_split = splits.as_recorded if keeps_axes else splits.find
+
+    def choose_split(key: str, parameter: Parameter) -> Split | None:
+        """Returns how the parameter is to be split, or None if every rank gets it whole."""
+        split = look_up_split(key, parameter)
+        if split is None or split.axis is None:
+            return None
+        if whole_experts and patterns.expert_of(key):
             return None
         if plain_slices:
-            split = dataclasses.replace(split, widths=(1,))
-        return None if stays_whole(split, parameter.main_tensor, model, mp, notes) else split
+            split = dataclasses.replace(split, widths=(1,))  # One width means that none is fused.
+        if stays_whole(split, parameter.main_tensor, model, mp, notes):
+            return None
+        return split
 
-    def apart(key: str, parameter: Parameter) -> Parameter:
-        if (split := split_of(key, parameter)) is None:
-            return replace(parameter, axis=None)
-        return replace(
-            parameter.map_values(lambda value: split.apart(value[0], mp)), axis=split.axis
+    planned_splits = []
+    for key, parameter in model.parameters():
+        split = choose_split(key, parameter)
+        if split is not None:
+            planned_splits.append((split, parameter.main_tensor))
+    refuse_indivisible(planned_splits, model, mp, notes)
+    return model.map_parameters(
+        lambda key, parameter: _split_parameter(parameter, choose_split(key, parameter), mp)
+    )
+
+
+def _split_parameter(parameter: Parameter, split: Split | None, mp: int) -> Parameter:
+    """Cuts the parameter into parts and records the axis. Without a split, it stays whole."""
+    if split is None:
+        return replace(parameter, axis=None)
+    parameter = parameter.map_values(lambda whole: split.apart(whole[0], mp))
+    return replace(parameter, axis=split.axis)
+
+
+def forget_split_axes(model: Model) -> Model:
+    """Marks every parameter as unsplit, for a target that has no tensor parallelism."""
+
+    def forget_axis(key: str, parameter: Parameter) -> Parameter:
+        if parameter.axis is None:
+            return parameter
+        return replace(parameter, axis=None)
+
+    return model.map_parameters(forget_axis)
+
+
+def _refuse_parameters_without_rule(
+    parameters: list[tuple[str, Parameter]], splits: Splits
+) -> None:
+    """Refuses parameters that the family does not cover, or whose state no rule could cover."""
+    misshapen_state = []
+    for key, parameter in parameters:
+        for role, parts in parameter.state.items():
+            if parts[0].size > 1 and not parameter.is_elementwise(role):
+                misshapen_state.append(f"{role} of {key}")
+    if misshapen_state:
+        raise InputError(
+            "no rule can split state that is not of its weight's shape: "
+            f"{list_some(misshapen_state)}"
         )
-
-    due = [(split, p.main_tensor) for key, p in model.parameters() if (split := split_of(key, p))]
-    refuse_indivisible(due, model, mp, notes)
-    return model.map_parameters(apart)
-
-
-def _refuse_uncovered(parameters: list[tuple[str, Parameter]], splits: Splits) -> None:
-    odd = [
-        f"{role} of {key}"
-        for key, p in parameters
-        for role, value in p.state.items()
-        if value[0].size > 1 and not p.is_elementwise(role)
+    uncovered = [
+        (key, parameter) for key, parameter in parameters if splits.rule(key, parameter) is None
     ]
-    if odd:
-        raise InputError(f"no rule can split state that is not of its weight's shape: {some(odd)}")
-    if uncovered := [(key, p) for key, p in parameters if splits.rule(key, p) is None]:
+    if uncovered:
         raise InputError(asking_for_rules(uncovered, splits.family))

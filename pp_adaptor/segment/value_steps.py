@@ -1,4 +1,9 @@
-"""The steps that change the weights' values, and those that add or drop optimizer state."""
+"""The steps that change the weights' values, and those that add or drop optimizer state.
+
+The *EMA* is the moving average of each weight, which some trainers keep. A *master weight* is the
+optimizer's float32 copy of a half-precision weight, and a *slot* is any other tensor that it keeps
+for a parameter, such as `moment1_0`.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +22,17 @@ OPTIMIZER_LEFT_OUT = "the optimizer state is left out, so training cannot resume
 
 
 def choose_copies(step: steps.ChooseCopies, work: Work) -> None:
+    """Has all later steps obey --replicas and --shared_copy where copies of a tensor differ."""
     work.replicas = Replicas(work.replicas.reader, step.replicas, work.notes, step.shared_copy)
 
 
 def take_ema(step: steps.TakeEma, work: Work) -> None:
+    """Replaces the weights with their moving averages."""
     work.model = averages.from_ema(work.model, work.notes)
 
 
 def drop_ema(step: steps.DropEma, work: Work) -> None:
+    """Leaves out the moving averages, for which the target has no place."""
     notes = work.notes
     if work.request.from_ema:
         notes = Notes()  # Nothing is lost, since the averages have become the weights.
@@ -32,31 +40,35 @@ def drop_ema(step: steps.DropEma, work: Work) -> None:
 
 
 def dequantise(step: steps.Dequantise, work: Work) -> None:
+    """Multiplies the FP8 weights by their scales, which gives weights of the step's dtype."""
     work.model = dequantising.dequantised(work.model, step.dtype, work.notes)
 
 
-def cast(step: steps.Cast, work: Work) -> None:
-    config_named_dtype = dtype_of(work.model.config or {}) is not None
+def cast_weights(step: steps.Cast, work: Work) -> None:
+    """Casts the weights to the step's dtype, and has the config say so."""
+    did_config_name_dtype = dtype_of(work.model.config or {}) is not None
     is_for_training = work.model.has_optimizer and work.keeps_optimizer
     family = family_of(work.model, work.target)
     model = precision.cast(
         work.model, family, step.dtype, step.cast_all, is_for_training, work.notes
     )
     is_in_pytorchs_form = work.source.library.value == TRANSFORMERS
-    if model.config and is_in_pytorchs_form and not config_named_dtype:
-        # The cast has added the type under Paddle's key.
+    if model.config and is_in_pytorchs_form and not did_config_name_dtype:
+        # The cast has added the dtype under Paddle's key, but transformers has its own.
         model = replace(model, config=with_torch_dtype_alone(model.config))
     work.model = model
 
 
 def widen_routers(step: steps.WidenRouters, work: Work) -> None:
+    """Casts to float32 the weights that the target's library trains so, such as MoE routers."""
     family = family_of(work.model, work.target)
     if family:
         work.model = precision.with_wide_routers(work.model, family, work.notes)
 
 
 def drop_optimizer(step: steps.DropOptimizer, work: Work) -> None:
-    # A merge reports this loss in its own words.
+    """Leaves out the optimizer state, and refuses a source that has nothing else."""
+    # The merging of a LoRA reports this loss in its own words.
     if work.model.has_optimizer and not work.request.merge_lora:
         work.notes.add_loss(OPTIMIZER_LEFT_OUT)
     work.model = optimizer_state.without_optimizer(work.model)
@@ -80,6 +92,7 @@ def complete_optimizer_state(step: steps.CompleteOptimizerState, work: Work) -> 
     if example and example.is_live:
         model = optimizer_state.as_the_job_trains(model, is_sharded, step.trainable, work.notes)
     elif is_sharded and not example_shows_state:
+        # A sharded job looks for slots even of parameters that no step has used.
         was_sharded = work.source.sharding.value > 1
         model = optimizer_state.with_unused_state(
             model, step.trainable, step.frozen, was_sharded, work.notes

@@ -1,4 +1,4 @@
-"""What the steps of one conversion work on."""
+"""Defines the record that the steps of one conversion work on, and pass to each other."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
 from ..model.request import Request
-from .like import Example
+from .example import Example
 from .replicas import Replicas
+
+WHOLE = 1
+"""A tensor that tensor parallelism has not split has this many parts."""
 
 
 class Checkpoint(NamedTuple):
@@ -34,25 +37,27 @@ class Work:
     """The target's job has its degrees from the start. A late step gives it its cuts."""
     request: Request
     example: Example | None
+    """This is the model as the target job holds it, if --like, --model or resume has shown that."""
     adapter: Checkpoint | None
     """This is the adapter to merge, unless the source holds it itself."""
     replicas: Replicas
     notes: Notes
 
     had_pipeline_keys: bool
-    """The source's own keys are those of a PipelineLayer."""
+    """This is set when the source was saved with a PipelineLayer's keys."""
     part_count: int
     """This many tensor-parallel parts make up a split tensor at present."""
     is_rebuilt: bool = False
-    """A step has brought the model to the form of another library than the source's."""
+    """This is set once a step has given the model another library's form than the source's."""
     serving_plan: ServingPlan | None = None
+    """The last step sets this, if the target is cut for inference."""
 
     @property
     def keeps_optimizer(self) -> bool:
-        """The target has a place for optimizer state, and the user wants it there."""
+        """This is true when the target has a place for optimizer state, and the user wants it."""
         return self.target.files.can_hold_optimizer and not self.request.drops_optimizer
 
     @property
     def family(self) -> Family | None:
-        """The family, as the library builds it whose form the model has at present."""
+        """The family describes the architecture, in the form that the model has at present."""
         return family_of(self.model, self.source)

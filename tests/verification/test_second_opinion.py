@@ -136,7 +136,7 @@ BUGS = [
     (state_on_the_next_rank, rank_writer, "shares", GPT, dict(dst_sharding=2)),
     (slices_start_late, rank_writer, "FlatRange", MIXED, dict(dst_sharding_kind="v2")),
     (moments_swapped, rank_writer, "state_on_rank", GPT, dict(dst_pp=2)),
-    (unused_copy_kept, ties, "one_of", GPT, dict(dst_pp=1)),
+    (unused_copy_kept, ties, "choose_trained_copy", GPT, dict(dst_pp=1)),
     (two_blocks_swapped, stages, "_place_on_stages", GPT, dict(dst_pp=2)),
     (scheduler_lost, optimizer_state, "with_unused_state", GPT, dict(dst_sharding=2)),
     (rope_theta_lost, config, "exported", TRAINER, EXPORT),

@@ -1,0 +1,88 @@
+"""Looks inside Paddle's optimizers, and has them create their state before any step.
+
+A *slot* is a tensor that an optimizer keeps for each parameter, and that Paddle calls an
+accumulator. Its *role*, such as `moment1_0`, is how its key ends in a checkpoint. A *master weight*
+is the float32 copy that an optimizer keeps of a half-precision weight.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+
+from ..errors import InputError
+from ..model.model import MASTER
+from .paddle_objects import is_instance_by_name
+
+
+def list_nested_optimizers(optimizer: Any) -> list[Any]:
+    """Returns the optimizer and each one that it wraps. The last of them does the arithmetic."""
+    nested = []
+    current = optimizer
+    while True:
+        nested.append(current)
+        # A wrapper passes unknown attributes on to what it wraps, so only its own may be asked.
+        wrapped = getattr(current, "__dict__", {}).get("_inner_opt")
+        if not wrapped:
+            break
+        current = wrapped
+    if is_instance_by_name(current, "GroupShardedOptimizerStage2", "GroupShardedOptimizerStage3"):
+        raise InputError("a stage 2 or 3 optimizer is not supported\nConvert with adapt instead.")
+    if not isinstance(current, paddle.optimizer.Optimizer):
+        raise InputError(f"expected a Paddle optimizer, found {type(current).__name__}")
+    return nested
+
+
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """Returns the innermost optimizer, which holds the state."""
+    return list_nested_optimizers(optimizer)[-1]
+
+
+def list_optimized_parameters(optimizer: Any) -> list[Any]:
+    """Returns the parameters that the optimizer lists, in order, and out of any groups."""
+    parameters = []
+    for parameter_or_group in optimizer._parameter_list or []:
+        if isinstance(parameter_or_group, dict):
+            parameters += parameter_or_group["params"]
+        else:
+            parameters.append(parameter_or_group)
+    return parameters
+
+
+def create_slots(
+    optimizer: Any, parameter: Any, element_range: tuple[int, int] | None = None
+) -> dict[str, Any]:
+    """Has the innermost optimizer create a parameter's state, as its first step would.
+
+    Returns the slots and any master weight, by role. With an `element_range`, they are made for
+    only that range of the flattened parameter, which is what a rank keeps under sharding V2.
+    """
+    if element_range:
+        # The job makes its slice of the parameter only in that step, so zeros stand in for it.
+        start, stop = element_range
+        stand_in = paddle.zeros([stop - start], parameter.dtype)
+        stand_in.name = parameter.name
+        parameter = stand_in
+    block = paddle.base.default_main_program().global_block()
+    with paddle.utils.unique_name.guard(), paddle.no_grad():
+        optimizer._create_accumulators(block, [parameter])
+
+    master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
+    # Where there is a master weight, the slots are filed under its name.
+    owner_name = parameter.name if master is None else master.name
+    state = {}
+    for accumulator_name, slot_by_owner_name in optimizer._accumulators.items():
+        if owner_name in slot_by_owner_name:
+            state[f"{accumulator_name}_0"] = slot_by_owner_name[owner_name]
+    if master is not None:
+        state[MASTER] = master
+    return state
+
+
+def probe_slot_roles(optimizer: Any) -> tuple[str, ...]:
+    """Returns the roles of the slots that the optimizer keeps, by having it make some.
+
+    Those stay in the optimizer, so this is only for one that will never take a step.
+    """
+    return tuple(create_slots(unwrap_optimizer(optimizer), paddle.zeros([1])))

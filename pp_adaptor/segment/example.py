@@ -1,0 +1,71 @@
+"""Defines the example: the target job's own model, which shows the target's keys and stages.
+
+An example comes from a checkpoint of the job (--like), from a function that builds the job's model
+(--model), or from the model of a running rank (resume).
+
+A pipeline is a list of *entries*, which are divided over *stages*. Its *blocks* are the entries
+that are transformer layers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..conventions import cuts
+from ..model.job import Job
+from ..model.model import Layer, Model
+
+
+class Example(NamedTuple):
+    """An example is the model as the target job holds it. Its tensors' values do not matter."""
+
+    model: Model
+    job: Job
+    is_live: bool = False
+    """This is set when the example comes from the job's own code, and not from a checkpoint."""
+    only_stage: int | None = None
+    """This is set to a running rank's stage, when the example lacks the job's other stages."""
+    is_running: bool = False
+    """This is set when the model is about to be loaded, so the weights must take its dtypes."""
+
+    @property
+    def title(self) -> str:
+        """The title is what a message calls the example."""
+        if self.is_live:
+            return "the job's model"
+        return "the --like checkpoint"
+
+    def make_layer_filter(self, source_model: Model, source_job: Job) -> Callable[[Layer], bool]:
+        """Returns a test of whether a layer of the source surely belongs on the example's stages.
+
+        Every layer passes, unless the example is only one stage of its job.
+        """
+        pp = self.job.pp.value
+        pipeline = self.job.pipeline
+        example_blocks = pipeline.blocks.value
+        example_indexes = {layer.index for layer in self.model.layers}
+        example_shared_names = {layer.shared_name for layer in self.model.layers}
+        source_blocks = source_job.pipeline.blocks.value
+        block_number_by_index = {index: number for number, index in enumerate(source_blocks)}
+        # A pipeline's keys hold each entry's index, so two pipelines number their entries alike.
+        has_same_indexes = source_model.has_pipeline_keys and self.model.has_pipeline_keys
+
+        def belongs_to_example(layer: Layer) -> bool:
+            if self.only_stage is None:
+                return True
+            if layer.shared_name:
+                return layer.shared_name in example_shared_names
+            if has_same_indexes:
+                is_dualpipe = pipeline.is_dualpipe.value
+                stage = cuts.stage_of(pipeline.cuts.value, layer.index, pp, is_dualpipe)
+                return stage == self.only_stage
+            block_number = block_number_by_index.get(layer.index)
+            if block_number is None:
+                return False
+            if block_number >= len(example_blocks):
+                # The job lacks this block. It counts as the last stage's, which then reports it.
+                return self.only_stage == pp - 1
+            return example_blocks[block_number] in example_indexes
+
+        return belongs_to_example

@@ -1,0 +1,98 @@
+"""Checks the cut that a library's Pipe class makes, and explains it when the class can make none.
+
+A Pipe class, such as `LlamaForCausalLMPipe`, builds a list of *entries*, which Paddle cuts into
+pp × vp chunks. `bounds` are the first entry of each chunk, and then the number of entries. The
+class may pad the end of its list, the *tail*, with empty layers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ..conventions import cuts
+from ..errors import InputError, list_alternatives
+from ..families.pipe_entries import PipeEntries, count_loose_mtp_tensors
+from ..model.facts import Doubt
+from ..model.job import Cuts, Job
+from ..model.notes import Notes
+
+
+def explain_uneven_layers(entries: PipeEntries, source: Job, pp: int, vp: int) -> str:
+    """Returns the message for layers that these degrees do not divide, with what would work."""
+    layer_count = len(entries.find_counted_entries())
+    block_count = len(entries.blocks)
+    if layer_count == block_count:
+        subject = f"{layer_count} transformer layers"
+    else:
+        subject = f"{layer_count} layers, of which {block_count} are transformer layers,"
+    lines = [f"{subject} cannot be divided over pp={pp} × vp={vp} stages"]
+
+    choices = _list_degree_choices(entries, layer_count, pp, vp)
+    if choices:
+        lines.append(f"Choose {', or '.join(choices)}.")
+
+    pipe_class = entries.pipe_class
+    if pipe_class.tail_setting:
+        count_to_next_multiple = -layer_count % (pp * vp)
+        empty_count = entries.settings.empty_in_tail + count_to_next_multiple
+        padded_settings = dataclasses.replace(entries.settings, empty_in_tail=empty_count)
+        if PipeEntries(entries.model, source, pipe_class, padded_settings).cut(pp, vp):
+            lines.append(
+                "To pad the pipeline, pass a --config with "
+                f"{pipe_class.tail_setting}: {empty_count}."
+            )
+    return "\n".join(lines)
+
+
+def _list_degree_choices(entries: PipeEntries, layer_count: int, pp: int, vp: int) -> list[str]:
+    """Returns the flags, such as "--dst_pp 2 or 4", each of which alone would give an even cut."""
+    choices = []
+    least_pp = 2 if vp > 1 else 1  # Virtual stages need a real pipeline.
+    working_pps = [
+        degree
+        for degree in range(least_pp, layer_count + 1)
+        if entries.cut(degree, vp) and not entries.falls_back(degree)
+    ]
+    if working_pps:
+        choices.append(f"--dst_pp {list_alternatives(working_pps)}")
+    if vp > 1:
+        working_vps = [degree for degree in range(1, layer_count + 1) if entries.cut(pp, degree)]
+        if working_vps:
+            choices.append(f"--dst_vp {list_alternatives(working_vps)}")
+    return choices
+
+
+def refuse_mtp_apart_from_norm(entries: PipeEntries, bounds: Cuts, pp: int) -> None:
+    """Refuses a cut between ERNIE's multi-token prediction (MTP) tensors and the final norm.
+
+    Their keys belong to no numbered layer, so they are read as one layer, and can only move as one.
+    """
+    mtp_entry = entries.loose_mtp_entry
+    if mtp_entry is None:
+        return
+    mtp_stage = cuts.stage_of(bounds, mtp_entry, pp)
+    for layer, stage in zip(entries.model.layers, entries.find_stages(bounds, pp)):
+        is_outside_blocks = not layer.prefix
+        if stage != mtp_stage and is_outside_blocks and count_loose_mtp_tensors(layer):
+            raise InputError(
+                f"at pp={pp} the MTP layer and the final norm lie on different stages, "
+                "which is not written\nChoose a smaller --dst_pp, or --dst_layout flex."
+            )
+
+
+def doubt_place_of_final_norm(
+    entries: PipeEntries, bounds: Cuts, pp: int, source: Job, library_title: str, notes: Notes
+) -> None:
+    """States that the final norm is taken to precede the empty tail, if that decides its stage.
+
+    PaddleFleet can build the norm on either side of those empty layers.
+    """
+    is_tail_last = entries.pipe_class.after_blocks[-1] == "empty"
+    if not is_tail_last or not entries.settings.empty_in_tail:
+        return
+    last_block = max(source.pipeline.blocks.value)
+    for layer, stage in zip(entries.model.layers, entries.find_stages(bounds, pp)):
+        if layer.index > last_block and stage != pp - 1:
+            text = f"{library_title} builds the final norm before the empty layers of the tail"
+            remedy = "If not, pass --like with a checkpoint of the job, or --dst_layout flex."
+            notes.assume(Doubt(text, remedy))
