@@ -1,4 +1,8 @@
-"""Tells the user of a LoRA that converts without an error, but cannot be what they wanted."""
+"""Warns of a LoRA that converts without an error, but cannot be what the user wanted.
+
+A LoRA adds a scaled product of two factors, `lora_A` and `lora_B`, to each weight that it adapts.
+The scale is proportional to the setting `lora_alpha`.
+"""
 
 from __future__ import annotations
 
@@ -8,50 +12,63 @@ import numpy as np
 
 from ..conventions.lora import factor_of
 from ..conventions.lora_settings import ModuleSetting
-from ..errors import InputError, some
-from ..model.comparing import blocks, is_zero
+from ..errors import InputError, list_some
+from ..model.comparing import is_zero, split_into_blocks
 from ..model.dtypes import FLOATS
 from ..model.model import WEIGHT, Model, Parameter, get_lora_settings
 from ..model.notes import Notes
 from ..model.values import Reader
-from .adapters import holds_base
+from .adapters import has_base_weights
 
 
 def note_unusable_adapter(model: Model, alpha: float | None, reader: Reader, notes: Notes) -> None:
-    """Reads the adapter's own tensors, and never those of a frozen base that it was saved with."""
-    factors_by_weight: dict[str, list[Parameter]] = defaultdict(list)
-    for key, parameter in model.parameters():
-        if factor := factor_of(key):
-            factors_by_weight[factor.weight].append(parameter)
+    """Warns of an adapter that holds NaN or infinity, or that adds nothing to any weight.
+
+    It reads the adapter's own tensors, and never those of a frozen base that it was saved with.
+    `alpha` is the value of --lora_alpha.
+    """
+    factors_by_weight = _group_factors_by_weight(model)
     if not factors_by_weight:
         return
 
     damaged_keys = _find_non_finite_keys(model, reader)
     if damaged_keys:
-        notes.add_notice(f"warning: the adapter holds NaN or infinity, in {some(damaged_keys)}")
+        notes.add_notice(
+            f"warning: the adapter holds NaN or infinity, in {list_some(damaged_keys)}"
+        )
         return
 
-    zero_scaled = _find_weights_with_zero_alpha(model, alpha, list(factors_by_weight))
+    zero_scaled_keys = _find_weights_with_zero_alpha(model, alpha, list(factors_by_weight))
     causes: set[str] = set()
     for weight_key, factors in factors_by_weight.items():
-        if weight_key in zero_scaled:
+        if weight_key in zero_scaled_keys:
             causes.add("lora_alpha is 0")
         elif any(_is_all_zero(parameter, reader) for parameter in factors):
             causes.add("lora_A or lora_B is all zeros, as lora_B is before training")
         else:
-            return
+            return  # The LoRA does change this weight.
+    cause_list = ", or ".join(sorted(causes))
     notes.add_notice(
-        "warning: the LoRA adds nothing to any weight, since in each layer "
-        + ", or ".join(sorted(causes))
+        f"warning: the LoRA adds nothing to any weight, since in each layer {cause_list}"
     )
 
 
+def _group_factors_by_weight(model: Model) -> dict[str, list[Parameter]]:
+    factors_by_weight: dict[str, list[Parameter]] = defaultdict(list)
+    for key, parameter in model.parameters():
+        factor = factor_of(key)
+        if factor:
+            factors_by_weight[factor.weight].append(parameter)
+    return factors_by_weight
+
+
 def _find_non_finite_keys(model: Model, reader: Reader) -> list[str]:
-    has_base = holds_base(model)
+    """Returns the keys of the adapter's own weights that hold NaN or infinity."""
+    has_base = has_base_weights(model)
     keys = []
     for key, parameter in model.parameters():
-        is_of_adapter = not has_base or parameter.is_trained or factor_of(key)
-        if is_of_adapter and not _is_finite(parameter, reader):
+        is_frozen_base = has_base and not parameter.is_trained and factor_of(key) is None
+        if not is_frozen_base and not _is_finite(parameter, reader):
             keys.append(key)
     return keys
 
@@ -60,21 +77,26 @@ def _is_finite(parameter: Parameter, reader: Reader) -> bool:
     for part in parameter.state.get(WEIGHT, ()):
         if part.dtype not in FLOATS:
             continue
-        for (block,) in blocks(part):
+        for (block,) in split_into_blocks(part):
             with np.errstate(invalid="ignore"):  # ml_dtypes warns of each NaN that it meets.
-                if not np.isfinite(reader.values(block)).all():
+                if not np.isfinite(reader.read_values(block)).all():
                     return False
     return True
 
 
 def _is_all_zero(parameter: Parameter, reader: Reader) -> bool:
-    parts = parameter.state.get(WEIGHT, ())
-    return bool(parts) and all(is_zero(reader, part) for part in parts)
+    parts = parameter.state.get(WEIGHT)
+    if not parts:
+        return False
+    return all(is_zero(reader, part) for part in parts)
 
 
 def _find_weights_with_zero_alpha(model: Model, alpha: float | None, keys: list[str]) -> set[str]:
+    """Returns those of the keys whose lora_alpha is 0. A config may give each module its own."""
+    settings = {"lora_alpha": alpha} | get_lora_settings(model)
     try:
-        alphas = ModuleSetting({"lora_alpha": alpha} | get_lora_settings(model), "lora_alpha")
+        alphas = ModuleSetting(settings, "lora_alpha")
         return {key for key in keys if alphas.look_up(key) == 0}
-    except InputError:  # A step that needs the scale reports this. A change of degrees needs none.
+    except InputError:
+        # A step that needs the scale reports a bad setting. A change of degrees needs no scale.
         return set()

@@ -1,4 +1,11 @@
-"""A LoRA adapter apart from any library: what it adds to each weight, by plain keys."""
+"""Describes a LoRA apart from any library, as what it adds to each weight of its base model.
+
+A LoRA adds `scale × lora_A @ lora_B` to each weight that it adapts, and those two matrices are its
+*factors*. It may also train some tensors in full.
+
+Weights go by their *plain keys* here, which are the same whatever library saved the model, and a
+plain linear weight is [in, out]. A `Spelling` translates between that form and one library's.
+"""
 
 from __future__ import annotations
 
@@ -11,39 +18,43 @@ from ..conventions import fused, lora
 from ..conventions.config import Config
 from ..conventions.lora_settings import ModuleSetting
 from ..conventions.stacks import expert_keys, is_stacked
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..families.spelling import Spelling, plain_keys
 from ..model.dtypes import FLOATS
 from ..model.facts import Doubt
 from ..model.job import Job
-from ..model.model import Model, get_lora_settings
+from ..model.model import Model, Parameter, get_lora_settings
 from ..model.notes import Notes
-from ..model.tensor import Tensor, matrices
+from ..model.tensor import Tensor, unstack
 
-NO_MODEL = (
+LORA_IN_EXPORT_MESSAGE = (
     "the source holds a LoRA, which a Hugging Face model has no place for\n"
     "Pass --dst_layout peft for the adapter alone, or convert its base model with --merge_lora."
 )
-OWN_ADAPTER = (
+SOURCE_IS_ADAPTER_MESSAGE = (
     "the source holds an adapter itself\n"
     "Pass the base model as the source, and the adapter as --merge_lora."
 )
-UNTRANSLATABLE = (
+UNKNOWN_FAMILY_MESSAGE = (
     "no family says how transformers and Paddle each spell this adapter's layers\n"
     "Pass --config with the base model's config.json, or describe the model in a family file."
 )
 
-
 AreEqual = Callable[[Sequence[Tensor]], bool]
+"""Such a function reads some tensors, and says whether they all hold the same values."""
 
 
 class Update(NamedTuple):
-    """Adds scale × a @ b. For stacked experts, both have a first axis more."""
+    """An update adds `scale × a @ b` to one weight. `a` is [in, rank], and `b` is [rank, out].
+
+    Where the weight stacks all of a layer's experts, both have a first axis over the experts.
+    """
 
     a: Tensor
     b: Tensor
     scale: float
     is_of_table: bool = False
+    """This is set when the weight is an embedding table, and not that of a linear layer."""
 
     @property
     def rank(self) -> int:
@@ -52,167 +63,235 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class LoraDelta:
-    """A delta is what a LoRA adds to each weight, apart from any library's way of saving it."""
+    """A delta is all that a LoRA changes in its base model, by plain keys."""
 
     updates: dict[str, Update]
     trained: dict[str, Tensor]
-    """Tensors that were trained in full, and take the place of the model's."""
+    """These tensors were trained in full, and take the place of the base model's."""
     spelling: Spelling
+    """`spelling` is that of the library that saved the adapter."""
     config: Config
+    """`config` holds the LoRA's settings."""
     doubt: Doubt | None = None
-    """That the base weights which it was saved with, and which it leaves out, were all frozen."""
+    """This is set when the save has base weights but no optimizer state.
+
+    We then assume that the whole base was frozen, and leave it out of the delta.
+    """
 
     @property
     def keys(self) -> set[str]:
+        """These are the plain keys of all the weights that the LoRA changes."""
         return self.updates.keys() | self.trained.keys()
 
     def share_tied_tensor(self) -> LoraDelta:
-        """Gives the table and the output layer the trained value that only one of them has."""
-        table, head = self.spelling.table, self.spelling.head
+        """Gives both the word table and the output layer a trained value that only one has."""
+        table_key = self.spelling.table
+        head_key = self.spelling.head
         trained = dict(self.trained)
-        if table and table in trained:
-            trained.setdefault(head, trained[table].transpose())
-        elif table and head in trained:
-            trained[table] = trained[head].transpose()
+        if table_key and table_key in trained:
+            trained.setdefault(head_key, trained[table_key].transpose())
+        elif table_key and head_key in trained:
+            trained[table_key] = trained[head_key].transpose()
         return replace(self, trained=trained)
 
-    def taken_apart(self, stays: Callable[[str], bool]) -> LoraDelta:
-        """With its fused sublayers and its stacks in their parts, each with a copy of A."""
-        updates, trained = dict(self.updates), dict(self.trained)
-        for key in sorted(key for key in self.keys if not stays(key)):
-            if key in updates and is_stacked(key) and len(updates[key].a.shape) == 3:
-                updates |= _of_each_expert(key, updates.pop(key))
-            if (fusion := self.spelling.fusion(key)) is None:
+    def split_compound_weights(self, stays_whole: Callable[[str], bool]) -> LoraDelta:
+        """Splits what belongs to fused weights and to stacks of experts into their parts.
+
+        Each part of a fused weight gets all of A, and its own columns of B.
+        """
+        updates = dict(self.updates)
+        trained = dict(self.trained)
+        keys_to_split = sorted(key for key in self.keys if not stays_whole(key))
+        for key in keys_to_split:
+            if key in updates and _is_update_of_stack(key, updates[key]):
+                updates |= _split_by_expert(key, updates.pop(key))
+            fusion = self.spelling.fusion(key)
+            if fusion is None:
                 continue
-            order, parts, heads = *fusion, self.spelling.heads
-            if update := updates.pop(key, None):
-                cut = zip(parts, fused.unfuse(update.b, order, heads, key))
-                updates |= {part: update._replace(b=b) for part, b in cut}
-            if tensor := trained.pop(key, None):
-                trained |= zip(parts, fused.unfuse(tensor, order, heads, key))
+            if key in updates:
+                update = updates.pop(key)
+                b_parts = fused.unfuse(update.b, fusion.order, self.spelling.heads, key)
+                for part_key, b in zip(fusion.parts, b_parts):
+                    updates[part_key] = update._replace(b=b)
+            if key in trained:
+                parts = fused.unfuse(trained.pop(key), fusion.order, self.spelling.heads, key)
+                trained.update(zip(fusion.parts, parts))
         return replace(self, updates=updates, trained=trained)
 
 
-def _of_each_expert(key: str, stacked: Update) -> dict[str, Update]:
-    updates: dict[str, Update] = {}
-    for number, (a, b) in enumerate(zip(matrices(stacked.a), matrices(stacked.b))):
-        keys = expert_keys(key, number)
-        updates |= {
-            k: Update(a, part, stacked.scale) for k, part in zip(keys, b.split(1, len(keys)))
-        }
+def _is_update_of_stack(key: str, update: Update) -> bool:
+    return is_stacked(key) and len(update.a.shape) == 3
+
+
+def _split_by_expert(stack_key: str, update: Update) -> dict[str, Update]:
+    """Splits the update of a stack into one for each weight of each expert."""
+    updates = {}
+    factors_by_expert = zip(unstack(update.a), unstack(update.b))
+    for number, (a, b) in enumerate(factors_by_expert):
+        keys = expert_keys(stack_key, number)  # The gate and up projections lie side by side.
+        for key, b_part in zip(keys, b.split(1, len(keys))):
+            updates[key] = Update(a, b_part, update.scale)
     return updates
 
 
-def holds_lora(model: Model) -> bool:
+def has_lora(model: Model) -> bool:
     return any(map(lora.factor_of, model.full_keys()))
 
 
-def holds_base(model: Model) -> bool:
+def has_base_weights(model: Model) -> bool:
     """Returns whether the model has the weights that its LoRA adapts, as a flex save does."""
     keys = set(model.full_keys())
-    adapted = {factor.weight for factor in map(lora.factor_of, keys) if factor}
-    return bool(adapted) and adapted <= keys
+    adapted_keys = {factor.weight for factor in map(lora.factor_of, keys) if factor}
+    return bool(adapted_keys) and adapted_keys <= keys
 
 
-def adapter_in(
-    model: Model, job: Job, spelling: Spelling, told_alpha: float | None, notes: Notes
+def extract_delta(
+    model: Model, job: Job, spelling: Spelling, alpha_flag: float | None, notes: Notes
 ) -> LoraDelta:
-    """`model` has whole tensors. A training save may hold the frozen weights too."""
-    config = _checked_config(model, told_alpha, notes)
-    factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    others, keys = {}, plain_keys(model, job, spelling)
+    """Returns what the model's LoRA changes in its base. The model's tensors must be whole.
+
+    A training save may hold the frozen base too, which is left out. `alpha_flag` is the value of
+    --lora_alpha.
+    """
+    config = _settle_lora_config(model, alpha_flag, notes)
+    plain_key_map = plain_keys(model, job, spelling)
+    factor_pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    full_weights: dict[str, Parameter] = {}
     for key, parameter in model.parameters():
-        if factor := lora.factor_of(key):
-            factors[key[:-1]][factor.letter] = parameter.main_tensor
-        elif any(part.startswith("lora_") for part in key.split(".")):
-            raise InputError(f"{key} belongs to a variant of LoRA that is not computed")
+        factor = lora.factor_of(key)
+        if factor:
+            stem = key.removesuffix(factor.letter)
+            factor_pairs[stem][factor.letter] = parameter.main_tensor
         else:
-            others[keys[key]] = parameter
-    updates = _collect_updates(factors, keys, config)
-    has_base = not spelling.is_pytorch and not updates.keys().isdisjoint(others)
+            _refuse_key_of_lora_variant(key)
+            full_weights[plain_key_map[key]] = parameter
+    updates = _collect_updates(factor_pairs, plain_key_map, config)
+
+    doubt = None
+    has_base = not spelling.is_pytorch and not updates.keys().isdisjoint(full_weights)
     if has_base:
-        others = {key: parameter for key, parameter in others.items() if parameter.is_trained}
-    trained = {
-        key: p.main_tensor.transpose()
-        if len(p.shape) == 2 and spelling.is_turned(key)
-        else p.main_tensor
-        for key, p in others.items()
-    }
-    doubt = doubt_frozen_base(config) if has_base and not model.has_optimizer else None
-    adapter = LoraDelta(updates, trained, spelling, config, doubt)
-    return adapter.share_tied_tensor() if spelling.is_tied else adapter
+        full_weights = {key: weight for key, weight in full_weights.items() if weight.is_trained}
+        if not model.has_optimizer:
+            doubt = doubt_frozen_base(config)
+    delta = LoraDelta(updates, _make_plain_tensors(full_weights, spelling), spelling, config, doubt)
+    if spelling.is_tied:
+        return delta.share_tied_tensor()
+    return delta
+
+
+def _refuse_key_of_lora_variant(key: str) -> None:
+    """Refuses a key that is no factor but belongs to the LoRA, like DoRA's magnitude vector."""
+    if any(component.startswith("lora_") for component in key.split(".")):
+        raise InputError(f"{key} belongs to a variant of LoRA that is not computed")
+
+
+def _make_plain_tensors(weights: Mapping[str, Parameter], spelling: Spelling) -> dict[str, Tensor]:
+    """Returns each weight's tensor, transposed if its library holds it as [out, in]."""
+    tensors = {}
+    for key, parameter in weights.items():
+        tensor = parameter.main_tensor
+        if len(tensor.shape) == 2 and spelling.is_turned(key):
+            tensor = tensor.transpose()
+        tensors[key] = tensor
+    return tensors
 
 
 def doubt_frozen_base(config: Config) -> Doubt:
-    """Only optimizer state shows which weights of the base a job has trained in full."""
-    remedy = "Pass its checkpoint as both the source and --merge_lora, which keeps every weight."
-    if told := [key for key in ("trainable_modules", "trainable_bias") if config.get(key)]:
-        text = f"the adapter has {told[0]}, but no optimizer state shows which weights were trained"
-        return Doubt(text, remedy, is_contradicted=True)
-    return Doubt(
-        "the job trained only the LoRA, and no weight of its base",
-        remedy.replace("Pass", "If not, pass"),
-    )
+    """Returns the doubt about taking the base as frozen, for a save without optimizer state.
+
+    Only that state shows which weights a job has trained in full. The doubt is contradicted if the
+    LoRA's config says that there are some.
+    """
+    advice = "its checkpoint as both the source and --merge_lora, which keeps every weight."
+    for key in ("trainable_modules", "trainable_bias"):
+        if config.get(key):
+            text = f"the adapter has {key}, but no optimizer state shows which weights were trained"
+            return Doubt(text, f"Pass {advice}", is_contradicted=True)
+    text = "the job trained only the LoRA, and no weight of its base"
+    return Doubt(text, f"If not, pass {advice}")
 
 
-def _checked_config(model: Model, told_alpha: float | None, notes: Notes) -> Config:
+def _settle_lora_config(model: Model, alpha_flag: float | None, notes: Notes) -> Config:
+    """Returns the LoRA's settings with a lora_alpha, or refuses what is no ordinary LoRA."""
     config = get_lora_settings(model)
-    if variant := lora.variant_of(config):
+    variant = lora.variant_of(config)
+    if variant:
         raise InputError(
             f"the adapter's config has {variant}, a variant of LoRA that is not computed\n"
             "Merge it in the library that trained it."
         )
-    if not holds_lora(model):
+    if not has_lora(model):
         raise InputError(
-            f"the adapter has no lora_A or lora_B: it has {some(model.full_keys(), 2)}"
+            f"the adapter has no lora_A or lora_B: it has {list_some(model.full_keys(), 2)}"
         )
+
     alpha = config.get("lora_alpha")
-    if alpha is None and told_alpha is None:
+    if alpha is not None:
+        if alpha_flag is not None and alpha_flag != alpha:
+            raise InputError(
+                f"--lora_alpha is {alpha_flag:g}, but the adapter's config says {alpha}"
+            )
+        return config
+    if alpha_flag is None:
         raise InputError(
             "nothing says how the adapter is scaled, since it has no config with a lora_alpha\n"
             "Pass --lora_alpha with the job's value. PaddleFormers' commands use twice the rank, "
             "whatever their YAML says. With rslora they use 4, so pass 4 times the square root "
             "of the rank."
         )
-    if told_alpha is not None and alpha not in (None, told_alpha):
-        raise InputError(f"--lora_alpha is {told_alpha:g}, but the adapter's config says {alpha}")
-    if alpha is None and "rslora" not in config:
+    if "rslora" not in config:
         notes.add_notice(
             "the adapter is scaled by --lora_alpha over its rank. If the job used rslora, "
             "multiply that flag by the square root of the rank."
         )
-    return config if alpha is not None else config | {"lora_alpha": told_alpha}
+    return config | {"lora_alpha": alpha_flag}
 
 
 def _collect_updates(
-    factors: Mapping[str, dict[str, Tensor]], keys: Mapping[str, str], config: Config
+    factor_pairs: Mapping[str, dict[str, Tensor]], plain_key_map: Mapping[str, str], config: Config
 ) -> dict[str, Update]:
-    """`factors` has each pair under the key of either factor without its last letter."""
+    """Returns an update for each pair of factors, under the plain key of its weight.
+
+    `factor_pairs` holds a pair as {"A": ..., "B": ...} under its stem, such as `q_proj.lora_`.
+    """
     ranks = ModuleSetting(config, "r")
     alphas = ModuleSetting(config, "lora_alpha")
     updates = {}
-    for stem, pair in factors.items():
-        own, plain = _check_pair(stem, pair, keys)
-        rank = pair["A"].shape[-1]
-        configured_rank = ranks.look_up(own.weight)
+    for stem, pair in factor_pairs.items():
+        if len(pair) < 2:
+            (letter,) = pair
+            raise InputError(f"the adapter has {stem}{letter}, but not its other half")
+        a = pair["A"]
+        b = pair["B"]
+        saved_factor = lora.factor_of(f"{stem}A")
+        plain_factor = lora.factor_of(plain_key_map[f"{stem}A"])
+        if saved_factor is None or plain_factor is None or not _can_multiply(a, b):
+            raise InputError(f"{stem}A is {a} and {stem}B is {b}, which cannot be multiplied")
+
+        rank = a.shape[-1]
+        configured_rank = ranks.look_up(saved_factor.weight)
         if configured_rank not in (None, rank):
             raise InputError(
                 f"{stem}A has the rank {rank}, but the adapter's config says {configured_rank}"
             )
-        scale = (alphas.look_up(own.weight) or 0) / lora.divisor(rank, config)
-        updates[plain.weight] = Update(pair["A"], pair["B"], scale, own.is_of_table)
+        alpha = alphas.look_up(saved_factor.weight) or 0
+        scale = alpha / lora.divisor(rank, config)
+        updates[plain_factor.weight] = Update(a, b, scale, saved_factor.is_of_table)
     return updates
 
 
-def _check_pair(
-    stem: str, pair: dict[str, Tensor], keys: Mapping[str, str]
-) -> tuple[lora.Factor, lora.Factor]:
-    """Returns lora_A as the adapter spells it, and as the plain model does."""
-    if len(pair) < 2:
-        raise InputError(f"the adapter has {stem}{min(pair)}, but not its other half")
-    a, b = pair["A"], pair["B"]
-    own, plain = lora.factor_of(f"{stem}A"), lora.factor_of(keys[f"{stem}A"])
-    are_matrices = len(a.shape) in (2, 3) and a.size and {a.dtype, b.dtype} <= set(FLOATS)
-    if not (own and plain and are_matrices) or (*a.shape[:-2], a.shape[-1]) != b.shape[:-1]:
-        raise InputError(f"{stem}A is {a} and {stem}B is {b}, which cannot be multiplied")
-    return own, plain
+def _can_multiply(a: Tensor, b: Tensor) -> bool:
+    """Returns whether both are matrices of floats, or stacks of those, with the same rank."""
+    if len(a.shape) not in (2, 3) or a.size == 0:
+        return False
+    if a.dtype not in FLOATS or b.dtype not in FLOATS:
+        return False
+    *expert_axes, _, rank = a.shape
+    return b.shape[:-1] == (*expert_axes, rank)
+
+
+NO_MODEL = LORA_IN_EXPORT_MESSAGE  # OLD NAME
+OWN_ADAPTER = SOURCE_IS_ADAPTER_MESSAGE  # OLD NAME
+holds_lora = has_lora  # OLD NAME
+holds_base = has_base_weights  # OLD NAME
+adapter_in = extract_delta  # OLD NAME

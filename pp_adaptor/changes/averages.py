@@ -1,52 +1,88 @@
-"""The EMA state: the moving averages of the weights, which some trainers keep."""
+"""Uses or drops the EMA state: the moving averages of the weights, which some trainers keep."""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..conventions.patterns import generalised
-from ..errors import InputError, some
-from ..model.model import EMA, MASTER, WEIGHT, Model, Parameter
+from ..errors import InputError, list_some
+from ..model.model import EMA, MASTER, WEIGHT, Model, Parameter, Value
 from ..model.notes import Notes
+from .key_lists import list_key_patterns
 
 
-def from_ema(model: Model, notes: Notes) -> Model:
-    """Master weights follow, since a job that has them makes its weights from them."""
-    averages = {p.tied_to or key: p.state[EMA] for key, p in model.parameters() if EMA in p.state}
+def replace_weights_with_ema(model: Model, notes: Notes) -> Model:
+    """Gives each weight the value of its moving average.
+
+    Master weights get it too, since a job that has them makes its weights from them.
+    """
+    averages = _find_averages(model)
+    _check_weights_without_average(model, averages, notes)
+
+    def take_average(key: str, parameter: Parameter) -> Parameter:
+        if key not in averages:
+            return parameter
+        state = dict(parameter.state)
+        for role in state.keys() & {WEIGHT, MASTER}:
+            dtype = state[role][0].dtype
+            state[role] = tuple(part.cast(dtype) for part in averages[key])
+        return replace(parameter, state=state, copies=())
+
+    notes.add_loss("the weights are replaced by their EMA, so training cannot resume exactly")
+    return model.map_parameters(take_average)
+
+
+def _find_averages(model: Model) -> dict[str, Value]:
+    """Returns the average for each key that has one. Tied keys are one tensor, and share theirs."""
+    averages_by_first_key = {}
+    for key, parameter in model.parameters():
+        if EMA in parameter.state:
+            first_key = parameter.tied_to or key
+            averages_by_first_key[first_key] = parameter.state[EMA]
+
+    averages = {}
+    for key, parameter in model.parameters():
+        first_key = parameter.tied_to or key
+        if first_key in averages_by_first_key:
+            averages[key] = averages_by_first_key[first_key]
+    return averages
+
+
+def _check_weights_without_average(model: Model, averages: dict[str, Value], notes: Notes) -> None:
+    """Refuses a trained weight that has no average, and tells the user of any frozen one."""
     if not averages:
         raise InputError(
             "--from_ema finds no EMA state in the source\n"
             "It reads the folder ema_state of a PaddleFormers save, if that has a .metadata file."
         )
-    bare = {key: p for key, p in model.parameters() if (p.tied_to or key) not in averages}
-    if trained := [key for key, parameter in bare.items() if parameter.is_trained]:
-        raise InputError(f"the EMA state lacks weights that the job trains: {some(trained)}")
-    if bare:
-        kinds = some(dict.fromkeys(map(generalised, bare)))
-        notes.add_notice(f"these have no EMA state, and keep their values: {kinds}")
-
-    def averaged(key: str, parameter: Parameter) -> Parameter:
-        if key in bare:
-            return parameter
-        average, state = averages[parameter.tied_to or key], dict(parameter.state)
-        for role in state.keys() & {WEIGHT, MASTER}:
-            state[role] = tuple(part.cast(state[role][0].dtype) for part in average)
-        return replace(parameter, state=state, copies=())
-
-    notes.add_loss("the weights are replaced by their EMA, so training cannot resume exactly")
-    return model.map_parameters(averaged)
+    unaveraged = {key: parameter for key, parameter in model.parameters() if key not in averages}
+    trained_keys = [key for key, parameter in unaveraged.items() if parameter.is_trained]
+    if trained_keys:
+        raise InputError(
+            f"the EMA state lacks weights that the job trains: {list_some(trained_keys)}"
+        )
+    if unaveraged:
+        notes.add_notice(
+            f"these have no EMA state, and keep their values: {list_key_patterns(unaveraged)}"
+        )
 
 
-def without_ema(model: Model, notes: Notes) -> Model:
-    def bare(_: str, parameter: Parameter) -> Parameter:
-        return replace(parameter, state={r: v for r, v in parameter.state.items() if r != EMA})
-
+def drop_ema_state(model: Model, notes: Notes) -> Model:
+    """Leaves out the moving averages, and the optimizer too if they were all of its state."""
     if not any(EMA in parameter.state for _, parameter in model.parameters()):
         return model
+
+    def drop_average(_: str, parameter: Parameter) -> Parameter:
+        state = {role: value for role, value in parameter.state.items() if role != EMA}
+        return replace(parameter, state=state)
+
     notes.add_loss(
         "the EMA state is left out: only PaddleFormers' flex folders have a place for it"
     )
-    model = model.map_parameters(bare)
+    model = model.map_parameters(drop_average)
     if any(parameter.is_trained for _, parameter in model.parameters()):
         return model
     return replace(model, optimizer=None, lone_scheduler=model.lr_scheduler)
+
+
+from_ema = replace_weights_with_ema  # OLD NAME
+without_ema = drop_ema_state  # OLD NAME

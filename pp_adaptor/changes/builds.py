@@ -1,7 +1,11 @@
 """Moves a model between one library's build of it and its plain form.
 
-The plain form has the keys of the family's file, experts one by one, and every linear weight as
-[in, out]. It lies between any two libraries, and between each of them and transformers.
+A *family* describes an architecture, and a *build* is how one Paddle library constructs it: which
+keys it renames, and which weights it fuses, transposes or stacks. The *plain form* has the keys of
+the family's file, its experts one by one, and every linear weight as [in, out]. It lies between
+any two libraries, and between each of them and transformers.
+
+Every function here needs whole tensors, and not the parts of tensor-parallel ranks.
 """
 
 from __future__ import annotations
@@ -18,118 +22,196 @@ from ..families.family import Family
 from ..families.splits import Splits
 from ..model.model import Model, Parameter
 from ..model.tensor import Tensor
-from . import transformers_config as config
-from .editing import drop, rekey
-from .fusing import with_fused
-from .stacking import stacked, unstacked
+from . import transformers_config
+from .editing import drop_parameters, rename_keys
+from .fusing import set_fused_sublayers, unfuse_all
+from .stacking import stack_experts, unstack_experts
 
-_BLOCK_PARTS = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
-_EXTRA_BLOCKS_HAVE = "eh_proj"
+_SUBLAYERS_OF_A_BLOCK = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
+_MARK_OF_EXTRA_BLOCKS = "eh_proj"
+"""Only the extra blocks, which predict further tokens, have this sublayer."""
 
 
-def as_plain(model: Model, family: Family) -> Model:
-    """`model` has whole tensors. What is fused stays so."""
-    build = family.build
-    pairs = [(own, plain) for plain, own in reversed(build.keys.items())]
-    pairs += [(build.extra_block, "")] if build.extra_block else []
-    _refuse_unknown_stacks(model, family)
+def convert_to_plain(model: Model, family: Family) -> Model:
+    """Gives a model that the family's library built its plain form. What is fused stays fused."""
+    _refuse_reordered_experts(model, family)
     if family.library.first_block:
-        model = _renumbered(model, family, -min(entries.block_numbers(model, family), default=0))
-    model = rekey(model, lambda key: patterns.renamed(key, pairs)) if pairs else model
-    return _turned(unstacked(model, family), family)
+        first_number = min(entries.block_numbers(model, family), default=0)
+        model = _shift_block_numbers(model, family, -first_number)
 
-
-def as_built(model: Model, family: Family, stacks: bool) -> Model:
-    """`model` is plain, and has whole tensors."""
-    build, library, spec = family.build, family.library, family.file.huggingface
-    _refuse_unknown_stacks(model, family)
-    model = _turned(model, family)
-    if stacks and library.stacking:
-        model = stacked(with_fused(model, family, set()), library.stacking)
-    is_all_fused = spec and spec.fuse_on_import
-    if wanted := set(family.fusable if is_all_fused else build.fused) & family.fusable.keys():
-        model = with_fused(model, family, wanted)
+    build = family.build
+    renamings = [(built, plain) for plain, built in reversed(build.keys.items())]
     if build.extra_block:
-        model = _with_extra_blocks_nested(model, build.extra_block)
+        renamings.append((build.extra_block, ""))  # This takes the wrapper out of the keys.
+    if renamings:
+        model = rename_keys(model, lambda key: patterns.renamed(key, renamings))
+    model = unstack_experts(model, family)
+    return _transpose_out_in_weights(model, family)
+
+
+def convert_from_plain(model: Model, family: Family, stacks_experts: bool) -> Model:
+    """Gives a plain model the form that the family's library builds."""
+    build = family.build
+    library = family.library
+    _refuse_reordered_experts(model, family)
+    model = _transpose_out_in_weights(model, family)
+    if stacks_experts and library.stacking:
+        model = stack_experts(unfuse_all(model, family), library.stacking)
+    fused_names = find_sublayers_fused_on_import(family) & family.fusable.keys()
+    if fused_names:
+        model = set_fused_sublayers(model, family, fused_names)
+    if build.extra_block:
+        model = _nest_extra_blocks(model, build.extra_block)
     if build.keys:
-        model = rekey(model, lambda key: patterns.renamed(key, build.keys.items()))
-    if (model.config or {}).get(library.first_block):
-        model = _renumbered(
-            model, family, whole_number(model.config or {}, library.first_block) or 0
-        )
+        model = rename_keys(model, lambda key: patterns.renamed(key, build.keys.items()))
+    config = model.config or {}
+    if config.get(library.first_block):
+        first_number = whole_number(config, library.first_block) or 0
+        model = _shift_block_numbers(model, family, first_number)
     return model
 
 
+def find_sublayers_fused_on_import(family: Family) -> set[str]:
+    """Returns the sublayers, such as qkv_proj, that are fused when a model enters the library."""
+    mapping = family.file.huggingface
+    if mapping and mapping.fuse_on_import:
+        return set(family.fusable)
+    return set(family.build.fused)
+
+
 def asks_for_stacks(model: Model, family: Family) -> bool:
+    """Returns whether the model's config makes the family's library stack each layer's experts."""
     stacking = family.library.stacking
-    return bool(stacking and (model.config or {}).get(stacking.flag))
+    if stacking is None or model.config is None:
+        return False
+    return bool(model.config.get(stacking.flag))
 
 
-def _refuse_unknown_stacks(model: Model, family: Family) -> None:
+def _refuse_reordered_experts(model: Model, family: Family) -> None:
     stacking = family.library.stacking
-    if stacking and (model.config or {}).get(stacking.unknown_with):
+    config = model.config or {}
+    if stacking and config.get(stacking.unknown_with):
         raise InputError(
             f"the config has {stacking.unknown_with}, whose experts change their order in training"
             "\nOnly the degrees of such a model can be changed."
         )
 
 
-def _turned(model: Model, family: Family) -> Model:
-    def changed(key: str, parameter: Parameter) -> Parameter:
-        is_turned = key.endswith(".weight") and patterns.is_among(family.build.untransposed, key)
-        return parameter.map_tensors(Tensor.transpose) if is_turned else parameter
+def _transpose_out_in_weights(model: Model, family: Family) -> Model:
+    """Transposes the weights that the library holds as [out, in], to or from the plain form."""
+    out_in_patterns = family.build.untransposed
+    if not out_in_patterns:
+        return model
 
-    return model.map_parameters(changed) if family.build.untransposed else model
+    def transpose_if_listed(key: str, parameter: Parameter) -> Parameter:
+        if key.endswith(".weight") and patterns.is_among(out_in_patterns, key):
+            return parameter.map_tensors(Tensor.transpose)
+        return parameter
 
-
-def _renumbered(model: Model, family: Family, shift: int) -> Model:
-    """Some libraries count a pipeline's empty layers among the blocks."""
-    stem = entries.stem_of(model.full_keys(), family)
-
-    def shifted(key: str) -> str:
-        found = NUMBERED.fullmatch(key)
-        return f"{stem}{int(found[2]) + shift}.{found[3]}" if found and found[1] == stem else key
-
-    return rekey(model, shifted) if shift and not model.has_pipeline_keys else model
+    return model.map_parameters(transpose_if_listed)
 
 
-def _with_extra_blocks_nested(model: Model, under: str) -> Model:
-    """A block that predicts further tokens wraps an ordinary block."""
-    marked = (patterns.find(_EXTRA_BLOCKS_HAVE, key) for key in model.full_keys())
-    prefixes = {found.string[: found.start()] for found in marked if found}
+def _shift_block_numbers(model: Model, family: Family, shift: int) -> Model:
+    """Adds `shift` to the number in each block's keys.
 
-    def nested(key: str) -> str:
-        for prefix in filter(key.startswith, prefixes):
-            if key.removeprefix(prefix).partition(".")[0] in _BLOCK_PARTS:
-                return f"{prefix}{under}.{key.removeprefix(prefix)}"
+    Some libraries count a pipeline's empty layers among the blocks, and so do not start at 0.
+    """
+    if not shift or model.has_pipeline_keys:
+        return model
+    block_stem = entries.stem_of(model.full_keys(), family)
+
+    def shift_key(key: str) -> str:
+        match = NUMBERED.fullmatch(key)
+        if match is None:
+            return key
+        stem, number, rest = match.groups()
+        if stem != block_stem:
+            return key
+        return f"{stem}{int(number) + shift}.{rest}"
+
+    return rename_keys(model, shift_key)
+
+
+def _nest_extra_blocks(model: Model, wrapper_name: str) -> Model:
+    """Moves the ordinary sublayers of each extra block under `wrapper_name`.
+
+    Some libraries build a block that predicts further tokens around an ordinary block.
+    """
+    block_prefixes = set()
+    for key in model.full_keys():
+        match = patterns.find(_MARK_OF_EXTRA_BLOCKS, key)
+        if match:
+            block_prefixes.add(key[: match.start()])
+
+    def nest_key(key: str) -> str:
+        for prefix in block_prefixes:
+            if not key.startswith(prefix):
+                continue
+            key_in_block = key.removeprefix(prefix)
+            sublayer, _, _ = key_in_block.partition(".")
+            if sublayer in _SUBLAYERS_OF_A_BLOCK:
+                return f"{prefix}{wrapper_name}.{key_in_block}"
         return key
 
-    return rekey(model, nested)
+    return rename_keys(model, nest_key)
 
 
-def moved(model: Model, old: Family, new: Family, stacks: bool) -> Model:
-    """The model as another library builds it, with its optimizer state."""
-    model = with_fused(as_plain(model, old), old, set())
-    old, plain, spec = old.plain, new.plain, old.file.huggingface
-    if spec and model.config is not None:
-        theirs = config.exported(model, old, spec)
-        kept = config.settings_of(new.library, model.config)
-        model = replace(model, config=kept | config.imported(theirs, plain, spec))
-        model = drop(model, lambda key: patterns.is_among(spec.ignored, key))
-    model = _with_head_of(plain, old, model)
-    root = entries.rooted(f"{old.file.root}.", old, entries.stem_of(model.full_keys(), old))
-    new_root = f"{plain.file.root or ROOT}."
-    model = rekey(model, lambda k: new_root + k.removeprefix(root) if k.startswith(root) else k)
-    model = as_built(model, new, stacks).map_parameters(lambda _, p: replace(p, name=""))
+def convert_between_libraries(
+    model: Model, source_family: Family, target_family: Family, stacks_experts: bool
+) -> Model:
+    """Returns the model as another Paddle library builds it, with its optimizer state.
+
+    The two families are the same architecture, each as one of the two libraries builds it.
+    """
+    model = convert_to_plain(model, source_family)
+    model = unfuse_all(model, source_family)
+
+    plain_source = source_family.plain
+    plain_target = target_family.plain
+    mapping = source_family.file.huggingface
+    if mapping and model.config is not None:
+        # The family says how each library's config maps to transformers', so we go through that.
+        exported_config = transformers_config.export_config(model, plain_source, mapping)
+        run_settings = transformers_config.select_run_settings(target_family.library, model.config)
+        imported_config = transformers_config.import_config(exported_config, plain_target, mapping)
+        model = replace(model, config=run_settings | imported_config)
+        model = drop_parameters(model, lambda key: patterns.is_among(mapping.ignored, key))
+    model = _orient_head(model, plain_source, plain_target)
+
+    old_root = find_root_prefix(model, plain_source)
+    new_root = f"{plain_target.file.root or ROOT}."
+    model = rename_keys(model, lambda key: replace_prefix(key, old_root, new_root))
+    model = convert_from_plain(model, target_family, stacks_experts)
+
+    # The other library constructs the tensors in its own order, and gives them its own names.
+    model = model.map_parameters(lambda _, parameter: replace(parameter, name=""))
     return replace(model, has_key_order=False)
 
 
-def _with_head_of(new: Family, old: Family, model: Model) -> Model:
-    splits, wanted = Splits(model, old), int(new.library.head == "hidden_by_vocab")
+def find_root_prefix(model: Model, family: Family) -> str:
+    """Returns what stands before the keys of the model's body, such as `llama.` or `model.`."""
+    block_stem = entries.stem_of(model.full_keys(), family)
+    return entries.rooted(f"{family.file.root}.", family, block_stem)
 
-    def changed(key: str, parameter: Parameter) -> Parameter:
-        is_head = patterns.find_suffix(old.head, key) and not parameter.tied_to
-        is_turned = is_head and splits.vocabulary_axis(key, parameter) != wanted
-        return parameter.map_tensors(Tensor.transpose) if is_turned else parameter
 
-    return model.map_parameters(changed)
+def replace_prefix(key: str, old_prefix: str, new_prefix: str) -> str:
+    if key.startswith(old_prefix):
+        return new_prefix + key.removeprefix(old_prefix)
+    return key
+
+
+def _orient_head(model: Model, source_family: Family, target_family: Family) -> Model:
+    """Transposes an untied output layer whose vocabulary the target has on the other axis."""
+    splits = Splits(model, source_family)
+    target_axis = 1 if target_family.library.head == "hidden_by_vocab" else 0
+
+    def orient_parameter(key: str, parameter: Parameter) -> Parameter:
+        is_untied_head = patterns.find_suffix(source_family.head, key) and not parameter.tied_to
+        if is_untied_head and splits.vocabulary_axis(key, parameter) != target_axis:
+            return parameter.map_tensors(Tensor.transpose)
+        return parameter
+
+    return model.map_parameters(orient_parameter)
+
+
+moved = convert_between_libraries  # OLD NAME

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..conventions import patterns
 from ..conventions.config import of_the_text
@@ -14,31 +15,68 @@ from ..model.model import Model
 _REMEDY = "Pass --config with the config.json of this very model."
 
 
+class _SizeComparison(NamedTuple):
+    """This is one of the model's sizes, as the config states it and as the weights show it."""
+
+    label: str
+    in_config: object
+    in_weights: int | None
+
+
 def refuse_foreign_config(model: Model, family: Family) -> None:
-    """`model` has the architecture's own keys. Its vocabulary may well have been padded."""
+    """Refuses a config whose sizes or model type do not fit the weights.
+
+    The model must have the keys of the family's file. The size of its vocabulary is not compared,
+    since a job may well have padded that.
+    """
     problems = Problems()
-    for words, told, found in _sizes(model, family):
-        if isinstance(told, int) and found not in (None, told):
-            problems.add(f"the config's {words} is {told}, but the weights have {found}\n{_REMEDY}")
-    shapes = {patterns.generalised(key) for key in model.full_keys()}
-    # The other marks of a family are options of its config, or depend on the library.
-    for line in (line for line in family.file.signature if "norm" in line and "!" not in line):
-        choices = [choice.strip() for choice in line.split("|")]
-        if not any(patterns.is_among(choices, key) for key in shapes):
-            problems.add(f"a {family.name} model has {choices[0]}, but this one has not\n{_REMEDY}")
+    for label, in_config, in_weights in _compare_sizes(model, family):
+        if isinstance(in_config, int) and in_weights not in (None, in_config):
+            problems.add(
+                f"the config's {label} is {in_config}, but the weights have {in_weights}\n{_REMEDY}"
+            )
+    for norm in _find_missing_norms(model, family):
+        problems.add(f"a {family.name} model has {norm}, but this one has not\n{_REMEDY}")
     problems.raise_any()
 
 
-def _sizes(model: Model, family: Family) -> Iterator[tuple[str, object, int | None]]:
+def _compare_sizes(model: Model, family: Family) -> Iterator[_SizeComparison]:
     config = of_the_text(model.config or {})
-    yield "hidden_size", config.get("hidden_size"), Splits(model, family).hidden_size
-    yield "intermediate_size", config.get("intermediate_size"), _inputs(model, "mlp.down_proj")
-    if model.heads and isinstance(head := config.get("v_head_dim") or config.get("head_dim"), int):
-        width = model.heads.query * head
-        yield "number of heads times their size", width, _inputs(model, "self_attn.o_proj")
+    hidden_size = Splits(model, family).hidden_size
+    yield _SizeComparison("hidden_size", config.get("hidden_size"), hidden_size)
+
+    mlp_width = _find_input_width(model, "mlp.down_proj")
+    yield _SizeComparison("intermediate_size", config.get("intermediate_size"), mlp_width)
+
+    head_size = config.get("v_head_dim") or config.get("head_dim")
+    if model.heads and isinstance(head_size, int):
+        yield _SizeComparison(
+            "number of heads times their size",
+            model.heads.query * head_size,
+            _find_input_width(model, "self_attn.o_proj"),
+        )
 
 
-def _inputs(model: Model, sublayer: str) -> int | None:
-    """The width that this linear layer takes, in the first block that has it."""
-    weights = (p for k, p in model.parameters() if patterns.find(f"layers.*.{sublayer}.weight", k))
-    return next((weight.shape[0] for weight in weights if len(weight.shape) == 2), None)
+def _find_input_width(model: Model, sublayer: str) -> int | None:
+    """Returns the width that this linear layer takes, in the first block that has it."""
+    pattern = f"layers.*.{sublayer}.weight"
+    for key, parameter in model.parameters():
+        if patterns.find(pattern, key) and len(parameter.shape) == 2:
+            return parameter.shape[0]
+    return None
+
+
+def _find_missing_norms(model: Model, family: Family) -> Iterator[str]:
+    """Yields the norms that every model of the family has, and that this one lacks.
+
+    A family's signature lists the keys by which it is recognised. In a line of it, | separates
+    alternatives, and ! marks a key that must be absent. Only the norms are certain: the other
+    lines depend on the config's options, or on the library.
+    """
+    key_patterns = {patterns.generalised(key) for key in model.full_keys()}
+    for line in family.file.signature:
+        if "norm" not in line or "!" in line:
+            continue
+        alternatives = [alternative.strip() for alternative in line.split("|")]
+        if not any(patterns.is_among(alternatives, key) for key in key_patterns):
+            yield alternatives[0]

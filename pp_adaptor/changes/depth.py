@@ -1,10 +1,13 @@
-"""Keeps the config in step with rules that drop or renumber blocks."""
+"""Keeps the config in step with rules that drop or renumber blocks.
+
+A block is one of the model's repeated transformer layers, which `num_hidden_layers` counts.
+"""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..conventions.config import of_the_text, whole_number, with_setting
+from ..conventions.config import Config, of_the_text, whole_number, with_setting
 from ..conventions.keys import NUMBERED
 from ..families.entries import stem_of
 from ..families.family import Family
@@ -12,32 +15,53 @@ from ..model.job import Job
 from ..model.model import Adapter, Model
 from ..model.notes import Notes
 
-_ONE_FOR_EACH_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
+_PER_BLOCK_SETTINGS = ("layer_types", "mlp_layer_types", "no_rope_layers")
+"""Each of these settings is a list with one item for each block."""
 
 
-def with_layers_counted(model: Model, job: Job, family: Family | None, notes: Notes) -> Model:
-    """`model` has its new keys, but its layers still have the indexes that `job` knows."""
+def update_layer_count(model: Model, job: Job, family: Family | None, notes: Notes) -> Model:
+    """Makes the config describe the blocks that the rules have left, in their new order.
+
+    The model has its new keys, but its layers still have the indexes that `job` knows.
+    """
     config = model.config or {}
-    count = whole_number(config, "num_hidden_layers")
-    if count is None or count > len(job.pipeline.blocks.value) or isinstance(model, Adapter):
+    old_count = whole_number(config, "num_hidden_layers")
+    if old_count is None or old_count > len(job.pipeline.blocks.value):
         return model
-    origins = [number for number in _old_numbers(model, job, family) if number < count]
-    if not origins or origins == list(range(count)):
+    if isinstance(model, Adapter):  # Its config is that of its base model.
         return model
-    for key, value in of_the_text(config).items():
-        if key in _ONE_FOR_EACH_LAYER and isinstance(value, list) and len(value) == count:
-            config = with_setting(config, key, [value[number] for number in origins])
-    if len(origins) != count:
-        notes.add_notice(f"the config's num_hidden_layers becomes {len(origins)}")
-    return replace(model, config=with_setting(config, "num_hidden_layers", len(origins)))
+    # Blocks beyond the config's count are extra ones, such as those that predict further tokens.
+    old_numbers = [n for n in _list_old_block_numbers(model, job, family) if n < old_count]
+    if not old_numbers or old_numbers == list(range(old_count)):
+        return model
+
+    config = _reorder_per_block_settings(config, old_count, old_numbers)
+    new_count = len(old_numbers)
+    if new_count != old_count:
+        notes.add_notice(f"the config's num_hidden_layers becomes {new_count}")
+    return replace(model, config=with_setting(config, "num_hidden_layers", new_count))
 
 
-def _old_numbers(model: Model, job: Job, family: Family | None) -> list[int]:
-    """Which block each of the model's was, in their new order."""
-    old = {index: number for number, index in enumerate(job.pipeline.blocks.value)}
-    stem, places = stem_of(model.full_keys(), family), {}
+def _list_old_block_numbers(model: Model, job: Job, family: Family | None) -> list[int]:
+    """Returns the number that each block had before the rules, in the blocks' new order."""
+    old_number_by_index = {index: number for number, index in enumerate(job.pipeline.blocks.value)}
+    block_stem = stem_of(model.full_keys(), family)
+    old_number_by_new = {}
     for layer in model.layers:
-        found = NUMBERED.fullmatch(layer.prefix + layer.parameters[0].key)
-        if layer.index in old and found and found[1] == stem:
-            places[int(found[2])] = old[layer.index]
-    return [places[number] for number in sorted(places)]
+        match = NUMBERED.fullmatch(layer.prefix + layer.parameters[0].key)
+        if match is None or layer.index not in old_number_by_index:
+            continue
+        stem, new_number, _ = match.groups()
+        if stem == block_stem:
+            old_number_by_new[int(new_number)] = old_number_by_index[layer.index]
+    return [old_number_by_new[number] for number in sorted(old_number_by_new)]
+
+
+def _reorder_per_block_settings(config: Config, old_count: int, old_numbers: list[int]) -> Config:
+    for key, value in of_the_text(config).items():
+        if key in _PER_BLOCK_SETTINGS and isinstance(value, list) and len(value) == old_count:
+            config = with_setting(config, key, [value[number] for number in old_numbers])
+    return config
+
+
+with_layers_counted = update_layer_count  # OLD NAME

@@ -1,30 +1,37 @@
-"""Turns block-scaled FP8 weights into ordinary ones."""
+"""Turns block-scaled FP8 weights into ordinary ones.
+
+Such a weight is divided into rectangular blocks, whose size the config gives. A tensor beside it,
+whose key ends in `_scale_inv`, holds the number by which each block is to be multiplied.
+"""
 
 from __future__ import annotations
+
+import math
 
 from msgspec.structs import replace
 
 from ..conventions.block_scales import OF_ACTIVATIONS, QUANTISATION, SCALES, block_size
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..model.dtypes import FLOAT4_PAIR, FLOATS, TINY_FLOATS
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
-from ..model.tensor import BlockScaled, Tensor, matrices, stack
-from .editing import drop
+from ..model.tensor import BlockScaled, Tensor, stack, unstack
+from .editing import drop_parameters
 
-_FLOAT8 = tuple(dtype for dtype in TINY_FLOATS if dtype != FLOAT4_PAIR)
+_FLOAT8_TYPES = tuple(dtype for dtype in TINY_FLOATS if dtype != FLOAT4_PAIR)
+_SCALE_TYPES = (*FLOATS, *_FLOAT8_TYPES)
+_SCALE_SUFFIXES = (SCALES, *OF_ACTIVATIONS)
 
 
 def refuse_quantised(model: Model) -> None:
-    """For a step that needs the weights' true values."""
-    settings = (model.config or {}).get(QUANTISATION)
+    """Refuses a quantised model, on behalf of a step that needs the weights' true values."""
     if block_size(model.config):
         raise InputError(
             "the model is quantised to block-scaled FP8\nPass --dtype bfloat16 to dequantise it."
         )
-    if settings:
-        method = settings.get("quant_method") if isinstance(settings, dict) else None
-        method = "fp8 without blocks" if method == "fp8" else method or "an unnamed method"
+    config = model.config or {}
+    if config.get(QUANTISATION):
+        method = _describe_method(config[QUANTISATION])
         raise InputError(
             f"the model is quantised with {method}, and only block-scaled FP8 can be dequantised\n"
             "Use the unquantised model."
@@ -36,43 +43,95 @@ def refuse_quantised(model: Model) -> None:
         )
 
 
-def dequantised(model: Model, dtype: str, notes: Notes) -> Model:
-    """A model that is not block-scaled FP8 stays as it is."""
-    block = block_size(model.config)
-    if block is None:
+def _describe_method(settings: object) -> str:
+    if not isinstance(settings, dict) or not settings.get("quant_method"):
+        return "an unnamed method"
+    if settings["quant_method"] == "fp8":
+        return "fp8 without blocks"
+    return str(settings["quant_method"])
+
+
+def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
+    """Multiplies each FP8 weight by its scales, casts it to `dtype`, and drops the scales.
+
+    A model that is not block-scaled FP8 stays as it is.
+    """
+    block_shape = block_size(model.config)
+    if block_shape is None:
         return model
     tensors = {key: parameter.main_tensor for key, parameter in model.parameters()}
-    scaled = {key.removesuffix(SCALES) for key in tensors if key.endswith(SCALES)}
-    narrow = {key for key, t in tensors.items() if t.dtype in _FLOAT8 and not key.endswith(SCALES)}
-    if bare := sorted(narrow - scaled):
-        raise InputError(f"these FP8 weights have no {SCALES} beside them: {some(bare)}")
-    if stray := sorted(scaled - narrow):
-        raise InputError(f"these have a {SCALES}, but are missing or not FP8: {some(stray)}")
+    scaled_keys = _find_scaled_weights(tensors)
 
-    def changed(key: str, parameter: Parameter) -> Parameter:
-        if key not in scaled:
+    def dequantise_parameter(key: str, parameter: Parameter) -> Parameter:
+        if key not in scaled_keys:
             return parameter
-        weight = _scaled(key, tensors[key], tensors[key + SCALES], block).cast(dtype)
-        return replace(parameter, state={WEIGHT: (weight,)})
+        weight = tensors[key]
+        scales = tensors[key + SCALES]
+        _check_scales(key, weight, scales, block_shape)
+        product = _multiply_by_scales(weight, scales, block_shape)
+        return replace(parameter, state={WEIGHT: (product.cast(dtype),)})
 
-    notes.add_loss(
-        f"{len(scaled):,} FP8 weights are multiplied by their scales, and become {dtype}"
-    )
-    model = drop(model.map_parameters(changed), lambda key: key.endswith((SCALES, *OF_ACTIVATIONS)))
-    config = {key: value for key, value in (model.config or {}).items() if key != QUANTISATION}
+    if len(scaled_keys) == 1:
+        notes.add_loss(f"1 FP8 weight is multiplied by its scales, and becomes {dtype}")
+    else:
+        notes.add_loss(
+            f"{len(scaled_keys):,} FP8 weights are multiplied by their scales, and become {dtype}"
+        )
+    model = model.map_parameters(dequantise_parameter)
+    model = drop_parameters(model, lambda key: key.endswith(_SCALE_SUFFIXES))
+    config = dict(model.config or {})
+    del config[QUANTISATION]
     return replace(model, config=config)
 
 
-def _scaled(key: str, weight: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
-    blocks = [-(-length // size) for length, size in zip(weight.shape[-2:], block)]
-    fits = len(weight.shape) in (2, 3) and scales.shape == (*weight.shape[:-2], *blocks)
-    if not fits or scales.dtype not in (*FLOATS, *_FLOAT8):
+def _find_scaled_weights(tensors: dict[str, Tensor]) -> set[str]:
+    """Returns the keys of the FP8 weights. It refuses one without scales, and stray scales."""
+    scaled_keys = set()
+    float8_keys = set()
+    for key, tensor in tensors.items():
+        if key.endswith(SCALES):
+            scaled_keys.add(key.removesuffix(SCALES))
+        elif tensor.dtype in _FLOAT8_TYPES:
+            float8_keys.add(key)
+
+    unscaled_keys = sorted(float8_keys - scaled_keys)
+    if unscaled_keys:
         raise InputError(
-            f"{key} is {weight}, so with blocks of {block[0]} × {block[1]} it needs "
-            f"{' × '.join(map(str, blocks))} floats as its scales, but they are {scales}"
+            f"these FP8 weights have no {SCALES} beside them: {list_some(unscaled_keys)}"
         )
-    if len(weight.shape) == 3:
-        return stack(
-            [_scaled(key, w, s, block) for w, s in zip(matrices(weight), matrices(scales))]
+    stray_keys = sorted(scaled_keys - float8_keys)
+    if stray_keys:
+        raise InputError(
+            f"these have a {SCALES}, but are missing or not FP8: {list_some(stray_keys)}"
         )
-    return Tensor.computed(BlockScaled(weight, scales, block), "float32")
+    return scaled_keys
+
+
+def _check_scales(key: str, weight: Tensor, scales: Tensor, block_shape: tuple[int, int]) -> None:
+    """Refuses scales that are not one float for each block. Blocks at the edges may be short."""
+    expert_axes = weight.shape[:-2]
+    matrix_shape = weight.shape[-2:]
+    block_counts = [math.ceil(length / size) for length, size in zip(matrix_shape, block_shape)]
+    is_matrix_or_stack = len(weight.shape) in (2, 3)
+    has_scale_per_block = scales.shape == (*expert_axes, *block_counts)
+    if is_matrix_or_stack and has_scale_per_block and scales.dtype in _SCALE_TYPES:
+        return
+    rows, columns = block_shape
+    expected_shape = " × ".join(map(str, block_counts))
+    raise InputError(
+        f"{key} is {weight}, so with blocks of {rows} × {columns} it needs "
+        f"{expected_shape} floats as its scales, but they are {scales}"
+    )
+
+
+def _multiply_by_scales(weight: Tensor, scales: Tensor, block_shape: tuple[int, int]) -> Tensor:
+    """Returns the true values of a matrix, or of a stack of experts' matrices, in float32."""
+    if len(weight.shape) == 2:
+        return Tensor.from_computed_store(BlockScaled(weight, scales, block_shape), "float32")
+    products = []
+    for matrix, matrix_scales in zip(unstack(weight), unstack(scales)):
+        products.append(_multiply_by_scales(matrix, matrix_scales, block_shape))
+    return stack(products)
+
+
+dequantised = dequantise_weights  # OLD NAME

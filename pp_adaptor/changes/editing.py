@@ -1,84 +1,149 @@
-"""Renames, drops and reshapes parameters. Optimizer state and tensor names follow the weights."""
+"""Renames, drops and reshapes parameters. Optimizer state and tensor names follow the weights.
+
+A *key* is a parameter's place in the state dict. Its *tensor name*, such as `linear_6.w_0`, comes
+from a counter in the process that built it, and is what optimizer state goes by. So when an edit
+adds or removes a sublayer, the later ones of that process are renumbered, as the job that builds
+the edited model will number them.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..conventions.names import after_insertions_and_removals, run_on_through_stages
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..model.model import Layer, Model, Parameter
 from ..model.tensor import Tensor
 
-Edited = list[tuple[Parameter, int]]
-"""Parameters, each with how many numbers after its name's own it is now constructed."""
+
+class EditedParameter(NamedTuple):
+    """This is a parameter as an edit leaves it, still with its old tensor name."""
+
+    parameter: Parameter
+    name_offset: int = 0
+    """Where one sublayer becomes several, this is 0 for the first, 1 for the next, and so on."""
 
 
-def edit_layers(
-    model: Model, edit: Callable[[list[Parameter]], Iterable[tuple[Parameter, int]]]
+LayerEdit = Callable[[list[Parameter]], Iterable[EditedParameter]]
+"""An edit gets one layer's parameters with their full keys, and returns what is to replace them."""
+
+
+def edit_layers(model: Model, edit: LayerEdit) -> Model:
+    """Applies the edit to each layer, and mends the tensor names and the ties afterwards.
+
+    A layer that is left without parameters is dropped.
+    """
+    edits_by_layer = []
+    for layer in model.layers:
+        parameters = [replace(p, key=layer.prefix + p.key) for p in layer.parameters]
+        edits_by_layer.append(list(edit(parameters)))
+    _refuse_duplicate_keys(model, edits_by_layer)
+
+    layers = []
+    for layer, parameters in zip(model.layers, _renumber_tensor_names(model, edits_by_layer)):
+        if parameters:
+            layers.append(_refill_layer(layer, parameters, model.has_pipeline_keys))
+    return _forget_broken_ties(model.replace_layers(layers))
+
+
+def _refuse_duplicate_keys(model: Model, edits_by_layer: list[list[EditedParameter]]) -> None:
+    key_counts: Counter[str] = Counter()
+    for layer, edits in zip(model.layers, edits_by_layer):
+        if not layer.shared_name:  # A pipeline's shared layer has its keys at each of its uses.
+            key_counts.update(edited.parameter.key for edited in edits)
+    duplicate_keys = [key for key, count in key_counts.items() if count > 1]
+    if duplicate_keys:
+        raise InputError(f"the rules give one key to several tensors: {list_some(duplicate_keys)}")
+
+
+def _renumber_tensor_names(
+    model: Model, edits_by_layer: list[list[EditedParameter]]
+) -> Iterator[list[Parameter]]:
+    """Yields each layer's edited parameters, with their new tensor names."""
+    # Usually each stage's process counts for itself. If every rank builds every layer, there is
+    # one count through all stages, as if one process had built them.
+    if run_on_through_stages(model.layers):
+        process_by_layer = [0] * len(model.layers)
+    else:
+        process_by_layer = [layer.stage for layer in model.layers]
+
+    old_names: dict[int, list[str]] = defaultdict(list)
+    edited_names: dict[int, list[tuple[str, int]]] = defaultdict(list)
+    for process, layer, edits in zip(process_by_layer, model.layers, edits_by_layer):
+        old_names[process] += [parameter.name for parameter in layer.parameters]
+        edited_names[process] += [(parameter.name, offset) for parameter, offset in edits]
+
+    new_names = {}
+    for process, names in old_names.items():
+        new_names[process] = iter(after_insertions_and_removals(names, edited_names[process]))
+    for process, edits in zip(process_by_layer, edits_by_layer):
+        yield [replace(edited.parameter, name=next(new_names[process])) for edited in edits]
+
+
+def _refill_layer(layer: Layer, parameters: list[Parameter], has_pipeline_keys: bool) -> Layer:
+    """Puts parameters with full keys into a layer, which keeps its prefix if they all have it."""
+    prefix = layer.prefix
+    stray_keys = [p.key for p in parameters if not p.key.startswith(prefix)]
+    if stray_keys:
+        if has_pipeline_keys:
+            entry = prefix.removesuffix(".")
+            raise InputError(f"a rule moves {stray_keys[0]} out of the pipeline's entry {entry}")
+        prefix = ""
+    members = [replace(p, key=p.key.removeprefix(prefix)) for p in parameters]
+    return replace(layer, prefix=prefix).replace_parameters(members)
+
+
+def _forget_broken_ties(model: Model) -> Model:
+    """Unties each parameter that is tied to a key which the model no longer has."""
+    keys = set(model.full_keys())
+
+    def forget_tie_if_broken(_: str, parameter: Parameter) -> Parameter:
+        if parameter.tied_to in keys:
+            return parameter
+        return replace(parameter, tied_to="")
+
+    return model.map_parameters(forget_tie_if_broken)
+
+
+def rename_keys(model: Model, rename_key: Callable[[str], str]) -> Model:
+    """Gives each parameter the key that `rename_key` returns for its full key. Ties follow."""
+
+    def rename_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
+        for parameter in parameters:
+            tied_to = parameter.tied_to
+            if tied_to:
+                tied_to = rename_key(tied_to)
+            new_key = rename_key(parameter.key)
+            yield EditedParameter(replace(parameter, key=new_key, tied_to=tied_to))
+
+    return edit_layers(model, rename_in_layer)
+
+
+def drop_parameters(model: Model, is_dropped: Callable[[str], object]) -> Model:
+    """Leaves out each parameter for whose full key `is_dropped` returns something true."""
+
+    def drop_in_layer(parameters: list[Parameter]) -> list[EditedParameter]:
+        return [EditedParameter(p) for p in parameters if not is_dropped(p.key)]
+
+    return edit_layers(model, drop_in_layer)
+
+
+def reshape_parameters(
+    model: Model, pattern: str, reshape_tensor: Callable[[str, Tensor], Tensor]
 ) -> Model:
-    """`edit` gets one layer's parameters, with their full keys."""
-    edited = [
-        list(edit([replace(p, key=layer.prefix + p.key) for p in layer.parameters]))
-        for layer in model.layers
-    ]
-    own = (
-        p.key
-        for layer, pairs in zip(model.layers, edited)
-        if not layer.shared_name
-        for p, _ in pairs
-    )
-    if twice := [key for key, count in Counter(own).items() if count > 1]:
-        raise InputError(f"the rules give one key to several tensors: {some(twice)}")
-    layers = map(_refilled, model.layers, _renumbered(model, edited), [model] * len(edited))
-    result = model.replace_layers(layer for layer in layers if layer.parameters)
-    keys = set(result.full_keys())
-    return result.map_parameters(lambda _, p: p if p.tied_to in keys else replace(p, tied_to=""))
+    """Reshapes the weight and the optimizer state of each parameter whose key has the pattern."""
 
-
-def _renumbered(model: Model, edited: list[Edited]) -> Iterator[list[Parameter]]:
-    is_one_count = run_on_through_stages(model.layers)
-    processes = [0 if is_one_count else layer.stage for layer in model.layers]
-    before: dict[int, list[str]] = defaultdict(list)
-    after: dict[int, list[tuple[str, int]]] = defaultdict(list)
-    for process, layer, pairs in zip(processes, model.layers, edited):
-        before[process] += [p.name for p in layer.parameters]
-        after[process] += [(p.name, extra) for p, extra in pairs]
-    names = {n: iter(after_insertions_and_removals(before[n], after[n])) for n in before}
-    for process, pairs in zip(processes, edited):
-        yield [replace(p, name=next(names[process])) for p, _ in pairs]
-
-
-def _refilled(layer: Layer, parameters: list[Parameter], model: Model) -> Layer:
-    strays = [p.key for p in parameters if not p.key.startswith(layer.prefix)]
-    if strays and model.has_pipeline_keys:
-        raise InputError(
-            f"a rule moves {strays[0]} out of the pipeline's entry {layer.prefix[:-1]}"
-        )
-    prefix = "" if strays else layer.prefix
-    held = (replace(p, key=p.key.removeprefix(prefix)) for p in parameters)
-    return replace(layer, prefix=prefix).replace_parameters(held)
-
-
-def rekey(model: Model, new_key: Callable[[str], str]) -> Model:
-    def changed(parameter: Parameter) -> Parameter:
-        tied_to = parameter.tied_to and new_key(parameter.tied_to)
-        return replace(parameter, key=new_key(parameter.key), tied_to=tied_to)
-
-    return edit_layers(model, lambda held: ((changed(parameter), 0) for parameter in held))
-
-
-def drop(model: Model, is_dropped: Callable[[str], object]) -> Model:
-    return edit_layers(model, lambda held: ((p, 0) for p in held if not is_dropped(p.key)))
-
-
-def reshape(model: Model, pattern: str, change: Callable[[str, Tensor], Tensor]) -> Model:
-    def changed(key: str, parameter: Parameter) -> Parameter:
+    def reshape_if_matched(key: str, parameter: Parameter) -> Parameter:
         if not patterns.find(pattern, key):
             return parameter
-        return parameter.map_tensors(lambda tensor: change(key, tensor))
+        return parameter.map_tensors(lambda tensor: reshape_tensor(key, tensor))
 
-    return model.map_parameters(changed)
+    return model.map_parameters(reshape_if_matched)
+
+
+drop = drop_parameters  # OLD NAME

@@ -1,7 +1,14 @@
-"""Makes one sublayer of several, and several of one."""
+"""Fuses several sublayers into one, and takes a fused one apart, with their optimizer state.
+
+A fused sublayer, such as qkv_proj, holds the columns of its parts, such as q_proj, k_proj and
+v_proj. Its *order* says how they are arranged: one part after another, or head by head.
+Sublayers are named by key patterns, in which * stands for any one component of a key.
+"""
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -9,11 +16,127 @@ from msgspec.structs import replace
 from ..conventions import fused, patterns
 from ..conventions.combining import combined
 from ..conventions.names import counters
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..families.family import LORA_LEAVES, Family
-from ..model.model import Model, Parameter
+from ..model.model import Heads, Model, Parameter
 from ..model.rule import FusedOrder
-from .editing import edit_layers
+from ..model.tensor import Tensor
+from .editing import EditedParameter, edit_layers
+
+
+def fuse_sublayers(
+    model: Model,
+    part_patterns: Sequence[str],
+    fused_pattern: str,
+    order: FusedOrder,
+    family: Family | None = None,
+) -> Model:
+    """Fuses each group of these parts into one sublayer, which takes the place of the first.
+
+    A family may know places where sublayers of these names are never fused.
+    """
+
+    def fuse_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
+        parameters_by_key = {parameter.key: parameter for parameter in parameters}
+        fused_keys = set()
+        for parameter in parameters:
+            match = _match_any_part(part_patterns, parameter.key)
+            if match is None or is_never_fused(family, parameter.key):
+                yield EditedParameter(parameter)
+                continue
+            fused_key = patterns.substitute(match, fused_pattern)
+            if fused_key in fused_keys:
+                continue
+            fused_keys.add(fused_key)
+            part_keys = [patterns.substitute(match, pattern) for pattern in part_patterns]
+            parts = _look_up_parts(fused_key, part_keys, parameters_by_key)
+            yield EditedParameter(_fuse_parameters(fused_key, parts, order, model.heads))
+
+    return edit_layers(model, fuse_in_layer)
+
+
+def _match_any_part(part_patterns: Sequence[str], key: str) -> re.Match[str] | None:
+    for pattern in part_patterns:
+        match = patterns.find(pattern, key)
+        if match:
+            return match
+    return None
+
+
+def is_never_fused(family: Family | None, key: str) -> bool:
+    """Returns whether the family keeps this sublayer apart, though it is named like a part."""
+    if family is None:
+        return False
+    match = family.match(key)
+    return match is not None and match.rule.never_fused
+
+
+def _look_up_parts(
+    fused_key: str, part_keys: list[str], parameters_by_key: dict[str, Parameter]
+) -> list[Parameter]:
+    missing_keys = [key for key in part_keys if key not in parameters_by_key]
+    if missing_keys:
+        raise InputError(f"cannot fuse {fused_key}: there is no {list_some(missing_keys)}")
+    return [parameters_by_key[key] for key in part_keys]
+
+
+def _fuse_parameters(
+    fused_key: str, parts: list[Parameter], order: FusedOrder, heads: Heads | None
+) -> Parameter:
+    def fuse_tensors(tensors: list[Tensor]) -> Tensor:
+        return fused.fuse(tensors, fused.named(order), heads, fused_key)
+
+    _refuse_lora(fused_key)
+    return combined(fused_key, parts, fuse_tensors)
+
+
+def unfuse_sublayers(
+    model: Model, fused_pattern: str, part_patterns: Sequence[str], order: FusedOrder
+) -> Model:
+    """Replaces each sublayer that matches `fused_pattern` with its parts."""
+    order = fused.named(order)
+    part_count = fused.part_count(order)
+    if len(part_patterns) != part_count:
+        raise InputError(
+            f"unfusing {fused_pattern}: {order} has {part_count} parts, not {len(part_patterns)}"
+        )
+
+    def unfuse_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
+        # A state dict lists each part's weight and bias together. So all that comes of one fused
+        # sublayer is collected at the position of its first parameter, and sorted by part there.
+        edits_by_position: dict[int, list[EditedParameter]] = defaultdict(list)
+        first_positions: dict[str, int] = {}
+        for position, parameter in enumerate(parameters):
+            match = patterns.find(fused_pattern, parameter.key)
+            if match is None:
+                edits_by_position[position].append(EditedParameter(parameter))
+                continue
+            sublayer, _, _ = parameter.key.rpartition(".")
+            first_position = first_positions.setdefault(sublayer, position)
+            for number, pattern in enumerate(part_patterns):
+                part = _extract_part(parameter, number, order, model.heads)
+                part = replace(part, key=patterns.substitute(match, pattern))
+                edits_by_position[first_position].append(EditedParameter(part, name_offset=number))
+        for edits in edits_by_position.values():
+            yield from sorted(edits, key=lambda edited: edited.name_offset)
+
+    return edit_layers(model, unfuse_in_layer)
+
+
+def _extract_part(
+    parameter: Parameter, number: int, order: FusedOrder, heads: Heads | None
+) -> Parameter:
+    """Returns one part of a fused parameter, still under the fused key."""
+    _refuse_lora(parameter.key)
+    if parameter.name and not counters(parameter.name):
+        # The model's author chose this tensor name, so no names for the parts follow from it.
+        parameter = replace(parameter, name="")
+
+    def cut_tensor(tensor: Tensor) -> Tensor:
+        parts = fused.unfuse(tensor, order, heads, parameter.key)
+        return parts[number]
+
+    return parameter.map_tensors(cut_tensor)
 
 
 def _refuse_lora(key: str) -> None:
@@ -24,70 +147,25 @@ def _refuse_lora(key: str) -> None:
         )
 
 
-def fuse(
-    model: Model, parts: Sequence[str], into: str, order: FusedOrder, family: Family | None = None
-) -> Model:
-    """A family may know places where sublayers of these names are left apart."""
-
-    def joined(key: str, group: list[Parameter]) -> Parameter:
-        _refuse_lora(key)
-        return combined(key, group, lambda t: fused.fuse(t, fused.named(order), model.heads, key))
-
-    def edit(held: list[Parameter]) -> Iterator[tuple[Parameter, int]]:
-        by_key, done = {p.key: p for p in held}, set()
-        for parameter in held:
-            found = next(filter(None, (patterns.find(part, parameter.key) for part in parts)), None)
-            rule = family.match(parameter.key) if family and found else None
-            if found is None or (rule and rule.rule.never_fused):
-                yield parameter, 0
-            elif (key := patterns.substitute(found, into)) not in done:
-                done.add(key)
-                keys = [patterns.substitute(found, part) for part in parts]
-                if missing := [part for part in keys if part not in by_key]:
-                    raise InputError(f"cannot fuse {key}: there is no {some(missing)}")
-                yield joined(key, [by_key[part] for part in keys]), 0
-
-    return edit_layers(model, edit)
-
-
-def unfuse(model: Model, whole: str, into: Sequence[str], order: FusedOrder) -> Model:
-    order = fused.named(order)
-    if len(into) != (count := fused.part_count(order)):
-        raise InputError(f"unfusing {whole}: {order} has {count} parts, not {len(into)}")
-
-    def part(parameter: Parameter, number: int) -> Parameter:
-        _refuse_lora(parameter.key)
-        if parameter.name and not counters(parameter.name):
-            parameter = replace(parameter, name="")  # an author's name cannot serve every part
-        return parameter.map_tensors(
-            lambda tensor: fused.unfuse(tensor, order, model.heads, parameter.key)[number]
-        )
-
-    def edit(held: list[Parameter]) -> Iterator[tuple[Parameter, int]]:
-        placed: list[tuple[tuple[int, int], Parameter]] = []
-        sublayers: dict[str, int] = {}
-        for place, parameter in enumerate(held):
-            found = patterns.find(whole, parameter.key)
-            if found is None:
-                placed.append(((place, 0), parameter))
-                continue
-            # Each new sublayer lists its weight and its bias together.
-            place = sublayers.setdefault(parameter.key.rpartition(".")[0], place)
-            for number, pattern in enumerate(into):
-                key = patterns.substitute(found, pattern)
-                placed.append(((place, number), replace(part(parameter, number), key=key)))
-        return ((p, number) for (_, number), p in sorted(placed, key=lambda pair: pair[0]))
-
-    return edit_layers(model, edit)
-
-
-def with_fused(model: Model, family: Family, wanted: set[str]) -> Model:
-    """Fuses the family's sublayers that are wanted so, and unfuses the others."""
-    present, rules = family.fused_among(model.full_keys()), family.fusable
-    for whole in [*sorted(present - wanted), *sorted(wanted - present)]:
-        order = rules[whole].order(model.heads)
-        if order and whole in present:
-            model = unfuse(model, whole, rules[whole].parts, order)
-        elif order:
-            model = fuse(model, rules[whole].parts, whole, order, family)
+def set_fused_sublayers(model: Model, family: Family, fused_names: set[str]) -> Model:
+    """Fuses the family's sublayers of these names, such as qkv_proj, and unfuses its others."""
+    present_names = family.fused_among(model.full_keys())
+    for name in sorted(present_names - fused_names):
+        rule = family.fusable[name]
+        order = rule.order(model.heads)
+        if order:
+            model = unfuse_sublayers(model, name, rule.parts, order)
+    for name in sorted(fused_names - present_names):
+        rule = family.fusable[name]
+        order = rule.order(model.heads)
+        if order:
+            model = fuse_sublayers(model, rule.parts, name, order, family)
     return model
+
+
+def unfuse_all(model: Model, family: Family) -> Model:
+    """Takes apart every fused sublayer whose parts the family knows."""
+    return set_fused_sublayers(model, family, set())
+
+
+with_fused = set_fused_sublayers  # OLD NAME

@@ -1,65 +1,74 @@
-"""Carries the settings of rotary position embeddings from one library to another."""
+"""Carries the settings of rotary position embeddings (rope) from one library to another.
+
+A config states them *flat*, in `rope_theta` and `rope_scaling`, or *nested*, in `rope_parameters`.
+A *scaling* is the dict that says how rope reaches a longer context. PaddleNLP's Llama takes one in
+two keys instead, `rope_scaling_type` and `rope_scaling_factor`.
+
+Libraries read different ones of these. A `SettingsCarrier` knows how the two libraries do, and
+holds the config. To *restate* a setting is to change it and tell the user why.
+"""
 
 from __future__ import annotations
-
-import math
-from typing import NamedTuple
 
 from ..conventions import rope
 from ..conventions.config import Config, of_the_text
 from ..conventions.windows import LAYER_TYPES, SLIDING
 from ..model.facts import Doubt
-from .settings_carrier import Carrier, ConfigReader, spell_setting
+from .rope_stretch import SCALING, carry_stretch
+from .settings_carrier import ConfigReader, SettingsCarrier, format_setting
 
-SCALING = "rope_scaling"
-_LINEAR_KIND = "rope_scaling_type"
-_PARTIAL = "partial_rotary_factor"
-_LONGEST = "max_position_embeddings"
-_ORIGINAL = "original_max_position_embeddings"
+_SCALING_TYPE = "rope_scaling_type"
+_PARTIAL_FACTOR = "partial_rotary_factor"
 
 
-class _Stretch(NamedTuple):
-    """YaRN and LongRoPE stretch a context of the original length by a factor."""
-
-    original: float
-    factor: float
-
-
-def settle_rope_spelling(carrier: Carrier) -> None:
-    """Leaves in the config the spelling that the source's library reads, where it has two."""
-    written = of_the_text(carrier.config)
-    if not isinstance(written.get(rope.NESTED), dict):
+def settle_nested_rope(carrier: SettingsCarrier) -> None:
+    """Makes a config with nested rope settings say what the source's library has read from it."""
+    if not _has_nested_rope(carrier.config):
         return
     source = carrier.source
     if source.build.ignores_nested_rope:
         _drop_nested_rope(carrier)
     elif source.is_transformers:
-        flat_scaling = written.get(SCALING)
-        is_shared = not carrier.spec.rope_by_layer
-        if is_shared and flat_scaling and not _are_alike(flat_scaling, carrier.settings[SCALING]):
-            carrier.warn(
-                f"the config's {SCALING} and {rope.NESTED} disagree. transformers reads the "
-                "first, and the target's config has the second"
-            )
-    elif _PARTIAL in source.defaults:
-        used = written.get(_PARTIAL, source.defaults[_PARTIAL])
-        if used != carrier.settings.get(_PARTIAL, used):
-            carrier.restate({_PARTIAL: used}, f"{source.title} ignores {_PARTIAL} in {rope.NESTED}")
+        _warn_of_two_scalings(carrier)
+    elif _PARTIAL_FACTOR in source.defaults:  # The library reads this one only if it is flat.
+        default_factor = source.defaults[_PARTIAL_FACTOR]
+        used_factor = of_the_text(carrier.config).get(_PARTIAL_FACTOR, default_factor)
+        if used_factor != carrier.settings.get(_PARTIAL_FACTOR, used_factor):
+            reason = f"{source.title} ignores {_PARTIAL_FACTOR} in {rope.NESTED}"
+            carrier.restate({_PARTIAL_FACTOR: used_factor}, reason)
 
 
-def _drop_nested_rope(carrier: Carrier) -> None:
-    with_nested = carrier.settings
-    without_nested = {key: value for key, value in carrier.config.items() if key != rope.NESTED}
-    flat_theta = without_nested.get("rope_theta")
+def _has_nested_rope(config: Config) -> bool:
+    return isinstance(of_the_text(config).get(rope.NESTED), dict)
+
+
+def _warn_of_two_scalings(carrier: SettingsCarrier) -> None:
+    """Warns of a transformers config whose flat scaling and nested scaling disagree."""
+    flat_scaling = of_the_text(carrier.config).get(SCALING)
+    if carrier.mapping.rope_by_layer or not flat_scaling:
+        return
+    if not _are_scalings_alike(flat_scaling, carrier.settings[SCALING]):
+        carrier.warn(
+            f"the config's {SCALING} and {rope.NESTED} disagree. transformers reads the "
+            "first, and the target's config has the second"
+        )
+
+
+def _drop_nested_rope(carrier: SettingsCarrier) -> None:
+    """Takes out the nested settings, which the source's library has never read."""
+    nested_settings = carrier.settings
+    flat_config = {key: value for key, value in carrier.config.items() if key != rope.NESTED}
+    flat_scaling = flat_config.get(SCALING)
+    flat_theta = flat_config.get("rope_theta")
     if flat_theta is None:
-        usual = {key.key: key.default for key in carrier.spec.config} | carrier.source.defaults
-        flat_theta = usual.get("rope_theta")
-    is_same_theta = with_nested.get("rope_theta", flat_theta) == flat_theta
-    is_same_scaling = _are_alike(with_nested.get(SCALING), without_nested.get(SCALING))
+        flat_theta = _find_default_theta(carrier)
+    is_same_theta = nested_settings.get("rope_theta", flat_theta) == flat_theta
+    is_same_scaling = _are_scalings_alike(nested_settings.get(SCALING), flat_scaling)
+
     if carrier.is_source_known:
-        carrier.config = without_nested
+        carrier.config = flat_config
         # The library saves a rope_theta with every config, so this one is not the job's own.
-        if not is_same_theta and "rope_theta" not in without_nested:
+        if not is_same_theta and "rope_theta" not in flat_config:
             carrier.notes.assume(
                 Doubt(
                     f"the job ran with this very config, and so with rope_theta={flat_theta}",
@@ -67,203 +76,165 @@ def _drop_nested_rope(carrier: Carrier) -> None:
                 )
             )
     if not (is_same_theta and is_same_scaling):
-        values = {"rope_theta": flat_theta, SCALING: without_nested.get(SCALING)}
+        values = {"rope_theta": flat_theta, SCALING: flat_scaling}
         carrier.restate(values, f"{carrier.source.title} ignores {rope.NESTED}")
 
 
-def carry_rope(carrier: Carrier) -> None:
-    scaling = _restate_scaling(carrier)
+def _find_default_theta(carrier: SettingsCarrier) -> object:
+    """Returns the rope_theta that the source's library uses where the config has none."""
+    family_defaults = {setting.key: setting.default for setting in carrier.mapping.config}
+    defaults = family_defaults | carrier.source.defaults
+    return defaults.get("rope_theta")
+
+
+def carry_rope(carrier: SettingsCarrier) -> None:
+    """Makes the target's library scale rope as the source's did, or warns that it cannot."""
+    scaling = _find_source_scaling(carrier)
+    _restate_scaling(carrier, scaling)
     if scaling is None:
         _switch_off_default_scaling(carrier)
-    elif not _can_scale(carrier.target, rope.kind_of(scaling)):
-        kind = rope.kind_of(scaling)
+    elif _can_scale(carrier.target, rope.kind_of(scaling)):
+        carry_stretch(carrier, scaling)
+    else:
         carrier.warn(
-            f"{carrier.target.title} has no {kind} rope scaling for this model, "
+            f"{carrier.target.title} has no {rope.kind_of(scaling)} rope scaling for this model, "
             f"which the config's {SCALING} asks for"
         )
-    else:
-        _carry_stretch(carrier, scaling)
     if carrier.source.build.shares_rope != carrier.target.build.shares_rope:
-        _carry_local_rope(carrier, scaling)
+        _carry_rope_of_sliding_layers(carrier, scaling)
 
 
-def _effective(scaling: object) -> Config | None:
+def _keep_if_effective(scaling: object) -> Config | None:
     """Returns the scaling, or None for one that scales nothing."""
     if not isinstance(scaling, dict):
         return None
     kind = rope.kind_of(scaling)
-    if kind in ("default", "mrope") or (kind == "linear" and scaling.get("factor") == 1):
+    if kind in ("default", "mrope"):
+        return None
+    if kind == "linear" and scaling.get("factor") == 1:
         return None
     return scaling
 
 
-def _are_alike(first: object, second: object) -> bool:
-    def normalise(scaling: Config | None) -> Config | None:
-        if scaling is None:
-            return None
-        left_out = ("type", "rope_theta", _PARTIAL)
-        values = {key: value for key, value in scaling.items() if key not in left_out}
-        return values | {"rope_type": rope.kind_of(scaling)}
+def _are_scalings_alike(first: object, second: object) -> bool:
+    return _normalise_scaling(first) == _normalise_scaling(second)
 
-    return normalise(_effective(first)) == normalise(_effective(second))
+
+def _normalise_scaling(scaling: object) -> Config | None:
+    """Returns a scaling with its kind under `rope_type`, and without the other rope settings."""
+    effective_scaling = _keep_if_effective(scaling)
+    if effective_scaling is None:
+        return None
+    left_out_keys = ("type", "rope_theta", _PARTIAL_FACTOR)
+    values = {key: value for key, value in effective_scaling.items() if key not in left_out_keys}
+    return values | {"rope_type": rope.kind_of(effective_scaling)}
 
 
 def _can_scale(reader: ConfigReader, kind: str) -> bool:
+    """Returns whether the library has this kind of scaling. One that lists no kinds has all."""
     if SCALING in reader.fixed:
         return False
-    if kind == "linear" and reader.build.scaling_key == _LINEAR_KIND:
+    if kind == "linear" and reader.build.scaling_key == _SCALING_TYPE:
         return True
     return not reader.build.rope_scalings or kind in reader.build.rope_scalings
 
 
-def _scaling_in_two_keys(settings: Config) -> Config | None:
-    """PaddleNLP's Llama has a spelling of its own."""
-    if not settings.get(_LINEAR_KIND):
+def _read_two_key_scaling(settings: Config) -> Config | None:
+    """Returns the scaling that `rope_scaling_type` and `rope_scaling_factor` state, if any."""
+    kind = settings.get(_SCALING_TYPE)
+    if not kind:
         return None
-    return {"rope_type": settings[_LINEAR_KIND], "factor": settings.get("rope_scaling_factor", 1.0)}
+    return {"rope_type": kind, "factor": settings.get("rope_scaling_factor", 1.0)}
 
 
-def _scaling_of_source(carrier: Carrier) -> Config | None:
+def _find_source_scaling(carrier: SettingsCarrier) -> Config | None:
     """Returns the scaling that the source's library computes with."""
-    source = carrier.source
-    build = source.build
-    settings = carrier.settings
-    is_nested = isinstance(of_the_text(carrier.config).get(rope.NESTED), dict)
-    if SCALING in source.fixed or (build.scaling_key == rope.NESTED and not is_nested):
+    build = carrier.source.build
+    if SCALING in carrier.source.fixed:
         return None
-    scaling = settings.get(SCALING)
-    # Only transformers takes a null for a key that is left out.
-    is_left_out = not scaling if source.is_transformers else SCALING not in settings
-    if is_left_out and not is_nested:
-        scaling = source.defaults.get(SCALING)
-    scaling = _effective(scaling)
-    kind_key = build.rope_kind_key or "rope_type"
-    if scaling and build.rope_scalings and scaling.get(kind_key) not in build.rope_scalings:
-        scaling = None
-    if scaling is None and build.scaling_key == _LINEAR_KIND:
-        return _effective(_scaling_in_two_keys(settings))
+    if build.scaling_key == rope.NESTED and not _has_nested_rope(carrier.config):
+        return None
+    scaling = _keep_if_effective(_read_scaling_or_default(carrier))
+    if scaling and build.rope_scalings:
+        kind = scaling.get(build.rope_kind_key or "rope_type")
+        if kind not in build.rope_scalings:  # The library passes over a kind that it lacks.
+            scaling = None
+    if scaling is None and build.scaling_key == _SCALING_TYPE:
+        return _keep_if_effective(_read_two_key_scaling(carrier.settings))
     return scaling
 
 
-def _restate_scaling(carrier: Carrier) -> Config | None:
-    """Makes the config name no scaling but that of the source's library, and returns that."""
-    scaling = _scaling_of_source(carrier)
+def _read_scaling_or_default(carrier: SettingsCarrier) -> object:
+    """Returns the config's scaling or, if it leaves that out, the default of the source."""
+    settings = carrier.settings
+    if carrier.source.is_transformers:  # Only transformers takes a null for a key left out.
+        is_stated = bool(settings.get(SCALING))
+    else:
+        is_stated = SCALING in settings
+    if is_stated or _has_nested_rope(carrier.config):
+        return settings.get(SCALING)
+    return carrier.source.defaults.get(SCALING)
+
+
+def _restate_scaling(carrier: SettingsCarrier, used_scaling: Config | None) -> None:
+    """Makes the config state the scaling that the source's library used, and no other."""
     settings = carrier.settings
     title = carrier.source.title
-    in_two_keys = _scaling_in_two_keys(settings)
-    if in_two_keys and not _are_alike(in_two_keys, scaling):
-        is_passed_on = not carrier.source.is_transformers or carrier.target.build.scaling_key
-        if _effective(in_two_keys) and is_passed_on:
-            ignored = spell_setting(_LINEAR_KIND, settings[_LINEAR_KIND])
-            carrier.restate({_LINEAR_KIND: None}, f"{title} ignores {ignored}")
-        in_two_keys = None
-    stated = _effective(settings.get(SCALING))
-    if stated and not _are_alike(stated, scaling):
-        carrier.restate({SCALING: scaling}, f"{title} ignores {spell_setting(SCALING, stated)}")
-    elif scaling and not stated and not in_two_keys:
-        carrier.restate({SCALING: scaling}, f"{title} has a {SCALING} by default")
-    return scaling
+    two_key_scaling = _read_two_key_scaling(settings)
+    if two_key_scaling and not _are_scalings_alike(two_key_scaling, used_scaling):
+        _clear_two_key_scaling(carrier, two_key_scaling)
+        two_key_scaling = None
+
+    stated_scaling = _keep_if_effective(settings.get(SCALING))
+    if stated_scaling and not _are_scalings_alike(stated_scaling, used_scaling):
+        reason = f"{title} ignores {format_setting(SCALING, stated_scaling)}"
+        carrier.restate({SCALING: used_scaling}, reason)
+    elif used_scaling and not stated_scaling and not two_key_scaling:
+        carrier.restate({SCALING: used_scaling}, f"{title} has a {SCALING} by default")
 
 
-def _switch_off_default_scaling(carrier: Carrier) -> None:
+def _clear_two_key_scaling(carrier: SettingsCarrier, ignored_scaling: Config) -> None:
+    """Switches off a scaling in two keys that the source ignored, if the target might obey it."""
+    source = carrier.source
+    # An export translates the two keys. After an import, it depends on the target's library.
+    may_reach_target = not source.is_transformers or carrier.target.build.scaling_key is not None
+    if may_reach_target and _keep_if_effective(ignored_scaling):
+        setting = format_setting(_SCALING_TYPE, ignored_scaling["rope_type"])
+        carrier.restate({_SCALING_TYPE: None}, f"{source.title} ignores {setting}")
+
+
+def _switch_off_default_scaling(carrier: SettingsCarrier) -> None:
+    """States that there is no scaling, where transformers would otherwise apply its default."""
     target = carrier.target
-    is_spelled_out = rope.NESTED in carrier.config or carrier.settings.get(SCALING)
-    if target.is_transformers and target.defaults.get(SCALING) and not is_spelled_out:
+    is_stated = rope.NESTED in carrier.config or bool(carrier.settings.get(SCALING))
+    if target.is_transformers and target.defaults.get(SCALING) and not is_stated:
         reason = f"transformers has a {SCALING} by default"
         carrier.restate({SCALING: {"rope_type": "default"}}, reason)
 
 
-def _stretch_of(reader: ConfigReader, settings: Config, scaling: Config) -> _Stretch | None:
-    """Returns None where the config lacks a number that it takes."""
-    longest = settings.get(_LONGEST, reader.defaults.get(_LONGEST))
-    at_the_top = settings.get(_ORIGINAL, reader.defaults.get(_ORIGINAL))
-    factor = scaling.get("factor")
-    if reader.build.rope_factor == "from_lengths":
-        original = at_the_top if "long_factor" in scaling else scaling.get(_ORIGINAL)
-        if original:
-            factor = None
-    else:
-        original = at_the_top or scaling.get(_ORIGINAL)
-    original = original or longest
-    if not isinstance(original, int | float) or original <= 0:
-        return None
-    if factor is None and isinstance(longest, int | float):
-        factor = longest / original
-    return _Stretch(original, factor) if isinstance(factor, int | float) else None
+def _carry_rope_of_sliding_layers(carrier: SettingsCarrier, scaling: Config | None) -> None:
+    """Deals with two libraries of which just one gives all layers the same rope.
 
-
-def _carry_stretch(carrier: Carrier, scaling: Config) -> None:
-    is_longrope = "long_factor" in scaling
-    if not is_longrope and rope.kind_of(scaling) != "yarn":
-        return
-    source = carrier.source
-    target = carrier.target
-    settings = carrier.settings
-    usual = {key.key: key.default for key in carrier.spec.config if key.key == _LONGEST}
-    if _LONGEST not in source.defaults:
-        settings = usual | settings
-    wanted = _stretch_of(source, settings, scaling)
-    unchanged = _stretch_of(target, settings, scaling)
-    if wanted is None or unchanged is None:
-        return
-    is_factor_unused = is_longrope and scaling.get("attention_factor") is not None
-    is_same_factor = is_factor_unused or math.isclose(wanted.factor, unchanged.factor)
-    if is_same_factor and wanted.original == unchanged.original:
-        return
-    reason = (
-        f"{source.title} reads the config's {SCALING} as a factor of {wanted.factor:g} on "
-        f"{wanted.original} positions, and {target.title} as {unchanged.factor:g} on "
-        f"{unchanged.original}"
-    )
-    if target.build.rope_factor == "from_lengths":
-        values = _stretch_by_lengths(wanted, scaling)
-    else:
-        values = _stretch_by_factor(wanted, scaling, settings)
-    if values is None:
-        carrier.warn(reason)
-    else:
-        carrier.restate(values, reason)
-
-
-def _stretch_by_lengths(stretch: _Stretch, scaling: Config) -> Config | None:
-    longest = stretch.original * stretch.factor
-    if not math.isfinite(longest) or not math.isclose(longest, round(longest)):
-        return None
-    values: Config = {_LONGEST: round(longest)}
-    if "long_factor" in scaling:
-        values[_ORIGINAL] = stretch.original
-    elif scaling.get(_ORIGINAL) != stretch.original:
-        values[SCALING] = scaling | {_ORIGINAL: stretch.original}
-    return values
-
-
-def _stretch_by_factor(stretch: _Stretch, scaling: Config, settings: Config) -> Config | None:
-    # Latent attention also scales its scores by the factor, and there takes it as it is written.
-    scales_scores = "kv_lora_rank" in settings and scaling.get("mscale_all_dim")
-    if scales_scores and stretch.factor != scaling.get("factor"):
-        return None
-    values: Config = {SCALING: scaling | {"factor": stretch.factor, _ORIGINAL: stretch.original}}
-    if settings.get(_ORIGINAL, stretch.original) != stretch.original:
-        values[_ORIGINAL] = stretch.original
-    return values
-
-
-def _carry_local_rope(carrier: Carrier, scaling: Config | None) -> None:
-    """One of the two libraries gives its sliding layers the rope of the other layers."""
-    settings = carrier.spec.defaults | carrier.settings
-    local_key = carrier.spec.rope_by_layer.get(SLIDING)
+    The other gives the layers with sliding-window attention a theta of their own, and no scaling.
+    """
+    settings = carrier.mapping.defaults | carrier.settings
+    sliding_theta_key = carrier.mapping.rope_by_layer.get(SLIDING)
     layer_types = settings.get(LAYER_TYPES)
-    if local_key is None or (isinstance(layer_types, list) and SLIDING not in layer_types):
+    lacks_sliding_layers = isinstance(layer_types, list) and SLIDING not in layer_types
+    if sliding_theta_key is None or lacks_sliding_layers:
         return
-    sharing = carrier.source if carrier.source.build.shares_rope else carrier.target
+    is_shared_in_source = carrier.source.build.shares_rope
+    title = carrier.source.title if is_shared_in_source else carrier.target.title
     if scaling:
-        carrier.warn(f"only {sharing.title} applies {SCALING} to the sliding layers too")
+        carrier.warn(f"only {title} applies {SCALING} to the sliding layers too")
+
     theta = settings.get("rope_theta")
-    if settings.get(local_key) == theta:
+    sliding_theta = settings.get(sliding_theta_key)
+    if sliding_theta == theta:
         return
-    ignored = spell_setting(local_key, settings.get(local_key))
-    reason = f"{sharing.title} ignores {ignored}, and gives the sliding layers rope_theta"
-    if sharing is carrier.source:
-        carrier.restate({local_key: theta}, reason)
+    setting = format_setting(sliding_theta_key, sliding_theta)
+    reason = f"{title} ignores {setting}, and gives the sliding layers rope_theta"
+    if is_shared_in_source:
+        carrier.restate({sliding_theta_key: theta}, reason)
     else:
         carrier.warn(reason)

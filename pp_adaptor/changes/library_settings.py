@@ -1,6 +1,8 @@
 """Makes a config mean to the target's library what it meant to the source's, or warns.
 
-Libraries ignore different keys, and have different defaults. The family files say which.
+Libraries have different defaults. Each also has *fixed* settings: it computes with one value for
+them, whatever the config says. A `SettingsCarrier` knows both for the two libraries, and holds the
+config. To *restate* a setting is to change it and tell the user why.
 """
 
 from __future__ import annotations
@@ -9,36 +11,36 @@ from collections.abc import Collection
 
 from ..conventions import patterns, windows
 from ..conventions.config import Config
-from .library_rope import SCALING, carry_rope, settle_rope_spelling
-from .settings_carrier import Carrier, spell_setting
+from .library_rope import carry_rope, settle_nested_rope
+from .rope_stretch import SCALING
+from .settings_carrier import SettingsCarrier, format_setting
 
-_SAME_FUNCTION = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
-_SHOWN_BY_TENSOR = {
+_ACTIVATION_SYNONYMS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
+_TENSOR_BY_SETTING = {
     "attention_bias": "self_attn.o_proj.bias",
     "mlp_bias": "down_proj.bias",
     "decoder_sparse_step": "mlp.down_proj",
     "mlp_only_layers": "mlp.down_proj",
 }
+"""A model has each of these tensors only if the setting before it was obeyed."""
 _QKV_BIASES = ["self_attn.q_proj.bias", "self_attn.qkv_proj.bias"]
+_ROPE_AND_WINDOW_KEYS = (SCALING, *windows.WINDOW_KEYS)
+"""These settings depend on others, so they are not carried one by one."""
 
 
-def carry_settings(carrier: Carrier, tensor_keys: Collection[str]) -> Config:
-    """Returns the config for the target. Its keys are still spelled as the source spells them."""
-    settle_rope_spelling(carrier)
-    _spell_out_defaults(carrier)
+def carry_settings(carrier: SettingsCarrier, tensor_keys: Collection[str]) -> Config:
+    """Returns the config for the target. Its keys are still those of the source's library."""
+    settle_nested_rope(carrier)
+    _write_out_defaults(carrier)
     for key in carrier.source.fixed | carrier.target.fixed:
-        if key != SCALING and key not in windows.WINDOW_KEYS:
-            _carry_fixed_value(carrier, key, tensor_keys)
+        if key not in _ROPE_AND_WINDOW_KEYS:
+            _carry_fixed_setting(carrier, key, tensor_keys)
     carry_rope(carrier)
     _carry_windows(carrier)
     _warn_of_other_readings(carrier)
-    if any(name.endswith("o_proj.weight") for name in tensor_keys):
+    if any(key.endswith("o_proj.weight") for key in tensor_keys):
         _warn_of_head_size(carrier)
-    # What is left of these is switched off, but other libraries need not be shown it.
-    for key in (SCALING, *windows.WINDOW_KEYS):
-        fixed = carrier.source.fixed
-        if key in fixed and carrier.settings.get(key, fixed[key]) != fixed[key]:
-            carrier.update({key: fixed[key]})
+    _reset_ignored_rope_and_windows(carrier)
     if carrier.is_restated and not carrier.source.is_transformers:
         carrier.notes.add_notice(
             "if the job ran with another config, such as one that an import wrote, "
@@ -47,103 +49,136 @@ def carry_settings(carrier: Carrier, tensor_keys: Collection[str]) -> Config:
     return carrier.config
 
 
-def _are_equivalent(first: object, second: object) -> bool:
-    if isinstance(first, str) and isinstance(second, str):
-        return _SAME_FUNCTION.get(first, first) == _SAME_FUNCTION.get(second, second)
-    return first == second or not (first or second)
-
-
-def _spell_out_defaults(carrier: Carrier) -> None:
+def _write_out_defaults(carrier: SettingsCarrier) -> None:
+    """States each value that the config leaves to the source's library, if the target's differs."""
     source = carrier.source
     target = carrier.target
-    translated_keys = {key.key for key in carrier.spec.config}  # These are always spelled out.
+    # The translation of the config writes these out in any case.
+    translated_keys = {setting.key for setting in carrier.mapping.config}
     for key, value in (source.defaults | source.fixed).items():
         if key in carrier.settings or key in translated_keys or key in target.fixed:
             continue
-        if key != SCALING and value is not None and target.defaults.get(key, value) != value:
+        if key == SCALING or value is None:
+            continue
+        if target.defaults.get(key, value) != value:
             reason = f"{source.title} and {target.title} have different defaults for {key}"
             carrier.restate({key: value}, reason)
 
 
-def _is_borne_out(key: str, tensor_keys: Collection[str]) -> bool:
-    """Whether the tensors are as a setting asks, although their library would not build them so."""
-    if key == "qkv_bias":
-        return not any(patterns.is_among(_QKV_BIASES, name) for name in tensor_keys)
-    pattern = _SHOWN_BY_TENSOR.get(key)
-    return pattern is not None and any(patterns.find(pattern, name) for name in tensor_keys)
-
-
-def _carry_fixed_value(carrier: Carrier, key: str, tensor_keys: Collection[str]) -> None:
+def _carry_fixed_setting(carrier: SettingsCarrier, key: str, tensor_keys: Collection[str]) -> None:
+    """Deals with a setting that at least one of the two libraries ignores."""
     source = carrier.source
-    target = carrier.target
-    written = carrier.settings.get(key, source.defaults.get(key))
-    is_written = key in carrier.settings or key in source.defaults
     if key == "tie_word_embeddings" and not source.is_transformers:
         return  # The tensors show whether a Paddle model is tied.
-    is_ignored = key in source.fixed and not _is_borne_out(key, tensor_keys)
-    used = source.fixed[key] if is_ignored else written
-    if key in target.fixed:
-        if (is_written or is_ignored) and not _are_equivalent(used, target.fixed[key]):
-            carrier.warn(
-                f"{source.title} computes with {spell_setting(key, used)}, "
-                f"but {target.title} computes with {spell_setting(key, target.fixed[key])} "
-                "whatever the config says"
-            )
-    elif key in carrier.settings and not _are_equivalent(used, written):
-        reason = f"{source.title} ignores {spell_setting(key, written)}"
-        if source.is_transformers:
-            # Other programs save and run such folders too, so the value may well be meant.
-            carrier.warn(f"{reason}, but {target.title} reads it")
-        else:
-            carrier.restate({key: used}, reason)
+    configured_values = source.defaults | carrier.settings
+    if key in source.fixed and not _is_obeyed_by_tensors(key, tensor_keys):
+        used_value = source.fixed[key]
+    elif key in configured_values:
+        used_value = configured_values[key]
+    else:
+        return  # Nothing says what the source computed with.
+
+    if key in carrier.target.fixed:
+        _warn_if_target_differs(carrier, key, used_value)
+    elif key in carrier.settings:
+        _restate_if_ignored(carrier, key, used_value)
 
 
-def _describe_windows(layers: list[int], count: int) -> str:
-    if not layers:
-        return "no layer"
-    if len(layers) == count:
-        return "every layer"
-    return f"the layers {layers}"
+def _is_obeyed_by_tensors(key: str, tensor_keys: Collection[str]) -> bool:
+    """Returns whether the tensors follow a setting, though their library would have ignored it."""
+    if key == "qkv_bias":  # A library that ignores this one always builds the biases.
+        return not any(patterns.is_among(_QKV_BIASES, tensor_key) for tensor_key in tensor_keys)
+    pattern = _TENSOR_BY_SETTING.get(key)
+    if pattern is None:
+        return False
+    return any(patterns.find(pattern, tensor_key) for tensor_key in tensor_keys)
 
 
-def _carry_windows(carrier: Carrier) -> None:
+def _warn_if_target_differs(carrier: SettingsCarrier, key: str, used_value: object) -> None:
+    """Warns if the target's library has a fixed value other than the one that the source used."""
+    target_value = carrier.target.fixed[key]
+    if not _are_equivalent(used_value, target_value):
+        carrier.warn(
+            f"{carrier.source.title} computes with {format_setting(key, used_value)}, "
+            f"but {carrier.target.title} computes with {format_setting(key, target_value)} "
+            "whatever the config says"
+        )
+
+
+def _restate_if_ignored(carrier: SettingsCarrier, key: str, used_value: object) -> None:
+    """Replaces a value that the source's library ignored, and that the target's would obey."""
+    written_value = carrier.settings[key]
+    if _are_equivalent(used_value, written_value):
+        return
+    reason = f"{carrier.source.title} ignores {format_setting(key, written_value)}"
+    if carrier.source.is_transformers:
+        # Other programs save and run such folders too, so the value may well be meant.
+        carrier.warn(f"{reason}, but {carrier.target.title} reads it")
+    else:
+        carrier.restate({key: used_value}, reason)
+
+
+def _are_equivalent(first: object, second: object) -> bool:
+    """Returns whether two values are equal, name the same activation, or both mean "off"."""
+    if isinstance(first, str) and isinstance(second, str):
+        return _ACTIVATION_SYNONYMS.get(first, first) == _ACTIVATION_SYNONYMS.get(second, second)
+    are_both_off = not first and not second
+    return first == second or are_both_off
+
+
+def _carry_windows(carrier: SettingsCarrier) -> None:
+    """Makes the target use sliding-window attention in the same layers as the source, or warns."""
     source = carrier.source
     target = carrier.target
-    settings = carrier.settings
     if source.windows is None or target.windows is None:
         return
-    count = carrier.layer_count
-    wanted = windows.windowed_layers(settings, source.windows, count)
-    unchanged = windows.windowed_layers(settings, target.windows, count)
-    if wanted == unchanged:
+    settings = carrier.settings
+    layer_count = carrier.layer_count
+    source_layers = windows.windowed_layers(settings, source.windows, layer_count)
+    target_layers = windows.windowed_layers(settings, target.windows, layer_count)
+    if source_layers == target_layers:
         return
     reason = (
-        f"{source.title} applies the config's sliding_window to {_describe_windows(wanted, count)}"
-        f", and {target.title} to {_describe_windows(unchanged, count)}"
+        f"{source.title} applies the config's sliding_window to "
+        f"{_describe_layers(source_layers, layer_count)}, "
+        f"and {target.title} to {_describe_layers(target_layers, layer_count)}"
     )
-    values = windows.settings_for_windows(wanted, settings, target.windows, count)
-    if windows.windowed_layers(settings | values, target.windows, count) == wanted:
+    values = windows.settings_for_windows(source_layers, settings, target.windows, layer_count)
+    restated_layers = windows.windowed_layers(settings | values, target.windows, layer_count)
+    if restated_layers == source_layers:
         carrier.restate(values, reason)
     else:
         carrier.warn(reason)
 
 
-def _warn_of_other_readings(carrier: Carrier) -> None:
+def _describe_layers(layers: list[int], layer_count: int) -> str:
+    if not layers:
+        return "no layer"
+    if len(layers) == layer_count:
+        return "every layer"
+    return f"the layers {layers}"
+
+
+def _warn_of_other_readings(carrier: SettingsCarrier) -> None:
+    """Warns of settings that both libraries read, but apply differently at the config's value."""
     settings = carrier.settings
-    for key, values in (carrier.source.agrees_only_at | carrier.target.agrees_only_at).items():
-        if settings.get(key) is not None and settings[key] not in values:
+    agreed_values_by_key = carrier.source.agrees_only_at | carrier.target.agrees_only_at
+    for key, agreed_values in agreed_values_by_key.items():
+        value = settings.get(key)
+        if value is not None and value not in agreed_values:
             carrier.warn(
                 f"{carrier.source.title} and {carrier.target.title} do not apply "
-                f"{spell_setting(key, settings[key])} in the same way"
+                f"{format_setting(key, value)} in the same way"
             )
 
 
-def _warn_of_head_size(carrier: Carrier) -> None:
+def _warn_of_head_size(carrier: SettingsCarrier) -> None:
+    """Warns if the target's library works out a head size other than the config's head_dim."""
     if not carrier.target.build.derives_head_dim:
         return
     settings = carrier.settings
-    sizes = ("head_dim", "num_attention_heads", "hidden_size")
-    if not all(isinstance(settings.get(key), int) for key in sizes):
+    size_keys = ("head_dim", "num_attention_heads", "hidden_size")
+    if not all(isinstance(settings.get(key), int) for key in size_keys):
         return
     head_dim = settings["head_dim"]
     if head_dim * settings["num_attention_heads"] != settings["hidden_size"]:
@@ -151,3 +186,14 @@ def _warn_of_head_size(carrier: Carrier) -> None:
             f"warning: {carrier.target.title} ignores head_dim={head_dim} and divides "
             "hidden_size by the heads, so its model will not fit these weights"
         )
+
+
+def _reset_ignored_rope_and_windows(carrier: SettingsCarrier) -> None:
+    """Gives the rope and window settings that the source ignores the values that it used.
+
+    By now they have no effect on the target, but a third library might still obey them.
+    """
+    fixed = carrier.source.fixed
+    for key in _ROPE_AND_WINDOW_KEYS:
+        if key in fixed and carrier.settings.get(key, fixed[key]) != fixed[key]:
+            carrier.update_silently({key: fixed[key]})

@@ -1,7 +1,7 @@
-"""Moves a LoRA job between the saves that hold its frozen base and those that do not.
+"""Moves a LoRA job between the saves that hold its frozen base model and those that do not.
 
 A Trainer's flex save has every weight. Its per-rank and unified saves have only the trained
-ones, in files of their own names, and the job takes the rest from its base model.
+ones, in files that are named for a LoRA, and the job takes the rest from its base model.
 """
 
 from __future__ import annotations
@@ -19,30 +19,36 @@ from ..model.job import Job
 from ..model.model import Adapter, Model, get_lora_settings, make_adapter, make_full_model
 from ..model.notes import Notes
 from ..model.rule import Rule
-from .adapters import doubt_frozen_base, holds_base, holds_lora
+from .adapters import doubt_frozen_base, has_base_weights, has_lora
 
 
 def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence[Rule]) -> Model:
-    """Makes the model an Adapter or a FullModel by its keys, if the target's file names say which.
+    """Makes the model an Adapter or a FullModel, for a target that names their files differently.
 
-    A flex save has no lora_config.json, and a merged model may still have one beside it.
+    The keys decide, and not lora_config.json: a flex save of a LoRA has no such file, and a merged
+    model may still have one beside it.
     """
     if target_layout not in LAYOUTS_WITH_ADAPTER_FILES or variant_of(get_lora_settings(model)):
         return model
-    factor_keys = filter(factor_of, model.full_keys())
-    dropped = [rule.drop for rule in rules if rule.drop]
-    if all(patterns.is_among(dropped, key) for key in factor_keys):
+    if not _has_lora_after_rules(model, rules):
         return make_full_model(model)
     if source.layout in LAYOUTS_WITH_ADAPTER_FILES:
         return model  # A Trainer has named its files, and will look for the same names.
-    if holds_base(model) and not is_of_a_trainers_library(model, source):
+    if has_base_weights(model) and not is_of_a_trainers_library(model, source):
         return model  # A model of the user's own may have such parameters without any LoRAModel.
     return make_adapter(model, get_lora_settings(model))
 
 
+def _has_lora_after_rules(model: Model, rules: Sequence[Rule]) -> bool:
+    """Returns whether the model has a lora_A or a lora_B that no rule drops."""
+    dropped_patterns = [rule.drop for rule in rules if rule.drop]
+    factor_keys = filter(factor_of, model.full_keys())
+    return any(not patterns.is_among(dropped_patterns, key) for key in factor_keys)
+
+
 def drop_frozen_base(model: Model, notes: Notes) -> Model:
-    """Keeps what the job trains. No tensor name changes, since the job still builds its base."""
-    if not holds_base(model):
+    """Keeps only what the job trains. No tensor name changes, as the job still builds its base."""
+    if not has_base_weights(model):
         return model
     if not model.has_optimizer:
         doubt = doubt_frozen_base(get_lora_settings(model))
@@ -50,58 +56,60 @@ def drop_frozen_base(model: Model, notes: Notes) -> Model:
             notes.add_notice(f"{doubt.text}, so the adapter's files keep the whole base")
             return model
         notes.assume(doubt)
+
+    notes.add_loss(
+        "the frozen weights are left out, as in the Trainer's own adapter files: the job must "
+        "start from the same base model as before"
+    )
+    model = _keep_trained_parameters(model)
+    keeps_tie = any(parameter.tied_to for _, parameter in model.parameters())
+    return replace(model, has_tied_head=keeps_tie)
+
+
+def _keep_trained_parameters(model: Model) -> Model:
+    """Keeps the LoRA's own matrices, and whatever else has optimizer state."""
     layers = []
     for layer in model.layers:
         trained = [p for p in layer.parameters if p.is_trained or factor_of(p.key)]
         if trained:
             layers.append(layer.replace_parameters(trained))
-    notes.add_loss(
-        "the frozen weights are left out, as in the Trainer's own adapter files: the job must "
-        "start from the same base model as before"
-    )
-    model = model.replace_layers(layers)
-    keeps_tie = any(parameter.tied_to for _, parameter in model.parameters())
-    return replace(model, has_tied_head=keeps_tie)
+    return model.replace_layers(layers)
 
 
 def check_lora_target(model: Model, source: Job, target: Job, notes: Notes) -> None:
-    """Refuses a target that the job could not go on from. `model` is as it will be written."""
-    if not target.files.can_hold_full_model or not holds_lora(model):
+    """Refuses a target that a LoRA job could not go on from, or says what to look out for.
+
+    `model` is as it will be written.
+    """
+    if not target.files.can_hold_full_model or not has_lora(model):
         return
-    if target.layout == "flex" and not holds_base(model):
+    if target.layout == "flex" and not has_base_weights(model):
         _check_flex_without_base(model, source, target, notes)
     if target.layout == "single":
         notes.add_notice(
             "the target holds a LoRA, for set_state_dict. A Trainer and LoRAModel.from_pretrained "
             "would not find it, and would start a new one: for them, pass --dst_layout trainer."
         )
-    if target.layout in LAYOUTS_WITH_ADAPTER_FILES and not isinstance(model, Adapter):
-        notes.add_notice(
-            "the model has lora_A and lora_B, but is saved as a whole model, as the source is. If "
-            "the job wraps it in a LoRAModel, copy that job's lora_config.json into the source."
-        )
-    if (
-        target.layout in LAYOUTS_WITH_ADAPTER_FILES
-        and isinstance(model, Adapter)
-        and not model.settings
-    ):
-        _check_missing_config(model, target, notes)
-    library = libraries()[target.library.value]
-    is_side_by_side = (
-        not target.files.keeps_frozen_base and target.mp.value > 1 and target.pp.value == 1
-    )
-    if is_side_by_side and model.has_optimizer and library.cannot_split_adapters:
-        notes.add_notice(
-            f"warning: the Trainer of {library.title} 1.2 fails on a LoRA of this layout at "
-            f"tp={target.mp.value}. It resumes one at tp=1, or from flex at any tp."
-        )
+    if target.layout in LAYOUTS_WITH_ADAPTER_FILES:
+        if not isinstance(model, Adapter):
+            notes.add_notice(
+                "the model has lora_A and lora_B, but is saved as a whole model, as the source is. "
+                "If the job wraps it in a LoRAModel, copy that job's lora_config.json into the "
+                "source."
+            )
+        elif not model.settings:
+            _check_missing_config(model, target, notes)
+    _warn_of_split_adapter(model, target, notes)
 
 
 def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Notes) -> None:
-    """Paddle's loader fails with a KeyError on the first frozen weight that it does not find."""
+    """Refuses to make a Trainer's flex save of a LoRA alone, and warns of any other flex target.
+
+    Paddle's loader fails with a KeyError on the first frozen weight that it does not find.
+    """
     problem = "the source holds a LoRA without its base, and a Trainer loads both from flex"
-    has_folders = bool(target.get_layout_files(FlexFiles).folders)
-    is_for_a_trainer = has_folders and model.has_optimizer
+    has_trainer_folders = bool(target.get_layout_files(FlexFiles).folders)
+    is_for_a_trainer = has_trainer_folders and model.has_optimizer
     if is_for_a_trainer and source.layout != target.layout:
         raise InputError(
             f"{problem}\nResume once from per-rank files, which --dst_layout trainer --dst_mp 1 "
@@ -113,12 +121,10 @@ def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Note
 
 
 def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
+    """Refuses an adapter without lora_config.json if its tensor names depend on that file."""
     library = libraries()[target.library.value]
-    if (
-        model.has_optimizer
-        and target.files.finds_state_by_name
-        and not library.wraps_in_model_order
-    ):
+    needs_tensor_names = model.has_optimizer and target.files.finds_state_by_name
+    if needs_tensor_names and not library.wraps_in_model_order:
         raise InputError(
             f"{library.title} names a LoRA's tensors in the order of its target_modules, and the "
             "source has no lora_config.json to list them\n"
@@ -128,3 +134,16 @@ def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
         "the source has no lora_config.json, so the target has none. A Trainer resumes without it, "
         "but LoRAModel.from_pretrained needs the job's own."
     )
+
+
+def _warn_of_split_adapter(model: Model, target: Job, notes: Notes) -> None:
+    """Warns if the target's Trainer fails on adapter files with several tensor ranks' parts."""
+    library = libraries()[target.library.value]
+    if not library.cannot_split_adapters or not model.has_optimizer:
+        return
+    is_only_tensor_parallel = target.mp.value > 1 and target.pp.value == 1
+    if is_only_tensor_parallel and not target.files.keeps_frozen_base:
+        notes.add_notice(
+            f"warning: the Trainer of {library.title} 1.2 fails on a LoRA of this layout at "
+            f"tp={target.mp.value}. It resumes one at tp=1, or from flex at any tp."
+        )

@@ -1,4 +1,10 @@
-"""Adds an adapter to a model's weights, which stay in the form that they have."""
+"""Adds a LoRA to its base model's weights, which stay fused, stacked and transposed as they are.
+
+The base and the adapter may come from different libraries, so they meet in the *plain* form: keys
+that are the same in every library, and linear weights as [in, out]. A `Spelling` translates
+between that form and one library's. In a *tied* model, the word table and the output layer (the
+head) are one tensor.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +14,21 @@ from msgspec.structs import replace
 
 from ..conventions import fused, lora
 from ..conventions.stacks import expert_keys, is_stacked
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..families import word_table
 from ..families.spelling import Spelling, plain_keys
 from ..model.dtypes import HALF
 from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
 from ..model.notes import Notes
-from ..model.tensor import LowRankSum, Tensor, concatenate, matrices, stack
-from .adapters import UNTRANSLATABLE, AreEqual, LoraDelta
+from ..model.tensor import LowRankSum, Tensor, concatenate, stack, unstack
+from .adapters import UNKNOWN_FAMILY_MESSAGE, AreEqual, LoraDelta
 from .untying import untie_head
 
+_CHECK_THE_BASE = "Check that the source is the model that the adapter was trained on."
 
-def merged(
+
+def merge_adapter(
     model: Model,
     job: Job,
     spelling: Spelling,
@@ -28,81 +36,102 @@ def merged(
     are_equal: AreEqual,
     notes: Notes,
 ) -> Model:
-    """`model` has whole tensors, and no optimizer state."""
-    keys = plain_keys(model, job, spelling)
-    present, theirs = set(keys.values()), adapter.spelling
-    if spelling.is_pytorch != theirs.is_pytorch and not (spelling.family and theirs.family):
-        raise InputError(UNTRANSLATABLE)
+    """Returns the base model with the adapter added to its weights.
 
-    def is_held_alike(key: str) -> bool:
-        if is_stacked(key) and spelling.is_pytorch != theirs.is_pytorch:
-            return spelling.is_turned(key) is not None  # PyTorch may have turned each expert.
-        return key in present and spelling.fusion(key) == theirs.fusion(key)
+    The base must have whole tensors and no optimizer state. `job` and `spelling` are the base's.
+    """
+    plain_key_map = plain_keys(model, job, spelling)
+    base_keys = set(plain_key_map.values())
+    delta = _split_unlike_weights(adapter, spelling, base_keys)
+    is_translated = delta != adapter or adapter.spelling.family is not spelling.family
 
-    apart = adapter.taken_apart(is_held_alike)
-    is_translated = apart != adapter or theirs.family is not spelling.family
-    tables = word_table.find_tables(model, spelling, keys)
-    tied_keys = {spelling.head, *(keys[table] for table in tables)}
-    if tables and apart.keys & tied_keys and word_table.is_tied(model, spelling, tables):
-        if table := _find_common_value(apart, tied_keys, are_equal):
-            apart = _replace_tied_values(apart, table, tied_keys, present, spelling)
-        else:
-            model = _untie_base(model, job, spelling, tables[0], apart, notes)
-            keys = plain_keys(model, job, spelling)
+    table_keys = word_table.find_tables(model, spelling, plain_key_map)
+    tied_keys = {spelling.head} | {plain_key_map[key] for key in table_keys}
+    changes_table_or_head = not delta.keys.isdisjoint(tied_keys)
+    if table_keys and changes_table_or_head and word_table.is_tied(model, spelling, table_keys):
+        new_table = _find_common_table(delta, tied_keys, are_equal)
+        if new_table is None:
+            model = _untie_base(model, job, spelling, table_keys[0], delta, notes)
+            plain_key_map = plain_keys(model, job, spelling)
             spelling = dataclasses.replace(spelling, is_tied=False, head_has_word_rows=None)
-    merger = _Merger(apart, spelling)
-    model = model.map_parameters(lambda key, parameter: merger.parameter(keys[key], parameter))
-    if strays := sorted(apart.keys - merger.used):
-        raise InputError(
-            f"the adapter has tensors for {some(strays)}, which the source lacks\n"
-            "Check that the source is the model that the adapter was trained on."
-        )
+        else:
+            delta = _replace_tied_values(delta, new_table, tied_keys, base_keys, spelling)
+
+    merger = _Merger(delta, spelling)
+    model = merger.merge_model(model, plain_key_map)
     if merger.has_unfused or is_translated:
-        notes.rely_on(model.family)
-    notes.add_loss(
-        f"the adapter is added to {len(apart.updates):,} weights, and each sum is rounded"
-    )
+        notes.rely_on(model.family)  # The result is right only if the family is the model's.
+    if len(delta.updates) == 1:
+        notes.add_loss("the adapter is added to 1 weight, and the sum is rounded")
+    else:
+        notes.add_loss(
+            f"the adapter is added to {len(delta.updates):,} weights, and each sum is rounded"
+        )
     return model
 
 
-def _find_common_value(
+def _split_unlike_weights(adapter: LoraDelta, spelling: Spelling, base_keys: set[str]) -> LoraDelta:
+    """Splits the adapter's fused and stacked weights, except where the base holds them alike."""
+    crosses_frameworks = spelling.is_pytorch != adapter.spelling.is_pytorch
+    if crosses_frameworks and not (spelling.family and adapter.spelling.family):
+        raise InputError(UNKNOWN_FAMILY_MESSAGE)
+
+    def is_held_alike(key: str) -> bool:
+        if crosses_frameworks and is_stacked(key):
+            # PyTorch may have transposed each expert, so the family has to know this stack.
+            return spelling.is_turned(key) is not None
+        return key in base_keys and spelling.fusion(key) == adapter.spelling.fusion(key)
+
+    return adapter.split_compound_weights(is_held_alike)
+
+
+def _find_common_table(
     adapter: LoraDelta, tied_keys: set[str], are_equal: AreEqual
 ) -> Tensor | None:
     """Returns the new word table, if the adapter gives the output layer the very same value."""
     if not tied_keys.isdisjoint(adapter.updates):
         return None
     spelling = adapter.spelling
-    # Where a family says how the head lies, it has been made [hidden, vocab]: the table, turned.
-    is_head_plain = spelling.is_turned(spelling.head) is not None
-    values = [
-        tensor.transpose() if key == spelling.head and is_head_plain else tensor
-        for key, tensor in adapter.trained.items()
-        if key in tied_keys
-    ]
+    tables = []
+    for key, tensor in adapter.trained.items():
+        if key in tied_keys:
+            tables.append(_transpose_if_plain_head(key, tensor, spelling))
+
     if spelling.is_pytorch:
         was_one_tensor = lora.keeps_tie(adapter.config)
     else:
         was_one_tensor = spelling.is_tied is not False
-    if (was_one_tensor or len(values) > 1) and are_equal(values):
-        return values[0]
+    covers_table_and_head = was_one_tensor or len(tables) > 1
+    if covers_table_and_head and are_equal(tables):
+        return tables[0]
     return None
 
 
+def _transpose_if_plain_head(key: str, tensor: Tensor, spelling: Spelling) -> Tensor:
+    """Converts between the word table and the tied tensor of this key, in either direction.
+
+    Where the spelling knows how the head lies, a delta has it as [hidden, vocabulary], which is
+    the table transposed. Otherwise it has the head as saved, and that is like the table.
+    """
+    if key == spelling.head and spelling.is_turned(key) is not None:
+        return tensor.transpose()
+    return tensor
+
+
 def _replace_tied_values(
-    adapter: LoraDelta, table: Tensor, tied_keys: set[str], present: set[str], spelling: Spelling
+    adapter: LoraDelta, table: Tensor, tied_keys: set[str], base_keys: set[str], spelling: Spelling
 ) -> LoraDelta:
-    """Puts the new table under each key that the base has for it."""
+    """Puts the new table under each key that the base has for it, and under no other."""
     trained = {key: tensor for key, tensor in adapter.trained.items() if key not in tied_keys}
-    for key in tied_keys & present:
-        is_plain_head = key == spelling.head and spelling.is_turned(key) is not None
-        trained[key] = table.transpose() if is_plain_head else table
+    for key in tied_keys & base_keys:
+        trained[key] = _transpose_if_plain_head(key, table, spelling)
     return dataclasses.replace(adapter, trained=trained)
 
 
 def _untie_base(
-    model: Model, job: Job, spelling: Spelling, table: str, adapter: LoraDelta, notes: Notes
+    model: Model, job: Job, spelling: Spelling, table_key: str, adapter: LoraDelta, notes: Notes
 ) -> Model:
-    """The adapter has changed the table and the output layer apart, so they become two tensors."""
+    """Makes two tensors of the table and the output layer, which the adapter changes apart."""
     family = spelling.family
     if family and family.is_always_tied and not spelling.is_pytorch:
         raise InputError(
@@ -110,76 +139,125 @@ def _untie_base(
             f"{family.library.title}'s {family.name} they are one tensor\n"
             "Export the base with --dst_layout huggingface, and merge the adapter into that."
         )
-    is_head_named = adapter.spelling.head in adapter.keys
-    adapts_one_side = len(adapter.keys & {spelling.head, spelling.plain(table)}) == 1
-    if lora.keeps_tie(adapter.config) and adapts_one_side:
+    adapted_tied_keys = adapter.keys & {spelling.head, spelling.plain(table_key)}
+    if lora.keeps_tie(adapter.config) and len(adapted_tied_keys) == 1:
         raise InputError(
             "the adapter's config has ensure_weight_tying, but it has a LoRA for only one of the "
             "word table and the output layer\nMerge it in the library that trained it."
         )
-    return untie_head(model, job, spelling, table, notes, is_head_named=is_head_named)
+    is_head_named = adapter.spelling.head in adapter.keys
+    return untie_head(model, job, spelling, table_key, notes, is_head_named=is_head_named)
 
 
 class _Merger:
-    def __init__(self, adapter: LoraDelta, spelling: Spelling) -> None:
-        self.adapter, self.spelling, self.touched = adapter, spelling, adapter.keys
-        self.used: set[str] = set()
+    """A merger adds a delta to the base's weights one by one, and records what it has used.
+
+    Its methods take plain keys. `spelling` is the base's.
+    """
+
+    def __init__(self, delta: LoraDelta, spelling: Spelling) -> None:
+        self._delta = delta
+        self._spelling = spelling
+        self._adapted_keys = delta.keys
+        self._merged_keys: set[str] = set()
         self.has_unfused = False
+        """This is set once a fused weight of the base has been cut into its parts."""
 
-    def parameter(self, key: str, parameter: Parameter) -> Parameter:
-        old = parameter.main_tensor
-        is_turned = len(old.shape) == 2 and self._is_turned(key)
-        plain = old.transpose() if is_turned else old
-        if (new := self._tensor(key, plain)) is plain:
-            return parameter
-        return replace(
-            parameter, state={WEIGHT: (new.transpose() if is_turned else new,)}, copies=()
+    def merge_model(self, model: Model, plain_key_map: dict[str, str]) -> Model:
+        """Returns the merged model, or refuses if some of the delta has no weight to go to."""
+        model = model.map_parameters(
+            lambda key, parameter: self._merge_parameter(plain_key_map[key], parameter)
         )
+        stray_keys = sorted(self._adapted_keys - self._merged_keys)
+        if stray_keys:
+            raise InputError(
+                f"the adapter has tensors for {list_some(stray_keys)}, which the source lacks\n"
+                f"{_CHECK_THE_BASE}"
+            )
+        return model
 
-    def _is_turned(self, key: str) -> bool:
-        known, update = self.spelling.is_turned(key), self.adapter.updates.get(key)
-        if known is not None or update is None:
-            return bool(known)
-        return not (update.is_of_table or self.adapter.config.get("fan_in_fan_out"))
+    def _merge_parameter(self, key: str, parameter: Parameter) -> Parameter:
+        weight = parameter.main_tensor
+        is_transposed = len(weight.shape) == 2 and self._is_held_transposed(key)
+        if is_transposed:
+            weight = weight.transpose()
+        merged_weight = self._merge_tensor(key, weight)
+        if merged_weight is weight:
+            return parameter
+        if is_transposed:
+            merged_weight = merged_weight.transpose()
+        return replace(parameter, state={WEIGHT: (merged_weight,)}, copies=())
 
-    def _tensor(self, key: str, tensor: Tensor) -> Tensor:
-        if key in self.touched:
-            self.used.add(key)
-            return self._updated(key, self._replaced(key, tensor))
-        fusion, heads = self.spelling.fusion(key), self.spelling.heads
-        if fusion and not self.touched.isdisjoint(fusion.parts):
+    def _is_held_transposed(self, key: str) -> bool:
+        """Returns whether the base holds this matrix as [out, in]."""
+        is_transposed = self._spelling.is_turned(key)
+        if is_transposed is not None:
+            return is_transposed
+        # No family describes this PyTorch weight, so we go by PEFT's own rule: a linear weight is
+        # [out, in], unless the adapter's config has fan_in_fan_out.
+        update = self._delta.updates.get(key)
+        if update is None or update.is_of_table:
+            return False
+        return not self._delta.config.get("fan_in_fan_out")
+
+    def _merge_tensor(self, key: str, tensor: Tensor) -> Tensor:
+        """Returns the merged tensor, or the very same object if the delta leaves it alone."""
+        if key in self._adapted_keys:
+            self._merged_keys.add(key)
+            tensor = self._take_trained_value(key, tensor)
+            return self._add_update(key, tensor)
+        fusion = self._spelling.fusion(key)
+        if fusion and not self._adapted_keys.isdisjoint(fusion.parts):
             self.has_unfused = True
-            parts = map(self._tensor, fusion.parts, fused.unfuse(tensor, fusion.order, heads, key))
-            return fused.fuse(list(parts), fusion.order, heads, key)
-        if is_stacked(key) and len(tensor.shape) == 3 and not self.spelling.is_pytorch:
-            return self._experts(key, tensor)
+            heads = self._spelling.heads
+            parts = fused.unfuse(tensor, fusion.order, heads, key)
+            return fused.fuse(self._merge_parts(fusion.parts, parts), fusion.order, heads, key)
+        if is_stacked(key) and len(tensor.shape) == 3 and not self._spelling.is_pytorch:
+            return self._merge_stacked_experts(key, tensor)
         return tensor
 
-    def _experts(self, key: str, pile: Tensor) -> Tensor:
-        keys = [expert_keys(key, number) for number in range(pile.shape[0])]
-        if all(map(self.touched.isdisjoint, keys)):
-            return pile
-        parts = (zip(own, one.split(1, len(own))) for own, one in zip(keys, matrices(pile)))
-        return stack([concatenate([self._tensor(*pair) for pair in own], 1) for own in parts])
+    def _merge_parts(self, keys: list[str], parts: list[Tensor]) -> list[Tensor]:
+        return [self._merge_tensor(key, part) for key, part in zip(keys, parts)]
 
-    def _replaced(self, key: str, tensor: Tensor) -> Tensor:
-        trained = self.adapter.trained.get(key, tensor)
+    def _merge_stacked_experts(self, key: str, stacked: Tensor) -> Tensor:
+        """Merges the updates of single experts into a stack, whose first axis is the experts."""
+        keys_by_expert = [expert_keys(key, number) for number in range(stacked.shape[0])]
+        if all(self._adapted_keys.isdisjoint(keys) for keys in keys_by_expert):
+            return stacked
+        merged_matrices = []
+        for keys, matrix in zip(keys_by_expert, unstack(stacked)):
+            weights = matrix.split(1, len(keys))  # The gate and up projections lie side by side.
+            merged_matrices.append(concatenate(self._merge_parts(keys, weights), 1))
+        return stack(merged_matrices)
+
+    def _take_trained_value(self, key: str, tensor: Tensor) -> Tensor:
+        """Returns the adapter's tensor if it has trained this one in full, in the base's type."""
+        trained = self._delta.trained.get(key, tensor)
         if trained.shape != tensor.shape:
             raise InputError(f"the adapter has {key} as {trained}, but the source has {tensor}")
         return trained.cast(tensor.dtype)
 
-    def _updated(self, key: str, tensor: Tensor) -> Tensor:
-        if key not in self.adapter.updates:
+    def _add_update(self, key: str, tensor: Tensor) -> Tensor:
+        """Returns `tensor + scale × A @ B`, which is computed only when it is read."""
+        update = self._delta.updates.get(key)
+        if update is None:
             return tensor
-        a, b, scale, _ = self.adapter.updates[key]
-        if (shape := (*a.shape[:-1], b.shape[-1])) != tensor.shape:
+        product_shape = (*update.a.shape[:-1], update.b.shape[-1])
+        if product_shape != tensor.shape:
             raise InputError(
-                f"the adapter is for a {key} of {list(shape)}, but the source has {tensor}\n"
-                "Check that the source is the model that the adapter was trained on."
+                f"the adapter is for a {key} of {list(product_shape)}, but the source has "
+                f"{tensor}\n{_CHECK_THE_BASE}"
             )
         if tensor.dtype not in (*HALF, "float32"):
             raise InputError(f"{key} is {tensor.dtype}, and an adapter is added in float32")
-        if len(shape) == 2:
-            return Tensor.computed(LowRankSum(tensor, a, b, scale), tensor.dtype)
-        sums = (LowRankSum(w, x, y, scale) for w, x, y in zip(*map(matrices, (tensor, a, b))))
-        return stack([Tensor.computed(one, tensor.dtype) for one in sums])
+        if len(product_shape) == 2:
+            return _add_product(tensor, update.a, update.b, update.scale)
+        experts = zip(unstack(tensor), unstack(update.a), unstack(update.b))
+        return stack([_add_product(matrix, a, b, update.scale) for matrix, a, b in experts])
+
+
+def _add_product(matrix: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    return Tensor.from_computed_store(LowRankSum(matrix, a, b, scale), matrix.dtype)
+
+
+merged = merge_adapter  # OLD NAME

@@ -1,153 +1,234 @@
-"""Adds the optimizer state that the target job needs and the source lacks, or leaves it out."""
+"""Adds the optimizer state that the target's job needs and the source lacks, or leaves it out.
+
+A *slot* is one of the tensors that an optimizer keeps for a parameter, such as Adam's moments. A
+*master weight* is its float32 copy of a half-precision weight. An unsharded job has no slots for a
+parameter that never got a gradient, but a sharded job needs them for every trainable parameter.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..conventions.names import is_buffer
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..model.dtypes import FLOATS, HALF
 from ..model.facts import OR_MODEL, Doubt
 from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter, Value
 from ..model.notes import Notes
 from ..model.tensor import Tensor
+from .key_lists import list_key_patterns
 
 
-def widened(parameter: Parameter) -> Value:
+def make_master_weight(parameter: Parameter) -> Value:
     return tuple(tensor.cast("float32") for tensor in parameter.state[WEIGHT])
 
 
-def with_zero_state(parameter: Parameter, model: Model) -> Parameter:
-    """Zero moments, and the beta powers of a trained parameter of the same type."""
-    trained = [p for _, p in model.parameters() if p.is_trained]
-    example = max(
-        trained,
-        key=lambda p: (p.main_tensor.dtype == parameter.main_tensor.dtype, p.main_tensor.size > 1),
-        default=parameter,
-    )
+def add_zero_state(parameter: Parameter, model: Model) -> Parameter:
+    """Gives a parameter the slots that the model's trained ones have, with zero moments.
+
+    Slots that are one number, such as Adam's beta powers, are copied from a trained parameter.
+    """
+    example = _choose_trained_example(parameter, model)
     state = dict(parameter.state)
     for role, value in example.state.items():
         if role == MASTER and parameter.main_tensor.dtype in HALF:
-            state[role] = widened(parameter)
+            state[role] = make_master_weight(parameter)
+        elif role in example.slots and example.is_elementwise(role):
+            dtype = value[0].dtype
+            # A Tensor that points at no bytes is all zeros.
+            state[role] = tuple(Tensor(dtype, part.shape) for part in parameter.state[WEIGHT])
         elif role in example.slots:
-            zeros = tuple(
-                Tensor(value[0].dtype, weight.shape) for weight in parameter.state[WEIGHT]
-            )
-            state[role] = zeros if example.is_elementwise(role) else value
+            state[role] = value
     return replace(parameter, state=state, copies=())
 
 
-def with_unused_state(
+def _choose_trained_example(parameter: Parameter, model: Model) -> Parameter:
+    """Returns the trained parameter whose state best shows what this one's should be.
+
+    The same type counts most. Next, in a weight of one element, a moment looks like a number.
+    """
+    dtype = parameter.main_tensor.dtype
+
+    def rate_example(example: Parameter) -> tuple[bool, bool]:
+        tensor = example.main_tensor
+        return tensor.dtype == dtype, tensor.size > 1
+
+    trained = [p for _, p in model.parameters() if p.is_trained]
+    return max(trained, key=rate_example, default=parameter)
+
+
+def add_slots_for_sharding(
     model: Model,
-    told_trainable: str | None,
-    told_frozen: str | None,
+    trainable_patterns: str | None,
+    frozen_patterns: str | None,
     was_sharded: bool,
     notes: Notes,
 ) -> Model:
-    """With sharding, every trainable parameter needs slots, whether it is used or not."""
-    trained = {key for key, parameter in model.parameters() if parameter.is_trained}
-    added: dict[str, None] = {}
-    frozen: dict[str, None] = {}
+    """Gives zero slots to the parameters that are trainable but have no optimizer state.
 
-    def completed(layer: Layer, parameter: Parameter) -> Parameter:
-        key = layer.prefix + parameter.key
-        if (
-            parameter.is_trained
-            or is_buffer(parameter)
-            or parameter.main_tensor.dtype not in FLOATS
-        ):
-            return parameter
-        if patterns.matches_any(told_frozen, key):
-            return parameter
-        if key not in trained and not patterns.matches_any(told_trainable, key):
-            frozen[patterns.generalised(key)] = None
-            return parameter
-        added[key] = None
-        return with_zero_state(parameter, model)
+    A parameter counts as trainable if --trainable names it, or if another stage has trained its
+    copy of it. Those that neither that flag nor --frozen names are assumed to be frozen.
+    """
+    trained_keys = _find_trained_keys(model)
+    filled_keys: list[str] = []
+    assumed_frozen_keys: list[str] = []
 
-    result = model.replace_layers(
-        e.replace_parameters(completed(e, p) for p in e.parameters) for e in model.layers
-    )
-    if added:
-        notes.add_notice(f"these are unused on a stage, and get zero slots there: {some(added)}")
-    if frozen and trained and not was_sharded:  # A sharded job shows that they are.
+    def fill_parameter(key: str, parameter: Parameter) -> Parameter:
+        if parameter.is_trained or not _can_be_trained(parameter):
+            return parameter
+        if patterns.matches_any(frozen_patterns, key):
+            return parameter
+        if key in trained_keys or patterns.matches_any(trainable_patterns, key):
+            filled_keys.append(key)
+            return add_zero_state(parameter, model)
+        assumed_frozen_keys.append(key)
+        return parameter
+
+    filled_model = model.map_parameters(fill_parameter)
+    if filled_keys:
+        notes.add_notice(
+            f"these are unused on a stage, and get zero slots there: {_list_keys(filled_keys)}"
+        )
+    # A sharded source has slots for all that is trainable, so there the rest is surely frozen.
+    if assumed_frozen_keys and trained_keys and not was_sharded:
+        key_list = list_key_patterns(assumed_frozen_keys)
         notes.assume(
             Doubt(
-                f"the parameters without optimizer state are frozen: {some(frozen)}",
+                f"the parameters without optimizer state are frozen: {key_list}",
                 f"List the trained ones in --trainable, and the rest in --frozen. {OR_MODEL}",
             )
         )
-    return result
+    return filled_model
 
 
-def as_the_job_trains(
-    model: Model, is_sharded: bool, told_trainable: str | None, notes: Notes
+def _find_trained_keys(model: Model) -> set[str]:
+    return {key for key, parameter in model.parameters() if parameter.is_trained}
+
+
+def _can_be_trained(parameter: Parameter) -> bool:
+    return not is_buffer(parameter) and parameter.main_tensor.dtype in FLOATS
+
+
+def _list_keys(keys: list[str]) -> str:
+    """Lists each key once, in order. A pipeline's shared layer has its keys on several stages."""
+    return list_some(dict.fromkeys(keys))
+
+
+def add_slots_for_live_model(
+    model: Model, is_sharded: bool, trainable_patterns: str | None, notes: Notes
 ) -> Model:
-    """Where the job's own model says which parameters are trainable."""
-    trained = {key for key, parameter in model.parameters() if parameter.is_trained}
-    needs_slots = any(p.optimizer_entry and p.optimizer_entry.slots for _, p in model.parameters())
-    if not needs_slots and not any(p.slots for _, p in model.parameters()):
-        return model  # as with SGD
-    added: dict[str, None] = {}
-    lacking: dict[str, None] = {}
+    """Gives zero slots to the parameters that need them, where the job's code says what it trains.
 
-    def completed(layer: Layer, parameter: Parameter) -> Parameter:
+    It refuses a parameter that the job trains and that the source seems to have frozen, unless
+    --trainable names it.
+    """
+    if not _uses_slots(model):  # Plain SGD has none.
+        return model
+    trained_keys = _find_trained_keys(model)
+    filled_keys: list[str] = []
+    refused_keys: list[str] = []
+
+    def fill_parameter(layer: Layer, parameter: Parameter) -> Parameter:
+        entry = parameter.optimizer_entry
+        if parameter.is_trained or entry is None or not entry.is_trainable:
+            return parameter
         key = layer.prefix + parameter.key
-        if parameter.is_trained or not (
-            parameter.optimizer_entry and parameter.optimizer_entry.is_trainable
-        ):
-            return parameter
-        is_told = patterns.matches_any(told_trainable, key)
-        if not (is_told or key in trained or _may_be_unused(parameter, layer)):
-            lacking[key] = None
-        if not (is_told or is_sharded):
-            return parameter
-        added[key] = None
-        return with_zero_state(parameter, model)
+        is_named_by_flag = patterns.matches_any(trainable_patterns, key)
+        if not (is_named_by_flag or key in trained_keys or _may_be_unused(parameter, layer)):
+            refused_keys.append(key)
+        if is_named_by_flag or is_sharded:
+            filled_keys.append(key)
+            return add_zero_state(parameter, model)
+        return parameter
 
-    layers = [e.replace_parameters(completed(e, p) for p in e.parameters) for e in model.layers]
-    if lacking:
+    filled_model = _map_with_layers(model, fill_parameter)
+    if refused_keys:
         raise InputError(
-            f"the job trains {some(lacking)}, but the source has no optimizer state for them\n"
+            f"the job trains {_list_keys(refused_keys)}, but the source has no optimizer state "
+            "for them\n"
             "Freeze them in the job, or convert with --trainable to start their state from zero."
         )
-    if added:
-        notes.add_notice(f"these have no optimizer state yet, and get zero slots: {some(added)}")
+    if filled_keys:
+        notes.add_notice(
+            f"these have no optimizer state yet, and get zero slots: {_list_keys(filled_keys)}"
+        )
+    return filled_model
+
+
+def _uses_slots(model: Model) -> bool:
+    """Returns whether the job's optimizer keeps slots, or the source has any."""
+    for _, parameter in model.parameters():
+        entry = parameter.optimizer_entry
+        if parameter.slots or (entry and entry.slots):
+            return True
+    return False
+
+
+def _map_with_layers(model: Model, change: Callable[[Layer, Parameter], Parameter]) -> Model:
+    """Replaces each parameter with what `change` returns for its layer and for it."""
+    layers = []
+    for layer in model.layers:
+        parameters = [change(layer, parameter) for parameter in layer.parameters]
+        layers.append(layer.replace_parameters(parameters))
     return model.replace_layers(layers)
 
 
 def _may_be_unused(parameter: Parameter, layer: Layer) -> bool:
-    """A layer always runs, but it need not run each of its sublayers."""
-    sublayer = parameter.key.rpartition(".")[0]
-    used = {p.key.rpartition(".")[0] for p in layer.parameters if p.is_trained}
-    is_weight_or_bias = parameter.key.rpartition(".")[2] in ("weight", "bias")
-    return bool(used) and not (sublayer in used and is_weight_or_bias)
+    """Returns whether a parameter may lack state because it never ran, and not from being frozen.
+
+    A layer always runs, but it need not run each of its sublayers. A sublayer that runs uses both
+    its weight and its bias.
+    """
+    trained_sublayers = set()
+    for sibling in layer.parameters:
+        if sibling.is_trained:
+            sibling_sublayer, _, _ = sibling.key.rpartition(".")
+            trained_sublayers.add(sibling_sublayer)
+    if not trained_sublayers:
+        return False
+    sublayer, _, leaf = parameter.key.rpartition(".")
+    has_run = sublayer in trained_sublayers and leaf in ("weight", "bias")
+    return not has_run
 
 
-def with_masters(model: Model, notes: Notes) -> Model:
-    """A slot's name says whether there is a master weight, so the job finds none without one."""
+def add_master_weights(model: Model, notes: Notes) -> Model:
+    """Makes master weights from the weights, for a source that was saved without them.
 
-    def completed(_: str, parameter: Parameter) -> Parameter:
+    A slot's name says whether there is a master weight, so without one the job finds no slots.
+    """
+
+    def add_master(_: str, parameter: Parameter) -> Parameter:
         if not parameter.is_trained or parameter.main_tensor.dtype not in HALF:
             return parameter
-        return replace(parameter, state={MASTER: widened(parameter)} | parameter.state)
+        return replace(parameter, state={MASTER: make_master_weight(parameter)} | parameter.state)
 
     notes.add_notice(
         "the source was saved without master weights, so they are made from the weights"
     )
-    model = model.map_parameters(completed)
+    model = model.map_parameters(add_master)
     if model.optimizer is None:
         return model
     return replace(model, optimizer=replace(model.optimizer, omits_masters=False))
 
 
-def without_optimizer(model: Model) -> Model:
-    def bare(parameter: Parameter) -> Parameter:
-        return replace(parameter, state={WEIGHT: parameter.state[WEIGHT]})
-
-    layers = (
-        e.replace_parameters(bare(p) for p in e.parameters if WEIGHT in p.state)
-        for e in model.layers
-    )
+def drop_optimizer_state(model: Model) -> Model:
+    """Keeps only the weights. The state of the learning rate scheduler goes too."""
+    layers = []
+    for layer in model.layers:
+        weights = []
+        for parameter in layer.parameters:
+            if WEIGHT in parameter.state:
+                weights.append(replace(parameter, state={WEIGHT: parameter.state[WEIGHT]}))
+        layers.append(layer.replace_parameters(weights))
     return replace(model.replace_layers(layers), optimizer=None, lone_scheduler=None)
+
+
+widened = make_master_weight  # OLD NAME
+with_zero_state = add_zero_state  # OLD NAME
+with_unused_state = add_slots_for_sharding  # OLD NAME
+as_the_job_trains = add_slots_for_live_model  # OLD NAME
+with_masters = add_master_weights  # OLD NAME
+without_optimizer = drop_optimizer_state  # OLD NAME

@@ -1,25 +1,25 @@
-"""Casts the weights."""
+"""Casts the weights to another floating-point type.
+
+A job that trains in half precision keeps a float32 *master weight* beside each weight, and keeps
+some weights in float32 altogether. The model's family, which describes its architecture, marks
+those that it knows of, such as the routers of experts.
+"""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..conventions import patterns
 from ..conventions.config import dtype_of, with_dtype
-from ..errors import some
+from ..conventions.patterns import generalised
+from ..errors import list_some
 from ..families.family import Family
 from ..model.dtypes import FLOATS, HALF, QUANTISED, TINY_FLOATS
 from ..model.model import MASTER, WEIGHT, Model, Parameter, Value
 from ..model.notes import Notes
+from .key_lists import list_key_patterns
 
 
-def _is_wide_in_training(name: str, dtype: str) -> bool:
-    """paddle.amp.decorate leaves these layers in float32, so their slots have no master's name."""
-    narrower = ("layer_norm", "instance_norm") if dtype == "float16" else ()
-    return any(kind in name for kind in ("batch_norm", *narrower))
-
-
-def cast(
+def cast_weights(
     model: Model,
     family: Family | None,
     dtype: str,
@@ -27,16 +27,23 @@ def cast(
     for_training: bool,
     notes: Notes,
 ) -> Model:
-    floats = _weights_to_cast(model, dtype)
-    kept = set() if cast_all else _kept_in_float32(model, floats, family, dtype, for_training)
-    if kept:
-        kinds = dict.fromkeys(patterns.generalised(key) for key in floats if key in kept)
-        notes.add_notice(f"these stay in float32, unless you pass --cast_all: {some(kinds)}")
+    """Casts the model's floating-point weights to `dtype`, and names that type in its config.
+
+    The weights that a job would keep in float32 stay so, unless `cast_all` is set.
+    """
+    weights = _find_castable_weights(model, dtype)
+    if not cast_all:
+        kept_keys = _find_weights_kept_in_float32(model, weights, family, dtype, for_training)
+        if kept_keys:
+            key_list = list_key_patterns(kept_keys)
+            notes.add_notice(f"these stay in float32, unless you pass --cast_all: {key_list}")
+        for key in kept_keys:
+            del weights[key]
     _note_quantised_weights(model, dtype, notes)
-    chosen = floats.keys() - kept
-    if any(dtype in HALF or floats[key].main_tensor.dtype == "float64" for key in chosen):
+    if any(dtype in HALF or weight.main_tensor.dtype == "float64" for weight in weights.values()):
         notes.add_loss(f"weights are rounded to {dtype}")
-    model = model.map_parameters(lambda key, p: cast_one(p, dtype) if key in chosen else p)
+
+    model = _cast_parameters(model, set(weights), dtype)
     if not model.config:
         return model
     config = with_dtype(model.config, dtype)
@@ -45,87 +52,140 @@ def cast(
     return replace(model, config=config)
 
 
+def _find_castable_weights(model: Model, dtype: str) -> dict[str, Parameter]:
+    """Returns the floating-point weights that a cast to `dtype` would change.
+
+    Apart from its bias, the floats of a quantised sublayer are its scales, and are left alone.
+    """
+    quantised_sublayers = set()
+    for key, parameter in model.parameters():
+        if parameter.main_tensor.dtype in QUANTISED:
+            sublayer, _, _ = key.rpartition(".")
+            quantised_sublayers.add(sublayer)
+
+    weights = {}
+    for key, parameter in model.parameters():
+        if WEIGHT not in parameter.state or parameter.main_tensor.dtype not in FLOATS:
+            continue
+        sublayer, _, _ = key.rpartition(".")
+        if sublayer in quantised_sublayers and not key.endswith("bias"):
+            continue
+        # A weight of the right type is still made anew from its master weight.
+        if parameter.main_tensor.dtype != dtype or MASTER in parameter.state:
+            weights[key] = parameter
+    return weights
+
+
+def _find_weights_kept_in_float32(
+    model: Model,
+    weights: dict[str, Parameter],
+    family: Family | None,
+    dtype: str,
+    for_training: bool,
+) -> list[str]:
+    """Returns the keys of the float32 weights that a job in `dtype` would not cast."""
+    float32_keys = [key for key, p in weights.items() if p.main_tensor.dtype == "float32"]
+    if any(p.main_tensor.dtype in HALF for _, p in model.parameters()):
+        return float32_keys  # The source is in half precision, so its job kept these on purpose.
+    return [
+        key
+        for key in float32_keys
+        if _needs_float32(key, weights[key], family, dtype, for_training)
+    ]
+
+
+def _needs_float32(
+    key: str, parameter: Parameter, family: Family | None, dtype: str, for_training: bool
+) -> bool:
+    tensor_name = parameter.name
+    match = family.match(key) if family else None
+    if match:
+        if match.rule.float32:
+            return True
+        tensor_name = tensor_name or match.rule.name
+    return for_training and _is_skipped_by_amp(tensor_name, dtype)
+
+
+def _is_skipped_by_amp(tensor_name: str, dtype: str) -> bool:
+    """Returns whether paddle.amp.decorate leaves a layer with this tensor name in float32.
+
+    The job then keeps no master weight for it, and names its optimizer state accordingly.
+    """
+    if "batch_norm" in tensor_name:
+        return True
+    is_other_norm = "layer_norm" in tensor_name or "instance_norm" in tensor_name
+    return is_other_norm and dtype == "float16"
+
+
 def _note_quantised_weights(model: Model, dtype: str, notes: Notes) -> None:
-    """Casting such a weight without its scales would give other values, so it is left alone."""
-    types_by_kind = {
-        patterns.generalised(key): parameter.main_tensor.dtype
-        for key, parameter in model.parameters()
-        if WEIGHT in parameter.state and _is_quantised(key, parameter)
-    }
-    if types_by_kind:
-        types = ", ".join(sorted(set(types_by_kind.values())))
+    """Tells the user of quantised weights, which are not cast: that would ignore their scales."""
+    dtype_by_pattern = {}
+    for key, parameter in model.parameters():
+        if WEIGHT in parameter.state and _is_quantised(key, parameter):
+            dtype_by_pattern[generalised(key)] = parameter.main_tensor.dtype
+    if dtype_by_pattern:
+        type_list = ", ".join(sorted(set(dtype_by_pattern.values())))
         notes.add_notice(
-            f"--dtype leaves these quantised weights as {types}, not {dtype}: {some(types_by_kind)}"
+            f"--dtype leaves these quantised weights as {type_list}, not {dtype}: "
+            f"{list_some(dtype_by_pattern)}"
         )
 
 
 def _is_quantised(key: str, parameter: Parameter) -> bool:
-    """Integers are also used for masks and indices, so there the key has to name a weight."""
     dtype = parameter.main_tensor.dtype
     if dtype in TINY_FLOATS:
         return True
-    leaf = key.rpartition(".")[2]
-    return "int" in dtype and ("weight" in leaf or leaf.endswith("_blocks"))
+    # Integers are also used for masks and indices, so there the key has to name a weight.
+    _, _, leaf = key.rpartition(".")
+    names_a_weight = "weight" in leaf or leaf.endswith("_blocks")
+    return "int" in dtype and names_a_weight
 
 
-def with_wide_routers(model: Model, family: Family, notes: Notes) -> Model:
-    """Paddle's loader gives a job's tensor the type that the file has, and says nothing."""
-    rules = (
-        (key, family.match(key)) for key, p in model.parameters() if p.main_tensor.dtype in HALF
-    )
-    narrow = [key for key, found in rules if found and found.rule.float32]
-    if narrow:
-        kinds = some(dict.fromkeys(map(patterns.generalised, narrow)))
-        notes.add_notice(f"these become float32, as {family.library.title} trains them: {kinds}")
-    chosen = set(narrow)
-    return model.map_parameters(lambda key, p: cast_one(p, "float32") if key in chosen else p)
+def restore_float32_weights(model: Model, family: Family, notes: Notes) -> Model:
+    """Casts to float32 the half-precision weights that the family's library trains in float32.
+
+    Paddle's loader would silently give the job's tensor the type that the file has.
+    """
+    keys = []
+    for key, parameter in model.parameters():
+        if parameter.main_tensor.dtype not in HALF:
+            continue
+        match = family.match(key)
+        if match and match.rule.float32:
+            keys.append(key)
+    if keys:
+        key_list = list_key_patterns(keys)
+        notes.add_notice(f"these become float32, as {family.library.title} trains them: {key_list}")
+    return _cast_parameters(model, set(keys), "float32")
 
 
-def _weights_to_cast(model: Model, dtype: str) -> dict[str, Parameter]:
-    """The scales of a quantised weight are not among them."""
-    quantised = {
-        k.rpartition(".")[0] for k, p in model.parameters() if p.main_tensor.dtype in QUANTISED
-    }
-    return {
-        key: p
-        for key, p in model.parameters()
-        if WEIGHT in p.state and p.main_tensor.dtype in FLOATS
-        if p.main_tensor.dtype != dtype or MASTER in p.state
-        if key.rpartition(".")[0] not in quantised or key.endswith("bias")
-    }
+def _cast_parameters(model: Model, keys: set[str], dtype: str) -> Model:
+    def cast_if_chosen(key: str, parameter: Parameter) -> Parameter:
+        if key in keys:
+            return cast_parameter(parameter, dtype)
+        return parameter
+
+    return model.map_parameters(cast_if_chosen)
 
 
-def _kept_in_float32(
-    model: Model,
-    floats: dict[str, Parameter],
-    family: Family | None,
-    dtype: str,
-    for_training: bool,
-) -> set[str]:
-    is_mixed = any(p.main_tensor.dtype in HALF for _, p in model.parameters())
+def cast_parameter(parameter: Parameter, dtype: str) -> Parameter:
+    """Casts one weight, from its master weight if it has one.
 
-    def is_wide(key: str, parameter: Parameter) -> bool:
-        found = family.match(key) if family else None
-        name = parameter.name or (found.rule.name if found else "")
-        is_spared = for_training and _is_wide_in_training(name, dtype)
-        return is_mixed or is_spared or bool(found and found.rule.float32)
-
-    return {
-        key for key, p in floats.items() if p.main_tensor.dtype == "float32" and is_wide(key, p)
-    }
-
-
-def cast_one(parameter: Parameter, dtype: str) -> Parameter:
-    """From the master weight where there is one. The exact values stay as the master weight."""
-
-    def as_type(value: Value, dtype: str) -> Value:
-        return tuple(tensor.cast(dtype) for tensor in value)
-
+    A trained weight that is cast to half precision keeps its exact values as its master weight.
+    """
     state = dict(parameter.state)
-    exact = state.pop(MASTER, state[WEIGHT])
-    state[WEIGHT] = as_type(exact, dtype)
+    exact_value = state.pop(MASTER, state[WEIGHT])
+    state[WEIGHT] = _cast_parts(exact_value, dtype)
     if dtype in HALF and parameter.is_trained:
-        state[MASTER] = as_type(exact, "float32")
-    return replace(
-        parameter, state=state, copies=tuple(as_type(c, dtype) for c in parameter.copies)
-    )
+        state[MASTER] = _cast_parts(exact_value, "float32")
+    copies = tuple(_cast_parts(copy, dtype) for copy in parameter.copies)
+    return replace(parameter, state=state, copies=copies)
+
+
+def _cast_parts(value: Value, dtype: str) -> Value:
+    return tuple(part.cast(dtype) for part in value)
+
+
+cast = cast_weights  # OLD NAME
+with_wide_routers = restore_float32_weights  # OLD NAME
+cast_one = cast_parameter  # OLD NAME

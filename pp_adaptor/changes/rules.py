@@ -1,4 +1,7 @@
-"""The file that --rules takes: a list of changes of form, applied in order."""
+"""Reads and applies the file that --rules takes: a list of changes of form, applied in order.
+
+A rule renames, drops, fuses, unfuses or reshapes the parameters whose keys match its patterns.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,20 @@ from functools import partial
 from pathlib import Path
 
 from ..conventions import patterns
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..formats.yaml_file import read_yaml
 from ..model.model import Model
 from ..model.notes import Notes
 from ..model.rule import Rule
 from ..model.tensor import Tensor
 from . import editing, fusing
+from .key_lists import list_key_patterns
 
 
 @dataclass(frozen=True)
 class _RulesFile:
+    """This is the schema of a rules file."""
+
     rules: list[Rule]
 
 
@@ -27,53 +33,78 @@ def read_rules(path: Path) -> list[Rule]:
 
 
 def apply_rules(model: Model, rules: Sequence[Rule], notes: Notes) -> Model:
-    untouched = dict.fromkeys(model.full_keys())
+    """Applies the rules in turn. It notes what they lose, and the rules and keys left unused."""
+    source_keys = _list_distinct_keys(model)
+    ever_matched_keys: set[str] = set()
     for number, rule in enumerate(rules, 1):
-        matched = [
-            k for k in dict.fromkeys(model.full_keys()) if patterns.is_among(rule.patterns, k)
-        ]
-        if not matched:
-            notes.add_notice(
-                f"rule {number} ({rule.verb} {some(rule.patterns)}) is unused: no key matches"
-            )
-            continue
-        if rule.drop or rule.take:
-            what = "drops" if rule.drop else f"keeps 1 part in {rule.of} of"
-            notes.add_loss(f"rule {number} {what} {some(matched)}")
-        for key in matched:
-            untouched.pop(key, None)
-        model = _apply_rule(model, rule)
-    if rules and untouched:
-        kinds = dict.fromkeys(map(patterns.generalised, untouched))
-        notes.add_notice(
-            f"{len(untouched)} keys are unmatched by any rule, and stay: {some(kinds, 12)}"
-        )
+        keys = _list_distinct_keys(model)
+        matched_keys = [key for key in keys if patterns.is_among(rule.patterns, key)]
+        _note_effect(rule, number, matched_keys, notes)
+        if matched_keys:
+            ever_matched_keys.update(matched_keys)
+            model = _apply_rule(model, rule)
+
+    unmatched_keys = [key for key in source_keys if key not in ever_matched_keys]
+    if rules and unmatched_keys:
+        _note_unmatched_keys(unmatched_keys, notes)
     return model
+
+
+def _note_unmatched_keys(keys: list[str], notes: Notes) -> None:
+    key_list = list_key_patterns(keys, most=12)
+    if len(keys) == 1:
+        notes.add_notice(f"1 key is unmatched by any rule, and stays: {key_list}")
+    else:
+        notes.add_notice(f"{len(keys)} keys are unmatched by any rule, and stay: {key_list}")
+
+
+def _list_distinct_keys(model: Model) -> list[str]:
+    """Returns each full key once, in order. A pipeline's shared layer repeats its keys."""
+    return list(dict.fromkeys(model.full_keys()))
+
+
+def _note_effect(rule: Rule, number: int, matched_keys: list[str], notes: Notes) -> None:
+    if not matched_keys:
+        notes.add_notice(
+            f"rule {number} ({rule.verb} {list_some(rule.patterns)}) is unused: no key matches"
+        )
+    elif rule.drop:
+        notes.add_loss(f"rule {number} drops {list_some(matched_keys)}")
+    elif rule.take:
+        notes.add_loss(f"rule {number} keeps 1 part in {rule.of} of {list_some(matched_keys)}")
 
 
 def _apply_rule(model: Model, rule: Rule) -> Model:
     if rule.rename:
         renamings = [(rule.rename, rule.to or "")]
-        return editing.rekey(model, lambda key: patterns.renamed(key, renamings))
+        return editing.rename_keys(model, lambda key: patterns.renamed(key, renamings))
     if rule.drop:
-        return editing.drop(model, lambda key: patterns.find(rule.drop, key))
+        return editing.drop_parameters(model, lambda key: patterns.find(rule.drop, key))
     if rule.fuse and rule.order:
-        return fusing.fuse(model, rule.fuse, rule.to or "", rule.order)
+        return fusing.fuse_sublayers(model, rule.fuse, rule.to or "", rule.order)
     if rule.unfuse and rule.order:
-        return fusing.unfuse(model, rule.unfuse, rule.into or [], rule.order)
-    return editing.reshape(model, rule.patterns[0], partial(_reshape_tensor, rule))
+        return fusing.unfuse_sublayers(model, rule.unfuse, rule.into or [], rule.order)
+    return editing.reshape_parameters(model, rule.patterns[0], partial(_reshape_tensor, rule))
 
 
 def _reshape_tensor(rule: Rule, key: str, tensor: Tensor) -> Tensor:
-    shape = tensor.shape
-    dimensions = len(shape)
+    """Takes one part of the tensor, or swaps or merges its last two axes, as the rule says."""
     if rule.take:
-        count = rule.of or 1
-        if not -dimensions <= rule.axis < dimensions or shape[rule.axis] % count:
-            raise InputError(f"{key}: axis {rule.axis} of {tensor} has no {count} equal parts")
-        return tensor.split(rule.axis, count)[rule.part or 0]
-    if dimensions < 2:  # This is the bias beside a weight.
+        return _take_part(rule, key, tensor)
+    if len(tensor.shape) < 2:  # This is the bias beside a weight.
         return tensor
     if rule.transpose:
-        return tensor.transpose([*range(dimensions - 2), dimensions - 1, dimensions - 2])
-    return tensor.reshape((*shape[:-2], shape[-2] * shape[-1]))
+        *outer_axes, row_axis, column_axis = range(len(tensor.shape))
+        return tensor.transpose([*outer_axes, column_axis, row_axis])
+    *outer_sizes, rows, columns = tensor.shape
+    return tensor.reshape((*outer_sizes, rows * columns))
+
+
+def _take_part(rule: Rule, key: str, tensor: Tensor) -> Tensor:
+    part_count = rule.of or 1
+    axis_count = len(tensor.shape)
+    has_axis = -axis_count <= rule.axis < axis_count
+    if not has_axis or tensor.shape[rule.axis] % part_count != 0:
+        raise InputError(f"{key}: axis {rule.axis} of {tensor} has no {part_count} equal parts")
+    parts = tensor.split(rule.axis, part_count)
+    return parts[rule.part or 0]

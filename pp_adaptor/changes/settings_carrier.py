@@ -1,4 +1,9 @@
-"""A config on its way from one library to another, and how each of the two reads it."""
+"""Holds a config on its way from one library to another, and says how each of the two reads it.
+
+Libraries that build the same architecture still ignore different settings, and have different
+defaults. The file of the architecture's *family* records that: for each Paddle library in a
+`Build`, and for transformers in the `huggingface` section, which is called the *mapping* here.
+"""
 
 from __future__ import annotations
 
@@ -12,37 +17,47 @@ from ..families.family import Family
 from ..families.schema import Build, HuggingFace
 from ..model.notes import Notes
 
-_ROPE_KEYS = ("rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
+_FLAT_ROPE_KEYS = ("rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
 
 
 @dataclass(frozen=True)
 class ConfigReader:
-    """How one library's model of one architecture reads a config."""
+    """A reader describes how one library's model of one architecture reads a config."""
 
     title: str
+    """`title` names the library in messages."""
     fixed: Config
-    """The values that it computes with, whatever the config says."""
+    """The library computes with these values, whatever the config says."""
     defaults: Config
     agrees_only_at: dict[str, list[object]]
+    """The library applies each of these settings as others do only at the listed values."""
     windows: WindowRule | None
+    """This rule says which layers get sliding-window attention, if the model has any."""
     build: Build = field(default_factory=Build)
+    """`build` holds a Paddle library's further habits. For transformers, it is empty."""
     is_transformers: bool = False
 
 
-def reader_of_transformers(spec: HuggingFace) -> ConfigReader:
+def make_transformers_reader(mapping: HuggingFace) -> ConfigReader:
     return ConfigReader(
         title="transformers",
-        fixed=spec.ignores,
-        defaults=spec.defaults,
-        agrees_only_at=spec.agrees_only_at,
-        windows=spec.windows,
+        fixed=mapping.ignores,
+        defaults=mapping.defaults,
+        agrees_only_at=mapping.agrees_only_at,
+        windows=mapping.windows,
         is_transformers=True,
     )
 
 
-def reader_of_build(family: Family, spec: HuggingFace, config: Config, ep: int) -> ConfigReader:
+def make_paddle_reader(
+    family: Family, mapping: HuggingFace, config: Config, ep: int
+) -> ConfigReader:
+    """Returns the reader for the family's library, in a job of this expert-parallel degree.
+
+    What a library ignores may depend on that degree, and on flags in the config.
+    """
     build = family.build
-    fixed = spec.their_fixed | build.computes_with | build.ignores
+    fixed = mapping.their_fixed | build.computes_with | build.ignores
     if ep == 1:
         fixed |= build.ignores_without_ep
     for flag, values in build.ignores_with.items():
@@ -53,56 +68,62 @@ def reader_of_build(family: Family, spec: HuggingFace, config: Config, ep: int) 
         fixed=fixed,
         defaults=build.defaults,
         agrees_only_at=build.agrees_only_at,
-        windows=build.windows or spec.windows,
+        windows=build.windows or mapping.windows,
         build=build,
     )
 
 
-def spell_setting(key: str, value: object) -> str:
+def format_setting(key: str, value: object) -> str:
+    """Returns `key=value` for a message. A value other than text is written as in JSON."""
     if isinstance(value, str):
         return f"{key}={value}"
     return f"{key}={json.dumps(value, ensure_ascii=False)}"
 
 
 @dataclass
-class Carrier:
-    """Holds the config while it is adjusted, and tells the user of each adjustment."""
+class SettingsCarrier:
+    """A carrier holds the config while it is adjusted, and tells the user of each adjustment."""
 
     config: Config
     source: ConfigReader
     target: ConfigReader
-    spec: HuggingFace
+    mapping: HuggingFace
     layer_count: int
     is_source_known: bool
-    """If it is not, the source's library is only the likeliest one, and nothing is changed."""
+    """If this is false, the source's library is only the likeliest one, and nothing is changed."""
     notes: Notes
     is_restated: bool = False
+    """This is set once `restate` has changed a value."""
 
     @property
     def settings(self) -> Config:
-        """The language model's settings, with those of rope in their flat spelling."""
-        return of_the_text(rope.flat(self.config, self.spec.rope_by_layer))
+        """These are the language model's settings, with none nested under rope_parameters."""
+        return of_the_text(rope.flat(self.config, self.mapping.rope_by_layer))
 
-    def update(self, values: Config) -> None:
-        """Changes values without a word. It is for changes that leave the model as it is."""
+    def update_silently(self, values: Config) -> None:
+        """Changes values without a notice, which is for changes that leave the model as it is."""
         if not self.is_source_known:
             return
-        if any(key in values for key in _ROPE_KEYS):  # The nested spelling would outrank them.
-            self.config = rope.flat(self.config, self.spec.rope_by_layer)
+        if any(key in values for key in _FLAT_ROPE_KEYS):  # rope_parameters would outrank them.
+            self.config = rope.flat(self.config, self.mapping.rope_by_layer)
         for key, value in values.items():
             self.config = with_setting(self.config, key, value)
 
     def restate(self, values: Config, reason: str) -> None:
-        """Changes values, so that the target's library computes what the source's did."""
+        """Changes values, so that the target's library computes what the source's did.
+
+        It only warns if the source's library is not known for sure.
+        """
         if not self.is_source_known:
             self.warn(reason)
             return
-        self.update(values)
+        self.update_silently(values)
         self.is_restated = True
-        spelled = ", ".join(spell_setting(key, value) for key, value in values.items())
-        self.notes.add_notice(f"{reason}, so the target's config has {spelled}")
+        value_list = ", ".join(format_setting(key, value) for key, value in values.items())
+        self.notes.add_notice(f"{reason}, so the target's config has {value_list}")
 
     def warn(self, reason: str) -> None:
+        """Warns of a difference between the libraries that the config does not make up for."""
         if self.is_source_known:
             self.notes.add_notice(f"warning: {reason}, so the target computes something else")
             return
@@ -110,3 +131,8 @@ class Carrier:
             f"warning: {reason}. If {self.source.title} built this model, the target computes "
             "something else. Name its library with --src_library."
         )
+
+
+Carrier = SettingsCarrier  # OLD NAME
+reader_of_transformers = make_transformers_reader  # OLD NAME
+reader_of_build = make_paddle_reader  # OLD NAME

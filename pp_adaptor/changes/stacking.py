@@ -1,4 +1,9 @@
-"""Stacks a layer's experts in two tensors, and takes such stacks apart."""
+"""Stacks a layer's experts in two tensors, and takes such stacks apart.
+
+One stack holds each expert's gate and up projections side by side, as [experts, hidden, 2 × width].
+The other holds the down projections, as [experts, width, hidden]. The parameters that result have
+no tensor names, since the job that builds the other form names them anew.
+"""
 
 from __future__ import annotations
 
@@ -16,66 +21,109 @@ from ..families.family import Family
 from ..families.schema import Stacking
 from ..model.model import Model, Parameter
 from ..model.tensor import Tensor, concatenate, stack
-from .editing import edit_layers
+from .editing import EditedParameter, edit_layers
 
-_GATE, _UP, _DOWN = "gate_proj.weight", "up_proj.weight", "down_proj.weight"
+_GATE = "gate_proj.weight"
+_UP = "up_proj.weight"
+_DOWN = "down_proj.weight"
+_DOWN_STACK_NAMES = ("weight2", "down_proj")
 
-
-def _part_of_expert(number: int, place: int, count: int, pile: Tensor) -> Tensor:
-    return pile.slice(0, number, number + 1).reshape(pile.shape[1:]).split(1, count)[place]
-
-
-def unstacked(model: Model, family: Family) -> Model:
-    """Leaves the stacks that the architecture itself has."""
-
-    def edit(held: list[Parameter]) -> Iterator[tuple[Parameter, int]]:
-        for parameter in held:
-            if not is_stacked(parameter.key) or family.match(parameter.key):
-                yield parameter, 0
-                continue
-            mlp, _, leaf = parameter.key.rsplit(".", 2)
-            is_down = leaf in ("weight2", "down_proj")
-            _check_stack(parameter, is_down, [p for p in held if p.key == f"{mlp}.gate.weight"])
-            for number in range(parameter.shape[0]):
-                keys = expert_keys(parameter.key, number)
-                for place, key in enumerate(keys):
-                    one = parameter.map_tensors(partial(_part_of_expert, number, place, len(keys)))
-                    yield replace(one, key=key, name=""), 0
-
-    return edit_layers(model, edit) if any(map(is_stacked, model.full_keys())) else model
+_Expert = dict[str, Parameter]
+"""An expert is its parameters, by their keys within it, such as `up_proj.weight`."""
 
 
-def _check_stack(parameter: Parameter, is_down: bool, routers: list[Parameter]) -> None:
-    """The router's two axes are the number of experts and the hidden size."""
-    shape = parameter.shape
-    is_matrices = len(shape) == 3 and "lora" not in parameter.key
-    sizes = sorted((shape[0], shape[2 if is_down else 1])) if is_matrices else None
-    if not sizes or any(sorted(router.shape) != sizes for router in routers):
-        usual = "[experts, width, hidden]" if is_down else "[experts, hidden, 2 × width]"
-        raise InputError(f"{parameter.key} is {parameter.main_tensor}, which is not {usual}")
+def unstack_experts(model: Model, family: Family) -> Model:
+    """Gives each expert weights of its own. A stack that the architecture itself has stays."""
+    if not any(map(is_stacked, model.full_keys())):
+        return model
 
-
-def stacked(model: Model, keys: Stacking) -> Model:
-    """`model` has its gate and up projections apart."""
-
-    def edit(held: list[Parameter]) -> Iterator[tuple[Parameter, int]]:
-        experts: dict[str, dict[int, dict[str, Parameter]]] = defaultdict(lambda: defaultdict(dict))
-        for parameter in held:
-            if found := expert_of(parameter.key):
-                own = parameter.key.removeprefix(f"{found[0]}{found[1]}.")
-                experts[found[0]][found[1]][own] = parameter
+    def unstack_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
+        for parameter in parameters:
+            if is_stacked(parameter.key) and not family.match(parameter.key):
+                _check_stack_shape(parameter, parameters)
+                yield from _split_stack(parameter)
             else:
-                yield parameter, 0
-        for stem, numbered in experts.items():
-            ordered, mlp = (
-                [numbered.get(n, {}) for n in range(len(numbered))],
-                stem[: -len("experts.")],
-            )
-            if any(expert.keys() != {_GATE, _UP, _DOWN} for expert in ordered):
-                raise InputError(f"{stem[:-1]}: only whole experts without biases can be stacked")
-            side_by_side = partial(concatenate, axis=1)
-            wide = [combined(e[_GATE].key, [e[_GATE], e[_UP]], side_by_side) for e in ordered]
-            for key, group in ((keys.gate_and_up, wide), (keys.down, [e[_DOWN] for e in ordered])):
-                yield replace(combined(mlp + key, group, stack), name=""), 0
+                yield EditedParameter(parameter)
 
-    return edit_layers(model, edit)
+    return edit_layers(model, unstack_in_layer)
+
+
+def _check_stack_shape(stacked: Parameter, layer_parameters: list[Parameter]) -> None:
+    """Refuses a stack whose axes are not in the order that we split it by.
+
+    The router beside it shows the number of experts and the hidden size, which are its two axes.
+    """
+    mlp_key, _, stack_name = stacked.key.rsplit(".", 2)
+    if stack_name in _DOWN_STACK_NAMES:
+        expected_shape = "[experts, width, hidden]"
+        hidden_axis = 2
+    else:
+        expected_shape = "[experts, hidden, 2 × width]"
+        hidden_axis = 1
+
+    if len(stacked.shape) == 3 and "lora" not in stacked.key:
+        router_sizes = sorted((stacked.shape[0], stacked.shape[hidden_axis]))
+        routers = [p for p in layer_parameters if p.key == f"{mlp_key}.gate.weight"]
+        if all(sorted(router.shape) == router_sizes for router in routers):
+            return
+    raise InputError(f"{stacked.key} is {stacked.main_tensor}, which is not {expected_shape}")
+
+
+def _split_stack(stacked: Parameter) -> Iterator[EditedParameter]:
+    expert_count = stacked.shape[0]
+    for expert_number in range(expert_count):
+        keys = expert_keys(stacked.key, expert_number)
+        for position, key in enumerate(keys):
+            cut_weight = partial(_cut_expert_weight, expert_number, position, len(keys))
+            weight = stacked.map_tensors(cut_weight)
+            yield EditedParameter(replace(weight, key=key, name=""))
+
+
+def _cut_expert_weight(expert_number: int, position: int, count: int, stacked: Tensor) -> Tensor:
+    """Returns one of the `count` weights that lie side by side in an expert's matrix."""
+    matrix = stacked.slice(0, expert_number, expert_number + 1).reshape(stacked.shape[1:])
+    weights = matrix.split(1, count)
+    return weights[position]
+
+
+def stack_experts(model: Model, stacking: Stacking) -> Model:
+    """Replaces each list of experts with two stacks. Gate and up projections must be unfused."""
+
+    def stack_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
+        expert_lists: dict[str, dict[int, _Expert]] = defaultdict(lambda: defaultdict(dict))
+        for parameter in parameters:
+            expert_place = expert_of(parameter.key)
+            if expert_place is None:
+                yield EditedParameter(parameter)
+                continue
+            list_prefix, number = expert_place
+            key_in_expert = parameter.key.removeprefix(f"{list_prefix}{number}.")
+            expert_lists[list_prefix][number][key_in_expert] = parameter
+        for list_prefix, experts_by_number in expert_lists.items():
+            for stacked in _make_stacks(list_prefix, experts_by_number, stacking):
+                yield EditedParameter(replace(stacked, name=""))
+
+    return edit_layers(model, stack_in_layer)
+
+
+def _make_stacks(
+    list_prefix: str, experts_by_number: dict[int, _Expert], stacking: Stacking
+) -> list[Parameter]:
+    """Returns the two stacks for the experts under a prefix such as `layers.3.mlp.experts.`."""
+    experts = [experts_by_number.get(number, {}) for number in range(len(experts_by_number))]
+    if any(expert.keys() != {_GATE, _UP, _DOWN} for expert in experts):
+        list_key = list_prefix.removesuffix(".")
+        raise InputError(f"{list_key}: only whole experts without biases can be stacked")
+
+    join_side_by_side = partial(concatenate, axis=1)
+    gates_and_ups = []
+    downs = []
+    for expert in experts:
+        gate = expert[_GATE]
+        gates_and_ups.append(combined(gate.key, [gate, expert[_UP]], join_side_by_side))
+        downs.append(expert[_DOWN])
+    mlp_prefix = list_prefix.removesuffix("experts.")
+    return [
+        combined(mlp_prefix + stacking.gate_and_up, gates_and_ups, stack),
+        combined(mlp_prefix + stacking.down, downs, stack),
+    ]

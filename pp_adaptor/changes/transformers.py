@@ -1,13 +1,19 @@
-"""Moves a model between Paddle's form and that of transformers, as its family says."""
+"""Moves a model between the form of a Paddle library and that of Hugging Face transformers.
+
+A *family* describes an architecture, and the `huggingface` section of its file is the *mapping*:
+the keys that transformers renames, the weights that it transposes or fuses, and its config. The
+mapping starts from the family's *plain* form, which is the same for every Paddle library.
+The models here have whole tensors, under the keys of the model without a pipeline.
+"""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.config import heads_of, with_dtype, with_torch_dtype_alone
+from ..conventions.config import Config, heads_of, with_dtype, with_torch_dtype_alone
 from ..conventions.stacks import is_stacked
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..families import entries
 from ..families.catalog import left_fused, load_family
 from ..families.family import LORA_LEAVES, Family
@@ -17,171 +23,282 @@ from ..model.facts import Doubt
 from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor
-from . import transformers_config as config
-from .adapters import NO_MODEL
-from .builds import as_built, as_plain
+from . import transformers_config
+from .adapters import LORA_IN_EXPORT_MESSAGE
+from .builds import convert_from_plain, convert_to_plain, find_root_prefix, replace_prefix
 from .config_fit import refuse_foreign_config
 from .dequantising import refuse_quantised
-from .editing import drop, rekey
-from .fusing import fuse, unfuse, with_fused
+from .editing import drop_parameters, rename_keys
+from .fusing import fuse_sublayers, unfuse_all, unfuse_sublayers
+from .key_lists import list_key_patterns
 
-_DESCRIBE = "Describe it in a family file with a huggingface section, and pass that as --family."
-
-
-def _turned(model: Model, spec: HuggingFace, head: str, turns_head: bool) -> Model:
-    """Linear weights are [in, out] in Paddle and [out, in] in PyTorch."""
-
-    def changed(key: str, parameter: Parameter) -> Parameter:
-        is_linear = turns_head if key == head else patterns.is_among(spec.transposed, key)
-        is_turned = is_linear and len(parameter.shape) == 2
-        return parameter.map_tensors(Tensor.transpose) if is_turned else parameter
-
-    return model.map_parameters(changed)
+_DESCRIBE_THE_MODEL = (
+    "Describe it in a family file with a huggingface section, and pass that as --family."
+)
 
 
-def from_transformers(model: Model, built: Family | None, stacks: bool, notes: Notes) -> Model:
-    spec, theirs = built.file.huggingface if built else None, model.config or {}
-    if built is None or spec is None:
+def convert_from_transformers(
+    model: Model, built_family: Family | None, stacks_experts: bool, notes: Notes
+) -> Model:
+    """Gives a Hugging Face model the form in which a Paddle library builds its family."""
+    source_config = model.config or {}
+    if built_family is None or built_family.file.huggingface is None:
+        model_type = source_config.get("model_type", "unknown")
         raise InputError(
-            "no family says how Paddle spells a Hugging Face model of type "
-            f"{theirs.get('model_type', 'unknown')}\n{_DESCRIBE}"
+            f"no family says how Paddle spells a Hugging Face model of type {model_type}\n"
+            f"{_DESCRIBE_THE_MODEL}"
         )
+    mapping = built_family.file.huggingface
+    family = built_family.plain
     refuse_quantised(model)
-    family = _warned_of(built, notes).plain
-    ours = config.imported(theirs, family, spec)
-    told = (model.heads.query, model.heads.kv) if model.heads else (None, None)
-    model = replace(model, config=ours, heads=heads_of(ours, *told))
-    model = drop(model, lambda key: patterns.is_among(spec.ignored, key))
-    model = _with_paddles_keys(model, family, spec)
+    _note_library_warning(built_family, notes)
+
+    paddle_config = transformers_config.import_config(source_config, family, mapping)
+    model = _replace_config_and_heads(model, paddle_config)
+    model = drop_parameters(model, lambda key: patterns.is_among(mapping.ignored, key))
+    model = _rename_for_paddle(model, family, mapping)
     _doubt_unknown_matrices(model, family, notes)
-    is_tied, head = family.file.tied and ours["tie_word_embeddings"], family.match(family.head)
-    model = _turned(
-        model, spec, family.head, not is_tied and head is not None and head.rule.split == "column"
-    )
-    for whole, order in spec.fused.items():
-        model = unfuse(model, whole, family.fusable[whole].parts, order)
-    if left := left_fused(model):
-        notes.add_notice(
-            f"PaddleFormers' export has left {some(sorted(left))} fused, as it builds them"
-        )
-        model = with_fused(model, load_family(family.origin), set())
-    return as_built(replace(model, config=config.completed(model, family, spec)), built, stacks)
+    transposes_head = _builds_head_by_columns(family, paddle_config)
+    model = _transpose_linear_weights(model, mapping, family.head, transposes_head)
+    model = _unfuse_imported_sublayers(model, family, mapping, notes)
+    model = replace(model, config=transformers_config.add_measured_sizes(model, family, mapping))
+    return convert_from_plain(model, built_family, stacks_experts)
 
 
-def _warned_of(family: Family, notes: Notes) -> Family:
+def _note_library_warning(family: Family, notes: Notes) -> None:
+    """Passes on the family file's warning about this library's model, if it has one."""
     if family.build.warning:
         notes.add_notice(f"warning: {family.build.warning}")
-    return family
 
 
-def _with_paddles_keys(model: Model, family: Family, spec: HuggingFace) -> Model:
-    pairs = [
-        *spec.aliases.items(),
-        *((theirs, ours) for ours, theirs in reversed(spec.keys.items())),
-    ]
-    root = next(iter(spec.keys.values()), family.file.root).partition(".")[0] + "."
-    is_bare = not any(key.startswith(root) for key in model.full_keys()) and not spec.aliases
-    head = patterns.renamed(family.head, spec.keys.items())
-    return rekey(
-        model, lambda key: patterns.renamed(root + key if is_bare and key != head else key, pairs)
-    )
+def _replace_config_and_heads(model: Model, config: Config) -> Model:
+    """Gives the model this config. Numbers of attention heads that it already has are kept."""
+    if model.heads:
+        heads = heads_of(config, model.heads.query, model.heads.kv)
+    else:
+        heads = heads_of(config, None, None)
+    return replace(model, config=config, heads=heads)
+
+
+def _rename_for_paddle(model: Model, family: Family, mapping: HuggingFace) -> Model:
+    renamings = list(mapping.aliases.items())
+    for paddle_pattern, transformers_pattern in reversed(mapping.keys.items()):
+        renamings.append((transformers_pattern, paddle_pattern))
+    missing_root = _find_missing_root(model, family, mapping)
+    head_key = patterns.renamed(family.head, mapping.keys.items())
+
+    def rename_key(key: str) -> str:
+        if key != head_key:  # The output layer lies outside the root.
+            key = missing_root + key
+        return patterns.renamed(key, renamings)
+
+    return rename_keys(model, rename_key)
+
+
+def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> str:
+    """Returns the prefix, such as `model.`, that the keys lack if only the body was saved.
+
+    transformers loads such a save all the same. For any other, the result is empty.
+    """
+    if mapping.aliases:  # These list the other ways in which the keys may start.
+        return ""
+    first_pattern = next(iter(mapping.keys.values()), family.file.root)
+    root_name, _, _ = first_pattern.partition(".")
+    root = f"{root_name}."
+    if any(key.startswith(root) for key in model.full_keys()):
+        return ""
+    return root
 
 
 def _doubt_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
-    odd = [key for key, p in model.parameters() if len(p.shape) > 1 and not family.match(key)]
-    if piles := list(filter(is_stacked, odd)):
+    """Assumes that matrices without a rule need no transposing, and refuses such stacks."""
+    unknown_keys = [
+        key for key, p in model.parameters() if len(p.shape) > 1 and not family.match(key)
+    ]
+    stack_keys = [key for key in unknown_keys if is_stacked(key)]
+    if stack_keys:
         raise InputError(
-            f"{some(piles, 2)} hold the experts as transformers does in memory\n"
+            f"{list_some(stack_keys, 2)} hold the experts as transformers does in memory\n"
             "Save the model again with save_pretrained's default, save_original_format=True."
         )
-    if odd:
-        kinds = some(dict.fromkeys(map(patterns.generalised, odd)))
+    if unknown_keys:
         text = (
-            f"Paddle's model holds {kinds} as transformers does, since the family {family.name} "
-            "has no rule for them"
+            f"Paddle's model holds {list_key_patterns(unknown_keys)} as transformers does, since "
+            f"the family {family.name} has no rule for them"
         )
-        notes.assume(Doubt(text, _DESCRIBE))
+        notes.assume(Doubt(text, _DESCRIBE_THE_MODEL))
 
 
-def to_transformers(model: Model, built: Family | None, notes: Notes) -> Model:
-    """`model` has whole tensors, under the unpipelined model's keys."""
-    spec = built.file.huggingface if built else None
-    if built is None or spec is None:
-        whose = f"the family {built.name}" if built else "a model of no known family"
-        settle = "Pass --config, whose model_type names the family. " * (model.config is None)
-        raise InputError(f"{whose} has no Hugging Face form\n{settle}{_DESCRIBE}")
+def _builds_head_by_columns(family: Family, paddle_config: Config) -> bool:
+    """Returns whether Paddle's output layer is [hidden, vocabulary], which a tied one never is."""
+    if family.file.tied and paddle_config["tie_word_embeddings"]:
+        return False
+    match = family.match(family.head)
+    return match is not None and match.rule.split == "column"
+
+
+def _transpose_linear_weights(
+    model: Model, mapping: HuggingFace, head_key: str, transposes_head: bool
+) -> Model:
+    """Converts linear weights between Paddle's [in, out] and PyTorch's [out, in], either way."""
+
+    def transpose_if_linear(key: str, parameter: Parameter) -> Parameter:
+        if key == head_key:
+            is_linear = transposes_head
+        else:
+            is_linear = patterns.is_among(mapping.transposed, key)
+        if is_linear and len(parameter.shape) == 2:
+            return parameter.map_tensors(Tensor.transpose)
+        return parameter
+
+    return model.map_parameters(transpose_if_linear)
+
+
+def _unfuse_imported_sublayers(
+    model: Model, family: Family, mapping: HuggingFace, notes: Notes
+) -> Model:
+    """Takes apart what transformers fuses, and what an export by PaddleFormers has left fused."""
+    for fused_name, order in mapping.fused.items():
+        model = unfuse_sublayers(model, fused_name, family.fusable[fused_name].parts, order)
+    leftover_names = left_fused(model)
+    if not leftover_names:
+        return model
+    name_list = list_some(sorted(leftover_names))
+    notes.add_notice(f"PaddleFormers' export has left {name_list} fused, as it builds them")
+    # Their order does not depend on the target's library, so the family is loaded without one.
+    return unfuse_all(model, load_family(family.origin))
+
+
+def convert_to_transformers(model: Model, built_family: Family | None, notes: Notes) -> Model:
+    """Gives a model that a Paddle library built the keys, shapes and config of transformers."""
+    if built_family is None or built_family.file.huggingface is None:
+        raise InputError(_explain_missing_mapping(model, built_family))
     if model.config is None:
         raise InputError(
             "the source has no config.json to translate\n"
             "Pass --config with that of the model that the job started from."
         )
-    _refuse_other_type(model, built, spec, notes)
-    model, family = as_plain(model, built), _warned_of(built, notes).plain
+    mapping = built_family.file.huggingface
+    family = built_family.plain
+    _check_model_type(model, built_family, mapping, notes)
+    model = convert_to_plain(model, built_family)
+    _note_library_warning(built_family, notes)
     refuse_foreign_config(model, family)
-    _refuse_unknown_parts(model, family, spec)
+    _refuse_unknown_tensors(model, family, mapping)
+    _refuse_missing_layers(model, family, mapping)
     refuse_partial_heads(model, family)
-    theirs = config.exported(model, family, spec)
-    theirs = with_torch_dtype_alone(with_dtype(theirs, theirs["dtype"]))
-    model = _fused_as_theirs(model, family, spec)
-    if any(patterns.is_among(spec.ignored, key) for key in model.full_keys()):
-        notes.add_notice("buffers that transformers computes for itself are left out")
-    model = drop(
-        model,
-        lambda key: (
-            model.has_tied_head if key == family.head else patterns.is_among(spec.ignored, key)
-        ),
-    )
-    head = dict(model.parameters()).get(family.head)
-    is_column = head is not None and Splits(model, family).vocabulary_axis(family.head, head) == 1
-    return replace(
-        _with_their_keys(_turned(model, spec, family.head, is_column), family, spec), config=theirs
-    )
+
+    config = transformers_config.export_config(model, family, mapping)
+    config = with_dtype(config, config["dtype"])  # Nested configs name the type too.
+    config = with_torch_dtype_alone(config)
+    model = _fuse_for_transformers(model, family, mapping)
+    model = _drop_unsaved_tensors(model, family, mapping, notes)
+    transposes_head = _holds_head_by_columns(model, family)
+    model = _transpose_linear_weights(model, mapping, family.head, transposes_head)
+    model = _rename_for_transformers(model, family, mapping)
+    return replace(model, config=config)
 
 
-def _refuse_other_type(model: Model, family: Family, spec: HuggingFace, notes: Notes) -> None:
-    """Models that have the same keys can still compute different things."""
-    found = (model.config or {}).get("model_type")
-    if found in (None, "", spec.model_type, *family.file.model_types):
+def _explain_missing_mapping(model: Model, family: Family | None) -> str:
+    subject = f"the family {family.name}" if family else "a model of no known family"
+    remedy = _DESCRIBE_THE_MODEL
+    if model.config is None:
+        remedy = f"Pass --config, whose model_type names the family. {remedy}"
+    return f"{subject} has no Hugging Face form\n{remedy}"
+
+
+def _check_model_type(model: Model, family: Family, mapping: HuggingFace, notes: Notes) -> None:
+    """Refuses a model type that is not the family's, unless the user has named the family.
+
+    Models that have the same keys can still compute different things.
+    """
+    config = model.config or {}
+    model_type = config.get("model_type")
+    if model_type in (None, "", mapping.model_type, *family.file.model_types):
         notes.rely_on(model.family)
     elif model.family.is_given:
-        notes.add_notice(f"the model type {found} becomes {spec.model_type}, as --family says")
+        notes.add_notice(
+            f"the model type {model_type} becomes {mapping.model_type}, as --family says"
+        )
     else:
         raise InputError(
-            f"no family gives a Hugging Face form for the model type {found} with these keys\n"
-            + _DESCRIBE
+            f"no family gives a Hugging Face form for the model type {model_type} with these keys\n"
+            f"{_DESCRIBE_THE_MODEL}"
         )
 
 
-def _fused_as_theirs(model: Model, family: Family, spec: HuggingFace) -> Model:
-    model = with_fused(model, family, set())
-    for whole, order in spec.fused.items():
-        model = fuse(model, family.fusable[whole].parts, whole, order)
-    return model if model.has_key_order else entries.in_family_order(model, family, 1)
-
-
-def _with_their_keys(model: Model, family: Family, spec: HuggingFace) -> Model:
-    usual = f"{family.file.root}."
-    root = entries.rooted(usual, family, entries.stem_of(model.full_keys(), family))
-
-    def theirs(key: str) -> str:
-        key = usual + key.removeprefix(root) if key.startswith(root) else key
-        return patterns.renamed(key, spec.keys.items())
-
-    return rekey(model, theirs)
-
-
-def _refuse_unknown_parts(model: Model, family: Family, spec: HuggingFace) -> None:
-    """transformers only warns of a tensor that it does not know, or does not find."""
+def _refuse_unknown_tensors(model: Model, family: Family, mapping: HuggingFace) -> None:
+    """Refuses tensors that transformers has no place for, and would skip with a mere warning."""
     keys = list(model.full_keys())
     if any(key.endswith(LORA_LEAVES) for key in keys):
-        raise InputError(NO_MODEL)
-    if odd := [k for k in keys if family.match(k) is None or patterns.is_among(spec.refused, k)]:
+        raise InputError(LORA_IN_EXPORT_MESSAGE)
+    unknown_keys = [
+        key for key in keys if family.match(key) is None or patterns.is_among(mapping.refused, key)
+    ]
+    if unknown_keys:
         raise InputError(
-            f"{spec.architecture} has no place for {some(odd)}\n"
-            f"The model is no plain {family.name}. {_DESCRIBE}"
+            f"{mapping.architecture} has no place for {list_some(unknown_keys)}\n"
+            f"The model is no plain {family.name}. {_DESCRIBE_THE_MODEL}"
         )
-    before, after = entries.outer_entries(family, entries.stem_of(keys, family))
-    for entry in [*before, *after]:
+
+
+def _refuse_missing_layers(model: Model, family: Family, mapping: HuggingFace) -> None:
+    """Refuses a model that lacks a layer before or after its blocks, such as the final norm.
+
+    transformers would give that layer its initial weights, with a mere warning.
+    """
+    keys = list(model.full_keys())
+    before_blocks, after_blocks = entries.outer_entries(family, entries.stem_of(keys, family))
+    for entry in [*before_blocks, *after_blocks]:
         is_tied_head = model.has_tied_head and family.head.startswith(entry.model)
         if not is_tied_head and not any(key.startswith(f"{entry.model}.") for key in keys):
-            raise InputError(f"{spec.architecture} needs {entry.model}, which the source lacks")
+            raise InputError(f"{mapping.architecture} needs {entry.model}, which the source lacks")
+
+
+def _fuse_for_transformers(model: Model, family: Family, mapping: HuggingFace) -> Model:
+    """Fuses just what transformers fuses, in its order, and sorts keys that have no order yet."""
+    model = unfuse_all(model, family)
+    for fused_name, order in mapping.fused.items():
+        model = fuse_sublayers(model, family.fusable[fused_name].parts, fused_name, order)
+    if model.has_key_order:
+        return model
+    return entries.in_family_order(model, family, 1)
+
+
+def _drop_unsaved_tensors(
+    model: Model, family: Family, mapping: HuggingFace, notes: Notes
+) -> Model:
+    """Drops what transformers does not save: a tied output layer, and buffers that it computes."""
+    if any(patterns.is_among(mapping.ignored, key) for key in model.full_keys()):
+        notes.add_notice("buffers that transformers computes for itself are left out")
+
+    def is_unsaved(key: str) -> bool:
+        if key == family.head:
+            return model.has_tied_head
+        return patterns.is_among(mapping.ignored, key)
+
+    return drop_parameters(model, is_unsaved)
+
+
+def _holds_head_by_columns(model: Model, family: Family) -> bool:
+    """Returns whether the model has an output layer that is [hidden, vocabulary]."""
+    head = dict(model.parameters()).get(family.head)
+    if head is None:
+        return False
+    return Splits(model, family).vocabulary_axis(family.head, head) == 1
+
+
+def _rename_for_transformers(model: Model, family: Family, mapping: HuggingFace) -> Model:
+    # The mapping starts from the root of the family's file, and the job may have used another.
+    source_root = find_root_prefix(model, family)
+    family_root = f"{family.file.root}."
+
+    def rename_key(key: str) -> str:
+        key = replace_prefix(key, source_root, family_root)
+        return patterns.renamed(key, mapping.keys.items())
+
+    return rename_keys(model, rename_key)
+
+
+from_transformers = convert_from_transformers  # OLD NAME
+to_transformers = convert_to_transformers  # OLD NAME

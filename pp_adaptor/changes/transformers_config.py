@@ -1,6 +1,11 @@
-"""Translates config.json. Values are always spelled out, as the libraries' defaults differ.
+"""Translates config.json between a Paddle library and Hugging Face transformers.
 
-This only respells it. library_settings.py deals with keys that the libraries read differently.
+A *family* describes an architecture, and the `huggingface` section of its file is the *mapping*.
+That lists the settings whose keys or defaults differ, each as a `ConfigKey`: its `key` is Paddle's,
+and `theirs` is transformers' where that is another. The values of those settings are always
+written out, as the libraries' defaults differ.
+
+This module only translates. library_settings.py deals with keys that libraries read differently.
 """
 
 from __future__ import annotations
@@ -13,7 +18,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..conventions import patterns, rope
-from ..conventions.config import TEXT, Config, dtype_of, of_the_text, whole_number, with_setting
+from ..conventions.config import (
+    TEXT,
+    TIE,
+    Config,
+    dtype_of,
+    of_the_text,
+    whole_number,
+    with_setting,
+)
 from ..errors import InputError
 from ..families import entries
 from ..families.catalog import USUAL_TRAINER, libraries
@@ -21,190 +34,292 @@ from ..families.family import Family
 from ..families.schema import ConfigKey, HuggingFace, Library
 from ..families.splits import Splits
 from ..model.model import Model
-from .vocabulary import vocabulary_size
+from .vocabulary import measure_vocabulary
 
-CONFIG = "config.json"
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_COMMON = (
-    "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
-    "num_key_value_heads head_dim initializer_range bos_token_id eos_token_id pad_token_id"
+_DECIMAL_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+"""This matches a number such as 12, -0.5, .5 or 1e-6."""
+_COMMON_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "initializer_range",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
 )
+"""These settings are translated for every family, without being listed in its mapping."""
+_GLOBS_ABOUT_SOURCE_FILES = ("*_version", "_name_or_path", "quantization_config")
+"""These settings describe the source's files, and would be untrue of the target's."""
 
 
-_ABOUT_THE_FILES = ("*_version", "_name_or_path", "auto_map", "quantization_config")
+def export_config(model: Model, family: Family, mapping: HuggingFace) -> Config:
+    """Returns the transformers config for a Paddle model, with the sizes that its tensors have."""
+    source_config = model.config or {}
+    paddle_config = rope.flat(source_config, mapping.rope_by_layer)
+    _refuse_paddle_only_values(paddle_config, mapping)
+    paddle_config = paddle_config | _export_rope_scaling(paddle_config)
+    for key, size in _measure_main_sizes(model, family, mapping).items():
+        paddle_config = with_setting(paddle_config, key, size)
+
+    config = _export_listed_settings(paddle_config, model, family, mapping)
+    config[TIE] = model.has_tied_head
+    # Paddle's model has these values built in, so its config need not mention them.
+    built_in_values = mapping.their_fixed | family.build.computes_with
+    for key, value in built_in_values.items():
+        config[key] = paddle_config.get(key, value)
+    dtype = _find_commonest_dtype(model)
+    config["dtype"] = dtype
+    config["torch_dtype"] = dtype
+    for key, value in _select_portable_settings(paddle_config, mapping).items():
+        config.setdefault(key, value)
+    if rope.NESTED in source_config and not mapping.rope_by_layer:
+        config[rope.NESTED] = rope.nested(config)
+
+    # The tensors have the last word on the tie, both in a nested text_config and at the top.
+    config = with_setting(config, TIE, model.has_tied_head)
+    return config | {TIE: model.has_tied_head}
 
 
-def _keys(spec: HuggingFace) -> list[ConfigKey]:
-    own = {key.key for key in spec.config}
-    return [*(ConfigKey(key) for key in _COMMON.split() if key not in own), *spec.config]
+def _refuse_paddle_only_values(paddle_config: Config, mapping: HuggingFace) -> None:
+    """Refuses a setting that Paddle can vary, at a value other than the one transformers has."""
+    for key, only_value in mapping.our_fixed.items():
+        if paddle_config.get(key, only_value) != only_value:
+            raise InputError(f"config.json: transformers cannot compute {key}={paddle_config[key]}")
 
 
-def _first_given(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
+def _export_rope_scaling(paddle_config: Config) -> Config:
+    """Returns transformers' setting for a rope scaling that PaddleNLP gives in two keys."""
+    kind = paddle_config.get("rope_scaling_type")
+    if not kind:
+        return {}
+    if kind != "linear":
+        raise InputError(f"config.json: transformers has no rope scaling like {kind}")
+    factor = paddle_config.get("rope_scaling_factor")
+    return {"rope_scaling": {"rope_type": "linear", "factor": factor}}
 
 
-def _from_tensors(key: ConfigKey, model: Model, family: Family) -> int | None:
-    if key.blocks_with:
-        return len(entries.block_numbers(model, family, key.blocks_with))
-    for full_key, parameter in model.parameters() if key.width_of or key.rows_of else ():
-        if patterns.find(key.width_of or key.rows_of, full_key) and len(parameter.shape) == 2:
-            return parameter.shape[1 if key.width_of else 0]
-    return None
-
-
-def settings_of(library: Library, config: Config) -> Config:
-    """Those that say how this library runs a model, and not what the model computes."""
-    return {key: value for key, value in config.items() if _is_among(library.own_settings, key)}
-
-
-def _is_among(globs: Iterable[str], key: str) -> bool:
-    return any(fnmatchcase(key, glob) for glob in globs)
-
-
-def _fixed(family: Family, spec: HuggingFace) -> Config:
-    return spec.their_fixed | family.build.computes_with
-
-
-def exported(model: Model, family: Family, spec: HuggingFace) -> Config:
-    given = model.config or {}
-    ours = _computable(rope.flat(given, spec.rope_by_layer), spec)
-    for key, size in _sizes(model, family, spec).items():
-        ours = with_setting(ours, key, size)
-    theirs = _listed(ours, model, family, spec) | {"tie_word_embeddings": model.has_tied_head}
-    for key, fixed in _fixed(family, spec).items():
-        theirs[key] = ours.get(key, fixed)
-    theirs |= dict.fromkeys(("dtype", "torch_dtype"), _commonest_dtype(model))
-    theirs |= {key: value for key, value in _kept(ours, spec).items() if key not in theirs}
-    if rope.NESTED in given and not spec.rope_by_layer:
-        theirs[rope.NESTED] = rope.nested(theirs)
-    return with_setting(theirs, "tie_word_embeddings", model.has_tied_head) | {
-        "tie_word_embeddings": model.has_tied_head
-    }
-
-
-def _listed(ours: Config, model: Model, family: Family, spec: HuggingFace) -> Config:
-    """The values whose keys or defaults differ between the libraries."""
-    theirs: Config = {"architectures": [spec.architecture], "model_type": spec.model_type}
-    for listed in _keys(spec):
-        shown, usual = _from_tensors(listed, model, family), family.build.defaults.get(listed.key)
-        value = _first_given(shown, ours.get(listed.key), usual, listed.default)
-        if value is not None and theirs.setdefault(listed.theirs or listed.key, value) != value:
-            raise InputError(f"{CONFIG}: transformers needs {listed.key} to equal {listed.theirs}")
-    _refuse_odd_numbers(theirs)
-    return theirs
-
-
-def _kept(ours: Config, spec: HuggingFace) -> Config:
-    """Every value that there is no reason to change. A config may have served several libraries."""
-    left_out = [
-        *(glob for library in libraries().values() for glob in library.own_settings),
-        *(glob for glob in _ABOUT_THE_FILES if glob != "auto_map" or not spec.remote_code),
-        *(key.key for key in spec.config if key.theirs),
-        *spec.our_fixed,
-    ]
-    return {
-        key: _kept(value, spec) if key.endswith("_config") and isinstance(value, dict) else value
-        for key, value in ours.items()
-        if not _is_among(left_out, key)
-    }
-
-
-def _refuse_odd_numbers(config: Config) -> None:
-    """A library would load these, and then fail or compute something else."""
-    for key, value in config.items():
-        if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-            raise InputError(f"{CONFIG}: {key} is the text {value!r}\nRemove the quotes.")
-        if isinstance(value, float) and not math.isfinite(value):
-            raise InputError(f"{CONFIG}: {key} is {value}: expected a finite number")
-
-
-def _computable(ours: Config, spec: HuggingFace) -> Config:
-    """Refuses what transformers cannot compute, and spells rope scaling as it does."""
-    for key, fixed in spec.our_fixed.items():
-        if ours.get(key, fixed) != fixed:
-            raise InputError(f"{CONFIG}: transformers cannot compute {key}={ours[key]}")
-    scaling, factor = ours.get("rope_scaling_type"), ours.get("rope_scaling_factor")
-    if scaling and scaling != "linear":
-        raise InputError(f"{CONFIG}: transformers has no rope scaling like {scaling}")
-    return ours | ({"rope_scaling": {"rope_type": "linear", "factor": factor}} if scaling else {})
-
-
-def _sizes(model: Model, family: Family, spec: HuggingFace) -> Config:
-    numbers = entries.block_numbers(model, family)
-    extra = sum(_from_tensors(key, model, family) or 0 for key in spec.config if key.blocks_with)
-    layers = len(numbers) - extra
-    # transformers only warns of layers that it drops, or fills with random weights.
-    if (told := whole_number(model.config or {}, "num_hidden_layers")) not in (None, layers):
-        raise InputError(f"{CONFIG}: num_hidden_layers is {told}, but the source holds {layers}")
-    if missing := set(range(len(numbers))) - numbers:
-        raise InputError(
-            f"the model has no layer {min(missing)}, but has later ones\n"
-            "If a rule drops it, add rules that rename the later layers."
-        )
+def _measure_main_sizes(model: Model, family: Family, mapping: HuggingFace) -> Config:
+    """Returns the model's true numbers of layers and heads, and its word table's two sizes."""
+    sizes = {"num_hidden_layers": _count_hidden_layers(model, family, mapping)}
     if model.heads is None:
-        raise InputError(f"{CONFIG}: it has no num_attention_heads\nPass --num_heads.")
-    sizes = {"num_hidden_layers": layers, "num_attention_heads": model.heads.query}
+        raise InputError("config.json: it has no num_attention_heads\nPass --num_heads.")
+    sizes["num_attention_heads"] = model.heads.query
     if any(rule.heads == "kv" for rule in family.file.tensors):
         sizes["num_key_value_heads"] = model.heads.kv
-    if size := vocabulary_size(model, family):
-        sizes |= {"vocab_size": size, "hidden_size": Splits(model, family).hidden_size or 0}
+    vocabulary_size = measure_vocabulary(model, family)
+    if vocabulary_size:
+        sizes["vocab_size"] = vocabulary_size
+        sizes["hidden_size"] = Splits(model, family).hidden_size or 0
     return sizes
 
 
-def _commonest_dtype(model: Model) -> str:
-    sizes: Counter[str] = Counter()
+def _count_hidden_layers(model: Model, family: Family, mapping: HuggingFace) -> int:
+    """Counts the ordinary blocks, and refuses a gap among them or a config that says otherwise.
+
+    transformers would only warn of the layers that it drops, or fills with random weights.
+    """
+    block_numbers = entries.block_numbers(model, family)
+    layer_count = len(block_numbers)
+    for setting in mapping.config:
+        if setting.blocks_with:  # This setting counts extra blocks, which predict further tokens.
+            layer_count -= _measure_setting(setting, model, family) or 0
+
+    configured_count = whole_number(model.config or {}, "num_hidden_layers")
+    if configured_count not in (None, layer_count):
+        raise InputError(
+            f"config.json: num_hidden_layers is {configured_count}, "
+            f"but the source holds {layer_count}"
+        )
+    missing_numbers = set(range(len(block_numbers))) - block_numbers
+    if missing_numbers:
+        raise InputError(
+            f"the model has no layer {min(missing_numbers)}, but has later ones\n"
+            "If a rule drops it, add rules that rename the later layers."
+        )
+    return layer_count
+
+
+def _measure_setting(setting: ConfigKey, model: Model, family: Family) -> int | None:
+    """Returns the setting's value as the tensors show it, if the mapping says where to look."""
+    if setting.blocks_with:
+        return len(entries.block_numbers(model, family, setting.blocks_with))
+    if setting.width_of:
+        return _measure_matrix(model, setting.width_of, axis=1)
+    if setting.rows_of:
+        return _measure_matrix(model, setting.rows_of, axis=0)
+    return None
+
+
+def _measure_matrix(model: Model, pattern: str, axis: int) -> int | None:
+    """Returns the length of this axis in the first matrix whose key has the pattern."""
+    for key, parameter in model.parameters():
+        if patterns.find(pattern, key) and len(parameter.shape) == 2:
+            return parameter.shape[axis]
+    return None
+
+
+def _export_listed_settings(
+    paddle_config: Config, model: Model, family: Family, mapping: HuggingFace
+) -> Config:
+    """Returns the common settings and those of the mapping, under the keys of transformers."""
+    config: Config = {"architectures": [mapping.architecture], "model_type": mapping.model_type}
+    for setting in _list_translated_settings(mapping):
+        value = _choose_first_set(
+            _measure_setting(setting, model, family),
+            paddle_config.get(setting.key),
+            family.build.defaults.get(setting.key),
+            setting.default,
+        )
+        if value is None:
+            continue
+        # transformers may have one key for what Paddle has two settings for.
+        exported_value = config.setdefault(_get_transformers_key(setting), value)
+        if exported_value != value:
+            raise InputError(
+                f"config.json: transformers needs {setting.key} to equal {setting.theirs}"
+            )
+    _refuse_malformed_numbers(config)
+    return config
+
+
+def _list_translated_settings(mapping: HuggingFace) -> list[ConfigKey]:
+    mapped_keys = {setting.key for setting in mapping.config}
+    common_settings = [ConfigKey(key) for key in _COMMON_KEYS if key not in mapped_keys]
+    return common_settings + mapping.config
+
+
+def _get_transformers_key(setting: ConfigKey) -> str:
+    return setting.theirs or setting.key
+
+
+def _choose_first_set(*values: Any) -> Any:
+    """Returns the first value that is not None, or None if they all are."""
+    for value in values:
+        if value is not None:
+            return value
+    return None
+
+
+def _refuse_malformed_numbers(config: Config) -> None:
+    """Refuses a quoted or non-finite number, with which a library would fail or compute wrongly."""
+    for key, value in config.items():
+        if isinstance(value, str) and _DECIMAL_NUMBER.fullmatch(value.strip()):
+            raise InputError(f"config.json: {key} is the text {value!r}\nRemove the quotes.")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"config.json: {key} is {value}: expected a finite number")
+
+
+def _find_commonest_dtype(model: Model) -> str:
+    element_counts: Counter[str] = Counter()
     for _, parameter in model.parameters():
-        sizes[parameter.main_tensor.dtype] += parameter.main_tensor.size
-    return sizes.most_common(1)[0][0]
+        element_counts[parameter.main_tensor.dtype] += parameter.main_tensor.size
+    return max(element_counts, key=lambda dtype: element_counts[dtype])
 
 
-def imported(theirs: Config, family: Family, spec: HuggingFace) -> Config:
-    theirs = rope.flat(theirs, spec.rope_by_layer)
-    if family.build.flat_config:
-        theirs = {key: value for key, value in of_the_text(theirs).items() if key != TEXT}
-    _refuse_odd_numbers(
-        {name: theirs.get(name) for name in (k.theirs or k.key for k in _keys(spec))}
-    )
-    renamed = {key.theirs for key in spec.config} - {key.key for key in spec.config}
-    left_out = {
-        *renamed,
-        "torch_dtype",
-        "transformers_version",
-        *["auto_map"] * (not spec.remote_code),
-    }
-    ours = {key: value for key, value in theirs.items() if key not in left_out}
-    for listed in reversed(spec.config):
-        given = theirs.get(listed.theirs or listed.key)
-        if (value := _first_given(given, listed.their_default, listed.default)) is not None:
-            ours[listed.key] = value
-    if tied := family.file.tied:  # Paddle's libraries tie unless they are told not to.
-        usual = of_the_text(theirs).get("tie_word_embeddings", tied.by_default)
-        ours.setdefault("tie_word_embeddings", usual)
-    ours |= _scaling_as_built(ours, family)
-    if dtype := dtype_of(theirs):
-        ours["dtype"] = dtype
-    model_type = next(iter(family.file.model_types), spec.model_type)
-    return ours | {"model_type": model_type, "architectures": [family.file.architecture]}
+def _select_portable_settings(paddle_config: Config, mapping: HuggingFace) -> Config:
+    """Returns the settings that go to transformers as they are, in nested configs too."""
+    left_out_globs = _list_paddle_only_globs(mapping)
+    settings = {}
+    for key, value in paddle_config.items():
+        if _matches_any_glob(left_out_globs, key):
+            continue
+        if key.endswith("_config") and isinstance(value, dict):
+            settings[key] = _select_portable_settings(value, mapping)
+        else:
+            settings[key] = value
+    return settings
 
 
-def _scaling_as_built(config: Config, family: Family) -> Config:
-    """Returns the keys that spell the rope scaling as the family's library reads it."""
+def _list_paddle_only_globs(mapping: HuggingFace) -> list[str]:
+    """Returns globs for the keys that an exported config is not to have."""
+    globs = [*_GLOBS_ABOUT_SOURCE_FILES, *mapping.our_fixed]
+    globs += [setting.key for setting in mapping.config if setting.theirs]
+    for library in libraries().values():  # One config may have served several libraries.
+        globs += library.own_settings
+    if not mapping.remote_code:
+        globs.append("auto_map")
+    return globs
+
+
+def _matches_any_glob(globs: Iterable[str], key: str) -> bool:
+    return any(fnmatchcase(key, glob) for glob in globs)
+
+
+def select_run_settings(library: Library, config: Config) -> Config:
+    """Returns the settings that say how this library runs a model, and not what that computes."""
+    globs = library.own_settings
+    return {key: value for key, value in config.items() if _matches_any_glob(globs, key)}
+
+
+def import_config(transformers_config: Config, family: Family, mapping: HuggingFace) -> Config:
+    """Returns the config that the family's Paddle library needs for a transformers config."""
+    source_config = rope.flat(transformers_config, mapping.rope_by_layer)
+    if family.build.flat_config:  # This library reads no nested text_config.
+        source_config = dict(of_the_text(source_config))
+        source_config.pop(TEXT, None)
+    translated_keys = map(_get_transformers_key, _list_translated_settings(mapping))
+    _refuse_malformed_numbers({key: source_config.get(key) for key in translated_keys})
+
+    config = _import_settings(source_config, mapping)
+    if family.file.tied:  # Paddle's libraries tie unless they are told not to.
+        is_tied = of_the_text(source_config).get(TIE, family.file.tied.by_default)
+        config.setdefault(TIE, is_tied)
+    config |= _import_rope_scaling(config, family)
+    dtype = dtype_of(source_config)
+    if dtype:
+        config["dtype"] = dtype
+    paddle_types = family.file.model_types
+    config["model_type"] = paddle_types[0] if paddle_types else mapping.model_type
+    config["architectures"] = [family.file.architecture]
+    return config
+
+
+def _import_settings(source_config: Config, mapping: HuggingFace) -> Config:
+    """Returns a transformers config's settings under Paddle's keys, with defaults written out."""
+    paddle_keys = {setting.key for setting in mapping.config}
+    transformers_keys = {setting.theirs for setting in mapping.config}
+    left_out_keys = transformers_keys - paddle_keys
+    left_out_keys |= {"torch_dtype", "transformers_version"}
+    if not mapping.remote_code:
+        left_out_keys.add("auto_map")
+
+    config = {key: value for key, value in source_config.items() if key not in left_out_keys}
+    for setting in reversed(mapping.config):  # If a key is listed twice, its first listing wins.
+        stated_value = source_config.get(_get_transformers_key(setting))
+        value = _choose_first_set(stated_value, setting.their_default, setting.default)
+        if value is not None:
+            config[setting.key] = value
+    return config
+
+
+def _import_rope_scaling(config: Config, family: Family) -> Config:
+    """Returns the settings that state the rope scaling as the family's library reads it."""
     scaling = config.get("rope_scaling")
     if not isinstance(scaling, dict):
         return {}
     build = family.build
     kind = rope.kind_of(scaling)
-    spelled: Config = {}
+    settings: Config = {}
     if kind == "linear" and family.library is libraries()[USUAL_TRAINER]:
-        spelled = {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.get("factor")}
+        settings["rope_scaling_type"] = "linear"
+        settings["rope_scaling_factor"] = scaling.get("factor")
     if build.rope_kind_key and kind in build.rope_scalings:
-        spelled["rope_scaling"] = scaling | {build.rope_kind_key: kind}
+        settings["rope_scaling"] = scaling | {build.rope_kind_key: kind}
     if build.scaling_key == rope.NESTED and kind != "default":
-        spelled[rope.NESTED] = rope.nested(config)
-    return spelled
+        settings[rope.NESTED] = rope.nested(config)
+    return settings
 
 
-def completed(model: Model, family: Family, spec: HuggingFace) -> Config:
-    """The config with the sizes that only the tensors show."""
-    shown = {key.key: _from_tensors(key, model, family) for key in spec.config}
-    return (model.config or {}) | {key: size for key, size in shown.items() if size is not None}
+def add_measured_sizes(model: Model, family: Family, mapping: HuggingFace) -> Config:
+    """Returns the model's config, with the sizes that only its tensors show."""
+    sizes = {setting.key: _measure_setting(setting, model, family) for setting in mapping.config}
+    measured_sizes = {key: size for key, size in sizes.items() if size is not None}
+    config = model.config or {}
+    return config | measured_sizes
+
+
+imported = import_config  # OLD NAME

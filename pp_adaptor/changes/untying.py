@@ -1,4 +1,9 @@
-"""Gives a tied model an output layer of its own, which starts as a copy of the word table."""
+"""Gives a tied model an output layer of its own, which starts as a copy of the word table.
+
+In a *tied* model, the word table and the output layer (the head) are one tensor. A Hugging Face
+model then stores only the table, and a Paddle pipeline has it as a *shared layer*, with a copy on
+each stage that uses it. A `Spelling` says how one library names and lays out the model's weights.
+"""
 
 from __future__ import annotations
 
@@ -16,38 +21,52 @@ from ..model.job import Job
 from ..model.model import Layer, Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor
-from .adapters import holds_base, holds_lora
+from .adapters import has_base_weights, has_lora
 
-_DESCRIBE = "describe the model in a family file with a tied section, and pass that as --family."
+_DESCRIBE_THE_TIE = (
+    "describe the model in a family file with a tied section, and pass that as --family."
+)
 
 
 def needs_untying(model: Model, source: Job, target: Job) -> bool:
     """Returns whether the config says untied, but the source's files hold a tied model."""
-    if tie_setting(model.config or {}) is not False or not target.files.can_hold_full_model:
+    is_configured_untied = tie_setting(model.config or {}) is False
+    if not is_configured_untied or not _can_be_untied(model, target):
         return False
-    if holds_lora(model) and not holds_base(model):
+    if model.has_tied_head:
+        return True
+    if source.library.value == TRANSFORMERS:
+        spelling = spelling_of(model, source, family_of(model, source))
+        return _find_table_without_head(model, source, spelling) is not None
+    family = family_of(model, target)
+    can_tie = family is not None and family.file.tied is not None
+    return can_tie and any(layer.shared_name for layer in model.layers)
+
+
+def _can_be_untied(model: Model, target: Job) -> bool:
+    """Returns whether the target holds a full model, in a library that can build it untied."""
+    if not target.files.can_hold_full_model:
+        return False
+    if has_lora(model) and not has_base_weights(model):
         return False
     family = family_of(model, target)
-    if family and family.is_always_tied and target.library.value != TRANSFORMERS:
-        return False
-    if source.library.value != TRANSFORMERS:
-        can_tie = family is not None and family.file.tied is not None
-        return model.has_tied_head or (can_tie and has_shared_layers(model))
-    spelling = spelling_of(model, source, family_of(model, source))
-    return model.has_tied_head or _find_table_without_head(model, source, spelling) is not None
-
-
-def has_shared_layers(model: Model) -> bool:
-    return any(layer.shared_name for layer in model.layers)
+    if family is None or target.library.value == TRANSFORMERS:
+        return True
+    return not family.is_always_tied
 
 
 def untie_as_configured(model: Model, job: Job, spelling: Spelling, notes: Notes) -> Model:
-    """Follows a config that says untied. It leaves alone a pipeline, and what is untied already."""
-    if not spelling.is_pytorch:
-        keys = tied_keys(model, spelling.family)
-        if keys and model.has_tied_head and not model.has_pipeline_keys:
-            return untie_head(model, job, spelling, keys[0], notes)
+    """Unties a model whose config says untied. A pipeline and an untied model stay as they are."""
+    if spelling.is_pytorch:
+        return _untie_transformers_model(model, job, spelling, notes)
+    keys = tied_keys(model, spelling.family)
+    if keys is None or not model.has_tied_head or model.has_pipeline_keys:
         return model
+    table_key, _ = keys
+    return untie_head(model, job, spelling, table_key, notes)
+
+
+def _untie_transformers_model(model: Model, job: Job, spelling: Spelling, notes: Notes) -> Model:
     table_key = _find_table_without_head(model, job, spelling)
     if table_key is None:
         return replace(model, has_tied_head=False)
@@ -65,7 +84,9 @@ def note_missing_head(model: Model, job: Job, notes: Notes) -> None:
     is_tied = tie_setting(model.config or {})
     if is_tied is None:
         is_tied = family.file.tied.by_default
-    if not is_tied and _find_table_without_head(model, job, spelling_of(model, job, family)):
+    if is_tied:
+        return
+    if _find_table_without_head(model, job, spelling_of(model, job, family)):
         notes.add_notice(
             "warning: the source is not tied and has no output layer, so the target has none\n"
             f"If the model is tied, pass a --config whose {TIE} is true."
@@ -76,10 +97,10 @@ def _find_table_without_head(model: Model, job: Job, spelling: Spelling) -> str 
     """Returns the table's key, if a Hugging Face model needs an output layer and stores none."""
     if word_table.lacks_output_layer(model.config or {}):
         return None
-    tables = word_table.find_tables(model, spelling, plain_keys(model, job, spelling))
-    if not tables or word_table.has_head_of_its_own(model, tables[0]):
+    table_keys = word_table.find_tables(model, spelling, plain_keys(model, job, spelling))
+    if not table_keys or word_table.has_head_of_its_own(model, table_keys[0]):
         return None
-    return tables[0]
+    return table_keys[0]
 
 
 def untie_head(
@@ -91,26 +112,28 @@ def untie_head(
     *,
     is_head_named: bool = False,
 ) -> Model:
-    """`is_head_named` says that an adapter has shown the output layer's key."""
+    """Makes the output layer a tensor of its own, with the table's values and optimizer state.
+
+    `is_head_named` says that an adapter has shown the output layer's key, so it is no guess.
+    """
     head_key = _find_head_key(model, spelling)
     parameters = dict(model.parameters())
     if spelling.family is None:
-        _check_usual_head(model, table_key, is_head_named or head_key in parameters, notes)
+        is_key_known = is_head_named or head_key in parameters
+        _check_head_without_family(model, table_key, is_key_known, notes)
 
     table = parameters[table_key]
     old_head = parameters.get(head_key)
     head = replace(table, key=head_key, tied_to="")
     if old_head:  # A later stage has a copy of its own, which is the one that it computes with.
         head = replace(head, key=old_head.key, state=table.state | old_head.state)
-    if _holds_head_by_columns(spelling, head_key):
+    if _has_words_as_columns(spelling, head_key):
         head = _transpose_parameter(head)
 
     if old_head:
-        model = model.map_parameters(lambda key, parameter: head if key == head_key else parameter)
+        model = _replace_parameter(model, head_key, head)
     else:
-        last = model.layers[-1]
-        index = max(job.pipeline.entry_count.value - 1, last.index)
-        model = model.replace_layers([*model.layers, Layer(index, last.stage, (head,))])
+        model = _append_head_layer(model, job, head)
     notes.add_notice(f"the target is untied: {head_key} is a tensor apart from {table_key}")
     if head.is_trained:
         notes.add_loss("the table and the output layer now train apart, each from the same state")
@@ -126,20 +149,27 @@ def _find_head_key(model: Model, spelling: Spelling) -> str:
             "the output layer needs weights of its own, but it is a shared layer of a pipeline\n"
             "Convert the base with --dst_keys model first, and merge the adapter into that."
         )
-    return keys[1]
+    _, head_key = keys
+    return head_key
 
 
-def _check_usual_head(model: Model, table_key: str, is_named: bool, notes: Notes) -> None:
-    if not word_table.can_have_usual_head(model, table_key, is_named):
+def _check_head_without_family(
+    model: Model, table_key: str, is_key_known: bool, notes: Notes
+) -> None:
+    """Refuses a model whose output layer cannot be an ordinary lm_head, or assumes that it is."""
+    if not word_table.can_have_usual_head(model, table_key, is_key_known):
         raise InputError(
             f"{table_key} and the output layer are one tensor, and must become two, but no family "
-            f"says how this model holds an output layer of its own\nTo untie it, {_DESCRIBE}"
+            "says how this model holds an output layer of its own\n"
+            f"To untie it, {_DESCRIBE_THE_TIE}"
         )
-    if not is_named:
-        notes.assume(Doubt("the model's output layer is called lm_head", f"If not, {_DESCRIBE}"))
+    if not is_key_known:
+        text = "the model's output layer is called lm_head"
+        notes.assume(Doubt(text, f"If not, {_DESCRIBE_THE_TIE}"))
 
 
-def _holds_head_by_columns(spelling: Spelling, head_key: str) -> bool:
+def _has_words_as_columns(spelling: Spelling, head_key: str) -> bool:
+    """Returns whether the library's untied output layer is [hidden, vocabulary]."""
     if spelling.is_pytorch or spelling.family is None:
         return False
     match = spelling.family.match(head_key)
@@ -147,17 +177,43 @@ def _holds_head_by_columns(spelling: Spelling, head_key: str) -> bool:
 
 
 def _transpose_parameter(parameter: Parameter) -> Parameter:
-    """Each tensor rank keeps its words, which become its columns."""
-    axis = None if parameter.axis is None else 1 - parameter.axis
-    return replace(parameter.map_tensors(Tensor.transpose), axis=axis)
+    """Transposes a matrix and its state. Each tensor rank keeps its words, now as columns."""
+    parameter = parameter.map_tensors(Tensor.transpose)
+    if parameter.axis is None:
+        return parameter
+    other_axis = 1 - parameter.axis
+    return replace(parameter, axis=other_axis)
+
+
+def _replace_parameter(model: Model, replaced_key: str, replacement: Parameter) -> Model:
+    def replace_at_key(key: str, parameter: Parameter) -> Parameter:
+        if key == replaced_key:
+            return replacement
+        return parameter
+
+    return model.map_parameters(replace_at_key)
+
+
+def _append_head_layer(model: Model, job: Job, head: Parameter) -> Model:
+    """Adds the output layer as the last entry of the pipeline."""
+    last_layer = model.layers[-1]
+    index = max(job.pipeline.entry_count.value - 1, last_layer.index)
+    return model.replace_layers([*model.layers, Layer(index, last_layer.stage, (head,))])
 
 
 def _declare_untied(model: Model) -> Model:
+    """Marks the model and its config as untied, and forgets the tensor names.
+
+    Those come from counters, and the job now builds one more tensor, so they are all given anew.
+    """
+
     def forget_name(_: str, parameter: Parameter) -> Parameter:
-        return parameter if is_temporary(parameter.name) else replace(parameter, name="")
+        if is_temporary(parameter.name):
+            return parameter
+        return replace(parameter, name="")
 
     config = model.config
     if config is not None:
+        # A config with a nested text_config needs the setting both there and at the top.
         config = with_setting(config, TIE, False) | {TIE: False}
-    # The job now builds one more tensor, so its family has to name them all anew.
     return replace(model.map_parameters(forget_name), config=config, has_tied_head=False)

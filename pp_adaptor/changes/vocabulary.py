@@ -1,6 +1,14 @@
-"""Pads or trims the vocabulary."""
+"""Measures, pads and trims the vocabulary.
+
+The model's family, which describes its architecture, says which tensors have an axis over the
+vocabulary: usually the word table and the output layer. Tensor parallelism (mp) splits that axis,
+so jobs often pad it to a size that their ranks divide.
+"""
 
 from __future__ import annotations
+
+import math
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,70 +20,113 @@ from ..model.model import Model, Parameter
 from ..model.notes import Notes
 
 
-def _axes(model: Model, family: Family | None) -> dict[str, tuple[int, int]]:
-    """For each tensor over the vocabulary: that axis, and its length on one rank."""
+class _VocabularyAxis(NamedTuple):
+    """This is the axis of one tensor that runs over the vocabulary."""
+
+    number: int
+    length: int
+    """`length` is that of one mp rank's part."""
+    part_count: int
+
+
+def _find_vocabulary_axes(model: Model, family: Family | None) -> dict[str, _VocabularyAxis]:
     splits = Splits(model, family)
-    found = ((key, p, splits.vocabulary_axis(key, p)) for key, p in model.parameters())
-    return {key: (axis, p.shape[axis]) for key, p, axis in found if axis is not None}
+    axes = {}
+    for key, parameter in model.parameters():
+        number = splits.vocabulary_axis(key, parameter)
+        if number is not None:
+            axes[key] = _VocabularyAxis(number, parameter.shape[number], parameter.part_count)
+    return axes
 
 
-def vocabulary_size(model: Model, family: Family | None) -> int | None:
-    """`model` has whole tensors."""
-    lengths = {length: key for key, (_, length) in _axes(model, family).items()}
-    if len(lengths) > 1:
-        found = " and ".join(f"{length} in {key}" for length, key in lengths.items())
+def measure_vocabulary(model: Model, family: Family | None) -> int | None:
+    """Returns the vocabulary's size in a model of whole tensors, or None if no tensor shows it."""
+    axes = _find_vocabulary_axes(model, family)
+    key_by_length = {axis.length: key for key, axis in axes.items()}
+    if len(key_by_length) > 1:
+        sizes = " and ".join(f"{length} in {key}" for length, key in key_by_length.items())
         raise InputError(
-            f"the vocabulary has two sizes: {found}\nThe family may not be the model's."
+            f"the vocabulary has two sizes: {sizes}\nThe family may not be the model's."
         )
-    return next(iter(lengths), None)
+    return next(iter(key_by_length), None)
 
 
-def whole_size(model: Model, family: Family | None) -> int | None:
-    """As vocabulary_size, for a model whose tensors may be in parts."""
-    parameters = dict(model.parameters())
-    for key, (_, length) in _axes(model, family).items():
-        parts = parameters[key].part_count
-        was_left_whole = length % parts and length == (model.config or {}).get("vocab_size")
-        return length if was_left_whole else length * parts
-    return None
+def measure_split_vocabulary(model: Model, family: Family | None) -> int | None:
+    """Returns the size of the whole vocabulary, in a model whose tensors may be in mp parts."""
+    axes = list(_find_vocabulary_axes(model, family).values())
+    if not axes:
+        return None
+    axis = axes[0]
+    config = model.config or {}
+    # Some models give every rank the whole table, if mp does not divide the vocabulary.
+    is_indivisible = axis.length % axis.part_count != 0
+    if is_indivisible and axis.length == config.get("vocab_size"):
+        return axis.length
+    return axis.length * axis.part_count
 
 
-def resized(model: Model, family: Family | None, size: int, notes: Notes) -> Model:
-    old, axes = vocabulary_size(model, family), _axes(model, family)
-    if old is None:
+def resize_vocabulary(model: Model, family: Family | None, size: int, notes: Notes) -> Model:
+    """Trims the vocabulary at its end, or pads it with zeros. The tensors must be whole."""
+    old_size = measure_vocabulary(model, family)
+    if old_size is None:
         raise InputError(
             f"no rule of the family marks a tensor as the vocabulary's\n{NAME_THE_FAMILY}"
         )
-    if size < old:
+    if size < old_size:
         notes.add_loss(
-            f"the vocabulary is trimmed from {old} to {size}: rows {size} to {old - 1} are dropped"
+            f"the vocabulary is trimmed from {old_size} to {size}: "
+            f"rows {size} to {old_size - 1} are dropped"
         )
-    elif size > old:
+    elif size > old_size:
         notes.add_notice(
-            f"the vocabulary is padded from {old} to {size}: rows {old} to {size - 1} are zero"
+            f"the vocabulary is padded from {old_size} to {size}: "
+            f"rows {old_size} to {size - 1} are zero"
         )
+    axes = _find_vocabulary_axes(model, family)
 
-    def changed(key: str, parameter: Parameter) -> Parameter:
-        return (
-            parameter.map_tensors(lambda t: t.resize(axes[key][0], size))
-            if key in axes
-            else parameter
-        )
+    def resize_parameter(key: str, parameter: Parameter) -> Parameter:
+        if key not in axes:
+            return parameter
+        return parameter.map_tensors(lambda tensor: tensor.resize(axes[key].number, size))
 
-    config = model.config and with_setting(model.config, "vocab_size", size)
-    return replace(model.map_parameters(changed), config=config)
+    model = model.map_parameters(resize_parameter)
+    if not model.config:
+        return model
+    return replace(model, config=with_setting(model.config, "vocab_size", size))
 
 
-def advise_padding(model: Model, family: Family | None, old_mp: int, mp: int, notes: Notes) -> None:
-    size, unit = vocabulary_size(model, family), family.file.vocab_multiple if family else 0
-    if not size or not unit or size % (unit * old_mp):
+def advise_padding(
+    model: Model, family: Family | None, source_mp: int, target_mp: int, notes: Notes
+) -> None:
+    """Tells the user if a job that pads its vocabulary may need another size at the new mp.
+
+    Such a job pads to a multiple of the family's `vocab_multiple` times mp. The files do not show
+    the size before padding, so there may be several sizes that the target's job could have.
+    """
+    size = measure_vocabulary(model, family)
+    if not size or family is None or not family.file.vocab_multiple:
         return
-    step = unit * mp
-    fewest = size - unit * old_mp + 1
-    sizes = range(-(-fewest // step) * step, size + step, step)
-    if list(sizes) != [size]:
-        flags = " or ".join(f"--dst_vocab_size {n}" for n in sizes if n != size)
+    multiple = family.file.vocab_multiple
+    source_step = multiple * source_mp
+    if size % source_step != 0:
+        return  # The source's job did not pad.
+
+    target_step = multiple * target_mp
+    smallest_unpadded_size = size - source_step + 1
+    smallest_size = _round_up(smallest_unpadded_size, target_step)
+    largest_size = _round_up(size, target_step)
+    other_sizes = [n for n in range(smallest_size, largest_size + 1, target_step) if n != size]
+    if other_sizes:
+        flags = " or ".join(f"--dst_vocab_size {other_size}" for other_size in other_sizes)
         notes.add_notice(
-            f"the vocabulary stays at {size}. If the job pads it to a multiple of {unit} × mp, "
-            f"check its size at mp={mp} and pass {flags}"
+            f"the vocabulary stays at {size}. If the job pads it to a multiple of {multiple} × mp, "
+            f"check its size at mp={target_mp} and pass {flags}"
         )
+
+
+def _round_up(size: int, step: int) -> int:
+    return math.ceil(size / step) * step
+
+
+whole_size = measure_split_vocabulary  # OLD NAME
+resized = resize_vocabulary  # OLD NAME

@@ -192,7 +192,7 @@ class TestVerify:
                 "LowRankSum",
                 lambda made: lambda w, a, b, s: made(w, a.slice(1, 0, 3), b.slice(0, 0, 3), s),
             ),
-            (lora_merge._Merger, "_updated", lambda _: lambda self, key, tensor: tensor),
+            (lora_merge._Merger, "_add_update", lambda _: lambda self, key, tensor: tensor),
         ],
         ids=["a scale that is slightly off", "a rank left out", "nothing added"],
     )

@@ -1,0 +1,135 @@
+"""Carries the factor of a YaRN or LongRoPE scaling from one library to another.
+
+Both stretch rotary position embeddings (rope) from an original context length by a factor. Some
+libraries take that factor as the config's `rope_scaling` states it. Others work it out from the
+lengths, as `max_position_embeddings` over the original one. A config in which the two differ
+means something else to each.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..conventions import rope
+from ..conventions.config import Config
+from .settings_carrier import ConfigReader, SettingsCarrier
+
+SCALING = "rope_scaling"
+_MAX_LENGTH = "max_position_embeddings"
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+class _Stretch(NamedTuple):
+    """A stretch is what one library makes of a scaling."""
+
+    original_length: float
+    factor: float
+
+
+def carry_stretch(carrier: SettingsCarrier, scaling: Config) -> None:
+    """Changes the config so that the target stretches as the source did, or warns."""
+    if not _is_longrope(scaling) and rope.kind_of(scaling) != "yarn":
+        return
+    source = carrier.source
+    target = carrier.target
+    settings = _add_default_max_length(carrier)
+    source_stretch = _read_stretch(source, settings, scaling)
+    target_stretch = _read_stretch(target, settings, scaling)
+    if source_stretch is None or target_stretch is None:
+        return
+    if _have_same_effect(source_stretch, target_stretch, scaling):
+        return
+
+    reason = (
+        f"{source.title} reads the config's {SCALING} as a factor of {source_stretch.factor:g} on "
+        f"{source_stretch.original_length} positions, and {target.title} as "
+        f"{target_stretch.factor:g} on {target_stretch.original_length}"
+    )
+    if target.build.rope_factor == "from_lengths":
+        values = _express_by_lengths(source_stretch, scaling)
+    else:
+        values = _express_by_factor(source_stretch, scaling, settings)
+    if values is None:
+        carrier.warn(reason)
+    else:
+        carrier.restate(values, reason)
+
+
+def _is_longrope(scaling: Config) -> bool:
+    return "long_factor" in scaling
+
+
+def _add_default_max_length(carrier: SettingsCarrier) -> Config:
+    """Returns the settings, with the family's maximum length if the source has no other."""
+    if _MAX_LENGTH in carrier.source.defaults:
+        return carrier.settings
+    defaults = {}
+    for setting in carrier.mapping.config:
+        if setting.key == _MAX_LENGTH:
+            defaults[_MAX_LENGTH] = setting.default
+    return defaults | carrier.settings
+
+
+def _read_stretch(reader: ConfigReader, settings: Config, scaling: Config) -> _Stretch | None:
+    """Returns the stretch as this library reads it, or None if a number that it takes is absent."""
+    settings = reader.defaults | settings
+    max_length = settings.get(_MAX_LENGTH)
+    stated_length = _find_original_length(reader, settings, scaling)
+    original_length = stated_length or max_length
+    if not isinstance(original_length, int | float) or original_length <= 0:
+        return None
+
+    factor = scaling.get("factor")
+    if stated_length and reader.build.rope_factor == "from_lengths":
+        factor = None  # This library ignores the stated factor.
+    if factor is None and isinstance(max_length, int | float):
+        factor = max_length / original_length
+    if not isinstance(factor, int | float):
+        return None
+    return _Stretch(original_length, factor)
+
+
+def _find_original_length(reader: ConfigReader, settings: Config, scaling: Config) -> object:
+    """Returns the original length that the library finds, within the scaling or beside it."""
+    length_beside = settings.get(_ORIGINAL_LENGTH)
+    length_within = scaling.get(_ORIGINAL_LENGTH)
+    if reader.build.rope_factor != "from_lengths":
+        return length_beside or length_within
+    if _is_longrope(scaling):
+        return length_beside
+    return length_within
+
+
+def _have_same_effect(first: _Stretch, second: _Stretch, scaling: Config) -> bool:
+    if first.original_length != second.original_length:
+        return False
+    # LongRoPE uses the factor only to work out an attention_factor that is not given.
+    is_factor_unused = _is_longrope(scaling) and scaling.get("attention_factor") is not None
+    return is_factor_unused or math.isclose(first.factor, second.factor)
+
+
+def _express_by_lengths(stretch: _Stretch, scaling: Config) -> Config | None:
+    """Returns the lengths that give this stretch, or None if no whole number of positions does."""
+    max_length = stretch.original_length * stretch.factor
+    if not math.isfinite(max_length) or not math.isclose(max_length, round(max_length)):
+        return None
+    values: Config = {_MAX_LENGTH: round(max_length)}
+    if _is_longrope(scaling):
+        values[_ORIGINAL_LENGTH] = stretch.original_length
+    elif scaling.get(_ORIGINAL_LENGTH) != stretch.original_length:
+        values[SCALING] = scaling | {_ORIGINAL_LENGTH: stretch.original_length}
+    return values
+
+
+def _express_by_factor(stretch: _Stretch, scaling: Config, settings: Config) -> Config | None:
+    """Returns settings that state this stretch's factor, or None if that would change more."""
+    # Latent attention also scales its scores by the factor, and there takes it as it is written.
+    scales_scores = "kv_lora_rank" in settings and bool(scaling.get("mscale_all_dim"))
+    if scales_scores and stretch.factor != scaling.get("factor"):
+        return None
+    new_scaling = scaling | {"factor": stretch.factor, _ORIGINAL_LENGTH: stretch.original_length}
+    values: Config = {SCALING: new_scaling}
+    if settings.get(_ORIGINAL_LENGTH, stretch.original_length) != stretch.original_length:
+        values[_ORIGINAL_LENGTH] = stretch.original_length
+    return values
