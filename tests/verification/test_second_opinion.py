@@ -47,16 +47,16 @@ def vocabulary_shifted(resized):
     return lambda *given: resized(*given).map_parameters(shifted)
 
 
-def cast_to_zeros(cast_one):
+def cast_to_zeros(cast_parameter):
     def buggy(parameter, dtype):
-        cast = cast_one(parameter, dtype)
+        cast = cast_parameter(parameter, dtype)
         return replace(cast, state=cast.state | {WEIGHT: (Tensor(dtype, cast.shape),)})
 
     return buggy
 
 
-def masters_rounded(cast_one):
-    return lambda p, dtype: cast_one(
+def masters_rounded(cast_parameter):
+    return lambda p, dtype: cast_parameter(
         replace(p, state={role: value for role, value in p.state.items() if role != MASTER}), dtype
     )
 
@@ -123,11 +123,11 @@ def rope_theta_lost(exported):
 
 
 BUGS = [
-    (square_weights_not_transposed, transformers, "_turned", TRAINER, EXPORT),
+    (square_weights_not_transposed, transformers, "_transpose_linear_weights", TRAINER, EXPORT),
     (gate_and_up_scrambled, fused, "separate_widths", LLAMA, dict(dst_mp=1)),
     (vocabulary_shifted, vocabulary, "resized", GPT, dict(dst_vocab_size=64)),
-    (cast_to_zeros, precision, "cast_one", GPT, dict(dtype="bfloat16")),
-    (masters_rounded, precision, "cast_one", MIXED, dict(dtype="float32")),
+    (cast_to_zeros, precision, "cast_parameter", GPT, dict(dtype="bfloat16")),
+    (masters_rounded, precision, "cast_parameter", MIXED, dict(dtype="float32")),
     (ranks_in_reverse, Split, "apart", GPT, dict(dst_mp=2)),
     (joined_in_reverse, Split, "together", LLAMA, dict(dst_mp=1)),
     (heads_fused_as_thirds, fused, "unfuse", GPT, dict(rules="unfuse.yaml", num_heads=8)),
@@ -139,7 +139,7 @@ BUGS = [
     (unused_copy_kept, ties, "choose_trained_copy", GPT, dict(dst_pp=1)),
     (two_blocks_swapped, stages, "_place_on_stages", GPT, dict(dst_pp=2)),
     (scheduler_lost, optimizer_state, "with_unused_state", GPT, dict(dst_sharding=2)),
-    (rope_theta_lost, config, "exported", TRAINER, EXPORT),
+    (rope_theta_lost, config, "export_config", TRAINER, EXPORT),
 ]
 
 
