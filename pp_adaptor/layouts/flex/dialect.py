@@ -1,4 +1,11 @@
-"""The ways in which jobs spell the keys of a flex checkpoint."""
+"""This module knows under which keys, and in which folders, a job saves a flex checkpoint.
+
+A parameter has several tensors, each in a role: its weight, its master weight, its moving average
+(EMA) and its optimizer slots, such as `moment1_0`. Most jobs save a slot under the weight's key,
+as in `fc.weight.moment1_0`. A stage 3 job uses the tensor name that Paddle has generated for the
+weight, as in `opt.linear_0.w_0_moment1_0`. A job may also nest its state dicts in a dictionary,
+and Paddle then joins the nested keys with dots.
+"""
 
 from __future__ import annotations
 
@@ -13,77 +20,115 @@ from ...model.model import EMA, MASTER, WEIGHT, Parameter
 from ...model.sharding import Stage3
 from ..common.optimizer_file import MASTERS
 
-MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER = FOLDERS = (
-    "model_state/",
-    "optimizer_state/",
-    "master_weight/",
-)
+# PaddleFormers' Trainer saves a flex checkpoint into each of these folders.
+MODEL_FOLDER = "model_state/"
+STATE_FOLDER = "optimizer_state/"
+MASTER_FOLDER = "master_weight/"
+TRAINER_FOLDERS = (MODEL_FOLDER, STATE_FOLDER, MASTER_FOLDER)
 EMA_FOLDER = "ema_state/"
-MODEL_META = "model_meta.json"
-MASTER_ROLE = "w_0"
+"""The Trainer adds this folder only if the job keeps moving averages of its weights."""
+
+MASTER_ENDING = "w_0"
+"""Where state is saved by key, the key of a master weight is `<the weight's key>.w_0`."""
+
+_FOLDERS_BY_ROLE = {WEIGHT: MODEL_FOLDER, MASTER: MASTER_FOLDER, EMA: EMA_FOLDER}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """A dialect is one job's choice of keys, tensor names and folders for what it saves."""
+
+    weights_group: str
+    """The weights are nested in a dictionary of this name, or in none if it is empty."""
+    state_group: str
+    """The optimizer state is nested in a dictionary of this name, or in none if it is empty."""
+    uses_tensor_names: bool
+    """This is set when the job keys its optimizer state by tensor name."""
+    master_suffix: str
+    """This stands in the names of the slots of a parameter that has a master weight."""
+    folders: tuple[str, ...]
+    """`folders` is empty when the job saves everything into the checkpoint's own folder."""
+    omits_weights: bool
+    """This is set when a weight is saved only where there is no master weight to make it from."""
+
+    def choose_folder(self, role: str) -> str:
+        """Returns the folder that tensors of this role are saved in."""
+        if not self.folders:
+            return ""
+        return _FOLDERS_BY_ROLE.get(role, STATE_FOLDER)
+
+    def make_nested_keys(self, key: str, parameter: Parameter, role: str) -> tuple[str, ...]:
+        """Returns the keys that lead to one of a parameter's tensors, outermost first."""
+        if role == EMA:  # An average has the key of the tensor that it averages.
+            if MASTER in parameter.state:
+                return (f"{key}.{MASTER_ENDING}",)
+            return (key,)
+        if role == WEIGHT:
+            return (*_split_group(self.weights_group), key)
+
+        outer_keys = _split_group(self.state_group)
+        if not self.uses_tensor_names:
+            ending = MASTER_ENDING if role == MASTER else role
+            return (*outer_keys, f"{key}.{ending}")
+        if role == MASTER:
+            return (*outer_keys, MASTERS, parameter.name)
+        return (*outer_keys, self.make_tensor_name(parameter, role))
+
+    def make_tensor_name(self, parameter: Parameter, role: str) -> str:
+        """Returns the name that Paddle gives one of a parameter's tensors, or "" if unknown."""
+        if role == EMA:
+            return ""
+        if role == WEIGHT or not parameter.name:
+            return parameter.name
+        stem = parameter.name
+        if MASTER in parameter.state:
+            stem += self.master_suffix
+        if role == MASTER:
+            return stem
+        return f"{stem}_{role}"
 
 
 def choose_state_keys(job: Job) -> Job:
     """Returns the job with its files set to key the optimizer state by tensor name, or by key.
 
-    A stage 3 job saves optimizer.state_dict(), unless its own files have shown otherwise.
+    A stage 3 job uses tensor names, unless its own files have shown otherwise.
     """
     files = job.get_layout_files(FlexFiles)
     uses_names = isinstance(job.sharding_plan.value, Stage3) and not files.stage3_uses_keys
     return replace(job, files=replace(files, uses_tensor_names=uses_names))
 
 
-@dataclass(frozen=True)
-class Dialect:
-    weights_in: str = ""
-    """The dictionary that the weights were nested in."""
-    state_in: str = ""
-    by_name: bool = False
-    master_suffix: str = MASTER_SUFFIX
-    """What stands in the names of the slots of a parameter that has a master weight."""
-    folders: tuple[str, ...] = ()
-    omits_weights: bool = False
-    """A weight is saved only where there is no master weight to make it from."""
+def choose_dialect(job: Job) -> Dialect:
+    """Returns the dialect that the job's saved files have shown, or else the usual one."""
+    files = job.get_layout_files(FlexFiles)
+    if files.uses_tensor_names:
+        weights_group = "model"
+        state_group = "opt"
+        are_files_of_other_kind = files.saved_state_by == "key"
+    else:
+        weights_group = ""
+        state_group = ""
+        are_files_of_other_kind = files.saved_state_by == "name"
+    master_suffix = MASTER_SUFFIX
 
-    @classmethod
-    def of(cls, job: Job) -> Dialect:
-        files = job.get_layout_files(FlexFiles)
-        by_name = files.uses_tensor_names
-        weights_in = "model" if by_name else ""
-        state_in = "opt" if by_name else ""
-        master_suffix = MASTER_SUFFIX
-        is_of_other_job = files.saved_state_by == ("key" if by_name else "name")
-        if not is_of_other_job:  # The nesting of another kind of job says nothing of this one's.
-            if files.weights_group is not None:
-                weights_in = files.weights_group
-            if files.state_group is not None:
-                state_in = files.state_group
-            if files.master_suffix is not None:
-                master_suffix = files.master_suffix
-        return cls(weights_in, state_in, by_name, master_suffix, files.folders, files.omits_weights)
+    # The nesting of another kind of job says nothing of this one's.
+    if not are_files_of_other_kind:
+        if files.weights_group is not None:
+            weights_group = files.weights_group
+        if files.state_group is not None:
+            state_group = files.state_group
+        if files.master_suffix is not None:
+            master_suffix = files.master_suffix
+    return Dialect(
+        weights_group=weights_group,
+        state_group=state_group,
+        uses_tensor_names=files.uses_tensor_names,
+        master_suffix=master_suffix,
+        folders=files.folders,
+        omits_weights=files.omits_weights,
+    )
 
-    def folder(self, role: str) -> str:
-        by_role = {WEIGHT: MODEL_FOLDER, MASTER: MASTER_FOLDER, EMA: EMA_FOLDER}
-        return by_role.get(role, STATE_FOLDER) if self.folders else ""
 
-    def path(self, key: str, parameter: Parameter, role: str) -> tuple[str, ...]:
-        """The nested keys of one of a parameter's tensors. Joined with dots they are its key."""
-        if role == EMA:
-            return (f"{key}.{MASTER_ROLE}" if MASTER in parameter.state else key,)
-        group = self.weights_in if role == WEIGHT else self.state_in
-        outer = group.split(".") if group else []
-        if role == WEIGHT:
-            return *outer, key
-        if not self.by_name:
-            return *outer, f"{key}.{MASTER_ROLE if role == MASTER else role}"
-        if role == MASTER:
-            return *outer, MASTERS, parameter.name
-        return *outer, self.name(parameter, role)
-
-    def name(self, parameter: Parameter, role: str) -> str:
-        if role == EMA:
-            return ""
-        if role == WEIGHT or not parameter.name:
-            return parameter.name
-        stem = parameter.name + (self.master_suffix if MASTER in parameter.state else "")
-        return stem if role == MASTER else f"{stem}_{role}"
+def _split_group(group: str) -> list[str]:
+    """Returns the nested keys that a group's name was joined from."""
+    return group.split(".") if group else []

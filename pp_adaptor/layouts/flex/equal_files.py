@@ -1,37 +1,60 @@
-"""Spares indexing a rank's file where an earlier rank has saved the very same bytes."""
+"""This module spares indexing a rank's file where an earlier rank has saved the very same bytes.
+
+Data-parallel ranks hold the same tensors, and a job may have hundreds of them.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from .metadata import Shard
 
-_SMALL_FILE_BYTES = 1 << 22
+_SMALL_FILE_BYTES = 4 * 1024 * 1024
 
 
-def digest_if_small(path: Path) -> bytes | None:
-    """For a small file this is quicker than indexing it. For a large one it is slower."""
-    is_small = path.stat().st_size <= _SMALL_FILE_BYTES
-    return hashlib.sha256(path.read_bytes()).digest() if is_small else None
+def hash_small_file(path: Path) -> bytes | None:
+    """Returns the file's digest, or None if it is so large that indexing it is quicker."""
+    if path.stat().st_size > _SMALL_FILE_BYTES:
+        return None
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+class _FirstFile(NamedTuple):
+    """This is the first file that was seen with some digest."""
+
+    rank: int
+    shards: list[Shard]
 
 
 class EqualFiles:
-    def __init__(self) -> None:
-        self._first: dict[bytes, tuple[list[Shard], int]] = {}
-        self._later_ranks: dict[int, list[int]] = defaultdict(list)
-        self.holders = cache(self._holders)
-        """These ranks, and those whose files equal theirs. Ask once every file has been added."""
+    """This record tells which ranks' files repeat the file of an earlier rank."""
 
-    def add(self, digest: bytes, shards: list[Shard], rank: int) -> bool:
-        """Returns whether the file repeats an earlier one, for the same parts of the tensors."""
-        first_shards, first_rank = self._first.setdefault(digest, (shards, rank))
-        is_repeat = first_rank != rank and first_shards == shards
+    def __init__(self) -> None:
+        self._first_files: dict[bytes, _FirstFile] = {}
+        self._repeating_ranks: dict[int, list[int]] = defaultdict(list)
+        self._expansions: dict[frozenset[int], frozenset[int]] = {}
+
+    def add_file(self, digest: bytes, shards: list[Shard], rank: int) -> bool:
+        """Records a file, and returns whether it repeats an earlier one.
+
+        Equal bytes are not enough, since different parts of a tensor may have equal values. The
+        metadata must also put the same shards into both files.
+        """
+        first_file = self._first_files.setdefault(digest, _FirstFile(rank, shards))
+        is_repeat = first_file.rank != rank and first_file.shards == shards
         if is_repeat:
-            self._later_ranks[first_rank].append(rank)
+            self._repeating_ranks[first_file.rank].append(rank)
         return is_repeat
 
-    def _holders(self, ranks: frozenset[int]) -> frozenset[int]:
-        return ranks.union(*(self._later_ranks[rank] for rank in ranks))
+    def expand_ranks(self, ranks: frozenset[int]) -> frozenset[int]:
+        """Returns these ranks together with those whose files repeat theirs.
+
+        Thousands of tensors lie on the same ranks, so answers are kept. Add every file first.
+        """
+        if ranks not in self._expansions:
+            repeating_ranks = [self._repeating_ranks[rank] for rank in ranks]
+            self._expansions[ranks] = ranks.union(*repeating_ranks)
+        return self._expansions[ranks]

@@ -1,4 +1,9 @@
-"""Makes whole tensors of one flex folder's files, which must agree with its metadata."""
+"""This module makes whole tensors of one flex folder's files, which must agree with its metadata.
+
+A folder has one `<id>.metadata`, and for each rank a data file `<rank>_<id>.distcp`. A data file
+holds shards, which are parts of tensors, under the keys of the whole tensors. Only the metadata
+says where in its tensor a shard belongs. No values are read here.
+"""
 
 from __future__ import annotations
 
@@ -9,144 +14,246 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...conventions.names import is_temporary
-from ...errors import InputError, some
+from ...errors import InputError, list_some
 from ...formats.any_file import read_weights
-from ...formats.paddle_file import Named
+from ...formats.paddle_file import NamedTensor
 from ...model.dtypes import DTYPES
 from ...model.model import Duplicate
 from ...model.tensor import Tensor
 from ..common.optimizer_file import refuse_fused_buffers
 from ..common.source import Source
-from .equal_files import EqualFiles, digest_if_small
+from .equal_files import EqualFiles, hash_small_file
 from .metadata import Metadata, Shard, read_metadata
-from .tiling import tiled
+from .tiling import join_shards
 
 METADATA_NAME = re.compile(r"\d+\.metadata")
-_DATA_NAME = re.compile(r"(\d{1,6})_\d+\.(distcp|safetensors)", re.ASCII)
-_STALE = "The metadata may be left from an earlier save into the same folder."
+_DATA_NAME = re.compile(r"(?P<rank>\d{1,6})_\d+\.(distcp|safetensors)", re.ASCII)
 
 
-class Gathered(NamedTuple):
+class GatheredTensor(NamedTuple):
+    """A gathered tensor is a whole tensor, with what the files tell of how it was saved."""
+
     tensor: Tensor
     name: str
-    nesting: tuple[str, ...]
+    """`name` is the tensor name that Paddle gave it, such as `linear_0.w_0`. It may be empty."""
+    nested_keys: tuple[str, ...]
+    """These keys led to it in the job's nested dictionaries. Joined with dots they are its key."""
     shards: list[Shard]
     ranks: frozenset[int]
+    """These are the ranks whose files hold some of it."""
 
     @property
     def group(self) -> str:
-        """The dictionary that it was nested in."""
-        return ".".join(self.nesting[:-1])
+        """The group is the name of the dictionary that the tensor was nested in, if any."""
+        return ".".join(self.nested_keys[:-1])
 
 
-class _Stored(NamedTuple):
+class GatheredFolder(NamedTuple):
+    """A gathered folder has its whole tensors by key, and the number of ranks that saved them."""
+
+    tensors: dict[str, GatheredTensor]
+    rank_count: int
+
+
+def has_metadata(source: Source, folder: str) -> bool:
+    """Returns whether a folder of the source has a .metadata file."""
+    return any(METADATA_NAME.fullmatch(name) for name in _list_folder(source, folder))
+
+
+def gather_folder(source: Source, folder: str) -> GatheredFolder:
+    """Indexes the files of one folder, and refuses them if they disagree with the metadata.
+
+    `folder` ends in a slash, or is empty for the top of the source.
+    """
+    file_names = _list_folder(source, folder)
+    metadata = _read_only_metadata(source, folder, file_names)
+    refuse_fused_buffers(source.locate(folder), metadata.tensors)
+    ranks_by_file = {}
+    for file_name in file_names:
+        if match := _DATA_NAME.fullmatch(file_name):
+            ranks_by_file[file_name] = int(match["rank"])
+
+    data_files = _DataFiles(source, metadata)
+    for file_name, shards in _list_shards_by_file(metadata, ranks_by_file).items():
+        if file_name in ranks_by_file:
+            data_files.index_file(folder + file_name, shards, ranks_by_file[file_name])
+        else:
+            keys = list_some(shard.key for shard in shards)
+            source.problems.add(
+                f"{source.locate(folder)}: {file_name} is missing, and with it {keys}"
+            )
+    source.problems.raise_any()
+
+    tensors = {key: data_files.gather_tensor(key) for key in metadata.tensors}
+    source.problems.raise_any()
+    last_rank = max(ranks_by_file.values(), default=0)
+    return GatheredFolder(tensors, rank_count=last_rank + 1)
+
+
+def _list_folder(source: Source, folder: str) -> list[str]:
+    """Returns the names of the files under a folder, relative to it."""
+    return [name.removeprefix(folder) for name in source.files if name.startswith(folder)]
+
+
+def _read_only_metadata(source: Source, folder: str, file_names: list[str]) -> Metadata:
+    """Reads the folder's .metadata file, and refuses a folder that has none or several."""
+    metadata_names = [name for name in file_names if METADATA_NAME.fullmatch(name)]
+    if len(metadata_names) != 1:
+        if metadata_names:
+            problem = f"{list_some(metadata_names)} are from different saves"
+        else:
+            problem = "there is no .metadata file"
+        raise InputError(f"{source.locate(folder)}: {problem}\nKeep one save in a folder.")
+    metadata = source.read(folder + metadata_names[0], read_metadata)
+    source.problems.raise_any()
+    assert metadata is not None  # A file that cannot be read is a problem, and has been raised.
+    return metadata
+
+
+def _list_shards_by_file(
+    metadata: Metadata, ranks_by_file: Mapping[str, int]
+) -> dict[str, list[Shard]]:
+    """Returns the shards that each data file should hold, with the files in the ranks' order.
+
+    Files that the metadata names and the folder lacks come last.
+    """
+    present_names = sorted(ranks_by_file, key=lambda name: ranks_by_file[name])
+    shards_by_file: dict[str, list[Shard]] = {name: [] for name in present_names}
+    for file_name, shards in metadata.shards_by_file.items():
+        # The metadata says .distcp even of safetensors files.
+        safetensors_name = file_name.replace(".distcp", ".safetensors")
+        if file_name not in ranks_by_file and safetensors_name in ranks_by_file:
+            file_name = safetensors_name
+        shards_by_file.setdefault(file_name, []).extend(shards)
+    return shards_by_file
+
+
+class _StoredShard(NamedTuple):
+    """A stored shard is a shard of the metadata, with the tensor that a rank's file has for it."""
+
     shard: Shard
     tensor: Tensor
     name: str
     rank: int
 
 
-def gather_folder(source: Source, folder: str) -> tuple[dict[str, Gathered], int]:
-    """Its tensors, and how many ranks saved them."""
-    names = [name.removeprefix(folder) for name in source.files if name.startswith(folder)]
-    metadata = _metadata(source, folder, [name for name in names if METADATA_NAME.fullmatch(name)])
-    refuse_fused_buffers(source.locate(folder), metadata.tensors)
-    ranks = {name: int(found[1]) for name in names if (found := _DATA_NAME.fullmatch(name))}
-    files = _DataFiles(source, metadata)
-    for name, shards in _shards_by_file(metadata, ranks).items():
-        if name in ranks:
-            files.read(folder + name, shards, ranks[name])
-        else:
-            keys = some(shard.key for shard in shards)
-            source.problems.add(f"{source.locate(folder)}: {name} is missing, and with it {keys}")
-    source.problems.raise_any()
-    gathered = {key: files.gathered(key) for key in metadata.tensors}
-    source.problems.raise_any()
-    return gathered, max(ranks.values(), default=0) + 1
+class _UnlistedTensor(NamedTuple):
+    """An unlisted tensor lies in a file into which the metadata puts nothing of its key."""
 
-
-def _metadata(source: Source, folder: str, names: list[str]) -> Metadata:
-    if len(names) != 1:
-        found = f"{some(names)} are from different saves" if names else "there is no .metadata file"
-        raise InputError(f"{source.locate(folder)}: {found}\nKeep one save in a folder.")
-    metadata = source.read(folder + names[0], read_metadata)
-    source.problems.raise_any()
-    return metadata or Metadata({}, {}, {})
-
-
-def _shards_by_file(metadata: Metadata, ranks: Mapping[str, int]) -> dict[str, list[Shard]]:
-    """In the order of the ranks. The metadata says .distcp even of safetensors files."""
-    listed: dict[str, list[Shard]] = {name: [] for name in sorted(ranks, key=ranks.__getitem__)}
-    for name, shards in metadata.shards.items():
-        if name not in ranks and (other := name.replace(".distcp", ".safetensors")) in ranks:
-            name = other
-        listed.setdefault(name, []).extend(shards)
-    return listed
+    path: Path
+    tensor: Tensor
 
 
 class _DataFiles:
-    def __init__(self, source: Source, metadata: Metadata) -> None:
-        self.source, self.metadata = source, metadata
-        self.stored: dict[str, list[_Stored]] = defaultdict(list)
-        self.unlisted: dict[str, list[tuple[Path, Tensor]]] = defaultdict(list)
-        self.replicas = EqualFiles()
+    """This index holds what the data files of one folder have under each key."""
 
-    def read(self, name: str, shards: list[Shard], rank: int) -> None:
-        digest = self.source.read(name, digest_if_small, tensors=True)
-        if digest and self.replicas.add(digest, shards, rank):
+    def __init__(self, source: Source, metadata: Metadata) -> None:
+        self.source = source
+        self.metadata = metadata
+        self.stored_shards: dict[str, list[_StoredShard]] = defaultdict(list)
+        self.unlisted_tensors: dict[str, list[_UnlistedTensor]] = defaultdict(list)
+        self.equal_files = EqualFiles()
+
+    def index_file(self, file_name: str, shards: list[Shard], rank: int) -> None:
+        """Adds a rank's file, which should hold these shards, to the index."""
+        digest = self.source.read(file_name, hash_small_file, tensors=True)
+        if digest and self.equal_files.add_file(digest, shards, rank):
             return
-        data, path = self.source.read(name, read_weights, tensors=True), self.source.locate(name)
-        if data is None:
+        contents = self.source.read(file_name, read_weights, tensors=True)
+        if contents is None:
             return
-        if unknown := [key for key in data if key not in self.metadata.tensors]:
-            self._stale(path, f"it holds {some(unknown)}, which the metadata lacks")
+
+        path = self.source.locate(file_name)
+        unknown_keys = [key for key in contents if key not in self.metadata.tensors]
+        if unknown_keys:
+            self._report_disagreement(
+                path, f"it holds {list_some(unknown_keys)}, which the metadata lacks"
+            )
             return
         for shard in shards:
-            if shard.key in data:
-                self._take(path, shard, data[shard.key], rank)
-            else:
-                self._stale(path, f"it lacks {shard.key}, which the metadata puts there")
-        listed = {shard.key for shard in shards}
-        for key in (key for key in data if key not in listed):
-            self.unlisted[key].append((path, self._typed(key, data[key].tensor)))
+            self._add_shard(path, shard, contents.get(shard.key), rank)
+        self._add_unlisted_tensors(path, shards, contents)
 
-    def gathered(self, key: str) -> Gathered:
-        stored = self.stored[key]
-        parts = [(held.shard, held.tensor) for held in stored]
-        tensor = tiled(key, self.metadata.tensors[key].shape, parts, self.source)
-        shards = list(dict.fromkeys(held.shard for held in stored))
-        self._check_unlisted(key, shards)
-        name = min((held.name for held in stored), key=is_temporary, default="")
-        path = self.metadata.nesting.get(key, ())
-        nesting = path if ".".join(path) == key else (key,)
-        ranks = self.replicas.holders(frozenset(held.rank for held in stored))
-        return Gathered(tensor, name, nesting, shards, ranks)
+    def gather_tensor(self, key: str) -> GatheredTensor:
+        """Joins the shards of one key. Every file must have been indexed before."""
+        stored_shards = self.stored_shards[key]
+        parts = [(stored.shard, stored.tensor) for stored in stored_shards]
+        tensor = join_shards(key, self.metadata.tensors[key].shape, parts, self.source)
+        # Replicas repeat a shard. The dictionary drops the repeats and keeps the order.
+        shards = list(dict.fromkeys(stored.shard for stored in stored_shards))
+        self._check_unlisted_tensors(key, shards)
 
-    def _take(self, path: Path, shard: Shard, named: Named, rank: int) -> None:
-        tensor = self._typed(shard.key, named.tensor)
+        nested_keys = self.metadata.nested_keys.get(key, ())
+        if ".".join(nested_keys) != key:
+            nested_keys = (key,)
+        indexed_ranks = frozenset(stored.rank for stored in stored_shards)
+        ranks = self.equal_files.expand_ranks(indexed_ranks)
+        return GatheredTensor(tensor, _choose_name(stored_shards), nested_keys, shards, ranks)
+
+    def _add_shard(self, path: Path, shard: Shard, saved: NamedTensor | None, rank: int) -> None:
+        """Records what a file has saved for a shard, if that is what the metadata describes."""
+        if saved is None:
+            self._report_disagreement(path, f"it lacks {shard.key}, which the metadata puts there")
+            return
+        tensor = self._restore_dtype(shard.key, saved.tensor)
         dtype = self.metadata.tensors[shard.key].dtype
-        if tensor.shape == shard.stored_shape and (dtype == tensor.dtype or dtype not in DTYPES):
-            self.stored[shard.key].append(_Stored(shard, tensor, named.name, rank))
-        else:
-            listed = f"{dtype or ''}{list(shard.stored_shape)}"
-            self._stale(path, f"{shard.key} is {tensor}, but the metadata says {listed}")
+        has_other_dtype = dtype in DTYPES and dtype != tensor.dtype
+        if tensor.shape != shard.stored_shape or has_other_dtype:
+            expected = f"{dtype or ''}{list(shard.stored_shape)}"
+            self._report_disagreement(
+                path, f"{shard.key} is {tensor}, but the metadata says {expected}"
+            )
+            return
+        self.stored_shards[shard.key].append(_StoredShard(shard, tensor, saved.name, rank))
 
-    def _typed(self, key: str, tensor: Tensor) -> Tensor:
-        """A pickle holds bfloat16 and float8 as integers. Only the metadata has their type."""
+    def _add_unlisted_tensors(
+        self, path: Path, shards: list[Shard], contents: Mapping[str, NamedTensor]
+    ) -> None:
+        """Records what a file holds beyond its shards. Ranks may save replicas in that way."""
+        listed_keys = {shard.key for shard in shards}
+        for key, saved in contents.items():
+            if key not in listed_keys:
+                tensor = self._restore_dtype(key, saved.tensor)
+                self.unlisted_tensors[key].append(_UnlistedTensor(path, tensor))
+
+    def _restore_dtype(self, key: str, tensor: Tensor) -> Tensor:
+        """Gives a tensor the dtype in the metadata, if a pickle stores the two dtypes alike.
+
+        A pickle holds bfloat16 and float8 as integers, so only the metadata has their true type.
+        """
         dtype = self.metadata.tensors[key].dtype
         if dtype is None or dtype == tensor.dtype or dtype not in DTYPES:
             return tensor
-        is_same = DTYPES[dtype].pickled == DTYPES[tensor.dtype].pickled
-        return tensor.reinterpret(dtype) if is_same else tensor
+        if DTYPES[dtype].pickled != DTYPES[tensor.dtype].pickled:
+            return tensor
+        return tensor.reinterpret(dtype)
 
-    def _check_unlisted(self, key: str, shards: list[Shard]) -> None:
-        """Ranks may save replicas that the metadata does not list. Anything else is stale."""
+    def _check_unlisted_tensors(self, key: str, shards: list[Shard]) -> None:
+        """Reports the unlisted tensors of a key that cannot be replicas of one of its shards."""
         shapes = {shard.stored_shape for shard in shards}
-        for path, tensor in self.unlisted[key]:
+        for path, tensor in self.unlisted_tensors[key]:
             if tensor.shape not in shapes:
-                self._stale(path, f"it holds {key} as {tensor}, which the metadata has no box for")
-            elif len(shards) == 1:
-                self.source.overlaps.append(Duplicate(key, self.stored[key][0].tensor, tensor))
+                self._report_disagreement(
+                    path, f"it holds {key} as {tensor}, which the metadata has no box for"
+                )
+            elif len(shards) == 1:  # Only then is it clear which shard it must equal.
+                listed_tensor = self.stored_shards[key][0].tensor
+                self.source.overlaps.append(Duplicate(key, listed_tensor, tensor))
 
-    def _stale(self, path: Path, problem: str) -> None:
-        self.source.add_mismatch(f"{path}: {problem}\n{_STALE}")
+    def _report_disagreement(self, path: Path, problem: str) -> None:
+        """Reports a file that differs from the metadata, with the likeliest cause.
+
+        When Paddle saves into a folder again, it overwrites the data and keeps the old metadata.
+        """
+        self.source.add_mismatch(
+            f"{path}: {problem}\n"
+            "The metadata may be left from an earlier save into the same folder."
+        )
+
+
+def _choose_name(stored_shards: list[_StoredShard]) -> str:
+    """Returns the first tensor name that is no temporary one, or failing that the first of all."""
+    for stored in stored_shards:
+        if not is_temporary(stored.name):
+            return stored.name
+    return stored_shards[0].name if stored_shards else ""

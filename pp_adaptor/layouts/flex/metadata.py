@@ -1,175 +1,257 @@
-"""The .metadata file: which box of which tensor lies in which file."""
+"""This module reads and writes the .metadata file, which says where each shard of a tensor lies.
+
+The file is a pickle of Paddle's dataclass `Metadata`, which has three dictionaries:
+
+- `state_dict_metadata` has, for each key, a `LocalTensorMetadata` for each box of the tensor.
+- `storage_metadata` maps a `LocalTensorIndex`, which names a box, to the file that holds it.
+- `flat_mapping` has, for each key, the nested keys that it was joined from.
+
+Paddle 2.6, 3.0 and 3.3 each record more fields than the release before. All three are read, and
+the form of 3.3 is written. Each replica of a box has entries of its own, so a large job's file
+has hundreds of thousands, and the loops over them must stay lean.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from math import prod
-from operator import add, gt
+from operator import add
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import InputError, some
+from ...errors import InputError, list_some
 from ...formats.output import OutputFile
 from ...formats.pickle_objects import Instance, Scalar, is_shape
 from ...formats.pickle_reader import read_pickle
-from ...formats.pickle_writer import lay_out
+from ...formats.pickle_writer import lay_out_pickle
 from ...model.boxes import Shape
 
-_MODULE = "paddle.distributed.flex_checkpoint.dcp.metadata"
+_PADDLE_MODULE = "paddle.distributed.flex_checkpoint.dcp.metadata"
 
 _INDEX_FIELDS = ("tensor_key", "global_offset", "local_shape", "is_flattened", "flattened_range")
-_Place = tuple[str, Shape, tuple[int, int] | None]
-"""A key, a corner and a flat range."""
+"""These fields of a `LocalTensorIndex` are the same in all replicas of a shard."""
+
+ElementRange = tuple[int, int]
+"""An element range is a start and a stop among the elements of a box, in row-major order."""
+
+_Fields = dict[str, Any]
+"""These are the fields of one of Paddle's pickled dataclasses, by name."""
+
+_ShardsByPosition = dict[tuple[str, Shape, ElementRange | None], dict[Shape, "Shard"]]
+"""This table finds a shard by its key, corner and flat range, and then by its extent."""
 
 
 class Shard(NamedTuple):
-    """A box of a tensor, or a row-major range within that box."""
+    """A shard is a box of a tensor, or a range of the elements in that box."""
 
     key: str
     corner: Shape
+    """`corner` is the position of the box's first element in the whole tensor."""
     extent: Shape
-    flat_range: tuple[int, int] | None
+    """`extent` is the shape of the box."""
+    flat_range: ElementRange | None
+    """`flat_range` is None when the shard is the whole box."""
 
     @property
     def stored_shape(self) -> Shape:
-        return (self.flat_range[1] - self.flat_range[0],) if self.flat_range else self.extent
+        """This is the shape of the shard in its data file, where a flat range has one axis."""
+        if self.flat_range is None:
+            return self.extent
+        start, stop = self.flat_range
+        return (stop - start,)
 
 
-class Whole(NamedTuple):
+class GlobalTensor(NamedTuple):
+    """A global tensor is the whole that the shards of one key make up."""
+
     dtype: str | None
-    """Paddle 2.6 does not record it."""
+    """`dtype` is None in the files of Paddle 2.6, which does not record it."""
     shape: Shape
 
 
 class Metadata(NamedTuple):
-    tensors: dict[str, Whole]
-    shards: dict[str, list[Shard]]
-    """By the name of their file. Replicas repeat a shard."""
-    nesting: dict[str, tuple[str, ...]]
+    """This is what a .metadata file says, whichever release of Paddle has written it."""
+
+    tensors: dict[str, GlobalTensor]
+    shards_by_file: dict[str, list[Shard]]
+    """A shard that has replicas may be listed under several files."""
+    nested_keys: dict[str, tuple[str, ...]]
+    """These are, for each key, the keys of the nested dictionaries that it was joined from."""
 
 
 def read_metadata(path: Path) -> Metadata:
-    saved = read_pickle(path)
+    """Reads a .metadata file, and refuses one that is damaged or contradicts itself.
+
+    The pickle may hold anything. The functions below raise a plain ValueError where they can name
+    the fault, and any other error of theirs means that the structure is not Paddle's.
+    """
+    pickled = read_pickle(path)
     try:
-        return _parsed(_fields(saved, "Metadata"))
+        return _parse_metadata(_get_fields(pickled, "Metadata"))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        cause = error if type(error) is ValueError else "it is no flex metadata, or is damaged"
-        raise InputError(f"{path}: {cause}") from None
+        if type(error) is ValueError:
+            raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: it is no flex metadata, or is damaged") from None
 
 
-def _fields(instance: Any, name: str) -> dict[str, Any]:
-    if not isinstance(instance, Instance) or instance.name != name:
+def _parse_metadata(fields: _Fields) -> Metadata:
+    tensors = {}
+    described_shards: _ShardsByPosition = defaultdict(dict)
+    for key, instances in fields["state_dict_metadata"].items():
+        if not isinstance(key, str):
+            raise TypeError
+        boxes = [_get_fields(instance, "LocalTensorMetadata") for instance in instances]
+        # Replicas repeat a shard. The dictionary drops the repeats and keeps the order.
+        shards = list(dict.fromkeys(_parse_shard(key, box) for box in boxes))
+        tensors[key] = _describe_global_tensor(key, boxes, shards)
+        for shard in shards:
+            described_shards[key, shard.corner, shard.flat_range][shard.extent] = shard
+
+    shards_by_file = _group_shards_by_file(fields["storage_metadata"], described_shards)
+    flat_mapping = fields.get("flat_mapping") or {}
+    nested_keys = {key: tuple(map(str, parts)) for key, parts in flat_mapping.items()}
+    return Metadata(tensors, shards_by_file, nested_keys)
+
+
+def _get_fields(instance: Any, class_name: str) -> _Fields:
+    """Returns the fields of a pickled dataclass, which must be of the named class."""
+    if not isinstance(instance, Instance) or instance.name != class_name:
         raise TypeError
-    state: dict[str, Any] = instance.state
-    return state
+    fields: _Fields = instance.state
+    return fields
 
 
-def _numbers(items: Any) -> Shape:
-    numbers = tuple([item.value if type(item) is Scalar else item for item in items])
-    if not is_shape(numbers):
+def _parse_numbers(items: Any) -> Shape:
+    """Returns a pickled shape, corner or range as integers. Some may be NumPy scalars."""
+    numbers = []
+    for item in items:
+        if type(item) is Scalar:
+            item = item.value
+        numbers.append(item)
+    shape = tuple(numbers)
+    if not is_shape(shape):
         raise TypeError
-    return numbers
+    return shape
 
 
-def _flat_range(fields: dict[str, Any]) -> tuple[int, int] | None:
+def _parse_flat_range(fields: _Fields) -> ElementRange | None:
     if not fields.get("is_flattened"):
         return None
-    start, stop = _numbers(fields["flattened_range"])
+    start, stop = _parse_numbers(fields["flattened_range"])
     return start, stop
 
 
-def _parsed(saved: dict[str, Any]) -> Metadata:
-    tensors: dict[str, Whole] = {}
-    described: dict[_Place, dict[Shape, Shard]] = defaultdict(dict)
-    for key, listed in saved["state_dict_metadata"].items():
-        if not isinstance(key, str):
-            raise TypeError
-        boxes = [_fields(box, "LocalTensorMetadata") for box in listed]
-        distinct = list(dict.fromkeys(_shard(key, box) for box in boxes))
-        tensors[key] = _whole(key, boxes, distinct)
-        for shard in distinct:
-            described[key, shard.corner, shard.flat_range][shard.extent] = shard
-    shards = _by_file(saved["storage_metadata"], described)
-    paths = saved.get("flat_mapping") or {}
-    return Metadata(tensors, shards, {key: tuple(map(str, path)) for key, path in paths.items()})
-
-
-def _by_file(
-    storage: dict[Any, Any], described: Mapping[_Place, dict[Shape, Shard]]
-) -> dict[str, list[Shard]]:
-    known: dict[tuple[Any, ...], Shard] = {}  # Every replica repeats its shard's entry.
-    shards = defaultdict(list)
-    for instance, name in storage.items():
-        index = _fields(instance, "LocalTensorIndex")
-        entry = tuple(map(index.get, _INDEX_FIELDS))
-        try:
-            shard = known[entry]
-        except KeyError:
-            shard = known[entry] = _indexed(index, described)
-        except TypeError:  # It has a list for a shape.
-            shard = _indexed(index, described)
-        shards[str(name)].append(shard)
-    return shards
-
-
-def _shard(key: str, box: dict[str, Any]) -> Shard:
-    extent, flat_range = _numbers(box["local_shape"]), _flat_range(box)
-    corner = _numbers(box["global_offset"]) if extent else ()  # a scalar's may be (0,)
-    start, stop = flat_range or (0, 0)
-    if len(corner) != len(extent) or not start <= stop <= prod(extent):
+def _parse_shard(key: str, box: _Fields) -> Shard:
+    """Returns the shard that a `LocalTensorMetadata` describes."""
+    extent = _parse_numbers(box["local_shape"])
+    flat_range = _parse_flat_range(box)
+    # A scalar has no axes, but Paddle may record its offset as (0,).
+    corner = _parse_numbers(box["global_offset"]) if extent else ()
+    is_sound = len(corner) == len(extent)
+    if is_sound and flat_range:
+        start, stop = flat_range
+        is_sound = start <= stop <= prod(extent)
+    if not is_sound:
         raise ValueError(f"a box of {key} is damaged")
     return Shard(key, corner, extent, flat_range)
 
 
-def _whole(key: str, boxes: list[dict[str, Any]], shards: list[Shard]) -> Whole:
-    """Paddle 2.6 and 3.0 record no global shape, so there it is where the boxes end."""
+def _describe_global_tensor(key: str, boxes: list[_Fields], shards: list[Shard]) -> GlobalTensor:
+    """Returns the dtype and the whole shape of a key, on which all of its boxes must agree."""
     if not boxes:
         raise ValueError(f"it has no box of {key}")
     dtypes = {str(box["dtype"]) for box in boxes if box.get("dtype")}
-    shapes = {_numbers(box["global_shape"]) for box in boxes if box.get("global_shape") is not None}
+    recorded_shapes = [box.get("global_shape") for box in boxes]
+    shapes = {_parse_numbers(shape) for shape in recorded_shapes if shape is not None}
     if len(dtypes) > 1 or len(shapes) > 1:
-        raise ValueError(f"the ranks disagree on {key}: {some([*sorted(dtypes), *sorted(shapes)])}")
-    ends = [tuple(map(add, shard.corner, shard.extent)) for shard in shards]
-    shape = shapes.pop() if shapes else tuple(map(max, zip(*ends)))
-    for end in ends:
-        if len(end) != len(shape) or any(map(gt, end, shape)):
-            raise ValueError(f"a box of {key} ends at {list(end)}, outside {list(shape)}")
-    return Whole(min(dtypes, default=None), shape)
+        claims = list_some([*sorted(dtypes), *sorted(shapes)])
+        raise ValueError(f"the ranks disagree on {key}: {claims}")
+    dtype = next(iter(dtypes), None)
+    recorded_shape = next(iter(shapes), None)
+    return GlobalTensor(dtype, _find_global_shape(key, shards, recorded_shape))
 
 
-def _indexed(index: dict[str, Any], described: Mapping[_Place, dict[Shape, Shard]]) -> Shard:
-    """The shard that an entry of storage_metadata means. Before 3.3 it gives only the corner."""
-    key, corner = index["tensor_key"], _numbers(index["global_offset"])
-    there = described.get((key, corner, _flat_range(index))) or described.get((key, (), None), {})
-    extent = index.get("local_shape")
-    # An empty box may share its corner with the one that holds the data.
-    shard = there.get(max(there, key=prod, default=()) if extent is None else _numbers(extent))
-    if shard is None:
+def _find_global_shape(key: str, shards: list[Shard], recorded_shape: Shape | None) -> Shape:
+    """Returns the shape of the whole tensor, and refuses a box that lies outside it.
+
+    Paddle 2.6 and 3.0 record no such shape, so there the tensor ends where its boxes do.
+    """
+    box_ends = [tuple(map(add, shard.corner, shard.extent)) for shard in shards]
+    shape = recorded_shape
+    if shape is None:
+        shape = tuple(max(ends_on_axis) for ends_on_axis in zip(*box_ends))
+    for box_end in box_ends:
+        is_outside = any(end > length for end, length in zip(box_end, shape))
+        if is_outside or len(box_end) != len(shape):
+            raise ValueError(f"a box of {key} ends at {list(box_end)}, outside {list(shape)}")
+    return shape
+
+
+def _group_shards_by_file(
+    storage_metadata: dict[Any, Any], described_shards: _ShardsByPosition
+) -> dict[str, list[Shard]]:
+    """Returns the shards that `storage_metadata` puts into each file."""
+    # Every replica repeats the fields of its shard, which are worth parsing only once.
+    cached_shards: dict[tuple[Any, ...], Shard] = {}
+    shards_by_file = defaultdict(list)
+    for instance, file_name in storage_metadata.items():
+        index = _get_fields(instance, "LocalTensorIndex")
+        cache_key = tuple(map(index.get, _INDEX_FIELDS))
+        try:
+            shard = cached_shards[cache_key]
+        except KeyError:
+            shard = _find_indexed_shard(index, described_shards)
+            cached_shards[cache_key] = shard
+        except TypeError:  # A shape that was saved as a list cannot be hashed.
+            shard = _find_indexed_shard(index, described_shards)
+        shards_by_file[str(file_name)].append(shard)
+    return shards_by_file
+
+
+def _find_indexed_shard(index: _Fields, described_shards: _ShardsByPosition) -> Shard:
+    """Returns the shard that a `LocalTensorIndex` names."""
+    key = index["tensor_key"]
+    corner = _parse_numbers(index["global_offset"])
+    shards_by_extent = described_shards.get((key, corner, _parse_flat_range(index)))
+    if not shards_by_extent:  # A scalar is listed without a corner, whatever its offset.
+        shards_by_extent = described_shards.get((key, (), None), {})
+
+    if index.get("local_shape") is None:
+        # Before Paddle 3.3 an index has only the corner. An empty box may share that with the box
+        # that holds the data, so the largest is meant.
+        extent = max(shards_by_extent, key=prod, default=())
+    else:
+        extent = _parse_numbers(index["local_shape"])
+    if extent not in shards_by_extent:
         raise ValueError(f"it stores a box of {key} at {corner} that it does not describe")
-    return shard
+    return shards_by_extent[extent]
 
 
-def metadata_file(
+def lay_out_metadata_file(
     path: str,
-    tensors: Mapping[str, Whole],
-    shards: Iterable[tuple[Shard, str]],
-    nesting: Mapping[str, tuple[str, ...]],
+    tensors: Mapping[str, GlobalTensor],
+    shards_with_files: Iterable[tuple[Shard, str]],
+    nested_keys: Mapping[str, tuple[str, ...]],
 ) -> OutputFile:
-    """As Paddle 3.3 writes it."""
-    boxes: dict[str, list[Instance]] = {key: [] for key in tensors}
-    storage = {}
-    for shard, name in shards:
-        whole = tensors[shard.key]
-        place = {
+    """Returns a .metadata file as Paddle 3.3 writes it. Each shard comes with its file's name."""
+    state_dict_metadata: dict[str, list[Instance]] = {key: [] for key in tensors}
+    storage_metadata = {}
+    for shard, file_name in shards_with_files:
+        tensor = tensors[shard.key]
+        position = {
             "global_offset": shard.corner,
             "local_shape": shard.extent,
             "is_flattened": shard.flat_range is not None,
             "flattened_range": shard.flat_range,
         }
-        box = place | {"dtype": whole.dtype, "global_shape": whole.shape}
-        boxes[shard.key].append(Instance(_MODULE, "LocalTensorMetadata", box))
-        index = place | {"tensor_key": shard.key, "replica_id": None}
-        storage[Instance(_MODULE, "LocalTensorIndex", index)] = name
-    fields = {"state_dict_metadata": boxes, "storage_metadata": storage, "flat_mapping": nesting}
-    return OutputFile(path, lay_out(Instance(_MODULE, "Metadata", fields)))
+        box = position | {"dtype": tensor.dtype, "global_shape": tensor.shape}
+        state_dict_metadata[shard.key].append(Instance(_PADDLE_MODULE, "LocalTensorMetadata", box))
+        index = position | {"tensor_key": shard.key, "replica_id": None}
+        storage_metadata[Instance(_PADDLE_MODULE, "LocalTensorIndex", index)] = file_name
+    fields = {
+        "state_dict_metadata": state_dict_metadata,
+        "storage_metadata": storage_metadata,
+        "flat_mapping": nested_keys,
+    }
+    return OutputFile(path, lay_out_pickle(Instance(_PADDLE_MODULE, "Metadata", fields)))

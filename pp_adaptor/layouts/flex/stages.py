@@ -1,4 +1,14 @@
-"""The stages of a flex checkpoint, as far as they bear on its keys and its tensor names."""
+"""This module works out the pipeline stages of a flex checkpoint, which does not record them.
+
+There are two clues. One is which ranks have saved each parameter. The other is the tensor names:
+Paddle calls a weight `linear_3.w_0` after a counter that each process keeps for the prefix
+`linear`, so the numbers start again on each stage.
+
+A PipelineLayer is a list of entries, and its keys are `<entry>.<rest>`. With vp > 1 the entries
+are cut into chunks that take turns over the stages, and the keys are
+`<the chunk's first entry>.<offset in the chunk>.<rest>`. A layer that stages share has the keys
+`shared_layers.<name>.<rest>`. Other jobs save the keys of the unpipelined model.
+"""
 
 from __future__ import annotations
 
@@ -13,43 +23,72 @@ from ...hints import Hints
 from ...model.model import WEIGHT, Parameter
 
 ParameterGroup = list[Parameter]
+"""A group has parameters that lie on one stage: those of an entry, a chunk, a block or a stage."""
+
 RanksByKey = Mapping[str, frozenset[int]]
-"""For each key, the ranks whose files hold some of it."""
+"""This mapping has, for each parameter's key, the ranks whose files hold some of it."""
 
 
-def stages_of(
+def split_into_stages(
     parameters: Sequence[Parameter], ranks: RanksByKey, hints: Hints
 ) -> list[ParameterGroup]:
-    if not all(is_pipeline_key(p.key) for p in parameters):
-        return _in_a_row(_model_groups(parameters), ranks)
-    groups: dict[str, ParameterGroup] = defaultdict(list)
+    """Returns the parameters of each stage. Without signs of a pipeline there is one stage."""
+    if not all(is_pipeline_key(parameter.key) for parameter in parameters):
+        return _cut_into_stages(_group_by_block(parameters), ranks)
+
+    groups_by_first_word: dict[str, ParameterGroup] = defaultdict(list)
     for parameter in parameters:
-        groups[parameter.key.partition(".")[0]].append(parameter)
-    shared, loss = groups.pop(SHARED, []), groups.pop(LOSS, [])
-    chunks = [groups[first] for first in sorted(groups, key=int)]
-    if pp := _interleaved_degree(chunks, shared, ranks, hints.src_vp):
-        stages = [list(chain(*chunks[stage::pp])) for stage in range(pp)]
+        first_word, _, _ = parameter.key.partition(".")
+        groups_by_first_word[first_word].append(parameter)
+    shared_parameters = groups_by_first_word.pop(SHARED, [])
+    loss_parameters = groups_by_first_word.pop(LOSS, [])
+    groups = [groups_by_first_word[number] for number in sorted(groups_by_first_word, key=int)]
+
+    pp = _find_interleaved_degree(groups, shared_parameters, ranks, hints.src_vp)
+    if pp:
+        stages = [list(chain(*groups[stage::pp])) for stage in range(pp)]
     else:
-        stages = _in_a_row(chunks, ranks)
+        stages = _cut_into_stages(groups, ranks)
+    # These keys name no entry. They go to both ends, where a tied embedding and head lie.
     for stage in {0, len(stages) - 1}:
-        stages[stage] = [*loss, *shared, *stages[stage]]
+        stages[stage] = [*loss_parameters, *shared_parameters, *stages[stage]]
     return stages
 
 
-def names_mislead(stages: Sequence[ParameterGroup]) -> bool:
-    """Each tensor has the name that the rank which stored it gave it, and ranks count apart."""
-    if len(stages) > 1:
-        # A shared layer has the name of either stage, and those differ if others share its counter.
-        shared = [p for p in stages[0] if _is_shared(p)]
-        others = [p for p in chain(*stages) if not any(_is_alias(p, s) for s in shared)]
-        if _numbers(shared).keys() & _numbers(others).keys():
+def are_names_misleading(stages: Sequence[ParameterGroup]) -> bool:
+    """Returns whether the saved tensor names may differ from those that the stages gave.
+
+    Each tensor has its name from the rank that happened to store it, and each rank counts alone.
+    """
+    if len(stages) > 1 and _is_shared_name_ambiguous(stages):
+        return True
+    return any(_has_clashing_names(stage) for stage in stages)
+
+
+def _is_shared_name_ambiguous(stages: Sequence[ParameterGroup]) -> bool:
+    """Returns whether the stages may have given different names to a layer that they share.
+
+    That happens when other layers take their numbers from the same counter.
+    """
+    shared_parameters = [parameter for parameter in stages[0] if _is_shared(parameter)]
+    other_parameters = []
+    for parameter in chain(*stages):
+        if not any(_is_alias(parameter, shared) for shared in shared_parameters):
+            other_parameters.append(parameter)
+    shared_prefixes = _collect_name_numbers(shared_parameters).keys()
+    other_prefixes = _collect_name_numbers(other_parameters).keys()
+    return not shared_prefixes.isdisjoint(other_prefixes)
+
+
+def _has_clashing_names(stage: ParameterGroup) -> bool:
+    """Returns whether two different tensors of a stage have the same name."""
+    first_by_name: dict[str, Parameter] = {}
+    for parameter in stage:
+        if is_temporary(parameter.name):
+            continue
+        first = first_by_name.setdefault(parameter.name, parameter)
+        if first is not parameter and not _may_be_one_tensor(first, parameter):
             return True
-    for stage in stages:
-        firsts: dict[str, Parameter] = {}
-        for parameter in (p for p in stage if not is_temporary(p.name)):
-            first = firsts.setdefault(parameter.name, parameter)
-            if first is not parameter and not _may_be_one_tensor(first, parameter):
-                return True
     return False
 
 
@@ -58,114 +97,213 @@ def _is_shared(parameter: Parameter) -> bool:
 
 
 def _is_alias(parameter: Parameter, shared: Parameter) -> bool:
-    """With vp > 1, a shared layer's tensor also has a key in each chunk that uses it."""
-    own_key = shared.key.split(".", 2)[2]
-    return parameter.shape == shared.shape and parameter.key.split(".", 2)[2:] == [own_key]
+    """Returns whether a parameter is a shared layer's tensor, under that key or another.
+
+    With vp > 1 such a tensor also has a key in each chunk that uses it. The keys then differ only
+    in their first two words.
+    """
+    _, _, *shared_words = shared.key.split(".")
+    words = parameter.key.split(".")
+    return parameter.shape == shared.shape and words[2:] == shared_words
 
 
 def _may_be_one_tensor(first: Parameter, later: Parameter) -> bool:
+    """Returns whether two parameters that have the same tensor name may be tied."""
     if _is_shared(first):
         return _is_alias(later, first)
-    is_state_twice = first.is_trained and later.is_trained  # Paddle saves a tied pair's once.
-    return first.shape == later.shape and not is_state_twice and not expert_of(later.key)
+    if first.is_trained and later.is_trained:  # Paddle saves the state of a tied pair only once.
+        return False
+    return first.shape == later.shape and not expert_of(later.key)
 
 
-def _model_groups(parameters: Sequence[Parameter]) -> list[ParameterGroup]:
-    """What comes before the blocks with the first, each block, and the rest with the last."""
-    stem = block_stem(p.key for p in parameters)
+def _group_by_block(parameters: Sequence[Parameter]) -> list[ParameterGroup]:
+    """Returns a group for each block of an unpipelined model, such as `llama.layers.3`.
+
+    What comes before the blocks joins the first, and what comes after them usually the last.
+    """
+    stem = block_stem(parameter.key for parameter in parameters)
     blocks: dict[int, ParameterGroup] = defaultdict(list)
-    before: ParameterGroup = []
-    after: ParameterGroup = []
+    leading: ParameterGroup = []
+    trailing: ParameterGroup = []
     for parameter in parameters:
-        number = parameter.key.removeprefix(stem or "").partition(".")[0]
-        if stem is not None and parameter.key.startswith(stem) and is_number(number):
-            blocks[int(number)].append(parameter)
+        number = _find_block_number(parameter.key, stem)
+        if number is not None:
+            blocks[number].append(parameter)
+        elif blocks:
+            trailing.append(parameter)
         else:
-            (after if blocks else before).append(parameter)
-    groups = [blocks[number] for number in sorted(blocks)] or [[]]
-    groups[0][:0] = before
-    # A final norm that has a block's name is on a stage of its own.
-    names = {p.name for p in chain(*groups) if not is_temporary(p.name)}
-    if any(len(p.shape) == 1 and p.name in names for p in after):
-        return [*groups, after]
-    groups[-1] += after
+            leading.append(parameter)
+    if not blocks:
+        return [leading]
+
+    groups = [blocks[number] for number in sorted(blocks)]
+    groups[0] = leading + groups[0]
+    if _repeats_norm_name(trailing, chain(*groups)):
+        groups.append(trailing)
+    else:
+        groups[-1] += trailing
     return groups
 
 
-def _numbers(parameters: Iterable[Parameter]) -> dict[str, list[int]]:
-    """For each prefix of the tensor names. Experts are left out: each rank numbers its own."""
-    taken = defaultdict(list)
+def _find_block_number(key: str, stem: str | None) -> int | None:
+    """Returns the number that follows the blocks' stem in a key, if the key lies in a block."""
+    if stem is None or not key.startswith(stem):
+        return None
+    word, _, _ = key.removeprefix(stem).partition(".")
+    return int(word) if is_number(word) else None
+
+
+def _repeats_norm_name(trailing: ParameterGroup, earlier: Iterable[Parameter]) -> bool:
+    """Returns whether a final norm has an earlier tensor's name, and so a stage of its own.
+
+    Only tensors of one axis count, since a tied head repeats a name too.
+    """
+    names = {parameter.name for parameter in earlier if not is_temporary(parameter.name)}
+    return any(len(parameter.shape) == 1 and parameter.name in names for parameter in trailing)
+
+
+def _collect_name_numbers(parameters: Iterable[Parameter]) -> dict[str, list[int]]:
+    """Returns the numbers in the generated tensor names, by prefix.
+
+    Experts are left out, since each rank numbers its own.
+    """
+    numbers_by_prefix = defaultdict(list)
     for parameter in parameters:
-        if not expert_of(parameter.key) and (own := counters(parameter.name)):
-            prefix, number = own[0]
-            taken[prefix].append(number)
-    return taken
+        if expert_of(parameter.key):
+            continue
+        if name_counters := counters(parameter.name):
+            prefix, number = name_counters[0]
+            numbers_by_prefix[prefix].append(number)
+    return numbers_by_prefix
 
 
-def _in_a_row(groups: list[ParameterGroup], ranks: RanksByKey) -> list[ParameterGroup]:
-    stages = _by_restarting_names(groups)
-    return stages if len(stages) > 1 else _by_disjoint_ranks(groups, ranks) or stages
+def _collect_ranks(group: ParameterGroup, ranks: RanksByKey) -> set[int]:
+    """Returns the ranks whose files hold some of a group."""
+    group_ranks: set[int] = set()
+    for parameter in group:
+        group_ranks.update(ranks[parameter.key])
+    return group_ranks
 
 
-def _by_disjoint_ranks(
-    groups: list[ParameterGroup], ranks: RanksByKey
-) -> list[ParameterGroup] | None:
-    """For jobs whose names run on over the stages, or say nothing."""
-    held = [{rank for p in group for rank in ranks[p.key]} for group in groups]
-    last_use = {rank: number for number, own in enumerate(held) for rank in own}
-    stages: list[ParameterGroup] = []
-    end = -1
-    for number, group in enumerate(groups):
-        if number > end:
-            stages.append([])
-        stages[-1] += group
-        end = max([end, *(last_use[rank] for rank in held[number])])
-    # Replicas are dealt to the ranks in turn, so a few of them can look like a stage.
-    weights = [sum(WEIGHT in p.state for p in stage) for stage in stages]
-    return stages if min(weights, default=0) > len(last_use) else None
+def _cut_into_stages(groups: list[ParameterGroup], ranks: RanksByKey) -> list[ParameterGroup]:
+    """Joins consecutive groups into stages, by their tensor names or else by their ranks."""
+    stages_by_names = _cut_where_names_restart(groups)
+    if len(stages_by_names) > 1:
+        return stages_by_names
+    # In some jobs the names run on over the stages, or say nothing.
+    stages_by_ranks = _cut_between_disjoint_ranks(groups, ranks)
+    if stages_by_ranks:
+        return stages_by_ranks
+    return stages_by_names
 
 
-def _by_restarting_names(groups: list[ParameterGroup]) -> list[ParameterGroup]:
-    """A stage starts where every counter does. A tied tensor repeats its own name alone."""
+def _cut_where_names_restart(groups: list[ParameterGroup]) -> list[ParameterGroup]:
+    """Starts a new stage at each group in which every counter starts again.
+
+    One counter is not enough, since a tied tensor repeats its name within a stage.
+    """
     stages: list[ParameterGroup] = [[]]
-    reached: dict[str, int] = {}
+    highest_numbers: dict[str, int] = {}
     for group in groups:
-        taken = _numbers(group)
-        restarts = [min(taken[prefix]) <= reached[prefix] for prefix in taken.keys() & reached]
-        if restarts and all(restarts):
+        numbers = _collect_name_numbers(group)
+        prefixes = numbers.keys() & highest_numbers.keys()
+        if prefixes and all(min(numbers[p]) <= highest_numbers[p] for p in prefixes):
             stages.append([])
-            reached.clear()
-        reached |= {prefix: max(numbers) for prefix, numbers in taken.items()}
+            highest_numbers.clear()
+        for prefix in numbers:
+            highest_numbers[prefix] = max(numbers[prefix])
         stages[-1] += group
     return stages
 
 
-def _interleaved_degree(
-    chunks: list[ParameterGroup], shared: ParameterGroup, ranks: RanksByKey, told_vp: int | None
-) -> int | None:
-    """pp, if the keys are those of chunks that take turns over the ranks."""
-    if told_vp is not None:
-        return len(chunks) // told_vp if told_vp > 1 else None
-    if not _has_chunk_keys(chunks, {p.key.split(".")[1] for p in shared}):
+def _cut_between_disjoint_ranks(
+    groups: list[ParameterGroup], ranks: RanksByKey
+) -> list[ParameterGroup] | None:
+    """Starts a new stage wherever no rank holds both an earlier group and a later one.
+
+    Returns None if a stage is too small to be sure of. Paddle gives replicated weights to the
+    ranks in turn, so a few of them can look like a stage.
+    """
+    ranks_by_group = [_collect_ranks(group, ranks) for group in groups]
+    last_group_by_rank = {}
+    for number, group_ranks in enumerate(ranks_by_group):
+        for rank in group_ranks:
+            last_group_by_rank[rank] = number
+
+    stages: list[ParameterGroup] = []
+    last_group_of_stage = -1
+    for number, group in enumerate(groups):
+        if number > last_group_of_stage:
+            stages.append([])
+        stages[-1] += group
+        for rank in ranks_by_group[number]:
+            last_group_of_stage = max(last_group_of_stage, last_group_by_rank[rank])
+
+    rank_count = len(last_group_by_rank)
+    if any(_count_weights(stage) <= rank_count for stage in stages):
         return None
-    held = [{rank for p in chunk for rank in ranks[p.key]} for chunk in chunks]
-    for pp in range(len(chunks) // 2, 1, -1):
-        if len(chunks) % pp == 0:
-            stages = [set(chain(*held[stage::pp])) for stage in range(pp)]
-            if all(a.isdisjoint(b) for a, b in combinations(stages, 2)):
-                return pp
+    return stages
+
+
+def _count_weights(group: ParameterGroup) -> int:
+    return len([parameter for parameter in group if WEIGHT in parameter.state])
+
+
+def _find_interleaved_degree(
+    chunks: list[ParameterGroup],
+    shared_parameters: ParameterGroup,
+    ranks: RanksByKey,
+    given_vp: int | None,
+) -> int | None:
+    """Returns pp if the groups are chunks that take turns over the stages, as with vp > 1."""
+    if given_vp is not None:
+        return len(chunks) // given_vp if given_vp > 1 else None
+    if not _has_chunk_keys(chunks, shared_parameters):
+        return None
+    ranks_by_chunk = [_collect_ranks(chunk, ranks) for chunk in chunks]
+    most_stages = len(chunks) // 2  # Each stage has two chunks or more.
+    for pp in range(most_stages, 1, -1):
+        if len(chunks) % pp == 0 and _are_stages_disjoint(ranks_by_chunk, pp):
+            return pp
     return None
 
 
-def _has_chunk_keys(chunks: list[ParameterGroup], shared_names: set[str]) -> bool:
-    """Whether each key is <chunk's start>.<offset or shared layer>.…, and no chunks overlap."""
+def _are_stages_disjoint(ranks_by_chunk: list[set[int]], pp: int) -> bool:
+    """Returns whether no rank is on two stages, if the chunks take turns over `pp` stages."""
+    ranks_by_stage = [set(chain(*ranks_by_chunk[stage::pp])) for stage in range(pp)]
+    return all(first.isdisjoint(second) for first, second in combinations(ranks_by_stage, 2))
+
+
+def _has_chunk_keys(groups: list[ParameterGroup], shared_parameters: ParameterGroup) -> bool:
+    """Returns whether the keys are those of chunks which do not overlap, and not of entries."""
+    shared_names = set()
+    for parameter in shared_parameters:
+        _, shared_name, *_ = parameter.key.split(".")
+        shared_names.add(shared_name)
     spans = []
-    for chunk in chunks:
-        keys = [p.key.split(".") for p in chunk]
-        if not all(key[2:] and (is_number(key[1]) or key[1] in shared_names) for key in keys):
+    for group in groups:
+        span = _find_entries_of_chunk(group, shared_names)
+        if span is None:
             return False
-        start = int(keys[0][0])
-        last_offset = max((int(key[1]) for key in keys if is_number(key[1])), default=0)
-        spans.append(range(start, start + last_offset + 1))
-    are_apart = all(span.stop <= following.start for span, following in pairwise(spans))
+        spans.append(span)
+    are_apart = all(span.stop <= next_span.start for span, next_span in pairwise(spans))
     return are_apart and any(len(span) > 1 for span in spans)
+
+
+def _find_entries_of_chunk(group: ParameterGroup, shared_names: set[str]) -> range | None:
+    """Returns the entries that a group spans if it is a chunk, or None if it cannot be one.
+
+    In a chunk's key, the second word is an offset or the name of a shared layer.
+    """
+    last_offset = 0
+    for parameter in group:
+        words = parameter.key.split(".", 2)
+        if len(words) < 3:
+            return None
+        first_entry, offset, _ = words
+        if is_number(offset):
+            last_offset = max(last_offset, int(offset))
+        elif offset not in shared_names:
+            return None
+    start = int(first_entry)
+    return range(start, start + last_offset + 1)

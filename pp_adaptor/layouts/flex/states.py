@@ -1,4 +1,10 @@
-"""Tells the weights of a flex checkpoint from their optimizer state."""
+"""This module tells the weights of a flex checkpoint from their optimizer state.
+
+All of them are just tensors under keys. Most jobs save a slot of the optimizer under its weight's
+key, as in `fc.weight.moment1_0`, and the master weight as `fc.weight.w_0`. A stage 3 job uses the
+tensor name that Paddle has generated for the weight, as in `opt.linear_0.w_0_moment1_0`. A group,
+such as `opt` there, is a dictionary in which the job has nested a state dict.
+"""
 
 from __future__ import annotations
 
@@ -13,106 +19,154 @@ from ...conventions.names import is_temporary
 from ...model.files import FlexFiles
 from ...model.model import MASTER, WEIGHT
 from ..common.optimizer_file import MASTERS, split_slot
-from .dialect import MASTER_ROLE
-from .gather import Gathered
+from .dialect import MASTER_ENDING
+from .gather import GatheredTensor
 
-_ANY_SLOT = re.compile(r"_?[a-z][a-z0-9_]*_\d+")
-_USUAL_SLOT = re.compile(r"(?:moment\d?(?:_max)?|beta\d_pow_acc|velocity)_\d+")
-NAMED_SLOT = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_{_USUAL_SLOT.pattern}")
+_COMMON_SLOT = re.compile(r"(?:moment\d?(?:_max)?|beta\d_pow_acc|velocity)_\d+")
+"""This matches the slots of Adam and Momentum, such as `moment1_0` and `beta2_pow_acc_0`."""
+_POSSIBLE_SLOT = re.compile(r"_?[a-z][a-z0-9_]*_\d+")
+"""This matches a slot of any optimizer, but also the last word of some weights' keys."""
+SLOT_NAME = re.compile(rf"(?P<weight_name>.+?)(?:_fp32_master_\d+)?_{_COMMON_SLOT.pattern}")
+"""This matches the tensor name of a common slot, such as `linear_0.w_0_moment1_0`."""
+
 _DEEPEST_NESTING = 2
 
-TensorsByRole = dict[str, Gathered]
-"""One parameter's tensors, by role."""
+TensorsByRole = dict[str, GatheredTensor]
+"""These are one parameter's tensors. A role is WEIGHT, MASTER, EMA or the name of a slot."""
 
 
-class _Slot(NamedTuple):
-    owner: str
+class _StateKey(NamedTuple):
+    """A state key is the key of a slot or of a master weight, taken apart."""
+
+    weight_key: str
     role: str
     group: str
-    """The dictionary that it was nested in."""
     master_suffix: str = ""
+    """This stands between the weight's tensor name and the role, as `_fp32_master_0` does."""
 
 
-def by_parameter(
-    tensors: Mapping[str, Gathered], masters: Collection[str]
+def group_by_parameter(
+    tensors: Mapping[str, GatheredTensor], master_keys: Collection[str]
 ) -> tuple[dict[str, TensorsByRole], FlexFiles]:
-    """Each parameter's tensors, and how their keys were spelled.
+    """Returns each parameter's tensors under its key, and what the keys show of the job's habits.
 
-    `masters` are the keys that lay in a folder of master weights.
+    `master_keys` are the keys that lay in a folder of master weights.
     """
-    by_key = _slots_by_key(tensors, masters)
-    by_name = _slots_by_name({key: g for key, g in tensors.items() if key not in by_key})
-    slots = by_key | by_name
-    weights = {key: gathered for key, gathered in tensors.items() if key not in slots}
-    weights_in = _weights_group(weights, is_by_name=bool(by_name))
-    prefix = f"{weights_in}." if weights_in else ""
+    keyed_state = _find_state_by_key(tensors, master_keys)
+    other_tensors = {key: tensor for key, tensor in tensors.items() if key not in keyed_state}
+    named_state = _find_state_by_name(other_tensors)
+    weights = {key: tensor for key, tensor in other_tensors.items() if key not in named_state}
+    weights_group = _find_weights_group(weights, has_named_state=bool(named_state))
+    prefix = f"{weights_group}." if weights_group else ""
 
     states: dict[str, TensorsByRole] = defaultdict(dict)
-    for key, gathered in weights.items():
-        states[key.removeprefix(prefix)][WEIGHT] = gathered
-    for key, slot in slots.items():
-        states[slot.owner.removeprefix(prefix)][slot.role] = tensors[key]
-
-    files = FlexFiles(weights_group=weights_in)
-    if slots:
-        files = replace(
-            files,
-            saved_state_by="name" if by_name else "key",
-            state_group=next(iter(slots.values())).group,
-        )
-    mastered = {slot.owner for slot in by_name.values() if slot.role == MASTER}
-    for slot in by_name.values():
-        if slot.role != MASTER and slot.owner in mastered:
-            files = replace(files, master_suffix=slot.master_suffix)
+    for key, weight in weights.items():
+        states[key.removeprefix(prefix)][WEIGHT] = weight
+    for key, state_key in (keyed_state | named_state).items():
+        states[state_key.weight_key.removeprefix(prefix)][state_key.role] = tensors[key]
+    files = _describe_files(weights_group, list(keyed_state.values()), list(named_state.values()))
     return states, files
 
 
-def tensor_name(state: TensorsByRole) -> str:
-    """Some jobs save weights under throw-away names, but their slots still show the real one."""
-    shown = (found[1] for g in state.values() if (found := NAMED_SLOT.fullmatch(g.name)))
-    return next(shown, state[WEIGHT].name if WEIGHT in state else "")
+def find_tensor_name(state: TensorsByRole) -> str:
+    """Returns the tensor name of a parameter's weight, or "" if nothing shows it.
+
+    Some jobs save weights under temporary names, but their slots still show the real one.
+    """
+    for gathered in state.values():
+        if match := SLOT_NAME.fullmatch(gathered.name):
+            return match["weight_name"]
+    return state[WEIGHT].name if WEIGHT in state else ""
 
 
-def _weights_group(weights: Mapping[str, Gathered], *, is_by_name: bool) -> str:
-    groups = {gathered.group for gathered in weights.values()}
-    if len(groups) == 1 and (group := groups.pop()):
-        return group
+def _describe_files(
+    weights_group: str, keyed_state: list[_StateKey], named_state: list[_StateKey]
+) -> FlexFiles:
+    """Returns the settings under which a target's keys would look like these."""
+    files = FlexFiles(weights_group=weights_group)
+    all_state = keyed_state + named_state
+    if not all_state:
+        return files
+    files = replace(files, state_group=all_state[0].group)
+    if not named_state:
+        return replace(files, saved_state_by="key")
+    return replace(files, saved_state_by="name", master_suffix=_find_master_suffix(named_state))
+
+
+def _find_master_suffix(named_state: list[_StateKey]) -> str | None:
+    """Returns the suffix in the slots of parameters that have a master weight, if there are any."""
+    keys_with_master = {state.weight_key for state in named_state if state.role == MASTER}
+    for state in reversed(named_state):
+        if state.role != MASTER and state.weight_key in keys_with_master:
+            return state.master_suffix
+    return None
+
+
+def _find_weights_group(weights: Mapping[str, GatheredTensor], *, has_named_state: bool) -> str:
+    """Returns the group that all the weights are nested in, or "" if there is none."""
+    groups = {weight.group for weight in weights.values()}
+    if len(groups) == 1 and "" not in groups:
+        return groups.pop()
     # Paddle loads only flat dictionaries, so some jobs join the nested keys themselves.
-    is_joined = is_by_name and all(key.startswith("model.") for key in weights)
-    return "model" if is_joined else ""
+    if has_named_state and all(key.startswith("model.") for key in weights):
+        return "model"
+    return ""
 
 
-def _slots_by_key(tensors: Mapping[str, Gathered], masters: Collection[str]) -> dict[str, _Slot]:
-    """Those spelled <the weight's key>.moment1_0."""
-    inner = {gathered.nesting[-1]: key for key, gathered in tensors.items()}
-    slots = {}
+def _find_state_by_key(
+    tensors: Mapping[str, GatheredTensor], master_keys: Collection[str]
+) -> dict[str, _StateKey]:
+    """Returns the tensors whose innermost key is `<the weight's innermost key>.<role>`."""
+    full_keys = {gathered.nested_keys[-1]: key for key, gathered in tensors.items()}
+    state_keys = {}
     for key, gathered in tensors.items():
-        stem, _, role = gathered.nesting[-1].rpartition(".")
-        has_kin = stem in inner or f"{stem}.moment1_0" in inner or key in masters
-        if stem and (_USUAL_SLOT.fullmatch(role) or (has_kin and _ANY_SLOT.fullmatch(role))):
-            role = MASTER if role == MASTER_ROLE else role
-            slots[key] = _Slot(inner.get(stem, stem), role, gathered.group)
-    return slots
+        stem, _, role = gathered.nested_keys[-1].rpartition(".")
+        if not stem:
+            continue
+        # An uncommon ending is taken for a role only where something else shows a parameter.
+        is_stem_a_parameter = (
+            stem in full_keys or f"{stem}.moment1_0" in full_keys or key in master_keys
+        )
+        slot_pattern = _POSSIBLE_SLOT if is_stem_a_parameter else _COMMON_SLOT
+        if slot_pattern.fullmatch(role):
+            if role == MASTER_ENDING:
+                role = MASTER
+            state_keys[key] = _StateKey(full_keys.get(stem, stem), role, gathered.group)
+    return state_keys
 
 
-def _slots_by_name(tensors: Mapping[str, Gathered]) -> dict[str, _Slot]:
-    """The name table in the data files is the only link from such a slot to its weight."""
-    owners: dict[str, str] = {}
+def _find_state_by_name(tensors: Mapping[str, GatheredTensor]) -> dict[str, _StateKey]:
+    """Returns the tensors whose key is made of a weight's tensor name.
+
+    The table of tensor names in the data files is the only link from such a key to its weight.
+    """
+    weight_keys_by_name: dict[str, str] = {}
     for key, gathered in tensors.items():
+        # A slot is saved under its own tensor name, and a weight is not.
         is_state = key.endswith(gathered.name) or MASTERS in key.split(".")
         if not is_state and not is_temporary(gathered.name):
-            owners.setdefault(gathered.name, key)
-    return {key: slot for key in tensors if (slot := _named_slot(key, owners))}
+            weight_keys_by_name.setdefault(gathered.name, key)
+
+    state_keys = {}
+    for key in tensors:
+        if state_key := _parse_named_key(key, weight_keys_by_name):
+            state_keys[key] = state_key
+    return state_keys
 
 
-def _named_slot(key: str, owners: Mapping[str, str]) -> _Slot | None:
-    parts = key.split(".")
-    for depth in range(min(len(parts), _DEEPEST_NESTING + 1)):
-        group, rest = ".".join(parts[:depth]), ".".join(parts[depth:])
-        first, _, name = rest.partition(".")
-        if first == MASTERS and name in owners:
-            return _Slot(owners[name], MASTER, group)
-        if found := split_slot(rest, owners):
-            name, master_suffix, role = found
-            return _Slot(owners[name], role, group, master_suffix)
+def _parse_named_key(key: str, weight_keys_by_name: Mapping[str, str]) -> _StateKey | None:
+    """Parses `<group>.<tensor name>_<slot>` or `<group>.master_weights.<tensor name>`.
+
+    Tensor names have dots of their own, so each depth of the group is tried in turn.
+    """
+    words = key.split(".")
+    for depth in range(min(len(words), _DEEPEST_NESTING + 1)):
+        group = ".".join(words[:depth])
+        inner_key = ".".join(words[depth:])
+        first_word, _, name = inner_key.partition(".")
+        if first_word == MASTERS and name in weight_keys_by_name:
+            return _StateKey(weight_keys_by_name[name], MASTER, group)
+        if slot := split_slot(inner_key, weight_keys_by_name):
+            name, master_suffix, role = slot
+            return _StateKey(weight_keys_by_name[name], role, group, master_suffix)
     return None

@@ -1,92 +1,149 @@
-"""What the boxes and names of a flex checkpoint tell of its strategy, which it does not record."""
+"""This module infers a job's degrees and its kind of sharding, which a flex checkpoint omits.
+
+They show in how the tensors are cut into shards. Tensor parallelism (mp) cuts some tensors into
+equal parts, by columns or by rows. Stage 3 sharding cuts every tensor by rows, and stage 1 V2
+saves flat ranges of the optimizer state. Expert parallelism (ep) cuts a stack, which is one tensor
+with the matrices of all of a layer's experts, along its first axis.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ...conventions.names import is_temporary
 from ...conventions.patterns import expert_of
 from ...conventions.stacks import is_stacked
-from ...errors import InputError, either
+from ...errors import InputError, list_alternatives
 from ...model.facts import Fact, contradicted, given_or, proved
 from ...model.model import WEIGHT, Parameter
 from ...model.sharding import ShardingKind, ShardingPlan, Stage3
-from .gather import Gathered
+from .gather import GatheredTensor
 from .states import TensorsByRole
+from .tiling import count_ranges_by_axis
 
 
-def _cut_counts(gathered: Gathered) -> list[int]:
-    """Into how many ranges each axis is cut."""
-    return [len(set(starts)) for starts in zip(*(shard.corner for shard in gathered.shards))]
-
-
-def split_axis(gathered: Gathered, mp: int) -> int | None:
-    if mp == 1:
-        return None
-    axes = enumerate(zip(_cut_counts(gathered), gathered.tensor.shape))
-    even = [axis for axis, (count, length) in axes if count == mp and length % mp == 0]
-    return max(even, default=None)
-
-
-def sharding_kind(states: Collection[TensorsByRole]) -> ShardingKind:
-    shards = (shard for state in states for g in state.values() for shard in g.shards)
-    if any(shard.flat_range for shard in shards):
-        return "v2"
-    # Tensor parallelism leaves some tensors whole. Stage 3 cuts every one.
+def infer_sharding_kind(states: Collection[TensorsByRole]) -> ShardingKind:
+    """Returns the kind of sharding that the shards show. An unsharded job counts as V1."""
+    for state in states:
+        for gathered in state.values():
+            if any(shard.flat_range for shard in gathered.shards):
+                return "v2"
     weights = [state[WEIGHT] for state in states if WEIGHT in state]
-    long = [weight for weight in weights if weight.tensor.shape[:1] > (1,)]
-    is_evidence = len(long) > 1 or any(len(weight.tensor.shape) == 1 for weight in long)
-    are_all_cut = all(_cut_counts(weight)[0] > 1 for weight in long)
-    return "stage3" if is_evidence and are_all_cut else "v1"
+    return "stage3" if _are_cut_as_by_stage3(weights) else "v1"
 
 
-def is_cut_by_experts(key: str, gathered: Gathered) -> bool:
-    """Stacked experts are dealt along their first axis, which looks like a row layer's split."""
-    return is_stacked(key) and max(_cut_counts(gathered)[1:], default=1) == 1
+def _are_cut_as_by_stage3(weights: list[GatheredTensor]) -> bool:
+    """Returns whether every weight is cut by rows. Tensor parallelism leaves some whole."""
+    cuttable_weights = []
+    for weight in weights:
+        shape = weight.tensor.shape
+        if shape and shape[0] > 1:
+            cuttable_weights.append(weight)
+    if not cuttable_weights:
+        return False
+    if len(cuttable_weights) == 1 and len(cuttable_weights[0].tensor.shape) > 1:
+        return False  # A lone matrix may as well belong to a row-parallel layer.
+    return all(_count_ranges(weight)[0] > 1 for weight in cuttable_weights)
 
 
-def tensor_degree(
-    states: Mapping[str, TensorsByRole], plan: ShardingPlan, told: int | None
+def infer_tensor_degree(
+    states: Mapping[str, TensorsByRole], plan: ShardingPlan, given_mp: int | None
 ) -> Fact[int]:
-    """The number of equal column ranges, or failing those of row ranges."""
-    tensors = (
-        g for k, state in states.items() for g in state.values() if not is_cut_by_experts(k, g)
-    )
-    columns: Counter[int] = Counter()
-    rows: Counter[int] = Counter()
-    for gathered in tensors:
-        for axis, count in enumerate(_cut_counts(gathered)):
-            if count > 1 and len({shard.extent[axis] for shard in gathered.shards}) == 1:
-                (columns if axis else rows)[count] += 1
-    if isinstance(plan, Stage3):
-        rows.clear()
-    seen = columns or rows or Counter([1])
-    [(commonest, _)] = seen.most_common(1)
-    if told is not None and told not in seen:
+    """Returns mp, which is the number of equal column ranges, or failing those of row ranges."""
+    column_degrees: Counter[int] = Counter()
+    row_degrees: Counter[int] = Counter()
+    for axis, range_count in _find_even_cuts(states):
+        if axis > 0:
+            column_degrees[range_count] += 1
+        elif not isinstance(plan, Stage3):
+            row_degrees[range_count] += 1
+    if column_degrees:
+        degrees = column_degrees
+    elif row_degrees:
+        degrees = row_degrees
+    else:
+        degrees = Counter([1])
+    commonest_degree, _ = degrees.most_common(1)[0]
+
+    if given_mp is not None and given_mp not in degrees:
         raise InputError(
-            f"--src_mp is {told}, but the files show mp={commonest}\nLeave the flag out."
+            f"--src_mp is {given_mp}, but the files show mp={commonest_degree}\nLeave the flag out."
         )
-    if told is None and len(columns) > 1:
-        text = f"tensors are cut into {sorted(columns)} parts by columns, so mp is unclear"
+    if given_mp is None and len(column_degrees) > 1:
+        candidates = sorted(column_degrees)
         return contradicted(
-            commonest, text, f"Pass the source job's, as --src_mp {either(sorted(columns))}."
+            commonest_degree,
+            f"tensors are cut into {candidates} parts by columns, so mp is unclear",
+            f"Pass the source job's, as --src_mp {list_alternatives(candidates)}.",
         )
-    return given_or(told, proved(commonest))
+    return given_or(given_mp, proved(commonest_degree))
 
 
-def expert_degree(
+def _find_even_cuts(states: Mapping[str, TensorsByRole]) -> Iterator[tuple[int, int]]:
+    """Yields an axis and its number of ranges, wherever a tensor is cut into equal ranges."""
+    for key, state in states.items():
+        for gathered in state.values():
+            if _is_cut_only_by_experts(key, gathered):
+                continue
+            for axis, range_count in enumerate(_count_ranges(gathered)):
+                if range_count == 1:
+                    continue
+                lengths = {shard.extent[axis] for shard in gathered.shards}
+                if len(lengths) == 1:
+                    yield axis, range_count
+
+
+def find_split_axis(key: str, gathered: GatheredTensor, mp: int) -> int | None:
+    """Returns the axis that tensor parallelism has split, which is the last one cut `mp` ways."""
+    if mp == 1 or _is_cut_only_by_experts(key, gathered):
+        return None
+    split_axis = None
+    for axis, range_count in enumerate(_count_ranges(gathered)):
+        if range_count == mp and gathered.tensor.shape[axis] % mp == 0:
+            split_axis = axis
+    return split_axis
+
+
+def infer_expert_degree(
     parameters: Iterable[Parameter], states: Mapping[str, TensorsByRole], plan: ShardingPlan
 ) -> int:
-    """Each rank names its own experts from the same numbers, so each name occurs ep times."""
-    stacks = (g for key, state in states.items() if is_stacked(key) for g in state.values())
-    if not isinstance(plan, Stage3) and (
-        cuts := [count for g in stacks for count in _cut_counts(g)[:1]]
-    ):
-        return max(cuts)
-    names = Counter(
-        (expert[0], p.name)
-        for p in parameters
-        if (expert := expert_of(p.key)) and not is_temporary(p.name)
-    )
-    return min(names.values(), default=1)
+    """Returns ep, from the cuts of the stacks or else from the tensor names of the experts."""
+    if not isinstance(plan, Stage3):  # Stage 3 cuts the first axis of a stack too.
+        range_counts = _count_ranges_of_stacks(states)
+        if range_counts:
+            return max(range_counts)
+
+    # Each rank names its own experts from the same numbers, so each name occurs ep times.
+    name_counts: Counter[tuple[str, str]] = Counter()
+    for parameter in parameters:
+        expert = expert_of(parameter.key)
+        if expert and not is_temporary(parameter.name):
+            list_key, _ = expert
+            name_counts[list_key, parameter.name] += 1
+    return min(name_counts.values(), default=1)
+
+
+def _count_ranges_of_stacks(states: Mapping[str, TensorsByRole]) -> list[int]:
+    """Returns, for each tensor of each stack, into how many ranges its first axis is cut."""
+    first_axis_counts = []
+    for key, state in states.items():
+        if not is_stacked(key):
+            continue
+        for gathered in state.values():
+            if range_counts := _count_ranges(gathered):
+                first_axis_counts.append(range_counts[0])
+    return first_axis_counts
+
+
+def _is_cut_only_by_experts(key: str, gathered: GatheredTensor) -> bool:
+    """Returns whether a tensor is a stack that is cut along no axis but its first.
+
+    Such a cut looks like that of a row-parallel layer, but says nothing of mp.
+    """
+    return is_stacked(key) and all(count == 1 for count in _count_ranges(gathered)[1:])
+
+
+def _count_ranges(gathered: GatheredTensor) -> list[int]:
+    """Returns into how many ranges each axis of a tensor is cut."""
+    return count_ranges_by_axis([shard.corner for shard in gathered.shards])

@@ -1,76 +1,133 @@
-"""Lays a tensor's shards side by side, and accounts for every element."""
+"""This module joins the shards of one tensor, and accounts for every element.
+
+Paddle's own loader accepts a tensor with holes silently, so holes are looked for here. Shards may
+also overlap, as replicas do. An element is then taken from one shard, and the other copy is noted
+in `source.overlaps`, whose values are compared later. A box is a corner and an extent.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import prod
 from operator import add, sub
 
-from ...model import boxes
-from ...model.boxes import Box, Shape
+from ...model.boxes import Box, Shape, cover_flat_range, intersect_boxes, subtract_box
 from ...model.model import Duplicate
 from ...model.tensor import Tensor, assemble
 from ..common.source import Source
 from .metadata import Shard
 
 
-def tiled(key: str, shape: Shape, stored: Sequence[tuple[Shard, Tensor]], source: Source) -> Tensor:
-    """Tells `source` of gaps, and of the overlaps that must agree."""
-    dtypes = {tensor.dtype for _, tensor in stored}
-    if len(dtypes) != 1:
-        problem = f"the parts of {key} differ in type" if dtypes else f"no file holds any of {key}"
-        source.add_mismatch(f"{source}: {problem}")
+def join_shards(
+    key: str, shape: Shape, stored_shards: Sequence[tuple[Shard, Tensor]], source: Source
+) -> Tensor:
+    """Returns the whole tensor, and tells `source` of gaps and of overlaps.
+
+    Where the shards cannot be joined, it reports a problem and returns a tensor without data.
+    """
+    dtypes = {tensor.dtype for _, tensor in stored_shards}
+    if not dtypes:
+        source.add_mismatch(f"{source}: no file holds any of {key}")
         return Tensor("float32", shape)
-    distinct: dict[Box, Tensor] = {}
-    for shard, tensor in stored:
-        for box, part in _boxes_of(shard, tensor):
-            if part.size and (first := distinct.setdefault(box, part)) is not part:
-                source.overlaps.append(Duplicate(key, first, part))
-    parts = list(_without_overlaps(key, distinct, source.overlaps))
-    if (held := sum(part.size for _, part in parts)) != (size := prod(shape)):
+    if len(dtypes) > 1:
+        source.add_mismatch(f"{source}: the parts of {key} differ in type")
+        return Tensor("float32", shape)
+
+    parts_by_box = _drop_replicas(key, stored_shards, source.overlaps)
+    parts = list(_trim_overlaps(key, parts_by_box, source.overlaps))
+    stored_size = sum(part.size for _, part in parts)
+    if stored_size != prod(shape):
         source.add_mismatch(
-            f"{source}: {key} has a gap: the files hold {held} of its {size} elements"
+            f"{source}: {key} has a gap: the files hold {stored_size} of its {prod(shape)} elements"
         )
     return assemble(dtypes.pop(), shape, parts)
 
 
-def _boxes_of(shard: Shard, stored: Tensor) -> Iterator[tuple[Box, Tensor]]:
+def count_ranges_by_axis(corners: Collection[Shape]) -> list[int]:
+    """Returns into how many ranges the boxes with these corners cut each axis of their tensor."""
+    return [len(set(starts)) for starts in zip(*corners)]
+
+
+def _drop_replicas(
+    key: str, stored_shards: Sequence[tuple[Shard, Tensor]], overlaps: list[Duplicate]
+) -> dict[Box, Tensor]:
+    """Returns the first tensor of each box that is not empty, and adds later ones to `overlaps`."""
+    parts_by_box: dict[Box, Tensor] = {}
+    for shard, tensor in stored_shards:
+        for box, part in _split_into_boxes(shard, tensor):
+            if not part.size:
+                continue
+            first_part = parts_by_box.setdefault(box, part)
+            if first_part is not part:
+                overlaps.append(Duplicate(key, first_part, part))
+    return parts_by_box
+
+
+def _split_into_boxes(shard: Shard, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    """Yields the boxes of the whole tensor that a shard fills, each with its part of the data.
+
+    A flat range may begin and end in the middle of a row, and then fills several boxes.
+    """
     if shard.flat_range is None:
-        yield (shard.corner, shard.extent), stored
+        yield (shard.corner, shard.extent), tensor
         return
     start = 0
-    for corner, extent in boxes.flat_boxes(shard.extent, *shard.flat_range):
+    for corner_in_shard, extent in cover_flat_range(shard.extent, *shard.flat_range):
         stop = start + prod(extent)
-        box = tuple(map(add, shard.corner, corner)), extent
-        yield box, stored.slice(0, start, stop).reshape(extent)
+        corner = tuple(map(add, shard.corner, corner_in_shard))
+        yield (corner, extent), tensor.slice(0, start, stop).reshape(extent)
         start = stop
 
 
-def _without_overlaps(
-    key: str, parts: Mapping[Box, Tensor], overlaps: list[Duplicate]
+def _trim_overlaps(
+    key: str, parts_by_box: Mapping[Box, Tensor], overlaps: list[Duplicate]
 ) -> Iterator[tuple[Shape, Tensor]]:
-    """Sweeps along the axis that is cut most, so that each box meets only a few others."""
+    """Yields parts that do not overlap, with their corners, and adds the rest to `overlaps`.
 
-    def within(box: Box, inner: Box) -> Tensor:
-        return parts[box].box((tuple(map(sub, inner[0], box[0])), inner[1]))
-
-    if len(parts) < 2:
-        yield from ((corner, part) for (corner, _), part in parts.items())
+    It sweeps along the axis that is cut most, so that each box is compared with only a few others.
+    """
+    if len(parts_by_box) < 2:
+        for (corner, _), part in parts_by_box.items():
+            yield corner, part
         return
-    cuts = [len(set(starts)) for starts in zip(*(corner for corner, _ in parts))]
-    axis = cuts.index(max(cuts))
-    near: list[Box] = []
-    for box in sorted(parts, key=lambda box: box[0][axis]):
-        near = [(at, extent) for at, extent in near if at[axis] + extent[axis] > box[0][axis]]
-        left = [box]
-        for earlier in near:
-            if common := boxes.overlap(box, earlier):
-                overlaps.append(Duplicate(key, within(earlier, common), within(box, common)))
-                left = [rest for part in left for rest in _minus(part, common)]
-        near.append(box)
-        yield from ((part[0], within(box, part)) for part in left)
+
+    def slice_part(box: Box, inner_box: Box) -> Tensor:
+        """Returns the data that the part at `box` has for a box which lies inside it."""
+        corner, _ = box
+        inner_corner, inner_extent = inner_box
+        corner_in_part = tuple(map(sub, inner_corner, corner))
+        return parts_by_box[box].slice_box((corner_in_part, inner_extent))
+
+    range_counts = count_ranges_by_axis([corner for corner, _ in parts_by_box])
+    axis = range_counts.index(max(range_counts))
+    open_boxes: list[Box] = []  # These earlier boxes reach as far as the sweep has come.
+    for box in sorted(parts_by_box, key=lambda box: _get_start(box, axis)):
+        start = _get_start(box, axis)
+        open_boxes = [
+            (corner, extent) for corner, extent in open_boxes if corner[axis] + extent[axis] > start
+        ]
+        remainders = [box]
+        for earlier_box in open_boxes:
+            if common_box := intersect_boxes(box, earlier_box):
+                used_part = slice_part(earlier_box, common_box)
+                overlaps.append(Duplicate(key, used_part, slice_part(box, common_box)))
+                remainders = _cut_out(remainders, common_box)
+        open_boxes.append(box)
+        for corner, extent in remainders:
+            yield corner, slice_part(box, (corner, extent))
 
 
-def _minus(box: Box, other: Box) -> Iterator[Box]:
-    common = boxes.overlap(box, other)
-    return boxes.without(box, common) if common else iter([box])
+def _get_start(box: Box, axis: int) -> int:
+    corner, _ = box
+    return corner[axis]
+
+
+def _cut_out(boxes: list[Box], hole: Box) -> list[Box]:
+    """Returns boxes that cover what these do, apart from the hole."""
+    remainders: list[Box] = []
+    for box in boxes:
+        if common_box := intersect_boxes(box, hole):
+            remainders += subtract_box(box, common_box)
+        else:
+            remainders.append(box)
+    return remainders

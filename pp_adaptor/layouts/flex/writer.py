@@ -1,226 +1,126 @@
-"""Writes what each rank of the target job would save, and the metadata."""
+"""This module lays out a flex target: what each rank of the job would save, and the metadata.
+
+A shard is a rank's part of a tensor. Several ranks may hold the same shard, but only one saves it.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cache
-from itertools import chain, product
-from math import ceil
+from itertools import product
 
-from ...conventions import experts
-from ...conventions.keys import Keys, each_tensor_once
-from ...conventions.sharding import shares
 from ...conventions.stacks import is_stacked
 from ...formats.output import OutputFile
-from ...formats.paddle_file import NamedArray, state_dict_file
-from ...model.boxes import origin, with_item
+from ...formats.paddle_file import NamedArray, lay_out_state_dict_file
 from ...model.files import FlexFiles
-from ...model.job import Job
-from ...model.model import EMA, MASTER, WEIGHT, Parameter, get_rank_part
-from ...model.sharding import Stage3
-from ...model.tensor import FlatRange, Tensor
 from ..common import trainer_files
 from ..common.layout import WriteContext
 from ..common.side_files import config_files, scheduler_file
 from ..common.trainer_rules import warn_of_broken_rules
-from . import extras
 from .advice import is_for_a_trainer
-from .dialect import Dialect
-from .metadata import Shard, Whole, metadata_file
+from .dialect import choose_dialect
+from .ema import lay_out_ema_side_files
+from .metadata import Shard, lay_out_metadata_file
+from .rank_state import StateDictItem, TargetRank
 
-ElementRange = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class _StateDictItem:
-    """One entry of a rank's state dict."""
-
-    role: str
-    shard: Shard
-    whole: Whole
-    path: tuple[str, ...]
-    named: NamedArray
+ItemsByRank = list[list[StateDictItem]]
+"""These are the shards that each rank of the job holds for one folder."""
 
 
-def write(context: WriteContext) -> Iterator[OutputFile]:
+def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
+    """Yields every file of the target."""
     if is_for_a_trainer(context):
         warn_of_broken_rules(context)
-    for folder, ranks in _state_dicts(context, Dialect.of(context.job)).items():
-        yield from _folder_files(folder, ranks)
+    for folder, items_by_rank in _collect_items_by_folder(context).items():
+        yield from _lay_out_folder(folder, items_by_rank)
+
     yield from config_files(context, tp=context.degrees.mp)
-    has_folders = bool(context.job.get_layout_files(FlexFiles).folders)
-    is_trainers = has_folders and not context.is_same_layout
-    yield from (
-        trainer_files.progress_files(context) if is_trainers else scheduler_file(context.model)
-    )
-    yield from extras.ema_files(context)
+    has_trainer_folders = bool(context.job.get_layout_files(FlexFiles).folders)
+    if has_trainer_folders and not context.is_same_layout:
+        yield from trainer_files.progress_files(context)
+    else:
+        yield from scheduler_file(context.model)
+    yield from lay_out_ema_side_files(context)
+    # If the source's ranks have each signed for their save, then so do the target's.
     if any(name.startswith("saved_signal") for name in context.layout_side_files):
-        yield from map(trainer_files.signal_file, range(context.degrees.world_size))
+        for rank in range(context.degrees.world_size):
+            yield trainer_files.signal_file(rank)
     yield from trainer_files.random_state_files(context)
 
 
-def _state_dicts(context: WriteContext, dialect: Dialect) -> dict[str, list[list[_StateDictItem]]]:
-    """For each folder, what each rank saves into it."""
+def _collect_items_by_folder(context: WriteContext) -> dict[str, ItemsByRank]:
+    """Returns, for each folder, what each rank would save into it."""
     degrees = context.degrees
-    folders: dict[str, list[list[_StateDictItem]]] = {}
+    dialect = choose_dialect(context.job)
+    keys_by_stage = [context.list_stage_keys(stage) for stage in range(degrees.pp)]
+    has_flat_stacks = _has_flat_stacks(context)
 
-    def ranks_of(folder: str) -> list[list[_StateDictItem]]:
-        if folder not in folders:
-            folders[folder] = [[] for _ in range(degrees.world_size)]
-        return folders[folder]
+    @cache  # Data-parallel ranks repeat each other.
+    def list_items(stage: int, sharding: int, mp: int, ep: int) -> list[StateDictItem]:
+        rank = TargetRank(context.job, dialect, has_flat_stacks, sharding, mp, ep)
+        return rank.list_items(keys_by_stage[stage])
 
-    @cache
-    def state_dict(stage: int, sharding: int, mp: int, ep: int) -> list[_StateDictItem]:
-        return _Rank(context.job, dialect, flat_stacks, sharding, mp, ep).holds(keys[stage])
+    def make_empty_folder() -> ItemsByRank:
+        return [[] for _ in range(degrees.world_size)]
 
-    for folder in dialect.folders if context.model.has_optimizer else ():
-        ranks_of(folder)  # PaddleFormers saves all three, even if one is empty.
-    keys = [context.list_stage_keys(stage) for stage in range(degrees.pp)]
-    flat_stacks = _has_flat_stacks(context)
-    axes = (degrees.dp, degrees.pp, degrees.sharding, degrees.mp)
-    for rank, (dp, stage, sharding, mp) in enumerate(product(*map(range, axes))):
-        place_in_stage = (dp * degrees.sharding + sharding) * degrees.mp + mp
-        for held in state_dict(stage, sharding, mp, place_in_stage % degrees.ep):
-            ranks_of(dialect.folder(held.role))[rank].append(held)
+    folders: dict[str, ItemsByRank] = defaultdict(make_empty_folder)
+    if context.model.has_optimizer:  # PaddleFormers then saves all its folders, even an empty one.
+        for folder in dialect.folders:
+            folders[folder] = make_empty_folder()
+    positions = product(
+        range(degrees.dp), range(degrees.pp), range(degrees.sharding), range(degrees.mp)
+    )
+    for rank, (dp, stage, sharding, mp) in enumerate(positions):
+        rank_in_stage = (dp * degrees.sharding + sharding) * degrees.mp + mp
+        for item in list_items(stage, sharding, mp, rank_in_stage % degrees.ep):
+            folders[dialect.choose_folder(item.role)][rank].append(item)
     return folders
 
 
 def _has_flat_stacks(context: WriteContext) -> bool:
-    """Only the stacks that the architecture itself has are saved with all three axes."""
+    """Returns whether the job saves a stack of experts with its first two axes made one.
+
+    A library does that to the stacks that it makes of separate experts. A stack that the
+    architecture itself has keeps all three axes.
+    """
     files = context.job.get_layout_files(FlexFiles)
     if files.has_flat_stacks is not None:
         return files.has_flat_stacks
-    family, stacks = context.family, filter(is_stacked, context.model.full_keys())
+    family = context.family
     if family is None or family.library.stacking is None:
         return False
-    return not any(map(family.match, stacks))
+    return not any(family.match(key) for key in context.model.full_keys() if is_stacked(key))
 
 
-def _folder_files(folder: str, ranks: list[list[_StateDictItem]]) -> Iterator[OutputFile]:
-    """As Paddle does, gives a shard that several ranks hold to the file with the fewest so far."""
-    holders: dict[Shard, list[str]] = defaultdict(list)
-    first: dict[Shard, _StateDictItem] = {}
-    files: dict[str, dict[str, NamedArray]] = {f"{rank}_0.distcp": {} for rank in range(len(ranks))}
-    for name, rank in zip(files, ranks):
-        for held in rank:
-            holders[held.shard].append(name)
-            first.setdefault(held.shard, held)
-    loads: Counter[str] = Counter()
-    stored = []
-    for shard, held in first.items():
-        name = min(holders[shard], key=lambda name: (loads[name], name))
-        loads[name] += 1
-        files[name][shard.key] = held.named
-        stored.append((shard, name))
-    yield from (state_dict_file(folder + name, state) for name, state in files.items())
-    tensors = {shard.key: held.whole for shard, held in first.items()}
-    nesting = {shard.key: held.path for shard, held in first.items()}
-    yield metadata_file(f"{folder}0.metadata", tensors, stored, nesting)
+def _lay_out_folder(folder: str, items_by_rank: ItemsByRank) -> Iterator[OutputFile]:
+    """Yields a data file for each rank, and then the metadata."""
+    file_names = [f"{rank}_0.distcp" for rank in range(len(items_by_rank))]
+    items: dict[Shard, StateDictItem] = {}
+    candidate_files: dict[Shard, list[str]] = defaultdict(list)
+    for file_name, rank_items in zip(file_names, items_by_rank):
+        for item in rank_items:
+            items.setdefault(item.shard, item)
+            candidate_files[item.shard].append(file_name)
+    files_by_shard = _choose_files(candidate_files)
+
+    state_dicts: dict[str, dict[str, NamedArray]] = {name: {} for name in file_names}
+    for shard, file_name in files_by_shard.items():
+        state_dicts[file_name][shard.key] = items[shard].named_array
+    for file_name, state_dict in state_dicts.items():
+        yield lay_out_state_dict_file(folder + file_name, state_dict)
+
+    tensors = {shard.key: item.global_tensor for shard, item in items.items()}
+    nested_keys = {shard.key: item.nested_keys for shard, item in items.items()}
+    yield lay_out_metadata_file(f"{folder}0.metadata", tensors, files_by_shard.items(), nested_keys)
 
 
-@dataclass(frozen=True)
-class _Rank:
-    job: Job
-    dialect: Dialect
-    has_flat_stacks: bool
-    sharding: int
-    mp: int
-    ep: int
-
-    def holds(self, keys: Keys) -> list[_StateDictItem]:
-        """Its weights, then its optimizer state slot by slot, then its master weights."""
-        homes = self._expert_homes(keys)
-        keys = [(key, p) for key, p in keys if homes.get(key, self.ep) == self.ep]
-        weights = (self._held(key, p, role, None) for key, p in keys for role in self._unsharded(p))
-        state = (
-            self._held(key, parameter, role, flat_range)
-            for key, parameter, flat_range in self._optimized(keys, homes)
-            for role in parameter.state.keys() - {WEIGHT, *self._unsharded(parameter)}
-        )
-        return sorted(filter(None, chain(weights, state)), key=lambda held: _order(held.role))
-
-    def _unsharded(self, parameter: Parameter) -> list[str]:
-        """The EMA state is held as the tensor is that it averages."""
-        roles = (
-            [WEIGHT, EMA]
-            if MASTER not in parameter.state
-            else [WEIGHT] * (not self.dialect.omits_weights)
-        )
-        return [role for role in roles if role in parameter.state]
-
-    def _expert_homes(self, keys: Keys) -> dict[str, int]:
-        degree = self.job.ep.value
-        if degree == 1 or self.job.experts.value == "replicated":
-            return {}
-        places = experts.expert_ranks([key for key, _ in keys], degree)
-        stacks = {key: p.shape[0] for key, p in keys if is_stacked(key) and p.shape}
-        for key, count in stacks.items():
-            if count % degree:
-                raise experts.indivisible(degree, count, key, stacks.values())
-        return {key: rank for key, (rank, _) in places.items()} | dict.fromkeys(stacks, self.ep)
-
-    def _optimized(
-        self, keys: Keys, homes: Mapping[str, int]
-    ) -> Iterator[tuple[str, Parameter, ElementRange | None]]:
-        """The parameters of whose optimizer state it has all, or a flat range."""
-        sharding, tensors = self.job.sharding_plan.value, each_tensor_once(keys)
-        dealt = shares([p for _, p in tensors], self.job.sharding.value, sharding)
-        for (own_keys, parameter), share in zip(tensors, dealt):
-            key, size = min(own_keys), parameter.main_tensor.size
-            # An expert lives on only some sharding ranks, so each of those keeps all its state.
-            if key in homes or isinstance(sharding, Stage3):
-                yield key, parameter, None
-            elif self.sharding in share:
-                padded = share[self.sharding]
-                if padded is None:
-                    yield key, parameter, None
-                elif padded[0] < size:
-                    yield key, parameter, (padded[0], min(padded[1], size))
-
-    def _held(
-        self, key: str, parameter: Parameter, role: str, flat_range: ElementRange | None
-    ) -> _StateDictItem | None:
-        value = parameter.state[role]
-        tensor = get_rank_part(value, self.mp)
-        is_stack = is_stacked(key) and parameter.is_elementwise(role)
-        if is_stack and self.has_flat_stacks and len(tensor.shape) == 3 and "lora" not in key:
-            tensor = tensor.reshape((tensor.shape[0] * tensor.shape[1], tensor.shape[2]))
-        corner, shape = origin(len(tensor.shape)), tensor.shape
-        if not parameter.is_elementwise(role):
-            flat_range = None
-        elif is_stack and self.job.ep.value > 1 and self.job.experts.value != "replicated":
-            tensor = tensor.split(0, self.job.ep.value)[self.ep]
-            corner = with_item(corner, 0, self.ep * tensor.shape[0])
-        else:
-            axis = parameter.axis if len(value) > 1 else None
-            if axis is not None:
-                corner = with_item(corner, axis, self.mp * shape[axis])
-                shape = with_item(shape, axis, len(value) * shape[axis])
-            if (free := self._stage3_axis(tensor, axis)) is not None:
-                rows = ceil(shape[free] / self.job.sharding.value)
-                start = self.sharding * rows
-                if start >= shape[free]:
-                    return None
-                tensor = tensor.slice(free, start, min(start + rows, shape[free]))
-                corner = with_item(corner, free, start)
-        path = self.dialect.path(key, parameter, role)
-        array = FlatRange(tensor, *flat_range) if flat_range else tensor
-        return _StateDictItem(
-            role,
-            Shard(".".join(path), corner, tensor.shape, flat_range),
-            Whole(tensor.dtype, shape),
-            path,
-            NamedArray(self.dialect.name(parameter, role), array),
-        )
-
-    def _stage3_axis(self, tensor: Tensor, mp_axis: int | None) -> int | None:
-        """Stage 3 cuts the first axis that mp has left whole."""
-        if not isinstance(self.job.sharding_plan.value, Stage3) or not tensor.size:
-            return None
-        return next((axis for axis in range(len(tensor.shape)) if axis != mp_axis), None)
-
-
-def _order(role: str) -> tuple[bool, bool, bool, str]:
-    return role != WEIGHT, role == MASTER, "pow_acc" in role, role
+def _choose_files(candidate_files: dict[Shard, list[str]]) -> dict[Shard, str]:
+    """Gives each shard to the candidate file that has the fewest so far, as Paddle does."""
+    shard_counts: Counter[str] = Counter()
+    files_by_shard = {}
+    for shard, file_names in candidate_files.items():
+        file_name = min(file_names, key=lambda name: (shard_counts[name], name))
+        shard_counts[file_name] += 1
+        files_by_shard[shard] = file_name
+    return files_by_shard

@@ -1,0 +1,123 @@
+"""This module finds the folders of a flex checkpoint, and gathers the tensors of all of them.
+
+A plain job saves one folder, with a .metadata file and a .distcp file for each rank.
+PaddleFormers' Trainer saves three such folders beside its other files: one of weights, one of
+optimizer slots and one of master weights.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...conventions.names import counters
+from ..common import trainer_files
+from ..common.layout import Listed
+from ..common.optimizer_file import MASTERS
+from ..common.source import Source
+from .dialect import (
+    EMA_FOLDER,
+    MASTER_ENDING,
+    MASTER_FOLDER,
+    MODEL_FOLDER,
+    STATE_FOLDER,
+    TRAINER_FOLDERS,
+)
+from .ema import gather_averages
+from .gather import METADATA_NAME, GatheredTensor, gather_folder, has_metadata
+
+_TRAINER_FILE = re.compile(r"training_args\.bin|trainer_state\.\w+|saved_signal_\d+")
+"""A file of such a name shows that a Trainer has saved the checkpoint."""
+
+
+class GatheredCheckpoint(NamedTuple):
+    """A gathered checkpoint has the whole tensors of all folders, apart from moving averages."""
+
+    tensors: dict[str, GatheredTensor]
+    master_keys: set[str]
+    """These keys lay in the folder of master weights, and are not made of tensor names."""
+    folders: list[str]
+    """`folders` is empty for a checkpoint that is one folder."""
+    rank_count: int
+
+
+def is_flex_checkpoint(source: Source) -> bool:
+    if source.lone_file:
+        return False
+    for name in source.top_names:
+        if METADATA_NAME.fullmatch(name) or name.endswith(".distcp"):
+            return True
+    return any(any((root / MODEL_FOLDER).glob("*.metadata")) for root in source.roots)
+
+
+def find_awaited_file(source: Source, wants_optimizer: bool) -> str:
+    """Returns a file that a finished save has and this one lacks, or "" if there is none."""
+    present_folders = _list_trainer_folders(source)
+    has_trainer_files = any(_TRAINER_FILE.fullmatch(name) for name in source.top_names)
+    is_saved_by_trainer = MODEL_FOLDER in present_folders and has_trainer_files
+    if MODEL_FOLDER not in present_folders:
+        expected_folders = [""]
+    elif is_saved_by_trainer and wants_optimizer:
+        expected_folders = list(TRAINER_FOLDERS)
+    else:
+        expected_folders = present_folders
+
+    for folder in expected_folders:
+        if not has_metadata(source, folder):
+            return f"{folder}0.metadata"
+    if not is_saved_by_trainer:
+        return ""
+    return trainer_files.awaited(source, wants_optimizer, _count_optimizer_files(source))
+
+
+def gather_checkpoint(source: Source) -> GatheredCheckpoint:
+    """Gathers the tensors at the top of the source, or else those of the Trainer's folders."""
+    folders = []
+    if not any(METADATA_NAME.fullmatch(name) for name in source.top_names):
+        folders = _list_trainer_folders(source)
+
+    tensors: dict[str, GatheredTensor] = {}
+    master_keys = set()
+    for folder in folders or [""]:
+        folder_tensors, rank_count = gather_folder(source, folder)
+        for key, gathered in folder_tensors.items():
+            if folder == MASTER_FOLDER:
+                if key in tensors:  # Some jobs save a master weight under its weight's very key.
+                    key = f"{key}.{MASTER_ENDING}"
+                    gathered = gathered._replace(nested_keys=(key,))
+                if not _is_tensor_name(key):
+                    master_keys.add(key)
+            if key in tensors:
+                source.add_mismatch(f"{source}: {key} is in {folder} and in another folder too")
+            else:
+                tensors[key] = gathered
+    return GatheredCheckpoint(tensors, master_keys, folders, rank_count)
+
+
+def list_whole_tensors(source: Source) -> Iterator[Listed]:
+    """Yields the tensors for `peek`. They are whole, since a rank's file has mere fragments."""
+    tensors_by_folder = {"": gather_checkpoint(source).tensors, EMA_FOLDER: gather_averages(source)}
+    for folder, tensors in tensors_by_folder.items():
+        for key, gathered in tensors.items():
+            yield folder, key, gathered.name, gathered.tensor
+
+
+def _list_trainer_folders(source: Source) -> list[str]:
+    """Returns those of the Trainer's three folders that the source has."""
+    return [folder for folder in TRAINER_FOLDERS if folder.rstrip("/") in source.top_names]
+
+
+def _count_optimizer_files(source: Source) -> int:
+    """Returns how many ranks have saved a file of optimizer state so far."""
+    state_files = [name for name in source.files if name.startswith(STATE_FOLDER)]
+    return len([name for name in state_files if name.endswith(".distcp")])
+
+
+def _is_tensor_name(master_key: str) -> bool:
+    """Returns whether a master weight's key is a generated name, such as `linear_0.w_0`.
+
+    The name may be nested in `master_weights`. Its `.w_0` does not stand behind a weight's key.
+    """
+    _, _, innermost_key = master_key.rpartition(f"{MASTERS}.")
+    return bool(counters(innermost_key))

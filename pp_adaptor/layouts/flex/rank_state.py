@@ -1,0 +1,222 @@
+"""This module works out what one rank of a job would save into a flex checkpoint.
+
+A rank holds its tensor-parallel (mp) part of each weight of its stage, and only its own experts.
+Under stage 1 or 2 sharding it has the optimizer state of some parameters, or with V2 a flat range
+of it. Under stage 3 it has some rows of every tensor. A stack is one tensor with the matrices of
+all of a layer's experts. A role is WEIGHT, MASTER, EMA or the name of an optimizer slot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
+
+from ...conventions import experts
+from ...conventions.keys import Keys, each_tensor_once
+from ...conventions.sharding import shares
+from ...conventions.stacks import is_stacked
+from ...formats.paddle_file import NamedArray
+from ...model.boxes import Shape, make_origin, replace_at_axis
+from ...model.job import Job
+from ...model.model import EMA, MASTER, WEIGHT, Parameter, get_rank_part
+from ...model.sharding import Stage3
+from ...model.tensor import Array, FlatRange, Tensor
+from .dialect import Dialect
+from .metadata import ElementRange, GlobalTensor, Shard
+
+
+@dataclass(frozen=True)
+class StateDictItem:
+    """An item is one shard in a rank's state dict, with all that the metadata says of it."""
+
+    role: str
+    shard: Shard
+    global_tensor: GlobalTensor
+    nested_keys: tuple[str, ...]
+    named_array: NamedArray
+
+
+class _LocalBox(NamedTuple):
+    """A local box is a rank's part of a tensor, with its place in the whole."""
+
+    tensor: Tensor
+    corner: Shape
+    global_shape: Shape
+
+
+@dataclass(frozen=True)
+class TargetRank:
+    """A target rank is one process of the target job, at its place within a stage."""
+
+    job: Job
+    dialect: Dialect
+    has_flat_stacks: bool
+    """This is set when the job saves a stack with its first two axes made one."""
+    sharding_rank: int
+    mp_rank: int
+    ep_rank: int
+
+    def list_items(self, stage_keys: Keys) -> list[StateDictItem]:
+        """Returns its weights, then its optimizer state slot by slot, then its master weights."""
+        expert_ranks = self._assign_expert_ranks(stage_keys)
+        keys = []
+        for key, parameter in stage_keys:
+            if key not in expert_ranks or expert_ranks[key] == self.ep_rank:
+                keys.append((key, parameter))
+
+        items = []
+        for key, parameter in keys:
+            for role in self._list_weight_roles(parameter):
+                items.append(self._make_item(key, parameter, role, None))
+        for key, parameter, flat_range in self._find_owned_state(keys, expert_ranks):
+            state_roles = parameter.state.keys() - {WEIGHT, *self._list_weight_roles(parameter)}
+            for role in state_roles:
+                items.append(self._make_item(key, parameter, role, flat_range))
+        return sorted((item for item in items if item is not None), key=_make_sort_key)
+
+    @property
+    def _are_experts_divided(self) -> bool:
+        """This is set when each expert rank holds only some of the experts."""
+        return self.job.ep.value > 1 and self.job.experts.value != "replicated"
+
+    def _assign_expert_ranks(self, keys: Keys) -> dict[str, int]:
+        """Returns the expert rank that holds each expert's key. Every rank has part of a stack."""
+        if not self._are_experts_divided:
+            return {}
+        degree = self.job.ep.value
+        places = experts.expert_ranks([key for key, _ in keys], degree)
+        expert_ranks = {key: rank for key, (rank, _) in places.items()}
+        stack_sizes = {key: p.shape[0] for key, p in keys if is_stacked(key) and p.shape}
+        for key, expert_count in stack_sizes.items():
+            if expert_count % degree:
+                raise experts.indivisible(degree, expert_count, key, stack_sizes.values())
+            expert_ranks[key] = self.ep_rank
+        return expert_ranks
+
+    def _list_weight_roles(self, parameter: Parameter) -> list[str]:
+        """Returns the roles that a rank saves whether or not it owns the optimizer state.
+
+        A moving average is held as the tensor is that it averages: the master weight where there
+        is one, and otherwise the weight.
+        """
+        if MASTER not in parameter.state:
+            roles = [WEIGHT, EMA]
+        elif self.dialect.omits_weights:
+            roles = []
+        else:
+            roles = [WEIGHT]
+        return [role for role in roles if role in parameter.state]
+
+    def _find_owned_state(
+        self, keys: Keys, expert_keys: Collection[str]
+    ) -> Iterator[tuple[str, Parameter, ElementRange | None]]:
+        """Yields the parameters whose optimizer state it has, with a range if it has only that."""
+        plan = self.job.sharding_plan.value
+        tensors = each_tensor_once(keys)
+        parameters = [parameter for _, parameter in tensors]
+        ranges_by_tensor = shares(parameters, self.job.sharding.value, plan)
+        for (tied_keys, parameter), ranges_by_rank in zip(tensors, ranges_by_tensor):
+            key = min(tied_keys)  # Paddle saves tied state once, under the first key by alphabet.
+            # An expert lives on only some sharding ranks, so each of those keeps all its state.
+            if key in expert_keys or isinstance(plan, Stage3):
+                yield key, parameter, None
+                continue
+            if self.sharding_rank not in ranges_by_rank:
+                continue
+            padded_range = ranges_by_rank[self.sharding_rank]
+            if padded_range is None:
+                yield key, parameter, None
+                continue
+            start, padded_stop = padded_range
+            size = parameter.main_tensor.size
+            if start < size:  # V2 pads each tensor, but the padding is not saved.
+                yield key, parameter, (start, min(padded_stop, size))
+
+    def _make_item(
+        self, key: str, parameter: Parameter, role: str, flat_range: ElementRange | None
+    ) -> StateDictItem | None:
+        """Returns the item for one of a parameter's tensors, or None if this rank has no rows."""
+        box = self._cut_local_box(key, parameter, role)
+        if box is None:
+            return None
+        if not parameter.is_elementwise(role):
+            flat_range = None
+        array: Array = box.tensor
+        if flat_range:
+            array = FlatRange(box.tensor, *flat_range)
+        nested_keys = self.dialect.make_nested_keys(key, parameter, role)
+        return StateDictItem(
+            role,
+            Shard(".".join(nested_keys), box.corner, box.tensor.shape, flat_range),
+            GlobalTensor(box.tensor.dtype, box.global_shape),
+            nested_keys,
+            NamedArray(self.dialect.make_tensor_name(parameter, role), array),
+        )
+
+    def _cut_local_box(self, key: str, parameter: Parameter, role: str) -> _LocalBox | None:
+        """Returns this rank's box of one of a parameter's tensors, or None if it has no rows."""
+        mp_parts = parameter.state[role]
+        tensor = get_rank_part(mp_parts, self.mp_rank)
+        if not parameter.is_elementwise(role):  # A lone number, such as a beta power, is not cut.
+            return _LocalBox(tensor, make_origin(len(tensor.shape)), tensor.shape)
+        if is_stacked(key):
+            tensor = self._flatten_stack(key, tensor)
+            if self._are_experts_divided:
+                return self._cut_own_experts(tensor)
+
+        corner = make_origin(len(tensor.shape))
+        global_shape = tensor.shape
+        mp_axis = parameter.axis if len(mp_parts) > 1 else None
+        if mp_axis is not None:
+            length = tensor.shape[mp_axis]
+            corner = replace_at_axis(corner, mp_axis, self.mp_rank * length)
+            global_shape = replace_at_axis(global_shape, mp_axis, len(mp_parts) * length)
+        box = _LocalBox(tensor, corner, global_shape)
+        if isinstance(self.job.sharding_plan.value, Stage3):
+            return self._cut_for_stage3(box, mp_axis)
+        return box
+
+    def _flatten_stack(self, key: str, stack: Tensor) -> Tensor:
+        """Makes the first two axes of a stack one, if the job saves it so. A LoRA's stay apart."""
+        if not self.has_flat_stacks or len(stack.shape) != 3 or "lora" in key:
+            return stack
+        expert_count, row_count, column_count = stack.shape
+        return stack.reshape((expert_count * row_count, column_count))
+
+    def _cut_own_experts(self, stack: Tensor) -> _LocalBox:
+        part = stack.split(0, self.job.ep.value)[self.ep_rank]
+        origin = make_origin(len(stack.shape))
+        corner = replace_at_axis(origin, 0, self.ep_rank * part.shape[0])
+        return _LocalBox(part, corner, stack.shape)
+
+    def _cut_for_stage3(self, box: _LocalBox, mp_axis: int | None) -> _LocalBox | None:
+        """Cuts a box along the first axis that mp has left whole.
+
+        The length of a part is rounded up, so the last ranks may get less, or nothing.
+        """
+        whole_axes = [axis for axis in range(len(box.tensor.shape)) if axis != mp_axis]
+        if not whole_axes or not box.tensor.size:
+            return box
+        axis = whole_axes[0]
+        length = box.global_shape[axis]
+        part_length = ceil(length / self.job.sharding.value)
+        start = self.sharding_rank * part_length
+        if start >= length:
+            return None
+        part = box.tensor.slice(axis, start, min(start + part_length, length))
+        return _LocalBox(part, replace_at_axis(box.corner, axis, start), box.global_shape)
+
+
+def _make_sort_key(item: StateDictItem) -> tuple[int, str]:
+    """Returns a key that sorts items by role, in the order of a job's own state dicts."""
+    if item.role == WEIGHT:
+        position = 0
+    elif item.role == MASTER:
+        position = 3
+    elif "pow_acc" in item.role:  # Adam's beta powers come after its moments.
+        position = 2
+    else:
+        position = 1
+    return position, item.role
