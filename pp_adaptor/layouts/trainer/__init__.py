@@ -1,4 +1,8 @@
-"""The Trainer's per-rank layout: model_state.tp00_pp01.pdparams, optimizer.tp00_pp01.pdopt."""
+"""This package is the layout in which a library's Trainer saves files for each rank.
+
+The files have names such as `model_state.tp00_pp01.pdparams` and `optimizer.tp00_pp01.pdopt`.
+Each rank loads only its own, so a target must fit the job's degrees exactly.
+"""
 
 from __future__ import annotations
 
@@ -14,40 +18,56 @@ from ...model.request import Request
 from ..common.capacity import Capacity, assign_trainer
 from ..common.layout import Layout
 from ..common.trainer_files import RANK_FILES
-from . import advice, reader, writer
+from . import advice, rank_files, reader, writer
 
 
 class Trainer(Layout):
+    """This is the per-rank layout of PaddleNLP's and PaddleFormers' Trainers."""
+
     name = "trainer"
-    capacity = Capacity(TrainerFiles, ("pp", "vp", "mp", "sharding", "ep"), ("v1", "v2", "stage2"))
+    capacity = Capacity(
+        TrainerFiles,
+        degrees=("pp", "vp", "mp", "sharding", "ep"),
+        sharding_kinds=("v1", "v2", "stage2"),
+    )
     _tensor_files = (
-        r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)|model_meta\.json"
-        r"|model\.((tp|pp|shard|moe|moe_sharding)\d+_?)+\.safetensors"
+        r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)"  # pickles, with any rank suffix
+        r"|model\.((tp|pp|shard|moe|moe_sharding)\d+_?)+\.safetensors"  # only with a rank suffix
+        r"|model_meta\.json"
     )
     _own_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
     _file_options = ("save_sharded_model", "reset_rng")
 
-    recognises_source = staticmethod(reader.recognises)
-    read_checkpoint = staticmethod(reader.read)
-    find_awaited_file = staticmethod(reader.awaited)
-    lay_out_files = staticmethod(writer.write)
+    recognises_source = staticmethod(rank_files.is_trainer_checkpoint)
+    find_awaited_file = staticmethod(rank_files.find_awaited_file)
+    read_checkpoint = staticmethod(reader.read_checkpoint)
+    lay_out_files = staticmethod(writer.lay_out_files)
     compose_advice = staticmethod(advice.compose_advice)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        """Returns a job that runs a Trainer, and so saves the keys of the unpipelined model."""
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
         job = assign_trainer(model, job, request)
         job = replace(job, key_style=self.capacity.model_keys(request))
         _refuse_expert_groups(model, job)
-        return replace(job, files=replace(job.files, has_adapter_files=isinstance(model, Adapter)))
+        files = replace(job.files, has_adapter_files=isinstance(model, Adapter))
+        return replace(job, files=files)
 
 
 def _refuse_expert_groups(model: Model, job: Job) -> None:
-    """Only moeNN files are written, which few of such a library's models can load."""
-    family, library = family_of(model, job), libraries()[job.library.value]
-    has_moe_suffix = job.get_layout_files(TrainerFiles).has_moe_suffix
-    has_moe_files = has_moe_suffix or family is None or family.build.old_imports
-    if job.ep.value > 1 and library.has_expert_degree and not has_moe_files:
-        raise InputError(
-            f"{library.title}'s per-rank files with ep={job.ep.value} are read, but not written\n"
-            "Pass --dst_layout flex or unified, which it resumes from at any ep, or --dst_ep 1."
-        )
+    """Refuses ep for a library that divides the experts among its tp and sharding ranks.
+
+    Experts are only ever written into moeNN files, which few of such a library's models can load.
+    """
+    family = family_of(model, job)
+    library = libraries()[job.library.value]
+    if job.ep.value == 1 or not library.has_expert_degree:
+        return
+    if job.get_layout_files(TrainerFiles).has_moe_suffix:  # The job has saved such files itself.
+        return
+    if family is None or family.build.old_imports:  # Earlier releases wrote these, and that stays.
+        return
+    raise InputError(
+        f"{library.title}'s per-rank files with ep={job.ep.value} are read, but not written\n"
+        "Pass --dst_layout flex or unified, which it resumes from at any ep, or --dst_ep 1."
+    )

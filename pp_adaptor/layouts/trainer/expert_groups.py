@@ -1,7 +1,9 @@
-"""Reads a job whose experts are dealt over its tp and sharding ranks, as PaddleFormers deals them.
+"""This module reads a job whose experts are divided among its tp and sharding ranks.
 
-A rank holds its tp part of the dense weights, and some whole experts. The ranks that hold the same
-experts are a group, and share those experts' optimizer state as sharding ranks do.
+PaddleFormers' jobs are of this kind. A rank holds its tp part of the dense weights, which are
+those outside the experts, and some whole experts. The ranks that hold the same experts are a
+group, and share those experts' optimizer state as sharding ranks do. A rank's group is the
+`moe_sharding` of its position.
 """
 
 from __future__ import annotations
@@ -9,7 +11,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
 
 from ...conventions.combining import combined
 from ...conventions.experts import all_experts, is_of_experts
@@ -19,84 +20,150 @@ from ...model.job import Job
 from ...model.model import Model, Parameter
 from ...model.tensor import concatenate
 from ..common.rank_reader import RankReader, SavedRank
-from .file_names import SAFE_WEIGHTS, Place
+from .file_names import SAFETENSORS_STEM, RankPosition
 from .rank_files import RankFiles
-from .safe_weights import as_pickles_have_them
+from .safe_weights import restore_pickled_form
 
-ByGroup = list[list[Parameter]]
-
-
-def read_groups(files: RankFiles, reader: RankReader, model: Model, job: Job) -> list[ByGroup]:
-    """For each stage and each group, the dense parameters and that group's experts."""
-    degrees, places = files.degrees, _places(files)
-    ranks: dict[Place, SavedRank] = {}
-    for group in range(degrees.ep):
-        own = [[p for p in stage if p.moe_sharding == group] for stage in places]
-        grids = [[[_rank(files, p, stage) for p in mine]] for mine, stage in zip(own, places)]
-        if files.stem == SAFE_WEIGHTS:
-            grids = as_pickles_have_them(grids, model, job, files.source)
-        ranks |= {p: rank for mine, (row,) in zip(own, grids) for p, rank in zip(mine, row)}
-    return [_stage({place: ranks[place] for place in stage}, files, reader) for stage in places]
+ParametersByGroup = list[list[Parameter]]
+"""These are one stage's parameters. Each group has the dense ones, and its own experts."""
 
 
-def _places(files: RankFiles) -> list[list[Place]]:
-    """Each stage's ranks. Without optimizer files, only those that have saved weights count."""
-    pp, mp, ep = files.degrees.pp, files.degrees.mp, files.degrees.ep
-    shards = (
-        files.degrees.sharding if files.has_optimizer else max(files.degrees.sharding, ep // mp)
-    )
-    if shards * mp % ep:
-        raise InputError(f"{files.source}: there are files for {shards * mp} ranks, but ep is {ep}")
-    ranks = list(enumerate(product(range(shards), range(mp))))
-    return [[Place(tp, n, shard, 0, rank % ep) for rank, (shard, tp) in ranks] for n in range(pp)]
+def read_expert_groups(
+    files: RankFiles, reader: RankReader, model: Model, job: Job
+) -> list[ParametersByGroup]:
+    """Returns the parameters of each stage, by group."""
+    positions_by_stage = _list_positions_by_stage(files)
+    saved_ranks: dict[RankPosition, SavedRank] = {}
+    for group in range(files.degrees.ep):
+        saved_ranks |= _read_ranks_of_group(files, group, positions_by_stage, model, job)
+
+    stages = []
+    for positions in positions_by_stage:
+        stage_ranks = {position: saved_ranks[position] for position in positions}
+        stages.append(_read_stage(stage_ranks, files, reader))
+    return stages
 
 
-def _rank(files: RankFiles, place: Place, stage: list[Place]) -> SavedRank:
-    if "shard" not in files.weight_axes:
-        return files.rank(place, [place])
-    # The weights are spread over the files as their optimizer state is.
-    dense = files.rank(place, [p for p in stage if p.tp == place.tp])
-    own = files.rank(place, [p for p in stage if p.moe_sharding == place.moe_sharding])
-    weights = {
-        k: w if is_of_experts(k) else dense.weights.get(k, w) for k, w in own.weights.items()
-    }
-    return dataclasses.replace(own, weights=weights, is_sound=own.is_sound and dense.is_sound)
+def join_expert_groups(groups: ParametersByGroup) -> list[Parameter]:
+    """Returns one stage's dense parameters with the experts of all groups.
+
+    Where a layer's experts are stacked in one tensor, each group has a part under the same key.
+    """
+    parameters_by_key = [_index_by_key(group) for group in groups]
+    parameters = []
+    for parameter in all_experts(groups, False):
+        if is_stacked(parameter.key):
+            parts = [group[parameter.key] for group in parameters_by_key]
+            parameter = combined(parameter.key, parts, partial(concatenate, axis=0))
+        parameters.append(parameter)
+    return parameters
 
 
-def _only(row: Sequence[SavedRank], wants_experts: bool) -> list[SavedRank]:
-    weights = {k: w for k, w in row[0].weights.items() if is_of_experts(k) == wants_experts}
-    return [
-        dataclasses.replace(
-            rank,
-            weights=weights,
-            others=frozenset(w.name for key, w in rank.weights.items() if key not in weights),
-        )
-        for rank in row
-    ]
+def _index_by_key(parameters: list[Parameter]) -> dict[str, Parameter]:
+    return {parameter.key: parameter for parameter in parameters}
 
 
-def _stage(ranks: dict[Place, SavedRank], files: RankFiles, reader: RankReader) -> ByGroup:
+def _list_positions_by_stage(files: RankFiles) -> list[list[RankPosition]]:
+    """Returns the positions of each stage's ranks, which join the groups in turn."""
     degrees = files.degrees
-    rows = ([rank for p, rank in ranks.items() if p.tp == tp] for tp in range(degrees.mp))
-    dense = reader.stage([_only(row[: degrees.sharding], False) for row in rows])
+    sharding_degree = degrees.sharding
+    if not files.has_optimizer:  # Then the names need not show it, but each group needs a rank.
+        sharding_degree = max(sharding_degree, degrees.ep // degrees.mp)
+    rank_count = sharding_degree * degrees.mp
+    if rank_count % degrees.ep:
+        raise InputError(
+            f"{files.source}: there are files for {rank_count} ranks, but ep is {degrees.ep}"
+        )
+
+    positions_by_stage = []
+    for stage in range(degrees.pp):
+        positions = []
+        for rank in range(rank_count):
+            shard, tp = divmod(rank, degrees.mp)
+            group = rank % degrees.ep
+            positions.append(RankPosition(tp=tp, pp=stage, shard=shard, moe_sharding=group))
+        positions_by_stage.append(positions)
+    return positions_by_stage
+
+
+def _read_ranks_of_group(
+    files: RankFiles,
+    group: int,
+    positions_by_stage: list[list[RankPosition]],
+    model: Model,
+    job: Job,
+) -> dict[RankPosition, SavedRank]:
+    """Reads the weights of one group on all stages, since naming them takes a whole model."""
+    members_by_stage = []
+    grids = []
+    for positions in positions_by_stage:
+        members = [position for position in positions if position.moe_sharding == group]
+        members_by_stage.append(members)
+        row = [_read_rank(files, member, positions) for member in members]
+        grids.append([row])  # A group counts as the sharding ranks of a single tp rank.
+    if files.weights_stem == SAFETENSORS_STEM:
+        grids = restore_pickled_form(grids, model, job, files.source)
+
+    saved_ranks: dict[RankPosition, SavedRank] = {}
+    for members, [row] in zip(members_by_stage, grids):
+        saved_ranks.update(zip(members, row))
+    return saved_ranks
+
+
+def _read_rank(
+    files: RankFiles, position: RankPosition, stage_positions: list[RankPosition]
+) -> SavedRank:
+    """Returns all the weights that a rank holds, whichever ranks have saved them."""
+    if "shard" not in files.weight_axes:
+        return files.read_rank(position, [position])
+
+    # With save_sharded_model, the weights are spread over the files as their optimizer state is.
+    same_tp = [other for other in stage_positions if other.tp == position.tp]
+    same_group = [other for other in stage_positions if other.moe_sharding == position.moe_sharding]
+    saved_by_tp = files.read_rank(position, same_tp)
+    saved_by_group = files.read_rank(position, same_group)
+    weights = dict(saved_by_group.weights)
+    for key, weight in saved_by_tp.weights.items():
+        if key in weights and not is_of_experts(key):
+            weights[key] = weight
+    is_sound = saved_by_group.is_sound and saved_by_tp.is_sound
+    return dataclasses.replace(saved_by_group, weights=weights, is_sound=is_sound)
+
+
+def _read_stage(
+    ranks: dict[RankPosition, SavedRank], files: RankFiles, reader: RankReader
+) -> ParametersByGroup:
+    """Joins a stage's dense parameters over its tp ranks, and its experts over each group."""
+    degrees = files.degrees
+    dense_grid = []
+    for tp in range(degrees.mp):
+        row = [rank for position, rank in ranks.items() if position.tp == tp]
+        dense_grid.append(_select_weights(row[: degrees.sharding], wants_experts=False))
+    dense_parameters = reader.stage(dense_grid)
+
     groups = []
     for group in range(degrees.ep):
-        row = [rank for place, rank in ranks.items() if place.moe_sharding == group]
-        own_reader = RankReader(files.source, len(row))
-        own_reader.is_flat = reader.is_flat  # even in a group of one rank
-        held = {
-            p.key: p for p in [*dense, *own_reader.stage([_only(row, True)], experts_only=True)]
-        }
-        groups.append([held[key] for key in row[0].weights if key in held])
+        row = [rank for position, rank in ranks.items() if position.moe_sharding == group]
+        group_reader = RankReader(files.source, len(row))
+        group_reader.is_flat = reader.is_flat  # V2 flattens the state even in a group of one rank.
+        expert_grid = [_select_weights(row, wants_experts=True)]
+        expert_parameters = group_reader.stage(expert_grid, experts_only=True)
+        parameters = _index_by_key(dense_parameters + expert_parameters)
+        groups.append([parameters[key] for key in row[0].weights if key in parameters])
     return groups
 
 
-def joined(groups: ByGroup) -> list[Parameter]:
-    """Where experts are stacked, every group has its own stack under the same key."""
-    by_key = [{parameter.key: parameter for parameter in group} for group in groups]
+def _select_weights(row: Sequence[SavedRank], *, wants_experts: bool) -> list[SavedRank]:
+    """Returns the ranks with only the first one's experts, or only its dense weights.
 
-    def whole(parameter: Parameter) -> Parameter:
-        parts = [group[parameter.key] for group in by_key]
-        return combined(parameter.key, parts, partial(concatenate, axis=0))
-
-    return [whole(p) if is_stacked(p.key) else p for p in all_experts(groups, False)]
+    The optimizer files have state for both, so each rank is told which names to pass over.
+    """
+    weights = {}
+    for key, weight in row[0].weights.items():
+        if is_of_experts(key) == wants_experts:
+            weights[key] = weight
+    selected_ranks = []
+    for rank in row:
+        other_names = frozenset(w.name for key, w in rank.weights.items() if key not in weights)
+        selected_ranks.append(dataclasses.replace(rank, weights=weights, others=other_names))
+    return selected_ranks

@@ -1,8 +1,16 @@
-"""Joins a stage's moeNN files. Each has the dense weights, and some or all of the experts."""
+"""This module joins the files of a stage's expert ranks, which have moeNN in their names.
+
+Each expert rank saves the dense weights, which are those outside the experts, and some or all of
+the experts. Only the first saves optimizer state for the dense weights. The experts' numbers in
+the keys are "global" if they run on over the ranks, "local" if each rank counts its own from 0,
+and "replicated" if every rank holds all the experts.
+"""
 
 from __future__ import annotations
 
-from ...conventions import experts
+from itertools import chain
+
+from ...conventions.experts import all_experts
 from ...conventions.patterns import expert_of
 from ...errors import InputError
 from ...model.facts import Fact, assumed, contradicted, given_or, proved
@@ -10,49 +18,80 @@ from ...model.job import ExpertNumbers
 from ...model.model import WEIGHT, Parameter
 from ..common.source import Source
 
-ByExpertRank = list[list[Parameter]]
+ParametersByRank = list[list[Parameter]]
+"""These are one stage's parameters, by expert rank."""
 
 
-def numbering_of(
-    stages: list[ByExpertRank], has_optimizer: bool, told: ExpertNumbers | None
+def infer_expert_numbering(
+    stages: list[ParametersByRank], has_optimizer: bool, given_numbering: ExpertNumbers | None
 ) -> Fact[ExpertNumbers]:
-    if len(stages[0]) == 1:
-        return given_or(told, assumed("global"))
-    found: ExpertNumbers
-    if any({p.key for p in ranks[0]} != {p.key for p in ranks[1]} for ranks in stages):
-        found = "global"
+    """Returns how the job numbers its experts, and refuses a flag that the files contradict."""
+    rank_count = len(stages[0])
+    if rank_count == 1:
+        return given_or(given_numbering, assumed("global"))
+
+    numbering: ExpertNumbers
+    if any(_do_ranks_differ_in_keys(ranks) for ranks in stages):
+        numbering = "global"
     elif has_optimizer:
-        has_state = any(p.is_trained for ranks in stages for p in ranks[1])
-        found = "local" if has_state else "replicated"
-    elif told in ("local", "replicated"):
-        found = told
+        numbering = "local" if _has_second_rank_state(stages) else "replicated"
+    elif given_numbering in ("local", "replicated"):
+        numbering = given_numbering
     else:
-        text = "the ranks have the same expert numbers: they may hold copies, or their own experts"
-        return contradicted("local", text, "Pass --src_experts local or replicated.")
-    if told not in (None, found):
-        raise InputError(f"--src_experts is {told}, but in the files they are {found}")
-    return given_or(told, proved(found))
+        return contradicted(
+            "local",
+            "the ranks have the same expert numbers: they may hold copies, or their own experts",
+            "Pass --src_experts local or replicated.",
+        )
+    if given_numbering not in (None, numbering):
+        raise InputError(
+            f"--src_experts is {given_numbering}, but in the files they are {numbering}"
+        )
+    return given_or(given_numbering, proved(numbering))
 
 
-def joined(ranks: ByExpertRank, numbering: ExpertNumbers, source: Source) -> list[Parameter]:
-    common = {p.key: p for p in ranks[0] if numbering == "replicated" or not expert_of(p.key)}
-    for moe, parameters in enumerate(ranks[1:], 1):
-        for parameter in parameters:
-            if parameter.key in common:
-                _check_copy(common[parameter.key], parameter, f"moe{moe:02d}", source)
+def _do_ranks_differ_in_keys(ranks: ParametersByRank) -> bool:
+    first_keys = {parameter.key for parameter in ranks[0]}
+    second_keys = {parameter.key for parameter in ranks[1]}
+    return first_keys != second_keys
+
+
+def _has_second_rank_state(stages: list[ParametersByRank]) -> bool:
+    """Returns whether the second rank has optimizer state, and so experts of its own."""
+    second_rank_parameters = chain.from_iterable(ranks[1] for ranks in stages)
+    return any(parameter.is_trained for parameter in second_rank_parameters)
+
+
+def join_expert_ranks(
+    ranks: ParametersByRank, numbering: ExpertNumbers, source: Source
+) -> list[Parameter]:
+    """Returns one stage's dense parameters with all of its experts, numbered globally."""
+    copied_parameters = {}  # Every rank has a copy of these, and the first rank's is used.
+    for parameter in ranks[0]:
+        if numbering == "replicated" or not expert_of(parameter.key):
+            copied_parameters[parameter.key] = parameter
+
+    for rank in range(1, len(ranks)):
+        rank_name = f"moe{rank:02d}"
+        for parameter in ranks[rank]:
+            if parameter.key in copied_parameters:
+                _check_copy(copied_parameters[parameter.key], parameter, rank_name, source)
             elif not expert_of(parameter.key):
-                raise InputError(f"{source}: moe{moe:02d} has {parameter.key}, and moe00 has not")
+                raise InputError(f"{source}: {rank_name} has {parameter.key}, and moe00 has not")
+
     if len(ranks) == 1 or numbering == "replicated":
         return ranks[0]
-    return experts.all_experts(ranks, numbering == "local")
+    are_numbers_local = numbering == "local"
+    return all_experts(ranks, are_numbers_local)
 
 
-def _check_copy(first: Parameter, copy: Parameter, rank: str, source: Source) -> None:
+def _check_copy(original: Parameter, copy: Parameter, rank_name: str, source: Source) -> None:
+    """Refuses a copy that its rank trains apart, and notes that any other must be equal."""
     if copy.is_trained:
         raise InputError(
-            f"{source}: {rank} trains its own {copy.key}, which is under no "
+            f"{source}: {rank_name} trains its own {copy.key}, which is under no "
             "`experts.<number>`, so it cannot be told which experts that holds"
         )
-    for used, other in zip(first.state[WEIGHT], copy.state[WEIGHT]):
-        if other.pieces:  # save_sharded_model may have left the copy out
-            source.add_duplicate(f"{copy.key} on {rank}", used, other)
+    for original_part, copied_part in zip(original.state[WEIGHT], copy.state[WEIGHT]):
+        if copied_part.pieces:  # With save_sharded_model, the copy may have been left out.
+            source.add_duplicate(f"{copy.key} on {rank_name}", original_part, copied_part)

@@ -1,4 +1,9 @@
-"""model_meta.json, which save_sharded_model adds."""
+"""This module reads and writes model_meta.json, which a Trainer adds with save_sharded_model.
+
+With that option each sharding rank saves only some of the weights, and none of the half-precision
+ones that have a master weight. The file then declares all the keys of each stage, with their
+tensor names, shapes and dtypes. It also records the job's degrees.
+"""
 
 from __future__ import annotations
 
@@ -8,51 +13,70 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from ...conventions.names import is_buffer
 from ...errors import InputError
 from ...families.splits import Splits
 from ...formats.json_file import read_json
-from ...formats.paddle_file import Named
+from ...formats.paddle_file import NamedTensor
 from ...formats.pickle_objects import is_shape
 from ...model.model import Parameter
 from ...model.sharding import ShardingV2
 from ...model.tensor import Tensor
 from ..common.layout import WriteContext
 from ..common.rank_writer import StageWriter
-from .file_names import Place, meta_key
+from .file_names import RankPosition, make_meta_key
 
-_CODES = {"bool": 1, "uint8": 2, "int8": 3, "int16": 5, "int32": 7, "int64": 9, "float32": 10}
-_CODES |= {"float64": 11, "float16": 15, "bfloat16": 16}
-# Paddle 2 numbered its types otherwise. Only a weight with a master weight is ever looked up.
-_HALF_BY_CODE = {15: "float16", 16: "bfloat16", 4: "float16", 22: "bfloat16"}
+_DTYPE_CODES = {
+    "bool": 1,
+    "uint8": 2,
+    "int8": 3,
+    "int16": 5,
+    "int32": 7,
+    "int64": 9,
+    "float32": 10,
+    "float64": 11,
+    "float16": 15,
+    "bfloat16": 16,
+}
+"""These are the numbers by which Paddle 3 knows the dtypes."""
+
+_HALF_DTYPES_BY_CODE = {15: "float16", 16: "bfloat16", 4: "float16", 22: "bfloat16"}
+"""The last two are Paddle 2's numbers. No other dtype matters, since no other is left out."""
 
 
-class _Described(Struct, array_like=True):
-    """The libraries add different numbers of further items."""
+class _ParameterMeta(Struct, array_like=True):
+    """This is the start of a parameter's list in the file. Each library adds other items."""
 
     shape: tuple[int, ...] = ()
-    code: int = 0
+    dtype_code: int = 0
 
 
 class StageMeta(Struct):
-    structure_name_mapping: dict[str, str]
-    param_meta: dict[str, _Described] = {}
+    """This is what the file says of the parameters of one tp rank of one stage."""
 
-    def declared(self) -> dict[str, Named]:
-        """The stage's keys in order. A weight that no file holds stays without pieces."""
-        declared = {}
+    structure_name_mapping: dict[str, str]
+    """This maps each key to its tensor name, in the model's order."""
+    param_meta: dict[str, _ParameterMeta] = {}
+
+    def declare_weights(self) -> dict[str, NamedTensor]:
+        """Returns the stage's weights in order, as tensors that have a shape but no data."""
+        weights = {}
         for key, name in self.structure_name_mapping.items():
-            shape, code = astuple(self.param_meta.get(key, _Described()))
-            dtype = _HALF_BY_CODE.get(code, "float32")
-            declared[key] = Named(name, Tensor(dtype, shape if is_shape(shape) else ()))
-        return declared
+            meta = self.param_meta.get(key, _ParameterMeta())
+            dtype = _HALF_DTYPES_BY_CODE.get(meta.dtype_code, "float32")
+            shape = meta.shape if is_shape(meta.shape) else ()
+            weights[key] = NamedTensor(name, Tensor(dtype, shape))
+        return weights
 
 
 class ModelMeta(Struct):
+    """These are the contents of model_meta.json."""
+
     parallel_config: dict[str, Any] = {}
+    """This has the job's degrees, under keys such as `pp_degree`."""
     sharding_metas: dict[str, StageMeta] = {}
+    """This describes the ranks' parameters, under keys such as `tp00_pp01`."""
 
 
 def read_model_meta(path: Path) -> ModelMeta:
@@ -62,41 +86,49 @@ def read_model_meta(path: Path) -> ModelMeta:
         raise InputError(f"{path}: {error}") from None
 
 
-def model_meta(context: WriteContext, stages: Sequence[StageWriter]) -> dict[str, Any]:
-    degrees, splits = context.degrees, Splits(context.model, context.family)
-    metas = [_stage_meta(writer, splits if degrees.mp > 1 else None) for writer in stages]
+def make_model_meta(context: WriteContext, stages: Sequence[StageWriter]) -> dict[str, Any]:
+    """Returns the contents of the target's model_meta.json."""
+    degrees = context.degrees
+    splits = Splits(context.model, context.family) if degrees.mp > 1 else None
+    sharding_metas = {}
+    for stage, writer in enumerate(stages):
+        stage_meta = _describe_stage(writer, splits)
+        for tp in range(degrees.mp):
+            sharding_metas[make_meta_key(RankPosition(tp=tp, pp=stage))] = stage_meta
     return {
         "parallel_config": {
             "pp_degree": degrees.pp,
             "mp_degree": degrees.mp,
             "sharding_degree": degrees.sharding,
-            "vpp_degree": 1,  # as the Trainer writes it, whatever the job's
+            "vpp_degree": 1,  # The Trainer writes 1 here, whatever the job's degree is.
         },
-        "sharding_metas": {
-            meta_key(Place(tp, stage)): meta
-            for stage, meta in enumerate(metas)
-            for tp in range(degrees.mp)
-        },
+        "sharding_metas": sharding_metas,
     }
 
 
-def _stage_meta(writer: StageWriter, splits: Splits | None) -> dict[str, Any]:
-    def described(key: str, parameter: Parameter) -> list[object]:
-        split = splits.find(key, parameter) if splits else None
-        is_distributed = split is not None and split.axis is not None
-        return [
-            parameter.shape,
-            _CODES.get(parameter.main_tensor.dtype, _CODES["int8"]),
-            is_distributed,
-        ]
-
-    is_v2 = isinstance(writer.sharding_plan, ShardingV2)
-    owned = zip(writer.tensors, writer.shares)
-    owners = {} if is_v2 else {p.name: min(share) for (_, p), share in owned if not is_buffer(p)}
+def _describe_stage(writer: StageWriter, splits: Splits | None) -> dict[str, Any]:
+    """Returns a stage's entry in `sharding_metas`. `splits` is None where tp is 1."""
+    owners = {}
+    if isinstance(writer.sharding_plan, ShardingV2):  # It cuts tensors, so they have no one owner.
+        strategy = "ShardingV2"
+    else:
+        strategy = "ShardingV1"
+        for (_, parameter), owning_ranks in zip(writer.tensors, writer.shares):
+            if not is_buffer(parameter):
+                owners[parameter.name] = min(owning_ranks)
     return {
         "param2rank": owners,
-        "structure_name_mapping": {key: p.name for key, p in writer.keys},
-        "param_meta": {key: described(key, p) for key, p in writer.keys},
-        "sharding_strategy": "ShardingV2" if is_v2 else "ShardingV1",
+        "structure_name_mapping": {key: parameter.name for key, parameter in writer.keys},
+        "param_meta": {key: _describe_parameter(key, p, splits) for key, p in writer.keys},
+        "sharding_strategy": strategy,
         "enable_overlap": False,
     }
+
+
+def _describe_parameter(key: str, parameter: Parameter, splits: Splits | None) -> list[object]:
+    """Returns a parameter's shape, its dtype's code, and whether the tp ranks split it."""
+    split = splits.find(key, parameter) if splits else None
+    is_distributed = split is not None and split.axis is not None
+    # A pickle holds float8, which has no code here, as int8.
+    dtype_code = _DTYPE_CODES.get(parameter.main_tensor.dtype, _DTYPE_CODES["int8"])
+    return [parameter.shape, dtype_code, is_distributed]

@@ -1,129 +1,206 @@
-"""Which per-rank files there are, and so which there must be."""
+"""This module finds the files of a Trainer's ranks, and reads the weights of each rank.
+
+The names, such as `model_state.tp00_pp01.pdparams`, show the job's degrees, and so which files
+there must be. An axis is a word in such a name: `tp`, `pp`, `shard`, `moe` or `moe_sharding`. Each
+rank has an optimizer file, but ranks that hold the same weights usually save them once. So the
+names of the weights' files may have fewer axes than those of the optimizer's.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
-from math import prod
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
 from ...conventions.experts import expert_counts
 from ...conventions.patterns import expert_of, with_expert
-from ...errors import InputError, some
+from ...errors import InputError, list_some
 from ...formats.any_file import read_weights
 from ...formats.manifest import MANIFEST, read_manifest
-from ...formats.paddle_file import Named
+from ...formats.paddle_file import NamedTensor
 from ...model.job import Degrees
+from ..common import trainer_files
 from ..common.rank_reader import SavedRank
+from ..common.side_files import TRAINER_STATE
 from ..common.source import Source
-from . import file_names
-from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, SAFE_WEIGHTS, WEIGHTS, Place
-from .model_meta import read_model_meta
+from .file_names import (
+    LORA_STEM,
+    MODEL_META,
+    OPTIMIZER_STEM,
+    SAFETENSORS_STEM,
+    WEIGHTS_STEM,
+    RankPosition,
+    make_file_name,
+    make_meta_key,
+    parse_file_names,
+)
+from .model_meta import ModelMeta, read_model_meta
+
+_MOST_RANKS_PER_FILE = 8
+"""Names that show more ranks than this for each file are refused before any file is looked for."""
+
+
+def is_trainer_checkpoint(source: Source) -> bool:
+    """Returns whether the source has a Trainer's per-rank files."""
+    if source.lone_file or f"{WEIGHTS_STEM}.pdopt" in source.top_names:  # That is no Trainer's.
+        return False
+    for file in parse_file_names(source.top_names):
+        if file.ranks or file.stem in (LORA_STEM, OPTIMIZER_STEM):
+            return True
+        # Other layouts have a plain model_state.pdparams or model.safetensors too.
+        if file.stem == WEIGHTS_STEM and TRAINER_STATE in source.top_names:
+            return True
+    return False
+
+
+def find_awaited_file(source: Source, wants_optimizer: bool) -> str:
+    """Returns a file that a finished save has and this one lacks, or "" if there is none."""
+    stems = [file.stem for file in parse_file_names(source.top_names)]
+    return trainer_files.awaited(source, wants_optimizer, stems.count(OPTIMIZER_STEM))
 
 
 class RankFiles:
+    """These are the files of all ranks of one checkpoint, with what their names show."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._read: dict[str, dict[str, Named] | None] = {}
-        self.axes = _axes_by_stem(source)
-        self.stem = next((s for s in (LORA_WEIGHTS, WEIGHTS, SAFE_WEIGHTS) if s in self.axes), "")
-        if not self.stem:
-            raise InputError(f"{source}: there are optimizer files, but no {WEIGHTS}*.pdparams")
-        self.weight_axes = self.axes[self.stem]
-        self.degrees, self.has_optimizer = _degrees(source), OPTIMIZER in self.axes
-        self.hides_tp = (
-            self.stem == LORA_WEIGHTS and not self.weight_axes and not self.has_optimizer
-        )
-        """A LoRA's one file holds its tp ranks' parts, and only optimizer files count them."""
-        if self.hides_tp:
-            self.degrees = Degrees(mp=_told_tp(source) or 1)
-        self.meta = source.read(MODEL_META, read_model_meta) if MODEL_META in source.files else None
-        recorded = self.meta.parallel_config.get("ep_degree") if self.meta else None
-        is_recorded = isinstance(recorded, int) and 1 < recorded <= self.degrees.world_size
-        self.has_groups = is_recorded or "moe_sharding" in self.weight_axes
-        """The experts are dealt over the tp and sharding ranks, and not over further ranks."""
-        if is_recorded:
-            self.degrees = replace(self.degrees, ep=recorded)
+        self._weights_by_file: dict[str, dict[str, NamedTensor] | None] = {}
+        self._axes_by_stem = _find_axes_by_stem(source)
+        self.weights_stem = _choose_weights_stem(self._axes_by_stem, source)
+        self.weight_axes = self._axes_by_stem[self.weights_stem]
+        self.has_optimizer = OPTIMIZER_STEM in self._axes_by_stem
+        self.degrees = _infer_degrees(source)
+
+        is_one_lora_file = self.weights_stem == LORA_STEM and not self.weight_axes
+        self.is_tp_hidden = is_one_lora_file and not self.has_optimizer
+        """A LoRA's one file holds the parts of all tp ranks, so only optimizer files show tp."""
+        if self.is_tp_hidden:
+            self.degrees = Degrees(mp=_find_hidden_tp(source))
+
+        self._meta = ModelMeta()
+        if MODEL_META in source.files:
+            self._meta = source.read(MODEL_META, read_model_meta) or ModelMeta()
+        self.has_expert_groups = "moe_sharding" in self.weight_axes
+        """This is set when the tp and sharding ranks themselves divide the experts."""
+        recorded_ep = self._meta.parallel_config.get("ep_degree")
+        if isinstance(recorded_ep, int) and 1 < recorded_ep <= self.degrees.world_size:
+            self.has_expert_groups = True
+            self.degrees = replace(self.degrees, ep=recorded_ep)
         self._check_recorded_degrees()
 
-    def ranks(self, place: Place) -> list[SavedRank]:
-        """The sharding ranks of one place. They have their weights in common."""
-        places = [place._replace(shard=shard) for shard in range(self.degrees.sharding)]
-        first = self.rank(place, places)
-        return [dataclasses.replace(first, optimizer=self._optimizer(p)) for p in places]
+    def read_sharding_ranks(self, position: RankPosition) -> list[SavedRank]:
+        """Returns the ranks that differ from a position only in `shard`. Their weights are one."""
+        positions = [position._replace(shard=shard) for shard in range(self.degrees.sharding)]
+        first_rank = self.read_rank(position, positions)
+        return [
+            dataclasses.replace(first_rank, optimizer=self._name_optimizer_file(other))
+            for other in positions
+        ]
 
-    def rank(self, place: Place, holders: Iterable[Place]) -> SavedRank:
-        """`holders` are the ranks whose files have its weights between them."""
-        names = dict.fromkeys(file_names.spell(self.stem, p, self.weight_axes) for p in holders)
-        files = list(map(self._weights, names))
-        weights = self._declared(place)
-        for key, saved in (item for file in files for item in (file or {}).items()):
-            is_declared = key in weights and not saved.name
-            weights[key] = Named(weights[key].name, saved.tensor) if is_declared else saved
-        path = self.source.locate(next(iter(names)))
-        return SavedRank(path, weights, self._optimizer(place), None not in files)
+    def read_rank(self, position: RankPosition, holders: Iterable[RankPosition]) -> SavedRank:
+        """Returns a rank with its weights, which the files of `holders` have between them."""
+        names = [make_file_name(self.weights_stem, holder, self.weight_axes) for holder in holders]
+        weights = self._declare_weights(position)
+        is_sound = True
+        for name in dict.fromkeys(names):  # Holders may share a file, which is taken only once.
+            saved_weights = self._read_weights_file(name)
+            if saved_weights is None:
+                is_sound = False
+                continue
+            for key, weight in saved_weights.items():
+                if key in weights and not weight.name:  # A safetensors file has no tensor names.
+                    weight = NamedTensor(weights[key].name, weight.tensor)
+                weights[key] = weight
+        path = self.source.locate(names[0])
+        return SavedRank(path, weights, self._name_optimizer_file(position), is_sound)
 
-    def _weights(self, name: str) -> dict[str, Named] | None:
-        if name not in self._read:
-            self._read[name] = self.source.read(name, read_weights, tensors=True)
-        return self._read[name]
+    def _read_weights_file(self, name: str) -> dict[str, NamedTensor] | None:
+        """Indexes a file once. Returns None if it is missing or bad, which has been reported."""
+        if name not in self._weights_by_file:
+            self._weights_by_file[name] = self.source.read(name, read_weights, tensors=True)
+        return self._weights_by_file[name]
 
-    def _optimizer(self, place: Place) -> str | None:
-        axes = self.axes.get(OPTIMIZER)
-        return None if axes is None else file_names.spell(OPTIMIZER, place, axes)
+    def _name_optimizer_file(self, position: RankPosition) -> str | None:
+        if not self.has_optimizer:
+            return None
+        return make_file_name(OPTIMIZER_STEM, position, self._axes_by_stem[OPTIMIZER_STEM])
 
-    def _declared(self, place: Place) -> dict[str, Named]:
-        key = file_names.meta_key(place, self.has_groups)
-        meta = self.meta.sharding_metas.get(key) if self.meta else None
-        if meta is None or "shard" not in self.weight_axes:
+    def _declare_weights(self, position: RankPosition) -> dict[str, NamedTensor]:
+        """Returns the weights that model_meta.json declares for a rank, without their data.
+
+        They matter only where the weights are spread over the sharding ranks. The files then have
+        no order between them, and may leave some weights out.
+        """
+        stage_meta = self._meta.sharding_metas.get(make_meta_key(position, self.has_expert_groups))
+        if stage_meta is None or "shard" not in self.weight_axes:
             return {}
-        declared = meta.declared()
-        counts = expert_counts(declared)
-
-        def on_this_rank(key: str) -> str:
-            expert = expert_of(key)  # The file lists only the first rank's experts.
-            return with_expert(key, expert[1] + place.moe * counts[expert[0]]) if expert else key
-
-        return {on_this_rank(key): weight for key, weight in declared.items()}
+        declared_weights = stage_meta.declare_weights()
+        experts_per_rank = expert_counts(declared_weights)
+        weights = {}
+        for key, weight in declared_weights.items():
+            if expert := expert_of(key):  # The file lists only the experts of the first moe rank.
+                list_key, number = expert
+                key = with_expert(key, number + position.moe * experts_per_rank[list_key])
+            weights[key] = weight
+        return weights
 
     def _check_recorded_degrees(self) -> None:
-        recorded = self.meta.parallel_config if self.meta else {}
+        """Reports each degree in model_meta.json that differs from what the names show."""
         for name, degree in self.degrees.as_dict().items():
-            if (saved := recorded.get(f"{name}_degree")) not in (None, degree):
-                place = self.source.locate(MODEL_META)
+            recorded_degree = self._meta.parallel_config.get(f"{name}_degree")
+            if recorded_degree not in (None, degree):
                 self.source.problems.add(
-                    f"{place}: {name} is {saved}, but there are files for {degree}"
+                    f"{self.source.locate(MODEL_META)}: {name} is {recorded_degree}, "
+                    f"but there are files for {degree}"
                 )
 
 
-def _axes_by_stem(source: Source) -> dict[str, frozenset[str]]:
-    """For the weights' files and the optimizer's, the axes that their names have."""
-    examples: dict[str, dict[frozenset[str], str]] = defaultdict(dict)
-    for name in source.top_names:
-        if parsed := file_names.parse(name):
-            stem, ranks = parsed
-            examples[stem][frozenset(ranks)] = name
-    for names in examples.values():
-        if len(names) > 1:
-            raise InputError(f"{source}: {some(names.values())} are of different layouts")
-    return {stem: next(iter(names)) for stem, names in examples.items()}
+def _find_axes_by_stem(source: Source) -> dict[str, frozenset[str]]:
+    """Returns the axes in the names of each kind of file, and refuses a kind that varies."""
+    examples_by_stem: dict[str, dict[frozenset[str], str]] = defaultdict(dict)
+    for file in parse_file_names(source.top_names):
+        examples_by_stem[file.stem][frozenset(file.ranks)] = file.name
+    axes_by_stem = {}
+    for stem, examples_by_axes in examples_by_stem.items():
+        if len(examples_by_axes) > 1:
+            examples = list_some(examples_by_axes.values())
+            raise InputError(f"{source}: {examples} are of different layouts")
+        [axes] = examples_by_axes
+        axes_by_stem[stem] = axes
+    return axes_by_stem
 
 
-def _told_tp(source: Source) -> int | None:
+def _choose_weights_stem(stems: Collection[str], source: Source) -> str:
+    """Returns the stem of the files that the weights are read from. A LoRA's come first."""
+    for stem in (LORA_STEM, WEIGHTS_STEM, SAFETENSORS_STEM):
+        if stem in stems:
+            return stem
+    raise InputError(f"{source}: there are optimizer files, but no {WEIGHTS_STEM}*.pdparams")
+
+
+def _find_hidden_tp(source: Source) -> int:
+    """Returns the tp that the user gives, or that an earlier conversion has recorded, or else 1."""
     manifest = source.read_if_present(MANIFEST, read_manifest)
-    return source.hints.src_mp or (manifest.degrees.get("mp") if manifest else None)
+    if source.hints.src_mp:
+        return source.hints.src_mp
+    if manifest:
+        return manifest.degrees.get("mp") or 1
+    return 1
 
 
-def _degrees(source: Source) -> Degrees:
-    sizes = dict.fromkeys(Place._fields, 1)
-    for _, ranks in filter(None, map(file_names.parse, source.top_names)):
-        for axis, rank in ranks.items():
-            least = 1 if axis == "moe" else 2  # Only moe is spelled at degree 1.
-            sizes[axis] = max(sizes[axis], rank + 1, least)
-    ep = max(sizes["moe"], sizes.pop("moe_sharding"))
+def _infer_degrees(source: Source) -> Degrees:
+    """Returns the smallest degrees that account for the names of the files."""
+    sizes = dict.fromkeys(RankPosition._fields, 1)
+    for file in parse_file_names(source.top_names):
+        for axis, rank in file.ranks.items():
+            least_size = 1 if axis == "moe" else 2  # Only moe is named when its degree is 1.
+            sizes[axis] = max(sizes[axis], rank + 1, least_size)
+    ep = max(sizes["moe"], sizes["moe_sharding"])
     degrees = Degrees(pp=sizes["pp"], mp=sizes["tp"], sharding=sizes["shard"], ep=ep)
-    if max(prod(sizes.values()), ep) > 8 * len(source.top_names):
+
+    rank_count = sizes["tp"] * sizes["pp"] * sizes["shard"] * sizes["moe"]
+    if max(rank_count, ep) > _MOST_RANKS_PER_FILE * len(source.top_names):
         raise InputError(f"{source}: the file names show {degrees}, but most are missing")
     return degrees

@@ -1,196 +1,138 @@
-"""Reads the Trainer's per-rank files."""
+"""This module reads a Trainer's per-rank files into a model, and the job that has saved it.
+
+Each stage of the pipeline is put together from its tensor-parallel (tp) and sharding ranks, and
+then from its expert ranks. The weights have the keys of the unpipelined model. The optimizer's
+files are keyed by the tensor names that Paddle generates, such as `linear_0.w_0`.
+"""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ...conventions.config import whole_number
-from ...conventions.experts import expert_counts
-from ...errors import NAME_THE_FAMILY, InputError
+from ...errors import InputError
 from ...evidence import settle
-from ...families.catalog import family_of, libraries
-from ...families.splits import Splits
-from ...families.tensor_names import named_by_family
+from ...families.catalog import libraries
 from ...formats.json_file import read_json
-from ...formats.paddle_file import Named, read_state_dict
 from ...model.facts import assumed, recorded
 from ...model.files import TrainerFiles
 from ...model.job import Job
 from ...model.model import MASTER, WEIGHT, Adapter, Model, Parameter
-from ..common import trainer_files
 from ..common.model_type import LORA_CONFIG
-from ..common.rank_reader import Grid, RankReader, SavedRank
-from ..common.side_files import (
-    CONFIG,
-    TRAINER_STATE,
-    add_scheduler,
-    read_scheduler,
-    read_side_files,
-    recorded_tp,
-    tp_keys,
-    with_degrees,
-)
+from ..common.rank_reader import Grid, RankReader
+from ..common.side_files import add_scheduler, read_scheduler, read_side_files, with_degrees
 from ..common.source import Source
-from . import expert_groups, expert_ranks, file_names
-from .file_names import LORA_WEIGHTS, SAFE_WEIGHTS, WEIGHTS, Place
+from .expert_groups import join_expert_groups, read_expert_groups
+from .expert_ranks import ParametersByRank, infer_expert_numbering, join_expert_ranks
+from .file_names import LORA_STEM, SAFETENSORS_STEM, RankPosition
+from .merged_lora import split_merged_lora
+from .missing_ranks import refuse_missing_ranks
 from .rank_files import RankFiles
-from .safe_weights import as_pickles_have_them
-
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+from .safe_weights import restore_pickled_form
 
 
-def recognises(source: Source) -> bool:
-    found = [parsed for name in source.top_names if (parsed := file_names.parse(name))]
-    found = [parsed for parsed in found if parsed != (SAFE_WEIGHTS, {})]  # Any layout has that.
-    if source.lone_file or not found or f"{WEIGHTS}.pdopt" in source.top_names:
-        return False
-    return TRAINER_STATE in source.top_names or any(stem != WEIGHTS or axes for stem, axes in found)
-
-
-def awaited(source: Source, wants_optimizer: bool) -> str:
-    stems = [parsed[0] for name in source.top_names if (parsed := file_names.parse(name))]
-    return trainer_files.awaited(source, wants_optimizer, stems.count(file_names.OPTIMIZER))
-
-
-def read(source: Source) -> tuple[Model, Job]:
+def read_checkpoint(source: Source) -> tuple[Model, Job]:
+    """Indexes the source's tensors, and returns the model with the job that has saved it."""
     files = RankFiles(source)
-    degrees, (model, job) = files.degrees, _recorded(files, source)
-    reader = RankReader(source, degrees.sharding)
-
-    if files.has_groups:
-        held = expert_groups.read_groups(files, reader, model, job)
+    model, job = _read_settings(files, source)
+    reader = RankReader(source, files.degrees.sharding)
+    if files.has_expert_groups:
+        unjoined_stages = read_expert_groups(files, reader, model, job)
     else:
-        by_rank = (_stages(files, reader, moe, model, job) for moe in range(degrees.ep))
-        held = list(map(list, zip(*by_rank)))
-    model, job = reader.finish(replace(model, has_key_order=files.stem != SAFE_WEIGHTS), job)
+        unjoined_stages = _read_expert_ranks(files, reader, model, job)
+    model = replace(model, has_key_order=files.weights_stem != SAFETENSORS_STEM)
+    model, job = reader.finish(model, job)
     model = add_scheduler(model, read_scheduler(source), source)
-    if files.has_groups:
+
+    if files.has_expert_groups:
         job = replace(job, experts=recorded("global"))
-        stages = list(map(expert_groups.joined, held))
+        stages = [join_expert_groups(groups) for groups in unjoined_stages]
     else:
-        numbers = expert_ranks.numbering_of(held, model.has_optimizer, source.hints.src_experts)
-        job = replace(job, experts=numbers)
-        stages = [expert_ranks.joined(ranks, numbers.value, source) for ranks in held]
-    stages = [[_with_weight(parameter, source) for parameter in stage] for stage in stages]
+        given_numbering = source.hints.src_experts
+        numbering = infer_expert_numbering(unjoined_stages, model.has_optimizer, given_numbering)
+        job = replace(job, experts=numbering)
+        stages = [join_expert_ranks(ranks, numbering.value, source) for ranks in unjoined_stages]
+    stages = [_restore_omitted_weights(stage, source) for stage in stages]
     source.problems.raise_any()
+
     model, job = settle(model, job, stages, source.hints, source.duplicates)
-    is_named_by_targets = not libraries()[job.library.value].wraps_in_model_order
-    lacks_settings = isinstance(model, Adapter) and not model.settings
-    if lacks_settings and model.has_optimizer and is_named_by_targets:
-        source.read(LORA_CONFIG, read_json)  # Reports it missing: the tensor names follow it.
-    _check_config(model, job, source)
+    _require_lora_config(model, job, source)
+    refuse_missing_ranks(model, job, source)
     return model, job
 
 
-def _stages(
-    files: RankFiles, reader: RankReader, moe: int, model: Model, job: Job
-) -> list[list[Parameter]]:
-    """What one expert rank holds of each stage."""
-    source, (pp, mp) = files.source, (files.degrees.pp, files.degrees.mp)
-    grids = [[files.ranks(Place(tp, stage, 0, moe)) for tp in range(mp)] for stage in range(pp)]
-    if files.stem == SAFE_WEIGHTS:
-        grids = as_pickles_have_them(grids, model, job, source)
-    if mp > 1 and "tp" not in files.weight_axes:
-        grids = [_unmerged_lora(model, job, grid, source) for grid in grids]
-    return [reader.stage(grid, experts_only=moe > 0) for grid in grids]
-
-
-def _recorded(files: RankFiles, source: Source) -> tuple[Model, Job]:
+def _read_settings(files: RankFiles, source: Source) -> tuple[Model, Job]:
+    """Returns the model without its tensors, and the job as the side files and names show it."""
     axes = files.weight_axes
-    trainer = TrainerFiles(is_sharded_model="shard" in axes, has_moe_suffix="moe" in axes)
-    model, job = read_side_files(source, trainer, has_adapter_files=files.stem == LORA_WEIGHTS)
-    if files.degrees.mp > 1 and "tp" not in axes and files.stem != LORA_WEIGHTS:
+    is_lora = files.weights_stem == LORA_STEM
+    layout_files = TrainerFiles(is_sharded_model="shard" in axes, has_moe_suffix="moe" in axes)
+    model, job = read_side_files(source, layout_files, has_adapter_files=is_lora)
+    tp = files.degrees.mp
+    if tp > 1 and "tp" not in axes and not is_lora:
         raise InputError(f"{source}: the optimizer is split over tp, but the weights are not")
+
     job = replace(job, files=replace(job.files, has_adapter_files=isinstance(model, Adapter)))
     job = replace(with_degrees(job, files.degrees), runs_trainer=True)
-    if files.hides_tp and not source.hints.src_mp:
-        text = (
-            f"the LoRA was saved at tp={files.degrees.mp}, which decides the order in its fused "
-            "tensors"
+    if files.is_tp_hidden and not source.hints.src_mp:
+        assumed_tp = assumed(
+            tp,
+            f"the LoRA was saved at tp={tp}, which decides the order in its fused tensors",
+            "If it was saved at another, pass --src_mp.",
         )
-        job = job.replace_parallelism(
-            mp=assumed(files.degrees.mp, text, "If it was saved at another, pass --src_mp.")
-        )
+        job = job.replace_parallelism(mp=assumed_tp)
     return model, job
 
 
-def _with_weight(parameter: Parameter, source: Source) -> Parameter:
-    """save_sharded_model leaves out the bfloat16 weights that have a master weight."""
-    weight = parameter.main_tensor
-    if weight.pieces or not weight.size:
-        return parameter
-    if MASTER not in parameter.state:
-        source.add_mismatch(f"{source}: no file holds {parameter.key}, nor its master weight")
-        return parameter
-    narrowed = tuple(master.cast(weight.dtype) for master in parameter.state[MASTER])
-    return replace(parameter, state=parameter.state | {WEIGHT: narrowed})
+def _read_expert_ranks(
+    files: RankFiles, reader: RankReader, model: Model, job: Job
+) -> list[ParametersByRank]:
+    """Returns the parameters of each stage, by expert rank. A job without ep has one such rank."""
+    stages: list[ParametersByRank] = [[] for _ in range(files.degrees.pp)]
+    for moe in range(files.degrees.ep):
+        for stage, grid in zip(stages, _read_grids(files, moe, model, job)):
+            # Only the first expert rank saves optimizer state for more than its experts.
+            stage.append(reader.stage(grid, experts_only=moe > 0))
+    return stages
 
 
-def _unmerged_lora(model: Model, job: Job, grid: Grid, source: Source) -> Grid:
-    """At pp = 1 a LoRA's weights are saved side by side in one file, and without their names."""
-    source.problems.raise_any()
-    first, degree = grid[0][0], len(grid)
-    whole = [Parameter(key, "", {WEIGHT: (w.tensor,)}) for key, w in first.weights.items()]
-    model, job = settle(model, job, [whole], source.hints, [])
-    family = family_of(model, job)
-    if family is None:
-        raise InputError(
-            f"{source}: only a family can tell how this LoRA is split\n{NAME_THE_FAMILY}"
-        )
-    slots = source.read_if_present(first.optimizer or "", read_state_dict) or {}
-    is_sequence = any("sequence_parallel" in key for key in slots)
-    model = named_by_family(model, job, family, is_sequence)
-    splits = Splits(model, family)
-    weights: list[dict[str, Named]] = [{} for _ in grid]
-    for key, parameter in model.parameters():
-        split, tensor = splits.find(key, parameter), parameter.main_tensor
-        axis = split.axis if split else None
-        if axis is not None and tensor.shape[axis] % degree:
-            raise InputError(f"{first.path}: {key} is {tensor}, which is not {degree} equal parts")
-        parts = [tensor] * degree if axis is None else tensor.split(axis, degree)
-        for of_rank, part in zip(weights, parts):
-            of_rank[key] = Named(parameter.name, part)
-    return [[SavedRank(r.path, own, r.optimizer) for r in row] for row, own in zip(grid, weights)]
+def _read_grids(files: RankFiles, moe: int, model: Model, job: Job) -> list[Grid]:
+    """Returns one expert rank's named weights, by stage, by tp rank and by sharding rank."""
+    degrees = files.degrees
+    grids = []
+    for stage in range(degrees.pp):
+        positions = [RankPosition(tp=tp, pp=stage, moe=moe) for tp in range(degrees.mp)]
+        grids.append([files.read_sharding_ranks(position) for position in positions])
+    if files.weights_stem == SAFETENSORS_STEM:
+        grids = restore_pickled_form(grids, model, job, files.source)
+    if degrees.mp > 1 and "tp" not in files.weight_axes:
+        grids = [split_merged_lora(grid, model, job, files.source) for grid in grids]
+    return grids
 
 
-def _check_config(model: Model, job: Job, source: Source) -> None:
-    """The names of the files cannot show that the last rank's are missing. The config can."""
-    config, degrees, place = model.config or {}, job.degrees, source.locate(CONFIG)
-    tp, layers = recorded_tp(config), whole_number(config, "num_hidden_layers")
-    if not source.hints.config and tp > degrees.mp:
-        tp_key = next(key for key in tp_keys() if config.get(key) == tp)
-        source.problems.add(f"{place}: {tp_key} is {tp}, but there are files for {degrees.mp}")
-    if degrees.pp > 1 and layers and layers > len(job.pipeline.blocks.value) > 0:
-        block_count = len(job.pipeline.blocks.value)
-        source.problems.add(
-            f"{place}: the model has {layers} layers, but the files hold {block_count}: "
-            f"those of pp{degrees.pp:02d} seem to be missing"
-        )
-    elif degrees.pp > 1 and _lacks_final_layers(model, job):
-        source.problems.add(
-            f"{source}: the files hold nothing that comes after the blocks: "
-            f"those of pp{degrees.pp:02d} seem to be missing"
-        )
-    has_moe_suffix = job.get_layout_files(TrainerFiles).has_moe_suffix
-    if (has_moe_suffix or degrees.ep > 1) and not isinstance(model, Adapter):
-        _check_expert_count(model, degrees.ep, source)
-    source.problems.raise_any()
+def _restore_omitted_weights(parameters: list[Parameter], source: Source) -> list[Parameter]:
+    """Makes the weights that no file holds from their master weights.
+
+    With save_sharded_model, the Trainer leaves out the bfloat16 weights that have a master weight.
+    Such a weight has a shape and a dtype from model_meta.json, but no pieces of data.
+    """
+    restored_parameters = []
+    for parameter in parameters:
+        weight = parameter.main_tensor
+        is_omitted = not weight.pieces and weight.size > 0
+        if is_omitted and MASTER in parameter.state:
+            parts = tuple(master.cast(weight.dtype) for master in parameter.state[MASTER])
+            parameter = replace(parameter, state=parameter.state | {WEIGHT: parts})
+        elif is_omitted:
+            source.add_mismatch(f"{source}: no file holds {parameter.key}, nor its master weight")
+        restored_parameters.append(parameter)
+    return restored_parameters
 
 
-def _lacks_final_layers(model: Model, job: Job) -> bool:
-    """The last stage may hold no block, and then the count of blocks does not show its loss."""
-    if isinstance(model, Adapter) or model.has_pipeline_keys or model.family.doubt:
-        return False
-    last_block = max(job.pipeline.blocks.value, default=job.pipeline.entry_count.value)
-    has_final_entries = job.pipeline.entry_count.value > last_block + 1
-    return has_final_entries and all(layer.index <= last_block for layer in model.layers)
+def _require_lora_config(model: Model, job: Job, source: Source) -> None:
+    """Reports a missing lora_config.json, if the tensor names of the optimizer depend on it.
 
-
-def _check_expert_count(model: Model, ep: int, source: Source) -> None:
-    held = max(expert_counts(key for key, _ in model.parameters()).values(), default=0)
-    for key in _EXPERT_COUNTS:
-        if isinstance(count := (model.config or {}).get(key), int) and count > held > 0:
-            source.problems.add(
-                f"{source.locate(CONFIG)}: {key} is {count}, but the files hold {held}: "
-                f"those of expert rank {ep} seem to be missing"
-            )
+    Some libraries wrap layers, and so name their tensors, in the order of the config's targets.
+    """
+    follows_config_order = not libraries()[job.library.value].wraps_in_model_order
+    lacks_settings = isinstance(model, Adapter) and not model.settings
+    if lacks_settings and model.has_optimizer and follows_config_order:
+        source.read(LORA_CONFIG, read_json)  # Reading a file that is missing reports it.

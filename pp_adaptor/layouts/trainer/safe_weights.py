@@ -1,4 +1,11 @@
-"""Per-rank weights in safetensors files, which have no tensor names and no order of keys."""
+"""This module reads per-rank weights that a Trainer has saved as safetensors.
+
+Such a file has no order of keys and no tensor names, and may hold linear weights transposed, as
+PyTorch has them. But the optimizer's files are keyed by tensor name, such as `linear_0.w_0`. So
+the names are worked out from the model's family, which is the description of its architecture.
+
+A grid has the ranks of one stage, by tp rank and then by sharding rank.
+"""
 
 from __future__ import annotations
 
@@ -13,70 +20,133 @@ from ...errors import InputError
 from ...evidence import settle
 from ...families.catalog import family_of
 from ...families.tensor_names import named_by_family
-from ...formats.paddle_file import Named, read_state_dict
+from ...formats.paddle_file import NamedTensor, read_state_dict
 from ...model.job import Job
 from ...model.model import WEIGHT, Model, Parameter
 from ..common.rank_reader import Grid, SavedRank
 from ..common.shards import framework
 from ..common.source import Source
 from ..common.turned_weights import PYTORCH, listed_for, turned
-from .file_names import SAFE_WEIGHTS
+from .file_names import SAFETENSORS_STEM
 
-Weights = dict[str, Named]
+Weights = dict[str, NamedTensor]
 
 
-def as_pickles_have_them(stages: list[Grid], model: Model, job: Job, source: Source) -> list[Grid]:
-    """Turns the weights back, and names them, so that their optimizer state can be found."""
+def restore_pickled_form(grids: list[Grid], model: Model, job: Job, source: Source) -> list[Grid]:
+    """Returns each stage's ranks with the weights that a .pdparams file would have held."""
     source.problems.raise_any()
-    if framework(source, SAFE_WEIGHTS) == PYTORCH:
-        listed = listed_for(chain(*(grid[0][0].weights for grid in stages)), model, job, source)
-        stages = [_with_weights(grid, partial(_turned, listed)) for grid in stages]
-    firsts = [grid[0][0] for grid in stages]
-    if not firsts[0].optimizer or all(w.name for rank in firsts for w in rank.weights.values()):
-        return stages
-    names = _names(firsts, model, job, source)
-    return [_with_weights(grid, partial(_named, own)) for grid, own in zip(stages, names)]
+    if framework(source, SAFETENSORS_STEM) == PYTORCH:
+        keys = chain.from_iterable(rank.weights for rank in _list_first_ranks(grids))
+        transposed_layers = listed_for(keys, model, job, source)
+        transpose = partial(_transpose_weights, transposed_layers)
+        grids = [_change_weights(grid, transpose) for grid in grids]
 
-
-def _with_weights(grid: Grid, change: Callable[[Weights], Weights]) -> Grid:
-    """Ranks that have their weights in common go on having one dictionary of them."""
-    distinct = {id(rank.weights): rank.weights for row in grid for rank in row}
-    changed = {identity: change(weights) for identity, weights in distinct.items()}
-    return [[dataclasses.replace(r, weights=changed[id(r.weights)]) for r in row] for row in grid]
-
-
-def _turned(listed: list[str], weights: Weights) -> Weights:
-    """A weight that only model_meta.json declares has no pieces, and the model's own shape."""
-    tensors = turned({key: w.tensor for key, w in weights.items() if w.tensor.pieces}, listed)
-    return {key: Named(w.name, tensors.get(key, w.tensor)) for key, w in weights.items()}
-
-
-def _named(names: dict[str, str], weights: Weights) -> Weights:
-    """A key that the first rank lacks is kept, so that the reader reports it."""
-    named = {key: Named(name, weights[key].tensor) for key, name in names.items() if key in weights}
-    return named | {key: weight for key, weight in weights.items() if key not in names}
-
-
-def _names(firsts: list[SavedRank], model: Model, job: Job, source: Source) -> list[dict[str, str]]:
-    """For each stage, its keys in the model's order, with their tensor names."""
-    stages = [
-        [Parameter(k, "", {WEIGHT: (w.tensor,)}) for k, w in r.weights.items()] for r in firsts
+    first_ranks = _list_first_ranks(grids)
+    has_optimizer = bool(first_ranks[0].optimizer)
+    if not has_optimizer or all(_has_tensor_names(rank) for rank in first_ranks):
+        return grids
+    names_by_stage = _derive_tensor_names(first_ranks, model, job, source)
+    return [
+        _change_weights(grid, partial(_name_weights, names))
+        for grid, names in zip(grids, names_by_stage)
     ]
+
+
+def make_unnamed_parameters(rank: SavedRank) -> list[Parameter]:
+    """Returns a rank's weights as parameters, which is enough to recognise the model's family."""
+    return [Parameter(key, "", {WEIGHT: (weight.tensor,)}) for key, weight in rank.weights.items()]
+
+
+def has_sequence_parallel_names(rank: SavedRank, source: Source) -> bool:
+    """Returns whether a rank's optimizer file shows sequence-parallel layers.
+
+    Those are of other classes than the usual linear layers, and so get other tensor names.
+    """
+    if not rank.optimizer:
+        return False
+    optimizer_state = source.read_if_present(rank.optimizer, read_state_dict) or {}
+    return any("sequence_parallel" in key for key in optimizer_state)
+
+
+def _list_first_ranks(grids: list[Grid]) -> list[SavedRank]:
+    """Returns the first rank of each stage. The other ranks of a stage have the same keys."""
+    return [grid[0][0] for grid in grids]
+
+
+def _has_tensor_names(rank: SavedRank) -> bool:
+    """Returns whether all of a rank's weights have names, as they do from a model_meta.json."""
+    return all(weight.name for weight in rank.weights.values())
+
+
+def _change_weights(grid: Grid, change: Callable[[Weights], Weights]) -> Grid:
+    """Applies a change to the weights of each rank.
+
+    Ranks that share one dictionary of weights go on doing so. That is how `RankReader` knows that
+    they have no copies of their own.
+    """
+    changed_weights_by_id: dict[int, Weights] = {}
+    changed_grid = []
+    for row in grid:
+        changed_row = []
+        for rank in row:
+            weights_id = id(rank.weights)
+            if weights_id not in changed_weights_by_id:
+                changed_weights_by_id[weights_id] = change(rank.weights)
+            changed_row.append(dataclasses.replace(rank, weights=changed_weights_by_id[weights_id]))
+        changed_grid.append(changed_row)
+    return changed_grid
+
+
+def _transpose_weights(transposed_layers: list[str], weights: Weights) -> Weights:
+    """Transposes the weights of the listed layers back to Paddle's order of axes.
+
+    A weight that only model_meta.json declares has no pieces of data, and is in that order already.
+    """
+    stored_tensors = {key: weight.tensor for key, weight in weights.items() if weight.tensor.pieces}
+    tensors = turned(stored_tensors, transposed_layers)
+    return {
+        key: NamedTensor(weight.name, tensors.get(key, weight.tensor))
+        for key, weight in weights.items()
+    }
+
+
+def _name_weights(names: dict[str, str], weights: Weights) -> Weights:
+    """Returns the weights under their tensor names, in the order of `names`."""
+    named_weights = {}
+    for key, name in names.items():
+        if key in weights:
+            named_weights[key] = NamedTensor(name, weights[key].tensor)
+    # A key that the stage's first rank lacks is kept, so that the reader reports it.
+    for key, weight in weights.items():
+        named_weights.setdefault(key, weight)
+    return named_weights
+
+
+def _derive_tensor_names(
+    first_ranks: list[SavedRank], model: Model, job: Job, source: Source
+) -> list[dict[str, str]]:
+    """Returns each stage's tensor names by key, in the model's order."""
+    stages = [make_unnamed_parameters(rank) for rank in first_ranks]
     model, job = settle(replace(model, has_key_order=False), job, stages, source.hints, [])
-    if (family := family_of(model, job)) is None:
+    family = family_of(model, job)
+    if family is None:
         raise InputError(
             f"{source}: only a family can tell which optimizer state is which weight's\n"
             "Pass --family, or --weights_only."
         )
     source.notes.rely_on(model.family)
-    slots = source.read_if_present(firsts[0].optimizer or "", read_state_dict) or {}
-    model = named_by_family(model, job, family, any("sequence_parallel" in key for key in slots))
-    names = {key: parameter.name for key, parameter in model.parameters()}
-    return [
-        {
-            e.prefix + p.key: p.name or names.get(p.tied_to, "")
-            for e in model.list_built_layers(stage)
-            for p in e.parameters
-        }
-        for stage in range(len(firsts))
-    ]
+    is_sequence_parallel = has_sequence_parallel_names(first_ranks[0], source)
+    model = named_by_family(model, job, family, is_sequence_parallel)
+
+    all_names = {key: parameter.name for key, parameter in model.parameters()}
+    names_by_stage = []
+    for stage in range(len(first_ranks)):
+        names = {}
+        for layer in model.list_built_layers(stage):
+            for parameter in layer.parameters:
+                name = parameter.name
+                if not name:
+                    name = all_names.get(parameter.tied_to, "")
+                names[layer.prefix + parameter.key] = name
+        names_by_stage.append(names)
+    return names_by_stage

@@ -1,20 +1,25 @@
-"""Writes the Trainer's per-rank files."""
+"""This module lays out the files that each rank of a Trainer's job would save.
+
+Every rank has an optimizer file. The sharding ranks hold the same weights, so only the first saves
+them, unless the job uses save_sharded_model. An axis is a word in a file's name, such as `tp` or
+`shard`, and `moe` is the axis of the expert ranks.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import product, starmap
-from math import prod
+from itertools import product
 
 from msgspec.structs import replace
 
-from ...conventions import experts
+from ...conventions.experts import on_expert_rank
 from ...conventions.keys import Keys
 from ...conventions.patterns import expert_of
-from ...formats.json_file import json_file
+from ...formats.json_file import lay_out_json_file
 from ...formats.output import OutputFile
 from ...model.files import TrainerFiles
-from ...model.model import WEIGHT, Adapter, Parameter
+from ...model.job import Degrees
+from ...model.model import WEIGHT, Adapter
 from ...model.sharding import ShardingV2
 from ...model.tensor import concatenate
 from ..common import trainer_files
@@ -22,112 +27,174 @@ from ..common.layout import WriteContext
 from ..common.rank_writer import StageWriter
 from ..common.side_files import config_files
 from ..common.trainer_rules import warn_of_broken_rules
-from .file_names import LORA_WEIGHTS, MODEL_META, OPTIMIZER, WEIGHTS, Place, spell
-from .model_meta import model_meta
+from .file_names import (
+    LORA_STEM,
+    MODEL_META,
+    OPTIMIZER_STEM,
+    WEIGHTS_STEM,
+    RankPosition,
+    make_file_name,
+)
+from .model_meta import make_model_meta
+
+_LORA_WITHOUT_TP = -1
+"""This is the tensor-parallel degree in the config of a LoRA whose weights are not split."""
 
 
-def is_sharded_model(context: WriteContext) -> bool:
-    model = context.model
-    request = context.request
-    is_possible = (
-        context.degrees.sharding > 1 and model.has_optimizer and not isinstance(model, Adapter)
-    )
-    if not is_possible or request.save_sharded_model:
-        return is_possible
-    # A source's form is kept, unless --dst_layout asks for the plain one.
-    asks_for_plain_form = request.dst_layout and not request.like
-    return context.job.get_layout_files(TrainerFiles).is_sharded_model and not asks_for_plain_form
-
-
-def has_moe_suffix(context: WriteContext) -> bool:
-    had_suffix = context.job.get_layout_files(TrainerFiles).has_moe_suffix
-    is_kept = had_suffix and context.source_job.ep.value == 1
-    return context.degrees.ep > 1 or is_kept
-
-
-def _is_merged(context: WriteContext) -> bool:
-    """At pp = 1 the tp ranks save a LoRA's weights side by side in one file."""
-    return isinstance(context.model, Adapter) and context.degrees.pp == 1
-
-
-def write(context: WriteContext) -> Iterator[OutputFile]:
+def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
+    """Yields every file of the target."""
     warn_of_broken_rules(context)
-    degrees, is_sharded = context.degrees, is_sharded_model(context)
-    sizes = Place(degrees.mp, degrees.pp, degrees.sharding, degrees.ep, 1)
-    axes = {axis for axis, size in sizes._asdict().items() if size > 1}
-    if has_moe_suffix(context):
-        axes.add("moe")
-    writers = {
-        (stage, moe): StageWriter(context, _keys(context, stage, moe))
-        for stage, moe in product(range(degrees.pp), range(degrees.ep))
-    }
-    for place in starmap(Place, product(*map(range, sizes))):
-        writer = writers[place.pp, place.moe]
-        yield from _weight_files(context, writer, place, axes)
+    degrees = context.degrees
+    writers = {}
+    for stage, moe in product(range(degrees.pp), range(degrees.ep)):
+        writers[stage, moe] = StageWriter(context, _list_rank_keys(context, stage, moe))
+
+    axes = _choose_axes(context)
+    positions = _list_positions(degrees)
+    for position in positions:
+        writer = writers[position.pp, position.moe]
+        yield from _lay_out_weights(context, writer, position, axes)
         if context.model.has_optimizer:
-            yield _optimizer_file(context, writer, place, axes)
-    if is_sharded:
-        stages = [writers[stage, 0] for stage in range(degrees.pp)]
-        yield json_file(MODEL_META, model_meta(context, stages))
+            yield _lay_out_optimizer(context, writer, position, axes)
+
+    if is_sharded_model(context):
+        first_expert_rank_writers = [writers[stage, 0] for stage in range(degrees.pp)]
+        yield lay_out_json_file(MODEL_META, make_model_meta(context, first_expert_rank_writers))
     if context.model.has_optimizer:
-        yield from map(trainer_files.signal_file, range(prod(sizes)))
-    tp = 1 if _is_merged(context) else degrees.mp
-    yield from config_files(context, tp=tp, pipe=degrees.pp > 1, lora_tp=tp if tp > 1 else -1)
+        for rank in range(len(positions)):
+            yield trainer_files.signal_file(rank)
+    yield from _lay_out_configs(context)
     yield from trainer_files.progress_files(context)
     yield from trainer_files.random_state_files(context)
 
 
-def _weight_files(
-    context: WriteContext, writer: StageWriter, place: Place, axes: set[str]
-) -> Iterator[OutputFile]:
-    stem = WEIGHTS if not isinstance(writer.model, Adapter) else LORA_WEIGHTS
-    if is_sharded_model(context):
-        keys = _spread(writer, place.shard)
-        yield writer.weights(spell(stem, place, axes), place.tp, keys=keys)
-    elif place.shard == 0 and not _is_merged(context):
-        yield writer.weights(spell(stem, place, axes - {"shard"}), place.tp)
-    elif place.shard == place.tp == 0:
-        keys = _merged(writer.keys)
-        yield writer.weights(spell(stem, place, axes - {"shard", "tp"}), 0, keys=keys)
+def is_sharded_model(context: WriteContext) -> bool:
+    """Returns whether the weights are spread over the sharding ranks, as by save_sharded_model."""
+    model = context.model
+    request = context.request
+    if context.degrees.sharding == 1 or not model.has_optimizer or isinstance(model, Adapter):
+        return False
+    if request.save_sharded_model:
+        return True
+    # A source's form is kept, unless --dst_layout asks for the plain one.
+    if request.dst_layout and not request.like:
+        return False
+    return context.job.get_layout_files(TrainerFiles).is_sharded_model
 
 
-def _optimizer_file(
-    context: WriteContext, writer: StageWriter, place: Place, axes: set[str]
-) -> OutputFile:
-    """The first expert rank saves the dense state for all. The others save only their experts'."""
-    has_own = context.job.experts.value != "replicated"
-    only = [key for key, _ in writer.keys if has_own and expert_of(key)] if place.moe else None
-    return writer.optimizer(spell(OPTIMIZER, place, axes), place.tp, place.shard, only)
+def has_moe_suffix(context: WriteContext) -> bool:
+    """Returns whether the names of the files have moeNN in them.
+
+    A job with use_expert_parallel has that even on one expert rank, and such a source keeps it.
+    """
+    if context.degrees.ep > 1:
+        return True
+    had_suffix = context.job.get_layout_files(TrainerFiles).has_moe_suffix
+    return had_suffix and context.source_job.ep.value == 1
 
 
-def _keys(context: WriteContext, stage: int, moe: int) -> Keys:
-    family, experts_are = context.family, context.job.experts.value
-    tied = family.file.tied if family else None
-    takes_table_key = tied and tied.pipe_keeps_table_key and context.degrees.pp > 1
-    parameters = [
-        replace(p, key=p.tied_to if p.tied_to and takes_table_key else key)
-        for key, p in context.list_stage_keys(stage)
-    ]
-    if context.degrees.ep > 1 and experts_are != "replicated":
-        is_local = experts_are == "local"
-        parameters = experts.on_expert_rank(parameters, moe, context.degrees.ep, is_local)
+def _is_merged_lora(context: WriteContext) -> bool:
+    """Returns whether the tp parts lie side by side in one file, as a LoRA's do at pp 1."""
+    return isinstance(context.model, Adapter) and context.degrees.pp == 1
+
+
+def _choose_axes(context: WriteContext) -> set[str]:
+    """Returns the axes in the names of the optimizer's files."""
+    degrees = context.degrees
+    sizes = {"tp": degrees.mp, "pp": degrees.pp, "shard": degrees.sharding}
+    axes = {axis for axis, size in sizes.items() if size > 1}
+    if has_moe_suffix(context):
+        axes.add("moe")
+    return axes
+
+
+def _list_positions(degrees: Degrees) -> list[RankPosition]:
+    """Returns the position of every rank, in the order of the files' names."""
+    ranks = product(
+        range(degrees.mp), range(degrees.pp), range(degrees.sharding), range(degrees.ep)
+    )
+    return [RankPosition(tp, pp, shard, moe) for tp, pp, shard, moe in ranks]
+
+
+def _list_rank_keys(context: WriteContext, stage: int, moe: int) -> Keys:
+    """Returns the keys and parameters that one expert rank saves of a stage."""
+    ties = context.family.file.tied if context.family else None
+    # Some pipelines save a tied head under the key of the embedding table that it is tied to.
+    uses_table_key = ties and ties.pipe_keeps_table_key and context.degrees.pp > 1
+    parameters = []
+    for key, parameter in context.list_stage_keys(stage):
+        if uses_table_key and parameter.tied_to:
+            key = parameter.tied_to
+        parameters.append(replace(parameter, key=key))
+
+    numbering = context.job.experts.value
+    if context.degrees.ep > 1 and numbering != "replicated":
+        are_numbers_local = numbering == "local"
+        parameters = on_expert_rank(parameters, moe, context.degrees.ep, are_numbers_local)
     return [(parameter.key, parameter) for parameter in parameters]
 
 
-def _spread(writer: StageWriter, shard: int) -> Keys:
-    """Under V1 a rank saves the weights that it owns. Under V2 the ranks take turns."""
+def _lay_out_weights(
+    context: WriteContext, writer: StageWriter, position: RankPosition, axes: set[str]
+) -> Iterator[OutputFile]:
+    """Yields a rank's file of weights, unless another rank saves them for it."""
+    stem = LORA_STEM if isinstance(context.model, Adapter) else WEIGHTS_STEM
+    if is_sharded_model(context):
+        name = make_file_name(stem, position, axes)
+        yield writer.weights(name, position.tp, keys=_select_sharded_keys(writer, position.shard))
+    elif _is_merged_lora(context):
+        if position.shard == 0 and position.tp == 0:
+            name = make_file_name(stem, position, axes - {"shard", "tp"})
+            yield writer.weights(name, 0, keys=_join_tp_parts(writer.keys))
+    elif position.shard == 0:
+        name = make_file_name(stem, position, axes - {"shard"})
+        yield writer.weights(name, position.tp)
+
+
+def _select_sharded_keys(writer: StageWriter, shard: int) -> Keys:
+    """Returns the weights that one sharding rank saves with save_sharded_model.
+
+    Under V1 a rank saves those whose optimizer state it owns. Under V2 the ranks take turns.
+    """
     is_v2 = isinstance(writer.sharding_plan, ShardingV2)
-    return [
-        (key, parameter)
-        for number, ((keys, parameter), share) in enumerate(zip(writer.tensors, writer.shares))
-        if shard == (number % writer.degree if is_v2 else min(share))
-        for key in keys
-    ]
+    selected_keys = []
+    for number, (tied_keys, parameter) in enumerate(writer.tensors):
+        if is_v2:
+            saving_rank = number % writer.degree
+        else:
+            saving_rank = min(writer.shares[number])
+        if saving_rank == shard:
+            selected_keys += [(key, parameter) for key in tied_keys]
+    return selected_keys
 
 
-def _merged(keys: Keys) -> Keys:
-    def merged(parameter: Parameter) -> Parameter:
-        whole = concatenate(parameter.state[WEIGHT], parameter.axis or 0)
-        return replace(parameter, state={WEIGHT: (whole,)})
+def _join_tp_parts(keys: Keys) -> Keys:
+    """Returns the parameters with only their weights, and those with the tp parts side by side."""
+    joined_keys = []
+    for key, parameter in keys:
+        weight = concatenate(parameter.state[WEIGHT], parameter.axis or 0)
+        joined_keys.append((key, replace(parameter, state={WEIGHT: (weight,)})))
+    return joined_keys
 
-    return [(key, merged(parameter)) for key, parameter in keys]
+
+def _lay_out_optimizer(
+    context: WriteContext, writer: StageWriter, position: RankPosition, axes: set[str]
+) -> OutputFile:
+    """Returns a rank's optimizer file.
+
+    The first expert rank saves all its state. The others save only that of their own experts.
+    """
+    name = make_file_name(OPTIMIZER_STEM, position, axes)
+    if position.moe == 0:
+        return writer.optimizer(name, position.tp, position.shard)
+    expert_keys = []
+    if context.job.experts.value != "replicated":
+        expert_keys = [key for key, _ in writer.keys if expert_of(key)]
+    return writer.optimizer(name, position.tp, position.shard, expert_keys)
+
+
+def _lay_out_configs(context: WriteContext) -> Iterator[OutputFile]:
+    """Yields the configs of the model and of its LoRA, which record how the weights are split."""
+    tp = 1 if _is_merged_lora(context) else context.degrees.mp
+    lora_tp = tp if tp > 1 else _LORA_WITHOUT_TP
+    yield from config_files(context, tp=tp, pipe=context.degrees.pp > 1, lora_tp=lora_tp)

@@ -1,0 +1,57 @@
+"""This module splits a LoRA's one weights file into the parts of its tensor-parallel (tp) ranks.
+
+At pp = 1 the Trainer saves those parts side by side in one file, and without their tensor names.
+The optimizer still has a file for each rank, which is keyed by tensor name. Both the split and the
+names are worked out from the model's family, which is the description of its architecture.
+"""
+
+from __future__ import annotations
+
+from ...errors import NAME_THE_FAMILY, InputError
+from ...evidence import settle
+from ...families.catalog import family_of
+from ...families.splits import Splits
+from ...families.tensor_names import named_by_family
+from ...formats.paddle_file import NamedTensor
+from ...model.job import Job
+from ...model.model import Model
+from ..common.rank_reader import Grid, SavedRank
+from ..common.source import Source
+from .safe_weights import Weights, has_sequence_parallel_names, make_unnamed_parameters
+
+
+def split_merged_lora(grid: Grid, model: Model, job: Job, source: Source) -> Grid:
+    """Returns the ranks, by tp rank and then by sharding rank, each with its own named parts."""
+    source.problems.raise_any()
+    first_rank = grid[0][0]
+    model, job = settle(model, job, [make_unnamed_parameters(first_rank)], source.hints, [])
+    family = family_of(model, job)
+    if family is None:
+        raise InputError(
+            f"{source}: only a family can tell how this LoRA is split\n{NAME_THE_FAMILY}"
+        )
+    is_sequence_parallel = has_sequence_parallel_names(first_rank, source)
+    model = named_by_family(model, job, family, is_sequence_parallel)
+
+    weights_by_tp = _split_weights(model, Splits(model, family), len(grid), first_rank)
+    split_grid = []
+    for row, weights in zip(grid, weights_by_tp):
+        split_grid.append([SavedRank(rank.path, weights, rank.optimizer) for rank in row])
+    return split_grid
+
+
+def _split_weights(model: Model, splits: Splits, degree: int, rank: SavedRank) -> list[Weights]:
+    """Returns the weights of each tp rank. `rank` serves to name the file in an error."""
+    weights_by_tp: list[Weights] = [{} for _ in range(degree)]
+    for key, parameter in model.parameters():
+        split = splits.find(key, parameter)
+        tensor = parameter.main_tensor
+        if split is None or split.axis is None:
+            parts = [tensor] * degree
+        elif tensor.shape[split.axis] % degree:
+            raise InputError(f"{rank.path}: {key} is {tensor}, which is not {degree} equal parts")
+        else:
+            parts = list(tensor.split(split.axis, degree))
+        for weights, part in zip(weights_by_tp, parts):
+            weights[key] = NamedTensor(parameter.name, part)
+    return weights_by_tp

@@ -1,0 +1,83 @@
+"""This module refuses a Trainer's checkpoint that has lost the files of its last ranks.
+
+The degrees are read from the names of the files, so a checkpoint without its last stage looks like
+a whole one of a smaller job. The model's config.json can show the loss. A block is one of the
+model's repeated layers, and an entry is a place in the pipeline's list of layers.
+"""
+
+from __future__ import annotations
+
+from ...conventions.config import whole_number
+from ...conventions.experts import expert_counts
+from ...model.files import TrainerFiles
+from ...model.job import Job
+from ...model.model import Adapter, Model
+from ..common.side_files import CONFIG, recorded_tp, tp_keys
+from ..common.source import Source
+
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+"""Each architecture has one of these keys in its config for the number of experts in a layer."""
+
+
+def refuse_missing_ranks(model: Model, job: Job, source: Source) -> None:
+    """Refuses files that hold fewer tp ranks, stages or experts than the config describes."""
+    if not source.hints.config:  # A config from --config may be that of another job.
+        _check_tp_ranks(model, job, source)
+    if job.pp.value > 1:
+        _check_stages(model, job, source)
+    has_expert_ranks = job.get_layout_files(TrainerFiles).has_moe_suffix or job.ep.value > 1
+    if has_expert_ranks and not isinstance(model, Adapter):
+        _check_expert_ranks(model, job, source)
+    source.problems.raise_any()
+
+
+def _check_tp_ranks(model: Model, job: Job, source: Source) -> None:
+    config = model.config or {}
+    tp = recorded_tp(config)
+    if tp > job.mp.value:
+        config_keys = [key for key in tp_keys() if config.get(key) == tp]
+        source.problems.add(
+            f"{source.locate(CONFIG)}: {config_keys[0]} is {tp}, "
+            f"but there are files for {job.mp.value}"
+        )
+
+
+def _check_stages(model: Model, job: Job, source: Source) -> None:
+    layer_count = whole_number(model.config or {}, "num_hidden_layers")
+    block_count = len(job.pipeline.blocks.value)
+    conclusion = f"those of pp{job.pp.value:02d} seem to be missing"
+    if layer_count and 0 < block_count < layer_count:
+        source.problems.add(
+            f"{source.locate(CONFIG)}: the model has {layer_count} layers, "
+            f"but the files hold {block_count}: {conclusion}"
+        )
+    elif _are_final_layers_missing(model, job):
+        source.problems.add(
+            f"{source}: the files hold nothing that comes after the blocks: {conclusion}"
+        )
+
+
+def _are_final_layers_missing(model: Model, job: Job) -> bool:
+    """Returns whether the architecture has entries after its blocks, and the files have none.
+
+    The last stage may hold no block, and then the count of blocks does not show its loss.
+    """
+    if isinstance(model, Adapter) or model.has_pipeline_keys or model.family.doubt:
+        return False
+    entry_count = job.pipeline.entry_count.value
+    last_block = max(job.pipeline.blocks.value, default=entry_count)
+    has_final_entries = entry_count > last_block + 1
+    return has_final_entries and all(layer.index <= last_block for layer in model.layers)
+
+
+def _check_expert_ranks(model: Model, job: Job, source: Source) -> None:
+    config = model.config or {}
+    counts_by_layer = expert_counts(key for key, _ in model.parameters())
+    saved_count = max(counts_by_layer.values(), default=0)
+    for key in _EXPERT_COUNT_KEYS:
+        expected_count = config.get(key)
+        if isinstance(expected_count, int) and 0 < saved_count < expected_count:
+            source.problems.add(
+                f"{source.locate(CONFIG)}: {key} is {expected_count}, but the files hold "
+                f"{saved_count}: those of expert rank {job.ep.value} seem to be missing"
+            )
