@@ -1,4 +1,9 @@
-"""The fleet layout: a folder mp_XX_sharding_XX_pp_XX for each rank."""
+"""This package is the fleet layout, which has a folder mp_XX_sharding_XX_pp_XX for each rank.
+
+Jobs that use Paddle's fleet API without a Trainer save it. Each rank loads only its own folder, so
+a target must fit the job's degrees exactly. A job's keys are of one of two styles: a PipelineLayer
+numbers its entries ("pipeline"), and any other model has names of its own ("model").
+"""
 
 from __future__ import annotations
 
@@ -16,43 +21,55 @@ from ..common.capacity import Capacity
 from ..common.layout import Layout
 from ..common.source import Source
 from . import advice, reader, writer
-from .folders import FOLDER, META, OPTIMIZER, WEIGHTS, wrapper
+from .folders import META_FILE, OPTIMIZER_FILE, RANK_FOLDER, WEIGHTS_FILE, choose_key_prefix
+
+_FOLDER = RANK_FOLDER.pattern
 
 
 class Fleet(Layout):
+    """A fleet checkpoint has a folder for each rank, or the bare files of a job of one process."""
+
     name = "fleet"
-    capacity = Capacity(FleetFiles, ("pp", "vp", "mp", "sharding"), ("v1", "v2", "stage2"))
-    _tensor_files = rf"{FOLDER.pattern}|({FOLDER.pattern}/)?(model\.pdparams|model_state\.pdopt)"
-    _own_files = rf"{FOLDER.pattern}/.*|meta_state\.pdopt|auto_infer/.*"
+    capacity = Capacity(
+        FleetFiles, degrees=("pp", "vp", "mp", "sharding"), sharding_kinds=("v1", "v2", "stage2")
+    )
+    _tensor_files = rf"{_FOLDER}|({_FOLDER}/)?(model\.pdparams|model_state\.pdopt)"
+    # PaddleFleetX's auto_infer/ describes the old degrees, and so is stale after a conversion.
+    _own_files = rf"{_FOLDER}/.*|meta_state\.pdopt|auto_infer/.*"
     _file_options = ("no_rank_folder", "reset_rng")
 
-    read_checkpoint = staticmethod(reader.read)
-    lay_out_files = staticmethod(writer.write)
+    read_checkpoint = staticmethod(reader.read_checkpoint)
+    lay_out_files = staticmethod(writer.lay_out_files)
     compose_advice = staticmethod(advice.compose_advice)
 
     def recognises_source(self, source: Source) -> bool:
-        is_flat = WEIGHTS in source.top_names and (
-            OPTIMIZER in source.top_names or META in source.top_names
-        )
-        return is_flat or any(map(FOLDER.fullmatch, source.top_names))
+        names = source.top_names
+        if any(RANK_FOLDER.fullmatch(name) for name in names):
+            return True
+        # A file of weights with neither of the others beside it may be of any job.
+        return WEIGHTS_FILE in names and (OPTIMIZER_FILE in names or META_FILE in names)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        """Returns the requested job, which otherwise takes after `pattern`."""
         job = self.capacity.rank_by_rank(model, pattern, request, notes)
         degrees = job.degrees
         if request.no_rank_folder and degrees.world_size > 1:
             raise InputError(f"--no_rank_folder is for a job of one process, not for {degrees}")
-        if isinstance(job.sharding_plan.value, Stage2) and degrees.sharding > 1 and degrees.pp > 1:
+        has_stage2_sharding = isinstance(job.sharding_plan.value, Stage2) and degrees.sharding > 1
+        if has_stage2_sharding and degrees.pp > 1:
             raise InputError(
                 "a job with stage 2 sharding has no pipeline\n"
                 "Pass --dst_pp 1, or --dst_sharding_kind v1."
             )
-        return job if request.dst_keys else replace(job, key_style=self._usual_keys(pattern, job))
+        if request.dst_keys:
+            return job
+        return replace(job, key_style=self._choose_default_key_style(pattern, job))
 
-    def _usual_keys(self, pattern: Job, job: Job) -> Fact[KeyStyle]:
-        # A pipeline that saved the model's keys in this layout maps them itself.
-        if job.key_style.value == "pipeline" or (
-            pattern.layout == self.name and pattern.pp.value > 1
-        ):
+    def _choose_default_key_style(self, pattern: Job, job: Job) -> Fact[KeyStyle]:
+        """Returns the style of keys for a job of which no flag names one."""
+        # A pipeline that has saved the model's keys in this layout maps them itself.
+        is_pattern_a_fleet_pipeline = pattern.layout == self.name and pattern.pp.value > 1
+        if job.key_style.value == "pipeline" or is_pattern_a_fleet_pipeline:
             return job.key_style
         if job.pp.value > 1:
             return assumed("pipeline")
@@ -63,16 +80,25 @@ class Fleet(Layout):
         )
 
     def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:
-        """Each rank writes its meta state last."""
-        if not wants_optimizer and not any(name.endswith(".pdopt") for name in source.files):
+        """Returns a meta file that is still missing, since each rank writes that file last."""
+        has_optimizer_files = any(name.endswith(".pdopt") for name in source.files)
+        if not wants_optimizer and not has_optimizer_files:
             return ""
-        folders = [f"{name}/" for name in source.top_names if FOLDER.fullmatch(name)] or [""]
-        listed = source.files.keys() | source.irregular_files.keys()
-        return next((folder + META for folder in folders if folder + META not in listed), "")
+        folders = [f"{name}/" for name in source.top_names if RANK_FOLDER.fullmatch(name)]
+        for folder in folders or [""]:
+            name = folder + META_FILE
+            if name not in source.files and name not in source.irregular_files:
+                return name
+        return ""
 
     def may_lack_ranks(self, model: Model, job: Job) -> bool:
-        is_one_rank = job.degrees.world_size == 1 and model.has_pipeline_keys
-        return is_one_rank or model.layers[-1].index in job.pipeline.blocks.value
+        """Returns whether the save looks as if its last stages had not begun to write.
+
+        It does if a lone rank has a pipeline's keys, or if the model ends with a repeated block.
+        """
+        if job.degrees.world_size == 1 and model.has_pipeline_keys:
+            return True
+        return model.layers[-1].index in job.pipeline.blocks.value
 
     def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
-        return wrapper(model, job) + key
+        return choose_key_prefix(model, job) + key

@@ -8,7 +8,7 @@ from ...model.sharding import ShardingPlan, ShardingV1, ShardingV2
 from ..common.advice import KEEP_BATCH, Advice, phrase_launch
 from ..common.layout import WriteContext
 from ..common.side_files import SCHEDULER
-from .folders import META
+from .folders import META_FILE
 
 
 def compose_advice(context: WriteContext) -> Advice:
@@ -68,7 +68,7 @@ def _list_gaps_in_source(context: WriteContext) -> list[str]:
     model = context.model
     gaps = []
     if model.step is None and model.has_optimizer:
-        gaps.append(f"The source records no step, so {META} says 0.")
+        gaps.append(f"The source records no step, so {META_FILE} says 0.")
     lacks_scheduler = model.optimizer is not None and not model.optimizer.extras
     if lacks_scheduler and context.source_job.files.has_whole_tensors:
         gaps.append(

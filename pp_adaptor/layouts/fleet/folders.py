@@ -1,4 +1,8 @@
-"""How a fleet job names its folders and files, and when its keys stand behind `_layers.`."""
+"""This module knows how a fleet job names its folders and files, and what precedes its keys.
+
+Each rank saves three files into a folder such as `mp_00_sharding_01_pp_02`. Where fleet has
+wrapped the job's model in a layer of its own, the saved keys begin with `_layers.`.
+"""
 
 import re
 
@@ -8,26 +12,36 @@ from ...model.job import Job
 from ...model.model import Model
 from ...model.sharding import ShardingV1, ShardingV2
 
-WEIGHTS, OPTIMIZER, META = "model.pdparams", "model_state.pdopt", "meta_state.pdopt"
-FOLDER = re.compile(r"mp_(\d{2,4})_sharding_(\d{2,4})_pp_(\d{2,4})", re.ASCII)
+WEIGHTS_FILE = "model.pdparams"
+OPTIMIZER_FILE = "model_state.pdopt"
+META_FILE = "meta_state.pdopt"
+"""This file holds the step, the epoch and the rank's random state."""
+
+RANK_FOLDER = re.compile(r"mp_(\d{2,4})_sharding_(\d{2,4})_pp_(\d{2,4})", re.ASCII)
 
 
-def rank_folder(mp: int, sharding: int, pp: int, is_flat: bool = False) -> str:
-    return "" if is_flat else f"mp_{mp:02d}_sharding_{sharding:02d}_pp_{pp:02d}/"
+def name_rank_folder(mp: int, sharding: int, pp: int) -> str:
+    """Returns the name of a rank's folder, with a slash at its end."""
+    return f"mp_{mp:02d}_sharding_{sharding:02d}_pp_{pp:02d}/"
 
 
-def wrapping(model: Model, job: Job) -> Wrapping:
-    """What decides whether a job's keys are wrapped. Like jobs do alike."""
-    is_stage1 = job.sharding.value > 1 and isinstance(
-        job.sharding_plan.value, ShardingV1 | ShardingV2
-    )
-    if job.pp.value > 1 or job.mp.value > 1 or is_stage1:
+def classify_wrapping(model: Model, job: Job) -> Wrapping:
+    """Returns what surrounds the job's model. Jobs that agree in that have the same key prefix."""
+    is_stage1_plan = isinstance(job.sharding_plan.value, ShardingV1 | ShardingV2)
+    has_stage1_sharding = job.sharding.value > 1 and is_stage1_plan
+    if job.pp.value > 1 or job.mp.value > 1 or has_stage1_sharding:
         return "wrapped by fleet"
-    return "lone pipeline" if model.has_pipeline_keys else "lone model"
+    if model.has_pipeline_keys:
+        return "lone pipeline"
+    return "lone model"
 
 
-def wrapper(model: Model, job: Job) -> str:
-    kind = wrapping(model, job)
-    return job.get_layout_files(FleetFiles).key_prefixes.get(
-        kind, "" if kind == "lone model" else WRAPPER
-    )
+def choose_key_prefix(model: Model, job: Job) -> str:
+    """Returns the prefix that saved keys have shown under the job's wrapping, or the usual one."""
+    wrapping = classify_wrapping(model, job)
+    usual_prefix = "" if wrapping == "lone model" else WRAPPER
+    return job.get_layout_files(FleetFiles).key_prefixes.get(wrapping, usual_prefix)
+
+
+WEIGHTS = WEIGHTS_FILE  # OLD NAME
+rank_folder = name_rank_folder  # OLD NAME

@@ -1,79 +1,114 @@
-"""Writes each rank's folder."""
+"""This module lays out the folder of each rank of a fleet job.
+
+A folder has the rank's weights, its optimizer state and its meta file, which holds the step and
+the random state. That file, and any other that the job has put there, cannot be converted. So each
+rank of the target inherits them from the nearest rank of a fleet source.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import product
 
-from ...errors import some
+from ...errors import list_some
 from ...formats.output import OutputFile
-from ...formats.paddle_file import read_state_dict, unnamed
-from ...formats.pickle_writer import lay_out
+from ...formats.paddle_file import read_state_dict, unwrap_tensors
+from ...formats.pickle_writer import lay_out_pickle
 from ...model.files import FleetFiles
 from ..common.layout import WriteContext
 from ..common.rank_writer import StageWriter
 from ..common.side_files import config_files
-from .folders import META, OPTIMIZER, WEIGHTS, rank_folder, wrapper
+from .folders import META_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, choose_key_prefix, name_rank_folder
 
-RNG, NO_RNG = "cuda_rng_state", -1
+_NO_RANDOM_STATE = {"cuda_rng_state": -1}
+"""With this in its meta file, PaddleFleetX does not try to restore the random state."""
 
 
-def write(context: WriteContext) -> Iterator[OutputFile]:
-    model, degrees, prefix = context.model, context.degrees, wrapper(context.model, context.job)
-    carried: set[str] = set()
+def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
+    """Yields every file of the target."""
+    model = context.model
+    degrees = context.degrees
+    prefix = choose_key_prefix(model, context.job)
+    inherited_names: set[str] = set()
     for stage in range(degrees.pp):
-        writer = StageWriter(
-            context, [(prefix + key, p) for key, p in context.list_stage_keys(stage)]
-        )
+        keys = [(prefix + key, parameter) for key, parameter in context.list_stage_keys(stage)]
+        writer = StageWriter(context, keys)
         for mp, sharding in product(range(degrees.mp), range(degrees.sharding)):
-            folder = rank_folder(mp, sharding, stage, context.request.no_rank_folder)
-            yield writer.weights(folder + WEIGHTS, mp, sharding)
+            folder = "" if context.request.no_rank_folder else name_rank_folder(mp, sharding, stage)
+            yield writer.weights(folder + WEIGHTS_FILE, mp, sharding)
             if model.has_optimizer:
-                yield writer.optimizer(folder + OPTIMIZER, mp, sharding)
-            inherited = _inherited(context, mp, sharding, stage)
-            carried.update(inherited.values())
-            yield from _side_files(context, folder, inherited)
-    _note_carried(context, carried)
+                yield writer.optimizer(folder + OPTIMIZER_FILE, mp, sharding)
+            inherited_files = _find_inherited_files(context, mp, sharding, stage)
+            inherited_names.update(inherited_files.values())
+            yield from _lay_out_side_files(context, folder, inherited_files)
+
+    _warn_of_unconverted_files(context, inherited_names)
+    _mark_side_files_as_done(context, inherited_names)
+    # A fleet job needs no config.json, so one that only --config has supplied is not written.
     if context.source_job.files.has_config or model.config is None:
         yield from config_files(context, tp=degrees.mp)
 
 
-def _inherited(context: WriteContext, mp: int, sharding: int, stage: int) -> dict[str, str]:
-    """The side files of the source rank that is nearest to a target rank."""
-    old = context.source_job.degrees
+def _find_inherited_files(
+    context: WriteContext, mp: int, sharding: int, stage: int
+) -> dict[str, str]:
+    """Returns the side files of the source rank that is nearest to a target rank.
+
+    The result maps a file's name within the rank's folder to its name in the source.
+    """
     if not context.source_job.get_layout_files(FleetFiles).has_rank_folders:
-        return {META: META} if META in context.layout_side_files else {}
-    stage = old.pp - 1 if stage == context.degrees.pp - 1 > 0 else min(stage, old.pp - 1)
-    folder = rank_folder(mp % old.mp, sharding % old.sharding, stage)
-    return {
-        name.removeprefix(folder): name
-        for name in context.layout_side_files
-        if name.startswith(folder)
-    }
+        if META_FILE in context.layout_side_files:
+            return {META_FILE: META_FILE}
+        return {}
+
+    source_degrees = context.source_job.degrees
+    last_source_stage = source_degrees.pp - 1
+    is_last_of_several = stage > 0 and stage == context.degrees.pp - 1
+    if is_last_of_several:
+        source_stage = last_source_stage
+    else:
+        source_stage = min(stage, last_source_stage)
+    source_folder = name_rank_folder(
+        mp % source_degrees.mp, sharding % source_degrees.sharding, source_stage
+    )
+    names = [name for name in context.layout_side_files if name.startswith(source_folder)]
+    return {name.removeprefix(source_folder): name for name in names}
 
 
-def _side_files(
-    context: WriteContext, folder: str, inherited: dict[str, str]
+def _lay_out_side_files(
+    context: WriteContext, folder: str, inherited_files: dict[str, str]
 ) -> Iterator[OutputFile]:
-    for name, own in inherited.items():
-        if name == META and context.request.reset_rng:
-            meta = unnamed(read_state_dict(context.layout_side_files[own]))
-            yield OutputFile(folder + name, lay_out(meta | {RNG: NO_RNG}))
+    """Yields a rank's inherited files, or a new meta file if the source is of another layout."""
+    for name, source_name in inherited_files.items():
+        if name == META_FILE and context.request.reset_rng:
+            meta = unwrap_tensors(read_state_dict(context.layout_side_files[source_name]))
+            yield OutputFile(folder + name, lay_out_pickle(meta | _NO_RANDOM_STATE))
         else:
-            yield context.copy_source_file(own, folder + name)
+            yield context.copy_source_file(source_name, folder + name)
     if not context.is_same_layout:
-        meta = {"epoch": context.model.epoch or 0, "step": context.model.step or 0, RNG: NO_RNG}
-        yield OutputFile(folder + META, lay_out(meta))
+        progress = {"epoch": context.model.epoch or 0, "step": context.model.step or 0}
+        yield OutputFile(folder + META_FILE, lay_out_pickle(progress | _NO_RANDOM_STATE))
 
 
-def _note_carried(context: WriteContext, carried: set[str]) -> None:
-    unconverted = {name.partition("/")[2] for name in carried if not name.endswith(META)}
-    if unconverted and context.degrees != context.source_job.degrees:
+def _warn_of_unconverted_files(context: WriteContext, inherited_names: set[str]) -> None:
+    """Tells the user of the job's own per-rank files, which may not suit the new degrees."""
+    names_in_folders = set()
+    for name in inherited_names:
+        if not name.endswith(META_FILE):
+            _, _, name_in_folder = name.partition("/")
+            names_in_folders.add(name_in_folder)
+    if names_in_folders and context.degrees != context.source_job.degrees:
         context.notes.add_notice(
-            f"each rank has its own {some(sorted(unconverted))}, which cannot be converted: "
-            "a new rank gets the copy of the nearest old one"
+            f"each rank has its own {list_some(sorted(names_in_folders))}, which cannot be "
+            "converted: a new rank gets the copy of the nearest old one"
         )
-    for name in [
-        name for name in context.layout_side_files if name in carried or name.endswith(META)
-    ]:
-        del context.layout_side_files[name]
+
+
+def _mark_side_files_as_done(context: WriteContext, inherited_names: set[str]) -> None:
+    """Takes the files that have been dealt with out of those that count as left behind.
+
+    The meta file of a rank that has no heir is no loss, so it is taken out too.
+    """
+    for name in list(context.layout_side_files):
+        if name in inherited_names or name.endswith(META_FILE):
+            del context.layout_side_files[name]
