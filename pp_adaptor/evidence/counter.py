@@ -206,7 +206,7 @@ class NameCounter:
             if previous is None:
                 number = self._predict_start(entry)
             else:
-                number += self._step(previous, entry)
+                number += self._predict_step(previous, entry)
             lowest_numbers.append(number)
             previous = entry
         return lowest_numbers
@@ -227,7 +227,7 @@ class NameCounter:
             self._note_guess()
         return min(map(min, self._starts_by_kind.values()))
 
-    def _step(self, previous: EntryNumbers, entry: EntryNumbers) -> int:
+    def _predict_step(self, previous: EntryNumbers, entry: EntryNumbers) -> int:
         """Returns the step between two entries, from the closest case that the source shows."""
         steps = self._steps_between_kinds.get((previous.kind, entry.kind))
         # --name_steps counts a block's own layers. Another kind of entry may add a hole to that.

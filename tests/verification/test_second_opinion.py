@@ -132,7 +132,7 @@ BUGS = [
     (joined_in_reverse, Split, "together", LLAMA, dict(dst_mp=1)),
     (heads_fused_as_thirds, fused, "unfuse", GPT, dict(rules="unfuse.yaml", num_heads=8)),
     (names_not_renumbered, numbering, "shifted", MIXED, dict(dst_pp=4)),
-    (names_one_too_far, counter.NameCounter, "_step", MIXED, dict(dst_pp=1)),
+    (names_one_too_far, counter.NameCounter, "_predict_step", MIXED, dict(dst_pp=1)),
     (state_on_the_next_rank, rank_writer, "shares", GPT, dict(dst_sharding=2)),
     (slices_start_late, rank_writer, "FlatRange", MIXED, dict(dst_sharding_kind="v2")),
     (moments_swapped, rank_writer, "state_on_rank", GPT, dict(dst_pp=2)),
