@@ -25,7 +25,7 @@ def find_awaited_file(path: Path, options: AdaptOptions) -> str:
     if MANIFEST in source.top_names:  # pp-adapt wrote it, so it appeared whole.
         return ""
     wants_optimizer = not options.weights_only
-    return find_layout(source).awaited(source, wants_optimizer)
+    return find_layout(source).find_awaited_file(source, wants_optimizer)
 
 
 def find_sign_of_missing_ranks(

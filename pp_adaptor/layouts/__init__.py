@@ -10,6 +10,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from ..errors import InputError, list_alternatives, list_some
 from ..formats.asset_names import find_asset_kind
@@ -98,14 +99,7 @@ def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
     as its random state does, and only that layout can carry them over. The others are general, and
     are copied unless they would be stale in the target.
     """
-    source_layout = LAYOUTS[context.source_job.layout]
-    layout_side_files = {}
-    general_side_files = {}
-    for name, path in context.source.list_side_files().items():
-        if source_layout.is_own_file(name):
-            layout_side_files[name] = path
-        elif name not in context.assets.displaced:
-            general_side_files[name] = path
+    layout_side_files, general_side_files = _sort_side_files(context)
 
     # The layout removes from this dictionary the files that it deals with.
     offered_files = layout_side_files if context.is_same_layout else {}
@@ -126,10 +120,30 @@ def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
     _refuse_unreadable_originals(files.values())
 
     if isinstance(layout, HuggingFaceLayout):
-        for file in translate_tokenizer(copied_files, context):
-            files[file.path] = file
-        note_tokenizer_faults(copied_files, context.notes)
+        files |= _export_tokenizer(copied_files, context)
     return list(files.values())
+
+
+def _sort_side_files(context: WriteContext) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Returns the side files that belong to the source's layout, and then the general ones."""
+    source_layout = LAYOUTS[context.source_job.layout]
+    layout_side_files = {}
+    general_side_files = {}
+    for name, path in context.source.list_side_files().items():
+        if source_layout.is_own_file(name):
+            layout_side_files[name] = path
+        elif name not in context.assets.displaced:
+            general_side_files[name] = path
+    return layout_side_files, general_side_files
+
+
+def _export_tokenizer(
+    copied_files: dict[str, Path], context: WriteContext
+) -> dict[str, OutputFile]:
+    """Returns the tokenizer files that transformers needs changed, and notes other faults."""
+    files = translate_tokenizer(copied_files, context)
+    note_tokenizer_faults(copied_files, context.notes)
+    return {file.path: file for file in files}
 
 
 def _suits_target(name: str, layout: Layout, context: WriteContext) -> bool:

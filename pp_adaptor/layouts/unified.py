@@ -10,7 +10,6 @@ This module plans and lays out such a target. `unified_reader` reads one.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -39,6 +38,7 @@ from .unified_reader import (
     MASTERS_STEM,
     MODEL_STEM,
     OPTIMIZER_STEM,
+    UnifiedTensors,
     is_unified_checkpoint,
     read_unified_checkpoint,
 )
@@ -111,17 +111,8 @@ class Unified(Layout):
         return Advice.from_steps(steps, remarks)
 
 
-@dataclass
-class _WholeTensors:
-    """These are the tensors of the layout's three sets of files, by their keys in those files."""
-
-    weights: dict[str, Tensor] = field(default_factory=dict)
-    masters: dict[str, Tensor] = field(default_factory=dict)
-    slots: dict[str, Tensor] = field(default_factory=dict)
-
-
-def _collect_whole_tensors(context: WriteContext) -> _WholeTensors:
-    tensors = _WholeTensors()
+def _collect_whole_tensors(context: WriteContext) -> UnifiedTensors:
+    tensors = UnifiedTensors()
     has_masters = any(MASTER in parameter.state for _, parameter in context.model.parameters())
     # A tied parameter is listed under each of its keys, where a job of several ranks looks for it.
     for key, parameter in context.list_stage_keys(0):

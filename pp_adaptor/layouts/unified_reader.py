@@ -9,6 +9,7 @@ weight, and is saved under the weight's key. A slot, such as Adam's `moment1_0`,
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -68,6 +69,24 @@ _Tensors = dict[str, Tensor]
 _PER_RANK_OPTIMIZER = re.compile(r"optimizer\.((tp|pp|shard|moe)\d+_?)+\.safetensors")
 
 
+@dataclass
+class UnifiedTensors:
+    """These are the tensors of the layout's three sets of files, by their keys in those files."""
+
+    weights: _Tensors = field(default_factory=dict)
+    masters: _Tensors = field(default_factory=dict)
+    slots: _Tensors = field(default_factory=dict)
+
+    @property
+    def has_half_weights(self) -> bool:
+        return any(tensor.dtype in HALF for tensor in self.weights.values())
+
+    def list_optimizer_state(self) -> _Tensors:
+        """Returns the slots and the master weights, all under <the weight's key>/<role>."""
+        masters = {f"{key}/{MASTER}": tensor for key, tensor in self.masters.items()}
+        return self.slots | masters
+
+
 def is_unified_checkpoint(source: Source) -> bool:
     """Returns whether the source is in this layout, and is not a Hugging Face folder."""
     names = source.top_names
@@ -102,22 +121,15 @@ def read_unified_checkpoint(source: Source) -> tuple[Model, Job]:
     optimizer_index = _read_optimizer_index(source)
 
     weights, format_tag = _read_weights(source, model, job)
-    masters = {}
-    if has_shards(source, MASTERS_STEM):
-        masters = read_state_shards(source, MASTERS_STEM, weights or {})
-    if weights is None:
-        weights = masters
-    slots = {}
-    if optimizer_index is not None:
-        slots = read_state_shards(source, OPTIMIZER_STEM, weights)
-    source.problems.raise_any()
-    parameters = _assemble_parameters(weights, masters, slots, source)
+    tensors = _read_state(source, weights, has_optimizer=optimizer_index is not None)
+    parameters = _assemble_parameters(tensors, source)
 
-    has_half_weights = any(tensor.dtype in HALF for tensor in weights.values())
-    trains_masters = optimizer_index is not None and bool(optimizer_index.get(HAS_MASTERS_FIELD))
-    if trains_masters and has_half_weights and not masters:
-        source.problems.add(f"{source.locate(name_index(MASTERS_STEM))}: the file is missing")
+    has_half_weights = tensors.has_half_weights
+    trains_masters = False
     if optimizer_index is not None:
+        trains_masters = bool(optimizer_index.get(HAS_MASTERS_FIELD))
+        if trains_masters and has_half_weights and not tensors.masters:
+            source.problems.add(f"{source.locate(name_index(MASTERS_STEM))}: the file is missing")
         optimizer = Optimizer(omits_masters=has_half_weights and not trains_masters)
         model = replace(model, optimizer=optimizer)
     model = add_scheduler(model, read_scheduler(source), source)
@@ -186,13 +198,28 @@ def _read_weights(source: Source, model: Model, job: Job) -> tuple[_Tensors | No
     return weights, format_tag
 
 
-def _assemble_parameters(
-    weights: _Tensors, masters: _Tensors, slots: _Tensors, source: Source
-) -> list[Parameter]:
+def _read_state(source: Source, weights: _Tensors | None, has_optimizer: bool) -> UnifiedTensors:
+    """Returns the weights together with their master weights and slots.
+
+    Where no weights were saved, the master weights stand in for them.
+    """
+    masters = {}
+    if has_shards(source, MASTERS_STEM):
+        masters = read_state_shards(source, MASTERS_STEM, weights or {})
+    if weights is None:
+        weights = masters
+    slots = {}
+    if has_optimizer:
+        slots = read_state_shards(source, OPTIMIZER_STEM, weights)
+    source.problems.raise_any()
+    return UnifiedTensors(weights, masters, slots)
+
+
+def _assemble_parameters(tensors: UnifiedTensors, source: Source) -> list[Parameter]:
     """Returns each weight with its master weight and slots, and reports state that fits none."""
+    weights = tensors.weights
     states: dict[str, dict[str, Value]] = {key: {WEIGHT: (weights[key],)} for key in weights}
-    masters_keyed_as_slots = {f"{key}/{MASTER}": tensor for key, tensor in masters.items()}
-    for state_key, tensor in (slots | masters_keyed_as_slots).items():
+    for state_key, tensor in tensors.list_optimizer_state().items():
         key, _, role = state_key.rpartition("/")
         weight = weights.get(key)
         # Adam's beta1_pow_acc and beta2_pow_acc are one number each, whatever the weight's shape.

@@ -86,13 +86,13 @@ def choose_folders(folders: Sequence[AssetFolder]) -> dict[AssetKind, AssetFolde
 def _list_candidates(
     kind: AssetKind, folders: Sequence[AssetFolder], tokenizer_folder: AssetFolder | None
 ) -> list[AssetFolder]:
-    """Returns the folders that can give a kind of asset, in their order."""
+    """Returns the folders that can give a kind of asset, the best one first."""
     if kind == "chat template" and tokenizer_folder is not None:
         return [folder for folder in folders if _has_template_for(folder, tokenizer_folder)]
     candidates = [folder for folder in folders if folder.select_files(kind)]
-    if kind == "tokenizer" and any(folder.has_vocabulary() for folder in candidates):
-        # A tokenizer's settings are of no use without its vocabulary.
-        return [folder for folder in candidates if folder.has_vocabulary()]
+    if kind == "tokenizer":
+        # A tokenizer's settings are of no use without its vocabulary, so those with one go first.
+        candidates.sort(key=lambda folder: not folder.has_vocabulary())
     return candidates
 
 

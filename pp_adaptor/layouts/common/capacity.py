@@ -122,13 +122,7 @@ class Capacity:
                     f"--dst_{name} is {requested}, but the --like checkpoint has {name}={default}\n"
                     "Leave the flag out."
                 )
-
-        vp = degrees["vp"].value
-        if vp > 1 and degrees["pp"].value == 1:
-            if "vp" in request.degrees:
-                problems.add(f"--dst_vp {vp} needs a pipeline\nPass --dst_pp 2 or more.")
-            notes.add_notice("vp becomes 1: a single stage has no virtual stages")
-            degrees["vp"] = proved(1)
+        degrees["vp"] = _fit_vp_to_pipeline(degrees, request, notes, problems)
         problems.raise_any()
         return degrees
 
@@ -179,6 +173,19 @@ def assign_trainer(model: Model, job: Job, request: Request) -> Job:
         )
     library = _guess_trainer_library(model)
     return replace(job, library=assumed(library), runs_trainer=True)
+
+
+def _fit_vp_to_pipeline(
+    degrees: dict[str, Fact[int]], request: Request, notes: Notes, problems: Problems
+) -> Fact[int]:
+    """Returns vp, which becomes 1 without a pipeline. Asking for more is then a problem."""
+    vp = degrees["vp"]
+    if vp.value == 1 or degrees["pp"].value > 1:
+        return vp
+    if "vp" in request.degrees:
+        problems.add(f"--dst_vp {vp.value} needs a pipeline\nPass --dst_pp 2 or more.")
+    notes.add_notice("vp becomes 1: a single stage has no virtual stages")
+    return proved(1)
 
 
 def _guess_trainer_library(model: Model) -> str:

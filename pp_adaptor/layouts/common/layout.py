@@ -187,8 +187,5 @@ class Layout(ABC):
     def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:  # OLD NAME
         return self.plan_target_job(model, pattern, request, notes)
 
-    def awaited(self, source: Source, wants_optimizer: bool) -> str:  # OLD NAME
-        return self.find_awaited_file(source, wants_optimizer)
-
 
 Listed = ListedTensor  # OLD NAME

@@ -217,9 +217,13 @@ def lay_out_optimizer_file(
         state_dict[MASTERS] = masters
     elif always_masters:
         state_dict[MASTERS] = Pickled(dump_pickle({}))
-    for key, pickled_value in extras.items():
-        state_dict[key] = Pickled(pickled_value)
+    state_dict.update(_wrap_extras(extras))
     return lay_out_state_dict_file(path, state_dict)
+
+
+def _wrap_extras(extras: Mapping[str, bytes]) -> dict[str, Pickled]:
+    """Marks the extras as pickled already, so that their bytes go into the file as they are."""
+    return {key: Pickled(pickled_value) for key, pickled_value in extras.items()}
 
 
 split_slot = parse_slot_key  # OLD NAME

@@ -29,9 +29,7 @@ def find_awaited_file(source: Source, wants_optimizer: bool, expected_signals: i
     The Trainer writes its state, then a signal for each optimizer file, and then the scheduler.
     """
     names = source.top_names
-    # A model that was saved outside a checkpoint-N folder has no Trainer's state.
-    needs_state = wants_optimizer or source.roots[0].name.startswith("checkpoint-")
-    if needs_state and TRAINER_STATE not in names and PICKLED_STATE not in names:
+    if _lacks_trainer_state(source, wants_optimizer):
         # A flex checkpoint has a model_state folder, and its Trainer pickles the state.
         return PICKLED_STATE if "model_state" in names else TRAINER_STATE
 
@@ -44,6 +42,14 @@ def find_awaited_file(source: Source, wants_optimizer: bool, expected_signals: i
     if needs_scheduler and SCHEDULER not in names:
         return SCHEDULER
     return _find_awaited_done_file(source)
+
+
+def _lacks_trainer_state(source: Source, wants_optimizer: bool) -> bool:
+    """Returns whether the Trainer's state is missing from a save that should have it."""
+    if TRAINER_STATE in source.top_names or PICKLED_STATE in source.top_names:
+        return False
+    # A plain model, saved outside a checkpoint-N folder, never gets one.
+    return wants_optimizer or source.roots[0].name.startswith("checkpoint-")
 
 
 def _find_awaited_done_file(source: Source) -> str:
