@@ -1,3 +1,5 @@
+"""These fixtures give a test its own copy of a sample checkpoint."""
+
 import shutil
 
 import pytest

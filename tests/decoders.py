@@ -6,7 +6,12 @@ import ml_dtypes  # noqa: F401 (lets NumPy, and so safetensors, spell bfloat16)
 import numpy as np
 from safetensors.numpy import save_file
 
-HIDDEN, WIDTH, VOCABULARY, HEADS, KV_HEADS, HEAD = 20, 24, 28, 4, 2, 8
+HIDDEN = 20
+WIDTH = 24
+VOCABULARY = 28
+HEADS = 4
+KV_HEADS = 2
+HEAD = 8
 
 
 def noise(*shape, seed=0):
@@ -20,7 +25,7 @@ def config(model_type="llama", **changes):
 
 
 def published(layers=2, dtype="float32"):
-    """A Llama's or an ERNIE 4.5's weights, as transformers has them."""
+    """Returns a Llama's or an ERNIE 4.5's weights, as transformers has them."""
     block = {
         "self_attn.q_proj": (HEADS * HEAD, HIDDEN),
         "self_attn.k_proj": (KV_HEADS * HEAD, HIDDEN),
@@ -33,7 +38,9 @@ def published(layers=2, dtype="float32"):
         "post_attention_layernorm": (HIDDEN,),
     }
     shapes = {"model.embed_tokens": (VOCABULARY, HIDDEN)}
-    shapes |= {f"model.layers.{n}.{key}": s for n in range(layers) for key, s in block.items()}
+    for number in range(layers):
+        for key, shape in block.items():
+            shapes[f"model.layers.{number}.{key}"] = shape
     shapes |= {"model.norm": (HIDDEN,), "lm_head": (VOCABULARY, HIDDEN)}
     return {
         f"{key}.weight": noise(*shape, seed=seed).astype(dtype)
@@ -46,14 +53,24 @@ def side_by_side(*parts):
 
 
 def by_kv_group(*parts):
-    groups = zip(*(np.split(part, KV_HEADS, -1) for part in parts))
-    return side_by_side(*(piece for group in groups for piece in group))
+    """Joins q, k and v so that the heads of each key-value group lie together."""
+    pieces = []
+    for group in zip(*(np.split(part, KV_HEADS, -1) for part in parts)):
+        pieces.extend(group)
+    return side_by_side(*pieces)
+
+
+def _transpose_linears(weights, includes_head):
+    transposed = dict(weights)
+    for key, array in weights.items():
+        if key.endswith("_proj.weight") or (includes_head and key.endswith("lm_head.weight")):
+            transposed[key] = array.T
+    return transposed
 
 
 def fused(weights, join_qkv, root="model"):
-    """As an ERNIE 4.5 is built in Paddle. Under the root `ernie` its head is turned too."""
-    turned = ("_proj.weight", "lm_head.weight") if root == "ernie" else "_proj.weight"
-    plain = {key: array.T if key.endswith(turned) else array for key, array in weights.items()}
+    """Returns the weights as Paddle's ERNIE 4.5 has them. The root `ernie` transposes the head."""
+    plain = _transpose_linears(weights, includes_head=root == "ernie")
     built = {}
     for key, array in plain.items():
         if "q_proj" in key:
@@ -68,7 +85,7 @@ def fused(weights, join_qkv, root="model"):
 
 
 def save_folder(folder, weights, settings, saved_by="pt"):
-    """A Hugging Face folder. Saved by `np`, it is a unified checkpoint."""
+    """Writes a Hugging Face folder. Saved by `np`, it is a unified checkpoint."""
     folder.mkdir(parents=True)
     name = "model-00001-of-00001.safetensors"
     arrays = {key: np.ascontiguousarray(array) for key, array in weights.items()}

@@ -12,10 +12,12 @@ FAMILIES = ROOT / "tests/own_families"
 
 @dataclass(frozen=True)
 class Case:
+    """A case is a job, the degrees that change, and the flags that the change needs."""
+
     source: Job
     changes: dict
     remedy: dict = field(default_factory=dict)
-    """What the files cannot tell. Without one, the degrees alone must be enough."""
+    """`remedy` says what the files cannot tell. Without one, the degrees must be enough."""
 
     @property
     def target(self):
@@ -27,8 +29,10 @@ class Case:
 
     @property
     def family(self):
-        """No code says how a fused tensor is read."""
-        return {"family": self.remedy["family"]} if "family" in self.remedy else {}
+        """This is the remedy's family file, since no code says how a fused tensor is read."""
+        if "family" in self.remedy:
+            return {"family": self.remedy["family"]}
+        return {}
 
 
 def job(model, layers=6, hidden=8, **options):
@@ -102,12 +106,12 @@ CASES = {
 
 
 def each_case(*quick):
-    """Those that are not named run in the slow suite."""
-    marked = (
-        pytest.param(case, id=name, marks=() if name in quick else pytest.mark.slow)
-        for name, case in CASES.items()
-    )
-    return pytest.mark.parametrize("case", list(marked))
+    """Parametrises a test by every case. Those that are not named run in the slow suite."""
+    cases = []
+    for name, case in CASES.items():
+        marks = () if name in quick else pytest.mark.slow
+        cases.append(pytest.param(case, id=name, marks=marks))
+    return pytest.mark.parametrize("case", cases)
 
 
 def function_for(target, folder):

@@ -1,4 +1,4 @@
-"""What several test modules share."""
+"""These helpers run the command line, and record what a folder holds."""
 
 import hashlib
 import os
@@ -22,7 +22,9 @@ def run(*arguments, **options):
 
 def run_in_shell(line, folder):
     """Runs a line of bash in which `pp-adapt` has no right to ignore file modes, even as root."""
-    drop = "setpriv --bounding-set=-dac_override,-dac_read_search,-fowner" * (os.geteuid() == 0)
+    drop = ""
+    if os.geteuid() == 0:
+        drop = "setpriv --bounding-set=-dac_override,-dac_read_search,-fowner"
     script = f'pp-adapt() {{ {drop} {" ".join(COMMAND)} "$@"; }}\n{line}'
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(
@@ -37,7 +39,7 @@ def names_in(folder):
 
 
 def snapshot(folder):
-    """Every file under a folder, with a digest of its bytes."""
+    """Maps every file under a folder to a digest of its bytes."""
     return {
         str(path.relative_to(folder)): hashlib.md5(path.read_bytes()).hexdigest()
         for path in sorted(Path(folder).rglob("*"))

@@ -1,4 +1,4 @@
-"""pp_adaptor.compat beside the module of Paddle's that it stands in for."""
+"""pp_adaptor.compat behaves as the module of Paddle's that it stands in for."""
 
 import inspect
 import subprocess
@@ -31,8 +31,8 @@ GPT = SAMPLES / "gpt_pp4"
 )
 def test_the_same_arguments(name):
     def arguments(module):
-        found = inspect.signature(attrgetter(name)(module)).parameters.values()
-        return [(parameter.name, parameter.default) for parameter in found]
+        parameters = inspect.signature(attrgetter(name)(module)).parameters.values()
+        return [(parameter.name, parameter.default) for parameter in parameters]
 
     assert arguments(compat) == arguments(paddles)
 

@@ -20,7 +20,10 @@ from tools import flag_reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(console|sh|python|yaml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# Times and free space differ from run to run.
 VARYING = re.compile(r"[\d.]+ (s\b|\w?B is free)")
+# The groups are the path and the anchor of a Markdown link.
+LINK = re.compile(r"\]\(([^)#]*)#?([^)]*)\)")
 
 
 def run_in(folder, *command):
@@ -30,8 +33,8 @@ def run_in(folder, *command):
     return subprocess.run(command, cwd=folder, env=environment, **output)
 
 
-def transcript(text, folder):
-    """What a console block's commands print, as if the folder were /data."""
+def run_console_block(text, folder):
+    """Returns what a console block's commands print, as if the folder were /data."""
     commands = re.findall(r"^\$ (.*)", text, re.MULTILINE)
     printed = (f"$ {line}\n{run_in(folder, 'bash', '-c', line).stdout}" for line in commands)
     return "".join(printed).replace(str(folder), "/data")
@@ -47,27 +50,34 @@ def test_the_commands_work(page, tmp_path):
         if language == "yaml":
             (tmp_path / text.splitlines()[0].removeprefix("# ")).write_text(text)
         elif language == "console":
-            assert VARYING.sub("", transcript(text, tmp_path)) == VARYING.sub("", text)
+            assert VARYING.sub("", run_console_block(text, tmp_path)) == VARYING.sub("", text)
         else:
             runner = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
             done = run_in(tmp_path, *runner, text)
             assert done.returncode == 0, f"{text}\n{done.stdout}"
 
 
-def anchors(page):
+def list_anchors(page):
     titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def list_all_flags():
+    flags = set()
+    for command in typer.main.get_command(app).commands.values():
+        for option in command.params:
+            flags.update(option.opts)
+    return flags
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_and_flags_exist(page):
     text = page.read_text()
-    for link, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+    for link, anchor in LINK.findall(text):
         linked = page.parent / link if link else page
         assert linked.exists(), link
-        assert not anchor or anchor in anchors(linked), anchor
-    commands = typer.main.get_command(app).commands.values()
-    flags = {flag for command in commands for option in command.params for flag in option.opts}
+        assert not anchor or anchor in list_anchors(linked), anchor
+    flags = list_all_flags()
     for line in re.findall(r"pp-adapt [a-z]+ .*", text):
         assert set(re.findall(r"--[a-z_0-9]+", line)) <= flags, line
 

@@ -20,6 +20,10 @@ from tools.cases import CASES, Bench
 from tools.measuring import Row
 
 
+def _choose_colour(row: Row) -> str:
+    return "#2b6cb0" if row.name.startswith("pp-adapt") else "#999999"
+
+
 def print_table(case: str, rows: list[Row]) -> None:
     print(f"\n| {case} | Median seconds (range) | Ratio | Memory | New disk |\n{'|---' * 5}|")
     for name, seconds, ratio, peak, disk in rows:
@@ -36,7 +40,7 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(8, 2.6), layout="constrained")
     times, memory = figure.subplots(1, 2, sharey=True)
     names = [row.name for row in rows]
-    colours = ["#2b6cb0" if name.startswith("pp-adapt") else "#999999" for name in names]
+    colours = [_choose_colour(row) for row in rows]
     panels = (
         (times, "Time, over that of the faster copy", [row.ratio for row in rows], "%.2f"),
         (memory, "Peak memory, MB", [row.peak_bytes / 1e6 for row in rows], "%.0f"),
@@ -59,8 +63,9 @@ def main() -> None:
     parser.add_argument("--without", action="append", default=[], help="skip rows with this text")
     parser.add_argument("--chart", type=Path, help="where to draw the case `pp`")
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(unknown)}")
+    unknown_cases = set(args.cases) - set(CASES)
+    if unknown_cases:
+        parser.error(f"no such case: {', '.join(unknown_cases)}")
     args.folder.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(Path(pp_adaptor.__file__).parent, quiet=1)  # as an installation does
     bench = Bench(args.folder.resolve(), args.rounds, args.without)

@@ -25,12 +25,16 @@ CASES = (
 
 
 class Bench:
+    """A bench has a method for each case, and keeps the cases' inputs in its folder."""
+
     def __init__(self, folder: Path, rounds: int, without: list[str]) -> None:
         self.without = without
-        self.folder, self.out, self.rounds = folder, folder / "out", rounds
+        self.folder = folder
+        self.out = folder / "out"
+        self.rounds = rounds
 
     def made(self, name: str, write: Callable[[Path], object]) -> Path:
-        """An input, which is kept for later runs."""
+        """Returns the folder of an input. `write` makes it once, and it is kept for later runs."""
         path = self.folder / name
         if not path.exists():
             shutil.rmtree(self.out, ignore_errors=True)
@@ -39,6 +43,7 @@ class Bench:
         return path
 
     def output(self, name: str, command: Command) -> Path:
+        """Returns the folder that a command writes, which is kept as an input."""
         words = list(map(str, command.words))
         return self.made(name, lambda _: subprocess.run(words, check=True, capture_output=True))
 
@@ -52,15 +57,20 @@ class Bench:
         return Command([PP_ADAPT, "split", *paths, "--workers", 2, *sizes, *more], [source])
 
     def run(self, commands: dict[str, Command]) -> list[Row]:
-        chosen = {n: c for n, c in commands.items() if not any(w in n for w in self.without)}
+        chosen = {}
+        for name, command in commands.items():
+            if not any(text in name for text in self.without):
+                chosen[name] = command
         return alternate(chosen, self.out, self.rounds)
 
-    def against_copies(self, ours: Command, others: dict[str, Command] | None = None) -> list[Row]:
-        """The copies are of the conversion's own output."""
-        output = self.output("output", ours)
+    def against_copies(
+        self, conversion: Command, others: dict[str, Command] | None = None
+    ) -> list[Row]:
+        """Measures a conversion beside plain copies of its output, and any other commands."""
+        output = self.output("output", conversion)
         try:
-            copies = rivals.copies(output, self.out, ours.is_cold)
-            return self.run(copies | {"pp-adapt": ours} | (others or {}))
+            copies = rivals.copies(output, self.out, conversion.is_cold)
+            return self.run(copies | {"pp-adapt": conversion} | (others or {}))
         finally:
             shutil.rmtree(output)
 
@@ -161,7 +171,8 @@ class Bench:
 
     def layers(self) -> list[Row]:
         """Ten times the layers should take at most ten times as long."""
-        conversions, checks = {}, {}
+        conversions = {}
+        checks = {}
         for layers in (100, 1000):
             source = self.made(f"deep_{layers}", Gpt(layers, hidden=8, vocabulary=16, pp=2).write)
             conversion = self.adapt(source, "--dst_pp 1")
@@ -197,7 +208,7 @@ class Bench:
         gpt = Gpt(layers=128, hidden=17408, pp=32, mp=8, sharding=4)
         fleet = self.made("sparse_fleet", partial(gpt.write, sparse=True))
         pangu = self.made(
-            "sparse_pangu", lambda to: pangu_model.write_model(to, True, **pangu_model.FULL_SIZE)
+            "sparse_pangu", partial(pangu_model.write_model, sparse=True, **pangu_model.FULL_SIZE)
         )
         size = human_bytes(pp_adaptor.peek(fleet).bytes)
         plans = {

@@ -16,19 +16,29 @@ _START = """# Flags
 """
 
 
+def _format_tables(parameters: list[Any]) -> list[str]:
+    """Returns a Markdown table for each heading of the help."""
+    tables = []
+    for title, group in group_by_heading(parameters, True).items():
+        rows = [f"| `{flag}` | {text} |" for flag, text in map(describe_parameter, group)]
+        tables.append("\n".join([f"| {title} | |", "|---|---|", *rows, ""]))
+    return tables
+
+
 def page() -> str:
+    """Returns the page's text. A flag is described under the first command that has it."""
     app_command: Any = typer.main.get_command(app)
-    lines, listed = [_START], set[tuple[str, str]]()
+    lines = [_START]
+    listed = set[tuple[str, str]]()
     for name, command in app_command.commands.items():
-        own = [p for p in command.params if not p.is_eager]
-        repeated = [p for p in own if describe_parameter(p) in listed]
+        parameters = [p for p in command.params if not p.is_eager]
+        repeated = [p for p in parameters if describe_parameter(p) in listed]
         lines.append(f"## {name}\n\n{command.help.splitlines()[0]}\n")
-        for title, group in group_by_heading([p for p in own if p not in repeated], True).items():
-            rows = (f"| `{flag}` | {text} |" for flag, text in map(describe_parameter, group))
-            lines.append("\n".join([f"| {title} | |", "|---|---|", *rows, ""]))
+        lines += _format_tables([p for p in parameters if p not in repeated])
         if repeated:
-            lines.append(f"As above: {', '.join(f'`{p.opts[0]}`' for p in repeated)}.\n")
-        listed.update(map(describe_parameter, own))
+            flags = ", ".join(f"`{p.opts[0]}`" for p in repeated)
+            lines.append(f"As above: {flags}.\n")
+        listed.update(map(describe_parameter, parameters))
     return "\n".join(lines)
 
 

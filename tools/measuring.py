@@ -46,16 +46,19 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def _set_cache(command: Command) -> None:
+    """Puts the command's inputs into the page cache, or takes them out of it."""
     buffer = bytearray(1 << 22)
-    for path in (path for folder in command.reads for path in files_in(folder)):
-        with path.open("rb", buffering=0) as file:
-            if command.is_cold:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while not command.is_cold and file.readinto(buffer):
-                pass
+    for folder in command.reads:
+        for path in files_in(folder):
+            with path.open("rb", buffering=0) as file:
+                if command.is_cold:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    continue
+                while file.readinto(buffer):
+                    pass
 
 
-def _tree_memory(pid: int) -> int:
+def _measure_tree_memory(pid: int) -> int:
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         return sum(p.memory_info().rss for p in (process, *process.children(recursive=True)))
@@ -67,7 +70,9 @@ def measure(command: Command, output: Path) -> Run:
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
     _set_cache(command)
-    words, peaks, ended = list(map(str, command.words)), [0], threading.Event()
+    words = list(map(str, command.words))
+    peaks = [0]
+    ended = threading.Event()
     used_before = shutil.disk_usage(output.parent).used
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch, tempfile.TemporaryFile() as log:
         started = time.perf_counter()
@@ -75,7 +80,7 @@ def measure(command: Command, output: Path) -> Run:
 
         def sample() -> None:
             while not ended.wait(SAMPLE_SECONDS):
-                peaks.append(_tree_memory(process.pid))
+                peaks.append(_measure_tree_memory(process.pid))
 
         threading.Thread(target=sample, daemon=True).start()
         status = process.wait()
@@ -85,27 +90,33 @@ def measure(command: Command, output: Path) -> Run:
         if status:
             log.seek(0)
             raise SystemExit(f"{words} failed:\n{log.read().decode()}")
-    return Run(seconds, max(peaks), max(shutil.disk_usage(output.parent).used - used_before, 0))
+    new_disk_bytes = shutil.disk_usage(output.parent).used - used_before
+    return Run(seconds, max(peaks), max(new_disk_bytes, 0))
+
+
+def _summarise_runs(name: str, runs: list[Run], baseline_seconds: list[float]) -> Row:
+    ratios = [run.seconds / seconds for run, seconds in zip(runs, baseline_seconds)]
+    return Row(
+        name=name,
+        seconds=[run.seconds for run in runs],
+        ratio=median(ratios),
+        peak_bytes=max(run.peak_bytes for run in runs),
+        new_disk_bytes=max(run.new_disk_bytes for run in runs),
+    )
 
 
 def alternate(commands: Mapping[str, Command], output: Path, rounds: int) -> list[Row]:
-    """Without a baseline among them, the first command serves as one."""
+    """Measures each command once a round. Without a baseline, the first command serves as one."""
     runs: dict[str, list[Run]] = {name: [] for name in commands}
     names = list(commands)
     for number in range(rounds):
         # Each round starts with another, so that none always follows the same one.
-        for name in names[number % len(names) :] + names[: number % len(names)]:
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
             runs[name].append(measure(commands[name], output))
     shutil.rmtree(output, ignore_errors=True)
     baselines = [name for name in names if commands[name].is_baseline] or names[:1]
-    best = [min(runs[name][number].seconds for name in baselines) for number in range(rounds)]
-    return [
-        Row(
-            name,
-            [run.seconds for run in own],
-            median(run.seconds / seconds for run, seconds in zip(own, best)),
-            max(run.peak_bytes for run in own),
-            max(run.new_disk_bytes for run in own),
-        )
-        for name, own in runs.items()
-    ]
+    baseline_seconds = []
+    for number in range(rounds):
+        baseline_seconds.append(min(runs[name][number].seconds for name in baselines))
+    return [_summarise_runs(name, runs[name], baseline_seconds) for name in names]

@@ -11,13 +11,19 @@ import zlib
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 Shape = tuple[int, ...]
 Config = dict[str, Any]
+
+
+class ElementType(NamedTuple):
+    safetensors_name: str
+    numpy_type: np.dtype[Any]
+
 
 FULL_SIZE: Config = {
     "hidden_size": 7680,
@@ -55,9 +61,9 @@ TINY: Config = {
     "num_mtp_layers": 1,
 }
 TYPES = {
-    "bfloat16": ("BF16", np.dtype(ml_dtypes.bfloat16)),
-    "float16": ("F16", np.dtype("float16")),
-    "float32": ("F32", np.dtype("float32")),
+    "bfloat16": ElementType("BF16", np.dtype(ml_dtypes.bfloat16)),
+    "float16": ElementType("F16", np.dtype("float16")),
+    "float32": ElementType("F32", np.dtype("float32")),
 }
 BLOCK_ELEMENTS = 1 << 22
 
@@ -70,16 +76,22 @@ def write_model(
     shard_bytes: int | None = 5 * 10**9,
     **sizes: int | None,
 ) -> Path:
-    """`sizes` override TINY's. `sparse` leaves holes for values. No `shard_bytes`, no index."""
-    if unknown := sizes.keys() - TINY.keys():
-        raise TypeError(f"unknown sizes: {sorted(unknown)}")
-    folder, config = Path(folder), TINY | sizes
+    """Writes the model, with `sizes` in the place of TINY's, and returns its folder.
+
+    `sparse` leaves holes for the values. Without `shard_bytes` there is one file and no index.
+    """
+    unknown_sizes = sizes.keys() - TINY.keys()
+    if unknown_sizes:
+        raise TypeError(f"unknown sizes: {sorted(unknown_sizes)}")
+    folder = Path(folder)
+    config = TINY | sizes
     folder.mkdir(parents=True, exist_ok=True)
-    shapes = {f"{name}.weight": shape for name, shape in _shapes(config)}
+    shapes = {f"{name}.weight": shape for name, shape in _list_shapes(config)}
     if shard_bytes is None:
         _write_file(folder / "model.safetensors", shapes, dtype, sparse)
     else:
-        _write_shards(folder, _sharded(shapes, shard_bytes // _item_size(dtype)), dtype, sparse)
+        shards = _group_into_shards(shapes, shard_bytes // _item_size(dtype))
+        _write_shards(folder, shards, dtype, sparse)
     config |= {"model_type": "pangu_ultra_moe", "torch_dtype": dtype}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PanguUltraMoETokenizer"}')
@@ -87,41 +99,48 @@ def write_model(
     return folder
 
 
-def _shapes(config: Config) -> Iterator[tuple[str, Shape]]:
-    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
+def _list_shapes(config: Config) -> Iterator[tuple[str, Shape]]:
+    hidden = config["hidden_size"]
+    vocabulary = config["vocab_size"]
     yield "model.embed_tokens", (vocabulary, hidden)
     for layer in range(config["num_hidden_layers"] + config["num_mtp_layers"]):
-        yield from _under(f"model.layers.{layer}", _layer(config, layer))
+        yield from _add_prefix(f"model.layers.{layer}", _list_layer_shapes(config, layer))
     yield "model.norm", (hidden,)
     yield "lm_head", (vocabulary, hidden)
 
 
-def _under(prefix: str, shapes: Iterator[tuple[str, Shape]]) -> Iterator[tuple[str, Shape]]:
+def _add_prefix(prefix: str, shapes: Iterator[tuple[str, Shape]]) -> Iterator[tuple[str, Shape]]:
     return ((f"{prefix}.{name}", shape) for name, shape in shapes)
 
 
-def _layer(config: Config, layer: int) -> Iterator[tuple[str, Shape]]:
-    hidden, experts = config["hidden_size"], config["num_routed_experts"]
+def _list_layer_shapes(config: Config, layer: int) -> Iterator[tuple[str, Shape]]:
+    hidden = config["hidden_size"]
+    experts = config["num_routed_experts"]
     for norm in ("input", "post_attention", "pre_mlp", "post_mlp"):
         yield f"{norm}_layernorm", (hidden,)
-    yield from _under("self_attn", _attention(config))
+    yield from _add_prefix("self_attn", _list_attention_shapes(config))
     if layer >= config["num_hidden_layers"]:  # multi-token prediction
         yield "eh_proj", (hidden, 2 * hidden)
     if layer < config["num_dense_layers"]:
-        yield from _under("mlp", _mlp(hidden, config["intermediate_size"]))
+        yield from _add_prefix("mlp", _list_mlp_shapes(hidden, config["intermediate_size"]))
         return
     width = config["moe_intermediate_size"]
     yield "mlp.gate", (experts, hidden)
-    yield from _under("mlp.shared_experts", _mlp(hidden, width * config["num_shared_experts"]))
-    for expert in range(experts):
-        yield from _under(f"mlp.experts.{expert}", _mlp(hidden, width))
-
-
-def _attention(config: Config) -> Iterator[tuple[str, Shape]]:
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    q_rank, kv_rank, key, rope, value = (
-        config[f"attention_{size}_dim"] for size in ("q_lora", "kv_lora", "qk", "qk_rope", "v")
+    yield from _add_prefix(
+        "mlp.shared_experts", _list_mlp_shapes(hidden, width * config["num_shared_experts"])
     )
+    for expert in range(experts):
+        yield from _add_prefix(f"mlp.experts.{expert}", _list_mlp_shapes(hidden, width))
+
+
+def _list_attention_shapes(config: Config) -> Iterator[tuple[str, Shape]]:
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    q_rank = config["attention_q_lora_dim"]
+    kv_rank = config["attention_kv_lora_dim"]
+    key = config["attention_qk_dim"]
+    rope = config["attention_qk_rope_dim"]
+    value = config["attention_v_dim"]
     if q_rank is None:
         yield "q_proj", (heads * (key + rope), hidden)
     else:
@@ -134,17 +153,17 @@ def _attention(config: Config) -> Iterator[tuple[str, Shape]]:
     yield "o_proj", (hidden, heads * value)
 
 
-def _mlp(hidden: int, width: int) -> Iterator[tuple[str, Shape]]:
+def _list_mlp_shapes(hidden: int, width: int) -> Iterator[tuple[str, Shape]]:
     yield "gate_proj", (width, hidden)
     yield "up_proj", (width, hidden)
     yield "down_proj", (hidden, width)
 
 
 def _item_size(dtype: str) -> int:
-    return int(TYPES[dtype][1].itemsize)
+    return int(TYPES[dtype].numpy_type.itemsize)
 
 
-def _sharded(shapes: dict[str, Shape], most_elements: int) -> list[dict[str, Shape]]:
+def _group_into_shards(shapes: dict[str, Shape], most_elements: int) -> list[dict[str, Shape]]:
     shards: list[dict[str, Shape]] = [{}]
     filled = 0
     for key, shape in shapes.items():
@@ -158,21 +177,24 @@ def _sharded(shapes: dict[str, Shape], most_elements: int) -> list[dict[str, Sha
 
 def _write_shards(folder: Path, shards: list[dict[str, Shape]], dtype: str, sparse: bool) -> None:
     weight_map: dict[str, str] = {}
+    size = 0
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _write_file(folder / name, shard, dtype, sparse)
         weight_map |= dict.fromkeys(shard, name)
-    size = sum(prod(shape) for shard in shards for shape in shard.values()) * _item_size(dtype)
+        size += sum(prod(shape) for shape in shard.values()) * _item_size(dtype)
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def _write_file(path: Path, shapes: dict[str, Shape], dtype: str, sparse: bool) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    type_name = TYPES[dtype].safetensors_name
     end = 0
     for key, shape in shapes.items():
-        start, end = end, end + prod(shape) * _item_size(dtype)
-        header[key] = {"dtype": TYPES[dtype][0], "shape": shape, "data_offsets": (start, end)}
+        start = end
+        end += prod(shape) * _item_size(dtype)
+        header[key] = {"dtype": type_name, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -185,11 +207,11 @@ def _write_file(path: Path, shapes: dict[str, Shape], dtype: str, sparse: bool) 
 
 
 def _write_values(file: BinaryIO, key: str, count: int, dtype: str) -> None:
-    """Drawn from the key, so that they do not depend on how the files are sharded."""
+    """Writes values that are drawn from the key, so that sharding does not change them."""
     random = np.random.default_rng(zlib.crc32(key.encode()))
     for start in range(0, count, BLOCK_ELEMENTS):
         block = random.random(min(BLOCK_ELEMENTS, count - start), np.float32) - 0.5
-        file.write(block.astype(TYPES[dtype][1]).tobytes())
+        file.write(block.astype(TYPES[dtype].numpy_type).tobytes())
 
 
 def main() -> None:
@@ -198,9 +220,12 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", metavar="KEY=NUMBER")
     parser.add_argument("--full-size", action="store_true", help="1.5 TB, unless it is sparse")
     parser.add_argument("--sparse", action="store_true", help="headers and holes only")
-    given = parser.parse_intermixed_args()
-    told: Config = {key: json.loads(n) for key, n in (size.split("=") for size in given.sizes)}
-    write_model(given.folder, given.sparse, **(FULL_SIZE if given.full_size else TINY) | told)
+    args = parser.parse_intermixed_args()
+    sizes = dict(FULL_SIZE) if args.full_size else dict(TINY)
+    for setting in args.sizes:
+        key, number = setting.split("=")
+        sizes[key] = json.loads(number)
+    write_model(args.folder, args.sparse, **sizes)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The commands that the benchmark sets pp-adapt against."""
 
+import math
 import shlex
 import sys
 from pathlib import Path
@@ -28,31 +29,38 @@ safetensors.numpy.save_file(arrays, sys.argv[2] + "/model.safetensors")
 
 
 def copies(folder: Path, out: Path, is_cold: bool = False) -> dict[str, Command]:
-    """Which of the two is faster depends on the disk."""
+    """Returns two ways to copy a folder. Which of them is faster depends on the disk."""
+    script = _write_two_stream_script(folder, out)
     return {
-        "cp -r": Command(["cp", "-r", folder, out], [folder], is_cold, True),
-        "two dd streams": Command(
-            ["sh", "-ec", _two_streams(folder, out)], [folder], is_cold, True
-        ),
+        "cp -r": Command(["cp", "-r", folder, out], [folder], is_cold, is_baseline=True),
+        "two dd streams": Command(["sh", "-ec", script], [folder], is_cold, is_baseline=True),
     }
 
 
-def _two_streams(folder: Path, out: Path) -> str:
-    """A script in which each stream copies half of the bytes, past the page cache."""
+def _format_dd(source: Path, target: Path, start: int, count: int) -> str:
+    """Returns the command that copies `count` blocks, from the block `start` on."""
+    options = f"bs={_BLOCK} skip={start} seek={start} count={count} oflag=direct conv=notrunc"
+    return shlex.join(["dd", f"if={source}", f"of={target}", *options.split()])
+
+
+def _write_two_stream_script(folder: Path, out: Path) -> str:
+    """Returns a script in which each stream copies half of the bytes, past the page cache."""
     files = {path: out / path.relative_to(folder) for path in files_in(folder)}
-    blocks = {path: -(-path.stat().st_size // _BLOCK) for path in files}
-    left = sum(blocks.values()) // 2
-    streams: tuple[list[str], list[str]] = ([], [])
+    blocks = {path: math.ceil(path.stat().st_size / _BLOCK) for path in files}
+    left_for_first = sum(blocks.values()) // 2
+    first_stream = []
+    second_stream = []
     for path, target in files.items():
-        cut = min(left, blocks[path])
-        left -= cut
-        for stream, start, count in zip(streams, (0, cut), (cut, blocks[path] - cut)):
-            words = f"bs={_BLOCK} skip={start} seek={start} count={count} oflag=direct conv=notrunc"
-            stream += [shlex.join(["dd", f"if={path}", f"of={target}", *words.split()])] * bool(
-                count
-            )
+        cut = min(left_for_first, blocks[path])
+        left_for_first -= cut
+        if cut > 0:
+            first_stream.append(_format_dd(path, target, 0, cut))
+        if cut < blocks[path]:
+            second_stream.append(_format_dd(path, target, cut, blocks[path] - cut))
     folders = shlex.join(["mkdir", "-p", *{str(target.parent) for target in files.values()}])
-    first, second = ("; ".join(stream) or ":" for stream in streams)
+    # The shell refuses an empty stream, and `:` is its command that does nothing.
+    first = "; ".join(first_stream) or ":"
+    second = "; ".join(second_stream) or ":"
     return f"{folders}; ({first}) & ({second}); wait $!"
 
 
@@ -64,7 +72,10 @@ def paddles_adaptor(source: Path, out: Path) -> Command:
 
 
 def unpickling(source: Path) -> Command:
-    """Of a file that the benchmark has written itself. It imports Paddle, for its classes."""
+    """Returns a command that unpickles metadata which the benchmark has written itself.
+
+    It imports Paddle, for its classes.
+    """
     return Command([sys.executable, "-c", _UNPICKLE, source / "0.metadata"], [source])
 
 

@@ -52,46 +52,57 @@ class Gpt:
         scheduler = {"LR_Scheduler": dumps({"last_epoch": 9, "last_lr": 1e-4})}
         meta = lay_out({"epoch": 0, "step": 9, "cuda_rng_state": -1})
         for stage in range(self.pp):
-            held = [_trained(*described) for described in self._stage(stage)]
-            weights = {f"_layers.{p.key}": NamedArray(p.name, p.first) for p in held}
-            dealt = list(zip(held, shares(held, self.sharding, ShardingV1())))
+            parameters = [_make_trained_parameter(*described) for described in self._stage(stage)]
+            weights = {f"_layers.{p.key}": NamedArray(p.name, p.first) for p in parameters}
+            owners = list(zip(parameters, shares(parameters, self.sharding, ShardingV1())))
             for mp, rank in product(range(self.mp), range(self.sharding)):
                 folder = f"mp_{mp:02d}_sharding_{rank:02d}_pp_{stage:02d}/"
-                own = [p for p, share in dealt if rank in share]
-                state = [(p.name, {role: v[0] for role, v in p.state.items()}) for p in own]
+                owned = [p for p, share in owners if rank in share]
+                state = [(p.name, {role: v[0] for role, v in p.state.items()}) for p in owned]
                 write(root, state_dict_file(folder + "model.pdparams", weights), sparse)
                 write(root, optimizer_file(folder + "model_state.pdopt", state, scheduler), sparse)
                 write(root, OutputFile(folder + "meta_state.pdopt", meta))
 
     def _stage(self, stage: int) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-        h, part, count = self.hidden, self.hidden // self.mp, self.layers // self.pp
+        """Yields the key, the tensor name and the shape of each parameter of a stage."""
+        hidden = self.hidden
+        part = self.hidden // self.mp
+        count = self.layers // self.pp
         if stage in (0, self.pp - 1):
             rows = self.vocabulary // self.mp
-            yield "shared_layers.embed.word_embeddings.weight", "embedding_0.w_0", (rows, h)
-            yield "shared_layers.embed.position_embeddings.weight", "embedding_1.w_0", (1024, h)
+            yield "shared_layers.embed.word_embeddings.weight", "embedding_0.w_0", (rows, hidden)
+            yield (
+                "shared_layers.embed.position_embeddings.weight",
+                "embedding_1.w_0",
+                (1024, hidden),
+            )
         linears = {
-            "self_attn.qkv_proj": (h, 3 * part),
-            "self_attn.out_proj": (part, h),
-            "linear1": (h, 4 * part),
-            "linear2": (4 * part, h),
+            "self_attn.qkv_proj": (hidden, 3 * part),
+            "self_attn.out_proj": (part, hidden),
+            "linear1": (hidden, 4 * part),
+            "linear2": (4 * part, hidden),
         }
         for block in range(count):
             index = 1 + stage * count + block
             for n, (key, shape) in enumerate(linears.items()):
-                yield from _sublayer(f"{index}.{key}", f"linear_{4 * block + n}", shape)
+                yield from _list_weight_and_bias(f"{index}.{key}", f"linear_{4 * block + n}", shape)
             for n in range(2):
-                yield from _sublayer(f"{index}.norm{n + 1}", f"layer_norm_{2 * block + n}", (h,))
+                yield from _list_weight_and_bias(
+                    f"{index}.norm{n + 1}", f"layer_norm_{2 * block + n}", (hidden,)
+                )
         if stage == self.pp - 1:
-            yield from _sublayer(f"{self.layers + 1}.norm", f"layer_norm_{2 * count}", (h,))
+            yield from _list_weight_and_bias(
+                f"{self.layers + 1}.norm", f"layer_norm_{2 * count}", (hidden,)
+            )
 
 
-def _sublayer(
+def _list_weight_and_bias(
     key: str, name: str, shape: tuple[int, ...]
 ) -> list[tuple[str, str, tuple[int, ...]]]:
     return [(f"{key}.weight", f"{name}.w_0", shape), (f"{key}.bias", f"{name}.b_0", shape[-1:])]
 
 
-def _trained(key: str, name: str, shape: tuple[int, ...]) -> Parameter:
+def _make_trained_parameter(key: str, name: str, shape: tuple[int, ...]) -> Parameter:
     state: dict[str, tuple[Tensor, ...]] = {WEIGHT: (Tensor("bfloat16", shape),)}
     state |= dict.fromkeys((MASTER, "moment1_0", "moment2_0"), (Tensor("float32", shape),))
     for number, beta in enumerate((0.9, 0.999), 1):
@@ -110,17 +121,27 @@ class Llama:
     vocabulary: int = 32000
 
     def _linears(self) -> Iterator[tuple[str, int, int]]:
-        h, w = self.hidden, self.width
-        attention = {"q": (h, h), "k": (h // 8, h), "v": (h // 8, h), "o": (h, h)}
+        """Yields the key, the rows and the columns of each linear layer."""
+        hidden = self.hidden
+        width = self.width
+        attention = {
+            "q": (hidden, hidden),
+            "k": (hidden // 8, hidden),
+            "v": (hidden // 8, hidden),
+            "o": (hidden, hidden),
+        }
         shapes = {f"self_attn.{name}": shape for name, shape in attention.items()}
-        shapes |= {"mlp.gate": (w, h), "mlp.up": (w, h), "mlp.down": (h, w)}
+        shapes |= {
+            "mlp.gate": (width, hidden),
+            "mlp.up": (width, hidden),
+            "mlp.down": (hidden, width),
+        }
         for layer, (name, shape) in product(range(self.layers), shapes.items()):
             yield f"model.layers.{layer}.{name}_proj", *shape
 
     def write(self, root: Path, fp8: bool = False) -> None:
-        table, norm = (
-            Tensor("bfloat16", s) for s in ((self.vocabulary, self.hidden), (self.hidden,))
-        )
+        table = Tensor("bfloat16", (self.vocabulary, self.hidden))
+        norm = Tensor("bfloat16", (self.hidden,))
         tensors = {
             "model.embed_tokens.weight": table,
             "lm_head.weight": table,
@@ -128,14 +149,12 @@ class Llama:
         }
         for layer, name in product(range(self.layers), ("input", "post_attention")):
             tensors[f"model.layers.{layer}.{name}_layernorm.weight"] = norm
+        dtype = "float8_e4m3fn" if fp8 else "bfloat16"
         for key, rows, columns in self._linears():
-            tensors[f"{key}.weight"] = Tensor(
-                "float8_e4m3fn" if fp8 else "bfloat16", (rows, columns)
-            )
+            tensors[f"{key}.weight"] = Tensor(dtype, (rows, columns))
             if fp8:
-                tensors[f"{key}.weight_scale_inv"] = Tensor(
-                    "float32", (rows // 128, columns // 128)
-                )
+                scale_shape = (rows // 128, columns // 128)
+                tensors[f"{key}.weight_scale_inv"] = Tensor("float32", scale_shape)
         config: dict[str, object] = {
             "model_type": "llama",
             "hidden_size": self.hidden,
@@ -153,12 +172,11 @@ class Llama:
         write(root, json_file("config.json", config))
 
     def write_adapter(self, root: Path, rank: int = 16, with_patterns: bool = False) -> None:
-        """As PEFT saves one that adapts every linear layer. Patterns give each its own rank."""
-        tensors = {
-            f"base_model.model.{key}.lora_{letter}.weight": Tensor("float32", shape)
-            for key, rows, columns in self._linears()
-            for letter, shape in (("A", (rank, columns)), ("B", (rows, rank)))
-        }
+        """Writes PEFT's adapter for every linear layer. Patterns give each its own rank."""
+        tensors = {}
+        for key, rows, columns in self._linears():
+            tensors[f"base_model.model.{key}.lora_A.weight"] = Tensor("float32", (rank, columns))
+            tensors[f"base_model.model.{key}.lora_B.weight"] = Tensor("float32", (rows, rank))
         modules = sorted({key.rpartition(".")[2] for key, *_ in self._linears()})
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": modules}
         if with_patterns:

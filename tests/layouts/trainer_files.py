@@ -44,14 +44,14 @@ def saved_tensors(path):
 
 def contents(folder):
     """Every array of a checkpoint, by its file or index and its key."""
-    found = {}
+    arrays = {}
     for path in sorted(folder.iterdir()):
         if path.name.endswith(".safetensors.index.json"):
             stem = path.name.partition(".")[0]
-            found |= {(stem, key): a for key, a in indexed_tensors(folder, stem).items()}
+            arrays |= {(stem, key): a for key, a in indexed_tensors(folder, stem).items()}
         elif path.suffix in (".pdparams", ".pdopt"):
-            found |= {(path.name, key): array for key, array in saved_tensors(path)[0].items()}
-    return found
+            arrays |= {(path.name, key): array for key, array in saved_tensors(path)[0].items()}
+    return arrays
 
 
 def outline(folder):
@@ -63,23 +63,29 @@ def outline(folder):
     }
 
 
-def assert_same_arrays(found, expected):
-    assert found.keys() == expected.keys()
+def assert_same_arrays(actual, expected):
+    assert actual.keys() == expected.keys()
     for key, array in expected.items():
-        assert (found[key].dtype, found[key].shape) == (array.dtype, array.shape), key
-        assert found[key].tobytes() == array.tobytes(), key
+        assert (actual[key].dtype, actual[key].shape) == (array.dtype, array.shape), key
+        assert actual[key].tobytes() == array.tobytes(), key
 
 
 def flip_a_bit(folder, pattern):
     """Changes the largest tensor of the first file that matches."""
     path = sorted(folder.glob(pattern))[0]
-    arrays = load_file(path) if path.suffix == ".safetensors" else saved_tensors(path)[0]
+    if path.suffix == ".safetensors":
+        arrays = load_file(path)
+    else:
+        arrays, _ = saved_tensors(path)
+    largest = max(arrays.values(), key=lambda array: array.size)
     data = bytearray(path.read_bytes())
-    data[data.index(max(arrays.values(), key=lambda array: array.size).tobytes())] ^= 1
+    data[data.index(largest.tobytes())] ^= 1
     path.write_bytes(data)
 
 
 def published_tensors(folder):
-    """Those of a Hugging Face folder, with an index or without."""
-    files = folder.glob("model*.safetensors")
-    return {key: value for file in files for key, value in load_file(file).items()}
+    """Returns the tensors of a Hugging Face folder, with an index or without."""
+    tensors = {}
+    for file in folder.glob("model*.safetensors"):
+        tensors |= load_file(file)
+    return tensors

@@ -18,6 +18,7 @@ PACKING_TABLE = "visual.vision_model.embeddings.packing_position_embedding.weigh
 
 @contextmanager
 def _peer(environment, script, folders):
+    """Starts a script in a library's environment, and yields a function that sends it a request."""
     python = ROOT / f".venv-{environment}" / "bin" / "python"
     assert python.exists(), f"make {python.parents[1]} from requirements/{environment}.txt"
     log = folders.mktemp(environment) / "stderr.txt"
@@ -61,20 +62,24 @@ def library(tmp_path_factory):
     ):
 
         def ask(family, *arguments):
-            return (paddleformers if family.startswith("ernie") else paddlenlp)(arguments)
+            peer = paddleformers if family.startswith("ernie") else paddlenlp
+            return peer(arguments)
 
         yield ask
 
 
 def ignored_by_transformers(config, tensors):
-    """What the published models have besides."""
-    noise, hidden = np.random.default_rng(0), config["hidden_size"]
-    shapes = {PACKING_TABLE: (32768, 16)} if config["model_type"] == "paddleocr_vl" else {}
+    """Returns the tensors that the published models have besides those that transformers builds."""
+    noise = np.random.default_rng(0)
+    hidden = config["hidden_size"]
+    shapes = {}
+    if config["model_type"] == "paddleocr_vl":
+        shapes[PACKING_TABLE] = (32768, 16)
     if config.get("num_nextn_predict_layers"):  # One more block, which predicts a further token.
-        own = {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
-        own["eh_proj.weight"] = hidden, 2 * hidden
-        last = {key.partition("layers.1.")[2]: array.shape for key, array in tensors.items()}
-        shapes |= {f"model.layers.2.{key}": shape for key, shape in (last | own).items() if key}
+        block = {key.partition("layers.1.")[2]: array.shape for key, array in tensors.items()}
+        block |= {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
+        block["eh_proj.weight"] = (hidden, 2 * hidden)
+        shapes |= {f"model.layers.2.{key}": shape for key, shape in block.items() if key}
     return {key: noise.integers(-99, 99, shape).astype("float32") for key, shape in shapes.items()}
 
 
@@ -84,11 +89,13 @@ def published(transformers, tmp_path_factory):
 
     @cache
     def saved(model):
-        folder, config = tmp_path_factory.mktemp("published") / "model", config_of(model)
+        folder = tmp_path_factory.mktemp("published") / "model"
+        config = config_of(model)
         made_as = {"kimi_k2": "deepseek_v3"}.get(config["model_type"], config["model_type"])
         transformers("make", json.dumps(config | {"model_type": made_as}), folder)
         edit_json(folder / "config.json", model_type=config["model_type"])
-        tensors = load_file(file := folder / "model.safetensors")
+        file = folder / "model.safetensors"
+        tensors = load_file(file)
         save_file(tensors | ignored_by_transformers(config, tensors), file, {"format": "pt"})
         return folder
 

@@ -40,7 +40,9 @@ from tests.rig import wire
 from paddleformers.peft import LoRAConfig, LoRAModel
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
-SAVED_STEP, LAST_STEP, GLOBAL_BATCH = 2, 5, 4
+SAVED_STEP = 2
+LAST_STEP = 5
+GLOBAL_BATCH = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +84,8 @@ class Sentences(paddle.io.Dataset):
 
 class UnshuffledTrainer(Trainer):
     def _get_train_sampler(self):
-        ranks, rank = self.args.dataset_world_size, self.args.dataset_rank
+        ranks = self.args.dataset_world_size
+        rank = self.args.dataset_rank
         return paddle.io.DistributedBatchSampler(self.train_dataset, 1, ranks, rank)
 
     def compute_loss(self, model, inputs, *rest, **named):
@@ -119,12 +122,16 @@ class Recorder(TrainerCallback):
 
 
 def training_arguments(job, folder):
-    usual = dict(
+    is_sharded = job.sharding > 1
+    amp_level = "O2" if job.bf16 else "O1"
+    sharding_stage = "stage1" if is_sharded else ""
+    sharding_size = job.sharding if is_sharded else -1
+    settings = dict(
         output_dir=folder,
         device="cpu",
         bf16=job.bf16,
         amp_master_grad=job.bf16,
-        fp16_opt_level="O2" if job.bf16 else "O1",
+        fp16_opt_level=amp_level,
         max_steps=10,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=GLOBAL_BATCH // job.sharding,
@@ -140,15 +147,15 @@ def training_arguments(job, folder):
         pipeline_model_parallel_size=job.pp,
         expert_model_parallel_size=job.ep,
         use_expert_parallel=job.ep > 1,
-        sharding="stage1" if job.sharding > 1 else "",
-        sharding_parallel_size=job.sharding if job.sharding > 1 else -1,
-        split_param=job.bf16 and job.sharding > 1,  # V2 has CPU kernels for no other type
+        sharding=sharding_stage,
+        sharding_parallel_size=sharding_size,
+        split_param=job.bf16 and is_sharded,  # V2 has CPU kernels for no other type
         flex_ckpt_comm_method="broadcast",
         save_checkpoint_format=job.saved_form or job.form,
         load_checkpoint_format=job.form,
         **job.arguments,
     )
-    return TrainingArguments(**usual | job.advised)
+    return TrainingArguments(**settings | job.advised)
 
 
 def train_rank(job, folder):
@@ -162,7 +169,8 @@ def train_rank(job, folder):
         tensor_parallel_output=False,
     )
     # A resumed job starts from other weights, unless its checkpoint holds only an adapter.
-    formers_models.randomise(model, int(bool(job.resume) and not job.lora))
+    seed = 1 if job.resume and not job.lora else 0
+    formers_models.randomise(model, seed)
     if job.load_first:
         paddle.distributed.load_state_dict(model.sharded_state_dict(), job.load_first)
     if job.base:
@@ -174,7 +182,8 @@ def train_rank(job, folder):
         model.mark_only_lora_as_trainable()
     if job.bf16:
         trainer_cpu.keep_in_bfloat16(model)
-    recorder = Recorder(job.saved_step if job.save else None)
+    saved_step = job.saved_step if job.save else None
+    recorder = Recorder(saved_step)
     trainer = UnshuffledTrainer(model, args=arguments, train_dataset=Sentences())
     trainer.add_callback(recorder)
     trainer.train(resume_from_checkpoint=job.resume)
@@ -219,7 +228,8 @@ def answer(request):
     if command == "stages":
         work = partial(formers_launch.list_stage_keys, first, ranks)
         return wire.run_ranks(ranks, partial(_as_a_rank, work, False))
-    first = formers_models.scratch_copy(first) if command.endswith("import") else first
+    if command.endswith("import"):
+        first = formers_models.scratch_copy(first)
     return on_ranks(ranks, partial(getattr(formers_models, command), first, *rest))
 
 

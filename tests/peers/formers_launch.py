@@ -14,14 +14,16 @@ def parse_arguments(advised):
         arguments = TrainingArguments(folder, device="cpu", bf16=True, **advised)
     groups = fleet.get_hybrid_communicate_group()
     sharding = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
-    has_experts = arguments.expert_model_parallel_size > 1
+    ep = 1
+    if arguments.expert_model_parallel_size > 1:
+        ep = groups.get_expert_parallel_world_size()
     return {
         "degrees": {
             "pp": groups.get_pipe_parallel_world_size(),
             "mp": groups.get_model_parallel_world_size(),
             "sharding": groups.get_sharding_parallel_world_size(),
             "dp": groups.get_data_parallel_world_size(),
-            "ep": groups.get_expert_parallel_world_size() if has_experts else 1,
+            "ep": ep,
         },
         "stages": [option.value for option in arguments.sharding],
         "split_param": sharding.split_param,

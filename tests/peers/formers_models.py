@@ -82,11 +82,12 @@ def randomise(model, seed):
     """Values are exact in bfloat16. Tensor ranks draw alike, as their replicas must be equal."""
     for key, parameter in model.named_parameters():
         rng = np.random.default_rng([seed, zlib.crc32(key.encode())])
-        values = paddle.to_tensor(rng.normal("norm" in key, 0.15, parameter.shape), "float32")
+        centre = 1.0 if "norm" in key else 0.0
+        values = paddle.to_tensor(rng.normal(centre, 0.15, parameter.shape), "float32")
         parameter.set_value(values.astype("bfloat16").astype(parameter.dtype))
 
 
-def _settings(folder):
+def _read_settings(folder):
     return json.loads(Path(folder, "config.json").read_text())
 
 
@@ -107,13 +108,14 @@ def _load_and_save(state, statements, published, out):
 
 def own_import(published, config_folder, out):
     """On each tensor rank: loads a Hugging Face folder by the model's own statements."""
-    model = build(_settings(config_folder), **_join_tensor_ranks())
+    model = build(_read_settings(config_folder), **_join_tensor_ranks())
     _load_and_save(model.sharded_state_dict(), model._gen_aoa_config(model.config), published, out)
 
 
 def fleet_import(published, like, out):
     """The same for PaddleFleet's build, whose tensors are blank ones in the boxes of `like`."""
-    settings, rank = _settings(like), dist.get_rank()
+    settings = _read_settings(like)
+    rank = dist.get_rank()
     config = config_for(settings, **_join_tensor_ranks())
     name = CLASSES[settings["model_type"]].removesuffix("Deprecated")
     metadata = paddle.load(str(Path(like, "model_state", "0.metadata")))
@@ -133,12 +135,13 @@ def fleet_import(published, like, out):
     _load_and_save(state, {"aoa_statements": lines}, published, out)
 
 
-def _loaded(folder):
-    model = build(_settings(folder), tensor_parallel_output=False, **_join_tensor_ranks())
+def _load_model(folder):
+    model = build(_read_settings(folder), tensor_parallel_output=False, **_join_tensor_ranks())
     state = model.sharded_state_dict()
     saved = paddle.load(str(Path(folder, "model_state", "0.metadata"))).state_dict_metadata
-    if odd := state.keys() ^ saved.keys():  # The loader only warns of these.
-        raise ValueError(f"the model and the files differ in {sorted(odd)}")
+    unmatched_keys = state.keys() ^ saved.keys()
+    if unmatched_keys:  # The loader only warns of these.
+        raise ValueError(f"the model and the files differ in {sorted(unmatched_keys)}")
     dist.load_state_dict(state, str(Path(folder, "model_state")))
     avoid_gpu_kernels(model)
     return model
@@ -152,12 +155,12 @@ def _save_logits(model, out):
 
 
 def logits(folder, out):
-    _save_logits(_loaded(folder), out)
+    _save_logits(_load_model(folder), out)
 
 
 def resumed_logits(checkpoint, config_folder, out):
     """Builds the library's model, and has `resume` fill it. Returns what it warned of."""
-    settings = _settings(config_folder)
+    settings = _read_settings(config_folder)
     model = build(settings, tensor_parallel_output=False, **_join_tensor_ranks())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -170,12 +173,14 @@ def resumed_logits(checkpoint, config_folder, out):
 def adapt(folder, settings, out):
     """Saves a random LoRA in each of the library's ways, and its logits."""
     tp = dist.get_world_size()
-    settings = dict(settings, dtype="float32", tensor_model_parallel_size=tp if tp > 1 else -1)
-    model = LoRAModel(_loaded(folder), LoRAConfig(**settings))
+    lora_tp = tp if tp > 1 else -1
+    settings = dict(settings, dtype="float32", tensor_model_parallel_size=lora_tp)
+    model = LoRAModel(_load_model(folder), LoRAConfig(**settings))
     model.mark_only_lora_as_trainable()
     for key, parameter in model.named_parameters():
         if not parameter.stop_gradient:
-            rank = dist.get_rank() * parameter.is_distributed
+            # The ranks draw a replicated tensor alike.
+            rank = dist.get_rank() if parameter.is_distributed else 0
             rng = np.random.default_rng([rank, zlib.crc32(key.encode())])
             parameter.set_value(rng.normal(0, 0.1, parameter.shape).astype("float32"))
     _save_logits(model, f"{out}.npy")
@@ -186,9 +191,9 @@ def adapt(folder, settings, out):
 
 
 def adapted_logits(folder, adapter, out):
-    _save_logits(LoRAModel.from_pretrained(_loaded(folder), str(scratch_copy(adapter))), out)
+    _save_logits(LoRAModel.from_pretrained(_load_model(folder), str(scratch_copy(adapter))), out)
 
 
 def scratch_copy(folder):
-    """Loading a Hugging Face folder leaves a file in it."""
+    """Returns a copy of a Hugging Face folder, since loading one leaves a file in it."""
     return shutil.copytree(folder, Path(tempfile.mkdtemp(dir=Path(folder).parent), "copy"))

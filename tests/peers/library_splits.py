@@ -13,10 +13,12 @@ def split_for_rank(model, degree, rank):
 
     # A mapping may name only one key of a tied tensor, as GPT's does.
     cuts = {state[key].name: action for key, action in actions.items() if key in state}
-    return {
-        key: cuts[value.name](value.numpy()) if value.name in cuts else value.numpy()
-        for key, value in state.items()
-    }
+    parts = {}
+    for key, tensor in state.items():
+        parts[key] = tensor.numpy()
+        if tensor.name in cuts:
+            parts[key] = cuts[tensor.name](parts[key])
+    return parts
 
 
 def _refuse_unmapped(config):

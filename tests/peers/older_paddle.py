@@ -11,7 +11,8 @@ import paddle
 
 @contextmanager
 def older_paddle():
-    cumsum, where = paddle.cumsum, paddle.where
+    cumsum = paddle.cumsum
+    where = paddle.where
 
     def cumsum_keeping_dtype(x, *args, **kwargs):
         """Qwen2-MoE's router multiplies the result by its int32 input."""

@@ -47,6 +47,12 @@ def random_model(args):
     return model
 
 
+def list_missing_keys(expected, saved):
+    """Returns the model's keys that the file lacks. A tied tensor needs only one of its keys."""
+    saved_names = {expected[key].name for key in saved if key in expected}
+    return [key for key, tensor in expected.items() if tensor.name not in saved_names]
+
+
 def load_model(folder):
     settings = json.loads((folder / "config.json").read_text())
     family = FAMILIES[settings["model_type"]]
@@ -67,15 +73,13 @@ def load_model(folder):
             problems.append(f"{key} differs from the tensor that it is tied to")
         else:
             parameter.set_value(value)
-    # A tied tensor needs only one of its keys.
-    present = {expected[key].name for key in saved if key in expected}
-    problems += [f"missing {key}" for key, value in expected.items() if value.name not in present]
+    problems += [f"missing {key}" for key in list_missing_keys(expected, saved)]
     if problems:
         raise SystemExit("\n".join(problems))
     return model
 
 
-def logits_of(model):
+def compute_logits(model):
     avoid_gpu_kernels(model)
     model.eval()
     with paddle.no_grad(), older_paddle():
@@ -88,11 +92,11 @@ def make(args):
     paddle.save(model.state_dict(), str(args.folder / WEIGHTS))
     model.config.save_pretrained(str(args.folder))
     if FAMILIES[args.family].gives_logits:
-        np.save(f"{args.folder}.npy", logits_of(model))
+        np.save(f"{args.folder}.npy", compute_logits(model))
 
 
 def logits(args):
-    np.save(args.out, logits_of(load_model(args.folder)))
+    np.save(args.out, compute_logits(load_model(args.folder)))
 
 
 def adapt(args):
@@ -100,11 +104,12 @@ def adapt(args):
 
     targets = [".*(q|v|qkv|o|out)_proj", ".*(up|gate_up_fused)_proj", ".*linear1"]
     settings = LoRAConfig(r=3, lora_alpha=5, target_modules=targets, dtype="float32")
-    model, rng = LoRAModel(load_model(args.folder), settings), np.random.default_rng(0)
+    model = LoRAModel(load_model(args.folder), settings)
+    rng = np.random.default_rng(0)
     model.mark_only_lora_as_trainable()
     for parameter in (p for p in model.parameters() if not p.stop_gradient):
         parameter.set_value(rng.normal(0, 0.1, parameter.shape).astype(np.float32))
-    np.save(f"{args.out}.npy", logits_of(model))
+    np.save(f"{args.out}.npy", compute_logits(model))
     model.save_pretrained(str(args.out))
 
 
@@ -112,7 +117,7 @@ def adapted_logits(args):
     from paddlenlp.peft import LoRAModel
 
     model = LoRAModel.from_pretrained(load_model(args.folder), str(args.adapter))
-    np.save(args.out, logits_of(model))
+    np.save(args.out, compute_logits(model))
 
 
 def splits(args):
@@ -125,7 +130,7 @@ def splits(args):
     model.config.to_json_file(str(args.out.with_suffix(".json")))
 
 
-def setting(text):
+def parse_setting(text):
     key, _, value = text.partition("=")
     return key, json.loads(value)
 
@@ -135,7 +140,7 @@ def run(arguments):
     tiny.add_argument("family", choices=FAMILIES)
     tiny.add_argument("--fused", action="store_true")
     tiny.add_argument("--tied", action="store_true")
-    tiny.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=JSON")
+    tiny.add_argument("--set", type=parse_setting, action="append", default=[], metavar="KEY=JSON")
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -167,4 +172,7 @@ def run(arguments):
 
 
 if __name__ == "__main__":
-    serve(run) if sys.argv[1:] == ["--serve"] else run(sys.argv[1:])
+    if sys.argv[1:] == ["--serve"]:
+        serve(run)
+    else:
+        run(sys.argv[1:])

@@ -11,7 +11,8 @@ from tests.advice import model_settings, trainer_arguments, warnings_of
 from tests.layouts.trainer_files import edit_json, read_json, saved_tensors
 from tests.peers.formers_configs import config_of
 
-TAIL, METHOD = "num_empty_layers_add_in_tail", "pp_seg_method"
+TAIL = "num_empty_layers_add_in_tail"
+METHOD = "pp_seg_method"
 FORMATS = {"flex": "flex_checkpoint", "unified": "unified_checkpoint", "trainer": "sharding_io"}
 
 
@@ -38,9 +39,14 @@ def convert_with(source, target, settings, **flags):
     return report
 
 
-def names_that_matter(named_keys):
-    """A buffer has a temporary name, and no optimizer state that would be found by it."""
-    return [(key, "" if "tmp_" in name else name) for key, name in named_keys]
+def drop_buffer_names(named_keys):
+    """Blanks each buffer's name, which is temporary and finds no optimizer state."""
+    pairs = []
+    for key, name in named_keys:
+        if "tmp_" in name:
+            name = ""
+        pairs.append((key, name))
+    return pairs
 
 
 @pytest.mark.parametrize(
@@ -70,15 +76,16 @@ def test_the_stages_are_those_of_the_pipe_model(model, settings, flags, saved, f
     assert all(config.get(name, value) == value for name, value in advised.items())
     config["virtual_pipeline_model_parallel_size"] = flags.get("dst_vp", 1)
     files = sorted(target.glob("model_state.pp*"))
-    written = [names_that_matter(saved_tensors(file)[1].items()) for file in files]
-    assert written == list(map(names_that_matter, formers("stages", flags["dst_pp"], config)))
+    written = [drop_buffer_names(saved_tensors(file)[1].items()) for file in files]
+    assert written == list(map(drop_buffer_names, formers("stages", flags["dst_pp"], config)))
     assert peek(target).degrees["vp"] == flags.get("dst_vp", 1)
 
 
 def test_a_job_with_empty_layers_goes_on_at_another_pp(formers, tmp_path):
     """Its saved config does not record them, and its last stage has no block."""
     config = config_of("qwen3") | {"num_hidden_layers": 6}
-    source, target = tmp_path / "source", tmp_path / "out"
+    source = tmp_path / "source"
+    target = tmp_path / "out"
     job = {"config": config | {TAIL: 2}, "form": "sharding_io", "pp": 4, "save": source}
     losses = formers("train", job)
     assert TAIL not in read_json(source / "config.json")
@@ -94,7 +101,8 @@ def test_a_job_with_empty_layers_goes_on_at_another_pp(formers, tmp_path):
 def test_a_job_with_an_mtp_layer_goes_on_at_another_pp(formers, tmp_path):
     """In the source, the MTP layer lies one stage after the norm."""
     config = config_of("deepseek_v3") | {"num_nextn_predict_layers": 1}
-    source, target = tmp_path / "source", tmp_path / "out"
+    source = tmp_path / "source"
+    target = tmp_path / "out"
     job = {"config": config | {METHOD: "[0, 4]"}, "form": "sharding_io", "pp": 2, "save": source}
     losses = formers("train", job)
     assert peek(source).degrees["vp"] == 1
@@ -130,7 +138,8 @@ def test_the_arguments_give_the_targets_job(model, layout, kind, degrees, saved,
     job = formers("arguments", ranks, trainer_arguments(report))
     assert warnings_of(report) == []
     assert job["degrees"] == dict.fromkeys(job["degrees"], 1) | degrees
-    assert job["stages"] == ["stage2" if kind == "stage2" else "stage1"]
+    stage = "stage2" if kind == "stage2" else "stage1"
+    assert job["stages"] == [stage]
     assert job["split_param"] == (kind == "v2")
     assert job["format"] == FORMATS[layout]
     assert job["bucket_mb"] == flags.get("bucket_mb", 256)
@@ -157,7 +166,9 @@ def test_the_advised_format_is_enough_to_resume(model, layout, saved, formers, t
 
 def test_a_trainer_starts_from_an_import_as_advised(saved, formers, tmp_path):
     """The reference is the same weights in the Trainer's own files, at the same degrees."""
-    published, as_flex, by_rank = (tmp_path / name for name in ("published", "flex", "by_rank"))
+    published = tmp_path / "published"
+    as_flex = tmp_path / "flex"
+    by_rank = tmp_path / "by_rank"
     adapt(saved("qwen3")[0], published, dst_layout="huggingface")
     flags = dict(dst_library="paddleformers", dst_mp=2, dst_pp=2)
     flex_report = adapt(published, as_flex, dst_layout="flex", **flags)

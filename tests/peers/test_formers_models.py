@@ -41,7 +41,7 @@ FLEET_MODELS = [
 CLOSE = {"rtol": 0, "atol": 2e-4}
 
 
-def imported(source, target, library, tp=1):
+def import_and_verify(source, target, library, tp=1):
     adapt(source, target, dst_layout="flex", dst_library=library, dst_mp=tp)
     assert verify(source, target).differences == []
     return target
@@ -58,34 +58,36 @@ def assert_exports_as(source, expected, folder, **flags):
 def test_tensors_are_as_paddleformers_imports_them(model, tp, published, formers, tmp_path):
     if tp > 1 and model in ONLY_WHOLE:
         pytest.skip("PaddleFormers has no sound save to compare with")
-    ours = imported(published(model), tmp_path / "ours", "paddleformers", tp)
-    formers("own_import", tp, published(model), ours, theirs := tmp_path / "theirs")
-    flex.assert_same_tensors(ours / "model_state", theirs / "model_state")
-    assert flex.cuts_of(ours) == flex.cuts_of(theirs)
-    assert_exports_as(theirs, published(model), tmp_path / "back", config=ours)
+    converted = import_and_verify(published(model), tmp_path / "ours", "paddleformers", tp)
+    reference = tmp_path / "theirs"
+    formers("own_import", tp, published(model), converted, reference)
+    flex.assert_same_tensors(converted / "model_state", reference / "model_state")
+    assert flex.cuts_of(converted) == flex.cuts_of(reference)
+    assert_exports_as(reference, published(model), tmp_path / "back", config=converted)
 
 
 @pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize("model", FLEET_MODELS)
 def test_tensors_follow_paddlefleets_statements(model, tp, published, formers, tmp_path):
-    ours = imported(published(model), tmp_path / "ours", "paddlefleet", tp)
-    formers("fleet_import", tp, published(model), ours, theirs := tmp_path / "theirs")
-    flex.assert_same_tensors(ours / "model_state", theirs / "model_state")
-    assert_exports_as(theirs, published(model), tmp_path / "back", config=ours)
+    converted = import_and_verify(published(model), tmp_path / "ours", "paddlefleet", tp)
+    reference = tmp_path / "theirs"
+    formers("fleet_import", tp, published(model), converted, reference)
+    flex.assert_same_tensors(converted / "model_state", reference / "model_state")
+    assert_exports_as(reference, published(model), tmp_path / "back", config=converted)
 
 
 @pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize("model", MODELS)
 def test_logits_agree_there_and_back(model, tp, published, formers, transformers, tmp_path):
-    def logits_of(folder):
+    def compute_logits(folder):
         transformers("logits", folder, tmp_path / "logits.npy")
         return np.load(tmp_path / "logits.npy")
 
-    expected = logits_of(published(model))
-    ours = imported(published(model), tmp_path / "ours", "paddleformers", tp)
-    adapt(ours, tmp_path / "back", dst_layout="huggingface")
-    np.testing.assert_array_equal(logits_of(tmp_path / "back"), expected)
+    expected = compute_logits(published(model))
+    converted = import_and_verify(published(model), tmp_path / "ours", "paddleformers", tp)
+    adapt(converted, tmp_path / "back", dst_layout="huggingface")
+    np.testing.assert_array_equal(compute_logits(tmp_path / "back"), expected)
     if tp > 1 and model in NOT_RUN_SPLIT:
         return
-    formers("logits", tp, ours, tmp_path / "paddle.npy")
+    formers("logits", tp, converted, tmp_path / "paddle.npy")
     np.testing.assert_allclose(np.load(tmp_path / "paddle.npy"), expected, **CLOSE)

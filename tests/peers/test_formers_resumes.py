@@ -14,6 +14,7 @@ from tests.rig import flex
 FORMS = {"flex": "flex_checkpoint", "unified": "unified_checkpoint", "trainer": "sharding_io"}
 SWITCHES = ("bf16", "lora")
 
+# Each case is a model, the job that saves and the job that resumes. describe_job reads the words.
 CASES = [
     ("qwen3", "flex tp2", "flex"),
     ("qwen3", "flex", "flex tp2 sharding2"),
@@ -80,15 +81,21 @@ WITH_EP = [
 ]
 
 
-def job_of(model, words):
+def describe_job(model, words):
+    """Returns the fields of formers_job.Job for words such as "flex tp2 bf16".
+
+    The first word is the layout. Each other word is a switch, or a degree with its one digit.
+    """
     layout, *rest = words.split()
     options = {word: True for word in rest if word in SWITCHES}
     degrees = {word[:-1]: int(word[-1]) for word in rest if word not in SWITCHES}
     return {"config": config_of(model), "form": FORMS[layout], **options, **degrees}
 
 
-def flags_for(words):
-    layout, job = words.split()[0], job_of("llama", words)
+def choose_flags(words):
+    """Returns the options of `adapt` that make a checkpoint for the job of these words."""
+    layout = words.split()[0]
+    job = describe_job("llama", words)
     if layout == "unified":
         return {"dst_layout": layout}
     degrees = {f"dst_{name}": job.get(name, 1) for name in ("pp", "sharding", "ep")}
@@ -103,23 +110,24 @@ def native(formers, tmp_path_factory):
     @cache
     def saved(model, words):
         folder = tmp_path_factory.mktemp("native") / "checkpoint"
-        return folder, formers("train", job_of(model, words) | {"save": folder})
+        return folder, formers("train", describe_job(model, words) | {"save": folder})
 
     return saved
 
 
 def assert_resumes(formers, job, folder, losses):
     resumed = formers("train", job | {"resume": folder})
-    np.testing.assert_allclose(resumed, losses, rtol=0, atol=2e-3 if job.get("bf16") else 5e-5)
+    tolerance = 2e-3 if job.get("bf16") else 5e-5
+    np.testing.assert_allclose(resumed, losses, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(("model", "source", "target"), CASES)
 def test_the_trainer_resumes(model, source, target, native, formers, tmp_path):
     saved, losses = native(model, source)
-    adapt(saved, tmp_path / "out", **flags_for(target))
+    adapt(saved, tmp_path / "out", **choose_flags(target))
     assert verify(saved, tmp_path / "out").differences == []
     assert peek(tmp_path / "out").step == 2
-    assert_resumes(formers, job_of(model, target), tmp_path / "out", losses)
+    assert_resumes(formers, describe_job(model, target), tmp_path / "out", losses)
 
 
 @pytest.mark.parametrize(("model", "source", "target"), WITH_EP)
@@ -127,11 +135,12 @@ def test_it_resumes_with_experts_on_other_ranks(model, source, target, native, f
     """Its loss depends on a rank's experts, so the job's own flex save says what is right."""
     saved, _ = native(model, source)
     as_flex, _ = native(model, "flex " + source.partition(" ")[2])
-    adapt(saved, out := tmp_path / "out", **flags_for(target))
+    out = tmp_path / "out"
+    adapt(saved, out, **choose_flags(target))
     assert verify(saved, out).differences == []
     for folder in ("model_state", "optimizer_state", "master_weight"):
         flex.assert_same_tensors(out / folder, as_flex / folder)
-    job = job_of(model, target)
+    job = describe_job(model, target)
     assert_resumes(formers, job, out, formers("train", job | {"resume": as_flex}))
 
 
@@ -147,9 +156,11 @@ def test_it_resumes_with_experts_on_other_ranks(model, source, target, native, f
 def test_a_lora_job_leaves_flex_for_other_degrees(model, source, target, native, formers, tmp_path):
     """A random base depends on the degrees, so the job takes its own from the flex save."""
     saved, losses = native(model, source)
-    job = job_of(model, target)
-    adapt(saved, base := tmp_path / "base", dst_mp=job.get("tp", 1), weights_only=True)
-    adapt(saved, out := tmp_path / "out", **flags_for(target))
+    job = describe_job(model, target)
+    base = tmp_path / "base"
+    adapt(saved, base, dst_mp=job.get("tp", 1), weights_only=True)
+    out = tmp_path / "out"
+    adapt(saved, out, **choose_flags(target))
     assert verify(saved, out).differences == []
     assert_resumes(formers, job | {"base": base}, out, losses)
 
@@ -161,17 +172,19 @@ def test_it_fails_on_a_split_adapter_as_the_warning_says(layout, native, formers
     )
     assert any("fails on a LoRA of this layout" in text for text in report.notices)
     with pytest.raises(AssertionError, match="NotImplementedError"):
-        formers("train", job_of("qwen3", f"{layout} tp2 lora") | {"resume": tmp_path / "out"})
+        formers("train", describe_job("qwen3", f"{layout} tp2 lora") | {"resume": tmp_path / "out"})
 
 
 def test_a_lora_job_goes_through_one_file_and_back_to_flex(native, formers, tmp_path):
     saved, losses = native("qwen3", "flex lora")
-    adapt(saved, single := tmp_path / "single", dst_layout="single")
+    single = tmp_path / "single"
+    adapt(saved, single, dst_layout="single")
     assert verify(saved, single).differences == []
     for target in ("flex lora", "trainer lora"):
-        adapt(single, out := tmp_path / target, dst_library="paddleformers", **flags_for(target))
+        out = tmp_path / target
+        adapt(single, out, dst_library="paddleformers", **choose_flags(target))
         assert verify(single, out).differences == []
-        assert_resumes(formers, job_of("qwen3", target), out, losses)
+        assert_resumes(formers, describe_job("qwen3", target), out, losses)
 
 
 @pytest.mark.parametrize("source", ["trainer lora", "unified lora"])
@@ -179,69 +192,80 @@ def test_an_adapter_reaches_flex_as_its_refusal_says(source, native, formers, tm
     saved, losses = native("qwen3", source)
     with pytest.raises(InputError, match="--dst_layout trainer --dst_mp 1"):
         adapt(saved, tmp_path / "refused", dst_layout="flex")
-    adapt(saved, ranks := tmp_path / "ranks", dst_layout="trainer", dst_mp=1)
+    ranks = tmp_path / "ranks"
+    adapt(saved, ranks, dst_layout="trainer", dst_mp=1)
     once = {
         "resume": ranks,
         "save": tmp_path / "flex",
         "saved_step": 3,
         "saved_form": FORMS["flex"],
     }
-    formers("train", job_of("qwen3", "trainer lora") | once)
-    adapt(tmp_path / "flex", out := tmp_path / "out", dst_mp=2, config=saved)
-    assert_resumes(formers, job_of("qwen3", "flex tp2 lora"), out, losses[1:])
+    formers("train", describe_job("qwen3", "trainer lora") | once)
+    out = tmp_path / "out"
+    adapt(tmp_path / "flex", out, dst_mp=2, config=saved)
+    assert_resumes(formers, describe_job("qwen3", "flex tp2 lora"), out, losses[1:])
 
 
 def test_left_to_itself_it_resumes_a_fused_model_wrongly_at_another_tp(native, formers):
     saved, losses = native("qwen3", "flex tp2")
-    resumed = formers("train", job_of("qwen3", "flex") | {"resume": saved})
+    resumed = formers("train", describe_job("qwen3", "flex") | {"resume": saved})
     assert abs(resumed[0] - losses[0]) > 0.01
 
 
 @pytest.mark.parametrize("model", ["qwen3_moe", "qwen3_next", "glm4_moe"])
 def test_experts_are_cut_as_a_job_with_ep_cuts_them(model, native, tmp_path):
     """A fused tensor that it holds whole would load without complaint in the order of tp=2."""
-    adapt(native(model, "flex")[0], tmp_path / "out", **flags_for("flex tp2 ep2"))
+    adapt(native(model, "flex")[0], tmp_path / "out", **choose_flags("flex tp2 ep2"))
     assert flex.cuts_of(tmp_path / "out") == flex.cuts_of(native(model, "flex tp2 ep2")[0])
+
+
+def read_slot_shapes(checkpoint):
+    slots, _ = saved_tensors(checkpoint / "optimizer.pdopt")
+    return {key: array.shape for key, array in slots.items()}
 
 
 @pytest.mark.parametrize("source", ["flex tp2 ep2", "trainer tp2 ep2"])
 def test_tensors_are_named_anew_for_a_job_without_ep(source, native, tmp_path):
-    adapt(native("qwen3_moe", source)[0], tmp_path / "out", **flags_for("trainer"))
-    slots, own = (
-        {key: array.shape for key, array in saved_tensors(folder / "optimizer.pdopt")[0].items()}
-        for folder in (tmp_path / "out", native("qwen3_moe", "trainer")[0])
-    )
-    assert slots == own
+    adapt(native("qwen3_moe", source)[0], tmp_path / "out", **choose_flags("trainer"))
+    expected, _ = native("qwen3_moe", "trainer")
+    assert read_slot_shapes(tmp_path / "out") == read_slot_shapes(expected)
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen2"])
 def test_a_job_moves_to_paddlenlp_and_back(model, native, formers, tmp_path):
     saved, losses = native(model, "trainer tp2")
-    there, back = tmp_path / "there", tmp_path / "back"
+    there = tmp_path / "there"
+    back = tmp_path / "back"
     adapt(saved, there, dst_library="paddlenlp", dst_mp=1)
     adapt(there, back, dst_library="paddleformers", dst_layout="flex", dst_mp=4)
     assert verify(saved, there).differences == verify(there, back).differences == []
-    assert_resumes(formers, job_of(model, "flex tp4"), back, losses)
+    assert_resumes(formers, describe_job(model, "flex tp4"), back, losses)
 
 
 def test_it_resumes_from_master_weights_alone(native, formers, tmp_path):
     saved, losses = native("qwen3 tied", "flex sharding2 bf16")
-    shutil.copytree(saved, bare := tmp_path / "bare")
+    bare = tmp_path / "bare"
+    shutil.copytree(saved, bare)
     shutil.rmtree(bare / "model_state")
     flex.save_whole(bare / "model_state", {})
     for target in ("flex sharding4 bf16", "trainer bf16"):
-        adapt(bare, out := tmp_path / target, **flags_for(target))
+        out = tmp_path / target
+        adapt(bare, out, **choose_flags(target))
         assert verify(bare, out).differences == []
-        assert_resumes(formers, job_of("qwen3 tied", target), out, losses)
+        assert_resumes(formers, describe_job("qwen3 tied", target), out, losses)
 
 
 def test_it_loads_the_ema_state_at_another_tp(native, formers, tmp_path):
     """The master weights serve as the average, so a job that starts from it has the next loss."""
     saved, losses = native("qwen3", "flex tp2 sharding2 bf16")
-    shutil.copytree(saved, source := tmp_path / "source")
+    source = tmp_path / "source"
+    shutil.copytree(saved, source)
     shutil.copytree(source / "master_weight", source / "ema_state")
-    adapt(source, out := tmp_path / "out", **flags_for("flex sharding2 bf16"))
+    out = tmp_path / "out"
+    adapt(source, out, **choose_flags("flex sharding2 bf16"))
     assert verify(source, out).differences == []
     flex.assert_same_tensors(out / "ema_state", out / "master_weight")
-    job = job_of("qwen3", "flex sharding2 bf16") | {"arguments": {"sharded_model_from_ema": True}}
+    job = describe_job("qwen3", "flex sharding2 bf16") | {
+        "arguments": {"sharded_model_from_ema": True}
+    }
     assert formers("train", job | {"resume": out})[0] == pytest.approx(losses[0], abs=2e-3)

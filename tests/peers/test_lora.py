@@ -9,6 +9,7 @@ from pp_adaptor import adapt, verify
 
 CLOSE = {"rtol": 0, "atol": 2e-4}
 EVERY_LINEAR = [".*(qkv|q|v|o|up_gate|gate_up|gate|up|down)_proj"]
+# Each case is a model, the tensor degree and the LoRA's settings.
 FORMERS_CASES = [
     ("qwen3", 1, {}),
     ("qwen3", 2, {"rslora": True}),
@@ -46,8 +47,8 @@ def converted(tmp_path):
     def convert(source, **flags):
         target = tmp_path / f"converted{len(list(tmp_path.iterdir()))}"
         adapt(source, target, **flags)
-        known = {name: flags[name] for name in ("config", "merge_lora") if name in flags}
-        assert verify(source, target, **known).differences == []
+        verify_flags = {name: flags[name] for name in ("config", "merge_lora") if name in flags}
+        assert verify(source, target, **verify_flags).differences == []
         return target
 
     return convert
@@ -58,9 +59,9 @@ def assert_gives(tmp_path):
     """Asks a library for logits, and compares them with those of the adapter's own."""
 
     def check(peer, *request):
-        peer(*request, tmp_path / "found.npy")
-        found, expected = (np.load(tmp_path / name) for name in ("found.npy", "adapter.npy"))
-        np.testing.assert_allclose(found, expected, **CLOSE)
+        peer(*request, tmp_path / "actual.npy")
+        expected = np.load(tmp_path / "adapter.npy")
+        np.testing.assert_allclose(np.load(tmp_path / "actual.npy"), expected, **CLOSE)
 
     return check
 
@@ -69,7 +70,8 @@ def assert_gives(tmp_path):
 def test_an_adapter_of_paddleformers(
     model, tp, settings, published, formers, transformers, converted, assert_gives, tmp_path
 ):
-    base, adapter = published(model), tmp_path / "adapter"
+    base = published(model)
+    adapter = tmp_path / "adapter"
     job = converted(base, dst_layout="flex", dst_library="paddleformers", dst_mp=tp)
     formers(
         "adapt", tp, job, dict(r=3, lora_alpha=5, target_modules=EVERY_LINEAR) | settings, adapter
@@ -81,7 +83,8 @@ def test_an_adapter_of_paddleformers(
     exported = converted(adapter / "export", dst_layout="peft")
     assert_gives(transformers, "adapted_logits", base, exported)
 
-    both, alpha = adapter / "training", 5 * 3**0.5 if settings.get("rslora") else 5
+    both = adapter / "training"
+    alpha = 5 * 3**0.5 if settings.get("rslora") else 5
     flags = dict(merge_lora=both, lora_alpha=alpha, config=job, dst_layout="huggingface")
     assert_gives(transformers, "logits", converted(both, **flags))
 
@@ -90,7 +93,8 @@ def test_an_adapter_of_paddleformers(
 def test_an_adapter_of_peft(
     model, settings, published, formers, transformers, converted, assert_gives, tmp_path
 ):
-    base, adapter = published(model), tmp_path / "adapter"
+    base = published(model)
+    adapter = tmp_path / "adapter"
     transformers("adapt", base, json.dumps(dict(r=3, lora_alpha=5) | settings), adapter)
     job = converted(base, dst_layout="flex", dst_library="paddleformers", dst_mp=2)
 
@@ -104,7 +108,8 @@ def test_an_adapter_of_peft(
 @pytest.mark.parametrize("variant", ["llama --fused", "llama", "gpt", "gpt --fused"])
 def test_an_adapter_of_paddlenlp(variant, library, transformers, converted, assert_gives, tmp_path):
     family, *flags = variant.split()
-    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    base = tmp_path / "base"
+    adapter = tmp_path / "adapter"
     library(family, "make", family, base, *flags)
     library(family, "adapt", base, adapter)
 

@@ -48,39 +48,44 @@ def test_splits_equal_the_librarys(variant, library, tmp_path):
     library(family, "splits", family, tmp_path / "splits.npz", "--degree", "4", *options)
     arrays = np.load(tmp_path / "splits.npz")
 
-    def part(name):
+    def select_arrays(name):
         return {k.partition("/")[2]: arrays[k] for k in arrays if k.startswith(f"{name}/")}
 
-    paddle.save(part("whole"), str(tmp_path / "whole.pdparams"))
+    paddle.save(select_arrays("whole"), str(tmp_path / "whole.pdparams"))
     flags = {"config": tmp_path / "splits.json", "dst_layout": "trainer", "dst_mp": 4}
     adapt(tmp_path / "whole.pdparams", tmp_path / "out", **flags)
     for rank in range(4):
-        found, _ = saved_tensors(tmp_path / "out" / f"model_state.tp0{rank}.pdparams")
-        assert_same_arrays(found, part(rank))
+        arrays_of_rank, _ = saved_tensors(tmp_path / "out" / f"model_state.tp0{rank}.pdparams")
+        assert_same_arrays(arrays_of_rank, select_arrays(rank))
 
 
 @pytest.mark.parametrize("variant", EXPORTABLE)
 def test_logits_agree_there_and_back(variant, library, transformers, tmp_path):
     family, *options = variant.split()
-    ours, exported, theirs, imported = (tmp_path / name for name in ("a", "b", "c", "d"))
-    library(family, "make", family, ours, *options)
-    expected, logits = np.load(f"{ours}.npy"), tmp_path / "logits.npy"
+    original = tmp_path / "original"
+    exported = tmp_path / "exported"
+    resaved = tmp_path / "resaved"
+    imported = tmp_path / "imported"
+    library(family, "make", family, original, *options)
+    expected = np.load(f"{original}.npy")
+    logits = tmp_path / "logits.npy"
 
-    adapt(ours, exported, dst_layout="huggingface", max_shard_size="200kB")
-    assert verify(ours, exported).differences == []
+    adapt(original, exported, dst_layout="huggingface", max_shard_size="200kB")
+    assert verify(original, exported).differences == []
     transformers("logits", exported, logits)
     np.testing.assert_allclose(np.load(logits), expected, **CLOSE)
 
-    transformers("resave", exported, theirs)
-    adapt(theirs, imported, dst_layout="trainer")
-    assert verify(theirs, imported).differences == []
+    transformers("resave", exported, resaved)
+    adapt(resaved, imported, dst_layout="trainer")
+    assert verify(resaved, imported).differences == []
     library(family, "logits", imported, logits)
     np.testing.assert_allclose(np.load(logits), expected, **CLOSE)
 
 
 def test_a_public_model_comes_back_bit_for_bit(transformers, tmp_path):
     public = Path(transformers("download", "HuggingFaceTB/SmolLM2-135M-Instruct"))
-    job, back = tmp_path / "job", tmp_path / "back"
+    job = tmp_path / "job"
+    back = tmp_path / "back"
     adapt(public, job, dst_layout="trainer", dst_mp=3, dst_pp=2)
     assert len(list(job.glob("model_state.tp0[012]_pp0[01].pdparams"))) == 6
     adapt(job, back, dst_layout="huggingface")

@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pp_adaptor import adapt, verify
+from tests.advice import warnings_of
 from tests.layouts.trainer_files import read_json
 from tests.peers.conftest import ignored_by_transformers
 from tests.peers.formers_configs import NO_HEAD_DIM, SIZES, config_of
@@ -55,6 +56,8 @@ MROPE = dict(mrope_section=[1, 1, 2])
 
 
 class Case(NamedTuple):
+    """A case has config settings, and the key that each direction must warn of, if any."""
+
     model_type: str
     name: str
     settings: dict
@@ -97,7 +100,9 @@ FORMERS_CASES = [
     Case("deepseek_v3", "defaults", dict(routed_scaling_factor=ABSENT, norm_topk_prob=ABSENT)),
     Case("deepseek_v3", "eps", dict(rms_norm_eps=1e-2), "rms_norm_eps", "rms_norm_eps"),
     Case("deepseek_v3", "interleave", dict(rope_interleave=False), "rope_interleave"),
-    Case("deepseek_v3", "mscale", dict(max_position_embeddings=256), "", "rope_scaling"),
+    Case(
+        "deepseek_v3", "mscale", dict(max_position_embeddings=256), export_warns_of="rope_scaling"
+    ),
     Case(
         "gpt_oss", "shared", NUMBERS | dict(sliding_window=4, rope_scaling=YARN | dict(factor=2.0))
     ),
@@ -130,7 +135,10 @@ FORMERS_CASES = [
     Case("phi3", "longrope", {"rope_scaling": LONGROPE, ORIGINAL: 8}),
     Case("phi3", "factor", {"rope_scaling": LONGROPE | dict(factor=2.0), ORIGINAL: 16}),
     Case(
-        "phi3", "listed", dict(sliding_window=4, layer_types=[FULL, SLIDING]), "", "sliding_window"
+        "phi3",
+        "listed",
+        dict(sliding_window=4, layer_types=[FULL, SLIDING]),
+        export_warns_of="sliding_window",
     ),
     Case("ernie4_5", "shared", SCALED),
     Case("ernie4_5", "nested", NESTED),
@@ -178,6 +186,7 @@ CASES = [
     for name, cases in (("paddleformers", FORMERS_CASES), ("paddlenlp", PADDLENLP_CASES))
     for case in cases
 ]
+# Each move is the old library, the new one, the case, and the key that must be warned of, if any.
 MOVES = [
     ("paddlenlp", "paddleformers", Case("llama", "ignored", SCALED), ""),
     ("paddlenlp", "paddleformers", Case("qwen2_moe", "ignored", WINDOW | NESTED), ""),
@@ -228,9 +237,15 @@ def models(transformers, tmp_path_factory):
     return make
 
 
+def change_config(folder, settings):
+    config = read_json(folder / "config.json") | settings
+    config = {key: value for key, value in config.items() if value is not ABSENT}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 @pytest.fixture
 def check_conversion(models, transformers, formers, library, tmp_path):
-    def logits_of(folder, builder):
+    def compute_logits(folder, builder):
         out = tmp_path / "logits.npy"
         if builder == "transformers":
             transformers("logits", folder, out)
@@ -242,17 +257,17 @@ def check_conversion(models, transformers, formers, library, tmp_path):
 
     def check(case, old_library, new_library, warns_of):
         source = shutil.copytree(models(case.model_type, old_library), tmp_path / "source")
-        config = read_json(source / "config.json") | case.settings
-        config = {key: value for key, value in config.items() if value is not ABSENT}
-        (source / "config.json").write_text(json.dumps(config))
+        change_config(source, case.settings)
         flags = dict(dst_layout="huggingface")
         if new_library != "transformers":
             flags = dict(dst_layout=LAYOUTS[new_library], dst_library=new_library)
         target = tmp_path / "target"
         report = adapt(source, target, workers=1, **flags)
 
-        warnings = [notice for notice in report.notices if notice.startswith("warning")]
-        error = np.abs(logits_of(source, old_library) - logits_of(target, new_library)).max()
+        warnings = warnings_of(report)
+        error = np.abs(
+            compute_logits(source, old_library) - compute_logits(target, new_library)
+        ).max()
         if warns_of:
             assert error > TOLERANCE, "the warning would be a false alarm"
             assert any(warns_of in warning for warning in warnings)

@@ -36,7 +36,8 @@ def peers(tmp_path_factory):
     ],
 )
 def test_a_tokenizer_that_a_library_saved(peers, sample, tmp_path, library, class_name, reader):
-    source, target = sample("trainer/llama_tp2"), tmp_path / "out"
+    source = sample("trainer/llama_tp2")
+    target = tmp_path / "out"
     expected = peers[library](["save", library, class_name, source])
     report = adapt(source, target, dst_layout="huggingface")
     assert "tokenizer" not in " ".join(report.notices)
@@ -46,7 +47,8 @@ def test_a_tokenizer_that_a_library_saved(peers, sample, tmp_path, library, clas
 
 def test_ernies_tokenizer(peers, library, tmp_path):
     """PaddleFormers saves it as a LlamaTokenizer, and only the model's type tells the two apart."""
-    source, target = tmp_path / "ernie", tmp_path / "out"
+    source = tmp_path / "ernie"
+    target = tmp_path / "out"
     library("ernie4_5", "make", "ernie4_5", source)
     expected = peers["paddleformers"](["save", "paddleformers", "Ernie4_5Tokenizer", source])
     adapt(source, target, dst_layout="huggingface")
@@ -54,7 +56,8 @@ def test_ernies_tokenizer(peers, library, tmp_path):
 
 
 def test_the_tokenizer_of_the_config_folder(peers, sample, tmp_path):
-    base, target = sample("qwen3"), tmp_path / "out"
+    base = sample("qwen3")
+    target = tmp_path / "out"
     expected = peers["paddleformers"](["save", "paddleformers", "Qwen2Tokenizer", base])
     adapt(SAMPLES / "formers/qwen3/tp2", target, dst_layout="huggingface", config=base)
     shutil.rmtree(base)
@@ -62,7 +65,9 @@ def test_the_tokenizer_of_the_config_folder(peers, sample, tmp_path):
 
 
 def test_the_adapters_tokenizer_is_not_mixed_with_the_bases(peers, sample, tmp_path):
-    base, adapter, target = sample("qwen3"), sample("lora/peft"), tmp_path / "out"
+    base = sample("qwen3")
+    adapter = sample("lora/peft")
+    target = tmp_path / "out"
     of_the_base = peers["paddleformers"](["save", "paddleformers", "Ernie4_5Tokenizer", base])
     expected = peers["paddlenlp"](["save", "paddlenlp", "Qwen2Tokenizer", adapter])
     assert expected != of_the_base

@@ -29,6 +29,8 @@ WORDS = {
     "sharded_model": {"form": "sharded_model"},
     "masters_only": {"unified_config": "skip_save_model_weight"},
 }
+
+# Each case is a key of MODELS, the job that saves and the job that resumes.
 # The target's files equal those that its job saves, in keys, names, shapes and owners.
 LIKE_NATIVE = [
     ("llama", "tp2", "pp2"),
@@ -67,21 +69,28 @@ RESUMABLE = [
 ]
 
 
-def job_of(model, layout):
+def describe_job(model, layout):
+    """Returns a job's options. Each word of `layout` is in WORDS, or is a degree such as tp2."""
     job = dict(MODELS[model])
     for word in layout.split():
-        job |= WORDS[word] if word in WORDS else {word[:-1]: int(word[-1])}
+        if word in WORDS:
+            job |= WORDS[word]
+        else:
+            job[word[:-1]] = int(word[-1])
     return job
 
 
-def flags_for(job):
+def choose_flags(job):
+    """Returns the options of `adapt` that make a checkpoint for this job."""
     degrees = {name: job.get(name, 1) for name in ("tp", "pp", "vp", "sharding", "ep")}
     degrees["mp"] = degrees.pop("tp")
     if job.get("form") == "unified":
-        return {"dst_layout": "unified", "dst_mp": degrees["mp"] if job.get("lora") else None}
+        mp = degrees["mp"] if job.get("lora") else None
+        return {"dst_layout": "unified", "dst_mp": mp}
+    sharding_kind = "v2" if job.get("split_param") else "v1"
     return {f"dst_{name}": degree for name, degree in degrees.items()} | {
         "dst_layout": "trainer",
-        "dst_sharding_kind": "v2" if job.get("split_param") else "v1",
+        "dst_sharding_kind": sharding_kind,
         "save_sharded_model": job.get("form") == "sharded_model",
     }
 
@@ -91,29 +100,34 @@ def native(trainer, tmp_path_factory):
     @cache
     def saved(model, layout):
         folder = tmp_path_factory.mktemp(model) / "checkpoint"
-        return folder, trainer(job_of(model, layout) | {"save": folder})
+        return folder, trainer(describe_job(model, layout) | {"save": folder})
 
     return saved
 
 
 @pytest.mark.parametrize(("model", "source", "target"), LIKE_NATIVE + RESUMABLE)
 def test_the_trainer_resumes(model, source, target, native, trainer, tmp_path):
-    (saved, losses), job = native(model, source), job_of(model, target)
-    adapt(saved, tmp_path / "out", **flags_for(job))
+    saved, losses = native(model, source)
+    job = describe_job(model, target)
+    adapt(saved, tmp_path / "out", **choose_flags(job))
     assert verify(saved, tmp_path / "out").differences == []
     resumed = trainer(job | {"resume": tmp_path / "out"})
     # One zeroed moment of one norm moves the last loss by 3e-3.
-    np.testing.assert_allclose(resumed, losses, rtol=0, atol=1e-3 if "bf16" in model else 2e-5)
+    tolerance = 1e-3 if "bf16" in model else 2e-5
+    np.testing.assert_allclose(resumed, losses, rtol=0, atol=tolerance)
     if (model, source, target) in LIKE_NATIVE:
         assert outline(tmp_path / "out") == outline(native(model, target)[0])
 
 
 @pytest.mark.parametrize("model", ["llama", "tied", "qwen2", "moe"])
 def test_a_job_moves_to_paddleformers_and_back(model, native, trainer, tmp_path):
-    (saved, losses), job = native(model, "one"), job_of(model, "tp2" if model != "moe" else "one")
-    there, back = tmp_path / "there", tmp_path / "back"
+    saved, losses = native(model, "one")
+    layout = "one" if model == "moe" else "tp2"
+    job = describe_job(model, layout)
+    there = tmp_path / "there"
+    back = tmp_path / "back"
     adapt(saved, there, dst_library="paddleformers", dst_layout="flex", dst_mp=2)
-    adapt(there, back, dst_library="paddlenlp", **flags_for(job))
+    adapt(there, back, dst_library="paddlenlp", **choose_flags(job))
     assert verify(saved, there).differences == verify(there, back).differences == []
     resumed = trainer(job | {"resume": back, "fuse_qkv": False, "fuse_ffn": False})
     np.testing.assert_allclose(resumed, losses, rtol=0, atol=2e-5)

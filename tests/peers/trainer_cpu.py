@@ -14,6 +14,7 @@ from paddle.distributed.fleet.meta_parallel import tensor_parallel
 from paddle.distributed.fleet.utils import sequence_parallel_utils, tensor_fusion_helper
 
 from tests.rig import wire
+from tests.rig.bfloat16 import MASTER_WEIGHT, MULTI_PRECISION
 
 
 def _gather(self, tensor, outs, root, *_):
@@ -25,9 +26,10 @@ def _gather(self, tensor, outs, root, *_):
 
 
 def _all_to_all(self, out, tensor, *_):
-    me, count = self.ranks.index(self.post.rank), len(self.ranks)
+    place_in_group = self.ranks.index(self.post.rank)
+    count = len(self.ranks)
     sent = self._exchange(wire.read(tensor))
-    return wire.write(out, np.concatenate([np.split(part, count)[me] for part in sent]))
+    return wire.write(out, np.concatenate([np.split(part, count)[place_in_group] for part in sent]))
 
 
 def _reduce_scatter(self, out, tensor, op, *_):
@@ -70,10 +72,12 @@ def keep_in_bfloat16(model):
                 narrow._share_buffer_to(parameter)
                 parameter.get_tensor()._share_data_with(narrow.get_tensor())
 
-    call, look_up = paddle.nn.Layer.__call__, paddle.nn.Layer.__getattr__
-    adamw, depth = paddle._C_ops.adamw_, 0
+    call = paddle.nn.Layer.__call__
+    look_up = paddle.nn.Layer.__getattr__
+    adamw = paddle._C_ops.adamw_
+    depth = 0
 
-    def counted(layer, *args, **kwargs):
+    def call_and_count_depth(layer, *args, **kwargs):
         nonlocal depth
         depth += 1
         try:
@@ -81,7 +85,7 @@ def keep_in_bfloat16(model):
         finally:
             depth -= 1
 
-    def widened(layer, name):
+    def look_up_widened(layer, name):
         value = look_up(layer, name)
         if not (depth and isinstance(value, paddle.Tensor) and value.dtype == paddle.bfloat16):
             return value
@@ -90,13 +94,16 @@ def keep_in_bfloat16(model):
         return wide
 
     def adamw_on_master(param, grad, *rest):
-        rest, master = list(rest), rest[6]
+        master = rest[MASTER_WEIGHT]
         if master is None:
             return adamw(param, grad, *rest)
-        rest[6], rest[-3] = None, False
+        rest = list(rest)
+        rest[MASTER_WEIGHT] = None
+        rest[MULTI_PRECISION] = False
         outputs = adamw(master, grad.astype("float32"), *rest)
         paddle.assign(master.astype("bfloat16"), param)
         return outputs
 
-    paddle.nn.Layer.__call__, paddle.nn.Layer.__getattr__ = counted, widened
+    paddle.nn.Layer.__call__ = call_and_count_depth
+    paddle.nn.Layer.__getattr__ = look_up_widened
     paddle._C_ops.adamw_ = adamw_on_master

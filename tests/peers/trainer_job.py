@@ -39,7 +39,10 @@ from tests.peers import trainer_cpu, trainer_models
 from tests.peers.line_server import serve
 from tests.rig import wire
 
-STEPS_BEFORE, STEPS_AFTER, SCHEDULE_STEPS, GLOBAL_BATCH = 2, 3, 10, 8
+STEPS_BEFORE = 2
+STEPS_AFTER = 3
+SCHEDULE_STEPS = 10
+GLOBAL_BATCH = 8
 CHOICES = {"model": list(trainer_models.CLASSES), "form": ["per_rank", "sharded_model", "unified"]}
 
 
@@ -91,7 +94,9 @@ class Conductor(TrainerCallback):
     """Says when to save and to stop, evens out experts' gradients, and keeps the losses."""
 
     def __init__(self, job):
-        self.job, self.first, self.losses = job, STEPS_BEFORE, []
+        self.job = job
+        self.first = STEPS_BEFORE
+        self.losses = []
 
     def on_train_begin(self, args, state, control, **_):
         if self.job.resume:
@@ -116,8 +121,14 @@ class Conductor(TrainerCallback):
             self.losses.append(logs["loss"])
 
 
-def arguments(job, folder):
-    usual = dict(
+def make_training_arguments(job, folder):
+    amp_level = "O2" if job.bf16 else "O1"
+    sharding_stage = "stage1" if job.sharding > 1 else ""
+    sharding_degree = job.sharding if job.sharding > 1 else -1
+    sharding_config = "disable_stage1_reduce_avg"
+    if job.split_param:
+        sharding_config += " split_param"
+    settings = dict(
         output_dir=folder,
         device="cpu",
         max_steps=SCHEDULE_STEPS,
@@ -133,21 +144,21 @@ def arguments(job, folder):
         disable_tqdm=True,
         bf16=job.bf16,
         amp_master_grad=job.bf16,
-        fp16_opt_level="O2" if job.bf16 else "O1",
+        fp16_opt_level=amp_level,
         tensor_parallel_degree=job.tp,
         sequence_parallel=job.sequence_parallel,
         pipeline_parallel_degree=job.pp,
         pipeline_parallel_config="disable_partial_send_recv",
-        sharding="stage1" if job.sharding > 1 else "",
-        sharding_parallel_degree=job.sharding if job.sharding > 1 else -1,
-        sharding_parallel_config="disable_stage1_reduce_avg" + " split_param" * job.split_param,
+        sharding=sharding_stage,
+        sharding_parallel_degree=sharding_degree,
+        sharding_parallel_config=sharding_config,
         use_expert_parallel=job.ep > 1,
         save_sharded_model=job.form == "sharded_model",
         load_sharded_model=job.form == "sharded_model",
         unified_checkpoint=job.form == "unified",
         unified_checkpoint_config=job.unified_config,
     )
-    return TrainingArguments(**usual | json.loads(job.advised))
+    return TrainingArguments(**settings | json.loads(job.advised))
 
 
 def train_rank(job, folder):
@@ -158,7 +169,7 @@ def train_rank(job, folder):
     if job.ep > 1 and job.tp * job.pp * job.sharding == 1:
         # The Trainer would not start fleet here, and without it every rank builds every expert.
         fleet.init(is_collective=True)
-    args = arguments(job, folder)
+    args = make_training_arguments(job, folder)
     model = trainer_models.build(job, args)
     if job.bf16:
         trainer_cpu.keep_in_bfloat16(model)

@@ -9,7 +9,8 @@ from paddlenlp import transformers
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers.moe_gate import PretrainedMoEGate
 
-VOCAB, SEQ = 32, 8
+VOCAB = 32
+SEQ = 8
 CLASSES = {
     "llama": "Llama",
     "qwen2": "Qwen2",
@@ -21,7 +22,7 @@ CLASSES = {
 LORA_TARGETS = [".*(o|out)_proj", ".*(qkv|q|v)_proj", ".*(gate_up_fused|up)_proj"]
 
 
-def _config(job, args):
+def _build_config(job, args):
     # Every token visits every expert, so that rounding cannot flip a route and the loss with it.
     special = {
         "qwen2_moe": {
@@ -55,11 +56,12 @@ def _config(job, args):
         **special.get(job.model, {}),
     )
     # LlamaConfig's constructor drops these two.
-    config.fuse_attention_qkv, config.fuse_attention_ffn = job.fuse_qkv, job.fuse_ffn
+    config.fuse_attention_qkv = job.fuse_qkv
+    config.fuse_attention_ffn = job.fuse_ffn
     return config
 
 
-def _first_value(key, parameter, seed, tp, tp_rank):
+def _draw_first_value(key, parameter, seed, tp, tp_rank):
     """This rank's part of a whole tensor that depends on the key and the seed alone."""
     shape = list(parameter.shape)
     axis = parameter.split_axis if tp > 1 and parameter.is_distributed else None
@@ -70,24 +72,32 @@ def _first_value(key, parameter, seed, tp, tp_rank):
         whole += 1
     if axis is None:
         return whole
-    fused = np.split(whole, 2 if "gate_up_fused" in key else 1, axis)
+    part_count = 2 if "gate_up_fused" in key else 1
+    fused = np.split(whole, part_count, axis)
     return np.concatenate([np.split(part, tp, axis)[tp_rank] for part in fused], axis)
 
 
+def _name_embedding_key(model):
+    if model == "gpt":
+        return "gpt.embeddings.word_embeddings.weight"
+    return f"{model}.embed_tokens.weight"
+
+
 def build(job, args):
-    name = f"{CLASSES[job.model]}ForCausalLM{'Pipe' if job.pp > 1 else ''}"
-    model = inner = getattr(transformers, name)(_config(job, args))
+    name = f"{CLASSES[job.model]}ForCausalLM"
+    if job.pp > 1:
+        name += "Pipe"
+    model = inner = getattr(transformers, name)(_build_config(job, args))
     if job.lora:
         model = LoRAModel(inner, LoRAConfig(target_modules=LORA_TARGETS, r=4, lora_alpha=8))
     for key, parameter in inner.state_dict().items():
         if not hasattr(parameter, "trainable"):
             continue
         if key == "lm_head.weight" and inner.config.tie_word_embeddings:
-            key = f"{job.model}.embed_tokens.weight"
-            key = "gpt.embeddings.word_embeddings.weight" if job.model == "gpt" else key
+            key = _name_embedding_key(job.model)
         # A resumed job starts from other trainable weights, so that one left unloaded shows.
-        seed = int(bool(job.resume) and not parameter.stop_gradient)
-        value = _first_value(key, parameter, seed, job.tp, args.tensor_parallel_rank)
+        seed = 1 if job.resume and not parameter.stop_gradient else 0
+        value = _draw_first_value(key, parameter, seed, job.tp, args.tensor_parallel_rank)
         parameter.set_value(paddle.to_tensor(value.astype("float32")))
     return model
 
@@ -119,15 +129,19 @@ def save_deepseek(pp, folder):
 
 def mend_moe_layers():
     """They expect cumsum to keep int32, where() to give columns, and masks to have no gradient."""
-    cumsum, where, route = paddle.cumsum, paddle.where, PretrainedMoEGate.topkgating
+    cumsum = paddle.cumsum
+    where = paddle.where
+    route = PretrainedMoEGate.topkgating
 
     def route_with_constant_mask(gate, scores):
         capacity, weights, mask, *rest = route(gate, scores)
         return capacity, weights, mask.detach(), *rest
 
     def where_as_columns(condition, *choices, **named):
-        found = where(condition, *choices, **named)
-        return found if choices or named else tuple(axis.reshape([-1, 1]) for axis in found)
+        result = where(condition, *choices, **named)
+        if choices or named:
+            return result
+        return tuple(axis.reshape([-1, 1]) for axis in result)
 
     paddle.cumsum = lambda x, axis=None, dtype=None: cumsum(x, axis, dtype).astype(dtype or x.dtype)
     paddle.where = where_as_columns

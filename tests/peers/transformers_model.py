@@ -28,25 +28,27 @@ from token_ids import TOKEN_IDS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
-def class_for(config):
-    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+def choose_model_class(config):
+    if hasattr(config, "vision_config"):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def make(settings, folder):
     config = AutoConfig.for_model(**json.loads(settings))
     for part in (config, config.get_text_config()):
         part.tie_word_embeddings = json.loads(settings)["tie_word_embeddings"]
-    model = class_for(config).from_config(config)
+    model = choose_model_class(config).from_config(config)
     torch.manual_seed(0)
     for key, tensor in model.state_dict().items():
         # Norms and biases vary too. Paddle's loader may pass a router through bfloat16.
-        centre = float("norm" in key and key.endswith("weight"))
+        centre = 1.0 if "norm" in key and key.endswith("weight") else 0.0
         tensor.copy_(torch.normal(centre, 0.15, tensor.shape).bfloat16())
     model.save_pretrained(folder)
 
 
 def load_model(folder):
-    model, report = class_for(AutoConfig.from_pretrained(folder)).from_pretrained(
+    model, report = choose_model_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, local_files_only=True, output_loading_info=True
     )
     problems = [f"{kind}: {sorted(items)}" for kind, items in report.items() if items]
@@ -100,4 +102,7 @@ def run(arguments):
 
 
 if __name__ == "__main__":
-    serve(run) if sys.argv[1:] == ["--serve"] else print(run(sys.argv[1:]) or "done")
+    if sys.argv[1:] == ["--serve"]:
+        serve(run)
+    else:
+        print(run(sys.argv[1:]) or "done")

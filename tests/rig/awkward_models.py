@@ -12,7 +12,7 @@ from tests.rig.zoo import VOCAB, Head, MLPBlock, Tokens
 
 
 class HiddenNumberBlock(nn.Layer):
-    """Ends in a sublayer that takes a name number and has no tensors."""
+    """This block ends in a sublayer that takes a name number and has no tensors."""
 
     def __init__(self, hidden):
         super().__init__()
@@ -25,14 +25,14 @@ class HiddenNumberBlock(nn.Layer):
 
 
 class SequentialBlock(nn.Sequential):
-    """Its keys start with numbers, as those of a chunk do."""
+    """This block's keys start with numbers, as those of a virtual pipeline chunk do."""
 
     def __init__(self, hidden):
         super().__init__(nn.Linear(hidden, hidden), nn.Tanh(), nn.Linear(hidden, hidden))
 
 
 class CopiedBlock(nn.Layer):
-    """One tensor name begins with another."""
+    """One tensor name in this block begins with another."""
 
     def __init__(self, hidden):
         super().__init__()
@@ -54,7 +54,7 @@ class AuthorNamedBlock(nn.Layer):
 
 
 class ConvBlock(nn.Layer):
-    """Has running statistics, which count for the sharding owners and have no slots."""
+    """This block's running statistics count for the sharding owners, and have no slots."""
 
     def __init__(self, hidden):
         super().__init__()
@@ -77,14 +77,16 @@ class OtherBlock(nn.Layer):
 
 
 class SpareBlock(MLPBlock):
-    """Has a trainable parameter that it never uses."""
+    """This block has a trainable parameter that it never uses."""
 
     def __init__(self, hidden):
         super().__init__(hidden)
         self.spare = nn.Linear(hidden, 3)
 
 
-def of(block):
+def make_model_from(block):
+    """Returns a model for the zoo that has blocks of this class between a table and a head."""
+
     def model(layers, hidden):
         blocks = (LayerDesc(block, hidden) for _ in range(layers))
         return [LayerDesc(Tokens, hidden), *blocks, LayerDesc(Head, hidden)]
@@ -98,7 +100,8 @@ def author_named(layers, hidden):
 
 
 def two_kinds(layers, hidden):
-    blocks = (LayerDesc(OtherBlock if n < 2 else MLPBlock, hidden) for n in range(layers))
+    kinds = [OtherBlock] * 2 + [MLPBlock] * (layers - 2)
+    blocks = (LayerDesc(kind, hidden) for kind in kinds[:layers])
     return [LayerDesc(Tokens, hidden), *blocks, LayerDesc(Head, hidden)]
 
 
@@ -108,7 +111,7 @@ def ready_made_head(layers, hidden):
 
 
 def trailing_functions(layers, hidden):
-    return [*of(MLPBlock)(layers, hidden), F.tanh, lambda x: 4 * x]
+    return [*make_model_from(MLPBlock)(layers, hidden), F.tanh, lambda x: 4 * x]
 
 
 def tied_in_the_middle(layers, hidden):
@@ -128,11 +131,11 @@ def tied_in_the_middle(layers, hidden):
 
 
 zoo.MODELS.update(
-    hidden_number=of(HiddenNumberBlock),
-    sequential=of(SequentialBlock),
-    copied=of(CopiedBlock),
-    conv=of(ConvBlock),
-    spare=of(SpareBlock),
+    hidden_number=make_model_from(HiddenNumberBlock),
+    sequential=make_model_from(SequentialBlock),
+    copied=make_model_from(CopiedBlock),
+    conv=make_model_from(ConvBlock),
+    spare=make_model_from(SpareBlock),
     author_named=author_named,
     two_kinds=two_kinds,
     ready_made_head=ready_made_head,

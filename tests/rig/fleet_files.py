@@ -8,7 +8,8 @@ from paddle.distributed import fleet
 
 def rank_folder(root):
     hcg = fleet.get_hybrid_communicate_group()
-    mp, sharding = hcg.get_model_parallel_rank(), hcg.get_sharding_parallel_rank()
+    mp = hcg.get_model_parallel_rank()
+    sharding = hcg.get_sharding_parallel_rank()
     return Path(root, f"mp_{mp:02d}_sharding_{sharding:02d}_pp_{hcg.get_stage_id():02d}")
 
 

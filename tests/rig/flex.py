@@ -21,20 +21,22 @@ def shapes_and_dtypes(path):
     return {key: (tuple(box.global_shape), box.dtype) for key, (box, *_) in described.items()}
 
 
-def load_whole(path, wanted=None):
-    """Maps each key of `wanted` (key: (shape, dtype); by default all) to its whole array.
+def load_whole(path, requested=None):
+    """Returns each key's whole array. `requested` maps keys to (shape, dtype); by default all.
 
     bfloat16 comes as uint16. Paddle's loader accepts holes, so a sentinel that is left fails.
     """
-    wanted = wanted or shapes_and_dtypes(path)
+    requested = requested or shapes_and_dtypes(path)
 
     def load():
         state = {
             key: paddle.full(shape, SENTINEL).astype(dtype)
-            for key, (shape, dtype) in wanted.items()
+            for key, (shape, dtype) in requested.items()
         }
         dist.load_state_dict(state, str(path))
-        holes = [key for key, got in state.items() if (got.astype("float32") == SENTINEL).any()]
+        holes = [
+            key for key, tensor in state.items() if (tensor.astype("float32") == SENTINEL).any()
+        ]
         assert not holes, f"{path} does not fill {holes[:3]} ({len(holes)} in all)"
         return {key: tensor.numpy() for key, tensor in state.items()}
 
@@ -44,43 +46,51 @@ def load_whole(path, wanted=None):
 
 def boxes(path):
     """Maps each data file to {key: (offset, local shape, flat range, stored shape, dtype)}."""
-    found = {file.name: {} for file in Path(path).glob("*.distcp")}
-    stored = {name: paddle.load(str(Path(path, name))) for name in found}
+    boxes_by_file = {file.name: {} for file in Path(path).glob("*.distcp")}
+    stored = {name: paddle.load(str(Path(path, name))) for name in boxes_by_file}
     for index, name in metadata(path).storage_metadata.items():
         tensor = stored[name].pop(index.tensor_key)
-        flat = index.flattened_range and tuple(map(int, index.flattened_range))
-        box = tuple(index.global_offset), tuple(index.local_shape), flat
-        found[name][index.tensor_key] = (*box, tuple(tensor.shape), str(tensor.dtype))
+        flat = index.flattened_range
+        if flat:
+            flat = tuple(map(int, flat))
+        box = (tuple(index.global_offset), tuple(index.local_shape), flat)
+        boxes_by_file[name][index.tensor_key] = (*box, tuple(tensor.shape), str(tensor.dtype))
     assert not any(stored.values()), f"{path} holds tensors that its metadata does not list"
-    return found
+    return boxes_by_file
 
 
 def assert_same_boxes(path, expected):
     """Each file has the keys and boxes of the file of that name in `expected`."""
-    got, want = boxes(path), boxes(expected)
-    assert got.keys() == want.keys(), f"has the files {sorted(got)}"
-    for name in want:
-        for key in sorted(got[name].keys() | want[name].keys()):
-            ours, theirs = got[name].get(key), want[name].get(key)
-            assert ours == theirs, f"{name}: {key} is {ours}, not {theirs}"
+    actual_files = boxes(path)
+    expected_files = boxes(expected)
+    assert actual_files.keys() == expected_files.keys(), f"has the files {sorted(actual_files)}"
+    for name in expected_files:
+        for key in sorted(actual_files[name].keys() | expected_files[name].keys()):
+            box = actual_files[name].get(key)
+            expected_box = expected_files[name].get(key)
+            assert box == expected_box, f"{name}: {key} is {box}, not {expected_box}"
 
 
 def assert_same_tensors(path, expected):
     """Paddle's loader gets the same keys, shapes, dtypes and bits from both checkpoints."""
-    wanted = shapes_and_dtypes(expected)
-    assert shapes_and_dtypes(path) == wanted, "keys, shapes or dtypes differ"
-    got, want = load_whole(path, wanted), load_whole(expected, wanted)
-    for key in want:
-        assert got[key].tobytes() == want[key].tobytes(), f"{key} differs"
+    expected_types = shapes_and_dtypes(expected)
+    assert shapes_and_dtypes(path) == expected_types, "keys, shapes or dtypes differ"
+    arrays = load_whole(path, expected_types)
+    expected_arrays = load_whole(expected, expected_types)
+    for key in expected_arrays:
+        assert arrays[key].tobytes() == expected_arrays[key].tobytes(), f"{key} differs"
 
 
 def cuts_of(checkpoint):
-    """The boxes of a Trainer's weights. Which rank stores one that all of them hold is free."""
-    return {pair for file in boxes(checkpoint / "model_state").values() for pair in file.items()}
+    """Returns each (key, box) of a Trainer's weights, whichever rank has stored it."""
+    pairs = set()
+    for file_boxes in boxes(checkpoint / "model_state").values():
+        pairs.update(file_boxes.items())
+    return pairs
 
 
 def save_whole(path, arrays):
-    """As one process saves them."""
+    """Saves these arrays as a job of one process does."""
 
     def save():
         dist.save_state_dict({k: paddle.to_tensor(a) for k, a in arrays.items()}, str(path))

@@ -6,24 +6,26 @@ import paddle
 import paddle.distributed as dist
 
 
-def _folders(layout, layers, optimizer):
+def _group_state_by_folder(layout, layers, optimizer):
     weights = layers.sharded_state_dict()
     state = optimizer.sharded_state_dict(weights)
     if layout == "flex":
         return {"": weights | state}
     masters = {key: state.pop(key) for key in list(state) if key.endswith(".w_0")}
     folders = {"model_state": weights, "optimizer_state": state}
-    return folders | {"master_weight": masters} if masters else folders
+    if masters:
+        folders["master_weight"] = masters
+    return folders
 
 
 def save(root, layout, layers, optimizer):
-    for name, state in _folders(layout, layers, optimizer).items():
+    for name, state in _group_state_by_folder(layout, layers, optimizer).items():
         dist.save_state_dict(state, str(Path(root, name)))
 
 
 def load(root, layout, layers, optimizer):
     """The optimizer must have taken a step: Paddle loads only into slots that exist."""
-    for name, state in _folders(layout, layers, optimizer).items():
+    for name, state in _group_state_by_folder(layout, layers, optimizer).items():
         tensors = {key: value.local_tensor for key, value in state.items()}
         load_strictly(state, Path(root, name), tensors)
 

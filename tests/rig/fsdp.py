@@ -1,7 +1,7 @@
 """`ShardingStage3` and `fully_shard` jobs, which save flex checkpoints of distributed tensors.
 
 Paddle gathers such tensors in C++, with collectives that its CPU backend lacks. So gradients
-come from a plain twin of the model. Placement, the optimizer, names, saving and loading are
+come from a plain copy of the model. Placement, the optimizer, names, saving and loading are
 Paddle's.
 """
 
@@ -52,9 +52,10 @@ class MoE(nn.Layer):
         return sum(share[:, i : i + 1] * expert(x) for i, expert in enumerate(self.experts))
 
 
-def _model(job):
+def _build_model(job):
     paddle.seed(7)
-    return nn.Sequential(MLP(job.hidden), (MoE if job.model == "moe" else MLP)(job.hidden))
+    second_block = MoE if job.model == "moe" else MLP
+    return nn.Sequential(MLP(job.hidden), second_block(job.hidden))
 
 
 def _shard(job, model):
@@ -68,28 +69,29 @@ def _shard(job, model):
     return optimizer
 
 
-def _gathered(job, parameter):
-    local, parts = parameter._local_value().numpy(), []
+def _gather_parameter(job, parameter):
+    local = parameter._local_value().numpy()
     if job.world == 1:
         return local
+    parts = []
     dist.all_gather_object(parts, local)
     return np.concatenate(parts)
 
 
-def _step(job, model, twin, optimizer, number):
-    pairs = list(zip(model.parameters(), twin.parameters()))
+def _train_step(job, model, plain_model, optimizer, number):
+    pairs = list(zip(model.parameters(), plain_model.parameters()))
     for parameter, whole in pairs:
-        whole.set_value(_gathered(job, parameter))
+        whole.set_value(_gather_parameter(job, parameter))
     x = np.random.default_rng(number).normal(size=(BATCH, job.hidden)).astype("float32")
-    loss = F.mse_loss(twin(paddle.to_tensor(x)), paddle.to_tensor(np.sin(x[:, ::-1])))
-    gradients = paddle.grad(loss, twin.parameters())
+    loss = F.mse_loss(plain_model(paddle.to_tensor(x)), paddle.to_tensor(np.sin(x[:, ::-1])))
+    gradients = paddle.grad(loss, plain_model.parameters())
     for (parameter, _), gradient in zip(pairs, gradients):
         parameter.grad = dist.shard_tensor(gradient, parameter.process_mesh, parameter.placements)
     optimizer.step()
     return loss.item()
 
 
-def _state(model, optimizer):
+def _collect_state(model, optimizer):
     return {"model": model.state_dict(), "opt": optimizer.state_dict()}
 
 
@@ -98,32 +100,42 @@ def _save_fused(job, model, optimizer):
     for group in get_fsdp_context().buffer_manager.buffer_groups:
         paddle.assign(group.params_buffer.data_buffer.detach(), group.grads_buffer.data_buffer)
     optimizer.step()
-    dist.save_state_dict(_state(model, optimizer), job.save)
+    dist.save_state_dict(_collect_state(model, optimizer), job.save)
     return []
+
+
+def _load_state(job, state):
+    # Paddle 3.3 saves a nested dict, but loads only a flat one.
+    flat = {}
+    local = {}
+    for part, tensors in state.items():
+        for key, tensor in tensors.items():
+            flat[f"{part}.{key}"] = tensor
+            local[f"{part}.{key}"] = tensor._local_value() if tensor.is_dist() else tensor
+    # On one rank, Paddle's resharder leaves distributed tensors unwritten.
+    destination = flat if job.world > 1 else local
+    flex_files.load_strictly(destination, job.resume, local)
 
 
 def _train_rank(job):
     dist.init_parallel_env()
-    model = _model(job)
+    model = _build_model(job)
     with paddle.utils.unique_name.guard():
-        twin = _model(job)
+        plain_model = _build_model(job)
     optimizer = _shard(job, model)
     if job.kind == "fused":
         return _save_fused(job, model, optimizer)
     # On a resume, one step makes the slots, and the load overwrites all that it changed.
-    for number in range(1 if job.resume else STEPS_BEFORE):
-        _step(job, model, twin, optimizer, number)
-    state = _state(model, optimizer)
+    step_count = 1 if job.resume else STEPS_BEFORE
+    for number in range(step_count):
+        _train_step(job, model, plain_model, optimizer, number)
+    state = _collect_state(model, optimizer)
     if job.resume:
-        # Paddle 3.3 saves a nested dict, but loads only a flat one.
-        flat = {f"{part}.{key}": value for part in state for key, value in state[part].items()}
-        local = {key: t._local_value() if t.is_dist() else t for key, t in flat.items()}
-        # On one rank, Paddle's resharder leaves distributed tensors unwritten.
-        flex_files.load_strictly(flat if job.world > 1 else local, job.resume, local)
+        _load_state(job, state)
     if job.save:
         dist.save_state_dict(state, job.save)
     numbers = range(STEPS_BEFORE, STEPS_BEFORE + STEPS_AFTER)
-    return [_step(job, model, twin, optimizer, number) for number in numbers]
+    return [_train_step(job, model, plain_model, optimizer, number) for number in numbers]
 
 
 def train_sharded(job):

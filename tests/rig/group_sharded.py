@@ -15,12 +15,13 @@ def wrap(job, model, optimizer):
     model.extra_parameters = [
         layer.embedding_weight for layer in model.sublayers() if hasattr(layer, "embedding_weight")
     ]
+    dp_group = hcg.get_data_parallel_group() if job.dp > 1 else None
     model, optimizer, _ = group_sharded_parallel(
         model,
         optimizer,
         LEVELS[job.sharding_kind],
         group=hcg.get_sharding_parallel_group(),
-        dp_group=hcg.get_data_parallel_group() if job.dp > 1 else None,
+        dp_group=dp_group,
         segment_size=job.segment_size,
     )
     return model, optimizer

@@ -2,7 +2,9 @@
 
 import dataclasses
 
-STEPS_BEFORE, STEPS_AFTER, BATCH = 2, 3, 8
+STEPS_BEFORE = 2
+STEPS_AFTER = 3
+BATCH = 8
 
 
 @dataclasses.dataclass(frozen=True)

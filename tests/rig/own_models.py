@@ -12,7 +12,7 @@ from tests.rig import zoo
 from tests.rig.zoo import SEQ, VOCAB
 
 
-def model(function):
+def add_to_zoo(function):
     zoo.MODELS[function.__name__] = function
     return function
 
@@ -45,17 +45,17 @@ def between_table_and_head(middle, hidden):
     return [LayerDesc(nn.Embedding, VOCAB, hidden), *middle, LayerDesc(Head, hidden)]
 
 
-@model
+@add_to_zoo
 def plain_blocks(layers, hidden):
     return between_table_and_head(blocks(layers, hidden), hidden)
 
 
-@model
+@add_to_zoo
 def ends_in_a_function(layers, hidden):
     return [*plain_blocks(layers, hidden), F.log_softmax]
 
 
-@model
+@add_to_zoo
 def stock_layers(layers, hidden):
     return [
         LayerDesc(nn.Embedding, VOCAB, hidden),
@@ -66,7 +66,7 @@ def stock_layers(layers, hidden):
     ]
 
 
-@model
+@add_to_zoo
 def linears_and_norms(layers, hidden):
     entries = [LayerDesc(nn.Embedding, VOCAB, hidden)]
     for _ in range(layers - 1):
@@ -83,7 +83,7 @@ def between_image_and_head(middle):
     return [as_image, *middle, lambda x: x.mean(1), LayerDesc(nn.Linear, VOCAB, VOCAB)]
 
 
-@model
+@add_to_zoo
 def convnet(layers, hidden):
     entries = []
     for channels in (1, 2, 2, 2):
@@ -105,10 +105,12 @@ class ResBlock(nn.Layer):
             self.downsample = nn.Sequential(conv, nn.BatchNorm2D(n_out))
 
     def forward(self, x):
-        return F.relu(self.bn(self.conv(x)) + (self.downsample(x) if self.downsample else x))
+        output = self.bn(self.conv(x))
+        shortcut = self.downsample(x) if self.downsample else x
+        return F.relu(output + shortcut)
 
 
-@model
+@add_to_zoo
 def resnet(layers, hidden):
     widths = [(2, 2), (2, 2), (2, 3), (3, 3), (3, 4), (4, 4)]
     stem = LayerDesc(nn.Conv2D, 1, 2, 3, padding=1)
@@ -130,13 +132,14 @@ class MoEBlock(nn.Layer):
         return x + sum(share[..., n : n + 1] * output for n, output in enumerate(outputs))
 
 
-@model
+@add_to_zoo
 def alternating_experts(layers, hidden):
-    middle = [LayerDesc(MoEBlock if n % 2 else Block, hidden) for n in range(layers)]
+    kinds = (Block, MoEBlock)
+    middle = [LayerDesc(kinds[n % 2], hidden) for n in range(layers)]
     return between_table_and_head(middle, hidden)
 
 
-def frozen(kind):
+def make_frozen_class(kind):
     class Frozen(kind):
         def __init__(self, *arguments):
             super().__init__(*arguments)
@@ -147,9 +150,12 @@ def frozen(kind):
     return Frozen
 
 
-@model
+@add_to_zoo
 def frozen_front(layers, hidden):
-    front = [LayerDesc(frozen(nn.Embedding), VOCAB, hidden), LayerDesc(frozen(Block), hidden)]
+    front = [
+        LayerDesc(make_frozen_class(nn.Embedding), VOCAB, hidden),
+        LayerDesc(make_frozen_class(Block), hidden),
+    ]
     return [*front, *blocks(layers - 1, hidden), LayerDesc(Head, hidden)]
 
 
@@ -158,7 +164,8 @@ class NormedTable(nn.Layer):
 
     def __init__(self, hidden):
         super().__init__()
-        self.table, self.norm = nn.Embedding(VOCAB, hidden), nn.LayerNorm(hidden)
+        self.table = nn.Embedding(VOCAB, hidden)
+        self.norm = nn.LayerNorm(hidden)
 
     weight = property(lambda self: self.table.weight)
     gamma = property(lambda self: self.norm.weight)
@@ -182,16 +189,17 @@ def tied_logits(table, x):
     return paddle.matmul(x[..., : table.weight.shape[1]], table.weight, transpose_y=True)
 
 
-@model
+@add_to_zoo
 def encoder_decoder(layers, hidden):
     def use(function=None):
         return SharedLayerDesc("embed", NormedTable, function, ["weight", "gamma", "beta"], hidden)
 
-    encoder, decoder = (blocks(layers // 2, hidden, CarryingBlock) for _ in range(2))
+    encoder = blocks(layers // 2, hidden, CarryingBlock)
+    decoder = blocks(layers // 2, hidden, CarryingBlock)
     return [use(), *encoder, use(decoder_input), *decoder, use(tied_logits)]
 
 
-@model
+@add_to_zoo
 def tied_between_functions(layers, hidden):
     def use(function=None):
         return SharedLayerDesc("embed", nn.Embedding, function, "weight", VOCAB, hidden)
@@ -208,7 +216,7 @@ class TableWithBias(nn.Embedding):
         self.out_bias = self.create_parameter([VOCAB], is_bias=True)
 
 
-@model
+@add_to_zoo
 def tied_with_bias(layers, hidden):
     def use(function=None):
         return SharedLayerDesc("embed", TableWithBias, function, "weight", hidden)
@@ -222,33 +230,33 @@ class AlbertBlock(nn.Linear):
         return x + F.tanh(super().forward(x))
 
 
-@model
+@add_to_zoo
 def albert(layers, hidden):
     use = ("block", AlbertBlock, None, ["weight", "bias"], hidden, hidden)
     return between_table_and_head([SharedLayerDesc(*use) for _ in range(layers)], hidden)
 
 
-def with_chosen_names(stem, layers, hidden):
+def list_entries_with_names(stem, layers, hidden):
     names = ((f"{stem.format(n)}.w_0", f"{stem.format(n)}.b_0") for n in range(layers))
     return between_table_and_head([LayerDesc(Block, hidden, *pair) for pair in names], hidden)
 
 
-@model
+@add_to_zoo
 def named_as_ernie(layers, hidden):
-    return with_chosen_names("encoder_layer_{}_ffn_fc_0", layers, hidden)
+    return list_entries_with_names("encoder_layer_{}_ffn_fc_0", layers, hidden)
 
 
-@model
+@add_to_zoo
 def named_like_a_counter(layers, hidden):
-    return with_chosen_names("fc_{}", layers, hidden)
+    return list_entries_with_names("fc_{}", layers, hidden)
 
 
-@model
+@add_to_zoo
 def ready_made(layers, hidden):
     return [nn.Embedding(VOCAB, hidden), *(Block(hidden) for _ in range(layers)), Head(hidden)]
 
 
-@model
+@add_to_zoo
 def ready_made_ends(layers, hidden):
     table = nn.Embedding(VOCAB, hidden)
     return [table, *blocks(layers, hidden), nn.LayerNorm(hidden), nn.Linear(hidden, VOCAB)]
@@ -264,7 +272,7 @@ class LSTMBlock(nn.Layer):
         return x + self.fc(self.rnn(x)[0])
 
 
-@model
+@add_to_zoo
 def lstm(layers, hidden):
     return between_table_and_head(blocks(layers, hidden, LSTMBlock), hidden)
 
@@ -279,7 +287,7 @@ class DiTBlock(Block):
         self.last_norm = nn.LayerNorm(hidden, weight_attr=False, bias_attr=False)
 
 
-@model
+@add_to_zoo
 def weightless_norms(layers, hidden):
     middle = [*blocks(layers, hidden, DiTBlock), LayerDesc(nn.LayerNorm, hidden)]
     return between_table_and_head(middle, hidden)
@@ -290,7 +298,7 @@ class EmptyBlock(nn.Layer):
         return x
 
 
-@model
+@add_to_zoo
 def padded(layers, hidden):
     """As in ERNIE 4.5, an empty block makes the count one that pp divides."""
     return between_table_and_head([*blocks(layers - 1, hidden), LayerDesc(EmptyBlock)], hidden)
@@ -308,7 +316,7 @@ class ThirdsBlock(zoo.GPTBlock):
         self.self_attn.__class__ = AttentionInThirds
 
 
-@model
+@add_to_zoo
 def qkv_in_thirds(layers, hidden):
     middle = blocks(layers, hidden, ThirdsBlock)
     return [LayerDesc(zoo.Embeddings, hidden), *middle, LayerDesc(zoo.Head, hidden)]
@@ -317,14 +325,15 @@ def qkv_in_thirds(layers, hidden):
 class SwiGLUBlock(nn.Layer):
     def __init__(self, hidden):
         super().__init__()
-        self.linear1, self.linear2 = zoo.column(hidden, 4 * hidden), zoo.row(2 * hidden, hidden)
+        self.linear1 = zoo.column(hidden, 4 * hidden)
+        self.linear2 = zoo.row(2 * hidden, hidden)
 
     def forward(self, x):
         gate, up = paddle.chunk(self.linear1(x), 2, axis=-1)
         return x + self.linear2(F.silu(gate) * up)
 
 
-@model
+@add_to_zoo
 def swiglu(layers, hidden):
     middle = blocks(layers, hidden, SwiGLUBlock)
     return [LayerDesc(zoo.Tokens, hidden), *middle, LayerDesc(zoo.Head, hidden)]
@@ -339,7 +348,7 @@ class ScaledBlock(Block):
         return super().forward(x) * self.scale
 
 
-@model
+@add_to_zoo
 def bare_parameters(layers, hidden):
     return between_table_and_head(blocks(layers, hidden, ScaledBlock), hidden)
 
@@ -348,12 +357,12 @@ class Adapter(Block):
     """It has a block's sublayers, but a cut by layer does not count it."""
 
 
-@model
+@add_to_zoo
 def lookalikes(layers, hidden):
     return between_table_and_head([*blocks(2, hidden, Adapter), *blocks(layers, hidden)], hidden)
 
 
-@model
+@add_to_zoo
 def shared_within_a_stage(layers, hidden):
     use = ("mixer", AlbertBlock, None, ["weight", "bias"], hidden, hidden)
     first, *rest = blocks(layers, hidden)

@@ -6,6 +6,7 @@ global tensors, bit for bit.
 
 import dataclasses
 import zlib
+from functools import partial
 
 import numpy as np
 import paddle
@@ -16,7 +17,9 @@ from tests.rig import wire, zoo
 from tests.rig.job import Job
 from tests.rig.train import join_fleet
 
-BLOCKS, EXPERTS, HIDDEN = 4, 4, 8
+BLOCKS = 4
+EXPERTS = 4
+HIDDEN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +40,14 @@ class Strategy:
 class Expert(nn.Layer):
     def __init__(self, split):
         super().__init__()
-        column, row = (zoo.column, zoo.row) if split else (nn.Linear, nn.Linear)
-        no_bias = {"bias": False} if split else {"bias_attr": False}
-        self.gate_proj = column(HIDDEN, 2 * HIDDEN, **no_bias)
-        self.up_proj = column(HIDDEN, 2 * HIDDEN, **no_bias)
-        self.down_proj = row(2 * HIDDEN, HIDDEN, **no_bias)
+        if split:
+            column = partial(zoo.column, bias=False)
+            row = partial(zoo.row, bias=False)
+        else:
+            column = row = partial(nn.Linear, bias_attr=False)
+        self.gate_proj = column(HIDDEN, 2 * HIDDEN)
+        self.up_proj = column(HIDDEN, 2 * HIDDEN)
+        self.down_proj = row(2 * HIDDEN, HIDDEN)
 
 
 class MoEBlock(nn.Layer):
@@ -67,7 +73,8 @@ def _build(strategy):
     return nn.LayerDict({str(number): block() for number in blocks})
 
 
-def _drawn(seed, weight):
+def _draw_local_part(seed, weight):
+    """Returns this rank's part of a whole tensor that depends on the seed alone."""
     whole = np.random.default_rng(zlib.crc32(seed.encode())).normal(size=weight.global_shape)
     box = tuple(slice(at, at + n) for at, n in zip(weight.global_offset, weight.local_shape))
     return paddle.to_tensor(whole[box].astype("float32"))
@@ -77,8 +84,8 @@ def _save_rank(strategy):
     model = _build(strategy)
     state = model.sharded_state_dict()
     for key, weight in state.items():
-        weight.local_tensor.set_value(_drawn(key, weight))
-        weight.local_tensor.grad = _drawn(f"{key}@grad", weight)
+        weight.local_tensor.set_value(_draw_local_part(key, weight))
+        weight.local_tensor.grad = _draw_local_part(f"{key}@grad", weight)
     if strategy.optimizer:
         optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
         optimizer.step()

@@ -18,11 +18,11 @@ SMALL = Job(layers=2)
 KINDS = ["v1", "v2", "stage2", "stage3"]
 
 
-def sharded(kind, **changes):
+def make_sharded_job(kind, **changes):
     return Job(layers=2, pp=1, sharding=2, sharding_kind=kind, segment_size=100, **changes)
 
 
-def copy_of(job, tmp_path):
+def copy_checkpoint(job, tmp_path):
     return shutil.copytree(native(job)[0], tmp_path / "ckpt")
 
 
@@ -35,19 +35,19 @@ def test_a_native_checkpoint_passes():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_sharding_kind_resumes(kind, dtype):
-    job = sharded(kind, dtype=dtype)
+    job = make_sharded_job(kind, dtype=dtype)
     assert_resumes(job, job, native(job)[0])
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_sharding_kind_trains_as_an_unsharded_job_does(kind):
-    assert native(sharded(kind))[1] == pytest.approx(native(SMALL)[1], rel=5e-6)
+    assert native(make_sharded_job(kind))[1] == pytest.approx(native(SMALL)[1], rel=5e-6)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_dropped_moments_are_noticed(kind, tmp_path):
-    job = sharded(kind)
-    path = copy_of(job, tmp_path)
+    job = make_sharded_job(kind)
+    path = copy_checkpoint(job, tmp_path)
     file = str(path / "mp_00_sharding_01_pp_00" / "model_state.pdopt")
     paddle.save({"LR_Scheduler": paddle.load(file)["LR_Scheduler"]}, file)
     with pytest.raises(AssertionError, match="!="):
@@ -68,14 +68,15 @@ def test_a_fully_sharded_job_resumes_on_another_rank_count(kind, world):
 
 
 def test_strategies_save_the_same_tensors_in_other_boxes():
-    (by_tp, _), (by_ep, _) = native(Strategy("moe", tp=2)), native(Strategy("moe", dp=2, ep=2))
+    by_tp, _ = native(Strategy("moe", tp=2))
+    by_ep, _ = native(Strategy("moe", dp=2, ep=2))
     flex.assert_same_tensors(by_tp, by_ep)
     with pytest.raises(AssertionError, match="distcp"):
         flex.assert_same_boxes(by_tp, by_ep)
 
 
 def test_a_hole_in_a_flex_checkpoint_is_noticed(tmp_path):
-    path = copy_of(Strategy(tp=2), tmp_path)
+    path = copy_checkpoint(Strategy(tp=2), tmp_path)
     metadata = flex.metadata(path)
     metadata.state_dict_metadata["0.linear1.weight"].pop()
     paddle.save(metadata, str(path / "0.metadata"))

@@ -17,6 +17,7 @@ def convert(source, target, path, **flags):
 
 
 def assert_exact(source, changes, path, rtol=5e-6, **flags):
+    """Converts a job's checkpoint, and has the trainer, a native save and verify judge it."""
     target = replace(source, **changes)
     report = convert(source, target, path, **flags)
     assert_resumes(source, target, path, rtol=rtol)
