@@ -53,7 +53,7 @@ class Gpt:
         meta = lay_out({"epoch": 0, "step": 9, "cuda_rng_state": -1})
         for stage in range(self.pp):
             parameters = [_make_trained_parameter(*described) for described in self._stage(stage)]
-            weights = {f"_layers.{p.key}": NamedArray(p.name, p.first) for p in parameters}
+            weights = {f"_layers.{p.key}": NamedArray(p.name, p.main_tensor) for p in parameters}
             owners = list(zip(parameters, shares(parameters, self.sharding, ShardingV1())))
             for mp, rank in product(range(self.mp), range(self.sharding)):
                 folder = f"mp_{mp:02d}_sharding_{rank:02d}_pp_{stage:02d}/"
