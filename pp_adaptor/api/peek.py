@@ -100,13 +100,11 @@ def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Not
     roles = _collect_roles(model)
     slots = sorted(roles - {WEIGHT, MASTER})
     degrees = _collect_degrees(extraction)
-    unshown_names = {name for name, degree in degrees.items() if degree is None}
-    unknown_degrees = [name for name in job.degrees.as_dict() if name in unshown_names]
     return PeekReport(
         path=[str(root) for root in storage.roots],
         layout=job.layout,
         degrees=degrees,
-        unknown_degrees=unknown_degrees,
+        unknown_degrees=_list_unknown_degrees(degrees, job),
         is_family_assumed=bool(model.family.doubt),
         sharding_kind=_name_sharding_kind(job),
         family=family_name,
@@ -145,6 +143,11 @@ def _collect_degrees(extraction: Extraction) -> dict[str, int | None]:
     if job.parallelism.rank_count:
         degrees["ranks"] = job.parallelism.rank_count.value
     return degrees
+
+
+def _list_unknown_degrees(degrees: dict[str, int | None], job: Job) -> list[str]:
+    """Returns the names of the degrees that are None, in the order in which a job lists them."""
+    return [name for name in job.degrees.as_dict() if name in degrees and degrees[name] is None]
 
 
 def _find_unshown_degrees(model: Model, job: Job) -> set[str]:
