@@ -145,7 +145,8 @@ def test_a_flex_target_keeps_the_config_that_it_was_given(base, out, tmp_path):
     assert verify(FLEX, out, config=base).differences == []
     export(out, tmp_path / "later")
     export(FLEX, tmp_path / "at_once", config=SAMPLES / "qwen3")
-    later, at_once = snapshot(tmp_path / "later"), snapshot(tmp_path / "at_once")
+    later = snapshot(tmp_path / "later")
+    at_once = snapshot(tmp_path / "at_once")
     del later["pp-adapt.json"], at_once["pp-adapt.json"]
     assert later == at_once
 

@@ -18,6 +18,7 @@ HOME = {
 
 
 LAYOUTS = ["fleet", "fleet", "fleet", "flex", "trainer", "unified", "single"]
+# Each pipeline is a pp, a vp and a segment method.
 PIPELINES = [
     (1, 1, None),
     (2, 1, None),
@@ -28,7 +29,7 @@ PIPELINES = [
 ]
 
 
-def any_target(chance):
+def draw_target(chance):
     layout = chance.choice(LAYOUTS)
     if layout in ("unified", "single"):
         return dict(dst_layout=layout)
@@ -44,14 +45,14 @@ def any_target(chance):
     )
 
 
-def used_state(root):
-    """Without the last stage's position table, which no step reads."""
+def read_used_state(root):
+    """Returns all the state but the last stage's position table, which no step reads."""
     state = {}
     for path in root.glob("*/model*"):
         is_last_stage = not path.parent.name.endswith("pp_00")
-        for row, value in contents(path).items():
-            if not (is_last_stage and len(row) > 1 and row[1].startswith("embedding_1.")):
-                state[path.parent.name, path.name, row] = value
+        for place, value in contents(path).items():
+            if not (is_last_stage and place.tensor_name.startswith("embedding_1.")):
+                state[path.parent.name, path.name, place] = value
     return state
 
 
@@ -63,14 +64,14 @@ def assert_round_trip(name, route, scratch):
         pp_adaptor.adapt(here, there, workers=1, **flags)
         assert pp_adaptor.verify(here, there).differences == [], route
         here = there
-    assert used_state(here) == used_state(SAMPLES / name), route
+    assert read_used_state(here) == read_used_state(SAMPLES / name), route
 
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("name", HOME)
 def test_a_round_trip_keeps_every_bit(name, seed, tmp_path):
     chance = random.Random(f"{name} {seed}")
-    assert_round_trip(name, [any_target(chance) for _ in range(chance.randint(1, 3))], tmp_path)
+    assert_round_trip(name, [draw_target(chance) for _ in range(chance.randint(1, 3))], tmp_path)
 
 
 def test_a_head_stays_tied_through_flex_with_no_config(tmp_path):

@@ -9,21 +9,22 @@ from tests import decoders
 from tests.support import ROOT, SAMPLES
 from tools.pangu_model import write_model
 
-GPT, MOE = SAMPLES / "gpt_pp4", ROOT / "tests/trainer_saves/qwen2_moe-ep2"
+GPT = SAMPLES / "gpt_pp4"
+MOE = ROOT / "tests/trainer_saves/qwen2_moe-ep2"
+# The groups are a flag and its values, as in "--dst_pp 1, 2 or 4". The look-ahead keeps the list
+# from running on into the next remedy.
+OFFER = re.compile(r"--(dst_\w+) (\w+(?:(?:, | or )\w+\b(?! (?:set|--)))*)")
 
 
 def assert_suggestions_work(source, flags, expected, folder):
     with pytest.raises(InputError) as refusal:
         adapt(source, folder / "out", dry_run=True, **flags)
     (problem,) = refusal.value.problems
-    offers = re.findall(
-        r"--(dst_\w+) (\w+(?:(?:, | or )\w+\b(?! (?:set|--)))*)", problem.partition("\n")[2]
-    )
-    found = {
-        flag: [v for v in re.split(", | or ", values) if v not in ("or", "and")]
-        for flag, values in offers
-    }
-    assert found == {flag: list(map(str, values)) for flag, values in expected.items()}
+    remedy = problem.partition("\n")[2]
+    offers = {}
+    for flag, values in OFFER.findall(remedy):
+        offers[flag] = [v for v in re.split(", | or ", values) if v not in ("or", "and")]
+    assert offers == {flag: list(map(str, values)) for flag, values in expected.items()}
     for flag, values in expected.items():
         for value in values:
             adapt(source, folder / "out", dry_run=True, **(flags | {flag: value}))
@@ -61,7 +62,8 @@ def test_a_vocabulary_that_does_not_divide_gets_a_size(tmp_path):
 def test_a_serving_size_that_does_not_fit_gets_one_error_with_all_that_do(flag, tmp_path):
     model = write_model(tmp_path)
     whole = dict(attn_tp_size=1, moe_tp_size=1, embed_tp_size=1)
-    working, refusals = [], []
+    working = []
+    refusals = []
     for size in range(1, 35):
         try:
             split(model, tmp_path.with_name("ranks"), dry_run=True, **whole | {flag: size})

@@ -32,9 +32,10 @@ def averaged(tmp_path):
 def test_the_weights_are_the_averages(dtype, averaged, tmp_path):
     adapt(averaged, tmp_path / "plain.safetensors", dtype=dtype)
     report = convert(averaged, tmp_path / "ema.safetensors", from_ema=True, dtype=dtype)
-    plain, found = (load_file(tmp_path / f"{name}.safetensors") for name in ("plain", "ema"))
-    assert found.keys() == plain.keys()
-    assert all((found[key].astype("f4") == 2 * plain[key].astype("f4")).all() for key in plain)
+    plain = load_file(tmp_path / "plain.safetensors")
+    ema = load_file(tmp_path / "ema.safetensors")
+    assert ema.keys() == plain.keys()
+    assert all((ema[key].astype("f4") == 2 * plain[key].astype("f4")).all() for key in plain)
     assert any("replaced by their EMA" in text for text in report.losses)
     assert read_json(tmp_path / "ema.safetensors.pp-adapt.json")["changes"]["from_ema"]
 
@@ -43,7 +44,8 @@ def test_a_job_that_goes_on_has_them_as_its_master_weights(averaged, tmp_path):
     convert(averaged, tmp_path / "job", from_ema=True, dst_mp=1)
     adapt(tmp_path / "job", tmp_path / "masters.safetensors", dtype="float32")
     adapt(averaged, tmp_path / "ema.safetensors", dtype="float32", from_ema=True)
-    masters, ema = (load_file(tmp_path / f"{name}.safetensors") for name in ("masters", "ema"))
+    masters = load_file(tmp_path / "masters.safetensors")
+    ema = load_file(tmp_path / "ema.safetensors")
     assert all((masters[key] == ema[key]).all() for key in ema)
 
 

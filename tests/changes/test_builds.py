@@ -20,19 +20,19 @@ from tests.support import SAMPLES
 FORMERS = SAMPLES / "formers"
 
 
-def weights_of(checkpoint):
+def load_weights(checkpoint):
     return flex.load_whole(checkpoint / "model_state")
 
 
 @pytest.mark.parametrize("model", ["qwen3", "qwen3_moe"])
 def test_each_way_between_paddleformers_own_saves_gives_its_values(model, tmp_path):
-    own = FORMERS / model
-    convert(own / "hf", tmp_path / "tp2", dst_layout="flex", dst_mp=2)
-    flex.assert_same_tensors(tmp_path / "tp2/model_state", own / "tp2/model_state")
-    assert flex.cuts_of(tmp_path / "tp2") == flex.cuts_of(own / "tp2")
+    saves = FORMERS / model
+    convert(saves / "hf", tmp_path / "tp2", dst_layout="flex", dst_mp=2)
+    flex.assert_same_tensors(tmp_path / "tp2/model_state", saves / "tp2/model_state")
+    assert flex.cuts_of(tmp_path / "tp2") == flex.cuts_of(saves / "tp2")
 
-    convert(own / "tp2", tmp_path / "hf", dst_layout="huggingface")
-    expected = {key: a.astype("float32") for key, a in published_tensors(own / "hf").items()}
+    convert(saves / "tp2", tmp_path / "hf", dst_layout="huggingface")
+    expected = {key: a.astype("float32") for key, a in published_tensors(saves / "hf").items()}
     assert_same_arrays(published_tensors(tmp_path / "hf"), expected)
 
 
@@ -59,21 +59,25 @@ def test_erniekits_q_k_and_v_are_exported_in_order(erniekit, tmp_path):
 
 def test_each_of_erniekits_ranks_has_its_q_then_its_k_then_its_v(erniekit, tmp_path):
     convert(erniekit, tmp_path / "out", dst_layout="trainer", dst_mp=2)
-    found, _ = saved_tensors(tmp_path / "out/model_state.tp01.pdparams")
+    rank_weights, _ = saved_tensors(tmp_path / "out/model_state.tp01.pdparams")
     parts = (decoders.published()[f"model.layers.1.self_attn.{n}_proj.weight"].T for n in "qkv")
     expected = decoders.side_by_side(*(np.split(part, 2, -1)[1] for part in parts))
-    np.testing.assert_array_equal(found["ernie.layers.1.self_attn.qkv_proj.weight"], expected)
+    np.testing.assert_array_equal(
+        rank_weights["ernie.layers.1.self_attn.qkv_proj.weight"], expected
+    )
 
 
 def test_a_model_moves_from_erniekit_to_paddleformers(erniekit, tmp_path):
     report = convert(erniekit, tmp_path / "out", dst_layout="flex", dst_library="paddleformers")
     assert (report.source_library, report.library) == ("erniekit", "paddleformers")
     expected = decoders.fused(decoders.published(), decoders.by_kv_group)
-    assert_same_arrays(weights_of(tmp_path / "out"), expected)
+    assert_same_arrays(load_weights(tmp_path / "out"), expected)
 
 
 def test_optimizer_state_moves_to_another_library_and_back(tmp_path):
-    source, there, back = SAMPLES / "trainer/llama_tp2", tmp_path / "there", tmp_path / "back"
+    source = SAMPLES / "trainer/llama_tp2"
+    there = tmp_path / "there"
+    back = tmp_path / "back"
     convert(source, there, dst_layout="flex", dst_library="paddleformers")
     assert "model.norm.weight.moment1_0" in flex.shapes_and_dtypes(there / "optimizer_state")
     convert(there, back, like=source)
@@ -87,18 +91,21 @@ def test_a_library_that_does_not_build_the_family_is_refused_with_those_that_do(
 
 
 def test_stacked_experts_are_dealt_over_ep_and_come_apart_again(sample, tmp_path):
-    source, stacked, dealt = sample("formers/qwen3_moe/hf"), tmp_path / "one", tmp_path / "two"
+    source = sample("formers/qwen3_moe/hf")
+    stacked = tmp_path / "one"
+    on_two_ranks = tmp_path / "two"
     edit_json(source / "config.json", moe_expert_fusion=True)
     convert(source, stacked, dst_layout="flex", dst_library="paddlefleet")
-    convert(stacked, dealt, dst_ep=2, dst_world_size=2)
+    convert(stacked, on_two_ranks, dst_ep=2, dst_world_size=2)
 
-    given, key = published_tensors(source), "model.layers.0.mlp.grouped_gemm_experts.weight2"
+    given = published_tensors(source)
+    key = "model.layers.0.mlp.grouped_gemm_experts.weight2"
     downs = [given[f"model.layers.0.mlp.experts.{n}.down_proj.weight"].T for n in range(4)]
-    np.testing.assert_array_equal(weights_of(dealt)[key], np.concatenate(downs))
-    assert {box[0] for k, box in flex.cuts_of(dealt) if k == key} == {(0, 0), (32, 0)}
-    assert (peek(dealt).degrees["mp"], peek(dealt).degrees["ep"]) == (1, 2)
-    adapt(dealt, tmp_path / "back", dst_layout="huggingface")
-    assert verify(dealt, tmp_path / "back").ok
+    np.testing.assert_array_equal(load_weights(on_two_ranks)[key], np.concatenate(downs))
+    assert {box[0] for k, box in flex.cuts_of(on_two_ranks) if k == key} == {(0, 0), (32, 0)}
+    assert (peek(on_two_ranks).degrees["mp"], peek(on_two_ranks).degrees["ep"]) == (1, 2)
+    adapt(on_two_ranks, tmp_path / "back", dst_layout="huggingface")
+    assert verify(on_two_ranks, tmp_path / "back").ok
     np.testing.assert_array_equal(
         published_tensors(tmp_path / "back")["model.layers.0.mlp.experts.3.down_proj.weight"],
         downs[3].T,

@@ -1,3 +1,5 @@
+"""A config must describe the weights, and verify compares only the settings that matter."""
+
 import json
 
 import pytest
@@ -24,7 +26,8 @@ def public(tmp_path):
 def test_the_config_of_another_model_is_refused(changes, cause, public, tmp_path):
     adapt(public, tmp_path / "job", dst_layout="flex", dst_library="paddleformers")
     (tmp_path / "job/pp-adapt.json").unlink()
-    (other := tmp_path / "other.json").write_text(json.dumps(decoders.config(**changes)))
+    other = tmp_path / "other.json"
+    other.write_text(json.dumps(decoders.config(**changes)))
     with pytest.raises(InputError, match=cause):
         adapt(tmp_path / "job", tmp_path / "out", dst_layout="huggingface", config=other)
 

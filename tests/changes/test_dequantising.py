@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,8 @@ from pp_adaptor.model import arithmetic
 from tests import decoders
 from tests.layouts.trainer_files import convert, edit_json, indexed_tensors, read_json
 
-FP8, BFLOAT16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
+FP8 = ml_dtypes.float8_e4m3fn
+BFLOAT16 = ml_dtypes.bfloat16
 TAGS = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e8m0fnu": "F8_E8M0",
@@ -22,28 +24,43 @@ TAGS = {
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
-def quantised(weights, block, scale_type="float32"):
-    """The tensors as they are published, and the values that they stand for."""
-    stored, meant = dict(weights), dict(weights)
+def quantise(weights, block, scale_type="float32"):
+    """Returns the tensors as they are published, and the values that they stand for."""
+    height, width = block
+    stored = dict(weights)
+    exact_values = dict(weights)
     for seed, key in enumerate(key for key in weights if "_proj" in key):
-        narrow = stored[key] = weights[key].astype(FP8)
-        counts = [-(-length // size) for length, size in zip(narrow.shape[-2:], block)]
+        narrow = weights[key].astype(FP8)
+        counts = [math.ceil(length / size) for length, size in zip(narrow.shape[-2:], block)]
         scales = np.abs(decoders.noise(*narrow.shape[:-2], *counts, seed=seed)) + 0.1
-        scales = stored[f"{key}_scale_inv"] = scales.astype(scale_type)
-        exact = meant[key] = narrow.astype("float32")
+        scales = scales.astype(scale_type)
+        exact = narrow.astype("float32")
         for row, column in itertools.product(*map(range, counts)):
-            own = (slice(n * size, (n + 1) * size) for n, size in zip((row, column), block))
-            exact[(..., *own)] *= scales[..., row, column, None, None].astype("float32")
-    return stored, meant
+            rows = slice(row * height, (row + 1) * height)
+            columns = slice(column * width, (column + 1) * width)
+            exact[..., rows, columns] *= scales[..., row, column, None, None].astype("float32")
+        stored[key] = narrow
+        stored[f"{key}_scale_inv"] = scales
+        exact_values[key] = exact
+    return stored, exact_values
 
 
 def save(folder, stored, block, model_type="llama"):
-    """With the scales in a file of their own. The safetensors library has no FP8 for NumPy."""
+    """Writes a folder with the scales in a file of their own.
+
+    It is written by hand, since the safetensors library has no FP8 for NumPy.
+    """
     folder.mkdir()
-    places = {k: f"model-0000{1 + k.endswith('_inv')}-of-00002.safetensors" for k in stored}
+    places = {}
+    for key in stored:
+        file_number = 2 if key.endswith("_inv") else 1
+        places[key] = f"model-0000{file_number}-of-00002.safetensors"
     for name in set(places.values()):
-        header, data = {"__metadata__": {"format": "pt"}}, b""
-        for key, array in ((key, a) for key, a in stored.items() if places[key] == name):
+        header = {"__metadata__": {"format": "pt"}}
+        data = b""
+        for key, array in stored.items():
+            if places[key] != name:
+                continue
             span = [len(data), len(data) + array.nbytes]
             header[key] = dict(dtype=TAGS[array.dtype.name], shape=array.shape, data_offsets=span)
             data += array.tobytes()
@@ -56,26 +73,26 @@ def save(folder, stored, block, model_type="llama"):
     return folder
 
 
-def assert_holds(folder, meant, dtype):
-    found = indexed_tensors(folder)
-    assert found.keys() == meant.keys()
-    for key, array in meant.items():
-        assert found[key].dtype == dtype
-        assert found[key].tobytes() == array.astype(dtype).tobytes(), key
+def assert_holds(folder, exact_values, dtype):
+    tensors = indexed_tensors(folder)
+    assert tensors.keys() == exact_values.keys()
+    for key, array in exact_values.items():
+        assert tensors[key].dtype == dtype
+        assert tensors[key].tobytes() == array.astype(dtype).tobytes(), key
 
 
 @pytest.fixture
 def model(tmp_path):
-    stored, meant = quantised(decoders.published(dtype=BFLOAT16), (16, 8))
-    return save(tmp_path / "fp8", stored, (16, 8)), meant
+    stored, exact_values = quantise(decoders.published(dtype=BFLOAT16), (16, 8))
+    return save(tmp_path / "fp8", stored, (16, 8)), exact_values
 
 
 @pytest.mark.parametrize("block", [(4, 4), (7, 3), (1, 16), (128, 128)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_each_block_is_multiplied_by_its_scale(block, dtype, tmp_path):
-    stored, meant = quantised(decoders.published(dtype=BFLOAT16), block)
+    stored, exact_values = quantise(decoders.published(dtype=BFLOAT16), block)
     report = convert(save(tmp_path / "fp8", stored, block), tmp_path / "out", dtype=dtype)
-    assert_holds(tmp_path / "out", meant, dtype)
+    assert_holds(tmp_path / "out", exact_values, dtype)
     assert "quantization_config" not in read_json(tmp_path / "out/config.json")
     assert any("FP8" in text for text in report.losses)
     assert read_json(tmp_path / "out/pp-adapt.json")["losses"] == report.losses
@@ -84,9 +101,9 @@ def test_each_block_is_multiplied_by_its_scale(block, dtype, tmp_path):
 @pytest.mark.parametrize("scale_type", [ml_dtypes.float8_e8m0fnu, BFLOAT16])
 def test_an_unknown_architecture_with_stacked_experts(scale_type, tmp_path):
     weights = {"experts.gate_up_proj": decoders.noise(3, 10, 14)}
-    stored, meant = quantised(weights, (4, 6), scale_type)
+    stored, exact_values = quantise(weights, (4, 6), scale_type)
     convert(save(tmp_path / "fp8", stored, (4, 6), "new"), tmp_path / "out", dtype="float16")
-    assert_holds(tmp_path / "out", meant, "float16")
+    assert_holds(tmp_path / "out", exact_values, "float16")
 
 
 @pytest.mark.parametrize(
@@ -97,11 +114,11 @@ def test_an_unknown_architecture_with_stacked_experts(scale_type, tmp_path):
     ],
 )
 def test_on_the_way_to_a_paddle_job(flags, model, tmp_path):
-    source, meant = model
+    source, exact_values = model
     convert(source, tmp_path / "job", dtype="bfloat16", **flags)
     assert "quantization_config" not in read_json(tmp_path / "job/config.json")
     convert(tmp_path / "job", tmp_path / "back", dst_layout="huggingface")
-    assert_holds(tmp_path / "back", meant, "bfloat16")
+    assert_holds(tmp_path / "back", exact_values, "bfloat16")
 
 
 def test_without_a_dtype_it_is_only_copied(model, tmp_path):
@@ -128,7 +145,7 @@ def test_other_methods_are_refused_by_name(method, layout, model, tmp_path):
     ],
 )
 def test_scales_that_do_not_fit_are_refused(lost, block, cause, tmp_path):
-    stored, _ = quantised(decoders.published(dtype=BFLOAT16), (8, 8))
+    stored, _ = quantise(decoders.published(dtype=BFLOAT16), (8, 8))
     stored.pop(lost, None)
     with pytest.raises(InputError, match=cause):
         adapt(save(tmp_path / "fp8", stored, block), tmp_path / "out", dtype="bfloat16")

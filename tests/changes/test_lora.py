@@ -15,32 +15,33 @@ from tests.editing import arrays
 from tests.layouts.trainer_files import convert, edit_json, indexed_tensors, read_json
 from tests.support import ROOT, snapshot
 
-RANK, ALPHA = 4, 6
+RANK = 4
+ALPHA = 6
 Q = "model.layers.0.self_attn.q_proj"
 TENSORS = "adapter_model.safetensors"
 
 
 def factors(weights, modules=("q_proj", "v_proj", "up_proj", "down_proj")):
-    """Multiples of 1/8, so that float32 holds every product exactly, in whatever order."""
-    chosen = {
-        k.removesuffix(".weight"): w for k, w in weights.items() if k.split(".")[-2] in modules
-    }
-    return {
-        module: [
-            np.round(8 * decoders.noise(*s, seed=seed)) / 8
-            for s in ((RANK, w.shape[1]), (len(w), RANK))
-        ]
-        for seed, (module, w) in enumerate(chosen.items())
-    }
+    """Maps each of these modules to its A and its B.
+
+    They are multiples of 1/8, so that float32 holds every product exactly, in whatever order.
+    """
+    keys = [key for key in weights if key.split(".")[-2] in modules]
+    pairs = {}
+    for seed, key in enumerate(keys):
+        rows, columns = weights[key].shape
+        a = np.round(8 * decoders.noise(RANK, columns, seed=seed)) / 8
+        b = np.round(8 * decoders.noise(rows, RANK, seed=seed)) / 8
+        pairs[key.removesuffix(".weight")] = [a, b]
+    return pairs
 
 
 def save_adapter(folder, pairs, **settings):
     folder.mkdir()
-    tensors = {
-        f"base_model.model.{module}.lora_{letter}.weight": factor
-        for module, pair in pairs.items()
-        for letter, factor in zip("AB", pair)
-    }
+    tensors = {}
+    for module, pair in pairs.items():
+        for letter, factor in zip("AB", pair):
+            tensors[f"base_model.model.{module}.lora_{letter}.weight"] = factor
     save_file(tensors, folder / TENSORS, {"format": "pt"})
     config = dict(peft_type="LORA", r=RANK, lora_alpha=ALPHA) | settings
     (folder / "adapter_config.json").write_text(json.dumps(config))
@@ -48,8 +49,11 @@ def save_adapter(folder, pairs, **settings):
 
 
 class Case:
+    """A case is a published base model and a PEFT adapter for it, with a place for the target."""
+
     def __init__(self, folder, model_type="llama", dtype="float32"):
-        self.weights, self.out = decoders.published(dtype=dtype), folder / "out"
+        self.weights = decoders.published(dtype=dtype)
+        self.out = folder / "out"
         self.pairs = factors(self.weights)
         self.base = decoders.save_folder(folder / "base", self.weights, decoders.config(model_type))
         self.adapter = save_adapter(folder / "adapter", self.pairs)
@@ -58,13 +62,15 @@ class Case:
         return adapt(self.base, self.out, merge_lora=self.adapter, **flags)
 
     def assert_merged(self, folder, scale=ALPHA / RANK, dtype=None):
-        found = indexed_tensors(folder)
-        assert found.keys() == self.weights.keys()
+        tensors = indexed_tensors(folder)
+        assert tensors.keys() == self.weights.keys()
         for key, weight in self.weights.items():
             total = weight.astype("float32")
-            if pair := self.pairs.get(key.removesuffix(".weight")):
-                total += np.float32(scale) * (pair[1] @ pair[0])
-            assert found[key].tobytes() == total.astype(dtype or weight.dtype).tobytes(), key
+            module = key.removesuffix(".weight")
+            if module in self.pairs:
+                a, b = self.pairs[module]
+                total += np.float32(scale) * (b @ a)
+            assert tensors[key].tobytes() == total.astype(dtype or weight.dtype).tobytes(), key
 
 
 @pytest.fixture
@@ -96,7 +102,9 @@ class TestMerging:
         ],
     )
     def test_the_base_may_be_split_and_fused(self, model_type, flags, tmp_path):
-        case, job, merged = Case(tmp_path, model_type), tmp_path / "job", tmp_path / "merged"
+        case = Case(tmp_path, model_type)
+        job = tmp_path / "job"
+        merged = tmp_path / "merged"
         convert(case.base, job, **flags)
         convert(job, case.out, merge_lora=case.adapter, dst_layout="huggingface")
         case.assert_merged(case.out)
@@ -206,20 +214,19 @@ class TestPeft:
     def test_a_trainers_adapter_is_the_same_at_any_degrees(self, tmp_path):
         source = ROOT / "tests/trainer_saves/llama-lora-tp2"
         convert(source, tmp_path / "peft", dst_layout="peft")
-        found, saved = (
-            load_file(tmp_path / "peft" / TENSORS),
-            arrays(source / "lora_model_state.pdparams"),
-        )
+        tensors = load_file(tmp_path / "peft" / TENSORS)
+        saved = arrays(source / "lora_model_state.pdparams")
         for key in (key for key in saved if "o_proj" in key):
-            theirs = f"base_model.model.{key.replace('llama.', 'model.')}.weight"
-            np.testing.assert_array_equal(found[theirs], saved[key].T)
+            peft_key = f"base_model.model.{key.replace('llama.', 'model.')}.weight"
+            np.testing.assert_array_equal(tensors[peft_key], saved[key].T)
         assert any("o_proj" in key for key in saved)
         convert(source, tmp_path / "pp2", dst_mp=1, dst_pp=2)
         convert(tmp_path / "pp2", tmp_path / "again", dst_layout="peft")
         assert snapshot(tmp_path / "again")[TENSORS] == snapshot(tmp_path / "peft")[TENSORS]
 
     def test_fusing_and_taking_apart_keep_what_is_added(self, tmp_path):
-        case, fused = Case(tmp_path, "ernie4_5"), tmp_path / "fused"
+        case = Case(tmp_path, "ernie4_5")
+        fused = tmp_path / "fused"
         adapt(case.adapter, fused, dst_layout="unified", config=case.base)
         assert verify(case.adapter, fused, config=case.base).ok
         assert any("qkv_proj" in tensor.key for tensor in peek(fused, tensors=True).tensors)
@@ -238,17 +245,16 @@ class TestASaveThatHoldsItsBase:
 
     @pytest.fixture
     def save(self, case, tmp_path):
-        weights = {
-            k.replace("model.", "llama."): w.T if w.ndim == 2 and "embed" not in k else w
-            for k, w in case.weights.items()
-        }
-        weights["llama.norm.weight"] = case.weights["model.norm.weight"] = np.full(
-            decoders.HIDDEN, 2, "float32"
-        )
-        for module, pair in case.pairs.items():
-            weights |= {
-                f"{module.replace('model.', 'llama.')}.lora_{n}": f.T for n, f in zip("AB", pair)
-            }
+        case.weights["model.norm.weight"] = np.full(decoders.HIDDEN, 2, "float32")
+        weights = {}
+        for key, weight in case.weights.items():
+            if weight.ndim == 2 and "embed" not in key:
+                weight = weight.T
+            weights[key.replace("model.", "llama.")] = weight
+        for module, (a, b) in case.pairs.items():
+            paddle_module = module.replace("model.", "llama.")
+            weights[f"{paddle_module}.lora_A"] = a.T
+            weights[f"{paddle_module}.lora_B"] = b.T
         folder = decoders.save_folder(tmp_path / "save", weights, decoders.config(), "np")
         (folder / "lora_config.json").write_text(json.dumps(dict(r=RANK, lora_alpha=ALPHA)))
         return folder

@@ -10,12 +10,14 @@ from tests import decoders
 from tests.changes.test_lora import Case, factors, save_adapter
 from tests.layouts.trainer_files import convert, read_json, saved_tensors
 
-QKV, FFN = "fuse_attention_qkv", "fuse_attention_ffn"
+QKV = "fuse_attention_qkv"
+FFN = "fuse_attention_ffn"
 
 
 def import_adapter(adapter, config, folder):
     """Returns the adapted modules, and what verify finds."""
-    (path := folder / "paddle.json").write_text(json.dumps(config))
+    path = folder / "paddle.json"
+    path.write_text(json.dumps(config))
     adapt(adapter, folder / "imported", dst_layout="trainer", dst_library="paddlenlp", config=path)
     tensors, _ = saved_tensors(folder / "imported" / "lora_model_state.pdparams")
     differences = verify(adapter, folder / "imported", config=path).differences

@@ -11,7 +11,8 @@ import pp_adaptor
 
 @pytest.mark.parametrize(("dtype", "large"), [("float16", 1e5), ("bfloat16", 3.4e38)])
 def test_a_cast_that_overflows_says_so(dtype, large, tmp_path):
-    source, target = tmp_path / "a.safetensors", tmp_path / "t/b.safetensors"
+    source = tmp_path / "a.safetensors"
+    target = tmp_path / "t/b.safetensors"
     save_file({"a.weight": np.float32([1, large, -large, np.inf])}, source)
     report = pp_adaptor.adapt(source, target, dtype=dtype)
     assert any(f"2 values are too large for {dtype}" in text for text in report.notices)

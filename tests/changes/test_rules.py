@@ -10,7 +10,8 @@ from tests.editing import rank
 from tests.rig.native import contents
 from tests.support import SAMPLES
 
-GPT, TRAINER = SAMPLES / "gpt_pp4", SAMPLES / "trainer"
+GPT = SAMPLES / "gpt_pp4"
+TRAINER = SAMPLES / "trainer"
 QKV = ["q_proj", "k_proj", "v_proj"]
 FUSE = """
 rules:
@@ -27,7 +28,9 @@ rules:
 @pytest.fixture
 def rules(tmp_path):
     def write(text):
-        (tmp_path / "rules.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        if isinstance(text, str):
+            text = text.encode()
+        (tmp_path / "rules.yaml").write_bytes(text)
         return tmp_path / "rules.yaml"
 
     return write
@@ -51,9 +54,8 @@ def test_keys_names_and_state_follow_a_fusion(source, text, tp, native, rules, t
 def test_a_dropped_sublayer_frees_its_name_number(rules, tmp_path):
     path = rules("rules:\n  - drop: norm1\n  - {rename: linear1, to: mlp.fc1}\n  - drop: absent")
     report = pp_adaptor.adapt(GPT, tmp_path / "t", rules=path, dst_pp=2)
-    before, after = (
-        load(rank(root, pp=n) / "model_state.pdopt") for root, n in ((GPT, 1), (tmp_path / "t", 0))
-    )
+    before = load(rank(GPT, pp=1) / "model_state.pdopt")
+    after = load(rank(tmp_path / "t", pp=0) / "model_state.pdopt")
     assert np.array_equal(after["layer_norm_1.w_0_moment1_0"], before["layer_norm_1.w_0_moment1_0"])
     assert "layer_norm_2.w_0_moment1_0" not in after
     assert "_layers.2.mlp.fc1.bias" in load(rank(tmp_path / "t") / "model.pdparams")
@@ -67,13 +69,14 @@ def test_names_that_run_on_through_the_stages_close_up_across_them(rules, tmp_pa
     pp_adaptor.adapt(GPT, tmp_path / "one", dst_pp=1)
     pp_adaptor.adapt(tmp_path / "one", tmp_path / "run_on", dst_pp=2, names="keep")
     pp_adaptor.adapt(tmp_path / "run_on", tmp_path / "t", rules=rules("rules: [{drop: norm1}]"))
-    found = pp_adaptor.peek(tmp_path / "t", filter="norm2.weight").tensors
-    assert [tensor.name for tensor in found] == [f"layer_norm_{n}.w_0" for n in range(4)]
+    norms = pp_adaptor.peek(tmp_path / "t", filter="norm2.weight").tensors
+    assert [tensor.name for tensor in norms] == [f"layer_norm_{n}.w_0" for n in range(4)]
 
 
 def test_optimizer_state_is_transposed_with_its_weight(rules, tmp_path):
     pp_adaptor.adapt(GPT, tmp_path / "t", rules=rules("rules: [{transpose: linear1}]"))
-    before, after = (load(rank(root) / "model_state.pdopt") for root in (GPT, tmp_path / "t"))
+    before = load(rank(GPT) / "model_state.pdopt")
+    after = load(rank(tmp_path / "t") / "model_state.pdopt")
     assert np.array_equal(after["linear_2.w_0_moment2_0"], before["linear_2.w_0_moment2_0"].T)
 
 
@@ -109,7 +112,7 @@ def test_a_rules_file_as_people_save_it(encoding, rules):
     )
 
 
-def stated_fusion(layout, q, k, v, groups):
+def fuse_in_numpy(layout, q, k, v, groups):
     if layout in "DE":
         return np.concatenate([q, k, v], -1)
     by_group = [part.reshape(*part.shape[:-1], groups, -1) for part in (q, k, v)]
@@ -127,7 +130,7 @@ def test_fuse_and_unfuse(layout, kv):
         }
     fused = arrays.fuse(state, QKV, "qkv_proj", layout, **heads)
     for leaf in ("weight", "bias"):
-        expected = stated_fusion(layout, *(state[f"x.{name}.{leaf}"] for name in QKV), kv)
+        expected = fuse_in_numpy(layout, *(state[f"x.{name}.{leaf}"] for name in QKV), kv)
         assert np.array_equal(fused[f"x.qkv_proj.{leaf}"], expected)
     np.testing.assert_equal(arrays.unfuse(fused, "qkv_proj", QKV, layout, **heads), state)
 

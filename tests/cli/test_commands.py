@@ -1,3 +1,5 @@
+"""The commands print what a user needs to know, and their JSON is fit for a script."""
+
 import fcntl
 import hashlib
 import json
@@ -29,7 +31,8 @@ def test_the_common_case_needs_one_flag(sample):
     assert "seg_method" in cut
     assert "assumed:" not in done.stderr
     again = run("adapt", "--dst_pp=2", cwd=source)
-    assert (again.returncode, "already holds" in again.stdout) == (0, True)
+    assert again.returncode == 0
+    assert "already holds" in again.stdout
 
 
 def test_json_is_all_that_stdout_gets(tmp_path):
@@ -44,32 +47,22 @@ def test_json_is_all_that_stdout_gets(tmp_path):
 
 
 def test_a_dry_run_prints_the_plan(tmp_path):
-    done = run(
-        "adapt",
-        "--src_path",
-        GPT,
-        "--dst_path",
-        tmp_path / "t",
-        "--dst_pp",
-        2,
-        "--dst_mp",
-        2,
-        "--dry_run",
-    )
+    paths = ["--src_path", GPT, "--dst_path", tmp_path / "t"]
+    done = run("adapt", *paths, "--dst_pp", 2, "--dst_mp", 2, "--dry_run")
     for part in ("0-2", "3-6", "assumed:", "needs", "is free"):
         assert part in done.stdout
 
 
 def test_a_terminal_gets_a_bar(tmp_path):
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    terminal, command_end = pty.openpty()
+    fcntl.ioctl(command_end, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     flags = ["--src_path", GPT, "--dst_path", tmp_path / "t", "--dst_pp", "2"]
-    subprocess.run([*COMMAND, "adapt", *flags], stderr=theirs, check=True)
-    assert b"B/s" in os.read(ours, 1 << 16)
+    subprocess.run([*COMMAND, "adapt", *flags], stderr=command_end, check=True)
+    assert b"B/s" in os.read(terminal, 1 << 16)
 
 
 def test_peek_describes_a_checkpoint():
-    shown = run("peek", SAMPLES / "gpt_bf16_pp2_sharding2").stdout
+    output = run("peek", SAMPLES / "gpt_bf16_pp2_sharding2").stdout
     for part in (
         "fleet",
         "pp=2 vp=1 mp=1 sharding=2",
@@ -78,7 +71,7 @@ def test_peek_describes_a_checkpoint():
         "master weights",
         "3-6",
     ):
-        assert part in shown
+        assert part in output
 
 
 def test_peek_lists_and_hashes_what_the_filter_matches():
@@ -101,9 +94,9 @@ def test_peek_takes_a_file_of_any_name_with_no_tensors(tmp_path):
 
 def test_text_from_a_checkpoint_cannot_steer_the_terminal(tmp_path):
     paddle.save({"\x1b[2J[bold]w": paddle.ones([1])}, str(tmp_path / "w.pdparams"))
-    shown = run("peek", tmp_path / "w.pdparams", "--tensors").stdout
-    assert "\x1b" not in shown
-    assert "\\x1b[2J[bold]w" in shown
+    output = run("peek", tmp_path / "w.pdparams", "--tensors").stdout
+    assert "\x1b" not in output
+    assert "\\x1b[2J[bold]w" in output
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["peek", str(GPT)]])
@@ -122,15 +115,16 @@ def test_a_flag_that_the_target_has_no_use_for_is_named(tmp_path):
     ]
 
 
+def list_layer_ranges(table):
+    """Returns the second column of each row that starts with a stage's number."""
+    return [row.split()[1] for row in table.splitlines() if row[:1].isdigit()]
+
+
 def test_a_dry_run_shows_the_layers_before_and_after(tmp_path):
-    shown = run(
-        "adapt", "--src_path", GPT, "--dst_path", tmp_path / "t", "--dst_pp", 2, "--dry_run"
-    )
-    before, after = (
-        [row.split()[1] for row in table.splitlines() if row[:1].isdigit()]
-        for table in shown.stdout.partition("Steps:")[0].split("After:")
-    )
-    assert (before, after) == (["0", "1", "2", "3"], ["0-1", "2-3"])
+    done = run("adapt", "--src_path", GPT, "--dst_path", tmp_path / "t", "--dst_pp", 2, "--dry_run")
+    before, after = done.stdout.partition("Steps:")[0].split("After:")
+    assert list_layer_ranges(before) == ["0", "1", "2", "3"]
+    assert list_layer_ranges(after) == ["0-1", "2-3"]
 
 
 @pytest.mark.parametrize(
@@ -152,9 +146,9 @@ def test_many_errors_of_one_cause_are_one(sample):
     source = sample("llama_mp2_pp2")
     for path in source.glob("*/model.pdparams"):
         path.write_bytes(b"")
-    shown = run("peek", source).stderr
-    assert shown.count("error:") == shown.count("The job may have stopped") == 1
-    assert shown.count("the file is empty") == 4
+    output = run("peek", source).stderr
+    assert output.count("error:") == output.count("The job may have stopped") == 1
+    assert output.count("the file is empty") == 4
 
 
 def test_json_is_valid_in_any_locale_and_without_stderr(tmp_path):
@@ -169,9 +163,9 @@ def test_verify_does_not_call_half_a_model_sound(sample):
     source = sample("llama_mp2_pp2")
     for folder in source.glob("*pp_01"):
         shutil.rmtree(folder)
-    shown = run("verify", source).stdout
-    assert "has no output layer" in shown
-    assert "Sound" not in shown
+    output = run("verify", source).stdout
+    assert "has no output layer" in output
+    assert "Sound" not in output
 
 
 def test_state_beside_the_named_folder_is_said_to_be_left_out(tmp_path):

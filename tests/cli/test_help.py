@@ -1,3 +1,5 @@
+"""The help is short, --help-all has every flag, and the shell completes what is typed."""
+
 import os
 import re
 
@@ -17,12 +19,14 @@ def flags_in(text):
 @pytest.mark.parametrize("name", COMMANDS)
 @pytest.mark.slow
 def test_the_help_is_short_and_the_rest_is_in_help_all(name):
-    short, whole = (run(name, flag).stdout for flag in ("--help", "--help-all"))
-    own = {
-        flag for p in COMMANDS[name].params if not p.is_eager for flag in flags_in(" ".join(p.opts))
-    }
+    short = run(name, "--help").stdout
+    whole = run(name, "--help-all").stdout
+    command_flags = set()
+    for parameter in COMMANDS[name].params:
+        if not parameter.is_eager:
+            command_flags |= flags_in(" ".join(parameter.opts))
     assert len(short.splitlines()) <= 48
-    assert flags_in(short) - {"--help"} <= own <= flags_in(whole)
+    assert flags_in(short) - {"--help"} <= command_flags <= flags_in(whole)
     assert "<bool>" not in whole
 
 

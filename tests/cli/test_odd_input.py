@@ -104,7 +104,8 @@ def test_the_suggested_family_file_holds_the_key(tmp_path, module):
 def test_a_dry_run_refuses_a_place_that_cannot_be_written(tmp_path, flags):
     (tmp_path / "closed").mkdir(0o555)
     command = f"pp-adapt adapt --src_path {GPT} {flags}"
-    for done in (run_in_shell(command + more, tmp_path) for more in (" --dry_run", "")):
+    for line in (f"{command} --dry_run", command):
+        done = run_in_shell(line, tmp_path)
         assert done.returncode == 2
         assert "cannot write" in done.stderr or "too long" in done.stderr
 

@@ -35,9 +35,11 @@ def test_a_doubt_is_a_sentence_and_a_remedy_which_strict_makes_an_error(tmp_path
 def test_batch_and_watch_are_strict_too(sample, tmp_path):
     source = sample(MIXED.name)
     watched = run("watch", tmp_path, "--once", "--settle", 0, "--dst_pp", 4, "--strict")
-    (jobs := tmp_path / "jobs.yaml").write_text(f"jobs: [{{src_path: {source}, dst_pp: 4}}]")
+    jobs = tmp_path / "jobs.yaml"
+    jobs.write_text(f"jobs: [{{src_path: {source}, dst_pp: 4}}]")
     for done in (watched, run("batch", jobs, "--strict")):
-        assert (done.returncode, "--strict does not assume" in done.stderr) == (1, True)
+        assert done.returncode == 1
+        assert "--strict does not assume" in done.stderr
     assert names_in(tmp_path) == [MIXED.name, "jobs.yaml"]
 
 
@@ -65,10 +67,9 @@ def test_a_flag_chooses_between_copies_that_nothing_tells_apart(flag, stage, gpt
         path.unlink()
     report = pp_adaptor.adapt(gpt, tmp_path / "t", dst_pp=1, shared_copy=flag)
     assert any("--shared_copy last" in text for text in report.assumptions) == (flag is None)
-    kept, wanted = (
-        arrays(f / "model.pdparams") for f in (rank(tmp_path / "t"), rank(gpt, pp=stage))
-    )
-    assert (kept[key] == wanted[key]).all()
+    kept = arrays(rank(tmp_path / "t") / "model.pdparams")
+    expected = arrays(rank(gpt, pp=stage) / "model.pdparams")
+    assert (kept[key] == expected[key]).all()
     assert pp_adaptor.verify(gpt, tmp_path / "t").differences == []
 
 
@@ -205,6 +206,7 @@ def test_dualpipe_is_read(tmp_path):
 @pytest.mark.slow
 def test_verify_by_like_finds_slots_that_an_unused_parameter_needs(tmp_path):
     source = Job("spare", layers=2)
-    convert(source, target := replace(source, sharding=2), tmp_path / "t")
+    target = replace(source, sharding=2)
+    convert(source, target, tmp_path / "t")
     report = pp_adaptor.verify(native(source)[0], tmp_path / "t", like=native(target)[0])
     assert "which its job looks for" in report.differences[0]

@@ -12,10 +12,11 @@ from pp_adaptor import InputError
 from tests.editing import arrays, edit_saved, rank, set_values
 from tests.support import SAMPLES
 
-GPT, TRAINER = SAMPLES / "gpt_pp4", SAMPLES / "trainer/llama_single"
+GPT = SAMPLES / "gpt_pp4"
+TRAINER = SAMPLES / "trainer/llama_single"
 
 
-def config_with(folder, **values):
+def write_config(folder, **values):
     path = folder / "other.json"
     path.write_text(json.dumps(json.loads((TRAINER / "config.json").read_text()) | values))
     return path
@@ -24,8 +25,8 @@ def config_with(folder, **values):
 def test_a_fused_order_from_the_keys_alone_is_an_assumption(tmp_path):
     (assumption,) = pp_adaptor.adapt(GPT, tmp_path / "t", dst_mp=2, weights_only=True).assumptions
     assert assumption.startswith("each qkv_proj holds q, k and v head by head")
-    told = pp_adaptor.adapt(GPT, tmp_path / "u", dst_mp=2, weights_only=True, family="gpt")
-    assert told.assumptions == []
+    with_family = pp_adaptor.adapt(GPT, tmp_path / "u", dst_mp=2, weights_only=True, family="gpt")
+    assert with_family.assumptions == []
 
 
 def test_a_manifest_does_not_turn_a_resemblance_into_a_fact(tmp_path):
@@ -35,7 +36,7 @@ def test_a_manifest_does_not_turn_a_resemblance_into_a_fact(tmp_path):
 
 
 def test_an_unknown_model_type_is_not_exported_as_another(tmp_path):
-    config = config_with(tmp_path, model_type="mistral")
+    config = write_config(tmp_path, model_type="mistral")
     with pytest.raises(InputError, match="model type mistral"):
         pp_adaptor.adapt(TRAINER, tmp_path / "t", dst_layout="huggingface", config=config)
     report = pp_adaptor.adapt(TRAINER, tmp_path / "t", dst_mp=2, config=config)
@@ -43,12 +44,14 @@ def test_an_unknown_model_type_is_not_exported_as_another(tmp_path):
 
 
 def test_a_model_type_counts_only_where_the_keys_agree(tmp_path):
-    (config := tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    config = tmp_path / "config.json"
+    config.write_text('{"model_type": "llama"}')
     assert pp_adaptor.peek(GPT, config=config).family == "gpt"
 
 
 def test_equal_copies_overrule_a_split(sample, tmp_path):
-    source, key = sample("llama_mp2_pp2"), "_layers.1.self_attn.q_proj.weight"
+    source = sample("llama_mp2_pp2")
+    key = "_layers.1.self_attn.q_proj.weight"
     with edit_saved(rank(source, mp=1) / "model.pdparams") as state:
         set_values(state, key, arrays(rank(source) / "model.pdparams")[key])
     with pytest.raises(InputError, match=r"every mp rank holds the same 1\.self_attn\.q_proj"):
@@ -58,10 +61,12 @@ def test_equal_copies_overrule_a_split(sample, tmp_path):
 def test_a_pytorch_file_is_repacked_but_not_split_on_paddles_axes(tmp_path):
     pp_adaptor.adapt(TRAINER, tmp_path / "hf", dst_layout="huggingface")
     tensors = load_file(next((tmp_path / "hf").glob("*.safetensors")))
-    save_file(tensors, lone := tmp_path / "w.safetensors", {"format": "pt"})
+    lone = tmp_path / "w.safetensors"
+    save_file(tensors, lone, {"format": "pt"})
     with pytest.raises(InputError, match="Hugging Face model"):
         pp_adaptor.adapt(lone, tmp_path / "t", dst_layout="fleet", dst_mp=2)
-    pp_adaptor.adapt(lone, copy := tmp_path / "out/w.safetensors")
+    copy = tmp_path / "out/w.safetensors"
+    pp_adaptor.adapt(lone, copy)
     assert safe_open(copy, "np").metadata()["format"] == "pt"
     assert all(np.array_equal(value, tensors[key]) for key, value in load_file(copy).items())
     assert pp_adaptor.verify(lone, copy).differences == []
@@ -70,7 +75,7 @@ def test_a_pytorch_file_is_repacked_but_not_split_on_paddles_axes(tmp_path):
 @pytest.mark.parametrize("version_key", ["paddlenlp_version", "transformers_version"])
 def test_the_checkpoint_shows_the_library_whoever_saved_the_config(version_key, tmp_path):
     rope = {"rope_type": "linear", "rope_theta": 5e5, "factor": 8.0}
-    config = config_with(tmp_path, rope_parameters=rope)
+    config = write_config(tmp_path, rope_parameters=rope)
     config.write_text(config.read_text().replace("paddlenlp_version", version_key))
     report = pp_adaptor.adapt(TRAINER, tmp_path / "own", dst_layout="huggingface", config=config)
     assert json.loads((tmp_path / "own/config.json").read_text())["rope_theta"] == 10000

@@ -10,7 +10,8 @@ from tests.rig.native import assert_resumes, native
 
 @each_case("uniform by default", "weightless norms", "swiglu")
 def test_it_is_exact_or_names_the_remedy(case, tmp_path):
-    source, remedy = native(case.source)[0], dict(case.remedy)
+    source = native(case.source)[0]
+    remedy = dict(case.remedy)
     if remedy:
         with pytest.raises(InputError, match=f"--{next(iter(remedy))}"):
             pp_adaptor.adapt(source, tmp_path / "t", strict=True, **case.degrees)

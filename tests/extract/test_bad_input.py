@@ -14,7 +14,9 @@ from tests.rig.job import Job
 from tests.rig.native import native
 from tests.support import SAMPLES, run, snapshot
 
-WEIGHTS, OPTIMIZER, META = "model.pdparams", "model_state.pdopt", "meta_state.pdopt"
+WEIGHTS = "model.pdparams"
+OPTIMIZER = "model_state.pdopt"
+META = "meta_state.pdopt"
 
 
 class Hostile:
@@ -121,7 +123,8 @@ def test_all_problems_are_reported_at_once(sample, tmp_path):
 
 
 def test_a_missing_last_stage_is_noticed(sample, tmp_path):
-    shutil.rmtree(rank(source := sample("gpt_pp4"), pp=3))
+    source = sample("gpt_pp4")
+    shutil.rmtree(rank(source, pp=3))
     with pytest.raises(InputError, match="pp_03 seems to be missing"):
         pp_adaptor.adapt(source, tmp_path / "t", dst_pp=1)
 

@@ -26,7 +26,8 @@ def test_a_run_between_anothers_writing_and_reading(gpt, tmp_path, monkeypatch, 
     adapt(gpt, tmp_path / "a/pp2", keep_temp=keep_temp, **flags)
     assert verify(gpt, tmp_path / "a/pp2")
     assert verify(OTHER, tmp_path / "b/pp2")
-    assert names_in(tmp_path / "scratch") == ["pp2.layers", *["pp2.layers2"] * keep_temp]
+    expected = ["pp2.layers", "pp2.layers2"] if keep_temp else ["pp2.layers"]
+    assert names_in(tmp_path / "scratch") == expected
 
 
 def test_kept_files_replace_only_their_own_kind(gpt, tmp_path):

@@ -38,7 +38,8 @@ def test_stale_weights_of_another_layout_are_left_out(sample, tmp_path, layout):
     stale = ["model-00001-of-00002.safetensors", "pytorch_model.bin", "model.pdparams"]
     for name in stale:
         (source / name).write_text("old")
-    report = adapt(source, target := tmp_path / "o", dst_layout=layout, dst_mp=1)
+    target = tmp_path / "o"
+    report = adapt(source, target, dst_layout=layout, dst_mp=1)
     assert not any((target / name).exists() for name in stale)
     assert all(name in " ".join(report.notices) for name in stale)
     assert peek(target).layout == layout
@@ -69,7 +70,8 @@ def test_a_trainer_ranks_own_file_is_named(sample, tmp_path):
     ],
 )
 def test_a_config_with_odd_values(tmp_path, key, value, cause):
-    source, config = SAMPLES / "trainer/llama_single", tmp_path / "c.json"
+    source = SAMPLES / "trainer/llama_single"
+    config = tmp_path / "c.json"
     config.write_text(json.dumps(json.loads((source / "config.json").read_text()) | {key: value}))
     with pytest.raises(InputError, match=cause):
         adapt(source, tmp_path / "o", dst_layout="huggingface", config=config)

@@ -37,7 +37,8 @@ from tests.support import ROOT, SAMPLES
 
 pytestmark = pytest.mark.slow
 
-CASE_SECONDS, MEMORY_BYTES = 10, 1 << 31
+CASE_SECONDS = 10
+MEMORY_BYTES = 1 << 31
 PICKLES = (".pdparams", ".pdopt", ".distcp", ".metadata")
 ODD_VALUES = [None, True, -1, 0, 1, 3, 1 << 40, 0.5, "", "x", [], [1], {}, {"x": 1}]
 ODD_TENSORS = [Tensor("float32", ()), Tensor("int64", (3,)), Tensor("float32", (0, 2, 1))]
@@ -48,7 +49,7 @@ def opcode_positions(data):
     return [position for _, _, position in pickletools.genops(data)]
 
 
-def mutated_bytes(data, suffix, rng):
+def mutate_bytes(data, suffix, rng):
     """Aims at the structure, since most of a file is payload that any bytes would do for."""
     if suffix in PICKLES:
         places = opcode_positions(data)
@@ -58,6 +59,7 @@ def mutated_bytes(data, suffix, rng):
     for _ in range(rng.choice([1, 1, 1, 2, 5])):
         at = min(rng.choice(places) + rng.choice([0, 0, 1, 2, 9]), len(data) - 1)
         other = rng.choice(places)
+        # Each choice is how many bytes go, and what takes their place.
         length, new = rng.choice(
             [
                 (1, bytes([data[at] ^ 1 << rng.randrange(8)])),
@@ -74,43 +76,57 @@ def mutated_bytes(data, suffix, rng):
     return bytes(changed)
 
 
-def mutated_tree(value, rng, odd):
-    """A well-formed value with one thing wrong, which gets past the parser to the layouts."""
+def mutate_leaf(value, rng, odd_values):
+    if type(value) is int and rng.random() < 0.5:
+        return value + rng.choice([-1, 1, 100])
+    return rng.choice(odd_values)
+
+
+def mutate_tree(value, rng, odd_values):
+    """Returns a well-formed value with one thing wrong, which gets past the parser."""
     if isinstance(value, Instance):
-        return Instance(value.module, value.name, mutated_tree(value.state, rng, odd))
+        return Instance(value.module, value.name, mutate_tree(value.state, rng, odd_values))
     if not isinstance(value, dict | list | tuple) or not value or rng.random() < 0.08:
-        is_number = type(value) is int and rng.random() < 0.5
-        return value + rng.choice([-1, 1, 100]) if is_number else rng.choice(odd)
-    items = list(value.items() if isinstance(value, dict) else enumerate(value))
-    key, item = items.pop(at := rng.randrange(len(items)))
+        return mutate_leaf(value, rng, odd_values)
+    if isinstance(value, dict):
+        return dict(mutate_items(list(value.items()), rng, odd_values))
+    items = mutate_items(list(enumerate(value)), rng, odd_values)
+    return type(value)(item for _, item in items)
+
+
+def mutate_items(items, rng, odd_values):
+    """Drops or changes one of a list of (key, value) pairs, and returns the list."""
+    at = rng.randrange(len(items))
+    key, item = items.pop(at)
     how = rng.choice(["drop", "swap", "key", "descend", "descend", "descend", "descend"])
     if how == "swap":
-        items.insert(at, (key, rng.choice(items or [(key, None)])[1]))
+        _, other_item = rng.choice(items or [(key, None)])
+        items.insert(at, (key, other_item))
     elif how == "key":
-        items.insert(at, (mutated_key(key, rng, odd), item))
+        items.insert(at, (mutate_key(key, rng, odd_values), item))
     elif how == "descend":
-        items.insert(at, (key, mutated_tree(item, rng, odd)))
-    return dict(items) if isinstance(value, dict) else type(value)(item for _, item in items)
+        items.insert(at, (key, mutate_tree(item, rng, odd_values)))
+    return items
 
 
-def mutated_key(key, rng, odd):
+def mutate_key(key, rng, odd_values):
     if isinstance(key, Instance):
-        return mutated_tree(key, rng, odd)
+        return mutate_tree(key, rng, odd_values)
     words = str(key).split(".")
     words[rng.randrange(len(words))] = rng.choice(["", "0", "7", "99999999999", "x", "²"])
     return rng.choice([".".join(words), ".".join(words), 5])
 
 
-def mutated(path, rng):
+def mutate_file(path, rng):
     if path.suffix == ".json" and rng.random() < 0.8:
-        return json.dumps(mutated_tree(json.loads(path.read_bytes()), rng, ODD_VALUES)).encode()
+        return json.dumps(mutate_tree(json.loads(path.read_bytes()), rng, ODD_VALUES)).encode()
     if path.suffix in PICKLES and rng.random() < 0.7:
-        return dump_pickle(mutated_tree(read_pickle(path), rng, ODD_VALUES + ODD_TENSORS))
-    return mutated_bytes(path.read_bytes(), path.suffix, rng)
+        return dump_pickle(mutate_tree(read_pickle(path), rng, ODD_VALUES + ODD_TENSORS))
+    return mutate_bytes(path.read_bytes(), path.suffix, rng)
 
 
-def plain(value, reader):
-    """Ours and Python's reading of a pickle, in one form."""
+def make_comparable(value, reader):
+    """Returns one form for a value, whether we have read it or Python has."""
     if isinstance(value, Tensor):
         return value.shape, reader.read_bits(value).tobytes()
     if isinstance(value, np.ndarray):
@@ -118,9 +134,9 @@ def plain(value, reader):
     if isinstance(value, Scalar | np.generic):
         return bytes(value.data)
     if isinstance(value, dict):
-        return [plain(item, reader) for item in value.items()]
+        return [make_comparable(item, reader) for item in value.items()]
     if isinstance(value, list | tuple):
-        return [plain(item, reader) for item in value]
+        return [make_comparable(item, reader) for item in value]
     return repr(value)
 
 
@@ -138,22 +154,26 @@ class Oracle(pickle._Unpickler):
 
 def check_pickle(path):
     with Reader() as reader:
-        ours = plain(read_pickle(path), reader)
+        our_reading = make_comparable(read_pickle(path), reader)
         if b"paddle." in path.read_bytes():  # Its classes are not imported here.
             return
         try:
             # Safe, since our reader has just found only allowed globals.
-            theirs = Oracle(io.BytesIO(path.read_bytes()), encoding="latin1").load()
+            reference = Oracle(io.BytesIO(path.read_bytes()), encoding="latin1").load()
         except Exception:  # We ignore frames, and fields that say nothing of the values.
             return
-        assert ours == plain(theirs, reader)
+        assert our_reading == make_comparable(reference, reader)
 
 
 def check_safetensors(path):
     with Reader() as reader:
-        ours = {key: plain(t, reader) for key, t in read_safetensors(path).tensors.items()}
-    theirs = safetensors.deserialize(path.read_bytes())
-    assert ours == {key: (tuple(found["shape"]), bytes(found["data"])) for key, found in theirs}
+        our_reading = {
+            key: make_comparable(t, reader) for key, t in read_safetensors(path).tensors.items()
+        }
+    reference = safetensors.deserialize(path.read_bytes())
+    assert our_reading == {
+        key: (tuple(entry["shape"]), bytes(entry["data"])) for key, entry in reference
+    }
 
 
 @cache
@@ -163,9 +183,13 @@ def sample_files(folder, *suffixes):
 
 @cache
 def sample_folders():
-    tops = [path for path in SAMPLES.iterdir() if path.is_dir()]
-    groups = [path for path in tops if path.name in ("flex", "trainer")]
-    return sorted({*tops, *(path for group in groups for path in group.iterdir())} - {*groups})
+    folders = []
+    for path in SAMPLES.iterdir():
+        if path.name in ("flex", "trainer"):
+            folders.extend(path.iterdir())
+        elif path.is_dir():
+            folders.append(path)
+    return sorted(folders)
 
 
 def fuzz_file(rng, scratch):
@@ -174,8 +198,11 @@ def fuzz_file(rng, scratch):
     if suffix == ".distcp" and rng.random() < 0.5:
         data = pickle.dumps(pickle.loads(data), protocol=2)
     path = scratch / f"mutant{suffix}"
-    path.write_bytes(mutated_bytes(data, suffix, rng))
-    (check_pickle if suffix in PICKLES else check_safetensors)(path)
+    path.write_bytes(mutate_bytes(data, suffix, rng))
+    if suffix in PICKLES:
+        check_pickle(path)
+    else:
+        check_safetensors(path)
     pp_adaptor.peek(path, md5=True)
 
 
@@ -183,9 +210,10 @@ def fuzz_folder(rng, scratch):
     sample = rng.choice(sample_folders())
     source = shutil.copytree(sample, scratch / "source")
     suffixes = [*PICKLES, ".safetensors", ".json"]
-    suffixes = [".metadata"] if "flex" in sample.parts and rng.random() < 0.5 else suffixes
+    if "flex" in sample.parts and rng.random() < 0.5:
+        suffixes = [".metadata"]
     victim = rng.choice(sample_files(sample, *suffixes))
-    (source / victim.relative_to(sample)).write_bytes(mutated(victim, rng))
+    (source / victim.relative_to(sample)).write_bytes(mutate_file(victim, rng))
     pp_adaptor.peek(source, md5=True)
     flags = rng.choice([{}, {}, {"dst_pp": 1}, {"dst_mp": 1}, {"dst_layout": "single"}])
     pp_adaptor.adapt(source, scratch / "target", dry_run=True, **flags)
@@ -195,7 +223,7 @@ def give_up(*_):
     raise SystemExit(f"no answer after {CASE_SECONDS} s of CPU time")
 
 
-def campaign(fuzz, seeds):
+def run_campaign(fuzz, seeds):
     """Counts the outcomes. A crash is told on stderr, with its seed."""
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, give_up)
@@ -225,4 +253,4 @@ def test_mutants_are_read_or_refused(kind, count):
 if __name__ == "__main__":
     kind, first, last = sys.argv[1:]
     fuzz = {"files": fuzz_file, "folders": fuzz_folder}[kind]
-    print(json.dumps(campaign(fuzz, range(int(first), int(last) + 1))))
+    print(json.dumps(run_campaign(fuzz, range(int(first), int(last) + 1))))

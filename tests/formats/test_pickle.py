@@ -70,28 +70,36 @@ PLAIN = st.recursive(
 
 def assert_same(tensor, array):
     assert tensor.shape == array.shape
-    assert tensor.dtype == ("bfloat16" if array.dtype == "u2" else array.dtype.name)
+    expected_dtype = "bfloat16" if array.dtype == "u2" else array.dtype.name
+    assert tensor.dtype == expected_dtype
     assert read(tensor).tobytes() == array.tobytes()
 
 
-def described(saved):
-    """What paddle.load gave, in a form that compares."""
+def make_comparable(saved):
+    """Returns what paddle.load gave, in a form that compares."""
     if isinstance(saved, dict):
-        return [(key, described(value)) for key, value in saved.items()]
+        return [(key, make_comparable(value)) for key, value in saved.items()]
     if isinstance(saved, paddle.Tensor):
         return saved.name, saved.dtype, saved.shape, saved.numpy().tobytes()
     return saved
 
 
 def contents(file):
-    return b"".join(p if isinstance(p, bytes) else read(p).tobytes() for p in file.parts)
+    """Returns the bytes that the merge would write for an output file."""
+    chunks = []
+    for part in file.parts:
+        if isinstance(part, bytes):
+            chunks.append(part)
+        else:
+            chunks.append(read(part).tobytes())
+    return b"".join(chunks)
 
 
-def to_write(saved):
+def prepare_for_writer(saved):
     if isinstance(saved, NamedTensor):
         return NamedArray(saved.name, saved.tensor)
     if isinstance(saved, dict) and "last_lr" not in saved:
-        return {key: to_write(value) for key, value in saved.items()}
+        return {key: prepare_for_writer(value) for key, value in saved.items()}
     return Pickled(dump_pickle(saved))
 
 
@@ -101,7 +109,8 @@ def file(tmp_path):
 
     def write(value, protocol=4):
         path = tmp_path / "model.pdparams"
-        path.write_bytes(value if isinstance(value, bytes) else pickle.dumps(value, protocol))
+        data = value if isinstance(value, bytes) else pickle.dumps(value, protocol)
+        path.write_bytes(data)
         return path
 
     return write
@@ -118,17 +127,23 @@ def test_what_paddle_saves_is_read_and_written_back_for_paddle(protocol, extra, 
         "master_weights": {"w": paddle.to_tensor(MATRIX)},
         "step": 7,
     }
+    saved = dict(tensors)
+    if extra:
+        saved[extra] = extras[extra]
     with tempfile.TemporaryDirectory() as folder:
-        theirs, ours = Path(folder, "theirs"), Path(folder, "ours")
-        paddle.save(tensors | ({extra: extras[extra]} if extra else {}), str(theirs), protocol)
-        found = read_paddle_file(theirs)
+        by_paddle = Path(folder, "by_paddle")
+        rewritten = Path(folder, "rewritten")
+        paddle.save(saved, str(by_paddle), protocol)
+        loaded = read_paddle_file(by_paddle)
         for key, array in state.items():
-            assert found[key].name == tensors[key].name
-            assert_same(found[key].tensor, array)
-        ours.write_bytes(contents(lay_out_state_dict_file("", to_write(found))))
-        assert described(paddle.load(str(ours))) == described(paddle.load(str(theirs)))
-        assert (NAME_TABLE in read_pickle(ours)) == (NAME_TABLE in read_pickle(theirs))
-        assert b"numpy._core" not in ours.read_bytes()
+            assert loaded[key].name == tensors[key].name
+            assert_same(loaded[key].tensor, array)
+        rewritten.write_bytes(contents(lay_out_state_dict_file("", prepare_for_writer(loaded))))
+        assert make_comparable(paddle.load(str(rewritten))) == make_comparable(
+            paddle.load(str(by_paddle))
+        )
+        assert (NAME_TABLE in read_pickle(rewritten)) == (NAME_TABLE in read_pickle(by_paddle))
+        assert b"numpy._core" not in rewritten.read_bytes()
 
 
 @SEEDED
@@ -162,10 +177,10 @@ class TestTraits:
 
     def test_an_array_and_its_name_shared_through_the_memo(self, file, protocol):
         table = {"embed": "w_0", "head": "w_0"}
-        found = read_tensors(file({"embed": MATRIX, "head": MATRIX, NAME_TABLE: table}, protocol))
-        assert found["embed"] == found["head"]
-        assert found["head"].name == "w_0"
-        assert_same(found["head"].tensor, MATRIX)
+        loaded = read_tensors(file({"embed": MATRIX, "head": MATRIX, NAME_TABLE: table}, protocol))
+        assert loaded["embed"] == loaded["head"]
+        assert loaded["head"].name == "w_0"
+        assert_same(loaded["head"].tensor, MATRIX)
 
     def test_big_parts_are_joined_in_their_place(self, file, protocol):
         saved = {
@@ -176,9 +191,9 @@ class TestTraits:
             BIG_PARTS: {"big": {"OriginShape": MATRIX.shape, "slices": ["big@@.0", "big@@.1"]}},
         }
         path = file(saved, protocol)
-        found = read_tensors(path)
-        assert list(found) == ["big", "small"]
-        assert_same(found["big"].tensor, paddle.load(str(path))["big"].numpy())
+        loaded = read_tensors(path)
+        assert list(loaded) == ["big", "small"]
+        assert_same(loaded["big"].tensor, paddle.load(str(path))["big"].numpy())
 
     def test_a_dense_tensor_is_an_eval_that_is_never_called(self, tmp_path, protocol):
         path = tmp_path / "dense"
@@ -190,15 +205,15 @@ class TestTraits:
     @pytest.mark.parametrize("code", CODES)
     def test_a_numpy_scalar_keeps_its_type(self, protocol, code):
         number = np.array(-3).astype(code)[()]
-        found = parse_pickle(pickle.dumps(number, protocol))
-        assert isinstance(found, Scalar)
-        assert found.value == number
-        assert repr(pickle.loads(dump_pickle(found))) == repr(number)
+        loaded = parse_pickle(pickle.dumps(number, protocol))
+        assert isinstance(loaded, Scalar)
+        assert loaded.value == number
+        assert repr(pickle.loads(dump_pickle(loaded))) == repr(number)
 
     def test_tensors_in_nested_lists_are_found(self, file, protocol):
-        found = dict(walk_leaves(read_paddle_file(file({"a": [[MATRIX]], "n": [[1]]}, protocol))))
-        assert found["n",] == [[1]]
-        assert_same(found["a", "0", "0"].tensor, MATRIX)
+        loaded = dict(walk_leaves(read_paddle_file(file({"a": [[MATRIX]], "n": [[1]]}, protocol))))
+        assert loaded["n",] == [[1]]
+        assert_same(loaded["a", "0", "0"].tensor, MATRIX)
 
 
 @pytest.mark.parametrize("module", [b"numpy.core", b"numpy._core"])
@@ -226,7 +241,8 @@ def test_float8_is_stored_as_int8(tmp_path):
 
 
 def test_an_array_over_4_gib_is_indexed_without_being_read(tmp_path):
-    path, shape = tmp_path / "sparse", (5, 1 << 28)
+    path = tmp_path / "sparse"
+    shape = (5, 1 << 28)
     file = lay_out_state_dict_file("", {"w": NamedArray("w_0", Tensor("float32", shape))})
     head, tensor, tail = file.parts
     with path.open("wb") as sparse:
@@ -234,10 +250,10 @@ def test_an_array_over_4_gib_is_indexed_without_being_read(tmp_path):
         sparse.seek(tensor.nbytes, os.SEEK_CUR)
         sparse.write(tail)
     tracemalloc.start()
-    found = read_tensors(path)["w"]
+    loaded = read_tensors(path)["w"]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (found.name, found.tensor.shape) == ("w_0", shape)
+    assert (loaded.name, loaded.tensor.shape) == ("w_0", shape)
     assert peak < 1 << 20
 
 
@@ -249,7 +265,7 @@ class Call:
         return self.reduced
 
 
-def array_with(shape, payload):
+def make_array_call(shape, payload):
     function, arguments, state = MATRIX.__reduce__()
     return Call(function, arguments, (1, shape, state[2], False, payload))
 
@@ -262,6 +278,7 @@ def doubled(times):
 
 
 START = b"\x80\x04"
+# Each defect is the file's bytes, or a value to pickle, and the cause that must be named.
 DEFECTS = {
     "empty": (b"", "the file is empty"),
     "lfs pointer": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
@@ -278,10 +295,13 @@ DEFECTS = {
     "tuple of a list": (Call(tuple, ([1],)), "builtins.tuple"),
     "object array": (np.array([None]), "'O8', which is no tensor type"),
     "big-endian": (MATRIX.astype(">f4"), "big-endian"),
-    "short payload": (array_with((100,), bytes(396)), "holds 396 bytes, but its shape needs 400"),
-    "huge shape": (array_with((1 << 40, 1 << 40), b""), "shape or type is damaged"),
-    "negative shape": (array_with((-1, -1), bytes(4)), "shape or type is damaged"),
-    "too many axes": (array_with((1,) * 33, bytes(4)), "shape or type is damaged"),
+    "short payload": (
+        make_array_call((100,), bytes(396)),
+        "holds 396 bytes, but its shape needs 400",
+    ),
+    "huge shape": (make_array_call((1 << 40, 1 << 40), b""), "shape or type is damaged"),
+    "negative shape": (make_array_call((-1, -1), bytes(4)), "shape or type is damaged"),
+    "too many axes": (make_array_call((1,) * 33, bytes(4)), "shape or type is damaged"),
     "array never built": (Call(*MATRIX.__reduce__()[:2]), "damaged"),
     "short scalar": (Call(np.float32(1).__reduce__()[0], (np.dtype("f4"), b"1")), "scalar"),
     "huge claim": (START + b"\x8e" + struct.pack("<Q", 1 << 62) + b".", "truncated"),
@@ -331,14 +351,15 @@ def test_every_truncation_is_called_one(file, protocol):
 def test_a_limit_is_enforced(file, monkeypatch, limit, cause):
     value = ["x" * 600, *range(600)]
     assert read_pickle(file(value)) == value
-    monkeypatch.setattr(pickle_reader if limit == "MAX_OPCODES" else pickle_values, limit, 500)
+    module = pickle_reader if limit == "MAX_OPCODES" else pickle_values
+    monkeypatch.setattr(module, limit, 500)
     with pytest.raises(InputError, match=cause):
         read_pickle(file(value))
 
 
 @pytest.mark.parametrize(("text", "cause"), [("é" * 399, "holds 399"), ("层" * 200, "is damaged")])
 def test_damaged_protocol_2_text_is_found_when_it_is_read(file, text, cause):
-    tensor = read_pickle(file(array_with((100,), text), 2))
+    tensor = read_pickle(file(make_array_call((100,), text), 2))
     with pytest.raises(InputError, match=f"model.pdparams: the array at byte .* {cause}"):
         read(tensor)
 

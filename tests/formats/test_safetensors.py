@@ -29,17 +29,18 @@ STATES = st.dictionaries(KEYS, arrays().filter(lambda array: array.dtype != "c16
 @given(STATES)
 def test_what_the_library_saves_is_read_and_written_back_for_it(state):
     with tempfile.TemporaryDirectory() as folder:
-        theirs, ours = Path(folder, "theirs"), Path(folder, "ours")
-        safetensors.numpy.save_file(state, theirs, {"format": "np"})
-        assert is_safetensors(theirs)
-        found = read_safetensors(theirs)
-        assert found.metadata == {"format": "np"}
-        assert found.tensors.keys() == state.keys()
-        ours.write_bytes(contents(lay_out_safetensors_file("", found.tensors, "np", "U16")))
-        loaded = safetensors.numpy.load_file(ours)
+        by_library = Path(folder, "by_library")
+        rewritten = Path(folder, "rewritten")
+        safetensors.numpy.save_file(state, by_library, {"format": "np"})
+        assert is_safetensors(by_library)
+        saved = read_safetensors(by_library)
+        assert saved.metadata == {"format": "np"}
+        assert saved.tensors.keys() == state.keys()
+        rewritten.write_bytes(contents(lay_out_safetensors_file("", saved.tensors, "np", "U16")))
+        loaded = safetensors.numpy.load_file(rewritten)
         assert loaded.keys() == state.keys()
-        for key, tensor in read_safetensors(ours).tensors.items():
-            assert_same(found.tensors[key], state[key])
+        for key, tensor in read_safetensors(rewritten).tensors.items():
+            assert_same(saved.tensors[key], state[key])
             assert_same(tensor, loaded[key])
             assert loaded[key].tobytes() == state[key].tobytes()
             assert all(piece.offset % ITEM_SIZE[tensor.dtype] == 0 for piece in tensor.pieces)
@@ -66,7 +67,7 @@ def entry(start, stop, **changes):
     return {"dtype": "F32", "shape": [(stop - start) // 4], "data_offsets": [start, stop]} | changes
 
 
-def made(header, size=8):
+def make_file(header, size=8):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + bytes(size)
 
@@ -76,25 +77,25 @@ DEFECTS = {
     "lfs pointer": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "half a length": (b"\x10\0\0", "truncated"),
     "oversized header": (np.uint64(1 << 40).tobytes() + b"{}", "header is oversized"),
-    "half a header": (made({"a": entry(0, 8)})[:20], "truncated"),
-    "no JSON": (made(b"{oops"), "not JSON"),
-    "no UTF-8": (made(b'{"\xff": 1}'), "not JSON"),
-    "half a surrogate": (made({"\ud800": entry(0, 8)}), "not JSON"),
-    "deep JSON": (made(b"[" * 100_000), "not JSON"),
-    "no object": (made([]), "not a JSON object"),
-    "bad metadata": (made({"__metadata__": 3}, 0), "__metadata__ is not an object"),
-    "no offsets": (made({"a": {"dtype": "F32", "shape": [2]}}), "a lacks"),
-    "unknown dtype": (made({"a": entry(0, 8, dtype="F33")}), "a has the unknown dtype F33"),
-    "wrong shape": (made({"a": entry(0, 8, shape=[3])}), "a takes 8 bytes"),
-    "negative shape": (made({"a": entry(0, 8, shape=[-1, -2])}), "a takes 8 bytes"),
-    "reversed offsets": (made({"a": entry(8, 0, shape=[2])}), "a takes -8 bytes"),
-    "negative offset": (made({"a": entry(-4, 8)}), "a, at offset -4, overlaps the header"),
-    "overlap": (made({"a": entry(0, 8), "b": entry(4, 8)}), "b, at offset 4, overlaps a"),
-    "gap": (made({"a": entry(0, 4), "b": entry(8, 12)}, 12), "b, .* leaves a gap after a"),
-    "truncated data": (made({"a": entry(0, 12)}), "a runs past the end.*truncated"),
-    "trailing bytes": (made({"a": entry(0, 4)}), "last 4 bytes belong to no tensor"),
+    "half a header": (make_file({"a": entry(0, 8)})[:20], "truncated"),
+    "no JSON": (make_file(b"{oops"), "not JSON"),
+    "no UTF-8": (make_file(b'{"\xff": 1}'), "not JSON"),
+    "half a surrogate": (make_file({"\ud800": entry(0, 8)}), "not JSON"),
+    "deep JSON": (make_file(b"[" * 100_000), "not JSON"),
+    "no object": (make_file([]), "not a JSON object"),
+    "bad metadata": (make_file({"__metadata__": 3}, 0), "__metadata__ is not an object"),
+    "no offsets": (make_file({"a": {"dtype": "F32", "shape": [2]}}), "a lacks"),
+    "unknown dtype": (make_file({"a": entry(0, 8, dtype="F33")}), "a has the unknown dtype F33"),
+    "wrong shape": (make_file({"a": entry(0, 8, shape=[3])}), "a takes 8 bytes"),
+    "negative shape": (make_file({"a": entry(0, 8, shape=[-1, -2])}), "a takes 8 bytes"),
+    "reversed offsets": (make_file({"a": entry(8, 0, shape=[2])}), "a takes -8 bytes"),
+    "negative offset": (make_file({"a": entry(-4, 8)}), "a, at offset -4, overlaps the header"),
+    "overlap": (make_file({"a": entry(0, 8), "b": entry(4, 8)}), "b, at offset 4, overlaps a"),
+    "gap": (make_file({"a": entry(0, 4), "b": entry(8, 12)}, 12), "b, .* leaves a gap after a"),
+    "truncated data": (make_file({"a": entry(0, 12)}), "a runs past the end.*truncated"),
+    "trailing bytes": (make_file({"a": entry(0, 4)}), "last 4 bytes belong to no tensor"),
     "key twice": (
-        made(json.dumps({"a": entry(0, 4), "b": entry(4, 8)}).replace('"b"', '"a"').encode()),
+        make_file(json.dumps({"a": entry(0, 4), "b": entry(4, 8)}).replace('"b"', '"a"').encode()),
         "lists a twice",
     ),
 }
@@ -116,7 +117,8 @@ def test_a_defect_is_refused_as_by_the_library(tmp_path, defect):
 def test_the_newer_types_are_listed_and_copied(tag, shape, tmp_path):
     entry = {"dtype": tag, "shape": shape, "data_offsets": [0, 8]}
     header = json.dumps({"__metadata__": {"format": "pt"}, "w": entry}).encode()
-    source, target = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    source = tmp_path / "in.safetensors"
+    target = tmp_path / "out.safetensors"
     source.write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(8)))
     assert peek(source).bytes == 8
     adapt(source, target)

@@ -1,4 +1,4 @@
-"""A file of jobs."""
+"""`batch` checks a file of jobs as a whole, and runs each job that can be run."""
 
 import json
 
@@ -32,7 +32,8 @@ def records(done):
 
 
 def test_a_refused_job_does_not_stop_the_rest(tmp_path):
-    (jobs := tmp_path / "jobs.yaml").write_text(JOBS)
+    jobs = tmp_path / "jobs.yaml"
+    jobs.write_text(JOBS)
     done = run("batch", jobs, "--json")
     first, second, third = records(done)
     assert done.returncode == 1
@@ -51,7 +52,8 @@ def test_a_job_file_as_people_save_it(tmp_path):
     pp_adaptor.adapt(GPT, tmp_path / "clean", **flags)
     keys = [f"Src_Path: '{GPT}'", "dst-path: 010", 'dst_pp: "2"', "dst_tp: 2", "reset_rng: Yes"]
     text = "JOBS:\r\n- dst_layout: Fleet\r\n" + "".join(f"  {key}\r\n" for key in keys)
-    (jobs := tmp_path / "jobs.yaml").write_bytes(text.encode("utf-8-sig"))
+    jobs = tmp_path / "jobs.yaml"
+    jobs.write_bytes(text.encode("utf-8-sig"))
     assert run("batch", jobs).returncode == 0
     assert snapshot(tmp_path / "010") == snapshot(tmp_path / "clean")
 
@@ -70,7 +72,8 @@ def test_a_job_file_as_people_save_it(tmp_path):
     ],
 )
 def test_a_malformed_file_runs_nothing(old, new, cause, tmp_path):
-    (jobs := tmp_path / "jobs.yaml").write_text(JOBS.replace(old, new))
+    jobs = tmp_path / "jobs.yaml"
+    jobs.write_text(JOBS.replace(old, new))
     done = run("batch", jobs)
     assert done.returncode == 2
     assert cause in done.stderr
@@ -82,7 +85,8 @@ def batch(gpt, tmp_path):
     """Runs jobs beside the sample `s`, and gives their records by number."""
 
     def run_jobs(*jobs, **flags):
-        (path := tmp_path / "jobs.yaml").write_text("jobs:\n" + "".join(f"- {j}\n" for j in jobs))
+        path = tmp_path / "jobs.yaml"
+        path.write_text("jobs:\n" + "".join(f"- {job}\n" for job in jobs))
         return dict(run_batch(path, flags, Listener()))
 
     return run_jobs

@@ -1,4 +1,4 @@
-"""Converting checkpoints as they appear."""
+"""`watch` converts each checkpoint once, when it has been saved whole."""
 
 import json
 import os
@@ -37,7 +37,8 @@ def watching(folder, *flags, settle=0.2):
 
 def arrive(source, path):
     """Makes a folder appear at once."""
-    shutil.copytree(source, hidden := path.with_name(".arriving"))
+    hidden = path.with_name(".arriving")
+    shutil.copytree(source, hidden)
     hidden.rename(path)
 
 
@@ -71,15 +72,18 @@ def first_stages_only(source):
 
 @pytest.mark.parametrize("unfinish", [cut_short, weights_first, first_stages_only])
 def test_watch_leaves_a_stalled_save_alone(unfinish, sample, tmp_path):
-    unfinish(partial := sample("gpt_pp4"))
-    (saves := tmp_path / "saves").mkdir()
+    partial = sample("gpt_pp4")
+    unfinish(partial)
+    saves = tmp_path / "saves"
+    saves.mkdir()
     arrive(partial, saves / "step_2")
     with watching(saves, "--dst_path", tmp_path / "out") as next_record:
         assert next_record()["status"] == "waiting"
         assert not (tmp_path / "out").exists()
         shutil.copytree(GPT, saves / "step_2", dirs_exist_ok=True)
-        while (status := next_record()["status"]) == "waiting":
-            pass
+        status = "waiting"
+        while status == "waiting":
+            status = next_record()["status"]
         assert status == "written"
     assert pp_adaptor.verify(GPT, tmp_path / "out/step_2").ok
 
@@ -143,9 +147,11 @@ def test_a_latest_link_is_not_converted_again(gpt, tmp_path):
 @pytest.mark.parametrize("output", [None, "out"])
 def test_its_own_outputs_are_known_after_a_rename(tmp_path, output):
     shutil.copytree(GPT, tmp_path / "a/step_1")
-    assert statuses(tmp_path / "a", dst_pp=2, dst_path=output and tmp_path / "a" / output)
+    dst_path = tmp_path / "a" / output if output else None
+    assert statuses(tmp_path / "a", dst_pp=2, dst_path=dst_path)
     folder = (tmp_path / "a").rename(tmp_path / "b")
-    assert statuses(folder, dst_pp=2, dst_path=output and folder / output) == ["unchanged"]
+    dst_path = folder / output if output else None
+    assert statuses(folder, dst_pp=2, dst_path=dst_path) == ["unchanged"]
     shutil.rmtree(folder / "step_1")
     assert statuses(folder, dst_pp=2) == []
 
@@ -166,7 +172,8 @@ def test_it_gives_no_advice_about_flags_that_it_lacks(gpt, tmp_path):
     (tmp_path / "s_pp2").write_text("mine")
     shutil.rmtree(rank(shutil.copytree(gpt, tmp_path / "t"), pp=1))
     errors = [record.error for record in watch_once(tmp_path, dst_pp=2)]
-    assert ["exists" in errors[0], "missing" in errors[1]] == [True, True]
+    assert "exists" in errors[0]
+    assert "missing" in errors[1]
     assert "--" not in "".join(errors)
 
 

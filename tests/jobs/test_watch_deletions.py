@@ -46,7 +46,8 @@ def test_a_deletion_before_the_conversion_is_the_reason(gpt, monkeypatch, delete
     if record.status == "written":  # A side file that was gone before the run is not missed.
         assert (delete, step) == (delete_one_file, "run_job")
     else:
-        assert (record.status, "have it keep more" in record.error) == ("refused", True)
+        assert record.status == "refused"
+        assert "have it keep more" in record.error
 
 
 @pytest.mark.parametrize("delete", [shutil.rmtree, delete_last_stage])

@@ -28,7 +28,8 @@ def test_unknown_side_files_are_copied_and_stale_ones_named(sample, tmp_path):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
     (source / "empty").touch()
-    report = pp_adaptor.adapt(source, target := tmp_path / "t", dst_pp=2)
+    target = tmp_path / "t"
+    report = pp_adaptor.adapt(source, target, dst_pp=2)
     assert (target / "notes/read me.txt").read_text() == "notes/read me.txt"
     assert (target / "empty").read_bytes() == b""
     assert (rank(target, pp=1) / "loader").exists()
@@ -39,7 +40,8 @@ def test_unknown_side_files_are_copied_and_stale_ones_named(sample, tmp_path):
 
 
 def test_the_manifest_describes_the_target(tmp_path):
-    report = pp_adaptor.adapt(GPT, target := tmp_path / "t", dst_pp=2)
+    target = tmp_path / "t"
+    report = pp_adaptor.adapt(GPT, target, dst_pp=2)
     manifest = json.loads((target / "pp-adapt.json").read_text())
     assert manifest["format_version"] == 2
     assert manifest["source"]["paths"] == [str(GPT.resolve())]
@@ -51,7 +53,8 @@ def test_the_manifest_describes_the_target(tmp_path):
 
 
 def test_a_manifest_of_a_later_format_is_refused(tmp_path):
-    pp_adaptor.adapt(GPT, target := tmp_path / "t", dst_pp=2)
+    target = tmp_path / "t"
+    pp_adaptor.adapt(GPT, target, dst_pp=2)
     (target / "pp-adapt.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="Upgrade"):
         pp_adaptor.peek(target)
@@ -84,13 +87,15 @@ def test_weights_are_rescued_from_beside_a_damaged_optimizer(sample, tmp_path):
 
 
 def test_a_folders_only_optimizer_file_goes_with_its_weights(tmp_path):
-    pp_adaptor.adapt(GPT, folder := tmp_path / "one", dst_layout="single")
+    folder = tmp_path / "one"
+    pp_adaptor.adapt(GPT, folder, dst_layout="single")
     (folder / "model_state.pdopt").rename(folder / "adam.pdopt")
     assert pp_adaptor.peek(folder).slots == pp_adaptor.peek(GPT).slots
 
 
 def test_one_process_files_without_a_rank_folder(tmp_path):
-    pp_adaptor.adapt(GPT, flat := tmp_path / "flat", dst_pp=1, no_rank_folder=True)
+    flat = tmp_path / "flat"
+    pp_adaptor.adapt(GPT, flat, dst_pp=1, no_rank_folder=True)
     assert (flat / "model.pdparams").exists()
     pp_adaptor.adapt(flat, tmp_path / "t", dst_pp=2)
     assert (rank(tmp_path / "t", pp=1) / "meta_state.pdopt").exists()
@@ -106,10 +111,9 @@ def test_one_stage_can_have_the_unpipelined_models_keys(tmp_path):
     assert "gpt.decoder.norm.bias" in arrays(rank(tmp_path / "unwrapped") / "model.pdparams")
     pp_adaptor.adapt(tmp_path / "t", tmp_path / "back", dst_pp=4, dst_mp=1)
     for stage in range(4):
-        ours, theirs = (
-            arrays(rank(root, pp=stage) / "model.pdparams") for root in (tmp_path / "back", GPT)
-        )
-        assert list(ours) == list(theirs)
+        converted = arrays(rank(tmp_path / "back", pp=stage) / "model.pdparams")
+        original = arrays(rank(GPT, pp=stage) / "model.pdparams")
+        assert list(converted) == list(original)
 
 
 def test_rank_folders_from_several_disks(tmp_path):

@@ -35,37 +35,46 @@ class Part:
         self.offset = tuple(s.start or 0 for s in slices)
         local = self.whole[(*slices, ...)]
         self.shape = local.shape
-        self.data = local.ravel()[slice(*self.flat)] if self.flat else local
+        self.data = local
+        if self.flat:
+            self.data = local.ravel()[slice(*self.flat)]
         self.dtype = "bfloat16" if local.dtype == np.uint16 else local.dtype.name
 
 
-def old_classes(version):
+def make_old_classes(version):
     """The dataclasses of Paddle 2.6 or 3.0, in a module of their name."""
-    module, is_3_0 = types.ModuleType(OLD_MODULE), version == "3.0"
-    for name, fields in {
-        "Metadata": ["state_dict_metadata", "storage_metadata", *["flat_mapping"] * is_3_0],
-        "LocalTensorMetadata": ["global_offset", "local_shape", *["dtype"] * is_3_0],
+    module = types.ModuleType(OLD_MODULE)
+    fields_by_class = {
+        "Metadata": ["state_dict_metadata", "storage_metadata"],
+        "LocalTensorMetadata": ["global_offset", "local_shape"],
         "LocalTensorIndex": ["tensor_key", "global_offset"],
-    }.items():
-        made = dataclasses.make_dataclass(name, fields, frozen=name == "LocalTensorIndex")
-        made.__module__ = OLD_MODULE
-        setattr(module, name, made)
+    }
+    if version == "3.0":
+        fields_by_class["Metadata"].append("flat_mapping")
+        fields_by_class["LocalTensorMetadata"].append("dtype")
+    for name, fields in fields_by_class.items():
+        dataclass_type = dataclasses.make_dataclass(name, fields, frozen=name == "LocalTensorIndex")
+        dataclass_type.__module__ = OLD_MODULE
+        setattr(module, name, dataclass_type)
     return module
 
 
-def instance(kind, **values):
+def make_instance(kind, **values):
     return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
 
 
 def save(folder, ranks, version="3.3", list_replicas=False):
     """`ranks` has a dict of Parts for each rank."""
-    module = paddle_3_3 if version == "3.3" else old_classes(version)
-    boxes, storage = {}, {}
+    module = paddle_3_3 if version == "3.3" else make_old_classes(version)
+    boxes = {}
+    storage = {}
     for rank, parts in enumerate(ranks):
         state = {}
+        replica_id = rank if list_replicas else None
         for key, part in parts.items():
             state[key] = paddle.to_tensor(part.data)
             state[key].name = part.name or state[key].name
+            flat_range = tuple(map(np.int64, part.flat)) if part.flat else None
             fields = {
                 "tensor_key": key,
                 "global_offset": part.offset,
@@ -73,13 +82,13 @@ def save(folder, ranks, version="3.3", list_replicas=False):
                 "global_shape": part.whole.shape,
                 "dtype": part.dtype,
                 "is_flattened": part.flat is not None,
-                "flattened_range": part.flat and tuple(map(np.int64, part.flat)),
-                "replica_id": rank if list_replicas else None,
+                "flattened_range": flat_range,
+                "replica_id": replica_id,
             }
-            boxes.setdefault(key, []).append(instance(module.LocalTensorMetadata, **fields))
-            storage.setdefault(instance(module.LocalTensorIndex, **fields), f"{rank}_0.distcp")
+            boxes.setdefault(key, []).append(make_instance(module.LocalTensorMetadata, **fields))
+            storage.setdefault(make_instance(module.LocalTensorIndex, **fields), f"{rank}_0.distcp")
         paddle.save(state, str(folder / f"{rank}_0.distcp"))
-    metadata = instance(
+    metadata = make_instance(
         module.Metadata,
         state_dict_metadata=boxes,
         storage_metadata=storage,
@@ -109,7 +118,7 @@ def assert_gathers(source, target, expected, **options):
     return report
 
 
-def each(*parts):
+def put_on_own_ranks(*parts):
     return [{"w": part} for part in parts]
 
 
@@ -136,7 +145,8 @@ def test_safetensors_data_becomes_distcp(source, target):
         dist.save_state_dict(state, str(source), safetensors=True)
 
     wire.run_ranks(1, save_natively)
-    assert list(source.glob("*.safetensors")) and not list(source.glob("*.distcp"))
+    assert list(source.glob("*.safetensors"))
+    assert not list(source.glob("*.distcp"))
     assert_gathers(source, target, arrays)
     assert not list(target.glob("*.safetensors"))
 
@@ -156,7 +166,7 @@ TILINGS = {
 
 @pytest.mark.parametrize("parts", TILINGS.values(), ids=TILINGS)
 def test_any_tiling_is_gathered(parts, source, target):
-    assert_gathers(save(source, each(*parts), list_replicas=True), target, {"w": W})
+    assert_gathers(save(source, put_on_own_ranks(*parts), list_replicas=True), target, {"w": W})
 
 
 OTHER = W + (W == 17)
@@ -179,20 +189,21 @@ FAULTS = {
 @pytest.mark.parametrize("list_replicas", [False, True])
 @pytest.mark.parametrize(("parts", "message"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_names_the_tensor(parts, message, list_replicas, source, target):
-    save(source, each(*parts), list_replicas=list_replicas)
+    save(source, put_on_own_ranks(*parts), list_replicas=list_replicas)
     with pytest.raises(InputError, match=message):
         adapt(source, target, dst_world_size=1)
-    assert not target.exists() and not verify(source)
+    assert not target.exists()
+    assert not verify(source)
 
 
 def test_the_first_of_disagreeing_replicas_can_be_chosen(source, target):
-    save(source, each(Part(W), Part(OTHER)), list_replicas=True)
+    save(source, put_on_own_ranks(Part(W), Part(OTHER)), list_replicas=True)
     assert_gathers(source, target, {"w": W}, replicas="first")
 
 
 def test_a_last_box_that_old_metadata_stores_nowhere_is_a_gap(source, target):
-    save(source, each(Part(W, np.s_[:3,]), Part(W, np.s_[3:,])), "3.0")
-    with mock.patch.dict(sys.modules, {OLD_MODULE: old_classes("3.0")}):
+    save(source, put_on_own_ranks(Part(W, np.s_[:3,]), Part(W, np.s_[3:,])), "3.0")
+    with mock.patch.dict(sys.modules, {OLD_MODULE: make_old_classes("3.0")}):
         metadata = pickle.loads((source / "0.metadata").read_bytes())
         metadata.storage_metadata.popitem()
         (source / "0.metadata").write_bytes(pickle.dumps(metadata))
@@ -208,7 +219,8 @@ def test_metadata_of_an_earlier_save_is_refused(earlier, later, sample, target):
     source = sample(f"flex/{later}")
     shutil.copy(SAMPLES / "flex" / earlier / "0.metadata", source)
     done = run("adapt", "--src_path", source, "--dst_path", target)
-    assert done.returncode == 2 and "0.linear1.weight" in done.stderr
+    assert done.returncode == 2
+    assert "0.linear1.weight" in done.stderr
     assert "earlier save" in done.stderr
 
 
@@ -224,7 +236,8 @@ def test_metadata_of_an_earlier_save_is_refused(earlier, later, sample, target):
     ids=["lost data", "lost metadata", "two saves", "another pickle", "empty metadata"],
 )
 def test_a_damaged_folder_is_refused(damage, message, sample):
-    damage(source := sample("flex/mlp_tp2"))
+    source = sample("flex/mlp_tp2")
+    damage(source)
     with pytest.raises(InputError, match=message):
         peek(source)
 
@@ -247,7 +260,8 @@ def fused_ranks(key):
 def test_gate_and_up_follow_mp(mp, source, target):
     report = adapt(save(source, fused_ranks(FUSED)), target, dst_mp=mp, family="llama")
     np.testing.assert_equal(flex.load_whole(target), {FUSED: side_by_side(mp)})
-    assert not report.notices and verify(source, target, family="llama")
+    assert not report.notices
+    assert verify(source, target, family="llama")
 
 
 def test_a_gather_warns_when_it_cannot_tell_gate_from_up(source, target):
@@ -271,8 +285,10 @@ def test_experts_move_in_the_order_of_their_numbers(source, target):
     keys = [f"0.experts.{number}.linear1.weight" for number in range(12)]
     whole = {key: W + number for number, key in enumerate(keys)}
     adapt(save(source, [{k: Part(whole[k]) for k in sorted(keys)}]), target, dst_dp=3, dst_ep=3)
-    held = {name: set(boxes) for name, boxes in flex.boxes(target).items()}
-    assert held == {f"{rank}_0.distcp": set(keys[4 * rank : 4 * rank + 4]) for rank in range(3)}
+    keys_by_file = {name: set(boxes) for name, boxes in flex.boxes(target).items()}
+    assert keys_by_file == {
+        f"{rank}_0.distcp": set(keys[4 * rank : 4 * rank + 4]) for rank in range(3)
+    }
     np.testing.assert_equal(flex.load_whole(target), whole)
 
 
@@ -292,7 +308,8 @@ def test_state_that_is_keyed_by_name_keeps_its_keys(suffix, source, target):
     names = ["linear_0.w_0", f"linear_0.w_0{suffix}_moment1_0", f"linear_0.w_0{suffix}"]
     save(source, [{key: Part(whole[key], name=name) for key, name in zip(whole, names)}])
     report = peek(source)
-    assert report.slots == ["moment1_0"] and report.master_weights
+    assert report.slots == ["moment1_0"]
+    assert report.master_weights
     adapt(source, target, dst_world_size=2)
     np.testing.assert_equal(flex.load_whole(target), whole)
 

@@ -66,7 +66,8 @@ CASES = {
 def test_training_resumes(source, target, tmp_path):
     path = tmp_path / "new"
     convert(source, target, path)
-    assert_resumes(source, target, path, rtol=1e-3 if source.dtype == "bfloat16" else 5e-6)
+    rtol = 1e-3 if source.dtype == "bfloat16" else 5e-6
+    assert_resumes(source, target, path, rtol=rtol)
     if target.layout != "fleet":
         saved, _ = native(target)
         for metadata in saved.rglob("*.metadata"):
@@ -112,7 +113,8 @@ def test_a_shared_norm_is_not_taken_for_a_block_of_the_same_name(tmp_path):
     ids=str,
 )
 def test_a_fully_sharded_job_goes_on_with_other_ranks(source, world, tmp_path):
-    target, path = replace(source, world=world), tmp_path / "new"
+    target = replace(source, world=world)
+    path = tmp_path / "new"
     adapt(native(source)[0], path, dst_world_size=world)
     assert_resumes(source, target, path)
     flex.assert_same_boxes(path, native(target)[0])
@@ -121,14 +123,18 @@ def test_a_fully_sharded_job_goes_on_with_other_ranks(source, world, tmp_path):
 
 @pytest.mark.parametrize(("model", "layout"), [("dense", "fleet"), ("moe", "single")])
 def test_a_fully_sharded_job_goes_through_another_layout(model, layout, tmp_path):
-    job = ShardedJob(model, "stage3" if model == "dense" else "fully_shard")
-    source, between, path = native(job)[0], tmp_path / "between", tmp_path / "new"
+    kind = "stage3" if model == "dense" else "fully_shard"
+    job = ShardedJob(model, kind)
+    source = native(job)[0]
+    between = tmp_path / "between"
+    path = tmp_path / "new"
     adapt(source, between, dst_layout=layout)
     assert peek(between).slots == peek(source).slots != []
     adapt(between, path, dst_layout="flex", dst_sharding_kind="stage3", dst_world_size=4)
     assert_resumes(job, replace(job, world=4), path)
     flex.assert_same_boxes(path, native(replace(job, world=4))[0])
-    assert verify(source, between) and verify(between, path)
+    assert verify(source, between)
+    assert verify(between, path)
 
 
 def test_fused_buffers_are_refused_by_name(tmp_path):

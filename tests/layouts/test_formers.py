@@ -40,7 +40,8 @@ def test_the_advice_has_its_own_argument_names(sample, tmp_path):
 
 
 def test_the_ema_state_is_converted_as_the_master_weights_are(averaged, tmp_path):
-    convert(averaged, out := tmp_path / "out", dst_mp=1)
+    out = tmp_path / "out"
+    convert(averaged, out, dst_mp=1)
     flex.assert_same_tensors(out / "ema_state", out / "master_weight")
 
 

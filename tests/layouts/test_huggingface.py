@@ -22,7 +22,8 @@ from tests.layouts.trainer_files import (
 )
 from tests.support import ROOT, SAMPLES, run
 
-TRAINER, SAVES = SAMPLES / "trainer", ROOT / "tests" / "trainer_saves"
+TRAINER = SAMPLES / "trainer"
+SAVES = ROOT / "tests" / "trainer_saves"
 INDEX = "model.safetensors.index.json"
 
 
@@ -36,8 +37,8 @@ def whole_weights(source, folder):
     return saved_tensors(folder / "model_state.pdparams")[0]
 
 
-def unfused(key, array):
-    """For the samples' 4 query heads and 2 key and value heads, each 4 wide."""
+def unfuse(key, array):
+    """Takes a fused weight apart. The samples have 4 query heads and 2 key heads, each 4 wide."""
     if "qkv_proj" in key:
         groups = array.reshape(*array.shape[:-1], 2, 4, 4)
         parts = {"q": groups[..., :2, :], "k": groups[..., 2, :], "v": groups[..., 3, :]}
@@ -49,14 +50,19 @@ def unfused(key, array):
     return {key: array}
 
 
-def as_in_transformers(weights):
-    return {
-        "model." + key.partition(".")[2] if key != "lm_head.weight" else key: (
-            array if "embed_tokens" in key else array.T
-        )
-        for fused in weights.items()
-        for key, array in unfused(*fused).items()
-    }
+def convert_in_numpy(weights):
+    """Returns Paddle's weights as transformers has them."""
+    separate = {}
+    for key, array in weights.items():
+        separate |= unfuse(key, array)
+    converted = {}
+    for key, array in separate.items():
+        if "embed_tokens" not in key:
+            array = array.T
+        if key != "lm_head.weight":
+            key = "model." + key.partition(".")[2]
+        converted[key] = array
+    return converted
 
 
 @pytest.fixture
@@ -106,17 +112,18 @@ class TestExport:
     )
     def test_weights_are_renamed_unfused_and_transposed(self, source, tmp_path, out):
         export(source, out)
-        expected = as_in_transformers(whole_weights(source, tmp_path / "whole"))
+        expected = convert_in_numpy(whole_weights(source, tmp_path / "whole"))
         assert_same_arrays(indexed_tensors(out), expected)
 
     def test_gpt_becomes_gpt2(self, tmp_path, out):
         export(SAVES / "gpt-tp2", out)
-        ours, theirs = whole_weights(SAVES / "gpt-tp2", tmp_path / "whole"), indexed_tensors(out)
-        by_head = ours["gpt.decoder.layers.1.self_attn.qkv_proj.weight"].reshape(16, 4, 3, 4)
+        in_paddle = whole_weights(SAVES / "gpt-tp2", tmp_path / "whole")
+        exported = indexed_tensors(out)
+        by_head = in_paddle["gpt.decoder.layers.1.self_attn.qkv_proj.weight"].reshape(16, 4, 3, 4)
         by_part = by_head.swapaxes(1, 2).reshape(16, 48)
-        assert np.array_equal(theirs["transformer.h.1.attn.c_attn.weight"], by_part)
-        unturned = ours["gpt.decoder.layers.0.linear1.weight"]
-        assert np.array_equal(theirs["transformer.h.0.mlp.c_fc.weight"], unturned)
+        assert np.array_equal(exported["transformer.h.1.attn.c_attn.weight"], by_part)
+        unturned = in_paddle["gpt.decoder.layers.0.linear1.weight"]
+        assert np.array_equal(exported["transformer.h.0.mlp.c_fc.weight"], unturned)
         config = read_json(out / "config.json")
         assert (config["n_inner"], config["n_positions"], config["n_head"]) == (24, 8, 4)
 
@@ -136,7 +143,8 @@ class TestExport:
     @pytest.mark.parametrize(("text", "limit"), [("3kB", 3000), ("4KiB", 4096), ("2500", 2500)])
     def test_files_are_filled_up_to_max_shard_size(self, text, limit, out):
         export(TRAINER / "llama_pp2", out, max_shard_size=text)
-        tensors, index = indexed_tensors(out), read_json(out / INDEX)
+        tensors = indexed_tensors(out)
+        index = read_json(out / INDEX)
         sizes = dict.fromkeys(index["weight_map"].values(), 0)
         for key, name in index["weight_map"].items():
             sizes[name] += tensors[key].nbytes
@@ -156,7 +164,8 @@ class TestExport:
         assert names == {"config.json", "generation_config.json", "tokenizer.json", "pp-adapt.json"}
         assert "optimizer state is left out" in report.losses[0]
         config = read_json(out / "config.json")
-        assert "fuse_attention_qkv" not in config and "tensor_parallel_degree" not in config
+        assert "fuse_attention_qkv" not in config
+        assert "tensor_parallel_degree" not in config
 
     def test_a_source_without_a_config_needs_one(self, sample, tmp_path, out):
         source = sample("trainer/llama_tp2")

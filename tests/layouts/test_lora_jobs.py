@@ -86,14 +86,16 @@ class TestFromFlex:
         assert "would go on with a new adapter" in difference
 
     def test_verify_wants_every_trained_weight(self, layout, job, tmp_path):
-        shutil.copytree(job, bare := tmp_path / "bare")
+        bare = tmp_path / "bare"
+        shutil.copytree(job, bare)
         shutil.rmtree(bare / "optimizer_state")
         adapt(bare, tmp_path / "out", dst_layout=layout)
         (difference,) = verify(job, tmp_path / "out", weights_only=True).differences
         assert f"lacks {NORM}" in difference
 
     def test_an_adapter_alone_cannot_go_back(self, layout, job, tmp_path, monkeypatch):
-        adapter, back = tmp_path / "adapter", tmp_path / "back"
+        adapter = tmp_path / "adapter"
+        back = tmp_path / "back"
         adapt(job, adapter, dst_layout=layout)
         with pytest.raises(InputError, match="a LoRA without its base"):
             adapt(adapter, back, dst_layout="flex")
@@ -132,8 +134,10 @@ def test_one_file_keeps_the_base_and_says_who_can_load_it(job, tmp_path):
 def test_a_job_that_loses_its_lora_is_a_whole_model(how, has_config, job, tmp_path):
     if has_config:
         (job / "lora_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": 0}))
-    convert(job, split := tmp_path / "split", dst_mp=2)
-    (rules := tmp_path / "rules.yaml").write_text("rules: [{drop: lora_A}, {drop: lora_B}]")
+    split = tmp_path / "split"
+    convert(job, split, dst_mp=2)
+    rules = tmp_path / "rules.yaml"
+    rules.write_text("rules: [{drop: lora_A}, {drop: lora_B}]")
     flags = {"merge_lora": split, "lora_alpha": 0} if how == "merged" else {"rules": rules}
     convert(split, tmp_path / "out", dst_layout="unified", **flags)
     convert(tmp_path / "out", tmp_path / "plain", dst_layout="single")

@@ -10,11 +10,13 @@ from tests import decoders
 from tests.advice import model_settings, warnings_of
 from tests.layouts.trainer_files import convert, read_json, saved_tensors
 
-HEAD, TAIL, METHOD = "num_empty_layers_add_in_head", "num_empty_layers_add_in_tail", "pp_seg_method"
+HEAD = "num_empty_layers_add_in_head"
+TAIL = "num_empty_layers_add_in_tail"
+METHOD = "pp_seg_method"
 USUAL = "layer:DecoderLayer|EmptyLayer"
 
 
-def publish(folder, layers=6, model_type="llama", **settings):
+def save_published(folder, layers=6, model_type="llama", **settings):
     config = decoders.config(model_type, num_hidden_layers=layers, **settings)
     return decoders.save_folder(folder / "published", decoders.published(layers), config)
 
@@ -55,7 +57,7 @@ def forget_conversion(folder, *settings):
 )
 def test_paddleformers_cuts_as_its_config_says(settings, flags, expected, tmp_path):
     target = tmp_path / "out"
-    report = convert(publish(tmp_path, **settings), target, **for_trainer(**flags))
+    report = convert(save_published(tmp_path, **settings), target, **for_trainer(**flags))
     assert blocks_by_stage(target) == expected
     assert model_settings(report)[TAIL] == settings.get(TAIL, 0)
     assert peek(target).degrees["pp"] == flags["dst_pp"]
@@ -64,25 +66,25 @@ def test_paddleformers_cuts_as_its_config_says(settings, flags, expected, tmp_pa
 
 
 def test_paddlenlp_has_no_such_settings(tmp_path):
-    source = publish(tmp_path, **{TAIL: 2, METHOD: "uniform"})
+    source = save_published(tmp_path, **{TAIL: 2, METHOD: "uniform"})
     convert(source, tmp_path / "out", **for_trainer("paddlenlp", dst_pp=3))
     assert blocks_by_stage(tmp_path / "out") == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_paddlenlp_is_warned_of_a_cut_that_its_models_do_not_make(tmp_path):
     flags = for_trainer("paddlenlp", dst_pp=3, segment_method="uniform")
-    warnings = warnings_of(convert(publish(tmp_path), tmp_path / "out", **flags))
+    warnings = warnings_of(convert(save_published(tmp_path), tmp_path / "out", **flags))
     assert any("seg_method=[0, 3, 6]" in warning for warning in warnings)
 
 
 def test_a_move_to_paddlenlp_does_not_keep_the_old_cut(tmp_path):
-    adapt(publish(tmp_path, **{TAIL: 2}), tmp_path / "formers", **for_trainer(dst_pp=2))
+    adapt(save_published(tmp_path, **{TAIL: 2}), tmp_path / "formers", **for_trainer(dst_pp=2))
     convert(tmp_path / "formers", tmp_path / "out", dst_library="paddlenlp")
     assert blocks_by_stage(tmp_path / "out") == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_paddlefleet_counts_the_empty_layers_at_both_ends(tmp_path):
-    source = publish(tmp_path, model_type="qwen2", **{HEAD: 1, TAIL: 1})
+    source = save_published(tmp_path, model_type="qwen2", **{HEAD: 1, TAIL: 1})
     report = convert(source, tmp_path / "out", **for_trainer("paddlefleet", dst_pp=4))
     assert blocks_by_stage(tmp_path / "out") == [[1], [2, 3], [4, 5], [6]]
     assert model_settings(report).items() >= {HEAD: 1, TAIL: 1}.items()
@@ -91,21 +93,21 @@ def test_paddlefleet_counts_the_empty_layers_at_both_ends(tmp_path):
 
 
 def test_paddlefleets_norm_before_the_last_stage_is_an_assumption(tmp_path):
-    source = publish(tmp_path, layers=3, model_type="qwen2", **{TAIL: 3})
+    source = save_published(tmp_path, layers=3, model_type="qwen2", **{TAIL: 3})
     report = convert(source, tmp_path / "out", **for_trainer("paddlefleet", dst_pp=3))
     assert "model.norm.weight" in saved_tensors(tmp_path / "out/model_state.pp01.pdparams")[0]
     assert any("final norm" in assumption for assumption in report.assumptions)
 
 
 def test_erniekit_has_its_own_name_for_the_empty_layers(tmp_path):
-    source = publish(tmp_path, model_type="ernie4_5", add_tail_layers=2)
+    source = save_published(tmp_path, model_type="ernie4_5", add_tail_layers=2)
     report = convert(source, tmp_path / "out", **for_trainer("erniekit", dst_pp=4))
     assert blocks_by_stage(tmp_path / "out") == [[0, 1], [2, 3], [4, 5], []]
     assert model_settings(report)["add_tail_layers"] == 2
 
 
 def test_paddlefleet_never_falls_back_on_a_uniform_cut(tmp_path):
-    source = publish(tmp_path, model_type="qwen2")
+    source = save_published(tmp_path, model_type="qwen2")
     with pytest.raises(InputError, match=f"(?s)--dst_pp 1, 2, 3 or 6.*{TAIL}: 2"):
         adapt(source, tmp_path / "out", **for_trainer("paddlefleet", dst_pp=4))
 
@@ -120,7 +122,8 @@ def test_paddlefleet_never_falls_back_on_a_uniform_cut(tmp_path):
     ],
 )
 def test_the_flag_overrules_the_config_and_corrects_it(told, method, expected, tmp_path):
-    source, target = publish(tmp_path, **{TAIL: 2, METHOD: "[0, 2]"}), tmp_path / "out"
+    source = save_published(tmp_path, **{TAIL: 2, METHOD: "[0, 2]"})
+    target = tmp_path / "out"
     report = convert(source, target, **for_trainer(dst_pp=2, segment_method=told))
     assert blocks_by_stage(target) == expected
     assert read_json(target / "config.json")[METHOD] == model_settings(report)[METHOD] == method
@@ -128,7 +131,8 @@ def test_the_flag_overrules_the_config_and_corrects_it(told, method, expected, t
 
 @pytest.mark.parametrize("method", ["[0, 2, 9]", "layer:NoSuchLayer", "evenly", "[0, 5, 2]"])
 def test_a_method_that_cannot_give_the_stages_is_replaced(method, tmp_path):
-    source, target = publish(tmp_path, **{METHOD: method}), tmp_path / "out"
+    source = save_published(tmp_path, **{METHOD: method})
+    target = tmp_path / "out"
     (warning,) = warnings_of(convert(source, target, **for_trainer(dst_pp=6)))
     assert method in warning
     assert read_json(target / "config.json")[METHOD] == USUAL
@@ -137,13 +141,13 @@ def test_a_method_that_cannot_give_the_stages_is_replaced(method, tmp_path):
 @pytest.mark.parametrize("count", [-1, "two", 1.5, 10**9])
 def test_a_bad_count_of_empty_layers_is_named(count, tmp_path):
     with pytest.raises(InputError, match=f"the config's {TAIL} is"):
-        adapt(publish(tmp_path, **{TAIL: count}), tmp_path / "out", **for_trainer(dst_pp=2))
+        adapt(save_published(tmp_path, **{TAIL: count}), tmp_path / "out", **for_trainer(dst_pp=2))
 
 
 @pytest.fixture
 def padded(tmp_path):
     """Six blocks and two empty layers on four stages. The config does not mention the latter."""
-    adapt(publish(tmp_path, **{TAIL: 2}), tmp_path / "padded", **for_trainer(dst_pp=4))
+    adapt(save_published(tmp_path, **{TAIL: 2}), tmp_path / "padded", **for_trainer(dst_pp=4))
     forget_conversion(tmp_path / "padded", TAIL)
     return tmp_path / "padded"
 
@@ -168,7 +172,7 @@ def test_a_lost_last_stage_is_noticed_though_it_had_no_block(padded, tmp_path):
 
 def test_flex_takes_degrees_that_only_the_empty_layers_allow(tmp_path):
     flags = dict(dst_layout="flex", dst_library="paddleformers", dst_pp=4, dst_vp=2)
-    report = convert(publish(tmp_path, **{TAIL: 2}), tmp_path / "out", **flags)
+    report = convert(save_published(tmp_path, **{TAIL: 2}), tmp_path / "out", **flags)
     assert model_settings(report).items() >= {TAIL: 2, METHOD: USUAL}.items()
     assert warnings_of(report) == []
 

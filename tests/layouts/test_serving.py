@@ -18,7 +18,9 @@ from tools.pangu_model import FULL_SIZE, TINY, write_model
 SIZES = {"attn_tp_size": 3, "moe_tp_size": 6, "embed_tp_size": 2}
 FLAGS = [f"--{name}={size}" for name, size in SIZES.items()]
 RANKS = [f"rank_{rank}" for rank in range(6)]
-HEADS, K, V = (TINY[key] for key in ("num_attention_heads", "attention_qk_dim", "attention_v_dim"))
+HEADS = TINY["num_attention_heads"]
+K = TINY["attention_qk_dim"]
+V = TINY["attention_v_dim"]
 EXPERTS = range(TINY["num_routed_experts"])
 
 
@@ -33,10 +35,13 @@ def out(tmp_path):
 
 
 def load(folder):
-    return {k: a for file in folder.glob("*.safetensors") for k, a in load_file(file).items()}
+    tensors = {}
+    for file in folder.glob("*.safetensors"):
+        tensors |= load_file(file)
+    return tensors
 
 
-def by_the_rules(whole, rank, attn_tp_size, moe_tp_size, embed_tp_size):
+def split_in_numpy(whole, rank, attn_tp_size, moe_tp_size, embed_tp_size):
     def cut(array, count, axis=0):
         return np.split(array, count, axis)[rank % count]
 
@@ -47,41 +52,50 @@ def by_the_rules(whole, rank, attn_tp_size, moe_tp_size, embed_tp_size):
     def down(stem):
         return cut(whole[f"{stem}.down_proj.weight"], moe_tp_size, 1)
 
-    found = {}
+    def cut_unfused(name, array):
+        if name in ("q_proj", "q_b_proj"):
+            return cut(array, attn_tp_size)
+        if name == "o_proj":
+            return cut(array, attn_tp_size, axis=1)
+        if name in ("embed_tokens", "lm_head"):
+            return cut(array, embed_tp_size)
+        return array
+
+    parts = {}
     for key, array in whole.items():
         stem, _, name = key.removesuffix(".weight").rpartition(".")
         if key.startswith(f"model.layers.{TINY['num_hidden_layers']}.") or name == "up_proj":
             continue
         if ".experts." in key:
             stem = stem.rpartition(".")[0]
-            found[f"{stem}.group_w1_w3"] = np.stack([gate_up(f"{stem}.{j}") for j in EXPERTS])
-            found[f"{stem}.group_w2"] = np.stack([down(f"{stem}.{j}") for j in EXPERTS])
+            parts[f"{stem}.group_w1_w3"] = np.stack([gate_up(f"{stem}.{j}") for j in EXPERTS])
+            parts[f"{stem}.group_w2"] = np.stack([down(f"{stem}.{j}") for j in EXPERTS])
         elif name == "gate_proj":
-            found[f"{stem}.merge_up_gate_proj.weight"] = gate_up(stem)
+            parts[f"{stem}.merge_up_gate_proj.weight"] = gate_up(stem)
         elif name == "down_proj":
-            found[key] = down(stem)
+            parts[key] = down(stem)
         elif name == "kv_b_proj":
             heads = cut(array.reshape(HEADS, K + V, -1), attn_tp_size)
-            found[f"{stem}.kv_b_proj_w_k"] = heads[:, :K]
-            found[f"{stem}.kv_b_proj_w_v"] = heads[:, K:].swapaxes(1, 2)
-        elif name in ("q_proj", "q_b_proj", "o_proj"):
-            found[key] = cut(array, attn_tp_size, axis=int(name == "o_proj"))
+            parts[f"{stem}.kv_b_proj_w_k"] = heads[:, :K]
+            parts[f"{stem}.kv_b_proj_w_v"] = heads[:, K:].swapaxes(1, 2)
         else:
-            found[key] = cut(array, embed_tp_size) if name in ("embed_tokens", "lm_head") else array
-    return found
+            parts[key] = cut_unfused(name, array)
+    return parts
 
 
-def bits(arrays):
+def describe_bits(arrays):
     return {key: (array.dtype, array.shape, array.tobytes()) for key, array in arrays.items()}
 
 
 def assert_follows_rules(whole, out, sizes=SIZES, world=6):
     assert {path.name for path in out.iterdir()} == {f"rank_{rank}" for rank in range(world)}
     for rank in range(world):
-        assert bits(load(out / f"rank_{rank}")) == bits(by_the_rules(whole, rank, **sizes))
+        assert describe_bits(load(out / f"rank_{rank}")) == describe_bits(
+            split_in_numpy(whole, rank, **sizes)
+        )
 
 
-def rewritten(model, folder, change, **config):
+def rewrite_model(model, folder, change, **config):
     """A single-file copy of the model, with other tensors or another config."""
     folder.mkdir()
     save_file(change(load(model)), folder / "model.safetensors")
@@ -98,7 +112,8 @@ def test_ranks_follow_the_rules(shard_bytes, query_rank, sizes, world, tmp_path,
     sizes = dict(zip(SIZES, sizes))
     split(model, out, world_size=world, **sizes)
     assert_follows_rules(load(model), out, sizes, world)
-    assert verify(model, out) and verify(out)
+    assert verify(model, out)
+    assert verify(out)
 
 
 def test_tensors_that_span_several_tasks_follow_the_rules(tmp_path, out):
@@ -118,9 +133,12 @@ def test_each_rank_is_a_hugging_face_folder(model, out):
         assert index["weight_map"] == {key: file.name for file in files for key in load_file(file)}
 
 
-def layer_of(folder, prefix):
-    held = ((key, a) for key, a in load(folder).items() if key.startswith(prefix))
-    return {k.removeprefix(prefix).removesuffix(".weight"): a.astype("float64") for k, a in held}
+def load_layer(folder, prefix):
+    layer = {}
+    for key, array in load(folder).items():
+        if key.startswith(prefix):
+            layer[key.removeprefix(prefix).removesuffix(".weight")] = array.astype("float64")
+    return layer
 
 
 def softmax(scores):
@@ -134,58 +152,64 @@ def swiglu(gate, up):
 X = np.random.default_rng(0).normal(size=(4, TINY["hidden_size"]))
 
 
-def queries_and_latents(w):
+def queries_and_latents(weights):
     """Each head's query and its positional part; the latent and the positional key."""
-    queries = (X @ w["q_a_proj"].T @ w["q_b_proj"].T).reshape(
-        len(X), -1, K + TINY["attention_qk_rope_dim"]
-    )
-    latents = X @ w["kv_a_proj_with_mqa"].T
-    return *np.split(queries, [K], -1), *np.split(latents, [TINY["attention_kv_lora_dim"]], -1)
+    queries = X @ weights["q_a_proj"].T @ weights["q_b_proj"].T
+    queries = queries.reshape(len(X), -1, K + TINY["attention_qk_rope_dim"])
+    query, query_rope = np.split(queries, [K], -1)
+    latents = X @ weights["kv_a_proj_with_mqa"].T
+    latent, key_rope = np.split(latents, [TINY["attention_kv_lora_dim"]], -1)
+    return query, query_rope, latent, key_rope
 
 
 def test_partial_attention_outputs_sum_to_the_whole(model, out):
-    def whole(w):
-        query, query_rope, latent, key_rope = queries_and_latents(w)
-        key, value = np.split((latent @ w["kv_b_proj"].T).reshape(len(X), HEADS, -1), [K], -1)
+    def whole(weights):
+        query, query_rope, latent, key_rope = queries_and_latents(weights)
+        key, value = np.split((latent @ weights["kv_b_proj"].T).reshape(len(X), HEADS, -1), [K], -1)
         scores = np.einsum("thk,shk->ths", query, key) + query_rope @ key_rope.T
-        return np.einsum("ths,shv->thv", softmax(scores), value).reshape(len(X), -1) @ w["o_proj"].T
+        return (
+            np.einsum("ths,shv->thv", softmax(scores), value).reshape(len(X), -1)
+            @ weights["o_proj"].T
+        )
 
-    def absorbed(w):
-        query, query_rope, latent, key_rope = queries_and_latents(w)
-        query = np.einsum("thk,hkl->thl", query, w["kv_b_proj_w_k"])
+    def absorbed(weights):
+        query, query_rope, latent, key_rope = queries_and_latents(weights)
+        query = np.einsum("thk,hkl->thl", query, weights["kv_b_proj_w_k"])
         mixed = softmax(query @ latent.T + query_rope @ key_rope.T) @ latent
-        heads = np.einsum("thl,hlv->thv", mixed, w["kv_b_proj_w_v"])
-        return heads.reshape(len(X), -1) @ w["o_proj"].T
+        heads = np.einsum("thl,hlv->thv", mixed, weights["kv_b_proj_w_v"])
+        return heads.reshape(len(X), -1) @ weights["o_proj"].T
 
     split(model, out, **SIZES)
     prefix = "model.layers.1.self_attn."
     for group in (RANKS[:3], RANKS[3:]):
-        total = sum(absorbed(layer_of(out / rank, prefix)) for rank in group)
-        np.testing.assert_allclose(total, whole(layer_of(model, prefix)), atol=1e-12)
+        total = sum(absorbed(load_layer(out / rank, prefix)) for rank in group)
+        np.testing.assert_allclose(total, whole(load_layer(model, prefix)), atol=1e-12)
 
 
 def test_partial_moe_outputs_sum_to_the_whole(model, out):
-    def whole(w):
+    def whole(weights):
         def mlp(stem):
-            gate, up, down = (w[f"{stem}.{name}_proj"] for name in ("gate", "up", "down"))
+            gate, up, down = (weights[f"{stem}.{name}_proj"] for name in ("gate", "up", "down"))
             return swiglu(X @ gate.T, X @ up.T) @ down.T
 
-        shares = softmax(X @ w["gate"].T)
+        shares = softmax(X @ weights["gate"].T)
         return mlp("shared_experts") + sum(shares[:, [j]] * mlp(f"experts.{j}") for j in EXPERTS)
 
-    def partial(w):
+    def partial(weights):
         def mlp(gate_up, down):
             return swiglu(*np.hsplit(X @ gate_up.T, 2)) @ down.T
 
-        shares = softmax(X @ w["gate"].T)
-        routed = map(mlp, w["experts.group_w1_w3"], w["experts.group_w2"])
-        shared = mlp(w["shared_experts.merge_up_gate_proj"], w["shared_experts.down_proj"])
+        shares = softmax(X @ weights["gate"].T)
+        routed = map(mlp, weights["experts.group_w1_w3"], weights["experts.group_w2"])
+        shared = mlp(
+            weights["shared_experts.merge_up_gate_proj"], weights["shared_experts.down_proj"]
+        )
         return shared + sum(shares[:, [j]] * output for j, output in enumerate(routed))
 
     split(model, out, **SIZES)
     prefix = "model.layers.1.mlp."
-    total = sum(partial(layer_of(out / rank, prefix)) for rank in RANKS)
-    np.testing.assert_allclose(total, whole(layer_of(model, prefix)), atol=1e-12)
+    total = sum(partial(load_layer(out / rank, prefix)) for rank in RANKS)
+    np.testing.assert_allclose(total, whole(load_layer(model, prefix)), atol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
@@ -247,7 +271,8 @@ def test_nodes_share_a_folder_at_once_or_in_any_order(model, tmp_path, out):
     split(model, in_turn, node_num=3, node_rank=2, **SIZES)
     assert sorted(path.name for path in in_turn.iterdir()) == RANKS[4:]
     report = verify(model, in_turn)
-    assert report.ok and any("not checked: rank_0" in line for line in report.notes)
+    assert report.ok
+    assert any("not checked: rank_0" in line for line in report.notes)
     for node in (0, 1):
         split(model, in_turn, node_num=3, node_rank=node, **SIZES)
     assert snapshot(in_turn) == snapshot(out)
@@ -292,16 +317,16 @@ def test_sizes_that_do_not_fit_are_refused(options, message, model, out):
     assert not out.exists()
 
 
-def without(text):
+def make_key_remover(text):
     return lambda whole: {key: array for key, array in whole.items() if text not in key}
 
 
 @pytest.mark.parametrize(
     ("change", "config", "message"),
     [
-        (without("experts.7.up_proj"), {}, "group_w1_w3 needs 11 experts.*21 of 22"),
-        (without("0.mlp.up_proj"), {}, "merge_up_gate_proj.weight needs"),
-        (without("layers.1."), {}, "layers 1 are missing"),
+        (make_key_remover("experts.7.up_proj"), {}, "group_w1_w3 needs 11 experts.*21 of 22"),
+        (make_key_remover("0.mlp.up_proj"), {}, "merge_up_gate_proj.weight needs"),
+        (make_key_remover("layers.1."), {}, "layers 1 are missing"),
         (lambda whole: whole | {"model.rotary.bias": np.ones(3)}, {}, "covers model.rotary.bias"),
         (dict, {"num_routed_experts": 10}, "needs 10 experts"),
         (dict, {"attention_v_dim": 4}, "does not fit the config's 6 heads"),
@@ -311,7 +336,7 @@ def without(text):
 )
 def test_a_source_that_does_not_fit_is_refused(change, config, message, model, tmp_path, out):
     with pytest.raises(InputError, match=message):
-        split(rewritten(model, tmp_path / "m", change, **config), out, **SIZES)
+        split(rewrite_model(model, tmp_path / "m", change, **config), out, **SIZES)
 
 
 def test_what_is_left_out_is_listed(model, tmp_path, out):
@@ -320,7 +345,8 @@ def test_what_is_left_out_is_listed(model, tmp_path, out):
     report = split(source, out, dry_run=True, **SIZES)
     left_out = [key for key in load(model) if key.startswith("model.layers.2.")]
     [loss] = report.losses
-    assert loss.startswith(f"{len(left_out)} tensors") and "model.layers.2" in loss
+    assert loss.startswith(f"{len(left_out)} tensors")
+    assert "model.layers.2" in loss
     for key in left_out:
         assert re.sub(r"\.\d+\.", ".*.", key.removeprefix("model.layers.2.")) in loss
     assert "README.md" in report.notices[0]
@@ -342,12 +368,15 @@ def test_another_models_names_need_only_a_family_file(model, tmp_path, out):
     keys = ["net.wte", *(f"net.h.0.moe.{j}.{w}" for j in range(2) for w in ("w1", "w3"))]
     keys += ["net.h.1.extra"]
     whole = {key: np.arange(12.0).reshape(4, 3) + 20 * n for n, key in enumerate(keys)}
-    source = rewritten(model, tmp_path / "m", lambda _: whole, depth=1, experts=2, model_type="x")
-    (family := tmp_path / "other.yaml").write_text(FAMILY)
+    source = rewrite_model(
+        model, tmp_path / "m", lambda _: whole, depth=1, experts=2, model_type="x"
+    )
+    family = tmp_path / "other.yaml"
+    family.write_text(FAMILY)
     report = split(source, out, family=family, **dict.fromkeys(SIZES, 2))
     halves = [whole[key][2:] for key in keys[:5]]
     expected = {"net.wte": halves[0], "net.h.0.moe.w13": np.reshape(halves[1:], (2, 4, 3))}
-    assert bits(load(out / "rank_1")) == bits(expected)
+    assert describe_bits(load(out / "rank_1")) == describe_bits(expected)
     assert "net.h.1: extra" in report.losses[0]
     assert verify(source, out, family=family)
 
@@ -355,7 +384,8 @@ def test_another_models_names_need_only_a_family_file(model, tmp_path, out):
 def test_peek_reads_the_rank_folders(model, out):
     split(model, out, **SIZES)
     report = peek(out, filter="w_v")
-    assert report.layout == "serving" and report.degrees.items() >= (SIZES | {"ranks": 6}).items()
+    assert report.layout == "serving"
+    assert report.degrees.items() >= (SIZES | {"ranks": 6}).items()
     assert [(tensor.file, tensor.shape) for tensor in report.tensors[::2]] == [
         (rank, [2, 7, 3]) for rank in RANKS
     ]
@@ -370,7 +400,8 @@ def test_verify_finds_a_flipped_bit(model, out):
     data[data.index(load_file(file)[key].tobytes()) + 100] ^= 1
     file.write_bytes(data)
     done = run("verify", model, out)
-    assert done.returncode == 1 and f"rank_4: {key} differs" in done.stdout + done.stderr
+    assert done.returncode == 1
+    assert f"rank_4: {key} differs" in done.stdout + done.stderr
 
 
 def swap_ranks(out):
@@ -402,7 +433,8 @@ def test_a_dry_run_plans_a_terabyte_from_headers(tmp_path, out):
     report = split(model, out, dry_run=True, world_size=64, **dict.fromkeys(SIZES, 2))
     routed = 2 * 256 * 3 * 2048 * 7680 * 2  # layers × experts × matrices × elements × bytes
     assert 32 * routed < report.bytes < 32 * routed * 1.3
-    assert report.status == "planned" and not out.exists()
+    assert report.status == "planned"
+    assert not out.exists()
 
 
 def test_verify_needs_no_manifest(model, out):

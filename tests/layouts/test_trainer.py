@@ -45,10 +45,10 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def assert_like(found, saved, atol=1e-4):
+def assert_like(target, saved, atol=1e-4):
     """Jobs of other layouts took the same steps, so their values agree but for rounding."""
-    assert outline(found) == outline(saved)
-    arrays = contents(found)
+    assert outline(target) == outline(saved)
+    arrays = contents(target)
     for key, expected in contents(saved).items():
         if expected.dtype == np.float32:
             np.testing.assert_allclose(arrays[key], expected, atol=atol, err_msg=str(key))
@@ -79,7 +79,8 @@ def test_each_sample_becomes_each_other(source, target, tmp_path, out):
 )
 def test_a_target_is_what_its_own_job_saves(source, target, flags, out):
     convert(SAVES / source, out, **PER_RANK | flags)
-    assert_like(out, SAVES / target, atol=3e-2 if "bf16" in source else 1e-3)
+    atol = 3e-2 if "bf16" in source else 1e-3
+    assert_like(out, SAVES / target, atol=atol)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,8 @@ def test_a_fleet_job_resumes_after_a_visit_to_the_trainer(model, dtype, layout, 
     convert(saved, tmp_path / "visit", dst_layout=layout)
     convert(tmp_path / "visit", out, dst_layout="fleet", dst_pp=2, dst_sharding=2)
     resumed = dataclasses.replace(job, sharding=2)
-    assert_resumes(job, resumed, out, rtol=5e-6 if dtype == "float32" else 1e-3)
+    rtol = 5e-6 if dtype == "float32" else 1e-3
+    assert_resumes(job, resumed, out, rtol=rtol)
 
 
 @pytest.mark.parametrize("flags", [{"dst_layout": "trainer"}, {"dst_layout": "unified"}])
@@ -252,10 +254,10 @@ class TestUnified:
     def test_a_tied_tensor_has_its_state_under_both_keys(self, out):
         convert(SAVES / "llama-tied-pp2-sharding2", out, dst_layout="unified")
         slots = indexed_tensors(out, "optimizer")
-        head, table = (
-            slots[f"{key}.weight/moment1_0"] for key in ("lm_head", "llama.embed_tokens")
-        )
-        assert head.any() and np.array_equal(head, table)
+        head = slots["lm_head.weight/moment1_0"]
+        table = slots["llama.embed_tokens.weight/moment1_0"]
+        assert head.any()
+        assert np.array_equal(head, table)
 
     def test_a_config_cannot_tie_two_tensors_that_differ(self, tmp_path, out):
         convert(SAVES / "llama-tied-tp2", tmp_path / "tied", dst_layout="unified")
@@ -272,7 +274,8 @@ class TestUnified:
             peek(mixed)
 
     def test_skip_save_model_weight_makes_the_weights_from_the_masters(self, mixed, out):
-        (masters,), (weights,) = mixed.glob("master_weights-*"), mixed.glob("model-*")
+        (masters,) = mixed.glob("master_weights-*")
+        (weights,) = mixed.glob("model-*")
         save_file(load_file(masters), weights, {"format": "np"})
         for path in mixed.glob("master_weights*"):
             path.unlink()
@@ -289,7 +292,8 @@ class TestLora:
         assert any("depends on its base model" in line for line in report.notices)
 
     def test_merged_weights_alone_need_to_be_told_their_tp(self, tmp_path, out):
-        alone, source = tmp_path / "alone", SAVES / "llama-lora-tp2"
+        alone = tmp_path / "alone"
+        source = SAVES / "llama-lora-tp2"
         convert(source, alone, weights_only=True)
         (alone / MANIFEST).unlink()
         guessed = adapt(alone, out, dry_run=True).assumptions

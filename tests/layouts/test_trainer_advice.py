@@ -51,7 +51,11 @@ def test_weights_alone_need_the_optimizer_ignored(tmp_path):
 )
 def test_a_broken_rule_is_named(degrees, rule, tmp_path):
     warnings = warnings_of(plan(EXPERTS, tmp_path, **FLEET_FLEX, **degrees))
-    assert [rule in warning for warning in warnings] == ([True] if rule else [])
+    if rule is None:
+        assert warnings == []
+    else:
+        (warning,) = warnings
+        assert rule in warning
 
 
 def test_tp_must_divide_ep(tmp_path):

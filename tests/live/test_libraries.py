@@ -50,7 +50,10 @@ def test_the_head_lies_as_the_models_own_does(library, head_shape, tmp_path):
         adapt(source, tmp_path / library, dst_layout="trainer", dst_library=library)
     model = Decoder(head_shape=head_shape)
     assert resume_and_list_warnings(model, tmp_path / library) == []
-    expected = {key: array.T if "_proj" in key else array for key, array in PUBLISHED.items()}
+    expected = dict(PUBLISHED)
+    for key, array in PUBLISHED.items():
+        if "_proj" in key:
+            expected[key] = array.T
     if head_shape[0] == HIDDEN:
         expected["lm_head.weight"] = PUBLISHED["lm_head.weight"].T
     assert_same_arrays(weights_of(model), expected)

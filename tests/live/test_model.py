@@ -41,7 +41,8 @@ def huge():
 
 @each_case("encoder and decoder")
 def test_nothing_is_assumed(case, tmp_path):
-    source, function = native(case.source)[0], function_for(case.target, tmp_path)
+    source = native(case.source)[0]
+    function = function_for(case.target, tmp_path)
     flags = case.degrees | case.family
     pp_adaptor.adapt(source, tmp_path / "t", model=function, strict=True, **flags)
     assert_resumes(case.source, case.target, tmp_path / "t")
@@ -58,7 +59,8 @@ def test_nothing_is_assumed(case, tmp_path):
 )
 def test_the_target_is_what_the_job_itself_saves(source, changes, tmp_path):
     target = replace(source, **changes)
-    function, path = function_for(target, tmp_path), native(source)[0]
+    function = function_for(target, tmp_path)
+    path = native(source)[0]
     degrees = {f"dst_{name}": n for name, n in changes.items() if name != "vp"}
     pp_adaptor.adapt(path, tmp_path / "t", model=function, **degrees)
     assert_like_native(source, target, tmp_path / "t")

@@ -55,25 +55,30 @@ def test_any_layout(layout, tmp_path):
 
 
 def test_a_rank_reads_only_its_own_stage(monkeypatch):
-    path, read_into, seen = native(replace(GPT, pp=4))[0], Stores.read_into, set()
+    path = native(replace(GPT, pp=4))[0]
+    read_into = Stores.read_into
+    stages_read = set()
 
-    def noting(self, store, *rest):
-        seen.add(store.path.split("/")[-2][-2:])
+    def read_and_note_stage(self, store, *rest):
+        rank_folder = store.path.split("/")[-2]
+        stages_read.add(rank_folder.rpartition("_pp_")[2])
         return read_into(self, store, *rest)
 
     def rank():
         train.join_fleet(GPT)
-        return pp_adaptor.resume(*train.build(GPT), path), sorted(seen)
+        return pp_adaptor.resume(*train.build(GPT), path), sorted(stages_read)
 
-    monkeypatch.setattr(Stores, "read_into", noting)
+    monkeypatch.setattr(Stores, "read_into", read_and_note_stage)
     first, second = wire.run_ranks(2, rank)
-    assert (first, second) == (((2, 0), ["00", "01"]), ((2, 0), ["02", "03"]))
+    assert first == ((2, 0), ["00", "01"])
+    assert second == ((2, 0), ["02", "03"])
 
 
 class Net(nn.Layer):
     def __init__(self, width=4, has_more=False):
         super().__init__()
-        self.first, self.spare = nn.Linear(4, width), nn.Linear(4, 4)
+        self.first = nn.Linear(4, width)
+        self.spare = nn.Linear(4, 4)
         self.more = nn.Linear(4, 4) if has_more else None
 
 
@@ -92,7 +97,8 @@ def saved(tmp_path, monkeypatch):
     """A plain model's two files, and its weight one step later. `spare` was never used."""
     monkeypatch.setattr(fleet.fleet, "_hcg", None, raising=False)
     with paddle.utils.unique_name.guard():
-        optimizer = adam(model := Net())
+        model = Net()
+        optimizer = adam(model)
         step(model, optimizer)
         paddle.save(model.state_dict(), str(tmp_path / "s/net.pdparams"))
         paddle.save(optimizer.state_dict(), str(tmp_path / "s/net.pdopt"))
@@ -103,7 +109,8 @@ def saved(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_a_plain_model_with_other_names_goes_on_exactly(saved, steps_before):
-    optimizer = adam(model := Net())
+    model = Net()
+    optimizer = adam(model)
     for _ in range(steps_before):
         step(model, optimizer)
     assert pp_adaptor.resume(model, optimizer, saved[0]) == (None, None)
@@ -121,7 +128,8 @@ def test_a_plain_model_with_other_names_goes_on_exactly(saved, steps_before):
     ],
 )
 def test_what_has_no_source_raises_and_changes_nothing(saved, net, make, cause):
-    optimizer = make(model := Net(**net))
+    model = Net(**net)
+    optimizer = make(model)
     before = model.first.weight.numpy()
     with pytest.raises(InputError, match=cause):
         pp_adaptor.resume(model, optimizer, saved[0])
@@ -133,12 +141,14 @@ def test_lost_slots_raise(saved, tmp_path):
     with edit_saved(saved[0] / "net.pdopt") as state:
         for key in [key for key in state if key.startswith("linear_0.b_0")]:
             del state[key]
+    model = Net()
     with pytest.raises(InputError, match=r"the job trains first\.bias"):
-        pp_adaptor.resume(model := Net(), adam(model), saved[0])
+        pp_adaptor.resume(model, adam(model), saved[0])
 
 
 def test_a_parameter_that_was_taken_to_be_unused_raises_once_it_is_used(saved):
-    optimizer = adam(model := Net())
+    model = Net()
+    optimizer = adam(model)
     pp_adaptor.resume(model, optimizer, saved[0])
     with pytest.raises(Exception, match=r"spare\.\w+ is being trained"):
         step(model, optimizer, "spare")

@@ -58,7 +58,8 @@ def dask_setup(worker):
 
 class Dask:
     def __init__(self, folder):
-        self.folder, self.processes = folder, []
+        self.folder = folder
+        self.processes = []
         (folder / "watch_tasks.py").write_text(f"FOLDER = {str(folder)!r}{PRELOAD}")
 
     def start_scheduler(self):
@@ -72,7 +73,8 @@ class Dask:
 
     def start_workers(self, count, nanny=False):
         flags = ["--nthreads", 1, "--preload", self.folder / "watch_tasks.py"]
-        flags += ["--local-directory", self.folder, "--nanny" if nanny else "--no-nanny"]
+        nanny_flag = "--nanny" if nanny else "--no-nanny"
+        flags += ["--local-directory", self.folder, nanny_flag]
         for _ in range(count):
             self._start("worker", self.address, *flags)
         self.client.wait_for_workers(count, timeout=120)

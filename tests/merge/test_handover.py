@@ -103,7 +103,8 @@ def test_a_folder_in_the_place_of_a_file_is_set_aside(gpt, tmp_path):
 
 
 def test_an_optimizer_file_that_the_old_target_did_not_have_is_set_aside(gpt, tmp_path):
-    adapt(gpt, file := tmp_path / "m.pdparams", weights_only=True)
+    file = tmp_path / "m.pdparams"
+    adapt(gpt, file, weights_only=True)
     shutil.copy(rank(gpt) / "model_state.pdopt", tmp_path / "m.pdopt")
     assert "m.pdopt" in adapt(gpt, file, weights_only=True, overwrite=True).notices[-1]
     assert (tmp_path / "m.pdopt.old1").exists()
@@ -170,7 +171,8 @@ def test_a_link_in_the_place_of_the_work_folder_is_not_followed(gpt, target, tmp
 
 
 def test_only_our_own_files_are_cleared_from_the_work_folder(gpt, target, tmp_path):
-    thesis_alone(gpt, work := tmp_path / ".o.pp-adapt")
+    work = tmp_path / ".o.pp-adapt"
+    thesis_alone(gpt, work)
     for name in ("lock", "probe"):
         os.symlink("thesis.tex", work / name)
     adapt(gpt, target)

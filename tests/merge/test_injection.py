@@ -38,7 +38,9 @@ class Fault:
     """Strikes at the n-th step, counted over a run, its threads and its workers."""
 
     def __init__(self, strike, step):
-        self.strike, self.step, self.count = strike, step, FORK.Value("i")
+        self.strike = strike
+        self.step = step
+        self.count = FORK.Value("i")
 
     @property
     def has_struck(self):
@@ -52,7 +54,10 @@ class Fault:
 
     def _in_child(self, convert):
         os.setsid()
-        for name in WRITES + TIDYING * (self.strike is kill):
+        names = list(WRITES)
+        if self.strike is kill:
+            names += TIDYING
+        for name in names:
             if hasattr(os, name):
                 setattr(os, name, self._watched(getattr(os, name)))
         Path.write_bytes = self._watched(Path.write_bytes)
@@ -89,7 +94,7 @@ def source(tmp_path_factory):
     return folder
 
 
-def visible(folder, name):
+def snapshot_visible(folder, name):
     """The target with its companions, or None where it is absent."""
     if not (folder / name).exists():
         return None
@@ -100,7 +105,9 @@ def visible(folder, name):
 @pytest.mark.parametrize("overwrite", [False, True], ids=["new", "overwrite"])
 @pytest.mark.parametrize("name", ["target", "target.pdparams"])
 def test_a_fault_at_any_step_loses_nothing(tmp_path, source, name, overwrite, strike):
-    before, start, out = snapshot(source), tmp_path / "start", tmp_path / "out"
+    before = snapshot(source)
+    start = tmp_path / "start"
+    out = tmp_path / "out"
 
     def convert(folder=out):
         adapt(source, folder / name, workers=1, overwrite=overwrite)
@@ -110,24 +117,26 @@ def test_a_fault_at_any_step_loses_nothing(tmp_path, source, name, overwrite, st
     start.mkdir()
     if overwrite:
         adapt(source, start / name, dtype="float16")
-    old = visible(start, name)
+    old = snapshot_visible(start, name)
 
+    expected_status = REFUSED if strike is fail else -signal.SIGKILL
     seen = []
     for step in itertools.count(1):
         shutil.copytree(start, out)
         fault = Fault(strike, step)
         status = fault.run(convert)
-        seen.append(found := visible(out, name))
+        state = snapshot_visible(out, name)
+        seen.append(state)
         if not fault.has_struck:
-            assert (status, found) == (0, new)
+            assert (status, state) == (0, new)
             break
-        assert status == (REFUSED if strike is fail else -signal.SIGKILL), step
-        if strike is kill and overwrite and found is None:
+        assert status == expected_status, step
+        if strike is kill and overwrite and state is None:
             # Killed between two renames. The next run first puts the old target back.
             with pytest.raises(AdaptError, match="pass --overwrite"):
                 adapt(source, out / name, workers=1)
-            found = visible(out, name)
-        assert found in (old, new), step
+            state = snapshot_visible(out, name)
+        assert state in (old, new), step
         convert()
         assert snapshot(out) == new, step
         assert all(not entry.startswith(".") for entry in os.listdir(out)), step
@@ -139,10 +148,21 @@ def test_a_fault_at_any_step_loses_nothing(tmp_path, source, name, overwrite, st
 
 
 def test_every_file_and_folder_is_flushed_before_the_target_appears(tmp_path, monkeypatch):
-    target, events = tmp_path / "target", []
-    fsync, rename = os.fsync, os.rename
-    monkeypatch.setattr(os, "fsync", lambda fd: [fsync(fd), events.append(os.fstat(fd).st_ino)])
-    monkeypatch.setattr(os, "rename", lambda old, new: [rename(old, new), events.append(new)])
+    target = tmp_path / "target"
+    events = []
+    fsync = os.fsync
+    rename = os.rename
+
+    def fsync_and_note_inode(descriptor):
+        fsync(descriptor)
+        events.append(os.fstat(descriptor).st_ino)
+
+    def rename_and_note_path(old, new):
+        rename(old, new)
+        events.append(new)
+
+    monkeypatch.setattr(os, "fsync", fsync_and_note_inode)
+    monkeypatch.setattr(os, "rename", rename_and_note_path)
     adapt(SAMPLES / "gpt_pp4", target, dst_pp=2)
     appeared = events.index(target)
     assert {path.stat().st_ino for path in [target, *target.rglob("*")]} <= set(events[:appeared])

@@ -133,8 +133,10 @@ def finish(source, target, expected):
 
 def assert_checksums(target):
     records = json.loads((target / MANIFEST).read_text())["files"]
-    found = {name: f"{zlib.crc32((target / name).read_bytes()):08x}" for name in payload(target)}
-    assert {name: record["crc32"] for name, record in records.items()} == found
+    checksums = {
+        name: f"{zlib.crc32((target / name).read_bytes()):08x}" for name in payload(target)
+    }
+    assert {name: record["crc32"] for name, record in records.items()} == checksums
 
 
 @pytest.mark.parametrize("workers", [2, 7])
@@ -151,12 +153,12 @@ def test_a_run_killed_at_four_fifths_leaves_a_fifth_to_write(source, target, fin
 
 
 def test_a_worker_that_outlives_its_run_holds_no_lock_and_ends(source, target, finish):
-    held = HeldRun(source, target)
-    held.process.kill()
-    held.process.wait()
+    held_run = HeldRun(source, target)
+    held_run.process.kill()
+    held_run.process.wait()
     finish()
-    held.release()
-    held.end()
+    held_run.release()
+    held_run.end()
     assert finish().status == "unchanged"
 
 
@@ -165,7 +167,8 @@ def test_nothing_is_resumed_after_a_change(source, target, finish, change):
     if change == "source":
         original = (source / "a.bin").read_bytes()
         (source / "a.bin").write_bytes(original[::-1])
-    HeldRun(source, target, *["--dst_vp", 2] * (change == "options")).kill()
+    flags = ["--dst_vp", 2] if change == "options" else []
+    HeldRun(source, target, *flags).kill()
     if change == "source":
         (source / "a.bin").write_bytes(original)
     if change == "staged file":
@@ -177,9 +180,12 @@ def test_nothing_is_resumed_after_a_change(source, target, finish, change):
 @pytest.mark.parametrize("whole_group", [True, False], ids=["group", "parent"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_run_whose_worker_is_stuck(source, target, finish, number, whole_group):
-    held = HeldRun(source, target)
-    held.signal_all(number) if whole_group else held.process.send_signal(number)
-    status, messages = held.end()
+    held_run = HeldRun(source, target)
+    if whole_group:
+        held_run.signal_all(number)
+    else:
+        held_run.process.send_signal(number)
+    status, messages = held_run.end()
     assert status == 128 + number
     assert "interrupted" in messages
     assert not target.exists()
@@ -188,10 +194,10 @@ def test_a_signal_ends_a_run_whose_worker_is_stuck(source, target, finish, numbe
 
 
 def test_a_killed_worker_ends_the_run(source, target, finish):
-    held = HeldRun(source, target)
-    [worker] = psutil.Process(held.process.pid).children()
+    held_run = HeldRun(source, target)
+    [worker] = psutil.Process(held_run.process.pid).children()
     worker.kill()
-    status, messages = held.end()
+    status, messages = held_run.end()
     assert status == 1
     assert f"worker {worker.pid} was killed by SIGKILL" in messages
     assert not target.exists()
@@ -199,11 +205,11 @@ def test_a_killed_worker_ends_the_run(source, target, finish):
 
 
 def test_two_runs_cannot_write_one_target(source, target, finish):
-    held = HeldRun(source, target)
+    held_run = HeldRun(source, target)
     with pytest.raises(InputError, match="another run is writing"):
         adapt(source, target, dst_pp=1, overwrite=True)
-    held.release()
-    assert held.end()[0] == 0
+    held_run.release()
+    assert held_run.end()[0] == 0
     assert finish().status == "unchanged"
 
 
@@ -216,17 +222,17 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_source_that_changes_during_the_run(source, target, change):
-    held = HeldRun(source, target)
+    held_run = HeldRun(source, target)
     CHANGES[change](source / "b.bin")
-    held.release()
-    status, messages = held.end()
+    held_run.release()
+    status, messages = held_run.end()
     assert status == 2
     cause = "deleted or moved during the" if change == "deleted" else "b.bin changed during the"
     assert cause in messages
     assert names_in(target.parent) == ["source"]
 
 
-def failing(number):
+def make_failing_call(number):
     def fail(*_):
         raise OSError(number, os.strerror(number))
 
@@ -235,7 +241,7 @@ def failing(number):
 
 def test_a_disk_that_fills_up(source, target, finish, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", failing(errno.ENOSPC))
+        patch.setattr(os, "pwrite", make_failing_call(errno.ENOSPC))
         with pytest.raises(WriteError, match=r"the disk is full.*\nFree some space"):
             adapt(source, target, dst_pp=2)
     assert not target.exists()
@@ -262,8 +268,8 @@ def test_a_limit_on_the_size_of_files(source, target):
 
 
 def test_a_mount_that_cannot_rename_is_found_before_any_write(source, target, monkeypatch):
-    monkeypatch.setattr(os, "rename", failing(errno.ENOSYS))
-    monkeypatch.setattr(os, "pwrite", failing(errno.EIO))
+    monkeypatch.setattr(os, "rename", make_failing_call(errno.ENOSYS))
+    monkeypatch.setattr(os, "pwrite", make_failing_call(errno.EIO))
     with pytest.raises(WriteError, match="cannot rename a folder"):
         adapt(source, target, dst_pp=2)
     assert names_in(target.parent) == ["source"]
@@ -284,7 +290,8 @@ def test_the_same_conversion_is_left_as_it_is(target, finish):
 
 @pytest.mark.parametrize("other", ["conversion", "damaged"])
 def test_any_other_target_needs_overwrite(source, target, finish, other):
-    adapt(source, target, dst_pp=4 if other == "conversion" else 2)
+    pp = 4 if other == "conversion" else 2
+    adapt(source, target, dst_pp=pp)
     if other == "damaged":
         os.truncate(target / "mp_00_sharding_00_pp_00/model.pdparams", 5)
     before = snapshot(target.parent)
@@ -335,7 +342,8 @@ def test_the_root_folder_is_no_target():
 
 
 def test_a_file_target_takes_only_its_own_names(tmp_path):
-    source, file = SAMPLES / "gpt_pp4", tmp_path / "x.pdparams"
+    source = SAMPLES / "gpt_pp4"
+    file = tmp_path / "x.pdparams"
     (tmp_path / "neighbour").write_text("mine")
     (tmp_path / "x.pdopt").write_text("mine")
     with pytest.raises(InputError, match=r"x\.pdopt exists"):
@@ -375,7 +383,8 @@ def test_a_temp_dir_is_left_as_it_was_found(source, target, finish):
 @pytest.mark.parametrize("temp_dir", [None, "temp"])
 def test_the_per_layer_files_can_be_kept(source, target, expected, temp_dir):
     folder = target.parent / (temp_dir or "")
-    adapt(source, target, dst_pp=2, keep_temp=True, temp_dir=temp_dir and folder)
+    temp_folder = folder if temp_dir else None
+    adapt(source, target, dst_pp=2, keep_temp=True, temp_dir=temp_folder)
     record = json.loads((folder / "target.layers" / "layer_00001.json").read_text())
     assert {Path(path).parent.parent for path in record["sources"]} == {source}
     assert payload(target) == expected

@@ -29,7 +29,8 @@ IMAGE_BYTES = 600 << 20
 def xfs(tmp_path):
     if os.geteuid() or not shutil.which("mkfs.xfs"):
         pytest.skip("mounting an XFS image takes root and xfsprogs")
-    image, folder = tmp_path / "image", tmp_path / "xfs"
+    image = tmp_path / "image"
+    folder = tmp_path / "xfs"
     folder.mkdir()
     with image.open("wb") as file:
         file.truncate(IMAGE_BYTES)
@@ -53,7 +54,8 @@ def used_bytes(folder):
 
 
 def test_new_stages_and_sharding_take_almost_no_disk(source, xfs):
-    before, used = snapshot(source), used_bytes(xfs)
+    before = snapshot(source)
+    used = used_bytes(xfs)
     plan = adapt(source, xfs / "shared", dry_run=True, **FLAGS)
     assert os.listdir(xfs) == ["source"]
     report = adapt(source, xfs / "shared", checksum=True, **FLAGS)
@@ -78,9 +80,11 @@ def test_new_stages_and_sharding_take_almost_no_disk(source, xfs):
 )
 @pytest.mark.slow
 def test_what_cannot_be_shared_is_copied(flags, source, xfs, tmp_path):
-    plan, report = (adapt(source, xfs / "out", dry_run=dry, **flags) for dry in (True, False))
+    plan = adapt(source, xfs / "out", dry_run=True, **flags)
+    report = adapt(source, xfs / "out", dry_run=False, **flags)
     elsewhere = adapt(source, tmp_path / "out", **flags)
-    assert plan.bytes_shared == report.bytes_shared > 0 == elsewhere.bytes_shared
+    assert plan.bytes_shared == report.bytes_shared > 0
+    assert elsewhere.bytes_shared == 0
     assert snapshot(xfs / "out") == snapshot(tmp_path / "out")
     assert verify(source, xfs / "out").ok
 
@@ -107,7 +111,8 @@ def test_a_checkpoint_that_fills_most_of_the_disk(source, xfs):
 
 @pytest.mark.parametrize("copy", [False, True])
 def test_a_second_run_goes_on_unless_it_is_to_copy(copy, source, xfs, monkeypatch):
-    record, calls = Journal.record_receipts, itertools.count()
+    record = Journal.record_receipts
+    calls = itertools.count()
 
     def cut_short(self, receipts):
         record(self, receipts[:5])
@@ -137,6 +142,6 @@ def test_a_target_without_fillers_is_still_known(tmp_path, monkeypatch):
 def test_a_shared_band_of_a_padded_tensor_has_its_checksum(xfs):
     array = np.random.default_rng(0).random((1024, 1024), "f4")
     files = [OutputFile("target", [stored(xfs, array).resize(0, 1500)])]
-    (found,), (crc,) = write(xfs, files, checksum=True)
-    assert found[: array.nbytes] == array.tobytes()
-    assert crc == zlib.crc32(found)
+    (written,), (crc,) = write(xfs, files, checksum=True)
+    assert written[: array.nbytes] == array.tobytes()
+    assert crc == zlib.crc32(written)

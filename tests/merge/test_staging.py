@@ -17,7 +17,8 @@ from tests.support import run_in_shell
     "name", ["nohup.out", "train_log.json", "log/workerlog.0", "mp_00_sharding_00_pp_00/a.log"]
 )
 def test_a_log_may_grow_during_the_run_and_after_it(gpt, tmp_path, name):
-    log, target = gpt / name, tmp_path / "o"
+    log = gpt / name
+    target = tmp_path / "o"
     log.parent.mkdir(exist_ok=True)
     log.touch()
 
@@ -48,7 +49,8 @@ def modes():
 @pytest.mark.parametrize(("mode", "expected"), [(0o700, {0o700, 0o600}), (0o750, {0o750, 0o640})])
 def test_a_private_source_stays_private(gpt, tmp_path, modes, private, mode, expected):
     (gpt / private).chmod(mode)
-    adapt(gpt, target := tmp_path / "o", dst_pp=2)
+    target = tmp_path / "o"
+    adapt(gpt, target, dst_pp=2)
     assert modes(target, *target.rglob("*")) == expected
 
 
@@ -72,7 +74,8 @@ def test_a_file_target_stays_private(gpt, tmp_path, modes):
 
 
 def test_a_private_target_stays_private(gpt, tmp_path, modes):
-    (target := tmp_path / "o").mkdir(0o700)
+    target = tmp_path / "o"
+    target.mkdir(0o700)
     for pp in (2, 1):
         adapt(gpt, target, dst_pp=pp, overwrite=True)
         assert modes(target) == {0o700}
@@ -81,7 +84,8 @@ def test_a_private_target_stays_private(gpt, tmp_path, modes):
 def test_a_private_side_file_closes_only_its_own_copy(gpt, tmp_path, modes):
     for name in ("token.txt", "secrets.json"):
         (gpt / name).touch(0o600)
-    adapt(gpt, target := tmp_path / "o")
+    target = tmp_path / "o"
+    adapt(gpt, target)
     assert modes(target / "token.txt", target / "secrets.json") == {0o600}
     assert modes(rank(target) / "model.pdparams") == {0o644}
 

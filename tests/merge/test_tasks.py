@@ -63,23 +63,30 @@ def noise(*shape):
     return np.random.default_rng(shape).random(shape, "f4")
 
 
+def draw_files(data, maker):
+    """Returns output files whose parts may overlap and repeat, and the bytes of each file."""
+    # Each item of the pool is a part of a file, with its values as an array.
+    pool = [maker.derived() for _ in range(maker.number(1, 2))]
+    pool += [maker.slice(tensor, array) for tensor, array in pool * 2 if array.ndim]
+    pool += [(b"literal", np.frombuffer(b"literal", "u1"))]
+    pool_indexes = st.lists(st.sampled_from(range(len(pool))), max_size=4)
+    files = []
+    expected = []
+    for number, indexes in enumerate(data.draw(st.lists(pool_indexes, min_size=1, max_size=4))):
+        chosen = [pool[index] for index in indexes]
+        files.append(OutputFile(f"target_{number}", [part for part, _ in chosen]))
+        expected.append(b"".join(array.tobytes() for _, array in chosen))
+    return files, expected
+
+
 @settings(SEEDED, max_examples=150)
 @given(st.data(), st.lists(st.sampled_from([8, 40, 150, 1 << 20]), min_size=3, max_size=3))
 def test_tasks_write_what_numpy_computes_under_any_limits(data, sizes):
     with making(data) as maker, limits(*sizes, open_files=maker.number(1, 3)):
-        pool = [maker.derived() for _ in range(maker.number(1, 2))]
-        pool += [maker.slice(*pair) for pair in pool * 2 if pair[1].ndim]
-        pool += [(b"literal", np.frombuffer(b"literal", "u1"))]
-        parts = st.lists(st.sampled_from(range(len(pool))), max_size=4)
-        contents = data.draw(st.lists(parts, min_size=1, max_size=4))
-        files = [
-            OutputFile(f"target_{number}", [pool[part][0] for part in content])
-            for number, content in enumerate(contents)
-        ]
-        expected = [b"".join(pool[part][1].tobytes() for part in content) for content in contents]
+        files, expected = draw_files(data, maker)
         checksum = data.draw(st.booleans())
-        found, crcs = write(maker.folder, files, checksum)
-        assert found == expected
+        written, crcs = write(maker.folder, files, checksum)
+        assert written == expected
         if checksum:
             assert crcs == list(map(zlib.crc32, expected))
 
@@ -87,7 +94,8 @@ def test_tasks_write_what_numpy_computes_under_any_limits(data, sizes):
 @pytest.fixture
 def reads(monkeypatch):
     """The sizes of the reads of sources."""
-    sizes, fill = [], stores._read_exactly
+    sizes = []
+    fill = stores._read_exactly
 
     def counted_fill(file, start, buffer):
         sizes.append(len(buffer))
@@ -186,7 +194,8 @@ def test_a_journal_goes_on_after_a_line_that_was_cut_short(tmp_path):
 @pytest.mark.parametrize("head", [0, 1, 4095, 4096, 5001])
 @pytest.mark.parametrize("is_refused", [False, True])
 def test_large_writes_at_any_offset(tmp_path, monkeypatch, head, is_refused):
-    pwrite, array = os.pwrite, noise(1100, 1300)
+    pwrite = os.pwrite
+    array = noise(1100, 1300)
 
     def only_through_the_cache(file, data, offset):
         if fcntl.fcntl(file, fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0):
@@ -205,13 +214,14 @@ def test_large_writes_at_any_offset(tmp_path, monkeypatch, head, is_refused):
     ]
     expected = [b"h" * head, array, b"ab", array.T.copy(), array[:, 7:900].astype("f2")]
     with limits(1 << 24, 1 << 22):
-        (found,), (crc,) = write(tmp_path, [OutputFile("target", parts)], checksum=True)
-    assert found == b"".join(expected)
-    assert crc == zlib.crc32(found)
+        (written,), (crc,) = write(tmp_path, [OutputFile("target", parts)], checksum=True)
+    assert written == b"".join(expected)
+    assert crc == zlib.crc32(written)
 
 
 @pytest.mark.parametrize("shape", [(2048, 1024), (3, 700, 1024), (5000, 1301), (40, 300_000)])
 def test_a_large_tensor_is_turned_in_strips(tmp_path, shape):
-    array, order = noise(*shape), (0, 2, 1) if len(shape) == 3 else (1, 0)
+    array = noise(*shape)
+    order = (0, 2, 1) if len(shape) == 3 else (1, 0)
     files = [OutputFile("target", [stored(tmp_path, array).transpose(order)])]
     assert write(tmp_path, files)[0] == [array.transpose(order).tobytes()]

@@ -8,21 +8,20 @@ from pp_adaptor.model.tensor import BlockScaled, InMemory, LowRankSum, Tensor
 from pp_adaptor.model.values import Reader
 
 
-def numbers(*shape):
+def draw_matrix(*shape):
     array = np.random.default_rng(shape).integers(-9, 9, shape).astype("float32")
     return array, Tensor.from_store(InMemory(array.tobytes()), 0, "float32", shape)
 
 
-(W, BASE), (A, LEFT), (B, RIGHT), (S, SCALES) = (
-    numbers(12, 10),
-    numbers(12, 3),
-    numbers(3, 10),
-    numbers(3, 4),
-)
+W, BASE = draw_matrix(12, 10)
+A, LEFT = draw_matrix(12, 3)
+B, RIGHT = draw_matrix(3, 10)
+S, SCALES = draw_matrix(3, 4)
 MATRICES = [
     (LowRankSum(BASE, LEFT, RIGHT, 0.5), W + 0.5 * A @ B),
     (BlockScaled(BASE, SCALES, (5, 3)), W * np.kron(S, np.ones((5, 3)))[:12, :10]),
 ]
+# Each step is done to a lazy tensor, and then to an array.
 STEPS = [
     (lambda t: t.slice_box(((3, 2), (8, 5))), lambda a: a[3:11, 2:7]),
     (lambda t: t.transpose().slice(1, 4, 11), lambda a: a.T[:, 4:11]),
@@ -41,5 +40,5 @@ STEPS = [
 def test_a_part(store, whole, lazily, in_numpy, strip, monkeypatch):
     monkeypatch.setattr(values, "STRIP_BYTES", strip)
     with Reader() as reader:
-        found = reader.read_values(lazily(Tensor.from_computed_store(store, "float32")))
-    np.testing.assert_array_equal(found, in_numpy(whole))
+        part = reader.read_values(lazily(Tensor.from_computed_store(store, "float32")))
+    np.testing.assert_array_equal(part, in_numpy(whole))

@@ -47,7 +47,9 @@ class Maker:
     """Draws a lazy tensor, with the array that NumPy makes by the same steps."""
 
     def __init__(self, draw, folder):
-        self.draw, self.folder, self.count = draw, folder, 0
+        self.draw = draw
+        self.folder = folder
+        self.count = 0
 
     def number(self, least, most):
         return self.draw(st.integers(least, most))
@@ -62,7 +64,8 @@ class Maker:
         return self._in_store(array.T).transpose(), array
 
     def _in_store(self, array):
-        data, path = b"odd" + array.tobytes(), self.folder / f"source_{self.count}"
+        data = b"odd" + array.tobytes()
+        path = self.folder / f"source_{self.count}"
         kind = self.draw(st.sampled_from([InFile, InFile, InText, InMemory]))
         if kind is InFile:
             path.write_bytes(data)
@@ -78,15 +81,18 @@ class Maker:
     def derived(self):
         tensor, array = self.stored(self.draw(SHAPES), self.draw(st.sampled_from(DTYPES)))
         if tensor.dtype == "float64" and self.draw(st.booleans()):
-            other, others = self.stored(tensor.shape, tensor.dtype)
-            tensor, array = average_copies([tensor, other]), np.asarray((array + others) / 2)
+            other, other_array = self.stored(tensor.shape, tensor.dtype)
+            tensor = average_copies([tensor, other])
+            array = np.asarray((array + other_array) / 2)
         for _ in range(self.number(0, 5)):
             steps = [self.reshape, self.transpose, self.stack]
-            steps += [self.slice, self.pad, self.concatenate] if array.ndim else []
+            if array.ndim:
+                steps += [self.slice, self.pad, self.concatenate]
             tensor, array = self.draw(st.sampled_from(steps))(tensor, array)
         if tensor.dtype != "complex128" and self.draw(st.booleans()):
             dtype = self.draw(st.sampled_from(["float16", "bfloat16", "float32"]))
-            tensor, array = tensor.cast(dtype), array.astype("f4").astype(find_numpy_dtype(dtype))
+            tensor = tensor.cast(dtype)
+            array = array.astype("f4").astype(find_numpy_dtype(dtype))
         return tensor, array
 
     def slice(self, tensor, array):
@@ -97,31 +103,35 @@ class Maker:
         return tensor.slice(axis, start, stop), array.take(range(start, stop), axis)
 
     def pad(self, tensor, array):
-        axis, extra = self.number(0, array.ndim - 1), self.number(1, 3)
+        axis = self.number(0, array.ndim - 1)
+        extra = self.number(1, 3)
         zeros = np.zeros(boxes.replace_at_axis(array.shape, axis, extra), array.dtype)
         return tensor.resize(axis, array.shape[axis] + extra), np.concatenate([array, zeros], axis)
 
     def concatenate(self, tensor, array):
         axis = self.number(0, array.ndim - 1)
         shape = boxes.replace_at_axis(array.shape, axis, self.number(0, 4))
-        other, others = self.stored(shape, tensor.dtype)
-        return concatenate([other, tensor], axis), np.concatenate([others, array], axis)
+        other, other_array = self.stored(shape, tensor.dtype)
+        return concatenate([other, tensor], axis), np.concatenate([other_array, array], axis)
 
     def stack(self, tensor, array):
-        other, others = self.stored(array.shape, tensor.dtype)
-        return stack([tensor, other]), np.stack([array, others])
+        other, other_array = self.stored(array.shape, tensor.dtype)
+        return stack([tensor, other]), np.stack([array, other_array])
 
     def transpose(self, tensor, array):
         order = self.draw(st.permutations(range(array.ndim)))
         return tensor.transpose(order), array.transpose(order)
 
     def reshape(self, tensor, array):
-        shape, left = [], array.size
+        shape = []
+        left = array.size
         for _ in range(self.number(0, 3)):
             divisors = [n for n in range(1, max(left, 1) + 1) if left % n == 0]
             shape.append(self.draw(st.sampled_from(divisors)))
             left //= shape[-1]
-        shape = tuple(shape if left == 1 else [*shape, left])
+        if left != 1:
+            shape.append(left)
+        shape = tuple(shape)
         return tensor.reshape(shape), array.reshape(shape)
 
 
@@ -129,9 +139,10 @@ class Maker:
 def making(data):
     """A Maker, under limits that are tiny or ample."""
     limits = st.sampled_from([16, 48, 200, 1 << 20])
+    span = data.draw(limits)
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(values, SPAN_BYTES=(span := data.draw(limits)), STRIP_BYTES=span),
+        mock.patch.multiple(values, SPAN_BYTES=span, STRIP_BYTES=span),
         mock.patch.object(comparing, "BLOCK_BYTES", data.draw(limits)),
         mock.patch.object(stores, "TEXT_BLOCK", data.draw(st.sampled_from([7, 1 << 18]))),
     ):
@@ -143,9 +154,9 @@ def making(data):
 def test_any_chain_of_operations_reads_as_numpy_computes_it(data):
     with making(data) as maker:
         tensor, array = maker.derived()
-        found = read(tensor)
-        assert (found.shape, found.dtype) == (array.shape, array.dtype)
-        assert found.tobytes() == array.tobytes()
+        actual = read(tensor)
+        assert (actual.shape, actual.dtype) == (array.shape, array.dtype)
+        assert actual.tobytes() == array.tobytes()
         assert comparing.compute_md5(tensor) == hashlib.md5(array.tobytes()).hexdigest()
 
 
@@ -157,32 +168,36 @@ def test_a_flat_range_is_a_slice_of_the_flattened_and_padded_array(data):
         start = maker.number(0, array.size + 2)
         stop = maker.number(start, array.size + 5)
         padded = np.concatenate([array.ravel(), np.zeros(5, array.dtype)])
-        found = b"".join(
+        actual = b"".join(
             read(part).tobytes() for part in FlatRange(tensor, start, stop).split_into_tensors()
         )
-        assert found == padded[start:stop].tobytes()
+        assert actual == padded[start:stop].tobytes()
 
 
 @SEEDED
 @given(SHAPES, st.integers(1, 40))
 def test_bounded_boxes_cover_an_array_in_order(shape, most):
-    array, found = np.arange(prod(shape)).reshape(shape), []
+    array = np.arange(prod(shape)).reshape(shape)
+    actual = []
     for corner, extent in boxes.split_into_boxes(shape, most):
         assert prod(extent) <= most
-        found += array[tuple(slice(a, a + n) for a, n in zip(corner, extent))].ravel().tolist()
-    assert found == list(range(array.size))
+        actual += array[tuple(slice(a, a + n) for a, n in zip(corner, extent))].ravel().tolist()
+    assert actual == list(range(array.size))
 
 
 @SEEDED
 @given(st.lists(st.tuples(*[st.integers(0, 3), st.integers(1, 4)] * 2), min_size=1, max_size=3))
 def test_an_overlap_and_what_is_left_make_up_a_box(axes):
     def cells(box):
-        return [tuple(np.add(box[0], index)) for index in np.ndindex(*box[1])]
+        corner, extent = box
+        return [tuple(np.add(corner, index)) for index in np.ndindex(*extent)]
 
     corner, extent, other_corner, other_extent = zip(*axes)
-    box, other = (corner, extent), (other_corner, other_extent)
+    box = (corner, extent)
+    other = (other_corner, other_extent)
     common = boxes.intersect_boxes(box, other)
-    assert set(cells(common) if common else []) == set(cells(box)) & set(cells(other))
+    common_cells = cells(common) if common else []
+    assert set(common_cells) == set(cells(box)) & set(cells(other))
     if common:
         rest = [cell for part in boxes.subtract_box(box, common) for cell in cells(part)]
         assert sorted(rest + cells(common)) == cells(box)
@@ -198,10 +213,12 @@ def test_a_mean_with_padding_counts_the_zeros():
 
 
 def test_a_part_beside_a_mean_keeps_every_bit():
-    odd = np.uint32([0x80000000, 0x7F800001]).view("f4")  # minus zero, and a signalling NaN
+    special_values = np.uint32([0x80000000, 0x7F800001]).view(
+        "f4"
+    )  # minus zero, and a signalling NaN
     averaged = average_copies([in_memory(np.float32([1])), in_memory(np.float32([2]))])
-    found = read(concatenate([in_memory(odd), averaged], 0))
-    assert found.tobytes() == odd.tobytes() + np.float32(1.5).tobytes()
+    actual = read(concatenate([in_memory(special_values), averaged], 0))
+    assert actual.tobytes() == special_values.tobytes() + np.float32(1.5).tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -223,9 +240,10 @@ def test_narrowing_rounds_as_paddle_does(dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_widening_is_exact_as_in_paddle(dtype):
     bits = np.arange(1 << 16, dtype="u2")
-    theirs = paddle.to_tensor(bits if dtype == "bfloat16" else bits.view("f2"))
-    found = read(in_memory(bits.view(find_numpy_dtype(dtype))).cast("float32"))
-    np.testing.assert_array_equal(found, theirs.cast("float32").numpy())
+    stored_values = bits if dtype == "bfloat16" else bits.view("f2")
+    in_paddle = paddle.to_tensor(stored_values)
+    actual = read(in_memory(bits.view(find_numpy_dtype(dtype))).cast("float32"))
+    np.testing.assert_array_equal(actual, in_paddle.cast("float32").numpy())
 
 
 def test_a_file_that_became_shorter_is_an_error(tmp_path):

@@ -15,12 +15,13 @@ from tests.rig.job import Job
 from tests.rig.native import native
 from tests.support import SAMPLES
 
-GPT, BF16, LLAMA = (SAMPLES / n for n in ("gpt_pp4", "gpt_bf16_pp2_sharding2", "llama_mp2_pp2"))
-WEIGHTS, OPTIMIZER = "model.pdparams", "model_state.pdopt"
-TABLE, NORM = (
-    "_layers.shared_layers.embed.word_embeddings.weight",
-    "_layers.1.input_layernorm.weight",
-)
+GPT = SAMPLES / "gpt_pp4"
+BF16 = SAMPLES / "gpt_bf16_pp2_sharding2"
+LLAMA = SAMPLES / "llama_mp2_pp2"
+WEIGHTS = "model.pdparams"
+OPTIMIZER = "model_state.pdopt"
+TABLE = "_layers.shared_layers.embed.word_embeddings.weight"
+NORM = "_layers.1.input_layernorm.weight"
 
 
 def test_one_file_has_the_unpipelined_models_keys_and_whole_tensors(tmp_path):
@@ -51,7 +52,8 @@ def test_safetensors_holds_the_same_weights_and_says_what_is_lost(tmp_path):
     ("size", "said"), [(64, "rows 48 to 63 are zero"), (40, "rows 40 to 47 are dropped")]
 )
 def test_the_vocabulary_is_padded_or_trimmed_with_its_state(size, said, tmp_path):
-    report = pp_adaptor.adapt(GPT, target := tmp_path / "t", dst_mp=2, dst_vocab_size=size)
+    target = tmp_path / "t"
+    report = pp_adaptor.adapt(GPT, target, dst_mp=2, dst_vocab_size=size)
     assert said in " ".join(report.notices + report.losses)
     for name, key in ((WEIGHTS, TABLE), (OPTIMIZER, "embedding_0.w_0_moment1_0")):
         before = arrays(rank(GPT, pp=3) / name)[key]
@@ -74,7 +76,8 @@ def test_a_padding_rule_prints_the_flag_to_pass(tmp_path):
     assert "--dst_vocab_size 512" in " ".join(report.notices)
 
 
-def drifted(source, by):
+def add_drift(source, by):
+    """Shifts the second mp rank's copy of a norm, and returns the values that it had."""
     with edit_saved(rank(source, mp=1) / WEIGHTS) as state:
         first = state[NORM].numpy()
         set_values(state, NORM, first + np.float32(by))
@@ -82,7 +85,8 @@ def drifted(source, by):
 
 
 def test_a_small_drift_takes_the_first_copy_with_a_notice(sample, tmp_path):
-    first = drifted(source := sample("llama_mp2_pp2"), 0.005)
+    source = sample("llama_mp2_pp2")
+    first = add_drift(source, 0.005)
     report = pp_adaptor.adapt(source, tmp_path / "t", dst_mp=1)
     assert np.array_equal(arrays(rank(tmp_path / "t") / WEIGHTS)[NORM], first)
     assert "1.input_layernorm.weight" in report.losses[0]
@@ -91,7 +95,8 @@ def test_a_small_drift_takes_the_first_copy_with_a_notice(sample, tmp_path):
 
 @pytest.mark.parametrize(("choice", "shift"), [("first", 0), ("mean", 0.25)])
 def test_a_large_drift_is_refused_unless_told(choice, shift, sample, tmp_path):
-    first = drifted(source := sample("llama_mp2_pp2"), 0.5)
+    source = sample("llama_mp2_pp2")
+    first = add_drift(source, 0.5)
     with pytest.raises(
         InputError, match=r"1.input_layernorm.weight: its copies differ by up to 0.5"
     ):
@@ -104,7 +109,8 @@ def test_a_large_drift_is_refused_unless_told(choice, shift, sample, tmp_path):
 
 
 def test_each_rank_keeps_its_own_copy_while_mp_stays(sample, tmp_path):
-    first = drifted(source := sample("llama_mp2_pp2"), 0.5)
+    source = sample("llama_mp2_pp2")
+    first = add_drift(source, 0.5)
     pp_adaptor.adapt(source, tmp_path / "t", dst_pp=1)
     assert np.array_equal(
         arrays(rank(tmp_path / "t", mp=1) / WEIGHTS)[NORM], first + np.float32(0.5)
@@ -116,9 +122,8 @@ def test_heads_come_from_a_config_or_are_not_checked(tmp_path):
     assert "must divide the attention heads" in " ".join(
         pp_adaptor.adapt(LLAMA, tmp_path / "t", **plan).notices
     )
-    (config := tmp_path / "config.json").write_text(
-        json.dumps({"num_attention_heads": 6}), "utf-8-sig"
-    )
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"num_attention_heads": 6}), "utf-8-sig")
     with pytest.raises(InputError, match="does not divide the 6 attention heads"):
         pp_adaptor.adapt(LLAMA, tmp_path / "t", config=config, **plan)
     with pytest.raises(InputError, match="the 2 key and value heads"):
@@ -130,7 +135,8 @@ def test_an_uncovered_tensor_is_refused_with_a_family_file_that_works(tmp_path):
     with pytest.raises(InputError, match=r"\*.first.weight") as caught:
         pp_adaptor.adapt(source, tmp_path / "t", dst_mp=2)
     draft = str(caught.value).partition("my_model.yaml:\n")[2]
-    (family := tmp_path / "my_model.yaml").write_text(draft)
+    family = tmp_path / "my_model.yaml"
+    family.write_text(draft)
     with pytest.raises(InputError, match=r"line \d+: CHOOSE is none of"):
         pp_adaptor.adapt(source, tmp_path / "t", dst_mp=2, family=family)
     family.write_text(draft.replace("CHOOSE", "replicated"))
@@ -172,12 +178,12 @@ def test_a_cast_with_the_optimizer_keeps_the_exact_weights_as_masters(tmp_path):
 
 def test_training_in_float16_keeps_the_norms_that_paddle_keeps(tmp_path):
     pp_adaptor.adapt(GPT, tmp_path / "t", dtype="float16")
-    ours = arrays(rank(tmp_path / "t") / WEIGHTS)
+    weights = arrays(rank(tmp_path / "t") / WEIGHTS)
     with paddle.utils.unique_name.guard():  # The rig's forked ranks inherit the name counters.
         layers = {"linear1": paddle.nn.Linear(2, 2), "norm1": paddle.nn.LayerNorm(2)}
     for key, layer in layers.items():
         expected = "float32" if need_keep_fp32(layer, "float16") else "float16"
-        assert ours[f"_layers.1.{key}.weight"].dtype == expected
+        assert weights[f"_layers.1.{key}.weight"].dtype == expected
 
 
 def test_a_draft_names_a_bare_layer_by_its_entry(tmp_path):
@@ -187,7 +193,8 @@ def test_a_draft_names_a_bare_layer_by_its_entry(tmp_path):
     with pytest.raises(InputError) as caught:
         pp_adaptor.adapt(tmp_path / "m.pdparams", tmp_path / "t", **flags)
     draft = str(caught.value).partition("my_model.yaml:\n")[2]
-    (family := tmp_path / "my_model.yaml").write_text(draft.replace("CHOOSE", "column"))
+    family = tmp_path / "my_model.yaml"
+    family.write_text(draft.replace("CHOOSE", "column"))
     pp_adaptor.adapt(tmp_path / "m.pdparams", tmp_path / "t", family=family, **flags)
     parts = arrays(rank(tmp_path / "t") / WEIGHTS).values()
     assert [part.shape for part in parts] == [(4,), (4, 3), (3,)]

@@ -14,6 +14,7 @@ SMALL = dict(layers=4)
 # The kinds of sharding round sums of bfloat16 gradients differently, so leave them none to sum.
 ONE_ROUNDING = dict(pp=1, layers=2, micro_batches=1, **BF16)
 
+# Each case is the job that saves, and what differs in the job that resumes.
 STAGES = {
     "gpt-pp4-pp2": (Job(pp=4), dict(pp=2)),
     "gpt-pp2-pp4": (Job(), dict(pp=4)),
@@ -87,15 +88,19 @@ DEGREES = {
 }
 
 
+CASES = STAGES | DEGREES
 QUICK = {"gpt-pp4-pp2", "gpt-vp2-vp1", "odd", "sharding2-1", "mp2-mp1", "v1-v2"}
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(c, marks=() if c in QUICK else pytest.mark.slow) for c in STAGES | DEGREES],
-)
+def mark_unless_quick(case):
+    marks = () if case in QUICK else pytest.mark.slow
+    return pytest.param(case, marks=marks)
+
+
+@pytest.mark.parametrize("case", [mark_unless_quick(case) for case in CASES])
 def test_training_resumes_exactly(case, tmp_path):
-    assert_exact(*(STAGES | DEGREES)[case], tmp_path / "target")
+    source, changes = CASES[case]
+    assert_exact(source, changes, tmp_path / "target")
 
 
 def test_balanced_prints_boundaries_that_the_job_can_use(tmp_path):

@@ -30,7 +30,10 @@ def test_v1_owners_are_paddles(owners, flag, degree, monkeypatch):
     listed = [SimpleNamespace(name=str(n), shape=[size]) for n, size in enumerate(sizes)]
     optimizer = SimpleNamespace(_sharding_world_size=degree, _parameter_list=listed)
     by_rank = DygraphShardingOptimizer._partition_parameters(optimizer)
-    expected = {p.name: {rank: p.shape[0]} for rank, held in by_rank.items() for p in held}
+    expected = {}
+    for rank, parameters in by_rank.items():
+        for parameter in parameters:
+            expected[parameter.name] = {rank: parameter.shape[0]}
     assert predict_lengths(make_parameters(sizes), degree, ShardingV1(owners)) == expected
 
 
@@ -44,6 +47,7 @@ def test_each_of_paddles_v2_buckets_is_split_evenly():
     assert [len(bucket) for bucket in buckets] == [2, 2, 1, 2]
     for bucket in buckets:
         shares = [lengths[numbers[id(tensor)]] for tensor in bucket]
-        first, second = (sum(share.get(rank, 0) for share in shares) for rank in (0, 1))
+        first = sum(share.get(0, 0) for share in shares)
+        second = sum(share.get(1, 0) for share in shares)
         assert first == second
     assert [lengths["5"], lengths["6"]] == [{0: 128}, {1: 128}]

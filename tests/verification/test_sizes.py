@@ -9,7 +9,8 @@ from pp_adaptor import InputError, verify
 from tests import decoders
 from tests.support import run
 
-NORM, HEAD = "model.norm.weight", "lm_head.weight"
+NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
 
 
 @pytest.fixture
@@ -20,8 +21,8 @@ def pair(tmp_path):
         second[NORM][:5] = changes.get("norm", 4.5)
         second[HEAD][2, 3] += 2
         return [
-            decoders.save_folder(tmp_path / name, own, decoders.config())
-            for name, own in (("a", first), ("b", second))
+            decoders.save_folder(tmp_path / "a", first, decoders.config()),
+            decoders.save_folder(tmp_path / "b", second, decoders.config()),
         ]
 
     return saved

@@ -1,3 +1,5 @@
+"""verify finds each kind of damage in a target, and reports what a conversion had to change."""
+
 import os
 import pickle
 import shutil
@@ -11,11 +13,13 @@ from tests.rig.job import Job
 from tests.rig.native import native
 from tests.support import SAMPLES, run
 
-GPT, SHARDED = SAMPLES / "gpt_pp4", SAMPLES / "gpt_bf16_pp2_sharding2"
-WEIGHTS, OPTIMIZER = "model.pdparams", "model_state.pdopt"
+GPT = SAMPLES / "gpt_pp4"
+SHARDED = SAMPLES / "gpt_bf16_pp2_sharding2"
+WEIGHTS = "model.pdparams"
+OPTIMIZER = "model_state.pdopt"
 
 
-def converted(source, path, **flags):
+def convert(source, path, **flags):
     pp_adaptor.adapt(source, path, **flags)
     return path
 
@@ -37,7 +41,7 @@ def stored_arrays(path):
 )
 @pytest.mark.slow
 def test_a_flipped_bit_in_any_copy_of_any_tensor_is_found(flags, tmp_path):
-    target = converted(SHARDED, tmp_path / "t", **flags)
+    target = convert(SHARDED, tmp_path / "t", **flags)
     assert pp_adaptor.verify(SHARDED, target).ok
     for path in sorted(target.glob("*/model*"))[-2:]:
         sound = path.read_bytes()
@@ -49,7 +53,7 @@ def test_a_flipped_bit_in_any_copy_of_any_tensor_is_found(flags, tmp_path):
 
 
 def test_a_flipped_bit_is_exit_1_and_names_the_tensor(tmp_path):
-    target = converted(GPT, tmp_path / "t", dst_pp=2)
+    target = convert(GPT, tmp_path / "t", dst_pp=2)
     assert run("verify", GPT, target).returncode == 0
     path = rank(target, pp=1) / OPTIMIZER
     flip_bit(path, arrays(path)["linear_6.w_0_moment2_0"])
@@ -70,15 +74,15 @@ def test_native_saves_of_one_run_are_the_same():
 
 
 def test_names_that_the_job_will_not_generate_are_a_difference(tmp_path):
-    one_stage = converted(SAMPLES / "llama_mp2_pp2", tmp_path / "one", dst_pp=1)
-    target = converted(one_stage, tmp_path / "t", dst_pp=2, names="keep")
+    one_stage = convert(SAMPLES / "llama_mp2_pp2", tmp_path / "one", dst_pp=1)
+    target = convert(one_stage, tmp_path / "t", dst_pp=2, names="keep")
     os.remove(target / "pp-adapt.json")
     verdict = pp_adaptor.verify(SAMPLES / "llama_mp2_pp2", target)
     assert "so the job will look for its state under another" in verdict.differences[0]
 
 
 def test_state_on_the_wrong_sharding_rank_is_a_difference(tmp_path):
-    target = converted(SHARDED, tmp_path / "t", dst_pp=1)
+    target = convert(SHARDED, tmp_path / "t", dst_pp=1)
     first, second = (rank(target, sharding=n) / OPTIMIZER for n in (0, 1))
     first.rename(tmp_path / "aside")
     second.rename(first)
@@ -88,11 +92,11 @@ def test_state_on_the_wrong_sharding_rank_is_a_difference(tmp_path):
 
 def test_a_lost_slot_scheduler_step_or_optimizer_is_a_difference(tmp_path):
     def differences(change):
-        target = converted(GPT, tmp_path / "t", dst_pp=1, overwrite=True)
+        target = convert(GPT, tmp_path / "t", dst_pp=1, overwrite=True)
         change(rank(target) / OPTIMIZER)
-        found = " ".join(pp_adaptor.verify(GPT, target).differences)
+        text = " ".join(pp_adaptor.verify(GPT, target).differences)
         shutil.rmtree(target)
-        return found
+        return text
 
     def drop_last(path):
         with edit_saved(path) as state:
@@ -110,8 +114,8 @@ def test_a_lost_slot_scheduler_step_or_optimizer_is_a_difference(tmp_path):
 
 
 def test_what_a_conversion_had_to_add_or_drop_is_reported(tmp_path):
-    dropped = pp_adaptor.verify(GPT, converted(GPT, tmp_path / "a", dst_pp=1))
-    added = pp_adaptor.verify(GPT, converted(GPT, tmp_path / "b", dst_sharding=2))
+    dropped = pp_adaptor.verify(GPT, convert(GPT, tmp_path / "a", dst_pp=1))
+    added = pp_adaptor.verify(GPT, convert(GPT, tmp_path / "b", dst_sharding=2))
     assert dropped.ok
     assert (
         "unused copy of _layers.shared_layers.embed.position_embeddings.weight" in dropped.notes[0]
@@ -127,7 +131,7 @@ def test_paddle_opens_only_what_the_allow_list_has_passed(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "witness"),)
 
-    target = converted(GPT, tmp_path / "t", dst_pp=2)
+    target = convert(GPT, tmp_path / "t", dst_pp=2)
     assert "opened 6 files" in pp_adaptor.verify(GPT, target, paddle=True).notes[-1]
     (target / "extra.pdparams").write_bytes(pickle.dumps(Hostile()))
     with pytest.raises(InputError, match="allow-list"):
@@ -137,7 +141,7 @@ def test_paddle_opens_only_what_the_allow_list_has_passed(tmp_path):
 
 def test_one_checkpoint_alone(tmp_path):
     assert run("verify", GPT).returncode == 0
-    target = converted(SAMPLES / "llama_mp2_pp2", tmp_path / "t", dst_pp=4)
+    target = convert(SAMPLES / "llama_mp2_pp2", tmp_path / "t", dst_pp=4)
     shutil.rmtree(rank(target, mp=1, pp=3))
     done = run("verify", target)
     assert done.returncode == 1
