@@ -122,7 +122,7 @@ def _read_layout(
     layout: Layout, source: Source, outdated_manifest: Manifest | None = None
 ) -> tuple[Model, Job]:
     """Has the layout read the source, and raises all the problems that turn up."""
-    model, job = layout.read(source)
+    model, job = layout.read_checkpoint(source)
     if job.files.is_per_rank:
         source.check_degree_flags(job.degrees)
         if outdated_manifest:

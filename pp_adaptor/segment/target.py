@@ -41,7 +41,7 @@ def choose_target_job(
     refuse_missing_degrees(layout, request.degrees)
     if request.merge_lora:  # The target is a whole model, even if the source is a LoRA job's.
         model = make_full_model(model)
-    return layout.target(model, pattern, request, notes)
+    return layout.plan_target_job(model, pattern, request, notes)
 
 
 def complete_request_from_live_model(request: Request, live_model: Example) -> Request:

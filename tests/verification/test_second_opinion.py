@@ -93,9 +93,9 @@ def slices_start_late(_):
     return lambda tensor, start, stop: FlatRange(tensor, start + 1, stop + 1)
 
 
-def moments_swapped(state_on_rank):
+def moments_swapped(select_arrays):
     swapped = {"moment1_0": "moment2_0", "moment2_0": "moment1_0"}
-    return lambda *given: {swapped.get(r, r): array for r, array in state_on_rank(*given).items()}
+    return lambda *given: {swapped.get(r, r): array for r, array in select_arrays(*given).items()}
 
 
 def unused_copy_kept(_):
@@ -135,7 +135,7 @@ BUGS = [
     (names_one_too_far, counter.NameCounter, "_predict_step", MIXED, dict(dst_pp=1)),
     (state_on_the_next_rank, rank_writer, "shares", GPT, dict(dst_sharding=2)),
     (slices_start_late, rank_writer, "FlatRange", MIXED, dict(dst_sharding_kind="v2")),
-    (moments_swapped, rank_writer, "state_on_rank", GPT, dict(dst_pp=2)),
+    (moments_swapped, rank_writer, "_select_rank_arrays", GPT, dict(dst_pp=2)),
     (unused_copy_kept, ties, "choose_trained_copy", GPT, dict(dst_pp=1)),
     (two_blocks_swapped, stages, "_place_on_stages", GPT, dict(dst_pp=2)),
     (scheduler_lost, optimizer_state, "with_unused_state", GPT, dict(dst_sharding=2)),

@@ -181,11 +181,5 @@ class Layout(ABC):
             for key, tensor_name, tensor in list_file_tensors(source.files[file_name]):
                 yield file_name, key, tensor_name, tensor
 
-    def read(self, source: Source) -> tuple[Model, Job]:  # OLD NAME
-        return self.read_checkpoint(source)
-
-    def target(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:  # OLD NAME
-        return self.plan_target_job(model, pattern, request, notes)
-
 
 Listed = ListedTensor  # OLD NAME

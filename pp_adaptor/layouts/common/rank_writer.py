@@ -93,7 +93,9 @@ class StageWriter:
             states = [state for state in states if state.key in expert_keys]
         elif self.model.optimizer:
             extras = self.model.optimizer.extras
-        arrays_by_name = ((state.parameter.name, state_on_rank(state, mp_rank)) for state in states)
+        arrays_by_name = (
+            (state.parameter.name, _select_rank_arrays(state, mp_rank)) for state in states
+        )
         return lay_out_optimizer_file(
             path,
             arrays_by_name,
@@ -106,7 +108,7 @@ class StageWriter:
     optimizer = lay_out_optimizer  # OLD NAME
 
 
-def state_on_rank(state: _OwnedState, mp_rank: int) -> dict[str, Array]:
+def _select_rank_arrays(state: _OwnedState, mp_rank: int) -> dict[str, Array]:
     """Returns a rank's piece of a parameter's weight, master weight and slots, by their roles."""
     arrays: dict[str, Array] = {}
     for role, value in state.parameter.state.items():
