@@ -19,5 +19,5 @@ def sample(tmp_path):
 
 @pytest.fixture
 def gpt(tmp_path):
-    """A copy of the pp = 4 sample, as the folder `s` beside which a test works."""
+    """Returns a copy of the pp = 4 sample, as the folder `s` beside which a test works."""
     return shutil.copytree(SAMPLES / "gpt_pp4", tmp_path / "s")

@@ -14,7 +14,7 @@ FLEX = SAMPLES / "formers/qwen3/tp2"
 
 
 def put_tokenizer(folder, owner, *, tokens=("a", "b"), template=True):
-    """Every file says whose it is."""
+    """Writes a tokenizer whose every file says whose it is."""
     vocabulary = {token: number for number, token in enumerate(tokens)}
     (folder / "tokenizer.json").write_text(
         json.dumps({"of": owner, "model": {"vocab": vocabulary}})
@@ -25,7 +25,7 @@ def put_tokenizer(folder, owner, *, tokens=("a", "b"), template=True):
 
 
 def export(source, target, **flags):
-    """The result is the notes, as one text."""
+    """Exports the source, and returns the notices as one text."""
     return "\n".join(adapt(source, target, dst_layout="huggingface", **flags).notices)
 
 

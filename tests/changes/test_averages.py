@@ -16,7 +16,7 @@ SAVE = SAMPLES / "flex/formers_ernie_tp2"
 
 @pytest.fixture
 def averaged(tmp_path):
-    """A bfloat16 job whose averages are twice its master weights."""
+    """Returns the save of a bfloat16 job whose averages are twice its master weights."""
     source = tmp_path / "source"
     adapt(SAVE, source, dtype="bfloat16", dst_mp=2)
     (source / "pp-adapt.json").unlink()

@@ -3,6 +3,8 @@
 import itertools
 import json
 import math
+from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -81,10 +83,15 @@ def assert_holds(folder, exact_values, dtype):
         assert tensors[key].tobytes() == array.astype(dtype).tobytes(), key
 
 
+class QuantisedModel(NamedTuple):
+    folder: Path
+    exact_values: dict
+
+
 @pytest.fixture
 def model(tmp_path):
     stored, exact_values = quantise(decoders.published(dtype=BFLOAT16), (16, 8))
-    return save(tmp_path / "fp8", stored, (16, 8)), exact_values
+    return QuantisedModel(save(tmp_path / "fp8", stored, (16, 8)), exact_values)
 
 
 @pytest.mark.parametrize("block", [(4, 4), (7, 3), (1, 16), (128, 128)])
@@ -123,17 +130,17 @@ def test_on_the_way_to_a_paddle_job(flags, model, tmp_path):
 
 def test_without_a_dtype_it_is_only_copied(model, tmp_path):
     with pytest.raises(InputError, match="Pass --dtype"):
-        adapt(model[0], tmp_path / "job", dst_layout="trainer")
-    convert(model[0], tmp_path / "out", max_shard_size="4kB")
+        adapt(model.folder, tmp_path / "job", dst_layout="trainer")
+    convert(model.folder, tmp_path / "out", max_shard_size="4kB")
     assert "float8_e4m3fn" in peek(tmp_path / "out").dtypes
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "mxfp4"])
 @pytest.mark.parametrize("layout", ["trainer", "huggingface"])
 def test_other_methods_are_refused_by_name(method, layout, model, tmp_path):
-    edit_json(model[0] / "config.json", quantization_config={"quant_method": method})
+    edit_json(model.folder / "config.json", quantization_config={"quant_method": method})
     with pytest.raises(InputError, match=f"quantised with {method}"):
-        adapt(model[0], tmp_path / "out", dtype="bfloat16", dst_layout=layout)
+        adapt(model.folder, tmp_path / "out", dtype="bfloat16", dst_layout=layout)
 
 
 @pytest.mark.parametrize(
@@ -156,5 +163,5 @@ def test_verify_has_its_own_arithmetic(model, tmp_path, monkeypatch):
         return read(store.base.slice_box(box)).astype("float32")
 
     monkeypatch.setattr(arithmetic, "_compute_block_scaled", unscaled)
-    adapt(model[0], tmp_path / "out", dtype="bfloat16")
-    assert len(verify(model[0], tmp_path / "out").differences) == 14
+    adapt(model.folder, tmp_path / "out", dtype="bfloat16")
+    assert len(verify(model.folder, tmp_path / "out").differences) == 14

@@ -20,7 +20,7 @@ EXPORT = {"dst_layout": "huggingface"}
 
 
 def warnings_of(report):
-    """The heads of these tiny models are wider than PaddleNLP builds them."""
+    """Returns the warnings, but for the one that these tiny models' wide heads always get."""
     warnings = [notice for notice in report.notices if notice.startswith("warning")]
     return [warning for warning in warnings if "head_dim" not in warning]
 
@@ -36,7 +36,7 @@ def published(tmp_path):
 
 @pytest.fixture
 def job(published, tmp_path):
-    """A library's checkpoint, of a job that was given these settings."""
+    """Returns a function that makes a library's checkpoint of a job with these settings."""
 
     def save(model_type, library_flags, **settings):
         folder = tmp_path / "job"

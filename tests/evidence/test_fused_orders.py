@@ -19,7 +19,7 @@ CHANGES_THAT_READ_THE_ORDER = {
 
 
 def save_own_model(folder, config=CONFIG):
-    """One file with keys that any code could have saved, and a config that is passed apart."""
+    """Saves one file with keys that any code could have, and a config that is passed apart."""
     tensors = {key: paddle.to_tensor(array.copy()) for key, array in WEIGHTS.items()}
     paddle.save(tensors, str(folder / "own" / "weights.pdparams"))
     (folder / "published.json").write_text(json.dumps(config))

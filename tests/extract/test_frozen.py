@@ -23,7 +23,10 @@ ALL_CASES = [*FLEET_CASES, "format_2/flex"]
 
 
 def copy_with_zero_times(case, folder):
-    """The frozen records have relative paths and times of zero, so that they survive a clone."""
+    """Copies a case, and gives its source the times that the frozen records expect.
+
+    The records have relative paths and times of zero, so that they survive a clone.
+    """
     shutil.copytree(FROZEN / case, folder, dirs_exist_ok=True)
     for path in (folder / "source").rglob("*"):
         os.utime(path, ns=(0, 0))

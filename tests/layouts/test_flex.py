@@ -188,6 +188,13 @@ def put_in_true_order(key, array):
     return np.hstack([gate0, gate1, up0, up1])
 
 
+def assert_has_one_ranks_side_files(target):
+    for name in ("trainer_state.bin", "training_args.bin"):
+        assert (target / name).read_bytes() == (FORMERS / name).read_bytes()
+    assert load_file(target / "scheduler.pdparams") == load_file(FORMERS / "scheduler.pdparams")
+    assert [file.name for file in target.glob("saved_signal_*")] == ["saved_signal_0"]
+
+
 def test_three_folders_convert_as_one_and_gate_and_up_are_reordered(tmp_path):
     whole = tmp_path / "whole"
     back = tmp_path / "back"
@@ -202,10 +209,7 @@ def test_three_folders_convert_as_one_and_gate_and_up_are_reordered(tmp_path):
     for folder in ("model_state", "optimizer_state", "master_weight"):
         assert flex.shapes_and_dtypes(back / folder) == flex.shapes_and_dtypes(FORMERS / folder)
         flex.assert_same_boxes(back / folder, FORMERS / folder)
-    for name in ("trainer_state.bin", "training_args.bin"):
-        assert (whole / name).read_bytes() == (FORMERS / name).read_bytes()
-    assert load_file(whole / "scheduler.pdparams") == load_file(FORMERS / "scheduler.pdparams")
-    assert [file.name for file in whole.glob("saved_signal_*")] == ["saved_signal_0"]
+    assert_has_one_ranks_side_files(whole)
     assert verify(FORMERS, whole)
     assert verify(FORMERS, back)
 

@@ -42,7 +42,7 @@ class Part:
 
 
 def make_old_classes(version):
-    """The dataclasses of Paddle 2.6 or 3.0, in a module of their name."""
+    """Returns the dataclasses of Paddle 2.6 or 3.0, in a module of their name."""
     module = types.ModuleType(OLD_MODULE)
     fields_by_class = {
         "Metadata": ["state_dict_metadata", "storage_metadata"],
@@ -64,7 +64,7 @@ def make_instance(kind, **values):
 
 
 def save(folder, ranks, version="3.3", list_replicas=False):
-    """`ranks` has a dict of Parts for each rank."""
+    """Writes a flex checkpoint. `ranks` has a dict of Parts for each rank."""
     module = paddle_3_3 if version == "3.3" else make_old_classes(version)
     boxes = {}
     storage = {}
@@ -247,7 +247,7 @@ FUSED = "llama.layers.0.mlp.gate_up_fused_proj.weight"
 
 
 def side_by_side(mp):
-    """The global tensor of a job in which each rank holds [its gate | its up]."""
+    """Returns the global tensor of a job in which each rank holds [its gate | its up]."""
     pairs = zip(np.hsplit(GATE, mp), np.hsplit(UP, mp))
     return np.hstack([part for pair in pairs for part in pair])
 

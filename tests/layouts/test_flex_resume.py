@@ -24,7 +24,10 @@ def as_flex(job, **changes):
 
 
 def with_progress(job, tmp_path):
-    """Flex has no place for the step or the LR scheduler, so trainers save them beside it."""
+    """Returns the job's checkpoint, with its step and its LR scheduler.
+
+    Flex has no place for those two, so trainers save them beside it.
+    """
     if job.layout == "fleet":
         return native(job)[0]
     path = shutil.copytree(native(job)[0], tmp_path / "source")

@@ -21,7 +21,7 @@ def mixed(sample, tmp_path):
 
 @pytest.fixture
 def averaged(mixed):
-    """Its master weights serve as their own average."""
+    """Returns a save whose master weights serve as their own average."""
     source = mixed
     shutil.copytree(source / "master_weight", source / "ema_state")
     return source

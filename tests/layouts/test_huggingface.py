@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -32,7 +34,7 @@ def export(source, target, **flags):
 
 
 def whole_weights(source, folder):
-    """The weights as a job of one process has them. test_trainer.py checks that conversion."""
+    """Returns the weights as one process has them. test_trainer.py checks that conversion."""
     adapt(source, folder, dst_layout="trainer", dst_mp=1, dst_pp=1, dst_ep=1, weights_only=True)
     return saved_tensors(folder / "model_state.pdparams")[0]
 
@@ -70,9 +72,14 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+class PublicModel(NamedTuple):
+    folder: Path
+    tensors: dict
+
+
 @pytest.fixture
 def public(tmp_path):
-    """A tied bfloat16 Llama in one file, as the safetensors library writes it."""
+    """Writes a tied bfloat16 Llama in one file, with the safetensors library."""
     layer = {
         "input_layernorm": (12,),
         "post_attention_layernorm": (12,),
@@ -103,7 +110,7 @@ def public(tmp_path):
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
-    return folder, tensors
+    return PublicModel(folder, tensors)
 
 
 class TestExport:
@@ -250,8 +257,8 @@ class TestImport:
         ],
     )
     def test_what_paddlenlp_would_ignore_is_said(self, change, warning, public, out):
-        edit_json(public[0] / "config.json", **change)
-        report = adapt(public[0], out, dst_layout="trainer", dry_run=True)
+        edit_json(public.folder / "config.json", **change)
+        report = adapt(public.folder, out, dst_layout="trainer", dry_run=True)
         assert any(warning in line for line in report.notices)
 
     @pytest.mark.parametrize(
@@ -269,8 +276,8 @@ class TestImport:
             adapt(folder, out, dst_layout="trainer")
 
     def test_weights_in_other_formats_are_not_carried_along(self, public, out):
-        (public[0] / "pytorch_model.bin").write_bytes(b"stale")
-        convert(public[0], out, dst_layout="trainer")
+        (public.folder / "pytorch_model.bin").write_bytes(b"stale")
+        convert(public.folder, out, dst_layout="trainer")
         assert not (out / "pytorch_model.bin").exists()
 
 

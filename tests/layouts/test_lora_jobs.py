@@ -34,7 +34,7 @@ TRAINED = make_factors(BASE) | {NORM: BASE[NORM]}
 
 @pytest.fixture(scope="module")
 def saved_job(tmp_path_factory):
-    """A flex save without a lora_config.json, of a job that trains its last norm too."""
+    """Returns a flex save without a lora_config.json, of a job that trains its last norm too."""
     folder = tmp_path_factory.mktemp("lora") / "checkpoint"
     flex.save_whole(folder / "model_state", BASE | TRAINED)
     state = {f"{key}.{slot}": np.abs(array) for key, array in TRAINED.items() for slot in SLOTS}

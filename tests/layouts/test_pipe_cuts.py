@@ -146,7 +146,7 @@ def test_a_bad_count_of_empty_layers_is_named(count, tmp_path):
 
 @pytest.fixture
 def padded(tmp_path):
-    """Six blocks and two empty layers on four stages. The config does not mention the latter."""
+    """Returns six blocks and two empty layers on four stages. The config omits the empty ones."""
     adapt(save_published(tmp_path, **{TAIL: 2}), tmp_path / "padded", **for_trainer(dst_pp=4))
     forget_conversion(tmp_path / "padded", TAIL)
     return tmp_path / "padded"
@@ -179,7 +179,7 @@ def test_flex_takes_degrees_that_only_the_empty_layers_allow(tmp_path):
 
 @pytest.fixture
 def ernie_with_mtp(tmp_path):
-    """ERNIE's MTP tensors belong to no block. In ERNIEKit they are one entry, before the norm."""
+    """Returns an ERNIE with MTP tensors, which ERNIEKit holds as one entry before the norm."""
     weights = decoders.published(4)
     weights["model.mtp_emb_norm.0.weight"] = decoders.noise(decoders.HIDDEN)
     config = decoders.config("ernie4_5", num_hidden_layers=4, num_nextn_predict_layers=1)

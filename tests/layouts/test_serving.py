@@ -96,7 +96,7 @@ def assert_follows_rules(whole, out, sizes=SIZES, world=6):
 
 
 def rewrite_model(model, folder, change, **config):
-    """A single-file copy of the model, with other tensors or another config."""
+    """Writes a single-file copy of the model, with other tensors or another config."""
     folder.mkdir()
     save_file(change(load(model)), folder / "model.safetensors")
     saved = json.loads((model / "config.json").read_text())
@@ -153,7 +153,7 @@ X = np.random.default_rng(0).normal(size=(4, TINY["hidden_size"]))
 
 
 def queries_and_latents(weights):
-    """Each head's query and its positional part; the latent and the positional key."""
+    """Returns each head's query and its positional part, the latent, and the positional key."""
     queries = X @ weights["q_a_proj"].T @ weights["q_b_proj"].T
     queries = queries.reshape(len(X), -1, K + TINY["attention_qk_rope_dim"])
     query, query_rope = np.split(queries, [K], -1)

@@ -242,7 +242,7 @@ class TestRefusals:
 class TestUnified:
     @pytest.fixture
     def mixed(self, tmp_path):
-        """bfloat16 with master weights, but for the float32 routers."""
+        """Returns a save in bfloat16 with master weights, but for its float32 routers."""
         convert(SAVES / "qwen2_moe-bf16", tmp_path / "mixed", dst_layout="unified")
         return tmp_path / "mixed"
 
@@ -287,7 +287,8 @@ class TestUnified:
 class TestLora:
     def test_every_sharding_rank_gets_all_the_state(self, out):
         report = convert(SAVES / "llama-lora-pp2", out, dst_pp=1, dst_sharding=2)
-        first, second = (saved_tensors(out / f"optimizer.shard0{n}.pdopt")[0] for n in (0, 1))
+        first, _ = saved_tensors(out / "optimizer.shard00.pdopt")
+        second, _ = saved_tensors(out / "optimizer.shard01.pdopt")
         assert_same_arrays(first, second)
         assert any("depends on its base model" in line for line in report.notices)
 
@@ -316,7 +317,7 @@ class TestExperts:
 
     @pytest.fixture
     def whole(self, tmp_path):
-        """One process's save. Expert n's weight is all n, and its moment all -n."""
+        """Returns one process's save. Expert n's weight is all n, and its moment all -n."""
         shapes = {"qwen2_moe.embed_tokens.weight": ("embedding_0.w_0", 0)}
         shapes |= {self.KEY.format(n): (f"linear_{n}.w_0", n) for n in range(12)}
         shapes["qwen2_moe.layers.0.mlp.shared_expert.down_proj.weight"] = ("linear_12.w_0", 50)

@@ -28,14 +28,14 @@ def edit_json(path, **changes):
 
 
 def indexed_tensors(folder, stem="model"):
-    """The tensors that a safetensors index lists."""
+    """Returns the tensors that a safetensors index lists."""
     weight_map = read_json(folder / f"{stem}.safetensors.index.json")["weight_map"]
     files = {name: load_file(folder / name) for name in set(weight_map.values())}
     return {key: files[name][key] for key, name in weight_map.items()}
 
 
 def saved_tensors(path):
-    """A paddle.save file's arrays, and the tensor name of each that has one."""
+    """Returns a paddle.save file's arrays, and the tensor name of each that has one."""
     saved = paddle.load(str(path), return_numpy=True, keep_name_table=True)
     names = saved.pop(NAMES, {})
     saved |= {f"master/{name}": array for name, array in saved.pop("master_weights", {}).items()}
@@ -43,7 +43,7 @@ def saved_tensors(path):
 
 
 def contents(folder):
-    """Every array of a checkpoint, by its file or index and its key."""
+    """Returns every array of a checkpoint, by its file or index and its key."""
     arrays = {}
     for path in sorted(folder.iterdir()):
         if path.name.endswith(".safetensors.index.json"):
@@ -55,7 +55,7 @@ def contents(folder):
 
 
 def outline(folder):
-    """What a job needs to find: files, keys, dtypes, shapes, and the weights' tensor names."""
+    """Returns what a job needs to find: files, keys, dtypes, shapes and tensor names."""
     names = {path.name: saved_tensors(path)[1] for path in folder.glob("model_state*.pdparams")}
     return {
         (file, key): (array.dtype, array.shape, names.get(file, {}).get(key))

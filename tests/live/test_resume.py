@@ -3,6 +3,8 @@
 import shutil
 import warnings
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -92,9 +94,14 @@ def adam(model, learning_rate=0.1):
     return paddle.optimizer.AdamW(learning_rate, parameters=model.parameters())
 
 
+class Save(NamedTuple):
+    folder: Path
+    next_weight: np.ndarray
+
+
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    """A plain model's two files, and its weight one step later. `spare` was never used."""
+    """Saves a plain model's two files, and trains one more step. `spare` is never used."""
     monkeypatch.setattr(fleet.fleet, "_hcg", None, raising=False)
     with paddle.utils.unique_name.guard():
         model = Net()
@@ -104,7 +111,7 @@ def saved(tmp_path, monkeypatch):
         paddle.save(optimizer.state_dict(), str(tmp_path / "s/net.pdopt"))
         step(model, optimizer)
     with paddle.utils.unique_name.guard("other_"):
-        yield tmp_path / "s", model.first.weight.numpy()
+        yield Save(tmp_path / "s", model.first.weight.numpy())
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
@@ -113,9 +120,9 @@ def test_a_plain_model_with_other_names_goes_on_exactly(saved, steps_before):
     optimizer = adam(model)
     for _ in range(steps_before):
         step(model, optimizer)
-    assert pp_adaptor.resume(model, optimizer, saved[0]) == (None, None)
+    assert pp_adaptor.resume(model, optimizer, saved.folder) == (None, None)
     step(model, optimizer)
-    assert np.array_equal(model.first.weight.numpy(), saved[1])
+    assert np.array_equal(model.first.weight.numpy(), saved.next_weight)
 
 
 @pytest.mark.parametrize(
@@ -132,30 +139,30 @@ def test_what_has_no_source_raises_and_changes_nothing(saved, net, make, cause):
     optimizer = make(model)
     before = model.first.weight.numpy()
     with pytest.raises(InputError, match=cause):
-        pp_adaptor.resume(model, optimizer, saved[0])
+        pp_adaptor.resume(model, optimizer, saved.folder)
     assert np.array_equal(model.first.weight.numpy(), before)
     assert set(optimizer.state_dict()) <= {"LR_Scheduler"}
 
 
 def test_lost_slots_raise(saved, tmp_path):
-    with edit_saved(saved[0] / "net.pdopt") as state:
+    with edit_saved(saved.folder / "net.pdopt") as state:
         for key in [key for key in state if key.startswith("linear_0.b_0")]:
             del state[key]
     model = Net()
     with pytest.raises(InputError, match=r"the job trains first\.bias"):
-        pp_adaptor.resume(model, adam(model), saved[0])
+        pp_adaptor.resume(model, adam(model), saved.folder)
 
 
 def test_a_parameter_that_was_taken_to_be_unused_raises_once_it_is_used(saved):
     model = Net()
     optimizer = adam(model)
-    pp_adaptor.resume(model, optimizer, saved[0])
+    pp_adaptor.resume(model, optimizer, saved.folder)
     with pytest.raises(Exception, match=r"spare\.\w+ is being trained"):
         step(model, optimizer, "spare")
 
 
 def test_weights_alone_need_no_optimizer(saved, tmp_path):
-    path = shutil.copy(saved[0] / "net.pdparams", tmp_path)
+    path = shutil.copy(saved.folder / "net.pdparams", tmp_path)
     model = Net()
     with pytest.raises(InputError, match="pass None for the optimizer"):
         pp_adaptor.resume(model, adam(model), path)

@@ -104,11 +104,11 @@ class Dask:
             self.client.run(lambda dask_worker: dask_worker.patch.stop(), workers=[worker])
 
     def set_trap(self, pid=""):
-        """A worker will kill that process, or else itself."""
+        """Has a worker kill that process, or else itself."""
         (self.folder / "trap").write_text(str(pid))
 
     def tasks(self):
-        """The worker, task and file of all the work that was begun."""
+        """Returns the worker, task and file of all the work that was begun."""
         lines = map(json.loads, (self.folder / "log").read_text().splitlines())
         return [(worker, task, file) for worker, task, files in lines for file in files]
 

@@ -80,7 +80,7 @@ class Fault:
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """Two tensors with their optimizer, since every write is tried."""
+    """Returns a save of only two tensors and their optimizer, since every write is tried."""
     folder = tmp_path_factory.mktemp("source")
     weights = {f"_layers.{n}.weight": f"linear_{n}.w_0" for n in range(2)}
     value = np.arange(100, dtype="f4")
@@ -95,10 +95,20 @@ def source(tmp_path_factory):
 
 
 def snapshot_visible(folder, name):
-    """The target with its companions, or None where it is absent."""
+    """Returns a snapshot of the target with its companions, or None where it is absent."""
     if not (folder / name).exists():
         return None
     return {path: md5 for path, md5 in snapshot(folder).items() if not path.startswith(".")}
+
+
+def list_hidden_names(folder):
+    return [name for name in os.listdir(folder) if name.startswith(".")]
+
+
+def restore_old_target(source, target):
+    """Starts a run after a kill between two renames. It first puts the old target back."""
+    with pytest.raises(AdaptError, match="pass --overwrite"):
+        adapt(source, target, workers=1)
 
 
 @pytest.mark.parametrize("strike", [fail, kill])
@@ -132,14 +142,12 @@ def test_a_fault_at_any_step_loses_nothing(tmp_path, source, name, overwrite, st
             break
         assert status == expected_status, step
         if strike is kill and overwrite and state is None:
-            # Killed between two renames. The next run first puts the old target back.
-            with pytest.raises(AdaptError, match="pass --overwrite"):
-                adapt(source, out / name, workers=1)
+            restore_old_target(source, out / name)
             state = snapshot_visible(out, name)
         assert state in (old, new), step
         convert()
         assert snapshot(out) == new, step
-        assert all(not entry.startswith(".") for entry in os.listdir(out)), step
+        assert list_hidden_names(out) == [], step
         shutil.rmtree(out)
 
     assert old in seen

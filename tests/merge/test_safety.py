@@ -65,14 +65,14 @@ class HeldRun:
         assert self.process.stdout.readline() == "held\n", self.process.stderr.read()
 
     def signal_all(self, number):
-        """As a terminal or a job scheduler does."""
+        """Signals the run and its workers, as a terminal or a job scheduler does."""
         os.killpg(self.process.pid, number)
 
     def release(self):
         os.write(self._gate, b"!")
 
     def end(self):
-        """Its status and messages, once it and its workers have all closed their pipes."""
+        """Returns the status and the messages, once the run and its workers have all ended."""
         try:
             _, messages = self.process.communicate(timeout=120)
         finally:
@@ -86,7 +86,7 @@ class HeldRun:
 
 
 def padded_sample(folder, megabytes=10):
-    """With two large side files, which make a task of each megabyte."""
+    """Copies a sample, and adds two large side files, which make a task of each megabyte."""
     source = shutil.copytree(SAMPLES / "gpt_pp4", folder / "source")
     for name in ("a.bin", "b.bin"):
         (source / name).write_bytes(random.Random(name).randbytes(megabytes // 2 * MEGABYTE))
@@ -94,7 +94,7 @@ def padded_sample(folder, megabytes=10):
 
 
 def payload(folder):
-    """A manifest also holds the source's path and times."""
+    """Returns a snapshot without the manifest, which also holds the source's path and times."""
     return {name: md5 for name, md5 in snapshot(folder).items() if not name.endswith(MANIFEST)}
 
 

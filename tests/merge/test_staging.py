@@ -39,7 +39,7 @@ def test_the_runs_own_log_may_lie_in_the_checkpoint(gpt):
 
 @pytest.fixture
 def modes():
-    """The modes under a folder, with the usual umask in force."""
+    """Yields a function that gives the modes of paths, with the usual umask in force."""
     umask = os.umask(0o022)
     yield lambda *paths: {stat.S_IMODE(path.stat().st_mode) for path in paths}
     os.umask(umask)

@@ -93,7 +93,7 @@ def test_tasks_write_what_numpy_computes_under_any_limits(data, sizes):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The sizes of the reads of sources."""
+    """Returns a list that gains the size of each read of a source."""
     sizes = []
     fill = stores._read_exactly
 

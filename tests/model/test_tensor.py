@@ -137,7 +137,7 @@ class Maker:
 
 @contextmanager
 def making(data):
-    """A Maker, under limits that are tiny or ample."""
+    """Yields a Maker, under limits that are tiny or ample."""
     limits = st.sampled_from([16, 48, 200, 1 << 20])
     span = data.draw(limits)
     with (

@@ -85,7 +85,7 @@ def ignored_by_transformers(config, tensors):
 
 @pytest.fixture(scope="session")
 def published(transformers, tmp_path_factory):
-    """A random model as transformers saves it."""
+    """Returns a function that gives a random model as transformers saves it."""
 
     @cache
     def saved(model):

@@ -142,7 +142,7 @@ VARIANTS = {
 
 
 def config_of(model):
-    """`model` is a model type, and then any variants: "qwen3 tied biased"."""
+    """Returns the config of a model type and any variants, such as "qwen3 tied biased"."""
     model_type, *variants = model.split()
     config = SIZES | CONFIGS[model_type] | {"model_type": model_type}
     for variant in variants:

@@ -102,7 +102,7 @@ class Recorder(TrainerCallback):
     losses: list = dataclasses.field(default_factory=list)
 
     def on_optimizer_begin(self, args, state, control, model, **_):
-        """Each tensor rank would train its copy of these on its own heads' gradient alone."""
+        """Sums the q and k norms' gradients, of which each rank has only its own heads' part."""
         if args.tensor_model_parallel_size <= 1:
             return
         group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
@@ -202,7 +202,10 @@ def _as_a_rank(work, is_alone):
 
 
 def on_ranks(count, work):
-    """Paddle keeps name counters and folder listings in globals, so even one rank is forked."""
+    """Calls work() on `count` ranks, and returns the first rank's result.
+
+    Paddle keeps name counters and folder listings in globals, so even one rank is forked.
+    """
     if count > 1:
         return wire.run_ranks(count, partial(_as_a_rank, work, False))[0]
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:

@@ -107,13 +107,13 @@ def _load_and_save(state, statements, published, out):
 
 
 def own_import(published, config_folder, out):
-    """On each tensor rank: loads a Hugging Face folder by the model's own statements."""
+    """Loads a Hugging Face folder by the model's own statements, and saves this rank's part."""
     model = build(_read_settings(config_folder), **_join_tensor_ranks())
     _load_and_save(model.sharded_state_dict(), model._gen_aoa_config(model.config), published, out)
 
 
 def fleet_import(published, like, out):
-    """The same for PaddleFleet's build, whose tensors are blank ones in the boxes of `like`."""
+    """Does as own_import for PaddleFleet's build, with blank tensors in the boxes of `like`."""
     settings = _read_settings(like)
     rank = dist.get_rank()
     config = config_for(settings, **_join_tensor_ranks())

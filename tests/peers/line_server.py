@@ -6,7 +6,7 @@ import sys
 
 
 def serve(handle):
-    """Each line of stdin is JSON. Its answer is {"result": ...} or {"error": "..."}."""
+    """Answers each line of JSON on stdin with {"result": ...} or {"error": "..."}."""
     # The libraries print, so the answers get stdout to themselves.
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as answers:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

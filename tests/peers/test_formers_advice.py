@@ -18,7 +18,7 @@ FORMATS = {"flex": "flex_checkpoint", "unified": "unified_checkpoint", "trainer"
 
 @pytest.fixture(scope="module")
 def saved(formers, tmp_path_factory):
-    """A checkpoint of one rank, and the losses that its job had next."""
+    """Returns a function that gives a checkpoint of one rank, and its job's next losses."""
 
     @cache
     def save(model, layers=2, mtp_layers=0):

@@ -105,7 +105,7 @@ def choose_flags(words):
 
 @pytest.fixture(scope="module")
 def native(formers, tmp_path_factory):
-    """A checkpoint, and the losses that its job had next."""
+    """Returns a function that gives a job's own checkpoint, and its next losses."""
 
     @cache
     def saved(model, words):

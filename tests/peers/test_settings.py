@@ -205,7 +205,7 @@ MOVES = [
 
 
 def tiny_config(model_type):
-    """The heads divide the hidden size, as PaddleNLP needs."""
+    """Returns a config whose heads divide the hidden size, as PaddleNLP needs."""
     config = ONLY_IN_PADDLENLP.get(model_type) or config_of(model_type)
     if model_type in ("qwen2", "qwen2_moe"):
         config = config | NO_HEAD_DIM

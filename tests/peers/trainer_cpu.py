@@ -43,7 +43,7 @@ def _gather_sequence(x):
 
 
 def join():
-    """Call on each rank, before the training arguments are made."""
+    """Adds the missing collectives. Each rank calls it before it makes its training arguments."""
     os.environ["PADDLE_RANK_IN_NODE"] = os.environ["PADDLE_TRAINER_ID"]
     wire.QueueGroup.allreduce = lambda self, x: self.all_reduce(x, paddle.base.core.ReduceOp.SUM)
     wire.QueueGroup.gather = _gather

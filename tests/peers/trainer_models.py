@@ -62,7 +62,7 @@ def _build_config(job, args):
 
 
 def _draw_first_value(key, parameter, seed, tp, tp_rank):
-    """This rank's part of a whole tensor that depends on the key and the seed alone."""
+    """Returns this rank's part of a whole tensor that depends on the key and the seed alone."""
     shape = list(parameter.shape)
     axis = parameter.split_axis if tp > 1 and parameter.is_distributed else None
     if axis is not None:
@@ -128,7 +128,10 @@ def save_deepseek(pp, folder):
 
 
 def mend_moe_layers():
-    """They expect cumsum to keep int32, where() to give columns, and masks to have no gradient."""
+    """Patches Paddle for PaddleNLP's MoE layers, which were written for an older one.
+
+    They expect cumsum to keep int32, where() to give columns, and masks to have no gradient.
+    """
     cumsum = paddle.cumsum
     where = paddle.where
     route = PretrainedMoEGate.topkgating
