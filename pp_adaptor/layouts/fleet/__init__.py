@@ -51,7 +51,7 @@ class Fleet(Layout):
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         """Returns the requested job, which otherwise takes after `pattern`."""
-        job = self.capacity.rank_by_rank(model, pattern, request, notes)
+        job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         degrees = job.degrees
         if request.no_rank_folder and degrees.world_size > 1:
             raise InputError(f"--no_rank_folder is for a job of one process, not for {degrees}")

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from ...conventions.keys import WRAPPER
 from ...errors import InputError, Mismatch, list_some
-from ...evidence import settle
-from ...evidence.blocks import own_entries
+from ...evidence import infer_model_and_job
+from ...evidence.blocks import list_unshared_layers
 from ...formats.paddle_file import read_state_dict, read_tensors
 from ...formats.pickle_objects import Scalar
 from ...model.facts import OR_MODEL
@@ -24,7 +24,7 @@ from ...model.files import FleetFiles
 from ...model.job import Degrees, Job
 from ...model.model import Model, Parameter
 from ..common.rank_reader import Grid, RankReader, SavedRank
-from ..common.side_files import read_side_files, with_degrees
+from ..common.side_files import read_side_files, record_degrees
 from ..common.source import Source
 from .folders import (
     META_FILE,
@@ -61,16 +61,16 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
         folders = {_FleetRank(0, 0, 0): ""}
 
     reader = RankReader(source, degrees.sharding)
-    stages = [reader.stage(grid) for grid in _read_grids(folders, degrees, source)]
+    stages = [reader.read_stage(grid) for grid in _read_grids(folders, degrees, source)]
     progress = _read_progress(source, folders.values())
     model = replace(model, step=progress.get("step"), epoch=progress.get("epoch"))
-    model, job = reader.finish(model, with_degrees(job, degrees))
+    model, job = reader.finish_reading(model, record_degrees(job, degrees))
 
     key_prefix = ""
     if all(parameter.key.startswith(WRAPPER) for parameter in chain(*stages)):
         key_prefix = WRAPPER
         stages = [_remove_wrapper_prefix(stage) for stage in stages]
-    model, job = settle(model, job, stages, source.hints, source.duplicates)
+    model, job = infer_model_and_job(model, job, stages, source.hints, source.duplicates)
     _refuse_lost_last_stage(model, job, source)
     key_prefixes = {classify_wrapping(model, job): key_prefix}
     files = replace(job.get_layout_files(FleetFiles), key_prefixes=key_prefixes)
@@ -226,7 +226,7 @@ def _may_share_within_first_stage(model: Model, job: Job) -> bool:
     A use of a shared layer has no keys under its entry's number, so that stage needs two entries
     without keys. And a whole model does not end with one of its repeated blocks.
     """
-    keyed_layers = own_entries(model)
+    keyed_layers = list_unshared_layers(model)
     later_layers = [layer for layer in keyed_layers if layer.stage > 0]
     if not later_layers:
         return False

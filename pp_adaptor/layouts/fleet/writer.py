@@ -17,7 +17,7 @@ from ...formats.pickle_writer import lay_out_pickle
 from ...model.files import FleetFiles
 from ..common.layout import WriteContext
 from ..common.rank_writer import StageWriter
-from ..common.side_files import config_files
+from ..common.side_files import lay_out_config_files
 from .folders import META_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, choose_key_prefix, name_rank_folder
 
 _NO_RANDOM_STATE = {"cuda_rng_state": -1}
@@ -35,9 +35,9 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
         writer = StageWriter(context, keys)
         for mp, sharding in product(range(degrees.mp), range(degrees.sharding)):
             folder = "" if context.request.no_rank_folder else name_rank_folder(mp, sharding, stage)
-            yield writer.weights(folder + WEIGHTS_FILE, mp, sharding)
+            yield writer.lay_out_weights(folder + WEIGHTS_FILE, mp, sharding)
             if model.has_optimizer:
-                yield writer.optimizer(folder + OPTIMIZER_FILE, mp, sharding)
+                yield writer.lay_out_optimizer(folder + OPTIMIZER_FILE, mp, sharding)
             inherited_files = _find_inherited_files(context, mp, sharding, stage)
             inherited_names.update(inherited_files.values())
             yield from _lay_out_side_files(context, folder, inherited_files)
@@ -46,7 +46,7 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
     _mark_side_files_as_done(context, inherited_names)
     # A fleet job needs no config.json, so one that only --config has supplied is not written.
     if context.source_job.files.has_config or model.config is None:
-        yield from config_files(context, tp=degrees.mp)
+        yield from lay_out_config_files(context, tp=degrees.mp)
 
 
 def _find_inherited_files(

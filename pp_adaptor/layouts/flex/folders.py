@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...conventions.names import counters
 from ..common import trainer_files
-from ..common.layout import Listed
+from ..common.layout import ListedTensor
 from ..common.optimizer_file import MASTERS
 from ..common.source import Source
 from .dialect import (
@@ -68,7 +68,7 @@ def find_awaited_file(source: Source, wants_optimizer: bool) -> str:
             return f"{folder}0.metadata"
     if not is_saved_by_trainer:
         return ""
-    return trainer_files.awaited(source, wants_optimizer, _count_optimizer_files(source))
+    return trainer_files.find_awaited_file(source, wants_optimizer, _count_optimizer_files(source))
 
 
 def gather_checkpoint(source: Source) -> GatheredCheckpoint:
@@ -95,7 +95,7 @@ def gather_checkpoint(source: Source) -> GatheredCheckpoint:
     return GatheredCheckpoint(tensors, master_keys, folders, rank_count)
 
 
-def list_whole_tensors(source: Source) -> Iterator[Listed]:
+def list_whole_tensors(source: Source) -> Iterator[ListedTensor]:
     """Yields the tensors for `peek`. They are whole, since a rank's file has mere fragments."""
     tensors_by_folder = {"": gather_checkpoint(source).tensors, EMA_FOLDER: gather_averages(source)}
     for folder, tensors in tensors_by_folder.items():

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ...conventions.keys import SHARED
 from ...errors import list_some
-from ...evidence import settle
+from ...evidence import infer_model_and_job
 from ...evidence.owners import make_hinted_plan
 from ...families.catalog import family_of
 from ...families.entries import in_family_order
@@ -115,7 +115,7 @@ def _arrange_into_layers(
     if are_names_misleading(stages):
         stages = [_drop_tensor_names(stage) for stage in stages]
     duplicates: list[Duplicate] = []
-    model, job = settle(model, job, stages, source.hints, duplicates)
+    model, job = infer_model_and_job(model, job, stages, source.hints, duplicates)
     _record_duplicates(duplicates, model, source)
 
     # The metadata lists the experts of several ranks rank by rank, after all else.

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ...conventions.names import is_temporary
 from ...model.files import FlexFiles
 from ...model.model import MASTER, WEIGHT
-from ..common.optimizer_file import MASTERS, split_slot
+from ..common.optimizer_file import MASTERS, parse_slot_key
 from .dialect import MASTER_ENDING
 from .gather import GatheredTensor
 
@@ -166,7 +166,7 @@ def _parse_named_key(key: str, weight_keys_by_name: Mapping[str, str]) -> _State
         first_word, _, name = inner_key.partition(".")
         if first_word == MASTERS and name in weight_keys_by_name:
             return _StateKey(weight_keys_by_name[name], MASTER, group)
-        if slot := split_slot(inner_key, weight_keys_by_name):
+        if slot := parse_slot_key(inner_key, weight_keys_by_name):
             name, master_suffix, role = slot
             return _StateKey(weight_keys_by_name[name], role, group, master_suffix)
     return None

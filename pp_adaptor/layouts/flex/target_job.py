@@ -36,11 +36,11 @@ def plan_flex_job(
     capacity: Capacity, model: Model, pattern: Job, request: Request, notes: Notes
 ) -> Job:
     """Returns the job that the request asks for, and refuses degrees that no job can have."""
-    job = _make_expert_numbers_global(capacity.job(model, pattern, request, notes))
+    job = _make_expert_numbers_global(capacity.plan_job(model, pattern, request, notes))
     world_size = _find_requested_world_size(pattern, request)
     if world_size:
         job = _fill_world_size(job, world_size, request)
-    capacity.check_ranks(job, job.degrees.world_size, request)
+    capacity.check_rank_count(job, job.degrees.world_size, request)
     _refuse_impossible_degrees(job)
     job = job.replace_parallelism(mp=_doubt_default_mp(pattern, job, request))
 

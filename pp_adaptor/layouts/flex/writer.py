@@ -16,7 +16,7 @@ from ...formats.paddle_file import NamedArray, lay_out_state_dict_file
 from ...model.files import FlexFiles
 from ..common import trainer_files
 from ..common.layout import WriteContext
-from ..common.side_files import config_files, scheduler_file
+from ..common.side_files import lay_out_config_files, lay_out_scheduler_file
 from ..common.trainer_rules import warn_of_broken_rules
 from .advice import is_for_a_trainer
 from .dialect import choose_dialect
@@ -35,18 +35,18 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
     for folder, items_by_rank in _collect_items_by_folder(context).items():
         yield from _lay_out_folder(folder, items_by_rank)
 
-    yield from config_files(context, tp=context.degrees.mp)
+    yield from lay_out_config_files(context, tp=context.degrees.mp)
     has_trainer_folders = bool(context.job.get_layout_files(FlexFiles).folders)
     if has_trainer_folders and not context.is_same_layout:
-        yield from trainer_files.progress_files(context)
+        yield from trainer_files.lay_out_progress_files(context)
     else:
-        yield from scheduler_file(context.model)
+        yield from lay_out_scheduler_file(context.model)
     yield from lay_out_ema_side_files(context)
     # If the source's ranks have each signed for their save, then so do the target's.
     if any(name.startswith("saved_signal") for name in context.layout_side_files):
         for rank in range(context.degrees.world_size):
-            yield trainer_files.signal_file(rank)
-    yield from trainer_files.random_state_files(context)
+            yield trainer_files.lay_out_signal_file(rank)
+    yield from trainer_files.lay_out_random_state(context)
 
 
 def _collect_items_by_folder(context: WriteContext) -> dict[str, ItemsByRank]:

@@ -46,9 +46,9 @@ class Trainer(Layout):
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         """Returns a job that runs a Trainer, and so saves the keys of the unpipelined model."""
-        job = self.capacity.rank_by_rank(model, pattern, request, notes)
+        job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         job = assign_trainer(model, job, request)
-        job = replace(job, key_style=self.capacity.model_keys(request))
+        job = replace(job, key_style=self.capacity.require_model_keys(request))
         _refuse_expert_groups(model, job)
         files = replace(job.files, has_adapter_files=isinstance(model, Adapter))
         return replace(job, files=files)

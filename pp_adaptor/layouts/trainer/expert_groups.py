@@ -139,7 +139,7 @@ def _read_stage(
     for tp in range(degrees.mp):
         row = [rank for position, rank in ranks.items() if position.tp == tp]
         dense_grid.append(_select_weights(row[: degrees.sharding], wants_experts=False))
-    dense_parameters = reader.stage(dense_grid)
+    dense_parameters = reader.read_stage(dense_grid)
 
     groups = []
     for group in range(degrees.ep):
@@ -147,7 +147,7 @@ def _read_stage(
         group_reader = RankReader(files.source, len(row))
         group_reader.is_flat = reader.is_flat  # V2 flattens the state even in a group of one rank.
         expert_grid = [_select_weights(row, wants_experts=True)]
-        expert_parameters = group_reader.stage(expert_grid, experts_only=True)
+        expert_parameters = group_reader.read_stage(expert_grid, experts_only=True)
         parameters = _index_by_key(dense_parameters + expert_parameters)
         groups.append([parameters[key] for key in row[0].weights if key in parameters])
     return groups

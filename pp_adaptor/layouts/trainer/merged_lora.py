@@ -8,7 +8,7 @@ names are worked out from the model's family, which is the description of its ar
 from __future__ import annotations
 
 from ...errors import NAME_THE_FAMILY, InputError
-from ...evidence import settle
+from ...evidence import infer_model_and_job
 from ...families.catalog import family_of
 from ...families.splits import Splits
 from ...families.tensor_names import named_by_family
@@ -24,7 +24,8 @@ def split_merged_lora(grid: Grid, model: Model, job: Job, source: Source) -> Gri
     """Returns the ranks, by tp rank and then by sharding rank, each with its own named parts."""
     source.problems.raise_any()
     first_rank = grid[0][0]
-    model, job = settle(model, job, [make_unnamed_parameters(first_rank)], source.hints, [])
+    stages = [make_unnamed_parameters(first_rank)]
+    model, job = infer_model_and_job(model, job, stages, source.hints, [])
     family = family_of(model, job)
     if family is None:
         raise InputError(

@@ -12,7 +12,7 @@ from ...conventions.experts import expert_counts
 from ...model.files import TrainerFiles
 from ...model.job import Job
 from ...model.model import Adapter, Model
-from ..common.side_files import CONFIG, recorded_tp, tp_keys
+from ..common.side_files import CONFIG, find_recorded_tp, list_tp_keys
 from ..common.source import Source
 
 _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -33,9 +33,9 @@ def refuse_missing_ranks(model: Model, job: Job, source: Source) -> None:
 
 def _check_tp_ranks(model: Model, job: Job, source: Source) -> None:
     config = model.config or {}
-    tp = recorded_tp(config)
+    tp = find_recorded_tp(config)
     if tp > job.mp.value:
-        config_keys = [key for key in tp_keys() if config.get(key) == tp]
+        config_keys = [key for key in list_tp_keys() if config.get(key) == tp]
         source.problems.add(
             f"{source.locate(CONFIG)}: {config_keys[0]} is {tp}, "
             f"but there are files for {job.mp.value}"

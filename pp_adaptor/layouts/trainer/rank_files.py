@@ -58,7 +58,7 @@ def is_trainer_checkpoint(source: Source) -> bool:
 def find_awaited_file(source: Source, wants_optimizer: bool) -> str:
     """Returns a file that a finished save has and this one lacks, or "" if there is none."""
     stems = [file.stem for file in parse_file_names(source.top_names)]
-    return trainer_files.awaited(source, wants_optimizer, stems.count(OPTIMIZER_STEM))
+    return trainer_files.find_awaited_file(source, wants_optimizer, stems.count(OPTIMIZER_STEM))
 
 
 class RankFiles:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ...errors import InputError
-from ...evidence import settle
+from ...evidence import infer_model_and_job
 from ...families.catalog import libraries
 from ...formats.json_file import read_json
 from ...model.facts import assumed, recorded
@@ -19,7 +19,7 @@ from ...model.job import Job
 from ...model.model import MASTER, WEIGHT, Adapter, Model, Parameter
 from ..common.model_type import LORA_CONFIG
 from ..common.rank_reader import Grid, RankReader
-from ..common.side_files import add_scheduler, read_scheduler, read_side_files, with_degrees
+from ..common.side_files import add_scheduler, read_scheduler, read_side_files, record_degrees
 from ..common.source import Source
 from .expert_groups import join_expert_groups, read_expert_groups
 from .expert_ranks import ParametersByRank, infer_expert_numbering, join_expert_ranks
@@ -40,7 +40,7 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     else:
         unjoined_stages = _read_expert_ranks(files, reader, model, job)
     model = replace(model, has_key_order=files.weights_stem != SAFETENSORS_STEM)
-    model, job = reader.finish(model, job)
+    model, job = reader.finish_reading(model, job)
     model = add_scheduler(model, read_scheduler(source), source)
 
     if files.has_expert_groups:
@@ -54,7 +54,7 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     stages = [_restore_omitted_weights(stage, source) for stage in stages]
     source.problems.raise_any()
 
-    model, job = settle(model, job, stages, source.hints, source.duplicates)
+    model, job = infer_model_and_job(model, job, stages, source.hints, source.duplicates)
     _require_lora_config(model, job, source)
     refuse_missing_ranks(model, job, source)
     return model, job
@@ -71,7 +71,7 @@ def _read_settings(files: RankFiles, source: Source) -> tuple[Model, Job]:
         raise InputError(f"{source}: the optimizer is split over tp, but the weights are not")
 
     job = replace(job, files=replace(job.files, has_adapter_files=isinstance(model, Adapter)))
-    job = replace(with_degrees(job, files.degrees), runs_trainer=True)
+    job = replace(record_degrees(job, files.degrees), runs_trainer=True)
     if files.is_tp_hidden and not source.hints.src_mp:
         assumed_tp = assumed(
             tp,
@@ -90,7 +90,7 @@ def _read_expert_ranks(
     for moe in range(files.degrees.ep):
         for stage, grid in zip(stages, _read_grids(files, moe, model, job)):
             # Only the first expert rank saves optimizer state for more than its experts.
-            stage.append(reader.stage(grid, experts_only=moe > 0))
+            stage.append(reader.read_stage(grid, experts_only=moe > 0))
     return stages
 
 

@@ -17,16 +17,16 @@ from itertools import chain
 from msgspec.structs import replace
 
 from ...errors import InputError
-from ...evidence import settle
+from ...evidence import infer_model_and_job
 from ...families.catalog import family_of
 from ...families.tensor_names import named_by_family
 from ...formats.paddle_file import NamedTensor, read_state_dict
 from ...model.job import Job
 from ...model.model import WEIGHT, Model, Parameter
 from ..common.rank_reader import Grid, SavedRank
-from ..common.shards import framework
+from ..common.shards import PYTORCH_TAG, read_format_tag
 from ..common.source import Source
-from ..common.turned_weights import PYTORCH, listed_for, turned
+from ..common.turned_weights import require_transposed_sublayers, transpose_weights
 from .file_names import SAFETENSORS_STEM
 
 Weights = dict[str, NamedTensor]
@@ -35,9 +35,9 @@ Weights = dict[str, NamedTensor]
 def restore_pickled_form(grids: list[Grid], model: Model, job: Job, source: Source) -> list[Grid]:
     """Returns each stage's ranks with the weights that a .pdparams file would have held."""
     source.problems.raise_any()
-    if framework(source, SAFETENSORS_STEM) == PYTORCH:
+    if read_format_tag(source, SAFETENSORS_STEM) == PYTORCH_TAG:
         keys = chain.from_iterable(rank.weights for rank in _list_first_ranks(grids))
-        transposed_layers = listed_for(keys, model, job, source)
+        transposed_layers = require_transposed_sublayers(keys, model, job, source)
         transpose = partial(_transpose_weights, transposed_layers)
         grids = [_change_weights(grid, transpose) for grid in grids]
 
@@ -103,7 +103,7 @@ def _transpose_weights(transposed_layers: list[str], weights: Weights) -> Weight
     A weight that only model_meta.json declares has no pieces of data, and is in that order already.
     """
     stored_tensors = {key: weight.tensor for key, weight in weights.items() if weight.tensor.pieces}
-    tensors = turned(stored_tensors, transposed_layers)
+    tensors = transpose_weights(stored_tensors, transposed_layers)
     return {
         key: NamedTensor(weight.name, tensors.get(key, weight.tensor))
         for key, weight in weights.items()
@@ -127,7 +127,8 @@ def _derive_tensor_names(
 ) -> list[dict[str, str]]:
     """Returns each stage's tensor names by key, in the model's order."""
     stages = [make_unnamed_parameters(rank) for rank in first_ranks]
-    model, job = settle(replace(model, has_key_order=False), job, stages, source.hints, [])
+    model = replace(model, has_key_order=False)
+    model, job = infer_model_and_job(model, job, stages, source.hints, [])
     family = family_of(model, job)
     if family is None:
         raise InputError(

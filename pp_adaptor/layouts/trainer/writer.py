@@ -25,7 +25,7 @@ from ...model.tensor import concatenate
 from ..common import trainer_files
 from ..common.layout import WriteContext
 from ..common.rank_writer import StageWriter
-from ..common.side_files import config_files
+from ..common.side_files import lay_out_config_files
 from ..common.trainer_rules import warn_of_broken_rules
 from .file_names import (
     LORA_STEM,
@@ -62,10 +62,10 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
         yield lay_out_json_file(MODEL_META, make_model_meta(context, first_expert_rank_writers))
     if context.model.has_optimizer:
         for rank in range(len(positions)):
-            yield trainer_files.signal_file(rank)
+            yield trainer_files.lay_out_signal_file(rank)
     yield from _lay_out_configs(context)
-    yield from trainer_files.progress_files(context)
-    yield from trainer_files.random_state_files(context)
+    yield from trainer_files.lay_out_progress_files(context)
+    yield from trainer_files.lay_out_random_state(context)
 
 
 def is_sharded_model(context: WriteContext) -> bool:
@@ -141,14 +141,15 @@ def _lay_out_weights(
     stem = LORA_STEM if isinstance(context.model, Adapter) else WEIGHTS_STEM
     if is_sharded_model(context):
         name = make_file_name(stem, position, axes)
-        yield writer.weights(name, position.tp, keys=_select_sharded_keys(writer, position.shard))
+        keys = _select_sharded_keys(writer, position.shard)
+        yield writer.lay_out_weights(name, position.tp, keys=keys)
     elif _is_merged_lora(context):
         if position.shard == 0 and position.tp == 0:
             name = make_file_name(stem, position, axes - {"shard", "tp"})
-            yield writer.weights(name, 0, keys=_join_tp_parts(writer.keys))
+            yield writer.lay_out_weights(name, 0, keys=_join_tp_parts(writer.keys))
     elif position.shard == 0:
         name = make_file_name(stem, position, axes - {"shard"})
-        yield writer.weights(name, position.tp)
+        yield writer.lay_out_weights(name, position.tp)
 
 
 def _select_sharded_keys(writer: StageWriter, shard: int) -> Keys:
@@ -186,15 +187,15 @@ def _lay_out_optimizer(
     """
     name = make_file_name(OPTIMIZER_STEM, position, axes)
     if position.moe == 0:
-        return writer.optimizer(name, position.tp, position.shard)
+        return writer.lay_out_optimizer(name, position.tp, position.shard)
     expert_keys = []
     if context.job.experts.value != "replicated":
         expert_keys = [key for key, _ in writer.keys if expert_of(key)]
-    return writer.optimizer(name, position.tp, position.shard, expert_keys)
+    return writer.lay_out_optimizer(name, position.tp, position.shard, expert_keys)
 
 
 def _lay_out_configs(context: WriteContext) -> Iterator[OutputFile]:
     """Yields the configs of the model and of its LoRA, which record how the weights are split."""
     tp = 1 if _is_merged_lora(context) else context.degrees.mp
     lora_tp = tp if tp > 1 else _LORA_WITHOUT_TP
-    yield from config_files(context, tp=tp, pipe=context.degrees.pp > 1, lora_tp=lora_tp)
+    yield from lay_out_config_files(context, tp=tp, pipe=context.degrees.pp > 1, lora_tp=lora_tp)
