@@ -1,1 +1,1 @@
-"""What Paddle does with keys, names, stages and ranks, as pure functions."""
+"""This package states what Paddle does with keys, names, stages and ranks, as pure functions."""

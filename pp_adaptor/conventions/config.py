@@ -1,4 +1,8 @@
-"""What a model's config says."""
+"""This module reads and changes the settings in a model's config.json.
+
+A model that also sees images may nest the settings of its language model under `text_config`. The
+type of the weights is called `torch_dtype` in older configs, and `dtype` in newer ones.
+"""
 
 from __future__ import annotations
 
@@ -8,85 +12,133 @@ from ..errors import InputError
 from ..model.model import Heads
 
 Config = dict[str, Any]
-TEXT = "text_config"
-TIE = "tie_word_embeddings"
-_PARTS = (TEXT, "vision_config")
+
+TEXT_CONFIG_KEY = "text_config"
+TIE_KEY = "tie_word_embeddings"
+_NESTED_CONFIG_KEYS = (TEXT_CONFIG_KEY, "vision_config")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+# No real size comes near this, so a larger number shows a damaged config.
+_SIZE_LIMIT = 2**40
 
 
-def of_the_text(config: Config) -> Config:
-    """A model that sees images too may nest the settings of its language model."""
-    return config | nested if isinstance(nested := config.get(TEXT), dict) else config
+def flatten_text_config(config: Config) -> Config:
+    """Returns the config with the language model's nested settings laid over the top level."""
+    text_config = config.get(TEXT_CONFIG_KEY)
+    if isinstance(text_config, dict):
+        return config | text_config
+    return config
 
 
-def with_setting(config: Config, key: str, value: Any) -> Config:
-    """Sets one of the language model's values, wherever the config has it."""
-    nested = config.get(TEXT)
-    if not isinstance(nested, dict):
+def replace_text_setting(config: Config, key: str, value: Any) -> Config:
+    """Returns the config with one of the language model's settings changed, wherever it stands."""
+    text_config = config.get(TEXT_CONFIG_KEY)
+    if not isinstance(text_config, dict):
         return config | {key: value}
-    return config | {TEXT: nested | {key: value}} | ({key: value} if key in config else {})
+    new_config = dict(config)
+    new_config[TEXT_CONFIG_KEY] = text_config | {key: value}
+    if key in config:
+        new_config[key] = value
+    return new_config
 
 
-def tie_setting(config: Config) -> bool | None:
+def read_tie_setting(config: Config) -> bool | None:
     """Returns whether the output layer is the word table, or None if the config is silent."""
-    setting = config.get(TIE, of_the_text(config).get(TIE))
-    return None if setting is None else bool(setting)
+    if TIE_KEY in config:
+        setting = config[TIE_KEY]
+    else:
+        setting = flatten_text_config(config).get(TIE_KEY)
+    if setting is None:
+        return None
+    return bool(setting)
 
 
-def whole_number(config: Config, key: str) -> int | None:
-    value = of_the_text(config).get(key)
-    if value is not None and (not str(value).isdecimal() or not 0 < int(value) < 1 << 40):
+def read_whole_number(config: Config, key: str) -> int | None:
+    """Returns a size of the language model, or None if it is not set. It must be 1 or more."""
+    value = flatten_text_config(config).get(key)
+    if value is None:
+        return None
+    if not str(value).isdecimal() or not 0 < int(value) < _SIZE_LIMIT:
         raise InputError(f"the config's {key} is {value!r}: expected a whole number from 1 up")
-    return None if value is None else int(value)
+    return int(value)
 
 
-def dtype_of(config: Config) -> str | None:
+def read_config_dtype(config: Config) -> str | None:
+    """Returns the type of the weights, under whichever of its two keys the config has it."""
     dtype = config.get("dtype") or config.get("torch_dtype")
     return dtype if isinstance(dtype, str) else None
 
 
-def with_dtype(config: Config, dtype: str) -> Config:
-    """Sets the type under each key that names one, in the nested configs too."""
-    changed = dict(config)
+def replace_config_dtype(config: Config, dtype: str) -> Config:
+    """Returns the config with this type under each key that names one, in nested configs too."""
+    new_config = dict(config)
     for key, value in config.items():
         if key in _DTYPE_KEYS:
-            changed[key] = dtype
-        elif key in _PARTS and isinstance(value, dict) and dtype_of(value):
-            changed[key] = with_dtype(value, dtype)
-    return changed
+            new_config[key] = dtype
+        elif _is_nested_config(key, value) and read_config_dtype(value):
+            new_config[key] = replace_config_dtype(value, dtype)
+    return new_config
 
 
 def has_both_dtype_keys(config: Config) -> bool:
-    """FastDeploy refuses a config that spells its type in both ways."""
-    parts = [config, *(config[key] for key in _PARTS if isinstance(config.get(key), dict))]
-    return all(any(key in part for part in parts) for key in _DTYPE_KEYS)
+    """Returns whether `dtype` and `torch_dtype` both occur, at any level. FastDeploy refuses it."""
+    all_keys = set(config)
+    for key, value in config.items():
+        if _is_nested_config(key, value):
+            all_keys.update(value)
+    return all_keys.issuperset(_DTYPE_KEYS)
 
 
-def with_torch_dtype_alone(config: Config) -> Config:
-    """Every transformers reads this spelling, and FastDeploy knows PyTorch's form by it."""
-    changed: Config = {}
+def keep_only_torch_dtype(config: Config) -> Config:
+    """Returns the config with its type under `torch_dtype` alone, in nested configs too.
+
+    Every version of transformers reads that key, and FastDeploy recognises PyTorch's form by it.
+    """
+    new_config: Config = {}
     for key, value in config.items():
         if key in _DTYPE_KEYS:
-            changed["torch_dtype"] = dtype_of(config)
-        elif key in _PARTS and isinstance(value, dict):
-            changed[key] = with_torch_dtype_alone(value)
+            new_config["torch_dtype"] = read_config_dtype(config)
+        elif _is_nested_config(key, value):
+            new_config[key] = keep_only_torch_dtype(value)
         else:
-            changed[key] = value
-    return changed
+            new_config[key] = value
+    return new_config
 
 
-def heads_of(config: Config, told_query: int | None, told_kv: int | None) -> Heads | None:
-    query = _count(config, "num_attention_heads", told_query, "--num_heads")
-    kv = _count(config, "num_key_value_heads", told_kv, "--num_kv_heads")
-    if kv and not query:
-        raise InputError("--num_kv_heads needs --num_heads")
-    if query and kv and query % kv:
+def _is_nested_config(key: str, value: Any) -> bool:
+    return key in _NESTED_CONFIG_KEYS and isinstance(value, dict)
+
+
+def read_head_counts(config: Config, given_query: int | None, given_kv: int | None) -> Heads | None:
+    """Returns the numbers of attention heads, or None if neither config nor user gives them.
+
+    `given_query` and `given_kv` are the values of --num_heads and --num_kv_heads.
+    """
+    query = _read_head_count(config, "num_attention_heads", given_query, "--num_heads")
+    kv = _read_head_count(config, "num_key_value_heads", given_kv, "--num_kv_heads")
+    if not query:
+        if kv:
+            raise InputError("--num_kv_heads needs --num_heads")
+        return None
+    if kv and query % kv != 0:
         raise InputError(f"{kv} key and value heads do not divide {query} attention heads")
-    return Heads(query, kv or query) if query else None
+    return Heads(query, kv or query)
 
 
-def _count(config: Config, key: str, told: int | None, flag: str) -> int | None:
-    found = whole_number(config, key)
-    if told and found and told != found:
-        raise InputError(f"{flag} is {told}, but the config says {found}")
-    return found or told
+def _read_head_count(config: Config, key: str, given_count: int | None, flag: str) -> int | None:
+    """Returns one count from the config or from its flag, and refuses the two if they differ."""
+    configured_count = read_whole_number(config, key)
+    if given_count and configured_count and given_count != configured_count:
+        raise InputError(f"{flag} is {given_count}, but the config says {configured_count}")
+    return configured_count or given_count
+
+
+TEXT = TEXT_CONFIG_KEY  # OLD NAME
+TIE = TIE_KEY  # OLD NAME
+of_the_text = flatten_text_config  # OLD NAME
+with_setting = replace_text_setting  # OLD NAME
+tie_setting = read_tie_setting  # OLD NAME
+whole_number = read_whole_number  # OLD NAME
+dtype_of = read_config_dtype  # OLD NAME
+with_dtype = replace_config_dtype  # OLD NAME
+with_torch_dtype_alone = keep_only_torch_dtype  # OLD NAME
+heads_of = read_head_counts  # OLD NAME

@@ -1,4 +1,9 @@
-"""Where a pipeline is cut. Cuts are the first entry of each chunk, then the number of entries."""
+"""This module works out where a pipeline is cut, and which stage gets each of its entries.
+
+A pipeline is a list of *entries*, which are layers and functions. It is cut into pp × vp *chunks*,
+and the chunks go to the pp *stages* in turn. The *cuts* are the first entry of each chunk, and then
+the number of entries: (0, 3, 7) makes one chunk of the entries 0 to 2, and one of 3 to 6.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -7,60 +12,113 @@ from itertools import accumulate
 from ..model.job import Cuts
 
 
-def uniform(entries: int, chunks: int) -> Cuts:
-    """The remainder goes to the last stages."""
-    size, remainder = divmod(entries, chunks)
-    return 0, *accumulate(size + (chunk >= chunks - remainder) for chunk in range(chunks))
+def cut_uniformly(entry_count: int, chunk_count: int) -> Cuts:
+    """Cuts as Paddle's `uniform` method does. Any spare entries go to the last chunks, one each."""
+    size, spare_count = divmod(entry_count, chunk_count)
+    short_chunks = [size] * (chunk_count - spare_count)
+    long_chunks = [size + 1] * spare_count
+    return tuple(accumulate(short_chunks + long_chunks, initial=0))
 
 
-def by_layer(blocks: Sequence[int], entries: int, chunks: int) -> Cuts | None:
-    """A cut falls right after a block. None if the chunks cannot each get as many."""
-    if chunks == 1:
-        return 0, entries
-    if not blocks or len(blocks) % chunks:
+def cut_by_layer(blocks: Sequence[int], entry_count: int, chunk_count: int) -> Cuts | None:
+    """Cuts as Paddle's `layer:` method does, or returns None if the blocks do not divide evenly.
+
+    `blocks` are the indexes of the entries that the method counts. Each chunk gets the same number
+    of them, and each cut falls right after one.
+    """
+    if chunk_count == 1:
+        return 0, entry_count
+    if not blocks or len(blocks) % chunk_count != 0:
         return None
-    size = len(blocks) // chunks
-    return 0, *(index + 1 for index in blocks[size - 1 : -1 : size]), entries
+    blocks_per_chunk = len(blocks) // chunk_count
+    cuts = [0]
+    for chunk in range(1, chunk_count):
+        previous_block = blocks[chunk * blocks_per_chunk - 1]
+        cuts.append(previous_block + 1)
+    return (*cuts, entry_count)
 
 
-def balanced(weights: Sequence[int], chunks: int) -> Cuts:
-    """Makes the heaviest chunk as light as it can be. Every chunk gets some weight, if it can."""
-    weighty = [index for index, weight in enumerate(weights) if weight]
-    starts = weighty if len(weighty) >= chunks else list(range(len(weights)))
-    totals = [0, *accumulate(weights[index] for index in starts)]
+def cut_by_weight(weights: Sequence[int], chunk_count: int) -> Cuts:
+    """Returns the cuts that make the heaviest chunk as light as it can be.
 
-    def filled(limit: int) -> list[int]:
-        ends = [0]
-        for left in reversed(range(chunks)):
-            reach = bisect_right(totals, totals[ends[-1]] + limit) - 1
-            ends.append(min(reach, len(starts) - left))
-        return ends
+    `weights` has the cost of each entry. Every chunk gets an entry that costs something, if there
+    are enough of those.
+    """
+    # A chunk may start only at one of the candidates.
+    candidates = [index for index, weight in enumerate(weights) if weight]
+    if len(candidates) < chunk_count:
+        candidates = list(range(len(weights)))
+    totals = list(accumulate((weights[index] for index in candidates), initial=0))
 
-    low, high = max(weights), totals[-1]
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if filled(middle)[-1] == len(starts) else (middle + 1, high)
-    return 0, *(starts[end] for end in filled(low)[1:-1]), len(weights)
+    # A binary search finds the lowest limit on a chunk's weight under which everything fits.
+    lowest_limit = max(weights)
+    highest_limit = totals[-1]
+    while lowest_limit < highest_limit:
+        limit = (lowest_limit + highest_limit) // 2
+        ends = _fill_chunks(totals, chunk_count, limit)
+        if ends[-1] == len(candidates):
+            highest_limit = limit
+        else:
+            lowest_limit = limit + 1
+
+    ends = _fill_chunks(totals, chunk_count, lowest_limit)
+    inner_cuts = [candidates[end] for end in ends[:-1]]
+    return (0, *inner_cuts, len(weights))
 
 
-def observed(places: Iterable[tuple[int, int]], pp: int, entries: int) -> Cuts:
-    """Cuts that explain the (index, stage) pairs, each as early as it can be."""
-    cuts, end = [0], 0
+def _fill_chunks(totals: Sequence[int], chunk_count: int, limit: int) -> list[int]:
+    """Fills each chunk in turn up to a weight limit, and returns the item at which each one stops.
+
+    `totals[n]` is the weight of the first n items. An item is left over for each later chunk.
+    """
+    item_count = len(totals) - 1
+    ends = []
+    end = 0
+    for later_chunk_count in reversed(range(chunk_count)):
+        end_at_limit = bisect_right(totals, totals[end] + limit) - 1
+        end = min(end_at_limit, item_count - later_chunk_count)
+        ends.append(end)
+    return ends
+
+
+def infer_cuts_from_stages(places: Iterable[tuple[int, int]], pp: int, entry_count: int) -> Cuts:
+    """Returns the earliest cuts that put each entry on its stage, given (index, stage) pairs."""
+    cuts = [0]
+    next_index = 0
     for index, stage in sorted(places):
-        while (len(cuts) - 1) % pp != stage:
-            cuts.append(end)
-        end = index + 1
-    return *cuts, *[end] * (-len(cuts) % pp), entries
+        # The last cut starts the current chunk. New chunks start until one is on this stage.
+        while find_chunk_stage(len(cuts) - 1, pp) != stage:
+            cuts.append(next_index)
+        next_index = index + 1
+    # Every stage has the same number of chunks.
+    while len(cuts) % pp != 0:
+        cuts.append(next_index)
+    return (*cuts, entry_count)
 
 
-def chunk_of(cuts: Cuts, index: int) -> int:
-    return min(bisect_right(cuts, index), len(cuts) - 1) - 1
+def find_entry_chunk(cuts: Cuts, index: int) -> int:
+    """Returns the chunk that holds an entry. An index past the end counts as the last chunk's."""
+    last_chunk = len(cuts) - 2
+    return min(bisect_right(cuts, index) - 1, last_chunk)
 
 
-def stage_of_chunk(chunk: int, pp: int, dualpipe: bool = False) -> int:
-    return 2 * pp - 1 - chunk if dualpipe and chunk >= pp else chunk % pp
+def find_chunk_stage(chunk: int, pp: int, dualpipe: bool = False) -> int:
+    """Returns the stage of a chunk. Under DualPipeV, the second round of chunks runs backwards."""
+    if dualpipe and chunk >= pp:
+        return 2 * pp - 1 - chunk
+    return chunk % pp
 
 
-def stage_of(cuts: Cuts, index: int, pp: int, dualpipe: bool = False) -> int:
-    """The loss layer, at index -1, counts as the last stage's."""
-    return stage_of_chunk(chunk_of(cuts, index) % (len(cuts) - 1), pp, dualpipe)
+def find_entry_stage(cuts: Cuts, index: int, pp: int, dualpipe: bool = False) -> int:
+    """Returns the stage of an entry. The loss layer, at index -1, goes with the last chunk."""
+    chunk_count = len(cuts) - 1
+    chunk = find_entry_chunk(cuts, index) % chunk_count
+    return find_chunk_stage(chunk, pp, dualpipe)
+
+
+uniform = cut_uniformly  # OLD NAME
+by_layer = cut_by_layer  # OLD NAME
+balanced = cut_by_weight  # OLD NAME
+observed = infer_cuts_from_stages  # OLD NAME
+stage_of_chunk = find_chunk_stage  # OLD NAME
+stage_of = find_entry_stage  # OLD NAME

@@ -1,7 +1,11 @@
-"""The keys of a state dict.
+"""This module says which keys a job's state dict has, and in which order.
 
-A PipelineLayer's start with an entry's index, or with vp > 1 a chunk's: 3.linear1.weight.
-An unpipelined model's name their place in it: model.layers.2.mlp.up_proj.weight.
+An unpipelined model's keys name their place in it, as `model.layers.2.mlp.up_proj.weight` does.
+
+A PipelineLayer is a list of *entries*, and its keys start with an entry's index, as in
+`3.linear1.weight`. With virtual stages (vp > 1) they start with the index at which the entry's
+*chunk* begins, and then its place in that chunk. A *shared layer* is one that several entries use,
+such as a tied word table. Its keys start with `shared_layers` and its name.
 """
 
 from __future__ import annotations
@@ -12,73 +16,149 @@ from collections.abc import Iterable
 
 from ..model.job import Job
 from ..model.model import LOSS_INDEX, Layer, Model, Parameter
-from .cuts import chunk_of
+from .cuts import find_entry_chunk
 from .names import is_temporary
 from .patterns import is_number
 
-WRAPPER = "_layers."
-"""What stands before every key of a model that fleet has wrapped."""
-SHARED, LOSS = "shared_layers", "_loss_fn"
+WRAPPER_PREFIX = "_layers."
+"""This stands before every key of a model that Paddle's fleet has wrapped."""
+SHARED_LAYERS_KEY = "shared_layers"
+LOSS_LAYER_KEY = "_loss_fn"
 MAX_ENTRIES = 1_000_000
-NUMBERED = re.compile(r"((?:[^.]+\.)*?)(0|[1-9]\d{0,4})\.(.+)", re.ASCII)
+"""A key that starts with this number or a larger one is not taken for a pipeline's."""
+
+NUMBERED_KEY = re.compile(
+    r"(?P<stem>(?:[^.]+\.)*?)(?P<number>0|[1-9]\d{0,4})\.(?P<rest>.+)", re.ASCII
+)
+"""This parts a key at its first number, as into `model.layers.`, `2` and `mlp.up_proj.weight`."""
 
 Keys = list[tuple[str, Parameter]]
+"""These are the items of a state dict: each full key, with its parameter."""
 
 
 def is_pipeline_key(key: str) -> bool:
-    first, _, rest = key.partition(".")
-    is_index = is_number(first) and int(first) < MAX_ENTRIES
-    return bool(rest) and (is_index or first == LOSS or (first == SHARED and "." in rest))
+    """Returns whether a PipelineLayer could have this key."""
+    first_component, _, rest = key.partition(".")
+    if not rest:
+        return False
+    if first_component == LOSS_LAYER_KEY:
+        return True
+    if first_component == SHARED_LAYERS_KEY:
+        # The layer's name comes next, and then the parameter's own key.
+        return "." in rest
+    return is_number(first_component) and int(first_component) < MAX_ENTRIES
 
 
-def block_stem(keys: Iterable[str]) -> str | None:
-    """What stands before the blocks' numbers: that of the list which holds the most keys."""
-    stems = Counter(found[1] for key in keys if (found := NUMBERED.fullmatch(key)))
-    return stems.most_common(1)[0][0] if stems else None
+def find_commonest_stem(keys: Iterable[str]) -> str | None:
+    """Returns what stands before the number in most keys, such as `model.layers.`.
+
+    The numbered list that holds the most keys is taken to be that of the transformer blocks.
+    """
+    stem_counts: Counter[str] = Counter()
+    for key in keys:
+        match = NUMBERED_KEY.fullmatch(key)
+        if match:
+            stem_counts[match["stem"]] += 1
+    return max(stem_counts, key=lambda stem: stem_counts[stem], default=None)
 
 
-def entry(index: int, stage: int, parameters: Iterable[Parameter], shared: str = "") -> Layer:
-    prefix = f"{SHARED}.{shared}." if shared else f"{LOSS if index == LOSS_INDEX else index}."
+def make_entry_layer(
+    index: int, stage: int, parameters: Iterable[Parameter], shared: str = ""
+) -> Layer:
+    """Returns the Layer for a pipeline's entry. `shared` is its name, if it is a shared layer."""
+    if shared:
+        prefix = f"{SHARED_LAYERS_KEY}.{shared}."
+    elif index == LOSS_INDEX:
+        prefix = f"{LOSS_LAYER_KEY}."
+    else:
+        prefix = f"{index}."
     return Layer(index, stage, tuple(parameters), prefix, shared)
 
 
-def prefix_in_job(layer: Layer, model: Model, job: Job) -> str:
-    """A layer's own prefix is that of vp = 1. With more, entries lie in chunks."""
+def spell_layer_prefix(layer: Layer, model: Model, job: Job) -> str:
+    """Returns the prefix of a layer's keys in this job. `layer.prefix` holds only for vp = 1."""
     if not model.has_pipeline_keys or job.vp.value == 1 or layer.index == LOSS_INDEX:
         return layer.prefix
-    start = job.pipeline.cuts.value[chunk_of(job.pipeline.cuts.value, layer.index)]
-    return f"{start}.{layer.shared_name if layer.has_forward_func else layer.index - start}."
+    cuts = job.pipeline.cuts.value
+    chunk_start = cuts[find_entry_chunk(cuts, layer.index)]
+    if layer.has_forward_func:
+        # Paddle lists such a use of a shared layer under the layer's name.
+        return f"{chunk_start}.{layer.shared_name}."
+    return f"{chunk_start}.{layer.index - chunk_start}."
 
 
-def _model_keys(built: list[Layer]) -> Keys:
-    keys = [(layer.prefix + p.key, p) for layer in built for p in layer.parameters]
-    here = {key for key, p in keys if not p.tied_to}
-    return sorted(keys, key=lambda pair: not pair[1].tied_to or pair[1].tied_to in here)
+def list_state_dict_items(model: Model, job: Job, stage: int) -> Keys:
+    """Returns the keys and parameters of one stage, in the order of its state dict."""
+    if model.has_pipeline_keys:
+        return _list_pipeline_items(model, job, stage)
+    return _list_unpipelined_items(model, stage)
 
 
-def stage_keys(model: Model, job: Job, stage: int) -> Keys:
-    """What a stage's state dict holds, in order. A pipeline lists its shared layers first."""
-    built = model.list_built_layers(stage)
-    if not model.has_pipeline_keys:
-        return _model_keys(built)
-    listed = [
-        (layer.prefix, layer) for layer in built if layer.shared_name or layer.index == LOSS_INDEX
-    ]
-    listed += [
-        (prefix_in_job(layer, model, job), layer)
-        for layer in model.layers
-        if layer.stage == stage and layer.index != LOSS_INDEX
-        if job.vp.value > 1 or not layer.shared_name
-    ]
-    return [(prefix + p.key, p) for prefix, layer in listed for p in layer.parameters]
+def _list_pipeline_items(model: Model, job: Job, stage: int) -> Keys:
+    """Lists a PipelineLayer's items: its loss layer and shared layers, and then its entries."""
+    items: Keys = []
+    for layer in model.list_built_layers(stage):
+        if layer.shared_name or layer.index == LOSS_INDEX:
+            items += _list_layer_items(layer, layer.prefix)
+    for layer in model.layers:
+        if layer.stage != stage or layer.index == LOSS_INDEX:
+            continue
+        # Only with virtual stages is a shared layer listed again where it is used.
+        if not layer.shared_name or job.vp.value > 1:
+            items += _list_layer_items(layer, spell_layer_prefix(layer, model, job))
+    return items
 
 
-def each_tensor_once(keys: Iterable[tuple[str, Parameter]]) -> list[tuple[list[str], Parameter]]:
-    """One rank's parameters, each with all of its keys."""
-    tensors: dict[object, tuple[list[str], Parameter]] = {}
-    identities: dict[str, object] = {}
-    for key, parameter in keys:
-        unnamed = identities.get(parameter.tied_to, id(parameter))
-        identities[key] = unnamed if is_temporary(parameter.name) else parameter.name
-        tensors.setdefault(identities[key], ([], parameter))[0].append(key)
-    return list(tensors.values())
+def _list_unpipelined_items(model: Model, stage: int) -> Keys:
+    """Lists the items of a stage that saves under the unpipelined model's keys.
+
+    A parameter that is tied to one on another stage is a shared layer's, and those come first.
+    """
+    items: Keys = []
+    for layer in model.list_built_layers(stage):
+        items += _list_layer_items(layer, layer.prefix)
+    untied_keys = {key for key, parameter in items if not parameter.tied_to}
+    shared_items = []
+    other_items = []
+    for key, parameter in items:
+        if parameter.tied_to and parameter.tied_to not in untied_keys:
+            shared_items.append((key, parameter))
+        else:
+            other_items.append((key, parameter))
+    return shared_items + other_items
+
+
+def _list_layer_items(layer: Layer, prefix: str) -> Keys:
+    return [(prefix + parameter.key, parameter) for parameter in layer.parameters]
+
+
+def group_keys_by_tensor(
+    items: Iterable[tuple[str, Parameter]],
+) -> list[tuple[list[str], Parameter]]:
+    """Returns each of one rank's tensors once, as all of its keys and its first parameter.
+
+    Two keys are one tensor if they have the same tensor name. Where the name means nothing, they
+    are one if they are tied, or if they hold the very same Parameter.
+    """
+    groups: dict[str | int, tuple[list[str], Parameter]] = {}
+    identity_by_key: dict[str, str | int] = {}
+    for key, parameter in items:
+        if is_temporary(parameter.name):
+            identity = identity_by_key.get(parameter.tied_to, id(parameter))
+        else:
+            identity = parameter.name
+        identity_by_key[key] = identity
+        group_keys, _ = groups.setdefault(identity, ([], parameter))
+        group_keys.append(key)
+    return list(groups.values())
+
+
+WRAPPER = WRAPPER_PREFIX  # OLD NAME
+SHARED = SHARED_LAYERS_KEY  # OLD NAME
+LOSS = LOSS_LAYER_KEY  # OLD NAME
+NUMBERED = NUMBERED_KEY  # OLD NAME
+block_stem = find_commonest_stem  # OLD NAME
+entry = make_entry_layer  # OLD NAME
+prefix_in_job = spell_layer_prefix  # OLD NAME
+stage_keys = list_state_dict_items  # OLD NAME
+each_tensor_once = group_keys_by_tensor  # OLD NAME

@@ -1,73 +1,148 @@
-"""Key patterns: whole dotted components, where * stands for any one. layers.1 is not layers.11."""
+"""This module matches patterns against the keys of a state dict, and rewrites keys by them.
+
+A key is made of *components* with dots between them. A pattern is a run of whole components, in
+which * stands for any one. So `layers.1` matches `model.layers.1.norm`, but never `layers.11`.
+
+These functions run once for each key of models with tens of thousands, which is why some cache.
+"""
 
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import NamedTuple
 
-_EXPERT = re.compile(r"(?:^|\.)(?:local_)?experts\.(\d{1,9})(?=\.)")
+# These expressions match, without using up any text, at the edges of a key's components.
+_COMPONENT_START = r"(?:^|(?<=\.))"
+_COMPONENT_END = r"(?=\.|$)"
+_KEY_END = "$"
+_ANY_COMPONENT = "([^.]+)"
+
+# This matches `experts.5` or `local_experts.5` where further components follow.
+_EXPERT = re.compile(r"(?:^|\.)(?:local_)?experts\.(?P<number>\d{1,9})(?=\.)")
+# No real index is longer, and Python refuses to convert very long runs of digits.
+_MOST_DIGITS = 9
+
+
+class ExpertKey(NamedTuple):
+    """This says which expert a key belongs to."""
+
+    list_prefix: str
+    """This is all of the key before the number, such as `layers.2.mlp.experts.`."""
+    number: int
 
 
 @lru_cache(maxsize=4096)
-def _compiled(pattern: str, ending: str) -> re.Pattern[str]:
-    parts = ("([^.]+)" if part == "*" else re.escape(part) for part in pattern.split("."))
-    return re.compile(r"(?:^|(?<=\.))" + r"\.".join(parts) + ending)
+def _compile_pattern(pattern: str, ending: str) -> re.Pattern[str]:
+    """Returns a regular expression for the pattern, with a group for each of its stars."""
+    expressions = []
+    for component in pattern.split("."):
+        if component == "*":
+            expressions.append(_ANY_COMPONENT)
+        else:
+            expressions.append(re.escape(component))
+    return re.compile(_COMPONENT_START + r"\.".join(expressions) + ending)
 
 
-def find(pattern: str, key: str) -> re.Match[str] | None:
-    """The first run of the key's components that matches."""
-    return _compiled(pattern, r"(?=\.|$)").search(key)
+def find_in_key(pattern: str, key: str) -> re.Match[str] | None:
+    """Returns the first run of the key's components that matches the pattern."""
+    return _compile_pattern(pattern, _COMPONENT_END).search(key)
 
 
 def find_suffix(pattern: str, key: str) -> re.Match[str] | None:
-    return _compiled(pattern, "$").search(key)
+    """Returns the match of the pattern with the key's last components, if they match."""
+    return _compile_pattern(pattern, _KEY_END).search(key)
 
 
-def substitute(found: re.Match[str], replacement: str) -> str:
-    """The key with the match replaced. Each * takes what the next * of the pattern matched."""
-    matched = iter(found.groups())
-    parts = [next(matched, "*") if part == "*" else part for part in replacement.split(".")]
-    key = found.string[: found.start()] + ".".join(parts) + found.string[found.end() :]
-    return ".".join(filter(None, key.split(".")))
+def has_any_pattern(patterns: Iterable[str], key: str) -> bool:
+    """Returns whether any of the patterns occurs in the key."""
+    return any(find_in_key(pattern, key) for pattern in patterns)
 
 
-def matches_any(patterns: str | None, key: str) -> bool:
-    """For flags that take patterns separated by commas."""
-    return any(find(pattern.strip(), key) for pattern in (patterns or "").split(",") if pattern)
+def has_any_flag_pattern(flag_value: str | None, key: str) -> bool:
+    """Returns whether the key has any of the patterns that a flag lists, with commas between."""
+    if not flag_value:
+        return False
+    return any(find_in_key(pattern.strip(), key) for pattern in flag_value.split(",") if pattern)
 
 
-@lru_cache(maxsize=1 << 16)
-def generalised(key: str) -> str:
-    """The key with * for each number."""
-    return ".".join("*" if is_number(part) else part for part in key.split("."))
+def replace_match(match: re.Match[str], replacement: str) -> str:
+    """Returns the matched key with the replacement in place of the match.
+
+    Each * of the replacement takes the component that the next * of the pattern has matched.
+    """
+    starred_components = iter(match.groups())
+    new_components = []
+    for component in replacement.split("."):
+        if component == "*":
+            new_components.append(next(starred_components, "*"))
+        else:
+            new_components.append(component)
+    old_key = match.string
+    new_key = old_key[: match.start()] + ".".join(new_components) + old_key[match.end() :]
+    # An empty replacement leaves a dot too many.
+    return ".".join([component for component in new_key.split(".") if component])
+
+
+def replace_patterns(key: str, replacements: Iterable[tuple[str, str]]) -> str:
+    """Returns the key after each (pattern, replacement) pair has been applied to it once."""
+    for pattern, replacement in replacements:
+        match = find_in_key(pattern, key)
+        if match:
+            key = replace_match(match, replacement)
+    return key
 
 
 def is_number(text: str) -> bool:
-    return text.isascii() and text.isdigit() and len(text) < 10
+    """Returns whether a component is an index, such as a layer's or an expert's."""
+    return text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS
 
 
-def natural(key: str) -> list[tuple[int, str]]:
-    """Sorts numbers as numbers, never as text."""
-    return [(int(part), "") if is_number(part) else (-1, part) for part in key.split(".")]
+@lru_cache(maxsize=2**16)
+def mask_numbers(key: str) -> str:
+    """Returns the key with * in place of each number."""
+    components = key.split(".")
+    for place, component in enumerate(components):
+        if is_number(component):
+            components[place] = "*"
+    return ".".join(components)
 
 
-def expert_of(key: str) -> tuple[str, int] | None:
-    """The key of the list of experts that a key lies in, and its number there."""
-    found = _EXPERT.search(key) if "experts." in key else None
-    return (key[: found.start(1)], int(found[1])) if found else None
+def make_natural_sort_key(key: str) -> list[tuple[int, str]]:
+    """Returns a value that sorts keys with `layers.2` before `layers.10`, and words before both."""
+    sort_key = []
+    for component in key.split("."):
+        if is_number(component):
+            sort_key.append((int(component), ""))
+        else:
+            sort_key.append((-1, component))
+    return sort_key
 
 
-def with_expert(key: str, number: int) -> str:
-    found = _EXPERT.search(key)
-    return key[: found.start(1)] + str(number) + key[found.end(1) :] if found else key
+def parse_expert_key(key: str) -> ExpertKey | None:
+    """Returns the expert that a key belongs to, or None if it belongs to no single expert."""
+    if "experts." not in key:  # This rules out a key faster than the expression does.
+        return None
+    match = _EXPERT.search(key)
+    if match is None:
+        return None
+    return ExpertKey(key[: match.start("number")], int(match["number"]))
 
 
-def is_among(patterns: Iterable[str], key: str) -> bool:
-    return any(find(pattern, key) for pattern in patterns)
+def replace_expert_number(key: str, number: int) -> str:
+    """Returns an expert's key with another number. Any other key stays as it is."""
+    match = _EXPERT.search(key)
+    if match is None:
+        return key
+    start, end = match.span("number")
+    return f"{key[:start]}{number}{key[end:]}"
 
 
-def renamed(key: str, pairs: Iterable[tuple[str, str]]) -> str:
-    """Replaces each pattern in turn."""
-    for old, new in pairs:
-        if found := find(old, key):
-            key = substitute(found, new)
-    return key
+find = find_in_key  # OLD NAME
+is_among = has_any_pattern  # OLD NAME
+matches_any = has_any_flag_pattern  # OLD NAME
+substitute = replace_match  # OLD NAME
+renamed = replace_patterns  # OLD NAME
+generalised = mask_numbers  # OLD NAME
+natural = make_natural_sort_key  # OLD NAME
+expert_of = parse_expert_key  # OLD NAME
+with_expert = replace_expert_number  # OLD NAME

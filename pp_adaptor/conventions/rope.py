@@ -1,49 +1,92 @@
-"""The settings of rotary position embeddings, which configs spell in two ways.
+"""This module converts the settings of rotary position embeddings (rope) between their two forms.
 
-The flat spelling has `rope_theta` and `rope_scaling`, and every library reads it. The nested one
-has both in `rope_parameters`, which counts wherever it is known. PaddleNLP does not know it.
+A *flat* config has `rope_theta` and `rope_scaling`, and every library reads those. A *nested* one
+has both within `rope_parameters`, which wins in any library that knows it. PaddleNLP does not.
+`rope_parameters` may also hold one such dict for each type of layer, such as `sliding_attention`.
 """
 
 from collections.abc import Mapping
 
 from ..errors import InputError
-from .config import TEXT, Config
+from .config import TEXT_CONFIG_KEY, Config
 
-NESTED = "rope_parameters"
-_AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
+NESTED_ROPE_KEY = "rope_parameters"
+# In a flat config these stand at the top. All other rope settings go into `rope_scaling`.
+_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor")
+_KIND_KEYS = {"rope_type", "type"}
+_DIFFERS_BY_LAYER = f"the config's {NESTED_ROPE_KEY} differ by layer, which Paddle cannot express"
 
 
-def kind_of(scaling: Config) -> str:
-    return str(scaling.get("rope_type", scaling.get("type", "default")))
+def read_scaling_kind(scaling: Config) -> str:
+    """Returns the kind of a scaling, such as `yarn`. The kind `default` scales nothing."""
+    if "rope_type" in scaling:
+        return str(scaling["rope_type"])
+    return str(scaling.get("type", "default"))
 
 
-def flat(config: Config, by_layer: Mapping[str, str]) -> Config:
-    """`by_layer` has the flat key for the theta of each kind of layer that has its own."""
+def flatten_rope_settings(config: Config, theta_keys: Mapping[str, str]) -> Config:
+    """Returns the config with its rope settings in the flat form, in its text config too.
+
+    `theta_keys` has the flat key for the theta of each type of layer that may have its own.
+    """
     config = dict(config)
-    if isinstance(config.get(TEXT), dict):
-        config[TEXT] = flat(config[TEXT], by_layer)
-    rope = config.pop(NESTED, None)
+    if isinstance(config.get(TEXT_CONFIG_KEY), dict):
+        config[TEXT_CONFIG_KEY] = flatten_rope_settings(config[TEXT_CONFIG_KEY], theta_keys)
+    rope = config.pop(NESTED_ROPE_KEY, None)
     if not isinstance(rope, dict):
         return config
-    if kinds := {kind: own for kind, own in rope.items() if isinstance(own, dict)}:
-        config |= {key: _theta(kinds.pop(kind)) for kind, key in by_layer.items() if kind in kinds}
-        rope, *others = kinds.values() or [{}]
-        if any(other != rope for other in others):
-            raise InputError(f"the config's {NESTED} differ by layer, which Paddle cannot express")
-    scaling = {key: value for key, value in rope.items() if key not in _AT_THE_TOP}
-    is_scaled = kind_of(scaling) != "default" or scaling.keys() - {"rope_type", "type"}
-    config |= {key: rope[key] for key in _AT_THE_TOP if key in rope}
-    return config | {"rope_scaling": scaling if is_scaled else None}
+
+    rope_by_layer_type = {key: value for key, value in rope.items() if isinstance(value, dict)}
+    if rope_by_layer_type:
+        for layer_type, theta_key in theta_keys.items():
+            if layer_type in rope_by_layer_type:
+                config[theta_key] = _read_unscaled_theta(rope_by_layer_type.pop(layer_type))
+        rope = _find_common_rope(list(rope_by_layer_type.values()))
+
+    for key in _TOP_LEVEL_KEYS:
+        if key in rope:
+            config[key] = rope[key]
+    config["rope_scaling"] = _extract_scaling(rope)
+    return config
 
 
-def _theta(rope: Config) -> object:
-    if kind_of(rope) != "default":
-        raise InputError(f"the config's {NESTED} differ by layer, which Paddle cannot express")
+def _read_unscaled_theta(rope: Config) -> object:
+    """Returns the theta of one type of layer. A flat config has no place for its scaling."""
+    if read_scaling_kind(rope) != "default":
+        raise InputError(_DIFFERS_BY_LAYER)
     return rope.get("rope_theta")
 
 
-def nested(config: Config) -> Config:
-    """The value of `rope_parameters` that says the same as a flat config."""
-    given = {key: config[key] for key in _AT_THE_TOP if config.get(key) is not None}
+def _find_common_rope(ropes: list[Config]) -> Config:
+    """Returns the settings that all these types of layer have, and refuses them if they differ."""
+    if not ropes:
+        return {}
+    first_rope, *other_ropes = ropes
+    if any(rope != first_rope for rope in other_ropes):
+        raise InputError(_DIFFERS_BY_LAYER)
+    return first_rope
+
+
+def _extract_scaling(rope: Config) -> Config | None:
+    """Returns the value of `rope_scaling` for nested settings, or None if they scale nothing."""
+    scaling = {key: value for key, value in rope.items() if key not in _TOP_LEVEL_KEYS}
+    has_only_a_kind = scaling.keys() <= _KIND_KEYS
+    if has_only_a_kind and read_scaling_kind(scaling) == "default":
+        return None
+    return scaling
+
+
+def nest_rope_settings(config: Config) -> Config:
+    """Returns the value of `rope_parameters` that says the same as a flat config."""
     scaling = config.get("rope_scaling") or {}
-    return scaling | {"rope_type": kind_of(scaling)} | given
+    rope = scaling | {"rope_type": read_scaling_kind(scaling)}
+    for key in _TOP_LEVEL_KEYS:
+        if config.get(key) is not None:
+            rope[key] = config[key]
+    return rope
+
+
+NESTED = NESTED_ROPE_KEY  # OLD NAME
+kind_of = read_scaling_kind  # OLD NAME
+flat = flatten_rope_settings  # OLD NAME
+nested = nest_rope_settings  # OLD NAME

@@ -23,9 +23,8 @@ def other(x):
 @given(st.integers(1, 16), st.integers(0, 60))
 def test_uniform_is_paddles(pp, spare):
     entries = [other] * (pp + spare)
-    assert (
-        list(cuts.uniform(len(entries), pp)) == SegmentLayers(entries, pp, "uniform").do_segment()
-    )
+    expected = SegmentLayers(entries, pp, "uniform").do_segment()
+    assert list(cuts.cut_uniformly(len(entries), pp)) == expected
 
 
 @seeded
@@ -40,7 +39,7 @@ def test_by_layer_is_paddles(entries, pp, vp):
     except AssertionError:
         expected = None
     blocks = [index for index, entry in enumerate(entries) if entry is block]
-    assert cuts.by_layer(blocks, len(entries), pp * vp) == expected
+    assert cuts.cut_by_layer(blocks, len(entries), pp * vp) == expected
 
 
 @seeded
@@ -49,7 +48,7 @@ def test_balanced_has_the_lightest_heaviest_stage(weights, pp):
     def heaviest(bounds):
         return max(sum(weights[start:stop]) for start, stop in pairwise(bounds))
 
-    found = cuts.balanced(weights, pp)
+    found = cuts.cut_by_weight(weights, pp)
     choices = [(0, *inner, len(weights)) for inner in combinations(range(1, len(weights)), pp - 1)]
     assert found in choices
     assert heaviest(found) == min(map(heaviest, choices))

@@ -146,14 +146,16 @@ def give_remainder_to_first_stages(monkeypatch):
         size, remainder = divmod(entries, chunks)
         return 0, *accumulate(size + (chunk < remainder) for chunk in range(chunks))
 
-    monkeypatch.setattr(cuts, "uniform", uniform)
+    monkeypatch.setattr(cuts, "cut_uniformly", uniform)
+    monkeypatch.setattr(cuts, "uniform", uniform)  # OLD NAME: delete this line
 
 
 def cut_one_entry_late(monkeypatch):
     def shift(bounds):
         return bounds and (0, *(bound + 1 for bound in bounds[1:-1]), bounds[-1])
 
-    wrap(monkeypatch, cuts, "by_layer", shift)
+    wrap(monkeypatch, cuts, "cut_by_layer", shift)
+    wrap(monkeypatch, cuts, "by_layer", shift)  # OLD NAME: delete this line
 
 
 def align_to_64_bytes(monkeypatch):
@@ -161,11 +163,11 @@ def align_to_64_bytes(monkeypatch):
 
 
 def give_each_parameter_a_bucket(monkeypatch):
-    wrap(monkeypatch, sharding, "_buckets", lambda buckets: [[n] for b in buckets for n in b])
+    wrap(monkeypatch, sharding, "_fill_buckets", lambda buckets: [[n] for b in buckets for n in b])
 
 
 def list_parameters_backwards(monkeypatch):
-    wrap(monkeypatch, sharding, "_optimizers_list", lambda order: order[::-1])
+    wrap(monkeypatch, sharding, "_list_optimized_indexes", lambda order: order[::-1])
 
 
 def force_owners(rule):
