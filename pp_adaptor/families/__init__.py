@@ -1,1 +1,1 @@
-"""Architectures and the libraries that build them. Both are YAML files in this folder."""
+"""This package describes architectures, and the libraries that build them, from its YAML files."""

@@ -1,226 +1,209 @@
-"""Reads family and library files, and works out a family as one library builds it."""
+"""This module finds and loads families and libraries.
+
+A *family* describes an architecture, and a *library* is a way of building models. Both are YAML
+files, and the shipped ones lie beside this module. A user may also give the path of a family file.
+A family may *extend* another, and lists the libraries that build it, each with what it changes.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple
 
-from ..conventions import patterns
-from ..errors import InputError, either
+from ..errors import InputError, list_alternatives
 from ..formats.yaml_file import read_yaml
 from ..model.job import Job
 from ..model.model import Model
-from ..paths import AnyPath, expanded
-from .family import HEAD, Family
-from .schema import Build, FamilyFile, Launch, Library, TensorRule
+from ..paths import AnyPath, expand_path
+from . import schema
+from .composing import apply_build, extend_family, overlay_fields
+from .family import Family
+from .schema import RENAMED_FIELDS, Build, FamilyFile, Library
 
-FOLDER = Path(__file__).parent
-ROOT = "model"
-"""The key root under which a family file describes its architecture."""
-OWN_CODE, USUAL_TRAINER, TRANSFORMERS = "paddle", "paddlenlp", "transformers"
-_Record = TypeVar("_Record", Build, Launch, Library, FamilyFile)
+FAMILY_FOLDER = Path(__file__).parent
+_LIBRARY_FOLDER = FAMILY_FOLDER / "libraries"
+
+PLAIN_PADDLE = "paddle"
+"""This library stands for a model that its authors have built from Paddle's own layers."""
+DEFAULT_TRAINER_LIBRARY = "paddlenlp"
+"""A Trainer's checkpoint is taken to be of this library if nothing shows another."""
+TRANSFORMERS = "transformers"
+
+
+class _FileVersion(NamedTuple):
+    """The caches go by a file's version, so that a file that has been edited is read again."""
+
+    path: Path
+    modified_ns: int
 
 
 @cache
-def _files(folder: Path) -> dict[str, Path]:
+def _list_yaml_files(folder: Path) -> dict[str, Path]:
+    """Returns a folder's YAML files by their names, without the suffix."""
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def shipped_names() -> list[str]:
-    return list(_files(FOLDER))
-
-
-def shipped() -> list[Family]:
-    return [load_family(name) for name in shipped_names()]
-
-
 @cache
-def libraries() -> dict[str, Library]:
-    own = {name: read_yaml(path, Library) for name, path in _files(FOLDER / "libraries").items()}
-    return {
-        name: _overlaid(own[library.extends], library) if library.extends else library
-        for name, library in own.items()
+def load_libraries() -> dict[str, Library]:
+    """Returns every library by its name, with what it takes from the library that it extends."""
+    libraries_as_written = {
+        name: read_yaml(path, Library, renamed_fields=RENAMED_FIELDS)
+        for name, path in _list_yaml_files(_LIBRARY_FOLDER).items()
     }
+    all_libraries = {}
+    for name, library in libraries_as_written.items():
+        if library.extends:
+            library = overlay_fields(libraries_as_written[library.extends], library)
+        all_libraries[name] = library
+    return all_libraries
 
 
-def paddles_libraries() -> list[str]:
-    return sorted(_files(FOLDER / "libraries").keys() - {TRANSFORMERS})
+def list_paddle_libraries() -> list[str]:
+    """Returns the names of the libraries that build on Paddle, without reading their files."""
+    return sorted(_list_yaml_files(_LIBRARY_FOLDER).keys() - {TRANSFORMERS})
 
 
-def builds_of(name: str) -> dict[str, Family]:
-    """The family as each of the libraries that it lists builds it."""
-    return {library: load_family(name, library) for library in load_family(name).file.libraries}
+def list_shipped_names() -> list[str]:
+    """Returns the names of the families that come with the package."""
+    return list(_list_yaml_files(FAMILY_FOLDER))
+
+
+def load_shipped_families() -> list[Family]:
+    return [load_family(name) for name in list_shipped_names()]
 
 
 def load_family(name: AnyPath, library: str = "") -> Family:
-    """A library that the family does not list is taken to build it as the first one does."""
-    return _family(_lineage(_locate(str(name), Path())), library)
+    """Returns the family of this name or path, as a library builds it.
+
+    The first library that the family lists is the default. It also stands in for any that the
+    family does not list.
+    """
+    path = _locate_family_file(str(name), relative_to=Path())
+    return _compose_family(_list_lineage(path), library)
 
 
-def family_of(model: Model, job: Job) -> Family | None:
-    return load_family(model.family.value, job.library.value) if model.family.value else None
+def load_family_by_library(name: str) -> dict[str, Family]:
+    """Returns the family as each of the libraries that it lists builds it."""
+    library_names = load_family(name).file.libraries
+    return {library: load_family(name, library) for library in library_names}
+
+
+def load_job_family(model: Model, job: Job) -> Family | None:
+    """Returns the model's family as the job's library builds it, or None if it has no family."""
+    if not model.family.value:
+        return None
+    return load_family(model.family.value, job.library.value)
 
 
 def is_of_a_trainers_library(model: Model, job: Job) -> bool:
-    """Returns whether a Trainer saved the model, or a library with a Trainer builds its family."""
-    builders = load_family(model.family.value).file.libraries if model.family.value else {}
-    return any(libraries()[name].trainer for name in [job.library.value, *builders])
+    """Returns whether the job's library has a Trainer, or any that builds its family has one."""
+    library_names = [job.library.value]
+    if model.family.value:
+        library_names += load_family(model.family.value).file.libraries
+    return any(load_libraries()[name].trainer for name in library_names)
 
 
 def is_translatable(model: Model) -> bool:
-    """Whether its family says how Paddle's form of it differs from that of transformers."""
-    return bool(model.family.value and load_family(model.family.value).file.huggingface)
+    """Returns whether the model's family says how to convert it to and from transformers."""
+    if not model.family.value:
+        return False
+    return load_family(model.family.value).file.huggingface is not None
 
 
-def left_fused(model: Model) -> set[str]:
-    """The sublayers that PaddleFormers' export has left fused, which transformers cannot load."""
-    family = load_family(model.family.value) if model.family.value else None
-    if family is None or family.file.huggingface is None:
+def find_fusions_unknown_to_transformers(model: Model) -> set[str]:
+    """Returns the sublayers that are fused in the model, but not in transformers' class for it.
+
+    PaddleFormers' own export leaves some sublayers fused, and transformers cannot load those.
+    """
+    if not model.family.value:
         return set()
-    return family.fused_among(model.full_keys()) - family.file.huggingface.fused.keys()
+    family = load_family(model.family.value)
+    if family.file.huggingface is None:
+        return set()
+    return family.find_fused_sublayers(model.full_keys()) - family.file.huggingface.fused.keys()
 
 
-_Lineage = tuple[tuple[Path, int], ...]
-"""A family's file and those that it extends, oldest first, each with its time of change."""
-
-
-def _lineage(path: Path, younger: _Lineage = ()) -> _Lineage:
-    own = path, path.stat().st_mtime_ns
-    if own in younger:
-        raise InputError(f"{path}: the family extends itself")
-    base = _read(*own).extends
-    return _lineage(_locate(base, path.parent), (own, *younger)) if base else (own, *younger)
-
-
-@lru_cache
-def _read(path: Path, modified: int) -> FamilyFile:
-    file = read_yaml(path, FamilyFile)
-    if unknown := file.libraries.keys() - libraries().keys():
-        raise InputError(f"{path}: {min(unknown)} is no library\nChoose {either(libraries())}.")
-    return file
-
-
-def _locate(name: str, folder: Path) -> Path:
-    plain = "".join(filter(str.isalnum, name.lower()))
-    for stem, path in _files(FOLDER).items():
-        if stem.replace("_", "") == plain:
+def _locate_family_file(name: str, relative_to: Path) -> Path:
+    """Returns the file of a shipped family, or else takes the name for a path."""
+    # Case and punctuation do not count, so that ERNIE-4.5 finds ernie4_5.
+    bare_name = "".join(filter(str.isalnum, name.lower()))
+    for shipped_name, path in _list_yaml_files(FAMILY_FOLDER).items():
+        if shipped_name.replace("_", "") == bare_name:
             return path
-    if not (path := folder / expanded(name)).is_file():
-        known = either(shipped_names())
-        raise InputError(f"{name} is neither a family nor a file\nThe families: {known}.")
+    path = relative_to / expand_path(name)
+    if not path.is_file():
+        choices = list_alternatives(list_shipped_names())
+        raise InputError(f"{name} is neither a family nor a file\nThe families: {choices}.")
     return path.resolve()
 
 
-@lru_cache(maxsize=512)
-def _family(lineage: _Lineage, library: str) -> Family:
-    file, build, is_built = FamilyFile(""), Build(), True
-    for path, modified in lineage:
-        own = _read(path, modified)
-        # A file that lists no libraries spells its keys as its base is built.
-        if not (own.libraries or is_built):
-            file, build = _built_by(file, library)
-        file, is_built = _extended(file, own), not own.libraries
-    if not is_built:
-        file, build = _built_by(file, library)
-    builder = libraries()[library or next(iter(file.libraries), OWN_CODE)]
-    return Family(file, path.stem if path.parent == FOLDER else str(path), builder, build)
+def _list_lineage(path: Path) -> tuple[_FileVersion, ...]:
+    """Returns the files that a family file extends, from the most basic one, and then itself."""
+    lineage: list[_FileVersion] = []
+    while True:
+        version = _FileVersion(path, path.stat().st_mtime_ns)
+        if version in lineage:
+            raise InputError(f"{path}: the family extends itself")
+        lineage.insert(0, version)
+        base_name = _read_family_file(version).extends
+        if not base_name:
+            return tuple(lineage)
+        path = _locate_family_file(base_name, relative_to=path.parent)
 
 
-def _given(record: _Record) -> dict[str, Any]:
-    return {f.name: value for f in dataclasses.fields(record) if (value := getattr(record, f.name))}
-
-
-def _overlaid(base: _Record, over: _Record) -> _Record:
-    """Tables are merged, and tensor rules added. Any other value takes the place of the base's."""
-    values = _given(over)
-    for name, value in values.items():
-        if isinstance(value, dict):
-            values[name] = getattr(base, name) | value
-        elif name in ("builds", "launch"):
-            values[name] = _overlaid(getattr(base, name), value)
-        elif name == "tensors":
-            values[name] = getattr(base, name) + value
-    return replace(base, **values)
-
-
-def _extended(base: FamilyFile, file: FamilyFile) -> FamilyFile:
-    own: dict[str, Any] = {"model_types": file.model_types, "signature": file.signature}
-    if file.root and file.root != base.root:
-        own["huggingface"] = file.huggingface  # whose keys are spelled under the root
-    if file.libraries:
-        own["libraries"] = {
-            name: _overlaid(base.libraries.get(name, Build()), build)
-            for name, build in file.libraries.items()
-        }
-    return replace(_overlaid(base, file), **own)
-
-
-def _built_by(file: FamilyFile, name: str) -> tuple[FamilyFile, Build]:
-    name = name if name in file.libraries else next(iter(file.libraries))
-    build = _overlaid(libraries()[name].builds, file.libraries[name])
-    return _built(file, libraries()[name], build), build
-
-
-def _built(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
-    def as_built(pattern: str, rule: TensorRule) -> TensorRule:
-        if HEAD.startswith(f"{pattern}.") and library.head == "hidden_by_vocab":
-            rule = replace(rule, split="column", vocabulary=True) if rule.split == "vocab" else rule
-        return replace(
-            rule,
-            # The architecture's own key is covered too, for a model on its way to or from it.
-            match=list(dict.fromkeys([pattern, patterns.renamed(pattern, build.keys.items())])),
-            whole_if_indivisible=rule.whole_if_indivisible or pattern in build.whole_if_indivisible,
-            config_flag=build.config_flags.get(pattern, rule.config_flag),
-            trainer_name=build.names.get(pattern, rule.trainer_name),
-            trainer_pipe_name=build.pipe_names.get(pattern, rule.trainer_pipe_name),
+@lru_cache
+def _read_family_file(version: _FileVersion) -> FamilyFile:
+    file = read_yaml(version.path, FamilyFile, renamed_fields=RENAMED_FIELDS)
+    unknown_libraries = file.libraries.keys() - load_libraries().keys()
+    if unknown_libraries:
+        raise InputError(
+            f"{version.path}: {min(unknown_libraries)} is no library\n"
+            f"Choose {list_alternatives(load_libraries())}."
         )
-
-    rules = _with_parts([*file.tensors, *build.tensors])
-    root = build.root or file.root or library.root.replace("{family}", file.name) or ROOT
-    if build.computes_with.get("tie_word_embeddings") is False:
-        file = replace(file, tied=None)
-    usual_class = file.huggingface.architecture if file.huggingface else ""
-    return replace(
-        _under_root(file, root),
-        tensors=[as_built(pattern, rule) for rule in rules for pattern in rule.match],
-        architecture=build.architecture or file.architecture or usual_class,
-        order_with_mp=build.order_with_mp or file.order_with_mp,
-        assumed_with_mp=build.assumed_with_mp or file.assumed_with_mp,
-        vocab_multiple=file.vocab_multiple or library.vocab_multiple,
-    )
+    return file
 
 
-def _with_parts(rules: list[TensorRule]) -> list[TensorRule]:
-    """The parts of a fused sublayer are split as it is, unless they have rules of their own."""
-    listed = {pattern for rule in rules for pattern in rule.match}
-    parts = {p.rpartition(".")[2]: rule.parts for rule in rules for p in rule.match if rule.parts}
-    completed = []
-    for rule in rules:
-        completed.append(rule)
-        for stem, dot, whole in (pattern.rpartition(".") for pattern in rule.match):
-            for number, part in enumerate(parts.get(whole, ()) if rule.fused else ()):
-                heads = "query" if rule.heads and number == 0 else rule.heads
-                if stem + dot + part not in listed:
-                    completed.append(TensorRule([stem + dot + part], rule.split, heads=heads))
-    return completed
+@lru_cache(maxsize=512)
+def _compose_family(lineage: tuple[_FileVersion, ...], library_name: str) -> Family:
+    """Lays each file of a lineage over the one before it, and applies the library's build."""
+    file = FamilyFile(name="")
+    build = Build()
+    is_build_pending = False
+    for version in lineage:
+        extension = _read_family_file(version)
+        # A file that lists libraries has the architecture's plain keys. One that lists none has
+        # the keys of its base as that is built, so the base's build must be applied before it.
+        if is_build_pending and not extension.libraries:
+            file, build = _build_in_library(file, library_name)
+        file = extend_family(file, extension)
+        is_build_pending = bool(extension.libraries)
+    if is_build_pending:
+        file, build = _build_in_library(file, library_name)
+
+    if not library_name:
+        library_name = next(iter(file.libraries), PLAIN_PADDLE)
+    path = lineage[-1].path
+    origin = path.stem if path.parent == FAMILY_FOLDER else str(path)
+    return Family(file, origin, load_libraries()[library_name], build)
 
 
-def _under_root(file: FamilyFile, root: str) -> FamilyFile:
-    old, spec = file.root or ROOT, file.huggingface
+def _build_in_library(file: FamilyFile, library_name: str) -> tuple[FamilyFile, Build]:
+    """Returns the file as a library builds it, and that library's whole build of the family."""
+    if library_name not in file.libraries:
+        library_name = next(iter(file.libraries))
+    library = load_libraries()[library_name]
+    build = overlay_fields(library.builds, file.libraries[library_name])
+    return apply_build(file, library, build), build
 
-    def moved(key: str) -> str:
-        return root + key.removeprefix(old) if key.startswith(f"{old}.") else key
 
-    if spec and root != old:
-        keys = {moved(ours): theirs for ours, theirs in spec.keys.items()}
-        spec = replace(spec, keys=keys if keys and old not in keys else {root: ROOT})
-    return replace(
-        file,
-        root=root,
-        pipeline=[replace(entry, model=moved(entry.model)) for entry in file.pipeline],
-        tied=file.tied and replace(file.tied, table=moved(file.tied.table)),
-        huggingface=spec,
-    )
+ROOT = schema.PLAIN_ROOT  # OLD NAME
+OWN_CODE = PLAIN_PADDLE  # OLD NAME
+USUAL_TRAINER = DEFAULT_TRAINER_LIBRARY  # OLD NAME
+libraries = load_libraries  # OLD NAME
+paddles_libraries = list_paddle_libraries  # OLD NAME
+shipped_names = list_shipped_names  # OLD NAME
+shipped = load_shipped_families  # OLD NAME
+builds_of = load_family_by_library  # OLD NAME
+family_of = load_job_family  # OLD NAME
+left_fused = find_fusions_unknown_to_transformers  # OLD NAME

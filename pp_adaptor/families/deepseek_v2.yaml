@@ -33,4 +33,4 @@ libraries:
     names: {lm_head: deepseek_v2lm_head}
     pipe_names: {lm_head: deepseek_v2lm_head_pipe}
     whole_if_indivisible: [embed_tokens, lm_head]
-    computes_with: {tie_word_embeddings: false}
+    fixed_settings: {tie_word_embeddings: false}

@@ -28,7 +28,7 @@ libraries:
     ignores_without_ep: {scoring_func: sigmoid, topk_method: noaux_tc}
     tensors:
       - {match: mlp.gate.e_score_correction_bias, split: replicated, float32: true, name: "tmp_{n}"}
-    saves_turned:
+    saves_transposed:
       [q_a_proj, q_b_proj, kv_a_proj_with_mqa, kv_b_proj, o_proj,
        gate_proj, up_proj, down_proj, mlp.gate, eh_proj]
   paddlenlp:
@@ -50,7 +50,7 @@ huggingface:
     - {key: routed_scaling_factor, default: 2.5}
     - {key: norm_topk_prob, default: true}
     - {key: max_position_embeddings, default: 4096}
-    - {key: num_nextn_predict_layers, blocks_with: eh_proj}
+    - {key: num_nextn_predict_layers, count_of_blocks_with: eh_proj}
   defaults:
     {first_k_dense_replace: 3, n_group: 8, topk_group: 4, n_routed_experts: 256,
      n_shared_experts: 1, num_experts_per_tok: 8}

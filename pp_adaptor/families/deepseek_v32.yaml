@@ -11,7 +11,7 @@ tensors:
 libraries:
   paddlefleet:
     architecture: DeepseekV32ForCausalLM
-    extra_block: transformer_layer
+    mtp_block_key: transformer_layer
     keys:
       self_attn.indexer: self_attn.core_attention.indexer
       layers.*.shared_head.norm: layers.*.norm
@@ -23,4 +23,4 @@ huggingface:
     [q_a_proj, q_b_proj, kv_a_proj_with_mqa, kv_b_proj, o_proj, wq_b, wk, weights_proj,
      gate_proj, up_proj, down_proj, mlp.gate, eh_proj]
   config:
-    - {key: num_nextn_predict_layers, blocks_with: eh_proj}
+    - {key: num_nextn_predict_layers, count_of_blocks_with: eh_proj}

@@ -1,46 +1,75 @@
-"""Words the refusal to guess a split, with a family file to start from."""
+"""This module words the refusal to split tensors that have no rule, with a draft of a family file.
+
+A tensor that is split along the wrong axis may still load, so a split is never guessed. The user
+completes the draft, by saying for each pattern of keys how tensor parallelism (mp) splits it.
+"""
 
 import math
 from collections.abc import Sequence
 
 import yaml
 
-from ..conventions.patterns import generalised
+from ..conventions.patterns import mask_numbers
 from ..model.dtypes import FLOATS
 from ..model.model import Parameter
 from ..text import escape_controls
-from .family import LEAVES, Family
+from .family import USUAL_LEAVES, Family
 
 
-def _pattern(key: str, parameter: Parameter) -> str:
+def describe_missing_rules(
+    uncovered: Sequence[tuple[str, Parameter]], family: Family | None
+) -> str:
+    """Returns the message for these parameters, which come with their full keys."""
+    if family:
+        cause = f"the family {family.name} has no rule"
+    else:
+        cause = "no family has a rule"
+    lines = [f"mp changes, but {cause} for these keys, and a wrong split would be silent:"]
+    # Keys that differ only in their numbers get one line.
+    tensor_by_key = {mask_numbers(key): parameter.main_tensor for key, parameter in uncovered}
+    for key, tensor in tensor_by_key.items():
+        lines.append(f"  {escape_controls(key)}  {tensor}")
+    lines.append(
+        "Save this as my_model.yaml, give each a split (column, row, vocab or replicated), "
+        "and pass --family my_model.yaml:"
+    )
+    for line in _draft_family_file(uncovered, family):
+        lines.append(f"  {line}")
+    return "\n".join(lines)
+
+
+def _draft_family_file(
+    uncovered: Sequence[tuple[str, Parameter]], family: Family | None
+) -> list[str]:
+    """Returns the lines of a family file that has a rule to fill in for each kind of parameter."""
+    lines = ["name: my_model"]
+    if family:
+        # A shipped family's name needs no quotes, but the path of a file may.
+        base = family.origin if family.origin.isidentifier() else _quote_for_yaml(family.origin)
+        lines.append(f"extends: {base}")
+    lines.append("tensors:")
+    patterns = [_suggest_pattern(key, parameter) for key, parameter in uncovered]
+    for pattern in dict.fromkeys(patterns):  # A dict keeps the first of each, in order.
+        lines.append(f"  - {{match: {_quote_for_yaml(pattern)}, split: CHOOSE}}")
+    return lines
+
+
+def _suggest_pattern(full_key: str, parameter: Parameter) -> str:
+    """Returns a pattern that covers the parameter, in this layer and in others like it."""
     sublayer, _, leaf = parameter.key.rpartition(".")
-    if leaf not in LEAVES or parameter.main_tensor.dtype not in FLOATS:
-        return generalised(parameter.key)
-    # An entry that is itself the layer goes by its index: `weight` would match every sublayer's.
-    return generalised(sublayer) or key.rpartition(".")[0] or key
+    if leaf not in USUAL_LEAVES or parameter.main_tensor.dtype not in FLOATS:
+        # A sublayer's rule would not cover such a tensor, so the pattern names it in full.
+        return mask_numbers(parameter.key)
+    if sublayer:
+        return mask_numbers(sublayer)
+    # The layer holds the tensor itself. It goes by its prefix, as `weight` would match them all.
+    layer_prefix, _, _ = full_key.rpartition(".")
+    return layer_prefix or full_key
 
 
 def _quote_for_yaml(text: str) -> str:
+    """Returns the text in double quotes and on one line, with whatever YAML needs escaped."""
     return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=math.inf).rstrip("\n")
 
 
-def _spell_origin(origin: str) -> str:
-    """The origin is the name of a shipped family, or the path of a family file."""
-    return origin if origin.isidentifier() else _quote_for_yaml(origin)
-
-
-def asking_for_rules(uncovered: Sequence[tuple[str, Parameter]], family: Family | None) -> str:
-    kinds = {generalised(key): parameter.main_tensor for key, parameter in uncovered}
-    patterns = dict.fromkeys(_pattern(key, parameter) for key, parameter in uncovered)
-    lacking = f"the family {family.name} has no" if family else "no family has a"
-    lines = [
-        f"mp changes, but {lacking} rule for these keys, and a wrong split would be silent:",
-        *(f"  {escape_controls(key)}  {tensor}" for key, tensor in kinds.items()),
-        "Save this as my_model.yaml, give each a split (column, row, vocab or replicated), "
-        "and pass --family my_model.yaml:",
-        "  name: my_model",
-        *([f"  extends: {_spell_origin(family.origin)}"] if family else []),
-        "  tensors:",
-        *(f"    - {{match: {_quote_for_yaml(pattern)}, split: CHOOSE}}" for pattern in patterns),
-    ]
-    return "\n".join(lines)
+asking_for_rules = describe_missing_rules  # OLD NAME

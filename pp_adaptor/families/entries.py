@@ -1,4 +1,13 @@
-"""A family's pipeline: which of the unpipelined model's keys belong to which entry."""
+"""This module relates the keys of a pipeline's entries to those of the unpipelined model.
+
+A pipeline is a list of *entries*, and its keys start with an entry's index: `3.mlp.up_proj.weight`.
+The unpipelined model calls the same weight `model.layers.2.mlp.up_proj.weight`. A family's
+`pipeline` section says which part of the model each entry is.
+
+The *blocks* are the repeated transformer layers, and their *stem* is what stands before their
+numbers, here `model.layers.`. The *outer* entries are the others, such as the embedding and the
+output layer. The *root* is the first component of the keys, here `model`.
+"""
 
 from __future__ import annotations
 
@@ -7,112 +16,199 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.keys import NUMBERED, block_stem
-from ..errors import InputError, some
+from ..conventions.keys import NUMBERED_KEY, find_commonest_stem
+from ..errors import InputError, list_some
 from ..model.model import LOSS_INDEX, Layer, Model, Parameter
 from .family import Family
-from .schema import Entry
+from .schema import FamilyEntry
 
-ADVICE = "Pass --like with a checkpoint of the target job, or a --family with a pipeline section."
-
-
-def stem_of(keys: Iterable[str], family: Family | None) -> str | None:
-    """What stands before the blocks' numbers. A vision tower may have more keys than they."""
-    keys, pipeline = list(keys), family.file.pipeline if family else []
-    own = next((f"{entry.model}." for entry in pipeline if entry.blocks), "")
-    return block_stem([key for key in keys if key.startswith(own)] or keys)
+PIPELINE_ADVICE = (
+    "Pass --like with a checkpoint of the target job, or a --family with a pipeline section."
+)
 
 
-def block_numbers(model: Model, family: Family | None, holding: str = "") -> set[int]:
-    """As an unpipelined model's keys have them: of all blocks, or of those with that sublayer."""
-    stem = stem_of(model.full_keys(), family)
-    keys = (key for key in model.full_keys() if not holding or patterns.find(holding, key))
-    return {int(found[2]) for found in map(NUMBERED.fullmatch, keys) if found and found[1] == stem}
+def _get_blocks_key(family: Family) -> str:
+    """Returns the key of the family's list of blocks, or "" if the family has no pipeline."""
+    for entry in family.file.pipeline:
+        if entry.blocks:
+            return entry.model
+    return ""
 
 
-def rooted(key: str, family: Family, stem: str | None) -> str:
-    """One of the family's keys under this model's own root: some libraries call it `model`."""
-    root = family.file.root
-    blocks = next((e.model for e in family.file.pipeline if e.blocks), "")
-    tail = blocks.removeprefix(root) + "."
-    if root and stem and stem.endswith(tail) and key.startswith(root + "."):
-        return stem.removesuffix(tail) + key.removeprefix(root)
-    return key
+def find_block_stem(keys: Iterable[str], family: Family | None) -> str | None:
+    """Returns the stem of the blocks among these keys, or None if no key has a number."""
+    keys = list(keys)
+    if family and family.file.pipeline:
+        # The family's own list goes first, since a vision tower may have more keys than it.
+        family_stem = f"{_get_blocks_key(family)}."
+        block_keys = [key for key in keys if key.startswith(family_stem)]
+        if block_keys:
+            return find_commonest_stem(block_keys)
+    return find_commonest_stem(keys)
 
 
-def outer_entries(family: Family | None, stem: str | None) -> tuple[list[Entry], list[Entry]]:
-    """The family's entries before the blocks, and after them."""
-    if not family or not family.file.pipeline:
+def find_block_numbers(model: Model, family: Family | None, holding: str = "") -> set[int]:
+    """Returns the numbers of an unpipelined model's blocks.
+
+    If `holding` is the pattern of a sublayer, only the blocks that have that sublayer count.
+    """
+    stem = find_block_stem(model.full_keys(), family)
+    numbers = set()
+    for key in model.full_keys():
+        if holding and not patterns.find_in_key(holding, key):
+            continue
+        match = NUMBERED_KEY.fullmatch(key)
+        if match and match["stem"] == stem:
+            numbers.add(int(match["number"]))
+    return numbers
+
+
+def move_to_model_root(key: str, family: Family, stem: str | None) -> str:
+    """Returns one of the family's keys under the root that a model's block stem shows.
+
+    If the family has `llama.layers` but the stem is `model.layers.`, then `llama.norm` becomes
+    `model.norm`.
+    """
+    family_root = family.file.root
+    if not family_root or not stem or not key.startswith(f"{family_root}."):
+        return key
+    stem_after_root = _get_blocks_key(family).removeprefix(family_root) + "."
+    if not stem.endswith(stem_after_root):
+        return key
+    model_root = stem.removesuffix(stem_after_root)
+    return model_root + key.removeprefix(family_root)
+
+
+def list_outer_entries(
+    family: Family | None, stem: str | None
+) -> tuple[list[FamilyEntry], list[FamilyEntry]]:
+    """Returns the family's entries before the blocks and those after, under the stem's root."""
+    if family is None:
         return [], []
-    entries = [
-        Entry(rooted(e.model, family, stem), e.entry, e.blocks) for e in family.file.pipeline
-    ]
-    at = next(n for n, entry in enumerate(entries) if entry.blocks)
-    return entries[:at], entries[at + 1 :]
+    entries_before: list[FamilyEntry] = []
+    entries_after: list[FamilyEntry] = []
+    current_side = entries_before
+    for entry in family.file.pipeline:
+        if entry.blocks:
+            current_side = entries_after
+        else:
+            model_key = move_to_model_root(entry.model, family, stem)
+            current_side.append(FamilyEntry(model_key, entry.entry))
+    return entries_before, entries_after
 
 
-def tied_keys(model: Model, family: Family | None) -> tuple[str, str] | None:
-    """The keys of the word table and of the output layer that can be tied to it."""
-    if not family or not family.file.tied:
+def find_table_and_head_keys(model: Model, family: Family | None) -> tuple[str, str] | None:
+    """Returns the keys of the word table and of the output layer, if the family can tie them."""
+    if family is None or family.file.tied is None:
         return None
-    return rooted(
-        family.file.tied.table, family, stem_of(model.full_keys(), family)
-    ), family.file.tied.head
+    stem = find_block_stem(model.full_keys(), family)
+    table_key = move_to_model_root(family.file.tied.table, family, stem)
+    return table_key, family.file.tied.head
 
 
-def in_family_order(model: Model, family: Family, mp: int) -> Model:
-    """Lists each layer's parameters as the family's model does."""
-    return model.replace_layers(
-        layer.replace_parameters(sorted(layer.parameters, key=lambda p: family.position(p.key, mp)))
-        for layer in model.layers
-    )
-
-
-def unpipelined_keys(model: Model, blocks: tuple[int, ...], family: Family) -> dict[int, list[str]]:
-    """For each entry's index, its parameters' keys. A shared layer's later uses have none."""
-    before, after = outer_entries(family, None)
-    stem = next(entry.model for entry in family.file.pipeline if entry.blocks)
-    numbers = {index: number for number, index in enumerate(blocks)}
-    first_block, keys, shared = min(numbers, default=0), {}, set()
+def sort_in_family_order(model: Model, family: Family, mp: int) -> Model:
+    """Returns the model with each layer's parameters in the order in which they are built."""
+    layers = []
     for layer in model.layers:
-        if layer.shared_name in shared:
+        parameters = sorted(layer.parameters, key=lambda p: family.make_sort_key(p.key, mp))
+        layers.append(layer.replace_parameters(parameters))
+    return model.replace_layers(layers)
+
+
+def find_unpipelined_keys(
+    model: Model, blocks: tuple[int, ...], family: Family
+) -> dict[int, list[str]]:
+    """Returns, for each entry's index, the keys of its parameters in the unpipelined model.
+
+    `blocks` are the indexes of the entries that are blocks. A layer that several entries share is
+    listed only for the first of them.
+    """
+    entries_before, entries_after = list_outer_entries(family, stem=None)
+    blocks_key = _get_blocks_key(family)
+    block_number_by_index = {index: number for number, index in enumerate(blocks)}
+    first_block_index = min(blocks, default=0)
+    seen_shared_names = set()
+    keys_by_index = {}
+    for layer in model.layers:
+        if layer.shared_name in seen_shared_names:
             continue
-        shared |= {layer.shared_name} - {""}
-        if layer.index in numbers:
-            keys[layer.index] = [f"{stem}.{numbers[layer.index]}.{p.key}" for p in layer.parameters]
-            continue
-        entries = before if layer.index < first_block else after
-        keys[layer.index] = _outer_keys(layer, [] if layer.index == LOSS_INDEX else entries, family)
-    return keys
+        if layer.shared_name:
+            seen_shared_names.add(layer.shared_name)
+        if layer.index in block_number_by_index:
+            block_key = f"{blocks_key}.{block_number_by_index[layer.index]}"
+            keys = [f"{block_key}.{parameter.key}" for parameter in layer.parameters]
+        elif layer.index == LOSS_INDEX:
+            raise _make_no_place_error(layer, family)
+        elif layer.index < first_block_index:
+            keys = _take_outer_entry(layer, entries_before, family)
+        else:
+            keys = _take_outer_entry(layer, entries_after, family)
+        keys_by_index[layer.index] = keys
+    return keys_by_index
 
 
-def _outer_keys(layer: Layer, entries: list[Entry], family: Family) -> list[str]:
-    """Takes entries off the list, up to the first that all of the layer's parameters fit."""
-    while entries:
-        entry = entries.pop(0)
-        found = [key for p in layer.parameters if (key := _unpipelined_key(entry, p, family))]
-        if len(found) == len(layer.parameters):
-            return found
-    held = some(layer.prefix + p.key for p in layer.parameters)
-    raise InputError(f"the unpipelined {family.name} has no place for {held}\n{ADVICE}")
+def _take_outer_entry(layer: Layer, unused_entries: list[FamilyEntry], family: Family) -> list[str]:
+    """Returns a layer's unpipelined keys under the first entry that fits all its parameters.
+
+    That entry and those before it are removed from the list, since layers come in the same order.
+    """
+    while unused_entries:
+        entry = unused_entries.pop(0)
+        keys = []
+        for parameter in layer.parameters:
+            key = _find_key_under_entry(parameter, entry, family)
+            if key is not None:
+                keys.append(key)
+        if len(keys) == len(layer.parameters):
+            return keys
+    raise _make_no_place_error(layer, family)
 
 
-def _unpipelined_key(entry: Entry, parameter: Parameter, family: Family) -> str | None:
-    """None if the parameter cannot be of this entry."""
-    own = family.match(f"{entry.model}.weight")
-    if own is None:  # The entry has sublayers.
+def _make_no_place_error(layer: Layer, family: Family) -> InputError:
+    keys = list_some(layer.prefix + parameter.key for parameter in layer.parameters)
+    return InputError(f"the unpipelined {family.name} has no place for {keys}\n{PIPELINE_ADVICE}")
+
+
+def _find_key_under_entry(parameter: Parameter, entry: FamilyEntry, family: Family) -> str | None:
+    """Returns the parameter's unpipelined key if it can be of this outer entry, or else None."""
+    entry_match = family.match(f"{entry.model}.weight")
+    if entry_match is None:
+        # The entry has no weight of its own, so it is a container of sublayers.
         key = f"{entry.model}.{parameter.key}"
         return key if family.match(key) else None
-    leaf = parameter.key.removeprefix(entry.model.rpartition(".")[2] + ".")
-    is_vector_wanted = own.rule.split == "replicated" or leaf == "bias"
-    is_sure = leaf != parameter.key or is_vector_wanted == (len(parameter.shape) == 1)
-    return f"{entry.model}.{leaf}" if "." not in leaf and is_sure else None
+
+    # The entry is one sublayer, such as `model.norm`. Its key is `norm.weight`, or just `weight`.
+    _, _, sublayer_name = entry.model.rpartition(".")
+    leaf = parameter.key.removeprefix(f"{sublayer_name}.")
+    if "." in leaf:
+        return None
+    if leaf == parameter.key:
+        # The key names no sublayer, so only the shape tells a norm from an output layer.
+        expects_vector = entry_match.rule.split == "replicated" or leaf == "bias"
+        is_vector = len(parameter.shape) == 1
+        if is_vector != expects_vector:
+            return None
+    return f"{entry.model}.{leaf}"
 
 
-def in_its_entry(parameter: Parameter, entries: list[Entry], family: Family) -> Parameter:
-    """The other way: the parameter under the key that it has within a pipeline's entry."""
+def move_into_entry(parameter: Parameter, entries: list[FamilyEntry], family: Family) -> Parameter:
+    """Returns an unpipelined model's parameter under the key that it has within its outer entry."""
     for entry in entries:
         if parameter.key.startswith(f"{entry.model}."):
             key = entry.entry + parameter.key.removeprefix(entry.model)
+            # Where the entry has no prefix of its own, a dot is left in front.
             return replace(parameter, key=key.removeprefix("."))
-    raise InputError(f"a pipeline of {family.name} has no place for {parameter.key}\n{ADVICE}")
+    raise InputError(
+        f"a pipeline of {family.name} has no place for {parameter.key}\n{PIPELINE_ADVICE}"
+    )
+
+
+ADVICE = PIPELINE_ADVICE  # OLD NAME
+stem_of = find_block_stem  # OLD NAME
+block_numbers = find_block_numbers  # OLD NAME
+rooted = move_to_model_root  # OLD NAME
+outer_entries = list_outer_entries  # OLD NAME
+tied_keys = find_table_and_head_keys  # OLD NAME
+in_family_order = sort_in_family_order  # OLD NAME
+unpipelined_keys = find_unpipelined_keys  # OLD NAME
+in_its_entry = move_into_entry  # OLD NAME

@@ -30,7 +30,7 @@ tensors:
 tied: {table: model.embed_tokens.weight, by_default: true}
 
 libraries:
-  paddleformers: {old_imports: true, scaling_key: rope_parameters}
+  paddleformers: {imports_as_in_0_1_0: true, scaling_key: rope_parameters}
   erniekit:
     names: {lm_head: ernie4_5_lm_head}
     tensors:
@@ -48,10 +48,10 @@ huggingface:
   fuse_on_import: true
   refused: [mlp.experts, lm_head.bias]
   config:
-    - {key: rms_norm_eps, default: 1e-6, their_default: 1e-5}
-    - {key: rope_theta, default: 10000.0, their_default: 500000.0}
-    - {key: max_position_embeddings, default: 32768, their_default: 131072}
+    - {key: rms_norm_eps, default: 1e-6, transformers_default: 1e-5}
+    - {key: rope_theta, default: 10000.0, transformers_default: 500000.0}
+    - {key: max_position_embeddings, default: 32768, transformers_default: 131072}
     - {key: hidden_act, default: silu}
     - {key: head_dim, default: 128}
     - {key: use_bias, default: false}
-    - {key: mlp_bias, theirs: use_bias, default: false}
+    - {key: mlp_bias, transformers_key: use_bias, default: false}

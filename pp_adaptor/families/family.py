@@ -1,4 +1,9 @@
-"""An architecture as one library builds it: the rule for each of its keys."""
+"""A Family is an architecture as one library builds it. It finds the rule for each key.
+
+A rule says how tensor parallelism (mp) splits a sublayer, and has *patterns*: runs of a key's
+dotted components, in which * stands for any one. A key's last component is its *leaf*, such as
+`weight`. A pattern usually names the sublayer before the leaf, but may include the leaf.
+"""
 
 from __future__ import annotations
 
@@ -8,110 +13,191 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..conventions import patterns
+from ..conventions.config import TIE_KEY
 from ..model.model import Parameter
 from .schema import Build, FamilyFile, Library, TensorRule
 
-HEAD = "lm_head.weight"
+HEAD_KEY = "lm_head.weight"
+"""This is the usual key of the output layer's weight."""
 LORA_LEAVES = ("lora_A", "lora_B")
-LEAVES = ("weight", "bias", *LORA_LEAVES)
+USUAL_LEAVES = ("weight", "bias", *LORA_LEAVES)
+"""A sublayer's rule covers these tensors of it, which the sublayer lists in this order."""
 
 
 class Match(NamedTuple):
+    """A match is the rule that covers a key, with the pattern by which it does."""
+
     rule: TensorRule
     pattern: str
     names_leaf: bool
-    """The pattern names the tensor itself, and not the sublayer that holds it."""
-
-
-def _under_own_keys(file: FamilyFile, build: Build) -> FamilyFile:
-    def own(key: str) -> str:
-        return patterns.renamed(key, build.keys.items())
-
-    tied = file.tied and replace(file.tied, table=own(file.tied.table), head=own(file.tied.head))
-    return replace(
-        file, tied=tied, pipeline=[replace(e, model=own(e.model)) for e in file.pipeline]
-    )
+    """This is set if the pattern names the tensor itself, and not the sublayer that holds it."""
 
 
 class Family:
+    """This holds a family's file, its library, and that library's build of it."""
+
     def __init__(self, file: FamilyFile, origin: str, library: Library, build: Build) -> None:
-        self._described, self.file = file, _under_own_keys(file, build)
-        self.name, self.library, self.build = file.name, library, build
+        self._plain_file = file
+        self.file = _rename_keys_for_build(file, build)
+        self.name = file.name
         self.origin = origin
-        """What to pass as --family to get this family again."""
-        self._patterns = [(pattern, rule) for rule in file.tensors for pattern in rule.match]
-        self._has_numbers = any(patterns.generalised(p) != p for p, _ in self._patterns)
-        self._orders = self._order(False), self._order(True)
-        self._matches: dict[str, Match | None] = {}
-        self.fusable = {p.rpartition(".")[2]: rule for p, rule in self._patterns if rule.parts}
-        """The fused sublayers that it can take apart, by the last component of their keys."""
+        """This is the name or path to pass as --family, to get this family again."""
+        self.library = library
+        self.build = build
+
+        self.fusable: dict[str, TensorRule] = {}
+        """These are the rules of the fused sublayers whose parts are known, by sublayer name."""
+        self._patterns_and_rules: list[tuple[str, TensorRule]] = []
+        for rule in file.tensors:
+            for pattern in rule.match:
+                self._patterns_and_rules.append((pattern, rule))
+                if rule.parts:
+                    _, _, sublayer_name = pattern.rpartition(".")
+                    self.fusable[sublayer_name] = rule
+
+        all_patterns = [pattern for pattern, _ in self._patterns_and_rules]
+        self._has_numbered_patterns = any(patterns.mask_numbers(p) != p for p in all_patterns)
+        self._places = _assign_places(all_patterns, [build.order])
+        self._places_with_mp = _assign_places(all_patterns, [build.order, file.order_with_mp])
+        self._match_cache: dict[str, Match | None] = {}
 
     @cached_property
     def plain(self) -> Family:
-        """The family before its library has renamed anything."""
-        return Family(self._described, self.origin, self.library, replace(self.build, keys={}))
+        """The plain family is this one without the library's changes to keys, but for the root."""
+        return Family(self._plain_file, self.origin, self.library, replace(self.build, keys={}))
 
     @cached_property
     def head(self) -> str:
-        """The key of the output layer's weight."""
+        """This is the key of the output layer's weight."""
         tied = self.file.tied
-        match = self.match(tied.head) if tied else None
-        if tied and match and (match.rule.vocabulary or match.rule.split == "vocab"):
+        if tied is None:
+            return HEAD_KEY
+        match = self.match(tied.head)
+        if match and (match.rule.vocabulary or match.rule.split == "vocab"):
             return tied.head
-        return HEAD
+        return HEAD_KEY
 
     @property
     def is_always_tied(self) -> bool:
-        """Its library ties the output layer to the word table, whatever the config says."""
-        return self.build.computes_with.get("tie_word_embeddings") is True
+        """This is true if the output layer is the word table, whatever the config says."""
+        return self.build.fixed_settings.get(TIE_KEY) is True
 
-    def fused_among(self, keys: Iterable[str]) -> set[str]:
-        return {part for key in keys for part in key.split(".")} & self.fusable.keys()
+    def find_fused_sublayers(self, keys: Iterable[str]) -> set[str]:
+        """Returns the names of the family's fused sublayers that occur in these keys."""
+        components = set()
+        for key in keys:
+            components.update(key.split("."))
+        return components & self.fusable.keys()
 
     def match(self, key: str) -> Match | None:
-        """The longest pattern that ends the key, or ends the sublayer of a usual leaf."""
-        if not self._has_numbers:
-            key = patterns.generalised(key)
-        if key not in self._matches:
-            self._matches[key] = self._search(key)
-        return self._matches[key]
+        """Returns the rule whose pattern covers the most of the key's end, or None if none does."""
+        if not self._has_numbered_patterns:
+            # Numbers cannot matter then, so all layers and experts share one place in the cache.
+            key = patterns.mask_numbers(key)
+        if key not in self._match_cache:
+            self._match_cache[key] = self._find_best_match(key)
+        return self._match_cache[key]
 
-    def _search(self, key: str) -> Match | None:
+    def _find_best_match(self, key: str) -> Match | None:
         sublayer, _, leaf = key.rpartition(".")
-        best, best_length = None, (0, 0)
-        for pattern, rule in self._patterns:
-            names_leaf = bool(patterns.find_suffix(pattern, key))
-            if names_leaf or (leaf in LEAVES and patterns.find_suffix(pattern, sublayer)):
-                length = (pattern.count(".") + 2 - names_leaf, names_leaf - pattern.count("*"))
-                if length >= best_length:  # a later rule overrides an inherited one
-                    best, best_length = Match(rule, pattern, names_leaf), length
-        return best
+        matches = []
+        for pattern, rule in self._patterns_and_rules:
+            if patterns.find_suffix(pattern, key):
+                matches.append(Match(rule, pattern, names_leaf=True))
+            elif leaf in USUAL_LEAVES and patterns.find_suffix(pattern, sublayer):
+                matches.append(Match(rule, pattern, names_leaf=False))
+        # Among equals the last rule wins, so that a file overrides the family that it extends.
+        return max(reversed(matches), key=_score_match, default=None)
 
     def match_parameter(self, key: str, parameter: Parameter) -> Match | None:
-        """An entry that is itself the output layer has the bare key `weight`. Its name tells."""
-        found = self.match(key)
-        if found is None and "." not in parameter.key:
-            prefix = parameter.name.rpartition("_")[0].partition(".")[0].rpartition("_")[0]
-            for pattern, rule in self._patterns:
-                if prefix and prefix in (rule.trainer_name, rule.trainer_pipe_name):
-                    return Match(rule, pattern, False)
-        return found
+        """Returns the rule for a key, or else the one that the parameter's tensor name points to.
 
-    def position(self, key: str, mp: int) -> tuple[Any, ...]:
-        """Sorts one layer's keys as the model lists them: experts one by one, by number."""
-        found = self.match(key)
-        order = self._orders[mp > 1]
-        if found is None:
-            return len(order), patterns.natural(key)
-        stem, star, _ = found.pattern.partition("*")
-        group = next(n for p, n in order.items() if p.startswith(stem + star)) if star else None
-        own, leaf = order[found.pattern], key.rpartition(".")[2]
-        numbers = [part for part in patterns.natural(key) if part[0] >= 0]
-        return own if group is None else group, numbers, own, (*LEAVES, leaf).index(leaf)
+        A pipeline's entry that is itself the output layer has only the key `weight` within it.
+        """
+        match = self.match(key)
+        if match is not None or "." in parameter.key:
+            return match
+        # `llama_lm_head_0.w_0` loses first `_0`, then `.w`, and then the layer's number.
+        name_without_index, _, _ = parameter.name.rpartition("_")
+        layer_name, _, _ = name_without_index.partition(".")
+        prefix, _, _ = layer_name.rpartition("_")
+        if not prefix:
+            return None
+        for pattern, rule in self._patterns_and_rules:
+            if prefix in (rule.trainer_name, rule.trainer_pipe_name):
+                return Match(rule, pattern, names_leaf=False)
+        return None
 
-    def _order(self, is_parallel: bool) -> dict[str, int]:
-        listed = list(dict.fromkeys(pattern for pattern, _ in self._patterns))
-        for order in (self.build.order, self.file.order_with_mp if is_parallel else []):
-            moved = iter(order)
-            listed = [next(moved) if pattern in order else pattern for pattern in listed]
-        return {pattern: place for place, pattern in enumerate(listed)}
+    def make_sort_key(self, key: str, mp: int) -> tuple[Any, ...]:
+        """Returns a value that sorts one layer's keys in the order in which the model builds them.
+
+        That is the order of the rules, except that one expert is built whole before the next.
+        Keys that have no rule come last.
+        """
+        places = self._places_with_mp if mp > 1 else self._places
+        match = self.match(key)
+        if match is None:
+            return len(places), patterns.make_natural_sort_key(key)
+        list_place = _find_list_place(match.pattern, places)
+        numbers = [int(component) for component in key.split(".") if patterns.is_number(component)]
+        _, _, leaf = key.rpartition(".")
+        leaf_place = USUAL_LEAVES.index(leaf) if leaf in USUAL_LEAVES else len(USUAL_LEAVES)
+        return list_place, numbers, places[match.pattern], leaf_place
+
+    fused_among = find_fused_sublayers  # OLD NAME
+    position = make_sort_key  # OLD NAME
+
+
+def _rename_keys_for_build(file: FamilyFile, build: Build) -> FamilyFile:
+    """Returns the file with the library's own keys in its `tied` and `pipeline` sections."""
+
+    def rename_key(key: str) -> str:
+        return patterns.replace_patterns(key, build.keys.items())
+
+    tied = file.tied
+    if tied:
+        tied = replace(tied, table=rename_key(tied.table), head=rename_key(tied.head))
+    pipeline = [replace(entry, model=rename_key(entry.model)) for entry in file.pipeline]
+    return replace(file, tied=tied, pipeline=pipeline)
+
+
+def _score_match(match: Match) -> tuple[int, int]:
+    """Ranks a match by how many components of the key it covers, and then by how exact it is."""
+    covered_count = len(match.pattern.split("."))
+    exactness = -match.pattern.count("*")
+    if match.names_leaf:
+        exactness += 1
+    else:
+        covered_count += 1  # A sublayer's pattern covers the leaf as well.
+    return covered_count, exactness
+
+
+def _assign_places(all_patterns: list[str], reorderings: list[list[str]]) -> dict[str, int]:
+    """Returns the place of each pattern in the order in which the model builds its sublayers.
+
+    The patterns in a reordering trade places among themselves, and all others stay where they are.
+    """
+    # A dict keeps the first of each pattern, in order.
+    ordered_patterns = list(dict.fromkeys(all_patterns))
+    for reordering in reorderings:
+        places = [place for place, pattern in enumerate(ordered_patterns) if pattern in reordering]
+        for place, pattern in zip(places, reordering):
+            ordered_patterns[place] = pattern
+    return {pattern: place for place, pattern in enumerate(ordered_patterns)}
+
+
+def _find_list_place(pattern: str, places: dict[str, int]) -> int:
+    """Returns where the list starts that a pattern such as `experts.*.up_proj` lies in.
+
+    A pattern without a star lies in no list, and has its own place.
+    """
+    before_star, star, _ = pattern.partition("*")
+    if star:
+        list_prefix = before_star + star
+        for other_pattern, place in places.items():
+            if other_pattern.startswith(list_prefix):
+                return place
+    return places[pattern]
+
+
+HEAD = HEAD_KEY  # OLD NAME

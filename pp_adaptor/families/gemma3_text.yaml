@@ -27,7 +27,7 @@ libraries:
     shares_rope: true
     defaults: {rope_theta: 1000000.0}
     agrees_only_at: {use_bidirectional_attention: [false]}
-    saves_turned: [o_proj, down_proj, lm_head]
+    saves_transposed: [o_proj, down_proj, lm_head]
 
 huggingface:
   model_type: gemma3_text

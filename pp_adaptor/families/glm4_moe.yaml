@@ -32,11 +32,11 @@ libraries:
     seg_method: "layer:Glm4MoeDecoderLayer"
     fused: [qkv_proj, up_gate_proj]
     defaults: {partial_rotary_factor: 0.5}
-    saves_turned: &turned [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+    saves_transposed: &transposed [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
   paddlefleet:
     keys: {layers.*.shared_head.norm: layers.*.norm}
-    extra_block: transformer_layer
-    saves_turned: *turned
+    mtp_block_key: transformer_layer
+    saves_transposed: *transposed
     tensors:
       - {match: experts.*.up_gate_proj, split: replicated, fused: gate_then_up}
       - {match: experts.*.down_proj, split: replicated}
@@ -46,5 +46,5 @@ huggingface:
   architecture: Glm4MoeForCausalLM
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, eh_proj]
   config:
-    - {key: num_nextn_predict_layers, blocks_with: eh_proj}
+    - {key: num_nextn_predict_layers, count_of_blocks_with: eh_proj}
   ignores: {mlp_bias: false}

@@ -14,4 +14,4 @@ huggingface:
     [q_a_proj, q_b_proj, kv_a_proj_with_mqa, kv_b_proj, o_proj, wq_b, wk, weights_proj,
      gate_proj, up_proj, down_proj, mlp.gate, eh_proj]
   config:
-    - {key: num_nextn_predict_layers, blocks_with: eh_proj}
+    - {key: num_nextn_predict_layers, count_of_blocks_with: eh_proj}

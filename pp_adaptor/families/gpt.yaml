@@ -35,7 +35,7 @@ libraries:
   paddlenlp:
     architecture: GPTForCausalLM
     config_flags: *flags
-    computes_with: {tie_word_embeddings: true}
+    fixed_settings: {tie_word_embeddings: true}
     names: {norm1: gpt_layer_norm, norm2: gpt_layer_norm, norm: gpt_layer_norm}
     pipe_names: {norm: layer_norm_pipe, lm_head: gptlm_head_pipe}
 huggingface:
@@ -57,22 +57,22 @@ huggingface:
   ignored: [attn.bias, attn.masked_bias]
   refused: [layer_norm]
   config:
-    - {key: vocab_size, default: 50304, their_default: 50257}
-    - {key: hidden_size, theirs: n_embd, default: 768}
-    - {key: num_hidden_layers, theirs: n_layer, default: 12}
-    - {key: num_attention_heads, theirs: n_head, default: 12}
-    - {key: intermediate_size, theirs: n_inner, width_of: linear1}
-    - {key: max_position_embeddings, theirs: n_positions, rows_of: position_embeddings}
-    - {key: hidden_dropout_prob, theirs: resid_pdrop, default: 0.1}
-    - {key: hidden_dropout_prob, theirs: embd_pdrop, default: 0.1}
-    - {key: attention_probs_dropout_prob, theirs: attn_pdrop, default: 0.1}
+    - {key: vocab_size, default: 50304, transformers_default: 50257}
+    - {key: hidden_size, transformers_key: n_embd, default: 768}
+    - {key: num_hidden_layers, transformers_key: n_layer, default: 12}
+    - {key: num_attention_heads, transformers_key: n_head, default: 12}
+    - {key: intermediate_size, transformers_key: n_inner, width_of: linear1}
+    - {key: max_position_embeddings, transformers_key: n_positions, rows_of: position_embeddings}
+    - {key: hidden_dropout_prob, transformers_key: resid_pdrop, default: 0.1}
+    - {key: hidden_dropout_prob, transformers_key: embd_pdrop, default: 0.1}
+    - {key: attention_probs_dropout_prob, transformers_key: attn_pdrop, default: 0.1}
     - {key: initializer_range}
-    - {key: bos_token_id, default: 0, their_default: 50256}
-    - {key: eos_token_id, default: 7, their_default: 50256}
+    - {key: bos_token_id, default: 0, transformers_default: 50256}
+    - {key: eos_token_id, default: 7, transformers_default: 50256}
   # PaddleNLP's gelu is always the tanh form, and its epsilon is fixed.
-  their_fixed:
+  fixed_in_paddle:
     activation_function: gelu_new
     layer_norm_epsilon: 1e-5
     scale_attn_weights: true
     scale_attn_by_inverse_layer_idx: false
-  our_fixed: {hidden_activation: gelu, normalize_before: true, scale_qk_coeff: 1}
+  fixed_in_transformers: {hidden_activation: gelu, normalize_before: true, scale_qk_coeff: 1}

@@ -23,4 +23,4 @@ huggingface:
   ignored: [rotary_emb.inv_freq]
   remote_code: true
   config:
-    - {key: num_nextn_predict_layers, blocks_with: eh_proj}
+    - {key: num_nextn_predict_layers, count_of_blocks_with: eh_proj}

@@ -34,7 +34,7 @@ libraries:
     config_flags:
       self_attn.qkv_proj: fuse_attention_qkv
       mlp.gate_up_fused_proj: fuse_attention_ffn
-    computes_with: {hidden_act: silu, attention_bias: false, mlp_bias: false}
+    fixed_settings: {hidden_act: silu, attention_bias: false, mlp_bias: false}
     derives_head_dim: true
   paddleformers: {}
 
@@ -52,4 +52,4 @@ huggingface:
     - {key: intermediate_size, rows_of: mlp.down_proj}
     - {key: bos_token_id, default: 1}
     - {key: eos_token_id, default: 2}
-  our_fixed: {alibi: false, use_long_sequence_strategies: false}
+  fixed_in_transformers: {alibi: false, use_long_sequence_strategies: false}

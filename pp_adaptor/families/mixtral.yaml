@@ -45,5 +45,5 @@ huggingface:
     - {key: num_local_experts, default: 8}
     - {key: num_experts_per_tok, default: 2}
     - {key: router_aux_loss_coef}
-  their_fixed: {sliding_window: null, rope_scaling: null, tie_word_embeddings: false}
+  fixed_in_paddle: {sliding_window: null, rope_scaling: null, tie_word_embeddings: false}
   windows: {layers: all}

@@ -1,7 +1,13 @@
-"""The entries of a library's Pipe model, and where it cuts them.
+"""This module lists the entries of a library's Pipe model, and works out where it cuts them.
 
-A Pipe model saves under the unpipelined model's keys. These show neither its empty layers nor
-the place of its multi-token prediction (MTP) layers, and both of those move its cuts.
+A *Pipe model* is a library's pipeline version of a model class. It gives Paddle a list of *entries*
+and a `seg_method`, by which Paddle cuts that list into stages. The method is `uniform`, or `layer:`
+and the classes to count, or a list of boundaries. The *blocks* are the transformer layers.
+
+A Pipe model saves under the unpipelined model's keys. These show neither its empty layers nor the
+place of its multi-token prediction (MTP) layers, and both of those move its cuts. So a Layer's
+*index* in our Model is not the number of its entry. Most MTP layers are saved as further blocks.
+ERNIE's are *loose*: their keys belong to no block.
 """
 
 from __future__ import annotations
@@ -12,36 +18,44 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..conventions import cuts
-from ..conventions.config import Config, of_the_text, whole_number
+from ..conventions.config import Config, flatten_text_config, read_whole_number
 from ..errors import InputError
 from ..model.job import Cuts, Job
 from ..model.model import Adapter, Layer, Model
-from .catalog import family_of, libraries
+from .catalog import load_job_family, load_libraries
 from .schema import PipeClass
 
-UNIFORM, BY_LAYER = "uniform", "layer:"
-EMPTY_CLASS = "EmptyLayer"
-MOST_EMPTY_LAYERS = 1_000
-_IN_MTP_BLOCKS = "eh_proj"
-_IN_LOOSE_MTP_KEYS = ".mtp_"
+UNIFORM = "uniform"
+BY_LAYER = "layer:"
+_EMPTY_CLASS = "EmptyLayer"
+# This stands for the class of an entry that no method counts, such as the embedding.
+_UNCOUNTED_CLASS = ""
+_MOST_EMPTY_LAYERS = 1_000
+# Python refuses to convert very long runs of digits.
+_MOST_DIGITS = 19
+# Only a block that is an MTP layer has this sublayer.
+_MTP_SUBLAYER = "eh_proj"
+_LOOSE_MTP_MARK = ".mtp_"
 
 
 @dataclass(frozen=True)
 class PipeSettings:
-    """What a job tells its Pipe class."""
+    """These are the settings that a job gives its Pipe model."""
 
     method: str
-    """A seg_method. Boundaries are text too, such as "[0,3,6]"."""
+    """This is the seg_method. Boundaries are text too, such as "[0,3,6]"."""
     empty_in_head: int = 0
+    """This many empty layers stand before the blocks."""
     empty_in_tail: int = 0
+    """This many empty layers stand after the blocks."""
 
 
-def pipe_class_of(model: Model, job: Job) -> PipeClass | None:
-    """Returns None for a job that builds a PipelineLayer of its own."""
-    library = libraries().get(job.library.value)
+def find_pipe_class(model: Model, job: Job) -> PipeClass | None:
+    """Returns the description of the job's Pipe model, or None if the job builds its own list."""
+    library = load_libraries().get(job.library.value)
     if library is None or library.pipe_class is None or model.has_pipeline_keys:
         return None
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     if family is None:
         return library.pipe_class
     if family.file.pipe_class:
@@ -53,166 +67,216 @@ def pipe_class_of(model: Model, job: Job) -> PipeClass | None:
     )
 
 
-def in_pipe_order(model: Model, job: Job) -> Model:
-    """Lists the layers as the job constructs them, which decides their names and their owners."""
-    pipe_class = pipe_class_of(model, job)
+def sort_in_pipe_order(model: Model, job: Job) -> Model:
+    """Returns the model with its layers in the order in which the job's Pipe model builds them.
+
+    That order decides their tensor names, and which sharding rank holds their optimizer state.
+    """
+    pipe_class = find_pipe_class(model, job)
     if pipe_class is None or job.pp.value == 1 or job.files.has_whole_tensors:
         return model
     entries = PipeEntries(model, job, pipe_class, PipeSettings(pipe_class.method))
     if not entries.mtp_blocks:
         return model
-    return model.replace_layers(sorted(model.layers, key=entries.entry_of))
+    return model.replace_layers(sorted(model.layers, key=entries.find_layer_entry))
 
 
 def find_blocks_after_norm(model: Model, job: Job) -> list[int]:
-    """Returns the MTP layers, if the job's Pipe class builds them after the final norm."""
-    pipe_class = pipe_class_of(model, job)
-    if pipe_class is None or "mtp" not in pipe_class.after_blocks:
+    """Returns the indexes of the MTP blocks, if the Pipe model builds them after the final norm."""
+    pipe_class = find_pipe_class(model, job)
+    if pipe_class is None:
         return []
-    if "norm" not in pipe_class.after_blocks[: pipe_class.after_blocks.index("mtp")]:
+    kinds = pipe_class.after_blocks
+    if "mtp" not in kinds or "norm" not in kinds or kinds.index("mtp") < kinds.index("norm"):
         return []
     return PipeEntries(model, job, pipe_class, PipeSettings(pipe_class.method)).mtp_blocks
 
 
-def read_settings(model: Model, job: Job, pipe_class: PipeClass) -> PipeSettings:
-    """Reads the config. What it leaves out has the library's default."""
-    config = of_the_text(model.config or {})
-    family = family_of(model, job)
-    method = pipe_class.method
-    if pipe_class.method_setting and family and family.build.seg_method:
+def read_pipe_settings(model: Model, job: Job, pipe_class: PipeClass) -> PipeSettings:
+    """Returns the settings in the model's config, with the defaults for those that it lacks."""
+    config = flatten_text_config(model.config or {})
+    family = load_job_family(model, job)
+    configured_method = config.get(pipe_class.method_setting)
+    if isinstance(configured_method, str):
+        method = configured_method
+    elif configured_method is not None:
+        method = _dump_compact_json(configured_method)
+    elif pipe_class.method_setting and family and family.build.seg_method:
         method = family.build.seg_method
-    stated = config.get(pipe_class.method_setting)
-    if isinstance(stated, str):
-        method = stated
-    elif stated is not None:
-        method = json.dumps(stated, separators=(",", ":"))
-    empty_in_head = count_empty_in_head(model, job, pipe_class)
-    return PipeSettings(method, empty_in_head, _count_empty_layers(config, pipe_class.tail_setting))
+    else:
+        method = pipe_class.method
+    return PipeSettings(
+        method,
+        empty_in_head=count_empty_in_head(model, job, pipe_class),
+        empty_in_tail=_read_layer_count(config, pipe_class.tail_setting),
+    )
 
 
 def count_empty_in_head(model: Model, job: Job, pipe_class: PipeClass) -> int:
-    """The blocks' numbers outrank the config, which the library saves without this setting."""
+    """Returns how many empty layers stand before the blocks.
+
+    The blocks' numbers outrank the config, since the library saves that without this setting.
+    """
     if not pipe_class.head_setting:
         return 0
-    config = of_the_text(model.config or {})
-    return _first_block_number(model, job) or _count_empty_layers(config, pipe_class.head_setting)
+    skipped_count = _count_skipped_block_numbers(model, job)
+    if skipped_count > 0:
+        return skipped_count
+    return _read_layer_count(flatten_text_config(model.config or {}), pipe_class.head_setting)
 
 
-def spell_settings(settings: PipeSettings, pipe_class: PipeClass) -> dict[str, str | int]:
-    """Returns those of the settings that the library has, under its names for them."""
-    spelled: dict[str, str | int] = {
+def spell_pipe_settings(settings: PipeSettings, pipe_class: PipeClass) -> dict[str, str | int]:
+    """Returns those of the settings that the library has, under its keys for them."""
+    value_by_key: dict[str, str | int] = {
         pipe_class.method_setting: settings.method,
         pipe_class.head_setting: settings.empty_in_head,
         pipe_class.tail_setting: settings.empty_in_tail,
     }
-    return {name: value for name, value in spelled.items() if name}
+    return {key: value for key, value in value_by_key.items() if key}
 
 
 def spell_boundaries(bounds: Cuts) -> str:
-    return json.dumps(bounds[:-1], separators=(",", ":"))
+    """Returns cuts as a seg_method, which lists the first entry of each stage."""
+    return _dump_compact_json(bounds[:-1])
 
 
-def _count_empty_layers(config: Config, key: str) -> int:
+def count_loose_mtp_tensors(layer: Layer) -> int:
+    return len([parameter for parameter in layer.parameters if _LOOSE_MTP_MARK in parameter.key])
+
+
+def _dump_compact_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _parse_number_list(text: str) -> list[int] | None:
+    """Returns the numbers of a text such as "[0, 3, 6]", or None if it is no such list."""
+    text = text.strip()
+    if not text.startswith("["):
+        return None
+    words = text.removeprefix("[").removesuffix("]").rstrip(", ").split(",")
+    if not all(word.strip().isdecimal() and len(word) <= _MOST_DIGITS for word in words):
+        return None
+    return [int(word) for word in words]
+
+
+def _read_layer_count(config: Config, key: str) -> int:
+    """Returns a setting that counts extra layers, and is 0 if the config leaves it out."""
     count = config.get(key) or 0
-    is_number = isinstance(count, int) or (str(count).isdecimal() and len(str(count)) < 20)
-    if not is_number or not 0 <= int(count) <= MOST_EMPTY_LAYERS:
+    is_digits = str(count).isdecimal() and len(str(count)) <= _MOST_DIGITS
+    is_whole_number = isinstance(count, int) or is_digits
+    if not is_whole_number or not 0 <= int(count) <= _MOST_EMPTY_LAYERS:
         raise InputError(
             f"the config's {key} is {count!r}: expected a whole number "
-            f"from 0 to {MOST_EMPTY_LAYERS:,}"
+            f"from 0 to {_MOST_EMPTY_LAYERS:,}"
         )
     return int(count)
 
 
-def _first_block_number(model: Model, job: Job) -> int:
-    """The empty layers in front may take the first numbers. A LoRA may skip blocks too."""
-    blocks = job.pipeline.blocks.value
-    held = {layer.index for layer in model.layers}
-    number = next((number for number, index in enumerate(blocks) if index in held), 0)
+def _count_skipped_block_numbers(model: Model, job: Job) -> int:
+    """Returns how many of the blocks' numbers the empty layers in front of them have taken."""
+    saved_indexes = {layer.index for layer in model.layers}
+    first_saved_number = 0
+    for number, index in enumerate(job.pipeline.blocks.value):
+        if index in saved_indexes:
+            first_saved_number = number
+            break
     if not isinstance(model, Adapter):
-        return number
-    key = libraries()[job.library.value].first_block
-    return min(number, _count_empty_layers(of_the_text(model.config or {}), key))
+        return first_saved_number
+    # A LoRA may leave real blocks out too, so only as many count as the config confirms.
+    setting = load_libraries()[job.library.value].block_offset_setting
+    configured_count = _read_layer_count(flatten_text_config(model.config or {}), setting)
+    return min(first_saved_number, configured_count)
 
 
 class PipeEntries:
-    """The list that a Pipe class with these settings gives to Paddle's PipelineLayer."""
+    """This is the list that a Pipe model with these settings gives to Paddle's PipelineLayer.
+
+    The job says which of the model's layers are blocks, and how many other layers there are.
+    """
 
     def __init__(
         self, model: Model, job: Job, pipe_class: PipeClass, settings: PipeSettings
     ) -> None:
-        """`job` says which of the model's layers are blocks, and how many others there are."""
         self.model = model
         self.pipe_class = pipe_class
         self.settings = settings
-        self.config = of_the_text(model.config or {})
+        self.config = flatten_text_config(model.config or {})
         self.classes: list[str] = []
-        """Each entry's class name. It is empty for the entries that no method counts."""
+        """This has the class name of each entry, in order."""
         self.entry_by_index: dict[int, int] = {}
+        """This gives the entry for the index of each of the model's layers."""
         self.loose_mtp_entry: int | None = None
-        """The one entry of ERNIE's MTP tensors, whose keys belong to no block."""
+        """This is the one entry of all the loose MTP tensors, if there are any."""
 
-        numbered = job.pipeline.blocks.value
+        all_blocks = job.pipeline.blocks.value
+        real_blocks = all_blocks
         if pipe_class.head_setting:
-            numbered = numbered[_first_block_number(model, job) :]
-        self.mtp_blocks = self._find_mtp_blocks(numbered)
-        self.blocks = [index for index in numbered if index not in self.mtp_blocks]
-        first_block = min(job.pipeline.blocks.value, default=job.pipeline.entry_count.value)
-        after_blocks = max(job.pipeline.blocks.value, default=job.pipeline.entry_count.value) + 1
-        self._list_entries(range(first_block), range(after_blocks, job.pipeline.entry_count.value))
+            real_blocks = all_blocks[_count_skipped_block_numbers(model, job) :]
+        self.mtp_blocks = self._find_mtp_blocks(real_blocks)
+        """These are the indexes of the blocks that are MTP layers."""
+        self.blocks = [index for index in real_blocks if index not in self.mtp_blocks]
+        """These are the indexes of the other blocks."""
 
-    def _find_mtp_blocks(self, numbered: tuple[int, ...]) -> list[int]:
-        marked = {
-            layer.index
-            for layer in self.model.layers
-            if any(parameter.key.startswith(_IN_MTP_BLOCKS) for parameter in layer.parameters)
-        }
-        if isinstance(self.model, Adapter):  # It need not touch the sublayer that marks them.
-            count = whole_number(self.config, "num_hidden_layers") or len(numbered)
-            marked.update(numbered[count:])
-        return [index for index in numbered if index in marked]
+        layer_count = job.pipeline.entry_count.value
+        first_block = min(all_blocks, default=layer_count)
+        last_block = max(all_blocks, default=layer_count)
+        self._append_all_entries(range(first_block), range(last_block + 1, layer_count))
 
-    def _list_entries(self, before: range, after: range) -> None:
-        for index in before:
-            self._append(index, "")
-        self.classes += [EMPTY_CLASS] * self.settings.empty_in_head
-        for index in self.blocks:
-            self._append(index, self.pipe_class.block_class)
-        # Without a family, the norm and the output layer are not told apart.
-        norm = after[:-1]
+    def _find_mtp_blocks(self, blocks: tuple[int, ...]) -> list[int]:
+        mtp_indexes = set()
+        for layer in self.model.layers:
+            if any(parameter.key.startswith(_MTP_SUBLAYER) for parameter in layer.parameters):
+                mtp_indexes.add(layer.index)
+        if isinstance(self.model, Adapter):
+            # A LoRA need not touch that sublayer, but the config shows where ordinary blocks end.
+            ordinary_count = read_whole_number(self.config, "num_hidden_layers") or len(blocks)
+            mtp_indexes.update(blocks[ordinary_count:])
+        return [index for index in blocks if index in mtp_indexes]
+
+    def _append_all_entries(self, indexes_before: range, indexes_after: range) -> None:
+        """Fills the list, given the indexes of the layers before and after the blocks."""
+        # The last layer is taken for the output layer, and any between for the final norm.
+        norm_indexes = indexes_after[:-1]
+        head_indexes = indexes_after[-1:]
+
+        self._append_layers(indexes_before, _UNCOUNTED_CLASS)
+        self.classes += [_EMPTY_CLASS] * self.settings.empty_in_head
+        self._append_layers(self.blocks, self.pipe_class.block_class)
         for kind in self.pipe_class.after_blocks:
             if kind == "empty":
-                self.classes += [EMPTY_CLASS] * self._count_empty_in_tail()
+                self.classes += [_EMPTY_CLASS] * self._count_empty_in_tail()
             elif kind == "mtp":
                 self._append_mtp_layers()
             else:
-                for index in norm:
-                    self._append(index, "")
-        for index in after[len(norm) :]:
-            self._append(index, "")
-        for index in self.mtp_blocks:  # A class that builds none ignores them on any stage.
+                self._append_layers(norm_indexes, _UNCOUNTED_CLASS)
+        self._append_layers(head_indexes, _UNCOUNTED_CLASS)
+        # A model that builds no MTP layers ignores their tensors, so they go with the last entry.
+        for index in self.mtp_blocks:
             self.entry_by_index.setdefault(index, len(self.classes) - 1)
 
-    def _append(self, index: int, class_name: str) -> None:
-        self.entry_by_index[index] = len(self.classes)
-        self.classes.append(class_name)
+    def _append_layers(self, indexes: range | list[int], class_name: str) -> None:
+        for index in indexes:
+            self.entry_by_index[index] = len(self.classes)
+            self.classes.append(class_name)
 
     def _append_mtp_layers(self) -> None:
         if not self.pipe_class.mtp_class:
             return
-        for index in self.mtp_blocks:
-            self._append(index, self.pipe_class.mtp_class)
-        outer_layers = (layer for layer in self.model.layers if not layer.prefix)
-        if any(map(count_loose_mtp_tensors, outer_layers)):
+        self._append_layers(self.mtp_blocks, self.pipe_class.mtp_class)
+        # Only a block has a prefix of its own.
+        outer_layers = [layer for layer in self.model.layers if not layer.prefix]
+        if any(count_loose_mtp_tensors(layer) > 0 for layer in outer_layers):
             self.loose_mtp_entry = len(self.classes)
             self.classes.append(self.pipe_class.mtp_class)
 
     def _count_empty_in_tail(self) -> int:
         if self.pipe_class.mtp_takes_empty_places and self.loose_mtp_entry is not None:
-            taken = _count_empty_layers(self.config, "num_nextn_predict_layers")
-            return max(0, self.settings.empty_in_tail - taken)
+            mtp_count = _read_layer_count(self.config, "num_nextn_predict_layers")
+            return max(0, self.settings.empty_in_tail - mtp_count)
         return self.settings.empty_in_tail
 
-    def entry_of(self, layer: Layer) -> int:
+    def find_layer_entry(self, layer: Layer) -> int:
+        """Returns the entry of one of the model's layers. One that has none goes with the last."""
         if self.loose_mtp_entry is not None and not layer.prefix:
             is_all_mtp = count_loose_mtp_tensors(layer) == len(layer.parameters)
             if is_all_mtp:
@@ -220,58 +284,68 @@ class PipeEntries:
         return self.entry_by_index.get(layer.index, len(self.classes) - 1)
 
     def find_stages(self, bounds: Cuts, pp: int) -> list[int]:
-        """Returns the stage of each of the model's layers."""
-        return [cuts.stage_of(bounds, self.entry_of(layer), pp) for layer in self.model.layers]
+        """Returns the stage of each of the model's layers under these cuts."""
+        entries = [self.find_layer_entry(layer) for layer in self.model.layers]
+        return [cuts.find_entry_stage(bounds, entry, pp) for entry in entries]
 
-    def falls_back(self, pp: int) -> bool:
-        """Whether the class gives up its own method at this degree, and cuts uniformly."""
-        tested = self.pipe_class.uniform_unless_pp_divides
-        if not tested or self.settings.method != self.pipe_class.method:
+    def falls_back_to_uniform(self, pp: int) -> bool:
+        """Returns whether the Pipe model gives up its default method at this degree."""
+        counted_kinds = self.pipe_class.uniform_unless_pp_divides
+        if not counted_kinds or self.settings.method != self.pipe_class.method:
             return False
         count = len(self.blocks)
-        if "empty" in tested:
+        if "empty" in counted_kinds:
             count += self.settings.empty_in_tail
         return count % pp != 0
 
     def cut(self, pp: int, vp: int) -> Cuts | None:
-        """Returns None where the model cannot be built at these degrees."""
+        """Returns the cuts at these degrees, or None if the model cannot be built at them."""
         method = self.settings.method
-        if self.falls_back(pp):
+        if self.falls_back_to_uniform(pp):
             method = UNIFORM
         if method.startswith(BY_LAYER):
-            return cuts.by_layer(self.find_counted_entries(), len(self.classes), pp * vp)
+            return cuts.cut_by_layer(self.find_counted_entries(), len(self.classes), pp * vp)
+        # Only a `layer:` method can make virtual stages.
         if vp > 1 or len(self.classes) < pp:
             return None
         if method == UNIFORM:
-            return cuts.uniform(len(self.classes), pp)
+            return cuts.cut_uniformly(len(self.classes), pp)
         return self._parse_boundaries(pp)
 
     def find_counted_entries(self) -> list[int]:
-        """A `layer:` method counts the entries whose class name holds one of its words."""
+        """Returns the entries that a `layer:` method counts, or none if it misses the blocks.
+
+        The method lists words with | between them, and counts a class whose name holds any of them.
+        """
         words = self.settings.method.removeprefix(BY_LAYER).lower().split("|")
         if self.config.get(self.pipe_class.counts_mtp_with):
             words.append(self.pipe_class.mtp_class.lower())
 
         def is_counted(class_name: str) -> bool:
-            return any(word and word in class_name.lower() for word in words)
+            return any(word in class_name.lower() for word in words if word)
 
         if not is_counted(self.pipe_class.block_class):
             return []
         return [entry for entry, class_name in enumerate(self.classes) if is_counted(class_name)]
 
     def _parse_boundaries(self, pp: int) -> Cuts | None:
-        text = self.settings.method.strip()
-        words = text.removeprefix("[").removesuffix("]").rstrip(", ").split(",")
-        are_numbers = all(word.strip().isdecimal() and len(word) < 20 for word in words)
-        if not text.startswith("[") or not are_numbers:
+        """Returns the cuts of a method such as "[0,3,6]", or None if it does not make pp stages."""
+        bounds = _parse_number_list(self.settings.method)
+        if bounds is None:
             return None
-        bounds = [int(word) for word in words]
-        if len(bounds) == pp:
+        if len(bounds) == pp:  # The end of the last stage may be left out.
             bounds.append(len(self.classes))
-        covers_all = bounds[0] == 0 and bounds[-1] == len(self.classes)
-        rises = all(low < high for low, high in pairwise(bounds))
-        return tuple(bounds) if len(bounds) == pp + 1 and covers_all and rises else None
+        covers_all_entries = bounds[0] == 0 and bounds[-1] == len(self.classes)
+        has_empty_stage = any(start >= stop for start, stop in pairwise(bounds))
+        if len(bounds) != pp + 1 or not covers_all_entries or has_empty_stage:
+            return None
+        return tuple(bounds)
+
+    entry_of = find_layer_entry  # OLD NAME
+    falls_back = falls_back_to_uniform  # OLD NAME
 
 
-def count_loose_mtp_tensors(layer: Layer) -> int:
-    return sum(_IN_LOOSE_MTP_KEYS in parameter.key for parameter in layer.parameters)
+pipe_class_of = find_pipe_class  # OLD NAME
+in_pipe_order = sort_in_pipe_order  # OLD NAME
+read_settings = read_pipe_settings  # OLD NAME
+spell_settings = spell_pipe_settings  # OLD NAME

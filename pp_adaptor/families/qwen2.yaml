@@ -31,7 +31,7 @@ libraries:
     config_flags:
       self_attn.qkv_proj: fuse_attention_qkv
       mlp.gate_up_fused_proj: fuse_attention_ffn
-    computes_with: {use_sliding_window: false, rope_scaling: null}
+    fixed_settings: {use_sliding_window: false, rope_scaling: null}
     derives_head_dim: true
     windows: {layers: none}
   paddleformers: {fused: [qkv_proj, up_gate_proj]}

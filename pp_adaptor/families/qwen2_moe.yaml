@@ -45,7 +45,7 @@ libraries:
       experts.*.gate_up_fused_proj: fuse_attention_ffn
     defaults: {rope_theta: 1000000.0, max_position_embeddings: 8192}
     # Its router never normalises, and every layer has experts, whatever its config says.
-    computes_with:
+    fixed_settings:
       norm_topk_prob: false
       decoder_sparse_step: 1
       mlp_only_layers: []

@@ -1,111 +1,232 @@
-"""The schemas of family and library files. docs/family-files.md explains each field."""
+"""These are the schemas of family files and library files, which are YAML.
+
+A *family* describes one architecture, such as Llama. A *library* is a way of building models, such
+as PaddleNLP. A *build* holds what is particular to one family in one library.
+
+A *pattern* is a run of a key's dotted components, in which * stands for any one. A *tensor name*,
+such as `linear_3.w_0`, is what Paddle's optimizer knows a parameter by. The degrees of tensor,
+pipeline and expert parallelism are mp, pp and ep. MTP is multi-token prediction.
+
+docs/reference/family-files.md explains the same fields to users.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..conventions import fused
+from ..conventions.fused import count_fused_parts, resolve_order_alias
 from ..conventions.windows import WindowRule
 from ..model.model import Heads
 from ..model.rule import FusedOrder
 
+PLAIN_ROOT = "model"
+"""A family file describes its architecture with this as the first component of its keys."""
+
+RENAMED_FIELDS = {
+    "theirs": "transformers_key",
+    "their_default": "transformers_default",
+    "blocks_with": "count_of_blocks_with",
+    "their_fixed": "fixed_in_paddle",
+    "our_fixed": "fixed_in_transformers",
+    "computes_with": "fixed_settings",
+    "extra_block": "mtp_block_key",
+    "saves_turned": "saves_transposed",
+    "old_imports": "imports_as_in_0_1_0",
+    "own_settings": "runtime_settings",
+    "first_block": "block_offset_setting",
+    "unknown_with": "unsupported_flag",
+}
+"""Files may still use the field names of version 0.2.0. This gives the present name for each."""
+
 
 @dataclass(frozen=True)
 class TensorRule:
-    match: list[str]
-    split: Literal["column", "row", "vocab", "replicated"]
-    fused: FusedOrder | None = None
-    ungrouped: FusedOrder | None = None
-    parts: list[str] = field(default_factory=list)
-    never_fused: bool = False
-    config_flag: str = ""
-    heads: Literal["query", "kv"] | None = None
-    vocabulary: bool = False
-    whole_if_indivisible: bool = False
-    float32: bool = False
-    name: str = "linear"
-    trainer_name: str = ""
-    trainer_pipe_name: str = ""
+    """A rule says how tensor parallelism splits some sublayers, and how they are named."""
 
-    def order(self, heads: Heads | None) -> FusedOrder | None:
-        is_ungrouped = heads is not None and heads.query == heads.kv
-        order = self.ungrouped if self.ungrouped and is_ungrouped else self.fused
-        return order and fused.named(order)
+    match: list[str]
+    """These are the patterns of the sublayers or tensors that the rule covers."""
+    split: Literal["column", "row", "vocab", "replicated"]
+    """A weight of [in, out] is split on its last axis by `column`, and on its first by `row`."""
+    fused: FusedOrder | None = None
+    """If the tensor holds several sublayers side by side, this is their order."""
+    ungrouped: FusedOrder | None = None
+    """This order replaces `fused` in a model that has as many KV heads as query heads."""
+    parts: list[str] = field(default_factory=list)
+    """These are the separate sublayers that the fused one replaces."""
+    never_fused: bool = False
+    """This is set if the sublayers stay apart, although others of the same names are fused."""
+    config_flag: str = ""
+    """This key of the config asks the library to fuse the sublayer."""
+    heads: Literal["query", "kv"] | None = None
+    """This is the head count that mp must divide."""
+    vocabulary: bool = False
+    """This is set if one axis is the vocabulary, as in an output layer."""
+    whole_if_indivisible: bool = False
+    """This is set if every rank holds the whole tensor where mp does not divide it."""
+    float32: bool = False
+    """This is set if jobs train the tensor in float32, whatever the model's type."""
+    name: str = "linear"
+    """This is the prefix of its tensor names, or a template with {n} and {layer}, or empty."""
+    trainer_name: str = ""
+    """This replaces `name` in a library that has a Trainer."""
+    trainer_pipe_name: str = ""
+    """This replaces both of those in such a library's pipeline model."""
 
     def __post_init__(self) -> None:
         if self.fused and self.split not in ("column", "replicated"):
             raise ValueError("only a column or replicated tensor can be fused")
-        order = self.order(None)
-        if self.parts and len(self.parts) != (fused.part_count(order) if order else 0):
+        order = self.choose_fused_order(heads=None)
+        if self.parts and (order is None or len(self.parts) != count_fused_parts(order)):
             raise ValueError("gate_then_up has two parts, and the other fused orders have three")
+
+    def choose_fused_order(self, heads: Heads | None) -> FusedOrder | None:
+        """Returns the order in a model with these heads, or None if the tensor is not fused."""
+        if self.ungrouped and heads is not None and heads.query == heads.kv:
+            return resolve_order_alias(self.ungrouped)
+        if self.fused:
+            return resolve_order_alias(self.fused)
+        return None
+
+    order = choose_fused_order  # OLD NAME
 
 
 @dataclass(frozen=True)
-class Entry:
+class FamilyEntry:
+    """This says which part of the unpipelined model makes one entry of a pipeline."""
+
     model: str
+    """This is the prefix of the part's keys in the unpipelined model."""
     entry: str = ""
+    """This takes the place of that prefix within the entry."""
     blocks: bool = False
+    """This is set on the list of transformer blocks, each of which is an entry of its own."""
 
 
 @dataclass(frozen=True)
 class TiedHead:
+    """This describes an output layer, or head, that can be the same tensor as the word table."""
+
     table: str
+    """This is the key of the word table."""
     head: str = "lm_head.weight"
+    """This is the key of the output layer's weight."""
     by_default: bool = False
+    """This is set if the two are tied where the config does not say."""
     pipe_keeps_table_key: bool = False
+    """This is set if a pipeline's last stage saves its copy under the table's key."""
     shared: str = "embed"
+    """This is the name of the shared layer that holds the table in a PipelineLayer."""
 
 
 @dataclass(frozen=True)
 class ConfigKey:
+    """This describes a setting whose key or default differs between Paddle and transformers."""
+
     key: str
-    theirs: str = ""
+    """This is the setting's key in Paddle's config."""
+    transformers_key: str = ""
+    """This is its key in transformers' config, if that is another."""
     default: Any = None
-    their_default: Any = None
+    """This is its value where Paddle's config leaves it out."""
+    transformers_default: Any = None
+    """This is its value where transformers' config leaves it out, if that is another."""
     width_of: str = ""
+    """The tensors show the value, as the number of columns of the matrix with this pattern."""
     rows_of: str = ""
-    blocks_with: str = ""
+    """The tensors show the value, as the number of rows of the matrix with this pattern."""
+    count_of_blocks_with: str = ""
+    """The tensors show the value, as the number of blocks that have this sublayer."""
+
+    @property
+    def theirs(self) -> str:  # OLD FIELD: transformers_key
+        return self.transformers_key
+
+    @property
+    def their_default(self) -> Any:  # OLD FIELD: transformers_default
+        return self.transformers_default
+
+    @property
+    def blocks_with(self) -> str:  # OLD FIELD: count_of_blocks_with
+        return self.count_of_blocks_with
 
 
 @dataclass(frozen=True)
 class HuggingFace:
+    """This says how the architecture in Hugging Face's transformers differs from Paddle's."""
+
     model_type: str
+    """This is the `model_type` in transformers' config."""
     architecture: str
+    """This is the name of the model's class in transformers."""
     keys: dict[str, str] = field(default_factory=dict)
+    """This maps patterns in Paddle's keys to what transformers has in their place."""
     aliases: dict[str, str] = field(default_factory=dict)
+    """This maps other forms of transformers' keys to the usual ones."""
     transposed: list[str] = field(default_factory=list)
+    """These weights are [out, in] in transformers."""
     fused: dict[str, FusedOrder] = field(default_factory=dict)
+    """These sublayers are fused in transformers too, each in this order."""
     fuse_on_import: bool = False
+    """This is set if Paddle's model fuses every sublayer that the family can fuse."""
     ignored: list[str] = field(default_factory=list)
+    """Keys with these patterns are left out of the converted model."""
     refused: list[str] = field(default_factory=list)
+    """A model that has keys with these patterns cannot be exported."""
     config: list[ConfigKey] = field(default_factory=list)
-    their_fixed: dict[str, Any] = field(default_factory=dict)
-    our_fixed: dict[str, Any] = field(default_factory=dict)
+    """These settings differ between the two configs."""
+    fixed_in_paddle: dict[str, Any] = field(default_factory=dict)
+    """Paddle's model always computes with these values of transformers' settings."""
+    fixed_in_transformers: dict[str, Any] = field(default_factory=dict)
+    """transformers always computes with these values of Paddle's settings."""
     rope_by_layer: dict[str, str] = field(default_factory=dict)
+    """For each type of layer that has its own rope theta, this is the config's key for that."""
     remote_code: bool = False
+    """This is set if the published model brings its own code, so the config keeps `auto_map`."""
+
+    # These say how transformers reads the config. Build explains its fields of the same names.
     defaults: dict[str, Any] = field(default_factory=dict)
     ignores: dict[str, Any] = field(default_factory=dict)
     agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
     windows: WindowRule | None = None
 
+    @property
+    def their_fixed(self) -> dict[str, Any]:  # OLD FIELD: fixed_in_paddle
+        return self.fixed_in_paddle
+
+    @property
+    def our_fixed(self) -> dict[str, Any]:  # OLD FIELD: fixed_in_transformers
+        return self.fixed_in_transformers
+
 
 @dataclass(frozen=True)
 class ServingRule:
+    """A serving rule says how some tensors are cut for the ranks of an inference server."""
+
     match: list[str]
+    """These patterns match the ends of the keys that the rule covers."""
     cut: Literal["rows", "columns", "heads"] | None = None
+    """Each rank gets an equal slice of these. Without a cut, it gets the whole tensor."""
     by: Literal["attn", "moe", "embed"] | None = None
+    """This says which of the server's three tensor-parallel sizes is the number of slices."""
     into: str = ""
+    """The slices of all the patterns are laid end to end, under this name."""
     heads: str = ""
+    """This is the config's key for a head count that the number of slices must divide."""
     head_parts: list[str] = field(default_factory=list)
+    """With `cut: heads`, these are the config's keys for the widths of each head's parts."""
     part: int = 0
+    """With `cut: heads`, this is the index of the part to take from each head."""
     transpose: bool = False
+    """This is set if the last two axes of the slice are swapped."""
     stack: str = ""
+    """This is the config's key for the number of experts, whose slices are then stacked."""
 
     def __post_init__(self) -> None:
         if bool(self.cut) != bool(self.by):
             raise ValueError("cut and by go together")
-        if self.cut == "heads" and not (self.heads and 0 <= self.part < len(self.head_parts)):
+        has_valid_part = 0 <= self.part < len(self.head_parts)
+        if self.cut == "heads" and not (self.heads and has_valid_part):
             raise ValueError("cut: heads needs heads, head_parts and a part among them")
         if self.stack and not self.into:
             raise ValueError("stack needs into")
@@ -113,122 +234,216 @@ class ServingRule:
 
 @dataclass(frozen=True)
 class Serving:
+    """This says how `split` cuts a Hugging Face model for an inference server."""
+
     layers: str
+    """This stands before the layers' numbers in the keys, as `model.layers` does."""
     layer_count: str
+    """This is the config's key for the number of layers. Any further layers are left out."""
     tensors: list[ServingRule]
 
 
 @dataclass(frozen=True)
 class Build:
-    """What is particular to one architecture in one library."""
+    """A build holds what is particular to one architecture in one library."""
 
     root: str = ""
+    """This is the first component of the keys, if it is not the library's usual one."""
     architecture: str = ""
+    """This is the name of the model's class."""
     keys: dict[str, str] = field(default_factory=dict)
-    fused: list[str] = field(default_factory=list)
-    untransposed: list[str] = field(default_factory=list)
-    extra_block: str = ""
+    """This maps patterns in the family's keys to what the library has in their place."""
+    mtp_block_key: str = ""
+    """An MTP layer holds its transformer block under this component."""
     tensors: list[TensorRule] = field(default_factory=list)
-    whole_if_indivisible: list[str] = field(default_factory=list)
+    """These rules are added to the family's, and win over those of the same patterns."""
+    fused: list[str] = field(default_factory=list)
+    """The library always fuses these sublayers."""
     config_flags: dict[str, str] = field(default_factory=dict)
-    defaults: dict[str, Any] = field(default_factory=dict)
-    computes_with: dict[str, Any] = field(default_factory=dict)
+    """For a fused sublayer's pattern, this is the key of the config that asks for the fusion."""
+    untransposed: list[str] = field(default_factory=list)
+    """The model holds these linear weights as [out, in], as PyTorch does."""
+    saves_transposed: list[str] = field(default_factory=list)
+    """Its safetensors files hold these as [out, in]. By default they follow transformers."""
+    whole_if_indivisible: list[str] = field(default_factory=list)
+    """Every rank holds these tensors whole where mp does not divide them."""
+    splits_experts_always: bool = False
+    """This is set if the model has no ep, and splits every expert over the mp ranks."""
+
     names: dict[str, str] = field(default_factory=dict)
+    """For a rule's pattern, this is the prefix of the tensor names."""
     pipe_names: dict[str, str] = field(default_factory=dict)
+    """These prefixes replace those of `names` at pp > 1."""
     ep_names: dict[str, str] = field(default_factory=dict)
+    """These prefixes replace those of `names` at ep > 1."""
     order: list[str] = field(default_factory=list)
+    """The model constructs the sublayers of these patterns in this order, not the family's."""
     order_with_mp: list[str] = field(default_factory=list)
-    assumed_with_mp: str = ""
+    """This is like `order`, but holds only at mp > 1."""
+
+    # These three replace `block_class`, `mtp_class` and `method` of the library's PipeClass.
     block_class: str = ""
     mtp_class: str = ""
     seg_method: str = ""
-    splits_experts_always: bool = False
-    flat_config: bool = False
+
+    assumed_with_mp: str = ""
+    """This sentence is printed as an assumption at mp > 1."""
     warning: str = ""
+    """This sentence is printed as a warning."""
     warning_with_mp: str = ""
-    saves_turned: list[str] = field(default_factory=list)
-    old_imports: bool = False
+    """This sentence is printed as a warning at mp > 1."""
+    imports_as_in_0_1_0: bool = False
+    """This is set if an import for the library keeps the form that version 0.1.0 wrote."""
+
+    flat_config: bool = False
+    """This is set if the language model's settings belong at the top of the config."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """The model takes these values for settings that the config leaves out."""
     ignores: dict[str, Any] = field(default_factory=dict)
+    """The model computes with these values, whatever the config says."""
+    fixed_settings: dict[str, Any] = field(default_factory=dict)
+    """This is like `ignores`, but every export also writes these values into its config."""
     ignores_without_ep: dict[str, Any] = field(default_factory=dict)
+    """This is like `ignores`, but holds only at ep = 1."""
     ignores_with: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For a flag of the config, this is like `ignores`, but holds only while that flag is on."""
     agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
+    """The model applies these settings in its own way, which is harmless only at these values."""
     derives_head_dim: bool = False
+    """This is set if the model ignores `head_dim`, and divides `hidden_size` by its heads."""
     windows: WindowRule | None = None
+    """This says which layers have a sliding window. By default they follow transformers."""
     ignores_nested_rope: bool = False
+    """This is set if the model does not read `rope_parameters`."""
     rope_scalings: list[str] = field(default_factory=list)
+    """If any are listed, the model reads only these kinds of rope scaling."""
     rope_kind_key: Literal["rope_type", "type"] | None = None
+    """The model looks for the kind of a rope scaling under this key."""
     scaling_key: Literal["rope_scaling", "rope_scaling_type", "rope_parameters"] | None = None
+    """The model looks for a rope scaling under this key of the config."""
     rope_factor: Literal["as_written", "from_lengths"] | None = None
+    """With `from_lengths`, a scaling's factor is the longest sequence over the original length."""
     shares_rope: bool = False
+    """This is set if the sliding layers use the other layers' rope, despite `rope_by_layer`."""
+
+    @property
+    def computes_with(self) -> dict[str, Any]:  # OLD FIELD: fixed_settings
+        return self.fixed_settings
+
+    @property
+    def extra_block(self) -> str:  # OLD FIELD: mtp_block_key
+        return self.mtp_block_key
+
+    @property
+    def saves_turned(self) -> list[str]:  # OLD FIELD: saves_transposed
+        return self.saves_transposed
+
+    @property
+    def old_imports(self) -> bool:  # OLD FIELD: imports_as_in_0_1_0
+        return self.imports_as_in_0_1_0
 
 
 @dataclass(frozen=True)
 class Stacking:
-    """The two tensors that hold all of a layer's experts, where the config's flag asks for that."""
+    """This describes the two tensors in which a library can hold all of a layer's experts."""
 
     flag: str
+    """This flag of the config asks for the stacks."""
     gate_and_up: str
+    """This ends the key of the stack of gate and up projections."""
     down: str
-    unknown_with: str = ""
-    """A config flag with which they are arranged in another way, which is not converted."""
+    """This ends the key of the stack of down projections."""
+    unsupported_flag: str = ""
+    """Under this flag of the config the stacks are arranged in a way that is not converted."""
+
+    @property
+    def unknown_with(self) -> str:  # OLD FIELD: unsupported_flag
+        return self.unsupported_flag
 
 
 @dataclass(frozen=True)
 class PipeClass:
-    """How a library's Pipe models list their entries, and choose Paddle's seg_method."""
+    """This says how a library's pipeline models list their entries, and where they cut them."""
 
     method: str
+    """This is the default for Paddle's `seg_method`, such as `layer:DecoderLayer`."""
     block_class: str
+    """This is the class name of the transformer blocks, which a `layer:` method may match."""
     after_blocks: list[Literal["empty", "mtp", "norm"]]
-    """What stands between the blocks and the output layer, in order."""
+    """These stand between the blocks and the output layer, in order."""
     mtp_class: str = ""
+    """This is the class name of the MTP layers. Without it, the model builds none."""
     uniform_unless_pp_divides: list[Literal["blocks", "empty"]] = field(default_factory=list)
+    """The default method gives way to `uniform` if pp does not divide the number of these."""
     method_setting: str = ""
+    """This is the config's key for the method."""
     head_setting: str = ""
+    """This is the config's key for the number of empty layers before the blocks."""
     tail_setting: str = ""
+    """This is the config's key for the number of empty layers after the blocks."""
     counts_mtp_with: str = ""
+    """Under this flag of the config, a `layer:` method counts the MTP layers too."""
     mtp_takes_empty_places: bool = False
+    """This is set if there is one empty layer fewer for each further token that is predicted."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The arguments that a Trainer needs besides its degrees, with their values."""
+    """These are the arguments that a Trainer needs besides its degrees, with their values."""
 
     sharding: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For each kind of sharding."""
+    """For each kind of sharding, these arguments ask for it."""
     bucket_size: str = ""
+    """This is the name of the argument for the size of stage 1 V2's buckets."""
     with_ep: dict[str, str] = field(default_factory=dict)
+    """These arguments are needed at ep > 1."""
     layouts: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each layout of a checkpoint, these arguments make the Trainer load it."""
     without_optimizer: dict[str, str] = field(default_factory=dict)
+    """These arguments let it resume from a checkpoint that has no optimizer state."""
     needs_sharding: str = ""
-    """A config flag that it accepts on several ranks only together with sharding."""
+    """On several ranks, the Trainer accepts this flag of the config only along with sharding."""
 
 
 @dataclass(frozen=True)
 class Library:
-    """A way of building models, whatever their architecture."""
+    """A library is a way of building models, whatever their architecture."""
 
     title: str
+    """This is its name in messages."""
     extends: str = ""
+    """This names another library, from which it takes all that it does not say itself."""
     package: str = ""
+    """Its model classes are in this Python package, by which a live model is recognised."""
     trainer: bool = False
+    """This is set if it has a Trainer."""
     layout: str = ""
+    """Its Trainer saves in this layout by default."""
     root: str = ""
+    """This is the first component of its keys, where `{family}` stands for the family's name."""
     head: Literal["vocab_by_hidden", "hidden_by_vocab"] = "vocab_by_hidden"
+    """These are the axes of its output layer's weight."""
     vocab_multiple: int = 0
+    """It pads the vocabulary to a multiple of this number times mp."""
     config_mark: str = ""
-    own_settings: list[str] = field(default_factory=list)
+    """It writes this key into every config."""
+    runtime_settings: list[str] = field(default_factory=list)
+    """These globs match the settings that say how it runs a model, and not what that computes."""
     arguments: dict[str, str] = field(default_factory=dict)
+    """For each degree, this is the name of its Trainer's argument."""
     launch: Launch = Launch()
     pipe_class: PipeClass | None = None
+    stacking: Stacking | None = None
     saves_as_pytorch: bool = False
+    """Its safetensors files hold linear weights as [out, in]."""
     wraps_in_model_order: bool = False
+    """It adds LoRA layers in the model's order, and not for one target pattern after another."""
     cannot_split_adapters: bool = False
     """Its Trainer fails on adapter files that hold several tensor ranks' parts."""
     has_expert_degree: bool = False
     """Its Trainer has an ep degree, which divides the experts over the ranks of a stage."""
     builds_experts_by_ep: bool = False
-    """With ep, it builds the layers that have experts of other classes than without."""
+    """At ep > 1 it uses other classes for the layers that have experts."""
     keeps_float32_weights: bool = False
     """Its models keep the weights that a family marks `float32` in that type."""
     reads_pickled_state: bool = False
@@ -237,32 +452,55 @@ class Library:
     """Its users load a unified checkpoint through the Trainer, even one of weights alone."""
     claims_unknown_models: bool = False
     """A Trainer's checkpoint in its `layout` or with its `config_mark` is its own by default."""
-    first_block: str = ""
-    stacking: Stacking | None = None
+    block_offset_setting: str = ""
+    """It adds the value of this key of the config to the number of each block."""
     builds: Build = Build()
+    """This holds for every family that it builds, unless the family says otherwise."""
+
+    @property
+    def own_settings(self) -> list[str]:  # OLD FIELD: runtime_settings
+        return self.runtime_settings
+
+    @property
+    def first_block(self) -> str:  # OLD FIELD: block_offset_setting
+        return self.block_offset_setting
 
 
 @dataclass(frozen=True)
 class FamilyFile:
-    """Once a Build has been applied, the fields of the same names hold its values."""
+    """This is the content of a family file, which describes one architecture."""
 
     name: str
     extends: str = ""
+    """This is the name or path of a family from which it takes all that it does not say itself."""
     model_types: list[str] = field(default_factory=list)
+    """A config with one of these as its `model_type` is of this family."""
     signature: list[str] = field(default_factory=list)
-    root: str = ""
-    architecture: str = ""
-    vocab_multiple: int = 0
+    """Keys look like this family's if all these patterns occur. `a | b` is either; `!a` is none."""
     tensors: list[TensorRule] = field(default_factory=list)
-    order_with_mp: list[str] = field(default_factory=list)
-    assumed_with_mp: str = ""
-    pipeline: list[Entry] = field(default_factory=list)
+    """The rules are listed in the order in which the model constructs its sublayers."""
+    pipeline: list[FamilyEntry] = field(default_factory=list)
+    """These are the entries of the model's pipeline, in order."""
     pipe_class: PipeClass | None = None
+    """This replaces the library's, for a family that has a pipeline model of its own."""
     tied: TiedHead | None = None
     huggingface: HuggingFace | None = None
     serving: Serving | None = None
     libraries: dict[str, Build] = field(default_factory=dict)
+    """These libraries build the family. Any other is taken to build it as the first one does."""
+
+    # These hold in every library, and mean what they mean in Build or Library. Once the family has
+    # been worked out for one library, they hold the values for that library.
+    root: str = ""
+    architecture: str = ""
+    vocab_multiple: int = 0
+    order_with_mp: list[str] = field(default_factory=list)
+    assumed_with_mp: str = ""
 
     def __post_init__(self) -> None:
-        if self.pipeline and sum(entry.blocks for entry in self.pipeline) != 1:
+        block_entries = [entry for entry in self.pipeline if entry.blocks]
+        if self.pipeline and len(block_entries) != 1:
             raise ValueError("exactly one entry of pipeline must have blocks: true")
+
+
+Entry = FamilyEntry  # OLD NAME

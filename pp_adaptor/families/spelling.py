@@ -1,6 +1,9 @@
-"""Says which weight of the architecture a checkpoint's key means, whatever library saved it.
+"""This module says which weight of the architecture a checkpoint's key means, whoever saved it.
 
-A plain key is the family's own, under the root `model`. A plain linear weight is [in, out].
+Libraries call the same weight by different keys, and differ in which weights they transpose or
+fuse. A *spelling* is one checkpoint's way of doing all that. Two checkpoints are compared through
+*plain keys*, which are those of the family file, under the root `model`. A plain linear weight is
+[in, out]. The *head* is the output layer, and the *table* is the word embedding.
 """
 
 from __future__ import annotations
@@ -10,193 +13,297 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..conventions import patterns
-from ..conventions.config import Config, heads_of, of_the_text, tie_setting
-from ..conventions.fused import named
+from ..conventions.config import Config, flatten_text_config, read_head_counts, read_tie_setting
+from ..conventions.fused import resolve_order_alias
 from ..model.job import Job
-from ..model.model import Heads, Layer, Model
+from ..model.model import Heads, Model, Parameter
 from ..model.rule import FusedOrder
-from .catalog import ROOT, TRANSFORMERS
-from .entries import unpipelined_keys
-from .family import HEAD, Family
-from .schema import HuggingFace
+from .catalog import TRANSFORMERS
+from .composing import replace_key_root
+from .entries import find_unpipelined_keys
+from .family import HEAD_KEY, Family
+from .schema import PLAIN_ROOT, HuggingFace
+
+# This matches the number that follows `.layers.` in a key.
+_BLOCK_NUMBER = re.compile(r"(?<=\.layers\.)\d{1,9}")
+_USUAL_TABLE_ENDING = "embed_tokens.weight"
 
 
 class Fusion(NamedTuple):
+    """A fusion says which weights one tensor holds side by side, and in which order."""
+
     order: FusedOrder
     parts: list[str]
-    """Their plain keys."""
+    """These are the plain keys of those weights."""
 
 
 @dataclass(frozen=True)
 class Spelling:
+    """A spelling translates between one checkpoint's own keys and plain keys."""
+
     family: Family | None
-    """Without one, keys stay as they are."""
+    """Without a family, keys stay as they are."""
     is_pytorch: bool
+    """This is set for a model in the form of Hugging Face's transformers."""
     heads: Heads | None = None
-    first_block: int = 0
+    """These are the numbers of attention heads, on which a fused order may depend."""
+    block_offset: int = 0
+    """The checkpoint's blocks are numbered from here, and the plain ones from 0."""
     missing_root: str = ""
+    """transformers' keys lack this prefix, since the model was saved without its head's class."""
     is_tied: bool | None = None
-    """Whether Paddle's output layer is the word table. It is None where nothing says."""
+    """This says whether Paddle's head is the word table. It is None where nothing shows it."""
     head_has_word_rows: bool | None = None
-    """Whether Paddle's output layer is [vocabulary, hidden], where its shape shows that."""
+    """This says whether Paddle's head is [vocabulary, hidden], where its shape shows that."""
 
     @property
-    def _spec(self) -> HuggingFace | None:
+    def _huggingface(self) -> HuggingFace | None:
         return self.family.plain.file.huggingface if self.family else None
 
     @property
     def head(self) -> str:
-        """The plain key of the output layer."""
-        return self.family.plain.head if self.family else HEAD
+        """This is the plain key of the output layer."""
+        return self.family.plain.head if self.family else HEAD_KEY
 
     @property
     def table(self) -> str | None:
-        """The plain key of the word table, in a family that can tie it."""
-        file = self.family.plain.file if self.family else None
-        return _under(ROOT, file.root, file.tied.table) if file and file.tied else None
-
-    def plain(self, key: str) -> str:
-        family, spec = self.family, self._spec
-        if family is None:
-            return key
-        if not self.is_pytorch:
-            pairs = [(own, plain) for plain, own in reversed(family.build.keys.items())]
-            pairs += [(family.build.extra_block, "")] * bool(family.build.extra_block)
-            key = _shifted(patterns.renamed(key, pairs), -self.first_block)
-        # PaddleFormers saves the adapter of a model that sees images under transformers' keys.
-        if spec and (self.is_pytorch or spec.aliases):
-            head_module = patterns.renamed(self.head, spec.keys.items()).removesuffix("weight")
-            root = "" if key.startswith(head_module) else self.missing_root
-            pairs = [*spec.aliases.items(), *((b, a) for a, b in reversed(spec.keys.items()))]
-            key = patterns.renamed(root + key, pairs)
-        return _under(ROOT, family.file.root, key)
-
-    def own(self, key: str) -> str:
-        """The other way. In PyTorch it gives the key that the module has in memory."""
-        family, spec = self.family, self._spec
-        if family is None:
-            return key
-        key = _under(family.file.root, ROOT, key)
-        if self.is_pytorch and spec:
-            pairs = [*spec.keys.items(), *((b, a) for a, b in reversed(spec.aliases.items()))]
-            return patterns.renamed(key, pairs)
-        return _shifted(patterns.renamed(key, family.build.keys.items()), self.first_block)
-
-    def module(self, key: str) -> str:
-        """The sublayer that holds the weight of this plain key, as `own` spells it."""
-        return self.own(key).removesuffix(".weight")
-
-    def is_turned(self, key: str) -> bool | None:
-        """Whether the matrix of this plain key is held as [out, in]. None if nothing says."""
-        family, spec = self.family, self._spec
-        if not self.is_pytorch:
-            if family and key == self.head:
-                return self._is_paddles_head_turned(family)
-            return family is not None and patterns.is_among(family.build.untransposed, key)
-        if family is None or spec is None or family.plain.match(key) is None:
+        """This is the plain key of the word table, in a family that can tie it."""
+        if self.family is None:
             return None
-        return key == self.head or patterns.is_among(spec.transposed, key)
+        file = self.family.plain.file
+        if file.tied is None:
+            return None
+        return replace_key_root(file.tied.table, file.root, PLAIN_ROOT)
 
-    def _is_paddles_head_turned(self, family: Family) -> bool:
+    def make_plain_key(self, key: str) -> str:
+        """Returns the plain key for one of the checkpoint's own."""
+        if self.family is None:
+            return key
+        if not self.is_pytorch:
+            build = self.family.build
+            replacements = _invert_replacements(build.keys)
+            if build.mtp_block_key:
+                replacements.append((build.mtp_block_key, ""))
+            key = patterns.replace_patterns(key, replacements)
+            key = _shift_block_number(key, -self.block_offset)
+        huggingface = self._huggingface
+        # Only models that see images have aliases. PaddleFormers saves their adapters under
+        # transformers' keys.
+        if huggingface and (self.is_pytorch or huggingface.aliases):
+            key = self._translate_from_transformers(key, huggingface)
+        return replace_key_root(key, self.family.file.root, PLAIN_ROOT)
+
+    def _translate_from_transformers(self, key: str, huggingface: HuggingFace) -> str:
+        head_key = patterns.replace_patterns(self.head, huggingface.keys.items())
+        is_of_head = key.startswith(head_key.removesuffix("weight"))
+        if not is_of_head:  # The head lies outside the root.
+            key = self.missing_root + key
+        key = patterns.replace_patterns(key, huggingface.aliases.items())
+        return patterns.replace_patterns(key, _invert_replacements(huggingface.keys))
+
+    def spell_key(self, plain_key: str) -> str:
+        """Returns the checkpoint's own key. For PyTorch, it is the one that is used in memory."""
+        if self.family is None:
+            return plain_key
+        key = replace_key_root(plain_key, PLAIN_ROOT, self.family.file.root)
+        huggingface = self._huggingface
+        if self.is_pytorch and huggingface:
+            key = patterns.replace_patterns(key, huggingface.keys.items())
+            return patterns.replace_patterns(key, _invert_replacements(huggingface.aliases))
+        key = patterns.replace_patterns(key, self.family.build.keys.items())
+        return _shift_block_number(key, self.block_offset)
+
+    def spell_module(self, plain_key: str) -> str:
+        """Returns the checkpoint's own key for the sublayer that holds a weight."""
+        return self.spell_key(plain_key).removesuffix(".weight")
+
+    def is_transposed(self, plain_key: str) -> bool | None:
+        """Returns whether the checkpoint holds a matrix as [out, in], or None if nothing says."""
+        if not self.is_pytorch:
+            if self.family is None:
+                return False
+            if plain_key == self.head:
+                return self._is_paddle_head_transposed(self.family)
+            return patterns.has_any_pattern(self.family.build.untransposed, plain_key)
+        huggingface = self._huggingface
+        if self.family is None or huggingface is None:
+            return None
+        if self.family.plain.match(plain_key) is None:
+            return None
+        return plain_key == self.head or patterns.has_any_pattern(huggingface.transposed, plain_key)
+
+    def _is_paddle_head_transposed(self, family: Family) -> bool:
+        """Returns whether the head is [vocabulary, hidden], by the best evidence that there is."""
         if self.head_has_word_rows is not None:
             return self.head_has_word_rows
         if self.is_tied:
             return True
         match = family.plain.match(self.head)
-        return match.rule.split != "column" if match else family.library.head == "vocab_by_hidden"
+        if match:
+            return match.rule.split != "column"
+        return family.library.head == "vocab_by_hidden"
 
-    def is_table(self, key: str) -> bool:
-        """Whether this plain key is that of the word table."""
+    def is_table(self, plain_key: str) -> bool:
+        """Returns whether a plain key is that of the word table, or of a copy of it."""
         tied = self.family.plain.file.tied if self.family else None
-        usual = ".".join(tied.table.split(".")[-2:]) if tied else "embed_tokens.weight"
-        return key.endswith(usual)
+        if tied is None:
+            return plain_key.endswith(_USUAL_TABLE_ENDING)
+        sublayer_and_leaf = tied.table.split(".")[-2:]
+        return plain_key.endswith(".".join(sublayer_and_leaf))
 
-    def fusion(self, key: str) -> Fusion | None:
-        """What the tensor of this plain key fuses, if it is fused."""
-        family, spec = self.family, self._spec
-        whole = next(iter(family.fused_among([key])), None) if family else None
-        if family is None or whole is None:
+    def find_fusion(self, plain_key: str) -> Fusion | None:
+        """Returns what the tensor of a plain key fuses, or None if it is not fused here."""
+        if self.family is None:
             return None
-        rule = family.fusable[whole]
-        order = spec.fused.get(whole) if self.is_pytorch and spec else rule.order(self.heads)
-        parts = [patterns.renamed(key, [(whole, part)]) for part in rule.parts]
-        return Fusion(named(order), parts) if order else None
+        fused_names = self.family.find_fused_sublayers([plain_key])
+        if not fused_names:
+            return None
+        fused_name = fused_names.pop()
+        rule = self.family.fusable[fused_name]
+        huggingface = self._huggingface
+        if self.is_pytorch and huggingface:
+            order = huggingface.fused.get(fused_name)
+        else:
+            order = rule.choose_fused_order(self.heads)
+        if order is None:
+            return None
+        parts = [patterns.replace_patterns(plain_key, [(fused_name, part)]) for part in rule.parts]
+        return Fusion(resolve_order_alias(order), parts)
+
+    plain = make_plain_key  # OLD NAME
+    own = spell_key  # OLD NAME
+    module = spell_module  # OLD NAME
+    is_turned = is_transposed  # OLD NAME
+    fusion = find_fusion  # OLD NAME
 
 
-def _under(root: str, old: str, key: str) -> str:
-    return root + key.removeprefix(old) if root and old and key.startswith(f"{old}.") else key
+def _invert_replacements(replacements: dict[str, str]) -> list[tuple[str, str]]:
+    """Returns the pairs that undo these replacements of patterns, the last one first."""
+    return [(new, old) for old, new in reversed(replacements.items())]
 
 
-def _shifted(key: str, shift: int) -> str:
-    return (
-        re.sub(r"(?<=\.layers\.)\d{1,9}", lambda n: str(int(n[0]) + shift), key) if shift else key
-    )
+def _shift_block_number(key: str, shift: int) -> str:
+    if shift == 0:
+        return key
+    return _BLOCK_NUMBER.sub(lambda match: str(int(match.group()) + shift), key)
 
 
-def spelling_of(model: Model, job: Job, family: Family | None) -> Spelling:
-    if job.library.value != TRANSFORMERS:
-        config = {} if model.has_pipeline_keys else model.config or {}
-        shift = config.get(family.library.first_block) if family else 0
-        spelling = Spelling(family, False, model.heads, shift if isinstance(shift, int) else 0)
-        return _describe_head(spelling, model, job)
-    spec = family.plain.file.huggingface if family else None
-    if family is None or spec is None:
-        return Spelling(None, True)
-    root = next(iter(spec.keys.values()), family.file.root).partition(".")[0] + "."
-    has_root = spec.aliases or any(key.startswith(root) for key in model.full_keys())
-    heads = model.heads or _heads_under_their_keys(model.config or {}, spec)
-    return Spelling(family, True, heads, missing_root="" if has_root else root)
+def find_spelling(model: Model, job: Job, family: Family | None) -> Spelling:
+    """Returns the spelling of a checkpoint."""
+    if job.library.value == TRANSFORMERS:
+        return _find_transformers_spelling(model, family)
+    block_offset = 0
+    if family and model.config and not model.has_pipeline_keys:
+        setting = model.config.get(family.library.block_offset_setting)
+        if isinstance(setting, int):
+            block_offset = setting
+    spelling = Spelling(family, is_pytorch=False, heads=model.heads, block_offset=block_offset)
+    return _add_head_evidence(spelling, model, job)
+
+
+def _find_transformers_spelling(model: Model, family: Family | None) -> Spelling:
+    huggingface = family.plain.file.huggingface if family else None
+    if family is None or huggingface is None:
+        return Spelling(family=None, is_pytorch=True)
+    # The first of the translated keys shows transformers' root. Without any, it is the family's.
+    translated_keys = list(huggingface.keys.values()) or [family.file.root]
+    root, _, _ = translated_keys[0].partition(".")
+    root_prefix = f"{root}."
+    has_root = any(key.startswith(root_prefix) for key in model.full_keys())
+    # A model with aliases has several roots, so the lack of one shows nothing.
+    missing_root = "" if has_root or huggingface.aliases else root_prefix
+    heads = model.heads or _read_heads_by_transformers_keys(model.config or {}, huggingface)
+    return Spelling(family, is_pytorch=True, heads=heads, missing_root=missing_root)
+
+
+def _read_heads_by_transformers_keys(config: Config, huggingface: HuggingFace) -> Heads | None:
+    """Returns the head counts from a config that has other keys for them, as GPT-2's `n_head`."""
+    paddle_config = {}
+    for setting in huggingface.config:
+        if setting.transformers_key:
+            paddle_config[setting.key] = config.get(setting.transformers_key)
+    return read_head_counts(paddle_config, given_query=None, given_kv=None)
 
 
 def is_tied_by_config(config: Config | None, family: Family | None) -> bool | None:
-    """Returns whether Paddle's model is built tied, or None if nothing says."""
+    """Returns whether Paddle's model is built with its head tied, or None if nothing says."""
     if family is None or family.file.tied is None:
         return None
     if family.is_always_tied:
         return True
     if config is None:
         return None
-    setting = tie_setting(config)
+    setting = read_tie_setting(config)
     if setting is None and family.file.tied.by_default:
         return True
     return setting
 
 
-def _describe_head(spelling: Spelling, model: Model, job: Job) -> Spelling:
-    """A library holds a tied output layer as the table, and may hold an untied one transposed."""
+def _add_head_evidence(spelling: Spelling, model: Model, job: Job) -> Spelling:
+    """Returns the spelling with what a Paddle checkpoint shows of its head's tie and axes.
+
+    A library holds a tied head as it holds the table, and may hold an untied one the other way.
+    """
     if model.has_pipeline_keys:
-        return replace(spelling, is_tied=any(layer.shared_name for layer in model.layers) or None)
+        if any(layer.shared_name for layer in model.layers):
+            return replace(spelling, is_tied=True)
+        return spelling
+
+    outer_parameters = _collect_outer_parameters(spelling, model, job)
+    head = outer_parameters.get(spelling.head)
+    tables = [parameter for key, parameter in outer_parameters.items() if spelling.is_table(key)]
+
+    is_tied = _infer_tie(model, spelling.family, head, has_table=bool(tables))
+    if tables:
+        hidden_size = tables[0].shape[-1]
+    else:
+        hidden_size = flatten_text_config(model.config or {}).get("hidden_size") or 0
+    return replace(spelling, is_tied=is_tied, head_has_word_rows=_has_word_rows(head, hidden_size))
+
+
+def _collect_outer_parameters(spelling: Spelling, model: Model, job: Job) -> dict[str, Parameter]:
+    """Returns the parameters that lie outside the transformer blocks, by their plain keys."""
     outer_layers = [layer for layer in model.layers if layer.index not in job.pipeline.blocks.value]
-    outer = {spelling.plain(key): p for key, p in model.replace_layers(outer_layers).parameters()}
-    head = outer.get(spelling.head)
-    table = next((p for key, p in outer.items() if spelling.is_table(key)), None)
-
-    is_tied = model.has_tied_head or is_tied_by_config(model.config, spelling.family)
-    if table and head and head.name and not head.tied_to:
-        is_tied = False  # Two tensor names are two tensors.
-    hidden = table.shape[-1] if table else of_the_text(model.config or {}).get("hidden_size")
-    has_word_rows = None
-    if head and len(head.shape) == 2 and head.shape.count(hidden or 0) == 1:
-        has_word_rows = head.shape[1] == hidden
-    return replace(spelling, is_tied=is_tied, head_has_word_rows=has_word_rows)
+    outer_parameters = {}
+    for key, parameter in model.replace_layers(outer_layers).parameters():
+        outer_parameters[spelling.make_plain_key(key)] = parameter
+    return outer_parameters
 
 
-def _heads_under_their_keys(config: Config, spec: HuggingFace) -> Heads | None:
-    return heads_of(
-        {key.key: config.get(key.theirs) for key in spec.config if key.theirs}, None, None
-    )
+def _infer_tie(
+    model: Model, family: Family | None, head: Parameter | None, has_table: bool
+) -> bool | None:
+    """Returns whether the head is the word table, by the tensors or else by the config."""
+    if has_table and head and head.name and not head.tied_to:
+        return False  # The head has a tensor name of its own, so it is a tensor of its own.
+    if model.has_tied_head:
+        return True
+    return is_tied_by_config(model.config, family)
 
 
-def plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str]:
-    """For each full key. Every use of a pipeline's shared layer has the key of the first."""
+def _has_word_rows(head: Parameter | None, hidden_size: int) -> bool | None:
+    """Returns whether the head is [vocabulary, hidden], or None unless just one axis is hidden."""
+    if head is None or len(head.shape) != 2 or head.shape.count(hidden_size) != 1:
+        return None
+    _, columns = head.shape
+    return columns == hidden_size
+
+
+def find_plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str]:
+    """Returns the plain key for each of the model's full keys.
+
+    Every use of a pipeline's shared layer has the plain key of its first use.
+    """
     family = spelling.family
     if not model.has_pipeline_keys or family is None or not family.file.pipeline:
-        return {key: spelling.plain(key) for key in model.full_keys()}
-    listed = unpipelined_keys(model, job.pipeline.blocks.value, family)
+        return {key: spelling.make_plain_key(key) for key in model.full_keys()}
+    keys_by_index = find_unpipelined_keys(model, job.pipeline.blocks.value, family)
+    plain_key_by_key = {}
+    for layer in model.layers:
+        for parameter, key in zip(layer.parameters, keys_by_index.get(layer.index, [])):
+            plain_key_by_key[layer.prefix + parameter.key] = spelling.make_plain_key(key)
+    return {key: plain_key_by_key.get(key, key) for key in model.full_keys()}
 
-    def pairs(layer: Layer) -> list[tuple[str, str]]:
-        own = zip(layer.parameters, listed.get(layer.index, ()))
-        return [(layer.prefix + p.key, spelling.plain(key)) for p, key in own]
 
-    found = dict(pair for layer in model.layers for pair in pairs(layer))
-    return {key: found.get(key, key) for key in model.full_keys()}
+spelling_of = find_spelling  # OLD NAME
+plain_keys = find_plain_keys  # OLD NAME

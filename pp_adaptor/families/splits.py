@@ -1,4 +1,9 @@
-"""How tensor parallelism splits a parameter."""
+"""This module says along which axis tensor parallelism (mp) splits each parameter, and splits it.
+
+A family's rule describes a whole sublayer, whose weight is [in, out]. `column` splits the outputs,
+and so the weight, the bias and `lora_B`. `row` splits the inputs, and so the weight and `lora_A`.
+`vocab` splits the vocabulary. A key's *leaf*, its last component, tells which of those it is.
+"""
 
 from __future__ import annotations
 
@@ -8,120 +13,186 @@ from dataclasses import dataclass, replace
 from ..conventions import fused
 from ..conventions.stacks import is_stacked
 from ..errors import InputError
+from ..model.boxes import Shape
 from ..model.dtypes import QUANTISED
 from ..model.model import Model, Parameter
 from ..model.tensor import Tensor, concatenate
 from .family import Family
 from .schema import TensorRule
 
-_REPLICATED = TensorRule([], "replicated")
+_REPLICATED_RULE = TensorRule(match=[], split="replicated")
 
 
 @dataclass(frozen=True)
 class Split:
+    """A split says how the mp ranks divide one parameter."""
+
     key: str
     rule: TensorRule
     axis: int | None
-    """None for a tensor that every rank holds whole."""
+    """This is the axis that is split, or None if every rank holds the whole tensor."""
     vocabulary_axis: int | None = None
+    """This is the axis that runs over the vocabulary, if there is one."""
     widths: tuple[int, ...] = (1,)
+    """A fused tensor has stretches of these relative widths, and a rank gets a slice of each."""
 
-    def lengths(self, whole: Tensor) -> list[int]:
-        """Those that the degree must divide."""
+    def list_stretch_lengths(self, whole: Tensor) -> list[int]:
+        """Returns the lengths along the split axis that the degree must divide."""
         if self.axis is None:
             return []
-        parts = fused.cut_by_widths(whole, self.axis, self.widths, self.key)
-        return [part.shape[self.axis] for part in parts]
+        stretches = fused.cut_by_widths(whole, self.axis, self.widths, self.key)
+        return [stretch.shape[self.axis] for stretch in stretches]
 
-    def apart(self, whole: Tensor, degree: int) -> tuple[Tensor, ...]:
+    def split_over_ranks(self, whole: Tensor, degree: int) -> tuple[Tensor, ...]:
+        """Returns each rank's part of a tensor, or just the whole if it is not split."""
         if self.axis is None:
             return (whole,)
-        parts = fused.cut_by_widths(whole, self.axis, self.widths, self.key)
-        ranks = zip(*(part.split(self.axis, degree) for part in parts))
-        return tuple(concatenate(pieces, self.axis) for pieces in ranks)
+        stretches = fused.cut_by_widths(whole, self.axis, self.widths, self.key)
+        slices_by_stretch = [stretch.split(self.axis, degree) for stretch in stretches]
+        return tuple(concatenate(rank_slices, self.axis) for rank_slices in zip(*slices_by_stretch))
 
-    def together(self, ranks: Sequence[Tensor]) -> Tensor:
+    def join_rank_parts(self, parts: Sequence[Tensor]) -> Tensor:
+        """Returns the whole tensor, given each rank's part of it."""
         if self.axis is None:
-            return ranks[0]
-        cut = (fused.cut_by_widths(rank, self.axis, self.widths, self.key) for rank in ranks)
-        return concatenate([piece for part in zip(*cut) for piece in part], self.axis)
+            return parts[0]
+        slices_by_rank = [
+            fused.cut_by_widths(part, self.axis, self.widths, self.key) for part in parts
+        ]
+        slices: list[Tensor] = []
+        for stretch_slices in zip(*slices_by_rank):
+            slices += stretch_slices
+        return concatenate(slices, self.axis)
+
+    lengths = list_stretch_lengths  # OLD NAME
+    apart = split_over_ranks  # OLD NAME
+    together = join_rank_parts  # OLD NAME
 
 
 class Splits:
-    """Looks up the splits of one checkpoint's parameters."""
+    """This looks up the splits of one checkpoint's parameters. Every `key` is a full key."""
 
     def __init__(self, model: Model, family: Family | None) -> None:
-        self.model, self.family = model, family
-        tables = (
-            parameter.shape[-1]
-            for key, parameter in model.parameters()
-            if (rule := self.rule(key, parameter)) and rule.split == "vocab" and parameter.shape
-        )
-        self.hidden_size = next(tables, None)
+        self.model = model
+        self.family = family
+        self.hidden_size = self._find_hidden_size()
 
-    def rule(self, key: str, parameter: Parameter) -> TensorRule | None:
-        found = self.family.match_parameter(key, parameter) if self.family else None
-        if found is None:
-            is_bare = "." not in parameter.key and len(parameter.shape) <= 1
-            return _REPLICATED if is_bare or is_stacked(key) else None
-        # Scales go with a quantised weight in ways that only a rule of its own can vouch for.
-        is_quantised = parameter.main_tensor.dtype in QUANTISED and found.rule.split != "replicated"
-        return None if is_quantised and not found.names_leaf else found.rule
+    def _find_hidden_size(self) -> int | None:
+        """Returns the width of the word table, which is the first tensor split by vocabulary."""
+        for key, parameter in self.model.parameters():
+            rule = self.find_rule(key, parameter)
+            if rule and rule.split == "vocab" and parameter.shape:
+                return parameter.shape[-1]
+        return None
 
-    def find(self, key: str, parameter: Parameter) -> Split | None:
-        rule = self.rule(key, parameter)
+    def find_rule(self, key: str, parameter: Parameter) -> TensorRule | None:
+        """Returns the rule for a parameter, or None if its split would be a guess."""
+        match = self.family.match_parameter(key, parameter) if self.family else None
+        if match is None:
+            # A vector that lies in no sublayer, as a final norm's does, is never split. Nor is a
+            # stack of experts.
+            is_bare_vector = "." not in parameter.key and len(parameter.shape) <= 1
+            if is_bare_vector or is_stacked(key):
+                return _REPLICATED_RULE
+            return None
+        is_quantised = parameter.main_tensor.dtype in QUANTISED
+        if is_quantised and match.rule.split != "replicated" and not match.names_leaf:
+            # Scales go with a quantised weight in ways that only a rule of its own can vouch for.
+            return None
+        return match.rule
+
+    def find_split(self, key: str, parameter: Parameter) -> Split | None:
+        """Returns the split that the family gives a parameter, or None if it has no rule."""
+        rule = self.find_rule(key, parameter)
         if rule is None:
             return None
-        last, leaf = len(parameter.shape) - 1, key.rpartition(".")[2]
-        if last < 0:
-            return Split(key, rule, None)
-        vocabulary_axis = self.vocabulary_axis(key, parameter)
+        if not parameter.shape:
+            return Split(key, rule, axis=None)
+        vocabulary_axis = self.find_vocabulary_axis(key, parameter)
         if rule.split == "replicated":
-            return Split(key, rule, None, vocabulary_axis)
+            return Split(key, rule, axis=None, vocabulary_axis=vocabulary_axis)
         if vocabulary_axis is not None:
-            return Split(key, rule, vocabulary_axis, vocabulary_axis)
-        if rule.split == "row":
-            return Split(key, rule, None if leaf in ("bias", "lora_B") else 0)
-        if leaf == "lora_A" or rule.split == "vocab":
-            return Split(key, rule, None)
-        heads = self.model.heads
-        widths = fused.separate_widths(rule.order(heads), heads, key)
-        return Split(key, rule, last, None, widths)
+            return Split(key, rule, axis=vocabulary_axis, vocabulary_axis=vocabulary_axis)
 
-    def as_recorded(self, key: str, parameter: Parameter) -> Split | None:
-        """The family's split, unless the files show the tensor cut along another axis."""
-        split, axis = self.find(key, parameter), parameter.axis
-        if split is None or axis in (None, split.axis):
+        _, _, leaf = key.rpartition(".")
+        if rule.split == "row" and leaf not in ("bias", "lora_B"):
+            return Split(key, rule, axis=0)
+        if rule.split == "column" and leaf != "lora_A":
+            last_axis = len(parameter.shape) - 1
+            return Split(key, rule, axis=last_axis, widths=self._find_widths(key, rule))
+        # The tensor lacks the axis that its sublayer is split on.
+        return Split(key, rule, axis=None)
+
+    def find_recorded_split(self, key: str, parameter: Parameter) -> Split | None:
+        """Returns the family's split, but along the axis that the files show, if they show one."""
+        split = self.find_split(key, parameter)
+        recorded_axis = parameter.axis
+        if split is None or recorded_axis is None or recorded_axis == split.axis:
             return split
-        heads, is_last = self.model.heads, axis == len(parameter.shape) - 1
-        widths = fused.separate_widths(split.rule.order(heads) if is_last else None, heads, key)
-        return replace(split, axis=axis, widths=widths)
+        # Fused sublayers lie side by side only on the last axis.
+        if recorded_axis == len(parameter.shape) - 1:
+            return replace(split, axis=recorded_axis, widths=self._find_widths(key, split.rule))
+        return replace(split, axis=recorded_axis, widths=(1,))
 
-    def vocabulary_axis(self, key: str, parameter: Parameter) -> int | None:
-        rule, leaf = self.rule(key, parameter), key.rpartition(".")[2]
-        if rule is None or not parameter.shape:
-            return None
-        if leaf == ("lora_B" if rule.split == "vocab" else "lora_A"):
+    def _find_widths(self, key: str, rule: TensorRule) -> tuple[int, ...]:
+        """Returns the relative widths of the stretches of the last axis that are split apart."""
+        heads = self.model.heads
+        return fused.find_split_widths(rule.choose_fused_order(heads), heads, key)
+
+    def find_vocabulary_axis(self, key: str, parameter: Parameter) -> int | None:
+        """Returns the axis of a parameter that runs over the vocabulary, if it has one."""
+        rule = self.find_rule(key, parameter)
+        shape = parameter.shape
+        if rule is None or not shape:
             return None
         if not rule.vocabulary and rule.split != "vocab":
             return None
-        shape = parameter.shape
-        usual = len(shape) - 1 if rule.split == "column" and not parameter.tied_to else 0
+        # The vocabulary is a word table's input, but an output layer's output.
+        factor_without_vocabulary = "lora_B" if rule.split == "vocab" else "lora_A"
+        _, _, leaf = key.rpartition(".")
+        if leaf == factor_without_vocabulary:
+            return None
+
+        if rule.split == "column" and not parameter.tied_to:
+            usual_axis = len(shape) - 1
+        else:
+            usual_axis = 0
         if len(shape) != 2 or leaf.startswith("lora"):
-            return usual
-        # Libraries disagree on whether an output layer is [H, V] or [V, H]. The shape tells.
-        is_other = shape[usual] == self.hidden_size != shape[1 - usual]
-        return 1 - usual if is_other else usual
+            return usual_axis
+        return self._choose_axis_by_shape(shape, usual_axis)
+
+    def _choose_axis_by_shape(self, shape: Shape, usual_axis: int) -> int:
+        """Returns a matrix's vocabulary axis: the usual one, unless only that has the hidden size.
+
+        Libraries differ in which way round they hold an output layer.
+        """
+        other_axis = 1 - usual_axis
+        if shape[usual_axis] == self.hidden_size and shape[other_axis] != self.hidden_size:
+            return other_axis
+        return usual_axis
+
+    rule = find_rule  # OLD NAME
+    find = find_split  # OLD NAME
+    as_recorded = find_recorded_split  # OLD NAME
+    vocabulary_axis = find_vocabulary_axis  # OLD NAME
 
 
 def refuse_partial_heads(model: Model, family: Family | None) -> None:
-    """A library that forgets to say that a tensor is split saves only one rank's heads of it."""
+    """Refuses a vector that should have values for every attention head, but has too few.
+
+    A library that forgets to mark such a tensor as split saves only one rank's heads of it.
+    """
+    if family is None or model.heads is None:
+        return
     for key, parameter in model.parameters():
-        found = family.match(key) if family and model.heads else None
-        if found and found.names_leaf and found.rule.heads and len(parameter.shape) == 1:
-            held, count = parameter.shape[0], getattr(model.heads, found.rule.heads)
-            if held % count:
-                raise InputError(
-                    f"{key} has {held} values for {count} heads\n"
-                    "The job has saved one rank's part as the whole, and the rest is lost."
-                )
+        match = family.match(key)
+        if match is None or not match.names_leaf or not match.rule.heads:
+            continue
+        if len(parameter.shape) != 1:
+            continue
+        (value_count,) = parameter.shape
+        head_count = model.heads.query if match.rule.heads == "query" else model.heads.kv
+        if value_count % head_count != 0:
+            raise InputError(
+                f"{key} has {value_count} values for {head_count} heads\n"
+                "The job has saved one rank's part as the whole, and the rest is lost."
+            )

@@ -1,4 +1,10 @@
-"""Generates tensor names from a family, as a job that builds the model afresh would."""
+"""This module generates tensor names from a family, as a job that builds the model afresh would.
+
+Paddle's optimizer knows a parameter by its tensor name, such as `linear_3.w_0`. The *prefix*,
+`linear`, comes from the sublayer's class. The number comes from a counter that each process keeps
+for each prefix. So the names follow from the classes and the order in which a pipeline stage builds
+its sublayers, and a family's rules give both. A key's *leaf* is its last component.
+"""
 
 from __future__ import annotations
 
@@ -9,111 +15,195 @@ from collections import Counter
 from msgspec.structs import replace
 
 from ..conventions.names import is_buffer
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 from ..model.job import Job
 from ..model.model import Layer, Model, Parameter, get_lora_settings
 from .family import LORA_LEAVES, Family, Match
-from .pipe_entries import in_pipe_order
+from .pipe_entries import sort_in_pipe_order
 from .schema import TensorRule
 
+# paddle.create_parameter gives this prefix, and takes a number for each tensor. A sublayer takes
+# one number for all its tensors.
+_CREATE_PARAMETER = "create_parameter"
+# A LoRA layer's base weight is w_0, and its factors come next.
+_LORA_ENDINGS = {"lora_A": "w_1", "lora_B": "w_2"}
+_BASE_MODEL_ROUND = -1
 
-def named_by_family(model: Model, job: Job, family: Family, is_sequence_parallel: bool) -> Model:
-    """Tied parameters on their first key's stage are left for the caller to name."""
-    names: dict[tuple[int, str], str] = {}
-    ordered = in_pipe_order(model, job)
+
+def generate_names_from_family(
+    model: Model, job: Job, family: Family, is_sequence_parallel: bool
+) -> Model:
+    """Returns the model with the tensor names that the job would give it.
+
+    Buffers keep their names. So does a parameter that is tied to another on its own stage, which
+    is left for the caller to name.
+    """
+    ordered_model = sort_in_pipe_order(model, job)
+    names_by_stage = {}
     for stage in range(job.pp.value):
-        for key, name in _Process(ordered, job, family, is_sequence_parallel).names(stage).items():
-            names[stage, key] = name
-    return model.replace_layers(
-        layer.replace_parameters(
-            replace(p, name=names.get((layer.stage, layer.prefix + p.key), p.name))
-            for p in layer.parameters
-        )
-        for layer in model.layers
-    )
+        namer = _StageNamer(ordered_model, job, family, is_sequence_parallel)
+        names_by_stage[stage] = namer.name_stage(stage)
+
+    layers = []
+    for layer in model.layers:
+        name_by_key = names_by_stage.get(layer.stage, {})
+        parameters = []
+        for parameter in layer.parameters:
+            name = name_by_key.get(layer.prefix + parameter.key, parameter.name)
+            parameters.append(replace(parameter, name=name))
+        layers.append(layer.replace_parameters(parameters))
+    return model.replace_layers(layers)
 
 
-class _Process:
-    """The process of one stage, with its counters."""
+class _StageNamer:
+    """A namer stands for the process of one stage, and holds that process's counters."""
 
     def __init__(self, model: Model, job: Job, family: Family, is_sequence_parallel: bool) -> None:
-        self.model, self.job, self.family = model, job, family
-        self.mp, self.is_sequence_parallel = job.mp.value, is_sequence_parallel
-        self.counts: Counter[str] = Counter()
-        self.numbers: dict[tuple[str, str], int] = {}
+        self.model = model
+        self.job = job
+        self.family = family
+        self.mp = job.mp.value
+        self.is_sequence_parallel = is_sequence_parallel
+        self.next_numbers: Counter[str] = Counter()
+        self.taken_numbers: dict[tuple[str, str], int] = {}
+        """This has the number that was taken, by the prefix and the key of what took it."""
 
-    def names(self, stage: int) -> dict[str, str]:
-        layers = self.model.list_built_layers(stage)
-        here = {layer.prefix + p.key for layer in layers for p in layer.parameters}
-        found = [
-            (layer.prefix + p.key, self._match(layer, p))
-            for layer in layers
-            for p in sorted(layer.parameters, key=lambda p: self.family.position(p.key, self.mp))
-            if not is_buffer(p) and p.tied_to not in here
-        ]
-        if unknown := [key for key, match in found if not (match and match.rule.name)]:
+    def name_stage(self, stage: int) -> dict[str, str]:
+        """Returns the tensor name for each full key that the stage creates a parameter for."""
+        rule_by_key = {}
+        uncovered_keys = []
+        for layer, parameter in self._list_created_parameters(stage):
+            key = layer.prefix + parameter.key
+            match = self._match_parameter(layer, parameter)
+            if match and match.rule.name:
+                rule_by_key[key] = self._apply_ep_name(match)
+            else:
+                uncovered_keys.append(key)
+        if uncovered_keys:
             raise InputError(
-                f"the family {self.family.name} cannot name the tensors of {some(unknown)}\n"
+                f"the family {self.family.name} cannot name the tensors of "
+                f"{list_some(uncovered_keys)}\n"
                 "Pass --like with a checkpoint of the target job, or a --family that covers them."
             )
-        rules = [(key, self._rule(match)) for key, match in found if match]
-        # A LoRA replaces layers once the model stands, one target pattern after another.
-        rules.sort(key=lambda pair: self._lora_round(pair[0]))
-        return {key: self._name(key, rule) for key, rule in rules}
+        keys = sorted(rule_by_key, key=self._find_creation_round)
+        return {key: self._generate_name(key, rule_by_key[key]) for key in keys}
 
-    def _match(self, layer: Layer, parameter: Parameter) -> Match | None:
-        found = self.family.match_parameter(layer.prefix + parameter.key, parameter)
-        if found is None and "." not in parameter.key and len(parameter.shape) == 1:
-            is_block = layer.index in self.job.pipeline.blocks.value
-            return None if is_block else self.family.match(f"norm.{parameter.key}")
-        return found
+    def _list_created_parameters(self, stage: int) -> list[tuple[Layer, Parameter]]:
+        """Lists a stage's parameters as it builds them, without buffers and second uses of ties."""
+        layers = self.model.list_built_layers(stage)
+        stage_keys: set[str] = set()
+        for layer in layers:
+            stage_keys.update(layer.prefix + parameter.key for parameter in layer.parameters)
+        created = []
+        for layer in layers:
+            parameters = sorted(
+                layer.parameters, key=lambda p: self.family.make_sort_key(p.key, self.mp)
+            )
+            for parameter in parameters:
+                if not is_buffer(parameter) and parameter.tied_to not in stage_keys:
+                    created.append((layer, parameter))
+        return created
 
-    def _rule(self, match: Match) -> TensorRule:
-        name = self.family.build.ep_names.get(match.pattern) if self.job.ep.value > 1 else None
-        return dataclasses.replace(match.rule, trainer_name=name) if name else match.rule
+    def _match_parameter(self, layer: Layer, parameter: Parameter) -> Match | None:
+        match = self.family.match_parameter(layer.prefix + parameter.key, parameter)
+        if match is not None:
+            return match
+        # Outside the blocks, a vector that lies in no sublayer is taken for the final norm's.
+        is_bare_vector = "." not in parameter.key and len(parameter.shape) == 1
+        if is_bare_vector and layer.index not in self.job.pipeline.blocks.value:
+            return self.family.match(f"norm.{parameter.key}")
+        return None
 
-    def _lora_round(self, key: str) -> int:
+    def _apply_ep_name(self, match: Match) -> TensorRule:
+        """Returns the rule, with the prefix that the library gives under expert parallelism."""
+        ep_name = self.family.build.ep_names.get(match.pattern)
+        if ep_name and self.job.ep.value > 1:
+            return dataclasses.replace(match.rule, trainer_name=ep_name)
+        return match.rule
+
+    def _find_creation_round(self, key: str) -> int:
+        """Returns a number that sorts keys by the pass over the model that creates their tensors.
+
+        The base model comes first. A LoRA then replaces sublayers, in most libraries with one pass
+        for each of its target patterns.
+        """
         sublayer, _, leaf = key.rpartition(".")
         if leaf not in LORA_LEAVES:
-            return -1
+            return _BASE_MODEL_ROUND
         if self.family.library.wraps_in_model_order:
             return 0
         targets = get_lora_settings(self.model).get("target_modules") or []
-        for number, target in enumerate([targets] if isinstance(targets, str) else targets):
+        if isinstance(targets, str):
+            targets = [targets]
+        for position, target in enumerate(targets):
             try:
                 if re.fullmatch(str(target), sublayer):
-                    return number
+                    return position
             except re.error as error:
                 raise InputError(f"lora_config.json: target {target}: {error}") from None
         return len(targets)
 
-    def _name(self, key: str, rule: TensorRule) -> str:
+    def _generate_name(self, key: str, rule: TensorRule) -> str:
+        """Returns the name for the next tensor that the stage creates."""
         sublayer, _, leaf = key.rpartition(".")
-        prefix = self._prefix(rule, leaf in LORA_LEAVES)
-        # paddle.create_parameter takes a number for each tensor. A layer takes one for all.
-        taker = prefix, key if prefix == "create_parameter" else sublayer
-        if taker not in self.numbers:
-            self.numbers[taker] = self.counts[prefix]
-            self.counts[prefix] += 1
-        number = self.numbers[taker]
-        if "{" in prefix:
-            block = next((part for part in key.split(".") if part.isdigit()), "")
-            return prefix.replace("{n}", str(number)).replace("{layer}", block)
         if leaf in LORA_LEAVES:
-            return f"{prefix}_{number}.w_{LORA_LEAVES.index(leaf) + 1}"
-        is_bias = leaf.endswith("bias") and prefix != "create_parameter"
-        return f"{prefix}_{number}.{'b' if is_bias else 'w'}_0"
+            prefix = self._choose_lora_prefix(rule)
+            return f"{prefix}_{self._take_number(prefix, sublayer)}.{_LORA_ENDINGS[leaf]}"
+        prefix = self._choose_prefix(rule)
+        if prefix == _CREATE_PARAMETER:
+            return f"{prefix}_{self._take_number(prefix, key)}.w_0"
+        number = self._take_number(prefix, sublayer)
+        if "{" in prefix:
+            return _fill_name_template(prefix, key, number)
+        if leaf.endswith("bias"):
+            return f"{prefix}_{number}.b_0"
+        return f"{prefix}_{number}.w_0"
 
-    def _prefix(self, rule: TensorRule, is_lora: bool) -> str:
-        heads = self.model.heads
-        is_whole = rule.heads == "kv" and heads is not None and heads.kv % self.mp != 0
-        is_split = self.mp > 1 and rule.split in ("column", "row") and not is_whole
-        is_sequence = is_split and self.is_sequence_parallel
-        parallel = f"{rule.split}_{'sequence_' if is_sequence else ''}parallel_"
-        if is_lora:
-            return f"{parallel if is_split else ''}lo_ra_linear"
+    def _take_number(self, prefix: str, owner_key: str) -> int:
+        """Returns the number of a sublayer or tensor, which takes the next one if it has none."""
+        if (prefix, owner_key) not in self.taken_numbers:
+            self.taken_numbers[prefix, owner_key] = self.next_numbers[prefix]
+            self.next_numbers[prefix] += 1
+        return self.taken_numbers[prefix, owner_key]
+
+    def _choose_prefix(self, rule: TensorRule) -> str:
+        """Returns the prefix of the class that the job builds this sublayer from."""
         if self.family.library.trainer:
-            piped = rule.trainer_pipe_name if self.job.pp.value > 1 else ""
-            if piped or rule.trainer_name:
-                return piped or rule.trainer_name
-        return f"{parallel}linear" if is_sequence and rule.name == "linear" else rule.name
+            if rule.trainer_pipe_name and self.job.pp.value > 1:
+                return rule.trainer_pipe_name
+            if rule.trainer_name:
+                return rule.trainer_name
+        if self.is_sequence_parallel and rule.name == "linear" and self._is_split(rule):
+            return f"{rule.split}_sequence_parallel_linear"
+        return rule.name
+
+    def _choose_lora_prefix(self, rule: TensorRule) -> str:
+        """Returns the prefix of the LoRA class that replaces this sublayer.
+
+        Paddle makes a prefix by putting a class name in snake case, so LoRALinear is lo_ra_linear.
+        """
+        if not self._is_split(rule):
+            return "lo_ra_linear"
+        if self.is_sequence_parallel:
+            return f"{rule.split}_sequence_parallel_lo_ra_linear"
+        return f"{rule.split}_parallel_lo_ra_linear"
+
+    def _is_split(self, rule: TensorRule) -> bool:
+        """Returns whether the job builds this sublayer as a column- or row-parallel layer."""
+        if self.mp == 1 or rule.split not in ("column", "row"):
+            return False
+        # Keys and values stay whole where mp does not divide their heads.
+        heads = self.model.heads
+        if rule.heads == "kv" and heads is not None:
+            return heads.kv % self.mp == 0
+        return True
+
+
+def _fill_name_template(template: str, key: str, number: int) -> str:
+    """Fills in the counter's number for {n}, and the first number in the key for {layer}."""
+    numbers_in_key = [component for component in key.split(".") if component.isdigit()]
+    block_number = numbers_in_key[0] if numbers_in_key else ""
+    return template.replace("{n}", str(number)).replace("{layer}", block_number)
+
+
+named_by_family = generate_names_from_family  # OLD NAME

@@ -1,6 +1,8 @@
-"""Finds a model's word table, and tells whether it serves as the output layer too.
+"""This module finds a model's word table, and tells whether it serves as the output layer too.
 
-The family names the table. For a Hugging Face model of no family, the config and the shapes do.
+The *word table* is the embedding of the vocabulary. The output layer, or *head*, is *tied* if it is
+the same tensor. The family names the table. For a Hugging Face model that has no family, the config
+and the shapes must show it.
 """
 
 from __future__ import annotations
@@ -8,31 +10,43 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from ..conventions.config import Config, of_the_text, tie_setting
-from ..conventions.keys import NUMBERED
+from ..conventions.config import Config, flatten_text_config, read_tie_setting
+from ..conventions.keys import NUMBERED_KEY
 from ..model.boxes import Shape
 from ..model.model import Model
-from .family import HEAD
+from .family import HEAD_KEY
 from .spelling import Spelling
 
+# This matches classes such as BertForTokenClassification and LlamaModel, but not GPT2LMHeadModel.
 _CLASS_WITHOUT_HEAD = re.compile(r".*(Classification|QuestionAnswering|(?<!Head)Model)")
+# Nearly every decoder of transformers whose keys start like this calls its output layer lm_head.
 _ROOTS_WITH_USUAL_HEAD = ("model.", "transformer.")
-"""Nearly every decoder of transformers under these roots calls its output layer lm_head."""
 
 
 def find_tables(model: Model, spelling: Spelling, plain_keys: Mapping[str, str]) -> list[str]:
-    """Returns the full keys of the word table and of its copies, the model's own first."""
-    named = [key for key, plain_key in plain_keys.items() if spelling.is_table(plain_key)]
-    if named or not spelling.is_pytorch:
-        return sorted(named, key=lambda key: bool(NUMBERED.fullmatch(key)))
-    matrices = _outer_matrices(model)
-    vocabulary = of_the_text(model.config or {}).get("vocab_size")
-    if vocabulary not in [rows for rows, _ in matrices.values()]:  # It may have been padded.
-        vocabulary = max((rows for rows, _ in matrices.values()), default=0)
-    return [key for key, (rows, _) in matrices.items() if rows == vocabulary != 0]
+    """Returns the full keys of the word table and of its copies, the model's own first.
+
+    `plain_keys` gives, for each full key, the key that the family has for the same weight.
+    """
+    table_keys = [key for key, plain_key in plain_keys.items() if spelling.is_table(plain_key)]
+    if table_keys or not spelling.is_pytorch:
+        # A table within a block is the copy of a multi-token prediction layer, so it goes last.
+        return sorted(table_keys, key=_is_in_block)
+    return _find_tables_by_shape(model)
 
 
-def is_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
+def _find_tables_by_shape(model: Model) -> list[str]:
+    """Returns the keys of the matrices outside the blocks that have a row for each word."""
+    row_counts = {key: rows for key, (rows, _) in _find_outer_matrices(model).items()}
+    vocabulary_size = flatten_text_config(model.config or {}).get("vocab_size")
+    if vocabulary_size not in row_counts.values():  # The table may have been padded.
+        vocabulary_size = max(row_counts.values(), default=0)
+    if vocabulary_size == 0:
+        return []
+    return [key for key, rows in row_counts.items() if rows == vocabulary_size]
+
+
+def is_head_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
     """Returns whether the output layer is the word table. `tables` comes from `find_tables`."""
     if not spelling.is_pytorch:
         return model.has_tied_head or any(layer.shared_name for layer in model.layers)
@@ -41,7 +55,7 @@ def is_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
         return False
     if model.has_tied_head:
         return True
-    setting = tie_setting(config)
+    setting = read_tie_setting(config)
     if setting is not None:
         return setting
     # transformers leaves a default out of the config, and a tied output layer out of the files.
@@ -49,33 +63,51 @@ def is_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
 
 
 def has_head_of_its_own(model: Model, table: str) -> bool:
-    """Returns whether a Hugging Face model stores an output layer beside its word table."""
-    matrices = _outer_matrices(model)
-    if any(key.endswith(HEAD) for key in matrices):  # It may have fewer rows than the table.
+    """Returns whether a Hugging Face model stores an output layer beside the table of this key."""
+    shapes = _find_outer_matrices(model)
+    if any(key.endswith(HEAD_KEY) for key in shapes):  # It may have fewer rows than the table.
         return True
-    shape = matrices.pop(table, None)
-    is_encoder_decoder = (model.config or {}).get("is_encoder_decoder")  # Each half has a table.
-    return shape in matrices.values() and not is_encoder_decoder
+    if _is_encoder_decoder(model):  # A second matrix may just be the other half's table.
+        return False
+    table_shape = shapes.pop(table, None)
+    return table_shape in shapes.values()
 
 
 def lacks_output_layer(config: Config) -> bool:
     """Returns whether the config names a class of transformers that predicts no words."""
     classes = config.get("architectures")
+    # A model with `auto_map` brings its own code, whose class names follow no rule.
     if not isinstance(classes, list) or not classes or "auto_map" in config:
         return False
     return all(_CLASS_WITHOUT_HEAD.fullmatch(str(name)) for name in classes)
 
 
 def can_have_usual_head(model: Model, table: str, is_head_named: bool) -> bool:
-    """Returns whether a model of no family may be taken to compute the same with an lm_head."""
-    if (model.config or {}).get("is_encoder_decoder"):  # T5 scales its output only if it is tied.
+    """Returns whether a tied model of no family would compute the same with a separate lm_head.
+
+    `is_head_named` is set if something else already shows that its output layer has that name.
+    """
+    if _is_encoder_decoder(model):  # T5 scales its output only if it is tied.
         return False
     return is_head_named or table.startswith(_ROOTS_WITH_USUAL_HEAD)
 
 
-def _outer_matrices(model: Model) -> dict[str, Shape]:
+def _is_encoder_decoder(model: Model) -> bool:
+    config = model.config or {}
+    return bool(config.get("is_encoder_decoder"))
+
+
+def _is_in_block(key: str) -> bool:
+    return NUMBERED_KEY.fullmatch(key) is not None
+
+
+def _find_outer_matrices(model: Model) -> dict[str, Shape]:
+    """Returns the shapes of the matrices that lie outside the numbered blocks, by full key."""
     return {
         key: parameter.shape
         for key, parameter in model.parameters()
-        if len(parameter.shape) == 2 and not NUMBERED.fullmatch(key)
+        if len(parameter.shape) == 2 and not _is_in_block(key)
     }
+
+
+is_tied = is_head_tied  # OLD NAME

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -43,15 +44,25 @@ class _NodeWithKey(NamedTuple):
     key: str | None
 
 
-def read_yaml(path: Path, schema: type[T], *, other_keys: bool = False) -> T:
+def read_yaml(
+    path: Path,
+    schema: type[T],
+    *,
+    other_keys: bool = False,
+    renamed_fields: Mapping[str, str] | None = None,
+) -> T:
     """Returns the file's contents as an instance of the schema.
 
     A key that the schema lacks is an error, unless `other_keys` is set. That is for the files of
-    other programs, of which only a few keys matter here.
+    other programs, of which only a few keys matter here. `renamed_fields` maps the earlier names of
+    fields, which a file may still use, to those in the schema.
     """
+    renamed_fields = renamed_fields or {}
     root = _parse_nodes(path)
     problems = Problems()
-    converter = NodeConverter(path, problems, ignores_unknown_keys=other_keys)
+    converter = NodeConverter(
+        path, problems, ignores_unknown_keys=other_keys, renamed_fields=renamed_fields
+    )
     try:
         contents = converter.convert_node(root, schema)
     except RecursionError:
@@ -61,7 +72,7 @@ def read_yaml(path: Path, schema: type[T], *, other_keys: bool = False) -> T:
         # Without strictness, msgspec turns text into the numbers that the schema asks for.
         return msgspec.convert(contents, schema, strict=False)
     except msgspec.ValidationError as error:
-        raise InputError(_describe_validation_error(path, root, error)) from None
+        raise InputError(_describe_validation_error(path, root, error, renamed_fields)) from None
 
 
 def find_item_lines(path: Path, key: str) -> list[int]:
@@ -127,11 +138,13 @@ def _describe_syntax_error(path: Path, data: bytes, error: yaml.MarkedYAMLError)
     return message
 
 
-def _describe_validation_error(path: Path, root: yaml.Node, error: msgspec.ValidationError) -> str:
+def _describe_validation_error(
+    path: Path, root: yaml.Node, error: msgspec.ValidationError, renamed_fields: Mapping[str, str]
+) -> str:
     """Returns msgspec's complaint with the line, the key and the value that it is about."""
     # Its message reads like: Expected `int`, got `str` - at `$.jobs[2].dst_pp`
     message, _, value_path = str(error).partition(" - at `$")
-    node, key = _follow_value_path(root, value_path)
+    node, key = _follow_value_path(root, value_path, renamed_fields)
     if key is not None:
         message = f"{key}: {message}"
     if isinstance(node, yaml.ScalarNode):
@@ -139,7 +152,9 @@ def _describe_validation_error(path: Path, root: yaml.Node, error: msgspec.Valid
     return f"{describe_line(path, node)}: {message}"
 
 
-def _follow_value_path(root: yaml.Node, value_path: str) -> _NodeWithKey:
+def _follow_value_path(
+    root: yaml.Node, value_path: str, renamed_fields: Mapping[str, str]
+) -> _NodeWithKey:
     """Follows a path such as `.jobs[2].dst_pp` through the nodes, as far as it leads."""
     # msgspec writes `[...]` for any key of a dict, so the rest of the path cannot be followed.
     usable_path, _, _ = value_path.partition("[...]")
@@ -151,6 +166,10 @@ def _follow_value_path(root: yaml.Node, value_path: str) -> _NodeWithKey:
         elif isinstance(node, yaml.MappingNode):
             key = step["key"] or ""
             node_by_key = {key_node.value: value_node for key_node, value_node in node.value}
+            # The message should name the field as the file does.
+            for written_key in node_by_key:
+                if renamed_fields.get(written_key) == key:
+                    key = written_key
             node = node_by_key.get(key, node)
     return _NodeWithKey(node, key)
 

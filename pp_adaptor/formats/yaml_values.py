@@ -12,6 +12,7 @@ import difflib
 import json
 import types
 import typing
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -34,6 +35,8 @@ class NodeConverter:
     path: Path
     problems: Problems
     ignores_unknown_keys: bool
+    renamed_fields: Mapping[str, str]
+    """For each earlier name of a field, this has the name that the schema has now."""
 
     def convert_node(self, node: yaml.Node, schema: Any) -> Any:
         schema = _unwrap_optional(schema)
@@ -104,6 +107,8 @@ class NodeConverter:
         if field_schemas is not None:
             # A field may be written like its flag, or in capitals.
             key = key.lower().replace("-", "_")
+            if self.renamed_fields.get(key) in field_schemas:
+                key = self.renamed_fields[key]
         if key in values:
             self._report_problem(key_node, f"{key} is given twice")
         elif field_schemas is None:

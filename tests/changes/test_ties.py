@@ -234,7 +234,7 @@ class TestAnAdapterOfATiedPaddleModel:
     def test_verify_rejects_a_transposed_head(self, tmp_path, monkeypatch):
         adapter = self.save(tmp_path / "adapter", ["llama.embed_tokens.weight", HEAD])
         with monkeypatch.context() as patch:
-            patch.setattr(spelling.Spelling, "_is_paddles_head_turned", lambda *_: False)
+            patch.setattr(spelling.Spelling, "_is_paddle_head_transposed", lambda *_: False)
             adapt(adapter, tmp_path / "peft", dst_layout="peft")
         assert not verify(adapter, tmp_path / "peft").ok
 

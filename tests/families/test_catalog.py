@@ -8,7 +8,7 @@ import pytest
 
 from pp_adaptor import InputError, adapt, peek
 from pp_adaptor.evidence.family import recognise
-from pp_adaptor.families.catalog import load_family, shipped_names
+from pp_adaptor.families.catalog import list_shipped_names, load_family
 from tests.layouts.trainer_files import saved_tensors
 from tests.support import ROOT, SAMPLES
 
@@ -191,6 +191,6 @@ def test_a_librarys_key_root_survives_a_pipeline(family_file, tmp_path):
     assert {key.partition(".")[0] for key in keys} == {"trunk"}
 
 
-@pytest.mark.parametrize("name", sorted({*shipped_names()} - {"decoder"}))
+@pytest.mark.parametrize("name", sorted({*list_shipped_names()} - {"decoder"}))
 def test_a_shipped_family_can_be_recognised(name):
     assert load_family(name).file.signature or load_family(name).file.model_types

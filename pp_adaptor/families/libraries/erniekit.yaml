@@ -5,7 +5,7 @@ trainer: true
 root: ernie
 head: hidden_by_vocab
 config_mark: paddleformers_version
-own_settings: ["use_recompute*", "use_sparse_*", use_rmsnorm, refined_recompute]
+runtime_settings: ["use_recompute*", "use_sparse_*", use_rmsnorm, refined_recompute]
 arguments:
   mp: tensor_parallel_degree
   pp: pipeline_parallel_degree

@@ -2,7 +2,7 @@
 title: PaddleFleet
 package: paddlefleet
 extends: paddleformers
-first_block: num_empty_layers_add_in_head
+block_offset_setting: num_empty_layers_add_in_head
 launch: {needs_sharding: moe_expert_fusion}
 pipe_class:
   method: "layer:TransformerLayer|EmptyLayer"
@@ -16,7 +16,7 @@ stacking:
   flag: moe_expert_fusion
   gate_and_up: grouped_gemm_experts.weight1
   down: grouped_gemm_experts.weight2
-  unknown_with: using_sonic_moe
+  unsupported_flag: using_sonic_moe
 builds:
   keys: {model.embed_tokens: model.embedding.embed_tokens, lm_head: model.lm_head}
   fused: [qkv_proj, up_gate_proj]

@@ -6,7 +6,7 @@ trainer: true
 layout: flex
 saves_as_pytorch: true
 config_mark: paddleformers_version
-own_settings:
+runtime_settings:
   - "*_parallel_size"
   - "tensor_parallel_*"
   - "recompute*"

@@ -4,7 +4,7 @@ trainer: true
 root: "{family}"
 head: hidden_by_vocab
 config_mark: paddlenlp_version
-own_settings:
+runtime_settings:
   - "*_parallel_degree"
   - "use_flash_attention*"
   - "*long_sequence_*"
