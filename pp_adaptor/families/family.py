@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ..conventions import patterns
 from ..conventions.config import TIE_KEY
+from ..errors import InputError
 from ..model.model import Parameter
 from .schema import Build, FamilyFile, Library, TensorRule
 
@@ -138,6 +139,12 @@ class Family:
         match = self.match(key)
         if match is None:
             return len(places), patterns.make_natural_sort_key(key)
+        if match.pattern not in places:
+            # An unknown pattern in a reordering has taken this one's place.
+            raise InputError(
+                f"the family {self.name} has a pattern in order or order_with_mp that no rule has\n"
+                "Spell each pattern there exactly as in the `match` of its rule."
+            )
         list_place = _find_list_place(match.pattern, places)
         numbers = [int(component) for component in key.split(".") if patterns.is_number(component)]
         _, _, leaf = key.rpartition(".")

@@ -194,3 +194,9 @@ def test_a_librarys_key_root_survives_a_pipeline(family_file, tmp_path):
 @pytest.mark.parametrize("name", sorted({*list_shipped_names()} - {"decoder"}))
 def test_a_shipped_family_can_be_recognised(name):
     assert load_family(name).file.signature or load_family(name).file.model_types
+
+
+def test_an_order_with_an_unknown_pattern_is_refused(family_file):
+    path = family_file("{name: mine, extends: llama, order_with_mp: [q_prj, self_attn.o_proj]}")
+    with pytest.raises(InputError, match="in order or order_with_mp that no rule has"):
+        load_family(path).make_sort_key("self_attn.o_proj.weight", mp=2)
