@@ -124,7 +124,7 @@ def rope_theta_lost(exported):
 
 BUGS = [
     (square_weights_not_transposed, transformers, "_transpose_linear_weights", TRAINER, EXPORT),
-    (gate_and_up_scrambled, fused, "separate_widths", LLAMA, dict(dst_mp=1)),
+    (gate_and_up_scrambled, fused, "find_split_widths", LLAMA, dict(dst_mp=1)),
     (vocabulary_shifted, vocabulary, "resized", GPT, dict(dst_vocab_size=64)),
     (cast_to_zeros, precision, "cast_parameter", GPT, dict(dtype="bfloat16")),
     (masters_rounded, precision, "cast_parameter", MIXED, dict(dtype="float32")),
