@@ -16,9 +16,11 @@ from tests.decoders import HIDDEN, VOCABULARY
 from tests.layouts.trainer_files import edit_json, published_tensors, read_json, saved_tensors
 from tests.support import ROOT
 
-TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+TABLE = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 TIE = "tie_word_embeddings"
-NEW_TABLE, NEW_HEAD = (decoders.noise(VOCABULARY, HIDDEN, seed=seed) for seed in (98, 99))
+NEW_TABLE = decoders.noise(VOCABULARY, HIDDEN, seed=98)
+NEW_HEAD = decoders.noise(VOCABULARY, HIDDEN, seed=99)
 WEIGHTS = {key: array for key, array in decoders.published().items() if key != HEAD}
 PAIRS = factors(WEIGHTS, ["q_proj"])
 
@@ -86,7 +88,8 @@ class TestAConfigThatSaysUntied:
         assert_untied(out, WEIGHTS[TABLE], WEIGHTS[TABLE])
 
     def test_a_jobs_head_is_transposed_with_its_state(self, tmp_path):
-        source, config = ROOT / "tests/trainer_saves/llama-tied-tp2", tmp_path / "config.json"
+        source = ROOT / "tests/trainer_saves/llama-tied-tp2"
+        config = tmp_path / "config.json"
         config.write_text(json.dumps(read_json(source / "config.json") | {TIE: False}))
         out = convert(source, tmp_path / "out", config=config, dst_mp=1)
         weights, names = saved_tensors(out / "model_state.pdparams")
@@ -94,14 +97,16 @@ class TestAConfigThatSaysUntied:
         table = "llama.embed_tokens.weight"
         assert names[HEAD] == "llama_lm_head_0.w_0"
         np.testing.assert_array_equal(weights[HEAD], weights[table].T)
-        moments = [state[f"{names[key]}_moment1_0"] for key in (HEAD, table)]
-        np.testing.assert_array_equal(moments[0], moments[1].T)
+        head_moment = state[f"{names[HEAD]}_moment1_0"]
+        table_moment = state[f"{names[table]}_moment1_0"]
+        np.testing.assert_array_equal(head_moment, table_moment.T)
 
     @pytest.mark.parametrize("model_type", ["llama", "other"])
     def test_a_head_that_the_source_has_is_kept(self, model_type, tmp_path):
         config = decoders.config(model_type)
         base = decoders.save_folder(tmp_path / "base", WEIGHTS | {HEAD: NEW_HEAD}, config)
-        adapt(base, job := tmp_path / "job", dst_layout="unified", family="llama")
+        job = tmp_path / "job"
+        adapt(base, job, dst_layout="unified", family="llama")
         for source in (base, job):
             right = tmp_path / f"{source.name}.json"
             right.write_text((source / "config.json").read_text())
@@ -247,7 +252,8 @@ class TestAnAdapterOfATiedPaddleModel:
 
     @pytest.mark.parametrize("trained", [{TABLE: NEW_TABLE, HEAD: NEW_HEAD}, {TABLE: NEW_TABLE}])
     def test_two_values_from_peft_are_refused(self, trained, base, tmp_path, monkeypatch):
-        adapter, out = save_trained(tmp_path / "adapter", trained), tmp_path / "out"
+        adapter = save_trained(tmp_path / "adapter", trained)
+        out = tmp_path / "out"
         with pytest.raises(InputError, match="the config makes them one tensor"):
             adapt(adapter, out, dst_layout="trainer", config=base)
         monkeypatch.setattr(peft, "_fit_to_tied_model", lambda adapter, _: adapter)
@@ -276,16 +282,19 @@ huggingface:
 
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_a_family_may_call_its_head_otherwise(is_tied, tmp_path):
-    (family := tmp_path / "own.yaml").write_text(OWN_FAMILY)
+    family = tmp_path / "own.yaml"
+    family.write_text(OWN_FAMILY)
     weights = WEIGHTS if is_tied else WEIGHTS | {HEAD: NEW_HEAD}
     base = decoders.save_folder(tmp_path / "base", weights, decoders.config(**{TIE: is_tied}))
-    job, out = tmp_path / "job", tmp_path / "out"
+    job = tmp_path / "job"
+    out = tmp_path / "out"
     adapt(base, job, dst_layout="trainer", family=family)
     adapt(job, out, dst_layout="huggingface", family=family)
     assert verify(base, job, family=family).differences == []
     assert verify(job, out, family=family).differences == []
     head = saved_tensors(job / "model_state.pdparams")[0]["output.weight"]
-    np.testing.assert_array_equal(head, WEIGHTS[TABLE] if is_tied else NEW_HEAD.T)
+    expected_head = WEIGHTS[TABLE] if is_tied else NEW_HEAD.T
+    np.testing.assert_array_equal(head, expected_head)
     assert published_tensors(out).keys() == weights.keys()
 
 

@@ -48,7 +48,7 @@ def test_balanced_has_the_lightest_heaviest_stage(weights, pp):
     def heaviest(bounds):
         return max(sum(weights[start:stop]) for start, stop in pairwise(bounds))
 
-    found = cuts.cut_by_weight(weights, pp)
+    chosen = cuts.cut_by_weight(weights, pp)
     choices = [(0, *inner, len(weights)) for inner in combinations(range(1, len(weights)), pp - 1)]
-    assert found in choices
-    assert heaviest(found) == min(map(heaviest, choices))
+    assert chosen in choices
+    assert heaviest(chosen) == min(map(heaviest, choices))

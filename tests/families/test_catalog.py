@@ -23,8 +23,10 @@ def family_file(tmp_path):
 
 
 def split_of(family, key):
-    found = family.match(key)
-    return found and found.rule.split
+    match = family.match(key)
+    if match is None:
+        return None
+    return match.rule.split
 
 
 @pytest.mark.parametrize(
@@ -100,8 +102,8 @@ def test_the_longest_suffix_wins_whatever_the_order(family_file):
 
 def test_layer_1_is_not_layer_11(family_file):
     family = load_family(family_file("{name: mine, tensors: [{match: layers.1.fc, split: row}]}"))
-    found = {n: split_of(family, f"layers.{n}.fc.weight") for n in (1, 11, 21, 10)}
-    assert found == {1: "row", 11: None, 21: None, 10: None}
+    splits = {n: split_of(family, f"layers.{n}.fc.weight") for n in (1, 11, 21, 10)}
+    assert splits == {1: "row", 11: None, 21: None, 10: None}
 
 
 def test_a_file_overrides_the_family_that_it_extends(family_file):
@@ -142,17 +144,19 @@ class TestANewModel:
         second_of_each_half = np.s_[..., [3, 4, 5, 9, 10, 11]]
         parts = {"wide.weight": second_of_each_half, "wide.bias": second_of_each_half}
         parts |= {"back.weight": np.s_[3:], "back.lora_A": np.s_[3:]}
-        found = self.split(tmp_path, family=path)
+        second_rank = self.split(tmp_path, family=path)
         for key, whole in weights.items():
-            assert np.array_equal(found[key], whole[parts.get(key.removeprefix("net.0."), ...)])
+            assert np.array_equal(
+                second_rank[key], whole[parts.get(key.removeprefix("net.0."), ...)]
+            )
 
     def test_the_refusal_prints_a_file_to_start_from(self, weights, family_file, tmp_path):
         with pytest.raises(InputError, match="a wrong split would be silent") as refusal:
             self.split(tmp_path)
         draft = str(refusal.value).partition("my_model.yaml:\n")[2]
         path = family_file(draft.replace("CHOOSE", "column", 1).replace("CHOOSE", "row"))
-        found = self.split(tmp_path, family=path)
-        assert np.array_equal(found["net.0.wide.weight"], weights["net.0.wide.weight"][:, 6:])
+        second_rank = self.split(tmp_path, family=path)
+        assert np.array_equal(second_rank["net.0.wide.weight"], weights["net.0.wide.weight"][:, 6:])
 
 
 @pytest.mark.parametrize(

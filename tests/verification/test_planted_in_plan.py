@@ -46,10 +46,14 @@ def ignore_option(name):
 def alter_request_of_planner(monkeypatch, **changes):
     """The manifest still records the request as the user has made it."""
 
+    def alter(argument):
+        if isinstance(argument, Request):
+            return replace(argument, **changes)
+        return argument
+
     def with_other_request(function):
         def call(*arguments):
-            altered = [replace(a, **changes) if isinstance(a, Request) else a for a in arguments]
-            return function(*altered)
+            return function(*map(alter, arguments))
 
         return call
 

@@ -15,8 +15,10 @@ from pp_adaptor.model.tensor import FlatRange, Tensor, concatenate
 from pp_adaptor.segment import stages, ties
 from tests.support import SAMPLES
 
-GPT, MIXED = SAMPLES / "gpt_pp4", SAMPLES / "gpt_bf16_pp2_sharding2"
-LLAMA, TRAINER = SAMPLES / "llama_mp2_pp2", SAMPLES / "trainer/llama_single"
+GPT = SAMPLES / "gpt_pp4"
+MIXED = SAMPLES / "gpt_bf16_pp2_sharding2"
+LLAMA = SAMPLES / "llama_mp2_pp2"
+TRAINER = SAMPLES / "trainer/llama_single"
 EXPORT = dict(dst_layout="huggingface")
 
 
@@ -83,8 +85,10 @@ def names_one_too_far(step):
 
 def state_on_the_next_rank(shares):
     def buggy(parameters, degree, plan):
-        found = shares(parameters, degree, plan)
-        return [{(rank + 1) % degree: part for rank, part in share.items()} for share in found]
+        true_shares = shares(parameters, degree, plan)
+        return [
+            {(rank + 1) % degree: part for rank, part in share.items()} for share in true_shares
+        ]
 
     return buggy
 
@@ -106,9 +110,9 @@ def two_blocks_swapped(on_stages):
     def buggy(model, job):
         layers = list(on_stages(model, job).layers)
         first, second = layers[1:3]
-        for place, own, other in ((1, first, second), (2, second, first)):
-            pairs = zip(own.parameters, other.parameters)
-            layers[place] = own.replace_parameters(replace(p, state=q.state) for p, q in pairs)
+        for place, layer, other in ((1, first, second), (2, second, first)):
+            pairs = zip(layer.parameters, other.parameters)
+            layers[place] = layer.replace_parameters(replace(p, state=q.state) for p, q in pairs)
         return model.replace_layers(layers)
 
     return buggy
