@@ -1,5 +1,8 @@
 """Checks that the sizes in a target's config are those of its own tensors.
 
+Tensors are recognised by the usual ends of their keys. The table is the word embedding, and the
+head is the output layer. A shape is that of one tensor-parallel (mp) rank's part.
+
 Libraries store a linear weight either way round, so a width is taken to be the axis that is not
 the hidden size. Where the shapes leave a size open, each value that they allow is accepted.
 """
@@ -9,12 +12,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..conventions.config import of_the_text
 from ..conventions.patterns import expert_of
 from ..conventions.stacks import is_stacked
-from ..errors import either
+from ..errors import list_alternatives
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS, family_of
 from ..model.model import WEIGHT, Adapter, Parameter
@@ -23,6 +26,7 @@ from .expectations import Expectations
 from .findings import Findings
 from .threads import Threads
 
+# Each pattern matches the key of one kind of weight, in every library's words for it.
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|wte)\.weight")
 _HEAD = re.compile(r"(.*\.)?lm_head\.weight")
 _ATTENTION_OUTPUT = re.compile(r".*\.(self_attn\.(o|out)_proj|attn\.c_proj)\.weight")
@@ -32,9 +36,10 @@ _MLP_OUTPUT = re.compile(r".*\d\.(mlp\.down_proj|mlp\.c_proj|linear2)\.weight")
 _EXPERT_OUTPUT = re.compile(r".*\.experts\.\d+\.(down_proj|w2)\.weight")
 _SHARED_EXPERT_OUTPUT = re.compile(r".*\.shared_expert\.down_proj\.weight")
 _POSITIONS = re.compile(r"(.*\.)?(position_embeddings|wpe)\.weight")
+# These are the parts of a multimodal model that have sizes of their own.
 _OTHER_TOWER = re.compile(r"vis(ual|ion)|audio")
 
-_OTHER_SPELLINGS = {
+_SYNONYMS = {
     "hidden_size": ("n_embd",),
     "num_hidden_layers": ("n_layer",),
     "num_attention_heads": ("n_head",),
@@ -44,17 +49,26 @@ _OTHER_SPELLINGS = {
 }
 
 
+_AllowedValues = dict[str, set[int]]
+"""For the usual key of each setting, these are the values that the tensors allow."""
+
+
+class _Setting(NamedTuple):
+    key: str
+    value: int
+
+
 @dataclass(frozen=True)
-class ConfigSize:
-    """One setting of a config, beside the values that the tensors allow for it."""
+class _MeasuredSetting:
+    """This is one setting of a config, beside the values that the tensors allow for it."""
 
     key: str
-    stated: int
-    allowed: frozenset[int]
+    value: int
+    allowed_values: frozenset[int]
 
     @property
-    def fits(self) -> bool:
-        return self.stated in self.allowed
+    def is_confirmed(self) -> bool:
+        return self.value in self.allowed_values
 
 
 def check_config_sizes(
@@ -64,83 +78,103 @@ def check_config_sizes(
     reader: Threads,
     findings: Findings,
 ) -> set[str]:
-    """Returns the keys of the target's config whose values its tensors confirm."""
+    """Records each size in the target's config that the conversion has left at odds with a tensor.
+
+    Returns the keys of that config whose values the tensors confirm.
+    """
     source_sizes = _measure_config(source, reader)
-    confirmed = set()
+    confirmed_keys = set()
     for name, size in _measure_config(target, reader).items():
-        if size.fits:
-            confirmed.update([name, *_OTHER_SPELLINGS.get(name, ())])
+        if size.is_confirmed:
+            confirmed_keys.update(_list_synonyms(name))
             continue
-        was_resized = name == "vocab_size" and expected.vocabulary_size is not None
-        if was_resized and expected.vocabulary_size not in _allowed_for(source_sizes.get(name)):
-            is_inherited = False
-        else:
-            is_inherited = _is_inherited(name, size, source, source_sizes.get(name))
-        if not is_inherited:
+        source_size = source_sizes.get(name)
+        was_resized = name == "vocab_size" and _was_vocabulary_resized(expected, source_size)
+        if was_resized or not _is_mismatch_inherited(name, size, source, source_size):
             findings.differ(
-                f"the target's config has {size.key}={size.stated}, "
-                f"but its tensors show {either(sorted(size.allowed))}"
+                f"the target's config has {size.key}={size.value}, "
+                f"but its tensors show {list_alternatives(sorted(size.allowed_values))}"
             )
-    return confirmed
+    return confirmed_keys
 
 
-def _allowed_for(size: ConfigSize | None) -> frozenset[int]:
-    return size.allowed if size else frozenset()
+def _list_synonyms(name: str) -> list[str]:
+    """Returns all the keys under which a config may have a setting, with the usual one first."""
+    return [name, *_SYNONYMS.get(name, ())]
 
 
-def _is_inherited(
-    name: str, size: ConfigSize, source: Extraction, source_size: ConfigSize | None
+def _was_vocabulary_resized(expected: Expectations, source_size: _MeasuredSetting | None) -> bool:
+    if expected.vocabulary_size is None:
+        return False
+    return source_size is None or expected.vocabulary_size not in source_size.allowed_values
+
+
+def _is_mismatch_inherited(
+    name: str, size: _MeasuredSetting, source: Extraction, source_size: _MeasuredSetting | None
 ) -> bool:
-    """Tells whether the mismatch may have come with the source's config."""
+    """Tells whether a size that the tensors contradict may have come with the source's config."""
     if source.model.config is None:  # The conversion took it from --config.
         return True
     if source_size is not None:
-        return not source_size.fits
-    setting = _find_setting(of_the_text(source.model.config), name)
-    if setting is None and name == "tie_word_embeddings" and size.allowed == {True}:
-        # A translation spells out the default, also for a model that has no output layer.
-        has_head = any(map(_HEAD.fullmatch, source.model.full_keys()))
-        family = family_of(source.model, source.job)
-        is_tied_by_default = family and family.file.tied and family.file.tied.by_default
-        return not (has_head or source.model.has_tied_head or is_tied_by_default)
-    return setting is not None and setting[1] == size.stated
+        return not source_size.is_confirmed
+    source_setting = _find_setting(of_the_text(source.model.config), name)
+    if source_setting is not None:
+        return source_setting.value == size.value
+    if name == "tie_word_embeddings" and size.allowed_values == {True}:
+        # A config for another library spells out the default, also for a model that has no head.
+        return not _has_any_head(source)
+    return False
 
 
-def _find_setting(config: dict[str, Any], name: str) -> tuple[str, int] | None:
-    for key in (name, *_OTHER_SPELLINGS.get(name, ())):
+def _has_any_head(checkpoint: Extraction) -> bool:
+    """Tells whether the model has an output layer, be it its own or one tied to the table."""
+    model = checkpoint.model
+    if model.has_tied_head or any(_HEAD.fullmatch(key) for key in model.full_keys()):
+        return True
+    family = family_of(model, checkpoint.job)
+    return bool(family and family.file.tied and family.file.tied.by_default)
+
+
+def _find_setting(config: dict[str, Any], name: str) -> _Setting | None:
+    """Returns the number or flag that a config has under this key or a synonym, if it has one."""
+    for key in _list_synonyms(name):
         if isinstance(config.get(key), int):
-            return key, config[key]
+            return _Setting(key, config[key])
     return None
 
 
-def _measure_config(checkpoint: Extraction, reader: Threads) -> dict[str, ConfigSize]:
+def _measure_config(checkpoint: Extraction, reader: Threads) -> dict[str, _MeasuredSetting]:
+    """Returns the settings that both the config and the tensors show, by their usual keys."""
     model = checkpoint.model
-    if model.config is None or isinstance(
-        model, Adapter
-    ):  # An adapter's config is its base model's.
+    if model.config is None:
+        return {}
+    if isinstance(model, Adapter):  # An adapter's config is its base model's.
         return {}
     config = of_the_text(model.config)
     if "tie_word_embeddings" in model.config:  # The outer setting counts.
         config = config | {"tie_word_embeddings": model.config["tie_word_embeddings"]}
-    tensors = _Tensors(checkpoint, config)
-    measured = {
+    tensors = _LanguageModelTensors(checkpoint, config)
+    allowed_values_by_name = {
         **tensors.measure_tables(),
         **tensors.measure_layers(),
-        **tensors.measure_heads(),
+        **tensors.measure_attention_heads(),
         **tensors.measure_mlps(),
         **tensors.measure_tie(reader),
         **tensors.measure_fusion(),
     }
     sizes = {}
-    for name, allowed in measured.items():
+    for name, allowed_values in allowed_values_by_name.items():
         setting = _find_setting(config, name)
-        if setting and allowed:
-            sizes[name] = ConfigSize(*setting, frozenset(allowed))
+        if setting and allowed_values:
+            sizes[name] = _MeasuredSetting(setting.key, setting.value, frozenset(allowed_values))
     return sizes
 
 
-class _Tensors:
-    """The language model's tensors. Each `measure` method returns the values that they allow."""
+class _LanguageModelTensors:
+    """These are a checkpoint's tensors, without those of any vision or audio tower.
+
+    Each public method returns the values that they allow for some of the config's settings.
+    """
 
     def __init__(self, checkpoint: Extraction, config: dict[str, Any]) -> None:
         self.checkpoint = checkpoint
@@ -160,7 +194,10 @@ class _Tensors:
         return None
 
     def _measure_width(self, pattern: re.Pattern[str]) -> set[int]:
-        """Each mp rank has either a part of the first matrix of this kind, or a copy."""
+        """Returns the widths that the first matrix of this kind may have as a whole.
+
+        There are two, since each mp rank has either a part of the matrix or a copy of it.
+        """
         parameter = self._find_matrix(pattern)
         if parameter is None or self.hidden_size not in parameter.shape:
             return set()
@@ -168,7 +205,7 @@ class _Tensors:
         width = columns if rows == self.hidden_size else rows
         return {width, width * parameter.part_count}
 
-    def measure_tables(self) -> dict[str, set[int]]:
+    def measure_tables(self) -> _AllowedValues:
         if self.table is None:
             return {}
         rows, hidden_size = self.table.shape
@@ -176,64 +213,74 @@ class _Tensors:
         if rows % self.table.part_count:  # Some models leave such a table whole on every rank.
             vocabulary_sizes.add(rows)
         sizes = {"vocab_size": vocabulary_sizes, "hidden_size": {hidden_size}}
-        if positions := self._find_matrix(_POSITIONS):
+        positions = self._find_matrix(_POSITIONS)
+        if positions:
             sizes["max_position_embeddings"] = {positions.shape[0]}
         return sizes
 
-    def measure_layers(self) -> dict[str, set[int]]:
+    def measure_layers(self) -> _AllowedValues:
         blocks = self.checkpoint.job.pipeline.blocks
         if blocks.is_assumed:
             return {}
         # In a Hugging Face folder, the blocks that were found may be those of a vision tower.
-        indexes = {
-            layer.index
-            for layer in self.checkpoint.model.layers
-            if any(layer.prefix + p.key in self.parameters for p in layer.parameters)
-        }
-        count = len(indexes.intersection(blocks.value))
-        if not count:
+        language_indexes = set()
+        for layer in self.checkpoint.model.layers:
+            keys = (layer.prefix + parameter.key for parameter in layer.parameters)
+            if any(key in self.parameters for key in keys):
+                language_indexes.add(layer.index)
+        block_count = len(language_indexes.intersection(blocks.value))
+        if not block_count:
             return {}
-        predictors = self.config.get("num_nextn_predict_layers")
-        if isinstance(predictors, int):  # They may be numbered among the blocks.
-            return {"num_hidden_layers": {count, count - predictors}}
-        return {"num_hidden_layers": {count}}
+        # The layers for multi-token prediction may be numbered among the blocks.
+        mtp_count = self.config.get("num_nextn_predict_layers")
+        if isinstance(mtp_count, int):
+            return {"num_hidden_layers": {block_count, block_count - mtp_count}}
+        return {"num_hidden_layers": {block_count}}
 
-    def measure_heads(self) -> dict[str, set[int]]:
-        output_widths = self._measure_width(_ATTENTION_OUTPUT)
-        setting = _find_setting(self.config, "num_attention_heads")
-        if not output_widths or setting is None or not max(output_widths):
+    def measure_attention_heads(self) -> _AllowedValues:
+        query_width = max(self._measure_width(_ATTENTION_OUTPUT), default=0)
+        head_count = _find_setting(self.config, "num_attention_heads")
+        if not query_width or head_count is None:
             return {}
-        heads = setting[1]
-        query_width = max(output_widths)
         sizes = {}
         head_size = self.config.get("v_head_dim") or self.config.get("head_dim")
         if isinstance(head_size, int) and head_size > 0:
             sizes["num_attention_heads"] = {query_width // head_size}
         # Without a head size, the widths still show how many query heads share a key head.
-        key_widths = self._measure_width(_KEY_PROJECTION)
-        for fused_width in self._measure_width(_FUSED_PROJECTION):
-            key_widths.add((fused_width - query_width) // 2)
-            key_widths.add((fused_width - 2 * query_width) // 2)  # The queries may have gates.
-        key_heads = {width * heads // query_width for width in key_widths}
-        sizes["num_key_value_heads"] = {count for count in key_heads if count > 0}
+        key_widths = self._measure_key_widths(query_width)
+        key_head_counts = {width * head_count.value // query_width for width in key_widths}
+        sizes["num_key_value_heads"] = {count for count in key_head_counts if count > 0}
         return sizes
 
-    def measure_mlps(self) -> dict[str, set[int]]:
-        experts = defaultdict(set)
+    def _measure_key_widths(self, query_width: int) -> set[int]:
+        """Returns the widths that the projection of the attention's keys may have."""
+        key_widths = self._measure_width(_KEY_PROJECTION)
+        for fused_width in self._measure_width(_FUSED_PROJECTION):
+            # The keys and the values have equal shares of what the queries leave.
+            key_widths.add((fused_width - query_width) // 2)
+            key_widths.add((fused_width - 2 * query_width) // 2)  # The queries may have gates.
+        return key_widths
+
+    def measure_mlps(self) -> _AllowedValues:
+        """Returns the widths of the dense and the expert MLPs, and the number of experts."""
+        expert_numbers_by_list = defaultdict(set)
         expert_counts = set()
         expert_widths = self._measure_width(_EXPERT_OUTPUT)
         for key, parameter in self.parameters.items():
-            if expert := expert_of(key):
-                experts[expert[0]].add(expert[1])
+            expert = expert_of(key)
+            if expert:
+                list_key, number = expert
+                expert_numbers_by_list[list_key].add(number)
             elif is_stacked(key) and len(parameter.shape) == 3:
-                expert_counts.add(parameter.shape[0])
+                # One tensor holds a matrix for each of the layer's experts.
+                expert_count, rows, _ = parameter.shape
+                expert_counts.add(expert_count)
                 if key.endswith(("down_proj", "weight2")):
-                    width = parameter.shape[1]
-                    expert_widths.update([width, width * parameter.part_count])
-        expert_counts.update(len(numbers) for numbers in experts.values())
+                    expert_widths.update([rows, rows * parameter.part_count])
+        expert_counts.update(len(numbers) for numbers in expert_numbers_by_list.values())
         dense_widths = self._measure_width(_MLP_OUTPUT)
-        if "moe_intermediate_size" not in self.config:
-            dense_widths = dense_widths or expert_widths
+        if not dense_widths and "moe_intermediate_size" not in self.config:
+            dense_widths = expert_widths  # Such a config has just one key for the width.
         return {
             "intermediate_size": dense_widths,
             "moe_intermediate_size": expert_widths,
@@ -241,12 +288,13 @@ class _Tensors:
             "num_experts": expert_counts,
         }
 
-    def measure_tie(self, reader: Threads) -> dict[str, set[int]]:
-        """A model without a head of its own is tied, and one whose head differs is not."""
+    def measure_tie(self, reader: Threads) -> _AllowedValues:
+        """Returns whether the head may be tied: it is if it is missing, and not if it differs."""
         if self.table is None or self.checkpoint.model.has_pipeline_keys:
             return {}
         head = self._find_matrix(_HEAD)
-        if family := family_of(self.checkpoint.model, self.checkpoint.job):
+        family = family_of(self.checkpoint.model, self.checkpoint.job)
+        if family:
             head = self.parameters.get(family.head, head)
         if head is None:
             return {"tie_word_embeddings": {True}}
@@ -259,12 +307,15 @@ class _Tensors:
                 return {"tie_word_embeddings": {True, False}}
         return {"tie_word_embeddings": {False}}
 
-    def measure_fusion(self) -> dict[str, set[int]]:
+    def measure_fusion(self) -> _AllowedValues:
+        """Returns the values of flags such as fuse_attention_qkv, by the sublayers that exist."""
         family = family_of(self.checkpoint.model, self.checkpoint.job)
         if family is None or self.checkpoint.job.library.value == TRANSFORMERS:
             return {}
-        sublayers = {part for key in self.parameters for part in key.split(".")}
-        flags: dict[str, set[int]] = defaultdict(set)
+        sublayers: set[str] = set()
+        for key in self.parameters:
+            sublayers.update(key.split("."))
+        flags: _AllowedValues = defaultdict(set)
         for name, rule in family.fusable.items():
             if rule.config_flag:
                 flags[rule.config_flag].add(name in sublayers)

@@ -1,4 +1,13 @@
-"""States a second time what each library computes from a config, for verify."""
+"""Works out the settings that a library really computes with, given a model's config.
+
+Two libraries may take one config differently. They have other keys and defaults, and some ignore a
+key or always use one value. A family's file lists all this: its `Build` for each Paddle library,
+and its `HuggingFace` part, here called `spec`, for transformers. The converter reads those lists
+too, with code of its own, so that verify can catch its mistakes.
+
+Rope is the rotary position embedding, and a rope scaling stretches it to longer sequences. Keys
+with a space in them, such as "rope scaling", are made up here, and are worded for messages.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +19,10 @@ from ..families.schema import Build, HuggingFace
 from .sides import Side
 
 Settings = dict[str, Any]
-WINDOWS = "sliding_window by layer_types"
+_WINDOW_SIZES = "sliding_window by layer_types"
 _WINDOW_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
-_LONGEST = "max_position_embeddings"
-_ORIGINAL = "original_max_position_embeddings"
+_MAX_LENGTH = "max_position_embeddings"
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 _SHOWN_BY_TENSORS = (
     "attention_bias",
     "mlp_bias",
@@ -21,181 +30,289 @@ _SHOWN_BY_TENSORS = (
     "decoder_sparse_step",
     "mlp_only_layers",
 )
-_SAME_FUNCTION = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
+_ACTIVATION_SYNONYMS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
+# These are the defaults of the models whose windows are switched on by use_sliding_window.
+_DEFAULT_WINDOW_SIZE = 4096
+_DEFAULT_MAX_WINDOW_LAYERS = 28
+_MAX_LAYERS = 10_000
+"""A config may hold any number, and no list is made for more layers than this."""
+_FACTOR_DECIMALS = 6
 
 
 def is_library_certain(side: Side) -> bool:
-    """Whether the side is surely of the library by whose rules its config is read."""
+    """Tells whether the side is surely of the Paddle library by whose rules its config is read."""
     family = side.family
-    library = side.checkpoint.job.library
     if side.is_pytorch or family is None:
         return False
-    if side.checkpoint.job.is_library_settled:
-        return library.value in family.file.libraries
+    job = side.checkpoint.job
+    model = side.checkpoint.model
+    if job.is_library_settled:
+        return job.library.value in family.file.libraries
+    # A library shows itself by an unusual first word of its keys, or by a key of its config.
     root = family.file.root
-    if root != ROOT and any(
-        key.startswith(f"{root}.") for key in side.checkpoint.model.full_keys()
-    ):
+    if root != ROOT and any(key.startswith(f"{root}.") for key in model.full_keys()):
         return True
-    return family.library.config_mark in (side.checkpoint.model.config or {})
+    return family.library.config_mark in (model.config or {})
 
 
 def read_settings(side: Side, spec: HuggingFace, by_library: bool) -> Settings:
-    """Returns the settings under Paddle's keys, as the side's library takes them or as written."""
-    config = side.checkpoint.model.config or {}
-    is_paddles = by_library and not side.is_pytorch
-    build = side.family.build if side.family and is_paddles else Build()
-    config = merge_nested_configs(config)
-    if build.ignores_nested_rope:
-        config.pop("rope_parameters", None)
-    defaults = build.defaults if is_paddles else spec.defaults
-    if not is_paddles and not config.get("rope_scaling"):
-        config.pop("rope_scaling", None)
-    config = {key: value for key, value in defaults.items() if value is not None} | config
+    """Returns a side's settings, under Paddle's keys and in one spelling.
 
-    fixed: Settings = {}
-    if is_paddles:
-        fixed = _fixed_in_paddle(side, spec, build, config)
-        config = _without_unread_scaling(config, build, fixed)
-    elif by_library:
-        fixed = spec.ignores
-        config.pop("rope_scaling_type", None)
+    With `by_library` they are those that the side's library computes with. Otherwise they are those
+    that are written, with the defaults of transformers for the rest.
+    """
+    config = merge_nested_configs(side.checkpoint.model.config or {})
+    build = Build()  # A blank build has nothing that is particular to one library.
+    fixed_settings: Settings = {}
+    if by_library and not side.is_pytorch:
+        if side.family:
+            build = side.family.build
+        if build.ignores_nested_rope:
+            config.pop("rope_parameters", None)
+        config = _drop_unset(build.defaults) | config
+        fixed_settings = _collect_fixed_in_paddle(side, spec, build, config)
+        config = _drop_unread_scaling(config, build, fixed_settings)
+    else:
+        if not config.get("rope_scaling"):  # An empty one must not hide the default.
+            config.pop("rope_scaling", None)
+        config = _drop_unset(spec.defaults) | config
+        if by_library:
+            fixed_settings = spec.ignores
+            config.pop("rope_scaling_type", None)  # Only Paddle's libraries have this key.
+
     settings = flatten_rope(config)
     if "partial_rotary_factor" in build.defaults:  # It is not read from rope_parameters.
         settings["partial_rotary_factor"] = config["partial_rotary_factor"]
-    settings = _under_paddles_keys(settings, side, spec)
-    settings |= {key: value for key, value in fixed.items() if key != "rope_scaling"}
+    settings = _add_paddles_keys(settings, side, spec)
+    return _resolve_settings(settings, fixed_settings, build, spec)
+
+
+def _resolve_settings(
+    settings: Settings, fixed_settings: Settings, build: Build, spec: HuggingFace
+) -> Settings:
+    """Returns the settings with the library's fixed values, and with what it derives from them."""
+    settings = dict(settings)
+    for key, value in fixed_settings.items():
+        if key != "rope_scaling":  # That one has been flattened into other keys.
+            settings[key] = value
     if build.shares_rope:
-        settings |= dict.fromkeys(spec.rope_by_layer.values(), settings.get("rope_theta"))
-    if rule := build.windows or spec.windows:
-        settings = _with_windows_by_layer(settings, rule)
-    settings = _with_stretch(settings, from_lengths=build.rope_factor == "from_lengths")
-    return {
-        key: _SAME_FUNCTION.get(value, value) if isinstance(value, str) else value
-        for key, value in settings.items()
-        if value is not None
-    }
+        for key in spec.rope_by_layer.values():
+            settings[key] = settings.get("rope_theta")
+    window_rule = build.windows or spec.windows
+    if window_rule:
+        settings = _resolve_windows(settings, window_rule)
+    settings = _resolve_rope_factor(settings, from_lengths=build.rope_factor == "from_lengths")
+    for key, value in settings.items():
+        if isinstance(value, str):
+            settings[key] = _ACTIVATION_SYNONYMS.get(value, value)
+    return _drop_unset(settings)
+
+
+def _drop_unset(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def merge_nested_configs(config: Settings) -> Settings:
-    """Lifts the language model's settings to the top, and puts `vision` before the tower's."""
+    """Lifts the language model's settings to the top, and the vision tower's as "vision KEY"."""
     merged = dict(config)
-    text = merged.pop("text_config", None)
-    if isinstance(text, dict):
-        merged |= text
-    vision = merged.pop("vision_config", None)
-    if isinstance(vision, dict):
-        merged |= {f"vision {key}": value for key, value in vision.items()}
+    text_config = merged.pop("text_config", None)
+    if isinstance(text_config, dict):
+        merged.update(text_config)
+    vision_config = merged.pop("vision_config", None)
+    if isinstance(vision_config, dict):
+        for key, value in vision_config.items():
+            merged[f"vision {key}"] = value
     return merged
 
 
 def flatten_rope(config: Settings) -> Settings:
-    """The libraries spell these settings in three ways. Of two, the nested one counts."""
-    flat = {key: value for key, value in config.items() if not key.startswith("rope_scaling")}
-    nested = flat.pop("rope_parameters", None) or config.get("rope_scaling")
-    rope = dict(nested) if isinstance(nested, dict) else {}
+    """Returns the config with its rope settings in one flat spelling.
+
+    Libraries keep them in `rope_parameters`, in `rope_scaling`, or in `rope_scaling_type` and
+    `rope_scaling_factor`. The result has the kind of scaling under "rope scaling", and each of its
+    parameters under "rope's KEY". A nested value overrules one at the top of the config.
+    """
+    settings = {key: value for key, value in config.items() if not key.startswith("rope_scaling")}
+    nested_rope = settings.pop("rope_parameters", None) or config.get("rope_scaling")
+    rope = dict(nested_rope) if isinstance(nested_rope, dict) else {}
+    # A model may have one rope for its layers with a sliding window, and one for the others.
     if isinstance(rope.get("sliding_attention"), dict):
-        flat["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
+        settings["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
     if isinstance(rope.get("full_attention"), dict):
         rope = dict(rope["full_attention"])
     if config.get("rope_scaling_type"):
         rope.pop("rope_type", None)
-        rope |= {"type": config["rope_scaling_type"], "factor": config.get("rope_scaling_factor")}
-    flat |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    older_kind = rope.pop("type", None)
-    kind = rope.pop("rope_type", None) or older_kind or "default"
-    if kind == "default" or (kind == "linear" and rope.get("factor") == 1):
+        rope["type"] = config["rope_scaling_type"]
+        rope["factor"] = config.get("rope_scaling_factor")
+    return settings | _flatten_rope_parameters(rope)
+
+
+def _flatten_rope_parameters(rope: Settings) -> Settings:
+    parameters = dict(rope)
+    older_kind = parameters.pop("type", None)
+    kind = parameters.pop("rope_type", None) or older_kind or "default"
+    is_scaled_by_one = kind == "linear" and parameters.get("factor") == 1
+    if kind == "default" or is_scaled_by_one:
         kind = "none"
-        rope.pop("factor", None)
-    return flat | {f"rope's {key}": value for key, value in rope.items()} | {"rope scaling": kind}
-
-
-def _fixed_in_paddle(side: Side, spec: HuggingFace, build: Build, config: Settings) -> Settings:
-    fixed = spec.their_fixed | build.computes_with | build.ignores
-    if side.checkpoint.job.ep.value == 1:
-        fixed |= build.ignores_without_ep
-    for flag, values in build.ignores_with.items():
-        if config.get(flag):
-            fixed |= values
-    return {key: value for key, value in fixed.items() if key not in _SHOWN_BY_TENSORS}
-
-
-def _without_unread_scaling(config: Settings, build: Build, fixed: Settings) -> Settings:
-    scaling = config.get("rope_scaling")
-    reads_flat = "rope_scaling" not in fixed and build.scaling_key != "rope_parameters"
-    if build.rope_scalings and isinstance(scaling, dict):
-        reads_flat &= scaling.get(build.rope_kind_key or "rope_type") in build.rope_scalings
-    reads_kind = "rope_scaling" not in fixed and build.scaling_key == "rope_scaling_type"
-    read = dict(config)
-    if not reads_flat:
-        read.pop("rope_scaling", None)
-    if not reads_kind or read.get("rope_scaling"):
-        read.pop("rope_scaling_type", None)
-    return read
-
-
-def _under_paddles_keys(settings: Settings, side: Side, spec: HuggingFace) -> Settings:
-    paddle_defaults = side.family.build.defaults if side.family else {}
-    values = dict(settings)
-    for key in reversed(spec.config):
-        if side.is_pytorch:
-            choices = (settings.get(key.theirs or key.key), key.their_default, key.default)
+        parameters.pop("factor", None)
+    settings = {"rope scaling": kind}
+    for key, value in parameters.items():
+        if key in ("rope_theta", "partial_rotary_factor"):  # These may also stand at the top.
+            settings[key] = value
         else:
-            choices = (settings.get(key.key), paddle_defaults.get(key.key), key.default)
-        values[key.key] = next((value for value in choices if value is not None), None)
-        if key.width_of or key.rows_of or key.blocks_with:  # The tensors show it.
-            del values[key.key]
-    return values
+            settings[f"rope's {key}"] = value
+    return settings
 
 
-def _with_windows_by_layer(settings: Settings, rule: WindowRule) -> Settings:
-    """Replaces the keys that choose the windows by the size of each layer's, or 0."""
-    others = {key: value for key, value in settings.items() if key not in _WINDOW_KEYS}
-    count = settings.get("num_hidden_layers")
-    if not isinstance(count, int) or count > 10_000:
-        return others
-    size = settings.get("sliding_window", 4096 if rule.switched else 0)
-    longest = settings.get(_LONGEST)
-    is_off = rule.switched and not settings.get("use_sliding_window")
-    if is_off or not isinstance(size, int) or (isinstance(longest, int) and size >= longest):
-        size = 0
-    sizes = [size if _is_sliding(layer, settings, rule) else 0 for layer in range(count)]
-    return others | {WINDOWS: sizes}
+def _collect_fixed_in_paddle(
+    side: Side, spec: HuggingFace, build: Build, config: Settings
+) -> Settings:
+    """Returns the values that Paddle's model computes with, whatever its config says of them."""
+    fixed_settings = spec.their_fixed | build.computes_with | build.ignores
+    if side.checkpoint.job.ep.value == 1:
+        fixed_settings |= build.ignores_without_ep
+    for flag, fixed_under_flag in build.ignores_with.items():
+        if config.get(flag):
+            fixed_settings |= fixed_under_flag
+    return {key: value for key, value in fixed_settings.items() if key not in _SHOWN_BY_TENSORS}
 
 
-def _is_sliding(layer: int, settings: Settings, rule: WindowRule) -> bool:
-    kinds = settings.get("layer_types")
-    if isinstance(kinds, list) and rule.layer_types == "any":
-        return "sliding_attention" in kinds
-    if isinstance(kinds, list) and rule.layer_types == "each":
-        return kinds[layer : layer + 1] == ["sliding_attention"]
-    boundary = settings.get("max_window_layers")
-    is_lower = layer < (boundary if isinstance(boundary, int) else 28)
+def _drop_unread_scaling(config: Settings, build: Build, fixed_settings: Settings) -> Settings:
+    """Returns the config without the spellings of a rope scaling that Paddle's model overlooks."""
+    config = dict(config)
+    ignores_scaling = "rope_scaling" in fixed_settings
+    if ignores_scaling or not _reads_rope_scaling(build, config.get("rope_scaling")):
+        config.pop("rope_scaling", None)
+    reads_scaling_type = not ignores_scaling and build.scaling_key == "rope_scaling_type"
+    if not reads_scaling_type or config.get("rope_scaling"):
+        config.pop("rope_scaling_type", None)
+    return config
+
+
+def _reads_rope_scaling(build: Build, scaling: object) -> bool:
+    """Tells whether Paddle's model looks at `rope_scaling`, and knows this kind of scaling."""
+    if build.scaling_key == "rope_parameters":
+        return False
+    if build.rope_scalings and isinstance(scaling, dict):
+        kind = scaling.get(build.rope_kind_key or "rope_type")
+        return kind in build.rope_scalings
+    return True
+
+
+def _add_paddles_keys(settings: Settings, side: Side, spec: HuggingFace) -> Settings:
+    """Returns the settings with a value or a default under each Paddle key that the family lists.
+
+    In that list, `theirs` and `their_default` are the key and the default of transformers.
+    """
+    paddle_defaults = side.family.build.defaults if side.family else {}
+    new_settings = dict(settings)
+    for listed in reversed(spec.config):  # Of two listings of one key, the first counts.
+        is_shown_by_tensors = bool(listed.width_of or listed.rows_of or listed.blocks_with)
+        if is_shown_by_tensors:
+            new_settings.pop(listed.key, None)
+            continue
+        if side.is_pytorch:
+            value = settings.get(listed.theirs or listed.key)
+            library_default = listed.their_default
+        else:
+            value = settings.get(listed.key)
+            library_default = paddle_defaults.get(listed.key)
+        if value is None:
+            value = library_default
+        if value is None:
+            value = listed.default
+        new_settings[listed.key] = value
+    return new_settings
+
+
+def _resolve_windows(settings: Settings, rule: WindowRule) -> Settings:
+    """Replaces the keys that choose sliding windows by a list of each layer's size, or 0."""
+    new_settings = {key: value for key, value in settings.items() if key not in _WINDOW_KEYS}
+    layer_count = settings.get("num_hidden_layers")
+    if not isinstance(layer_count, int) or layer_count > _MAX_LAYERS:
+        return new_settings
+    window_size = _read_window_size(settings, rule)
+    sizes = [0] * layer_count
+    for layer in range(layer_count):
+        if _has_window(layer, settings, rule):
+            sizes[layer] = window_size
+    new_settings[_WINDOW_SIZES] = sizes
+    return new_settings
+
+
+def _read_window_size(settings: Settings, rule: WindowRule) -> int:
+    """Returns the size of the sliding window, or 0 if there is none that could hide a token."""
+    if rule.switched and not settings.get("use_sliding_window"):
+        return 0
+    default_size = _DEFAULT_WINDOW_SIZE if rule.switched else 0
+    size = settings.get("sliding_window", default_size)
+    if not isinstance(size, int):
+        return 0
+    max_length = settings.get(_MAX_LENGTH)
+    if isinstance(max_length, int) and size >= max_length:
+        return 0
+    return size
+
+
+def _has_window(layer: int, settings: Settings, rule: WindowRule) -> bool:
+    layer_types = settings.get("layer_types")
+    if isinstance(layer_types, list) and rule.layer_types == "any":
+        return "sliding_attention" in layer_types
+    if isinstance(layer_types, list) and rule.layer_types == "each":
+        return layer < len(layer_types) and layer_types[layer] == "sliding_attention"
+    first_upper_layer = settings.get("max_window_layers")
+    if not isinstance(first_upper_layer, int):
+        first_upper_layer = _DEFAULT_MAX_WINDOW_LAYERS
     if rule.layers == "upper":
-        return not is_lower
+        return layer >= first_upper_layer
     if rule.layers == "alternate":
-        return is_lower and layer % 2 == 0
+        return layer < first_upper_layer and layer % 2 == 0
     return rule.layers == "all"
 
 
-def _with_stretch(settings: Settings, from_lengths: bool) -> Settings:
-    """Gives YaRN and LongRoPE the factor and the original length that they really work with."""
+def _resolve_rope_factor(settings: Settings, from_lengths: bool) -> Settings:
+    """Gives a YaRN or LongRoPE scaling the factor and the original length that it really uses.
+
+    With `from_lengths`, the library ignores a written factor. It divides the longest sequence by
+    the original length, and looks for that length in just one place.
+    """
     is_longrope = "rope's long_factor" in settings
     if settings["rope scaling"] != "yarn" and not is_longrope:
         return settings
-    stretched = dict(settings)
-    longest = stretched.pop(_LONGEST, None)
-    outer = stretched.pop(_ORIGINAL, None)
-    inner = stretched.get(f"rope's {_ORIGINAL}")
-    original = outer or inner
-    if from_lengths:
-        original = outer if is_longrope else inner
-    factor = stretched.get("rope's factor")
-    is_derived = from_lengths or factor is None
-    if is_derived and isinstance(longest, int) and isinstance(original, int) and original > 0:
-        factor = longest / original
-    if is_longrope and stretched.get("rope's attention_factor") is not None:
-        factor = None
+    settings = dict(settings)
+    max_length = settings.pop(_MAX_LENGTH, None)
+    outer_length = settings.pop(_ORIGINAL_LENGTH, None)
+    nested_length = settings.get(f"rope's {_ORIGINAL_LENGTH}")
+    if not from_lengths:
+        original_length = outer_length or nested_length
+    elif is_longrope:
+        original_length = outer_length
+    else:
+        original_length = nested_length
+
+    if is_longrope and settings.get("rope's attention_factor") is not None:
+        factor = None  # LongRoPE needs its factor only to work out the attention factor.
+    else:
+        factor = _choose_rope_factor(settings, max_length, original_length, from_lengths)
+    settings["rope's factor"] = factor
+    settings[f"rope's {_ORIGINAL_LENGTH}"] = original_length or max_length
+    return settings
+
+
+def _choose_rope_factor(
+    settings: Settings, max_length: object, original_length: object, from_lengths: bool
+) -> object:
+    """Returns the written factor or the ratio of the lengths, rounded so that the two compare."""
+    factor = settings.get("rope's factor")
+    ratio = _divide_lengths(max_length, original_length)
+    if ratio is not None and (from_lengths or factor is None):
+        factor = ratio
     if isinstance(factor, float):
-        factor = round(factor, 6)
-    return stretched | {"rope's factor": factor, f"rope's {_ORIGINAL}": original or longest}
+        return round(factor, _FACTOR_DECIMALS)
+    return factor
+
+
+def _divide_lengths(max_length: object, original_length: object) -> float | None:
+    if isinstance(max_length, int) and isinstance(original_length, int) and original_length > 0:
+        return max_length / original_length
+    return None

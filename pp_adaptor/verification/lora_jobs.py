@@ -1,4 +1,9 @@
-"""Checks a LoRA job's save against what a Trainer looks for in each of its layouts."""
+"""Checks a LoRA job's save against what a Trainer looks for in each of its layouts.
+
+A LoRA job trains two small factors for each adapted weight of a frozen base model. In some layouts
+the Trainer saves only what it trains, in an adapter's files, whose names differ from a whole
+model's. In the flex layout it saves and loads the base too.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +18,17 @@ from .sides import Side
 
 
 def check_lora_files(source: Extraction, target: Extraction, findings: Findings) -> None:
-    """Reports a target that has the right tensors, but where its job would not find them."""
+    """Records a target that has the right tensors, but where its job would not find them."""
     target_keys = set(target.model.full_keys())
-    if not any(map(factor_of, target_keys)):
+    has_lora_factors = any(factor_of(key) for key in target_keys)
+    if not has_lora_factors:
         return
     if _is_saved_as_whole_model(target) and _is_lora_job(source):
         findings.differ(
             f"{target.storage} has a LoRA in the files of a whole model, so a Trainer would go on "
             "with a new adapter"
         )
+    # A Trainer's flex save has its weights and its optimizer state in subfolders.
     has_folders = bool(target.job.get_layout_files(FlexFiles).folders)
     is_for_flex_trainer = has_folders and target.model.has_optimizer
     has_become_flex = target.job.layout == "flex" and source.job.layout != "flex"
@@ -32,7 +39,10 @@ def check_lora_files(source: Extraction, target: Extraction, findings: Findings)
 
 
 def leave_out_frozen_base(source: Side, target: Side, findings: Findings) -> list[Copy]:
-    """Returns the source's copies that the target must have."""
+    """Returns the source's parameter copies that the target must have.
+
+    Those are all of them, unless the target is an adapter that was taken out of a whole model.
+    """
     has_adapter_files = target.checkpoint.job.layout in LAYOUTS_WITH_ADAPTER_FILES
     if not has_adapter_files or not isinstance(target.checkpoint.model, Adapter):
         return source.copies
@@ -45,7 +55,10 @@ def leave_out_frozen_base(source: Side, target: Side, findings: Findings) -> lis
 
 
 def _is_lora_job(checkpoint: Extraction) -> bool:
-    """A model of the user's own may have parameters of these names without any LoRAModel."""
+    """Tells whether the job wraps its model in a library's LoRAModel.
+
+    A model of the user's own may have parameters that are named like factors without doing so.
+    """
     model = checkpoint.model
     if _is_saved_as_whole_model(checkpoint):
         return False
@@ -55,11 +68,17 @@ def _is_lora_job(checkpoint: Extraction) -> bool:
 
 
 def _is_saved_as_whole_model(checkpoint: Extraction) -> bool:
-    return checkpoint.job.layout in LAYOUTS_WITH_ADAPTER_FILES and not isinstance(
-        checkpoint.model, Adapter
-    )
+    """Tells whether the layout has special files for an adapter, and these are not those."""
+    if isinstance(checkpoint.model, Adapter):
+        return False
+    return checkpoint.job.layout in LAYOUTS_WITH_ADAPTER_FILES
 
 
 def _has_every_adapted_weight(keys: set[str]) -> bool:
-    adapted = {factor.weight for factor in map(factor_of, keys) if factor}
-    return bool(adapted) and adapted <= keys
+    """Tells whether the keys have LoRA factors, and also the base weight that each one adapts."""
+    adapted_weights = set()
+    for key in keys:
+        factor = factor_of(key)
+        if factor:
+            adapted_weights.add(factor.weight)
+    return bool(adapted_weights) and adapted_weights <= keys

@@ -1,14 +1,19 @@
 """Checks that the target's tensors have the names by which its job will look for their state.
 
-A name is a prefix and a number. Each stage counts each prefix on its own, entry after entry. So the
-steps between the source's entries must come back between the same entries in the target.
+Paddle files optimizer state under a parameter's tensor name, such as `linear_7.w_0`, and not under
+its key. A name has a prefix (`linear`) and a number (7), which comes from a counter for that prefix
+that goes up as layers are built.
+
+A pipeline is a list of entries, and each stage builds only its own. So a stage counts from the
+start, and an entry that moves to another stage gets other numbers. What stays the same is the step
+from one entry's numbers to the next one's, and the target is held to the source's steps.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -20,166 +25,291 @@ from .copies import Copy
 from .findings import Findings
 from .matching import Group, GroupPair
 
-_NEW_NEIGHBOURS = "the tensor names of layers that share a stage for the first time"
-_NAME = re.compile(r"(.+?)_(\d+)(\.[wb]_\d+)(_deepcopy_\d+)*")
-_PADDLES_OWN = re.compile(r"linear|embedding|create_parameter|conv\w+|\w+_norm\w*")
+# These are names such as linear_7.w_0. Each deep copy of a layer adds a suffix.
+_NUMBERED_NAME = re.compile(r"(?P<prefix>.+?)_(?P<number>\d+)\.[wb]_\d+(_deepcopy_\d+)*")
+# These are the numbers of a name that come from counters, such as the _7 of linear_7.w_0.
+_COUNTED_NUMBER = re.compile(r"_\d+(?=\.[wb]_|_deepcopy|$)")
+_PREFIX_OF_PADDLES_LAYERS = re.compile(r"linear|embedding|create_parameter|conv\w+|\w+_norm\w*")
 
 
 @dataclass
-class _EntryNumbers:
-    """The numbers that one entry has taken from one counter, by key."""
+class _NumberedEntry:
+    """A numbered entry is a pipeline entry, with the numbers that it has from one counter."""
 
     identity: str
-    numbers: dict[str, int]
+    """`identity` is the entry's shared name or index in the source, so both sides agree on it."""
+    numbers_by_key: dict[str, int]
     label: str
+    """`label` is the key by which messages call the entry."""
     is_block: bool
+    """`is_block` means that the entry is one of the model's repeated transformer blocks."""
 
     @cached_property
-    def low(self) -> int:
-        return min(self.numbers.values())
+    def lowest_number(self) -> int:
+        return min(self.numbers_by_key.values())
+
+    @property
+    def highest_number(self) -> int:
+        return max(self.numbers_by_key.values())
 
     @cached_property
-    def shape(self) -> frozenset[tuple[str, int]]:
-        return frozenset((key, number - self.low) for key, number in self.numbers.items())
+    def offsets(self) -> frozenset[tuple[str, int]]:
+        """The offsets pair each key with its number's distance from the lowest number."""
+        lowest = self.lowest_number
+        return frozenset((key, number - lowest) for key, number in self.numbers_by_key.items())
 
 
-NumbersByStage = list[list[_EntryNumbers]]
+_Stages = list[list[_NumberedEntry]]
+"""These are the entries of each stage that use one counter, in the order of their building."""
 
 
 def check_names(
     source: Extraction, target: Extraction, pairs: list[GroupPair], findings: Findings
 ) -> None:
-    trained = [(ours, theirs) for ours, theirs in pairs if any(copy.slots for copy in theirs)]
-    if _builds_other_classes(source, target, trained):
-        findings.unchecked["the tensor names, since the two jobs build other classes of layer"] = (
-            None
+    """Records each tensor name of the target that its job would not give to that parameter.
+
+    Each pair has the source's and the target's copies of one parameter, which several stages may
+    hold.
+    """
+    pairs_with_state = [pair for pair in pairs if any(copy.slots for copy in pair.target)]
+    if not _can_compare_names(source, target, pairs_with_state):
+        findings.leave_unchecked(
+            "the tensor names, since the two jobs build other classes of layer"
         )
         return
-    for ours, theirs in trained:
-        old, new = ours[0].parameter.name, theirs[0].parameter.name
-        if _stem(old) != _stem(new):
-            findings.differ(f"{theirs[0].label} is named {new}, which cannot come from {old}")
-    before, after = (_by_prefix([(pair[0][0], pair[side]) for pair in pairs]) for side in (0, 1))
-    for prefix in sorted(before.keys() & after.keys()):
-        _check_counter(prefix, before[prefix], after[prefix], source.job, target.job, findings)
+    _check_names_without_numbers(pairs_with_state, findings)
+
+    source_counters = _group_by_prefix(pairs, [pair.source for pair in pairs])
+    target_counters = _group_by_prefix(pairs, [pair.target for pair in pairs])
+    for prefix in sorted(source_counters.keys() & target_counters.keys()):
+        counter = _CounterCheck(prefix, source_counters[prefix], target_counters[prefix], findings)
+        for fault in counter.find_faults(source.job, target.job):
+            findings.differ(f"{fault}, so the job will look for its state under another")
 
 
-def _stem(name: str) -> str:
-    return re.sub(r"_\d+(?=\.[wb]_|_deepcopy|$)", "", name)
+def _check_names_without_numbers(pairs: list[GroupPair], findings: Findings) -> None:
+    """Records each name of the target that differs from the source's in more than its numbers."""
+    for pair in pairs:
+        source_name = pair.source[0].parameter.name
+        target_name = pair.target[0].parameter.name
+        if _strip_numbers(source_name) != _strip_numbers(target_name):
+            findings.differ(
+                f"{pair.target[0].label} is named {target_name}, "
+                f"which cannot come from {source_name}"
+            )
 
 
-def _builds_other_classes(
-    source: Extraction, target: Extraction, pairs: Sequence[tuple[Group, Group]]
-) -> bool:
-    old, new = source.job, target.job
-    names = [copy.parameter.name for pair in pairs for group in pair for copy in group]
-    depends_on_mp = any("parallel" in name for name in names) or source.model.config is not None
-    return (
-        not all(names)
-        or isinstance(source.model, Adapter)
-        or isinstance(target.model, Adapter)
-        or old.library != new.library
-        or (old.files.has_whole_tensors and not source.model.has_pipeline_keys)
-        or (depends_on_mp and (old.mp.value > 1) != (new.mp.value > 1))
-        or any(
-            _stem(a[0].parameter.name).count("_pipe") != _stem(b[0].parameter.name).count("_pipe")
-            for a, b in pairs
-        )
-    )
+def _strip_numbers(name: str) -> str:
+    return _COUNTED_NUMBER.sub("", name)
 
 
-def _by_prefix(groups: list[tuple[Copy, Group]]) -> dict[str, NumbersByStage]:
-    """For each prefix and stage, the entries in the order of construction."""
-    found: dict[str, dict[int, dict[tuple[int, str], _EntryNumbers]]] = defaultdict(
-        lambda: defaultdict(dict)
-    )
-    for origin, group in groups:
-        identity = origin.layer.shared_name or str(origin.layer.index)
-        for copy in {c.layer.stage: c for c in reversed(group) if not c.tied_to}.values():
-            name = _NAME.fullmatch(copy.parameter.name)
-            if name and copy.layer.index >= 0:
-                blank = _EntryNumbers(identity, {}, copy.label, origin.block is not None)
-                entry = found[name[1]][copy.layer.stage].setdefault(
-                    (copy.layer.index, identity), blank
+def _can_compare_names(source: Extraction, target: Extraction, pairs: list[GroupPair]) -> bool:
+    """Tells whether both jobs build the same classes of layer, from which the prefixes come."""
+    if isinstance(source.model, Adapter) or isinstance(target.model, Adapter):
+        return False
+    if source.job.library != target.job.library:
+        return False
+    if source.job.files.has_whole_tensors and not source.model.has_pipeline_keys:
+        return False  # Such files do not show which classes the job that saved them had built.
+    names: list[str] = []
+    for pair in pairs:
+        names += [copy.parameter.name for copy in pair.source + pair.target]
+    if not all(names):
+        return False
+    if _swaps_parallel_classes(source, target, names):
+        return False
+    return not any(map(_swaps_pipe_class, pairs))
+
+
+def _swaps_parallel_classes(source: Extraction, target: Extraction, names: list[str]) -> bool:
+    """Tells whether just one job builds classes such as ColumnParallelLinear in place of Linear.
+
+    A model that has a config is a library's, and those choose their classes by the mp degree.
+    """
+    source_has_mp = source.job.mp.value > 1
+    target_has_mp = target.job.mp.value > 1
+    if source_has_mp == target_has_mp:
+        return False
+    return source.model.config is not None or any("parallel" in name for name in names)
+
+
+def _swaps_pipe_class(pair: GroupPair) -> bool:
+    """Tells whether just one job builds this layer from a subclass for pipelines, named ...Pipe."""
+    source_name = pair.source[0].parameter.name
+    target_name = pair.target[0].parameter.name
+    return source_name.count("_pipe") != target_name.count("_pipe")
+
+
+def _group_by_prefix(pairs: list[GroupPair], groups: list[Group]) -> dict[str, _Stages]:
+    """Returns the stages' entries for each prefix. `groups` has one side of each of the pairs."""
+    entries_by_prefix: dict[str, dict[int, dict[tuple[int, str], _NumberedEntry]]] = {}
+    for pair, group in zip(pairs, groups):
+        source_copy = pair.source[0]
+        identity = source_copy.layer.shared_name or str(source_copy.layer.index)
+        is_block = source_copy.block is not None
+        for copy in _list_first_copy_of_each_stage(group):
+            name = _NUMBERED_NAME.fullmatch(copy.parameter.name)
+            is_in_an_entry = copy.layer.index >= 0
+            if name is None or not is_in_an_entry:
+                continue
+            entries_by_stage = entries_by_prefix.setdefault(name["prefix"], {})
+            entries = entries_by_stage.setdefault(copy.layer.stage, {})
+            position = (copy.layer.index, identity)
+            if position not in entries:
+                entries[position] = _NumberedEntry(identity, {}, copy.label, is_block)
+            entries[position].numbers_by_key[source_copy.parameter.key] = int(name["number"])
+
+    stages_by_prefix: dict[str, _Stages] = defaultdict(list)
+    for prefix, entries_by_stage in entries_by_prefix.items():
+        for entries in entries_by_stage.values():
+            stages_by_prefix[prefix].append([entries[position] for position in sorted(entries)])
+    return stages_by_prefix
+
+
+def _list_first_copy_of_each_stage(group: Group) -> list[Copy]:
+    """Returns a copy for each stage. Tied ones, which repeat another's name, do not count."""
+    copies_by_stage = {}
+    for copy in reversed(group):  # An earlier copy overwrites a later one.
+        if not copy.tied_to:
+            copies_by_stage[copy.layer.stage] = copy
+    return list(copies_by_stage.values())
+
+
+def _list_entries(stages: _Stages) -> list[_NumberedEntry]:
+    entries = []
+    for stage in stages:
+        entries += stage
+    return entries
+
+
+@dataclass
+class _CounterCheck:
+    """This check compares the numbers that one prefix has in the source and in the target."""
+
+    prefix: str
+    source_stages: _Stages
+    target_stages: _Stages
+    findings: Findings
+
+    def find_faults(self, source_job: Job, target_job: Job) -> Iterator[str]:
+        """Yields a description of each entry of the target that has wrong numbers."""
+        source_numbering = self._collect_source_numbering()
+        renumbered_entries = self._list_renumbered_entries(source_numbering)
+        is_source_cut = self._do_source_stages_differ()
+        # Stages that each count from the start give one number to several entries.
+        distinct_numbers = {number for _, number in source_numbering}
+        is_counted_across_stages = is_source_cut and len(distinct_numbers) == len(source_numbering)
+        naming_rules = (source_job.naming.rule.value, target_job.naming.rule.value)
+        if "keep" in naming_rules or is_counted_across_stages:
+            for entry in renumbered_entries:
+                yield f"{entry.label} has not kept its name"
+            return
+        # If nothing shows that a counter is at work, the model's author may have chosen the names.
+        if is_source_cut or renumbered_entries or _PREFIX_OF_PADDLES_LAYERS.fullmatch(self.prefix):
+            block_steps = target_job.naming.steps.value | source_job.naming.steps.value
+            yield from self._find_faults_in_counting(block_steps.get(self.prefix))
+
+    def _collect_source_numbering(self) -> set[tuple[str, int]]:
+        """Returns the identity and the lowest number of each of the source's entries."""
+        entries = _list_entries(self.source_stages)
+        return {(entry.identity, entry.lowest_number) for entry in entries}
+
+    def _list_renumbered_entries(
+        self, source_numbering: set[tuple[str, int]]
+    ) -> list[_NumberedEntry]:
+        return [
+            entry
+            for entry in _list_entries(self.target_stages)
+            if (entry.identity, entry.lowest_number) not in source_numbering
+        ]
+
+    def _do_source_stages_differ(self) -> bool:
+        """Tells whether the source's stages hold different entries, and so show how they count."""
+        stage_contents = set()
+        for stage in self.source_stages:
+            stage_contents.add(frozenset(entry.identity for entry in stage))
+        return len(stage_contents) > 1
+
+    def _find_faults_in_counting(self, block_step: int | None) -> Iterator[str]:
+        """Yields the faults of a job in which each stage counts from the start.
+
+        `block_step` is the step from one block's numbers to the next one's, if a job states it.
+        """
+        source = _SourceCounting(self.source_stages)
+        for stage in self.target_stages:
+            for entry in stage:
+                if not source.is_numbered_alike(entry):
+                    yield f"{entry.label} is numbered otherwise than in the source"
+            entries = source.leave_out_prebuilt(stage)
+            if entries and entries[0].lowest_number not in source.starting_numbers:
+                yield (
+                    f"{entries[0].label} starts its stage's {self.prefix} names "
+                    f"at {entries[0].lowest_number}"
                 )
-                entry.numbers[origin.parameter.key] = int(name[2])
-    return {
-        prefix: [[entries[place] for place in sorted(entries)] for entries in stages.values()]
-        for prefix, stages in found.items()
-    }
+            for first, second in pairwise(entries):
+                allowed_steps = source.look_up_steps(first, second)
+                if block_step and first.is_block and second.is_block:
+                    allowed_steps = {block_step}
+                yield from self._find_fault_in_step(first, second, allowed_steps)
+
+    def _find_fault_in_step(
+        self, first: _NumberedEntry, second: _NumberedEntry, allowed_steps: set[int]
+    ) -> Iterator[str]:
+        """Yields the fault of two neighbours, if any. With no steps, numbers need only go up."""
+        step = second.lowest_number - first.lowest_number
+        if allowed_steps:
+            is_misnumbered = step not in allowed_steps
+        else:
+            is_misnumbered = second.lowest_number <= first.highest_number
+        if is_misnumbered:
+            yield f"{second.label} has a name {step} numbers after that of the entry before it"
+        elif not allowed_steps:
+            self.findings.leave_unchecked(
+                "the tensor names of layers that share a stage for the first time"
+            )
 
 
-def _check_counter(
-    prefix: str,
-    before: NumbersByStage,
-    after: NumbersByStage,
-    old: Job,
-    new: Job,
-    findings: Findings,
-) -> None:
-    known = {(entry.identity, entry.low) for stage in before for entry in stage}
-    moved = [
-        entry for stage in after for entry in stage if (entry.identity, entry.low) not in known
-    ]
-    restarts = len({low for _, low in known}) < len(known)
-    is_shown = len({frozenset(entry.identity for entry in stage) for stage in before}) > 1
-    if "keep" in (old.naming.rule.value, new.naming.rule.value) or (is_shown and not restarts):
-        faults = [f"{entry.label} has not kept its name" for entry in moved]
-    elif not (is_shown or moved or _PADDLES_OWN.fullmatch(prefix)):
-        faults = []  # Its author may have chosen these names.
-    else:
-        step = (new.naming.steps.value | old.naming.steps.value).get(prefix)
-        faults = list(_faults_in_counting(prefix, before, after, step, findings))
-    for fault in faults:
-        findings.differ(f"{fault}, so the job will look for its state under another")
+class _SourceCounting:
+    """This is what the source's stages show of how one counter starts and goes up.
 
+    An entry may be a layer that every rank has built before the pipeline. Such a prebuilt entry has
+    a lower number than its stage's first entry, and keeps that number on any stage.
+    """
 
-def _faults_in_counting(
-    prefix: str,
-    before: NumbersByStage,
-    after: NumbersByStage,
-    block_step: int | None,
-    findings: Findings,
-) -> Iterator[str]:
-    # A ready-made layer was built before all others, on every rank, and keeps its number.
-    ready = {b.identity: b.low for stage in before for b in stage if b.low < stage[0].low}
-    shapes = {entry.identity: entry.shape for stage in before for entry in stage}
-    before = [[entry for entry in stage if entry.identity not in ready] for stage in before]
-    source_steps = _NumberSteps(before)
-    first_numbers = {stage[0].low for stage in before if stage}
-    for stage in after:
-        for entry in stage:
-            if (
-                entry.shape != shapes.get(entry.identity)
-                or ready.get(entry.identity, entry.low) != entry.low
-            ):
-                yield f"{entry.label} is numbered otherwise than in the source"
-        counted = [entry for entry in stage if entry.identity not in ready]
-        if counted and counted[0].low not in first_numbers:
-            yield f"{counted[0].label} starts its stage's {prefix} names at {counted[0].low}"
-        for first, second in pairwise(counted):
-            step, seen = second.low - first.low, source_steps.look_up(first, second)
-            if first.is_block and second.is_block and block_step:
-                seen = {block_step}
-            if step not in seen if seen else second.low <= max(first.numbers.values()):
-                yield f"{second.label} has a name {step} numbers after that of the entry before it"
-            elif not seen:
-                findings.unchecked[_NEW_NEIGHBOURS] = None
-
-
-class _NumberSteps:
-    """How far the numbers advance between the entries that are neighbours in the source."""
-
-    def __init__(self, stages: NumbersByStage) -> None:
-        self._by_identity: dict[Hashable, set[int]] = defaultdict(set)
-        self._by_shape: dict[Hashable, set[int]] = defaultdict(set)
+    def __init__(self, stages: _Stages) -> None:
+        self.starting_numbers: set[int] = set()
+        self._prebuilt_numbers: dict[str, int] = {}
+        self._offsets_by_identity: dict[str, frozenset[tuple[str, int]]] = {}
+        self._steps_by_identities: dict[Hashable, set[int]] = defaultdict(set)
+        self._steps_by_offsets: dict[Hashable, set[int]] = defaultdict(set)
         for stage in stages:
-            for first, second in pairwise(stage):
-                step = second.low - first.low
-                self._by_identity[first.identity, second.identity].add(step)
-                self._by_shape[first.shape, second.shape].add(step)
+            for entry in stage:
+                self._offsets_by_identity[entry.identity] = entry.offsets
+                if entry.lowest_number < stage[0].lowest_number:
+                    self._prebuilt_numbers[entry.identity] = entry.lowest_number
+        for stage in stages:
+            entries = self.leave_out_prebuilt(stage)
+            if entries:
+                self.starting_numbers.add(entries[0].lowest_number)
+            for first, second in pairwise(entries):
+                step = second.lowest_number - first.lowest_number
+                self._steps_by_identities[first.identity, second.identity].add(step)
+                self._steps_by_offsets[first.offsets, second.offsets].add(step)
 
-    def look_up(self, first: _EntryNumbers, second: _EntryNumbers) -> set[int]:
-        """Returns the steps between these very entries, or else between like ones."""
-        exact_steps = self._by_identity.get((first.identity, second.identity))
-        return exact_steps or self._by_shape.get((first.shape, second.shape), set())
+    def leave_out_prebuilt(self, stage: list[_NumberedEntry]) -> list[_NumberedEntry]:
+        return [entry for entry in stage if entry.identity not in self._prebuilt_numbers]
+
+    def is_numbered_alike(self, entry: _NumberedEntry) -> bool:
+        """Tells whether a target's entry has kept its offsets, and its number if it is prebuilt."""
+        if entry.offsets != self._offsets_by_identity.get(entry.identity):
+            return False
+        if entry.identity in self._prebuilt_numbers:
+            return entry.lowest_number == self._prebuilt_numbers[entry.identity]
+        return True
+
+    def look_up_steps(self, first: _NumberedEntry, second: _NumberedEntry) -> set[int]:
+        """Returns the source's steps between these very entries, or else between like ones."""
+        exact_steps = self._steps_by_identities.get((first.identity, second.identity))
+        if exact_steps:
+            return exact_steps
+        return self._steps_by_offsets.get((first.offsets, second.offsets), set())

@@ -1,6 +1,11 @@
-"""States how Paddle's PipelineLayer cuts its list of entries, apart from the converter's statement.
+"""States how Paddle's PipelineLayer cuts its list of entries.
 
-The converter works out boundaries. These functions give each entry the number of its chunk.
+An entry is one layer in that list, and a block is an entry of the class that a cut by layer counts.
+The list is cut into pp × vp chunks of consecutive entries, and each of the pp stages builds vp of
+them.
+
+The converter has its own statement of these rules, which works out boundaries. These functions
+give each entry the number of its chunk instead, so that one mistake is unlikely to be in both.
 """
 
 from __future__ import annotations
@@ -9,10 +14,12 @@ from collections.abc import Collection, Sequence
 
 
 def chunk_uniformly(entry_count: int, chunk_count: int) -> list[int]:
-    """Deals the entries out like cards, from the last chunk backwards, to find each one's size."""
+    """Returns each entry's chunk in a uniform cut, where the last chunks take the spare entries."""
     sizes = [0] * chunk_count
+    last_chunk = chunk_count - 1
     for entry in range(entry_count):
-        sizes[-1 - entry % chunk_count] += 1
+        # The entries are counted out one at a time, going backwards round the chunks.
+        sizes[last_chunk - entry % chunk_count] += 1
     chunks = []
     for chunk, size in enumerate(sizes):
         chunks += [chunk] * size
@@ -20,9 +27,10 @@ def chunk_uniformly(entry_count: int, chunk_count: int) -> list[int]:
 
 
 def chunk_by_layer(entry_count: int, chunk_count: int, blocks: Collection[int]) -> list[int] | None:
-    """Puts an entry in the chunk that the blocks before it have not yet filled.
+    """Returns each entry's chunk in a cut by layer, where a chunk ends with its last block.
 
-    Returns None where Paddle refuses to cut, because the chunks cannot have equally many blocks.
+    The last chunk also takes all that follows the blocks. The result is None where Paddle refuses
+    to cut, because the chunks cannot have equally many blocks.
     """
     if not blocks or len(blocks) % chunk_count:
         return None
@@ -38,7 +46,7 @@ def chunk_by_layer(entry_count: int, chunk_count: int, blocks: Collection[int]) 
 
 
 def chunk_at_boundaries(entry_count: int, starts: Sequence[int]) -> list[int]:
-    """`starts` has the first entry of each chunk."""
+    """Returns each entry's chunk, given the first entry of each chunk in `starts`."""
     chunk = 0
     chunks = []
     for entry in range(entry_count):
@@ -49,7 +57,10 @@ def chunk_at_boundaries(entry_count: int, starts: Sequence[int]) -> list[int]:
 
 
 def list_stages_of_chunks(pp: int, vp: int, is_dualpipe: bool = False) -> list[int]:
-    """Virtual stages go round the ranks. DualPipeV goes down the ranks, and back up."""
+    """Returns the stage that builds each chunk.
+
+    The chunks go round the stages vp times. With DualPipeV they go down the stages, and back up.
+    """
     if is_dualpipe:
         return [*range(pp), *reversed(range(pp))]
     return list(range(pp)) * vp

@@ -1,12 +1,21 @@
-"""Checks that each layer of a converted pipeline lies on the stage where its job will build it."""
+"""Checks that each layer of a converted pipeline lies on the stage where its job will build it.
+
+A pipeline is a list of entries, most of which are the model's repeated blocks. A job cuts it into
+pp × vp chunks: uniformly, by layer (with equally many blocks in each), or at given boundaries.
+The target's manifest records the cuts, which are each chunk's first entry and then the number of
+entries. The files must agree with those cuts, and the cuts with the method of the job.
+
+Pipeline keys, such as `3.linear.weight`, show each layer's entry. A library's Trainer saves the
+plain model's keys instead, and its model has rules of its own for the cuts.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..conventions.keys import MAX_ENTRIES
-from ..errors import some
+from ..errors import list_some
 from ..extract import Extraction
 from ..formats.manifest import MANIFEST, Manifest
 from ..formats.number_lists import parse_numbers
@@ -24,13 +33,16 @@ from .trainer_cuts import CUT_SETTINGS, predict_trainer_stages
 
 
 def check_placement(target: Extraction, source: Extraction | None, findings: Findings) -> None:
-    """`source` is the checkpoint that the target was converted from, if that is at hand."""
+    """Records a difference if the target's job would build some layer on another stage.
+
+    `source` is the checkpoint that the target was converted from, if that is at hand.
+    """
     manifest = target.manifest
     if manifest is None or manifest.degrees.get("pp", 1) == 1:
         return
     pp = manifest.degrees["pp"]
     vp = manifest.degrees.get("vp", 1)
-    if len(manifest.cuts) != pp * vp + 1 or not 0 < manifest.cuts[-1] <= MAX_ENTRIES:
+    if not _are_cuts_well_formed(manifest.cuts, pp * vp):
         findings.differ(f"{MANIFEST}: the cuts {list(manifest.cuts)} are not of pp={pp} × vp={vp}")
         return
     check = _PlacementCheck(target, manifest, pp, vp, findings)
@@ -45,14 +57,27 @@ def check_placement(target: Extraction, source: Extraction | None, findings: Fin
         check.compare_with_source(source)
 
 
-def _list_own_layers(checkpoint: Extraction) -> list[Layer]:
-    """Leaves out the shared layers and the loss layer, whose keys do not show their entries."""
+def _are_cuts_well_formed(cuts: Sequence[int], chunk_count: int) -> bool:
+    if len(cuts) != chunk_count + 1:
+        return False
+    entry_count = cuts[-1]
+    return 0 < entry_count <= MAX_ENTRIES
+
+
+def _list_unshared_layers(checkpoint: Extraction) -> list[Layer]:
+    """Returns the layers but for the shared ones and the loss, whose keys show no entry."""
     layers = checkpoint.model.layers
     return [layer for layer in layers if not layer.shared_name and layer.index != LOSS_INDEX]
 
 
+def _select_stages(stages: Mapping[int, int], indexes: Sequence[int]) -> dict[int, int]:
+    return {index: stages[index] for index in indexes if index in stages}
+
+
 @dataclass
 class _PlacementCheck:
+    """This check compares the cuts that a manifest claims with the files and with a method."""
+
     target: Extraction
     manifest: Manifest
     pp: int
@@ -65,9 +90,10 @@ class _PlacementCheck:
         self.claimed_chunks = chunk_at_boundaries(self.entry_count, self.cuts[:-1])
         self.has_pipeline_keys = self.target.model.has_pipeline_keys
         self.has_stage_files = self.target.job.files.is_per_rank
-        self.is_trainers = self.target.job.layout == "trainer"
+        self.is_for_trainer = self.target.job.layout == "trainer"
 
     def compare_files_with_claim(self) -> None:
+        """Records a difference if the keys or the files are not cut as the manifest says."""
         job = self.target.job
         if self.has_pipeline_keys and job.vp.value > 1:  # Each key starts with its chunk's start.
             starts = list(job.pipeline.cuts.value[:-1])
@@ -80,21 +106,23 @@ class _PlacementCheck:
             return
         stages = self._find_stages(self.claimed_chunks)
         if not self.has_pipeline_keys:  # Empty layers may shift the entries after the blocks.
-            stages = {index: stages[index] for index in self._list_decoders() if index in stages}
+            stages = _select_stages(stages, self._list_decoders())
         self._compare_stages(stages, f"the manifest's cuts {self.cuts} put")
 
     def compare_with_requested_method(self, requested: str) -> None:
+        """Records a difference if the cuts are not those that --segment_method asked for."""
         method = requested.strip().lower()
         if method == "balanced":  # The job is given these boundaries, so any would load.
             return
         if method == "uniform":
             is_obeyed = self._is_cut_uniformly()
-            if self.is_trainers:
+            if self.is_for_trainer:
                 self._compare_with_trainer(is_uniform=True)
         elif method.startswith("layer"):
             is_obeyed = self._is_cut_by_layer()
         else:
-            is_obeyed = parse_numbers(method, "segment_method")[: self.pp] == self.cuts[:-1]
+            boundaries = parse_numbers(method, "segment_method")
+            is_obeyed = boundaries[: self.pp] == self.cuts[:-1]
         if not is_obeyed:
             self.findings.differ(
                 f"--segment_method {requested} was asked for, "
@@ -102,98 +130,110 @@ class _PlacementCheck:
             )
 
     def may_have_kept_cuts(self) -> bool:
-        """A conversion that leaves the pipeline's degrees alone keeps the source's cuts."""
+        """Tells whether the conversion may have left pp and vp alone, and with them the cuts."""
         degrees = self.manifest.source.get("degrees")
         if not isinstance(degrees, dict):
             return True
         has_stage_files = self.manifest.source.get("layout") in ("fleet", "trainer")
-        return has_stage_files and (degrees.get("pp"), degrees.get("vp")) == (self.pp, self.vp)
+        has_same_degrees = degrees.get("pp") == self.pp and degrees.get("vp") == self.vp
+        return has_stage_files and has_same_degrees
 
     def compare_with_source(self, source: Extraction) -> None:
+        """Records a difference if a layer has moved, although the cuts were to be kept."""
         if source.model.has_pipeline_keys != self.has_pipeline_keys:
             self.compare_with_usual_method(source)
             return
         if find_step(self.manifest.list_steps(), steps.ApplyRules):
             return  # Rules may drop or renumber layers.
-        if self.is_trainers and self._is_cut_as_trainer():  # Its config may overrule the source.
+        if self.is_for_trainer and self._is_cut_as_trainer():  # Its config may overrule the source.
             return
-        stages = {layer.index: layer.stage for layer in _list_own_layers(source)}
-        if not self.has_pipeline_keys:
-            if source.job.pipeline.blocks.value != self.target.job.pipeline.blocks.value:
+        if not self.has_stage_files:
+            return
+        stages = {layer.index: layer.stage for layer in _list_unshared_layers(source)}
+        if not self.has_pipeline_keys:  # Only the blocks' indexes are sure to mean the same.
+            blocks = source.job.pipeline.blocks.value
+            if blocks != self.target.job.pipeline.blocks.value:
                 return
-            stages = {
-                index: stages[index]
-                for index in source.job.pipeline.blocks.value
-                if index in stages
-            }
-        if self.has_stage_files:
-            self._compare_stages(stages, "the source, whose cuts were to be kept, has")
+            stages = _select_stages(stages, blocks)
+        self._compare_stages(stages, "the source, whose cuts were to be kept, has")
 
     def compare_with_usual_method(self, source: Extraction | None) -> None:
-        if self.is_trainers:
+        """Records a difference if the job, which was given no new method, would cut elsewhere."""
+        if self.is_for_trainer:
             if self.manifest.request or self._has_ignored_cut_settings():
                 self._compare_with_trainer()
             return
-        if not self.has_pipeline_keys:
-            return
-        method = self.manifest.facts.method
-        if method is None and self.manifest.request is None:
-            return  # Version 0.1.0 did not record the method, so it may have been any.
-        if method == "uniform":
-            is_right = self._is_cut_uniformly()
-        elif method == "boundaries" or source is None:
-            return
-        else:
-            # The source's stages may have shown that other entries are the blocks.
-            choices = [self._list_blocks(), *source.job.pipeline.blocks.alternatives]
-            is_right = any(map(self._is_cut_by, choices))
-            if not source.model.has_pipeline_keys:  # A library's model has a uniform fallback.
-                is_right = is_right or self._is_cut_uniformly() or self._is_cut_as_trainer()
-        if not is_right:
+        if self.has_pipeline_keys and not self._may_follow_recorded_method(source):
+            method = self.manifest.facts.method or "layer"
             self.findings.differ(
-                f"the target is meant for a job whose cut is {method or 'layer'}, "
+                f"the target is meant for a job whose cut is {method}, "
                 f"but Paddle does not cut at {self.cuts} that way"
             )
 
-    def _has_ignored_cut_settings(self) -> bool:
-        """A manifest of format 1 does not say whether the user chose the cuts.
+    def _may_follow_recorded_method(self, source: Extraction | None) -> bool:
+        """Tells whether the manifest's method gives its cuts, or else that cannot be checked."""
+        method = self.manifest.facts.method
+        if method is None and self.manifest.request is None:
+            return True  # Version 0.1.0 did not record the method, so it may have been any.
+        if method == "uniform":
+            return self._is_cut_uniformly()
+        if method == "boundaries" or source is None:
+            return True
+        # The source's stages may have shown that other entries are the blocks.
+        block_choices = [self._list_blocks(), *source.job.pipeline.blocks.alternatives]
+        if any(self._is_cut_by_blocks(blocks) for blocks in block_choices):
+            return True
+        if source.model.has_pipeline_keys:
+            return False
+        # A library's model falls back to a uniform cut, or follows its config.
+        return self._is_cut_uniformly() or self._is_cut_as_trainer()
 
-        Its writer did not read these settings. Cuts that disregard them are taken for its own.
+    def _has_ignored_cut_settings(self) -> bool:
+        """Tells whether the config has settings that move the cuts, and the cuts disregard them.
+
+        A manifest of format 1 does not say whether the user chose the cuts. The release that wrote
+        it did not read these settings, so such cuts are taken to be that release's choice.
         """
         config = self.target.model.config or {}
         if not any(config.get(key) for key in CUT_SETTINGS):
             return False
         blocks = self._list_blocks()
-        if len(blocks) % self.pp:
+        if len(blocks) % self.pp != 0:
             return self._is_cut_uniformly()
-        return self._is_cut_by(blocks)
+        return self._is_cut_by_blocks(blocks)
 
     def _list_blocks(self) -> tuple[int, ...]:
-        recorded = self.manifest.facts.hints.get("blocks")
-        if recorded:
-            return tuple(parse_numbers(str(recorded), "blocks"))
+        """Returns the entries that a cut by layer counts, as the manifest or the files show."""
+        recorded_blocks = self.manifest.facts.hints.get("blocks")
+        if recorded_blocks:
+            return tuple(parse_numbers(str(recorded_blocks), "blocks"))
         return self.target.job.pipeline.blocks.value
 
     def _list_decoders(self) -> tuple[int, ...]:
-        """Leaves out the blocks that predict further tokens, which a job may build later."""
-        count = (self.target.model.config or {}).get("num_hidden_layers")
+        """Returns the blocks without those for multi-token prediction, which may be built later."""
+        config = self.target.model.config or {}
+        layer_count = config.get("num_hidden_layers")
         blocks = self.target.job.pipeline.blocks.value
-        return blocks[:count] if isinstance(count, int) else blocks
+        if isinstance(layer_count, int):
+            return blocks[:layer_count]
+        return blocks
 
     def _is_cut_uniformly(self) -> bool:
         return self.claimed_chunks == chunk_uniformly(self.entry_count, self.pp)
 
-    def _is_cut_by(self, blocks: tuple[int, ...]) -> bool:
+    def _is_cut_by_blocks(self, blocks: tuple[int, ...]) -> bool:
         return self.claimed_chunks == chunk_by_layer(self.entry_count, self.pp * self.vp, blocks)
 
     def _is_cut_by_layer(self) -> bool:
-        if self._is_cut_by(self._list_blocks()):
+        """Tells whether the cuts are by layer, in any way that the job may count its blocks."""
+        if self._is_cut_by_blocks(self._list_blocks()):
             return True
         if self.has_pipeline_keys:
             return False
-        return self._is_cut_by(self._list_decoders()) or self._is_cut_as_trainer()
+        return self._is_cut_by_blocks(self._list_decoders()) or self._is_cut_as_trainer()
 
     def _is_cut_as_trainer(self) -> bool:
+        """Tells whether each decoder block is on the stage where a Trainer's model builds it."""
         predicted = self._predict_trainer_stages()
         if predicted is None:
             return False
@@ -214,25 +254,33 @@ class _PlacementCheck:
             self._compare_stages(stages, "the Trainer's model builds")
 
     def _find_stages(self, chunks: list[int]) -> dict[int, int]:
+        """Returns the stage of each entry, given its chunk."""
         is_dualpipe = self.target.job.pipeline.is_dualpipe.value and self.vp == 2
         stages = list_stages_of_chunks(self.pp, self.vp, is_dualpipe)
         return {index: stages[chunk] for index, chunk in enumerate(chunks)}
 
     def _compare_stages(self, expected: Mapping[int, int], authority: str) -> None:
-        """`authority` says who expects these stages, with a verb."""
-        strays = [
-            layer
-            for layer in _list_own_layers(self.target)
-            if expected.get(layer.index, layer.stage) != layer.stage
-        ]
-        if not strays:
+        """Records the target's layers that are not on the stage that `expected` has for them.
+
+        `authority` is the subject and verb for the message, such as "the Trainer's model builds".
+        """
+        misplaced_layers = []
+        for layer in _list_unshared_layers(self.target):
+            if layer.index in expected and expected[layer.index] != layer.stage:
+                misplaced_layers.append(layer)
+        if not misplaced_layers:
             return
-        first = strays[0]
-        names = [layer.prefix.rstrip(".") or layer.parameters[0].key for layer in strays]
+        first_layer, *other_layers = misplaced_layers
         text = (
-            f"the layer {names[0]} lies on stage {first.stage}, "
-            f"but {authority} it on stage {expected[first.index]}"
+            f"the layer {_describe_layer(first_layer)} lies on stage {first_layer.stage}, "
+            f"but {authority} it on stage {expected[first_layer.index]}"
         )
-        if names[1:]:
-            text += f". These are misplaced too: {some(names[1:])}"
+        if other_layers:
+            other_names = [_describe_layer(layer) for layer in other_layers]
+            text += f". These are misplaced too: {list_some(other_names)}"
         self.findings.differ(text)
+
+
+def _describe_layer(layer: Layer) -> str:
+    """Returns the prefix of a layer's keys, or its first key if they have no prefix."""
+    return layer.prefix.rstrip(".") or layer.parameters[0].key

@@ -1,4 +1,8 @@
-"""Tells whether pp-adapt wrote a target, and whether from the source that it is compared with."""
+"""Tells whether pp-adapt wrote a target, and whether from the source that it is compared with.
+
+Each target has a manifest, which records its source's layout and degrees. Newer manifests also
+record the names and sizes of the source's files.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +15,31 @@ def find_conversion(source: Extraction, target: Source) -> Manifest | None:
     """Returns the target's manifest, if it describes a conversion of this very source.
 
     A target is also compared with earlier links of a chain of conversions, and with a job's own
-    saves. It owes those the same state, but not their side files, settings or cuts.
-    The source is known by its files and not by its path, since it may have been moved.
+    saves. It must have the same state as those, but need not have their side files, settings or
+    pipeline cuts.
     """
     if MANIFEST not in target.files:
         return None
     manifest = read_manifest(target.files[MANIFEST])
     if target.lone_file and target.lone_file not in manifest.files:
-        return None
+        return None  # The manifest lies beside the file, but is another conversion's.
     if manifest == source.manifest:  # The target is a plain copy of the source.
         return None
-    if manifest.source.get("layout") != source.job.layout:
+    if not _was_made_from(manifest, source):
         return None
-    if manifest.source_files is None:
-        has_same_degrees = manifest.source.get("degrees") == source.job.degrees.as_dict()
-        return manifest if has_same_degrees else None
-    if (MANIFEST in manifest.source_files) and MANIFEST not in source.storage.files:
-        return None
-    for name in source.storage.tensor_files:
-        if manifest.source_files.get(name) != source.storage.files[name].stat().st_size:
-            return None
     return manifest
+
+
+def _was_made_from(manifest: Manifest, source: Extraction) -> bool:
+    """Tells whether the manifest describes this source's files. Their path may have changed."""
+    if manifest.source.get("layout") != source.job.layout:
+        return False
+    recorded_sizes = manifest.source_files
+    if recorded_sizes is None:
+        return manifest.source.get("degrees") == source.job.degrees.as_dict()
+    if MANIFEST in recorded_sizes and MANIFEST not in source.storage.files:
+        return False  # The real source was itself converted, and this one was not.
+    for name in source.storage.tensor_files:
+        if recorded_sizes.get(name) != source.storage.files[name].stat().st_size:
+            return False
+    return True

@@ -1,11 +1,17 @@
-"""Checks a target against what was asked for, and against the degrees that its manifest claims."""
+"""Checks a target against what was asked for, and against the degrees that its manifest claims.
+
+A target's manifest records the options of its conversion (the request), the steps that were taken,
+and the degrees of parallelism. The rest of verify trusts the manifest, so this check makes sure
+that an option which the converter has silently ignored does not pass.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from math import prod
+from typing import NamedTuple
 
-from ..evidence.family import libraries_with, roots_by_library
+from ..evidence.family import list_libraries_with_keys, map_libraries_to_roots
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS
 from ..formats.manifest import Manifest
@@ -20,14 +26,25 @@ from .findings import Findings
 
 _DEGREES = ("pp", "vp", "mp", "sharding", "dp", "ep")
 _LAYOUTS_WITH_RANK_FILES = ("fleet", "trainer")
+_LAYOUTS_WITH_RANDOM_STATE = ("trainer", "unified", "flex")
+
+
+class _IgnoredOption(NamedTuple):
+    """An ignored option is one that was asked for, and that the target does not obey."""
+
+    option: str
+    """`option` is the flag with its value, such as "--dst_pp 4"."""
+    fact: str
+    """`fact` completes a sentence that begins with "the target", such as "has pp=2"."""
 
 
 def check_request(target: Extraction, findings: Findings) -> None:
+    """Records the manifest's false degrees, the ignored options, and the unrequested changes."""
     manifest = target.manifest
     if manifest is None or isinstance(target.model, ServingRanks):
         return
     for name, degree in _measure_degrees(target).items():
-        claimed = _read_claim(manifest, name)
+        claimed = _read_claimed_degree(manifest, name)
         if degree != claimed:
             findings.differ(f"the target has {name}={degree}, but its manifest says {claimed}")
     if manifest.request is None:
@@ -36,16 +53,20 @@ def check_request(target: Extraction, findings: Findings) -> None:
     ignored_options = [
         *_find_ignored_degrees(manifest, request),
         *_find_ignored_changes(target, manifest, request),
-        *_find_ignored_form(target, request),
-        *_find_ignored_file_style(target, request),
+        *_find_ignored_key_style(target, request),
+        *_find_ignored_rank_options(target, manifest, request),
+        *_find_ignored_library(target, request),
+        *_find_ignored_file_options(target, manifest, request),
     ]
     for option, fact in ignored_options:
         findings.differ(f"{option} was asked for, but the target {fact}")
-    if not (request.like or request.model):
-        _check_nothing_else_changed(manifest, request, findings)
+    if not (request.like or request.model):  # The target job may have asked for anything.
+        _check_layout_kept(manifest, request, findings)
+        _check_degrees_kept(manifest, request, findings)
 
 
-def _read_claim(manifest: Manifest, name: str) -> int:
+def _read_claimed_degree(manifest: Manifest, name: str) -> int:
+    """Returns the manifest's value of a degree, or of the "world size" that they multiply to."""
     if name != "world size":
         return manifest.degrees.get(name, 1)
     factors = ["dp", "pp", "sharding", "mp"]
@@ -75,36 +96,44 @@ def _measure_degrees(target: Extraction) -> dict[str, int]:
     return degrees
 
 
-def _find_ignored_degrees(manifest: Manifest, request: Request) -> Iterator[tuple[str, str]]:
-    """Yields each option that was ignored, with what the target has instead."""
+def _find_ignored_degrees(manifest: Manifest, request: Request) -> Iterator[_IgnoredOption]:
+    """Yields the options for degrees and for the layout that the manifest contradicts."""
     for name in _DEGREES:
         requested = getattr(request, f"dst_{name}")
-        claimed = _read_claim(manifest, name)
+        claimed = _read_claimed_degree(manifest, name)
         if requested and requested != claimed:
-            yield f"--dst_{name} {requested}", f"has {name}={claimed}"
-    world_size = _read_claim(manifest, "world size")
+            yield _IgnoredOption(f"--dst_{name} {requested}", f"has {name}={claimed}")
+    world_size = _read_claimed_degree(manifest, "world size")
     if request.dst_world_size and request.dst_world_size != world_size:
-        yield f"--dst_world_size {request.dst_world_size}", f"is for {world_size} ranks"
+        yield _IgnoredOption(
+            f"--dst_world_size {request.dst_world_size}", f"is for {world_size} ranks"
+        )
     if request.dst_layout and request.dst_layout != manifest.layout:
-        yield f"--dst_layout {request.dst_layout}", f"has the {manifest.layout} layout"
+        yield _IgnoredOption(
+            f"--dst_layout {request.dst_layout}", f"has the {manifest.layout} layout"
+        )
 
 
 def _find_ignored_changes(
     target: Extraction, manifest: Manifest, request: Request
-) -> Iterator[tuple[str, str]]:
-    """The tensors are compared as the steps say, so those must do what was asked for."""
+) -> Iterator[_IgnoredOption]:
+    """Yields the options that change tensors, and that the manifest's steps do not carry out.
+
+    The tensors are compared as those steps say, so a missing step would otherwise go unnoticed.
+    """
     plan = manifest.list_steps()
     ignored_options = [
-        *_find_options_without_steps(plan, request, manifest.layout),
+        *_find_options_without_steps(plan, request),
+        *_find_unused_examples(plan, request, manifest.layout),
         *_find_options_with_other_values(plan, request),
     ]
     for option in ignored_options:
-        yield option, "was made without it"
+        yield _IgnoredOption(option, "was made without it")
     if request.weights_only and target.model.has_optimizer:
-        yield "--weights_only", "has optimizer state"
+        yield _IgnoredOption("--weights_only", "has optimizer state")
 
 
-def _find_options_without_steps(plan: list[Step], request: Request, layout: str) -> Iterator[str]:
+def _find_options_without_steps(plan: list[Step], request: Request) -> Iterator[str]:
     """Yields each option whose step is missing. `step_list.py` adds a missing resize itself."""
     if request.dtype and not find_step(plan, steps.Cast):
         yield f"--dtype {request.dtype}"
@@ -112,12 +141,18 @@ def _find_options_without_steps(plan: list[Step], request: Request, layout: str)
         yield "--from_ema"
     if request.merge_lora and not find_step(plan, steps.MergeLora):
         yield "--merge_lora"
-    # PEFT's files have one form, whatever an example shows.
-    if layout != "peft" and not find_step(plan, steps.FillExample):
-        if request.like:
-            yield "--like"
-        if request.model:
-            yield "--model"
+
+
+def _find_unused_examples(plan: list[Step], request: Request, layout: str) -> Iterator[str]:
+    """Yields --like and --model, if no step has given the target the form of the job they show."""
+    if layout == "peft":  # PEFT's files have one form, whatever an example shows.
+        return
+    if find_step(plan, steps.FillExample):
+        return
+    if request.like:
+        yield "--like"
+    if request.model:
+        yield "--model"
 
 
 def _find_options_with_other_values(plan: list[Step], request: Request) -> Iterator[str]:
@@ -138,90 +173,140 @@ def _find_options_with_other_values(plan: list[Step], request: Request) -> Itera
                 values_in_steps["lora_alpha"] = step.alpha
     for name, value in values_in_steps.items():
         requested = getattr(request, name)
-        if requested and requested != value:
-            yield f"--{name}" if requested is True else f"--{name} {requested}"
+        if not requested or requested == value:
+            continue
+        if requested is True:
+            yield f"--{name}"
+        else:
+            yield f"--{name} {requested}"
 
 
-def _find_ignored_form(target: Extraction, request: Request) -> Iterator[tuple[str, str]]:
-    model = target.model
+def _find_ignored_key_style(target: Extraction, request: Request) -> Iterator[_IgnoredOption]:
+    if request.dst_keys == "pipeline" and not target.model.has_pipeline_keys:
+        yield _IgnoredOption("--dst_keys pipeline", "has the plain model's keys")
+    if request.dst_keys == "model" and target.model.has_pipeline_keys:
+        yield _IgnoredOption("--dst_keys model", "has a pipeline's keys")
+
+
+def _find_ignored_rank_options(
+    target: Extraction, manifest: Manifest, request: Request
+) -> Iterator[_IgnoredOption]:
+    """Yields the ignored options that say how ranks number their experts and shard their state."""
     job = target.job
-    if request.dst_keys == "pipeline" and not model.has_pipeline_keys:
-        yield "--dst_keys pipeline", "has the plain model's keys"
-    if request.dst_keys == "model" and model.has_pipeline_keys:
-        yield "--dst_keys model", "has a pipeline's keys"
-
-    has_rank_files = job.files.is_per_rank
-    if has_rank_files and job.ep.value > 1 and request.dst_experts not in (None, job.experts.value):
-        yield f"--dst_experts {request.dst_experts}", f"has {job.experts.value} expert numbers"
-
-    degrees = target.manifest.degrees if target.manifest else {}
+    has_expert_ranks = job.files.is_per_rank and job.ep.value > 1
+    if has_expert_ranks and request.dst_experts not in (None, job.experts.value):
+        yield _IgnoredOption(
+            f"--dst_experts {request.dst_experts}", f"has {job.experts.value} expert numbers"
+        )
     kind = job.sharding_plan.value.kind
-    is_sharded = model.has_optimizer and degrees.get("sharding", 1) > 1
+    is_sharded = target.model.has_optimizer and manifest.degrees.get("sharding", 1) > 1
     if is_sharded and request.dst_sharding_kind not in (None, kind):
-        yield f"--dst_sharding_kind {request.dst_sharding_kind}", f"is sharded as {kind}"
+        yield _IgnoredOption(
+            f"--dst_sharding_kind {request.dst_sharding_kind}", f"is sharded as {kind}"
+        )
 
+
+def _find_ignored_library(target: Extraction, request: Request) -> Iterator[_IgnoredOption]:
+    """Yields --dst_library, if that library has this model, and the keys are another's."""
+    model = target.model
     library = (request.dst_library or "").lower()
-    if library in roots_by_library(model) and not model.has_pipeline_keys:
-        builders = libraries_with(model.full_keys(), model)
-        if job.library.value == TRANSFORMERS:
-            if job.layout not in ("huggingface", "peft"):
-                yield f"--dst_library {library}", "has the keys of transformers"
-        elif builders and library not in builders and not isinstance(model, Adapter):
-            yield f"--dst_library {library}", f"has the keys of {builders[0]}"
+    if library not in map_libraries_to_roots(model) or model.has_pipeline_keys:
+        return
+    option = f"--dst_library {library}"
+    if target.job.library.value == TRANSFORMERS:
+        if target.job.layout not in ("huggingface", "peft"):
+            yield _IgnoredOption(option, "has the keys of transformers")
+    elif not isinstance(model, Adapter):
+        matching_libraries = list_libraries_with_keys(model.full_keys(), model)
+        if matching_libraries and library not in matching_libraries:
+            yield _IgnoredOption(option, f"has the keys of {matching_libraries[0]}")
 
 
-def _find_ignored_file_style(target: Extraction, request: Request) -> Iterator[tuple[str, str]]:
-    """A layout that has no use for one of these options ignores it, and says so."""
-    job = target.job
-    names = list(target.storage.tensor_files)
-    has_format = any(name.lower().endswith(request.dst_format or "") for name in names)
-    if job.layout == "single" and not has_format:
-        yield f"--dst_format {request.dst_format}", f"is {names[0]}"
-    if job.layout == "fleet" and request.no_rank_folder and "/" in names[0]:
-        yield "--no_rank_folder", f"has {names[0]}"
-    if job.layout == "trainer" and request.save_sharded_model:
-        can_spread = job.sharding.value > 1 and not isinstance(target.model, Adapter)
-        is_spread = any("shard" in name and name.endswith(".pdparams") for name in names)
-        if can_spread and not is_spread:
-            yield "--save_sharded_model", "has no weight files for its sharding ranks"
-    if job.layout == "huggingface" and request.max_shard_size:
+def _find_ignored_file_options(
+    target: Extraction, manifest: Manifest, request: Request
+) -> Iterator[_IgnoredOption]:
+    """Yields the ignored options that say which files to write.
+
+    Each holds for certain layouts only. The others have no use for it, and say so in a note.
+    """
+    layout = target.job.layout
+    if layout == "single":
+        yield from _find_ignored_format(target, request)
+    elif layout == "fleet" and request.no_rank_folder:
+        yield from _find_rank_folder(target)
+    elif layout == "trainer" and request.save_sharded_model:
+        yield from _find_unsharded_weights(target)
+    elif layout == "huggingface" and request.max_shard_size:
         yield from _find_oversized_files(target, request.max_shard_size)
-    if request.reset_rng and target.manifest and job.layout in ("trainer", "unified", "flex"):
-        for name in target.manifest.files:
-            if name.startswith("rng_state") and name.endswith(".pth"):
-                yield "--reset_rng", f"has {name}"
+    if layout in _LAYOUTS_WITH_RANDOM_STATE and request.reset_rng:
+        yield from _find_random_state_files(manifest)
 
 
-def _find_oversized_files(target: Extraction, max_shard_size: str) -> Iterator[tuple[str, str]]:
-    """A tensor that is larger than the limit has a file to itself."""
+def _find_ignored_format(target: Extraction, request: Request) -> Iterator[_IgnoredOption]:
+    names = list(target.storage.tensor_files)
+    suffix = request.dst_format or ""
+    if not any(name.lower().endswith(suffix) for name in names):
+        yield _IgnoredOption(f"--dst_format {request.dst_format}", f"is {names[0]}")
+
+
+def _find_rank_folder(target: Extraction) -> Iterator[_IgnoredOption]:
+    names = list(target.storage.tensor_files)
+    if "/" in names[0]:
+        yield _IgnoredOption("--no_rank_folder", f"has {names[0]}")
+
+
+def _find_unsharded_weights(target: Extraction) -> Iterator[_IgnoredOption]:
+    if target.job.sharding.value == 1 or isinstance(target.model, Adapter):
+        return  # The option changes nothing for these.
+    names = target.storage.tensor_files
+    if not any("shard" in name and name.endswith(".pdparams") for name in names):
+        yield _IgnoredOption("--save_sharded_model", "has no weight files for its sharding ranks")
+
+
+def _find_oversized_files(target: Extraction, max_shard_size: str) -> Iterator[_IgnoredOption]:
+    """Yields the option for each file over the limit, unless that file has just one tensor."""
     limit = parse_size(max_shard_size)
     for name in target.storage.tensor_files:
         tensors = read_safetensors(target.storage.files[name]).tensors
         size = sum(tensor.nbytes for tensor in tensors.values())
         if size > limit and len(tensors) > 1:
-            yield f"--max_shard_size {max_shard_size}", f"has {size:,} bytes in {name}"
+            yield _IgnoredOption(
+                f"--max_shard_size {max_shard_size}", f"has {size:,} bytes in {name}"
+            )
 
 
-def _check_nothing_else_changed(manifest: Manifest, request: Request, findings: Findings) -> None:
-    """Between layouts that have files for each rank, a degree that is not given stays."""
+def _find_random_state_files(manifest: Manifest) -> Iterator[_IgnoredOption]:
+    for name in manifest.files:
+        if name.startswith("rng_state") and name.endswith(".pth"):
+            yield _IgnoredOption("--reset_rng", f"has {name}")
+
+
+def _check_layout_kept(manifest: Manifest, request: Request, findings: Findings) -> None:
+    """Records a change of layout that was not asked for. A path alone may ask for a single file."""
     source_layout = manifest.source.get("layout")
-    source_degrees = manifest.source.get("degrees")
     if request.dst_layout is None and manifest.layout not in (source_layout, "single"):
         findings.differ(
             f"no other layout was asked for, but {source_layout} became {manifest.layout}"
         )
-    layouts = (source_layout, manifest.layout)
+
+
+def _check_degrees_kept(manifest: Manifest, request: Request, findings: Findings) -> None:
+    """Records each degree that has changed unasked, between layouts with files for each rank."""
+    layouts = (manifest.source.get("layout"), manifest.layout)
     if not all(layout in _LAYOUTS_WITH_RANK_FILES for layout in layouts):
         return
+    source_degrees = manifest.source.get("degrees")
     if not isinstance(source_degrees, dict):
         return
     names = ["pp", "mp", "sharding"]
-    if _read_claim(manifest, "pp") > 1:
+    if _read_claimed_degree(manifest, "pp") > 1:
         names.append("vp")
     if manifest.layout == "trainer":
         names.append("ep")
     for name in names:
-        before = source_degrees.get(name, 1)
-        after = _read_claim(manifest, name)
-        if getattr(request, f"dst_{name}") is None and before != after:
-            findings.differ(f"no other {name} was asked for, but {name}={before} became {after}")
+        source_degree = source_degrees.get(name, 1)
+        target_degree = _read_claimed_degree(manifest, name)
+        if getattr(request, f"dst_{name}") is None and source_degree != target_degree:
+            findings.differ(
+                f"no other {name} was asked for, but {name}={source_degree} became {target_degree}"
+            )

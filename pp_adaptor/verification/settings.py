@@ -1,10 +1,14 @@
-"""Compares what a checkpoint holds besides tensors: its config, its scheduler and its step."""
+"""Compares what two checkpoints hold besides tensors: their configs, schedulers and steps.
+
+Configs are compared by what a model computes from them, since two libraries may spell one setting
+differently, or have different defaults. A config is "translated" if it was rewritten for another
+library. `config_kept.py` has the stricter check that no setting was lost on the way.
+"""
 
 from __future__ import annotations
 
 import re
 from fnmatch import fnmatchcase
-from typing import Any
 
 from ..conventions.block_scales import QUANTISATION, block_size
 from ..conventions.patterns import natural
@@ -13,131 +17,219 @@ from ..formats.pickle_reader import parse_pickle
 from ..model.model import Adapter, Model, get_lora_settings
 from .expectations import Expectations
 from .findings import Findings
-from .library_settings import flatten_rope, is_library_certain, merge_nested_configs, read_settings
+from .library_settings import (
+    Settings,
+    flatten_rope,
+    is_library_certain,
+    merge_nested_configs,
+    read_settings,
+)
 from .sides import Side
 from .trainer_cuts import CUT_SETTINGS
 
-# These say how a job runs, or how its tensors are stored. The tensors are compared themselves.
-_NOT_COMPUTED = re.compile(
-    r".*(parallel|_degree|_version|dtype).*|fuse_.*|_.*|architectures|model_type|auto_map"
-    r"|use_cache|.*_token_id|initializer_range|vocab_size|(num_)?key_value_heads|tie_word_embeddings"
+_UNCOMPARED_KEY = re.compile(
+    # These say how a job runs, or which code wrote the config.
+    r".*(parallel|_degree|_version).*|_.*|architectures|model_type|auto_map"
+    r"|use_cache|initializer_range"
+    # These have checks of their own, most of them against the tensors.
+    r"|.*dtype.*|fuse_.*|.*_token_id|vocab_size|(num_)?key_value_heads|tie_word_embeddings"
 )
+_LORA_SCALE_KEYS = ("lora_alpha", "rslora", "use_rslora", "alpha_pattern")
+_PER_LAYER_KEY_ENDINGS = ("layer_types", "rope_layers")
+_MAX_QUOTED_CHARACTERS = 120
 
 
 def compare_progress(
     source: Model, target: Model, is_same_layout: bool, findings: Findings
 ) -> None:
+    """Records any difference in how far training has come: the scheduler, step and epoch."""
+    _compare_optimizer_extras(source, target, findings)
+    for name in ("step", "epoch"):
+        source_count = getattr(source, name)
+        target_count = getattr(target, name)
+        if source_count is None or source_count == target_count:
+            continue
+        if target_count is None and not is_same_layout:
+            continue  # The other layout may have no place for it.
+        findings.differ(f"the {name} differs: {source_count} against {target_count}")
+
+
+def _compare_optimizer_extras(source: Model, target: Model, findings: Findings) -> None:
+    """Compares what an optimizer pickles beside its tensors, such as its scheduler's state."""
     source_extras = source.optimizer.extras if source.optimizer else {}
     target_extras = target.optimizer.extras if target.optimizer else {}
     for key in sorted(source_extras.keys() | target_extras.keys()):
-        saved = [source_extras.get(key), target_extras.get(key)]
-        if saved[0] != saved[1]:
-            first, second = (str(parse_pickle(data))[:120] if data else "missing" for data in saved)
-            findings.differ(f"{key} differs: {first} against {second}")
-    for name in ("step", "epoch"):
-        ours, theirs = getattr(source, name), getattr(target, name)
-        if ours is not None and ours != theirs and (theirs is not None or is_same_layout):
-            findings.differ(f"the {name} differs: {ours} against {theirs}")
+        if source_extras.get(key) != target_extras.get(key):
+            source_text = _describe_pickle(source_extras.get(key))
+            target_text = _describe_pickle(target_extras.get(key))
+            findings.differ(f"{key} differs: {source_text} against {target_text}")
+
+
+def _describe_pickle(data: bytes | None) -> str:
+    if not data:
+        return "missing"
+    return str(parse_pickle(data))[:_MAX_QUOTED_CHARACTERS]
 
 
 def compare_configs(source: Side, target: Side, expected: Expectations, findings: Findings) -> None:
-    _compare_scales(source.checkpoint.model, target.checkpoint.model, findings)
+    """Records each setting that would make the two models compute different things."""
+    _compare_lora_scales(source.checkpoint.model, target.checkpoint.model, findings)
     if source.checkpoint.model.config is None or target.checkpoint.model.config is None:
         return
     _compare_settings(source, target, expected, findings)
-    tied = _is_tied(source)
-    if {tied, _is_tied(target)} == {True, False} and not expected.has_rules:
-        findings.differ(f"the config's tie_word_embeddings differs: {tied} against {not tied}")
+    is_source_tied = _is_head_tied(source)
+    is_target_tied = _is_head_tied(target)
+    if {is_source_tied, is_target_tied} == {True, False} and not expected.has_rules:
+        findings.differ(
+            f"the config's tie_word_embeddings differs: {is_source_tied} against {is_target_tied}"
+        )
+
+
+def _compare_lora_scales(source: Model, target: Model, findings: Findings) -> None:
+    """Compares two adapters' scales, which change what the same tensors add to a model."""
+    source_settings = get_lora_settings(source)
+    target_settings = get_lora_settings(target)
+    if not source_settings or not target_settings:
+        return
+    for key in _LORA_SCALE_KEYS:
+        source_value = source_settings.get(key)
+        target_value = target_settings.get(key)
+        is_set = bool(source_value or target_value)
+        if is_set and source_value != target_value:
+            findings.differ(f"the adapter's {key} differs: {source_value} against {target_value}")
+
+
+def _is_head_tied(side: Side) -> bool | None:
+    """Tells whether the output layer shares the word table, or None if this side does not show."""
+    model = side.checkpoint.model
+    if isinstance(model, Adapter):  # An adapter need not hold the table, which would show a tie.
+        return None
+    if side.is_pytorch:
+        config = model.config or {}
+        return config.get("tie_word_embeddings")
+    if model.has_pipeline_keys or not side.family or not side.family.file.tied:
+        return None
+    return model.has_tied_head
 
 
 def _compare_settings(
     source: Side, target: Side, expected: Expectations, findings: Findings
 ) -> None:
-    builders = {side.family and side.family.library.title for side in (source, target)}
-    is_translated = source.is_pytorch != target.is_pytorch or len(builders) > 1
-    # What the source computes. Unless its library is certain, that may be just what is written.
-    meanings = [_read_config(source, is_translated, by_library=True)]
-    if not is_library_certain(source):
-        meanings.append(_read_config(source, is_translated, by_library=False))
-    theirs = _read_config(target, is_translated, by_library=True)
-    written = _read_config(target, is_translated, by_library=False)
-    ours = meanings[0]
-    # Libraries have different keys. Within one, a key that is lost falls back to a default.
-    keys = ours.keys() & theirs.keys() if is_translated or expected.has_rules else set(ours)
-    if expected.dtype and block_size(source.checkpoint.model.config):  # It must be gone.
+    is_translated = _are_of_different_libraries(source, target)
+    source_readings = _list_readings(source, is_translated)
+    target_settings = _read_config(target, is_translated, by_library=True)
+    written_in_target = _read_config(target, is_translated, by_library=False)
+
+    # Within one library a missing key is a fault, since it falls back to a default.
+    keys = set(source_readings[0])
+    if is_translated or expected.has_rules:
+        keys &= target_settings.keys()
+    if expected.dtype and block_size(source.checkpoint.model.config):
+        # A cast undoes the quantisation, so the setting for it must be gone.
         keys.add(QUANTISATION)
-        for meaning in meanings:
-            meaning[QUANTISATION] = None
+        for reading in source_readings:
+            reading[QUANTISATION] = None
     if expected.has_rules:
-        for meaning in meanings:
-            meaning |= _with_the_layers_that_are_left(source, meaning)
-    unused = set(filter(_is_of_the_exporter, keys - theirs.keys())) if source.is_pytorch else set()
-    for key in sorted(keys - unused):
-        if _NOT_COMPUTED.fullmatch(key.removeprefix("vision ")) or key in CUT_SETTINGS:
-            continue
-        values = [meaning[key] for meaning in meanings if key in meaning]
-        if _is_among(values, theirs.get(key)):
-            continue
-        if key in written and _is_among(values, written[key]):
-            findings.accept(
-                f"warning: the target's config has the source's {key}, {written[key]}, "
-                f"but the target's library computes with {theirs.get(key)}"
-            )
-        else:
-            findings.differ(f"the config's {key} differs: {ours[key]} against {theirs.get(key)}")
+        for reading in source_readings:
+            reading.update(_recount_layers(source, reading))
+
+    for key in sorted(keys):
+        if _must_agree(key, source, target_settings):
+            _compare_setting(key, source_readings, target_settings, written_in_target, findings)
 
 
-def _is_of_the_exporter(key: str) -> bool:
-    """A library that writes Hugging Face folders leaves its own settings in them, to no effect."""
-    exporters = (library for library in libraries().values() if library.saves_as_pytorch)
-    return any(fnmatchcase(key, glob) for library in exporters for glob in library.own_settings)
+def _are_of_different_libraries(source: Side, target: Side) -> bool:
+    if source.is_pytorch != target.is_pytorch:
+        return True
+    source_library = source.family.library.title if source.family else None
+    target_library = target.family.library.title if target.family else None
+    return source_library != target_library
 
 
-def _compare_scales(source: Model, target: Model, findings: Findings) -> None:
-    """Two adapters with the same tensors still differ, if they are scaled otherwise."""
-    if get_lora_settings(source) and get_lora_settings(target):
-        for key in ("lora_alpha", "rslora", "use_rslora", "alpha_pattern"):
-            ours, theirs = get_lora_settings(source).get(key), get_lora_settings(target).get(key)
-            if (ours or None) != (theirs or None):
-                findings.differ(f"the adapter's {key} differs: {ours} against {theirs}")
+def _list_readings(source: Side, is_translated: bool) -> list[Settings]:
+    """Returns the settings as the library reads them, and as written if it may be another."""
+    readings = [_read_config(source, is_translated, by_library=True)]
+    if not is_library_certain(source):
+        readings.append(_read_config(source, is_translated, by_library=False))
+    return readings
 
 
-def _with_the_layers_that_are_left(source: Side, config: dict[str, Any]) -> dict[str, Any]:
-    count = config.get("num_hidden_layers")
-    if not isinstance(count, int) or count > len(source.checkpoint.job.pipeline.blocks.value):
+def _read_config(side: Side, is_translated: bool, by_library: bool) -> Settings:
+    """Returns a side's settings. Those of a translation are brought under common keys."""
+    if is_translated and side.family and side.family.file.huggingface:
+        return read_settings(side, side.family.file.huggingface, by_library)
+    config = side.checkpoint.model.config or {}
+    return flatten_rope(merge_nested_configs(config))
+
+
+def _recount_layers(source: Side, settings: Settings) -> Settings:
+    """Returns the settings that count or list layers, for the blocks that a rules file has left."""
+    model = source.checkpoint.model
+    if model.has_pipeline_keys or get_lora_settings(model):
         return {}
-    blocks = (c for c in source.copies if c.block is not None and c.block < count)
-    left = list(dict.fromkeys(c.block for c in sorted(blocks, key=lambda c: natural(c.key))))
-    if (
-        source.checkpoint.model.has_pipeline_keys
-        or get_lora_settings(source.checkpoint.model)
-        or not left
-    ):
+    layer_count = settings.get("num_hidden_layers")
+    block_count = len(source.checkpoint.job.pipeline.blocks.value)
+    if not isinstance(layer_count, int) or layer_count > block_count:
         return {}
-    lists = {k: v for k, v in config.items() if k.endswith(("layer_types", "rope_layers")) and v}
-    kept = {key: [value[n] for n in left] for key, value in lists.items() if len(value) == count}
-    return kept | {"num_hidden_layers": len(left)}
+    remaining_blocks = _list_remaining_blocks(source, layer_count)
+    if not remaining_blocks:
+        return {}
+    new_settings: Settings = {"num_hidden_layers": len(remaining_blocks)}
+    for key, value in settings.items():
+        if key.endswith(_PER_LAYER_KEY_ENDINGS) and value and len(value) == layer_count:
+            new_settings[key] = [value[block] for block in remaining_blocks]
+    return new_settings
 
 
-def _is_tied(side: Side) -> bool | None:
-    model = side.checkpoint.model
-    if isinstance(model, Adapter):  # An adapter need not hold the table, which would show a tie.
-        return None
-    if side.is_pytorch:
-        return (model.config or {}).get("tie_word_embeddings")
-    return (
-        None
-        if model.has_pipeline_keys or not side.family or not side.family.file.tied
-        else model.has_tied_head
-    )
+def _list_remaining_blocks(source: Side, layer_count: int) -> list[int]:
+    """Returns the old numbers of the blocks that rules have left, ordered by their new keys."""
+    blocks: list[int] = []
+    for copy in sorted(source.copies, key=lambda copy: natural(copy.key)):
+        if copy.block is not None and copy.block < layer_count:
+            blocks.append(copy.block)
+    return list(dict.fromkeys(blocks))  # This drops the repeats, and keeps the order.
 
 
-def _read_config(side: Side, is_translated: bool, by_library: bool) -> dict[str, Any]:
-    spec = side.family.file.huggingface if side.family and is_translated else None
-    if spec is None:
-        return flatten_rope(merge_nested_configs(side.checkpoint.model.config or {}))
-    return read_settings(side, spec, by_library)
+def _must_agree(key: str, source: Side, target_settings: Settings) -> bool:
+    """Tells whether a difference in this setting would change what the model computes."""
+    if _UNCOMPARED_KEY.fullmatch(key.removeprefix("vision ")) or key in CUT_SETTINGS:
+        return False
+    if source.is_pytorch and key not in target_settings:
+        return not _is_exporters_setting(key)
+    return True
 
 
-def _is_among(values: list[object], value: object) -> bool:
-    return any(other == value or str(other) == str(value) for other in values)
+def _is_exporters_setting(key: str) -> bool:
+    """Tells whether a Paddle library leaves this key in its Hugging Face folders, to no effect."""
+    for library in libraries().values():
+        if not library.saves_as_pytorch:
+            continue
+        if any(fnmatchcase(key, glob) for glob in library.own_settings):
+            return True
+    return False
+
+
+def _compare_setting(
+    key: str,
+    source_readings: list[Settings],
+    target_settings: Settings,
+    written_in_target: Settings,
+    findings: Findings,
+) -> None:
+    """Records a difference, or a warning if the target's library ignores a rightly copied value."""
+    source_values = [reading[key] for reading in source_readings if key in reading]
+    target_value = target_settings.get(key)
+    if _is_among(target_value, source_values):
+        return
+    if key in written_in_target and _is_among(written_in_target[key], source_values):
+        findings.accept(
+            f"warning: the target's config has the source's {key}, {written_in_target[key]}, "
+            f"but the target's library computes with {target_value}"
+        )
+    else:
+        findings.differ(f"the config's {key} differs: {source_values[0]} against {target_value}")
+
+
+def _is_among(value: object, choices: list[object]) -> bool:
+    """Tells whether a choice equals the value, or is spelled like it, as two NaNs are."""
+    return any(choice == value or str(choice) == str(value) for choice in choices)

@@ -1,8 +1,11 @@
-"""States which rank Paddle's sharded optimizers give each state to, apart from the converter.
+"""States which sharding rank Paddle's optimizers give each parameter's state to.
 
-The rules are those of DygraphShardingOptimizer (V1), DygraphShardingOptimizerV2 and
-GroupShardedOptimizerStage2. Each takes the list of parameters that the optimizer was given, and
-returns, for each tensor name, how many elements of its state each rank holds.
+DygraphShardingOptimizer (V1) and GroupShardedOptimizerStage2 give all of a parameter's state to one
+rank, its owner. DygraphShardingOptimizerV2 packs the parameters into flat buckets, and gives each
+rank an equal slice of each bucket.
+
+The converter has its own statement of these rules. This one is kept apart, so that it can catch
+that one's mistakes.
 """
 
 from __future__ import annotations
@@ -15,31 +18,45 @@ from ..model.model import Parameter
 from ..model.sharding import ShardingPlan, ShardingV2, Stage2, get_owner_rule
 
 Lengths = dict[str, dict[int, int]]
+"""For each tensor name, these are the numbers of elements that each rank holds of its state."""
+
+_BYTES_PER_MB = 1024 * 1024
 _GPU_ALIGNMENT_BYTES = 256
 
 
-def predict_lengths(parameters: Sequence[Parameter], degree: int, rule: ShardingPlan) -> Lengths:
-    if isinstance(rule, ShardingV2):
-        return _slice_buckets(parameters, degree, rule.bucket_mb * 1024 * 1024)
-    if get_owner_rule(rule) == "all":
-        return {p.name: dict.fromkeys(range(degree), p.main_tensor.size) for p in parameters}
-    if isinstance(rule, Stage2):
+def predict_lengths(parameters: Sequence[Parameter], degree: int, plan: ShardingPlan) -> Lengths:
+    """Returns how `degree` ranks divide the state of the parameters in an optimizer's list."""
+    if isinstance(plan, ShardingV2):
+        return _slice_buckets(parameters, degree, plan.bucket_mb * _BYTES_PER_MB)
+    if get_owner_rule(plan) == "all":
+        return _give_to_every_rank(parameters, degree)
+    if isinstance(plan, Stage2):
         return _give_to_lightest_rank(parameters, degree, counts_frozen=False)
-    if get_owner_rule(rule) != "unsorted":
+    if get_owner_rule(plan) != "unsorted":
         parameters = sorted(
             parameters, key=lambda parameter: parameter.main_tensor.size, reverse=True
         )
     return _give_to_lightest_rank(parameters, degree, counts_frozen=True)
 
 
+def _give_to_every_rank(parameters: Sequence[Parameter], degree: int) -> Lengths:
+    lengths = {}
+    for parameter in parameters:
+        lengths[parameter.name] = dict.fromkeys(range(degree), parameter.main_tensor.size)
+    return lengths
+
+
 def _give_to_lightest_rank(
     parameters: Sequence[Parameter], degree: int, counts_frozen: bool
 ) -> Lengths:
-    """Of several equally light ranks, the first gets the parameter."""
+    """Gives each parameter in turn to the first of the ranks that have the fewest elements so far.
+
+    With `counts_frozen`, a parameter that is not trained adds to its rank's load too.
+    """
     loads = [0] * degree
     lengths = {}
     for parameter in parameters:
-        rank = min(range(degree), key=loads.__getitem__)
+        rank = loads.index(min(loads))
         lengths[parameter.name] = {rank: parameter.main_tensor.size}
         if counts_frozen or parameter.is_trained:
             loads[rank] += parameter.main_tensor.size
@@ -47,19 +64,20 @@ def _give_to_lightest_rank(
 
 
 def _slice_buckets(parameters: Sequence[Parameter], degree: int, bucket_bytes: int) -> Lengths:
-    by_dtype = defaultdict(list)
+    """Returns the lengths under V2, whose buckets each hold trained parameters of one dtype."""
+    parameters_by_dtype = defaultdict(list)
     for parameter in parameters:
         if parameter.is_trained and parameter.main_tensor.size:
-            by_dtype[parameter.main_tensor.dtype].append(parameter)
+            parameters_by_dtype[parameter.main_tensor.dtype].append(parameter)
     lengths = {}
-    for same_dtype in by_dtype.values():
-        for bucket in _fill_buckets(same_dtype, bucket_bytes):
+    for parameters_of_dtype in parameters_by_dtype.values():
+        for bucket in _fill_buckets(parameters_of_dtype, bucket_bytes):
             lengths.update(_slice_bucket(bucket, degree))
     return lengths
 
 
 def _fill_buckets(parameters: Sequence[Parameter], bucket_bytes: int) -> list[list[Parameter]]:
-    """A new bucket is begun once the last one has reached the size, padding aside."""
+    """Splits the parameters into buckets. One is full once it has the size, padding aside."""
     buckets: list[list[Parameter]] = []
     room = 0
     for parameter in parameters:
@@ -73,7 +91,7 @@ def _fill_buckets(parameters: Sequence[Parameter], bucket_bytes: int) -> list[li
 
 def _slice_bucket(bucket: Sequence[Parameter], degree: int) -> Lengths:
     """Hands out the bucket's padded parameters in order, filling one rank after the other."""
-    padded_sizes = [_pad_size(parameter, degree) for parameter in bucket]
+    padded_sizes = [_compute_padded_size(parameter, degree) for parameter in bucket]
     elements_per_rank = sum(padded_sizes) // degree
     rank = 0
     room = elements_per_rank
@@ -91,8 +109,9 @@ def _slice_bucket(bucket: Sequence[Parameter], degree: int) -> Lengths:
     return lengths
 
 
-def _pad_size(parameter: Parameter, degree: int) -> int:
-    """A parameter is padded until its bytes are a multiple of the alignment times the degree."""
+def _compute_padded_size(parameter: Parameter, degree: int) -> int:
+    """Returns a parameter's number of elements, once it is padded to give aligned slices."""
     weight = parameter.main_tensor
-    padding_bytes = -weight.nbytes % (_GPU_ALIGNMENT_BYTES * degree)
+    unit_bytes = _GPU_ALIGNMENT_BYTES * degree
+    padding_bytes = (unit_bytes - weight.nbytes % unit_bytes) % unit_bytes
     return weight.size + padding_bytes // ITEM_SIZE[weight.dtype]

@@ -1,11 +1,16 @@
-"""Checks a checkpoint against the job that is to load it, as --model or --like shows that job."""
+"""Checks a checkpoint against the job that is to load it, as --model or --like shows that job.
+
+The job must find each key on the stage that builds it, with the right shape. It looks for the
+optimizer's slots, such as the moments, under the parameter's tensor name (`linear_7.w_0`). If it is
+sharded, it looks for them only on the sharding ranks that own the parameter.
+"""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
 from ..conventions.keys import each_tensor_once, stage_keys
-from ..errors import some
+from ..errors import list_some
 from ..extract import Extraction
 from ..model.job import Job
 from ..model.model import Model, Parameter
@@ -14,101 +19,150 @@ from .findings import Findings
 from .owners import select_optimized
 from .sharding_rules import predict_lengths
 
+_ParametersByKey = dict[str, Parameter]
+
 
 def check_against_job(target: Extraction, model: Model, job: Job, findings: Findings) -> None:
-    """`model` and `job` are the target job's own, so nothing is left to assumption."""
-    is_by_rank = target.job.files.is_per_rank and job.files.is_per_rank
-    for name in ("pp", "vp", "mp", "sharding") if is_by_rank else ():
-        found, wanted = getattr(target.job, name).value, getattr(job, name).value
-        if found != wanted and (name != "sharding" or model.has_optimizer):
-            findings.differ(f"the target has {name}={found}, and its job {name}={wanted}")
-            return
-    stages = [[n] for n in range(job.pp.value)] if is_by_rank else [None]
-    for stage in stages:
-        ours, theirs = _keys(target.model, target.job, stage), _keys(model, job, stage)
-        if odd := ours.keys() ^ theirs.keys():
-            place = f"stage {stage[0]}" if stage else "the target"
-            findings.differ(f"{place} and its job do not both have {some(sorted(odd))}")
+    """Records whatever would keep `job`, which builds `model`, from loading the target."""
+    if not (target.job.files.is_per_rank and job.files.is_per_rank):
+        # Without files for each rank, it does not matter which stage holds a parameter.
+        saved = _collect_all_parameters(target.model, target.job)
+        built = _collect_all_parameters(model, job)
+        if _check_keys("the target", saved, built, findings):
+            _check_parameters(target, saved, built, findings)
+        return
+    if not _check_degrees(target, model, job, findings):
+        return
+    has_sharded_state = target.model.has_optimizer and target.job.sharding.value > 1
+    for stage in range(job.pp.value):
+        saved = dict(stage_keys(target.model, target.job, stage))
+        built = dict(stage_keys(model, job, stage))
+        if not _check_keys(f"stage {stage}", saved, built, findings):
             continue
-        for key, held in ours.items():
-            _check_tensor(key, held, theirs[key], target.job, findings)
-            if target.model.has_optimizer:
-                _check_slots(key, held, theirs[key], findings)
-        if stage and target.model.has_optimizer and target.job.sharding.value > 1:
-            _check_owners(target, stage[0], ours, theirs, job, findings)
+        _check_parameters(target, saved, built, findings)
+        if has_sharded_state:
+            _check_owners(target, stage, saved, built, job, findings)
 
 
-def _keys(model: Model, job: Job, stages: list[int] | None) -> dict[str, Parameter]:
-    return {k: p for n in stages or range(job.pp.value) for k, p in stage_keys(model, job, n)}
+def _collect_all_parameters(model: Model, job: Job) -> _ParametersByKey:
+    parameters: _ParametersByKey = {}
+    for stage in range(job.pp.value):
+        parameters.update(stage_keys(model, job, stage))
+    return parameters
 
 
-def _check_tensor(key: str, held: Parameter, own: Parameter, job: Job, findings: Findings) -> None:
-    if held.shape != own.shape:
-        findings.differ(f"{key} is {held.main_tensor}, but its job has {own.main_tensor}")
-    elif held.is_trained and job.files.finds_state_by_name and held.name != own.name:
-        findings.differ(f"{key} is named {held.name}, but its job looks for {own.name}")
+def _check_degrees(target: Extraction, model: Model, job: Job, findings: Findings) -> bool:
+    """Records the first degree that differs. Returns whether they all agree."""
+    names = ["pp", "vp", "mp"]
+    if model.has_optimizer:  # Only the optimizer's state is sharded.
+        names.append("sharding")
+    for name in names:
+        target_degree = getattr(target.job, name).value
+        job_degree = getattr(job, name).value
+        if target_degree != job_degree:
+            findings.differ(
+                f"the target has {name}={target_degree}, and its job {name}={job_degree}"
+            )
+            return False
+    return True
 
 
-def _check_slots(key: str, held: Parameter, own: Parameter, findings: Findings) -> None:
-    found, wanted = (p.slots for p in (held, own))
-    if (
-        own.optimizer_entry and own.optimizer_entry.is_trainable and found
-    ):  # Without any, it may be unused.
-        wanted = found if own.optimizer_entry.slots is None else set(own.optimizer_entry.slots)
-    if lacking := wanted - found:
-        findings.differ(f"{key} lacks {some(sorted(lacking))}, which its job looks for")
+def _check_keys(
+    place: str, saved: _ParametersByKey, built: _ParametersByKey, findings: Findings
+) -> bool:
+    """Records the keys that only the target or only its job has. Returns whether they agree."""
+    unmatched_keys = sorted(saved.keys() ^ built.keys())
+    if unmatched_keys:
+        findings.differ(f"{place} and its job do not both have {list_some(unmatched_keys)}")
+    return not unmatched_keys
+
+
+def _check_parameters(
+    target: Extraction, saved: _ParametersByKey, built: _ParametersByKey, findings: Findings
+) -> None:
+    """Compares each saved parameter's shape, name and slots with those of the job's own."""
+    for key, parameter in saved.items():
+        job_parameter = built[key]
+        does_name_matter = parameter.is_trained and target.job.files.finds_state_by_name
+        if parameter.shape != job_parameter.shape:
+            findings.differ(
+                f"{key} is {parameter.main_tensor}, but its job has {job_parameter.main_tensor}"
+            )
+        elif does_name_matter and parameter.name != job_parameter.name:
+            findings.differ(
+                f"{key} is named {parameter.name}, but its job looks for {job_parameter.name}"
+            )
+        if target.model.has_optimizer:
+            missing_slots = sorted(_find_missing_slots(parameter, job_parameter))
+            if missing_slots:
+                findings.differ(f"{key} lacks {list_some(missing_slots)}, which its job looks for")
+
+
+def _find_missing_slots(parameter: Parameter, job_parameter: Parameter) -> set[str]:
+    """Returns the slots that the job will look for, and that the saved parameter lacks."""
+    saved_slots = set(parameter.slots)
+    entry = job_parameter.optimizer_entry
+    # A trainable parameter with no slots at all may just never have had a gradient.
+    if entry and entry.is_trainable and saved_slots:
+        return set(entry.slots or ()) - saved_slots
+    return set(job_parameter.slots) - saved_slots
 
 
 def _check_owners(
     target: Extraction,
     stage: int,
-    ours: dict[str, Parameter],
-    theirs: dict[str, Parameter],
+    saved: _ParametersByKey,
+    built: _ParametersByKey,
     job: Job,
     findings: Findings,
 ) -> None:
+    """Records each state of one stage that lies on other sharding ranks than the job expects."""
     if stage >= len(target.storage.stage_states):
         return
-    listed = [
-        replace(ours[keys[0]], key=keys[0], optimizer_entry=own.optimizer_entry)
-        for keys, own in each_tensor_once(theirs.items())
-    ]
+    saved_lengths = target.storage.stage_states[stage].lengths
+    if not saved_lengths:
+        return
     plan = job.sharding_plan.value
     if job.sharding_plan.is_assumed:  # A model does not show how fleet will shard it.
         plan = replace_owner_rule(target.job.sharding_plan.value, "sorted")
-    lengths = target.storage.stage_states[stage].lengths
-    if not lengths:
-        return
-    optimized = _list_as_the_optimizer_does(listed, plan)
-    predicted = predict_lengths(optimized, target.job.sharding.value, plan)
-    for parameter in optimized:
-        held = lengths.get(parameter.name, {})
-        expected = predicted.get(parameter.name, {})
-        is_needed = (
-            parameter.optimizer_entry.is_trainable
-            if parameter.optimizer_entry
-            else parameter.is_trained
-        )
-        if not is_needed:
-            continue
-        if not expected.keys() <= held.keys():
+    parameters = _list_in_optimizers_order(saved, built, plan)
+    expected_lengths = predict_lengths(parameters, target.job.sharding.value, plan)
+    for parameter in filter(_needs_state, parameters):
+        saved_by_rank = saved_lengths.get(parameter.name, {})
+        expected_by_rank = expected_lengths.get(parameter.name, {})
+        if not expected_by_rank.keys() <= saved_by_rank.keys():
             findings.differ(
-                f"the state of {parameter.key} lies on sharding ranks {list(held)}, "
-                f"but its job looks for it on {list(expected)}"
+                f"the state of {parameter.key} lies on sharding ranks {list(saved_by_rank)}, "
+                f"but its job looks for it on {list(expected_by_rank)}"
             )
-        elif isinstance(plan, ShardingV2) and held != expected:
+        elif isinstance(plan, ShardingV2) and saved_by_rank != expected_by_rank:
             findings.differ(
-                f"the state of {parameter.key} is in slices of {list(held.values())} elements, "
-                f"but its job's have {list(expected.values())}"
+                f"the state of {parameter.key} is in slices of {list(saved_by_rank.values())} "
+                f"elements, but its job's have {list(expected_by_rank.values())}"
             )
 
 
-def _list_as_the_optimizer_does(parameters: list[Parameter], rule: ShardingPlan) -> list[Parameter]:
-    """The job's own optimizer has shown its list, unless only the model was built."""
-    by_place = {}
-    for parameter in parameters:
-        if parameter.optimizer_entry and parameter.optimizer_entry.place is not None:
-            by_place[parameter.optimizer_entry.place] = parameter
-    if by_place:
-        return [by_place[place] for place in sorted(by_place)]
-    return select_optimized(parameters, rule)
+def _needs_state(parameter: Parameter) -> bool:
+    if parameter.optimizer_entry:
+        return parameter.optimizer_entry.is_trainable
+    return parameter.is_trained
+
+
+def _list_in_optimizers_order(
+    saved: _ParametersByKey, built: _ParametersByKey, plan: ShardingPlan
+) -> list[Parameter]:
+    """Returns the saved parameters that the job gives its optimizer, in the order that it does.
+
+    The job's own optimizer has shown that list, unless only the model was built.
+    """
+    parameters = []
+    parameters_by_place = {}
+    for keys, job_parameter in each_tensor_once(built.items()):
+        entry = job_parameter.optimizer_entry
+        parameter = replace(saved[keys[0]], key=keys[0], optimizer_entry=entry)
+        parameters.append(parameter)
+        if entry and entry.place is not None:
+            parameters_by_place[entry.place] = parameter
+    if parameters_by_place:
+        return [parameters_by_place[place] for place in sorted(parameters_by_place)]
+    return select_optimized(parameters, plan)

@@ -1,11 +1,15 @@
 """States on which stage a Trainer's model puts each layer, as the libraries' Pipe models do it.
 
+A Pipe model is a list of entries, which is cut into stages. A uniform cut gives the stages equally
+many entries. A cut by layer, whose method is `layer:` and a pattern of class names, gives them
+equally many entries of those classes. A method may also be a list of boundaries.
+
 PaddleNLP's models have the embedding, the blocks, the norm and the head. They cut by layer, or
 uniformly where pp does not divide num_hidden_layers, and no setting changes that.
 
 PaddleFormers' models (nn/pp_model.py) put num_empty_layers_add_in_tail empty layers after the
-blocks, and any blocks that predict further tokens after the norm. They cut as pp_seg_method says.
-ERNIEKit's do the same, and call the empty layers add_tail_layers.
+blocks, and any blocks for multi-token prediction (MTP) after the norm. They cut as pp_seg_method
+says. ERNIEKit's do the same, and call the empty layers add_tail_layers.
 
 PaddleFleet's models have empty layers both before and after the blocks, and always cut by layer.
 """
@@ -13,7 +17,7 @@ PaddleFleet's models have empty layers both before and after the blocks, and alw
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..extract import Extraction
 from ..model.model import Adapter
@@ -30,21 +34,34 @@ CUT_SETTINGS = (
     "num_empty_layers_add_in_tail",
     "add_tail_layers",
 )
+"""These are the settings of a config that move the cuts."""
+
 _USUAL_METHOD = "layer:DecoderLayer|EmptyLayer"
 _FAMILIES_THAT_COUNT_BLOCKS_ALONE = ("glm4_moe", "glm_moe_dsa")
 """Their config classes have a default pp_seg_method of their own. GPT-OSS's matches no class."""
 _ERNIEKITS_METHOD = "layer:Ernie4_5_DecoderLayer|EmptyLayer"
+# A config may hold any number, and those beyond these limits are not taken for real.
+_MAX_BOUNDARY_DIGITS = 9
+_LAYER_COUNT_LIMIT = 100_000
 
 
 @dataclass(frozen=True)
-class _Pipeline:
-    """A Pipe model's list of entries, and the way in which it is cut."""
+class _PipeModel:
+    """This is a Pipe model's list of entries, with the method by which it is cut."""
 
     entries: list[int | None]
-    """Each entry's index among the checkpoint's layers, or None for an empty layer."""
-    counted: list[int]
-    """The places in `entries` that a cut by layer counts."""
+    """An entry is given by its index among the checkpoint's layers, or is None if it is empty."""
+    counted_places: list[int]
+    """These are the places in `entries` that a cut by layer counts."""
     method: str
+
+
+class _LayerIndexes(NamedTuple):
+    """These are the indexes of a checkpoint's layers: its blocks, and those on either side."""
+
+    before: list[int]
+    blocks: list[int]
+    after: list[int]
 
 
 def predict_trainer_stages(
@@ -56,116 +73,145 @@ def predict_trainer_stages(
     """
     if is_uniform and library == "paddlefleet":  # Only a job's own code could make it cut so.
         return None
-    pipeline = _build_pipeline(target, library, pp)
-    if pipeline is None:
+    pipe_model = _build_pipe_model(target, library, pp)
+    if pipe_model is None:
         return None
-    method = "uniform" if is_uniform else pipeline.method
-    entry_count = len(pipeline.entries)
-    chunks: list[int] | None = None
+    method = "uniform" if is_uniform else pipe_model.method
+    entry_count = len(pipe_model.entries)
     if method.startswith("layer:"):
-        chunks = chunk_by_layer(entry_count, pp * vp, pipeline.counted)
+        chunks = chunk_by_layer(entry_count, pp * vp, pipe_model.counted_places)
     elif target.job.pipeline.entry_count.doubt:  # No family lists the entries around the blocks.
         return None
-    elif method == "uniform" and vp == 1:
-        chunks = chunk_uniformly(entry_count, pp)
     elif vp == 1:
-        starts = _parse_boundaries(method)
-        if len(starts) in (pp, pp + 1):
-            chunks = chunk_at_boundaries(entry_count, starts[:pp])
+        chunks = _chunk_by_position(entry_count, pp, method)
+    else:  # Only a cut by layer makes virtual stages.
+        return None
     if chunks is None:
         return None
-    stages = list_stages_of_chunks(pp, vp)
-    return {
-        index: stages[chunk] for index, chunk in zip(pipeline.entries, chunks) if index is not None
-    }
+    stages_of_chunks = list_stages_of_chunks(pp, vp)
+    stages_by_index = {}
+    for index, chunk in zip(pipe_model.entries, chunks):
+        if index is not None:
+            stages_by_index[index] = stages_of_chunks[chunk]
+    return stages_by_index
 
 
-def _parse_boundaries(method: str) -> list[int]:
+def _chunk_by_position(entry_count: int, pp: int, method: str) -> list[int] | None:
+    """Returns each entry's chunk under "uniform" or a list such as "[0, 3, 7]", or else None."""
+    if method == "uniform":
+        return chunk_uniformly(entry_count, pp)
     words = method.strip("[] ").replace(",", " ").split()
-    if all(word.isdecimal() and len(word) < 10 for word in words):
-        return [int(word) for word in words]
-    return []
+    if len(words) not in (pp, pp + 1):  # The end of the last stage may be left out.
+        return None
+    if not all(word.isdecimal() and len(word) <= _MAX_BOUNDARY_DIGITS for word in words):
+        return None
+    starts = [int(word) for word in words[:pp]]
+    return chunk_at_boundaries(entry_count, starts)
 
 
 def _read_count(config: dict[str, Any], key: str) -> int:
+    """Returns a setting that counts layers, or 0 if it is missing or makes no sense."""
     count = config.get(key)
-    if isinstance(count, int) and 0 < count < 100_000:
+    if isinstance(count, int) and 0 < count < _LAYER_COUNT_LIMIT:
         return int(count)
     return 0
 
 
-def _build_pipeline(target: Extraction, library: str, pp: int) -> _Pipeline | None:
-    config = target.model.config or {}
+def _build_pipe_model(target: Extraction, library: str, pp: int) -> _PipeModel | None:
+    """Returns what this library would build for the target, or None if that is not known."""
     blocks = list(target.job.pipeline.blocks.value)
     family = target.model.family.value
     if not blocks or family == "ernie_pretrain":  # That model has a Pipe class of its own.
         return None
-    before = list(range(blocks[0]))
-    after = list(range(blocks[-1] + 1, target.job.pipeline.entry_count.value))
-    layer_count = _read_count(config, "num_hidden_layers") or len(blocks)
+    layers = _LayerIndexes(
+        before=list(range(blocks[0])),
+        blocks=blocks,
+        after=list(range(blocks[-1] + 1, target.job.pipeline.entry_count.value)),
+    )
+    config = target.model.config
+    layer_count = _read_count(config or {}, "num_hidden_layers") or len(blocks)
     if library == "paddlenlp":
-        method = "uniform" if layer_count % pp else "layer:"
-        return _Pipeline([*before, *blocks, *after], blocks, method)
-    if target.model.config is None:  # The other libraries' cuts depend on it.
+        return _build_paddlenlp_model(layers, layer_count, pp)
+    if config is None:  # The other libraries' cuts depend on it.
         return None
     if library == "paddlefleet":
-        return _build_fleet_pipeline(target, before, blocks, layer_count)
+        return _build_paddlefleet_model(target, config, layers, layer_count)
     if library != "paddleformers" and _read_count(config, "num_nextn_predict_layers"):
-        return None
+        return None  # Where another library builds its MTP blocks is not stated here.
+    if family == "glm4_moe":  # Its Pipe class builds no MTP blocks.
+        layers = layers._replace(blocks=blocks[:layer_count])
+    settings = _restate_for_paddleformers(config, family, library)
+    return _build_paddleformers_model(settings, layers, layer_count, pp)
+
+
+def _build_paddlenlp_model(layers: _LayerIndexes, layer_count: int, pp: int) -> _PipeModel:
+    method = "layer:" if layer_count % pp == 0 else "uniform"
+    return _PipeModel([*layers.before, *layers.blocks, *layers.after], layers.blocks, method)
+
+
+def _restate_for_paddleformers(
+    config: dict[str, Any], family: str | None, library: str
+) -> dict[str, Any]:
+    """Returns the config with its family's default method, and in PaddleFormers' words."""
+    settings = dict(config)
     if family in _FAMILIES_THAT_COUNT_BLOCKS_ALONE:
-        config = {"pp_seg_method": "layer:DecoderLayer"} | config
+        settings.setdefault("pp_seg_method", "layer:DecoderLayer")
     if library == "erniekit":
-        config = _respell_erniekits_settings(config)
-    if family == "glm4_moe":  # Its Pipe class builds no blocks that predict further tokens.
-        blocks = blocks[:layer_count]
-    return _build_formers_pipeline(config, before, blocks, after, layer_count, pp)
-
-
-def _respell_erniekits_settings(config: dict[str, Any]) -> dict[str, Any]:
-    settings = config | {"num_empty_layers_add_in_tail": config.get("add_tail_layers")}
-    if settings.get("pp_seg_method") == _ERNIEKITS_METHOD:
-        settings["pp_seg_method"] = _USUAL_METHOD
+        settings["num_empty_layers_add_in_tail"] = config.get("add_tail_layers")
+        if settings.get("pp_seg_method") == _ERNIEKITS_METHOD:
+            settings["pp_seg_method"] = _USUAL_METHOD
     return settings
 
 
-def _build_formers_pipeline(
-    config: dict[str, Any],
-    before: list[int],
-    blocks: list[int],
-    after: list[int],
-    layer_count: int,
-    pp: int,
-) -> _Pipeline:
-    decoders = blocks[:layer_count]
-    predictors = blocks[layer_count:]
+def _build_paddleformers_model(
+    config: dict[str, Any], layers: _LayerIndexes, layer_count: int, pp: int
+) -> _PipeModel:
+    decoders = layers.blocks[:layer_count]
+    mtp_blocks = layers.blocks[layer_count:]
+    norm = layers.after[:1]
+    head = layers.after[1:]
     empty_count = _read_count(config, "num_empty_layers_add_in_tail")
     empty_layers = [None] * empty_count
-    entries = [*before, *decoders, *empty_layers, *after[:1], *predictors, *after[1:]]
+    entries = [*layers.before, *decoders, *empty_layers, *norm, *mtp_blocks, *head]
 
     method = str(config.get("pp_seg_method") or _USUAL_METHOD)
-    if method == _USUAL_METHOD and (len(decoders) + empty_count) % pp:
+    if method == _USUAL_METHOD and (len(decoders) + empty_count) % pp != 0:
         method = "uniform"
-    class_names = method.removeprefix("layer:").lower().split("|")
-    counted = list(decoders)
-    if any(name in "emptylayer" for name in class_names):
-        counted += range(decoders[-1] + 1, decoders[-1] + 1 + empty_count)
-    if any("mtp" in name for name in class_names):
-        counted += [entries.index(index) for index in predictors]
-    return _Pipeline(entries, counted, method)
+    # Paddle counts an entry if one of these is a part of its class's name, in either case.
+    name_parts = method.removeprefix("layer:").lower().split("|")
+    counted_places = list(decoders)
+    if any(part in "emptylayer" for part in name_parts):
+        first_empty_place = decoders[-1] + 1
+        counted_places += range(first_empty_place, first_empty_place + empty_count)
+    if any("mtp" in part for part in name_parts):
+        counted_places += [entries.index(index) for index in mtp_blocks]
+    return _PipeModel(entries, counted_places, method)
 
 
-def _build_fleet_pipeline(
-    target: Extraction, before: list[int], blocks: list[int], layer_count: int
-) -> _Pipeline | None:
-    """Leaves out what follows the empty layers at the end, since that is never counted."""
-    config = target.model.config or {}
-    if config.get("separate_mtp_headloss"):
+def _build_paddlefleet_model(
+    target: Extraction, config: dict[str, Any], layers: _LayerIndexes, layer_count: int
+) -> _PipeModel | None:
+    """Returns the entries up to the last empty layer, since what follows is never counted."""
+    if config.get("separate_mtp_headloss"):  # This adds entries that are not stated here.
         return None
-    # The blocks' numbers count the empty layers in front, so the keys show how many those are.
-    indexes = {layer.index for layer in target.model.layers}
-    head_count = next((place for place, index in enumerate(blocks) if index in indexes), 0)
+    leading_count = _count_leading_empty_layers(target, config, layers.blocks)
+    trailing_layers = [None] * _read_count(config, "num_empty_layers_add_in_tail")
+    entries = [*layers.before, *layers.blocks[: leading_count + layer_count], *trailing_layers]
+    counted_places = list(range(len(layers.before), len(entries)))
+    return _PipeModel(entries, counted_places, "layer:")
+
+
+def _count_leading_empty_layers(
+    target: Extraction, config: dict[str, Any], blocks: list[int]
+) -> int:
+    """Returns how many empty layers PaddleFleet has before its first real block.
+
+    It numbers them among the blocks, so they are the first blocks that have no parameters.
+    """
     if isinstance(target.model, Adapter):  # An adapter need not touch the first block.
-        head_count = _read_count(config, "num_empty_layers_add_in_head")
-    empty_layers = [None] * _read_count(config, "num_empty_layers_add_in_tail")
-    entries = [*before, *blocks[: head_count + layer_count], *empty_layers]
-    return _Pipeline(entries, list(range(len(before), len(entries))), "layer:")
+        return _read_count(config, "num_empty_layers_add_in_head")
+    saved_indexes = {layer.index for layer in target.model.layers}
+    for place, index in enumerate(blocks):
+        if index in saved_indexes:
+            return place
+    return 0
