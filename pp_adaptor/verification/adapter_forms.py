@@ -49,15 +49,7 @@ def compare_adapters(
     findings.is_exact = False
     source_name = str(source.checkpoint.storage)
     target_name = str(target.checkpoint.storage)
-    for key, factors in source_weights.factors.items():
-        if key in target_weights.factors:
-            _compare_factors(key, factors, target_weights.factors[key], findings)
-        else:
-            findings.differ(f"only {source_name} adapts {key}")
-    for key, factors in target_weights.factors.items():
-        # A fused sublayer has zeros for those of its parts that were not adapted.
-        if key not in source_weights.factors and not views.is_zero(factors.b):
-            findings.differ(f"only {target_name} adapts {key}")
+    _compare_all_factors(source_weights, target_weights, source_name, target_name, findings)
     _compare_trained(source_weights, target_weights, source_name, target_name, findings)
 
 
@@ -70,6 +62,24 @@ def _undo_unequal_fusions(source: PlainWeights, target: PlainWeights) -> None:
 
     source.take_apart(is_alike_on_both)
     target.take_apart(is_alike_on_both)
+
+
+def _compare_all_factors(
+    source: PlainWeights,
+    target: PlainWeights,
+    source_name: str,
+    target_name: str,
+    findings: Findings,
+) -> None:
+    for key, factors in source.factors.items():
+        if key in target.factors:
+            _compare_factors(key, factors, target.factors[key], findings)
+        else:
+            findings.differ(f"only {source_name} adapts {key}")
+    for key, factors in target.factors.items():
+        # A fused sublayer has zeros for those of its parts that were not adapted.
+        if key not in source.factors and not views.is_zero(factors.b):
+            findings.differ(f"only {target_name} adapts {key}")
 
 
 def _compare_factors(key: str, source: Factors, target: Factors, findings: Findings) -> None:

@@ -32,16 +32,19 @@ def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
     plain_copies = []
     for copy in copies:
         copy = copy.rename_keys(lambda key: patterns.renamed(key, renamings))
-        if copy.key.endswith(".weight") and patterns.is_among(build.untransposed, copy.key):
+        if _is_stored_out_by_in(copy, family):
             copy = copy.map_views(views.transpose)
         if family.library.first_block:  # Such a library counts its empty layers as blocks.
             copy = _renumber_block(copy, first_block)
-        # A stack that the family has a rule for is part of the architecture itself.
-        if is_stacked(copy.key) and len(copy.shape) == 3 and not family.match(copy.key):
+        if _is_stacked_by_library(copy, family):
             plain_copies += _unstack_experts(copy)
         else:
             plain_copies.append(copy)
     return plain_copies
+
+
+def _is_stored_out_by_in(copy: Copy, family: Family) -> bool:
+    return copy.key.endswith(".weight") and patterns.is_among(family.build.untransposed, copy.key)
 
 
 def _renumber_block(copy: Copy, first_block: int) -> Copy:
@@ -51,6 +54,11 @@ def _renumber_block(copy: Copy, first_block: int) -> Copy:
     block = copy.block - first_block
     key = patterns.renamed(copy.key, [(f"layers.{copy.block}", f"layers.{block}")])
     return replace(copy, key=key, block=block)
+
+
+def _is_stacked_by_library(copy: Copy, family: Family) -> bool:
+    """Tells a library's stack of experts from the architecture's own, which has a rule."""
+    return is_stacked(copy.key) and len(copy.shape) == 3 and not family.match(copy.key)
 
 
 def _unstack_experts(stack: Copy) -> list[Copy]:

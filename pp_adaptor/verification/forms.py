@@ -69,7 +69,11 @@ class CommonForm:
         self._source.copies = leave_out_frozen_base(self._source, self._target, self._findings)
 
     def prepare(self) -> None:
-        """Gives both sides Paddle's keys, and whole tensors if need be. Only one call counts."""
+        """Gives both sides Paddle's keys, and whole tensors if need be. Only one call counts.
+
+        PEFT's adapter and a Paddle library's are left alone, since `adapter_forms.py` compares
+        those by what they compute. Whatever a rule has changed in them shows as a difference.
+        """
         source = self._source
         target = self._target
         if self._is_prepared or are_of_different_kinds(source.checkpoint, target.checkpoint):
@@ -77,10 +81,7 @@ class CommonForm:
         self._is_prepared = True
         self.drop_frozen_base()
         self._assign_families()
-        if self._needs_paddle_keys():
-            for side in (source, target):
-                if side.is_pytorch:
-                    convert_to_paddle_keys(side, self._findings)
+        self._give_paddle_keys()
         self._can_be_matched = self._has_rules or _are_related(source, target)
         if not self._can_be_matched:
             return
@@ -145,8 +146,15 @@ class CommonForm:
         source.heads = source.checkpoint.model.heads or target.checkpoint.model.heads
         target.heads = source.heads
 
+    def _give_paddle_keys(self) -> None:
+        if not self._needs_paddle_keys():
+            return
+        for side in (self._source, self._target):
+            if side.is_pytorch:
+                convert_to_paddle_keys(side, self._findings)
+
     def _needs_paddle_keys(self) -> bool:
-        """Two of PyTorch's folders are compared as they are, unless the model has changed."""
+        """Tells if PyTorch's keys must go. Two unchanged PyTorch models are compared as saved."""
         model = self._source.checkpoint.model
         if not (self._source.is_pytorch and self._target.is_pytorch):
             return True

@@ -112,6 +112,9 @@ class PlainWeights:
         for key in list(self.factors):
             if is_stacked(key) and not stays_whole(key):
                 self.factors |= _unstack_factors(key, self.factors.pop(key))
+        self._undo_fusions(stays_whole)
+
+    def _undo_fusions(self, stays_whole: Callable[[str], bool]) -> None:
         for key in list(self.factors):
             if self.spelling.fusion(key) and not stays_whole(key):
                 fused = self.factors.pop(key)
@@ -162,14 +165,13 @@ class PlainWeights:
         has_base = any(self.plain_keys[copy.key] in self.factors for copy in copies)
         if has_base and not is_pytorch:  # What has no optimizer state is the frozen base.
             copies = [copy for copy in copies if copy.slots]
-        weights = {}
-        for copy in copies:
-            key = self.plain_keys[copy.key]
-            weight = copy.main_parts[0]
-            if len(weight.shape) == 2 and self.spelling.is_turned(key):
-                weight = views.transpose(weight)
-            weights[key] = weight
-        return weights
+        return {self.plain_keys[copy.key]: self._view_plain_weight(copy) for copy in copies}
+
+    def _view_plain_weight(self, copy: Copy) -> View:
+        weight = copy.main_parts[0]
+        if len(weight.shape) == 2 and self.spelling.is_turned(self.plain_keys[copy.key]):
+            return views.transpose(weight)
+        return weight
 
 
 def split_expert(keys: list[str], matrix: View) -> dict[str, View]:

@@ -44,8 +44,7 @@ def convert_to_paddle_keys(side: Side, findings: Findings) -> None:
             continue
         pytorch_key = copy.key if copy.key == pytorch_head else omitted_root + copy.key
         copy = replace(copy, key=patterns.renamed(pytorch_key, renamings))
-        is_linear = len(copy.shape) == 2 and patterns.is_among(spec.transposed, copy.key)
-        if is_linear and copy.key != family.head:
+        if _is_linear_weight(copy, spec) and copy.key != family.head:
             copy = copy.map_views(views.transpose)
         copies += _undo_pytorch_fusion(copy, side, family, spec)
     side.copies = copies
@@ -58,19 +57,29 @@ def match_pytorch_head(side: Side) -> None:
         return
     split_rules = side.make_split_rules()
     spec = side.family.file.huggingface if side.family else None
-    head_key = side.family.plain.head if side.family else HEAD
-    has_pipeline_keys = side.checkpoint.model.has_pipeline_keys
 
     copies = []
     for copy in side.copies:
         if spec and patterns.is_among(spec.ignored, copy.key):
             continue
-        # A pipeline's keys do not name the head, so any tensor outside the blocks may be it.
-        may_be_head = copy.key == head_key or (has_pipeline_keys and copy.block is None)
-        if may_be_head and len(copy.shape) == 2 and split_rules.find_vocabulary_axis(copy) == 1:
+        if _may_be_head(copy, side) and split_rules.find_vocabulary_axis(copy) == 1:
             copy = copy.map_views(views.transpose)
         copies.append(copy)
     side.copies = copies
+
+
+def _is_linear_weight(copy: Copy, spec: HuggingFace) -> bool:
+    return len(copy.shape) == 2 and patterns.is_among(spec.transposed, copy.key)
+
+
+def _may_be_head(copy: Copy, side: Side) -> bool:
+    """Tells if this matrix can be the head. A pipeline's keys do not say which one is."""
+    if len(copy.shape) != 2:
+        return False
+    head_key = side.family.plain.head if side.family else HEAD
+    if copy.key == head_key:
+        return True
+    return side.checkpoint.model.has_pipeline_keys and copy.block is None
 
 
 def _find_omitted_root(side: Side, family: Family, spec: HuggingFace) -> str:

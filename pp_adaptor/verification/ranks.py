@@ -96,10 +96,7 @@ def _infer_part_counts(
     recipes: Mapping[str, Recipe], folder: Source, config: Mapping[str, int]
 ) -> dict[str, int]:
     """Returns how many ways each group was cut, as an old manifest says or the shapes show."""
-    part_counts = {}
-    for name, size in serving.recorded_sizes(folder).items():
-        if "_tp_" in name and size > 0:
-            part_counts[name.removesuffix("_tp_size")] = size
+    part_counts = _read_recorded_part_counts(folder)
     if part_counts:
         return part_counts
     for key, tensor in serving.read_rank(folder).items():
@@ -108,6 +105,15 @@ def _infer_part_counts(
             uncut_views = recipes[key].cut_for_rank(0, 1, config)
             uncut_size = sum(prod(view.shape) for view in uncut_views)
             part_counts[group] = max(uncut_size // tensor.size, 1)
+    return part_counts
+
+
+def _read_recorded_part_counts(folder: Source) -> dict[str, int]:
+    """Returns the counts among the manifest's degrees, which have names such as attn_tp_size."""
+    part_counts = {}
+    for name, size in serving.recorded_sizes(folder).items():
+        if name.endswith("_tp_size") and size > 0:
+            part_counts[name.removesuffix("_tp_size")] = size
     return part_counts
 
 

@@ -24,8 +24,7 @@ from .whole import fuse_views, unfuse_copy
 def apply_rule(rule: Rule, side: Side, findings: Findings) -> list[Copy]:
     """Returns the side's copies as the rule leaves them."""
     if rule.rename:
-        rename = partial(_rename_key, rule)
-        return [copy.rename_keys(rename) for copy in side.copies]
+        return _rename_matches(side, rule.rename, rule.to or "")
     if rule.fuse:
         return _fuse_matches(side, rule.fuse, rule.to or "", str(rule.order))
     if rule.unfuse:
@@ -35,13 +34,8 @@ def apply_rule(rule: Rule, side: Side, findings: Findings) -> list[Copy]:
     if rule.merge_last_axes:
         return _change_matches(side, rule.merge_last_axes, views.merge_last_axes)
     if rule.take:
-        if any(patterns.find(rule.take, copy.key) for copy in side.copies):
-            findings.accept(f"lossy: a rule takes a part of {rule.take}")
-        return _change_matches(side, rule.take, partial(_take_part, rule))
-    kept_copies = [copy for copy in side.copies if not patterns.find(rule.drop, copy.key)]
-    if len(kept_copies) < len(side.copies):
-        findings.accept(f"lossy: a rule drops {rule.drop}")
-    return kept_copies
+        return _take_from_matches(side, rule, findings)
+    return _drop_matches(side, rule.drop, findings)
 
 
 def unfuse_sublayers(side: Side, names: Iterable[str]) -> None:
@@ -53,11 +47,28 @@ def unfuse_sublayers(side: Side, names: Iterable[str]) -> None:
         side.copies = _unfuse_matches(side, name, fusion.parts, str(fusion.order(side.heads)))
 
 
-def _rename_key(rule: Rule, key: str) -> str:
-    return patterns.renamed(key, [(rule.rename, rule.to or "")])
+def _rename_matches(side: Side, pattern: str, new_name: str) -> list[Copy]:
+    def rename(key: str) -> str:
+        return patterns.renamed(key, [(pattern, new_name)])
+
+    return [copy.rename_keys(rename) for copy in side.copies]
+
+
+def _drop_matches(side: Side, pattern: str, findings: Findings) -> list[Copy]:
+    kept_copies = [copy for copy in side.copies if not patterns.find(pattern, copy.key)]
+    if len(kept_copies) < len(side.copies):
+        findings.accept(f"lossy: a rule drops {pattern}")
+    return kept_copies
+
+
+def _take_from_matches(side: Side, rule: Rule, findings: Findings) -> list[Copy]:
+    if any(patterns.find(rule.take, copy.key) for copy in side.copies):
+        findings.accept(f"lossy: a rule takes a part of {rule.take}")
+    return _change_matches(side, rule.take, partial(_take_part, rule))
 
 
 def _take_part(rule: Rule, view: View) -> View:
+    """Cuts the view into `rule.of` equal parts along an axis, and returns `rule.part`."""
     axis = rule.axis % len(view.shape)
     parts = np.array_split(np.arange(view.shape[axis]), rule.of or 1)
     return views.take(view, axis, parts[rule.part or 0])

@@ -101,12 +101,15 @@ def _replace_alpha(plan: list[Step], alpha: float) -> None:
 
 def _add_implied_steps(plan: list[Step], source: Extraction, target: Extraction) -> None:
     """Adds the steps that must have lain between these two checkpoints, whoever took them."""
-    if is_untied_by_config_flag(source, target) and not find_step(plan, steps.UntieHead):
-        _insert_after(plan, (*_SETTLING_VALUES, steps.MergeLora), steps.UntieHead())
     if not target.job.files.can_hold_ema and not find_step(plan, steps.DropEma):
         plan.append(steps.DropEma())
-    if is_peft_adapter(source) == is_peft_adapter(target):
-        return
+    if is_peft_adapter(source) != is_peft_adapter(target):
+        _add_change_of_adapter_form(plan, target)
+    elif is_untied_by_config_flag(source, target) and not find_step(plan, steps.UntieHead):
+        _insert_after(plan, (*_SETTLING_VALUES, steps.MergeLora), steps.UntieHead())
+
+
+def _add_change_of_adapter_form(plan: list[Step], target: Extraction) -> None:
     if find_step(plan, steps.FromPeft) or find_step(plan, steps.ToPeft):
         return
     if is_peft_adapter(target):

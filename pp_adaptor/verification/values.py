@@ -70,7 +70,7 @@ class ValueCheck:
         if len(copies) == 1:
             return first
         trained_copies = [copy for copy in copies if copy.has_been_trained()]
-        if all(_are_equal(first.main_parts, copy.main_parts) for copy in copies[1:]):
+        if _have_equal_weights(copies):
             return trained_copies[0] if trained_copies else first
         if len(trained_copies) > 1:
             findings.accept(f"lossy: {first.label}: the stages' copies have drifted apart")
@@ -81,7 +81,10 @@ class ValueCheck:
         findings.accept(f"a stage's unused copy of {first.label} is dropped")
         if trained_copies:
             return trained_copies[0]
-        # With no state to tell by, a copy that still has its constant start is the unused one.
+        return self._choose_by_values(copies)
+
+    def _choose_by_values(self, copies: Group) -> Copy:
+        """Chooses among copies with no state. One that is still constant was never used."""
         candidates = [copy for copy in copies if not _is_constant(copy)] or copies
         return candidates[-1] if self._expected.takes_last_stage else candidates[0]
 
@@ -142,11 +145,8 @@ class ValueCheck:
         added_parts = target.roles[role]
         if role == MASTER and WEIGHT in expected_roles:
             # A master weight may be taken from before a cast or from after it.
-            for weight_parts in (source.roles[WEIGHT], expected_roles[WEIGHT]):
-                widened_parts = [views.cast(part, "float32") for part in weight_parts]
-                if _are_equal(widened_parts, added_parts):
-                    return True
-            return False
+            weights = (source.roles[WEIGHT], expected_roles[WEIGHT])
+            return any(_is_widened_weight(added_parts, parts) for parts in weights)
         if role == WEIGHT or source.slots:
             return False
         if target.is_elementwise(role):
@@ -209,6 +209,14 @@ def _average_copies(copies: Group) -> Copy:
         parts_by_rank = zip(*(copy.roles[role] for copy in copies))
         roles[role] = [views.average(parts) for parts in parts_by_rank]
     return replace(copies[0], roles=roles)
+
+
+def _have_equal_weights(copies: Group) -> bool:
+    return all(_are_equal(copies[0].main_parts, copy.main_parts) for copy in copies[1:])
+
+
+def _is_widened_weight(master_parts: list[View], weight_parts: list[View]) -> bool:
+    return _are_equal([views.cast(part, "float32") for part in weight_parts], master_parts)
 
 
 def _is_constant(copy: Copy) -> bool:

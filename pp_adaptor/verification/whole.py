@@ -36,6 +36,8 @@ _ORDERS_BY_LETTER = {
 }
 """Rules files and family files may still name an order by the letter of version 0.1.0."""
 _SIDE_BY_SIDE = ("gate_then_up", "thirds", "q_then_k_then_v")
+_VOCABULARY_AXES_OF_FACTORS = {("vocab", "lora_A"): 0, ("column", "lora_B"): 1}
+"""In a LoRA, the word table's A has a row for each word, and the output layer's B a column."""
 
 
 def find_part_columns(order: str, width: int, heads: Heads | None, key: str) -> list[NumpyArray]:
@@ -113,10 +115,8 @@ class SplitRules:
         shape = copy.shape
         if not shape or rule is None or not _spans_vocabulary(rule):
             return None
-        if copy.leaf == "lora_A":
-            return 0 if rule.split == "vocab" else None
-        if copy.leaf == "lora_B":
-            return 1 if rule.split == "column" else None
+        if copy.leaf in ("lora_A", "lora_B"):
+            return _VOCABULARY_AXES_OF_FACTORS.get((rule.split, copy.leaf))
         # Libraries store the output layer either way round, but the other axis is the hidden one.
         if len(shape) == 2 and shape.count(self._hidden_size or 0) == 1:
             return 1 - shape.index(self._hidden_size)
@@ -154,9 +154,7 @@ class SplitRules:
         rule = self.find_rule(copy)
         if rule is None:
             raise InputError(f"no family says how mp splits {copy.label}\n{NAME_THE_FAMILY}")
-        if rule.split == "replicated" or not copy.shape:
-            return None
-        if rule.whole_if_indivisible and _has_only_replicas(copy):
+        if _is_whole_on_every_rank(copy, rule):
             return None
         if rule.split == "row":
             return None if copy.leaf in ("bias", "lora_B") else 0
@@ -190,7 +188,11 @@ def _spans_vocabulary(rule: TensorRule) -> bool:
     return rule.vocabulary or rule.split == "vocab"
 
 
-def _has_only_replicas(copy: Copy) -> bool:
-    """Tells whether every rank has the same values. Zeros prove nothing, since parts start so."""
+def _is_whole_on_every_rank(copy: Copy, rule: TensorRule) -> bool:
+    if rule.split == "replicated" or not copy.shape:
+        return True
+    if not rule.whole_if_indivisible:
+        return False
+    # Equal values show that it was left whole. Zeros do not, since split parts start as zeros too.
     first, *others = copy.main_parts
     return all(views.are_equal(first, other) for other in others) and not views.is_zero(first)

@@ -13,7 +13,7 @@ from pp_adaptor.formats.manifest_changes import Changes
 from pp_adaptor.model import steps
 from pp_adaptor.model.rule import Rule
 from pp_adaptor.verification.replay import REPLAY_FUNCTIONS
-from tests.support import SAMPLES
+from tests.support import ROOT, SAMPLES
 
 TRAINER = SAMPLES / "trainer/llama_single"
 QWEN = SAMPLES / "qwen3"
@@ -148,3 +148,9 @@ def test_a_plain_copy_is_not_held_to_the_steps_that_made_its_source(tmp_path):
     pp_adaptor.adapt(TRAINER, tmp_path / "target", workers=1, rules=rules)
     shutil.copytree(tmp_path / "target", tmp_path / "copy")
     assert list_differences(tmp_path / "target", tmp_path / "copy") == ""
+
+
+def test_the_reference_lists_every_kind_of_step():
+    page = (ROOT / "docs/reference/manifest.md").read_text()
+    kinds = typing.get_args(steps.Step)
+    assert [kind.__name__ for kind in kinds if f"`{kind.__name__}`" not in page] == []
