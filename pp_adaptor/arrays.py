@@ -19,10 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .changes import rules as rules_file
-from .conventions.config import heads_of
+from .conventions.config import read_head_counts
 from .errors import InputError, list_some, refusing_unreadable_files
-from .evidence import settle
-from .families.catalog import family_of
+from .evidence import infer_model_and_job
+from .families.catalog import load_job_family
 from .families.family import Family
 from .hints import Hints
 from .model.dtypes import DTYPES
@@ -146,15 +146,15 @@ def _run_rules(state: State, rules: Sequence[Rule], hints: Hints) -> NewState:
 
 
 def _make_empty_model(hints: Hints) -> Model:
-    return FullModel(heads=heads_of({}, hints.num_heads, hints.num_kv_heads))
+    return FullModel(heads=read_head_counts({}, hints.num_heads, hints.num_kv_heads))
 
 
 def _recognise_model(states: Sequence[State], hints: Hints) -> tuple[Model, Family | None]:
     """Makes a one-stage model of the ranks' states, and finds its family as for a checkpoint."""
     model = _make_empty_model(hints)
     parameters_by_stage = [_make_parameters(states)]
-    model, job = settle(model, Job(files=NoFiles()), parameters_by_stage, hints, [])
-    return model, family_of(model, job)
+    model, job = infer_model_and_job(model, Job(files=NoFiles()), parameters_by_stage, hints, [])
+    return model, load_job_family(model, job)
 
 
 def _make_parameters(states: Sequence[State]) -> list[Parameter]:

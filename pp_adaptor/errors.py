@@ -122,11 +122,3 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
-
-
-reading = refusing_unreadable_files  # OLD NAME
-with_filename = naming_file_in_errors  # OLD NAME
-some = list_some  # OLD NAME
-either = list_alternatives  # OLD NAME
-divisors = list_divisors  # OLD NAME
-human_bytes = format_bytes  # OLD NAME

@@ -184,7 +184,3 @@ def _check_finite_number(flag: str, value: Any) -> None:
     is_number = type(value) in (int, float)  # isinstance would let a bool pass.
     if not is_number or not 0 <= value < _FLOAT_LIMIT:
         raise InputError(f"{flag} must be a finite number from 0 up, not {value!r}")
-
-
-describe = describe_options  # OLD NAME
-Checked = CheckedOptions  # OLD NAME

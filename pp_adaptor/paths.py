@@ -102,9 +102,3 @@ def find_code_file(function: str) -> Path | None:
     if file_or_module.lower().endswith(".py"):
         return resolve_path(file_or_module)
     return None
-
-
-expanded = expand_path  # OLD NAME
-absolute = resolve_path  # OLD NAME
-as_list = list_paths  # OLD NAME
-code_file = find_code_file  # OLD NAME

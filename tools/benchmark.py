@@ -15,7 +15,7 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as a script
 
 import pp_adaptor
-from pp_adaptor.errors import human_bytes
+from pp_adaptor.errors import format_bytes
 from tools.cases import CASES, Bench
 from tools.measuring import Row
 
@@ -28,7 +28,7 @@ def print_table(case: str, rows: list[Row]) -> None:
     print(f"\n| {case} | Median seconds (range) | Ratio | Memory | New disk |\n{'|---' * 5}|")
     for name, seconds, ratio, peak, disk in rows:
         times = f"{median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
-        cells = (name, times, f"{ratio:.2f}", human_bytes(peak), human_bytes(disk))
+        cells = (name, times, f"{ratio:.2f}", format_bytes(peak), format_bytes(disk))
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pp_adaptor
-from pp_adaptor.errors import human_bytes
+from pp_adaptor.errors import format_bytes
 from tools import pangu_model, rivals
 from tools.measuring import Command, Row, alternate
 from tools.synthetic import Gpt, Llama, write_replicated_flex
@@ -210,7 +210,7 @@ class Bench:
         pangu = self.made(
             "sparse_pangu", partial(pangu_model.write_model, sparse=True, **pangu_model.FULL_SIZE)
         )
-        size = human_bytes(pp_adaptor.peek(fleet).bytes)
+        size = format_bytes(pp_adaptor.peek(fleet).bytes)
         plans = {
             f"1,024 ranks, {size}, pp 32 to 16": self.adapt(fleet, "--dst_pp 16 --dry_run"),
             "openPangu at full size, 32 ranks": self.split(pangu, 32, "--dry_run"),

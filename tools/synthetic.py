@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pp_adaptor.conventions.sharding import shares
-from pp_adaptor.formats.json_file import json_file
+from pp_adaptor.conventions.sharding import assign_state_shares
+from pp_adaptor.formats.json_file import lay_out_json_file
 from pp_adaptor.formats.output import OutputFile
-from pp_adaptor.formats.paddle_file import NamedArray, state_dict_file
+from pp_adaptor.formats.paddle_file import NamedArray, lay_out_state_dict_file
 from pp_adaptor.formats.pickle_objects import Instance
-from pp_adaptor.formats.pickle_writer import dumps, lay_out
-from pp_adaptor.formats.safetensors import safetensors_file
-from pp_adaptor.layouts.common.optimizer_file import optimizer_file
+from pp_adaptor.formats.pickle_writer import dump_pickle, lay_out_pickle
+from pp_adaptor.formats.safetensors import lay_out_safetensors_file
+from pp_adaptor.layouts.common.optimizer_file import lay_out_optimizer_file
 from pp_adaptor.model.model import MASTER, WEIGHT, Parameter
 from pp_adaptor.model.sharding import ShardingV1
 from pp_adaptor.model.tensor import InMemory, Tensor
@@ -49,18 +49,24 @@ class Gpt:
     sharding: int = 1
 
     def write(self, root: Path, sparse: bool = False) -> None:
-        scheduler = {"LR_Scheduler": dumps({"last_epoch": 9, "last_lr": 1e-4})}
-        meta = lay_out({"epoch": 0, "step": 9, "cuda_rng_state": -1})
+        scheduler = {"LR_Scheduler": dump_pickle({"last_epoch": 9, "last_lr": 1e-4})}
+        meta = lay_out_pickle({"epoch": 0, "step": 9, "cuda_rng_state": -1})
         for stage in range(self.pp):
             parameters = [_make_trained_parameter(*described) for described in self._stage(stage)]
             weights = {f"_layers.{p.key}": NamedArray(p.name, p.main_tensor) for p in parameters}
-            owners = list(zip(parameters, shares(parameters, self.sharding, ShardingV1())))
+            owners = list(
+                zip(parameters, assign_state_shares(parameters, self.sharding, ShardingV1()))
+            )
             for mp, rank in product(range(self.mp), range(self.sharding)):
                 folder = f"mp_{mp:02d}_sharding_{rank:02d}_pp_{stage:02d}/"
                 owned = [p for p, share in owners if rank in share]
                 state = [(p.name, {role: v[0] for role, v in p.state.items()}) for p in owned]
-                write(root, state_dict_file(folder + "model.pdparams", weights), sparse)
-                write(root, optimizer_file(folder + "model_state.pdopt", state, scheduler), sparse)
+                write(root, lay_out_state_dict_file(folder + "model.pdparams", weights), sparse)
+                write(
+                    root,
+                    lay_out_optimizer_file(folder + "model_state.pdopt", state, scheduler),
+                    sparse,
+                )
                 write(root, OutputFile(folder + "meta_state.pdopt", meta))
 
     def _stage(self, stage: int) -> Iterator[tuple[str, str, tuple[int, ...]]]:
@@ -107,7 +113,7 @@ def _make_trained_parameter(key: str, name: str, shape: tuple[int, ...]) -> Para
     state |= dict.fromkeys((MASTER, "moment1_0", "moment2_0"), (Tensor("float32", shape),))
     for number, beta in enumerate((0.9, 0.999), 1):
         power = InMemory(np.float32(beta**10).tobytes())
-        state[f"beta{number}_pow_acc_0"] = (Tensor.stored(power, 0, "float32", (1,)),)
+        state[f"beta{number}_pow_acc_0"] = (Tensor.from_store(power, 0, "float32", (1,)),)
     return Parameter(key, name, state)
 
 
@@ -168,8 +174,8 @@ class Llama:
         }
         if fp8:
             config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-        write(root, safetensors_file("model.safetensors", tensors, "pt"))
-        write(root, json_file("config.json", config))
+        write(root, lay_out_safetensors_file("model.safetensors", tensors, "pt"))
+        write(root, lay_out_json_file("config.json", config))
 
     def write_adapter(self, root: Path, rank: int = 16, with_patterns: bool = False) -> None:
         """Writes PEFT's adapter for every linear layer. Patterns give each its own rank."""
@@ -182,8 +188,8 @@ class Llama:
         if with_patterns:
             config["rank_pattern"] = {key: rank for key, *_ in self._linears()}
             config["alpha_pattern"] = {key: 2 * rank for key, *_ in self._linears()}
-        write(root, safetensors_file("adapter_model.safetensors", tensors, "pt"))
-        write(root, json_file("adapter_config.json", config))
+        write(root, lay_out_safetensors_file("adapter_model.safetensors", tensors, "pt"))
+        write(root, lay_out_json_file("adapter_config.json", config))
 
 
 def write_replicated_flex(root: Path, keys: int, replicas: int) -> None:
@@ -198,9 +204,9 @@ def write_replicated_flex(root: Path, keys: int, replicas: int) -> None:
     )
     storage = {}
     for rank in range(replicas):
-        write(root, state_dict_file(f"{rank}_0.distcp", tensors))
+        write(root, lay_out_state_dict_file(f"{rank}_0.distcp", tensors))
         for key in tensors:
             index = place | {"tensor_key": key, "flattened_range": None, "replica_id": rank}
             storage[Instance(METADATA, "LocalTensorIndex", index)] = f"{rank}_0.distcp"
     fields = {"state_dict_metadata": {key: [box] for key in tensors}, "storage_metadata": storage}
-    write(root, OutputFile("0.metadata", lay_out(Instance(METADATA, "Metadata", fields))))
+    write(root, OutputFile("0.metadata", lay_out_pickle(Instance(METADATA, "Metadata", fields))))

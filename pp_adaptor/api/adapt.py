@@ -67,7 +67,3 @@ def list_target_paths(options: AdaptOptions) -> list[Path]:
             path = Conversion(options).destination.path
     is_file = find_file_name(options) is not None
     return [path.with_name(name) for name in list_target_names(path, is_file)]
-
-
-workers_for = provide_workers  # OLD NAME
-target_paths = list_target_paths  # OLD NAME

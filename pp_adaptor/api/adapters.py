@@ -13,12 +13,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..changes.adapters import OWN_ADAPTER, holds_lora
-from ..conventions.experts import is_of_experts
+from ..changes.adapters import SOURCE_IS_ADAPTER_MESSAGE, has_lora
+from ..conventions.experts import is_expert_key
 from ..errors import InputError
-from ..evidence.family import builder_of, libraries_with
+from ..evidence.family import find_building_library, list_libraries_with_keys
 from ..extract import Extraction, extract
-from ..families.catalog import TRANSFORMERS, libraries
+from ..families.catalog import TRANSFORMERS, load_libraries
 from ..hints import Hints
 from ..layouts.common.side_files import CONFIG
 from ..layouts.common.source import Source
@@ -32,14 +32,14 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
     full_path = resolve_path(path)
     if full_path.exists() and any(full_path.samefile(root) for root in base.storage.roots):
         return None
-    if holds_lora(base.model):
-        raise InputError(OWN_ADAPTER)
+    if has_lora(base.model):
+        raise InputError(SOURCE_IS_ADAPTER_MESSAGE)
     hints = _take_hints_from_base(path, base)
     adapter = extract(path, hints, Notes(), needs_optimizer=False)
 
     # Several libraries may have the adapter's keys. If the base's is among them, it is that one.
-    candidate_libraries = libraries_with(adapter.model.full_keys(), adapter.model)
-    base_library = None if _is_pytorch(base) else builder_of(base.model, base.job)
+    candidate_libraries = list_libraries_with_keys(adapter.model.full_keys(), adapter.model)
+    base_library = None if _is_pytorch(base) else find_building_library(base.model, base.job)
     if base_library in candidate_libraries:
         if adapter.job.library.value not in (base_library, TRANSFORMERS):
             hints = dataclasses.replace(hints, src_library=base_library)
@@ -92,9 +92,9 @@ def _take_hints_from_base(path: AnyPath, base: Extraction) -> Hints:
 def _doubt_split_of_experts(adapter: Extraction, notes: Notes) -> None:
     """States an assumption, since libraries with the same keys differ in how they split experts."""
     job = adapter.job
-    has_experts = any(map(is_of_experts, adapter.model.full_keys()))
+    has_experts = any(map(is_expert_key, adapter.model.full_keys()))
     if has_experts and job.mp.value > 1 and job.ep.value == 1:
-        title = libraries()[job.library.value].title
+        title = load_libraries()[job.library.value].title
         text = f"the adapter's experts are split over tp as in {title}'s own model classes"
         notes.assume(Doubt(text, "Say which library built them with --src_library."))
 

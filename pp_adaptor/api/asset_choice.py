@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..errors import list_some
 from ..extract import Extraction
-from ..families.catalog import family_of
+from ..families.catalog import load_job_family
 from ..formats.asset_names import ASSET_KINDS, TEMPLATE_FOLDER, AssetKind, find_asset_kind
 from ..formats.file_kinds import is_companion
 from ..layouts.common.assets import AssetFolder, Assets, choose_folders
@@ -172,7 +172,7 @@ def _read_config_folder(base: Extraction, notes: Notes) -> AssetFolder:
 
 def _needs_model_code(base: Extraction) -> bool:
     """Tells whether transformers can load this architecture only with code from its folder."""
-    family = family_of(base.model, base.job)
+    family = load_job_family(base.model, base.job)
     if family is None or family.file.huggingface is None:
         return False
     return bool(family.file.huggingface.remote_code)

@@ -20,10 +20,10 @@ from ..changes.adapter_health import note_unusable_adapter
 from ..changes.lora_jobs import check_lora_target, mark_lora_job
 from ..errors import refusing_unreadable_files
 from ..extract.records import read_records, write_records
-from ..extract.scratch import check_scratch_parent, keep, scratch_folder
+from ..extract.scratch import check_scratch_parent, keep_scratch_folder, open_scratch_folder
 from ..formats.listing import list_files, measure_files
 from ..formats.output import OutputFile
-from ..layouts import files_of
+from ..layouts import lay_out_target
 from ..layouts.common.assets import Assets
 from ..layouts.common.layout import Layout, WriteContext
 from ..layouts.huggingface import HuggingFaceLayout
@@ -210,13 +210,15 @@ class Conversion:
             parent = path.parent
         else:
             parent = workspace_folder
-        with scratch_folder(parent) as folder:
+        with open_scratch_folder(parent) as folder:
             write_records(folder, self.checkpoint.model, self.checkpoint.job, self.origin.fixed)
             del self.checkpoint  # Otherwise two copies of the index would be in memory at once.
             model, job = read_records(folder)
             self.checkpoint = Checkpoint(model, job)
             if self.options.keep_temp:
-                kept_folder = keep(folder, parent / f"{path.name}.layers", self.origin.fixed)
+                kept_folder = keep_scratch_folder(
+                    folder, parent / f"{path.name}.layers", self.origin.fixed
+                )
                 self.notes.add_notice(f"the per-layer files are kept in {kept_folder}")
 
     def _lay_out_target(self) -> tuple[Handover, AdaptReport]:
@@ -267,7 +269,7 @@ class Conversion:
 
         @cache
         def lay_out_files(folder: str) -> list[OutputFile]:
-            return files_of(self.layout, dataclasses.replace(context, folder=folder))
+            return lay_out_target(self.layout, dataclasses.replace(context, folder=folder))
 
         folders = self.layout.list_target_folders()
         lay_out_files(folders[0])  # This may add notes, which the manifest must have.

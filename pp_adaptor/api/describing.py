@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..evidence.memory import memory_of
-from ..families.catalog import family_of, libraries
+from ..evidence.memory import make_memory
+from ..families.catalog import load_job_family, load_libraries
 from ..families.family import Family
 from ..formats.manifest import Manifest
 from ..formats.manifest_changes import summarise_steps
@@ -37,7 +37,7 @@ def make_manifest(
         losses=context.notes.losses,
         steps=steps,
         changes=summarise_steps(steps, context.request),
-        facts=memory_of(context.model, context.job),
+        facts=make_memory(context.model, context.job),
     )
 
 
@@ -50,7 +50,7 @@ def make_report(
     deliveries: list[Delivery],
 ) -> AdaptReport:
     """Returns the report of the plan. A run that writes the target then adds what it has done."""
-    family = family_of(source.model, source.job)
+    family = load_job_family(source.model, source.job)
     family_name = family.name if family else None
     # A delivery is one part of the target. All have one size, so only the first is laid out.
     first_part = deliveries[0]
@@ -91,6 +91,6 @@ def _name_library(job: Job, family: Family | None) -> str | None:
     library = job.library.value
     if job.is_library_settled:
         return library
-    if family and library in family.file.libraries and libraries()[library].trainer:
+    if family and library in family.file.libraries and load_libraries()[library].trainer:
         return library
     return None

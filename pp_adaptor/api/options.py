@@ -238,6 +238,3 @@ class SplitOptions(RunOptions):
     cast_all: Annotated[
         bool, About(MODEL, "Also cast what jobs keep in float32, such as routers.")
     ] = False
-
-
-hints_of = copy_hints  # OLD NAME

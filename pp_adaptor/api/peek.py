@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ..conventions.names import is_temporary
-from ..conventions.patterns import expert_of
+from ..conventions.patterns import parse_expert_key
 from ..errors import refusing_unreadable_files
 from ..extract import Extraction, extract
-from ..families.catalog import family_of, libraries
+from ..families.catalog import load_job_family, load_libraries
 from ..formats.any_file import list_file_contents
 from ..formats.paddle_file import NamedTensor
 from ..formats.pickle_objects import Instance, Scalar
-from ..layouts.common.layout import Listed
+from ..layouts.common.layout import ListedTensor
 from ..layouts.common.source import Source
 from ..model.job import Job
 from ..model.model import MASTER, WEIGHT, Model
@@ -54,7 +54,7 @@ def run_peek(options: PeekOptions) -> PeekReport:
 
 def _peek_at_file(path: Path, options: PeekOptions) -> PeekReport:
     """Reports the tensors and the other values of one file, whatever they are for."""
-    stored_tensors: list[Listed] = []
+    stored_tensors: list[ListedTensor] = []
     tensors = []
     text_by_key = {}
     for key, value in list_file_contents(path):
@@ -92,7 +92,7 @@ def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Not
     model = extraction.model
     job = extraction.job
     storage = extraction.storage
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     family_name = family.name if family else None
     library = job.library.value if job.is_library_settled else None
 
@@ -160,7 +160,7 @@ def _find_unshown_degrees(model: Model, job: Job) -> set[str]:
         # Where pp is shown, so is vp.
         facts = {"pp": job.pp, "vp": job.pp, "mp": job.mp, "sharding": job.sharding, "dp": job.dp}
         names = {name for name, fact in facts.items() if fact.is_assumed}
-        if libraries()[job.library.value].trainer and not model.has_optimizer:
+        if load_libraries()[job.library.value].trainer and not model.has_optimizer:
             names.add("sharding")  # A Trainer's checkpoint shows it only in its optimizer files.
     if _may_hide_expert_degree(model, job):
         names.add("ep")
@@ -172,7 +172,7 @@ def _may_hide_expert_degree(model: Model, job: Job) -> bool:
 
     Without a file for each rank, only the experts' splits or their tensor names settle that.
     """
-    experts = [parameter for key, parameter in model.parameters() if expert_of(key)]
+    experts = [parameter for key, parameter in model.parameters() if parse_expert_key(key)]
     if not experts or job.ep.is_recorded:
         return False
     rank_count = job.parallelism.rank_count
@@ -213,7 +213,9 @@ def _list_assumptions(model: Model, job: Job) -> list[str]:
     return [str(doubt) for doubt in doubts]
 
 
-def _summarise_tensors(tensors: Iterable[Listed], options: PeekOptions) -> list[TensorSummary]:
+def _summarise_tensors(
+    tensors: Iterable[ListedTensor], options: PeekOptions
+) -> list[TensorSummary]:
     """Returns a summary of each tensor that the options ask to have listed."""
     if not (options.tensors or options.filter or options.md5):
         return []

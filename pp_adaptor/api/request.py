@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ..evidence.family import library_named
+from ..evidence.family import parse_library_name
 from ..families.catalog import TRANSFORMERS
 from ..layouts import single
 from ..layouts.common.layout import Layout
@@ -38,7 +38,7 @@ def make_request(options: AdaptOptions) -> Request:
         else:
             values[field.name] = str(value)
     if options.dst_library:
-        values["dst_library"] = library_named(options.dst_library)
+        values["dst_library"] = parse_library_name(options.dst_library)
     return Request(**values)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..conventions.keys import stage_keys
+from ..conventions.keys import list_state_dict_items
 from ..errors import InputError, refusing_unreadable_files
 from ..extract import extract
 from ..hints import Hints
@@ -59,7 +59,7 @@ def run_resume(
         plan = plan_conversion(source, example.job, request, example)
         result = run_plan(plan, source, request, reader, notes)
 
-        keys = stage_keys(result.model, result.job, stage.number)
+        keys = list_state_dict_items(result.model, result.job, stage.number)
         Loader(result.model, keys, rank, reader, notes).load(model, optimizer)
     _warn_of_notes(notes, has_optimizer)
     return source.model.step, source.model.epoch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..conventions.keys import each_tensor_once, stage_keys
+from ..conventions.keys import group_keys_by_tensor, list_state_dict_items
 from ..model.job import Job
 from ..model.model import LOSS_INDEX, WEIGHT, Model
 from .reports import StageSummary
@@ -28,7 +28,7 @@ def _summarise_stage(
     )
     element_count = 0
     byte_count = 0
-    for _, parameter in each_tensor_once(stage_keys(model, job, stage)):
+    for _, parameter in group_keys_by_tensor(list_state_dict_items(model, job, stage)):
         element_count += sum(part.size for part in parameter.state.get(WEIGHT, ()))
         byte_count += parameter.nbytes
     return StageSummary(

@@ -10,7 +10,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from ..changes.adapters import holds_lora
+from ..changes.adapters import has_lora
 from ..changes.rules import read_rules
 from ..errors import InputError, Mismatch, refusing_unreadable_files
 from ..extract import Extraction, extract
@@ -32,7 +32,7 @@ from ..verification.ranks import check_complete, compare_ranks
 from ..verification.step_list import StepFlags, choose_steps
 from .adapters import find_listed_path, read_adapter
 from .examples import build_live_example, read_like_example
-from .options import VerifyOptions, hints_of
+from .options import VerifyOptions, copy_hints
 from .reports import TensorDifference, VerifyReport
 
 
@@ -41,8 +41,8 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
     with refusing_unreadable_files():
         if options.dst is None:
             _verify_alone(options, findings)
-        elif ranks := serving.rank_sources(Source(options.dst, Hints(), Notes())):
-            source = extract(options.src, hints_of(options), Notes(), layout=HuggingFaceLayout())
+        elif ranks := serving.find_rank_folders(Source(options.dst, Hints(), Notes())):
+            source = extract(options.src, copy_hints(options), Notes(), layout=HuggingFaceLayout())
             compare_ranks(source, ranks, findings)
         else:
             _verify_pair(options, options.dst, findings)
@@ -71,8 +71,8 @@ def _make_report(findings: Findings) -> VerifyReport:
 
 
 def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
-    source = Source(options.src, hints_of(options), Notes())
-    ranks = serving.rank_sources(source)
+    source = Source(options.src, copy_hints(options), Notes())
+    ranks = serving.find_rank_folders(source)
     if ranks:  # Weights that were cut for serving have one folder for each rank.
         check_complete(ranks, 0, findings)
         folders = list(ranks.values())
@@ -100,7 +100,7 @@ def _verify_pair(options: VerifyOptions, target_path: AnyPath, findings: Finding
     has_live_model = bool(options.model)
     source = extract(
         options.src,
-        hints_of(options),
+        copy_hints(options),
         Notes(),
         wants_duplicates=True,
         needs_optimizer=not options.weights_only,
@@ -154,7 +154,7 @@ def _load_merged_adapter(
 ) -> Extraction | None:
     """Reads the adapter that a step merges. There is none to read if the source holds it."""
     merge = find_step(plan, MergeLora)
-    if merge is None or holds_lora(source.model):
+    if merge is None or has_lora(source.model):
         return None
     checkpoint_roots = [*source.storage.roots, *target.storage.roots]
     path = options.merge_lora or find_listed_path(merge.adapter, checkpoint_roots)

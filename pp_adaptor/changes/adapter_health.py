@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ..conventions.lora import factor_of
+from ..conventions.lora import parse_factor_key
 from ..conventions.lora_settings import ModuleSetting
 from ..errors import InputError, list_some
 from ..model.comparing import is_zero, split_into_blocks
@@ -56,7 +56,7 @@ def note_unusable_adapter(model: Model, alpha: float | None, reader: Reader, not
 def _group_factors_by_weight(model: Model) -> dict[str, list[Parameter]]:
     factors_by_weight: dict[str, list[Parameter]] = defaultdict(list)
     for key, parameter in model.parameters():
-        factor = factor_of(key)
+        factor = parse_factor_key(key)
         if factor:
             factors_by_weight[factor.weight].append(parameter)
     return factors_by_weight
@@ -67,7 +67,7 @@ def _find_non_finite_keys(model: Model, reader: Reader) -> list[str]:
     has_base = has_base_weights(model)
     keys = []
     for key, parameter in model.parameters():
-        is_frozen_base = has_base and not parameter.is_trained and factor_of(key) is None
+        is_frozen_base = has_base and not parameter.is_trained and parse_factor_key(key) is None
         if not is_frozen_base and not _is_finite(parameter, reader):
             keys.append(key)
     return keys

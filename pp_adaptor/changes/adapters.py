@@ -17,9 +17,9 @@ from typing import NamedTuple
 from ..conventions import fused, lora
 from ..conventions.config import Config
 from ..conventions.lora_settings import ModuleSetting
-from ..conventions.stacks import expert_keys, is_stacked
+from ..conventions.stacks import is_stacked, list_unstacked_keys
 from ..errors import InputError, list_some
-from ..families.spelling import Spelling, plain_keys
+from ..families.spelling import Spelling, find_plain_keys
 from ..model.dtypes import FLOATS
 from ..model.facts import Doubt
 from ..model.job import Job
@@ -105,7 +105,7 @@ class LoraDelta:
         for key in keys_to_split:
             if key in updates and _is_update_of_stack(key, updates[key]):
                 updates |= _split_by_expert(key, updates.pop(key))
-            fusion = self.spelling.fusion(key)
+            fusion = self.spelling.find_fusion(key)
             if fusion is None:
                 continue
             if key in updates:
@@ -128,20 +128,22 @@ def _split_by_expert(stack_key: str, update: Update) -> dict[str, Update]:
     updates = {}
     factors_by_expert = zip(unstack(update.a), unstack(update.b))
     for number, (a, b) in enumerate(factors_by_expert):
-        keys = expert_keys(stack_key, number)  # The gate and up projections lie side by side.
+        keys = list_unstacked_keys(
+            stack_key, number
+        )  # The gate and up projections lie side by side.
         for key, b_part in zip(keys, b.split(1, len(keys))):
             updates[key] = Update(a, b_part, update.scale)
     return updates
 
 
 def has_lora(model: Model) -> bool:
-    return any(map(lora.factor_of, model.full_keys()))
+    return any(map(lora.parse_factor_key, model.full_keys()))
 
 
 def has_base_weights(model: Model) -> bool:
     """Returns whether the model has the weights that its LoRA adapts, as a flex save does."""
     keys = set(model.full_keys())
-    adapted_keys = {factor.weight for factor in map(lora.factor_of, keys) if factor}
+    adapted_keys = {factor.weight for factor in map(lora.parse_factor_key, keys) if factor}
     return bool(adapted_keys) and adapted_keys <= keys
 
 
@@ -154,11 +156,11 @@ def extract_delta(
     --lora_alpha.
     """
     config = _settle_lora_config(model, alpha_flag, notes)
-    plain_key_map = plain_keys(model, job, spelling)
+    plain_key_map = find_plain_keys(model, job, spelling)
     factor_pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
     full_weights: dict[str, Parameter] = {}
     for key, parameter in model.parameters():
-        factor = lora.factor_of(key)
+        factor = lora.parse_factor_key(key)
         if factor:
             stem = key.removesuffix(factor.letter)
             factor_pairs[stem][factor.letter] = parameter.main_tensor
@@ -190,7 +192,7 @@ def _make_plain_tensors(weights: Mapping[str, Parameter], spelling: Spelling) ->
     tensors = {}
     for key, parameter in weights.items():
         tensor = parameter.main_tensor
-        if len(tensor.shape) == 2 and spelling.is_turned(key):
+        if len(tensor.shape) == 2 and spelling.is_transposed(key):
             tensor = tensor.transpose()
         tensors[key] = tensor
     return tensors
@@ -214,7 +216,7 @@ def doubt_frozen_base(config: Config) -> Doubt:
 def _settle_lora_config(model: Model, alpha_flag: float | None, notes: Notes) -> Config:
     """Returns the LoRA's settings with a lora_alpha, or refuses what is no ordinary LoRA."""
     config = get_lora_settings(model)
-    variant = lora.variant_of(config)
+    variant = lora.find_lora_variant(config)
     if variant:
         raise InputError(
             f"the adapter's config has {variant}, a variant of LoRA that is not computed\n"
@@ -263,8 +265,8 @@ def _collect_updates(
             raise InputError(f"the adapter has {stem}{letter}, but not its other half")
         a = pair["A"]
         b = pair["B"]
-        saved_factor = lora.factor_of(f"{stem}A")
-        plain_factor = lora.factor_of(plain_key_map[f"{stem}A"])
+        saved_factor = lora.parse_factor_key(f"{stem}A")
+        plain_factor = lora.parse_factor_key(plain_key_map[f"{stem}A"])
         if saved_factor is None or plain_factor is None or not _can_multiply(a, b):
             raise InputError(f"{stem}A is {a} and {stem}B is {b}, which cannot be multiplied")
 
@@ -275,7 +277,7 @@ def _collect_updates(
                 f"{stem}A has the rank {rank}, but the adapter's config says {configured_rank}"
             )
         alpha = alphas.look_up(saved_factor.weight) or 0
-        scale = alpha / lora.divisor(rank, config)
+        scale = alpha / lora.compute_alpha_divisor(rank, config)
         updates[plain_factor.weight] = Update(a, b, scale, saved_factor.is_of_table)
     return updates
 
@@ -288,10 +290,3 @@ def _can_multiply(a: Tensor, b: Tensor) -> bool:
         return False
     *expert_axes, _, rank = a.shape
     return b.shape[:-1] == (*expert_axes, rank)
-
-
-NO_MODEL = LORA_IN_EXPORT_MESSAGE  # OLD NAME
-OWN_ADAPTER = SOURCE_IS_ADAPTER_MESSAGE  # OLD NAME
-holds_lora = has_lora  # OLD NAME
-holds_base = has_base_weights  # OLD NAME
-adapter_in = extract_delta  # OLD NAME

@@ -82,7 +82,3 @@ def drop_ema_state(model: Model, notes: Notes) -> Model:
     if any(parameter.is_trained for _, parameter in model.parameters()):
         return model
     return replace(model, optimizer=None, lone_scheduler=model.lr_scheduler)
-
-
-from_ema = replace_weights_with_ema  # OLD NAME
-without_ema = drop_ema_state  # OLD NAME

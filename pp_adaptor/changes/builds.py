@@ -13,12 +13,12 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.config import whole_number
-from ..conventions.keys import NUMBERED
+from ..conventions.config import read_whole_number
+from ..conventions.keys import NUMBERED_KEY
 from ..errors import InputError
 from ..families import entries
-from ..families.catalog import ROOT
 from ..families.family import Family
+from ..families.schema import PLAIN_ROOT
 from ..families.splits import Splits
 from ..model.model import Model, Parameter
 from ..model.tensor import Tensor
@@ -35,16 +35,16 @@ _MARK_OF_EXTRA_BLOCKS = "eh_proj"
 def convert_to_plain(model: Model, family: Family) -> Model:
     """Gives a model that the family's library built its plain form. What is fused stays fused."""
     _refuse_reordered_experts(model, family)
-    if family.library.first_block:
-        first_number = min(entries.block_numbers(model, family), default=0)
+    if family.library.block_offset_setting:
+        first_number = min(entries.find_block_numbers(model, family), default=0)
         model = _shift_block_numbers(model, family, -first_number)
 
     build = family.build
     renamings = [(built, plain) for plain, built in reversed(build.keys.items())]
-    if build.extra_block:
-        renamings.append((build.extra_block, ""))  # This takes the wrapper out of the keys.
+    if build.mtp_block_key:
+        renamings.append((build.mtp_block_key, ""))  # This takes the wrapper out of the keys.
     if renamings:
-        model = rename_keys(model, lambda key: patterns.renamed(key, renamings))
+        model = rename_keys(model, lambda key: patterns.replace_patterns(key, renamings))
     model = unstack_experts(model, family)
     return _transpose_out_in_weights(model, family)
 
@@ -60,13 +60,13 @@ def convert_from_plain(model: Model, family: Family, stacks_experts: bool) -> Mo
     fused_names = find_sublayers_fused_on_import(family) & family.fusable.keys()
     if fused_names:
         model = set_fused_sublayers(model, family, fused_names)
-    if build.extra_block:
-        model = _nest_extra_blocks(model, build.extra_block)
+    if build.mtp_block_key:
+        model = _nest_extra_blocks(model, build.mtp_block_key)
     if build.keys:
-        model = rename_keys(model, lambda key: patterns.renamed(key, build.keys.items()))
+        model = rename_keys(model, lambda key: patterns.replace_patterns(key, build.keys.items()))
     config = model.config or {}
-    if config.get(library.first_block):
-        first_number = whole_number(config, library.first_block) or 0
+    if config.get(library.block_offset_setting):
+        first_number = read_whole_number(config, library.block_offset_setting) or 0
         model = _shift_block_numbers(model, family, first_number)
     return model
 
@@ -90,9 +90,10 @@ def asks_for_stacks(model: Model, family: Family) -> bool:
 def _refuse_reordered_experts(model: Model, family: Family) -> None:
     stacking = family.library.stacking
     config = model.config or {}
-    if stacking and config.get(stacking.unknown_with):
+    if stacking and config.get(stacking.unsupported_flag):
         raise InputError(
-            f"the config has {stacking.unknown_with}, whose experts change their order in training"
+            f"the config has {stacking.unsupported_flag}, "
+            "whose experts change their order in training"
             "\nOnly the degrees of such a model can be changed."
         )
 
@@ -104,7 +105,7 @@ def _transpose_out_in_weights(model: Model, family: Family) -> Model:
         return model
 
     def transpose_if_listed(key: str, parameter: Parameter) -> Parameter:
-        if key.endswith(".weight") and patterns.is_among(out_in_patterns, key):
+        if key.endswith(".weight") and patterns.has_any_pattern(out_in_patterns, key):
             return parameter.map_tensors(Tensor.transpose)
         return parameter
 
@@ -118,10 +119,10 @@ def _shift_block_numbers(model: Model, family: Family, shift: int) -> Model:
     """
     if not shift or model.has_pipeline_keys:
         return model
-    block_stem = entries.stem_of(model.full_keys(), family)
+    block_stem = entries.find_block_stem(model.full_keys(), family)
 
     def shift_key(key: str) -> str:
-        match = NUMBERED.fullmatch(key)
+        match = NUMBERED_KEY.fullmatch(key)
         if match is None:
             return key
         stem, number, rest = match.groups()
@@ -139,7 +140,7 @@ def _nest_extra_blocks(model: Model, wrapper_name: str) -> Model:
     """
     block_prefixes = set()
     for key in model.full_keys():
-        match = patterns.find(_MARK_OF_EXTRA_BLOCKS, key)
+        match = patterns.find_in_key(_MARK_OF_EXTRA_BLOCKS, key)
         if match:
             block_prefixes.add(key[: match.start()])
 
@@ -175,11 +176,11 @@ def convert_between_libraries(
         run_settings = transformers_config.select_run_settings(target_family.library, model.config)
         imported_config = transformers_config.import_config(exported_config, plain_target, mapping)
         model = replace(model, config=run_settings | imported_config)
-        model = drop_parameters(model, lambda key: patterns.is_among(mapping.ignored, key))
+        model = drop_parameters(model, lambda key: patterns.has_any_pattern(mapping.ignored, key))
     model = _orient_head(model, plain_source, plain_target)
 
     old_root = find_root_prefix(model, plain_source)
-    new_root = f"{plain_target.file.root or ROOT}."
+    new_root = f"{plain_target.file.root or PLAIN_ROOT}."
     model = rename_keys(model, lambda key: replace_prefix(key, old_root, new_root))
     model = convert_from_plain(model, target_family, stacks_experts)
 
@@ -190,8 +191,8 @@ def convert_between_libraries(
 
 def find_root_prefix(model: Model, family: Family) -> str:
     """Returns what stands before the keys of the model's body, such as `llama.` or `model.`."""
-    block_stem = entries.stem_of(model.full_keys(), family)
-    return entries.rooted(f"{family.file.root}.", family, block_stem)
+    block_stem = entries.find_block_stem(model.full_keys(), family)
+    return entries.move_to_model_root(f"{family.file.root}.", family, block_stem)
 
 
 def replace_prefix(key: str, old_prefix: str, new_prefix: str) -> str:
@@ -207,11 +208,8 @@ def _orient_head(model: Model, source_family: Family, target_family: Family) -> 
 
     def orient_parameter(key: str, parameter: Parameter) -> Parameter:
         is_untied_head = patterns.find_suffix(source_family.head, key) and not parameter.tied_to
-        if is_untied_head and splits.vocabulary_axis(key, parameter) != target_axis:
+        if is_untied_head and splits.find_vocabulary_axis(key, parameter) != target_axis:
             return parameter.map_tensors(Tensor.transpose)
         return parameter
 
     return model.map_parameters(orient_parameter)
-
-
-moved = convert_between_libraries  # OLD NAME

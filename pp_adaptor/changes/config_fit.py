@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..conventions import patterns
-from ..conventions.config import of_the_text
+from ..conventions.config import flatten_text_config
 from ..errors import Problems
 from ..families.family import Family
 from ..families.splits import Splits
@@ -41,7 +41,7 @@ def refuse_foreign_config(model: Model, family: Family) -> None:
 
 
 def _compare_sizes(model: Model, family: Family) -> Iterator[_SizeComparison]:
-    config = of_the_text(model.config or {})
+    config = flatten_text_config(model.config or {})
     hidden_size = Splits(model, family).hidden_size
     yield _SizeComparison("hidden_size", config.get("hidden_size"), hidden_size)
 
@@ -61,7 +61,7 @@ def _find_input_width(model: Model, sublayer: str) -> int | None:
     """Returns the width that this linear layer takes, in the first block that has it."""
     pattern = f"layers.*.{sublayer}.weight"
     for key, parameter in model.parameters():
-        if patterns.find(pattern, key) and len(parameter.shape) == 2:
+        if patterns.find_in_key(pattern, key) and len(parameter.shape) == 2:
             return parameter.shape[0]
     return None
 
@@ -73,10 +73,10 @@ def _find_missing_norms(model: Model, family: Family) -> Iterator[str]:
     alternatives, and ! marks a key that must be absent. Only the norms are certain: the other
     lines depend on the config's options, or on the library.
     """
-    key_patterns = {patterns.generalised(key) for key in model.full_keys()}
+    key_patterns = {patterns.mask_numbers(key) for key in model.full_keys()}
     for line in family.file.signature:
         if "norm" not in line or "!" in line:
             continue
         alternatives = [alternative.strip() for alternative in line.split("|")]
-        if not any(patterns.is_among(alternatives, key) for key in key_patterns):
+        if not any(patterns.has_any_pattern(alternatives, key) for key in key_patterns):
             yield alternatives[0]

@@ -7,9 +7,14 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..conventions.config import Config, of_the_text, whole_number, with_setting
-from ..conventions.keys import NUMBERED
-from ..families.entries import stem_of
+from ..conventions.config import (
+    Config,
+    flatten_text_config,
+    read_whole_number,
+    replace_text_setting,
+)
+from ..conventions.keys import NUMBERED_KEY
+from ..families.entries import find_block_stem
 from ..families.family import Family
 from ..model.job import Job
 from ..model.model import Adapter, Model
@@ -25,7 +30,7 @@ def update_layer_count(model: Model, job: Job, family: Family | None, notes: Not
     The model has its new keys, but its layers still have the indexes that `job` knows.
     """
     config = model.config or {}
-    old_count = whole_number(config, "num_hidden_layers")
+    old_count = read_whole_number(config, "num_hidden_layers")
     if old_count is None or old_count > len(job.pipeline.blocks.value):
         return model
     if isinstance(model, Adapter):  # Its config is that of its base model.
@@ -39,16 +44,16 @@ def update_layer_count(model: Model, job: Job, family: Family | None, notes: Not
     new_count = len(old_numbers)
     if new_count != old_count:
         notes.add_notice(f"the config's num_hidden_layers becomes {new_count}")
-    return replace(model, config=with_setting(config, "num_hidden_layers", new_count))
+    return replace(model, config=replace_text_setting(config, "num_hidden_layers", new_count))
 
 
 def _list_old_block_numbers(model: Model, job: Job, family: Family | None) -> list[int]:
     """Returns the number that each block had before the rules, in the blocks' new order."""
     old_number_by_index = {index: number for number, index in enumerate(job.pipeline.blocks.value)}
-    block_stem = stem_of(model.full_keys(), family)
+    block_stem = find_block_stem(model.full_keys(), family)
     old_number_by_new = {}
     for layer in model.layers:
-        match = NUMBERED.fullmatch(layer.prefix + layer.parameters[0].key)
+        match = NUMBERED_KEY.fullmatch(layer.prefix + layer.parameters[0].key)
         if match is None or layer.index not in old_number_by_index:
             continue
         stem, new_number, _ = match.groups()
@@ -58,10 +63,7 @@ def _list_old_block_numbers(model: Model, job: Job, family: Family | None) -> li
 
 
 def _reorder_per_block_settings(config: Config, old_count: int, old_numbers: list[int]) -> Config:
-    for key, value in of_the_text(config).items():
+    for key, value in flatten_text_config(config).items():
         if key in _PER_BLOCK_SETTINGS and isinstance(value, list) and len(value) == old_count:
-            config = with_setting(config, key, [value[number] for number in old_numbers])
+            config = replace_text_setting(config, key, [value[number] for number in old_numbers])
     return config
-
-
-with_layers_counted = update_layer_count  # OLD NAME

@@ -10,7 +10,12 @@ import math
 
 from msgspec.structs import replace
 
-from ..conventions.block_scales import OF_ACTIVATIONS, QUANTISATION, SCALES, block_size
+from ..conventions.block_scales import (
+    ACTIVATION_SCALE_SUFFIXES,
+    QUANTISATION_KEY,
+    SCALES_SUFFIX,
+    read_block_size,
+)
 from ..errors import InputError, list_some
 from ..model.dtypes import FLOAT4_PAIR, FLOATS, TINY_FLOATS
 from ..model.model import WEIGHT, Model, Parameter
@@ -20,25 +25,25 @@ from .editing import drop_parameters
 
 _FLOAT8_TYPES = tuple(dtype for dtype in TINY_FLOATS if dtype != FLOAT4_PAIR)
 _SCALE_TYPES = (*FLOATS, *_FLOAT8_TYPES)
-_SCALE_SUFFIXES = (SCALES, *OF_ACTIVATIONS)
+_SCALE_SUFFIXES = (SCALES_SUFFIX, *ACTIVATION_SCALE_SUFFIXES)
 
 
 def refuse_quantised(model: Model) -> None:
     """Refuses a quantised model, on behalf of a step that needs the weights' true values."""
-    if block_size(model.config):
+    if read_block_size(model.config):
         raise InputError(
             "the model is quantised to block-scaled FP8\nPass --dtype bfloat16 to dequantise it."
         )
     config = model.config or {}
-    if config.get(QUANTISATION):
-        method = _describe_method(config[QUANTISATION])
+    if config.get(QUANTISATION_KEY):
+        method = _describe_method(config[QUANTISATION_KEY])
         raise InputError(
             f"the model is quantised with {method}, and only block-scaled FP8 can be dequantised\n"
             "Use the unquantised model."
         )
-    if any(key.endswith(SCALES) for key in model.full_keys()):
+    if any(key.endswith(SCALES_SUFFIX) for key in model.full_keys()):
         raise InputError(
-            f"the model has FP8 scales, but no {QUANTISATION} says how large their blocks are\n"
+            f"the model has FP8 scales, but no {QUANTISATION_KEY} says how large their blocks are\n"
             "Pass --config with the config.json that it was published with, and --dtype."
         )
 
@@ -56,7 +61,7 @@ def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
 
     A model that is not block-scaled FP8 stays as it is.
     """
-    block_shape = block_size(model.config)
+    block_shape = read_block_size(model.config)
     if block_shape is None:
         return model
     tensors = {key: parameter.main_tensor for key, parameter in model.parameters()}
@@ -66,7 +71,7 @@ def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
         if key not in scaled_keys:
             return parameter
         weight = tensors[key]
-        scales = tensors[key + SCALES]
+        scales = tensors[key + SCALES_SUFFIX]
         _check_scales(key, weight, scales, block_shape)
         product = _multiply_by_scales(weight, scales, block_shape)
         return replace(parameter, state={WEIGHT: (product.cast(dtype),)})
@@ -80,7 +85,7 @@ def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
     model = model.map_parameters(dequantise_parameter)
     model = drop_parameters(model, lambda key: key.endswith(_SCALE_SUFFIXES))
     config = dict(model.config or {})
-    del config[QUANTISATION]
+    del config[QUANTISATION_KEY]
     return replace(model, config=config)
 
 
@@ -89,20 +94,20 @@ def _find_scaled_weights(tensors: dict[str, Tensor]) -> set[str]:
     scaled_keys = set()
     float8_keys = set()
     for key, tensor in tensors.items():
-        if key.endswith(SCALES):
-            scaled_keys.add(key.removesuffix(SCALES))
+        if key.endswith(SCALES_SUFFIX):
+            scaled_keys.add(key.removesuffix(SCALES_SUFFIX))
         elif tensor.dtype in _FLOAT8_TYPES:
             float8_keys.add(key)
 
     unscaled_keys = sorted(float8_keys - scaled_keys)
     if unscaled_keys:
         raise InputError(
-            f"these FP8 weights have no {SCALES} beside them: {list_some(unscaled_keys)}"
+            f"these FP8 weights have no {SCALES_SUFFIX} beside them: {list_some(unscaled_keys)}"
         )
     stray_keys = sorted(scaled_keys - float8_keys)
     if stray_keys:
         raise InputError(
-            f"these have a {SCALES}, but are missing or not FP8: {list_some(stray_keys)}"
+            f"these have a {SCALES_SUFFIX}, but are missing or not FP8: {list_some(stray_keys)}"
         )
     return scaled_keys
 
@@ -132,6 +137,3 @@ def _multiply_by_scales(weight: Tensor, scales: Tensor, block_shape: tuple[int, 
     for matrix, matrix_scales in zip(unstack(weight), unstack(scales)):
         products.append(_multiply_by_scales(matrix, matrix_scales, block_shape))
     return stack(products)
-
-
-dequantised = dequantise_weights  # OLD NAME

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.names import after_insertions_and_removals, run_on_through_stages
+from ..conventions.names import do_counters_span_stages, renumber_tensor_names
 from ..errors import InputError, list_some
 from ..model.model import Layer, Model, Parameter
 from ..model.tensor import Tensor
@@ -67,7 +67,7 @@ def _renumber_tensor_names(
     """Yields each layer's edited parameters, with their new tensor names."""
     # Usually each stage's process counts for itself. If every rank builds every layer, there is
     # one count through all stages, as if one process had built them.
-    if run_on_through_stages(model.layers):
+    if do_counters_span_stages(model.layers):
         process_by_layer = [0] * len(model.layers)
     else:
         process_by_layer = [layer.stage for layer in model.layers]
@@ -80,7 +80,7 @@ def _renumber_tensor_names(
 
     new_names = {}
     for process, names in old_names.items():
-        new_names[process] = iter(after_insertions_and_removals(names, edited_names[process]))
+        new_names[process] = iter(renumber_tensor_names(names, edited_names[process]))
     for process, edits in zip(process_by_layer, edits_by_layer):
         yield [replace(edited.parameter, name=next(new_names[process])) for edited in edits]
 
@@ -139,11 +139,8 @@ def reshape_parameters(
     """Reshapes the weight and the optimizer state of each parameter whose key has the pattern."""
 
     def reshape_if_matched(key: str, parameter: Parameter) -> Parameter:
-        if not patterns.find(pattern, key):
+        if not patterns.find_in_key(pattern, key):
             return parameter
         return parameter.map_tensors(lambda tensor: reshape_tensor(key, tensor))
 
     return model.map_parameters(reshape_if_matched)
-
-
-drop = drop_parameters  # OLD NAME

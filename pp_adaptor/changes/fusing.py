@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ..conventions import fused, patterns
-from ..conventions.combining import combined
-from ..conventions.names import counters
+from ..conventions.combining import combine_parameters
+from ..conventions.names import parse_counters
 from ..errors import InputError, list_some
 from ..families.family import LORA_LEAVES, Family
 from ..model.model import Heads, Model, Parameter
@@ -44,11 +44,11 @@ def fuse_sublayers(
             if match is None or is_never_fused(family, parameter.key):
                 yield EditedParameter(parameter)
                 continue
-            fused_key = patterns.substitute(match, fused_pattern)
+            fused_key = patterns.replace_match(match, fused_pattern)
             if fused_key in fused_keys:
                 continue
             fused_keys.add(fused_key)
-            part_keys = [patterns.substitute(match, pattern) for pattern in part_patterns]
+            part_keys = [patterns.replace_match(match, pattern) for pattern in part_patterns]
             parts = _look_up_parts(fused_key, part_keys, parameters_by_key)
             yield EditedParameter(_fuse_parameters(fused_key, parts, order, model.heads))
 
@@ -57,7 +57,7 @@ def fuse_sublayers(
 
 def _match_any_part(part_patterns: Sequence[str], key: str) -> re.Match[str] | None:
     for pattern in part_patterns:
-        match = patterns.find(pattern, key)
+        match = patterns.find_in_key(pattern, key)
         if match:
             return match
     return None
@@ -84,18 +84,18 @@ def _fuse_parameters(
     fused_key: str, parts: list[Parameter], order: FusedOrder, heads: Heads | None
 ) -> Parameter:
     def fuse_tensors(tensors: list[Tensor]) -> Tensor:
-        return fused.fuse(tensors, fused.named(order), heads, fused_key)
+        return fused.fuse(tensors, fused.resolve_order_alias(order), heads, fused_key)
 
     _refuse_lora(fused_key)
-    return combined(fused_key, parts, fuse_tensors)
+    return combine_parameters(fused_key, parts, fuse_tensors)
 
 
 def unfuse_sublayers(
     model: Model, fused_pattern: str, part_patterns: Sequence[str], order: FusedOrder
 ) -> Model:
     """Replaces each sublayer that matches `fused_pattern` with its parts."""
-    order = fused.named(order)
-    part_count = fused.part_count(order)
+    order = fused.resolve_order_alias(order)
+    part_count = fused.count_fused_parts(order)
     if len(part_patterns) != part_count:
         raise InputError(
             f"unfusing {fused_pattern}: {order} has {part_count} parts, not {len(part_patterns)}"
@@ -107,7 +107,7 @@ def unfuse_sublayers(
         edits_by_position: dict[int, list[EditedParameter]] = defaultdict(list)
         first_positions: dict[str, int] = {}
         for position, parameter in enumerate(parameters):
-            match = patterns.find(fused_pattern, parameter.key)
+            match = patterns.find_in_key(fused_pattern, parameter.key)
             if match is None:
                 edits_by_position[position].append(EditedParameter(parameter))
                 continue
@@ -115,7 +115,7 @@ def unfuse_sublayers(
             first_position = first_positions.setdefault(sublayer, position)
             for number, pattern in enumerate(part_patterns):
                 part = _extract_part(parameter, number, order, model.heads)
-                part = replace(part, key=patterns.substitute(match, pattern))
+                part = replace(part, key=patterns.replace_match(match, pattern))
                 edits_by_position[first_position].append(EditedParameter(part, name_offset=number))
         for edits in edits_by_position.values():
             yield from sorted(edits, key=lambda edited: edited.name_offset)
@@ -128,7 +128,7 @@ def _extract_part(
 ) -> Parameter:
     """Returns one part of a fused parameter, still under the fused key."""
     _refuse_lora(parameter.key)
-    if parameter.name and not counters(parameter.name):
+    if parameter.name and not parse_counters(parameter.name):
         # The model's author chose this tensor name, so no names for the parts follow from it.
         parameter = replace(parameter, name="")
 
@@ -149,15 +149,15 @@ def _refuse_lora(key: str) -> None:
 
 def set_fused_sublayers(model: Model, family: Family, fused_names: set[str]) -> Model:
     """Fuses the family's sublayers of these names, such as qkv_proj, and unfuses its others."""
-    present_names = family.fused_among(model.full_keys())
+    present_names = family.find_fused_sublayers(model.full_keys())
     for name in sorted(present_names - fused_names):
         rule = family.fusable[name]
-        order = rule.order(model.heads)
+        order = rule.choose_fused_order(model.heads)
         if order:
             model = unfuse_sublayers(model, name, rule.parts, order)
     for name in sorted(fused_names - present_names):
         rule = family.fusable[name]
-        order = rule.order(model.heads)
+        order = rule.choose_fused_order(model.heads)
         if order:
             model = fuse_sublayers(model, rule.parts, name, order, family)
     return model
@@ -166,6 +166,3 @@ def set_fused_sublayers(model: Model, family: Family, fused_names: set[str]) -> 
 def unfuse_all(model: Model, family: Family) -> Model:
     """Takes apart every fused sublayer whose parts the family knows."""
     return set_fused_sublayers(model, family, set())
-
-
-with_fused = set_fused_sublayers  # OLD NAME

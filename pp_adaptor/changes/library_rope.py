@@ -11,7 +11,7 @@ holds the config. To *restate* a setting is to change it and tell the user why.
 from __future__ import annotations
 
 from ..conventions import rope
-from ..conventions.config import Config, of_the_text
+from ..conventions.config import Config, flatten_text_config
 from ..conventions.windows import LAYER_TYPES, SLIDING
 from ..model.facts import Doubt
 from .rope_stretch import SCALING, carry_stretch
@@ -32,24 +32,24 @@ def settle_nested_rope(carrier: SettingsCarrier) -> None:
         _warn_of_two_scalings(carrier)
     elif _PARTIAL_FACTOR in source.defaults:  # The library reads this one only if it is flat.
         default_factor = source.defaults[_PARTIAL_FACTOR]
-        used_factor = of_the_text(carrier.config).get(_PARTIAL_FACTOR, default_factor)
+        used_factor = flatten_text_config(carrier.config).get(_PARTIAL_FACTOR, default_factor)
         if used_factor != carrier.settings.get(_PARTIAL_FACTOR, used_factor):
-            reason = f"{source.title} ignores {_PARTIAL_FACTOR} in {rope.NESTED}"
+            reason = f"{source.title} ignores {_PARTIAL_FACTOR} in {rope.NESTED_ROPE_KEY}"
             carrier.restate({_PARTIAL_FACTOR: used_factor}, reason)
 
 
 def _has_nested_rope(config: Config) -> bool:
-    return isinstance(of_the_text(config).get(rope.NESTED), dict)
+    return isinstance(flatten_text_config(config).get(rope.NESTED_ROPE_KEY), dict)
 
 
 def _warn_of_two_scalings(carrier: SettingsCarrier) -> None:
     """Warns of a transformers config whose flat scaling and nested scaling disagree."""
-    flat_scaling = of_the_text(carrier.config).get(SCALING)
+    flat_scaling = flatten_text_config(carrier.config).get(SCALING)
     if carrier.mapping.rope_by_layer or not flat_scaling:
         return
     if not _are_scalings_alike(flat_scaling, carrier.settings[SCALING]):
         carrier.warn(
-            f"the config's {SCALING} and {rope.NESTED} disagree. transformers reads the "
+            f"the config's {SCALING} and {rope.NESTED_ROPE_KEY} disagree. transformers reads the "
             "first, and the target's config has the second"
         )
 
@@ -57,7 +57,9 @@ def _warn_of_two_scalings(carrier: SettingsCarrier) -> None:
 def _drop_nested_rope(carrier: SettingsCarrier) -> None:
     """Takes out the nested settings, which the source's library has never read."""
     nested_settings = carrier.settings
-    flat_config = {key: value for key, value in carrier.config.items() if key != rope.NESTED}
+    flat_config = {
+        key: value for key, value in carrier.config.items() if key != rope.NESTED_ROPE_KEY
+    }
     flat_scaling = flat_config.get(SCALING)
     flat_theta = flat_config.get("rope_theta")
     if flat_theta is None:
@@ -77,7 +79,7 @@ def _drop_nested_rope(carrier: SettingsCarrier) -> None:
             )
     if not (is_same_theta and is_same_scaling):
         values = {"rope_theta": flat_theta, SCALING: flat_scaling}
-        carrier.restate(values, f"{carrier.source.title} ignores {rope.NESTED}")
+        carrier.restate(values, f"{carrier.source.title} ignores {rope.NESTED_ROPE_KEY}")
 
 
 def _find_default_theta(carrier: SettingsCarrier) -> object:
@@ -93,11 +95,12 @@ def carry_rope(carrier: SettingsCarrier) -> None:
     _restate_scaling(carrier, scaling)
     if scaling is None:
         _switch_off_default_scaling(carrier)
-    elif _can_scale(carrier.target, rope.kind_of(scaling)):
+    elif _can_scale(carrier.target, rope.read_scaling_kind(scaling)):
         carry_stretch(carrier, scaling)
     else:
         carrier.warn(
-            f"{carrier.target.title} has no {rope.kind_of(scaling)} rope scaling for this model, "
+            f"{carrier.target.title} has no {rope.read_scaling_kind(scaling)} "
+            "rope scaling for this model, "
             f"which the config's {SCALING} asks for"
         )
     if carrier.source.build.shares_rope != carrier.target.build.shares_rope:
@@ -108,7 +111,7 @@ def _keep_if_effective(scaling: object) -> Config | None:
     """Returns the scaling, or None for one that scales nothing."""
     if not isinstance(scaling, dict):
         return None
-    kind = rope.kind_of(scaling)
+    kind = rope.read_scaling_kind(scaling)
     if kind in ("default", "mrope"):
         return None
     if kind == "linear" and scaling.get("factor") == 1:
@@ -127,7 +130,7 @@ def _normalise_scaling(scaling: object) -> Config | None:
         return None
     left_out_keys = ("type", "rope_theta", _PARTIAL_FACTOR)
     values = {key: value for key, value in effective_scaling.items() if key not in left_out_keys}
-    return values | {"rope_type": rope.kind_of(effective_scaling)}
+    return values | {"rope_type": rope.read_scaling_kind(effective_scaling)}
 
 
 def _can_scale(reader: ConfigReader, kind: str) -> bool:
@@ -152,7 +155,7 @@ def _find_source_scaling(carrier: SettingsCarrier) -> Config | None:
     build = carrier.source.build
     if SCALING in carrier.source.fixed:
         return None
-    if build.scaling_key == rope.NESTED and not _has_nested_rope(carrier.config):
+    if build.scaling_key == rope.NESTED_ROPE_KEY and not _has_nested_rope(carrier.config):
         return None
     scaling = _keep_if_effective(_read_scaling_or_default(carrier))
     if scaling and build.rope_scalings:
@@ -206,7 +209,7 @@ def _clear_two_key_scaling(carrier: SettingsCarrier, ignored_scaling: Config) ->
 def _switch_off_default_scaling(carrier: SettingsCarrier) -> None:
     """States that there is no scaling, where transformers would otherwise apply its default."""
     target = carrier.target
-    is_stated = rope.NESTED in carrier.config or bool(carrier.settings.get(SCALING))
+    is_stated = rope.NESTED_ROPE_KEY in carrier.config or bool(carrier.settings.get(SCALING))
     if target.is_transformers and target.defaults.get(SCALING) and not is_stated:
         reason = f"transformers has a {SCALING} by default"
         carrier.restate({SCALING: {"rope_type": "default"}}, reason)

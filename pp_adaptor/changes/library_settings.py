@@ -87,11 +87,13 @@ def _carry_fixed_setting(carrier: SettingsCarrier, key: str, tensor_keys: Collec
 def _is_obeyed_by_tensors(key: str, tensor_keys: Collection[str]) -> bool:
     """Returns whether the tensors follow a setting, though their library would have ignored it."""
     if key == "qkv_bias":  # A library that ignores this one always builds the biases.
-        return not any(patterns.is_among(_QKV_BIASES, tensor_key) for tensor_key in tensor_keys)
+        return not any(
+            patterns.has_any_pattern(_QKV_BIASES, tensor_key) for tensor_key in tensor_keys
+        )
     pattern = _TENSOR_BY_SETTING.get(key)
     if pattern is None:
         return False
-    return any(patterns.find(pattern, tensor_key) for tensor_key in tensor_keys)
+    return any(patterns.find_in_key(pattern, tensor_key) for tensor_key in tensor_keys)
 
 
 def _warn_if_target_differs(carrier: SettingsCarrier, key: str, used_value: object) -> None:
@@ -134,8 +136,8 @@ def _carry_windows(carrier: SettingsCarrier) -> None:
         return
     settings = carrier.settings
     layer_count = carrier.layer_count
-    source_layers = windows.windowed_layers(settings, source.windows, layer_count)
-    target_layers = windows.windowed_layers(settings, target.windows, layer_count)
+    source_layers = windows.list_windowed_layers(settings, source.windows, layer_count)
+    target_layers = windows.list_windowed_layers(settings, target.windows, layer_count)
     if source_layers == target_layers:
         return
     reason = (
@@ -143,8 +145,8 @@ def _carry_windows(carrier: SettingsCarrier) -> None:
         f"{_describe_layers(source_layers, layer_count)}, "
         f"and {target.title} to {_describe_layers(target_layers, layer_count)}"
     )
-    values = windows.settings_for_windows(source_layers, settings, target.windows, layer_count)
-    restated_layers = windows.windowed_layers(settings | values, target.windows, layer_count)
+    values = windows.make_window_settings(source_layers, settings, target.windows, layer_count)
+    restated_layers = windows.list_windowed_layers(settings | values, target.windows, layer_count)
     if restated_layers == source_layers:
         carrier.restate(values, reason)
     else:

@@ -32,9 +32,9 @@ def refit_adapter(
     """
 
     def stays_whole(key: str) -> bool:
-        if not patterns.is_among(fused_names, key):
+        if not patterns.has_any_pattern(fused_names, key):
             return False
-        return spelling.fusion(key) == adapter.spelling.fusion(key)
+        return spelling.find_fusion(key) == adapter.spelling.find_fusion(key)
 
     split_adapter = adapter.split_compound_weights(stays_whole)
     scales = {update.scale for update in split_adapter.updates.values()}
@@ -73,13 +73,13 @@ def _find_fusions(
 
     fused_keys = set()
     for key in adapter.keys:
-        fused_key = patterns.renamed(key, renamings)
+        fused_key = patterns.replace_patterns(key, renamings)
         if fused_key != key and not is_never_fused(family.plain, key):
             fused_keys.add(fused_key)
 
     fusions = {}
     for key in sorted(fused_keys):
-        fusion = spelling.fusion(key)
+        fusion = spelling.find_fusion(key)
         if fusion:
             fusions[key] = fusion
     return fusions
@@ -107,7 +107,7 @@ def _fuse_updates(
     rank = a.shape[1]
     dtype = first_update.b.dtype
 
-    relative_widths = fused.widths_of(fusion.order, spelling.heads, key)
+    relative_widths = fused.find_part_widths(fusion.order, spelling.heads, key)
     first_columns = first_update.b.shape[1]
     first_relative_width = relative_widths[parts.index(first_update)]
     b_parts = []

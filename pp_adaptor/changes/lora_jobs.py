@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.lora import LAYOUTS_WITH_ADAPTER_FILES, factor_of, variant_of
+from ..conventions.lora import LAYOUTS_WITH_ADAPTER_FILES, find_lora_variant, parse_factor_key
 from ..errors import InputError
-from ..families.catalog import is_of_a_trainers_library, libraries
+from ..families.catalog import is_of_a_trainers_library, load_libraries
 from ..model.files import FlexFiles
 from ..model.job import Job
 from ..model.model import Adapter, Model, get_lora_settings, make_adapter, make_full_model
@@ -28,7 +28,9 @@ def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence
     The keys decide, and not lora_config.json: a flex save of a LoRA has no such file, and a merged
     model may still have one beside it.
     """
-    if target_layout not in LAYOUTS_WITH_ADAPTER_FILES or variant_of(get_lora_settings(model)):
+    if target_layout not in LAYOUTS_WITH_ADAPTER_FILES or find_lora_variant(
+        get_lora_settings(model)
+    ):
         return model
     if not _has_lora_after_rules(model, rules):
         return make_full_model(model)
@@ -42,8 +44,8 @@ def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence
 def _has_lora_after_rules(model: Model, rules: Sequence[Rule]) -> bool:
     """Returns whether the model has a lora_A or a lora_B that no rule drops."""
     dropped_patterns = [rule.drop for rule in rules if rule.drop]
-    factor_keys = filter(factor_of, model.full_keys())
-    return any(not patterns.is_among(dropped_patterns, key) for key in factor_keys)
+    factor_keys = filter(parse_factor_key, model.full_keys())
+    return any(not patterns.has_any_pattern(dropped_patterns, key) for key in factor_keys)
 
 
 def drop_frozen_base(model: Model, notes: Notes) -> Model:
@@ -70,7 +72,7 @@ def _keep_trained_parameters(model: Model) -> Model:
     """Keeps the LoRA's own matrices, and whatever else has optimizer state."""
     layers = []
     for layer in model.layers:
-        trained = [p for p in layer.parameters if p.is_trained or factor_of(p.key)]
+        trained = [p for p in layer.parameters if p.is_trained or parse_factor_key(p.key)]
         if trained:
             layers.append(layer.replace_parameters(trained))
     return model.replace_layers(layers)
@@ -122,7 +124,7 @@ def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Note
 
 def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
     """Refuses an adapter without lora_config.json if its tensor names depend on that file."""
-    library = libraries()[target.library.value]
+    library = load_libraries()[target.library.value]
     needs_tensor_names = model.has_optimizer and target.files.finds_state_by_name
     if needs_tensor_names and not library.wraps_in_model_order:
         raise InputError(
@@ -138,7 +140,7 @@ def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
 
 def _warn_of_split_adapter(model: Model, target: Job, notes: Notes) -> None:
     """Warns if the target's Trainer fails on adapter files with several tensor ranks' parts."""
-    library = libraries()[target.library.value]
+    library = load_libraries()[target.library.value]
     if not library.cannot_split_adapters or not model.has_optimizer:
         return
     is_only_tensor_parallel = target.mp.value > 1 and target.pp.value == 1

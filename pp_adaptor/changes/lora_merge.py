@@ -13,10 +13,10 @@ import dataclasses
 from msgspec.structs import replace
 
 from ..conventions import fused, lora
-from ..conventions.stacks import expert_keys, is_stacked
+from ..conventions.stacks import is_stacked, list_unstacked_keys
 from ..errors import InputError, list_some
 from ..families import word_table
-from ..families.spelling import Spelling, plain_keys
+from ..families.spelling import Spelling, find_plain_keys
 from ..model.dtypes import HALF
 from ..model.job import Job
 from ..model.model import WEIGHT, Model, Parameter
@@ -40,7 +40,7 @@ def merge_adapter(
 
     The base must have whole tensors and no optimizer state. `job` and `spelling` are the base's.
     """
-    plain_key_map = plain_keys(model, job, spelling)
+    plain_key_map = find_plain_keys(model, job, spelling)
     base_keys = set(plain_key_map.values())
     delta = _split_unlike_weights(adapter, spelling, base_keys)
     is_translated = delta != adapter or adapter.spelling.family is not spelling.family
@@ -48,11 +48,15 @@ def merge_adapter(
     table_keys = word_table.find_tables(model, spelling, plain_key_map)
     tied_keys = {spelling.head} | {plain_key_map[key] for key in table_keys}
     changes_table_or_head = not delta.keys.isdisjoint(tied_keys)
-    if table_keys and changes_table_or_head and word_table.is_tied(model, spelling, table_keys):
+    if (
+        table_keys
+        and changes_table_or_head
+        and word_table.is_head_tied(model, spelling, table_keys)
+    ):
         new_table = _find_common_table(delta, tied_keys, are_equal)
         if new_table is None:
             model = _untie_base(model, job, spelling, table_keys[0], delta, notes)
-            plain_key_map = plain_keys(model, job, spelling)
+            plain_key_map = find_plain_keys(model, job, spelling)
             spelling = dataclasses.replace(spelling, is_tied=False, head_has_word_rows=None)
         else:
             delta = _replace_tied_values(delta, new_table, tied_keys, base_keys, spelling)
@@ -79,8 +83,8 @@ def _split_unlike_weights(adapter: LoraDelta, spelling: Spelling, base_keys: set
     def is_held_alike(key: str) -> bool:
         if crosses_frameworks and is_stacked(key):
             # PyTorch may have transposed each expert, so the family has to know this stack.
-            return spelling.is_turned(key) is not None
-        return key in base_keys and spelling.fusion(key) == adapter.spelling.fusion(key)
+            return spelling.is_transposed(key) is not None
+        return key in base_keys and spelling.find_fusion(key) == adapter.spelling.find_fusion(key)
 
     return adapter.split_compound_weights(is_held_alike)
 
@@ -113,7 +117,7 @@ def _transpose_if_plain_head(key: str, tensor: Tensor, spelling: Spelling) -> Te
     Where the spelling knows how the head lies, a delta has it as [hidden, vocabulary], which is
     the table transposed. Otherwise it has the head as saved, and that is like the table.
     """
-    if key == spelling.head and spelling.is_turned(key) is not None:
+    if key == spelling.head and spelling.is_transposed(key) is not None:
         return tensor.transpose()
     return tensor
 
@@ -139,7 +143,7 @@ def _untie_base(
             f"{family.library.title}'s {family.name} they are one tensor\n"
             "Export the base with --dst_layout huggingface, and merge the adapter into that."
         )
-    adapted_tied_keys = adapter.keys & {spelling.head, spelling.plain(table_key)}
+    adapted_tied_keys = adapter.keys & {spelling.head, spelling.make_plain_key(table_key)}
     if lora.keeps_tie(adapter.config) and len(adapted_tied_keys) == 1:
         raise InputError(
             "the adapter's config has ensure_weight_tying, but it has a LoRA for only one of the "
@@ -190,7 +194,7 @@ class _Merger:
 
     def _is_held_transposed(self, key: str) -> bool:
         """Returns whether the base holds this matrix as [out, in]."""
-        is_transposed = self._spelling.is_turned(key)
+        is_transposed = self._spelling.is_transposed(key)
         if is_transposed is not None:
             return is_transposed
         # No family describes this PyTorch weight, so we go by PEFT's own rule: a linear weight is
@@ -206,7 +210,7 @@ class _Merger:
             self._merged_keys.add(key)
             tensor = self._take_trained_value(key, tensor)
             return self._add_update(key, tensor)
-        fusion = self._spelling.fusion(key)
+        fusion = self._spelling.find_fusion(key)
         if fusion and not self._adapted_keys.isdisjoint(fusion.parts):
             self.has_unfused = True
             heads = self._spelling.heads
@@ -221,7 +225,7 @@ class _Merger:
 
     def _merge_stacked_experts(self, key: str, stacked: Tensor) -> Tensor:
         """Merges the updates of single experts into a stack, whose first axis is the experts."""
-        keys_by_expert = [expert_keys(key, number) for number in range(stacked.shape[0])]
+        keys_by_expert = [list_unstacked_keys(key, number) for number in range(stacked.shape[0])]
         if all(self._adapted_keys.isdisjoint(keys) for keys in keys_by_expert):
             return stacked
         merged_matrices = []
@@ -258,6 +262,3 @@ class _Merger:
 
 def _add_product(matrix: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     return Tensor.from_computed_store(LowRankSum(matrix, a, b, scale), matrix.dtype)
-
-
-merged = merge_adapter  # OLD NAME

@@ -79,9 +79,9 @@ def add_slots_for_sharding(
     def fill_parameter(key: str, parameter: Parameter) -> Parameter:
         if parameter.is_trained or not _can_be_trained(parameter):
             return parameter
-        if patterns.matches_any(frozen_patterns, key):
+        if patterns.has_any_flag_pattern(frozen_patterns, key):
             return parameter
-        if key in trained_keys or patterns.matches_any(trainable_patterns, key):
+        if key in trained_keys or patterns.has_any_flag_pattern(trainable_patterns, key):
             filled_keys.append(key)
             return add_zero_state(parameter, model)
         assumed_frozen_keys.append(key)
@@ -136,7 +136,7 @@ def add_slots_for_live_model(
         if parameter.is_trained or entry is None or not entry.is_trainable:
             return parameter
         key = layer.prefix + parameter.key
-        is_named_by_flag = patterns.matches_any(trainable_patterns, key)
+        is_named_by_flag = patterns.has_any_flag_pattern(trainable_patterns, key)
         if not (is_named_by_flag or key in trained_keys or _may_be_unused(parameter, layer)):
             refused_keys.append(key)
         if is_named_by_flag or is_sharded:
@@ -224,11 +224,3 @@ def drop_optimizer_state(model: Model) -> Model:
                 weights.append(replace(parameter, state={WEIGHT: parameter.state[WEIGHT]}))
         layers.append(layer.replace_parameters(weights))
     return replace(model.replace_layers(layers), optimizer=None, lone_scheduler=None)
-
-
-widened = make_master_weight  # OLD NAME
-with_zero_state = add_zero_state  # OLD NAME
-with_unused_state = add_slots_for_sharding  # OLD NAME
-as_the_job_trains = add_slots_for_live_model  # OLD NAME
-with_masters = add_master_weights  # OLD NAME
-without_optimizer = drop_optimizer_state  # OLD NAME

@@ -13,9 +13,9 @@ from collections import Counter
 from msgspec.structs import replace
 
 from ..conventions import lora, patterns
-from ..conventions.config import Config, whole_number
+from ..conventions.config import Config, read_whole_number
 from ..errors import InputError, list_some
-from ..families.catalog import libraries
+from ..families.catalog import load_libraries
 from ..families.family import Family
 from ..families.schema import HuggingFace
 from ..families.spelling import Spelling, is_tied_by_config
@@ -40,7 +40,7 @@ def convert_to_peft(
     spelling = Spelling(family, is_pytorch=True, heads=adapter.spelling.heads)
     adapter = refit_adapter(adapter, spelling, mapping.fused, are_equal, notes)
 
-    trained_keys = [spelling.own(key) for key in adapter.trained]
+    trained_keys = [spelling.spell_key(key) for key in adapter.trained]
     stray_keys = [key for key in trained_keys if not key.endswith((".weight", ".bias"))]
     if stray_keys:
         raise InputError(f"PEFT has no place for {list_some(stray_keys)}\n{_MERGE_INSTEAD}")
@@ -56,7 +56,7 @@ def convert_to_peft(
         "target_modules": _list_target_modules(adapter, model.config or {}),
         "modules_to_save": trained_modules or None,
         "bias": bias_setting,
-        "fan_in_fan_out": any(spelling.is_turned(key) is False for key in adapter.updates),
+        "fan_in_fan_out": any(spelling.is_transposed(key) is False for key in adapter.updates),
         "inference_mode": True,
     }
     return _make_adapter_model(model, adapter, config)
@@ -81,7 +81,7 @@ def convert_from_peft(
     adapter = refit_adapter(adapter, spelling, fused_names, are_equal, notes)
 
     target_modules = _list_target_modules(adapter, base_config)
-    trained_patterns = [re.escape(spelling.own(key)) for key in adapter.trained]
+    trained_patterns = [re.escape(spelling.spell_key(key)) for key in adapter.trained]
     first_update = next(iter(adapter.updates.values()))
     config = _make_common_settings(adapter) | {
         "rslora": lora.is_rslora(adapter.config),
@@ -132,7 +132,7 @@ def _choose_fused_layers(config: Config, family: Family) -> set[str]:
     transformers config leaves the sublayer as an import would make it.
     """
     fused_names = find_sublayers_fused_on_import(family)
-    has_paddle_mark = any(library.config_mark in config for library in libraries().values())
+    has_paddle_mark = any(library.config_mark in config for library in load_libraries().values())
     is_paddle_config = has_paddles_model_type(config, family) or has_paddle_mark
     for name, rule in family.fusable.items():
         if not rule.config_flag:
@@ -147,7 +147,7 @@ def _choose_fused_layers(config: Config, family: Family) -> set[str]:
 def has_paddles_model_type(config: Config, family: Family) -> bool:
     """Returns whether the model type shows a Paddle config, where transformers has other keys."""
     _, mapping = _require_mapping(family)
-    has_renamed_settings = any(setting.theirs for setting in mapping.config)
+    has_renamed_settings = any(setting.transformers_key for setting in mapping.config)
     model_type = config.get("model_type")
     is_paddle_type = model_type != mapping.model_type and model_type in family.file.model_types
     return has_renamed_settings and is_paddle_type
@@ -156,7 +156,7 @@ def has_paddles_model_type(config: Config, family: Family) -> bool:
 def _make_common_settings(adapter: LoraDelta) -> Config:
     """Returns the LoRA settings that both sides spell alike, for an adapter of one rank."""
     update = next(iter(adapter.updates.values()))
-    alpha = update.scale * lora.divisor(update.rank, adapter.config)
+    alpha = update.scale * lora.compute_alpha_divisor(update.rank, adapter.config)
     # The scale came from a division. Rounding to 14 digits turns 15.999999999999998 back into 16.
     alpha = float(f"{alpha:.14g}")
     settings = {key: adapter.config[key] for key in _COPIED_SETTINGS if key in adapter.config}
@@ -171,15 +171,15 @@ def _list_target_modules(adapter: LoraDelta, base_config: Config) -> list[str]:
     A short name means every module that is so called, so it will do only if the adapter updates
     all of them. Experts get short names in any case, since PEFT finds them by no others.
     """
-    modules = [adapter.spelling.module(key) for key in adapter.updates]
+    modules = [adapter.spelling.spell_module(key) for key in adapter.updates]
     short_name_counts = Counter(module.split(".")[-1] for module in modules)
-    block_count = whole_number(base_config, "num_hidden_layers")
+    block_count = read_whole_number(base_config, "num_hidden_layers")
     is_in_every_block = set(short_name_counts.values()) == {block_count}
     has_vision_tower = "vision_config" in base_config  # Its modules may have the same names.
-    has_experts = any(patterns.expert_of(f"{module}.") for module in modules)
+    has_experts = any(patterns.parse_expert_key(f"{module}.") for module in modules)
     if has_experts or (is_in_every_block and not has_vision_tower):
         return sorted(short_name_counts)
-    return sorted(modules, key=patterns.natural)
+    return sorted(modules, key=patterns.make_natural_sort_key)
 
 
 def _make_adapter_model(model: Model, adapter: LoraDelta, settings: Config) -> Model:
@@ -205,16 +205,12 @@ def _collect_saved_tensors(adapter: LoraDelta) -> dict[str, Tensor]:
     for key, update in adapter.updates.items():
         if len(update.a.shape) != 2:
             raise InputError(f"{key} stacks its experts' adapters\n{_MERGE_INSTEAD}")
-        module = spelling.module(key)
+        module = spelling.spell_module(key)
         tensors[f"{module}.lora_A"] = update.a
         tensors[f"{module}.lora_B"] = update.b
     for key, tensor in adapter.trained.items():
-        if len(tensor.shape) == 2 and spelling.is_turned(key):
-            tensors[spelling.own(key)] = tensor.transpose()
+        if len(tensor.shape) == 2 and spelling.is_transposed(key):
+            tensors[spelling.spell_key(key)] = tensor.transpose()
         else:
-            tensors[spelling.own(key)] = tensor
+            tensors[spelling.spell_key(key)] = tensor
     return tensors
-
-
-to_peft = convert_to_peft  # OLD NAME
-from_peft = convert_from_peft  # OLD NAME

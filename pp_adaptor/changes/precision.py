@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..conventions.config import dtype_of, with_dtype
-from ..conventions.patterns import generalised
+from ..conventions.config import read_config_dtype, replace_config_dtype
+from ..conventions.patterns import mask_numbers
 from ..errors import list_some
 from ..families.family import Family
 from ..model.dtypes import FLOATS, HALF, QUANTISED, TINY_FLOATS
@@ -46,8 +46,8 @@ def cast_weights(
     model = _cast_parameters(model, set(weights), dtype)
     if not model.config:
         return model
-    config = with_dtype(model.config, dtype)
-    if dtype_of(config) is None:
+    config = replace_config_dtype(model.config, dtype)
+    if read_config_dtype(config) is None:
         config["dtype"] = dtype
     return replace(model, config=config)
 
@@ -122,7 +122,7 @@ def _note_quantised_weights(model: Model, dtype: str, notes: Notes) -> None:
     dtype_by_pattern = {}
     for key, parameter in model.parameters():
         if WEIGHT in parameter.state and _is_quantised(key, parameter):
-            dtype_by_pattern[generalised(key)] = parameter.main_tensor.dtype
+            dtype_by_pattern[mask_numbers(key)] = parameter.main_tensor.dtype
     if dtype_by_pattern:
         type_list = ", ".join(sorted(set(dtype_by_pattern.values())))
         notes.add_notice(
@@ -184,8 +184,3 @@ def cast_parameter(parameter: Parameter, dtype: str) -> Parameter:
 
 def _cast_parts(value: Value, dtype: str) -> Value:
     return tuple(part.cast(dtype) for part in value)
-
-
-cast = cast_weights  # OLD NAME
-with_wide_routers = restore_float32_weights  # OLD NAME
-cast_one = cast_parameter  # OLD NAME

@@ -29,7 +29,7 @@ class _Stretch(NamedTuple):
 
 def carry_stretch(carrier: SettingsCarrier, scaling: Config) -> None:
     """Changes the config so that the target stretches as the source did, or warns."""
-    if not _is_longrope(scaling) and rope.kind_of(scaling) != "yarn":
+    if not _is_longrope(scaling) and rope.read_scaling_kind(scaling) != "yarn":
         return
     source = carrier.source
     target = carrier.target

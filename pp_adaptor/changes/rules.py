@@ -38,7 +38,7 @@ def apply_rules(model: Model, rules: Sequence[Rule], notes: Notes) -> Model:
     ever_matched_keys: set[str] = set()
     for number, rule in enumerate(rules, 1):
         keys = _list_distinct_keys(model)
-        matched_keys = [key for key in keys if patterns.is_among(rule.patterns, key)]
+        matched_keys = [key for key in keys if patterns.has_any_pattern(rule.patterns, key)]
         _note_effect(rule, number, matched_keys, notes)
         if matched_keys:
             ever_matched_keys.update(matched_keys)
@@ -77,9 +77,9 @@ def _note_effect(rule: Rule, number: int, matched_keys: list[str], notes: Notes)
 def _apply_rule(model: Model, rule: Rule) -> Model:
     if rule.rename:
         renamings = [(rule.rename, rule.to or "")]
-        return editing.rename_keys(model, lambda key: patterns.renamed(key, renamings))
+        return editing.rename_keys(model, lambda key: patterns.replace_patterns(key, renamings))
     if rule.drop:
-        return editing.drop_parameters(model, lambda key: patterns.find(rule.drop, key))
+        return editing.drop_parameters(model, lambda key: patterns.find_in_key(rule.drop, key))
     if rule.fuse and rule.order:
         return fusing.fuse_sublayers(model, rule.fuse, rule.to or "", rule.order)
     if rule.unfuse and rule.order:

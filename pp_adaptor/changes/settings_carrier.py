@@ -11,7 +11,7 @@ import json
 from dataclasses import dataclass, field
 
 from ..conventions import rope
-from ..conventions.config import Config, of_the_text, with_setting
+from ..conventions.config import Config, flatten_text_config, replace_text_setting
 from ..conventions.windows import WindowRule
 from ..families.family import Family
 from ..families.schema import Build, HuggingFace
@@ -57,11 +57,11 @@ def make_paddle_reader(
     What a library ignores may depend on that degree, and on flags in the config.
     """
     build = family.build
-    fixed = mapping.their_fixed | build.computes_with | build.ignores
+    fixed = mapping.fixed_in_paddle | build.fixed_settings | build.ignores
     if ep == 1:
         fixed |= build.ignores_without_ep
     for flag, values in build.ignores_with.items():
-        if of_the_text(config).get(flag):
+        if flatten_text_config(config).get(flag):
             fixed |= values
     return ConfigReader(
         title=family.library.title,
@@ -98,16 +98,18 @@ class SettingsCarrier:
     @property
     def settings(self) -> Config:
         """These are the language model's settings, with none nested under rope_parameters."""
-        return of_the_text(rope.flat(self.config, self.mapping.rope_by_layer))
+        return flatten_text_config(
+            rope.flatten_rope_settings(self.config, self.mapping.rope_by_layer)
+        )
 
     def update_silently(self, values: Config) -> None:
         """Changes values without a notice, which is for changes that leave the model as it is."""
         if not self.is_source_known:
             return
         if any(key in values for key in _FLAT_ROPE_KEYS):  # rope_parameters would outrank them.
-            self.config = rope.flat(self.config, self.mapping.rope_by_layer)
+            self.config = rope.flatten_rope_settings(self.config, self.mapping.rope_by_layer)
         for key, value in values.items():
-            self.config = with_setting(self.config, key, value)
+            self.config = replace_text_setting(self.config, key, value)
 
     def restate(self, values: Config, reason: str) -> None:
         """Changes values, so that the target's library computes what the source's did.
@@ -131,8 +133,3 @@ class SettingsCarrier:
             f"warning: {reason}. If {self.source.title} built this model, the target computes "
             "something else. Name its library with --src_library."
         )
-
-
-Carrier = SettingsCarrier  # OLD NAME
-reader_of_transformers = make_transformers_reader  # OLD NAME
-reader_of_build = make_paddle_reader  # OLD NAME

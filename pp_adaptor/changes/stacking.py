@@ -13,9 +13,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..conventions.combining import combined
-from ..conventions.patterns import expert_of
-from ..conventions.stacks import expert_keys, is_stacked
+from ..conventions.combining import combine_parameters
+from ..conventions.patterns import parse_expert_key
+from ..conventions.stacks import is_stacked, list_unstacked_keys
 from ..errors import InputError
 from ..families.family import Family
 from ..families.schema import Stacking
@@ -72,7 +72,7 @@ def _check_stack_shape(stacked: Parameter, layer_parameters: list[Parameter]) ->
 def _split_stack(stacked: Parameter) -> Iterator[EditedParameter]:
     expert_count = stacked.shape[0]
     for expert_number in range(expert_count):
-        keys = expert_keys(stacked.key, expert_number)
+        keys = list_unstacked_keys(stacked.key, expert_number)
         for position, key in enumerate(keys):
             cut_weight = partial(_cut_expert_weight, expert_number, position, len(keys))
             weight = stacked.map_tensors(cut_weight)
@@ -92,7 +92,7 @@ def stack_experts(model: Model, stacking: Stacking) -> Model:
     def stack_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
         expert_lists: dict[str, dict[int, _Expert]] = defaultdict(lambda: defaultdict(dict))
         for parameter in parameters:
-            expert_place = expert_of(parameter.key)
+            expert_place = parse_expert_key(parameter.key)
             if expert_place is None:
                 yield EditedParameter(parameter)
                 continue
@@ -120,10 +120,10 @@ def _make_stacks(
     downs = []
     for expert in experts:
         gate = expert[_GATE]
-        gates_and_ups.append(combined(gate.key, [gate, expert[_UP]], join_side_by_side))
+        gates_and_ups.append(combine_parameters(gate.key, [gate, expert[_UP]], join_side_by_side))
         downs.append(expert[_DOWN])
     mlp_prefix = list_prefix.removesuffix("experts.")
     return [
-        combined(mlp_prefix + stacking.gate_and_up, gates_and_ups, stack),
-        combined(mlp_prefix + stacking.down, downs, stack),
+        combine_parameters(mlp_prefix + stacking.gate_and_up, gates_and_ups, stack),
+        combine_parameters(mlp_prefix + stacking.down, downs, stack),
     ]

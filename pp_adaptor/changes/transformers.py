@@ -11,11 +11,16 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.config import Config, heads_of, with_dtype, with_torch_dtype_alone
+from ..conventions.config import (
+    Config,
+    keep_only_torch_dtype,
+    read_head_counts,
+    replace_config_dtype,
+)
 from ..conventions.stacks import is_stacked
 from ..errors import InputError, list_some
 from ..families import entries
-from ..families.catalog import left_fused, load_family
+from ..families.catalog import find_fusions_unknown_to_transformers, load_family
 from ..families.family import LORA_LEAVES, Family
 from ..families.schema import HuggingFace
 from ..families.splits import Splits, refuse_partial_heads
@@ -55,7 +60,7 @@ def convert_from_transformers(
 
     paddle_config = transformers_config.import_config(source_config, family, mapping)
     model = _replace_config_and_heads(model, paddle_config)
-    model = drop_parameters(model, lambda key: patterns.is_among(mapping.ignored, key))
+    model = drop_parameters(model, lambda key: patterns.has_any_pattern(mapping.ignored, key))
     model = _rename_for_paddle(model, family, mapping)
     _doubt_unknown_matrices(model, family, notes)
     transposes_head = _builds_head_by_columns(family, paddle_config)
@@ -74,9 +79,9 @@ def _note_library_warning(family: Family, notes: Notes) -> None:
 def _replace_config_and_heads(model: Model, config: Config) -> Model:
     """Gives the model this config. Numbers of attention heads that it already has are kept."""
     if model.heads:
-        heads = heads_of(config, model.heads.query, model.heads.kv)
+        heads = read_head_counts(config, model.heads.query, model.heads.kv)
     else:
-        heads = heads_of(config, None, None)
+        heads = read_head_counts(config, None, None)
     return replace(model, config=config, heads=heads)
 
 
@@ -85,12 +90,12 @@ def _rename_for_paddle(model: Model, family: Family, mapping: HuggingFace) -> Mo
     for paddle_pattern, transformers_pattern in reversed(mapping.keys.items()):
         renamings.append((transformers_pattern, paddle_pattern))
     missing_root = _find_missing_root(model, family, mapping)
-    head_key = patterns.renamed(family.head, mapping.keys.items())
+    head_key = patterns.replace_patterns(family.head, mapping.keys.items())
 
     def rename_key(key: str) -> str:
         if key != head_key:  # The output layer lies outside the root.
             key = missing_root + key
-        return patterns.renamed(key, renamings)
+        return patterns.replace_patterns(key, renamings)
 
     return rename_keys(model, rename_key)
 
@@ -146,7 +151,7 @@ def _transpose_linear_weights(
         if key == head_key:
             is_linear = transposes_head
         else:
-            is_linear = patterns.is_among(mapping.transposed, key)
+            is_linear = patterns.has_any_pattern(mapping.transposed, key)
         if is_linear and len(parameter.shape) == 2:
             return parameter.map_tensors(Tensor.transpose)
         return parameter
@@ -160,7 +165,7 @@ def _unfuse_imported_sublayers(
     """Takes apart what transformers fuses, and what an export by PaddleFormers has left fused."""
     for fused_name, order in mapping.fused.items():
         model = unfuse_sublayers(model, fused_name, family.fusable[fused_name].parts, order)
-    leftover_names = left_fused(model)
+    leftover_names = find_fusions_unknown_to_transformers(model)
     if not leftover_names:
         return model
     name_list = list_some(sorted(leftover_names))
@@ -189,8 +194,8 @@ def convert_to_transformers(model: Model, built_family: Family | None, notes: No
     refuse_partial_heads(model, family)
 
     config = transformers_config.export_config(model, family, mapping)
-    config = with_dtype(config, config["dtype"])  # Nested configs name the type too.
-    config = with_torch_dtype_alone(config)
+    config = replace_config_dtype(config, config["dtype"])  # Nested configs name the type too.
+    config = keep_only_torch_dtype(config)
     model = _fuse_for_transformers(model, family, mapping)
     model = _drop_unsaved_tensors(model, family, mapping, notes)
     transposes_head = _holds_head_by_columns(model, family)
@@ -233,7 +238,9 @@ def _refuse_unknown_tensors(model: Model, family: Family, mapping: HuggingFace) 
     if any(key.endswith(LORA_LEAVES) for key in keys):
         raise InputError(LORA_IN_EXPORT_MESSAGE)
     unknown_keys = [
-        key for key in keys if family.match(key) is None or patterns.is_among(mapping.refused, key)
+        key
+        for key in keys
+        if family.match(key) is None or patterns.has_any_pattern(mapping.refused, key)
     ]
     if unknown_keys:
         raise InputError(
@@ -248,7 +255,9 @@ def _refuse_missing_layers(model: Model, family: Family, mapping: HuggingFace) -
     transformers would give that layer its initial weights, with a mere warning.
     """
     keys = list(model.full_keys())
-    before_blocks, after_blocks = entries.outer_entries(family, entries.stem_of(keys, family))
+    before_blocks, after_blocks = entries.list_outer_entries(
+        family, entries.find_block_stem(keys, family)
+    )
     for entry in [*before_blocks, *after_blocks]:
         is_tied_head = model.has_tied_head and family.head.startswith(entry.model)
         if not is_tied_head and not any(key.startswith(f"{entry.model}.") for key in keys):
@@ -262,20 +271,20 @@ def _fuse_for_transformers(model: Model, family: Family, mapping: HuggingFace) -
         model = fuse_sublayers(model, family.fusable[fused_name].parts, fused_name, order)
     if model.has_key_order:
         return model
-    return entries.in_family_order(model, family, 1)
+    return entries.sort_in_family_order(model, family, 1)
 
 
 def _drop_unsaved_tensors(
     model: Model, family: Family, mapping: HuggingFace, notes: Notes
 ) -> Model:
     """Drops what transformers does not save: a tied output layer, and buffers that it computes."""
-    if any(patterns.is_among(mapping.ignored, key) for key in model.full_keys()):
+    if any(patterns.has_any_pattern(mapping.ignored, key) for key in model.full_keys()):
         notes.add_notice("buffers that transformers computes for itself are left out")
 
     def is_unsaved(key: str) -> bool:
         if key == family.head:
             return model.has_tied_head
-        return patterns.is_among(mapping.ignored, key)
+        return patterns.has_any_pattern(mapping.ignored, key)
 
     return drop_parameters(model, is_unsaved)
 
@@ -285,7 +294,7 @@ def _holds_head_by_columns(model: Model, family: Family) -> bool:
     head = dict(model.parameters()).get(family.head)
     if head is None:
         return False
-    return Splits(model, family).vocabulary_axis(family.head, head) == 1
+    return Splits(model, family).find_vocabulary_axis(family.head, head) == 1
 
 
 def _rename_for_transformers(model: Model, family: Family, mapping: HuggingFace) -> Model:
@@ -295,10 +304,6 @@ def _rename_for_transformers(model: Model, family: Family, mapping: HuggingFace)
 
     def rename_key(key: str) -> str:
         key = replace_prefix(key, source_root, family_root)
-        return patterns.renamed(key, mapping.keys.items())
+        return patterns.replace_patterns(key, mapping.keys.items())
 
     return rename_keys(model, rename_key)
-
-
-from_transformers = convert_from_transformers  # OLD NAME
-to_transformers = convert_to_transformers  # OLD NAME

@@ -19,17 +19,17 @@ from typing import Any
 
 from ..conventions import patterns, rope
 from ..conventions.config import (
-    TEXT,
-    TIE,
+    TEXT_CONFIG_KEY,
+    TIE_KEY,
     Config,
-    dtype_of,
-    of_the_text,
-    whole_number,
-    with_setting,
+    flatten_text_config,
+    read_config_dtype,
+    read_whole_number,
+    replace_text_setting,
 )
 from ..errors import InputError
 from ..families import entries
-from ..families.catalog import USUAL_TRAINER, libraries
+from ..families.catalog import DEFAULT_TRAINER_LIBRARY, load_libraries
 from ..families.family import Family
 from ..families.schema import ConfigKey, HuggingFace, Library
 from ..families.splits import Splits
@@ -59,16 +59,16 @@ _GLOBS_ABOUT_SOURCE_FILES = ("*_version", "_name_or_path", "quantization_config"
 def export_config(model: Model, family: Family, mapping: HuggingFace) -> Config:
     """Returns the transformers config for a Paddle model, with the sizes that its tensors have."""
     source_config = model.config or {}
-    paddle_config = rope.flat(source_config, mapping.rope_by_layer)
+    paddle_config = rope.flatten_rope_settings(source_config, mapping.rope_by_layer)
     _refuse_paddle_only_values(paddle_config, mapping)
     paddle_config = paddle_config | _export_rope_scaling(paddle_config)
     for key, size in _measure_main_sizes(model, family, mapping).items():
-        paddle_config = with_setting(paddle_config, key, size)
+        paddle_config = replace_text_setting(paddle_config, key, size)
 
     config = _export_listed_settings(paddle_config, model, family, mapping)
-    config[TIE] = model.has_tied_head
+    config[TIE_KEY] = model.has_tied_head
     # Paddle's model has these values built in, so its config need not mention them.
-    built_in_values = mapping.their_fixed | family.build.computes_with
+    built_in_values = mapping.fixed_in_paddle | family.build.fixed_settings
     for key, value in built_in_values.items():
         config[key] = paddle_config.get(key, value)
     dtype = _find_commonest_dtype(model)
@@ -76,17 +76,17 @@ def export_config(model: Model, family: Family, mapping: HuggingFace) -> Config:
     config["torch_dtype"] = dtype
     for key, value in _select_portable_settings(paddle_config, mapping).items():
         config.setdefault(key, value)
-    if rope.NESTED in source_config and not mapping.rope_by_layer:
-        config[rope.NESTED] = rope.nested(config)
+    if rope.NESTED_ROPE_KEY in source_config and not mapping.rope_by_layer:
+        config[rope.NESTED_ROPE_KEY] = rope.nest_rope_settings(config)
 
     # The tensors have the last word on the tie, both in a nested text_config and at the top.
-    config = with_setting(config, TIE, model.has_tied_head)
-    return config | {TIE: model.has_tied_head}
+    config = replace_text_setting(config, TIE_KEY, model.has_tied_head)
+    return config | {TIE_KEY: model.has_tied_head}
 
 
 def _refuse_paddle_only_values(paddle_config: Config, mapping: HuggingFace) -> None:
     """Refuses a setting that Paddle can vary, at a value other than the one transformers has."""
-    for key, only_value in mapping.our_fixed.items():
+    for key, only_value in mapping.fixed_in_transformers.items():
         if paddle_config.get(key, only_value) != only_value:
             raise InputError(f"config.json: transformers cannot compute {key}={paddle_config[key]}")
 
@@ -122,13 +122,15 @@ def _count_hidden_layers(model: Model, family: Family, mapping: HuggingFace) -> 
 
     transformers would only warn of the layers that it drops, or fills with random weights.
     """
-    block_numbers = entries.block_numbers(model, family)
+    block_numbers = entries.find_block_numbers(model, family)
     layer_count = len(block_numbers)
     for setting in mapping.config:
-        if setting.blocks_with:  # This setting counts extra blocks, which predict further tokens.
+        if (
+            setting.count_of_blocks_with
+        ):  # This setting counts extra blocks, which predict further tokens.
             layer_count -= _measure_setting(setting, model, family) or 0
 
-    configured_count = whole_number(model.config or {}, "num_hidden_layers")
+    configured_count = read_whole_number(model.config or {}, "num_hidden_layers")
     if configured_count not in (None, layer_count):
         raise InputError(
             f"config.json: num_hidden_layers is {configured_count}, "
@@ -145,8 +147,8 @@ def _count_hidden_layers(model: Model, family: Family, mapping: HuggingFace) -> 
 
 def _measure_setting(setting: ConfigKey, model: Model, family: Family) -> int | None:
     """Returns the setting's value as the tensors show it, if the mapping says where to look."""
-    if setting.blocks_with:
-        return len(entries.block_numbers(model, family, setting.blocks_with))
+    if setting.count_of_blocks_with:
+        return len(entries.find_block_numbers(model, family, setting.count_of_blocks_with))
     if setting.width_of:
         return _measure_matrix(model, setting.width_of, axis=1)
     if setting.rows_of:
@@ -157,7 +159,7 @@ def _measure_setting(setting: ConfigKey, model: Model, family: Family) -> int | 
 def _measure_matrix(model: Model, pattern: str, axis: int) -> int | None:
     """Returns the length of this axis in the first matrix whose key has the pattern."""
     for key, parameter in model.parameters():
-        if patterns.find(pattern, key) and len(parameter.shape) == 2:
+        if patterns.find_in_key(pattern, key) and len(parameter.shape) == 2:
             return parameter.shape[axis]
     return None
 
@@ -180,7 +182,7 @@ def _export_listed_settings(
         exported_value = config.setdefault(_get_transformers_key(setting), value)
         if exported_value != value:
             raise InputError(
-                f"config.json: transformers needs {setting.key} to equal {setting.theirs}"
+                f"config.json: transformers needs {setting.key} to equal {setting.transformers_key}"
             )
     _refuse_malformed_numbers(config)
     return config
@@ -193,7 +195,7 @@ def _list_translated_settings(mapping: HuggingFace) -> list[ConfigKey]:
 
 
 def _get_transformers_key(setting: ConfigKey) -> str:
-    return setting.theirs or setting.key
+    return setting.transformers_key or setting.key
 
 
 def _choose_first_set(*values: Any) -> Any:
@@ -236,10 +238,10 @@ def _select_portable_settings(paddle_config: Config, mapping: HuggingFace) -> Co
 
 def _list_paddle_only_globs(mapping: HuggingFace) -> list[str]:
     """Returns globs for the keys that an exported config is not to have."""
-    globs = [*_GLOBS_ABOUT_SOURCE_FILES, *mapping.our_fixed]
-    globs += [setting.key for setting in mapping.config if setting.theirs]
-    for library in libraries().values():  # One config may have served several libraries.
-        globs += library.own_settings
+    globs = [*_GLOBS_ABOUT_SOURCE_FILES, *mapping.fixed_in_transformers]
+    globs += [setting.key for setting in mapping.config if setting.transformers_key]
+    for library in load_libraries().values():  # One config may have served several libraries.
+        globs += library.runtime_settings
     if not mapping.remote_code:
         globs.append("auto_map")
     return globs
@@ -251,25 +253,25 @@ def _matches_any_glob(globs: Iterable[str], key: str) -> bool:
 
 def select_run_settings(library: Library, config: Config) -> Config:
     """Returns the settings that say how this library runs a model, and not what that computes."""
-    globs = library.own_settings
+    globs = library.runtime_settings
     return {key: value for key, value in config.items() if _matches_any_glob(globs, key)}
 
 
 def import_config(transformers_config: Config, family: Family, mapping: HuggingFace) -> Config:
     """Returns the config that the family's Paddle library needs for a transformers config."""
-    source_config = rope.flat(transformers_config, mapping.rope_by_layer)
+    source_config = rope.flatten_rope_settings(transformers_config, mapping.rope_by_layer)
     if family.build.flat_config:  # This library reads no nested text_config.
-        source_config = dict(of_the_text(source_config))
-        source_config.pop(TEXT, None)
+        source_config = dict(flatten_text_config(source_config))
+        source_config.pop(TEXT_CONFIG_KEY, None)
     translated_keys = map(_get_transformers_key, _list_translated_settings(mapping))
     _refuse_malformed_numbers({key: source_config.get(key) for key in translated_keys})
 
     config = _import_settings(source_config, mapping)
     if family.file.tied:  # Paddle's libraries tie unless they are told not to.
-        is_tied = of_the_text(source_config).get(TIE, family.file.tied.by_default)
-        config.setdefault(TIE, is_tied)
+        is_tied = flatten_text_config(source_config).get(TIE_KEY, family.file.tied.by_default)
+        config.setdefault(TIE_KEY, is_tied)
     config |= _import_rope_scaling(config, family)
-    dtype = dtype_of(source_config)
+    dtype = read_config_dtype(source_config)
     if dtype:
         config["dtype"] = dtype
     paddle_types = family.file.model_types
@@ -281,7 +283,7 @@ def import_config(transformers_config: Config, family: Family, mapping: HuggingF
 def _import_settings(source_config: Config, mapping: HuggingFace) -> Config:
     """Returns a transformers config's settings under Paddle's keys, with defaults written out."""
     paddle_keys = {setting.key for setting in mapping.config}
-    transformers_keys = {setting.theirs for setting in mapping.config}
+    transformers_keys = {setting.transformers_key for setting in mapping.config}
     left_out_keys = transformers_keys - paddle_keys
     left_out_keys |= {"torch_dtype", "transformers_version"}
     if not mapping.remote_code:
@@ -290,7 +292,7 @@ def _import_settings(source_config: Config, mapping: HuggingFace) -> Config:
     config = {key: value for key, value in source_config.items() if key not in left_out_keys}
     for setting in reversed(mapping.config):  # If a key is listed twice, its first listing wins.
         stated_value = source_config.get(_get_transformers_key(setting))
-        value = _choose_first_set(stated_value, setting.their_default, setting.default)
+        value = _choose_first_set(stated_value, setting.transformers_default, setting.default)
         if value is not None:
             config[setting.key] = value
     return config
@@ -302,15 +304,15 @@ def _import_rope_scaling(config: Config, family: Family) -> Config:
     if not isinstance(scaling, dict):
         return {}
     build = family.build
-    kind = rope.kind_of(scaling)
+    kind = rope.read_scaling_kind(scaling)
     settings: Config = {}
-    if kind == "linear" and family.library is libraries()[USUAL_TRAINER]:
+    if kind == "linear" and family.library is load_libraries()[DEFAULT_TRAINER_LIBRARY]:
         settings["rope_scaling_type"] = "linear"
         settings["rope_scaling_factor"] = scaling.get("factor")
     if build.rope_kind_key and kind in build.rope_scalings:
         settings["rope_scaling"] = scaling | {build.rope_kind_key: kind}
-    if build.scaling_key == rope.NESTED and kind != "default":
-        settings[rope.NESTED] = rope.nested(config)
+    if build.scaling_key == rope.NESTED_ROPE_KEY and kind != "default":
+        settings[rope.NESTED_ROPE_KEY] = rope.nest_rope_settings(config)
     return settings
 
 
@@ -320,6 +322,3 @@ def add_measured_sizes(model: Model, family: Family, mapping: HuggingFace) -> Co
     measured_sizes = {key: size for key, size in sizes.items() if size is not None}
     config = model.config or {}
     return config | measured_sizes
-
-
-imported = import_config  # OLD NAME

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..conventions.config import TIE, tie_setting, with_setting
+from ..conventions.config import TIE_KEY, read_tie_setting, replace_text_setting
 from ..conventions.names import is_temporary
 from ..errors import InputError
 from ..families import word_table
-from ..families.catalog import TRANSFORMERS, family_of
-from ..families.entries import tied_keys
-from ..families.spelling import Spelling, plain_keys, spelling_of
+from ..families.catalog import TRANSFORMERS, load_job_family
+from ..families.entries import find_table_and_head_keys
+from ..families.spelling import Spelling, find_plain_keys, find_spelling
 from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import Layer, Model, Parameter
@@ -30,15 +30,15 @@ _DESCRIBE_THE_TIE = (
 
 def needs_untying(model: Model, source: Job, target: Job) -> bool:
     """Returns whether the config says untied, but the source's files hold a tied model."""
-    is_configured_untied = tie_setting(model.config or {}) is False
+    is_configured_untied = read_tie_setting(model.config or {}) is False
     if not is_configured_untied or not _can_be_untied(model, target):
         return False
     if model.has_tied_head:
         return True
     if source.library.value == TRANSFORMERS:
-        spelling = spelling_of(model, source, family_of(model, source))
+        spelling = find_spelling(model, source, load_job_family(model, source))
         return _find_table_without_head(model, source, spelling) is not None
-    family = family_of(model, target)
+    family = load_job_family(model, target)
     can_tie = family is not None and family.file.tied is not None
     return can_tie and any(layer.shared_name for layer in model.layers)
 
@@ -49,7 +49,7 @@ def _can_be_untied(model: Model, target: Job) -> bool:
         return False
     if has_lora(model) and not has_base_weights(model):
         return False
-    family = family_of(model, target)
+    family = load_job_family(model, target)
     if family is None or target.library.value == TRANSFORMERS:
         return True
     return not family.is_always_tied
@@ -59,7 +59,7 @@ def untie_as_configured(model: Model, job: Job, spelling: Spelling, notes: Notes
     """Unties a model whose config says untied. A pipeline and an untied model stay as they are."""
     if spelling.is_pytorch:
         return _untie_transformers_model(model, job, spelling, notes)
-    keys = tied_keys(model, spelling.family)
+    keys = find_table_and_head_keys(model, spelling.family)
     if keys is None or not model.has_tied_head or model.has_pipeline_keys:
         return model
     table_key, _ = keys
@@ -78,18 +78,18 @@ def _untie_transformers_model(model: Model, job: Job, spelling: Spelling, notes:
 
 def note_missing_head(model: Model, job: Job, notes: Notes) -> None:
     """Warns of a Hugging Face model that neither stores an output layer nor is tied."""
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     if model.has_tied_head or family is None or family.file.tied is None:
         return
-    is_tied = tie_setting(model.config or {})
+    is_tied = read_tie_setting(model.config or {})
     if is_tied is None:
         is_tied = family.file.tied.by_default
     if is_tied:
         return
-    if _find_table_without_head(model, job, spelling_of(model, job, family)):
+    if _find_table_without_head(model, job, find_spelling(model, job, family)):
         notes.add_notice(
             "warning: the source is not tied and has no output layer, so the target has none\n"
-            f"If the model is tied, pass a --config whose {TIE} is true."
+            f"If the model is tied, pass a --config whose {TIE_KEY} is true."
         )
 
 
@@ -97,7 +97,7 @@ def _find_table_without_head(model: Model, job: Job, spelling: Spelling) -> str 
     """Returns the table's key, if a Hugging Face model needs an output layer and stores none."""
     if word_table.lacks_output_layer(model.config or {}):
         return None
-    table_keys = word_table.find_tables(model, spelling, plain_keys(model, job, spelling))
+    table_keys = word_table.find_tables(model, spelling, find_plain_keys(model, job, spelling))
     if not table_keys or word_table.has_head_of_its_own(model, table_keys[0]):
         return None
     return table_keys[0]
@@ -142,8 +142,8 @@ def untie_head(
 
 def _find_head_key(model: Model, spelling: Spelling) -> str:
     if spelling.is_pytorch:
-        return spelling.own(spelling.head)
-    keys = tied_keys(model, spelling.family)
+        return spelling.spell_key(spelling.head)
+    keys = find_table_and_head_keys(model, spelling.family)
     if keys is None or model.has_pipeline_keys:
         raise InputError(
             "the output layer needs weights of its own, but it is a shared layer of a pipeline\n"
@@ -215,5 +215,5 @@ def _declare_untied(model: Model) -> Model:
     config = model.config
     if config is not None:
         # A config with a nested text_config needs the setting both there and at the top.
-        config = with_setting(config, TIE, False) | {TIE: False}
+        config = replace_text_setting(config, TIE_KEY, False) | {TIE_KEY: False}
     return replace(model.map_parameters(forget_name), config=config, has_tied_head=False)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..conventions.config import with_setting
+from ..conventions.config import replace_text_setting
 from ..errors import NAME_THE_FAMILY, InputError
 from ..families.family import Family
 from ..families.splits import Splits
@@ -33,7 +33,7 @@ def _find_vocabulary_axes(model: Model, family: Family | None) -> dict[str, _Voc
     splits = Splits(model, family)
     axes = {}
     for key, parameter in model.parameters():
-        number = splits.vocabulary_axis(key, parameter)
+        number = splits.find_vocabulary_axis(key, parameter)
         if number is not None:
             axes[key] = _VocabularyAxis(number, parameter.shape[number], parameter.part_count)
     return axes
@@ -92,7 +92,7 @@ def resize_vocabulary(model: Model, family: Family | None, size: int, notes: Not
     model = model.map_parameters(resize_parameter)
     if not model.config:
         return model
-    return replace(model, config=with_setting(model.config, "vocab_size", size))
+    return replace(model, config=replace_text_setting(model.config, "vocab_size", size))
 
 
 def advise_padding(
@@ -126,7 +126,3 @@ def advise_padding(
 
 def _round_up(size: int, step: int) -> int:
     return math.ceil(size / step) * step
-
-
-whole_size = measure_split_vocabulary  # OLD NAME
-resized = resize_vocabulary  # OLD NAME

@@ -69,9 +69,9 @@ def select_typed_flags(options_class: type, flags: dict[str, Any]) -> dict[str, 
 def list_choices(flag_name: str) -> tuple[str, ...]:
     """Returns the only words that a flag takes. There are none if it takes any value."""
     if flag_name.endswith("_library"):
-        from ..families.catalog import paddles_libraries
+        from ..families.catalog import list_paddle_libraries
 
-        return tuple(paddles_libraries())
+        return tuple(list_paddle_libraries())
     for option in describe_options(AdaptOptions):
         if option.name == flag_name:
             return option.choices
@@ -137,9 +137,9 @@ def _make_completer(flag_name: str) -> Callable[[str], list[str]]:
 def _list_suggestions(flag_name: str) -> Sequence[str]:
     """Returns a flag's choices, or the common values of a flag that also takes others."""
     if flag_name == "family":
-        from ..families.catalog import shipped_names
+        from ..families.catalog import list_shipped_names
 
-        return shipped_names()
+        return list_shipped_names()
     if flag_name == "segment_method":
         return _COMMON_SEGMENT_METHODS
     return list_choices(flag_name)

@@ -22,9 +22,3 @@ def read_block_size(config: Config | None) -> tuple[int, int] | None:
             if method.lower() == "fp8" and rows > 0 and columns > 0:
                 return rows, columns
     return None
-
-
-QUANTISATION = QUANTISATION_KEY  # OLD NAME
-SCALES = SCALES_SUFFIX  # OLD NAME
-OF_ACTIVATIONS = ACTIVATION_SCALE_SUFFIXES  # OLD NAME
-block_size = read_block_size  # OLD NAME

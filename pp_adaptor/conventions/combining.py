@@ -35,6 +35,3 @@ def combine_parameters(
             state[role] = (join(tensors),)
     built_first = min(group, key=lambda parameter: parse_counters(parameter.name))
     return replace(built_first, key=key, state=state, copies=())
-
-
-combined = combine_parameters  # OLD NAME

@@ -130,15 +130,3 @@ def _read_head_count(config: Config, key: str, given_count: int | None, flag: st
     if given_count and configured_count and given_count != configured_count:
         raise InputError(f"{flag} is {given_count}, but the config says {configured_count}")
     return configured_count or given_count
-
-
-TEXT = TEXT_CONFIG_KEY  # OLD NAME
-TIE = TIE_KEY  # OLD NAME
-of_the_text = flatten_text_config  # OLD NAME
-with_setting = replace_text_setting  # OLD NAME
-tie_setting = read_tie_setting  # OLD NAME
-whole_number = read_whole_number  # OLD NAME
-dtype_of = read_config_dtype  # OLD NAME
-with_dtype = replace_config_dtype  # OLD NAME
-with_torch_dtype_alone = keep_only_torch_dtype  # OLD NAME
-heads_of = read_head_counts  # OLD NAME

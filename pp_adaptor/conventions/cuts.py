@@ -114,11 +114,3 @@ def find_entry_stage(cuts: Cuts, index: int, pp: int, dualpipe: bool = False) ->
     chunk_count = len(cuts) - 1
     chunk = find_entry_chunk(cuts, index) % chunk_count
     return find_chunk_stage(chunk, pp, dualpipe)
-
-
-uniform = cut_uniformly  # OLD NAME
-by_layer = cut_by_layer  # OLD NAME
-balanced = cut_by_weight  # OLD NAME
-observed = infer_cuts_from_stages  # OLD NAME
-stage_of_chunk = find_chunk_stage  # OLD NAME
-stage_of = find_entry_stage  # OLD NAME

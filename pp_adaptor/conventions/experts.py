@@ -190,11 +190,3 @@ def _anchor_expert_names(expert_list: list[_RankParameter]) -> list[_JoinedParam
         anchor_name = shift_tensor_name(parameter.name, {prefix: last_number - number})
         joined.append(_JoinedParameter(parameter, anchor_name, joined_number - last_number))
     return joined
-
-
-is_of_experts = is_expert_key  # OLD NAME
-expert_counts = count_experts_by_list  # OLD NAME
-expert_ranks = assign_expert_ranks  # OLD NAME
-indivisible = make_indivisible_ep_error  # OLD NAME
-on_expert_rank = select_for_expert_rank  # OLD NAME
-all_experts = join_expert_ranks  # OLD NAME

@@ -142,8 +142,3 @@ def _can_lie_side_by_side(parts: Sequence[Tensor], widths: Sequence[int] | None)
     return all(
         part.shape[-1] * first_width == first_length * width for part, width in zip(parts, widths)
     )
-
-
-named = resolve_order_alias  # OLD NAME
-part_count = count_fused_parts  # OLD NAME
-widths_of = find_part_widths  # OLD NAME

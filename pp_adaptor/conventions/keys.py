@@ -151,14 +151,3 @@ def group_keys_by_tensor(
         group_keys, _ = groups.setdefault(identity, ([], parameter))
         group_keys.append(key)
     return list(groups.values())
-
-
-WRAPPER = WRAPPER_PREFIX  # OLD NAME
-SHARED = SHARED_LAYERS_KEY  # OLD NAME
-LOSS = LOSS_LAYER_KEY  # OLD NAME
-NUMBERED = NUMBERED_KEY  # OLD NAME
-block_stem = find_commonest_stem  # OLD NAME
-entry = make_entry_layer  # OLD NAME
-prefix_in_job = spell_layer_prefix  # OLD NAME
-stage_keys = list_state_dict_items  # OLD NAME
-each_tensor_once = group_keys_by_tensor  # OLD NAME

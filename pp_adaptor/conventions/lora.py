@@ -110,8 +110,3 @@ def keeps_tie(config: Config) -> bool:
 def compute_alpha_divisor(rank: int, config: Config) -> float:
     """Returns the number by which `lora_alpha` is divided to give the scale."""
     return math.sqrt(rank) if is_rslora(config) else rank
-
-
-factor_of = parse_factor_key  # OLD NAME
-variant_of = find_lora_variant  # OLD NAME
-divisor = compute_alpha_divisor  # OLD NAME

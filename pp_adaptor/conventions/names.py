@@ -186,12 +186,3 @@ def do_counters_span_stages(layers: Iterable[Layer]) -> bool:
             return False
         stages_by_prefix[counter.prefix] |= stages
     return any(len(stages) > 1 for stages in stages_by_prefix.values())
-
-
-BARE = BARE_PARAMETER_PREFIX  # OLD NAME
-is_stock = is_built_in_prefix  # OLD NAME
-has_usual_form = has_weight_or_bias_mark  # OLD NAME
-counters = parse_counters  # OLD NAME
-shifted = shift_tensor_name  # OLD NAME
-after_insertions_and_removals = renumber_tensor_names  # OLD NAME
-run_on_through_stages = do_counters_span_stages  # OLD NAME

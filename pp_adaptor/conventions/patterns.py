@@ -135,14 +135,3 @@ def replace_expert_number(key: str, number: int) -> str:
         return key
     start, end = match.span("number")
     return f"{key[:start]}{number}{key[end:]}"
-
-
-find = find_in_key  # OLD NAME
-is_among = has_any_pattern  # OLD NAME
-matches_any = has_any_flag_pattern  # OLD NAME
-substitute = replace_match  # OLD NAME
-renamed = replace_patterns  # OLD NAME
-generalised = mask_numbers  # OLD NAME
-natural = make_natural_sort_key  # OLD NAME
-expert_of = parse_expert_key  # OLD NAME
-with_expert = replace_expert_number  # OLD NAME

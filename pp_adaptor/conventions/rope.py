@@ -84,9 +84,3 @@ def nest_rope_settings(config: Config) -> Config:
         if config.get(key) is not None:
             rope[key] = config[key]
     return rope
-
-
-NESTED = NESTED_ROPE_KEY  # OLD NAME
-kind_of = read_scaling_kind  # OLD NAME
-flat = flatten_rope_settings  # OLD NAME
-nested = nest_rope_settings  # OLD NAME

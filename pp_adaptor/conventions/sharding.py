@@ -145,8 +145,3 @@ def compute_stage3_padded_length(parameter: Parameter, degree: int) -> int:
 
 def _round_up(count: int, unit: int) -> int:
     return (count + unit - 1) // unit * unit
-
-
-shares = assign_state_shares  # OLD NAME
-bucket_length = compute_v2_padded_length  # OLD NAME
-stage3_length = compute_stage3_padded_length  # OLD NAME

@@ -78,7 +78,3 @@ def _count_stacked_experts(gate_shape: Shape, down_shape: Shape) -> int | None:
     if spare_rows != 0 or 2 * down_rows != expert_count * double_width:
         return None
     return expert_count
-
-
-expert_keys = list_unstacked_keys  # OLD NAME
-unflattened = recover_stack_shapes  # OLD NAME

@@ -97,7 +97,3 @@ def make_window_settings(
             layer_types.append(layer_type)
         settings[LAYER_TYPES] = layer_types
     return settings
-
-
-windowed_layers = list_windowed_layers  # OLD NAME
-settings_for_windows = make_window_settings  # OLD NAME

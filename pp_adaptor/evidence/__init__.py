@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from ..conventions.keys import is_pipeline_key
 from ..errors import InputError, list_some
-from ..families.catalog import TRANSFORMERS, family_of
+from ..families.catalog import TRANSFORMERS, load_job_family
 from ..hints import Hints
 from ..model.facts import Fact, recorded
 from ..model.job import Job
@@ -110,7 +110,7 @@ def _infer_from_model_keys(
     """Finds the layers, the cuts and the tied weights of a checkpoint that has model keys."""
     family = None
     if job.library.value != TRANSFORMERS:  # A family describes Paddle's keys, and not PyTorch's.
-        family = family_of(model, job)
+        family = load_job_family(model, job)
     stages = restore_tied_table(stages, model, family)
     model, job = decode_model_keys(model, job, stages, family)
     job = add_empty_chunks(model, job)
@@ -118,7 +118,3 @@ def _infer_from_model_keys(
         raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
     model = tie_by_tensor_name(model, duplicates)
     return tie_head_to_table(model, family, duplicates), job
-
-
-settle = infer_model_and_job  # OLD NAME
-identified = identify_family_and_library  # OLD NAME

@@ -19,7 +19,7 @@ from itertools import chain, combinations
 from typing import NamedTuple
 
 from ..conventions import cuts
-from ..conventions.names import counters
+from ..conventions.names import parse_counters
 from ..model.job import Blocks, Cuts, Job
 from ..model.model import LOSS_INDEX, Layer, Model
 
@@ -51,7 +51,7 @@ def explains_stages(model: Model, job: Job, candidate: Cuts | None) -> bool:
         # Such keys show where each chunk starts. Only the end of the pipeline is unknown.
         return candidate[:-1] == job.pipeline.cuts.value[:-1]
     return all(
-        cuts.stage_of(candidate, layer.index, job.pp.value) == layer.stage
+        cuts.find_entry_stage(candidate, layer.index, job.pp.value) == layer.stage
         for layer in list_unshared_layers(model)
     )
 
@@ -61,7 +61,7 @@ def is_cut_by_blocks(model: Model, job: Job, blocks: Sequence[int]) -> bool:
     source_cuts = job.pipeline.cuts.value
     entry_count = source_cuts[-1]
     chunk_count = len(source_cuts) - 1
-    return explains_stages(model, job, cuts.by_layer(blocks, entry_count, chunk_count))
+    return explains_stages(model, job, cuts.cut_by_layer(blocks, entry_count, chunk_count))
 
 
 def drop_repeats(candidates: Iterable[Blocks]) -> list[Blocks]:
@@ -215,7 +215,7 @@ def _describe_direct_parameters(layer: Layer) -> frozenset[tuple[int | str, ...]
     descriptions: set[tuple[int | str, ...]] = set()
     for parameter in layer.parameters:
         if "." not in parameter.key:
-            prefixes = [prefix for prefix, _ in counters(parameter.name)]
+            prefixes = [prefix for prefix, _ in parse_counters(parameter.name)]
             descriptions.add((len(parameter.shape), *prefixes))
     return frozenset(descriptions)
 
@@ -244,7 +244,3 @@ def _add_inner_shared_layers(blocks: Blocks, model: Model) -> Iterator[Blocks]:
             uses_by_name[layer.shared_name].append(layer.index)
     for uses in uses_by_name.values():
         yield tuple(sorted({*blocks, *uses}))
-
-
-own_entries = list_unshared_layers  # OLD NAME
-explains = explains_stages  # OLD NAME

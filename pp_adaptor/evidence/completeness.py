@@ -6,7 +6,7 @@ Two things give them away: the config counts more layers, or the last layer is a
 block where an output layer should be.
 """
 
-from ..conventions.config import whole_number
+from ..conventions.config import read_whole_number
 from ..hints import Hints
 from ..model.facts import Doubt
 from ..model.job import Job
@@ -23,7 +23,7 @@ def doubt_completeness(model: Model, job: Job, hints: Hints) -> Doubt | None:
         saved_count = len(list_unshared_layers(model))
     else:
         saved_count = len(job.pipeline.blocks.value)
-    configured_count = whole_number(model.config or {}, "num_hidden_layers") or 0
+    configured_count = read_whole_number(model.config or {}, "num_hidden_layers") or 0
     # A LoRA need not touch every block.
     if 0 < saved_count < configured_count and not isinstance(model, Adapter):
         return Doubt(

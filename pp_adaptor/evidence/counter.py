@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from ..conventions.names import counters, may_be_weightless
+from ..conventions.names import may_be_weightless, parse_counters
 from ..errors import InputError
 from ..model.model import Layer
 
@@ -62,7 +62,7 @@ def collect_entry_numbers(layer: Layer, blocks: frozenset[int]) -> dict[str, Ent
     for parameter in layer.parameters:
         if parameter.tied_to:  # Its name is that of a tensor which was constructed elsewhere.
             continue
-        for prefix, number in counters(parameter.name):
+        for prefix, number in parse_counters(parameter.name):
             numbered_keys_by_prefix[prefix].append((parameter.key, number))
 
     entry_id = identify_entry(layer)

@@ -151,7 +151,7 @@ class Cutter:
         entry_bytes = [0] * self.entry_count
         for layer in self.model.layers:
             entry_bytes[layer.index] += sum(parameter.nbytes for parameter in layer.parameters)
-        return cuts.balanced(entry_bytes, self.pp)
+        return cuts.cut_by_weight(entry_bytes, self.pp)
 
     def _cut_as_source_did(self) -> tuple[Fact[Method], Cuts]:
         """Cuts by the likeliest explanation. Without one, it cuts by layer."""
@@ -204,7 +204,7 @@ class Cutter:
             f"pp={self.pp} does not divide {len(self.layer_rules[0].blocks)} layers, "
             "so the cut is uniform, as the Pipe models make it"
         )
-        return cuts.uniform(self.notes.rely_on(self.source.pipeline.entry_count), self.pp)
+        return cuts.cut_uniformly(self.notes.rely_on(self.source.pipeline.entry_count), self.pp)
 
     def _is_library_pipe_model(self) -> bool:
         """Tells whether the source has a library's keys, and is cut by layer wherever it can be."""
@@ -304,8 +304,6 @@ class Cutter:
             if self.placements.summarise(target_cuts, layers) != summary:
                 self.notes.assume(doubt.drop_contradiction())
                 return
-
-    as_told = cut_by_method  # OLD NAME
 
 
 def _make_indivisible_error(blocks: Fact[Blocks], entry_count: int, pp: int, vp: int) -> InputError:

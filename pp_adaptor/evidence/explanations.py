@@ -34,10 +34,10 @@ class CutRule(NamedTuple):
     def compute_cuts(self, pp: int, vp: int) -> Cuts | None:
         """Returns the cuts at these degrees, or None where Paddle would refuse them."""
         if self.method == "layer":
-            return cuts.by_layer(self.blocks, self.entry_count, pp * vp)
+            return cuts.cut_by_layer(self.blocks, self.entry_count, pp * vp)
         if vp > 1 or self.entry_count < pp:
             return None
-        return cuts.uniform(self.entry_count, pp)
+        return cuts.cut_uniformly(self.entry_count, pp)
 
 
 def list_layer_rules(job: Job) -> list[CutRule]:

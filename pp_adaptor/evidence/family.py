@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 from ..conventions import patterns
 from ..errors import InputError, list_alternatives
 from ..families.catalog import (
-    OWN_CODE,
-    ROOT,
-    USUAL_TRAINER,
-    builds_of,
-    libraries,
+    DEFAULT_TRAINER_LIBRARY,
+    PLAIN_PADDLE,
+    list_paddle_libraries,
     load_family,
-    paddles_libraries,
-    shipped,
+    load_family_by_library,
+    load_libraries,
+    load_shipped_families,
 )
 from ..families.family import Family
+from ..families.schema import PLAIN_ROOT
 from ..hints import Hints
 from ..model.facts import Fact, assumed, recorded
 from ..model.job import Job
@@ -67,7 +67,9 @@ def recognise_family(keys: Iterable[str], config: dict[str, Any] | None) -> Fact
     configured = _find_family_of_model_type(_get_model_type(config))
     if configured and _agrees_with_keys(configured, general_keys):
         return recorded(configured.origin)
-    lookalikes = [family for family in shipped() if _matches_signature(family, general_keys)]
+    lookalikes = [
+        family for family in load_shipped_families() if _matches_signature(family, general_keys)
+    ]
     if lookalikes:
         best = max(lookalikes, key=lambda family: _score_family(family, general_keys))
         return _assume_family(best.origin, config)
@@ -79,7 +81,7 @@ def recognise_family(keys: Iterable[str], config: dict[str, Any] | None) -> Fact
 def recognise_transformers_family(config: dict[str, Any] | None) -> Fact[str]:
     """Returns a PyTorch model's family by its model type alone, since its keys are not Paddle's."""
     model_type = _get_model_type(config)
-    for family in shipped():
+    for family in load_shipped_families():
         if family.file.huggingface and family.file.huggingface.model_type == model_type:
             return recorded(family.origin)
     configured = _find_family_of_model_type(model_type)
@@ -90,7 +92,7 @@ def recognise_transformers_family(config: dict[str, Any] | None) -> Fact[str]:
 
 def _generalise_keys(keys: Iterable[str]) -> set[str]:
     """Returns the keys without their blocks' and experts' numbers, which leaves few to match."""
-    return {patterns.generalised(key) for key in keys}
+    return {patterns.mask_numbers(key) for key in keys}
 
 
 def _get_model_type(config: dict[str, Any] | None) -> Any:
@@ -98,7 +100,7 @@ def _get_model_type(config: dict[str, Any] | None) -> Any:
 
 
 def _find_family_of_model_type(model_type: Any) -> Family | None:
-    for family in shipped():
+    for family in load_shipped_families():
         if model_type in family.file.model_types:
             return family
     return None
@@ -124,7 +126,7 @@ def _matches_signature(family: Family, general_keys: set[str]) -> bool:
 def _matches_choice(choice: str, general_keys: set[str]) -> bool:
     """Tells whether some key matches the pattern or, if `!` stands before it, whether none does."""
     pattern = choice.removeprefix("!")
-    is_present = any(patterns.find(pattern, key) for key in general_keys)
+    is_present = any(patterns.find_in_key(pattern, key) for key in general_keys)
     if choice.startswith("!"):
         return not is_present
     return is_present
@@ -132,11 +134,13 @@ def _matches_choice(choice: str, general_keys: set[str]) -> bool:
 
 def _score_family(family: Family, general_keys: set[str]) -> _FamilyScore:
     covered_count = 0
-    for build in builds_of(family.origin).values() or [family]:
+    for build in load_family_by_library(family.origin).values() or [family]:
         covered_keys = [key for key in general_keys if build.match(key) is not None]
         covered_count = max(covered_count, len(covered_keys))
     root = family.file.root
-    has_distinct_root = root != ROOT and any(key.startswith(f"{root}.") for key in general_keys)
+    has_distinct_root = root != PLAIN_ROOT and any(
+        key.startswith(f"{root}.") for key in general_keys
+    )
     return _FamilyScore(covered_count, has_distinct_root, len(family.file.signature))
 
 
@@ -156,19 +160,20 @@ def has_paddles_keys(keys: Collection[str], config: dict[str, Any] | None) -> bo
     family_name = recognise_transformers_family(config).value
     if not family_name:
         return False
-    builds = builds_of(family_name).values()
-    roots = tuple(f"{build.file.root}." for build in builds if build.file.root != ROOT)
+    builds = load_family_by_library(family_name).values()
+    roots = tuple(f"{build.file.root}." for build in builds if build.file.root != PLAIN_ROOT)
     new_names: set[str] = set()
     for family in builds:
         new_names.update(family.build.keys.values())
     return any(
-        key.startswith(roots) or patterns.is_among(new_names, key) for key in _generalise_keys(keys)
+        key.startswith(roots) or patterns.has_any_pattern(new_names, key)
+        for key in _generalise_keys(keys)
     )
 
 
 def parse_library_name(text: str) -> str:
     """Returns the library that a flag names, in whatever case it was typed."""
-    library_names = paddles_libraries()
+    library_names = list_paddle_libraries()
     if text.lower() not in library_names:
         raise InputError(f"{text} is no library\nChoose {list_alternatives(library_names)}.")
     return text.lower()
@@ -178,16 +183,18 @@ def choose_default_library(model: Model, *, trainer: bool) -> str:
     """Returns the family's first library that has a Trainer, or its first that has none."""
     if model.family.value:
         for name in load_family(model.family.value).file.libraries:
-            if libraries()[name].trainer == trainer:
+            if load_libraries()[name].trainer == trainer:
                 return name
-    return USUAL_TRAINER if trainer else OWN_CODE
+    return DEFAULT_TRAINER_LIBRARY if trainer else PLAIN_PADDLE
 
 
 def map_libraries_to_roots(model: Model) -> dict[str, str]:
     """Returns the root of the keys for each library that builds the model's family."""
     if not model.family.value:
         return {}
-    return {name: build.file.root for name, build in builds_of(model.family.value).items()}
+    return {
+        name: build.file.root for name, build in load_family_by_library(model.family.value).items()
+    }
 
 
 def list_libraries_with_keys(keys: Iterable[str], model: Model) -> list[str]:
@@ -205,7 +212,7 @@ def list_libraries_with_keys(keys: Iterable[str], model: Model) -> list[str]:
         new_names = load_family(model.family.value, name).build.keys.values()
         if not new_names:
             without_renames.append(name)
-        elif any(patterns.is_among(new_names, key) for key in general_keys):
+        elif any(patterns.has_any_pattern(new_names, key) for key in general_keys):
             with_seen_renames.append(name)
     return with_seen_renames or without_renames or with_root
 
@@ -224,13 +231,3 @@ def load_build(model: Model, job: Job) -> Family | None:
     if not model.family.value:
         return None
     return load_family(model.family.value, find_building_library(model, job))
-
-
-recognise = recognise_family  # OLD NAME
-of_transformers = recognise_transformers_family  # OLD NAME
-usual_library = choose_default_library  # OLD NAME
-library_named = parse_library_name  # OLD NAME
-roots_by_library = map_libraries_to_roots  # OLD NAME
-libraries_with = list_libraries_with_keys  # OLD NAME
-builder_of = find_building_library  # OLD NAME
-build_of = load_build  # OLD NAME

@@ -47,7 +47,7 @@ def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hin
         return False
     # A sublayer that the library never fuses must have been fused by the user's own code.
     family = load_family(model.family.value, find_building_library(model, job))
-    return family.fused_among(keys) <= _collect_sublayers_fused_by_library(family)
+    return family.find_fused_sublayers(keys) <= _collect_sublayers_fused_by_library(family)
 
 
 def _collect_sublayers_fused_by_library(family: Family) -> set[str]:
@@ -75,7 +75,7 @@ def find_fused_orders(model: Model, family: Family | None) -> dict[str, FusedOrd
         match = family.match(key)
         if match is None:
             continue
-        if order := match.rule.order(model.heads):
+        if order := match.rule.choose_fused_order(model.heads):
             orders[_get_sublayer_name(match.pattern)] = order
     return orders
 

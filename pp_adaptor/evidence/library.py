@@ -16,8 +16,9 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from ..conventions.names import counters
-from ..families.catalog import OWN_CODE, ROOT, libraries, load_family
+from ..conventions.names import parse_counters
+from ..families.catalog import PLAIN_PADDLE, load_family, load_libraries
+from ..families.schema import PLAIN_ROOT
 from ..model.facts import Fact, assumed, given, proved
 from ..model.job import Job
 from ..model.model import Model, Parameter
@@ -55,7 +56,7 @@ def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
     """Tells whether the checkpoint itself, or the user, says that a known library built it."""
     if job.runs_trainer:
         return True
-    if job.library.is_assumed or job.library.value == OWN_CODE:
+    if job.library.is_assumed or job.library.value == PLAIN_PADDLE:
         return False
     may_be_proved_by_mark = job.library.basis == "proved" and _has_mark(model, job.library.value)
     if job.files.has_config or not may_be_proved_by_mark:
@@ -67,16 +68,16 @@ def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
 
 def _can_have_saved(library: str, job: Job) -> bool:
     """Tells whether the library has a Trainer, if the checkpoint's layout needs one."""
-    return not job.runs_trainer or libraries()[library].trainer
+    return not job.runs_trainer or load_libraries()[library].trainer
 
 
 def _has_mark(model: Model, library: str) -> bool:
-    return libraries()[library].config_mark in (model.config or {})
+    return load_libraries()[library].config_mark in (model.config or {})
 
 
 def _find_first_with_trainer(candidates: list[str]) -> str | None:
     for name in candidates:
-        if libraries()[name].trainer:
+        if load_libraries()[name].trainer:
             return name
     return None
 
@@ -87,7 +88,7 @@ def _find_traced_library(model: Model, candidates: list[str]) -> str | None:
     if has_several_builds and len(candidates) == 1:
         family = load_family(model.family.value, candidates[0])
         # Any model can have the root `model`, so that alone shows nothing.
-        if family.file.root != ROOT or family.build.keys:
+        if family.file.root != PLAIN_ROOT or family.build.keys:
             return candidates[0]
     for name in candidates:
         if _has_mark(model, name):
@@ -97,7 +98,7 @@ def _find_traced_library(model: Model, candidates: list[str]) -> str | None:
 
 def _guess_trainer_from_files(model: Model, job: Job) -> str:
     """Returns the likely library of a Trainer's checkpoint whose keys suggest none."""
-    for name, library in libraries().items():
+    for name, library in load_libraries().items():
         # A library that extends another would have shown in its keys.
         if not library.claims_unknown_models or library.extends:
             continue
@@ -113,7 +114,7 @@ def _infer_library_from_names(
     trainer_library = trainer_library or choose_default_library(model, trainer=True)
     library_prefixes = _collect_library_prefixes(model, trainer_library)
     for parameter in parameters:
-        if any(prefix in library_prefixes for prefix, _ in counters(parameter.name)):
+        if any(prefix in library_prefixes for prefix, _ in parse_counters(parameter.name)):
             return proved(trainer_library)
     if model.config is not None and not model.has_pipeline_keys:
         return assumed(trainer_library)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from ..errors import InputError
-from ..families.catalog import shipped_names
+from ..families.catalog import list_shipped_names
 from ..formats.manifest import MANIFEST, Memory
 from ..formats.number_lists import format_number_table, format_numbers
 from ..hints import Hints, RecalledHints
@@ -60,7 +60,7 @@ def _is_open(name: str, hints: Hints) -> bool:
 def _is_safe_to_recall(name: str, value: str | int) -> bool:
     """A manifest may name a family that we ship, but its text must never become a path."""
     if name == "family":
-        return value in shipped_names()
+        return value in list_shipped_names()
     return name != "config"
 
 
@@ -192,6 +192,3 @@ def _collect_float8_dtypes(model: Model) -> dict[str, str]:
         if dtype in TINY_FLOATS:
             dtypes[key] = dtype
     return dtypes
-
-
-memory_of = make_memory  # OLD NAME

@@ -20,12 +20,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.keys import NUMBERED
+from ..conventions.keys import NUMBERED_KEY
 from ..errors import InputError
-from ..families.entries import in_family_order, outer_entries, rooted, stem_of
+from ..families.entries import (
+    find_block_stem,
+    list_outer_entries,
+    move_to_model_root,
+    sort_in_family_order,
+)
 from ..families.family import Family
 from ..families.pipe_entries import find_blocks_after_norm
-from ..families.schema import Entry
+from ..families.schema import FamilyEntry
 from ..model.facts import Fact, assumed, proved, recorded
 from ..model.job import Blocks, Job
 from ..model.model import Adapter, Layer, Model, Parameter
@@ -58,8 +63,8 @@ def decode_model_keys(
     `stages` holds each stage's parameters under their full keys.
     """
     keys = (parameter.key for stage in stages for parameter in stage)
-    stem = stem_of(keys, family)
-    entries_before, entries_after = outer_entries(family, stem)
+    stem = find_block_stem(keys, family)
+    entries_before, entries_after = list_outer_entries(family, stem)
     placed_parameters = _pair_with_stages(stages, family, stem)
     groups = _group_by_layer(placed_parameters, stem, entries_before, entries_after)
 
@@ -67,7 +72,7 @@ def decode_model_keys(
     blocks_end = blocks_start + _count_blocks(groups, model)
     model = model.replace_layers(_make_layers(groups, blocks_start, blocks_end))
     if family and not model.has_key_order:
-        model = in_family_order(model, family, job.mp.value)
+        model = sort_in_family_order(model, family, job.mp.value)
 
     last_index = max((layer.index for layer in model.layers), default=-1)
     entry_count = max(blocks_end + len(entries_after), last_index + 1)
@@ -109,7 +114,7 @@ def _pair_with_stages(
             first_stage = first_stages.setdefault(parameter.key, stage)
             if first_stage == stage:
                 yield stage, parameter
-            elif family and tie and parameter.key == rooted(tie.table, family, stem):
+            elif family and tie and parameter.key == move_to_model_root(tie.table, family, stem):
                 yield stage, replace(parameter, key=tie.head, tied_to=parameter.key)
             else:
                 raise InputError(
@@ -121,8 +126,8 @@ def _pair_with_stages(
 def _group_by_layer(
     placed_parameters: Iterable[tuple[int, Parameter]],
     stem: str | None,
-    entries_before: list[Entry],
-    entries_after: list[Entry],
+    entries_before: list[FamilyEntry],
+    entries_after: list[FamilyEntry],
 ) -> dict[_LayerPlace, list[Parameter]]:
     """Sorts the parameters into layers. A key of no known entry goes with the key before it."""
     groups: dict[_LayerPlace, list[Parameter]] = defaultdict(list)
@@ -130,7 +135,7 @@ def _group_by_layer(
     current_section = _BEFORE_BLOCKS
     current_offset = 0
     for stage, parameter in placed_parameters:
-        if numbered_key := NUMBERED.fullmatch(parameter.key):
+        if numbered_key := NUMBERED_KEY.fullmatch(parameter.key):
             key_stem, number, rest = numbered_key.groups()
             if key_stem == stem:
                 block = _LayerPlace(_BLOCKS, int(number), stage, f"{stem}{number}.")
@@ -148,7 +153,7 @@ def _group_by_layer(
 
 
 def _find_outer_entry(
-    key: str, stage: int, entries_before: list[Entry], entries_after: list[Entry]
+    key: str, stage: int, entries_before: list[FamilyEntry], entries_after: list[FamilyEntry]
 ) -> _LayerPlace | None:
     """Returns the place of the family's entry that has this key, before or after the blocks."""
     for section, entries in ((_BEFORE_BLOCKS, entries_before), (_AFTER_BLOCKS, entries_after)):
@@ -158,7 +163,9 @@ def _find_outer_entry(
     return None
 
 
-def _count_entries_before_blocks(places: Iterable[_LayerPlace], entries_before: list[Entry]) -> int:
+def _count_entries_before_blocks(
+    places: Iterable[_LayerPlace], entries_before: list[FamilyEntry]
+) -> int:
     """Without a family's list, all the keys before the blocks count as one entry."""
     if entries_before:
         return len(entries_before)
@@ -184,7 +191,7 @@ def _make_layers(
         yield Layer(index, place.stage, tuple(groups[place]), place.prefix)
 
 
-def _assume_entry_count(entry_count: int, entries_after: list[Entry]) -> Fact[int]:
+def _assume_entry_count(entry_count: int, entries_after: list[FamilyEntry]) -> Fact[int]:
     """Returns the pipeline's length, with a doubt unless a family has listed its last entries."""
     if entries_after:
         return assumed(entry_count)
@@ -199,13 +206,11 @@ def _infer_cuts(model: Model, job: Job, pp: int) -> Job:
     late_blocks = find_blocks_after_norm(model, job)
     layers = [layer for layer in model.layers if layer.index not in late_blocks]
     indexes_and_stages = [(layer.index, layer.stage) for layer in layers]
-    source_cuts = cuts.observed(indexes_and_stages, pp, job.pipeline.entry_count.value)
+    source_cuts = cuts.infer_cuts_from_stages(
+        indexes_and_stages, pp, job.pipeline.entry_count.value
+    )
     chunk_count = len(source_cuts) - 1
     if job.pp.value != pp:
         job = job.replace_parallelism(pp=proved(pp))
     job = job.replace_parallelism(vp=proved(chunk_count // pp))
     return job.replace_pipeline(cuts=proved(source_cuts))
-
-
-decode = decode_model_keys  # OLD NAME
-decoded_anew = decode_changed_keys  # OLD NAME

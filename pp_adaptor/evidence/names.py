@@ -15,12 +15,12 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ..conventions.names import counters, is_semi_automatic, is_temporary
+from ..conventions.names import is_semi_automatic, is_temporary, parse_counters
 from ..errors import InputError, list_some
-from ..families.catalog import family_of, libraries, load_family
-from ..families.entries import in_family_order
+from ..families.catalog import load_family, load_job_family, load_libraries
+from ..families.entries import sort_in_family_order
 from ..families.family import Family
-from ..families.tensor_names import named_by_family
+from ..families.tensor_names import generate_names_from_family
 from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import Adapter, Model, Parameter
@@ -48,14 +48,14 @@ class TensorNamer:
         self.numbering = Numbering(source_model, source)
         self.prefixes: set[str] = set()
         for _, parameter in source_model.parameters():
-            self.prefixes.update(prefix for prefix, _ in counters(parameter.name))
+            self.prefixes.update(prefix for prefix, _ in parse_counters(parameter.name))
         self.is_sequence_parallel = any(_SEQUENCE_PARALLEL in prefix for prefix in self.prefixes)
 
     def name_tensors(self, model: Model, target: Job) -> Model:
         """Returns the model with the target's names. It comes on the target's stages already."""
         if target.files.has_whole_tensors and is_semi_automatic(model):
             return model  # Every rank of such a job builds the whole model, at any degrees.
-        family = family_of(model, target)
+        family = load_job_family(model, target)
         self._note_assumed_parallel_classes(family, target)
         named_model = self._choose_names(model, target, family)
         _refuse_repeated_names(named_model)
@@ -123,8 +123,8 @@ class TensorNamer:
         return model.family.is_recorded and bool(model.config) and model.follows_family
 
     def _name_by_family(self, model: Model, target: Job, family: Family) -> Model:
-        ordered_model = in_family_order(model, family, target.mp.value)
-        return named_by_family(ordered_model, target, family, self.is_sequence_parallel)
+        ordered_model = sort_in_family_order(model, family, target.mp.value)
+        return generate_names_from_family(ordered_model, target, family, self.is_sequence_parallel)
 
     def _name_by_unchecked_family(self, model: Model, target: Job, family: Family) -> Model:
         """Takes the family's names as an assumption, since the source's cannot confirm them."""
@@ -139,12 +139,12 @@ class TensorNamer:
         Trainer if it has none, and the reverse.
         """
         source_library = self.source.library.value
-        has_trainer = libraries()[source_library].trainer
+        has_trainer = load_libraries()[source_library].trainer
         other_library = choose_default_library(self.source_model, trainer=not has_trainer)
         for library in (source_library, other_library):
             build = load_family(family.origin, library)
             try:
-                predicted = named_by_family(
+                predicted = generate_names_from_family(
                     self.source_model, self.source, build, self.is_sequence_parallel
                 )
             except InputError:
@@ -201,8 +201,6 @@ class TensorNamer:
         if prefixes:
             return f"the names {list_some(sorted(prefixes))} depend on pp"
         return None
-
-    named = name_tensors  # OLD NAME
 
 
 def clear_tensor_names(model: Model) -> Model:
@@ -285,6 +283,3 @@ def _list_stage_names(model: Model, stage: int) -> list[str]:
             if not parameter.tied_to and not is_temporary(parameter.name):
                 names.append(parameter.name)
     return names
-
-
-unnamed = clear_tensor_names  # OLD NAME

@@ -20,13 +20,13 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ..conventions.names import (
-    BARE,
-    counters,
-    has_usual_form,
+    BARE_PARAMETER_PREFIX,
+    has_weight_or_bias_mark,
     is_buffer,
-    is_stock,
+    is_built_in_prefix,
     may_be_weightless,
-    shifted,
+    parse_counters,
+    shift_tensor_name,
 )
 from ..errors import list_some
 from ..model.facts import OR_MODEL, Doubt, Fact, assumed, proved
@@ -111,20 +111,20 @@ class Numbering:
         shown_restart = self._shown_restarts.get(prefix)
         if prefix not in self._usual_prefixes:
             # A name without `.w_0` may be generated too, but only a restart shows that.
-            return prefix != BARE and bool(shown_restart) and self._is_renumbered
+            return prefix != BARE_PARAMETER_PREFIX and bool(shown_restart) and self._is_renumbered
         if self._is_rule_stated and not self._is_renumbered:
             return False
         if shown_restart is None:
             return self._is_renumbered and not self._looks_chosen_by_author(prefix)
         # A stated rule overrules the files for Paddle's own layers, whose names no author chose.
-        return shown_restart or (self._is_rule_stated and is_stock(prefix))
+        return shown_restart or (self._is_rule_stated and is_built_in_prefix(prefix))
 
     def _looks_chosen_by_author(self, prefix: str) -> bool:
         """Tells whether the counters of Paddle's own layers have a hole for each such name.
 
         A Linear whose author names its weight still takes a number, which no tensor then shows.
         """
-        if is_stock(prefix):
+        if is_built_in_prefix(prefix):
             return False
         name_count = 0
         for entries in self._counters[prefix].stages:
@@ -141,7 +141,7 @@ class Numbering:
         shifts: _Shifts = defaultdict(dict)
         for stage in range(pp):
             self._add_stage_shifts(target, stage, shifts)
-        if BARE in self._counters and self._is_renumbered:
+        if BARE_PARAMETER_PREFIX in self._counters and self._is_renumbered:
             self._add_bare_shifts(target, pp, shifts)
         return target.replace_layers(_shift_names(layer, shifts) for layer in target.layers)
 
@@ -167,14 +167,16 @@ class Numbering:
             entry_id = identify_entry(layer)
             source_count = source_counts[source_stages[layer.index], entry_id]
             target_count = target_counts[layer.stage, entry_id]
-            shifts[layer.stage, entry_id].setdefault(BARE, target_count - source_count)
+            shifts[layer.stage, entry_id].setdefault(
+                BARE_PARAMETER_PREFIX, target_count - source_count
+            )
 
     def list_doubts(self) -> list[Doubt]:
         """Returns the assumptions behind the names that `renumber` has given."""
         doubts = []
         if restart_doubt := self._doubt_restarts():
             doubts.append(restart_doubt)
-        if BARE in self._counters and self._is_renumbered:
+        if BARE_PARAMETER_PREFIX in self._counters and self._is_renumbered:
             text = (
                 "the job makes no parameters but those that it saves, in the order of its entries"
             )
@@ -207,22 +209,20 @@ class Numbering:
 
     def _is_kept_as_chosen(self, prefix: str) -> bool:
         """Tells whether we keep a prefix's numbers, though they might come from a counter."""
-        if prefix == BARE or self._restarts(prefix) or not self._is_renumbered:
+        if prefix == BARE_PARAMETER_PREFIX or self._restarts(prefix) or not self._is_renumbered:
             return False
         lowest_numbers: set[int] = set()
         for entries in self._counters[prefix].stages:
             lowest_numbers.update(entry.lowest for entry in entries)
         return prefix in self._usual_prefixes or len(lowest_numbers) > 1
 
-    noted_in = record_in_job  # OLD NAME
-
 
 def _collect_usual_prefixes(model: Model) -> set[str]:
     """Returns the prefixes of the names that have Paddle's usual form, with `.w_0` or `.b_0`."""
     prefixes: set[str] = set()
     for _, parameter in model.parameters():
-        if has_usual_form(parameter.name):
-            prefixes.update(prefix for prefix, _ in counters(parameter.name))
+        if has_weight_or_bias_mark(parameter.name):
+            prefixes.update(prefix for prefix, _ in parse_counters(parameter.name))
     return prefixes
 
 
@@ -252,7 +252,9 @@ def _shift_names(layer: Layer, shifts: _Shifts) -> Layer:
         if parameter.tied_to:
             parameters.append(parameter)
         else:
-            parameters.append(replace(parameter, name=shifted(parameter.name, shifts_by_prefix)))
+            parameters.append(
+                replace(parameter, name=shift_tensor_name(parameter.name, shifts_by_prefix))
+            )
     return layer.replace_parameters(parameters)
 
 

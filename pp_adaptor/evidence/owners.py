@@ -19,9 +19,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..conventions.keys import each_tensor_once, stage_keys
+from ..conventions.keys import group_keys_by_tensor, list_state_dict_items
 from ..conventions.names import is_buffer
-from ..conventions.sharding import Share, shares
+from ..conventions.sharding import Share, assign_state_shares
 from ..errors import InputError
 from ..hints import Hints
 from ..model.facts import OR_MODEL, Doubt, Fact, assumed, contradicted, given, proved
@@ -62,8 +62,8 @@ class StageState:
     def predict_shares(self, degree: int, plan: ShardingPlan) -> Iterator[tuple[Parameter, Share]]:
         """Pairs each tensor with what the plan gives of it to each rank."""
         keyed_parameters = ((parameter.key, parameter) for parameter in self.parameters)
-        distinct_parameters = [parameter for _, parameter in each_tensor_once(keyed_parameters)]
-        return zip(distinct_parameters, shares(distinct_parameters, degree, plan))
+        distinct_parameters = [parameter for _, parameter in group_keys_by_tensor(keyed_parameters)]
+        return zip(distinct_parameters, assign_state_shares(distinct_parameters, degree, plan))
 
     def find_misplaced_state(self, degree: int, plan: ShardingPlan) -> str | None:
         """Describes the first state that does not lie where the plan would put it, if any."""
@@ -299,10 +299,12 @@ def _list_rival_plans(model: Model, plan: Fact[ShardingPlan]) -> list[ShardingPl
 
 def _has_other_shares(model: Model, job: Job, stage: int, rival_plans: list[ShardingPlan]) -> bool:
     """Tells whether a rival plan would give one of the stage's trained tensors to other ranks."""
-    parameters = [parameter for _, parameter in each_tensor_once(stage_keys(model, job, stage))]
+    parameters = [
+        parameter for _, parameter in group_keys_by_tensor(list_state_dict_items(model, job, stage))
+    ]
 
     def list_trained_shares(plan: ShardingPlan) -> list[Share]:
-        all_shares = shares(parameters, job.sharding.value, plan)
+        all_shares = assign_state_shares(parameters, job.sharding.value, plan)
         return [share for parameter, share in zip(parameters, all_shares) if parameter.is_trained]
 
     planned_shares = list_trained_shares(job.sharding_plan.value)
@@ -332,6 +334,3 @@ def choose_plan_for_rank_files(
             "so every rank gets all the state"
         )
     return plan
-
-
-relied_on = choose_plan_for_rank_files  # OLD NAME

@@ -18,8 +18,8 @@ from ..families.pipe_entries import (
     UNIFORM,
     PipeEntries,
     PipeSettings,
-    pipe_class_of,
-    read_settings,
+    find_pipe_class,
+    read_pipe_settings,
 )
 from ..families.schema import PipeClass
 from ..model.facts import proved
@@ -44,7 +44,7 @@ def infer_settings(model: Model, source: Job, pipe_class: PipeClass) -> PipeSett
         if not gives_stages(entries, pp, source.vp.value):
             continue
         # A job adds empty layers so that it can cut by layer, and need not fall back on uniform.
-        has_pointless_padding = settings.empty_in_tail > 0 and entries.falls_back(pp)
+        has_pointless_padding = settings.empty_in_tail > 0 and entries.falls_back_to_uniform(pp)
         if not has_pointless_padding:
             return settings
         if last_resort is None:
@@ -56,7 +56,7 @@ def _list_possible_settings(
     model: Model, source: Job, pipe_class: PipeClass
 ) -> Iterator[PipeSettings]:
     """Yields the config's settings, and then other values for those that it leaves out."""
-    configured = read_settings(model, source, pipe_class)
+    configured = read_pipe_settings(model, source, pipe_class)
     tail_counts = [configured.empty_in_tail]
     if pipe_class.tail_setting and not configured.empty_in_tail:
         tail_counts = list(range(len(source.pipeline.blocks.value) + 1))
@@ -94,11 +94,11 @@ def add_empty_chunks(model: Model, job: Job) -> Job:
 
 def _find_padded_entries(model: Model, job: Job) -> PipeEntries | None:
     """Returns the Pipe class's entries, if it has several stages and adds empty layers."""
-    pipe_class = pipe_class_of(model, job)
+    pipe_class = find_pipe_class(model, job)
     if pipe_class is None or job.pp.value == 1 or job.files.has_whole_tensors:
         return None
     try:
-        settings = read_settings(model, job, pipe_class)
+        settings = read_pipe_settings(model, job, pipe_class)
     except InputError:  # A bad setting is reported later, if the target's cut depends on it.
         return None
     if not settings.empty_in_head and not settings.empty_in_tail:

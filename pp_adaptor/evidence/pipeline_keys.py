@@ -23,7 +23,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.keys import LOSS, MAX_ENTRIES, SHARED, entry
+from ..conventions.keys import LOSS_LAYER_KEY, MAX_ENTRIES, SHARED_LAYERS_KEY, make_entry_layer
 from ..conventions.patterns import is_number
 from ..errors import InputError, list_some
 from ..hints import Hints
@@ -71,7 +71,7 @@ def decode_pipeline_keys(
     vp = _infer_virtual_degree(stage_order, pp, hints.src_vp)
 
     if vp.value == 1:
-        layers = [entry(group.start, group.stage, group.parameters) for group in groups]
+        layers = [make_entry_layer(group.start, group.stage, group.parameters) for group in groups]
         unplaced_copies = _list_shared_copies(stage_keys)
     else:
         layers, unplaced_copies = _split_chunks(groups, stage_keys, duplicates)
@@ -90,7 +90,7 @@ def decode_pipeline_keys(
     )
     # Every stage saves the loss layer, but only the last one runs it.
     if loss_parameters := stage_keys[-1].loss:
-        layers = [entry(LOSS_INDEX, pp - 1, loss_parameters), *layers]
+        layers = [make_entry_layer(LOSS_INDEX, pp - 1, loss_parameters), *layers]
     return model.replace_layers(layers), job
 
 
@@ -115,8 +115,8 @@ def _group_by_first_component(parameters: Iterable[Parameter]) -> _Groups:
 
 def _sort_stage_keys(parameters: Sequence[Parameter], stage: int) -> _StageKeys:
     groups = _group_by_first_component(parameters)
-    shared = _group_by_first_component(groups.pop(SHARED, []))
-    loss = groups.pop(LOSS, [])
+    shared = _group_by_first_component(groups.pop(SHARED_LAYERS_KEY, []))
+    loss = groups.pop(LOSS_LAYER_KEY, [])
     numbered = [_KeyGroup(int(number), stage, members) for number, members in groups.items()]
     return _StageKeys(numbered, shared, loss)
 
@@ -162,7 +162,7 @@ def _list_shared_copies(stage_keys: Sequence[_StageKeys]) -> list[Layer]:
     copies = []
     for stage, keys in enumerate(stage_keys):
         for name, parameters in keys.shared.items():
-            copies.append(entry(0, stage, parameters, name))
+            copies.append(make_entry_layer(0, stage, parameters, name))
     return copies
 
 
@@ -188,10 +188,12 @@ def _split_chunks(
                 )
             if is_offset:
                 shared_name = _find_shared_name(parameters, shared)
-                layer = entry(chunk.start + int(component), chunk.stage, parameters, shared_name)
+                layer = make_entry_layer(
+                    chunk.start + int(component), chunk.stage, parameters, shared_name
+                )
                 layers.append(layer)
             else:
-                layer = entry(0, chunk.stage, parameters, component)
+                layer = make_entry_layer(0, chunk.stage, parameters, component)
                 unplaced_copies.append(replace(layer, has_forward_func=True))
             duplicates.extend(_pair_with_shared_keys(layer, shared))
     return layers, unplaced_copies
@@ -218,7 +220,9 @@ def _pair_with_shared_keys(layer: Layer, shared: _Groups) -> Iterator[Duplicate]
     for parameter in layer.parameters:
         parts = parameter.state.get(WEIGHT, ())
         for part, shared_part in zip(parts, shared_weights.get(parameter.key, ())):
-            yield Duplicate(f"{SHARED}.{layer.shared_name}.{parameter.key}", part, shared_part)
+            yield Duplicate(
+                f"{SHARED_LAYERS_KEY}.{layer.shared_name}.{parameter.key}", part, shared_part
+            )
 
 
 def _infer_entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
@@ -250,11 +254,8 @@ def _infer_cuts(
         later_starts = [chunk.start for chunk in groups[1:]]
         return (0, *later_starts, entry_count)
     indexes_and_stages = [(layer.index, layer.stage) for layer in layers]
-    observed_cuts = cuts.observed(indexes_and_stages, pp, entry_count)
+    observed_cuts = cuts.infer_cuts_from_stages(indexes_and_stages, pp, entry_count)
     if len(observed_cuts) == pp + 1:
         return observed_cuts
     # A shared layer that we could not place has put the stages out of order.
-    return cuts.uniform(entry_count, pp)
-
-
-uses_of_shared_layers = collect_shared_uses  # OLD NAME
+    return cuts.cut_uniformly(entry_count, pp)

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.keys import prefix_in_job
-from ..conventions.names import counters
+from ..conventions.keys import spell_layer_prefix
+from ..conventions.names import parse_counters
 from ..model.facts import proved
 from ..model.job import Cuts, Job
 from ..model.model import LOSS_INDEX, Layer, Model
@@ -61,8 +61,8 @@ class Placements:
         for layer in sorted(layers or self.layers, key=lambda layer: layer.index):
             stage = 0
             if do_stages_matter:
-                stage = cuts.stage_of(target_cuts, layer.index, job.pp.value)
-            placed_keys.add((stage, layer.prefix, prefix_in_job(layer, self.model, job)))
+                stage = cuts.find_entry_stage(target_cuts, layer.index, job.pp.value)
+            placed_keys.add((stage, layer.prefix, spell_layer_prefix(layer, self.model, job)))
             if self.uses_names:
                 for name_prefix in self._name_prefixes[layer.prefix]:
                     build_orders[stage, name_prefix][layer.prefix] = None
@@ -111,7 +111,7 @@ class Placements:
                 if source.vp.value == 1:
                     yield _KeylessEntry(position, range(stage, next_stage + 1))
                 else:  # With vp > 1, the keys show exactly where each chunk starts.
-                    only_stage = cuts.stage_of(
+                    only_stage = cuts.find_entry_stage(
                         source.pipeline.cuts.value, position, source.pp.value
                     )
                     yield _KeylessEntry(position, [only_stage])
@@ -121,7 +121,7 @@ def _collect_name_prefixes(layer: Layer) -> set[str]:
     """Returns the prefixes of the layer's tensor names, such as `linear` for `linear_6.w_0`."""
     prefixes: set[str] = set()
     for parameter in layer.parameters:
-        prefixes.update(prefix for prefix, _ in counters(parameter.name))
+        prefixes.update(prefix for prefix, _ in parse_counters(parameter.name))
     return prefixes
 
 

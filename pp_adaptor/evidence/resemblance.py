@@ -53,7 +53,7 @@ def _group_weights_by_parent(model: Model, family: Family) -> dict[str, list[_Li
     splits = Splits(model, family)
     groups = defaultdict(list)
     for key, parameter in model.parameters():
-        rule = splits.rule(key, parameter)
+        rule = splits.find_rule(key, parameter)
         is_matrix = key.endswith(".weight") and len(parameter.shape) == 2
         if rule and is_matrix and not rule.vocabulary:
             parent = key.rsplit(".", 2)[0]
@@ -89,7 +89,7 @@ def refuse_equal_parts(
     for key, parameter in model.parameters():
         if not _is_split_on_familys_word(key, parameter, splits):
             continue
-        general_key = patterns.generalised(key)
+        general_key = patterns.mask_numbers(key)
         if general_key in compared_keys:
             continue
         compared_keys.add(general_key)
@@ -102,7 +102,7 @@ def refuse_equal_parts(
 
 def _is_split_on_familys_word(key: str, parameter: Parameter, splits: Splits) -> bool:
     """Tells whether this is a matrix that the family always splits, though no file says so."""
-    split = splits.find(key, parameter)
+    split = splits.find_split(key, parameter)
     if not split or split.axis is None or split.rule.whole_if_indivisible:
         return False
     has_several_parts = len(parameter.state.get(WEIGHT, ())) > 1

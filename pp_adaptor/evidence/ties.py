@@ -13,10 +13,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..conventions.config import tie_setting
+from ..conventions.config import read_tie_setting
 from ..conventions.names import is_temporary
-from ..families.catalog import TRANSFORMERS, family_of
-from ..families.entries import rooted, stem_of, tied_keys
+from ..families.catalog import TRANSFORMERS, load_job_family
+from ..families.entries import find_block_stem, find_table_and_head_keys, move_to_model_root
 from ..families.family import Family
 from ..model.job import Job
 from ..model.model import MASTER, Duplicate, Model, Parameter
@@ -49,10 +49,10 @@ def drop_impossible_tie(model: Model, job: Job) -> Model:
 
     A saved config may say tied though its library ignores that, and --config then corrects it.
     """
-    is_configured_untied = tie_setting(model.config or {}) is False
+    is_configured_untied = read_tie_setting(model.config or {}) is False
     if job.library.value == TRANSFORMERS or not is_configured_untied:
         return model
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     if family and family.file.tied and not model.has_pipeline_keys:
         return model  # `tie_head_to_table` decides for this one.
     return replace(model, has_tied_head=False)
@@ -72,7 +72,7 @@ def restore_tied_table(
     head = parameters.get(tie.head)
     if head is None or MASTER not in head.state:
         return stages
-    table_key = rooted(tie.table, family, stem_of(parameters, family))
+    table_key = move_to_model_root(tie.table, family, find_block_stem(parameters, family))
     if table_key in parameters or not _is_table_itself(head, tie.table, model, family):
         return stages
     table = replace(head, key=table_key)
@@ -90,7 +90,7 @@ def _is_table_itself(head: Parameter, table_key: str, model: Model, family: Fami
 
 def tie_head_to_table(model: Model, family: Family | None, duplicates: list[Duplicate]) -> Model:
     """Decides whether the head is tied to the table, and ties their parameters if it is."""
-    keys = tied_keys(model, family)
+    keys = find_table_and_head_keys(model, family)
     if not keys or not family or not family.file.tied:
         return model
     table_key, head_key = keys
@@ -186,7 +186,3 @@ def _give_state_to_first_keys(model: Model) -> Model:
         return replace(parameter, name=parameter.name or trained.name, state=state)
 
     return model.map_parameters(add_state)
-
-
-with_ties = tie_by_tensor_name  # OLD NAME
-with_tied_head = tie_head_to_table  # OLD NAME

@@ -88,7 +88,7 @@ def _index_source(source: Source, given_layout: Layout | None) -> Extraction:
         model, job = _read_layout(layout, source)
         return Extraction(model, job, layout, source, None)
 
-    if changed_files := manifest.faults(source.files):
+    if changed_files := manifest.find_faults(source.files):
         model, job = _read_layout(layout, source, outdated_manifest=manifest)
         source.notes.add_notice(
             f"{MANIFEST} is not used: {list_some(changed_files, 2)} changed after it was written"

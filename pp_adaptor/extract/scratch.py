@@ -88,7 +88,3 @@ def _claim_path(folder: Path, path: Path, fingerprints: Fingerprints) -> bool:
             return False
         raise
     return True
-
-
-scratch_folder = open_scratch_folder  # OLD NAME
-keep = keep_scratch_folder  # OLD NAME

@@ -16,7 +16,6 @@ from ..formats.yaml_file import read_yaml
 from ..model.job import Job
 from ..model.model import Model
 from ..paths import AnyPath, expand_path
-from . import schema
 from .composing import apply_build, extend_family, overlay_fields
 from .family import Family
 from .schema import RENAMED_FIELDS, Build, FamilyFile, Library
@@ -195,15 +194,3 @@ def _build_in_library(file: FamilyFile, library_name: str) -> tuple[FamilyFile, 
     library = load_libraries()[library_name]
     build = overlay_fields(library.builds, file.libraries[library_name])
     return apply_build(file, library, build), build
-
-
-ROOT = schema.PLAIN_ROOT  # OLD NAME
-OWN_CODE = PLAIN_PADDLE  # OLD NAME
-USUAL_TRAINER = DEFAULT_TRAINER_LIBRARY  # OLD NAME
-libraries = load_libraries  # OLD NAME
-paddles_libraries = list_paddle_libraries  # OLD NAME
-shipped_names = list_shipped_names  # OLD NAME
-shipped = load_shipped_families  # OLD NAME
-builds_of = load_family_by_library  # OLD NAME
-family_of = load_job_family  # OLD NAME
-left_fused = find_fusions_unknown_to_transformers  # OLD NAME

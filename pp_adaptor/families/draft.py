@@ -70,6 +70,3 @@ def _suggest_pattern(full_key: str, parameter: Parameter) -> str:
 def _quote_for_yaml(text: str) -> str:
     """Returns the text in double quotes and on one line, with whatever YAML needs escaped."""
     return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=math.inf).rstrip("\n")
-
-
-asking_for_rules = describe_missing_rules  # OLD NAME

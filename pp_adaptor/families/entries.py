@@ -201,14 +201,3 @@ def move_into_entry(parameter: Parameter, entries: list[FamilyEntry], family: Fa
     raise InputError(
         f"a pipeline of {family.name} has no place for {parameter.key}\n{PIPELINE_ADVICE}"
     )
-
-
-ADVICE = PIPELINE_ADVICE  # OLD NAME
-stem_of = find_block_stem  # OLD NAME
-block_numbers = find_block_numbers  # OLD NAME
-rooted = move_to_model_root  # OLD NAME
-outer_entries = list_outer_entries  # OLD NAME
-tied_keys = find_table_and_head_keys  # OLD NAME
-in_family_order = sort_in_family_order  # OLD NAME
-unpipelined_keys = find_unpipelined_keys  # OLD NAME
-in_its_entry = move_into_entry  # OLD NAME

@@ -151,9 +151,6 @@ class Family:
         leaf_place = USUAL_LEAVES.index(leaf) if leaf in USUAL_LEAVES else len(USUAL_LEAVES)
         return list_place, numbers, places[match.pattern], leaf_place
 
-    fused_among = find_fused_sublayers  # OLD NAME
-    position = make_sort_key  # OLD NAME
-
 
 def _rename_keys_for_build(file: FamilyFile, build: Build) -> FamilyFile:
     """Returns the file with the library's own keys in its `tied` and `pipeline` sections."""
@@ -205,6 +202,3 @@ def _find_list_place(pattern: str, places: dict[str, int]) -> int:
             if other_pattern.startswith(list_prefix):
                 return place
     return places[pattern]
-
-
-HEAD = HEAD_KEY  # OLD NAME

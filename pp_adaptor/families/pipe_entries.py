@@ -340,12 +340,3 @@ class PipeEntries:
         if len(bounds) != pp + 1 or not covers_all_entries or has_empty_stage:
             return None
         return tuple(bounds)
-
-    entry_of = find_layer_entry  # OLD NAME
-    falls_back = falls_back_to_uniform  # OLD NAME
-
-
-pipe_class_of = find_pipe_class  # OLD NAME
-in_pipe_order = sort_in_pipe_order  # OLD NAME
-read_settings = read_pipe_settings  # OLD NAME
-spell_settings = spell_pipe_settings  # OLD NAME

@@ -88,8 +88,6 @@ class TensorRule:
             return resolve_order_alias(self.fused)
         return None
 
-    order = choose_fused_order  # OLD NAME
-
 
 @dataclass(frozen=True)
 class FamilyEntry:
@@ -138,18 +136,6 @@ class ConfigKey:
     count_of_blocks_with: str = ""
     """The tensors show the value, as the number of blocks that have this sublayer."""
 
-    @property
-    def theirs(self) -> str:  # OLD FIELD: transformers_key
-        return self.transformers_key
-
-    @property
-    def their_default(self) -> Any:  # OLD FIELD: transformers_default
-        return self.transformers_default
-
-    @property
-    def blocks_with(self) -> str:  # OLD FIELD: count_of_blocks_with
-        return self.count_of_blocks_with
-
 
 @dataclass(frozen=True)
 class HuggingFace:
@@ -189,14 +175,6 @@ class HuggingFace:
     ignores: dict[str, Any] = field(default_factory=dict)
     agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
     windows: WindowRule | None = None
-
-    @property
-    def their_fixed(self) -> dict[str, Any]:  # OLD FIELD: fixed_in_paddle
-        return self.fixed_in_paddle
-
-    @property
-    def our_fixed(self) -> dict[str, Any]:  # OLD FIELD: fixed_in_transformers
-        return self.fixed_in_transformers
 
 
 @dataclass(frozen=True)
@@ -326,22 +304,6 @@ class Build:
     shares_rope: bool = False
     """This is set if the sliding layers use the other layers' rope, despite `rope_by_layer`."""
 
-    @property
-    def computes_with(self) -> dict[str, Any]:  # OLD FIELD: fixed_settings
-        return self.fixed_settings
-
-    @property
-    def extra_block(self) -> str:  # OLD FIELD: mtp_block_key
-        return self.mtp_block_key
-
-    @property
-    def saves_turned(self) -> list[str]:  # OLD FIELD: saves_transposed
-        return self.saves_transposed
-
-    @property
-    def old_imports(self) -> bool:  # OLD FIELD: imports_as_in_0_1_0
-        return self.imports_as_in_0_1_0
-
 
 @dataclass(frozen=True)
 class Stacking:
@@ -355,10 +317,6 @@ class Stacking:
     """This ends the key of the stack of down projections."""
     unsupported_flag: str = ""
     """Under this flag of the config the stacks are arranged in a way that is not converted."""
-
-    @property
-    def unknown_with(self) -> str:  # OLD FIELD: unsupported_flag
-        return self.unsupported_flag
 
 
 @dataclass(frozen=True)
@@ -457,14 +415,6 @@ class Library:
     builds: Build = Build()
     """This holds for every family that it builds, unless the family says otherwise."""
 
-    @property
-    def own_settings(self) -> list[str]:  # OLD FIELD: runtime_settings
-        return self.runtime_settings
-
-    @property
-    def first_block(self) -> str:  # OLD FIELD: block_offset_setting
-        return self.block_offset_setting
-
 
 @dataclass(frozen=True)
 class FamilyFile:
@@ -501,6 +451,3 @@ class FamilyFile:
         block_entries = [entry for entry in self.pipeline if entry.blocks]
         if self.pipeline and len(block_entries) != 1:
             raise ValueError("exactly one entry of pipeline must have blocks: true")
-
-
-Entry = FamilyEntry  # OLD NAME

@@ -285,8 +285,6 @@ class ServingPlan:
                 f"{list_some(undivided, most=2)}\nChoose --{option} {choices}."
             )
 
-    on_rank = cut_for_rank  # OLD NAME
-
 
 def _list_rule_patterns(serving: Serving) -> list[_RulePattern]:
     rule_patterns = []

@@ -170,12 +170,6 @@ class Spelling:
         parts = [patterns.replace_patterns(plain_key, [(fused_name, part)]) for part in rule.parts]
         return Fusion(resolve_order_alias(order), parts)
 
-    plain = make_plain_key  # OLD NAME
-    own = spell_key  # OLD NAME
-    module = spell_module  # OLD NAME
-    is_turned = is_transposed  # OLD NAME
-    fusion = find_fusion  # OLD NAME
-
 
 def _invert_replacements(replacements: dict[str, str]) -> list[tuple[str, str]]:
     """Returns the pairs that undo these replacements of patterns, the last one first."""
@@ -303,7 +297,3 @@ def find_plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str
         for parameter, key in zip(layer.parameters, keys_by_index.get(layer.index, [])):
             plain_key_by_key[layer.prefix + parameter.key] = spelling.make_plain_key(key)
     return {key: plain_key_by_key.get(key, key) for key in model.full_keys()}
-
-
-spelling_of = find_spelling  # OLD NAME
-plain_keys = find_plain_keys  # OLD NAME

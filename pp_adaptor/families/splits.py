@@ -63,10 +63,6 @@ class Split:
             slices += stretch_slices
         return concatenate(slices, self.axis)
 
-    lengths = list_stretch_lengths  # OLD NAME
-    apart = split_over_ranks  # OLD NAME
-    together = join_rank_parts  # OLD NAME
-
 
 class Splits:
     """This looks up the splits of one checkpoint's parameters. Every `key` is a full key."""
@@ -169,11 +165,6 @@ class Splits:
         if shape[usual_axis] == self.hidden_size and shape[other_axis] != self.hidden_size:
             return other_axis
         return usual_axis
-
-    rule = find_rule  # OLD NAME
-    find = find_split  # OLD NAME
-    as_recorded = find_recorded_split  # OLD NAME
-    vocabulary_axis = find_vocabulary_axis  # OLD NAME
 
 
 def refuse_partial_heads(model: Model, family: Family | None) -> None:

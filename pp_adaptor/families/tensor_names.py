@@ -204,6 +204,3 @@ def _fill_name_template(template: str, key: str, number: int) -> str:
     numbers_in_key = [component for component in key.split(".") if component.isdigit()]
     block_number = numbers_in_key[0] if numbers_in_key else ""
     return template.replace("{n}", str(number)).replace("{layer}", block_number)
-
-
-named_by_family = generate_names_from_family  # OLD NAME

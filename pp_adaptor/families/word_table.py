@@ -108,6 +108,3 @@ def _find_outer_matrices(model: Model) -> dict[str, Shape]:
         for key, parameter in model.parameters()
         if len(parameter.shape) == 2 and not _is_in_block(key)
     }
-
-
-is_tied = is_head_tied  # OLD NAME

@@ -125,6 +125,3 @@ def _make_filler(start: int, tensors: Sequence[Tensor]) -> bytes:
     best_padding = max(shared_bytes_by_padding, key=lambda p: shared_bytes_by_padding[p])
     length = best_padding.to_bytes(_FILLER_LENGTH_WIDTH, "little")
     return pickle.BINBYTES + length + bytes(best_padding) + pickle.POP
-
-
-range_in_file = find_source_range  # OLD NAME

@@ -44,7 +44,3 @@ def list_file_tensors(path: Path) -> Iterator[TensorInFile]:
     for key, value in list_file_contents(path):
         if isinstance(value, NamedTensor):
             yield TensorInFile(key, value.name, value.tensor)
-
-
-contents_of = list_file_contents  # OLD NAME
-tensors_in = list_file_tensors  # OLD NAME

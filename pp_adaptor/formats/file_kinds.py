@@ -83,6 +83,3 @@ def is_only_for_training(name: str) -> bool:
 def _strip_folders(name: str) -> str:
     _folders, _slash, file_name = name.rpartition("/")
     return file_name
-
-
-is_loose = is_log_or_note  # OLD NAME

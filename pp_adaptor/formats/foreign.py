@@ -20,6 +20,3 @@ def describe_foreign_file(head: bytes) -> str | None:
         if head.lower().startswith(start):
             return message
     return None
-
-
-what_else = describe_foreign_file  # OLD NAME

@@ -28,6 +28,3 @@ def lay_out_json_file(path: str, value: object) -> OutputFile:
     """Returns the file to be written at `path` in the target, with the value as indented JSON."""
     text = json.dumps(value, indent=2) + "\n"
     return OutputFile(path, [text.encode()])
-
-
-json_file = lay_out_json_file  # OLD NAME

@@ -99,9 +99,6 @@ class Manifest(Struct, frozen=True, kw_only=True):
                 faults[name] = f"the file has {size} bytes, but {record.size} were written"
         return faults
 
-    encoded = encode_json  # OLD NAME
-    faults = find_faults  # OLD NAME
-
 
 def compute_crc32(path: Path) -> str:
     """Returns a file's CRC-32 as eight hexadecimal digits."""
@@ -122,6 +119,3 @@ def read_manifest(path: Path) -> Manifest:
         return msgspec.convert(record, Manifest)
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: not a manifest: {error}") from None
-
-
-crc32_of = compute_crc32  # OLD NAME

@@ -65,7 +65,3 @@ def _format_run(run: list[int]) -> str:
     if len(run) == 1:
         return str(run[0])
     return f"{run[0]}-{run[-1]}"
-
-
-spell_numbers = format_numbers  # OLD NAME
-spell_table = format_number_table  # OLD NAME

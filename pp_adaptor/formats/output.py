@@ -36,6 +36,3 @@ def count_part_bytes(part: Part) -> int:
     if isinstance(part, bytes):
         return len(part)
     return part.nbytes
-
-
-size_of = count_part_bytes  # OLD NAME

@@ -195,9 +195,3 @@ def _join_flat_parts(parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:
     if not is_shape(shape) or prod(shape) != sum(part.size for part in parts):
         raise ValueError("the parts do not fill the shape")
     return concatenate(parts, 0).reshape(shape)
-
-
-Named = NamedTensor  # OLD NAME
-read_saved = read_paddle_file  # OLD NAME
-unnamed = unwrap_tensors  # OLD NAME
-state_dict_file = lay_out_state_dict_file  # OLD NAME

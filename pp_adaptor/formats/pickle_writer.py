@@ -251,7 +251,3 @@ def _encode_array_head(dtype: str, shape: Shape, nbytes: int) -> bytes:
         _encode_bytes_head(nbytes),
     ]
     return b"".join(opcodes)
-
-
-lay_out = lay_out_pickle  # OLD NAME
-dumps = dump_pickle  # OLD NAME

@@ -212,6 +212,3 @@ def _encode_header(header: dict[str, Any]) -> bytes:
     padding = -len(text) % _DATA_ALIGNMENT
     padded_text = text.ljust(len(text) + padding)
     return len(padded_text).to_bytes(_LENGTH_BYTES, "little") + padded_text
-
-
-safetensors_file = lay_out_safetensors_file  # OLD NAME

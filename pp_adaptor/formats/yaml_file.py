@@ -172,6 +172,3 @@ def _follow_value_path(
                     key = written_key
             node = node_by_key.get(key, node)
     return _NodeWithKey(node, key)
-
-
-item_lines = find_item_lines  # OLD NAME

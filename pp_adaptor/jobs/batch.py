@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..api.adapt import workers_for
+from ..api.adapt import provide_workers
 from ..api.listener import Listener
 from ..api.options import AdaptOptions, RunOptions
 from ..api.reports import JobRecord
@@ -34,7 +34,7 @@ def run_batch(
     ordered_entries = _order_jobs(job_file, needed_jobs)
 
     record_by_number: dict[int, JobRecord] = {}
-    with workers_for(_choose_pool_options(entries)) as workers:
+    with provide_workers(_choose_pool_options(entries)) as workers:
         for entry in ordered_entries:
             needed_records = {
                 other.number: record_by_number[other.number] for other in needed_jobs[entry]

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..api.adapt import target_paths
+from ..api.adapt import list_target_paths
 from ..api.options import AdaptOptions
 from ..errors import InputError
 from ..formats.file_kinds import holds_tensors
@@ -58,7 +58,7 @@ class BatchEntry:
         """Names the target of a job with no `dst_path`, if its source can be read by now."""
         if not self.targets:
             with suppress(InputError):  # The job reports this itself when its turn comes.
-                self.targets = target_paths(self.options)
+                self.targets = list_target_paths(self.options)
 
     def may_write(self, path: Path) -> bool:
         if self.has_unnamed_target:
@@ -76,7 +76,7 @@ def make_entry(number: int, line: int, options: AdaptOptions) -> BatchEntry:
         entry.sources = [resolve_path(path) for path in list_paths(options.src_path)]
         entry.other_inputs = options.other_inputs()
         if options.dst_path:
-            entry.targets = target_paths(options)
+            entry.targets = list_target_paths(options)
     return entry
 
 

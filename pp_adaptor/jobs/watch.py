@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..api.adapt import workers_for
+from ..api.adapt import provide_workers
 from ..api.listener import Listener
-from ..api.options import AdaptOptions, hints_of
+from ..api.options import AdaptOptions, copy_hints
 from ..api.reports import JobRecord
 from ..errors import InputError, refusing_unreadable_files
 from ..extract import extract
@@ -84,7 +84,7 @@ class Watcher:
     def run(self) -> Iterator[JobRecord]:
         """Watches the folder, and yields a record whenever there is news of a save."""
         try:
-            with workers_for(self.options) as workers:
+            with provide_workers(self.options) as workers:
                 while True:
                     self._scan_folder()
                     if self.pace.once and not self._save_by_path:
@@ -171,7 +171,7 @@ class Watcher:
             return f"it has no {awaited_file} yet"
 
         needs_optimizer = not self.options.weights_only
-        hints = hints_of(self.options)
+        hints = copy_hints(self.options)
         checkpoint = extract(save.path, hints, Notes(), needs_optimizer=needs_optimizer)
         expects_optimizer = needs_optimizer and checkpoint.job.files.can_hold_optimizer
         if expects_optimizer and not checkpoint.model.has_optimizer:

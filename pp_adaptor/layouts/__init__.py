@@ -196,6 +196,3 @@ def _note_unconverted_files(copied_names: list[str], context: WriteContext) -> N
             "these seem to belong to the old ranks, but are copied unconverted: "
             f"{list_some(rank_files)}"
         )
-
-
-files_of = lay_out_target  # OLD NAME

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ..conventions.config import has_both_dtype_keys, with_torch_dtype_alone
+from ..conventions.config import has_both_dtype_keys, keep_only_torch_dtype
 from ..errors import InputError
-from ..evidence import settle
-from ..evidence.family import of_transformers
-from ..families.catalog import TRANSFORMERS, libraries
+from ..evidence import infer_model_and_job
+from ..evidence.family import recognise_transformers_family
+from ..families.catalog import TRANSFORMERS, load_libraries
 from ..formats.file_kinds import is_only_for_training
 from ..formats.json_file import lay_out_json_file, read_json
 from ..formats.output import OutputFile
@@ -78,7 +78,9 @@ class HuggingFaceLayout(Layout):
             return True  # Paddle's libraries tag the files that they save with an index.
         if not config:
             return False
-        is_paddle_config = any(library.config_mark in config for library in libraries().values())
+        is_paddle_config = any(
+            library.config_mark in config for library in load_libraries().values()
+        )
         return not is_paddle_config
 
     def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
@@ -88,9 +90,11 @@ class HuggingFaceLayout(Layout):
         weights = read_shards(source, _STEM)
         source.problems.raise_any()
         parameters = [Parameter(key, "", {WEIGHT: (weight,)}) for key, weight in weights.items()]
-        model = replace(model, family=of_transformers(model.config), has_key_order=False)
+        model = replace(
+            model, family=recognise_transformers_family(model.config), has_key_order=False
+        )
         job = job.replace_library(recorded(TRANSFORMERS))
-        return settle(model, job, [parameters], source.hints, [])
+        return infer_model_and_job(model, job, [parameters], source.hints, [])
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
@@ -104,7 +108,7 @@ class HuggingFaceLayout(Layout):
         config = context.model.config
         if config is not None:
             if has_both_dtype_keys(config):
-                config = with_torch_dtype_alone(config)
+                config = keep_only_torch_dtype(config)
             yield lay_out_json_file(CONFIG, config)
 
     def compose_advice(self, context: WriteContext) -> Advice:

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ..conventions.lora import factor_of
+from ..conventions.lora import parse_factor_key
 from ..errors import InputError
-from ..evidence import settle
-from ..evidence.family import of_transformers
+from ..evidence import infer_model_and_job
+from ..evidence.family import recognise_transformers_family
 from ..families.catalog import TRANSFORMERS
 from ..formats.file_kinds import is_only_for_training
 from ..formats.json_file import lay_out_json_file
@@ -68,10 +68,10 @@ class Peft(Layout):
         tensors = file.tensors if file else {}
         parameters = [_make_parameter(key, tensor) for key, tensor in tensors.items()]
         if model.config:
-            model = replace(model, family=of_transformers(model.config))
+            model = replace(model, family=recognise_transformers_family(model.config))
         model = replace(model, has_key_order=False)
         job = job.replace_library(recorded(TRANSFORMERS))
-        return settle(model, job, [parameters], source.hints, [])
+        return infer_model_and_job(model, job, [parameters], source.hints, [])
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
@@ -89,7 +89,7 @@ class Peft(Layout):
             yield lay_out_json_file(_SETTINGS_FILE, settings)
 
     def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
-        if factor := factor_of(key):
+        if factor := parse_factor_key(key):
             # An embedding table's factors are bare parameters. Any other is a Linear's weight.
             if factor.is_of_table:
                 return f"{_KEY_PREFIX}{key}"
@@ -111,7 +111,7 @@ class Peft(Layout):
 def _make_parameter(stored_key: str, tensor: Tensor) -> Parameter:
     """Returns a tensor of PEFT's file as a parameter, without PEFT's additions to its key."""
     key = stored_key.removeprefix(_KEY_PREFIX)
-    if factor_of(key.removesuffix(".weight")):
+    if parse_factor_key(key.removesuffix(".weight")):
         key = key.removesuffix(".weight")
     else:
         key = key.replace(".base_layer.", ".")
@@ -119,4 +119,4 @@ def _make_parameter(stored_key: str, tensor: Tensor) -> Parameter:
 
 
 def _transpose_if_factor(key: str, tensor: Tensor) -> Tensor:
-    return tensor.transpose() if factor_of(key) else tensor
+    return tensor.transpose() if parse_factor_key(key) else tensor

@@ -106,7 +106,7 @@ class ServingLayout(Layout):
         if context.serving_plan is None:
             raise InputError("only split writes the serving layout")
         rank = parse_rank_number(context.folder) or 0
-        weights = context.serving_plan.on_rank(rank)
+        weights = context.serving_plan.cut_for_rank(rank)
         yield from lay_out_shards(STEM, weights, PYTORCH_TAG, most_bytes=MOST_FILE_BYTES)
         if context.model.config == read_json(context.source.files[CONFIG]):
             yield context.copy_source_file(CONFIG, CONFIG)
@@ -233,11 +233,3 @@ def read_recorded_sizes(folder: Source) -> dict[str, int]:
 
 def read_rank_manifest(folder: Source) -> Manifest | None:
     return folder.read_if_present(MANIFEST, read_manifest)
-
-
-folder_name = name_rank_folder  # OLD NAME
-rank_number = parse_rank_number  # OLD NAME
-is_copied = is_inference_file  # OLD NAME
-rank_sources = find_rank_folders  # OLD NAME
-recorded_sizes = read_recorded_sizes  # OLD NAME
-manifest_of = read_rank_manifest  # OLD NAME

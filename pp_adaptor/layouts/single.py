@@ -12,12 +12,12 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from ..conventions.keys import WRAPPER
+from ..conventions.keys import WRAPPER_PREFIX
 from ..conventions.names import is_temporary
 from ..errors import InputError, list_some
-from ..evidence import settle
-from ..evidence.family import of_transformers
-from ..families.catalog import TRANSFORMERS, family_of, is_translatable
+from ..evidence import infer_model_and_job
+from ..evidence.family import recognise_transformers_family
+from ..families.catalog import TRANSFORMERS, is_translatable, load_job_family
 from ..formats.any_file import read_weights
 from ..formats.file_kinds import is_companion, is_only_for_training
 from ..formats.output import OutputFile
@@ -69,10 +69,10 @@ class Single(Layout):
         model, job = reader.finish_reading(replace(model, has_key_order=is_pickle), job)
 
         if not is_pickle and read_safetensors(path).metadata.get("format") == PYTORCH_TAG:
-            model = replace(model, family=of_transformers(model.config))
+            model = replace(model, family=recognise_transformers_family(model.config))
             files = replace(job.files, is_for_weights_alone=True)
             job = replace(job, files=files, library=recorded(TRANSFORMERS))
-        return settle(model, job, [parameters], source.hints, source.duplicates)
+        return infer_model_and_job(model, job, [parameters], source.hints, source.duplicates)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
@@ -161,8 +161,8 @@ def _tidy_parameters(parameters: list[Parameter]) -> list[Parameter]:
     """Drops tensor names if all are temporary ones, and a wrapper's prefix if all keys have it."""
     if all(is_temporary(parameter.name) for parameter in parameters):
         parameters = [replace(parameter, name="") for parameter in parameters]
-    if all(parameter.key.startswith(WRAPPER) for parameter in parameters):
-        parameters = [replace(p, key=p.key.removeprefix(WRAPPER)) for p in parameters]
+    if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in parameters):
+        parameters = [replace(p, key=p.key.removeprefix(WRAPPER_PREFIX)) for p in parameters]
     return parameters
 
 
@@ -173,11 +173,11 @@ def _keeps_pytorch_form(model: Model, pattern: Job, job: Job, request: Request) 
     # From a whole Hugging Face folder, a .pdparams is always meant for a model of Paddle's.
     if pattern.layout != Single.name and _is_target_a_pickle(request):
         return False
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     if family is None or not is_translatable(model):
         return True
     # old_imports marks a family whose imports keep the form that version 0.1.0 wrote.
-    if request.dst_library or request.like or family.build.old_imports:
+    if request.dst_library or request.like or family.build.imports_as_in_0_1_0:
         return False
     # PaddleFormers reads PyTorch's files itself, so one is translated for it only on request.
     return family.library.saves_as_pytorch

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ..errors import InputError
-from ..families.catalog import libraries
+from ..families.catalog import load_libraries
 from ..formats.output import OutputFile
 from ..model.facts import assumed, given_or
 from ..model.files import UnifiedFiles
@@ -95,7 +95,7 @@ class Unified(Layout):
         yield from trainer_files.lay_out_random_state(context)
 
     def compose_advice(self, context: WriteContext) -> Advice:
-        library = libraries()[context.job.library.value]
+        library = load_libraries()[context.job.library.value]
         resume = f"Resume with {spell_arguments(choose_format_arguments(context))}"
         remarks = list_resuming_remarks(context)
         if isinstance(context.model, Adapter):
@@ -158,5 +158,5 @@ def _choose_transposed_sublayers(context: WriteContext) -> list[str]:
     if saved_tag and library_name == context.source_job.library.value:
         is_transposed = saved_tag == PYTORCH_TAG
     else:
-        is_transposed = libraries()[library_name].saves_as_pytorch
+        is_transposed = load_libraries()[library_name].saves_as_pytorch
     return list_transposed_sublayers(context.family) if is_transposed else []

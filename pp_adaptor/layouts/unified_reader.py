@@ -14,11 +14,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..conventions.config import dtype_of
+from ..conventions.config import read_config_dtype
 from ..errors import NAME_THE_FAMILY, InputError, list_some
-from ..evidence import settle
+from ..evidence import infer_model_and_job
 from ..evidence.family import has_paddles_keys
-from ..families.catalog import family_of
+from ..families.catalog import load_job_family
 from ..families.splits import Splits
 from ..formats.json_file import read_json
 from ..formats.manifest import MANIFEST, read_manifest
@@ -150,7 +150,7 @@ def _settle_model(
         job.files, weights_format=format_tag or None, has_adapter_files=isinstance(model, Adapter)
     )
     job = replace(job, files=files).replace_parallelism(mp=_find_lora_tp(model, source))
-    model, job = settle(model, job, [parameters], source.hints, source.duplicates)
+    model, job = infer_model_and_job(model, job, [parameters], source.hints, source.duplicates)
     if job.mp.value > 1:
         model = _split_lora_into_tp_parts(model, job, source)
     return model, job
@@ -280,11 +280,11 @@ def _split_lora_into_tp_parts(lora: Model, job: Job, source: Source) -> Model:
     The Trainer saves those parts side by side. It does not reorder a fused tensor, such as that
     of gate and up, as it does for a full model.
     """
-    splits = Splits(lora, family_of(lora, job))
+    splits = Splits(lora, load_job_family(lora, job))
     tp = job.mp.value
 
     def split_parameter(key: str, parameter: Parameter) -> Parameter:
-        split = splits.find(key, parameter)
+        split = splits.find_split(key, parameter)
         if split is None:
             raise InputError(f"{source}: no family tells how tp split {key}\n{NAME_THE_FAMILY}")
         if split.axis is not None and parameter.shape[split.axis] % tp != 0:
@@ -300,7 +300,7 @@ def _derive_weights_from_masters(model: Model, job: Job) -> Model:
     With skip_save_model_weight the Trainer saves only the master weights, which until here have
     stood in for the weights. The config tells the type that the weights had.
     """
-    dtype = dtype_of(model.config or {})
+    dtype = read_config_dtype(model.config or {})
     if dtype not in HALF:
         caveat = Doubt(
             "the checkpoint holds master weights but no weights",
@@ -308,7 +308,7 @@ def _derive_weights_from_masters(model: Model, job: Job) -> Model:
             is_contradicted=True,
         )
         return replace(model, caveat=caveat)
-    family = family_of(model, job)
+    family = load_job_family(model, job)
 
     def derive_weight(key: str, parameter: Parameter) -> Parameter:
         match = family.match(key) if family else None

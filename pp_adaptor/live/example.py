@@ -17,13 +17,19 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.keys import LOSS, SHARED, entry, is_pipeline_key, stage_keys
+from ..conventions.keys import (
+    LOSS_LAYER_KEY,
+    SHARED_LAYERS_KEY,
+    is_pipeline_key,
+    list_state_dict_items,
+    make_entry_layer,
+)
 from ..errors import InputError, list_some
-from ..evidence import settle
-from ..evidence.family import build_of
-from ..evidence.pipeline_keys import uses_of_shared_layers
-from ..evidence.ties import with_ties
-from ..families.catalog import libraries
+from ..evidence import infer_model_and_job
+from ..evidence.family import load_build
+from ..evidence.pipeline_keys import collect_shared_uses
+from ..evidence.ties import tie_by_tensor_name
+from ..families.catalog import load_libraries
 from ..hints import Hints
 from ..model.facts import assumed, given
 from ..model.files import NoFiles
@@ -85,10 +91,10 @@ def _are_fusions_read_by_a_library(
 
     Only then is the order within a fused weight, such as q, k and v, sure to be the family's.
     """
-    family = build_of(model, job)
+    family = load_build(model, job)
     if family is None:
         return False
-    library_packages = {library.package for library in libraries().values() if library.package}
+    library_packages = {library.package for library in load_libraries().values() if library.package}
     for stage in stages:
         for tensor in stage.tensors:
             match = family.match(tensor.key)
@@ -113,7 +119,7 @@ def _add_unpipelined_layers(
         parameters_by_stage[stage.number] = [
             _make_parameter(tensor, tensor.key, job.mp.value) for tensor in stage.tensors
         ]
-    return settle(model, job, parameters_by_stage, Hints(), [])
+    return infer_model_and_job(model, job, parameters_by_stage, Hints(), [])
 
 
 def _add_pipeline_layers(
@@ -127,18 +133,18 @@ def _add_pipeline_layers(
     job = job.replace_pipeline(
         entry_count=given(len(first_stage.entries)),
         blocks=assumed(_guess_blocks(first_stage.entries, source_block_count)),
-        shared_uses=given(uses_of_shared_layers(model.layers)),
+        shared_uses=given(collect_shared_uses(model.layers)),
         cuts=given(first_stage.cuts),
         is_dualpipe=given(first_stage.is_dualpipe),
     )
     for stage in stages:
         _check_keys_follow_from_entries(stage, model, job)
-    return with_ties(model, []), job
+    return tie_by_tensor_name(model, []), job
 
 
 def _check_keys_follow_from_entries(stage: StageDescription, model: Model, job: Job) -> None:
     """Refuses a model whose keys are not those that a target would be written with."""
-    derived_keys = {key for key, _ in stage_keys(model, job, stage.number)}
+    derived_keys = {key for key, _ in list_state_dict_items(model, job, stage.number)}
     actual_keys = {tensor.key for tensor in stage.tensors}
     differing_keys = sorted(derived_keys ^ actual_keys)
     if differing_keys:
@@ -162,7 +168,7 @@ def _list_pipeline_layers(stages: Sequence[StageDescription], job: Job) -> list[
     for index, description in enumerate(first_stage.entries):
         if description.shared_name in shared_layer_by_name and index not in layer_by_index:
             shared_layer = shared_layer_by_name[description.shared_name]
-            stage_number = cuts.stage_of(first_stage.cuts, index, job.pp.value)
+            stage_number = cuts.find_entry_stage(first_stage.cuts, index, job.pp.value)
             layer_by_index[index] = replace(shared_layer, index=index, stage=stage_number)
     return [layer_by_index[index] for index in sorted(layer_by_index)]
 
@@ -173,7 +179,7 @@ def _list_layers_of_stage(stage: StageDescription, job: Job) -> list[Layer]:
     parameters_by_shared_name: dict[str, list[Parameter]] = defaultdict(list)
     mp = job.mp.value
     for tensor in stage.tensors:
-        if tensor.key.startswith(f"{SHARED}."):
+        if tensor.key.startswith(f"{SHARED_LAYERS_KEY}."):
             _, shared_name, inner_key = tensor.key.split(".", 2)
             parameters_by_shared_name[shared_name].append(_make_parameter(tensor, inner_key, mp))
             continue
@@ -182,12 +188,13 @@ def _list_layers_of_stage(stage: StageDescription, job: Job) -> list[Layer]:
             parameters_by_index[index].append(_make_parameter(tensor, inner_key, mp))
 
     layers = [
-        entry(index, stage.number, parameters) for index, parameters in parameters_by_index.items()
+        make_entry_layer(index, stage.number, parameters)
+        for index, parameters in parameters_by_index.items()
     ]
     for index, description in enumerate(stage.entries):
         parameters = parameters_by_shared_name.get(description.shared_name)
-        if parameters and cuts.stage_of(stage.cuts, index, job.pp.value) == stage.number:
-            layer = entry(index, stage.number, parameters, description.shared_name)
+        if parameters and cuts.find_entry_stage(stage.cuts, index, job.pp.value) == stage.number:
+            layer = make_entry_layer(index, stage.number, parameters, description.shared_name)
             layers.append(replace(layer, has_forward_func=description.has_forward_func))
     return layers
 
@@ -198,7 +205,7 @@ def _split_entry_key(key: str, stage: StageDescription) -> tuple[int | None, str
     The index is None where a chunk lists a shared layer again, under a second key.
     """
     first_component, _, rest = key.partition(".")
-    if first_component == LOSS:
+    if first_component == LOSS_LAYER_KEY:
         return LOSS_INDEX, rest
     if stage.vp == 1:
         return int(first_component), rest

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from ..conventions.keys import Keys, each_tensor_once
-from ..conventions.patterns import expert_of
+from ..conventions.keys import Keys, group_keys_by_tensor
+from ..conventions.patterns import parse_expert_key
 from ..errors import InputError, Problems, list_some
 from ..formats.pickle_objects import Scalar
 from ..formats.pickle_reader import parse_pickle
@@ -51,7 +51,7 @@ class Loader:
         self.notes = notes
         # A tensor with several keys is loaded once, under the first.
         self.parameter_by_key = {
-            tensor_keys[0]: parameter for tensor_keys, parameter in each_tensor_once(keys)
+            tensor_keys[0]: parameter for tensor_keys, parameter in group_keys_by_tensor(keys)
         }
 
     def load(self, live_model: Any, optimizer: Any) -> None:
@@ -221,7 +221,9 @@ def _refuse_future_gradients(key: str, live_tensor: Any) -> None:
 
     A parameter that was saved without slots is taken to be unused. Only a step can show otherwise.
     """
-    if expert_of(key):  # No token may have reached this expert yet, and then new slots are right.
+    if parse_expert_key(
+        key
+    ):  # No token may have reached this expert yet, and then new slots are right.
         return
 
     def refuse_gradient(gradient: Any) -> None:

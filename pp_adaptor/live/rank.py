@@ -13,7 +13,7 @@ from typing import Any
 
 from paddle.distributed import fleet
 
-from ..conventions.sharding import shares
+from ..conventions.sharding import assign_state_shares
 from ..errors import InputError
 from ..model.job import Degrees
 from ..model.model import Parameter
@@ -132,7 +132,7 @@ def _predict_shares(
         plan = _read_v1_plan()
 
     share_by_name = {}
-    shares_of_each_parameter = shares(parameters, rank.degrees.sharding, plan)
+    shares_of_each_parameter = assign_state_shares(parameters, rank.degrees.sharding, plan)
     for parameter, share_by_rank in zip(parameters, shares_of_each_parameter):
         if rank.sharding_rank in share_by_rank:
             share_by_name[parameter.name] = share_by_rank[rank.sharding_rank]

@@ -155,6 +155,3 @@ def _set_aside_if_kept(removal: Removal | None, workspace: Workspace, handover: 
     if notice not in handover.notices:
         workspace.notices.append(notice)
     removal.set_aside()
-
-
-merge = write_target  # OLD NAME

@@ -22,7 +22,7 @@ import msgspec
 
 from ..errors import InputError
 from ..formats.file_kinds import holds_tensors
-from ..formats.manifest import MANIFEST, FileRecord, Manifest, crc32_of, read_manifest
+from ..formats.manifest import MANIFEST, FileRecord, Manifest, compute_crc32, read_manifest
 from ..formats.output import OutputFile
 from ..model.fingerprints import Fingerprints
 
@@ -212,7 +212,7 @@ def _matches_record(path: Path, record: FileRecord) -> bool:
     """Returns whether a file has the size, and any checksum, that a manifest records for it."""
     if not path.is_file() or path.stat().st_size != record.size:
         return False
-    return record.crc32 is None or record.crc32 == crc32_of(path)
+    return record.crc32 is None or record.crc32 == compute_crc32(path)
 
 
 def _mask_numbers(name: str) -> str:
@@ -242,6 +242,3 @@ def _compute_digest(encoded_items: Iterable[bytes]) -> str:
     for encoded_item in encoded_items:
         digest.update(encoded_item)
     return digest.hexdigest()
-
-
-names_of = list_target_names  # OLD NAME

@@ -73,6 +73,3 @@ def _add_folders_between(input_paths: Iterable[Path]) -> list[Path]:
         if any(parent in inputs for parent in folder.parents):
             paths.append(folder)
     return paths
-
-
-overlap = find_overlap  # OLD NAME

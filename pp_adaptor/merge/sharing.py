@@ -104,6 +104,3 @@ def _can_share_blocks(blocks: FileRange, folder: Path) -> bool:
         finally:
             os.close(trial_descriptor)
     return False
-
-
-foreseen_bytes = predict_shared_bytes  # OLD NAME

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from ..errors import WriteError, format_bytes, naming_file_in_errors
 from ..formats.file_kinds import holds_tensors
-from ..formats.manifest import FileRecord, crc32_of
+from ..formats.manifest import FileRecord, compute_crc32
 from ..formats.output import OutputFile
 from ..version import __version__
 from .delivery import Delivery
@@ -205,7 +205,7 @@ class Staging:
             except FileNotFoundError:  # The log has been removed since the plan was made.
                 path.unlink()
                 continue
-            checksum = crc32_of(path) if self.wants_checksums else None
+            checksum = compute_crc32(path) if self.wants_checksums else None
             records[file.path] = FileRecord(path.stat().st_size, checksum)
         return records
 
@@ -216,4 +216,4 @@ class Staging:
             source=delivery.manifest.source | delivery.watch_marks,
             files=records,
         )
-        write_durably(delivery.locate_manifest(self.folder), manifest.encoded())
+        write_durably(delivery.locate_manifest(self.folder), manifest.encode_json())

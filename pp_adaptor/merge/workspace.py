@@ -275,9 +275,3 @@ def _move_names(names: Iterable[str], from_folder: Path, to_folder: Path) -> Non
     for name in names:
         if os.path.lexists(from_folder / name):
             os.rename(from_folder / name, to_folder / name)
-
-
-workspace_of = locate_workspace  # OLD NAME
-nearest_folder = find_nearest_existing_path  # OLD NAME
-free_bytes = measure_free_bytes  # OLD NAME
-check_place = check_workspace_path  # OLD NAME

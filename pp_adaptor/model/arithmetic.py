@@ -209,6 +209,3 @@ def _build_float8_pair_table(dtype: np.dtype[Any]) -> NDArray[np.uint64]:
     with np.errstate(all="ignore"):
         floats = all_pairs.view(dtype).astype(np.float32)
     return floats.view(np.uint64)
-
-
-stored_pieces = list_stored_pieces  # OLD NAME

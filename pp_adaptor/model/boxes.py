@@ -113,11 +113,3 @@ def subtract_box(box: Box, hole: Box) -> Iterator[Box]:
         # Only the slab that is level with the hole is left for the later axes to cut.
         corner = replace_at_axis(corner, axis, hole_start)
         extent = replace_at_axis(extent, axis, hole_extent[axis])
-
-
-with_item = replace_at_axis  # OLD NAME
-origin = make_origin  # OLD NAME
-flat_boxes = cover_flat_range  # OLD NAME
-bounded_boxes = split_into_boxes  # OLD NAME
-overlap = intersect_boxes  # OLD NAME
-without = subtract_box  # OLD NAME

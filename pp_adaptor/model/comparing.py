@@ -95,9 +95,3 @@ def measure_drift(reader: Reader, first: Tensor, second: Tensor) -> Drift:
             magnitude = np.maximum(magnitude, np.abs(first_values).max(initial=0))
             magnitude = np.maximum(magnitude, np.abs(second_values).max(initial=0))
     return Drift(float(difference), float(magnitude))
-
-
-blocks = split_into_blocks  # OLD NAME
-md5 = compute_md5  # OLD NAME
-same_bits = have_same_bits  # OLD NAME
-drift = measure_drift  # OLD NAME

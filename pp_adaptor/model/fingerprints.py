@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..errors import InputError, some
+from ..errors import InputError, list_some
 
 Fingerprints = dict[str, tuple[int, int]]
 """Fingerprints map each path to the file's size and its modification time in nanoseconds."""
@@ -48,14 +48,11 @@ def refuse_changes(fingerprints: Fingerprints) -> None:
     deleted_paths = find_deleted(changed_paths)
     if deleted_paths:
         raise InputError(
-            f"these were deleted or moved during the conversion: {some(deleted_paths)}\n"
+            f"these were deleted or moved during the conversion: {list_some(deleted_paths)}\n"
             "If the trainer deletes its old saves, have it keep more of them."
         )
     if changed_paths:
         raise InputError(
-            f"{some(changed_paths)} changed during the conversion\n"
+            f"{list_some(changed_paths)} changed during the conversion\n"
             "Wait until the job has finished saving, then run the command again."
         )
-
-
-changed = find_changed_files  # OLD NAME

@@ -21,7 +21,3 @@ def count_usable_cpus() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-share_of_limit = cap_by_file_limit  # OLD NAME
-usable_cpus = count_usable_cpus  # OLD NAME

@@ -17,7 +17,7 @@ from io import FileIO
 from itertools import repeat
 from typing import NamedTuple
 
-from ..errors import InputError, with_filename
+from ..errors import InputError, naming_file_in_errors
 from .resources import cap_by_file_limit
 from .tensor import InFile, InMemory, InText, Stored
 
@@ -86,7 +86,7 @@ class StoreReader:
         if isinstance(store, InFile):
             # A transposed weight has thousands of runs. For speed, `map` and `join` loop in C.
             descriptor = self.open_file(store.path).fileno()
-            with with_filename(store.path):
+            with naming_file_in_errors(store.path):
                 runs = map(os.pread, repeat(descriptor), repeat(length), starts)
                 data = bytes(gap).join(runs)
             # If a read came back short, the loop below completes it or reports the short file.
@@ -118,12 +118,10 @@ class StoreReader:
             self._last_text_block = block
         return block
 
-    file = open_file  # OLD NAME
-
 
 def _read_exactly(file: FileIO, start: int, buffer: memoryview) -> None:
     """Fills the whole buffer from the file, which may take several reads."""
-    with with_filename(file.name):
+    with naming_file_in_errors(file.name):
         file.seek(start)
         while buffer:
             count = file.readinto(buffer)
@@ -170,6 +168,3 @@ def _decode_text_block(file: FileIO, text: InText, start: int) -> _TextBlock:
     except UnicodeError:
         raise InputError(f"{text.path}: the array at byte {text.start} is damaged") from None
     return _TextBlock(text, start, start + used_length, data)
-
-
-Stores = StoreReader  # OLD NAME

@@ -248,10 +248,6 @@ class Tensor(Struct, frozen=True, array_like=True, gc=False):
         pieces = reshape_pieces(self.pieces, self.shape, shape)
         return Tensor(self.dtype, shape, tuple(pieces))
 
-    stored = from_store  # OLD NAME
-    computed = from_computed_store  # OLD NAME
-    box = slice_box  # OLD NAME
-
 
 class FlatRange(Struct, frozen=True, gc=False):
     """A flat range is the 1-D array of a flattened tensor's elements [start, stop).
@@ -282,8 +278,6 @@ class FlatRange(Struct, frozen=True, gc=False):
         parts = [self.whole.slice_box(box) for box in boxes]
         padding = Tensor(self.dtype, (self.stop - padding_start,))
         return [*parts, padding]
-
-    parts = split_into_tensors  # OLD NAME
 
 
 Array = Tensor | FlatRange
@@ -373,8 +367,3 @@ def average_copies(copies: Sequence[Tensor]) -> Tensor:
 
 def _reorder_axes(numbers: Shape, order: Sequence[int]) -> Shape:
     return tuple(numbers[axis] for axis in order)
-
-
-matrices = unstack  # OLD NAME
-strata = split_rows_at_pieces  # OLD NAME
-mean = average_copies  # OLD NAME

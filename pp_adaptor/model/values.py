@@ -198,10 +198,6 @@ class Reader(StoreReader):
         self.read_into(store, start, data)
         return data
 
-    hold = preload_spans  # OLD NAME
-    bits = read_bits  # OLD NAME
-    values = read_values  # OLD NAME
-
 
 def _find_bits_dtype(dtype: str) -> np.dtype[Any]:
     """Returns a NumPy type that moves the dtype's elements without interpreting them."""
@@ -248,7 +244,3 @@ def _count_overflows(stored_values: Values, cast_bits: Values, dtype: str) -> in
         return 0
     suspect_values = stored_values[magnitude_bits == infinity_bits].astype(np.float64)
     return int(np.count_nonzero(np.isfinite(suspect_values)))
-
-
-numpy_dtype = find_numpy_dtype  # OLD NAME
-as_bytes = flatten_to_bytes  # OLD NAME

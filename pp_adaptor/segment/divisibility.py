@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from math import ceil, gcd
 
-from ..conventions.patterns import generalised
+from ..conventions.patterns import mask_numbers
 from ..errors import InputError, list_divisors, list_some
 from ..families.splits import Split
 from ..model.model import Model
@@ -34,7 +34,7 @@ def stays_whole(split: Split, whole: Tensor, model: Model, mp: int, notes: Notes
         return True
     if split.vocabulary_axis is None:
         return False
-    vocabulary_size = split.lengths(whole)[0]
+    vocabulary_size = split.list_stretch_lengths(whole)[0]
     if vocabulary_size % mp == 0:
         return False
     notes.add_notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
@@ -89,9 +89,9 @@ def _collect_widths_and_vocabulary_sizes(
     widths: Counts = {}
     vocabulary_sizes: Counts = {}
     for split, whole in splits:
-        for length in split.lengths(whole):
+        for length in split.list_stretch_lengths(whole):
             if split.vocabulary_axis is None:
-                widths[f"the width {length} of {generalised(split.key)}"] = length
+                widths[f"the width {length} of {mask_numbers(split.key)}"] = length
             else:
                 vocabulary_sizes[f"the vocabulary of {length}"] = length
     return widths, vocabulary_sizes

@@ -58,7 +58,7 @@ class Example(NamedTuple):
                 return layer.shared_name in example_shared_names
             if has_same_indexes:
                 is_dualpipe = pipeline.is_dualpipe.value
-                stage = cuts.stage_of(pipeline.cuts.value, layer.index, pp, is_dualpipe)
+                stage = cuts.find_entry_stage(pipeline.cuts.value, layer.index, pp, is_dualpipe)
                 return stage == self.only_stage
             block_number = block_number_by_index.get(layer.index)
             if block_number is None:

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..changes.optimizer_state import widened, with_zero_state
-from ..changes.precision import cast_one
+from ..changes.optimizer_state import add_zero_state, make_master_weight
+from ..changes.precision import cast_parameter
 from ..errors import InputError, Problems, list_some
 from ..model.dtypes import FLOATS, HALF
 from ..model.facts import Doubt
@@ -132,7 +132,7 @@ class ExampleFiller:
         if self.example.is_running and are_floats and source_dtype != job_dtype:
             if job_dtype in HALF or source_dtype == "float64":
                 self.notes.add_loss(f"weights are rounded to {job_dtype}")
-            return cast_one(parameter, job_dtype)
+            return cast_parameter(parameter, job_dtype)
         if self._may_be_cast_later(source_dtype, job_dtype):
             text = f"the job casts its model to {source_dtype} after the function has built it"
             remedy = "If so, cast it in the function. If not, pass --dtype float32."
@@ -185,7 +185,7 @@ class ExampleFiller:
             self.notes.add_notice(
                 f"{use.key} gets zero slots: the target job has state for it, and the source none"
             )
-            return with_zero_state(parameter, self.source_model)
+            return add_zero_state(parameter, self.source_model)
         if parameter.is_trained and not is_first_use:
             return replace(parameter, state={WEIGHT: parameter.state[WEIGHT]})
         return parameter
@@ -200,7 +200,9 @@ class ExampleFiller:
             self.notes.add_notice(
                 "the target job has master weights, so they are made from the weights"
             )
-            return replace(parameter, state=parameter.state | {MASTER: widened(parameter)})
+            return replace(
+                parameter, state=parameter.state | {MASTER: make_master_weight(parameter)}
+            )
         raise InputError(
             f"{use.key} has {_list_roles(source_roles)} in the source, "
             f"but {_list_roles(example_roles)} in --like\n"

@@ -10,8 +10,12 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..errors import InputError
-from ..evidence.family import builder_of, libraries_with, usual_library
-from ..families.catalog import TRANSFORMERS, builds_of
+from ..evidence.family import (
+    choose_default_library,
+    find_building_library,
+    list_libraries_with_keys,
+)
+from ..families.catalog import TRANSFORMERS, load_family_by_library
 from ..families.family import Family
 from ..families.splits import Splits
 from ..model.facts import assumed
@@ -27,7 +31,7 @@ def convert_example_to_paddle(example: Example) -> Example:
     """Returns the example in Paddle's form, which the steps work in, if it is in PyTorch's."""
     if example.job.library.value != TRANSFORMERS:
         return example
-    library = assumed(usual_library(example.model, trainer=True))
+    library = assumed(choose_default_library(example.model, trainer=True))
     paddle_job = example.job.replace_library(library)
     model, job = convert_to_paddle(example.model, paddle_job, None, Notes())
     return example._replace(model=model, job=job)
@@ -55,15 +59,15 @@ def _find_example_library(example: Example) -> str | None:
     decide, since layers are paired whatever their root is.
     """
     keys = list(example.model.full_keys())
-    if not libraries_with(keys, example.model):
+    if not list_libraries_with_keys(keys, example.model):
         return None
-    builds = builds_of(example.model.family.value)
+    builds = load_family_by_library(example.model.family.value)
 
     def count_known_keys(library: str) -> int:
         return sum(builds[library].match(key) is not None for key in keys)
 
     # The library that the root shows comes first, so that it wins a draw.
-    library_by_root = builder_of(example.model, example.job)
+    library_by_root = find_building_library(example.model, example.job)
     return max([library_by_root, *builds], key=count_known_keys)
 
 
@@ -79,7 +83,7 @@ def orient_head_like_example(model: Model, family: Family | None, example: Examp
     is_transposed = head.shape != example_head.shape and head.shape == example_head.shape[::-1]
     if not is_transposed:
         return model
-    if Splits(model, family).vocabulary_axis(head_key, head) is None:
+    if Splits(model, family).find_vocabulary_axis(head_key, head) is None:
         return model
 
     def transpose_head(key: str, parameter: Parameter) -> Parameter:

@@ -11,20 +11,25 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..changes import builds, vocabulary
-from ..changes.depth import with_layers_counted
-from ..changes.fusing import with_fused
+from ..changes.depth import update_layer_count
+from ..changes.fusing import set_fused_sublayers
 from ..changes.rules import apply_rules
-from ..changes.transformers import from_transformers, to_transformers
+from ..changes.transformers import convert_from_transformers, convert_to_transformers
 from ..changes.untying import note_missing_head, untie_as_configured
-from ..conventions.config import dtype_of, with_torch_dtype_alone
+from ..conventions.config import keep_only_torch_dtype, read_config_dtype
 from ..conventions.stacks import is_stacked
 from ..evidence import model_keys
-from ..evidence.family import build_of, builder_of, recognise, roots_by_library
+from ..evidence.family import (
+    find_building_library,
+    load_build,
+    map_libraries_to_roots,
+    recognise_family,
+)
 from ..evidence.fused_orders import doubt_fused_orders
-from ..evidence.ties import with_tied_head
-from ..families.catalog import family_of, load_family
+from ..evidence.ties import tie_head_to_table
+from ..families.catalog import load_family, load_job_family
 from ..families.family import Family
-from ..families.spelling import spelling_of
+from ..families.spelling import find_spelling
 from ..model import steps
 from ..model.facts import Fact, assumed, given
 from ..model.job import Job
@@ -39,11 +44,11 @@ def convert_to_paddle(
     pytorch_model: Model, paddle_job: Job, example: Example | None, notes: Notes
 ) -> Checkpoint:
     """Gives a Hugging Face model the form that the job's library builds."""
-    family = family_of(pytorch_model, paddle_job)
+    family = load_job_family(pytorch_model, paddle_job)
     stacks_experts = _stacks_experts(pytorch_model, family, example)
-    model = from_transformers(pytorch_model, family, stacks_experts, notes)
-    model, job = model_keys.decoded_anew(model, paddle_job, family, WHOLE)
-    return Checkpoint(with_tied_head(model, family, []), job)
+    model = convert_from_transformers(pytorch_model, family, stacks_experts, notes)
+    model, job = model_keys.decode_changed_keys(model, paddle_job, family, WHOLE)
+    return Checkpoint(tie_head_to_table(model, family, []), job)
 
 
 def rate_library_of_import(library: str, work: Work) -> Fact[str]:
@@ -67,18 +72,18 @@ def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
 
 def export_to_transformers(step: steps.ToTransformers, work: Work) -> None:
     """Gives the model the keys, shapes and config that transformers loads."""
-    family = build_of(work.model, work.source)
+    family = load_build(work.model, work.source)
     if not work.model.family.is_assumed:  # Otherwise the export doubts the whole family.
         doubt_fused_orders(work.model, family, work.notes)
-    work.model = to_transformers(work.model, family, work.notes)
+    work.model = convert_to_transformers(work.model, family, work.notes)
 
 
 def keep_transformers_format(step: steps.KeepTransformersFormat, work: Work) -> None:
     """Leaves a Hugging Face model's tensors as they are, and gives the target the same layers."""
     config = work.model.config
     # Even where the top of the config names no dtype, a nested config may, under Paddle's key.
-    if config and dtype_of(config) is None:
-        work.model = replace(work.model, config=with_torch_dtype_alone(config))
+    if config and read_config_dtype(config) is None:
+        work.model = replace(work.model, config=keep_only_torch_dtype(config))
     work.target = work.target.replace_pipeline(
         blocks=work.source.pipeline.blocks, cuts=work.source.pipeline.cuts
     )
@@ -87,7 +92,7 @@ def keep_transformers_format(step: steps.KeepTransformersFormat, work: Work) -> 
 def run_rules(step: steps.ApplyRules, work: Work) -> None:
     """Applies the user's --rules, and updates the layer count and the family to suit the result."""
     model = apply_rules(work.model, step.rules, work.notes)
-    model = with_layers_counted(model, work.source, work.family, work.notes)
+    model = update_layer_count(model, work.source, work.family, work.notes)
     renames_keys = any(rule.rename for rule in step.rules)
     if renames_keys and not model.family.is_given:
         model = replace(model, family=_recognise_renamed_family(model))
@@ -96,8 +101,8 @@ def run_rules(step: steps.ApplyRules, work: Work) -> None:
 
 def _recognise_renamed_family(model: Model) -> Fact[str]:
     """Returns the family that the new keys show, even if the config still names another."""
-    family_by_keys = recognise(model.full_keys(), None)
-    family_by_config = recognise(model.full_keys(), model.config)
+    family_by_keys = recognise_family(model.full_keys(), None)
+    family_by_config = recognise_family(model.full_keys(), model.config)
     if family_by_keys.value in ("", family_by_config.value):
         return family_by_config
     return family_by_keys
@@ -105,7 +110,7 @@ def _recognise_renamed_family(model: Model) -> Fact[str]:
 
 def changes_library(model: Model, job: Job, library: str | None) -> bool:
     """Tells whether that library builds the model's family, but has not built this model."""
-    return library in roots_by_library(model) and library != builder_of(model, job)
+    return library in map_libraries_to_roots(model) and library != find_building_library(model, job)
 
 
 def change_library(step: steps.ChangeLibrary, work: Work) -> None:
@@ -114,11 +119,11 @@ def change_library(step: steps.ChangeLibrary, work: Work) -> None:
     if not changes_library(model, work.source, step.library):
         return
     work.notes.rely_on(model.family)
-    source_family = load_family(model.family.value, builder_of(model, work.source))
+    source_family = load_family(model.family.value, find_building_library(model, work.source))
     target_family = load_family(model.family.value, step.library)
     doubt_fused_orders(model, source_family, work.notes)
     stacks_experts = _stacks_experts(model, target_family, work.example)
-    model = builds.moved(model, source_family, target_family, stacks_experts)
+    model = builds.convert_between_libraries(model, source_family, target_family, stacks_experts)
     work.source = work.source.replace_library(given(step.library))
     work.is_rebuilt = True
     _take_rekeyed_model(replace(model, follows_family=True), work)
@@ -137,7 +142,7 @@ def find_fusions_of_example(model: Model, family: Family, example: Example) -> s
     for key in example.model.full_keys():
         example_names.update(key.split("."))
     fusions = example_names & family.fusable.keys()
-    for sublayer in family.fused_among(model.full_keys()):
+    for sublayer in family.find_fused_sublayers(model.full_keys()):
         # The example may be one stage, with no such sublayer in either form. It then stays fused.
         if example_names.isdisjoint(family.fusable[sublayer].parts):
             fusions.add(sublayer)
@@ -150,10 +155,10 @@ def match_fusions(step: steps.MatchFusions, work: Work) -> None:
     if family is None or work.example is None:
         return
     fusions = find_fusions_of_example(work.model, family, work.example)
-    if fusions == family.fused_among(work.model.full_keys()):
+    if fusions == family.find_fused_sublayers(work.model.full_keys()):
         return
     doubt_fused_orders(work.model, family, work.notes)
-    model = with_fused(work.model, family, fusions)
+    model = set_fused_sublayers(work.model, family, fusions)
     model = replace(model, follows_family=work.example.model.follows_family)
     doubt_fused_orders(model, family, work.notes)
     _take_rekeyed_model(model, work)
@@ -161,15 +166,15 @@ def match_fusions(step: steps.MatchFusions, work: Work) -> None:
 
 def resize_vocabulary(step: steps.ResizeVocabulary, work: Work) -> None:
     """Pads or trims the word table and the head to the step's number of tokens."""
-    if step.size == vocabulary.whole_size(work.model, work.family):
+    if step.size == vocabulary.measure_split_vocabulary(work.model, work.family):
         return
     work.notes.rely_on(work.model.family)
-    work.model = vocabulary.resized(work.model, work.family, step.size, work.notes)
+    work.model = vocabulary.resize_vocabulary(work.model, work.family, step.size, work.notes)
 
 
 def untie_head(step: steps.UntieHead, work: Work) -> None:
     """Gives a tied model a head of its own, because the new config asks for one."""
-    spelling = spelling_of(work.model, work.source, build_of(work.model, work.source))
+    spelling = find_spelling(work.model, work.source, load_build(work.model, work.source))
     work.model = untie_as_configured(work.model, work.source, spelling, work.notes)
 
 
@@ -182,5 +187,7 @@ def _take_rekeyed_model(model: Model, work: Work) -> None:
     if model.has_pipeline_keys or has_same_keys:
         work.model = model
         return
-    family = family_of(model, work.source)
-    work.model, work.source = model_keys.decoded_anew(model, work.source, family, work.part_count)
+    family = load_job_family(model, work.source)
+    work.model, work.source = model_keys.decode_changed_keys(
+        model, work.source, family, work.part_count
+    )

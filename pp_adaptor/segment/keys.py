@@ -13,14 +13,14 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.keys import entry
+from ..conventions.keys import make_entry_layer
 from ..errors import InputError
 from ..evidence import model_keys
-from ..evidence.family import roots_by_library
-from ..evidence.pipeline_keys import uses_of_shared_layers
+from ..evidence.family import map_libraries_to_roots
+from ..evidence.pipeline_keys import collect_shared_uses
 from ..families import entries
-from ..families.catalog import family_of, libraries
-from ..families.entries import ADVICE
+from ..families.catalog import load_job_family, load_libraries
+from ..families.entries import PIPELINE_ADVICE
 from ..families.family import Family
 from ..model.facts import Doubt, assumed, proved
 from ..model.job import Job
@@ -36,7 +36,7 @@ def convert_keys(
 ) -> Checkpoint:
     """Gives the model the target's kind of keys. Its layers stay on the source's stages."""
     style = notes.rely_on(target.key_style)
-    family = family_of(model, source)
+    family = load_job_family(model, source)
     if style == "pipeline":
         if model.has_pipeline_keys:
             return Checkpoint(model, source)
@@ -59,7 +59,7 @@ def convert_keys(
 def _require_pipeline_family(family: Family | None, form: str) -> Family:
     """Returns the family if it describes a pipeline. `form` ends the message of the refusal."""
     if family is None or not family.file.pipeline:
-        raise InputError(f"no family says what keys this model has {form}\n{ADVICE}")
+        raise InputError(f"no family says what keys this model has {form}\n{PIPELINE_ADVICE}")
     return family
 
 
@@ -68,7 +68,7 @@ def _are_model_keys_known(model: Model, job: Job, family: Family | None) -> bool
     if family is None or not family.file.pipeline:
         return False
     try:
-        return bool(entries.unpipelined_keys(model, job.pipeline.blocks.value, family))
+        return bool(entries.find_unpipelined_keys(model, job.pipeline.blocks.value, family))
     except InputError:
         return False
 
@@ -77,7 +77,7 @@ def _doubt_key_root(model: Model, job: Job, family: Family, notes: Notes) -> Non
     """States which library is assumed, where libraries start this model's keys differently."""
     if job.is_library_settled:
         return
-    roots = set(roots_by_library(model).values())
+    roots = set(map_libraries_to_roots(model).values())
     if len(roots) > 1:
         text = f"the model is {family.library.title}'s, whose keys start with {family.file.root}"
         notes.assume(Doubt(text, "If not, pass --src_library."))
@@ -85,7 +85,7 @@ def _doubt_key_root(model: Model, job: Job, family: Family, notes: Notes) -> Non
 
 def _lists_tied_head(model: Model, source: Job, target: Job) -> bool:
     """Tells whether the target's model would have a key of its own for a tied output layer."""
-    if target.uses_library_classes and libraries()[target.library.value].trainer:
+    if target.uses_library_classes and load_libraries()[target.library.value].trainer:
         return True
     # A config shows that the model is a library's. Within one layout, its keys stay as saved.
     return model.config is not None and source.layout != target.layout
@@ -96,17 +96,17 @@ def _convert_to_model_keys(
 ) -> Checkpoint:
     notes.refuse_if_contradicted(job.pipeline.blocks)
     model = merge_shared_layers(model, replicas, notes, across_stages=True)
-    new_keys_by_index = entries.unpipelined_keys(model, job.pipeline.blocks.value, family)
+    new_keys_by_index = entries.find_unpipelined_keys(model, job.pipeline.blocks.value, family)
     # The only layers that get no keys are a shared layer's later uses.
     has_tied_head = any(layer.index not in new_keys_by_index for layer in model.layers)
     if has_tied_head and not family.file.tied:
         raise InputError(
-            f"the pipeline has a shared layer, but {family.name} ties no weights\n{ADVICE}"
+            f"the pipeline has a shared layer, but {family.name} ties no weights\n{PIPELINE_ADVICE}"
         )
     parameters_by_stage = _rename_parameters(model, new_keys_by_index, job.pp.value)
     model = replace(model, has_pipeline_keys=False, has_tied_head=has_tied_head)
     job = job.replace_pipeline(is_dualpipe=proved(False), shared_uses=proved({}))
-    model, job = model_keys.decode(model, job, parameters_by_stage, family)
+    model, job = model_keys.decode_model_keys(model, job, parameters_by_stage, family)
     return Checkpoint(model, job)
 
 
@@ -133,7 +133,7 @@ def _convert_to_pipeline_keys(
     model: Model, job: Job, family: Family, replicas: Replicas, notes: Notes
 ) -> Checkpoint:
     table_key = None
-    tied_keys = entries.tied_keys(model, family)
+    tied_keys = entries.find_table_and_head_keys(model, family)
     if model.has_tied_head and tied_keys:
         table_key, head_key = tied_keys
         model = _drop_tied_head_key(model, head_key, replicas, notes)
@@ -167,8 +167,8 @@ def _make_pipeline_entries(
     model: Model, job: Job, family: Family, table_key: str | None
 ) -> list[Layer]:
     """Makes an entry of each layer. A tied word table, if it is named, becomes a shared layer."""
-    block_stem = entries.stem_of(model.full_keys(), family)
-    entries_before_blocks, entries_after_blocks = entries.outer_entries(family, block_stem)
+    block_stem = entries.find_block_stem(model.full_keys(), family)
+    entries_before_blocks, entries_after_blocks = entries.list_outer_entries(family, block_stem)
     outer_entries = [*entries_before_blocks, *entries_after_blocks]
     layers = []
     for index, layer in enumerate(model.layers):
@@ -177,8 +177,10 @@ def _make_pipeline_entries(
         if family.file.tied and any(parameter.key == table_key for parameter in parameters):
             shared_name = family.file.tied.shared
         if layer.index not in job.pipeline.blocks.value:
-            parameters = tuple(entries.in_its_entry(p, outer_entries, family) for p in parameters)
-        layers.append(entry(index, layer.stage, parameters, shared_name))
+            parameters = tuple(
+                entries.move_into_entry(p, outer_entries, family) for p in parameters
+            )
+        layers.append(make_entry_layer(index, layer.stage, parameters, shared_name))
 
     shared_layers = [layer for layer in layers if layer.shared_name]
     if shared_layers:  # The last entry uses the word table again, as the output layer.
@@ -201,6 +203,6 @@ def _describe_new_pipeline(job: Job, layers: list[Layer], blocks: tuple[int, ...
     return job.replace_pipeline(
         entry_count=assumed(len(layers), text, "If it has others, pass --model or --like."),
         blocks=proved(blocks),
-        shared_uses=assumed(uses_of_shared_layers(layers)),
-        cuts=proved(cuts.observed(places, job.pp.value, len(layers))),
+        shared_uses=assumed(collect_shared_uses(layers)),
+        cuts=proved(cuts.infer_cuts_from_stages(places, job.pp.value, len(layers))),
     )

@@ -10,21 +10,21 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..changes import peft, transformers_config
-from ..changes.adapters import LoraDelta, adapter_in
+from ..changes.adapters import LoraDelta, extract_delta
 from ..changes.dequantising import refuse_quantised
-from ..changes.editing import drop
+from ..changes.editing import drop_parameters
 from ..changes.lora_jobs import drop_frozen_base
-from ..changes.lora_merge import merged
-from ..changes.optimizer_state import without_optimizer
-from ..conventions.lora import factor_of
+from ..changes.lora_merge import merge_adapter
+from ..changes.optimizer_state import drop_optimizer_state
+from ..conventions.lora import parse_factor_key
 from ..errors import InputError
 from ..evidence import model_keys
-from ..evidence.family import build_of
+from ..evidence.family import load_build
 from ..evidence.fused_orders import doubt_fused_orders
-from ..evidence.names import unnamed
-from ..families.catalog import TRANSFORMERS, family_of
+from ..evidence.names import clear_tensor_names
+from ..families.catalog import TRANSFORMERS, load_job_family
 from ..families.family import Family
-from ..families.spelling import Spelling, spelling_of
+from ..families.spelling import Spelling, find_spelling
 from ..model import steps
 from ..model.facts import proved
 from ..model.job import Job
@@ -38,7 +38,7 @@ from .work import WHOLE, Checkpoint, Work
 def merge_lora(step: steps.MergeLora, work: Work) -> None:
     """Adds the adapter's updates to the base model's weights."""
     work.notes.add_loss("a merged model has no optimizer state, so no job can resume from it")
-    base = without_optimizer(work.model)
+    base = drop_optimizer_state(work.model)
     if work.source.library.value == TRANSFORMERS:
         refuse_quantised(base)
     if work.adapter is None:
@@ -46,18 +46,22 @@ def merge_lora(step: steps.MergeLora, work: Work) -> None:
     else:
         adapter = _read_whole_adapter(work.adapter, step.alpha, work)
     spelling = _find_spelling(base, work.source)
-    work.model = merged(base, work.source, spelling, adapter, work.replicas.are_equal, work.notes)
+    work.model = merge_adapter(
+        base, work.source, spelling, adapter, work.replicas.are_equal, work.notes
+    )
 
 
 def _separate_base_and_adapter(
     model: Model, alpha: float | None, work: Work
 ) -> tuple[Model, LoraDelta]:
     """Takes apart a training save that holds both the LoRA and the weights that it adapts."""
-    adapter = adapter_in(model, work.source, _find_spelling(model, work.source), alpha, work.notes)
-    model_without_factors = drop(model, factor_of)
+    adapter = extract_delta(
+        model, work.source, _find_spelling(model, work.source), alpha, work.notes
+    )
+    model_without_factors = drop_parameters(model, parse_factor_key)
     # A LoRA job's tensor names are not those of a plain job, so they are dropped too.
-    base = unnamed(make_full_model(model_without_factors))
-    base_keys = {adapter.spelling.plain(key) for key in base.full_keys()}
+    base = clear_tensor_names(make_full_model(model_without_factors))
+    base_keys = {adapter.spelling.make_plain_key(key) for key in base.full_keys()}
     if base_keys.isdisjoint(adapter.updates) and not base.has_pipeline_keys:
         raise InputError(
             "the source holds an adapter, but not the weights that it adapts\n"
@@ -70,14 +74,14 @@ def _separate_base_and_adapter(
 def _read_whole_adapter(checkpoint: Checkpoint, alpha: float | None, work: Work) -> LoraDelta:
     """Joins the adapter's own tensor-parallel parts, and returns what it adds to each weight."""
     model, job = checkpoint
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     if job.mp.value > 1 or not model.family.is_assumed:
         doubt_fused_orders(model, family, work.notes)
     # The adapter's tensor-parallel degree matters only to the order within a fused weight.
-    if family and family.fused_among(model.full_keys()):
+    if family and family.find_fused_sublayers(model.full_keys()):
         work.notes.rely_on(job.mp)
     model = join_tensor_parallel(model, family, job.mp.value, work.replicas, work.notes)
-    adapter = adapter_in(model, job, _find_spelling(model, job), alpha, work.notes)
+    adapter = extract_delta(model, job, _find_spelling(model, job), alpha, work.notes)
     work.notes.assume(adapter.doubt)
     return adapter
 
@@ -86,20 +90,22 @@ def export_to_peft(step: steps.ToPeft, work: Work) -> None:
     """Gives the adapter PEFT's keys and shapes, and leaves out all that PEFT does not hold."""
     model = work.model
     notes = work.notes
-    family = build_of(model, work.source)
+    family = load_build(model, work.source)
     if model.has_optimizer:
         notes.add_loss(OPTIMIZER_LEFT_OUT)
     notes.rely_on(model.family)
     if not model.family.is_assumed:  # Otherwise the whole family has just been doubted.
         doubt_fused_orders(model, family, notes)
 
-    adapter = adapter_in(model, work.source, _find_spelling(model, work.source), step.alpha, notes)
+    adapter = extract_delta(
+        model, work.source, _find_spelling(model, work.source), step.alpha, notes
+    )
     notes.assume(adapter.doubt)
     adapter_key_count = 2 * len(adapter.updates) + len(adapter.trained)  # An update has A and B.
     if len(list(model.full_keys())) > adapter_key_count:
         notes.add_loss("the frozen weights of the base model are left out")
-    model = peft.to_peft(model, adapter, family, work.replicas.are_equal, notes)
-    work.model, work.target = model_keys.decoded_anew(model, work.target, None, WHOLE)
+    model = peft.convert_to_peft(model, adapter, family, work.replicas.are_equal, notes)
+    work.model, work.target = model_keys.decode_changed_keys(model, work.target, None, WHOLE)
 
 
 def import_from_peft(step: steps.FromPeft, work: Work) -> None:
@@ -107,14 +113,14 @@ def import_from_peft(step: steps.FromPeft, work: Work) -> None:
     model = work.model
     paddle_job = work.source.replace_library(rate_library_of_import(step.library, work))
     paddle_job = paddle_job.replace_parallelism(pp=proved(1))
-    family = family_of(model, paddle_job)
+    family = load_job_family(model, paddle_job)
     work.notes.rely_on(model.family)
     spelling = _find_spelling(model, work.source)
-    adapter = adapter_in(model, work.source, spelling, step.alpha, work.notes)
-    model = peft.from_peft(model, adapter, family, work.replicas.are_equal, work.notes)
+    adapter = extract_delta(model, work.source, spelling, step.alpha, work.notes)
+    model = peft.convert_from_peft(model, adapter, family, work.replicas.are_equal, work.notes)
     if family:
         model = _import_config(model, family)
-    work.model, work.source = model_keys.decoded_anew(model, paddle_job, family, WHOLE)
+    work.model, work.source = model_keys.decode_changed_keys(model, paddle_job, family, WHOLE)
 
 
 def _import_config(model: Model, family: Family) -> Model:
@@ -124,7 +130,7 @@ def _import_config(model: Model, family: Family) -> Model:
         return model
     if peft.has_paddles_model_type(model.config, family):  # Then it has Paddle's keys already.
         return model
-    return replace(model, config=transformers_config.imported(model.config, family, mapping))
+    return replace(model, config=transformers_config.import_config(model.config, family, mapping))
 
 
 def drop_base(step: steps.DropFrozenBase, work: Work) -> None:
@@ -133,4 +139,4 @@ def drop_base(step: steps.DropFrozenBase, work: Work) -> None:
 
 
 def _find_spelling(model: Model, job: Job) -> Spelling:
-    return spelling_of(model, job, build_of(model, job))
+    return find_spelling(model, job, load_build(model, job))

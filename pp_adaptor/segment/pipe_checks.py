@@ -51,7 +51,7 @@ def _list_degree_choices(entries: PipeEntries, layer_count: int, pp: int, vp: in
     working_pps = [
         degree
         for degree in range(least_pp, layer_count + 1)
-        if entries.cut(degree, vp) and not entries.falls_back(degree)
+        if entries.cut(degree, vp) and not entries.falls_back_to_uniform(degree)
     ]
     if working_pps:
         choices.append(f"--dst_pp {list_alternatives(working_pps)}")
@@ -70,7 +70,7 @@ def refuse_mtp_apart_from_norm(entries: PipeEntries, bounds: Cuts, pp: int) -> N
     mtp_entry = entries.loose_mtp_entry
     if mtp_entry is None:
         return
-    mtp_stage = cuts.stage_of(bounds, mtp_entry, pp)
+    mtp_stage = cuts.find_entry_stage(bounds, mtp_entry, pp)
     for layer, stage in zip(entries.model.layers, entries.find_stages(bounds, pp)):
         is_outside_blocks = not layer.prefix
         if stage != mtp_stage and is_outside_blocks and count_loose_mtp_tensors(layer):

@@ -15,19 +15,19 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.config import of_the_text, with_setting
+from ..conventions.config import flatten_text_config, replace_text_setting
 from ..errors import InputError
 from ..evidence.cuts import parse_boundaries, parse_method
 from ..evidence.pipe_settings import gives_stages, infer_settings
-from ..families.catalog import libraries
+from ..families.catalog import load_libraries
 from ..families.pipe_entries import (
     BY_LAYER,
     UNIFORM,
     PipeEntries,
     PipeSettings,
-    read_settings,
+    read_pipe_settings,
     spell_boundaries,
-    spell_settings,
+    spell_pipe_settings,
 )
 from ..families.schema import PipeClass
 from ..model.facts import Doubt, proved
@@ -52,7 +52,7 @@ class PipeCut:
     @property
     def job_settings(self) -> dict[str, str | int]:
         """These are the settings that the job must have, under the library's names for them."""
-        return spell_settings(self.entries.settings, self.entries.pipe_class)
+        return spell_pipe_settings(self.entries.settings, self.entries.pipe_class)
 
     def place_layers(self, model: Model, pp: int) -> Model:
         """Puts each of the model's layers on the stage that this cut gives it."""
@@ -63,7 +63,9 @@ class PipeCut:
 
     def number_layers(self, model: Model, job: Job) -> tuple[Model, Job]:
         """Gives each layer the index of its entry, so that a report counts as the job does."""
-        layers = [replace(layer, index=self.entries.entry_of(layer)) for layer in model.layers]
+        layers = [
+            replace(layer, index=self.entries.find_layer_entry(layer)) for layer in model.layers
+        ]
         entry_by_index = self.entries.entry_by_index
         blocks = tuple(
             entry_by_index[index] for index in job.pipeline.blocks.value if index in entry_by_index
@@ -89,9 +91,9 @@ class PipeCutter:
         self.notes = notes
         self.pp = target.pp.value
         self.vp = target.vp.value
-        self.library_title = libraries()[target.library.value].title
+        self.library_title = load_libraries()[target.library.value].title
         source_in_target_library = replace(source, library=target.library)
-        self.configured_settings = read_settings(model, source_in_target_library, pipe_class)
+        self.configured_settings = read_pipe_settings(model, source_in_target_library, pipe_class)
         """These are the settings that the target's library would read from the model's config."""
 
     def find_cut_of_source(self) -> PipeCut | None:
@@ -103,8 +105,8 @@ class PipeCutter:
             return None
         # No usual method explains the stages, but this class can be given their boundaries.
         entries = self._list_entries(self.configured_settings)
-        places = [(entries.entry_of(layer), layer.stage) for layer in self.model.layers]
-        bounds = cuts.observed(places, self.pp, len(entries.classes))
+        places = [(entries.find_layer_entry(layer), layer.stage) for layer in self.model.layers]
+        bounds = cuts.infer_cuts_from_stages(places, self.pp, len(entries.classes))
         method = spell_boundaries(bounds)
         return self._try_settings(dataclasses.replace(self.configured_settings, method=method))
 
@@ -143,11 +145,13 @@ class PipeCutter:
         config = model.config
         if config is None or self._do_settings_give_cut(self.configured_settings, pipe_cut):
             return model
-        text_config = of_the_text(config)  # A multimodal model nests its language model's config.
-        defaults = spell_settings(PipeSettings(self.pipe_class.method), self.pipe_class)
+        text_config = flatten_text_config(
+            config
+        )  # A multimodal model nests its language model's config.
+        defaults = spell_pipe_settings(PipeSettings(self.pipe_class.method), self.pipe_class)
         for name, value in pipe_cut.job_settings.items():
             if value != text_config.get(name, defaults[name]):
-                config = with_setting(config, name, value)
+                config = replace_text_setting(config, name, value)
         return replace(model, config=config)
 
     def _learn_settings_from_source(self, is_method_given: bool) -> PipeSettings:
@@ -191,7 +195,7 @@ class PipeCutter:
                 f"with {self._format_settings(expected_settings)}, "
                 "so the target is cut for other settings"
             )
-        if entries.falls_back(self.pp):
+        if entries.falls_back_to_uniform(self.pp):
             layer_count = len(entries.blocks) + entries.settings.empty_in_tail
             self.notes.add_notice(
                 f"pp={self.pp} does not divide {layer_count} layers, "
@@ -257,8 +261,10 @@ class PipeCutter:
             return spell_boundaries(parse_boundaries(segment_method, entry_count, self.pp))
         bytes_by_entry = [0] * entry_count
         for layer in self.model.layers:
-            bytes_by_entry[entries.entry_of(layer)] += sum(p.nbytes for p in layer.parameters)
-        return spell_boundaries(cuts.balanced(bytes_by_entry, self.pp))
+            bytes_by_entry[entries.find_layer_entry(layer)] += sum(
+                p.nbytes for p in layer.parameters
+            )
+        return spell_boundaries(cuts.cut_by_weight(bytes_by_entry, self.pp))
 
     def _list_entries(self, settings: PipeSettings) -> PipeEntries:
         return PipeEntries(self.model, self.source, self.pipe_class, settings)
@@ -274,7 +280,9 @@ class PipeCutter:
     def _is_by_layer(self, pipe_cut: PipeCut) -> bool:
         """Tells whether the method is a "layer:" one, which the class has not given up."""
         entries = pipe_cut.entries
-        return entries.settings.method.startswith(BY_LAYER) and not entries.falls_back(self.pp)
+        return entries.settings.method.startswith(BY_LAYER) and not entries.falls_back_to_uniform(
+            self.pp
+        )
 
     def _do_settings_give_cut(self, settings: PipeSettings, pipe_cut: PipeCut) -> bool:
         """Tells whether these settings put every layer on the stage where the cut has it."""
@@ -286,7 +294,7 @@ class PipeCutter:
 
     def _format_settings(self, settings: PipeSettings) -> str:
         """Words the settings for a message, under the library's names and without the zeros."""
-        value_by_name = spell_settings(settings, self.pipe_class)
+        value_by_name = spell_pipe_settings(settings, self.pipe_class)
         return " and ".join(f"{name}={value!r}" for name, value in value_by_name.items() if value)
 
     def _explain_uneven_layers(self, settings: PipeSettings) -> str:

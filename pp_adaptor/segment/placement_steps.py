@@ -10,11 +10,11 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..errors import InputError
-from ..evidence.family import usual_library
+from ..evidence.family import choose_default_library
 from ..evidence.fused_orders import doubt_fused_orders
-from ..evidence.names import TensorNamer, unnamed
-from ..families.catalog import libraries
-from ..families.pipe_entries import in_pipe_order
+from ..evidence.names import TensorNamer, clear_tensor_names
+from ..families.catalog import load_libraries
+from ..families.pipe_entries import sort_in_pipe_order
 from ..model import steps
 from ..model.facts import assumed
 from ..model.job import Job
@@ -74,23 +74,23 @@ def _choose_pipeline_library(work: Work) -> Job:
     """
     job = work.target
     is_new_pipeline = work.model.has_pipeline_keys and not work.had_pipeline_keys
-    if is_new_pipeline and libraries()[job.library.value].trainer:
-        return job.replace_library(assumed(usual_library(work.model, trainer=False)))
+    if is_new_pipeline and load_libraries()[job.library.value].trainer:
+        return job.replace_library(assumed(choose_default_library(work.model, trainer=False)))
     return job
 
 
 def _name_tensors(placed_model: Model, job: Job, work: Work) -> Checkpoint:
     """Names the tensors of the model on its new stages. `work` still has it on the old ones."""
-    namer = TensorNamer(in_pipe_order(work.model, work.source), work.source, work.notes)
-    job = namer.numbering.noted_in(job)
+    namer = TensorNamer(sort_in_pipe_order(work.model, work.source), work.source, work.notes)
+    job = namer.numbering.record_in_job(job)
     if _uses_tensor_names(work):
-        return Checkpoint(namer.named(placed_model, job), job)
+        return Checkpoint(namer.name_tensors(placed_model, job), job)
     # This job finds nothing by name. So doubts do not matter, and no name is better than a guess.
     namer.notes = Notes()
     try:
-        return Checkpoint(namer.named(placed_model, job), job)
+        return Checkpoint(namer.name_tensors(placed_model, job), job)
     except InputError:
-        return Checkpoint(unnamed(placed_model), job)
+        return Checkpoint(clear_tensor_names(placed_model), job)
 
 
 def keep_own_stage(step: steps.KeepOwnStage, work: Work) -> None:

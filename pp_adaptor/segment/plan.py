@@ -15,14 +15,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..changes import vocabulary
-from ..changes.adapters import NO_MODEL, holds_base, holds_lora
+from ..changes.adapters import LORA_IN_EXPORT_MESSAGE, has_base_weights, has_lora
 from ..changes.dequantising import refuse_quantised
 from ..changes.untying import needs_untying
-from ..conventions.block_scales import block_size
-from ..conventions.experts import is_of_experts
+from ..conventions.block_scales import read_block_size
+from ..conventions.experts import is_expert_key
 from ..errors import InputError
-from ..evidence.family import usual_library
-from ..families.catalog import TRANSFORMERS, family_of, is_translatable, left_fused, load_family
+from ..evidence.family import choose_default_library
+from ..families.catalog import (
+    TRANSFORMERS,
+    find_fusions_unknown_to_transformers,
+    is_translatable,
+    load_family,
+    load_job_family,
+)
 from ..families.serving import SIZE_NAMES
 from ..model import steps
 from ..model.files import PeftFiles, ServingFiles
@@ -57,7 +63,7 @@ def plan_conversion(
     adapter_path: str = "",
 ) -> Plan:
     """Returns the steps from the source to the target job, or refuses what cannot be done."""
-    has_experts = any(is_of_experts(key) for key in source.model.full_keys())
+    has_experts = any(is_expert_key(key) for key in source.model.full_keys())
     if target.ep.value > 1 and not has_experts:
         raise InputError(
             f"ep is {target.ep.value}, but the model has no experts: no key has "
@@ -123,14 +129,14 @@ class _Planner:
         dtype = self.request.dtype
         if not dtype or not self.is_from_pytorch:
             return []
-        if block_size(self.model.config):
+        if read_block_size(self.model.config):
             return [steps.Dequantise(dtype)]
         if not isinstance(self.target.files, ServingFiles):  # Serving rules name each scale.
             refuse_quantised(self.model)
         return []
 
     def _plan_peft_target(self) -> list[Step]:
-        if self.request.merge_lora or not holds_lora(self.model):
+        if self.request.merge_lora or not has_lora(self.model):
             raise InputError(
                 f"the {self.target.layout} layout holds a LoRA, and this model has none\n"
                 "Pass --dst_layout huggingface for a whole model."
@@ -146,7 +152,7 @@ class _Planner:
 
     def _plan_peft_source(self) -> list[Step]:
         if self.is_for_pytorch or self.request.merge_lora:
-            raise InputError(NO_MODEL)
+            raise InputError(LORA_IN_EXPORT_MESSAGE)
         library = self._choose_library_of_import()
         plan = self._plan_settings(library)
         plan.append(steps.FromPeft(library, self.request.lora_alpha))
@@ -241,17 +247,17 @@ class _Planner:
     def _may_be_fused_otherwise(self, example: Example, earlier_steps: list[Step]) -> bool:
         if self._is_form_still_open(earlier_steps):
             return True
-        family = family_of(self.model, self.source.job)
+        family = load_job_family(self.model, self.source.job)
         if family is None:
             return False
-        fused_in_source = family.fused_among(self.model.full_keys())
+        fused_in_source = family.find_fused_sublayers(self.model.full_keys())
         return find_fusions_of_example(self.model, family, example) != fused_in_source
 
     def _may_need_resizing(self, earlier_steps: list[Step]) -> bool:
         if self._is_form_still_open(earlier_steps):
             return True
-        family = family_of(self.model, self.source.job)
-        return self.vocabulary_size != vocabulary.whole_size(self.model, family)
+        family = load_job_family(self.model, self.source.job)
+        return self.vocabulary_size != vocabulary.measure_split_vocabulary(self.model, family)
 
     def _plan_cast(self) -> list[Step]:
         if self.request.dtype is None:
@@ -260,13 +266,13 @@ class _Planner:
 
     def _plan_placement(self) -> list[Step]:
         """Plans to give the layers to the stages, and to leave each with what its job saves."""
-        drops_base = not self.target.files.keeps_frozen_base and holds_base(self.model)
+        drops_base = not self.target.files.keeps_frozen_base and has_base_weights(self.model)
         plan: list[Step] = []
         if self.example is None:
             plan += self._plan_keys()
             degrees = self.target.degrees
             plan.append(steps.PlaceOnStages(degrees.pp, degrees.vp, self.request.segment_method))
-        elif drops_base and not holds_base(self.example.model):
+        elif drops_base and not has_base_weights(self.example.model):
             # The example has no place for a LoRA's frozen base, so that must go beforehand.
             drops_base = False
             plan += [steps.DropFrozenBase(), steps.FillExample()]
@@ -330,12 +336,12 @@ class _Planner:
 
         Rules, families and examples all speak of Paddle's keys and axes.
         """
-        if self.example or left_fused(self.model):
+        if self.example or find_fusions_unknown_to_transformers(self.model):
             return True
         return bool(self.rules or self.vocabulary_size) and is_translatable(self.model)
 
     def _choose_library_of_import(self) -> str:
-        return self.library or usual_library(self.model, trainer=True)
+        return self.library or choose_default_library(self.model, trainer=True)
 
     def _widens_routers(self) -> bool:
         """Tells whether an imported model has weights, such as routers, that must become float32.
@@ -347,7 +353,7 @@ class _Planner:
         if not self.model.family.value:
             return False
         family = load_family(self.model.family.value, self.target.library.value)
-        if family.build.old_imports or not family.library.keeps_float32_weights:
+        if family.build.imports_as_in_0_1_0 or not family.library.keeps_float32_weights:
             return False
         return any(rule.float32 for rule in family.file.tensors)
 
@@ -359,4 +365,6 @@ def _choose_vocabulary_size(request: Request, example: Example | None) -> int | 
     """
     if request.dst_vocab_size or example is None or example.is_live:
         return request.dst_vocab_size
-    return vocabulary.whole_size(example.model, family_of(example.model, example.job))
+    return vocabulary.measure_split_vocabulary(
+        example.model, load_job_family(example.model, example.job)
+    )

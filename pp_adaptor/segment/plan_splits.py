@@ -10,9 +10,9 @@ does.
 
 from __future__ import annotations
 
-from ..conventions.experts import is_of_experts
+from ..conventions.experts import is_expert_key
 from ..conventions.names import is_semi_automatic
-from ..families.catalog import TRANSFORMERS, family_of, libraries
+from ..families.catalog import TRANSFORMERS, load_job_family, load_libraries
 from ..families.splits import refuse_partial_heads
 from ..model import steps
 from ..model.job import Job
@@ -37,7 +37,7 @@ def add_join_and_split(
     if source_mp > 1 or source.job.mp.doubt:
         plan.append(steps.JoinTensorParallel(source_mp))
     elif source.job.library.value != TRANSFORMERS:
-        refuse_partial_heads(source.model, family_of(source.model, source.job))
+        refuse_partial_heads(source.model, load_job_family(source.model, source.job))
     plan += form_steps
     if target_mp > 1:
         split = steps.SplitTensorParallel(
@@ -71,12 +71,12 @@ def _can_layout_take_parts(source: Checkpoint, target: Job) -> bool:
     """Tells whether the source's files yield mp parts that the target's files can take as such."""
     if source.job.files.has_whole_tensors:
         # Stage 3 and expert parallelism cut such a source's tensors too, so a cut may not be mp's.
-        has_experts = any(is_of_experts(key) for key in source.model.full_keys())
+        has_experts = any(is_expert_key(key) for key in source.model.full_keys())
         return not isinstance(source.job.sharding_plan.value, Stage3) and not has_experts
     # Parts that are laid side by side need an axis, which per-rank files do not record.
     # A Trainer lays a LoRA's parts side by side even in its per-rank layout.
     is_trainers_lora = (
-        isinstance(source.model, Adapter) and libraries()[target.library.value].trainer
+        isinstance(source.model, Adapter) and load_libraries()[target.library.value].trainer
     )
     return target.files.is_per_rank and not is_trainers_lora
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ..changes.optimizer_state import without_optimizer
+from ..changes.optimizer_state import drop_optimizer_state
 from ..evidence.owners import doubt_owners
 from ..families.serving import ServingPlan
 from ..model import steps
@@ -96,7 +96,7 @@ def run_plan(
     for step in plan.steps:
         STEP_FUNCTIONS[type(step)](step, work)
     if not work.model.has_optimizer:
-        work.model = without_optimizer(work.model)  # This drops the LR scheduler's state too.
+        work.model = drop_optimizer_state(work.model)  # This drops the LR scheduler's state too.
     split_steps.doubt_tensor_degree(work)
     doubt_owners(work.model, work.target, notes)
     return PlanResult(work.model, work.target, work.serving_plan)

@@ -12,12 +12,13 @@ import dataclasses
 from msgspec.structs import replace
 
 from ..changes.library_settings import carry_settings
-from ..changes.settings_carrier import Carrier, reader_of_build, reader_of_transformers
-from ..conventions.config import of_the_text
-from ..evidence.family import build_of, builder_of, libraries_with
+from ..changes.settings_carrier import SettingsCarrier, make_paddle_reader, make_transformers_reader
+from ..conventions.config import flatten_text_config
+from ..evidence.family import find_building_library, list_libraries_with_keys, load_build
 from ..families import entries
-from ..families.catalog import ROOT, TRANSFORMERS, load_family
+from ..families.catalog import TRANSFORMERS, load_family
 from ..families.family import Family
+from ..families.schema import PLAIN_ROOT
 from ..model import steps
 from ..model.job import Job
 from ..model.model import Model
@@ -29,35 +30,35 @@ def carry_config_settings(step: steps.CarrySettings, work: Work) -> None:
     model = work.model
     source = work.source
     config = model.config
-    family = build_of(model, source)
+    family = load_build(model, source)
     if family is None or family.file.huggingface is None or config is None:
         return
     mapping = family.file.huggingface
 
     is_export = step.library == TRANSFORMERS
     if is_export:
-        target_reader = reader_of_transformers(mapping)
+        target_reader = make_transformers_reader(mapping)
     elif _is_built_by(family, step.library):
         target_family = load_family(family.origin, step.library)
-        target_reader = reader_of_build(target_family, mapping, config, work.target.ep.value)
+        target_reader = make_paddle_reader(target_family, mapping, config, work.target.ep.value)
     else:
         return  # Nothing is known of how that library reads this architecture's config.
 
     is_source_known = True
     if source.library.value == TRANSFORMERS:
-        source_reader = reader_of_transformers(mapping)
+        source_reader = make_transformers_reader(mapping)
     elif _is_built_by_unlisted_code(model, source):
         # Nothing is known of that code, so its config is taken to mean just what it says.
         if is_export:
             return
-        literal_reader = reader_of_transformers(mapping)
+        literal_reader = make_transformers_reader(mapping)
         source_reader = dataclasses.replace(literal_reader, title="the source", fixed={})
     else:
-        source_reader = reader_of_build(family, mapping, config, source.ep.value)
+        source_reader = make_paddle_reader(family, mapping, config, source.ep.value)
         is_source_known = _is_source_library_known(model, source, family)
 
     layer_count = _count_layers(model, family)
-    carrier = Carrier(
+    carrier = SettingsCarrier(
         config, source_reader, target_reader, mapping, layer_count, is_source_known, work.notes
     )
     work.model = replace(model, config=carry_settings(carrier, list(model.full_keys())))
@@ -70,7 +71,7 @@ def _is_built_by(family: Family, library: str) -> bool:
 
 def _is_built_by_unlisted_code(model: Model, job: Job) -> bool:
     """Tells whether the job's library is known, and is not one that the model's family lists."""
-    return job.is_library_settled and job.library.value != builder_of(model, job)
+    return job.is_library_settled and job.library.value != find_building_library(model, job)
 
 
 def _is_source_library_known(model: Model, job: Job, family: Family) -> bool:
@@ -78,8 +79,10 @@ def _is_source_library_known(model: Model, job: Job, family: Family) -> bool:
     if job.is_library_settled:
         return True
     # The root is what the keys start with. The usual one is too common to show a library.
-    has_distinct_root = family.file.root != ROOT
-    if has_distinct_root and builder_of(model, job) in libraries_with(model.full_keys(), model):
+    has_distinct_root = family.file.root != PLAIN_ROOT
+    if has_distinct_root and find_building_library(model, job) in list_libraries_with_keys(
+        model.full_keys(), model
+    ):
         return True
     # A library leaves a key of its own, its mark, in each config that it saves.
     return family.library.config_mark in (model.config or {})
@@ -90,8 +93,8 @@ def _count_layers(model: Model, family: Family) -> int:
 
     A plausible count in the config comes first, since a pipeline's keys do not number the layers.
     """
-    configured_count = of_the_text(model.config or {}).get("num_hidden_layers")
+    configured_count = flatten_text_config(model.config or {}).get("num_hidden_layers")
     key_count = len(list(model.full_keys()))
     if isinstance(configured_count, int) and 0 < configured_count <= key_count:
         return configured_count
-    return len(entries.block_numbers(model, family))
+    return len(entries.find_block_numbers(model, family))

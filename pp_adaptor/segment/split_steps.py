@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from ..changes import vocabulary
 from ..conventions.names import DIST_SUFFIX, is_semi_automatic
-from ..conventions.patterns import generalised, natural
+from ..conventions.patterns import make_natural_sort_key, mask_numbers
 from ..errors import NAME_THE_FAMILY, InputError, list_some
-from ..evidence.family import build_of
+from ..evidence.family import load_build
 from ..evidence.fused_orders import doubt_fused_orders, find_fused_orders
 from ..evidence.resemblance import refuse_equal_parts, refuse_odd_widths
-from ..families.catalog import family_of
+from ..families.catalog import load_job_family
 from ..families.family import Family
 from ..families.serving import ServingPlan
 from ..families.splits import refuse_partial_heads
@@ -63,7 +63,7 @@ def join_parts(step: steps.JoinTensorParallel, work: Work) -> None:
 
 def split_tensors(step: steps.SplitTensorParallel, work: Work) -> None:
     """Splits the whole tensors into a part for each of the target's tensor-parallel ranks."""
-    family = family_of(work.model, work.target)
+    family = load_job_family(work.model, work.target)
     if family:
         _check_build_can_split(family, step, work)
     _advise_on_padding(work)
@@ -105,7 +105,7 @@ def _advise_on_padding(work: Work) -> None:
     target_mp = work.target.mp.value
     is_size_settled = work.request.dst_vocab_size or work.request.like
     if source_mp != target_mp and not is_size_settled:
-        family = family_of(work.model, work.target)
+        family = load_job_family(work.model, work.target)
         vocabulary.advise_padding(work.model, family, source_mp, target_mp, work.notes)
 
 
@@ -113,14 +113,14 @@ def doubt_tensor_degree(work: Work) -> None:
     """Notes an assumed mp where it matters: a loader scrambles a fused weight at a wrong one."""
     if work.target.mp.doubt is None or is_semi_automatic(work.model):
         return
-    if find_fused_orders(work.model, build_of(work.model, work.source)):
+    if find_fused_orders(work.model, load_build(work.model, work.source)):
         work.notes.rely_on(work.target.mp)
 
 
 def cut_for_serving(step: steps.CutForServing, work: Work) -> None:
     """Plans how the weights are cut for inference. The layout then asks for one rank at a time."""
     model = work.model
-    family = family_of(model, work.target)
+    family = load_job_family(model, work.target)
     if family is None or family.file.serving is None:
         raise InputError(f"the family {model.family.value} has no serving rules\n{NAME_THE_FAMILY}")
     tensors = {key: parameter.main_tensor for key, parameter in model.parameters()}
@@ -132,10 +132,10 @@ def _note_tensors_past_last_layer(layers_by_key: dict[str, str], notes: Notes) -
     """Reports the tensors that serving leaves out, such as multi-token prediction layers'."""
     if not layers_by_key:
         return
-    layers = sorted(set(layers_by_key.values()), key=natural)
+    layers = sorted(set(layers_by_key.values()), key=make_natural_sort_key)
     # A dict lists each kind once, in the order in which it first comes.
     kinds = dict.fromkeys(
-        generalised(key.removeprefix(f"{layer}.")) for key, layer in layers_by_key.items()
+        mask_numbers(key.removeprefix(f"{layer}.")) for key, layer in layers_by_key.items()
     )
     notes.add_loss(
         f"{len(layers_by_key)} tensors past the last layer are left out, "

@@ -18,13 +18,13 @@ from msgspec.structs import replace
 from ..conventions import cuts
 from ..errors import InputError
 from ..evidence.cuts import Cutter, parse_method
-from ..families.catalog import libraries
+from ..families.catalog import load_libraries
 from ..families.pipe_entries import (
     PipeSettings,
     count_empty_in_head,
-    in_pipe_order,
-    pipe_class_of,
-    read_settings,
+    find_pipe_class,
+    read_pipe_settings,
+    sort_in_pipe_order,
 )
 from ..families.schema import PipeClass
 from ..model.facts import Fact, given
@@ -84,7 +84,7 @@ class StageCutter:
 
     def _find_pipe_class(self, job: Job) -> PipeClass | None:
         """Returns the library's Pipe class, if there is reason to believe that the job runs it."""
-        pipe_class = pipe_class_of(self.model, job)
+        pipe_class = find_pipe_class(self.model, job)
         if pipe_class is None or not self._may_run_pipe_class(job, pipe_class):
             return None
         return pipe_class
@@ -95,12 +95,12 @@ class StageCutter:
             return False
         if job.files.is_per_rank:
             return job.uses_library_classes
-        if libraries()[job.library.value].layout != job.layout:
+        if load_libraries()[job.library.value].layout != job.layout:
             return False
         if job.is_library_settled or job.pp.value == 1:
             return True
         # The library is only a guess, so it takes a config that has settings for its Pipe class.
-        return read_settings(self.model, job, pipe_class) != PipeSettings(pipe_class.method)
+        return read_pipe_settings(self.model, job, pipe_class) != PipeSettings(pipe_class.method)
 
     def _can_learn_settings_from_source(self) -> bool:
         """Tells whether the source's files show where the same Pipe class has cut this model."""
@@ -192,13 +192,13 @@ def _apply_pipe_cut(pipe_cut: PipeCut, model: Model, job: Job) -> StagedModel:
         cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis), pipe_settings=pipe_cut.job_settings
     )
     model = pipe_cut.place_layers(model, job.pp.value)
-    return StagedModel(in_pipe_order(model, job), job, pipe_cut)
+    return StagedModel(sort_in_pipe_order(model, job), job, pipe_cut)
 
 
 def _place_on_stages(model: Model, job: Job) -> Model:
     """Puts each layer on the stage that the job's cuts give its entry."""
     layers = []
     for layer in model.layers:
-        stage = cuts.stage_of(job.pipeline.cuts.value, layer.index, job.pp.value)
+        stage = cuts.find_entry_stage(job.pipeline.cuts.value, layer.index, job.pp.value)
         layers.append(replace(layer, stage=stage))
     return model.replace_layers(layers)

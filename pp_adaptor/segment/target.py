@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..conventions import cuts
 from ..errors import InputError
-from ..evidence.blocks import explains
+from ..evidence.blocks import explains_stages
 from ..evidence.cuts import Cutter, parse_method
 from ..layouts import LAYOUTS, refuse_missing_degrees
 from ..layouts.common.layout import Layout
@@ -68,17 +68,17 @@ def _check_method_fits_example(method: str, example: Example) -> None:
         return  # Any of the model's classes may be the one that it counts.
 
     cutter = Cutter(example.model, job, job, uses_names=False, notes=Notes())
-    boundaries = cutter.as_told(method)
+    boundaries = cutter.cut_by_method(method)
     candidates = [boundaries]
     if method == "layer":
         # The files may leave open which entries are the transformer layers that this counts.
         entry_count = boundaries[-1]
         chunk_count = len(boundaries) - 1
         for blocks in job.pipeline.blocks.alternatives:
-            other_boundaries = cuts.by_layer(blocks, entry_count, chunk_count)
+            other_boundaries = cuts.cut_by_layer(blocks, entry_count, chunk_count)
             if other_boundaries:
                 candidates.append(other_boundaries)
-    if not any(explains(example.model, job, candidate) for candidate in candidates):
+    if not any(explains_stages(example.model, job, candidate) for candidate in candidates):
         raise InputError(
             f"--segment_method {method} cuts at {list(boundaries)}, "
             f"but {example.title} is cut at {list(job.pipeline.cuts.value)}\nLeave the flag out."

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ..conventions import patterns
 from ..conventions.names import is_semi_automatic
 from ..errors import InputError, Problems, list_some
-from ..families.draft import asking_for_rules
+from ..families.draft import describe_missing_rules
 from ..families.family import Family
 from ..families.splits import Split, Splits
 from ..model.facts import Doubt
@@ -51,9 +51,9 @@ def join_tensor_parallel(
         if parameter.axis is not None:
             if has_plain_slices:
                 return _concatenate_parts(parameter, parameter.axis)
-            split = splits.as_recorded(key, parameter)
+            split = splits.find_recorded_split(key, parameter)
             return _join_on_recorded_axis(key, parameter, parameter.axis, split, notes)
-        split = splits.find(key, parameter)
+        split = splits.find_split(key, parameter)
         with problems.gathering():
             return _join_as_family_says(key, parameter, split, model, replicas)
         return parameter  # It has a problem, which is raised below with any others.
@@ -72,10 +72,10 @@ def _join_on_recorded_axis(
 ) -> Parameter:
     """Joins parts along the axis that the files record. Only a family knows if they are fused."""
     if split and split.axis == axis:
-        return parameter.map_values(lambda parts: (split.together(parts),))
+        return parameter.map_values(lambda parts: (split.join_rank_parts(parts),))
     is_split_by_columns = axis == len(parameter.shape) - 1
     if split is None and is_split_by_columns:
-        text = f"{patterns.generalised(key)}, which no family covers, fuses no gate and up"
+        text = f"{patterns.mask_numbers(key)}, which no family covers, fuses no gate and up"
         remedy = (
             f"If it does, it stays in the order of mp={parameter.part_count}, which is wrong "
             "at any other. Describe it in a family file, and pass that as --family."
@@ -97,7 +97,9 @@ def _join_as_family_says(
 
     if split is None or _is_replicated(split, parameter, model, replicas):
         return parameter.map_values(merge_copies, change_scalar=merge_copies)
-    return parameter.map_values(lambda parts: (split.together(parts),), change_scalar=merge_copies)
+    return parameter.map_values(
+        lambda parts: (split.join_rank_parts(parts),), change_scalar=merge_copies
+    )
 
 
 def _is_replicated(split: Split, parameter: Parameter, model: Model, replicas: Replicas) -> bool:
@@ -148,14 +150,14 @@ def split_tensor_parallel(
         return forget_split_axes(model)
     splits = Splits(model, family)
     _refuse_parameters_without_rule(list(model.parameters()), splits)
-    look_up_split = splits.as_recorded if keeps_axes else splits.find
+    look_up_split = splits.find_recorded_split if keeps_axes else splits.find_split
 
     def choose_split(key: str, parameter: Parameter) -> Split | None:
         """Returns how the parameter is to be split, or None if every rank gets it whole."""
         split = look_up_split(key, parameter)
         if split is None or split.axis is None:
             return None
-        if whole_experts and patterns.expert_of(key):
+        if whole_experts and patterns.parse_expert_key(key):
             return None
         if plain_slices:
             split = dataclasses.replace(split, widths=(1,))  # One width means that none is fused.
@@ -178,7 +180,7 @@ def _split_parameter(parameter: Parameter, split: Split | None, mp: int) -> Para
     """Cuts the parameter into parts and records the axis. Without a split, it stays whole."""
     if split is None:
         return replace(parameter, axis=None)
-    parameter = parameter.map_values(lambda whole: split.apart(whole[0], mp))
+    parameter = parameter.map_values(lambda whole: split.split_over_ranks(whole[0], mp))
     return replace(parameter, axis=split.axis)
 
 
@@ -208,7 +210,9 @@ def _refuse_parameters_without_rule(
             f"{list_some(misshapen_state)}"
         )
     uncovered = [
-        (key, parameter) for key, parameter in parameters if splits.rule(key, parameter) is None
+        (key, parameter)
+        for key, parameter in parameters
+        if splits.find_rule(key, parameter) is None
     ]
     if uncovered:
-        raise InputError(asking_for_rules(uncovered, splits.family))
+        raise InputError(describe_missing_rules(uncovered, splits.family))

@@ -14,8 +14,8 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..errors import InputError
-from ..families.catalog import family_of
-from ..families.entries import tied_keys
+from ..families.catalog import load_job_family
+from ..families.entries import find_table_and_head_keys
 from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import WEIGHT, Layer, Model, Parameter
@@ -194,7 +194,7 @@ def _find_first_use_of_each_key(model: Model) -> dict[str, TensorUse]:
 
 def add_tied_head_key(model: Model, job: Job) -> Model:
     """Lists a tied output layer under a key of its own, as a Trainer's models do."""
-    table_and_head_keys = tied_keys(model, family_of(model, job))
+    table_and_head_keys = find_table_and_head_keys(model, load_job_family(model, job))
     if not model.has_tied_head or table_and_head_keys is None:
         return model
     table_key, head_key = table_and_head_keys
@@ -213,7 +213,7 @@ def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: N
 
     A Hugging Face folder can be like that. The user is told, unless --shared_copy decides it.
     """
-    table_and_head_keys = tied_keys(model, family_of(model, job))
+    table_and_head_keys = find_table_and_head_keys(model, load_job_family(model, job))
     if not model.has_tied_head or table_and_head_keys is None or replicas.shared_copy is not None:
         return model
     table_key, head_key = table_and_head_keys

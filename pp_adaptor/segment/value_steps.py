@@ -10,9 +10,9 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..changes import averages, dequantising, optimizer_state, precision
-from ..conventions.config import dtype_of, with_torch_dtype_alone
+from ..conventions.config import keep_only_torch_dtype, read_config_dtype
 from ..errors import InputError
-from ..families.catalog import TRANSFORMERS, family_of
+from ..families.catalog import TRANSFORMERS, load_job_family
 from ..model import steps
 from ..model.notes import Notes
 from .replicas import Replicas
@@ -28,7 +28,7 @@ def choose_copies(step: steps.ChooseCopies, work: Work) -> None:
 
 def take_ema(step: steps.TakeEma, work: Work) -> None:
     """Replaces the weights with their moving averages."""
-    work.model = averages.from_ema(work.model, work.notes)
+    work.model = averages.replace_weights_with_ema(work.model, work.notes)
 
 
 def drop_ema(step: steps.DropEma, work: Work) -> None:
@@ -36,34 +36,34 @@ def drop_ema(step: steps.DropEma, work: Work) -> None:
     notes = work.notes
     if work.request.from_ema:
         notes = Notes()  # Nothing is lost, since the averages have become the weights.
-    work.model = averages.without_ema(work.model, notes)
+    work.model = averages.drop_ema_state(work.model, notes)
 
 
 def dequantise(step: steps.Dequantise, work: Work) -> None:
     """Multiplies the FP8 weights by their scales, which gives weights of the step's dtype."""
-    work.model = dequantising.dequantised(work.model, step.dtype, work.notes)
+    work.model = dequantising.dequantise_weights(work.model, step.dtype, work.notes)
 
 
 def cast_weights(step: steps.Cast, work: Work) -> None:
     """Casts the weights to the step's dtype, and has the config say so."""
-    did_config_name_dtype = dtype_of(work.model.config or {}) is not None
+    did_config_name_dtype = read_config_dtype(work.model.config or {}) is not None
     is_for_training = work.model.has_optimizer and work.keeps_optimizer
-    family = family_of(work.model, work.target)
-    model = precision.cast(
+    family = load_job_family(work.model, work.target)
+    model = precision.cast_weights(
         work.model, family, step.dtype, step.cast_all, is_for_training, work.notes
     )
     is_in_pytorchs_form = work.source.library.value == TRANSFORMERS
     if model.config and is_in_pytorchs_form and not did_config_name_dtype:
         # The cast has added the dtype under Paddle's key, but transformers has its own.
-        model = replace(model, config=with_torch_dtype_alone(model.config))
+        model = replace(model, config=keep_only_torch_dtype(model.config))
     work.model = model
 
 
 def widen_routers(step: steps.WidenRouters, work: Work) -> None:
     """Casts to float32 the weights that the target's library trains so, such as MoE routers."""
-    family = family_of(work.model, work.target)
+    family = load_job_family(work.model, work.target)
     if family:
-        work.model = precision.with_wide_routers(work.model, family, work.notes)
+        work.model = precision.restore_float32_weights(work.model, family, work.notes)
 
 
 def drop_optimizer(step: steps.DropOptimizer, work: Work) -> None:
@@ -71,7 +71,7 @@ def drop_optimizer(step: steps.DropOptimizer, work: Work) -> None:
     # The merging of a LoRA reports this loss in its own words.
     if work.model.has_optimizer and not work.request.merge_lora:
         work.notes.add_loss(OPTIMIZER_LEFT_OUT)
-    work.model = optimizer_state.without_optimizer(work.model)
+    work.model = optimizer_state.drop_optimizer_state(work.model)
     if not any(layer.parameters for layer in work.model.layers):
         raise InputError(
             "the source has optimizer state but no weights, so the target would be empty\n"
@@ -84,17 +84,19 @@ def complete_optimizer_state(step: steps.CompleteOptimizerState, work: Work) -> 
     model = work.model
     omits_masters = model.optimizer is not None and model.optimizer.omits_masters
     if omits_masters and work.target.files.finds_state_by_name:
-        model = optimizer_state.with_masters(model, work.notes)
+        model = optimizer_state.add_master_weights(model, work.notes)
 
     example = work.example
     is_sharded = work.target.sharding.value > 1
     example_shows_state = example is not None and example.model.has_optimizer
     if example and example.is_live:
-        model = optimizer_state.as_the_job_trains(model, is_sharded, step.trainable, work.notes)
+        model = optimizer_state.add_slots_for_live_model(
+            model, is_sharded, step.trainable, work.notes
+        )
     elif is_sharded and not example_shows_state:
         # A sharded job looks for slots even of parameters that no step has used.
         was_sharded = work.source.sharding.value > 1
-        model = optimizer_state.with_unused_state(
+        model = optimizer_state.add_slots_for_sharding(
             model, step.trainable, step.frozen, was_sharded, work.notes
         )
     work.model = model

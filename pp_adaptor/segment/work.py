@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..families.catalog import family_of
+from ..families.catalog import load_job_family
 from ..families.family import Family
 from ..families.serving import ServingPlan
 from ..model.job import Job
@@ -60,4 +60,4 @@ class Work:
     @property
     def family(self) -> Family | None:
         """The family describes the architecture, in the form that the model has at present."""
-        return family_of(self.model, self.source)
+        return load_job_family(self.model, self.source)

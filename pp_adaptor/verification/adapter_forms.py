@@ -58,7 +58,9 @@ def _undo_unequal_fusions(source: PlainWeights, target: PlainWeights) -> None:
     common_keys = {*source.factors, *source.trained} & {*target.factors, *target.trained}
 
     def is_alike_on_both(key: str) -> bool:
-        return key in common_keys and source.spelling.fusion(key) == target.spelling.fusion(key)
+        return key in common_keys and source.spelling.find_fusion(
+            key
+        ) == target.spelling.find_fusion(key)
 
     source.take_apart(is_alike_on_both)
     target.take_apart(is_alike_on_both)
@@ -126,7 +128,7 @@ def _check_tied_pair(adapter: PlainWeights, config: Config, findings: Findings) 
         return
     head = views.transpose(adapter.trained[spelling.head])
     is_the_table = views.are_equal(head, adapter.trained[spelling.table])
-    if not (spelling.is_turned(spelling.head) and is_the_table):
+    if not (spelling.is_transposed(spelling.head) and is_the_table):
         findings.differ("the target's config is tied, but its output layer is not its word table")
 
 

@@ -13,7 +13,7 @@ from math import ceil
 
 import numpy as np
 
-from ..conventions.block_scales import OF_ACTIVATIONS, SCALES, block_size
+from ..conventions.block_scales import ACTIVATION_SCALE_SUFFIXES, SCALES_SUFFIX, read_block_size
 from ..conventions.config import Config
 from ..errors import InputError
 from ..model.model import EMA, MASTER, WEIGHT
@@ -65,16 +65,16 @@ def dequantise_weights(
     weights: Mapping[str, View], config: Config | None, dtype: str, findings: Findings
 ) -> dict[str, View]:
     """Multiplies each FP8 weight by its scales, and drops those. Other models stay as they are."""
-    block_shape = block_size(config)
+    block_shape = read_block_size(config)
     if block_shape is None:
         return dict(weights)
     findings.accept(f"lossy: the FP8 weights are multiplied by their scales, and become {dtype}")
     new_weights = {}
     for key, weight in weights.items():
-        if key.endswith((SCALES, *OF_ACTIVATIONS)):
+        if key.endswith((SCALES_SUFFIX, *ACTIVATION_SCALE_SUFFIXES)):
             continue
-        if key + SCALES in weights:
-            product = _multiply_by_scales(key, weight, weights[key + SCALES], block_shape)
+        if key + SCALES_SUFFIX in weights:
+            product = _multiply_by_scales(key, weight, weights[key + SCALES_SUFFIX], block_shape)
             weight = views.cast(product, dtype)
         new_weights[key] = weight
     return new_weights

@@ -25,16 +25,16 @@ def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
     """Returns the copies with the architecture's keys, single experts and [in, out] weights."""
     build = family.build
     renamings = [(built, plain) for plain, built in reversed(build.keys.items())]
-    if build.extra_block:
-        renamings.append((build.extra_block, ""))
+    if build.mtp_block_key:
+        renamings.append((build.mtp_block_key, ""))
     first_block = min((copy.block for copy in copies if copy.block is not None), default=0)
 
     plain_copies = []
     for copy in copies:
-        copy = copy.rename_keys(lambda key: patterns.renamed(key, renamings))
+        copy = copy.rename_keys(lambda key: patterns.replace_patterns(key, renamings))
         if _is_stored_out_by_in(copy, family):
             copy = copy.map_views(views.transpose)
-        if family.library.first_block:  # Such a library counts its empty layers as blocks.
+        if family.library.block_offset_setting:  # Such a library counts its empty layers as blocks.
             copy = _renumber_block(copy, first_block)
         if _is_stacked_by_library(copy, family):
             plain_copies += _unstack_experts(copy)
@@ -44,7 +44,9 @@ def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
 
 
 def _is_stored_out_by_in(copy: Copy, family: Family) -> bool:
-    return copy.key.endswith(".weight") and patterns.is_among(family.build.untransposed, copy.key)
+    return copy.key.endswith(".weight") and patterns.has_any_pattern(
+        family.build.untransposed, copy.key
+    )
 
 
 def _renumber_block(copy: Copy, first_block: int) -> Copy:
@@ -52,7 +54,7 @@ def _renumber_block(copy: Copy, first_block: int) -> Copy:
     if first_block == 0 or copy.block is None:
         return copy
     block = copy.block - first_block
-    key = patterns.renamed(copy.key, [(f"layers.{copy.block}", f"layers.{block}")])
+    key = patterns.replace_patterns(copy.key, [(f"layers.{copy.block}", f"layers.{block}")])
     return replace(copy, key=key, block=block)
 
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..conventions.config import of_the_text
-from ..families.catalog import left_fused, libraries
+from ..conventions.config import flatten_text_config
+from ..families.catalog import find_fusions_unknown_to_transformers, load_libraries
 from ..formats.manifest import Manifest
 from .expectations import Expectations
 from .findings import Findings
@@ -78,8 +78,8 @@ def compare_token_ids(source: Side, target: Side, findings: Findings) -> None:
 
     This is for two checkpoints that no conversion links, whose configs may leave out different ids.
     """
-    source_settings = of_the_text(source.checkpoint.model.config or {})
-    target_settings = of_the_text(target.checkpoint.model.config or {})
+    source_settings = flatten_text_config(source.checkpoint.model.config or {})
+    target_settings = flatten_text_config(target.checkpoint.model.config or {})
     for key, source_id in source_settings.items():
         target_id = target_settings.get(key)
         if not key.endswith("_token_id") or source_id is None or target_id is None:
@@ -124,15 +124,15 @@ def _matches_any(key: str, globs: tuple[str, ...] | list[str]) -> bool:
 def _is_library_setting(path: str) -> bool:
     """Tells whether a setting says how one library runs a model, and not what that computes."""
     globs: list[str] = []
-    for library in libraries().values():
-        globs += library.own_settings
+    for library in load_libraries().values():
+        globs += library.runtime_settings
     return any(_matches_any(part, globs) for part in path.split("."))
 
 
 def _map_keys_to_degrees() -> dict[str, str]:
     """Returns the degree that each of the libraries' config keys stands for."""
     degrees_by_key = {}
-    for library in libraries().values():
+    for library in load_libraries().values():
         for degree, key in library.arguments.items():
             degrees_by_key[key] = degree
     return degrees_by_key
@@ -174,7 +174,7 @@ class _SettingsAccount:
         # To change the structure of a transformers model, it is taken to Paddle's form and back.
         if expected.has_rules or expected.vocabulary_size:
             return True
-        return bool(left_fused(source.checkpoint.model))
+        return bool(find_fusions_unknown_to_transformers(source.checkpoint.model))
 
     def _has_paddle_library_changed(self) -> bool:
         source_library = self.source.checkpoint.job.library.value
@@ -215,8 +215,12 @@ class _SettingsAccount:
         """Returns the keys of transformers (`theirs`) for a key of Paddle's, and the reverse."""
         keys = []
         for spec in self.huggingface_specs:
-            keys += [listed.theirs for listed in spec.config if listed.key == key and listed.theirs]
-            keys += [listed.key for listed in spec.config if listed.theirs == key]
+            keys += [
+                listed.transformers_key
+                for listed in spec.config
+                if listed.key == key and listed.transformers_key
+            ]
+            keys += [listed.key for listed in spec.config if listed.transformers_key == key]
         return keys
 
     def _has_reason(self, path: str, value: Any, new_value: Any) -> bool:
@@ -276,8 +280,10 @@ class _SettingsAccount:
         `settings.py` then compares what each library computes from its own config.
         """
         for spec in self.huggingface_specs:
-            if key in spec.our_fixed:  # transformers has no such key, and knows just this value.
-                return _are_equal(spec.our_fixed[key], value)
+            if (
+                key in spec.fixed_in_transformers
+            ):  # transformers has no such key, and knows just this value.
+                return _are_equal(spec.fixed_in_transformers[key], value)
         if new_value is _ABSENT:
             return False
         return key in self._collect_keys_of_builds() or key in self._collect_keys_of_specs()
@@ -287,7 +293,7 @@ class _SettingsAccount:
         keys: set[str] = set()
         for family in self.families:
             build = family.build
-            keys.update(build.computes_with, build.ignores, build.ignores_without_ep)
+            keys.update(build.fixed_settings, build.ignores, build.ignores_without_ep)
             for ignored_under_flag in build.ignores_with.values():
                 keys.update(ignored_under_flag)
             if build.windows:
@@ -300,14 +306,14 @@ class _SettingsAccount:
         """Returns the keys that just one of Paddle and transformers reads, or the tensors show."""
         keys: set[str] = set()
         for spec in self.huggingface_specs:
-            keys.update(spec.their_fixed, spec.ignores)
-            keys.update(listed.key for listed in spec.config if listed.blocks_with)
+            keys.update(spec.fixed_in_paddle, spec.ignores)
+            keys.update(listed.key for listed in spec.config if listed.count_of_blocks_with)
             if spec.windows:
                 keys.update(_WINDOW_KEYS)
         return keys
 
     def _has_rope_scaling(self) -> bool:
-        text_config = of_the_text(self.source.checkpoint.model.config or {})
+        text_config = flatten_text_config(self.source.checkpoint.model.config or {})
         settings = flatten_rope(text_config)
         return settings["rope scaling"] != "none" or "rope's long_factor" in settings
 
@@ -354,5 +360,5 @@ class _SettingsAccount:
         for spec in self.huggingface_specs:
             for listed in spec.config:
                 if listed.key == key:
-                    defaults += [listed.default, listed.their_default]
+                    defaults += [listed.default, listed.transformers_default]
         return defaults

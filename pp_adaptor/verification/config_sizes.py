@@ -14,12 +14,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..conventions.config import of_the_text
-from ..conventions.patterns import expert_of
+from ..conventions.config import flatten_text_config
+from ..conventions.patterns import parse_expert_key
 from ..conventions.stacks import is_stacked
 from ..errors import list_alternatives
 from ..extract import Extraction
-from ..families.catalog import TRANSFORMERS, family_of
+from ..families.catalog import TRANSFORMERS, load_job_family
 from ..model.model import WEIGHT, Adapter, Parameter
 from . import views
 from .expectations import Expectations
@@ -117,7 +117,7 @@ def _is_mismatch_inherited(
         return True
     if source_size is not None:
         return not source_size.is_confirmed
-    source_setting = _find_setting(of_the_text(source.model.config), name)
+    source_setting = _find_setting(flatten_text_config(source.model.config), name)
     if source_setting is not None:
         return source_setting.value == size.value
     if name == "tie_word_embeddings" and size.allowed_values == {True}:
@@ -131,7 +131,7 @@ def _has_any_head(checkpoint: Extraction) -> bool:
     model = checkpoint.model
     if model.has_tied_head or any(_HEAD.fullmatch(key) for key in model.full_keys()):
         return True
-    family = family_of(model, checkpoint.job)
+    family = load_job_family(model, checkpoint.job)
     return bool(family and family.file.tied and family.file.tied.by_default)
 
 
@@ -150,7 +150,7 @@ def _measure_config(checkpoint: Extraction, reader: Threads) -> dict[str, _Measu
         return {}
     if isinstance(model, Adapter):  # An adapter's config is its base model's.
         return {}
-    config = of_the_text(model.config)
+    config = flatten_text_config(model.config)
     if "tie_word_embeddings" in model.config:  # The outer setting counts.
         config = config | {"tie_word_embeddings": model.config["tie_word_embeddings"]}
     tensors = _LanguageModelTensors(checkpoint, config)
@@ -267,7 +267,7 @@ class _LanguageModelTensors:
         expert_counts = set()
         expert_widths = self._measure_width(_EXPERT_OUTPUT)
         for key, parameter in self.parameters.items():
-            expert = expert_of(key)
+            expert = parse_expert_key(key)
             if expert:
                 list_key, number = expert
                 expert_numbers_by_list[list_key].add(number)
@@ -293,7 +293,7 @@ class _LanguageModelTensors:
         if self.table is None or self.checkpoint.model.has_pipeline_keys:
             return {}
         head = self._find_matrix(_HEAD)
-        family = family_of(self.checkpoint.model, self.checkpoint.job)
+        family = load_job_family(self.checkpoint.model, self.checkpoint.job)
         if family:
             head = self.parameters.get(family.head, head)
         if head is None:
@@ -309,7 +309,7 @@ class _LanguageModelTensors:
 
     def measure_fusion(self) -> _AllowedValues:
         """Returns the values of flags such as fuse_attention_qkv, by the sublayers that exist."""
-        family = family_of(self.checkpoint.model, self.checkpoint.job)
+        family = load_job_family(self.checkpoint.model, self.checkpoint.job)
         if family is None or self.checkpoint.job.library.value == TRANSFORMERS:
             return {}
         sublayers: set[str] = set()

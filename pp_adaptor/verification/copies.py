@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..conventions.keys import prefix_in_job
+from ..conventions.keys import spell_layer_prefix
 from ..extract import Extraction
 from ..model.boxes import Shape
 from ..model.model import EMA, MASTER, WEIGHT, Layer, Parameter
@@ -103,7 +103,7 @@ def list_copies(checkpoint: Extraction, threads: Threads) -> list[Copy]:
     blocks_by_layer = {index: block for block, index in enumerate(job.pipeline.blocks.value)}
     copies = []
     for layer in model.layers:
-        saved_prefix = layer.prefix if layer.shared_name else prefix_in_job(layer, model, job)
+        saved_prefix = layer.prefix if layer.shared_name else spell_layer_prefix(layer, model, job)
         for parameter in layer.parameters:
             copy = Copy(
                 key=layer.prefix + parameter.key,

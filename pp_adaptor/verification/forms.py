@@ -14,8 +14,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..evidence.family import build_of
-from ..families.catalog import family_of, is_translatable, left_fused
+from ..evidence.family import load_build
+from ..families.catalog import (
+    find_fusions_unknown_to_transformers,
+    is_translatable,
+    load_job_family,
+)
 from ..families.family import Family
 from ..model import steps
 from ..model.rule import Rule
@@ -160,7 +164,7 @@ class CommonForm:
             return True
         if (self._has_rules or self._is_resized) and is_translatable(model):
             return True
-        return bool(left_fused(model))
+        return bool(find_fusions_unknown_to_transformers(model))
 
     def _join_tensor_parallel(self) -> None:
         """Joins each side's split tensors, and keeps one replica of the source's others.
@@ -201,8 +205,8 @@ def _find_family(side: Side) -> Family | None:
     model = side.checkpoint.model
     job = side.checkpoint.job
     if not side.is_pytorch:
-        return build_of(model, job)
-    family = family_of(model, job)
+        return load_build(model, job)
+    family = load_job_family(model, job)
     return family.plain if family else None
 
 

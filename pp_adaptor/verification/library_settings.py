@@ -14,8 +14,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..conventions.windows import WindowRule
-from ..families.catalog import ROOT
-from ..families.schema import Build, HuggingFace
+from ..families.schema import PLAIN_ROOT, Build, HuggingFace
 from .sides import Side
 
 Settings = dict[str, Any]
@@ -50,7 +49,7 @@ def is_library_certain(side: Side) -> bool:
         return job.library.value in family.file.libraries
     # A library shows itself by an unusual first word of its keys, or by a key of its config.
     root = family.file.root
-    if root != ROOT and any(key.startswith(f"{root}.") for key in model.full_keys()):
+    if root != PLAIN_ROOT and any(key.startswith(f"{root}.") for key in model.full_keys()):
         return True
     return family.library.config_mark in (model.config or {})
 
@@ -168,7 +167,7 @@ def _collect_fixed_in_paddle(
     side: Side, spec: HuggingFace, build: Build, config: Settings
 ) -> Settings:
     """Returns the values that Paddle's model computes with, whatever its config says of them."""
-    fixed_settings = spec.their_fixed | build.computes_with | build.ignores
+    fixed_settings = spec.fixed_in_paddle | build.fixed_settings | build.ignores
     if side.checkpoint.job.ep.value == 1:
         fixed_settings |= build.ignores_without_ep
     for flag, fixed_under_flag in build.ignores_with.items():
@@ -207,13 +206,13 @@ def _add_paddles_keys(settings: Settings, side: Side, spec: HuggingFace) -> Sett
     paddle_defaults = side.family.build.defaults if side.family else {}
     new_settings = dict(settings)
     for listed in reversed(spec.config):  # Of two listings of one key, the first counts.
-        is_shown_by_tensors = bool(listed.width_of or listed.rows_of or listed.blocks_with)
+        is_shown_by_tensors = bool(listed.width_of or listed.rows_of or listed.count_of_blocks_with)
         if is_shown_by_tensors:
             new_settings.pop(listed.key, None)
             continue
         if side.is_pytorch:
-            value = settings.get(listed.theirs or listed.key)
-            library_default = listed.their_default
+            value = settings.get(listed.transformers_key or listed.key)
+            library_default = listed.transformers_default
         else:
             value = settings.get(listed.key)
             library_default = paddle_defaults.get(listed.key)

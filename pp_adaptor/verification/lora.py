@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..conventions.lora import factor_of, keeps_tie
-from ..conventions.stacks import expert_keys, is_stacked
+from ..conventions.lora import keeps_tie, parse_factor_key
+from ..conventions.stacks import is_stacked, list_unstacked_keys
 from ..errors import InputError, list_some
 from ..families import word_table
 from ..model.model import WEIGHT
@@ -37,7 +37,9 @@ def merge_adapter(
     base_keys = set(base.plain_keys.values())
 
     def is_alike_in_base(key: str) -> bool:
-        return key in base_keys and base.spelling.fusion(key) == adapter.spelling.fusion(key)
+        return key in base_keys and base.spelling.find_fusion(key) == adapter.spelling.find_fusion(
+            key
+        )
 
     adapter.take_apart(is_alike_in_base)
     if lora is source:  # Its trained weights are in the base already.
@@ -46,7 +48,7 @@ def merge_adapter(
         _settle_tie(source, base, adapter, findings)
 
     merger = _ReferenceMerger(base, adapter, will_cast)
-    copies = [merger.merge_copy(copy) for copy in base.copies if not factor_of(copy.key)]
+    copies = [merger.merge_copy(copy) for copy in base.copies if not parse_factor_key(copy.key)]
     unused_keys = sorted({*adapter.factors, *adapter.trained} - merger.used_keys)
     if unused_keys:
         findings.differ(
@@ -63,7 +65,7 @@ def _settle_tie(
     """Gives all keys of a tied base their one new value, or unties it if they get two."""
     model = source.checkpoint.model
     table_keys = word_table.find_tables(model, base.spelling, base.plain_keys)
-    if not table_keys or not word_table.is_tied(model, base.spelling, table_keys):
+    if not table_keys or not word_table.is_head_tied(model, base.spelling, table_keys):
         return
     head_key = base.spelling.head
     tied_keys = {head_key, *(base.plain_keys[key] for key in table_keys)}
@@ -94,7 +96,7 @@ def _orient_like_head(weights: PlainWeights, key: str, head_key: str, view: View
 
     Where no family knows the output layer, it has no plain form, and is left as it was saved.
     """
-    if key == head_key and weights.spelling.is_turned(head_key) is not None:
+    if key == head_key and weights.spelling.is_transposed(head_key) is not None:
         return views.transpose(view)
     return view
 
@@ -137,7 +139,7 @@ class _ReferenceMerger:
         return merged_copy.map_views(views.transpose) if is_transposed else merged_copy
 
     def _is_stored_out_by_in(self, key: str) -> bool:
-        is_transposed = self._base.spelling.is_turned(key)
+        is_transposed = self._base.spelling.is_transposed(key)
         if is_transposed is not None:
             return is_transposed
         # No family knows this weight, so PEFT's own rule holds.
@@ -151,7 +153,7 @@ class _ReferenceMerger:
         if self._adapter.has_tensor_for(key):
             self.used_keys.add(key)
             return self._add_adapter(key, weight, rounding_error)
-        fusion = self._base.spelling.fusion(key)
+        fusion = self._base.spelling.find_fusion(key)
         if fusion and any(map(self._adapter.has_tensor_for, fusion.parts)):
             parts = self._merge_parts(self._base.unfuse(key, weight), rounding_error)
             return fuse_views(parts, fusion.order, self._base.spelling.heads, key)
@@ -165,7 +167,7 @@ class _ReferenceMerger:
 
     def _merge_stack(self, key: str, stack: View, rounding_error: float) -> View:
         """Merges an adapter that has factors for single experts into their stack."""
-        keys_by_expert = [expert_keys(key, number) for number in range(stack.shape[0])]
+        keys_by_expert = [list_unstacked_keys(key, number) for number in range(stack.shape[0])]
         adapted_keys = self._adapter.factors.keys()
         if all(adapted_keys.isdisjoint(keys) for keys in keys_by_expert):
             return stack

@@ -7,7 +7,7 @@ model's. In the flex layout it saves and loads the base too.
 
 from __future__ import annotations
 
-from ..conventions.lora import LAYOUTS_WITH_ADAPTER_FILES, factor_of
+from ..conventions.lora import LAYOUTS_WITH_ADAPTER_FILES, parse_factor_key
 from ..extract import Extraction
 from ..families.catalog import is_of_a_trainers_library
 from ..model.files import FlexFiles
@@ -20,7 +20,7 @@ from .sides import Side
 def check_lora_files(source: Extraction, target: Extraction, findings: Findings) -> None:
     """Records a target that has the right tensors, but where its job would not find them."""
     target_keys = set(target.model.full_keys())
-    has_lora_factors = any(factor_of(key) for key in target_keys)
+    has_lora_factors = any(parse_factor_key(key) for key in target_keys)
     if not has_lora_factors:
         return
     if _is_saved_as_whole_model(target) and _is_lora_job(source):
@@ -51,7 +51,9 @@ def leave_out_frozen_base(source: Side, target: Side, findings: Findings) -> lis
     if target_has_base or not source_has_base:
         return source.copies
     findings.accept("lossy: the frozen weights of the LoRA's base were left out")
-    return [copy for copy in source.copies if copy.parameter.is_trained or factor_of(copy.key)]
+    return [
+        copy for copy in source.copies if copy.parameter.is_trained or parse_factor_key(copy.key)
+    ]
 
 
 def _is_lora_job(checkpoint: Extraction) -> bool:
@@ -78,7 +80,7 @@ def _has_every_adapted_weight(keys: set[str]) -> bool:
     """Tells whether the keys have LoRA factors, and also the base weight that each one adapts."""
     adapted_weights = set()
     for key in keys:
-        factor = factor_of(key)
+        factor = parse_factor_key(key)
         if factor:
             adapted_weights.add(factor.weight)
     return bool(adapted_weights) and adapted_weights <= keys

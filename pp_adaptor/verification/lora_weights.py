@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..conventions.lora import factor_of, is_rslora
+from ..conventions.lora import is_rslora, parse_factor_key
 from ..conventions.lora_settings import ModuleSetting
-from ..conventions.stacks import expert_keys, is_stacked
+from ..conventions.stacks import is_stacked, list_unstacked_keys
 from ..errors import InputError
-from ..evidence.family import build_of
-from ..families.spelling import plain_keys, spelling_of
+from ..evidence.family import load_build
+from ..families.spelling import find_plain_keys, find_spelling
 from ..model.model import WEIGHT, get_lora_settings
 from . import views
 from .copies import Copy
@@ -76,9 +76,9 @@ class PlainWeights:
     def __init__(self, side: Side, fallback_alpha: float | None) -> None:
         model = side.checkpoint.model
         job = side.checkpoint.job
-        self.spelling = spelling_of(model, job, build_of(model, job))
+        self.spelling = find_spelling(model, job, load_build(model, job))
         self.settings = {"lora_alpha": fallback_alpha} | get_lora_settings(model)
-        self.plain_keys = plain_keys(model, job, self.spelling)
+        self.plain_keys = find_plain_keys(model, job, self.spelling)
         self._split_rules = SplitRules(self.spelling.family, model.heads, side.copies)
         self.copies = [self._split_rules.join_parts(copy) for copy in side.copies]
         self.factors = self._collect_factors()
@@ -116,17 +116,17 @@ class PlainWeights:
 
     def _undo_fusions(self, stays_whole: Callable[[str], bool]) -> None:
         for key in list(self.factors):
-            if self.spelling.fusion(key) and not stays_whole(key):
+            if self.spelling.find_fusion(key) and not stays_whole(key):
                 fused = self.factors.pop(key)
                 for part_key, b in self.unfuse(key, fused.b).items():
                     self.factors[part_key] = fused._replace(b=b)
         for key in list(self.trained):
-            if self.spelling.fusion(key) and not stays_whole(key):
+            if self.spelling.find_fusion(key) and not stays_whole(key):
                 self.trained |= self.unfuse(key, self.trained.pop(key))
 
     def unfuse(self, key: str, view: View) -> dict[str, View]:
         """Returns the parts of a fused weight, or of its factor B, by their keys."""
-        fusion = self.spelling.fusion(key)
+        fusion = self.spelling.find_fusion(key)
         if fusion is None:
             return {key: view}
         last_axis = len(view.shape) - 1
@@ -141,7 +141,7 @@ class PlainWeights:
         weights = {copy.key: copy.roles[WEIGHT][0] for copy in self.copies}
         factors = {}
         for key, a in weights.items():
-            saved_factor = factor_of(key)
+            saved_factor = parse_factor_key(key)
             if saved_factor is None or not key.endswith("A"):
                 continue
             alpha = alphas.look_up(saved_factor.weight)
@@ -150,7 +150,7 @@ class PlainWeights:
                     "nothing says how the adapter is scaled\nPass --lora_alpha. PaddleFormers' "
                     "commands use twice the rank, whatever their YAML says."
                 )
-            plain_factor = factor_of(self.plain_keys[key])
+            plain_factor = parse_factor_key(self.plain_keys[key])
             b = weights.get(key.removesuffix("A") + "B")
             if plain_factor is None or b is None or not _have_same_rank(a, b):
                 raise InputError(f"{key} has no other half that fits it")
@@ -161,7 +161,7 @@ class PlainWeights:
         return factors
 
     def _collect_trained_weights(self, is_pytorch: bool) -> dict[str, View]:
-        copies = [copy for copy in self.copies if not factor_of(copy.key)]
+        copies = [copy for copy in self.copies if not parse_factor_key(copy.key)]
         has_base = any(self.plain_keys[copy.key] in self.factors for copy in copies)
         if has_base and not is_pytorch:  # What has no optimizer state is the frozen base.
             copies = [copy for copy in copies if copy.slots]
@@ -169,7 +169,7 @@ class PlainWeights:
 
     def _view_plain_weight(self, copy: Copy) -> View:
         weight = copy.main_parts[0]
-        if len(weight.shape) == 2 and self.spelling.is_turned(self.plain_keys[copy.key]):
+        if len(weight.shape) == 2 and self.spelling.is_transposed(self.plain_keys[copy.key]):
             return views.transpose(weight)
         return weight
 
@@ -184,7 +184,7 @@ def _unstack_factors(key: str, stack: Factors) -> dict[str, Factors]:
     factors = {}
     for number in range(stack.a.shape[0]):
         a = views.select(stack.a, number)
-        sublayers = split_expert(expert_keys(key, number), views.select(stack.b, number))
+        sublayers = split_expert(list_unstacked_keys(key, number), views.select(stack.b, number))
         for sublayer_key, b in sublayers.items():
             factors[sublayer_key] = Factors(a, b, stack.scale)
     return factors

@@ -14,8 +14,8 @@ from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..conventions.keys import block_stem
-from ..families.family import HEAD
+from ..conventions.keys import find_commonest_stem
+from ..families.family import HEAD_KEY
 from ..families.schema import TiedHead
 from . import views
 from .copies import Copy
@@ -90,7 +90,7 @@ def _have_comparable_keys(source: Side, target: Side, follows_example: bool) -> 
     has_pipeline_keys = source.checkpoint.model.has_pipeline_keys
     if follows_example or has_pipeline_keys != target.checkpoint.model.has_pipeline_keys:
         return False
-    return has_pipeline_keys or block_stem(source_keys) == block_stem(target_keys)
+    return has_pipeline_keys or find_commonest_stem(source_keys) == find_commonest_stem(target_keys)
 
 
 def _identify_by_ending(copy: Copy, length: int | None) -> Hashable:
@@ -157,7 +157,7 @@ def _get_tie(side: Side) -> TiedHead | None:
 
 
 def _is_tied_head(copy: Copy, tie: TiedHead | None) -> bool:
-    return tie is not None and copy.key in (HEAD, tie.head)
+    return tie is not None and copy.key in (HEAD_KEY, tie.head)
 
 
 def _has_tie(side: Side) -> bool:

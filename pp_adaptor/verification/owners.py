@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..conventions.keys import each_tensor_once
+from ..conventions.keys import group_keys_by_tensor
 from ..conventions.names import is_buffer
 from ..extract import Extraction
 from ..model import steps
@@ -132,7 +132,7 @@ def _list_inherited_plans(source: Extraction, kind: ShardingKind) -> list[Shardi
 def _find_misplaced_state(checkpoint: Extraction, plan: ShardingPlan) -> str | None:
     """Describes the first state that is not where this plan puts it, or returns None."""
     for stage in checkpoint.storage.stage_states:
-        tensors = each_tensor_once((parameter.key, parameter) for parameter in stage.parameters)
+        tensors = group_keys_by_tensor((parameter.key, parameter) for parameter in stage.parameters)
         parameters = select_optimized([parameter for _, parameter in tensors], plan)
         expected_lengths = predict_lengths(parameters, checkpoint.job.sharding.value, plan)
         for parameter in parameters:

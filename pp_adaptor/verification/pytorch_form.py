@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from ..conventions import patterns
 from ..errors import NAME_THE_FAMILY, InputError
-from ..families.catalog import left_fused
-from ..families.family import HEAD, Family
+from ..families.catalog import find_fusions_unknown_to_transformers
+from ..families.family import HEAD_KEY, Family
 from ..families.schema import HuggingFace
 from . import views
 from .copies import Copy
@@ -35,20 +35,20 @@ def convert_to_paddle_keys(side: Side, findings: Findings) -> None:
     for paddle_name, pytorch_name in reversed(spec.keys.items()):
         renamings.append((pytorch_name, paddle_name))
     omitted_root = _find_omitted_root(side, family, spec)
-    pytorch_head = patterns.renamed(family.head, spec.keys.items())
+    pytorch_head = patterns.replace_patterns(family.head, spec.keys.items())
 
     copies = []
     for copy in side.copies:
-        if patterns.is_among(spec.ignored, copy.key):
+        if patterns.has_any_pattern(spec.ignored, copy.key):
             findings.accept("buffers that transformers computes for itself are not compared")
             continue
         pytorch_key = copy.key if copy.key == pytorch_head else omitted_root + copy.key
-        copy = replace(copy, key=patterns.renamed(pytorch_key, renamings))
+        copy = replace(copy, key=patterns.replace_patterns(pytorch_key, renamings))
         if _is_linear_weight(copy, spec) and copy.key != family.head:
             copy = copy.map_views(views.transpose)
         copies += _undo_pytorch_fusion(copy, side, family, spec)
     side.copies = copies
-    unfuse_sublayers(side, left_fused(side.checkpoint.model))
+    unfuse_sublayers(side, find_fusions_unknown_to_transformers(side.checkpoint.model))
 
 
 def match_pytorch_head(side: Side) -> None:
@@ -60,7 +60,7 @@ def match_pytorch_head(side: Side) -> None:
 
     copies = []
     for copy in side.copies:
-        if spec and patterns.is_among(spec.ignored, copy.key):
+        if spec and patterns.has_any_pattern(spec.ignored, copy.key):
             continue
         if _may_be_head(copy, side) and split_rules.find_vocabulary_axis(copy) == 1:
             copy = copy.map_views(views.transpose)
@@ -69,14 +69,14 @@ def match_pytorch_head(side: Side) -> None:
 
 
 def _is_linear_weight(copy: Copy, spec: HuggingFace) -> bool:
-    return len(copy.shape) == 2 and patterns.is_among(spec.transposed, copy.key)
+    return len(copy.shape) == 2 and patterns.has_any_pattern(spec.transposed, copy.key)
 
 
 def _may_be_head(copy: Copy, side: Side) -> bool:
     """Tells if this matrix can be the head. A pipeline's keys do not say which one is."""
     if len(copy.shape) != 2:
         return False
-    head_key = side.family.plain.head if side.family else HEAD
+    head_key = side.family.plain.head if side.family else HEAD_KEY
     if copy.key == head_key:
         return True
     return side.checkpoint.model.has_pipeline_keys and copy.block is None
@@ -94,8 +94,8 @@ def _find_omitted_root(side: Side, family: Family, spec: HuggingFace) -> str:
 def _undo_pytorch_fusion(copy: Copy, side: Side, family: Family, spec: HuggingFace) -> list[Copy]:
     """Returns the parts of a tensor that PyTorch fuses. Any other tensor is its own one part."""
     for name, order in spec.fused.items():
-        if patterns.find(name, copy.key):
+        if patterns.find_in_key(name, copy.key):
             parts = family.fusable[name].parts
-            keys = [patterns.renamed(copy.key, [(name, part)]) for part in parts]
+            keys = [patterns.replace_patterns(copy.key, [(name, part)]) for part in parts]
             return unfuse_copy(copy, keys, order, side.heads)
     return [copy]

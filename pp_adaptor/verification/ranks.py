@@ -12,7 +12,7 @@ from math import prod
 
 from ..errors import NAME_THE_FAMILY, InputError, list_some
 from ..extract import Extraction
-from ..families.catalog import family_of
+from ..families.catalog import load_job_family
 from ..formats.json_file import read_json
 from ..layouts import serving
 from ..layouts.common.source import Source
@@ -37,12 +37,12 @@ _CONFIG = "config.json"
 
 def compare_ranks(source: Extraction, ranks: serving.RankFolders, findings: Findings) -> None:
     """Replays the steps of a split, which may dequantise and cast before it cuts."""
-    family = family_of(source.model, source.job)
+    family = load_job_family(source.model, source.job)
     if family is None or family.file.serving is None:
         raise InputError(f"{source.storage}: no family has serving rules for it\n{NAME_THE_FAMILY}")
     config = source.model.config or {}
     first_folder = next(iter(ranks.values()))
-    plan = list_recorded_steps(serving.manifest_of(first_folder))
+    plan = list_recorded_steps(serving.read_rank_manifest(first_folder))
     cast = find_step(plan, steps.Cast)
     if cast:
         findings.accept(f"lossy: weights are cast to {cast.dtype}")
@@ -73,7 +73,7 @@ def check_complete(ranks: serving.RankFolders, least_world_size: int, findings: 
     world_size = least_world_size
     ranks_per_node = 1
     for folder in ranks.values():
-        sizes = serving.recorded_sizes(folder)
+        sizes = serving.read_recorded_sizes(folder)
         world_size = max(world_size, sizes.get("world_size", 0))
         ranks_per_node = max(ranks_per_node, sizes.get("ranks_per_node", 1))
     missing_ranks = [rank for rank in range(min(world_size, MOST_RANKS)) if rank not in ranks]
@@ -89,7 +89,7 @@ def check_complete(ranks: serving.RankFolders, least_world_size: int, findings: 
 
 
 def _name_folders(ranks: list[int]) -> str:
-    return list_some(map(serving.folder_name, ranks))
+    return list_some(map(serving.name_rank_folder, ranks))
 
 
 def _infer_part_counts(
@@ -111,7 +111,7 @@ def _infer_part_counts(
 def _read_recorded_part_counts(folder: Source) -> dict[str, int]:
     """Returns the counts among the manifest's degrees, which have names such as attn_tp_size."""
     part_counts = {}
-    for name, size in serving.recorded_sizes(folder).items():
+    for name, size in serving.read_recorded_sizes(folder).items():
         if name.endswith("_tp_size") and size > 0:
             part_counts[name.removesuffix("_tp_size")] = size
     return part_counts

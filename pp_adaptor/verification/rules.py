@@ -44,25 +44,27 @@ def unfuse_sublayers(side: Side, names: Iterable[str]) -> None:
         return
     for name in names:
         fusion = side.family.fusable[name]
-        side.copies = _unfuse_matches(side, name, fusion.parts, str(fusion.order(side.heads)))
+        side.copies = _unfuse_matches(
+            side, name, fusion.parts, str(fusion.choose_fused_order(side.heads))
+        )
 
 
 def _rename_matches(side: Side, pattern: str, new_name: str) -> list[Copy]:
     def rename(key: str) -> str:
-        return patterns.renamed(key, [(pattern, new_name)])
+        return patterns.replace_patterns(key, [(pattern, new_name)])
 
     return [copy.rename_keys(rename) for copy in side.copies]
 
 
 def _drop_matches(side: Side, pattern: str, findings: Findings) -> list[Copy]:
-    kept_copies = [copy for copy in side.copies if not patterns.find(pattern, copy.key)]
+    kept_copies = [copy for copy in side.copies if not patterns.find_in_key(pattern, copy.key)]
     if len(kept_copies) < len(side.copies):
         findings.accept(f"lossy: a rule drops {pattern}")
     return kept_copies
 
 
 def _take_from_matches(side: Side, rule: Rule, findings: Findings) -> list[Copy]:
-    if any(patterns.find(rule.take, copy.key) for copy in side.copies):
+    if any(patterns.find_in_key(rule.take, copy.key) for copy in side.copies):
         findings.accept(f"lossy: a rule takes a part of {rule.take}")
     return _change_matches(side, rule.take, partial(_take_part, rule))
 
@@ -77,7 +79,7 @@ def _take_part(rule: Rule, view: View) -> View:
 def _change_matches(side: Side, pattern: str, change: Callable[[View], View]) -> list[Copy]:
     copies = []
     for copy in side.copies:
-        if patterns.find(pattern, copy.key):
+        if patterns.find_in_key(pattern, copy.key):
             copy = copy.map_views(change)
         copies.append(copy)
     return copies
@@ -86,8 +88,8 @@ def _change_matches(side: Side, pattern: str, change: Callable[[View], View]) ->
 def _unfuse_matches(side: Side, pattern: str, parts: Sequence[str], order: str) -> list[Copy]:
     copies = []
     for copy in side.copies:
-        if patterns.find(pattern, copy.key):
-            keys = [patterns.renamed(copy.key, [(pattern, part)]) for part in parts]
+        if patterns.find_in_key(pattern, copy.key):
+            keys = [patterns.replace_patterns(copy.key, [(pattern, part)]) for part in parts]
             copies += unfuse_copy(copy, keys, order, side.heads)
         else:
             copies.append(copy)
@@ -99,16 +101,16 @@ def _fuse_matches(side: Side, parts: list[str], fused_name: str, order: str) -> 
     by_layer_and_key = {(copy.layer.index, copy.key): copy for copy in side.copies}
     copies = []
     for copy in side.copies:
-        match = patterns.find(parts[0], copy.key)
+        match = patterns.find_in_key(parts[0], copy.key)
         if match:
-            part_keys = [patterns.substitute(match, part) for part in parts]
+            part_keys = [patterns.replace_match(match, part) for part in parts]
             group = [by_layer_and_key[copy.layer.index, key] for key in part_keys]
-            key = patterns.substitute(match, fused_name)
+            key = patterns.replace_match(match, fused_name)
             roles = dict(copy.roles)
             for role in filter(copy.is_elementwise, copy.roles):
                 part_views = [part.roles[role][0] for part in group]
                 roles[role] = [fuse_views(part_views, order, side.heads, key)]
             copies.append(replace(copy, key=key, roles=roles))
-        elif not patterns.is_among(parts, copy.key):
+        elif not patterns.has_any_pattern(parts, copy.key):
             copies.append(copy)
     return copies

@@ -87,7 +87,7 @@ def drop_extra_layers(
     kept_weights = {}
     dropped_keys = []
     for key, weight in weights.items():
-        match = patterns.find(f"{spec.layers}.*", key)
+        match = patterns.find_in_key(f"{spec.layers}.*", key)
         layer_number = match[1] if match else ""
         if layer_number.isdigit() and int(layer_number) >= config[spec.layer_count]:
             dropped_keys.append(key)
@@ -103,7 +103,7 @@ def collect_recipes(weights: Mapping[str, View], spec: Serving) -> dict[str, Rec
     recipes: dict[str, Recipe] = {}
     for key, weight in weights.items():
         for rule, position, match in _find_longest_matches(key, spec):
-            rank_key = patterns.substitute(match, rule.into) if rule.into else key
+            rank_key = patterns.replace_match(match, rule.into) if rule.into else key
             # The last wildcard of a stacking rule is the expert's number.
             expert = int(match.groups()[-1]) if rule.stack else 0
             recipe = recipes.setdefault(rank_key, Recipe(rule))

@@ -10,9 +10,9 @@ from __future__ import annotations
 import re
 from fnmatch import fnmatchcase
 
-from ..conventions.block_scales import QUANTISATION, block_size
-from ..conventions.patterns import natural
-from ..families.catalog import libraries
+from ..conventions.block_scales import QUANTISATION_KEY, read_block_size
+from ..conventions.patterns import make_natural_sort_key
+from ..families.catalog import load_libraries
 from ..formats.pickle_reader import parse_pickle
 from ..model.model import Adapter, Model, get_lora_settings
 from .expectations import Expectations
@@ -124,11 +124,11 @@ def _compare_settings(
     keys = set(source_readings[0])
     if is_translated or expected.has_rules:
         keys &= target_settings.keys()
-    if expected.dtype and block_size(source.checkpoint.model.config):
+    if expected.dtype and read_block_size(source.checkpoint.model.config):
         # A cast undoes the quantisation, so the setting for it must be gone.
-        keys.add(QUANTISATION)
+        keys.add(QUANTISATION_KEY)
         for reading in source_readings:
-            reading[QUANTISATION] = None
+            reading[QUANTISATION_KEY] = None
     if expected.has_rules:
         for reading in source_readings:
             reading.update(_recount_layers(source, reading))
@@ -184,7 +184,7 @@ def _recount_layers(source: Side, settings: Settings) -> Settings:
 def _list_remaining_blocks(source: Side, layer_count: int) -> list[int]:
     """Returns the old numbers of the blocks that rules have left, ordered by their new keys."""
     blocks: list[int] = []
-    for copy in sorted(source.copies, key=lambda copy: natural(copy.key)):
+    for copy in sorted(source.copies, key=lambda copy: make_natural_sort_key(copy.key)):
         if copy.block is not None and copy.block < layer_count:
             blocks.append(copy.block)
     return list(dict.fromkeys(blocks))  # This drops the repeats, and keeps the order.
@@ -201,10 +201,10 @@ def _must_agree(key: str, source: Side, target_settings: Settings) -> bool:
 
 def _is_exporters_setting(key: str) -> bool:
     """Tells whether a Paddle library leaves this key in its Hugging Face folders, to no effect."""
-    for library in libraries().values():
+    for library in load_libraries().values():
         if not library.saves_as_pytorch:
             continue
-        if any(fnmatchcase(key, glob) for glob in library.own_settings):
+        if any(fnmatchcase(key, glob) for glob in library.runtime_settings):
             return True
     return False
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..conventions.keys import each_tensor_once, stage_keys
+from ..conventions.keys import group_keys_by_tensor, list_state_dict_items
 from ..errors import list_some
 from ..extract import Extraction
 from ..model.job import Job
@@ -35,8 +35,8 @@ def check_against_job(target: Extraction, model: Model, job: Job, findings: Find
         return
     has_sharded_state = target.model.has_optimizer and target.job.sharding.value > 1
     for stage in range(job.pp.value):
-        saved = dict(stage_keys(target.model, target.job, stage))
-        built = dict(stage_keys(model, job, stage))
+        saved = dict(list_state_dict_items(target.model, target.job, stage))
+        built = dict(list_state_dict_items(model, job, stage))
         if not _check_keys(f"stage {stage}", saved, built, findings):
             continue
         _check_parameters(target, saved, built, findings)
@@ -47,7 +47,7 @@ def check_against_job(target: Extraction, model: Model, job: Job, findings: Find
 def _collect_all_parameters(model: Model, job: Job) -> _ParametersByKey:
     parameters: _ParametersByKey = {}
     for stage in range(job.pp.value):
-        parameters.update(stage_keys(model, job, stage))
+        parameters.update(list_state_dict_items(model, job, stage))
     return parameters
 
 
@@ -157,7 +157,7 @@ def _list_in_optimizers_order(
     """
     parameters = []
     parameters_by_place = {}
-    for keys, job_parameter in each_tensor_once(built.items()):
+    for keys, job_parameter in group_keys_by_tensor(built.items()):
         entry = job_parameter.optimizer_entry
         parameter = replace(saved[keys[0]], key=keys[0], optimizer_entry=entry)
         parameters.append(parameter)

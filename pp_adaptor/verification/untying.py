@@ -11,12 +11,12 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from ..conventions.config import TIE, tie_setting
-from ..evidence.family import build_of
+from ..conventions.config import TIE_KEY, read_tie_setting
+from ..evidence.family import load_build
 from ..extract import Extraction
 from ..families import word_table
 from ..families.catalog import TRANSFORMERS
-from ..families.spelling import Spelling, plain_keys, spelling_of
+from ..families.spelling import Spelling, find_plain_keys, find_spelling
 from ..model.model import Layer
 from . import views
 from .copies import Copy
@@ -34,15 +34,15 @@ def is_untied_by_config_flag(source: Extraction, target: Extraction) -> bool:
 def untie_if_tied(source: Side, findings: Findings) -> None:
     model = source.checkpoint.model
     job = source.checkpoint.job
-    spelling = spelling_of(model, job, build_of(model, job))
-    table_keys = word_table.find_tables(model, spelling, plain_keys(model, job, spelling))
+    spelling = find_spelling(model, job, load_build(model, job))
+    table_keys = word_table.find_tables(model, spelling, find_plain_keys(model, job, spelling))
     if not table_keys:
         return
     if source.is_pytorch:  # PyTorch saves no key for a tied head.
         has_head = word_table.has_head_of_its_own(model, table_keys[0])
         needs_head = not has_head and not word_table.lacks_output_layer(model.config or {})
     else:
-        needs_head = word_table.is_tied(model, spelling, table_keys)
+        needs_head = word_table.is_head_tied(model, spelling, table_keys)
     if needs_head:
         untie_source(source, spelling, table_keys[0], findings)
     elif source.is_pytorch:
@@ -59,7 +59,7 @@ def untie_source(source: Side, spelling: Spelling, table_key: str, findings: Fin
 
 
 def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
-    head_key = spelling.own(spelling.head)
+    head_key = spelling.spell_key(spelling.head)
     last_entry = source.checkpoint.job.pipeline.entry_count.value - 1
     head = dataclasses.replace(
         table,
@@ -89,11 +89,11 @@ def _find_by_first_key(copies: list[Copy], key: str) -> Copy | None:
 
 
 def _is_untied_by_config(checkpoint: Extraction) -> bool:
-    if tie_setting(checkpoint.model.config or {}) is not False:
+    if read_tie_setting(checkpoint.model.config or {}) is not False:
         return False
     if checkpoint.job.library.value == TRANSFORMERS:
         return True
-    family = build_of(checkpoint.model, checkpoint.job)
+    family = load_build(checkpoint.model, checkpoint.job)
     return family is None or not family.is_always_tied
 
 
@@ -107,7 +107,7 @@ def _transpose_copy(copy: Copy) -> Copy:
 def _declare_untied(source: Side) -> None:
     model = source.checkpoint.model
     if model.config is not None:
-        model = replace(model, config=model.config | {TIE: False})
+        model = replace(model, config=model.config | {TIE_KEY: False})
     layers = tuple(replace(layer, shared_name="") for layer in model.layers)
     model = replace(model, has_tied_head=False, layers=layers)
     source.checkpoint = dataclasses.replace(source.checkpoint, model=model)

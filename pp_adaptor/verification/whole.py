@@ -173,7 +173,7 @@ class SplitRules:
         rule = self.find_rule(copy)
         if rule is None or axis != len(copy.shape) - 1:
             return None
-        order = rule.order(self._heads)
+        order = rule.choose_fused_order(self._heads)
         if order is None or order not in _SIDE_BY_SIDE or self._has_dist_tensors:
             return None
         rank_width = copy.shape[-1]

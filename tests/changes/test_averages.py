@@ -55,6 +55,6 @@ def test_a_source_without_averages_is_refused(tmp_path):
 
 
 def test_verify_notices_weights_that_are_not_the_averages(averaged, tmp_path, monkeypatch):
-    monkeypatch.setattr(averages, "from_ema", lambda model, _: model)
+    monkeypatch.setattr(averages, "replace_weights_with_ema", lambda model, _: model)
     adapt(averaged, tmp_path / "out.safetensors", from_ema=True)
     assert verify(averaged, tmp_path / "out.safetensors").sizes

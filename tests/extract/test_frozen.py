@@ -11,7 +11,7 @@ from pp_adaptor import InputError
 from pp_adaptor.extract import extract
 from pp_adaptor.extract.records import read_records, write_records
 from pp_adaptor.hints import Hints
-from pp_adaptor.model.comparing import md5
+from pp_adaptor.model.comparing import compute_md5
 from pp_adaptor.model.model import FullModel
 from pp_adaptor.model.notes import Notes
 from tests.editing import arrays, flip_bit, rank
@@ -74,7 +74,7 @@ def test_the_per_layer_files_still_point_at_their_tensors(case, tmp_path, monkey
     recorded = dict(model.parameters())
     weights_file = rank(FROZEN / case / "source", pp=1) / "model.pdparams"
     for tensor in pp_adaptor.peek(weights_file, md5=True).tensors:
-        assert md5(recorded[tensor.key.removeprefix("_layers.")].main_tensor) == tensor.md5
+        assert compute_md5(recorded[tensor.key.removeprefix("_layers.")].main_tensor) == tensor.md5
     assert job.degrees.pp == 2
     assert model.step == 2
 
@@ -88,7 +88,7 @@ def test_the_per_layer_files_of_a_flex_source_keep_each_ranks_part(tmp_path, mon
     for mp_rank, part in enumerate(parts):
         rank_file = tmp_path / "source" / "model_state" / f"{mp_rank}_0.distcp"
         [saved] = pp_adaptor.peek(rank_file, filter=key, md5=True).tensors
-        assert md5(part) == saved.md5
+        assert compute_md5(part) == saved.md5
     assert len(parts) == job.degrees.mp == 2
     assert job.library.value == "paddleformers"
 

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from pp_adaptor import InputError, adapt, peek
-from pp_adaptor.evidence.family import recognise
+from pp_adaptor.evidence.family import recognise_family
 from pp_adaptor.families.catalog import list_shipped_names, load_family
 from tests.layouts.trainer_files import saved_tensors
 from tests.support import ROOT, SAMPLES
@@ -45,23 +45,23 @@ def split_of(family, key):
 )
 def test_keys_alone_tell_the_family(name, sublayers):
     keys = [f"_layers.3.{sublayer}.weight" for sublayer in sublayers.split()]
-    assert recognise(keys, None).value == name
+    assert recognise_family(keys, None).value == name
 
 
 @pytest.mark.parametrize(("root", "name"), [("model", "ernie4_5"), ("ernie", "ernie_pretrain")])
 def test_the_root_tells_two_fused_layouts_of_one_name_apart(root, name):
     keys = [f"{root}.layers.0.{s}.weight" for s in ("self_attn.qkv_proj", "mlp.up_gate_proj")]
-    assert recognise(keys, None).value == name
+    assert recognise_family(keys, None).value == name
 
 
 def test_the_config_decides_among_families_with_the_same_keys():
     keys = ["model.layers.0.self_attn.o_proj.weight"]
-    assert recognise(keys, {"model_type": "qwen2"}).value == "qwen2"
-    assert recognise(keys, {"model_type": "llama"}).value == "llama"
+    assert recognise_family(keys, {"model_type": "qwen2"}).value == "qwen2"
+    assert recognise_family(keys, {"model_type": "llama"}).value == "llama"
 
 
 def test_unknown_keys_have_no_family():
-    assert recognise(["conv1.weight", "fc.weight"], {"model_type": "resnet"}).value == ""
+    assert recognise_family(["conv1.weight", "fc.weight"], {"model_type": "resnet"}).value == ""
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from paddle.distributed import fleet
 
 import pp_adaptor
 from pp_adaptor import InputError
-from pp_adaptor.model.stores import Stores
+from pp_adaptor.model.stores import StoreReader
 from tests.editing import edit_saved
 from tests.own_cases import each_case
 from tests.rig import train, wire
@@ -58,7 +58,7 @@ def test_any_layout(layout, tmp_path):
 
 def test_a_rank_reads_only_its_own_stage(monkeypatch):
     path = native(replace(GPT, pp=4))[0]
-    read_into = Stores.read_into
+    read_into = StoreReader.read_into
     stages_read = set()
 
     def read_and_note_stage(self, store, *rest):
@@ -70,7 +70,7 @@ def test_a_rank_reads_only_its_own_stage(monkeypatch):
         train.join_fleet(GPT)
         return pp_adaptor.resume(*train.build(GPT), path), sorted(stages_read)
 
-    monkeypatch.setattr(Stores, "read_into", read_and_note_stage)
+    monkeypatch.setattr(StoreReader, "read_into", read_and_note_stage)
     first, second = wire.run_ranks(2, rank)
     assert first == ((2, 0), ["00", "01"])
     assert second == ((2, 0), ["02", "03"])

@@ -257,6 +257,6 @@ def test_no_scheduler(convert, target, monkeypatch):
 
 
 def test_files_of_one_source_go_to_one_writer():
-    tensors = [Tensor.stored(InFile(name), 0, "uint8", (1000,)) for name in "abcabc"]
+    tensors = [Tensor.from_store(InFile(name), 0, "uint8", (1000,)) for name in "abcabc"]
     tasks = plan_tasks([OutputFile(str(n), [tensor]) for n, tensor in enumerate(tensors)])
     assert assign_files(tasks, 3) == {0: 0, 3: 0, 1: 1, 4: 1, 2: 2, 5: 2}

@@ -56,7 +56,7 @@ def limits(task, block, span=1 << 23, open_files=128):
 
 def stored(folder, array, name="source"):
     (folder / name).write_bytes(array.tobytes())
-    return Tensor.stored(InFile(str(folder / name)), 0, array.dtype.name, array.shape)
+    return Tensor.from_store(InFile(str(folder / name)), 0, array.dtype.name, array.shape)
 
 
 def noise(*shape):

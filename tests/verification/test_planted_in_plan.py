@@ -59,10 +59,10 @@ def alter_request_of_planner(monkeypatch, **changes):
 
     for name in ("choose_layout", "choose_target_job", "plan_conversion"):
         monkeypatch.setattr(conversion, name, with_other_request(getattr(conversion, name)))
-    lay_out_files = conversion.files_of
+    lay_out_files = conversion.lay_out_target
     monkeypatch.setattr(
         conversion,
-        "files_of",
+        "lay_out_target",
         lambda layout, context: lay_out_files(
             layout, dataclasses.replace(context, request=replace(context.request, **changes))
         ),
@@ -127,7 +127,9 @@ def leave_degrees_in_config(monkeypatch):
 
 def drop_from_target(name):
     def plant(monkeypatch):
-        wrap(monkeypatch, conversion, "files_of", lambda fs: [f for f in fs if f.path != name])
+        wrap(
+            monkeypatch, conversion, "lay_out_target", lambda fs: [f for f in fs if f.path != name]
+        )
 
     return plant
 
@@ -151,7 +153,6 @@ def give_remainder_to_first_stages(monkeypatch):
         return 0, *accumulate(size + (chunk < remainder) for chunk in range(chunks))
 
     monkeypatch.setattr(cuts, "cut_uniformly", uniform)
-    monkeypatch.setattr(cuts, "uniform", uniform)  # OLD NAME: delete this line
 
 
 def cut_one_entry_late(monkeypatch):
@@ -159,7 +160,6 @@ def cut_one_entry_late(monkeypatch):
         return bounds and (0, *(bound + 1 for bound in bounds[1:-1]), bounds[-1])
 
     wrap(monkeypatch, cuts, "cut_by_layer", shift)
-    wrap(monkeypatch, cuts, "by_layer", shift)  # OLD NAME: delete this line
 
 
 def align_to_64_bytes(monkeypatch):
@@ -267,19 +267,19 @@ BUGS = {
         "mp=1, but its manifest says 2",
     ),
     "stale vocab_size": (
-        leave_config_alone(vocabulary, "resized"),
+        leave_config_alone(vocabulary, "resize_vocabulary"),
         TRAINER,
         dict(dst_vocab_size=64),
         "vocab_size=32, but its tensors show 64",
     ),
     "stale vocab_size that fits one rank": (
-        leave_config_alone(vocabulary, "resized"),
+        leave_config_alone(vocabulary, "resize_vocabulary"),
         TRAINER,
         dict(dst_vocab_size=64, dst_mp=2),
         "vocab_size=32, but its tensors show 64",
     ),
     "stale dtype": (
-        leave_config_alone(precision, "cast"),
+        leave_config_alone(precision, "cast_weights"),
         "qwen3",
         dict(dtype="bfloat16", cast_all=True),
         "dtype=float32, but its weights were cast",

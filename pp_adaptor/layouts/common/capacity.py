@@ -13,8 +13,12 @@ from msgspec.structs import replace
 
 from ...errors import InputError, Problems, list_alternatives
 from ...evidence import owners
-from ...evidence.family import libraries_with, roots_by_library, usual_library
-from ...families.catalog import TRANSFORMERS, libraries
+from ...evidence.family import (
+    choose_default_library,
+    list_libraries_with_keys,
+    map_libraries_to_roots,
+)
+from ...families.catalog import TRANSFORMERS, load_libraries
 from ...model.facts import Fact, assumed, given, given_or, proved
 from ...model.files import LayoutFiles
 from ...model.job import Degrees, ExpertNumbers, Job, KeyStyle, TensorNaming
@@ -70,7 +74,10 @@ class Capacity:
 
         writes_optimizer = model.has_optimizer and not request.drops_optimizer
         if writes_optimizer and job.sharding.value > 1:
-            job = replace(job, sharding_plan=owners.relied_on(job.sharding_plan, model, notes))
+            job = replace(
+                job,
+                sharding_plan=owners.choose_plan_for_rank_files(job.sharding_plan, model, notes),
+            )
 
         gains_expert_ranks = job.ep.value > 1 and pattern.ep.value == 1
         if gains_expert_ranks and not request.dst_experts:
@@ -156,15 +163,10 @@ class Capacity:
             return False
         return kind in self.sharding_kinds
 
-    job = plan_job  # OLD NAME
-    rank_by_rank = plan_per_rank_job  # OLD NAME
-    check_ranks = check_rank_count  # OLD NAME
-    model_keys = require_model_keys  # OLD NAME
-
 
 def assign_trainer(model: Model, job: Job, request: Request) -> Job:
     """Returns the job with a library that has a Trainer, for a layout that only Trainers read."""
-    if libraries()[job.library.value].trainer:
+    if load_libraries()[job.library.value].trainer:
         return replace(job, runs_trainer=True)
     if request.dst_library:
         raise InputError(
@@ -190,10 +192,10 @@ def _fit_vp_to_pipeline(
 
 def _guess_trainer_library(model: Model) -> str:
     """Returns a library with a Trainer, preferably one whose models have this model's keys."""
-    for name in libraries_with(model.full_keys(), model):
-        if libraries()[name].trainer:
+    for name in list_libraries_with_keys(model.full_keys(), model):
+        if load_libraries()[name].trainer:
             return name
-    return usual_library(model, trainer=True)
+    return choose_default_library(model, trainer=True)
 
 
 def _choose_library(model: Model, pattern: Job, request: Request) -> Fact[str]:
@@ -202,10 +204,10 @@ def _choose_library(model: Model, pattern: Job, request: Request) -> Fact[str]:
     if requested is None or requested == pattern.library.value:
         if pattern.library.value == TRANSFORMERS:
             # A PyTorch model is being imported, so the job runs one of Paddle's libraries.
-            return assumed(usual_library(model, trainer=True))
+            return assumed(choose_default_library(model, trainer=True))
         return pattern.library
 
-    building_libraries = roots_by_library(model)
+    building_libraries = map_libraries_to_roots(model)
     if requested in building_libraries:
         return given(requested)
 

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ...conventions.keys import Keys, stage_keys
-from ...families.catalog import family_of
+from ...conventions.keys import Keys, list_state_dict_items
+from ...families.catalog import load_job_family
 from ...families.family import Family
 from ...families.serving import ServingPlan
 from ...formats.any_file import list_file_tensors
@@ -64,7 +64,7 @@ class WriteContext:
     @cached_property
     def family(self) -> Family | None:
         """The family describes the model's architecture. It is None if that is unknown."""
-        return family_of(self.model, self.job)
+        return load_job_family(self.model, self.job)
 
     @cached_property
     def degrees(self) -> Degrees:
@@ -77,7 +77,7 @@ class WriteContext:
 
     def list_stage_keys(self, stage: int) -> Keys:
         """Returns the keys and parameters of a pipeline stage, in the order of its state dict."""
-        return stage_keys(self.model, self.job, stage)
+        return list_state_dict_items(self.model, self.job, stage)
 
     def copy_source_file(self, name: str, to: str) -> OutputFile:
         """Returns a target file named `to` that is a copy of the source's file `name`."""
@@ -180,6 +180,3 @@ class Layout(ABC):
         for file_name in sorted(source.tensor_files):
             for key, tensor_name, tensor in list_file_tensors(source.files[file_name]):
                 yield file_name, key, tensor_name, tensor
-
-
-Listed = ListedTensor  # OLD NAME

@@ -224,7 +224,3 @@ def lay_out_optimizer_file(
 def _wrap_extras(extras: Mapping[str, bytes]) -> dict[str, Pickled]:
     """Marks the extras as pickled already, so that their bytes go into the file as they are."""
     return {key: Pickled(pickled_value) for key, pickled_value in extras.items()}
-
-
-split_slot = parse_slot_key  # OLD NAME
-optimizer_file = lay_out_optimizer_file  # OLD NAME

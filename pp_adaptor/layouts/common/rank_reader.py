@@ -280,9 +280,6 @@ class RankReader:
                 + OR_MODEL
             )
 
-    stage = read_stage  # OLD NAME
-    finish = finish_reading  # OLD NAME
-
 
 def _collect_weight(key: str, grid: Sequence[Sequence[SavedRank]], sharding_rank: int) -> Value:
     """Returns every mp rank's part of a weight, as one sharding rank has saved it."""

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...conventions.keys import Keys, each_tensor_once
-from ...conventions.sharding import shares
+from ...conventions.keys import Keys, group_keys_by_tensor
+from ...conventions.sharding import assign_state_shares
 from ...formats.manifest import MANIFEST
 from ...formats.output import OutputFile
 from ...formats.paddle_file import NamedArray, lay_out_state_dict_file
@@ -42,10 +42,10 @@ class StageWriter:
         self.degree = context.degrees.sharding
         """`degree` is the number of sharding ranks."""
         self.sharding_plan = context.job.sharding_plan.value
-        self.tensors = each_tensor_once(keys)
+        self.tensors = group_keys_by_tensor(keys)
         """`tensors` has each parameter once, after the list of all its keys."""
         parameters = [parameter for _, parameter in self.tensors]
-        self.shares = shares(parameters, self.degree, self.sharding_plan)
+        self.shares = assign_state_shares(parameters, self.degree, self.sharding_plan)
         """`shares` has the owning ranks and their flat ranges, for each of `tensors`."""
         self._states_by_rank = self._group_states_by_rank()
 
@@ -103,9 +103,6 @@ class StageWriter:
             plain_masters=isinstance(self.sharding_plan, Stage2) and self.degree > 1,
             always_masters=only is not None,
         )
-
-    weights = lay_out_weights  # OLD NAME
-    optimizer = lay_out_optimizer  # OLD NAME
 
 
 def _select_rank_arrays(state: _OwnedState, mp_rank: int) -> dict[str, Array]:

@@ -70,11 +70,15 @@ class StateJoiner:
             return False
         total_length = sum(part.size for part in parts)
         if not self.is_stage3:
-            return total_length == sharding.bucket_length(parameter, self.sharding_degree)
+            return total_length == sharding.compute_v2_padded_length(
+                parameter, self.sharding_degree
+            )
         if first_part.shape == parameter.shape:
             # Stage 3 leaves small parameters whole, and their copies can add up by chance.
             return False
-        return total_length == sharding.stage3_length(parameter, self.sharding_degree)
+        return total_length == sharding.compute_stage3_padded_length(
+            parameter, self.sharding_degree
+        )
 
     def _choose_copy(
         self, parameter: Parameter, role: str, copies: list[Tensor], path: Path

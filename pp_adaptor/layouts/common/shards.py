@@ -219,6 +219,3 @@ def _pack_shards(tensors: Mapping[str, Tensor], most_bytes: int | None) -> list[
         shards[-1][key] = tensor
         filled_bytes += tensor.nbytes
     return shards
-
-
-framework = read_format_tag  # OLD NAME

@@ -14,10 +14,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...conventions.config import heads_of, tie_setting
+from ...conventions.config import read_head_counts, read_tie_setting
 from ...errors import InputError
 from ...evidence.owners import make_hinted_plan
-from ...families.catalog import USUAL_TRAINER, libraries
+from ...families.catalog import DEFAULT_TRAINER_LIBRARY, load_libraries
 from ...families.family import Family
 from ...formats.json_file import lay_out_json_file, read_json
 from ...formats.output import OutputFile
@@ -80,13 +80,13 @@ def read_side_files(
     config = saved_config
     if source.hints.config:
         config = _read_given_config(expand_path(source.hints.config))
-        if tie_setting(saved_config or {}) and tie_setting(config) is False:
+        if read_tie_setting(saved_config or {}) and read_tie_setting(config) is False:
             # The user's config unties the head, but the files still hold one tensor for both.
             has_tied_head = True
     _refuse_quoted_tie_setting(config or {})
 
     step = _read_step(source)
-    heads = heads_of(config or {}, source.hints.num_heads, source.hints.num_kv_heads)
+    heads = read_head_counts(config or {}, source.hints.num_heads, source.hints.num_kv_heads)
     model = make_empty_model(source, has_adapter_files, lora_settings_name)
     model = replace(model, config=config, heads=heads, step=step, has_tied_head=has_tied_head)
     files = replace(files, has_config=saved_config is not None)
@@ -138,7 +138,9 @@ def _read_pickled_state(path: Path) -> dict[str, Any]:
 
 def list_tp_keys() -> list[str]:
     """Returns the keys under which the libraries put the tensor degree in their configs."""
-    return sorted({library.arguments["mp"] for library in libraries().values() if library.trainer})
+    return sorted(
+        {library.arguments["mp"] for library in load_libraries().values() if library.trainer}
+    )
 
 
 def find_recorded_tp(config: dict[str, Any]) -> int:
@@ -218,9 +220,9 @@ def lay_out_config_files(
 
 def _choose_tp_keys(config: dict[str, Any], job: Job) -> list[str]:
     """Returns the keys for the tensor degree that a config has, and that of the job's library."""
-    argument_names = libraries()[job.library.value].arguments
+    argument_names = load_libraries()[job.library.value].arguments
     if not argument_names:
-        argument_names = libraries()[USUAL_TRAINER].arguments
+        argument_names = load_libraries()[DEFAULT_TRAINER_LIBRARY].arguments
     return [key for key in list_tp_keys() if key in config or key == argument_names["mp"]]
 
 
@@ -239,7 +241,7 @@ def _set_tp(config: dict[str, Any], tp: int, job: Job) -> None:
 def _set_other_degrees(config: dict[str, Any], degrees: Degrees) -> None:
     """Corrects the degrees other than mp and sharding that the config has. It adds none."""
     degrees_by_name = degrees.as_dict()
-    for library in libraries().values():
+    for library in load_libraries().values():
         for name, key in library.arguments.items():
             if key in config and name not in ("mp", "sharding"):
                 config[key] = degrees_by_name[name]
@@ -266,17 +268,10 @@ def _find_fusion_flags(model: Model, family: Family | None) -> dict[str, bool]:
     if family is None or isinstance(model, Adapter):
         return {}
     config = model.config or {}
-    fused_weights = family.fused_among(model.full_keys())
+    fused_weights = family.find_fused_sublayers(model.full_keys())
     flags = {}
     for weight, rule in family.fusable.items():
         is_fused = weight in fused_weights
         if rule.config_flag and (is_fused or rule.config_flag in config):
             flags[rule.config_flag] = is_fused
     return flags
-
-
-tp_keys = list_tp_keys  # OLD NAME
-recorded_tp = find_recorded_tp  # OLD NAME
-with_degrees = record_degrees  # OLD NAME
-scheduler_file = lay_out_scheduler_file  # OLD NAME
-config_files = lay_out_config_files  # OLD NAME

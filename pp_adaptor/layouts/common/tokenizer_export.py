@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...formats.asset_names import TOKENIZER_CONFIG, find_asset_kind, is_vocabulary
-from ...formats.foreign import what_else
-from ...formats.json_file import json_file
+from ...formats.foreign import describe_foreign_file
+from ...formats.json_file import lay_out_json_file
 from ...formats.output import OutputFile
 from ...model.notes import Notes
 from .assets import read_asset
@@ -51,10 +51,12 @@ def translate_tokenizer(files: Mapping[str, Path], context: WriteContext) -> lis
         # Under PaddleNLP's name transformers overlooks it, and makes an empty vocabulary.
         return [context.copy_file(files[_PADDLENLP_VOCABULARY], _TRANSFORMERS_VOCABULARY)]
     if class_name == "GPTTokenizer":
-        return [json_file(TOKENIZER_CONFIG, settings | {"tokenizer_class": "GPT2Tokenizer"})]
+        return [
+            lay_out_json_file(TOKENIZER_CONFIG, settings | {"tokenizer_class": "GPT2Tokenizer"})
+        ]
     if class_name == "Llama3Tokenizer" and has_vocabulary:
         settings = _translate_llama3_settings(settings, files[_TRANSFORMERS_VOCABULARY])
-        return [json_file(TOKENIZER_CONFIG, settings)]
+        return [lay_out_json_file(TOKENIZER_CONFIG, settings)]
     return []
 
 
@@ -91,7 +93,7 @@ def note_tokenizer_faults(files: Mapping[str, Path], notes: Notes) -> None:
         return
     for path in vocabularies:
         with path.open("rb") as file:
-            cause = what_else(file.read(_SIGNATURE_BYTES))
+            cause = describe_foreign_file(file.read(_SIGNATURE_BYTES))
         if cause:
             notes.add_notice(f"the tokenizer may not open: {path}: {cause}")
     _note_faults_in_settings(files, notes)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...families.catalog import libraries
+from ...families.catalog import load_libraries
 from ...families.schema import Library
 from ...model.job import Degrees, Job
 from ...model.sharding import ShardingV1, ShardingV2
@@ -44,7 +44,7 @@ def advise_on_resuming(context: WriteContext, layout_settings: Sequence[str] = (
 def list_launch_steps(context: WriteContext) -> list[str]:
     """Returns a line with the degrees, and then any for the environment and the pipeline."""
     job = context.job
-    library = libraries()[job.library.value]
+    library = load_libraries()[job.library.value]
     steps = [_describe_degrees(context, library)]
 
     is_unsorted = job.sharding_plan.value == ShardingV1(owners="unsorted")
@@ -69,7 +69,7 @@ def list_resuming_remarks(context: WriteContext) -> list[str]:
 
 def choose_format_arguments(context: WriteContext) -> dict[str, str]:
     """Returns the arguments with which resume_from_checkpoint reads the target's layout."""
-    launch = libraries()[context.job.library.value].launch
+    launch = load_libraries()[context.job.library.value].launch
     arguments = launch.layouts.get(context.job.layout, {})
     if context.model.has_optimizer:
         return arguments
@@ -82,7 +82,7 @@ def has_ep_argument(job: Job) -> bool:
     Such a Trainer spreads the experts over the ranks of a stage. In the per-rank files that end in
     moeNN, ep is no argument, but the number of data-parallel ranks.
     """
-    return job.files.has_whole_tensors and libraries()[job.library.value].has_expert_degree
+    return job.files.has_whole_tensors and load_libraries()[job.library.value].has_expert_degree
 
 
 def compute_launch_degrees(job: Job) -> Degrees:

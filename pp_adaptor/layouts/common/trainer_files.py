@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from ...families.catalog import libraries
+from ...families.catalog import load_libraries
 from ...formats.json_file import lay_out_json_file
 from ...formats.output import OutputFile
 from ...formats.paddle_file import read_paddle_file
@@ -121,13 +121,7 @@ def lay_out_progress_files(context: WriteContext) -> Iterator[OutputFile]:
         )
 
     readable_states = {TRAINER_STATE}
-    if libraries()[context.job.library.value].reads_pickled_state:
+    if load_libraries()[context.job.library.value].reads_pickled_state:
         readable_states.add(PICKLED_STATE)
     if model.step is not None and readable_states.isdisjoint(context.source.files):
         yield lay_out_json_file(TRAINER_STATE, {"global_step": model.step})
-
-
-awaited = find_awaited_file  # OLD NAME
-random_state_files = lay_out_random_state  # OLD NAME
-signal_file = lay_out_signal_file  # OLD NAME
-progress_files = lay_out_progress_files  # OLD NAME

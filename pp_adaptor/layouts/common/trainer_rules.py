@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...families.catalog import libraries
+from ...families.catalog import load_libraries
 from ...families.schema import Library
 from ...model.job import Degrees, Job
 from ...model.sharding import Stage2, Stage3
@@ -17,7 +17,7 @@ from .trainer_advice import compute_launch_degrees, has_ep_argument
 
 def warn_of_broken_rules(context: WriteContext) -> None:
     """Adds a warning, with its remedy, for each rule of the Trainer that the target breaks."""
-    library = libraries()[context.job.library.value]
+    library = load_libraries()[context.job.library.value]
     broken_rules = [
         *_find_broken_expert_rules(context.job, library),
         *_find_broken_sharding_rules(context, library),

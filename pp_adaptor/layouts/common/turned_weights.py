@@ -12,13 +12,12 @@ from collections.abc import Iterable, Mapping
 
 from ...conventions import patterns
 from ...errors import InputError
-from ...evidence import identified
-from ...families.catalog import family_of
+from ...evidence import identify_family_and_library
+from ...families.catalog import load_job_family
 from ...families.family import Family
 from ...model.job import Job
 from ...model.model import Model, Parameter
 from ...model.tensor import Tensor
-from .shards import PYTORCH_TAG
 from .source import Source
 
 
@@ -27,7 +26,7 @@ def list_transposed_sublayers(family: Family | None) -> list[str]:
     if family is None or family.file.huggingface is None:
         return []
     # A library may have a list of its own. Otherwise it transposes what an export does.
-    return family.build.saves_turned or family.file.huggingface.transposed
+    return family.build.saves_transposed or family.file.huggingface.transposed
 
 
 def require_transposed_sublayers(
@@ -38,8 +37,8 @@ def require_transposed_sublayers(
     The source is still being read, so its family is first identified from its keys.
     """
     parameters = [Parameter(key, name="", state={}) for key in keys]
-    model, job = identified(model, job, parameters, source.hints)
-    sublayers = list_transposed_sublayers(family_of(model, job))
+    model, job = identify_family_and_library(model, job, parameters, source.hints)
+    sublayers = list_transposed_sublayers(load_job_family(model, job))
     if not sublayers:
         raise InputError(
             f"{source}: some of its weights are saved transposed, and no family says which\n"
@@ -55,11 +54,6 @@ def transpose_weights(weights: Mapping[str, Tensor], sublayers: list[str]) -> di
     for key, tensor in weights.items():
         sublayer, _, attribute = key.rpartition(".")
         is_matrix = attribute == "weight" and len(tensor.shape) == 2
-        if is_matrix and patterns.is_among(sublayers, sublayer):
+        if is_matrix and patterns.has_any_pattern(sublayers, sublayer):
             result[key] = tensor.transpose()
     return result
-
-
-PYTORCH = PYTORCH_TAG  # OLD NAME
-listed_for = require_transposed_sublayers  # OLD NAME
-turned = transpose_weights  # OLD NAME

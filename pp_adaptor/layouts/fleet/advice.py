@@ -56,9 +56,9 @@ def _describe_seg_method(job: Job) -> str:
     """Returns the seg_method with which a PipelineLayer is cut where the target is."""
     boundaries = job.pipeline.cuts.value
     *stage_starts, entry_count = boundaries
-    if boundaries == cuts.by_layer(job.pipeline.blocks.value, entry_count, len(stage_starts)):
+    if boundaries == cuts.cut_by_layer(job.pipeline.blocks.value, entry_count, len(stage_starts)):
         return 'seg_method="layer:<the class of your blocks>"'
-    if boundaries == cuts.uniform(entry_count, job.pp.value):
+    if boundaries == cuts.cut_uniformly(entry_count, job.pp.value):
         return f'seg_method={stage_starts}, which is "uniform"'
     return f"seg_method={stage_starts}"
 

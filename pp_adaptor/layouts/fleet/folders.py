@@ -6,7 +6,7 @@ wrapped the job's model in a layer of its own, the saved keys begin with `_layer
 
 import re
 
-from ...conventions.keys import WRAPPER
+from ...conventions.keys import WRAPPER_PREFIX
 from ...model.files import FleetFiles, Wrapping
 from ...model.job import Job
 from ...model.model import Model
@@ -39,9 +39,5 @@ def classify_wrapping(model: Model, job: Job) -> Wrapping:
 def choose_key_prefix(model: Model, job: Job) -> str:
     """Returns the prefix that saved keys have shown under the job's wrapping, or the usual one."""
     wrapping = classify_wrapping(model, job)
-    usual_prefix = "" if wrapping == "lone model" else WRAPPER
+    usual_prefix = "" if wrapping == "lone model" else WRAPPER_PREFIX
     return job.get_layout_files(FleetFiles).key_prefixes.get(wrapping, usual_prefix)
-
-
-WEIGHTS = WEIGHTS_FILE  # OLD NAME
-rank_folder = name_rank_folder  # OLD NAME

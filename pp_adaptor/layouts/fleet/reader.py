@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ...conventions.keys import WRAPPER
+from ...conventions.keys import WRAPPER_PREFIX
 from ...errors import InputError, Mismatch, list_some
 from ...evidence import infer_model_and_job
 from ...evidence.blocks import list_unshared_layers
@@ -67,8 +67,8 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     model, job = reader.finish_reading(model, record_degrees(job, degrees))
 
     key_prefix = ""
-    if all(parameter.key.startswith(WRAPPER) for parameter in chain(*stages)):
-        key_prefix = WRAPPER
+    if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in chain(*stages)):
+        key_prefix = WRAPPER_PREFIX
         stages = [_remove_wrapper_prefix(stage) for stage in stages]
     model, job = infer_model_and_job(model, job, stages, source.hints, source.duplicates)
     _refuse_lost_last_stage(model, job, source)
@@ -199,7 +199,10 @@ def _parse_count(value: Any) -> int | None:
 
 
 def _remove_wrapper_prefix(parameters: list[Parameter]) -> list[Parameter]:
-    return [replace(parameter, key=parameter.key.removeprefix(WRAPPER)) for parameter in parameters]
+    return [
+        replace(parameter, key=parameter.key.removeprefix(WRAPPER_PREFIX))
+        for parameter in parameters
+    ]
 
 
 def _refuse_lost_last_stage(model: Model, job: Job, source: Source) -> None:

@@ -5,7 +5,7 @@ The job either runs a library's Trainer, or calls paddle.distributed.load_state_
 
 from __future__ import annotations
 
-from ...families.catalog import TRANSFORMERS, libraries
+from ...families.catalog import TRANSFORMERS, load_libraries
 from ...model.files import FlexFiles
 from ..common.advice import KEEP_BATCH, Advice
 from ..common.layout import WriteContext
@@ -27,7 +27,7 @@ def _has_trainer_folders(context: WriteContext) -> bool:
 
 
 def is_for_a_trainer(context: WriteContext) -> bool:
-    if libraries()[context.job.library.value].layout != context.job.layout:
+    if load_libraries()[context.job.library.value].layout != context.job.layout:
         return False
     # An import is for its library's models even where it lacks the Trainer's folders.
     is_import = context.source_job.library.value == TRANSFORMERS

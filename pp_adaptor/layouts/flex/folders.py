@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...conventions.names import counters
+from ...conventions.names import parse_counters
 from ..common import trainer_files
 from ..common.layout import ListedTensor
 from ..common.optimizer_file import MASTERS
@@ -120,4 +120,4 @@ def _is_tensor_name(master_key: str) -> bool:
     The name may be nested in `master_weights`. Its `.w_0` does not stand behind a weight's key.
     """
     _, _, innermost_key = master_key.rpartition(f"{MASTERS}.")
-    return bool(counters(innermost_key))
+    return bool(parse_counters(innermost_key))

@@ -11,9 +11,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...conventions.config import dtype_of
+from ...conventions.config import read_config_dtype
 from ...conventions.names import is_temporary
-from ...conventions.stacks import is_stacked, unflattened
+from ...conventions.stacks import is_stacked, recover_stack_shapes
 from ...model.dtypes import HALF
 from ...model.facts import Doubt
 from ...model.model import MASTER, WEIGHT, Model, Parameter, Value
@@ -94,7 +94,7 @@ def _find_half_dtype(parameters: list[Parameter], model: Model) -> str | None:
     for parameter in parameters:
         if WEIGHT in parameter.state and parameter.main_tensor.dtype in HALF:
             return parameter.main_tensor.dtype
-    config_dtype = dtype_of(model.config or {})
+    config_dtype = read_config_dtype(model.config or {})
     return config_dtype if config_dtype in HALF else None
 
 
@@ -107,7 +107,9 @@ def unflatten_stacks(parameters: list[Parameter]) -> tuple[list[Parameter], bool
     stacks = [parameter for parameter in parameters if is_stacked(parameter.key)]
     if not stacks:
         return parameters, None
-    new_shapes = unflattened({stack.key: stack.shape for stack in stacks if stack.axis is None})
+    new_shapes = recover_stack_shapes(
+        {stack.key: stack.shape for stack in stacks if stack.axis is None}
+    )
     reshaped_parameters = []
     for parameter in parameters:
         if parameter.key in new_shapes:

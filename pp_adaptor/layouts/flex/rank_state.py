@@ -14,8 +14,8 @@ from math import ceil
 from typing import NamedTuple
 
 from ...conventions import experts
-from ...conventions.keys import Keys, each_tensor_once
-from ...conventions.sharding import shares
+from ...conventions.keys import Keys, group_keys_by_tensor
+from ...conventions.sharding import assign_state_shares
 from ...conventions.stacks import is_stacked
 from ...formats.paddle_file import NamedArray
 from ...model.boxes import Shape, make_origin, replace_at_axis
@@ -86,12 +86,14 @@ class TargetRank:
         if not self._are_experts_divided:
             return {}
         degree = self.job.ep.value
-        places = experts.expert_ranks([key for key, _ in keys], degree)
+        places = experts.assign_expert_ranks([key for key, _ in keys], degree)
         expert_ranks = {key: rank for key, (rank, _) in places.items()}
         stack_sizes = {key: p.shape[0] for key, p in keys if is_stacked(key) and p.shape}
         for key, expert_count in stack_sizes.items():
             if expert_count % degree:
-                raise experts.indivisible(degree, expert_count, key, stack_sizes.values())
+                raise experts.make_indivisible_ep_error(
+                    degree, expert_count, key, stack_sizes.values()
+                )
             expert_ranks[key] = self.ep_rank
         return expert_ranks
 
@@ -114,9 +116,9 @@ class TargetRank:
     ) -> Iterator[tuple[str, Parameter, ElementRange | None]]:
         """Yields the parameters whose optimizer state it has, with a range if it has only that."""
         plan = self.job.sharding_plan.value
-        tensors = each_tensor_once(keys)
+        tensors = group_keys_by_tensor(keys)
         parameters = [parameter for _, parameter in tensors]
-        ranges_by_tensor = shares(parameters, self.job.sharding.value, plan)
+        ranges_by_tensor = assign_state_shares(parameters, self.job.sharding.value, plan)
         for (tied_keys, parameter), ranges_by_rank in zip(tensors, ranges_by_tensor):
             key = min(tied_keys)  # Paddle saves tied state once, under the first key by alphabet.
             # An expert lives on only some sharding ranks, so each of those keeps all its state.

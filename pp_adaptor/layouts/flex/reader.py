@@ -11,12 +11,12 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ...conventions.keys import SHARED
+from ...conventions.keys import SHARED_LAYERS_KEY
 from ...errors import list_some
 from ...evidence import infer_model_and_job
 from ...evidence.owners import make_hinted_plan
-from ...families.catalog import family_of
-from ...families.entries import in_family_order
+from ...families.catalog import load_job_family
+from ...families.entries import sort_in_family_order
 from ...hints import Hints
 from ...model.facts import Doubt, Fact, proved, recorded
 from ...model.files import FlexFiles
@@ -120,9 +120,9 @@ def _arrange_into_layers(
 
     # The metadata lists the experts of several ranks rank by rank, after all else.
     if job.ep.value > 1:
-        family = family_of(model, job)
+        family = load_job_family(model, job)
         if family:
-            model = in_family_order(model, family, job.mp.value)
+            model = sort_in_family_order(model, family, job.mp.value)
     return model, job
 
 
@@ -142,7 +142,7 @@ def _record_duplicates(duplicates: list[Duplicate], model: Model, source: Source
         for parameter in layer.parameters:
             first_stage_tensors.update(*parameter.state.values())
     for duplicate in duplicates:
-        if not duplicate.label.startswith(SHARED):
+        if not duplicate.label.startswith(SHARED_LAYERS_KEY):
             source.overlaps.append(duplicate)
         elif duplicate.used in first_stage_tensors:
             source.duplicates.append(duplicate)

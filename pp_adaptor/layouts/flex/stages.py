@@ -16,9 +16,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, combinations, pairwise
 
-from ...conventions.keys import LOSS, SHARED, block_stem, is_pipeline_key
-from ...conventions.names import counters, is_temporary
-from ...conventions.patterns import expert_of, is_number
+from ...conventions.keys import (
+    LOSS_LAYER_KEY,
+    SHARED_LAYERS_KEY,
+    find_commonest_stem,
+    is_pipeline_key,
+)
+from ...conventions.names import is_temporary, parse_counters
+from ...conventions.patterns import is_number, parse_expert_key
 from ...hints import Hints
 from ...model.model import WEIGHT, Parameter
 
@@ -40,8 +45,8 @@ def split_into_stages(
     for parameter in parameters:
         first_word, _, _ = parameter.key.partition(".")
         groups_by_first_word[first_word].append(parameter)
-    shared_parameters = groups_by_first_word.pop(SHARED, [])
-    loss_parameters = groups_by_first_word.pop(LOSS, [])
+    shared_parameters = groups_by_first_word.pop(SHARED_LAYERS_KEY, [])
+    loss_parameters = groups_by_first_word.pop(LOSS_LAYER_KEY, [])
     groups = [groups_by_first_word[number] for number in sorted(groups_by_first_word, key=int)]
 
     pp = _find_interleaved_degree(groups, shared_parameters, ranks, hints.src_vp)
@@ -93,7 +98,7 @@ def _has_clashing_names(stage: ParameterGroup) -> bool:
 
 
 def _is_shared(parameter: Parameter) -> bool:
-    return parameter.key.startswith(f"{SHARED}.")
+    return parameter.key.startswith(f"{SHARED_LAYERS_KEY}.")
 
 
 def _is_alias(parameter: Parameter, shared: Parameter) -> bool:
@@ -113,7 +118,7 @@ def _may_be_one_tensor(first: Parameter, later: Parameter) -> bool:
         return _is_alias(later, first)
     if first.is_trained and later.is_trained:  # Paddle saves the state of a tied pair only once.
         return False
-    return first.shape == later.shape and not expert_of(later.key)
+    return first.shape == later.shape and not parse_expert_key(later.key)
 
 
 def _group_by_block(parameters: Sequence[Parameter]) -> list[ParameterGroup]:
@@ -121,7 +126,7 @@ def _group_by_block(parameters: Sequence[Parameter]) -> list[ParameterGroup]:
 
     What comes before the blocks joins the first, and what comes after them usually the last.
     """
-    stem = block_stem(parameter.key for parameter in parameters)
+    stem = find_commonest_stem(parameter.key for parameter in parameters)
     blocks: dict[int, ParameterGroup] = defaultdict(list)
     leading: ParameterGroup = []
     trailing: ParameterGroup = []
@@ -169,9 +174,9 @@ def _collect_name_numbers(parameters: Iterable[Parameter]) -> dict[str, list[int
     """
     numbers_by_prefix = defaultdict(list)
     for parameter in parameters:
-        if expert_of(parameter.key):
+        if parse_expert_key(parameter.key):
             continue
-        if name_counters := counters(parameter.name):
+        if name_counters := parse_counters(parameter.name):
             prefix, number = name_counters[0]
             numbers_by_prefix[prefix].append(number)
     return numbers_by_prefix

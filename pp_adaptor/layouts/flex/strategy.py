@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ...conventions.names import is_temporary
-from ...conventions.patterns import expert_of
+from ...conventions.patterns import parse_expert_key
 from ...conventions.stacks import is_stacked
 from ...errors import InputError, list_alternatives
 from ...model.facts import Fact, contradicted, given_or, proved
@@ -117,7 +117,7 @@ def infer_expert_degree(
     # Each rank names its own experts from the same numbers, so each name occurs ep times.
     name_counts: Counter[tuple[str, str]] = Counter()
     for parameter in parameters:
-        expert = expert_of(parameter.key)
+        expert = parse_expert_key(parameter.key)
         if expert and not is_temporary(parameter.name):
             list_key, _ = expert
             name_counts[list_key, parameter.name] += 1

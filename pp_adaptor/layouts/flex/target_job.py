@@ -11,7 +11,7 @@ from math import gcd
 from msgspec.structs import replace
 
 from ...errors import InputError
-from ...families.catalog import family_of, libraries
+from ...families.catalog import load_job_family, load_libraries
 from ...model.facts import Doubt, Fact, assumed, proved
 from ...model.files import FlexFiles
 from ...model.job import Job
@@ -111,7 +111,7 @@ def _refuse_impossible_degrees(job: Job) -> None:
 def _suggest_more_ranks(job: Job) -> str:
     """Returns a flag that gives a stage the fewest ranks that ep divides."""
     degrees = job.degrees
-    if not libraries()[job.library.value].has_expert_degree:
+    if not load_libraries()[job.library.value].has_expert_degree:
         dp = degrees.ep // gcd(degrees.ep, degrees.sharding * degrees.mp)
         return f"--dst_dp {dp}"
     # A Trainer that has ep allows no dp beside it.
@@ -137,17 +137,19 @@ def _doubt_default_mp(pattern: Job, job: Job, request: Request) -> Fact[int]:
 
 def _needs_trainer_folders(model: Model, pattern: Job, job: Job, request: Request) -> bool:
     """Returns whether the target must be given the folders that its library's Trainer loads."""
-    does_trainer_load_flex = libraries()[job.library.value].layout == job.layout
+    does_trainer_load_flex = load_libraries()[job.library.value].layout == job.layout
     if not does_trainer_load_flex or job.get_layout_files(FlexFiles).folders:
         return False
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     if request.dst_library:
         return True
     # A flex source without the folders keeps its form, as does a source of uncertain library.
     if pattern.layout == job.layout or not pattern.is_library_settled:
         return False
     # Earlier releases wrote the bare weights of some families as one folder, and that must stay.
-    stays_one_folder = family is not None and family.build.old_imports and not model.has_optimizer
+    stays_one_folder = (
+        family is not None and family.build.imports_as_in_0_1_0 and not model.has_optimizer
+    )
     return not stays_one_folder
 
 

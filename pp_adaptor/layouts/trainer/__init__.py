@@ -9,7 +9,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ...errors import InputError
-from ...families.catalog import family_of, libraries
+from ...families.catalog import load_job_family, load_libraries
 from ...model.files import TrainerFiles
 from ...model.job import Job
 from ...model.model import Adapter, Model
@@ -59,13 +59,15 @@ def _refuse_expert_groups(model: Model, job: Job) -> None:
 
     Experts are only ever written into moeNN files, which few of such a library's models can load.
     """
-    family = family_of(model, job)
-    library = libraries()[job.library.value]
+    family = load_job_family(model, job)
+    library = load_libraries()[job.library.value]
     if job.ep.value == 1 or not library.has_expert_degree:
         return
     if job.get_layout_files(TrainerFiles).has_moe_suffix:  # The job has saved such files itself.
         return
-    if family is None or family.build.old_imports:  # Earlier releases wrote these, and that stays.
+    if (
+        family is None or family.build.imports_as_in_0_1_0
+    ):  # Earlier releases wrote these, and that stays.
         return
     raise InputError(
         f"{library.title}'s per-rank files with ep={job.ep.value} are read, but not written\n"

@@ -12,8 +12,8 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
-from ...conventions.combining import combined
-from ...conventions.experts import all_experts, is_of_experts
+from ...conventions.combining import combine_parameters
+from ...conventions.experts import is_expert_key, join_expert_ranks
 from ...conventions.stacks import is_stacked
 from ...errors import InputError
 from ...model.job import Job
@@ -51,10 +51,10 @@ def join_expert_groups(groups: ParametersByGroup) -> list[Parameter]:
     """
     parameters_by_key = [_index_by_key(group) for group in groups]
     parameters = []
-    for parameter in all_experts(groups, False):
+    for parameter in join_expert_ranks(groups, False):
         if is_stacked(parameter.key):
             parts = [group[parameter.key] for group in parameters_by_key]
-            parameter = combined(parameter.key, parts, partial(concatenate, axis=0))
+            parameter = combine_parameters(parameter.key, parts, partial(concatenate, axis=0))
         parameters.append(parameter)
     return parameters
 
@@ -124,7 +124,7 @@ def _read_rank(
     saved_by_group = files.read_rank(position, same_group)
     weights = dict(saved_by_group.weights)
     for key, weight in saved_by_tp.weights.items():
-        if key in weights and not is_of_experts(key):
+        if key in weights and not is_expert_key(key):
             weights[key] = weight
     is_sound = saved_by_group.is_sound and saved_by_tp.is_sound
     return dataclasses.replace(saved_by_group, weights=weights, is_sound=is_sound)
@@ -160,7 +160,7 @@ def _select_weights(row: Sequence[SavedRank], *, wants_experts: bool) -> list[Sa
     """
     weights = {}
     for key, weight in row[0].weights.items():
-        if is_of_experts(key) == wants_experts:
+        if is_expert_key(key) == wants_experts:
             weights[key] = weight
     selected_ranks = []
     for rank in row:

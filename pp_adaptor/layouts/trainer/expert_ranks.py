@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from itertools import chain
 
-from ...conventions.experts import all_experts
-from ...conventions.patterns import expert_of
+from ...conventions.experts import join_expert_ranks
+from ...conventions.patterns import parse_expert_key
 from ...errors import InputError
 from ...model.facts import Fact, assumed, contradicted, given_or, proved
 from ...model.job import ExpertNumbers
@@ -62,13 +62,13 @@ def _has_second_rank_state(stages: list[ParametersByRank]) -> bool:
     return any(parameter.is_trained for parameter in second_rank_parameters)
 
 
-def join_expert_ranks(
+def merge_expert_rank_files(
     ranks: ParametersByRank, numbering: ExpertNumbers, source: Source
 ) -> list[Parameter]:
     """Returns one stage's dense parameters with all of its experts, numbered globally."""
     copied_parameters = {}  # Every rank has a copy of these, and the first rank's is used.
     for parameter in ranks[0]:
-        if numbering == "replicated" or not expert_of(parameter.key):
+        if numbering == "replicated" or not parse_expert_key(parameter.key):
             copied_parameters[parameter.key] = parameter
 
     for rank in range(1, len(ranks)):
@@ -76,13 +76,13 @@ def join_expert_ranks(
         for parameter in ranks[rank]:
             if parameter.key in copied_parameters:
                 _check_copy(copied_parameters[parameter.key], parameter, rank_name, source)
-            elif not expert_of(parameter.key):
+            elif not parse_expert_key(parameter.key):
                 raise InputError(f"{source}: {rank_name} has {parameter.key}, and moe00 has not")
 
     if len(ranks) == 1 or numbering == "replicated":
         return ranks[0]
     are_numbers_local = numbering == "local"
-    return all_experts(ranks, are_numbers_local)
+    return join_expert_ranks(ranks, are_numbers_local)
 
 
 def _check_copy(original: Parameter, copy: Parameter, rank_name: str, source: Source) -> None:

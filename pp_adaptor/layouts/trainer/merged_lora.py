@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from ...errors import NAME_THE_FAMILY, InputError
 from ...evidence import infer_model_and_job
-from ...families.catalog import family_of
+from ...families.catalog import load_job_family
 from ...families.splits import Splits
-from ...families.tensor_names import named_by_family
+from ...families.tensor_names import generate_names_from_family
 from ...formats.paddle_file import NamedTensor
 from ...model.job import Job
 from ...model.model import Model
@@ -26,13 +26,13 @@ def split_merged_lora(grid: Grid, model: Model, job: Job, source: Source) -> Gri
     first_rank = grid[0][0]
     stages = [make_unnamed_parameters(first_rank)]
     model, job = infer_model_and_job(model, job, stages, source.hints, [])
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     if family is None:
         raise InputError(
             f"{source}: only a family can tell how this LoRA is split\n{NAME_THE_FAMILY}"
         )
     is_sequence_parallel = has_sequence_parallel_names(first_rank, source)
-    model = named_by_family(model, job, family, is_sequence_parallel)
+    model = generate_names_from_family(model, job, family, is_sequence_parallel)
 
     weights_by_tp = _split_weights(model, Splits(model, family), len(grid), first_rank)
     split_grid = []
@@ -45,7 +45,7 @@ def _split_weights(model: Model, splits: Splits, degree: int, rank: SavedRank) -
     """Returns the weights of each tp rank. `rank` serves to name the file in an error."""
     weights_by_tp: list[Weights] = [{} for _ in range(degree)]
     for key, parameter in model.parameters():
-        split = splits.find(key, parameter)
+        split = splits.find_split(key, parameter)
         tensor = parameter.main_tensor
         if split is None or split.axis is None:
             parts = [tensor] * degree

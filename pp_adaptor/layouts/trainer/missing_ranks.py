@@ -7,8 +7,8 @@ model's repeated layers, and an entry is a place in the pipeline's list of layer
 
 from __future__ import annotations
 
-from ...conventions.config import whole_number
-from ...conventions.experts import expert_counts
+from ...conventions.config import read_whole_number
+from ...conventions.experts import count_experts_by_list
 from ...model.files import TrainerFiles
 from ...model.job import Job
 from ...model.model import Adapter, Model
@@ -43,7 +43,7 @@ def _check_tp_ranks(model: Model, job: Job, source: Source) -> None:
 
 
 def _check_stages(model: Model, job: Job, source: Source) -> None:
-    layer_count = whole_number(model.config or {}, "num_hidden_layers")
+    layer_count = read_whole_number(model.config or {}, "num_hidden_layers")
     block_count = len(job.pipeline.blocks.value)
     conclusion = f"those of pp{job.pp.value:02d} seem to be missing"
     if layer_count and 0 < block_count < layer_count:
@@ -72,7 +72,7 @@ def _are_final_layers_missing(model: Model, job: Job) -> bool:
 
 def _check_expert_ranks(model: Model, job: Job, source: Source) -> None:
     config = model.config or {}
-    counts_by_layer = expert_counts(key for key, _ in model.parameters())
+    counts_by_layer = count_experts_by_list(key for key, _ in model.parameters())
     saved_count = max(counts_by_layer.values(), default=0)
     for key in _EXPERT_COUNT_KEYS:
         expected_count = config.get(key)

@@ -127,7 +127,7 @@ def _describe_stage(writer: StageWriter, splits: Splits | None) -> dict[str, Any
 
 def _describe_parameter(key: str, parameter: Parameter, splits: Splits | None) -> list[object]:
     """Returns a parameter's shape, its dtype's code, and whether the tp ranks split it."""
-    split = splits.find(key, parameter) if splits else None
+    split = splits.find_split(key, parameter) if splits else None
     is_distributed = split is not None and split.axis is not None
     # A pickle holds float8, which has no code here, as int8.
     dtype_code = _DTYPE_CODES.get(parameter.main_tensor.dtype, _DTYPE_CODES["int8"])

@@ -14,8 +14,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from ...conventions.experts import expert_counts
-from ...conventions.patterns import expert_of, with_expert
+from ...conventions.experts import count_experts_by_list
+from ...conventions.patterns import parse_expert_key, replace_expert_number
 from ...errors import InputError, list_some
 from ...formats.any_file import read_weights
 from ...formats.manifest import MANIFEST, read_manifest
@@ -137,12 +137,14 @@ class RankFiles:
         if stage_meta is None or "shard" not in self.weight_axes:
             return {}
         declared_weights = stage_meta.declare_weights()
-        experts_per_rank = expert_counts(declared_weights)
+        experts_per_rank = count_experts_by_list(declared_weights)
         weights = {}
         for key, weight in declared_weights.items():
-            if expert := expert_of(key):  # The file lists only the experts of the first moe rank.
+            if expert := parse_expert_key(
+                key
+            ):  # The file lists only the experts of the first moe rank.
                 list_key, number = expert
-                key = with_expert(key, number + position.moe * experts_per_rank[list_key])
+                key = replace_expert_number(key, number + position.moe * experts_per_rank[list_key])
             weights[key] = weight
         return weights
 

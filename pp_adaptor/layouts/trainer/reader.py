@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ...errors import InputError
 from ...evidence import infer_model_and_job
-from ...families.catalog import libraries
+from ...families.catalog import load_libraries
 from ...formats.json_file import read_json
 from ...model.facts import assumed, recorded
 from ...model.files import TrainerFiles
@@ -22,7 +22,7 @@ from ..common.rank_reader import Grid, RankReader
 from ..common.side_files import add_scheduler, read_scheduler, read_side_files, record_degrees
 from ..common.source import Source
 from .expert_groups import join_expert_groups, read_expert_groups
-from .expert_ranks import ParametersByRank, infer_expert_numbering, join_expert_ranks
+from .expert_ranks import ParametersByRank, infer_expert_numbering, merge_expert_rank_files
 from .file_names import LORA_STEM, SAFETENSORS_STEM, RankPosition
 from .merged_lora import split_merged_lora
 from .missing_ranks import refuse_missing_ranks
@@ -50,7 +50,9 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
         given_numbering = source.hints.src_experts
         numbering = infer_expert_numbering(unjoined_stages, model.has_optimizer, given_numbering)
         job = replace(job, experts=numbering)
-        stages = [join_expert_ranks(ranks, numbering.value, source) for ranks in unjoined_stages]
+        stages = [
+            merge_expert_rank_files(ranks, numbering.value, source) for ranks in unjoined_stages
+        ]
     stages = [_restore_omitted_weights(stage, source) for stage in stages]
     source.problems.raise_any()
 
@@ -132,7 +134,7 @@ def _require_lora_config(model: Model, job: Job, source: Source) -> None:
 
     Some libraries wrap layers, and so name their tensors, in the order of the config's targets.
     """
-    follows_config_order = not libraries()[job.library.value].wraps_in_model_order
+    follows_config_order = not load_libraries()[job.library.value].wraps_in_model_order
     lacks_settings = isinstance(model, Adapter) and not model.settings
     if lacks_settings and model.has_optimizer and follows_config_order:
         source.read(LORA_CONFIG, read_json)  # Reading a file that is missing reports it.

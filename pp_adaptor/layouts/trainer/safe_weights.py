@@ -18,8 +18,8 @@ from msgspec.structs import replace
 
 from ...errors import InputError
 from ...evidence import infer_model_and_job
-from ...families.catalog import family_of
-from ...families.tensor_names import named_by_family
+from ...families.catalog import load_job_family
+from ...families.tensor_names import generate_names_from_family
 from ...formats.paddle_file import NamedTensor, read_state_dict
 from ...model.job import Job
 from ...model.model import WEIGHT, Model, Parameter
@@ -129,7 +129,7 @@ def _derive_tensor_names(
     stages = [make_unnamed_parameters(rank) for rank in first_ranks]
     model = replace(model, has_key_order=False)
     model, job = infer_model_and_job(model, job, stages, source.hints, [])
-    family = family_of(model, job)
+    family = load_job_family(model, job)
     if family is None:
         raise InputError(
             f"{source}: only a family can tell which optimizer state is which weight's\n"
@@ -137,7 +137,7 @@ def _derive_tensor_names(
         )
     source.notes.rely_on(model.family)
     is_sequence_parallel = has_sequence_parallel_names(first_ranks[0], source)
-    model = named_by_family(model, job, family, is_sequence_parallel)
+    model = generate_names_from_family(model, job, family, is_sequence_parallel)
 
     all_names = {key: parameter.name for key, parameter in model.parameters()}
     names_by_stage = []

@@ -12,9 +12,9 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from ...conventions.experts import on_expert_rank
+from ...conventions.experts import select_for_expert_rank
 from ...conventions.keys import Keys
-from ...conventions.patterns import expert_of
+from ...conventions.patterns import parse_expert_key
 from ...formats.json_file import lay_out_json_file
 from ...formats.output import OutputFile
 from ...model.files import TrainerFiles
@@ -130,7 +130,7 @@ def _list_rank_keys(context: WriteContext, stage: int, moe: int) -> Keys:
     numbering = context.job.experts.value
     if context.degrees.ep > 1 and numbering != "replicated":
         are_numbers_local = numbering == "local"
-        parameters = on_expert_rank(parameters, moe, context.degrees.ep, are_numbers_local)
+        parameters = select_for_expert_rank(parameters, moe, context.degrees.ep, are_numbers_local)
     return [(parameter.key, parameter) for parameter in parameters]
 
 
@@ -190,7 +190,7 @@ def _lay_out_optimizer(
         return writer.lay_out_optimizer(name, position.tp, position.shard)
     expert_keys = []
     if context.job.experts.value != "replicated":
-        expert_keys = [key for key, _ in writer.keys if expert_of(key)]
+        expert_keys = [key for key, _ in writer.keys if parse_expert_key(key)]
     return writer.lay_out_optimizer(name, position.tp, position.shard, expert_keys)
 
 
