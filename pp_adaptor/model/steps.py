@@ -199,6 +199,8 @@ class SpellKeys(_Step, frozen=True):
     def describe(self) -> str:
         if self.style == "pipeline":
             return "Spell the keys as a PipelineLayer does."
+        if self.style == "model if known":
+            return "Spell the keys as the unpipelined model does, if a family says how."
         return "Spell the keys as the unpipelined model does."
 
 
