@@ -33,7 +33,7 @@ def fuse_sublayers(
 ) -> Model:
     """Fuses each group of these parts into one sublayer, which takes the place of the first.
 
-    A family may know places where sublayers of these names are never fused.
+    `family`, the description of the architecture, may mark some matching sublayers `never_fused`.
     """
 
     def fuse_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
@@ -45,7 +45,7 @@ def fuse_sublayers(
                 yield EditedParameter(parameter)
                 continue
             fused_key = patterns.replace_match(match, fused_pattern)
-            if fused_key in fused_keys:
+            if fused_key in fused_keys:  # An earlier part of this group has fused it already.
                 continue
             fused_keys.add(fused_key)
             part_keys = [patterns.replace_match(match, pattern) for pattern in part_patterns]
@@ -102,8 +102,9 @@ def unfuse_sublayers(
         )
 
     def unfuse_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
-        # A state dict lists each part's weight and bias together. So all that comes of one fused
-        # sublayer is collected at the position of its first parameter, and sorted by part there.
+        # Splitting qkv.weight and qkv.bias must give a state dict's order: q.weight, q.bias,
+        # k.weight, k.bias, and so on. So all parts of one fused sublayer are collected at the
+        # position of its first parameter, and sorted by `name_offset`, which is the part's number.
         edits_by_position: dict[int, list[EditedParameter]] = defaultdict(list)
         first_positions: dict[str, int] = {}
         for position, parameter in enumerate(parameters):
@@ -129,7 +130,8 @@ def _extract_part(
     """Returns one part of a fused parameter, still under the fused key."""
     _refuse_lora(parameter.key)
     if parameter.name and not parse_counters(parameter.name):
-        # The model's author chose this tensor name, so no names for the parts follow from it.
+        # Paddle generates tensor names such as `linear_6.w_0`, and the parts get consecutive
+        # numbers. This name has no number, as the model's author chose it, so the parts get none.
         parameter = replace(parameter, name="")
 
     def cut_tensor(tensor: Tensor) -> Tensor:
@@ -165,4 +167,4 @@ def set_fused_sublayers(model: Model, family: Family, fused_names: set[str]) -> 
 
 def unfuse_all(model: Model, family: Family) -> Model:
     """Takes apart every fused sublayer whose parts the family knows."""
-    return set_fused_sublayers(model, family, set())
+    return set_fused_sublayers(model, family, fused_names=set())

@@ -4,8 +4,10 @@ A config states them *flat*, in `rope_theta` and `rope_scaling`, or *nested*, in
 A *scaling* is the dict that says how rope reaches a longer context. PaddleNLP's Llama takes one in
 two keys instead, `rope_scaling_type` and `rope_scaling_factor`.
 
-Libraries read different ones of these. A `SettingsCarrier` knows how the two libraries do, and
-holds the config. To *restate* a setting is to change it and tell the user why.
+Each library reads only some of these keys. A `SettingsCarrier` holds the config, and its `source`
+and `target` say how the two libraries read it: their `defaults`, the `fixed` values that they use
+whatever the config says, and their other habits, in `build`. The carrier's `settings` are the
+config with the nested keys made flat. To *restate* a setting is to change it and tell the user why.
 """
 
 from __future__ import annotations
@@ -30,7 +32,8 @@ def settle_nested_rope(carrier: SettingsCarrier) -> None:
         _drop_nested_rope(carrier)
     elif source.is_transformers:
         _warn_of_two_scalings(carrier)
-    elif _PARTIAL_FACTOR in source.defaults:  # The library reads this one only if it is flat.
+    elif _PARTIAL_FACTOR in source.defaults:
+        # Such a library reads the flat partial_rotary_factor or its default, never the nested one.
         default_factor = source.defaults[_PARTIAL_FACTOR]
         used_factor = flatten_text_config(carrier.config).get(_PARTIAL_FACTOR, default_factor)
         if used_factor != carrier.settings.get(_PARTIAL_FACTOR, used_factor):
@@ -45,7 +48,8 @@ def _has_nested_rope(config: Config) -> bool:
 def _warn_of_two_scalings(carrier: SettingsCarrier) -> None:
     """Warns of a transformers config whose flat scaling and nested scaling disagree."""
     flat_scaling = flatten_text_config(carrier.config).get(SCALING)
-    if carrier.mapping.rope_by_layer or not flat_scaling:
+    has_rope_per_layer_type = bool(carrier.mapping.rope_by_layer)
+    if has_rope_per_layer_type or not flat_scaling:
         return
     if not _are_scalings_alike(flat_scaling, carrier.settings[SCALING]):
         carrier.warn(
@@ -69,7 +73,8 @@ def _drop_nested_rope(carrier: SettingsCarrier) -> None:
 
     if carrier.is_source_known:
         carrier.config = flat_config
-        # The library saves a rope_theta with every config, so this one is not the job's own.
+        # The library writes a flat rope_theta into every config that it saves. A config without
+        # one was therefore not saved by the job, which may have run with another.
         if not is_same_theta and "rope_theta" not in flat_config:
             carrier.notes.assume(
                 Doubt(
@@ -134,7 +139,7 @@ def _normalise_scaling(scaling: object) -> Config | None:
 
 
 def _can_scale(reader: ConfigReader, kind: str) -> bool:
-    """Returns whether the library has this kind of scaling. One that lists no kinds has all."""
+    """Returns whether the library has this kind of scaling. An empty `rope_scalings` means all."""
     if SCALING in reader.fixed:
         return False
     if kind == "linear" and reader.build.scaling_key == _SCALING_TYPE:
@@ -170,7 +175,7 @@ def _find_source_scaling(carrier: SettingsCarrier) -> Config | None:
 def _read_scaling_or_default(carrier: SettingsCarrier) -> object:
     """Returns the config's scaling or, if it leaves that out, the default of the source."""
     settings = carrier.settings
-    if carrier.source.is_transformers:  # Only transformers takes a null for a key left out.
+    if carrier.source.is_transformers:  # Only transformers treats a null like a missing key.
         is_stated = bool(settings.get(SCALING))
     else:
         is_stated = SCALING in settings
@@ -199,7 +204,8 @@ def _restate_scaling(carrier: SettingsCarrier, used_scaling: Config | None) -> N
 def _clear_two_key_scaling(carrier: SettingsCarrier, ignored_scaling: Config) -> None:
     """Switches off a scaling in two keys that the source ignored, if the target might obey it."""
     source = carrier.source
-    # An export translates the two keys. After an import, it depends on the target's library.
+    # An export to transformers turns the two keys into a rope_scaling, which would be obeyed. An
+    # import keeps them, and they may count if the target's library has a `scaling_key` of its own.
     may_reach_target = not source.is_transformers or carrier.target.build.scaling_key is not None
     if may_reach_target and _keep_if_effective(ignored_scaling):
         setting = format_setting(_SCALING_TYPE, ignored_scaling["rope_type"])

@@ -1,8 +1,9 @@
 """Makes a config mean to the target's library what it meant to the source's, or warns.
 
 Libraries have different defaults. Each also has *fixed* settings: it computes with one value for
-them, whatever the config says. A `SettingsCarrier` knows both for the two libraries, and holds the
-config. To *restate* a setting is to change it and tell the user why.
+them, whatever the config says. A `SettingsCarrier` holds the config, and its `source` and `target`
+have the `defaults` and `fixed` settings of the two libraries. To *restate* a setting is to change
+it and tell the user why. A *window* is that of sliding-window attention.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ _TENSOR_BY_SETTING = {
     "decoder_sparse_step": "mlp.down_proj",
     "mlp_only_layers": "mlp.down_proj",
 }
-"""A model has each of these tensors only if the setting before it was obeyed."""
+"""For each setting, this is a tensor that a model has only if its library obeyed the setting."""
 _QKV_BIASES = ["self_attn.q_proj.bias", "self_attn.qkv_proj.bias"]
 _ROPE_AND_WINDOW_KEYS = (SCALING, *windows.WINDOW_KEYS)
-"""These settings depend on others, so they are not carried one by one."""
+"""These settings depend on others, so `carry_rope` and `_carry_windows` handle them as groups."""
 
 
 def carry_settings(carrier: SettingsCarrier, tensor_keys: Collection[str]) -> Config:
@@ -38,7 +39,8 @@ def carry_settings(carrier: SettingsCarrier, tensor_keys: Collection[str]) -> Co
     carry_rope(carrier)
     _carry_windows(carrier)
     _warn_of_other_readings(carrier)
-    if any(key.endswith("o_proj.weight") for key in tensor_keys):
+    has_attention_weights = any(key.endswith("o_proj.weight") for key in tensor_keys)
+    if has_attention_weights:
         _warn_of_head_size(carrier)
     _reset_ignored_rope_and_windows(carrier)
     if carrier.is_restated and not carrier.source.is_transformers:
@@ -53,7 +55,7 @@ def _write_out_defaults(carrier: SettingsCarrier) -> None:
     """States each value that the config leaves to the source's library, if the target's differs."""
     source = carrier.source
     target = carrier.target
-    # The translation of the config writes these out in any case.
+    # transformers_config.py writes out the settings that it translates, so they need nothing here.
     translated_keys = {setting.key for setting in carrier.mapping.config}
     for key, value in (source.defaults | source.fixed).items():
         if key in carrier.settings or key in translated_keys or key in target.fixed:
@@ -86,7 +88,8 @@ def _carry_fixed_setting(carrier: SettingsCarrier, key: str, tensor_keys: Collec
 
 def _is_obeyed_by_tensors(key: str, tensor_keys: Collection[str]) -> bool:
     """Returns whether the tensors follow a setting, though their library would have ignored it."""
-    if key == "qkv_bias":  # A library that ignores this one always builds the biases.
+    if key == "qkv_bias":
+        # A library that ignores qkv_bias always builds biases, so a lack of them shows it obeyed.
         return not any(
             patterns.has_any_pattern(_QKV_BIASES, tensor_key) for tensor_key in tensor_keys
         )
@@ -114,7 +117,8 @@ def _restate_if_ignored(carrier: SettingsCarrier, key: str, used_value: object) 
         return
     reason = f"{carrier.source.title} ignores {format_setting(key, written_value)}"
     if carrier.source.is_transformers:
-        # Other programs save and run such folders too, so the value may well be meant.
+        # Programs other than transformers save and run Hugging Face models too, and may obey the
+        # written value. So it stays in the config.
         carrier.warn(f"{reason}, but {carrier.target.title} reads it")
     else:
         carrier.restate({key: used_value}, reason)
@@ -193,7 +197,8 @@ def _warn_of_head_size(carrier: SettingsCarrier) -> None:
 def _reset_ignored_rope_and_windows(carrier: SettingsCarrier) -> None:
     """Gives the rope and window settings that the source ignores the values that it used.
 
-    By now they have no effect on the target, but a third library might still obey them.
+    The earlier steps have dealt with their effect on the target's library. But a third library
+    might still obey the written values.
     """
     fixed = carrier.source.fixed
     for key in _ROPE_AND_WINDOW_KEYS:

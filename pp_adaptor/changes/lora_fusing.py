@@ -2,7 +2,9 @@
 
 An update adds `scale × A @ B` to one weight, where A is [in, rank] and B is [rank, out]. A fused
 weight, such as qkv_proj, holds the columns of several parts, such as q_proj, k_proj and v_proj.
-A `Spelling` says how one library names and fuses the model's weights.
+A `LoraDelta` holds an adapter's `updates`, and in `trained` the tensors that it trained in full.
+A `Spelling` says how one library names and fuses the model's weights, and a `Fusion` gives the
+keys of one fused weight's parts and the order of their columns.
 """
 
 from __future__ import annotations
@@ -103,10 +105,11 @@ def _fuse_updates(
     first_update = updates[0]
     a_factors = [update.a for update in updates]
     shares_a = are_equal(a_factors)
-    a = first_update.a if shares_a else concatenate(a_factors, 1)
+    a = first_update.a if shares_a else concatenate(a_factors, axis=1)
     rank = a.shape[1]
     dtype = first_update.b.dtype
 
+    # A part without an update has no B to show its width, so that is scaled from the first B.
     relative_widths = fused.find_part_widths(fusion.order, spelling.heads, key)
     first_columns = first_update.b.shape[1]
     first_relative_width = relative_widths[parts.index(first_update)]
@@ -136,7 +139,7 @@ def _pad_to_one_rank(updates: dict[str, Update], old_rank: int, notes: Notes) ->
         )
     padded_updates = {}
     for key, update in updates.items():
-        a = update.a.resize(-1, rank)
-        b = update.b.resize(-2, rank)
+        a = update.a.resize(axis=-1, length=rank)
+        b = update.b.resize(axis=-2, length=rank)
         padded_updates[key] = update._replace(a=a, b=b)
     return padded_updates

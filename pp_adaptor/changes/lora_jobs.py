@@ -1,7 +1,11 @@
 """Moves a LoRA job between the saves that hold its frozen base model and those that do not.
 
-A Trainer's flex save has every weight. Its per-rank and unified saves have only the trained
-ones, in files that are named for a LoRA, and the job takes the rest from its base model.
+A *layout* is a format of checkpoint files. In the flex layout, a Trainer saves every weight. In the
+trainer (per-rank) and unified layouts it saves only the trained ones, in *adapter files*, which
+have other names than a full model's. The job then takes the rest from its base model.
+
+A model's class decides which names it is written under: an `Adapter` gets those of adapter files,
+and a `FullModel` the usual ones. `LoRAModel` is the class that adds a LoRA in Paddle's libraries.
 """
 
 from __future__ import annotations
@@ -28,16 +32,16 @@ def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence
     The keys decide, and not lora_config.json: a flex save of a LoRA has no such file, and a merged
     model may still have one beside it.
     """
-    if target_layout not in LAYOUTS_WITH_ADAPTER_FILES or find_lora_variant(
-        get_lora_settings(model)
-    ):
+    if target_layout not in LAYOUTS_WITH_ADAPTER_FILES:
         return model
+    if find_lora_variant(get_lora_settings(model)):
+        return model  # The settings ask for more than A @ B, so lora_A and lora_B cannot decide.
     if not _has_lora_after_rules(model, rules):
         return make_full_model(model)
     if source.layout in LAYOUTS_WITH_ADAPTER_FILES:
-        return model  # A Trainer has named its files, and will look for the same names.
+        return model  # A Trainer chose the source's file names, and will look for the same ones.
     if has_base_weights(model) and not is_of_a_trainers_library(model, source):
-        return model  # A model of the user's own may have such parameters without any LoRAModel.
+        return model  # A user's own model may have lora_A and lora_B without being a LoRAModel.
     return make_adapter(model, get_lora_settings(model))
 
 
@@ -54,7 +58,8 @@ def drop_frozen_base(model: Model, notes: Notes) -> Model:
         return model
     if not model.has_optimizer:
         doubt = doubt_frozen_base(get_lora_settings(model))
-        if doubt.is_contradicted:
+        # Only optimizer state shows which base weights were trained, so we assume that none were.
+        if doubt.is_contradicted:  # The LoRA's settings say that some were.
             notes.add_notice(f"{doubt.text}, so the adapter's files keep the whole base")
             return model
         notes.assume(doubt)
@@ -99,7 +104,7 @@ def check_lora_target(model: Model, source: Job, target: Job, notes: Notes) -> N
                 "If the job wraps it in a LoRAModel, copy that job's lora_config.json into the "
                 "source."
             )
-        elif not model.settings:
+        elif not model.settings:  # The source has no lora_config.json.
             _check_missing_config(model, target, notes)
     _warn_of_split_adapter(model, target, notes)
 
@@ -123,7 +128,11 @@ def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Note
 
 
 def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
-    """Refuses an adapter without lora_config.json if its tensor names depend on that file."""
+    """Refuses an adapter without lora_config.json if its tensor names depend on that file.
+
+    A tensor name, such as `linear_6.w_0`, is numbered in the order in which layers are built. Some
+    libraries add LoRA layers in the model's order, and others in that of the file's target_modules.
+    """
     library = load_libraries()[target.library.value]
     needs_tensor_names = model.has_optimizer and target.files.finds_state_by_name
     if needs_tensor_names and not library.wraps_in_model_order:
@@ -144,7 +153,8 @@ def _warn_of_split_adapter(model: Model, target: Job, notes: Notes) -> None:
     if not library.cannot_split_adapters or not model.has_optimizer:
         return
     is_only_tensor_parallel = target.mp.value > 1 and target.pp.value == 1
-    if is_only_tensor_parallel and not target.files.keeps_frozen_base:
+    has_adapter_files = not target.files.keeps_frozen_base
+    if is_only_tensor_parallel and has_adapter_files:
         notes.add_notice(
             f"warning: the Trainer of {library.title} 1.2 fails on a LoRA of this layout at "
             f"tp={target.mp.value}. It resumes one at tp=1, or from flex at any tp."

@@ -2,8 +2,11 @@
 
 The base and the adapter may come from different libraries, so they meet in the *plain* form: keys
 that are the same in every library, and linear weights as [in, out]. A `Spelling` translates
-between that form and one library's. In a *tied* model, the word table and the output layer (the
-head) are one tensor.
+between that form and one library's, as the *family*, a description of the architecture, says.
+
+A *delta* is an adapter in the plain form. Its `updates` each add `scale × A @ B` to a weight, and
+its `trained` tensors replace the base's. In a *tied* model, the embedding table (the *table*) and
+the output layer (the *head*) are one tensor. A *stack* is one tensor for all of a layer's experts.
 """
 
 from __future__ import annotations
@@ -38,12 +41,12 @@ def merge_adapter(
 ) -> Model:
     """Returns the base model with the adapter added to its weights.
 
-    The base must have whole tensors and no optimizer state. `job` and `spelling` are the base's.
+    The base must have unsplit tensors and no optimizer state. `job` and `spelling` are the base's.
     """
     plain_key_map = find_plain_keys(model, job, spelling)
     base_keys = set(plain_key_map.values())
     delta = _split_unlike_weights(adapter, spelling, base_keys)
-    is_translated = delta != adapter or adapter.spelling.family is not spelling.family
+    depends_on_family = delta != adapter or adapter.spelling.family is not spelling.family
 
     table_keys = word_table.find_tables(model, spelling, plain_key_map)
     tied_keys = {spelling.head} | {plain_key_map[key] for key in table_keys}
@@ -54,7 +57,7 @@ def merge_adapter(
         and word_table.is_head_tied(model, spelling, table_keys)
     ):
         new_table = _find_common_table(delta, tied_keys, are_equal)
-        if new_table is None:
+        if new_table is None:  # The table and the head come to differ, so the tie cannot stay.
             model = _untie_base(model, job, spelling, table_keys[0], delta, notes)
             plain_key_map = find_plain_keys(model, job, spelling)
             spelling = dataclasses.replace(spelling, is_tied=False, head_has_word_rows=None)
@@ -63,8 +66,9 @@ def merge_adapter(
 
     merger = _Merger(delta, spelling)
     model = merger.merge_model(model, plain_key_map)
-    if merger.has_unfused or is_translated:
-        notes.rely_on(model.family)  # The result is right only if the family is the model's.
+    if merger.has_unfused or depends_on_family:
+        # The result is right only if the family is the model's, so a guessed one is reported.
+        notes.rely_on(model.family)
     if len(delta.updates) == 1:
         notes.add_loss("the adapter is added to 1 weight, and the sum is rounded")
     else:
@@ -82,7 +86,8 @@ def _split_unlike_weights(adapter: LoraDelta, spelling: Spelling, base_keys: set
 
     def is_held_alike(key: str) -> bool:
         if crosses_frameworks and is_stacked(key):
-            # PyTorch may have transposed each expert, so the family has to know this stack.
+            # PyTorch may hold each expert transposed. The stack can stay whole only if the family
+            # says whether it does: `is_transposed` gives None where nothing says.
             return spelling.is_transposed(key) is not None
         return key in base_keys and spelling.find_fusion(key) == adapter.spelling.find_fusion(key)
 
@@ -92,7 +97,7 @@ def _split_unlike_weights(adapter: LoraDelta, spelling: Spelling, base_keys: set
 def _find_common_table(
     adapter: LoraDelta, tied_keys: set[str], are_equal: AreEqual
 ) -> Tensor | None:
-    """Returns the new word table, if the adapter gives the output layer the very same value."""
+    """Returns the new table if the adapter gives the head the very same value, or else None."""
     if not tied_keys.isdisjoint(adapter.updates):
         return None
     spelling = adapter.spelling
@@ -104,7 +109,7 @@ def _find_common_table(
     if spelling.is_pytorch:
         was_one_tensor = lora.keeps_tie(adapter.config)
     else:
-        was_one_tensor = spelling.is_tied is not False
+        was_one_tensor = spelling.is_tied is not False  # None means unknown, and counts as tied.
     covers_table_and_head = was_one_tensor or len(tables) > 1
     if covers_table_and_head and are_equal(tables):
         return tables[0]
@@ -112,10 +117,11 @@ def _find_common_table(
 
 
 def _transpose_if_plain_head(key: str, tensor: Tensor, spelling: Spelling) -> Tensor:
-    """Converts between the word table and the tied tensor of this key, in either direction.
+    """Converts between the table and a delta's tensor of this key, in either direction.
 
-    Where the spelling knows how the head lies, a delta has it as [hidden, vocabulary], which is
-    the table transposed. Otherwise it has the head as saved, and that is like the table.
+    The table is [vocabulary, hidden]. If the spelling knows the order of the saved head's axes, a
+    delta holds the head in the plain form, [hidden, vocabulary]. If not, the delta holds the head
+    as it was saved, and a tied head is saved like the table.
     """
     if key == spelling.head and spelling.is_transposed(key) is not None:
         return tensor.transpose()
@@ -230,8 +236,9 @@ class _Merger:
             return stacked
         merged_matrices = []
         for keys, matrix in zip(keys_by_expert, unstack(stacked)):
-            weights = matrix.split(1, len(keys))  # The gate and up projections lie side by side.
-            merged_matrices.append(concatenate(self._merge_parts(keys, weights), 1))
+            # One expert's matrix may hold two weights side by side: the gate and up projections.
+            weights = matrix.split(axis=1, count=len(keys))
+            merged_matrices.append(concatenate(self._merge_parts(keys, weights), axis=1))
         return stack(merged_matrices)
 
     def _take_trained_value(self, key: str, tensor: Tensor) -> Tensor:

@@ -3,6 +3,10 @@
 A *slot* is one of the tensors that an optimizer keeps for a parameter, such as Adam's moments. A
 *master weight* is its float32 copy of a half-precision weight. An unsharded job has no slots for a
 parameter that never got a gradient, but a sharded job needs them for every trainable parameter.
+
+A parameter's `state` holds its tensors by *role*: the weight, the master weight, or a slot's name.
+Each is a `Value`, with one tensor for each tensor-parallel part. A parameter `is_trained` if it has
+optimizer state. Its `copies` are the sharding ranks' own weights, if those may differ.
 """
 
 from __future__ import annotations
@@ -48,7 +52,8 @@ def add_zero_state(parameter: Parameter, model: Model) -> Parameter:
 def _choose_trained_example(parameter: Parameter, model: Model) -> Parameter:
     """Returns the trained parameter whose state best shows what this one's should be.
 
-    The same type counts most. Next, in a weight of one element, a moment looks like a number.
+    One of the same dtype is best. Next, it should have several elements: in a weight of one
+    element, a moment has the same shape as a slot that is one number.
     """
     dtype = parameter.main_tensor.dtype
 
@@ -69,8 +74,8 @@ def add_slots_for_sharding(
 ) -> Model:
     """Gives zero slots to the parameters that are trainable but have no optimizer state.
 
-    A parameter counts as trainable if --trainable names it, or if another stage has trained its
-    copy of it. Those that neither that flag nor --frozen names are assumed to be frozen.
+    A parameter counts as trainable if --trainable names it, or if it belongs to a shared layer and
+    another pipeline stage has trained it. The rest are assumed frozen, unless --frozen says so.
     """
     trained_keys = _find_trained_keys(model)
     filled_keys: list[str] = []
@@ -92,7 +97,7 @@ def add_slots_for_sharding(
         notes.add_notice(
             f"these are unused on a stage, and get zero slots there: {_list_keys(filled_keys)}"
         )
-    # A sharded source has slots for all that is trainable, so there the rest is surely frozen.
+    # A sharded source has slots for every trainable parameter, so one without is surely frozen.
     if assumed_frozen_keys and trained_keys and not was_sharded:
         key_list = list_key_patterns(assumed_frozen_keys)
         notes.assume(
@@ -122,8 +127,8 @@ def add_slots_for_live_model(
 ) -> Model:
     """Gives zero slots to the parameters that need them, where the job's code says what it trains.
 
-    It refuses a parameter that the job trains and that the source seems to have frozen, unless
-    --trainable names it.
+    Each parameter's `optimizer_entry` holds what that code says. A parameter that the job trains
+    and that the source seems to have frozen is refused, unless --trainable names it.
     """
     if not _uses_slots(model):  # Plain SGD has none.
         return model
@@ -179,8 +184,9 @@ def _map_with_layers(model: Model, change: Callable[[Layer, Parameter], Paramete
 def _may_be_unused(parameter: Parameter, layer: Layer) -> bool:
     """Returns whether a parameter may lack state because it never ran, and not from being frozen.
 
-    A layer always runs, but it need not run each of its sublayers. A sublayer that runs uses both
-    its weight and its bias.
+    A pipeline runs each of its layers, so a layer with no state at all was frozen. But a layer may
+    skip a sublayer. A sublayer that runs uses both its weight and its bias, so if only one of the
+    two has state, the other was frozen.
     """
     trained_sublayers = set()
     for sibling in layer.parameters:
@@ -197,7 +203,8 @@ def _may_be_unused(parameter: Parameter, layer: Layer) -> bool:
 def add_master_weights(model: Model, notes: Notes) -> Model:
     """Makes master weights from the weights, for a source that was saved without them.
 
-    A slot's name says whether there is a master weight, so without one the job finds no slots.
+    Paddle names the slots of a parameter with a master weight differently from those of one
+    without. So a job that keeps master weights would find no slots in a target that lacks them.
     """
 
     def add_master(_: str, parameter: Parameter) -> Parameter:

@@ -1,7 +1,11 @@
 """Moves a LoRA between the form that Paddle's libraries give it and that of Hugging Face's PEFT.
 
-A `LoraDelta` holds the adapter under *plain* keys, which are the same in every library. A
-`Spelling` translates those to one library's, as the family that describes the architecture says.
+A `LoraDelta` holds the adapter under *plain* keys, which are the same in every library: its
+low-rank `updates`, and in `trained` the tensors that it trained in full. A `Spelling` translates
+those keys to one library's, as the *family* that describes the architecture says. The family's
+*mapping* says how transformers differs from Paddle. The *table* is the embedding table, and the
+*head* is the output layer.
+
 This module chooses the target's spelling, and writes the target's keys and LoRA settings.
 """
 
@@ -49,6 +53,9 @@ def convert_to_peft(
     has_lone_biases = not set(modules_with_bias) <= set(trained_modules)
     bias_setting = "all" if has_lone_biases else "none"
 
+    # PEFT takes a weight for [out, in] unless fan_in_fan_out is set. None here means unknown.
+    has_in_out_weights = any(spelling.is_transposed(key) is False for key in adapter.updates)
+
     config = _make_common_settings(adapter) | {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -56,7 +63,7 @@ def convert_to_peft(
         "target_modules": _list_target_modules(adapter, model.config or {}),
         "modules_to_save": trained_modules or None,
         "bias": bias_setting,
-        "fan_in_fan_out": any(spelling.is_transposed(key) is False for key in adapter.updates),
+        "fan_in_fan_out": has_in_out_weights,
         "inference_mode": True,
     }
     return _make_adapter_model(model, adapter, config)
@@ -126,12 +133,14 @@ def _fit_to_tied_model(adapter: LoraDelta, are_equal: AreEqual) -> LoraDelta:
 
 
 def _choose_fused_layers(config: Config, family: Family) -> set[str]:
-    """Returns the sublayers that the base has fused. A LoRA for any others would be ignored.
+    """Returns the sublayers, such as qkv_proj, that the base model has fused.
 
-    A flag in the base's config decides. Where it is absent, it is off in a Paddle config, and a
-    transformers config leaves the sublayer as an import would make it.
+    The adapter must fuse the same ones, as a LoRA for a sublayer that the base lacks is ignored.
+    A flag in the base's config decides for each. If a Paddle config lacks the flag, the sublayer is
+    unfused. If a transformers config lacks it, the sublayer is as our import would make it.
     """
     fused_names = find_sublayers_fused_on_import(family)
+    # A library's `config_mark` is a key that it writes into every config.
     has_paddle_mark = any(library.config_mark in config for library in load_libraries().values())
     is_paddle_config = has_paddles_model_type(config, family) or has_paddle_mark
     for name, rule in family.fusable.items():
@@ -145,7 +154,10 @@ def _choose_fused_layers(config: Config, family: Family) -> set[str]:
 
 
 def has_paddles_model_type(config: Config, family: Family) -> bool:
-    """Returns whether the model type shows a Paddle config, where transformers has other keys."""
+    """Returns whether the config's `model_type` is one that Paddle uses and transformers does not.
+
+    It is always false for a family whose settings have the same keys in both.
+    """
     _, mapping = _require_mapping(family)
     has_renamed_settings = any(setting.transformers_key for setting in mapping.config)
     model_type = config.get("model_type")

@@ -2,7 +2,8 @@
 
 A job that trains in half precision keeps a float32 *master weight* beside each weight, and keeps
 some weights in float32 altogether. The model's family, which describes its architecture, marks
-those that it knows of, such as the routers of experts.
+the float32 weights that it knows of, such as the routers of experts. A parameter's `state` holds
+its weight, its master weight and the optimizer's tensors, each in its tensor-parallel parts.
 """
 
 from __future__ import annotations
@@ -40,7 +41,10 @@ def cast_weights(
         for key in kept_keys:
             del weights[key]
     _note_quantised_weights(model, dtype, notes)
-    if any(dtype in HALF or weight.main_tensor.dtype == "float64" for weight in weights.values()):
+    loses_precision = any(
+        dtype in HALF or weight.main_tensor.dtype == "float64" for weight in weights.values()
+    )
+    if loses_precision:
         notes.add_loss(f"weights are rounded to {dtype}")
 
     model = _cast_parameters(model, set(weights), dtype)
@@ -97,11 +101,13 @@ def _find_weights_kept_in_float32(
 def _needs_float32(
     key: str, parameter: Parameter, family: Family | None, dtype: str, for_training: bool
 ) -> bool:
+    """Returns whether the family marks this weight as float32, or amp would leave it so."""
     tensor_name = parameter.name
     match = family.match(key) if family else None
     if match:
         if match.rule.float32:
             return True
+        # Where the files have no tensor names, the family gives their prefix, such as `layer_norm`.
         tensor_name = tensor_name or match.rule.name
     return for_training and _is_skipped_by_amp(tensor_name, dtype)
 
@@ -109,7 +115,8 @@ def _needs_float32(
 def _is_skipped_by_amp(tensor_name: str, dtype: str) -> bool:
     """Returns whether paddle.amp.decorate leaves a layer with this tensor name in float32.
 
-    The job then keeps no master weight for it, and names its optimizer state accordingly.
+    Paddle makes a tensor name, such as `layer_norm_3.w_0`, from the layer's class. The job keeps no
+    master weight for a float32 layer, and names that layer's optimizer state accordingly.
     """
     if "batch_norm" in tensor_name:
         return True
@@ -135,7 +142,7 @@ def _is_quantised(key: str, parameter: Parameter) -> bool:
     dtype = parameter.main_tensor.dtype
     if dtype in TINY_FLOATS:
         return True
-    # Integers are also used for masks and indices, so there the key has to name a weight.
+    # Integers are also used for masks and indices, so an integer tensor's key must name a weight.
     _, _, leaf = key.rpartition(".")
     names_a_weight = "weight" in leaf or leaf.endswith("_blocks")
     return "int" in dtype and names_a_weight
@@ -144,7 +151,8 @@ def _is_quantised(key: str, parameter: Parameter) -> bool:
 def restore_float32_weights(model: Model, family: Family, notes: Notes) -> Model:
     """Casts to float32 the half-precision weights that the family's library trains in float32.
 
-    Paddle's loader would silently give the job's tensor the type that the file has.
+    Otherwise the job would train them in half precision, as Paddle's loader silently gives a
+    tensor the type that the file has.
     """
     keys = []
     for key, parameter in model.parameters():

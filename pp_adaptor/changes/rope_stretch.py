@@ -3,7 +3,8 @@
 Both stretch rotary position embeddings (rope) from an original context length by a factor. Some
 libraries take that factor as the config's `rope_scaling` states it. Others work it out from the
 lengths, as `max_position_embeddings` over the original one. A config in which the two differ
-means something else to each.
+means something else to each. A `ConfigReader` describes one library, and its `build.rope_factor` is
+"from_lengths" for the second sort. The carrier holds the config, and a reader for either side.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ def _is_longrope(scaling: Config) -> bool:
 
 
 def _add_default_max_length(carrier: SettingsCarrier) -> Config:
-    """Returns the settings, with the family's maximum length if the source has no other."""
+    """Returns the settings, with the architecture's default maximum length as a last resort."""
     if _MAX_LENGTH in carrier.source.defaults:
         return carrier.settings
     defaults = {}
@@ -124,7 +125,8 @@ def _express_by_lengths(stretch: _Stretch, scaling: Config) -> Config | None:
 
 def _express_by_factor(stretch: _Stretch, scaling: Config, settings: Config) -> Config | None:
     """Returns settings that state this stretch's factor, or None if that would change more."""
-    # Latent attention also scales its scores by the factor, and there takes it as it is written.
+    # Multi-head latent attention (kv_lora_rank) also scales its scores by the written factor, even
+    # in a library that stretches by the lengths. A new factor would change those scores.
     scales_scores = "kv_lora_rank" in settings and bool(scaling.get("mscale_all_dim"))
     if scales_scores and stretch.factor != scaling.get("factor"):
         return None

@@ -75,6 +75,7 @@ def _note_effect(rule: Rule, number: int, matched_keys: list[str], notes: Notes)
 
 
 def _apply_rule(model: Model, rule: Rule) -> Model:
+    """Applies one rule. A rule has all that its verb needs, so each `or` only narrows a type."""
     if rule.rename:
         renamings = [(rule.rename, rule.to or "")]
         return editing.rename_keys(model, lambda key: patterns.replace_patterns(key, renamings))

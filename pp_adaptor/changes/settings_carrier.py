@@ -34,7 +34,7 @@ class ConfigReader:
     windows: WindowRule | None
     """This rule says which layers get sliding-window attention, if the model has any."""
     build: Build = field(default_factory=Build)
-    """`build` holds a Paddle library's further habits. For transformers, it is empty."""
+    """`build` says how else a Paddle library reads the config. For transformers, it is empty."""
     is_transformers: bool = False
 
 
@@ -60,7 +60,7 @@ def make_paddle_reader(
     fixed = mapping.fixed_in_paddle | build.fixed_settings | build.ignores
     if ep == 1:
         fixed |= build.ignores_without_ep
-    for flag, values in build.ignores_with.items():
+    for flag, values in build.ignores_with.items():  # These values are fixed while the flag is on.
         if flatten_text_config(config).get(flag):
             fixed |= values
     return ConfigReader(
@@ -90,7 +90,7 @@ class SettingsCarrier:
     mapping: HuggingFace
     layer_count: int
     is_source_known: bool
-    """If this is false, the source's library is only the likeliest one, and nothing is changed."""
+    """If this is false, the source's library is a guess, so the carrier only warns."""
     notes: Notes
     is_restated: bool = False
     """This is set once `restate` has changed a value."""
@@ -103,10 +103,11 @@ class SettingsCarrier:
         )
 
     def update_silently(self, values: Config) -> None:
-        """Changes values without a notice, which is for changes that leave the model as it is."""
+        """Changes values without a notice. Use it alone only if the target computes the same."""
         if not self.is_source_known:
             return
-        if any(key in values for key in _FLAT_ROPE_KEYS):  # rope_parameters would outrank them.
+        if any(key in values for key in _FLAT_ROPE_KEYS):
+            # A nested rope_parameters would override the new flat values, so it is made flat first.
             self.config = rope.flatten_rope_settings(self.config, self.mapping.rope_by_layer)
         for key, value in values.items():
             self.config = replace_text_setting(self.config, key, value)

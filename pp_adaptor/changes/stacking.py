@@ -2,7 +2,8 @@
 
 One stack holds each expert's gate and up projections side by side, as [experts, hidden, 2 × width].
 The other holds the down projections, as [experts, width, hidden]. The parameters that result have
-no tensor names, since the job that builds the other form names them anew.
+no tensor names (Paddle's generated ones, such as `linear_6.w_0`), since the job that builds the
+other form names them anew.
 """
 
 from __future__ import annotations
@@ -33,7 +34,10 @@ _Expert = dict[str, Parameter]
 
 
 def unstack_experts(model: Model, family: Family) -> Model:
-    """Gives each expert weights of its own. A stack that the architecture itself has stays."""
+    """Gives each expert weights of its own.
+
+    A stack for which the family has a rule stays, as it is part of the architecture itself.
+    """
     if not any(map(is_stacked, model.full_keys())):
         return model
 
@@ -51,7 +55,8 @@ def unstack_experts(model: Model, family: Family) -> Model:
 def _check_stack_shape(stacked: Parameter, layer_parameters: list[Parameter]) -> None:
     """Refuses a stack whose axes are not in the order that we split it by.
 
-    The router beside it shows the number of experts and the hidden size, which are its two axes.
+    The router of the same MLP, `gate.weight`, has the number of experts and the hidden size as its
+    two axes, in either order. The stack must agree with those sizes.
     """
     mlp_key, _, stack_name = stacked.key.rsplit(".", 2)
     if stack_name in _DOWN_STACK_NAMES:
@@ -81,8 +86,9 @@ def _split_stack(stacked: Parameter) -> Iterator[EditedParameter]:
 
 def _cut_expert_weight(expert_number: int, position: int, count: int, stacked: Tensor) -> Tensor:
     """Returns one of the `count` weights that lie side by side in an expert's matrix."""
-    matrix = stacked.slice(0, expert_number, expert_number + 1).reshape(stacked.shape[1:])
-    weights = matrix.split(1, count)
+    matrix = stacked.slice(axis=0, start=expert_number, stop=expert_number + 1)
+    matrix = matrix.reshape(stacked.shape[1:])
+    weights = matrix.split(axis=1, count=count)
     return weights[position]
 
 

@@ -3,7 +3,10 @@
 A *family* describes an architecture, and the `huggingface` section of its file is the *mapping*:
 the keys that transformers renames, the weights that it transposes or fuses, and its config. The
 mapping starts from the family's *plain* form, which is the same for every Paddle library.
-The models here have whole tensors, under the keys of the model without a pipeline.
+`built_family` is the family as one such library builds it, with that library's keys and fusions.
+
+The models here have unsplit tensors, under the keys of the model without a pipeline. The *root* is
+the first component of those keys, such as `model`, and the *head* is the output layer.
 """
 
 from __future__ import annotations
@@ -81,7 +84,7 @@ def _replace_config_and_heads(model: Model, config: Config) -> Model:
     if model.heads:
         heads = read_head_counts(config, model.heads.query, model.heads.kv)
     else:
-        heads = read_head_counts(config, None, None)
+        heads = read_head_counts(config, given_query=None, given_kv=None)
     return replace(model, config=config, heads=heads)
 
 
@@ -103,9 +106,10 @@ def _rename_for_paddle(model: Model, family: Family, mapping: HuggingFace) -> Mo
 def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> str:
     """Returns the prefix, such as `model.`, that the keys lack if only the body was saved.
 
-    transformers loads such a save all the same. For any other, the result is empty.
+    The body is the model without its output layer, and transformers loads such a save all the same.
+    The result is empty if the keys have their root.
     """
-    if mapping.aliases:  # These list the other ways in which the keys may start.
+    if mapping.aliases:  # The aliases already cover the other ways in which the keys may start.
         return ""
     first_pattern = next(iter(mapping.keys.values()), family.file.root)
     root_name, _, _ = first_pattern.partition(".")
@@ -116,14 +120,17 @@ def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> st
 
 
 def _doubt_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
-    """Assumes that matrices without a rule need no transposing, and refuses such stacks."""
+    """Notes the assumption that matrices which the family does not know need no transposing.
+
+    It refuses an unknown tensor that stacks all of a layer's experts.
+    """
     unknown_keys = [
         key for key, p in model.parameters() if len(p.shape) > 1 and not family.match(key)
     ]
     stack_keys = [key for key in unknown_keys if is_stacked(key)]
     if stack_keys:
         raise InputError(
-            f"{list_some(stack_keys, 2)} hold the experts as transformers does in memory\n"
+            f"{list_some(stack_keys, most=2)} hold the experts as transformers does in memory\n"
             "Save the model again with save_pretrained's default, save_original_format=True."
         )
     if unknown_keys:
@@ -170,7 +177,8 @@ def _unfuse_imported_sublayers(
         return model
     name_list = list_some(sorted(leftover_names))
     notes.add_notice(f"PaddleFormers' export has left {name_list} fused, as it builds them")
-    # Their order does not depend on the target's library, so the family is loaded without one.
+    # The order of the fused columns does not depend on the target's library, so the family is
+    # loaded without naming a library.
     return unfuse_all(model, load_family(family.origin))
 
 
@@ -220,7 +228,7 @@ def _check_model_type(model: Model, family: Family, mapping: HuggingFace, notes:
     config = model.config or {}
     model_type = config.get("model_type")
     if model_type in (None, "", mapping.model_type, *family.file.model_types):
-        notes.rely_on(model.family)
+        notes.rely_on(model.family)  # This tells the user if the family is only a guess.
     elif model.family.is_given:
         notes.add_notice(
             f"the model type {model_type} becomes {mapping.model_type}, as --family says"
@@ -258,20 +266,23 @@ def _refuse_missing_layers(model: Model, family: Family, mapping: HuggingFace) -
     before_blocks, after_blocks = entries.list_outer_entries(
         family, entries.find_block_stem(keys, family)
     )
-    for entry in [*before_blocks, *after_blocks]:
+    for entry in [*before_blocks, *after_blocks]:  # `entry.model` is the prefix of a layer's keys.
         is_tied_head = model.has_tied_head and family.head.startswith(entry.model)
         if not is_tied_head and not any(key.startswith(f"{entry.model}.") for key in keys):
             raise InputError(f"{mapping.architecture} needs {entry.model}, which the source lacks")
 
 
 def _fuse_for_transformers(model: Model, family: Family, mapping: HuggingFace) -> Model:
-    """Fuses just what transformers fuses, in its order, and sorts keys that have no order yet."""
+    """Fuses just the sublayers that transformers fuses, with the columns in transformers' order.
+
+    If the source's files did not keep the state dict's order, the keys are also sorted into it.
+    """
     model = unfuse_all(model, family)
     for fused_name, order in mapping.fused.items():
         model = fuse_sublayers(model, family.fusable[fused_name].parts, fused_name, order)
     if model.has_key_order:
         return model
-    return entries.sort_in_family_order(model, family, 1)
+    return entries.sort_in_family_order(model, family, mp=1)
 
 
 def _drop_unsaved_tensors(

@@ -2,8 +2,9 @@
 
 A *family* describes an architecture, and the `huggingface` section of its file is the *mapping*.
 That lists the settings whose keys or defaults differ, each as a `ConfigKey`: its `key` is Paddle's,
-and `theirs` is transformers' where that is another. The values of those settings are always
-written out, as the libraries' defaults differ.
+and its `transformers_key` is set where transformers has another. The values of those settings are
+always written out, as the libraries' defaults differ. `family.build` holds what is particular to
+the Paddle library, and a *block* is a transformer layer.
 
 This module only translates. library_settings.py deals with keys that libraries read differently.
 """
@@ -79,7 +80,7 @@ def export_config(model: Model, family: Family, mapping: HuggingFace) -> Config:
     if rope.NESTED_ROPE_KEY in source_config and not mapping.rope_by_layer:
         config[rope.NESTED_ROPE_KEY] = rope.nest_rope_settings(config)
 
-    # The tensors have the last word on the tie, both in a nested text_config and at the top.
+    # tie_word_embeddings must say what the tensors show, in a nested text_config and at the top.
     config = replace_text_setting(config, TIE_KEY, model.has_tied_head)
     return config | {TIE_KEY: model.has_tied_head}
 
@@ -103,12 +104,13 @@ def _export_rope_scaling(paddle_config: Config) -> Config:
 
 
 def _measure_main_sizes(model: Model, family: Family, mapping: HuggingFace) -> Config:
-    """Returns the model's true numbers of layers and heads, and its word table's two sizes."""
+    """Returns the model's true numbers of layers and heads, and its embedding table's shape."""
     sizes = {"num_hidden_layers": _count_hidden_layers(model, family, mapping)}
     if model.heads is None:
         raise InputError("config.json: it has no num_attention_heads\nPass --num_heads.")
     sizes["num_attention_heads"] = model.heads.query
-    if any(rule.heads == "kv" for rule in family.file.tensors):
+    has_kv_heads = any(rule.heads == "kv" for rule in family.file.tensors)
+    if has_kv_heads:
         sizes["num_key_value_heads"] = model.heads.kv
     vocabulary_size = measure_vocabulary(model, family)
     if vocabulary_size:
@@ -125,9 +127,8 @@ def _count_hidden_layers(model: Model, family: Family, mapping: HuggingFace) -> 
     block_numbers = entries.find_block_numbers(model, family)
     layer_count = len(block_numbers)
     for setting in mapping.config:
-        if (
-            setting.count_of_blocks_with
-        ):  # This setting counts extra blocks, which predict further tokens.
+        # Such a setting counts the multi-token prediction blocks, which num_hidden_layers omits.
+        if setting.count_of_blocks_with:
             layer_count -= _measure_setting(setting, model, family) or 0
 
     configured_count = read_whole_number(model.config or {}, "num_hidden_layers")
@@ -306,6 +307,7 @@ def _import_rope_scaling(config: Config, family: Family) -> Config:
     build = family.build
     kind = rope.read_scaling_kind(scaling)
     settings: Config = {}
+    # PaddleNLP, the default library, takes a linear scaling in two keys of its own.
     if kind == "linear" and family.library is load_libraries()[DEFAULT_TRAINER_LIBRARY]:
         settings["rope_scaling_type"] = "linear"
         settings["rope_scaling_factor"] = scaling.get("factor")

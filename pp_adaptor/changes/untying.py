@@ -1,8 +1,10 @@
-"""Gives a tied model an output layer of its own, which starts as a copy of the word table.
+"""Gives a tied model an output layer of its own, which starts as a copy of the embedding table.
 
-In a *tied* model, the word table and the output layer (the head) are one tensor. A Hugging Face
-model then stores only the table, and a Paddle pipeline has it as a *shared layer*, with a copy on
-each stage that uses it. A `Spelling` says how one library names and lays out the model's weights.
+In a *tied* model, the embedding table (the *table*) and the output layer (the *head*) are one
+tensor. A Hugging Face model then stores only the table, and a Paddle pipeline has it as a *shared
+layer*, with a copy on each stage that uses it. A `Spelling` says how one library names, fuses and
+transposes the model's weights, and a *family* describes the architecture. A parameter's `state` is
+all of its tensors: the weight and the optimizer's.
 """
 
 from __future__ import annotations
@@ -125,7 +127,9 @@ def untie_head(
     table = parameters[table_key]
     old_head = parameters.get(head_key)
     head = replace(table, key=head_key, tied_to="")
-    if old_head:  # A later stage has a copy of its own, which is the one that it computes with.
+    if old_head:
+        # The last stage saved its own copy of the tied tensor, and computes with that copy. So the
+        # copy's tensors win, and the table supplies only those that the copy lacks.
         head = replace(head, key=old_head.key, state=table.state | old_head.state)
     if _has_words_as_columns(spelling, head_key):
         head = _transpose_parameter(head)
@@ -177,7 +181,7 @@ def _has_words_as_columns(spelling: Spelling, head_key: str) -> bool:
 
 
 def _transpose_parameter(parameter: Parameter) -> Parameter:
-    """Transposes a matrix and its state. Each tensor rank keeps its words, now as columns."""
+    """Transposes a matrix and its optimizer state, and with them the axis that mp splits."""
     parameter = parameter.map_tensors(Tensor.transpose)
     if parameter.axis is None:
         return parameter
@@ -204,11 +208,12 @@ def _append_head_layer(model: Model, job: Job, head: Parameter) -> Model:
 def _declare_untied(model: Model) -> Model:
     """Marks the model and its config as untied, and forgets the tensor names.
 
-    Those come from counters, and the job now builds one more tensor, so they are all given anew.
+    A tensor name, such as `linear_6.w_0`, is numbered in the order in which the job builds its
+    layers. The job now builds one more tensor, so all names are given anew later.
     """
 
     def forget_name(_: str, parameter: Parameter) -> Parameter:
-        if is_temporary(parameter.name):
+        if is_temporary(parameter.name):  # Such a name, as a buffer has, comes from no layer.
             return parameter
         return replace(parameter, name="")
 

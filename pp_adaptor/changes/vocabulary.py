@@ -1,8 +1,9 @@
 """Measures, pads and trims the vocabulary.
 
 The model's family, which describes its architecture, says which tensors have an axis over the
-vocabulary: usually the word table and the output layer. Tensor parallelism (mp) splits that axis,
-so jobs often pad it to a size that their ranks divide.
+vocabulary: usually the embedding table and the output layer. Tensor parallelism (mp) splits that
+axis into one *part* for each rank, so jobs often pad it to a size that their ranks divide. A tensor
+is *whole* once its parts have been joined.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ class _VocabularyAxis(NamedTuple):
     """This is the axis of one tensor that runs over the vocabulary."""
 
     number: int
+    """`number` is the axis' position in the tensor's shape."""
     length: int
     """`length` is that of one mp rank's part."""
     part_count: int
@@ -58,7 +60,8 @@ def measure_split_vocabulary(model: Model, family: Family | None) -> int | None:
         return None
     axis = axes[0]
     config = model.config or {}
-    # Some models give every rank the whole table, if mp does not divide the vocabulary.
+    # If mp does not divide the vocabulary, some models give every rank the whole embedding table.
+    # One rank's length is then the config's vocab_size already.
     is_indivisible = axis.length % axis.part_count != 0
     if is_indivisible and axis.length == config.get("vocab_size"):
         return axis.length

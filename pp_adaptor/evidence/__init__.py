@@ -8,6 +8,9 @@ Keys come in two styles. *Pipeline keys* are those of a PipelineLayer, and start
 an entry in its list of layers: `3.linear1.weight`. *Model keys* are those of the unpipelined
 model: `llama.layers.2.mlp.up_proj.weight`. A *family* is a YAML description of an architecture,
 and a *library*, such as PaddleNLP, is the code that builds it.
+
+A *tensor name* is Paddle's generated name for a parameter, such as `linear_6.w_0`. The *blocks* are
+the entries that are transformer layers. *Hints* are the flags that describe the source.
 """
 
 from __future__ import annotations
@@ -61,7 +64,8 @@ def infer_model_and_job(
         model, job = _infer_from_model_keys(model, job, stages, hints, duplicates)
 
     job = infer_blocks(model, job, hints)
-    is_whole = Fact(True, "assumed", doubt_completeness(model, job, hints))
+    # No file records the number of stages, so it is always an assumption that none is missing.
+    is_whole = Fact(True, basis="assumed", doubt=doubt_completeness(model, job, hints))
     return model, job.replace_pipeline(is_whole=is_whole)
 
 
@@ -70,7 +74,7 @@ def identify_family_and_library(
 ) -> tuple[Model, Job]:
     """Returns the model with its family, and the job with its library.
 
-    A layout calls this early if it cannot read its tensors without knowing those.
+    A layout's reader calls this early if it needs the family or the library to read the tensors.
     """
     model = replace(model, family=infer_family(model, parameters, hints))
     job = replace(job, library=infer_source_library(model, job, parameters, hints.src_library))
@@ -95,7 +99,7 @@ def _apply_naming_hints(job: Job, hints: Hints) -> Job:
     naming = job.naming
     if hints.names:
         naming = replace(naming, rule=Fact(hints.names, hints.get_basis("names")))
-    if hints.steps:
+    if hints.steps:  # For a prefix such as `linear`, this is how many numbers one block takes.
         naming = replace(naming, steps=Fact(hints.steps, hints.get_basis("name_steps")))
     return replace(job, naming=naming)
 
@@ -114,6 +118,7 @@ def _infer_from_model_keys(
     stages = restore_tied_table(stages, model, family)
     model, job = decode_model_keys(model, job, stages, family)
     job = add_empty_chunks(model, job)
+    # Model keys show vp only by their order, so keys without an order cannot contradict the flag.
     if hints.src_vp not in (None, job.vp.value) and model.has_key_order:
         raise InputError(f"--src_vp is {hints.src_vp}, but the keys show vp={job.vp.value}")
     model = tie_by_tensor_name(model, duplicates)

@@ -3,7 +3,9 @@
 A pipeline is a list of *entries*, and its *blocks* are those that Paddle counts when it cuts with
 `seg_method="layer:..."`. The files do not record them. The user may list them with --blocks, or
 count them with --transformer_layer_num. Otherwise we take the likeliest set of entries that would
-have given the source's stages, and keep the other such sets as the fact's alternatives.
+have given the source's stages: such a set *explains* them. The result is a `Fact`, a value with how
+it is known, and the other such sets are its `alternatives`. *Hints* are the flags that describe the
+source, or what an earlier conversion recorded in their place.
 """
 
 from collections.abc import Sequence
@@ -50,7 +52,7 @@ def _choose_blocks(model: Model, job: Job, hints: Hints) -> Fact[Blocks]:
     if hints.blocks:
         listed_blocks = _parse_blocks(hints.blocks, count, job.pipeline.entry_count.value)
         basis = hints.get_basis("blocks")
-        if basis == "assumed":
+        if basis == "assumed":  # The list is an earlier conversion's guess, and not the user's.
             return _guess_blocks(model, job, earlier_guess=listed_blocks)
         return Fact(listed_blocks, basis)
 
@@ -95,11 +97,12 @@ def _guess_blocks(model: Model, job: Job, earlier_guess: Blocks = ()) -> Fact[Bl
         blocks = likely_and_explaining[0]
         rivals = explaining
     elif job.vp.value == 1:
-        # The source may have been cut in another way, and then shows nothing of its blocks.
+        # The source may not have been cut by layer, and then its stages say nothing of its blocks.
         blocks = likely[0]
         rivals = [*explaining, *likely]
     elif explaining:
-        # With vp > 1 Paddle always cuts by layer, so unlikely blocks must be the right ones.
+        # With vp > 1 Paddle always cuts by layer, so the blocks must explain the stages, even if
+        # they look unlikely.
         blocks = explaining[0]
         rivals = explaining
     else:
@@ -114,6 +117,7 @@ def _guess_blocks(model: Model, job: Job, earlier_guess: Blocks = ()) -> Fact[Bl
 def _guess_blocks_from_count(model: Model, job: Job, count: int) -> Fact[Blocks]:
     """Returns the likeliest `count` blocks, preferring those that explain the source's stages."""
     most_alike = list_most_alike(model, count)
+    # These are the sets of `count` entries that a class name in `seg_method` could select.
     whole_classes = [blocks for blocks in list_possible_blocks(model) if len(blocks) == count]
     # The sort is stable, and moves the classes that also look most like blocks to the front.
     whole_classes.sort(key=lambda blocks: blocks not in most_alike)

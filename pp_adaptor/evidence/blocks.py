@@ -11,6 +11,9 @@ after a block. A checkpoint has no class names, so the blocks must be told by th
 
 Here entries 1 and 2 have the same *sublayers*, `attention` and `mlp`, so they are the likely
 blocks. An entry without weights has no keys, though it takes an index and may be a block too.
+
+A `Layer` holds the parameters of one entry. `Blocks` is a tuple of entry indexes. `Cuts` lists the
+first entry of each of the pp × vp *chunks*, and then the number of entries, as in (0, 2, 4).
 """
 
 from collections import Counter, defaultdict
@@ -48,7 +51,8 @@ def explains_stages(model: Model, job: Job, candidate: Cuts | None) -> bool:
     if candidate is None:
         return False
     if job.vp.value > 1:
-        # Such keys show where each chunk starts. Only the end of the pipeline is unknown.
+        # With vp > 1 the keys show where each chunk starts. Only the last cut, which is the number
+        # of entries, is unknown.
         return candidate[:-1] == job.pipeline.cuts.value[:-1]
     return all(
         cuts.find_entry_stage(candidate, layer.index, job.pp.value) == layer.stage
@@ -79,7 +83,7 @@ def list_likely_blocks(model: Model) -> list[Blocks]:
     layers = list_unshared_layers(model)
     commonest = tuple(index for index, likeness in likenesses.items() if likeness.overlap == 1)
     if not any(_has_sublayers(layer) for layer in layers if layer.index in commonest):
-        return [commonest]
+        return [commonest]  # These are bare layers, such as Linears, with no sublayers to compare.
 
     with_related = _select_related_entries(likenesses, last_block=commonest[-1])
     with_large = []
@@ -90,7 +94,10 @@ def list_likely_blocks(model: Model) -> list[Blocks]:
 
 
 def _select_related_entries(likenesses: dict[int, _Likeness], last_block: int) -> Blocks:
-    """Returns the commonest entries, with others that share a sublayer or come before the last."""
+    """Returns the entries with the commonest sublayers, and the related entries that have a matrix.
+
+    An entry is related if it has one of those sublayers, or comes before `last_block`.
+    """
     indexes = []
     for index, likeness in likenesses.items():
         is_related = likeness.overlap > 0 or index < last_block
@@ -157,7 +164,7 @@ def _has_sublayers(layer: Layer) -> bool:
 
 
 def _count_inner_matrices(layer: Layer, model: Model) -> int:
-    """Counts a layer's matrices. Those at either end, as in an embedding or a head, count 0."""
+    """Counts a layer's matrices, or returns 0 at the pipeline's ends (an embedding or a head)."""
     if not 0 < layer.index < model.layers[-1].index:
         return 0
     return len([parameter for parameter in layer.parameters if len(parameter.shape) > 1])
@@ -166,7 +173,7 @@ def _count_inner_matrices(layer: Layer, model: Model) -> int:
 def _pad_with_empty_blocks(blocks: Blocks, model: Model) -> Iterator[Blocks]:
     """Yields the blocks together with entries that have no keys: after, before or between them.
 
-    Some models add such empty blocks so that pp divides their number.
+    Some models add such empty blocks so that pp divides the number of blocks.
     """
     indexes_with_keys = {layer.index for layer in model.layers}
     after = range(blocks[-1] + 1, blocks[-1] + _MAX_EMPTY_BLOCKS)
@@ -208,9 +215,11 @@ def _group_by_class(model: Model) -> list[Blocks]:
 
 
 def _describe_direct_parameters(layer: Layer) -> frozenset[tuple[int | str, ...]]:
-    """Returns the number of axes, and the name's prefixes, of each parameter in no sublayer.
+    """Describes each parameter in no sublayer, by its axis count and its tensor name's prefixes.
 
-    A Linear and a LayerNorm both have the keys `weight` and `bias`, and only these tell them apart.
+    A Linear and a LayerNorm both have the keys `weight` and `bias`, so keys cannot tell them apart.
+    But their weights, named `linear_0.w_0` and `layer_norm_0.w_0`, give (2, "linear") and
+    (1, "layer_norm").
     """
     descriptions: set[tuple[int | str, ...]] = set()
     for parameter in layer.parameters:
@@ -221,7 +230,7 @@ def _describe_direct_parameters(layer: Layer) -> frozenset[tuple[int | str, ...]
 
 
 def _find_largest_group_of_one_shape(model: Model) -> list[Blocks]:
-    """Returns the most entries that agree in all their shapes, as a list of at most one candidate.
+    """Returns the largest group of entries with equal keys and shapes, in a list of at most one.
 
     Another class may have the same sublayers as the blocks, in other sizes.
     """

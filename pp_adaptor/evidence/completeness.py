@@ -3,7 +3,7 @@
 Each node of a job saves its own pipeline stages, and nothing records how many stages there are.
 So the folders `pp_00` and `pp_01` from the first of two nodes look like a whole job with pp = 2.
 Two things give them away: the config counts more layers, or the last layer is a transformer
-block where an output layer should be.
+block where an output layer should be. The result is a `Doubt`: an assumption to tell the user of.
 """
 
 from ..conventions.config import read_whole_number
@@ -19,7 +19,8 @@ _OTHER_NODES_REMEDY = "If other nodes saved more stages, give --src_path once fo
 def doubt_completeness(model: Model, job: Job, hints: Hints) -> Doubt | None:
     """Returns a doubt if the source seems to lack its later stages."""
     if model.has_pipeline_keys:
-        # The blocks are only a guess here, so every entry that might be one counts.
+        # Keys such as `3.linear1.weight` do not say which layers are transformer blocks, so every
+        # layer that might be one is counted.
         saved_count = len(list_unshared_layers(model))
     else:
         saved_count = len(job.pipeline.blocks.value)
@@ -33,6 +34,7 @@ def doubt_completeness(model: Model, job: Job, hints: Hints) -> Doubt | None:
         )
 
     is_pp_known = hints.src_pp is not None and hints.get_basis("src_pp") != "assumed"
+    # Only where each rank saves files of its own can a stage be missing unnoticed.
     if job.files.is_per_rank and not is_pp_known and _ends_in_block(model, job):
         return Doubt(
             "the source is the whole model, though it ends in a block and has no output layer",

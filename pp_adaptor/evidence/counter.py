@@ -82,7 +82,10 @@ class NameCounter:
     def __init__(
         self, prefix: str, stages: Sequence[Sequence[EntryNumbers]], block_step: int | None
     ) -> None:
-        """Learns from each stage's entries. `block_step` is the prefix's value in --name_steps."""
+        """Learns from each stage's entries.
+
+        `block_step` is the step after each block, if the user has given it with --name_steps.
+        """
         self.prefix = prefix
         self.stages = [entries for entries in stages if entries]
         """These are the source's stages that use the counter."""
@@ -100,9 +103,9 @@ class NameCounter:
         self._steps_between_kinds: dict[tuple[EntryKind, EntryKind], set[int]] = defaultdict(set)
         self._steps_after_kind: dict[EntryKind, set[int]] = defaultdict(set)
         self._kinds_without_leading_hole: set[EntryKind] = set()
-        """These kinds of entry are shown to take no number before those of their tensors."""
+        """The source proves that these kinds of entry take no number before their tensors'."""
         self._kinds_without_trailing_hole: set[EntryKind] = set()
-        """These kinds of entry are shown to take no number after those of their tensors."""
+        """The source proves that these kinds of entry take no number after their tensors'."""
         for entries in self.stages:
             self._learn_from_stage(entries)
 
@@ -123,7 +126,8 @@ class NameCounter:
                 continue
             # The counter has gone back, so this entry was constructed earlier than its turn.
             self._prebuilt_entry_ids.add(entry.entry_id)
-            # That can be followed only for an odd layer that was built before all the others.
+            # We can predict such an entry's numbers only if it is no block and was built before
+            # the stage's first entry. It then keeps its numbers on any stage.
             if entry.is_block or max(entry.numbers) >= first.lowest:
                 self._is_out_of_order = True
 
@@ -163,7 +167,8 @@ class NameCounter:
     def may_follow_another_pipeline(self) -> bool:
         """Tells whether the job may have built another pipeline first, such as a reference model.
 
-        The stages then start at different numbers, or each at a multiple of as many as it uses.
+        The stages then start at different numbers, or each starts at a multiple of the count of
+        numbers that it uses, as a stage with linear_4 to linear_7 does.
         """
         starts = {entries[0].lowest for entries in self.stages}
         if len(starts) > 1 and not self._prebuilt_entry_ids:
@@ -219,18 +224,20 @@ class NameCounter:
                 raise self._make_error(f"its stages start counting at {sorted(starts)}")
             return min(starts)
 
-        # No entry of this kind starts a stage of the source. It starts where those do, for certain
-        # if neither it nor one of them takes a number before its first tensor.
+        # No entry of this kind starts a stage of the source, so we take the lowest start of the
+        # kinds that do. That start is certain if this kind, and at least one of those kinds, take
+        # no number before their first tensor.
         without_hole = self._kinds_without_leading_hole
-        is_shown = entry.kind in without_hole and not without_hole.isdisjoint(self._starts_by_kind)
-        if not is_shown and not self.starts_a_source_stage(entry):
+        is_sure = entry.kind in without_hole and not without_hole.isdisjoint(self._starts_by_kind)
+        if not is_sure and not self.starts_a_source_stage(entry):
             self._note_guess()
         return min(map(min, self._starts_by_kind.values()))
 
     def _predict_step(self, previous: EntryNumbers, entry: EntryNumbers) -> int:
         """Returns the step between two entries, from the closest case that the source shows."""
         steps = self._steps_between_kinds.get((previous.kind, entry.kind))
-        # --name_steps counts a block's own layers. Another kind of entry may add a hole to that.
+        # --name_steps counts only a block's own layers. A next entry that is no block may take a
+        # number before its first tensor, so there a step seen in the source wins over the flag.
         if previous.is_block and self._block_step is not None and (entry.is_block or not steps):
             self._check_block_step(self._block_step, previous)
             return self._block_step
@@ -275,7 +282,7 @@ class NameCounter:
         raise self._make_error(reason, remedy)
 
     def _note_guess(self) -> None:
-        """Records a guess, unless no layer of this class can have taken a number unseen."""
+        """Records a guess, if a layer of this class may take a number without leaving a tensor."""
         if may_be_weightless(self.prefix) or self.hole_count > 0:
             self.has_guessed = True
 

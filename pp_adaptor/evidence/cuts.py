@@ -7,7 +7,11 @@ one class), and "boundaries" takes a list. With vp > 1 it can only cut by layer.
 
 The files record neither the method nor the blocks. A *rule* is a method with what it counts, and
 an *explanation* is a rule that gives the source's stages. We cut by the likeliest explanation, and
-tell the user only if one of its *rivals* would have led to another target.
+tell the user only if one of its *rivals*, the other rules that the job may have, would have led to
+another target. What the user is told is a `Doubt`, which `notes.assume` records.
+
+A *chunk* is one of the pp × vp runs of entries. A *Pipe model* is a library's own pipeline class,
+such as LlamaForCausalLMPipe. It cuts by layer, or uniformly if pp does not divide its blocks.
 """
 
 from __future__ import annotations
@@ -103,14 +107,17 @@ class Cutter:
         self.entry_count = source.pipeline.entry_count.value
         self.placements = Placements(model, target, uses_names)
         self.layer_rules = list_layer_rules(source)
+        """The first of these rules has the likeliest blocks."""
         self.uniform_rules = list_uniform_rules(source)
-        # Under the unpipelined model's keys, the entries are known from the family alone.
+        """The first of these rules has the fewest entries that the pipeline can have."""
+        # A key such as `3.mlp.weight` shows its entry. With `llama.layers.2.mlp.weight`, the
+        # entries are known only from our description of the architecture.
         self.keys_show_entries = model.has_pipeline_keys and source.key_style.value == "pipeline"
         self.explanations = list_explanations(model, source) if self.keys_show_entries else []
 
     def cut(self, segment_method: str | None) -> tuple[Fact[Method], Cuts]:
         """Returns the target's method and its cuts, for a value of --segment_method or for none."""
-        if self.pp > 1:
+        if self.pp > 1:  # Each stage that uses a shared layer needs a copy, so its uses matter.
             self.notes.refuse_if_contradicted(self.source.pipeline.shared_uses)
         if segment_method is None:
             method, target_cuts = self._cut_as_source_did()
@@ -183,8 +190,9 @@ class Cutter:
         rule = accepted[0]
         if rule is self.explanations[0]:
             return rule
-        # The likeliest rule does not fit the target. A slip in the user's degrees is then likelier
-        # than a strained explanation, so only an ordinary one may stand in.
+        # The likeliest rule does not fit the target's degrees. The user has then more likely chosen
+        # wrong degrees than cut by an unusual rule. So only an ordinary rule may stand in:
+        # it has likely blocks, or is the uniform cut with no functions assumed at the end.
         if has_likely_blocks(rule, self.model, self.source):
             return rule
         has_several_blocks = len(self.source.pipeline.blocks.value) > 1
@@ -197,7 +205,7 @@ class Cutter:
         """Tells whether the target is a Trainer's model, and pp does not divide its blocks."""
         if not self.target.runs_trainer or self.vp > 1 or self.entry_count < self.pp:
             return False
-        return self.layer_rules[0].compute_cuts(self.pp, 1) is None
+        return self.layer_rules[0].compute_cuts(self.pp, vp=1) is None
 
     def _cut_uniformly_as_fallback(self) -> Cuts:
         self.notes.add_notice(
@@ -207,7 +215,7 @@ class Cutter:
         return cuts.cut_uniformly(self.notes.rely_on(self.source.pipeline.entry_count), self.pp)
 
     def _is_library_pipe_model(self) -> bool:
-        """Tells whether the source has a library's keys, and is cut by layer wherever it can be."""
+        """Tells whether the source has a Pipe model's keys, and is cut by layer if it can be."""
         if self.model.has_pipeline_keys:
             return False
         layer_cuts = self.layer_rules[0].compute_cuts(self.source.pp.value, self.source.vp.value)
@@ -281,7 +289,8 @@ class Cutter:
     def _doubt_forward_funcs(self) -> None:
         """Notes our guess at which uses of a shared layer have a `forward_func`.
 
-        Such a use gets another key with vp > 1, but a source with vp = 1 does not show it.
+        With vp > 1, a use with a `forward_func` gets another key than a use without. With vp = 1
+        both get the same key, so such a source does not show which uses have one.
         """
         if self.vp == 1 or self.source.vp.value > 1:
             return
@@ -298,7 +307,8 @@ class Cutter:
             return
         summary = self.placements.summarise(target_cuts)
         for layers in self.placements.vary_shared_uses(self.source):
-            # Only a cut by layer stays the same when the pipeline grows at its end.
+            # A use past the last entry makes the pipeline longer. Only a cut by layer keeps its
+            # cuts then, so under another method this variation cannot be compared.
             if method != "layer" and max(layer.index for layer in layers) >= target_cuts[-1]:
                 continue
             if self.placements.summarise(target_cuts, layers) != summary:

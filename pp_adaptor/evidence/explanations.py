@@ -8,7 +8,9 @@ say which. "uniform" gives each stage equally many entries. "layer" gives each e
     pp = 4    uniform gives    0 | 1 | 2 3 | 4 5
               layer gives      0 1 | 2 | 3 | 4 5
 
-So a source may have several *explanations*, which need not agree about the target.
+An *explanation* is a way of cutting that gives the source's stages. A source at pp = 2 has both
+here, and they disagree about a target at pp = 4. `Cuts` are the first entry of each of the pp × vp
+chunks, and then the number of entries: (0, 3, 6) at pp = 2.
 """
 
 from __future__ import annotations
@@ -54,7 +56,8 @@ def list_uniform_rules(job: Job) -> list[CutRule]:
     """
     shortest = job.pipeline.entry_count.value
     longest = shortest
-    if job.pipeline.entry_count.doubt:
+    is_length_uncertain = job.pipeline.entry_count.doubt is not None
+    if is_length_uncertain:
         longest += MAX_TRAILING_FUNCTIONS
     return [CutRule("uniform", entry_count) for entry_count in range(shortest, longest + 1)]
 
@@ -72,7 +75,8 @@ def list_explanations(model: Model, job: Job) -> list[CutRule]:
     unlikely_rules = [rule for rule in layer_rules if rule not in likely_rules]
     explanations = [*likely_rules, *uniform_rules, *unlikely_rules]
 
-    # The manifest of an earlier conversion may have recorded the method, or its guess at it.
+    # If pp-adapt wrote the source, its pp-adapt.json has the method, either as known or as a guess.
+    # A known method rules out the other, and a guess only goes first.
     method = job.pipeline.method
     rules_of_method = [rule for rule in explanations if rule.method == method.value]
     if method.is_recorded and rules_of_method:

@@ -5,7 +5,11 @@ name it. Otherwise its *signature* tells it: a few patterns that its keys must o
 
 A *library*, such as PaddleNLP, is code that builds the family, and a *build* is the family as one
 library has it. Builds differ in their keys. Those may have another *root*, as in `llama.layers.0`
-against `model.layers.0`, or a build may rename some sublayers.
+against `model.layers.0`, or a build may rename some sublayers: `build.keys` maps the family's
+names to the library's.
+
+A family's `origin` is what loads it: a shipped family's name, or a file's path. A `Fact` is a value
+with its *basis*, which says how it is known. *Hints* are the flags that describe the source.
 """
 
 from __future__ import annotations
@@ -46,11 +50,11 @@ class _FamilyScore(NamedTuple):
 
 
 def infer_family(model: Model, parameters: Sequence[Parameter], hints: Hints) -> Fact[str]:
-    """Returns the family that the hints name, or the layout has found, or the keys suggest."""
+    """Returns the family that the hints name, or the files record, or the keys suggest."""
     if hints.family:
         origin = load_family(hints.family).origin
         basis = hints.get_basis("family")
-        if basis == "assumed":
+        if basis == "assumed":  # The hint is an earlier conversion's guess, and not the user's.
             return _assume_family(origin, model.config)
         return Fact(origin, basis)
     if not model.family.is_assumed:
@@ -180,7 +184,7 @@ def parse_library_name(text: str) -> str:
 
 
 def choose_default_library(model: Model, *, trainer: bool) -> str:
-    """Returns the family's first library that has a Trainer, or its first that has none."""
+    """Returns the family's first library with a Trainer, or without one if `trainer` is false."""
     if model.family.value:
         for name in load_family(model.family.value).file.libraries:
             if load_libraries()[name].trainer == trainer:
