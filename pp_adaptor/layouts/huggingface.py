@@ -1,7 +1,10 @@
 """The huggingface layout is a model's folder as the transformers library saves it.
 
 It has a config.json and the weights in safetensors files, under PyTorch's keys and in PyTorch's
-shapes. Other steps of a conversion translate those, and this module takes them as they are.
+shapes. Other modules translate the keys and shapes, and this one takes them as they are.
+
+A format tag is the `format` in a safetensors file's metadata, such as "pt". A shard is one of the
+weights' files. To lay out a file is to describe its bytes without writing them.
 """
 
 from __future__ import annotations
@@ -75,9 +78,11 @@ class HuggingFaceLayout(Layout):
 
         config = source.read_if_present(CONFIG, read_json)
         if _LONE_FILE not in source.top_names:
-            return True  # Paddle's libraries tag the files that they save with an index.
+            # The files have an index but no tag, and Paddle's libraries tag all such files.
+            return True
         if not config:
             return False
+        # A library's `config_mark` is a key that it writes into every config.
         is_paddle_config = any(
             library.config_mark in config for library in load_libraries().values()
         )
@@ -89,12 +94,14 @@ class HuggingFaceLayout(Layout):
         model, job = read_side_files(source, HuggingFaceFiles())
         weights = read_shards(source, _STEM)
         source.problems.raise_any()
-        parameters = [Parameter(key, "", {WEIGHT: (weight,)}) for key, weight in weights.items()]
+        parameters = [
+            Parameter(key, name="", state={WEIGHT: (weight,)}) for key, weight in weights.items()
+        ]
         model = replace(
             model, family=recognise_transformers_family(model.config), has_key_order=False
         )
         job = job.replace_library(recorded(TRANSFORMERS))
-        return infer_model_and_job(model, job, [parameters], source.hints, [])
+        return infer_model_and_job(model, job, [parameters], source.hints, duplicates=[])
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)

@@ -5,6 +5,8 @@ module that it adapts. PEFT holds them transposed from Paddle's shapes, and unde
 
     <module>.lora_A     is saved as    base_model.model.<module>.lora_A.weight
     <module>.bias       is saved as    base_model.model.<module>.base_layer.bias
+
+To lay out a file is to describe its bytes without writing them.
 """
 
 from __future__ import annotations
@@ -71,7 +73,7 @@ class Peft(Layout):
             model = replace(model, family=recognise_transformers_family(model.config))
         model = replace(model, has_key_order=False)
         job = job.replace_library(recorded(TRANSFORMERS))
-        return infer_model_and_job(model, job, [parameters], source.hints, [])
+        return infer_model_and_job(model, job, [parameters], source.hints, duplicates=[])
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
@@ -90,7 +92,7 @@ class Peft(Layout):
 
     def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
         if factor := parse_factor_key(key):
-            # An embedding table's factors are bare parameters. Any other is a Linear's weight.
+            # An embedding table's factors are bare parameters. Others are weights of Linears.
             if factor.is_of_table:
                 return f"{_KEY_PREFIX}{key}"
             return f"{_KEY_PREFIX}{key}.weight"
@@ -115,7 +117,7 @@ def _make_parameter(stored_key: str, tensor: Tensor) -> Parameter:
         key = key.removesuffix(".weight")
     else:
         key = key.replace(".base_layer.", ".")
-    return Parameter(key, "", {WEIGHT: (_transpose_if_factor(key, tensor),)})
+    return Parameter(key, name="", state={WEIGHT: (_transpose_if_factor(key, tensor),)})
 
 
 def _transpose_if_factor(key: str, tensor: Tensor) -> Tensor:

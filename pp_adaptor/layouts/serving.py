@@ -3,6 +3,9 @@
 Each rank has a Hugging Face folder, rank_<r>, with a manifest that records how it was cut. Only
 `split` writes this layout, and each node may write just its own ranks. The layout can be listed
 and verified, but not converted further.
+
+A manifest is the record that pp-adapt leaves in a target. A side file is one without tensors, such
+as a tokenizer's. To lay out a file is to describe its bytes without writing them.
 """
 
 from __future__ import annotations
@@ -49,12 +52,12 @@ _CANNOT_BE_JOINED = Doubt(
 
 @dataclass
 class ServingLayout(Layout):
-    """An instance describes the ranks that one node writes. To read, it needs no fields."""
+    """An instance describes the ranks that one node writes. Reading uses none of its fields."""
 
     name = "serving"
     capacity = Capacity(ServingFiles)
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """`sizes` says into how many parts each of attn, moe and embed is cut."""
+    """`sizes` says into how many parts attention (attn), experts (moe) and embed are cut."""
     world_size: int = 0
     ranks: range = range(0)
     """`ranks` are those that this node writes."""
@@ -72,13 +75,18 @@ class ServingLayout(Layout):
         return bool(find_rank_folders(source))
 
     def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
-        """Returns a model that has one layer for each rank, and that no conversion accepts."""
+        """Returns a model that can be listed, but whose caveat makes any conversion refuse it.
+
+        Each `Layer` is no layer of the network, but holds all the weights of one rank.
+        """
         folders = find_rank_folders(source)
         sizes = read_recorded_sizes(folders[min(folders)])
         layers = []
         for rank, folder in folders.items():
             weights = read_rank(folder)
-            parameters = [Parameter(key, "", {WEIGHT: (weights[key],)}) for key in weights]
+            parameters = [
+                Parameter(key, name="", state={WEIGHT: (weights[key],)}) for key in weights
+            ]
             layers.append(Layer(index=rank, stage=0, parameters=tuple(parameters)))
         job = Job(
             files=ServingFiles(sizes=dict(sizes)),
@@ -88,7 +96,7 @@ class ServingLayout(Layout):
         return ServingRanks(layers=tuple(layers), caveat=_CANNOT_BE_JOINED), job
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        notes.assume(model.caveat)
+        notes.assume(model.caveat)  # This refuses, for one, a source that is already split.
         if model.config is None:
             raise InputError(f"the source's {CONFIG} is missing")
         if not model.family.value:

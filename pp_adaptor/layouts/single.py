@@ -2,6 +2,10 @@
 
 The file is Paddle's pickle, a .pdparams, or else safetensors. A pickle keeps the order of its keys
 and has Paddle's tensor names, so it may have a .pdopt with optimizer state beside it.
+
+Tensor names, such as `linear_0.w_0`, are how an optimizer finds its state. A family is our
+description of an architecture. `pattern` is the job that a target takes after: the source's, or the
+one that --like names. To lay out a file is to describe its bytes without writing them.
 """
 
 from __future__ import annotations
@@ -57,15 +61,17 @@ class Single(Layout):
         is_pickle = not is_safetensors(path)
         optimizer_name = _find_optimizer_file(source, name)
         if not is_pickle:
-            optimizer_name = None  # Its state could not be matched to weights without tensor names.
+            # A safetensors file has no tensor names by which to match optimizer state to weights.
+            optimizer_name = None
         if source.has_live_model:
             # A parameter without state may be frozen, or belong to a sharding rank that is lost.
-            # The job's own model will show which, so the reader need not doubt the degree.
+            # The job's own model will show which, so the reader is told that there is no sharding.
             source.hints = dataclasses.replace(source.hints, sharding=1)
 
         rank = SavedRank(path, weights or {}, optimizer_name, is_sound=weights is not None)
         reader = RankReader(source, sharding_degree=1)
-        parameters = _tidy_parameters(reader.read_stage([[rank]]))
+        grid = [[rank]]  # A stage's ranks are listed by mp rank, and then by sharding rank.
+        parameters = _tidy_parameters(reader.read_stage(grid))
         model, job = reader.finish_reading(replace(model, has_key_order=is_pickle), job)
 
         if not is_pickle and read_safetensors(path).metadata.get("format") == PYTORCH_TAG:
@@ -84,7 +90,7 @@ class Single(Layout):
         return replace(job, files=files)
 
     def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
-        keys = context.list_stage_keys(0)
+        keys = context.list_stage_keys(stage=0)
         name = _name_target_file(context.request)
         if _is_target_a_pickle(context.request):
             writer = StageWriter(context, keys)
@@ -176,10 +182,11 @@ def _keeps_pytorch_form(model: Model, pattern: Job, job: Job, request: Request) 
     family = load_job_family(model, job)
     if family is None or not is_translatable(model):
         return True
-    # old_imports marks a family whose imports keep the form that version 0.1.0 wrote.
+    # A flag may ask for translation. For some families release 0.1.0 translated without one, and a
+    # later release must write the same target.
     if request.dst_library or request.like or family.build.imports_as_in_0_1_0:
         return False
-    # PaddleFormers reads PyTorch's files itself, so one is translated for it only on request.
+    # A library that saves as PyTorch does (PaddleFormers) reads such a file without translation.
     return family.library.saves_as_pytorch
 
 

@@ -1,7 +1,8 @@
 """This module lists the files of a checkpoint that is being read, and records what reading finds.
 
-A layout takes the files that it understands with `Source.read`. Those that are left are side
-files, such as a tokenizer or a log, and may be copied into the target.
+A layout, which is a format of checkpoint files, takes the files that it understands with
+`Source.read`. The files that it has not taken are side files, such as a tokenizer or a log, and may
+be copied into the target. A manifest is the record that pp-adapt leaves in each of its targets.
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ class Source:
         self.problems = Problems()
         """`problems` collects faults, so that the user is told of them all at once."""
         self.has_live_model = has_live_model
-        """This is set if the job's own model will be built, and so show a missing stage."""
+        """This is set if the job's own model will be built, which reveals any missing stage."""
         self.wants_duplicates = wants_duplicates
         """This is set if the caller will compare the copies of each tensor."""
 
@@ -79,7 +80,7 @@ class Source:
         self.duplicates: list[Duplicate] = []
         """These are the copies of tensors that were not used, each with the one that was."""
         self.overlaps: list[Duplicate] = []
-        """These duplicates must agree for the checkpoint to mean anything."""
+        """These copies, such as overlapping shards, must be equal, or the checkpoint is corrupt."""
 
         self._check_roots()
         self.lone_file: str | None = None
@@ -103,7 +104,7 @@ class Source:
 
     @cached_property
     def top_names(self) -> list[str]:
-        """These names lie at the top. They tell the layout, and are quick to list in any folder."""
+        """These names lie directly in the roots. They reveal the layout, and are quick to list."""
         if self.lone_file:
             return list(self.files)
         names: set[str] = set()
@@ -175,7 +176,8 @@ class Source:
     def begin_reading(self, is_needed: Callable[[str], object]) -> None:
         """Notes each file's size and time, and refuses a broken link in place of a needed file.
 
-        Optimizer files on a disk that is not mounted would otherwise look like none.
+        If the optimizer files were links to a disk that is not mounted, the checkpoint would
+        otherwise seem to have no optimizer state.
         """
         self.fingerprints = take_fingerprints(self.files.values())
         for name, path in self.irregular_files.items():
@@ -199,8 +201,8 @@ class Source:
     def read(self, name: str, reader: Callable[[Path], T], *, tensors: bool = False) -> T | None:
         """Reads a file with `reader`, and takes it, so that it is no longer a side file.
 
-        If the file is missing or bad, this adds a problem and returns None. With `tensors`, the
-        file is one whose tensors `peek` lists.
+        If the file is missing or bad, this adds a problem and returns None. `tensors` says that the
+        file holds tensors, so that the `peek` command lists them.
         """
         self.taken_names[name] = None
         if name not in self.files:
@@ -211,7 +213,10 @@ class Source:
         return self.read_if_present(name, reader)
 
     def read_if_present(self, name: str, reader: Callable[[Path], T]) -> T | None:
-        """Reads a file without taking it. Returns None if it is absent, or bad and so a problem."""
+        """Reads a file without taking it, so a side file stays one.
+
+        Returns None if the file is absent or bad. Only a bad file adds a problem.
+        """
         if name not in self.files:
             return None
         with self.problems.gathering():

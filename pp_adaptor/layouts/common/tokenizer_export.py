@@ -2,6 +2,9 @@
 
 PaddleFormers saves through transformers, so its files need no change. PaddleNLP has classes and
 file names of its own. A tokenizer.json says everything about a tokenizer, whatever its class.
+
+An export is a target for transformers. To lay out a file is to describe its bytes without writing
+them.
 """
 
 from __future__ import annotations
@@ -37,7 +40,7 @@ _LLAMA3_NAMED_TOKENS = {
     7: "<|end_header_id|>",
     9: "<|eot_id|>",
 }
-"""These tokens are keyed by their places after the last ordinary one. The others are reserved."""
+"""These are keyed by their places among the special tokens. The other places are reserved."""
 
 
 def translate_tokenizer(files: Mapping[str, Path], context: WriteContext) -> list[OutputFile]:
@@ -48,7 +51,7 @@ def translate_tokenizer(files: Mapping[str, Path], context: WriteContext) -> lis
     class_name = settings.get("tokenizer_class")
     has_vocabulary = _TRANSFORMERS_VOCABULARY in files
     if class_name == "LlamaTokenizer" and _PADDLENLP_VOCABULARY in files and not has_vocabulary:
-        # Under PaddleNLP's name transformers overlooks it, and makes an empty vocabulary.
+        # transformers overlooks a file of PaddleNLP's name, and makes an empty vocabulary.
         return [context.copy_file(files[_PADDLENLP_VOCABULARY], _TRANSFORMERS_VOCABULARY)]
     if class_name == "GPTTokenizer":
         return [

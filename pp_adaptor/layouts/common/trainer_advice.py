@@ -2,6 +2,9 @@
 
 A library is the code that runs the job, such as PaddleNLP or PaddleFormers. Each has its own names
 for the Trainer's arguments, and those come from the library's YAML file.
+
+A target is the converted checkpoint, and its layout is the format of its files. Sharding V1 gives a
+rank the optimizer state of whole parameters, and V2 (split_param) a slice of each bucket.
 """
 
 from __future__ import annotations
@@ -47,6 +50,7 @@ def list_launch_steps(context: WriteContext) -> list[str]:
     library = load_libraries()[job.library.value]
     steps = [_describe_degrees(context, library)]
 
+    # By default Paddle sorts the parameters by size before it gives them to the sharding ranks.
     is_unsorted = job.sharding_plan.value == ShardingV1(owners="unsorted")
     if is_unsorted and compute_launch_degrees(job).sharding > 1 and _has_state_by_rank(context):
         steps.append("Put FLAGS_sharding_sort_parameters=0 in the job's environment.")
@@ -79,17 +83,18 @@ def choose_format_arguments(context: WriteContext) -> dict[str, str]:
 def has_ep_argument(job: Job) -> bool:
     """Returns whether the job's Trainer takes the expert degree as an argument.
 
-    Such a Trainer spreads the experts over the ranks of a stage. In the per-rank files that end in
-    moeNN, ep is no argument, but the number of data-parallel ranks.
+    Such a Trainer spreads the experts over the ranks of a stage. A job that saves per-rank files
+    (their names end in moeNN) has no such argument: its ep is its number of data-parallel ranks.
     """
-    return job.files.has_whole_tensors and load_libraries()[job.library.value].has_expert_degree
+    saves_per_rank_files = not job.files.has_whole_tensors
+    return not saves_per_rank_files and load_libraries()[job.library.value].has_expert_degree
 
 
 def compute_launch_degrees(job: Job) -> Degrees:
     """Returns the degrees that the Trainer is to be started with.
 
-    A Trainer that is given ep allows no dp. It loads the same files with those ranks as sharding
-    ranks.
+    A Trainer that is given ep allows no dp. It loads the same files if the data-parallel ranks
+    become sharding ranks, so dp=2 with sharding=4 is started as sharding=8.
     """
     degrees = job.degrees
     if degrees.ep > 1 and has_ep_argument(job):
@@ -98,7 +103,7 @@ def compute_launch_degrees(job: Job) -> Degrees:
 
 
 def _describe_degrees(context: WriteContext, library: Library) -> str:
-    """Returns the line that names the degrees, and the number of ranks where they hide it."""
+    """Returns the line that names the degrees, and the number of ranks if dp or ep is above 1."""
     degrees = compute_launch_degrees(context.job)
     argument_names = library.arguments
     arguments: dict[str, object] = {
@@ -133,7 +138,11 @@ def _choose_sharding_arguments(context: WriteContext, library: Library) -> dict[
 
 
 def _has_state_by_rank(context: WriteContext) -> bool:
-    """Returns whether each rank must own just the optimizer state that was written for it."""
+    """Returns whether each rank must own just the optimizer state that was written for it.
+
+    A job that finds its state by Paddle's generated tensor names depends on how the state was
+    divided among the ranks. A job that finds it by state dict key can divide it anew.
+    """
     return context.model.has_optimizer and context.job.files.finds_state_by_name
 
 

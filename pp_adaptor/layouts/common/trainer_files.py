@@ -1,7 +1,10 @@
 """This module handles the side files that a library's Trainer saves, in any of its layouts.
 
-Those layouts are trainer, unified and PaddleFormers' flex. Beside the tensors they have the
-Trainer's state, the LR scheduler, each rank's random state, and files that signal a finished save.
+A layout is a format of checkpoint files, and the Trainer's are trainer, unified and flex. Their
+side files, which hold no tensors, are the Trainer's state (its step and history), the LR scheduler,
+each rank's random state, and files that signal a finished save.
+
+To lay out a file is to describe its bytes without writing them.
 """
 
 import re
@@ -48,14 +51,14 @@ def _lacks_trainer_state(source: Source, wants_optimizer: bool) -> bool:
     """Returns whether the Trainer's state is missing from a save that should have it."""
     if TRAINER_STATE in source.top_names or PICKLED_STATE in source.top_names:
         return False
-    # A plain model, saved outside a checkpoint-N folder, never gets one.
+    # A plain model, saved outside a checkpoint-N folder, never has the Trainer's state.
     return wants_optimizer or source.roots[0].name.startswith("checkpoint-")
 
 
 def _find_awaited_done_file(source: Source) -> str:
     """Names a kind of async_save's .done files that only some ranks have written, or returns "".
 
-    A job may put those files into another folder, so a save that has none is not held back.
+    A job may put those files into another folder, so a save with none counts as finished.
     """
     done_counts: Counter[str] = Counter()
     for name in source.top_names:
@@ -111,7 +114,7 @@ def lay_out_progress_files(context: WriteContext) -> Iterator[OutputFile]:
     """Yields the files that say how far training has come: the scheduler, and the step.
 
     The step gets a new file only if the source has no Trainer's state that the target's library
-    reads. Such a state is copied with the other side files.
+    reads. If the source has a readable one, that is copied with the other side files.
     """
     model = context.model
     yield from lay_out_scheduler_file(model)

@@ -1,6 +1,7 @@
 """This module warns of a target whose degrees the library's Trainer would refuse to start with.
 
-None of these is an error: whole tensors load at other degrees too, and libraries change.
+A broken rule is no error, since a target that stores whole tensors loads at other degrees too, and
+since libraries change. The library is the code that runs the job, such as PaddleFormers.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def _find_broken_sharding_rules(context: WriteContext, library: Library) -> Iter
         )
 
     config = context.model.config or {}
-    setting = library.launch.needs_sharding  # This names a setting in the model's config.
+    setting = library.launch.needs_sharding  # This config flag works only along with sharding.
     if config.get(setting) and degrees.world_size > 1 and not is_sharded:
         yield (
             f"{library.title} needs sharding for {setting} on several ranks, and the target has "

@@ -25,14 +25,15 @@ def list_transposed_sublayers(family: Family | None) -> list[str]:
     """Returns the patterns of the sublayers whose weights are saved transposed, if known."""
     if family is None or family.file.huggingface is None:
         return []
-    # A library may have a list of its own. Otherwise it transposes what an export does.
+    # `build` is the family as the job's library builds it. Unless that has a list of its own, the
+    # library transposes the same sublayers as an export to Hugging Face does.
     return family.build.saves_transposed or family.file.huggingface.transposed
 
 
 def require_transposed_sublayers(
     keys: Iterable[str], model: Model, job: Job, source: Source
 ) -> list[str]:
-    """Returns those patterns for a source that is tagged `pt`, and refuses it if none are known.
+    """Returns the transposed sublayers of a source tagged `pt`, and refuses it if none are known.
 
     The source is still being read, so its family is first identified from its keys.
     """
@@ -44,7 +45,7 @@ def require_transposed_sublayers(
             f"{source}: some of its weights are saved transposed, and no family says which\n"
             "Pass a --family with a huggingface section, or save with save_to_hf=False."
         )
-    source.notes.rely_on(model.family)
+    source.notes.rely_on(model.family)  # If the family is only a guess, the user is told so.
     return sublayers
 
 

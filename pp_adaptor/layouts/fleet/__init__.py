@@ -3,6 +3,9 @@
 Jobs that use Paddle's fleet API without a Trainer save it. Each rank loads only its own folder, so
 a target must fit the job's degrees exactly. A job's keys are of one of two styles: a PipelineLayer
 numbers its entries ("pipeline"), and any other model has names of its own ("model").
+
+An entry is one item of a PipelineLayer's list, and a block is an entry that is a transformer layer.
+`pattern` is the job that a target takes after: the source's, or the one that --like names.
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ class Fleet(Layout):
         names = source.top_names
         if any(RANK_FOLDER.fullmatch(name) for name in names):
             return True
-        # A file of weights with neither of the others beside it may be of any job.
+        # A file of weights with no optimizer file or meta file beside it may be of any job.
         return WEIGHTS_FILE in names and (OPTIMIZER_FILE in names or META_FILE in names)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
@@ -66,8 +69,8 @@ class Fleet(Layout):
         return replace(job, key_style=self._choose_default_key_style(pattern, job))
 
     def _choose_default_key_style(self, pattern: Job, job: Job) -> Fact[KeyStyle]:
-        """Returns the style of keys for a job of which no flag names one."""
-        # A pipeline that has saved the model's keys in this layout maps them itself.
+        """Returns the style of keys for a target job, when --dst_keys is not given."""
+        # A fleet pipeline that has saved "model" keys translates them itself, so it keeps them.
         is_pattern_a_fleet_pipeline = pattern.layout == self.name and pattern.pp.value > 1
         if job.key_style.value == "pipeline" or is_pattern_a_fleet_pipeline:
             return job.key_style
@@ -94,11 +97,13 @@ class Fleet(Layout):
     def may_lack_ranks(self, model: Model, job: Job) -> bool:
         """Returns whether the save looks as if its last stages had not begun to write.
 
-        It does if a lone rank has a pipeline's keys, or if the model ends with a repeated block.
+        It does if a lone rank has a pipeline's keys, or if the model ends with a block, and so
+        has no final norm or head.
         """
         if job.degrees.world_size == 1 and model.has_pipeline_keys:
             return True
-        return model.layers[-1].index in job.pipeline.blocks.value
+        block_entries = job.pipeline.blocks.value
+        return model.layers[-1].index in block_entries
 
     def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
         return choose_key_prefix(model, job) + key

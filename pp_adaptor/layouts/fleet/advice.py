@@ -14,7 +14,8 @@ from .folders import META_FILE
 def compose_advice(context: WriteContext) -> Advice:
     """Returns advice on the degrees, on the pipeline's cut, and on what the source lacked."""
     steps = [_describe_degrees(context)]
-    # These entries come from an example of the target job, whose own cut was then taken over.
+    # A parameter has an `optimizer_entry` only if the target job's own model was built. The target
+    # then has that model's cut, so the user need not be told how to cut.
     is_cut_by_job = any(parameter.optimizer_entry for _, parameter in context.model.parameters())
     if context.degrees.pp > 1 and not is_cut_by_job:
         steps.append(f"Cut the pipeline with {_describe_seg_method(context.job)}.")
@@ -36,6 +37,7 @@ def _describe_degrees(context: WriteContext) -> str:
         "sharding_degree": degrees.sharding,
     }
     launch = phrase_launch(context.model, arguments)
+    # The kind of sharding decides which rank looks for which optimizer state in its own file.
     has_state_by_rank = context.model.has_optimizer and context.job.files.finds_state_by_name
     if degrees.sharding > 1 and has_state_by_rank:
         return f"{launch}; sharding is {_describe_sharding(context.job.sharding_plan.value)}."
@@ -54,13 +56,15 @@ def _describe_sharding(plan: ShardingPlan) -> str:
 
 def _describe_seg_method(job: Job) -> str:
     """Returns the seg_method with which a PipelineLayer is cut where the target is."""
+    # The cuts [0, 5, 9] split a pipeline's list of 9 entries into chunks that start at 0 and at 5.
     boundaries = job.pipeline.cuts.value
-    *stage_starts, entry_count = boundaries
-    if boundaries == cuts.cut_by_layer(job.pipeline.blocks.value, entry_count, len(stage_starts)):
+    *chunk_starts, entry_count = boundaries
+    block_entries = job.pipeline.blocks.value  # These entries are the transformer layers.
+    if boundaries == cuts.cut_by_layer(block_entries, entry_count, len(chunk_starts)):
         return 'seg_method="layer:<the class of your blocks>"'
     if boundaries == cuts.cut_uniformly(entry_count, job.pp.value):
-        return f'seg_method={stage_starts}, which is "uniform"'
-    return f"seg_method={stage_starts}"
+        return f'seg_method={chunk_starts}, which is "uniform"'
+    return f"seg_method={chunk_starts}"
 
 
 def _list_gaps_in_source(context: WriteContext) -> list[str]:
@@ -69,7 +73,10 @@ def _list_gaps_in_source(context: WriteContext) -> list[str]:
     gaps = []
     if model.step is None and model.has_optimizer:
         gaps.append(f"The source records no step, so {META_FILE} says 0.")
+    # `extras` are the optimizer's values that belong to no parameter, chiefly the LR scheduler.
     lacks_scheduler = model.optimizer is not None and not model.optimizer.extras
+    # A per-rank optimizer file would hold the scheduler if the job had one. The layouts that store
+    # whole tensors keep the scheduler in a file of its own, which may just not have been saved.
     if lacks_scheduler and context.source_job.files.has_whole_tensors:
         gaps.append(
             f"The source has no LR scheduler. If the job has one, save its state as {SCHEDULER} "

@@ -26,7 +26,7 @@ def name_rank_folder(mp: int, sharding: int, pp: int) -> str:
 
 
 def classify_wrapping(model: Model, job: Job) -> Wrapping:
-    """Returns what surrounds the job's model. Jobs that agree in that have the same key prefix."""
+    """Returns what surrounds the job's model. Jobs with one wrapping have one key prefix."""
     is_stage1_plan = isinstance(job.sharding_plan.value, ShardingV1 | ShardingV2)
     has_stage1_sharding = job.sharding.value > 1 and is_stage1_plan
     if job.pp.value > 1 or job.mp.value > 1 or has_stage1_sharding:
@@ -37,7 +37,7 @@ def classify_wrapping(model: Model, job: Job) -> Wrapping:
 
 
 def choose_key_prefix(model: Model, job: Job) -> str:
-    """Returns the prefix that saved keys have shown under the job's wrapping, or the usual one."""
+    """Returns the key prefix seen in a checkpoint of the same wrapping, or else the usual one."""
     wrapping = classify_wrapping(model, job)
     usual_prefix = "" if wrapping == "lone model" else WRAPPER_PREFIX
     return job.get_layout_files(FleetFiles).key_prefixes.get(wrapping, usual_prefix)

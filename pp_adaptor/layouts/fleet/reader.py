@@ -3,6 +3,9 @@
 Nothing records the job's degrees but the names of the folders. A job of one process may also save
 its three files without a rank folder. A pipeline is a list of entries, of which each stage holds
 some. A shared layer is one that several entries use, as a tied embedding and head do.
+
+A `Layer` has the parameters of one entry, and a block is an entry that is a transformer layer. The
+meta file holds a rank's step, epoch and random state.
 """
 
 from __future__ import annotations
@@ -58,7 +61,7 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     if ranks:
         folders = _map_ranks_to_folders(degrees, source)
     else:
-        folders = {_FleetRank(0, 0, 0): ""}
+        folders = {_FleetRank(mp=0, sharding=0, pp=0): ""}
 
     reader = RankReader(source, degrees.sharding)
     stages = [reader.read_stage(grid) for grid in _read_grids(folders, degrees, source)]
@@ -154,7 +157,7 @@ def _read_grids(
 def _read_rank(folder: str | None, has_optimizer: bool, source: Source) -> SavedRank:
     """Indexes a rank's weights. `folder` is None for a rank that has been reported missing."""
     if folder is None:
-        return SavedRank(source.roots[0], {}, None, is_sound=False)
+        return SavedRank(source.roots[0], weights={}, optimizer=None, is_sound=False)
     weights = source.read(folder + WEIGHTS_FILE, read_tensors, tensors=True)
     optimizer_file = folder + OPTIMIZER_FILE if has_optimizer else None
     path = source.locate(folder + WEIGHTS_FILE)
@@ -164,7 +167,7 @@ def _read_rank(folder: str | None, has_optimizer: bool, source: Source) -> Saved
 def _read_progress(source: Source, folders: Collection[str]) -> dict[str, int | None]:
     """Returns the `step` and the `epoch`, and reports ranks that disagree on them.
 
-    The result is empty if no rank has a meta file. If one has, then all must.
+    The result is empty if no rank has a meta file. If any rank has one, every rank must.
     """
     names = [folder + META_FILE for folder in folders]
     if not any(name in source.files for name in names):
@@ -226,8 +229,8 @@ def _refuse_lost_last_stage(model: Model, job: Job, source: Source) -> None:
 def _may_share_within_first_stage(model: Model, job: Job) -> bool:
     """Returns whether the model may be whole, with both uses of a shared layer on the first stage.
 
-    A use of a shared layer has no keys under its entry's number, so that stage needs two entries
-    without keys. And a whole model does not end with one of its repeated blocks.
+    A use of a shared layer has no keys under its entry's number, so the first stage needs two
+    entries without keys. And a whole model ends with a norm or a head, not with a block.
     """
     keyed_layers = list_unshared_layers(model)
     later_layers = [layer for layer in keyed_layers if layer.stage > 0]

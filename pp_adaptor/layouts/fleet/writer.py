@@ -1,8 +1,10 @@
 """This module lays out the folder of each rank of a fleet job.
 
 A folder has the rank's weights, its optimizer state and its meta file, which holds the step and
-the random state. That file, and any other that the job has put there, cannot be converted. So each
-rank of the target inherits them from the nearest rank of a fleet source.
+the random state. The meta file and any other side file (a file without the model's tensors) cannot
+be converted. So each rank of the target inherits them from the nearest rank of a fleet source.
+
+To lay out a file is to describe its bytes without writing them.
 """
 
 from __future__ import annotations
@@ -105,9 +107,9 @@ def _warn_of_unconverted_files(context: WriteContext, inherited_names: set[str])
 
 
 def _mark_side_files_as_done(context: WriteContext, inherited_names: set[str]) -> None:
-    """Takes the files that have been dealt with out of those that count as left behind.
+    """Removes the inherited files from `layout_side_files`, whose rest is reported as left out.
 
-    The meta file of a rank that has no heir is no loss, so it is taken out too.
+    A meta file that no target rank inherits is no loss, so it is removed too.
     """
     for name in list(context.layout_side_files):
         if name in inherited_names or name.endswith(META_FILE):

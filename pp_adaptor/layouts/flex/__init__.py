@@ -26,7 +26,7 @@ class Flex(Layout):
         FlexFiles,
         degrees=("pp", "vp", "mp", "sharding", "dp", "ep"),
         sharding_kinds=("v1", "v2", "stage2", "stage3"),
-        keeps_degrees=False,
+        keeps_degrees=False,  # A degree that no flag gives is 1, whatever the source has.
     )
     # These are the data and metadata files in any folder, and the optimizer's folders themselves.
     _tensor_files = (

@@ -27,9 +27,11 @@ def _has_trainer_folders(context: WriteContext) -> bool:
 
 
 def is_for_a_trainer(context: WriteContext) -> bool:
-    if load_libraries()[context.job.library.value].layout != context.job.layout:
+    """Returns whether the target is meant for the Trainer of a library, such as PaddleFormers."""
+    trainer_layout = load_libraries()[context.job.library.value].layout
+    if trainer_layout != context.job.layout:
         return False
-    # An import is for its library's models even where it lacks the Trainer's folders.
+    # A model from transformers is converted for the library, with or without the Trainer's folders.
     is_import = context.source_job.library.value == TRANSFORMERS
     return _has_trainer_folders(context) or is_import
 

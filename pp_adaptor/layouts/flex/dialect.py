@@ -45,7 +45,7 @@ class Dialect:
     uses_tensor_names: bool
     """This is set when the job keys its optimizer state by tensor name."""
     master_suffix: str
-    """This stands in the names of the slots of a parameter that has a master weight."""
+    """With a master weight, this (`_fp32_master_0`) follows the tensor name in a slot's name."""
     folders: tuple[str, ...]
     """`folders` is empty when the job saves everything into the checkpoint's own folder."""
     omits_weights: bool
@@ -91,7 +91,7 @@ class Dialect:
 def choose_state_keys(job: Job) -> Job:
     """Returns the job with its files set to key the optimizer state by tensor name, or by key.
 
-    A stage 3 job uses tensor names, unless its own files have shown otherwise.
+    A stage 3 job uses tensor names, unless a checkpoint of that job was seen to use keys.
     """
     files = job.get_layout_files(FlexFiles)
     uses_names = isinstance(job.sharding_plan.value, Stage3) and not files.stage3_uses_keys
@@ -99,7 +99,7 @@ def choose_state_keys(job: Job) -> Job:
 
 
 def choose_dialect(job: Job) -> Dialect:
-    """Returns the dialect that the job's saved files have shown, or else the usual one."""
+    """Returns the dialect seen in the job's own checkpoint, or else the usual one."""
     files = job.get_layout_files(FlexFiles)
     if files.uses_tensor_names:
         weights_group = "model"
@@ -111,7 +111,8 @@ def choose_dialect(job: Job) -> Dialect:
         are_files_of_other_kind = files.saved_state_by == "name"
     master_suffix = MASTER_SUFFIX
 
-    # The nesting of another kind of job says nothing of this one's.
+    # Jobs that save state by key and by tensor name nest it differently, so a checkpoint of the
+    # other kind is no guide. A field of `files` is None if no checkpoint has revealed it.
     if not are_files_of_other_kind:
         if files.weights_group is not None:
             weights_group = files.weights_group

@@ -2,6 +2,10 @@
 
 PaddleFormers' Trainer saves them in the folder `ema_state`. An average has the key of the master
 weight where the parameter has one, and the key of the weight where it has none.
+
+A parameter's `state` has all its tensors by role: weight, master weight, EMA or optimizer slot. To
+gather a folder is to join its shards into whole tensors. To lay out a file is to describe its bytes
+without writing them.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module spares indexing a rank's file where an earlier rank has saved the very same bytes.
 
-Data-parallel ranks hold the same tensors, and a job may have hundreds of them.
+Data-parallel ranks hold the same tensors, and a job may have hundreds of such ranks. To index a
+file is to parse it for where its tensors lie. A shard is a part of a tensor.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ class EqualFiles:
     def expand_ranks(self, ranks: frozenset[int]) -> frozenset[int]:
         """Returns these ranks together with those whose files repeat theirs.
 
-        Thousands of tensors lie on the same ranks, so answers are kept. Add every file first.
+        Thousands of tensors lie on the same ranks, so answers are cached. Add all files first.
         """
         if ranks not in self._expansions:
             repeating_ranks = [self._repeating_ranks[rank] for rank in ranks]

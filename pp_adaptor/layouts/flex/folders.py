@@ -3,6 +3,8 @@
 A plain job saves one folder, with a .metadata file and a .distcp file for each rank.
 PaddleFormers' Trainer saves three such folders beside its other files: one of weights, one of
 optimizer slots and one of master weights.
+
+To gather a tensor is to join the shards that the ranks have saved of it, without reading values.
 """
 
 from __future__ import annotations
@@ -36,7 +38,7 @@ class GatheredCheckpoint(NamedTuple):
 
     tensors: dict[str, GatheredTensor]
     master_keys: set[str]
-    """These keys lay in the folder of master weights, and are not made of tensor names."""
+    """These are the keys in the folder of master weights, except generated tensor names."""
     folders: list[str]
     """`folders` is empty for a checkpoint that is one folder."""
     rank_count: int
@@ -96,7 +98,7 @@ def gather_checkpoint(source: Source) -> GatheredCheckpoint:
 
 
 def list_whole_tensors(source: Source) -> Iterator[ListedTensor]:
-    """Yields the tensors for `peek`. They are whole, since a rank's file has mere fragments."""
+    """Yields the tensors for the `peek` command: whole ones, and not each rank's shards."""
     tensors_by_folder = {"": gather_checkpoint(source).tensors, EMA_FOLDER: gather_averages(source)}
     for folder, tensors in tensors_by_folder.items():
         for key, gathered in tensors.items():
@@ -117,7 +119,8 @@ def _count_optimizer_files(source: Source) -> int:
 def _is_tensor_name(master_key: str) -> bool:
     """Returns whether a master weight's key is a generated name, such as `linear_0.w_0`.
 
-    The name may be nested in `master_weights`. Its `.w_0` does not stand behind a weight's key.
+    The name may be nested in `master_weights`. It only looks like `<a weight's key>.w_0`, which
+    is the other form of a master weight's key.
     """
     _, _, innermost_key = master_key.rpartition(f"{MASTERS}.")
     return bool(parse_counters(innermost_key))

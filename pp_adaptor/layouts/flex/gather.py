@@ -66,7 +66,7 @@ def gather_folder(source: Source, folder: str) -> GatheredFolder:
     `folder` ends in a slash, or is empty for the top of the source.
     """
     file_names = _list_folder(source, folder)
-    metadata = _read_only_metadata(source, folder, file_names)
+    metadata = _read_sole_metadata(source, folder, file_names)
     refuse_fused_buffers(source.locate(folder), metadata.tensors)
     ranks_by_file = {}
     for file_name in file_names:
@@ -95,7 +95,7 @@ def _list_folder(source: Source, folder: str) -> list[str]:
     return [name.removeprefix(folder) for name in source.files if name.startswith(folder)]
 
 
-def _read_only_metadata(source: Source, folder: str, file_names: list[str]) -> Metadata:
+def _read_sole_metadata(source: Source, folder: str, file_names: list[str]) -> Metadata:
     """Reads the folder's .metadata file, and refuses a folder that has none or several."""
     metadata_names = [name for name in file_names if METADATA_NAME.fullmatch(name)]
     if len(metadata_names) != 1:
@@ -157,7 +157,8 @@ class _DataFiles:
     def index_file(self, file_name: str, shards: list[Shard], rank: int) -> None:
         """Adds a rank's file, which should hold these shards, to the index."""
         digest = self.source.read(file_name, hash_small_file, tensors=True)
-        if digest and self.equal_files.add_file(digest, shards, rank):
+        repeats_earlier_file = digest and self.equal_files.add_file(digest, shards, rank)
+        if repeats_earlier_file:
             return
         contents = self.source.read(file_name, read_weights, tensors=True)
         if contents is None:
@@ -209,7 +210,7 @@ class _DataFiles:
     def _add_unlisted_tensors(
         self, path: Path, shards: list[Shard], contents: Mapping[str, NamedTensor]
     ) -> None:
-        """Records what a file holds beyond its shards. Ranks may save replicas in that way."""
+        """Records what a file holds beyond its shards. Such a tensor may be a rank's replica."""
         listed_keys = {shard.key for shard in shards}
         for key, saved in contents.items():
             if key not in listed_keys:
@@ -236,7 +237,7 @@ class _DataFiles:
                 self._report_disagreement(
                     path, f"it holds {key} as {tensor}, which the metadata has no box for"
                 )
-            elif len(shards) == 1:  # Only then is it clear which shard it must equal.
+            elif len(shards) == 1:  # With several shards, it could be a replica of any of them.
                 listed_tensor = self.stored_shards[key][0].tensor
                 self.source.overlaps.append(Duplicate(key, listed_tensor, tensor))
 
@@ -252,7 +253,10 @@ class _DataFiles:
 
 
 def _choose_name(stored_shards: list[_StoredShard]) -> str:
-    """Returns the first tensor name that is no temporary one, or failing that the first of all."""
+    """Returns the first tensor name that is not temporary, or failing that the first of all.
+
+    A temporary name is one that Paddle gives to any tensor, and so identifies no parameter.
+    """
     for stored in stored_shards:
         if not is_temporary(stored.name):
             return stored.name

@@ -1,10 +1,12 @@
 """This module reads and writes the .metadata file, which says where each shard of a tensor lies.
 
-The file is a pickle of Paddle's dataclass `Metadata`, which has three dictionaries:
+A box is a rectangular part of a tensor. To lay out a file is to describe its bytes without writing
+them. The file is a pickle of Paddle's dataclass `Metadata`, which has three dictionaries:
 
 - `state_dict_metadata` has, for each key, a `LocalTensorMetadata` for each box of the tensor.
 - `storage_metadata` maps a `LocalTensorIndex`, which names a box, to the file that holds it.
-- `flat_mapping` has, for each key, the nested keys that it was joined from.
+- `flat_mapping` has, for each key, the nested keys that it was joined from: `opt.w` may have
+  come from `state["opt"]["w"]`.
 
 Paddle 2.6, 3.0 and 3.3 each record more fields than the release before. All three are read, and
 the form of 3.3 is written. Each replica of a box has entries of its own, so a large job's file

@@ -1,7 +1,10 @@
 """This module makes parameters of the whole tensors of a flex checkpoint.
 
 A parameter has a key, the tensor name that Paddle generated for it, and a tensor for each role:
-its weight, its master weight and its optimizer slots.
+its weight, its master weight and its optimizer slots. Its `state` maps each role to the tensor.
+
+A temporary name is one that Paddle gives to any tensor, and so identifies no parameter. A doubt is
+the message that tells the user of an assumption.
 """
 
 from __future__ import annotations
@@ -42,7 +45,7 @@ def make_parameters(
             main = max(state.values(), key=lambda gathered: gathered.tensor.size)
         values = _collect_values(key, state, main.tensor, source)
         name = find_tensor_name(state)
-        # Beside real names, a temporary one marks a buffer. With no real ones it says nothing.
+        # Where other weights have real names, a temporary name marks a buffer, and so is kept.
         if is_temporary(name) and not has_real_names:
             name = ""
         parameters.append(Parameter(key, name, values, axis=find_split_axis(key, main, mp)))
@@ -59,7 +62,7 @@ def _collect_values(
         tensor = gathered.tensor
         if tensor.shape != main_tensor.shape and tensor.size != 1:
             source.add_mismatch(f"{source}: {role} of {key} is {tensor}, but it is {main_tensor}")
-        values[role] = (tensor,)
+        values[role] = (tensor,)  # A value has a part for each mp rank. The reader splits it later.
     return values
 
 
@@ -107,9 +110,9 @@ def unflatten_stacks(parameters: list[Parameter]) -> tuple[list[Parameter], bool
     stacks = [parameter for parameter in parameters if is_stacked(parameter.key)]
     if not stacks:
         return parameters, None
-    new_shapes = recover_stack_shapes(
-        {stack.key: stack.shape for stack in stacks if stack.axis is None}
-    )
+    # `axis` is the axis that tensor parallelism splits, if any.
+    unsplit_shapes = {stack.key: stack.shape for stack in stacks if stack.axis is None}
+    new_shapes = recover_stack_shapes(unsplit_shapes)
     reshaped_parameters = []
     for parameter in parameters:
         if parameter.key in new_shapes:

@@ -4,6 +4,9 @@ A rank holds its tensor-parallel (mp) part of each weight of its stage, and only
 Under stage 1 or 2 sharding it has the optimizer state of some parameters, or with V2 a flat range
 of it. Under stage 3 it has some rows of every tensor. A stack is one tensor with the matrices of
 all of a layer's experts. A role is WEIGHT, MASTER, EMA or the name of an optimizer slot.
+
+A parameter's `state` maps each role to that tensor's mp parts. A flat range is a run of a tensor's
+elements in row-major order. The dialect says under which keys the job saves each role.
 """
 
 from __future__ import annotations
@@ -59,7 +62,7 @@ class TargetRank:
     ep_rank: int
 
     def list_items(self, stage_keys: Keys) -> list[StateDictItem]:
-        """Returns its weights, then its optimizer state slot by slot, then its master weights."""
+        """Returns the rank's weights, then its state slot by slot, then its master weights."""
         expert_ranks = self._assign_expert_ranks(stage_keys)
         keys = []
         for key, parameter in stage_keys:
@@ -69,7 +72,7 @@ class TargetRank:
         items = []
         for key, parameter in keys:
             for role in self._list_weight_roles(parameter):
-                items.append(self._make_item(key, parameter, role, None))
+                items.append(self._make_item(key, parameter, role, flat_range=None))
         for key, parameter, flat_range in self._find_owned_state(keys, expert_ranks):
             state_roles = parameter.state.keys() - {WEIGHT, *self._list_weight_roles(parameter)}
             for role in state_roles:
@@ -100,8 +103,8 @@ class TargetRank:
     def _list_weight_roles(self, parameter: Parameter) -> list[str]:
         """Returns the roles that a rank saves whether or not it owns the optimizer state.
 
-        A moving average is held as the tensor is that it averages: the master weight where there
-        is one, and otherwise the weight.
+        The moving average (EMA) of a weight is saved along with the weight. With a master weight,
+        the EMA averages that instead, and is sharded like the optimizer state.
         """
         if MASTER not in parameter.state:
             roles = [WEIGHT, EMA]
@@ -114,7 +117,10 @@ class TargetRank:
     def _find_owned_state(
         self, keys: Keys, expert_keys: Collection[str]
     ) -> Iterator[tuple[str, Parameter, ElementRange | None]]:
-        """Yields the parameters whose optimizer state it has, with a range if it has only that."""
+        """Yields the parameters whose optimizer state this rank has, each with its flat range.
+
+        The range is None if the rank has all of the parameter's state.
+        """
         plan = self.job.sharding_plan.value
         tensors = group_keys_by_tensor(keys)
         parameters = [parameter for _, parameter in tensors]
@@ -181,14 +187,14 @@ class TargetRank:
         return box
 
     def _flatten_stack(self, key: str, stack: Tensor) -> Tensor:
-        """Makes the first two axes of a stack one, if the job saves it so. A LoRA's stay apart."""
+        """Makes the first two axes of a stack one, if the job saves it so. LoRAs keep theirs."""
         if not self.has_flat_stacks or len(stack.shape) != 3 or "lora" in key:
             return stack
         expert_count, row_count, column_count = stack.shape
         return stack.reshape((expert_count * row_count, column_count))
 
     def _cut_own_experts(self, stack: Tensor) -> _LocalBox:
-        part = stack.split(0, self.job.ep.value)[self.ep_rank]
+        part = stack.split(axis=0, count=self.job.ep.value)[self.ep_rank]
         origin = make_origin(len(stack.shape))
         corner = replace_at_axis(origin, 0, self.ep_rank * part.shape[0])
         return _LocalBox(part, corner, stack.shape)

@@ -3,6 +3,10 @@
 The files hold whole tensors in shards, and record neither the job's degrees nor which tensors are
 optimizer state. So the tensors are gathered, then grouped by parameter, and then the degrees and
 the pipeline's stages are worked out from how the tensors were cut and named.
+
+`states` maps each parameter's key to its tensors by role: weight, master weight, moving average or
+optimizer slot. A fact is a value with its basis, such as `recorded` in the files or `proved` from
+them. A doubt is the message of an assumption. Hints are the user's flags about the source.
 """
 
 from __future__ import annotations
@@ -111,14 +115,15 @@ def _collect_ranks_by_key(states: Mapping[str, TensorsByRole]) -> dict[str, froz
 def _arrange_into_layers(
     model: Model, job: Job, stages: list[list[Parameter]], source: Source
 ) -> tuple[Model, Job]:
-    """Makes the model's layers of the stages' parameters, and completes the job's facts."""
+    """Makes the model's layers from the stages' parameters, and infers the rest of the job."""
     if are_names_misleading(stages):
         stages = [_drop_tensor_names(stage) for stage in stages]
     duplicates: list[Duplicate] = []
     model, job = infer_model_and_job(model, job, stages, source.hints, duplicates)
     _record_duplicates(duplicates, model, source)
 
-    # The metadata lists the experts of several ranks rank by rank, after all else.
+    # With ep, the metadata lists the experts rank by rank, after all else. The family, which is our
+    # description of the architecture, has the model's own order.
     if job.ep.value > 1:
         family = load_job_family(model, job)
         if family:
@@ -133,12 +138,13 @@ def _drop_tensor_names(parameters: list[Parameter]) -> list[Parameter]:
 def _record_duplicates(duplicates: list[Duplicate], model: Model, source: Source) -> None:
     """Tells the source which tensors must be equal, and which merely ought to be.
 
-    Keys that were taken for one tensor must have equal values. A pipeline's shared layer is
-    different: each stage has a copy, and the layer's own key holds the values of only one. That
-    key is therefore compared with the first stage's copy alone.
+    Two keys that were taken to name one tensor must have equal values (`source.overlaps`). A
+    pipeline's shared layer is different: each stage has a copy, and the `shared_layers.` key holds
+    the values of only one copy. That key is therefore compared with the first stage's copy alone,
+    and merely ought to equal it (`source.duplicates`).
     """
     first_stage_tensors: set[Tensor] = set()
-    for layer in model.list_built_layers(0):
+    for layer in model.list_built_layers(stage=0):
         for parameter in layer.parameters:
             first_stage_tensors.update(*parameter.state.values())
     for duplicate in duplicates:
@@ -154,7 +160,7 @@ def _find_caveat(model: Model, job: Job) -> Doubt | None:
     if orphaned_slots:
         return Doubt(
             "nothing in the files says whose optimizer state this is: "
-            f"{list_some(orphaned_slots, 2)}",
+            f"{list_some(orphaned_slots, most=2)}",
             "Pass --dst_layout flex, which keeps the keys as they are.",
             is_contradicted=True,
         )
@@ -162,7 +168,7 @@ def _find_caveat(model: Model, job: Job) -> Doubt | None:
     if weightless_keys:
         return Doubt(
             "the checkpoint has optimizer state, but no weights, for "
-            f"{list_some(weightless_keys, 2)}",
+            f"{list_some(weightless_keys, most=2)}",
             "Pass --dst_layout flex, or a folder that has both.",
             is_contradicted=True,
         )
@@ -172,8 +178,8 @@ def _find_caveat(model: Model, job: Job) -> Doubt | None:
 def _doubt_shared_layer(model: Model, job: Job) -> Doubt | None:
     """Returns a doubt if the saved copy of a layer that stages share may be an untrained one.
 
-    Only one tensor of a shared layer is tied between the stages, so the copies of any other may
-    differ. With vp > 1 nothing is lost, since each copy also has a key of its own.
+    Only one tensor of a shared layer is tied between the stages, so the stages' copies of its other
+    tensors may differ. With vp > 1 nothing is lost, since each copy also has a key of its own.
     """
     if job.pp.value == 1 or job.vp.value > 1:
         return None

@@ -8,6 +8,9 @@ A PipelineLayer is a list of entries, and its keys are `<entry>.<rest>`. With vp
 are cut into chunks that take turns over the stages, and the keys are
 `<the chunk's first entry>.<offset in the chunk>.<rest>`. A layer that stages share has the keys
 `shared_layers.<name>.<rest>`. Other jobs save the keys of the unpipelined model.
+
+A block is a transformer layer, and the stem is what precedes its number in a key, such as
+`llama.layers.`. A temporary name is one that Paddle gives to any tensor, and so is no clue.
 """
 
 from __future__ import annotations
@@ -54,7 +57,8 @@ def split_into_stages(
         stages = [list(chain(*groups[stage::pp])) for stage in range(pp)]
     else:
         stages = _cut_into_stages(groups, ranks)
-    # These keys name no entry. They go to both ends, where a tied embedding and head lie.
+    # The keys of shared layers and of the loss name no entry, and so no stage. They go to both
+    # ends, where a tied embedding and head lie.
     for stage in {0, len(stages) - 1}:
         stages[stage] = [*loss_parameters, *shared_parameters, *stages[stage]]
     return stages
@@ -105,7 +109,7 @@ def _is_alias(parameter: Parameter, shared: Parameter) -> bool:
     """Returns whether a parameter is a shared layer's tensor, under that key or another.
 
     With vp > 1 such a tensor also has a key in each chunk that uses it. The keys then differ only
-    in their first two words.
+    in their first two words, as `shared_layers.embed.weight` and `0.embed.weight` do.
     """
     _, _, *shared_words = shared.key.split(".")
     words = parameter.key.split(".")
@@ -161,7 +165,7 @@ def _find_block_number(key: str, stem: str | None) -> int | None:
 def _repeats_norm_name(trailing: ParameterGroup, earlier: Iterable[Parameter]) -> bool:
     """Returns whether a final norm has an earlier tensor's name, and so a stage of its own.
 
-    Only tensors of one axis count, since a tied head repeats a name too.
+    Only tensors with one axis are looked at, since a tied head repeats a name even on one stage.
     """
     names = {parameter.name for parameter in earlier if not is_temporary(parameter.name)}
     return any(len(parameter.shape) == 1 and parameter.name in names for parameter in trailing)
@@ -227,7 +231,7 @@ def _cut_between_disjoint_ranks(
     """Starts a new stage wherever no rank holds both an earlier group and a later one.
 
     Returns None if a stage is too small to be sure of. Paddle gives replicated weights to the
-    ranks in turn, so a few of them can look like a stage.
+    ranks in turn, so a few weights of one rank can look like a stage.
     """
     ranks_by_group = [_collect_ranks(group, ranks) for group in groups]
     last_group_by_rank = {}

@@ -4,6 +4,9 @@ All of them are just tensors under keys. Most jobs save a slot of the optimizer 
 key, as in `fc.weight.moment1_0`, and the master weight as `fc.weight.w_0`. A stage 3 job uses the
 tensor name that Paddle has generated for the weight, as in `opt.linear_0.w_0_moment1_0`. A group,
 such as `opt` there, is a dictionary in which the job has nested a state dict.
+
+A slot is one of the optimizer's tensors for a parameter. Keyed state is saved in the first of those
+two ways, and named state in the second. A temporary name is one that Paddle gives to any tensor.
 """
 
 from __future__ import annotations
@@ -48,7 +51,7 @@ class _StateKey(NamedTuple):
 def group_by_parameter(
     tensors: Mapping[str, GatheredTensor], master_keys: Collection[str]
 ) -> tuple[dict[str, TensorsByRole], FlexFiles]:
-    """Returns each parameter's tensors under its key, and what the keys show of the job's habits.
+    """Returns each parameter's tensors under its key, and how the job forms its keys.
 
     `master_keys` are the keys that lay in a folder of master weights.
     """
@@ -123,7 +126,8 @@ def _find_state_by_key(
         stem, _, role = gathered.nested_keys[-1].rpartition(".")
         if not stem:
             continue
-        # An uncommon ending is taken for a role only where something else shows a parameter.
+        # An ending such as `scale_0` may be a slot, or the last word of a weight's key. It is taken
+        # for a slot only if something else shows that the stem is a parameter's key.
         is_stem_a_parameter = (
             stem in full_keys or f"{stem}.moment1_0" in full_keys or key in master_keys
         )

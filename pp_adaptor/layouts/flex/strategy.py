@@ -4,6 +4,9 @@ They show in how the tensors are cut into shards. Tensor parallelism (mp) cuts s
 equal parts, by columns or by rows. Stage 3 sharding cuts every tensor by rows, and stage 1 V2
 saves flat ranges of the optimizer state. Expert parallelism (ep) cuts a stack, which is one tensor
 with the matrices of all of a layer's experts, along its first axis.
+
+`states` maps each parameter's key to its tensors by role: weight, master weight or optimizer slot.
+A range is one of the intervals into which the shards cut an axis.
 """
 
 from __future__ import annotations
@@ -50,7 +53,10 @@ def _are_cut_as_by_stage3(weights: list[GatheredTensor]) -> bool:
 def infer_tensor_degree(
     states: Mapping[str, TensorsByRole], plan: ShardingPlan, given_mp: int | None
 ) -> Fact[int]:
-    """Returns mp, which is the number of equal column ranges, or failing those of row ranges."""
+    """Returns mp, which is the number of equal ranges into which tensors are cut by columns.
+
+    If no tensor is cut by columns, the cuts by rows count, unless stage 3 sharding has made them.
+    """
     column_degrees: Counter[int] = Counter()
     row_degrees: Counter[int] = Counter()
     for axis, range_count in _find_even_cuts(states):
@@ -63,7 +69,7 @@ def infer_tensor_degree(
     elif row_degrees:
         degrees = row_degrees
     else:
-        degrees = Counter([1])
+        degrees = Counter([1])  # No cut shows tensor parallelism, so mp is 1.
     commonest_degree, _ = degrees.most_common(1)[0]
 
     if given_mp is not None and given_mp not in degrees:
@@ -114,7 +120,8 @@ def infer_expert_degree(
         if range_counts:
             return max(range_counts)
 
-    # Each rank names its own experts from the same numbers, so each name occurs ep times.
+    # Each rank generates names (`linear_4.w_0`) for its own experts from the same numbers, so each
+    # tensor name occurs ep times in a layer's list of experts.
     name_counts: Counter[tuple[str, str]] = Counter()
     for parameter in parameters:
         expert = parse_expert_key(parameter.key)

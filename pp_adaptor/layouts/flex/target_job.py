@@ -2,6 +2,10 @@
 
 The pattern is the job that the target takes after: the source's, or the one that --like names.
 A job's world size is dp × sharding × pp × mp. Expert parallelism (ep) adds no ranks of its own.
+
+A job's setting is a fact: a value with its basis, such as given by a flag, proved or assumed. A
+doubt is the message of an assumption. The library is the code that runs the job, such as
+PaddleFormers, and a family is our description of an architecture.
 """
 
 from __future__ import annotations
@@ -48,7 +52,8 @@ def plan_flex_job(
         files = replace(job.get_layout_files(FlexFiles), folders=TRAINER_FOLDERS)
         job = replace(job, files=files)
     job = choose_state_keys(job)
-    if pattern.layout != job.layout:  # A flex source can be cut anew without being understood.
+    # From flex to flex the tensors keep their keys and are only cut anew, so nothing is assumed.
+    if pattern.layout != job.layout:
         _note_assumptions(model, job, request, notes)
     return job
 
@@ -146,7 +151,8 @@ def _needs_trainer_folders(model: Model, pattern: Job, job: Job, request: Reques
     # A flex source without the folders keeps its form, as does a source of uncertain library.
     if pattern.layout == job.layout or not pattern.is_library_settled:
         return False
-    # Earlier releases wrote the bare weights of some families as one folder, and that must stay.
+    # For some families, release 0.1.0 wrote weights without optimizer state as one folder. A later
+    # release must write the same target.
     stays_one_folder = (
         family is not None and family.build.imports_as_in_0_1_0 and not model.has_optimizer
     )
@@ -158,7 +164,8 @@ def _note_assumptions(model: Model, job: Job, request: Request, notes: Notes) ->
     notes.assume(model.caveat)
     if not model.has_optimizer or request.drops_optimizer:
         return
-    if request.like or job.get_layout_files(FlexFiles).folders:  # Either settles the state's keys.
+    # A --like checkpoint shows how the job keys its optimizer state, and a Trainer's way is known.
+    if request.like or job.get_layout_files(FlexFiles).folders:
         return
     if job.files.finds_state_by_name:
         notes.assume(_STATE_BY_NAME)

@@ -2,7 +2,8 @@
 
 Paddle's own loader accepts a tensor with holes silently, so holes are looked for here. Shards may
 also overlap, as replicas do. An element is then taken from one shard, and the other copy is noted
-in `source.overlaps`, whose values are compared later. A box is a corner and an extent.
+in `source.overlaps`, whose values are compared later. A box is a rectangular part of a tensor,
+given by its corner (the index of its first element) and its extent (its shape).
 """
 
 from __future__ import annotations
@@ -44,7 +45,10 @@ def join_shards(
 
 
 def count_ranges_by_axis(corners: Collection[Shape]) -> list[int]:
-    """Returns into how many ranges the boxes with these corners cut each axis of their tensor."""
+    """Returns into how many ranges the boxes with these corners cut each axis of their tensor.
+
+    The corners (0, 0) and (0, 8) give [1, 2].
+    """
     return [len(set(starts)) for starts in zip(*corners)]
 
 

@@ -1,6 +1,9 @@
 """This module lays out a flex target: what each rank of the job would save, and the metadata.
 
 A shard is a rank's part of a tensor. Several ranks may hold the same shard, but only one saves it.
+
+To lay out a file is to describe its bytes without writing them. An item is a shard with its
+metadata. A stack is one tensor with the matrices of all of a layer's experts.
 """
 
 from __future__ import annotations
@@ -42,7 +45,7 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
     else:
         yield from lay_out_scheduler_file(context.model)
     yield from lay_out_ema_side_files(context)
-    # If the source's ranks have each signed for their save, then so do the target's.
+    # A Trainer's ranks each mark a finished save with a signal file. The target follows the source.
     if any(name.startswith("saved_signal") for name in context.layout_side_files):
         for rank in range(context.degrees.world_size):
             yield trainer_files.lay_out_signal_file(rank)
@@ -81,8 +84,9 @@ def _collect_items_by_folder(context: WriteContext) -> dict[str, ItemsByRank]:
 def _has_flat_stacks(context: WriteContext) -> bool:
     """Returns whether the job saves a stack of experts with its first two axes made one.
 
-    A library does that to the stacks that it makes of separate experts. A stack that the
-    architecture itself has keeps all three axes.
+    A library, such as PaddleFormers, flattens the stacks that it makes of separate experts. A stack
+    that the architecture itself has keeps all three axes. The family, which is our description of
+    the architecture, matches only the keys of that second kind.
     """
     files = context.job.get_layout_files(FlexFiles)
     if files.has_flat_stacks is not None:
