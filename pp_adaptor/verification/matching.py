@@ -3,7 +3,10 @@
 A plain model has keys such as `llama.layers.3.mlp.up_proj.weight`. A pipeline numbers its entries
 instead, as in `4.mlp.up_proj.weight`, and spells a layer that stages share as
 `shared_layers.<name>.weight`. Where the sides spell their keys differently, tensors are paired by
-their block's number and by the endings of their keys.
+the number of their block (transformer layer) and by the endings of their keys.
+
+The two sides are the source and the target. A copy is one parameter as one pipeline stage holds it.
+The head is the output layer, and it is tied if it shares its weight with the embedding table.
 """
 
 from __future__ import annotations
@@ -24,7 +27,7 @@ from .sides import Side
 Group = list[Copy]
 """A group has the copies of one tensor of the model: each use of a shared layer, each tied key."""
 _Identify = Callable[[Copy], Hashable]
-"""Such a function returns something that a tensor has in common with its partner alone."""
+"""This returns what a copy is paired by, such as its key, or its block and its key's ending."""
 _ENDING_LENGTHS = (None, 3, 2, 1)
 """Keys are compared in full at first, and then by fewer and fewer of their last words."""
 
@@ -41,15 +44,23 @@ class Matching(NamedTuple):
 
 
 def match_tensors(source: Side, target: Side, follows_example: bool) -> Matching:
-    """Pairs the sides' tensors. A target that follows an example job may have any keys."""
+    """Pairs the sides' tensors.
+
+    `follows_example` means that the target took its keys from --like or --model, and may have any.
+    """
     if _is_tied_by_config(source):
         is_source_tied = True
         is_target_tied = True
     else:
         is_source_tied = _is_tied_by_config(target) and _is_head_equal_to_table(source)
-        is_target_tied = _has_tie(source)  # A file of tensors alone does not show a tie.
+        # The target may be a bare file of tensors, which shows no tie, so the source decides.
+        is_target_tied = _has_tie(source)
 
-    matching = Matching([], _group(source, is_source_tied), _group(target, is_target_tied))
+    matching = Matching(
+        pairs=[],
+        only_in_source=_group_copies(source, is_source_tied),
+        only_in_target=_group_copies(target, is_target_tied),
+    )
     if _have_comparable_keys(source, target, follows_example):
         return _pair_unambiguous(matching, attrgetter("key"))
     for length in _ENDING_LENGTHS:
@@ -90,10 +101,15 @@ def _have_comparable_keys(source: Side, target: Side, follows_example: bool) -> 
     has_pipeline_keys = source.checkpoint.model.has_pipeline_keys
     if follows_example or has_pipeline_keys != target.checkpoint.model.has_pipeline_keys:
         return False
+    # A stem is what stands before the blocks' numbers, such as `llama.layers.`.
     return has_pipeline_keys or find_commonest_stem(source_keys) == find_commonest_stem(target_keys)
 
 
 def _identify_by_ending(copy: Copy, length: int | None) -> Hashable:
+    """Returns a copy's block number and its key within that block.
+
+    A copy outside the blocks has its number of axes and its key's last `length` words instead.
+    """
     words = _split_key_within_layer(copy)
     if copy.block is not None:
         return (copy.block, *words)
@@ -114,8 +130,8 @@ def _split_key_within_layer(copy: Copy) -> list[str]:
     return words
 
 
-def _group(side: Side, is_tied: bool) -> list[Group]:
-    """Groups a side's copies. If `is_tied`, the output layer joins the word table's group."""
+def _group_copies(side: Side, is_tied: bool) -> list[Group]:
+    """Groups a side's copies. If `is_tied`, the head joins the embedding table's group."""
     tie = _get_tie(side) if is_tied else None
     # A safetensors file lists the output layer before the table, whose group must exist by then.
     heads_last = sorted(side.copies, key=lambda copy: _is_tied_head(copy, tie))
@@ -140,7 +156,10 @@ def _find_group_key(copy: Copy, groups: dict[str, Group], tie: TiedHead | None) 
 
 
 def _find_key_of_first_use(copy: Copy, groups: dict[str, Group]) -> str:
-    """Returns a shared tensor's first key. A later use may be of another class, with other keys."""
+    """Returns the key that this tensor has where the pipeline first uses its shared layer.
+
+    A later use may build the layer from another class, whose keys match only in their endings.
+    """
     ending = "." + copy.key.removeprefix(copy.layer.prefix)
     for group in groups.values():
         first_use = group[0]
@@ -152,7 +171,7 @@ def _find_key_of_first_use(copy: Copy, groups: dict[str, Group]) -> str:
 
 
 def _get_tie(side: Side) -> TiedHead | None:
-    """Returns the keys of the word table and the output layer, if the family can tie them."""
+    """Returns the keys of the embedding table and the head, if the family can tie them."""
     return side.family.file.tied if side.family else None
 
 
@@ -166,7 +185,7 @@ def _has_tie(side: Side) -> bool:
 
 
 def _is_tied_by_config(side: Side) -> bool:
-    """Tells whether this is a PyTorch model whose config ties the output layer to the table."""
+    """Tells whether this is a PyTorch model whose config ties the head to the embedding table."""
     tie = _get_tie(side)
     if tie is None or not side.is_pytorch:
         return False
@@ -175,7 +194,7 @@ def _is_tied_by_config(side: Side) -> bool:
 
 
 def _is_head_equal_to_table(side: Side) -> bool:
-    """Tells a tie by the values, since a save without a config does not say that it is tied."""
+    """Tells whether the head has the table's values, which shows a tie where no config does."""
     tie = _get_tie(side)
     weights = {copy.key: copy.main_parts for copy in side.copies}
     if tie is None or tie.table not in weights or tie.head not in weights:

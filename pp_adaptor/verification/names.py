@@ -4,9 +4,10 @@ Paddle files optimizer state under a parameter's tensor name, such as `linear_7.
 its key. A name has a prefix (`linear`) and a number (7), which comes from a counter for that prefix
 that goes up as layers are built.
 
-A pipeline is a list of entries, and each stage builds only its own. So a stage counts from the
-start, and an entry that moves to another stage gets other numbers. What stays the same is the step
-from one entry's numbers to the next one's, and the target is held to the source's steps.
+A pipeline is a list of entries (layers), and each stage builds only its own. So a stage counts from
+the start, and an entry that moves to another stage gets other numbers. What stays the same is the
+step, which is the difference between two neighbours' lowest numbers. If one entry has linear_0 to
+linear_6 and the next starts at linear_7, the step is 7. The target must have the source's steps.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ class _NumberedEntry:
 
 
 _Stages = list[list[_NumberedEntry]]
-"""These are the entries of each stage that use one counter, in the order of their building."""
+"""For each stage, these are the entries that use one counter, in the order they are built."""
 
 
 def check_names(
@@ -110,7 +111,8 @@ def _can_compare_names(source: Extraction, target: Extraction, pairs: list[Group
     if source.job.library != target.job.library:
         return False
     if source.job.files.has_whole_tensors and not source.model.has_pipeline_keys:
-        return False  # Such files do not show which classes the job that saved them had built.
+        # Unified and flex files with a plain model's keys do not show which classes were built.
+        return False
     names: list[str] = []
     for pair in pairs:
         names += [copy.parameter.name for copy in pair.source + pair.target]
@@ -124,7 +126,8 @@ def _can_compare_names(source: Extraction, target: Extraction, pairs: list[Group
 def _swaps_parallel_classes(source: Extraction, target: Extraction, names: list[str]) -> bool:
     """Tells whether just one job builds classes such as ColumnParallelLinear in place of Linear.
 
-    A model that has a config is a library's, and those choose their classes by the mp degree.
+    A model with a config comes from a library such as PaddleNLP, which picks its classes by the mp
+    degree. For any other model, only the tensor names show a parallel class.
     """
     source_has_mp = source.job.mp.value > 1
     target_has_mp = target.job.mp.value > 1
@@ -141,7 +144,11 @@ def _swaps_pipe_class(pair: GroupPair) -> bool:
 
 
 def _group_by_prefix(pairs: list[GroupPair], groups: list[Group]) -> dict[str, _Stages]:
-    """Returns the stages' entries for each prefix. `groups` has one side of each of the pairs."""
+    """Returns the stages' entries for each prefix.
+
+    `groups` has the source's half of every pair, or else the target's half of every pair.
+    """
+    # The levels are the prefix, the stage, and the entry's index with its identity.
     entries_by_prefix: dict[str, dict[int, dict[tuple[int, str], _NumberedEntry]]] = {}
     for pair, group in zip(pairs, groups):
         source_copy = pair.source[0]
@@ -149,7 +156,7 @@ def _group_by_prefix(pairs: list[GroupPair], groups: list[Group]) -> dict[str, _
         is_block = source_copy.block is not None
         for copy in _list_first_copy_of_each_stage(group):
             name = _NUMBERED_NAME.fullmatch(copy.parameter.name)
-            is_in_an_entry = copy.layer.index >= 0
+            is_in_an_entry = copy.layer.index >= 0  # A loss layer has the index -1.
             if name is None or not is_in_an_entry:
                 continue
             entries_by_stage = entries_by_prefix.setdefault(name["prefix"], {})
@@ -167,7 +174,7 @@ def _group_by_prefix(pairs: list[GroupPair], groups: list[Group]) -> dict[str, _
 
 
 def _list_first_copy_of_each_stage(group: Group) -> list[Copy]:
-    """Returns a copy for each stage. Tied ones, which repeat another's name, do not count."""
+    """Returns a copy for each stage. A tied copy is skipped, as it repeats another's name."""
     copies_by_stage = {}
     for copy in reversed(group):  # An earlier copy overwrites a later one.
         if not copy.tied_to:
@@ -196,11 +203,13 @@ class _CounterCheck:
         source_numbering = self._collect_source_numbering()
         renumbered_entries = self._list_renumbered_entries(source_numbering)
         is_source_cut = self._do_source_stages_differ()
-        # Stages that each count from the start give one number to several entries.
+        # Stages that each count from the start give one number to several entries. If no number
+        # repeats, the source's job counted across its stages, and a new cut changes no name.
         distinct_numbers = {number for _, number in source_numbering}
         is_counted_across_stages = is_source_cut and len(distinct_numbers) == len(source_numbering)
         naming_rules = (source_job.naming.rule.value, target_job.naming.rule.value)
-        if "keep" in naming_rules or is_counted_across_stages:
+        must_keep_names = "keep" in naming_rules or is_counted_across_stages
+        if must_keep_names:
             for entry in renumbered_entries:
                 yield f"{entry.label} has not kept its name"
             return
@@ -255,7 +264,10 @@ class _CounterCheck:
     def _find_fault_in_step(
         self, first: _NumberedEntry, second: _NumberedEntry, allowed_steps: set[int]
     ) -> Iterator[str]:
-        """Yields the fault of two neighbours, if any. With no steps, numbers need only go up."""
+        """Yields the fault of two neighbouring entries, if any.
+
+        `allowed_steps` is empty if the step is not known, and then the numbers need only go up.
+        """
         step = second.lowest_number - first.lowest_number
         if allowed_steps:
             is_misnumbered = step not in allowed_steps
@@ -308,7 +320,10 @@ class _SourceCounting:
         return True
 
     def look_up_steps(self, first: _NumberedEntry, second: _NumberedEntry) -> set[int]:
-        """Returns the source's steps between these very entries, or else between like ones."""
+        """Returns the source's steps between these two entries.
+
+        If the two were never neighbours there, any neighbours with the same offsets stand in.
+        """
         exact_steps = self._steps_by_identities.get((first.identity, second.identity))
         if exact_steps:
             return exact_steps

@@ -4,6 +4,10 @@ A sharded job divides its optimizer state among its ranks by a sharding plan, an
 only its own file. A plan has a kind (v1, v2, stage2 or stage3), with a bucket size for v2, or a
 rule for choosing the rank that owns each parameter. The files do not record the size or the rule,
 so this check lists the plans that the job may have, and one of them must explain the files.
+
+The kinds v1 and v2 are Paddle's two optimizers for sharding stage 1. The owner rule is "sorted"
+(largest parameter first), "unsorted", "trainable" (frozen parameters are left out), or "all" (every
+rank holds all the state).
 """
 
 from __future__ import annotations
@@ -59,7 +63,7 @@ def check_owners(target: Extraction, source: Extraction | None, findings: Findin
 
 
 def select_optimized(parameters: Sequence[Parameter], plan: ShardingPlan) -> list[Parameter]:
-    """Returns the parameters that a job gives its optimizer, where its code does not show them."""
+    """Returns the parameters that a job is taken to give its optimizer, if its list is unknown."""
     if get_owner_rule(plan) == "trainable":
         return [parameter for parameter in parameters if parameter.is_trained]
     return [parameter for parameter in parameters if not is_buffer(parameter)]
@@ -71,14 +75,16 @@ def _shows_owners(checkpoint: Extraction) -> bool:
     if job.sharding.value == 1 or isinstance(job.sharding_plan.value, Stage3):
         return False
     if job.layout == "trainer" and isinstance(checkpoint.model, Adapter):
-        return False  # Its frozen weights count for the owners, and are not in the files.
+        # The frozen base weights affect who owns what, but a Trainer saves only the adapter.
+        return False
+    # A stage's `lengths` say how many elements of each parameter's state each rank has saved.
     return any(stage.lengths for stage in checkpoint.storage.stage_states)
 
 
 def _list_possible_plans(checkpoint: Extraction) -> list[ShardingPlan]:
     """Returns the plans that the form of the state and the user's flags leave open."""
     kind = checkpoint.job.sharding_plan.value.kind
-    hints = checkpoint.storage.hints
+    hints = checkpoint.storage.hints  # These are the flags that describe the checkpoint.
     if kind == "v2" and hints.bucket_mb:
         return [ShardingV2(hints.bucket_mb)]
     if kind == "v2":
@@ -105,8 +111,8 @@ def _list_expected_plans(target: Extraction, source: Extraction | None) -> list[
     plans = _list_inherited_plans(source, kind)
     if not plans:
         plans = [make_sharding_plan(kind, bucket_mb=_USUAL_BUCKET_MB)]
-    if kind != "v2":  # Any job finds its state if every rank has all of it.
-        plans.append(make_sharding_plan(kind, "all"))
+    if kind != "v2":  # A job with any owner rule finds its state if every rank has all the state.
+        plans.append(make_sharding_plan(kind, owners="all"))
     return plans
 
 
@@ -132,8 +138,10 @@ def _list_inherited_plans(source: Extraction, kind: ShardingKind) -> list[Shardi
 def _find_misplaced_state(checkpoint: Extraction, plan: ShardingPlan) -> str | None:
     """Describes the first state that is not where this plan puts it, or returns None."""
     for stage in checkpoint.storage.stage_states:
-        tensors = group_keys_by_tensor((parameter.key, parameter) for parameter in stage.parameters)
-        parameters = select_optimized([parameter for _, parameter in tensors], plan)
+        # A tied parameter has several keys, but the optimizer lists it once.
+        keyed_parameters = ((parameter.key, parameter) for parameter in stage.parameters)
+        distinct_parameters = [parameter for _, parameter in group_keys_by_tensor(keyed_parameters)]
+        parameters = select_optimized(distinct_parameters, plan)
         expected_lengths = predict_lengths(parameters, checkpoint.job.sharding.value, plan)
         for parameter in parameters:
             saved_by_rank = stage.lengths.get(parameter.name)

@@ -1,7 +1,12 @@
 """Compares a target with its source.
 
-The conversion's steps are replayed on the source, and both sides are brought to one form. Then
-their tensors are paired and compared, and last come the configs, the side files and the names.
+The conversion's steps, such as a cast or a LoRA merge, are replayed on the source. Both sides are
+then brought to one form: the same keys, the same fused sublayers and the same tensor-parallel
+parts. Their tensors are paired and compared. Last come the configs, the side files (those without
+tensors, such as a tokenizer) and the tensor names.
+
+The manifest is the target's record of its conversion. An example is the job that is to load the
+target, as --like or --model shows it.
 """
 
 from __future__ import annotations
@@ -74,7 +79,9 @@ def _list_open_assumptions(
     manifest = find_own_manifest(source, target)
     if manifest is None:
         return []
-    if example:  # The job shows where everything belongs, but not what a family says it holds.
+    if example:
+        # The target is checked against this job, which settles each assumption that names --model
+        # as its remedy.
         return [text for text in manifest.assumptions if "--model" not in text]
     return list(manifest.assumptions)
 
@@ -103,13 +110,19 @@ class _Comparison:
         self.conversion = find_conversion(source, self.target.storage)
 
     def compare_adapter_forms(self) -> None:
+        """Compares PEFT's adapter with a Paddle library's. Their tensors do not pair one to one."""
         _check_optimizer_is_kept(self.source, self.target, self.expected, self.findings)
         source_side = self.replay.source
         compare_adapters(source_side, self.replay.target, self.expected, self.findings)
         check_request(self.target, self.findings)
         if self.conversion and self.compares_configs:
-            storage = self.target.storage
-            check_side_files(source_side.checkpoint, storage, self.conversion, None, self.findings)
+            check_side_files(
+                source_side.checkpoint,
+                self.target.storage,
+                self.conversion,
+                adapter=None,
+                findings=self.findings,
+            )
 
     def compare_models(self) -> None:
         source = self.source
@@ -119,6 +132,7 @@ class _Comparison:
         compares_state = have_optimizers and not self.expected.drops_optimizer
 
         check_lora_files(source, target, self.findings)
+        # This finishes bringing the sides to one form, which may unfuse or rename sublayers.
         has_other_sublayers = self.replay.form.finish()
         pairs = self._pair_tensors()
         self._compare_values(pairs, compares_state)
@@ -176,6 +190,7 @@ class _Comparison:
 
     def _check_tensor_names(self, pairs: list[GroupPair], has_other_sublayers: bool) -> None:
         """Checks the names, such as linear_3.w_0, by which a job finds each optimizer state."""
+        # With an example, `check_arrangement` has already compared the names with the job's own.
         if self.example or self.findings.differences:
             return
         if self.expected.follows_example:
@@ -203,4 +218,5 @@ def _check_optimizer_is_kept(
 
 
 def _has_slots(checkpoint: Extraction) -> bool:
+    """Tells whether any parameter has optimizer tensors, such as moments."""
     return any(parameter.is_trained for _, parameter in checkpoint.model.parameters())

@@ -46,7 +46,10 @@ def chunk_by_layer(entry_count: int, chunk_count: int, blocks: Collection[int]) 
 
 
 def chunk_at_boundaries(entry_count: int, starts: Sequence[int]) -> list[int]:
-    """Returns each entry's chunk, given the first entry of each chunk in `starts`."""
+    """Returns each entry's chunk, given the first entry of each chunk in `starts`.
+
+    For example, five entries with the starts [0, 2] give [0, 0, 1, 1, 1].
+    """
     chunk = 0
     chunks = []
     for entry in range(entry_count):

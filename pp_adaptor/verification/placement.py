@@ -3,7 +3,9 @@
 A pipeline is a list of entries, most of which are the model's repeated blocks. A job cuts it into
 pp × vp chunks: uniformly, by layer (with equally many blocks in each), or at given boundaries.
 The target's manifest records the cuts, which are each chunk's first entry and then the number of
-entries. The files must agree with those cuts, and the cuts with the method of the job.
+entries: [0, 3, 7] cuts seven entries into two chunks. The files must agree with those cuts, and the
+cuts with the method of the job. The manifest's `request` has the options of the conversion, and is
+None if an early release wrote the manifest.
 
 Pipeline keys, such as `3.linear.weight`, show each layer's entry. A library's Trainer saves the
 plain model's keys instead, and its model has rules of its own for the cuts.
@@ -48,7 +50,7 @@ def check_placement(target: Extraction, source: Extraction | None, findings: Fin
     check = _PlacementCheck(target, manifest, pp, vp, findings)
     check.compare_files_with_claim()
     if find_step(manifest.list_steps(), steps.FillExample):
-        return  # The target job has shown its own cuts.
+        return  # The cuts came from the job that --like or --model showed, and need no method.
     if manifest.request and manifest.request.segment_method:
         check.compare_with_requested_method(manifest.request.segment_method)
     elif not check.may_have_kept_cuts():
@@ -95,7 +97,8 @@ class _PlacementCheck:
     def compare_files_with_claim(self) -> None:
         """Records a difference if the keys or the files are not cut as the manifest says."""
         job = self.target.job
-        if self.has_pipeline_keys and job.vp.value > 1:  # Each key starts with its chunk's start.
+        # With virtual stages, a key begins with the index of its chunk's first entry.
+        if self.has_pipeline_keys and job.vp.value > 1:
             starts = list(job.pipeline.cuts.value[:-1])
             if starts != self.cuts[:-1]:
                 self.findings.differ(
@@ -145,12 +148,13 @@ class _PlacementCheck:
             return
         if find_step(self.manifest.list_steps(), steps.ApplyRules):
             return  # Rules may drop or renumber layers.
-        if self.is_for_trainer and self._is_cut_as_trainer():  # Its config may overrule the source.
-            return
+        if self.is_for_trainer and self._is_cut_as_trainer():
+            return  # A Trainer cuts as the target's config says, wherever the source was cut.
         if not self.has_stage_files:
             return
         stages = {layer.index: layer.stage for layer in _list_unshared_layers(source)}
-        if not self.has_pipeline_keys:  # Only the blocks' indexes are sure to mean the same.
+        # Plain keys number only the blocks, so other layers' indexes may differ between the sides.
+        if not self.has_pipeline_keys:
             blocks = source.job.pipeline.blocks.value
             if blocks != self.target.job.pipeline.blocks.value:
                 return
@@ -179,7 +183,7 @@ class _PlacementCheck:
             return self._is_cut_uniformly()
         if method == "boundaries" or source is None:
             return True
-        # The source's stages may have shown that other entries are the blocks.
+        # The source's files may fit several choices of which entries are the blocks.
         block_choices = [self._list_blocks(), *source.job.pipeline.blocks.alternatives]
         if any(self._is_cut_by_blocks(blocks) for blocks in block_choices):
             return True
@@ -192,7 +196,8 @@ class _PlacementCheck:
         """Tells whether the config has settings that move the cuts, and the cuts disregard them.
 
         A manifest of format 1 does not say whether the user chose the cuts. The release that wrote
-        it did not read these settings, so such cuts are taken to be that release's choice.
+        it ignored these settings, and cut by layer, or uniformly if pp did not divide the blocks.
+        Cuts of just that shape are taken to be the release's choice, and not the user's.
         """
         config = self.target.model.config or {}
         if not any(config.get(key) for key in CUT_SETTINGS):
@@ -249,7 +254,7 @@ class _PlacementCheck:
     def _compare_with_trainer(self, is_uniform: bool = False) -> None:
         stages = self._predict_trainer_stages(is_uniform)
         if stages is None:
-            self.findings.unchecked["where the Trainer's model cuts its pipeline"] = None
+            self.findings.leave_unchecked("where the Trainer's model cuts its pipeline")
         else:
             self._compare_stages(stages, "the Trainer's model builds")
 

@@ -14,13 +14,14 @@ from ..layouts.common.source import Source
 def find_conversion(source: Extraction, target: Source) -> Manifest | None:
     """Returns the target's manifest, if it describes a conversion of this very source.
 
-    A target is also compared with earlier links of a chain of conversions, and with a job's own
-    saves. It must have the same state as those, but need not have their side files, settings or
-    pipeline cuts.
+    A user may also compare C with A after converting A to B to C, or compare a target with a job's
+    own save. The tensors must then still agree, but the target need not have the other checkpoint's
+    tokenizer files, settings or pipeline cuts.
     """
     if MANIFEST not in target.files:
         return None
     manifest = read_manifest(target.files[MANIFEST])
+    # `lone_file` is set if the target is one file, and not a folder.
     if target.lone_file and target.lone_file not in manifest.files:
         return None  # The manifest lies beside the file, but is another conversion's.
     if manifest == source.manifest:  # The target is a plain copy of the source.
@@ -35,10 +36,10 @@ def _was_made_from(manifest: Manifest, source: Extraction) -> bool:
     if manifest.source.get("layout") != source.job.layout:
         return False
     recorded_sizes = manifest.source_files
-    if recorded_sizes is None:
+    if recorded_sizes is None:  # An older manifest has only the degrees to go by.
         return manifest.source.get("degrees") == source.job.degrees.as_dict()
     if MANIFEST in recorded_sizes and MANIFEST not in source.storage.files:
-        return False  # The real source was itself converted, and this one was not.
+        return False  # The recorded source had a manifest of its own, and this source has none.
     for name in source.storage.tensor_files:
         if recorded_sizes.get(name) != source.storage.files[name].stat().st_size:
             return False

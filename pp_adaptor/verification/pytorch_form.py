@@ -3,7 +3,10 @@
 Some keys differ. A linear weight is [out, in] in PyTorch and [in, out] in Paddle. PyTorch may also
 fuse sublayers that Paddle keeps apart. The `huggingface` section of a family file lists all this.
 The head, which is the output layer, is compared as [vocabulary, hidden] on both sides, so that a
-tied head has the shape of its word table.
+tied head has the shape of its embedding table.
+
+A family file describes one architecture. A side is the source or the target of a comparison, and
+its copies are its parameters.
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ def convert_to_paddle_keys(side: Side, findings: Findings) -> None:
         raise InputError(
             f"{side.checkpoint.storage}: no family says how Paddle spells it\n{NAME_THE_FAMILY}"
         )
+    # Other spellings of PyTorch's keys become the usual ones first, and those become Paddle's.
     renamings = list(spec.aliases.items())
     for paddle_name, pytorch_name in reversed(spec.keys.items()):
         renamings.append((pytorch_name, paddle_name))
@@ -83,7 +87,10 @@ def _may_be_head(copy: Copy, side: Side) -> bool:
 
 
 def _find_omitted_root(side: Side, family: Family, spec: HuggingFace) -> str:
-    """Returns the prefix, such as `model.`, that the keys of a model without a head lack."""
+    """Returns the prefix, such as `model.`, that the side's keys lack, or else "".
+
+    transformers saves a model without a head as `layers.0...`, and not as `model.layers.0...`.
+    """
     first_name = next(iter(spec.keys.values()), family.file.root)
     root = first_name.partition(".")[0] + "."
     if spec.aliases or any(copy.key.startswith(root) for copy in side.copies):
@@ -92,7 +99,7 @@ def _find_omitted_root(side: Side, family: Family, spec: HuggingFace) -> str:
 
 
 def _undo_pytorch_fusion(copy: Copy, side: Side, family: Family, spec: HuggingFace) -> list[Copy]:
-    """Returns the parts of a tensor that PyTorch fuses. Any other tensor is its own one part."""
+    """Splits a tensor that PyTorch fuses into its sublayers, and returns any other unchanged."""
     for name, order in spec.fused.items():
         if patterns.find_in_key(name, copy.key):
             parts = family.fusable[name].parts

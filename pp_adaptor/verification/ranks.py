@@ -1,8 +1,11 @@
 """Compares the per-rank weights that `split` writes for serving with the model they came from.
 
-A server loads one folder for each rank. The family's serving rules say how each of a rank's
-tensors is made: from which weights, cut along which axis, and whether experts are stacked. Each
-rule cuts by one group, such as attn, moe or embed, and each group has its own number of parts.
+A server loads one folder for each rank. The serving rules of the model's family (the description of
+its architecture) say how each of a rank's tensors is made: from which weights, cut along which
+axis, and whether experts are stacked. A recipe is one rule with the weights that it applies to.
+
+A server has a tensor-parallel size for each of the groups attn, moe and embed. A rule's `by` names
+its group, whose size is the number of parts that the rule cuts a weight into.
 """
 
 from __future__ import annotations
@@ -65,11 +68,14 @@ def compare_ranks(source: Extraction, ranks: serving.RankFolders, findings: Find
         for rank, folder in ranks.items():
             with findings.counting_as_difference(InputError):
                 check.compare_tensors(rank, folder)
-            _compare_side_files(source, folder, cast is not None, findings)
+            _compare_side_files(source, folder, is_cast=cast is not None, findings=findings)
 
 
 def check_complete(ranks: serving.RankFolders, least_world_size: int, findings: Findings) -> None:
-    """Reports missing ranks. A node's disk may hold just that node's, but must hold them all."""
+    """Reports missing ranks.
+
+    A disk may hold the folders of only some nodes, but must hold every rank of those nodes.
+    """
     world_size = least_world_size
     ranks_per_node = 1
     for folder in ranks.values():
@@ -102,7 +108,7 @@ def _infer_part_counts(
     for key, tensor in serving.read_rank(folder).items():
         group = recipes[key].rule.by if key in recipes else None
         if group and group not in part_counts and tensor.size:
-            uncut_views = recipes[key].cut_for_rank(0, 1, config)
+            uncut_views = recipes[key].cut_for_rank(part=0, part_count=1, config=config)
             uncut_size = sum(prod(view.shape) for view in uncut_views)
             part_counts[group] = max(uncut_size // tensor.size, 1)
     return part_counts
@@ -182,10 +188,12 @@ def _compare_side_files(
         findings.differ(f"{folder}: it lacks {_CONFIG}")
         return
     conversion = find_conversion(source, folder)
-    if conversion is None:  # The model's own script copies the same files, and rewrites the config.
+    if conversion is None:
+        # The model's own script may have made the folder. It copies the same files as `split`, but
+        # rewrites the config, which is therefore not compared.
         _compare_copied_files(source.storage, folder, findings)
         return
-    check_side_files(source, folder, conversion, None, findings)
+    check_side_files(source, folder, conversion, adapter=None, findings=findings)
     rank_config = read_json(folder.files[_CONFIG])
     for key in list_changed_settings(source.model.config or {}, rank_config):
         is_about_types = key.endswith("dtype") or key.startswith("quantization_config")

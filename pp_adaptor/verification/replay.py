@@ -1,9 +1,10 @@
 """Replays a conversion's steps, in their order, with verify's own code.
 
-A step that changes values or keys is applied to the source's tensors, or sets what the comparison
-expects. A step that only moves things is undone, or is checked against the target's files. The
-undoing is left to `forms.py`, which must also manage without steps. No tensor is held in memory:
-the source's views only learn how to compute what the target should have.
+A step is one operation that the target's manifest records, such as a cast or a LoRA merge. A step
+that changes values or keys is applied to the source's tensors, or sets what the comparison expects.
+A step that only rearranges tensors is undone, or is checked against the target's files. The undoing
+is left to `forms.py`, which works it out from the two checkpoints, since a target may have no
+manifest. No tensor is held in memory: each is a lazy view, and a step wraps it in another.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class Replay:
         self.findings = findings
         self.expected = Expectations()
         self.form = CommonForm(source, target, plan, self.expected, findings)
-        # A cast rounds once, so the steps before it must keep their results exact.
+        # A cast rounds once, so the steps before it must not round their own results.
         self.will_cast = find_step(plan, steps.Cast) is not None
 
     def run(self) -> None:
@@ -115,7 +116,7 @@ def _expect_no_optimizer(step: steps.DropOptimizer, replay: Replay) -> None:
 
 
 def _expect_optimizer(step: steps.CompleteOptimizerState, replay: Replay) -> None:
-    """Requires optimizer state. `values.py` checks of any pair that added state is blank."""
+    """Requires optimizer state. `values.py` checks that added state has its initial values."""
     replay.expected.needs_optimizer = True
 
 
@@ -144,7 +145,7 @@ def _expect_pefts_adapter(step: steps.ToPeft, replay: Replay) -> None:
 
 
 def _undo_change_of_form(step: Step, replay: Replay) -> None:
-    """Starts to bring both sides to one form. The rest follows the last step."""
+    """Gives both sides Paddle's keys. `CommonForm.finish` undoes the rest after the last step."""
     replay.form.prepare()
 
 
@@ -153,7 +154,7 @@ def _skip_check_of_splits(step: steps.CheckSplits, replay: Replay) -> None:
 
 
 def _join_parts(step: steps.JoinTensorParallel, replay: Replay) -> None:
-    # With another degree, the step has joined the parts of a later link in a chain.
+    # After converting A to B to C, a user may compare C with A. C's step then has B's mp degree.
     is_of_this_source = step.degree == replay.source.checkpoint.job.mp.value
     if is_of_this_source and step.degree > 1:
         replay.form.require_whole_tensors()
@@ -161,7 +162,8 @@ def _join_parts(step: steps.JoinTensorParallel, replay: Replay) -> None:
 
 def _check_split(step: steps.SplitTensorParallel, replay: Replay) -> None:
     job = replay.target.checkpoint.job
-    if job.files.is_per_rank and not job.mp.doubt:
+    do_files_show_mp = job.files.is_per_rank and not job.mp.doubt
+    if do_files_show_mp:
         _check_degree("mp", job.mp.value, step.degree, replay)
 
 
@@ -169,7 +171,7 @@ def _check_stages(step: steps.PlaceOnStages, replay: Replay) -> None:
     """Checks the number of stages. `placement.py` checks which layers each of them has."""
     replay.expected.has_only_trained_copies = True
     job = replay.target.checkpoint.job
-    if job.files.is_per_rank:
+    if job.files.is_per_rank:  # Only files for each rank show the number of stages.
         _check_degree("pp", job.pp.value, step.pp, replay)
 
 

@@ -60,7 +60,8 @@ def check_request(target: Extraction, findings: Findings) -> None:
     ]
     for option, fact in ignored_options:
         findings.differ(f"{option} was asked for, but the target {fact}")
-    if not (request.like or request.model):  # The target job may have asked for anything.
+    # The job that --like or --model shows may set the layout and degrees without any other option.
+    if not (request.like or request.model):
         _check_layout_kept(manifest, request, findings)
         _check_degrees_kept(manifest, request, findings)
 
@@ -82,15 +83,17 @@ def _measure_degrees(target: Extraction) -> dict[str, int]:
     if job.files.is_per_rank:
         degrees["pp"] = job.pp.value
         degrees["ep"] = job.ep.value
-        if not job.mp.doubt:
+        if not job.mp.doubt:  # A doubt means that the degree was only assumed.
             degrees["mp"] = job.mp.value
-        if target.model.has_pipeline_keys:
+        if target.model.has_pipeline_keys:  # Only a pipeline's keys show its virtual stages.
             degrees["vp"] = job.vp.value
+        # A fleet job has a folder for each sharding rank, even if it saves no optimizer state.
         if target.model.has_optimizer or job.layout == "fleet":
             degrees["sharding"] = job.sharding.value
     elif job.parallelism.rank_count:
         degrees["world size"] = job.parallelism.rank_count.value
-        # Stage 3 cuts tensors into boxes too, and a model of whole experts may have none to cut.
+        # Here mp shows only in how the tensors are sliced. Sharding stage 3 slices them too, and
+        # mp=1 proves nothing, since a model of whole experts may have no tensor for mp to slice.
         if not isinstance(job.sharding_plan.value, Stage3) and job.mp.value > 1:
             degrees["mp"] = job.mp.value
     return degrees
@@ -227,7 +230,8 @@ def _find_ignored_file_options(
 ) -> Iterator[_IgnoredOption]:
     """Yields the ignored options that say which files to write.
 
-    Each holds for certain layouts only. The others have no use for it, and say so in a note.
+    Each option applies to certain layouts only. For any other layout the converter ignores the
+    option and prints a note, which is no fault.
     """
     layout = target.job.layout
     if layout == "single":
@@ -282,7 +286,10 @@ def _find_random_state_files(manifest: Manifest) -> Iterator[_IgnoredOption]:
 
 
 def _check_layout_kept(manifest: Manifest, request: Request, findings: Findings) -> None:
-    """Records a change of layout that was not asked for. A path alone may ask for a single file."""
+    """Records a change of layout that was not asked for.
+
+    The single layout needs no flag, since a target path that names a file asks for it.
+    """
     source_layout = manifest.source.get("layout")
     if request.dst_layout is None and manifest.layout not in (source_layout, "single"):
         findings.differ(

@@ -1,6 +1,10 @@
 """Applies the rules of a --rules file to the tensors of one side.
 
 A rule has one verb, such as `rename` or `fuse`, whose value is a pattern of the keys it acts on.
+
+A side is the source or the target of a comparison. Its copies are its parameters, each with a
+tensor for each of its roles: the weight, the master weight, the moments and so on. An order says
+how a fused weight arranges its sublayers' columns, and `whole.py` lists the orders.
 """
 
 from __future__ import annotations
@@ -44,9 +48,8 @@ def unfuse_sublayers(side: Side, names: Iterable[str]) -> None:
         return
     for name in names:
         fusion = side.family.fusable[name]
-        side.copies = _unfuse_matches(
-            side, name, fusion.parts, str(fusion.choose_fused_order(side.heads))
-        )
+        order = str(fusion.choose_fused_order(side.heads))
+        side.copies = _unfuse_matches(side, name, fusion.parts, order)
 
 
 def _rename_matches(side: Side, pattern: str, new_name: str) -> list[Copy]:
@@ -97,7 +100,10 @@ def _unfuse_matches(side: Side, pattern: str, parts: Sequence[str], order: str) 
 
 
 def _fuse_matches(side: Side, parts: list[str], fused_name: str, order: str) -> list[Copy]:
-    """Returns the copies with each group of parts replaced by one, where its first part was."""
+    """Returns the copies with each set of parts, such as q, k and v, fused into one copy.
+
+    The fused copy takes the place of the first part.
+    """
     by_layer_and_key = {(copy.layer.index, copy.key): copy for copy in side.copies}
     copies = []
     for copy in side.copies:
@@ -107,6 +113,7 @@ def _fuse_matches(side: Side, parts: list[str], fused_name: str, order: str) -> 
             group = [by_layer_and_key[copy.layer.index, key] for key in part_keys]
             key = patterns.replace_match(match, fused_name)
             roles = dict(copy.roles)
+            # Only tensors of the weight's shape are fused. A beta power stays the first part's.
             for role in filter(copy.is_elementwise, copy.roles):
                 part_views = [part.roles[role][0] for part in group]
                 roles[role] = [fuse_views(part_views, order, side.heads, key)]

@@ -1,7 +1,9 @@
 """States how a family's serving rules make each rank's tensors from a whole model's weights.
 
 A rule has patterns of keys. The weights that match them are each cut by rows, by columns or by
-heads, and a rank's pieces are then joined. A rule may also stack those of a layer's experts.
+heads, and a rank's pieces are then joined. A rule may also stack a layer's experts in one tensor.
+
+A family describes one architecture. A part is one of the equal slices that a weight is cut into.
 """
 
 from __future__ import annotations
@@ -61,7 +63,11 @@ class Recipe:
     def _cut_heads(
         self, weight: View, part: int, part_count: int, config: Mapping[str, int]
     ) -> list[View]:
-        """Returns one section of each of the rank's heads. The config gives the sections' rows."""
+        """Returns one section of each of the rank's heads.
+
+        A head's rows are several sections, such as its k and its v. The rule's `head_parts` are the
+        config's keys for their row counts, and the rule's `part` says which section to take.
+        """
         section_rows = [config[key] for key in self.rule.head_parts]
         rank_rows = _list_share(weight.shape[0], part, part_count)
         rows_by_head = rank_rows.reshape(-1, sum(section_rows))
@@ -88,7 +94,7 @@ def drop_extra_layers(
     dropped_keys = []
     for key, weight in weights.items():
         match = patterns.find_in_key(f"{spec.layers}.*", key)
-        layer_number = match[1] if match else ""
+        layer_number = match[1] if match else ""  # This is what the wildcard has matched.
         if layer_number.isdigit() and int(layer_number) >= config[spec.layer_count]:
             dropped_keys.append(key)
         else:

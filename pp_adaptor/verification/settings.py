@@ -1,8 +1,12 @@
-"""Compares what two checkpoints hold besides tensors: their configs, schedulers and steps.
+"""Compares what two checkpoints hold besides tensors: their configs, schedulers and step counts.
 
 Configs are compared by what a model computes from them, since two libraries may spell one setting
 differently, or have different defaults. A config is "translated" if it was rewritten for another
 library. `config_kept.py` has the stricter check that no setting was lost on the way.
+
+A reading is a config's settings, either as written or as its library computes with them. A side is
+the source or the target. "Rules" are those of a --rules file, which may drop or renumber blocks
+(transformer layers).
 """
 
 from __future__ import annotations
@@ -50,7 +54,7 @@ def compare_progress(
         if source_count is None or source_count == target_count:
             continue
         if target_count is None and not is_same_layout:
-            continue  # The other layout may have no place for it.
+            continue  # The other layout may have no place for this count.
         findings.differ(f"the {name} differs: {source_count} against {target_count}")
 
 
@@ -79,7 +83,8 @@ def compare_configs(source: Side, target: Side, expected: Expectations, findings
     _compare_settings(source, target, expected, findings)
     is_source_tied = _is_head_tied(source)
     is_target_tied = _is_head_tied(target)
-    if {is_source_tied, is_target_tied} == {True, False} and not expected.has_rules:
+    do_ties_disagree = {is_source_tied, is_target_tied} == {True, False}  # None means unknown.
+    if do_ties_disagree and not expected.has_rules:
         findings.differ(
             f"the config's tie_word_embeddings differs: {is_source_tied} against {is_target_tied}"
         )
@@ -100,7 +105,7 @@ def _compare_lora_scales(source: Model, target: Model, findings: Findings) -> No
 
 
 def _is_head_tied(side: Side) -> bool | None:
-    """Tells whether the output layer shares the word table, or None if this side does not show."""
+    """Tells whether the output layer shares the embedding table, or None if that is unknown."""
     model = side.checkpoint.model
     if isinstance(model, Adapter):  # An adapter need not hold the table, which would show a tie.
         return None
@@ -125,7 +130,7 @@ def _compare_settings(
     if is_translated or expected.has_rules:
         keys &= target_settings.keys()
     if expected.dtype and read_block_size(source.checkpoint.model.config):
-        # A cast undoes the quantisation, so the setting for it must be gone.
+        # The source is block-quantised and was cast, so its quantisation setting must be gone.
         keys.add(QUANTISATION_KEY)
         for reading in source_readings:
             reading[QUANTISATION_KEY] = None
@@ -147,7 +152,7 @@ def _are_of_different_libraries(source: Side, target: Side) -> bool:
 
 
 def _list_readings(source: Side, is_translated: bool) -> list[Settings]:
-    """Returns the settings as the library reads them, and as written if it may be another."""
+    """Returns the settings as the library reads them, and as written if the library is a guess."""
     readings = [_read_config(source, is_translated, by_library=True)]
     if not is_library_certain(source):
         readings.append(_read_config(source, is_translated, by_library=False))
@@ -155,7 +160,10 @@ def _list_readings(source: Side, is_translated: bool) -> list[Settings]:
 
 
 def _read_config(side: Side, is_translated: bool, by_library: bool) -> Settings:
-    """Returns a side's settings. Those of a translation are brought under common keys."""
+    """Returns a side's settings. Those of a translation are brought under common keys.
+
+    With `by_library`, a translation's values are those that its library computes with.
+    """
     if is_translated and side.family and side.family.file.huggingface:
         return read_settings(side, side.family.file.huggingface, by_library)
     config = side.checkpoint.model.config or {}

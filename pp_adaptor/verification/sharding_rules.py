@@ -1,4 +1,4 @@
-"""States which sharding rank Paddle's optimizers give each parameter's state to.
+"""States which sharding rank Paddle's optimizers give each parameter's optimizer state to.
 
 DygraphShardingOptimizer (V1) and GroupShardedOptimizerStage2 give all of a parameter's state to one
 rank, its owner. DygraphShardingOptimizerV2 packs the parameters into flat buckets, and gives each
@@ -32,7 +32,7 @@ def predict_lengths(parameters: Sequence[Parameter], degree: int, plan: Sharding
         return _give_to_every_rank(parameters, degree)
     if isinstance(plan, Stage2):
         return _give_to_lightest_rank(parameters, degree, counts_frozen=False)
-    if get_owner_rule(plan) != "unsorted":
+    if get_owner_rule(plan) != "unsorted":  # V1 usually hands out the largest parameters first.
         parameters = sorted(
             parameters, key=lambda parameter: parameter.main_tensor.size, reverse=True
         )
@@ -77,7 +77,7 @@ def _slice_buckets(parameters: Sequence[Parameter], degree: int, bucket_bytes: i
 
 
 def _fill_buckets(parameters: Sequence[Parameter], bucket_bytes: int) -> list[list[Parameter]]:
-    """Splits the parameters into buckets. One is full once it has the size, padding aside."""
+    """Splits the parameters into buckets. A bucket closes at `bucket_bytes`, before padding."""
     buckets: list[list[Parameter]] = []
     room = 0
     for parameter in parameters:

@@ -3,6 +3,9 @@
 A side file is one that holds no tensors of the model, such as a tokenizer or the Trainer's state.
 `file_rules.py` says which of them a target must have. This module compares the copies. A target may
 also take such files from an adapter that was merged into it, or from the folder given as --config.
+
+An export is a target in the Hugging Face layout. The manifest is a target's record of its
+conversion.
 """
 
 from __future__ import annotations
@@ -96,7 +99,10 @@ def _has_vocabulary(names: Iterable[str]) -> bool:
 def _check_files_of_config_folder(
     source: Source, target: Source, manifest: Manifest, findings: Findings
 ) -> None:
-    """Checks that an export has --config's vocabulary and generation config, if it had none."""
+    """Checks that an export has --config's vocabulary and generation config.
+
+    Each is needed only if the source has none of its own.
+    """
     if manifest.layout != "huggingface" or not source.hints.config:
         return
     folder = resolve_path(source.hints.config)
@@ -150,7 +156,7 @@ def _find_uncopied_files(
     has_borrowed_tokenizer = _has_tokenizer_of_config_folder(source_files, target, manifest)
     for name, path in source_files.items():
         name_in_target = rules.name_required_copy(name)
-        if name_in_target is None:
+        if name_in_target is None:  # The target need not have this file.
             continue
         copy = target.files.get(name_in_target)
         # A log or a note may have been written to since, so it only has to be there.
@@ -169,7 +175,7 @@ def is_for_serving(name: str) -> bool:
 
 
 def have_same_bytes(first: Path, second: Path) -> bool:
-    filecmp.clear_cache()  # It would take a file of the same size and time for unchanged.
+    filecmp.clear_cache()  # The cache takes a file of the same size and mtime to be unchanged.
     return filecmp.cmp(first, second, shallow=False)
 
 
@@ -221,7 +227,7 @@ def _is_replaced_by_adapter(
     for group in _FILE_GROUPS:
         if not group.fullmatch(name):
             continue
-        if copy is None:
+        if copy is None:  # The file is rightly gone if the adapter's group of files lacks it.
             adapter_has_group = any(group.fullmatch(other) for other in adapter_files)
             return adapter_has_group and name not in adapter_files
         if name in adapter_files:

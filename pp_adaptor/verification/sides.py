@@ -19,9 +19,11 @@ class Side:
 
     checkpoint: Extraction
     copies: list[Copy]
+    """`copies` has each parameter once for each pipeline stage that holds it."""
     family: Family | None = None
     """`family` describes the architecture under the copies' present keys. `forms.py` sets it."""
     heads: Heads | None = None
+    """`heads` has the numbers of attention heads, which unfusing q, k and v needs."""
 
     @property
     def is_pytorch(self) -> bool:

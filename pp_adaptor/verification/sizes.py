@@ -1,4 +1,8 @@
-"""Compares a tensor with what it should be, and measures the size of any difference."""
+"""Compares a tensor with what it should be, and measures the size of any difference.
+
+Tensors are lazy views, which are read one box (a slice of each axis) at a time. A tensor is a list
+of views, with one for each tensor-parallel rank.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,8 @@ def compare_tensor(
 ) -> None:
     """Compares each rank's part of a tensor. A list of one view stands for every rank.
 
-    It also notes NaN and infinity, since the bytes are at hand.
+    With `ceilings`, any value from the expected one up to its ceiling is right. NaN and infinity
+    are noted too, since the bytes are at hand.
     """
     findings.tensors += 1
     parts = []
@@ -72,7 +77,7 @@ def get_rank_view(rank_views: list[View], rank: int) -> View:
 def _describe_type_mismatch(parts: list[_RankPart]) -> str:
     """Describes the first part that has a wrong type or shape. The text is empty if none has."""
     for part in parts:
-        if str(part.expected) != str(part.actual):
+        if str(part.expected) != str(part.actual):  # A view prints as `float32[4, 8]`.
             return f"{part.expected} against {part.actual}"
     return ""
 
@@ -83,7 +88,7 @@ def _has_right_bits(label: str, part: _RankPart, findings: Findings) -> bool:
         if not views.have_same_bits(part.read_nearest_right(box, values), values):
             return False
         for kind in views.find_non_finite(values, part.actual.dtype):
-            findings.non_finite[label, kind] = None
+            findings.non_finite[label, kind] = None  # The dictionary serves as an ordered set.
     return True
 
 

@@ -1,8 +1,9 @@
 """Settles which steps verify replays.
 
-They are the steps in the target's manifest, if pp-adapt wrote the target. But the target may have
-no manifest, or the source may be an earlier link in a chain of conversions. So the two checkpoints
-imply some more steps, and verify's own flags edit the list.
+A step is one operation of a conversion, such as a cast, and a plan is a list of steps. A target
+that pp-adapt wrote has its plan in its manifest. But a target may have no manifest, or a user may
+compare C with A after converting A to B to C. So verify adds the steps that the two checkpoints
+imply, and its own flags edit the list.
 """
 
 from __future__ import annotations
@@ -57,17 +58,20 @@ def find_own_manifest(source: Extraction, target: Extraction) -> Manifest | None
 
 
 def list_recorded_steps(manifest: Manifest | None) -> list[Step]:
-    """Returns a manifest's steps, and those that do nothing unless the planner missed them."""
+    """Returns a manifest's steps, plus any dequantising or resizing that they should include.
+
+    An added step changes nothing if the converter was right to leave it out.
+    """
     if manifest is None:
         return []
     plan = manifest.list_steps()
 
-    # A cast of FP8 weights multiplies them by their scales. Other weights have no scales.
+    # FP8 weights must be multiplied by their scales before a cast. The step skips other weights.
     cast = find_step(plan, steps.Cast)
     if cast and not find_step(plan, steps.Dequantise):
         _insert_after(plan, _SETTLING_VALUES, steps.Dequantise(cast.dtype))
 
-    # The planner leaves this step out where it finds the size right already.
+    # The converter records no resize where it finds the vocabulary of the right size already.
     requested_size = manifest.request.dst_vocab_size if manifest.request else None
     if requested_size and not find_step(plan, steps.ResizeVocabulary):
         plan.append(steps.ResizeVocabulary(requested_size))
@@ -75,6 +79,7 @@ def list_recorded_steps(manifest: Manifest | None) -> list[Step]:
 
 
 def _name_adapter(plan: list[Step], adapter: str) -> None:
+    """Makes the plan merge this adapter, in place of any that the manifest names."""
     recorded_merge = find_step(plan, steps.MergeLora)
     if recorded_merge:
         plan[plan.index(recorded_merge)] = replace(recorded_merge, adapter=adapter)
@@ -110,6 +115,7 @@ def _add_implied_steps(plan: list[Step], source: Extraction, target: Extraction)
 
 
 def _add_change_of_adapter_form(plan: list[Step], target: Extraction) -> None:
+    """Adds the step between PEFT's adapter and a Paddle library's, unless the plan has one."""
     if find_step(plan, steps.FromPeft) or find_step(plan, steps.ToPeft):
         return
     if is_peft_adapter(target):

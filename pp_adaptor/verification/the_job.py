@@ -25,7 +25,7 @@ _ParametersByKey = dict[str, Parameter]
 def check_against_job(target: Extraction, model: Model, job: Job, findings: Findings) -> None:
     """Records whatever would keep `job`, which builds `model`, from loading the target."""
     if not (target.job.files.is_per_rank and job.files.is_per_rank):
-        # Without files for each rank, it does not matter which stage holds a parameter.
+        # Unless both use files for each rank, it does not matter which stage holds a parameter.
         saved = _collect_all_parameters(target.model, target.job)
         built = _collect_all_parameters(model, job)
         if _check_keys("the target", saved, built, findings):
@@ -101,8 +101,10 @@ def _check_parameters(
 def _find_missing_slots(parameter: Parameter, job_parameter: Parameter) -> set[str]:
     """Returns the slots that the job will look for, and that the saved parameter lacks."""
     saved_slots = set(parameter.slots)
+    # This entry says how the job's optimizer treats the parameter, if the job's code was run.
     entry = job_parameter.optimizer_entry
-    # A trainable parameter with no slots at all may just never have had a gradient.
+    # The optimizer's list of slots is required only if some slot was saved, since a trainable
+    # parameter with no slots at all may just never have had a gradient.
     if entry and entry.is_trainable and saved_slots:
         return set(entry.slots or ()) - saved_slots
     return set(job_parameter.slots) - saved_slots
@@ -119,12 +121,15 @@ def _check_owners(
     """Records each state of one stage that lies on other sharding ranks than the job expects."""
     if stage >= len(target.storage.stage_states):
         return
+    # For each tensor name, these are the numbers of elements of its state that each rank has saved.
     saved_lengths = target.storage.stage_states[stage].lengths
     if not saved_lengths:
         return
     plan = job.sharding_plan.value
-    if job.sharding_plan.is_assumed:  # A model does not show how fleet will shard it.
-        plan = replace_owner_rule(target.job.sharding_plan.value, "sorted")
+    if job.sharding_plan.is_assumed:
+        # A model alone does not show how fleet will shard it. So the target's kind of sharding is
+        # taken, with the default rule for choosing each parameter's owner.
+        plan = replace_owner_rule(target.job.sharding_plan.value, owners="sorted")
     parameters = _list_in_optimizers_order(saved, built, plan)
     expected_lengths = predict_lengths(parameters, target.job.sharding.value, plan)
     for parameter in filter(_needs_state, parameters):
@@ -153,7 +158,8 @@ def _list_in_optimizers_order(
 ) -> list[Parameter]:
     """Returns the saved parameters that the job gives its optimizer, in the order that it does.
 
-    The job's own optimizer has shown that list, unless only the model was built.
+    If the job's optimizer was built, each parameter has its place in that optimizer's list.
+    Otherwise the order is that of the model's keys.
     """
     parameters = []
     parameters_by_place = {}

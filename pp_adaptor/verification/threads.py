@@ -1,4 +1,4 @@
-"""Lets verify compare several tensors at once. NumPy and the reads release Python's lock."""
+"""Lets verify compare several tensors at once. NumPy and the reads release the GIL."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
 """States on which stage a Trainer's model puts each layer, as the libraries' Pipe models do it.
 
-A Pipe model is a list of entries, which is cut into stages. A uniform cut gives the stages equally
-many entries. A cut by layer, whose method is `layer:` and a pattern of class names, gives them
-equally many entries of those classes. A method may also be a list of boundaries.
+A Pipe model is a list of entries (layers), which is cut into pp × vp chunks for the stages. The
+entries that are transformer layers are its blocks. A uniform cut gives the chunks equally many
+entries. A cut by layer, whose method is `layer:` and a pattern of class names, gives them equally
+many entries of those classes. A method may also be a list of boundaries.
 
 PaddleNLP's models have the embedding, the blocks, the norm and the head. They cut by layer, or
 uniformly where pp does not divide num_hidden_layers, and no setting changes that.
@@ -38,7 +39,10 @@ CUT_SETTINGS = (
 
 _USUAL_METHOD = "layer:DecoderLayer|EmptyLayer"
 _FAMILIES_THAT_COUNT_BLOCKS_ALONE = ("glm4_moe", "glm_moe_dsa")
-"""Their config classes have a default pp_seg_method of their own. GPT-OSS's matches no class."""
+"""These architectures' config classes default to a pp_seg_method that counts no empty layers.
+
+GPT-OSS has a default of its own too, but is not listed, since its pattern matches no class.
+"""
 _ERNIEKITS_METHOD = "layer:Ernie4_5_DecoderLayer|EmptyLayer"
 # A config may hold any number, and those beyond these limits are not taken for real.
 _MAX_BOUNDARY_DIGITS = 9
@@ -80,7 +84,8 @@ def predict_trainer_stages(
     entry_count = len(pipe_model.entries)
     if method.startswith("layer:"):
         chunks = chunk_by_layer(entry_count, pp * vp, pipe_model.counted_places)
-    elif target.job.pipeline.entry_count.doubt:  # No family lists the entries around the blocks.
+    elif target.job.pipeline.entry_count.doubt:
+        # The other methods count every entry, and the number of entries is only assumed.
         return None
     elif vp == 1:
         chunks = _chunk_by_position(entry_count, pp, method)
@@ -132,12 +137,12 @@ def _build_pipe_model(target: Extraction, library: str, pp: int) -> _PipeModel |
     layer_count = _read_count(config or {}, "num_hidden_layers") or len(blocks)
     if library == "paddlenlp":
         return _build_paddlenlp_model(layers, layer_count, pp)
-    if config is None:  # The other libraries' cuts depend on it.
+    if config is None:  # The other libraries' cuts depend on the config.
         return None
     if library == "paddlefleet":
         return _build_paddlefleet_model(target, config, layers, layer_count)
     if library != "paddleformers" and _read_count(config, "num_nextn_predict_layers"):
-        return None  # Where another library builds its MTP blocks is not stated here.
+        return None  # This module knows where only PaddleFormers puts its MTP blocks.
     if family == "glm4_moe":  # Its Pipe class builds no MTP blocks.
         layers = layers._replace(blocks=blocks[:layer_count])
     settings = _restate_for_paddleformers(config, family, library)
@@ -177,7 +182,7 @@ def _build_paddleformers_model(
     method = str(config.get("pp_seg_method") or _USUAL_METHOD)
     if method == _USUAL_METHOD and (len(decoders) + empty_count) % pp != 0:
         method = "uniform"
-    # Paddle counts an entry if one of these is a part of its class's name, in either case.
+    # Paddle counts an entry if its class's name contains one of the method's names, ignoring case.
     name_parts = method.removeprefix("layer:").lower().split("|")
     counted_places = list(decoders)
     if any(part in "emptylayer" for part in name_parts):
@@ -192,7 +197,7 @@ def _build_paddlefleet_model(
     target: Extraction, config: dict[str, Any], layers: _LayerIndexes, layer_count: int
 ) -> _PipeModel | None:
     """Returns the entries up to the last empty layer, since what follows is never counted."""
-    if config.get("separate_mtp_headloss"):  # This adds entries that are not stated here.
+    if config.get("separate_mtp_headloss"):  # This adds entries that this module does not model.
         return None
     leading_count = _count_leading_empty_layers(target, config, layers.blocks)
     trailing_layers = [None] * _read_count(config, "num_empty_layers_add_in_tail")
@@ -206,7 +211,8 @@ def _count_leading_empty_layers(
 ) -> int:
     """Returns how many empty layers PaddleFleet has before its first real block.
 
-    It numbers them among the blocks, so they are the first blocks that have no parameters.
+    PaddleFleet numbers its empty layers like blocks, so they show as leading blocks with no
+    parameters.
     """
     if isinstance(target.model, Adapter):  # An adapter need not touch the first block.
         return _read_count(config, "num_empty_layers_add_in_head")

@@ -1,8 +1,9 @@
 """States what a tied source is once its output layer has weights of its own.
 
-A tied model uses its word table as its output layer, which is also called the head. Untying gives
-the head a copy of the table, with the table's optimizer state. A `Spelling` says which keys a
-checkpoint has for the architecture's tensors.
+A tied model uses its embedding table (or word table) as its output layer, which is also called the
+head. Untying gives the head a copy of the table, with the table's optimizer state. A `Spelling`
+says which keys a checkpoint has for the architecture's tensors. A `Copy` is one parameter as one
+pipeline stage holds it, and its `roles` are its tensors: the weight, the moments and so on.
 """
 
 from __future__ import annotations
@@ -32,10 +33,13 @@ def is_untied_by_config_flag(source: Extraction, target: Extraction) -> bool:
 
 
 def untie_if_tied(source: Side, findings: Findings) -> None:
+    """Gives the source a head of its own, if its head is tied to the embedding table."""
     model = source.checkpoint.model
     job = source.checkpoint.job
-    spelling = find_spelling(model, job, load_build(model, job))
-    table_keys = word_table.find_tables(model, spelling, find_plain_keys(model, job, spelling))
+    family = load_build(model, job)  # This is the architecture as the source's library builds it.
+    spelling = find_spelling(model, job, family)
+    plain_keys = find_plain_keys(model, job, spelling)
+    table_keys = word_table.find_tables(model, spelling, plain_keys)
     if not table_keys:
         return
     if source.is_pytorch:  # PyTorch saves no key for a tied head.
@@ -52,7 +56,7 @@ def untie_if_tied(source: Side, findings: Findings) -> None:
 def untie_source(source: Side, spelling: Spelling, table_key: str, findings: Findings) -> None:
     """Adds the output layer at the end of the source's copies, and has its config say so."""
     table = _find_by_first_key(source.copies, table_key)
-    if table:  # An earlier step may have dropped it.
+    if table:  # An earlier step of the conversion may have dropped the table.
         _add_head(source, spelling, table)
     _declare_untied(source)
     findings.accept("the output layer is untied from the word table")
@@ -65,11 +69,11 @@ def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
         table,
         key=head_key,
         label=head_key,
-        layer=Layer(last_entry, table.layer.stage, ()),
+        layer=Layer(index=last_entry, stage=table.layer.stage, parameters=()),
         parameter=replace(table.parameter, key=head_key, name="", tied_to=""),
     )
     tied_head = _find_by_first_key(source.copies, head_key)
-    if tied_head:
+    if tied_head:  # The source has saved the tied head too, and those tensors take precedence.
         head = dataclasses.replace(head, key=tied_head.key, roles=table.roles | tied_head.roles)
 
     # The table is [vocabulary, hidden], and a head that Paddle splits by columns is the reverse.
@@ -105,6 +109,7 @@ def _transpose_copy(copy: Copy) -> Copy:
 
 
 def _declare_untied(source: Side) -> None:
+    """Makes the source's config and model say that the head is untied and no layer is shared."""
     model = source.checkpoint.model
     if model.config is not None:
         model = replace(model, config=model.config | {TIE_KEY: False})

@@ -2,7 +2,10 @@
 
 A layer that pipeline stages share has a copy on each of them. A copy holds one tensor for each of
 its roles: the weight, the float32 master weight, the moving average (EMA) and the optimizer's
-slots. A conversion may add state that is blank, and may drop state that training never reached.
+slots, such as the moments. A tensor is a list of parts, one for each tensor-parallel rank.
+
+A conversion may add state that is blank, which means as a job would initialise it. It may also drop
+state that training never reached. The trained copy is the one whose slots show a gradient.
 """
 
 from __future__ import annotations
@@ -38,7 +41,10 @@ class ValueCheck:
         self._copies_with_slots = [copy for copy in source.copies if copy.slots]
 
     def compare_pair(self, pair: GroupPair, findings: Findings) -> None:
-        """Compares a tensor's copies. Each stage keeps its own, or all have the trained one."""
+        """Compares a tensor's copies, which are right in either of two ways.
+
+        Each stage may keep its own copy from the source, or all may have the source's trained copy.
+        """
         source_copies = _keep_first_of_each_stage(pair.source)
         target_copies = _drop_aliases(pair.target)
         target_stages = [copy.layer.stage for copy in _keep_first_of_each_stage(target_copies)]
@@ -84,7 +90,10 @@ class ValueCheck:
         return self._choose_by_values(copies)
 
     def _choose_by_values(self, copies: Group) -> Copy:
-        """Chooses among copies with no state. One that is still constant was never used."""
+        """Chooses among copies whose optimizer state shows no training.
+
+        A copy whose elements are all equal still has its initial value, and so was never used.
+        """
         candidates = [copy for copy in copies if not _is_constant(copy)] or copies
         return candidates[-1] if self._expected.takes_last_stage else candidates[0]
 
@@ -97,7 +106,7 @@ class ValueCheck:
             if origin is origins[0] and self._is_unused_copy(later, first):
                 findings.accept(f"{label} is unused, and only the target has it")
                 continue
-            # An example job may save a shared layer's state on its first stage alone.
+            # The job of --like or --model may save a shared layer's state on its first stage alone.
             may_lack_state = self._expected.follows_example and not later.slots
             compares_state = self._compares_state and not may_lack_state
             self._compare_copy(label, origin, later, compares_state, findings)
@@ -112,6 +121,7 @@ class ValueCheck:
         self, label: str, source: Copy, target: Copy, compares_state: bool, findings: Findings
     ) -> None:
         expected_roles = self._casts.predict_roles(source, target, findings)
+        # Where rounding leaves a choice, the ceiling is the highest value that the weight may have.
         weight_ceiling = expected_roles.pop(CEILING, None)
         expected_roles = _follow_sharding_ranks(expected_roles, target)
         for role in sorted(expected_roles.keys() | target.roles.keys()):
@@ -147,9 +157,9 @@ class ValueCheck:
             # A master weight may be taken from before a cast or from after it.
             weights = (source.roles[WEIGHT], expected_roles[WEIGHT])
             return any(_is_widened_weight(added_parts, parts) for parts in weights)
-        if role == WEIGHT or source.slots:
+        if role == WEIGHT or source.slots:  # Slots may be added only to a parameter that had none.
             return False
-        if target.is_elementwise(role):
+        if target.is_elementwise(role):  # A slot of the weight's shape is a moment, or like one.
             return all(map(views.is_zero, added_parts))
         # A beta power counts the steps, so an added one must be that of some other parameter.
         others = (copy.roles[role] for copy in self._copies_with_slots if role in copy.roles)
@@ -178,7 +188,10 @@ def _report_added_role(
 
 
 def _follow_sharding_ranks(expected_roles: Roles, target: Copy) -> Roles:
-    """Expects the weight itself on each of the target's sharding ranks, if the ranks change."""
+    """Expects the weight itself on each of the target's sharding ranks, if the ranks change.
+
+    Where each sharding rank has saved the weight too, that rank's tensor has an ON_RANK role.
+    """
     source_ranks = [role for role in expected_roles if role.startswith(ON_RANK)]
     target_ranks = [role for role in target.roles if role.startswith(ON_RANK)]
     if source_ranks == target_ranks or WEIGHT not in expected_roles:

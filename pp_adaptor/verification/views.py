@@ -1,4 +1,4 @@
-"""Arrays that are read a box at a time, and the few NumPy steps that verify applies to them.
+"""Arrays that are read a box at a time, and the few NumPy operations that verify applies to them.
 
 The converter works out where bytes lie. verify computes on the values themselves, so that the two
 cannot share a mistake. A box is one slice for each axis. Making a view reads nothing, and a tensor
@@ -101,7 +101,10 @@ def select(view: View, index: int) -> View:
 
 
 def take(view: View, axis: int, indices: NumpyArray) -> View:
-    """Returns what `np.take` would. It reads only the runs it needs, unless they lie close."""
+    """Returns what `np.take` would.
+
+    Indices that lie close together are read as one span, and others as runs of consecutive indices.
+    """
 
     def read(box: Slices) -> NumpyArray:
         pieces = []
@@ -209,7 +212,7 @@ def have_same_bits(first: NumpyArray, second: NumpyArray) -> bool:
     if first.ndim < 2 or first.strides[-1] == second.strides[-1]:
         return np.array_equal(first, second)
 
-    # One of them is transposed, and only a narrow strip of it fits the processor's cache.
+    # One array is transposed in memory, so narrow strips that fit the CPU's cache are quicker.
     for start in range(0, first.shape[-1], _STRIP_COLUMNS):
         strip = slice(start, start + _STRIP_COLUMNS)
         if not np.array_equal(first[..., strip], second[..., strip]):

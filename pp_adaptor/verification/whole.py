@@ -9,6 +9,9 @@ sublayers, such as q, k and v, in one of these orders:
 - `by_head`: the q, k and v of the first head, then those of the second, and so on.
 - `by_kv_group`: the same for each group of query heads that share one k and one v.
 - `gated_kv_group`: as `by_kv_group`, but each query head is twice as wide, since it has a gate.
+
+A family describes an architecture, and has a rule for how mp splits each of its tensors. A copy is
+one parameter, with a tensor for each of its roles: the weight, the moments and so on.
 """
 
 from __future__ import annotations
@@ -37,7 +40,7 @@ _ORDERS_BY_LETTER = {
 """Rules files and family files may still name an order by the letter of version 0.1.0."""
 _SIDE_BY_SIDE = ("gate_then_up", "thirds", "q_then_k_then_v")
 _VOCABULARY_AXES_OF_FACTORS = {("vocab", "lora_A"): 0, ("column", "lora_B"): 1}
-"""In a LoRA, the word table's A has a row for each word, and the output layer's B a column."""
+"""In a LoRA, the embedding's A has a row for each token, and the output layer's B a column."""
 
 
 def find_part_columns(order: str, width: int, heads: Heads | None, key: str) -> list[NumpyArray]:
@@ -95,7 +98,8 @@ class SplitRules:
     def __init__(self, family: Family | None, heads: Heads | None, copies: list[Copy]) -> None:
         self._family = family
         self._heads = heads
-        # A DistTensor's name says so, and its ranks' slices join to the unsplit layer's weight.
+        # A DistTensor's name ends in `.dist`. Its ranks hold plain slices of the whole weight, so
+        # its fused columns need no reordering after a join.
         self._has_dist_tensors = any(copy.parameter.name.endswith(".dist") for copy in copies)
         self._hidden_size = self._measure_hidden_size(copies)
 
@@ -106,18 +110,19 @@ class SplitRules:
         # A vector that belongs to no sublayer is never split, and nor is a stack of experts.
         is_bare_vector = "." not in copy.parameter.key and len(copy.parameter.shape) <= 1
         if is_bare_vector or is_stacked(copy.key):
-            return TensorRule([], "replicated")
+            return TensorRule(match=[], split="replicated")
         return None
 
     def find_vocabulary_axis(self, copy: Copy) -> int | None:
-        """Returns the axis that has one entry for each word, if the tensor has such an axis."""
+        """Returns the axis that has one row or column for each token, if the tensor has one."""
         rule = self.find_rule(copy)
         shape = copy.shape
         if not shape or rule is None or not _spans_vocabulary(rule):
             return None
         if copy.leaf in ("lora_A", "lora_B"):
             return _VOCABULARY_AXES_OF_FACTORS.get((rule.split, copy.leaf))
-        # Libraries store the output layer either way round, but the other axis is the hidden one.
+        # Libraries store the output layer either way round, so the vocabulary's axis is the one
+        # that does not have the hidden size.
         if len(shape) == 2 and shape.count(self._hidden_size or 0) == 1:
             return 1 - shape.index(self._hidden_size)
         if rule.split == "column" and not copy.tied_to:
@@ -141,7 +146,7 @@ class SplitRules:
         return replace(copy, roles=roles)
 
     def _measure_hidden_size(self, copies: list[Copy]) -> int | None:
-        """Returns the width of the word table."""
+        """Returns the width of the embedding table."""
         for copy in copies:
             rule = self.find_rule(copy)
             if rule and rule.split == "vocab" and copy.shape:
@@ -156,11 +161,11 @@ class SplitRules:
             raise InputError(f"no family says how mp splits {copy.label}\n{NAME_THE_FAMILY}")
         if _is_whole_on_every_rank(copy, rule):
             return None
-        if rule.split == "row":
+        if rule.split == "row":  # The input axis is split, which a bias and LoRA's B do not have.
             return None if copy.leaf in ("bias", "lora_B") else 0
         if _spans_vocabulary(rule):
             return self.find_vocabulary_axis(copy)
-        if copy.leaf == "lora_A":
+        if copy.leaf == "lora_A":  # The output axis is split, which LoRA's A does not have.
             return None
         return len(copy.shape) - 1
 
@@ -193,6 +198,7 @@ def _is_whole_on_every_rank(copy: Copy, rule: TensorRule) -> bool:
         return True
     if not rule.whole_if_indivisible:
         return False
-    # Equal values show that it was left whole. Zeros do not, since split parts start as zeros too.
+    # This tensor is left whole where mp does not divide it. Equal values on all ranks show that,
+    # unless they are zeros, since the parts of a split tensor may all be zeros too.
     first, *others = copy.main_parts
     return all(views.are_equal(first, other) for other in others) and not views.is_zero(first)
