@@ -1,11 +1,12 @@
-"""Decides whether the family's word on the order within a fused weight can be trusted.
+"""Decides whether a fused weight can be trusted to have the order that its family describes.
 
 A *fused* weight holds several matrices side by side. A `qkv_proj` may hold all of q, then all of
 k, then all of v, or it may hold them head by head. To split or unfuse it we need that order, which
 the model's *family*, the YAML description of its architecture, gives.
 
 No shape shows how a model reads a fused weight. A config's model type does not show it either,
-since anyone can write a model of their own for a published config.
+since anyone can write a model of their own for a published config. The order is certain only if
+the user names the family, or if a known *library*, such as PaddleNLP, has built the model.
 """
 
 from __future__ import annotations
@@ -34,14 +35,16 @@ _ORDERS_IN_WORDS = {
 
 
 def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hints: Hints) -> bool:
-    """Tells whether the user, an earlier conversion or a library's traces vouch for the family."""
+    """Tells whether the user, an earlier conversion or a known library vouches for the family."""
     if model.family.is_given or job.library.value == TRANSFORMERS:
         return True
-    earlier_answer = hints.recall_follows_family()
-    if earlier_answer:
+    # This is True or False if an earlier conversion wrote the source, and otherwise None.
+    followed_before_conversion = hints.recall_follows_family()
+    if followed_before_conversion:
         return True
-    # The library's traces in a converted checkpoint are of our own making, and prove nothing.
-    if earlier_answer is False and not hints.src_library:
+    # We wrote a converted checkpoint's keys and names, so they prove nothing about its library.
+    was_converted_in_doubt = followed_before_conversion is False
+    if was_converted_in_doubt and not hints.src_library:
         return False
     if not model.family.value or not is_library_shown(model, job, keys):
         return False
@@ -54,9 +57,10 @@ def _collect_sublayers_fused_by_library(family: Family) -> set[str]:
     """Returns the sublayers that the library's model fuses, always or where its config says so."""
     if family.file.huggingface and family.file.huggingface.fuse_on_import:
         return set(family.fusable)
-    sublayers = set(family.build.fused)
+    always_fused = family.build.fused
+    sublayers = set(always_fused)
     for rule in family.file.tensors:
-        if rule.config_flag:
+        if rule.config_flag:  # A flag such as fuse_attention_qkv asks for this fusion.
             sublayers.update(map(_get_sublayer_name, rule.match))
     return sublayers
 

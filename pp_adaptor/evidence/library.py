@@ -1,6 +1,6 @@
 """Infers which library, such as PaddleNLP or PaddleFormers, built the source's model.
 
-No Paddle checkpoint records its library, but a library leaves traces:
+No Paddle checkpoint records its library, but a library leaves *traces*, which are of three kinds:
 
 - its keys may have a *root* of their own, as in `llama.layers.0` against `model.layers.0`;
 - it may write a setting of its own into config.json, which we call its *mark*;
@@ -8,6 +8,7 @@ No Paddle checkpoint records its library, but a library leaves traces:
 
 A library with such a trace is proved. Without one we take a default, which is only ever assumed.
 Some libraries have a Trainer, and a checkpoint in a Trainer's layout must come from one of those.
+The model's *family* is a YAML description of its architecture, as each library builds it.
 """
 
 from __future__ import annotations
@@ -59,9 +60,11 @@ def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
     if job.library.is_assumed or job.library.value == PLAIN_PADDLE:
         return False
     may_be_proved_by_mark = job.library.basis == "proved" and _has_mark(model, job.library.value)
-    if job.files.has_config or not may_be_proved_by_mark:
+    has_own_config = job.files.has_config
+    if has_own_config or not may_be_proved_by_mark:
         return True
-    # A mark in a config that was passed separately says nothing of this checkpoint.
+    # The mark is in a config from --config, which says nothing of this checkpoint. So the keys
+    # alone have to show the library.
     candidates = list_libraries_with_keys(keys, model)
     return _find_traced_library(replace(model, config=None), candidates) is not None
 
@@ -84,11 +87,13 @@ def _find_first_with_trainer(candidates: list[str]) -> str | None:
 
 def _find_traced_library(model: Model, candidates: list[str]) -> str | None:
     """Returns the candidate that the keys single out, or whose mark is in the config."""
-    has_several_builds = len(map_libraries_to_roots(model)) > 1
-    if has_several_builds and len(candidates) == 1:
+    is_built_by_several_libraries = len(map_libraries_to_roots(model)) > 1
+    if is_built_by_several_libraries and len(candidates) == 1:
         family = load_family(model.family.value, candidates[0])
         # Any model can have the root `model`, so that alone shows nothing.
-        if family.file.root != PLAIN_ROOT or family.build.keys:
+        has_own_root = family.file.root != PLAIN_ROOT
+        renames_keys = bool(family.build.keys)
+        if has_own_root or renames_keys:
             return candidates[0]
     for name in candidates:
         if _has_mark(model, name):
@@ -99,7 +104,7 @@ def _find_traced_library(model: Model, candidates: list[str]) -> str | None:
 def _guess_trainer_from_files(model: Model, job: Job) -> str:
     """Returns the likely library of a Trainer's checkpoint whose keys suggest none."""
     for name, library in load_libraries().items():
-        # A library that extends another would have shown in its keys.
+        # A library that is based on another is known by its own keys, so it is never the guess.
         if not library.claims_unknown_models or library.extends:
             continue
         if library.layout == job.layout or _has_mark(model, name):
@@ -110,7 +115,7 @@ def _guess_trainer_from_files(model: Model, job: Job) -> str:
 def _infer_library_from_names(
     model: Model, parameters: Sequence[Parameter], trainer_library: str | None
 ) -> Fact[str]:
-    """Chooses between a library with a Trainer and code without one, where the keys do not."""
+    """Chooses between a library with a Trainer and code without one, by the tensor names."""
     trainer_library = trainer_library or choose_default_library(model, trainer=True)
     library_prefixes = _collect_library_prefixes(model, trainer_library)
     for parameter in parameters:
@@ -126,6 +131,8 @@ def _collect_library_prefixes(model: Model, library: str) -> set[str | None]:
     if not model.family.value:
         return set()
     rules = load_family(model.family.value, library).file.tensors
+    # A rule's `name` is the prefix that its tensor has in code without a Trainer. The other two
+    # are its prefixes in the library's plain model and in its pipelined one.
     prefixes: set[str | None] = set()
     for rule in rules:
         prefixes.update((rule.trainer_name, rule.trainer_pipe_name))

@@ -1,8 +1,12 @@
 """Passes what one conversion knew on to the next, through the manifest of its target.
 
 A target may show less than its source did. With pp = 1, for example, no cut shows which entries
-of the pipeline are its blocks. So the manifest has a *memory*, which holds such things as values
-of the flags that would say them, such as `{"blocks": "1-4"}`. It also lists which were guesses.
+of the pipeline are its *blocks*, the transformer layers. So the target's *manifest*, pp-adapt.json,
+has a *memory* of what the files do not show.
+
+The memory holds *hints*, the values of flags that describe a source: `{"blocks": "1-4"}` stands for
+`--blocks 1-4`. It also lists which hints were guesses, and holds the pipeline's *method* of
+cutting, for example by layer.
 """
 
 from __future__ import annotations
@@ -40,10 +44,10 @@ def recall_hints(hints: Hints, memory: Memory) -> Hints:
     bases: dict[str, Basis] = {}
     method = hints.recall_method()
     if memory.method:
-        method = Fact(memory.method, _get_recalled_basis("method", memory))
+        method = Fact(memory.method, basis=_get_recalled_basis("method", memory))
     try:
         for name, value in memory.hints.items():
-            if name in types and _is_open(name, hints) and _is_safe_to_recall(name, value):
+            if name in types and _is_left_unsaid(name, hints) and _is_safe_to_recall(name, value):
                 values[name] = msgspec.convert(value, types[name])
                 bases[name] = _get_recalled_basis(name, memory)
     except msgspec.ValidationError as error:
@@ -51,14 +55,17 @@ def recall_hints(hints: Hints, memory: Memory) -> Hints:
     return RecalledHints(**values, bases=bases, method=method, follows_family=memory.follows_family)
 
 
-def _is_open(name: str, hints: Hints) -> bool:
+def _is_left_unsaid(name: str, hints: Hints) -> bool:
     """Tells whether the user has passed neither this flag nor one that overrules it."""
     is_overruled = any(getattr(hints, flag) for flag in _OVERRULING_FLAGS.get(name, []))
     return getattr(hints, name) is None and not is_overruled
 
 
 def _is_safe_to_recall(name: str, value: str | int) -> bool:
-    """A manifest may name a family that we ship, but its text must never become a path."""
+    """Tells whether a remembered value cannot be taken for a path.
+
+    A manifest is untrusted text. --config is a path, and so is a --family that we do not ship.
+    """
     if name == "family":
         return value in list_shipped_names()
     return name != "config"
@@ -71,7 +78,8 @@ def _get_recalled_basis(name: str, memory: Memory) -> Basis:
 def make_memory(model: Model, job: Job) -> Memory:
     """Returns what the files of this model and job will not show, for their manifest."""
     hints = _collect_hints(model, job)
-    is_method_known = job.pipeline.method != Pipeline().method
+    default_method = Pipeline().method
+    is_method_known = job.pipeline.method != default_method
     method = None
     remembered_names = set(hints)
     if model.has_pipeline_keys and is_method_known:
@@ -114,7 +122,7 @@ def _collect_pipeline_hints(job: Job) -> _HintValues:
     if not _is_contradicted(pipeline.shared_uses):
         hints["shared_at"] = format_number_table(pipeline.shared_uses.value)
         if not _is_contradicted(pipeline.entry_count):
-            hints["num_entries"] = pipeline.cuts.value[-1]
+            hints["num_entries"] = pipeline.cuts.value[-1]  # The last cut is the pipeline's end.
     return hints
 
 
@@ -126,6 +134,7 @@ def _collect_optimizer_hints(model: Model, job: Job) -> _HintValues:
     hints: _HintValues = {}
     if job.naming.rule.value == "keep":
         hints["names"] = "keep"
+    # A step is how many numbers one block takes in names of one prefix, such as `linear_N.w_0`.
     steps = {prefix: [step] for prefix, step in job.naming.steps.value.items()}
     hints["name_steps"] = format_number_table(steps)
     if job.sharding.value > 1:
@@ -178,7 +187,8 @@ def _list_guessed_hints(model: Model, job: Job) -> list[str]:
         "shared_at": job.pipeline.shared_uses,
     }
     names = [name for name, fact in facts.items() if fact.is_assumed]
-    # A certain --src_pp would silence the doubt that stages are missing.
+    # The source may lack its last stages. If src_pp were recalled as certain, the next conversion
+    # would no longer warn of that.
     if job.pipeline.is_whole.doubt:
         names.append("src_pp")
     return names

@@ -1,8 +1,12 @@
 """Finds the layers, blocks and cuts in the keys of an unpipelined model.
 
-A library's Pipe model saves each stage under the keys of the plain model, so the keys do not show
-the indexes of the pipeline's *entries*. The *blocks* have numbers after a common *stem*, here
-`llama.layers.`, and the model's family lists the entries before and after them:
+A pipeline is a list of *entries*. A Layer holds one entry's parameters, and the *cuts* are the
+indexes at which the list is divided among the stages.
+
+A library's pipelined model saves each stage under the keys of the plain model, so the keys do not
+show the entries' indexes. The *blocks*, which are the transformer layers, have numbers after a
+common *stem*, here `llama.layers.`. The model's *family*, a YAML description of its architecture,
+lists the *outer* entries, before and after the blocks:
 
     llama.embed_tokens.weight             entry 0
     llama.layers.0.mlp.up_proj.weight     entry 1
@@ -88,7 +92,8 @@ def decode_changed_keys(
 ) -> tuple[Model, Job]:
     """Finds the layers again, after the model's keys have changed.
 
-    `mp` is the number of parts that the tensors are now in, which need not be the job's degree.
+    `mp` is the number of tensor-parallel parts that each tensor is now in, which need not be the
+    job's degree.
     """
     stages: list[list[Parameter]] = [[] for _ in range(job.pp.value)]
     for layer in model.layers:
@@ -104,8 +109,8 @@ def _pair_with_stages(
 ) -> Iterator[tuple[int, Parameter]]:
     """Yields each parameter with its stage, and refuses a key that two stages hold.
 
-    The exception is the word table, under whose key some pipelines save their tied output layer.
-    That copy gets the output layer's own key.
+    The exception is the embedding table, under whose key some pipelines save their tied output
+    layer. The later stage's copy gets the output layer's own key.
     """
     tie = family.file.tied if family else None
     first_stages: dict[str, int] = {}
@@ -166,7 +171,7 @@ def _find_outer_entry(
 def _count_entries_before_blocks(
     places: Iterable[_LayerPlace], entries_before: list[FamilyEntry]
 ) -> int:
-    """Without a family's list, all the keys before the blocks count as one entry."""
+    """Counts the family's entries. Without any, all keys before the blocks make one entry."""
     if entries_before:
         return len(entries_before)
     has_keys_before = any(place.section == _BEFORE_BLOCKS for place in places)
@@ -202,7 +207,7 @@ def _assume_entry_count(entry_count: int, entries_after: list[FamilyEntry]) -> F
 def _infer_cuts(model: Model, job: Job, pp: int) -> Job:
     """Returns the job with the cuts, and the pp and vp, that put its layers on their stages."""
     # Some blocks, such as those for multi-token prediction, run after the final norm. Their
-    # stages are out of order, but are no further chunks.
+    # indexes come before the norm's, so the stages would seem to go backwards, as with vp > 1.
     late_blocks = find_blocks_after_norm(model, job)
     layers = [layer for layer in model.layers if layer.index not in late_blocks]
     indexes_and_stages = [(layer.index, layer.stage) for layer in layers]

@@ -7,6 +7,7 @@ layers in the process. State under a wrong name is silently lost, or goes to ano
 There are two ways to get the target's names. If the target job builds the same classes as the
 source's did, the source's names are renumbered. Otherwise they come from the model's *family*, a
 YAML description of the architecture that lists each tensor's class and order of construction.
+A *library* is the code base that builds the model, and each may name a family's tensors otherwise.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _REMEDY = "If not, pass --model, or --like with a checkpoint of the target job."
 
 # These are parts of the prefixes that Paddle derives from class names.
 _SEQUENCE_PARALLEL = "sequence_parallel"
-_LORA = "lo_ra"
+_LORA = "lo_ra"  # Paddle turns a class name such as LoRALinear into lo_ra_linear.
 _PIPE_SUFFIX = "_pipe"
 
 
@@ -52,9 +53,11 @@ class TensorNamer:
         self.is_sequence_parallel = any(_SEQUENCE_PARALLEL in prefix for prefix in self.prefixes)
 
     def name_tensors(self, model: Model, target: Job) -> Model:
-        """Returns the model with the target's names. It comes on the target's stages already."""
-        if target.files.has_whole_tensors and is_semi_automatic(model):
-            return model  # Every rank of such a job builds the whole model, at any degrees.
+        """Returns `model`, which is already on the target's stages, with the target's names."""
+        loads_at_any_degrees = target.files.has_whole_tensors
+        if loads_at_any_degrees and is_semi_automatic(model):
+            # Under semi-automatic parallelism every rank builds the whole model, so no name moves.
+            return model
         family = load_job_family(model, target)
         self._note_assumed_parallel_classes(family, target)
         named_model = self._choose_names(model, target, family)
@@ -69,14 +72,15 @@ class TensorNamer:
 
         obstacle = self._find_obstacle_to_renumbering(model, target, family)
         rule = self.source.naming.rule
-        if rule.value == "keep" and not rule.is_assumed:
+        every_rank_builds_every_layer = rule.value == "keep" and not rule.is_assumed
+        if every_rank_builds_every_layer:
             return self._renumber(model, target)
         if family is not None and _has_other_builder(self.source, target):
             return self._name_by_unchecked_family(model, target, family)
         if obstacle is None:
             return self._renumber(model, target)
         family = _require_family(family, obstacle)
-        checked_family = self._find_build_with_source_names(family, obstacle)
+        checked_family = self._confirm_family_by_source_names(family, obstacle)
         return self._name_by_family(model, target, checked_family)
 
     def _note_assumed_parallel_classes(self, family: Family | None, target: Job) -> None:
@@ -102,7 +106,8 @@ class TensorNamer:
             return False
         if any(parameter.is_trained and is_temporary(parameter.name) for parameter in parameters):
             return False
-        # Without degrees or indexes in the files, virtual stages cannot be told from the names.
+        # Files for each rank, or entry indexes in the keys, show each layer's stage. Otherwise the
+        # stages were inferred, and tensor names cannot show virtual stages.
         shows_stages = self.source.files.is_per_rank or self.source_model.has_pipeline_keys
         return shows_stages or family is None or self.numbering.has_consistent_starts()
 
@@ -118,7 +123,10 @@ class TensorNamer:
         return renumbered_model
 
     def _is_built_by_library(self) -> bool:
-        """Tells whether the source is known to be a library's own model, which hides no numbers."""
+        """Tells whether the source is known to be a library's own model.
+
+        Such a model has no unseen layers that take numbers, so its renumbering needs no warning.
+        """
         model = self.source_model
         return model.family.is_recorded and bool(model.config) and model.follows_family
 
@@ -127,12 +135,12 @@ class TensorNamer:
         return generate_names_from_family(ordered_model, target, family, self.is_sequence_parallel)
 
     def _name_by_unchecked_family(self, model: Model, target: Job, family: Family) -> Model:
-        """Takes the family's names as an assumption, since the source's cannot confirm them."""
+        """Takes the family's names as an assumption, as no saved names can confirm them."""
         text = f"tensors are named as in the {family.name} model of {family.library.title}"
         self.notes.assume(Doubt(text, _REMEDY))
         return self._name_by_family(model, target, family)
 
-    def _find_build_with_source_names(self, family: Family, obstacle: str) -> Family:
+    def _confirm_family_by_source_names(self, family: Family, obstacle: str) -> Family:
         """Returns the family as built by a library that would give the source its own names.
 
         The source's library may be only a guess, so one of the other sort is tried too: with a
@@ -142,15 +150,15 @@ class TensorNamer:
         has_trainer = load_libraries()[source_library].trainer
         other_library = choose_default_library(self.source_model, trainer=not has_trainer)
         for library in (source_library, other_library):
-            build = load_family(family.origin, library)
+            candidate = load_family(family.origin, library)
             try:
                 predicted = generate_names_from_family(
-                    self.source_model, self.source, build, self.is_sequence_parallel
+                    self.source_model, self.source, candidate, self.is_sequence_parallel
                 )
             except InputError:
                 break
             if _has_predicted_names(self.source_model, predicted):
-                return build
+                return candidate
         raise InputError(
             f"{obstacle}, and the family {family.name} does not give the source's names\n"
             f"{ASK_THE_JOB}"
@@ -194,7 +202,7 @@ class TensorNamer:
         return None
 
     def _find_dependence_on_pp(self, family: Family | None) -> str | None:
-        """Names the classes that a library's Pipe model has in place of the plain model's."""
+        """Names the classes that a library's pipelined model has in place of the plain model's."""
         rules = family.file.tensors if family else []
         plain_prefixes = {rule.trainer_name for rule in rules if rule.trainer_pipe_name}
         prefixes = [p for p in self.prefixes if p.endswith(_PIPE_SUFFIX) or p in plain_prefixes]
@@ -234,7 +242,7 @@ def _has_other_builder(source: Job, target: Job) -> bool:
 def _has_predicted_names(model: Model, predicted: Model) -> bool:
     """Tells whether each name that the model has is the predicted one.
 
-    A flex save has a name only for what has optimizer state, so none for a frozen base.
+    Some names may be empty: the flex layout saves none for a tensor without optimizer state.
     """
     for (_, parameter), (_, prediction) in zip(model.parameters(), predicted.parameters()):
         if parameter.name and parameter.name != prediction.name:

@@ -10,6 +10,10 @@ that the target job will generate. Jobs follow one of two rules:
 
 Under either rule, a name that the model's author chose stays, even if it looks generated. A *bare*
 parameter is an `nn.Parameter`, whose number counts all the parameters that were made before it.
+
+An *entry* is one item of the pipeline's list, and a *block* is an entry that is a transformer
+layer. A *usual* prefix is one whose names have `.w_` or `.b_`. A *hole* is a number that a counter
+has handed out, but that no saved tensor has.
 """
 
 from __future__ import annotations
@@ -35,7 +39,10 @@ from ..model.model import LOSS_INDEX, Layer, Model
 from .counter import ASK_THE_JOB, EntryNumbers, NameCounter, collect_entry_numbers, identify_entry
 
 _Shifts = dict[tuple[int, str], dict[str, int]]
-"""For each stage and entry id, the shifts say by how much the numbers of each prefix move."""
+"""For each stage and entry id, the shifts say by how much the numbers of each prefix move.
+
+The shifts `{"linear": -4}` turn `linear_6.w_0` into `linear_2.w_0`.
+"""
 
 
 class Numbering:
@@ -55,7 +62,7 @@ class Numbering:
         """This is set when the rule comes from --names, or from a manifest that was sure of it."""
         self._rule = self._infer_rule()
         self._prefixes_with_new_start: set[str] = set()
-        """Some stage of the target starts these counters with an entry that starts none here."""
+        """A target stage starts these counters at an entry where no source stage starts them."""
 
     def _learn_counters(self) -> dict[str, NameCounter]:
         stages_by_prefix = defaultdict(list)
@@ -97,7 +104,11 @@ class Numbering:
         return all(counter.has_one_start_per_kind() for counter in self._counters.values())
 
     def record_in_job(self, job: Job) -> Job:
-        """Returns the target job with the rule and the steps learned here, for its manifest."""
+        """Returns the target job with the rule and the steps learned here, for its manifest.
+
+        A step is how many numbers one block takes from a counter. It is hidden if the block's
+        tensors show fewer, as when a layer without weights takes a number.
+        """
         hidden_steps = {}
         for prefix, counter in self._counters.items():
             step = counter.find_hidden_block_step()
@@ -120,7 +131,7 @@ class Numbering:
         return shown_restart or (self._is_rule_stated and is_built_in_prefix(prefix))
 
     def _looks_chosen_by_author(self, prefix: str) -> bool:
-        """Tells whether the counters of Paddle's own layers have a hole for each such name.
+        """Tells whether the counters of Paddle's own layers have a hole per name of this prefix.
 
         A Linear whose author names its weight still takes a number, which no tensor then shows.
         """
@@ -132,12 +143,12 @@ class Numbering:
         hole_count = 0
         for counter in self._counters.values():
             if counter.hole_count and not may_be_weightless(counter.prefix):
-                # The last such layer of each stage leaves no hole that can be seen.
+                # A hole shows only below a number that is in use, so each stage may hide one more.
                 hole_count += counter.hole_count + len(counter.stages)
         return hole_count >= name_count
 
     def renumber(self, target: Model, pp: int) -> Model:
-        """Returns the target with its own names. It comes on its own stages, with the source's."""
+        """Renames `target`, which is on its new stages but still has the source's names."""
         shifts: _Shifts = defaultdict(dict)
         for stage in range(pp):
             self._add_stage_shifts(target, stage, shifts)
@@ -189,16 +200,16 @@ class Numbering:
 
     def _doubt_restarts(self) -> Doubt | None:
         """Returns a doubt if the target depends on a restart that the source cannot show."""
-        unshown = {prefix for prefix, restarts in self._shown_restarts.items() if restarts is None}
+        undecided = {prefix for prefix, shown in self._shown_restarts.items() if shown is None}
         affected = self._prefixes_with_new_start
-        chosen_prefixes = sorted(filter(self._is_kept_as_chosen, unshown & affected))
+        chosen_prefixes = sorted(filter(self._is_kept_as_chosen, undecided & affected))
         if chosen_prefixes:
             names = list_some(f"{prefix}_N" for prefix in chosen_prefixes)
             return Doubt(
                 f"the author chose the names {names}, so they stay",
                 f"If Paddle made them, their numbers change. {ASK_THE_JOB}",
             )
-        is_rule_guessed = self._usual_prefixes <= unshown and not self._is_rule_stated
+        is_rule_guessed = self._usual_prefixes <= undecided and not self._is_rule_stated
         if is_rule_guessed and affected & self._usual_prefixes:
             return Doubt(
                 "each stage builds only its own layers, from LayerDescs, "
@@ -214,7 +225,8 @@ class Numbering:
         lowest_numbers: set[int] = set()
         for entries in self._counters[prefix].stages:
             lowest_numbers.update(entry.lowest for entry in entries)
-        return prefix in self._usual_prefixes or len(lowest_numbers) > 1
+        varies_between_entries = len(lowest_numbers) > 1
+        return prefix in self._usual_prefixes or varies_between_entries
 
 
 def _collect_usual_prefixes(model: Model) -> set[str]:
@@ -249,7 +261,7 @@ def _shift_names(layer: Layer, shifts: _Shifts) -> Layer:
         return layer
     parameters = []
     for parameter in layer.parameters:
-        if parameter.tied_to:
+        if parameter.tied_to:  # Its name was not generated by this layer.
             parameters.append(parameter)
         else:
             parameters.append(

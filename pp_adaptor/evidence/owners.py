@@ -10,6 +10,8 @@ by which Paddle hands out the shares, and the files do not record it:
 - Stage 1 V2 lays the parameters end to end in *buckets*, and cuts each bucket into equal slices.
 - Stage 3 cuts each large parameter into equal slices.
 
+A numbered stage is a level of sharding, as in ZeRO. Any other "stage" is a pipeline stage.
+
 We try each plan on the source's parameters, and keep those that predict where its state lies. If
 none does, the owner rule "all" gives every rank all the state, since a rank ignores what is extra.
 """
@@ -109,7 +111,8 @@ def infer_source_plan(
 ) -> Fact[ShardingPlan]:
     """Returns the plan that explains which ranks hold the state.
 
-    `shown_kind` is the kind of sharding that the names or shapes of the state give away.
+    `shown_kind` is the kind of sharding that the names or shapes of the state give away. It is None
+    if nothing does, as under V1. `degree` is the number of sharding ranks.
     """
     if hints.sharding is None and shown_kind is None:
         _refuse_missing_ranks(stages, degree)
@@ -141,16 +144,16 @@ def _choose_kind(
     given_kind: ShardingKind | None,
 ) -> ShardingKind | None:
     """Returns the kind that the files or the flag name, and refuses if the two disagree."""
-    # Stage 3 names its state as stage 2 does, but every rank keeps that of small parameters.
+    # Stage 3 names its state as stage 2 does, but has state for each parameter on every rank.
     if shown_kind == "stage2" and given_kind != "stage2":
-        is_on_every_rank = not _find_misplaced_state(stages, degree, ShardingV1("all"))
+        is_on_every_rank = not _find_misplaced_state(stages, degree, ShardingV1(owners="all"))
         if is_on_every_rank:
             shown_kind = "stage3"
     if given_kind is None or given_kind == shown_kind:
         return shown_kind
     if shown_kind:
         raise InputError(f"--src_sharding_kind is {given_kind}, but the files are {shown_kind}")
-    if given_kind == "v2":  # Its flat slices would have shown.
+    if given_kind == "v2":  # V2 saves flat slices, which would have set `shown_kind`.
         raise InputError("--src_sharding_kind is v2, but the files are not")
     return given_kind
 
@@ -167,15 +170,19 @@ def _list_plans(
     plans: list[ShardingPlan] = [
         ShardingV1(),
         Stage2(),
-        ShardingV1("trainable"),
-        ShardingV1("unsorted"),
-        make_sharding_plan(kind or "v1", "all"),
+        ShardingV1(owners="trainable"),
+        ShardingV1(owners="unsorted"),
+        make_sharding_plan(kind or "v1", owners="all"),
     ]
     return [plan for plan in plans if kind in (None, plan.kind)]
 
 
 def _rules_out_stage2(stages: Sequence[StageState], hints: Hints) -> bool:
-    """Stage 2 has no pipeline and no choice of owners, and its master weights' names show it."""
+    """Tells whether a source that shows no kind of sharding cannot be of stage 2.
+
+    Stage 2 has no pipeline and no choice of owners. It also names master weights in its own way,
+    so a stage 2 source with master weights would have shown its kind.
+    """
     if len(stages) > 1 or hints.owners:
         return True
     return any(MASTER in parameter.state for parameter in stages[0].parameters)
@@ -190,10 +197,11 @@ def _choose_explaining_plan(
         best_plan, *other_plans = explaining
         if owners:
             return given(replace_owner_rule(best_plan, owners))
-        return Fact(best_plan, "proved", alternatives=tuple(other_plans))
+        return Fact(best_plan, basis="proved", alternatives=tuple(other_plans))
 
     fallback = replace_owner_rule(plans[0], owners or "all")
-    if isinstance(fallback, ShardingV2):  # A rank needs exactly its slices, so nothing is safe.
+    # A V2 rank needs exactly its own slices, so giving every rank all the state is no way out.
+    if isinstance(fallback, ShardingV2):
         misplaced_state = _find_misplaced_state(stages, degree, plans[0])
         text = f"no bucket size explains how the source's state is sliced: {misplaced_state}"
         return contradicted(fallback, text, "Pass --bucket_mb, or --dst_sharding_kind v1.")
@@ -247,7 +255,7 @@ def choose_target_plan(
     is_mere_default = source_plan.is_assumed and not source_plan.doubt
     if is_same_kind and not is_mere_default:
         return source_plan
-    return Fact(plan, "assumed", _make_plan_doubt(plan))
+    return Fact(plan, basis="assumed", doubt=_make_plan_doubt(plan))
 
 
 def _make_plan_doubt(plan: ShardingPlan) -> Doubt:
@@ -267,12 +275,14 @@ def _make_plan_doubt(plan: ShardingPlan) -> Doubt:
 
 def doubt_owners(model: Model, job: Job, notes: Notes) -> None:
     """Notes a doubt if the target's ranks may look for other shares of the state than they get."""
-    if not model.has_optimizer or job.sharding.value == 1 or job.files.has_whole_tensors:
+    if not model.has_optimizer or job.sharding.value == 1:
         return
+    if job.files.has_whole_tensors:
+        return  # Each rank takes its share out of the whole tensors, whatever the plan is.
     plan = job.sharding_plan
     notes.refuse_if_contradicted(plan)
     rival_plans = _list_rival_plans(model, plan)
-    if rival_plans is None:
+    if rival_plans is None:  # There is no list to compare with, so the plan's doubt is printed.
         notes.rely_on(plan)
     elif rival_plans:
         for stage in range(job.pp.value):
@@ -282,15 +292,16 @@ def doubt_owners(model: Model, job: Job, notes: Notes) -> None:
 
 def _list_rival_plans(model: Model, plan: Fact[ShardingPlan]) -> list[ShardingPlan] | None:
     """Returns the other plans that the target job may have, or None if it may have any."""
-    # Parameters have optimizer entries only if the job's own code was asked, with --model.
-    entries = [p.optimizer_entry for _, p in model.parameters() if p.optimizer_entry]
-    is_optimizer_known = any(entry.place is not None for entry in entries)
+    # An optimizer entry is what the job's own code says of a parameter, so only --model gives any.
+    # Its `place` is the parameter's position in the optimizer's list.
+    optimizer_entries = [p.optimizer_entry for _, p in model.parameters() if p.optimizer_entry]
+    is_optimizer_known = any(entry.place is not None for entry in optimizer_entries)
     is_v2 = isinstance(plan.value, ShardingV2)
     if is_optimizer_known and not is_v2:
         return []  # The optimizer's own list of parameters settles the owners.
     if not plan.doubt:
         return list(plan.alternatives)
-    if not entries:
+    if not optimizer_entries:
         return None
     if is_v2:
         return [ShardingV2(size) for size in _BUCKET_SIZES_MB]

@@ -6,6 +6,9 @@ layer at the tail, for example, pp = 2 can cut by layer, and puts 2 real layers 
 
 Empty layers have no keys, and PaddleFormers leaves their numbers out of the config that it saves.
 So we try the possible settings until one gives the source's stages.
+
+The class's *entries* are all the items of its pipeline, the empty layers included. They are cut
+into pp × vp *chunks*. The *cuts* are the first entry of each chunk, and then the number of entries.
 """
 
 from __future__ import annotations
@@ -43,7 +46,8 @@ def infer_settings(model: Model, source: Job, pipe_class: PipeClass) -> PipeSett
         entries = PipeEntries(model, source, pipe_class, settings)
         if not gives_stages(entries, pp, source.vp.value):
             continue
-        # A job adds empty layers so that it can cut by layer, and need not fall back on uniform.
+        # A job adds empty layers in order to cut by layer. If the class would still fall back on
+        # uniform cuts, the empty layers serve no purpose, and the job is unlikely to have them.
         has_pointless_padding = settings.empty_in_tail > 0 and entries.falls_back_to_uniform(pp)
         if not has_pointless_padding:
             return settings
@@ -57,9 +61,11 @@ def _list_possible_settings(
 ) -> Iterator[PipeSettings]:
     """Yields the config's settings, and then other values for those that it leaves out."""
     configured = read_pipe_settings(model, source, pipe_class)
+    # `tail_setting` and `method_setting` are keys of the config, or empty if the class has none.
     tail_counts = [configured.empty_in_tail]
     if pipe_class.tail_setting and not configured.empty_in_tail:
-        tail_counts = list(range(len(source.pipeline.blocks.value) + 1))
+        transformer_layer_count = len(source.pipeline.blocks.value)
+        tail_counts = list(range(transformer_layer_count + 1))
     methods = [configured.method]
     if pipe_class.method_setting and pipe_class.method_setting not in (model.config or {}):
         for method in (pipe_class.method, UNIFORM):
@@ -80,12 +86,14 @@ def add_empty_chunks(model: Model, job: Job) -> Job:
         return job
     pp = job.pp.value
     visible_vp = job.vp.value
-    for vp in range(visible_vp, len(entries.classes) // pp + 1):
+    entry_count = len(entries.classes)
+    for vp in range(visible_vp, entry_count // pp + 1):
         if not gives_stages(entries, pp, vp):
             continue
         if vp == visible_vp:
             return job
-        # The job's cuts count no empty layers, so each added chunk starts and ends at entry 0.
+        # The job's cuts do not count empty layers, so an added chunk has length 0. We put the added
+        # chunks in front: with pp = 2, the cuts (0, 3, 6) become (0, 0, 0, 3, 6).
         empty_chunk_starts = (0,) * (pp * (vp - visible_vp))
         job = job.replace_parallelism(vp=proved(vp))
         return job.replace_pipeline(cuts=proved(empty_chunk_starts + job.pipeline.cuts.value))
@@ -95,11 +103,13 @@ def add_empty_chunks(model: Model, job: Job) -> Job:
 def _find_padded_entries(model: Model, job: Job) -> PipeEntries | None:
     """Returns the Pipe class's entries, if it has several stages and adds empty layers."""
     pipe_class = find_pipe_class(model, job)
-    if pipe_class is None or job.pp.value == 1 or job.files.has_whole_tensors:
+    if pipe_class is None or job.pp.value == 1:
         return None
+    if job.files.has_whole_tensors:
+        return None  # These files are not saved stage by stage, so they have no chunks to explain.
     try:
         settings = read_pipe_settings(model, job, pipe_class)
-    except InputError:  # A bad setting is reported later, if the target's cut depends on it.
+    except InputError:  # A bad setting is reported later, if the target's cuts need it.
         return None
     if not settings.empty_in_head and not settings.empty_in_tail:
         return None

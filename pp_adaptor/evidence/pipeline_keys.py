@@ -1,7 +1,11 @@
 """Finds the entries, the virtual degree and the cuts in the keys of a PipelineLayer.
 
 A pipeline is a list of *entries*. It is cut into pp × vp *chunks*, which go to the pp stages in
-turn. A *shared layer* is one that several entries use, as a tied word table is. The keys are:
+turn. The *cuts* are the first entry of each chunk, and then the number of entries. A Layer holds
+one entry's parameters.
+
+A *shared layer* is one that several entries use, as a tied embedding table is. An entry may use it
+through a `forward_func`, a function that runs in place of the layer's own. The keys are:
 
     5.linear.weight               with vp = 1, entry 5
     4.1.linear.weight             with vp > 1, entry 5: the second of the chunk that starts at 4
@@ -31,6 +35,9 @@ from ..model.facts import OR_MODEL, Fact, assumed, given_or, proved
 from ..model.job import Cuts, Job
 from ..model.model import LOSS_INDEX, WEIGHT, Duplicate, Layer, Model, Parameter
 from .shared_layers import place_shared_layers, state_shared_uses
+
+_UNKNOWN_INDEX = 0
+"""A shared layer's copy has this index until `place_shared_layers` finds the entries using it."""
 
 _Groups = dict[str, list[Parameter]]
 """Parameters are grouped by the first component of their keys, and keep the rest as their key."""
@@ -62,7 +69,7 @@ def decode_pipeline_keys(
     """Returns the model with its layers, and the job with its vp, entries and cuts.
 
     `stages` holds each stage's parameters under their full keys. The second keys of shared layers
-    are appended to `duplicates`.
+    are appended to `duplicates`, so that their tensors can be compared with the first keys'.
     """
     pp = len(stages)
     stage_keys = [_sort_stage_keys(parameters, stage) for stage, parameters in enumerate(stages)]
@@ -158,11 +165,11 @@ def _is_dualpipe_order(stage_order: list[int], pp: int) -> bool:
 
 
 def _list_shared_copies(stage_keys: Sequence[_StageKeys]) -> list[Layer]:
-    """Returns each stage's copy of each shared layer. Its index is still unknown, and is 0."""
+    """Returns each stage's copy of each shared layer. No key shows its index."""
     copies = []
     for stage, keys in enumerate(stage_keys):
         for name, parameters in keys.shared.items():
-            copies.append(make_entry_layer(0, stage, parameters, name))
+            copies.append(make_entry_layer(_UNKNOWN_INDEX, stage, parameters, shared=name))
     return copies
 
 
@@ -179,9 +186,10 @@ def _split_chunks(
     for chunk, chunk_end in zip(chunks, chunk_ends):
         shared = stage_keys[chunk.stage].shared
         for component, parameters in _group_by_first_component(chunk.parameters).items():
+            # After the chunk's number comes an offset (`4.1.`) or a shared name (`8.embed.`).
             is_offset = is_number(component) and chunk.start + int(component) < chunk_end
-            has_longer_keys = all(parameter.key for parameter in parameters)
-            if not has_longer_keys or not (is_offset or component in shared):
+            keys_go_on_after_component = all(parameter.key for parameter in parameters)
+            if not keys_go_on_after_component or not (is_offset or component in shared):
                 raise InputError(
                     f"the stages interleave as with vp > 1, but {chunk.start}.{component} is no "
                     "entry of a chunk\nRank folders may have been swapped."
@@ -193,7 +201,7 @@ def _split_chunks(
                 )
                 layers.append(layer)
             else:
-                layer = make_entry_layer(0, chunk.stage, parameters, component)
+                layer = make_entry_layer(_UNKNOWN_INDEX, chunk.stage, parameters, shared=component)
                 unplaced_copies.append(replace(layer, has_forward_func=True))
             duplicates.extend(_pair_with_shared_keys(layer, shared))
     return layers, unplaced_copies
@@ -230,6 +238,7 @@ def _infer_entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
     visible_count = layers[-1].index + 1 if layers else 0
     hinted_count = hints.num_entries
     if hinted_count:
+        # The count is "given" by --num_entries, or else recalled from an earlier conversion.
         basis = hints.get_basis("num_entries")
         if basis == "given" and not visible_count <= hinted_count <= MAX_ENTRIES:
             raise InputError(
@@ -237,7 +246,7 @@ def _infer_entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
                 f"but the pipeline's last entry is {visible_count - 1}"
             )
         if basis != "assumed" and hinted_count >= visible_count:
-            return Fact(hinted_count, basis)
+            return Fact(hinted_count, basis=basis)
     count = max(hinted_count or 0, visible_count)
     return assumed(
         count,

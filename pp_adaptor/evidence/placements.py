@@ -2,9 +2,11 @@
 
 A pipeline is a list of *entries*, and only those with weights leave keys. Two sets of cuts may
 differ only in which stage gets a function, and then the files are the same. Likewise a *shared
-layer*, such as a tied word table, is saved as `shared_layers.embed.weight` with no index. Any
-entry without keys might be a use of it, which matters only if that puts it on another stage, or
-changes its key or its tensor names.
+layer*, such as a tied embedding table, is saved as `shared_layers.embed.weight` with no index. Any
+entry without keys might be a *use* of that layer. Which one is matters only if it changes the
+layer's stage, its key or its tensor names.
+
+A *tensor name*, such as `linear_6.w_0`, counts the layers of one class that a stage has built.
 """
 
 from __future__ import annotations
@@ -54,6 +56,7 @@ class Placements:
         which each stage builds the layers that share a name counter, since that gives the names.
         """
         job = self.target.replace_pipeline(cuts=proved(target_cuts))
+        # A layer's stage decides which rank's file holds it, and which counters give its names.
         do_stages_matter = job.files.is_per_rank or self.uses_names
         placed_keys = set()
         # Each inner dict is an ordered set, since a stage builds a shared layer only once.
@@ -86,12 +89,13 @@ class Placements:
         for entry in keyless_entries:
             if use.stage not in entry.stages:
                 continue
+            # The entry may be one more use. Or the use may belong there and not where we put it.
             yield [*self.layers, replace(use, index=entry.position, has_forward_func=True)]
             if not _has_keys_between(other_layers, entry.position, use.index):
                 yield [*other_layers, replace(use, index=entry.position)]
 
-        # One stage's keys do not show how often it uses a layer. So a last use may not be there at
-        # all, if an earlier entry can have been that use.
+        # A stage's keys do not show how often it uses a shared layer. So the use that we put at the
+        # pipeline's end may not exist, if an earlier entry without keys can have been that use.
         has_earlier_place = any(entry.position < use.index for entry in keyless_entries)
         if use is self.layers[-1] and has_earlier_place and _is_also_used_by(use, other_layers):
             yield other_layers

@@ -34,7 +34,8 @@ class _LinearWeight(NamedTuple):
 def refuse_odd_widths(model: Model, family: Family | None) -> None:
     """Refuses a column layer with several times as many outputs as its row layer has inputs.
 
-    It must hold several matrices, such as a gate and an up projection, which the family ignores.
+    Such a layer must hold several matrices side by side, such as a gate and an up projection. The
+    family does not know that, and would split it as one.
     """
     if family is None or model.family.is_given:
         return
@@ -55,7 +56,7 @@ def _group_weights_by_parent(model: Model, family: Family) -> dict[str, list[_Li
     for key, parameter in model.parameters():
         rule = splits.find_rule(key, parameter)
         is_matrix = key.endswith(".weight") and len(parameter.shape) == 2
-        if rule and is_matrix and not rule.vocabulary:
+        if rule and is_matrix and not rule.vocabulary:  # The embedding and the head are no MLP.
             parent = key.rsplit(".", 2)[0]
             inputs, outputs = parameter.shape
             split = "fused" if rule.fused else rule.split
@@ -80,14 +81,15 @@ def refuse_equal_parts(
 ) -> None:
     """Refuses a guessed family that splits a matrix which is the same on every mp rank.
 
-    `are_copies` reads the tensors, so only the first block's matrix of each name is compared.
+    `are_copies` tells whether the ranks' parts are equal. It has to read them, so of keys that
+    differ only in their numbers, such as `3.mlp.up.weight` and `4.mlp.up.weight`, one is compared.
     """
     if family is None or not model.family.is_assumed:
         return
     splits = Splits(model, family)
     compared_keys = set()
     for key, parameter in model.parameters():
-        if not _is_split_on_familys_word(key, parameter, splits):
+        if not _is_split_by_family_alone(key, parameter, splits):
             continue
         general_key = patterns.mask_numbers(key)
         if general_key in compared_keys:
@@ -100,10 +102,11 @@ def refuse_equal_parts(
             )
 
 
-def _is_split_on_familys_word(key: str, parameter: Parameter, splits: Splits) -> bool:
+def _is_split_by_family_alone(key: str, parameter: Parameter, splits: Splits) -> bool:
     """Tells whether this is a matrix that the family always splits, though no file says so."""
     split = splits.find_split(key, parameter)
     if not split or split.axis is None or split.rule.whole_if_indivisible:
         return False
     has_several_parts = len(parameter.state.get(WEIGHT, ())) > 1
-    return has_several_parts and len(parameter.shape) > 1 and parameter.axis is None
+    has_recorded_axis = parameter.axis is not None
+    return has_several_parts and len(parameter.shape) > 1 and not has_recorded_axis

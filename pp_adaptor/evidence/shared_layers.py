@@ -4,8 +4,10 @@ A pipeline is a list of *entries*, and a *shared layer* is one that several of t
 that uses it saves a *copy*, as `shared_layers.embed.weight`, with no index in the key. So the files
 show which stages use the layer, but not where or how often.
 
-The user may list the uses, as in `--shared_at embed=0,9`. Otherwise we assume those of a tied word
-table: before all other entries on the first stage, and after all of them on the last.
+A *use* is an entry that runs the shared layer. A *hint* may list the uses: either the user's
+`--shared_at embed=0,9`, or the same value as an earlier conversion has recorded it. Otherwise we
+assume the uses of a tied embedding table: before all other entries on the first stage, and after
+all of them on the last.
 """
 
 from __future__ import annotations
@@ -57,13 +59,15 @@ def place_shared_layers(
 
     all_layers = layers + _mark_forward_funcs(hinted_uses + guessed_uses)
     all_layers.sort(key=lambda layer: layer.index)
-    return SharedLayerPlacement(all_layers, bool(hinted_indexes), bool(guessed_uses), misfits)
+    return SharedLayerPlacement(
+        all_layers, is_hinted=bool(hinted_indexes), is_guessed=bool(guessed_uses), misfits=misfits
+    )
 
 
 def state_shared_uses(
     uses: dict[str, tuple[int, ...]], placement: SharedLayerPlacement, hints: Hints
 ) -> Fact[dict[str, tuple[int, ...]]]:
-    """Returns the indexes of each shared layer's uses as a fact, by how they were placed."""
+    """Returns the indexes of each shared layer's uses, with how sure we are of them."""
     if placement.misfits:
         misfit = placement.misfits[0]
         text = f"the files do not show where stage {misfit.stage} uses {misfit.shared_name}"
@@ -79,7 +83,7 @@ def state_shared_uses(
         remedy = f"If not, list every use in the form --shared_at {flag_value}. {OR_MODEL}"
         return assumed(uses, text, remedy)
     if placement.is_hinted:
-        return Fact(uses, basis)
+        return Fact(uses, basis=basis)
     return proved(uses)
 
 
@@ -88,7 +92,8 @@ def _place_at_ends(
 ) -> tuple[list[Layer], list[Layer]]:
     """Returns the copies' uses at the ends of the pipeline, and the copies that fit neither end.
 
-    Those are put at the back too, so that they have an index. With pp = 1 a copy is used twice.
+    A copy that fits neither end also gets a use at the back, so that it has an index. With pp = 1
+    the only stage is both the first and the last, so a copy may be used at both ends.
     """
     # Where no entry has keys of its own, there is room in front for every copy.
     first_taken = min(taken_indexes, default=len(copies))
@@ -97,6 +102,7 @@ def _place_at_ends(
     uses = []
     misfits = []
     for copy in copies:
+        # A use through a `forward_func` is taken for an output layer, and never for the embedding.
         belongs_in_front = copy.stage == 0 and not copy.has_forward_func
         is_on_last_stage = copy.stage == pp - 1
         fits_in_front = belongs_in_front and next_in_front < first_taken

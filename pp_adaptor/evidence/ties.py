@@ -1,12 +1,15 @@
 """Finds the keys that name one and the same tensor.
 
-Such keys are *tied*. The usual pair is the *table* of word embeddings and the *head*, the output
+Such keys are *tied*. The usual pair is the *table*, the word embedding, and the *head*, the output
 layer. A checkpoint saves a tied tensor under each key, and does not say that they are one. On one
 stage the tensor name shows it, since both keys then have, say, `embedding_0.w_0`. Across stages, or
 in files without tensor names, only the config's `tie_word_embeddings` and the family can tell.
 
 The later key's parameter gets the first key as its `tied_to`. Its own tensors are appended to
 `duplicates`, so that they can be compared with the first key's.
+
+A parameter's *state* is all of its tensors, each under its *role*: the weight, the master weight,
+or an optimizer slot such as `moment1_0`. A *family* is a YAML description of an architecture.
 """
 
 from collections.abc import Sequence
@@ -45,16 +48,17 @@ def tie_by_tensor_name(model: Model, duplicates: list[Duplicate]) -> Model:
 
 
 def drop_impossible_tie(model: Model, job: Job) -> Model:
-    """Unties the head where the config says untied, and no family can look into the matter.
+    """Unties the head where the config says untied, unless `tie_head_to_table` is to decide.
 
-    A saved config may say tied though its library ignores that, and --config then corrects it.
+    A saved config may say tied though the library that built the model ignored the setting. The
+    user corrects that by passing a --config that says untied.
     """
     is_configured_untied = read_tie_setting(model.config or {}) is False
     if job.library.value == TRANSFORMERS or not is_configured_untied:
         return model
     family = load_job_family(model, job)
     if family and family.file.tied and not model.has_pipeline_keys:
-        return model  # `tie_head_to_table` decides for this one.
+        return model  # The family names both keys, so `tie_head_to_table` can compare them.
     return replace(model, has_tied_head=False)
 
 
@@ -63,7 +67,8 @@ def restore_tied_table(
 ) -> Sequence[Sequence[Parameter]]:
     """Returns the stages with the table added, if it was saved only under the head's key.
 
-    A save that has master weights alone has a tied pair once, since an optimizer lists it once.
+    Some checkpoints hold master weights in place of weights. An optimizer keeps one master weight
+    for a tied pair, so one of the two keys is then missing.
     """
     if family is None or family.file.tied is None or len(stages) > 1:
         return stages
@@ -84,7 +89,8 @@ def _is_table_itself(head: Parameter, table_key: str, model: Model, family: Fami
     table_match = family.match(table_key)
     if table_match is None:
         return False
-    has_name_of_table = head.name.startswith(table_match.rule.name)
+    table_name_prefix = table_match.rule.name  # This is `embedding` for `embedding_0.w_0`.
+    has_name_of_table = head.name.startswith(table_name_prefix)
     return has_name_of_table or _is_declared_tied(model, by_default=False)
 
 
@@ -104,7 +110,7 @@ def tie_head_to_table(model: Model, family: Family | None, duplicates: list[Dupl
     if head.tied_to:
         return replace(model, has_tied_head=True)
     # Without a config, a head that has a key of its own outweighs the family's default.
-    is_declared = _is_declared_tied(model, by_default and model.config is not None)
+    is_declared = _is_declared_tied(model, by_default=by_default and model.config is not None)
     return _tie_saved_head(model, table_key, head_key, is_declared, duplicates)
 
 
@@ -146,7 +152,11 @@ def _is_on_one_stage(model: Model, table: Parameter, head: Parameter) -> bool:
 
 
 def _has_state_of_table(head: Parameter, table: Parameter) -> bool:
-    """Flex saves a tied pair's optimizer state once, under the head's key and the table's name."""
+    """Tells whether the head holds the optimizer state that belongs to the table.
+
+    The flex layout saves a tied pair's optimizer state once, under the head's key and the table's
+    tensor name.
+    """
     return head.name.startswith("embedding_") and head.is_trained and not table.is_trained
 
 

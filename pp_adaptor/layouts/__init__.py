@@ -1,7 +1,10 @@
 """This package has the layouts, which are the ways of arranging a checkpoint in files.
 
 Each layout is a module or a package with one subclass of Layout. This module lists them, finds the
-layout of a source, and puts together all the files of a target.
+layout of a source, and *lays out* a target: it describes each file's bytes, without writing any.
+
+A *side file* is one that reading the source has not consumed, such as a log. An *asset* is a file
+that a model needs beside its weights, such as its tokenizer, and may come from another folder.
 """
 
 from __future__ import annotations
@@ -79,7 +82,7 @@ def refuse_missing_degrees(layout: Layout, requested_degrees: Mapping[str, int])
     missing = sorted(needed.difference(layout.capacity.degrees))
     if not missing:
         return
-    # Only layouts with pp are offered. The unified layout has mp, but for a LoRA alone.
+    # Asking for pp keeps the unified layout out of the choices. It has mp, but for a LoRA alone.
     needed.add("pp")
     choices = [other.name for other in LAYOUTS.values() if needed.issubset(other.capacity.degrees)]
     raise InputError(
@@ -95,9 +98,9 @@ def is_tensor_file_of_any_layout(name: str) -> bool:
 def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
     """Returns every file of a target: the layout's own, and copies of side files and assets.
 
-    A side file is one that reading the source has not taken. Some belong to the source's layout,
-    as its random state does, and only that layout can carry them over. The others are general, and
-    are copied unless they would be stale in the target.
+    Some side files belong to the source's layout, as its random state does, and only a target of
+    that layout can carry them over. The others are general, and are copied unless they would be
+    stale in the target.
     """
     layout_side_files, general_side_files = _sort_side_files(context)
 
@@ -132,7 +135,7 @@ def _sort_side_files(context: WriteContext) -> tuple[dict[str, Path], dict[str, 
     for name, path in context.source.list_side_files().items():
         if source_layout.is_own_file(name):
             layout_side_files[name] = path
-        elif name not in context.assets.displaced:
+        elif name not in context.assets.displaced:  # Another folder's asset replaces such a file.
             general_side_files[name] = path
     return layout_side_files, general_side_files
 
@@ -149,7 +152,8 @@ def _export_tokenizer(
 def _suits_target(name: str, layout: Layout, context: WriteContext) -> bool:
     """Returns whether a general side file is to be copied.
 
-    Any tensor file is stale by now, and a job might load it in place of the converted one.
+    A tensor file that we have not read stays unconverted, and a job might load it in place of the
+    converted one. So it is left out, and so are the earlier checkpoints in a Trainer's folder.
     """
     if _NESTED_CHECKPOINT.match(name) or is_tensor_file_of_any_layout(name):
         return False
@@ -166,7 +170,8 @@ def _refuse_unreadable_originals(files: Iterable[OutputFile]) -> None:
 def _note_left_out_files(names: list[str], context: WriteContext) -> None:
     """Tells the user which of the source's files the target lacks, and why."""
     reason = "they would be stale in the target"
-    if context.request.file_name and not context.source.lone_file:
+    turns_folder_into_file = context.request.file_name and not context.source.lone_file
+    if turns_folder_into_file:
         reason = "the target is one file"
         # The list is cut short, so it starts with what will be missed most: configs and assets.
         configs = [name for name in (CONFIG, LORA_CONFIG) if name in context.source.files]
@@ -175,7 +180,7 @@ def _note_left_out_files(names: list[str], context: WriteContext) -> None:
     # Names that differ only in a number are listed once, and the dictionary keeps their order.
     name_patterns = dict.fromkeys(_NUMBER_IN_NAME.sub("*", name) for name in names)
     if name_patterns:
-        listing = list_some(name_patterns, _MOST_LISTED_NAMES)
+        listing = list_some(name_patterns, most=_MOST_LISTED_NAMES)
         context.notes.add_notice(f"left out, as {reason}: {listing}")
     if context.model.has_optimizer and any(name.startswith(EMA_FOLDER) for name in names):
         context.notes.add_loss(

@@ -99,7 +99,7 @@ def _list_candidates(
 def _has_template_for(folder: AssetFolder, tokenizer_folder: AssetFolder) -> bool:
     """Returns whether a folder has a chat template that suits the chosen tokenizer.
 
-    A template names special tokens, so that of another tokenizer is of no use.
+    A template names special tokens, so one that was written for another vocabulary is of no use.
     """
     has_template_file = bool(folder.select_files("chat template"))
     if folder is tokenizer_folder:

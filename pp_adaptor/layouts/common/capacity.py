@@ -3,6 +3,9 @@
 Where the request is silent, the job takes after a `pattern`. That is the job of the --like
 checkpoint if there is one, and otherwise that of the source. Each value of a job is a Fact, which
 says whether it was given by the user, proved, or only assumed.
+
+A *layout* is a format of checkpoint files. A *per-rank* layout has files for each rank, which fit
+only a job of the same degrees. The others hold whole tensors.
 """
 
 from __future__ import annotations
@@ -39,7 +42,7 @@ class Capacity:
     """These are the names of the degrees that may be above 1."""
     sharding_kinds: tuple[ShardingKind, ...] = ("v1",)
     keeps_degrees: bool = True
-    """If this is set, a degree that is not given stays as the source records it. Else it is 1."""
+    """If this is set, a degree that is not given stays as in a per-rank source. Else it is 1."""
 
     @property
     def layout(self) -> str:
@@ -82,7 +85,8 @@ class Capacity:
         gains_expert_ranks = job.ep.value > 1 and pattern.ep.value == 1
         if gains_expert_ranks and not request.dst_experts:
             job = replace(job, experts=_assume_expert_numbers(job.experts.value))
-            notes.rely_on(job.experts)
+            notes.rely_on(job.experts)  # This tells the user of the assumption.
+        # A model's caveat is what must be assumed before it can take another form. It may be None.
         notes.assume(model.caveat)
         return job
 
@@ -100,7 +104,10 @@ class Capacity:
             )
 
     def require_model_keys(self, request: Request) -> Fact[KeyStyle]:
-        """Returns the key style of a layout that never has a pipeline's keys, and refuses those."""
+        """Returns the key style "model", and refuses a request for the style "pipeline".
+
+        A model's key is like `llama.layers.3.mlp.weight`, and a pipeline's like `4.mlp.weight`.
+        """
         if request.dst_keys == "pipeline":
             raise InputError(
                 f"the {self.layout} layout has the unpipelined model's keys\nLeave out --dst_keys."
@@ -110,7 +117,7 @@ class Capacity:
     def _choose_degrees(self, pattern: Job, request: Request, notes: Notes) -> dict[str, Fact[int]]:
         """Returns each of the target's degrees by its name."""
         keeps_all_degrees = self.keeps_degrees and pattern.files.is_per_rank
-        defaults = Degrees()
+        defaults = Degrees()  # Every degree is 1.
         if keeps_all_degrees or request.like:
             defaults = pattern.degrees
 
@@ -122,7 +129,8 @@ class Capacity:
                 degrees[name] = given_or(requested, assumed(default))
             else:
                 degrees[name] = proved(1)
-            # Files of whole tensors fix only mp and vp. They load under any other degrees.
+            # A flag must not contradict the --like checkpoint. If the files hold whole tensors,
+            # that goes only for mp and vp, since such files load under any other degrees.
             is_fixed_by_like = request.like and (keeps_all_degrees or name in ("mp", "vp"))
             if is_fixed_by_like and requested not in (None, default):
                 problems.add(
@@ -156,10 +164,11 @@ class Capacity:
     def _can_keep_sharding_kind(self, pattern: Job, request: Request) -> bool:
         kind = pattern.sharding_plan.value.kind
         if kind in ("stage2", "stage3") and request.degrees.get("pp", 1) > 1:
-            return False  # These stages of sharding allow no pipeline.
+            return False  # Sharding stages 2 and 3 allow no pipeline.
         if kind == "stage3" and pattern.layout != self.layout:
-            # In flex, stage3 stands for Paddle's ShardingStage3 class. In fleet it stands for
-            # group_sharded_parallel, and such a job loads flex state under the keys of V1.
+            # "stage3" means other code in each layout: Paddle's ShardingStage3 class in flex, and
+            # group_sharded_parallel in fleet. A job with the latter loads a flex checkpoint under
+            # the keys of V1.
             return False
         return kind in self.sharding_kinds
 

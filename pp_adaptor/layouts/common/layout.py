@@ -2,9 +2,9 @@
 
 A layout reads its files into a Model, which holds the tensors, and a Job, which describes the
 training job that saved them. For a target it first plans the Job, and later lays out the files.
-It writes nothing itself: an OutputFile only says which bytes go where.
+To *lay out* a file is to make an OutputFile, which says which bytes go where but writes nothing.
 
-A side file is any file of a checkpoint that reading has not taken, such as a tokenizer or a log.
+A side file is any file of a checkpoint that the layout has not read, such as a tokenizer or a log.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ class WriteContext:
         path = str(file)
         size, _ = self.assets.fingerprints.get(path) or self.source.fingerprints[path]
         # As a tensor of bytes, the file is copied by the same fast code as any other tensor.
-        content = Tensor.from_store(InFile(path), 0, "uint8", (size,))
+        content = Tensor.from_store(InFile(path), offset=0, dtype="uint8", shape=(size,))
         return OutputFile(to, [content], copy_of=path)
 
 
@@ -103,7 +103,7 @@ class Layout(ABC):
     _own_files = _MATCHES_NOTHING
     """This regular expression matches the side files that mean nothing in another layout."""
     _file_options: tuple[str, ...] = ()
-    """These are the options about the look of the files that this layout obeys."""
+    """Of the options that say how a target's files are written, this layout obeys these."""
 
     @abstractmethod
     def recognises_source(self, source: Source) -> bool:

@@ -17,12 +17,14 @@ def make_empty_model(
     A checkpoint is a LoRA job's if it has LoRA settings, or if its tensor files have the names that
     its layout gives to an adapter's. `settings_name` is the layout's file for those settings.
 
-    Keys such as `lora_A` do not decide it, since a model of the user's own may have them too. They
-    count only where a target's file names depend on it, which `changes.lora_jobs` sees to.
+    Keys such as `lora_A` do not decide the type here, since a model of the user's own may have
+    them too. Some target layouts name a LoRA's files differently from a full model's. Only for
+    those does `changes.lora_jobs` decide again, by the keys.
     """
     settings = None
     if settings_name != LORA_CONFIG and LORA_CONFIG in source.files:
-        # Paddle's file is stale in another library's folder. Reading it keeps it from being copied.
+        # This layout has its own settings file, so Paddle's lora_config.json is a stale leftover.
+        # A file that is never read gets copied to the target, so we read it and drop the content.
         source.read(LORA_CONFIG, read_json)
     if settings_name in source.files:
         settings = source.read(settings_name, read_json)

@@ -1,4 +1,6 @@
-"""This module reads and lays out a .pdopt file, which holds one rank's optimizer state.
+"""This module reads a .pdopt file, which holds one rank's optimizer state, and lays one out.
+
+To *lay out* a file is to describe its bytes without writing them.
 
 The file knows a parameter by its tensor name, such as `linear_0.w_0`, and not by its key in the
 model. A slot is one of the optimizer's tensors for a parameter, such as Adam's `moment1_0`. A
@@ -90,7 +92,7 @@ def refuse_fused_buffers(path: object, keys: Iterable[str]) -> None:
             fused_keys.append(key)
     if fused_keys:
         raise InputError(
-            f"{path}: its state is keyed by fused buffers ({list_some(fused_keys, 2)}), "
+            f"{path}: its state is keyed by fused buffers ({list_some(fused_keys, most=2)}), "
             "and nothing says which tensor lies where in them\n"
             "Save with tensor_fusion, or enable_tensor_fusion_and_overlap, turned off."
         )
@@ -151,7 +153,9 @@ class _OptimizerParser:
         self.state.tensors[tensor_name][slot] = tensor
         # Paddle names a slot after the tensor that it updates: the master weight, if there is one.
         updated_name = self._master_names.get(tensor_name, tensor_name)
-        if updated_name != tensor_name + master_suffix and not is_temporary(updated_name):
+        matches_slot_key = updated_name == tensor_name + master_suffix
+        # A temporary name is one that any tensor may get, so it says nothing about the slot.
+        if not matches_slot_key and not is_temporary(updated_name):
             self._slots_without_master.append(key)
 
     def add_extra(self, key: str, value: object) -> None:
@@ -192,8 +196,9 @@ def lay_out_optimizer_file(
 ) -> OutputFile:
     """Returns an optimizer file. `tensors` has each tensor name with its state by role.
 
-    With `plain_masters`, a master weight gets its parameter's own name. With `always_masters`, the
-    file has a dictionary of master weights even if that is empty.
+    With `plain_masters`, a master weight is named `linear_0.w_0`, as stage 2 sharding does it, and
+    not `linear_0.w_0_fp32_master_0`. With `always_masters`, the file has the key `master_weights`
+    even if there are none. `extras` has the values that are no tensors, each pickled.
     """
     slots_by_role: dict[str, dict[str, NamedArray]] = defaultdict(dict)
     masters = {}

@@ -4,6 +4,11 @@ Each rank saves a weights file, which has a tensor and its tensor name under eac
 an optimizer file, which has state by tensor name. The mp ranks hold different parts of a weight.
 The sharding ranks hold the same weights, and share out their optimizer state.
 
+A parameter's *owners* are the sharding ranks that have optimizer state for it. Its tensors go by
+*role*: the weight, the master weight, or a *slot* of the optimizer, such as `moment1_0`. State is
+*flat* if a rank holds a range of the flattened tensor. An optimizer file's *extras* are its values
+that are no tensors.
+
 Faults are added to the source's problems, so that the user is told of them all at once.
 """
 
@@ -47,7 +52,10 @@ class SavedRank:
     is_sound: bool = True
     """This is False if its weights could not be read, which has been reported already."""
     others: frozenset[str] = frozenset()
-    """These tensor names in its optimizer file are read with another group of ranks."""
+    """These tensor names in its optimizer file are passed over.
+
+    Experts and dense weights are read in separate passes, and each pass skips the other's state.
+    """
 
 
 Grid = list[list[SavedRank]]
@@ -129,7 +137,8 @@ class RankReader:
         if rank.optimizer is None:
             return None
         if not rank.is_sound:
-            # The state cannot be matched to weights, but faults of its own are worth reporting.
+            # There are no weights to match the state to. We read the file only to report any
+            # faults of its own.
             self.source.read(rank.optimizer, read_state_dict)
             return None
 
@@ -193,7 +202,8 @@ class RankReader:
             return stateless
 
         owners = owners_by_mp_rank[0].get(name, {})
-        # Only a sole owner's weight is sure to be current: it is broadcast after the step.
+        # A sole owner updates the weight and broadcasts it after the step, so its own copy is the
+        # one that is sure to be current. Without a sole owner we take the first sharding rank's.
         current_rank = min(owners) if len(owners) == 1 else 0
         state = {WEIGHT: _collect_weight(key, grid, current_rank)}
         for role in mp_states[0]:
@@ -202,7 +212,8 @@ class RankReader:
         if not self._has_weight_copies(grid):
             return Parameter(key, name, state)
         if not owners:
-            # No optimizer has kept these copies equal, so each sharding rank's own is kept.
+            # No optimizer step has broadcast this tensor, so the sharding ranks' copies may differ,
+            # as a running mean's do. We keep them all.
             copies = [_collect_weight(key, grid, rank) for rank in range(self.sharding_degree)]
             return Parameter(key, name, state, copies=tuple(copies))
         if self.source.wants_duplicates:
@@ -226,6 +237,7 @@ class RankReader:
     def _has_weight_copies(self, grid: Sequence[Sequence[SavedRank]]) -> bool:
         """Returns whether each sharding rank has saved the weights, and not one for them all."""
         first_row = grid[0]
+        # Where one file serves all sharding ranks, they share the very same dictionary.
         return self.sharding_degree > 1 and first_row[0].weights is not first_row[1].weights
 
     def _record_unused_copies(
@@ -270,6 +282,7 @@ class RankReader:
 
     def _report_stateless_stages(self) -> None:
         """Reports each stage that has no optimizer state while others have some."""
+        # --frozen names the frozen parameters. With --model, the job's own model will show them.
         may_be_frozen = self.source.hints.frozen or self.source.has_live_model
         if may_be_frozen or not any(stage.lengths for stage in self.stage_states):
             return
@@ -327,7 +340,10 @@ def _has_flat_state(rank: SavedRank, owners_by_name: _OwnersByName) -> bool:
 
 
 def _find_largest_tensor(state: dict[str, Tensor]) -> Tensor:
-    """Returns the tensor that shows how much of a parameter's state a rank holds."""
+    """Returns the tensor that shows how much of a parameter's state a rank holds.
+
+    That is the largest, since some slots, such as Adam's `beta1_pow_acc_0`, are a single number.
+    """
     return max(state.values(), key=lambda tensor: tensor.size)
 
 

@@ -1,7 +1,10 @@
 """This module lays out the weights and optimizer files of one pipeline stage's ranks.
 
 An mp rank gets its own part of each weight. The sharding ranks all get the weights, but each gets
-only its share of the optimizer state: some parameters' state whole, or a flat range of it.
+only its share of the optimizer state: some parameters' state whole, or a flat range of it,
+which is a run of elements of the flattened tensor.
+
+To *lay out* a file is to describe its bytes without writing them.
 """
 
 from __future__ import annotations
@@ -43,10 +46,10 @@ class StageWriter:
         """`degree` is the number of sharding ranks."""
         self.sharding_plan = context.job.sharding_plan.value
         self.tensors = group_keys_by_tensor(keys)
-        """`tensors` has each parameter once, after the list of all its keys."""
+        """`tensors` has a pair `(keys, parameter)` for each parameter. Tied keys share one pair."""
         parameters = [parameter for _, parameter in self.tensors]
         self.shares = assign_state_shares(parameters, self.degree, self.sharding_plan)
-        """`shares` has the owning ranks and their flat ranges, for each of `tensors`."""
+        """For each of `tensors`, `shares` maps the owning ranks to their flat ranges, or None."""
         self._states_by_rank = self._group_states_by_rank()
 
         if any(parameter.main_tensor.dtype in TINY_FLOATS for _, parameter in keys):
@@ -70,7 +73,8 @@ class StageWriter:
             keys = self.keys
         state_dict = {}
         for key, parameter in keys:
-            # The sharding ranks' own copies can be kept only while there are as many ranks.
+            # A tensor that is not trained may differ between the source's sharding ranks. Each
+            # rank gets its own copy back, but only if the target has as many ranks.
             if len(parameter.copies) == self.degree:
                 weight = parameter.copies[sharding_rank]
             else:
@@ -83,8 +87,9 @@ class StageWriter:
     ) -> OutputFile:
         """Returns a rank's optimizer file.
 
-        `only` is for an expert rank after the first. Its file has the state of just these keys,
-        and none of the optimizer's extras, such as the LR scheduler.
+        `only` lists the experts' keys, for an expert-parallel rank other than the first. That
+        rank's file has the state of just these keys, and none of the optimizer's *extras*, the
+        values that are no tensors, such as the LR scheduler.
         """
         states = self._states_by_rank[sharding_rank]
         extras = {}
@@ -106,10 +111,11 @@ class StageWriter:
 
 
 def _select_rank_arrays(state: _OwnedState, mp_rank: int) -> dict[str, Array]:
-    """Returns a rank's piece of a parameter's weight, master weight and slots, by their roles."""
+    """Returns a rank's piece of a parameter's weight, master weight and optimizer tensors."""
     arrays: dict[str, Array] = {}
     for role, value in state.parameter.state.items():
         tensor = get_rank_part(value, mp_rank)
+        # A slot of one number, such as Adam's `beta1_pow_acc_0`, goes whole to every owner.
         if state.flat_range and state.parameter.is_elementwise(role):
             arrays[role] = FlatRange(tensor, *state.flat_range)
         else:

@@ -3,7 +3,8 @@
 Under V1 and stage 2 sharding, a rank holds a parameter's state whole or not at all. Under V2 and
 stage 3 the state is flat: it is flattened, padded, and cut into a range for each of some ranks.
 
-A role is the name of a slot, such as `moment1_0`, or MASTER for the master weight.
+A slot is one of the optimizer's tensors for a parameter, such as Adam's `moment1_0`. A role is the
+name of a slot, or MASTER for the master weight.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ Owners = dict[int, OptimizerState]
 """A parameter's owners are the sharding ranks that have state for it, each with its file."""
 
 _ELEMENTWISE_SLOTS = ("moment", "velo")
-"""A slot that starts so has an element for each of the weight's: Adam's moments, or a velocity."""
+"""A slot whose name starts so has the weight's shape. These are Adam's moments and a velocity."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class StateJoiner:
         for role, parts in parts_by_role.items():
             if self._are_flat_ranges(parameter, role, parts):
                 weight = parameter.main_tensor
-                state[role] = concatenate(parts, 0).resize(0, weight.size).reshape(weight.shape)
+                padded = concatenate(parts, axis=0)
+                state[role] = padded.resize(axis=0, length=weight.size).reshape(weight.shape)
             else:
                 state[role] = self._choose_copy(parameter, role, parts, path)
         return state
@@ -74,7 +76,8 @@ class StateJoiner:
                 parameter, self.sharding_degree
             )
         if first_part.shape == parameter.shape:
-            # Stage 3 leaves small parameters whole, and their copies can add up by chance.
+            # Stage 3 gives every rank a whole copy of a small parameter's state. The copies'
+            # lengths may add up to the padded length by chance, so the test below would mislead.
             return False
         return total_length == sharding.compute_stage3_padded_length(
             parameter, self.sharding_degree

@@ -3,6 +3,7 @@
 A set of such files shares a stem, such as `model`. The files, called shards, are named like
 model-00001-of-00002.safetensors. The index, model.safetensors.index.json, has a `weight_map` from
 each key to its file. A small model may have one model.safetensors instead, and no index.
+To *lay out* a file is to describe its bytes without writing them.
 
 Faults are added to the source's problems, so that the user is told of them all at once.
 """
@@ -139,7 +140,8 @@ def read_state_shards(
         size = prod(shape)
         padding = sum(flat_range.size for flat_range in ranges) - size
         if 0 <= padding < _MOST_PADDING_PER_RANK * len(shards):
-            tensors[key] = concatenate(ranges, 0).resize(0, size).reshape(shape)
+            padded = concatenate(ranges, axis=0)
+            tensors[key] = padded.resize(axis=0, length=size).reshape(shape)
     return tensors
 
 
@@ -162,7 +164,8 @@ def _find_flat_tensors(
 def _read_numbered_shards(source: Source, stem: str) -> list[dict[str, Tensor]]:
     """Returns the tensors of every numbered file of a stem, in order, whatever the index says.
 
-    The index names one file for a key, so it leaves out a file whose keys are all in later ones.
+    Several files may hold ranges under one key, but the index names only the last of them. So a
+    file whose keys all recur in later files is not in the index at all.
     """
     shard_name = re.compile(rf"{stem}-\d+-of-(?P<count>\d+)\.safetensors")
     stated_counts = {}

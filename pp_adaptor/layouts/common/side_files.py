@@ -1,7 +1,10 @@
 """This module handles the small files that several layouts keep beside their tensors.
 
 These are the model's config.json, a LoRA's config, the state of the LR scheduler, and the
-Trainer's state, which has the step.
+Trainer's state, which has the training step.
+
+To *lay out* a file is to describe its bytes without writing them. The tensor-parallel degree is
+called `tp` in a config and `mp` in a job. A *Pipe class* is a library's pipelined form of a model.
 """
 
 from __future__ import annotations
@@ -74,7 +77,7 @@ def read_side_files(
     if CONFIG in source.files:
         saved_config = source.read(CONFIG, read_json)
     has_tied_head = saved_config == _TIE_ONLY_CONFIG
-    if has_tied_head:
+    if has_tied_head:  # An earlier conversion wrote this file, and the model has no real config.
         saved_config = None
 
     config = saved_config
@@ -137,7 +140,10 @@ def _read_pickled_state(path: Path) -> dict[str, Any]:
 
 
 def list_tp_keys() -> list[str]:
-    """Returns the keys under which the libraries put the tensor degree in their configs."""
+    """Returns the keys under which the libraries put the tensor degree in their configs.
+
+    A library's `arguments` map our name for each degree, such as "mp", to its own.
+    """
     return sorted(
         {library.arguments["mp"] for library in load_libraries().values() if library.trainer}
     )
@@ -199,7 +205,8 @@ def lay_out_config_files(
     whether the config is to name the model's Pipe class. With None, the class stays as it is.
     """
     model = context.model
-    # Empty settings get no file: with the degree alone in it, from_pretrained loads no adapter.
+    # A LoRA without settings gets no lora_config.json. The file would hold only the degree, and
+    # from_pretrained cannot load an adapter from that.
     if lora_settings := get_lora_settings(model):
         lora_config = dict(lora_settings)
         for key in _choose_tp_keys(lora_settings, context.job):
@@ -221,7 +228,7 @@ def lay_out_config_files(
 def _choose_tp_keys(config: dict[str, Any], job: Job) -> list[str]:
     """Returns the keys for the tensor degree that a config has, and that of the job's library."""
     argument_names = load_libraries()[job.library.value].arguments
-    if not argument_names:
+    if not argument_names:  # This library has no names of its own for the degrees.
         argument_names = load_libraries()[DEFAULT_TRAINER_LIBRARY].arguments
     return [key for key in list_tp_keys() if key in config or key == argument_names["mp"]]
 
@@ -264,7 +271,7 @@ def _find_fusion_flags(model: Model, family: Family | None) -> dict[str, bool]:
 
     A flag that is off is returned only if the config has it already.
     """
-    # A LoRA need not touch the weights that are fused, so its keys do not show them.
+    # A LoRA need not touch the weights that are fused, so its keys do not show what is fused.
     if family is None or isinstance(model, Adapter):
         return {}
     config = model.config or {}
