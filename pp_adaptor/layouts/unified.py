@@ -4,7 +4,9 @@ It has up to three sets of safetensors files: the weights, their float32 master 
 optimizer's slots, such as Adam's moments, under <the weight's key>/<slot>. A LoRA is the exception:
 its tp ranks' parts lie side by side, so it loads only at the tensor degree it was saved at.
 
-This module plans and lays out such a target. `unified_reader` reads one.
+This module plans such a target, and lays out its files, which means describing their bytes without
+writing them. `unified_reader` reads one. Both mp and tp mean the tensor-parallel degree. A role
+says which of a parameter's tensors is meant: the weight, the master weight or a slot.
 """
 
 from __future__ import annotations
@@ -63,10 +65,12 @@ class Unified(Layout):
         return trainer_files.find_awaited_file(source, wants_optimizer, expected_signals=0)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        """Returns the target's job. `pattern` is the job of --like, or else the source's."""
         job = self.capacity.plan_job(model, pattern, request, notes)
         is_lora = isinstance(model, Adapter)
         if is_lora:
-            # A flex job is bound to no tp, and PaddleFormers loads such an adapter only at tp=1.
+            # A flex checkpoint binds its job to no tp, and PaddleFormers loads the adapter that is
+            # made from one only at tp=1.
             default_mp = 1 if pattern.layout == "flex" else pattern.mp.value
             mp = given_or(request.degrees.get("mp"), assumed(default_mp))
             job = job.replace_parallelism(mp=mp)
@@ -76,6 +80,7 @@ class Unified(Layout):
                 "Leave out --dst_mp, or pass --dst_layout trainer for one file per rank."
             )
         self.capacity.check_rank_count(job, job.mp.value, request)
+        # Any doubt that reading has left is told to the user here, or stops the conversion.
         notes.assume(model.caveat)
         job = assign_trainer(model, job, request)
         files = replace(job.files, has_adapter_files=is_lora)
@@ -115,7 +120,8 @@ def _collect_whole_tensors(context: WriteContext) -> UnifiedTensors:
     tensors = UnifiedTensors()
     has_masters = any(MASTER in parameter.state for _, parameter in context.model.parameters())
     # A tied parameter is listed under each of its keys, where a job of several ranks looks for it.
-    for key, parameter in context.list_stage_keys(0):
+    # The target has no pipeline, so stage 0 is the whole model.
+    for key, parameter in context.list_stage_keys(stage=0):
         state = _concatenate_tp_parts(parameter)
         weight = state.pop(WEIGHT)
         tensors.weights[key] = weight
@@ -150,8 +156,8 @@ def _lay_out_weights(weights: dict[str, Tensor], context: WriteContext) -> list[
 def _choose_transposed_sublayers(context: WriteContext) -> list[str]:
     """Returns the sublayers whose weights a full model's job expects in PyTorch's orientation.
 
-    A job loads weights as it saves them. So the source's format tag decides while the library
-    stays the same, and otherwise the library's default does.
+    A job loads weights as it saves them. So while the library stays the same, the format tag in
+    the source's safetensors headers decides. Otherwise the target library's default does.
     """
     library_name = context.job.library.value
     saved_tag = context.job.get_layout_files(UnifiedFiles).weights_format

@@ -4,6 +4,11 @@ There are up to three sets of files, each with a stem and an index of its own: t
 master weights, and the optimizer's slots. A master weight is the float32 copy of a half-precision
 weight, and is saved under the weight's key. A slot, such as Adam's `moment1_0`, is saved under
 <the weight's key>/<slot>.
+
+A role says which of a parameter's tensors is meant: the weight, the master weight or a slot. A
+format tag is the word in a safetensors header that marks the weights as PyTorch's or NumPy's. The
+manifest is pp-adapt.json, which an earlier conversion has left. A family is the description of an
+architecture.
 """
 
 from __future__ import annotations
@@ -150,8 +155,9 @@ def _settle_model(
         job.files, weights_format=format_tag or None, has_adapter_files=isinstance(model, Adapter)
     )
     job = replace(job, files=files).replace_parallelism(mp=_find_lora_tp(model, source))
-    model, job = infer_model_and_job(model, job, [parameters], source.hints, source.duplicates)
-    if job.mp.value > 1:
+    stages = [parameters]  # The files show no pipeline, so the whole model is one stage.
+    model, job = infer_model_and_job(model, job, stages, source.hints, source.duplicates)
+    if job.mp.value > 1:  # Only a LoRA is saved in tp parts.
         model = _split_lora_into_tp_parts(model, job, source)
     return model, job
 
@@ -228,11 +234,11 @@ def _assemble_parameters(tensors: UnifiedTensors, source: Source) -> list[Parame
                 f"{source}: {state_key} is {tensor}, but its weight is {weight or 'missing'}"
             )
         elif role == MASTER and weight.dtype not in HALF:
-            # A float32 weight is saved among the master weights too, but it has none.
+            # A float32 weight has no master weight, so the Trainer saves a copy of it there.
             source.add_duplicate(f"the master weight of {key}", weight, tensor)
         else:
             states[key][role] = (tensor,)
-    parameters = [Parameter(key, "", state) for key, state in states.items()]
+    parameters = [Parameter(key, name="", state=state) for key, state in states.items()]
     _report_missing_state(parameters, source)
     return parameters
 
@@ -258,6 +264,7 @@ def _report_missing_state(parameters: list[Parameter], source: Source) -> None:
 def _find_lora_tp(model: Model, source: Source) -> Fact[int]:
     """Returns the tensor degree at which a LoRA was saved. For a full model it is 1."""
     settings = get_lora_settings(model)
+    # A LoRA's config records its tp. A full model has no LoRA settings, and so comes out as 1.
     if settings or not has_shards(source, LORA_STEM):
         tp = find_recorded_tp(settings)
         return recorded(tp) if tp > 1 else assumed(1)
@@ -298,7 +305,8 @@ def _derive_weights_from_masters(model: Model, job: Job) -> Model:
     """Returns the model with half-precision weights that are cast from its master weights.
 
     With skip_save_model_weight the Trainer saves only the master weights, which until here have
-    stood in for the weights. The config tells the type that the weights had.
+    stood in for the weights. The config tells the type that the weights had. The model's caveat
+    says that this type is an assumption, or, if the config names no half type, that it is unknown.
     """
     dtype = read_config_dtype(model.config or {})
     if dtype not in HALF:
@@ -312,7 +320,8 @@ def _derive_weights_from_masters(model: Model, job: Job) -> Model:
 
     def derive_weight(key: str, parameter: Parameter) -> Parameter:
         match = family.match(key) if family else None
-        stays_float32 = match is not None and match.rule.float32  # An expert router does.
+        # A job trains some weights in float32 whatever the model's dtype, such as MoE routers.
+        stays_float32 = match is not None and match.rule.float32
         (master,) = parameter.state[WEIGHT]
         if master.dtype != "float32" or stays_float32:
             return parameter

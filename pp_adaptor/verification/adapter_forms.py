@@ -2,6 +2,10 @@
 
 The two are compared by what they compute, since either may have fused sublayers, and fusing pads
 the factors to a higher rank.
+
+The factors are a LoRA's two thin matrices, A and B. `trained` has the whole weights that were
+trained beside them. A `spelling` says how one checkpoint names, transposes and fuses its weights.
+Its `table` is the key of the word embedding, and its `head` that of the output layer.
 """
 
 from __future__ import annotations
@@ -46,7 +50,7 @@ def compare_adapters(
         _check_fused_layers(target_weights, config, findings)
 
     _undo_unequal_fusions(source_weights, target_weights)
-    findings.is_exact = False
+    findings.is_exact = False  # Products are compared within rounding, and not bit for bit.
     source_name = str(source.checkpoint.storage)
     target_name = str(target.checkpoint.storage)
     _compare_all_factors(source_weights, target_weights, source_name, target_name, findings)
@@ -58,12 +62,12 @@ def _undo_unequal_fusions(source: PlainWeights, target: PlainWeights) -> None:
     common_keys = {*source.factors, *source.trained} & {*target.factors, *target.trained}
 
     def is_alike_on_both(key: str) -> bool:
-        return key in common_keys and source.spelling.find_fusion(
-            key
-        ) == target.spelling.find_fusion(key)
+        if key not in common_keys:
+            return False
+        return source.spelling.find_fusion(key) == target.spelling.find_fusion(key)
 
-    source.take_apart(is_alike_on_both)
-    target.take_apart(is_alike_on_both)
+    source.take_apart(stays_whole=is_alike_on_both)
+    target.take_apart(stays_whole=is_alike_on_both)
 
 
 def _compare_all_factors(
@@ -89,11 +93,14 @@ def _compare_factors(key: str, source: Factors, target: Factors, findings: Findi
     lowest = probed_source.multiply(-_ROUNDING_ERROR)
     highest = probed_source.multiply(_ROUNDING_ERROR)
     actual = _feed_random_inputs(target).multiply()
-    compare_tensor(f"the adapter of {key}", [lowest], [actual], findings, [highest])
+    compare_tensor(f"the adapter of {key}", [lowest], [actual], findings, ceilings=[highest])
 
 
 def _feed_random_inputs(factors: Factors) -> Factors:
-    """Returns factors whose product answers a few inputs, and is far smaller than the weight."""
+    """Returns the factors with `inputs @ A` in place of A, for a few fixed random inputs.
+
+    Their product is then the adapter's output for those inputs, which is far smaller than `A @ B`.
+    """
     whole_box = tuple(slice(0, length) for length in factors.a.shape)
     a = factors.a.read(whole_box).astype(np.float64)
     inputs = np.random.default_rng(0).standard_normal((_PROBE_COUNT, a.shape[-2]))
@@ -120,7 +127,10 @@ def _compare_trained(
 
 
 def _check_tied_pair(adapter: PlainWeights, config: Config, findings: Findings) -> None:
-    """Reports two values for a tied pair, which a model loads into one [vocabulary, hidden]."""
+    """Reports an embedding table and an output layer that differ, though the config ties them.
+
+    A tied model loads both into one [vocabulary, hidden] tensor.
+    """
     spelling = adapter.spelling
     if not (config and is_tied_by_config(config, spelling.family)):
         return
@@ -133,7 +143,10 @@ def _check_tied_pair(adapter: PlainWeights, config: Config, findings: Findings) 
 
 
 def _check_fused_layers(adapter: PlainWeights, config: Config, findings: Findings) -> None:
-    """Reports the LoRA of a sublayer that the config does not build, which a library ignores."""
+    """Reports factors for a sublayer that the config does not build, as a library ignores them.
+
+    For example, a model with fuse_attention_qkv=True has a qkv_proj, and no q_proj.
+    """
     family = adapter.spelling.family
     if family is None:
         return

@@ -1,4 +1,8 @@
-"""Checks what must hold within one checkpoint, beyond what reading it has checked."""
+"""Checks what must hold within one checkpoint, beyond what reading it has checked.
+
+A `Copy` is one pipeline stage's copy of a parameter. Its `roles` has the parameter's tensors: the
+weight, the master weight, and so on. An `Extraction` is a checkpoint that has been read.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,8 @@ ExampleJob = tuple[Model, Job]
 
 
 def check_alone(checkpoint: Extraction, example: ExampleJob | None, findings: Findings) -> None:
-    check_arrangement(checkpoint, None, example, findings)
+    check_arrangement(checkpoint, source=None, example=example, findings=findings)
+    # Files may not show whether the last stages are missing. An example job settles that.
     doubt_of_last_stages = checkpoint.job.pipeline.is_whole.doubt
     if doubt_of_last_stages and not example:
         findings.assumptions.append(str(doubt_of_last_stages))
@@ -40,7 +45,8 @@ def check_arrangement(
     """
     check_request(target, findings)
     if example:
-        check_against_job(target, *example, findings)
+        example_model, example_job = example
+        check_against_job(target, example_model, example_job, findings)
     else:
         check_placement(target, source, findings)
         check_owners(target, source, findings)
@@ -66,7 +72,7 @@ def _check_finite(copy: Copy, findings: Findings) -> None:
     for role, parts in copy.roles.items():
         for kind in sorted(views.scan_for_non_finite(parts)):
             text = f"{copy.label}: its {describe_role(role)} holds {kind}"
-            if kind == "infinity" and is_buffer(copy.parameter):  # An attention mask has these.
+            if kind == "infinity" and is_buffer(copy.parameter):  # A mask may hold infinity.
                 findings.accept(text)
             else:
                 findings.differ(text)

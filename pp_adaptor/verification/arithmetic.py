@@ -3,6 +3,10 @@
 The EMA state is a moving average of each weight, which some jobs save beside it. An FP8 model
 stores each weight in 8 bits, with one scale for each block of it, under the weight's key plus a
 suffix. The true weight is their product.
+
+A `Copy` is one pipeline stage's copy of a parameter. Its `roles` has the parameter's tensors: the
+weight, the master weight, and so on. A `View` is an array that is read lazily, one box (a slice for
+each axis) at a time.
 """
 
 from __future__ import annotations
@@ -26,7 +30,7 @@ from .views import NumpyArray, Slices, View
 def take_moving_averages(copies: list[Copy], will_cast: bool, findings: Findings) -> list[Copy]:
     """Returns the copies with their averages in place of their weights and master weights."""
     findings.accept("lossy: the weights are the EMA state")
-    averages = {}
+    averages = {}  # Tied parameters share one average, under the key that they are tied to.
     for copy in copies:
         if EMA in copy.roles:
             averages[copy.tied_to or copy.key] = copy.roles[EMA]
@@ -46,7 +50,7 @@ def _replace_weights(copy: Copy, average: list[View], will_cast: bool) -> Copy:
         if role in roles:
             dtype = roles[role][0].dtype
             roles[role] = [views.cast(part, dtype) for part in average]
-    if will_cast:  # The cast rounds once, from the exact values.
+    if will_cast:  # A later cast must round the average itself, and not a rounded one.
         roles[WEIGHT] = average
     return replace(copy, roles=roles)
 
@@ -64,7 +68,10 @@ def dequantise_copies(
 def dequantise_weights(
     weights: Mapping[str, View], config: Config | None, dtype: str, findings: Findings
 ) -> dict[str, View]:
-    """Multiplies each FP8 weight by its scales, and drops those. Other models stay as they are."""
+    """Multiplies each FP8 weight by its scales, and drops the scales.
+
+    A model whose config has no FP8 block size is returned unchanged.
+    """
     block_shape = read_block_size(config)
     if block_shape is None:
         return dict(weights)
@@ -93,7 +100,9 @@ def _multiply_by_scales(key: str, weight: View, scales: View, block_shape: tuple
         block_numbers = [
             np.arange(span.start, span.stop) // block for span, block in zip(box, block_lengths)
         ]
-        scales_box = tuple(slice(int(n[0]), int(n[-1]) + 1) for n in block_numbers)
+        scales_box = tuple(
+            slice(int(numbers[0]), int(numbers[-1]) + 1) for numbers in block_numbers
+        )
         element_scales = scales.read(scales_box).astype(np.float32)
         for axis, numbers in enumerate(block_numbers):
             element_scales = element_scales.take(numbers - numbers[0], axis)

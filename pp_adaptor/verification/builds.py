@@ -1,7 +1,11 @@
 """States what each library does to an architecture, to undo it on both sides of a comparison.
 
 The libraries build one architecture with other keys, with some weights transposed, or with each
-layer's experts stacked in one tensor. A family's `build` lists these habits for one library.
+layer's experts stacked in one tensor. A family is the description of an architecture, and its
+`build` lists these habits for one library.
+
+A `Copy` is one pipeline stage's copy of a parameter. A block is a transformer layer. A plain key is
+the family's own, before a library renames it.
 """
 
 from __future__ import annotations
@@ -25,7 +29,7 @@ def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
     """Returns the copies with the architecture's keys, single experts and [in, out] weights."""
     build = family.build
     renamings = [(built, plain) for plain, built in reversed(build.keys.items())]
-    if build.mtp_block_key:
+    if build.mtp_block_key:  # The library nests a multi-token prediction block under this word.
         renamings.append((build.mtp_block_key, ""))
     first_block = min((copy.block for copy in copies if copy.block is not None), default=0)
 
@@ -34,7 +38,8 @@ def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
         copy = copy.rename_keys(lambda key: patterns.replace_patterns(key, renamings))
         if _is_stored_out_by_in(copy, family):
             copy = copy.map_views(views.transpose)
-        if family.library.block_offset_setting:  # Such a library counts its empty layers as blocks.
+        # A library with this setting counts empty layers too, so its first block may not be 0.
+        if family.library.block_offset_setting:
             copy = _renumber_block(copy, first_block)
         if _is_stacked_by_library(copy, family):
             plain_copies += _unstack_experts(copy)
@@ -44,9 +49,11 @@ def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
 
 
 def _is_stored_out_by_in(copy: Copy, family: Family) -> bool:
-    return copy.key.endswith(".weight") and patterns.has_any_pattern(
-        family.build.untransposed, copy.key
-    )
+    """Tells whether the library holds this weight as [out, in], as PyTorch does."""
+    if not copy.key.endswith(".weight"):
+        return False
+    out_by_in_patterns = family.build.untransposed
+    return patterns.has_any_pattern(out_by_in_patterns, copy.key)
 
 
 def _renumber_block(copy: Copy, first_block: int) -> Copy:
@@ -59,11 +66,15 @@ def _renumber_block(copy: Copy, first_block: int) -> Copy:
 
 
 def _is_stacked_by_library(copy: Copy, family: Family) -> bool:
-    """Tells a library's stack of experts from the architecture's own, which has a rule."""
+    """Tells whether the library has stacked these experts, and not the architecture itself.
+
+    The family has a rule for each stack that belongs to the architecture.
+    """
     return is_stacked(copy.key) and len(copy.shape) == 3 and not family.match(copy.key)
 
 
 def _unstack_experts(stack: Copy) -> list[Copy]:
+    """Splits an [experts, in, out] stack into `experts.N.down_proj`, or into gate and up."""
     mlp_key, _, stack_name = stack.key.rsplit(".", 2)
     expert_count, _, width = stack.shape
     copies = []
@@ -76,5 +87,5 @@ def _unstack_experts(stack: Copy) -> list[Copy]:
         halves = np.array_split(np.arange(width), 2)
         for name, columns in zip(("gate_proj", "up_proj"), halves):
             take_half = partial(views.take, axis=1, indices=columns)
-            copies.append(expert.map_views(take_half, f"{expert_key}.{name}.weight"))
+            copies.append(expert.map_views(take_half, key=f"{expert_key}.{name}.weight"))
     return copies

@@ -3,6 +3,10 @@
 A job that trains in a half type keeps a float32 master weight beside each weight, and keeps some
 weights, such as norms and the routers of experts, in float32 altogether. A cast starts from the
 master weight where there is one, and may spare those weights unless --cast_all was given.
+
+A `Copy` is one pipeline stage's copy of a parameter. A role says which of its tensors is meant: the
+weight, the master weight, the moving average, or an optimizer's slot, such as a moment. A family
+describes an architecture, with a rule for each kind of weight.
 """
 
 from __future__ import annotations
@@ -53,7 +57,7 @@ class CastRules:
         return roles
 
     def _is_widened_router(self, source: Copy, target: Copy) -> bool:
-        """Tells whether an import gives this weight float32, as the target's library trains it."""
+        """Tells whether a half PyTorch weight becomes float32, as the target job trains it."""
         if not self._source.is_pytorch or source.dtype not in HALF or self._target_family is None:
             return False
         if target.dtype != "float32" and not self._expected.has_wide_routers:
@@ -70,10 +74,14 @@ class CastRules:
         has_stayed_wide = source.dtype == "float32" and target.dtype == "float32"
         if self._expected.casts_all or not has_stayed_wide:
             return False
-        # Among half weights, a float32 one is so on purpose.
+        # In a model that has half weights, the job has kept a float32 weight wide on purpose.
         return self._has_half_weights or self._is_trained_in_float32(source, target)
 
     def _is_trained_in_float32(self, source: Copy, target: Copy) -> bool:
+        """Tells whether the family keeps this weight in float32, or it belongs to a norm.
+
+        A norm shows in the tensor name that Paddle generates, such as `layer_norm_0.w_0`.
+        """
         tensor_names = [source.parameter.name, target.parameter.name]
         match = self._source.family.match(source.key) if self._source.family else None
         if match:

@@ -5,6 +5,10 @@ a cast, and a translation, which rewrites the config for another library. A fami
 libraries differ: its `build` describes a Paddle library, and its `huggingface` part transformers.
 
 A setting's path is its key, with the keys of any nested configs in front: `vision_config.depth`.
+
+A family is the description of an architecture, and `spec` is its `huggingface` part. A `Side` is
+the source or the target of the comparison. The manifest is the target's record of the conversion,
+and `expected` says what the conversion's steps have done.
 """
 
 from __future__ import annotations
@@ -52,7 +56,7 @@ def check_settings_kept(
     source_config = source.checkpoint.model.config
     target_config = target.checkpoint.model.config
     if target.checkpoint.storage.lone_file or target.checkpoint.job.layout == "peft":
-        return  # These have no config of their own.
+        return  # A single file or a PEFT adapter has no config.json of its own.
     if target_config is None:
         if source_config is not None and "config.json" in source.checkpoint.storage.files:
             findings.differ("the source has a config.json, and the target has none")
@@ -113,7 +117,7 @@ def _flatten_config(config: dict[str, Any]) -> dict[str, Any]:
 def _are_equal(first: Any, second: Any) -> bool:
     if second is _ABSENT:
         return False
-    # NaN does not equal itself, but is spelled alike.
+    # NaN does not equal itself, but two NaNs have the same JSON text.
     return bool(first == second) or json.dumps(first, default=str) == json.dumps(second)
 
 
@@ -130,7 +134,7 @@ def _is_library_setting(path: str) -> bool:
 
 
 def _map_keys_to_degrees() -> dict[str, str]:
-    """Returns the degree that each of the libraries' config keys stands for."""
+    """Returns the degree, such as `mp`, that each of the libraries' config keys stands for."""
     degrees_by_key = {}
     for library in load_libraries().values():
         for degree, key in library.arguments.items():
@@ -174,22 +178,24 @@ class _SettingsAccount:
         # To change the structure of a transformers model, it is taken to Paddle's form and back.
         if expected.has_rules or expected.vocabulary_size:
             return True
+        # The same goes for a source with fused sublayers that transformers cannot load.
         return bool(find_fusions_unknown_to_transformers(source.checkpoint.model))
 
     def _has_paddle_library_changed(self) -> bool:
+        """Tells whether the target is for another Paddle library than the source."""
         source_library = self.source.checkpoint.job.library.value
         request = self.manifest.request
         if request and request.dst_library:
             return request.dst_library.lower() != source_library
         if request and not self.expected.follows_example:
-            return False
+            return False  # Only --dst_library, --like or --model asks for another library.
         return source_library != self.target.checkpoint.job.library.value
 
     def check_source_settings(self, source_settings: dict[str, Any], findings: Findings) -> None:
         """Records each of the source's settings that is lost or changed without a reason."""
         for path, value in source_settings.items():
             if self.is_translated and _TEXT_PREFIX + path in source_settings:
-                continue  # The language model's own setting counts.
+                continue  # The same key in `text_config` overrules this one, and is checked.
             new_value = self._look_up_in_target(path)
             if _are_equal(value, new_value) or self._has_reason(path, value, new_value):
                 continue
@@ -212,7 +218,7 @@ class _SettingsAccount:
         return _ABSENT
 
     def _list_translated_keys(self, key: str) -> list[str]:
-        """Returns the keys of transformers (`theirs`) for a key of Paddle's, and the reverse."""
+        """Returns the keys that transformers has for a key of Paddle's, and the reverse."""
         keys = []
         for spec in self.huggingface_specs:
             keys += [
@@ -229,7 +235,7 @@ class _SettingsAccount:
         if key in self.confirmed_sizes and new_value is not _ABSENT:
             return True
         if new_value is _ABSENT and not value and _is_library_setting(path):
-            return True  # It was switched off.
+            return True  # A library's own switch may be left out if it was off.
         if self._follows_from_degrees(key, value, new_value):
             return True
         if self._follows_from_changes(key, value, new_value):
@@ -240,7 +246,7 @@ class _SettingsAccount:
         """Tells whether the target's degrees of parallelism explain a changed setting."""
         if key in self.degrees_by_key:  # `check_degrees` checks the new value.
             return True
-        if key in CUT_SETTINGS:  # `placement.py` checks the stages against the new value.
+        if key in CUT_SETTINGS:  # These say where stages begin, which `placement.py` checks.
             return self.manifest.degrees.get("pp", 1) > 1
         if key == "sequence_parallel":
             return self.manifest.degrees.get("mp", 1) == 1 and new_value is False
@@ -266,7 +272,7 @@ class _SettingsAccount:
     def _has_reason_in_translation(self, path: str, value: Any, new_value: Any) -> bool:
         """Tells whether the move to another library explains a changed setting."""
         key = path.split(".")[-1]
-        if value is None:  # The other library's default may have to be spelled out.
+        if value is None:  # None asks for a default, which the target may have to spell out.
             return True
         if _matches_any(key, _WRITER_KEYS) or _matches_any(key, _ROPE_KEYS):
             return True
@@ -280,9 +286,9 @@ class _SettingsAccount:
         `settings.py` then compares what each library computes from its own config.
         """
         for spec in self.huggingface_specs:
-            if (
-                key in spec.fixed_in_transformers
-            ):  # transformers has no such key, and knows just this value.
+            if key in spec.fixed_in_transformers:
+                # transformers lacks this key, and always computes with one value. The setting may
+                # go only if the source had that very value.
                 return _are_equal(spec.fixed_in_transformers[key], value)
         if new_value is _ABSENT:
             return False

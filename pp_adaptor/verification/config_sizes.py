@@ -1,7 +1,8 @@
 """Checks that the sizes in a target's config are those of its own tensors.
 
 Tensors are recognised by the usual ends of their keys. The table is the word embedding, and the
-head is the output layer. A shape is that of one tensor-parallel (mp) rank's part.
+head is the output layer. A block is a transformer layer. A shape is that of one tensor-parallel
+(mp) rank's part. A family is the description of an architecture.
 
 Libraries store a linear weight either way round, so a width is taken to be the axis that is not
 the hidden size. Where the shapes leave a size open, each value that they allow is accepted.
@@ -75,16 +76,16 @@ def check_config_sizes(
     source: Extraction,
     target: Extraction,
     expected: Expectations,
-    reader: Threads,
+    threads: Threads,
     findings: Findings,
 ) -> set[str]:
     """Records each size in the target's config that the conversion has left at odds with a tensor.
 
     Returns the keys of that config whose values the tensors confirm.
     """
-    source_sizes = _measure_config(source, reader)
+    source_sizes = _measure_config(source, threads)
     confirmed_keys = set()
-    for name, size in _measure_config(target, reader).items():
+    for name, size in _measure_config(target, threads).items():
         if size.is_confirmed:
             confirmed_keys.update(_list_synonyms(name))
             continue
@@ -113,7 +114,7 @@ def _is_mismatch_inherited(
     name: str, size: _MeasuredSetting, source: Extraction, source_size: _MeasuredSetting | None
 ) -> bool:
     """Tells whether a size that the tensors contradict may have come with the source's config."""
-    if source.model.config is None:  # The conversion took it from --config.
+    if source.model.config is None:  # The target's config came from --config.
         return True
     if source_size is not None:
         return not source_size.is_confirmed
@@ -143,7 +144,7 @@ def _find_setting(config: dict[str, Any], name: str) -> _Setting | None:
     return None
 
 
-def _measure_config(checkpoint: Extraction, reader: Threads) -> dict[str, _MeasuredSetting]:
+def _measure_config(checkpoint: Extraction, threads: Threads) -> dict[str, _MeasuredSetting]:
     """Returns the settings that both the config and the tensors show, by their usual keys."""
     model = checkpoint.model
     if model.config is None:
@@ -151,7 +152,7 @@ def _measure_config(checkpoint: Extraction, reader: Threads) -> dict[str, _Measu
     if isinstance(model, Adapter):  # An adapter's config is its base model's.
         return {}
     config = flatten_text_config(model.config)
-    if "tie_word_embeddings" in model.config:  # The outer setting counts.
+    if "tie_word_embeddings" in model.config:  # It overrules the one in `text_config`.
         config = config | {"tie_word_embeddings": model.config["tie_word_embeddings"]}
     tensors = _LanguageModelTensors(checkpoint, config)
     allowed_values_by_name = {
@@ -159,7 +160,7 @@ def _measure_config(checkpoint: Extraction, reader: Threads) -> dict[str, _Measu
         **tensors.measure_layers(),
         **tensors.measure_attention_heads(),
         **tensors.measure_mlps(),
-        **tensors.measure_tie(reader),
+        **tensors.measure_tie(threads),
         **tensors.measure_fusion(),
     }
     sizes = {}
@@ -210,7 +211,7 @@ class _LanguageModelTensors:
             return {}
         rows, hidden_size = self.table.shape
         vocabulary_sizes = {rows * self.table.part_count}
-        if rows % self.table.part_count:  # Some models leave such a table whole on every rank.
+        if rows % self.table.part_count:  # A table that mp does not divide may be left whole.
             vocabulary_sizes.add(rows)
         sizes = {"vocab_size": vocabulary_sizes, "hidden_size": {hidden_size}}
         positions = self._find_matrix(_POSITIONS)
@@ -220,7 +221,7 @@ class _LanguageModelTensors:
 
     def measure_layers(self) -> _AllowedValues:
         blocks = self.checkpoint.job.pipeline.blocks
-        if blocks.is_assumed:
+        if blocks.is_assumed:  # Which layers are blocks is a guess, so their count proves nothing.
             return {}
         # In a Hugging Face folder, the blocks that were found may be those of a vision tower.
         language_indexes = set()
@@ -256,9 +257,9 @@ class _LanguageModelTensors:
         """Returns the widths that the projection of the attention's keys may have."""
         key_widths = self._measure_width(_KEY_PROJECTION)
         for fused_width in self._measure_width(_FUSED_PROJECTION):
-            # The keys and the values have equal shares of what the queries leave.
+            # The fused width is q + k + v, and k is as wide as v.
             key_widths.add((fused_width - query_width) // 2)
-            key_widths.add((fused_width - 2 * query_width) // 2)  # The queries may have gates.
+            key_widths.add((fused_width - 2 * query_width) // 2)  # Gates make q twice as wide.
         return key_widths
 
     def measure_mlps(self) -> _AllowedValues:
@@ -280,7 +281,7 @@ class _LanguageModelTensors:
         expert_counts.update(len(numbers) for numbers in expert_numbers_by_list.values())
         dense_widths = self._measure_width(_MLP_OUTPUT)
         if not dense_widths and "moe_intermediate_size" not in self.config:
-            dense_widths = expert_widths  # Such a config has just one key for the width.
+            dense_widths = expert_widths  # There, intermediate_size is the experts' width.
         return {
             "intermediate_size": dense_widths,
             "moe_intermediate_size": expert_widths,
@@ -288,8 +289,12 @@ class _LanguageModelTensors:
             "num_experts": expert_counts,
         }
 
-    def measure_tie(self, reader: Threads) -> _AllowedValues:
-        """Returns whether the head may be tied: it is if it is missing, and not if it differs."""
+    def measure_tie(self, threads: Threads) -> _AllowedValues:
+        """Returns the values of tie_word_embeddings that the tensors allow.
+
+        A missing head must be tied, and a head that differs from the table cannot be. A head that
+        equals the table may be either.
+        """
         if self.table is None or self.checkpoint.model.has_pipeline_keys:
             return {}
         head = self._find_matrix(_HEAD)
@@ -300,8 +305,8 @@ class _LanguageModelTensors:
             return {"tie_word_embeddings": {True}}
         if WEIGHT not in head.state or WEIGHT not in self.table.state:
             return {}
-        table_view = views.view_tensor(reader, self.table.main_tensor)
-        head_view = views.view_tensor(reader, head.main_tensor)
+        table_view = views.view_tensor(threads, self.table.main_tensor)
+        head_view = views.view_tensor(threads, head.main_tensor)
         for candidate in (head_view, views.transpose(head_view)):
             if views.are_equal(table_view, candidate):
                 return {"tie_word_embeddings": {True, False}}

@@ -3,6 +3,8 @@
 A pipeline stage saves the parameters of its own layers, so a layer that several stages share has
 several copies. Each copy holds several tensors, which are told apart by their roles: the weight,
 its float32 master weight, its moving average (EMA), and the optimizer's slots, such as moments.
+
+A view is an array that is read lazily. The two sides are the source and the target.
 """
 
 from __future__ import annotations
@@ -21,7 +23,10 @@ from .views import View
 ON_RANK = "weight on sharding rank "
 """With a rank's number, this is the role of a weight that this sharding rank has saved too."""
 CEILING = "weight at most"
-"""This is the role of the highest value that a sum may be rounded to. The weight is the lowest."""
+"""This role is the upper bound of a merged weight, which may be rounded either way.
+
+The role WEIGHT then has the lower bound.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +51,10 @@ class Copy:
 
     @property
     def main_parts(self) -> list[View]:
-        """The main parts are the views of the weight, or of what stands for it in a bare state."""
+        """The main parts are the views of the weight.
+
+        A copy that has only optimizer state gives its first tensor of the weight's shape instead.
+        """
         first_role = next(filter(self.is_elementwise, self.roles))
         return self.roles[first_role]
 
@@ -65,11 +73,14 @@ class Copy:
         return self.key.rpartition(".")[2]
 
     def is_elementwise(self, role: str) -> bool:
-        """Tells whether this role has the weight's shape, as a moment has and a beta power not."""
+        """Tells whether this role has the weight's shape. Adam's beta powers, for one, do not."""
         return role.startswith((ON_RANK, CEILING)) or self.parameter.is_elementwise(role)
 
     def has_been_trained(self) -> bool:
-        """Tells whether a gradient has reached it. A sharded job gives unused ones zero slots."""
+        """Tells whether a gradient has reached this copy, which shows in a slot that is not zero.
+
+        Having slots is not enough, since a sharded job gives an unused copy slots of zeros.
+        """
         for role in filter(self.is_elementwise, self.slots):
             if not all(map(views.is_zero, self.roles[role])):
                 return True
@@ -120,7 +131,8 @@ def list_copies(checkpoint: Extraction, threads: Threads) -> list[Copy]:
 
 def _view_roles(parameter: Parameter, threads: Threads) -> dict[str, list[View]]:
     tensors_by_role = dict(parameter.state)
-    for rank, parts in enumerate(parameter.copies):
+    weights_by_sharding_rank = parameter.copies  # This is empty unless they may differ.
+    for rank, parts in enumerate(weights_by_sharding_rank):
         tensors_by_role[f"{ON_RANK}{rank}"] = parts
     roles = {}
     for role, parts in tensors_by_role.items():

@@ -1,8 +1,9 @@
 """What a conversion's steps lead verify to expect of the target.
 
-Some steps cannot be applied to the source ahead of the comparison. A cast may leave a tensor
-alone, for example, and only the target shows whether it has. Replaying such a step sets a field
-here, which the comparisons of the tensors and of the configs then obey.
+A step is one change that a conversion makes, and verify replays the steps on the source. Some steps
+cannot be applied to the source ahead of the comparison. A cast may leave a tensor alone, for
+example, and only the target shows whether it has. Replaying such a step sets a field here, which
+the comparisons of the tensors and of the configs then obey.
 """
 
 from __future__ import annotations
@@ -19,11 +20,11 @@ class Expectations:
     casts_all: bool = False
     """`casts_all` means that the cast took in the weights that usually stay float32."""
     has_wide_routers: bool = False
-    """`has_wide_routers` means that what the target's library trains in float32 must be so."""
+    """`has_wide_routers` means that weights such as MoE routers must have become float32."""
     averages_copies: bool = False
-    """`averages_copies` means that copies which differ gave their mean, and not the first."""
+    """`averages_copies` means that unequal copies on mp ranks gave their mean, not the first."""
     takes_last_stage: bool = False
-    """`takes_last_stage` decides between the stages' untrained copies of a shared layer."""
+    """`takes_last_stage` means that of a shared layer's untrained copies, the last was kept."""
     has_only_trained_copies: bool = False
     """`has_only_trained_copies` means that no stage may keep an unused copy of a shared layer."""
     drops_ema: bool = False
@@ -31,7 +32,7 @@ class Expectations:
     drops_optimizer: bool = False
     """`drops_optimizer` means that the optimizer state is not compared."""
     needs_optimizer: bool = False
-    """`needs_optimizer` means that the target's layout is no excuse for lacking that state."""
+    """`needs_optimizer` means that the target must have optimizer state, whatever its format."""
     follows_example: bool = False
     """`follows_example` means that the keys, stages and names came from --like or --model."""
     has_rules: bool = False
@@ -39,6 +40,6 @@ class Expectations:
     has_carried_settings: bool = False
     """`has_carried_settings` means that the config was adjusted for another library."""
     vocabulary_size: int | None = None
-    """`vocabulary_size` is the number of rows that the word table was padded or trimmed to."""
+    """`vocabulary_size` is the number of rows that the embedding table was padded or trimmed to."""
     lora_alpha: float | None = None
     """`lora_alpha` scales an adapter whose own files do not say how."""

@@ -1,8 +1,9 @@
 """States which of a source's files a target must have a copy of.
 
-The layouts have their own lists of what they copy. These are kept apart from those, so that verify
+A conversion copies each file that it does not read, with some exceptions. Each layout (a format of
+checkpoint files) has its own list of exceptions. The lists here are kept separate, so that verify
 can catch a file that a layout has wrongly left out. A file's name is its path within the
-checkpoint, with forward slashes.
+checkpoint, with forward slashes. The manifest is the target's record of the conversion.
 """
 
 from __future__ import annotations
@@ -85,7 +86,8 @@ class FileRules:
     def _is_of_use_to_target(self, name: str) -> bool:
         if _RANDOM_STATE.fullmatch(name):
             return self.keeps_random_state and self._is_same_job()
-        if name.startswith("ema_state/"):  # Without metadata, it fits the old ranks alone.
+        # EMA state with flex metadata is converted. EMA state without it fits only the old ranks.
+        if name.startswith("ema_state/"):
             return False
         is_from_or_for_hub = "huggingface" in (self.source.job.layout, self.manifest.layout)
         if is_from_or_for_hub and _OTHER_FORMATS.fullmatch(name):
@@ -98,10 +100,10 @@ class FileRules:
         """Tells whether the conversion writes this file's contents anew, in place of a copy."""
         if name == MANIFEST or name in self.source.storage.tensor_files:
             return True
-        if name in _REWRITTEN:  # It is only copied if neither side's layout has read it.
+        if name in _REWRITTEN:  # `taken_names` has the files that a checkpoint's layout reads.
             return name in self.source.storage.taken_names or name in self.target.taken_names
         if name.endswith(".pdopt") and not self.source.model.has_optimizer:
-            return True  # Only the weights could be read.
+            return True  # Only the weights were read, and the optimizer's files are left behind.
         return bool(_TENSOR_FILES.fullmatch(name))
 
     def _is_same_job(self) -> bool:

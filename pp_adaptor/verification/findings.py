@@ -1,7 +1,8 @@
 """Collects what a verification has found.
 
-A difference makes verify fail. What is accepted becomes a note: a conversion had to add or drop
-it, or was asked to. The dictionaries whose values are None serve as sets that keep their order.
+A difference makes verify fail. An accepted finding only becomes a note, since it is a change that
+the conversion had to make or was asked to make. The dictionaries whose values are None serve as
+sets that keep their order.
 """
 
 from __future__ import annotations
@@ -54,6 +55,7 @@ class Findings:
     """`is_exact` means that whatever has matched, has matched bit for bit."""
     tensors: int = 0
     bytes: int = 0
+    """`tensors` and `bytes` count how much has been checked."""
 
     def differ(self, text: str) -> None:
         """Records a difference."""
@@ -113,4 +115,5 @@ class Findings:
             yield
         except error_class as error:
             for problem in error.problems:
-                self.differ(problem.partition("\n")[0])
+                fault, _, _remedy = problem.partition("\n")
+                self.differ(fault)

@@ -4,8 +4,10 @@ The same weights can be stored in many forms: under PyTorch's keys or those of a
 whole or in tensor-parallel (mp) parts, and with sublayers such as q, k and v fused or apart. What
 must be undone is worked out from the two sides, since the target may have no manifest.
 
-A family describes an architecture. Its plain form has the architecture's own keys, and none of
-the habits of the library that builds it.
+A family describes an architecture, and a build is a family as one library builds it. The plain form
+has the architecture's own keys, and none of a library's habits. A `Side` is the source or the
+target of the comparison. Its `copies` are each pipeline stage's copies of the parameters. The plan
+lists the conversion's steps, and rules are the user's edits from a rules file.
 """
 
 from __future__ import annotations
@@ -35,7 +37,7 @@ from .rules import apply_rule, unfuse_sublayers
 from .sides import Side, are_of_different_kinds
 
 _CHANGING_SHAPES = (steps.ApplyRules, steps.ResizeVocabulary, steps.MergeLora)
-"""The replay of these steps works on whole tensors, if the conversion's did."""
+"""Verify redoes these steps on whole tensors, if the conversion did them on whole tensors."""
 
 
 class CommonForm:
@@ -64,7 +66,9 @@ class CommonForm:
         )
         self._is_prepared = False
         self._can_be_matched = False
+        """This is set once the sides look like one model, whose tensors are worth pairing."""
         self._has_other_build = False
+        """This is set if two different libraries have built the sides."""
 
     def require_whole_tensors(self) -> None:
         self._needs_whole_tensors = True
@@ -73,7 +77,7 @@ class CommonForm:
         self._source.copies = leave_out_frozen_base(self._source, self._target, self._findings)
 
     def prepare(self) -> None:
-        """Gives both sides Paddle's keys, and whole tensors if need be. Only one call counts.
+        """Gives both sides Paddle's keys, and whole tensors if need be. Later calls do nothing.
 
         PEFT's adapter and a Paddle library's are left alone, since `adapter_forms.py` compares
         those by what they compute. Whatever a rule has changed in them shows as a difference.
@@ -118,7 +122,10 @@ class CommonForm:
         self._source.copies = copies
 
     def finish(self) -> bool:
-        """Undoes the rest, and returns whether sublayers have come, gone or been renamed."""
+        """Undoes the differences of build and fusion that are left between the sides.
+
+        Returns whether sublayers may have come, gone or been renamed.
+        """
         self.prepare()
         if not self._can_be_matched:
             return False
@@ -164,12 +171,14 @@ class CommonForm:
             return True
         if (self._has_rules or self._is_resized) and is_translatable(model):
             return True
+        # Sublayers that transformers cannot load fused are taken apart under Paddle's keys.
         return bool(find_fusions_unknown_to_transformers(model))
 
     def _join_tensor_parallel(self) -> None:
-        """Joins each side's split tensors, and keeps one replica of the source's others.
+        """Joins each side's split tensors, and keeps one replica of the source's unsplit ones.
 
-        At one degree, a tensor that no family knows can still be compared rank by rank.
+        If both sides have the same mp, a tensor that no family knows is left in its parts, and is
+        compared rank by rank.
         """
         source = self._source
         has_same_degree = source.checkpoint.job.mp.value == self._target.checkpoint.job.mp.value
@@ -231,10 +240,12 @@ def _are_built_differently(source: Side, target: Side) -> bool:
         return False
     if source.is_pytorch or target.is_pytorch:
         return source.is_pytorch != target.is_pytorch
+    # The root is the first word of the keys, and `build.keys` lists what a library renames.
     has_same_root = source.family.file.root == target.family.file.root
     if has_same_root and source.family.build.keys == target.family.build.keys:
         return False
-    # A pipeline's keys have numbers in place of the names that the libraries differ in.
+    # A pipeline's keys have numbers in place of the names that the libraries differ in. So
+    # all that can still differ is which sublayers each library always fuses.
     if source.checkpoint.model.has_pipeline_keys or target.checkpoint.model.has_pipeline_keys:
         return source.family.build.fused != target.family.build.fused
     return True
@@ -246,6 +257,7 @@ def _do_parts_differ(source: Side, target: Side) -> bool:
     target_job = target.checkpoint.job
     if source_job.mp.value != target_job.mp.value:
         return True
+    # Files of whole tensors keep all mp parts under one key, so they are compared whole.
     if source_job.files.has_whole_tensors or target_job.files.has_whole_tensors:
         return True
     return bool(_find_fused_only_in(source, target) or _find_fused_only_in(target, source))

@@ -1,4 +1,7 @@
-"""Checks a checkpoint's files against its manifest, and against Paddle's own loader."""
+"""Checks a checkpoint's files against its manifest, and against Paddle's own loader.
+
+The manifest is pp-adapt.json, in which a conversion records the files that it has written.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,8 @@ def open_with_paddle(source: Source, findings: Findings) -> None:
         ) from None
     paths = _list_pickles(source)
     for path in paths:
-        # Paddle's loader calls whatever a file names. Our reader first refuses any such file.
+        # `paddle.load` calls any function that a pickle names. Our own reader runs first, only to
+        # raise an error for a file that names an unsafe one.
         read_paddle_file(path)
         try:
             paddle.load(str(path))

@@ -1,9 +1,10 @@
 """Works out the settings that a library really computes with, given a model's config.
 
 Two libraries may take one config differently. They have other keys and defaults, and some ignore a
-key or always use one value. A family's file lists all this: its `Build` for each Paddle library,
-and its `HuggingFace` part, here called `spec`, for transformers. The converter reads those lists
-too, with code of its own, so that verify can catch its mistakes.
+key or always use one value. A family, the description of an architecture, lists all this: in a
+`Build` for each Paddle library, and in its `HuggingFace` part, here called `spec`, for
+transformers. The converter reads those lists too, but with other code, so that verify can catch the
+converter's mistakes. A `Side` is the source or the target of the comparison.
 
 Rope is the rotary position embedding, and a rope scaling stretches it to longer sequences. Keys
 with a space in them, such as "rope scaling", are made up here, and are worded for messages.
@@ -22,6 +23,7 @@ _WINDOW_SIZES = "sliding_window by layer_types"
 _WINDOW_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 _MAX_LENGTH = "max_position_embeddings"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+# The presence of tensors shows these settings, so a library's fixed values for them are not used.
 _SHOWN_BY_TENSORS = (
     "attention_bias",
     "mlp_bias",
@@ -76,11 +78,12 @@ def read_settings(side: Side, spec: HuggingFace, by_library: bool) -> Settings:
             config.pop("rope_scaling", None)
         config = _drop_unset(spec.defaults) | config
         if by_library:
-            fixed_settings = spec.ignores
+            fixed_settings = spec.ignores  # transformers uses these, whatever the config says.
             config.pop("rope_scaling_type", None)  # Only Paddle's libraries have this key.
 
     settings = flatten_rope(config)
-    if "partial_rotary_factor" in build.defaults:  # It is not read from rope_parameters.
+    # A library with its own default for this key reads it at the top, and not in rope_parameters.
+    if "partial_rotary_factor" in build.defaults:
         settings["partial_rotary_factor"] = config["partial_rotary_factor"]
     settings = _add_paddles_keys(settings, side, spec)
     return _resolve_settings(settings, fixed_settings, build, spec)
@@ -92,9 +95,9 @@ def _resolve_settings(
     """Returns the settings with the library's fixed values, and with what it derives from them."""
     settings = dict(settings)
     for key, value in fixed_settings.items():
-        if key != "rope_scaling":  # That one has been flattened into other keys.
+        if key != "rope_scaling":  # `flatten_rope` has replaced this key by others.
             settings[key] = value
-    if build.shares_rope:
+    if build.shares_rope:  # The library gives its sliding layers the other layers' rope.
         for key in spec.rope_by_layer.values():
             settings[key] = settings.get("rope_theta")
     window_rule = build.windows or spec.windows
@@ -199,9 +202,9 @@ def _reads_rope_scaling(build: Build, scaling: object) -> bool:
 
 
 def _add_paddles_keys(settings: Settings, side: Side, spec: HuggingFace) -> Settings:
-    """Returns the settings with a value or a default under each Paddle key that the family lists.
+    """Returns the settings with a value or a default under each Paddle key in `spec.config`.
 
-    In that list, `theirs` and `their_default` are the key and the default of transformers.
+    A setting that the tensors show, such as a width, is left out.
     """
     paddle_defaults = side.family.build.defaults if side.family else {}
     new_settings = dict(settings)
@@ -241,9 +244,10 @@ def _resolve_windows(settings: Settings, rule: WindowRule) -> Settings:
 
 def _read_window_size(settings: Settings, rule: WindowRule) -> int:
     """Returns the size of the sliding window, or 0 if there is none that could hide a token."""
-    if rule.switched and not settings.get("use_sliding_window"):
+    needs_switch = rule.switched  # Then no layer has a window without use_sliding_window.
+    if needs_switch and not settings.get("use_sliding_window"):
         return 0
-    default_size = _DEFAULT_WINDOW_SIZE if rule.switched else 0
+    default_size = _DEFAULT_WINDOW_SIZE if needs_switch else 0
     size = settings.get("sliding_window", default_size)
     if not isinstance(size, int):
         return 0
@@ -254,6 +258,11 @@ def _read_window_size(settings: Settings, rule: WindowRule) -> int:
 
 
 def _has_window(layer: int, settings: Settings, rule: WindowRule) -> bool:
+    """Tells whether a layer has a sliding window, as the library's rule reads the settings.
+
+    Under "each", a layer follows its own item of `layer_types`. Under "any", one sliding item gives
+    every layer a window. Otherwise `rule.layers` decides, by the layer's number.
+    """
     layer_types = settings.get("layer_types")
     if isinstance(layer_types, list) and rule.layer_types == "any":
         return "sliding_attention" in layer_types
@@ -273,7 +282,8 @@ def _resolve_rope_factor(settings: Settings, from_lengths: bool) -> Settings:
     """Gives a YaRN or LongRoPE scaling the factor and the original length that it really uses.
 
     With `from_lengths`, the library ignores a written factor. It divides the longest sequence by
-    the original length, and looks for that length in just one place.
+    the original length, and looks for that length in just one place: at the top of the config for
+    LongRoPE, and among the scaling's own parameters for YaRN.
     """
     is_longrope = "rope's long_factor" in settings
     if settings["rope scaling"] != "yarn" and not is_longrope:

@@ -2,6 +2,12 @@
 
 A merge adds the product of two factors to each adapted weight. The converter sums in float32, in
 an order that verify does not know. So each merged weight gets a lowest and a highest right value.
+
+A `Copy` is one pipeline stage's copy of a parameter. A `View` is an array that is read lazily, one
+box (a slice for each axis) at a time. A plain key is the architecture's own, and a plain weight is
+[in, out]. A `spelling` says how one checkpoint departs from those. The table is the word embedding,
+and the head is the output layer. `trained` has an adapter's whole weights, as opposed to its
+factors.
 """
 
 from __future__ import annotations
@@ -30,18 +36,18 @@ def merge_adapter(
 ) -> list[Copy]:
     """Returns the source's whole weights with the adapter added. `lora` may be the source itself.
 
-    If the adapter parts a tied word table from its output layer, the source is untied.
+    If the adapter gives a tied table and head different values, `source` is untied in place.
     """
     base = PlainWeights(source, alpha)
     adapter = PlainWeights(lora, alpha)
     base_keys = set(base.plain_keys.values())
 
     def is_alike_in_base(key: str) -> bool:
-        return key in base_keys and base.spelling.find_fusion(key) == adapter.spelling.find_fusion(
-            key
-        )
+        if key not in base_keys:
+            return False
+        return base.spelling.find_fusion(key) == adapter.spelling.find_fusion(key)
 
-    adapter.take_apart(is_alike_in_base)
+    adapter.take_apart(stays_whole=is_alike_in_base)
     if lora is source:  # Its trained weights are in the base already.
         adapter.trained = {}
     else:
@@ -62,7 +68,10 @@ def merge_adapter(
 def _settle_tie(
     source: Side, base: PlainWeights, adapter: PlainWeights, findings: Findings
 ) -> None:
-    """Gives all keys of a tied base their one new value, or unties it if they get two."""
+    """Keeps a tied table and head tied if the adapter leaves them equal, or else unties them.
+
+    If they stay tied and the adapter has a new value, it is listed under every tied key.
+    """
     model = source.checkpoint.model
     table_keys = word_table.find_tables(model, base.spelling, base.plain_keys)
     if not table_keys or not word_table.is_head_tied(model, base.spelling, table_keys):
@@ -74,7 +83,8 @@ def _settle_tie(
     is_adapted = not tied_keys.isdisjoint(adapter.factors)
     if is_adapted or not _can_stay_tied(adapter, new_tables):
         untie_source(source, base.spelling, table_keys[0], findings)
-        base.add_head(source.copies[-1])
+        new_head = source.copies[-1]  # Untying has appended it.
+        base.add_head(new_head)
     elif new_tables:
         for key in tied_keys:
             adapter.trained.pop(key, None)
@@ -94,7 +104,7 @@ def _list_new_tables(adapter: PlainWeights, tied_keys: set[str], head_key: str) 
 def _orient_like_head(weights: PlainWeights, key: str, head_key: str, view: View) -> View:
     """Transposes between a table and an output layer, whose plain form is [hidden, vocabulary].
 
-    Where no family knows the output layer, it has no plain form, and is left as it was saved.
+    An output layer whose orientation is unknown is left as it was saved.
     """
     if key == head_key and weights.spelling.is_transposed(head_key) is not None:
         return views.transpose(view)
@@ -107,7 +117,7 @@ def _can_stay_tied(adapter: PlainWeights, new_tables: list[View]) -> bool:
     # One saved tensor stands for both only if the adapter was trained with the tie.
     if adapter.spelling.is_pytorch:
         return keeps_tie(adapter.settings)
-    return adapter.spelling.is_tied is not False
+    return adapter.spelling.is_tied is not False  # None means that nothing shows a tie either way.
 
 
 class _ReferenceMerger:
@@ -127,7 +137,7 @@ class _ReferenceMerger:
         plain_weight = views.transpose(weight) if is_transposed else weight
 
         lowest = self._merge_weight(key, plain_weight, -_FLOAT32_EPSILON)
-        if lowest is plain_weight:
+        if lowest is plain_weight:  # The adapter leaves this weight alone.
             weight_roles = {role: parts for role, parts in copy.roles.items() if is_weight(role)}
             return replace(copy, roles=weight_roles)
         highest = self._merge_weight(key, plain_weight, _FLOAT32_EPSILON)
@@ -142,7 +152,8 @@ class _ReferenceMerger:
         is_transposed = self._base.spelling.is_transposed(key)
         if is_transposed is not None:
             return is_transposed
-        # No family knows this weight, so PEFT's own rule holds.
+        # Nothing describes this weight, so PEFT's rule holds: it is [out, in], unless it is an
+        # embedding table or the adapter's config sets fan_in_fan_out.
         factors = self._adapter.factors.get(key)
         if factors is None:
             return False
@@ -162,7 +173,9 @@ class _ReferenceMerger:
         return weight
 
     def _merge_parts(self, parts: dict[str, View], rounding_error: float) -> list[View]:
-        merged_parts = [self._merge_weight(k, part, rounding_error) for k, part in parts.items()]
+        merged_parts = [
+            self._merge_weight(key, part, rounding_error) for key, part in parts.items()
+        ]
         return [views.cast(part, "float32") for part in merged_parts]
 
     def _merge_stack(self, key: str, stack: View, rounding_error: float) -> View:
@@ -174,7 +187,7 @@ class _ReferenceMerger:
         experts = []
         for number, keys in enumerate(keys_by_expert):
             sublayers = split_expert(keys, views.select(stack, number))
-            experts.append(views.concatenate(self._merge_parts(sublayers, rounding_error), 1))
+            experts.append(views.concatenate(self._merge_parts(sublayers, rounding_error), axis=1))
         return views.stack(experts)
 
     def _add_adapter(self, key: str, weight: View, rounding_error: float) -> View:

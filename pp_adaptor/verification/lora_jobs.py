@@ -3,6 +3,8 @@
 A LoRA job trains two small factors for each adapted weight of a frozen base model. In some layouts
 the Trainer saves only what it trains, in an adapter's files, whose names differ from a whole
 model's. In the flex layout it saves and loads the base too.
+
+A layout is a format of checkpoint files. A `Copy` is one pipeline stage's copy of a parameter.
 """
 
 from __future__ import annotations
@@ -66,11 +68,12 @@ def _is_lora_job(checkpoint: Extraction) -> bool:
         return False
     if isinstance(model, Adapter) or is_of_a_trainers_library(model, checkpoint.job):
         return True
+    # Factors that were saved without their base weights can only be a LoRA job's.
     return not _has_every_adapted_weight(set(model.full_keys()))
 
 
 def _is_saved_as_whole_model(checkpoint: Extraction) -> bool:
-    """Tells whether the layout has special files for an adapter, and these are not those."""
+    """Tells whether these are a whole model's files, in a layout that has others for a LoRA."""
     if isinstance(checkpoint.model, Adapter):
         return False
     return checkpoint.job.layout in LAYOUTS_WITH_ADAPTER_FILES

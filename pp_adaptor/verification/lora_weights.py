@@ -4,6 +4,10 @@ A LoRA adapts a weight with two thin matrices, its factors A and B. It adds `sca
 weight, where the scale is alpha over the rank. An adapter may also hold whole weights that were
 trained beside the factors. Everything here is in the plain form: under the architecture's own
 keys, with tensor-parallel parts joined, and with linear weights as [in, out].
+
+A `spelling` says how one checkpoint names, transposes and fuses its weights. The table is the word
+embedding, and the head is the output layer. A `Copy` is one pipeline stage's copy of a parameter. A
+`View` is an array that is read lazily, one box (a slice for each axis) at a time.
 """
 
 from __future__ import annotations
@@ -38,29 +42,31 @@ class Factors(NamedTuple):
     b: View
     scale: float
     is_of_table: bool = False
-    """`is_of_table` means that the adapted weight is a word table, and no linear layer."""
+    """`is_of_table` means that the adapted weight is an embedding table, and no linear layer."""
 
     def multiply(self, rounding_error: float = 0.0) -> View:
         """Returns `scale * A @ B` in float64, shifted by the most that rounding could shift it.
 
         `rounding_error` is the relative error of one rounding. A negative one gives the lower
-        bound. The sizes of an element's terms add up to no more than the length of its row of A
-        times that of its column of B.
+        bound. An element of the product is a sum of `rank` terms, and its error grows with the sum
+        of their magnitudes. By Cauchy-Schwarz, that is at most the norm of the element's row of A
+        times the norm of its column of B.
         """
         rank = self.a.shape[-1]
-        all_ranks = slice(0, rank)
+        whole_rank_axis = slice(0, rank)
         total_error = rounding_error * (rank + _ROUNDINGS_BESIDES_THE_TERMS)
 
         def read(box: Slices) -> NumpyArray:
             *stack_box, rows, columns = box
-            a = self.a.read((*stack_box, rows, all_ranks)).astype(np.float64)
-            b = self.b.read((*stack_box, all_ranks, columns)).astype(np.float64) * self.scale
+            a = self.a.read((*stack_box, rows, whole_rank_axis)).astype(np.float64)
+            b = self.b.read((*stack_box, whole_rank_axis, columns)).astype(np.float64) * self.scale
             with np.errstate(all="ignore"):
-                row_lengths = np.linalg.norm(a, axis=-1, keepdims=True)
-                column_lengths = np.linalg.norm(b, axis=-2, keepdims=True)
-                # The shift rides along as one more term, which saves a pass over the product.
-                longer_a = np.concatenate([a, total_error * row_lengths], axis=-1)
-                longer_b = np.concatenate([b, column_lengths], axis=-2)
+                row_norms = np.linalg.norm(a, axis=-1, keepdims=True)
+                column_norms = np.linalg.norm(b, axis=-2, keepdims=True)
+                # With one more column in A and one more row in B, a single product also adds the
+                # shift, total_error * row_norms * column_norms.
+                longer_a = np.concatenate([a, total_error * row_norms], axis=-1)
+                longer_b = np.concatenate([b, column_norms], axis=-2)
                 return np.asarray(longer_a @ longer_b)
 
         return View("float64", (*self.a.shape[:-1], self.b.shape[-1]), read)
@@ -177,7 +183,9 @@ class PlainWeights:
 def split_expert(keys: list[str], matrix: View) -> dict[str, View]:
     """Returns an expert's sublayers by their keys. Gate and up lie side by side in one matrix."""
     part_columns = np.array_split(np.arange(matrix.shape[1]), len(keys))
-    return {key: views.take(matrix, 1, columns) for key, columns in zip(keys, part_columns)}
+    return {
+        key: views.take(matrix, axis=1, indices=columns) for key, columns in zip(keys, part_columns)
+    }
 
 
 def _unstack_factors(key: str, stack: Factors) -> dict[str, Factors]:
@@ -191,5 +199,8 @@ def _unstack_factors(key: str, stack: Factors) -> dict[str, Factors]:
 
 
 def _have_same_rank(a: View, b: View) -> bool:
-    """Tells whether A has as many columns as B has rows. Slices allow for a damaged shape."""
+    """Tells whether A has as many columns as B has rows.
+
+    The shapes are sliced, not indexed, since a damaged tensor may have too few axes.
+    """
     return a.shape[-1:] == b.shape[-2:-1]

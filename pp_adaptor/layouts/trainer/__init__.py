@@ -2,6 +2,10 @@
 
 The files have names such as `model_state.tp00_pp01.pdparams` and `optimizer.tp00_pp01.pdopt`.
 Each rank loads only its own, so a target must fit the job's degrees exactly.
+
+A layout is a format of checkpoint files. A library is the code base that builds the model, such as
+PaddleNLP, and a family is the description of an architecture. To lay out a file is to describe its
+bytes without writing them.
 """
 
 from __future__ import annotations
@@ -45,7 +49,11 @@ class Trainer(Layout):
     compose_advice = staticmethod(advice.compose_advice)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        """Returns a job that runs a Trainer, and so saves the keys of the unpipelined model."""
+        """Returns the target's job, which runs a Trainer and so saves the unpipelined keys.
+
+        Where the request is silent, the job takes after `pattern`, which is the job of the --like
+        checkpoint or else that of the source.
+        """
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         job = assign_trainer(model, job, request)
         job = replace(job, key_style=self.capacity.require_model_keys(request))
@@ -57,7 +65,7 @@ class Trainer(Layout):
 def _refuse_expert_groups(model: Model, job: Job) -> None:
     """Refuses ep for a library that divides the experts among its tp and sharding ranks.
 
-    Experts are only ever written into moeNN files, which few of such a library's models can load.
+    Experts are only ever written into moeNN files, which few models of that library can load.
     """
     family = load_job_family(model, job)
     library = load_libraries()[job.library.value]
@@ -65,9 +73,8 @@ def _refuse_expert_groups(model: Model, job: Job) -> None:
         return
     if job.get_layout_files(TrainerFiles).has_moe_suffix:  # The job has saved such files itself.
         return
-    if (
-        family is None or family.build.imports_as_in_0_1_0
-    ):  # Earlier releases wrote these, and that stays.
+    # Earlier releases wrote moeNN files for these models, and what they converted must still work.
+    if family is None or family.build.imports_as_in_0_1_0:
         return
     raise InputError(
         f"{library.title}'s per-rank files with ep={job.ep.value} are read, but not written\n"

@@ -4,6 +4,9 @@ PaddleFormers' jobs are of this kind. A rank holds its tp part of the dense weig
 those outside the experts, and some whole experts. The ranks that hold the same experts are a
 group, and share those experts' optimizer state as sharding ranks do. A rank's group is the
 `moe_sharding` of its position.
+
+A grid has the ranks of one pipeline stage: a row for each tp rank, and in a row one item for each
+sharding rank.
 """
 
 from __future__ import annotations
@@ -51,7 +54,7 @@ def join_expert_groups(groups: ParametersByGroup) -> list[Parameter]:
     """
     parameters_by_key = [_index_by_key(group) for group in groups]
     parameters = []
-    for parameter in join_expert_ranks(groups, False):
+    for parameter in join_expert_ranks(groups, local_numbers=False):
         if is_stacked(parameter.key):
             parts = [group[parameter.key] for group in parameters_by_key]
             parameter = combine_parameters(parameter.key, parts, partial(concatenate, axis=0))
@@ -64,10 +67,11 @@ def _index_by_key(parameters: list[Parameter]) -> dict[str, Parameter]:
 
 
 def _list_positions_by_stage(files: RankFiles) -> list[list[RankPosition]]:
-    """Returns the positions of each stage's ranks, which join the groups in turn."""
+    """Returns the positions of each stage's ranks. Rank r of a stage is in group r % ep."""
     degrees = files.degrees
     sharding_degree = degrees.sharding
-    if not files.has_optimizer:  # Then the names need not show it, but each group needs a rank.
+    if not files.has_optimizer:
+        # The weights' file names need not show the sharding degree, but each group needs a rank.
         sharding_degree = max(sharding_degree, degrees.ep // degrees.mp)
     rank_count = sharding_degree * degrees.mp
     if rank_count % degrees.ep:
@@ -93,7 +97,10 @@ def _read_ranks_of_group(
     model: Model,
     job: Job,
 ) -> dict[RankPosition, SavedRank]:
-    """Reads the weights of one group on all stages, since naming them takes a whole model."""
+    """Reads the weights of one group on all stages at once.
+
+    Safetensors files lack Paddle's tensor names, and working those out takes the whole model.
+    """
     members_by_stage = []
     grids = []
     for positions in positions_by_stage:
@@ -115,9 +122,10 @@ def _read_rank(
 ) -> SavedRank:
     """Returns all the weights that a rank holds, whichever ranks have saved them."""
     if "shard" not in files.weight_axes:
-        return files.read_rank(position, [position])
+        return files.read_rank(position, holders=[position])
 
-    # With save_sharded_model, the weights are spread over the files as their optimizer state is.
+    # With save_sharded_model, the weights are spread over the files as their optimizer state is:
+    # the dense ones over the ranks with the same tp, and the experts over the ranks of a group.
     same_tp = [other for other in stage_positions if other.tp == position.tp]
     same_group = [other for other in stage_positions if other.moe_sharding == position.moe_sharding]
     saved_by_tp = files.read_rank(position, same_tp)
@@ -144,8 +152,10 @@ def _read_stage(
     groups = []
     for group in range(degrees.ep):
         row = [rank for position, rank in ranks.items() if position.moe_sharding == group]
-        group_reader = RankReader(files.source, len(row))
-        group_reader.is_flat = reader.is_flat  # V2 flattens the state even in a group of one rank.
+        group_reader = RankReader(files.source, sharding_degree=len(row))
+        # Sharding V2 flattens optimizer state even in a group of one rank, where the group's reader
+        # would not detect that by itself.
+        group_reader.is_flat = reader.is_flat
         expert_grid = [_select_weights(row, wants_experts=True)]
         expert_parameters = group_reader.read_stage(expert_grid, experts_only=True)
         parameters = _index_by_key(dense_parameters + expert_parameters)
@@ -154,9 +164,10 @@ def _read_stage(
 
 
 def _select_weights(row: Sequence[SavedRank], *, wants_experts: bool) -> list[SavedRank]:
-    """Returns the ranks with only the first one's experts, or only its dense weights.
+    """Gives every rank of the row just the first rank's experts, or just its dense weights.
 
-    The optimizer files have state for both, so each rank is told which names to pass over.
+    An optimizer file has state for both kinds, so `others` lists the tensor names that the reader
+    is to pass over.
     """
     weights = {}
     for key, weight in row[0].weights.items():

@@ -4,6 +4,9 @@ Each expert rank saves the dense weights, which are those outside the experts, a
 the experts. Only the first saves optimizer state for the dense weights. The experts' numbers in
 the keys are "global" if they run on over the ranks, "local" if each rank counts its own from 0,
 and "replicated" if every rank holds all the experts.
+
+A `Fact` is a value with its basis: given by a flag, proved by the files, or assumed. A
+`contradicted` fact is a guess that no conversion may rely on.
 """
 
 from __future__ import annotations
@@ -81,17 +84,17 @@ def merge_expert_rank_files(
 
     if len(ranks) == 1 or numbering == "replicated":
         return ranks[0]
-    are_numbers_local = numbering == "local"
-    return join_expert_ranks(ranks, are_numbers_local)
+    return join_expert_ranks(ranks, local_numbers=numbering == "local")
 
 
 def _check_copy(original: Parameter, copy: Parameter, rank_name: str, source: Source) -> None:
-    """Refuses a copy that its rank trains apart, and notes that any other must be equal."""
+    """Refuses a copy with optimizer state, and records that any other must equal the original."""
     if copy.is_trained:
         raise InputError(
             f"{source}: {rank_name} trains its own {copy.key}, which is under no "
             "`experts.<number>`, so it cannot be told which experts that holds"
         )
     for original_part, copied_part in zip(original.state[WEIGHT], copy.state[WEIGHT]):
-        if copied_part.pieces:  # With save_sharded_model, the copy may have been left out.
+        has_data = bool(copied_part.pieces)  # save_sharded_model may have left the copy out.
+        if has_data:
             source.add_duplicate(f"{copy.key} on {rank_name}", original_part, copied_part)

@@ -1,7 +1,8 @@
 """This module knows how a library's Trainer names the files of each rank.
 
 A name is a stem, a suffix and an extension, as in `optimizer.tp00_pp01_shard02.pdopt`. The suffix
-gives the rank on each axis of parallelism, and leaves out the axes whose degree is 1.
+gives the rank on each axis of parallelism, and leaves out the axes whose degree is 1. Only `moe`
+may be named at degree 1.
 """
 
 import re
@@ -43,7 +44,7 @@ class RankPosition(NamedTuple):
     moe: int = 0
     """This is the expert rank, where the experts are divided among data-parallel ranks."""
     moe_sharding: int = 0
-    """This is the expert rank, where they are divided among the tp and sharding ranks instead."""
+    """This is the expert rank, where the experts are divided among the tp and sharding ranks."""
 
 
 class RankFileName(NamedTuple):

@@ -1,8 +1,9 @@
 """This module splits a LoRA's one weights file into the parts of its tensor-parallel (tp) ranks.
 
-At pp = 1 the Trainer saves those parts side by side in one file, and without their tensor names.
-The optimizer still has a file for each rank, which is keyed by tensor name. Both the split and the
-names are worked out from the model's family, which is the description of its architecture.
+At pp = 1 the Trainer saves those parts side by side in one file, and without the tensor names
+that Paddle generates, such as `linear_0.w_0`. The optimizer still has a file for each rank, which
+is keyed by those names. Both the split and the names are worked out from the model's family, which
+is the description of its architecture.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ def split_merged_lora(grid: Grid, model: Model, job: Job, source: Source) -> Gri
     source.problems.raise_any()
     first_rank = grid[0][0]
     stages = [make_unnamed_parameters(first_rank)]
-    model, job = infer_model_and_job(model, job, stages, source.hints, [])
+    model, job = infer_model_and_job(model, job, stages, source.hints, duplicates=[])
     family = load_job_family(model, job)
     if family is None:
         raise InputError(
@@ -34,7 +35,8 @@ def split_merged_lora(grid: Grid, model: Model, job: Job, source: Source) -> Gri
     is_sequence_parallel = has_sequence_parallel_names(first_rank, source)
     model = generate_names_from_family(model, job, family, is_sequence_parallel)
 
-    weights_by_tp = _split_weights(model, Splits(model, family), len(grid), first_rank)
+    tp_degree = len(grid)
+    weights_by_tp = _split_weights(model, Splits(model, family), tp_degree, first_rank)
     split_grid = []
     for row, weights in zip(grid, weights_by_tp):
         split_grid.append([SavedRank(rank.path, weights, rank.optimizer) for rank in row])

@@ -1,8 +1,8 @@
 """This module refuses a Trainer's checkpoint that has lost the files of its last ranks.
 
 The degrees are read from the names of the files, so a checkpoint without its last stage looks like
-a whole one of a smaller job. The model's config.json can show the loss. A block is one of the
-model's repeated layers, and an entry is a place in the pipeline's list of layers.
+a whole one of a smaller job. The model's config.json can show the loss. An entry is one item of
+the pipeline's list of layers, and a block is an entry that is a transformer layer.
 """
 
 from __future__ import annotations
@@ -62,12 +62,14 @@ def _are_final_layers_missing(model: Model, job: Job) -> bool:
 
     The last stage may hold no block, and then the count of blocks does not show its loss.
     """
+    # This test needs a whole model whose architecture (`family`) is certain, since that gives the
+    # full list of entries. Pipeline keys, such as `3.weight`, show just the saved entries.
     if isinstance(model, Adapter) or model.has_pipeline_keys or model.family.doubt:
         return False
     entry_count = job.pipeline.entry_count.value
-    last_block = max(job.pipeline.blocks.value, default=entry_count)
-    has_final_entries = entry_count > last_block + 1
-    return has_final_entries and all(layer.index <= last_block for layer in model.layers)
+    last_block_index = max(job.pipeline.blocks.value, default=entry_count)
+    has_final_entries = entry_count > last_block_index + 1
+    return has_final_entries and all(layer.index <= last_block_index for layer in model.layers)
 
 
 def _check_expert_ranks(model: Model, job: Job, source: Source) -> None:

@@ -2,7 +2,7 @@
 
 With that option each sharding rank saves only some of the weights, and none of the half-precision
 ones that have a master weight. The file then declares all the keys of each stage, with their
-tensor names, shapes and dtypes. It also records the job's degrees.
+shapes, dtypes and Paddle's tensor names, such as `linear_0.w_0`. It also records the job's degrees.
 """
 
 from __future__ import annotations
@@ -42,7 +42,11 @@ _DTYPE_CODES = {
 """These are the numbers by which Paddle 3 knows the dtypes."""
 
 _HALF_DTYPES_BY_CODE = {15: "float16", 16: "bfloat16", 4: "float16", 22: "bfloat16"}
-"""The last two are Paddle 2's numbers. No other dtype matters, since no other is left out."""
+"""4 and 22 are Paddle 2's numbers.
+
+The dtype in the file matters only for a weight that the weights' files leave out, and the Trainer
+leaves out only half-precision weights.
+"""
 
 
 class _ParameterMeta(Struct, array_like=True):
@@ -109,17 +113,20 @@ def make_model_meta(context: WriteContext, stages: Sequence[StageWriter]) -> dic
 def _describe_stage(writer: StageWriter, splits: Splits | None) -> dict[str, Any]:
     """Returns a stage's entry in `sharding_metas`. `splits` is None where tp is 1."""
     owners = {}
-    if isinstance(writer.sharding_plan, ShardingV2):  # It cuts tensors, so they have no one owner.
-        strategy = "ShardingV2"
+    if isinstance(writer.sharding_plan, ShardingV2):
+        strategy = "ShardingV2"  # V2 divides a tensor's state among ranks, so `owners` stays empty.
     else:
         strategy = "ShardingV1"
+        # `shares` has, for each of the writer's tensors, the sharding ranks that own its state.
         for (_, parameter), owning_ranks in zip(writer.tensors, writer.shares):
             if not is_buffer(parameter):
                 owners[parameter.name] = min(owning_ranks)
     return {
         "param2rank": owners,
         "structure_name_mapping": {key: parameter.name for key, parameter in writer.keys},
-        "param_meta": {key: _describe_parameter(key, p, splits) for key, p in writer.keys},
+        "param_meta": {
+            key: _describe_parameter(key, parameter, splits) for key, parameter in writer.keys
+        },
         "sharding_strategy": strategy,
         "enable_overlap": False,
     }

@@ -4,6 +4,9 @@ The names, such as `model_state.tp00_pp01.pdparams`, show the job's degrees, and
 there must be. An axis is a word in such a name: `tp`, `pp`, `shard`, `moe` or `moe_sharding`. Each
 rank has an optimizer file, but ranks that hold the same weights usually save them once. So the
 names of the weights' files may have fewer axes than those of the optimizer's.
+
+A stem is the first word of a name, such as `model_state`. A tensor name is the name that Paddle
+generates for a weight, such as `linear_0.w_0`.
 """
 
 from __future__ import annotations
@@ -39,12 +42,13 @@ from .file_names import (
 from .model_meta import ModelMeta, read_model_meta
 
 _MOST_RANKS_PER_FILE = 8
-"""Names that show more ranks than this for each file are refused before any file is looked for."""
+"""File names that imply more ranks than this per existing file are refused at once."""
 
 
 def is_trainer_checkpoint(source: Source) -> bool:
     """Returns whether the source has a Trainer's per-rank files."""
-    if source.lone_file or f"{WEIGHTS_STEM}.pdopt" in source.top_names:  # That is no Trainer's.
+    # A Trainer saves a folder, and model_state.pdopt is the fleet layout's optimizer file.
+    if source.lone_file or f"{WEIGHTS_STEM}.pdopt" in source.top_names:
         return False
     for file in parse_file_names(source.top_names):
         if file.ranks or file.stem in (LORA_STEM, OPTIMIZER_STEM):
@@ -58,7 +62,8 @@ def is_trainer_checkpoint(source: Source) -> bool:
 def find_awaited_file(source: Source, wants_optimizer: bool) -> str:
     """Returns a file that a finished save has and this one lacks, or "" if there is none."""
     stems = [file.stem for file in parse_file_names(source.top_names)]
-    return trainer_files.find_awaited_file(source, wants_optimizer, stems.count(OPTIMIZER_STEM))
+    signal_count = stems.count(OPTIMIZER_STEM)  # A signal file follows each optimizer file.
+    return trainer_files.find_awaited_file(source, wants_optimizer, expected_signals=signal_count)
 
 
 class RankFiles:
@@ -75,7 +80,10 @@ class RankFiles:
 
         is_one_lora_file = self.weights_stem == LORA_STEM and not self.weight_axes
         self.is_tp_hidden = is_one_lora_file and not self.has_optimizer
-        """A LoRA's one file holds the parts of all tp ranks, so only optimizer files show tp."""
+        """This is set when no file name shows the tp degree.
+
+        A LoRA's one file holds the parts of all tp ranks, so only optimizer files could show it.
+        """
         if self.is_tp_hidden:
             self.degrees = Degrees(mp=_find_hidden_tp(source))
 
@@ -91,7 +99,7 @@ class RankFiles:
         self._check_recorded_degrees()
 
     def read_sharding_ranks(self, position: RankPosition) -> list[SavedRank]:
-        """Returns the ranks that differ from a position only in `shard`. Their weights are one."""
+        """Returns the ranks that differ from a position only in `shard`, which share weights."""
         positions = [position._replace(shard=shard) for shard in range(self.degrees.sharding)]
         first_rank = self.read_rank(position, positions)
         return [
@@ -130,8 +138,8 @@ class RankFiles:
     def _declare_weights(self, position: RankPosition) -> dict[str, NamedTensor]:
         """Returns the weights that model_meta.json declares for a rank, without their data.
 
-        They matter only where the weights are spread over the sharding ranks. The files then have
-        no order between them, and may leave some weights out.
+        These are needed only where the weights are spread over the sharding ranks. No one weights
+        file then shows the order of all keys, and some weights may be in no file.
         """
         stage_meta = self._meta.sharding_metas.get(make_meta_key(position, self.has_expert_groups))
         if stage_meta is None or "shard" not in self.weight_axes:
@@ -140,9 +148,9 @@ class RankFiles:
         experts_per_rank = count_experts_by_list(declared_weights)
         weights = {}
         for key, weight in declared_weights.items():
-            if expert := parse_expert_key(
-                key
-            ):  # The file lists only the experts of the first moe rank.
+            expert = parse_expert_key(key)
+            if expert:
+                # model_meta.json lists the first moe rank's experts. This rank's are numbered on.
                 list_key, number = expert
                 key = replace_expert_number(key, number + position.moe * experts_per_rank[list_key])
             weights[key] = weight
@@ -160,7 +168,7 @@ class RankFiles:
 
 
 def _find_axes_by_stem(source: Source) -> dict[str, frozenset[str]]:
-    """Returns the axes in the names of each kind of file, and refuses a kind that varies."""
+    """Returns the axes in the file names of each stem, and refuses a stem whose names disagree."""
     examples_by_stem: dict[str, dict[frozenset[str], str]] = defaultdict(dict)
     for file in parse_file_names(source.top_names):
         examples_by_stem[file.stem][frozenset(file.ranks)] = file.name

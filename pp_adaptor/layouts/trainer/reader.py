@@ -3,6 +3,9 @@
 Each stage of the pipeline is put together from its tensor-parallel (tp) and sharding ranks, and
 then from its expert ranks. The weights have the keys of the unpipelined model. The optimizer's
 files are keyed by the tensor names that Paddle generates, such as `linear_0.w_0`.
+
+A side file is one without tensors, such as config.json. A `Fact`, such as `recorded(...)` or
+`assumed(...)`, is a value together with how it is known.
 """
 
 from __future__ import annotations
@@ -39,11 +42,13 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
         unjoined_stages = read_expert_groups(files, reader, model, job)
     else:
         unjoined_stages = _read_expert_ranks(files, reader, model, job)
+    # A pickle keeps its keys in the model's order, and a safetensors file does not.
     model = replace(model, has_key_order=files.weights_stem != SAFETENSORS_STEM)
     model, job = reader.finish_reading(model, job)
     model = add_scheduler(model, read_scheduler(source), source)
 
     if files.has_expert_groups:
+        # Such a job numbers its experts across all ranks, and does not count from 0 on each.
         job = replace(job, experts=recorded("global"))
         stages = [join_expert_groups(groups) for groups in unjoined_stages]
     else:
@@ -74,7 +79,7 @@ def _read_settings(files: RankFiles, source: Source) -> tuple[Model, Job]:
 
     job = replace(job, files=replace(job.files, has_adapter_files=isinstance(model, Adapter)))
     job = replace(record_degrees(job, files.degrees), runs_trainer=True)
-    if files.is_tp_hidden and not source.hints.src_mp:
+    if files.is_tp_hidden and not source.hints.src_mp:  # No file name or flag shows tp.
         assumed_tp = assumed(
             tp,
             f"the LoRA was saved at tp={tp}, which decides the order in its fused tensors",
@@ -105,6 +110,7 @@ def _read_grids(files: RankFiles, moe: int, model: Model, job: Job) -> list[Grid
         grids.append([files.read_sharding_ranks(position) for position in positions])
     if files.weights_stem == SAFETENSORS_STEM:
         grids = restore_pickled_form(grids, model, job, files.source)
+    # Only a LoRA has one weights file for several tp ranks. `_read_settings` refuses any other.
     if degrees.mp > 1 and "tp" not in files.weight_axes:
         grids = [split_merged_lora(grid, model, job, files.source) for grid in grids]
     return grids
@@ -132,7 +138,8 @@ def _restore_omitted_weights(parameters: list[Parameter], source: Source) -> lis
 def _require_lora_config(model: Model, job: Job, source: Source) -> None:
     """Reports a missing lora_config.json, if the tensor names of the optimizer depend on it.
 
-    Some libraries wrap layers, and so name their tensors, in the order of the config's targets.
+    Some libraries wrap layers, and so name their tensors, in the order of the config's
+    `target_modules`.
     """
     follows_config_order = not load_libraries()[job.library.value].wraps_in_model_order
     lacks_settings = isinstance(model, Adapter) and not model.settings

@@ -60,7 +60,7 @@ def make_unnamed_parameters(rank: SavedRank) -> list[Parameter]:
 def has_sequence_parallel_names(rank: SavedRank, source: Source) -> bool:
     """Returns whether a rank's optimizer file shows sequence-parallel layers.
 
-    Those are of other classes than the usual linear layers, and so get other tensor names.
+    Paddle names a tensor after its layer's class, and those layers have classes of their own.
     """
     if not rank.optimizer:
         return False
@@ -81,8 +81,8 @@ def _has_tensor_names(rank: SavedRank) -> bool:
 def _change_weights(grid: Grid, change: Callable[[Weights], Weights]) -> Grid:
     """Applies a change to the weights of each rank.
 
-    Ranks that share one dictionary of weights go on doing so. That is how `RankReader` knows that
-    they have no copies of their own.
+    Ranks that shared one dictionary of weights still share one afterwards. `RankReader` takes a
+    shared dictionary to mean that those ranks saved no separate copies of the weights.
     """
     changed_weights_by_id: dict[int, Weights] = {}
     changed_grid = []
@@ -128,14 +128,14 @@ def _derive_tensor_names(
     """Returns each stage's tensor names by key, in the model's order."""
     stages = [make_unnamed_parameters(rank) for rank in first_ranks]
     model = replace(model, has_key_order=False)
-    model, job = infer_model_and_job(model, job, stages, source.hints, [])
+    model, job = infer_model_and_job(model, job, stages, source.hints, duplicates=[])
     family = load_job_family(model, job)
     if family is None:
         raise InputError(
             f"{source}: only a family can tell which optimizer state is which weight's\n"
             "Pass --family, or --weights_only."
         )
-    source.notes.rely_on(model.family)
+    source.notes.rely_on(model.family)  # If the family is a guess, this tells the user so.
     is_sequence_parallel = has_sequence_parallel_names(first_ranks[0], source)
     model = generate_names_from_family(model, job, family, is_sequence_parallel)
 
@@ -146,7 +146,7 @@ def _derive_tensor_names(
         for layer in model.list_built_layers(stage):
             for parameter in layer.parameters:
                 name = parameter.name
-                if not name:
+                if not name:  # A tied parameter takes the name of the one that it is tied to.
                     name = all_names.get(parameter.tied_to, "")
                 names[layer.prefix + parameter.key] = name
         names_by_stage.append(names)

@@ -3,6 +3,9 @@
 Every rank has an optimizer file. The sharding ranks hold the same weights, so only the first saves
 them, unless the job uses save_sharded_model. An axis is a word in a file's name, such as `tp` or
 `shard`, and `moe` is the axis of the expert ranks.
+
+To lay out a file is to describe its bytes without writing them. `Keys` is a list of (state dict
+key, parameter) pairs.
 """
 
 from __future__ import annotations
@@ -76,7 +79,8 @@ def is_sharded_model(context: WriteContext) -> bool:
         return False
     if request.save_sharded_model:
         return True
-    # A source's form is kept, unless --dst_layout asks for the plain one.
+    # The target follows the source or the --like checkpoint, but --dst_layout without --like asks
+    # for the usual files, in which the weights are not spread.
     if request.dst_layout and not request.like:
         return False
     return context.job.get_layout_files(TrainerFiles).is_sharded_model
@@ -85,7 +89,8 @@ def is_sharded_model(context: WriteContext) -> bool:
 def has_moe_suffix(context: WriteContext) -> bool:
     """Returns whether the names of the files have moeNN in them.
 
-    A job with use_expert_parallel has that even on one expert rank, and such a source keeps it.
+    A job with use_expert_parallel writes moe00 even at ep = 1. The target of such a source keeps
+    the suffix, whereas a target that goes down to ep = 1 loses it.
     """
     if context.degrees.ep > 1:
         return True
@@ -119,7 +124,7 @@ def _list_positions(degrees: Degrees) -> list[RankPosition]:
 def _list_rank_keys(context: WriteContext, stage: int, moe: int) -> Keys:
     """Returns the keys and parameters that one expert rank saves of a stage."""
     ties = context.family.file.tied if context.family else None
-    # Some pipelines save a tied head under the key of the embedding table that it is tied to.
+    # Some pipelines save a tied output layer under the key of the embedding table.
     uses_table_key = ties and ties.pipe_keeps_table_key and context.degrees.pp > 1
     parameters = []
     for key, parameter in context.list_stage_keys(stage):
@@ -146,7 +151,7 @@ def _lay_out_weights(
     elif _is_merged_lora(context):
         if position.shard == 0 and position.tp == 0:
             name = make_file_name(stem, position, axes - {"shard", "tp"})
-            yield writer.lay_out_weights(name, 0, keys=_join_tp_parts(writer.keys))
+            yield writer.lay_out_weights(name, mp_rank=0, keys=_join_tp_parts(writer.keys))
     elif position.shard == 0:
         name = make_file_name(stem, position, axes - {"shard"})
         yield writer.lay_out_weights(name, position.tp)
@@ -155,22 +160,25 @@ def _lay_out_weights(
 def _select_sharded_keys(writer: StageWriter, shard: int) -> Keys:
     """Returns the weights that one sharding rank saves with save_sharded_model.
 
-    Under V1 a rank saves those whose optimizer state it owns. Under V2 the ranks take turns.
+    Under sharding V1 a rank saves the weights whose optimizer state it owns. V2 divides each
+    weight's state among the ranks, so there they take turns.
     """
     is_v2 = isinstance(writer.sharding_plan, ShardingV2)
     selected_keys = []
     for number, (tied_keys, parameter) in enumerate(writer.tensors):
         if is_v2:
-            saving_rank = number % writer.degree
+            sharding_degree = writer.degree
+            saving_rank = number % sharding_degree
         else:
-            saving_rank = min(writer.shares[number])
+            owning_ranks = writer.shares[number]
+            saving_rank = min(owning_ranks)
         if saving_rank == shard:
             selected_keys += [(key, parameter) for key in tied_keys]
     return selected_keys
 
 
 def _join_tp_parts(keys: Keys) -> Keys:
-    """Returns the parameters with only their weights, and those with the tp parts side by side."""
+    """Returns the parameters without optimizer state, and with their tp parts side by side."""
     joined_keys = []
     for key, parameter in keys:
         weight = concatenate(parameter.state[WEIGHT], parameter.axis or 0)
@@ -191,7 +199,7 @@ def _lay_out_optimizer(
     expert_keys = []
     if context.job.experts.value != "replicated":
         expert_keys = [key for key, _ in writer.keys if parse_expert_key(key)]
-    return writer.lay_out_optimizer(name, position.tp, position.shard, expert_keys)
+    return writer.lay_out_optimizer(name, position.tp, position.shard, only=expert_keys)
 
 
 def _lay_out_configs(context: WriteContext) -> Iterator[OutputFile]:
