@@ -1,7 +1,8 @@
 """Declares each command's options, which are both its flags and its function's arguments.
 
 Each field's `About` gives its heading and its text in --help. `Hints` are the options that tell
-about a source. The lower packages never see these classes, but only smaller records made from them.
+about a source. The packages that `api` calls never see the classes of this module, but only smaller
+records made from them, such as `Request`.
 """
 
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ _ALPHA_HELP = "The job's lora_alpha, for an adapter that has no config."
 
 
 def copy_hints(options: Hints) -> Hints:
-    """Returns the hints alone, out of an options class that inherits them."""
+    """Returns a plain `Hints`, without the fields that a subclass such as AdaptOptions adds."""
     return Hints(**{field.name: getattr(options, field.name) for field in fields(Hints)})
 
 

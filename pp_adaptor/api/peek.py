@@ -1,7 +1,10 @@
 """The peek command, which reports what a checkpoint or a single file holds.
 
 It reads no tensor's bytes unless --md5 asks for them. A *slot* is a tensor that the optimizer keeps
-for each parameter, such as `moment1_0`.
+for each parameter, such as `moment1_0`. A parameter's `state` holds all its tensors by *role*: the
+weight, the master weight and each slot. A *family* is a description of an architecture, and a
+*library*, such as PaddleNLP, is the code that builds the model. Most values of a `Job` are *facts*,
+which know whether they were only assumed. A *doubt* is the message that states an assumption.
 """
 
 from __future__ import annotations
@@ -37,9 +40,9 @@ _OPTIMIZER_BY_SLOT_PREFIX = {
     "_avg_squared_grad": "Adadelta",
     "moment": "Adagrad",
 }
-"""The first prefix that fits names the optimizer. "moment" is last, since others have it too."""
-_MOST_SHOWN_ITEMS = 4
-_MOST_SHOWN_CHARACTERS = 200
+"""The first prefix that fits names the optimizer. "moment" is last, as Adam's `moment1_0` fits."""
+_MOST_PRINTED_ITEMS = 4
+_MOST_PRINTED_CHARACTERS = 200
 
 
 def run_peek(options: PeekOptions) -> PeekReport:
@@ -54,7 +57,7 @@ def run_peek(options: PeekOptions) -> PeekReport:
 
 def _peek_at_file(path: Path, options: PeekOptions) -> PeekReport:
     """Reports the tensors and the other values of one file, whatever they are for."""
-    stored_tensors: list[ListedTensor] = []
+    stored_tensors: list[ListedTensor] = []  # Each is (file name, key, tensor name, tensor).
     tensors = []
     text_by_key = {}
     for key, value in list_file_contents(path):
@@ -62,6 +65,7 @@ def _peek_at_file(path: Path, options: PeekOptions) -> PeekReport:
             stored_tensors.append((path.name, key, value.name, value.tensor))
             tensors.append(value.tensor)
             continue
+        # The key is empty for the file's outermost value.
         is_empty_state_dict = not key and value == {}
         if not is_empty_state_dict:
             text_by_key[key] = _format_value(value)
@@ -77,15 +81,15 @@ def _peek_at_file(path: Path, options: PeekOptions) -> PeekReport:
 
 
 def _format_value(value: Any) -> str:
-    """Returns a short text for a pickled value. An object is shown by the name of its class."""
+    """Returns a short text for a pickled value. For an object, that is its class's name."""
     if isinstance(value, Instance):
         return value.name
     if isinstance(value, list | tuple) and any(isinstance(item, Instance) for item in value):
-        first_items = [_format_value(item) for item in value[:_MOST_SHOWN_ITEMS]]
+        first_items = [_format_value(item) for item in value[:_MOST_PRINTED_ITEMS]]
         return f"[{', '.join(first_items)}]"
     if isinstance(value, Scalar):
         value = value.value
-    return repr(value)[:_MOST_SHOWN_CHARACTERS]
+    return repr(value)[:_MOST_PRINTED_CHARACTERS]
 
 
 def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Notes) -> PeekReport:
@@ -100,6 +104,7 @@ def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Not
     roles = _collect_roles(model)
     slots = sorted(roles - {WEIGHT, MASTER})
     degrees = _collect_degrees(extraction)
+    file_sizes = [size for size, _change_time in storage.fingerprints.values()]
     return PeekReport(
         path=[str(root) for root in storage.roots],
         layout=job.layout,
@@ -115,7 +120,7 @@ def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Not
         slots=slots,
         master_weights=MASTER in roles,
         lr_scheduler=model.lr_scheduler is not None,
-        bytes=sum(size for size, _ in storage.fingerprints.values()),
+        bytes=sum(file_sizes),
         tensor_count=sum(len(parameter.state) for parameter in parameters),
         stages=summarise_stages(model, job),
         assumptions=_list_assumptions(model, job),
@@ -125,7 +130,7 @@ def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Not
 
 
 def _collect_roles(model: Model) -> set[str]:
-    """Returns the kinds of state that any parameter has: weight, master weight and each slot."""
+    """Returns every role that at least one parameter has a tensor for."""
     roles: set[str] = set()
     for _, parameter in model.parameters():
         roles.update(parameter.state)
@@ -133,12 +138,13 @@ def _collect_roles(model: Model) -> set[str]:
 
 
 def _collect_degrees(extraction: Extraction) -> dict[str, int | None]:
-    """Returns the degrees that the layout has, with None for each that the files do not show."""
+    """Returns the degrees that the layout has, with None for each that its files leave open."""
     job = extraction.job
     degrees: dict[str, int | None] = dict(extraction.layout.get_degrees(job))
     job_degrees = job.degrees.as_dict()
-    for name in _find_unshown_degrees(extraction.model, job):
-        if name in degrees and job_degrees[name] == 1:  # That 1 is only the default.
+    for name in _find_undetermined_degrees(extraction.model, job):
+        is_mere_default = name in degrees and job_degrees[name] == 1
+        if is_mere_default:
             degrees[name] = None
     if job.parallelism.rank_count:
         degrees["ranks"] = job.parallelism.rank_count.value
@@ -150,33 +156,36 @@ def _list_unknown_degrees(degrees: dict[str, int | None], job: Job) -> list[str]
     return [name for name in job.degrees.as_dict() if name in degrees and degrees[name] is None]
 
 
-def _find_unshown_degrees(model: Model, job: Job) -> set[str]:
+def _find_undetermined_degrees(model: Model, job: Job) -> set[str]:
     """Returns the names of the degrees that the files leave open."""
     names = set()
     rank_count = job.parallelism.rank_count
     # If pp and mp account for every rank that has saved, no other degree can be more than 1.
     may_have_other_ranks = rank_count is None or rank_count.value > job.pp.value * job.mp.value
     if may_have_other_ranks:
-        # Where pp is shown, so is vp.
+        # vp counts as known exactly when pp is, so it is judged by the fact for pp.
         facts = {"pp": job.pp, "vp": job.pp, "mp": job.mp, "sharding": job.sharding, "dp": job.dp}
         names = {name for name, fact in facts.items() if fact.is_assumed}
-        if load_libraries()[job.library.value].trainer and not model.has_optimizer:
-            names.add("sharding")  # A Trainer's checkpoint shows it only in its optimizer files.
+        library_has_trainer = load_libraries()[job.library.value].trainer
+        if library_has_trainer and not model.has_optimizer:
+            # In a Trainer's checkpoint, only the optimizer files reveal the sharding degree.
+            names.add("sharding")
     if _may_hide_expert_degree(model, job):
         names.add("ep")
     return names
 
 
 def _may_hide_expert_degree(model: Model, job: Job) -> bool:
-    """Tells whether the job may have had expert parallelism that its files do not show.
+    """Tells whether the job may have had expert parallelism that its files do not reveal.
 
-    Without a file for each rank, only the experts' splits or their tensor names settle that.
+    Unless the files record the expert degree, only two things settle it: experts that tensor
+    parallelism has split, or experts with Paddle's own tensor names, such as `linear_6.w_0`.
     """
     experts = [parameter for key, parameter in model.parameters() if parse_expert_key(key)]
     if not experts or job.ep.is_recorded:
         return False
     rank_count = job.parallelism.rank_count
-    if rank_count and rank_count.value == job.pp.value:  # Each stage was one rank.
+    if rank_count and rank_count.value == job.pp.value:  # A stage's one rank had all its experts.
         return False
     is_split_by_mp = any(parameter.axis is not None for parameter in experts)
     has_names = any(not is_temporary(parameter.name) for parameter in experts)
@@ -192,7 +201,7 @@ def _name_sharding_kind(job: Job) -> str | None:
 
 
 def _name_optimizer(model: Model, slots: list[str]) -> str | None:
-    """Names the optimizer by the slots that it has saved. Only SGD has none."""
+    """Names the optimizer by the slots that it has saved. Only SGD has no slots."""
     if not model.has_optimizer:
         return None
     if not slots:
@@ -206,9 +215,10 @@ def _name_optimizer(model: Model, slots: list[str]) -> str | None:
 def _list_assumptions(model: Model, job: Job) -> list[str]:
     """Returns all that a conversion of this checkpoint might have to assume."""
     doubts = job.list_doubts()
-    if model.caveat:
+    if model.caveat:  # This is a doubt about the tensors themselves, and not about the job.
         doubts.append(model.caveat)
-    if not model.has_pipeline_keys:  # Its entries matter only once it is made a pipeline.
+    if not model.has_pipeline_keys:
+        # The length of the pipeline's list matters only once keys are numbered by that list.
         doubts = [doubt for doubt in doubts if doubt != job.pipeline.entry_count.doubt]
     return [str(doubt) for doubt in doubts]
 

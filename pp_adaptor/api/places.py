@@ -1,4 +1,8 @@
-"""Works out where the target goes, and refuses a place where writing would harm an input."""
+"""Works out where the target goes, and refuses a place where writing would harm an input.
+
+The *target* is the converted checkpoint. It is first written in the *workspace*, a hidden folder
+beside it, and then renamed into place. A *layout* is a format of checkpoint files.
+"""
 
 from __future__ import annotations
 
@@ -23,21 +27,22 @@ class Destination:
 
     path: Path
     parts: list[Path]
-    """Each of these appears whole or not at all. Only `split` has more than the path itself."""
+    """Each part appears whole or not at all. They are `split`'s rank folders, or else `[path]`."""
     is_file: bool
 
     @property
     def lock_path(self) -> Path:
         """A run locks this path, and names its hidden workspace after it.
 
-        Nodes that write other parts of the same target each have a path of their own.
+        Several nodes may each write some parts of one target, so each locks a path that is named
+        for its own first and last part, such as `TARGET/rank_0-rank_3`.
         """
         if self.parts == [self.path]:
             return self.path
         return self.path / f"{self.parts[0].name}-{self.parts[-1].name}"
 
     def list_names(self, part: Path) -> list[str]:
-        """Returns the names that a part takes. A file has its manifest and optimizer beside it."""
+        """Returns a part's name, and for a file also those of its manifest and optimizer file."""
         return list_target_names(part, self.is_file)
 
 
@@ -70,13 +75,18 @@ def _make_default_path(request: Request, source: Extraction, target: Job) -> Pat
 
 
 def _name_new_degrees(source: Job, target: Job) -> list[str]:
-    """Returns words such as `pp2`, for each degree that is not what it would be with no flag."""
-    default_degrees = source.degrees.as_dict()
-    if target.layout != source.layout or target.files.has_whole_tensors:
-        default_degrees = dict.fromkeys(default_degrees, 1)
+    """Returns a word such as `pp2` for each of the target's degrees that is worth naming.
+
+    Where the source's layout is kept, and ties its files to the job's degrees, the degrees that
+    change are named. Otherwise, every degree above 1 is named.
+    """
+    baseline_degrees = source.degrees.as_dict()
+    suits_any_degrees = target.files.has_whole_tensors  # The flex and unified layouts do.
+    if target.layout != source.layout or suits_any_degrees:
+        baseline_degrees = dict.fromkeys(baseline_degrees, 1)
     words = []
     for name, degree in target.degrees.as_dict().items():
-        if degree != default_degrees[name]:
+        if degree != baseline_degrees[name]:
             words.append(f"{name}{degree}")
     return words
 
@@ -86,7 +96,7 @@ def check_destination(
 ) -> None:
     """Refuses a target, a workspace or a --temp_dir that overlaps something that the run reads."""
     path = destination.path
-    input_files = [Path(file) for file in origin.fingerprints]
+    input_files = [Path(file) for file in origin.fingerprints]  # Its keys are the source's files.
     input_paths = input_roots + input_files
     for name in destination.list_names(path):
         refuse_overlap(path.with_name(name), input_paths)
@@ -98,13 +108,14 @@ def check_destination(
 
 
 def _refuse_target_inside_like(path: Path, like: Path) -> None:
-    """Refuses a target within --like. It may be that checkpoint itself, for --overwrite."""
+    """Refuses a target inside the --like checkpoint. Replacing that checkpoint is allowed."""
     overlap = find_overlap(path, [like])
     if overlap and overlap.relation == "lies inside":
         raise InputError(f"the target {path} lies inside --like\nChoose a path beside it.")
 
 
 def _check_temp_dir(temp_dir: Path, path: Path, origin: Origin) -> None:
-    refuse_overlap(temp_dir / f"{path.name}.layers", origin.roots, "--temp_dir")
+    per_layer_folder = temp_dir / f"{path.name}.layers"
+    refuse_overlap(per_layer_folder, origin.roots, what="--temp_dir")
     if temp_dir.is_relative_to(path) or temp_dir.is_relative_to(locate_workspace(path)):
         raise InputError(f"--temp_dir {temp_dir} lies in the target\nChoose another.")

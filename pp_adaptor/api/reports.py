@@ -1,4 +1,9 @@
-"""Defines the reports that the API returns. `--json` prints these same fields."""
+"""Defines the reports that the API returns. `--json` prints these same fields.
+
+A pipeline is a list of *entries*, which are layers or functions, and is cut into pp × vp *chunks*.
+A *layout* is a format of checkpoint files. A *family* is a description of an architecture, and a
+*library*, such as PaddleNLP, is the code that builds the model.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +53,7 @@ class AdaptReport:
     cuts: list[int] = field(default_factory=list)
     """The cuts are the first pipeline entry of each chunk, and then the number of entries."""
     steps: list[str] = field(default_factory=list)
-    """Each step of the conversion is one sentence here, in their order."""
+    """These sentences say what the conversion does to the model, one for each step, in order."""
     source_stages: list[StageSummary] = field(default_factory=list)
     stages: list[StageSummary] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
@@ -129,13 +134,13 @@ class TensorDifference:
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport:
-    """This reports whether two checkpoints hold the same state. It is true if they do."""
+    """This reports whether two checkpoints hold the same values. `bool(report)` is `ok`."""
 
     ok: bool
     differences: list[str]
     notes: list[str]
     assumptions: list[str] = field(default_factory=list)
-    """These are the assumptions that the conversion made. The verdict holds only if they do."""
+    """These are the assumptions that the conversion made. `ok` rests on their being true."""
     unchecked: list[str] = field(default_factory=list)
     """These lines say what verify had no way to check."""
     sizes: list[TensorDifference] = field(default_factory=list)

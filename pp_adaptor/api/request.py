@@ -1,7 +1,8 @@
 """Turns adapt's options into a Request, and tells the user which of them have no effect.
 
-A Request holds those options that say what the target is to be. The lower packages take it in place
-of the options, and the target's manifest stores it.
+A Request holds those options that say what the target is to be. The packages that `api` calls take
+it in place of the options, and the target's manifest, pp-adapt.json, stores it. A *layout* is a
+format of checkpoint files.
 """
 
 from __future__ import annotations
@@ -53,21 +54,25 @@ def find_file_name(options: AdaptOptions) -> str | None:
 def find_unused_flags(options: AdaptOptions, layout: Layout, source: Job, target: Job) -> list[str]:
     """Returns the flags that were given, and that this target has no use for."""
     unused_flags = []
-    for flag, has_effect in _tabulate_effects(options, layout, source, target).items():
+    for flag, has_effect in _find_which_flags_apply(options, layout, source, target).items():
         if getattr(options, flag) and not has_effect:
             unused_flags.append(f"--{flag}")
     return unused_flags
 
 
-def _tabulate_effects(
+def _find_which_flags_apply(
     options: AdaptOptions, layout: Layout, source: Job, target: Job
 ) -> dict[str, bool]:
-    """Returns, for each flag that only some conversions use, whether this one would."""
+    """Returns, for each flag that only some conversions use, whether this conversion uses it."""
     is_sharded = _has_sharded_optimizer(options, target)
+    # Sharding V2 slices buckets of parameters, where V1 gives each parameter one owning rank.
     has_buckets = isinstance(target.sharding_plan.value, ShardingV2)
-    # With --like or --model, the tensor names come from the target job, and are not worked out.
+    # Paddle's tensor names, such as `linear_6.w_0`, must be derived unless --like or --model
+    # supplies the target job's own. Several flags only steer that derivation.
     derives_names = not options.like and not options.model
     involves_peft = isinstance(source.files, PeftFiles) or isinstance(target.files, PeftFiles)
+    # The kind of sharding can shape a flex checkpoint even where the sharding degree is 1.
+    suits_any_degrees = target.files.has_whole_tensors  # The flex and unified layouts do.
     return {
         "no_rank_folder": layout.obeys_option("no_rank_folder"),
         "save_sharded_model": layout.obeys_option("save_sharded_model") and is_sharded,
@@ -81,7 +86,7 @@ def _tabulate_effects(
         "name_steps": derives_names,
         "no_sequence_parallel": target.mp.value > 1 and derives_names,
         "dst_experts": target.ep.value > 1,
-        "dst_sharding_kind": is_sharded or target.files.has_whole_tensors,
+        "dst_sharding_kind": is_sharded or suits_any_degrees,
         "owners": is_sharded and not has_buckets,
         "bucket_mb": is_sharded and has_buckets,
     }

@@ -1,7 +1,8 @@
 """Loads a checkpoint into a running rank's own model, for `pp_adaptor.resume`.
 
-The steps are those of a conversion, with the running model as the *example* of what the target
-must be. Their result is loaded, and nothing is written.
+The checkpoint is converted just as `adapt` would convert it, but the result is loaded, and nothing
+is written. The running model serves as the *example*: the keys, shapes and dtypes that the result
+must have.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ def run_resume(
     if is_instance_by_name(unwrap_model(model), "GroupShardedStage2", "GroupShardedStage3"):
         raise InputError("a stage 2 or 3 model is not supported\nConvert with adapt instead.")
     has_optimizer = optimizer is not None
+    # A PipelineLayer knows its own stage number. Any other model is the only stage, which is 0.
     stage = describe_stage(model, optimizer, stage_number=0)
     rank = find_running_rank()
     notes = Notes()
@@ -51,7 +53,7 @@ def run_resume(
             path, Hints(family=family), notes, needs_optimizer=has_optimizer, has_live_model=True
         )
         source = Checkpoint(extraction.model, extraction.job)
-        notes.assume(source.model.caveat)
+        notes.assume(source.model.caveat)  # This is what reading the tensors assumed, if anything.
         refuse_disagreeing_overlaps(reader, extraction.storage.overlaps)
 
         example = _make_example(stage, rank, source)
@@ -59,8 +61,8 @@ def run_resume(
         plan = plan_conversion(source, example.job, request, example)
         result = run_plan(plan, source, request, reader, notes)
 
-        keys = list_state_dict_items(result.model, result.job, stage.number)
-        Loader(result.model, keys, rank, reader, notes).load(model, optimizer)
+        stage_items = list_state_dict_items(result.model, result.job, stage.number)
+        Loader(result.model, stage_items, rank, reader, notes).load(model, optimizer)
     _warn_of_notes(notes, has_optimizer)
     return source.model.step, source.model.epoch
 
@@ -68,7 +70,8 @@ def run_resume(
 def _make_example(stage: StageDescription, rank: RunningRank, source: Checkpoint) -> Example:
     """Makes the example of this rank's stage, at the degrees that the model really uses.
 
-    A model need not use every group that fleet has.
+    A model need not use every group that fleet has. So pp comes from the model, and fleet's
+    tensor-parallel degree, mp, counts only if the source or the model has tensor parallelism.
     """
     mp = 1
     if source.job.mp.value > 1 or any(tensor.is_split for tensor in stage.tensors):

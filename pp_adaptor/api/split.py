@@ -1,9 +1,9 @@
 """The split command, which cuts a Hugging Face model into one folder for each inference rank.
 
-It is a conversion to the serving layout. Its flags are those of the splitting scripts that come
-with such models, and it reads the same YAML file as their *runner*, the program that serves the
-model. Attention, the experts and the vocabulary each have their own *size*: the number of ways to
-split.
+It runs `adapt`, with those folders as the target's format, which is called the serving layout. Its
+flags are those of the splitting scripts that come with such models, and it reads the same YAML file
+as their *runner*, the program that serves the model. Attention, the experts and the vocabulary each
+have their own *size*: the number of ways to split.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Sums up what each pipeline stage of a model holds, for the reports of adapt and peek."""
+"""Sums up what each pipeline stage of a model holds, for the reports of adapt and peek.
+
+A pipeline is a list of *entries*, which are layers or functions. A *block* is an entry that is a
+transformer layer. Each of `model.layers` holds one entry's parameters, and has that entry's index.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,8 @@ from .reports import StageSummary
 
 
 def summarise_stages(model: Model, job: Job) -> list[StageSummary]:
-    # The blocks are those of the pipeline's entries that are transformer layers.
-    blocks = job.pipeline.blocks.value
-    block_number_by_entry = {entry: number for number, entry in enumerate(blocks)}
+    block_entries = job.pipeline.blocks.value
+    block_number_by_entry = {entry: number for number, entry in enumerate(block_entries)}
     return [
         _summarise_stage(model, job, stage, block_number_by_entry) for stage in range(job.pp.value)
     ]
@@ -29,7 +32,8 @@ def _summarise_stage(
     element_count = 0
     byte_count = 0
     for _, parameter in group_keys_by_tensor(list_state_dict_items(model, job, stage)):
-        element_count += sum(part.size for part in parameter.state.get(WEIGHT, ()))
+        weight_parts = parameter.state.get(WEIGHT, ())  # Tensor parallelism splits it into parts.
+        element_count += sum(part.size for part in weight_parts)
         byte_count += parameter.nbytes
     return StageSummary(
         stage=stage,

@@ -1,7 +1,9 @@
 """Runs `verify`, which compares two checkpoints or checks one on its own.
 
 This module reads the checkpoints and whatever else the options name. The checks themselves are in
-`verification/`.
+`verification/`. *Hints* are the flags that describe a checkpoint. A *plan* lists the *steps* that
+the conversion took, such as merging a LoRA. A *family* is a description of an architecture. Each
+`Notes()` here collects a reader's remarks, which verify does not report.
 """
 
 from __future__ import annotations
@@ -42,6 +44,7 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
         if options.dst is None:
             _verify_alone(options, findings)
         elif ranks := serving.find_rank_folders(Source(options.dst, Hints(), Notes())):
+            # The target is the output of `split`, whose source is always a Hugging Face folder.
             source = extract(options.src, copy_hints(options), Notes(), layout=HuggingFaceLayout())
             compare_ranks(source, ranks, findings)
         else:
@@ -50,18 +53,18 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
 
 
 def _make_report(findings: Findings) -> VerifyReport:
-    sizes = []
-    for text in findings.sort_worst_first(findings.deviations):
-        deviation = findings.deviations[text]
-        size = TensorDifference(
+    tensor_differences = []
+    for message in findings.sort_worst_first(findings.deviations):
+        deviation = findings.deviations[message]
+        difference = TensorDifference(
             deviation.tensor, deviation.absolute, deviation.relative, deviation.share
         )
-        sizes.append(size)
+        tensor_differences.append(difference)
     return VerifyReport(
         ok=not findings.differences,
         differences=findings.sort_worst_first(findings.differences),
         notes=findings.sort_worst_first(findings.accepted),
-        sizes=sizes,
+        sizes=tensor_differences,
         is_exact=findings.is_exact,
         assumptions=findings.assumptions,
         unchecked=list(findings.unchecked),
@@ -74,11 +77,13 @@ def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
     source = Source(options.src, copy_hints(options), Notes())
     ranks = serving.find_rank_folders(source)
     if ranks:  # Weights that were cut for serving have one folder for each rank.
-        check_complete(ranks, 0, findings)
+        check_complete(ranks, least_world_size=0, findings=findings)
         folders = list(ranks.values())
     else:
         if MANIFEST not in source.top_names:
-            find_layout(source)  # No checkpoint at all is bad usage, and not a damaged checkpoint.
+            # This raises if the folder is no checkpoint at all, which is bad usage. In the loop
+            # below, the same error would be reported as damage to a checkpoint.
+            find_layout(source)
         folders = [source]
 
     for folder in folders:
@@ -106,7 +111,7 @@ def _verify_pair(options: VerifyOptions, target_path: AnyPath, findings: Finding
         needs_optimizer=not options.weights_only,
         has_live_model=has_live_model,
     )
-    # The other flags, such as --src_pp, speak of the source alone.
+    # Only these hints hold for the target too. The others, such as --src_pp, describe the source.
     target_hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
     with findings.counting_as_difference(Mismatch):
         target = extract(
@@ -129,7 +134,11 @@ def _verify_pair(options: VerifyOptions, target_path: AnyPath, findings: Finding
 
 
 def _borrow_family(source: Extraction, target: Extraction) -> Extraction:
-    """Gives a source the target's family, if its own is a guess between two with the same keys."""
+    """Returns the source with the target's family, where the source's family is only a guess.
+
+    The two families must have the same signature, which is the key patterns that they are
+    recognised by. The source's keys then cannot have told the two apart.
+    """
     source_family = source.model.family
     target_family = target.model.family
     if not source_family.is_assumed or target_family.is_assumed:
@@ -152,7 +161,7 @@ def _read_step_flags(options: VerifyOptions) -> StepFlags:
 def _load_merged_adapter(
     source: Extraction, target: Extraction, plan: list[Step], options: VerifyOptions
 ) -> Extraction | None:
-    """Reads the adapter that a step merges. There is none to read if the source holds it."""
+    """Reads the LoRA adapter that the plan merges, unless it merges none or the source holds it."""
     merge = find_step(plan, MergeLora)
     if merge is None or has_lora(source.model):
         return None
@@ -167,7 +176,7 @@ def _load_merged_adapter(
 
 
 def _load_example(options: VerifyOptions, target: Extraction) -> ExampleJob | None:
-    """Returns the target job's own model, if --like or --model shows it."""
+    """Returns the target job's own model, without values, if --like or --model gives one."""
     example = read_like_example(options.like, options.model, Hints(family=options.family))
     if options.model:
         checkpoint = Checkpoint(target.model, target.job)

@@ -1,7 +1,7 @@
-"""Has the function that --model names called in a process of its own, and returns what it built.
+"""Calls the user's --model function in a subprocess, and returns a description of its model.
 
 That process runs the user's code, and patches Paddle to act as a rank of a job. Neither of those
-may disturb the caller. `building.py` is the other end.
+may disturb the caller. `building.py` is the program that the subprocess runs.
 """
 
 from __future__ import annotations
@@ -30,8 +30,10 @@ def describe_job_model(function: str, degrees: Degrees) -> list[StageDescription
         raise InputError(
             "--model builds one rank of a stage, which has not all experts\nPass --like."
         )
+    # A lazy build allocates no weights, but some layers, such as an LSTM, cannot be built that way.
     result = _build_in_subprocess(resolved_function, degrees, is_lazy=True)
-    if result.problem and not result.is_final:  # An LSTM, for one, cannot be built lazily.
+    may_be_due_to_laziness = result.problem and not result.is_final
+    if may_be_due_to_laziness:
         result = _build_in_subprocess(resolved_function, degrees, is_lazy=False)
     if result.problem:
         raise InputError(f"--model {function}: {result.problem}")
@@ -42,8 +44,8 @@ def _resolve_function(function: str) -> str:
     """Checks the value of --model, and returns it with the resolved path of any file in it."""
     module_name, _, function_name = function.rpartition(":")
     file = find_code_file(function)
-    names_module = all(part.isidentifier() for part in module_name.split("."))
-    if not function_name.isidentifier() or not (file or names_module):
+    is_module_name = all(part.isidentifier() for part in module_name.split("."))
+    if not function_name.isidentifier() or not (file or is_module_name):
         raise InputError(f"--model {function}: expected FILE.py:FUNCTION or module:function")
     if file is None:
         return function
@@ -56,7 +58,8 @@ def _build_in_subprocess(function: str, degrees: Degrees, is_lazy: bool) -> Buil
     with _make_temporary_folder() as folder, Path(folder, "log").open("w+b") as log:
         result_path = Path(folder, "result.json")
         request = msgspec.json.encode(BuildRequest(function, degrees, str(result_path), is_lazy))
-        # -B stops Python from writing bytecode, since the user's file may lie in the source.
+        # -B stops Python from writing bytecode, since the user's file may lie in the source
+        # checkpoint's folder, which must never be changed.
         command = [sys.executable, "-B", "-m", f"{__package__}.building", request.decode()]
         status = run_and_clean_up(command, _make_environment(), log)
         if result_path.exists():

@@ -37,7 +37,8 @@ def main() -> None:
     except InputError as error:
         result = BuildResult(problem=error.problems[0], is_final=True)
     except (Exception, SystemExit) as error:
-        # Building lazily cannot have caused these, so it is no use to try again without that.
+        # The caller retries a failed lazy build without LazyGuard, unless the problem is final.
+        # LazyGuard cannot have caused these kinds of error.
         is_final = isinstance(error, ImportError | SyntaxError | NameError | SystemExit)
         result = BuildResult(problem=_explain_exception(error), is_final=is_final)
     Path(request.result_path).write_bytes(msgspec.json.encode(result))
@@ -47,7 +48,8 @@ def main() -> None:
 
 def _build_without_values(request: BuildRequest) -> list[StageDescription]:
     """Builds the stages without initialising any weight, so that a large model costs no memory."""
-    stand_in.act_as_rank_of_stage(0, request.degrees)
+    # Fleet is set up before the user's module is imported.
+    stand_in.act_as_rank_of_stage(stage=0, degrees=request.degrees)
     if request.is_lazy:
         with paddle.LazyGuard():
             return _build_stages(request)
@@ -57,8 +59,9 @@ def _build_without_values(request: BuildRequest) -> list[StageDescription]:
 
 def _build_stages(request: BuildRequest) -> list[StageDescription]:
     function = _import_function(request.function)
-    # Paddle numbers tensor names with counters that each process has for itself. Every rank imports
-    # the user's module, so each stage starts from the counters as that import has left them.
+    # Paddle numbers tensor names, such as `linear_6.w_0`, with counters that each process has for
+    # itself. Every real rank imports the user's module, so each stage starts from the counters as
+    # that import has left them. `switch` installs other counters, and returns the old ones.
     counters_after_import, _ = paddle.utils.unique_name.switch()
     stages = []
     for stage_number in range(request.degrees.pp):
@@ -76,7 +79,7 @@ def _build_stage(function: Callable[[], Any], stage_number: int) -> StageDescrip
     if isinstance(returned, tuple | list) and len(returned) == 2:
         model, optimizer = returned
     try:
-        slot_roles = None
+        slot_roles = None  # These name the optimizer's tensors for a parameter, as `moment1_0`.
         if optimizer is not None:
             slot_roles = probe_slot_roles(optimizer)
         return describe_stage(model, optimizer, stage_number, slot_roles)

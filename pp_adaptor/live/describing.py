@@ -1,4 +1,8 @@
-"""Describes a Paddle model as one rank has built it: its tensors, and its pipeline's entries."""
+"""Describes a Paddle model as one rank has built it: its tensors, and its pipeline's entries.
+
+An *entry* is an item of a PipelineLayer's list. The list is cut into pp × vp runs, called *chunks*.
+A *tensor name* is the name that Paddle generates, such as `linear_6.w_0`, and not a state dict key.
+"""
 
 from __future__ import annotations
 
@@ -43,20 +47,21 @@ def describe_stage(
 def _describe_tensors(
     model: Any, optimizer: Any, slot_roles: tuple[str, ...] | None
 ) -> list[TensorDescription]:
-    place_by_name = {}
+    position_by_name = {}
     if optimizer is not None:
-        # The outermost optimizer lists them all. Under sharding, the inner has only its rank's.
+        # The outermost wrapper lists every parameter. Under sharding, the optimizer inside it may
+        # list only those of its own rank.
         outermost = list_nested_optimizers(optimizer)[0]
-        for place, parameter in enumerate(list_optimized_parameters(outermost)):
-            place_by_name[parameter.name] = place
+        for position, parameter in enumerate(list_optimized_parameters(outermost)):
+            position_by_name[parameter.name] = position
 
     calling_package_by_name = _find_calling_packages(model)
     descriptions = []
     for key, tensor in model.state_dict().items():
-        if optimizer is None:  # Any parameter is then taken to be updated, but no buffer.
+        if optimizer is None:  # Every parameter then counts as updated, and no buffer does.
             is_updated = is_instance_by_name(tensor, "EagerParamBase")
         else:
-            is_updated = tensor.name in place_by_name
+            is_updated = tensor.name in position_by_name
         is_trainable = is_updated and not tensor.stop_gradient
         description = TensorDescription(
             key=key,
@@ -65,7 +70,7 @@ def _describe_tensors(
             shape=tuple(tensor.shape),
             is_split=bool(getattr(tensor, "is_distributed", False)),
             optimizer_entry=OptimizerEntry(
-                is_trainable, place_by_name.get(tensor.name), slot_roles
+                is_trainable, place=position_by_name.get(tensor.name), slots=slot_roles
             ),
             calling_package=calling_package_by_name.get(tensor.name, ""),
         )
@@ -74,7 +79,11 @@ def _describe_tensors(
 
 
 def _find_calling_packages(model: Any) -> dict[str, str]:
-    """Returns, by tensor name, the package whose `forward` calls the sublayer with that tensor."""
+    """Returns, by tensor name, the package that defines `forward` for the parent of its sublayer.
+
+    For `self_attn.qkv_proj.weight`, that is the package of `self_attn`'s code, such as "paddlenlp".
+    That code splits the fused output, and so decides the order of q, k and v in the weight.
+    """
     package_by_name = {}
     for layer in model.sublayers(include_self=True):
         module_name = getattr(type(layer).forward, "__module__", None) or ""
@@ -86,14 +95,16 @@ def _find_calling_packages(model: Any) -> dict[str, str]:
 
 
 def _describe_entry(entry: Any) -> EntryDescription:
-    """Describes an item of a PipelineLayer's list: a layer, a recipe for one, or a function."""
+    """Describes an item of a PipelineLayer's list: a layer, a LayerDesc, or a function."""
     if isinstance(entry, SharedLayerDesc):
         has_forward_func = entry.forward_func is not None
-        return EntryDescription("", entry.layer_name, has_forward_func)
+        return EntryDescription(
+            class_name="", shared_name=entry.layer_name, has_forward_func=has_forward_func
+        )
     if isinstance(entry, LayerDesc):
-        # A recipe holds either the layer's class, or a specification that names the class.
+        # A LayerDesc holds either the layer's class, or a specification that names the class.
         layer_class = getattr(entry, "layer_func", None) or entry.layer_spec.layer
         return EntryDescription(getattr(layer_class, "__name__", str(layer_class)))
     if isinstance(entry, paddle.nn.Layer):
         return EntryDescription(type(entry).__name__)
-    return EntryDescription("")
+    return EntryDescription(class_name="")

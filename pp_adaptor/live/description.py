@@ -14,12 +14,13 @@ class TensorDescription(Struct, frozen=True):
 
     key: str
     name: str
-    """`name` is Paddle's tensor name, such as `linear_6.w_0`, which the optimizer goes by."""
+    """`name` is Paddle's tensor name, such as `linear_6.w_0`, by which an optimizer finds state."""
     dtype: str
     shape: tuple[int, ...]
     is_split: bool
-    """This is set when tensor parallelism splits the tensor. `shape` is then that of one part."""
+    """This is set when tensor parallelism splits the tensor. `shape` is then one rank's part's."""
     optimizer_entry: OptimizerEntry
+    """This says whether the optimizer trains the tensor, and what it keeps for it."""
     calling_package: str = ""
     """This package's code calls the tensor's sublayer, and so takes apart any fused output."""
 
@@ -30,7 +31,7 @@ class EntryDescription(Struct, frozen=True):
     class_name: str
     """The class name is empty for a function and for a shared layer."""
     shared_name: str = ""
-    """This is the name of a shared layer, which several entries use. It is empty for any other."""
+    """This is the name of a shared layer, which several entries use. Otherwise it is empty."""
     has_forward_func: bool = False
     """This is set where the entry uses a shared layer through a `forward_func`."""
 
@@ -45,6 +46,7 @@ class StageDescription(Struct, frozen=True):
     cuts: Cuts = ()
     """The cuts are the first entry of each of the pp × vp chunks, then the number of entries."""
     vp: int = 1
+    """`vp` is the virtual pipeline degree: how many chunks, or runs of entries, a stage has."""
     is_dualpipe: bool = False
 
     @property

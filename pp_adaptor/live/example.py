@@ -1,7 +1,11 @@
-"""Turns the description of a job's own model into an example, which the segmenter can fill.
+"""Turns the description of a job's own model into an example, which a conversion must match.
 
-An *example* is the model as the target job holds it, without values. A PipelineLayer is a list of
-*entries*, cut into pp × vp *chunks*, and its keys have these forms:
+An *example* is the model as the target job holds it, without values. Its job's settings are marked
+`given` where the model states them, and `assumed` where they are guessed. A *family* is a
+description of an architecture, and a *library*, such as PaddleNLP, is code that builds it.
+
+A PipelineLayer is a list of *entries*, cut into pp × vp *chunks*. A *block* is an entry that is a
+transformer layer, and a `Layer` holds the parameters of one entry. The keys have these forms:
 
     3.linear1.weight             entry 3, where vp is 1
     2.1.linear1.weight           entry 3, in the chunk that starts at entry 2, where vp is more
@@ -58,7 +62,7 @@ def make_live_example(
     else:
         model, job = _add_unpipelined_layers(model, job, stages)
     model = replace(model, follows_family=_are_fusions_read_by_a_library(stages, model, job))
-    # Unpipelined keys may suggest another vp, but the model itself knows better.
+    # `_add_unpipelined_layers` infers a vp from the keys, but the model's own vp is the true one.
     job = job.replace_parallelism(vp=given(first_stage.vp))
     only_stage = first_stage.number if len(stages) < degrees.pp else None
     return Example(model, job, is_live=True, only_stage=only_stage)
@@ -75,7 +79,11 @@ def _check_stage_count(stage: StageDescription, pp: int) -> None:
 
 
 def _has_pipeline_keys(stages: Sequence[StageDescription]) -> bool:
-    """Tells whether the keys are a PipelineLayer's. A library's Pipe model renames them."""
+    """Tells whether the keys are a PipelineLayer's.
+
+    Being a PipelineLayer is not enough: a library's subclass, such as LlamaForCausalLMPipe, renames
+    its keys to those of the unpipelined model.
+    """
     if not stages[0].entries:
         return False
     for stage in stages:
@@ -91,14 +99,15 @@ def _are_fusions_read_by_a_library(
 
     Only then is the order within a fused weight, such as q, k and v, sure to be the family's.
     """
-    family = load_build(model, job)
+    family = load_build(model, job)  # This is the family with the keys of the model's library.
     if family is None:
         return False
     library_packages = {library.package for library in load_libraries().values() if library.package}
     for stage in stages:
         for tensor in stage.tensors:
             match = family.match(tensor.key)
-            if match and match.rule.fused and tensor.calling_package not in library_packages:
+            is_fused = match and match.rule.fused
+            if is_fused and tensor.calling_package not in library_packages:
                 return False
     return True
 
@@ -106,8 +115,11 @@ def _are_fusions_read_by_a_library(
 def _make_parameter(tensor: TensorDescription, key: str, mp: int) -> Parameter:
     """Returns a parameter whose weight has the described dtype and shape, and no values."""
     part_count = mp if tensor.is_split else 1
-    weight = (Tensor(tensor.dtype, tensor.shape),) * part_count
-    return Parameter(key, tensor.name, {WEIGHT: weight}, optimizer_entry=tensor.optimizer_entry)
+    # A weight is held as one part for each tensor-parallel rank, or as one if it is not split.
+    weight_parts = (Tensor(tensor.dtype, tensor.shape),) * part_count
+    return Parameter(
+        key, tensor.name, {WEIGHT: weight_parts}, optimizer_entry=tensor.optimizer_entry
+    )
 
 
 def _add_unpipelined_layers(
@@ -119,7 +131,7 @@ def _add_unpipelined_layers(
         parameters_by_stage[stage.number] = [
             _make_parameter(tensor, tensor.key, job.mp.value) for tensor in stage.tensors
         ]
-    return infer_model_and_job(model, job, parameters_by_stage, Hints(), [])
+    return infer_model_and_job(model, job, parameters_by_stage, Hints(), duplicates=[])
 
 
 def _add_pipeline_layers(
@@ -139,7 +151,7 @@ def _add_pipeline_layers(
     )
     for stage in stages:
         _check_keys_follow_from_entries(stage, model, job)
-    return tie_by_tensor_name(model, []), job
+    return tie_by_tensor_name(model, duplicates=[]), job
 
 
 def _check_keys_follow_from_entries(stage: StageDescription, model: Model, job: Job) -> None:
@@ -202,7 +214,8 @@ def _list_layers_of_stage(stage: StageDescription, job: Job) -> list[Layer]:
 def _split_entry_key(key: str, stage: StageDescription) -> tuple[int | None, str]:
     """Returns the index of the key's entry, and the rest of the key.
 
-    The index is None where a chunk lists a shared layer again, under a second key.
+    With vp > 1, a shared layer's tensor has a second key inside each chunk that uses it, such as
+    `0.0.weight` or `8.embed.weight`. The index is None for those keys.
     """
     first_component, _, rest = key.partition(".")
     if first_component == LOSS_LAYER_KEY:
@@ -221,8 +234,9 @@ def _split_entry_key(key: str, stage: StageDescription) -> tuple[int | None, str
 def _guess_blocks(entries: Sequence[EntryDescription], source_block_count: int) -> Blocks:
     """Guesses which entries are the transformer layers, so that there are as many as in the source.
 
-    They are all those of one class, or else of the few commonest classes. Failing that, the
-    commonest class is taken. The guess only helps to pair layers whose keys differ.
+    Each single class is tried, then the two commonest classes together, then three, and so on. If
+    no count fits, the entries of the commonest class are taken. The guess only helps to pair the
+    source's layers with the example's, where their keys differ.
     """
     class_counts = Counter(entry.class_name for entry in entries if entry.class_name)
     class_names = [name for name, _ in class_counts.most_common()]

@@ -39,7 +39,7 @@ def run_and_clean_up(command: Sequence[str], environment: Mapping[str, str], log
 
 
 def _kill_marked_processes(mark: str) -> None:
-    """Kills the descendants that have left the process group, which their environment shows."""
+    """Kills descendants that have left the process group, by the mark in their environment."""
     marked_variable = f"{_MARK_VARIABLE}={mark}".encode()
     for process_folder in Path("/proc").glob("[0-9]*"):  # Each is named for a process id.
         with suppress(OSError):  # The process has ended, or is another user's.

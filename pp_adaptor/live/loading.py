@@ -1,8 +1,10 @@
 """Puts a stage's weights and optimizer state into Paddle's running objects, one tensor at a time.
 
-A *slot* is a tensor that the optimizer keeps for a parameter, and its *role* is a name such as
-`moment1_0`. A *master weight* is the optimizer's float32 copy of a half-precision weight. Under
-sharding, a rank keeps only its *share* of that state.
+A *slot* is a tensor that the optimizer keeps for a parameter, such as `moment1_0`. A *master
+weight* is the optimizer's float32 copy of a half-precision weight. A saved parameter's `state`
+holds its tensors by *role*: WEIGHT, MASTER or a slot's name. Each of those tensors has a *part* for
+each tensor-parallel rank that it is split over. Under sharding, a rank keeps only its *share* of
+the slots and master weights. *Live* objects are Paddle's own, in the running job.
 """
 
 from __future__ import annotations
@@ -67,8 +69,10 @@ class Loader:
             load.live_tensor.set_value(self._read_array(load.saved))
 
     def _get_saved_weight(self, parameter: Parameter) -> Tensor:
-        """Returns this rank's part of the weight, from its sharding rank's own copy, if any."""
-        if len(parameter.copies) == self.rank.degrees.sharding:
+        """Returns this tensor-parallel rank's part of the weight."""
+        # `copies` has each sharding rank's own weight, where no optimizer has kept them equal.
+        has_copy_for_each_rank = len(parameter.copies) == self.rank.degrees.sharding
+        if has_copy_for_each_rank:
             parts = parameter.copies[self.rank.sharding_rank]
         else:
             parts = parameter.state[WEIGHT]
@@ -76,9 +80,9 @@ class Loader:
 
     def _read_array(self, array: Array) -> Values:
         read = self.reader.read_values
-        if array.dtype == "bfloat16":  # Paddle takes its bits, as uint16.
+        if array.dtype == "bfloat16":  # Paddle takes bfloat16 values as raw bits, in uint16.
             read = self.reader.read_bits
-        if isinstance(array, FlatRange):
+        if isinstance(array, FlatRange):  # This is a range of a flattened tensor.
             pieces = [read(tensor).reshape(-1) for tensor in array.split_into_tensors()]
             return np.concatenate(pieces)
         return np.require(read(array), requirements="C")
@@ -129,13 +133,15 @@ class Loader:
         self, optimizer: Any, live_tensors: Mapping[str, Any], share_by_name: dict[str, StateShare]
     ) -> list[TensorLoad]:
         """Has the optimizer create this rank's state, and pairs that with the saved state."""
+        # SGD saves no slots at all. A parameter's lack of slots matters only if others have some.
         has_any_slots = any(_get_slot_roles(parameter) for _, parameter in self.model.parameters())
         problems = Problems()
         loads = []
         keys_without_slots = []
         for key, parameter in self.parameter_by_key.items():
             live_tensor = live_tensors[key]
-            if parameter.name not in share_by_name or live_tensor.stop_gradient:
+            keeps_state_here = parameter.name in share_by_name
+            if not keeps_state_here or live_tensor.stop_gradient:
                 continue
             if has_any_slots and not _get_slot_roles(parameter):
                 keys_without_slots.append(key)
@@ -152,7 +158,7 @@ class Loader:
         return loads
 
     def _check_roles(self, parameter: Parameter, live_state: dict[str, Any]) -> None:
-        """Refuses other slots than the optimizer's, and notes master weights that it will lose."""
+        """Refuses saved slots that differ from the optimizer's, and notes lost master weights."""
         needed_roles = live_state.keys() - {MASTER}
         saved_roles = _get_slot_roles(parameter)
         if needed_roles != saved_roles:
@@ -177,6 +183,8 @@ class Loader:
         slot_shape = tuple(slot.shape)
 
         saved: Array = tensor
+        # A share is a range of elements, or None for all. A slot such as `beta1_pow_acc_0` is one
+        # number for the whole parameter, so it is never sliced.
         if share and parameter.is_elementwise(saved_role):
             start, stop = share
             saved = FlatRange(tensor, start, stop)
@@ -199,7 +207,7 @@ def _list_slots(roles: set[str]) -> str:
 
 @contextmanager
 def _restoring_state_on_refusal(optimizer: Any) -> Iterator[None]:
-    """Lets the block create optimizer state, and takes all of it back if the block is refused."""
+    """Lets a `with` body create optimizer state, and undoes that if it raises an InputError."""
     old_attributes = {}
     for name in ("_accumulators_holder", "_master_weights", "_already_create_accumulator"):
         if hasattr(optimizer, name):
@@ -219,11 +227,11 @@ def _restoring_state_on_refusal(optimizer: Any) -> Iterator[None]:
 def _refuse_future_gradients(key: str, live_tensor: Any) -> None:
     """Makes training fail if this parameter ever gets a gradient.
 
-    A parameter that was saved without slots is taken to be unused. Only a step can show otherwise.
+    A parameter that was saved without slots is taken to be unused. A gradient would prove that
+    wrong, and training would then go on with its optimizer state silently started anew.
     """
-    if parse_expert_key(
-        key
-    ):  # No token may have reached this expert yet, and then new slots are right.
+    is_expert = parse_expert_key(key)
+    if is_expert:  # An expert that no token has reached yet has no slots, so new ones are right.
         return
 
     def refuse_gradient(gradient: Any) -> None:

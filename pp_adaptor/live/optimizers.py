@@ -22,7 +22,8 @@ def list_nested_optimizers(optimizer: Any) -> list[Any]:
     current = optimizer
     while True:
         nested.append(current)
-        # A wrapper passes unknown attributes on to what it wraps, so only its own may be asked.
+        # A wrapper forwards unknown attributes to what it wraps, so `getattr` could find the
+        # `_inner_opt` of an object further in. `__dict__` has only the wrapper's own attributes.
         wrapped = getattr(current, "__dict__", {}).get("_inner_opt")
         if not wrapped:
             break
@@ -40,7 +41,7 @@ def unwrap_optimizer(optimizer: Any) -> Any:
 
 
 def list_optimized_parameters(optimizer: Any) -> list[Any]:
-    """Returns the parameters that the optimizer lists, in order, and out of any groups."""
+    """Returns the parameters that the optimizer lists, in order, with any groups flattened."""
     parameters = []
     for parameter_or_group in optimizer._parameter_list or []:
         if isinstance(parameter_or_group, dict):
@@ -59,14 +60,14 @@ def create_slots(
     only that range of the flattened parameter, which is what a rank keeps under sharding V2.
     """
     if element_range:
-        # The job makes its slice of the parameter only in that step, so zeros stand in for it.
+        # V2 makes the rank's slice of the parameter only in its first step, so zeros stand in.
         start, stop = element_range
         stand_in = paddle.zeros([stop - start], parameter.dtype)
         stand_in.name = parameter.name
         parameter = stand_in
-    block = paddle.base.default_main_program().global_block()
+    program_block = paddle.base.default_main_program().global_block()
     with paddle.utils.unique_name.guard(), paddle.no_grad():
-        optimizer._create_accumulators(block, [parameter])
+        optimizer._create_accumulators(program_block, [parameter])
 
     master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
     # Where there is a master weight, the slots are filed under its name.
@@ -83,6 +84,8 @@ def create_slots(
 def probe_slot_roles(optimizer: Any) -> tuple[str, ...]:
     """Returns the roles of the slots that the optimizer keeps, by having it make some.
 
-    Those stay in the optimizer, so this is only for one that will never take a step.
+    The new slots stay in the optimizer, so this is only for an optimizer that will never step.
     """
-    return tuple(create_slots(unwrap_optimizer(optimizer), paddle.zeros([1])))
+    dummy_parameter = paddle.zeros([1])
+    slot_by_role = create_slots(unwrap_optimizer(optimizer), dummy_parameter)
+    return tuple(slot_by_role)

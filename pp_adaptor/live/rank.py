@@ -25,7 +25,7 @@ StateShare = tuple[int, int] | None
 """A share is the start and the stop of a range of a flattened parameter, or None for all of it."""
 
 _NO_COLOR = -1
-"""Sharding V2 puts parameters with a `color` into buffers of their own. The others have this."""
+"""Sharding V2 puts parameters with a `color` into buffers of their own. This means no color."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class RunningRank:
     """This is the place of the running process in its job."""
 
     degrees: Degrees
-    """Only the tensor and sharding degrees are set. The model itself shows its pipeline."""
+    """Only the tensor and sharding degrees are set. pp and vp are read from the model."""
     mp_rank: int = 0
     sharding_rank: int = 0
 
@@ -61,9 +61,10 @@ def find_running_rank() -> RunningRank:
 def find_own_shares(
     optimizer: Any, rank: RunningRank, parameters: Sequence[Parameter], live_tensors: Sequence[Any]
 ) -> dict[str, StateShare]:
-    """Returns this rank's share of each parameter's state, by tensor name, if it has a share.
+    """Returns this rank's share of each parameter's state, by Paddle's name for the tensor.
 
-    `parameters` are those of the rank's stage, each once. `live_tensors` are the running model's.
+    A parameter is left out if other ranks keep all its state. `parameters` are the checkpoint's
+    for the rank's stage, each once. `live_tensors` are the running model's.
     """
     nested_optimizers = list_nested_optimizers(optimizer)
     innermost = nested_optimizers[-1]
@@ -76,7 +77,8 @@ def find_own_shares(
     has_v1_wrapper = any(
         is_instance_by_name(wrapper, "DygraphShardingOptimizer") for wrapper in nested_optimizers
     )
-    # V1's wrapper takes the other ranks' parameters out of the innermost optimizer's list.
+    # V1's wrapper takes the other ranks' parameters out of the innermost optimizer's list, so
+    # this rank keeps all the state of each parameter that is still listed.
     if has_v1_wrapper or rank.degrees.sharding == 1:
         return _make_whole_shares(optimized_names)
     return _predict_shares(optimized_names, rank, parameters, live_tensors)
@@ -104,6 +106,8 @@ def _read_v2_shares(optimizer: Any) -> dict[str, StateShare]:
     share_by_name: dict[str, StateShare] = {}
     for buffer in optimizer._comm_buffer_list:
         for name, view in buffer._sharding_param_grad_view.items():
+            # The parameter starts at `_index`. `_param_begin` and `_param_end` bound the piece of
+            # it that lies in this rank's slice of the buffer.
             parameter_offset = view._index
             start = view._param_begin - parameter_offset
             stop = view._param_end - parameter_offset
@@ -118,16 +122,19 @@ def _predict_shares(
     parameters: Sequence[Parameter],
     live_tensors: Sequence[Any],
 ) -> dict[str, StateShare]:
-    """Works out the shares for a bare optimizer, which fleet has wrapped or is about to wrap."""
+    """Works out the shares for an optimizer that was passed without its sharding wrapper.
+
+    Fleet may have wrapped it already, or may be about to.
+    """
     sharding_options = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
     plan: ShardingPlan
-    if sharding_options.split_param:
+    if sharding_options.split_param:  # This is Paddle's switch for V2.
         _refuse_colored_parameters(live_tensors)
         plan = ShardingV2(sharding_options.comm_buffer_size_MB)
     else:
         trainable_names = {tensor.name for tensor in live_tensors if not tensor.stop_gradient}
         if not trainable_names.issubset(optimized_names):
-            # Fleet has already taken the other ranks' parameters out.
+            # V1's wrapper has already taken the other ranks' parameters out of the list.
             return _make_whole_shares(optimized_names)
         plan = _read_v1_plan()
 

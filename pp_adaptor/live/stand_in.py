@@ -43,14 +43,14 @@ def act_as_rank_of_stage(stage: int, degrees: Degrees) -> None:
     # Tensor-parallel layers need a seed of their own, and Paddle refuses to set one twice.
     random.get_rng_state_tracker().reset()
     if degrees.mp > 1:
-        random.model_parallel_random_seed(1)
+        random.model_parallel_random_seed(seed=1)
 
 
 def _set_process_rank(rank: int, world_size: int) -> None:
     os.environ["PADDLE_TRAINER_ID"] = str(rank)
     os.environ["PADDLE_TRAINERS_NUM"] = str(world_size)
     parallel._global_parallel_env = None  # Paddle then reads those variables again.
-    parallel.ParallelEnv._device_id = 0  # A CPU build has none, and PipelineLayer asks for it.
+    parallel.ParallelEnv._device_id = 0  # PipelineLayer asks for it, and CPU Paddle has none.
 
 
 def _disable_communication() -> None:
@@ -96,8 +96,8 @@ def _set_up_fleet(grid: Any, rank: int, degrees: Degrees) -> None:
 def leave_weights_unset() -> None:
     """Makes every initializer allocate its weight, and write nothing to it.
 
-    This is for layers that cannot be built lazily. The system provides only the pages that are
-    touched, so the weights still take next to no memory.
+    This is for layers that cannot be built lazily. The operating system provides only the pages
+    that are touched, so the weights still take next to no memory.
     """
 
     def allocate_weight(initializer: Any, parameter: Any, block: Any = None) -> None:

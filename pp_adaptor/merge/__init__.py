@@ -3,13 +3,15 @@
 It works in these steps, and their order is what keeps a user's files safe.
 
 1. Every file is made at its full size in the workspace, a hidden folder beside the target.
-2. Workers fill the files, a task at a time. A journal lists the tasks that have reached the disk,
+2. Workers fill the files, a *task* at a time: a batch of byte ranges. A worker is sent an *order*
+   for a task, and answers with a *receipt*. A journal lists the tasks that have reached the disk,
    so that a second run need not repeat them.
 3. The source is checked for changes. Then the manifests are written, and everything is flushed.
 4. Only then is the old target moved away, and the new one renamed into its place.
 
 A `Delivery` is one folder or file that must appear whole. The `Handover` lists the deliveries that
-are to be written, and the old files that make way for them.
+are to be written, and the old files that make way for them. *Loose* files are logs and the
+like, which may change during the run, and are copied last. All other files are *fixed*.
 """
 
 from __future__ import annotations
@@ -45,7 +47,7 @@ class MergeCounts(NamedTuple):
     """These are the figures that a merge adds to the conversion's report."""
 
     bytes_written: int
-    """`bytes_written` counts this run alone, and not an earlier one that it went on from."""
+    """`bytes_written` counts this run alone, and not an interrupted one that it resumes."""
     bytes_shared: int
     """`bytes_shared` counts all the target's bytes that lie in the source's own disk blocks."""
     overflow_count: int
@@ -62,7 +64,7 @@ def open_workers(count: int | None, scheduler: str | None) -> Workers:
 def write_target(
     workspace: Workspace, handover: Handover, workers: Workers, progress: Progress, may_share: bool
 ) -> MergeCounts:
-    """Writes the deliveries that are due in the workspace, and then moves them into place.
+    """Writes in the workspace each delivery that is still due, and then moves it into place.
 
     `may_share` lets the target use the source's own disk blocks instead of copies of them.
     """
@@ -71,7 +73,7 @@ def write_target(
         staging = Staging(workspace, handover.due, handover.wants_checksums, may_share)
         counts = _write_in_workspace(staging, workspace, workers, progress)
         _move_into_place(staging, workspace, handover)
-    workspace.is_resumable = False
+    workspace.is_resumable = False  # Nothing is left to resume, so the workspace need not be kept.
     return counts
 
 
@@ -79,7 +81,7 @@ def _write_in_workspace(
     staging: Staging, workspace: Workspace, workers: Workers, progress: Progress
 ) -> MergeCounts:
     """Makes the whole target in the workspace, going on from an earlier run where it can."""
-    fingerprints = staging.origin.fixed
+    fingerprints = staging.origin.fixed  # Each fixed source file has its size and time of change.
     source_sizes = {path: size for path, (size, _) in fingerprints.items()}
     # These checks come first, so that a run that cannot succeed fails before the long write.
     workspace.check_renaming()
@@ -91,9 +93,9 @@ def _write_in_workspace(
         _run_tasks(staging, tasks, journal, workers, progress)
     finally:
         progress.ended()
-        has_finished_tasks = bool(journal.crc_shares)
+        has_finished_tasks = bool(journal.crc_shares)  # Every finished task has an item there.
         workspace.is_resumable = has_finished_tasks and not find_changed_files(fingerprints)
-        # Whatever else went wrong, a changed source is the cause to tell.
+        # If the source has changed, that error replaces any other, which it may well have caused.
         refuse_changes(fingerprints)
 
     task_bytes = sum(task.size for task in tasks)
@@ -137,7 +139,8 @@ def _run_tasks(
 def _move_into_place(staging: Staging, workspace: Workspace, handover: Handover) -> None:
     """Renames each delivery to its path, and then removes what else is left of the old target.
 
-    The workspace deletes whatever it replaces, so what must be kept is set aside just before.
+    The workspace deletes whatever it replaces. So old files that must be kept are first set aside,
+    which means renamed to NAME.old1 or the like.
     """
     for delivery in handover.due:
         _set_aside_if_kept(handover.plan_replacement(delivery), workspace, handover)
@@ -148,7 +151,7 @@ def _move_into_place(staging: Staging, workspace: Workspace, handover: Handover)
 
 
 def _set_aside_if_kept(removal: Removal | None, workspace: Workspace, handover: Handover) -> None:
-    """Renames old files that may not be deleted, and tells the user unless the plan has."""
+    """Renames old files that may not be deleted, with a notice unless one was planned already."""
     if removal is None or not removal.reason_to_keep:
         return
     notice = removal.make_notice()

@@ -1,4 +1,4 @@
-"""Cuts the target's files into ranges of a bounded size, and groups those that read alike.
+"""Cuts the target's files into ranges of a bounded size, and groups them by what they read.
 
 A `Tensor` holds no values. It is made of pieces, and each piece points at strided bytes in a
 store, which is usually a source file. When a tensor is split by columns, every rank's part reads
@@ -16,9 +16,11 @@ from msgspec import Struct
 from ..model.arithmetic import list_stored_pieces
 from ..model.tensor import InFile, InText, Tensor, split_rows_at_pieces
 
+_ROW_AXIS = 0
+
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
-    """A chunk is a range of one target file: some literal bytes, and then a tensor's bytes."""
+    """A chunk is a range of one target file: a head of literal bytes, and then a tensor's bytes."""
 
     file_number: int
     """`file_number` is the file's index in the list of the target's files."""
@@ -38,7 +40,10 @@ class SourceRead(NamedTuple):
 
     path: str
     text_start: int
-    """`text_start` is 0, unless an old pickle stores the bytes as a text that starts there."""
+    """`text_start` is 0, except in an old pickle that stores the bytes encoded as a string.
+
+    It is then where that string starts in the file.
+    """
     start: int
     stop: int
 
@@ -79,11 +84,11 @@ def group_by_common_reads(chunks: Iterable[Chunk], byte_limit: int) -> Iterator[
 
 
 def find_first_read(chunk: Chunk) -> SourceRead:
-    """Returns what the chunk's first piece in a file reads. That stands for the whole chunk."""
+    """Returns the read of the chunk's first piece that is in a file. Chunks are sorted by it."""
     for piece in list_stored_pieces(chunk.tensor):
         store = piece.store
         if isinstance(store, InFile):
-            return SourceRead(store.path, 0, piece.offset, piece.end)
+            return SourceRead(store.path, text_start=0, start=piece.offset, stop=piece.end)
         if isinstance(store, InText):
             return SourceRead(store.path, store.start, piece.offset, piece.end)
     return _NO_READ
@@ -121,8 +126,9 @@ def _cut_into_bands(tensor: Tensor, byte_limit: int) -> Iterator[Tensor]:
             continue
         rows_per_band = max(byte_limit // _measure_row(stratum), 1)
         for start in range(0, row_count, rows_per_band):
-            band = stratum.slice(0, start, min(start + rows_per_band, row_count))
-            if rows_per_band == 1:
+            stop = min(start + rows_per_band, row_count)
+            band = stratum.slice(_ROW_AXIS, start, stop)
+            if rows_per_band == 1:  # Even the one row may be over the limit.
                 yield from _cut_into_bands(band, byte_limit)
             else:
                 yield band
@@ -131,7 +137,8 @@ def _cut_into_bands(tensor: Tensor, byte_limit: int) -> Iterator[Tensor]:
 def _measure_row(tensor: Tensor) -> int:
     """Returns the bytes that a row takes in the target or in the source, whichever is more.
 
-    Counting the source's rows makes all the column slices of one tensor get the same cuts.
+    A column slice's rows are as far apart in the source as the whole tensor's. So all the column
+    slices of one tensor are cut at the same rows, and their bands read the same stretches.
     """
     row_bytes = tensor.nbytes // tensor.shape[0]
     for piece in tensor.pieces:

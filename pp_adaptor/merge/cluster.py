@@ -36,7 +36,7 @@ _Future = Any
 
 
 def _quieten_dask() -> None:
-    """Stops Dask from logging a traceback for each lost connection or result. We tell the cause."""
+    """Stops Dask from logging a traceback for each lost connection or result, as we report it."""
     logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
     logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
@@ -240,20 +240,20 @@ class _Dispatcher:
             raise WriteError(
                 f"worker {worker} failed: {error!r}\nRun the same command to go on."
             ) from None
-        if isinstance(answer, str):
+        if isinstance(answer, str):  # `run_order` has failed, and has returned its traceback.
             return Receipt(task.number, traceback=answer)
         self._submit_next_task(worker)
         return msgspec.msgpack.decode(answer, type=Receipt)
 
     def _reassign_tasks(self, lost_worker: str) -> None:
-        """Gives all that a lost worker had left to one other, so each file still has one writer."""
+        """Gives all of a lost worker's tasks to one other worker, so each file keeps one writer."""
         unfinished_tasks = self.queues.pop(lost_worker)
         for future, running in list(self.running_tasks.items()):
             if running.worker == lost_worker:
                 del self.running_tasks[future]
                 future.cancel()
                 unfinished_tasks.append(running.task)
-        if not self.queues:
+        if not self.queues:  # The last worker is gone.
             self.queues = {worker: deque() for worker in self.cluster.wait_for_new_workers()}
         shortest_queue = min(self.queues.values(), key=len)
         shortest_queue.extend(unfinished_tasks)

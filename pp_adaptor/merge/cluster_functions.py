@@ -1,8 +1,8 @@
 """Holds the functions that are sent to the workers of a Dask cluster, to be run there.
 
-Dask sends a module's function by its name, and a nested function as its code. Two of these are
-nested, so that they can be unpacked where pp-adapt is not installed: on the scheduler, or on a
-worker that is about to be refused for lacking it. For that reason they make their own imports.
+Dask sends a module-level function by its name, and a nested function as its code. `report_version`
+and `run_order` are nested, and make their own imports, so that they can be unpickled where pp-adapt
+is not installed: on the scheduler, or on a worker that is about to be refused for lacking it.
 """
 
 from __future__ import annotations
@@ -48,7 +48,8 @@ def _make_task_runner() -> Callable[[bytes], bytes | str]:
             from .copying import execute_order
 
             return execute_order(encoded_order)
-        except Exception:  # It travels as text, since Dask can lose an error that it cannot pickle.
+        except Exception:
+            # The error is returned as text, since Dask can lose an error that it cannot pickle.
             return traceback.format_exc()
 
     return merge_task

@@ -41,7 +41,7 @@ def assign_files(tasks: Iterable[Task], worker_count: int) -> dict[int, int]:
         main_sources[file_number] = max(bytes_by_source, key=bytes_by_source.__getitem__)
     ordered_files = sorted(file_sizes, key=lambda number: (main_sources[number], number))
 
-    # One byte more keeps even an empty file at the very end within the last worker's stretch.
+    # Without the extra byte, an empty file at the very end would get the index `worker_count`.
     line_length = sum(file_sizes.values()) + 1
     worker_index_by_file = {}
     file_start = 0

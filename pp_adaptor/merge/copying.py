@@ -4,6 +4,9 @@ A task is a list of chunks. A chunk is a range of one target file: some literal 
 head, and then a tensor's bytes. Where the file system allows it, a chunk gets the source's own disk
 blocks, and nothing is copied. Any other chunk is read and written, because copy_file_range is
 slower than that between offsets that differ within a page.
+
+A `Tensor` holds no values. It is made of *pieces*, and each points at bytes in a *store*, which is
+usually a source file. A *span* is a stretch of a store: (store, start, stop).
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ def execute_order(encoded_order: bytes) -> bytes:
     except MemoryError:
         failure = OsFailure(errno.ENOMEM, "memory ran out", filename=None)
         receipt = Receipt(task_number, os_error=failure)
-    except Exception:  # It travels as text, since the parent may be on another machine.
+    except Exception:  # The error is sent as text, since the parent may be on another machine.
         receipt = Receipt(task_number, traceback=traceback.format_exc())
     return msgspec.msgpack.encode(receipt)
 
@@ -62,10 +65,16 @@ def _write_task(order: Order) -> Receipt:
             is_shared = writer.try_sharing_blocks(chunk)
             if not is_shared:
                 chunks_to_copy.append(chunk)
-        for group in group_by_common_reads(chunks_to_copy, BLOCK_BYTES):
+        for group in group_by_common_reads(chunks_to_copy, byte_limit=BLOCK_BYTES):
             writer.copy_chunks(group)
     shared_bytes = task.size - sum(chunk.size for chunk in chunks_to_copy)
-    return Receipt(task.number, task.size, writer.crc_shares, reader.overflowed, shared_bytes)
+    return Receipt(
+        task.number,
+        size=task.size,
+        crcs=writer.crc_shares,
+        overflowed=reader.overflowed,
+        shared=shared_bytes,
+    )
 
 
 class _ChunkWriter:
@@ -76,7 +85,7 @@ class _ChunkWriter:
         self.reader = reader
         self.target_files = target_files
         self.crc_shares = dict.fromkeys(order.files, 0)
-        """`crc_shares` has this task's share of each file's CRC-32, by the file's number."""
+        """`crc_shares` has this task's share of each file's CRC-32. See `_add_to_checksum`."""
 
     def try_sharing_blocks(self, chunk: Chunk) -> bool:
         """Gives the whole chunk the source's own disk blocks. Returns False if that cannot be."""
@@ -85,11 +94,11 @@ class _ChunkWriter:
         blocks = find_shareable_blocks(chunk.tensor, chunk.offset)
         if blocks is None or blocks.size != chunk.size:
             return False
-        source = self.reader.open_file(blocks.path).fileno()
-        if not self.target_files.try_sharing(chunk.file_number, chunk.offset, source, blocks):
+        source_fd = self.reader.open_file(blocks.path).fileno()
+        if not self.target_files.try_sharing(chunk.file_number, chunk.offset, source_fd, blocks):
             return False
         if self.order.wants_checksums:  # Sharing reads nothing, but a checksum needs the bytes.
-            for small_chunk in cut_chunk(chunk, BLOCK_BYTES):
+            for small_chunk in cut_chunk(chunk, byte_limit=BLOCK_BYTES):
                 data = flatten_to_bytes(self.reader.read_bits(small_chunk.tensor))
                 self._add_to_checksum(small_chunk.file_number, small_chunk.offset, data)
         return True
@@ -98,9 +107,9 @@ class _ChunkWriter:
         """Copies a group of chunks whose reads overlap, reading what they have in common once."""
         is_one_plain_range = len(group) == 1 and group[0].tensor.plain_piece is not None
         if is_one_plain_range:
-            self.reader.preload_spans(
-                ()
-            )  # The range is read straight into the buffer that is written.
+            # The range is read straight into the buffer that is written, so it needs no preloading.
+            # The call only frees what was preloaded for the group before.
+            self.reader.preload_spans(spans=())
         else:
             self.reader.preload_spans(_choose_spans_to_preload(group))
         for chunk in group:
@@ -120,6 +129,7 @@ class _ChunkWriter:
         """
         if self.order.wants_checksums and data:
             bytes_after = self.order.files[file_number].size - offset - len(data)
+            # Combining with a CRC of 0 does nothing but shift by `bytes_after`.
             share = zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, bytes_after)
             self.crc_shares[file_number] ^= share
 
@@ -127,8 +137,7 @@ class _ChunkWriter:
 def _choose_spans_to_preload(chunks: Sequence[Chunk]) -> Iterator[Span]:
     """Yields the stretches of source files that the chunks read, as far as memory allows.
 
-    A tensor is made of pieces, and each points into a store. The reader fetches for itself any
-    piece that is left out here.
+    Any piece that is not preloaded is still read, when `Reader.fill` comes to it.
     """
     ranges_by_store: dict[Stored, list[tuple[int, int]]] = defaultdict(list)
     for chunk in chunks:

@@ -5,7 +5,8 @@ file with its companions, which are its manifest and its optimizer file. The man
 files and has a digest of the conversion, by which a later run knows that its work is done.
 
 Files are either fixed or loose. A loose file is a log or the like, which may change while the run
-goes on, and so counts in no comparison. All the others are fixed.
+goes on, and so counts in no comparison. All the others are fixed. A file's `copy_of` is the source
+file that it is a plain copy of, if there is one.
 """
 
 from __future__ import annotations
@@ -77,7 +78,10 @@ class Delivery:
 
     path: Path
     lay_out_files: Callable[[], Sequence[OutputFile]]
-    """`lay_out_files` is called only when the files are first needed, since it can be slow."""
+    """`lay_out_files` describes each file's bytes, and writes none.
+
+    It can be slow, so it is called only when the files are first needed.
+    """
     manifest: Manifest
     """`manifest` still lacks its digest and its list of files, which are added as it is written."""
     origin: Origin
@@ -117,14 +121,14 @@ class Delivery:
 
     @cached_property
     def digest(self) -> str:
-        """The digest stands for the contents, whatever options led to them."""
+        """The digest identifies the target's contents, whatever options led to them."""
         return _digest_conversion(self.origin.fixed, self.fixed_files)
 
     @cached_property
     def watch_marks(self) -> dict[str, str]:
         """These fields of the manifest let `watch` know its own targets, even after a move.
 
-        The plain digest covers the source's absolute paths. These leave the watched folder's path
+        `digest` covers the source's absolute paths. These fields leave the watched folder's path
         out, so they still match once the folder that holds both source and target is renamed.
         """
         watched_folder = self.origin.watched_folder
@@ -177,7 +181,8 @@ class Delivery:
     def _has_unlisted_ranks(self, manifest: Manifest) -> bool:
         """Returns whether the folder has gained a tensor file that a loader would take for a rank.
 
-        Such a file has the path of a listed one, but for its numbers.
+        Such a file's path differs from a path in the manifest only in its numbers, as
+        `model_state.tp02.pdparams` does from `model_state.tp00.pdparams`.
         """
         if self.is_file:
             return False
@@ -194,7 +199,7 @@ class Delivery:
             if not self.path.exists() and self._read_matching_manifest():
                 return []  # These are the companions of a run that died before its last rename.
         elif self.path.is_dir() and not any(self.path.iterdir()):
-            return []
+            return []  # An empty folder is not in the way.
         paths = [self.path.parent / name for name in self.names]
         return [path for path in paths if os.path.lexists(path)]
 
@@ -225,10 +230,11 @@ def _digest_conversion(fingerprints: Fingerprints, files: Iterable[OutputFile]) 
 
 
 def _list_items_to_digest(fingerprints: Fingerprints, files: Iterable[OutputFile]) -> list[object]:
-    """Returns what decides a target's bytes: the state of the source, and each file's parts.
+    """Returns what decides a target's bytes: the source's fingerprints, and each file's parts.
 
-    Released manifests hold digests of exactly these items, so their form must not change. The
-    fillers that align tensors with disk blocks are left out, since version 0.1.0 wrote none.
+    A file's parts are its literal bytes and its tensors, in order. Released manifests hold digests
+    of exactly these items, so their form must not change. The padding that aligns tensors with disk
+    blocks is left out, since version 0.1.0 wrote none.
     """
     items: list[object] = [fingerprints]
     for file in files:

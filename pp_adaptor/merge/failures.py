@@ -9,7 +9,7 @@ from ..errors import WriteError
 
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
 _ACCESS_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS)
-_PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
+_TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
 """Network storage gives these errors now and then, and may well work at the next try."""
 
 _REMEDY_BY_ERRNOS = {
@@ -18,7 +18,7 @@ _REMEDY_BY_ERRNOS = {
     (errno.EFBIG,): "Raise `ulimit -f`, or choose a file system that takes larger files.",
     (errno.EMFILE, errno.ENFILE): "Raise `ulimit -n`, or pass fewer --workers.",
     (errno.ENOMEM,): "Pass fewer --workers.",
-    _PASSING_ERRNOS: "Run the same command to go on.",
+    _TRANSIENT_ERRNOS: "Run the same command to go on.",
 }
 
 

@@ -1,8 +1,9 @@
 """Decides what a run changes where its target goes: what it writes, deletes and sets aside.
 
-A delivery is one folder, or one file with its companions, that must appear whole. With --overwrite
-it replaces what lies at its path. That is deleted only if it is a checkpoint and nothing else.
-Anything else is set aside, which means that it is renamed to NAME.old1 or the like.
+A delivery is one folder, or one file with its companions (its manifest and optimizer file), that
+must appear whole. With --overwrite it replaces what lies at its path. The old files are deleted
+only if they are a checkpoint and nothing else. Otherwise they are set aside, which means that they
+are renamed to NAME.old1 or the like.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Removal:
     """`reason_to_keep` says why they are set aside. It is empty if they may be deleted."""
 
     def set_aside(self) -> None:
-        """Renames the paths. The main one goes first, so it is never seen without a companion."""
+        """Renames the paths. The main one goes first, so it never lies there incomplete."""
         suffix = self._choose_free_suffix()
         for path in reversed(self.paths):
             os.rename(path, f"{path}{suffix}")
@@ -81,7 +82,7 @@ class Handover:
         self.due: list[Delivery] = []
         """`due` has the deliveries that must be written. The others are in place already."""
         for delivery in deliveries:
-            if overwrite or not delivery.is_already_written(checksum):
+            if overwrite or not delivery.is_already_written(wants_checksums=checksum):
                 self.due.append(delivery)
 
         removals = [self.plan_replacement(delivery) for delivery in self.due]

@@ -1,8 +1,8 @@
 """Remembers which tasks are safely on the disk, so that a second run need not repeat them.
 
-A task writes some ranges of the target's files, and its worker answers with a receipt. The order of
-what follows matters: first the task's files are flushed, and only then is its receipt added to the
-journal. So even after a power cut, the journal lists nothing that the files lack.
+A task writes some *chunks*, which are ranges of the target's files, and its worker answers with a
+receipt. The task's files are flushed first, and only then is its receipt added to the journal. So
+even after a power cut, the journal lists nothing that the files lack.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ class Journal:
         self.crc_shares: dict[tuple[int, int], int] = {}
         """`crc_shares` has a key (task number, file number) for all that is written.
 
-        The value is that task's share of the file's CRC-32, or 0 if no checksums are wanted.
+        The value is that task's share of the file's CRC-32, or 0 if no checksums are wanted. The
+        XOR of all of a file's shares is its CRC-32.
         """
         self.shared_bytes = 0
         """`shared_bytes` is how much of what is written lies in the source's own disk blocks."""
@@ -102,7 +103,7 @@ class Flusher:
     def __exit__(self, error_type: object, *_: object) -> None:
         self._stop_request.set()
         self._thread.join()
-        if self._failure and error_type is None:  # An error of the block itself comes first.
+        if self._failure and error_type is None:  # An error in the `with` body takes precedence.
             raise self._failure
 
     def add_receipt(self, receipt: Receipt) -> None:
@@ -124,12 +125,13 @@ class Flusher:
             self._failure = failure
 
     def _flush_queued_tasks(self) -> None:
-        # The receipts are taken before the flush, which might miss the writes of any later one.
+        # Only receipts that are queued before the flush are journalled, since the flush might miss
+        # the writes of a task that ends while it runs.
         receipts = [self._receipts.get() for _ in range(self._receipts.qsize())]
         if self._paths is not None:
             file_numbers: set[int] = set()
             for receipt in receipts:
-                file_numbers.update(receipt.crcs.keys())
+                file_numbers.update(receipt.crcs.keys())  # These are the files that it wrote in.
             for file_number in file_numbers:
                 flush_to_disk(self._paths[file_number])
         self._journal.record_receipts(receipts)

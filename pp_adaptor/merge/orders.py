@@ -1,6 +1,7 @@
 """Defines the messages of the merge: a worker is sent an order, and it sends back a receipt.
 
-The target's files are known by number, which is their index in the list of all of them.
+The merge is the stage that writes the target, and a task is a batch of byte ranges to write. The
+target's files are known by number, which is their index in the list of all of them.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class OsFailure(NamedTuple):
 
 
 class Receipt(Struct, frozen=True):
-    """A receipt says how a task ended. The journal stores receipts, by these field names."""
+    """A receipt says how a task ended. These field names are stored on disk, in the journal."""
 
     task: int
     """`task` is the task's number."""

@@ -14,7 +14,7 @@ from ..errors import InputError
 
 
 class PathOverlap(NamedTuple):
-    """An overlap says how a path relates to an input, in words that fit between the two."""
+    """An overlap says how a path relates to an input, as in "PATH lies inside INPUT_PATH"."""
 
     relation: Literal["is", "lies inside", "holds"]
     input_path: Path
@@ -60,7 +60,8 @@ def _find_inodes(paths: Iterable[Path]) -> set[tuple[int, int]]:
 def _add_folders_between(input_paths: Iterable[Path]) -> list[Path]:
     """Returns the inputs, and then every folder that lies inside one input and above another.
 
-    Such a folder, like a rank's folder in a checkpoint, may be a link to somewhere else.
+    Such a folder, like a rank's folder in a checkpoint, may be a link to somewhere else, and a path
+    there would not otherwise be found to overlap the checkpoint.
     """
     # Both dicts serve as sets that keep their order.
     inputs = dict.fromkeys(input_paths)

@@ -28,8 +28,8 @@ from .tasks import Task
 from .workers import EncodeOrder
 
 MOST_WORKERS_BY_DEFAULT = 16
-_PARTS_OF_DESCRIPTOR_LIMIT = 8
-"""Each worker costs its parent three descriptors, so `ulimit -n` divided by this is the most."""
+_DESCRIPTOR_LIMIT_DIVISOR = 8
+"""There are at most `ulimit -n` / 8 workers, since each costs its parent three descriptors."""
 _EXIT_WAIT_SECONDS = 5
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
@@ -62,7 +62,8 @@ def _serve_orders(pipe: _Pipe, pipes_of_parent: list[_Pipe]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-    # While a worker kept its copies of the parent's ends open, no one would see the parent die.
+    # The fork has copied the parent's end of each pipe. A worker learns of the parent's death from
+    # an EOFError, which comes only once every copy of the parent's end is closed.
     for inherited_pipe in pipes_of_parent:
         inherited_pipe.close()
     with suppress(EOFError, ConnectionError):
@@ -82,7 +83,7 @@ class LocalPool:
     def __init__(self, count: int | None) -> None:
         if not count:
             count = min(count_usable_cpus(), MOST_WORKERS_BY_DEFAULT)
-        self.count = cap_by_file_limit(count, _PARTS_OF_DESCRIPTOR_LIMIT)
+        self.count = cap_by_file_limit(count, _DESCRIPTOR_LIMIT_DIVISOR)
         self._process_by_pipe: dict[_Pipe, _Process] = {}
         self._start_workers()
 

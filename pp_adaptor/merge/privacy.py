@@ -22,7 +22,7 @@ def find_permissions_to_withhold(original_paths: Iterable[Path | str], group_id:
         if not os.path.exists(path):
             continue
         status = os.stat(path)
-        if stat.S_ISDIR(status.st_mode):  # What lies in a folder is open to all who may enter it.
+        if stat.S_ISDIR(status.st_mode):  # A folder keeps out only those who may not enter it.
             is_open_to_others = status.st_mode & stat.S_IXOTH
             is_open_to_group = status.st_mode & stat.S_IXGRP
         else:
@@ -39,7 +39,7 @@ def find_permissions_to_withhold(original_paths: Iterable[Path | str], group_id:
 def withhold_permissions(path: Path | str, withheld_bits: int) -> bool:
     """Clears these bits of a file's mode, and returns whether they are now clear.
 
-    They are not where the file system has no modes to set, as on some network mounts.
+    The bits stay set where the file system has no modes, as on some network mounts.
     """
     mode = stat.S_IMODE(os.stat(path).st_mode)
     if mode & withheld_bits == 0:

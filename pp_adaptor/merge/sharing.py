@@ -2,7 +2,7 @@
 
 XFS and Btrfs can, and call it a reflink. Whichever file is changed later gets new blocks, so the
 other stays as it was. Only whole blocks can be shared, so the bytes must start equally far into a
-block in both files.
+block in both files. A target file is described by its *parts*: literal bytes and tensors, in order.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ def try_sharing_blocks(
 ) -> bool:
     """Puts the source's blocks into the target, and returns whether that worked.
 
-    No failure is reported. The caller then copies the bytes, which meets any real fault again.
+    A failure raises nothing. The caller then copies the bytes, and a real fault shows up there.
     """
     if sys.platform == "linux":
         with suppress(OSError):
@@ -94,13 +94,15 @@ def _list_shareable_blocks(file: OutputFile) -> Iterator[FileRange]:
 
 
 def _can_share_blocks(blocks: FileRange, folder: Path) -> bool:
-    """Tries to share the first block with a file that has no name, so that even a dry run may."""
+    """Tries sharing one block with a nameless file. That leaves no trace, so suits a dry run."""
     first_block = FileRange(blocks.path, blocks.start, DISK_BLOCK)
     # Only Linux has O_TMPFILE, and elsewhere it is an AttributeError.
     with suppress(OSError, AttributeError), open(blocks.path, "rb") as source:
         trial_descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
         try:
-            return try_sharing_blocks(source.fileno(), first_block, trial_descriptor, 0)
+            return try_sharing_blocks(
+                source.fileno(), first_block, trial_descriptor, target_offset=0
+            )
         finally:
             os.close(trial_descriptor)
     return False

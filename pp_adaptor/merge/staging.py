@@ -3,7 +3,8 @@
 A delivery is one folder, or one file with its companions, that must appear whole. Most of its files
 are fixed: they are made here at their full size, and the workers fill them. Its loose files are
 logs and the like, which may change during the run, so they are copied at the very end. A side file
-is any file, fixed or loose, that is a plain copy of one in the source.
+is any file, fixed or loose, that is a plain copy of one in the source, which `copy_of` names. The
+journal records which of the workers' tasks are on the disk, so that an interrupted run can resume.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class Staging:
         self.wants_checksums = wants_checksums
         self.may_share = may_share
         """`may_share` lets the target use the source's own disk blocks instead of copies."""
-        self.origin = deliveries[0].origin  # They all have the same one.
+        self.origin = deliveries[0].origin  # All deliveries are made from the same source files.
         self.folder = workspace.folder / self._compute_plan_key()
 
         self.files: list[OutputFile] = []
@@ -60,8 +61,9 @@ class Staging:
     def _compute_plan_key(self) -> str:
         """Returns a name for the folder that only a run of this very same plan would choose.
 
-        So a run goes on only from its own kind of work, and a worker that outlives its run cannot
-        write into the files of another plan.
+        A plan is the version, the options and the deliveries' contents. So a run resumes only the
+        work of an identical run, and a worker that outlives its run cannot write into the files of
+        another plan.
         """
         plan: list[object] = [__version__, self.wants_checksums, self.may_share]
         for delivery in self.deliveries:
@@ -114,7 +116,8 @@ class Staging:
     def _restrict_permissions(self) -> None:
         """Keeps out of the new files whoever is kept out of the source or of the old target.
 
-        A private side file makes only its own copy private. Any other makes the whole target so.
+        A private side file makes only its own copy private. A private file of the model, or a
+        private folder above one, makes the whole target private.
         """
         guarding_paths = self._list_paths_that_guard_the_model()
         group_id = self.deliveries[0].locate_files(self.folder).stat().st_gid
@@ -127,7 +130,8 @@ class Staging:
                 if path in originals:
                     original_and_folder = [originals[path], os.path.dirname(originals[path])]
                     withheld_bits |= find_permissions_to_withhold(original_and_folder, group_id)
-                if not withhold_permissions(path, withheld_bits):
+                is_private = withhold_permissions(path, withheld_bits)
+                if not is_private:
                     self._note_lack_of_privacy()
 
     def _list_paths_that_guard_the_model(self) -> set[Path]:
@@ -141,7 +145,7 @@ class Staging:
         folders_above: set[Path] = set()
         for path in paths:
             folders_above.update(path.resolve().parents)
-        # A folder that is above the new target too guards it already.
+        # A folder that is also above the new target already keeps the same people out of it.
         folders_above.difference_update(self.workspace.target.parents)
         return paths | folders_above
 
@@ -174,7 +178,7 @@ class Staging:
             loose_records = self._copy_loose_files(delivery)
             loose_bytes += sum(record.size for record in loose_records.values())
             self._write_manifest(delivery, fixed_records | loose_records)
-        self._restrict_permissions()  # The files that were just added need it too.
+        self._restrict_permissions()  # This covers the new loose files and manifests.
         # Each file has been flushed by now, but its name is stored in its folder.
         for folder, _, _ in os.walk(self.folder):
             flush_to_disk(folder)
