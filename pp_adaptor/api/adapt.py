@@ -44,7 +44,7 @@ def run_adapt(
     """Converts a checkpoint or, in a dry run, only plans to. Returns the report.
 
     `batch` and `watch` pass the workers that all their conversions share, and `watch` passes the
-    folder that it watches. `split` passes the two layouts, which it leaves no choice of.
+    folder that it watches. `split` passes the two layouts (file formats), since its own are fixed.
     """
     started = time.monotonic()
     with provide_workers(options, shared) as workers:
@@ -59,7 +59,10 @@ def run_adapt(
 
 
 def list_target_paths(options: AdaptOptions) -> list[Path]:
-    """Returns the paths that the target will occupy. A one-file target has others beside it."""
+    """Returns the paths that the target will occupy. One file comes with others beside it.
+
+    Those are the files that go with a weights file, such as its optimizer's and its manifest.
+    """
     with refusing_unreadable_files():
         if options.dst_path:
             path = resolve_path(options.dst_path)

@@ -2,6 +2,9 @@
 
 An adapter's files say little about its model. The base, which is the checkpoint that it is to be
 merged into, supplies the rest: the family, the head counts, the config and the library.
+
+`extract` indexes a checkpoint without reading its tensors. Its *hints* are the flags that describe
+that checkpoint, and its `storage.roots` are the paths that the user named for it.
 """
 
 from __future__ import annotations
@@ -37,7 +40,8 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
     hints = _take_hints_from_base(path, base)
     adapter = extract(path, hints, Notes(), needs_optimizer=False)
 
-    # Several libraries may have the adapter's keys. If the base's is among them, it is that one.
+    # Several libraries may have the adapter's keys. If the base's library is among them, the
+    # adapter is taken to be that library's, and is read again if it was taken for another's.
     candidate_libraries = list_libraries_with_keys(adapter.model.full_keys(), adapter.model)
     base_library = None if _is_pytorch(base) else find_building_library(base.model, base.job)
     if base_library in candidate_libraries:
@@ -52,8 +56,8 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
 def find_listed_path(recorded_path: str, checkpoint_roots: Iterable[Path]) -> Path | None:
     """Returns the path that a manifest names, if it lies under a folder that holds a checkpoint.
 
-    A manifest is part of a checkpoint, so its text is never opened as a path. It only chooses
-    among the entries that listing those folders gives.
+    A manifest (pp-adapt.json) comes with a checkpoint and cannot be trusted, so its text is never
+    opened as a path. The text only chooses among the entries that listing those folders gives.
     """
     for root in checkpoint_roots:
         entry = _find_entry_towards(recorded_path, root.parent)
@@ -80,7 +84,8 @@ def _is_pytorch(checkpoint: Extraction) -> bool:
 
 def _take_hints_from_base(path: AnyPath, base: Extraction) -> Hints:
     hints = Hints(family=base.model.family.value or None)
-    if _is_pytorch(base):  # A PyTorch base has no use for --src_library, so it is the adapter's.
+    # A PyTorch base has no use for --src_library, so that flag must describe the adapter.
+    if _is_pytorch(base):
         hints = dataclasses.replace(hints, src_library=base.storage.hints.src_library)
     has_config = CONFIG in Source(path, Hints(), Notes()).top_names
     heads = base.model.heads
@@ -106,7 +111,9 @@ def _complete_from_base(adapter: Extraction, base: Extraction) -> Extraction:
         model = replace(model, config=base.model.config)
     if base.model.family.value:
         model = replace(model, family=base.model.family)
-    if job.mp.doubt:  # The flag that its remedy names would be taken to speak of the base.
+    if job.mp.doubt:
+        # The adapter's mp is a guess. The usual remedy is --src_mp, but in a merge that flag
+        # describes the base, so the user needs other advice.
         remedy = "If not, convert the adapter first, with --src_mp and --dst_mp 1."
         job = job.replace_parallelism(mp=replace(job.mp, doubt=Doubt(job.mp.doubt.text, remedy)))
     return dataclasses.replace(adapter, model=model, job=job)

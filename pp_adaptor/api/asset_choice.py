@@ -3,6 +3,9 @@
 *Assets* are the files that go with a model without being its weights or its config: the tokenizer,
 the chat template, the model's code and the like. They can lie with the source, with a LoRA adapter
 that is merged into it, or in the folder of --config. Each *kind* is taken from one folder only.
+
+A checkpoint's *side files* are those that hold no tensors and that reading it has not used. The
+source's side files are copied to the target, unless they are *displaced* here.
 """
 
 from __future__ import annotations
@@ -79,7 +82,7 @@ def _list_changes_to_source_assets(
 def note_assets_of_one_file(base: Extraction, adapter: Extraction | None, notes: Notes) -> None:
     """Names the assets of --config and of the adapter, which a one-file target cannot take.
 
-    The layout names those of the source itself.
+    The source's own assets are named elsewhere, by the code that writes the one file.
     """
     folders = [_read_config_folder(base, Notes())]
     if adapter:
@@ -94,7 +97,7 @@ def note_files_beside(
 ) -> None:
     """Names the useful files beside a source that was given as one weights file.
 
-    Such a source comes without the rest of its folder. `is_one_file` is about the target.
+    The rest of that file's folder is not converted. `is_one_file` says that the target is one file.
     """
     if not source.lone_file:
         return
@@ -117,7 +120,7 @@ def note_files_beside(
 def _is_training_state(name: str, names_in_folder: set[str]) -> bool:
     """Tells whether a file may hold state that the source's training would resume from."""
     if name.endswith(".pdopt"):
-        # An optimizer file that has weights of the same stem belongs to those.
+        # If `other.pdparams` lies here too, `other.pdopt` belongs to it, and not to the source.
         weights_name = name.removesuffix(".pdopt") + ".pdparams"
         return weights_name not in names_in_folder
     return is_companion(name) and name.startswith(("scheduler", "scaler", "trainer_state"))
@@ -188,7 +191,7 @@ def _note_unused_assets(
     names_by_reason: dict[str, list[str]] = defaultdict(list)
     for kind in ASSET_KINDS:
         chosen_folder = folder_by_kind.get(kind)
-        if chosen_folder is None:
+        if chosen_folder is None:  # Any files of this kind go with a tokenizer that was not chosen.
             names_by_reason["two tokenizers' files are never mixed"] += _name_assets(folder, kind)
         elif chosen_folder is not folder and not is_fallback:
             reason = _explain_choice(kind, chosen_folder, folder)

@@ -6,6 +6,10 @@ bytes lie. That index passes through the *per-layer files*, which the user can k
 A target has one or more *parts*, each of which appears whole or not at all. A *delivery* is one
 part with the files that it is to have. The *handover* compares the deliveries with what is in their
 place already, and says which are still *due* to be written.
+
+A *step* is one action of the plan, such as a cast. A *layout* is a format of checkpoint files. To
+*lay out* a file is to describe its bytes without writing it. An *example* is the model as the
+target job holds it, from --like or --model. The *manifest* is the target's pp-adapt.json.
 """
 
 from __future__ import annotations
@@ -106,7 +110,8 @@ class Conversion:
     def _make_plan(self, inputs: Inputs, pattern: Job) -> Plan:
         """Chooses the target job, and the steps that lead to it."""
         model = self.checkpoint.model
-        # The source's manifest may remember which weights are frozen.
+        # The hints are the flags that describe the source, completed from its manifest. So they
+        # may say which weights are frozen even where the request does not.
         hints = self.source.hints
         request = replace(self.request, trainable=hints.trainable, frozen=hints.frozen)
         example = inputs.like_example
@@ -141,7 +146,7 @@ class Conversion:
         can_hold_optimizer = self.plan.target.files.can_hold_optimizer
         wants_optimizer = can_hold_optimizer and not self.request.drops_optimizer
         for source in sources:
-            # A file that is written next to its source has the same neighbours.
+            # A file that is written into its source's folder leaves none of that folder behind.
             keeps_neighbours = is_file and source.roots[0].parent == self.destination.path.parent
             if not keeps_neighbours:
                 asset_choice.note_files_beside(source, assets, is_file, wants_optimizer, self.notes)
@@ -202,7 +207,10 @@ class Conversion:
         )
 
     def _pass_through_records(self, workspace_folder: Path) -> None:
-        """Writes the per-layer files and goes on from them, so that they show what is used."""
+        """Writes the index to the per-layer files, and replaces it with what is read back.
+
+        The conversion thus uses exactly what a user who inspects those files sees.
+        """
         path = self.destination.path
         if self.options.temp_dir:
             parent = resolve_path(self.options.temp_dir)
@@ -272,7 +280,9 @@ class Conversion:
             return lay_out_target(self.layout, dataclasses.replace(context, folder=folder))
 
         folders = self.layout.list_target_folders()
-        lay_out_files(folders[0])  # This may add notes, which the manifest must have.
+        # Laying out may add notes, which the manifest must list, so one part is laid out before
+        # the manifest is made. The result is cached for that part's delivery.
+        lay_out_files(folders[0])
         manifest = make_manifest(context, self.layout, self.plan.steps, self.source_files)
         deliveries = []
         for part, folder in zip(self.destination.parts, folders):
@@ -283,11 +293,15 @@ class Conversion:
         return deliveries
 
     def _predict_shared_bytes(self, deliveries: list[Delivery], handover: Handover) -> int:
-        """Returns how many of the target's bytes will lie in the source's own disk blocks."""
+        """Returns how many of the target's bytes will lie in the source's own disk blocks.
+
+        Some file systems let two files share blocks, which saves copying them. --copy forbids that.
+        """
         target_disk = find_nearest_existing_path(self.destination.lock_path.parent)
         bytes_per_part = predict_shared_bytes(deliveries[0].fixed_files, target_disk)
         if not self.options.copy:
             return bytes_per_part * len(deliveries)
+        # The target is there already, and the run that wrote it may not have had --copy.
         if bytes_per_part and not handover.due:
             self.notes.add_notice(
                 "the target may share blocks with the source: --overwrite copies it anew"

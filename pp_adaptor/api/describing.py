@@ -1,4 +1,8 @@
-"""Describes a conversion twice: in the target's manifest, and in the report for the caller."""
+"""Describes a conversion twice: in the target's manifest, and in the report for the caller.
+
+The *manifest* is the pp-adapt.json that is saved with the target. A *layout* is a format of
+checkpoint files. In a `WriteContext`, `model` and `job` are the target's.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,7 @@ def make_manifest(
         losses=context.notes.losses,
         steps=steps,
         changes=summarise_steps(steps, context.request),
+        # These are what the files will not show, kept for a later conversion of this target.
         facts=make_memory(context.model, context.job),
     )
 
@@ -52,7 +57,7 @@ def make_report(
     """Returns the report of the plan. A run that writes the target then adds what it has done."""
     family = load_job_family(source.model, source.job)
     family_name = family.name if family else None
-    # A delivery is one part of the target. All have one size, so only the first is laid out.
+    # A delivery is one part of the target. All have the same size, so the first stands for all.
     first_part = deliveries[0]
     advice = layout.compose_advice(context)
     return AdaptReport(
@@ -85,8 +90,8 @@ def make_report(
 def _name_library(job: Job, family: Family | None) -> str | None:
     """Returns the job's library for the report, or None where it is only a guess.
 
-    A guess is named all the same if it is a Trainer's library that builds the family. A model is
-    imported for that library, so the user needs to see it.
+    A guessed library is still named if it has a Trainer and builds this architecture. An imported
+    Hugging Face model gets that library's keys, so the user needs to see which one was chosen.
     """
     library = job.library.value
     if job.is_library_settled:

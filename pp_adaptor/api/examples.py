@@ -24,7 +24,8 @@ def read_like_example(like: AnyPath | None, function: str | None, hints: Hints) 
         raise InputError("--like and --model both describe the target job\nPass one of them.")
     if not like:
         return None
-    # The job has saved this checkpoint itself, so nothing in it is taken for a lost file.
+    # `has_live_model` turns off the checks that suspect a lost file, as when a stage has no
+    # optimizer state. The target job has saved this checkpoint itself, so it is taken as complete.
     extraction = extract(like, hints, Notes(), has_live_model=True)
     return Example(extraction.model, extraction.job)
 

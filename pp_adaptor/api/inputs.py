@@ -1,4 +1,8 @@
-"""Reads all that a conversion starts from. Of a checkpoint, that is only its index."""
+"""Reads all that a conversion starts from: the source, any adapter, --like and --rules.
+
+`extract` only indexes a checkpoint: it finds each tensor's key, shape and place in the files.
+*Hints* are the flags that describe a checkpoint, and its *manifest* is its pp-adapt.json.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,7 @@ def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Note
         has_live_model=bool(options.model),
     )
     _note_inherited_assumptions(source, notes)
-    if options.replicas is None:
+    if options.replicas is None:  # With --replicas, the user has accepted that copies may differ.
         with Reader() as reader:
             refuse_disagreeing_overlaps(reader, source.storage.overlaps)
 

@@ -2,7 +2,7 @@
 
 It may delete one checkpoint, and nothing else. A *manifest* is the file in which pp-adapt lists
 what it has written. A *companion* is a small file that jobs save with their weights, such as a
-config.
+config. A checkpoint's `taken_names` are the files that reading it has used.
 """
 
 from __future__ import annotations
@@ -114,7 +114,8 @@ def _list_checkpoint_files(root: Path) -> set[str]:
         all_names = list(source.files)
         checkpoint_names = set(source.taken_names)
 
-    # A companion counts only at the top, or in a folder that has other files of the checkpoint.
+    # A companion belongs to the checkpoint only if it lies in the root, whose name here is "", or
+    # in a folder that has other files of the checkpoint.
     checkpoint_folders = {posixpath.dirname(name) for name in checkpoint_names}
     checkpoint_folders.add("")
     for name in all_names:

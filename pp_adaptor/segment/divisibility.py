@@ -2,6 +2,9 @@
 
 A `Split` says how mp cuts one parameter. The degree must divide the width of each such parameter
 along the axis of its cut. In an attention layer it must also divide the number of heads.
+
+A fused weight has several *stretches* side by side, such as gate and up, and the degree must divide
+the length of each. Any other weight is a single stretch.
 """
 
 from __future__ import annotations
@@ -22,7 +25,8 @@ Counts = dict[str, int]
 def stays_whole(split: Split, whole: Tensor, model: Model, mp: int, notes: Notes) -> bool:
     """Tells whether the job leaves this tensor unsplit because mp does not divide it.
 
-    Only PaddleNLP's models do that, and they all have a config. The user is told when it happens.
+    Only PaddleNLP's models do that, and they all have a config, so a model without one is always
+    split. The user is told when a tensor stays whole.
     """
     if not split.rule.whole_if_indivisible or model.config is None:
         return False
@@ -59,7 +63,8 @@ def refuse_indivisible(
             f" Or pad the vocabulary with --dst_vocab_size {padded_size}, and set that size in "
             "the job."
         )
-    # The widths follow from the heads, so the heads alone are named if they are at fault.
+    # An attention weight's width is a multiple of its head count. So if a head count is at fault,
+    # the message names that count and leaves out the widths.
     indivisible_heads = [words for words in indivisible if words in head_counts]
     causes = indivisible_heads or indivisible
     raise InputError(f"mp={mp} does not divide {list_some(causes, most=2)}\n{remedy}")
@@ -85,7 +90,7 @@ def _collect_head_counts(
 def _collect_widths_and_vocabulary_sizes(
     splits: list[tuple[Split, Tensor]],
 ) -> tuple[Counts, Counts]:
-    """Returns the lengths that mp must divide. The vocabulary's come apart, as it can be padded."""
+    """Returns the lengths that mp must divide, in two groups: only a vocabulary can be padded."""
     widths: Counts = {}
     vocabulary_sizes: Counts = {}
     for split, whole in splits:

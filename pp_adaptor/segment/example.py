@@ -4,7 +4,8 @@ An example comes from a checkpoint of the job (--like), from a function that bui
 (--model), or from the model of a running rank (resume).
 
 A pipeline is a list of *entries*, which are divided over *stages*. Its *blocks* are the entries
-that are transformer layers.
+that are transformer layers. A `Layer` holds one entry's parameters, and has that entry's index. A
+*shared layer* is one that several entries use, such as a tied embedding.
 """
 
 from __future__ import annotations
@@ -48,7 +49,8 @@ class Example(NamedTuple):
         example_shared_names = {layer.shared_name for layer in self.model.layers}
         source_blocks = source_job.pipeline.blocks.value
         block_number_by_index = {index: number for number, index in enumerate(source_blocks)}
-        # A pipeline's keys hold each entry's index, so two pipelines number their entries alike.
+        # A pipeline's keys start with the entry's index, as in `3.linear1.weight`. If both models
+        # have such keys, the source's indexes can be looked up in the example's cuts.
         has_same_indexes = source_model.has_pipeline_keys and self.model.has_pipeline_keys
 
         def belongs_to_example(layer: Layer) -> bool:
@@ -61,10 +63,11 @@ class Example(NamedTuple):
                 stage = cuts.find_entry_stage(pipeline.cuts.value, layer.index, pp, is_dualpipe)
                 return stage == self.only_stage
             block_number = block_number_by_index.get(layer.index)
-            if block_number is None:
+            if block_number is None:  # Only blocks can be matched between the two, by their order.
                 return False
             if block_number >= len(example_blocks):
-                # The job lacks this block. It counts as the last stage's, which then reports it.
+                # The job has fewer blocks than the source. The surplus is given to the last stage,
+                # so that this stage's rank reports that it has no place for them.
                 return self.only_stage == pp - 1
             return example_blocks[block_number] in example_indexes
 

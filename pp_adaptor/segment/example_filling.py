@@ -4,7 +4,9 @@ An example is the model as the target job holds it. The result has the example's
 keys and tensor names, and the source's weights and optimizer state.
 
 A *use* is one key under which a tensor appears. A tied weight or a shared layer has several uses.
-A *slot* is a tensor that the optimizer keeps for a parameter, such as `moment1_0`.
+A *slot* is a tensor that the optimizer keeps for a parameter, such as `moment1_0`. A parameter's
+`state` holds all of its tensors by *role*: the weight, the master weight, the moving average (EMA)
+and each slot. A *live* example comes from the job's own code, and not from a checkpoint.
 """
 
 from __future__ import annotations
@@ -50,6 +52,7 @@ class ExampleFiller:
 
     def fill_model(self) -> Model:
         """Returns the filled model, or refuses with every way in which the two do not fit."""
+        # A place is a layer's index and a key, since a shared layer's uses have the same keys.
         parameter_by_place: dict[tuple[int, str], Parameter] = {}
         for pair in self._pair_tensors():
             for use, copy in zip(pair.example.uses, self._choose_copy_for_each_use(pair)):
@@ -114,6 +117,7 @@ class ExampleFiller:
             is_first_use = use is pair.example.first_use
             parameter = self._match_optimizer_state(parameter, use, is_first_use)
         example_parameter = use.parameter
+        # An optimizer entry says what the job's own optimizer keeps for this parameter.
         if self.keeps_optimizer and example_parameter.optimizer_entry:
             self._check_live_slots(parameter, example_parameter.optimizer_entry)
         return replace(
@@ -140,13 +144,14 @@ class ExampleFiller:
         return parameter
 
     def _may_be_cast_later(self, source_dtype: str, job_dtype: str) -> bool:
-        """Tells whether the job may just build in float32, and go on to the source's precision."""
+        """Tells whether the job may cast its float32 model to the source's dtype once built."""
         return self.example.is_live and source_dtype in HALF and job_dtype == "float32"
 
     def _check_shape_and_dtype(self, source_key: str, parameter: Parameter, use: TensorUse) -> None:
         source_tensor = parameter.main_tensor
         example_tensor = use.parameter.main_tensor
-        dtype_fits = source_tensor.dtype == example_tensor.dtype or self._may_be_cast_later(
+        has_same_dtype = source_tensor.dtype == example_tensor.dtype
+        dtype_fits = has_same_dtype or self._may_be_cast_later(
             source_tensor.dtype, example_tensor.dtype
         )
         if dtype_fits and source_tensor.shape == example_tensor.shape:
@@ -177,7 +182,8 @@ class ExampleFiller:
     ) -> Parameter:
         """Gives the parameter the kinds of optimizer state that the example has at this use.
 
-        A tensor's first use keeps its state even where the example has none.
+        Where only the source has optimizer state, the tensor's first use keeps it, and any later
+        use is left with the weight alone. `is_trained` means that a parameter has such state.
         """
         if use.parameter.is_trained and parameter.is_trained:
             return self._match_roles(parameter, use)

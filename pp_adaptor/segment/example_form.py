@@ -1,8 +1,10 @@
 """Works out which form of the model the target job has, from an example of that job.
 
-An example is the model as the target job holds it, from --like, --model or a running rank. Each
-library has its own *build* of an architecture, or *family*: its own keys, and its own way round for
-the output layer. The *root* is the first component of a build's keys, such as `llama`.
+An example is the model as the target job holds it, from --like, --model or a running rank.
+
+A *family* describes an architecture, and a *build* is a family as one library, such as PaddleNLP,
+builds it. Builds differ in *form*: in their keys, and in whether the output layer, or *head*, is
+transposed. The *root* is the first component of a build's keys, such as `llama`.
 """
 
 from __future__ import annotations
@@ -28,12 +30,12 @@ from .form_steps import convert_to_paddle
 
 
 def convert_example_to_paddle(example: Example) -> Example:
-    """Returns the example in Paddle's form, which the steps work in, if it is in PyTorch's."""
+    """Converts a PyTorch example to Paddle's keys and shapes, which the conversion works on."""
     if example.job.library.value != TRANSFORMERS:
         return example
     library = assumed(choose_default_library(example.model, trainer=True))
     paddle_job = example.job.replace_library(library)
-    model, job = convert_to_paddle(example.model, paddle_job, None, Notes())
+    model, job = convert_to_paddle(example.model, paddle_job, example=None, notes=Notes())
     return example._replace(model=model, job=job)
 
 
@@ -53,10 +55,11 @@ def choose_library(request: Request, example: Example | None) -> str | None:
 
 
 def _find_example_library(example: Example) -> str | None:
-    """Returns the library whose build knows most of the example's keys, if any has their root.
+    """Returns the library whose build knows most of the example's keys.
 
-    A model of the user's own may have one library's root and another's sublayers. The sublayers
-    decide, since layers are paired whatever their root is.
+    The result is None if no library's keys have the example's root. A model of the user's own may
+    have one library's root and another's sublayer names. The sublayer names then decide, since the
+    source's layers can be paired with the example's even under another root.
     """
     keys = list(example.model.full_keys())
     if not list_libraries_with_keys(keys, example.model):
@@ -66,16 +69,16 @@ def _find_example_library(example: Example) -> str | None:
     def count_known_keys(library: str) -> int:
         return sum(builds[library].match(key) is not None for key in keys)
 
-    # The library that the root shows comes first, so that it wins a draw.
+    # `max` returns the first of equals, so the library that has the example's root wins a tie.
     library_by_root = find_building_library(example.model, example.job)
     return max([library_by_root, *builds], key=count_known_keys)
 
 
 def orient_head_like_example(model: Model, family: Family | None, example: Example) -> Model:
-    """Transposes the output layer where the example's shape shows that it lies the other way."""
+    """Transposes the model's output layer if the example has it in the transposed shape."""
     if family is None or family.file.tied is None:
         return model
-    head_key = family.file.tied.head
+    head_key = family.file.tied.head  # The family's `tied` section names the head, tied or not.
     head = dict(model.parameters()).get(head_key)
     example_head = dict(example.model.parameters()).get(head_key)
     if head is None or example_head is None or head.tied_to:

@@ -2,8 +2,12 @@
 
 A *family* describes an architecture, and each library has its own *build* of it. A *fusion* is a
 sublayer that holds several weights side by side, such as `qkv_proj`. Their order in it cannot be
-seen in the files, so a step that depends on that order states it as a doubt. The *head* is the
-output layer. An *example* is the model as the target job holds it, from --like or --model.
+seen in the files, so a step that depends on that order *doubts* it: it tells the user what it has
+assumed. The *head* is the output layer. An *example* is the model as the target job holds it, from
+--like or --model.
+
+A *step* is one action of a conversion's plan. Its function updates `work`, which holds the model
+and the source's and the target's jobs.
 """
 
 from __future__ import annotations
@@ -48,11 +52,11 @@ def convert_to_paddle(
     stacks_experts = _stacks_experts(pytorch_model, family, example)
     model = convert_from_transformers(pytorch_model, family, stacks_experts, notes)
     model, job = model_keys.decode_changed_keys(model, paddle_job, family, WHOLE)
-    return Checkpoint(tie_head_to_table(model, family, []), job)
+    return Checkpoint(tie_head_to_table(model, family, duplicates=[]), job)
 
 
 def rate_library_of_import(library: str, work: Work) -> Fact[str]:
-    """Returns the library as a fact: given if a flag or an example named it, or else assumed."""
+    """Marks the library as given if a flag or an example named it, and otherwise as assumed."""
     if work.request.dst_library or work.example:
         return given(library)
     return assumed(library)
@@ -60,7 +64,8 @@ def rate_library_of_import(library: str, work: Work) -> Fact[str]:
 
 def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
     """Brings a Hugging Face model to Paddle's form, and checks that its head suits its config."""
-    checks_head = work.example is None  # An example's own head decides the matter.
+    # With an example, its head shows whether the job ties the weights, and the config need not.
+    checks_head = work.example is None
     if checks_head:
         note_missing_head(work.model, work.source, work.notes)
     paddle_job = work.source.replace_library(rate_library_of_import(step.library, work))
@@ -73,7 +78,8 @@ def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
 def export_to_transformers(step: steps.ToTransformers, work: Work) -> None:
     """Gives the model the keys, shapes and config that transformers loads."""
     family = load_build(work.model, work.source)
-    if not work.model.family.is_assumed:  # Otherwise the export doubts the whole family.
+    # If the family itself is a guess, the export says so, and that covers its fused orders.
+    if not work.model.family.is_assumed:
         doubt_fused_orders(work.model, family, work.notes)
     work.model = convert_to_transformers(work.model, family, work.notes)
 
@@ -81,7 +87,8 @@ def export_to_transformers(step: steps.ToTransformers, work: Work) -> None:
 def keep_transformers_format(step: steps.KeepTransformersFormat, work: Work) -> None:
     """Leaves a Hugging Face model's tensors as they are, and gives the target the same layers."""
     config = work.model.config
-    # Even where the top of the config names no dtype, a nested config may, under Paddle's key.
+    # Paddle's config key is `dtype`, and that of transformers is `torch_dtype`. A nested config may
+    # have Paddle's key even where the top level names no dtype.
     if config and read_config_dtype(config) is None:
         work.model = replace(work.model, config=keep_only_torch_dtype(config))
     work.target = work.target.replace_pipeline(
@@ -101,7 +108,7 @@ def run_rules(step: steps.ApplyRules, work: Work) -> None:
 
 def _recognise_renamed_family(model: Model) -> Fact[str]:
     """Returns the family that the new keys show, even if the config still names another."""
-    family_by_keys = recognise_family(model.full_keys(), None)
+    family_by_keys = recognise_family(model.full_keys(), config=None)
     family_by_config = recognise_family(model.full_keys(), model.config)
     if family_by_keys.value in ("", family_by_config.value):
         return family_by_config
@@ -126,6 +133,7 @@ def change_library(step: steps.ChangeLibrary, work: Work) -> None:
     model = builds.convert_between_libraries(model, source_family, target_family, stacks_experts)
     work.source = work.source.replace_library(given(step.library))
     work.is_rebuilt = True
+    # The model was just built from the family's description, so the family is sure to fit it.
     _take_rekeyed_model(replace(model, follows_family=True), work)
 
 
@@ -143,7 +151,8 @@ def find_fusions_of_example(model: Model, family: Family, example: Example) -> s
         example_names.update(key.split("."))
     fusions = example_names & family.fusable.keys()
     for sublayer in family.find_fused_sublayers(model.full_keys()):
-        # The example may be one stage, with no such sublayer in either form. It then stays fused.
+        # A sublayer such as `qkv_proj` is taken apart only if the example has one of its parts,
+        # such as `q_proj`. An example that is only one stage may have neither.
         if example_names.isdisjoint(family.fusable[sublayer].parts):
             fusions.add(sublayer)
     return fusions
@@ -157,6 +166,7 @@ def match_fusions(step: steps.MatchFusions, work: Work) -> None:
     fusions = find_fusions_of_example(work.model, family, work.example)
     if fusions == family.find_fused_sublayers(work.model.full_keys()):
         return
+    # The order matters twice: in the weights that are taken apart, and in those that are fused.
     doubt_fused_orders(work.model, family, work.notes)
     model = set_fused_sublayers(work.model, family, fusions)
     model = replace(model, follows_family=work.example.model.follows_family)
@@ -165,7 +175,7 @@ def match_fusions(step: steps.MatchFusions, work: Work) -> None:
 
 
 def resize_vocabulary(step: steps.ResizeVocabulary, work: Work) -> None:
-    """Pads or trims the word table and the head to the step's number of tokens."""
+    """Pads or trims the embedding table and the head to the step's number of tokens."""
     if step.size == vocabulary.measure_split_vocabulary(work.model, work.family):
         return
     work.notes.rely_on(work.model.family)

@@ -4,8 +4,11 @@ A PipelineLayer is a list of *entries*, and each of its keys starts with an entr
 `3.linear1.weight`. The unpipelined model has the same weight as `gpt.layers.2.linear1.weight`. The
 model's *family*, which describes its architecture, says which entry is which sublayer.
 
-A pipeline ties its output layer to the word table through a *shared layer*, which two entries use.
-An unpipelined model has no key for a tied output layer, unless it is a Trainer's model.
+A *block* is an entry that is a transformer layer, and a `Layer` holds one entry's parameters.
+
+A pipeline ties its output layer, or *head*, to the embedding table through a *shared layer*, which
+two entries use. An unpipelined model has no key for a tied head, unless it comes from a library
+that has a Trainer, such as PaddleNLP. "Model keys" are the unpipelined model's keys.
 """
 
 from __future__ import annotations
@@ -35,6 +38,7 @@ def convert_keys(
     model: Model, source: Job, target: Job, replicas: Replicas, notes: Notes
 ) -> Checkpoint:
     """Gives the model the target's kind of keys. Its layers stay on the source's stages."""
+    # `rely_on` returns the value, and tells the user if that value is only assumed.
     style = notes.rely_on(target.key_style)
     family = load_job_family(model, source)
     if style == "pipeline":
@@ -87,7 +91,8 @@ def _lists_tied_head(model: Model, source: Job, target: Job) -> bool:
     """Tells whether the target's model would have a key of its own for a tied output layer."""
     if target.uses_library_classes and load_libraries()[target.library.value].trainer:
         return True
-    # A config shows that the model is a library's. Within one layout, its keys stay as saved.
+    # A model with a config comes from a library, whose models list a tied head. But if the file
+    # format (the layout) does not change, the target keeps the keys that the source was saved with.
     return model.config is not None and source.layout != target.layout
 
 
@@ -151,8 +156,8 @@ def _convert_to_pipeline_keys(
 
 
 def _drop_tied_head_key(model: Model, head_key: str, replicas: Replicas, notes: Notes) -> Model:
-    """Removes the output layer's own key, once its state has been merged into the word table's."""
-    # Only weights on one stage are merged, so for this purpose all are put on the same.
+    """Merges the tied head's tensors into the embedding table's, and removes the head's key."""
+    # `merge_tied_weights` merges only within a stage, so it is shown all layers on stage 0.
     on_one_stage = model.replace_layers(replace(layer, stage=0) for layer in model.layers)
     merged_model = merge_tied_weights(on_one_stage, replicas, notes)
     layers = []
@@ -166,7 +171,11 @@ def _drop_tied_head_key(model: Model, head_key: str, replicas: Replicas, notes: 
 def _make_pipeline_entries(
     model: Model, job: Job, family: Family, table_key: str | None
 ) -> list[Layer]:
-    """Makes an entry of each layer. A tied word table, if it is named, becomes a shared layer."""
+    """Makes an entry of each layer. The layer that has `table_key` becomes a shared layer.
+
+    `table_key` is the embedding table's key if the head is tied to that table, and otherwise None.
+    """
+    # The stem is what comes before a block's number in its keys, such as `gpt.layers`.
     block_stem = entries.find_block_stem(model.full_keys(), family)
     entries_before_blocks, entries_after_blocks = entries.list_outer_entries(family, block_stem)
     outer_entries = [*entries_before_blocks, *entries_after_blocks]
@@ -183,7 +192,7 @@ def _make_pipeline_entries(
         layers.append(make_entry_layer(index, layer.stage, parameters, shared_name))
 
     shared_layers = [layer for layer in layers if layer.shared_name]
-    if shared_layers:  # The last entry uses the word table again, as the output layer.
+    if shared_layers:  # The last entry uses the embedding table again, as the output layer.
         layers.append(replace(shared_layers[0], index=len(layers), has_forward_func=True))
     return layers
 
@@ -191,7 +200,8 @@ def _make_pipeline_entries(
 def _describe_new_pipeline(job: Job, layers: list[Layer], blocks: tuple[int, ...]) -> Job:
     """Returns the job with a pipeline of these layers, and assumes that it has no other entries.
 
-    An entry without parameters would shift the keys, and nothing in the source can show one.
+    An entry without parameters, such as a function, would raise the index in every later entry's
+    keys. An unpipelined source cannot show whether the job has one.
     """
     outer_names = [
         layer.shared_name or layer.parameters[0].key
@@ -199,6 +209,7 @@ def _describe_new_pipeline(job: Job, layers: list[Layer], blocks: tuple[int, ...
         if layer.index not in blocks
     ]
     text = f"the pipeline has no entries but {len(blocks)} blocks and: {', '.join(outer_names)}"
+    # A tied head's entry is a copy of the embedding's, stage included, so it says nothing of cuts.
     places = [(layer.index, layer.stage) for layer in layers if not layer.has_forward_func]
     return job.replace_pipeline(
         entry_count=assumed(len(layers), text, "If it has others, pass --model or --like."),

@@ -2,7 +2,9 @@
 
 A LoRA, or *adapter*, has two factors A and B for each weight that it adapts. Their product is the
 *update* to that weight of the frozen *base* model. PEFT is Hugging Face's format for adapters. A
-*spelling* translates between one library's keys and keys that are the same in every library.
+*spelling* translates between one library's keys and *plain* keys, which are the same in every
+library. A *family* describes an architecture. To *doubt* a thing is to tell the user that it is
+only assumed, as the order of q, k and v within a fused weight may be.
 """
 
 from __future__ import annotations
@@ -59,7 +61,8 @@ def _separate_base_and_adapter(
         model, work.source, _find_spelling(model, work.source), alpha, work.notes
     )
     model_without_factors = drop_parameters(model, parse_factor_key)
-    # A LoRA job's tensor names are not those of a plain job, so they are dropped too.
+    # Paddle's generated tensor names (`linear_6.w_0`) differ between a job with a LoRA and one
+    # without, so the source's would be wrong for the merged model.
     base = clear_tensor_names(make_full_model(model_without_factors))
     base_keys = {adapter.spelling.make_plain_key(key) for key in base.full_keys()}
     if base_keys.isdisjoint(adapter.updates) and not base.has_pipeline_keys:
@@ -68,7 +71,9 @@ def _separate_base_and_adapter(
             "Pass the base model as the source, and the adapter as --merge_lora."
         )
     # Any weight that the job has trained in full is in the base already.
-    return base, LoraDelta(adapter.updates, {}, adapter.spelling, adapter.config)
+    return base, LoraDelta(
+        adapter.updates, trained={}, spelling=adapter.spelling, config=adapter.config
+    )
 
 
 def _read_whole_adapter(checkpoint: Checkpoint, alpha: float | None, work: Work) -> LoraDelta:
@@ -94,7 +99,8 @@ def export_to_peft(step: steps.ToPeft, work: Work) -> None:
     if model.has_optimizer:
         notes.add_loss(OPTIMIZER_LEFT_OUT)
     notes.rely_on(model.family)
-    if not model.family.is_assumed:  # Otherwise the whole family has just been doubted.
+    # If the family itself is a guess, `rely_on` has just said so, and that covers its fused orders.
+    if not model.family.is_assumed:
         doubt_fused_orders(model, family, notes)
 
     adapter = extract_delta(
@@ -105,7 +111,9 @@ def export_to_peft(step: steps.ToPeft, work: Work) -> None:
     if len(list(model.full_keys())) > adapter_key_count:
         notes.add_loss("the frozen weights of the base model are left out")
     model = peft.convert_to_peft(model, adapter, family, work.replicas.are_equal, notes)
-    work.model, work.target = model_keys.decode_changed_keys(model, work.target, None, WHOLE)
+    work.model, work.target = model_keys.decode_changed_keys(
+        model, work.target, family=None, mp=WHOLE
+    )
 
 
 def import_from_peft(step: steps.FromPeft, work: Work) -> None:
@@ -128,7 +136,7 @@ def _import_config(model: Model, family: Family) -> Model:
     mapping = family.file.huggingface
     if not model.config or mapping is None:
         return model
-    if peft.has_paddles_model_type(model.config, family):  # Then it has Paddle's keys already.
+    if peft.has_paddles_model_type(model.config, family):  # The config is already Paddle's.
         return model
     return replace(model, config=transformers_config.import_config(model.config, family, mapping))
 

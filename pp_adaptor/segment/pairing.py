@@ -3,6 +3,9 @@
 One model's weight may be `3.linear1.weight` in a pipeline and `gpt.layers.2.linear1.weight` without
 one. A *block* is one of the model's transformer layers. Blocks are paired by their order, and the
 tensors outside them by how their keys end.
+
+The *example* is the model as the target job holds it. A `Layer` holds the parameters of one item of
+a pipeline's list, and a *shared layer* is used by several items, as a tied embedding is.
 """
 
 from __future__ import annotations
@@ -113,8 +116,9 @@ def pair_with_one_stage(source_model: Model, source_job: Job, example: Example) 
         else:
             only_in_example.append(tensor)
 
-    # Two pipelines are paired by key alone. If their entries were shifted against each other, a
-    # stage with nothing but blocks could not tell, and would pair otherwise than the other ranks.
+    # Two pipelines are paired by key alone. Suppose that the blocks start at index 1 in one, and at
+    # 2 in the other. A rank whose stage has only blocks would still find its keys, and pair by
+    # them. If the other ranks then paired by order, they would disagree on which block is which.
     are_pipelines = source_model.has_pipeline_keys and example.model.has_pipeline_keys
     if only_in_example and not are_pipelines:
         return pair_with_whole_example(source_model, source_job, example)
@@ -157,7 +161,7 @@ def _list_tensors(model: Model) -> list[ModelTensor]:
 
 
 def _find_earlier_key(use: TensorUse, first_use_of_layer: Layer) -> str:
-    """Returns the key under which the model has had this tensor before, or else an empty one."""
+    """Returns the key of this tensor's first use, or "" if there is no earlier use."""
     if use.layer is not first_use_of_layer:
         counterpart = find_in_first_use(use.parameter, first_use_of_layer)
         if counterpart:
@@ -204,7 +208,10 @@ def _identify_by_key_ending(
 
 
 def _identify_by_last_component_and_side(use: TensorUse, block_numbers: BlockNumbers) -> Hashable:
-    """Tells apart tensors whose keys end alike, by whether they lie before or after the blocks."""
+    """Tells apart tensors whose keys end alike, by whether they lie before or after the blocks.
+
+    The embedding's `weight` and the output layer's `weight` are the usual case.
+    """
     ending = _identify_by_key_ending(use, block_numbers, component_count=1)
     if ending is None:
         return None

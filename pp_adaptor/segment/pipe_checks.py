@@ -3,6 +3,9 @@
 A Pipe class, such as `LlamaForCausalLMPipe`, builds a list of *entries*, which Paddle cuts into
 pp × vp chunks. `bounds` are the first entry of each chunk, and then the number of entries. The
 class may pad the end of its list, the *tail*, with empty layers.
+
+The *blocks* are the entries that are transformer layers. A cut by layer shares out evenly the
+*counted* entries: the blocks, and any others whose class the cut's method names.
 """
 
 from __future__ import annotations
@@ -32,11 +35,12 @@ def explain_uneven_layers(entries: PipeEntries, source: Job, pp: int, vp: int) -
         lines.append(f"Choose {', or '.join(choices)}.")
 
     pipe_class = entries.pipe_class
-    if pipe_class.tail_setting:
+    if pipe_class.tail_setting:  # This is the config's key for the padding, if the class has one.
         count_to_next_multiple = -layer_count % (pp * vp)
         empty_count = entries.settings.empty_in_tail + count_to_next_multiple
         padded_settings = dataclasses.replace(entries.settings, empty_in_tail=empty_count)
-        if PipeEntries(entries.model, source, pipe_class, padded_settings).cut(pp, vp):
+        padded_entries = PipeEntries(entries.model, source, pipe_class, padded_settings)
+        if padded_entries.cut(pp, vp):
             lines.append(
                 "To pad the pipeline, pass a --config with "
                 f"{pipe_class.tail_setting}: {empty_count}."
@@ -65,7 +69,8 @@ def _list_degree_choices(entries: PipeEntries, layer_count: int, pp: int, vp: in
 def refuse_mtp_apart_from_norm(entries: PipeEntries, bounds: Cuts, pp: int) -> None:
     """Refuses a cut between ERNIE's multi-token prediction (MTP) tensors and the final norm.
 
-    Their keys belong to no numbered layer, so they are read as one layer, and can only move as one.
+    Neither those tensors' keys nor the norm's have a layer number, so they are read as one `Layer`,
+    which can lie on only one stage. "Loose" MTP tensors are those without such a number.
     """
     mtp_entry = entries.loose_mtp_entry
     if mtp_entry is None:
@@ -85,7 +90,8 @@ def doubt_place_of_final_norm(
 ) -> None:
     """States that the final norm is taken to precede the empty tail, if that decides its stage.
 
-    PaddleFleet can build the norm on either side of those empty layers.
+    PaddleFleet can build the norm on either side of those empty layers. After them, the norm would
+    be on the last stage, so the order matters only if this cut puts it on an earlier one.
     """
     is_tail_last = entries.pipe_class.after_blocks[-1] == "empty"
     if not is_tail_last or not entries.settings.empty_in_tail:

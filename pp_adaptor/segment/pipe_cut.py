@@ -5,6 +5,10 @@ pp × vp chunks. The cut depends on the class's *settings*, which the job takes 
 method, and how many empty layers pad the head and the tail of the list. The method is "uniform",
 which counts all entries, or "layer:CLASS", which counts those of some classes, or a list of
 boundaries.
+
+The *blocks* are the entries that are transformer layers. A `Layer` holds one entry's parameters.
+`pipe_class.method` is the class's default method, and `pipe_class.method_setting` is the config key
+that overrides it, if the class has one.
 """
 
 from __future__ import annotations
@@ -106,12 +110,13 @@ class PipeCutter:
         # No usual method explains the stages, but this class can be given their boundaries.
         entries = self._list_entries(self.configured_settings)
         places = [(entries.find_layer_entry(layer), layer.stage) for layer in self.model.layers]
-        bounds = cuts.infer_cuts_from_stages(places, self.pp, len(entries.classes))
+        entry_count = len(entries.classes)  # There is one class name for each entry.
+        bounds = cuts.infer_cuts_from_stages(places, self.pp, entry_count)
         method = spell_boundaries(bounds)
         return self._try_settings(dataclasses.replace(self.configured_settings, method=method))
 
     def does_config_overrule_source(self) -> bool:
-        """Tells whether the config asks for an empty tail, and so for other stages than it had."""
+        """Tells whether the config's empty tail would move a layer off its stage in the source."""
         if not self.configured_settings.empty_in_tail:
             return False
         entries = self._list_entries(self.configured_settings)
@@ -132,7 +137,8 @@ class PipeCutter:
             pipe_cut = self._cut_by_flag(segment_method, settings)
         else:
             pipe_cut = self._cut_by_settings(settings)
-        if not self._is_by_layer(pipe_cut):  # Any other method counts every entry.
+        if not self._is_by_layer(pipe_cut):
+            # The other methods count every entry, so the user is told if that count is a guess.
             self.notes.rely_on(self.source.pipeline.entry_count)
         refuse_mtp_apart_from_norm(pipe_cut.entries, pipe_cut.bounds, self.pp)
         doubt_place_of_final_norm(
@@ -145,9 +151,8 @@ class PipeCutter:
         config = model.config
         if config is None or self._do_settings_give_cut(self.configured_settings, pipe_cut):
             return model
-        text_config = flatten_text_config(
-            config
-        )  # A multimodal model nests its language model's config.
+        # A multimodal model nests its language model's config.
+        text_config = flatten_text_config(config)
         defaults = spell_pipe_settings(PipeSettings(self.pipe_class.method), self.pipe_class)
         for name, value in pipe_cut.job_settings.items():
             if value != text_config.get(name, defaults[name]):
@@ -187,7 +192,7 @@ class PipeCutter:
         raise InputError(self._explain_uneven_layers(with_default_method))
 
     def _note_unexpected_cut(self, pipe_cut: PipeCut, expected_settings: PipeSettings) -> None:
-        """Tells the user if the cut has other settings, or the class has given up its method."""
+        """Tells the user if the cut has other settings, or if the class falls back to uniform."""
         entries = pipe_cut.entries
         if entries.settings != expected_settings:
             self.notes.add_notice(
@@ -245,8 +250,9 @@ class PipeCutter:
         entries = self._list_entries(dataclasses.replace(settings, method=method))
         bounds = entries.cut(self.pp, self.vp)
         if bounds is None:
+            entry_count = len(entries.classes)
             raise InputError(
-                f"--segment_method {segment_method} does not cut {len(entries.classes)} entries "
+                f"--segment_method {segment_method} does not cut {entry_count} entries "
                 f"into pp={self.pp} stages\nChoose other boundaries, or a smaller --dst_pp."
             )
         return PipeCut(entries, bounds)
@@ -254,16 +260,15 @@ class PipeCutter:
     def _translate_flag_to_method(self, segment_method: str, entries: PipeEntries) -> str:
         """Returns the method that has Paddle cut as the flag says: "uniform", or boundaries."""
         entry_count = len(entries.classes)
-        # With fewer entries than stages, every method is refused alike by the caller.
+        # No method can cut fewer entries than there are stages. The caller refuses that case.
         if parse_method(segment_method) == "uniform" or entry_count < self.pp:
             return UNIFORM
         if segment_method.strip().lower() != "balanced":
             return spell_boundaries(parse_boundaries(segment_method, entry_count, self.pp))
         bytes_by_entry = [0] * entry_count
         for layer in self.model.layers:
-            bytes_by_entry[entries.find_layer_entry(layer)] += sum(
-                p.nbytes for p in layer.parameters
-            )
+            layer_bytes = sum(parameter.nbytes for parameter in layer.parameters)
+            bytes_by_entry[entries.find_layer_entry(layer)] += layer_bytes
         return spell_boundaries(cuts.cut_by_weight(bytes_by_entry, self.pp))
 
     def _list_entries(self, settings: PipeSettings) -> PipeEntries:
@@ -278,11 +283,13 @@ class PipeCutter:
         return PipeCut(entries, bounds)
 
     def _is_by_layer(self, pipe_cut: PipeCut) -> bool:
-        """Tells whether the method is a "layer:" one, which the class has not given up."""
+        """Tells whether the cut is really made by a "layer:" method.
+
+        Some classes fall back to "uniform" when pp does not divide their layers.
+        """
         entries = pipe_cut.entries
-        return entries.settings.method.startswith(BY_LAYER) and not entries.falls_back_to_uniform(
-            self.pp
-        )
+        has_layer_method = entries.settings.method.startswith(BY_LAYER)
+        return has_layer_method and not entries.falls_back_to_uniform(self.pp)
 
     def _do_settings_give_cut(self, settings: PipeSettings, pipe_cut: PipeCut) -> bool:
         """Tells whether these settings put every layer on the stage where the cut has it."""

@@ -2,7 +2,9 @@
 
 A parameter's *key* is its place in the state dict. Its *tensor name*, such as `linear_6.w_0`, comes
 from a counter in the process that builds it, so it changes when the layer moves to another stage.
-An *example* is the model as the target job holds it, which shows the stages, keys and names.
+An *example* is the model as the target job holds it, which shows the stages, keys and names. A
+*block* is a transformer layer. A *shared layer* is used at several places of a pipeline, as a tied
+embedding is.
 """
 
 from __future__ import annotations
@@ -54,7 +56,8 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
     if pipe_cut:
         model, job = pipe_cut.number_layers(model, job)
 
-    # Flex has one key for all copies of a shared layer, unless virtual stages give it more.
+    # A layout of whole tensors, such as flex, stores one tensor for each key. All stages' copies of
+    # a shared layer have the same key, and so must become one, unless vp > 1 gives them several.
     has_one_copy = job.files.has_whole_tensors and job.vp.value == 1
     model = ties.merge_shared_layers(model, work.replicas, work.notes, across_stages=has_one_copy)
     work.model = ties.merge_tied_weights(model, work.replicas, work.notes)
@@ -70,7 +73,8 @@ def _uses_tensor_names(work: Work) -> bool:
 def _choose_pipeline_library(work: Work) -> Job:
     """Returns the target job, with another library if its own cannot have the model's new keys.
 
-    No Trainer saves a PipelineLayer's keys, so a model that has just got them is not for one.
+    A library with a Trainer, such as PaddleNLP, never saves a PipelineLayer's keys. So a model that
+    has just been given those keys must be meant for a library without a Trainer.
     """
     job = work.target
     is_new_pipeline = work.model.has_pipeline_keys and not work.had_pipeline_keys
@@ -85,7 +89,8 @@ def _name_tensors(placed_model: Model, job: Job, work: Work) -> Checkpoint:
     job = namer.numbering.record_in_job(job)
     if _uses_tensor_names(work):
         return Checkpoint(namer.name_tensors(placed_model, job), job)
-    # This job finds nothing by name. So doubts do not matter, and no name is better than a guess.
+    # This job looks nothing up by tensor name. So the namer's assumptions are not reported, and if
+    # it cannot work the names out, the tensors go without names instead of being refused.
     namer.notes = Notes()
     try:
         return Checkpoint(namer.name_tensors(placed_model, job), job)
@@ -96,7 +101,8 @@ def _name_tensors(placed_model: Model, job: Job, work: Work) -> Checkpoint:
 def keep_own_stage(step: steps.KeepOwnStage, work: Work) -> None:
     """Narrows the source to what one running rank needs, so that it reads no other stage's bytes.
 
-    Only blocks go. The other layers may be tied to the stage's own, or help to pair them.
+    Only other stages' blocks are dropped. The layers outside the blocks stay, as they may be tied
+    to this stage's layers, or be needed to pair the source's tensors with the example's.
     """
     if work.example is None:
         return
@@ -122,7 +128,8 @@ def fill_example(step: steps.FillExample, work: Work) -> None:
         return
     model = work.model
     if work.is_rebuilt:
-        # The model now has a library's form, but the example may be a model of the user's own.
+        # An earlier step has given the model a library's keys and shapes. But the example may be a
+        # model of the user's own, with another order in its fused weights or a transposed head.
         model = replace(model, follows_family=example.model.follows_family)
         doubt_fused_orders(model, work.family, work.notes)
         model = orient_head_like_example(model, work.family, example)

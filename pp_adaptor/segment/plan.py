@@ -6,7 +6,8 @@ cheap to plan for many targets.
 A model's *form* is its keys and shapes, which differ between libraries. Most steps work on Paddle's
 form, so a model in PyTorch's (transformers, or PEFT for a LoRA) is imported first and exported
 last. An *example* is the model as the target job holds it, from --like, --model or resume. The
-*EMA* is the moving average of the weights.
+*EMA* is the moving average of the weights. A *family* describes an architecture, and a *library* is
+the code base that builds it, such as PaddleNLP. A LoRA's *base* is the frozen model that it adapts.
 """
 
 from __future__ import annotations
@@ -131,7 +132,8 @@ class _Planner:
             return []
         if read_block_size(self.model.config):
             return [steps.Dequantise(dtype)]
-        if not isinstance(self.target.files, ServingFiles):  # Serving rules name each scale.
+        # A target for serving may stay quantised, since its rules cover each tensor of scales.
+        if not isinstance(self.target.files, ServingFiles):
             refuse_quantised(self.model)
         return []
 
@@ -160,7 +162,8 @@ class _Planner:
 
     def _plan_pytorch_source(self) -> list[Step]:
         plan: list[Step] = []
-        if self.request.merge_lora:  # A merge in PyTorch's own form needs no family.
+        # The merge precedes the import, since in PyTorch's own form it needs no family.
+        if self.request.merge_lora:
             plan.append(self.merge_step)
         if self._unties_head():
             plan.append(steps.UntieHead())
@@ -184,7 +187,8 @@ class _Planner:
             plan += self._plan_settings(TRANSFORMERS)
         elif self.library and is_for_other_library:
             plan += self._plan_settings(self.library)
-        if not is_for_other_library:  # Another library's form is worked out from the whole model.
+        # A change of library needs the whole model, so then no stage's layers are left out.
+        if not is_for_other_library:
             plan += self._plan_own_stage()
         return plan + self._plan_form() + self._plan_cast() + self._plan_placement()
 
@@ -196,7 +200,7 @@ class _Planner:
         return plan + self._plan_cast()
 
     def _plan_settings(self, library: str) -> list[Step]:
-        """Plans to adjust the config for the library that will read it, if that is known."""
+        """Plans to adjust the config for the library that will read it, if the family says how."""
         if self.model.config is None or not is_translatable(self.model):
             return []
         return [steps.CarrySettings(library)]
@@ -208,7 +212,7 @@ class _Planner:
         return [steps.KeepOwnStage()]
 
     def _plan_form(self) -> list[Step]:
-        """Plans the changes to the model itself, between a join and a split if they need those."""
+        """Plans the changes of form, and any tensor-parallel join before and split after them."""
         plan: list[Step] = []
         if self.request.merge_lora and not self.is_from_pytorch:
             plan.append(self.merge_step)
@@ -223,10 +227,13 @@ class _Planner:
         return add_join_and_split(plan, self.source, self.target, self.example)
 
     def _is_form_still_open(self, earlier_steps: list[Step]) -> bool:
-        """Tells whether earlier steps change the keys, so the source's cannot decide a later step.
+        """Tells whether a later step should be planned in case it turns out to be needed.
 
-        The later step is then planned, and does nothing if it finds nothing to do. That is not
-        worth making tensors whole for, since joining them takes a family.
+        If earlier steps change the keys, the source's keys cannot show whether the later step is
+        needed. It is then planned anyway, and does nothing if it finds nothing to do.
+
+        The exception is a plan that can so far leave the tensor-parallel parts unjoined. One more
+        step would force a join, which can fail for want of a family.
         """
         if self.is_from_pytorch:
             return True
@@ -278,7 +285,9 @@ class _Planner:
             plan += [steps.DropFrozenBase(), steps.FillExample()]
         else:
             plan.append(steps.FillExample())
-        if drops_base:  # This comes late, since the base counts for the tensor names.
+        # The base is dropped after placement, since Paddle's generated tensor names are numbered
+        # over all the parameters that the job builds, the frozen ones too.
+        if drops_base:
             plan.append(steps.DropFrozenBase())
         plan += self._plan_optimizer_state()
         if self.is_for_pytorch:
@@ -303,6 +312,7 @@ class _Planner:
         if self._drops_optimizer():
             return [steps.DropOptimizer()]
         has_live_example = self.example is not None and self.example.is_live
+        # In each of these cases, the target job may look for state that the source has not saved.
         if optimizer.omits_masters or has_live_example or self.target.sharding.value > 1:
             return [steps.CompleteOptimizerState(self.request.trainable, self.request.frozen)]
         return []
@@ -317,7 +327,7 @@ class _Planner:
     def _drops_optimizer(self) -> bool:
         if self.request.weights_only or not self.target.files.can_hold_optimizer:
             return True
-        # An optimizer that held nothing but the moving averages goes when they do.
+        # If the optimizer's state is nothing but the EMA, dropping the EMA leaves it empty.
         is_trained = any(parameter.is_trained for _, parameter in self.model.parameters())
         return self._drops_ema() and not is_trained
 
@@ -326,7 +336,7 @@ class _Planner:
         return has_ema and not self.target.files.can_hold_ema
 
     def _unties_head(self) -> bool:
-        """Tells whether --config asks for an output layer that is no longer the word table."""
+        """Tells whether --config asks for an output layer that is not tied to the embedding."""
         if not self.request.config or self.example:
             return False
         return needs_untying(self.model, self.source.job, self.target)
@@ -334,7 +344,7 @@ class _Planner:
     def _needs_paddles_form(self) -> bool:
         """Tells whether a conversion within transformers must pass through Paddle's form.
 
-        Rules, families and examples all speak of Paddle's keys and axes.
+        --rules, families and examples are all expressed in Paddle's keys and axes.
         """
         if self.example or find_fusions_unknown_to_transformers(self.model):
             return True
@@ -353,7 +363,9 @@ class _Planner:
         if not self.model.family.value:
             return False
         family = load_family(self.model.family.value, self.target.library.value)
-        if family.build.imports_as_in_0_1_0 or not family.library.keeps_float32_weights:
+        if family.build.imports_as_in_0_1_0:  # Such an import keeps the bytes that 0.1.0 wrote.
+            return False
+        if not family.library.keeps_float32_weights:
             return False
         return any(rule.float32 for rule in family.file.tensors)
 
@@ -361,7 +373,8 @@ class _Planner:
 def _choose_vocabulary_size(request: Request, example: Example | None) -> int | None:
     """Returns the size that the vocabulary is to have, or None to leave it as it is.
 
-    A checkpoint of the target job shows its padding. A live model must fit as it is.
+    A --like checkpoint shows the size to which the target job pads its vocabulary, so that size is
+    taken. A live example (from --model or resume) causes no resizing.
     """
     if request.dst_vocab_size or example is None or example.is_live:
         return request.dst_vocab_size

@@ -1,7 +1,12 @@
 """Puts the tensor-parallel join and split around the steps that need whole tensors.
 
-Where it can, a plan leaves each rank's part as it is. Joining takes a family that knows every
-tensor, and makes one of any replicas that have drifted apart.
+Where it can, a plan leaves each rank's part as it is, since a join has two costs. It needs a
+*family*, or description of the architecture, that covers every tensor. And it keeps only one value
+of a replicated tensor whose copies have drifted apart.
+
+A *layout* is a format of checkpoint files. In a *per-rank* layout each rank loads its own files. A
+layout of *whole tensors*, such as flex, has all ranks' parts side by side under one key. An `mp`
+that has a `doubt` is only a guess.
 
 The *form steps* are those that change the model itself, such as its library or its vocabulary. In a
 *semi-automatic* job Paddle does the splitting, and cuts fused weights otherwise than model code
@@ -70,11 +75,13 @@ def can_keep_parts(
 def _can_layout_take_parts(source: Checkpoint, target: Job) -> bool:
     """Tells whether the source's files yield mp parts that the target's files can take as such."""
     if source.job.files.has_whole_tensors:
-        # Stage 3 and expert parallelism cut such a source's tensors too, so a cut may not be mp's.
+        # The pieces in such files can be taken for mp's parts only if nothing else has cut the
+        # tensors. Sharding stage 3 and expert parallelism do cut them.
         has_experts = any(is_expert_key(key) for key in source.model.full_keys())
         return not isinstance(source.job.sharding_plan.value, Stage3) and not has_experts
-    # Parts that are laid side by side need an axis, which per-rank files do not record.
-    # A Trainer lays a LoRA's parts side by side even in its per-rank layout.
+    # The source is per-rank, so its files do not record the axis of each split. A target that puts
+    # the parts side by side needs that axis. A layout of whole tensors does so, and so does a
+    # Trainer's save of a LoRA, even in the per-rank layout.
     is_trainers_lora = (
         isinstance(source.model, Adapter) and load_libraries()[target.library.value].trainer
     )
@@ -84,7 +91,8 @@ def _can_layout_take_parts(source: Checkpoint, target: Job) -> bool:
 def _keeps_experts_whole(target: Job) -> bool:
     """Tells whether the tensor-parallel ranks each get whole experts, and not parts of all.
 
-    In a layout of whole tensors, such as flex, ep adds no ranks of its own, and takes those.
+    In a layout of whole tensors, such as flex, expert parallelism (ep) adds no ranks of its own. It
+    shares out the experts over the tensor-parallel ranks.
     """
     return target.ep.value > 1 and target.files.has_whole_tensors
 

@@ -25,7 +25,7 @@ MOST_NAMED_TENSORS = 5
 
 
 class Replicas:
-    """This compares and merges copies of tensors. No other part of the segmenter reads values."""
+    """This compares and merges copies of tensors. Nothing else in this package reads values."""
 
     def __init__(
         self, reader: Reader, choice: str | None, notes: Notes, shared_copy: str | None = None
@@ -59,7 +59,8 @@ class Replicas:
             f"{label}: its copies differ by up to {drift.difference:.3g}, "
             f"beside values of up to {drift.magnitude:.3g}"
         )
-        is_tolerable = drift.difference <= TOLERATED_DRIFT * drift.magnitude  # A NaN is not.
+        # A NaN makes this comparison false, and so is not tolerated.
+        is_tolerable = drift.difference <= TOLERATED_DRIFT * drift.magnitude
         if not is_tolerable and self.choice is None:
             raise InputError(
                 f"{finding}\nIf it really is replicated, pass --replicas first or --replicas mean."
@@ -81,6 +82,7 @@ class Replicas:
     def _note_drift(self, finding: str, outcome: str) -> None:
         self._drifted_count += 1
         if self._drifted_count > MOST_NAMED_TENSORS:
+            # Notes with the same text are shown once, so all further tensors share this one.
             finding = "more tensors' copies have drifted apart"
         self.notes.add_loss(f"{finding}; {outcome}")
 

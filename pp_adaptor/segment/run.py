@@ -1,4 +1,9 @@
-"""Carries out a plan's steps, in order, on a model whose tensors are still unread."""
+"""Carries out a plan's steps, in order, on a model whose tensors are still unread.
+
+A *step* is a record of one action, such as a cast or a tensor-parallel join. Its function updates a
+`Work`, which holds the model and both jobs. `rely_on` and the `doubt_` functions tell the user of
+any assumption that the result depends on.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +61,7 @@ STEP_FUNCTIONS: dict[type, Callable[[Any, Work], None]] = {
 
 
 class PlanResult(NamedTuple):
-    """The result is the model as the target job holds it, which a layout can then write."""
+    """The result is the model as the target job holds it, ready to be written to files."""
 
     model: Model
     job: Job
@@ -78,7 +83,7 @@ def run_plan(
     `adapter` is the LoRA that a step is to merge, unless the source holds that itself.
     """
     model = source.model
-    if plan.example and model.heads is None:
+    if plan.example and model.heads is None:  # `heads` are the numbers of attention heads.
         model = replace(model, heads=plan.example.model.heads)
     work = Work(
         model=model,

@@ -3,6 +3,9 @@
 Libraries read the same config.json differently: they have other defaults, and other names for some
 settings. A *reader* describes how one of them reads it. This module chooses the two readers, and
 `changes/library_settings.py` then rewrites the config so that both build the same model.
+
+A *family* describes an architecture, and lists the libraries that build it. Its `huggingface`
+section, here the *mapping*, relates Paddle's settings to those of transformers.
 """
 
 from __future__ import annotations
@@ -48,7 +51,8 @@ def carry_config_settings(step: steps.CarrySettings, work: Work) -> None:
     if source.library.value == TRANSFORMERS:
         source_reader = make_transformers_reader(mapping)
     elif _is_built_by_unlisted_code(model, source):
-        # Nothing is known of that code, so its config is taken to mean just what it says.
+        # The family does not say how the source's code reads a config, so the config is taken
+        # literally. `fixed={}` means that the reader overrides none of the config's values.
         if is_export:
             return
         literal_reader = make_transformers_reader(mapping)
@@ -78,12 +82,12 @@ def _is_source_library_known(model: Model, job: Job, family: Family) -> bool:
     """Tells whether anything shows which library built the source: the job, a key or the config."""
     if job.is_library_settled:
         return True
-    # The root is what the keys start with. The usual one is too common to show a library.
+    # The root is the first component of the keys. `PLAIN_ROOT` is too common to show a library.
     has_distinct_root = family.file.root != PLAIN_ROOT
-    if has_distinct_root and find_building_library(model, job) in list_libraries_with_keys(
-        model.full_keys(), model
-    ):
-        return True
+    if has_distinct_root:
+        library = find_building_library(model, job)
+        if library in list_libraries_with_keys(model.full_keys(), model):
+            return True
     # A library leaves a key of its own, its mark, in each config that it saves.
     return family.library.config_mark in (model.config or {})
 
@@ -91,7 +95,8 @@ def _is_source_library_known(model: Model, job: Job, family: Family) -> bool:
 def _count_layers(model: Model, family: Family) -> int:
     """Returns the number of transformer layers.
 
-    A plausible count in the config comes first, since a pipeline's keys do not number the layers.
+    The config's count is preferred, since a pipeline's keys do not number the transformer layers.
+    It is ignored if it exceeds the number of keys, as each layer has at least one.
     """
     configured_count = flatten_text_config(model.config or {}).get("num_hidden_layers")
     key_count = len(list(model.full_keys()))

@@ -4,6 +4,9 @@ The model's *family* describes its architecture, and says how each tensor is spl
 holds several weights side by side, in an order that the files do not show. In a *semi-automatic*
 job Paddle does the splitting: it cuts even a fused weight into plain slices, and adds a suffix to
 the tensor names.
+
+A *build* is a family as one library builds it. `rely_on` and the `doubt_` functions tell the user
+of an assumption that the result depends on.
 """
 
 from __future__ import annotations
@@ -42,7 +45,8 @@ def check_splits(step: steps.CheckSplits, work: Work) -> None:
     if work.example and not work.example.model.follows_family:
         model = replace(model, follows_family=False)
     has_doubted_order = doubt_fused_orders(model, family, work.notes)
-    # An example's shapes check every split, so with one only a fused order is left open.
+    # A guessed family is reported, unless the note on its fused order has just named it, or there
+    # is an example (the target job's own model), whose shapes will check every split.
     if not has_doubted_order and work.example is None:
         work.notes.rely_on(model.family)
 
@@ -56,7 +60,8 @@ def join_parts(step: steps.JoinTensorParallel, work: Work) -> None:
     )
     work.part_count = WHOLE
     refuse_partial_heads(work.model, family)
-    if work.target.mp.value == 1:  # No split follows, which would have done these two things.
+    if work.target.mp.value == 1:
+        # No split follows. `split_tensors` would have reset the axes and given this advice.
         work.model = tensor_parallel.forget_split_axes(work.model)
         _advise_on_padding(work)
 
@@ -69,7 +74,8 @@ def split_tensors(step: steps.SplitTensorParallel, work: Work) -> None:
     _advise_on_padding(work)
     model = work.model
     if is_semi_automatic(model) and not step.plain_slices:
-        # Such names would tell the next reader that the ranks hold plain slices.
+        # The suffix on the tensor names marks a semi-automatic job. If it stayed, a later
+        # conversion of the target would wrongly take the ranks' parts for plain slices.
         model = model.map_parameters(_strip_dist_suffix)
     work.model = tensor_parallel.split_tensor_parallel(
         model,
@@ -88,7 +94,7 @@ def _strip_dist_suffix(key: str, parameter: Parameter) -> Parameter:
 
 
 def _check_build_can_split(family: Family, step: steps.SplitTensorParallel, work: Work) -> None:
-    """Refuses ep for a library whose model has none, and passes on any warning about its mp."""
+    """Refuses expert parallelism (ep) if the build lacks it, and gives its warning about mp."""
     is_library_known = work.target.is_library_settled
     if step.whole_experts and family.build.splits_experts_always and is_library_known:
         raise InputError(
@@ -110,7 +116,10 @@ def _advise_on_padding(work: Work) -> None:
 
 
 def doubt_tensor_degree(work: Work) -> None:
-    """Notes an assumed mp where it matters: a loader scrambles a fused weight at a wrong one."""
+    """Tells the user if the target's mp is only a guess, and the model has fused weights.
+
+    The order within a fused weight depends on mp, so loading it at another mp would scramble it.
+    """
     if work.target.mp.doubt is None or is_semi_automatic(work.model):
         return
     if find_fused_orders(work.model, load_build(work.model, work.source)):
@@ -118,7 +127,7 @@ def doubt_tensor_degree(work: Work) -> None:
 
 
 def cut_for_serving(step: steps.CutForServing, work: Work) -> None:
-    """Plans how the weights are cut for inference. The layout then asks for one rank at a time."""
+    """Plans how the weights are cut for inference. The cuts are made later, rank by rank."""
     model = work.model
     family = load_job_family(model, work.target)
     if family is None or family.file.serving is None:
@@ -129,11 +138,14 @@ def cut_for_serving(step: steps.CutForServing, work: Work) -> None:
 
 
 def _note_tensors_past_last_layer(layers_by_key: dict[str, str], notes: Notes) -> None:
-    """Reports the tensors that serving leaves out, such as multi-token prediction layers'."""
+    """Reports the tensors that serving leaves out, such as multi-token prediction layers'.
+
+    `layers_by_key` maps each such tensor's key to the prefix of that key which names its layer.
+    """
     if not layers_by_key:
         return
     layers = sorted(set(layers_by_key.values()), key=make_natural_sort_key)
-    # A dict lists each kind once, in the order in which it first comes.
+    # A kind is a key without its layer and its numbers. The dict serves as an ordered set.
     kinds = dict.fromkeys(
         mask_numbers(key.removeprefix(f"{layer}.")) for key, layer in layers_by_key.items()
     )

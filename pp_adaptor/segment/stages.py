@@ -6,6 +6,10 @@ entries that are transformer layers. There are two kinds of job:
 - One builds a PipelineLayer in its own code. It is cut by the method that its source suggests.
 - The other runs a library's *Pipe class*, such as `LlamaForCausalLMPipe`, and is cut as that class
   does it. The class may add entries that have no parameters, and so leave no trace in the keys.
+
+A *layout* is a format of checkpoint files. In a *per-rank* layout each rank loads only its own
+file, so the cuts must be exactly the job's. In a layout of *whole tensors*, such as flex, a job can
+load any tensor from any file. A `Fact` is a value with its *basis*, such as given or assumed.
 """
 
 from __future__ import annotations
@@ -91,16 +95,20 @@ class StageCutter:
 
     def _may_run_pipe_class(self, job: Job, pipe_class: PipeClass) -> bool:
         blocks = self.source.pipeline.blocks
-        if blocks.is_given or not blocks.value:  # A Pipe class has blocks, and knows them itself.
+        # A Pipe class always has blocks, and knows which entries they are. So a model that has
+        # none, or whose blocks the user had to name, is taken to be built by other code.
+        if blocks.is_given or not blocks.value:
             return False
         if job.files.is_per_rank:
             return job.uses_library_classes
-        if load_libraries()[job.library.value].layout != job.layout:
+        library_default_layout = load_libraries()[job.library.value].layout
+        if job.layout != library_default_layout:
             return False
         if job.is_library_settled or job.pp.value == 1:
             return True
-        # The library is only a guess, so it takes a config that has settings for its Pipe class.
-        return read_pipe_settings(self.model, job, pipe_class) != PipeSettings(pipe_class.method)
+        # The library is only a guess. It is believed if the config changes a setting of the class.
+        configured_settings = read_pipe_settings(self.model, job, pipe_class)
+        return configured_settings != PipeSettings(pipe_class.method)
 
     def _can_learn_settings_from_source(self) -> bool:
         """Tells whether the source's files show where the same Pipe class has cut this model."""
@@ -151,10 +159,11 @@ class StageCutter:
     def _cut_for_whole_tensors(self, job: Job, pipe_class: PipeClass) -> StagedModel:
         """Cuts for a layout whose loader finds each tensor in whichever rank's file it lies.
 
-        Any cut will do for the files, so the plain one is preferred, and no doubt about it is
-        stated. The Pipe class is asked only so that the user learns what the job must be told.
+        Any cut will do for the files, so that of `_cut_own_pipeline` is preferred, and none of its
+        assumptions is reported. The Pipe class's cut is the fallback. It is worked out in any case,
+        so that the user learns which settings the job needs, or that it cannot build these stages.
         """
-        pipe_notes = Notes()
+        pipe_notes = Notes()  # Its notices are passed on below, and its assumptions are not.
         cutter = PipeCutter(self.model, self.source, job, pipe_class, pipe_notes)
         learns_from_source = self._can_learn_settings_from_source()
         try:

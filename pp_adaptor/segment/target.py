@@ -2,6 +2,7 @@
 
 The *pattern* is the job that the target takes after wherever the request says nothing: that of the
 --like checkpoint, or else the source's. An *example* is the model as the target job holds it.
+A *layout* is a format of checkpoint files, such as fleet or flex.
 """
 
 from __future__ import annotations
@@ -65,13 +66,16 @@ def _check_method_fits_example(method: str, example: Example) -> None:
     """Refuses a --segment_method that would not put the layers on the example's stages."""
     job = example.job
     if example.is_live and parse_method(method) == "layer":
-        return  # Any of the model's classes may be the one that it counts.
+        # The job may cut by any of its layer classes, so no cut by layer can be ruled out.
+        return
 
     cutter = Cutter(example.model, job, job, uses_names=False, notes=Notes())
     boundaries = cutter.cut_by_method(method)
     candidates = [boundaries]
     if method == "layer":
-        # The files may leave open which entries are the transformer layers that this counts.
+        # This method counts the pipeline's transformer layers, or blocks. The files may fit several
+        # choices of which entries those are, so the cut of each choice is accepted. Boundaries are
+        # each chunk's first entry and then the number of entries, as in [0, 3, 6].
         entry_count = boundaries[-1]
         chunk_count = len(boundaries) - 1
         for blocks in job.pipeline.blocks.alternatives:

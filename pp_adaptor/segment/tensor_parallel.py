@@ -5,7 +5,9 @@ that mp cuts, or none if every rank holds a copy. A *fused* weight is several we
 such as gate and up. Each rank holds a slice of each of those, so it is not one plain slice of the
 whole. Only a semi-automatic job, where Paddle does the splitting, cuts it into plain slices.
 
-A parameter's optimizer state is cut as its weight is.
+A parameter's `state` holds all of its tensors by *role*: the weight, the master weight, and each of
+the optimizer's tensors. Those that have the weight's shape are *elementwise*, and are cut as the
+weight is. A `Value` is one role's tensors: a part for each rank, or a single whole tensor.
 """
 
 from __future__ import annotations
@@ -56,7 +58,8 @@ def join_tensor_parallel(
         split = splits.find_split(key, parameter)
         with problems.gathering():
             return _join_as_family_says(key, parameter, split, model, replicas)
-        return parameter  # It has a problem, which is raised below with any others.
+        # This is reached only if `gathering` has caught an error, which is raised below.
+        return parameter
 
     whole_model = model.map_parameters(join_parameter)
     problems.raise_any()
@@ -74,6 +77,7 @@ def _join_on_recorded_axis(
     if split and split.axis == axis:
         return parameter.map_values(lambda parts: (split.join_rank_parts(parts),))
     is_split_by_columns = axis == len(parameter.shape) - 1
+    # A fused gate and up would be split by columns, and without a family nothing rules one out.
     if split is None and is_split_by_columns:
         text = f"{patterns.mask_numbers(key)}, which no family covers, fuses no gate and up"
         remedy = (
@@ -106,6 +110,7 @@ def _is_replicated(split: Split, parameter: Parameter, model: Model, replicas: R
     """Tells whether each rank holds the whole tensor.
 
     Either the family never splits it, or the job has left it whole since mp does not divide it.
+    The head count or the shape decides that where it can. Failing those, the values are compared.
     """
     if split.axis is None:
         return True
@@ -116,7 +121,9 @@ def _is_replicated(split: Split, parameter: Parameter, model: Model, replicas: R
         return model.heads.kv % mp != 0
     if split.vocabulary_axis is not None:
         length = parameter.shape[split.axis]
-        if length % mp == 0:  # If this were the whole vocabulary, the job would have split it.
+        # The job splits any vocabulary that mp divides, so a rank's tensor of such a length cannot
+        # be the whole one.
+        if length % mp == 0:
             return False
         if model.config and length == model.config.get("vocab_size"):
             return True

@@ -1,12 +1,16 @@
 """Merges the copies of a tensor that a model uses in several places.
 
 A PipelineLayer has *shared layers*, each of which several of its entries use. Any other model has
-*tied weights*, where one tensor appears under several keys. The usual case of both is the word
-table, which also serves as the output layer, or *head*.
+*tied weights*, where one tensor appears under several keys. The usual case of both is the
+embedding table, which also serves as the output layer, or *head*.
 
 Each pipeline stage that uses such a tensor keeps a copy of it. Uses that come to lie on one stage
 must become one tensor again. Their copies can differ, since a stage may build a whole shared layer
 and train only a part of it.
+
+A parameter's `state` holds all of its tensors by *role*: the weight, the master weight, and each
+*slot* of the optimizer, such as `moment1_0`. Each role has one *part* for each tensor-parallel
+rank. A *tensor name*, such as `linear_6.w_0`, is what the optimizer finds a parameter's slots by.
 """
 
 from __future__ import annotations
@@ -54,7 +58,7 @@ def _has_nonzero_slots(parameter: Parameter, replicas: Replicas) -> bool:
     It is not enough that they exist: a sharded job gives an unused tensor slots, which stay zero.
     """
     for role in parameter.slots:
-        if not parameter.is_elementwise(role):
+        if not parameter.is_elementwise(role):  # Adam's powers of beta are nonzero from the start.
             continue
         if not all(replicas.is_zero(part) for part in parameter.state[role]):
             return True
@@ -72,7 +76,8 @@ def _guess_whether_later_is_trained(
 ) -> bool:
     """Decides between copies that differ, and have no slots to show which of them was trained.
 
-    A weight that is constant still has its initial value. Failing that sign, the user decides.
+    A weight whose elements are all equal still has its initial value, so the other copy is the
+    trained one. Failing that sign, --shared_copy decides, and by default the first is taken.
     """
     is_first_constant = all(replicas.is_constant(part) for part in first.state[WEIGHT])
     is_later_constant = all(replicas.is_constant(part) for part in later.state[WEIGHT])
@@ -203,13 +208,14 @@ def add_tied_head_key(model: Model, job: Job) -> Model:
         return model
     head = replace(parameter_by_key[table_key], key=head_key, tied_to=table_key)
     last_index = job.pipeline.entry_count.value - 1
-    # The head has the word table's tensor name, which the table's stage has given.
+    # Each stage numbers its own tensor names. The head has the embedding table's tensor name, so it
+    # is put on that table's stage.
     table_stage = model.layers[0].stage
     return model.replace_layers([*model.layers, Layer(last_index, table_stage, (head,))])
 
 
 def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: Notes) -> Model:
-    """Replaces an output layer with the word table, if the two differ though the config ties them.
+    """Replaces the head with the embedding table, if the two differ though the config ties them.
 
     A Hugging Face folder can be like that. The user is told, unless --shared_copy decides it.
     """
@@ -240,7 +246,7 @@ def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: N
 
 
 def _are_rival_copies(table: Parameter, head: Parameter, replicas: Replicas) -> bool:
-    """Tells whether two weights of one shape differ, and neither is constant, and so untrained."""
+    """Tells whether two weights of one shape differ, and both look trained (are not constant)."""
     if table.shape != head.shape:
         return False
     weights = [table.main_tensor, head.main_tensor]

@@ -2,7 +2,8 @@
 
 The *EMA* is the moving average of each weight, which some trainers keep. A *master weight* is the
 optimizer's float32 copy of a half-precision weight, and a *slot* is any other tensor that it keeps
-for a parameter, such as `moment1_0`.
+for a parameter, such as `moment1_0`. An *example* is the model as the target job holds it. It is
+*live* if it comes from the job's own code, and not from a checkpoint.
 """
 
 from __future__ import annotations
@@ -35,7 +36,8 @@ def drop_ema(step: steps.DropEma, work: Work) -> None:
     """Leaves out the moving averages, for which the target has no place."""
     notes = work.notes
     if work.request.from_ema:
-        notes = Notes()  # Nothing is lost, since the averages have become the weights.
+        # The averages have become the weights, so the note of their loss is thrown away.
+        notes = Notes()
     work.model = averages.drop_ema_state(work.model, notes)
 
 
@@ -83,6 +85,8 @@ def complete_optimizer_state(step: steps.CompleteOptimizerState, work: Work) -> 
     """Adds master weights and zero slots where the target job would look for them."""
     model = work.model
     omits_masters = model.optimizer is not None and model.optimizer.omits_masters
+    # The source's job trained on master weights without saving them. They are made anew for a
+    # target whose optimizer looks its state up by tensor name.
     if omits_masters and work.target.files.finds_state_by_name:
         model = optimizer_state.add_master_weights(model, work.notes)
 
@@ -94,7 +98,7 @@ def complete_optimizer_state(step: steps.CompleteOptimizerState, work: Work) -> 
             model, is_sharded, step.trainable, work.notes
         )
     elif is_sharded and not example_shows_state:
-        # A sharded job looks for slots even of parameters that no step has used.
+        # A sharded job looks for slots even of parameters that no training step has used.
         was_sharded = work.source.sharding.value > 1
         model = optimizer_state.add_slots_for_sharding(
             model, step.trainable, step.frozen, was_sharded, work.notes

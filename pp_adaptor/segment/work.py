@@ -1,4 +1,9 @@
-"""Defines the record that the steps of one conversion work on, and pass to each other."""
+"""Defines the record that the steps of one conversion work on, and pass to each other.
+
+A *step* is one action of the plan, such as a cast or a tensor-parallel join. A model's *form* is
+its keys and shapes, which differ between libraries. A `Job` describes how a training job holds the
+model: its parallel degrees, its pipeline, its library and its file format.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +37,9 @@ class Work:
 
     model: Model
     source: Job
-    """The source's job follows the model's changes of form, but keeps its own degrees."""
+    """Steps update this job's library and pipeline to suit the model's form. Its degrees stay."""
     target: Job
-    """The target's job has its degrees from the start. A late step gives it its cuts."""
+    """The target's job has its degrees from the start. A late step cuts its pipeline."""
     request: Request
     example: Example | None
     """This is the model as the target job holds it, if --like, --model or resume has shown that."""
