@@ -24,7 +24,7 @@ from .adapters import has_base_weights
 def note_unusable_adapter(model: Model, alpha: float | None, reader: Reader, notes: Notes) -> None:
     """Warns of an adapter that holds NaN or infinity, or that adds nothing to any weight.
 
-    It reads the adapter's own tensors, and never those of a frozen base that it was saved with.
+    Only the adapter's own tensors are read, even if it was saved with its frozen base model.
     `alpha` is the value of --lora_alpha.
     """
     factors_by_weight = _group_factors_by_weight(model)
@@ -74,10 +74,11 @@ def _find_non_finite_keys(model: Model, reader: Reader) -> list[str]:
 
 
 def _is_finite(parameter: Parameter, reader: Reader) -> bool:
-    for part in parameter.state.get(WEIGHT, ()):
+    weight_parts = parameter.state.get(WEIGHT, ())  # Each tensor-parallel rank has one part.
+    for part in weight_parts:
         if part.dtype not in FLOATS:
             continue
-        for (block,) in split_into_blocks(part):
+        for (block,) in split_into_blocks(part):  # Each block is small enough to read at once.
             with np.errstate(invalid="ignore"):  # ml_dtypes warns of each NaN that it meets.
                 if not np.isfinite(reader.read_values(block)).all():
                     return False
@@ -98,5 +99,6 @@ def _find_weights_with_zero_alpha(model: Model, alpha: float | None, keys: list[
         alphas = ModuleSetting(settings, "lora_alpha")
         return {key for key in keys if alphas.look_up(key) == 0}
     except InputError:
-        # A step that needs the scale reports a bad setting. A change of degrees needs no scale.
+        # A bad lora_alpha is reported by whatever computes with it, such as a merge. It must not
+        # stop a conversion that only changes the parallel degrees.
         return set()

@@ -5,6 +5,9 @@ A LoRA adds `scale × lora_A @ lora_B` to each weight that it adapts, and those 
 
 Weights go by their *plain keys* here, which are the same whatever library saved the model, and a
 plain linear weight is [in, out]. A `Spelling` translates between that form and one library's.
+
+A *fused* weight holds several side by side, as `qkv_proj` does. A *stack* holds one weight of all a
+layer's experts. A `Doubt` is the message of an assumption, printed if a result relies on it.
 """
 
 from __future__ import annotations
@@ -84,7 +87,7 @@ class LoraDelta:
         return self.updates.keys() | self.trained.keys()
 
     def share_tied_tensor(self) -> LoraDelta:
-        """Gives both the word table and the output layer a trained value that only one has."""
+        """Copies a fully trained embedding table to the tied output layer, or the reverse."""
         table_key = self.spelling.table
         head_key = self.spelling.head
         trained = dict(self.trained)
@@ -97,7 +100,8 @@ class LoraDelta:
     def split_compound_weights(self, stays_whole: Callable[[str], bool]) -> LoraDelta:
         """Splits what belongs to fused weights and to stacks of experts into their parts.
 
-        Each part of a fused weight gets all of A, and its own columns of B.
+        Each part of a fused weight gets all of A, and its own columns of B. A key for which
+        `stays_whole` returns True is not split.
         """
         updates = dict(self.updates)
         trained = dict(self.trained)
@@ -128,9 +132,8 @@ def _split_by_expert(stack_key: str, update: Update) -> dict[str, Update]:
     updates = {}
     factors_by_expert = zip(unstack(update.a), unstack(update.b))
     for number, (a, b) in enumerate(factors_by_expert):
-        keys = list_unstacked_keys(
-            stack_key, number
-        )  # The gate and up projections lie side by side.
+        # There are two keys where the gate and up projections lie side by side in B's columns.
+        keys = list_unstacked_keys(stack_key, number)
         for key, b_part in zip(keys, b.split(1, len(keys))):
             updates[key] = Update(a, b_part, update.scale)
     return updates
@@ -141,7 +144,7 @@ def has_lora(model: Model) -> bool:
 
 
 def has_base_weights(model: Model) -> bool:
-    """Returns whether the model has the weights that its LoRA adapts, as a flex save does."""
+    """Returns whether the model has the weights that its LoRA adapts, as a flex checkpoint does."""
     keys = set(model.full_keys())
     adapted_keys = {factor.weight for factor in map(lora.parse_factor_key, keys) if factor}
     return bool(adapted_keys) and adapted_keys <= keys
@@ -150,10 +153,10 @@ def has_base_weights(model: Model) -> bool:
 def extract_delta(
     model: Model, job: Job, spelling: Spelling, alpha_flag: float | None, notes: Notes
 ) -> LoraDelta:
-    """Returns what the model's LoRA changes in its base. The model's tensors must be whole.
+    """Returns what the model's LoRA changes in its base. No tensor may be split over ranks.
 
-    A training save may hold the frozen base too, which is left out. `alpha_flag` is the value of
-    --lora_alpha.
+    A training checkpoint may hold the frozen base too, which is left out. `alpha_flag` is the value
+    of --lora_alpha.
     """
     config = _settle_lora_config(model, alpha_flag, notes)
     plain_key_map = find_plain_keys(model, job, spelling)
@@ -172,6 +175,7 @@ def extract_delta(
     doubt = None
     has_base = not spelling.is_pytorch and not updates.keys().isdisjoint(full_weights)
     if has_base:
+        # A weight counts as trained if it has optimizer state. The rest are the frozen base.
         full_weights = {key: weight for key, weight in full_weights.items() if weight.is_trained}
         if not model.has_optimizer:
             doubt = doubt_frozen_base(config)
@@ -201,8 +205,8 @@ def _make_plain_tensors(weights: Mapping[str, Parameter], spelling: Spelling) ->
 def doubt_frozen_base(config: Config) -> Doubt:
     """Returns the doubt about taking the base as frozen, for a save without optimizer state.
 
-    Only that state shows which weights a job has trained in full. The doubt is contradicted if the
-    LoRA's config says that there are some.
+    Only optimizer state shows which weights a job has trained in full. If the LoRA's config says
+    that some were, the doubt is marked as contradicted, and relying on it is then refused.
     """
     advice = "its checkpoint as both the source and --merge_lora, which keeps every weight."
     for key in ("trainable_modules", "trainable_bias"):
@@ -224,7 +228,7 @@ def _settle_lora_config(model: Model, alpha_flag: float | None, notes: Notes) ->
         )
     if not has_lora(model):
         raise InputError(
-            f"the adapter has no lora_A or lora_B: it has {list_some(model.full_keys(), 2)}"
+            f"the adapter has no lora_A or lora_B: it has {list_some(model.full_keys(), most=2)}"
         )
 
     alpha = config.get("lora_alpha")
@@ -278,7 +282,7 @@ def _collect_updates(
             )
         alpha = alphas.look_up(saved_factor.weight) or 0
         scale = alpha / lora.compute_alpha_divisor(rank, config)
-        updates[plain_factor.weight] = Update(a, b, scale, saved_factor.is_of_table)
+        updates[plain_factor.weight] = Update(a, b, scale, is_of_table=saved_factor.is_of_table)
     return updates
 
 

@@ -1,4 +1,8 @@
-"""Uses or drops the EMA state: the moving averages of the weights, which some trainers keep."""
+"""Uses or drops the EMA state: the moving averages of the weights, which some trainers keep.
+
+A parameter's `state` holds all its tensors by *role*: the weight, the master weight, the EMA, and
+the optimizer's tensors. Each is a `Value`, a tuple with one part for each tensor-parallel rank.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,7 @@ def replace_weights_with_ema(model: Model, notes: Notes) -> Model:
         for role in state.keys() & {WEIGHT, MASTER}:
             dtype = state[role][0].dtype
             state[role] = tuple(part.cast(dtype) for part in averages[key])
+        # `copies` are the sharding ranks' own versions of the old weight, which no longer apply.
         return replace(parameter, state=state, copies=())
 
     notes.add_loss("the weights are replaced by their EMA, so training cannot resume exactly")
@@ -32,7 +37,10 @@ def replace_weights_with_ema(model: Model, notes: Notes) -> Model:
 
 
 def _find_averages(model: Model) -> dict[str, Value]:
-    """Returns the average for each key that has one. Tied keys are one tensor, and share theirs."""
+    """Returns the average for each key that has one.
+
+    Tied keys are one tensor, so they share the average, whichever of them it was saved under.
+    """
     averages_by_first_key = {}
     for key, parameter in model.parameters():
         if EMA in parameter.state:
@@ -67,7 +75,7 @@ def _check_weights_without_average(model: Model, averages: dict[str, Value], not
 
 
 def drop_ema_state(model: Model, notes: Notes) -> Model:
-    """Leaves out the moving averages, and the optimizer too if they were all of its state."""
+    """Leaves out the moving averages, and the optimizer too if it has no other tensors."""
     if not any(EMA in parameter.state for _, parameter in model.parameters()):
         return model
 
@@ -81,4 +89,5 @@ def drop_ema_state(model: Model, notes: Notes) -> Model:
     model = model.map_parameters(drop_average)
     if any(parameter.is_trained for _, parameter in model.parameters()):
         return model
+    # The LR scheduler's state outlives the optimizer, in the field for a scheduler without one.
     return replace(model, optimizer=None, lone_scheduler=model.lr_scheduler)

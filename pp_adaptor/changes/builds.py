@@ -5,6 +5,8 @@ keys it renames, and which weights it fuses, transposes or stacks. The *plain fo
 the family's file, its experts one by one, and every linear weight as [in, out]. It lies between
 any two libraries, and between each of them and transformers.
 
+A *block* is a transformer layer. The *extra* blocks are those for multi-token prediction (MTP).
+
 Every function here needs whole tensors, and not the parts of tensor-parallel ranks.
 """
 
@@ -35,14 +37,14 @@ _MARK_OF_EXTRA_BLOCKS = "eh_proj"
 def convert_to_plain(model: Model, family: Family) -> Model:
     """Gives a model that the family's library built its plain form. What is fused stays fused."""
     _refuse_reordered_experts(model, family)
-    if family.library.block_offset_setting:
+    if family.library.block_offset_setting:  # This library need not number its blocks from 0.
         first_number = min(entries.find_block_numbers(model, family), default=0)
         model = _shift_block_numbers(model, family, -first_number)
 
     build = family.build
     renamings = [(built, plain) for plain, built in reversed(build.keys.items())]
     if build.mtp_block_key:
-        renamings.append((build.mtp_block_key, ""))  # This takes the wrapper out of the keys.
+        renamings.append((build.mtp_block_key, ""))  # This undoes `_nest_extra_blocks`.
     if renamings:
         model = rename_keys(model, lambda key: patterns.replace_patterns(key, renamings))
     model = unstack_experts(model, family)
@@ -74,9 +76,10 @@ def convert_from_plain(model: Model, family: Family, stacks_experts: bool) -> Mo
 def find_sublayers_fused_on_import(family: Family) -> set[str]:
     """Returns the sublayers, such as qkv_proj, that are fused when a model enters the library."""
     mapping = family.file.huggingface
-    if mapping and mapping.fuse_on_import:
+    if mapping and mapping.fuse_on_import:  # Paddle's model fuses all that the family can fuse.
         return set(family.fusable)
-    return set(family.build.fused)
+    always_fused_by_library = family.build.fused
+    return set(always_fused_by_library)
 
 
 def asks_for_stacks(model: Model, family: Family) -> bool:
@@ -88,6 +91,7 @@ def asks_for_stacks(model: Model, family: Family) -> bool:
 
 
 def _refuse_reordered_experts(model: Model, family: Family) -> None:
+    """Refuses a config under which the library arranges its stacks in a way that we cannot undo."""
     stacking = family.library.stacking
     config = model.config or {}
     if stacking and config.get(stacking.unsupported_flag):
@@ -136,7 +140,8 @@ def _shift_block_numbers(model: Model, family: Family, shift: int) -> Model:
 def _nest_extra_blocks(model: Model, wrapper_name: str) -> Model:
     """Moves the ordinary sublayers of each extra block under `wrapper_name`.
 
-    Some libraries build a block that predicts further tokens around an ordinary block.
+    In some libraries an MTP block holds an ordinary block as a sublayer, so that `layers.61.mlp`
+    becomes `layers.61.transformer_layer.mlp`.
     """
     block_prefixes = set()
     for key in model.full_keys():
@@ -184,7 +189,8 @@ def convert_between_libraries(
     model = rename_keys(model, lambda key: replace_prefix(key, old_root, new_root))
     model = convert_from_plain(model, target_family, stacks_experts)
 
-    # The other library constructs the tensors in its own order, and gives them its own names.
+    # The target's library constructs the tensors in its own order, and generates its own tensor
+    # names (`linear_6.w_0`). So the source's names and order are marked as unknown.
     model = model.map_parameters(lambda _, parameter: replace(parameter, name=""))
     return replace(model, has_key_order=False)
 
@@ -202,7 +208,7 @@ def replace_prefix(key: str, old_prefix: str, new_prefix: str) -> str:
 
 
 def _orient_head(model: Model, source_family: Family, target_family: Family) -> Model:
-    """Transposes an untied output layer whose vocabulary the target has on the other axis."""
+    """Transposes an untied output layer, if the two libraries hold it different ways round."""
     splits = Splits(model, source_family)
     target_axis = 1 if target_family.library.head == "hidden_by_vocab" else 0
 

@@ -1,4 +1,8 @@
-"""Refuses a config that is not the model's, which transformers would load with random weights."""
+"""Refuses a config.json that belongs to another model than the weights do.
+
+With such a config, transformers would give random values to the weights that it cannot find. A
+*family* is a YAML description of an architecture, and a *block* is a transformer layer.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +30,8 @@ class _SizeComparison(NamedTuple):
 def refuse_foreign_config(model: Model, family: Family) -> None:
     """Refuses a config whose sizes or model type do not fit the weights.
 
-    The model must have the keys of the family's file. The size of its vocabulary is not compared,
-    since a job may well have padded that.
+    The model's keys must be spelled as in the family's file, without a library's renamings. The
+    size of the vocabulary is not compared, since a job may well have padded it.
     """
     problems = Problems()
     for label, in_config, in_weights in _compare_sizes(model, family):
@@ -42,7 +46,7 @@ def refuse_foreign_config(model: Model, family: Family) -> None:
 
 def _compare_sizes(model: Model, family: Family) -> Iterator[_SizeComparison]:
     config = flatten_text_config(model.config or {})
-    hidden_size = Splits(model, family).hidden_size
+    hidden_size = Splits(model, family).hidden_size  # This is the embedding table's width.
     yield _SizeComparison("hidden_size", config.get("hidden_size"), hidden_size)
 
     mlp_width = _find_input_width(model, "mlp.down_proj")
@@ -62,7 +66,7 @@ def _find_input_width(model: Model, sublayer: str) -> int | None:
     pattern = f"layers.*.{sublayer}.weight"
     for key, parameter in model.parameters():
         if patterns.find_in_key(pattern, key) and len(parameter.shape) == 2:
-            return parameter.shape[0]
+            return parameter.shape[0]  # The weight is [in, out].
     return None
 
 
@@ -70,8 +74,8 @@ def _find_missing_norms(model: Model, family: Family) -> Iterator[str]:
     """Yields the norms that every model of the family has, and that this one lacks.
 
     A family's signature lists the keys by which it is recognised. In a line of it, | separates
-    alternatives, and ! marks a key that must be absent. Only the norms are certain: the other
-    lines depend on the config's options, or on the library.
+    alternatives, and ! marks a key that must be absent. Only the lines that name a norm hold
+    for every model: the others depend on the config's options, or on the library.
     """
     key_patterns = {patterns.mask_numbers(key) for key in model.full_keys()}
     for line in family.file.signature:

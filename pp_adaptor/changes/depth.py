@@ -1,4 +1,4 @@
-"""Keeps the config in step with rules that drop or renumber blocks.
+"""Keeps the config in step with a user's rules file, where that drops or renumbers blocks.
 
 A block is one of the model's repeated transformer layers, which `num_hidden_layers` counts.
 """
@@ -27,13 +27,15 @@ _PER_BLOCK_SETTINGS = ("layer_types", "mlp_layer_types", "no_rope_layers")
 def update_layer_count(model: Model, job: Job, family: Family | None, notes: Notes) -> Model:
     """Makes the config describe the blocks that the rules have left, in their new order.
 
-    The model has its new keys, but its layers still have the indexes that `job` knows.
+    The model has its new keys, but each layer still has its old `index`. Those indexes identify the
+    old blocks, since `job.pipeline.blocks` lists the index of each block before the rules.
     """
     config = model.config or {}
     old_count = read_whole_number(config, "num_hidden_layers")
+    # A config that counts more blocks than the source had does not describe it, and is left alone.
     if old_count is None or old_count > len(job.pipeline.blocks.value):
         return model
-    if isinstance(model, Adapter):  # Its config is that of its base model.
+    if isinstance(model, Adapter):  # A LoRA's config describes its base model, which is unchanged.
         return model
     # Blocks beyond the config's count are extra ones, such as those that predict further tokens.
     old_numbers = [n for n in _list_old_block_numbers(model, job, family) if n < old_count]

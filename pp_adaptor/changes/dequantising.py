@@ -74,6 +74,7 @@ def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
         scales = tensors[key + SCALES_SUFFIX]
         _check_scales(key, weight, scales, block_shape)
         product = _multiply_by_scales(weight, scales, block_shape)
+        # `state` has all of a parameter's tensors. Here that is the weight alone, in one part.
         return replace(parameter, state={WEIGHT: (product.cast(dtype),)})
 
     if len(scaled_keys) == 1:
@@ -90,7 +91,7 @@ def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
 
 
 def _find_scaled_weights(tensors: dict[str, Tensor]) -> set[str]:
-    """Returns the keys of the FP8 weights. It refuses one without scales, and stray scales."""
+    """Returns the keys of the FP8 weights. Each must have scales, and no other tensor may."""
     scaled_keys = set()
     float8_keys = set()
     for key, tensor in tensors.items():

@@ -4,6 +4,9 @@ A *key* is a parameter's place in the state dict. Its *tensor name*, such as `li
 from a counter in the process that built it, and is what optimizer state goes by. So when an edit
 adds or removes a sublayer, the later ones of that process are renumbered, as the job that builds
 the edited model will number them.
+
+A `Layer` holds the parameters of one item of the model, such as a transformer block. A *full key*
+is the layer's prefix followed by the parameter's own key: `3.` and `mlp.up_proj.weight`.
 """
 
 from __future__ import annotations
@@ -26,7 +29,10 @@ class EditedParameter(NamedTuple):
 
     parameter: Parameter
     name_offset: int = 0
-    """Where one sublayer becomes several, this is 0 for the first, 1 for the next, and so on."""
+    """Where one sublayer becomes several, this is 0 for the first, 1 for the next, and so on.
+
+    So when `qkv_proj` is unfused, `q_proj` has 0, `k_proj` has 1 and `v_proj` has 2.
+    """
 
 
 LayerEdit = Callable[[list[Parameter]], Iterable[EditedParameter]]
@@ -54,7 +60,7 @@ def edit_layers(model: Model, edit: LayerEdit) -> Model:
 def _refuse_duplicate_keys(model: Model, edits_by_layer: list[list[EditedParameter]]) -> None:
     key_counts: Counter[str] = Counter()
     for layer, edits in zip(model.layers, edits_by_layer):
-        if not layer.shared_name:  # A pipeline's shared layer has its keys at each of its uses.
+        if not layer.shared_name:  # A pipeline's shared layer rightly repeats its keys at each use.
             key_counts.update(edited.parameter.key for edited in edits)
     duplicate_keys = [key for key, count in key_counts.items() if count > 1]
     if duplicate_keys:
@@ -90,7 +96,7 @@ def _refill_layer(layer: Layer, parameters: list[Parameter], has_pipeline_keys: 
     prefix = layer.prefix
     stray_keys = [p.key for p in parameters if not p.key.startswith(prefix)]
     if stray_keys:
-        if has_pipeline_keys:
+        if has_pipeline_keys:  # The prefix, such as `3.`, is the layer's place in the pipeline.
             entry = prefix.removesuffix(".")
             raise InputError(f"a rule moves {stray_keys[0]} out of the pipeline's entry {entry}")
         prefix = ""

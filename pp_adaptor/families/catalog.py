@@ -2,7 +2,8 @@
 
 A *family* describes an architecture, and a *library* is a way of building models. Both are YAML
 files, and the shipped ones lie beside this module. A user may also give the path of a family file.
-A family may *extend* another, and lists the libraries that build it, each with what it changes.
+A family may *extend* another. It lists the libraries that implement it, each with its *build*:
+what that library does differently, such as renaming keys or fusing weights.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _LIBRARY_FOLDER = FAMILY_FOLDER / "libraries"
 PLAIN_PADDLE = "paddle"
 """This library stands for a model that its authors have built from Paddle's own layers."""
 DEFAULT_TRAINER_LIBRARY = "paddlenlp"
-"""A Trainer's checkpoint is taken to be of this library if nothing shows another."""
+"""A checkpoint that a Trainer saved is taken to be of this library, unless it shows another."""
 TRANSFORMERS = "transformers"
 
 
@@ -75,8 +76,8 @@ def load_shipped_families() -> list[Family]:
 def load_family(name: AnyPath, library: str = "") -> Family:
     """Returns the family of this name or path, as a library builds it.
 
-    The first library that the family lists is the default. It also stands in for any that the
-    family does not list.
+    The first library that the family lists is the default. Its build is also used for a library
+    that the family does not list.
     """
     path = _locate_family_file(str(name), relative_to=Path())
     return _compose_family(_list_lineage(path), library)
@@ -120,7 +121,9 @@ def find_fusions_unknown_to_transformers(model: Model) -> set[str]:
     family = load_family(model.family.value)
     if family.file.huggingface is None:
         return set()
-    return family.find_fused_sublayers(model.full_keys()) - family.file.huggingface.fused.keys()
+    fused_in_model = family.find_fused_sublayers(model.full_keys())
+    fused_in_transformers = family.file.huggingface.fused.keys()
+    return fused_in_model - fused_in_transformers
 
 
 def _locate_family_file(name: str, relative_to: Path) -> Path:
@@ -165,14 +168,15 @@ def _read_family_file(version: _FileVersion) -> FamilyFile:
 
 @lru_cache(maxsize=512)
 def _compose_family(lineage: tuple[_FileVersion, ...], library_name: str) -> Family:
-    """Lays each file of a lineage over the one before it, and applies the library's build."""
+    """Merges each file of a lineage into the one before it, and applies the library's build."""
     file = FamilyFile(name="")
     build = Build()
     is_build_pending = False
     for version in lineage:
         extension = _read_family_file(version)
-        # A file that lists libraries has the architecture's plain keys. One that lists none has
-        # the keys of its base as that is built, so the base's build must be applied before it.
+        # A file that lists libraries is written in keys that no library has renamed (`model.norm`),
+        # so the build is applied after it. A file that lists none is written in the keys of the
+        # built base (`llama.norm`), so the base's build must be applied before it.
         if is_build_pending and not extension.libraries:
             file, build = _build_in_library(file, library_name)
         file = extend_family(file, extension)
@@ -183,7 +187,8 @@ def _compose_family(lineage: tuple[_FileVersion, ...], library_name: str) -> Fam
     if not library_name:
         library_name = next(iter(file.libraries), PLAIN_PADDLE)
     path = lineage[-1].path
-    origin = path.stem if path.parent == FAMILY_FOLDER else str(path)
+    is_shipped = path.parent == FAMILY_FOLDER
+    origin = path.stem if is_shipped else str(path)
     return Family(file, origin, load_libraries()[library_name], build)
 
 
@@ -192,5 +197,6 @@ def _build_in_library(file: FamilyFile, library_name: str) -> tuple[FamilyFile, 
     if library_name not in file.libraries:
         library_name = next(iter(file.libraries))
     library = load_libraries()[library_name]
+    # What the library does to every family is overridden by what this family says of the library.
     build = overlay_fields(library.builds, file.libraries[library_name])
     return apply_build(file, library, build), build

@@ -1,8 +1,11 @@
-"""This module lays a family file over the one that it extends, and applies a library's build to it.
+"""This module merges a family file into the one that it extends, and applies a library's build.
 
-A family file describes an architecture under plain keys, which start with `model`. A *build* says
-what one library does differently: its *root*, which is the first component of its keys, its other
-changes to the keys, its tensor names, and its own rules for splitting tensors.
+A family file describes an architecture under *plain* keys, which no library has renamed and which
+start with `model`. Its *rules* say how tensor parallelism splits the sublayers whose keys match a
+pattern. A *build* says what one library, such as PaddleNLP, does differently: its *root*, which is
+the first component of its keys, its other changes to the keys, its tensor names, and its own rules.
+
+The *parts* of a fused sublayer are those that it replaces, as `q_proj` is a part of `qkv_proj`.
 """
 
 from __future__ import annotations
@@ -44,10 +47,11 @@ def overlay_fields(base: _Record, overlay: _Record) -> _Record:
 def extend_family(base: FamilyFile, extension: FamilyFile) -> FamilyFile:
     """Returns the family that a file describes together with the base that it extends."""
     file = overlay_fields(base, extension)
-    # What a family is recognised by is never inherited, or it would be taken for its base.
+    # A checkpoint's family is recognised by these two fields. If they were inherited, a checkpoint
+    # of the base would match the extension too.
     file = replace(file, model_types=extension.model_types, signature=extension.signature)
     if extension.root and extension.root != base.root:
-        # The base's section has keys under the base's root, so it does not hold here.
+        # The base's `huggingface` section maps keys under the old root, so it is not inherited.
         file = replace(file, huggingface=extension.huggingface)
     if extension.libraries:
         builds = {}
@@ -58,13 +62,14 @@ def extend_family(base: FamilyFile, extension: FamilyFile) -> FamilyFile:
 
 
 def apply_build(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
-    """Returns the family with a library's root, rules and settings. Each rule has one sublayer."""
+    """Returns the family with a library's root, rules and settings, and one rule for a sublayer."""
     rules = []
     for rule in _add_rules_for_parts([*file.tensors, *build.tensors]):
         for pattern in rule.match:
             rules.append(_apply_build_to_rule(rule, pattern, library, build))
 
-    if build.fixed_settings.get(TIE_KEY) is False:
+    never_ties_embeddings = build.fixed_settings.get(TIE_KEY) is False
+    if never_ties_embeddings:
         file = replace(file, tied=None)
     library_root = library.root.replace("{family}", file.name)
     root = build.root or file.root or library_root or PLAIN_ROOT
@@ -92,6 +97,7 @@ def _apply_build_to_rule(
     """Returns the rule for just one of its patterns, with what the build says of that pattern."""
     is_output_layer = HEAD_KEY.startswith(f"{pattern}.")
     if is_output_layer and rule.split == "vocab" and library.head == "hidden_by_vocab":
+        # This library's output layer is [hidden, vocabulary], so its columns are what is split.
         rule = replace(rule, split="column", vocabulary=True)
     # The plain pattern stays, since a model has plain keys on its way to or from another library.
     patterns = [pattern]
@@ -109,7 +115,7 @@ def _apply_build_to_rule(
 
 
 def _add_rules_for_parts(rules: list[TensorRule]) -> list[TensorRule]:
-    """Adds a rule for each part of a fused sublayer that has none. It is split as the whole is."""
+    """Adds a rule for each part that has none, which splits it like its fused sublayer."""
     listed_patterns = set()
     # One rule's `parts` hold for every fused sublayer of the same name, such as an expert's.
     parts_by_name = {}
@@ -162,12 +168,12 @@ def _move_family_to_root(file: FamilyFile, root: str) -> FamilyFile:
 
 
 def _move_translation_to_root(huggingface: HuggingFace, old_root: str, root: str) -> HuggingFace:
-    """Returns the section so that it maps keys under the new root to transformers' keys."""
+    """Returns the `huggingface` section, with the Paddle side of its key map under the new root."""
     keys = {}
     for paddle_key, transformers_key in huggingface.keys.items():
         keys[replace_key_root(paddle_key, old_root, root)] = transformers_key
     if not keys or old_root in keys:
-        # The two differ in nothing but the root.
+        # Paddle's keys and transformers' differ in nothing but the root, as in {llama: model}.
         keys = {root: PLAIN_ROOT}
     return replace(huggingface, keys=keys)
 

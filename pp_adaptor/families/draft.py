@@ -1,7 +1,10 @@
 """This module words the refusal to split tensors that have no rule, with a draft of a family file.
 
-A tensor that is split along the wrong axis may still load, so a split is never guessed. The user
-completes the draft, by saying for each pattern of keys how tensor parallelism (mp) splits it.
+A *family file* describes an architecture in YAML. Each of its *rules* says how tensor parallelism
+(mp) splits the tensors whose keys match a pattern. A tensor that is split along the wrong axis may
+still load, so a split is never guessed: the user completes the draft, by choosing each split.
+
+A *full key*, such as `3.mlp.up_proj.weight`, is a layer's prefix followed by `parameter.key`.
 """
 
 import math
@@ -19,7 +22,7 @@ from .family import USUAL_LEAVES, Family
 def describe_missing_rules(
     uncovered: Sequence[tuple[str, Parameter]], family: Family | None
 ) -> str:
-    """Returns the message for these parameters, which come with their full keys."""
+    """Returns the refusal. `uncovered` has the full key and parameter of all that lack a rule."""
     if family:
         cause = f"the family {family.name} has no rule"
     else:
@@ -58,11 +61,13 @@ def _suggest_pattern(full_key: str, parameter: Parameter) -> str:
     """Returns a pattern that covers the parameter, in this layer and in others like it."""
     sublayer, _, leaf = parameter.key.rpartition(".")
     if leaf not in USUAL_LEAVES or parameter.main_tensor.dtype not in FLOATS:
-        # A sublayer's rule would not cover such a tensor, so the pattern names it in full.
+        # A rule for a sublayer covers only its weight, bias and LoRA factors, and none that is
+        # quantised. So the pattern has to name this tensor itself.
         return mask_numbers(parameter.key)
     if sublayer:
         return mask_numbers(sublayer)
-    # The layer holds the tensor itself. It goes by its prefix, as `weight` would match them all.
+    # The tensor lies in no sublayer, as in `5.weight`. The pattern is the layer's prefix, `5`,
+    # since the pattern `weight` would match every weight of the model.
     layer_prefix, _, _ = full_key.rpartition(".")
     return layer_prefix or full_key
 

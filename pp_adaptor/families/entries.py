@@ -2,7 +2,8 @@
 
 A pipeline is a list of *entries*, and its keys start with an entry's index: `3.mlp.up_proj.weight`.
 The unpipelined model calls the same weight `model.layers.2.mlp.up_proj.weight`. A family's
-`pipeline` section says which part of the model each entry is.
+`pipeline` section says which part of the model each entry is. (A *family* is a YAML description of
+an architecture.) A `Layer` holds one entry's parameters, and has that entry's index.
 
 The *blocks* are the repeated transformer layers, and their *stem* is what stands before their
 numbers, here `model.layers.`. The *outer* entries are the others, such as the embedding and the
@@ -39,7 +40,8 @@ def find_block_stem(keys: Iterable[str], family: Family | None) -> str | None:
     """Returns the stem of the blocks among these keys, or None if no key has a number."""
     keys = list(keys)
     if family and family.file.pipeline:
-        # The family's own list goes first, since a vision tower may have more keys than it.
+        # The family's stem is preferred to the commonest one, since a vision tower's numbered
+        # layers may have more keys than the language model's blocks.
         family_stem = f"{_get_blocks_key(family)}."
         block_keys = [key for key in keys if key.startswith(family_stem)]
         if block_keys:
@@ -64,7 +66,7 @@ def find_block_numbers(model: Model, family: Family | None, holding: str = "") -
 
 
 def move_to_model_root(key: str, family: Family, stem: str | None) -> str:
-    """Returns one of the family's keys under the root that a model's block stem shows.
+    """Returns one of the family's keys under the root that a model's own stem starts with.
 
     If the family has `llama.layers` but the stem is `model.layers.`, then `llama.norm` becomes
     `model.norm`.
@@ -93,12 +95,12 @@ def list_outer_entries(
             current_side = entries_after
         else:
             model_key = move_to_model_root(entry.model, family, stem)
-            current_side.append(FamilyEntry(model_key, entry.entry))
+            current_side.append(FamilyEntry(model=model_key, entry=entry.entry))
     return entries_before, entries_after
 
 
 def find_table_and_head_keys(model: Model, family: Family | None) -> tuple[str, str] | None:
-    """Returns the keys of the word table and of the output layer, if the family can tie them."""
+    """Returns the keys of the embedding table and the output layer, if the family can tie them."""
     if family is None or family.file.tied is None:
         return None
     stem = find_block_stem(model.full_keys(), family)
@@ -137,7 +139,7 @@ def find_unpipelined_keys(
         if layer.index in block_number_by_index:
             block_key = f"{blocks_key}.{block_number_by_index[layer.index]}"
             keys = [f"{block_key}.{parameter.key}" for parameter in layer.parameters]
-        elif layer.index == LOSS_INDEX:
+        elif layer.index == LOSS_INDEX:  # A loss layer is no entry, so no family describes it.
             raise _make_no_place_error(layer, family)
         elif layer.index < first_block_index:
             keys = _take_outer_entry(layer, entries_before, family)
@@ -150,7 +152,8 @@ def find_unpipelined_keys(
 def _take_outer_entry(layer: Layer, unused_entries: list[FamilyEntry], family: Family) -> list[str]:
     """Returns a layer's unpipelined keys under the first entry that fits all its parameters.
 
-    That entry and those before it are removed from the list, since layers come in the same order.
+    That entry and those before it are removed from `unused_entries`. The layers come in the order
+    of the family's entries, so no later layer can be one of them.
     """
     while unused_entries:
         entry = unused_entries.pop(0)
@@ -171,6 +174,7 @@ def _make_no_place_error(layer: Layer, family: Family) -> InputError:
 
 def _find_key_under_entry(parameter: Parameter, entry: FamilyEntry, family: Family) -> str | None:
     """Returns the parameter's unpipelined key if it can be of this outer entry, or else None."""
+    # `entry.model` is the entry's prefix in the unpipelined model. `match` finds a key's rule.
     entry_match = family.match(f"{entry.model}.weight")
     if entry_match is None:
         # The entry has no weight of its own, so it is a container of sublayers.
@@ -180,10 +184,11 @@ def _find_key_under_entry(parameter: Parameter, entry: FamilyEntry, family: Fami
     # The entry is one sublayer, such as `model.norm`. Its key is `norm.weight`, or just `weight`.
     _, _, sublayer_name = entry.model.rpartition(".")
     leaf = parameter.key.removeprefix(f"{sublayer_name}.")
-    if "." in leaf:
+    if "." in leaf:  # The parameter lies in some other sublayer.
         return None
     if leaf == parameter.key:
-        # The key names no sublayer, so only the shape tells a norm from an output layer.
+        # The key names no sublayer, so only the shape tells a norm from an output layer. A norm's
+        # weight is a vector, and its rule replicates it over the tensor-parallel ranks.
         expects_vector = entry_match.rule.split == "replicated" or leaf == "bias"
         is_vector = len(parameter.shape) == 1
         if is_vector != expects_vector:
@@ -195,8 +200,9 @@ def move_into_entry(parameter: Parameter, entries: list[FamilyEntry], family: Fa
     """Returns an unpipelined model's parameter under the key that it has within its outer entry."""
     for entry in entries:
         if parameter.key.startswith(f"{entry.model}."):
-            key = entry.entry + parameter.key.removeprefix(entry.model)
-            # Where the entry has no prefix of its own, a dot is left in front.
+            prefix_in_entry = entry.entry
+            key = prefix_in_entry + parameter.key.removeprefix(entry.model)
+            # An empty prefix leaves a dot in front, as in `.weight`.
             return replace(parameter, key=key.removeprefix("."))
     raise InputError(
         f"a pipeline of {family.name} has no place for {parameter.key}\n{PIPELINE_ADVICE}"

@@ -1,5 +1,8 @@
 """A Family is an architecture as one library builds it. It finds the rule for each key.
 
+A *library*, such as PaddleNLP, is a code base that implements the architecture. Its *build* is what
+it does differently from the family's YAML file, such as renaming keys.
+
 A rule says how tensor parallelism (mp) splits a sublayer, and has *patterns*: runs of a key's
 dotted components, in which * stands for any one. A key's last component is its *leaf*, such as
 `weight`. A pattern usually names the sublayer before the leaf, but may include the leaf.
@@ -47,7 +50,7 @@ class Family:
         self.build = build
 
         self.fusable: dict[str, TensorRule] = {}
-        """These are the rules of the fused sublayers whose parts are known, by sublayer name."""
+        """By a name such as `qkv_proj`, this has each rule that lists what its sublayer fuses."""
         self._patterns_and_rules: list[tuple[str, TensorRule]] = []
         for rule in file.tensors:
             for pattern in rule.match:
@@ -58,13 +61,14 @@ class Family:
 
         all_patterns = [pattern for pattern, _ in self._patterns_and_rules]
         self._has_numbered_patterns = any(patterns.mask_numbers(p) != p for p in all_patterns)
+        # A pattern's place is its position in the order in which the model constructs sublayers.
         self._places = _assign_places(all_patterns, [build.order])
         self._places_with_mp = _assign_places(all_patterns, [build.order, file.order_with_mp])
         self._match_cache: dict[str, Match | None] = {}
 
     @cached_property
     def plain(self) -> Family:
-        """The plain family is this one without the library's changes to keys, but for the root."""
+        """This is the family without the library's renamings, except of a key's first component."""
         return Family(self._plain_file, self.origin, self.library, replace(self.build, keys={}))
 
     @cached_property
@@ -73,6 +77,7 @@ class Family:
         tied = self.file.tied
         if tied is None:
             return HEAD_KEY
+        # The key that the `tied` section gives counts only if its rule has a vocabulary axis.
         match = self.match(tied.head)
         if match and (match.rule.vocabulary or match.rule.split == "vocab"):
             return tied.head
@@ -80,7 +85,7 @@ class Family:
 
     @property
     def is_always_tied(self) -> bool:
-        """This is true if the output layer is the word table, whatever the config says."""
+        """This is true if the output layer is the embedding table, whatever the config says."""
         return self.build.fixed_settings.get(TIE_KEY) is True
 
     def find_fused_sublayers(self, keys: Iterable[str]) -> set[str]:
@@ -93,7 +98,8 @@ class Family:
     def match(self, key: str) -> Match | None:
         """Returns the rule whose pattern covers the most of the key's end, or None if none does."""
         if not self._has_numbered_patterns:
-            # Numbers cannot matter then, so all layers and experts share one place in the cache.
+            # No pattern names a number, so `layers.0.mlp` and `layers.1.mlp` have the same rule,
+            # and can share one item of the cache.
             key = patterns.mask_numbers(key)
         if key not in self._match_cache:
             self._match_cache[key] = self._find_best_match(key)
@@ -113,12 +119,14 @@ class Family:
     def match_parameter(self, key: str, parameter: Parameter) -> Match | None:
         """Returns the rule for a key, or else the one that the parameter's tensor name points to.
 
-        A pipeline's entry that is itself the output layer has only the key `weight` within it.
+        A pipeline may give its output layer a key such as `33.weight`, which no pattern matches.
+        Then the tensor name that Paddle generated from the layer's class identifies it.
         """
         match = self.match(key)
-        if match is not None or "." in parameter.key:
+        lies_in_sublayer = "." in parameter.key
+        if match is not None or lies_in_sublayer:
             return match
-        # `llama_lm_head_0.w_0` loses first `_0`, then `.w`, and then the layer's number.
+        # The tensor name `llama_lm_head_0.w_0` has the prefix `llama_lm_head`.
         name_without_index, _, _ = parameter.name.rpartition("_")
         layer_name, _, _ = name_without_index.partition(".")
         prefix, _, _ = layer_name.rpartition("_")
@@ -140,7 +148,8 @@ class Family:
         if match is None:
             return len(places), patterns.make_natural_sort_key(key)
         if match.pattern not in places:
-            # An unknown pattern in a reordering has taken this one's place.
+            # `order` or `order_with_mp` lists a pattern that no rule has, and `_assign_places` has
+            # put that pattern where this one belongs.
             raise InputError(
                 f"the family {self.name} has a pattern in order or order_with_mp that no rule has\n"
                 "Spell each pattern there exactly as in the `match` of its rule."
@@ -149,6 +158,7 @@ class Family:
         numbers = [int(component) for component in key.split(".") if patterns.is_number(component)]
         _, _, leaf = key.rpartition(".")
         leaf_place = USUAL_LEAVES.index(leaf) if leaf in USUAL_LEAVES else len(USUAL_LEAVES)
+        # With the numbers before the pattern's place, all of `experts.0` precedes `experts.1`.
         return list_place, numbers, places[match.pattern], leaf_place
 
 
@@ -166,7 +176,10 @@ def _rename_keys_for_build(file: FamilyFile, build: Build) -> FamilyFile:
 
 
 def _score_match(match: Match) -> tuple[int, int]:
-    """Ranks a match by how many components of the key it covers, and then by how exact it is."""
+    """Ranks a match by how many components of the key it covers, and then by how exact it is.
+
+    Each star makes a pattern less exact, and naming the leaf makes it more so.
+    """
     covered_count = len(match.pattern.split("."))
     exactness = -match.pattern.count("*")
     if match.names_leaf:
@@ -180,6 +193,7 @@ def _assign_places(all_patterns: list[str], reorderings: list[list[str]]) -> dic
     """Returns the place of each pattern in the order in which the model builds its sublayers.
 
     The patterns in a reordering trade places among themselves, and all others stay where they are.
+    So the reordering [c, a] turns [a, b, c] into [c, b, a].
     """
     # A dict keeps the first of each pattern, in order.
     ordered_patterns = list(dict.fromkeys(all_patterns))
@@ -191,8 +205,9 @@ def _assign_places(all_patterns: list[str], reorderings: list[list[str]]) -> dic
 
 
 def _find_list_place(pattern: str, places: dict[str, int]) -> int:
-    """Returns where the list starts that a pattern such as `experts.*.up_proj` lies in.
+    """Returns the first place of the list of sublayers that a pattern lies in.
 
+    For `experts.*.up_proj`, that is the place of the first pattern that starts with `experts.*`.
     A pattern without a star lies in no list, and has its own place.
     """
     before_star, star, _ = pattern.partition("*")

@@ -2,12 +2,14 @@
 
 A *Pipe model* is a library's pipeline version of a model class. It gives Paddle a list of *entries*
 and a `seg_method`, by which Paddle cuts that list into stages. The method is `uniform`, or `layer:`
-and the classes to count, or a list of boundaries. The *blocks* are the transformer layers.
+and the classes to count, or a list of boundaries. The *cuts* are the first entry of each (virtual)
+stage and then the number of entries, such as (0, 3, 6). The *blocks* are the transformer layers.
+*Empty layers* are entries without parameters, which a job adds to balance its stages.
 
-A Pipe model saves under the unpipelined model's keys. These show neither its empty layers nor the
-place of its multi-token prediction (MTP) layers, and both of those move its cuts. So a Layer's
-*index* in our Model is not the number of its entry. Most MTP layers are saved as further blocks.
-ERNIE's are *loose*: their keys belong to no block.
+A Pipe model saves under the unpipelined model's keys. Those keys show neither the empty layers nor
+the place of the multi-token prediction (MTP) layers, though both move the cuts. So the *index* of
+a `Layer`, which holds one entry's parameters, follows from the keys and is not its entry's number.
+Most MTP layers are saved as further blocks. ERNIE's are *loose*: their keys belong to no block.
 """
 
 from __future__ import annotations
@@ -31,7 +33,7 @@ _EMPTY_CLASS = "EmptyLayer"
 # This stands for the class of an entry that no method counts, such as the embedding.
 _UNCOUNTED_CLASS = ""
 _MOST_EMPTY_LAYERS = 1_000
-# Python refuses to convert very long runs of digits.
+# `int` raises an error for a very long run of digits, so longer numbers are not parsed.
 _MOST_DIGITS = 19
 # Only a block that is an MTP layer has this sublayer.
 _MTP_SUBLAYER = "eh_proj"
@@ -53,6 +55,7 @@ class PipeSettings:
 def find_pipe_class(model: Model, job: Job) -> PipeClass | None:
     """Returns the description of the job's Pipe model, or None if the job builds its own list."""
     library = load_libraries().get(job.library.value)
+    # Pipeline keys, such as `3.mlp.up_proj.weight`, show that no Pipe model saved the checkpoint.
     if library is None or library.pipe_class is None or model.has_pipeline_keys:
         return None
     family = load_job_family(model, job)
@@ -73,10 +76,11 @@ def sort_in_pipe_order(model: Model, job: Job) -> Model:
     That order decides their tensor names, and which sharding rank holds their optimizer state.
     """
     pipe_class = find_pipe_class(model, job)
+    # Files of whole tensors are not tied to ranks, and are loaded by key, so any order will do.
     if pipe_class is None or job.pp.value == 1 or job.files.has_whole_tensors:
         return model
     entries = PipeEntries(model, job, pipe_class, PipeSettings(pipe_class.method))
-    if not entries.mtp_blocks:
+    if not entries.mtp_blocks:  # Only MTP blocks may be built in another order than their keys'.
         return model
     return model.replace_layers(sorted(model.layers, key=entries.find_layer_entry))
 
@@ -115,7 +119,8 @@ def read_pipe_settings(model: Model, job: Job, pipe_class: PipeClass) -> PipeSet
 def count_empty_in_head(model: Model, job: Job, pipe_class: PipeClass) -> int:
     """Returns how many empty layers stand before the blocks.
 
-    The blocks' numbers outrank the config, since the library saves that without this setting.
+    Such layers use up block numbers: after two of them, the first saved block is `layers.2`. The
+    keys are trusted before the config, since the library saves its config without this setting.
     """
     if not pipe_class.head_setting:
         return 0
@@ -182,7 +187,8 @@ def _count_skipped_block_numbers(model: Model, job: Job) -> int:
             break
     if not isinstance(model, Adapter):
         return first_saved_number
-    # A LoRA may leave real blocks out too, so only as many count as the config confirms.
+    # A LoRA need not adapt the first real blocks, so a missing number may be no empty layer. The
+    # config's count of empty layers is therefore the limit.
     setting = load_libraries()[job.library.value].block_offset_setting
     configured_count = _read_layer_count(flatten_text_config(model.config or {}), setting)
     return min(first_saved_number, configured_count)
@@ -202,7 +208,7 @@ class PipeEntries:
         self.settings = settings
         self.config = flatten_text_config(model.config or {})
         self.classes: list[str] = []
-        """This has the class name of each entry, in order."""
+        """This has the class name of each entry, in order. Its length is the number of entries."""
         self.entry_by_index: dict[int, int] = {}
         """This gives the entry for the index of each of the model's layers."""
         self.loose_mtp_entry: int | None = None
@@ -228,7 +234,7 @@ class PipeEntries:
             if any(parameter.key.startswith(_MTP_SUBLAYER) for parameter in layer.parameters):
                 mtp_indexes.add(layer.index)
         if isinstance(self.model, Adapter):
-            # A LoRA need not touch that sublayer, but the config shows where ordinary blocks end.
+            # A LoRA need not adapt `eh_proj`, but the config shows where the ordinary blocks end.
             ordinary_count = read_whole_number(self.config, "num_hidden_layers") or len(blocks)
             mtp_indexes.update(blocks[ordinary_count:])
         return [index for index in blocks if index in mtp_indexes]
@@ -247,7 +253,7 @@ class PipeEntries:
                 self.classes += [_EMPTY_CLASS] * self._count_empty_in_tail()
             elif kind == "mtp":
                 self._append_mtp_layers()
-            else:
+            else:  # The kind is "norm".
                 self._append_layers(norm_indexes, _UNCOUNTED_CLASS)
         self._append_layers(head_indexes, _UNCOUNTED_CLASS)
         # A model that builds no MTP layers ignores their tensors, so they go with the last entry.
@@ -263,20 +269,21 @@ class PipeEntries:
         if not self.pipe_class.mtp_class:
             return
         self._append_layers(self.mtp_blocks, self.pipe_class.mtp_class)
-        # Only a block has a prefix of its own.
+        # Only a block's Layer has a prefix of keys, such as `model.layers.3.`.
         outer_layers = [layer for layer in self.model.layers if not layer.prefix]
         if any(count_loose_mtp_tensors(layer) > 0 for layer in outer_layers):
             self.loose_mtp_entry = len(self.classes)
             self.classes.append(self.pipe_class.mtp_class)
 
     def _count_empty_in_tail(self) -> int:
+        """Returns the empty layers after the blocks, less any whose places the MTP layers take."""
         if self.pipe_class.mtp_takes_empty_places and self.loose_mtp_entry is not None:
             mtp_count = _read_layer_count(self.config, "num_nextn_predict_layers")
             return max(0, self.settings.empty_in_tail - mtp_count)
         return self.settings.empty_in_tail
 
     def find_layer_entry(self, layer: Layer) -> int:
-        """Returns the entry of one of the model's layers. One that has none goes with the last."""
+        """Returns the entry of one of the model's layers, or the last entry if it has none."""
         if self.loose_mtp_entry is not None and not layer.prefix:
             is_all_mtp = count_loose_mtp_tensors(layer) == len(layer.parameters)
             if is_all_mtp:
@@ -290,6 +297,7 @@ class PipeEntries:
 
     def falls_back_to_uniform(self, pp: int) -> bool:
         """Returns whether the Pipe model gives up its default method at this degree."""
+        # Some Pipe models cut uniformly unless pp divides their blocks, or blocks and empty layers.
         counted_kinds = self.pipe_class.uniform_unless_pp_divides
         if not counted_kinds or self.settings.method != self.pipe_class.method:
             return False
@@ -303,22 +311,24 @@ class PipeEntries:
         method = self.settings.method
         if self.falls_back_to_uniform(pp):
             method = UNIFORM
+        entry_count = len(self.classes)
         if method.startswith(BY_LAYER):
-            return cuts.cut_by_layer(self.find_counted_entries(), len(self.classes), pp * vp)
+            return cuts.cut_by_layer(self.find_counted_entries(), entry_count, pp * vp)
         # Only a `layer:` method can make virtual stages.
-        if vp > 1 or len(self.classes) < pp:
+        if vp > 1 or entry_count < pp:
             return None
         if method == UNIFORM:
-            return cuts.cut_uniformly(len(self.classes), pp)
+            return cuts.cut_uniformly(entry_count, pp)
         return self._parse_boundaries(pp)
 
     def find_counted_entries(self) -> list[int]:
-        """Returns the entries that a `layer:` method counts, or none if it misses the blocks.
+        """Returns the entries that a `layer:` method counts, or none unless it counts the blocks.
 
         The method lists words with | between them, and counts a class whose name holds any of them.
         """
         words = self.settings.method.removeprefix(BY_LAYER).lower().split("|")
-        if self.config.get(self.pipe_class.counts_mtp_with):
+        counts_mtp_layers = self.config.get(self.pipe_class.counts_mtp_with)
+        if counts_mtp_layers:
             words.append(self.pipe_class.mtp_class.lower())
 
         def is_counted(class_name: str) -> bool:
@@ -333,9 +343,10 @@ class PipeEntries:
         bounds = _parse_number_list(self.settings.method)
         if bounds is None:
             return None
+        entry_count = len(self.classes)
         if len(bounds) == pp:  # The end of the last stage may be left out.
-            bounds.append(len(self.classes))
-        covers_all_entries = bounds[0] == 0 and bounds[-1] == len(self.classes)
+            bounds.append(entry_count)
+        covers_all_entries = bounds[0] == 0 and bounds[-1] == entry_count
         has_empty_stage = any(start >= stop for start, stop in pairwise(bounds))
         if len(bounds) != pp + 1 or not covers_all_entries or has_empty_stage:
             return None

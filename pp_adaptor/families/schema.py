@@ -7,6 +7,10 @@ A *pattern* is a run of a key's dotted components, in which * stands for any one
 such as `linear_3.w_0`, is what Paddle's optimizer knows a parameter by. The degrees of tensor,
 pipeline and expert parallelism are mp, pp and ep. MTP is multi-token prediction.
 
+An *entry* is one item of a pipeline's list of layers, and a *block* is a transformer layer. The
+*word table* is the embedding table. The *config* is the model's config.json. A *Trainer* is a
+library's class that runs the training loop, and a *layout* is a format of checkpoint files.
+
 docs/reference/family-files.md explains the same fields to users.
 """
 
@@ -59,7 +63,7 @@ class TensorRule:
     config_flag: str = ""
     """This key of the config asks the library to fuse the sublayer."""
     heads: Literal["query", "kv"] | None = None
-    """This is the head count that mp must divide."""
+    """mp must divide the number of attention heads of this kind."""
     vocabulary: bool = False
     """This is set if one axis is the vocabulary, as in an output layer."""
     whole_if_indivisible: bool = False
@@ -67,11 +71,14 @@ class TensorRule:
     float32: bool = False
     """This is set if jobs train the tensor in float32, whatever the model's type."""
     name: str = "linear"
-    """This is the prefix of its tensor names, or a template with {n} and {layer}, or empty."""
+    """This is the prefix of its tensor names, or a template with {n} and {layer}.
+
+    If it is empty, the family cannot generate the sublayer's tensor names.
+    """
     trainer_name: str = ""
     """This replaces `name` in a library that has a Trainer."""
     trainer_pipe_name: str = ""
-    """This replaces both of those in such a library's pipeline model."""
+    """This replaces `name` and `trainer_name` in the pipeline model of a library with a Trainer."""
 
     def __post_init__(self) -> None:
         if self.fused and self.split not in ("column", "replicated"):
@@ -124,11 +131,11 @@ class ConfigKey:
     key: str
     """This is the setting's key in Paddle's config."""
     transformers_key: str = ""
-    """This is its key in transformers' config, if that is another."""
+    """This is its key in transformers' config, if that differs from `key`."""
     default: Any = None
     """This is its value where Paddle's config leaves it out."""
     transformers_default: Any = None
-    """This is its value where transformers' config leaves it out, if that is another."""
+    """This is its value where transformers' config leaves it out, if not `default`."""
     width_of: str = ""
     """The tensors show the value, as the number of columns of the matrix with this pattern."""
     rows_of: str = ""
@@ -184,7 +191,7 @@ class ServingRule:
     match: list[str]
     """These patterns match the ends of the keys that the rule covers."""
     cut: Literal["rows", "columns", "heads"] | None = None
-    """Each rank gets an equal slice of these. Without a cut, it gets the whole tensor."""
+    """Each rank gets an equal share of the rows, columns or heads. With None, it gets them all."""
     by: Literal["attn", "moe", "embed"] | None = None
     """This says which of the server's three tensor-parallel sizes is the number of slices."""
     into: str = ""
@@ -215,7 +222,7 @@ class Serving:
     """This says how `split` cuts a Hugging Face model for an inference server."""
 
     layers: str
-    """This stands before the layers' numbers in the keys, as `model.layers` does."""
+    """This is the prefix before the layers' numbers in the keys, such as `model.layers`."""
     layer_count: str
     """This is the config's key for the number of layers. Any further layers are left out."""
     tensors: list[ServingRule]
@@ -242,7 +249,7 @@ class Build:
     untransposed: list[str] = field(default_factory=list)
     """The model holds these linear weights as [out, in], as PyTorch does."""
     saves_transposed: list[str] = field(default_factory=list)
-    """Its safetensors files hold these as [out, in]. By default they follow transformers."""
+    """The library's safetensors files hold these as [out, in]. By default, as in transformers."""
     whole_if_indivisible: list[str] = field(default_factory=list)
     """Every rank holds these tensors whole where mp does not divide them."""
     splits_experts_always: bool = False
@@ -388,7 +395,7 @@ class Library:
     runtime_settings: list[str] = field(default_factory=list)
     """These globs match the settings that say how it runs a model, and not what that computes."""
     arguments: dict[str, str] = field(default_factory=dict)
-    """For each degree, this is the name of its Trainer's argument."""
+    """For each degree of parallelism, this is the name of its Trainer's argument."""
     launch: Launch = Launch()
     pipe_class: PipeClass | None = None
     stacking: Stacking | None = None
@@ -409,7 +416,7 @@ class Library:
     loads_unified_by_resuming: bool = False
     """Its users load a unified checkpoint through the Trainer, even one of weights alone."""
     claims_unknown_models: bool = False
-    """A Trainer's checkpoint in its `layout` or with its `config_mark` is its own by default."""
+    """It is the default library for a Trainer's checkpoint with its `layout` or `config_mark`."""
     block_offset_setting: str = ""
     """It adds the value of this key of the config to the number of each block."""
     builds: Build = Build()
@@ -426,7 +433,10 @@ class FamilyFile:
     model_types: list[str] = field(default_factory=list)
     """A config with one of these as its `model_type` is of this family."""
     signature: list[str] = field(default_factory=list)
-    """Keys look like this family's if all these patterns occur. `a | b` is either; `!a` is none."""
+    """A model's keys look like this family's if all these patterns occur in them.
+
+    `a | b` asks for either pattern, and `!a` asks that no key has the pattern.
+    """
     tensors: list[TensorRule] = field(default_factory=list)
     """The rules are listed in the order in which the model constructs its sublayers."""
     pipeline: list[FamilyEntry] = field(default_factory=list)
@@ -437,7 +447,7 @@ class FamilyFile:
     huggingface: HuggingFace | None = None
     serving: Serving | None = None
     libraries: dict[str, Build] = field(default_factory=dict)
-    """These libraries build the family. Any other is taken to build it as the first one does."""
+    """These libraries build the family. An unlisted one is taken to build it as the first does."""
 
     # These hold in every library, and mean what they mean in Build or Library. Once the family has
     # been worked out for one library, they hold the values for that library.

@@ -1,7 +1,8 @@
 """This module cuts a Hugging Face model's tensors for the ranks of an inference server.
 
 The server has three tensor-parallel *sizes*: one for attention, one for the experts and one for the
-embedding. A family's serving rules say by which size each tensor is cut, and along which axis.
+embedding. A family, which is a YAML description of an architecture, has serving *rules*. Each says
+by which size and along which axis to cut the tensors whose keys end in one of its *patterns*.
 
 An *output* is one tensor of a rank's file. A rule may make one output of several source tensors:
 the slices of its patterns are laid end to end, and those of a layer's experts are then stacked.
@@ -85,6 +86,7 @@ class _Output:
     head_count: int
     """This is 0 if the rule names no heads."""
     head_part_widths: list[int]
+    """If a head's rows hold several parts, such as a key and a value, these are their widths."""
 
     @property
     def first_source(self) -> Tensor:
@@ -140,7 +142,7 @@ class _Output:
             length = tensor.shape[self.axis] // slice_count
             start = slice_index * length
             tensor = tensor.slice(self.axis, start, start + length)
-        if self.rule.transpose:
+        if self.rule.transpose:  # This swaps the last two axes.
             axes = list(range(len(tensor.shape)))
             tensor = tensor.transpose([*axes[:-2], *reversed(axes[-2:])])
         return tensor
@@ -159,12 +161,12 @@ class ServingPlan:
         # Ranks that have the same slice of an output get the very same Tensor.
         self._slice_cache: dict[tuple[str, int], Tensor] = {}
         self.left_out = self._find_keys_past_last_layer(tensors)
-        """For each key that no rank gets, this has the prefix of its layer."""
+        """For each key that no rank gets, this has its layer's prefix, as `model.layers.61`."""
 
         kept_tensors = {key: tensor for key, tensor in tensors.items() if key not in self.left_out}
         self._outputs: dict[str, _Output] = {}
         for key, group in self._group_sources(kept_tensors).items():
-            with self._problems.gathering():
+            with self._problems.gathering():  # This keeps an InputError for `raise_any` below.
                 self._outputs[key] = self._make_output(key, group)
         for size_name in SIZE_NAMES:
             self._check_size(size_name)
@@ -174,7 +176,8 @@ class ServingPlan:
         """Returns one rank's tensors. Where a size is below the number of ranks, slices repeat."""
         tensors = {}
         for key, output in self._outputs.items():
-            slice_count = self._sizes[output.rule.by] if output.rule.by else 1
+            size_name = output.rule.by  # It is None for a tensor that every rank gets whole.
+            slice_count = self._sizes[size_name] if size_name else 1
             slice_index = rank % slice_count
             if (key, slice_index) not in self._slice_cache:
                 self._slice_cache[key, slice_index] = output.make_slice(slice_index, slice_count)
@@ -191,7 +194,7 @@ class ServingPlan:
     def _find_keys_past_last_layer(self, keys: Iterable[str]) -> dict[str, str]:
         """Returns the keys of layers beyond the config's count, each with its layer's prefix.
 
-        Multi-token prediction layers are such. A model that lacks a counted layer is refused.
+        Multi-token prediction layers lie there. A model that lacks a counted layer is refused.
         """
         layers_key = self._serving.layers
         layer_count = self._read_count(self._serving.layer_count)
@@ -202,7 +205,8 @@ class ServingPlan:
             if match:
                 number_by_key[key] = int(match["number"])
 
-        # A damaged config may have a huge count, and a gap is sure to show within this many.
+        # A damaged config may have a huge count, so the range is capped. No gap is missed, since
+        # n keys cannot cover all of the first n + 1 layers.
         checked_count = min(layer_count, len(number_by_key) + 1)
         missing_numbers = sorted(set(range(checked_count)) - set(number_by_key.values()))
         if missing_numbers:
@@ -248,13 +252,15 @@ class ServingPlan:
             head_count=head_count,
             head_part_widths=[self._read_count(setting) for setting in rule.head_parts],
         )
-        if rule.by:
+        if rule.by:  # A tensor that is not cut may have any shape.
             output.check_shape()
         return output
 
     def _arrange_sources(self, key: str, group: _SourceGroup) -> list[list[Tensor]]:
         """Returns a group's tensors by expert and pattern. They must be complete, and all alike."""
         rule = group.rule
+        # `stack` is the config's key for the number of experts. `into` is the name under which
+        # the patterns' tensors are joined, and without it each tensor is an output of its own.
         expert_count = self._read_count(rule.stack) if rule.stack else 1
         pattern_count = len(rule.match) if rule.into else 1
         group.check_sources(key, expert_count, pattern_count)
@@ -296,7 +302,10 @@ def _list_rule_patterns(serving: Serving) -> list[_RulePattern]:
 
 
 def _find_uses(key: str, rule_patterns: list[_RulePattern]) -> list[_Use]:
-    """Returns a key's uses by the longest patterns that match. Several may take parts of it."""
+    """Returns a use for each of the longest patterns that match a key.
+
+    There may be several, since two rules can each take one part of the same tensor's heads.
+    """
     uses_by_length: dict[int, list[_Use]] = {}
     for rule, pattern_index, pattern, literal_ending in rule_patterns:
         # The literal ending rules out most keys far faster than the pattern does.
@@ -314,7 +323,7 @@ def _find_uses(key: str, rule_patterns: list[_RulePattern]) -> list[_Use]:
 def _make_use(rule: ServingRule, pattern_index: int, match: re.Match[str]) -> _Use:
     """Returns the use of the key that one of a rule's patterns has matched."""
     key = match.string
-    if not rule.into:
+    if not rule.into:  # Nothing is joined, so the output keeps the source's key.
         return _Use(rule, key, _SourcePlace(expert=0, pattern_index=0))
     expert = 0
     if rule.stack:

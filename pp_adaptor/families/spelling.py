@@ -2,8 +2,12 @@
 
 Libraries call the same weight by different keys, and differ in which weights they transpose or
 fuse. A *spelling* is one checkpoint's way of doing all that. Two checkpoints are compared through
-*plain keys*, which are those of the family file, under the root `model`. A plain linear weight is
-[in, out]. The *head* is the output layer, and the *table* is the word embedding.
+*plain keys*. Those are the keys of the *family*, the YAML description of the architecture, with
+`model` as their *root*, or first component. A plain linear weight is [in, out].
+
+The *head* is the output layer, the *table* is the word embedding, and a *block* is a transformer
+layer. `family.build` says what the checkpoint's library does differently from the family's file,
+and `family.plain` is the family without that library's renamings.
 """
 
 from __future__ import annotations
@@ -50,7 +54,7 @@ class Spelling:
     block_offset: int = 0
     """The checkpoint's blocks are numbered from here, and the plain ones from 0."""
     missing_root: str = ""
-    """transformers' keys lack this prefix, since the model was saved without its head's class."""
+    """The keys lack this prefix, as LlamaModel saves without the `model.` of LlamaForCausalLM."""
     is_tied: bool | None = None
     """This says whether Paddle's head is the word table. It is None where nothing shows it."""
     head_has_word_rows: bool | None = None
@@ -82,13 +86,15 @@ class Spelling:
         if not self.is_pytorch:
             build = self.family.build
             replacements = _invert_replacements(build.keys)
+            # A multi-token prediction layer may wrap its block in a component that plain keys lack.
             if build.mtp_block_key:
                 replacements.append((build.mtp_block_key, ""))
             key = patterns.replace_patterns(key, replacements)
             key = _shift_block_number(key, -self.block_offset)
         huggingface = self._huggingface
-        # Only models that see images have aliases. PaddleFormers saves their adapters under
-        # transformers' keys.
+        # Aliases are other forms of transformers' keys, and only vision-language models have any.
+        # PaddleFormers saves such a model's adapters under transformers' keys, so those need
+        # translating although they are not PyTorch's.
         if huggingface and (self.is_pytorch or huggingface.aliases):
             key = self._translate_from_transformers(key, huggingface)
         return replace_key_root(key, self.family.file.root, PLAIN_ROOT)
@@ -102,7 +108,7 @@ class Spelling:
         return patterns.replace_patterns(key, _invert_replacements(huggingface.keys))
 
     def spell_key(self, plain_key: str) -> str:
-        """Returns the checkpoint's own key. For PyTorch, it is the one that is used in memory."""
+        """Returns the checkpoint's own key. For PyTorch, that is the loaded model's key."""
         if self.family is None:
             return plain_key
         key = replace_key_root(plain_key, PLAIN_ROOT, self.family.file.root)
@@ -124,11 +130,12 @@ class Spelling:
                 return False
             if plain_key == self.head:
                 return self._is_paddle_head_transposed(self.family)
-            return patterns.has_any_pattern(self.family.build.untransposed, plain_key)
+            out_in_patterns = self.family.build.untransposed
+            return patterns.has_any_pattern(out_in_patterns, plain_key)
         huggingface = self._huggingface
         if self.family is None or huggingface is None:
             return None
-        if self.family.plain.match(plain_key) is None:
+        if self.family.plain.match(plain_key) is None:  # The family has no rule for this key.
             return None
         return plain_key == self.head or patterns.has_any_pattern(huggingface.transposed, plain_key)
 
@@ -140,6 +147,7 @@ class Spelling:
             return True
         match = family.plain.match(self.head)
         if match:
+            # A head is split by its vocabulary, so a split by column means [hidden, vocabulary].
             return match.rule.split != "column"
         return family.library.head == "vocab_by_hidden"
 
@@ -199,12 +207,13 @@ def _find_transformers_spelling(model: Model, family: Family | None) -> Spelling
     huggingface = family.plain.file.huggingface if family else None
     if family is None or huggingface is None:
         return Spelling(family=None, is_pytorch=True)
-    # The first of the translated keys shows transformers' root. Without any, it is the family's.
+    # `huggingface.keys` maps Paddle's patterns to transformers', and its first value starts with
+    # transformers' root. If that map is empty, the root is the family's own.
     translated_keys = list(huggingface.keys.values()) or [family.file.root]
     root, _, _ = translated_keys[0].partition(".")
     root_prefix = f"{root}."
     has_root = any(key.startswith(root_prefix) for key in model.full_keys())
-    # A model with aliases has several roots, so the lack of one shows nothing.
+    # The keys of a model with aliases may start in several ways, so no prefix counts as missing.
     missing_root = "" if has_root or huggingface.aliases else root_prefix
     heads = model.heads or _read_heads_by_transformers_keys(model.config or {}, huggingface)
     return Spelling(family, is_pytorch=True, heads=heads, missing_root=missing_root)
@@ -239,6 +248,7 @@ def _add_head_evidence(spelling: Spelling, model: Model, job: Job) -> Spelling:
     A library holds a tied head as it holds the table, and may hold an untied one the other way.
     """
     if model.has_pipeline_keys:
+        # Keys such as `33.weight` do not name the head, but a pipeline ties it by a shared layer.
         if any(layer.shared_name for layer in model.layers):
             return replace(spelling, is_tied=True)
         return spelling
@@ -286,7 +296,8 @@ def _has_word_rows(head: Parameter | None, hidden_size: int) -> bool | None:
 def find_plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str]:
     """Returns the plain key for each of the model's full keys.
 
-    Every use of a pipeline's shared layer has the plain key of its first use.
+    A pipeline's shared layer has the same full keys at each of its uses. Their plain keys are
+    those of its first use.
     """
     family = spelling.family
     if not model.has_pipeline_keys or family is None or not family.file.pipeline:

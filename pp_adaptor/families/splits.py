@@ -2,7 +2,8 @@
 
 A family's rule describes a whole sublayer, whose weight is [in, out]. `column` splits the outputs,
 and so the weight, the bias and `lora_B`. `row` splits the inputs, and so the weight and `lora_A`.
-`vocab` splits the vocabulary. A key's *leaf*, its last component, tells which of those it is.
+`vocab` splits the vocabulary. A key's *leaf*, its last component, tells which of a sublayer's
+tensors it names. A *family* is a YAML description of an architecture.
 """
 
 from __future__ import annotations
@@ -34,7 +35,10 @@ class Split:
     vocabulary_axis: int | None = None
     """This is the axis that runs over the vocabulary, if there is one."""
     widths: tuple[int, ...] = (1,)
-    """A fused tensor has stretches of these relative widths, and a rank gets a slice of each."""
+    """A fused tensor has stretches of these relative widths, and a rank gets a slice of each.
+
+    All the gate columns followed by all the up columns are two stretches, of widths (1, 1).
+    """
 
     def list_stretch_lengths(self, whole: Tensor) -> list[int]:
         """Returns the lengths along the split axis that the degree must divide."""
@@ -73,7 +77,7 @@ class Splits:
         self.hidden_size = self._find_hidden_size()
 
     def _find_hidden_size(self) -> int | None:
-        """Returns the width of the word table, which is the first tensor split by vocabulary."""
+        """Returns the width of the embedding table, the first tensor split by vocabulary."""
         for key, parameter in self.model.parameters():
             rule = self.find_rule(key, parameter)
             if rule and rule.split == "vocab" and parameter.shape:
@@ -92,7 +96,8 @@ class Splits:
             return None
         is_quantised = parameter.main_tensor.dtype in QUANTISED
         if is_quantised and match.rule.split != "replicated" and not match.names_leaf:
-            # Scales go with a quantised weight in ways that only a rule of its own can vouch for.
+            # A quantised weight must be split in step with its scales, of which a sublayer's rule
+            # knows nothing. Only a rule that names the tensor itself is trusted.
             return None
         return match.rule
 
@@ -115,7 +120,7 @@ class Splits:
         if rule.split == "column" and leaf != "lora_A":
             last_axis = len(parameter.shape) - 1
             return Split(key, rule, axis=last_axis, widths=self._find_widths(key, rule))
-        # The tensor lacks the axis that its sublayer is split on.
+        # The tensor lacks the axis that its sublayer is split on, as a `row` layer's bias does.
         return Split(key, rule, axis=None)
 
     def find_recorded_split(self, key: str, parameter: Parameter) -> Split | None:
@@ -142,12 +147,14 @@ class Splits:
             return None
         if not rule.vocabulary and rule.split != "vocab":
             return None
-        # The vocabulary is a word table's input, but an output layer's output.
+        # A `vocab` weight is [vocabulary, hidden], so its lora_B has no vocabulary axis. Any other
+        # is taken as an output layer of [hidden, vocabulary], whose lora_A has none.
         factor_without_vocabulary = "lora_B" if rule.split == "vocab" else "lora_A"
         _, _, leaf = key.rpartition(".")
         if leaf == factor_without_vocabulary:
             return None
 
+        # A tied output layer is the embedding table itself, whose rows are the vocabulary.
         if rule.split == "column" and not parameter.tied_to:
             usual_axis = len(shape) - 1
         else:
@@ -157,9 +164,10 @@ class Splits:
         return self._choose_axis_by_shape(shape, usual_axis)
 
     def _choose_axis_by_shape(self, shape: Shape, usual_axis: int) -> int:
-        """Returns a matrix's vocabulary axis: the usual one, unless only that has the hidden size.
+        """Returns a matrix's vocabulary axis, which is `usual_axis` unless the shape disagrees.
 
-        Libraries differ in which way round they hold an output layer.
+        Libraries differ in which way round they hold an output layer. If only `usual_axis` is as
+        long as the hidden size, the vocabulary must be on the other axis.
         """
         other_axis = 1 - usual_axis
         if shape[usual_axis] == self.hidden_size and shape[other_axis] != self.hidden_size:

@@ -3,7 +3,10 @@
 Paddle's optimizer knows a parameter by its tensor name, such as `linear_3.w_0`. The *prefix*,
 `linear`, comes from the sublayer's class. The number comes from a counter that each process keeps
 for each prefix. So the names follow from the classes and the order in which a pipeline stage builds
-its sublayers, and a family's rules give both. A key's *leaf* is its last component.
+its sublayers. A *family*, the YAML description of the architecture, gives both in its *rules*.
+
+A *key*, such as `model.norm.weight`, names a tensor in the state dict. Its *leaf* is its last
+component. mp, pp and ep are the degrees of tensor, pipeline and expert parallelism.
 """
 
 from __future__ import annotations
@@ -66,7 +69,7 @@ class _StageNamer:
         self.is_sequence_parallel = is_sequence_parallel
         self.next_numbers: Counter[str] = Counter()
         self.taken_numbers: dict[tuple[str, str], int] = {}
-        """This has the number that was taken, by the prefix and the key of what took it."""
+        """This maps a prefix and the key of a sublayer or tensor to the number that it took."""
 
     def name_stage(self, stage: int) -> dict[str, str]:
         """Returns the tensor name for each full key that the stage creates a parameter for."""
@@ -75,7 +78,7 @@ class _StageNamer:
         for layer, parameter in self._list_created_parameters(stage):
             key = layer.prefix + parameter.key
             match = self._match_parameter(layer, parameter)
-            if match and match.rule.name:
+            if match and match.rule.name:  # A rule's `name` is its prefix, and is empty if unknown.
                 rule_by_key[key] = self._apply_ep_name(match)
             else:
                 uncovered_keys.append(key)
@@ -89,7 +92,10 @@ class _StageNamer:
         return {key: self._generate_name(key, rule_by_key[key]) for key in keys}
 
     def _list_created_parameters(self, stage: int) -> list[tuple[Layer, Parameter]]:
-        """Lists a stage's parameters as it builds them, without buffers and second uses of ties."""
+        """Lists the parameters that a stage creates, in order.
+
+        It creates none for a buffer, nor for a key that is tied to another key of the same stage.
+        """
         layers = self.model.list_built_layers(stage)
         stage_keys: set[str] = set()
         for layer in layers:
@@ -130,7 +136,7 @@ class _StageNamer:
         sublayer, _, leaf = key.rpartition(".")
         if leaf not in LORA_LEAVES:
             return _BASE_MODEL_ROUND
-        if self.family.library.wraps_in_model_order:
+        if self.family.library.wraps_in_model_order:  # It adds all LoRA layers in a single pass.
             return 0
         targets = get_lora_settings(self.model).get("target_modules") or []
         if isinstance(targets, str):
@@ -153,7 +159,7 @@ class _StageNamer:
         if prefix == _CREATE_PARAMETER:
             return f"{prefix}_{self._take_number(prefix, key)}.w_0"
         number = self._take_number(prefix, sublayer)
-        if "{" in prefix:
+        if "{" in prefix:  # The rule gives a template of the whole name, such as `moe_gate_{n}`.
             return _fill_name_template(prefix, key, number)
         if leaf.endswith("bias"):
             return f"{prefix}_{number}.b_0"
@@ -168,6 +174,7 @@ class _StageNamer:
 
     def _choose_prefix(self, rule: TensorRule) -> str:
         """Returns the prefix of the class that the job builds this sublayer from."""
+        # Libraries with a Trainer have layer classes of their own, such as LlamaLMHead.
         if self.family.library.trainer:
             if rule.trainer_pipe_name and self.job.pp.value > 1:
                 return rule.trainer_pipe_name
@@ -192,7 +199,7 @@ class _StageNamer:
         """Returns whether the job builds this sublayer as a column- or row-parallel layer."""
         if self.mp == 1 or rule.split not in ("column", "row"):
             return False
-        # Keys and values stay whole where mp does not divide their heads.
+        # The attention's K and V projections stay whole where mp does not divide their heads.
         heads = self.model.heads
         if rule.heads == "kv" and heads is not None:
             return heads.kv % self.mp == 0

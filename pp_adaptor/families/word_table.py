@@ -1,8 +1,10 @@
 """This module finds a model's word table, and tells whether it serves as the output layer too.
 
 The *word table* is the embedding of the vocabulary. The output layer, or *head*, is *tied* if it is
-the same tensor. The family names the table. For a Hugging Face model that has no family, the config
-and the shapes must show it.
+the same tensor. The model's *family*, a YAML description of its architecture, gives the table's
+key. For a Hugging Face model that has no family, the config and the shapes must show the table.
+
+A `Spelling` says how one checkpoint names its weights. A *block* is a numbered transformer layer.
 """
 
 from __future__ import annotations
@@ -49,6 +51,7 @@ def _find_tables_by_shape(model: Model) -> list[str]:
 def is_head_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
     """Returns whether the output layer is the word table. `tables` comes from `find_tables`."""
     if not spelling.is_pytorch:
+        # A Paddle pipeline ties the two by putting the table in a layer that stages share.
         return model.has_tied_head or any(layer.shared_name for layer in model.layers)
     config = model.config or {}
     if not tables or lacks_output_layer(config):
@@ -58,17 +61,20 @@ def is_head_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
     setting = read_tie_setting(config)
     if setting is not None:
         return setting
-    # transformers leaves a default out of the config, and a tied output layer out of the files.
+    # transformers omits the setting if it has the class's default value, which may be either. But
+    # it never saves a tied output layer, so the files decide.
     return not has_head_of_its_own(model, tables[0])
 
 
 def has_head_of_its_own(model: Model, table: str) -> bool:
     """Returns whether a Hugging Face model stores an output layer beside the table of this key."""
     shapes = _find_outer_matrices(model)
-    if any(key.endswith(HEAD_KEY) for key in shapes):  # It may have fewer rows than the table.
+    # The key is tried before the shape, since an lm_head may have fewer rows than the table.
+    if any(key.endswith(HEAD_KEY) for key in shapes):
         return True
-    if _is_encoder_decoder(model):  # A second matrix may just be the other half's table.
+    if _is_encoder_decoder(model):  # Its encoder and its decoder may each have a table.
         return False
+    # Any other matrix of the table's shape is taken for an output layer.
     table_shape = shapes.pop(table, None)
     return table_shape in shapes.values()
 
@@ -85,7 +91,7 @@ def lacks_output_layer(config: Config) -> bool:
 def can_have_usual_head(model: Model, table: str, is_head_named: bool) -> bool:
     """Returns whether a tied model of no family would compute the same with a separate lm_head.
 
-    `is_head_named` is set if something else already shows that its output layer has that name.
+    `is_head_named` is set if the caller already knows that the output layer is called lm_head.
     """
     if _is_encoder_decoder(model):  # T5 scales its output only if it is tied.
         return False

@@ -23,7 +23,7 @@ from ..model.values import BLOCK_BYTES
 from .sharing import try_sharing_blocks
 
 MOST_OPEN_FILES = 128
-_PARTS_OF_DESCRIPTOR_LIMIT = 16
+_DESCRIPTOR_LIMIT_DIVISOR = 16
 """A worker keeps no more target files open than `ulimit -n` divided by this."""
 LEAST_DIRECT_BYTES = 1 << 19
 """A range of at least this size is written past the page cache."""
@@ -31,7 +31,7 @@ LEAST_DIRECT_BYTES = 1 << 19
 _PAGE_BYTES = mmap.PAGESIZE
 _HUGE_PAGE_BYTES = 1 << 21
 _BUFFER_BYTES = BLOCK_BYTES + 16 * _PAGE_BYTES
-"""A buffer holds the largest chunk, with some pages to spare for aligning it."""
+"""A buffer holds the largest range that is written at once, and spare pages for aligning it."""
 _ARRAY_ALIGNMENT = 16
 """Small ranges start at a multiple of this in the buffer, which suits an array of any dtype."""
 
@@ -44,13 +44,14 @@ class _OpenTargetFile:
         self.cached_descriptor = os.open(path, os.O_WRONLY)
         self.direct_descriptor: int | None = None
         self._partial_pages: list[tuple[int, bytes]] = []
-        """`_partial_pages` has the offset and the bytes of each end of the large ranges."""
+        """`_partial_pages` has the offset and bytes of the unaligned ends of large ranges."""
         if hasattr(os, "O_DIRECT") and self._is_on_block_device():
             with suppress(OSError):
                 self.direct_descriptor = os.open(path, os.O_WRONLY | os.O_DIRECT)
 
     def _is_on_block_device(self) -> bool:
-        # Major 0 is a network mount, FUSE, Btrfs or an overlay. Each caches in ways of its own.
+        # A major device number of 0 means a network mount, FUSE, Btrfs or an overlay. Each caches
+        # in ways of its own, so none of them gets direct writes.
         device = os.fstat(self.cached_descriptor).st_dev
         return os.major(device) != 0
 
@@ -65,31 +66,37 @@ class _OpenTargetFile:
         """Writes the whole pages of a range past the cache, and leaves its two ends for later.
 
         A direct write needs aligned memory, so `data` must start as far into a page of memory as
-        `offset` is into a page of the file. Since it takes only whole pages, it never touches one
-        that another write has a part of. The ends wait so that none stalls behind a large write.
+        `offset` is into a page of the file. It takes only whole pages, so it never touches a page
+        that is shared with a neighbouring range. The two ends wait for `finish_writing`, so that
+        these small writes do not stall behind a large one.
         """
         start = -offset % _PAGE_BYTES  # This is the distance to the next page.
         stop = len(data) - (offset + len(data)) % _PAGE_BYTES
         self._partial_pages.append((offset, bytes(data[:start])))
         self._partial_pages.append((offset + stop, bytes(data[stop:])))
         start += self._try_writing_directly(offset + start, data[start:stop])
+        # Any pages that the direct write did not take go through the cache.
         self.write_through_cache(offset + start, data[start:stop])
 
     def _try_writing_directly(self, offset: int, pages: memoryview) -> int:
-        """Writes past the cache, and returns the bytes of the whole pages that this has done."""
+        """Writes past the cache, and returns how many bytes were written, in whole pages."""
         if self.direct_descriptor is None:
             return 0
         try:
             with naming_file_in_errors(self.path):
                 written_bytes = os.pwrite(self.direct_descriptor, pages, offset)
         except OSError as error:
-            if error.errno == errno.EINVAL:  # This only says that it cannot be done this way.
+            if error.errno == errno.EINVAL:  # The file system refuses this direct write.
                 return 0
             raise
         return written_bytes - written_bytes % _PAGE_BYTES
 
     def finish_writing(self, must_flush: bool) -> None:
-        """Writes the partial pages that were left for later, and sends all of it to the disk."""
+        """Writes the partial pages that were left for later, and starts sending the file to disk.
+
+        With `must_flush` it also waits for the disk. A remote worker needs that, since no other
+        machine can flush its writes.
+        """
         for offset, data in self._partial_pages:
             self.write_through_cache(offset, memoryview(data))
         with naming_file_in_errors(self.path):
@@ -179,14 +186,15 @@ class TargetFiles:
     def try_sharing(
         self, file_number: int, offset: int, source_descriptor: int, blocks: FileRange
     ) -> bool:
-        """Puts the source's own disk blocks at this offset. Returns False if that cannot be."""
+        """Reflinks the source's disk blocks to this offset, and returns whether that worked."""
         self._wait_for_thread()  # The thread opens and closes files too.
         file = self._open_file(file_number)
         return try_sharing_blocks(source_descriptor, blocks, file.cached_descriptor, offset)
 
     def _choose_buffer_start(self, file_offset: int, is_large: bool) -> int:
         """Returns the first free place in the buffer that is aligned as the range needs."""
-        if is_large:  # It must lie as far into a page of memory as into a page of the file.
+        if is_large:
+            # A direct write needs the range as far into a page of memory as into one of the file.
             padding = (file_offset - self._used_bytes) % _PAGE_BYTES
         else:
             padding = -self._used_bytes % _ARRAY_ALIGNMENT
@@ -212,7 +220,7 @@ class TargetFiles:
     def _open_file(self, file_number: int) -> _OpenTargetFile:
         """Returns the file, opened if it is not yet. That may close another, to free its place."""
         if file_number not in self._open_files:
-            most_open_files = cap_by_file_limit(MOST_OPEN_FILES, _PARTS_OF_DESCRIPTOR_LIMIT)
+            most_open_files = cap_by_file_limit(MOST_OPEN_FILES, _DESCRIPTOR_LIMIT_DIVISOR)
             if len(self._open_files) >= most_open_files:
                 self._finish_oldest_file()
             self._open_files[file_number] = _OpenTargetFile(self._paths[file_number])

@@ -18,7 +18,7 @@ from .chunks import Chunk, group_by_common_reads
 from .sharing import find_shareable_blocks
 
 PREFERRED_TASK_COUNT = 128
-"""So many tasks keep every worker busy, and leave little to repeat after an interruption."""
+"""This many tasks keep every worker busy, and leave little to repeat after an interruption."""
 LEAST_TASK_BYTES = 1 << 20
 MOST_TASK_BYTES = 1 << 25
 MOST_TASKS = 50_000
@@ -29,9 +29,10 @@ _EMPTY_TENSOR = Tensor("uint8", (0,))
 
 
 class Task(Struct, frozen=True, array_like=True):
-    """A task is the chunks that a worker writes in one go. The journal knows it by its number."""
+    """A task is the chunks that a worker writes in one go."""
 
     number: int
+    """The journal, which lets an interrupted run go on, lists the numbers of finished tasks."""
     chunks: list[Chunk]
 
     @property
@@ -46,7 +47,7 @@ class Task(Struct, frozen=True, array_like=True):
 def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
     """Returns the tasks that write these files, in the order in which they read the source.
 
-    The tasks depend on the files alone, so a run can go on from one that had other workers.
+    The tasks depend on the files alone, so an interrupted run can go on with any number of workers.
     """
     byte_limit = _choose_task_size(sum(file.size for file in files))
     task = Task(0, [])
@@ -88,14 +89,15 @@ def _cut_file(file_number: int, file: OutputFile) -> Iterator[Chunk]:
             yield Chunk(file_number, offset, head, tensor)
             offset += len(head) + tensor.nbytes
             head = b""
-    if head:
+    if head:  # The file ends in literal bytes, with no tensor after them.
         yield Chunk(file_number, offset, head, _EMPTY_TENSOR)
 
 
 def _cut_at_disk_blocks(tensor: Tensor, target_offset: int) -> list[Tensor]:
-    """Cuts a tensor in three if its middle can use the source's own disk blocks.
+    """Cuts a tensor in three if its middle can be reflinked to the source's disk blocks.
 
-    The three are raw bytes, with no rows, so that any later cut of the middle falls between blocks.
+    The three pieces are flat runs of bytes, so that a later cut of the middle need not follow the
+    tensor's rows, and falls between disk blocks.
     """
     blocks = find_shareable_blocks(tensor, target_offset)
     if blocks is None:
@@ -103,4 +105,5 @@ def _cut_at_disk_blocks(tensor: Tensor, target_offset: int) -> list[Tensor]:
     bytes_before = -target_offset % DISK_BLOCK  # This is the distance to the next block.
     bytes_after = tensor.nbytes - bytes_before - blocks.size
     whole_range = FileRange(blocks.path, blocks.start - bytes_before, tensor.nbytes)
-    return whole_range.tensor.cut(0, [bytes_before, blocks.size, bytes_after])
+    piece_sizes = [bytes_before, blocks.size, bytes_after]
+    return whole_range.tensor.cut(0, piece_sizes)

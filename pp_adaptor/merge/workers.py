@@ -1,4 +1,7 @@
-"""States what the merge needs of the workers that write the target, wherever they run."""
+"""Defines the interface of the workers that write the target's files, wherever they run.
+
+A *task* is a share of the writing. A worker gets it in an *order*, and answers with a *receipt*.
+"""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
@@ -25,4 +28,4 @@ class Workers(Protocol):
         """Yields a receipt as each task ends. Closing the generator stops the work."""
 
     def close(self) -> None:
-        """Stops the workers, or lets go of them if they belong to a cluster."""
+        """Stops the workers, or disconnects if they belong to a cluster."""

@@ -4,7 +4,7 @@ It lies beside the target so that a rename, which is atomic, can move the result
 target named `out` it is `.out.pp-adapt`, and these are the things that pp-adapt keeps in it:
 
     lock                 Only the run that holds this lock may write the target.
-    KEY/                 This has the unfinished files of the plan with that key.
+    KEY/                 This has a conversion's unfinished files. KEY is a digest of its plan.
     KEY.journal          This lists the parts of those files that are safely on the disk.
     out.leaving/         The old target is here while it is being moved out, or back.
     out.left/            The old target is here once all of it has been moved out.
@@ -15,8 +15,9 @@ target named `out` it is `.out.pp-adapt`, and these are the things that pp-adapt
 A run may be killed between any two operations. Their order is such that the next run can always
 tell from these names what was going on, and can finish it or undo it.
 
-A delivery is one folder, or one file with its companions, that must appear whole. Here it is known
-by the names that it takes beside the workspace: the companions' first, and the main name last.
+A *delivery* is an output that must appear whole: one folder, or one main file with the *companion*
+files that belong beside it. Here a delivery is the list of the names that it takes in the target's
+parent folder, with the companions first and the main name last.
 """
 
 from __future__ import annotations
@@ -134,7 +135,8 @@ class Workspace:
         self._make_and_lock_folder()
         self.is_resumable = any(self.folder.glob(f"*{JOURNAL_SUFFIX}"))
         try:
-            # A killed run may have left the old target in here. It must be back before any check.
+            # A killed run may have left the old target in the workspace. It must be back in its
+            # place before anything checks whether the target exists.
             self._resolve_old_targets()
         except BaseException:
             self._lock.release()
@@ -143,7 +145,7 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         try:
-            # This comes first, or clearing could delete an old target that was never replaced.
+            # This comes first, or `delete_work` could delete an old target that was never replaced.
             self._resolve_old_targets()
             if not self.is_resumable:
                 self.delete_work()
@@ -157,7 +159,7 @@ class Workspace:
     def _make_and_lock_folder(self) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._remove_links()  # Taking the lock would write through a link in its place.
+            self._remove_links()  # If `lock` were a symlink, locking would write through it.
             self._lock.acquire(LOCK_WAIT_SECONDS)
         except filelock.Timeout:
             raise InputError(f"another run is writing {self.target}\nWait for it to end.") from None
@@ -170,7 +172,7 @@ class Workspace:
         return [path for path in self.folder.iterdir() if _WORK_NAME.fullmatch(path.name)]
 
     def _remove_links(self) -> None:
-        """Removes links under our names. A run makes none, and each leads to someone's files."""
+        """Removes symlinks that have our names. We make none, so they lead to others' files."""
         for path in [self._lock_path, *self._list_work_paths()]:
             if path.is_symlink():
                 path.unlink()
@@ -180,7 +182,7 @@ class Workspace:
         paths = [path for path in self._list_work_paths() if path not in keep]
         journals = [path for path in paths if path.suffix == JOURNAL_SUFFIX]
         other_paths = [path for path in paths if path.suffix != JOURNAL_SUFFIX]
-        # Journals go first, since one must never outlive the files that it vouches for.
+        # Journals go first, since a journal must never outlive the files that it lists as written.
         for path in journals + other_paths:
             if path.is_dir():
                 shutil.rmtree(path)
@@ -220,7 +222,7 @@ class Workspace:
         _move_names(reversed(names), self.parent, leaving_folder)
         os.rename(leaving_folder, self._locate_left_folder(names))
         _move_names(names, staging_folder, self.parent)
-        # A name is stored in its folder, and that goes for the names of new parents too.
+        # A rename or a new folder lasts only once the folder that lists it has been flushed.
         flush_to_disk(self.parent)
         for new_parent in self._new_parents:
             flush_to_disk(new_parent.parent)
@@ -229,11 +231,13 @@ class Workspace:
         """Renames a folder and then deletes it, so it is never seen, or put back, half deleted."""
         replaced_folder = self.folder / "replaced"
         shutil.rmtree(replaced_folder, ignore_errors=True)  # A killed run may have left one.
-        with suppress(FileNotFoundError):  # It was set aside, or another node was quicker.
+        # The old folder may have been moved away already, by this run or by another node.
+        with suppress(FileNotFoundError):
             os.rename(old_folder, replaced_folder)
         shutil.rmtree(replaced_folder, ignore_errors=True)
         if replaced_folder.exists():
-            # Under a name that is not cleared, what remains cannot make a later run fail.
+            # The remains get a name that `delete_work` ignores, or every later run would fail
+            # at deleting them.
             remains = Path(tempfile.mkdtemp(prefix="undeleted-", dir=self.folder))
             os.rename(replaced_folder, remains)
             self.notices.append(f"some of the old target could not be deleted, and is in {remains}")
