@@ -11,6 +11,9 @@ say which. "uniform" gives each stage equally many entries. "layer" gives each e
 An *explanation* is a way of cutting that gives the source's stages. A source at pp = 2 has both
 here, and they disagree about a target at pp = 4. `Cuts` are the first entry of each of the pp × vp
 chunks, and then the number of entries: (0, 3, 6) at pp = 2.
+
+What is known of a job is kept as facts. Each has a `.value`, perhaps `alternatives` that fit the
+files equally well, and a `doubt` if it is uncertain.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ MAX_TRAILING_FUNCTIONS = 3
 
 
 class CutRule(NamedTuple):
-    """A cut rule is what a job gives to Paddle to cut by, whatever its degrees."""
+    """A cut rule holds the inputs of Paddle's pipeline segmentation, apart from pp and vp."""
 
     method: Method
     entry_count: int
@@ -52,7 +55,8 @@ def list_layer_rules(job: Job) -> list[CutRule]:
 def list_uniform_rules(job: Job) -> list[CutRule]:
     """Returns a uniform cut for each length that the pipeline may have, with the shortest first.
 
-    Functions at the end of a pipeline leave no keys, but they count in a uniform cut.
+    An entry may be a plain function, which has no weights. At the end of a pipeline it cannot be
+    seen in the checkpoint, but it counts in a uniform cut.
     """
     shortest = job.pipeline.entry_count.value
     longest = shortest

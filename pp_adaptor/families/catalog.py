@@ -1,7 +1,7 @@
 """This module finds and loads families and libraries.
 
-A *family* describes an architecture, and a *library* is a way of building models. Both are YAML
-files, and the shipped ones lie beside this module. A user may also give the path of a family file.
+A *family* describes an architecture, and a *library* a model library such as PaddleNLP. Both are
+YAML files, and the shipped ones lie beside this module. A user may also pass a family file's path.
 A family may *extend* another. It lists the libraries that implement it, each with its *build*:
 what that library does differently, such as renaming keys or fusing weights.
 """
@@ -32,7 +32,7 @@ TRANSFORMERS = "transformers"
 
 
 class _FileVersion(NamedTuple):
-    """The caches go by a file's version, so that a file that has been edited is read again."""
+    """This is the cache key for a file, so that an edited file is read again."""
 
     path: Path
     modified_ns: int
@@ -46,7 +46,7 @@ def _list_yaml_files(folder: Path) -> dict[str, Path]:
 
 @cache
 def load_libraries() -> dict[str, Library]:
-    """Returns every library by its name, with what it takes from the library that it extends."""
+    """Returns every library by its name, merged with the library that it extends."""
     libraries_as_written = {
         name: read_yaml(path, Library, renamed_fields=RENAMED_FIELDS)
         for name, path in _list_yaml_files(_LIBRARY_FOLDER).items()
@@ -91,13 +91,13 @@ def load_family_by_library(name: str) -> dict[str, Family]:
 
 def load_job_family(model: Model, job: Job) -> Family | None:
     """Returns the model's family as the job's library builds it, or None if it has no family."""
-    if not model.family.value:
+    if not model.family.value:  # This is the family's name or path, if one is known.
         return None
     return load_family(model.family.value, job.library.value)
 
 
 def is_of_a_trainers_library(model: Model, job: Job) -> bool:
-    """Returns whether the job's library has a Trainer, or any that builds its family has one."""
+    """Returns whether the job's library, or any library of the model's family, has a Trainer."""
     library_names = [job.library.value]
     if model.family.value:
         library_names += load_family(model.family.value).file.libraries
@@ -127,7 +127,7 @@ def find_fusions_unknown_to_transformers(model: Model) -> set[str]:
 
 
 def _locate_family_file(name: str, relative_to: Path) -> Path:
-    """Returns the file of a shipped family, or else takes the name for a path."""
+    """Returns the file of a shipped family, or else treats the name as a path."""
     # Case and punctuation do not count, so that ERNIE-4.5 finds ernie4_5.
     bare_name = "".join(filter(str.isalnum, name.lower()))
     for shipped_name, path in _list_yaml_files(FAMILY_FOLDER).items():
@@ -174,9 +174,9 @@ def _compose_family(lineage: tuple[_FileVersion, ...], library_name: str) -> Fam
     is_build_pending = False
     for version in lineage:
         extension = _read_family_file(version)
-        # A file that lists libraries is written in keys that no library has renamed (`model.norm`),
-        # so the build is applied after it. A file that lists none is written in the keys of the
-        # built base (`llama.norm`), so the base's build must be applied before it.
+        # A build may rename keys, such as `model.norm` to `llama.norm`. A file that lists libraries
+        # uses the keys from before the renaming, so the build is applied after merging it. A file
+        # that lists none uses the renamed keys, so its base's build is applied before merging it.
         if is_build_pending and not extension.libraries:
             file, build = _build_in_library(file, library_name)
         file = extend_family(file, extension)
@@ -197,6 +197,6 @@ def _build_in_library(file: FamilyFile, library_name: str) -> tuple[FamilyFile, 
     if library_name not in file.libraries:
         library_name = next(iter(file.libraries))
     library = load_libraries()[library_name]
-    # What the library does to every family is overridden by what this family says of the library.
+    # The family's own entry for this library overrides the library's default build.
     build = overlay_fields(library.builds, file.libraries[library_name])
     return apply_build(file, library, build), build

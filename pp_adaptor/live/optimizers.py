@@ -1,7 +1,7 @@
-"""Looks inside Paddle's optimizers, and has them create their state before any step.
+"""Inspects Paddle's optimizers, and makes them create their state before the first step.
 
 A *slot* is a tensor that an optimizer keeps for each parameter, and that Paddle calls an
-accumulator. Its *role*, such as `moment1_0`, is how its key ends in a checkpoint. A *master weight*
+accumulator. Its *role*, such as `moment1_0`, is the suffix of its checkpoint key. A *master weight*
 is the float32 copy that an optimizer keeps of a half-precision weight.
 """
 
@@ -54,7 +54,7 @@ def list_optimized_parameters(optimizer: Any) -> list[Any]:
 def create_slots(
     optimizer: Any, parameter: Any, element_range: tuple[int, int] | None = None
 ) -> dict[str, Any]:
-    """Has the innermost optimizer create a parameter's state, as its first step would.
+    """Makes the innermost optimizer create a parameter's state, as its first step would.
 
     Returns the slots and any master weight, by role. With an `element_range`, they are made for
     only that range of the flattened parameter, which is what a rank keeps under sharding V2.
@@ -70,7 +70,7 @@ def create_slots(
         optimizer._create_accumulators(program_block, [parameter])
 
     master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
-    # Where there is a master weight, the slots are filed under its name.
+    # Where there is a master weight, the slots are keyed by its name.
     owner_name = parameter.name if master is None else master.name
     state = {}
     for accumulator_name, slot_by_owner_name in optimizer._accumulators.items():

@@ -30,13 +30,13 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.crc_shares: dict[tuple[int, int], int] = {}
-        """`crc_shares` has a key (task number, file number) for all that is written.
+        """This has a key (task number, file number) for each file that a finished task wrote to.
 
-        The value is that task's share of the file's CRC-32, or 0 if no checksums are wanted. The
-        XOR of all of a file's shares is its CRC-32.
+        The value is the task's partial CRC-32 of that file, or 0 if no checksums are wanted. The
+        XOR of all of a file's partial CRCs is its CRC-32.
         """
         self.shared_bytes = 0
-        """`shared_bytes` is how much of what is written lies in the source's own disk blocks."""
+        """`shared_bytes` counts the bytes that were reflinked from the source, and not copied."""
         self.overflow_count = 0
         """`overflow_count` is the number of finite values that a cast has made infinite."""
         if path.exists():
@@ -48,11 +48,11 @@ class Journal:
                 receipt = msgspec.json.decode(line, type=Receipt)
             except msgspec.DecodeError:  # The line is empty, or a crash has cut it short.
                 continue
-            self._count_receipt(receipt)
+            self._add_to_totals(receipt)
 
-    def _count_receipt(self, receipt: Receipt) -> None:
-        for file_number, share in receipt.crcs.items():
-            self.crc_shares[receipt.task, file_number] = share
+    def _add_to_totals(self, receipt: Receipt) -> None:
+        for file_number, partial_crc in receipt.crcs.items():
+            self.crc_shares[receipt.task, file_number] = partial_crc
         self.shared_bytes += receipt.shared
         self.overflow_count += receipt.overflowed
 
@@ -77,7 +77,7 @@ class Journal:
         lines = b"".join(b"\n" + msgspec.json.encode(receipt) for receipt in receipts)
         write_durably(self.path, lines, append=True)
         for receipt in receipts:
-            self._count_receipt(receipt)
+            self._add_to_totals(receipt)
 
 
 class Flusher:

@@ -3,13 +3,13 @@
 A pipeline is a list of *entries*, and its *cuts* say where each stage begins. Its *blocks* are the
 entries that are transformer layers. There are two kinds of job:
 
-- One builds a PipelineLayer in its own code. It is cut by the method that its source suggests.
+- One builds a PipelineLayer in its own code. Its cut method is inferred from the source's stages.
 - The other runs a library's *Pipe class*, such as `LlamaForCausalLMPipe`, and is cut as that class
-  does it. The class may add entries that have no parameters, and so leave no trace in the keys.
+  does it. The class may add *empty layers*: entries without parameters, and so without keys.
 
 A *layout* is a format of checkpoint files. In a *per-rank* layout each rank loads only its own
 file, so the cuts must be exactly the job's. In a layout of *whole tensors*, such as flex, a job can
-load any tensor from any file. A `Fact` is a value with its *basis*, such as given or assumed.
+load any tensor from any file. A `Fact` is a `.value` with its *basis*, such as given or assumed.
 """
 
 from __future__ import annotations
@@ -52,12 +52,12 @@ class StageCutter:
     """A stage cutter works out which kind of job the target is, and cuts the model for it."""
 
     model: Model
-    """The model has the target's kind of keys, and is still on the source's stages."""
+    """The model's keys are already in the target's style, but its stages are the source's."""
     source: Job
     segment_method: str | None
     """This is the value of --segment_method."""
     has_same_keys: bool
-    """This is set when the source was saved with the target's kind of keys."""
+    """This is set when the source was saved with the same key style as the target."""
     has_same_library: bool
     """This is set when the same library builds the model in both jobs."""
     uses_names: bool
@@ -75,13 +75,13 @@ class StageCutter:
         )
         pipe_class = self._find_pipe_class(job)
         if pipe_class is None:
-            return self._cut_own_pipeline(job, self.notes)
+            return self._cut_custom_pipeline(job, self.notes)
         if job.pp.value == 1:
             # Empty layers in front shift the blocks' keys even without a pipeline.
             empty_count = count_empty_in_head(self.model, job, pipe_class)
             if empty_count:
                 job = job.replace_pipeline(pipe_settings={pipe_class.head_setting: empty_count})
-            return self._cut_own_pipeline(job, self.notes)
+            return self._cut_custom_pipeline(job, self.notes)
         if job.files.has_whole_tensors:
             return self._cut_for_whole_tensors(job, pipe_class)
         return self._cut_for_rank_files(job, pipe_class)
@@ -100,13 +100,13 @@ class StageCutter:
         if blocks.is_given or not blocks.value:
             return False
         if job.files.is_per_rank:
-            return job.uses_library_classes
+            return job.uses_library_classes  # It runs a Trainer, or the user named the library.
         library_default_layout = load_libraries()[job.library.value].layout
         if job.layout != library_default_layout:
             return False
         if job.is_library_settled or job.pp.value == 1:
             return True
-        # The library is only a guess. It is believed if the config changes a setting of the class.
+        # The library is only a guess. Trust it if the config overrides a default of the class.
         configured_settings = read_pipe_settings(self.model, job, pipe_class)
         return configured_settings != PipeSettings(pipe_class.method)
 
@@ -122,7 +122,7 @@ class StageCutter:
         shows_cuts = self.has_same_keys and source.files.is_per_rank
         return has_same_degrees and shows_cuts and not self.segment_method
 
-    def _cut_own_pipeline(self, job: Job, notes: Notes) -> StagedModel:
+    def _cut_custom_pipeline(self, job: Job, notes: Notes) -> StagedModel:
         """Cuts for a job that builds its PipelineLayer itself."""
         source_pipeline = self.source.pipeline
         if self._may_keep_cuts(job):
@@ -148,7 +148,7 @@ class StageCutter:
             if pipe_cut and pipe_cut.place_layers(self.model, job.pp.value) == self.model:
                 return _apply_pipe_cut(pipe_cut, self.model, job)
             # The class cannot have made the source's stages, which are kept as they are.
-            return self._cut_own_pipeline(job, self.notes)
+            return self._cut_custom_pipeline(job, self.notes)
 
         pipe_cut = cutter.choose_cut(self.segment_method, self._can_learn_settings_from_source())
         if self.segment_method:
@@ -159,9 +159,9 @@ class StageCutter:
     def _cut_for_whole_tensors(self, job: Job, pipe_class: PipeClass) -> StagedModel:
         """Cuts for a layout whose loader finds each tensor in whichever rank's file it lies.
 
-        Any cut will do for the files, so that of `_cut_own_pipeline` is preferred, and none of its
-        assumptions is reported. The Pipe class's cut is the fallback. It is worked out in any case,
-        so that the user learns which settings the job needs, or that it cannot build these stages.
+        Any cut gives loadable files, so `_cut_custom_pipeline` is tried, without reporting its
+        assumptions. The Pipe class's cut is the fallback. It is always computed, so that the user
+        learns which settings the job needs, or that the class cannot build these stages.
         """
         pipe_notes = Notes()  # Its notices are passed on below, and its assumptions are not.
         cutter = PipeCutter(self.model, self.source, job, pipe_class, pipe_notes)
@@ -169,7 +169,7 @@ class StageCutter:
         try:
             pipe_cut = cutter.choose_cut(self.segment_method, learns_from_source)
         except InputError as refusal:
-            staged_model = self._try_own_pipeline(job)
+            staged_model = self._try_custom_pipeline(job)
             if staged_model is None:
                 raise
             if not self.segment_method:
@@ -181,16 +181,16 @@ class StageCutter:
         defaults = PipeSettings(pipe_class.method)
         if pipe_cut.entries.settings != defaults or cutter.configured_settings != defaults:
             job = job.replace_pipeline(pipe_settings=pipe_cut.job_settings)
-        staged_model = self._try_own_pipeline(job)
+        staged_model = self._try_custom_pipeline(job)
         if staged_model is not None:
             return staged_model
         job = job.replace_pipeline(cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis))
         return StagedModel(pipe_cut.place_layers(self.model, job.pp.value), job, pipe_cut)
 
-    def _try_own_pipeline(self, job: Job) -> StagedModel | None:
-        """Cuts as `_cut_own_pipeline` does, but silently. It returns None if that is refused."""
+    def _try_custom_pipeline(self, job: Job) -> StagedModel | None:
+        """Cuts as `_cut_custom_pipeline` does, but silently. It returns None if that is refused."""
         try:
-            return self._cut_own_pipeline(job, Notes())
+            return self._cut_custom_pipeline(job, Notes())
         except InputError:
             return None
 

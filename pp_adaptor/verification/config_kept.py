@@ -1,4 +1,4 @@
-"""Accounts for every setting of the source's config: it is kept, or changed for a reason.
+"""Checks that every setting of the source's config is kept, or is changed for a reason.
 
 A conversion has three kinds of reason: new degrees of parallelism, a change to the tensors such as
 a cast, and a translation, which rewrites the config for another library. A family's file says how
@@ -61,20 +61,21 @@ def check_settings_kept(
         if source_config is not None and "config.json" in source.checkpoint.storage.files:
             findings.differ("the source has a config.json, and the target has none")
         return
-    account = _SettingsAccount(
+    checker = _SettingsChecker(
         source, target, manifest, expected, confirmed_sizes, _flatten_config(target_config)
     )
-    account.check_dtype(findings)
-    account.check_degrees(findings)
+    checker.check_dtype(findings)
+    checker.check_degrees(findings)
     if source_config is None:
         return
-    was_config_given = bool(manifest.request and manifest.request.config)
-    if was_config_given and not source.checkpoint.storage.hints.config:
+    was_config_given_to_convert = bool(manifest.request and manifest.request.config)
+    is_config_given_to_verify = bool(source.checkpoint.storage.hints.config)
+    if was_config_given_to_convert and not is_config_given_to_verify:
         findings.accept("the target's config came from --config: pass that to compare the two")
         return
     source_settings = _flatten_config(source_config)
-    account.check_source_settings(source_settings, findings)
-    account.check_added_token_ids(source_settings, findings)
+    checker.check_source_settings(source_settings, findings)
+    checker.check_added_token_ids(source_settings, findings)
 
 
 def compare_token_ids(source: Side, target: Side, findings: Findings) -> None:
@@ -143,13 +144,13 @@ def _map_keys_to_degrees() -> dict[str, str]:
 
 
 def _strip_pipe(architectures: Any) -> str:
-    """Returns the class names without the suffix that a model's class for pipelines has."""
+    """Returns the class names as text, with `LlamaForCausalLMPipe` as `LlamaForCausalLM`."""
     return str(architectures).replace("Pipe", "")
 
 
 @dataclass
-class _SettingsAccount:
-    """This account knows what one conversion has done, and so which settings it may change."""
+class _SettingsChecker:
+    """The checker knows what one conversion has done, and so which settings may differ."""
 
     source: Side
     target: Side
@@ -183,11 +184,12 @@ class _SettingsAccount:
 
     def _has_paddle_library_changed(self) -> bool:
         """Tells whether the target is for another Paddle library than the source."""
-        source_library = self.source.checkpoint.job.library.value
+        source_library = self.source.checkpoint.job.library.value  # `.value` is its name.
         request = self.manifest.request
         if request and request.dst_library:
             return request.dst_library.lower() != source_library
-        if request and not self.expected.follows_example:
+        used_like_or_model = self.expected.follows_example
+        if request and not used_like_or_model:
             return False  # Only --dst_library, --like or --model asks for another library.
         return source_library != self.target.checkpoint.job.library.value
 
@@ -195,7 +197,7 @@ class _SettingsAccount:
         """Records each of the source's settings that is lost or changed without a reason."""
         for path, value in source_settings.items():
             if self.is_translated and _TEXT_PREFIX + path in source_settings:
-                continue  # The same key in `text_config` overrules this one, and is checked.
+                continue  # The same key in `text_config` overrides this one, and is checked.
             new_value = self._look_up_in_target(path)
             if _are_equal(value, new_value) or self._has_reason(path, value, new_value):
                 continue
@@ -256,14 +258,14 @@ class _SettingsAccount:
         """Tells whether a cast, a rules file or a resized vocabulary explains a changed setting."""
         expected = self.expected
         if key in _DTYPE_KEYS:
-            return self._states_right_dtype(value, new_value)
+            return self._has_expected_dtype(value, new_value)
         if key.startswith("quantization_config") and new_value is _ABSENT:
             return bool(expected.dtype) or self.is_translated
         if expected.has_rules and _matches_any(key, _LAYER_KEYS):
             return new_value is not _ABSENT  # `settings.py` counts the layers that are left.
         return key == "vocab_size" and new_value == expected.vocabulary_size
 
-    def _states_right_dtype(self, value: Any, new_value: Any) -> bool:
+    def _has_expected_dtype(self, value: Any, new_value: Any) -> bool:
         """Tells whether the target has the cast's dtype, or else the source's, under either key."""
         dtype = self.expected.dtype or value
         new_dtypes = [self._look_up_in_target(key) for key in _DTYPE_KEYS]
@@ -278,10 +280,10 @@ class _SettingsAccount:
             return True
         if key in _DTYPE_KEYS:
             return new_value is _ABSENT or str(new_value) in self.target_dtypes
-        return _is_library_setting(path) or self._is_read_otherwise(key, value, new_value)
+        return _is_library_setting(path) or self._is_interpreted_differently(key, value, new_value)
 
-    def _is_read_otherwise(self, key: str, value: Any, new_value: Any) -> bool:
-        """Tells whether the two libraries read a setting differently, so that it may be restated.
+    def _is_interpreted_differently(self, key: str, value: Any, new_value: Any) -> bool:
+        """Tells whether the two libraries read a setting differently, so its value may change.
 
         `settings.py` then compares what each library computes from its own config.
         """
@@ -292,9 +294,12 @@ class _SettingsAccount:
                 return _are_equal(spec.fixed_in_transformers[key], value)
         if new_value is _ABSENT:
             return False
-        return key in self._collect_keys_of_builds() or key in self._collect_keys_of_specs()
+        return (
+            key in self._collect_paddle_quirk_keys()
+            or key in self._collect_translation_quirk_keys()
+        )
 
-    def _collect_keys_of_builds(self) -> set[str]:
+    def _collect_paddle_quirk_keys(self) -> set[str]:
         """Returns the keys that a Paddle library ignores, or reads in a way of its own."""
         keys: set[str] = set()
         for family in self.families:
@@ -308,8 +313,8 @@ class _SettingsAccount:
                 keys.update(_LENGTH_KEYS)
         return keys
 
-    def _collect_keys_of_specs(self) -> set[str]:
-        """Returns the keys that just one of Paddle and transformers reads, or the tensors show."""
+    def _collect_translation_quirk_keys(self) -> set[str]:
+        """Returns the keys that only one library reads, or that are inferred from the tensors."""
         keys: set[str] = set()
         for spec in self.huggingface_specs:
             keys.update(spec.fixed_in_paddle, spec.ignores)

@@ -21,9 +21,9 @@ from .threads import Threads
 from .views import View
 
 ON_RANK = "weight on sharding rank "
-"""With a rank's number, this is the role of a weight that this sharding rank has saved too."""
+"""This prefix plus a rank's number is the role of that sharding rank's replica of the weight."""
 CEILING = "weight at most"
-"""This role is the upper bound of a merged weight, which may be rounded either way.
+"""This role is the upper bound of a weight with a merged LoRA, which may be rounded either way.
 
 The role WEIGHT then has the lower bound.
 """
@@ -32,7 +32,7 @@ The role WEIGHT then has the lower bound.
 @dataclass(frozen=True, eq=False)
 class Copy:
     key: str
-    """`key` changes as the two sides are brought to one form."""
+    """`key` is what the two sides are matched by. verify may rename it to make them match."""
     label: str
     """`label` is the key in the files, which messages use."""
     layer: Layer
@@ -87,7 +87,7 @@ class Copy:
         return False
 
     def map_views(self, change: Callable[[View], View], key: str | None = None) -> Copy:
-        """Returns a copy whose elementwise tensors are all changed alike, under any new key."""
+        """Returns a copy whose elementwise tensors went through `change`. `key` renames it."""
         roles = dict(self.roles)
         for role in filter(self.is_elementwise, self.roles):
             roles[role] = [change(part) for part in self.roles[role]]
@@ -111,6 +111,7 @@ def describe_role(role: str) -> str:
 def list_copies(checkpoint: Extraction, threads: Threads) -> list[Copy]:
     model = checkpoint.model
     job = checkpoint.job
+    # `blocks.value` lists the indices of the pipeline's layers that are transformer blocks.
     blocks_by_layer = {index: block for block, index in enumerate(job.pipeline.blocks.value)}
     copies = []
     for layer in model.layers:
@@ -131,7 +132,7 @@ def list_copies(checkpoint: Extraction, threads: Threads) -> list[Copy]:
 
 def _view_roles(parameter: Parameter, threads: Threads) -> dict[str, list[View]]:
     tensors_by_role = dict(parameter.state)
-    weights_by_sharding_rank = parameter.copies  # This is empty unless they may differ.
+    weights_by_sharding_rank = parameter.copies  # Empty unless the ranks' replicas may differ.
     for rank, parts in enumerate(weights_by_sharding_rank):
         tensors_by_role[f"{ON_RANK}{rank}"] = parts
     roles = {}

@@ -1,11 +1,11 @@
-"""States which sharding rank Paddle's optimizers give each parameter's optimizer state to.
+"""Predicts which sharding ranks hold each parameter's optimizer state in Paddle.
 
 DygraphShardingOptimizer (V1) and GroupShardedOptimizerStage2 give all of a parameter's state to one
 rank, its owner. DygraphShardingOptimizerV2 packs the parameters into flat buckets, and gives each
 rank an equal slice of each bucket.
 
-The converter has its own statement of these rules. This one is kept apart, so that it can catch
-that one's mistakes.
+The converter implements these rules too. verify has this independent implementation, so that it can
+catch the converter's mistakes.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..model.model import Parameter
 from ..model.sharding import ShardingPlan, ShardingV2, Stage2, get_owner_rule
 
 Lengths = dict[str, dict[int, int]]
-"""For each tensor name, these are the numbers of elements that each rank holds of its state."""
+"""This is {parameter name: {rank: how many elements of its state the rank holds}}."""
 
 _BYTES_PER_MB = 1024 * 1024
 _GPU_ALIGNMENT_BYTES = 256
@@ -77,7 +77,7 @@ def _slice_buckets(parameters: Sequence[Parameter], degree: int, bucket_bytes: i
 
 
 def _fill_buckets(parameters: Sequence[Parameter], bucket_bytes: int) -> list[list[Parameter]]:
-    """Splits the parameters into buckets. A bucket closes at `bucket_bytes`, before padding."""
+    """Splits the parameters into buckets. A bucket is full at `bucket_bytes`, unpadded."""
     buckets: list[list[Parameter]] = []
     room = 0
     for parameter in parameters:

@@ -1,9 +1,9 @@
-"""Settles which steps verify replays.
+"""Decides which steps verify replays.
 
 A step is one operation of a conversion, such as a cast, and a plan is a list of steps. A target
-that pp-adapt wrote has its plan in its manifest. But a target may have no manifest, or a user may
-compare C with A after converting A to B to C. So verify adds the steps that the two checkpoints
-imply, and its own flags edit the list.
+that pp-adapt wrote has its plan in its manifest, pp-adapt.json. But a target may have none, or a
+user may compare C with A after converting A to B to C. So verify adds the steps that the two
+checkpoints imply, and its command-line options override the recorded steps.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ..model.steps import Step, find_step
 from .sides import is_peft_adapter
 from .untying import is_untied_by_config_flag
 
-_SETTLING_VALUES = (steps.ChooseCopies, steps.TakeEma, steps.DropEma, steps.Dequantise)
+_INITIAL_STEPS = (steps.ChooseCopies, steps.TakeEma, steps.DropEma, steps.Dequantise)
 """These steps come first in every conversion."""
 
 
@@ -39,7 +39,7 @@ def choose_steps(source: Extraction, target: Extraction, flags: StepFlags) -> li
     manifest = find_own_manifest(source, target)
     plan = list_recorded_steps(manifest)
     if flags.merge_lora:
-        _name_adapter(plan, flags.merge_lora)
+        _set_merged_adapter(plan, flags.merge_lora)
     if flags.rules is not None:
         _replace_rules(plan, flags.rules)
     if flags.weights_only or flags.merge_lora:
@@ -51,7 +51,7 @@ def choose_steps(source: Extraction, target: Extraction, flags: StepFlags) -> li
 
 
 def find_own_manifest(source: Extraction, target: Extraction) -> Manifest | None:
-    """Returns the target's manifest, unless the target is a plain copy that has its source's."""
+    """Returns the target's manifest, or None if it is only a copy of the source's manifest."""
     if target.manifest == source.manifest:
         return None
     return target.manifest
@@ -69,7 +69,7 @@ def list_recorded_steps(manifest: Manifest | None) -> list[Step]:
     # FP8 weights must be multiplied by their scales before a cast. The step skips other weights.
     cast = find_step(plan, steps.Cast)
     if cast and not find_step(plan, steps.Dequantise):
-        _insert_after(plan, _SETTLING_VALUES, steps.Dequantise(cast.dtype))
+        _insert_after(plan, _INITIAL_STEPS, steps.Dequantise(cast.dtype))
 
     # The converter records no resize where it finds the vocabulary of the right size already.
     requested_size = manifest.request.dst_vocab_size if manifest.request else None
@@ -78,13 +78,13 @@ def list_recorded_steps(manifest: Manifest | None) -> list[Step]:
     return plan
 
 
-def _name_adapter(plan: list[Step], adapter: str) -> None:
+def _set_merged_adapter(plan: list[Step], adapter: str) -> None:
     """Makes the plan merge this adapter, in place of any that the manifest names."""
     recorded_merge = find_step(plan, steps.MergeLora)
     if recorded_merge:
         plan[plan.index(recorded_merge)] = replace(recorded_merge, adapter=adapter)
     else:
-        _insert_after(plan, _SETTLING_VALUES, steps.MergeLora(adapter))
+        _insert_after(plan, _INITIAL_STEPS, steps.MergeLora(adapter))
 
 
 def _replace_rules(plan: list[Step], rules: list[Rule]) -> None:
@@ -105,16 +105,16 @@ def _replace_alpha(plan: list[Step], alpha: float) -> None:
 
 
 def _add_implied_steps(plan: list[Step], source: Extraction, target: Extraction) -> None:
-    """Adds the steps that must have lain between these two checkpoints, whoever took them."""
+    """Adds the steps that can be inferred from the two checkpoints, even without a manifest."""
     if not target.job.files.can_hold_ema and not find_step(plan, steps.DropEma):
         plan.append(steps.DropEma())
     if is_peft_adapter(source) != is_peft_adapter(target):
-        _add_change_of_adapter_form(plan, target)
+        _add_peft_conversion(plan, target)
     elif is_untied_by_config_flag(source, target) and not find_step(plan, steps.UntieHead):
-        _insert_after(plan, (*_SETTLING_VALUES, steps.MergeLora), steps.UntieHead())
+        _insert_after(plan, (*_INITIAL_STEPS, steps.MergeLora), steps.UntieHead())
 
 
-def _add_change_of_adapter_form(plan: list[Step], target: Extraction) -> None:
+def _add_peft_conversion(plan: list[Step], target: Extraction) -> None:
     """Adds the step between PEFT's adapter and a Paddle library's, unless the plan has one."""
     if find_step(plan, steps.FromPeft) or find_step(plan, steps.ToPeft):
         return

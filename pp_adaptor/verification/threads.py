@@ -17,7 +17,7 @@ Outcome = TypeVar("Outcome")
 
 MOST_THREADS = 4
 _FILES_PER_THREAD = 64
-"""Each thread needs this much of the process's limit on open files."""
+"""Each thread is budgeted this many file descriptors, out of the process's limit."""
 _BATCH_SIZE = 256
 """At most this many items wait for a thread at one time."""
 
@@ -41,7 +41,7 @@ class Threads:
         self._readers.close()
 
     def read_values(self, tensor: Tensor) -> Values:
-        """Reads a tensor through the files of the thread that calls."""
+        """Reads a tensor with the calling thread's own file handles."""
         if self._has_ended:  # Ctrl-C must not wait for the rest of a large tensor.
             raise CancelledError
         if not hasattr(self._per_thread, "reader"):

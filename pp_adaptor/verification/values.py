@@ -4,8 +4,11 @@ A layer that pipeline stages share has a copy on each of them. A copy holds one 
 its roles: the weight, the float32 master weight, the moving average (EMA) and the optimizer's
 slots, such as the moments. A tensor is a list of parts, one for each tensor-parallel rank.
 
-A conversion may add state that is blank, which means as a job would initialise it. It may also drop
-state that training never reached. The trained copy is the one whose slots show a gradient.
+A conversion may add *blank* state, which has the values that a job would initialise it with. It may
+also drop state that training never updated. The *trained* copy is one with nonzero moments.
+
+A `Group` lists the copies of one tensor. `Expectations` say what the conversion has done, and
+`Findings` collect the result: `differ` records an error, and `accept` an allowed difference.
 """
 
 from __future__ import annotations
@@ -52,17 +55,18 @@ class ValueCheck:
             self._compare_with_trained_copy(source_copies, target_copies, findings)
             return
 
+        # The stage numbers may have changed, so the copies are paired in order.
         source_by_stage = dict(zip(target_stages, source_copies))
         origins = [source_by_stage[copy.layer.stage] for copy in target_copies]
-        stage_by_stage = findings.make_blank()
-        self._compare_copies(origins, target_copies, stage_by_stage)
-        if stage_by_stage.differences:
-            with_trained_copy = findings.make_blank()
-            self._compare_with_trained_copy(source_copies, target_copies, with_trained_copy)
-            if not with_trained_copy.differences:
-                findings.add(with_trained_copy)
+        per_stage_findings = findings.make_blank()
+        self._compare_copies(origins, target_copies, per_stage_findings)
+        if per_stage_findings.differences:
+            trained_copy_findings = findings.make_blank()
+            self._compare_with_trained_copy(source_copies, target_copies, trained_copy_findings)
+            if not trained_copy_findings.differences:
+                findings.add(trained_copy_findings)
                 return
-        findings.add(stage_by_stage)
+        findings.add(per_stage_findings)
 
     def _compare_with_trained_copy(
         self, source_copies: Group, target_copies: Group, findings: Findings
@@ -112,7 +116,10 @@ class ValueCheck:
             self._compare_copy(label, origin, later, compares_state, findings)
 
     def _is_unused_copy(self, later: Copy, first: Copy) -> bool:
-        """Tells whether training never reached a later stage's copy, in a job's own save."""
+        """Tells whether a later stage's copy was never trained, and so differs from the first.
+
+        A training job may save such a copy, so it is allowed unless the expectations forbid it.
+        """
         if self._expected.has_only_trained_copies or not first.slots or later.has_been_trained():
             return False
         return not _are_equal(first.main_parts, later.main_parts)
@@ -121,9 +128,9 @@ class ValueCheck:
         self, label: str, source: Copy, target: Copy, compares_state: bool, findings: Findings
     ) -> None:
         expected_roles = self._casts.predict_roles(source, target, findings)
-        # Where rounding leaves a choice, the ceiling is the highest value that the weight may have.
+        # A weight with a merged LoRA may round either way. The ceiling is its upper bound.
         weight_ceiling = expected_roles.pop(CEILING, None)
-        expected_roles = _follow_sharding_ranks(expected_roles, target)
+        expected_roles = _adapt_roles_to_sharding_ranks(expected_roles, target)
         for role in sorted(expected_roles.keys() | target.roles.keys()):
             if not (compares_state or is_weight(role)):
                 continue
@@ -151,7 +158,7 @@ class ValueCheck:
             findings.differ(f"{label}: the target lacks its {describe_role(role)}")
 
     def _is_blank(self, role: str, expected_roles: Roles, source: Copy, target: Copy) -> bool:
-        """Tells whether a tensor that only the target has is what a job would start it as."""
+        """Tells whether a tensor that only the target has has the value that a job initialises."""
         added_parts = target.roles[role]
         if role == MASTER and WEIGHT in expected_roles:
             # A master weight may be taken from before a cast or from after it.
@@ -161,7 +168,8 @@ class ValueCheck:
             return False
         if target.is_elementwise(role):  # A slot of the weight's shape is a moment, or like one.
             return all(map(views.is_zero, added_parts))
-        # A beta power counts the steps, so an added one must be that of some other parameter.
+        # Adam's beta powers depend on the step count, so an added one must equal that of another
+        # parameter in the source.
         others = (copy.roles[role] for copy in self._copies_with_slots if role in copy.roles)
         return any(_are_equal(parts[:1], added_parts) for parts in others)
 
@@ -187,7 +195,7 @@ def _report_added_role(
         findings.accept(f"{label}: zero slots were added")
 
 
-def _follow_sharding_ranks(expected_roles: Roles, target: Copy) -> Roles:
+def _adapt_roles_to_sharding_ranks(expected_roles: Roles, target: Copy) -> Roles:
     """Expects the weight itself on each of the target's sharding ranks, if the ranks change.
 
     Where each sharding rank has saved the weight too, that rank's tensor has an ON_RANK role.
@@ -210,7 +218,7 @@ def _keep_first_of_each_stage(group: Group) -> Group:
 
 
 def _drop_aliases(group: Group) -> Group:
-    """Leaves out each later copy that is the first one's very bytes in the files."""
+    """Leaves out each later copy that points to the same bytes on disk as the first."""
     first, *later_copies = group
     separate_copies = [c for c in later_copies if c.parameter.state != first.parameter.state]
     return [first, *separate_copies]

@@ -22,10 +22,10 @@ from .threads import Threads
 Slices = tuple[slice, ...]
 NumpyArray = NDArray[Any]
 
-BLOCK_ELEMENTS = 1 << 20
+_MAX_BOX_ELEMENTS = 1 << 20
 """A box has at most this many elements."""
-_MOST_READ_PER_ELEMENT = 4
-"""`take` reads a whole span at once if that is less than this many times what it needs."""
+_MAX_READ_AMPLIFICATION = 4
+"""`take` reads one span, gaps included, if that is at most this many times the indices it needs."""
 _STRIP_COLUMNS = 256
 """This many columns of a transposed box fit the processor's cache."""
 _EXPONENT_MASKS = {"bfloat16": 0x7F80, "float16": 0x7C00}
@@ -45,21 +45,21 @@ class View:
 
     def boxes(self) -> Iterator[Slices]:
         """Yields boxes of a bounded size that cover the view."""
-        for corner, extent in split_into_boxes(self.shape, BLOCK_ELEMENTS):
+        for corner, extent in split_into_boxes(self.shape, _MAX_BOX_ELEMENTS):
             yield tuple(slice(start, start + length) for start, length in zip(corner, extent))
 
 
 def view_tensor(threads: Threads, tensor: Tensor) -> View:
     def read(box: Slices) -> NumpyArray:
         corner = tuple(span.start for span in box)
-        return threads.read_values(tensor.slice_box((corner, _measure_box(box))))
+        return threads.read_values(tensor.slice_box((corner, _compute_box_shape(box))))
 
     return View(tensor.dtype, tensor.shape, read)
 
 
 def make_zeros(dtype: str, shape: Shape) -> View:
     def read(box: Slices) -> NumpyArray:
-        return np.zeros(_measure_box(box), find_numpy_dtype(dtype))
+        return np.zeros(_compute_box_shape(box), find_numpy_dtype(dtype))
 
     return View(dtype, shape, read)
 
@@ -250,8 +250,8 @@ def scan_for_non_finite(views: Iterable[View]) -> set[str]:
 
 
 def _split_into_runs(indices: NumpyArray) -> list[NumpyArray]:
-    """Returns groups of indices that are each worth one read."""
-    if indices.max() - indices.min() < _MOST_READ_PER_ELEMENT * len(indices):
+    """Groups the indices into reads: one if they are dense, else one per consecutive run."""
+    if indices.max() - indices.min() < _MAX_READ_AMPLIFICATION * len(indices):
         return [indices]
     run_starts = np.flatnonzero(np.diff(indices) != 1) + 1
     return np.split(indices, run_starts)
@@ -263,7 +263,7 @@ def _join_pieces(pieces: list[NumpyArray], axis: int) -> NumpyArray:
     return np.concatenate(pieces, axis)
 
 
-def _measure_box(box: Slices) -> Shape:
+def _compute_box_shape(box: Slices) -> Shape:
     return tuple(span.stop - span.start for span in box)
 
 

@@ -39,12 +39,12 @@ _ORDERS_BY_LETTER = {
 }
 """Rules files and family files may still name an order by the letter of version 0.1.0."""
 _SIDE_BY_SIDE = ("gate_then_up", "thirds", "q_then_k_then_v")
-_VOCABULARY_AXES_OF_FACTORS = {("vocab", "lora_A"): 0, ("column", "lora_B"): 1}
+_LORA_VOCABULARY_AXES = {("vocab", "lora_A"): 0, ("column", "lora_B"): 1}
 """In a LoRA, the embedding's A has a row for each token, and the output layer's B a column."""
 
 
 def find_part_columns(order: str, width: int, heads: Heads | None, key: str) -> list[NumpyArray]:
-    """Returns, for each part of a fused tensor, the numbers of its columns."""
+    """Returns, for each part of a fused tensor (such as q, k and v), its column indices."""
     order = _ORDERS_BY_LETTER.get(order, order)
     columns = np.arange(width)
     if order == "gate_then_up":
@@ -73,6 +73,7 @@ def find_part_columns(order: str, width: int, heads: Heads | None, key: str) -> 
 
 
 def fuse_views(parts: list[View], order: str, heads: Heads | None, key: str) -> View:
+    """Returns the parts as one fused tensor in this order. `key` is only for error messages."""
     last_axis = len(parts[0].shape) - 1
     side_by_side = views.concatenate(parts, last_axis)
     if _ORDERS_BY_LETTER.get(order, order) == "q_then_k_then_v":
@@ -93,7 +94,10 @@ def unfuse_copy(copy: Copy, keys: list[str], order: str, heads: Heads | None) ->
 
 
 class SplitRules:
-    """Says how tensor parallelism splits each copy of one checkpoint, and joins the parts."""
+    """Says how tensor parallelism splits each copy of a checkpoint, and joins the ranks' parts.
+
+    A copy's `leaf` is the last word of its key. Its `main_parts` are its weight on each mp rank.
+    """
 
     def __init__(self, family: Family | None, heads: Heads | None, copies: list[Copy]) -> None:
         self._family = family
@@ -120,14 +124,14 @@ class SplitRules:
         if not shape or rule is None or not _spans_vocabulary(rule):
             return None
         if copy.leaf in ("lora_A", "lora_B"):
-            return _VOCABULARY_AXES_OF_FACTORS.get((rule.split, copy.leaf))
+            return _LORA_VOCABULARY_AXES.get((rule.split, copy.leaf))
         # Libraries store the output layer either way round, so the vocabulary's axis is the one
         # that does not have the hidden size.
         if len(shape) == 2 and shape.count(self._hidden_size or 0) == 1:
             return 1 - shape.index(self._hidden_size)
         if rule.split == "column" and not copy.tied_to:
-            return len(shape) - 1
-        return 0
+            return len(shape) - 1  # An untied output layer is [hidden, vocabulary].
+        return 0  # An embedding, and an output layer tied to it, are [vocabulary, hidden].
 
     def join_parts(self, copy: Copy) -> Copy:
         """Joins the parts of a split tensor. A replicated one keeps every rank's replica."""

@@ -2,7 +2,7 @@
 
 Each rank saves a file of shards, which are parts of tensors, and one .metadata file says where in
 its tensor each shard belongs. A job of any degrees can load the shards that it needs. `reader` and
-`writer` are the ways in, and `target_job` plans the job that a target is written for.
+`writer` are the entry points, and `target_job` plans the job that a target is written for.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ from . import advice, folders, reader, target_job, writer
 
 
 class Flex(Layout):
-    """A flex checkpoint is one folder of shards and metadata, or a Trainer's several."""
+    """A flex checkpoint is one folder of shards and metadata. A Trainer saves several of them."""
 
     name = "flex"
+    # The capacity says which kinds of parallelism this layout can store.
     capacity = Capacity(
         FlexFiles,
         degrees=("pp", "vp", "mp", "sharding", "dp", "ep"),
@@ -44,4 +45,5 @@ class Flex(Layout):
     compose_advice = staticmethod(advice.compose_advice)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        """Returns the target's job. `pattern` is the job of --like, or else the source's."""
         return target_job.plan_flex_job(self.capacity, model, pattern, request, notes)

@@ -2,8 +2,8 @@
 
 Each expert rank saves the dense weights, which are those outside the experts, and some or all of
 the experts. Only the first saves optimizer state for the dense weights. The experts' numbers in
-the keys are "global" if they run on over the ranks, "local" if each rank counts its own from 0,
-and "replicated" if every rank holds all the experts.
+the keys are "global" if they are unique (0 1 | 2 3), "local" if each rank counts from 0
+(0 1 | 0 1), and "replicated" if every rank holds all the experts.
 
 A `Fact` is a value with its basis: given by a flag, proved by the files, or assumed. A
 `contradicted` fact is a guess that no conversion may rely on.
@@ -37,7 +37,7 @@ def infer_expert_numbering(
     if any(_do_ranks_differ_in_keys(ranks) for ranks in stages):
         numbering = "global"
     elif has_optimizer:
-        numbering = "local" if _has_second_rank_state(stages) else "replicated"
+        numbering = "local" if _has_optimizer_state_on_second_rank(stages) else "replicated"
     elif given_numbering in ("local", "replicated"):
         numbering = given_numbering
     else:
@@ -59,7 +59,7 @@ def _do_ranks_differ_in_keys(ranks: ParametersByRank) -> bool:
     return first_keys != second_keys
 
 
-def _has_second_rank_state(stages: list[ParametersByRank]) -> bool:
+def _has_optimizer_state_on_second_rank(stages: list[ParametersByRank]) -> bool:
     """Returns whether the second rank has optimizer state, and so experts of its own."""
     second_rank_parameters = chain.from_iterable(ranks[1] for ranks in stages)
     return any(parameter.is_trained for parameter in second_rank_parameters)
@@ -88,13 +88,13 @@ def merge_expert_rank_files(
 
 
 def _check_copy(original: Parameter, copy: Parameter, rank_name: str, source: Source) -> None:
-    """Refuses a copy with optimizer state, and records that any other must equal the original."""
+    """Refuses a copy with optimizer state. Otherwise records that it must equal the original."""
     if copy.is_trained:
         raise InputError(
             f"{source}: {rank_name} trains its own {copy.key}, which is under no "
             "`experts.<number>`, so it cannot be told which experts that holds"
         )
     for original_part, copied_part in zip(original.state[WEIGHT], copy.state[WEIGHT]):
-        has_data = bool(copied_part.pieces)  # save_sharded_model may have left the copy out.
+        has_data = bool(copied_part.pieces)  # The Trainer's save_sharded_model may omit it.
         if has_data:
             source.add_duplicate(f"{copy.key} on {rank_name}", original_part, copied_part)
