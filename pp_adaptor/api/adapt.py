@@ -1,4 +1,4 @@
-"""The adapt command, which starts the processes that write, and runs a Conversion with them."""
+"""The adapt command, which starts the worker processes and converts one checkpoint with them."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def run_adapt(
     with provide_workers(options, shared) as workers:
         with refusing_unreadable_files():
             conversion = Conversion(options, watched, source_layout, target_layout)
-        if workers is None:
+        if workers is None:  # This is a dry run.
             report = conversion.rehearse()
         else:
             report = conversion.perform(workers, listener)
@@ -59,9 +59,9 @@ def run_adapt(
 
 
 def list_target_paths(options: AdaptOptions) -> list[Path]:
-    """Returns the paths that the target will occupy. One file comes with others beside it.
+    """Returns the paths that the target will occupy.
 
-    Those are the files that go with a weights file, such as its optimizer's and its manifest.
+    A folder is one path. A single weights file also has its optimizer file and manifest beside it.
     """
     with refusing_unreadable_files():
         if options.dst_path:

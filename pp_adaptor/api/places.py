@@ -27,7 +27,7 @@ class Destination:
 
     path: Path
     parts: list[Path]
-    """Each part appears whole or not at all. They are `split`'s rank folders, or else `[path]`."""
+    """Each part appears atomically. They are the split command's rank folders, or else `[path]`."""
     is_file: bool
 
     @property
@@ -69,7 +69,7 @@ def _make_default_path(request: Request, source: Extraction, target: Job) -> Pat
         changes.append("weights")
     if not changes:
         changes.append("adapted")
-    root = source.storage.roots[0]
+    root = source.storage.roots[0]  # This is the first path that the user gave as the source.
     source_name = root.stem if root.is_file() else root.name
     return root.parent / "_".join([source_name, *changes])
 
@@ -77,7 +77,7 @@ def _make_default_path(request: Request, source: Extraction, target: Job) -> Pat
 def _name_new_degrees(source: Job, target: Job) -> list[str]:
     """Returns a word such as `pp2` for each of the target's degrees that is worth naming.
 
-    Where the source's layout is kept, and ties its files to the job's degrees, the degrees that
+    If the layout stays the same and its files depend on the parallel degrees, only the degrees that
     change are named. Otherwise, every degree above 1 is named.
     """
     baseline_degrees = source.degrees.as_dict()
@@ -115,6 +115,7 @@ def _refuse_target_inside_like(path: Path, like: Path) -> None:
 
 
 def _check_temp_dir(temp_dir: Path, path: Path, origin: Origin) -> None:
+    # --keep_temp keeps the intermediate files, which describe the model's layers, in this folder.
     per_layer_folder = temp_dir / f"{path.name}.layers"
     refuse_overlap(per_layer_folder, origin.roots, what="--temp_dir")
     if temp_dir.is_relative_to(path) or temp_dir.is_relative_to(locate_workspace(path)):

@@ -94,6 +94,7 @@ def _is_all_zero(parameter: Parameter, reader: Reader) -> bool:
 
 def _find_weights_with_zero_alpha(model: Model, alpha: float | None, keys: list[str]) -> set[str]:
     """Returns those of the keys whose lora_alpha is 0. A config may give each module its own."""
+    # The adapter's own lora_alpha, if it has one, overrides --lora_alpha.
     settings = {"lora_alpha": alpha} | get_lora_settings(model)
     try:
         alphas = ModuleSetting(settings, "lora_alpha")

@@ -35,9 +35,10 @@ class Split:
     vocabulary_axis: int | None = None
     """This is the axis that runs over the vocabulary, if there is one."""
     widths: tuple[int, ...] = (1,)
-    """A fused tensor has stretches of these relative widths, and a rank gets a slice of each.
+    """These are the relative widths of the *stretches*: sections of the axis, each split by itself.
 
-    All the gate columns followed by all the up columns are two stretches, of widths (1, 1).
+    A fused `[gate | up]` has widths (1, 1), so at mp=2 rank 0 gets the first half of each.
+    An unfused tensor is one stretch.
     """
 
     def list_stretch_lengths(self, whole: Tensor) -> list[int]:
@@ -69,7 +70,10 @@ class Split:
 
 
 class Splits:
-    """This looks up the splits of one checkpoint's parameters. Every `key` is a full key."""
+    """This looks up the splits of one checkpoint's parameters.
+
+    Every `key` argument includes its layer's prefix, which `parameter.key` may lack.
+    """
 
     def __init__(self, model: Model, family: Family | None) -> None:
         self.model = model
@@ -89,7 +93,7 @@ class Splits:
         match = self.family.match_parameter(key, parameter) if self.family else None
         if match is None:
             # A vector that lies in no sublayer, as a final norm's does, is never split. Nor is a
-            # stack of experts.
+            # stack of experts, which is one tensor that holds all of a layer's experts.
             is_bare_vector = "." not in parameter.key and len(parameter.shape) <= 1
             if is_bare_vector or is_stacked(key):
                 return _REPLICATED_RULE
@@ -97,7 +101,7 @@ class Splits:
         is_quantised = parameter.main_tensor.dtype in QUANTISED
         if is_quantised and match.rule.split != "replicated" and not match.names_leaf:
             # A quantised weight must be split in step with its scales, of which a sublayer's rule
-            # knows nothing. Only a rule that names the tensor itself is trusted.
+            # knows nothing. Only a rule that names the tensor itself (`names_leaf`) is trusted.
             return None
         return match.rule
 
@@ -135,7 +139,7 @@ class Splits:
         return replace(split, axis=recorded_axis, widths=(1,))
 
     def _find_widths(self, key: str, rule: TensorRule) -> tuple[int, ...]:
-        """Returns the relative widths of the stretches of the last axis that are split apart."""
+        """Returns the relative widths of the last axis's separately split sections."""
         heads = self.model.heads
         return fused.find_split_widths(rule.choose_fused_order(heads), heads, key)
 

@@ -61,10 +61,12 @@ def make_live_example(
         model, job = _add_pipeline_layers(model, job, stages, source_block_count)
     else:
         model, job = _add_unpipelined_layers(model, job, stages)
-    model = replace(model, follows_family=_are_fusions_read_by_a_library(stages, model, job))
+    # A model that matches the family's keys can still order its fused weights in its own way.
+    model = replace(model, follows_family=_is_fused_order_set_by_a_library(stages, model, job))
     # `_add_unpipelined_layers` infers a vp from the keys, but the model's own vp is the true one.
     job = job.replace_parallelism(vp=given(first_stage.vp))
-    only_stage = first_stage.number if len(stages) < degrees.pp else None
+    lacks_other_stages = len(stages) < degrees.pp  # A running rank sees only its own stage.
+    only_stage = first_stage.number if lacks_other_stages else None
     return Example(model, job, is_live=True, only_stage=only_stage)
 
 
@@ -92,7 +94,7 @@ def _has_pipeline_keys(stages: Sequence[StageDescription]) -> bool:
     return True
 
 
-def _are_fusions_read_by_a_library(
+def _is_fused_order_set_by_a_library(
     stages: Sequence[StageDescription], model: Model, job: Job
 ) -> bool:
     """Tells whether a known library's code, and not the user's, takes each fused output apart.
@@ -172,7 +174,7 @@ def _list_pipeline_layers(stages: Sequence[StageDescription], job: Job) -> list[
         for layer in _list_layers_of_stage(stage, job):
             layer_by_index[layer.index] = layer
 
-    # A running rank sees only its own copy of a shared layer, which stands in for the others.
+    # A running rank sees only its own copy of a shared layer, so reuse it for the other stages.
     shared_layer_by_name = {
         layer.shared_name: layer for layer in layer_by_index.values() if layer.shared_name
     }

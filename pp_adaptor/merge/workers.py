@@ -1,6 +1,7 @@
 """Defines the interface of the workers that write the target's files, wherever they run.
 
-A *task* is a share of the writing. A worker gets it in an *order*, and answers with a *receipt*.
+A *task* is one unit of writing work. An *order* is the message that sends a task to a worker, and
+a *receipt* is the worker's reply.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -10,7 +11,7 @@ from .orders import Receipt
 from .tasks import Task
 
 EncodeOrder = Callable[[Task], bytes]
-"""Such a function returns the message that tells a worker to do a task."""
+"""This is a function that serialises a task into an order."""
 
 
 class Workers(Protocol):

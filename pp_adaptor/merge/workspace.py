@@ -4,7 +4,7 @@ It lies beside the target so that a rename, which is atomic, can move the result
 target named `out` it is `.out.pp-adapt`, and these are the things that pp-adapt keeps in it:
 
     lock                 Only the run that holds this lock may write the target.
-    KEY/                 This has a conversion's unfinished files. KEY is a digest of its plan.
+    KEY/                 This has a conversion's unfinished files. KEY is a hash of what it writes.
     KEY.journal          This lists the parts of those files that are safely on the disk.
     out.leaving/         The old target is here while it is being moved out, or back.
     out.left/            The old target is here once all of it has been moved out.
@@ -39,7 +39,7 @@ from .overlap import refuse_overlap
 WORKSPACE_SUFFIX = ".pp-adapt"
 JOURNAL_SUFFIX = ".journal"
 PLAN_KEY_BYTES = 8
-"""A plan's key is a digest of this size, which makes 16 hexadecimal digits."""
+"""KEY, the hash of a conversion's write plan, has this size: 16 hexadecimal digits."""
 LOCK_WAIT_SECONDS = 1
 
 _CHOOSE_ANOTHER_PATH = "Choose another path for the target."
@@ -88,17 +88,17 @@ def check_workspace_path(target: Path, inputs: Iterable[Path]) -> None:
 
 
 def check_access(target: Path, paths_to_write: Iterable[Path]) -> None:
-    """Gives a dry run the refusals that a real run would meet when it starts to write."""
+    """Raises, for a dry run, the errors that a real run would hit when it starts to write."""
     folder = find_nearest_existing_path(target.parent)
     if not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(
             f"cannot write beside {target}: this user may not write in {folder}\n"
             f"{_CHOOSE_ANOTHER_PATH}"
         )
-    most_name_bytes = os.pathconf(folder, "PC_NAME_MAX")
-    has_name_limit = most_name_bytes > 0
+    max_name_bytes = os.pathconf(folder, "PC_NAME_MAX")
+    has_name_limit = max_name_bytes > 0
     name_bytes = len(os.fsencode(locate_workspace(target).name))
-    if has_name_limit and name_bytes > most_name_bytes:
+    if has_name_limit and name_bytes > max_name_bytes:
         raise InputError(
             f"cannot write beside {target}: its name is too long for that of its work folder\n"
             f"{_CHOOSE_ANOTHER_PATH}"
@@ -124,7 +124,7 @@ class Workspace:
         self.notices: list[str] = []
         """`notices` has what the user should be told once the run is over."""
         self.is_resumable = False
-        """`is_resumable` is set while the folder holds work that another run could go on from."""
+        """`is_resumable` is set while the folder holds work that another run could resume."""
         self._names_by_delivery = names_by_delivery
         self._lock_path = self.folder / "lock"
         self._lock = filelock.FileLock(self._lock_path)

@@ -49,13 +49,14 @@ def convert_keys(
         return _convert_to_pipeline_keys(model, source, family, replicas, notes)
 
     if model.has_pipeline_keys:
+        # The style "model if known" keeps the pipeline's keys if the family cannot translate them.
         if style == "model if known" and not _are_model_keys_known(model, source, family):
             return Checkpoint(model, source)
         family = _require_pipeline_family(family, "without a pipeline")
         notes.rely_on(model.family)
-        _doubt_key_root(model, source, family, notes)
+        _note_assumed_library(model, source, family, notes)
         model, source = _convert_to_model_keys(model, source, family, replicas, notes)
-    if _lists_tied_head(model, source, target):
+    if _needs_tied_head_key(model, source, target):
         model = add_tied_head_key(model, source)
     return Checkpoint(model, source)
 
@@ -77,8 +78,8 @@ def _are_model_keys_known(model: Model, job: Job, family: Family | None) -> bool
         return False
 
 
-def _doubt_key_root(model: Model, job: Job, family: Family, notes: Notes) -> None:
-    """States which library is assumed, where libraries start this model's keys differently."""
+def _note_assumed_library(model: Model, job: Job, family: Family, notes: Notes) -> None:
+    """Reports the library as an assumption, if libraries give this model different key prefixes."""
     if job.is_library_settled:
         return
     roots = set(map_libraries_to_roots(model).values())
@@ -87,7 +88,7 @@ def _doubt_key_root(model: Model, job: Job, family: Family, notes: Notes) -> Non
         notes.assume(Doubt(text, "If not, pass --src_library."))
 
 
-def _lists_tied_head(model: Model, source: Job, target: Job) -> bool:
+def _needs_tied_head_key(model: Model, source: Job, target: Job) -> bool:
     """Tells whether the target's model would have a key of its own for a tied output layer."""
     if target.uses_library_classes and load_libraries()[target.library.value].trainer:
         return True
@@ -209,7 +210,8 @@ def _describe_new_pipeline(job: Job, layers: list[Layer], blocks: tuple[int, ...
         if layer.index not in blocks
     ]
     text = f"the pipeline has no entries but {len(blocks)} blocks and: {', '.join(outer_names)}"
-    # A tied head's entry is a copy of the embedding's, stage included, so it says nothing of cuts.
+    # The cuts are the stage boundaries. They are inferred without a tied head's entry (the one with
+    # `has_forward_func`), since that is a copy of the embedding's entry, stage included.
     places = [(layer.index, layer.stage) for layer in layers if not layer.has_forward_func]
     return job.replace_pipeline(
         entry_count=assumed(len(layers), text, "If it has others, pass --model or --like."),

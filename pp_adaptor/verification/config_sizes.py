@@ -79,9 +79,10 @@ def check_config_sizes(
     threads: Threads,
     findings: Findings,
 ) -> set[str]:
-    """Records each size in the target's config that the conversion has left at odds with a tensor.
+    """Reports each size in the target's config that does not match the target's tensors.
 
-    Returns the keys of that config whose values the tensors confirm.
+    A mismatch inherited from the source is ignored, unless the conversion resized the vocabulary.
+    Returns the config keys whose values the tensors confirm.
     """
     source_sizes = _measure_config(source, threads)
     confirmed_keys = set()
@@ -105,6 +106,7 @@ def _list_synonyms(name: str) -> list[str]:
 
 
 def _was_vocabulary_resized(expected: Expectations, source_size: _MeasuredSetting | None) -> bool:
+    """Tells whether the table was padded or trimmed to a size that the source may not have had."""
     if expected.vocabulary_size is None:
         return False
     return source_size is None or expected.vocabulary_size not in source_size.allowed_values
@@ -128,7 +130,7 @@ def _is_mismatch_inherited(
 
 
 def _has_any_head(checkpoint: Extraction) -> bool:
-    """Tells whether the model has an output layer, be it its own or one tied to the table."""
+    """Tells whether the model has an output layer, either its own or one tied to the table."""
     model = checkpoint.model
     if model.has_tied_head or any(_HEAD.fullmatch(key) for key in model.full_keys()):
         return True
@@ -264,24 +266,24 @@ class _LanguageModelTensors:
 
     def measure_mlps(self) -> _AllowedValues:
         """Returns the widths of the dense and the expert MLPs, and the number of experts."""
-        expert_numbers_by_list = defaultdict(set)
+        expert_numbers_by_prefix = defaultdict(set)
         expert_counts = set()
         expert_widths = self._measure_width(_EXPERT_OUTPUT)
         for key, parameter in self.parameters.items():
             expert = parse_expert_key(key)
             if expert:
-                list_key, number = expert
-                expert_numbers_by_list[list_key].add(number)
+                prefix, number = expert  # The prefix is like `layers.3.mlp.experts.`.
+                expert_numbers_by_prefix[prefix].add(number)
             elif is_stacked(key) and len(parameter.shape) == 3:
                 # One tensor holds a matrix for each of the layer's experts.
                 expert_count, rows, _ = parameter.shape
                 expert_counts.add(expert_count)
                 if key.endswith(("down_proj", "weight2")):
                     expert_widths.update([rows, rows * parameter.part_count])
-        expert_counts.update(len(numbers) for numbers in expert_numbers_by_list.values())
+        expert_counts.update(len(numbers) for numbers in expert_numbers_by_prefix.values())
         dense_widths = self._measure_width(_MLP_OUTPUT)
         if not dense_widths and "moe_intermediate_size" not in self.config:
-            dense_widths = expert_widths  # There, intermediate_size is the experts' width.
+            dense_widths = expert_widths  # Such a config's intermediate_size is the experts'.
         return {
             "intermediate_size": dense_widths,
             "moe_intermediate_size": expert_widths,
@@ -295,6 +297,7 @@ class _LanguageModelTensors:
         A missing head must be tied, and a head that differs from the table cannot be. A head that
         equals the table may be either.
         """
+        # A pipeline's keys, such as `5.weight`, need not name the head, so it could seem missing.
         if self.table is None or self.checkpoint.model.has_pipeline_keys:
             return {}
         head = self._find_matrix(_HEAD)
@@ -313,7 +316,10 @@ class _LanguageModelTensors:
         return {"tie_word_embeddings": {False}}
 
     def measure_fusion(self) -> _AllowedValues:
-        """Returns the values of flags such as fuse_attention_qkv, by the sublayers that exist."""
+        """Infers flags such as fuse_attention_qkv from which fused sublayers exist.
+
+        These are options of Paddle's libraries, so a transformers checkpoint is not checked.
+        """
         family = load_job_family(self.checkpoint.model, self.checkpoint.job)
         if family is None or self.checkpoint.job.library.value == TRANSFORMERS:
             return {}

@@ -1,6 +1,7 @@
 """Checks a checkpoint's files against its manifest, and against Paddle's own loader.
 
 The manifest is pp-adapt.json, in which a conversion records the files that it has written.
+`findings.differ` records a failure, and `findings.accept` a note that is no failure.
 """
 
 from __future__ import annotations

@@ -2,9 +2,10 @@
 
 A rule has one verb, such as `rename` or `fuse`, whose value is a pattern of the keys it acts on.
 
-A side is the source or the target of a comparison. Its copies are its parameters, each with a
-tensor for each of its roles: the weight, the master weight, the moments and so on. An order says
-how a fused weight arranges its sublayers' columns, and `whole.py` lists the orders.
+A side is the source or the target of a comparison. A `Copy` is one pipeline stage's copy of a
+parameter. It has a view (a lazily read array) for each role: the weight, the master weight, the
+moments and so on. An order says how a fused weight arranges its sublayers' columns, and `whole.py`
+lists the orders. `findings.accept` records a note that does not fail the comparison.
 """
 
 from __future__ import annotations
@@ -115,9 +116,10 @@ def _fuse_matches(side: Side, parts: list[str], fused_name: str, order: str) -> 
             roles = dict(copy.roles)
             # Only tensors of the weight's shape are fused. A beta power stays the first part's.
             for role in filter(copy.is_elementwise, copy.roles):
+                # The tensors are whole here, not split over ranks, so each role has one view.
                 part_views = [part.roles[role][0] for part in group]
                 roles[role] = [fuse_views(part_views, order, side.heads, key)]
             copies.append(replace(copy, key=key, roles=roles))
-        elif not patterns.has_any_pattern(parts, copy.key):
+        elif not patterns.has_any_pattern(parts, copy.key):  # The later parts are fused above.
             copies.append(copy)
     return copies

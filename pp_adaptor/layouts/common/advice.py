@@ -1,7 +1,8 @@
-"""This module holds what the advice of every layout has in common.
+"""This module holds what the advice of every layout (checkpoint format) has in common.
 
-Advice tells the user how a job goes on from a target. The command prints only the next steps, in
-three lines at most, so that a warning stands out. General remarks are in the manual and in --json.
+Advice tells the user how to resume from the target, which is the converted checkpoint. The command
+prints only the next steps, in three lines at most, so that a warning stands out. General remarks
+are in the manual and in --json.
 """
 
 from __future__ import annotations

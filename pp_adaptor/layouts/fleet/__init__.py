@@ -5,7 +5,7 @@ a target must fit the job's degrees exactly. A job's keys are of one of two styl
 numbers its entries ("pipeline"), and any other model has names of its own ("model").
 
 An entry is one item of a PipelineLayer's list, and a block is an entry that is a transformer layer.
-`pattern` is the job that a target takes after: the source's, or the one that --like names.
+`pattern` is the job that supplies a target's defaults: the source's, or that of --like.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Fleet(Layout):
         return WEIGHTS_FILE in names and (OPTIMIZER_FILE in names or META_FILE in names)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        """Returns the requested job, which otherwise takes after `pattern`."""
+        """Returns the requested job, with defaults from `pattern`."""
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         degrees = job.degrees
         if request.no_rank_folder and degrees.world_size > 1:
@@ -76,14 +76,17 @@ class Fleet(Layout):
             return job.key_style
         if job.pp.value > 1:
             return assumed("pipeline")
-        return assumed(
+        return assumed(  # The two texts are the assumption and the remedy that the user is shown.
             "model",
             "the job builds the unpipelined model",
             "If it builds a PipelineLayer, pass --dst_keys pipeline.",
         )
 
     def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:
-        """Returns a meta file that is still missing, since each rank writes that file last."""
+        """Returns a file whose absence shows that the save is unfinished, or "" if there is none.
+
+        It looks for meta_state.pdopt, which each rank writes last.
+        """
         has_optimizer_files = any(name.endswith(".pdopt") for name in source.files)
         if not wants_optimizer and not has_optimizer_files:
             return ""
@@ -106,4 +109,5 @@ class Fleet(Layout):
         return model.layers[-1].index in block_entries
 
     def spell_stored_key(self, key: str, model: Model, job: Job) -> str:
+        """Returns the key as the files have it, with the prefix that a model wrapper adds."""
         return choose_key_prefix(model, job) + key

@@ -2,9 +2,9 @@
 
 A parameter has several tensors, each in a role: its weight, its master weight, its moving average
 (EMA) and its optimizer slots, such as `moment1_0`. Most jobs save a slot under the weight's key,
-as in `fc.weight.moment1_0`. A stage 3 job uses the tensor name that Paddle has generated for the
-weight, as in `opt.linear_0.w_0_moment1_0`. A job may also nest its state dicts in a dictionary,
-and Paddle then joins the nested keys with dots.
+as in `fc.weight.moment1_0`. A job with stage 3 sharding uses the tensor name that Paddle has
+generated for the weight, as in `opt.linear_0.w_0_moment1_0`. A job may also nest its state dicts in
+a dictionary, and Paddle then joins the nested keys with dots.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Dialect:
     uses_tensor_names: bool
     """This is set when the job keys its optimizer state by tensor name."""
     master_suffix: str
-    """With a master weight, this (`_fp32_master_0`) follows the tensor name in a slot's name."""
+    """This is added to the name of a master weight and its slots: `fc.w_0_fp32_master_0`."""
     folders: tuple[str, ...]
     """`folders` is empty when the job saves everything into the checkpoint's own folder."""
     omits_weights: bool
@@ -104,16 +104,16 @@ def choose_dialect(job: Job) -> Dialect:
     if files.uses_tensor_names:
         weights_group = "model"
         state_group = "opt"
-        are_files_of_other_kind = files.saved_state_by == "key"
+        was_saved_with_other_keying = files.saved_state_by == "key"
     else:
         weights_group = ""
         state_group = ""
-        are_files_of_other_kind = files.saved_state_by == "name"
+        was_saved_with_other_keying = files.saved_state_by == "name"
     master_suffix = MASTER_SUFFIX
 
-    # Jobs that save state by key and by tensor name nest it differently, so a checkpoint of the
-    # other kind is no guide. A field of `files` is None if no checkpoint has revealed it.
-    if not are_files_of_other_kind:
+    # Jobs that save state by key and by tensor name nest it differently, so the saved values apply
+    # only if the keying is the same. A field of `files` is None if no checkpoint has revealed it.
+    if not was_saved_with_other_keying:
         if files.weights_group is not None:
             weights_group = files.weights_group
         if files.state_group is not None:

@@ -64,10 +64,10 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
         first_expert_rank_writers = [writers[stage, 0] for stage in range(degrees.pp)]
         yield lay_out_json_file(MODEL_META, make_model_meta(context, first_expert_rank_writers))
     if context.model.has_optimizer:
-        for rank in range(len(positions)):
+        for rank in range(len(positions)):  # `saved_signal_N` marks rank N's optimizer as saved.
             yield trainer_files.lay_out_signal_file(rank)
     yield from _lay_out_configs(context)
-    yield from trainer_files.lay_out_progress_files(context)
+    yield from trainer_files.lay_out_progress_files(context)  # These hold the scheduler and step.
     yield from trainer_files.lay_out_random_state(context)
 
 
@@ -98,7 +98,7 @@ def has_moe_suffix(context: WriteContext) -> bool:
     return had_suffix and context.source_job.ep.value == 1
 
 
-def _is_merged_lora(context: WriteContext) -> bool:
+def _is_lora_with_joined_tp_parts(context: WriteContext) -> bool:
     """Returns whether the tp parts lie side by side in one file, as a LoRA's do at pp 1."""
     return isinstance(context.model, Adapter) and context.degrees.pp == 1
 
@@ -132,6 +132,8 @@ def _list_rank_keys(context: WriteContext, stage: int, moe: int) -> Keys:
             key = parameter.tied_to
         parameters.append(replace(parameter, key=key))
 
+    # Experts are numbered across the ranks ("global") or from 0 on each ("local"), or else every
+    # rank holds all of them ("replicated").
     numbering = context.job.experts.value
     if context.degrees.ep > 1 and numbering != "replicated":
         are_numbers_local = numbering == "local"
@@ -148,7 +150,7 @@ def _lay_out_weights(
         name = make_file_name(stem, position, axes)
         keys = _select_sharded_keys(writer, position.shard)
         yield writer.lay_out_weights(name, position.tp, keys=keys)
-    elif _is_merged_lora(context):
+    elif _is_lora_with_joined_tp_parts(context):
         if position.shard == 0 and position.tp == 0:
             name = make_file_name(stem, position, axes - {"shard", "tp"})
             yield writer.lay_out_weights(name, mp_rank=0, keys=_join_tp_parts(writer.keys))
@@ -161,7 +163,7 @@ def _select_sharded_keys(writer: StageWriter, shard: int) -> Keys:
     """Returns the weights that one sharding rank saves with save_sharded_model.
 
     Under sharding V1 a rank saves the weights whose optimizer state it owns. V2 divides each
-    weight's state among the ranks, so there they take turns.
+    weight's state among the ranks, so there the weights are assigned round-robin.
     """
     is_v2 = isinstance(writer.sharding_plan, ShardingV2)
     selected_keys = []
@@ -170,7 +172,7 @@ def _select_sharded_keys(writer: StageWriter, shard: int) -> Keys:
             sharding_degree = writer.degree
             saving_rank = number % sharding_degree
         else:
-            owning_ranks = writer.shares[number]
+            owning_ranks = writer.shares[number]  # This dict is keyed by sharding rank.
             saving_rank = min(owning_ranks)
         if saving_rank == shard:
             selected_keys += [(key, parameter) for key in tied_keys]
@@ -204,6 +206,6 @@ def _lay_out_optimizer(
 
 def _lay_out_configs(context: WriteContext) -> Iterator[OutputFile]:
     """Yields the configs of the model and of its LoRA, which record how the weights are split."""
-    tp = 1 if _is_merged_lora(context) else context.degrees.mp
+    tp = 1 if _is_lora_with_joined_tp_parts(context) else context.degrees.mp
     lora_tp = tp if tp > 1 else _LORA_WITHOUT_TP
     yield from lay_out_config_files(context, tp=tp, pipe=context.degrees.pp > 1, lora_tp=lora_tp)
