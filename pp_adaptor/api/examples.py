@@ -19,13 +19,17 @@ from ..segment.work import Checkpoint
 
 
 def read_like_example(like: AnyPath | None, function: str | None, hints: Hints) -> Example | None:
-    """Reads the checkpoint that --like names, if any. `function` is the value of --model."""
+    """Reads the checkpoint that --like names, if any.
+
+    `function` is the value of --model, which names a Python function that builds the model. `hints`
+    are the command-line options that describe a checkpoint, such as --family.
+    """
     if like and function:
         raise InputError("--like and --model both describe the target job\nPass one of them.")
     if not like:
         return None
-    # `has_live_model` turns off the checks that suspect a lost file, as when a stage has no
-    # optimizer state. The target job has saved this checkpoint itself, so it is taken as complete.
+    # No model is running here. `has_live_model` is passed to skip the checks for missing files,
+    # such as a stage with no optimizer state: the target job saved this checkpoint, so we trust it.
     extraction = extract(like, hints, Notes(), has_live_model=True)
     return Example(extraction.model, extraction.job)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 AdaptStatus = Literal["planned", "written", "unchanged"]
-"""A dry run is only planned. A target that was already there, and whole, is unchanged."""
+"""A dry run gives "planned". If the complete target already existed, it is "unchanged"."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class AdaptReport:
     losses: list[str] = field(default_factory=list)
     """These lines say what the target does not keep of the source."""
     next_steps: list[str] = field(default_factory=list)
-    """These lines say what the user must do to go on from this target. The command prints them."""
+    """These lines say what the user must do before using this target. The command prints them."""
     advice: list[str] = field(default_factory=list)
     """This is the full advice: the next steps one by one, and then the general remarks."""
     files: int
@@ -71,7 +71,7 @@ class AdaptReport:
     bytes_written: int = 0
     """This run has written this many bytes. They are fewer than `bytes` if it resumed another."""
     bytes_shared: int = 0
-    """This many of `bytes` lie in the source's own disk blocks, and take no new space."""
+    """This many of `bytes` are reflinked from the source's files, and take no new space."""
     seconds: float = 0.0
 
 
@@ -140,7 +140,7 @@ class VerifyReport:
     differences: list[str]
     notes: list[str]
     assumptions: list[str] = field(default_factory=list)
-    """These are the assumptions that the conversion made. `ok` rests on their being true."""
+    """These are the assumptions that the conversion made. `ok` is valid only if they are true."""
     unchecked: list[str] = field(default_factory=list)
     """These lines say what verify had no way to check."""
     sizes: list[TensorDifference] = field(default_factory=list)

@@ -45,7 +45,8 @@ def merge_adapter(
     """
     plain_key_map = find_plain_keys(model, job, spelling)
     base_keys = set(plain_key_map.values())
-    delta = _split_unlike_weights(adapter, spelling, base_keys)
+    delta = _split_to_match_base(adapter, spelling, base_keys)
+    # The family says how to split a fused weight, and how to match keys with another library's.
     depends_on_family = delta != adapter or adapter.spelling.family is not spelling.family
 
     table_keys = word_table.find_tables(model, spelling, plain_key_map)
@@ -60,13 +61,14 @@ def merge_adapter(
         if new_table is None:  # The table and the head come to differ, so the tie cannot stay.
             model = _untie_base(model, job, spelling, table_keys[0], delta, notes)
             plain_key_map = find_plain_keys(model, job, spelling)
+            # `head_has_word_rows` was inferred from the old head's shape, so it is reset.
             spelling = dataclasses.replace(spelling, is_tied=False, head_has_word_rows=None)
         else:
             delta = _replace_tied_values(delta, new_table, tied_keys, base_keys, spelling)
 
     merger = _Merger(delta, spelling)
     model = merger.merge_model(model, plain_key_map)
-    if merger.has_unfused or depends_on_family:
+    if merger.has_split_fused_weight or depends_on_family:
         # The result is right only if the family is the model's, so a guessed one is reported.
         notes.rely_on(model.family)
     if len(delta.updates) == 1:
@@ -78,20 +80,20 @@ def merge_adapter(
     return model
 
 
-def _split_unlike_weights(adapter: LoraDelta, spelling: Spelling, base_keys: set[str]) -> LoraDelta:
-    """Splits the adapter's fused and stacked weights, except where the base holds them alike."""
+def _split_to_match_base(adapter: LoraDelta, spelling: Spelling, base_keys: set[str]) -> LoraDelta:
+    """Splits the adapter's fused and stacked weights, unless the base stores them the same way."""
     crosses_frameworks = spelling.is_pytorch != adapter.spelling.is_pytorch
     if crosses_frameworks and not (spelling.family and adapter.spelling.family):
         raise InputError(UNKNOWN_FAMILY_MESSAGE)
 
-    def is_held_alike(key: str) -> bool:
+    def can_stay_whole(key: str) -> bool:
         if crosses_frameworks and is_stacked(key):
             # PyTorch may hold each expert transposed. The stack can stay whole only if the family
             # says whether it does: `is_transposed` gives None where nothing says.
             return spelling.is_transposed(key) is not None
         return key in base_keys and spelling.find_fusion(key) == adapter.spelling.find_fusion(key)
 
-    return adapter.split_compound_weights(is_held_alike)
+    return adapter.split_compound_weights(can_stay_whole)
 
 
 def _find_common_table(
@@ -141,7 +143,7 @@ def _replace_tied_values(
 def _untie_base(
     model: Model, job: Job, spelling: Spelling, table_key: str, adapter: LoraDelta, notes: Notes
 ) -> Model:
-    """Makes two tensors of the table and the output layer, which the adapter changes apart."""
+    """Unties the table and the head, because the adapter gives them different values."""
     family = spelling.family
     if family and family.is_always_tied and not spelling.is_pytorch:
         raise InputError(
@@ -155,8 +157,8 @@ def _untie_base(
             "the adapter's config has ensure_weight_tying, but it has a LoRA for only one of the "
             "word table and the output layer\nMerge it in the library that trained it."
         )
-    is_head_named = adapter.spelling.head in adapter.keys
-    return untie_head(model, job, spelling, table_key, notes, is_head_named=is_head_named)
+    adapter_has_head_key = adapter.spelling.head in adapter.keys
+    return untie_head(model, job, spelling, table_key, notes, is_head_named=adapter_has_head_key)
 
 
 class _Merger:
@@ -170,7 +172,7 @@ class _Merger:
         self._spelling = spelling
         self._adapted_keys = delta.keys
         self._merged_keys: set[str] = set()
-        self.has_unfused = False
+        self.has_split_fused_weight = False
         """This is set once a fused weight of the base has been cut into its parts."""
 
     def merge_model(self, model: Model, plain_key_map: dict[str, str]) -> Model:
@@ -196,6 +198,7 @@ class _Merger:
             return parameter
         if is_transposed:
             merged_weight = merged_weight.transpose()
+        # `copies` are the sharding ranks' own versions of the weight, which are now out of date.
         return replace(parameter, state={WEIGHT: (merged_weight,)}, copies=())
 
     def _is_held_transposed(self, key: str) -> bool:
@@ -218,7 +221,7 @@ class _Merger:
             return self._add_update(key, tensor)
         fusion = self._spelling.find_fusion(key)
         if fusion and not self._adapted_keys.isdisjoint(fusion.parts):
-            self.has_unfused = True
+            self.has_split_fused_weight = True
             heads = self._spelling.heads
             parts = fused.unfuse(tensor, fusion.order, heads, key)
             return fused.fuse(self._merge_parts(fusion.parts, parts), fusion.order, heads, key)

@@ -30,7 +30,7 @@ class ConfigReader:
     """The library computes with these values, whatever the config says."""
     defaults: Config
     agrees_only_at: dict[str, list[object]]
-    """The library applies each of these settings as others do only at the listed values."""
+    """For each setting, the library matches other libraries only if it has a listed value."""
     windows: WindowRule | None
     """This rule says which layers get sliding-window attention, if the model has any."""
     build: Build = field(default_factory=Build)
@@ -93,7 +93,7 @@ class SettingsCarrier:
     """If this is false, the source's library is a guess, so the carrier only warns."""
     notes: Notes
     is_restated: bool = False
-    """This is set once `restate` has changed a value."""
+    """This is set once `restate` has overridden a config value."""
 
     @property
     def settings(self) -> Config:
@@ -103,7 +103,10 @@ class SettingsCarrier:
         )
 
     def update_silently(self, values: Config) -> None:
-        """Changes values without a notice. Use it alone only if the target computes the same."""
+        """Overrides config values without telling the user, if the source's library is known.
+
+        Call it directly only for a change that does not affect what the target computes.
+        """
         if not self.is_source_known:
             return
         if any(key in values for key in _FLAT_ROPE_KEYS):
@@ -113,9 +116,9 @@ class SettingsCarrier:
             self.config = replace_text_setting(self.config, key, value)
 
     def restate(self, values: Config, reason: str) -> None:
-        """Changes values, so that the target's library computes what the source's did.
+        """Overrides config values, so that the target's library computes what the source's did.
 
-        It only warns if the source's library is not known for sure.
+        The user gets a notice. If the source's library is a guess, it warns and changes nothing.
         """
         if not self.is_source_known:
             self.warn(reason)

@@ -1,4 +1,4 @@
-"""This module words the refusal to split tensors that have no rule, with a draft of a family file.
+"""Builds the error message for tensors that have no split rule, with a draft of a family file.
 
 A *family file* describes an architecture in YAML. Each of its *rules* says how tensor parallelism
 (mp) splits the tensors whose keys match a pattern. A tensor that is split along the wrong axis may
@@ -59,7 +59,7 @@ def _draft_family_file(
 
 def _suggest_pattern(full_key: str, parameter: Parameter) -> str:
     """Returns a pattern that covers the parameter, in this layer and in others like it."""
-    sublayer, _, leaf = parameter.key.rpartition(".")
+    sublayer, _, leaf = parameter.key.rpartition(".")  # Such as `mlp.up_proj` and `weight`.
     if leaf not in USUAL_LEAVES or parameter.main_tensor.dtype not in FLOATS:
         # A rule for a sublayer covers only its weight, bias and LoRA factors, and none that is
         # quantised. So the pattern has to name this tensor itself.

@@ -1,4 +1,4 @@
-"""Finds where a running rank stands in its job, and which share of the optimizer state is its own.
+"""Finds the running process's parallel ranks, and its share (shard) of the optimizer state.
 
 Sharding divides the optimizer state over its ranks. V1 gives each parameter's state whole to one
 rank. V2 lays the parameters end to end in buffers, and gives each rank a slice of every buffer.
@@ -30,7 +30,7 @@ _NO_COLOR = -1
 
 @dataclass(frozen=True)
 class RunningRank:
-    """This is the place of the running process in its job."""
+    """This holds the running process's ranks, and the parallel degrees of its job."""
 
     degrees: Degrees
     """Only the tensor and sharding degrees are set. pp and vp are read from the model."""
@@ -69,7 +69,7 @@ def find_own_shares(
     nested_optimizers = list_nested_optimizers(optimizer)
     innermost = nested_optimizers[-1]
     optimized_names = [parameter.name for parameter in list_optimized_parameters(innermost)]
-    _refuse_foreign_tensors(nested_optimizers, optimized_names, live_tensors)
+    _refuse_non_model_tensors(nested_optimizers, optimized_names, live_tensors)
 
     for wrapper in nested_optimizers:
         if is_instance_by_name(wrapper, "DygraphShardingOptimizerV2"):
@@ -84,7 +84,7 @@ def find_own_shares(
     return _predict_shares(optimized_names, rank, parameters, live_tensors)
 
 
-def _refuse_foreign_tensors(
+def _refuse_non_model_tensors(
     nested_optimizers: list[Any], optimized_names: list[str], live_tensors: Sequence[Any]
 ) -> None:
     """Refuses an optimizer that updates anything but the model's own tensors."""

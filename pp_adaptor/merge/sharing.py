@@ -1,8 +1,8 @@
 """Lets a target use the source's own blocks on the disk, where the file system can do that.
 
 XFS and Btrfs can, and call it a reflink. Whichever file is changed later gets new blocks, so the
-other stays as it was. Only whole blocks can be shared, so the bytes must start equally far into a
-block in both files. A target file is described by its *parts*: literal bytes and tensors, in order.
+other stays as it was. Only whole blocks can be shared, so the offsets in both files must be equal
+modulo the block size. A target file is a list of *parts*: literal bytes and tensors, in order.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def predict_shared_bytes(files: Iterable[OutputFile], folder: Path) -> int:
 
     shared_bytes = 0
     for ranges in ranges_by_device.values():
-        if _can_share_blocks(ranges[0], folder):  # One trial tells for the whole device.
+        if _can_share_blocks(ranges[0], folder):  # One test answers for the whole device.
             shared_bytes += sum(blocks.size for blocks in ranges)
     return shared_bytes
 
@@ -94,7 +94,7 @@ def _list_shareable_blocks(file: OutputFile) -> Iterator[FileRange]:
 
 
 def _can_share_blocks(blocks: FileRange, folder: Path) -> bool:
-    """Tries sharing one block with a nameless file. That leaves no trace, so suits a dry run."""
+    """Tries to reflink one block into an anonymous temp file, which is safe in a dry run."""
     first_block = FileRange(blocks.path, blocks.start, DISK_BLOCK)
     # Only Linux has O_TMPFILE, and elsewhere it is an AttributeError.
     with suppress(OSError, AttributeError), open(blocks.path, "rb") as source:

@@ -1,9 +1,9 @@
 """Makes and completes the target's files while they lie in the workspace, a hidden folder.
 
-A delivery is one folder, or one file with its companions, that must appear whole. Most of its files
-are fixed: they are made here at their full size, and the workers fill them. Its loose files are
-logs and the like, which may change during the run, so they are copied at the very end. A side file
-is any file, fixed or loose, that is a plain copy of one in the source, which `copy_of` names. The
+A delivery must appear atomically. It is a folder, or a weights file with its manifest and optimizer
+file. Most of its files are fixed: they are made here at their full size, and the workers fill them.
+Its loose files are logs and the like, which may change during the run, so they are copied last. A
+side file, fixed or loose, is a plain copy of a file in the source, which `copy_of` names. The
 journal records which of the workers' tasks are on the disk, so that an interrupted run can resume.
 """
 
@@ -44,7 +44,7 @@ class Staging:
         self.deliveries = deliveries
         self.wants_checksums = wants_checksums
         self.may_share = may_share
-        """`may_share` lets the target use the source's own disk blocks instead of copies."""
+        """`may_share` lets the target reflink the source's disk blocks instead of copying them."""
         self.origin = deliveries[0].origin  # All deliveries are made from the same source files.
         self.folder = workspace.folder / self._compute_plan_key()
 
@@ -76,7 +76,7 @@ class Staging:
         if self._has_all_files():
             self.workspace.delete_work(keep=[self.folder, journal_path])
         else:
-            # Old work is deleted first: its journal no longer holds, and its space is needed.
+            # Old work is deleted first: its journal is no longer valid, and its space is needed.
             self.workspace.is_resumable = False
             self.workspace.delete_work()
             self._check_free_space()
@@ -114,7 +114,7 @@ class Staging:
                 os.ftruncate(stream.fileno(), file.size)
 
     def _restrict_permissions(self) -> None:
-        """Keeps out of the new files whoever is kept out of the source or of the old target.
+        """Makes the new files at least as private as the source and the old target.
 
         A private side file makes only its own copy private. A private file of the model, or a
         private folder above one, makes the whole target private.
@@ -139,7 +139,8 @@ class Staging:
         side_files: set[str] = set()
         for delivery in self.deliveries:
             side_files.update(file.copy_of for file in delivery.files)
-        paths = {Path(path) for path in self.origin.fixed if path not in side_files}
+        fixed_source_files = self.origin.fixed
+        paths = {Path(path) for path in fixed_source_files if path not in side_files}
         paths.update(self._list_paths_of_old_target())
 
         folders_above: set[Path] = set()
@@ -185,12 +186,12 @@ class Staging:
         return loose_bytes
 
     def _combine_checksums(self, journal: Journal) -> Sequence[str | None]:
-        """Returns each fixed file's CRC-32, which is the XOR of the shares of all its tasks."""
+        """Returns each fixed file's CRC-32, which is the XOR of its tasks' partial CRCs."""
         if not self.wants_checksums:
             return [None] * len(self.files)
         crcs = [0] * len(self.files)
-        for (_task_number, file_number), share in journal.crc_shares.items():
-            crcs[file_number] ^= share
+        for (_task_number, file_number), partial_crc in journal.crc_shares.items():
+            crcs[file_number] ^= partial_crc
         return [f"{crc:08x}" for crc in crcs]
 
     def _copy_loose_files(self, delivery: Delivery) -> dict[str, FileRecord]:
@@ -217,6 +218,7 @@ class Staging:
         manifest = replace(
             delivery.manifest,
             conversion=delivery.digest,
+            # The marks let `pp-adapt watch` recognise its own targets, even after a move.
             source=delivery.manifest.source | delivery.watch_marks,
             files=records,
         )

@@ -78,7 +78,7 @@ Identify = Callable[[TensorUse, BlockNumbers], Hashable]
 
 
 def pair_with_whole_example(source_model: Model, source_job: Job, example: Example) -> Pairing:
-    """Pairs by key if both have the same keys, and otherwise by ever weaker signs of sameness."""
+    """Pairs by key if both have the same keys, and otherwise by ever looser criteria."""
     source_tensors = _list_tensors(source_model)
     example_tensors = _list_tensors(example.model)
     source_keys = {tensor.key for tensor in source_tensors}
@@ -94,7 +94,7 @@ def pair_with_whole_example(source_model: Model, source_job: Job, example: Examp
             partial(_identify_by_key_ending, component_count=3),
             partial(_identify_by_key_ending, component_count=2),
             partial(_identify_by_key_ending, component_count=1),
-            _identify_by_last_component_and_side,
+            _identify_by_last_component_and_position,
         ]
     source_blocks = _number_blocks(source_job)
     example_blocks = _number_blocks(example.job)
@@ -127,12 +127,13 @@ def pair_with_one_stage(source_model: Model, source_job: Job, example: Example) 
     return Pairing(pairs, only_in_source, only_in_example)
 
 
-def find_in_first_use(parameter: Parameter, first_use: Layer) -> Parameter | None:
+def find_in_first_use(parameter: Parameter, first_layer: Layer) -> Parameter | None:
     """Returns the parameter of a shared layer's first use that is the same tensor as this one.
 
-    A later use may be of another class, whose `weight` is the first's `word_embeddings.weight`.
+    `first_layer` is that first use. A later use may be of another class, whose `weight` is the
+    first's `word_embeddings.weight`.
     """
-    candidates = [p for p in first_use.parameters if p.shape == parameter.shape]
+    candidates = [p for p in first_layer.parameters if p.shape == parameter.shape]
     for candidate in candidates:
         if candidate.key == parameter.key:
             return candidate
@@ -145,14 +146,14 @@ def find_in_first_use(parameter: Parameter, first_use: Layer) -> Parameter | Non
 def _list_tensors(model: Model) -> list[ModelTensor]:
     """Returns each tensor of the model once, with all of its uses."""
     tensor_by_key: dict[str, ModelTensor] = {}
-    first_use_by_shared_name: dict[str, Layer] = {}
+    first_layer_by_shared_name: dict[str, Layer] = {}
     for layer in model.layers:
-        first_use = layer
+        first_layer = layer
         if layer.shared_name:
-            first_use = first_use_by_shared_name.setdefault(layer.shared_name, layer)
+            first_layer = first_layer_by_shared_name.setdefault(layer.shared_name, layer)
         for parameter in layer.parameters:
             use = TensorUse(layer, parameter)
-            earlier_key = _find_earlier_key(use, first_use)
+            earlier_key = _find_earlier_key(use, first_layer)
             if earlier_key in tensor_by_key:
                 tensor_by_key[earlier_key].later_uses.append(use)
             else:
@@ -160,10 +161,10 @@ def _list_tensors(model: Model) -> list[ModelTensor]:
     return list(tensor_by_key.values())
 
 
-def _find_earlier_key(use: TensorUse, first_use_of_layer: Layer) -> str:
+def _find_earlier_key(use: TensorUse, first_layer: Layer) -> str:
     """Returns the key of this tensor's first use, or "" if there is no earlier use."""
-    if use.layer is not first_use_of_layer:
-        counterpart = find_in_first_use(use.parameter, first_use_of_layer)
+    if use.layer is not first_layer:
+        counterpart = find_in_first_use(use.parameter, first_layer)
         if counterpart:
             return use.layer.prefix + counterpart.key
     return use.parameter.tied_to
@@ -178,7 +179,8 @@ def _index_by_key_of_any_use(tensors: list[ModelTensor]) -> dict[str, ModelTenso
 
 
 def _number_blocks(job: Job) -> BlockNumbers:
-    return {index: number for number, index in enumerate(job.pipeline.blocks.value)}
+    block_layer_indexes = job.pipeline.blocks.value
+    return {index: number for number, index in enumerate(block_layer_indexes)}
 
 
 def _identify_by_key(use: TensorUse, block_numbers: BlockNumbers) -> Hashable:
@@ -207,7 +209,9 @@ def _identify_by_key_ending(
     return tuple(components), len(use.parameter.shape)
 
 
-def _identify_by_last_component_and_side(use: TensorUse, block_numbers: BlockNumbers) -> Hashable:
+def _identify_by_last_component_and_position(
+    use: TensorUse, block_numbers: BlockNumbers
+) -> Hashable:
     """Tells apart tensors whose keys end alike, by whether they lie before or after the blocks.
 
     The embedding's `weight` and the output layer's `weight` are the usual case.

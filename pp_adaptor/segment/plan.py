@@ -8,6 +8,9 @@ form, so a model in PyTorch's (transformers, or PEFT for a LoRA) is imported fir
 last. An *example* is the model as the target job holds it, from --like, --model or resume. The
 *EMA* is the moving average of the weights. A *family* describes an architecture, and a *library* is
 the code base that builds it, such as PaddleNLP. A LoRA's *base* is the frozen model that it adapts.
+
+mp, pp, vp and ep are the tensor, pipeline, virtual-pipeline and expert-parallel degrees. Settings
+like these are read through `.value`, since each also records how it is known.
 """
 
 from __future__ import annotations
@@ -111,9 +114,10 @@ class _Planner:
         return plan + self._plan_paddle_source()
 
     def _plan_values(self) -> list[Step]:
-        """Plans the steps that settle the weights' values, before anything moves them."""
+        """Plans the steps that choose which saved values to use, and that dequantise them."""
         request = self.request
         plan: list[Step] = []
+        # These options say which copy of a tensor to use, among ranks and among pipeline stages.
         if request.replicas or request.shared_copy:
             plan.append(steps.ChooseCopies(request.replicas, request.shared_copy))
         if request.from_ema:
@@ -132,7 +136,7 @@ class _Planner:
             return []
         if read_block_size(self.model.config):
             return [steps.Dequantise(dtype)]
-        # A target for serving may stay quantised, since its rules cover each tensor of scales.
+        # A serving target may stay quantised, since its rules also say how to split the scales.
         if not isinstance(self.target.files, ServingFiles):
             refuse_quantised(self.model)
         return []
@@ -220,20 +224,20 @@ class _Planner:
             plan.append(steps.ApplyRules(self.rules))
         if self.library and self._may_change_library(plan):
             plan.append(steps.ChangeLibrary(self.library))
-        if self.example and self._may_be_fused_otherwise(self.example, plan):
+        if self.example and self._may_be_fused_differently(self.example, plan):
             plan.append(steps.MatchFusions())
         if self.vocabulary_size and self._may_need_resizing(plan):
             plan.append(steps.ResizeVocabulary(self.vocabulary_size))
         return add_join_and_split(plan, self.source, self.target, self.example)
 
-    def _is_form_still_open(self, earlier_steps: list[Step]) -> bool:
-        """Tells whether a later step should be planned in case it turns out to be needed.
+    def _should_plan_speculatively(self, earlier_steps: list[Step]) -> bool:
+        """Tells whether a later step should be planned just in case.
 
         If earlier steps change the keys, the source's keys cannot show whether the later step is
         needed. It is then planned anyway, and does nothing if it finds nothing to do.
 
         The exception is a plan that can so far leave the tensor-parallel parts unjoined. One more
-        step would force a join, which can fail for want of a family.
+        step would force a join, which can fail if no family describes the model.
         """
         if self.is_from_pytorch:
             return True
@@ -245,14 +249,14 @@ class _Planner:
 
     def _may_change_library(self, earlier_steps: list[Step]) -> bool:
         renames_keys = any(rule.rename for rule in self.rules)
-        if renames_keys and self._is_form_still_open(earlier_steps):
+        if renames_keys and self._should_plan_speculatively(earlier_steps):
             return True
         if self.is_from_pytorch:
             return False
         return changes_library(self.model, self.source.job, self.library)
 
-    def _may_be_fused_otherwise(self, example: Example, earlier_steps: list[Step]) -> bool:
-        if self._is_form_still_open(earlier_steps):
+    def _may_be_fused_differently(self, example: Example, earlier_steps: list[Step]) -> bool:
+        if self._should_plan_speculatively(earlier_steps):
             return True
         family = load_job_family(self.model, self.source.job)
         if family is None:
@@ -261,7 +265,7 @@ class _Planner:
         return find_fusions_of_example(self.model, family, example) != fused_in_source
 
     def _may_need_resizing(self, earlier_steps: list[Step]) -> bool:
-        if self._is_form_still_open(earlier_steps):
+        if self._should_plan_speculatively(earlier_steps):
             return True
         family = load_job_family(self.model, self.source.job)
         return self.vocabulary_size != vocabulary.measure_split_vocabulary(self.model, family)
@@ -272,7 +276,7 @@ class _Planner:
         return [steps.Cast(self.request.dtype, self.request.cast_all)]
 
     def _plan_placement(self) -> list[Step]:
-        """Plans to give the layers to the stages, and to leave each with what its job saves."""
+        """Plans to assign layers to stages, and to drop or add state to suit the target job."""
         drops_base = not self.target.files.keeps_frozen_base and has_base_weights(self.model)
         plan: list[Step] = []
         if self.example is None:
@@ -312,7 +316,8 @@ class _Planner:
         if self._drops_optimizer():
             return [steps.DropOptimizer()]
         has_live_example = self.example is not None and self.example.is_live
-        # In each of these cases, the target job may look for state that the source has not saved.
+        # The target job may look for state that the source has not saved: if master weights were
+        # left out of the save, if the example is the job's own running model, or if it is sharded.
         if optimizer.omits_masters or has_live_example or self.target.sharding.value > 1:
             return [steps.CompleteOptimizerState(self.request.trainable, self.request.frozen)]
         return []
@@ -328,8 +333,8 @@ class _Planner:
         if self.request.weights_only or not self.target.files.can_hold_optimizer:
             return True
         # If the optimizer's state is nothing but the EMA, dropping the EMA leaves it empty.
-        is_trained = any(parameter.is_trained for _, parameter in self.model.parameters())
-        return self._drops_ema() and not is_trained
+        has_other_state = any(parameter.is_trained for _, parameter in self.model.parameters())
+        return self._drops_ema() and not has_other_state
 
     def _drops_ema(self) -> bool:
         has_ema = any(EMA in parameter.state for _, parameter in self.model.parameters())
@@ -363,7 +368,8 @@ class _Planner:
         if not self.model.family.value:
             return False
         family = load_family(self.model.family.value, self.target.library.value)
-        if family.build.imports_as_in_0_1_0:  # Such an import keeps the bytes that 0.1.0 wrote.
+        # For backward compatibility, some imports write the same bytes as pp-adapt 0.1.0 did.
+        if family.build.imports_as_in_0_1_0:
             return False
         if not family.library.keeps_float32_weights:
             return False

@@ -2,7 +2,7 @@
 
 The libraries build one architecture with other keys, with some weights transposed, or with each
 layer's experts stacked in one tensor. A family is the description of an architecture, and its
-`build` lists these habits for one library.
+`build` lists these differences for one library.
 
 A `Copy` is one pipeline stage's copy of a parameter. A block is a transformer layer. A plain key is
 the family's own, before a library renames it.
@@ -38,7 +38,8 @@ def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
         copy = copy.rename_keys(lambda key: patterns.replace_patterns(key, renamings))
         if _is_stored_out_by_in(copy, family):
             copy = copy.map_views(views.transpose)
-        # A library with this setting counts empty layers too, so its first block may not be 0.
+        # A library with this setting also numbers the empty placeholder layers that pad the start
+        # of its pipeline, so its first real block may not be 0.
         if family.library.block_offset_setting:
             copy = _renumber_block(copy, first_block)
         if _is_stacked_by_library(copy, family):
@@ -52,7 +53,7 @@ def _is_stored_out_by_in(copy: Copy, family: Family) -> bool:
     """Tells whether the library holds this weight as [out, in], as PyTorch does."""
     if not copy.key.endswith(".weight"):
         return False
-    out_by_in_patterns = family.build.untransposed
+    out_by_in_patterns = family.build.untransposed  # That is, not transposed from PyTorch's.
     return patterns.has_any_pattern(out_by_in_patterns, copy.key)
 
 

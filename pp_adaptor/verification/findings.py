@@ -29,6 +29,7 @@ class Deviation:
 
     @property
     def share(self) -> float:
+        """This is the fraction of the elements that differ, from 0 to 1."""
         return self.differing / max(self.elements, 1)
 
     def __str__(self) -> str:
@@ -52,7 +53,7 @@ class Findings:
     non_finite: dict[tuple[str, str], None] = field(default_factory=dict)
     """Each entry is a tensor's label, with "NaN" or "infinity"."""
     is_exact: bool = True
-    """`is_exact` means that whatever has matched, has matched bit for bit."""
+    """`is_exact` means that all matches were bit for bit, with no tolerance."""
     tensors: int = 0
     bytes: int = 0
     """`tensors` and `bytes` count how much has been checked."""
@@ -99,7 +100,7 @@ class Findings:
         return Findings(self.tolerance)
 
     def add(self, other: Findings) -> None:
-        """Takes in what a comparison of tensors has recorded in blank findings."""
+        """Merges in the results of a tensor comparison, recorded in a `make_blank` object."""
         self.deviations |= other.deviations
         self.is_exact &= other.is_exact
         self.differences |= other.differences

@@ -73,7 +73,7 @@ class Factors(NamedTuple):
 
 
 class PlainWeights:
-    """Holds one side's tensors in the plain form.
+    """Holds the tensors of one `Side`, a checkpoint that verify reads, in the plain form.
 
     `factors` has the LoRA of each adapted weight, under that weight's key. `trained` has the whole
     weights, less any frozen base that a LoRA job has saved with its factors.
@@ -107,7 +107,7 @@ class PlainWeights:
             self.trained[table] = views.transpose(self.trained[head])
 
     def add_head(self, head: Copy) -> None:
-        """Takes in an output layer that has just been untied."""
+        """Adds an output layer that has just been untied, replacing any with the same key."""
         self.spelling = replace(self.spelling, is_tied=False, head_has_word_rows=None)
         self.plain_keys[head.key] = self.spelling.head
         self.copies = [copy for copy in self.copies if copy.key != head.key]
@@ -144,6 +144,7 @@ class PlainWeights:
 
     def _collect_factors(self) -> dict[str, Factors]:
         alphas = ModuleSetting(self.settings, "lora_alpha")
+        # `roles` has a view for each tensor-parallel rank, but these have been joined into one.
         weights = {copy.key: copy.roles[WEIGHT][0] for copy in self.copies}
         factors = {}
         for key, a in weights.items():
@@ -169,7 +170,8 @@ class PlainWeights:
     def _collect_trained_weights(self, is_pytorch: bool) -> dict[str, View]:
         copies = [copy for copy in self.copies if not parse_factor_key(copy.key)]
         has_base = any(self.plain_keys[copy.key] in self.factors for copy in copies)
-        if has_base and not is_pytorch:  # What has no optimizer state is the frozen base.
+        if has_base and not is_pytorch:
+            # `slots` are the optimizer's tensors. A weight without any is part of the frozen base.
             copies = [copy for copy in copies if copy.slots]
         return {self.plain_keys[copy.key]: self._view_plain_weight(copy) for copy in copies}
 

@@ -60,6 +60,7 @@ class WriteContext:
     The layout removes those that it deals with. The user is told that the rest are left out.
     """
     assets: Assets = field(default_factory=Assets)
+    """Assets are files such as the tokenizer. This says which differ from the source's."""
 
     @cached_property
     def family(self) -> Family | None:
@@ -84,9 +85,9 @@ class WriteContext:
         return self.copy_file(self.source.files[name], to)
 
     def copy_file(self, file: Path, to: str) -> OutputFile:
-        """Returns a target file named `to` that copies a source file or a borrowed asset."""
+        """Returns a target file named `to` that copies a source file or another folder's asset."""
         path = str(file)
-        size, _ = self.assets.fingerprints.get(path) or self.source.fingerprints[path]
+        size, _mtime = self.assets.fingerprints.get(path) or self.source.fingerprints[path]
         # As a tensor of bytes, the file is copied by the same fast code as any other tensor.
         content = Tensor.from_store(InFile(path), offset=0, dtype="uint8", shape=(size,))
         return OutputFile(to, [content], copy_of=path)
@@ -98,6 +99,7 @@ class Layout(ABC):
     name: str
     """`name` is the layout's name in flags, in JSON and in messages."""
     capacity: Capacity
+    """`capacity` says which parallel degrees and kinds of sharding the layout supports."""
     _tensor_files = _MATCHES_NOTHING
     """This regular expression matches the files that a job loads weights or their state from."""
     _own_files = _MATCHES_NOTHING
@@ -120,8 +122,8 @@ class Layout(ABC):
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         """Returns the job that a target would be written for, or refuses what it cannot hold.
 
-        Where the request is silent, the job takes after `pattern`. That is the job of the --like
-        checkpoint if there is one, and otherwise that of the source.
+        `pattern` supplies the defaults for whatever the request does not set. It is the job of the
+        --like checkpoint if there is one, and otherwise that of the source.
         """
 
     @abstractmethod
@@ -130,7 +132,7 @@ class Layout(ABC):
 
     @abstractmethod
     def compose_advice(self, context: WriteContext) -> Advice:
-        """Returns what the user is told about going on from the target."""
+        """Returns the advice for the user on how to load and use the target."""
 
     def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:
         """Names a file that a finished save has and this one lacks, or returns ""."""
@@ -155,9 +157,10 @@ class Layout(ABC):
         return not self.is_own_file(name)
 
     def list_target_folders(self) -> list[str]:
-        """Returns the parts of a target that each appear whole or not at all.
+        """Returns the folders of a target, each of which is published atomically.
 
-        All parts have one size. Most layouts have a single part, "", which is the target itself.
+        All have the same size. The serving layout has one for each rank. The others have only "",
+        which is the target itself.
         """
         return [""]
 

@@ -18,8 +18,8 @@ def make_empty_model(
     its layout gives to an adapter's. `settings_name` is the layout's file for those settings.
 
     Keys such as `lora_A` do not decide the type here, since a model of the user's own may have
-    them too. Some target layouts name a LoRA's files differently from a full model's. Only for
-    those does `changes.lora_jobs` decide again, by the keys.
+    them too. Some target layouts name a LoRA's files differently from a full model's. For those
+    layouts only, `changes.lora_jobs` may later override this type, based on the keys.
     """
     settings = None
     if settings_name != LORA_CONFIG and LORA_CONFIG in source.files:
