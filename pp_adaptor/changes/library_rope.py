@@ -1,13 +1,14 @@
 """Carries the settings of rotary position embeddings (rope) from one library to another.
 
 A config states them *flat*, in `rope_theta` and `rope_scaling`, or *nested*, in `rope_parameters`.
-A *scaling* is the dict that says how rope reaches a longer context. PaddleNLP's Llama takes one in
+A *scaling* is the dict that extends rope to a longer context. PaddleNLP's Llama takes one in
 two keys instead, `rope_scaling_type` and `rope_scaling_factor`.
 
 Each library reads only some of these keys. A `SettingsCarrier` holds the config, and its `source`
 and `target` say how the two libraries read it: their `defaults`, the `fixed` values that they use
-whatever the config says, and their other habits, in `build`. The carrier's `settings` are the
-config with the nested keys made flat. To *restate* a setting is to change it and tell the user why.
+whatever the config says, and their other quirks, in `build`. The carrier's `settings` are the
+config with the nested keys flattened, and its `mapping` describes the architecture in transformers.
+To *restate* a setting is to override it and tell the user why.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _PARTIAL_FACTOR = "partial_rotary_factor"
 
 
 def settle_nested_rope(carrier: SettingsCarrier) -> None:
-    """Makes a config with nested rope settings say what the source's library has read from it."""
+    """Overrides or drops the nested rope settings that the source's library ignores."""
     if not _has_nested_rope(carrier.config):
         return
     source = carrier.source
@@ -59,7 +60,7 @@ def _warn_of_two_scalings(carrier: SettingsCarrier) -> None:
 
 
 def _drop_nested_rope(carrier: SettingsCarrier) -> None:
-    """Takes out the nested settings, which the source's library has never read."""
+    """Removes the nested settings, which the source's library has never read."""
     nested_settings = carrier.settings
     flat_config = {
         key: value for key, value in carrier.config.items() if key != rope.NESTED_ROPE_KEY
@@ -71,7 +72,7 @@ def _drop_nested_rope(carrier: SettingsCarrier) -> None:
     is_same_theta = nested_settings.get("rope_theta", flat_theta) == flat_theta
     is_same_scaling = _are_scalings_alike(nested_settings.get(SCALING), flat_scaling)
 
-    if carrier.is_source_known:
+    if carrier.is_source_known:  # If the source's library is a guess, the config is not changed.
         carrier.config = flat_config
         # The library writes a flat rope_theta into every config that it saves. A config without
         # one was therefore not saved by the job, which may have run with another.
@@ -101,13 +102,14 @@ def carry_rope(carrier: SettingsCarrier) -> None:
     if scaling is None:
         _switch_off_default_scaling(carrier)
     elif _can_scale(carrier.target, rope.read_scaling_kind(scaling)):
-        carry_stretch(carrier, scaling)
+        carry_stretch(carrier, scaling)  # This adjusts the factor of YaRN or LongRoPE.
     else:
         carrier.warn(
             f"{carrier.target.title} has no {rope.read_scaling_kind(scaling)} "
             "rope scaling for this model, "
             f"which the config's {SCALING} asks for"
         )
+    # `shares_rope` means that sliding-window layers use the same rope as the other layers.
     if carrier.source.build.shares_rope != carrier.target.build.shares_rope:
         _carry_rope_of_sliding_layers(carrier, scaling)
 
@@ -156,7 +158,10 @@ def _read_two_key_scaling(settings: Config) -> Config | None:
 
 
 def _find_source_scaling(carrier: SettingsCarrier) -> Config | None:
-    """Returns the scaling that the source's library computes with."""
+    """Returns the scaling that the source's library actually applies.
+
+    `build.scaling_key` is the config key under which the library looks for a scaling.
+    """
     build = carrier.source.build
     if SCALING in carrier.source.fixed:
         return None
@@ -165,7 +170,7 @@ def _find_source_scaling(carrier: SettingsCarrier) -> Config | None:
     scaling = _keep_if_effective(_read_scaling_or_default(carrier))
     if scaling and build.rope_scalings:
         kind = scaling.get(build.rope_kind_key or "rope_type")
-        if kind not in build.rope_scalings:  # The library passes over a kind that it lacks.
+        if kind not in build.rope_scalings:  # The library ignores an unsupported kind.
             scaling = None
     if scaling is None and build.scaling_key == _SCALING_TYPE:
         return _keep_if_effective(_read_two_key_scaling(carrier.settings))
@@ -222,7 +227,7 @@ def _switch_off_default_scaling(carrier: SettingsCarrier) -> None:
 
 
 def _carry_rope_of_sliding_layers(carrier: SettingsCarrier, scaling: Config | None) -> None:
-    """Deals with two libraries of which just one gives all layers the same rope.
+    """Overrides the sliding layers' theta, or warns, if just one library has one rope for all.
 
     The other gives the layers with sliding-window attention a theta of their own, and no scaling.
     """

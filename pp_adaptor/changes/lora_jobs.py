@@ -4,8 +4,9 @@ A *layout* is a format of checkpoint files. In the flex layout, a Trainer saves 
 trainer (per-rank) and unified layouts it saves only the trained ones, in *adapter files*, which
 have other names than a full model's. The job then takes the rest from its base model.
 
-A model's class decides which names it is written under: an `Adapter` gets those of adapter files,
-and a `FullModel` the usual ones. `LoRAModel` is the class that adds a LoRA in Paddle's libraries.
+A model's class decides its file names: an `Adapter` gets those of adapter files, and a `FullModel`
+the usual ones. `LoRAModel` is the class that adds a LoRA in Paddle's libraries. A rule is an entry
+of the user's rules file, and may drop keys.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from .adapters import doubt_frozen_base, has_base_weights, has_lora
 
 
 def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence[Rule]) -> Model:
-    """Makes the model an Adapter or a FullModel, for a target that names their files differently.
+    """Returns the model as an Adapter or a FullModel, if the target's file names depend on that.
 
     The keys decide, and not lora_config.json: a flex save of a LoRA has no such file, and a merged
     model may still have one beside it.
@@ -35,7 +36,7 @@ def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence
     if target_layout not in LAYOUTS_WITH_ADAPTER_FILES:
         return model
     if find_lora_variant(get_lora_settings(model)):
-        return model  # The settings ask for more than A @ B, so lora_A and lora_B cannot decide.
+        return model  # A LoRA variant is more than A @ B, so its keys cannot tell its class.
     if not _has_lora_after_rules(model, rules):
         return make_full_model(model)
     if source.layout in LAYOUTS_WITH_ADAPTER_FILES:
@@ -57,12 +58,12 @@ def drop_frozen_base(model: Model, notes: Notes) -> Model:
     if not has_base_weights(model):
         return model
     if not model.has_optimizer:
-        doubt = doubt_frozen_base(get_lora_settings(model))
         # Only optimizer state shows which base weights were trained, so we assume that none were.
-        if doubt.is_contradicted:  # The LoRA's settings say that some were.
-            notes.add_notice(f"{doubt.text}, so the adapter's files keep the whole base")
+        assumption = doubt_frozen_base(get_lora_settings(model))
+        if assumption.is_contradicted:  # The LoRA's settings say that some were.
+            notes.add_notice(f"{assumption.text}, so the adapter's files keep the whole base")
             return model
-        notes.assume(doubt)
+        notes.assume(assumption)
 
     notes.add_loss(
         "the frozen weights are left out, as in the Trainer's own adapter files: the job must "
@@ -84,7 +85,7 @@ def _keep_trained_parameters(model: Model) -> Model:
 
 
 def check_lora_target(model: Model, source: Job, target: Job, notes: Notes) -> None:
-    """Refuses a target that a LoRA job could not go on from, or says what to look out for.
+    """Refuses a target that a LoRA job could not resume from, or warns of its limitations.
 
     `model` is as it will be written.
     """
@@ -115,6 +116,7 @@ def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Note
     Paddle's loader fails with a KeyError on the first frozen weight that it does not find.
     """
     problem = "the source holds a LoRA without its base, and a Trainer loads both from flex"
+    # Only a Trainer saves flex in subfolders, for weights, optimizer state and master weights.
     has_trainer_folders = bool(target.get_layout_files(FlexFiles).folders)
     is_for_a_trainer = has_trainer_folders and model.has_optimizer
     if is_for_a_trainer and source.layout != target.layout:
@@ -148,7 +150,7 @@ def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
 
 
 def _warn_of_split_adapter(model: Model, target: Job, notes: Notes) -> None:
-    """Warns if the target's Trainer fails on adapter files with several tensor ranks' parts."""
+    """Warns if the target's Trainer fails on adapter files that are split by tensor parallelism."""
     library = load_libraries()[target.library.value]
     if not library.cannot_split_adapters or not model.has_optimizer:
         return

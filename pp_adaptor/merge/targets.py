@@ -1,8 +1,8 @@
 """Gets a worker's bytes into the target's files, as fast as the disk takes them.
 
 The files exist already at their full size, and several workers may write in one at the same time.
-Large ranges bypass the page cache, which would cost more processor time than all else that a
-worker does. Such a direct write waits for the disk, so a thread makes it while the worker
+Large ranges are written with O_DIRECT, since the page cache would cost more CPU time than all the
+worker's other work. A direct write blocks, so it runs in a background thread while the worker
 prepares the next.
 """
 
@@ -26,7 +26,7 @@ MOST_OPEN_FILES = 128
 _DESCRIPTOR_LIMIT_DIVISOR = 16
 """A worker keeps no more target files open than `ulimit -n` divided by this."""
 LEAST_DIRECT_BYTES = 1 << 19
-"""A range of at least this size is written past the page cache."""
+"""A range of at least this size bypasses the page cache."""
 
 _PAGE_BYTES = mmap.PAGESIZE
 _HUGE_PAGE_BYTES = 1 << 21
@@ -37,7 +37,7 @@ _ARRAY_ALIGNMENT = 16
 
 
 class _OpenTargetFile:
-    """This is one file, opened to write through the page cache and, if possible, past it."""
+    """This is one file, opened for buffered writes and, if possible, for direct ones."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -63,7 +63,7 @@ class _OpenTargetFile:
                 offset += written_bytes
 
     def write_large_range(self, offset: int, data: memoryview) -> None:
-        """Writes the whole pages of a range past the cache, and leaves its two ends for later.
+        """Writes a range's whole pages directly, and defers the partial pages at its ends.
 
         A direct write needs aligned memory, so `data` must start as far into a page of memory as
         `offset` is into a page of the file. It takes only whole pages, so it never touches a page
@@ -79,7 +79,7 @@ class _OpenTargetFile:
         self.write_through_cache(offset + start, data[start:stop])
 
     def _try_writing_directly(self, offset: int, pages: memoryview) -> int:
-        """Writes past the cache, and returns how many bytes were written, in whole pages."""
+        """Writes with O_DIRECT, and returns how many bytes were written, in whole pages."""
         if self.direct_descriptor is None:
             return 0
         try:
@@ -128,8 +128,8 @@ def _allocate_buffer() -> memoryview:
 class TargetFiles:
     """These are the files that one task writes in, each known by its number.
 
-    There are two buffers. The worker fills one and queues its writes, while a thread makes the
-    writes of the other. Every write has been made once the `with` block has ended without an error.
+    There are two buffers. The worker fills one and queues its writes, while a thread writes out
+    the other. Every write is complete once the `with` block has ended without an error.
     """
 
     def __init__(self, paths: Mapping[int, str], must_flush: bool) -> None:
@@ -150,7 +150,7 @@ class TargetFiles:
         try:
             if error_type is None:
                 self._wait_for_thread()
-                self._make_writes(self._queued_writes)
+                self._run_writes(self._queued_writes)
                 while self._open_files:
                     self._finish_oldest_file()
         finally:
@@ -203,7 +203,7 @@ class TargetFiles:
     def _pass_buffer_to_thread(self) -> None:
         """Starts the queued writes, and takes the other buffer once the thread is done with it."""
         self._wait_for_thread()
-        self._running_writes = self._thread.submit(self._make_writes, self._queued_writes)
+        self._running_writes = self._thread.submit(self._run_writes, self._queued_writes)
         self._queued_writes = []
         self._used_bytes = 0
         self._buffer, self._buffer_of_thread = self._buffer_of_thread, self._buffer
@@ -213,12 +213,12 @@ class TargetFiles:
         if self._running_writes:
             self._running_writes.result()
 
-    def _make_writes(self, writes: list[_QueuedWrite]) -> None:
+    def _run_writes(self, writes: list[_QueuedWrite]) -> None:
         for file_number, write in writes:
             write(self._open_file(file_number))
 
     def _open_file(self, file_number: int) -> _OpenTargetFile:
-        """Returns the file, opened if it is not yet. That may close another, to free its place."""
+        """Returns the file, opened if it is not yet. At the limit, the oldest is closed."""
         if file_number not in self._open_files:
             most_open_files = cap_by_file_limit(MOST_OPEN_FILES, _DESCRIPTOR_LIMIT_DIVISOR)
             if len(self._open_files) >= most_open_files:

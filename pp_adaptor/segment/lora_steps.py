@@ -1,10 +1,13 @@
-"""The steps that take a LoRA: merging it into its model, and moving it to and from PEFT.
+"""The conversion steps for a LoRA: merging it into its model, and converting to and from PEFT.
 
 A LoRA, or *adapter*, has two factors A and B for each weight that it adapts. Their product is the
 *update* to that weight of the frozen *base* model. PEFT is Hugging Face's format for adapters. A
 *spelling* translates between one library's keys and *plain* keys, which are the same in every
 library. A *family* describes an architecture. To *doubt* a thing is to tell the user that it is
 only assumed, as the order of q, k and v within a fused weight may be.
+
+`work` holds the model being converted, and the source's and target's jobs. A job's settings are
+*facts*: each has a `value`, and `notes.rely_on` tells the user if that value is only assumed.
 """
 
 from __future__ import annotations
@@ -65,7 +68,8 @@ def _separate_base_and_adapter(
     # without, so the source's would be wrong for the merged model.
     base = clear_tensor_names(make_full_model(model_without_factors))
     base_keys = {adapter.spelling.make_plain_key(key) for key in base.full_keys()}
-    if base_keys.isdisjoint(adapter.updates) and not base.has_pipeline_keys:
+    lacks_adapted_weights = base_keys.isdisjoint(adapter.updates)
+    if lacks_adapted_weights and not base.has_pipeline_keys:
         raise InputError(
             "the source holds an adapter, but not the weights that it adapts\n"
             "Pass the base model as the source, and the adapter as --merge_lora."
@@ -107,10 +111,12 @@ def export_to_peft(step: steps.ToPeft, work: Work) -> None:
         model, work.source, _find_spelling(model, work.source), step.alpha, notes
     )
     notes.assume(adapter.doubt)
-    adapter_key_count = 2 * len(adapter.updates) + len(adapter.trained)  # An update has A and B.
+    # Each update has two keys, A and B, and `trained` has the weights that were trained in full.
+    adapter_key_count = 2 * len(adapter.updates) + len(adapter.trained)
     if len(list(model.full_keys())) > adapter_key_count:
         notes.add_loss("the frozen weights of the base model are left out")
     model = peft.convert_to_peft(model, adapter, family, work.replicas.are_equal, notes)
+    # The keys have changed, so the layers are parsed from them again. No tensor is split (WHOLE).
     work.model, work.target = model_keys.decode_changed_keys(
         model, work.target, family=None, mp=WHOLE
     )

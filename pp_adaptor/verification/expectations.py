@@ -3,7 +3,9 @@
 A step is one change that a conversion makes, and verify replays the steps on the source. Some steps
 cannot be applied to the source ahead of the comparison. A cast may leave a tensor alone, for
 example, and only the target shows whether it has. Replaying such a step sets a field here, which
-the comparisons of the tensors and of the configs then obey.
+the comparisons of the tensors and of the configs then read.
+
+A shared layer, such as a tied embedding, has a copy on each pipeline stage that uses it.
 """
 
 from __future__ import annotations
@@ -18,13 +20,13 @@ class Expectations:
     dtype: str | None = None
     """`dtype` is the type that the weights were cast to."""
     casts_all: bool = False
-    """`casts_all` means that the cast took in the weights that usually stay float32."""
+    """`casts_all` means that the cast included the weights that usually stay float32."""
     has_wide_routers: bool = False
     """`has_wide_routers` means that weights such as MoE routers must have become float32."""
     averages_copies: bool = False
-    """`averages_copies` means that unequal copies on mp ranks gave their mean, not the first."""
+    """`averages_copies` means that replicas that differ across mp ranks were averaged."""
     takes_last_stage: bool = False
-    """`takes_last_stage` means that of a shared layer's untrained copies, the last was kept."""
+    """`takes_last_stage` means that the last stage's copy is used if none shows training."""
     has_only_trained_copies: bool = False
     """`has_only_trained_copies` means that no stage may keep an unused copy of a shared layer."""
     drops_ema: bool = False
@@ -42,4 +44,4 @@ class Expectations:
     vocabulary_size: int | None = None
     """`vocabulary_size` is the number of rows that the embedding table was padded or trimmed to."""
     lora_alpha: float | None = None
-    """`lora_alpha` scales an adapter whose own files do not say how."""
+    """`lora_alpha` is the alpha to use for a LoRA whose own files do not state one."""

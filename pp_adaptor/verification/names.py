@@ -1,8 +1,8 @@
 """Checks that the target's tensors have the names by which its job will look for their state.
 
-Paddle files optimizer state under a parameter's tensor name, such as `linear_7.w_0`, and not under
-its key. A name has a prefix (`linear`) and a number (7), which comes from a counter for that prefix
-that goes up as layers are built.
+Paddle saves optimizer state under a parameter's tensor name, such as `linear_7.w_0`, and not under
+its state-dict key. A name has a prefix (`linear`) and a number (7), which comes from a counter for
+that prefix that goes up as layers are built.
 
 A pipeline is a list of entries (layers), and each stage builds only its own. So a stage counts from
 the start, and an entry that moves to another stage gets other numbers. What stays the same is the
@@ -38,7 +38,7 @@ class _NumberedEntry:
     """A numbered entry is a pipeline entry, with the numbers that it has from one counter."""
 
     identity: str
-    """`identity` is the entry's shared name or index in the source, so both sides agree on it."""
+    """`identity` matches an entry across both sides: its source index, or a shared layer's name."""
     numbers_by_key: dict[str, int]
     label: str
     """`label` is the key by which messages call the entry."""
@@ -70,7 +70,7 @@ def check_names(
     """Records each tensor name of the target that its job would not give to that parameter.
 
     Each pair has the source's and the target's copies of one parameter, which several stages may
-    hold.
+    hold. A copy's `slots` are its optimizer state.
     """
     pairs_with_state = [pair for pair in pairs if any(copy.slots for copy in pair.target)]
     if not _can_compare_names(source, target, pairs_with_state):
@@ -111,7 +111,7 @@ def _can_compare_names(source: Extraction, target: Extraction, pairs: list[Group
     if source.job.library != target.job.library:
         return False
     if source.job.files.has_whole_tensors and not source.model.has_pipeline_keys:
-        # Unified and flex files with a plain model's keys do not show which classes were built.
+        # Files with whole tensors and unpipelined keys do not show which classes the job built.
         return False
     names: list[str] = []
     for pair in pairs:
@@ -202,19 +202,23 @@ class _CounterCheck:
         """Yields a description of each entry of the target that has wrong numbers."""
         source_numbering = self._collect_source_numbering()
         renumbered_entries = self._list_renumbered_entries(source_numbering)
-        is_source_cut = self._do_source_stages_differ()
+        do_stages_differ = self._do_source_stages_differ()
         # Stages that each count from the start give one number to several entries. If no number
         # repeats, the source's job counted across its stages, and a new cut changes no name.
         distinct_numbers = {number for _, number in source_numbering}
-        is_counted_across_stages = is_source_cut and len(distinct_numbers) == len(source_numbering)
+        is_counted_across_stages = do_stages_differ and len(distinct_numbers) == len(
+            source_numbering
+        )
+        # The naming rule "keep" says that a job's names do not depend on the stages.
         naming_rules = (source_job.naming.rule.value, target_job.naming.rule.value)
         must_keep_names = "keep" in naming_rules or is_counted_across_stages
         if must_keep_names:
             for entry in renumbered_entries:
                 yield f"{entry.label} has not kept its name"
             return
-        # If nothing shows that a counter is at work, the model's author may have chosen the names.
-        if is_source_cut or renumbered_entries or _PREFIX_OF_PADDLES_LAYERS.fullmatch(self.prefix):
+        # If nothing shows that a counter made the names, the model's author may have chosen them.
+        is_builtin_prefix = _PREFIX_OF_PADDLES_LAYERS.fullmatch(self.prefix) is not None
+        if do_stages_differ or renumbered_entries or is_builtin_prefix:
             block_steps = target_job.naming.steps.value | source_job.naming.steps.value
             yield from self._find_faults_in_counting(block_steps.get(self.prefix))
 
@@ -322,7 +326,7 @@ class _SourceCounting:
     def look_up_steps(self, first: _NumberedEntry, second: _NumberedEntry) -> set[int]:
         """Returns the source's steps between these two entries.
 
-        If the two were never neighbours there, any neighbours with the same offsets stand in.
+        If the two were never neighbours there, it falls back to neighbours with the same offsets.
         """
         exact_steps = self._steps_by_identities.get((first.identity, second.identity))
         if exact_steps:

@@ -1,10 +1,11 @@
-"""States how Paddle's PipelineLayer cuts its list of entries.
+"""Reimplements how Paddle's PipelineLayer cuts its list of layers into stages.
 
-An entry is one layer in that list, and a block is an entry of the class that a cut by layer counts.
+An entry is one layer in that list. A cut by layer (`seg_method="layer:ClassName"`) counts only the
+entries of that class, which are called blocks.
 The list is cut into pp × vp chunks of consecutive entries, and each of the pp stages builds vp of
 them.
 
-The converter has its own statement of these rules, which works out boundaries. These functions
+The converter has its own implementation of these rules, which computes boundaries. These functions
 give each entry the number of its chunk instead, so that one mistake is unlikely to be in both.
 """
 
@@ -18,7 +19,7 @@ def chunk_uniformly(entry_count: int, chunk_count: int) -> list[int]:
     sizes = [0] * chunk_count
     last_chunk = chunk_count - 1
     for entry in range(entry_count):
-        # The entries are counted out one at a time, going backwards round the chunks.
+        # This deals the entries round-robin, starting from the last chunk.
         sizes[last_chunk - entry % chunk_count] += 1
     chunks = []
     for chunk, size in enumerate(sizes):
@@ -62,7 +63,7 @@ def chunk_at_boundaries(entry_count: int, starts: Sequence[int]) -> list[int]:
 def list_stages_of_chunks(pp: int, vp: int, is_dualpipe: bool = False) -> list[int]:
     """Returns the stage that builds each chunk.
 
-    The chunks go round the stages vp times. With DualPipeV they go down the stages, and back up.
+    For pp=2 and vp=2 this is [0, 1, 0, 1], or [0, 1, 1, 0] with the DualPipeV schedule.
     """
     if is_dualpipe:
         return [*range(pp), *reversed(range(pp))]

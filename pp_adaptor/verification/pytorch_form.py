@@ -1,4 +1,4 @@
-"""States how a model of Hugging Face's transformers differs from the same model in Paddle.
+"""Brings a Hugging Face transformers model and a Paddle one to the same form, for comparing.
 
 Some keys differ. A linear weight is [out, in] in PyTorch and [in, out] in Paddle. PyTorch may also
 fuse sublayers that Paddle keeps apart. The `huggingface` section of a family file lists all this.
@@ -29,28 +29,28 @@ from .whole import unfuse_copy
 def convert_to_paddle_keys(side: Side, findings: Findings) -> None:
     """Gives a PyTorch side Paddle's keys and axes, except for the head's axes."""
     family = side.family
-    spec = family.file.huggingface if family else None
-    if family is None or spec is None:
+    huggingface = family.file.huggingface if family else None
+    if family is None or huggingface is None:
         raise InputError(
             f"{side.checkpoint.storage}: no family says how Paddle spells it\n{NAME_THE_FAMILY}"
         )
-    # Other spellings of PyTorch's keys become the usual ones first, and those become Paddle's.
-    renamings = list(spec.aliases.items())
-    for paddle_name, pytorch_name in reversed(spec.keys.items()):
+    # The renamings apply in order: aliases to PyTorch's usual names, then those to Paddle's.
+    renamings = list(huggingface.aliases.items())
+    for paddle_name, pytorch_name in reversed(huggingface.keys.items()):
         renamings.append((pytorch_name, paddle_name))
-    omitted_root = _find_omitted_root(side, family, spec)
-    pytorch_head = patterns.replace_patterns(family.head, spec.keys.items())
+    omitted_root = _find_omitted_root(side, family, huggingface)
+    pytorch_head = patterns.replace_patterns(family.head, huggingface.keys.items())
 
     copies = []
     for copy in side.copies:
-        if patterns.has_any_pattern(spec.ignored, copy.key):
+        if patterns.has_any_pattern(huggingface.ignored, copy.key):
             findings.accept("buffers that transformers computes for itself are not compared")
             continue
         pytorch_key = copy.key if copy.key == pytorch_head else omitted_root + copy.key
         copy = replace(copy, key=patterns.replace_patterns(pytorch_key, renamings))
-        if _is_linear_weight(copy, spec) and copy.key != family.head:
+        if _is_linear_weight(copy, huggingface) and copy.key != family.head:
             copy = copy.map_views(views.transpose)
-        copies += _undo_pytorch_fusion(copy, side, family, spec)
+        copies += _undo_pytorch_fusion(copy, side, family, huggingface)
     side.copies = copies
     unfuse_sublayers(side, find_fusions_unknown_to_transformers(side.checkpoint.model))
 
@@ -60,11 +60,11 @@ def match_pytorch_head(side: Side) -> None:
     if side.is_pytorch:
         return
     split_rules = side.make_split_rules()
-    spec = side.family.file.huggingface if side.family else None
+    huggingface = side.family.file.huggingface if side.family else None
 
     copies = []
     for copy in side.copies:
-        if spec and patterns.has_any_pattern(spec.ignored, copy.key):
+        if huggingface and patterns.has_any_pattern(huggingface.ignored, copy.key):
             continue
         if _may_be_head(copy, side) and split_rules.find_vocabulary_axis(copy) == 1:
             copy = copy.map_views(views.transpose)
@@ -72,12 +72,12 @@ def match_pytorch_head(side: Side) -> None:
     side.copies = copies
 
 
-def _is_linear_weight(copy: Copy, spec: HuggingFace) -> bool:
-    return len(copy.shape) == 2 and patterns.has_any_pattern(spec.transposed, copy.key)
+def _is_linear_weight(copy: Copy, huggingface: HuggingFace) -> bool:
+    return len(copy.shape) == 2 and patterns.has_any_pattern(huggingface.transposed, copy.key)
 
 
 def _may_be_head(copy: Copy, side: Side) -> bool:
-    """Tells if this matrix can be the head. A pipeline's keys do not say which one is."""
+    """Tells if this matrix can be the head. With pipeline keys, any outside a block may be."""
     if len(copy.shape) != 2:
         return False
     head_key = side.family.plain.head if side.family else HEAD_KEY
@@ -86,21 +86,23 @@ def _may_be_head(copy: Copy, side: Side) -> bool:
     return side.checkpoint.model.has_pipeline_keys and copy.block is None
 
 
-def _find_omitted_root(side: Side, family: Family, spec: HuggingFace) -> str:
+def _find_omitted_root(side: Side, family: Family, huggingface: HuggingFace) -> str:
     """Returns the prefix, such as `model.`, that the side's keys lack, or else "".
 
     transformers saves a model without a head as `layers.0...`, and not as `model.layers.0...`.
     """
-    first_name = next(iter(spec.keys.values()), family.file.root)
-    root = first_name.partition(".")[0] + "."
-    if spec.aliases or any(copy.key.startswith(root) for copy in side.copies):
+    first_pytorch_name = next(iter(huggingface.keys.values()), family.file.root)
+    root = first_pytorch_name.partition(".")[0] + "."
+    if huggingface.aliases or any(copy.key.startswith(root) for copy in side.copies):
         return ""
     return root
 
 
-def _undo_pytorch_fusion(copy: Copy, side: Side, family: Family, spec: HuggingFace) -> list[Copy]:
+def _undo_pytorch_fusion(
+    copy: Copy, side: Side, family: Family, huggingface: HuggingFace
+) -> list[Copy]:
     """Splits a tensor that PyTorch fuses into its sublayers, and returns any other unchanged."""
-    for name, order in spec.fused.items():
+    for name, order in huggingface.fused.items():
         if patterns.find_in_key(name, copy.key):
             parts = family.fusable[name].parts
             keys = [patterns.replace_patterns(copy.key, [(name, part)]) for part in parts]

@@ -39,7 +39,7 @@ _CONFIG = "config.json"
 
 
 def compare_ranks(source: Extraction, ranks: serving.RankFolders, findings: Findings) -> None:
-    """Replays the steps of a split, which may dequantise and cast before it cuts."""
+    """Compares each rank's folder with the source, dequantised and cast as the manifest says."""
     family = load_job_family(source.model, source.job)
     if family is None or family.file.serving is None:
         raise InputError(f"{source.storage}: no family has serving rules for it\n{NAME_THE_FAMILY}")
@@ -84,7 +84,7 @@ def check_complete(ranks: serving.RankFolders, least_world_size: int, findings: 
         ranks_per_node = max(ranks_per_node, sizes.get("ranks_per_node", 1))
     missing_ranks = [rank for rank in range(min(world_size, MOST_RANKS)) if rank not in ranks]
 
-    lost_ranks = []
+    lost_ranks = []  # These are missing although other ranks of their node are present.
     if not ranks.are_picked:  # A user who names single folders has left the others out.
         present_nodes = {rank // ranks_per_node for rank in ranks}
         lost_ranks = [rank for rank in missing_ranks if rank // ranks_per_node in present_nodes]
@@ -156,7 +156,7 @@ class _RankCheck:
                 self._compare_tensor(f"{folder}: {key}", recipe, rank, actual)
 
     def _compare_tensor(self, label: str, recipe: Recipe, rank: int, actual: View) -> None:
-        # A manifest is input like any other, and so may give a count below 1.
+        # The manifest is untrusted input, so a count below 1 is clamped.
         part_count = max(self._part_counts.get(recipe.rule.by or "", 1), 1)
         expected = recipe.cut_for_rank(rank % part_count, part_count, self._config)
         expected = self._apply_cast(expected, actual)
@@ -171,7 +171,7 @@ class _RankCheck:
             )
 
     def _apply_cast(self, expected: list[View], actual: View) -> list[View]:
-        """Casts the expected views. Without --cast_all, a float32 weight may stay so."""
+        """Casts the expected views. Without --cast_all, a float32 weight may stay float32."""
         dtype = expected[0].dtype
         if self._cast is None or dtype not in FLOATS:
             return expected
@@ -189,15 +189,15 @@ def _compare_side_files(
         return
     conversion = find_conversion(source, folder)
     if conversion is None:
-        # The model's own script may have made the folder. It copies the same files as `split`, but
-        # rewrites the config, which is therefore not compared.
+        # No manifest ties the folder to this source, so the model's own script may have made it.
+        # That copies the same files as `split`, but rewrites the config, which is not compared.
         _compare_copied_files(source.storage, folder, findings)
         return
     check_side_files(source, folder, conversion, adapter=None, findings=findings)
     rank_config = read_json(folder.files[_CONFIG])
     for key in list_changed_settings(source.model.config or {}, rank_config):
-        is_about_types = key.endswith("dtype") or key.startswith("quantization_config")
-        if not (is_cast and is_about_types):
+        is_dtype_setting = key.endswith("dtype") or key.startswith("quantization_config")
+        if not (is_cast and is_dtype_setting):
             findings.differ(f"{folder}: the config's {key} differs")
 
 

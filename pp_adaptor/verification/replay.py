@@ -5,6 +5,8 @@ that changes values or keys is applied to the source's tensors, or sets what the
 A step that only rearranges tensors is undone, or is checked against the target's files. The undoing
 is left to `forms.py`, which works it out from the two checkpoints, since a target may have no
 manifest. No tensor is held in memory: each is a lazy view, and a step wraps it in another.
+
+A side is the source or the target, and its `copies` are its parameters.
 """
 
 from __future__ import annotations
@@ -38,7 +40,7 @@ class Replay:
         self.plan = plan
         self.source = source
         self.target = target
-        # There is no adapter where none is merged, or where the source holds it.
+        # This is the LoRA to merge. It is None if there is none, or if the source contains it.
         self.adapter = adapter
         self.findings = findings
         self.expected = Expectations()
@@ -125,6 +127,7 @@ def _expect_carried_settings(step: steps.CarrySettings, replay: Replay) -> None:
 
 
 def _expect_form_of_example(step: steps.FillExample, replay: Replay) -> None:
+    """Expects the keys, stages and names of the example, which is given by --like or --model."""
     replay.expected.follows_example = True
     replay.expected.has_only_trained_copies = True
 
@@ -155,13 +158,14 @@ def _skip_check_of_splits(step: steps.CheckSplits, replay: Replay) -> None:
 
 def _join_parts(step: steps.JoinTensorParallel, replay: Replay) -> None:
     # After converting A to B to C, a user may compare C with A. C's step then has B's mp degree.
-    is_of_this_source = step.degree == replay.source.checkpoint.job.mp.value
-    if is_of_this_source and step.degree > 1:
+    matches_source_degree = step.degree == replay.source.checkpoint.job.mp.value
+    if matches_source_degree and step.degree > 1:
         replay.form.require_whole_tensors()
 
 
 def _check_split(step: steps.SplitTensorParallel, replay: Replay) -> None:
     job = replay.target.checkpoint.job
+    # `job.mp.value` is the degree, and `doubt` is set if that value is only assumed.
     do_files_show_mp = job.files.is_per_rank and not job.mp.doubt
     if do_files_show_mp:
         _check_degree("mp", job.mp.value, step.degree, replay)
@@ -176,7 +180,7 @@ def _check_stages(step: steps.PlaceOnStages, replay: Replay) -> None:
 
 
 def _check_key_style(step: steps.SpellKeys, replay: Replay) -> None:
-    """Checks that a pipeline has its keys. `matching.py` pairs the tensors of either style."""
+    """Checks that the target has pipeline keys, such as `4.mlp.weight`, if the step says so."""
     if step.style == "pipeline" and not replay.target.checkpoint.model.has_pipeline_keys:
         _report_missed_step(step, "has the plain model's keys", replay)
 
@@ -193,7 +197,7 @@ def _check_cut_for_serving(step: steps.CutForServing, replay: Replay) -> None:
 
 
 def _report_lone_stage(step: steps.KeepOwnStage, replay: Replay) -> None:
-    """Reports a step that suits one rank of a running job, and never a whole checkpoint."""
+    """Reports a step that is valid only for one rank of a running job, not for a checkpoint."""
     replay.findings.differ("the target was made for one stage, and lacks the blocks of the others")
 
 

@@ -1,9 +1,10 @@
-"""States on which stage a Trainer's model puts each layer, as the libraries' Pipe models do it.
+"""Predicts on which pipeline stage each library's Pipe model class puts each layer.
 
 A Pipe model is a list of entries (layers), which is cut into pp × vp chunks for the stages. The
 entries that are transformer layers are its blocks. A uniform cut gives the chunks equally many
 entries. A cut by layer, whose method is `layer:` and a pattern of class names, gives them equally
-many entries of those classes. A method may also be a list of boundaries.
+many entries of those classes. A method may also be a list of boundaries. An empty layer is a
+placeholder without parameters. A family is a model's architecture.
 
 PaddleNLP's models have the embedding, the blocks, the norm and the head. They cut by layer, or
 uniformly where pp does not divide num_hidden_layers, and no setting changes that.
@@ -37,14 +38,14 @@ CUT_SETTINGS = (
 )
 """These are the settings of a config that move the cuts."""
 
-_USUAL_METHOD = "layer:DecoderLayer|EmptyLayer"
+_DEFAULT_METHOD = "layer:DecoderLayer|EmptyLayer"
 _FAMILIES_THAT_COUNT_BLOCKS_ALONE = ("glm4_moe", "glm_moe_dsa")
 """These architectures' config classes default to a pp_seg_method that counts no empty layers.
 
 GPT-OSS has a default of its own too, but is not listed, since its pattern matches no class.
 """
 _ERNIEKITS_METHOD = "layer:Ernie4_5_DecoderLayer|EmptyLayer"
-# A config may hold any number, and those beyond these limits are not taken for real.
+# A config is untrusted input, so numbers beyond these limits are treated as invalid.
 _MAX_BOUNDARY_DIGITS = 9
 _LAYER_COUNT_LIMIT = 100_000
 
@@ -55,8 +56,8 @@ class _PipeModel:
 
     entries: list[int | None]
     """An entry is given by its index among the checkpoint's layers, or is None if it is empty."""
-    counted_places: list[int]
-    """These are the places in `entries` that a cut by layer counts."""
+    counted_positions: list[int]
+    """These are the positions in `entries` that a cut by layer counts."""
     method: str
 
 
@@ -83,7 +84,7 @@ def predict_trainer_stages(
     method = "uniform" if is_uniform else pipe_model.method
     entry_count = len(pipe_model.entries)
     if method.startswith("layer:"):
-        chunks = chunk_by_layer(entry_count, pp * vp, pipe_model.counted_places)
+        chunks = chunk_by_layer(entry_count, pp * vp, pipe_model.counted_positions)
     elif target.job.pipeline.entry_count.doubt:
         # The other methods count every entry, and the number of entries is only assumed.
         return None
@@ -142,10 +143,10 @@ def _build_pipe_model(target: Extraction, library: str, pp: int) -> _PipeModel |
     if library == "paddlefleet":
         return _build_paddlefleet_model(target, config, layers, layer_count)
     if library != "paddleformers" and _read_count(config, "num_nextn_predict_layers"):
-        return None  # This module knows where only PaddleFormers puts its MTP blocks.
+        return None  # The position of MTP blocks is known only for PaddleFormers.
     if family == "glm4_moe":  # Its Pipe class builds no MTP blocks.
         layers = layers._replace(blocks=blocks[:layer_count])
-    settings = _restate_for_paddleformers(config, family, library)
+    settings = _translate_to_paddleformers(config, family, library)
     return _build_paddleformers_model(settings, layers, layer_count, pp)
 
 
@@ -154,17 +155,17 @@ def _build_paddlenlp_model(layers: _LayerIndexes, layer_count: int, pp: int) -> 
     return _PipeModel([*layers.before, *layers.blocks, *layers.after], layers.blocks, method)
 
 
-def _restate_for_paddleformers(
+def _translate_to_paddleformers(
     config: dict[str, Any], family: str | None, library: str
 ) -> dict[str, Any]:
-    """Returns the config with its family's default method, and in PaddleFormers' words."""
+    """Returns the config with its family's default method, and PaddleFormers' setting names."""
     settings = dict(config)
     if family in _FAMILIES_THAT_COUNT_BLOCKS_ALONE:
         settings.setdefault("pp_seg_method", "layer:DecoderLayer")
     if library == "erniekit":
         settings["num_empty_layers_add_in_tail"] = config.get("add_tail_layers")
         if settings.get("pp_seg_method") == _ERNIEKITS_METHOD:
-            settings["pp_seg_method"] = _USUAL_METHOD
+            settings["pp_seg_method"] = _DEFAULT_METHOD
     return settings
 
 
@@ -179,18 +180,18 @@ def _build_paddleformers_model(
     empty_layers = [None] * empty_count
     entries = [*layers.before, *decoders, *empty_layers, *norm, *mtp_blocks, *head]
 
-    method = str(config.get("pp_seg_method") or _USUAL_METHOD)
-    if method == _USUAL_METHOD and (len(decoders) + empty_count) % pp != 0:
+    method = str(config.get("pp_seg_method") or _DEFAULT_METHOD)
+    if method == _DEFAULT_METHOD and (len(decoders) + empty_count) % pp != 0:
         method = "uniform"
     # Paddle counts an entry if its class's name contains one of the method's names, ignoring case.
     name_parts = method.removeprefix("layer:").lower().split("|")
-    counted_places = list(decoders)
+    counted_positions = list(decoders)
     if any(part in "emptylayer" for part in name_parts):
-        first_empty_place = decoders[-1] + 1
-        counted_places += range(first_empty_place, first_empty_place + empty_count)
+        first_empty_position = decoders[-1] + 1
+        counted_positions += range(first_empty_position, first_empty_position + empty_count)
     if any("mtp" in part for part in name_parts):
-        counted_places += [entries.index(index) for index in mtp_blocks]
-    return _PipeModel(entries, counted_places, method)
+        counted_positions += [entries.index(index) for index in mtp_blocks]
+    return _PipeModel(entries, counted_positions, method)
 
 
 def _build_paddlefleet_model(
@@ -202,8 +203,8 @@ def _build_paddlefleet_model(
     leading_count = _count_leading_empty_layers(target, config, layers.blocks)
     trailing_layers = [None] * _read_count(config, "num_empty_layers_add_in_tail")
     entries = [*layers.before, *layers.blocks[: leading_count + layer_count], *trailing_layers]
-    counted_places = list(range(len(layers.before), len(entries)))
-    return _PipeModel(entries, counted_places, "layer:")
+    counted_positions = list(range(len(layers.before), len(entries)))
+    return _PipeModel(entries, counted_positions, "layer:")
 
 
 def _count_leading_empty_layers(
@@ -214,10 +215,10 @@ def _count_leading_empty_layers(
     PaddleFleet numbers its empty layers like blocks, so they show as leading blocks with no
     parameters.
     """
-    if isinstance(target.model, Adapter):  # An adapter need not touch the first block.
+    if isinstance(target.model, Adapter):  # A LoRA may skip the first real block too.
         return _read_count(config, "num_empty_layers_add_in_head")
     saved_indexes = {layer.index for layer in target.model.layers}
-    for place, index in enumerate(blocks):
+    for position, index in enumerate(blocks):
         if index in saved_indexes:
-            return place
+            return position
     return 0

@@ -1,4 +1,4 @@
-"""This module knows how a fleet job names its folders and files, and what precedes its keys.
+"""The folder names, file names and key prefix of a job that uses paddle.distributed.fleet.
 
 Each rank saves three files into a folder such as `mp_00_sharding_01_pp_02`. Where fleet has
 wrapped the job's model in a layer of its own, the saved keys begin with `_layers.`.
@@ -15,7 +15,7 @@ from ...model.sharding import ShardingV1, ShardingV2
 WEIGHTS_FILE = "model.pdparams"
 OPTIMIZER_FILE = "model_state.pdopt"
 META_FILE = "meta_state.pdopt"
-"""This file holds the step, the epoch and the rank's random state."""
+"""This file holds the step, the epoch and the rank's RNG state."""
 
 RANK_FOLDER = re.compile(r"mp_(\d{2,4})_sharding_(\d{2,4})_pp_(\d{2,4})", re.ASCII)
 
@@ -26,7 +26,8 @@ def name_rank_folder(mp: int, sharding: int, pp: int) -> str:
 
 
 def classify_wrapping(model: Model, job: Job) -> Wrapping:
-    """Returns what surrounds the job's model. Jobs with one wrapping have one key prefix."""
+    """Returns how the job's model is wrapped. Jobs wrapped alike have the same key prefix."""
+    # V1 and V2 are Paddle's two variants of sharding stage 1, which shards the optimizer state.
     is_stage1_plan = isinstance(job.sharding_plan.value, ShardingV1 | ShardingV2)
     has_stage1_sharding = job.sharding.value > 1 and is_stage1_plan
     if job.pp.value > 1 or job.mp.value > 1 or has_stage1_sharding:

@@ -51,8 +51,8 @@ class Trainer(Layout):
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         """Returns the target's job, which runs a Trainer and so saves the unpipelined keys.
 
-        Where the request is silent, the job takes after `pattern`, which is the job of the --like
-        checkpoint or else that of the source.
+        Settings that the request leaves out default to those of `pattern`, which is the job of the
+        --like checkpoint or else that of the source.
         """
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         job = assign_trainer(model, job, request)
@@ -65,7 +65,8 @@ class Trainer(Layout):
 def _refuse_expert_groups(model: Model, job: Job) -> None:
     """Refuses ep for a library that divides the experts among its tp and sharding ranks.
 
-    Experts are only ever written into moeNN files, which few models of that library can load.
+    This tool writes experts only into files with a rank suffix such as `moe01` (moeNN files), which
+    few models of that library can load.
     """
     family = load_job_family(model, job)
     library = load_libraries()[job.library.value]
@@ -73,7 +74,8 @@ def _refuse_expert_groups(model: Model, job: Job) -> None:
         return
     if job.get_layout_files(TrainerFiles).has_moe_suffix:  # The job has saved such files itself.
         return
-    # Earlier releases wrote moeNN files for these models, and what they converted must still work.
+    # Earlier releases wrote moeNN files for a model with no family, or with this flag in its
+    # family, and those conversions must keep working.
     if family is None or family.build.imports_as_in_0_1_0:
         return
     raise InputError(

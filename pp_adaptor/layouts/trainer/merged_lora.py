@@ -1,9 +1,11 @@
 """This module splits a LoRA's one weights file into the parts of its tensor-parallel (tp) ranks.
 
-At pp = 1 the Trainer saves those parts side by side in one file, and without the tensor names
+At pp = 1 the Trainer concatenates those parts in one file, and leaves out the tensor names
 that Paddle generates, such as `linear_0.w_0`. The optimizer still has a file for each rank, which
-is keyed by those names. Both the split and the names are worked out from the model's family, which
-is the description of its architecture.
+is keyed by those names. Both the split and the names are inferred from the model's family, which
+is the description of its architecture, and from the user's `hints`, such as --family.
+
+"Merged" here refers to the tp parts. The LoRA is not merged into its base model.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from .safe_weights import Weights, has_sequence_parallel_names, make_unnamed_par
 
 
 def split_merged_lora(grid: Grid, model: Model, job: Job, source: Source) -> Grid:
-    """Returns the ranks, by tp rank and then by sharding rank, each with its own named parts."""
+    """Returns `grid[tp_rank][sharding_rank]`, with each rank's own parts and tensor names."""
     source.problems.raise_any()
     first_rank = grid[0][0]
     stages = [make_unnamed_parameters(first_rank)]

@@ -2,9 +2,10 @@
 
 Such a file has no order of keys and no tensor names, and may hold linear weights transposed, as
 PyTorch has them. But the optimizer's files are keyed by tensor name, such as `linear_0.w_0`. So
-the names are worked out from the model's family, which is the description of its architecture.
+the names are inferred from the model's family, which is the description of its architecture.
 
-A grid has the ranks of one stage, by tp rank and then by sharding rank.
+A grid has the ranks of one pipeline stage, as `grid[tp_rank][sharding_rank]`. The source's `hints`
+are what the user has said about it, such as --family.
 """
 
 from __future__ import annotations
@@ -34,11 +35,11 @@ Weights = dict[str, NamedTensor]
 
 def restore_pickled_form(grids: list[Grid], model: Model, job: Job, source: Source) -> list[Grid]:
     """Returns each stage's ranks with the weights that a .pdparams file would have held."""
-    source.problems.raise_any()
+    source.problems.raise_any()  # Errors from reading the files were collected until now.
     if read_format_tag(source, SAFETENSORS_STEM) == PYTORCH_TAG:
         keys = chain.from_iterable(rank.weights for rank in _list_first_ranks(grids))
-        transposed_layers = require_transposed_sublayers(keys, model, job, source)
-        transpose = partial(_transpose_weights, transposed_layers)
+        transposed_sublayers = require_transposed_sublayers(keys, model, job, source)
+        transpose = partial(_transpose_weights, transposed_sublayers)
         grids = [_change_weights(grid, transpose) for grid in grids]
 
     first_ranks = _list_first_ranks(grids)
@@ -97,13 +98,13 @@ def _change_weights(grid: Grid, change: Callable[[Weights], Weights]) -> Grid:
     return changed_grid
 
 
-def _transpose_weights(transposed_layers: list[str], weights: Weights) -> Weights:
-    """Transposes the weights of the listed layers back to Paddle's order of axes.
+def _transpose_weights(transposed_sublayers: list[str], weights: Weights) -> Weights:
+    """Transposes the weights of the listed sublayers back to Paddle's order of axes.
 
-    A weight that only model_meta.json declares has no pieces of data, and is in that order already.
+    A weight that only model_meta.json declares has no data (`pieces`), and needs no transposing.
     """
     stored_tensors = {key: weight.tensor for key, weight in weights.items() if weight.tensor.pieces}
-    tensors = transpose_weights(stored_tensors, transposed_layers)
+    tensors = transpose_weights(stored_tensors, transposed_sublayers)
     return {
         key: NamedTensor(weight.name, tensors.get(key, weight.tensor))
         for key, weight in weights.items()
