@@ -38,7 +38,7 @@ class Inputs:
 
     @property
     def roots(self) -> list[Path]:
-        """The roots are the paths of the source, and after them the adapter's."""
+        """These are the input paths: the source's, and then the adapter's."""
         if self.adapter is None:
             return self.source.storage.roots
         return [*self.source.storage.roots, *self.adapter.storage.roots]
@@ -53,6 +53,7 @@ def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Note
         layout=source_layout,
         # A cast starts from the master weights, which lie in the optimizer's files.
         needs_optimizer=not drops_optimizer or bool(options.dtype),
+        # With --model, the job's own model is at hand, so the checks for lost files are relaxed.
         has_live_model=bool(options.model),
     )
     _note_inherited_assumptions(source, notes)

@@ -1,6 +1,7 @@
-"""Reads and applies the file that --rules takes: a list of changes of form, applied in order.
+"""Reads and applies the file that --rules takes: a list of edits to a model, applied in order.
 
 A rule renames, drops, fuses, unfuses or reshapes the parameters whose keys match its patterns.
+Its *verb* is the one field that says which, such as `rename`. The other fields are its arguments.
 """
 
 from __future__ import annotations
@@ -75,7 +76,8 @@ def _note_effect(rule: Rule, number: int, matched_keys: list[str], notes: Notes)
 
 
 def _apply_rule(model: Model, rule: Rule) -> Model:
-    """Applies one rule. A rule has all that its verb needs, so each `or` only narrows a type."""
+    """Applies one rule."""
+    # `Rule` validates that the verb's arguments are set, so the `or` defaults are only for mypy.
     if rule.rename:
         renamings = [(rule.rename, rule.to or "")]
         return editing.rename_keys(model, lambda key: patterns.replace_patterns(key, renamings))

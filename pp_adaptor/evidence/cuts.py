@@ -12,6 +12,8 @@ another target. What the user is told is a `Doubt`, which `notes.assume` records
 
 A *chunk* is one of the pp × vp runs of entries. A *Pipe model* is a library's own pipeline class,
 such as LlamaForCausalLMPipe. It cuts by layer, or uniformly if pp does not divide its blocks.
+A *function* is an entry without weights, which leaves no key. A *shared layer*, such as a tied
+embedding, is used by several entries. A `Fact` is a `.value` plus how it is known.
 """
 
 from __future__ import annotations
@@ -94,7 +96,7 @@ class Cutter:
     def __init__(
         self, model: Model, source: Job, target: Job, uses_names: bool, notes: Notes
     ) -> None:
-        """`model` is on the source's stages.
+        """`model` still has its layers on the source's stages.
 
         `uses_names` says that the target will have optimizer state, which it finds by tensor name.
         """
@@ -106,6 +108,7 @@ class Cutter:
         self.vp = target.vp.value
         self.entry_count = source.pipeline.entry_count.value
         self.placements = Placements(model, target, uses_names)
+        """Two sets of cuts give the same files if its `summarise` returns the same for both."""
         self.layer_rules = list_layer_rules(source)
         """The first of these rules has the likeliest blocks."""
         self.uniform_rules = list_uniform_rules(source)
@@ -117,7 +120,9 @@ class Cutter:
 
     def cut(self, segment_method: str | None) -> tuple[Fact[Method], Cuts]:
         """Returns the target's method and its cuts, for a value of --segment_method or for none."""
-        if self.pp > 1:  # Each stage that uses a shared layer needs a copy, so its uses matter.
+        if self.pp > 1:
+            # Each stage that uses a shared layer needs a copy. So we cannot go on if the files
+            # contradict our guess at which entries use it.
             self.notes.refuse_if_contradicted(self.source.pipeline.shared_uses)
         if segment_method is None:
             method, target_cuts = self._cut_as_source_did()
@@ -196,8 +201,10 @@ class Cutter:
         if has_likely_blocks(rule, self.model, self.source):
             return rule
         has_several_blocks = len(self.source.pipeline.blocks.value) > 1
-        has_reason_for_uniform = self.source.pp.value > 1 or not has_several_blocks
-        if has_reason_for_uniform and rule == self.uniform_rules[0]:
+        # Every rule explains a source with one stage, so only several stages are evidence of a
+        # uniform cut. The other reason for one is that there are too few blocks to cut by layer.
+        is_uniform_plausible = self.source.pp.value > 1 or not has_several_blocks
+        if is_uniform_plausible and rule == self.uniform_rules[0]:
             return rule
         return None
 
@@ -226,8 +233,9 @@ class Cutter:
     ) -> Fact[Method]:
         """Returns the rule's method as a fact, and notes a doubt where the method matters."""
         other_method_rivals = [rival for rival in rivals if rival.method != rule.method]
-        is_bare_guess = not is_explained and self.vp == 1 and self.keys_show_entries
-        if is_bare_guess or self._gives_other_target(other_method_rivals, target_cuts):
+        # No explanation was usable, and with vp = 1 Paddle would accept any method.
+        is_guess_without_evidence = not is_explained and self.vp == 1 and self.keys_show_entries
+        if is_guess_without_evidence or self._gives_other_target(other_method_rivals, target_cuts):
             self.notes.assume(_METHOD_DOUBTS[rule.method])
         elif rule.method == "uniform" and rivals[0].method == "layer":
             self.notes.add_notice(
@@ -289,8 +297,9 @@ class Cutter:
     def _doubt_forward_funcs(self) -> None:
         """Notes our guess at which uses of a shared layer have a `forward_func`.
 
-        With vp > 1, a use with a `forward_func` gets another key than a use without. With vp = 1
-        both get the same key, so such a source does not show which uses have one.
+        That is a function that runs in place of the layer's own `forward`. With vp > 1, a use with
+        one gets a different key from a use without. With vp = 1 both get the same key, so such a
+        source does not show which uses have one.
         """
         if self.vp == 1 or self.source.vp.value > 1:
             return
@@ -301,7 +310,7 @@ class Cutter:
                 return
 
     def _doubt_shared_uses(self, target_cuts: Cuts, method: Method) -> None:
-        """Notes where we take shared layers to be used, if another place changes the target."""
+        """Notes our guess at which entries use shared layers, if it affects the target."""
         doubt = self.source.pipeline.shared_uses.doubt
         if not doubt:
             return

@@ -9,7 +9,8 @@ against `model.layers.0`, or a build may rename some sublayers: `build.keys` map
 names to the library's.
 
 A family's `origin` is what loads it: a shipped family's name, or a file's path. A `Fact` is a value
-with its *basis*, which says how it is known. *Hints* are the flags that describe the source.
+with its *basis*: given by the user, recorded in the files, proved or assumed. *Hints* are the flags
+that describe the source. `family.file` is the parsed YAML.
 """
 
 from __future__ import annotations
@@ -149,7 +150,7 @@ def _score_family(family: Family, general_keys: set[str]) -> _FamilyScore:
 
 
 def _assume_family(name: str, config: dict[str, Any] | None) -> Fact[str]:
-    """Returns a family for which only the look of the keys speaks."""
+    """Returns a family that was guessed from the keys alone, with the note for the user."""
     text = f"the model is built like the family {name}, since its keys look so"
     if model_type := _get_model_type(config):
         text += f", though its config says {model_type}"
@@ -160,17 +161,17 @@ def _assume_family(name: str, config: dict[str, Any] | None) -> Fact[str]:
 
 
 def has_paddles_keys(keys: Collection[str], config: dict[str, Any] | None) -> bool:
-    """Tells whether a key has a root or a name that only Paddle's builds of this model type use."""
+    """Tells whether any key has a root or sublayer name specific to the family's Paddle builds."""
     family_name = recognise_transformers_family(config).value
     if not family_name:
         return False
     builds = load_family_by_library(family_name).values()
     roots = tuple(f"{build.file.root}." for build in builds if build.file.root != PLAIN_ROOT)
-    new_names: set[str] = set()
+    renamed_sublayers: set[str] = set()
     for family in builds:
-        new_names.update(family.build.keys.values())
+        renamed_sublayers.update(family.build.keys.values())
     return any(
-        key.startswith(roots) or patterns.has_any_pattern(new_names, key)
+        key.startswith(roots) or patterns.has_any_pattern(renamed_sublayers, key)
         for key in _generalise_keys(keys)
     )
 
@@ -213,16 +214,19 @@ def list_libraries_with_keys(keys: Iterable[str], model: Model) -> list[str]:
     with_seen_renames = []
     without_renames = []
     for name in with_root:
-        new_names = load_family(model.family.value, name).build.keys.values()
-        if not new_names:
+        renamed_sublayers = load_family(model.family.value, name).build.keys.values()
+        if not renamed_sublayers:
             without_renames.append(name)
-        elif any(patterns.has_any_pattern(new_names, key) for key in general_keys):
+        elif any(patterns.has_any_pattern(renamed_sublayers, key) for key in general_keys):
             with_seen_renames.append(name)
     return with_seen_renames or without_renames or with_root
 
 
 def find_building_library(model: Model, job: Job) -> str:
-    """Returns the library whose build of the family the model is, even if other code built it."""
+    """Returns the library whose build describes the model.
+
+    That is the job's library if it has a build of the family, or else the best match for the keys.
+    """
     family_libraries = list(map_libraries_to_roots(model))
     if job.library.value in family_libraries or not family_libraries:
         return job.library.value
@@ -231,7 +235,7 @@ def find_building_library(model: Model, job: Job) -> str:
 
 
 def load_build(model: Model, job: Job) -> Family | None:
-    """Returns the build of its family that the model is, or None if it has no family."""
+    """Returns the build that describes the model, or None if the model has no family."""
     if not model.family.value:
         return None
     return load_family(model.family.value, find_building_library(model, job))

@@ -13,6 +13,8 @@ lists the *outer* entries, before and after the blocks:
     llama.layers.1.mlp.up_proj.weight     entry 2
     llama.norm.weight                     entry 3
     lm_head.weight                        entry 4
+
+A job's fields are `Fact`s: a `.value` that is marked as given, recorded, proved or assumed.
 """
 
 from __future__ import annotations
@@ -56,7 +58,7 @@ class _LayerPlace(NamedTuple):
     """`offset` counts the entries from the start of the section."""
     stage: int
     prefix: str = ""
-    """`prefix` starts each key of a block. The other layers keep their keys whole."""
+    """`prefix`, such as `llama.layers.0.`, is stripped from a block's keys. Others have none."""
 
 
 def decode_model_keys(
@@ -75,7 +77,7 @@ def decode_model_keys(
     blocks_start = _count_entries_before_blocks(groups, entries_before)
     blocks_end = blocks_start + _count_blocks(groups, model)
     model = model.replace_layers(_make_layers(groups, blocks_start, blocks_end))
-    if family and not model.has_key_order:
+    if family and not model.has_key_order:  # The files did not keep the state dict's order.
         model = sort_in_family_order(model, family, job.mp.value)
 
     last_index = max((layer.index for layer in model.layers), default=-1)
@@ -163,7 +165,8 @@ def _find_outer_entry(
     """Returns the place of the family's entry that has this key, before or after the blocks."""
     for section, entries in ((_BEFORE_BLOCKS, entries_before), (_AFTER_BLOCKS, entries_after)):
         for offset, entry in enumerate(entries):
-            if key.startswith(entry.model + "."):
+            key_prefix = entry.model + "."  # An example is `llama.norm.`.
+            if key.startswith(key_prefix):
                 return _LayerPlace(section, offset, stage)
     return None
 
@@ -197,7 +200,10 @@ def _make_layers(
 
 
 def _assume_entry_count(entry_count: int, entries_after: list[FamilyEntry]) -> Fact[int]:
-    """Returns the pipeline's length, with a doubt unless a family has listed its last entries."""
+    """Returns the pipeline's length, marked as assumed.
+
+    Unless a family lists the last entries, it carries a warning, shown if the target depends on it.
+    """
     if entries_after:
         return assumed(entry_count)
     text = f"the pipeline has {entry_count} entries"

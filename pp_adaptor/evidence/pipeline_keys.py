@@ -14,7 +14,10 @@ through a `forward_func`, a function that runs in place of the layer's own. The 
     8.embed.weight                with vp > 1, a second key for a use through a `forward_func`
 
 The shape of a key does not tell vp, since an `nn.Sequential` has numbers in its keys too. But vp
-is above 1 just when the keys' first numbers interleave over the stages.
+is above 1 if and only if the keys' first numbers interleave over the stages.
+
+A `Fact` is a `.value` with its *basis*: given by the user, recorded, proved or assumed. *Hints* are
+the command-line options that describe the source, or values recalled from an earlier conversion.
 """
 
 from __future__ import annotations
@@ -52,7 +55,7 @@ class _KeyGroup(NamedTuple):
 
 
 class _StageKeys(NamedTuple):
-    """These are one stage's parameters, sorted by how their keys start."""
+    """These are one stage's parameters, classified by how their keys start."""
 
     numbered: list[_KeyGroup]
     shared: _Groups
@@ -72,7 +75,9 @@ def decode_pipeline_keys(
     are appended to `duplicates`, so that their tensors can be compared with the first keys'.
     """
     pp = len(stages)
-    stage_keys = [_sort_stage_keys(parameters, stage) for stage, parameters in enumerate(stages)]
+    stage_keys = [
+        _classify_stage_keys(parameters, stage) for stage, parameters in enumerate(stages)
+    ]
     groups = _order_groups(stage_keys)
     stage_order = [group.stage for group in groups]
     vp = _infer_virtual_degree(stage_order, pp, hints.src_vp)
@@ -120,7 +125,7 @@ def _group_by_first_component(parameters: Iterable[Parameter]) -> _Groups:
     return dict(groups)
 
 
-def _sort_stage_keys(parameters: Sequence[Parameter], stage: int) -> _StageKeys:
+def _classify_stage_keys(parameters: Sequence[Parameter], stage: int) -> _StageKeys:
     groups = _group_by_first_component(parameters)
     shared = _group_by_first_component(groups.pop(SHARED_LAYERS_KEY, []))
     loss = groups.pop(LOSS_LAYER_KEY, [])
@@ -188,8 +193,9 @@ def _split_chunks(
         for component, parameters in _group_by_first_component(chunk.parameters).items():
             # After the chunk's number comes an offset (`4.1.`) or a shared name (`8.embed.`).
             is_offset = is_number(component) and chunk.start + int(component) < chunk_end
-            keys_go_on_after_component = all(parameter.key for parameter in parameters)
-            if not keys_go_on_after_component or not (is_offset or component in shared):
+            # `parameter.key` is now only what follows the component, such as `weight`.
+            has_key_suffixes = all(parameter.key for parameter in parameters)
+            if not has_key_suffixes or not (is_offset or component in shared):
                 raise InputError(
                     f"the stages interleave as with vp > 1, but {chunk.start}.{component} is no "
                     "entry of a chunk\nRank folders may have been swapped."
@@ -215,7 +221,8 @@ def _find_shared_name(parameters: list[Parameter], shared: _Groups) -> str:
         if not keys_and_shapes <= {(p.key, p.shape) for p in shared_parameters}:
             continue
         shared_tensor_names = {p.name for p in shared_parameters}
-        # Where the files lack tensor names, the keys and shapes have to be enough.
+        # Two keys of one tensor have the same tensor name, such as `embedding_0.w_0`. Where the
+        # files lack those names, the keys and shapes have to be enough.
         lacks_names = "" in shared_tensor_names
         if lacks_names or tensor_names & shared_tensor_names:
             return shared_name

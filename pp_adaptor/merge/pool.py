@@ -1,8 +1,8 @@
-"""Runs the merge's tasks in worker processes on this machine.
+"""Runs the merge, the stage that writes the target's files, in worker processes on this machine.
 
-A worker is sent an order for one task, writes that task's ranges of the target, and answers with a
-receipt. multiprocess.Pool would wait for ever on a worker that was killed, so here each worker has
-a pipe of its own, which closes when it dies.
+A *task* is a batch of byte ranges to write. A worker is sent an *order* (an encoded task), writes
+the ranges, and answers with a *receipt*. multiprocess.Pool would wait for ever on a worker that was
+killed, so here each worker has a pipe of its own, which closes when it dies.
 """
 
 from __future__ import annotations
@@ -73,9 +73,9 @@ def _serve_orders(pipe: _Pipe, pipes_of_parent: list[_Pipe]) -> None:
 
 
 class LocalPool:
-    """A local pool is a set of forked workers. It offers what the `Workers` protocol asks for.
+    """A local pool is a set of forked workers. It implements the `Workers` protocol.
 
-    It forks them at once, while the parent is small and holds no lock that they would inherit.
+    It forks in `__init__`, while the parent is small and holds no lock that they would inherit.
     """
 
     are_remote = False
@@ -88,7 +88,7 @@ class LocalPool:
         self._start_workers()
 
     def _start_workers(self) -> None:
-        # The signals are held back until each worker has dropped its parent's handlers.
+        # The signals stay blocked in a worker until it has replaced the handlers it inherits.
         original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             for _ in range(self.count):
@@ -114,7 +114,7 @@ class LocalPool:
         self._process_by_pipe[parent_end] = process
 
     def close(self) -> None:
-        """Kills the workers. That loses nothing, since a task counts only once it is journalled."""
+        """Kills the workers. That is safe, since a rerun repeats any task not recorded as done."""
         for pipe, process in self._process_by_pipe.items():
             process.kill()
             process.join()

@@ -13,9 +13,9 @@ _KEEP_OWNER = -1
 
 
 def find_permissions_to_withhold(original_paths: Iterable[Path | str], group_id: int) -> int:
-    """Returns the mode bits that a new file of this group must lack, to let no new reader in.
+    """Returns the mode bits to clear on a new file whose group is `group_id`.
 
-    A new reader is someone whom one of the original files or folders keeps out.
+    Clearing them denies access to anyone who cannot read one of the original files or folders.
     """
     withheld_bits = 0
     for path in original_paths:
@@ -54,7 +54,8 @@ def copy_group_and_mode(old_folder: Path, new_folder: Path) -> None:
     if not old_folder.is_dir():
         return
     status = old_folder.stat()
-    # The group is set first. Only a member may set it, and the mode is meant for that group alone.
+    # chown fails unless we are in the group. chmod is then skipped too, since the mode was meant
+    # for that group alone.
     with suppress(OSError):
         os.chown(new_folder, _KEEP_OWNER, status.st_gid)
         os.chmod(new_folder, stat.S_IMODE(status.st_mode) | stat.S_IRWXU)

@@ -25,12 +25,15 @@ MOST_NAMED_TENSORS = 5
 
 
 class Replicas:
-    """This compares and merges copies of tensors. Nothing else in this package reads values."""
+    """This compares and merges copies of tensors. All of `segment` reads values through it."""
 
     def __init__(
         self, reader: Reader, choice: str | None, notes: Notes, shared_copy: str | None = None
     ) -> None:
-        """`choice` is the value of --replicas, and `shared_copy` is that of --shared_copy."""
+        """`choice` is the value of --replicas: "first", "mean" or None.
+
+        `shared_copy` is that of --shared_copy, which `ties.py` reads to pick a tied weight's copy.
+        """
         self.reader = reader
         self.choice = choice
         self.notes = notes
@@ -88,7 +91,7 @@ class Replicas:
 
 
 def refuse_disagreeing_overlaps(reader: Reader, overlaps: Iterable[Duplicate]) -> None:
-    """Refuses a source in which two files hold the same part of a tensor, with other values."""
+    """Refuses a source in which two files hold the same part of a tensor, but disagree."""
     problems = Problems()
     for overlap in overlaps:
         if not have_same_bits(reader, overlap.used, overlap.other):

@@ -54,7 +54,7 @@ def check_owners(target: Extraction, source: Extraction | None, findings: Findin
             return
         faults.append(fault)
     if target.manifest and find_step(target.manifest.list_steps(), steps.FillExample):
-        # The owners were taken from --like or --model, and may follow a rule of that job's own.
+        # This step copied the owners from --like or --model, a job that may have its own rule.
         findings.leave_unchecked(
             "which sharding rank holds each state, since the target job has decided that"
         )
@@ -63,7 +63,7 @@ def check_owners(target: Extraction, source: Extraction | None, findings: Findin
 
 
 def select_optimized(parameters: Sequence[Parameter], plan: ShardingPlan) -> list[Parameter]:
-    """Returns the parameters that a job is taken to give its optimizer, if its list is unknown."""
+    """Returns the parameters that we assume a job passes to its optimizer under this plan."""
     if get_owner_rule(plan) == "trainable":
         return [parameter for parameter in parameters if parameter.is_trained]
     return [parameter for parameter in parameters if not is_buffer(parameter)]
@@ -97,7 +97,10 @@ def _list_possible_plans(checkpoint: Extraction) -> list[ShardingPlan]:
 
 
 def _list_expected_plans(target: Extraction, source: Extraction | None) -> list[ShardingPlan]:
-    """Returns the plans of which one must explain the target, with the likeliest first."""
+    """Returns the plans of which one must explain the target, with the likeliest first.
+
+    If pp-adapt wrote the target, its manifest (pp-adapt.json) has the `request`: the options used.
+    """
     if target.manifest is None or target.manifest.request is None:
         return _list_possible_plans(target)
     request = target.manifest.request

@@ -1,7 +1,7 @@
 """Tells whether pp-adapt wrote a target, and whether from the source that it is compared with.
 
-Each target has a manifest, which records its source's layout and degrees. Newer manifests also
-record the names and sizes of the source's files.
+Each target has a manifest, pp-adapt.json, which records its source's layout (checkpoint format) and
+parallel degrees. Newer manifests also record the names and sizes of the source's files.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from ..layouts.common.source import Source
 def find_conversion(source: Extraction, target: Source) -> Manifest | None:
     """Returns the target's manifest, if it describes a conversion of this very source.
 
-    A user may also compare C with A after converting A to B to C, or compare a target with a job's
-    own save. The tensors must then still agree, but the target need not have the other checkpoint's
-    tokenizer files, settings or pipeline cuts.
+    It returns None if, say, C is compared with A after converting A to B to C, or a target with a
+    job's own save. The tensors must then still agree, but the target need not have the other
+    checkpoint's tokenizer files, settings or pipeline cuts.
     """
     if MANIFEST not in target.files:
         return None

@@ -112,6 +112,8 @@ def _is_head_tied(side: Side) -> bool | None:
     if side.is_pytorch:
         config = model.config or {}
         return config.get("tie_word_embeddings")
+    # The tie is known only for keys like `lm_head.weight` (not a pipeline's `9.weight`), and only
+    # if the family, our YAML description of the architecture, names the two tied keys.
     if model.has_pipeline_keys or not side.family or not side.family.file.tied:
         return None
     return model.has_tied_head
@@ -125,7 +127,8 @@ def _compare_settings(
     target_settings = _read_config(target, is_translated, by_library=True)
     written_in_target = _read_config(target, is_translated, by_library=False)
 
-    # Within one library a missing key is a fault, since it falls back to a default.
+    # A key that the target lacks is normally a fault, since it falls back to a default. After a
+    # translation or rules, only the keys that both configs have are compared.
     keys = set(source_readings[0])
     if is_translated or expected.has_rules:
         keys &= target_settings.keys()
@@ -171,7 +174,11 @@ def _read_config(side: Side, is_translated: bool, by_library: bool) -> Settings:
 
 
 def _recount_layers(source: Side, settings: Settings) -> Settings:
-    """Returns the settings that count or list layers, for the blocks that a rules file has left."""
+    """Returns num_hidden_layers and the per-layer lists, updated for the blocks that rules kept.
+
+    The result is empty unless the keys show all of the config's layers. An adapter's keys may skip
+    blocks, and pipeline keys, such as `3.mlp.weight`, have no block numbers.
+    """
     model = source.checkpoint.model
     if model.has_pipeline_keys or get_lora_settings(model):
         return {}
@@ -200,7 +207,8 @@ def _list_remaining_blocks(source: Side, layer_count: int) -> list[int]:
 
 def _must_agree(key: str, source: Side, target_settings: Settings) -> bool:
     """Tells whether a difference in this setting would change what the model computes."""
-    if _UNCOMPARED_KEY.fullmatch(key.removeprefix("vision ")) or key in CUT_SETTINGS:
+    bare_key = key.removeprefix("vision ")  # `merge_nested_configs` marks vision_config's keys so.
+    if _UNCOMPARED_KEY.fullmatch(bare_key) or key in CUT_SETTINGS:
         return False
     if source.is_pytorch and key not in target_settings:
         return not _is_exporters_setting(key)
@@ -224,7 +232,7 @@ def _compare_setting(
     written_in_target: Settings,
     findings: Findings,
 ) -> None:
-    """Records a difference, or a warning if the target's library ignores a rightly copied value."""
+    """Records a mismatch. It is only a warning if the value was copied but has no effect."""
     source_values = [reading[key] for reading in source_readings if key in reading]
     target_value = target_settings.get(key)
     if _is_among(target_value, source_values):

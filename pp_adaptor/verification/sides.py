@@ -15,7 +15,7 @@ from .whole import SplitRules
 
 @dataclass
 class Side:
-    """A side is a checkpoint, with its tensors in the form that verify has brought them to."""
+    """A side is a checkpoint and its tensors, which verify transforms to make them comparable."""
 
     checkpoint: Extraction
     copies: list[Copy]
@@ -42,7 +42,7 @@ def is_peft_adapter(checkpoint: Extraction) -> bool:
 
 
 def are_of_different_kinds(source: Extraction, target: Extraction) -> bool:
-    """Tells whether just one of the two is PEFT's adapter, or just one is cut for serving.
+    """Tells whether just one of the two is a PEFT adapter, or just one is split for inference.
 
     The tensors of such a pair cannot be matched one to one.
     """

@@ -40,7 +40,7 @@ _LLAMA3_NAMED_TOKENS = {
     7: "<|end_header_id|>",
     9: "<|eot_id|>",
 }
-"""These are keyed by their places among the special tokens. The other places are reserved."""
+"""These are keyed by offset from the first special token's id. Other offsets are reserved."""
 
 
 def translate_tokenizer(files: Mapping[str, Path], context: WriteContext) -> list[OutputFile]:
@@ -51,7 +51,7 @@ def translate_tokenizer(files: Mapping[str, Path], context: WriteContext) -> lis
     class_name = settings.get("tokenizer_class")
     has_vocabulary = _TRANSFORMERS_VOCABULARY in files
     if class_name == "LlamaTokenizer" and _PADDLENLP_VOCABULARY in files and not has_vocabulary:
-        # transformers overlooks a file of PaddleNLP's name, and makes an empty vocabulary.
+        # transformers ignores the file under PaddleNLP's name, and makes an empty vocabulary.
         return [context.copy_file(files[_PADDLENLP_VOCABULARY], _TRANSFORMERS_VOCABULARY)]
     if class_name == "GPTTokenizer":
         return [
@@ -72,12 +72,12 @@ def _translate_llama3_settings(settings: dict[str, Any], vocabulary: Path) -> di
     first_id = sum(1 for line in vocabulary.read_bytes().splitlines() if line)
     added_tokens = {}
     reserved_count = 0
-    for place in range(_LLAMA3_SPECIAL_COUNT):
-        text = _LLAMA3_NAMED_TOKENS.get(place)
+    for offset in range(_LLAMA3_SPECIAL_COUNT):
+        text = _LLAMA3_NAMED_TOKENS.get(offset)
         if text is None:
             text = f"<|reserved_special_token_{reserved_count}|>"
             reserved_count += 1
-        added_tokens[str(first_id + place)] = {"content": text, "special": True}
+        added_tokens[str(first_id + offset)] = {"content": text, "special": True}
     saved_tokens = settings.get("added_tokens_decoder")
     if isinstance(saved_tokens, dict):
         added_tokens |= saved_tokens

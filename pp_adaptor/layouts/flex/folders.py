@@ -1,8 +1,9 @@
 """This module finds the folders of a flex checkpoint, and gathers the tensors of all of them.
 
-A plain job saves one folder, with a .metadata file and a .distcp file for each rank.
-PaddleFormers' Trainer saves three such folders beside its other files: one of weights, one of
-optimizer slots and one of master weights.
+Flex is the format of `paddle.distributed.save_state_dict`. A plain job saves one folder, with a
+.metadata file, and a .distcp file for each rank. PaddleFormers' Trainer saves three such folders
+beside its other files: model_state/, optimizer_state/ and master_weight/. Here a folder's name
+includes its final slash, and "" is the top level, whose listing is `source.top_names`.
 
 To gather a tensor is to join the shards that the ranks have saved of it, without reading values.
 """
@@ -45,7 +46,7 @@ class GatheredCheckpoint(NamedTuple):
 
 
 def is_flex_checkpoint(source: Source) -> bool:
-    if source.lone_file:
+    if source.lone_file:  # The user gave one file, and not a folder.
         return False
     for name in source.top_names:
         if METADATA_NAME.fullmatch(name) or name.endswith(".distcp"):
@@ -119,8 +120,8 @@ def _count_optimizer_files(source: Source) -> int:
 def _is_tensor_name(master_key: str) -> bool:
     """Returns whether a master weight's key is a generated name, such as `linear_0.w_0`.
 
-    The name may be nested in `master_weights`. It only looks like `<a weight's key>.w_0`, which
-    is the other form of a master weight's key.
+    The name may follow `master_weights.`. The other form of such a key is the weight's own key plus
+    `.w_0`, as in `llama.norm.weight.w_0`, which looks similar but is not a generated name.
     """
     _, _, innermost_key = master_key.rpartition(f"{MASTERS}.")
     return bool(parse_counters(innermost_key))
