@@ -3,7 +3,8 @@
 This module reads the checkpoints and whatever else the options name. The checks themselves are in
 `verification/`. *Hints* are the flags that describe a checkpoint. A *plan* lists the *steps* that
 the conversion took, such as merging a LoRA. A *family* is a description of an architecture. Each
-`Notes()` here collects a reader's remarks, which verify does not report.
+`Notes()` here collects a reader's remarks, which verify does not report. `model.family` is a Fact:
+its `.value` is the family's name, and `.is_assumed` says that it is a guess.
 """
 
 from __future__ import annotations
@@ -43,10 +44,10 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
     with refusing_unreadable_files():
         if options.dst is None:
             _verify_alone(options, findings)
-        elif ranks := serving.find_rank_folders(Source(options.dst, Hints(), Notes())):
+        elif rank_folders := serving.find_rank_folders(Source(options.dst, Hints(), Notes())):
             # The target is the output of `split`, whose source is always a Hugging Face folder.
             source = extract(options.src, copy_hints(options), Notes(), layout=HuggingFaceLayout())
-            compare_ranks(source, ranks, findings)
+            compare_ranks(source, rank_folders, findings)
         else:
             _verify_pair(options, options.dst, findings)
     return _make_report(findings)
@@ -56,8 +57,9 @@ def _make_report(findings: Findings) -> VerifyReport:
     tensor_differences = []
     for message in findings.sort_worst_first(findings.deviations):
         deviation = findings.deviations[message]
+        differing_fraction = deviation.share
         difference = TensorDifference(
-            deviation.tensor, deviation.absolute, deviation.relative, deviation.share
+            deviation.tensor, deviation.absolute, deviation.relative, differing_fraction
         )
         tensor_differences.append(difference)
     return VerifyReport(
@@ -75,14 +77,15 @@ def _make_report(findings: Findings) -> VerifyReport:
 
 def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
     source = Source(options.src, copy_hints(options), Notes())
-    ranks = serving.find_rank_folders(source)
-    if ranks:  # Weights that were cut for serving have one folder for each rank.
-        check_complete(ranks, least_world_size=0, findings=findings)
-        folders = list(ranks.values())
+    rank_folders = serving.find_rank_folders(source)
+    if rank_folders:  # Weights that were cut for serving have one folder for each rank.
+        check_complete(rank_folders, least_world_size=0, findings=findings)
+        folders = list(rank_folders.values())
     else:
         if MANIFEST not in source.top_names:
             # This raises if the folder is no checkpoint at all, which is bad usage. In the loop
-            # below, the same error would be reported as damage to a checkpoint.
+            # below, the same error would be reported as damage to a checkpoint. That is right only
+            # if there is a manifest, which shows that pp-adapt wrote the folder.
             find_layout(source)
         folders = [source]
 
@@ -111,7 +114,7 @@ def _verify_pair(options: VerifyOptions, target_path: AnyPath, findings: Finding
         needs_optimizer=not options.weights_only,
         has_live_model=has_live_model,
     )
-    # Only these hints hold for the target too. The others, such as --src_pp, describe the source.
+    # Only these hints apply to the target too. The others, such as --src_pp, describe the source.
     target_hints = Hints(family=options.family, names=options.names, name_steps=options.name_steps)
     with findings.counting_as_difference(Mismatch):
         target = extract(
@@ -176,7 +179,10 @@ def _load_merged_adapter(
 
 
 def _load_example(options: VerifyOptions, target: Extraction) -> ExampleJob | None:
-    """Returns the target job's own model, without values, if --like or --model gives one."""
+    """Returns the example to check against, if --like or --model gives one.
+
+    An example is the target job's own model. Its tensors' values do not matter.
+    """
     example = read_like_example(options.like, options.model, Hints(family=options.family))
     if options.model:
         checkpoint = Checkpoint(target.model, target.job)

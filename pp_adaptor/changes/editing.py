@@ -1,12 +1,13 @@
 """Renames, drops and reshapes parameters. Optimizer state and tensor names follow the weights.
 
 A *key* is a parameter's place in the state dict. Its *tensor name*, such as `linear_6.w_0`, comes
-from a counter in the process that built it, and is what optimizer state goes by. So when an edit
+from a counter in the process that built it, and optimizer state is looked up by it. So when an edit
 adds or removes a sublayer, the later ones of that process are renumbered, as the job that builds
 the edited model will number them.
 
 A `Layer` holds the parameters of one item of the model, such as a transformer block. A *full key*
-is the layer's prefix followed by the parameter's own key: `3.` and `mlp.up_proj.weight`.
+is the layer's prefix followed by the parameter's own key: `3.` and `mlp.up_proj.weight`. A
+*tie* is a parameter's `tied_to`: the full key of the parameter whose weight it shares.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ LayerEdit = Callable[[list[Parameter]], Iterable[EditedParameter]]
 
 
 def edit_layers(model: Model, edit: LayerEdit) -> Model:
-    """Applies the edit to each layer, and mends the tensor names and the ties afterwards.
+    """Applies the edit to each layer, then renumbers the tensor names and removes broken ties.
 
     A layer that is left without parameters is dropped.
     """
@@ -71,8 +72,8 @@ def _renumber_tensor_names(
     model: Model, edits_by_layer: list[list[EditedParameter]]
 ) -> Iterator[list[Parameter]]:
     """Yields each layer's edited parameters, with their new tensor names."""
-    # Usually each stage's process counts for itself. If every rank builds every layer, there is
-    # one count through all stages, as if one process had built them.
+    # Usually each pipeline stage's process has its own counters. If every rank builds every layer,
+    # the numbering continues across stages, as if one process had built them.
     if do_counters_span_stages(model.layers):
         process_by_layer = [0] * len(model.layers)
     else:

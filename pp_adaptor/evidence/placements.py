@@ -1,12 +1,15 @@
-"""Tells whether two readings of a source lead to the same target, so that a doubt does not matter.
+"""Tells whether two interpretations of an ambiguous source would give the same target files.
 
-A pipeline is a list of *entries*, and only those with weights leave keys. Two sets of cuts may
-differ only in which stage gets a function, and then the files are the same. Likewise a *shared
-layer*, such as a tied embedding table, is saved as `shared_layers.embed.weight` with no index. Any
-entry without keys might be a *use* of that layer. Which one is matters only if it changes the
-layer's stage, its key or its tensor names.
+A pipeline is a list of *entries*, and only those with weights leave keys. The *cuts* are the
+indexes at which its stages start, or its chunks if vp > 1. Two sets of cuts may differ only in
+which stage gets an entry without weights, and then the files are the same.
 
-A *tensor name*, such as `linear_6.w_0`, counts the layers of one class that a stage has built.
+Likewise a *shared layer*, such as a tied embedding table, is saved with no index, as
+`shared_layers.embed.weight`. Any entry without keys might be a *use* of that layer. Which entry it
+is matters only if that changes the layer's stage, its key or its tensor names.
+
+A *tensor name*, such as `linear_6.w_0`, counts the layers of one class that a stage has built. A
+job's degrees and cuts are Facts: a `.value` and how it is known, such as proved or assumed.
 """
 
 from __future__ import annotations
@@ -50,7 +53,7 @@ class Placements:
         """For the prefix of each layer's keys, these are the prefixes of its tensor names."""
 
     def summarise(self, target_cuts: Cuts, layers: Sequence[Layer] | None = None) -> Hashable:
-        """Returns a value that is equal for two calls just if the target's files would be.
+        """Returns a value that is equal for two calls exactly when the target's files would be.
 
         It holds each layer's stage and key. Where tensor names matter, it also holds the order in
         which each stage builds the layers that share a name counter, since that gives the names.
@@ -89,9 +92,10 @@ class Placements:
         for entry in keyless_entries:
             if use.stage not in entry.stages:
                 continue
-            # The entry may be one more use. Or the use may belong there and not where we put it.
+            # The entry may be an extra use, which calls the layer through Paddle's `forward_func`.
             yield [*self.layers, replace(use, index=entry.position, has_forward_func=True)]
-            if not _has_keys_between(other_layers, entry.position, use.index):
+            # Or this use may belong at that entry, and not where we put it.
+            if not _has_unshared_layer_between(other_layers, entry.position, use.index):
                 yield [*other_layers, replace(use, index=entry.position)]
 
         # A stage's keys do not show how often it uses a shared layer. So the use that we put at the
@@ -129,7 +133,7 @@ def _collect_name_prefixes(layer: Layer) -> set[str]:
     return prefixes
 
 
-def _has_keys_between(layers: Sequence[Layer], index: int, other_index: int) -> bool:
+def _has_unshared_layer_between(layers: Sequence[Layer], index: int, other_index: int) -> bool:
     """Tells whether a layer that is not shared lies between two entries."""
     first, last = sorted((index, other_index))
     return any(first < layer.index < last and not layer.shared_name for layer in layers)

@@ -34,7 +34,7 @@ class Match(NamedTuple):
     rule: TensorRule
     pattern: str
     names_leaf: bool
-    """This is set if the pattern names the tensor itself, and not the sublayer that holds it."""
+    """This is set if the pattern includes the leaf: `q_proj.weight`, and not just `q_proj`."""
 
 
 class Family:
@@ -50,7 +50,7 @@ class Family:
         self.build = build
 
         self.fusable: dict[str, TensorRule] = {}
-        """By a name such as `qkv_proj`, this has each rule that lists what its sublayer fuses."""
+        """This maps the name of a fused sublayer, such as `qkv_proj`, to its rule."""
         self._patterns_and_rules: list[tuple[str, TensorRule]] = []
         for rule in file.tensors:
             for pattern in rule.match:
@@ -123,12 +123,13 @@ class Family:
         Then the tensor name that Paddle generated from the layer's class identifies it.
         """
         match = self.match(key)
+        # `key` is the full key. `parameter.key` is relative to its layer: `weight` for `33.weight`.
         lies_in_sublayer = "." in parameter.key
         if match is not None or lies_in_sublayer:
             return match
         # The tensor name `llama_lm_head_0.w_0` has the prefix `llama_lm_head`.
-        name_without_index, _, _ = parameter.name.rpartition("_")
-        layer_name, _, _ = name_without_index.partition(".")
+        name_without_index, _, _ = parameter.name.rpartition("_")  # llama_lm_head_0.w
+        layer_name, _, _ = name_without_index.partition(".")  # llama_lm_head_0
         prefix, _, _ = layer_name.rpartition("_")
         if not prefix:
             return None
@@ -154,12 +155,12 @@ class Family:
                 f"the family {self.name} has a pattern in order or order_with_mp that no rule has\n"
                 "Spell each pattern there exactly as in the `match` of its rule."
             )
-        list_place = _find_list_place(match.pattern, places)
+        layer_list_place = _find_layer_list_place(match.pattern, places)
         numbers = [int(component) for component in key.split(".") if patterns.is_number(component)]
         _, _, leaf = key.rpartition(".")
         leaf_place = USUAL_LEAVES.index(leaf) if leaf in USUAL_LEAVES else len(USUAL_LEAVES)
         # With the numbers before the pattern's place, all of `experts.0` precedes `experts.1`.
-        return list_place, numbers, places[match.pattern], leaf_place
+        return layer_list_place, numbers, places[match.pattern], leaf_place
 
 
 def _rename_keys_for_build(file: FamilyFile, build: Build) -> FamilyFile:
@@ -204,8 +205,8 @@ def _assign_places(all_patterns: list[str], reorderings: list[list[str]]) -> dic
     return {pattern: place for place, pattern in enumerate(ordered_patterns)}
 
 
-def _find_list_place(pattern: str, places: dict[str, int]) -> int:
-    """Returns the first place of the list of sublayers that a pattern lies in.
+def _find_layer_list_place(pattern: str, places: dict[str, int]) -> int:
+    """Returns the place at which the pattern's LayerList, such as `experts`, starts.
 
     For `experts.*.up_proj`, that is the place of the first pattern that starts with `experts.*`.
     A pattern without a star lies in no list, and has its own place.

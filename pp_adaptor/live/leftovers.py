@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-_MARK_VARIABLE = "PP_ADAPT_MODEL_RUN"
-"""Each run has a value of its own in this variable, which all of its processes inherit."""
+_RUN_ID_VARIABLE = "PP_ADAPT_MODEL_RUN"
+"""This environment variable holds a unique ID for each run, which all of its processes inherit."""
 
 
 def run_and_clean_up(command: Sequence[str], environment: Mapping[str, str], log: IO[bytes]) -> int:
@@ -20,10 +20,10 @@ def run_and_clean_up(command: Sequence[str], environment: Mapping[str, str], log
 
     Its stderr goes to the file `log`. A pipe would not do, since a descendant could hold it open.
     """
-    mark = uuid.uuid4().hex
+    run_id = uuid.uuid4().hex
     process = subprocess.Popen(
         command,
-        env={**environment, _MARK_VARIABLE: mark},
+        env={**environment, _RUN_ID_VARIABLE: run_id},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=log,
@@ -35,14 +35,14 @@ def run_and_clean_up(command: Sequence[str], environment: Mapping[str, str], log
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        _kill_marked_processes(mark)
+        _kill_processes_of_run(run_id)
 
 
-def _kill_marked_processes(mark: str) -> None:
-    """Kills descendants that have left the process group, by the mark in their environment."""
-    marked_variable = f"{_MARK_VARIABLE}={mark}".encode()
+def _kill_processes_of_run(run_id: str) -> None:
+    """Kills descendants that have left the process group, by the run ID in their environment."""
+    run_id_entry = f"{_RUN_ID_VARIABLE}={run_id}".encode()
     for process_folder in Path("/proc").glob("[0-9]*"):  # Each is named for a process id.
         with suppress(OSError):  # The process has ended, or is another user's.
             variables = (process_folder / "environ").read_bytes().split(b"\0")
-            if marked_variable in variables:
+            if run_id_entry in variables:
                 os.kill(int(process_folder.name), signal.SIGKILL)

@@ -46,7 +46,7 @@ class Loader:
     def __init__(
         self, model: Model, keys: Keys, rank: RunningRank, reader: Reader, notes: Notes
     ) -> None:
-        """`model` already has the job's form, and `keys` lists the parameters of this stage."""
+        """`model` already has the job's keys and shapes. `keys` lists this stage's parameters."""
         self.model = model
         self.rank = rank
         self.reader = reader
@@ -70,7 +70,8 @@ class Loader:
 
     def _get_saved_weight(self, parameter: Parameter) -> Tensor:
         """Returns this tensor-parallel rank's part of the weight."""
-        # `copies` has each sharding rank's own weight, where no optimizer has kept them equal.
+        # A tensor that no optimizer step broadcasts, such as a running mean, can differ between
+        # sharding ranks. `copies` then has each rank's own value.
         has_copy_for_each_rank = len(parameter.copies) == self.rank.degrees.sharding
         if has_copy_for_each_rank:
             parts = parameter.copies[self.rank.sharding_rank]
@@ -90,7 +91,7 @@ class Loader:
     def _prepare_optimizer(
         self, optimizer: Any, live_tensors: Mapping[str, Any]
     ) -> list[TensorLoad]:
-        """Creates the optimizer's state and restores its scheduler. Returns the state's loads."""
+        """Creates the optimizer's state, restores its scheduler, and returns what to load."""
         innermost = unwrap_optimizer(optimizer)
         parameters = list(self.parameter_by_key.values())
         shares = find_own_shares(optimizer, self.rank, parameters, list(live_tensors.values()))
@@ -132,7 +133,7 @@ class Loader:
     def _create_state(
         self, optimizer: Any, live_tensors: Mapping[str, Any], share_by_name: dict[str, StateShare]
     ) -> list[TensorLoad]:
-        """Has the optimizer create this rank's state, and pairs that with the saved state."""
+        """Makes the optimizer create this rank's state, and pairs that with the saved state."""
         # SGD saves no slots at all. A parameter's lack of slots matters only if others have some.
         has_any_slots = any(_get_slot_roles(parameter) for _, parameter in self.model.parameters())
         problems = Problems()
@@ -227,8 +228,8 @@ def _restoring_state_on_refusal(optimizer: Any) -> Iterator[None]:
 def _refuse_future_gradients(key: str, live_tensor: Any) -> None:
     """Makes training fail if this parameter ever gets a gradient.
 
-    A parameter that was saved without slots is taken to be unused. A gradient would prove that
-    wrong, and training would then go on with its optimizer state silently started anew.
+    A parameter that was saved without slots is assumed to be unused. A gradient would prove that
+    wrong, and training would then continue with its optimizer state silently reset.
     """
     is_expert = parse_expert_key(key)
     if is_expert:  # An expert that no token has reached yet has no slots, so new ones are right.

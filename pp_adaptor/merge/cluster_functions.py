@@ -3,6 +3,9 @@
 Dask sends a module-level function by its name, and a nested function as its code. `report_version`
 and `run_order` are nested, and make their own imports, so that they can be unpickled where pp-adapt
 is not installed: on the scheduler, or on a worker that is about to be refused for lacking it.
+
+An *order* is a task that writes part of the target, with all that a worker needs to run it. A
+*receipt* says how the task ended.
 """
 
 from __future__ import annotations
@@ -16,14 +19,17 @@ _MOST_LISTED_FILES = 2
 
 
 def list_access_faults(source_sizes: dict[str, int], work_folder: str) -> list[str]:
-    """Says which source files this worker cannot see at their sizes, and if it cannot write."""
-    unseen_paths = []
+    """Returns error messages if this worker cannot read the source or write to the work folder.
+
+    A source file whose size is not the expected one counts as unreadable.
+    """
+    unreadable_paths = []
     for path, size in source_sizes.items():
         if not os.access(path, os.R_OK) or os.path.getsize(path) != size:
-            unseen_paths.append(path)
+            unreadable_paths.append(path)
     faults = []
-    if unseen_paths:
-        faults.append(f"cannot see the source: {list_some(unseen_paths, _MOST_LISTED_FILES)}")
+    if unreadable_paths:
+        faults.append(f"cannot see the source: {list_some(unreadable_paths, _MOST_LISTED_FILES)}")
     if not os.access(work_folder, os.W_OK):
         faults.append(f"cannot write in {work_folder}")
     return faults
@@ -58,4 +64,4 @@ def _make_task_runner() -> Callable[[bytes], bytes | str]:
 report_version = _make_version_reporter()
 """This function says which pp-adapt the worker has."""
 run_order = _make_task_runner()
-"""This function does an order's task. It returns the encoded receipt, or a traceback as text."""
+"""This function runs an order's task. It returns the encoded receipt, or a traceback as text."""

@@ -21,7 +21,7 @@ from .example import Example
 from .replicas import Replicas
 
 WHOLE = 1
-"""A tensor that tensor parallelism has not split has this many parts."""
+"""This is the `part_count` when tensors are whole, and not split for tensor parallelism."""
 
 
 class Checkpoint(NamedTuple):
@@ -41,12 +41,15 @@ class Work:
     target: Job
     """The target's job has its degrees from the start. A late step cuts its pipeline."""
     request: Request
+    """This has the options that the user passed, such as --dst_pp."""
     example: Example | None
-    """This is the model as the target job holds it, if --like, --model or resume has shown that."""
+    """This has the keys and shapes that the target job expects, from --like, --model or resume."""
     adapter: Checkpoint | None
     """This is the adapter to merge, unless the source holds it itself."""
     replicas: Replicas
+    """This compares and merges the copies that several ranks have of one tensor."""
     notes: Notes
+    """This collects the assumptions, notices and losses to report to the user."""
 
     had_pipeline_keys: bool
     """This is set when the source was saved with a PipelineLayer's keys."""

@@ -5,9 +5,10 @@ whole or in tensor-parallel (mp) parts, and with sublayers such as q, k and v fu
 must be undone is worked out from the two sides, since the target may have no manifest.
 
 A family describes an architecture, and a build is a family as one library builds it. The plain form
-has the architecture's own keys, and none of a library's habits. A `Side` is the source or the
-target of the comparison. Its `copies` are each pipeline stage's copies of the parameters. The plan
-lists the conversion's steps, and rules are the user's edits from a rules file.
+has the architecture's own keys, without a library's renames and fusions. A `Side` is the source or
+the target. Its `copies` are each pipeline stage's copies of the parameters, with tensors by role
+(weight, master weight or optimizer slot). The plan lists the conversion's steps, and rules are the
+user's edits from a rules file. `mp` and `model.family` are Facts: a `.value` and how it is known.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from .pytorch_form import convert_to_paddle_keys, match_pytorch_head
 from .rules import apply_rule, unfuse_sublayers
 from .sides import Side, are_of_different_kinds
 
-_CHANGING_SHAPES = (steps.ApplyRules, steps.ResizeVocabulary, steps.MergeLora)
+_SHAPE_CHANGING_STEPS = (steps.ApplyRules, steps.ResizeVocabulary, steps.MergeLora)
 """Verify redoes these steps on whole tensors, if the conversion did them on whole tensors."""
 
 
@@ -62,7 +63,7 @@ class CommonForm:
         self._has_rules = find_step(plan, steps.ApplyRules) is not None
         self._is_resized = find_step(plan, steps.ResizeVocabulary) is not None
         self._needs_whole_tensors = any(
-            step.needs_whole_tensors for step in plan if isinstance(step, _CHANGING_SHAPES)
+            step.needs_whole_tensors for step in plan if isinstance(step, _SHAPE_CHANGING_STEPS)
         )
         self._is_prepared = False
         self._can_be_matched = False
@@ -74,13 +75,15 @@ class CommonForm:
         self._needs_whole_tensors = True
 
     def drop_frozen_base(self) -> None:
+        """Drops the source's base model, if the target is just the adapter extracted from it."""
         self._source.copies = leave_out_frozen_base(self._source, self._target, self._findings)
 
     def prepare(self) -> None:
         """Gives both sides Paddle's keys, and whole tensors if need be. Later calls do nothing.
 
-        PEFT's adapter and a Paddle library's are left alone, since `adapter_forms.py` compares
-        those by what they compute. Whatever a rule has changed in them shows as a difference.
+        It also does nothing if only one side is a PEFT adapter, or only one is split for serving,
+        since their tensors do not pair one to one. `adapter_forms.py` compares such adapters by
+        what they compute, so whatever a rule has changed in them shows as a difference.
         """
         source = self._source
         target = self._target
@@ -90,6 +93,7 @@ class CommonForm:
         self.drop_frozen_base()
         self._assign_families()
         self._give_paddle_keys()
+        # Rules can rename any key, so with rules, keys that look unrelated prove nothing.
         self._can_be_matched = self._has_rules or _are_related(source, target)
         if not self._can_be_matched:
             return
@@ -151,6 +155,7 @@ class CommonForm:
         source_family = _find_family(source)
         target_family = _find_family(target)
         source.family = source_family
+        # Rules may rename keys, so the target's family need not fit the source until they have run.
         if source_family is None and not self._has_rules:
             source.family = target_family
         target.family = target_family or source_family
@@ -165,7 +170,7 @@ class CommonForm:
                 convert_to_paddle_keys(side, self._findings)
 
     def _needs_paddle_keys(self) -> bool:
-        """Tells if PyTorch's keys must go. Two unchanged PyTorch models are compared as saved."""
+        """Tells whether to translate PyTorch's keys. Two unchanged PyTorch models keep theirs."""
         model = self._source.checkpoint.model
         if not (self._source.is_pytorch and self._target.is_pytorch):
             return True
@@ -271,6 +276,7 @@ def _find_fused_only_in(side: Side, other_side: Side) -> set[str]:
     other_modules = other_side.collect_module_names()
     fused_names = set()
     for name in side.collect_module_names() & fusable.keys():
+        # The other side may have it unfused (`q_proj`), or fused under another name.
         other_forms = {*fusable[name].parts, *fusable}
         if name not in other_modules and other_modules & other_forms:
             fused_names.add(name)

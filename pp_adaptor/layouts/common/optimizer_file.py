@@ -9,7 +9,7 @@ role is the name of a slot, or MASTER for the master weight. The file's keys are
     linear_0.w_0_moment1_0                  a slot
     linear_0.w_0_fp32_master_0_moment1_0    a slot of a parameter that has a master weight
     master_weights                          a dictionary of the master weights, by tensor name
-    LR_Scheduler, and other extras          values that are no tensors
+    LR_Scheduler, and other extras          non-tensor values
 
 Stage 3 sharding puts `slice@` before the name of a parameter that it has cut up.
 """
@@ -54,11 +54,11 @@ class OptimizerState:
     tensors: dict[str, dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
     """`tensors` has the slots and master weights, by tensor name and then by role."""
     extras: dict[str, bytes] = field(default_factory=dict)
-    """`extras` has each value that is no tensor, pickled."""
+    """`extras` has each non-tensor value, pickled."""
     has_slices: bool = False
     """This is set if a key starts with `slice@`, which shows stage 3 sharding."""
     has_plain_masters: bool = False
-    """This is set if a master weight has its parameter's own name, as in stages 2 and 3."""
+    """This is set if a master's name lacks `_fp32_master_0`, as under stage 2 and 3 sharding."""
 
 
 class SlotKey(NamedTuple):
@@ -127,7 +127,7 @@ class _OptimizerParser:
         self._master_names: dict[str, str] = {}
         """This has each master weight's own name, by the tensor name of its parameter."""
         self._stray_keys: list[str] = []
-        self._slots_without_master: list[str] = []
+        self._slots_with_bad_master: list[str] = []
 
     def add_masters(self, masters: object) -> None:
         if not isinstance(masters, dict) or not _are_tensors(masters.values()):
@@ -154,9 +154,9 @@ class _OptimizerParser:
         # Paddle names a slot after the tensor that it updates: the master weight, if there is one.
         updated_name = self._master_names.get(tensor_name, tensor_name)
         matches_slot_key = updated_name == tensor_name + master_suffix
-        # A temporary name is one that any tensor may get, so it says nothing about the slot.
+        # A temporary name is Paddle's default for any unnamed tensor, so it cannot be validated.
         if not matches_slot_key and not is_temporary(updated_name):
-            self._slots_without_master.append(key)
+            self._slots_with_bad_master.append(key)
 
     def add_extra(self, key: str, value: object) -> None:
         if key.endswith(".SCALE_VALUE"):
@@ -173,10 +173,10 @@ class _OptimizerParser:
                 f"{path}: these slots match no parameter of this rank: "
                 f"{list_some(self._stray_keys)}\n{remedy}"
             )
-        if self._slots_without_master:
+        if self._slots_with_bad_master:
             problems.append(
                 f"{path}: the master weight is missing or misnamed for "
-                f"{list_some(self._slots_without_master)}\n{remedy}"
+                f"{list_some(self._slots_with_bad_master)}\n{remedy}"
             )
         if problems:
             raise Mismatch(*problems)
@@ -198,7 +198,7 @@ def lay_out_optimizer_file(
 
     With `plain_masters`, a master weight is named `linear_0.w_0`, as stage 2 sharding does it, and
     not `linear_0.w_0_fp32_master_0`. With `always_masters`, the file has the key `master_weights`
-    even if there are none. `extras` has the values that are no tensors, each pickled.
+    even if there are none. `extras` has the non-tensor values, each pickled.
     """
     slots_by_role: dict[str, dict[str, NamedArray]] = defaultdict(dict)
     masters = {}

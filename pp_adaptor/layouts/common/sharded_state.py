@@ -1,7 +1,8 @@
 """This module joins one parameter's optimizer state from the sharding ranks that hold it.
 
-Under V1 and stage 2 sharding, a rank holds a parameter's state whole or not at all. Under V2 and
-stage 3 the state is flat: it is flattened, padded, and cut into a range for each of some ranks.
+Paddle's stage 1 sharding has two versions, V1 and V2. Under V1 and stage 2, a rank holds a
+parameter's state whole or not at all. Under V2 and stage 3 the state is flat: it is flattened,
+padded, and cut into ranges that different ranks hold.
 
 A slot is one of the optimizer's tensors for a parameter, such as Adam's `moment1_0`. A role is the
 name of a slot, or MASTER for the master weight.
@@ -23,8 +24,8 @@ from .source import Source
 Owners = dict[int, OptimizerState]
 """A parameter's owners are the sharding ranks that have state for it, each with its file."""
 
-_ELEMENTWISE_SLOTS = ("moment", "velo")
-"""A slot whose name starts so has the weight's shape. These are Adam's moments and a velocity."""
+_ELEMENTWISE_SLOT_PREFIXES = ("moment", "velo")
+"""Slots with these prefixes, Adam's moments and Momentum's velocity, have the weight's shape."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,13 @@ class StateJoiner:
                 parts_by_role[role].append(tensor)
 
         path = owners[min(owners)].path
-        patchy_roles = [role for role, parts in parts_by_role.items() if len(parts) != len(owners)]
-        if patchy_roles:
+        incomplete_roles = [
+            role for role, parts in parts_by_role.items() if len(parts) != len(owners)
+        ]
+        if incomplete_roles:
             self.source.add_mismatch(
-                f"{path}: only some ranks that hold {parameter.key} have {list_some(patchy_roles)}"
+                f"{path}: only some ranks that hold {parameter.key} have "
+                f"{list_some(incomplete_roles)}"
             )
 
         state = {}
@@ -87,9 +91,9 @@ class StateJoiner:
         self, parameter: Parameter, role: str, copies: list[Tensor], path: Path
     ) -> Tensor:
         """Returns the first of the owners' whole copies, and reports any of a wrong shape."""
-        weight = parameter.main_tensor
+        weight = parameter.main_tensor  # If no weight was saved, this is the largest slot.
         first_copy = copies[0]
-        must_fit_weight = role == MASTER or role.startswith(_ELEMENTWISE_SLOTS)
+        must_fit_weight = role == MASTER or role.startswith(_ELEMENTWISE_SLOT_PREFIXES)
         is_scalar_slot = first_copy.size == 1 and not must_fit_weight
         for copy in copies:
             is_scalar = is_scalar_slot and copy.size == 1
@@ -99,6 +103,7 @@ class StateJoiner:
                     f"{path}: {role} of {parameter.name} ({parameter.key}) is {description}, "
                     f"but the weight is {weight}"
                 )
+            # The copies should be equal. This records them for a caller that compares values.
             label = f"{role} of {parameter.key} on another sharding rank"
             self.source.add_duplicate(label, first_copy, copy)
         return first_copy

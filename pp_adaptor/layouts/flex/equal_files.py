@@ -1,7 +1,8 @@
-"""This module spares indexing a rank's file where an earlier rank has saved the very same bytes.
+"""This module finds files that duplicate an earlier rank's, so that indexing can skip them.
 
 Data-parallel ranks hold the same tensors, and a job may have hundreds of such ranks. To index a
-file is to parse it for where its tensors lie. A shard is a part of a tensor.
+file is to parse it for where its tensors lie. A shard is a part of a tensor, and the checkpoint's
+.metadata file says which shards each file holds.
 """
 
 from __future__ import annotations

@@ -1,13 +1,17 @@
-"""This module works out the pipeline stages of a flex checkpoint, which does not record them.
+"""This module infers the pipeline stages of a flex checkpoint, which does not record them.
+
+A flex checkpoint is what `paddle.distributed.save_state_dict` writes. `pp` is the number of stages,
+and `vp` is the virtual pipeline degree. `hints` has the user's options, such as --src_vp.
 
 There are two clues. One is which ranks have saved each parameter. The other is the tensor names:
 Paddle calls a weight `linear_3.w_0` after a counter that each process keeps for the prefix
 `linear`, so the numbers start again on each stage.
 
 A PipelineLayer is a list of entries, and its keys are `<entry>.<rest>`. With vp > 1 the entries
-are cut into chunks that take turns over the stages, and the keys are
+are cut into chunks that go to the stages round-robin, and the keys are
 `<the chunk's first entry>.<offset in the chunk>.<rest>`. A layer that stages share has the keys
-`shared_layers.<name>.<rest>`. Other jobs save the keys of the unpipelined model.
+`shared_layers.<name>.<rest>`. Other jobs save the keys of the unpipelined model. A key's words are
+its dotted components.
 
 A block is a transformer layer, and the stem is what precedes its number in a key, such as
 `llama.layers.`. A temporary name is one that Paddle gives to any tensor, and so is no clue.
@@ -65,9 +69,10 @@ def split_into_stages(
 
 
 def are_names_misleading(stages: Sequence[ParameterGroup]) -> bool:
-    """Returns whether the saved tensor names may differ from those that the stages gave.
+    """Returns whether a saved tensor name may differ from the one that a stage used for it.
 
-    Each tensor has its name from the rank that happened to store it, and each rank counts alone.
+    The saved name comes from the rank that happened to store the tensor, and each rank has its
+    own counters.
     """
     if len(stages) > 1 and _is_shared_name_ambiguous(stages):
         return True
@@ -120,8 +125,10 @@ def _may_be_one_tensor(first: Parameter, later: Parameter) -> bool:
     """Returns whether two parameters that have the same tensor name may be tied."""
     if _is_shared(first):
         return _is_alias(later, first)
-    if first.is_trained and later.is_trained:  # Paddle saves the state of a tied pair only once.
+    both_have_optimizer_state = first.is_trained and later.is_trained
+    if both_have_optimizer_state:  # Paddle saves the state of a tied pair only once.
         return False
+    # Each rank numbers its own experts, so different experts can have the same name and shape.
     return first.shape == later.shape and not parse_expert_key(later.key)
 
 
@@ -163,7 +170,7 @@ def _find_block_number(key: str, stem: str | None) -> int | None:
 
 
 def _repeats_norm_name(trailing: ParameterGroup, earlier: Iterable[Parameter]) -> bool:
-    """Returns whether a final norm has an earlier tensor's name, and so a stage of its own.
+    """Returns whether a final norm has an earlier tensor's name, and therefore starts a stage.
 
     Only tensors with one axis are looked at, since a tied head repeats a name even on one stage.
     """
@@ -199,7 +206,7 @@ def _cut_into_stages(groups: list[ParameterGroup], ranks: RanksByKey) -> list[Pa
     stages_by_names = _cut_where_names_restart(groups)
     if len(stages_by_names) > 1:
         return stages_by_names
-    # In some jobs the names run on over the stages, or say nothing.
+    # In some jobs the numbering continues across stages, or the names have no counters.
     stages_by_ranks = _cut_between_disjoint_ranks(groups, ranks)
     if stages_by_ranks:
         return stages_by_ranks
@@ -230,8 +237,8 @@ def _cut_between_disjoint_ranks(
 ) -> list[ParameterGroup] | None:
     """Starts a new stage wherever no rank holds both an earlier group and a later one.
 
-    Returns None if a stage is too small to be sure of. Paddle gives replicated weights to the
-    ranks in turn, so a few weights of one rank can look like a stage.
+    Returns None if a stage is too small to be sure of. Paddle assigns replicated weights to the
+    ranks round-robin, so a few weights of one rank can look like a stage.
     """
     ranks_by_group = [_collect_ranks(group, ranks) for group in groups]
     last_group_by_rank = {}
@@ -249,6 +256,7 @@ def _cut_between_disjoint_ranks(
             last_group_of_stage = max(last_group_of_stage, last_group_by_rank[rank])
 
     rank_count = len(last_group_by_rank)
+    # With more weights than ranks, a stage has had at least one full round of that assignment.
     if any(_count_weights(stage) <= rank_count for stage in stages):
         return None
     return stages
@@ -264,7 +272,7 @@ def _find_interleaved_degree(
     ranks: RanksByKey,
     given_vp: int | None,
 ) -> int | None:
-    """Returns pp if the groups are chunks that take turns over the stages, as with vp > 1."""
+    """Returns pp if the groups are the chunks of a job with vp > 1, and otherwise None."""
     if given_vp is not None:
         return len(chunks) // given_vp if given_vp > 1 else None
     if not _has_chunk_keys(chunks, shared_parameters):
@@ -278,7 +286,7 @@ def _find_interleaved_degree(
 
 
 def _are_stages_disjoint(ranks_by_chunk: list[set[int]], pp: int) -> bool:
-    """Returns whether no rank is on two stages, if the chunks take turns over `pp` stages."""
+    """Returns whether no rank is on two stages, if the chunks go round-robin to `pp` stages."""
     ranks_by_stage = [set(chain(*ranks_by_chunk[stage::pp])) for stage in range(pp)]
     return all(first.isdisjoint(second) for first, second in combinations(ranks_by_stage, 2))
 

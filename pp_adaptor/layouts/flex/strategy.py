@@ -1,12 +1,14 @@
 """This module infers a job's degrees and its kind of sharding, which a flex checkpoint omits.
 
-They show in how the tensors are cut into shards. Tensor parallelism (mp) cuts some tensors into
-equal parts, by columns or by rows. Stage 3 sharding cuts every tensor by rows, and stage 1 V2
-saves flat ranges of the optimizer state. Expert parallelism (ep) cuts a stack, which is one tensor
-with the matrices of all of a layer's experts, along its first axis.
+A flex checkpoint is what `paddle.distributed.save_state_dict` writes. The degrees are inferred from
+how its tensors are cut into shards. Tensor parallelism (mp) cuts some tensors into equal parts, by
+columns or by rows. Stage 3 sharding cuts every tensor by rows. Stage 1 sharding has two versions:
+V1 keeps each parameter's optimizer state whole, and V2 saves ranges of the flattened state. Expert
+parallelism (ep) cuts a stack (one tensor with all of a layer's experts) along its first axis.
 
 `states` maps each parameter's key to its tensors by role: weight, master weight or optimizer slot.
-A range is one of the intervals into which the shards cut an axis.
+A range is one of the intervals into which the shards cut an axis. `plan` is the job's kind of
+sharding, with its settings. A `Fact` is a value and how it is known, such as given or proved.
 """
 
 from __future__ import annotations
@@ -37,7 +39,7 @@ def infer_sharding_kind(states: Collection[TensorsByRole]) -> ShardingKind:
 
 
 def _are_cut_as_by_stage3(weights: list[GatheredTensor]) -> bool:
-    """Returns whether every weight is cut by rows. Tensor parallelism leaves some whole."""
+    """Returns whether every weight is cut by rows, which tensor parallelism alone would not do."""
     cuttable_weights = []
     for weight in weights:
         shape = weight.tensor.shape
@@ -90,7 +92,7 @@ def _find_even_cuts(states: Mapping[str, TensorsByRole]) -> Iterator[tuple[int, 
     """Yields an axis and its number of ranges, wherever a tensor is cut into equal ranges."""
     for key, state in states.items():
         for gathered in state.values():
-            if _is_cut_only_by_experts(key, gathered):
+            if _is_stack_cut_only_by_ep(key, gathered):
                 continue
             for axis, range_count in enumerate(_count_ranges(gathered)):
                 if range_count == 1:
@@ -102,7 +104,7 @@ def _find_even_cuts(states: Mapping[str, TensorsByRole]) -> Iterator[tuple[int, 
 
 def find_split_axis(key: str, gathered: GatheredTensor, mp: int) -> int | None:
     """Returns the axis that tensor parallelism has split, which is the last one cut `mp` ways."""
-    if mp == 1 or _is_cut_only_by_experts(key, gathered):
+    if mp == 1 or _is_stack_cut_only_by_ep(key, gathered):
         return None
     split_axis = None
     for axis, range_count in enumerate(_count_ranges(gathered)):
@@ -143,7 +145,7 @@ def _count_ranges_of_stacks(states: Mapping[str, TensorsByRole]) -> list[int]:
     return first_axis_counts
 
 
-def _is_cut_only_by_experts(key: str, gathered: GatheredTensor) -> bool:
+def _is_stack_cut_only_by_ep(key: str, gathered: GatheredTensor) -> bool:
     """Returns whether a tensor is a stack that is cut along no axis but its first.
 
     Such a cut looks like that of a row-parallel layer, but says nothing of mp.

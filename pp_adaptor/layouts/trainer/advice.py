@@ -1,4 +1,4 @@
-"""This module tells the user how a Trainer goes on from a target of per-rank files."""
+"""This module tells the user how to resume a Trainer from a converted per-rank checkpoint."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from .writer import has_moe_suffix, is_sharded_model
 
 
 def compose_advice(context: WriteContext) -> Advice:
-    """Returns a Trainer's usual advice, with the switches that decide which files a rank opens.
+    """Returns the usual advice on resuming, plus the switches that decide which files a rank opens.
 
-    A switch that must be off is named only if the source's job had it on.
+    A switch is a boolean Trainer argument. One that must be False is listed only if the source's
+    job had it on.
     """
     switches = []
-    if has_moe_suffix(context):
+    if has_moe_suffix(context):  # The target's file names contain `moe00`, `moe01` and so on.
         switches.append(f"use_expert_parallel=True, over {context.degrees.ep} data-parallel ranks")
     elif context.source_job.degrees.ep > 1:
         switches.append("use_expert_parallel=False")
 
-    if is_sharded_model(context):
+    if is_sharded_model(context):  # The weights too are spread over the sharding ranks.
         switches.append("load_sharded_model=True")
     elif context.source_job.get_layout_files(TrainerFiles).is_sharded_model:
         switches.append("load_sharded_model=False")
