@@ -24,8 +24,8 @@ from ..model.notes import Notes
 class _VocabularyAxis(NamedTuple):
     """This is the axis of one tensor that runs over the vocabulary."""
 
-    number: int
-    """`number` is the axis' position in the tensor's shape."""
+    dim: int
+    """`dim` is the index of the axis in the tensor's shape."""
     length: int
     """`length` is that of one mp rank's part."""
     part_count: int
@@ -35,9 +35,9 @@ def _find_vocabulary_axes(model: Model, family: Family | None) -> dict[str, _Voc
     splits = Splits(model, family)
     axes = {}
     for key, parameter in model.parameters():
-        number = splits.find_vocabulary_axis(key, parameter)
-        if number is not None:
-            axes[key] = _VocabularyAxis(number, parameter.shape[number], parameter.part_count)
+        dim = splits.find_vocabulary_axis(key, parameter)
+        if dim is not None:
+            axes[key] = _VocabularyAxis(dim, parameter.shape[dim], parameter.part_count)
     return axes
 
 
@@ -61,7 +61,7 @@ def measure_split_vocabulary(model: Model, family: Family | None) -> int | None:
     axis = axes[0]
     config = model.config or {}
     # If mp does not divide the vocabulary, some models give every rank the whole embedding table.
-    # One rank's length is then the config's vocab_size already.
+    # One rank's length is then the whole vocab_size, and `part_count` (mp) does not divide it.
     is_indivisible = axis.length % axis.part_count != 0
     if is_indivisible and axis.length == config.get("vocab_size"):
         return axis.length
@@ -90,7 +90,7 @@ def resize_vocabulary(model: Model, family: Family | None, size: int, notes: Not
     def resize_parameter(key: str, parameter: Parameter) -> Parameter:
         if key not in axes:
             return parameter
-        return parameter.map_tensors(lambda tensor: tensor.resize(axes[key].number, size))
+        return parameter.map_tensors(lambda tensor: tensor.resize(axes[key].dim, size))
 
     model = model.map_parameters(resize_parameter)
     if not model.config:
@@ -110,15 +110,15 @@ def advise_padding(
     if not size or family is None or not family.file.vocab_multiple:
         return
     multiple = family.file.vocab_multiple
-    source_step = multiple * source_mp
-    if size % source_step != 0:
+    source_multiple = multiple * source_mp
+    if size % source_multiple != 0:
         return  # The source's job did not pad.
 
-    target_step = multiple * target_mp
-    smallest_unpadded_size = size - source_step + 1
-    smallest_size = _round_up(smallest_unpadded_size, target_step)
-    largest_size = _round_up(size, target_step)
-    other_sizes = [n for n in range(smallest_size, largest_size + 1, target_step) if n != size]
+    target_multiple = multiple * target_mp
+    smallest_unpadded_size = size - source_multiple + 1
+    smallest_size = _round_up(smallest_unpadded_size, target_multiple)
+    largest_size = _round_up(size, target_multiple)
+    other_sizes = [n for n in range(smallest_size, largest_size + 1, target_multiple) if n != size]
     if other_sizes:
         flags = " or ".join(f"--dst_vocab_size {other_size}" for other_size in other_sizes)
         notes.add_notice(
@@ -127,5 +127,5 @@ def advise_padding(
         )
 
 
-def _round_up(size: int, step: int) -> int:
-    return math.ceil(size / step) * step
+def _round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple

@@ -2,8 +2,9 @@
 
 A tensor name such as `linear_6.w_0` has a *prefix* from the class of its layer, and a number from
 a counter. Each process has one counter for each prefix, which advances whenever such a layer is
-constructed. A pipeline stage constructs only its own *entries*, in order. With two Linear layers
-in each block, the names are:
+constructed. A pipeline is a list of *entries*, and its *blocks* are the entries that are
+transformer layers. A stage constructs only its own entries, in order. With two Linear layers in
+each block, the names are:
 
     stage 0    entry 1: linear_0, linear_1    entry 2: linear_2, linear_3
     stage 1    entry 3: linear_0, linear_1    entry 4: linear_2, linear_3
@@ -40,7 +41,7 @@ class EntryNumbers:
 
     entry_id: str
     is_block: bool
-    """A block is one of the entries that a cut by layer counts, usually a transformer layer."""
+    """Blocks are the entries that the segment method "layer" spreads over the stages."""
     lowest: int
     numbers: frozenset[int]
     kind: EntryKind
@@ -96,7 +97,7 @@ class NameCounter:
 
         self._block_step = block_step
         self._prebuilt_entry_ids: set[str] = set()
-        """These entries are ready-made layers, which every rank built before the pipeline."""
+        """These entries were passed to the pipeline as layers that every rank had already built."""
         self._is_out_of_order = False
         self._starts_by_kind: dict[EntryKind, set[int]] = defaultdict(set)
         self._step_between_entries: dict[tuple[str, str], int] = {}
@@ -126,7 +127,7 @@ class NameCounter:
                 continue
             # The counter has gone back, so this entry was constructed earlier than its turn.
             self._prebuilt_entry_ids.add(entry.entry_id)
-            # We can predict such an entry's numbers only if it is no block and was built before
+            # We can predict such an entry's numbers only if it is not a block and was built before
             # the stage's first entry. It then keeps its numbers on any stage.
             if entry.is_block or max(entry.numbers) >= first.lowest:
                 self._is_out_of_order = True
@@ -181,7 +182,10 @@ class NameCounter:
         return True
 
     def find_hidden_block_step(self) -> int | None:
-        """Returns the step of every block, if it is given or is more than the tensors show."""
+        """Returns the step of --name_steps, or else the blocks' common step if it is hidden.
+
+        A step is hidden if it exceeds every block's width, so no block's own names reveal it.
+        """
         if self._block_step:
             return self._block_step
         widths_by_kind = {}
@@ -236,8 +240,8 @@ class NameCounter:
     def _predict_step(self, previous: EntryNumbers, entry: EntryNumbers) -> int:
         """Returns the step between two entries, from the closest case that the source shows."""
         steps = self._steps_between_kinds.get((previous.kind, entry.kind))
-        # --name_steps counts only a block's own layers. A next entry that is no block may take a
-        # number before its first tensor, so there a step seen in the source wins over the flag.
+        # --name_steps counts only a block's own layers. A following non-block entry may take a
+        # number before its first tensor, so there a step seen in the source overrides the flag.
         if previous.is_block and self._block_step is not None and (entry.is_block or not steps):
             self._check_block_step(self._block_step, previous)
             return self._block_step
@@ -254,12 +258,13 @@ class NameCounter:
         """Returns the step between two kinds of entry that are nowhere neighbours in the source."""
         step = previous.width
         if steps := self._steps_after_kind.get(previous.kind):
+            # The best guess is the step from this kind to its neighbours in the source.
             step = self._get_only_step(steps, previous, entry)
         if (
             previous.kind in self._kinds_without_trailing_hole
             and entry.kind in self._kinds_without_leading_hole
         ):
-            return previous.width
+            return previous.width  # No hole can lie between the two, so this is certain.
         self._note_guess()
         return step
 

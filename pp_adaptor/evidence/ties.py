@@ -30,7 +30,7 @@ def tie_by_tensor_name(model: Model, duplicates: list[Duplicate]) -> Model:
     first_by_stage_and_name: dict[tuple[int, str], tuple[str, Parameter]] = {}
 
     def tie_if_repeated(stage: int, key: str, parameter: Parameter) -> Parameter:
-        if is_temporary(parameter.name):
+        if is_temporary(parameter.name):  # A name such as `generated_tensor_0` proves nothing.
             return parameter
         stage_and_name = (stage, parameter.name)
         first_key, first = first_by_stage_and_name.setdefault(stage_and_name, (key, parameter))
@@ -48,10 +48,11 @@ def tie_by_tensor_name(model: Model, duplicates: list[Duplicate]) -> Model:
 
 
 def drop_impossible_tie(model: Model, job: Job) -> Model:
-    """Unties the head where the config says untied, unless `tie_head_to_table` is to decide.
+    """Clears `has_tied_head` if the config says untied, unless `tie_head_to_table` will decide.
 
     A saved config may say tied though the library that built the model ignored the setting. The
-    user corrects that by passing a --config that says untied.
+    user corrects that by passing a --config that says untied. The reader has then still set
+    `has_tied_head`, from the saved config. A PyTorch (`TRANSFORMERS`) model is left as it is.
     """
     is_configured_untied = read_tie_setting(model.config or {}) is False
     if job.library.value == TRANSFORMERS or not is_configured_untied:
@@ -109,7 +110,7 @@ def tie_head_to_table(model: Model, family: Family | None, duplicates: list[Dupl
         return replace(model, has_tied_head=_is_declared_tied(model, by_default))
     if head.tied_to:
         return replace(model, has_tied_head=True)
-    # Without a config, a head that has a key of its own outweighs the family's default.
+    # Without a config, a head that is saved under its own key is not tied by default.
     is_declared = _is_declared_tied(model, by_default=by_default and model.config is not None)
     return _tie_saved_head(model, table_key, head_key, is_declared, duplicates)
 
@@ -131,7 +132,7 @@ def _tie_saved_head(
     if is_on_one_stage:
         named_table = replace(table, name=table.name or head.name)
         tied_head = _tie_parameter(head, table_key, named_table, duplicates)
-        # No name vouches for this tie, so the head keeps its own copy until the two are compared.
+        # No tensor name proves this tie, so the head keeps its own copy until they are compared.
         tied_head = replace(tied_head, state=tied_head.state | head.state)
     else:
         tied_head = replace(head, tied_to=table_key)
@@ -161,7 +162,7 @@ def _has_state_of_table(head: Parameter, table: Parameter) -> bool:
 
 
 def _is_declared_tied(model: Model, by_default: bool) -> bool:
-    """Tells whether the layout or the config says tied. `by_default` stands in for the config."""
+    """Tells whether the model or its config says tied. A missing setting means `by_default`."""
     setting = (model.config or {}).get("tie_word_embeddings", by_default)
     return model.has_tied_head or setting is True
 

@@ -69,8 +69,8 @@ class Unified(Layout):
         job = self.capacity.plan_job(model, pattern, request, notes)
         is_lora = isinstance(model, Adapter)
         if is_lora:
-            # A flex checkpoint binds its job to no tp, and PaddleFormers loads the adapter that is
-            # made from one only at tp=1.
+            # A flex checkpoint (Paddle's distributed format) loads at any tp, and PaddleFormers
+            # loads an adapter that was converted from one only at tp=1.
             default_mp = 1 if pattern.layout == "flex" else pattern.mp.value
             mp = given_or(request.degrees.get("mp"), assumed(default_mp))
             job = job.replace_parallelism(mp=mp)
@@ -80,7 +80,8 @@ class Unified(Layout):
                 "Leave out --dst_mp, or pass --dst_layout trainer for one file per rank."
             )
         self.capacity.check_rank_count(job, job.mp.value, request)
-        # Any doubt that reading has left is told to the user here, or stops the conversion.
+        # The caveat is any doubt left from reading the source, such as a guessed dtype. It is
+        # reported as an assumption, or raised as an error if the files contradict it.
         notes.assume(model.caveat)
         job = assign_trainer(model, job, request)
         files = replace(job.files, has_adapter_files=is_lora)
@@ -96,7 +97,7 @@ class Unified(Layout):
         if tensors.masters:
             yield from lay_out_shards(MASTERS_STEM, tensors.masters, NUMPY_TAG)
         yield from lay_out_config_files(context, tp=1, pipe=False)
-        yield from trainer_files.lay_out_progress_files(context)
+        yield from trainer_files.lay_out_progress_files(context)  # The LR scheduler and the step.
         yield from trainer_files.lay_out_random_state(context)
 
     def compose_advice(self, context: WriteContext) -> Advice:
@@ -141,7 +142,7 @@ def _concatenate_tp_parts(parameter: Parameter) -> dict[str, Tensor]:
         if parameter.is_elementwise(role):
             state[role] = concatenate(parts, parameter.axis or 0)
         else:
-            state[role] = parts[0]  # It is one number, which all ranks have alike.
+            state[role] = parts[0]  # It is a scalar, and is the same on all ranks.
     return state
 
 
@@ -156,8 +157,8 @@ def _lay_out_weights(weights: dict[str, Tensor], context: WriteContext) -> list[
 def _choose_transposed_sublayers(context: WriteContext) -> list[str]:
     """Returns the sublayers whose weights a full model's job expects in PyTorch's orientation.
 
-    A job loads weights as it saves them. So while the library stays the same, the format tag in
-    the source's safetensors headers decides. Otherwise the target library's default does.
+    A job expects the orientation that it saves. So if the library is unchanged, we infer it from
+    the format tag in the source's safetensors headers. Otherwise the library's default applies.
     """
     library_name = context.job.library.value
     saved_tag = context.job.get_layout_files(UnifiedFiles).weights_format

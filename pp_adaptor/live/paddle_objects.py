@@ -1,4 +1,4 @@
-"""Looks at Paddle's models and tensors, whether or not fleet has wrapped them."""
+"""Inspects Paddle's models and tensors, even inside the wrappers of `paddle.distributed.fleet`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _MODEL_WRAPPERS = ("MetaParallelBase", "DataParallel", "MixPrecisionLayer")
 
 
 def is_instance_by_name(value: object, *class_names: str) -> bool:
-    """Does as isinstance does, but by class name, since Paddle moves classes between versions."""
+    """Works like isinstance, but by class name, since Paddle moves classes between versions."""
     return any(base.__name__ in class_names for base in type(value).__mro__)
 
 

@@ -1,7 +1,8 @@
 """Checks that a tensor-parallel degree (mp) divides all that it must, and says which degrees would.
 
-A `Split` says how mp cuts one parameter. The degree must divide the width of each such parameter
-along the axis of its cut. In an attention layer it must also divide the number of heads.
+A `Split` says how mp splits one parameter, and its `rule` comes from the YAML description of the
+architecture. The degree must divide the parameter's *width*, its length along the split axis. In
+an attention layer it must also divide the number of heads.
 
 A fused weight has several *stretches* side by side, such as gate and up, and the degree must divide
 the length of each. Any other weight is a single stretch.

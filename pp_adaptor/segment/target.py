@@ -1,7 +1,8 @@
 """Chooses the target's layout and its job, from the request and the source. This reads no file.
 
-The *pattern* is the job that the target takes after wherever the request says nothing: that of the
---like checkpoint, or else the source's. An *example* is the model as the target job holds it.
+The *request* holds the command-line options. The *pattern* is the job that supplies their defaults:
+that of the --like checkpoint, or else the source's. An *example* is the target job's model. It is
+read from the --like checkpoint, or it is *live*: built by the job's own code, as with --model.
 A *layout* is a format of checkpoint files, such as fleet or flex.
 """
 
@@ -74,8 +75,9 @@ def _check_method_fits_example(method: str, example: Example) -> None:
     candidates = [boundaries]
     if method == "layer":
         # This method counts the pipeline's transformer layers, or blocks. The files may fit several
-        # choices of which entries those are, so the cut of each choice is accepted. Boundaries are
-        # each chunk's first entry and then the number of entries, as in [0, 3, 6].
+        # choices of which entries those are, so the cut of each choice is accepted.
+        # A chunk is one of the pp * vp runs of entries. Boundaries are each chunk's first entry
+        # and then the number of entries, as in [0, 3, 6].
         entry_count = boundaries[-1]
         chunk_count = len(boundaries) - 1
         for blocks in job.pipeline.blocks.alternatives:

@@ -1,8 +1,8 @@
-"""States what a cast makes of a parameter's tensors.
+"""Predicts a parameter's tensors after a dtype cast, so that the target can be verified.
 
-A job that trains in a half type keeps a float32 master weight beside each weight, and keeps some
-weights, such as norms and the routers of experts, in float32 altogether. A cast starts from the
-master weight where there is one, and may spare those weights unless --cast_all was given.
+A job that trains in half precision keeps a float32 master weight beside each weight, and keeps some
+weights, such as norms and MoE routers, only in float32. A cast starts from the master weight where
+there is one, and may skip those float32 weights unless --cast_all was given.
 
 A `Copy` is one pipeline stage's copy of a parameter. A role says which of its tensors is meant: the
 weight, the master weight, the moving average, or an optimizer's slot, such as a moment. A family
@@ -27,27 +27,33 @@ _CASTABLE = (*HALF, "float32", "float64")
 
 
 class CastRules:
+    """These rules apply the cast in `expected` to the parameters of the `source` checkpoint."""
+
     def __init__(self, source: Side, target_family: Family | None, expected: Expectations) -> None:
         self._source = source
         self._target_family = target_family
         self._expected = expected
         self._has_half_weights = any(copy.dtype in HALF for copy in source.copies)
         self._quantised_modules = {
-            _strip_leaf(copy.key) for copy in source.copies if copy.dtype in QUANTISED
+            _get_module_key(copy.key) for copy in source.copies if copy.dtype in QUANTISED
         }
 
     def predict_roles(self, source: Copy, target: Copy, findings: Findings) -> Roles:
-        """Returns the tensors that the target's copy should have, in the types it should have."""
+        """Returns the tensors that the target's copy should have, in the types it should have.
+
+        A change that is not a fault, such as rounding, is noted with `findings.accept`.
+        """
         roles = dict(source.roles)
         if self._is_widened_router(source, target):
             findings.accept("routers are widened to float32, which changes no value")
             return {role: _cast_parts(parts, "float32") for role, parts in roles.items()}
         dtype = self._expected.dtype
-        if dtype is None or WEIGHT not in roles or self._is_spared(source, target):
+        if dtype is None or WEIGHT not in roles or self._is_exempt_from_cast(source, target):
             return roles
 
         exact_parts = roles.pop(MASTER, roles[WEIGHT])
         roles[WEIGHT] = exact_parts
+        # `is_weight` also matches roles such as each sharding rank's own copy of the weight.
         for role in filter(is_weight, source.roles):
             roles[role] = _cast_parts(roles[role], dtype)
         if dtype in HALF:
@@ -57,24 +63,25 @@ class CastRules:
         return roles
 
     def _is_widened_router(self, source: Copy, target: Copy) -> bool:
-        """Tells whether a half PyTorch weight becomes float32, as the target job trains it."""
+        """Tells whether a half-precision PyTorch weight is upcast, to be trained in float32."""
         if not self._source.is_pytorch or source.dtype not in HALF or self._target_family is None:
             return False
+        # The upcast is optional unless `has_wide_routers` requires it.
         if target.dtype != "float32" and not self._expected.has_wide_routers:
             return False
         match = self._target_family.match(target.key)
         return match is not None and match.rule.float32
 
-    def _is_spared(self, source: Copy, target: Copy) -> bool:
-        """Tells whether the cast has rightly left this tensor alone."""
-        is_of_quantised_module = _strip_leaf(source.key) in self._quantised_modules
+    def _is_exempt_from_cast(self, source: Copy, target: Copy) -> bool:
+        """Tells whether the cast is allowed to leave this tensor's dtype unchanged."""
+        is_of_quantised_module = _get_module_key(source.key) in self._quantised_modules
         is_scale = is_of_quantised_module and not source.key.endswith("bias")
         if is_scale or source.dtype not in _CASTABLE:
             return True
-        has_stayed_wide = source.dtype == "float32" and target.dtype == "float32"
-        if self._expected.casts_all or not has_stayed_wide:
+        has_stayed_float32 = source.dtype == "float32" and target.dtype == "float32"
+        if self._expected.casts_all or not has_stayed_float32:
             return False
-        # In a model that has half weights, the job has kept a float32 weight wide on purpose.
+        # In a model that has half-precision weights, a float32 weight is float32 on purpose.
         return self._has_half_weights or self._is_trained_in_float32(source, target)
 
     def _is_trained_in_float32(self, source: Copy, target: Copy) -> bool:
@@ -95,6 +102,6 @@ def _cast_parts(parts: list[View], dtype: str) -> list[View]:
     return [views.cast(part, dtype) for part in parts]
 
 
-def _strip_leaf(key: str) -> str:
+def _get_module_key(key: str) -> str:
     """Returns the key of the sublayer that has this tensor."""
     return key.rpartition(".")[0]

@@ -1,11 +1,11 @@
 """This module makes a target's Job from the user's request, within what a layout can hold.
 
-Where the request is silent, the job takes after a `pattern`. That is the job of the --like
-checkpoint if there is one, and otherwise that of the source. Each value of a job is a Fact, which
-says whether it was given by the user, proved, or only assumed.
+The request holds the command-line options, and the `pattern` supplies their defaults. It is the job
+of the --like checkpoint if there is one, and otherwise that of the source. A job's settings are
+Facts: each has a `.value`, and says whether that was given by the user, proved, or only assumed.
 
-A *layout* is a format of checkpoint files. A *per-rank* layout has files for each rank, which fit
-only a job of the same degrees. The others hold whole tensors.
+A *layout* is a format of checkpoint files, such as fleet or flex. A *per-rank* layout has files
+for each rank, which fit only a job of the same degrees. The others hold whole tensors.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class Capacity:
         return self.files_type.layout
 
     def plan_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        """Returns the target's job, as far as all layouts plan it alike."""
+        """Returns the target's job with the settings that are common to all layouts."""
         sharding_kind = self._choose_sharding_kind(pattern, request, notes)
         library = _choose_library(model, pattern, request)
         sharding_plan = owners.choose_target_plan(
@@ -86,7 +86,8 @@ class Capacity:
         if gains_expert_ranks and not request.dst_experts:
             job = replace(job, experts=_assume_expert_numbers(job.experts.value))
             notes.rely_on(job.experts)  # This tells the user of the assumption.
-        # A model's caveat is what must be assumed before it can take another form. It may be None.
+        # The caveat is any doubt left from reading the source, such as a guessed dtype. It is
+        # reported as an assumption, or raised as an error if the files contradict it.
         notes.assume(model.caveat)
         return job
 
@@ -106,7 +107,7 @@ class Capacity:
     def require_model_keys(self, request: Request) -> Fact[KeyStyle]:
         """Returns the key style "model", and refuses a request for the style "pipeline".
 
-        A model's key is like `llama.layers.3.mlp.weight`, and a pipeline's like `4.mlp.weight`.
+        Example keys are `llama.layers.3.mlp.weight` ("model") and `4.mlp.weight` ("pipeline").
         """
         if request.dst_keys == "pipeline":
             raise InputError(
@@ -130,7 +131,7 @@ class Capacity:
             else:
                 degrees[name] = proved(1)
             # A flag must not contradict the --like checkpoint. If the files hold whole tensors,
-            # that goes only for mp and vp, since such files load under any other degrees.
+            # that applies only to mp and vp, since such files load under any other degrees.
             is_fixed_by_like = request.like and (keeps_all_degrees or name in ("mp", "vp"))
             if is_fixed_by_like and requested not in (None, default):
                 problems.add(
@@ -166,9 +167,9 @@ class Capacity:
         if kind in ("stage2", "stage3") and request.degrees.get("pp", 1) > 1:
             return False  # Sharding stages 2 and 3 allow no pipeline.
         if kind == "stage3" and pattern.layout != self.layout:
-            # "stage3" means other code in each layout: Paddle's ShardingStage3 class in flex, and
-            # group_sharded_parallel in fleet. A job with the latter loads a flex checkpoint under
-            # the keys of V1.
+            # Each layout has its own implementation of "stage3": Paddle's ShardingStage3 class in
+            # flex, and group_sharded_parallel in fleet. A job with the latter loads a flex
+            # checkpoint under the keys of sharding stage 1 V1.
             return False
         return kind in self.sharding_kinds
 

@@ -6,8 +6,9 @@ The sharding ranks hold the same weights, and share out their optimizer state.
 
 A parameter's *owners* are the sharding ranks that have optimizer state for it. Its tensors go by
 *role*: the weight, the master weight, or a *slot* of the optimizer, such as `moment1_0`. State is
-*flat* if a rank holds a range of the flattened tensor. An optimizer file's *extras* are its values
-that are no tensors.
+*flat* if a rank holds a range of the flattened tensor. An optimizer file's *extras* are its
+non-tensor values. Sharding stage 1 has two kinds: *V1* gives each parameter one owner, and *V2*
+(split_param) gives the ranks flat ranges.
 
 Faults are added to the source's problems, so that the user is told of them all at once.
 """
@@ -52,7 +53,7 @@ class SavedRank:
     is_sound: bool = True
     """This is False if its weights could not be read, which has been reported already."""
     others: frozenset[str] = frozenset()
-    """These tensor names in its optimizer file are passed over.
+    """`others` holds the tensor names in its optimizer file that this pass must skip.
 
     Experts and dense weights are read in separate passes, and each pass skips the other's state.
     """
@@ -80,7 +81,9 @@ class RankReader:
         self._first_optimizer: OptimizerState | None = None
         """The extras of this file, such as its LR scheduler, must be those of all the others."""
         self._has_slices = False
+        """This is set once an optimizer key starts with `slice@`, as in sharding stage 3."""
         self._has_plain_masters = False
+        """This is set once a master weight has its parameter's own name, as in stages 2 and 3."""
 
     def read_stage(
         self, grid: Sequence[Sequence[SavedRank]], *, experts_only: bool = False
@@ -123,7 +126,7 @@ class RankReader:
         return model, replace(job, sharding_plan=sharding_plan)
 
     def _find_sharding_kind(self) -> ShardingKind | None:
-        """Returns the kind of sharding that has left its mark on the files. V1 leaves none."""
+        """Returns the kind of sharding that the files reveal, or None, as for V1."""
         if self._has_slices:
             return "stage3"
         if self._has_plain_masters:
@@ -172,17 +175,17 @@ class RankReader:
                 )
 
     def _can_join_ranks(self, ranks: list[SavedRank], states: list[OptimizerState | None]) -> bool:
-        """Returns whether all files were read and have like weights, and reports unlike ones."""
+        """Returns whether all files were read and their weights match. Reports any mismatch."""
         for rank, state in zip(ranks, states):
-            lacks_optimizer = rank.optimizer and state is None
-            if not rank.is_sound or lacks_optimizer:
+            is_optimizer_unreadable = rank.optimizer and state is None
+            if not rank.is_sound or is_optimizer_unreadable:
                 return False
-        are_alike = True
+        all_match = True
         for rank in ranks:
             if difference := _describe_weight_difference(rank, ranks[0]):
                 self.source.add_mismatch(difference)
-                are_alike = False
-        return are_alike
+                all_match = False
+        return all_match
 
     def _join_parameter(
         self,
@@ -227,9 +230,9 @@ class RankReader:
         first_roles = mp_states[0].keys()
         for row, mp_state in zip(grid, mp_states):
             if mp_state.keys() != first_roles:
-                patchy_roles = list_some(sorted(mp_state.keys() ^ first_roles))
+                unshared_roles = list_some(sorted(mp_state.keys() ^ first_roles))
                 self.source.add_mismatch(
-                    f"{row[0].path}: only some mp ranks have {patchy_roles} for {key}"
+                    f"{row[0].path}: only some mp ranks have {unshared_roles} for {key}"
                 )
                 return False
         return True
@@ -282,7 +285,8 @@ class RankReader:
 
     def _report_stateless_stages(self) -> None:
         """Reports each stage that has no optimizer state while others have some."""
-        # --frozen names the frozen parameters. With --model, the job's own model will show them.
+        # A frozen stage has no state. The user can name frozen parameters with --frozen, or pass
+        # the job's own ("live") model with --model, which will show them.
         may_be_frozen = self.source.hints.frozen or self.source.has_live_model
         if may_be_frozen or not any(stage.lengths for stage in self.stage_states):
             return
@@ -348,7 +352,7 @@ def _find_largest_tensor(state: dict[str, Tensor]) -> Tensor:
 
 
 def _describe_extra(pickled_value: bytes | None) -> str:
-    """Returns a short text of a value that is no tensor, for a message."""
+    """Returns a short text of a non-tensor value, for a message."""
     if not pickled_value:
         return "missing"
     value = parse_pickle(pickled_value)

@@ -1,4 +1,4 @@
-"""This module tells the user how a library's Trainer goes on from a target.
+"""This module tells the user how a library's Trainer resumes from a target.
 
 A library is the code that runs the job, such as PaddleNLP or PaddleFormers. Each has its own names
 for the Trainer's arguments, and those come from the library's YAML file.
@@ -25,8 +25,8 @@ from .trainer_files import keeps_random_state
 def advise_on_resuming(context: WriteContext, layout_settings: Sequence[str] = ()) -> Advice:
     """Returns the advice for a target that the Trainer loads with resume_from_checkpoint.
 
-    Each of `layout_settings` is a phrase such as "load_sharded_model=True". They are arguments of
-    the Trainer as the degrees are, so they are printed on the same line.
+    Each of `layout_settings` is a phrase such as "load_sharded_model=True". Like the parallel
+    degrees, they are Trainer arguments, so both are printed on one line.
     """
     settings = list(layout_settings)
     if format_arguments := choose_format_arguments(context):
@@ -52,7 +52,7 @@ def list_launch_steps(context: WriteContext) -> list[str]:
 
     # By default Paddle sorts the parameters by size before it gives them to the sharding ranks.
     is_unsorted = job.sharding_plan.value == ShardingV1(owners="unsorted")
-    if is_unsorted and compute_launch_degrees(job).sharding > 1 and _has_state_by_rank(context):
+    if is_unsorted and compute_launch_degrees(job).sharding > 1 and _needs_same_owners(context):
         steps.append("Put FLAGS_sharding_sort_parameters=0 in the job's environment.")
     if job.pp.value > 1 or job.pipeline.pipe_settings:
         steps.append(_describe_pipeline(job, library))
@@ -60,7 +60,7 @@ def list_launch_steps(context: WriteContext) -> list[str]:
 
 
 def list_resuming_remarks(context: WriteContext) -> list[str]:
-    """Returns the general remarks on the batch size and on random state."""
+    """Returns the general remarks on the batch size and on the RNG state."""
     if not context.model.has_optimizer:
         return []
     if keeps_random_state(context):
@@ -132,22 +132,22 @@ def _choose_sharding_arguments(context: WriteContext, library: Library) -> dict[
     if is_stage_1 and not context.model.has_optimizer:
         # V1 and V2 differ only in their optimizer state, so either of them loads the weights.
         return {"sharding": arguments["sharding"]}
-    if isinstance(plan, ShardingV2) and _has_state_by_rank(context):
+    if isinstance(plan, ShardingV2) and _needs_same_owners(context):
         arguments[library.launch.bucket_size] = plan.bucket_mb
     return arguments
 
 
-def _has_state_by_rank(context: WriteContext) -> bool:
-    """Returns whether each rank must own just the optimizer state that was written for it.
+def _needs_same_owners(context: WriteContext) -> bool:
+    """Returns whether the job must assign optimizer state to its ranks as the target does.
 
     A job that finds its state by Paddle's generated tensor names depends on how the state was
-    divided among the ranks. A job that finds it by state dict key can divide it anew.
+    divided among the ranks. A job that finds it by state dict key can reshard it on load.
     """
     return context.model.has_optimizer and context.job.files.finds_state_by_name
 
 
 def _describe_pipeline(job: Job, library: Library) -> str:
-    """Returns the line for vp and the pipeline's cut, which are no fields of TrainingArguments."""
+    """Returns the line for vp and the pipeline's cut, which are not in TrainingArguments."""
     settings: dict[str, object] = {library.arguments["vp"]: job.vp.value}
     for name, value in job.pipeline.pipe_settings.items():
         settings[name] = f'"{value}"' if isinstance(value, str) else value

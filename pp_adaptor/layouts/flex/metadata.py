@@ -1,7 +1,10 @@
 """This module reads and writes the .metadata file, which says where each shard of a tensor lies.
 
-A box is a rectangular part of a tensor. To lay out a file is to describe its bytes without writing
-them. The file is a pickle of Paddle's dataclass `Metadata`, which has three dictionaries:
+The file is the index of a flex checkpoint, Paddle's distributed checkpoint format. A *box* is a
+rectangular part of a tensor, and its *replicas* are the copies that several ranks hold. To *lay
+out* a file is to describe its bytes without writing them.
+
+The file is a pickle of Paddle's dataclass `Metadata`, which has three dictionaries:
 
 - `state_dict_metadata` has, for each key, a `LocalTensorMetadata` for each box of the tensor.
 - `storage_metadata` maps a `LocalTensorIndex`, which names a box, to the file that holds it.
@@ -85,8 +88,8 @@ class Metadata(NamedTuple):
 def read_metadata(path: Path) -> Metadata:
     """Reads a .metadata file, and refuses one that is damaged or contradicts itself.
 
-    The pickle may hold anything. The functions below raise a plain ValueError where they can name
-    the fault, and any other error of theirs means that the structure is not Paddle's.
+    The pickle may hold anything. The functions below raise exactly ValueError (no subclass) with
+    a message for the user. Any other error means that the structure is not Paddle's.
     """
     pickled = read_pickle(path)
     try:
@@ -150,11 +153,11 @@ def _parse_shard(key: str, box: _Fields) -> Shard:
     flat_range = _parse_flat_range(box)
     # A scalar has no axes, but Paddle may record its offset as (0,).
     corner = _parse_numbers(box["global_offset"]) if extent else ()
-    is_sound = len(corner) == len(extent)
-    if is_sound and flat_range:
+    is_valid = len(corner) == len(extent)
+    if is_valid and flat_range:
         start, stop = flat_range
-        is_sound = start <= stop <= prod(extent)
-    if not is_sound:
+        is_valid = start <= stop <= prod(extent)
+    if not is_valid:
         raise ValueError(f"a box of {key} is damaged")
     return Shard(key, corner, extent, flat_range)
 
@@ -220,8 +223,8 @@ def _find_indexed_shard(index: _Fields, described_shards: _ShardsByPosition) -> 
         shards_by_extent = described_shards.get((key, (), None), {})
 
     if index.get("local_shape") is None:
-        # Before Paddle 3.3 an index has only the corner. An empty box may share that with the box
-        # that holds the data, so the largest is meant.
+        # Before Paddle 3.3 an index has only the corner. An empty box may have the same corner
+        # as the box that holds the data, so we take the largest.
         extent = max(shards_by_extent, key=prod, default=())
     else:
         extent = _parse_numbers(index["local_shape"])

@@ -1,6 +1,8 @@
 """This module lays out a flex target: what each rank of the job would save, and the metadata.
 
-A shard is a rank's part of a tensor. Several ranks may hold the same shard, but only one saves it.
+Flex is Paddle's distributed checkpoint format. A shard is a rank's part of a tensor. Several ranks
+may hold the same shard, but only one saves it. A job's dialect is its choice of keys and folders:
+a Trainer saves weights, optimizer slots and master weights in a folder each.
 
 To lay out a file is to describe its bytes without writing them. An item is a shard with its
 metadata. A stack is one tensor with the matrices of all of a layer's experts.
@@ -41,6 +43,8 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
     yield from lay_out_config_files(context, tp=context.degrees.mp)
     has_trainer_folders = bool(context.job.get_layout_files(FlexFiles).folders)
     if has_trainer_folders and not context.is_same_layout:
+        # A Trainer needs the step as well as the LR scheduler. A flex source gets no new file for
+        # the step: if it has one, that is copied.
         yield from trainer_files.lay_out_progress_files(context)
     else:
         yield from lay_out_scheduler_file(context.model)
@@ -82,11 +86,11 @@ def _collect_items_by_folder(context: WriteContext) -> dict[str, ItemsByRank]:
 
 
 def _has_flat_stacks(context: WriteContext) -> bool:
-    """Returns whether the job saves a stack of experts with its first two axes made one.
+    """Returns whether the job saves a stack of experts with its first two axes merged.
 
     A library, such as PaddleFormers, flattens the stacks that it makes of separate experts. A stack
-    that the architecture itself has keeps all three axes. The family, which is our description of
-    the architecture, matches only the keys of that second kind.
+    that is native to the architecture keeps all three axes. The family, our description of the
+    architecture, lists only native stacks, so a stack that it does not match is the library's.
     """
     files = context.job.get_layout_files(FlexFiles)
     if files.has_flat_stacks is not None:

@@ -2,7 +2,7 @@
 
 A name is a stem, a suffix and an extension, as in `optimizer.tp00_pp01_shard02.pdopt`. The suffix
 gives the rank on each axis of parallelism, and leaves out the axes whose degree is 1. Only `moe`
-may be named at degree 1.
+may appear at degree 1.
 """
 
 import re
@@ -48,7 +48,7 @@ class RankPosition(NamedTuple):
 
 
 class RankFileName(NamedTuple):
-    """This is the name of a rank's file, taken apart."""
+    """This is the parsed name of a rank's file."""
 
     name: str
     stem: str
@@ -57,7 +57,7 @@ class RankFileName(NamedTuple):
 
 
 def parse_file_names(names: Iterable[str]) -> list[RankFileName]:
-    """Returns those of the names that are of ranks' files, taken apart."""
+    """Parses the names of per-rank files, and skips all other names."""
     parsed_names = []
     for name in names:
         match = _FILE_NAME.fullmatch(name)
