@@ -16,7 +16,7 @@ class Listener:
         """Receives the number of bytes written so far, and the number there are to write."""
 
     def ended(self) -> None:
-        """Learns that the writing has stopped, for whatever reason."""
+        """Is called when writing stops, whether it succeeded or not."""
 
     def noted(self, text: str) -> None:
-        """Receives a notice that has come up since the plan."""
+        """Receives a notice that arose after `planned` was called."""

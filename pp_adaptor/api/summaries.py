@@ -1,4 +1,4 @@
-"""Sums up what each pipeline stage of a model holds, for the reports of adapt and peek.
+"""Summarises each pipeline stage of a model, for the reports of the commands adapt and peek.
 
 A pipeline is a list of *entries*, which are layers or functions. A *block* is an entry that is a
 transformer layer. Each of `model.layers` holds one entry's parameters, and has that entry's index.
@@ -13,7 +13,7 @@ from .reports import StageSummary
 
 
 def summarise_stages(model: Model, job: Job) -> list[StageSummary]:
-    block_entries = job.pipeline.blocks.value
+    block_entries = job.pipeline.blocks.value  # `.value` drops the record of how it is known.
     block_number_by_entry = {entry: number for number, entry in enumerate(block_entries)}
     return [
         _summarise_stage(model, job, stage, block_number_by_entry) for stage in range(job.pp.value)
@@ -23,7 +23,7 @@ def summarise_stages(model: Model, job: Job) -> list[StageSummary]:
 def _summarise_stage(
     model: Model, job: Job, stage: int, block_number_by_entry: dict[int, int]
 ) -> StageSummary:
-    """Sums up one stage. A tensor that the stage has under several keys counts once."""
+    """Summarises one stage. A tensor that the stage has under several keys counts once."""
     entries = {layer.index for layer in model.layers if layer.stage == stage}
     entries.discard(LOSS_INDEX)  # The loss layer is no entry of the pipeline.
     block_numbers = sorted(

@@ -1,4 +1,4 @@
-"""Adds the optimizer state that the target's job needs and the source lacks, or leaves it out.
+"""Adds the optimizer state that the target's job needs and the source lacks, or drops all of it.
 
 A *slot* is one of the tensors that an optimizer keeps for a parameter, such as Adam's moments. A
 *master weight* is its float32 copy of a half-precision weight. An unsharded job has no slots for a
@@ -6,7 +6,7 @@ parameter that never got a gradient, but a sharded job needs them for every trai
 
 A parameter's `state` holds its tensors by *role*: the weight, the master weight, or a slot's name.
 Each is a `Value`, with one tensor for each tensor-parallel part. A parameter `is_trained` if it has
-optimizer state. Its `copies` are the sharding ranks' own weights, if those may differ.
+optimizer state. Its `copies` are each sharding rank's weight, kept if the ranks may disagree.
 """
 
 from __future__ import annotations
@@ -33,36 +33,36 @@ def make_master_weight(parameter: Parameter) -> Value:
 def add_zero_state(parameter: Parameter, model: Model) -> Parameter:
     """Gives a parameter the slots that the model's trained ones have, with zero moments.
 
-    Slots that are one number, such as Adam's beta powers, are copied from a trained parameter.
+    Scalar slots, such as Adam's beta powers, are copied from a trained parameter.
     """
-    example = _choose_trained_example(parameter, model)
+    template = _choose_state_template(parameter, model)
     state = dict(parameter.state)
-    for role, value in example.state.items():
+    for role, value in template.state.items():
         if role == MASTER and parameter.main_tensor.dtype in HALF:
             state[role] = make_master_weight(parameter)
-        elif role in example.slots and example.is_elementwise(role):
+        elif role in template.slots and template.is_elementwise(role):
             dtype = value[0].dtype
             # A Tensor that points at no bytes is all zeros.
             state[role] = tuple(Tensor(dtype, part.shape) for part in parameter.state[WEIGHT])
-        elif role in example.slots:
+        elif role in template.slots:
             state[role] = value
     return replace(parameter, state=state, copies=())
 
 
-def _choose_trained_example(parameter: Parameter, model: Model) -> Parameter:
-    """Returns the trained parameter whose state best shows what this one's should be.
+def _choose_state_template(parameter: Parameter, model: Model) -> Parameter:
+    """Returns the trained parameter whose optimizer state is the best template for this one's.
 
     One of the same dtype is best. Next, it should have several elements: in a weight of one
-    element, a moment has the same shape as a slot that is one number.
+    element, a moment has the same shape as a scalar slot.
     """
     dtype = parameter.main_tensor.dtype
 
-    def rate_example(example: Parameter) -> tuple[bool, bool]:
-        tensor = example.main_tensor
+    def rate_template(template: Parameter) -> tuple[bool, bool]:
+        tensor = template.main_tensor
         return tensor.dtype == dtype, tensor.size > 1
 
     trained = [p for _, p in model.parameters() if p.is_trained]
-    return max(trained, key=rate_example, default=parameter)
+    return max(trained, key=rate_template, default=parameter)
 
 
 def add_slots_for_sharding(
@@ -75,7 +75,8 @@ def add_slots_for_sharding(
     """Gives zero slots to the parameters that are trainable but have no optimizer state.
 
     A parameter counts as trainable if --trainable names it, or if it belongs to a shared layer and
-    another pipeline stage has trained it. The rest are assumed frozen, unless --frozen says so.
+    another pipeline stage has trained it. The rest stay frozen, which is reported as an assumption
+    for those that --frozen does not name.
     """
     trained_keys = _find_trained_keys(model)
     filled_keys: list[str] = []
@@ -86,7 +87,8 @@ def add_slots_for_sharding(
             return parameter
         if patterns.has_any_flag_pattern(frozen_patterns, key):
             return parameter
-        if key in trained_keys or patterns.has_any_flag_pattern(trainable_patterns, key):
+        is_trained_on_other_stage = key in trained_keys
+        if is_trained_on_other_stage or patterns.has_any_flag_pattern(trainable_patterns, key):
             filled_keys.append(key)
             return add_zero_state(parameter, model)
         assumed_frozen_keys.append(key)
@@ -125,10 +127,11 @@ def _list_keys(keys: list[str]) -> str:
 def add_slots_for_live_model(
     model: Model, is_sharded: bool, trainable_patterns: str | None, notes: Notes
 ) -> Model:
-    """Gives zero slots to the parameters that need them, where the job's code says what it trains.
+    """Gives zero slots to the parameters that need them, based on the target job's live model.
 
-    Each parameter's `optimizer_entry` holds what that code says. A parameter that the job trains
-    and that the source seems to have frozen is refused, unless --trainable names it.
+    The live model is the one that the job's own code builds. Each parameter's `optimizer_entry`
+    records whether it is trainable there. A parameter that the job trains and that the source seems
+    to have frozen is refused, unless --trainable names it.
     """
     if not _uses_slots(model):  # Plain SGD has none.
         return model
@@ -142,7 +145,8 @@ def add_slots_for_live_model(
             return parameter
         key = layer.prefix + parameter.key
         is_named_by_flag = patterns.has_any_flag_pattern(trainable_patterns, key)
-        if not (is_named_by_flag or key in trained_keys or _may_be_unused(parameter, layer)):
+        is_trained_on_other_stage = key in trained_keys
+        if not (is_named_by_flag or is_trained_on_other_stage or _may_be_unused(parameter, layer)):
             refused_keys.append(key)
         if is_named_by_flag or is_sharded:
             filled_keys.append(key)
@@ -182,7 +186,7 @@ def _map_with_layers(model: Model, change: Callable[[Layer, Parameter], Paramete
 
 
 def _may_be_unused(parameter: Parameter, layer: Layer) -> bool:
-    """Returns whether a parameter may lack state because it never ran, and not from being frozen.
+    """Returns whether a parameter may lack state because it was unused, rather than frozen.
 
     A pipeline runs each of its layers, so a layer with no state at all was frozen. But a layer may
     skip a sublayer. A sublayer that runs uses both its weight and its bias, so if only one of the

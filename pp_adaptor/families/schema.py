@@ -3,13 +3,14 @@
 A *family* describes one architecture, such as Llama. A *library* is a way of building models, such
 as PaddleNLP. A *build* holds what is particular to one family in one library.
 
-A *pattern* is a run of a key's dotted components, in which * stands for any one. A *tensor name*,
-such as `linear_3.w_0`, is what Paddle's optimizer knows a parameter by. The degrees of tensor,
-pipeline and expert parallelism are mp, pp and ep. MTP is multi-token prediction.
+A *pattern*, such as `experts.*.up_proj`, matches consecutive components of a state dict key, and *
+matches any one. A *tensor name*, such as `linear_3.w_0`, identifies a parameter in Paddle's
+optimizer. The degrees of tensor, pipeline and expert parallelism are mp, pp and ep. MTP is
+multi-token prediction.
 
-An *entry* is one item of a pipeline's list of layers, and a *block* is a transformer layer. The
-*word table* is the embedding table. The *config* is the model's config.json. A *Trainer* is a
-library's class that runs the training loop, and a *layout* is a format of checkpoint files.
+An *entry* is one item of a pipeline's list of layers, and a *block* is a transformer layer. An
+*empty layer* is a placeholder entry without parameters. The *config* is the model's config.json.
+A *Trainer* is a library's training loop class, and a *layout* is a format of checkpoint files.
 
 docs/reference/family-files.md explains the same fields to users.
 """
@@ -59,7 +60,7 @@ class TensorRule:
     parts: list[str] = field(default_factory=list)
     """These are the separate sublayers that the fused one replaces."""
     never_fused: bool = False
-    """This is set if the sublayers stay apart, although others of the same names are fused."""
+    """This is set if the sublayers are never fused, even where others of the same names are."""
     config_flag: str = ""
     """This key of the config asks the library to fuse the sublayer."""
     heads: Literal["query", "kv"] | None = None
@@ -69,11 +70,12 @@ class TensorRule:
     whole_if_indivisible: bool = False
     """This is set if every rank holds the whole tensor where mp does not divide it."""
     float32: bool = False
-    """This is set if jobs train the tensor in float32, whatever the model's type."""
+    """This is set if jobs train the tensor in float32, whatever the model's dtype."""
     name: str = "linear"
-    """This is the prefix of its tensor names, or a template with {n} and {layer}.
+    """This is the prefix of its tensor names, such as `linear` for `linear_3.w_0`.
 
-    If it is empty, the family cannot generate the sublayer's tensor names.
+    It may also be a template such as `moe_gate_{n}`, where {n} is Paddle's counter and {layer} is
+    the block's number. If it is empty, the family cannot generate the sublayer's tensor names.
     """
     trainer_name: str = ""
     """This replaces `name` in a library that has a Trainer."""
@@ -103,17 +105,17 @@ class FamilyEntry:
     model: str
     """This is the prefix of the part's keys in the unpipelined model."""
     entry: str = ""
-    """This takes the place of that prefix within the entry."""
+    """This replaces that prefix in the keys of the pipeline entry."""
     blocks: bool = False
     """This is set on the list of transformer blocks, each of which is an entry of its own."""
 
 
 @dataclass(frozen=True)
 class TiedHead:
-    """This describes an output layer, or head, that can be the same tensor as the word table."""
+    """This describes an output layer, or head, that can be the same tensor as the embedding."""
 
     table: str
-    """This is the key of the word table."""
+    """This is the key of the embedding."""
     head: str = "lm_head.weight"
     """This is the key of the output layer's weight."""
     by_default: bool = False
@@ -137,11 +139,11 @@ class ConfigKey:
     transformers_default: Any = None
     """This is its value where transformers' config leaves it out, if not `default`."""
     width_of: str = ""
-    """The tensors show the value, as the number of columns of the matrix with this pattern."""
+    """The value can be inferred as the number of columns of the matrix with this pattern."""
     rows_of: str = ""
-    """The tensors show the value, as the number of rows of the matrix with this pattern."""
+    """The value can be inferred as the number of rows of the matrix with this pattern."""
     count_of_blocks_with: str = ""
-    """The tensors show the value, as the number of blocks that have this sublayer."""
+    """The value can be inferred as the number of blocks that have this sublayer."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ class HuggingFace:
     architecture: str
     """This is the name of the model's class in transformers."""
     keys: dict[str, str] = field(default_factory=dict)
-    """This maps patterns in Paddle's keys to what transformers has in their place."""
+    """This maps patterns in Paddle's keys to their replacements in transformers' keys."""
     aliases: dict[str, str] = field(default_factory=dict)
     """This maps other forms of transformers' keys to the usual ones."""
     transposed: list[str] = field(default_factory=list)
@@ -169,9 +171,9 @@ class HuggingFace:
     config: list[ConfigKey] = field(default_factory=list)
     """These settings differ between the two configs."""
     fixed_in_paddle: dict[str, Any] = field(default_factory=dict)
-    """Paddle's model always computes with these values of transformers' settings."""
+    """Paddle's model hard-codes these values for settings of transformers' config."""
     fixed_in_transformers: dict[str, Any] = field(default_factory=dict)
-    """transformers always computes with these values of Paddle's settings."""
+    """transformers hard-codes these values for settings of Paddle's config."""
     rope_by_layer: dict[str, str] = field(default_factory=dict)
     """For each type of layer that has its own rope theta, this is the config's key for that."""
     remote_code: bool = False
@@ -193,9 +195,9 @@ class ServingRule:
     cut: Literal["rows", "columns", "heads"] | None = None
     """Each rank gets an equal share of the rows, columns or heads. With None, it gets them all."""
     by: Literal["attn", "moe", "embed"] | None = None
-    """This says which of the server's three tensor-parallel sizes is the number of slices."""
+    """This says which tensor-parallel size to split by: attention, MoE or embedding."""
     into: str = ""
-    """The slices of all the patterns are laid end to end, under this name."""
+    """The slices of all the patterns are concatenated, and saved under this name."""
     heads: str = ""
     """This is the config's key for a head count that the number of slices must divide."""
     head_parts: list[str] = field(default_factory=list)
@@ -219,7 +221,7 @@ class ServingRule:
 
 @dataclass(frozen=True)
 class Serving:
-    """This says how `split` cuts a Hugging Face model for an inference server."""
+    """This says how `pp-adapt split` cuts a Hugging Face model for an inference server."""
 
     layers: str
     """This is the prefix before the layers' numbers in the keys, such as `model.layers`."""
@@ -237,11 +239,11 @@ class Build:
     architecture: str = ""
     """This is the name of the model's class."""
     keys: dict[str, str] = field(default_factory=dict)
-    """This maps patterns in the family's keys to what the library has in their place."""
+    """This maps patterns in the family's keys to their replacements in the library's keys."""
     mtp_block_key: str = ""
     """An MTP layer holds its transformer block under this component."""
     tensors: list[TensorRule] = field(default_factory=list)
-    """These rules are added to the family's, and win over those of the same patterns."""
+    """These rules are added to the family's, and override those with the same patterns."""
     fused: list[str] = field(default_factory=list)
     """The library always fuses these sublayers."""
     config_flags: dict[str, str] = field(default_factory=dict)
@@ -249,7 +251,7 @@ class Build:
     untransposed: list[str] = field(default_factory=list)
     """The model holds these linear weights as [out, in], as PyTorch does."""
     saves_transposed: list[str] = field(default_factory=list)
-    """The library's safetensors files hold these as [out, in]. By default, as in transformers."""
+    """Its safetensors files store these as [out, in]. The default is the same as transformers."""
     whole_if_indivisible: list[str] = field(default_factory=list)
     """Every rank holds these tensors whole where mp does not divide them."""
     splits_experts_always: bool = False
@@ -264,7 +266,7 @@ class Build:
     order: list[str] = field(default_factory=list)
     """The model constructs the sublayers of these patterns in this order, not the family's."""
     order_with_mp: list[str] = field(default_factory=list)
-    """This is like `order`, but holds only at mp > 1."""
+    """This is like `order`, but applies only at mp > 1."""
 
     # These three replace `block_class`, `mtp_class` and `method` of the library's PipeClass.
     block_class: str = ""
@@ -283,17 +285,17 @@ class Build:
     flat_config: bool = False
     """This is set if the language model's settings belong at the top of the config."""
     defaults: dict[str, Any] = field(default_factory=dict)
-    """The model takes these values for settings that the config leaves out."""
+    """These are the model's defaults for settings that the config omits."""
     ignores: dict[str, Any] = field(default_factory=dict)
-    """The model computes with these values, whatever the config says."""
+    """The model hard-codes these values, whatever the config says."""
     fixed_settings: dict[str, Any] = field(default_factory=dict)
     """This is like `ignores`, but every export also writes these values into its config."""
     ignores_without_ep: dict[str, Any] = field(default_factory=dict)
-    """This is like `ignores`, but holds only at ep = 1."""
+    """This is like `ignores`, but applies only at ep = 1."""
     ignores_with: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For a flag of the config, this is like `ignores`, but holds only while that flag is on."""
+    """For a flag of the config, this is like `ignores`, but applies only while that flag is on."""
     agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
-    """The model applies these settings in its own way, which is harmless only at these values."""
+    """The model interprets these settings differently, and agrees only at the listed values."""
     derives_head_dim: bool = False
     """This is set if the model ignores `head_dim`, and divides `hidden_size` by its heads."""
     windows: WindowRule | None = None
@@ -335,11 +337,11 @@ class PipeClass:
     block_class: str
     """This is the class name of the transformer blocks, which a `layer:` method may match."""
     after_blocks: list[Literal["empty", "mtp", "norm"]]
-    """These stand between the blocks and the output layer, in order."""
+    """These entries come between the blocks and the output layer, in order."""
     mtp_class: str = ""
     """This is the class name of the MTP layers. Without it, the model builds none."""
     uniform_unless_pp_divides: list[Literal["blocks", "empty"]] = field(default_factory=list)
-    """The default method gives way to `uniform` if pp does not divide the number of these."""
+    """The default method falls back to `uniform` if pp does not divide the number of these."""
     method_setting: str = ""
     """This is the config's key for the method."""
     head_setting: str = ""
@@ -349,7 +351,7 @@ class PipeClass:
     counts_mtp_with: str = ""
     """Under this flag of the config, a `layer:` method counts the MTP layers too."""
     mtp_takes_empty_places: bool = False
-    """This is set if there is one empty layer fewer for each further token that is predicted."""
+    """This is set if each MTP layer replaces one of the empty layers after the blocks."""
 
 
 @dataclass(frozen=True)
@@ -357,9 +359,9 @@ class Launch:
     """These are the arguments that a Trainer needs besides its degrees, with their values."""
 
     sharding: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For each kind of sharding, these arguments ask for it."""
+    """For each kind of sharding, these arguments enable it."""
     bucket_size: str = ""
-    """This is the name of the argument for the size of stage 1 V2's buckets."""
+    """This is the name of the argument for the bucket size of sharding stage 1 V2."""
     with_ep: dict[str, str] = field(default_factory=dict)
     """These arguments are needed at ep > 1."""
     layouts: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -367,7 +369,7 @@ class Launch:
     without_optimizer: dict[str, str] = field(default_factory=dict)
     """These arguments let it resume from a checkpoint that has no optimizer state."""
     needs_sharding: str = ""
-    """On several ranks, the Trainer accepts this flag of the config only along with sharding."""
+    """This names a config flag that requires sharding if the job has more than one rank."""
 
 
 @dataclass(frozen=True)
@@ -377,7 +379,7 @@ class Library:
     title: str
     """This is its name in messages."""
     extends: str = ""
-    """This names another library, from which it takes all that it does not say itself."""
+    """This names another library, from which it inherits every field it does not set."""
     package: str = ""
     """Its model classes are in this Python package, by which a live model is recognised."""
     trainer: bool = False
@@ -391,9 +393,9 @@ class Library:
     vocab_multiple: int = 0
     """It pads the vocabulary to a multiple of this number times mp."""
     config_mark: str = ""
-    """It writes this key into every config."""
+    """It writes this key into every config, so the key shows which library saved a model."""
     runtime_settings: list[str] = field(default_factory=list)
-    """These globs match the settings that say how it runs a model, and not what that computes."""
+    """These globs match the settings that affect how a model runs, but not its results."""
     arguments: dict[str, str] = field(default_factory=dict)
     """For each degree of parallelism, this is the name of its Trainer's argument."""
     launch: Launch = Launch()
@@ -402,7 +404,7 @@ class Library:
     saves_as_pytorch: bool = False
     """Its safetensors files hold linear weights as [out, in]."""
     wraps_in_model_order: bool = False
-    """It adds LoRA layers in the model's order, and not for one target pattern after another."""
+    """It adds LoRA layers in the model's order, rather than in the order of `target_modules`."""
     cannot_split_adapters: bool = False
     """Its Trainer fails on adapter files that hold several tensor ranks' parts."""
     has_expert_degree: bool = False
@@ -410,7 +412,7 @@ class Library:
     builds_experts_by_ep: bool = False
     """At ep > 1 it uses other classes for the layers that have experts."""
     keeps_float32_weights: bool = False
-    """Its models keep the weights that a family marks `float32` in that type."""
+    """Its models keep the weights that a family marks `float32` in float32."""
     reads_pickled_state: bool = False
     """Its Trainer reads trainer_state.bin, as well as trainer_state.json."""
     loads_unified_by_resuming: bool = False
@@ -420,7 +422,7 @@ class Library:
     block_offset_setting: str = ""
     """It adds the value of this key of the config to the number of each block."""
     builds: Build = Build()
-    """This holds for every family that it builds, unless the family says otherwise."""
+    """These are the defaults for every family that it builds. A family can override them."""
 
 
 @dataclass(frozen=True)
@@ -429,13 +431,13 @@ class FamilyFile:
 
     name: str
     extends: str = ""
-    """This is the name or path of a family from which it takes all that it does not say itself."""
+    """This is the name or path of a family from which it inherits every field it does not set."""
     model_types: list[str] = field(default_factory=list)
     """A config with one of these as its `model_type` is of this family."""
     signature: list[str] = field(default_factory=list)
     """A model's keys look like this family's if all these patterns occur in them.
 
-    `a | b` asks for either pattern, and `!a` asks that no key has the pattern.
+    `a | b` matches either pattern, and `!a` requires that no key matches `a`.
     """
     tensors: list[TensorRule] = field(default_factory=list)
     """The rules are listed in the order in which the model constructs its sublayers."""
@@ -447,10 +449,10 @@ class FamilyFile:
     huggingface: HuggingFace | None = None
     serving: Serving | None = None
     libraries: dict[str, Build] = field(default_factory=dict)
-    """These libraries build the family. An unlisted one is taken to build it as the first does."""
+    """These libraries build the family. An unlisted library defaults to the first one's build."""
 
-    # These hold in every library, and mean what they mean in Build or Library. Once the family has
-    # been worked out for one library, they hold the values for that library.
+    # These apply to every library, and mean what they mean in Build or Library. Once the family has
+    # been resolved for one library, they hold the values for that library.
     root: str = ""
     architecture: str = ""
     vocab_multiple: int = 0

@@ -4,7 +4,11 @@ It has a config.json and the weights in safetensors files, under PyTorch's keys 
 shapes. Other modules translate the keys and shapes, and this one takes them as they are.
 
 A format tag is the `format` in a safetensors file's metadata, such as "pt". A shard is one of the
-weights' files. To lay out a file is to describe its bytes without writing them.
+weights' files. To lay out a file is to describe its bytes without writing them. A side file is one
+without tensors, such as a tokenizer's.
+
+`recorded(x)` marks a value as known rather than assumed. `source.hints` are the command-line
+options that describe the source, and `pattern` is the job that supplies the target's defaults.
 """
 
 from __future__ import annotations
@@ -43,7 +47,7 @@ from .common.side_files import CONFIG, read_side_files
 from .common.source import Source
 
 _STEM = "model"
-_LONE_FILE = f"{_STEM}.safetensors"
+_UNSHARDED_FILE = f"{_STEM}.safetensors"
 _PADDLE_FORMAT_TAGS = (NUMPY_TAG, "pd", "paddle")
 _DEFAULT_SHARD_SIZE = "5GB"
 
@@ -59,9 +63,9 @@ class HuggingFaceLayout(Layout):
     name = "huggingface"
     capacity = Capacity(HuggingFaceFiles)
     _file_options = ("max_shard_size",)
-    # These are PyTorch's pickles. The unified layout lists the safetensors files of the same names.
+    # Only PyTorch's pickles are listed. The unified layout already lists the safetensors names.
     _tensor_files = r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
-    # A published folder often has the same weights in other formats too, and a download's caches.
+    # These are not copied to a target: the same weights in other formats, and download caches.
     _own_files = (
         r"(pytorch_model|consolidated|tf_model|flax_model|rust_model).*|.*\.(onnx|gguf|tflite)"
         r"|model(-\d+-of-\d+)?\.safetensors"
@@ -69,15 +73,16 @@ class HuggingFaceLayout(Layout):
     )
 
     def recognises_source(self, source: Source) -> bool:
-        """Tells the folder from one of Paddle's with the same names, by its tag or its config."""
-        if source.lone_file not in (None, _LONE_FILE) or not has_shards(source, _STEM):
+        """Checks the format tag or the config, since Paddle's libraries use the same file names."""
+        is_other_file_given = source.lone_file not in (None, _UNSHARDED_FILE)
+        if is_other_file_given or not has_shards(source, _STEM):
             return False
         format_tag = read_format_tag(source, _STEM)
         if format_tag is not None:
             return format_tag not in _PADDLE_FORMAT_TAGS
 
         config = source.read_if_present(CONFIG, read_json)
-        if _LONE_FILE not in source.top_names:
+        if _UNSHARDED_FILE not in source.top_names:
             # The files have an index but no tag, and Paddle's libraries tag all such files.
             return True
         if not config:
@@ -90,7 +95,7 @@ class HuggingFaceLayout(Layout):
 
     def read_checkpoint(self, source: Source) -> tuple[Model, Job]:
         if not has_shards(source, _STEM):
-            raise InputError(f"{source}: expected {_LONE_FILE}, or an index of such files")
+            raise InputError(f"{source}: expected {_UNSHARDED_FILE}, or an index of such files")
         model, job = read_side_files(source, HuggingFaceFiles())
         weights = read_shards(source, _STEM)
         source.problems.raise_any()

@@ -4,8 +4,12 @@ The file is Paddle's pickle, a .pdparams, or else safetensors. A pickle keeps th
 and has Paddle's tensor names, so it may have a .pdopt with optimizer state beside it.
 
 Tensor names, such as `linear_0.w_0`, are how an optimizer finds its state. A family is our
-description of an architecture. `pattern` is the job that a target takes after: the source's, or the
-one that --like names. To lay out a file is to describe its bytes without writing them.
+description of an architecture. `pattern` is the job that supplies the target's defaults: the
+source's, or the one that --like names. To lay out a file is to describe its bytes without writing
+them. A side file is one without tensors, such as config.json.
+
+`source.hints` are the command-line options that describe the source. `recorded(x)` and `assumed(x)`
+wrap a value with how it is known, and `.value` unwraps it.
 """
 
 from __future__ import annotations
@@ -64,8 +68,9 @@ class Single(Layout):
             # A safetensors file has no tensor names by which to match optimizer state to weights.
             optimizer_name = None
         if source.has_live_model:
-            # A parameter without state may be frozen, or belong to a sharding rank that is lost.
-            # The job's own model will show which, so the reader is told that there is no sharding.
+            # A parameter without state may be frozen, or its sharding rank's file may be missing.
+            # The live model, which the job's own code builds, will show which. So the reader is
+            # told that there is no sharding.
             source.hints = dataclasses.replace(source.hints, sharding=1)
 
         rank = SavedRank(path, weights or {}, optimizer_name, is_sound=weights is not None)
@@ -82,6 +87,7 @@ class Single(Layout):
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
+        # By default, use the unpipelined model's keys if they are known.
         job = replace(job, key_style=given_or(request.dst_keys, assumed("model if known")))
         if _keeps_pytorch_form(model, pattern, job, request):
             notes.add_notice("the tensors keep PyTorch's keys and shapes")
@@ -121,13 +127,14 @@ class Single(Layout):
 
 def _list_weights_files(source: Source) -> list[str]:
     """Returns the names of the files that may each be a model's weights."""
-    if source.lone_file:
+    if source.lone_file:  # The user passed a file rather than a folder.
         return [source.lone_file]
+    # A companion is a file that trainers are known to save beside the weights.
     return [name for name in _list_visible_files(source, SUFFIXES) if not is_companion(name)]
 
 
 def _list_visible_files(source: Source, suffixes: tuple[str, ...]) -> list[str]:
-    """Returns the names at the top of the source that have such a suffix and are not hidden."""
+    """Returns the source's top-level files that have one of the suffixes and are not hidden."""
     return [
         name
         for name in source.top_names
@@ -147,7 +154,7 @@ def _choose_weights_file(source: Source) -> str:
 
 
 def _find_optimizer_file(source: Source, weights_name: str) -> str | None:
-    """Returns the source's only .pdopt, or of several the one that is named after the weights."""
+    """Returns the source's only .pdopt, or the one named after the weights if there are several."""
     names = _list_visible_files(source, (".pdopt",))
     name = _name_optimizer_file(weights_name)
     if len(names) == 1:
@@ -164,7 +171,11 @@ def _name_optimizer_file(weights_name: str) -> str:
 
 
 def _tidy_parameters(parameters: list[Parameter]) -> list[Parameter]:
-    """Drops tensor names if all are temporary ones, and a wrapper's prefix if all keys have it."""
+    """Clears the tensor names if all are temporary, and strips a prefix that a wrapper added.
+
+    A temporary name is one that Paddle gives to any tensor, so it identifies no parameter. The
+    prefix is stripped only if every key has it.
+    """
     if all(is_temporary(parameter.name) for parameter in parameters):
         parameters = [replace(parameter, name="") for parameter in parameters]
     if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in parameters):
@@ -173,7 +184,7 @@ def _tidy_parameters(parameters: list[Parameter]) -> list[Parameter]:
 
 
 def _keeps_pytorch_form(model: Model, pattern: Job, job: Job, request: Request) -> bool:
-    """Returns whether a PyTorch model is only put into another file, and not translated."""
+    """Returns whether a PyTorch model keeps its keys and shapes, instead of getting Paddle's."""
     if pattern.library.value != TRANSFORMERS:
         return False
     # From a whole Hugging Face folder, a .pdparams is always meant for a model of Paddle's.
@@ -182,8 +193,8 @@ def _keeps_pytorch_form(model: Model, pattern: Job, job: Job, request: Request) 
     family = load_job_family(model, job)
     if family is None or not is_translatable(model):
         return True
-    # A flag may ask for translation. For some families release 0.1.0 translated without one, and a
-    # later release must write the same target.
+    # --dst_library and --like request translation. For some families release 0.1.0 translated by
+    # default, and a later release must write the same target.
     if request.dst_library or request.like or family.build.imports_as_in_0_1_0:
         return False
     # A library that saves as PyTorch does (PaddleFormers) reads such a file without translation.
@@ -191,7 +202,7 @@ def _keeps_pytorch_form(model: Model, pattern: Job, job: Job, request: Request) 
 
 
 def _name_target_file(request: Request) -> str:
-    """Returns the name of the target's weights file, and refuses one of another --dst_format."""
+    """Returns the name of the target's weights file, which must agree with --dst_format."""
     name = request.file_name
     if not name:
         is_safetensors_wanted = request.dst_format == "safetensors"

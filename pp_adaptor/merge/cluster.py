@@ -1,4 +1,4 @@
-"""Runs the merge's tasks on a Dask cluster whose machines share this one's file system.
+"""Writes the target's files on a Dask cluster whose machines share this one's file system.
 
 No tensor travels over Dask. A worker is sent an order, which says what to read and where to write
 it, and it answers with a receipt. Workers are known by their addresses. Each target file is written
@@ -55,7 +55,7 @@ def _is_raised_by_dask(error: Exception) -> bool:
 
 
 class Cluster:
-    """A cluster is a connection to a Dask scheduler. It offers what the `Workers` protocol asks."""
+    """A cluster is a connection to a Dask scheduler. It implements the `Workers` protocol."""
 
     are_remote = True
 
@@ -83,10 +83,10 @@ class Cluster:
             self.client.close()
 
     def check_paths(self, source_sizes: dict[str, int], work_folder: str) -> None:
-        """Refuses the cluster unless it has workers, and each can read the source and can write."""
+        """Checks that there are workers, and that each can read the source and write the output."""
         self._source_sizes = source_sizes
         self._work_folder = work_folder
-        with self._explaining_lost_connection():
+        with self._translate_dask_errors():
             self._checked_workers = sorted(self.count_threads_by_worker())
             if not self._checked_workers:
                 raise InputError(f"the Dask scheduler at {self.address} has no workers")
@@ -99,7 +99,7 @@ class Cluster:
         queues = divide_tasks(tasks, self._checked_workers)
         dispatcher = _Dispatcher(self, queues, encode_order)
         try:
-            with self._explaining_lost_connection():
+            with self._translate_dask_errors():
                 yield from dispatcher.run_queues()
         finally:
             dispatcher.cancel_running_tasks()
@@ -150,7 +150,7 @@ class Cluster:
         problems.raise_any()
 
     @contextmanager
-    def _explaining_lost_connection(self) -> Iterator[None]:
+    def _translate_dask_errors(self) -> Iterator[None]:
         """Turns Dask's errors into a WriteError. It raises many kinds for a lost connection."""
         try:
             yield
@@ -205,15 +205,15 @@ class _Dispatcher:
                 self.cluster.client.cancel(list(self.running_tasks))
 
     def _poll_workers(self) -> None:
-        """Reassigns the tasks of the workers that are gone, and gives the others enough to do."""
+        """Reassigns the tasks of the workers that are gone, and submits more to the others."""
         threads_by_worker = self.cluster.count_threads_by_worker()
         for lost_worker in sorted(self.queues.keys() - threads_by_worker.keys()):
             self._reassign_tasks(lost_worker)
         running_counts = Counter(running.worker for running in self.running_tasks.values())
         for worker in self.queues.keys() & threads_by_worker.keys():
             # A worker gets one task more than it has threads, so that it never waits for us.
-            free_places = threads_by_worker[worker] + 1 - running_counts[worker]
-            for _ in range(free_places):
+            free_slots = threads_by_worker[worker] + 1 - running_counts[worker]
+            for _ in range(free_slots):
                 self._submit_next_task(worker)
 
     def _submit_next_task(self, worker: str) -> None:
@@ -228,7 +228,7 @@ class _Dispatcher:
     def _collect_receipt(self, future: _Future) -> Receipt | None:
         """Returns an ended task's receipt, and sends its worker the next task.
 
-        If the worker died with the answer, this queues the task again and returns None.
+        If the worker died before its result was fetched, this requeues the task and returns None.
         """
         worker, task = self.running_tasks.pop(future)
         try:

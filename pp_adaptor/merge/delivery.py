@@ -1,6 +1,6 @@
-"""Describes a target that is to be written, and compares it with what lies at its path already.
+"""Describes a target that is to be written, and compares it with what is already at its path.
 
-A delivery is one thing that appears whole or not at all: a checkpoint's folder, or a single weights
+A delivery is one output that appears atomically: either a checkpoint's folder, or a single weights
 file with its companions, which are its manifest and its optimizer file. The manifest lists the
 files and has a digest of the conversion, by which a later run knows that its work is done.
 
@@ -33,7 +33,7 @@ _DIGEST_BYTES = 16
 def list_target_names(path: Path, is_file: bool) -> list[str]:
     """Returns the names that a target takes in its parent folder, with its own name last.
 
-    They are moved into place in this order, so the target is whole once the last one is there.
+    They are moved into place in this order, so the target is complete once the last one is there.
     """
     if not path.name:  # Only the root folder has no name.
         raise InputError(f"the target {path} holds the source\nChoose a path beside it.")
@@ -57,8 +57,9 @@ class Origin:
     roots: Sequence[Path]
     """`roots` are the folders or files that the user named as the source."""
     fingerprints: Fingerprints
-    """`fingerprints` has each file's size and time of change, from when it was first read."""
+    """`fingerprints` has each file's size and modification time, from when it was first read."""
     loose_paths: frozenset[str] = frozenset()
+    """`loose_paths` are the source files that may change during the run, such as logs."""
     watched_folder: Path | None = None
     """`watched_folder` is the folder in which `pp-adapt watch` found the source, if it did."""
 
@@ -126,7 +127,7 @@ class Delivery:
 
     @cached_property
     def watch_marks(self) -> dict[str, str]:
-        """These fields of the manifest let `watch` know its own targets, even after a move.
+        """These fields of the manifest let `pp-adapt watch` recognise its targets after a move.
 
         `digest` covers the source's absolute paths. These fields leave the watched folder's path
         out, so they still match once the folder that holds both source and target is renamed.
@@ -143,13 +144,13 @@ class Delivery:
         }
 
     def is_already_written(self, wants_checksums: bool) -> bool:
-        """Returns whether this same conversion is at the path, whole, with any checksums right."""
+        """Returns whether the path holds this conversion, complete and with matching checksums."""
         manifest = self._read_matching_manifest()
         if manifest is None:
             return False
         if wants_checksums and not all(record.crc32 for record in manifest.files.values()):
             return False
-        if self._has_unlisted_ranks(manifest):
+        if self._has_unlisted_rank_files(manifest):
             return False
         folder = self.locate_files(self.path.parent)
         for file in self.fixed_files:
@@ -178,8 +179,8 @@ class Delivery:
             return manifest.conversion == _digest_conversion(self.origin.fingerprints, self.files)
         return False
 
-    def _has_unlisted_ranks(self, manifest: Manifest) -> bool:
-        """Returns whether the folder has gained a tensor file that a loader would take for a rank.
+    def _has_unlisted_rank_files(self, manifest: Manifest) -> bool:
+        """Returns whether the folder has an extra file that a loader would read as a rank's.
 
         Such a file's path differs from a path in the manifest only in its numbers, as
         `model_state.tp02.pdparams` does from `model_state.tp00.pdparams`.
@@ -204,7 +205,7 @@ class Delivery:
         return [path for path in paths if os.path.lexists(path)]
 
     def refuse_occupants(self) -> None:
-        """Refuses to replace anything. The message names the target rather than a companion."""
+        """Raises if anything would be overwritten. The error names the target, if that exists."""
         occupants = self.list_occupants()
         if occupants:
             raise InputError(

@@ -5,7 +5,8 @@ An example comes from a checkpoint of the job (--like), from a function that bui
 
 A pipeline is a list of *entries*, which are divided over *stages*. Its *blocks* are the entries
 that are transformer layers. A `Layer` holds one entry's parameters, and has that entry's index. A
-*shared layer* is one that several entries use, such as a tied embedding.
+*shared layer* is one that several entries use, such as a tied embedding. The *cuts* are the
+stage boundaries. A job's fields hold a value with how it is known, and `.value` unwraps it.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class Example(NamedTuple):
     only_stage: int | None = None
     """This is set to a running rank's stage, when the example lacks the job's other stages."""
     is_running: bool = False
-    """This is set when the model is about to be loaded, so the weights must take its dtypes."""
+    """This is set when a running rank is resuming, so the weights must match its model's dtypes."""
 
     @property
     def title(self) -> str:
@@ -38,7 +39,7 @@ class Example(NamedTuple):
         return "the --like checkpoint"
 
     def make_layer_filter(self, source_model: Model, source_job: Job) -> Callable[[Layer], bool]:
-        """Returns a test of whether a layer of the source surely belongs on the example's stages.
+        """Returns a predicate for whether a source layer is known to be on the example's stages.
 
         Every layer passes, unless the example is only one stage of its job.
         """

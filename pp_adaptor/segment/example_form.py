@@ -5,6 +5,9 @@ An example is the model as the target job holds it, from --like, --model or a ru
 A *family* describes an architecture, and a *build* is a family as one library, such as PaddleNLP,
 builds it. Builds differ in *form*: in their keys, and in whether the output layer, or *head*, is
 transposed. The *root* is the first component of a build's keys, such as `llama`.
+
+A field such as `job.library` holds a value with how it is known (`assumed`, for one), and `.value`
+unwraps it.
 """
 
 from __future__ import annotations
@@ -55,9 +58,9 @@ def choose_library(request: Request, example: Example | None) -> str | None:
 
 
 def _find_example_library(example: Example) -> str | None:
-    """Returns the library whose build knows most of the example's keys.
+    """Returns the library whose build matches the most of the example's keys.
 
-    The result is None if no library's keys have the example's root. A model of the user's own may
+    The result is None if no library's keys have the example's root. A custom model may
     have one library's root and another's sublayer names. The sublayer names then decide, since the
     source's layers can be paired with the example's even under another root.
     """
@@ -69,7 +72,7 @@ def _find_example_library(example: Example) -> str | None:
     def count_known_keys(library: str) -> int:
         return sum(builds[library].match(key) is not None for key in keys)
 
-    # `max` returns the first of equals, so the library that has the example's root wins a tie.
+    # `max` returns the first maximum, so the library that has the example's root wins a tie.
     library_by_root = find_building_library(example.model, example.job)
     return max([library_by_root, *builds], key=count_known_keys)
 
@@ -86,7 +89,8 @@ def orient_head_like_example(model: Model, family: Family | None, example: Examp
     is_transposed = head.shape != example_head.shape and head.shape == example_head.shape[::-1]
     if not is_transposed:
         return model
-    if Splits(model, family).find_vocabulary_axis(head_key, head) is None:
+    has_vocabulary_axis = Splits(model, family).find_vocabulary_axis(head_key, head) is not None
+    if not has_vocabulary_axis:
         return model
 
     def transpose_head(key: str, parameter: Parameter) -> Parameter:
@@ -95,7 +99,7 @@ def orient_head_like_example(model: Model, family: Family | None, example: Examp
         transposed = parameter.map_tensors(Tensor.transpose)
         if parameter.axis is None:
             return transposed
-        other_axis = 1 - parameter.axis  # The tensor-parallel split turns with the matrix.
+        other_axis = 1 - parameter.axis  # The tensor-parallel split axis is transposed too.
         return replace(transposed, axis=other_axis)
 
     return model.map_parameters(transpose_head)

@@ -1,8 +1,11 @@
 """Carries out a plan's steps, in order, on a model whose tensors are still unread.
 
 A *step* is a record of one action, such as a cast or a tensor-parallel join. Its function updates a
-`Work`, which holds the model and both jobs. `rely_on` and the `doubt_` functions tell the user of
-any assumption that the result depends on.
+`Work`, which holds the model and the source and target jobs. `rely_on` and the `doubt_` functions
+tell the user of any assumption that the result depends on.
+
+The *example* is the target job's own model, if the user supplied one, as with --like or --model. A
+job's fields hold a value with how it is known, and `.value` unwraps it.
 """
 
 from __future__ import annotations
@@ -80,7 +83,7 @@ def run_plan(
     """Runs the plan's steps on the source, and returns the model as the target job holds it.
 
     The steps use `reader` only to tell whether copies of a tensor are equal, or were trained.
-    `adapter` is the LoRA that a step is to merge, unless the source holds that itself.
+    `adapter` is the LoRA that a step is to merge, if it is not part of the source.
     """
     model = source.model
     if plan.example and model.heads is None:  # `heads` are the numbers of attention heads.
@@ -102,6 +105,7 @@ def run_plan(
         STEP_FUNCTIONS[type(step)](step, work)
     if not work.model.has_optimizer:
         work.model = drop_optimizer_state(work.model)  # This drops the LR scheduler's state too.
+    # Report a guessed mp degree, and a guessed assignment of optimizer state to sharding ranks.
     split_steps.doubt_tensor_degree(work)
     doubt_owners(work.model, work.target, notes)
     return PlanResult(work.model, work.target, work.serving_plan)

@@ -18,26 +18,26 @@ from .views import NumpyArray, Slices, View
 
 
 class _RankPart(NamedTuple):
-    """A rank part is what one rank has of a tensor, beside what it should have."""
+    """This pairs the actual and the expected values of one rank's part of a tensor."""
 
     expected: View
     ceiling: View | None
-    """Where rounding leaves a choice, every value from the expected one up to this is right."""
+    """If rounding allows a range of values, this is its upper bound and `expected` its lower."""
     actual: View
 
-    def read_nearest_right(self, box: Slices, actual_values: NumpyArray) -> NumpyArray:
-        """Returns, for each actual value in the box, the right value that is nearest to it."""
+    def read_nearest_valid(self, box: Slices, actual_values: NumpyArray) -> NumpyArray:
+        """Returns, for each actual value in the box, the nearest valid value."""
         expected_values = self.expected.read(box)
         if self.ceiling is None:
             return expected_values
         low = expected_values.astype(np.float64)
         high = self.ceiling.read(box).astype(np.float64)
         actual = actual_values.astype(np.float64)
-        is_right = (low <= actual) & (actual <= high)
-        is_right |= np.isnan(low) & np.isnan(actual)
+        is_valid = (low <= actual) & (actual <= high)
+        is_valid |= np.isnan(low) & np.isnan(actual)
         nearest_bound = np.where(actual > high, high, low)
-        nearest = np.where(is_right, actual, nearest_bound)
-        if is_right.all():
+        nearest = np.where(is_valid, actual, nearest_bound)
+        if is_valid.all():
             return nearest.astype(actual_values.dtype)
         return nearest.astype(expected_values.dtype)
 
@@ -49,10 +49,10 @@ def compare_tensor(
     findings: Findings,
     ceilings: list[View] | None = None,
 ) -> None:
-    """Compares each rank's part of a tensor. A list of one view stands for every rank.
+    """Compares each rank's part of a tensor. A list with one view applies to every rank.
 
-    With `ceilings`, any value from the expected one up to its ceiling is right. NaN and infinity
-    are noted too, since the bytes are at hand.
+    With `ceilings`, any value from the expected one up to its ceiling is valid. The results go into
+    `findings`, along with any NaN or infinity, since the values are read anyway.
     """
     findings.tensors += 1
     parts = []
@@ -60,32 +60,33 @@ def compare_tensor(
         ceiling = get_rank_view(ceilings, rank) if ceilings else None
         parts.append(_RankPart(get_rank_view(expected, rank), ceiling, get_rank_view(actual, rank)))
 
-    type_mismatch = _describe_type_mismatch(parts)
+    mismatch = _describe_dtype_or_shape_mismatch(parts)
     if any(part.expected.shape != part.actual.shape for part in parts):
-        findings.differ(f"{label} differs: {type_mismatch}")
+        findings.differ(f"{label} differs: {mismatch}")
         return
     findings.bytes += sum(prod(part.actual.shape) * ITEM_SIZE[part.actual.dtype] for part in parts)
-    if type_mismatch or not all(_has_right_bits(label, part, findings) for part in parts):
-        findings.record_deviation(_measure_deviation(label, parts), type_mismatch)
+    if mismatch or not all(_has_valid_bits(label, part, findings) for part in parts):
+        findings.record_deviation(_measure_deviation(label, parts), mismatch)
 
 
 def get_rank_view(rank_views: list[View], rank: int) -> View:
-    """Returns the view of this rank. A list of one view stands for every rank."""
+    """Returns the view of this rank. A list with one view applies to every rank."""
     return rank_views[rank % len(rank_views)]
 
 
-def _describe_type_mismatch(parts: list[_RankPart]) -> str:
-    """Describes the first part that has a wrong type or shape. The text is empty if none has."""
+def _describe_dtype_or_shape_mismatch(parts: list[_RankPart]) -> str:
+    """Describes the first part that has a wrong dtype or shape. The text is empty if none has."""
     for part in parts:
         if str(part.expected) != str(part.actual):  # A view prints as `float32[4, 8]`.
             return f"{part.expected} against {part.actual}"
     return ""
 
 
-def _has_right_bits(label: str, part: _RankPart, findings: Findings) -> bool:
+def _has_valid_bits(label: str, part: _RankPart, findings: Findings) -> bool:
+    """Returns whether the part is valid bit for bit, and records the NaNs and infinities seen."""
     for box in part.actual.boxes():
         values = part.actual.read(box)
-        if not views.have_same_bits(part.read_nearest_right(box, values), values):
+        if not views.have_same_bits(part.read_nearest_valid(box, values), values):
             return False
         for kind in views.find_non_finite(values, part.actual.dtype):
             findings.non_finite[label, kind] = None  # The dictionary serves as an ordered set.
@@ -113,7 +114,7 @@ def _measure_deviation(label: str, parts: list[_RankPart]) -> Deviation:
 def _read_differing_values(part: _RankPart, box: Slices) -> tuple[NumpyArray, NumpyArray]:
     """Returns the expected and the actual values of the elements that differ, in a wide type."""
     actual = part.actual.read(box)
-    expected = part.read_nearest_right(box, actual)
+    expected = part.read_nearest_valid(box, actual)
     if expected.dtype == actual.dtype:
         differs = views.view_as_bits(expected) != views.view_as_bits(actual)
     else:

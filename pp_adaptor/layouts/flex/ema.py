@@ -1,7 +1,9 @@
 """This module reads and writes the moving averages (EMA) of the weights in a flex checkpoint.
 
-PaddleFormers' Trainer saves them in the folder `ema_state`. An average has the key of the master
-weight where the parameter has one, and the key of the weight where it has none.
+Flex is Paddle's distributed checkpoint format, whose metadata places each shard in its tensor.
+
+PaddleFormers' Trainer saves the averages in the folder `ema_state`. An average has the key of the
+parameter's master weight if there is one, and otherwise the key of its weight.
 
 A parameter's `state` has all its tensors by role: weight, master weight, EMA or optimizer slot. To
 gather a folder is to join its shards into whole tensors. To lay out a file is to describe its bytes
@@ -37,7 +39,7 @@ def add_averages(states: Mapping[str, TensorsByRole], source: Source) -> None:
     """Adds each of the source's averages to the tensors of its parameter."""
     for key, average in gather_averages(source).items():
         state = states.get(key)
-        if not state:
+        if not state:  # The average may have the master weight's key, which has a suffix.
             state = states.get(key.removesuffix(f".{MASTER_ENDING}"))
         if state is None or EMA in state:
             source.add_mismatch(
@@ -54,7 +56,8 @@ def lay_out_ema_side_files(context: WriteContext) -> Iterator[OutputFile]:
         yield _lay_out_model_meta(context.degrees)
         return
 
-    # Averages that were saved without metadata cannot be converted, but the same job can use them.
+    # Averages that were saved without metadata cannot be converted. They are copied as they are if
+    # the target has the source's layout, degrees and ranks.
     names = [name for name in context.source.list_side_files() if name.startswith(EMA_FOLDER)]
     if names and context.model.has_optimizer and trainer_files.is_same_job(context):
         if _MODEL_META in context.source.files:
@@ -67,7 +70,7 @@ def _lay_out_model_meta(degrees: Degrees) -> OutputFile:
     """Returns a model_meta.json that makes the Trainer load the averages by their metadata.
 
     If the file's `parallel_config` equalled the job's, each rank would open its own EMA file and
-    ignore the metadata. A key that the Trainer does not know makes the two differ.
+    ignore the metadata. The made-up key `load_by_metadata` is there only to make the two differ.
     """
     config = {
         "pp_degree": degrees.pp,

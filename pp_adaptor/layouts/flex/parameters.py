@@ -1,4 +1,6 @@
-"""This module makes parameters of the whole tensors of a flex checkpoint.
+"""Builds `Parameter` objects from the reassembled tensors of a flex checkpoint.
+
+Flex is Paddle's distributed checkpoint format, whose metadata places each shard in its tensor.
 
 A parameter has a key, the tensor name that Paddle generated for it, and a tensor for each role:
 its weight, its master weight and its optimizer slots. Its `state` maps each role to the tensor.
@@ -41,7 +43,7 @@ def make_parameters(
     for key, state in states.items():
         if WEIGHT in state:
             main = state[WEIGHT]
-        else:
+        else:  # Some slots are scalars, so the largest tensor has the parameter's shape.
             main = max(state.values(), key=lambda gathered: gathered.tensor.size)
         values = _collect_values(key, state, main.tensor, source)
         name = find_tensor_name(state)
@@ -56,7 +58,7 @@ def make_parameters(
 def _collect_values(
     key: str, state: TensorsByRole, main_tensor: Tensor, source: Source
 ) -> dict[str, Value]:
-    """Returns the tensors by role. Each must have the parameter's shape, or be one number."""
+    """Returns the tensors by role. Each must have the parameter's shape, or be a scalar."""
     values: dict[str, Value] = {}
     for role, gathered in state.items():
         tensor = gathered.tensor
@@ -75,7 +77,7 @@ def restore_omitted_weights(
 ) -> tuple[list[Parameter], Doubt | None]:
     """Makes the missing weights from their master weights, with a doubt if the dtype is a guess.
 
-    A job that makes its half-precision weights anew when it resumes may leave them out.
+    A job need not save its half-precision weights if it recreates them when it resumes.
     """
     dtype = _find_half_dtype(parameters, model)
     doubt = None
@@ -102,7 +104,7 @@ def _find_half_dtype(parameters: list[Parameter], model: Model) -> str | None:
 
 
 def unflatten_stacks(parameters: list[Parameter]) -> tuple[list[Parameter], bool | None]:
-    """Gives each stack of experts three axes, and tells whether any was saved with two.
+    """Reshapes stacks of experts that were saved as 2-D to 3-D, and returns whether any was.
 
     A stack is one tensor with the matrices of all of a layer's experts. The second result is None
     if the model has no stacks.

@@ -1,11 +1,16 @@
-"""This module reads a Trainer's per-rank files into a model, and the job that has saved it.
+"""Reads a Trainer's per-rank files, and returns the model and the job that saved it.
 
 Each stage of the pipeline is put together from its tensor-parallel (tp) and sharding ranks, and
 then from its expert ranks. The weights have the keys of the unpipelined model. The optimizer's
 files are keyed by the tensor names that Paddle generates, such as `linear_0.w_0`.
 
 A side file is one without tensors, such as config.json. A `Fact`, such as `recorded(...)` or
-`assumed(...)`, is a value together with how it is known.
+`assumed(...)`, is a value together with how it is known. `source.hints` are the command-line
+options that describe the source.
+
+Experts are divided in one of two ways. *Expert ranks* are an axis of their own, `moe` in the file
+names. With *expert groups*, the tp and sharding ranks themselves divide the experts, and a group is
+the ranks that hold the same ones.
 """
 
 from __future__ import annotations
@@ -68,8 +73,8 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
 
 
 def _read_settings(files: RankFiles, source: Source) -> tuple[Model, Job]:
-    """Returns the model without its tensors, and the job as the side files and names show it."""
-    axes = files.weight_axes
+    """Returns the model without tensors, and the job inferred from side files and file names."""
+    axes = files.weight_axes  # The weights' file names have these axes, such as "tp".
     is_lora = files.weights_stem == LORA_STEM
     layout_files = TrainerFiles(is_sharded_model="shard" in axes, has_moe_suffix="moe" in axes)
     model, job = read_side_files(source, layout_files, has_adapter_files=is_lora)
@@ -79,7 +84,7 @@ def _read_settings(files: RankFiles, source: Source) -> tuple[Model, Job]:
 
     job = replace(job, files=replace(job.files, has_adapter_files=isinstance(model, Adapter)))
     job = replace(record_degrees(job, files.degrees), runs_trainer=True)
-    if files.is_tp_hidden and not source.hints.src_mp:  # No file name or flag shows tp.
+    if files.is_tp_hidden and not source.hints.src_mp:  # No file name or option gives tp.
         assumed_tp = assumed(
             tp,
             f"the LoRA was saved at tp={tp}, which decides the order in its fused tensors",
@@ -96,13 +101,13 @@ def _read_expert_ranks(
     stages: list[ParametersByRank] = [[] for _ in range(files.degrees.pp)]
     for moe in range(files.degrees.ep):
         for stage, grid in zip(stages, _read_grids(files, moe, model, job)):
-            # Only the first expert rank saves optimizer state for more than its experts.
+            # After the first, expert ranks save optimizer state only for their experts.
             stage.append(reader.read_stage(grid, experts_only=moe > 0))
     return stages
 
 
 def _read_grids(files: RankFiles, moe: int, model: Model, job: Job) -> list[Grid]:
-    """Returns one expert rank's named weights, by stage, by tp rank and by sharding rank."""
+    """Returns the saved ranks of one expert rank, indexed as [stage][tp rank][sharding rank]."""
     degrees = files.degrees
     grids = []
     for stage in range(degrees.pp):
