@@ -37,7 +37,7 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
         return None
     if has_lora(base.model):
         raise InputError(SOURCE_IS_ADAPTER_MESSAGE)
-    hints = _take_hints_from_base(path, base)
+    hints = _derive_adapter_hints(path, base)
     adapter = extract(path, hints, Notes(), needs_optimizer=False)
 
     # Several libraries may have the adapter's keys. If the base's library is among them, the
@@ -49,12 +49,12 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
             hints = dataclasses.replace(hints, src_library=base_library)
             adapter = extract(path, hints, Notes(), needs_optimizer=False)
     elif len(candidate_libraries) > 1 and not hints.src_library:
-        _doubt_split_of_experts(adapter, notes)
+        _note_assumed_expert_split(adapter, notes)
     return _complete_from_base(adapter, base)
 
 
 def find_listed_path(recorded_path: str, checkpoint_roots: Iterable[Path]) -> Path | None:
-    """Returns the path that a manifest names, if it lies under a folder that holds a checkpoint.
+    """Returns the adapter path that a manifest records, if it is under a checkpoint's parent.
 
     A manifest (pp-adapt.json) comes with a checkpoint and cannot be trusted, so its text is never
     opened as a path. The text only chooses among the entries that listing those folders gives.
@@ -82,7 +82,7 @@ def _is_pytorch(checkpoint: Extraction) -> bool:
     return checkpoint.job.library.value == TRANSFORMERS
 
 
-def _take_hints_from_base(path: AnyPath, base: Extraction) -> Hints:
+def _derive_adapter_hints(path: AnyPath, base: Extraction) -> Hints:
     hints = Hints(family=base.model.family.value or None)
     # A PyTorch base has no use for --src_library, so that flag must describe the adapter.
     if _is_pytorch(base):
@@ -94,7 +94,7 @@ def _take_hints_from_base(path: AnyPath, base: Extraction) -> Hints:
     return hints
 
 
-def _doubt_split_of_experts(adapter: Extraction, notes: Notes) -> None:
+def _note_assumed_expert_split(adapter: Extraction, notes: Notes) -> None:
     """States an assumption, since libraries with the same keys differ in how they split experts."""
     job = adapter.job
     has_experts = any(map(is_expert_key, adapter.model.full_keys()))

@@ -1,4 +1,4 @@
-"""Refuses a config.json that belongs to another model than the weights do.
+"""Refuses a config.json that does not belong to the same model as the weights.
 
 With such a config, transformers would give random values to the weights that it cannot find. A
 *family* is a YAML description of an architecture, and a *block* is a transformer layer.
@@ -74,8 +74,8 @@ def _find_missing_norms(model: Model, family: Family) -> Iterator[str]:
     """Yields the norms that every model of the family has, and that this one lacks.
 
     A family's signature lists the keys by which it is recognised. In a line of it, | separates
-    alternatives, and ! marks a key that must be absent. Only the lines that name a norm hold
-    for every model: the others depend on the config's options, or on the library.
+    alternatives, and ! marks a key that must be absent. Only the lines that name a norm apply
+    to every model: the others depend on the config's options, or on the library.
     """
     key_patterns = {patterns.mask_numbers(key) for key in model.full_keys()}
     for line in family.file.signature:

@@ -104,7 +104,7 @@ def unfuse_sublayers(
     def unfuse_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
         # Splitting qkv.weight and qkv.bias must give a state dict's order: q.weight, q.bias,
         # k.weight, k.bias, and so on. So all parts of one fused sublayer are collected at the
-        # position of its first parameter, and sorted by `name_offset`, which is the part's number.
+        # position of its first parameter, and sorted by `name_offset`: 0 for q, 1 for k, 2 for v.
         edits_by_position: dict[int, list[EditedParameter]] = defaultdict(list)
         first_positions: dict[str, int] = {}
         for position, parameter in enumerate(parameters):
@@ -155,7 +155,7 @@ def set_fused_sublayers(model: Model, family: Family, fused_names: set[str]) -> 
     for name in sorted(present_names - fused_names):
         rule = family.fusable[name]
         order = rule.choose_fused_order(model.heads)
-        if order:
+        if order:  # It is None if the rule gives no fused order for this model.
             model = unfuse_sublayers(model, name, rule.parts, order)
     for name in sorted(fused_names - present_names):
         rule = family.fusable[name]

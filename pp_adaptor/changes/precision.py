@@ -1,7 +1,7 @@
 """Casts the weights to another floating-point type.
 
 A job that trains in half precision keeps a float32 *master weight* beside each weight, and keeps
-some weights in float32 altogether. The model's family, which describes its architecture, marks
+some weights only in float32. The model's family, which describes its architecture, marks
 the float32 weights that it knows of, such as the routers of experts. A parameter's `state` holds
 its weight, its master weight and the optimizer's tensors, each in its tensor-parallel parts.
 """
@@ -30,7 +30,7 @@ def cast_weights(
 ) -> Model:
     """Casts the model's floating-point weights to `dtype`, and names that type in its config.
 
-    The weights that a job would keep in float32 stay so, unless `cast_all` is set.
+    The weights that a job would keep in float32 are not cast, unless `cast_all` is set.
     """
     weights = _find_castable_weights(model, dtype)
     if not cast_all:
@@ -74,7 +74,7 @@ def _find_castable_weights(model: Model, dtype: str) -> dict[str, Parameter]:
         sublayer, _, _ = key.rpartition(".")
         if sublayer in quantised_sublayers and not key.endswith("bias"):
             continue
-        # A weight of the right type is still made anew from its master weight.
+        # A weight that already has this dtype is still recast from its master weight.
         if parameter.main_tensor.dtype != dtype or MASTER in parameter.state:
             weights[key] = parameter
     return weights
@@ -101,7 +101,7 @@ def _find_weights_kept_in_float32(
 def _needs_float32(
     key: str, parameter: Parameter, family: Family | None, dtype: str, for_training: bool
 ) -> bool:
-    """Returns whether the family marks this weight as float32, or amp would leave it so."""
+    """Returns whether the family marks this weight as float32, or amp would keep it in float32."""
     tensor_name = parameter.name
     match = family.match(key) if family else None
     if match:
@@ -115,8 +115,8 @@ def _needs_float32(
 def _is_skipped_by_amp(tensor_name: str, dtype: str) -> bool:
     """Returns whether paddle.amp.decorate leaves a layer with this tensor name in float32.
 
-    Paddle makes a tensor name, such as `layer_norm_3.w_0`, from the layer's class. The job keeps no
-    master weight for a float32 layer, and names that layer's optimizer state accordingly.
+    Paddle makes a tensor name, such as `layer_norm_3.w_0`, from the layer's class. Such a layer
+    must not be cast: the job keeps no master weight for it, which changes its optimizer keys.
     """
     if "batch_norm" in tensor_name:
         return True
@@ -144,8 +144,9 @@ def _is_quantised(key: str, parameter: Parameter) -> bool:
         return True
     # Integers are also used for masks and indices, so an integer tensor's key must name a weight.
     _, _, leaf = key.rpartition(".")
-    names_a_weight = "weight" in leaf or leaf.endswith("_blocks")
-    return "int" in dtype and names_a_weight
+    # MXFP4 checkpoints name their packed weights `*_blocks`.
+    is_weight_key = "weight" in leaf or leaf.endswith("_blocks")
+    return "int" in dtype and is_weight_key
 
 
 def restore_float32_weights(model: Model, family: Family, notes: Notes) -> Model:

@@ -3,8 +3,11 @@
 Both stretch rotary position embeddings (rope) from an original context length by a factor. Some
 libraries take that factor as the config's `rope_scaling` states it. Others work it out from the
 lengths, as `max_position_embeddings` over the original one. A config in which the two differ
-means something else to each. A `ConfigReader` describes one library, and its `build.rope_factor` is
-"from_lengths" for the second sort. The carrier holds the config, and a reader for either side.
+means something else to each.
+
+A `ConfigReader` describes how one library reads a config. Its `build.rope_factor` is "from_lengths"
+if the library computes the factor. A `SettingsCarrier` holds the config being converted and the
+source's and target's readers. Its `restate` overrides config values and tells the user why.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 class _Stretch(NamedTuple):
-    """A stretch is what one library makes of a scaling."""
+    """A stretch is one library's interpretation of `rope_scaling`."""
 
     original_length: float
     factor: float
@@ -64,7 +67,7 @@ def _is_longrope(scaling: Config) -> bool:
 def _add_default_max_length(carrier: SettingsCarrier) -> Config:
     """Returns the settings, with the architecture's default maximum length as a last resort."""
     if _MAX_LENGTH in carrier.source.defaults:
-        return carrier.settings
+        return carrier.settings  # The source library's own default takes precedence.
     defaults = {}
     for setting in carrier.mapping.config:
         if setting.key == _MAX_LENGTH:
@@ -73,7 +76,7 @@ def _add_default_max_length(carrier: SettingsCarrier) -> Config:
 
 
 def _read_stretch(reader: ConfigReader, settings: Config, scaling: Config) -> _Stretch | None:
-    """Returns the stretch as this library reads it, or None if a number that it takes is absent."""
+    """Returns the stretch as this library reads it, or None if a required number is absent."""
     settings = reader.defaults | settings
     max_length = settings.get(_MAX_LENGTH)
     stated_length = _find_original_length(reader, settings, scaling)
@@ -92,14 +95,14 @@ def _read_stretch(reader: ConfigReader, settings: Config, scaling: Config) -> _S
 
 
 def _find_original_length(reader: ConfigReader, settings: Config, scaling: Config) -> object:
-    """Returns the original length that the library finds, within the scaling or beside it."""
-    length_beside = settings.get(_ORIGINAL_LENGTH)
-    length_within = scaling.get(_ORIGINAL_LENGTH)
+    """Returns the original length that the library reads, in `rope_scaling` or at top level."""
+    top_level_length = settings.get(_ORIGINAL_LENGTH)
+    nested_length = scaling.get(_ORIGINAL_LENGTH)
     if reader.build.rope_factor != "from_lengths":
-        return length_beside or length_within
+        return top_level_length or nested_length
     if _is_longrope(scaling):
-        return length_beside
-    return length_within
+        return top_level_length
+    return nested_length
 
 
 def _have_same_effect(first: _Stretch, second: _Stretch, scaling: Config) -> bool:

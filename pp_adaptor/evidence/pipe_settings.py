@@ -9,6 +9,9 @@ So we try the possible settings until one gives the source's stages.
 
 The class's *entries* are all the items of its pipeline, the empty layers included. They are cut
 into pp × vp *chunks*. The *cuts* are the first entry of each chunk, and then the number of entries.
+
+A job's fields, such as `pp`, pair a `.value` with how it is known. `proved` marks a value that the
+files do not state, but that is the only one to explain them.
 """
 
 from __future__ import annotations
@@ -39,7 +42,10 @@ def gives_stages(entries: PipeEntries, pp: int, vp: int) -> bool:
 
 
 def infer_settings(model: Model, source: Job, pipe_class: PipeClass) -> PipeSettings | None:
-    """Returns the plainest settings that agree with the config and give the source's stages."""
+    """Returns settings that agree with the config and reproduce the source's stages, or None.
+
+    The configured method is tried first, and fewer empty layers before more.
+    """
     pp = source.pp.value
     last_resort = None
     for settings in _list_possible_settings(model, source, pipe_class):

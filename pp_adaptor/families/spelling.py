@@ -1,4 +1,4 @@
-"""This module says which weight of the architecture a checkpoint's key means, whoever saved it.
+"""This module translates between a checkpoint's keys and library-independent ones.
 
 Libraries call the same weight by different keys, and differ in which weights they transpose or
 fuse. A *spelling* is one checkpoint's way of doing all that. Two checkpoints are compared through
@@ -101,8 +101,8 @@ class Spelling:
 
     def _translate_from_transformers(self, key: str, huggingface: HuggingFace) -> str:
         head_key = patterns.replace_patterns(self.head, huggingface.keys.items())
-        is_of_head = key.startswith(head_key.removesuffix("weight"))
-        if not is_of_head:  # The head lies outside the root.
+        is_head_parameter = key.startswith(head_key.removesuffix("weight"))
+        if not is_head_parameter:  # The head lies outside the root.
             key = self.missing_root + key
         key = patterns.replace_patterns(key, huggingface.aliases.items())
         return patterns.replace_patterns(key, _invert_replacements(huggingface.keys))
@@ -130,6 +130,8 @@ class Spelling:
                 return False
             if plain_key == self.head:
                 return self._is_paddle_head_transposed(self.family)
+            # Paddle's linear weights are [in, out]. `untransposed` lists those that keep
+            # PyTorch's [out, in].
             out_in_patterns = self.family.build.untransposed
             return patterns.has_any_pattern(out_in_patterns, plain_key)
         huggingface = self._huggingface
@@ -194,13 +196,15 @@ def find_spelling(model: Model, job: Job, family: Family | None) -> Spelling:
     """Returns the spelling of a checkpoint."""
     if job.library.value == TRANSFORMERS:
         return _find_transformers_spelling(model, family)
+    # A library may add a config value to each block's number. Pipeline keys, such as `33.weight`,
+    # have no `layers.N` to shift.
     block_offset = 0
     if family and model.config and not model.has_pipeline_keys:
         setting = model.config.get(family.library.block_offset_setting)
         if isinstance(setting, int):
             block_offset = setting
     spelling = Spelling(family, is_pytorch=False, heads=model.heads, block_offset=block_offset)
-    return _add_head_evidence(spelling, model, job)
+    return _infer_head_tie_and_axes(spelling, model, job)
 
 
 def _find_transformers_spelling(model: Model, family: Family | None) -> Spelling:
@@ -242,13 +246,14 @@ def is_tied_by_config(config: Config | None, family: Family | None) -> bool | No
     return setting
 
 
-def _add_head_evidence(spelling: Spelling, model: Model, job: Job) -> Spelling:
-    """Returns the spelling with what a Paddle checkpoint shows of its head's tie and axes.
+def _infer_head_tie_and_axes(spelling: Spelling, model: Model, job: Job) -> Spelling:
+    """Returns the spelling with the head's tie and axis order, inferred from a Paddle model.
 
-    A library holds a tied head as it holds the table, and may hold an untied one the other way.
+    A tied head is [vocabulary, hidden], like the table. An untied one may be the transpose.
     """
     if model.has_pipeline_keys:
-        # Keys such as `33.weight` do not name the head, but a pipeline ties it by a shared layer.
+        # Keys such as `33.weight` do not name the head. But a pipeline ties it through a shared
+        # layer (a SharedLayerDesc), so such a layer implies a tie.
         if any(layer.shared_name for layer in model.layers):
             return replace(spelling, is_tied=True)
         return spelling
@@ -262,7 +267,9 @@ def _add_head_evidence(spelling: Spelling, model: Model, job: Job) -> Spelling:
         hidden_size = tables[0].shape[-1]
     else:
         hidden_size = flatten_text_config(model.config or {}).get("hidden_size") or 0
-    return replace(spelling, is_tied=is_tied, head_has_word_rows=_has_word_rows(head, hidden_size))
+    return replace(
+        spelling, is_tied=is_tied, head_has_word_rows=_infer_vocab_first(head, hidden_size)
+    )
 
 
 def _collect_outer_parameters(spelling: Spelling, model: Model, job: Job) -> dict[str, Parameter]:
@@ -285,8 +292,8 @@ def _infer_tie(
     return is_tied_by_config(model.config, family)
 
 
-def _has_word_rows(head: Parameter | None, hidden_size: int) -> bool | None:
-    """Returns whether the head is [vocabulary, hidden], or None unless just one axis is hidden."""
+def _infer_vocab_first(head: Parameter | None, hidden_size: int) -> bool | None:
+    """Returns whether the head is [vocabulary, hidden], or None if its shape does not tell."""
     if head is None or len(head.shape) != 2 or head.shape.count(hidden_size) != 1:
         return None
     _, columns = head.shape
@@ -296,8 +303,8 @@ def _has_word_rows(head: Parameter | None, hidden_size: int) -> bool | None:
 def find_plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str]:
     """Returns the plain key for each of the model's full keys.
 
-    A pipeline's shared layer has the same full keys at each of its uses. Their plain keys are
-    those of its first use.
+    A full key is the state-dict key: the layer's prefix plus the parameter's key. A pipeline's
+    shared layer has the same full keys at each use, and gets the plain keys of its first use.
     """
     family = spelling.family
     if not model.has_pipeline_keys or family is None or not family.file.pipeline:

@@ -43,6 +43,8 @@ _RANK_FOLDER = re.compile(r"rank_(?P<rank>0|[1-9]\d{0,5})")
 # Of the source's side files, a rank gets only those that are needed to generate text.
 _INFERENCE_FILE = re.compile(r"(tokenizer|tokenization|special_tokens_map|generation_config)[^/]*")
 
+# A model's caveat is a `Doubt`: a message and a remedy. `notes.assume` raises a contradicted one
+# as an error, so this one stops any conversion.
 _CANNOT_BE_JOINED = Doubt(
     "per-rank inference weights cannot be put together again",
     "Pass the model that they were cut from.",
@@ -96,7 +98,8 @@ class ServingLayout(Layout):
         return ServingRanks(layers=tuple(layers), caveat=_CANNOT_BE_JOINED), job
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        notes.assume(model.caveat)  # This refuses, for one, a source that is already split.
+        """Returns the target's job. `pattern`, the job that supplies defaults, is unused here."""
+        notes.assume(model.caveat)  # This raises if, for example, the source is already split.
         if model.config is None:
             raise InputError(f"the source's {CONFIG} is missing")
         if not model.family.value:
@@ -154,6 +157,7 @@ class ServingLayout(Layout):
         manifest = read_rank_manifest(folder)
         if manifest is None:
             return
+        # A manifest stores the sizes of the split as its `degrees`.
         recorded_sizes = {name: manifest.degrees.get(name) for name in self._split_sizes}
         if recorded_sizes == self._split_sizes and manifest.changes.dtype == self.dtype:
             return
@@ -173,10 +177,10 @@ class ServingLayout(Layout):
 
 
 class RankFolders(dict[int, Source]):
-    """This has the folder of each rank that is at hand, in the order of the ranks."""
+    """This maps each rank that was found to its folder, in rank order."""
 
     are_picked = False
-    """This is set if the user named the rank folders themselves, so others may well be absent."""
+    """This is set if the user passed rank folders, not their parent, so ranks may be left out."""
 
 
 def name_rank_folder(rank: int) -> str:
@@ -195,7 +199,7 @@ def is_inference_file(name: str) -> bool:
 
 
 def find_rank_folders(source: Source) -> RankFolders:
-    """Returns the rank folders that the source's paths hold, or else those that they are.
+    """Returns the rank folders inside the source's paths, or else the paths named rank_<r>.
 
     The result is empty unless at least one of the folders has weights.
     """

@@ -1,4 +1,4 @@
-"""Turns a failure of the disk into a message for the user, with the remedy that fits it."""
+"""Turns an OSError during writing into a message for the user, with a matching remedy."""
 
 import errno
 from collections.abc import Iterator

@@ -7,7 +7,8 @@ assumed. The *head* is the output layer. An *example* is the model as the target
 --like or --model.
 
 A *step* is one action of a conversion's plan. Its function updates `work`, which holds the model
-and the source's and the target's jobs.
+and the source's and the target's jobs. A `Fact` pairs a `.value` with how it is known, such as
+*given* by the user or *assumed*. `notes.rely_on(fact)` reports the assumption behind one, if any.
 """
 
 from __future__ import annotations
@@ -49,14 +50,15 @@ def convert_to_paddle(
 ) -> Checkpoint:
     """Gives a Hugging Face model the form that the job's library builds."""
     family = load_job_family(pytorch_model, paddle_job)
-    stacks_experts = _stacks_experts(pytorch_model, family, example)
+    stacks_experts = _should_stack_experts(pytorch_model, family, example)
     model = convert_from_transformers(pytorch_model, family, stacks_experts, notes)
+    # The new keys are regrouped into layers. WHOLE means that no tensor is split over tp ranks.
     model, job = model_keys.decode_changed_keys(model, paddle_job, family, WHOLE)
     return Checkpoint(tie_head_to_table(model, family, duplicates=[]), job)
 
 
 def rate_library_of_import(library: str, work: Work) -> Fact[str]:
-    """Marks the library as given if a flag or an example named it, and otherwise as assumed."""
+    """Returns the library as a fact: given if an option or example named it, or else assumed."""
     if work.request.dst_library or work.example:
         return given(library)
     return assumed(library)
@@ -64,7 +66,7 @@ def rate_library_of_import(library: str, work: Work) -> Fact[str]:
 
 def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
     """Brings a Hugging Face model to Paddle's form, and checks that its head suits its config."""
-    # With an example, its head shows whether the job ties the weights, and the config need not.
+    # An example shows whether the target job ties its head, so the config is not consulted.
     checks_head = work.example is None
     if checks_head:
         note_missing_head(work.model, work.source, work.notes)
@@ -103,7 +105,7 @@ def run_rules(step: steps.ApplyRules, work: Work) -> None:
     renames_keys = any(rule.rename for rule in step.rules)
     if renames_keys and not model.family.is_given:
         model = replace(model, family=_recognise_renamed_family(model))
-    _take_rekeyed_model(model, work)
+    _set_model_and_regroup(model, work)
 
 
 def _recognise_renamed_family(model: Model) -> Fact[str]:
@@ -129,15 +131,15 @@ def change_library(step: steps.ChangeLibrary, work: Work) -> None:
     source_family = load_family(model.family.value, find_building_library(model, work.source))
     target_family = load_family(model.family.value, step.library)
     doubt_fused_orders(model, source_family, work.notes)
-    stacks_experts = _stacks_experts(model, target_family, work.example)
+    stacks_experts = _should_stack_experts(model, target_family, work.example)
     model = builds.convert_between_libraries(model, source_family, target_family, stacks_experts)
     work.source = work.source.replace_library(given(step.library))
     work.is_rebuilt = True
-    # The model was just built from the family's description, so the family is sure to fit it.
-    _take_rekeyed_model(replace(model, follows_family=True), work)
+    # `follows_family` means that the family is known to fit the model, which was just built by it.
+    _set_model_and_regroup(replace(model, follows_family=True), work)
 
 
-def _stacks_experts(model: Model, family: Family | None, example: Example | None) -> bool:
+def _should_stack_experts(model: Model, family: Family | None, example: Example | None) -> bool:
     """Tells whether the target job holds each layer's experts in one tensor, and not one by one."""
     if example:
         return any(is_stacked(key) for key in example.model.full_keys())
@@ -171,7 +173,7 @@ def match_fusions(step: steps.MatchFusions, work: Work) -> None:
     model = set_fused_sublayers(work.model, family, fusions)
     model = replace(model, follows_family=work.example.model.follows_family)
     doubt_fused_orders(model, family, work.notes)
-    _take_rekeyed_model(model, work)
+    _set_model_and_regroup(model, work)
 
 
 def resize_vocabulary(step: steps.ResizeVocabulary, work: Work) -> None:
@@ -188,8 +190,8 @@ def untie_head(step: steps.UntieHead, work: Work) -> None:
     work.model = untie_as_configured(work.model, work.source, spelling, work.notes)
 
 
-def _take_rekeyed_model(model: Model, work: Work) -> None:
-    """Makes this the work's model, and groups its parameters into layers anew if that is needed.
+def _set_model_and_regroup(model: Model, work: Work) -> None:
+    """Sets `work.model`, and regroups its parameters into layers if necessary.
 
     An unpipelined model's layers are found from its keys, so new keys may mean other layers.
     """

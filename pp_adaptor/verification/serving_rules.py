@@ -3,7 +3,8 @@
 A rule has patterns of keys. The weights that match them are each cut by rows, by columns or by
 heads, and a rank's pieces are then joined. A rule may also stack a layer's experts in one tensor.
 
-A family describes one architecture. A part is one of the equal slices that a weight is cut into.
+A family describes one architecture. A weight is cut into `part_count` equal slices, and the
+argument `part` is the index of a rank's slice. It is unrelated to a rule's field `part`.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ class Recipe:
         if self.rule.cut:
             axis = 1 if self.rule.cut == "columns" else 0
             weights = [
-                views.take(weight, axis, _list_share(weight.shape[axis], part, part_count))
+                views.take(weight, axis, _list_part_indices(weight.shape[axis], part, part_count))
                 for weight in weights
             ]
         if len(weights) == 1:
@@ -69,7 +70,7 @@ class Recipe:
         config's keys for their row counts, and the rule's `part` says which section to take.
         """
         section_rows = [config[key] for key in self.rule.head_parts]
-        rank_rows = _list_share(weight.shape[0], part, part_count)
+        rank_rows = _list_part_indices(weight.shape[0], part, part_count)
         rows_by_head = rank_rows.reshape(-1, sum(section_rows))
         sections = np.split(rows_by_head, np.cumsum(section_rows), axis=1)
         return [views.take(weight, 0, rows) for rows in sections[self.rule.part]]
@@ -82,14 +83,18 @@ class _PatternMatch(NamedTuple):
     match: re.Match[str]
 
     @property
-    def word_count(self) -> int:
+    def component_count(self) -> int:
+        """This counts the pattern's dot-separated components, such as 2 for `mlp.gate`."""
         return self.rule.match[self.position].count(".") + 1
 
 
 def drop_extra_layers(
     weights: Mapping[str, View], spec: Serving, config: Mapping[str, int], findings: Findings
 ) -> dict[str, View]:
-    """Leaves out the layers past the config's count, such as those that predict further tokens."""
+    """Leaves out the layers past the config's count, such as multi-token prediction layers.
+
+    The dropped keys are recorded in `findings` as a remark, not as a fault.
+    """
     kept_weights = {}
     dropped_keys = []
     for key, weight in weights.items():
@@ -127,10 +132,10 @@ def _find_longest_matches(key: str, spec: Serving) -> list[_PatternMatch]:
                 matches.append(_PatternMatch(rule, position, match))
     if not matches:
         raise InputError(f"no serving rule covers {key}\nAdd one to a --family file.")
-    most_words = max(candidate.word_count for candidate in matches)
-    return [candidate for candidate in matches if candidate.word_count == most_words]
+    max_components = max(candidate.component_count for candidate in matches)
+    return [candidate for candidate in matches if candidate.component_count == max_components]
 
 
-def _list_share(length: int, part: int, part_count: int) -> NumpyArray:
-    """Returns the indices that one part has of an axis of this length."""
+def _list_part_indices(length: int, part: int, part_count: int) -> NumpyArray:
+    """Returns the indices of slice number `part`, on an axis of this length."""
     return np.array_split(np.arange(length), part_count)[part]

@@ -1,11 +1,14 @@
-"""This module reads the rank folders of a fleet job into a model, and the job that has saved it.
+"""This module reads the rank folders of a fleet job as a model and the job that saved it.
 
 Nothing records the job's degrees but the names of the folders. A job of one process may also save
 its three files without a rank folder. A pipeline is a list of entries, of which each stage holds
 some. A shared layer is one that several entries use, as a tied embedding and head do.
 
 A `Layer` has the parameters of one entry, and a block is an entry that is a transformer layer. The
-meta file holds a rank's step, epoch and random state.
+meta file holds a rank's step, epoch and RNG state.
+
+`source.hints` are the command-line options that describe the source. A job's fields, such as `pp`,
+pair a `.value` with how that value is known.
 """
 
 from __future__ import annotations
@@ -69,6 +72,8 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     model = replace(model, step=progress.get("step"), epoch=progress.get("epoch"))
     model, job = reader.finish_reading(model, record_degrees(job, degrees))
 
+    # fleet's model wrappers put `_layers.` before every key. It is stripped here, and recorded for
+    # this kind of wrapping, since jobs that are wrapped alike have the same prefix.
     key_prefix = ""
     if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in chain(*stages)):
         key_prefix = WRAPPER_PREFIX
@@ -144,7 +149,7 @@ def _map_ranks_to_folders(degrees: Degrees, source: Source) -> dict[_FleetRank, 
 def _read_grids(
     folders: Mapping[_FleetRank, str], degrees: Degrees, source: Source
 ) -> Iterator[Grid]:
-    """Yields the ranks of each stage in turn, by mp rank and then by sharding rank."""
+    """Yields each stage's ranks as a nested list, `grid[mp_rank][sharding_rank]`."""
     has_optimizer = any(folder + OPTIMIZER_FILE in source.files for folder in folders.values())
     for stage in range(degrees.pp):
         grid = []
@@ -214,6 +219,7 @@ def _refuse_lost_last_stage(model: Model, job: Job, source: Source) -> None:
     Without the folders of its last stage, a checkpoint looks like a whole one of a smaller job.
     """
     pp = job.pp.value
+    # A live model is the job's own, built for --model. It would reveal a missing stage.
     is_pp_confirmed = source.hints.src_pp is not None or source.has_live_model
     stages_with_shared_layers = {layer.stage for layer in model.layers if layer.shared_name}
     if pp == 1 or is_pp_confirmed or stages_with_shared_layers != {0}:
@@ -236,6 +242,7 @@ def _may_share_within_first_stage(model: Model, job: Job) -> bool:
     later_layers = [layer for layer in keyed_layers if layer.stage > 0]
     if not later_layers:
         return False
+    # Entries are numbered from 0, so this index counts those before the later stages' first keys.
     first_stage_entry_count = later_layers[0].index
     first_stage_keyed_count = len(keyed_layers) - len(later_layers)
     if first_stage_entry_count - first_stage_keyed_count < 2:

@@ -1,6 +1,7 @@
-"""This module tells the user how a job goes on from a flex target.
+"""This module tells the user how to load or resume from a converted flex checkpoint.
 
-The job either runs a library's Trainer, or calls paddle.distributed.load_state_dict itself.
+*Flex* is the layout of Paddle's distributed checkpoints. The job either runs a library's Trainer,
+or calls paddle.distributed.load_state_dict itself.
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ def _has_trainer_folders(context: WriteContext) -> bool:
 
 def is_for_a_trainer(context: WriteContext) -> bool:
     """Returns whether the target is meant for the Trainer of a library, such as PaddleFormers."""
-    trainer_layout = load_libraries()[context.job.library.value].layout
-    if trainer_layout != context.job.layout:
+    trainer_default_layout = load_libraries()[context.job.library.value].layout
+    if trainer_default_layout != context.job.layout:
         return False
     # A model from transformers is converted for the library, with or without the Trainer's folders.
     is_import = context.source_job.library.value == TRANSFORMERS

@@ -6,7 +6,8 @@ rank has an optimizer file, but ranks that hold the same weights usually save th
 names of the weights' files may have fewer axes than those of the optimizer's.
 
 A stem is the first word of a name, such as `model_state`. A tensor name is the name that Paddle
-generates for a weight, such as `linear_0.w_0`.
+generates for a weight, such as `linear_0.w_0`. The tensor-parallel degree is `tp` in file names,
+and `mp` in `Degrees`.
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ def is_trainer_checkpoint(source: Source) -> bool:
 def find_awaited_file(source: Source, wants_optimizer: bool) -> str:
     """Returns a file that a finished save has and this one lacks, or "" if there is none."""
     stems = [file.stem for file in parse_file_names(source.top_names)]
-    signal_count = stems.count(OPTIMIZER_STEM)  # A signal file follows each optimizer file.
+    signal_count = stems.count(OPTIMIZER_STEM)  # Each gets a `saved_signal_*` marker file.
     return trainer_files.find_awaited_file(source, wants_optimizer, expected_signals=signal_count)
 
 
@@ -91,7 +92,7 @@ class RankFiles:
         if MODEL_META in source.files:
             self._meta = source.read(MODEL_META, read_model_meta) or ModelMeta()
         self.has_expert_groups = "moe_sharding" in self.weight_axes
-        """This is set when the tp and sharding ranks themselves divide the experts."""
+        """This is set when expert parallelism runs over the tp and sharding ranks."""
         recorded_ep = self._meta.parallel_config.get("ep_degree")
         if isinstance(recorded_ep, int) and 1 < recorded_ep <= self.degrees.world_size:
             self.has_expert_groups = True
@@ -108,11 +109,14 @@ class RankFiles:
         ]
 
     def read_rank(self, position: RankPosition, holders: Iterable[RankPosition]) -> SavedRank:
-        """Returns a rank with its weights, which the files of `holders` have between them."""
+        """Returns a rank with its weights, merged from the files of the ranks in `holders`.
+
+        The result's `is_sound` is False if one of those files is missing or unreadable.
+        """
         names = [make_file_name(self.weights_stem, holder, self.weight_axes) for holder in holders]
         weights = self._declare_weights(position)
         is_sound = True
-        for name in dict.fromkeys(names):  # Holders may share a file, which is taken only once.
+        for name in dict.fromkeys(names):  # Holders may share a file, which is merged only once.
             saved_weights = self._read_weights_file(name)
             if saved_weights is None:
                 is_sound = False
@@ -150,7 +154,7 @@ class RankFiles:
         for key, weight in declared_weights.items():
             expert = parse_expert_key(key)
             if expert:
-                # model_meta.json lists the first moe rank's experts. This rank's are numbered on.
+                # model_meta.json lists the first moe rank's experts, so add this rank's offset.
                 list_key, number = expert
                 key = replace_expert_number(key, number + position.moe * experts_per_rank[list_key])
             weights[key] = weight
@@ -191,7 +195,7 @@ def _choose_weights_stem(stems: Collection[str], source: Source) -> str:
 
 
 def _find_hidden_tp(source: Source) -> int:
-    """Returns the tp that the user gives, or that an earlier conversion has recorded, or else 1."""
+    """Returns --src_mp, or else the tp in an earlier conversion's manifest, or else 1."""
     manifest = source.read_if_present(MANIFEST, read_manifest)
     if source.hints.src_mp:
         return source.hints.src_mp
