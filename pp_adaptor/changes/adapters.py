@@ -98,7 +98,7 @@ class LoraDelta:
         return replace(self, trained=trained)
 
     def split_compound_weights(self, stays_whole: Callable[[str], bool]) -> LoraDelta:
-        """Splits what belongs to fused weights and to stacks of experts into their parts.
+        """Splits the updates and trained tensors of fused weights, and the updates of stacks.
 
         Each part of a fused weight gets all of A, and its own columns of B. A key for which
         `stays_whole` returns True is not split.
@@ -144,7 +144,7 @@ def has_lora(model: Model) -> bool:
 
 
 def has_base_weights(model: Model) -> bool:
-    """Returns whether the model has the weights that its LoRA adapts, as a flex checkpoint does."""
+    """Returns whether the model also holds every base weight that its LoRA adapts."""
     keys = set(model.full_keys())
     adapted_keys = {factor.weight for factor in map(lora.parse_factor_key, keys) if factor}
     return bool(adapted_keys) and adapted_keys <= keys
@@ -158,7 +158,7 @@ def extract_delta(
     A training checkpoint may hold the frozen base too, which is left out. `alpha_flag` is the value
     of --lora_alpha.
     """
-    config = _settle_lora_config(model, alpha_flag, notes)
+    config = _resolve_lora_config(model, alpha_flag, notes)
     plain_key_map = find_plain_keys(model, job, spelling)
     factor_pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
     full_weights: dict[str, Parameter] = {}
@@ -173,7 +173,8 @@ def extract_delta(
     updates = _collect_updates(factor_pairs, plain_key_map, config)
 
     doubt = None
-    has_base = not spelling.is_pytorch and not updates.keys().isdisjoint(full_weights)
+    has_adapted_weight = any(key in full_weights for key in updates)
+    has_base = has_adapted_weight and not spelling.is_pytorch
     if has_base:
         # A weight counts as trained if it has optimizer state. The rest are the frozen base.
         full_weights = {key: weight for key, weight in full_weights.items() if weight.is_trained}
@@ -203,7 +204,7 @@ def _make_plain_tensors(weights: Mapping[str, Parameter], spelling: Spelling) ->
 
 
 def doubt_frozen_base(config: Config) -> Doubt:
-    """Returns the doubt about taking the base as frozen, for a save without optimizer state.
+    """Returns the assumption that the base was frozen, for a checkpoint without optimizer state.
 
     Only optimizer state shows which weights a job has trained in full. If the LoRA's config says
     that some were, the doubt is marked as contradicted, and relying on it is then refused.
@@ -217,8 +218,8 @@ def doubt_frozen_base(config: Config) -> Doubt:
     return Doubt(text, f"If not, pass {advice}")
 
 
-def _settle_lora_config(model: Model, alpha_flag: float | None, notes: Notes) -> Config:
-    """Returns the LoRA's settings with a lora_alpha, or refuses what is no ordinary LoRA."""
+def _resolve_lora_config(model: Model, alpha_flag: float | None, notes: Notes) -> Config:
+    """Returns the LoRA's settings with lora_alpha filled in. Refuses anything but ordinary LoRA."""
     config = get_lora_settings(model)
     variant = lora.find_lora_variant(config)
     if variant:

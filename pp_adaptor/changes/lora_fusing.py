@@ -28,12 +28,13 @@ def refit_adapter(
     are_equal: AreEqual,
     notes: Notes,
 ) -> LoraDelta:
-    """Returns the adapter for a base of this spelling, which fuses just the named sublayers.
+    """Converts the adapter for a base model that has this spelling and fuses just `fused_names`.
 
-    The result computes the same, and has one rank and one scale for all of its updates.
+    The result is mathematically equivalent, and has one rank and one scale for all of its updates.
     """
 
     def stays_whole(key: str) -> bool:
+        """Tells whether the base fuses this weight exactly as the adapter does."""
         if not patterns.has_any_pattern(fused_names, key):
             return False
         return spelling.find_fusion(key) == adapter.spelling.find_fusion(key)
@@ -98,8 +99,8 @@ def _fuse_updates(
 ) -> Update:
     """Returns one update that adds to a fused weight what these add to its parts.
 
-    If the parts have the same A, it serves them all. Otherwise their A's stand side by side, and
-    each part's B has its own rows, with zeros in the others. A part with no update gets only zeros.
+    If the parts have the same A, it is shared. Otherwise the A's are concatenated along the rank
+    axis, and B is block-diagonal. A part with no update gets zeros in its columns of B.
     """
     updates = [part for part in parts if part is not None]
     first_update = updates[0]

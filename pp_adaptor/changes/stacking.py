@@ -1,9 +1,8 @@
 """Stacks a layer's experts in two tensors, and takes such stacks apart.
 
 One stack holds each expert's gate and up projections side by side, as [experts, hidden, 2 × width].
-The other holds the down projections, as [experts, width, hidden]. The parameters that result have
-no tensor names (Paddle's generated ones, such as `linear_6.w_0`), since the job that builds the
-other form names them anew.
+The other holds the down projections, as [experts, width, hidden]. The resulting parameters have
+an empty `name`, since the target job generates new tensor names (such as `linear_6.w_0`).
 """
 
 from __future__ import annotations
@@ -36,7 +35,8 @@ _Expert = dict[str, Parameter]
 def unstack_experts(model: Model, family: Family) -> Model:
     """Gives each expert weights of its own.
 
-    A stack for which the family has a rule stays, as it is part of the architecture itself.
+    A stack is kept if the family (the description of the architecture) has a rule for it, since
+    it is then part of the architecture itself.
     """
     if not any(map(is_stacked, model.full_keys())):
         return model
@@ -53,7 +53,7 @@ def unstack_experts(model: Model, family: Family) -> Model:
 
 
 def _check_stack_shape(stacked: Parameter, layer_parameters: list[Parameter]) -> None:
-    """Refuses a stack whose axes are not in the order that we split it by.
+    """Refuses a stack whose axes are not in the expected order.
 
     The router of the same MLP, `gate.weight`, has the number of experts and the hidden size as its
     two axes, in either order. The stack must agree with those sizes.
@@ -67,9 +67,9 @@ def _check_stack_shape(stacked: Parameter, layer_parameters: list[Parameter]) ->
         hidden_axis = 1
 
     if len(stacked.shape) == 3 and "lora" not in stacked.key:
-        router_sizes = sorted((stacked.shape[0], stacked.shape[hidden_axis]))
+        expected_router_sizes = sorted((stacked.shape[0], stacked.shape[hidden_axis]))
         routers = [p for p in layer_parameters if p.key == f"{mlp_key}.gate.weight"]
-        if all(sorted(router.shape) == router_sizes for router in routers):
+        if all(sorted(router.shape) == expected_router_sizes for router in routers):
             return
     raise InputError(f"{stacked.key} is {stacked.main_tensor}, which is not {expected_shape}")
 

@@ -48,7 +48,7 @@ _DESCRIBE_THE_MODEL = (
 def convert_from_transformers(
     model: Model, built_family: Family | None, stacks_experts: bool, notes: Notes
 ) -> Model:
-    """Gives a Hugging Face model the form in which a Paddle library builds its family."""
+    """Converts a Hugging Face model to the keys, shapes and config of a Paddle library."""
     source_config = model.config or {}
     if built_family is None or built_family.file.huggingface is None:
         model_type = source_config.get("model_type", "unknown")
@@ -62,11 +62,11 @@ def convert_from_transformers(
     _note_library_warning(built_family, notes)
 
     paddle_config = transformers_config.import_config(source_config, family, mapping)
-    model = _replace_config_and_heads(model, paddle_config)
+    model = _replace_config_and_head_counts(model, paddle_config)
     model = drop_parameters(model, lambda key: patterns.has_any_pattern(mapping.ignored, key))
     model = _rename_for_paddle(model, family, mapping)
-    _doubt_unknown_matrices(model, family, notes)
-    transposes_head = _builds_head_by_columns(family, paddle_config)
+    _check_unknown_matrices(model, family, notes)
+    transposes_head = _will_head_have_vocab_columns(family, paddle_config)
     model = _transpose_linear_weights(model, mapping, family.head, transposes_head)
     model = _unfuse_imported_sublayers(model, family, mapping, notes)
     model = replace(model, config=transformers_config.add_measured_sizes(model, family, mapping))
@@ -79,7 +79,7 @@ def _note_library_warning(family: Family, notes: Notes) -> None:
         notes.add_notice(f"warning: {family.build.warning}")
 
 
-def _replace_config_and_heads(model: Model, config: Config) -> Model:
+def _replace_config_and_head_counts(model: Model, config: Config) -> Model:
     """Gives the model this config. Numbers of attention heads that it already has are kept."""
     if model.heads:
         heads = read_head_counts(config, model.heads.query, model.heads.kv)
@@ -109,7 +109,8 @@ def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> st
     The body is the model without its output layer, and transformers loads such a save all the same.
     The result is empty if the keys have their root.
     """
-    if mapping.aliases:  # The aliases already cover the other ways in which the keys may start.
+    # `aliases` maps other forms of transformers' keys to the usual ones, so it covers this case.
+    if mapping.aliases:
         return ""
     first_pattern = next(iter(mapping.keys.values()), family.file.root)
     root_name, _, _ = first_pattern.partition(".")
@@ -119,7 +120,7 @@ def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> st
     return root
 
 
-def _doubt_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
+def _check_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
     """Notes the assumption that matrices which the family does not know need no transposing.
 
     It refuses an unknown tensor that stacks all of a layer's experts.
@@ -141,7 +142,7 @@ def _doubt_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
         notes.assume(Doubt(text, _DESCRIBE_THE_MODEL))
 
 
-def _builds_head_by_columns(family: Family, paddle_config: Config) -> bool:
+def _will_head_have_vocab_columns(family: Family, paddle_config: Config) -> bool:
     """Returns whether Paddle's output layer is [hidden, vocabulary], which a tied one never is."""
     if family.file.tied and paddle_config["tie_word_embeddings"]:
         return False
@@ -183,7 +184,7 @@ def _unfuse_imported_sublayers(
 
 
 def convert_to_transformers(model: Model, built_family: Family | None, notes: Notes) -> Model:
-    """Gives a model that a Paddle library built the keys, shapes and config of transformers."""
+    """Converts a Paddle library's model to the keys, shapes and config of transformers."""
     if built_family is None or built_family.file.huggingface is None:
         raise InputError(_explain_missing_mapping(model, built_family))
     if model.config is None:
@@ -206,7 +207,7 @@ def convert_to_transformers(model: Model, built_family: Family | None, notes: No
     config = keep_only_torch_dtype(config)
     model = _fuse_for_transformers(model, family, mapping)
     model = _drop_unsaved_tensors(model, family, mapping, notes)
-    transposes_head = _holds_head_by_columns(model, family)
+    transposes_head = _has_head_with_vocab_columns(model, family)
     model = _transpose_linear_weights(model, mapping, family.head, transposes_head)
     model = _rename_for_transformers(model, family, mapping)
     return replace(model, config=config)
@@ -258,7 +259,7 @@ def _refuse_unknown_tensors(model: Model, family: Family, mapping: HuggingFace) 
 
 
 def _refuse_missing_layers(model: Model, family: Family, mapping: HuggingFace) -> None:
-    """Refuses a model that lacks a layer before or after its blocks, such as the final norm.
+    """Refuses a model that lacks a layer outside its transformer blocks, such as the final norm.
 
     transformers would give that layer its initial weights, with a mere warning.
     """
@@ -266,7 +267,8 @@ def _refuse_missing_layers(model: Model, family: Family, mapping: HuggingFace) -
     before_blocks, after_blocks = entries.list_outer_entries(
         family, entries.find_block_stem(keys, family)
     )
-    for entry in [*before_blocks, *after_blocks]:  # `entry.model` is the prefix of a layer's keys.
+    # Each entry is one layer of the family's pipeline, and `entry.model` is the prefix of its keys.
+    for entry in [*before_blocks, *after_blocks]:
         is_tied_head = model.has_tied_head and family.head.startswith(entry.model)
         if not is_tied_head and not any(key.startswith(f"{entry.model}.") for key in keys):
             raise InputError(f"{mapping.architecture} needs {entry.model}, which the source lacks")
@@ -300,7 +302,7 @@ def _drop_unsaved_tensors(
     return drop_parameters(model, is_unsaved)
 
 
-def _holds_head_by_columns(model: Model, family: Family) -> bool:
+def _has_head_with_vocab_columns(model: Model, family: Family) -> bool:
     """Returns whether the model has an output layer that is [hidden, vocabulary]."""
     head = dict(model.parameters()).get(family.head)
     if head is None:

@@ -3,9 +3,11 @@
 A pipeline is a list of *entries*, and its *blocks* are those that Paddle counts when it cuts with
 `seg_method="layer:..."`. The files do not record them. The user may list them with --blocks, or
 count them with --transformer_layer_num. Otherwise we take the likeliest set of entries that would
-have given the source's stages: such a set *explains* them. The result is a `Fact`, a value with how
-it is known, and the other such sets are its `alternatives`. *Hints* are the flags that describe the
-source, or what an earlier conversion recorded in their place.
+have given the source's stages: such a set *explains* them.
+
+The result is a `Fact`: a `.value` with its *basis*, such as given or assumed. The other plausible
+sets are its `alternatives`. *Hints* are the command-line options that describe the source, or what
+an earlier conversion recorded in their place.
 """
 
 from collections.abc import Sequence
@@ -32,7 +34,7 @@ BLOCKS_REMEDY = f"If not, name them {_HOW_TO_NAME_BLOCKS}"
 
 
 def infer_blocks(model: Model, job: Job, hints: Hints) -> Job:
-    """Returns the job with its blocks, and with what the hints show of its method of cutting."""
+    """Returns the job with its blocks, and with the `seg_method` that the hints imply."""
     blocks = _choose_blocks(model, job, hints)
     # Only a job that cuts by layer has a reason to say what its blocks are.
     if hints.transformer_layer_num is not None or blocks.is_given:
@@ -71,7 +73,7 @@ def _choose_blocks(model: Model, job: Job, hints: Hints) -> Fact[Blocks]:
 
 
 def _parse_blocks(text: str, count: int | None, entry_count: int) -> Blocks:
-    """Parses --blocks. Refuses a list that fits neither the pipeline nor the given count."""
+    """Parses --blocks. Refuses a list that does not fit the pipeline or the given count."""
     blocks = sorted(set(parse_numbers(text, "blocks")))
     if not blocks or blocks[-1] >= entry_count or count not in (None, len(blocks)):
         message = f"--blocks {text} does not fit a pipeline of {entry_count} entries"
@@ -84,7 +86,7 @@ def _parse_blocks(text: str, count: int | None, entry_count: int) -> Blocks:
 def _guess_blocks(model: Model, job: Job, earlier_guess: Blocks = ()) -> Fact[Blocks]:
     """Returns the likeliest blocks, preferring those that explain the source's stages.
 
-    `earlier_guess` is that of the conversion which wrote this checkpoint, and is tried first.
+    `earlier_guess` comes from the conversion that wrote this checkpoint, and is tried first.
     """
     likely = list_likely_blocks(model)
     if earlier_guess:
@@ -95,23 +97,25 @@ def _guess_blocks(model: Model, job: Job, earlier_guess: Blocks = ()) -> Fact[Bl
 
     if likely_and_explaining:
         blocks = likely_and_explaining[0]
-        rivals = explaining
+        plausible_sets = explaining
     elif job.vp.value == 1:
         # The source may not have been cut by layer, and then its stages say nothing of its blocks.
         blocks = likely[0]
-        rivals = [*explaining, *likely]
+        plausible_sets = [*explaining, *likely]
     elif explaining:
         # With vp > 1 Paddle always cuts by layer, so the blocks must explain the stages, even if
         # they look unlikely.
         blocks = explaining[0]
-        rivals = explaining
+        plausible_sets = explaining
     else:
         text = (
             f"entries {format_numbers(likely[0])} look like the blocks, "
             "but the source's chunks do not hold equal numbers of them"
         )
         return contradicted(likely[0], text, f"Name them {_HOW_TO_NAME_BLOCKS}")
-    return _add_alternatives(assumed(blocks, describe_blocks(blocks), BLOCKS_REMEDY), rivals)
+    return _add_alternatives(
+        assumed(blocks, describe_blocks(blocks), BLOCKS_REMEDY), plausible_sets
+    )
 
 
 def _guess_blocks_from_count(model: Model, job: Job, count: int) -> Fact[Blocks]:
@@ -134,7 +138,7 @@ def _guess_blocks_from_count(model: Model, job: Job, count: int) -> Fact[Blocks]
     )
     if not candidates:
         if len(most_alike) > 1:
-            return _report_ambiguous_count(count, most_alike)
+            return _make_ambiguous_fact(count, most_alike)
         candidates = most_alike
 
     blocks = candidates[0]
@@ -145,7 +149,7 @@ def _guess_blocks_from_count(model: Model, job: Job, count: int) -> Fact[Blocks]
     return _add_alternatives(fact, candidates)
 
 
-def _report_ambiguous_count(count: int, choices: list[Blocks]) -> Fact[Blocks]:
+def _make_ambiguous_fact(count: int, choices: list[Blocks]) -> Fact[Blocks]:
     """Returns the first choice as a fact that nothing may rely on, since no choice is better."""
     index_sets = [set(blocks) for blocks in choices]
     unclear_indexes = sorted(set.union(*index_sets) - set.intersection(*index_sets))
@@ -161,6 +165,6 @@ def _keep_explaining(candidates: Sequence[Blocks], model: Model, job: Job) -> li
     return [blocks for blocks in candidates if is_cut_by_blocks(model, job, blocks)]
 
 
-def _add_alternatives(fact: Fact[Blocks], rivals: Sequence[Blocks]) -> Fact[Blocks]:
-    alternatives = drop_repeats(blocks for blocks in rivals if blocks != fact.value)
+def _add_alternatives(fact: Fact[Blocks], plausible_sets: Sequence[Blocks]) -> Fact[Blocks]:
+    alternatives = drop_repeats(blocks for blocks in plausible_sets if blocks != fact.value)
     return replace(fact, alternatives=tuple(alternatives))

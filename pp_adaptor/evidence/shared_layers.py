@@ -32,11 +32,11 @@ class SharedLayerPlacement(NamedTuple):
     layers: list[Layer]
     """These are all the layers, shared or not, in the order of their indexes."""
     is_hinted: bool
-    """This is set when --shared_at, or a manifest, has listed some uses."""
+    """This is set when a hint lists some uses."""
     is_guessed: bool
-    """This is set when some use was put at an end of the pipeline for want of a hint."""
-    misfits: list[Layer]
-    """These copies had no hint, and their stages can use them at neither end."""
+    """This is set when some use was put at an end of the pipeline because it had no hint."""
+    unplaceable_copies: list[Layer]
+    """These copies had no hint, and fit at neither end of the pipeline."""
 
 
 def place_shared_layers(
@@ -55,12 +55,15 @@ def place_shared_layers(
         hinted_uses += _place_as_hinted(name, indexes, layers, copies)
     unhinted_copies = [copy for copy in copies if copy.shared_name not in hinted_indexes]
     taken_indexes = {layer.index for layer in [*layers, *hinted_uses]}
-    guessed_uses, misfits = _place_at_ends(unhinted_copies, taken_indexes, pp)
+    guessed_uses, unplaceable_copies = _place_at_ends(unhinted_copies, taken_indexes, pp)
 
     all_layers = layers + _mark_forward_funcs(hinted_uses + guessed_uses)
     all_layers.sort(key=lambda layer: layer.index)
     return SharedLayerPlacement(
-        all_layers, is_hinted=bool(hinted_indexes), is_guessed=bool(guessed_uses), misfits=misfits
+        all_layers,
+        is_hinted=bool(hinted_indexes),
+        is_guessed=bool(guessed_uses),
+        unplaceable_copies=unplaceable_copies,
     )
 
 
@@ -68,13 +71,14 @@ def state_shared_uses(
     uses: dict[str, tuple[int, ...]], placement: SharedLayerPlacement, hints: Hints
 ) -> Fact[dict[str, tuple[int, ...]]]:
     """Returns the indexes of each shared layer's uses, with how sure we are of them."""
-    if placement.misfits:
-        misfit = placement.misfits[0]
-        text = f"the files do not show where stage {misfit.stage} uses {misfit.shared_name}"
-        example = shlex.quote(f"{misfit.shared_name}=1,5")
+    if placement.unplaceable_copies:
+        copy = placement.unplaceable_copies[0]
+        text = f"the files do not show where stage {copy.stage} uses {copy.shared_name}"
+        example = shlex.quote(f"{copy.shared_name}=1,5")
         remedy = f"List every entry that uses it, as in --shared_at {example}. {OR_MODEL}"
         return contradicted(uses, text, remedy)
 
+    # A hint's basis is "assumed" if it only records an earlier conversion's guess.
     basis = hints.get_basis("shared_at")
     if placement.is_guessed or (placement.is_hinted and basis == "assumed"):
         places = [f"{name} at entries {format_numbers(indexes)}" for name, indexes in uses.items()]
@@ -100,9 +104,10 @@ def _place_at_ends(
     next_at_back = max(taken_indexes, default=len(copies) - 1) + 1
     next_in_front = 0
     uses = []
-    misfits = []
+    unplaceable_copies = []
     for copy in copies:
-        # A use through a `forward_func` is taken for an output layer, and never for the embedding.
+        # A use with a `forward_func` (Paddle's SharedLayerDesc option that replaces the layer's
+        # forward) is assumed to be an output layer, and never the embedding.
         belongs_in_front = copy.stage == 0 and not copy.has_forward_func
         is_on_last_stage = copy.stage == pp - 1
         fits_in_front = belongs_in_front and next_in_front < first_taken
@@ -110,11 +115,11 @@ def _place_at_ends(
             uses.append(replace(copy, index=next_in_front))
             next_in_front += 1
         elif belongs_in_front or not is_on_last_stage:
-            misfits.append(copy)
+            unplaceable_copies.append(copy)
         if is_on_last_stage or not fits_in_front:
             uses.append(replace(copy, index=next_at_back))
             next_at_back += 1
-    return uses, misfits
+    return uses, unplaceable_copies
 
 
 def _place_as_hinted(
@@ -124,21 +129,23 @@ def _place_as_hinted(
     copies = [copy for copy in all_copies if copy.shared_name == name]
     indexes_in_keys = {layer.index for layer in layers if layer.shared_name == name}
     uses = []
-    served_stages: set[int] = set()
+    stages_with_use: set[int] = set()
     for index in sorted(set(indexes) - indexes_in_keys):
         candidates = _list_copies_near(name, index, layers, copies)
-        copy = _choose_copy(candidates, served_stages)
+        copy = _choose_copy(candidates, stages_with_use)
         uses.append(replace(copy, index=index))
-        served_stages.add(copy.stage)
-    if missed_stages := {copy.stage for copy in copies} - served_stages:
-        raise InputError(f"--shared_at gives no entry for {name} on stage {min(missed_stages)}")
+        stages_with_use.add(copy.stage)
+    if stages_without_use := {copy.stage for copy in copies} - stages_with_use:
+        raise InputError(
+            f"--shared_at gives no entry for {name} on stage {min(stages_without_use)}"
+        )
     return uses
 
 
-def _choose_copy(candidates: list[Layer], served_stages: set[int]) -> Layer:
-    """Prefers a copy that has no use yet. An entry at a cut may lie on either of two stages."""
+def _choose_copy(candidates: list[Layer], stages_with_use: set[int]) -> Layer:
+    """Prefers a copy that has no use yet. An entry at a stage boundary may be on either side."""
     for copy in candidates:
-        if copy.stage not in served_stages:
+        if copy.stage not in stages_with_use:
             return copy
     return candidates[-1]
 
@@ -167,7 +174,7 @@ def _list_copies_near(
 
 
 def _mark_forward_funcs(uses: list[Layer]) -> list[Layer]:
-    """Marks each later use that has the same keys as the first, as one with a `forward_func`.
+    """Sets `has_forward_func` on each later use that has the same keys as the first use.
 
     The same keys mean the same class. An embedding can serve as an output layer only through a
     function that does something else with its weight.

@@ -23,10 +23,10 @@ _Record = TypeVar("_Record", Build, Launch, Library, FamilyFile)
 
 
 def overlay_fields(base: _Record, overlay: _Record) -> _Record:
-    """Returns the base with all the fields that the overlay sets.
+    """Returns the base, overridden by the fields that the overlay sets.
 
-    Dicts and a library's sections are merged, and tensor rules are added to the base's. Any other
-    value replaces the base's, unless it is empty, zero or false.
+    Dicts are merged, `builds` and `launch` are merged recursively, and tensor rules are appended.
+    Any other value replaces the base's, unless it is empty, zero or false.
     """
     changes = {}
     for field in dataclasses.fields(overlay):
@@ -62,7 +62,10 @@ def extend_family(base: FamilyFile, extension: FamilyFile) -> FamilyFile:
 
 
 def apply_build(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
-    """Returns the family with a library's root, rules and settings, and one rule for a sublayer."""
+    """Returns the family with a library's root, rules and settings.
+
+    A rule with several patterns is expanded into one rule per pattern.
+    """
     rules = []
     for rule in _add_rules_for_parts([*file.tensors, *build.tensors]):
         for pattern in rule.match:
@@ -94,7 +97,7 @@ def _choose_class_name(file: FamilyFile, build: Build) -> str:
 def _apply_build_to_rule(
     rule: TensorRule, pattern: str, library: Library, build: Build
 ) -> TensorRule:
-    """Returns the rule for just one of its patterns, with what the build says of that pattern."""
+    """Returns the rule for just one of its patterns, with the build's overrides for it."""
     is_output_layer = HEAD_KEY.startswith(f"{pattern}.")
     if is_output_layer and rule.split == "vocab" and library.head == "hidden_by_vocab":
         # This library's output layer is [hidden, vocabulary], so its columns are what is split.
@@ -117,7 +120,7 @@ def _apply_build_to_rule(
 def _add_rules_for_parts(rules: list[TensorRule]) -> list[TensorRule]:
     """Adds a rule for each part that has none, which splits it like its fused sublayer."""
     listed_patterns = set()
-    # One rule's `parts` hold for every fused sublayer of the same name, such as an expert's.
+    # One rule's `parts` apply to every fused sublayer of the same name, such as an expert's.
     parts_by_name = {}
     for rule in rules:
         listed_patterns.update(rule.match)
@@ -163,11 +166,13 @@ def _move_family_to_root(file: FamilyFile, root: str) -> FamilyFile:
         tied = replace(tied, table=replace_key_root(tied.table, old_root, root))
     huggingface = file.huggingface
     if huggingface and root != old_root:
-        huggingface = _move_translation_to_root(huggingface, old_root, root)
+        huggingface = _move_huggingface_keys_to_root(huggingface, old_root, root)
     return replace(file, root=root, pipeline=pipeline, tied=tied, huggingface=huggingface)
 
 
-def _move_translation_to_root(huggingface: HuggingFace, old_root: str, root: str) -> HuggingFace:
+def _move_huggingface_keys_to_root(
+    huggingface: HuggingFace, old_root: str, root: str
+) -> HuggingFace:
     """Returns the `huggingface` section, with the Paddle side of its key map under the new root."""
     keys = {}
     for paddle_key, transformers_key in huggingface.keys.items():
@@ -179,7 +184,7 @@ def _move_translation_to_root(huggingface: HuggingFace, old_root: str, root: str
 
 
 def replace_key_root(key: str, old_root: str, new_root: str) -> str:
-    """Returns the key under the new root if it is under the old one, and if neither is empty."""
+    """Replaces a leading `old_root` with `new_root`. If either is empty, the key is unchanged."""
     if old_root and new_root and key.startswith(f"{old_root}."):
         return new_root + key.removeprefix(old_root)
     return key

@@ -5,7 +5,7 @@ embedding. A family, which is a YAML description of an architecture, has serving
 by which size and along which axis to cut the tensors whose keys end in one of its *patterns*.
 
 An *output* is one tensor of a rank's file. A rule may make one output of several source tensors:
-the slices of its patterns are laid end to end, and those of a layer's experts are then stacked.
+the slices of its patterns are concatenated, and those of a layer's experts are then stacked.
 """
 
 from __future__ import annotations
@@ -82,9 +82,9 @@ class _Output:
     """This is its key as messages give it, with * for the numbers."""
     rule: ServingRule
     sources: list[list[Tensor]]
-    """For each expert, or just once, these are the tensors whose slices are laid end to end."""
+    """For each expert, or just once, these are the tensors whose slices are concatenated."""
     head_count: int
-    """This is 0 if the rule names no heads."""
+    """This is the number of attention heads, or 0 if the rule has no `heads` setting."""
     head_part_widths: list[int]
     """If a head's rows hold several parts, such as a key and a value, these are their widths."""
 
@@ -115,7 +115,7 @@ class _Output:
                 f"{self.label} is {tensor}, which does not fit the config's {self.head_count} heads"
             )
 
-    def describe_divided_count(self) -> tuple[str, int]:
+    def describe_count_to_divide(self) -> tuple[str, int]:
         """Returns what the number of slices must divide, in words and as a count."""
         if self.head_count:
             return f"the {self.head_count} attention heads", self.head_count
@@ -161,7 +161,7 @@ class ServingPlan:
         # Ranks that have the same slice of an output get the very same Tensor.
         self._slice_cache: dict[tuple[str, int], Tensor] = {}
         self.left_out = self._find_keys_past_last_layer(tensors)
-        """For each key that no rank gets, this has its layer's prefix, as `model.layers.61`."""
+        """This maps each dropped key to its layer's prefix, such as `model.layers.61`."""
 
         kept_tensors = {key: tensor for key, tensor in tensors.items() if key not in self.left_out}
         self._outputs: dict[str, _Output] = {}
@@ -194,7 +194,8 @@ class ServingPlan:
     def _find_keys_past_last_layer(self, keys: Iterable[str]) -> dict[str, str]:
         """Returns the keys of layers beyond the config's count, each with its layer's prefix.
 
-        Multi-token prediction layers lie there. A model that lacks a counted layer is refused.
+        Those are multi-token prediction layers, for example. It refuses a model that lacks any
+        layer below the count.
         """
         layers_key = self._serving.layers
         layer_count = self._read_count(self._serving.layer_count)
@@ -272,11 +273,11 @@ class ServingPlan:
         return sources
 
     def _check_size(self, size_name: str) -> None:
-        """Notes a problem if a size does not divide all that is cut by it."""
+        """Records a problem unless this size divides every head count and axis that it cuts."""
         count_by_description = {}
         for output in self._outputs.values():
             if output.rule.by == size_name:
-                description, count = output.describe_divided_count()
+                description, count = output.describe_count_to_divide()
                 count_by_description[description] = count
         undivided = [
             description

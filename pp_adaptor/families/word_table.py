@@ -2,7 +2,7 @@
 
 The *word table* is the embedding of the vocabulary. The output layer, or *head*, is *tied* if it is
 the same tensor. The model's *family*, a YAML description of its architecture, gives the table's
-key. For a Hugging Face model that has no family, the config and the shapes must show the table.
+key. For a Hugging Face model that has no family, it is inferred from the config and shapes.
 
 A `Spelling` says how one checkpoint names its weights. A *block* is a numbered transformer layer.
 """
@@ -38,7 +38,7 @@ def find_tables(model: Model, spelling: Spelling, plain_keys: Mapping[str, str])
 
 
 def _find_tables_by_shape(model: Model) -> list[str]:
-    """Returns the keys of the matrices outside the blocks that have a row for each word."""
+    """Returns the keys of the matrices outside the blocks that have a row for each token."""
     row_counts = {key: rows for key, (rows, _) in _find_outer_matrices(model).items()}
     vocabulary_size = flatten_text_config(model.config or {}).get("vocab_size")
     if vocabulary_size not in row_counts.values():  # The table may have been padded.
@@ -67,20 +67,20 @@ def is_head_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
 
 
 def has_head_of_its_own(model: Model, table: str) -> bool:
-    """Returns whether a Hugging Face model stores an output layer beside the table of this key."""
+    """Returns whether a Hugging Face model stores an output layer separately from `table`."""
     shapes = _find_outer_matrices(model)
     # The key is tried before the shape, since an lm_head may have fewer rows than the table.
     if any(key.endswith(HEAD_KEY) for key in shapes):
         return True
     if _is_encoder_decoder(model):  # Its encoder and its decoder may each have a table.
         return False
-    # Any other matrix of the table's shape is taken for an output layer.
+    # Any other matrix of the table's shape is assumed to be an output layer.
     table_shape = shapes.pop(table, None)
     return table_shape in shapes.values()
 
 
 def lacks_output_layer(config: Config) -> bool:
-    """Returns whether the config names a class of transformers that predicts no words."""
+    """Returns whether the config names only transformers classes that have no LM head."""
     classes = config.get("architectures")
     # A model with `auto_map` brings its own code, whose class names follow no rule.
     if not isinstance(classes, list) or not classes or "auto_map" in config:
@@ -89,7 +89,7 @@ def lacks_output_layer(config: Config) -> bool:
 
 
 def can_have_usual_head(model: Model, table: str, is_head_named: bool) -> bool:
-    """Returns whether a tied model of no family would compute the same with a separate lm_head.
+    """Returns whether a tied model without a family can safely be given a separate lm_head.
 
     `is_head_named` is set if the caller already knows that the output layer is called lm_head.
     """

@@ -1,6 +1,7 @@
 """Patches Paddle so that this one process can act as any rank of a job. Nothing is sent anywhere.
 
-The patches are never undone, so they are only for the process that builds the model for --model.
+The patches are never undone, so they are only for the process that builds the user's model, which
+the --model option names.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _group_ids = itertools.count(1)
 
 
 def act_as_rank_of_stage(stage: int, degrees: Degrees) -> None:
-    """Makes Paddle take this process for the first rank of that pipeline stage."""
+    """Makes Paddle treat this process as the first rank of that pipeline stage."""
     size_by_axis = {
         "data": degrees.dp,
         "pipe": degrees.pp,
@@ -65,7 +66,7 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _make_unconnected_group(ranks: list[int] | None = None, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for paddle.distributed.new_group. The group knows its members, and no more."""
+    """Stands in for paddle.distributed.new_group. The group lists ranks but cannot communicate."""
     members = sorted(ranks or range(dist.get_world_size()))
     global_rank = dist.get_rank()
     rank_in_group = _NOT_A_MEMBER

@@ -20,7 +20,7 @@ _ROW_AXIS = 0
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
-    """A chunk is a range of one target file: a head of literal bytes, and then a tensor's bytes."""
+    """A chunk is a range of one target file: literal bytes (`head`), then a tensor's bytes."""
 
     file_number: int
     """`file_number` is the file's index in the list of the target's files."""
@@ -65,19 +65,19 @@ def group_by_common_reads(chunks: Iterable[Chunk], byte_limit: int) -> Iterator[
     by_read = itemgetter(0)  # Chunks themselves have no order.
 
     group: list[Chunk] = []
-    group_read = _NO_READ
+    first_read = _NO_READ
     group_stop = 0
     for read, chunk in sorted(zip(reads, small_chunks), key=by_read):
-        is_same_store = read.path == group_read.path and read.text_start == group_read.text_start
+        is_same_store = read.path == first_read.path and read.text_start == first_read.text_start
         overlaps_group = is_same_store and read.start < group_stop
-        if overlaps_group and read.stop - group_read.start <= 2 * byte_limit:
+        if overlaps_group and read.stop - first_read.start <= 2 * byte_limit:
             group.append(chunk)
             group_stop = max(group_stop, read.stop)
             continue
         if group:
             yield group
         group = [chunk]
-        group_read = read
+        first_read = read
         group_stop = read.stop
     if group:
         yield group
@@ -110,31 +110,31 @@ def cut_chunk(chunk: Chunk, byte_limit: int) -> Iterator[Chunk]:
 def _cut_into_bands(tensor: Tensor, byte_limit: int) -> Iterator[Tensor]:
     """Cuts a tensor into bands, which are runs of rows that lie end to end in the target.
 
-    The limit holds both for what a band writes and for the stretch of the source that it reads.
+    The limit applies both to the bytes that a band writes and to the source range that it reads.
     A single row that is too large is cut in turn, along its own first axis.
     """
     bytes_to_read = sum(piece.span for piece in tensor.pieces)
     if max(tensor.nbytes, bytes_to_read) <= byte_limit or tensor.size <= 1:
         yield tensor
         return
-    # A stratum is a run of rows within which no piece starts or ends.
-    for stratum in split_rows_at_pieces(tensor):
-        row_count = stratum.shape[0]
+    # A section is a run of rows within which no piece starts or ends.
+    for section in split_rows_at_pieces(tensor):
+        row_count = section.shape[0]
         if row_count == 1:
-            only_row = stratum.reshape(stratum.shape[1:])
+            only_row = section.reshape(section.shape[1:])
             yield from _cut_into_bands(only_row, byte_limit)
             continue
-        rows_per_band = max(byte_limit // _measure_row(stratum), 1)
+        rows_per_band = max(byte_limit // _count_row_bytes(section), 1)
         for start in range(0, row_count, rows_per_band):
             stop = min(start + rows_per_band, row_count)
-            band = stratum.slice(_ROW_AXIS, start, stop)
+            band = section.slice(_ROW_AXIS, start, stop)
             if rows_per_band == 1:  # Even the one row may be over the limit.
                 yield from _cut_into_bands(band, byte_limit)
             else:
                 yield band
 
 
-def _measure_row(tensor: Tensor) -> int:
+def _count_row_bytes(tensor: Tensor) -> int:
     """Returns the bytes that a row takes in the target or in the source, whichever is more.
 
     A column slice's rows are as far apart in the source as the whole tensor's. So all the column

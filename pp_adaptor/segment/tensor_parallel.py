@@ -7,7 +7,8 @@ whole. Only a semi-automatic job, where Paddle does the splitting, cuts it into 
 
 A parameter's `state` holds all of its tensors by *role*: the weight, the master weight, and each of
 the optimizer's tensors. Those that have the weight's shape are *elementwise*, and are cut as the
-weight is. A `Value` is one role's tensors: a part for each rank, or a single whole tensor.
+weight is. A `Value` is one role's tensors: a *part* (shard) for each rank, or a single whole
+tensor.
 """
 
 from __future__ import annotations
@@ -77,7 +78,8 @@ def _join_on_recorded_axis(
     if split and split.axis == axis:
         return parameter.map_values(lambda parts: (split.join_rank_parts(parts),))
     is_split_by_columns = axis == len(parameter.shape) - 1
-    # A fused gate and up would be split by columns, and without a family nothing rules one out.
+    # A weight that is split by columns could be a fused gate and up. With no rule from the family
+    # we assume that it is not, and tell the user.
     if split is None and is_split_by_columns:
         text = f"{patterns.mask_numbers(key)}, which no family covers, fuses no gate and up"
         remedy = (
@@ -110,7 +112,7 @@ def _is_replicated(split: Split, parameter: Parameter, model: Model, replicas: R
     """Tells whether each rank holds the whole tensor.
 
     Either the family never splits it, or the job has left it whole since mp does not divide it.
-    The head count or the shape decides that where it can. Failing those, the values are compared.
+    That is inferred from the head count or the shape if possible, and otherwise from the values.
     """
     if split.axis is None:
         return True
@@ -127,11 +129,11 @@ def _is_replicated(split: Split, parameter: Parameter, model: Model, replicas: R
             return False
         if model.config and length == model.config.get("vocab_size"):
             return True
-    return _do_values_show_copies(parameter, replicas)
+    return _has_equal_nonzero_tensors(parameter, replicas)
 
 
-def _do_values_show_copies(parameter: Parameter, replicas: Replicas) -> bool:
-    """Tells whether the ranks' tensors are equal. Zeros show nothing, as parts may be zero too."""
+def _has_equal_nonzero_tensors(parameter: Parameter, replicas: Replicas) -> bool:
+    """Tells whether the ranks' tensors are equal and not all zero, as zero parts are equal too."""
     elementwise_roles = [role for role in parameter.state if parameter.is_elementwise(role)]
     tensors = parameter.state[elementwise_roles[0]]
     return replicas.are_equal(tensors) and not replicas.is_zero(tensors[0])
@@ -150,8 +152,8 @@ def split_tensor_parallel(
     """Splits a model's whole tensors into one part for each of `mp` ranks.
 
     With `whole_experts`, the experts' tensors are not split. With `keeps_axes`, an axis that the
-    source's files record outranks the family's. With `plain_slices`, a fused weight is cut like any
-    other.
+    source's files record overrides the family's. With `plain_slices`, a fused weight is cut like
+    any other.
     """
     if mp == 1:
         return forget_split_axes(model)
@@ -167,7 +169,7 @@ def split_tensor_parallel(
         if whole_experts and patterns.parse_expert_key(key):
             return None
         if plain_slices:
-            split = dataclasses.replace(split, widths=(1,))  # One width means that none is fused.
+            split = dataclasses.replace(split, widths=(1,))  # Cut it as one unfused weight.
         if stays_whole(split, parameter.main_tensor, model, mp, notes):
             return None
         return split
@@ -205,7 +207,7 @@ def forget_split_axes(model: Model) -> Model:
 def _refuse_parameters_without_rule(
     parameters: list[tuple[str, Parameter]], splits: Splits
 ) -> None:
-    """Refuses parameters that the family does not cover, or whose state no rule could cover."""
+    """Refuses parameters with no rule, or with state that is neither scalar nor elementwise."""
     misshapen_state = []
     for key, parameter in parameters:
         for role, parts in parameter.state.items():

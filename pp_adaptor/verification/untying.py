@@ -1,9 +1,10 @@
-"""States what a tied source is once its output layer has weights of its own.
+"""Unties the source's output layer in memory, for verify to compare with an untied target.
 
 A tied model uses its embedding table (or word table) as its output layer, which is also called the
 head. Untying gives the head a copy of the table, with the table's optimizer state. A `Spelling`
 says which keys a checkpoint has for the architecture's tensors. A `Copy` is one parameter as one
 pipeline stage holds it, and its `roles` are its tensors: the weight, the moments and so on.
+A `Side` is the source or the target: its `checkpoint`, as it was read, and its copies.
 """
 
 from __future__ import annotations
@@ -26,8 +27,9 @@ from .sides import Side
 
 
 def is_untied_by_config_flag(source: Extraction, target: Extraction) -> bool:
-    """Tells whether verify's own --config says that the model is untied, as the target does."""
-    if not source.storage.hints.config:
+    """Tells whether verify was given a --config, and both it and the target's say "untied"."""
+    has_config_option = bool(source.storage.hints.config)
+    if not has_config_option:
         return False
     return _is_untied_by_config(source) and _is_untied_by_config(target)
 
@@ -54,8 +56,8 @@ def untie_if_tied(source: Side, findings: Findings) -> None:
 
 
 def untie_source(source: Side, spelling: Spelling, table_key: str, findings: Findings) -> None:
-    """Adds the output layer at the end of the source's copies, and has its config say so."""
-    table = _find_by_first_key(source.copies, table_key)
+    """Appends the output layer to the source's copies, and marks its config as untied."""
+    table = _find_by_original_key(source.copies, table_key)
     if table:  # An earlier step of the conversion may have dropped the table.
         _add_head(source, spelling, table)
     _declare_untied(source)
@@ -72,7 +74,7 @@ def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
         layer=Layer(index=last_entry, stage=table.layer.stage, parameters=()),
         parameter=replace(table.parameter, key=head_key, name="", tied_to=""),
     )
-    tied_head = _find_by_first_key(source.copies, head_key)
+    tied_head = _find_by_original_key(source.copies, head_key)
     if tied_head:  # The source has saved the tied head too, and those tensors take precedence.
         head = dataclasses.replace(head, key=tied_head.key, roles=table.roles | tied_head.roles)
 
@@ -84,8 +86,8 @@ def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
     source.copies.append(head)
 
 
-def _find_by_first_key(copies: list[Copy], key: str) -> Copy | None:
-    """Returns the copy that had this key in the source, whatever a rule has renamed it to."""
+def _find_by_original_key(copies: list[Copy], key: str) -> Copy | None:
+    """Returns the copy that had this key in the source, even if it has been renamed since."""
     for copy in copies:
         if copy.layer.prefix + copy.parameter.key == key:
             return copy

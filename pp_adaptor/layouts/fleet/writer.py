@@ -1,10 +1,11 @@
-"""This module lays out the folder of each rank of a fleet job.
+"""This module lays out the folder of each rank of a job that uses Paddle's fleet API.
 
 A folder has the rank's weights, its optimizer state and its meta file, which holds the step and
-the random state. The meta file and any other side file (a file without the model's tensors) cannot
+the RNG state. The meta file and any other side file (a file without the model's tensors) cannot
 be converted. So each rank of the target inherits them from the nearest rank of a fleet source.
 
-To lay out a file is to describe its bytes without writing them.
+To lay out a file is to describe its bytes without writing them. A *layout* is a checkpoint format,
+such as this one. `context.layout_side_files` has the source's side files that belong to it.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from ..common.rank_writer import StageWriter
 from ..common.side_files import lay_out_config_files
 from .folders import META_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, choose_key_prefix, name_rank_folder
 
-_NO_RANDOM_STATE = {"cuda_rng_state": -1}
-"""With this in its meta file, PaddleFleetX does not try to restore the random state."""
+_NO_RNG_STATE = {"cuda_rng_state": -1}
+"""With this in its meta file, PaddleFleetX does not try to restore the RNG state."""
 
 
 def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
@@ -47,7 +48,10 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
     _warn_of_unconverted_files(context, inherited_names)
     _mark_side_files_as_done(context, inherited_names)
     # A fleet job needs no config.json, so one that only --config has supplied is not written.
-    if context.source_job.files.has_config or model.config is None:
+    is_config_only_from_option = (
+        model.config is not None and not context.source_job.files.has_config
+    )
+    if not is_config_only_from_option:
         yield from lay_out_config_files(context, tp=degrees.mp)
 
 
@@ -56,6 +60,8 @@ def _find_inherited_files(
 ) -> dict[str, str]:
     """Returns the side files of the source rank that is nearest to a target rank.
 
+    That is the rank with the same mp and sharding numbers, modulo the source's degrees, and the
+    same stage. The source's last stage is used for any later stage, and for the last of several.
     The result maps a file's name within the rank's folder to its name in the source.
     """
     if not context.source_job.get_layout_files(FleetFiles).has_rank_folders:
@@ -84,12 +90,12 @@ def _lay_out_side_files(
     for name, source_name in inherited_files.items():
         if name == META_FILE and context.request.reset_rng:
             meta = unwrap_tensors(read_state_dict(context.layout_side_files[source_name]))
-            yield OutputFile(folder + name, lay_out_pickle(meta | _NO_RANDOM_STATE))
+            yield OutputFile(folder + name, lay_out_pickle(meta | _NO_RNG_STATE))
         else:
             yield context.copy_source_file(source_name, folder + name)
     if not context.is_same_layout:
         progress = {"epoch": context.model.epoch or 0, "step": context.model.step or 0}
-        yield OutputFile(folder + META_FILE, lay_out_pickle(progress | _NO_RANDOM_STATE))
+        yield OutputFile(folder + META_FILE, lay_out_pickle(progress | _NO_RNG_STATE))
 
 
 def _warn_of_unconverted_files(context: WriteContext, inherited_names: set[str]) -> None:
@@ -107,7 +113,7 @@ def _warn_of_unconverted_files(context: WriteContext, inherited_names: set[str])
 
 
 def _mark_side_files_as_done(context: WriteContext, inherited_names: set[str]) -> None:
-    """Removes the inherited files from `layout_side_files`, whose rest is reported as left out.
+    """Removes the inherited files from `layout_side_files`. The rest are reported as left out.
 
     A meta file that no target rank inherits is no loss, so it is removed too.
     """
