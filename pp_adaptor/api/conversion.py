@@ -1,15 +1,16 @@
 """Runs one conversion from end to end: read, plan, check the paths, run the steps, and write.
 
-Tensors stay unread until the last of those. Until then, the model is only an index of where their
-bytes lie. That index passes through the *per-layer files*, which the user can keep and inspect.
+Until the write, the model is only an index of where each tensor's bytes are in the source files.
+That index is saved to the *per-layer files*, which the user can keep and inspect, and read back.
 
-A target has one or more *parts*, each of which appears whole or not at all. A *delivery* is one
-part with the files that it is to have. The *handover* compares the deliveries with what is in their
-place already, and says which are still *due* to be written.
+A target has one or more *parts* (folders or files), each written completely or not at all. A
+*delivery* is one part with its planned files. The *handover* compares the deliveries with what
+already exists at their paths, and says which are still *due* to be written.
 
 A *step* is one action of the plan, such as a cast. A *layout* is a format of checkpoint files. To
 *lay out* a file is to describe its bytes without writing it. An *example* is the model as the
-target job holds it, from --like or --model. The *manifest* is the target's pp-adapt.json.
+target job holds it, from --like or --model. The *manifest* is the target's pp-adapt.json. The
+*request* is what the options ask for. A *job* describes a training run, such as its degrees.
 """
 
 from __future__ import annotations
@@ -73,7 +74,7 @@ class Conversion:
         source_layout: Layout | None = None,
         target_layout: Layout | None = None,
     ) -> None:
-        """Reads the inputs and plans. Only split passes the layouts, since it has fixed ones."""
+        """Reads the inputs and plans. Only `pp-adapt split` passes its own layouts."""
         self.options = options
         self.notes = Notes()
         inputs = read_inputs(options, source_layout, self.notes)
@@ -84,11 +85,11 @@ class Conversion:
         if inputs.adapter:
             self.adapter = Checkpoint(inputs.adapter.model, inputs.adapter.job)
 
-        # The target takes after this job wherever the request says nothing.
-        pattern = inputs.like_example.job if inputs.like_example else inputs.source.job
-        self.layout = target_layout or choose_layout(self.request, pattern)
+        # This job supplies the default for every setting that the request leaves out.
+        pattern_job = inputs.like_example.job if inputs.like_example else inputs.source.job
+        self.layout = target_layout or choose_layout(self.request, pattern_job)
         self.checkpoint = self._make_source_checkpoint(inputs)
-        self.plan = self._make_plan(inputs, pattern)
+        self.plan = self._make_plan(inputs, pattern_job)
         for flag in find_unused_flags(options, self.layout, inputs.source.job, self.plan.target):
             self.notes.add_notice(f"{flag} has no effect on this target")
 
@@ -107,7 +108,7 @@ class Conversion:
             model = mark_lora_job(model, job, self.layout.name, inputs.rules)
         return Checkpoint(model, job)
 
-    def _make_plan(self, inputs: Inputs, pattern: Job) -> Plan:
+    def _make_plan(self, inputs: Inputs, pattern_job: Job) -> Plan:
         """Chooses the target job, and the steps that lead to it."""
         model = self.checkpoint.model
         # The hints are the flags that describe the source, completed from its manifest. So they
@@ -117,19 +118,20 @@ class Conversion:
         example = inputs.like_example
         if self.options.model:
             # The degrees come first, since the job's model is built for them.
-            draft_job = choose_target_job(self.layout, model, pattern, request, Notes())
+            draft_job = choose_target_job(self.layout, model, pattern_job, request, Notes())
             example = build_live_example(self.options.model, draft_job.degrees, self.checkpoint)
             request = complete_request_from_live_model(request, example)
-        target = choose_target_job(self.layout, model, pattern, request, self.notes)
+        target = choose_target_job(self.layout, model, pattern_job, request, self.notes)
         if example:
             check_request_fits_example(self.request, example)
-        adapter_path = str(inputs.roots[-1])  # Without an adapter of its own, this is the source.
+        # The last input path is the LoRA adapter's if one was passed, and otherwise the source's.
+        adapter_path = str(inputs.roots[-1])
         return plan_conversion(
             self.checkpoint, target, request, example, inputs.rules, adapter_path
         )
 
     def _choose_assets(self, inputs: Inputs) -> Assets:
-        """Chooses the tokenizer and the like, and notes the files that stay behind."""
+        """Chooses the assets (tokenizer, chat template etc.), and reports the files left out."""
         is_file = self.destination.is_file
         if is_file:
             assets = Assets()
@@ -153,7 +155,7 @@ class Conversion:
         return assets
 
     def _make_origin(self, inputs: Inputs, watched_folder: Path | None) -> Origin:
-        """Lists the input files, none of which may change while the target is being written."""
+        """Records each input file's size and mtime, to detect changes during the write."""
         fingerprints = dict(self.source.fingerprints)
         if inputs.adapter:
             fingerprints.update(inputs.adapter.storage.fingerprint_taken_files())
@@ -163,12 +165,12 @@ class Conversion:
         )
 
     def rehearse(self) -> AdaptReport:
-        """Does all but write the target, as --dry_run asks."""
+        """Performs a dry run (--dry_run): everything except writing the target."""
         if self.options.temp_dir:
             check_scratch_parent(resolve_path(self.options.temp_dir))
         if self.options.keep_temp:
             with explaining_failures(self.destination.path):
-                self._pass_through_records(self.destination.path.parent)
+                self._write_and_reload_index(self.destination.path.parent)
         handover, report = self._lay_out_target()
         check_access(self.destination.lock_path, [delivery.path for delivery in handover.due])
         if handover.due:
@@ -181,7 +183,7 @@ class Conversion:
         names_by_part = [destination.list_names(part) for part in destination.parts]
         workspace = Workspace(destination.lock_path, names_by_part)
         with explaining_failures(destination.path), workspace:
-            self._pass_through_records(workspace.folder)
+            self._write_and_reload_index(workspace.folder)
             handover, report = self._lay_out_target()
             if handover.due:
                 listener.planned(report)
@@ -206,7 +208,7 @@ class Conversion:
             notices=[*report.notices, *workspace.notices],
         )
 
-    def _pass_through_records(self, workspace_folder: Path) -> None:
+    def _write_and_reload_index(self, workspace_folder: Path) -> None:
         """Writes the index to the per-layer files, and replaces it with what is read back.
 
         The conversion thus uses exactly what a user who inspects those files sees.
@@ -230,7 +232,7 @@ class Conversion:
                 self.notes.add_notice(f"the per-layer files are kept in {kept_folder}")
 
     def _lay_out_target(self) -> tuple[Handover, AdaptReport]:
-        """Runs the steps, lays out the files, and compares them with what lies in their place."""
+        """Runs the steps, lays out the files, and compares them with any existing target."""
         options = self.options
         with refusing_unreadable_files(), Reader() as reader:
             context = self._run_steps(reader)
@@ -293,9 +295,9 @@ class Conversion:
         return deliveries
 
     def _predict_shared_bytes(self, deliveries: list[Delivery], handover: Handover) -> int:
-        """Returns how many of the target's bytes will lie in the source's own disk blocks.
+        """Returns how many of the target's bytes will be reflinked instead of copied.
 
-        Some file systems let two files share blocks, which saves copying them. --copy forbids that.
+        A reflink makes two files share the same disk blocks. --copy turns reflinks off.
         """
         target_disk = find_nearest_existing_path(self.destination.lock_path.parent)
         bytes_per_part = predict_shared_bytes(deliveries[0].fixed_files, target_disk)

@@ -1,4 +1,6 @@
-"""Makes a config mean to the target's library what it meant to the source's, or warns.
+"""Adjusts a config so that the target's library builds the same model as the source's, or warns.
+
+A *library* is the code that builds the model, such as PaddleFormers or transformers.
 
 Libraries have different defaults. Each also has *fixed* settings: it computes with one value for
 them, whatever the config says. A `SettingsCarrier` holds the config, and its `source` and `target`
@@ -38,7 +40,7 @@ def carry_settings(carrier: SettingsCarrier, tensor_keys: Collection[str]) -> Co
             _carry_fixed_setting(carrier, key, tensor_keys)
     carry_rope(carrier)
     _carry_windows(carrier)
-    _warn_of_other_readings(carrier)
+    _warn_of_settings_applied_differently(carrier)
     has_attention_weights = any(key.endswith("o_proj.weight") for key in tensor_keys)
     if has_attention_weights:
         _warn_of_head_size(carrier)
@@ -52,7 +54,7 @@ def carry_settings(carrier: SettingsCarrier, tensor_keys: Collection[str]) -> Co
 
 
 def _write_out_defaults(carrier: SettingsCarrier) -> None:
-    """States each value that the config leaves to the source's library, if the target's differs."""
+    """Makes the source library's defaults explicit where the target library's are different."""
     source = carrier.source
     target = carrier.target
     # transformers_config.py writes out the settings that it translates, so they need nothing here.
@@ -60,7 +62,7 @@ def _write_out_defaults(carrier: SettingsCarrier) -> None:
     for key, value in (source.defaults | source.fixed).items():
         if key in carrier.settings or key in translated_keys or key in target.fixed:
             continue
-        if key == SCALING or value is None:
+        if key == SCALING or value is None:  # `carry_rope` handles rope_scaling.
             continue
         if target.defaults.get(key, value) != value:
             reason = f"{source.title} and {target.title} have different defaults for {key}"
@@ -71,7 +73,7 @@ def _carry_fixed_setting(carrier: SettingsCarrier, key: str, tensor_keys: Collec
     """Deals with a setting that at least one of the two libraries ignores."""
     source = carrier.source
     if key == "tie_word_embeddings" and not source.is_transformers:
-        return  # The tensors show whether a Paddle model is tied.
+        return  # For a Paddle model, tying is inferred from the tensors instead.
     configured_values = source.defaults | carrier.settings
     if key in source.fixed and not _is_obeyed_by_tensors(key, tensor_keys):
         used_value = source.fixed[key]
@@ -87,7 +89,7 @@ def _carry_fixed_setting(carrier: SettingsCarrier, key: str, tensor_keys: Collec
 
 
 def _is_obeyed_by_tensors(key: str, tensor_keys: Collection[str]) -> bool:
-    """Returns whether the tensors follow a setting, though their library would have ignored it."""
+    """Returns whether the keys prove that a setting took effect, though it is listed as fixed."""
     if key == "qkv_bias":
         # A library that ignores qkv_bias always builds biases, so a lack of them shows it obeyed.
         return not any(
@@ -165,7 +167,7 @@ def _describe_layers(layers: list[int], layer_count: int) -> str:
     return f"the layers {layers}"
 
 
-def _warn_of_other_readings(carrier: SettingsCarrier) -> None:
+def _warn_of_settings_applied_differently(carrier: SettingsCarrier) -> None:
     """Warns of settings that both libraries read, but apply differently at the config's value."""
     settings = carrier.settings
     agreed_values_by_key = carrier.source.agrees_only_at | carrier.target.agrees_only_at
@@ -195,7 +197,7 @@ def _warn_of_head_size(carrier: SettingsCarrier) -> None:
 
 
 def _reset_ignored_rope_and_windows(carrier: SettingsCarrier) -> None:
-    """Gives the rope and window settings that the source ignores the values that it used.
+    """Resets each rope or window setting that the source's library ignores to its fixed value.
 
     The earlier steps have dealt with their effect on the target's library. But a third library
     might still obey the written values.

@@ -3,7 +3,10 @@
 Each node of a job saves its own pipeline stages, and nothing records how many stages there are.
 So the folders `pp_00` and `pp_01` from the first of two nodes look like a whole job with pp = 2.
 Two things give them away: the config counts more layers, or the last layer is a transformer
-block where an output layer should be. The result is a `Doubt`: an assumption to tell the user of.
+block where an output layer should be. The result is a `Doubt`: an assumption to report.
+
+`hints` holds what the command-line options, or an earlier conversion, say about the source. A job's
+settings, such as `job.pp`, wrap a `.value` together with how it is known.
 """
 
 from ..conventions.config import read_whole_number
@@ -54,7 +57,8 @@ def _ends_in_block(model: Model, job: Job) -> bool:
     *earlier_blocks, last_block = blocks
     if not earlier_blocks:
         return True
-    # In a row of plain Linear layers, the output layer passes for a block, but has another shape.
+    # In a stack of plain Linear layers, the output layer can be mistaken for a block. So the last
+    # layer counts as a block only if its shapes match an earlier block's.
     return _list_shapes(last_block) in map(_list_shapes, earlier_blocks)
 
 

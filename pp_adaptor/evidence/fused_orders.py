@@ -7,6 +7,10 @@ the model's *family*, the YAML description of its architecture, gives.
 No shape shows how a model reads a fused weight. A config's model type does not show it either,
 since anyone can write a model of their own for a published config. The order is certain only if
 the user names the family, or if a known *library*, such as PaddleNLP, has built the model.
+
+`hints` holds what the command-line options, or an earlier conversion, say about the source.
+`model.family` and `job.library` wrap a `.value` together with how it is known: `is_given` by the
+user, for example, or `is_assumed`. A `Doubt` is an assumption to report to the user.
 """
 
 from __future__ import annotations
@@ -35,7 +39,7 @@ _ORDERS_IN_WORDS = {
 
 
 def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hints: Hints) -> bool:
-    """Tells whether the user, an earlier conversion or a known library vouches for the family."""
+    """Tells whether the model is known, and not just assumed, to be built as its family says."""
     if model.family.is_given or job.library.value == TRANSFORMERS:
         return True
     # This is True or False if an earlier conversion wrote the source, and otherwise None.
@@ -43,8 +47,8 @@ def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hin
     if followed_before_conversion:
         return True
     # We wrote a converted checkpoint's keys and names, so they prove nothing about its library.
-    was_converted_in_doubt = followed_before_conversion is False
-    if was_converted_in_doubt and not hints.src_library:
+    was_converted_with_assumed_order = followed_before_conversion is False
+    if was_converted_with_assumed_order and not hints.src_library:
         return False
     if not model.family.value or not is_library_shown(model, job, keys):
         return False
@@ -56,7 +60,7 @@ def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hin
 def _collect_sublayers_fused_by_library(family: Family) -> set[str]:
     """Returns the sublayers that the library's model fuses, always or where its config says so."""
     if family.file.huggingface and family.file.huggingface.fuse_on_import:
-        return set(family.fusable)
+        return set(family.fusable)  # With that flag, Paddle's model fuses everything it can.
     always_fused = family.build.fused
     sublayers = set(always_fused)
     for rule in family.file.tensors:

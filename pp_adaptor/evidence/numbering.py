@@ -13,7 +13,8 @@ parameter is an `nn.Parameter`, whose number counts all the parameters that were
 
 An *entry* is one item of the pipeline's list, and a *block* is an entry that is a transformer
 layer. A *usual* prefix is one whose names have `.w_` or `.b_`. A *hole* is a number that a counter
-has handed out, but that no saved tensor has.
+has handed out, but that no saved tensor has. A `Fact` is a `.value` with how it is known, such as
+proved or assumed. A `Doubt` is an assumption to report to the user.
 """
 
 from __future__ import annotations
@@ -85,7 +86,7 @@ class Numbering:
         return entries_by_prefix
 
     def _infer_rule(self) -> Fact[NamingRule]:
-        """Returns the stated rule, or else the one that the names show. One restart is enough."""
+        """Returns the stated rule, or else infers it: one restarting counter proves "renumber"."""
         if self._is_rule_stated:
             return self._job.naming.rule
         restarts = {self._shown_restarts.get(prefix) for prefix in self._usual_prefixes}
@@ -100,7 +101,7 @@ class Numbering:
         return self._rule.value == "renumber"
 
     def has_consistent_starts(self) -> bool:
-        """Tells whether like entries start every stage at the same number, as on real stages."""
+        """Tells whether stages that start with the same kind of entry start at the same number."""
         return all(counter.has_one_start_per_kind() for counter in self._counters.values())
 
     def record_in_job(self, job: Job) -> Job:
@@ -118,7 +119,7 @@ class Numbering:
         return replace(job, naming=naming)
 
     def _restarts(self, prefix: str) -> bool:
-        """Tells whether we take this prefix's numbers to start again on each stage."""
+        """Decides whether to treat this prefix's counter as restarting on each stage."""
         shown_restart = self._shown_restarts.get(prefix)
         if prefix not in self._usual_prefixes:
             # A name without `.w_0` may be generated too, but only a restart shows that.
@@ -127,13 +128,15 @@ class Numbering:
             return False
         if shown_restart is None:
             return self._is_renumbered and not self._looks_chosen_by_author(prefix)
-        # A stated rule overrules the files for Paddle's own layers, whose names no author chose.
+        # For Paddle's own layers, whose names no author chose, a stated "renumber" rule overrides
+        # what the source's names suggest.
         return shown_restart or (self._is_rule_stated and is_built_in_prefix(prefix))
 
     def _looks_chosen_by_author(self, prefix: str) -> bool:
-        """Tells whether the counters of Paddle's own layers have a hole per name of this prefix.
+        """Guesses whether the model's author, and not Paddle, chose the names with this prefix.
 
-        A Linear whose author names its weight still takes a number, which no tensor then shows.
+        A Linear whose author names its weight still takes a `linear` number, which leaves a hole.
+        So the guess is yes if Paddle's own counters have at least as many holes as there are names.
         """
         if is_built_in_prefix(prefix):
             return False
@@ -201,8 +204,8 @@ class Numbering:
     def _doubt_restarts(self) -> Doubt | None:
         """Returns a doubt if the target depends on a restart that the source cannot show."""
         undecided = {prefix for prefix, shown in self._shown_restarts.items() if shown is None}
-        affected = self._prefixes_with_new_start
-        chosen_prefixes = sorted(filter(self._is_kept_as_chosen, undecided & affected))
+        with_new_start = self._prefixes_with_new_start
+        chosen_prefixes = sorted(filter(self._is_kept_as_chosen, undecided & with_new_start))
         if chosen_prefixes:
             names = list_some(f"{prefix}_N" for prefix in chosen_prefixes)
             return Doubt(
@@ -210,7 +213,7 @@ class Numbering:
                 f"If Paddle made them, their numbers change. {ASK_THE_JOB}",
             )
         is_rule_guessed = self._usual_prefixes <= undecided and not self._is_rule_stated
-        if is_rule_guessed and affected & self._usual_prefixes:
+        if is_rule_guessed and with_new_start & self._usual_prefixes:
             return Doubt(
                 "each stage builds only its own layers, from LayerDescs, "
                 "so tensor names start again on each",

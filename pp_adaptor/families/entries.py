@@ -49,15 +49,15 @@ def find_block_stem(keys: Iterable[str], family: Family | None) -> str | None:
     return find_commonest_stem(keys)
 
 
-def find_block_numbers(model: Model, family: Family | None, holding: str = "") -> set[int]:
+def find_block_numbers(model: Model, family: Family | None, with_sublayer: str = "") -> set[int]:
     """Returns the numbers of an unpipelined model's blocks.
 
-    If `holding` is the pattern of a sublayer, only the blocks that have that sublayer count.
+    If `with_sublayer` is given, only the blocks with a key that matches that pattern count.
     """
     stem = find_block_stem(model.full_keys(), family)
     numbers = set()
     for key in model.full_keys():
-        if holding and not patterns.find_in_key(holding, key):
+        if with_sublayer and not patterns.find_in_key(with_sublayer, key):
             continue
         match = NUMBERED_KEY.fullmatch(key)
         if match and match["stem"] == stem:
@@ -66,7 +66,7 @@ def find_block_numbers(model: Model, family: Family | None, holding: str = "") -
 
 
 def move_to_model_root(key: str, family: Family, stem: str | None) -> str:
-    """Returns one of the family's keys under the root that a model's own stem starts with.
+    """Replaces the root of a key from the family file with the root that the model uses.
 
     If the family has `llama.layers` but the stem is `model.layers.`, then `llama.norm` becomes
     `model.norm`.
@@ -84,7 +84,7 @@ def move_to_model_root(key: str, family: Family, stem: str | None) -> str:
 def list_outer_entries(
     family: Family | None, stem: str | None
 ) -> tuple[list[FamilyEntry], list[FamilyEntry]]:
-    """Returns the family's entries before the blocks and those after, under the stem's root."""
+    """Returns the family's entries before and after the blocks, renamed to the stem's root."""
     if family is None:
         return [], []
     entries_before: list[FamilyEntry] = []
@@ -173,7 +173,7 @@ def _make_no_place_error(layer: Layer, family: Family) -> InputError:
 
 
 def _find_key_under_entry(parameter: Parameter, entry: FamilyEntry, family: Family) -> str | None:
-    """Returns the parameter's unpipelined key if it can be of this outer entry, or else None."""
+    """Returns the parameter's unpipelined key if it can belong to this outer entry, or None."""
     # `entry.model` is the entry's prefix in the unpipelined model. `match` finds a key's rule.
     entry_match = family.match(f"{entry.model}.weight")
     if entry_match is None:
@@ -197,7 +197,11 @@ def _find_key_under_entry(parameter: Parameter, entry: FamilyEntry, family: Fami
 
 
 def move_into_entry(parameter: Parameter, entries: list[FamilyEntry], family: Family) -> Parameter:
-    """Returns an unpipelined model's parameter under the key that it has within its outer entry."""
+    """Renames an unpipelined model's parameter to the key that it has within its outer entry.
+
+    The prefix `entry.model` is replaced with `entry.entry`. For example, `model.norm.weight`
+    becomes `norm.weight`, or just `weight` if `entry.entry` is empty.
+    """
     for entry in entries:
         if parameter.key.startswith(f"{entry.model}."):
             prefix_in_entry = entry.entry

@@ -82,7 +82,8 @@ def refuse_missing_degrees(layout: Layout, requested_degrees: Mapping[str, int])
     missing = sorted(needed.difference(layout.capacity.degrees))
     if not missing:
         return
-    # Asking for pp keeps the unified layout out of the choices. It has mp, but for a LoRA alone.
+    # The unified layout supports mp only for a LoRA, so it should not be suggested. Requiring pp,
+    # which it lacks, filters it out.
     needed.add("pp")
     choices = [other.name for other in LAYOUTS.values() if needed.issubset(other.capacity.degrees)]
     raise InputError(
@@ -98,11 +99,11 @@ def is_tensor_file_of_any_layout(name: str) -> bool:
 def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
     """Returns every file of a target: the layout's own, and copies of side files and assets.
 
-    Some side files belong to the source's layout, as its random state does, and only a target of
-    that layout can carry them over. The others are general, and are copied unless they would be
-    stale in the target.
+    Some side files, such as the RNG state, are specific to the source's layout, and only a target
+    of that layout can carry them over. The others are *general*, and are copied unless they would
+    be stale in the target.
     """
-    layout_side_files, general_side_files = _sort_side_files(context)
+    layout_side_files, general_side_files = _partition_side_files(context)
 
     # The layout removes from this dictionary the files that it deals with.
     offered_files = layout_side_files if context.is_same_layout else {}
@@ -111,7 +112,7 @@ def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
 
     kept_side_files = {}
     for name, path in general_side_files.items():
-        if name not in files and _suits_target(name, layout, context):
+        if name not in files and _should_copy_side_file(name, layout, context):
             kept_side_files[name] = path
     copied_files = {**kept_side_files, **context.assets.borrowed}
     for name, path in copied_files.items():
@@ -127,7 +128,7 @@ def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
     return list(files.values())
 
 
-def _sort_side_files(context: WriteContext) -> tuple[dict[str, Path], dict[str, Path]]:
+def _partition_side_files(context: WriteContext) -> tuple[dict[str, Path], dict[str, Path]]:
     """Returns the side files that belong to the source's layout, and then the general ones."""
     source_layout = LAYOUTS[context.source_job.layout]
     layout_side_files = {}
@@ -149,7 +150,7 @@ def _export_tokenizer(
     return {file.path: file for file in files}
 
 
-def _suits_target(name: str, layout: Layout, context: WriteContext) -> bool:
+def _should_copy_side_file(name: str, layout: Layout, context: WriteContext) -> bool:
     """Returns whether a general side file is to be copied.
 
     A tensor file that we have not read stays unconverted, and a job might load it in place of the

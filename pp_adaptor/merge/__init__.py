@@ -12,6 +12,7 @@ It works in these steps, and their order is what keeps a user's files safe.
 A `Delivery` is one folder or file that must appear whole. The `Handover` lists the deliveries that
 are to be written, and the old files that make way for them. *Loose* files are logs and the
 like, which may change during the run, and are copied last. All other files are *fixed*.
+`Staging` manages the new files while they are still in the workspace.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class MergeCounts(NamedTuple):
     bytes_written: int
     """`bytes_written` counts this run alone, and not an interrupted one that it resumes."""
     bytes_shared: int
-    """`bytes_shared` counts all the target's bytes that lie in the source's own disk blocks."""
+    """`bytes_shared` counts all the target's bytes that are reflinked instead of copied."""
     overflow_count: int
     """`overflow_count` is the number of finite values that a cast has made infinite."""
 
@@ -66,7 +67,7 @@ def write_target(
 ) -> MergeCounts:
     """Writes in the workspace each delivery that is still due, and then moves it into place.
 
-    `may_share` lets the target use the source's own disk blocks instead of copies of them.
+    `may_share` allows reflinks: the target shares the source's disk blocks instead of copying them.
     """
     counts = MergeCounts(bytes_written=0, bytes_shared=0, overflow_count=0)
     if handover.due:
@@ -80,8 +81,8 @@ def write_target(
 def _write_in_workspace(
     staging: Staging, workspace: Workspace, workers: Workers, progress: Progress
 ) -> MergeCounts:
-    """Makes the whole target in the workspace, going on from an earlier run where it can."""
-    fingerprints = staging.origin.fixed  # Each fixed source file has its size and time of change.
+    """Writes the whole target in the workspace, resuming an interrupted run if possible."""
+    fingerprints = staging.origin.fixed  # This maps each fixed source file to (size, mtime).
     source_sizes = {path: size for path, (size, _) in fingerprints.items()}
     # These checks come first, so that a run that cannot succeed fails before the long write.
     workspace.check_renaming()
@@ -106,7 +107,7 @@ def _write_in_workspace(
 def _run_tasks(
     staging: Staging, tasks: list[Task], journal: Journal, workers: Workers, progress: Progress
 ) -> None:
-    """Has the workers do the tasks, and has each finished one flushed and journalled."""
+    """Runs the tasks on the workers. Each finished task is flushed, then added to the journal."""
     total_bytes = sum(file.size for file in staging.files)
     written_bytes = total_bytes - sum(task.size for task in tasks)
 
@@ -151,7 +152,7 @@ def _move_into_place(staging: Staging, workspace: Workspace, handover: Handover)
 
 
 def _set_aside_if_kept(removal: Removal | None, workspace: Workspace, handover: Handover) -> None:
-    """Renames old files that may not be deleted, with a notice unless one was planned already."""
+    """Renames old files that may not be deleted, and tells the user if the plan did not."""
     if removal is None or not removal.reason_to_keep:
         return
     notice = removal.make_notice()

@@ -31,7 +31,7 @@ class Order(Struct, frozen=True):
     must_flush: bool
     """`must_flush` is set for a remote worker, whose writes no other machine can flush."""
     may_share: bool = True
-    """`may_share` lets the target use the source's own disk blocks instead of copies of them."""
+    """`may_share` allows reflinks, which share the source's disk blocks instead of copying them."""
 
 
 class OsFailure(NamedTuple):
@@ -43,23 +43,23 @@ class OsFailure(NamedTuple):
 
 
 class Receipt(Struct, frozen=True):
-    """A receipt says how a task ended. These field names are stored on disk, in the journal."""
+    """A receipt says how a task ended. Its field names are stored in the resume journal."""
 
     task: int
     """`task` is the task's number."""
     size: int = 0
     """`size` is how many bytes of the target the task has filled."""
     crcs: dict[int, int] = {}
-    """`crcs` has the task's share of the CRC-32 of each file that it wrote in, by number.
+    """`crcs` maps the number of each file that the task wrote to the task's partial CRC-32.
 
-    The XOR of all of a file's shares is its CRC-32. A share is 0 if no checksums are wanted.
+    The XOR of a file's partial CRCs is its CRC-32. They are 0 if no checksums are wanted.
     """
     overflowed: int = 0
     """`overflowed` is the number of finite values that a cast has made infinite."""
     shared: int = 0
-    """`shared` is how many of the task's bytes lie in the source's own disk blocks."""
+    """`shared` is how many of the task's bytes were reflinked instead of copied."""
     problems: tuple[str, ...] = ()
-    """`problems` are those of the InputError that ended the task, if one did."""
+    """`problems` are the messages of the InputError that ended the task, if one did."""
     os_error: OsFailure | None = None
     traceback: str = ""
     """`traceback` is that of any other error, which is a fault in pp-adapt."""

@@ -1,4 +1,4 @@
-"""Keeps the paths that a run writes apart from the paths that it reads.
+"""Checks that the paths that a run writes do not overlap the paths that it reads.
 
 Paths are compared by device and inode, which links, bind mounts and letter case cannot hide.
 """
@@ -21,7 +21,7 @@ class PathOverlap(NamedTuple):
 
 
 def find_overlap(path: Path, input_paths: Iterable[Path]) -> PathOverlap | None:
-    """Returns the first input that the path is, lies inside or holds, if there is one."""
+    """Returns the first input that equals, contains or is inside `path`, if there is one."""
     path_inodes = _find_inodes([path])  # This is empty if the path does not exist yet.
     parent_inodes = _find_inodes(path.parents)
     for input_path in _add_folders_between(input_paths):
@@ -60,8 +60,8 @@ def _find_inodes(paths: Iterable[Path]) -> set[tuple[int, int]]:
 def _add_folders_between(input_paths: Iterable[Path]) -> list[Path]:
     """Returns the inputs, and then every folder that lies inside one input and above another.
 
-    Such a folder, like a rank's folder in a checkpoint, may be a link to somewhere else, and a path
-    there would not otherwise be found to overlap the checkpoint.
+    For the inputs `ckpt` and `ckpt/rank0/model.pdparams`, that adds `ckpt/rank0`. Such a folder may
+    be a symlink to somewhere else, and a path under its destination would otherwise be missed.
     """
     # Both dicts serve as sets that keep their order.
     inputs = dict.fromkeys(input_paths)

@@ -1,16 +1,18 @@
 """Merges the copies of a tensor that a model uses in several places.
 
-A PipelineLayer has *shared layers*, each of which several of its entries use. Any other model has
-*tied weights*, where one tensor appears under several keys. The usual case of both is the
-embedding table, which also serves as the output layer, or *head*.
+A PipelineLayer has *shared layers*, each of which appears several times in its list of layers.
+Any other model has *tied weights*, where one tensor appears under several keys. The usual case of
+both is the embedding table, which also serves as the output layer, or *head*.
 
-Each pipeline stage that uses such a tensor keeps a copy of it. Uses that come to lie on one stage
+Each pipeline stage that uses such a tensor keeps a copy of it. Uses that end up on the same stage
 must become one tensor again. Their copies can differ, since a stage may build a whole shared layer
 and train only a part of it.
 
 A parameter's `state` holds all of its tensors by *role*: the weight, the master weight, and each
 *slot* of the optimizer, such as `moment1_0`. Each role has one *part* for each tensor-parallel
-rank. A *tensor name*, such as `linear_6.w_0`, is what the optimizer finds a parameter's slots by.
+rank. A *tensor name*, such as `linear_6.w_0`, is the optimizer's key for a parameter's slots.
+
+`replicas` reads and compares tensor data. A `Doubt` is an assumption to report to the user.
 """
 
 from __future__ import annotations
@@ -33,7 +35,7 @@ def choose_trained_copy(
 ) -> Parameter:
     """Returns the one parameter that replaces an earlier and a later stage's copies of a tensor.
 
-    It has the state of the copy that training has moved. If both were moved, they must agree.
+    It has the state of the copy that was trained. If both were trained, they must agree.
     """
     if first.state == later.state:
         return first
@@ -77,7 +79,7 @@ def _guess_whether_later_is_trained(
     """Decides between copies that differ, and have no slots to show which of them was trained.
 
     A weight whose elements are all equal still has its initial value, so the other copy is the
-    trained one. Failing that sign, --shared_copy decides, and by default the first is taken.
+    trained one. If neither or both are constant, --shared_copy decides. It defaults to the first.
     """
     is_first_constant = all(replicas.is_constant(part) for part in first.state[WEIGHT])
     is_later_constant = all(replicas.is_constant(part) for part in later.state[WEIGHT])
@@ -189,7 +191,7 @@ def merge_tied_weights(model: Model, replicas: Replicas, notes: Notes) -> Model:
 
 
 def _find_first_use_of_each_key(model: Model) -> dict[str, TensorUse]:
-    """Returns each key's layer and parameter. A shared layer's keys come again, and are skipped."""
+    """Returns each key's layer and parameter. If a key repeats (a shared layer), the first wins."""
     use_by_key: dict[str, TensorUse] = {}
     for layer in model.layers:
         for parameter in layer.parameters:
@@ -226,7 +228,7 @@ def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: N
     parameter_by_key = dict(model.parameters())
     table = parameter_by_key.get(table_key)
     head = parameter_by_key.get(head_key)
-    if table is None or head is None or not _are_rival_copies(table, head, replicas):
+    if table is None or head is None or not _are_trained_and_different(table, head, replicas):
         return model
     text = (
         f"the model is tied, as its config has it, so {head_key} is dropped, "
@@ -245,7 +247,7 @@ def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: N
     return model.map_parameters(replace_head)
 
 
-def _are_rival_copies(table: Parameter, head: Parameter, replicas: Replicas) -> bool:
+def _are_trained_and_different(table: Parameter, head: Parameter, replicas: Replicas) -> bool:
     """Tells whether two weights of one shape differ, and both look trained (are not constant)."""
     if table.shape != head.shape:
         return False

@@ -34,7 +34,7 @@ class Assets:
     displaced: frozenset[str] = frozenset()
     """These files of the source are left out, since borrowed ones take their place."""
     fingerprints: Fingerprints = field(default_factory=dict)
-    """`fingerprints` has the size and the time of each borrowed file."""
+    """`fingerprints` has the size and the modification time of each borrowed file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class AssetFolder:
         return any(is_vocabulary(name) for name in self.files)
 
     def has_inline_template(self) -> bool:
-        """Returns whether the chat template is inside the tokenizer's config, as in older ones."""
+        """Returns whether the chat template is in tokenizer_config.json (the older format)."""
         return bool(read_asset(self.files, TOKENIZER_CONFIG).get("chat_template"))
 
     def has_equal_file(self, name: str, path: Path) -> bool:
@@ -74,7 +74,7 @@ def read_asset(files: Mapping[str, Path], name: str) -> dict[str, Any]:
 
 
 def choose_folders(folders: Sequence[AssetFolder]) -> dict[AssetKind, AssetFolder]:
-    """Returns the one folder that gives all files of each kind. Earlier folders are preferred."""
+    """Picks one folder for each kind of asset. Earlier folders take priority."""
     choices: dict[AssetKind, AssetFolder] = {}
     for kind in ASSET_KINDS:
         candidates = _list_candidates(kind, folders, choices.get("tokenizer"))

@@ -1,7 +1,9 @@
 """This module warns of a target whose degrees the library's Trainer would refuse to start with.
 
-A broken rule is no error, since a target that stores whole tensors loads at other degrees too, and
-since libraries change. The library is the code that runs the job, such as PaddleFormers.
+These are warnings and not errors, because a target that stores whole tensors also loads at other
+degrees, and because libraries change. The library is the code that runs the job, such as
+PaddleFormers. The *launch degrees* are those that its Trainer is started with: one that takes an ep
+argument requires dp=1, so dp=2 with sharding=4 is launched as sharding=8.
 """
 
 from __future__ import annotations

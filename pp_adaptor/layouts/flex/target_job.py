@@ -1,10 +1,12 @@
 """This module plans the job for which a flex target is written.
 
-The pattern is the job that the target takes after: the source's, or the one that --like names.
+*Flex* is Paddle's distributed checkpoint format: tensor shards, plus metadata that locates them.
+The *request* is what the command-line options ask for. The *pattern* is the job that supplies the
+defaults: the source's, or the one that --like names. `capacity` lists what the layout supports.
 A job's world size is dp × sharding × pp × mp. Expert parallelism (ep) adds no ranks of its own.
 
-A job's setting is a fact: a value with its basis, such as given by a flag, proved or assumed. A
-doubt is the message of an assumption. The library is the code that runs the job, such as
+A job's setting is a fact: a `.value` with how it is known (given by a flag, proved or assumed). A
+doubt is the message that reports an assumption. The library is the code that runs the job, such as
 PaddleFormers, and a family is our description of an architecture.
 """
 
@@ -52,7 +54,7 @@ def plan_flex_job(
         files = replace(job.get_layout_files(FlexFiles), folders=TRAINER_FOLDERS)
         job = replace(job, files=files)
     job = choose_state_keys(job)
-    # From flex to flex the tensors keep their keys and are only cut anew, so nothing is assumed.
+    # From flex to flex the tensors keep their keys and are only resharded, so nothing is assumed.
     if pattern.layout != job.layout:
         _note_assumptions(model, job, request, notes)
     return job
@@ -80,9 +82,9 @@ def _find_requested_world_size(pattern: Job, request: Request) -> int | None:
 
 
 def _fill_world_size(job: Job, world_size: int, request: Request) -> Job:
-    """Raises a degree that the user has left open, so that the job has `world_size` ranks.
+    """Increases a degree that the user did not pass, so that the job has `world_size` ranks.
 
-    The ranks that no degree accounts for shard a stage 3 job, and replicate any other.
+    That degree is sharding for a stage 3 job, unless the user passed it. Otherwise it is dp.
     """
     degrees = job.degrees
     factor, remainder = divmod(world_size, degrees.world_size)
@@ -119,7 +121,7 @@ def _suggest_more_ranks(job: Job) -> str:
     if not load_libraries()[job.library.value].has_expert_degree:
         dp = degrees.ep // gcd(degrees.ep, degrees.sharding * degrees.mp)
         return f"--dst_dp {dp}"
-    # A Trainer that has ep allows no dp beside it.
+    # A Trainer that takes an ep argument requires dp=1, so sharding must supply the ranks.
     sharding = degrees.ep // gcd(degrees.ep, degrees.mp)
     if degrees.dp == 1:
         return f"--dst_sharding {sharding}"
@@ -141,7 +143,10 @@ def _doubt_default_mp(pattern: Job, job: Job, request: Request) -> Fact[int]:
 
 
 def _needs_trainer_folders(model: Model, pattern: Job, job: Job, request: Request) -> bool:
-    """Returns whether the target must be given the folders that its library's Trainer loads."""
+    """Returns whether the target must be split into the subfolders that a Trainer loads.
+
+    Those hold the weights, the optimizer state and the master weights, as in `model_state/`.
+    """
     does_trainer_load_flex = load_libraries()[job.library.value].layout == job.layout
     if not does_trainer_load_flex or job.get_layout_files(FlexFiles).folders:
         return False
@@ -160,12 +165,13 @@ def _needs_trainer_folders(model: Model, pattern: Job, job: Job, request: Reques
 
 
 def _note_assumptions(model: Model, job: Job, request: Request, notes: Notes) -> None:
-    """States what is assumed of a job whose flex files have never been seen."""
-    notes.assume(model.caveat)
+    """Reports what is assumed about the target job when the pattern is not a flex job."""
+    notes.assume(model.caveat)  # This is the doubt, if any, that reading the source left.
     if not model.has_optimizer or request.drops_optimizer:
         return
     # A --like checkpoint shows how the job keys its optimizer state, and a Trainer's way is known.
-    if request.like or job.get_layout_files(FlexFiles).folders:
+    is_trainer_job = bool(job.get_layout_files(FlexFiles).folders)  # Only a Trainer has subfolders.
+    if request.like or is_trainer_job:
         return
     if job.files.finds_state_by_name:
         notes.assume(_STATE_BY_NAME)
