@@ -80,9 +80,9 @@ def _list_changes_to_source_assets(
 
 
 def note_assets_of_one_file(base: Extraction, adapter: Extraction | None, notes: Notes) -> None:
-    """Names the assets of --config and of the adapter, which a one-file target cannot take.
+    """Tells the user of the assets of --config and the adapter, which a one-file target lacks.
 
-    The source's own assets are named elsewhere, by the code that writes the one file.
+    The source's own assets are reported elsewhere, by the code that writes the one file.
     """
     folders = [_read_config_folder(base, Notes())]
     if adapter:
@@ -95,7 +95,7 @@ def note_assets_of_one_file(base: Extraction, adapter: Extraction | None, notes:
 def note_files_beside(
     source: Source, assets: Assets, is_one_file: bool, wants_optimizer: bool, notes: Notes
 ) -> None:
-    """Names the useful files beside a source that was given as one weights file.
+    """Tells the user of the useful files beside a source that was given as one weights file.
 
     The rest of that file's folder is not converted. `is_one_file` says that the target is one file.
     """
@@ -106,12 +106,14 @@ def note_files_beside(
     left_names = []
     for name in sorted(names):
         if name in source.files:
-            is_left = is_one_file and name in (CONFIG, LORA_CONFIG)
+            # This file was read with the weights, but a one-file target has no place for a config.
+            is_left_behind = is_one_file and name in (CONFIG, LORA_CONFIG)
         elif find_asset_kind(name):
-            is_left = assets.borrowed.get(name) != folder / name
+            # The target gets this asset only by borrowing it, as when --config names this folder.
+            is_left_behind = assets.borrowed.get(name) != folder / name
         else:
-            is_left = wants_optimizer and _is_training_state(name, names)
-        if is_left:
+            is_left_behind = wants_optimizer and _is_training_state(name, names)
+        if is_left_behind:
             left_names.append(name)
     reason = _TARGET_IS_ONE_FILE if is_one_file else "name the folder to take them along"
     _note_left_behind(left_names, f"the folder of {source.lone_file}", reason, notes)
@@ -154,7 +156,8 @@ def _find_config_folder(config: AnyPath | None) -> Path | None:
 def _read_config_folder(base: Extraction, notes: Notes) -> AssetFolder:
     """Lists the assets in the folder of --config. There are none if there is no such folder."""
     title = "the --config folder"
-    folder = _find_config_folder(base.storage.hints.config)
+    config_option = base.storage.hints.config
+    folder = _find_config_folder(config_option)
     if folder is None:
         return AssetFolder(title, {})
     templates = [f"{TEMPLATE_FOLDER}/{name}" for name in _list_names(folder / TEMPLATE_FOLDER)]
@@ -184,7 +187,7 @@ def _needs_model_code(base: Extraction) -> bool:
 def _note_unused_assets(
     folder: AssetFolder, folder_by_kind: FolderByKind, is_fallback: bool, notes: Notes
 ) -> None:
-    """Names the folder's assets that the target does not get, and says why.
+    """Tells the user of the folder's assets that the target does not get, and says why.
 
     A fallback is meant to go unused wherever another folder has that kind, so that is not noted.
     """
@@ -192,7 +195,8 @@ def _note_unused_assets(
     for kind in ASSET_KINDS:
         chosen_folder = folder_by_kind.get(kind)
         if chosen_folder is None:  # Any files of this kind go with a tokenizer that was not chosen.
-            names_by_reason["two tokenizers' files are never mixed"] += _name_assets(folder, kind)
+            reason = "two tokenizers' files are never mixed"
+            names_by_reason[reason] += _list_asset_names(folder, kind)
         elif chosen_folder is not folder and not is_fallback:
             reason = _explain_choice(kind, chosen_folder, folder)
             names_by_reason[reason] += [
@@ -204,7 +208,7 @@ def _note_unused_assets(
         _note_left_behind(names, folder.title, reason, notes)
 
 
-def _name_assets(folder: AssetFolder, kind: AssetKind) -> list[str]:
+def _list_asset_names(folder: AssetFolder, kind: AssetKind) -> list[str]:
     """Returns the names of the folder's assets of one kind. A chat template need not be a file."""
     names = list(folder.select_files(kind))
     if not names and kind == "chat template" and folder.has_inline_template():

@@ -3,7 +3,7 @@
 It runs `adapt`, with those folders as the target's format, which is called the serving layout. Its
 flags are those of the splitting scripts that come with such models, and it reads the same YAML file
 as their *runner*, the program that serves the model. Attention, the experts and the vocabulary each
-have their own *size*: the number of ways to split.
+have their own *size*: their tensor-parallel degree, as in `attn_tp_size`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Keeps the config in step with a user's rules file, where that drops or renumbers blocks.
+"""Updates the config after a user's rules file has dropped or renumbered blocks.
 
 A block is one of the model's repeated transformer layers, which `num_hidden_layers` counts.
 """
@@ -27,8 +27,9 @@ _PER_BLOCK_SETTINGS = ("layer_types", "mlp_layer_types", "no_rope_layers")
 def update_layer_count(model: Model, job: Job, family: Family | None, notes: Notes) -> Model:
     """Makes the config describe the blocks that the rules have left, in their new order.
 
-    The model has its new keys, but each layer still has its old `index`. Those indexes identify the
-    old blocks, since `job.pipeline.blocks` lists the index of each block before the rules.
+    The model has its new keys, but each layer still has its old `index`, its position among all
+    the layers. `job.pipeline.blocks.value` lists the blocks' old indexes: if it is (1, 2, 3), the
+    layer with index 2 was block number 1.
     """
     config = model.config or {}
     old_count = read_whole_number(config, "num_hidden_layers")
@@ -37,7 +38,7 @@ def update_layer_count(model: Model, job: Job, family: Family | None, notes: Not
         return model
     if isinstance(model, Adapter):  # A LoRA's config describes its base model, which is unchanged.
         return model
-    # Blocks beyond the config's count are extra ones, such as those that predict further tokens.
+    # Blocks beyond the config's count are extra ones, such as those for multi-token prediction.
     old_numbers = [n for n in _list_old_block_numbers(model, job, family) if n < old_count]
     if not old_numbers or old_numbers == list(range(old_count)):
         return model

@@ -53,7 +53,8 @@ def convert_to_peft(
     has_lone_biases = not set(modules_with_bias) <= set(trained_modules)
     bias_setting = "all" if has_lone_biases else "none"
 
-    # PEFT takes a weight for [out, in] unless fan_in_fan_out is set. None here means unknown.
+    # PEFT assumes that weights are [out, in], unless fan_in_fan_out is set. `is_transposed` returns
+    # True for [out, in], False for [in, out], and None if it does not know.
     has_in_out_weights = any(spelling.is_transposed(key) is False for key in adapter.updates)
 
     config = _make_common_settings(adapter) | {
@@ -113,7 +114,7 @@ def _refuse_lora_on_table_or_head(adapter: LoraDelta, head_key: str) -> None:
 
 
 def _fit_to_tied_model(adapter: LoraDelta, are_equal: AreEqual) -> LoraDelta:
-    """Returns an adapter whose word table and output layer agree, or refuses if they cannot.
+    """Returns an adapter whose embedding table and head are equal, or refuses if they cannot.
 
     A tied Paddle model has one tensor for both, where PEFT usually trains a copy of each.
     """
@@ -166,7 +167,7 @@ def has_paddles_model_type(config: Config, family: Family) -> bool:
 
 
 def _make_common_settings(adapter: LoraDelta) -> Config:
-    """Returns the LoRA settings that both sides spell alike, for an adapter of one rank."""
+    """Returns the LoRA settings common to PEFT and Paddle. All updates must have the same `r`."""
     update = next(iter(adapter.updates.values()))
     alpha = update.scale * lora.compute_alpha_divisor(update.rank, adapter.config)
     # The scale came from a division. Rounding to 14 digits turns 15.999999999999998 back into 16.
@@ -180,7 +181,7 @@ def _make_common_settings(adapter: LoraDelta) -> Config:
 def _list_target_modules(adapter: LoraDelta, base_config: Config) -> list[str]:
     """Returns the modules that the adapter updates, by short names such as q_proj if possible.
 
-    A short name means every module that is so called, so it will do only if the adapter updates
+    A short name means every module with that name, so it is right only if the adapter updates
     all of them. Experts get short names in any case, since PEFT finds them by no others.
     """
     modules = [adapter.spelling.spell_module(key) for key in adapter.updates]

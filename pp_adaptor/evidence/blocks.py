@@ -2,7 +2,7 @@
 
 A pipeline is a list of *entries*. With `seg_method="layer:Decoder"`, Paddle counts the entries
 whose class name matches, which we call *blocks*. It gives each stage equally many, and cuts right
-after a block. A checkpoint has no class names, so the blocks must be told by their keys:
+after a block. A checkpoint has no class names, so the blocks must be inferred from their keys:
 
     0.word_embeddings.weight
     1.attention.qkv.weight    1.mlp.up.weight
@@ -14,6 +14,8 @@ blocks. An entry without weights has no keys, though it takes an index and may b
 
 A `Layer` holds the parameters of one entry. `Blocks` is a tuple of entry indexes. `Cuts` lists the
 first entry of each of the pp × vp *chunks*, and then the number of entries, as in (0, 2, 4).
+A *shared* layer is one that several entries use, such as a tied embedding. The job's fields are
+inferred from the checkpoint, and each keeps its result in `.value`.
 """
 
 from collections import Counter, defaultdict
@@ -76,8 +78,8 @@ def drop_repeats(candidates: Iterable[Blocks]) -> list[Blocks]:
 def list_likely_blocks(model: Model) -> list[Blocks]:
     """Returns the few sets of blocks that ordinary models have, with the likeliest first.
 
-    The first is the entries with the commonest sublayers. The others add entries that are built
-    otherwise, as a dense block among MoE blocks is.
+    The first is the entries with the commonest sublayers. The others add entries with different
+    sublayers, such as a dense block among MoE blocks.
     """
     likenesses = _measure_likenesses(model)
     layers = list_unshared_layers(model)
@@ -86,11 +88,11 @@ def list_likely_blocks(model: Model) -> list[Blocks]:
         return [commonest]  # These are bare layers, such as Linears, with no sublayers to compare.
 
     with_related = _select_related_entries(likenesses, last_block=commonest[-1])
-    with_large = []
+    with_multi_matrix = []
     for layer in layers:
         if layer.index in commonest or _count_inner_matrices(layer, model) > 1:
-            with_large.append(layer.index)
-    return drop_repeats([commonest, with_related, tuple(with_large)])
+            with_multi_matrix.append(layer.index)
+    return drop_repeats([commonest, with_related, tuple(with_multi_matrix)])
 
 
 def _select_related_entries(likenesses: dict[int, _Likeness], last_block: int) -> Blocks:
@@ -120,10 +122,10 @@ def list_possible_blocks(model: Model) -> list[Blocks]:
 
 
 def list_most_alike(model: Model, count: int) -> list[Blocks]:
-    """Returns the ways to pick the `count` entries that look most like blocks.
+    """Returns the candidate sets of the `count` entries that look most like blocks.
 
-    Where entries tie for the last places, each unbroken run of them gives one way. There is no way
-    if too few entries have parameters.
+    Ties give several: if entries 1, 2 and 3 tie for two places, one set has 1 and 2, and another
+    has 2 and 3. The list is empty if fewer than `count` entries have parameters.
     """
     likenesses = _measure_likenesses(model)
     if count > len(likenesses):

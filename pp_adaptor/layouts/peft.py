@@ -6,7 +6,9 @@ module that it adapts. PEFT holds them transposed from Paddle's shapes, and unde
     <module>.lora_A     is saved as    base_model.model.<module>.lora_A.weight
     <module>.bias       is saved as    base_model.model.<module>.base_layer.bias
 
-To lay out a file is to describe its bytes without writing them.
+To lay out a file is to describe its bytes without writing them. A layout's `capacity` says which
+degrees of parallelism it can hold: here, none above 1. `recorded(x)` marks the value x as known
+from the files rather than assumed. `source.hints` has the user's options that describe the source.
 """
 
 from __future__ import annotations
@@ -76,6 +78,7 @@ class Peft(Layout):
         return infer_model_and_job(model, job, [parameters], source.hints, duplicates=[])
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
+        """Returns the target's job. `pattern` has the defaults for what `request` does not set."""
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         job = job.replace_library(recorded(TRANSFORMERS))
         return replace(job, key_style=self.capacity.require_model_keys(request))

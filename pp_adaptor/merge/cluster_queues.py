@@ -1,4 +1,4 @@
-"""Divides the merge's tasks among the workers of a cluster, so that each file has one writer.
+"""Divides the tasks that write the target among a cluster's workers, with one writer per file.
 
 Machines that write in one file of a network file system contend for it, and may overwrite each
 other's parts of a page. A task is a list of chunks, each a range of one target file, so a task that
@@ -31,8 +31,8 @@ def divide_tasks(tasks: Sequence[Task], workers: Sequence[str]) -> dict[str, deq
 def assign_files(tasks: Iterable[Task], worker_count: int) -> dict[int, int]:
     """Returns the index of the worker that writes each file, by the file's number.
 
-    The files are laid end to end, with those that mostly read the same source file together. That
-    line is cut into equal stretches, one for each worker, and a file goes where its middle lies.
+    The files are sorted by the source file that they read most, and treated as one concatenated
+    byte range. Each worker gets an equal part of it, and the files whose midpoint is in that part.
     """
     file_sizes: dict[int, int] = {}
     main_sources: dict[int, str] = {}
@@ -42,12 +42,12 @@ def assign_files(tasks: Iterable[Task], worker_count: int) -> dict[int, int]:
     ordered_files = sorted(file_sizes, key=lambda number: (main_sources[number], number))
 
     # Without the extra byte, an empty file at the very end would get the index `worker_count`.
-    line_length = sum(file_sizes.values()) + 1
+    total_size = sum(file_sizes.values()) + 1
     worker_index_by_file = {}
     file_start = 0
     for file_number in ordered_files:
         file_middle = file_start + file_sizes[file_number] // 2
-        worker_index_by_file[file_number] = file_middle * worker_count // line_length
+        worker_index_by_file[file_number] = file_middle * worker_count // total_size
         file_start += file_sizes[file_number]
     return worker_index_by_file
 

@@ -1,9 +1,9 @@
-"""Decides what a run changes where its target goes: what it writes, deletes and sets aside.
+"""Decides what a run writes, deletes and sets aside at the target's path.
 
 A delivery is one folder, or one file with its companions (its manifest and optimizer file), that
-must appear whole. With --overwrite it replaces what lies at its path. The old files are deleted
-only if they are a checkpoint and nothing else. Otherwise they are set aside, which means that they
-are renamed to NAME.old1 or the like.
+must appear whole. With --overwrite it replaces its *occupants*, the files already at its path.
+They are deleted only if they are a checkpoint and nothing else. Otherwise they are *set aside*:
+renamed to NAME.old1 or the like.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class Removal:
 class Handover:
     """A handover is the plan for going from what lies at the target's path to the new target.
 
-    Making one changes nothing. Without `overwrite`, it refuses if anything is in the way.
+    Constructing one changes nothing on disk. Without `overwrite`, it refuses any occupants.
     """
 
     def __init__(

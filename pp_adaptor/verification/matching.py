@@ -7,6 +7,7 @@ the number of their block (transformer layer) and by the endings of their keys.
 
 The two sides are the source and the target. A copy is one parameter as one pipeline stage holds it.
 The head is the output layer, and it is tied if it shares its weight with the embedding table.
+A key's words are its dot-separated parts. A side's family describes its architecture.
 """
 
 from __future__ import annotations
@@ -43,11 +44,13 @@ class Matching(NamedTuple):
     only_in_target: list[Group]
 
 
-def match_tensors(source: Side, target: Side, follows_example: bool) -> Matching:
+def match_tensors(source: Side, target: Side, has_target_job_keys: bool) -> Matching:
     """Pairs the sides' tensors.
 
-    `follows_example` means that the target took its keys from --like or --model, and may have any.
+    `has_target_job_keys` means that --like or --model chose the keys, so they may be anything.
     """
+    # A tied head and its table count as one tensor. A tied PyTorch model may store only one of
+    # them, so the other side's two must then be grouped too, or one would be left without a pair.
     if _is_tied_by_config(source):
         is_source_tied = True
         is_target_tied = True
@@ -61,7 +64,7 @@ def match_tensors(source: Side, target: Side, follows_example: bool) -> Matching
         only_in_source=_group_copies(source, is_source_tied),
         only_in_target=_group_copies(target, is_target_tied),
     )
-    if _have_comparable_keys(source, target, follows_example):
+    if _have_comparable_keys(source, target, has_target_job_keys):
         return _pair_unambiguous(matching, attrgetter("key"))
     for length in _ENDING_LENGTHS:
         matching = _pair_unambiguous(matching, partial(_identify_by_ending, length=length))
@@ -92,14 +95,14 @@ def _pair_unambiguous(matching: Matching, identify: _Identify) -> Matching:
     return Matching(pairs, only_in_source, only_in_target)
 
 
-def _have_comparable_keys(source: Side, target: Side, follows_example: bool) -> bool:
+def _have_comparable_keys(source: Side, target: Side, has_target_job_keys: bool) -> bool:
     """Tells whether a tensor must have the very same key on both sides."""
     source_keys = {copy.key for copy in source.copies}
     target_keys = {copy.key for copy in target.copies}
     if source_keys == target_keys:
         return True
     has_pipeline_keys = source.checkpoint.model.has_pipeline_keys
-    if follows_example or has_pipeline_keys != target.checkpoint.model.has_pipeline_keys:
+    if has_target_job_keys or has_pipeline_keys != target.checkpoint.model.has_pipeline_keys:
         return False
     # A stem is what stands before the blocks' numbers, such as `llama.layers.`.
     return has_pipeline_keys or find_commonest_stem(source_keys) == find_commonest_stem(target_keys)

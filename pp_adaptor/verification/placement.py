@@ -9,6 +9,8 @@ None if an early release wrote the manifest.
 
 Pipeline keys, such as `3.linear.weight`, show each layer's entry. A library's Trainer saves the
 plain model's keys instead, and its model has rules of its own for the cuts.
+
+A job's fields are inferred from its checkpoint, and each keeps its result in `.value`.
 """
 
 from __future__ import annotations
@@ -50,11 +52,11 @@ def check_placement(target: Extraction, source: Extraction | None, findings: Fin
     check = _PlacementCheck(target, manifest, pp, vp, findings)
     check.compare_files_with_claim()
     if find_step(manifest.list_steps(), steps.FillExample):
-        return  # The cuts came from the job that --like or --model showed, and need no method.
+        return  # The cuts were copied from the target job (--like or --model), not computed.
     if manifest.request and manifest.request.segment_method:
         check.compare_with_requested_method(manifest.request.segment_method)
     elif not check.may_have_kept_cuts():
-        check.compare_with_usual_method(source)
+        check.compare_with_default_method(source)
     elif source and manifest.request:
         check.compare_with_source(source)
 
@@ -108,7 +110,9 @@ class _PlacementCheck:
         if not self.has_stage_files:
             return
         stages = self._find_stages(self.claimed_chunks)
-        if not self.has_pipeline_keys:  # Empty layers may shift the entries after the blocks.
+        # Plain keys do not show a job's padding layers, which have no weights but may shift the
+        # entries after the blocks. So only the decoder blocks are compared.
+        if not self.has_pipeline_keys:
             stages = _select_stages(stages, self._list_decoders())
         self._compare_stages(stages, f"the manifest's cuts {self.cuts} put")
 
@@ -144,7 +148,7 @@ class _PlacementCheck:
     def compare_with_source(self, source: Extraction) -> None:
         """Records a difference if a layer has moved, although the cuts were to be kept."""
         if source.model.has_pipeline_keys != self.has_pipeline_keys:
-            self.compare_with_usual_method(source)
+            self.compare_with_default_method(source)
             return
         if find_step(self.manifest.list_steps(), steps.ApplyRules):
             return  # Rules may drop or renumber layers.
@@ -161,8 +165,8 @@ class _PlacementCheck:
             stages = _select_stages(stages, blocks)
         self._compare_stages(stages, "the source, whose cuts were to be kept, has")
 
-    def compare_with_usual_method(self, source: Extraction | None) -> None:
-        """Records a difference if the job, which was given no new method, would cut elsewhere."""
+    def compare_with_default_method(self, source: Extraction | None) -> None:
+        """Records a difference if the job would cut elsewhere. No --segment_method was given."""
         if self.is_for_trainer:
             if self.manifest.request or self._has_ignored_cut_settings():
                 self._compare_with_trainer()
@@ -175,7 +179,7 @@ class _PlacementCheck:
             )
 
     def _may_follow_recorded_method(self, source: Extraction | None) -> bool:
-        """Tells whether the manifest's method gives its cuts, or else that cannot be checked."""
+        """Returns False only if the manifest's method provably does not give its cuts."""
         method = self.manifest.facts.method
         if method is None and self.manifest.request is None:
             return True  # Version 0.1.0 did not record the method, so it may have been any.
@@ -209,6 +213,7 @@ class _PlacementCheck:
 
     def _list_blocks(self) -> tuple[int, ...]:
         """Returns the entries that a cut by layer counts, as the manifest or the files show."""
+        # `hints` has values for command-line options, here for --blocks.
         recorded_blocks = self.manifest.facts.hints.get("blocks")
         if recorded_blocks:
             return tuple(parse_numbers(str(recorded_blocks), "blocks"))
@@ -264,10 +269,10 @@ class _PlacementCheck:
         stages = list_stages_of_chunks(self.pp, self.vp, is_dualpipe)
         return {index: stages[chunk] for index, chunk in enumerate(chunks)}
 
-    def _compare_stages(self, expected: Mapping[int, int], authority: str) -> None:
+    def _compare_stages(self, expected: Mapping[int, int], subject_and_verb: str) -> None:
         """Records the target's layers that are not on the stage that `expected` has for them.
 
-        `authority` is the subject and verb for the message, such as "the Trainer's model builds".
+        `subject_and_verb` goes into the message. An example is "the Trainer's model builds".
         """
         misplaced_layers = []
         for layer in _list_unshared_layers(self.target):
@@ -278,7 +283,7 @@ class _PlacementCheck:
         first_layer, *other_layers = misplaced_layers
         text = (
             f"the layer {_describe_layer(first_layer)} lies on stage {first_layer.stage}, "
-            f"but {authority} it on stage {expected[first_layer.index]}"
+            f"but {subject_and_verb} it on stage {expected[first_layer.index]}"
         )
         if other_layers:
             other_names = [_describe_layer(layer) for layer in other_layers]

@@ -3,6 +3,9 @@
 A target's manifest records the options of its conversion (the request), the steps that were taken,
 and the degrees of parallelism. The rest of verify trusts the manifest, so this check makes sure
 that an option which the converter has silently ignored does not pass.
+
+--like names a checkpoint of the target job, and --model names that job's model code. What is known
+of a job comes as facts: `job.mp.value` is the degree, and `job.mp.doubt` is set if it is uncertain.
 """
 
 from __future__ import annotations
@@ -60,7 +63,7 @@ def check_request(target: Extraction, findings: Findings) -> None:
     ]
     for option, fact in ignored_options:
         findings.differ(f"{option} was asked for, but the target {fact}")
-    # The job that --like or --model shows may set the layout and degrees without any other option.
+    # --like and --model may change the layout and the degrees without any --dst_* option.
     if not (request.like or request.model):
         _check_layout_kept(manifest, request, findings)
         _check_degrees_kept(manifest, request, findings)
@@ -71,7 +74,8 @@ def _read_claimed_degree(manifest: Manifest, name: str) -> int:
     if name != "world size":
         return manifest.degrees.get(name, 1)
     factors = ["dp", "pp", "sharding", "mp"]
-    if manifest.layout != "flex":  # In flex, the expert ranks are among the others.
+    # In the flex layout (Paddle's distributed checkpoint), ep reuses the other degrees' ranks.
+    if manifest.layout != "flex":
         factors.append("ep")
     return prod(manifest.degrees.get(factor, 1) for factor in factors)
 
@@ -124,11 +128,11 @@ def _find_ignored_changes(
 
     The tensors are compared as those steps say, so a missing step would otherwise go unnoticed.
     """
-    plan = manifest.list_steps()
+    recorded_steps = manifest.list_steps()
     ignored_options = [
-        *_find_options_without_steps(plan, request),
-        *_find_unused_examples(plan, request, manifest.layout),
-        *_find_options_with_other_values(plan, request),
+        *_find_options_without_steps(recorded_steps, request),
+        *_find_ignored_like_or_model(recorded_steps, request, manifest.layout),
+        *_find_options_with_other_values(recorded_steps, request),
     ]
     for option in ignored_options:
         yield _IgnoredOption(option, "was made without it")
@@ -136,21 +140,27 @@ def _find_ignored_changes(
         yield _IgnoredOption("--weights_only", "has optimizer state")
 
 
-def _find_options_without_steps(plan: list[Step], request: Request) -> Iterator[str]:
-    """Yields each option whose step is missing. `step_list.py` adds a missing resize itself."""
-    if request.dtype and not find_step(plan, steps.Cast):
+def _find_options_without_steps(recorded_steps: list[Step], request: Request) -> Iterator[str]:
+    """Yields each option whose step is missing.
+
+    --dst_vocab_size is not checked here: no step is recorded if the size was already right, so
+    verify adds that step itself (in `step_list.py`) before it compares the tensors.
+    """
+    if request.dtype and not find_step(recorded_steps, steps.Cast):
         yield f"--dtype {request.dtype}"
-    if request.from_ema and not find_step(plan, steps.TakeEma):
+    if request.from_ema and not find_step(recorded_steps, steps.TakeEma):
         yield "--from_ema"
-    if request.merge_lora and not find_step(plan, steps.MergeLora):
+    if request.merge_lora and not find_step(recorded_steps, steps.MergeLora):
         yield "--merge_lora"
 
 
-def _find_unused_examples(plan: list[Step], request: Request, layout: str) -> Iterator[str]:
-    """Yields --like and --model, if no step has given the target the form of the job they show."""
-    if layout == "peft":  # PEFT's files have one form, whatever an example shows.
+def _find_ignored_like_or_model(
+    recorded_steps: list[Step], request: Request, layout: str
+) -> Iterator[str]:
+    """Yields --like and --model, if the step that applies them (`FillExample`) is missing."""
+    if layout == "peft":  # PEFT's files have one form, whatever the target job is.
         return
-    if find_step(plan, steps.FillExample):
+    if find_step(recorded_steps, steps.FillExample):
         return
     if request.like:
         yield "--like"
@@ -158,14 +168,14 @@ def _find_unused_examples(plan: list[Step], request: Request, layout: str) -> It
         yield "--model"
 
 
-def _find_options_with_other_values(plan: list[Step], request: Request) -> Iterator[str]:
+def _find_options_with_other_values(recorded_steps: list[Step], request: Request) -> Iterator[str]:
     """Yields each option whose value is not the one that its step has."""
-    choice = find_step(plan, steps.ChooseCopies) or steps.ChooseCopies()
+    choice = find_step(recorded_steps, steps.ChooseCopies) or steps.ChooseCopies()
     values_in_steps: dict[str, object] = {
         "replicas": choice.replicas,
         "shared_copy": choice.shared_copy,
     }
-    for step in plan:
+    for step in recorded_steps:
         match step:
             case steps.Cast():
                 values_in_steps["dtype"] = step.dtype
@@ -210,10 +220,11 @@ def _find_ignored_rank_options(
 
 
 def _find_ignored_library(target: Extraction, request: Request) -> Iterator[_IgnoredOption]:
-    """Yields --dst_library, if that library has this model, and the keys are another's."""
+    """Yields --dst_library (such as paddlenlp), if the target has another library's keys."""
     model = target.model
     library = (request.dst_library or "").lower()
-    if library not in map_libraries_to_roots(model) or model.has_pipeline_keys:
+    library_has_model = library in map_libraries_to_roots(model)
+    if not library_has_model or model.has_pipeline_keys:
         return
     option = f"--dst_library {library}"
     if target.job.library.value == TRANSFORMERS:

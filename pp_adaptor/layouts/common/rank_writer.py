@@ -4,6 +4,9 @@ An mp rank gets its own part of each weight. The sharding ranks all get the weig
 only its share of the optimizer state: some parameters' state whole, or a flat range of it,
 which is a run of elements of the flattened tensor.
 
+A parameter's `state` has its tensors by *role*: the weight, the master weight, or the name of a
+*slot*, which is an optimizer tensor such as Adam's `moment1_0`.
+
 To *lay out* a file is to describe its bytes without writing them.
 """
 
@@ -36,7 +39,7 @@ class _OwnedState(NamedTuple):
 
 
 class StageWriter:
-    """A stage writer shares out a stage's state once, and then lays out any rank's files."""
+    """A stage writer partitions a stage's state once, and then lays out any rank's files."""
 
     def __init__(self, context: WriteContext, keys: Keys) -> None:
         self.model = context.model
@@ -49,7 +52,10 @@ class StageWriter:
         """`tensors` has a pair `(keys, parameter)` for each parameter. Tied keys share one pair."""
         parameters = [parameter for _, parameter in self.tensors]
         self.shares = assign_state_shares(parameters, self.degree, self.sharding_plan)
-        """For each of `tensors`, `shares` maps the owning ranks to their flat ranges, or None."""
+        """`shares` has a dict for each of `tensors`, from each owning rank to its flat range.
+
+        The range is None if that rank owns the parameter's whole state.
+        """
         self._states_by_rank = self._group_states_by_rank()
 
         if any(parameter.main_tensor.dtype in TINY_FLOATS for _, parameter in keys):
@@ -105,7 +111,9 @@ class StageWriter:
             path,
             arrays_by_name,
             extras,
+            # Stage 2 names a master weight `linear_0.w_0`, without the suffix `_fp32_master_0`.
             plain_masters=isinstance(self.sharding_plan, Stage2) and self.degree > 1,
+            # A file of experts has the key `master_weights` even if it has no master weights.
             always_masters=only is not None,
         )
 

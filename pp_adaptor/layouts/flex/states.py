@@ -1,12 +1,15 @@
-"""This module tells the weights of a flex checkpoint from their optimizer state.
+"""This module separates the weights of a flex checkpoint from their optimizer state.
 
-All of them are just tensors under keys. Most jobs save a slot of the optimizer under its weight's
-key, as in `fc.weight.moment1_0`, and the master weight as `fc.weight.w_0`. A stage 3 job uses the
-tensor name that Paddle has generated for the weight, as in `opt.linear_0.w_0_moment1_0`. A group,
-such as `opt` there, is a dictionary in which the job has nested a state dict.
+A flex checkpoint, which `paddle.distributed.save_state_dict` writes, has only tensors under keys.
+A *slot* is one of the optimizer's tensors for a parameter. Jobs save slots in one of two ways:
 
-A slot is one of the optimizer's tensors for a parameter. Keyed state is saved in the first of those
-two ways, and named state in the second. A temporary name is one that Paddle gives to any tensor.
+- *Keyed state*, the usual way, extends the weight's key: `fc.weight.moment1_0`. The master weight
+  is `fc.weight.w_0`.
+- *Named state*, in sharding stage 3, extends the tensor name that Paddle has generated for the
+  weight: `opt.linear_0.w_0_moment1_0`.
+
+A *group*, such as `opt` there, is a dictionary in which the job has nested a state dict. A
+*temporary* name is one that Paddle gives to any tensor, so it identifies no parameter.
 """
 
 from __future__ import annotations
@@ -119,15 +122,18 @@ def _find_weights_group(weights: Mapping[str, GatheredTensor], *, has_named_stat
 def _find_state_by_key(
     tensors: Mapping[str, GatheredTensor], master_keys: Collection[str]
 ) -> dict[str, _StateKey]:
-    """Returns the tensors whose innermost key is `<the weight's innermost key>.<role>`."""
+    """Returns the tensors whose innermost key is `<the weight's innermost key>.<role>`.
+
+    The innermost key is the key without its group: `fc.weight` for `{"model": {"fc.weight": ...}}`.
+    """
     full_keys = {gathered.nested_keys[-1]: key for key, gathered in tensors.items()}
     state_keys = {}
     for key, gathered in tensors.items():
         stem, _, role = gathered.nested_keys[-1].rpartition(".")
         if not stem:
             continue
-        # An ending such as `scale_0` may be a slot, or the last word of a weight's key. It is taken
-        # for a slot only if something else shows that the stem is a parameter's key.
+        # An ending such as `scale_0` may be a slot, or the last word of a weight's key. It counts
+        # as a slot only if something else shows that the stem is a parameter's key.
         is_stem_a_parameter = (
             stem in full_keys or f"{stem}.moment1_0" in full_keys or key in master_keys
         )

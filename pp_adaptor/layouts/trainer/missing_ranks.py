@@ -3,6 +3,9 @@
 The degrees are read from the names of the files, so a checkpoint without its last stage looks like
 a whole one of a smaller job. The model's config.json can show the loss. An entry is one item of
 the pipeline's list of layers, and a block is an entry that is a transformer layer.
+
+The job's fields are inferred from the files: each has a `.value`, and a `.doubt` if it is unsure.
+The tensor-parallel degree is called tp in the Trainer's files, and mp in the job.
 """
 
 from __future__ import annotations
@@ -21,7 +24,8 @@ _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "m
 
 def refuse_missing_ranks(model: Model, job: Job, source: Source) -> None:
     """Refuses files that hold fewer tp ranks, stages or experts than the config describes."""
-    if not source.hints.config:  # A config from --config may be that of another job.
+    has_config_option = bool(source.hints.config)
+    if not has_config_option:  # A config from --config may be that of another job.
         _check_tp_ranks(model, job, source)
     if job.pp.value > 1:
         _check_stages(model, job, source)
