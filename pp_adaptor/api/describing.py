@@ -41,7 +41,7 @@ def make_manifest(
         losses=context.notes.losses,
         steps=steps,
         changes=summarise_steps(steps, context.request),
-        # These are what the files will not show, kept for a later conversion of this target.
+        # These settings cannot be inferred from the files, so a later conversion reads them here.
         facts=make_memory(context.model, context.job),
     )
 
@@ -57,7 +57,7 @@ def make_report(
     """Returns the report of the plan. A run that writes the target then adds what it has done."""
     family = load_job_family(source.model, source.job)
     family_name = family.name if family else None
-    # A delivery is one part of the target. All have the same size, so the first stands for all.
+    # A delivery is one output folder or file. All have the same size, so the first is used.
     first_part = deliveries[0]
     advice = layout.compose_advice(context)
     return AdaptReport(
@@ -70,8 +70,8 @@ def make_report(
         degrees=first_part.manifest.degrees,
         family=family_name,
         is_family_assumed=bool(source.model.family.doubt),
-        source_library=_name_library(source.job, family),
-        library=_name_library(context.job, family),
+        source_library=_get_reported_library(source.job, family),
+        library=_get_reported_library(context.job, family),
         cuts=list(context.job.pipeline.cuts.value),
         steps=[step.describe() for step in steps],
         source_stages=summarise_stages(source.model, source.job),
@@ -87,7 +87,7 @@ def make_report(
     )
 
 
-def _name_library(job: Job, family: Family | None) -> str | None:
+def _get_reported_library(job: Job, family: Family | None) -> str | None:
     """Returns the job's library for the report, or None where it is only a guess.
 
     A guessed library is still named if it has a Trainer and builds this architecture. An imported

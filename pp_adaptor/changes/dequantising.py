@@ -29,7 +29,7 @@ _SCALE_SUFFIXES = (SCALES_SUFFIX, *ACTIVATION_SCALE_SUFFIXES)
 
 
 def refuse_quantised(model: Model) -> None:
-    """Refuses a quantised model, on behalf of a step that needs the weights' true values."""
+    """Raises if the model is quantised. Steps that need the weights' real values call this."""
     if read_block_size(model.config):
         raise InputError(
             "the model is quantised to block-scaled FP8\nPass --dtype bfloat16 to dequantise it."
@@ -115,7 +115,7 @@ def _find_scaled_weights(tensors: dict[str, Tensor]) -> set[str]:
 
 def _check_scales(key: str, weight: Tensor, scales: Tensor, block_shape: tuple[int, int]) -> None:
     """Refuses scales that are not one float for each block. Blocks at the edges may be short."""
-    expert_axes = weight.shape[:-2]
+    expert_axes = weight.shape[:-2]  # This is (experts,) for a stack of matrices, or else ().
     matrix_shape = weight.shape[-2:]
     block_counts = [math.ceil(length / size) for length, size in zip(matrix_shape, block_shape)]
     is_matrix_or_stack = len(weight.shape) in (2, 3)

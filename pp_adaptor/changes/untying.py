@@ -38,8 +38,10 @@ def needs_untying(model: Model, source: Job, target: Job) -> bool:
     if model.has_tied_head:
         return True
     if source.library.value == TRANSFORMERS:
+        # In Hugging Face files, a table without a head implies a tie.
         spelling = find_spelling(model, source, load_job_family(model, source))
         return _find_table_without_head(model, source, spelling) is not None
+    # In a pipeline, a shared layer implies a tie if the architecture supports one.
     family = load_job_family(model, target)
     can_tie = family is not None and family.file.tied is not None
     return can_tie and any(layer.shared_name for layer in model.layers)
@@ -97,7 +99,8 @@ def note_missing_head(model: Model, job: Job, notes: Notes) -> None:
 
 def _find_table_without_head(model: Model, job: Job, spelling: Spelling) -> str | None:
     """Returns the table's key, if a Hugging Face model needs an output layer and stores none."""
-    if word_table.lacks_output_layer(model.config or {}):
+    is_headless_class = word_table.lacks_output_layer(model.config or {})
+    if is_headless_class:
         return None
     table_keys = word_table.find_tables(model, spelling, find_plain_keys(model, job, spelling))
     if not table_keys or word_table.has_head_of_its_own(model, table_keys[0]):
@@ -131,7 +134,7 @@ def untie_head(
         # The last stage saved its own copy of the tied tensor, and computes with that copy. So the
         # copy's tensors win, and the table supplies only those that the copy lacks.
         head = replace(head, key=old_head.key, state=table.state | old_head.state)
-    if _has_words_as_columns(spelling, head_key):
+    if _is_head_hidden_by_vocabulary(spelling, head_key):
         head = _transpose_parameter(head)
 
     if old_head:
@@ -172,7 +175,7 @@ def _check_head_without_family(
         notes.assume(Doubt(text, f"If not, {_DESCRIBE_THE_TIE}"))
 
 
-def _has_words_as_columns(spelling: Spelling, head_key: str) -> bool:
+def _is_head_hidden_by_vocabulary(spelling: Spelling, head_key: str) -> bool:
     """Returns whether the library's untied output layer is [hidden, vocabulary]."""
     if spelling.is_pytorch or spelling.family is None:
         return False

@@ -7,9 +7,12 @@ stage and then the number of entries, such as (0, 3, 6). The *blocks* are the tr
 *Empty layers* are entries without parameters, which a job adds to balance its stages.
 
 A Pipe model saves under the unpipelined model's keys. Those keys show neither the empty layers nor
-the place of the multi-token prediction (MTP) layers, though both move the cuts. So the *index* of
-a `Layer`, which holds one entry's parameters, follows from the keys and is not its entry's number.
+the place of the multi-token prediction (MTP) layers, though both move the cuts. A `Layer` holds one
+entry's parameters, but its *index* is inferred from the keys, and may differ from the entry number.
 Most MTP layers are saved as further blocks. ERNIE's are *loose*: their keys belong to no block.
+
+A *family* describes an architecture, and `family.build` is how the job's library builds it. A job's
+settings are wrapped with how they are known, so they are read through `.value`.
 """
 
 from __future__ import annotations
@@ -32,9 +35,9 @@ BY_LAYER = "layer:"
 _EMPTY_CLASS = "EmptyLayer"
 # This stands for the class of an entry that no method counts, such as the embedding.
 _UNCOUNTED_CLASS = ""
-_MOST_EMPTY_LAYERS = 1_000
+_MAX_EMPTY_LAYERS = 1_000
 # `int` raises an error for a very long run of digits, so longer numbers are not parsed.
-_MOST_DIGITS = 19
+_MAX_DIGITS = 19
 # Only a block that is an MTP layer has this sublayer.
 _MTP_SUBLAYER = "eh_proj"
 _LOOSE_MTP_MARK = ".mtp_"
@@ -53,7 +56,7 @@ class PipeSettings:
 
 
 def find_pipe_class(model: Model, job: Job) -> PipeClass | None:
-    """Returns the description of the job's Pipe model, or None if the job builds its own list."""
+    """Returns the description of the job's Pipe model, or None if the job does not use one."""
     library = load_libraries().get(job.library.value)
     # Pipeline keys, such as `3.mlp.up_proj.weight`, show that no Pipe model saved the checkpoint.
     if library is None or library.pipe_class is None or model.has_pipeline_keys:
@@ -131,7 +134,7 @@ def count_empty_in_head(model: Model, job: Job, pipe_class: PipeClass) -> int:
 
 
 def spell_pipe_settings(settings: PipeSettings, pipe_class: PipeClass) -> dict[str, str | int]:
-    """Returns those of the settings that the library has, under its keys for them."""
+    """Returns the settings under the library's config keys, omitting any that it has no key for."""
     value_by_key: dict[str, str | int] = {
         pipe_class.method_setting: settings.method,
         pipe_class.head_setting: settings.empty_in_head,
@@ -159,7 +162,7 @@ def _parse_number_list(text: str) -> list[int] | None:
     if not text.startswith("["):
         return None
     words = text.removeprefix("[").removesuffix("]").rstrip(", ").split(",")
-    if not all(word.strip().isdecimal() and len(word) <= _MOST_DIGITS for word in words):
+    if not all(word.strip().isdecimal() and len(word) <= _MAX_DIGITS for word in words):
         return None
     return [int(word) for word in words]
 
@@ -167,12 +170,12 @@ def _parse_number_list(text: str) -> list[int] | None:
 def _read_layer_count(config: Config, key: str) -> int:
     """Returns a setting that counts extra layers, and is 0 if the config leaves it out."""
     count = config.get(key) or 0
-    is_digits = str(count).isdecimal() and len(str(count)) <= _MOST_DIGITS
+    is_digits = str(count).isdecimal() and len(str(count)) <= _MAX_DIGITS
     is_whole_number = isinstance(count, int) or is_digits
-    if not is_whole_number or not 0 <= int(count) <= _MOST_EMPTY_LAYERS:
+    if not is_whole_number or not 0 <= int(count) <= _MAX_EMPTY_LAYERS:
         raise InputError(
             f"the config's {key} is {count!r}: expected a whole number "
-            f"from 0 to {_MOST_EMPTY_LAYERS:,}"
+            f"from 0 to {_MAX_EMPTY_LAYERS:,}"
         )
     return int(count)
 
@@ -187,8 +190,8 @@ def _count_skipped_block_numbers(model: Model, job: Job) -> int:
             break
     if not isinstance(model, Adapter):
         return first_saved_number
-    # A LoRA need not adapt the first real blocks, so a missing number may be no empty layer. The
-    # config's count of empty layers is therefore the limit.
+    # A LoRA need not adapt the first real blocks, so a skipped number does not prove an empty
+    # layer. The count is therefore capped at the config's number of empty layers.
     setting = load_libraries()[job.library.value].block_offset_setting
     configured_count = _read_layer_count(flatten_text_config(model.config or {}), setting)
     return min(first_saved_number, configured_count)
@@ -241,9 +244,9 @@ class PipeEntries:
 
     def _append_all_entries(self, indexes_before: range, indexes_after: range) -> None:
         """Fills the list, given the indexes of the layers before and after the blocks."""
-        # The last layer is taken for the output layer, and any between for the final norm.
+        # The last layer is assumed to be the output layer, and the others the final norm.
         norm_indexes = indexes_after[:-1]
-        head_indexes = indexes_after[-1:]
+        output_indexes = indexes_after[-1:]
 
         self._append_layers(indexes_before, _UNCOUNTED_CLASS)
         self.classes += [_EMPTY_CLASS] * self.settings.empty_in_head
@@ -255,7 +258,7 @@ class PipeEntries:
                 self._append_mtp_layers()
             else:  # The kind is "norm".
                 self._append_layers(norm_indexes, _UNCOUNTED_CLASS)
-        self._append_layers(head_indexes, _UNCOUNTED_CLASS)
+        self._append_layers(output_indexes, _UNCOUNTED_CLASS)
         # A model that builds no MTP layers ignores their tensors, so they go with the last entry.
         for index in self.mtp_blocks:
             self.entry_by_index.setdefault(index, len(self.classes) - 1)
@@ -324,10 +327,11 @@ class PipeEntries:
     def find_counted_entries(self) -> list[int]:
         """Returns the entries that a `layer:` method counts, or none unless it counts the blocks.
 
-        The method lists words with | between them, and counts a class whose name holds any of them.
+        The method lists words with | between them, and counts a class whose name contains one.
         """
         words = self.settings.method.removeprefix(BY_LAYER).lower().split("|")
-        counts_mtp_layers = self.config.get(self.pipe_class.counts_mtp_with)
+        flag_name = self.pipe_class.counts_mtp_with
+        counts_mtp_layers = self.config.get(flag_name)
         if counts_mtp_layers:
             words.append(self.pipe_class.mtp_class.lower())
 

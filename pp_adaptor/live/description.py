@@ -22,7 +22,10 @@ class TensorDescription(Struct, frozen=True):
     optimizer_entry: OptimizerEntry
     """This says whether the optimizer trains the tensor, and what it keeps for it."""
     calling_package: str = ""
-    """This package's code calls the tensor's sublayer, and so takes apart any fused output."""
+    """This is the Python package that defines `forward` for the parent of the tensor's sublayer.
+
+    That code splits a fused output such as QKV, and so decides the order of its parts.
+    """
 
 
 class EntryDescription(Struct, frozen=True):
@@ -48,6 +51,7 @@ class StageDescription(Struct, frozen=True):
     vp: int = 1
     """`vp` is the virtual pipeline degree: how many chunks, or runs of entries, a stage has."""
     is_dualpipe: bool = False
+    """Under the DualPipeV schedule, chunks go to the stages forwards and then backwards."""
 
     @property
     def pp(self) -> int:
@@ -76,4 +80,4 @@ class BuildResult(Struct, frozen=True):
     stages: list[StageDescription] = []
     problem: str = ""
     is_final: bool = False
-    """This is set when the problem would also arise in a build that is not lazy."""
+    """This is set when retrying without LazyGuard would not fix the problem."""

@@ -1,6 +1,6 @@
 """Cuts the writing of the target into tasks for the workers.
 
-A task takes a stretch of the source to all the places in the target that need it, so that each
+A task copies a range of the source to all the places in the target that need it, so that each
 source byte is read once. It is made of chunks. A chunk is a range of one target file: some literal
 bytes, called its head, and then a tensor's bytes.
 """
@@ -21,9 +21,9 @@ PREFERRED_TASK_COUNT = 128
 """This many tasks keep every worker busy, and leave little to repeat after an interruption."""
 LEAST_TASK_BYTES = 1 << 20
 MOST_TASK_BYTES = 1 << 25
-MOST_TASKS = 50_000
+MAX_TASKS = 50_000
 """A target that would need more tasks than this gets tasks above `MOST_TASK_BYTES` instead."""
-MOST_CHUNKS_PER_TASK = 2048
+MAX_CHUNKS_PER_TASK = 2048
 
 _EMPTY_TENSOR = Tensor("uint8", (0,))
 
@@ -32,7 +32,7 @@ class Task(Struct, frozen=True, array_like=True):
     """A task is the chunks that a worker writes in one go."""
 
     number: int
-    """The journal, which lets an interrupted run go on, lists the numbers of finished tasks."""
+    """The journal, which lets an interrupted run resume, lists the numbers of finished tasks."""
     chunks: list[Chunk]
 
     @property
@@ -47,14 +47,14 @@ class Task(Struct, frozen=True, array_like=True):
 def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
     """Returns the tasks that write these files, in the order in which they read the source.
 
-    The tasks depend on the files alone, so an interrupted run can go on with any number of workers.
+    Tasks depend on the files alone, so an interrupted run can resume with any number of workers.
     """
     byte_limit = _choose_task_size(sum(file.size for file in files))
     task = Task(0, [])
     tasks = [task]
     bytes_in_task = 0
     for group in group_by_common_reads(_cut_files(files), byte_limit):
-        if bytes_in_task >= byte_limit or len(task.chunks) >= MOST_CHUNKS_PER_TASK:
+        if bytes_in_task >= byte_limit or len(task.chunks) >= MAX_CHUNKS_PER_TASK:
             task = Task(len(tasks), [])
             tasks.append(task)
             bytes_in_task = 0
@@ -66,7 +66,7 @@ def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
 def _choose_task_size(total_bytes: int) -> int:
     """Returns the bytes at which a task is full, for a target of this size."""
     task_bytes = min(total_bytes // PREFERRED_TASK_COUNT, MOST_TASK_BYTES)
-    task_bytes = max(task_bytes, LEAST_TASK_BYTES, total_bytes // MOST_TASKS)
+    task_bytes = max(task_bytes, LEAST_TASK_BYTES, total_bytes // MAX_TASKS)
     # Rounding up to a power of two makes it a whole number of disk blocks.
     exponent = (task_bytes - 1).bit_length()
     return 1 << exponent
@@ -96,8 +96,8 @@ def _cut_file(file_number: int, file: OutputFile) -> Iterator[Chunk]:
 def _cut_at_disk_blocks(tensor: Tensor, target_offset: int) -> list[Tensor]:
     """Cuts a tensor in three if its middle can be reflinked to the source's disk blocks.
 
-    The three pieces are flat runs of bytes, so that a later cut of the middle need not follow the
-    tensor's rows, and falls between disk blocks.
+    The three pieces are 1-D byte tensors, so that the middle can later be split at disk block
+    boundaries instead of at the tensor's rows.
     """
     blocks = find_shareable_blocks(tensor, target_offset)
     if blocks is None:

@@ -1,10 +1,14 @@
-"""The steps that give the layers to the target's stages, under their keys and names there.
+"""The steps that assign layers to the target's stages, and give them its keys and tensor names.
 
 A parameter's *key* is its place in the state dict. Its *tensor name*, such as `linear_6.w_0`, comes
 from a counter in the process that builds it, so it changes when the layer moves to another stage.
 An *example* is the model as the target job holds it, which shows the stages, keys and names. A
 *block* is a transformer layer. A *shared layer* is used at several places of a pipeline, as a tied
 embedding is.
+
+Each step updates `work`, the state of the conversion. `work.is_rebuilt` means that an earlier step
+has converted the model to another library's form. `pipeline.is_whole` means that no stage is
+missing from the source, and `notes.rely_on` reports that as an assumption if it is in doubt.
 """
 
 from __future__ import annotations
@@ -53,7 +57,7 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
     )
     model, job, pipe_cut = cutter.cut_model(job)
     model, job = _name_tensors(model, job, work)
-    if pipe_cut:
+    if pipe_cut:  # The target is a library's Pipe model, so reports use its layer numbers.
         model, job = pipe_cut.number_layers(model, job)
 
     # A layout of whole tensors, such as flex, stores one tensor for each key. All stages' copies of

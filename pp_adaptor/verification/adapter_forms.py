@@ -42,6 +42,7 @@ def compare_adapters(
         source = replace(source, copies=[copy.map_views(cast) for copy in source.copies])
     source_weights = PlainWeights(source, expected.lora_alpha)
     target_weights = PlainWeights(target, expected.lora_alpha)
+    # If PEFT trained the table and the head as one, a weight saved for either stands for both.
     if target_weights.spelling.is_tied and keeps_tie(source_weights.settings):
         source_weights.share_tied_tensor()
     if not target.is_pytorch:
@@ -58,7 +59,7 @@ def compare_adapters(
 
 
 def _undo_unequal_fusions(source: PlainWeights, target: PlainWeights) -> None:
-    """Takes apart every fused or stacked tensor that the other side does not have just so."""
+    """Splits each fused or stacked tensor, unless both sides have it and fuse it alike."""
     common_keys = {*source.factors, *source.trained} & {*target.factors, *target.trained}
 
     def is_alike_on_both(key: str) -> bool:
@@ -138,7 +139,8 @@ def _check_tied_pair(adapter: PlainWeights, config: Config, findings: Findings) 
         return
     head = views.transpose(adapter.trained[spelling.head])
     is_the_table = views.are_equal(head, adapter.trained[spelling.table])
-    if not (spelling.is_transposed(spelling.head) and is_the_table):
+    is_saved_vocabulary_by_hidden = spelling.is_transposed(spelling.head)
+    if not (is_saved_vocabulary_by_hidden and is_the_table):
         findings.differ("the target's config is tied, but its output layer is not its word table")
 
 

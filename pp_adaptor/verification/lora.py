@@ -1,13 +1,13 @@
-"""Works out anew, in float64, the weights that merging a LoRA into its base gives.
+"""Recomputes, in float64, the weights that merging a LoRA into its base gives.
 
 A merge adds the product of two factors to each adapted weight. The converter sums in float32, in
-an order that verify does not know. So each merged weight gets a lowest and a highest right value.
+an order that verify does not know. So each merged weight gets a lower and an upper bound.
 
-A `Copy` is one pipeline stage's copy of a parameter. A `View` is an array that is read lazily, one
-box (a slice for each axis) at a time. A plain key is the architecture's own, and a plain weight is
-[in, out]. A `spelling` says how one checkpoint departs from those. The table is the word embedding,
-and the head is the output layer. `trained` has an adapter's whole weights, as opposed to its
-factors.
+A `Copy` is one pipeline stage's copy of a parameter, with its tensors by role: WEIGHT, an optimizer
+slot, or CEILING for the upper bound. A `View` is an array that is read lazily, one box (a slice for
+each axis) at a time. *Plain* means normalised: the architecture's own keys, and [in, out] weights.
+A `spelling` says how one checkpoint names, transposes and fuses them. The table is the word
+embedding, and the head is the output layer. `trained` has an adapter's fully trained weights.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def merge_adapter(
     if lora is source:  # Its trained weights are in the base already.
         adapter.trained = {}
     else:
-        _settle_tie(source, base, adapter, findings)
+        _keep_tie_or_untie(source, base, adapter, findings)
 
     merger = _ReferenceMerger(base, adapter, will_cast)
     copies = [merger.merge_copy(copy) for copy in base.copies if not parse_factor_key(copy.key)]
@@ -65,7 +65,7 @@ def merge_adapter(
     return copies
 
 
-def _settle_tie(
+def _keep_tie_or_untie(
     source: Side, base: PlainWeights, adapter: PlainWeights, findings: Findings
 ) -> None:
     """Keeps a tied table and head tied if the adapter leaves them equal, or else unties them.
@@ -142,7 +142,7 @@ class _ReferenceMerger:
             return replace(copy, roles=weight_roles)
         highest = self._merge_weight(key, plain_weight, _FLOAT32_EPSILON)
 
-        # A later cast rounds the float32 sum, and not one that is rounded already.
+        # If a cast follows, the sum stays in float32, so that it is not rounded twice.
         dtype = "float32" if self._will_cast else weight.dtype
         roles = {WEIGHT: [views.cast(lowest, dtype)], CEILING: [views.cast(highest, dtype)]}
         merged_copy = replace(copy, roles=roles)
@@ -152,7 +152,7 @@ class _ReferenceMerger:
         is_transposed = self._base.spelling.is_transposed(key)
         if is_transposed is not None:
             return is_transposed
-        # Nothing describes this weight, so PEFT's rule holds: it is [out, in], unless it is an
+        # Nothing describes this weight, so PEFT's rule applies: it is [out, in], unless it is an
         # embedding table or the adapter's config sets fan_in_fan_out.
         factors = self._adapter.factors.get(key)
         if factors is None:
@@ -160,7 +160,11 @@ class _ReferenceMerger:
         return not (factors.is_of_table or self._adapter.settings.get("fan_in_fan_out"))
 
     def _merge_weight(self, key: str, weight: View, rounding_error: float) -> View:
-        """Returns a float32 view, or the very same view where the adapter leaves it alone."""
+        """Returns the merged weight in float32, or `weight` itself if it is not adapted.
+
+        `rounding_error` is the relative error of one rounding: negative for the lower bound, and
+        positive for the upper.
+        """
         if self._adapter.has_tensor_for(key):
             self.used_keys.add(key)
             return self._add_adapter(key, weight, rounding_error)

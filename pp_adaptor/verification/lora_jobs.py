@@ -43,7 +43,7 @@ def check_lora_files(source: Extraction, target: Extraction, findings: Findings)
 def leave_out_frozen_base(source: Side, target: Side, findings: Findings) -> list[Copy]:
     """Returns the source's parameter copies that the target must have.
 
-    Those are all of them, unless the target is an adapter that was taken out of a whole model.
+    Those are all of them, unless the target is an adapter that was extracted from a whole model.
     """
     has_adapter_files = target.checkpoint.job.layout in LAYOUTS_WITH_ADAPTER_FILES
     if not has_adapter_files or not isinstance(target.checkpoint.model, Adapter):
@@ -73,7 +73,7 @@ def _is_lora_job(checkpoint: Extraction) -> bool:
 
 
 def _is_saved_as_whole_model(checkpoint: Extraction) -> bool:
-    """Tells whether these are a whole model's files, in a layout that has others for a LoRA."""
+    """Tells whether the layout has special adapter files, but this checkpoint does not use them."""
     if isinstance(checkpoint.model, Adapter):
         return False
     return checkpoint.job.layout in LAYOUTS_WITH_ADAPTER_FILES

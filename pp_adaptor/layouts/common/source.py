@@ -1,8 +1,8 @@
 """This module lists the files of a checkpoint that is being read, and records what reading finds.
 
-A layout, which is a format of checkpoint files, takes the files that it understands with
-`Source.read`. The files that it has not taken are side files, such as a tokenizer or a log, and may
-be copied into the target. A manifest is the record that pp-adapt leaves in each of its targets.
+A layout, which is a format of checkpoint files, claims the files that it understands with
+`Source.read`. The unclaimed files are side files, such as a tokenizer or a log, and may be
+copied into the target. A manifest is the record that pp-adapt leaves in each of its targets.
 """
 
 from __future__ import annotations
@@ -70,15 +70,15 @@ class Source:
         self.irregular_files: dict[str, Path] = {}
         """These are broken links and the like. A layout's own files must not be among them."""
         self.taken_names: dict[str, None] = {}
-        """These files have been taken by `read`. The dictionary serves as an ordered set."""
+        """These are the relative paths that `read` has claimed, as an ordered set."""
         self.tensor_files: dict[str, None] = {}
-        """These are the taken files that hold tensors, also as an ordered set."""
+        """These are the claimed files that hold tensors, also as an ordered set."""
         self.fingerprints: Fingerprints = {}
         """`fingerprints` has each file's size and time from when reading began."""
         self.stage_states: list[StageState] = []
         """These say which sharding ranks hold the optimizer state of each pipeline stage."""
         self.duplicates: list[Duplicate] = []
-        """These are the copies of tensors that were not used, each with the one that was."""
+        """These pair each unused copy of a tensor with the used one, for an optional comparison."""
         self.overlaps: list[Duplicate] = []
         """These copies, such as overlapping shards, must be equal, or the checkpoint is corrupt."""
 
@@ -104,7 +104,7 @@ class Source:
 
     @cached_property
     def top_names(self) -> list[str]:
-        """These names lie directly in the roots. They reveal the layout, and are quick to list."""
+        """These are the roots' top-level entries, which identify the layout without a full walk."""
         if self.lone_file:
             return list(self.files)
         names: set[str] = set()
@@ -199,7 +199,7 @@ class Source:
         return self.files.get(name) or self.roots[0] / name
 
     def read(self, name: str, reader: Callable[[Path], T], *, tensors: bool = False) -> T | None:
-        """Reads a file with `reader`, and takes it, so that it is no longer a side file.
+        """Reads a file with `reader`, and claims it, so that it is no longer a side file.
 
         If the file is missing or bad, this adds a problem and returns None. `tensors` says that the
         file holds tensors, so that the `peek` command lists them.
@@ -213,7 +213,7 @@ class Source:
         return self.read_if_present(name, reader)
 
     def read_if_present(self, name: str, reader: Callable[[Path], T]) -> T | None:
-        """Reads a file without taking it, so a side file stays one.
+        """Reads a file without claiming it, so a side file stays one.
 
         Returns None if the file is absent or bad. Only a bad file adds a problem.
         """
@@ -248,7 +248,7 @@ class Source:
             self.duplicates.append(Duplicate(label, used, other))
 
     def list_side_files(self) -> dict[str, Path]:
-        """Returns the files that reading has not taken, other than pp-adapt's own manifest."""
+        """Returns the files that reading has not claimed, other than pp-adapt's own manifest."""
         return {
             name: path
             for name, path in self.files.items()
@@ -256,7 +256,7 @@ class Source:
         }
 
     def fingerprint_taken_files(self) -> Fingerprints:
-        """Returns the size and time of each taken file, from when reading began."""
+        """Returns the size and time of each claimed file, from when reading began."""
         paths = [str(self.files[name]) for name in self.taken_names if name in self.files]
         return {path: self.fingerprints[path] for path in paths}
 

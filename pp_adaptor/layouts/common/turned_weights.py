@@ -35,7 +35,8 @@ def require_transposed_sublayers(
 ) -> list[str]:
     """Returns the transposed sublayers of a source tagged `pt`, and refuses it if none are known.
 
-    The source is still being read, so its family is first identified from its keys.
+    The source is still being read, so its family is first identified from its keys and from
+    `source.hints`, which are the user's options about the source.
     """
     parameters = [Parameter(key, name="", state={}) for key in keys]
     model, job = identify_family_and_library(model, job, parameters, source.hints)

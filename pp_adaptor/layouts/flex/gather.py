@@ -1,4 +1,6 @@
-"""This module makes whole tensors of one flex folder's files, which must agree with its metadata.
+"""This module assembles whole tensors from the shards in one folder of a flex checkpoint.
+
+Flex is Paddle's distributed checkpoint format. The data files are validated against the metadata.
 
 A folder has one `<id>.metadata`, and for each rank a data file `<rank>_<id>.distcp`. A data file
 holds shards, which are parts of tensors, under the keys of the whole tensors. Only the metadata
@@ -138,7 +140,7 @@ class _StoredShard(NamedTuple):
 
 
 class _UnlistedTensor(NamedTuple):
-    """An unlisted tensor lies in a file into which the metadata puts nothing of its key."""
+    """This tensor was found in a file for which the metadata lists no shard of its key."""
 
     path: Path
     tensor: Tensor
@@ -156,6 +158,7 @@ class _DataFiles:
 
     def index_file(self, file_name: str, shards: list[Shard], rank: int) -> None:
         """Adds a rank's file, which should hold these shards, to the index."""
+        # A small file that repeats another rank's is not parsed again. A large one has no digest.
         digest = self.source.read(file_name, hash_small_file, tensors=True)
         repeats_earlier_file = digest and self.equal_files.add_file(digest, shards, rank)
         if repeats_earlier_file:

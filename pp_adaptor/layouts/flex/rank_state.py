@@ -1,12 +1,14 @@
 """This module works out what one rank of a job would save into a flex checkpoint.
 
-A rank holds its tensor-parallel (mp) part of each weight of its stage, and only its own experts.
-Under stage 1 or 2 sharding it has the optimizer state of some parameters, or with V2 a flat range
-of it. Under stage 3 it has some rows of every tensor. A stack is one tensor with the matrices of
-all of a layer's experts. A role is WEIGHT, MASTER, EMA or the name of an optimizer slot.
+Flex is Paddle's distributed checkpoint format. A rank holds its tensor-parallel (mp) part of each
+weight of its stage, and only its own experts. Under stage 1 or 2 sharding it has the optimizer
+state of some parameters. With V2 sharding, which splits parameters, it has flat ranges of it.
+Under stage 3 it has some rows of every tensor.
 
-A parameter's `state` maps each role to that tensor's mp parts. A flat range is a run of a tensor's
-elements in row-major order. The dialect says under which keys the job saves each role.
+A stack is one tensor with the matrices of all of a layer's experts. A role is WEIGHT, MASTER, EMA
+or the name of an optimizer slot, and a parameter's `state` maps each role to its mp parts. A flat
+range is a slice of the flattened tensor. The dialect says under which keys the job saves each role.
+`Keys` is a list of (key, parameter) pairs. A job's settings are read through `.value`.
 """
 
 from __future__ import annotations
@@ -56,7 +58,7 @@ class TargetRank:
     job: Job
     dialect: Dialect
     has_flat_stacks: bool
-    """This is set when the job saves a stack with its first two axes made one."""
+    """This is set when the job saves a stack as [experts * rows, columns]."""
     sharding_rank: int
     mp_rank: int
     ep_rank: int
@@ -97,7 +99,7 @@ class TargetRank:
                 raise experts.make_indivisible_ep_error(
                     degree, expert_count, key, stack_sizes.values()
                 )
-            expert_ranks[key] = self.ep_rank
+            expert_ranks[key] = self.ep_rank  # `_cut_own_experts` later slices out its part.
         return expert_ranks
 
     def _list_weight_roles(self, parameter: Parameter) -> list[str]:
@@ -187,7 +189,7 @@ class TargetRank:
         return box
 
     def _flatten_stack(self, key: str, stack: Tensor) -> Tensor:
-        """Makes the first two axes of a stack one, if the job saves it so. LoRAs keep theirs."""
+        """Reshapes a stack to [experts * rows, columns] if the job does. LoRA factors stay 3-D."""
         if not self.has_flat_stacks or len(stack.shape) != 3 or "lora" in key:
             return stack
         expert_count, row_count, column_count = stack.shape
