@@ -40,6 +40,7 @@ def _find_averages(model: Model) -> dict[str, Value]:
     """Returns the average for each key that has one.
 
     Tied keys are one tensor, so they share the average, whichever of them it was saved under.
+    They are grouped by their first key, to which the others are `tied_to`.
     """
     averages_by_first_key = {}
     for key, parameter in model.parameters():
@@ -89,5 +90,5 @@ def drop_ema_state(model: Model, notes: Notes) -> Model:
     model = model.map_parameters(drop_average)
     if any(parameter.is_trained for _, parameter in model.parameters()):
         return model
-    # The LR scheduler's state outlives the optimizer, in the field for a scheduler without one.
+    # The optimizer goes, but the LR scheduler's state is kept: it moves to `lone_scheduler`.
     return replace(model, optimizer=None, lone_scheduler=model.lr_scheduler)

@@ -7,7 +7,10 @@ layers in the process. State under a wrong name is silently lost, or goes to ano
 There are two ways to get the target's names. If the target job builds the same classes as the
 source's did, the source's names are renumbered. Otherwise they come from the model's *family*, a
 YAML description of the architecture that lists each tensor's class and order of construction.
-A *library* is the code base that builds the model, and each may name a family's tensors otherwise.
+A *library* is the code base that builds the model, and tensor names may differ between libraries.
+
+A job's settings, such as the degrees mp, pp and ep, are facts: each has a `.value`, and may be only
+assumed. A `Doubt` is an assumption that the user is told of, with a remedy in case it is wrong.
 """
 
 from __future__ import annotations
@@ -54,9 +57,9 @@ class TensorNamer:
 
     def name_tensors(self, model: Model, target: Job) -> Model:
         """Returns `model`, which is already on the target's stages, with the target's names."""
-        loads_at_any_degrees = target.files.has_whole_tensors
+        loads_at_any_degrees = target.files.has_whole_tensors  # Its files are not tied to ranks.
         if loads_at_any_degrees and is_semi_automatic(model):
-            # Under semi-automatic parallelism every rank builds the whole model, so no name moves.
+            # Under semi-automatic parallelism every rank builds the whole model, so names stay.
             return model
         family = load_job_family(model, target)
         self._note_assumed_parallel_classes(family, target)
@@ -71,7 +74,7 @@ class TensorNamer:
             return self._name_by_unchecked_family(model, target, family)
 
         obstacle = self._find_obstacle_to_renumbering(model, target, family)
-        rule = self.source.naming.rule
+        rule = self.source.naming.rule  # "keep" means that names do not depend on the stage.
         every_rank_builds_every_layer = rule.value == "keep" and not rule.is_assumed
         if every_rank_builds_every_layer:
             return self._renumber(model, target)
@@ -106,8 +109,9 @@ class TensorNamer:
             return False
         if any(parameter.is_trained and is_temporary(parameter.name) for parameter in parameters):
             return False
-        # Files for each rank, or entry indexes in the keys, show each layer's stage. Otherwise the
-        # stages were inferred, and tensor names cannot show virtual stages.
+        # Per-rank files, or a PipelineLayer's layer indices in the keys, show each layer's stage.
+        # Otherwise the stages were inferred from the names, which cannot reveal virtual stages. So
+        # if a family could name the tensors instead, the numbers must fit the inferred stages.
         shows_stages = self.source.files.is_per_rank or self.source_model.has_pipeline_keys
         return shows_stages or family is None or self.numbering.has_consistent_starts()
 
@@ -125,7 +129,8 @@ class TensorNamer:
     def _is_built_by_library(self) -> bool:
         """Tells whether the source is known to be a library's own model.
 
-        Such a model has no unseen layers that take numbers, so its renumbering needs no warning.
+        Custom code may build layers that advance a name counter but save no tensor. A library's
+        model has no such unknown layers, so its renumbering needs no warning.
         """
         model = self.source_model
         return model.family.is_recorded and bool(model.config) and model.follows_family
@@ -143,8 +148,8 @@ class TensorNamer:
     def _confirm_family_by_source_names(self, family: Family, obstacle: str) -> Family:
         """Returns the family as built by a library that would give the source its own names.
 
-        The source's library may be only a guess, so one of the other sort is tried too: with a
-        Trainer if it has none, and the reverse.
+        The source's library may be only a guess, so a second one is tried too: a library with a
+        Trainer if the source's has none, and vice versa.
         """
         source_library = self.source.library.value
         has_trainer = load_libraries()[source_library].trainer
@@ -179,7 +184,7 @@ class TensorNamer:
     def _find_change_of_classes(
         self, model: Model, target: Job, family: Family | None
     ) -> str | None:
-        """Says which layers are built otherwise because mp, ep or pp is turned on or off."""
+        """Says which layers are built differently because mp, ep or pp is turned on or off."""
         old = self.source.degrees
         new = target.degrees
         if _is_toggled(old.mp, new.mp):
@@ -212,7 +217,7 @@ class TensorNamer:
 
 
 def clear_tensor_names(model: Model) -> Model:
-    """Returns the model without its parameters' names. A buffer keeps its meaningless one."""
+    """Returns the model without its parameters' names. A buffer keeps its temporary name."""
 
     def clear_name(_: str, parameter: Parameter) -> Parameter:
         if is_temporary(parameter.name):
@@ -284,7 +289,7 @@ def _refuse_repeated_names(model: Model) -> None:
 
 
 def _list_stage_names(model: Model, stage: int) -> list[str]:
-    """Returns the name of each distinct tensor of a stage, apart from those that mean nothing."""
+    """Returns the name of each distinct tensor of a stage, except empty or temporary names."""
     names = []
     for layer in model.list_built_layers(stage):
         for parameter in layer.parameters:

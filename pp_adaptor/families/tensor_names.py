@@ -25,12 +25,12 @@ from .family import LORA_LEAVES, Family, Match
 from .pipe_entries import sort_in_pipe_order
 from .schema import TensorRule
 
-# paddle.create_parameter gives this prefix, and takes a number for each tensor. A sublayer takes
-# one number for all its tensors.
+# paddle.create_parameter gives this prefix, and advances its counter for each tensor. The tensors
+# of a sublayer share one number.
 _CREATE_PARAMETER = "create_parameter"
 # A LoRA layer's base weight is w_0, and its factors come next.
 _LORA_ENDINGS = {"lora_A": "w_1", "lora_B": "w_2"}
-_BASE_MODEL_ROUND = -1
+_BASE_MODEL_PASS = -1
 
 
 def generate_names_from_family(
@@ -68,8 +68,8 @@ class _StageNamer:
         self.mp = job.mp.value
         self.is_sequence_parallel = is_sequence_parallel
         self.next_numbers: Counter[str] = Counter()
-        self.taken_numbers: dict[tuple[str, str], int] = {}
-        """This maps a prefix and the key of a sublayer or tensor to the number that it took."""
+        self.assigned_numbers: dict[tuple[str, str], int] = {}
+        """This maps a prefix and the key of a sublayer or tensor to its assigned number."""
 
     def name_stage(self, stage: int) -> dict[str, str]:
         """Returns the tensor name for each full key that the stage creates a parameter for."""
@@ -88,7 +88,7 @@ class _StageNamer:
                 f"{list_some(uncovered_keys)}\n"
                 "Pass --like with a checkpoint of the target job, or a --family that covers them."
             )
-        keys = sorted(rule_by_key, key=self._find_creation_round)
+        keys = sorted(rule_by_key, key=self._find_creation_pass)
         return {key: self._generate_name(key, rule_by_key[key]) for key in keys}
 
     def _list_created_parameters(self, stage: int) -> list[tuple[Layer, Parameter]]:
@@ -114,7 +114,7 @@ class _StageNamer:
         match = self.family.match_parameter(layer.prefix + parameter.key, parameter)
         if match is not None:
             return match
-        # Outside the blocks, a vector that lies in no sublayer is taken for the final norm's.
+        # Outside the transformer blocks, a vector in no sublayer is assumed to be the final norm's.
         is_bare_vector = "." not in parameter.key and len(parameter.shape) == 1
         if is_bare_vector and layer.index not in self.job.pipeline.blocks.value:
             return self.family.match(f"norm.{parameter.key}")
@@ -127,7 +127,7 @@ class _StageNamer:
             return dataclasses.replace(match.rule, trainer_name=ep_name)
         return match.rule
 
-    def _find_creation_round(self, key: str) -> int:
+    def _find_creation_pass(self, key: str) -> int:
         """Returns a number that sorts keys by the pass over the model that creates their tensors.
 
         The base model comes first. A LoRA then replaces sublayers, in most libraries with one pass
@@ -135,7 +135,7 @@ class _StageNamer:
         """
         sublayer, _, leaf = key.rpartition(".")
         if leaf not in LORA_LEAVES:
-            return _BASE_MODEL_ROUND
+            return _BASE_MODEL_PASS
         if self.family.library.wraps_in_model_order:  # It adds all LoRA layers in a single pass.
             return 0
         targets = get_lora_settings(self.model).get("target_modules") or []
@@ -154,23 +154,23 @@ class _StageNamer:
         sublayer, _, leaf = key.rpartition(".")
         if leaf in LORA_LEAVES:
             prefix = self._choose_lora_prefix(rule)
-            return f"{prefix}_{self._take_number(prefix, sublayer)}.{_LORA_ENDINGS[leaf]}"
+            return f"{prefix}_{self._assign_number(prefix, sublayer)}.{_LORA_ENDINGS[leaf]}"
         prefix = self._choose_prefix(rule)
         if prefix == _CREATE_PARAMETER:
-            return f"{prefix}_{self._take_number(prefix, key)}.w_0"
-        number = self._take_number(prefix, sublayer)
+            return f"{prefix}_{self._assign_number(prefix, key)}.w_0"
+        number = self._assign_number(prefix, sublayer)
         if "{" in prefix:  # The rule gives a template of the whole name, such as `moe_gate_{n}`.
             return _fill_name_template(prefix, key, number)
         if leaf.endswith("bias"):
             return f"{prefix}_{number}.b_0"
         return f"{prefix}_{number}.w_0"
 
-    def _take_number(self, prefix: str, owner_key: str) -> int:
-        """Returns the number of a sublayer or tensor, which takes the next one if it has none."""
-        if (prefix, owner_key) not in self.taken_numbers:
-            self.taken_numbers[prefix, owner_key] = self.next_numbers[prefix]
+    def _assign_number(self, prefix: str, owner_key: str) -> int:
+        """Returns the number of a sublayer or tensor, assigning the next one on first use."""
+        if (prefix, owner_key) not in self.assigned_numbers:
+            self.assigned_numbers[prefix, owner_key] = self.next_numbers[prefix]
             self.next_numbers[prefix] += 1
-        return self.taken_numbers[prefix, owner_key]
+        return self.assigned_numbers[prefix, owner_key]
 
     def _choose_prefix(self, rule: TensorRule) -> str:
         """Returns the prefix of the class that the job builds this sublayer from."""

@@ -1,14 +1,16 @@
 """This module reads the unified layout, in which a Trainer saves whole tensors in safetensors.
 
-There are up to three sets of files, each with a stem and an index of its own: the weights, the
-master weights, and the optimizer's slots. A master weight is the float32 copy of a half-precision
-weight, and is saved under the weight's key. A slot, such as Adam's `moment1_0`, is saved under
-<the weight's key>/<slot>.
+There are up to three sets of files, each with its own file name stem and JSON index: the weights,
+the master weights, and the optimizer's slots. A master weight is the float32 copy of a
+half-precision weight, and is saved under the weight's key. A slot, such as Adam's `moment1_0`, is
+saved under <the weight's key>/<slot>.
 
 A role says which of a parameter's tensors is meant: the weight, the master weight or a slot. A
 format tag is the word in a safetensors header that marks the weights as PyTorch's or NumPy's. The
 manifest is pp-adapt.json, which an earlier conversion has left. A family is the description of an
-architecture.
+architecture. `source.hints` holds the command-line options that describe the source. A `Fact` is a
+`.value` together with how it is known, such as recorded in the files or assumed. The
+tensor-parallel degree is called both tp and mp.
 """
 
 from __future__ import annotations
@@ -140,17 +142,17 @@ def read_unified_checkpoint(source: Source) -> tuple[Model, Job]:
     model = add_scheduler(model, read_scheduler(source), source)
     source.problems.raise_any()
 
-    model, job = _settle_model(model, job, parameters, format_tag, source)
-    if trains_masters and not has_half_weights:
+    model, job = _complete_model_and_job(model, job, parameters, format_tag, source)
+    if trains_masters and not has_half_weights:  # Only the master weights were saved.
         model = _derive_weights_from_masters(model, job)
     return model, job
 
 
-def _settle_model(
+def _complete_model_and_job(
     model: Model, job: Job, parameters: list[Parameter], format_tag: str | None, source: Source
 ) -> tuple[Model, Job]:
-    """Puts the parameters into the model's layers, and works out what the files leave open."""
-    model = replace(model, has_key_order=False)
+    """Puts the parameters into the model's layers, and infers what the files do not record."""
+    model = replace(model, has_key_order=False)  # The keys may not be in the state dict's order.
     files = replace(
         job.files, weights_format=format_tag or None, has_adapter_files=isinstance(model, Adapter)
     )
@@ -234,7 +236,7 @@ def _assemble_parameters(tensors: UnifiedTensors, source: Source) -> list[Parame
                 f"{source}: {state_key} is {tensor}, but its weight is {weight or 'missing'}"
             )
         elif role == MASTER and weight.dtype not in HALF:
-            # A float32 weight has no master weight, so the Trainer saves a copy of it there.
+            # A float32 weight has no master weight, so the Trainer saves a plain copy instead.
             source.add_duplicate(f"the master weight of {key}", weight, tensor)
         else:
             states[key][role] = (tensor,)
@@ -305,8 +307,9 @@ def _derive_weights_from_masters(model: Model, job: Job) -> Model:
     """Returns the model with half-precision weights that are cast from its master weights.
 
     With skip_save_model_weight the Trainer saves only the master weights, which until here have
-    stood in for the weights. The config tells the type that the weights had. The model's caveat
-    says that this type is an assumption, or, if the config names no half type, that it is unknown.
+    stood in for the weights. Their dtype is taken from the config, and `model.caveat` records that
+    assumption. If the config has no half-precision dtype, nothing is cast, and the caveat is marked
+    as contradicted, so that nothing may rely on these weights.
     """
     dtype = read_config_dtype(model.config or {})
     if dtype not in HALF:

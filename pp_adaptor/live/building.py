@@ -1,7 +1,8 @@
 """This is the program that calls the user's --model function, once for each pipeline stage.
 
 `asking.py` starts it with a BuildRequest as its one argument, and reads its BuildResult from a
-file.
+file. No real ranks are started: `stand_in` makes fleet treat this process as a rank of each stage
+in turn. A lazy build runs under `paddle.LazyGuard`, which defers initialising the weights.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from .describing import describe_stage
 from .description import BuildRequest, BuildResult, StageDescription
 from .optimizers import probe_slot_roles
 
-_MOST_ERROR_CHARACTERS = 500
+_MAX_ERROR_LENGTH = 500
 
 
 def main() -> None:
@@ -37,7 +38,7 @@ def main() -> None:
     except InputError as error:
         result = BuildResult(problem=error.problems[0], is_final=True)
     except (Exception, SystemExit) as error:
-        # The caller retries a failed lazy build without LazyGuard, unless the problem is final.
+        # The caller retries a failed lazy build without LazyGuard, unless `is_final` is set.
         # LazyGuard cannot have caused these kinds of error.
         is_final = isinstance(error, ImportError | SyntaxError | NameError | SystemExit)
         result = BuildResult(problem=_explain_exception(error), is_final=is_final)
@@ -79,7 +80,7 @@ def _build_stage(function: Callable[[], Any], stage_number: int) -> StageDescrip
     if isinstance(returned, tuple | list) and len(returned) == 2:
         model, optimizer = returned
     try:
-        slot_roles = None  # These name the optimizer's tensors for a parameter, as `moment1_0`.
+        slot_roles = None  # These are the optimizer's per-parameter tensors, such as `moment1_0`.
         if optimizer is not None:
             slot_roles = probe_slot_roles(optimizer)
         return describe_stage(model, optimizer, stage_number, slot_roles)
@@ -131,7 +132,7 @@ def _import_file(file: str) -> ModuleType:
 def _explain_exception(error: BaseException) -> str:
     """Returns the error, with the last line of the user's own code that led to it."""
     one_line_text = " ".join(str(error).split())
-    lines = [f"it raised {type(error).__name__}: {one_line_text[:_MOST_ERROR_CHARACTERS]}"]
+    lines = [f"it raised {type(error).__name__}: {one_line_text[:_MAX_ERROR_LENGTH]}"]
     frames = traceback.extract_tb(error.__traceback__)
     user_frames = [frame for frame in frames if _is_users_file(frame.filename)]
     if user_frames:

@@ -5,12 +5,13 @@ Where it can, a plan leaves each rank's part as it is, since a join has two cost
 of a replicated tensor whose copies have drifted apart.
 
 A *layout* is a format of checkpoint files. In a *per-rank* layout each rank loads its own files. A
-layout of *whole tensors*, such as flex, has all ranks' parts side by side under one key. An `mp`
-that has a `doubt` is only a guess.
+layout of *whole tensors*, such as flex, has all ranks' parts side by side under one key. `mp.value`
+is the tensor-parallel degree, and is only a guess if `mp.doubt` is set. An *example* is the target
+job, as --like or --model shows it.
 
 The *form steps* are those that change the model itself, such as its library or its vocabulary. In a
-*semi-automatic* job Paddle does the splitting, and cuts fused weights otherwise than model code
-does.
+*semi-automatic* job Paddle does the splitting, and cuts a fused weight into plain slices. Model
+code instead gives each rank its share of every fused part, such as Q, K and V.
 """
 
 from __future__ import annotations
@@ -42,13 +43,14 @@ def add_join_and_split(
     if source_mp > 1 or source.job.mp.doubt:
         plan.append(steps.JoinTensorParallel(source_mp))
     elif source.job.library.value != TRANSFORMERS:
+        # There is nothing to join, but a Paddle library may have saved just one rank's heads.
         refuse_partial_heads(source.model, load_job_family(source.model, source.job))
     plan += form_steps
     if target_mp > 1:
         split = steps.SplitTensorParallel(
             target_mp,
             whole_experts=_keeps_experts_whole(target),
-            keeps_axes=_do_recorded_axes_hold(form_steps, source.job),
+            keeps_axes=_are_recorded_axes_valid(form_steps, source.job),
             plain_slices=_is_target_semi_automatic(form_steps, source, target, example),
         )
         plan.append(split)
@@ -92,12 +94,12 @@ def _keeps_experts_whole(target: Job) -> bool:
     """Tells whether the tensor-parallel ranks each get whole experts, and not parts of all.
 
     In a layout of whole tensors, such as flex, expert parallelism (ep) adds no ranks of its own. It
-    shares out the experts over the tensor-parallel ranks.
+    distributes the experts over the tensor-parallel ranks.
     """
     return target.ep.value > 1 and target.files.has_whole_tensors
 
 
-def _do_recorded_axes_hold(form_steps: list[Step], source_job: Job) -> bool:
+def _are_recorded_axes_valid(form_steps: list[Step], source_job: Job) -> bool:
     """Tells whether the source's files show mp's axes, and no step gives a tensor another shape."""
     if source_job.mp.value == 1 or isinstance(source_job.sharding_plan.value, Stage3):
         return False
@@ -107,7 +109,7 @@ def _do_recorded_axes_hold(form_steps: list[Step], source_job: Job) -> bool:
 def _is_target_semi_automatic(
     form_steps: list[Step], source: Checkpoint, target: Job, example: Example | None
 ) -> bool:
-    """Tells whether the target job is semi-automatic, by its example or else by its source."""
+    """Tells whether the target job is semi-automatic, from the example or else the source."""
     if example:
         return is_semi_automatic(example.model)
     changes_library = any(isinstance(step, steps.ChangeLibrary) for step in form_steps)

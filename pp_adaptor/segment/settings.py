@@ -5,7 +5,9 @@ settings. A *reader* describes how one of them reads it. This module chooses the
 `changes/library_settings.py` then rewrites the config so that both build the same model.
 
 A *family* describes an architecture, and lists the libraries that build it. Its `huggingface`
-section, here the *mapping*, relates Paddle's settings to those of transformers.
+section, here the *mapping*, relates Paddle's settings to those of transformers. A *build* is the
+family as one library implements it. A job's `library` is a fact: its `.value` may be only a guess,
+unless `is_library_settled`.
 """
 
 from __future__ import annotations
@@ -75,6 +77,7 @@ def _is_built_by(family: Family, library: str) -> bool:
 
 def _is_built_by_unlisted_code(model: Model, job: Job) -> bool:
     """Tells whether the job's library is known, and is not one that the model's family lists."""
+    # `find_building_library` returns another library only if the family does not list the job's.
     return job.is_library_settled and job.library.value != find_building_library(model, job)
 
 
@@ -88,7 +91,7 @@ def _is_source_library_known(model: Model, job: Job, family: Family) -> bool:
         library = find_building_library(model, job)
         if library in list_libraries_with_keys(model.full_keys(), model):
             return True
-    # A library leaves a key of its own, its mark, in each config that it saves.
+    # `config_mark` is a key that the library writes into every config that it saves.
     return family.library.config_mark in (model.config or {})
 
 

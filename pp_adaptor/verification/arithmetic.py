@@ -1,4 +1,4 @@
-"""Works out anew the weights that a conversion takes from the EMA state or computes from FP8.
+"""Recomputes the weights that a conversion takes from the EMA state or computes from FP8.
 
 The EMA state is a moving average of each weight, which some jobs save beside it. An FP8 model
 stores each weight in 8 bits, with one scale for each block of it, under the weight's key plus a
@@ -50,7 +50,7 @@ def _replace_weights(copy: Copy, average: list[View], will_cast: bool) -> Copy:
         if role in roles:
             dtype = roles[role][0].dtype
             roles[role] = [views.cast(part, dtype) for part in average]
-    if will_cast:  # A later cast must round the average itself, and not a rounded one.
+    if will_cast:  # A later step casts the weight, so keep full precision to avoid rounding twice.
         roles[WEIGHT] = average
     return replace(copy, roles=roles)
 
@@ -88,7 +88,7 @@ def dequantise_weights(
 
 
 def _multiply_by_scales(key: str, weight: View, scales: View, block_shape: tuple[int, int]) -> View:
-    # In a stack of experts, each expert has scales of its own.
+    # Experts may be stacked on a leading axis. Each has its own scales, so a block is 1 long there.
     stack_axes = len(weight.shape) - 2
     block_lengths = [1] * stack_axes + list(block_shape)
     block_counts = [ceil(length / block) for length, block in zip(weight.shape, block_lengths)]
@@ -104,7 +104,7 @@ def _multiply_by_scales(key: str, weight: View, scales: View, block_shape: tuple
             slice(int(numbers[0]), int(numbers[-1]) + 1) for numbers in block_numbers
         )
         element_scales = scales.read(scales_box).astype(np.float32)
-        for axis, numbers in enumerate(block_numbers):
+        for axis, numbers in enumerate(block_numbers):  # Repeat each scale over its block.
             element_scales = element_scales.take(numbers - numbers[0], axis)
         with np.errstate(all="ignore"):
             return weight.read(box).astype(np.float32) * element_scales

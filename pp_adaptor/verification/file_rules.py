@@ -1,9 +1,12 @@
 """States which of a source's files a target must have a copy of.
 
 A conversion copies each file that it does not read, with some exceptions. Each layout (a format of
-checkpoint files) has its own list of exceptions. The lists here are kept separate, so that verify
-can catch a file that a layout has wrongly left out. A file's name is its path within the
+checkpoint files) has its own list of exceptions. The lists here are independent of those, so that
+verify can catch a file that a layout has wrongly left out. A file's name is its path within the
 checkpoint, with forward slashes. The manifest is the target's record of the conversion.
+
+The flex layout is Paddle's distributed checkpoint, with .distcp and .metadata files. The fleet
+layout has a folder for each rank, such as mp_00_sharding_00_pp_00.
 """
 
 from __future__ import annotations
@@ -42,7 +45,7 @@ _OF_THE_OLD_SAVE = _compile_any(
     r"saved_signal_\d+|\.\w+\.done\.\d+|\.saving_info",
     r"shard_meta\..*\.json|static_name_to_dyg_name\.json|auto_infer/.*",
 )
-_RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
+_RNG_STATE = re.compile(r"rng_state(_\d+)?\.pth")
 _FLEET_RANK_FILE = _compile_any(rf"{_RANK_FOLDER}/.*", r"meta_state\.pdopt")
 # A folder from the Hub may hold the same weights in other formats, which would be stale.
 _OTHER_FORMATS = _compile_any(
@@ -65,27 +68,27 @@ class FileRules:
         manifest = self.manifest
         self.is_same_layout = manifest.layout == self.source.job.layout
         self.has_same_degrees = manifest.degrees == manifest.source.get("degrees")
-        # A manifest of format 1 does not say whether the random state was to be reset.
-        self.keeps_random_state = manifest.request is not None and not manifest.request.reset_rng
+        # A manifest of format 1 does not say whether the RNG state was to be reset.
+        self.keeps_rng_state = manifest.request is not None and not manifest.request.reset_rng
         has_pickle = any(name.endswith(".pdparams") for name in self.target.tensor_files)
         is_single_safetensors = manifest.layout == "single" and not has_pickle
         self.is_for_inference = manifest.layout in ("huggingface", "peft") or is_single_safetensors
 
-    def name_required_copy(self, name: str) -> str | None:
+    def find_required_copy_name(self, name: str) -> str | None:
         """Returns the name under which the target must have a copy of this file, if it must."""
         if self.manifest.layout == "serving":
             return name if FOR_SERVING.fullmatch(name) else None
-        if self._is_converted(name):
+        if self._is_converted_or_dropped(name):
             return None
         if _NOT_OF_THIS_CHECKPOINT.fullmatch(name) or _OF_THE_OLD_SAVE.fullmatch(name):
             return None
         if _FLEET_RANK_FILE.fullmatch(name):
-            return self._name_copy_of_rank_file(name)
+            return self._find_rank_file_copy_name(name)
         return name if self._is_of_use_to_target(name) else None
 
     def _is_of_use_to_target(self, name: str) -> bool:
-        if _RANDOM_STATE.fullmatch(name):
-            return self.keeps_random_state and self._is_same_job()
+        if _RNG_STATE.fullmatch(name):
+            return self.keeps_rng_state and self._has_same_ranks()
         # EMA state with flex metadata is converted. EMA state without it fits only the old ranks.
         if name.startswith("ema_state/"):
             return False
@@ -96,8 +99,8 @@ class FileRules:
             return not self.is_for_inference
         return True
 
-    def _is_converted(self, name: str) -> bool:
-        """Tells whether the conversion writes this file's contents anew, in place of a copy."""
+    def _is_converted_or_dropped(self, name: str) -> bool:
+        """Tells whether the conversion rewrites or drops this file, and never copies it."""
         if name == MANIFEST or name in self.source.storage.tensor_files:
             return True
         if name in _REWRITTEN:  # `taken_names` has the files that a checkpoint's layout reads.
@@ -106,17 +109,18 @@ class FileRules:
             return True  # Only the weights were read, and the optimizer's files are left behind.
         return bool(_TENSOR_FILES.fullmatch(name))
 
-    def _is_same_job(self) -> bool:
-        """Tells whether the target has the source's very ranks, which its random state needs."""
+    def _has_same_ranks(self) -> bool:
+        """Tells whether the target has the same ranks as the source, as RNG state requires."""
         job = self.source.job
         if job.layout not in ("trainer", "unified", "flex"):
             return False
-        # A flex checkpoint shows how many ranks saved it, but not all of their degrees.
+        # A flex checkpoint shows how many ranks saved it, but not all of their degrees. So the
+        # known degrees must account for every rank. The other two layouts have no `rank_count`.
         rank_count = job.parallelism.rank_count
-        shows_all_ranks = rank_count is None or rank_count.value == job.degrees.world_size
-        return self.is_same_layout and self.has_same_degrees and shows_all_ranks
+        knows_all_degrees = rank_count is None or rank_count.value == job.degrees.world_size
+        return self.is_same_layout and self.has_same_degrees and knows_all_degrees
 
-    def _name_copy_of_rank_file(self, name: str) -> str | None:
+    def _find_rank_file_copy_name(self, name: str) -> str | None:
         """Returns the name that a file of a fleet rank's folder must have in the target, if any.
 
         A new rank inherits the files of the nearest old one. Under new degrees, it is only certain
@@ -124,7 +128,7 @@ class FileRules:
         """
         if not self.is_same_layout or self.manifest.layout != "fleet":
             return None
-        if name.endswith("meta_state.pdopt") and not self.keeps_random_state:
+        if name.endswith("meta_state.pdopt") and not self.keeps_rng_state:
             return None
         if name.startswith(_FIRST_RANK_FOLDER) or "/" not in name:
             name_in_folder = name.removeprefix(_FIRST_RANK_FOLDER)

@@ -1,6 +1,6 @@
 """Works out the settings that a library really computes with, given a model's config.
 
-Two libraries may take one config differently. They have other keys and defaults, and some ignore a
+Two libraries may read one config differently. They have other keys and defaults, and some ignore a
 key or always use one value. A family, the description of an architecture, lists all this: in a
 `Build` for each Paddle library, and in its `HuggingFace` part, here called `spec`, for
 transformers. The converter reads those lists too, but with other code, so that verify can catch the
@@ -23,8 +23,8 @@ _WINDOW_SIZES = "sliding_window by layer_types"
 _WINDOW_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 _MAX_LENGTH = "max_position_embeddings"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
-# The presence of tensors shows these settings, so a library's fixed values for them are not used.
-_SHOWN_BY_TENSORS = (
+# These settings can be inferred from which tensors exist, so a library's fixed values are not used.
+_INFERRED_FROM_TENSORS = (
     "attention_bias",
     "mlp_bias",
     "qkv_bias",
@@ -36,12 +36,12 @@ _ACTIVATION_SYNONYMS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_
 _DEFAULT_WINDOW_SIZE = 4096
 _DEFAULT_MAX_WINDOW_LAYERS = 28
 _MAX_LAYERS = 10_000
-"""A config may hold any number, and no list is made for more layers than this."""
+"""This caps the per-layer list of window sizes, since a config may give any layer count."""
 _FACTOR_DECIMALS = 6
 
 
 def is_library_certain(side: Side) -> bool:
-    """Tells whether the side is surely of the Paddle library by whose rules its config is read."""
+    """Tells whether the side is known to come from the Paddle library that `side.family` is for."""
     family = side.family
     if side.is_pytorch or family is None:
         return False
@@ -49,7 +49,8 @@ def is_library_certain(side: Side) -> bool:
     model = side.checkpoint.model
     if job.is_library_settled:
         return job.library.value in family.file.libraries
-    # A library shows itself by an unusual first word of its keys, or by a key of its config.
+    # The job's library is only a guess. It is confirmed by a distinctive root (the first component
+    # of the tensors' keys), or by `config_mark`, a key that the library writes into every config.
     root = family.file.root
     if root != PLAIN_ROOT and any(key.startswith(f"{root}.") for key in model.full_keys()):
         return True
@@ -59,8 +60,8 @@ def is_library_certain(side: Side) -> bool:
 def read_settings(side: Side, spec: HuggingFace, by_library: bool) -> Settings:
     """Returns a side's settings, under Paddle's keys and in one spelling.
 
-    With `by_library` they are those that the side's library computes with. Otherwise they are those
-    that are written, with the defaults of transformers for the rest.
+    With `by_library` they are the effective values: those that the side's library computes with.
+    Otherwise they are the config's literal values, with transformers' defaults for missing keys.
     """
     config = merge_nested_configs(side.checkpoint.model.config or {})
     build = Build()  # A blank build has nothing that is particular to one library.
@@ -132,7 +133,7 @@ def flatten_rope(config: Settings) -> Settings:
 
     Libraries keep them in `rope_parameters`, in `rope_scaling`, or in `rope_scaling_type` and
     `rope_scaling_factor`. The result has the kind of scaling under "rope scaling", and each of its
-    parameters under "rope's KEY". A nested value overrules one at the top of the config.
+    parameters under "rope's KEY". A nested value overrides one at the top of the config.
     """
     settings = {key: value for key, value in config.items() if not key.startswith("rope_scaling")}
     nested_rope = settings.pop("rope_parameters", None) or config.get("rope_scaling")
@@ -170,17 +171,20 @@ def _collect_fixed_in_paddle(
     side: Side, spec: HuggingFace, build: Build, config: Settings
 ) -> Settings:
     """Returns the values that Paddle's model computes with, whatever its config says of them."""
+    # Each `ignores` table maps a key that the library ignores to the value that it uses instead.
     fixed_settings = spec.fixed_in_paddle | build.fixed_settings | build.ignores
     if side.checkpoint.job.ep.value == 1:
         fixed_settings |= build.ignores_without_ep
     for flag, fixed_under_flag in build.ignores_with.items():
         if config.get(flag):
             fixed_settings |= fixed_under_flag
-    return {key: value for key, value in fixed_settings.items() if key not in _SHOWN_BY_TENSORS}
+    return {
+        key: value for key, value in fixed_settings.items() if key not in _INFERRED_FROM_TENSORS
+    }
 
 
 def _drop_unread_scaling(config: Settings, build: Build, fixed_settings: Settings) -> Settings:
-    """Returns the config without the spellings of a rope scaling that Paddle's model overlooks."""
+    """Returns the config without the rope scaling keys that Paddle's model ignores."""
     config = dict(config)
     ignores_scaling = "rope_scaling" in fixed_settings
     if ignores_scaling or not _reads_rope_scaling(build, config.get("rope_scaling")):
@@ -204,13 +208,13 @@ def _reads_rope_scaling(build: Build, scaling: object) -> bool:
 def _add_paddles_keys(settings: Settings, side: Side, spec: HuggingFace) -> Settings:
     """Returns the settings with a value or a default under each Paddle key in `spec.config`.
 
-    A setting that the tensors show, such as a width, is left out.
+    A setting that can be inferred from the tensors, such as a width, is left out.
     """
     paddle_defaults = side.family.build.defaults if side.family else {}
     new_settings = dict(settings)
-    for listed in reversed(spec.config):  # Of two listings of one key, the first counts.
-        is_shown_by_tensors = bool(listed.width_of or listed.rows_of or listed.count_of_blocks_with)
-        if is_shown_by_tensors:
+    for listed in reversed(spec.config):  # If a key is listed twice, the first entry wins.
+        is_inferred = bool(listed.width_of or listed.rows_of or listed.count_of_blocks_with)
+        if is_inferred:
             new_settings.pop(listed.key, None)
             continue
         if side.is_pytorch:

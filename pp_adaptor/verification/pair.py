@@ -6,7 +6,8 @@ parts. Their tensors are paired and compared. Last come the configs, the side fi
 tensors, such as a tokenizer) and the tensor names.
 
 The manifest is the target's record of its conversion. An example is the job that is to load the
-target, as --like or --model shows it.
+target, as --like or --model shows it. An `Extraction` is a checkpoint that has been read, and its
+`storage` is its files. `expected` holds the differences that the steps are meant to cause.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ def compare_checkpoints(
     adapter: Extraction | None,
     compares_configs: bool,
 ) -> None:
-    """Works out anew what the steps make of the source, and reports where the target differs.
+    """Replays the plan's steps on the source, and reports where the target differs.
 
     `adapter` is the LoRA that a step merges, unless the source holds it.
     """
@@ -66,7 +67,7 @@ def compare_checkpoints(
         replay.run()
 
         comparison = _Comparison(source, replay, threads, example, compares_configs)
-        if are_of_different_kinds(source, target):
+        if are_of_different_kinds(source, target):  # For example, just one is a PEFT adapter.
             comparison.compare_adapter_forms()
         else:
             comparison.compare_models()
@@ -141,6 +142,7 @@ class _Comparison:
         if compares_state:
             is_same_layout = source.layout is target.layout
             compare_progress(source.model, target.model, is_same_layout, self.findings)
+        # The source is passed only if the target was converted directly from it.
         direct_source = source if self.conversion else None
         check_arrangement(target, direct_source, self.example, self.findings)
         if compares_state and target.job.files.finds_state_by_name:
@@ -207,8 +209,10 @@ def _check_optimizer_is_kept(
     """Reports optimizer state that only one side has, unless it was meant to be left out."""
     if source.model.has_optimizer == target.model.has_optimizer:
         return
-    has_no_place = not target.job.files.can_hold_optimizer and not expected.needs_optimizer
-    if source.model.has_optimizer and (expected.drops_optimizer or has_no_place):
+    is_weights_only_layout = (
+        not target.job.files.can_hold_optimizer and not expected.needs_optimizer
+    )
+    if source.model.has_optimizer and (expected.drops_optimizer or is_weights_only_layout):
         findings.accept("lossy: the optimizer state was left out")
     elif not expected.drops_optimizer and (_has_slots(source) or _has_slots(target)):
         stateless = target if source.model.has_optimizer else source

@@ -5,7 +5,8 @@ A side file is one that holds no tensors of the model, such as a tokenizer or th
 also take such files from an adapter that was merged into it, or from the folder given as --config.
 
 An export is a target in the Hugging Face layout. The manifest is a target's record of its
-conversion.
+conversion, and its `request` holds the options that were passed. `source.hints.config` is the
+path given as --config.
 """
 
 from __future__ import annotations
@@ -147,7 +148,7 @@ def _check_files_of_adapter(
 def _find_uncopied_files(
     source: Extraction, target: Source, manifest: Manifest, adapter: Extraction | None
 ) -> Iterator[tuple[str, str]]:
-    """Yields each file of which the target lacks a true copy, with that copy's proper name."""
+    """Yields (name in source, name in target) for each required copy that is missing or differs."""
     rules = FileRules(source, target, manifest)
     source_files = list_files(source.storage.roots, source.storage.files)
     adapter_files = {}
@@ -155,7 +156,7 @@ def _find_uncopied_files(
         adapter_files = list_files(adapter.storage.roots, adapter.storage.files)
     has_borrowed_tokenizer = _has_tokenizer_of_config_folder(source_files, target, manifest)
     for name, path in source_files.items():
-        name_in_target = rules.name_required_copy(name)
+        name_in_target = rules.find_required_copy_name(name)
         if name_in_target is None:  # The target need not have this file.
             continue
         copy = target.files.get(name_in_target)
@@ -210,7 +211,7 @@ def _is_exported_tokenizer_config(original: Path, copy: Path) -> bool:
     tokens = settings.pop("added_tokens_decoder", None)
     new_tokens = new_settings.get("added_tokens_decoder")
     if isinstance(tokens, dict) and isinstance(new_tokens, dict):
-        # The original's tokens overrule the copy's here, so any that has changed will not match.
+        # The copy may add tokens. One that it changed or dropped makes the subset test below fail.
         settings["added_tokens_decoder"] = new_tokens | tokens
     elif tokens:
         return False
@@ -220,14 +221,14 @@ def _is_exported_tokenizer_config(original: Path, copy: Path) -> bool:
 def _is_replaced_by_adapter(
     name: str, copy: Path | None, adapter_files: dict[str, Path], manifest: Manifest
 ) -> bool:
-    """Tells whether a merged adapter's files have rightly taken the place of this one.
+    """Tells whether a merged adapter's files account for a missing or changed source file.
 
     `copy` is the target's file of that name, if it has one.
     """
     for group in _FILE_GROUPS:
         if not group.fullmatch(name):
             continue
-        if copy is None:  # The file is rightly gone if the adapter's group of files lacks it.
+        if copy is None:  # The adapter's group replaces the whole group, and may lack this file.
             adapter_has_group = any(group.fullmatch(other) for other in adapter_files)
             return adapter_has_group and name not in adapter_files
         if name in adapter_files:

@@ -3,6 +3,9 @@
 The job must find each key on the stage that builds it, with the right shape. It looks for the
 optimizer's slots, such as the moments, under the parameter's tensor name (`linear_7.w_0`). If it is
 sharded, it looks for them only on the sharding ranks that own the parameter.
+
+`saved` holds the checkpoint's parameters, and `built` those that the job builds. A job's degrees
+and its sharding plan are facts: each has a `.value`, which may be only assumed.
 """
 
 from __future__ import annotations
@@ -83,12 +86,12 @@ def _check_parameters(
     """Compares each saved parameter's shape, name and slots with those of the job's own."""
     for key, parameter in saved.items():
         job_parameter = built[key]
-        does_name_matter = parameter.is_trained and target.job.files.finds_state_by_name
+        is_found_by_name = parameter.is_trained and target.job.files.finds_state_by_name
         if parameter.shape != job_parameter.shape:
             findings.differ(
                 f"{key} is {parameter.main_tensor}, but its job has {job_parameter.main_tensor}"
             )
-        elif does_name_matter and parameter.name != job_parameter.name:
+        elif is_found_by_name and parameter.name != job_parameter.name:
             findings.differ(
                 f"{key} is named {parameter.name}, but its job looks for {job_parameter.name}"
             )
@@ -127,8 +130,8 @@ def _check_owners(
         return
     plan = job.sharding_plan.value
     if job.sharding_plan.is_assumed:
-        # A model alone does not show how fleet will shard it. So the target's kind of sharding is
-        # taken, with the default rule for choosing each parameter's owner.
+        # A model alone does not show how fleet will shard it. So use the target's kind of
+        # sharding, with the default rule for choosing the rank that owns each parameter.
         plan = replace_owner_rule(target.job.sharding_plan.value, owners="sorted")
     parameters = _list_in_optimizers_order(saved, built, plan)
     expected_lengths = predict_lengths(parameters, target.job.sharding.value, plan)
@@ -140,6 +143,7 @@ def _check_owners(
                 f"the state of {parameter.key} lies on sharding ranks {list(saved_by_rank)}, "
                 f"but its job looks for it on {list(expected_by_rank)}"
             )
+        # V2 may slice one parameter across ranks, so the slices' lengths must match too.
         elif isinstance(plan, ShardingV2) and saved_by_rank != expected_by_rank:
             findings.differ(
                 f"the state of {parameter.key} is in slices of {list(saved_by_rank.values())} "
@@ -148,6 +152,7 @@ def _check_owners(
 
 
 def _needs_state(parameter: Parameter) -> bool:
+    """Tells whether the job trains the parameter or, if that is unknown, whether it has state."""
     if parameter.optimizer_entry:
         return parameter.optimizer_entry.is_trainable
     return parameter.is_trained

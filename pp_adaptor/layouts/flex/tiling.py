@@ -2,8 +2,8 @@
 
 Paddle's own loader accepts a tensor with holes silently, so holes are looked for here. Shards may
 also overlap, as replicas do. An element is then taken from one shard, and the other copy is noted
-in `source.overlaps`, whose values are compared later. A box is a rectangular part of a tensor,
-given by its corner (the index of its first element) and its extent (its shape).
+in `source.overlaps`, so that the two can be compared later. A box is a rectangular part of a
+tensor, given by its corner (the index of its first element) and its extent (its shape).
 """
 
 from __future__ import annotations
@@ -70,7 +70,8 @@ def _drop_replicas(
 def _split_into_boxes(shard: Shard, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
     """Yields the boxes of the whole tensor that a shard fills, each with its part of the data.
 
-    A flat range may begin and end in the middle of a row, and then fills several boxes.
+    A shard with a `flat_range` holds only elements start:stop of its flattened box. That range may
+    begin or end in the middle of a row, and then fills several boxes.
     """
     if shard.flat_range is None:
         yield (shard.corner, shard.extent), tensor
@@ -104,7 +105,7 @@ def _trim_overlaps(
 
     range_counts = count_ranges_by_axis([corner for corner, _ in parts_by_box])
     axis = range_counts.index(max(range_counts))
-    open_boxes: list[Box] = []  # These earlier boxes reach as far as the sweep has come.
+    open_boxes: list[Box] = []  # These earlier boxes extend past the sweep's current position.
     for box in sorted(parts_by_box, key=lambda box: _get_start(box, axis)):
         start = _get_start(box, axis)
         open_boxes = [
