@@ -1,8 +1,8 @@
-"""Decides whether --overwrite may delete what lies in a target's place.
+"""Decides whether --overwrite may delete what is already at the target path.
 
 It may delete one checkpoint, and nothing else. A *manifest* is the file in which pp-adapt lists
 what it has written. A *companion* is a small file that jobs save with their weights, such as a
-config. A checkpoint's `taken_names` are the files that reading it has used.
+config. `extract` reads a checkpoint, and its `storage` records which files were used.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _NO_REASON = ""
 def find_reason_to_keep(
     input_paths: Sequence[Path], source_files: Mapping[str, Path], path: Path, is_file_target: bool
 ) -> str:
-    """Returns why the path must not be deleted, or an empty text if it may be.
+    """Returns why the path must not be deleted, or "" if it may be.
 
     `source_files` are the files that the conversion reads, by their names within a checkpoint.
     """
@@ -47,7 +47,7 @@ def find_reason_to_keep(
 
 
 def _find_reason_to_keep_file(path: Path) -> str:
-    """Judges one of the files of a one-file target: its weights, its optimizer or its manifest."""
+    """Checks a target that is a file, such as `a.pdparams`, or the .pdopt or manifest beside it."""
     if path.name.endswith(MANIFEST):
         read_manifest(path)  # This raises an error unless the file really is a manifest.
         return _NO_REASON
@@ -67,7 +67,7 @@ def _find_reason_to_keep_file(path: Path) -> str:
 def _find_reason_to_keep_folder(root: Path, source_files: Mapping[str, Path]) -> str:
     checkpoint_names = _list_checkpoint_files(root)
     paths = _list_paths_within(root)
-    if not all(_may_empty_folder(path) for path in [root, *paths] if path.is_dir()):
+    if not all(_can_delete_contents(path) for path in [root, *paths] if path.is_dir()):
         return "it is write-protected"
 
     foreign_names = []
@@ -91,7 +91,7 @@ def _list_paths_within(root: Path) -> list[Path]:
     return paths
 
 
-def _may_empty_folder(folder: Path) -> bool:
+def _can_delete_contents(folder: Path) -> bool:
     return os.access(folder, os.R_OK | os.W_OK | os.X_OK)
 
 
@@ -103,16 +103,16 @@ def _has_equal_in_source(path: Path, source_path: Path | None) -> bool:
 def _list_checkpoint_files(root: Path) -> set[str]:
     """Returns the names of the files in this folder that belong to its checkpoint.
 
-    If there is a manifest, it is believed, so that even a damaged target can be replaced.
+    If there is a manifest, it is trusted, so that even a damaged target can be replaced.
     """
     if (root / MANIFEST).exists():
         all_names = list(read_manifest(root / MANIFEST).files)
         checkpoint_names = {name for name in all_names if is_tensor_file_of_any_layout(name)}
         checkpoint_names.add(MANIFEST)
     else:
-        source = extract(root, Hints(), Notes()).storage
-        all_names = list(source.files)
-        checkpoint_names = set(source.taken_names)
+        storage = extract(root, Hints(), Notes()).storage
+        all_names = list(storage.files)
+        checkpoint_names = set(storage.taken_names)
 
     # A companion belongs to the checkpoint only if it lies in the root, whose name here is "", or
     # in a folder that has other files of the checkpoint.

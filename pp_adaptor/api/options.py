@@ -1,8 +1,11 @@
 """Declares each command's options, which are both its flags and its function's arguments.
 
-Each field's `About` gives its heading and its text in --help. `Hints` are the options that tell
-about a source. The packages that `api` calls never see the classes of this module, but only smaller
-records made from them, such as `Request`.
+Each field's `About` gives its heading and its text in --help. `Hints` are the options that describe
+the source checkpoint. The packages that `api` calls get only smaller records made from these
+classes, such as `Request`.
+
+`Count`, `Number` and `Text` are an optional int, float and str. *flex* is Paddle's distributed
+checkpoint layout.
 """
 
 from collections.abc import Sequence
@@ -162,7 +165,7 @@ class AdaptOptions(Hints, RunOptions):
     keep_temp: Annotated[bool, About(RUN, "Keep the per-layer files.")] = False
 
     def other_inputs(self) -> list[Path]:
-        """Returns the paths that the run reads besides the source, with the file of --model."""
+        """Returns the paths that the run reads besides the source, including --model's file."""
         paths = super().other_inputs()
         model_file = find_code_file(self.model or "")
         if model_file:

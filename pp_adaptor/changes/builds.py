@@ -6,6 +6,7 @@ the family's file, its experts one by one, and every linear weight as [in, out].
 any two libraries, and between each of them and transformers.
 
 A *block* is a transformer layer. The *extra* blocks are those for multi-token prediction (MTP).
+*Stacked* experts are one tensor with a leading expert axis.
 
 Every function here needs whole tensors, and not the parts of tensor-parallel ranks.
 """
@@ -30,12 +31,12 @@ from .fusing import set_fused_sublayers, unfuse_all
 from .stacking import stack_experts, unstack_experts
 
 _SUBLAYERS_OF_A_BLOCK = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
-_MARK_OF_EXTRA_BLOCKS = "eh_proj"
+_MTP_ONLY_SUBLAYER = "eh_proj"
 """Only the extra blocks, which predict further tokens, have this sublayer."""
 
 
 def convert_to_plain(model: Model, family: Family) -> Model:
-    """Gives a model that the family's library built its plain form. What is fused stays fused."""
+    """Converts a model from its library's build to the plain form. Fused weights stay fused."""
     _refuse_reordered_experts(model, family)
     if family.library.block_offset_setting:  # This library need not number its blocks from 0.
         first_number = min(entries.find_block_numbers(model, family), default=0)
@@ -52,7 +53,7 @@ def convert_to_plain(model: Model, family: Family) -> Model:
 
 
 def convert_from_plain(model: Model, family: Family, stacks_experts: bool) -> Model:
-    """Gives a plain model the form that the family's library builds."""
+    """Converts a model from the plain form to the build of the family's library."""
     build = family.build
     library = family.library
     _refuse_reordered_experts(model, family)
@@ -104,7 +105,7 @@ def _refuse_reordered_experts(model: Model, family: Family) -> None:
 
 def _transpose_out_in_weights(model: Model, family: Family) -> Model:
     """Transposes the weights that the library holds as [out, in], to or from the plain form."""
-    out_in_patterns = family.build.untransposed
+    out_in_patterns = family.build.untransposed  # These are laid out as in PyTorch.
     if not out_in_patterns:
         return model
 
@@ -119,10 +120,12 @@ def _transpose_out_in_weights(model: Model, family: Family) -> Model:
 def _shift_block_numbers(model: Model, family: Family, shift: int) -> Model:
     """Adds `shift` to the number in each block's keys.
 
-    Some libraries count a pipeline's empty layers among the blocks, and so do not start at 0.
+    Some libraries pad the start of a pipeline with layers that have no weights. They count those
+    among the blocks, so the first real block is not number 0.
     """
     if not shift or model.has_pipeline_keys:
         return model
+    # The stem is what precedes a block's number, such as `model.layers.`.
     block_stem = entries.find_block_stem(model.full_keys(), family)
 
     def shift_key(key: str) -> str:
@@ -145,7 +148,7 @@ def _nest_extra_blocks(model: Model, wrapper_name: str) -> Model:
     """
     block_prefixes = set()
     for key in model.full_keys():
-        match = patterns.find_in_key(_MARK_OF_EXTRA_BLOCKS, key)
+        match = patterns.find_in_key(_MTP_ONLY_SUBLAYER, key)
         if match:
             block_prefixes.add(key[: match.start()])
 
@@ -196,7 +199,7 @@ def convert_between_libraries(
 
 
 def find_root_prefix(model: Model, family: Family) -> str:
-    """Returns what stands before the keys of the model's body, such as `llama.` or `model.`."""
+    """Returns the prefix of the keys in the model's backbone, such as `llama.` or `model.`."""
     block_stem = entries.find_block_stem(model.full_keys(), family)
     return entries.move_to_model_root(f"{family.file.root}.", family, block_stem)
 
@@ -208,7 +211,7 @@ def replace_prefix(key: str, old_prefix: str, new_prefix: str) -> str:
 
 
 def _orient_head(model: Model, source_family: Family, target_family: Family) -> Model:
-    """Transposes an untied output layer, if the two libraries hold it different ways round."""
+    """Transposes an untied output layer, if the two libraries store it in opposite layouts."""
     splits = Splits(model, source_family)
     target_axis = 1 if target_family.library.head == "hidden_by_vocab" else 0
 

@@ -14,6 +14,10 @@ A numbered stage is a level of sharding, as in ZeRO. Any other "stage" is a pipe
 
 We try each plan on the source's parameters, and keep those that predict where its state lies. If
 none does, the owner rule "all" gives every rank all the state, since a rank ignores what is extra.
+
+`Hints` are the command-line options that describe the source. A `Fact` is a `.value` and how it is
+known: given by the user, proved by the files, or assumed. Its `doubt` is the warning to print if
+the result depends on it.
 """
 
 from __future__ import annotations
@@ -46,7 +50,7 @@ from ..model.sharding import (
 _BUCKET_SIZES_MB = (256, 128, 512, 64, 1024, 32, 2048, 16, 4096, 8, 4, 2, 1)
 """These are the bucket sizes that we try, from Paddle's default outwards."""
 _MAX_RANKS_BEYOND_DOUBLE = 6
-"""In looking for lost ranks we try up to twice the degree and this many more, so 1 of 8 is seen."""
+"""To detect missing ranks we try degrees up to 2 * degree + this, so 1 rank of 8 is caught."""
 _KINDS_IN_WORDS = {"v1": "stage 1 V1", "stage2": "stage 2", "stage3": "stage 3"}
 
 
@@ -59,7 +63,7 @@ class StageState:
     parameters: Sequence[Parameter]
     """These are the stage's parameters, in the order of their keys."""
     lengths: dict[str, dict[int, int]]
-    """For each tensor name with state, these are the numbers of elements that its ranks hold."""
+    """This maps a tensor name, such as `linear_0.w_0`, to {rank: number of state elements}."""
 
     def predict_shares(self, degree: int, plan: ShardingPlan) -> Iterator[tuple[Parameter, Share]]:
         """Pairs each tensor with what the plan gives of it to each rank."""
@@ -121,7 +125,7 @@ def infer_source_plan(
     kind = _choose_kind(stages, degree, shown_kind, hints.src_sharding_kind)
     if kind == "stage3":
         return proved(Stage3())
-    return _choose_explaining_plan(stages, degree, _list_plans(stages, kind, hints), hints.owners)
+    return _choose_matching_plan(stages, degree, _list_plans(stages, kind, hints), hints.owners)
 
 
 def _has_state(stages: Sequence[StageState]) -> bool:
@@ -188,13 +192,13 @@ def _rules_out_stage2(stages: Sequence[StageState], hints: Hints) -> bool:
     return any(MASTER in parameter.state for parameter in stages[0].parameters)
 
 
-def _choose_explaining_plan(
+def _choose_matching_plan(
     stages: Sequence[StageState], degree: int, plans: list[ShardingPlan], owners: OwnerRule | None
 ) -> Fact[ShardingPlan]:
-    """Returns the first plan that explains the source, or a safe one. --owners overrules either."""
-    explaining = [plan for plan in plans if not _find_misplaced_state(stages, degree, plan)]
-    if explaining:
-        best_plan, *other_plans = explaining
+    """Returns the first plan that matches the source, or a safe one. --owners overrides either."""
+    matching_plans = [plan for plan in plans if not _find_misplaced_state(stages, degree, plan)]
+    if matching_plans:
+        best_plan, *other_plans = matching_plans
         if owners:
             return given(replace_owner_rule(best_plan, owners))
         return Fact(best_plan, basis="proved", alternatives=tuple(other_plans))
@@ -252,8 +256,9 @@ def choose_target_plan(
     elif owners:
         return given(replace_owner_rule(plan, owners))
 
-    is_mere_default = source_plan.is_assumed and not source_plan.doubt
-    if is_same_kind and not is_mere_default:
+    # A source plan that is assumed without a doubt would warn nobody, so it gets a doubt below.
+    is_silent_default = source_plan.is_assumed and not source_plan.doubt
+    if is_same_kind and not is_silent_default:
         return source_plan
     return Fact(plan, basis="assumed", doubt=_make_plan_doubt(plan))
 
@@ -282,7 +287,7 @@ def doubt_owners(model: Model, job: Job, notes: Notes) -> None:
     plan = job.sharding_plan
     notes.refuse_if_contradicted(plan)
     rival_plans = _list_rival_plans(model, plan)
-    if rival_plans is None:  # There is no list to compare with, so the plan's doubt is printed.
+    if rival_plans is None:  # The job may have any plan, so the doubt is always printed.
         notes.rely_on(plan)
     elif rival_plans:
         for stage in range(job.pp.value):
@@ -295,14 +300,16 @@ def _list_rival_plans(model: Model, plan: Fact[ShardingPlan]) -> list[ShardingPl
     # An optimizer entry is what the job's own code says of a parameter, so only --model gives any.
     # Its `place` is the parameter's position in the optimizer's list.
     optimizer_entries = [p.optimizer_entry for _, p in model.parameters() if p.optimizer_entry]
-    is_optimizer_known = any(entry.place is not None for entry in optimizer_entries)
+    has_parameter_order = any(entry.place is not None for entry in optimizer_entries)
     is_v2 = isinstance(plan.value, ShardingV2)
-    if is_optimizer_known and not is_v2:
+    if has_parameter_order and not is_v2:
         return []  # The optimizer's own list of parameters settles the owners.
     if not plan.doubt:
         return list(plan.alternatives)
     if not optimizer_entries:
         return None
+    # The job's model is known, so what remains open is the bucket size, or whether the optimizer
+    # lists the frozen parameters too.
     if is_v2:
         return [ShardingV2(size) for size in _BUCKET_SIZES_MB]
     return [replace_owner_rule(plan.value, "trainable")]
@@ -339,6 +346,7 @@ def choose_plan_for_rank_files(
             "gets all the state"
         )
         return proved(replace_owner_rule(plan.value, "all"))
+    # "all" counts as proved when it was inferred from the files, and not set by --owners.
     if get_owner_rule(plan.value) == "all" and plan.basis == "proved":
         notes.add_notice(
             "no known rule gives the source's optimizer state to its sharding ranks, "

@@ -6,6 +6,8 @@ split the weights into a checkpoint that loads but computes something else.
 
 A Linear's weight has the shape (inputs, outputs). An MLP is usually a *column* layer, whose outputs
 are split over the mp ranks, and then a *row* layer, whose inputs are.
+
+`model.family` says how the family was chosen: `is_given` by the user, or `is_assumed` as a guess.
 """
 
 from __future__ import annotations
@@ -50,7 +52,7 @@ def refuse_odd_widths(model: Model, family: Family | None) -> None:
 
 
 def _group_weights_by_parent(model: Model, family: Family) -> dict[str, list[_LinearWeight]]:
-    """Groups the Linear weights by what holds their layers: `3.mlp` for `3.mlp.up.weight`."""
+    """Groups the Linear weights by their parent module: `3.mlp` for `3.mlp.up.weight`."""
     splits = Splits(model, family)
     groups = defaultdict(list)
     for key, parameter in model.parameters():
@@ -81,20 +83,20 @@ def refuse_equal_parts(
 ) -> None:
     """Refuses a guessed family that splits a matrix which is the same on every mp rank.
 
-    `are_copies` tells whether the ranks' parts are equal. It has to read them, so of keys that
-    differ only in their numbers, such as `3.mlp.up.weight` and `4.mlp.up.weight`, one is compared.
+    `are_copies` tells whether the ranks' parts are equal. It has to read them, so only one key
+    of each pattern is compared: `3.mlp.up.weight` also stands for `4.mlp.up.weight`.
     """
     if family is None or not model.family.is_assumed:
         return
     splits = Splits(model, family)
-    compared_keys = set()
+    compared_patterns = set()
     for key, parameter in model.parameters():
         if not _is_split_by_family_alone(key, parameter, splits):
             continue
-        general_key = patterns.mask_numbers(key)
-        if general_key in compared_keys:
+        key_pattern = patterns.mask_numbers(key)
+        if key_pattern in compared_patterns:
             continue
-        compared_keys.add(general_key)
+        compared_patterns.add(key_pattern)
         if are_copies(parameter.state[WEIGHT]):
             raise InputError(
                 f"every mp rank holds the same {key}, but the family {family.name}, "

@@ -1,6 +1,6 @@
 """Describes a Paddle model as one rank has built it: its tensors, and its pipeline's entries.
 
-An *entry* is an item of a PipelineLayer's list. The list is cut into pp × vp runs, called *chunks*.
+An *entry* is an item of a PipelineLayer's list. The list is cut into pp × vp *chunks*.
 A *tensor name* is the name that Paddle generates, such as `linear_6.w_0`, and not a state dict key.
 """
 
@@ -26,7 +26,7 @@ def describe_stage(
     """Describes the model, and how the optimizer treats each tensor. `optimizer` may be None.
 
     `stage_number` is only for a model that is no PipelineLayer, and so does not know its own.
-    `slot_roles` name the tensors that the optimizer keeps for a parameter, if those are known.
+    `slot_roles` name the optimizer's tensors for a parameter, such as `moment1_0`, if known.
     """
     model = unwrap_model(model)
     tensors = _describe_tensors(model, optimizer, slot_roles)
@@ -58,11 +58,11 @@ def _describe_tensors(
     calling_package_by_name = _find_calling_packages(model)
     descriptions = []
     for key, tensor in model.state_dict().items():
-        if optimizer is None:  # Every parameter then counts as updated, and no buffer does.
-            is_updated = is_instance_by_name(tensor, "EagerParamBase")
+        if optimizer is None:  # We then assume that it would list every parameter, and no buffer.
+            is_in_optimizer = is_instance_by_name(tensor, "EagerParamBase")
         else:
-            is_updated = tensor.name in position_by_name
-        is_trainable = is_updated and not tensor.stop_gradient
+            is_in_optimizer = tensor.name in position_by_name
+        is_trainable = is_in_optimizer and not tensor.stop_gradient
         description = TensorDescription(
             key=key,
             name=tensor.name,
@@ -79,7 +79,7 @@ def _describe_tensors(
 
 
 def _find_calling_packages(model: Any) -> dict[str, str]:
-    """Returns, by tensor name, the package that defines `forward` for the parent of its sublayer.
+    """Maps each tensor name to the package whose `forward` calls the tensor's layer.
 
     For `self_attn.qkv_proj.weight`, that is the package of `self_attn`'s code, such as "paddlenlp".
     That code splits the fused output, and so decides the order of q, k and v in the weight.

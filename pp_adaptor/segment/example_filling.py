@@ -6,7 +6,8 @@ keys and tensor names, and the source's weights and optimizer state.
 A *use* is one key under which a tensor appears. A tied weight or a shared layer has several uses.
 A *slot* is a tensor that the optimizer keeps for a parameter, such as `moment1_0`. A parameter's
 `state` holds all of its tensors by *role*: the weight, the master weight, the moving average (EMA)
-and each slot. A *live* example comes from the job's own code, and not from a checkpoint.
+and each slot. A *live* example comes from the job's own code, and not from a checkpoint. Its
+parameters have an `optimizer_entry`, which says what the job's optimizer keeps for them.
 """
 
 from __future__ import annotations
@@ -97,7 +98,7 @@ class ExampleFiller:
         """Returns one of the source's copies of the tensor for each of the example's uses of it.
 
         Where the example keeps as many copies as the source has, each takes the matching one.
-        Otherwise the source's copies become one, which every use gets.
+        Otherwise the source's copies are reduced to one, which every use gets.
         """
         copies = [use.parameter for use in pair.source.uses]
         use_count = len(pair.example.uses)
@@ -117,7 +118,6 @@ class ExampleFiller:
             is_first_use = use is pair.example.first_use
             parameter = self._match_optimizer_state(parameter, use, is_first_use)
         example_parameter = use.parameter
-        # An optimizer entry says what the job's own optimizer keeps for this parameter.
         if self.keeps_optimizer and example_parameter.optimizer_entry:
             self._check_live_slots(parameter, example_parameter.optimizer_entry)
         return replace(
@@ -129,7 +129,10 @@ class ExampleFiller:
         )
 
     def _match_live_dtype(self, parameter: Parameter, use: TensorUse) -> Parameter:
-        """Casts a weight to a running model's dtype. A model that was only built forces no cast."""
+        """Casts a weight to the job's dtype, but only for a rank that is resuming right now.
+
+        A model that was built just for --model forces no cast, since the job may yet cast it.
+        """
         source_dtype = parameter.main_tensor.dtype
         job_dtype = use.parameter.main_tensor.dtype
         are_floats = source_dtype in FLOATS and job_dtype in FLOATS
@@ -217,7 +220,7 @@ class ExampleFiller:
 
 
 def take_pipeline_from_example(target: Job, example: Example) -> Job:
-    """Returns the target job with the example's entries and cuts."""
+    """Returns the target job with the example's list of pipeline layers and stage boundaries."""
     pipeline = example.job.pipeline
     return target.replace_pipeline(
         entry_count=pipeline.entry_count,

@@ -1,11 +1,11 @@
-"""Checks the cut that a library's Pipe class makes, and explains it when the class can make none.
+"""Checks how a library's Pipe class cuts a model into stages, or explains why it cannot.
 
 A Pipe class, such as `LlamaForCausalLMPipe`, builds a list of *entries*, which Paddle cuts into
 pp × vp chunks. `bounds` are the first entry of each chunk, and then the number of entries. The
-class may pad the end of its list, the *tail*, with empty layers.
+class may pad the end of its list, the *tail*, with *empty layers*, which have no weights.
 
-The *blocks* are the entries that are transformer layers. A cut by layer shares out evenly the
-*counted* entries: the blocks, and any others whose class the cut's method names.
+The *blocks* are the entries that are transformer layers. A method such as `layer:LlamaDecoderLayer`
+divides the *counted* entries evenly: the blocks, and any others whose class the method names.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ def refuse_mtp_apart_from_norm(entries: PipeEntries, bounds: Cuts, pp: int) -> N
 def doubt_place_of_final_norm(
     entries: PipeEntries, bounds: Cuts, pp: int, source: Job, library_title: str, notes: Notes
 ) -> None:
-    """States that the final norm is taken to precede the empty tail, if that decides its stage.
+    """Warns that the final norm is assumed to precede the empty tail, if that decides its stage.
 
     PaddleFleet can build the norm on either side of those empty layers. After them, the norm would
     be on the last stage, so the order matters only if this cut puts it on an earlier one.
@@ -98,7 +98,8 @@ def doubt_place_of_final_norm(
         return
     last_block = max(source.pipeline.blocks.value)
     for layer, stage in zip(entries.model.layers, entries.find_stages(bounds, pp)):
-        if layer.index > last_block and stage != pp - 1:
+        is_after_blocks = layer.index > last_block  # The final norm is such a layer.
+        if is_after_blocks and stage != pp - 1:
             text = f"{library_title} builds the final norm before the empty layers of the tail"
             remedy = "If not, pass --like with a checkpoint of the job, or --dst_layout flex."
             notes.assume(Doubt(text, remedy))

@@ -6,7 +6,9 @@ job Paddle does the splitting: it cuts even a fused weight into plain slices, an
 the tensor names.
 
 A *build* is a family as one library builds it. `rely_on` and the `doubt_` functions tell the user
-of an assumption that the result depends on.
+of an assumption that the result depends on. A job's settings, such as `mp`, are *facts*: each has a
+`.value`, and a `.doubt` if it is a guess to warn of. An *example* is the target job's own model,
+from --like or --model.
 """
 
 from __future__ import annotations
@@ -43,10 +45,11 @@ def check_splits(step: steps.CheckSplits, work: Work) -> None:
     refuse_odd_widths(model, family)
     refuse_equal_parts(model, family, are_copies)
     if work.example and not work.example.model.follows_family:
+        # The target job is not known to match the family, so its fused order is in doubt too.
         model = replace(model, follows_family=False)
     has_doubted_order = doubt_fused_orders(model, family, work.notes)
     # A guessed family is reported, unless the note on its fused order has just named it, or there
-    # is an example (the target job's own model), whose shapes will check every split.
+    # is an example, whose shapes will check every split.
     if not has_doubted_order and work.example is None:
         work.notes.rely_on(model.family)
 
@@ -109,8 +112,8 @@ def _advise_on_padding(work: Work) -> None:
     """Tells the user if the library would pad the vocabulary to another size at the new mp."""
     source_mp = work.source.mp.value
     target_mp = work.target.mp.value
-    is_size_settled = work.request.dst_vocab_size or work.request.like
-    if source_mp != target_mp and not is_size_settled:
+    is_vocab_size_given = work.request.dst_vocab_size or work.request.like
+    if source_mp != target_mp and not is_vocab_size_given:
         family = load_job_family(work.model, work.target)
         vocabulary.advise_padding(work.model, family, source_mp, target_mp, work.notes)
 
@@ -145,11 +148,11 @@ def _note_tensors_past_last_layer(layers_by_key: dict[str, str], notes: Notes) -
     if not layers_by_key:
         return
     layers = sorted(set(layers_by_key.values()), key=make_natural_sort_key)
-    # A kind is a key without its layer and its numbers. The dict serves as an ordered set.
-    kinds = dict.fromkeys(
+    # A pattern is a key without its layer and its numbers. The dict serves as an ordered set.
+    key_patterns = dict.fromkeys(
         mask_numbers(key.removeprefix(f"{layer}.")) for key, layer in layers_by_key.items()
     )
     notes.add_loss(
         f"{len(layers_by_key)} tensors past the last layer are left out, "
-        f"in {list_some(layers, most=16)}: {list_some(kinds, most=64)}"
+        f"in {list_some(layers, most=16)}: {list_some(key_patterns, most=64)}"
     )

@@ -23,7 +23,7 @@ OPTIMIZER_LEFT_OUT = "the optimizer state is left out, so training cannot resume
 
 
 def choose_copies(step: steps.ChooseCopies, work: Work) -> None:
-    """Has all later steps obey --replicas and --shared_copy where copies of a tensor differ."""
+    """Makes all later steps follow --replicas and --shared_copy where copies of a tensor differ."""
     work.replicas = Replicas(work.replicas.reader, step.replicas, work.notes, step.shared_copy)
 
 
@@ -36,7 +36,7 @@ def drop_ema(step: steps.DropEma, work: Work) -> None:
     """Leaves out the moving averages, for which the target has no place."""
     notes = work.notes
     if work.request.from_ema:
-        # The averages have become the weights, so the note of their loss is thrown away.
+        # The averages have become the weights, so a throwaway `Notes` hides the loss warning.
         notes = Notes()
     work.model = averages.drop_ema_state(work.model, notes)
 
@@ -47,22 +47,22 @@ def dequantise(step: steps.Dequantise, work: Work) -> None:
 
 
 def cast_weights(step: steps.Cast, work: Work) -> None:
-    """Casts the weights to the step's dtype, and has the config say so."""
-    did_config_name_dtype = read_config_dtype(work.model.config or {}) is not None
+    """Casts the weights to the step's dtype, and records it in the config."""
+    had_config_dtype = read_config_dtype(work.model.config or {}) is not None
     is_for_training = work.model.has_optimizer and work.keeps_optimizer
     family = load_job_family(work.model, work.target)
     model = precision.cast_weights(
         work.model, family, step.dtype, step.cast_all, is_for_training, work.notes
     )
-    is_in_pytorchs_form = work.source.library.value == TRANSFORMERS
-    if model.config and is_in_pytorchs_form and not did_config_name_dtype:
+    is_transformers_model = work.source.library.value == TRANSFORMERS
+    if model.config and is_transformers_model and not had_config_dtype:
         # The cast has added the dtype under Paddle's key, but transformers has its own.
         model = replace(model, config=keep_only_torch_dtype(model.config))
     work.model = model
 
 
 def widen_routers(step: steps.WidenRouters, work: Work) -> None:
-    """Casts to float32 the weights that the target's library trains so, such as MoE routers."""
+    """Upcasts the weights that the target's library trains in float32, such as MoE routers."""
     family = load_job_family(work.model, work.target)
     if family:
         work.model = precision.restore_float32_weights(work.model, family, work.notes)
@@ -85,8 +85,8 @@ def complete_optimizer_state(step: steps.CompleteOptimizerState, work: Work) -> 
     """Adds master weights and zero slots where the target job would look for them."""
     model = work.model
     omits_masters = model.optimizer is not None and model.optimizer.omits_masters
-    # The source's job trained on master weights without saving them. They are made anew for a
-    # target whose optimizer looks its state up by tensor name.
+    # The source's job may have trained on master weights without saving them. They are rebuilt
+    # from the weights if the target looks its state up by tensor name, such as `linear_0.w_0`.
     if omits_masters and work.target.files.finds_state_by_name:
         model = optimizer_state.add_master_weights(model, work.notes)
 

@@ -1,7 +1,8 @@
-"""Checks what must hold within one checkpoint, beyond what reading it has checked.
+"""Checks one checkpoint for consistency, beyond the validation done in reading it.
 
 A `Copy` is one pipeline stage's copy of a parameter. Its `roles` has the parameter's tensors: the
 weight, the master weight, and so on. An `Extraction` is a checkpoint that has been read.
+`findings.differ` records a failure, and `findings.accept` a mere note.
 """
 
 from __future__ import annotations
@@ -24,11 +25,12 @@ ExampleJob = tuple[Model, Job]
 
 
 def check_alone(checkpoint: Extraction, example: ExampleJob | None, findings: Findings) -> None:
+    """Verifies a checkpoint with no source to compare: its arrangement, duplicates and NaNs."""
     check_arrangement(checkpoint, source=None, example=example, findings=findings)
     # Files may not show whether the last stages are missing. An example job settles that.
-    doubt_of_last_stages = checkpoint.job.pipeline.is_whole.doubt
-    if doubt_of_last_stages and not example:
-        findings.assumptions.append(str(doubt_of_last_stages))
+    missing_stages_warning = checkpoint.job.pipeline.is_whole.doubt
+    if missing_stages_warning and not example:
+        findings.assumptions.append(str(missing_stages_warning))
     with Threads() as threads:
         check_duplicates(checkpoint, threads, findings)
         for copy in list_copies(checkpoint, threads):

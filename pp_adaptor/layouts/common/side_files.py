@@ -5,6 +5,8 @@ Trainer's state, which has the training step.
 
 To *lay out* a file is to describe its bytes without writing them. The tensor-parallel degree is
 called `tp` in a config and `mp` in a job. A *Pipe class* is a library's pipelined form of a model.
+`source.hints` are the command-line options that describe the source. A job's settings are *facts*:
+each has a `.value`, and says how that is known.
 """
 
 from __future__ import annotations
@@ -76,8 +78,9 @@ def read_side_files(
     saved_config = None
     if CONFIG in source.files:
         saved_config = source.read(CONFIG, read_json)
-    has_tied_head = saved_config == _TIE_ONLY_CONFIG
-    if has_tied_head:  # An earlier conversion wrote this file, and the model has no real config.
+    # This marks a tie that `config` may not show. It is False for most tied models.
+    has_hidden_tie = saved_config == _TIE_ONLY_CONFIG
+    if has_hidden_tie:  # An earlier conversion wrote this file, and the model has no real config.
         saved_config = None
 
     config = saved_config
@@ -85,13 +88,13 @@ def read_side_files(
         config = _read_given_config(expand_path(source.hints.config))
         if read_tie_setting(saved_config or {}) and read_tie_setting(config) is False:
             # The user's config unties the head, but the files still hold one tensor for both.
-            has_tied_head = True
+            has_hidden_tie = True
     _refuse_quoted_tie_setting(config or {})
 
     step = _read_step(source)
     heads = read_head_counts(config or {}, source.hints.num_heads, source.hints.num_kv_heads)
     model = make_empty_model(source, has_adapter_files, lora_settings_name)
-    model = replace(model, config=config, heads=heads, step=step, has_tied_head=has_tied_head)
+    model = replace(model, config=config, heads=heads, step=step, has_tied_head=has_hidden_tie)
     files = replace(files, has_config=saved_config is not None)
     return model, Job(files=files, sharding_plan=make_hinted_plan(source.hints))
 
@@ -106,7 +109,7 @@ def _read_given_config(path: Path) -> dict[str, Any]:
 
 
 def _refuse_quoted_tie_setting(config: dict[str, Any]) -> None:
-    """Refuses a text in place of true or false, since even "false" would count as true."""
+    """Refuses a string in place of true or false, since even "false" would count as true."""
     setting = config.get("tie_word_embeddings")
     if isinstance(setting, str):
         raise InputError(
@@ -226,7 +229,7 @@ def lay_out_config_files(
 
 
 def _choose_tp_keys(config: dict[str, Any], job: Job) -> list[str]:
-    """Returns the keys for the tensor degree that a config has, and that of the job's library."""
+    """Returns the tensor-degree keys to set: any in the config, plus the job's library's key."""
     argument_names = load_libraries()[job.library.value].arguments
     if not argument_names:  # This library has no names of its own for the degrees.
         argument_names = load_libraries()[DEFAULT_TRAINER_LIBRARY].arguments
@@ -246,7 +249,7 @@ def _set_tp(config: dict[str, Any], tp: int, job: Job) -> None:
 
 
 def _set_other_degrees(config: dict[str, Any], degrees: Degrees) -> None:
-    """Corrects the degrees other than mp and sharding that the config has. It adds none."""
+    """Corrects the degrees other than mp and sharding that the config already has."""
     degrees_by_name = degrees.as_dict()
     for library in load_libraries().values():
         for name, key in library.arguments.items():

@@ -3,7 +3,7 @@
 PaddleFormers' jobs are of this kind. A rank holds its tp part of the dense weights, which are
 those outside the experts, and some whole experts. The ranks that hold the same experts are a
 group, and share those experts' optimizer state as sharding ranks do. A rank's group is the
-`moe_sharding` of its position.
+`moe_sharding` field of its `RankPosition`, and there are `ep` groups. `mp` is the tp degree.
 
 A grid has the ranks of one pipeline stage: a row for each tp rank, and in a row one item for each
 sharding rank.
@@ -28,7 +28,7 @@ from .rank_files import RankFiles
 from .safe_weights import restore_pickled_form
 
 ParametersByGroup = list[list[Parameter]]
-"""These are one stage's parameters. Each group has the dense ones, and its own experts."""
+"""These are one stage's parameters, as a list for each group: the dense ones and its experts."""
 
 
 def read_expert_groups(
@@ -121,7 +121,7 @@ def _read_rank(
     files: RankFiles, position: RankPosition, stage_positions: list[RankPosition]
 ) -> SavedRank:
     """Returns all the weights that a rank holds, whichever ranks have saved them."""
-    if "shard" not in files.weight_axes:
+    if "shard" not in files.weight_axes:  # The weights' file names have no sharding rank.
         return files.read_rank(position, holders=[position])
 
     # With save_sharded_model, the weights are spread over the files as their optimizer state is:
@@ -146,6 +146,7 @@ def _read_stage(
     dense_grid = []
     for tp in range(degrees.mp):
         row = [rank for position, rank in ranks.items() if position.tp == tp]
+        # Without optimizer files, the row may be longer than the sharding degree on record.
         dense_grid.append(_select_weights(row[: degrees.sharding], wants_experts=False))
     dense_parameters = reader.read_stage(dense_grid)
 
@@ -164,10 +165,11 @@ def _read_stage(
 
 
 def _select_weights(row: Sequence[SavedRank], *, wants_experts: bool) -> list[SavedRank]:
-    """Gives every rank of the row just the first rank's experts, or just its dense weights.
+    """Filters the ranks' weights down to the experts, or else to the dense weights.
 
+    The ranks of a row are replicas of the selected weights, so all get the first rank's copy.
     An optimizer file has state for both kinds, so `others` lists the tensor names that the reader
-    is to pass over.
+    must skip.
     """
     weights = {}
     for key, weight in row[0].weights.items():

@@ -50,7 +50,7 @@ leaves out only half-precision weights.
 
 
 class _ParameterMeta(Struct, array_like=True):
-    """This is the start of a parameter's list in the file. Each library adds other items."""
+    """The file describes a parameter as [shape, dtype code, ...]. The rest varies by library."""
 
     shape: tuple[int, ...] = ()
     dtype_code: int = 0
@@ -111,7 +111,10 @@ def make_model_meta(context: WriteContext, stages: Sequence[StageWriter]) -> dic
 
 
 def _describe_stage(writer: StageWriter, splits: Splits | None) -> dict[str, Any]:
-    """Returns a stage's entry in `sharding_metas`. `splits` is None where tp is 1."""
+    """Returns a stage's entry in `sharding_metas`.
+
+    `splits` says how tensor parallelism (tp, or mp) splits each weight. It is None at degree 1.
+    """
     owners = {}
     if isinstance(writer.sharding_plan, ShardingV2):
         strategy = "ShardingV2"  # V2 divides a tensor's state among ranks, so `owners` stays empty.
@@ -120,6 +123,7 @@ def _describe_stage(writer: StageWriter, splits: Splits | None) -> dict[str, Any
         # `shares` has, for each of the writer's tensors, the sharding ranks that own its state.
         for (_, parameter), owning_ranks in zip(writer.tensors, writer.shares):
             if not is_buffer(parameter):
+                # The file has room for one owner, even where every rank gets the state.
                 owners[parameter.name] = min(owning_ranks)
     return {
         "param2rank": owners,
