@@ -40,7 +40,7 @@ _OPTIMIZER_BY_SLOT_PREFIX = {
     "_avg_squared_grad": "Adadelta",
     "moment": "Adagrad",
 }
-"""The first prefix that fits names the optimizer. "moment" is last, as Adam's `moment1_0` fits."""
+"""The first matching prefix wins. "moment" is last, as it also matches Adam's `moment1_0`."""
 _MOST_PRINTED_ITEMS = 4
 _MOST_PRINTED_CHARACTERS = 200
 
@@ -111,12 +111,12 @@ def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Not
         degrees=degrees,
         unknown_degrees=_list_unknown_degrees(degrees, job),
         is_family_assumed=bool(model.family.doubt),
-        sharding_kind=_name_sharding_kind(job),
+        sharding_kind=_describe_sharding_kind(job),
         family=family_name,
         library=library,
         step=model.step,
         dtypes=sorted({parameter.main_tensor.dtype for parameter in parameters}),
-        optimizer=_name_optimizer(model, slots),
+        optimizer=_identify_optimizer(model, slots),
         slots=slots,
         master_weights=MASTER in roles,
         lr_scheduler=model.lr_scheduler is not None,
@@ -138,13 +138,13 @@ def _collect_roles(model: Model) -> set[str]:
 
 
 def _collect_degrees(extraction: Extraction) -> dict[str, int | None]:
-    """Returns the degrees that the layout has, with None for each that its files leave open."""
+    """Returns the degrees that the layout has, with None for each that is unknown."""
     job = extraction.job
     degrees: dict[str, int | None] = dict(extraction.layout.get_degrees(job))
     job_degrees = job.degrees.as_dict()
     for name in _find_undetermined_degrees(extraction.model, job):
-        is_mere_default = name in degrees and job_degrees[name] == 1
-        if is_mere_default:
+        has_default_value = name in degrees and job_degrees[name] == 1
+        if has_default_value:
             degrees[name] = None
     if job.parallelism.rank_count:
         degrees["ranks"] = job.parallelism.rank_count.value
@@ -157,7 +157,7 @@ def _list_unknown_degrees(degrees: dict[str, int | None], job: Job) -> list[str]
 
 
 def _find_undetermined_degrees(model: Model, job: Job) -> set[str]:
-    """Returns the names of the degrees that the files leave open."""
+    """Returns the names of the degrees that cannot be determined from the files."""
     names = set()
     rank_count = job.parallelism.rank_count
     # If pp and mp account for every rank that has saved, no other degree can be more than 1.
@@ -178,8 +178,9 @@ def _find_undetermined_degrees(model: Model, job: Job) -> set[str]:
 def _may_hide_expert_degree(model: Model, job: Job) -> bool:
     """Tells whether the job may have had expert parallelism that its files do not reveal.
 
-    Unless the files record the expert degree, only two things settle it: experts that tensor
-    parallelism has split, or experts with Paddle's own tensor names, such as `linear_6.w_0`.
+    Unless the files record the expert degree, only two things determine it: experts that tensor
+    parallelism has split, or experts with Paddle's generated tensor names, such as `linear_6.w_0`.
+    Each expert-parallel rank generates the same names, so a name occurs ep times.
     """
     experts = [parameter for key, parameter in model.parameters() if parse_expert_key(key)]
     if not experts or job.ep.is_recorded:
@@ -188,11 +189,11 @@ def _may_hide_expert_degree(model: Model, job: Job) -> bool:
     if rank_count and rank_count.value == job.pp.value:  # A stage's one rank had all its experts.
         return False
     is_split_by_mp = any(parameter.axis is not None for parameter in experts)
-    has_names = any(not is_temporary(parameter.name) for parameter in experts)
-    return not is_split_by_mp and not has_names
+    has_generated_names = any(not is_temporary(parameter.name) for parameter in experts)
+    return not is_split_by_mp and not has_generated_names
 
 
-def _name_sharding_kind(job: Job) -> str | None:
+def _describe_sharding_kind(job: Job) -> str | None:
     """Returns the kind of sharding, unless it is just the default of a job without any."""
     kind = job.sharding_plan.value.kind
     if job.sharding.value == 1 and kind == "v1":
@@ -200,7 +201,7 @@ def _name_sharding_kind(job: Job) -> str | None:
     return kind
 
 
-def _name_optimizer(model: Model, slots: list[str]) -> str | None:
+def _identify_optimizer(model: Model, slots: list[str]) -> str | None:
     """Names the optimizer by the slots that it has saved. Only SGD has no slots."""
     if not model.has_optimizer:
         return None
@@ -218,7 +219,8 @@ def _list_assumptions(model: Model, job: Job) -> list[str]:
     if model.caveat:  # This is a doubt about the tensors themselves, and not about the job.
         doubts.append(model.caveat)
     if not model.has_pipeline_keys:
-        # The length of the pipeline's list matters only once keys are numbered by that list.
+        # The length of the pipeline's list of layers matters only if the keys start with an index
+        # into that list, as `3.linear1.weight` does.
         doubts = [doubt for doubt in doubts if doubt != job.pipeline.entry_count.doubt]
     return [str(doubt) for doubt in doubts]
 

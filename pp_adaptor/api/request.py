@@ -71,8 +71,9 @@ def _find_which_flags_apply(
     # supplies the target job's own. Several flags only steer that derivation.
     derives_names = not options.like and not options.model
     involves_peft = isinstance(source.files, PeftFiles) or isinstance(target.files, PeftFiles)
-    # The kind of sharding can shape a flex checkpoint even where the sharding degree is 1.
-    suits_any_degrees = target.files.has_whole_tensors  # The flex and unified layouts do.
+    # A layout that is not per rank can depend on the kind of sharding even at sharding degree 1.
+    # For example, Paddle's flex checkpoint uses other optimizer keys under stage 3.
+    has_whole_tensors = target.files.has_whole_tensors
     return {
         "no_rank_folder": layout.obeys_option("no_rank_folder"),
         "save_sharded_model": layout.obeys_option("save_sharded_model") and is_sharded,
@@ -86,7 +87,7 @@ def _find_which_flags_apply(
         "name_steps": derives_names,
         "no_sequence_parallel": target.mp.value > 1 and derives_names,
         "dst_experts": target.ep.value > 1,
-        "dst_sharding_kind": is_sharded or suits_any_degrees,
+        "dst_sharding_kind": is_sharded or has_whole_tensors,
         "owners": is_sharded and not has_buckets,
         "bucket_mb": is_sharded and has_buckets,
     }

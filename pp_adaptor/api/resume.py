@@ -1,8 +1,8 @@
 """Loads a checkpoint into a running rank's own model, for `pp_adaptor.resume`.
 
 The checkpoint is converted just as `adapt` would convert it, but the result is loaded, and nothing
-is written. The running model serves as the *example*: the keys, shapes and dtypes that the result
-must have.
+is written. The running model serves as the *example*, a template that gives the keys, shapes and
+dtypes that the result must have.
 """
 
 from __future__ import annotations
@@ -53,7 +53,8 @@ def run_resume(
             path, Hints(family=family), notes, needs_optimizer=has_optimizer, has_live_model=True
         )
         source = Checkpoint(extraction.model, extraction.job)
-        notes.assume(source.model.caveat)  # This is what reading the tensors assumed, if anything.
+        notes.assume(source.model.caveat)  # A caveat is an assumption made while reading, or None.
+        # Where two files hold the same part of a tensor, their bytes must be equal.
         refuse_disagreeing_overlaps(reader, extraction.storage.overlaps)
 
         example = _make_example(stage, rank, source)

@@ -4,7 +4,8 @@ A *family* describes an architecture, and the `huggingface` section of its file 
 That lists the settings whose keys or defaults differ, each as a `ConfigKey`: its `key` is Paddle's,
 and its `transformers_key` is set where transformers has another. The values of those settings are
 always written out, as the libraries' defaults differ. `family.build` holds what is particular to
-the Paddle library, and a *block* is a transformer layer.
+the Paddle library, and a *block* is a transformer layer. A model is *tied* if its output layer
+uses the embedding's weight.
 
 This module only translates. library_settings.py deals with keys that libraries read differently.
 """
@@ -80,7 +81,7 @@ def export_config(model: Model, family: Family, mapping: HuggingFace) -> Config:
     if rope.NESTED_ROPE_KEY in source_config and not mapping.rope_by_layer:
         config[rope.NESTED_ROPE_KEY] = rope.nest_rope_settings(config)
 
-    # tie_word_embeddings must say what the tensors show, in a nested text_config and at the top.
+    # tie_word_embeddings must match the tensors, both in a nested text_config and at the top.
     config = replace_text_setting(config, TIE_KEY, model.has_tied_head)
     return config | {TIE_KEY: model.has_tied_head}
 
@@ -127,7 +128,8 @@ def _count_hidden_layers(model: Model, family: Family, mapping: HuggingFace) -> 
     block_numbers = entries.find_block_numbers(model, family)
     layer_count = len(block_numbers)
     for setting in mapping.config:
-        # Such a setting counts the multi-token prediction blocks, which num_hidden_layers omits.
+        # Such a setting is the number of blocks that have a certain sublayer. Those are the
+        # multi-token prediction blocks, which num_hidden_layers omits.
         if setting.count_of_blocks_with:
             layer_count -= _measure_setting(setting, model, family) or 0
 
@@ -147,7 +149,7 @@ def _count_hidden_layers(model: Model, family: Family, mapping: HuggingFace) -> 
 
 
 def _measure_setting(setting: ConfigKey, model: Model, family: Family) -> int | None:
-    """Returns the setting's value as the tensors show it, if the mapping says where to look."""
+    """Infers the setting from the tensors' keys or shapes, if the mapping says where to look."""
     if setting.count_of_blocks_with:
         return len(entries.find_block_numbers(model, family, setting.count_of_blocks_with))
     if setting.width_of:
@@ -253,7 +255,7 @@ def _matches_any_glob(globs: Iterable[str], key: str) -> bool:
 
 
 def select_run_settings(library: Library, config: Config) -> Config:
-    """Returns the settings that say how this library runs a model, and not what that computes."""
+    """Returns the library's runtime settings, which affect how a model runs, not its results."""
     globs = library.runtime_settings
     return {key: value for key, value in config.items() if _matches_any_glob(globs, key)}
 
@@ -268,7 +270,8 @@ def import_config(transformers_config: Config, family: Family, mapping: HuggingF
     _refuse_malformed_numbers({key: source_config.get(key) for key in translated_keys})
 
     config = _import_settings(source_config, mapping)
-    if family.file.tied:  # Paddle's libraries tie unless they are told not to.
+    if family.file.tied:  # This architecture can be tied.
+        # Paddle's libraries tie by default, so the setting has to be explicit.
         is_tied = flatten_text_config(source_config).get(TIE_KEY, family.file.tied.by_default)
         config.setdefault(TIE_KEY, is_tied)
     config |= _import_rope_scaling(config, family)
@@ -311,15 +314,17 @@ def _import_rope_scaling(config: Config, family: Family) -> Config:
     if kind == "linear" and family.library is load_libraries()[DEFAULT_TRAINER_LIBRARY]:
         settings["rope_scaling_type"] = "linear"
         settings["rope_scaling_factor"] = scaling.get("factor")
+    # The model reads the scaling's kind from one particular key, "rope_type" or "type".
     if build.rope_kind_key and kind in build.rope_scalings:
         settings["rope_scaling"] = scaling | {build.rope_kind_key: kind}
+    # Some models read the scaling from `rope_parameters`, and not from `rope_scaling`.
     if build.scaling_key == rope.NESTED_ROPE_KEY and kind != "default":
         settings[rope.NESTED_ROPE_KEY] = rope.nest_rope_settings(config)
     return settings
 
 
 def add_measured_sizes(model: Model, family: Family, mapping: HuggingFace) -> Config:
-    """Returns the model's config, with the sizes that only its tensors show."""
+    """Returns the model's config, plus the sizes that are inferred from its tensors."""
     sizes = {setting.key: _measure_setting(setting, model, family) for setting in mapping.config}
     measured_sizes = {key: size for key, size in sizes.items() if size is not None}
     config = model.config or {}

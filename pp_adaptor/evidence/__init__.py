@@ -11,6 +11,7 @@ and a *library*, such as PaddleNLP, is the code that builds it.
 
 A *tensor name* is Paddle's generated name for a parameter, such as `linear_6.w_0`. The *blocks* are
 the entries that are transformer layers. *Hints* are the flags that describe the source.
+The *table* is the word embedding, and the *head* is the output layer, which may be tied to it.
 """
 
 from __future__ import annotations
@@ -79,6 +80,7 @@ def identify_family_and_library(
     model = replace(model, family=infer_family(model, parameters, hints))
     job = replace(job, library=infer_source_library(model, job, parameters, hints.src_library))
     keys = [parameter.key for parameter in parameters]
+    # The family may be only a guess from the config's model type. This says if more confirms it.
     follows_family = is_known_to_follow_family(model, job, keys, hints)
     return replace(model, follows_family=follows_family), job
 
@@ -117,6 +119,7 @@ def _infer_from_model_keys(
         family = load_job_family(model, job)
     stages = restore_tied_table(stages, model, family)
     model, job = decode_model_keys(model, job, stages, family)
+    # A chunk of only parameterless padding layers has no keys, so vp may be larger than they show.
     job = add_empty_chunks(model, job)
     # Model keys show vp only by their order, so keys without an order cannot contradict the flag.
     if hints.src_vp not in (None, job.vp.value) and model.has_key_order:

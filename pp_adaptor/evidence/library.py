@@ -35,7 +35,7 @@ def infer_source_library(
     model: Model, job: Job, parameters: Sequence[Parameter], src_library: str | None = None
 ) -> Fact[str]:
     """Returns the library that the layout, --src_library or the traces name, or else a default."""
-    if job.library.value:
+    if job.library.value:  # It is empty unless the layout or an earlier call has set it.
         return job.library
     if src_library:
         given_library = parse_library_name(src_library)
@@ -59,9 +59,9 @@ def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
         return True
     if job.library.is_assumed or job.library.value == PLAIN_PADDLE:
         return False
-    may_be_proved_by_mark = job.library.basis == "proved" and _has_mark(model, job.library.value)
-    has_own_config = job.files.has_config
-    if has_own_config or not may_be_proved_by_mark:
+    is_proved_and_marked = job.library.basis == "proved" and _has_mark(model, job.library.value)
+    may_rely_on_external_config = is_proved_and_marked and not job.files.has_config
+    if not may_rely_on_external_config:
         return True
     # The mark is in a config from --config, which says nothing of this checkpoint. So the keys
     # alone have to show the library.
@@ -104,7 +104,8 @@ def _find_traced_library(model: Model, candidates: list[str]) -> str | None:
 def _guess_trainer_from_files(model: Model, job: Job) -> str:
     """Returns the likely library of a Trainer's checkpoint whose keys suggest none."""
     for name, library in load_libraries().items():
-        # A library that is based on another is known by its own keys, so it is never the guess.
+        # `claims_unknown_models` makes a library the default for its own layout or mark. One that
+        # extends another library is recognised by its own keys, so it is never the guess.
         if not library.claims_unknown_models or library.extends:
             continue
         if library.layout == job.layout or _has_mark(model, name):
@@ -121,6 +122,8 @@ def _infer_library_from_names(
     for parameter in parameters:
         if any(prefix in library_prefixes for prefix, _ in parse_counters(parameter.name)):
             return proved(trainer_library)
+    # A config.json suggests a library's model, unless the keys are a plain PipelineLayer's, such as
+    # `3.linear1.weight`.
     if model.config is not None and not model.has_pipeline_keys:
         return assumed(trainer_library)
     return assumed(choose_default_library(model, trainer=False))

@@ -7,6 +7,9 @@ has a *memory* of what the files do not show.
 The memory holds *hints*, the values of flags that describe a source: `{"blocks": "1-4"}` stands for
 `--blocks 1-4`. It also lists which hints were guesses, and holds the pipeline's *method* of
 cutting, for example by layer.
+
+A `Fact` is a `.value` with its *basis*, which says how it is known, such as recorded or assumed.
+*Pipeline keys* start with the index of an entry in the pipeline's list: `3.linear1.weight`.
 """
 
 from __future__ import annotations
@@ -29,16 +32,16 @@ from ..option_types import describe_options
 
 _HintValues = dict[str, str | int]
 
-_OVERRULING_FLAGS = {
+_OVERRIDING_FLAGS = {
     "blocks": ["transformer_layer_num"],
     "num_heads": ["config"],
     "num_kv_heads": ["config", "num_heads"],
 }
-"""A remembered hint is left aside if the user passes one of these flags, which bear on it too."""
+"""A remembered hint is ignored if the user passes one of these flags, which also determine it."""
 
 
 def recall_hints(hints: Hints, memory: Memory) -> Hints:
-    """Returns the user's hints, with the memory's values where the user has said nothing."""
+    """Returns the user's hints, with the memory's values as defaults for the unset ones."""
     types = {option.name: option.type for option in describe_options(Hints)}
     values = {name: getattr(hints, name) for name in types}
     bases: dict[str, Basis] = {}
@@ -47,7 +50,7 @@ def recall_hints(hints: Hints, memory: Memory) -> Hints:
         method = Fact(memory.method, basis=_get_recalled_basis("method", memory))
     try:
         for name, value in memory.hints.items():
-            if name in types and _is_left_unsaid(name, hints) and _is_safe_to_recall(name, value):
+            if name in types and _is_unset_by_user(name, hints) and _is_safe_to_recall(name, value):
                 values[name] = msgspec.convert(value, types[name])
                 bases[name] = _get_recalled_basis(name, memory)
     except msgspec.ValidationError as error:
@@ -55,10 +58,10 @@ def recall_hints(hints: Hints, memory: Memory) -> Hints:
     return RecalledHints(**values, bases=bases, method=method, follows_family=memory.follows_family)
 
 
-def _is_left_unsaid(name: str, hints: Hints) -> bool:
-    """Tells whether the user has passed neither this flag nor one that overrules it."""
-    is_overruled = any(getattr(hints, flag) for flag in _OVERRULING_FLAGS.get(name, []))
-    return getattr(hints, name) is None and not is_overruled
+def _is_unset_by_user(name: str, hints: Hints) -> bool:
+    """Tells whether the user has passed neither this flag nor one that overrides it."""
+    is_overridden = any(getattr(hints, flag) for flag in _OVERRIDING_FLAGS.get(name, []))
+    return getattr(hints, name) is None and not is_overridden
 
 
 def _is_safe_to_recall(name: str, value: str | int) -> bool:
@@ -119,6 +122,7 @@ def _collect_pipeline_hints(job: Job) -> _HintValues:
     hints: _HintValues = {"src_vp": job.vp.value}
     if not _is_contradicted(pipeline.blocks):
         hints["blocks"] = format_numbers(pipeline.blocks.value)
+    # `shared_uses` maps the name of each shared layer to the entries that use it.
     if not _is_contradicted(pipeline.shared_uses):
         hints["shared_at"] = format_number_table(pipeline.shared_uses.value)
         if not _is_contradicted(pipeline.entry_count):

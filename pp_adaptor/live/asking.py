@@ -32,8 +32,9 @@ def describe_job_model(function: str, degrees: Degrees) -> list[StageDescription
         )
     # A lazy build allocates no weights, but some layers, such as an LSTM, cannot be built that way.
     result = _build_in_subprocess(resolved_function, degrees, is_lazy=True)
-    may_be_due_to_laziness = result.problem and not result.is_final
-    if may_be_due_to_laziness:
+    # `is_final` marks a problem that an eager build would have too, such as an ImportError.
+    should_retry_eagerly = result.problem and not result.is_final
+    if should_retry_eagerly:
         result = _build_in_subprocess(resolved_function, degrees, is_lazy=False)
     if result.problem:
         raise InputError(f"--model {function}: {result.problem}")

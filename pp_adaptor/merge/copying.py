@@ -1,9 +1,10 @@
-"""This is what runs in a merge worker: it takes an order, writes its task, and returns a receipt.
+"""Runs in a worker of the merge, which is the step that writes the target's files.
 
+The worker gets an *order*, a message with one task, and replies with a *receipt*, its result.
 A task is a list of chunks. A chunk is a range of one target file: some literal bytes, called its
-head, and then a tensor's bytes. Where the file system allows it, a chunk gets the source's own disk
-blocks, and nothing is copied. Any other chunk is read and written, because copy_file_range is
-slower than that between offsets that differ within a page.
+head, and then a tensor's bytes. Where the file system allows it, a chunk *shares* the source's disk
+blocks (a reflink), and nothing is copied. Any other chunk is read and written, because
+copy_file_range is slower than that between offsets that differ within a page.
 
 A `Tensor` holds no values. It is made of *pieces*, and each points at bytes in a *store*, which is
 usually a source file. A *span* is a stretch of a store: (store, start, stop).
@@ -85,10 +86,10 @@ class _ChunkWriter:
         self.reader = reader
         self.target_files = target_files
         self.crc_shares = dict.fromkeys(order.files, 0)
-        """`crc_shares` has this task's share of each file's CRC-32. See `_add_to_checksum`."""
+        """`crc_shares` has this task's part of each file's CRC-32. See `_add_to_checksum`."""
 
     def try_sharing_blocks(self, chunk: Chunk) -> bool:
-        """Gives the whole chunk the source's own disk blocks. Returns False if that cannot be."""
+        """Reflinks the whole chunk from the source. Returns False if that is not possible."""
         if not self.order.may_share:
             return False
         blocks = find_shareable_blocks(chunk.tensor, chunk.offset)
@@ -122,16 +123,16 @@ class _ChunkWriter:
             self._add_to_checksum(file_number, tensor_offset, data)
 
     def _add_to_checksum(self, file_number: int, offset: int, data: bytes | memoryview) -> None:
-        """Adds a range's share to its file's CRC-32.
+        """Adds a range's partial CRC to its file's CRC-32.
 
-        The share is the range's own CRC, shifted past the bytes that follow it in the file. The XOR
-        of all the shares is the file's CRC, so the ranges may be written in any order.
+        That is the range's own CRC, shifted past the bytes that follow it in the file. The XOR of
+        all the partial CRCs is the file's CRC, so the ranges may be written in any order.
         """
         if self.order.wants_checksums and data:
             bytes_after = self.order.files[file_number].size - offset - len(data)
             # Combining with a CRC of 0 does nothing but shift by `bytes_after`.
-            share = zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, bytes_after)
-            self.crc_shares[file_number] ^= share
+            partial_crc = zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, bytes_after)
+            self.crc_shares[file_number] ^= partial_crc
 
 
 def _choose_spans_to_preload(chunks: Sequence[Chunk]) -> Iterator[Span]:

@@ -4,11 +4,13 @@ A Pipe class, such as `LlamaForCausalLMPipe`, builds a list of *entries*, which 
 pp × vp chunks. The cut depends on the class's *settings*, which the job takes from its config: a
 method, and how many empty layers pad the head and the tail of the list. The method is "uniform",
 which counts all entries, or "layer:CLASS", which counts those of some classes, or a list of
-boundaries.
+boundaries. *Empty layers* are entries without parameters, which a job adds to balance its stages.
 
 The *blocks* are the entries that are transformer layers. A `Layer` holds one entry's parameters.
 `pipe_class.method` is the class's default method, and `pipe_class.method_setting` is the config key
 that overrides it, if the class has one.
+
+Most fields of a `Job` are facts: a `.value`, and how it is known, such as `proved` or assumed.
 """
 
 from __future__ import annotations
@@ -116,19 +118,20 @@ class PipeCutter:
         return self._try_settings(dataclasses.replace(self.configured_settings, method=method))
 
     def does_config_overrule_source(self) -> bool:
-        """Tells whether the config's empty tail would move a layer off its stage in the source."""
+        """Tells whether the config's trailing empty layers would move a layer to another stage."""
         if not self.configured_settings.empty_in_tail:
             return False
         entries = self._list_entries(self.configured_settings)
         if entries.cut(self.pp, self.vp) is None:
             return False
-        return not gives_stages(entries, self.pp, self.vp)
+        reproduces_source_stages = gives_stages(entries, self.pp, self.vp)
+        return not reproduces_source_stages
 
     def choose_cut(self, segment_method: str | None, learns_from_source: bool) -> PipeCut:
         """Returns the target's cut, or refuses degrees that the class cannot build.
 
-        `segment_method` is the value of that flag. With `learns_from_source`, settings that explain
-        the source's stages outrank the config's.
+        `segment_method` is the value of --segment_method. With `learns_from_source`, the settings
+        inferred from the source's stages override the config's.
         """
         settings = self.configured_settings
         if learns_from_source:
@@ -213,12 +216,13 @@ class PipeCutter:
             pipe_cut = self._cut_by_layer(settings)
         else:
             pipe_cut = self._cut_by_entries(segment_method, settings)
-        can_job_cut_alike = (
-            self.pipe_class.method_setting
+        is_method_configurable = bool(self.pipe_class.method_setting)
+        can_job_reproduce_cut = (
+            is_method_configurable
             or pipe_cut.entries.settings.method == settings.method
             or self._do_settings_give_cut(settings, pipe_cut)
         )
-        if not can_job_cut_alike:
+        if not can_job_reproduce_cut:
             self.notes.add_notice(
                 f"warning: {self.library_title}'s Pipe models have no setting for the cut, and "
                 "would cut elsewhere\nLeave out --segment_method, or change the model's class to "
@@ -300,7 +304,7 @@ class PipeCutter:
         return other_stages == pipe_cut.entries.find_stages(pipe_cut.bounds, self.pp)
 
     def _format_settings(self, settings: PipeSettings) -> str:
-        """Words the settings for a message, under the library's names and without the zeros."""
+        """Formats the settings for a message, under the library's names and without the zeros."""
         value_by_name = spell_pipe_settings(settings, self.pipe_class)
         return " and ".join(f"{name}={value!r}" for name, value in value_by_name.items() if value)
 

@@ -5,7 +5,8 @@ model-00001-of-00002.safetensors. The index, model.safetensors.index.json, has a
 each key to its file. A small model may have one model.safetensors instead, and no index.
 To *lay out* a file is to describe its bytes without writing them.
 
-Faults are added to the source's problems, so that the user is told of them all at once.
+Errors are collected in `source.problems`, so that they are all reported at once.
+`source.top_names` lists the source's top-level files and folders.
 """
 
 from __future__ import annotations
@@ -71,7 +72,7 @@ def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
 
 
 def _read_weight_map(source: Source, stem: str) -> dict[str, str]:
-    """Returns the index's file name for each key. The map is empty if the index is faulty."""
+    """Returns the index's file name for each key. The map is empty if the index is invalid."""
     index = source.read(name_index(stem), read_json)
     if index is None:
         return {}
@@ -139,6 +140,7 @@ def read_state_shards(
         ranges = [shard[key] for shard in shards if key in shard]
         size = prod(shape)
         padding = sum(flat_range.size for flat_range in ranges) - size
+        # Any other total size means that these are not the ranges of one tensor.
         if 0 <= padding < _MOST_PADDING_PER_RANK * len(shards):
             padded = concatenate(ranges, axis=0)
             tensors[key] = padded.resize(axis=0, length=size).reshape(shape)

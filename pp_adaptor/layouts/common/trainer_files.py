@@ -27,7 +27,7 @@ _DONE_FILE = re.compile(r"\.(?P<kind>\w+)\.done\.-?\d+")
 
 
 def find_awaited_file(source: Source, wants_optimizer: bool, expected_signals: int) -> str:
-    """Names a file that a Trainer's finished save has and this one lacks, or returns "".
+    """Returns a file that is still missing from a Trainer's save, or "" if the save is finished.
 
     The Trainer writes its state, then a signal for each optimizer file, and then the scheduler.
     """
@@ -44,7 +44,7 @@ def find_awaited_file(source: Source, wants_optimizer: bool, expected_signals: i
     needs_scheduler = wants_optimizer or expected_signals > 0
     if needs_scheduler and SCHEDULER not in names:
         return SCHEDULER
-    return _find_awaited_done_file(source)
+    return _find_missing_done_file(source)
 
 
 def _lacks_trainer_state(source: Source, wants_optimizer: bool) -> bool:
@@ -55,7 +55,7 @@ def _lacks_trainer_state(source: Source, wants_optimizer: bool) -> bool:
     return wants_optimizer or source.roots[0].name.startswith("checkpoint-")
 
 
-def _find_awaited_done_file(source: Source) -> str:
+def _find_missing_done_file(source: Source) -> str:
     """Names a kind of async_save's .done files that only some ranks have written, or returns "".
 
     A job may put those files into another folder, so a save with none counts as finished.
@@ -82,20 +82,21 @@ def is_same_job(context: WriteContext) -> bool:
     source_job = context.source_job
     if not context.is_same_layout or source_job.degrees != context.degrees:
         return False
+    # The rank count is set only where the files show it in place of the degrees, as flex files do.
     source_rank_count = source_job.parallelism.rank_count
     return source_rank_count is None or source_rank_count.value == context.degrees.world_size
 
 
 def keeps_random_state(context: WriteContext) -> bool:
-    """Returns whether the random state is copied. It fits only the ranks that have saved it."""
+    """Returns whether the random state is copied. It is valid only for the same ranks."""
     return is_same_job(context) and not context.request.reset_rng
 
 
 def lay_out_random_state(context: WriteContext) -> Iterator[OutputFile]:
     """Yields copies of the ranks' random state, if that is kept.
 
-    It also strikes the copied files and the old signals off the context's `layout_side_files`, so
-    that the user is not told that they are left out.
+    It also removes the copied files and the old signals from `context.layout_side_files`, since
+    the source's files that remain there are reported to the user as left out.
     """
     for name in list(context.layout_side_files):
         if name.startswith("rng_state") and keeps_random_state(context):

@@ -1,4 +1,4 @@
-"""This module tells the user how a job of Paddle's own fleet API goes on from a fleet target."""
+"""This module tells the user how to resume from the target in a job on Paddle's fleet API."""
 
 from __future__ import annotations
 
@@ -14,10 +14,8 @@ from .folders import META_FILE
 def compose_advice(context: WriteContext) -> Advice:
     """Returns advice on the degrees, on the pipeline's cut, and on what the source lacked."""
     steps = [_describe_degrees(context)]
-    # A parameter has an `optimizer_entry` only if the target job's own model was built. The target
-    # then has that model's cut, so the user need not be told how to cut.
-    is_cut_by_job = any(parameter.optimizer_entry for _, parameter in context.model.parameters())
-    if context.degrees.pp > 1 and not is_cut_by_job:
+    # If --model built the job's model, the target already has that model's cut.
+    if context.degrees.pp > 1 and not _was_job_model_built(context):
         steps.append(f"Cut the pipeline with {_describe_seg_method(context.job)}.")
 
     gaps = _list_gaps_in_source(context)
@@ -25,6 +23,11 @@ def compose_advice(context: WriteContext) -> Advice:
     if gaps:
         steps.append(" ".join(gaps))
     return Advice(next_steps=steps, all_lines=all_lines)
+
+
+def _was_job_model_built(context: WriteContext) -> bool:
+    """Tells whether the job's own model was built. Only that sets an `optimizer_entry`."""
+    return any(parameter.optimizer_entry for _, parameter in context.model.parameters())
 
 
 def _describe_degrees(context: WriteContext) -> str:
@@ -37,9 +40,10 @@ def _describe_degrees(context: WriteContext) -> str:
         "sharding_degree": degrees.sharding,
     }
     launch = phrase_launch(context.model, arguments)
-    # The kind of sharding decides which rank looks for which optimizer state in its own file.
-    has_state_by_rank = context.model.has_optimizer and context.job.files.finds_state_by_name
-    if degrees.sharding > 1 and has_state_by_rank:
+    # A job that looks up optimizer state by tensor name (`linear_6.w_0`) does so in each rank's own
+    # file. The kind of sharding decides which rank needs which state, so it has to match.
+    loads_state_by_name = context.model.has_optimizer and context.job.files.finds_state_by_name
+    if degrees.sharding > 1 and loads_state_by_name:
         return f"{launch}; sharding is {_describe_sharding(context.job.sharding_plan.value)}."
     return f"{launch}."
 

@@ -1,5 +1,6 @@
 """This module reads a flex checkpoint into a model, and the job that has saved it.
 
+Flex is Paddle's distributed checkpoint format: a .metadata file, and a .distcp file for each rank.
 The files hold whole tensors in shards, and record neither the job's degrees nor which tensors are
 optimizer state. So the tensors are gathered, then grouped by parameter, and then the degrees and
 the pipeline's stages are worked out from how the tensors were cut and named.
@@ -64,11 +65,13 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     if any(has_master_without_weight(parameter) for parameter in parameters):
         parameters, dtype_doubt = restore_omitted_weights(parameters, model)
         files = replace(files, omits_weights=True)
+    # A stack is one 3-D tensor with all of a layer's experts. It may have been saved as 2-D.
     parameters, has_flat_stacks = unflatten_stacks(parameters)
     files = replace(files, has_flat_stacks=has_flat_stacks)
 
     ep = proved(infer_expert_degree(parameters, states, plan.value))
-    job = replace(job, files=files, runs_trainer=bool(checkpoint.folders), sharding_plan=plan)
+    has_trainer_folders = bool(checkpoint.folders)  # These are model_state/ and its siblings.
+    job = replace(job, files=files, runs_trainer=has_trainer_folders, sharding_plan=plan)
     job = job.replace_parallelism(mp=mp, ep=ep, rank_count=recorded(checkpoint.rank_count))
 
     if any(parameter.state.keys() - {WEIGHT} for parameter in parameters):
@@ -81,7 +84,8 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     model, job = _arrange_into_layers(model, job, stages, source)
     model = model.map_parameters(lambda _, parameter: parameter.split_into_parts(mp.value))
     model = replace(model, caveat=_find_caveat(model, job) or dtype_doubt)
-    return model, choose_state_keys(job)
+    job = choose_state_keys(job)  # This sets whether optimizer state is keyed by tensor name.
+    return model, job
 
 
 def _note_state_left_out(source: Source) -> None:
@@ -136,12 +140,12 @@ def _drop_tensor_names(parameters: list[Parameter]) -> list[Parameter]:
 
 
 def _record_duplicates(duplicates: list[Duplicate], model: Model, source: Source) -> None:
-    """Tells the source which tensors must be equal, and which merely ought to be.
+    """Records which copies of a tensor must be equal, and which are only expected to be.
 
     Two keys that were taken to name one tensor must have equal values (`source.overlaps`). A
     pipeline's shared layer is different: each stage has a copy, and the `shared_layers.` key holds
     the values of only one copy. That key is therefore compared with the first stage's copy alone,
-    and merely ought to equal it (`source.duplicates`).
+    and is only expected to equal it (`source.duplicates`). `duplicate.used` is the copy we keep.
     """
     first_stage_tensors: set[Tensor] = set()
     for layer in model.list_built_layers(stage=0):
