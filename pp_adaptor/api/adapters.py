@@ -53,7 +53,7 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
     return _complete_from_base(adapter, base)
 
 
-def find_listed_path(recorded_path: str, checkpoint_roots: Iterable[Path]) -> Path | None:
+def find_recorded_adapter_path(recorded_path: str, checkpoint_roots: Iterable[Path]) -> Path | None:
     """Returns the adapter path that a manifest records, if it is under a checkpoint's parent.
 
     A manifest (pp-adapt.json) comes with a checkpoint and cannot be trusted, so its text is never

@@ -158,10 +158,10 @@ class Conversion:
         """Records each input file's size and mtime, to detect changes during the write."""
         fingerprints = dict(self.source.fingerprints)
         if inputs.adapter:
-            fingerprints.update(inputs.adapter.storage.fingerprint_taken_files())
+            fingerprints.update(inputs.adapter.storage.fingerprint_claimed_files())
         fingerprints.update(self.assets.fingerprints)
         return Origin(
-            self.source.roots, fingerprints, self.source.list_loose_paths(), watched_folder
+            self.source.roots, fingerprints, self.source.list_log_and_note_paths(), watched_folder
         )
 
     def rehearse(self) -> AdaptReport:

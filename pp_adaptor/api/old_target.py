@@ -58,7 +58,7 @@ def _find_reason_to_keep_file(path: Path) -> str:
     if manifest_path.exists():
         checkpoint_names = set(read_manifest(manifest_path).files)
     else:
-        checkpoint_names = set(extract(weights_path, Hints(), Notes()).storage.taken_names)
+        checkpoint_names = set(extract(weights_path, Hints(), Notes()).storage.claimed_files)
     if path.is_file() and path.name in checkpoint_names:
         return _NO_REASON
     return f"{path.name} is not of that checkpoint"
@@ -112,7 +112,7 @@ def _list_checkpoint_files(root: Path) -> set[str]:
     else:
         storage = extract(root, Hints(), Notes()).storage
         all_names = list(storage.files)
-        checkpoint_names = set(storage.taken_names)
+        checkpoint_names = set(storage.claimed_files)
 
     # A companion belongs to the checkpoint only if it lies in the root, whose name here is "", or
     # in a folder that has other files of the checkpoint.

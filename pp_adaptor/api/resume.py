@@ -79,7 +79,7 @@ def _make_example(stage: StageDescription, rank: RunningRank, source: Checkpoint
         mp = rank.degrees.mp
     degrees = replace(rank.degrees, pp=stage.pp, mp=mp)
     example = make_live_example([stage], degrees, source.model, source.job)
-    return example._replace(is_running=True)
+    return example._replace(is_resuming=True)
 
 
 def _warn_of_notes(notes: Notes, has_optimizer: bool) -> None:

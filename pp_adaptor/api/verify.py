@@ -33,7 +33,7 @@ from ..verification.integrity import check_manifest, open_with_paddle
 from ..verification.pair import compare_checkpoints
 from ..verification.ranks import check_complete, compare_ranks
 from ..verification.step_list import StepFlags, choose_steps
-from .adapters import find_listed_path, read_adapter
+from .adapters import find_recorded_adapter_path, read_adapter
 from .examples import build_live_example, read_like_example
 from .options import VerifyOptions, copy_hints
 from .reports import TensorDifference, VerifyReport
@@ -169,7 +169,7 @@ def _load_merged_adapter(
     if merge is None or has_lora(source.model):
         return None
     checkpoint_roots = [*source.storage.roots, *target.storage.roots]
-    path = options.merge_lora or find_listed_path(merge.adapter, checkpoint_roots)
+    path = options.merge_lora or find_recorded_adapter_path(merge.adapter, checkpoint_roots)
     if path is None:
         raise InputError(
             f"{target.storage} has an adapter merged in, which lay at {merge.adapter}\n"

@@ -179,7 +179,7 @@ def extract_delta(
         # A weight counts as trained if it has optimizer state. The rest are the frozen base.
         full_weights = {key: weight for key, weight in full_weights.items() if weight.is_trained}
         if not model.has_optimizer:
-            doubt = doubt_frozen_base(config)
+            doubt = make_frozen_base_doubt(config)
     delta = LoraDelta(updates, _make_plain_tensors(full_weights, spelling), spelling, config, doubt)
     if spelling.is_tied:
         return delta.share_tied_tensor()
@@ -203,7 +203,7 @@ def _make_plain_tensors(weights: Mapping[str, Parameter], spelling: Spelling) ->
     return tensors
 
 
-def doubt_frozen_base(config: Config) -> Doubt:
+def make_frozen_base_doubt(config: Config) -> Doubt:
     """Returns the assumption that the base was frozen, for a checkpoint without optimizer state.
 
     Only optimizer state shows which weights a job has trained in full. If the LoRA's config says

@@ -18,13 +18,13 @@ from msgspec.structs import replace
 from ..conventions import patterns
 from ..conventions.lora import LAYOUTS_WITH_ADAPTER_FILES, find_lora_variant, parse_factor_key
 from ..errors import InputError
-from ..families.catalog import is_of_a_trainers_library, load_libraries
+from ..families.catalog import has_library_with_trainer, load_libraries
 from ..model.files import FlexFiles
 from ..model.job import Job
 from ..model.model import Adapter, Model, get_lora_settings, make_adapter, make_full_model
 from ..model.notes import Notes
 from ..model.rule import Rule
-from .adapters import doubt_frozen_base, has_base_weights, has_lora
+from .adapters import has_base_weights, has_lora, make_frozen_base_doubt
 
 
 def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence[Rule]) -> Model:
@@ -41,7 +41,7 @@ def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence
         return make_full_model(model)
     if source.layout in LAYOUTS_WITH_ADAPTER_FILES:
         return model  # A Trainer chose the source's file names, and will look for the same ones.
-    if has_base_weights(model) and not is_of_a_trainers_library(model, source):
+    if has_base_weights(model) and not has_library_with_trainer(model, source):
         return model  # A user's own model may have lora_A and lora_B without being a LoRAModel.
     return make_adapter(model, get_lora_settings(model))
 
@@ -59,7 +59,7 @@ def drop_frozen_base(model: Model, notes: Notes) -> Model:
         return model
     if not model.has_optimizer:
         # Only optimizer state shows which base weights were trained, so we assume that none were.
-        assumption = doubt_frozen_base(get_lora_settings(model))
+        assumption = make_frozen_base_doubt(get_lora_settings(model))
         if assumption.is_contradicted:  # The LoRA's settings say that some were.
             notes.add_notice(f"{assumption.text}, so the adapter's files keep the whole base")
             return model

@@ -61,8 +61,8 @@ def merge_adapter(
         if new_table is None:  # The table and the head come to differ, so the tie cannot stay.
             model = _untie_base(model, job, spelling, table_keys[0], delta, notes)
             plain_key_map = find_plain_keys(model, job, spelling)
-            # `head_has_word_rows` was inferred from the old head's shape, so it is reset.
-            spelling = dataclasses.replace(spelling, is_tied=False, head_has_word_rows=None)
+            # `head_is_vocab_first` was inferred from the old head's shape, so it is reset.
+            spelling = dataclasses.replace(spelling, is_tied=False, head_is_vocab_first=None)
         else:
             delta = _replace_tied_values(delta, new_table, tied_keys, base_keys, spelling)
 

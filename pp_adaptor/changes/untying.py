@@ -164,7 +164,7 @@ def _check_head_without_family(
     model: Model, table_key: str, is_key_known: bool, notes: Notes
 ) -> None:
     """Refuses a model whose output layer cannot be an ordinary lm_head, or assumes that it is."""
-    if not word_table.can_have_usual_head(model, table_key, is_key_known):
+    if not word_table.can_untie_as_lm_head(model, table_key, is_key_known):
         raise InputError(
             f"{table_key} and the output layer are one tensor, and must become two, but no family "
             "says how this model holds an output layer of its own\n"

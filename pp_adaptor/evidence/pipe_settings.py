@@ -33,7 +33,7 @@ from ..model.job import Job
 from ..model.model import Model
 
 
-def gives_stages(entries: PipeEntries, pp: int, vp: int) -> bool:
+def reproduces_stages(entries: PipeEntries, pp: int, vp: int) -> bool:
     """Tells whether the Pipe class would put each layer on the stage where the model has it."""
     cuts = entries.cut(pp, vp)
     if cuts is None:
@@ -50,7 +50,7 @@ def infer_settings(model: Model, source: Job, pipe_class: PipeClass) -> PipeSett
     last_resort = None
     for settings in _list_possible_settings(model, source, pipe_class):
         entries = PipeEntries(model, source, pipe_class, settings)
-        if not gives_stages(entries, pp, source.vp.value):
+        if not reproduces_stages(entries, pp, source.vp.value):
             continue
         # A job adds empty layers in order to cut by layer. If the class would still fall back on
         # uniform cuts, the empty layers serve no purpose, and the job is unlikely to have them.
@@ -94,7 +94,7 @@ def add_empty_chunks(model: Model, job: Job) -> Job:
     visible_vp = job.vp.value
     entry_count = len(entries.classes)
     for vp in range(visible_vp, entry_count // pp + 1):
-        if not gives_stages(entries, pp, vp):
+        if not reproduces_stages(entries, pp, vp):
             continue
         if vp == visible_vp:
             return job

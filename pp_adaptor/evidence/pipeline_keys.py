@@ -37,7 +37,7 @@ from ..hints import Hints
 from ..model.facts import OR_MODEL, Fact, assumed, given_or, proved
 from ..model.job import Cuts, Job
 from ..model.model import LOSS_INDEX, WEIGHT, Duplicate, Layer, Model, Parameter
-from .shared_layers import place_shared_layers, state_shared_uses
+from .shared_layers import build_shared_uses_fact, place_shared_layers
 
 _UNKNOWN_INDEX = 0
 """A shared layer's copy has this index until `place_shared_layers` finds the entries using it."""
@@ -97,7 +97,7 @@ def decode_pipeline_keys(
     job = job.replace_pipeline(
         is_dualpipe=proved(_is_dualpipe_order(stage_order, pp)),
         entry_count=entry_count,
-        shared_uses=state_shared_uses(collect_shared_uses(layers), placement, hints),
+        shared_uses=build_shared_uses_fact(collect_shared_uses(layers), placement, hints),
         cuts=proved(_infer_cuts(layers, groups, pp, vp.value, entry_count.value)),
     )
     # Every stage saves the loss layer, but only the last one runs it.

@@ -67,7 +67,7 @@ def place_shared_layers(
     )
 
 
-def state_shared_uses(
+def build_shared_uses_fact(
     uses: dict[str, tuple[int, ...]], placement: SharedLayerPlacement, hints: Hints
 ) -> Fact[dict[str, tuple[int, ...]]]:
     """Returns the indexes of each shared layer's uses, with how sure we are of them."""

@@ -96,7 +96,7 @@ def load_job_family(model: Model, job: Job) -> Family | None:
     return load_family(model.family.value, job.library.value)
 
 
-def is_of_a_trainers_library(model: Model, job: Job) -> bool:
+def has_library_with_trainer(model: Model, job: Job) -> bool:
     """Returns whether the job's library, or any library of the model's family, has a Trainer."""
     library_names = [job.library.value]
     if model.family.value:

@@ -33,7 +33,7 @@ class Match(NamedTuple):
 
     rule: TensorRule
     pattern: str
-    names_leaf: bool
+    includes_leaf: bool
     """This is set if the pattern includes the leaf: `q_proj.weight`, and not just `q_proj`."""
 
 
@@ -110,9 +110,9 @@ class Family:
         matches = []
         for pattern, rule in self._patterns_and_rules:
             if patterns.find_suffix(pattern, key):
-                matches.append(Match(rule, pattern, names_leaf=True))
+                matches.append(Match(rule, pattern, includes_leaf=True))
             elif leaf in USUAL_LEAVES and patterns.find_suffix(pattern, sublayer):
-                matches.append(Match(rule, pattern, names_leaf=False))
+                matches.append(Match(rule, pattern, includes_leaf=False))
         # Among equals the last rule wins, so that a file overrides the family that it extends.
         return max(reversed(matches), key=_score_match, default=None)
 
@@ -135,7 +135,7 @@ class Family:
             return None
         for pattern, rule in self._patterns_and_rules:
             if prefix in (rule.trainer_name, rule.trainer_pipe_name):
-                return Match(rule, pattern, names_leaf=False)
+                return Match(rule, pattern, includes_leaf=False)
         return None
 
     def make_sort_key(self, key: str, mp: int) -> tuple[Any, ...]:
@@ -183,7 +183,7 @@ def _score_match(match: Match) -> tuple[int, int]:
     """
     covered_count = len(match.pattern.split("."))
     exactness = -match.pattern.count("*")
-    if match.names_leaf:
+    if match.includes_leaf:
         exactness += 1
     else:
         covered_count += 1  # A sublayer's pattern covers the leaf as well.

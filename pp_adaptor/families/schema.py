@@ -368,7 +368,7 @@ class Launch:
     """For each layout of a checkpoint, these arguments make the Trainer load it."""
     without_optimizer: dict[str, str] = field(default_factory=dict)
     """These arguments let it resume from a checkpoint that has no optimizer state."""
-    needs_sharding: str = ""
+    flag_requiring_sharding: str = ""
     """This names a config flag that requires sharding if the job has more than one rank."""
 
 

@@ -57,7 +57,7 @@ class Spelling:
     """The keys lack this prefix, as LlamaModel saves without the `model.` of LlamaForCausalLM."""
     is_tied: bool | None = None
     """This says whether Paddle's head is the word table. It is None where nothing shows it."""
-    head_has_word_rows: bool | None = None
+    head_is_vocab_first: bool | None = None
     """This says whether Paddle's head is [vocabulary, hidden], where its shape shows that."""
 
     @property
@@ -143,8 +143,8 @@ class Spelling:
 
     def _is_paddle_head_transposed(self, family: Family) -> bool:
         """Returns whether the head is [vocabulary, hidden], by the best evidence that there is."""
-        if self.head_has_word_rows is not None:
-            return self.head_has_word_rows
+        if self.head_is_vocab_first is not None:
+            return self.head_is_vocab_first
         if self.is_tied:
             return True
         match = family.plain.match(self.head)
@@ -268,7 +268,7 @@ def _infer_head_tie_and_axes(spelling: Spelling, model: Model, job: Job) -> Spel
     else:
         hidden_size = flatten_text_config(model.config or {}).get("hidden_size") or 0
     return replace(
-        spelling, is_tied=is_tied, head_has_word_rows=_infer_vocab_first(head, hidden_size)
+        spelling, is_tied=is_tied, head_is_vocab_first=_infer_vocab_first(head, hidden_size)
     )
 
 

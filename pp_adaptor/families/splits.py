@@ -99,9 +99,9 @@ class Splits:
                 return _REPLICATED_RULE
             return None
         is_quantised = parameter.main_tensor.dtype in QUANTISED
-        if is_quantised and match.rule.split != "replicated" and not match.names_leaf:
+        if is_quantised and match.rule.split != "replicated" and not match.includes_leaf:
             # A quantised weight must be split in step with its scales, of which a sublayer's rule
-            # knows nothing. Only a rule that names the tensor itself (`names_leaf`) is trusted.
+            # knows nothing. Only a rule that names the tensor itself (`includes_leaf`) is trusted.
             return None
         return match.rule
 
@@ -188,7 +188,7 @@ def refuse_partial_heads(model: Model, family: Family | None) -> None:
         return
     for key, parameter in model.parameters():
         match = family.match(key)
-        if match is None or not match.names_leaf or not match.rule.heads:
+        if match is None or not match.includes_leaf or not match.rule.heads:
             continue
         if len(parameter.shape) != 1:
             continue

@@ -88,7 +88,7 @@ def lacks_output_layer(config: Config) -> bool:
     return all(_CLASS_WITHOUT_HEAD.fullmatch(str(name)) for name in classes)
 
 
-def can_have_usual_head(model: Model, table: str, is_head_named: bool) -> bool:
+def can_untie_as_lm_head(model: Model, table: str, is_head_named: bool) -> bool:
     """Returns whether a tied model without a family can safely be given a separate lm_head.
 
     `is_head_named` is set if the caller already knows that the output layer is called lm_head.

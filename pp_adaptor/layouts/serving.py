@@ -179,7 +179,7 @@ class ServingLayout(Layout):
 class RankFolders(dict[int, Source]):
     """This maps each rank that was found to its folder, in rank order."""
 
-    are_picked = False
+    are_passed_directly = False
     """This is set if the user passed rank folders, not their parent, so ranks may be left out."""
 
 
@@ -211,7 +211,7 @@ def find_rank_folders(source: Source) -> RankFolders:
     folders = _select_rank_folders(children)
     if not folders:
         folders = _select_rank_folders(source.roots)
-        folders.are_picked = True
+        folders.are_passed_directly = True
     if any(has_shards(folder, STEM) for folder in folders.values()):
         return folders
     return RankFolders()

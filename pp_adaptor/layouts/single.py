@@ -73,7 +73,7 @@ class Single(Layout):
             # told that there is no sharding.
             source.hints = dataclasses.replace(source.hints, sharding=1)
 
-        rank = SavedRank(path, weights or {}, optimizer_name, is_sound=weights is not None)
+        rank = SavedRank(path, weights or {}, optimizer_name, is_readable=weights is not None)
         reader = RankReader(source, sharding_degree=1)
         grid = [[rank]]  # A stage's ranks are listed by mp rank, and then by sharding rank.
         parameters = _tidy_parameters(reader.read_stage(grid))

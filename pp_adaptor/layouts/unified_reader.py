@@ -47,8 +47,8 @@ from ..model.tensor import Tensor
 from .common.shards import (
     NUMPY_TAG,
     PYTORCH_TAG,
+    format_index_name,
     has_shards,
-    name_index,
     read_format_tag,
     read_shards,
     read_state_shards,
@@ -97,11 +97,11 @@ class UnifiedTensors:
 def is_unified_checkpoint(source: Source) -> bool:
     """Returns whether the source is in this layout, and is not a Hugging Face folder."""
     names = source.top_names
-    if name_index(OPTIMIZER_STEM) in names or name_index(MASTERS_STEM) in names:
+    if format_index_name(OPTIMIZER_STEM) in names or format_index_name(MASTERS_STEM) in names:
         return True
     if has_shards(source, LORA_STEM) and not source.lone_file:
         return True
-    if name_index(MODEL_STEM) not in names:
+    if format_index_name(MODEL_STEM) not in names:
         return False
     return read_format_tag(source, MODEL_STEM) == NUMPY_TAG or _has_paddle_weights(source)
 
@@ -114,7 +114,7 @@ def _has_paddle_weights(source: Source) -> bool:
     manifest = source.read_if_present(MANIFEST, read_json) or {}
     if manifest.get("layout") == UnifiedFiles.layout:
         return True
-    index = source.read_if_present(name_index(MODEL_STEM), read_json) or {}
+    index = source.read_if_present(format_index_name(MODEL_STEM), read_json) or {}
     weight_map = index.get("weight_map")
     config = source.read_if_present(CONFIG, read_json)
     return isinstance(weight_map, dict) and has_paddles_keys(weight_map, config)
@@ -136,7 +136,9 @@ def read_unified_checkpoint(source: Source) -> tuple[Model, Job]:
     if optimizer_index is not None:
         trains_masters = bool(optimizer_index.get(HAS_MASTERS_FIELD))
         if trains_masters and has_half_weights and not tensors.masters:
-            source.problems.add(f"{source.locate(name_index(MASTERS_STEM))}: the file is missing")
+            source.problems.add(
+                f"{source.locate(format_index_name(MASTERS_STEM))}: the file is missing"
+            )
         optimizer = Optimizer(omits_masters=has_half_weights and not trains_masters)
         model = replace(model, optimizer=optimizer)
     model = add_scheduler(model, read_scheduler(source), source)
@@ -166,8 +168,8 @@ def _complete_model_and_job(
 
 def _read_optimizer_index(source: Source) -> dict[str, Any] | None:
     """Returns the index of the optimizer's files, if any, and refuses state that is unusable."""
-    index_path = source.locate(name_index(OPTIMIZER_STEM))
-    index = source.read_if_present(name_index(OPTIMIZER_STEM), read_json)
+    index_path = source.locate(format_index_name(OPTIMIZER_STEM))
+    index = source.read_if_present(format_index_name(OPTIMIZER_STEM), read_json)
     if index is not None and index.get("ckpt_quant_stage", "O0") != "O0":
         raise InputError(
             f"{index_path}: the optimizer state is quantised "

@@ -54,7 +54,7 @@ def _build_without_values(request: BuildRequest) -> list[StageDescription]:
     if request.is_lazy:
         with paddle.LazyGuard():
             return _build_stages(request)
-    stand_in.leave_weights_unset()
+    stand_in.skip_weight_initialization()
     return _build_stages(request)
 
 

@@ -94,7 +94,7 @@ def _set_up_fleet(grid: Any, rank: int, degrees: Degrees) -> None:
     fleet.fleet._topology = grid
 
 
-def leave_weights_unset() -> None:
+def skip_weight_initialization() -> None:
     """Makes every initializer allocate its weight, and write nothing to it.
 
     This is for layers that cannot be built lazily. The operating system provides only the pages

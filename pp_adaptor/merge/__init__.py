@@ -94,7 +94,7 @@ def _write_in_workspace(
         _run_tasks(staging, tasks, journal, workers, progress)
     finally:
         progress.ended()
-        has_finished_tasks = bool(journal.crc_shares)  # Every finished task has an item there.
+        has_finished_tasks = bool(journal.partial_crcs)  # Every finished task has an item there.
         workspace.is_resumable = has_finished_tasks and not find_changed_files(fingerprints)
         # If the source has changed, that error replaces any other, which it may well have caused.
         refuse_changes(fingerprints)

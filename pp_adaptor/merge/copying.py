@@ -72,7 +72,7 @@ def _write_task(order: Order) -> Receipt:
     return Receipt(
         task.number,
         size=task.size,
-        crcs=writer.crc_shares,
+        crcs=writer.partial_crcs,
         overflowed=reader.overflowed,
         shared=shared_bytes,
     )
@@ -85,8 +85,8 @@ class _ChunkWriter:
         self.order = order
         self.reader = reader
         self.target_files = target_files
-        self.crc_shares = dict.fromkeys(order.files, 0)
-        """`crc_shares` has this task's part of each file's CRC-32. See `_add_to_checksum`."""
+        self.partial_crcs = dict.fromkeys(order.files, 0)
+        """`partial_crcs` has this task's part of each file's CRC-32. See `_add_to_checksum`."""
 
     def try_sharing_blocks(self, chunk: Chunk) -> bool:
         """Reflinks the whole chunk from the source. Returns False if that is not possible."""
@@ -132,7 +132,7 @@ class _ChunkWriter:
             bytes_after = self.order.files[file_number].size - offset - len(data)
             # Combining with a CRC of 0 does nothing but shift by `bytes_after`.
             partial_crc = zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, bytes_after)
-            self.crc_shares[file_number] ^= partial_crc
+            self.partial_crcs[file_number] ^= partial_crc
 
 
 def _choose_spans_to_preload(chunks: Sequence[Chunk]) -> Iterator[Span]:

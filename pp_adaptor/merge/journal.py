@@ -29,7 +29,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.crc_shares: dict[tuple[int, int], int] = {}
+        self.partial_crcs: dict[tuple[int, int], int] = {}
         """This has a key (task number, file number) for each file that a finished task wrote to.
 
         The value is the task's partial CRC-32 of that file, or 0 if no checksums are wanted. The
@@ -52,7 +52,7 @@ class Journal:
 
     def _add_to_totals(self, receipt: Receipt) -> None:
         for file_number, partial_crc in receipt.crcs.items():
-            self.crc_shares[receipt.task, file_number] = partial_crc
+            self.partial_crcs[receipt.task, file_number] = partial_crc
         self.shared_bytes += receipt.shared
         self.overflow_count += receipt.overflowed
 
@@ -65,7 +65,7 @@ class Journal:
         for task in tasks:
             unwritten_chunks = []
             for chunk in task.chunks:
-                if (task.number, chunk.file_number) not in self.crc_shares:
+                if (task.number, chunk.file_number) not in self.partial_crcs:
                     unwritten_chunks.append(chunk)
             if unwritten_chunks:
                 remaining_tasks.append(Task(task.number, unwritten_chunks))

@@ -190,7 +190,7 @@ class Staging:
         if not self.wants_checksums:
             return [None] * len(self.files)
         crcs = [0] * len(self.files)
-        for (_task_number, file_number), partial_crc in journal.crc_shares.items():
+        for (_task_number, file_number), partial_crc in journal.partial_crcs.items():
             crcs[file_number] ^= partial_crc
         return [f"{crc:08x}" for crc in crcs]
 

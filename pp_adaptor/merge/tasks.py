@@ -19,10 +19,10 @@ from .sharing import find_shareable_blocks
 
 PREFERRED_TASK_COUNT = 128
 """This many tasks keep every worker busy, and leave little to repeat after an interruption."""
-LEAST_TASK_BYTES = 1 << 20
-MOST_TASK_BYTES = 1 << 25
+MIN_TASK_BYTES = 1 << 20
+MAX_TASK_BYTES = 1 << 25
 MAX_TASKS = 50_000
-"""A target that would need more tasks than this gets tasks above `MOST_TASK_BYTES` instead."""
+"""A target that would need more tasks than this gets tasks above `MAX_TASK_BYTES` instead."""
 MAX_CHUNKS_PER_TASK = 2048
 
 _EMPTY_TENSOR = Tensor("uint8", (0,))
@@ -65,8 +65,8 @@ def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
 
 def _choose_task_size(total_bytes: int) -> int:
     """Returns the bytes at which a task is full, for a target of this size."""
-    task_bytes = min(total_bytes // PREFERRED_TASK_COUNT, MOST_TASK_BYTES)
-    task_bytes = max(task_bytes, LEAST_TASK_BYTES, total_bytes // MAX_TASKS)
+    task_bytes = min(total_bytes // PREFERRED_TASK_COUNT, MAX_TASK_BYTES)
+    task_bytes = max(task_bytes, MIN_TASK_BYTES, total_bytes // MAX_TASKS)
     # Rounding up to a power of two makes it a whole number of disk blocks.
     exponent = (task_bytes - 1).bit_length()
     return 1 << exponent

@@ -28,7 +28,7 @@ class Example(NamedTuple):
     """This is set when the example comes from the job's own code, and not from a checkpoint."""
     only_stage: int | None = None
     """This is set to a running rank's stage, when the example lacks the job's other stages."""
-    is_running: bool = False
+    is_resuming: bool = False
     """This is set when a running rank is resuming, so the weights must match its model's dtypes."""
 
     @property

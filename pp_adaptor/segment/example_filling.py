@@ -136,7 +136,7 @@ class ExampleFiller:
         source_dtype = parameter.main_tensor.dtype
         job_dtype = use.parameter.main_tensor.dtype
         are_floats = source_dtype in FLOATS and job_dtype in FLOATS
-        if self.example.is_running and are_floats and source_dtype != job_dtype:
+        if self.example.is_resuming and are_floats and source_dtype != job_dtype:
             if job_dtype in HALF or source_dtype == "float64":
                 self.notes.add_loss(f"weights are rounded to {job_dtype}")
             return cast_parameter(parameter, job_dtype)

@@ -57,7 +57,7 @@ def convert_to_paddle(
     return Checkpoint(tie_head_to_table(model, family, duplicates=[]), job)
 
 
-def rate_library_of_import(library: str, work: Work) -> Fact[str]:
+def make_import_library_fact(library: str, work: Work) -> Fact[str]:
     """Returns the library as a fact: given if an option or example named it, or else assumed."""
     if work.request.dst_library or work.example:
         return given(library)
@@ -70,7 +70,7 @@ def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
     checks_head = work.example is None
     if checks_head:
         note_missing_head(work.model, work.source, work.notes)
-    paddle_job = work.source.replace_library(rate_library_of_import(step.library, work))
+    paddle_job = work.source.replace_library(make_import_library_fact(step.library, work))
     work.model, work.source = convert_to_paddle(work.model, paddle_job, work.example, work.notes)
     work.is_rebuilt = True
     if checks_head:

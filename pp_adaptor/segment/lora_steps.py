@@ -34,7 +34,7 @@ from ..model import steps
 from ..model.facts import proved
 from ..model.job import Job
 from ..model.model import Model, make_full_model
-from .form_steps import rate_library_of_import
+from .form_steps import make_import_library_fact
 from .tensor_parallel import join_tensor_parallel
 from .value_steps import OPTIMIZER_LEFT_OUT
 from .work import WHOLE, Checkpoint, Work
@@ -125,7 +125,7 @@ def export_to_peft(step: steps.ToPeft, work: Work) -> None:
 def import_from_peft(step: steps.FromPeft, work: Work) -> None:
     """Gives a PEFT adapter the keys and shapes of the step's Paddle library."""
     model = work.model
-    paddle_job = work.source.replace_library(rate_library_of_import(step.library, work))
+    paddle_job = work.source.replace_library(make_import_library_fact(step.library, work))
     paddle_job = paddle_job.replace_parallelism(pp=proved(1))
     family = load_job_family(model, paddle_job)
     work.notes.rely_on(model.family)

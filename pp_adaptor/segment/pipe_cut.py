@@ -24,7 +24,7 @@ from ..conventions import cuts
 from ..conventions.config import flatten_text_config, replace_text_setting
 from ..errors import InputError
 from ..evidence.cuts import parse_boundaries, parse_method
-from ..evidence.pipe_settings import gives_stages, infer_settings
+from ..evidence.pipe_settings import infer_settings, reproduces_stages
 from ..families.catalog import load_libraries
 from ..families.pipe_entries import (
     BY_LAYER,
@@ -124,7 +124,7 @@ class PipeCutter:
         entries = self._list_entries(self.configured_settings)
         if entries.cut(self.pp, self.vp) is None:
             return False
-        reproduces_source_stages = gives_stages(entries, self.pp, self.vp)
+        reproduces_source_stages = reproduces_stages(entries, self.pp, self.vp)
         return not reproduces_source_stages
 
     def choose_cut(self, segment_method: str | None, learns_from_source: bool) -> PipeCut:

@@ -103,8 +103,8 @@ class FileRules:
         """Tells whether the conversion rewrites or drops this file, and never copies it."""
         if name == MANIFEST or name in self.source.storage.tensor_files:
             return True
-        if name in _REWRITTEN:  # `taken_names` has the files that a checkpoint's layout reads.
-            return name in self.source.storage.taken_names or name in self.target.taken_names
+        if name in _REWRITTEN:  # `claimed_files` has the files that a checkpoint's layout reads.
+            return name in self.source.storage.claimed_files or name in self.target.claimed_files
         if name.endswith(".pdopt") and not self.source.model.has_optimizer:
             return True  # Only the weights were read, and the optimizer's files are left behind.
         return bool(_TENSOR_FILES.fullmatch(name))

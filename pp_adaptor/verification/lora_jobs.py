@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from ..conventions.lora import LAYOUTS_WITH_ADAPTER_FILES, parse_factor_key
 from ..extract import Extraction
-from ..families.catalog import is_of_a_trainers_library
+from ..families.catalog import has_library_with_trainer
 from ..model.files import FlexFiles
 from ..model.model import Adapter
 from .copies import Copy
@@ -66,7 +66,7 @@ def _is_lora_job(checkpoint: Extraction) -> bool:
     model = checkpoint.model
     if _is_saved_as_whole_model(checkpoint):
         return False
-    if isinstance(model, Adapter) or is_of_a_trainers_library(model, checkpoint.job):
+    if isinstance(model, Adapter) or has_library_with_trainer(model, checkpoint.job):
         return True
     # Factors that were saved without their base weights can only be a LoRA job's.
     return not _has_every_adapted_weight(set(model.full_keys()))

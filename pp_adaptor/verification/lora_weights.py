@@ -108,7 +108,7 @@ class PlainWeights:
 
     def add_head(self, head: Copy) -> None:
         """Adds an output layer that has just been untied, replacing any with the same key."""
-        self.spelling = replace(self.spelling, is_tied=False, head_has_word_rows=None)
+        self.spelling = replace(self.spelling, is_tied=False, head_is_vocab_first=None)
         self.plain_keys[head.key] = self.spelling.head
         self.copies = [copy for copy in self.copies if copy.key != head.key]
         self.copies.append(self._split_rules.join_parts(head))

@@ -85,7 +85,7 @@ def check_complete(ranks: serving.RankFolders, least_world_size: int, findings: 
     missing_ranks = [rank for rank in range(min(world_size, MOST_RANKS)) if rank not in ranks]
 
     lost_ranks = []  # These are missing although other ranks of their node are present.
-    if not ranks.are_picked:  # A user who names single folders has left the others out.
+    if not ranks.are_passed_directly:  # A user who names single folders has left the others out.
         present_nodes = {rank // ranks_per_node for rank in ranks}
         lost_ranks = [rank for rank in missing_ranks if rank // ranks_per_node in present_nodes]
     if lost_ranks:

@@ -45,7 +45,7 @@ def write(folder, files, checksum=False):
 @contextmanager
 def limits(task, block, span=1 << 23, open_files=128):
     with (
-        mock.patch.multiple(tasks, LEAST_TASK_BYTES=task, MOST_TASK_BYTES=task),
+        mock.patch.multiple(tasks, MIN_TASK_BYTES=task, MAX_TASK_BYTES=task),
         mock.patch.multiple(
             copying, BLOCK_BYTES=block, SPAN_BYTES=span, MOST_PRELOADED_BYTES=2 * span
         ),
@@ -188,7 +188,7 @@ def test_a_journal_goes_on_after_a_line_that_was_cut_short(tmp_path):
     Journal(path).record_receipts([Receipt(0, crcs={0: 7}), Receipt(1, crcs={0: 12345})])
     os.truncate(path, path.stat().st_size - 38)
     Journal(path).record_receipts([Receipt(2, crcs={1: 9})])
-    assert Journal(path).crc_shares == {(0, 0): 7, (2, 1): 9}
+    assert Journal(path).partial_crcs == {(0, 0): 7, (2, 1): 9}
 
 
 @pytest.mark.parametrize("head", [0, 1, 4095, 4096, 5001])

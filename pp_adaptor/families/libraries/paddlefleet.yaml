@@ -3,7 +3,7 @@ title: PaddleFleet
 package: paddlefleet
 extends: paddleformers
 block_offset_setting: num_empty_layers_add_in_head
-launch: {needs_sharding: moe_expert_fusion}
+launch: {flag_requiring_sharding: moe_expert_fusion}
 pipe_class:
   method: "layer:TransformerLayer|EmptyLayer"
   block_class: TransformerLayer

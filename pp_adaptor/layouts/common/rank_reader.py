@@ -50,7 +50,7 @@ class SavedRank:
     weights: dict[str, NamedTensor]
     optimizer: str | None
     """`optimizer` is the name of its optimizer file, or None if the checkpoint has none."""
-    is_sound: bool = True
+    is_readable: bool = True
     """This is False if its weights could not be read, which has been reported already."""
     others: frozenset[str] = frozenset()
     """`others` holds the tensor names in its optimizer file that this pass must skip.
@@ -139,7 +139,7 @@ class RankReader:
         """Returns a rank's optimizer state, or None if it has none or that cannot be read."""
         if rank.optimizer is None:
             return None
-        if not rank.is_sound:
+        if not rank.is_readable:
             # There are no weights to match the state to. We read the file only to report any
             # faults of its own.
             self.source.read(rank.optimizer, read_state_dict)
@@ -178,7 +178,7 @@ class RankReader:
         """Returns whether all files were read and their weights match. Reports any mismatch."""
         for rank, state in zip(ranks, states):
             is_optimizer_unreadable = rank.optimizer and state is None
-            if not rank.is_sound or is_optimizer_unreadable:
+            if not rank.is_readable or is_optimizer_unreadable:
                 return False
         all_match = True
         for rank in ranks:

@@ -33,13 +33,13 @@ _MOST_PADDING_PER_RANK = 4096
 """Sharding V2 pads a flat tensor by fewer elements than this for each rank, on any device."""
 
 
-def name_index(stem: str) -> str:
+def format_index_name(stem: str) -> str:
     return f"{stem}.safetensors.index.json"
 
 
 def has_shards(source: Source, stem: str) -> bool:
     """Returns whether the source has an index of this stem, or the one file that needs none."""
-    return name_index(stem) in source.top_names or f"{stem}.safetensors" in source.top_names
+    return format_index_name(stem) in source.top_names or f"{stem}.safetensors" in source.top_names
 
 
 def read_format_tag(source: Source, stem: str) -> str | None:
@@ -53,11 +53,11 @@ def read_format_tag(source: Source, stem: str) -> str | None:
 
 def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
     """Returns the tensors that the index lists, or those of the one file if there is no index."""
-    if name_index(stem) not in source.files:
+    if format_index_name(stem) not in source.files:
         file = source.read(f"{stem}.safetensors", read_safetensors, tensors=True)
         return file.tensors if file else {}
 
-    index_path = source.locate(name_index(stem))
+    index_path = source.locate(format_index_name(stem))
     weight_map = _read_weight_map(source, stem)
     shards = _read_listed_shards(source, weight_map, index_path)
     tensors = {}
@@ -73,10 +73,10 @@ def read_shards(source: Source, stem: str) -> dict[str, Tensor]:
 
 def _read_weight_map(source: Source, stem: str) -> dict[str, str]:
     """Returns the index's file name for each key. The map is empty if the index is invalid."""
-    index = source.read(name_index(stem), read_json)
+    index = source.read(format_index_name(stem), read_json)
     if index is None:
         return {}
-    index_path = source.locate(name_index(stem))
+    index_path = source.locate(format_index_name(stem))
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(n, str) for n in weight_map.values()):
         source.problems.add(f"{index_path}: it has no weight_map from keys to file names")
@@ -209,7 +209,7 @@ def lay_out_shards(
 
     total_size = sum(tensor.nbytes for tensor in tensors.values())
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map, **index_fields}
-    return [*files, lay_out_json_file(name_index(stem), index)]
+    return [*files, lay_out_json_file(format_index_name(stem), index)]
 
 
 def _pack_shards(tensors: Mapping[str, Tensor], most_bytes: int | None) -> list[dict[str, Tensor]]:

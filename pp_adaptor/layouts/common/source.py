@@ -69,7 +69,7 @@ class Source:
 
         self.irregular_files: dict[str, Path] = {}
         """These are broken links and the like. A layout's own files must not be among them."""
-        self.taken_names: dict[str, None] = {}
+        self.claimed_files: dict[str, None] = {}
         """These are the relative paths that `read` has claimed, as an ordered set."""
         self.tensor_files: dict[str, None] = {}
         """These are the claimed files that hold tensors, also as an ordered set."""
@@ -204,7 +204,7 @@ class Source:
         If the file is missing or bad, this adds a problem and returns None. `tensors` says that the
         file holds tensors, so that the `peek` command lists them.
         """
-        self.taken_names[name] = None
+        self.claimed_files[name] = None
         if name not in self.files:
             self.problems.add(f"{self.locate(name)}: the file is missing")
             return None
@@ -252,15 +252,15 @@ class Source:
         return {
             name: path
             for name, path in self.files.items()
-            if name not in self.taken_names and name != MANIFEST
+            if name not in self.claimed_files and name != MANIFEST
         }
 
-    def fingerprint_taken_files(self) -> Fingerprints:
+    def fingerprint_claimed_files(self) -> Fingerprints:
         """Returns the size and time of each claimed file, from when reading began."""
-        paths = [str(self.files[name]) for name in self.taken_names if name in self.files]
+        paths = [str(self.files[name]) for name in self.claimed_files if name in self.files]
         return {path: self.fingerprints[path] for path in paths}
 
-    def list_loose_paths(self) -> frozenset[str]:
+    def list_log_and_note_paths(self) -> frozenset[str]:
         """Returns the paths of the logs and notes, which may change while they are copied."""
         side_files = self.list_side_files()
         return frozenset(str(path) for name, path in side_files.items() if is_log_or_note(name))

@@ -59,7 +59,9 @@ def _find_broken_sharding_rules(context: WriteContext, library: Library) -> Iter
         )
 
     config = context.model.config or {}
-    setting = library.launch.needs_sharding  # This config flag works only along with sharding.
+    setting = (
+        library.launch.flag_requiring_sharding
+    )  # This config flag works only along with sharding.
     if config.get(setting) and degrees.world_size > 1 and not is_sharded:
         yield (
             f"{library.title} needs sharding for {setting} on several ranks, and the target has "

@@ -162,11 +162,11 @@ def _read_grids(
 def _read_rank(folder: str | None, has_optimizer: bool, source: Source) -> SavedRank:
     """Indexes a rank's weights. `folder` is None for a rank that has been reported missing."""
     if folder is None:
-        return SavedRank(source.roots[0], weights={}, optimizer=None, is_sound=False)
+        return SavedRank(source.roots[0], weights={}, optimizer=None, is_readable=False)
     weights = source.read(folder + WEIGHTS_FILE, read_tensors, tensors=True)
     optimizer_file = folder + OPTIMIZER_FILE if has_optimizer else None
     path = source.locate(folder + WEIGHTS_FILE)
-    return SavedRank(path, weights or {}, optimizer_file, is_sound=weights is not None)
+    return SavedRank(path, weights or {}, optimizer_file, is_readable=weights is not None)
 
 
 def _read_progress(source: Source, folders: Collection[str]) -> dict[str, int | None]:

@@ -134,8 +134,8 @@ def _read_rank(
     for key, weight in saved_by_tp.weights.items():
         if key in weights and not is_expert_key(key):
             weights[key] = weight
-    is_sound = saved_by_group.is_sound and saved_by_tp.is_sound
-    return dataclasses.replace(saved_by_group, weights=weights, is_sound=is_sound)
+    is_readable = saved_by_group.is_readable and saved_by_tp.is_readable
+    return dataclasses.replace(saved_by_group, weights=weights, is_readable=is_readable)
 
 
 def _read_stage(

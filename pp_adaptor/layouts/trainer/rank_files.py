@@ -111,22 +111,22 @@ class RankFiles:
     def read_rank(self, position: RankPosition, holders: Iterable[RankPosition]) -> SavedRank:
         """Returns a rank with its weights, merged from the files of the ranks in `holders`.
 
-        The result's `is_sound` is False if one of those files is missing or unreadable.
+        The result's `is_readable` is False if one of those files is missing or unreadable.
         """
         names = [make_file_name(self.weights_stem, holder, self.weight_axes) for holder in holders]
         weights = self._declare_weights(position)
-        is_sound = True
+        is_readable = True
         for name in dict.fromkeys(names):  # Holders may share a file, which is merged only once.
             saved_weights = self._read_weights_file(name)
             if saved_weights is None:
-                is_sound = False
+                is_readable = False
                 continue
             for key, weight in saved_weights.items():
                 if key in weights and not weight.name:  # A safetensors file has no tensor names.
                     weight = NamedTensor(weights[key].name, weight.tensor)
                 weights[key] = weight
         path = self.source.locate(names[0])
-        return SavedRank(path, weights, self._name_optimizer_file(position), is_sound)
+        return SavedRank(path, weights, self._name_optimizer_file(position), is_readable)
 
     def _read_weights_file(self, name: str) -> dict[str, NamedTensor] | None:
         """Indexes a file once. Returns None if it is missing or bad, which has been reported."""
