@@ -22,12 +22,14 @@ from .request import find_file_name
 
 
 @contextmanager
-def provide_workers(options: RunOptions, shared: Workers | None = None) -> Iterator[Workers | None]:
+def provide_workers(
+    options: RunOptions, shared_workers: Workers | None = None
+) -> Iterator[Workers | None]:
     """Yields the shared workers if there are any, and otherwise new ones. A dry run needs none."""
     if options.dry_run:
         yield None
-    elif shared:
-        yield shared
+    elif shared_workers:
+        yield shared_workers
     else:
         with closing(open_workers(options.workers, options.scheduler)) as workers:
             yield workers
@@ -36,8 +38,8 @@ def provide_workers(options: RunOptions, shared: Workers | None = None) -> Itera
 def run_adapt(
     options: AdaptOptions,
     listener: Listener,
-    shared: Workers | None = None,
-    watched: Path | None = None,
+    shared_workers: Workers | None = None,
+    watched_folder: Path | None = None,
     source_layout: Layout | None = None,
     target_layout: Layout | None = None,
 ) -> AdaptReport:
@@ -47,9 +49,9 @@ def run_adapt(
     folder that it watches. `split` passes the two layouts (file formats), since its own are fixed.
     """
     started = time.monotonic()
-    with provide_workers(options, shared) as workers:
+    with provide_workers(options, shared_workers) as workers:
         with refusing_unreadable_files():
-            conversion = Conversion(options, watched, source_layout, target_layout)
+            conversion = Conversion(options, watched_folder, source_layout, target_layout)
         if workers is None:  # This is a dry run.
             report = conversion.rehearse()
         else:

@@ -44,6 +44,7 @@ class _RunnerFile:
 def run_split(options: SplitOptions, listener: Listener) -> AdaptReport:
     with refusing_unreadable_files():
         sizes = _choose_sizes(options)
+    # The default is the smallest number of ranks that every size divides.
     world_size = options.world_size or lcm(*sizes.values())
     _check_world_size(world_size, sizes, options)
     ranks = _list_ranks_of_node(world_size, options)
@@ -72,6 +73,7 @@ def _make_adapt_options(options: SplitOptions) -> AdaptOptions:
 def _read_runner_sizes(path: AnyPath | None) -> _RunnerSizes:
     if path is None:
         return _RunnerSizes()
+    # `other_keys` lets the file have keys that `_RunnerFile` does not declare.
     return read_yaml(expand_path(path), _RunnerFile, other_keys=True).parallel_config
 
 

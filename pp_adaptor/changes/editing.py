@@ -59,6 +59,7 @@ def edit_layers(model: Model, edit: LayerEdit) -> Model:
 
 
 def _refuse_duplicate_keys(model: Model, edits_by_layer: list[list[EditedParameter]]) -> None:
+    """Refuses edits, such as the user's renaming rules, that give two parameters the same key."""
     key_counts: Counter[str] = Counter()
     for layer, edits in zip(model.layers, edits_by_layer):
         if not layer.shared_name:  # A pipeline's shared layer rightly repeats its keys at each use.
@@ -143,7 +144,10 @@ def drop_parameters(model: Model, is_dropped: Callable[[str], object]) -> Model:
 def reshape_parameters(
     model: Model, pattern: str, reshape_tensor: Callable[[str, Tensor], Tensor]
 ) -> Model:
-    """Reshapes the weight and the optimizer state of each parameter whose key has the pattern."""
+    """Reshapes the weight and the optimizer state of each parameter whose key matches.
+
+    The pattern may match any run of the key's dotted components.
+    """
 
     def reshape_if_matched(key: str, parameter: Parameter) -> Parameter:
         if not patterns.find_in_key(pattern, key):

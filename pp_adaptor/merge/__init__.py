@@ -10,8 +10,9 @@ It works in these steps, and their order is what keeps a user's files safe.
 4. Only then is the old target moved away, and the new one renamed into its place.
 
 A `Delivery` is one folder or file that must appear whole. The `Handover` lists the deliveries that
-are to be written, and the old files that make way for them. *Loose* files are logs and the
-like, which may change during the run, and are copied last. All other files are *fixed*.
+are *due* (still to be written). A `Removal` is an old file or folder that makes way for them.
+An `origin` lists the source's files. *Loose* ones are logs and the like, which may change during
+the run, and are copied last. All others are *fixed*.
 `Staging` manages the new files while they are still in the workspace.
 """
 
@@ -146,7 +147,7 @@ def _move_into_place(staging: Staging, workspace: Workspace, handover: Handover)
     for delivery in handover.due:
         _set_aside_if_kept(handover.plan_replacement(delivery), workspace, handover)
         workspace.commit_delivery(staging.folder, delivery.names)
-    for folder in handover.surplus_folders:
+    for folder in handover.surplus_folders:  # No delivery replaces these old folders.
         _set_aside_if_kept(handover.plan_folder_removal(folder), workspace, handover)
         workspace.delete_old_folder(folder)
 

@@ -4,6 +4,9 @@ The *EMA* is the moving average of each weight, which some trainers keep. A *mas
 optimizer's float32 copy of a half-precision weight, and a *slot* is any other tensor that it keeps
 for a parameter, such as `moment1_0`. An *example* is the model as the target job holds it. It is
 *live* if it comes from the job's own code, and not from a checkpoint.
+
+Each step updates `work`, the state of the conversion. Its `source` and `target` are the two jobs,
+and its `request` has the user's options. A job's setting is in `.value`, as in `sharding.value`.
 """
 
 from __future__ import annotations
@@ -98,7 +101,8 @@ def complete_optimizer_state(step: steps.CompleteOptimizerState, work: Work) -> 
             model, is_sharded, step.trainable, work.notes
         )
     elif is_sharded and not example_shows_state:
-        # A sharded job looks for slots even of parameters that no training step has used.
+        # A sharded job looks for slots even of parameters that no training step has used. With no
+        # example to show which have state, the patterns of --trainable and --frozen help to decide.
         was_sharded = work.source.sharding.value > 1
         model = optimizer_state.add_slots_for_sharding(
             model, step.trainable, step.frozen, was_sharded, work.notes

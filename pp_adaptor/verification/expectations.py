@@ -26,9 +26,12 @@ class Expectations:
     averages_copies: bool = False
     """`averages_copies` means that replicas that differ across mp ranks were averaged."""
     takes_last_stage: bool = False
-    """`takes_last_stage` means that the last stage's copy is used if none shows training."""
+    """`takes_last_stage` means that the last stage's copy of a shared layer is preferred.
+
+    It breaks the tie when the copies do not show which of them was trained.
+    """
     has_only_trained_copies: bool = False
-    """`has_only_trained_copies` means that no stage may keep an unused copy of a shared layer."""
+    """`has_only_trained_copies` means that no stage may keep a shared layer's untrained copy."""
     drops_ema: bool = False
     """`drops_ema` means that the target need not have the weights' moving averages."""
     drops_optimizer: bool = False

@@ -5,6 +5,8 @@ the Trainer saves only what it trains, in an adapter's files, whose names differ
 model's. In the flex layout it saves and loads the base too.
 
 A layout is a format of checkpoint files. A `Copy` is one pipeline stage's copy of a parameter.
+An `Extraction` is an indexed checkpoint, and a `Side` is one with its copies. A model is an
+`Adapter` if it was read as a LoRA job's save. A parameter `is_trained` if it has optimizer state.
 """
 
 from __future__ import annotations
@@ -33,6 +35,7 @@ def check_lora_files(source: Extraction, target: Extraction, findings: Findings)
     # A Trainer's flex save has its weights and its optimizer state in subfolders.
     has_folders = bool(target.job.get_layout_files(FlexFiles).folders)
     is_for_flex_trainer = has_folders and target.model.has_optimizer
+    # A source that was already flex is exempt: only a change of layout is checked.
     has_become_flex = target.job.layout == "flex" and source.job.layout != "flex"
     if is_for_flex_trainer and has_become_flex and not _has_every_adapted_weight(target_keys):
         findings.differ(

@@ -6,6 +6,8 @@ sharded, it looks for them only on the sharding ranks that own the parameter.
 
 `saved` holds the checkpoint's parameters, and `built` those that the job builds. A job's degrees
 and its sharding plan are facts: each has a `.value`, which may be only assumed.
+An `Extraction` is an indexed checkpoint. A parameter `is_trained` if it has optimizer state, and
+its `main_tensor` is its weight or, failing that, its largest slot.
 """
 
 from __future__ import annotations
@@ -86,6 +88,7 @@ def _check_parameters(
     """Compares each saved parameter's shape, name and slots with those of the job's own."""
     for key, parameter in saved.items():
         job_parameter = built[key]
+        # The name matters only if there is optimizer state, and the layout stores it by name.
         is_found_by_name = parameter.is_trained and target.job.files.finds_state_by_name
         if parameter.shape != job_parameter.shape:
             findings.differ(
@@ -123,7 +126,7 @@ def _check_owners(
 ) -> None:
     """Records each state of one stage that lies on other sharding ranks than the job expects."""
     if stage >= len(target.storage.stage_states):
-        return
+        return  # The reader has not recorded which ranks hold this stage's state.
     # For each tensor name, these are the numbers of elements of its state that each rank has saved.
     saved_lengths = target.storage.stage_states[stage].lengths
     if not saved_lengths:
@@ -164,7 +167,8 @@ def _list_in_optimizers_order(
     """Returns the saved parameters that the job gives its optimizer, in the order that it does.
 
     If the job's optimizer was built, each parameter has its place in that optimizer's list.
-    Otherwise the order is that of the model's keys.
+    Otherwise the order is that of the model's keys, and `select_optimized` infers which of them
+    the optimizer gets.
     """
     parameters = []
     parameters_by_place = {}

@@ -5,6 +5,7 @@ training job that saved them. For a target it first plans the Job, and later lay
 To *lay out* a file is to make an OutputFile, which says which bytes go where but writes nothing.
 
 A side file is any file of a checkpoint that the layout has not read, such as a tokenizer or a log.
+A Request has the user's options for the target, and Notes collects messages for the user.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from .capacity import Capacity
 from .source import Source
 
 ListedTensor = tuple[str, str, str, Tensor]
-"""A listed tensor is a row of `peek`: the file's name, the key, the tensor name and the tensor."""
+"""This is a row that the `peek` command prints: (file name, key, tensor name, tensor)."""
 
 _MATCHES_NOTHING = "(?!)"
 
@@ -105,13 +106,13 @@ class Layout(ABC):
     _own_files = _MATCHES_NOTHING
     """This regular expression matches the side files that mean nothing in another layout."""
     _file_options: tuple[str, ...] = ()
-    """Of the options that say how a target's files are written, this layout obeys these."""
+    """These are the options for writing files that this layout supports, such as "reset_rng"."""
 
     @abstractmethod
     def recognises_source(self, source: Source) -> bool:
         """Returns whether the source is in this layout.
 
-        It goes by file names alone where it can, since `watch` asks this of many folders.
+        It goes by file names alone where it can, since the `watch` command polls many folders.
         """
 
     @abstractmethod

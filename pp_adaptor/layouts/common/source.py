@@ -3,6 +3,8 @@
 A layout, which is a format of checkpoint files, claims the files that it understands with
 `Source.read`. The unclaimed files are side files, such as a tokenizer or a log, and may be
 copied into the target. A manifest is the record that pp-adapt leaves in each of its targets.
+
+An inference model is a graph that Paddle has exported for deployment, and is refused as a source.
 """
 
 from __future__ import annotations
@@ -60,6 +62,7 @@ class Source:
         self.hints = hints
         """`hints` has what the user has said about the source, in flags such as --src_pp."""
         self.notes = notes
+        """`notes` collects the messages for the user that do not stop the conversion."""
         self.problems = Problems()
         """`problems` collects faults, so that the user is told of them all at once."""
         self.has_live_model = has_live_model
@@ -74,7 +77,7 @@ class Source:
         self.tensor_files: dict[str, None] = {}
         """These are the claimed files that hold tensors, also as an ordered set."""
         self.fingerprints: Fingerprints = {}
-        """`fingerprints` has each file's size and time from when reading began."""
+        """`fingerprints` has each file's size and mtime from when reading began."""
         self.stage_states: list[StageState] = []
         """These say which sharding ranks hold the optimizer state of each pipeline stage."""
         self.duplicates: list[Duplicate] = []
@@ -131,7 +134,7 @@ class Source:
     def _walk_folder(
         self, folder: Path, prefix: str, ancestors: tuple[Path, ...]
     ) -> list[tuple[str, Path]]:
-        """Returns the name and path of each regular file under a folder, and notes the others.
+        """Returns the name and path of each regular file under a folder, and records the others.
 
         `ancestors` are the folders that the walk is inside of. A link that leads back to one of
         them is not followed, since the walk would never end.
@@ -147,6 +150,7 @@ class Source:
             elif _is_regular_file(path):
                 files.append((name, path))
             elif not os.path.isdir(path) or name.endswith((".pdopt", ".pdparams")):
+                # A folder counts as irregular too, if it has the name of a tensor file.
                 self.irregular_files[name] = path
             elif not _leads_back(path, ancestors):
                 files += self._walk_folder(path, f"{name}/", (*ancestors, path.resolve()))
@@ -174,7 +178,7 @@ class Source:
         return files
 
     def begin_reading(self, is_needed: Callable[[str], object]) -> None:
-        """Notes each file's size and time, and refuses a broken link in place of a needed file.
+        """Records each file's size and mtime, and refuses a broken link in place of a needed file.
 
         If the optimizer files were links to a disk that is not mounted, the checkpoint would
         otherwise seem to have no optimizer state.
@@ -256,12 +260,12 @@ class Source:
         }
 
     def fingerprint_claimed_files(self) -> Fingerprints:
-        """Returns the size and time of each claimed file, from when reading began."""
+        """Returns the size and mtime of each claimed file, from when reading began."""
         paths = [str(self.files[name]) for name in self.claimed_files if name in self.files]
         return {path: self.fingerprints[path] for path in paths}
 
     def list_log_and_note_paths(self) -> frozenset[str]:
-        """Returns the paths of the logs and notes, which may change while they are copied."""
+        """Returns the side files that no job loads, such as logs, which may change at any time."""
         side_files = self.list_side_files()
         return frozenset(str(path) for name, path in side_files.items() if is_log_or_note(name))
 

@@ -25,7 +25,7 @@ from .layout import WriteContext
 _PADDLENLP_VOCABULARY = "sentencepiece.bpe.model"
 _TRANSFORMERS_VOCABULARY = "tokenizer.model"
 _SIGNATURE_BYTES = 64
-"""This many bytes at its start are enough to tell that a file is of another kind."""
+"""This many bytes at its start are enough to recognise a file that is plainly no vocabulary."""
 _CLASSES_WITHOUT_COUNTERPART = (
     "GPTChineseTokenizer",
     "KimiK2TikTokenTokenizer",
@@ -47,7 +47,7 @@ def translate_tokenizer(files: Mapping[str, Path], context: WriteContext) -> lis
     """Returns the tokenizer files to add or to replace. `files` are those that an export copies."""
     if "tokenizer.json" in files:
         return []
-    settings = read_asset(files, TOKENIZER_CONFIG)
+    settings = read_asset(files, TOKENIZER_CONFIG)  # This is {} for a missing or bad JSON file.
     class_name = settings.get("tokenizer_class")
     has_vocabulary = _TRANSFORMERS_VOCABULARY in files
     if class_name == "LlamaTokenizer" and _PADDLENLP_VOCABULARY in files and not has_vocabulary:
@@ -96,6 +96,7 @@ def note_tokenizer_faults(files: Mapping[str, Path], notes: Notes) -> None:
         return
     for path in vocabularies:
         with path.open("rb") as file:
+            # There is a cause if the file is empty, or has the signature of a wrong file type.
             cause = describe_foreign_file(file.read(_SIGNATURE_BYTES))
         if cause:
             notes.add_notice(f"the tokenizer may not open: {path}: {cause}")
@@ -115,6 +116,7 @@ def _note_faults_in_settings(files: Mapping[str, Path], notes: Notes) -> None:
         notes.add_notice(f"the tokenizer may not open: {files[TOKENIZER_CONFIG]} holds no settings")
     class_name = settings.get("tokenizer_class")
     has_code = any(name.startswith("tokenization_") for name in files)
+    # An `auto_map` tells transformers to import the class from the model's own Python files.
     needs_code = class_name in _CLASSES_WITHOUT_COUNTERPART or "auto_map" in settings
     if needs_code and not has_code and "tokenizer.json" not in files:
         notes.add_notice(

@@ -72,8 +72,9 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     model = replace(model, step=progress.get("step"), epoch=progress.get("epoch"))
     model, job = reader.finish_reading(model, record_degrees(job, degrees))
 
-    # fleet's model wrappers put `_layers.` before every key. It is stripped here, and recorded for
-    # this kind of wrapping, since jobs that are wrapped alike have the same prefix.
+    # fleet's model wrappers put `_layers.` before every key. It is stripped here, and recorded
+    # under the job's kind of wrapping ("wrapped by fleet", "lone pipeline" or "lone model"), since
+    # jobs of one kind have the same prefix.
     key_prefix = ""
     if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in chain(*stages)):
         key_prefix = WRAPPER_PREFIX
@@ -242,9 +243,11 @@ def _may_share_within_first_stage(model: Model, job: Job) -> bool:
     later_layers = [layer for layer in keyed_layers if layer.stage > 0]
     if not later_layers:
         return False
-    # Entries are numbered from 0, so this index counts those before the later stages' first keys.
+    # A layer's index is its entry's number. If the later stages' keys start at entry 5, then the
+    # first stage has at most 5 entries.
     first_stage_entry_count = later_layers[0].index
     first_stage_keyed_count = len(keyed_layers) - len(later_layers)
     if first_stage_entry_count - first_stage_keyed_count < 2:
         return False
-    return keyed_layers[-1].index not in job.pipeline.blocks.value
+    ends_with_block = keyed_layers[-1].index in job.pipeline.blocks.value
+    return not ends_with_block

@@ -14,7 +14,7 @@ are cut into chunks that go to the stages round-robin, and the keys are
 its dotted components.
 
 A block is a transformer layer, and the stem is what precedes its number in a key, such as
-`llama.layers.`. A temporary name is one that Paddle gives to any tensor, and so is no clue.
+`llama.layers.`. A temporary name is empty, or generic and not a layer's, and so is no clue.
 """
 
 from __future__ import annotations
@@ -188,6 +188,7 @@ def _collect_name_numbers(parameters: Iterable[Parameter]) -> dict[str, list[int
         if parse_expert_key(parameter.key):
             continue
         if name_counters := parse_counters(parameter.name):
+            # The first is the layer's counter, such as ("linear", 3). Any others count deep copies.
             prefix, number = name_counters[0]
             numbers_by_prefix[prefix].append(number)
     return numbers_by_prefix
@@ -263,6 +264,7 @@ def _cut_between_disjoint_ranks(
 
 
 def _count_weights(group: ParameterGroup) -> int:
+    """Counts the parameters that have a saved weight, and not just optimizer state."""
     return len([parameter for parameter in group if WEIGHT in parameter.state])
 
 
@@ -304,6 +306,7 @@ def _has_chunk_keys(groups: list[ParameterGroup], shared_parameters: ParameterGr
             return False
         spans.append(span)
     are_apart = all(span.stop <= next_span.start for span, next_span in pairwise(spans))
+    # If every span is one entry, the keys could as well be those of a job with vp = 1.
     return are_apart and any(len(span) > 1 for span in spans)
 
 

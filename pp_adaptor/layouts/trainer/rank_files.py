@@ -7,7 +7,7 @@ names of the weights' files may have fewer axes than those of the optimizer's.
 
 A stem is the first word of a name, such as `model_state`. A tensor name is the name that Paddle
 generates for a weight, such as `linear_0.w_0`. The tensor-parallel degree is `tp` in file names,
-and `mp` in `Degrees`.
+and `mp` in `Degrees`. A parsed name's `ranks` maps its axes to numbers: `{"tp": 0, "pp": 1}`.
 """
 
 from __future__ import annotations
@@ -94,6 +94,7 @@ class RankFiles:
         self.has_expert_groups = "moe_sharding" in self.weight_axes
         """This is set when expert parallelism runs over the tp and sharding ranks."""
         recorded_ep = self._meta.parallel_config.get("ep_degree")
+        # An ep of 1 means no expert parallelism, and one above the number of ranks is impossible.
         if isinstance(recorded_ep, int) and 1 < recorded_ep <= self.degrees.world_size:
             self.has_expert_groups = True
             self.degrees = replace(self.degrees, ep=recorded_ep)
@@ -114,7 +115,7 @@ class RankFiles:
         The result's `is_readable` is False if one of those files is missing or unreadable.
         """
         names = [make_file_name(self.weights_stem, holder, self.weight_axes) for holder in holders]
-        weights = self._declare_weights(position)
+        weights = self._list_declared_weights(position)
         is_readable = True
         for name in dict.fromkeys(names):  # Holders may share a file, which is merged only once.
             saved_weights = self._read_weights_file(name)
@@ -139,7 +140,7 @@ class RankFiles:
             return None
         return make_file_name(OPTIMIZER_STEM, position, self._axes_by_stem[OPTIMIZER_STEM])
 
-    def _declare_weights(self, position: RankPosition) -> dict[str, NamedTensor]:
+    def _list_declared_weights(self, position: RankPosition) -> dict[str, NamedTensor]:
         """Returns the weights that model_meta.json declares for a rank, without their data.
 
         These are needed only where the weights are spread over the sharding ranks. No one weights
@@ -149,14 +150,16 @@ class RankFiles:
         if stage_meta is None or "shard" not in self.weight_axes:
             return {}
         declared_weights = stage_meta.declare_weights()
+        # The counts are keyed by the prefix of each list of experts, such as one MoE layer's.
         experts_per_rank = count_experts_by_list(declared_weights)
         weights = {}
         for key, weight in declared_weights.items():
             expert = parse_expert_key(key)
             if expert:
                 # model_meta.json lists the first moe rank's experts, so add this rank's offset.
-                list_key, number = expert
-                key = replace_expert_number(key, number + position.moe * experts_per_rank[list_key])
+                list_prefix, number = expert
+                offset = position.moe * experts_per_rank[list_prefix]
+                key = replace_expert_number(key, number + offset)
             weights[key] = weight
         return weights
 
