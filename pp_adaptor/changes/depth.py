@@ -59,6 +59,7 @@ def _list_old_block_numbers(model: Model, job: Job, family: Family | None) -> li
         match = NUMBERED_KEY.fullmatch(layer.prefix + layer.parameters[0].key)
         if match is None or layer.index not in old_number_by_index:
             continue
+        # The key is split at its first number: `llama.layers.`, `2`, `mlp.up_proj.weight`.
         stem, new_number, _ = match.groups()
         if stem == block_stem:
             old_number_by_new[int(new_number)] = old_number_by_index[layer.index]

@@ -71,8 +71,8 @@ def decode_model_keys(
     keys = (parameter.key for stage in stages for parameter in stage)
     stem = find_block_stem(keys, family)
     entries_before, entries_after = list_outer_entries(family, stem)
-    placed_parameters = _pair_with_stages(stages, family, stem)
-    groups = _group_by_layer(placed_parameters, stem, entries_before, entries_after)
+    staged_parameters = _iterate_staged_parameters(stages, family, stem)
+    groups = _group_by_layer(staged_parameters, stem, entries_before, entries_after)
 
     blocks_start = _count_entries_before_blocks(groups, entries_before)
     blocks_end = blocks_start + _count_blocks(groups, model)
@@ -106,7 +106,7 @@ def decode_changed_keys(
     return model, decoded_job.replace_parallelism(mp=job.mp)
 
 
-def _pair_with_stages(
+def _iterate_staged_parameters(
     stages: Sequence[Sequence[Parameter]], family: Family | None, stem: str | None
 ) -> Iterator[tuple[int, Parameter]]:
     """Yields each parameter with its stage, and refuses a key that two stages hold.
@@ -131,7 +131,7 @@ def _pair_with_stages(
 
 
 def _group_by_layer(
-    placed_parameters: Iterable[tuple[int, Parameter]],
+    staged_parameters: Iterable[tuple[int, Parameter]],
     stem: str | None,
     entries_before: list[FamilyEntry],
     entries_after: list[FamilyEntry],
@@ -141,8 +141,9 @@ def _group_by_layer(
     # These two say where an unknown key would go. Right after a block, that is the next section.
     current_section = _BEFORE_BLOCKS
     current_offset = 0
-    for stage, parameter in placed_parameters:
+    for stage, parameter in staged_parameters:
         if numbered_key := NUMBERED_KEY.fullmatch(parameter.key):
+            # The key is split at its first number: `llama.layers.`, `0`, `mlp.up_proj.weight`.
             key_stem, number, rest = numbered_key.groups()
             if key_stem == stem:
                 block = _LayerPlace(_BLOCKS, int(number), stage, f"{stem}{number}.")

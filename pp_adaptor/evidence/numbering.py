@@ -14,7 +14,8 @@ parameter is an `nn.Parameter`, whose number counts all the parameters that were
 An *entry* is one item of the pipeline's list, and a *block* is an entry that is a transformer
 layer. A *usual* prefix is one whose names have `.w_` or `.b_`. A *hole* is a number that a counter
 has handed out, but that no saved tensor has. A `Fact` is a `.value` with how it is known, such as
-proved or assumed. A `Doubt` is an assumption to report to the user.
+proved or assumed. A `Doubt` is an assumption to report to the user. A *manifest* is our own
+record of a conversion, saved with its target.
 """
 
 from __future__ import annotations
@@ -42,7 +43,8 @@ from .counter import ASK_THE_JOB, EntryNumbers, NameCounter, collect_entry_numbe
 _Shifts = dict[tuple[int, str], dict[str, int]]
 """For each stage and entry id, the shifts say by how much the numbers of each prefix move.
 
-The shifts `{"linear": -4}` turn `linear_6.w_0` into `linear_2.w_0`.
+The shifts `{"linear": -4}` turn `linear_6.w_0` into `linear_2.w_0`. An entry's id is its index,
+or the name of its shared layer.
 """
 
 
@@ -55,7 +57,7 @@ class Numbering:
         self._blocks = frozenset(job.pipeline.blocks.value)
         self._counters = self._learn_counters()
         self._usual_prefixes = _collect_usual_prefixes(source)
-        self._shown_restarts = {
+        self._observed_restarts = {
             prefix: counter.restarts_on_each_stage() for prefix, counter in self._counters.items()
         }
         """This tells whether each counter restarts, or holds None if the source cannot show it."""
@@ -89,7 +91,7 @@ class Numbering:
         """Returns the stated rule, or else infers it: one restarting counter proves "renumber"."""
         if self._is_rule_stated:
             return self._job.naming.rule
-        restarts = {self._shown_restarts.get(prefix) for prefix in self._usual_prefixes}
+        restarts = {self._observed_restarts.get(prefix) for prefix in self._usual_prefixes}
         if True in restarts:
             return proved("renumber")
         if False in restarts:
@@ -120,17 +122,19 @@ class Numbering:
 
     def _restarts(self, prefix: str) -> bool:
         """Decides whether to treat this prefix's counter as restarting on each stage."""
-        shown_restart = self._shown_restarts.get(prefix)
+        observed_restart = self._observed_restarts.get(prefix)
         if prefix not in self._usual_prefixes:
             # A name without `.w_0` may be generated too, but only a restart shows that.
-            return prefix != BARE_PARAMETER_PREFIX and bool(shown_restart) and self._is_renumbered
+            return (
+                prefix != BARE_PARAMETER_PREFIX and bool(observed_restart) and self._is_renumbered
+            )
         if self._is_rule_stated and not self._is_renumbered:
             return False
-        if shown_restart is None:
+        if observed_restart is None:
             return self._is_renumbered and not self._looks_chosen_by_author(prefix)
         # For Paddle's own layers, whose names no author chose, a stated "renumber" rule overrides
         # what the source's names suggest.
-        return shown_restart or (self._is_rule_stated and is_built_in_prefix(prefix))
+        return observed_restart or (self._is_rule_stated and is_built_in_prefix(prefix))
 
     def _looks_chosen_by_author(self, prefix: str) -> bool:
         """Guesses whether the model's author, and not Paddle, chose the names with this prefix.
@@ -145,6 +149,7 @@ class Numbering:
             name_count += sum(len(entry.numbers) for entry in entries)
         hole_count = 0
         for counter in self._counters.values():
+            # A layer without weights leaves a hole too, so such classes prove nothing.
             if counter.hole_count and not may_be_weightless(counter.prefix):
                 # A hole shows only below a number that is in use, so each stage may hide one more.
                 hole_count += counter.hole_count + len(counter.stages)
@@ -203,7 +208,7 @@ class Numbering:
 
     def _doubt_restarts(self) -> Doubt | None:
         """Returns a doubt if the target depends on a restart that the source cannot show."""
-        undecided = {prefix for prefix, shown in self._shown_restarts.items() if shown is None}
+        undecided = {prefix for prefix, shown in self._observed_restarts.items() if shown is None}
         with_new_start = self._prefixes_with_new_start
         chosen_prefixes = sorted(filter(self._is_kept_as_chosen, undecided & with_new_start))
         if chosen_prefixes:
@@ -213,6 +218,7 @@ class Numbering:
                 f"If Paddle made them, their numbers change. {ASK_THE_JOB}",
             )
         is_rule_guessed = self._usual_prefixes <= undecided and not self._is_rule_stated
+        # The guess matters only if a target stage starts one of these counters at a new entry.
         if is_rule_guessed and with_new_start & self._usual_prefixes:
             return Doubt(
                 "each stage builds only its own layers, from LayerDescs, "
@@ -228,6 +234,7 @@ class Numbering:
         lowest_numbers: set[int] = set()
         for entries in self._counters[prefix].stages:
             lowest_numbers.update(entry.lowest for entry in entries)
+        # A name may be generated if it has the usual form, or if its number is not constant.
         varies_between_entries = len(lowest_numbers) > 1
         return prefix in self._usual_prefixes or varies_between_entries
 
@@ -243,6 +250,7 @@ def _collect_usual_prefixes(model: Model) -> set[str]:
 
 def _doubt_counter(counter: NameCounter) -> Iterator[Doubt]:
     """Yields the assumptions behind the numbers that a restarting counter has predicted."""
+    # The holes may be numbers taken by an earlier pipeline, such as a reference model.
     if counter.hole_count and counter.may_follow_another_pipeline():
         yield Doubt(
             "what the job builds before its pipeline is the same at any degrees",

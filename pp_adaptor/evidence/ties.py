@@ -9,7 +9,9 @@ The later key's parameter gets the first key as its `tied_to`. Its own tensors a
 `duplicates`, so that they can be compared with the first key's.
 
 A parameter's *state* is all of its tensors, each under its *role*: the weight, the master weight,
-or an optimizer slot such as `moment1_0`. A *family* is a YAML description of an architecture.
+or an optimizer slot such as `moment1_0`. It `is_trained` if it has any optimizer state.
+A *family* is a YAML description of an architecture, and its `file.tied` names the pair's keys.
+A model's `has_tied_head` records the verdict that its head uses the table.
 """
 
 from collections.abc import Sequence
@@ -58,6 +60,7 @@ def drop_impossible_tie(model: Model, job: Job) -> Model:
     if job.library.value == TRANSFORMERS or not is_configured_untied:
         return model
     family = load_job_family(model, job)
+    # Pipeline keys start with a layer's index, so they are not the keys that a family names.
     if family and family.file.tied and not model.has_pipeline_keys:
         return model  # The family names both keys, so `tie_head_to_table` can compare them.
     return replace(model, has_tied_head=False)
@@ -69,7 +72,7 @@ def restore_tied_table(
     """Returns the stages with the table added, if it was saved only under the head's key.
 
     Some checkpoints hold master weights in place of weights. An optimizer keeps one master weight
-    for a tied pair, so one of the two keys is then missing.
+    for a tied pair, so one of the two keys is then missing. This requires a single stage.
     """
     if family is None or family.file.tied is None or len(stages) > 1:
         return stages

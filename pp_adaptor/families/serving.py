@@ -115,8 +115,8 @@ class _Output:
                 f"{self.label} is {tensor}, which does not fit the config's {self.head_count} heads"
             )
 
-    def describe_count_to_divide(self) -> tuple[str, int]:
-        """Returns what the number of slices must divide, in words and as a count."""
+    def describe_axis_to_cut(self) -> tuple[str, int]:
+        """Returns the axis's description and size. The number of slices must divide that size."""
         if self.head_count:
             return f"the {self.head_count} attention heads", self.head_count
         length = self.first_source.shape[self.axis]
@@ -197,12 +197,13 @@ class ServingPlan:
         Those are multi-token prediction layers, for example. It refuses a model that lacks any
         layer below the count.
         """
-        layers_key = self._serving.layers
-        layer_count = self._read_count(self._serving.layer_count)
-        layer_prefix = re.compile(re.escape(layers_key) + r"\.(?P<number>\d{1,9})\.")
+        layers_prefix = self._serving.layers  # An example is `model.layers`.
+        count_setting = self._serving.layer_count  # An example is `num_hidden_layers`.
+        layer_count = self._read_count(count_setting)
+        numbered_layer = re.compile(re.escape(layers_prefix) + r"\.(?P<number>\d{1,9})\.")
         number_by_key = {}
         for key in keys:
-            match = layer_prefix.match(key)
+            match = numbered_layer.match(key)
             if match:
                 number_by_key[key] = int(match["number"])
 
@@ -212,11 +213,11 @@ class ServingPlan:
         missing_numbers = sorted(set(range(checked_count)) - set(number_by_key.values()))
         if missing_numbers:
             raise InputError(
-                f"{self._serving.layer_count} is {layer_count}, "
+                f"{count_setting} is {layer_count}, "
                 f"but layers {list_some(missing_numbers)} are missing"
             )
         return {
-            key: f"{layers_key}.{number}"
+            key: f"{layers_prefix}.{number}"
             for key, number in number_by_key.items()
             if number >= layer_count
         }
@@ -245,6 +246,7 @@ class ServingPlan:
     def _make_output(self, key: str, group: _SourceGroup) -> _Output:
         rule = group.rule
         sources = self._arrange_sources(key, group)
+        # `heads` and `head_parts` name settings of the config, which hold the numbers.
         head_count = self._read_count(rule.heads) if rule.heads else 0
         output = _Output(
             label=patterns.mask_numbers(key),
@@ -277,7 +279,7 @@ class ServingPlan:
         count_by_description = {}
         for output in self._outputs.values():
             if output.rule.by == size_name:
-                description, count = output.describe_count_to_divide()
+                description, count = output.describe_axis_to_cut()
                 count_by_description[description] = count
         undivided = [
             description
@@ -303,7 +305,7 @@ def _list_rule_patterns(serving: Serving) -> list[_RulePattern]:
 
 
 def _find_uses(key: str, rule_patterns: list[_RulePattern]) -> list[_Use]:
-    """Returns a use for each of the longest patterns that match a key.
+    """Returns a use for each pattern that matches a key and has the most dotted components.
 
     There may be several, since two rules can each take one part of the same tensor's heads.
     """

@@ -18,7 +18,7 @@ class TensorDescription(Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     is_split: bool
-    """This is set when tensor parallelism splits the tensor. `shape` is then one rank's part's."""
+    """This is set when tensor parallelism splits the tensor. `shape` is then the local shape."""
     optimizer_entry: OptimizerEntry
     """This says whether the optimizer trains the tensor, and what it keeps for it."""
     calling_package: str = ""
@@ -36,7 +36,7 @@ class EntryDescription(Struct, frozen=True):
     shared_name: str = ""
     """This is the name of a shared layer, which several entries use. Otherwise it is empty."""
     has_forward_func: bool = False
-    """This is set where the entry uses a shared layer through a `forward_func`."""
+    """This is set where the entry calls a shared layer by a SharedLayerDesc's `forward_func`."""
 
 
 class StageDescription(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 Sharding divides the optimizer state over its ranks. V1 gives each parameter's state whole to one
 rank. V2 lays the parameters end to end in buffers, and gives each rank a slice of every buffer.
+Fleet is Paddle's API for distributed training. It shards by wrapping the user's optimizer.
 """
 
 from __future__ import annotations
@@ -63,8 +64,9 @@ def find_own_shares(
 ) -> dict[str, StateShare]:
     """Returns this rank's share of each parameter's state, by Paddle's name for the tensor.
 
-    A parameter is left out if other ranks keep all its state. `parameters` are the checkpoint's
-    for the rank's stage, each once. `live_tensors` are the running model's.
+    A parameter is left out if other ranks keep all its state. `parameters` lists the checkpoint's
+    parameters on this rank's pipeline stage, without repeats. `live_tensors` are the tensors of
+    the running model.
     """
     nested_optimizers = list_nested_optimizers(optimizer)
     innermost = nested_optimizers[-1]
@@ -79,6 +81,7 @@ def find_own_shares(
     )
     # V1's wrapper takes the other ranks' parameters out of the innermost optimizer's list, so
     # this rank keeps all the state of each parameter that is still listed.
+    # Without sharding, it keeps all the state too.
     if has_v1_wrapper or rank.degrees.sharding == 1:
         return _make_whole_shares(optimized_names)
     return _predict_shares(optimized_names, rank, parameters, live_tensors)

@@ -21,7 +21,10 @@ class Workers(Protocol):
     """`are_remote` is set if they may be on other machines, and so must flush their own writes."""
 
     def check_paths(self, source_sizes: dict[str, int], work_folder: str) -> None:
-        """Refuses workers that cannot see the source's files at these sizes, or cannot write."""
+        """Raises unless the workers see the source's files and can write in `work_folder`.
+
+        `source_sizes` has the size that each source file must have.
+        """
 
     def run_tasks(
         self, tasks: Sequence[Task], encode_order: EncodeOrder

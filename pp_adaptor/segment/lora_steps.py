@@ -8,6 +8,8 @@ only assumed, as the order of q, k and v within a fused weight may be.
 
 `work` holds the model being converted, and the source's and target's jobs. A job's settings are
 *facts*: each has a `value`, and `notes.rely_on` tells the user if that value is only assumed.
+`work.replicas` compares the copies that several ranks hold of one tensor. `load_build` returns the
+model's family as the library that built the model implements it.
 """
 
 from __future__ import annotations
@@ -63,12 +65,13 @@ def _separate_base_and_adapter(
     adapter = extract_delta(
         model, work.source, _find_spelling(model, work.source), alpha, work.notes
     )
-    model_without_factors = drop_parameters(model, parse_factor_key)
+    model_without_factors = drop_parameters(model, is_dropped=parse_factor_key)
     # Paddle's generated tensor names (`linear_6.w_0`) differ between a job with a LoRA and one
     # without, so the source's would be wrong for the merged model.
     base = clear_tensor_names(make_full_model(model_without_factors))
     base_keys = {adapter.spelling.make_plain_key(key) for key in base.full_keys()}
     lacks_adapted_weights = base_keys.isdisjoint(adapter.updates)
+    # Pipeline keys start with a layer's index, so a failed match by key proves nothing for them.
     if lacks_adapted_weights and not base.has_pipeline_keys:
         raise InputError(
             "the source holds an adapter, but not the weights that it adapts\n"
@@ -84,6 +87,7 @@ def _read_whole_adapter(checkpoint: Checkpoint, alpha: float | None, work: Work)
     """Joins the adapter's own tensor-parallel parts, and returns what it adds to each weight."""
     model, job = checkpoint
     family = load_job_family(model, job)
+    # A family that is only guessed is reported here only if there are parts to join by it.
     if job.mp.value > 1 or not model.family.is_assumed:
         doubt_fused_orders(model, family, work.notes)
     # The adapter's tensor-parallel degree matters only to the order within a fused weight.

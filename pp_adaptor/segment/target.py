@@ -26,7 +26,7 @@ from .example import Example
 
 def choose_layout(request: Request, pattern: Job) -> Layout:
     """Returns the layout that the request names, or else the pattern's."""
-    if request.file_name is None:
+    if request.file_name is None:  # --dst_path names a folder, and not a single file.
         return LAYOUTS[request.dst_layout or pattern.layout]
     if request.dst_layout not in (None, Single.name):
         raise InputError(
@@ -47,7 +47,7 @@ def choose_target_job(
 
 
 def complete_request_from_live_model(request: Request, live_model: Example) -> Request:
-    """Returns the request with the vp and the kind of keys that the job's own model has."""
+    """Returns the request with the live model's virtual pipeline degree and key style."""
     vp = live_model.job.vp.value
     if request.dst_vp not in (None, vp):
         raise InputError(f"--dst_vp is {request.dst_vp}, but the job's model has vp={vp}")
@@ -70,7 +70,8 @@ def _check_method_fits_example(method: str, example: Example) -> None:
         # The job may cut by any of its layer classes, so no cut by layer can be ruled out.
         return
 
-    cutter = Cutter(example.model, job, job, uses_names=False, notes=Notes())
+    # The method is applied to the example's own pipeline, so its job is both source and target.
+    cutter = Cutter(example.model, source=job, target=job, uses_names=False, notes=Notes())
     boundaries = cutter.cut_by_method(method)
     candidates = [boundaries]
     if method == "layer":
@@ -84,6 +85,7 @@ def _check_method_fits_example(method: str, example: Example) -> None:
             other_boundaries = cuts.cut_by_layer(blocks, entry_count, chunk_count)
             if other_boundaries:
                 candidates.append(other_boundaries)
+    # One of the candidates must put every entry on the stage where the example has it.
     if not any(explains_stages(example.model, job, candidate) for candidate in candidates):
         raise InputError(
             f"--segment_method {method} cuts at {list(boundaries)}, "

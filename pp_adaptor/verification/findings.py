@@ -42,6 +42,8 @@ class Deviation:
 
 @dataclass
 class Findings:
+    """This accumulates the messages and totals of one verification, or of a part of it."""
+
     tolerance: float | None = None
     """`tolerance` is the largest absolute difference that the user accepts."""
     differences: dict[str, None] = field(default_factory=dict)
@@ -67,6 +69,7 @@ class Findings:
         self.accepted[text] = None
 
     def leave_unchecked(self, text: str) -> None:
+        """Records something that verify has not checked."""
         self.unchecked[text] = None
 
     def record_deviation(self, deviation: Deviation, type_mismatch: str = "") -> None:
@@ -100,7 +103,7 @@ class Findings:
         return Findings(self.tolerance)
 
     def add(self, other: Findings) -> None:
-        """Merges in the results of a tensor comparison, recorded in a `make_blank` object."""
+        """Merges in the results of a tensor comparison, collected in a `make_blank()` result."""
         self.deviations |= other.deviations
         self.is_exact &= other.is_exact
         self.differences |= other.differences

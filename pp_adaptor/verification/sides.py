@@ -18,6 +18,7 @@ class Side:
     """A side is a checkpoint and its tensors, which verify transforms to make them comparable."""
 
     checkpoint: Extraction
+    """`checkpoint` is the indexed checkpoint: its model, the job that saved it, and its files."""
     copies: list[Copy]
     """`copies` has each parameter once for each pipeline stage that holds it."""
     family: Family | None = None
@@ -34,6 +35,7 @@ class Side:
         return {name for copy in self.copies for name in copy.key.split(".")}
 
     def make_split_rules(self) -> SplitRules:
+        """Returns the rules for how tensor parallelism splits each of the copies."""
         return SplitRules(self.family, self.heads, self.copies)
 
 

@@ -3,6 +3,7 @@
 A layer that pipeline stages share has a copy on each of them. A copy holds one tensor for each of
 its roles: the weight, the float32 master weight, the moving average (EMA) and the optimizer's
 slots, such as the moments. A tensor is a list of parts, one for each tensor-parallel rank.
+A copy's `main_parts` are those of its weight or, if it has none, of a slot of the same shape.
 
 A conversion may add *blank* state, which has the values that a job would initialise it with. It may
 also drop state that training never updated. The *trained* copy is one with nonzero moments.
@@ -51,6 +52,7 @@ class ValueCheck:
         source_copies = _keep_first_of_each_stage(pair.source)
         target_copies = _drop_aliases(pair.target)
         target_stages = [copy.layer.stage for copy in _keep_first_of_each_stage(target_copies)]
+        # With one source copy both ways are the same, and unequal counts cannot be paired.
         if len(source_copies) == 1 or len(source_copies) != len(target_stages):
             self._compare_with_trained_copy(source_copies, target_copies, findings)
             return
@@ -97,6 +99,7 @@ class ValueCheck:
         """Chooses among copies whose optimizer state shows no training.
 
         A copy whose elements are all equal still has its initial value, and so was never used.
+        Of the others, the conversion takes the first stage's or the last stage's.
         """
         candidates = [copy for copy in copies if not _is_constant(copy)] or copies
         return candidates[-1] if self._expected.takes_last_stage else candidates[0]
@@ -107,6 +110,7 @@ class ValueCheck:
         self._compare_copy(first.label, origins[0], first, self._compares_state, findings)
         for origin, later in zip(origins[1:], target_copies[1:]):
             label = f"{later.label} on stage {later.layer.stage}"
+            # If both copies come from one source copy, the later may be an unused extra one.
             if origin is origins[0] and self._is_unused_copy(later, first):
                 findings.accept(f"{label} is unused, and only the target has it")
                 continue
@@ -120,7 +124,10 @@ class ValueCheck:
 
         A training job may save such a copy, so it is allowed unless the expectations forbid it.
         """
-        if self._expected.has_only_trained_copies or not first.slots or later.has_been_trained():
+        if self._expected.has_only_trained_copies:
+            return False
+        # Training shows only in the slots, so without any, no copy can be called unused.
+        if not first.slots or later.has_been_trained():
             return False
         return not _are_equal(first.main_parts, later.main_parts)
 
@@ -158,13 +165,14 @@ class ValueCheck:
             findings.differ(f"{label}: the target lacks its {describe_role(role)}")
 
     def _is_blank(self, role: str, expected_roles: Roles, source: Copy, target: Copy) -> bool:
-        """Tells whether a tensor that only the target has has the value that a job initialises."""
+        """Tells whether a tensor that the conversion added has its initial value."""
         added_parts = target.roles[role]
         if role == MASTER and WEIGHT in expected_roles:
             # A master weight may be taken from before a cast or from after it.
             weights = (source.roles[WEIGHT], expected_roles[WEIGHT])
             return any(_is_widened_weight(added_parts, parts) for parts in weights)
-        if role == WEIGHT or source.slots:  # Slots may be added only to a parameter that had none.
+        # An added weight is never blank, and slots may be added only to a parameter that had none.
+        if role == WEIGHT or source.slots:
             return False
         if target.is_elementwise(role):  # A slot of the weight's shape is a moment, or like one.
             return all(map(views.is_zero, added_parts))

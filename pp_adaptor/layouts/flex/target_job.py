@@ -118,7 +118,8 @@ def _refuse_impossible_degrees(job: Job) -> None:
 def _suggest_more_ranks(job: Job) -> str:
     """Returns a flag that gives a stage the fewest ranks that ep divides."""
     degrees = job.degrees
-    if not load_libraries()[job.library.value].has_expert_degree:
+    trainer_has_ep_argument = load_libraries()[job.library.value].has_expert_degree
+    if not trainer_has_ep_argument:
         dp = degrees.ep // gcd(degrees.ep, degrees.sharding * degrees.mp)
         return f"--dst_dp {dp}"
     # A Trainer that takes an ep argument requires dp=1, so sharding must supply the ranks.
@@ -131,8 +132,9 @@ def _suggest_more_ranks(job: Job) -> str:
 def _doubt_default_mp(pattern: Job, job: Job, request: Request) -> Fact[int]:
     """Returns the job's mp, with a doubt if it is 1 only by default and the source's was more."""
     source_mp = pattern.mp.value
-    is_settled = job.mp.is_given or request.like or request.dst_world_size == 1
-    if is_settled or source_mp == 1:
+    # The user chose mp by --dst_mp, by --like, or by asking for one rank, which forces mp=1.
+    is_mp_chosen = job.mp.is_given or request.like or request.dst_world_size == 1
+    if is_mp_chosen or source_mp == 1:
         return job.mp
     return assumed(
         job.mp.value,
@@ -148,10 +150,11 @@ def _needs_trainer_folders(model: Model, pattern: Job, job: Job, request: Reques
     Those hold the weights, the optimizer state and the master weights, as in `model_state/`.
     """
     does_trainer_load_flex = load_libraries()[job.library.value].layout == job.layout
-    if not does_trainer_load_flex or job.get_layout_files(FlexFiles).folders:
+    has_folders_already = bool(job.get_layout_files(FlexFiles).folders)
+    if not does_trainer_load_flex or has_folders_already:
         return False
     family = load_job_family(model, job)
-    if request.dst_library:
+    if request.dst_library:  # The user named the library, so its Trainer is the one to load this.
         return True
     # A flex source without the folders keeps its form, as does a source of uncertain library.
     if pattern.layout == job.layout or not pattern.is_library_settled:
@@ -173,7 +176,7 @@ def _note_assumptions(model: Model, job: Job, request: Request, notes: Notes) ->
     is_trainer_job = bool(job.get_layout_files(FlexFiles).folders)  # Only a Trainer has subfolders.
     if request.like or is_trainer_job:
         return
-    if job.files.finds_state_by_name:
+    if job.files.finds_state_by_name:  # That is by tensor name, such as `linear_6.w_0`.
         notes.assume(_STATE_BY_NAME)
     else:
         notes.assume(_STATE_BY_KEY)

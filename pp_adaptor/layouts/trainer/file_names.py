@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 MODEL_META = "model_meta.json"
+"""In this file the Trainer describes the parameters of each rank."""
 
 WEIGHTS_STEM = "model_state"
 LORA_STEM = "lora_model_state"
