@@ -41,6 +41,7 @@ def run_resume(
     model: Any, optimizer: Any, path: AnyPath | Sequence[AnyPath], family: AnyPath | None
 ) -> tuple[int | None, int | None]:
     """Loads the model and the optimizer, and returns the checkpoint's step and epoch."""
+    # These are Paddle's wrappers for sharding stages 2 and 3. Below, a stage is a pipeline stage.
     if is_instance_by_name(unwrap_model(model), "GroupShardedStage2", "GroupShardedStage3"):
         raise InputError("a stage 2 or 3 model is not supported\nConvert with adapt instead.")
     has_optimizer = optimizer is not None
@@ -49,6 +50,7 @@ def run_resume(
     rank = find_running_rank()
     notes = Notes()
     with refusing_unreadable_files(), Reader() as reader:
+        # This reads the checkpoint's structure. `Hints` are the options that describe the source.
         extraction = extract(
             path, Hints(family=family), notes, needs_optimizer=has_optimizer, has_live_model=True
         )
@@ -85,7 +87,8 @@ def _make_example(stage: StageDescription, rank: RunningRank, source: Checkpoint
 def _warn_of_notes(notes: Notes, has_optimizer: bool) -> None:
     """Gives the notes that matter as Python warnings, since resume returns no report."""
     messages = [f"assumed: {text}" for text in notes.assumptions]
-    if has_optimizer:  # Whoever loads the weights alone knows that training will not go on exactly.
+    # A loss is a reason why training will not resume exactly. That is expected with weights only.
+    if has_optimizer:
         messages += [f"lossy: {text}" for text in notes.losses]
     messages += [text for text in notes.notices if text.startswith("warning:")]
     for message in messages:

@@ -5,6 +5,9 @@ tensor. A Hugging Face model then stores only the table, and a Paddle pipeline h
 layer*, with a copy on each stage that uses it. A `Spelling` says how one library names, fuses and
 transposes the model's weights, and a *family* describes the architecture. A parameter's `state` is
 all of its tensors: the weight and the optimizer's.
+
+`model.has_tied_head` is not set for every tied model: a missing head or a shared layer may be the
+only sign of a tie. A job's fields, such as `library`, wrap their values, and `.value` unwraps them.
 """
 
 from __future__ import annotations
@@ -51,7 +54,8 @@ def _can_be_untied(model: Model, target: Job) -> bool:
     """Returns whether the target holds a full model, in a library that can build it untied."""
     if not target.files.can_hold_full_model:
         return False
-    if has_lora(model) and not has_base_weights(model):
+    is_adapter_only = has_lora(model) and not has_base_weights(model)
+    if is_adapter_only:
         return False
     family = load_job_family(model, target)
     if family is None or target.library.value == TRANSFORMERS:
@@ -134,7 +138,7 @@ def untie_head(
         # The last stage saved its own copy of the tied tensor, and computes with that copy. So the
         # copy's tensors win, and the table supplies only those that the copy lacks.
         head = replace(head, key=old_head.key, state=table.state | old_head.state)
-    if _is_head_hidden_by_vocabulary(spelling, head_key):
+    if _is_head_transpose_of_table(spelling, head_key):
         head = _transpose_parameter(head)
 
     if old_head:
@@ -175,11 +179,12 @@ def _check_head_without_family(
         notes.assume(Doubt(text, f"If not, {_DESCRIBE_THE_TIE}"))
 
 
-def _is_head_hidden_by_vocabulary(spelling: Spelling, head_key: str) -> bool:
+def _is_head_transpose_of_table(spelling: Spelling, head_key: str) -> bool:
     """Returns whether the library's untied output layer is [hidden, vocabulary]."""
     if spelling.is_pytorch or spelling.family is None:
         return False
     match = spelling.family.match(head_key)
+    # Tensor parallelism splits a head by vocabulary, so a column split puts that axis last.
     return match is not None and match.rule.split == "column"
 
 
@@ -202,7 +207,7 @@ def _replace_parameter(model: Model, replaced_key: str, replacement: Parameter) 
 
 
 def _append_head_layer(model: Model, job: Job, head: Parameter) -> Model:
-    """Adds the output layer as the last entry of the pipeline."""
+    """Adds the output layer as the last entry in the pipeline's list of layers."""
     last_layer = model.layers[-1]
     index = max(job.pipeline.entry_count.value - 1, last_layer.index)
     return model.replace_layers([*model.layers, Layer(index, last_layer.stage, (head,))])

@@ -7,7 +7,8 @@ fuse. A *spelling* is one checkpoint's way of doing all that. Two checkpoints ar
 
 The *head* is the output layer, the *table* is the word embedding, and a *block* is a transformer
 layer. `family.build` says what the checkpoint's library does differently from the family's file,
-and `family.plain` is the family without that library's renamings.
+and `family.plain` is the family without that library's renamings. `family.match(key)` finds the
+family's rule for a weight, which says how tensor parallelism splits it.
 """
 
 from __future__ import annotations
@@ -286,7 +287,9 @@ def _infer_tie(
 ) -> bool | None:
     """Returns whether the head is the word table, by the tensors or else by the config."""
     if has_table and head and head.name and not head.tied_to:
-        return False  # The head has a tensor name of its own, so it is a tensor of its own.
+        # Both are stored, and the head has a Paddle tensor name (such as `linear_6.w_0`) without
+        # being an alias of another key. So they are separate tensors.
+        return False
     if model.has_tied_head:
         return True
     return is_tied_by_config(model.config, family)
@@ -307,6 +310,8 @@ def find_plain_keys(model: Model, job: Job, spelling: Spelling) -> dict[str, str
     shared layer has the same full keys at each use, and gets the plain keys of its first use.
     """
     family = spelling.family
+    # Pipeline keys, such as `33.weight`, can be translated only if the family lists the entries of
+    # its pipeline. Any other key is translated on its own.
     if not model.has_pipeline_keys or family is None or not family.file.pipeline:
         return {key: spelling.make_plain_key(key) for key in model.full_keys()}
     keys_by_index = find_unpipelined_keys(model, job.pipeline.blocks.value, family)

@@ -50,7 +50,7 @@ SUFFIXES = (".pdparams", ".safetensors")
 
 class Single(Layout):
     name = "single"
-    capacity = Capacity(SingleFiles)
+    capacity = Capacity(SingleFiles)  # This allows no parallel degree above 1.
     _tensor_files = r"model(_state)?\.(pdparams|pdopt|safetensors)"
     _file_options = ("dst_format",)
 
@@ -81,6 +81,7 @@ class Single(Layout):
 
         if not is_pickle and read_safetensors(path).metadata.get("format") == PYTORCH_TAG:
             model = replace(model, family=recognise_transformers_family(model.config))
+            # A file that PyTorch saved cannot have Paddle's optimizer state.
             files = replace(job.files, is_for_weights_alone=True)
             job = replace(job, files=files, library=recorded(TRANSFORMERS))
         return infer_model_and_job(model, job, [parameters], source.hints, source.duplicates)
@@ -96,16 +97,16 @@ class Single(Layout):
         return replace(job, files=files)
 
     def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
-        keys = context.list_stage_keys(stage=0)
+        keyed_parameters = context.list_stage_keys(stage=0)
         name = _name_target_file(context.request)
         if _is_target_a_pickle(context.request):
-            writer = StageWriter(context, keys)
+            writer = StageWriter(context, keyed_parameters)
             yield writer.lay_out_weights(name, mp_rank=0)
             if context.model.has_optimizer:
                 optimizer_name = _name_optimizer_file(name)
                 yield writer.lay_out_optimizer(optimizer_name, mp_rank=0, sharding_rank=0)
         else:
-            weights = {key: parameter.main_tensor for key, parameter in keys}
+            weights = {key: parameter.main_tensor for key, parameter in keyed_parameters}
             format_tag = PYTORCH_TAG if context.job.library.value == TRANSFORMERS else NUMPY_TAG
             yield lay_out_safetensors_file(name, weights, format_tag)
         # If --dst_path names a file, there is no folder for a config to go into.
@@ -187,8 +188,10 @@ def _keeps_pytorch_form(model: Model, pattern: Job, job: Job, request: Request) 
     """Returns whether a PyTorch model keeps its keys and shapes, instead of getting Paddle's."""
     if pattern.library.value != TRANSFORMERS:
         return False
-    # From a whole Hugging Face folder, a .pdparams is always meant for a model of Paddle's.
-    if pattern.layout != Single.name and _is_target_a_pickle(request):
+    # Outside this layout, PyTorch's form comes from a whole Hugging Face folder. A .pdparams made
+    # from one is always meant for a Paddle model.
+    is_from_huggingface_folder = pattern.layout != Single.name
+    if is_from_huggingface_folder and _is_target_a_pickle(request):
         return False
     family = load_job_family(model, job)
     if family is None or not is_translatable(model):

@@ -62,6 +62,7 @@ def _build_in_subprocess(function: str, degrees: Degrees, is_lazy: bool) -> Buil
         # -B stops Python from writing bytecode, since the user's file may lie in the source
         # checkpoint's folder, which must never be changed.
         command = [sys.executable, "-B", "-m", f"{__package__}.building", request.decode()]
+        # This also kills any processes that the user's code leaves running.
         status = run_and_clean_up(command, _make_environment(), log)
         if result_path.exists():
             return msgspec.json.decode(result_path.read_bytes(), type=BuildResult)

@@ -38,7 +38,7 @@ def describe_stage(
         number=model._stage_id,
         tensors=tensors,
         entries=[_describe_entry(entry) for entry in model._layers_desc],
-        cuts=tuple(model.segment_parts),
+        cuts=tuple(model.segment_parts),  # Each chunk's first entry, then the number of entries.
         vp=vp,
         is_dualpipe=is_dualpipe,
     )
@@ -68,6 +68,7 @@ def _describe_tensors(
             name=tensor.name,
             dtype=get_dtype_name(tensor),
             shape=tuple(tensor.shape),
+            # Paddle sets `is_distributed` on a tensor that tensor parallelism splits.
             is_split=bool(getattr(tensor, "is_distributed", False)),
             optimizer_entry=OptimizerEntry(
                 is_trainable, place=position_by_name.get(tensor.name), slots=slot_roles

@@ -32,7 +32,7 @@ class Removal:
     """`reason_to_keep` says why they are set aside. It is empty if they may be deleted."""
 
     def set_aside(self) -> None:
-        """Renames the paths. The main one goes first, so it never lies there incomplete."""
+        """Renames the paths, the main one first, so that it is never left without companions."""
         suffix = self._choose_free_suffix()
         for path in reversed(self.paths):
             os.rename(path, f"{path}{suffix}")

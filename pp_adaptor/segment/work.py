@@ -39,7 +39,7 @@ class Work:
     source: Job
     """Steps update this job's library and pipeline to suit the model's form. Its degrees stay."""
     target: Job
-    """The target's job has its degrees from the start. A late step cuts its pipeline."""
+    """This job's degrees are set from the start. A late step assigns layers to its stages."""
     request: Request
     """This has the options that the user passed, such as --dst_pp."""
     example: Example | None
@@ -58,7 +58,7 @@ class Work:
     is_rebuilt: bool = False
     """This is set once a step has given the model another library's form than the source's."""
     serving_plan: ServingPlan | None = None
-    """The last step sets this, if the target is cut for inference."""
+    """The last step sets this, if the target is split across ranks for inference."""
 
     @property
     def keeps_optimizer(self) -> bool:

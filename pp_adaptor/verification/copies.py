@@ -4,7 +4,8 @@ A pipeline stage saves the parameters of its own layers, so a layer that several
 several copies. Each copy holds several tensors, which are told apart by their roles: the weight,
 its float32 master weight, its moving average (EMA), and the optimizer's slots, such as moments.
 
-A view is an array that is read lazily. The two sides are the source and the target.
+A view is an array that is read lazily, by a pool of `Threads`. An `Extraction` is a checkpoint
+that has been read. The two sides are the source and the target.
 """
 
 from __future__ import annotations
@@ -115,6 +116,7 @@ def list_copies(checkpoint: Extraction, threads: Threads) -> list[Copy]:
     blocks_by_layer = {index: block for block, index in enumerate(job.pipeline.blocks.value)}
     copies = []
     for layer in model.layers:
+        # Virtual stages change a layer's prefix in the files, but not `shared_layers.<name>.`.
         saved_prefix = layer.prefix if layer.shared_name else spell_layer_prefix(layer, model, job)
         for parameter in layer.parameters:
             copy = Copy(

@@ -126,6 +126,8 @@ def _split_key_within_layer(copy: Copy) -> list[str]:
     words = copy.key.split(".")
     if copy.layer.shared_name:
         return words[2:]  # These follow `shared_layers.<name>`.
+    # A block's key has the block's number in it, and any other pipeline entry's prefix is its
+    # index, such as `33.`.
     if copy.block is not None or copy.layer.prefix:
         for position, word in enumerate(words):
             if word.isdigit():
@@ -183,6 +185,7 @@ def _is_tied_head(copy: Copy, tie: TiedHead | None) -> bool:
 
 
 def _has_tie(side: Side) -> bool:
+    """Tells whether the head is marked as tied, or a pipeline's shared layer implies a tie."""
     model = side.checkpoint.model
     return model.has_tied_head or any(layer.shared_name for layer in model.layers)
 

@@ -29,7 +29,7 @@ from .findings import Findings
 
 _DEGREES = ("pp", "vp", "mp", "sharding", "dp", "ep")
 _LAYOUTS_WITH_RANK_FILES = ("fleet", "trainer")
-_LAYOUTS_WITH_RANDOM_STATE = ("trainer", "unified", "flex")
+_LAYOUTS_WITH_RNG_STATE = ("trainer", "unified", "flex")
 
 
 class _IgnoredOption(NamedTuple):
@@ -37,13 +37,14 @@ class _IgnoredOption(NamedTuple):
 
     option: str
     """`option` is the flag with its value, such as "--dst_pp 4"."""
-    fact: str
-    """`fact` completes a sentence that begins with "the target", such as "has pp=2"."""
+    outcome: str
+    """`outcome` completes a sentence that begins with "the target", such as "has pp=2"."""
 
 
 def check_request(target: Extraction, findings: Findings) -> None:
     """Records the manifest's false degrees, the ignored options, and the unrequested changes."""
     manifest = target.manifest
+    # Weights that were split for inference (ServingRanks) are not checked here.
     if manifest is None or isinstance(target.model, ServingRanks):
         return
     for name, degree in _measure_degrees(target).items():
@@ -61,8 +62,8 @@ def check_request(target: Extraction, findings: Findings) -> None:
         *_find_ignored_library(target, request),
         *_find_ignored_file_options(target, manifest, request),
     ]
-    for option, fact in ignored_options:
-        findings.differ(f"{option} was asked for, but the target {fact}")
+    for option, outcome in ignored_options:
+        findings.differ(f"{option} was asked for, but the target {outcome}")
     # --like and --model may change the layout and the degrees without any --dst_* option.
     if not (request.like or request.model):
         _check_layout_kept(manifest, request, findings)
@@ -206,6 +207,8 @@ def _find_ignored_rank_options(
 ) -> Iterator[_IgnoredOption]:
     """Yields the ignored options that say how ranks number their experts and shard their state."""
     job = target.job
+    # `job.experts` says whether experts are numbered globally, per rank, or replicated. That can
+    # differ only if there are several ep ranks, each with files of its own.
     has_expert_ranks = job.files.is_per_rank and job.ep.value > 1
     if has_expert_ranks and request.dst_experts not in (None, job.experts.value):
         yield _IgnoredOption(
@@ -223,14 +226,16 @@ def _find_ignored_library(target: Extraction, request: Request) -> Iterator[_Ign
     """Yields --dst_library (such as paddlenlp), if the target has another library's keys."""
     model = target.model
     library = (request.dst_library or "").lower()
-    library_has_model = library in map_libraries_to_roots(model)
-    if not library_has_model or model.has_pipeline_keys:
+    libraries_with_model = map_libraries_to_roots(model).keys()
+    # A pipeline's keys, such as `33.weight`, lack the root (`llama.`) that identifies a library.
+    if library not in libraries_with_model or model.has_pipeline_keys:
         return
     option = f"--dst_library {library}"
     if target.job.library.value == TRANSFORMERS:
+        # These two layouts use transformers' keys, whichever library loads them.
         if target.job.layout not in ("huggingface", "peft"):
             yield _IgnoredOption(option, "has the keys of transformers")
-    elif not isinstance(model, Adapter):
+    elif not isinstance(model, Adapter):  # A LoRA checkpoint's keys are not checked.
         matching_libraries = list_libraries_with_keys(model.full_keys(), model)
         if matching_libraries and library not in matching_libraries:
             yield _IgnoredOption(option, f"has the keys of {matching_libraries[0]}")
@@ -253,8 +258,8 @@ def _find_ignored_file_options(
         yield from _find_unsharded_weights(target)
     elif layout == "huggingface" and request.max_shard_size:
         yield from _find_oversized_files(target, request.max_shard_size)
-    if layout in _LAYOUTS_WITH_RANDOM_STATE and request.reset_rng:
-        yield from _find_random_state_files(manifest)
+    if layout in _LAYOUTS_WITH_RNG_STATE and request.reset_rng:
+        yield from _find_rng_state_files(manifest)
 
 
 def _find_ignored_format(target: Extraction, request: Request) -> Iterator[_IgnoredOption]:
@@ -290,7 +295,7 @@ def _find_oversized_files(target: Extraction, max_shard_size: str) -> Iterator[_
             )
 
 
-def _find_random_state_files(manifest: Manifest) -> Iterator[_IgnoredOption]:
+def _find_rng_state_files(manifest: Manifest) -> Iterator[_IgnoredOption]:
     for name in manifest.files:
         if name.startswith("rng_state") and name.endswith(".pth"):
             yield _IgnoredOption("--reset_rng", f"has {name}")
@@ -317,7 +322,7 @@ def _check_degrees_kept(manifest: Manifest, request: Request, findings: Findings
     if not isinstance(source_degrees, dict):
         return
     names = ["pp", "mp", "sharding"]
-    if _read_claimed_degree(manifest, "pp") > 1:
+    if _read_claimed_degree(manifest, "pp") > 1:  # Virtual stages need a pipeline.
         names.append("vp")
     if manifest.layout == "trainer":
         names.append("ep")

@@ -106,6 +106,7 @@ def _has_template_for(folder: AssetFolder, tokenizer_folder: AssetFolder) -> boo
         return has_template_file or folder.has_inline_template()
     if not has_template_file:
         return False
+    # A folder without a vocabulary shows no mismatch, so its template is accepted.
     return not folder.has_vocabulary() or _have_same_vocabulary(folder, tokenizer_folder)
 
 

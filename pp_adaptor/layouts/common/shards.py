@@ -6,7 +6,8 @@ each key to its file. A small model may have one model.safetensors instead, and 
 To *lay out* a file is to describe its bytes without writing them.
 
 Errors are collected in `source.problems`, so that they are all reported at once.
-`source.top_names` lists the source's top-level files and folders.
+`source.top_names` lists the source's top-level files and folders, and `source.files` has the
+files at any depth. `source.notes.add_loss` tells the user of data that the target will lack.
 """
 
 from __future__ import annotations
@@ -126,7 +127,8 @@ def read_state_shards(
     """Returns master weights or optimizer slots as `read_shards` does, but joins flat ranges.
 
     Under sharding V2, each rank's file may hold a flat range of a tensor under the tensor's key.
-    The ranges are padded, and follow each other in the order of the files.
+    The ranges are padded, and follow each other in the order of the files. A slot is one of the
+    optimizer's tensors for a weight, such as an Adam moment.
     """
     tensors = read_shards(source, stem)
     whole_shapes = _find_flat_tensors(tensors, weights)

@@ -59,12 +59,11 @@ def _find_broken_sharding_rules(context: WriteContext, library: Library) -> Iter
         )
 
     config = context.model.config or {}
-    setting = (
-        library.launch.flag_requiring_sharding
-    )  # This config flag works only along with sharding.
-    if config.get(setting) and degrees.world_size > 1 and not is_sharded:
+    # The library may have a config flag that requires sharding in any job of several ranks.
+    flag_name = library.launch.flag_requiring_sharding
+    if config.get(flag_name) and degrees.world_size > 1 and not is_sharded:
         yield (
-            f"{library.title} needs sharding for {setting} on several ranks, and the target has "
+            f"{library.title} needs sharding for {flag_name} on several ranks, and the target has "
             "none\nPass --dst_sharding 2 or more."
         )
 

@@ -14,6 +14,9 @@ The file is a pickle of Paddle's dataclass `Metadata`, which has three dictionar
 Paddle 2.6, 3.0 and 3.3 each record more fields than the release before. All three are read, and
 the form of 3.3 is written. Each replica of a box has entries of its own, so a large job's file
 has hundreds of thousands, and the loops over them must stay lean.
+
+The pickle is read without importing Paddle. An `Instance` stands in for each pickled dataclass,
+and a `Scalar` for each NumPy scalar.
 """
 
 from __future__ import annotations
