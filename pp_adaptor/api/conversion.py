@@ -11,6 +11,8 @@ A *step* is one action of the plan, such as a cast. A *layout* is a format of ch
 *lay out* a file is to describe its bytes without writing it. An *example* is the model as the
 target job holds it, from --like or --model. The *manifest* is the target's pp-adapt.json. The
 *request* is what the options ask for. A *job* describes a training run, such as its degrees.
+The *origin* lists the input files. Its `roots` are the paths that the user named as the source, and
+`fixed` has the size and mtime of each file that must not change during the run (a log may).
 """
 
 from __future__ import annotations
@@ -74,7 +76,11 @@ class Conversion:
         source_layout: Layout | None = None,
         target_layout: Layout | None = None,
     ) -> None:
-        """Reads the inputs and plans. Only `pp-adapt split` passes its own layouts."""
+        """Reads the inputs and makes the plan.
+
+        `watched_folder` is where `pp-adapt watch` found the source. Only `pp-adapt split` passes
+        its own layouts.
+        """
         self.options = options
         self.notes = Notes()
         inputs = read_inputs(options, source_layout, self.notes)
@@ -86,10 +92,10 @@ class Conversion:
             self.adapter = Checkpoint(inputs.adapter.model, inputs.adapter.job)
 
         # This job supplies the default for every setting that the request leaves out.
-        pattern_job = inputs.like_example.job if inputs.like_example else inputs.source.job
-        self.layout = target_layout or choose_layout(self.request, pattern_job)
+        defaults_job = inputs.like_example.job if inputs.like_example else inputs.source.job
+        self.layout = target_layout or choose_layout(self.request, defaults_job)
         self.checkpoint = self._make_source_checkpoint(inputs)
-        self.plan = self._make_plan(inputs, pattern_job)
+        self.plan = self._make_plan(inputs, defaults_job)
         for flag in find_unused_flags(options, self.layout, inputs.source.job, self.plan.target):
             self.notes.add_notice(f"{flag} has no effect on this target")
 
@@ -108,7 +114,7 @@ class Conversion:
             model = mark_lora_job(model, job, self.layout.name, inputs.rules)
         return Checkpoint(model, job)
 
-    def _make_plan(self, inputs: Inputs, pattern_job: Job) -> Plan:
+    def _make_plan(self, inputs: Inputs, defaults_job: Job) -> Plan:
         """Chooses the target job, and the steps that lead to it."""
         model = self.checkpoint.model
         # The hints are the flags that describe the source, completed from its manifest. So they
@@ -118,10 +124,10 @@ class Conversion:
         example = inputs.like_example
         if self.options.model:
             # The degrees come first, since the job's model is built for them.
-            draft_job = choose_target_job(self.layout, model, pattern_job, request, Notes())
+            draft_job = choose_target_job(self.layout, model, defaults_job, request, Notes())
             example = build_live_example(self.options.model, draft_job.degrees, self.checkpoint)
             request = complete_request_from_live_model(request, example)
-        target = choose_target_job(self.layout, model, pattern_job, request, self.notes)
+        target = choose_target_job(self.layout, model, defaults_job, request, self.notes)
         if example:
             check_request_fits_example(self.request, example)
         # The last input path is the LoRA adapter's if one was passed, and otherwise the source's.
@@ -187,9 +193,9 @@ class Conversion:
             handover, report = self._lay_out_target()
             if handover.due:
                 listener.planned(report)
-            may_share_blocks = not self.options.copy
+            allows_reflinks = not self.options.copy
             bytes_written, bytes_shared, overflow_count = write_target(
-                workspace, handover, workers, listener, may_share_blocks
+                workspace, handover, workers, listener, allows_reflinks
             )
         if overflow_count:
             dtype = self.options.dtype or "their type"
@@ -239,7 +245,9 @@ class Conversion:
             deliveries = self._make_deliveries(context)
             if options.strict:
                 self.notes.refuse_assumptions()
+            # Borrowed assets are those that come from another folder than the source.
             input_files = {**self.source.files, **self.assets.borrowed}
+            # Surplus folders are those of an old target that must go, such as its extra ranks.
             handover = Handover(
                 deliveries,
                 self.layout.find_surplus_folders(self.destination.path, context, options.overwrite),
@@ -300,6 +308,7 @@ class Conversion:
         A reflink makes two files share the same disk blocks. --copy turns reflinks off.
         """
         target_disk = find_nearest_existing_path(self.destination.lock_path.parent)
+        # `fixed_files` leaves out the copies of source files that may change, such as logs.
         bytes_per_part = predict_shared_bytes(deliveries[0].fixed_files, target_disk)
         if not self.options.copy:
             return bytes_per_part * len(deliveries)

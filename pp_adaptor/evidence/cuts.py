@@ -8,12 +8,13 @@ one class), and "boundaries" takes a list. With vp > 1 it can only cut by layer.
 The files record neither the method nor the blocks. A *rule* is a method with what it counts, and
 an *explanation* is a rule that gives the source's stages. We cut by the likeliest explanation, and
 tell the user only if one of its *rivals*, the other rules that the job may have, would have led to
-another target. What the user is told is a `Doubt`, which `notes.assume` records.
+another target. A `Doubt` is such an assumption and its remedy, and `notes.assume` reports it.
 
 A *chunk* is one of the pp × vp runs of entries. A *Pipe model* is a library's own pipeline class,
 such as LlamaForCausalLMPipe. It cuts by layer, or uniformly if pp does not divide its blocks.
 A *function* is an entry without weights, which leaves no key. A *shared layer*, such as a tied
 embedding, is used by several entries. A `Fact` is a `.value` plus how it is known.
+`OR_MODEL` is the sentence that ends a remedy by suggesting --model.
 """
 
 from __future__ import annotations
@@ -98,7 +99,7 @@ class Cutter:
     ) -> None:
         """`model` still has its layers on the source's stages.
 
-        `uses_names` says that the target will have optimizer state, which it finds by tensor name.
+        `uses_names` is true if the target has optimizer state that is keyed by tensor name.
         """
         self.model = model
         self.source = source
@@ -114,7 +115,8 @@ class Cutter:
         self.uniform_rules = list_uniform_rules(source)
         """The first of these rules has the fewest entries that the pipeline can have."""
         # A key such as `3.mlp.weight` shows its entry. With `llama.layers.2.mlp.weight`, the
-        # entries are known only from our description of the architecture.
+        # entries are known only from our description of the architecture. `has_pipeline_keys`
+        # says that the model's keys have the first form, and `key_style` that the job saves it.
         self.keys_show_entries = model.has_pipeline_keys and source.key_style.value == "pipeline"
         self.explanations = list_explanations(model, source) if self.keys_show_entries else []
 
@@ -129,8 +131,8 @@ class Cutter:
         else:
             method = given(parse_method(segment_method))
             target_cuts = self.cut_by_method(segment_method)
-        self._doubt_forward_funcs()
-        self._doubt_shared_uses(target_cuts, method.value)
+        self._note_assumed_forward_funcs()
+        self._note_assumed_shared_uses(target_cuts, method.value)
         return method, target_cuts
 
     def cut_by_method(self, segment_method: str) -> Cuts:
@@ -182,6 +184,7 @@ class Cutter:
             rivals = [*self.layer_rules, *self.uniform_rules]
 
         target_cuts = self._cut_by_rule(rule, rivals)
+        # The method is in no doubt if the user gave it, or if the library's class determines it.
         if source_method.is_given or self._is_library_pipe_model():
             return source_method, target_cuts
         method = self._judge_method(rule, rivals, target_cuts, is_explained=bool(explanation))
@@ -210,7 +213,8 @@ class Cutter:
 
     def _falls_back_to_uniform(self) -> bool:
         """Tells whether the target is a Trainer's model, and pp does not divide its blocks."""
-        if not self.target.runs_trainer or self.vp > 1 or self.entry_count < self.pp:
+        can_cut_uniformly = self.vp == 1 and self.entry_count >= self.pp
+        if not self.target.runs_trainer or not can_cut_uniformly:
             return False
         return self.layer_rules[0].compute_cuts(self.pp, vp=1) is None
 
@@ -223,7 +227,7 @@ class Cutter:
 
     def _is_library_pipe_model(self) -> bool:
         """Tells whether the source has a Pipe model's keys, and is cut by layer if it can be."""
-        if self.model.has_pipeline_keys:
+        if self.model.has_pipeline_keys:  # A Pipe model's keys do not start with an entry's index.
             return False
         layer_cuts = self.layer_rules[0].compute_cuts(self.source.pp.value, self.source.vp.value)
         return layer_cuts is None or explains_stages(self.model, self.source, layer_cuts)
@@ -233,7 +237,8 @@ class Cutter:
     ) -> Fact[Method]:
         """Returns the rule's method as a fact, and notes a doubt where the method matters."""
         other_method_rivals = [rival for rival in rivals if rival.method != rule.method]
-        # No explanation was usable, and with vp = 1 Paddle would accept any method.
+        # The keys show the entries, yet no explanation was usable. With vp = 1 Paddle would accept
+        # any method, so the target's degrees do not settle it either.
         is_guess_without_evidence = not is_explained and self.vp == 1 and self.keys_show_entries
         if is_guess_without_evidence or self._gives_other_target(other_method_rivals, target_cuts):
             self.notes.assume(_METHOD_DOUBTS[rule.method])
@@ -256,23 +261,26 @@ class Cutter:
             raise _make_indivisible_error(blocks, self.entry_count, self.pp, self.vp)
         same_method_rivals = [rival for rival in rivals if rival.method == rule.method]
         if rule.method == "layer":
-            self._doubt_blocks(rule, same_method_rivals, target_cuts)
+            self._note_assumed_blocks(rule, same_method_rivals, target_cuts)
         else:
-            self._doubt_entry_count(rule, same_method_rivals, target_cuts)
+            self._note_assumed_entry_count(rule, same_method_rivals, target_cuts)
         return target_cuts
 
-    def _doubt_blocks(self, rule: CutRule, rivals: Sequence[CutRule], target_cuts: Cuts) -> None:
+    def _note_assumed_blocks(
+        self, rule: CutRule, rivals: Sequence[CutRule], target_cuts: Cuts
+    ) -> None:
         """Notes the blocks as assumed, unless the source confirms them and no rival differs."""
         if rule != self.layer_rules[0]:
             text = f"{describe_blocks(rule.blocks)}, as the source's cuts suggest"
             self.notes.assume(Doubt(text, BLOCKS_REMEDY))
             return
+        # Every rule explains a source with one stage, and a target with one stage has no cut.
         is_confirmed = self.source.pp.value > 1 and rule in self.explanations
         needs_confirmation = self.pp > 1 and not is_confirmed
         if needs_confirmation or self._gives_other_target(rivals, target_cuts):
             self.notes.assume(self.source.pipeline.blocks.doubt)
 
-    def _doubt_entry_count(
+    def _note_assumed_entry_count(
         self, rule: CutRule, rivals: Sequence[CutRule], target_cuts: Cuts
     ) -> None:
         """Notes the pipeline's length as assumed, if another length would give another target."""
@@ -294,7 +302,7 @@ class Cutter:
         summary = self.placements.summarise(target_cuts)
         return any(self.placements.summarise(other) != summary for other in rival_cuts if other)
 
-    def _doubt_forward_funcs(self) -> None:
+    def _note_assumed_forward_funcs(self) -> None:
         """Notes our guess at which uses of a shared layer have a `forward_func`.
 
         That is a function that runs in place of the layer's own `forward`. With vp > 1, a use with
@@ -303,30 +311,33 @@ class Cutter:
         """
         if self.vp == 1 or self.source.vp.value > 1:
             return
-        for layer in self.placements.layers[1:-1]:
+        inner_layers = self.placements.layers[1:-1]  # Uses at the two ends are not reported.
+        for layer in inner_layers:
             if layer.shared_name and layer.has_forward_func:
                 text = f"each later use of the shared layer {layer.shared_name} has a forward_func"
                 self.notes.assume(Doubt(text, "If not, pass --model or --like."))
                 return
 
-    def _doubt_shared_uses(self, target_cuts: Cuts, method: Method) -> None:
+    def _note_assumed_shared_uses(self, target_cuts: Cuts, method: Method) -> None:
         """Notes our guess at which entries use shared layers, if it affects the target."""
         doubt = self.source.pipeline.shared_uses.doubt
         if not doubt:
             return
         summary = self.placements.summarise(target_cuts)
+        # Each variation adds, moves or removes one use, and would give the source the same keys.
         for layers in self.placements.vary_shared_uses(self.source):
             # A use past the last entry makes the pipeline longer. Only a cut by layer keeps its
             # cuts then, so under another method this variation cannot be compared.
             if method != "layer" and max(layer.index for layer in layers) >= target_cuts[-1]:
                 continue
             if self.placements.summarise(target_cuts, layers) != summary:
+                # `drop_contradiction` makes the doubt one that is reported but refuses nothing.
                 self.notes.assume(doubt.drop_contradiction())
                 return
 
 
 def _make_indivisible_error(blocks: Fact[Blocks], entry_count: int, pp: int, vp: int) -> InputError:
-    """Returns the error for blocks that the chunks cannot share equally, with each way out."""
+    """Returns the error for blocks that the chunks cannot divide equally, with each way out."""
     count = len(blocks.value)
     problem = f"{count} transformer layers cannot be divided over pp={pp} × vp={vp} stages"
     remedies = []

@@ -80,7 +80,8 @@ def list_explanations(model: Model, job: Job) -> list[CutRule]:
     explanations = [*likely_rules, *uniform_rules, *unlikely_rules]
 
     # If pp-adapt wrote the source, its pp-adapt.json has the method, either as known or as a guess.
-    # A known method rules out the other, and a guess only goes first.
+    # A known (`is_recorded`) method rules out the other, unless none of its own rules explains the
+    # source. A guess only goes first.
     method = job.pipeline.method
     rules_of_method = [rule for rule in explanations if rule.method == method.value]
     if method.is_recorded and rules_of_method:

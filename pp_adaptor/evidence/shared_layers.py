@@ -8,6 +8,9 @@ A *use* is an entry that runs the shared layer. A *hint* may list the uses: eith
 `--shared_at embed=0,9`, or the same value as an earlier conversion has recorded it. Otherwise we
 assume the uses of a tied embedding table: before all other entries on the first stage, and after
 all of them on the last.
+
+A `Fact` is a value with its *basis*, which says how it is known, such as proved or assumed. A
+*contradicted* fact is a guess that the files disagree with. `OR_MODEL` suggests passing --model.
 """
 
 from __future__ import annotations
@@ -162,7 +165,7 @@ def _list_copies_near(
         if previous_layer.index == index:
             raise InputError(f"--shared_at puts {name} at entry {index}, which has its own keys")
         first_stage = previous_layer.stage
-    last_stage = MAX_ENTRIES  # No stage is too late for an entry after all the others.
+    last_stage = MAX_ENTRIES  # This stands for no upper bound, in case no layer follows.
     if position < len(ordered_layers):
         # With vp > 1, the next layer may be back on an earlier stage.
         last_stage = max(first_stage, ordered_layers[position].stage)

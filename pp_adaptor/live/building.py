@@ -34,7 +34,7 @@ _MAX_ERROR_LENGTH = 500
 def main() -> None:
     request = msgspec.json.decode(sys.argv[1], type=BuildRequest)
     try:
-        result = BuildResult(_build_without_values(request))
+        result = BuildResult(_build_uninitialised_stages(request))
     except InputError as error:
         result = BuildResult(problem=error.problems[0], is_final=True)
     except (Exception, SystemExit) as error:
@@ -47,7 +47,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _build_without_values(request: BuildRequest) -> list[StageDescription]:
+def _build_uninitialised_stages(request: BuildRequest) -> list[StageDescription]:
     """Builds the stages without initialising any weight, so that a large model costs no memory."""
     # Fleet is set up before the user's module is imported.
     stand_in.act_as_rank_of_stage(stage=0, degrees=request.degrees)
@@ -80,7 +80,8 @@ def _build_stage(function: Callable[[], Any], stage_number: int) -> StageDescrip
     if isinstance(returned, tuple | list) and len(returned) == 2:
         model, optimizer = returned
     try:
-        slot_roles = None  # These are the optimizer's per-parameter tensors, such as `moment1_0`.
+        # Slot roles name the optimizer's per-parameter tensors, such as `moment1_0`.
+        slot_roles = None
         if optimizer is not None:
             slot_roles = probe_slot_roles(optimizer)
         return describe_stage(model, optimizer, stage_number, slot_roles)

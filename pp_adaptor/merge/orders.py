@@ -29,7 +29,7 @@ class Order(Struct, frozen=True):
     """`files` has the files that the task writes in, by number."""
     wants_checksums: bool
     must_flush: bool
-    """`must_flush` is set for a remote worker, whose writes no other machine can flush."""
+    """`must_flush` is set for a remote worker, since only its own machine can flush its writes."""
     may_share: bool = True
     """`may_share` allows reflinks, which share the source's disk blocks instead of copying them."""
 

@@ -9,11 +9,11 @@ target named `out` it is `.out.pp-adapt`, and these are the things that pp-adapt
     out.leaving/         The old target is here while it is being moved out, or back.
     out.left/            The old target is here once all of it has been moved out.
     replaced/            The old target is here while it is being deleted.
-    probe/               This is a trial of whether the file system can rename a folder.
+    probe/               This is used to test whether the file system can rename a folder.
     layers/, .layers-*/  These have the per-layer files, which describe the model.
 
-A run may be killed between any two operations. Their order is such that the next run can always
-tell from these names what was going on, and can finish it or undo it.
+A run may be killed between any two operations. They are ordered so that the next run can always
+tell from these names what was in progress, and can finish it or undo it.
 
 A *delivery* is an output that must appear whole: one folder, or one main file with the *companion*
 files that belong beside it. Here a delivery is the list of the names that it takes in the target's
@@ -51,7 +51,7 @@ _WORK_NAME = re.compile(
     """,
     re.VERBOSE,
 )
-"""This matches the names that pp-adapt works under. Nothing else in a workspace is cleared."""
+"""This matches the names that pp-adapt creates in a workspace. Nothing else there is deleted."""
 
 
 def locate_workspace(target: Path) -> Path:
@@ -172,7 +172,7 @@ class Workspace:
         return [path for path in self.folder.iterdir() if _WORK_NAME.fullmatch(path.name)]
 
     def _remove_links(self) -> None:
-        """Removes symlinks that have our names. We make none, so they lead to others' files."""
+        """Removes symlinks at our work paths. We create none, so following one is unsafe."""
         for path in [self._lock_path, *self._list_work_paths()]:
             if path.is_symlink():
                 path.unlink()
@@ -222,7 +222,7 @@ class Workspace:
         _move_names(reversed(names), self.parent, leaving_folder)
         os.rename(leaving_folder, self._locate_left_folder(names))
         _move_names(names, staging_folder, self.parent)
-        # A rename or a new folder lasts only once the folder that lists it has been flushed.
+        # A rename or a new folder is durable only once its parent folder has been flushed.
         flush_to_disk(self.parent)
         for new_parent in self._new_parents:
             flush_to_disk(new_parent.parent)

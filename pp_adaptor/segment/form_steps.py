@@ -9,6 +9,7 @@ assumed. The *head* is the output layer. An *example* is the model as the target
 A *step* is one action of a conversion's plan. Its function updates `work`, which holds the model
 and the source's and the target's jobs. A `Fact` pairs a `.value` with how it is known, such as
 *given* by the user or *assumed*. `notes.rely_on(fact)` reports the assumption behind one, if any.
+`work.is_rebuilt` tells later steps that the model now has another library's form than the source.
 """
 
 from __future__ import annotations
@@ -74,6 +75,7 @@ def import_from_transformers(step: steps.FromTransformers, work: Work) -> None:
     work.model, work.source = convert_to_paddle(work.model, paddle_job, work.example, work.notes)
     work.is_rebuilt = True
     if checks_head:
+        # `work.replicas` compares and merges several copies of one tensor.
         work.model = drop_contradicting_head(work.model, work.source, work.replicas, work.notes)
 
 
@@ -119,7 +121,8 @@ def _recognise_renamed_family(model: Model) -> Fact[str]:
 
 def changes_library(model: Model, job: Job, library: str | None) -> bool:
     """Tells whether that library builds the model's family, but has not built this model."""
-    return library in map_libraries_to_roots(model) and library != find_building_library(model, job)
+    family_libraries = map_libraries_to_roots(model).keys()
+    return library in family_libraries and library != find_building_library(model, job)
 
 
 def change_library(step: steps.ChangeLibrary, work: Work) -> None:
@@ -171,6 +174,7 @@ def match_fusions(step: steps.MatchFusions, work: Work) -> None:
     # The order matters twice: in the weights that are taken apart, and in those that are fused.
     doubt_fused_orders(work.model, family, work.notes)
     model = set_fused_sublayers(work.model, family, fusions)
+    # The model now has the example's form, so the family is known to fit both or neither.
     model = replace(model, follows_family=work.example.model.follows_family)
     doubt_fused_orders(model, family, work.notes)
     _set_model_and_regroup(model, work)
@@ -194,12 +198,14 @@ def _set_model_and_regroup(model: Model, work: Work) -> None:
     """Sets `work.model`, and regroups its parameters into layers if necessary.
 
     An unpipelined model's layers are found from its keys, so new keys may mean other layers.
+    Pipeline keys, such as `3.mlp.weight`, start with their layer's index and need no regrouping.
     """
     has_same_keys = list(model.full_keys()) == list(work.model.full_keys())
     if model.has_pipeline_keys or has_same_keys:
         work.model = model
         return
     family = load_job_family(model, work.source)
+    # `part_count` is the number of tensor-parallel parts that a split tensor now has.
     work.model, work.source = model_keys.decode_changed_keys(
         model, work.source, family, work.part_count
     )

@@ -8,6 +8,8 @@ tensors, such as a tokenizer) and the tensor names.
 The manifest is the target's record of its conversion. An example is the job that is to load the
 target, as --like or --model shows it. An `Extraction` is a checkpoint that has been read, and its
 `storage` is its files. `expected` holds the differences that the steps are meant to cause.
+A `Side` is a checkpoint with the list of its parameters' saved copies. `findings.differ` records a
+failure, and `findings.accept` records something that the user should know but that is no fault.
 """
 
 from __future__ import annotations
@@ -108,7 +110,7 @@ class _Comparison:
         self.example = example
         self.compares_configs = compares_configs
         # This is the target's manifest, if pp-adapt has made the target from this very source.
-        self.conversion = find_conversion(source, self.target.storage)
+        self.direct_manifest = find_conversion(source, self.target.storage)
 
     def compare_adapter_forms(self) -> None:
         """Compares PEFT's adapter with a Paddle library's. Their tensors do not pair one to one."""
@@ -116,11 +118,12 @@ class _Comparison:
         source_side = self.replay.source
         compare_adapters(source_side, self.replay.target, self.expected, self.findings)
         check_request(self.target, self.findings)
-        if self.conversion and self.compares_configs:
+        # Side files are checked along with the configs, and that check needs the manifest.
+        if self.direct_manifest and self.compares_configs:
             check_side_files(
                 source_side.checkpoint,
                 self.target.storage,
-                self.conversion,
+                self.direct_manifest,
                 adapter=None,
                 findings=self.findings,
             )
@@ -143,7 +146,7 @@ class _Comparison:
             is_same_layout = source.layout is target.layout
             compare_progress(source.model, target.model, is_same_layout, self.findings)
         # The source is passed only if the target was converted directly from it.
-        direct_source = source if self.conversion else None
+        direct_source = source if self.direct_manifest else None
         check_arrangement(target, direct_source, self.example, self.findings)
         if compares_state and target.job.files.finds_state_by_name:
             self._check_tensor_names(pairs, has_other_sublayers)
@@ -181,21 +184,24 @@ class _Comparison:
         confirmed_sizes = check_config_sizes(
             source.checkpoint, self.target, self.expected, self.threads, findings
         )
-        if self.conversion is None:
+        if self.direct_manifest is None:
             compare_token_ids(source, target, findings)
             return
         check_settings_kept(
-            source, target, self.conversion, self.expected, confirmed_sizes, findings
+            source, target, self.direct_manifest, self.expected, confirmed_sizes, findings
         )
         adapter = self.replay.adapter.checkpoint if self.replay.adapter else None
-        check_side_files(source.checkpoint, self.target.storage, self.conversion, adapter, findings)
+        check_side_files(
+            source.checkpoint, self.target.storage, self.direct_manifest, adapter, findings
+        )
 
     def _check_tensor_names(self, pairs: list[GroupPair], has_other_sublayers: bool) -> None:
         """Checks the names, such as linear_3.w_0, by which a job finds each optimizer state."""
         # With an example, `check_arrangement` has already compared the names with the job's own.
+        # The check is also skipped once verification has failed on another difference.
         if self.example or self.findings.differences:
             return
-        if self.expected.follows_example:
+        if self.expected.follows_example:  # The conversion was run with --like or --model.
             self.findings.leave_unchecked("the tensor names, which came from the target job")
         elif has_other_sublayers:
             self.findings.leave_unchecked("the tensor names, which follow a change of form")
@@ -209,12 +215,14 @@ def _check_optimizer_is_kept(
     """Reports optimizer state that only one side has, unless it was meant to be left out."""
     if source.model.has_optimizer == target.model.has_optimizer:
         return
+    # `needs_optimizer` means that the target must have the state, whatever its format.
     is_weights_only_layout = (
         not target.job.files.can_hold_optimizer and not expected.needs_optimizer
     )
     if source.model.has_optimizer and (expected.drops_optimizer or is_weights_only_layout):
         findings.accept("lossy: the optimizer state was left out")
     elif not expected.drops_optimizer and (_has_slots(source) or _has_slots(target)):
+        # An optimizer without any per-parameter tensors does not count as a difference.
         stateless = target if source.model.has_optimizer else source
         findings.differ(
             f"{stateless.storage} has no optimizer state: --weights_only compares the rest"

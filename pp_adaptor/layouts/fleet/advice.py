@@ -18,6 +18,7 @@ def compose_advice(context: WriteContext) -> Advice:
     if context.degrees.pp > 1 and not _was_job_model_built(context):
         steps.append(f"Cut the pipeline with {_describe_seg_method(context.job)}.")
 
+    # `next_steps` is the short form, which the command prints. `all_lines` is the full form.
     gaps = _list_gaps_in_source(context)
     all_lines = [*steps, *gaps, *_list_remarks(context)]
     if gaps:
@@ -26,7 +27,10 @@ def compose_advice(context: WriteContext) -> Advice:
 
 
 def _was_job_model_built(context: WriteContext) -> bool:
-    """Tells whether the job's own model was built. Only that sets an `optimizer_entry`."""
+    """Tells whether the job's own model was built, as --model does.
+
+    An `optimizer_entry` says how the job's optimizer treats a parameter. Only a build sets it.
+    """
     return any(parameter.optimizer_entry for _, parameter in context.model.parameters())
 
 
@@ -91,9 +95,12 @@ def _list_gaps_in_source(context: WriteContext) -> list[str]:
 
 def _list_remarks(context: WriteContext) -> list[str]:
     """Returns the general remarks on the batch size and on random state."""
-    if not context.model.has_optimizer and not context.is_same_layout:
+    # Only a source that is itself a fleet checkpoint has RNG state that the target can inherit.
+    is_fleet_source = context.is_same_layout
+    has_training_state = context.model.has_optimizer or is_fleet_source
+    if not has_training_state:
         return []
-    if context.request.reset_rng or not context.is_same_layout:
+    if context.request.reset_rng or not is_fleet_source:
         return [KEEP_BATCH, "Random state is reset: the job starts it from its seed."]
     return [
         KEEP_BATCH,

@@ -46,7 +46,7 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
             yield from _lay_out_side_files(context, folder, inherited_files)
 
     _warn_of_unconverted_files(context, inherited_names)
-    _mark_side_files_as_done(context, inherited_names)
+    _remove_handled_side_files(context, inherited_names)
     # A fleet job needs no config.json, so one that only --config has supplied is not written.
     is_config_only_from_option = (
         model.config is not None and not context.source_job.files.has_config
@@ -61,7 +61,9 @@ def _find_inherited_files(
     """Returns the side files of the source rank that is nearest to a target rank.
 
     That is the rank with the same mp and sharding numbers, modulo the source's degrees, and the
-    same stage. The source's last stage is used for any later stage, and for the last of several.
+    same stage. A stage that the source lacks uses the source's last stage, and so does the last
+    stage of a target with pp > 1.
+
     The result maps a file's name within the rank's folder to its name in the source.
     """
     if not context.source_job.get_layout_files(FleetFiles).has_rank_folders:
@@ -112,7 +114,7 @@ def _warn_of_unconverted_files(context: WriteContext, inherited_names: set[str])
         )
 
 
-def _mark_side_files_as_done(context: WriteContext, inherited_names: set[str]) -> None:
+def _remove_handled_side_files(context: WriteContext, inherited_names: set[str]) -> None:
     """Removes the inherited files from `layout_side_files`. The rest are reported as left out.
 
     A meta file that no target rank inherits is no loss, so it is removed too.

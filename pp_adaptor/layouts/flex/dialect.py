@@ -5,6 +5,8 @@ A parameter has several tensors, each in a role: its weight, its master weight, 
 as in `fc.weight.moment1_0`. A job with stage 3 sharding uses the tensor name that Paddle has
 generated for the weight, as in `opt.linear_0.w_0_moment1_0`. A job may also nest its state dicts in
 a dictionary, and Paddle then joins the nested keys with dots.
+
+A job's `FlexFiles` records how it saves, as far as an existing checkpoint has shown that.
 """
 
 from __future__ import annotations
@@ -70,7 +72,7 @@ class Dialect:
         if not self.uses_tensor_names:
             ending = MASTER_ENDING if role == MASTER else role
             return (*outer_keys, f"{key}.{ending}")
-        if role == MASTER:
+        if role == MASTER:  # These are nested once more, under "master_weights".
             return (*outer_keys, MASTERS, parameter.name)
         return (*outer_keys, self.make_tensor_name(parameter, role))
 

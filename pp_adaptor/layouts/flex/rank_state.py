@@ -40,7 +40,9 @@ class StateDictItem:
     shard: Shard
     global_tensor: GlobalTensor
     nested_keys: tuple[str, ...]
+    """This is the item's path in the nested state dict, such as ("model", "fc.weight")."""
     named_array: NamedArray
+    """This is the data, with Paddle's tensor name for it, such as `linear_0.w_0`."""
 
 
 class _LocalBox(NamedTuple):
@@ -48,6 +50,7 @@ class _LocalBox(NamedTuple):
 
     tensor: Tensor
     corner: Shape
+    """This is the part's offset along each axis of the whole tensor."""
     global_shape: Shape
 
 
@@ -110,7 +113,7 @@ class TargetRank:
         """
         if MASTER not in parameter.state:
             roles = [WEIGHT, EMA]
-        elif self.dialect.omits_weights:
+        elif self.dialect.omits_weights:  # The job saves only the master weight.
             roles = []
         else:
             roles = [WEIGHT]
@@ -130,6 +133,7 @@ class TargetRank:
         for (tied_keys, parameter), ranges_by_rank in zip(tensors, ranges_by_tensor):
             key = min(tied_keys)  # Paddle saves tied state once, under the first key by alphabet.
             # An expert lives on only some sharding ranks, so each of those keeps all its state.
+            # Under stage 3 every rank gets the whole here, and `_cut_for_stage3` slices it later.
             if key in expert_keys or isinstance(plan, Stage3):
                 yield key, parameter, None
                 continue
@@ -151,7 +155,7 @@ class TargetRank:
         box = self._cut_local_box(key, parameter, role)
         if box is None:
             return None
-        if not parameter.is_elementwise(role):
+        if not parameter.is_elementwise(role):  # Only state with the weight's shape is sliced.
             flat_range = None
         array: Array = box.tensor
         if flat_range:
@@ -169,7 +173,7 @@ class TargetRank:
         """Returns this rank's box of one of a parameter's tensors, or None if it has no rows."""
         mp_parts = parameter.state[role]
         tensor = get_rank_part(mp_parts, self.mp_rank)
-        if not parameter.is_elementwise(role):  # A lone number, such as a beta power, is not cut.
+        if not parameter.is_elementwise(role):  # A scalar, such as a beta power, is not cut.
             return _LocalBox(tensor, make_origin(len(tensor.shape)), tensor.shape)
         if is_stacked(key):
             tensor = self._flatten_stack(key, tensor)

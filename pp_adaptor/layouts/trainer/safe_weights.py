@@ -129,6 +129,7 @@ def _derive_tensor_names(
     """Returns each stage's tensor names by key, in the model's order."""
     stages = [make_unnamed_parameters(rank) for rank in first_ranks]
     model = replace(model, has_key_order=False)
+    # `duplicates` collects second copies of a tensor, which are not needed here.
     model, job = infer_model_and_job(model, job, stages, source.hints, duplicates=[])
     family = load_job_family(model, job)
     if family is None:
@@ -144,7 +145,7 @@ def _derive_tensor_names(
     names_by_stage = []
     for stage in range(len(first_ranks)):
         names = {}
-        for layer in model.list_built_layers(stage):
+        for layer in model.list_built_layers(stage):  # This lists a shared layer only once.
             for parameter in layer.parameters:
                 name = parameter.name
                 if not name:  # A tied parameter takes the name of the one that it is tied to.
