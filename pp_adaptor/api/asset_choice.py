@@ -6,6 +6,8 @@ that is merged into it, or in the folder of --config. Each *kind* is taken from 
 
 A checkpoint's *side files* are those that hold no tensors and that reading it has not used. The
 source's side files are copied to the target, unless they are *displaced* here.
+
+An `Extraction` is an indexed checkpoint, and its `storage`, a `Source`, lists its files.
 """
 
 from __future__ import annotations
@@ -84,7 +86,8 @@ def note_assets_of_one_file(base: Extraction, adapter: Extraction | None, notes:
 
     The source's own assets are reported elsewhere, by the code that writes the one file.
     """
-    folders = [_read_config_folder(base, Notes())]
+    discarded_notes = Notes()  # No asset is copied, so an unreadable one needs no notice.
+    folders = [_read_config_folder(base, discarded_notes)]
     if adapter:
         folders.append(_make_adapter_folder(adapter))
     for folder in folders:
@@ -99,9 +102,10 @@ def note_files_beside(
 
     The rest of that file's folder is not converted. `is_one_file` says that the target is one file.
     """
-    if not source.lone_file:
+    if not source.lone_file:  # This is the file's name, if the user passed a file and not a folder.
         return
-    folder = source.roots[0].parent
+    weights_path = source.roots[0]
+    folder = weights_path.parent
     names = set(_list_names(folder))
     left_names = []
     for name in sorted(names):
@@ -125,6 +129,7 @@ def _is_training_state(name: str, names_in_folder: set[str]) -> bool:
         # If `other.pdparams` lies here too, `other.pdopt` belongs to it, and not to the source.
         weights_name = name.removesuffix(".pdopt") + ".pdparams"
         return weights_name not in names_in_folder
+    # A companion is a file that trainers are known to save beside their tensors.
     return is_companion(name) and name.startswith(("scheduler", "scaler", "trainer_state"))
 
 
@@ -156,7 +161,7 @@ def _find_config_folder(config: AnyPath | None) -> Path | None:
 def _read_config_folder(base: Extraction, notes: Notes) -> AssetFolder:
     """Lists the assets in the folder of --config. There are none if there is no such folder."""
     title = "the --config folder"
-    config_option = base.storage.hints.config
+    config_option = base.storage.hints.config  # Hints are the user's options about the source.
     folder = _find_config_folder(config_option)
     if folder is None:
         return AssetFolder(title, {})

@@ -67,6 +67,7 @@ def _find_non_finite_keys(model: Model, reader: Reader) -> list[str]:
     has_base = has_base_weights(model)
     keys = []
     for key, parameter in model.parameters():
+        # `is_trained` means that the parameter has optimizer state. A factor is never in the base.
         is_frozen_base = has_base and not parameter.is_trained and parse_factor_key(key) is None
         if not is_frozen_base and not _is_finite(parameter, reader):
             keys.append(key)

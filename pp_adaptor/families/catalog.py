@@ -84,7 +84,7 @@ def load_family(name: AnyPath, library: str = "") -> Family:
 
 
 def load_family_by_library(name: str) -> dict[str, Family]:
-    """Returns the family as each of the libraries that it lists builds it."""
+    """Maps each library that the family lists to the family as that library builds it."""
     library_names = load_family(name).file.libraries
     return {library: load_family(name, library) for library in library_names}
 
@@ -178,11 +178,11 @@ def _compose_family(lineage: tuple[_FileVersion, ...], library_name: str) -> Fam
         # uses the keys from before the renaming, so the build is applied after merging it. A file
         # that lists none uses the renamed keys, so its base's build is applied before merging it.
         if is_build_pending and not extension.libraries:
-            file, build = _build_in_library(file, library_name)
+            file, build = _apply_library_build(file, library_name)
         file = extend_family(file, extension)
         is_build_pending = bool(extension.libraries)
     if is_build_pending:
-        file, build = _build_in_library(file, library_name)
+        file, build = _apply_library_build(file, library_name)
 
     if not library_name:
         library_name = next(iter(file.libraries), PLAIN_PADDLE)
@@ -192,8 +192,8 @@ def _compose_family(lineage: tuple[_FileVersion, ...], library_name: str) -> Fam
     return Family(file, origin, load_libraries()[library_name], build)
 
 
-def _build_in_library(file: FamilyFile, library_name: str) -> tuple[FamilyFile, Build]:
-    """Returns the file as a library builds it, and that library's whole build of the family."""
+def _apply_library_build(file: FamilyFile, library_name: str) -> tuple[FamilyFile, Build]:
+    """Returns the file as a library builds it, and the merged build that was applied."""
     if library_name not in file.libraries:
         library_name = next(iter(file.libraries))
     library = load_libraries()[library_name]

@@ -23,7 +23,7 @@ Counts = dict[str, int]
 """This maps the words that describe a count in a message, such as "the 8 heads", to that count."""
 
 
-def stays_whole(split: Split, whole: Tensor, model: Model, mp: int, notes: Notes) -> bool:
+def stays_whole(split: Split, full_tensor: Tensor, model: Model, mp: int, notes: Notes) -> bool:
     """Tells whether the job leaves this tensor unsplit because mp does not divide it.
 
     Only PaddleNLP's models do that, and they all have a config, so a model without one is always
@@ -37,9 +37,9 @@ def stays_whole(split: Split, whole: Tensor, model: Model, mp: int, notes: Notes
             f"mp={mp} does not divide {head_count} key and value heads, so k and v stay whole"
         )
         return True
-    if split.vocabulary_axis is None:
+    if split.vocabulary_axis is None:  # No axis of this tensor runs over the vocabulary.
         return False
-    vocabulary_size = split.list_stretch_lengths(whole)[0]
+    vocabulary_size = split.list_stretch_lengths(full_tensor)[0]
     if vocabulary_size % mp == 0:
         return False
     notes.add_notice(f"mp={mp} does not divide the vocabulary, so its tensors stay whole")
@@ -94,8 +94,8 @@ def _collect_widths_and_vocabulary_sizes(
     """Returns the lengths that mp must divide, in two groups: only a vocabulary can be padded."""
     widths: Counts = {}
     vocabulary_sizes: Counts = {}
-    for split, whole in splits:
-        for length in split.list_stretch_lengths(whole):
+    for split, full_tensor in splits:
+        for length in split.list_stretch_lengths(full_tensor):
             if split.vocabulary_axis is None:
                 widths[f"the width {length} of {mask_numbers(split.key)}"] = length
             else:

@@ -2,15 +2,16 @@
 
 A Pipe class, such as `LlamaForCausalLMPipe`, builds a list of *entries*, which Paddle cuts into
 pp × vp chunks. The cut depends on the class's *settings*, which the job takes from its config: a
-method, and how many empty layers pad the head and the tail of the list. The method is "uniform",
-which counts all entries, or "layer:CLASS", which counts those of some classes, or a list of
-boundaries. *Empty layers* are entries without parameters, which a job adds to balance its stages.
+method, and how many empty layers pad the list's start (head) and end (tail). The method is
+"uniform", which counts all entries, or "layer:CLASS", which counts those of some classes, or a list
+of boundaries. *Empty layers* are entries without parameters, which balance a job's stages.
 
 The *blocks* are the entries that are transformer layers. A `Layer` holds one entry's parameters.
 `pipe_class.method` is the class's default method, and `pipe_class.method_setting` is the config key
 that overrides it, if the class has one.
 
-Most fields of a `Job` are facts: a `.value`, and how it is known, such as `proved` or assumed.
+Most fields of a `Job` are facts: a `.value`, and how it is known, such as `proved` or assumed. A
+`Doubt` is an assumption to report to the user. The `spell_*` functions format values for a config.
 """
 
 from __future__ import annotations
@@ -118,7 +119,10 @@ class PipeCutter:
         return self._try_settings(dataclasses.replace(self.configured_settings, method=method))
 
     def does_config_overrule_source(self) -> bool:
-        """Tells whether the config's trailing empty layers would move a layer to another stage."""
+        """Tells whether the config's trailing empty layers would move a layer to another stage.
+
+        It is false if the config asks for none, or if its settings give no cut at these degrees.
+        """
         if not self.configured_settings.empty_in_tail:
             return False
         entries = self._list_entries(self.configured_settings)
@@ -137,7 +141,7 @@ class PipeCutter:
         if learns_from_source:
             settings = self._learn_settings_from_source(is_method_given=segment_method is not None)
         if segment_method:
-            pipe_cut = self._cut_by_flag(segment_method, settings)
+            pipe_cut = self._cut_by_option(segment_method, settings)
         else:
             pipe_cut = self._cut_by_settings(settings)
         if not self._is_by_layer(pipe_cut):
@@ -167,6 +171,8 @@ class PipeCutter:
         configured = self.configured_settings
         inferred = infer_settings(self.model, self.source, self.pipe_class)
         if inferred is None:
+            # The cut is not an assumption if the user chose the method, or if the config asks for
+            # trailing empty layers, which are a setting of the Pipe class.
             if not is_method_given and not configured.empty_in_tail:
                 text = (
                     f"the job cuts as {self.library_title}'s Pipe models do, "
@@ -175,7 +181,7 @@ class PipeCutter:
                 remedy = "If not, pass its method or its boundaries as --segment_method."
                 self.notes.assume(Doubt(text, remedy))
             return configured
-        if is_method_given:  # The flag decides the method, so only the empty layers are learned.
+        if is_method_given:  # --segment_method sets the method, so infer only the empty layers.
             inferred = dataclasses.replace(inferred, method=configured.method)
         if inferred != configured:
             text = f"the job has {self._format_settings(inferred)}, as the source's stages suggest"
@@ -210,7 +216,7 @@ class PipeCutter:
                 "so the cut is uniform, as the Pipe models make it"
             )
 
-    def _cut_by_flag(self, segment_method: str, settings: PipeSettings) -> PipeCut:
+    def _cut_by_option(self, segment_method: str, settings: PipeSettings) -> PipeCut:
         """Cuts as --segment_method says, and warns if the class cannot be told to do the same."""
         if parse_method(segment_method) == "layer":
             pipe_cut = self._cut_by_layer(settings)
@@ -250,7 +256,7 @@ class PipeCutter:
                 f"with vp={self.vp} Paddle can only cut by layer\n"
                 "Pass --dst_vp 1, or leave out --segment_method."
             )
-        method = self._translate_flag_to_method(segment_method, self._list_entries(settings))
+        method = self._translate_option_to_method(segment_method, self._list_entries(settings))
         entries = self._list_entries(dataclasses.replace(settings, method=method))
         bounds = entries.cut(self.pp, self.vp)
         if bounds is None:
@@ -261,8 +267,8 @@ class PipeCutter:
             )
         return PipeCut(entries, bounds)
 
-    def _translate_flag_to_method(self, segment_method: str, entries: PipeEntries) -> str:
-        """Returns the method that has Paddle cut as the flag says: "uniform", or boundaries."""
+    def _translate_option_to_method(self, segment_method: str, entries: PipeEntries) -> str:
+        """Returns the method that implements --segment_method: "uniform", or boundaries."""
         entry_count = len(entries.classes)
         # No method can cut fewer entries than there are stages. The caller refuses that case.
         if parse_method(segment_method) == "uniform" or entry_count < self.pp:

@@ -61,7 +61,10 @@ class StageCutter:
     has_same_library: bool
     """This is set when the same library builds the model in both jobs."""
     uses_names: bool
-    """This is set when the target will have optimizer state that its job finds by tensor name."""
+    """This is set when the target will have optimizer state that its job finds by tensor name.
+
+    A tensor name is one that Paddle generates, such as `linear_6.w_0`, and not a state dict key.
+    """
     notes: Notes
 
     def cut_model(self, target: Job) -> StagedModel:
@@ -69,9 +72,9 @@ class StageCutter:
         job = target.replace_pipeline(
             entry_count=source_pipeline.entry_count,
             blocks=source_pipeline.blocks,
-            shared_uses=source_pipeline.shared_uses,
+            shared_uses=source_pipeline.shared_uses,  # These entries use each shared layer.
             method=source_pipeline.method,
-            is_whole=source_pipeline.is_whole,
+            is_whole=source_pipeline.is_whole,  # It is true if no stage is missing.
         )
         pipe_class = self._find_pipe_class(job)
         if pipe_class is None:
@@ -101,9 +104,12 @@ class StageCutter:
             return False
         if job.files.is_per_rank:
             return job.uses_library_classes  # It runs a Trainer, or the user named the library.
+        # With whole tensors, the class is assumed only in the library's default layout.
         library_default_layout = load_libraries()[job.library.value].layout
         if job.layout != library_default_layout:
             return False
+        # The library is settled if the job runs a Trainer or the library is more than a guess.
+        # With one stage there are no cuts for a wrong guess to change.
         if job.is_library_settled or job.pp.value == 1:
             return True
         # The library is only a guess. Trust it if the config overrides a default of the class.
@@ -172,13 +178,15 @@ class StageCutter:
             staged_model = self._try_custom_pipeline(job)
             if staged_model is None:
                 raise
-            if not self.segment_method:
+            if not self.segment_method:  # Warn only if the user has not chosen the cut.
                 self.notes.add_notice(f"warning: in {cutter.library_title}, {refusal}")
             return staged_model
         for notice in pipe_notes.notices:
             self.notes.add_notice(notice)
 
         defaults = PipeSettings(pipe_class.method)
+        # Report the settings if the cut needs non-default ones, or if the config has non-default
+        # ones that may have to be overridden.
         if pipe_cut.entries.settings != defaults or cutter.configured_settings != defaults:
             job = job.replace_pipeline(pipe_settings=pipe_cut.job_settings)
         staged_model = self._try_custom_pipeline(job)

@@ -13,6 +13,8 @@ A parameter's `state` holds all of its tensors by *role*: the weight, the master
 rank. A *tensor name*, such as `linear_6.w_0`, is the optimizer's key for a parameter's slots.
 
 `replicas` reads and compares tensor data. A `Doubt` is an assumption to report to the user.
+`parameter.tied_to` is the key that a parameter is tied to. `parameter.copies` has nothing to do
+with stages: it holds the sharding ranks' own weights, and is cleared when the state is replaced.
 """
 
 from __future__ import annotations
@@ -200,7 +202,10 @@ def _find_first_use_of_each_key(model: Model) -> dict[str, TensorUse]:
 
 
 def add_tied_head_key(model: Model, job: Job) -> Model:
-    """Lists a tied output layer under a key of its own, as a Trainer's models do."""
+    """Lists a tied output layer under a key of its own, as a Trainer's models do.
+
+    Nothing changes if the head is not tied, if its key is unknown, or if it already has that key.
+    """
     table_and_head_keys = find_table_and_head_keys(model, load_job_family(model, job))
     if not model.has_tied_head or table_and_head_keys is None:
         return model
@@ -209,7 +214,7 @@ def add_tied_head_key(model: Model, job: Job) -> Model:
     if head_key in parameter_by_key:
         return model
     head = replace(parameter_by_key[table_key], key=head_key, tied_to=table_key)
-    last_index = job.pipeline.entry_count.value - 1
+    last_index = job.pipeline.entry_count.value - 1  # The head is last in the pipeline.
     # Each stage numbers its own tensor names. The head has the embedding table's tensor name, so it
     # is put on that table's stage.
     table_stage = model.layers[0].stage
@@ -222,7 +227,8 @@ def drop_contradicting_head(model: Model, job: Job, replicas: Replicas, notes: N
     A Hugging Face folder can be like that. The user is told, unless --shared_copy decides it.
     """
     table_and_head_keys = find_table_and_head_keys(model, load_job_family(model, job))
-    if not model.has_tied_head or table_and_head_keys is None or replicas.shared_copy is not None:
+    has_shared_copy_option = replicas.shared_copy is not None
+    if not model.has_tied_head or table_and_head_keys is None or has_shared_copy_option:
         return model
     table_key, head_key = table_and_head_keys
     parameter_by_key = dict(model.parameters())

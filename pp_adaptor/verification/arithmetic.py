@@ -6,7 +6,7 @@ suffix. The true weight is their product.
 
 A `Copy` is one pipeline stage's copy of a parameter. Its `roles` has the parameter's tensors: the
 weight, the master weight, and so on. A `View` is an array that is read lazily, one box (a slice for
-each axis) at a time.
+each axis) at a time. `findings.accept` records something to tell the user that is not an error.
 """
 
 from __future__ import annotations
@@ -59,6 +59,7 @@ def dequantise_copies(
     copies: list[Copy], config: Config | None, dtype: str, findings: Findings
 ) -> list[Copy]:
     """Does what `dequantise_weights` does, for the copies of a PyTorch model."""
+    # `main_parts` has the weight's tensor-parallel parts, and a PyTorch model has only one.
     stored_weights = {copy.key: copy.main_parts[0] for copy in copies}
     weights = dequantise_weights(stored_weights, config, dtype, findings)
     kept_copies = [copy for copy in copies if copy.key in weights]

@@ -2,7 +2,8 @@
 
 Tensors are recognised by the usual ends of their keys. The table is the word embedding, and the
 head is the output layer. A block is a transformer layer. A shape is that of one tensor-parallel
-(mp) rank's part. A family is the description of an architecture.
+(mp) rank's part. A family is the description of an architecture. An `Extraction` is an indexed
+checkpoint: its `model`, and the `job` that saved it. `threads` read tensor data.
 
 Libraries store a linear weight either way round, so a width is taken to be the axis that is not
 the hidden size. Where the shapes leave a size open, each value that they allow is accepted.
@@ -82,6 +83,7 @@ def check_config_sizes(
     """Reports each size in the target's config that does not match the target's tensors.
 
     A mismatch inherited from the source is ignored, unless the conversion resized the vocabulary.
+    `expected` says what the conversion was meant to change.
     Returns the config keys whose values the tensors confirm.
     """
     source_sizes = _measure_config(source, threads)
@@ -124,7 +126,8 @@ def _is_mismatch_inherited(
     if source_setting is not None:
         return source_setting.value == size.value
     if name == "tie_word_embeddings" and size.allowed_values == {True}:
-        # A config for another library spells out the default, also for a model that has no head.
+        # Converting a config to another library writes the default value explicitly, even for a
+        # model that has no head.
         return not _has_any_head(source)
     return False
 
@@ -135,6 +138,7 @@ def _has_any_head(checkpoint: Extraction) -> bool:
     if model.has_tied_head or any(_HEAD.fullmatch(key) for key in model.full_keys()):
         return True
     family = load_job_family(model, checkpoint.job)
+    # Some architectures tie the head to the table unless the config says otherwise.
     return bool(family and family.file.tied and family.file.tied.by_default)
 
 
@@ -222,16 +226,16 @@ class _LanguageModelTensors:
         return sizes
 
     def measure_layers(self) -> _AllowedValues:
-        blocks = self.checkpoint.job.pipeline.blocks
+        blocks = self.checkpoint.job.pipeline.blocks  # Its `.value` is the blocks' layer indexes.
         if blocks.is_assumed:  # Which layers are blocks is a guess, so their count proves nothing.
             return {}
         # In a Hugging Face folder, the blocks that were found may be those of a vision tower.
-        language_indexes = set()
+        language_layer_indexes = set()
         for layer in self.checkpoint.model.layers:
             keys = (layer.prefix + parameter.key for parameter in layer.parameters)
             if any(key in self.parameters for key in keys):
-                language_indexes.add(layer.index)
-        block_count = len(language_indexes.intersection(blocks.value))
+                language_layer_indexes.add(layer.index)
+        block_count = len(language_layer_indexes.intersection(blocks.value))
         if not block_count:
             return {}
         # The layers for multi-token prediction may be numbered among the blocks.
@@ -307,7 +311,7 @@ class _LanguageModelTensors:
         if head is None:
             return {"tie_word_embeddings": {True}}
         if WEIGHT not in head.state or WEIGHT not in self.table.state:
-            return {}
+            return {}  # Only optimizer state was saved, so there are no weights to compare.
         table_view = views.view_tensor(threads, self.table.main_tensor)
         head_view = views.view_tensor(threads, head.main_tensor)
         for candidate in (head_view, views.transpose(head_view)):
@@ -327,7 +331,7 @@ class _LanguageModelTensors:
         for key in self.parameters:
             sublayers.update(key.split("."))
         flags: _AllowedValues = defaultdict(set)
-        for name, rule in family.fusable.items():
-            if rule.config_flag:
-                flags[rule.config_flag].add(name in sublayers)
+        for fused_sublayer, rule in family.fusable.items():  # An example is `qkv_proj`.
+            if rule.config_flag:  # This config key turns the fusion on.
+                flags[rule.config_flag].add(fused_sublayer in sublayers)
         return flags

@@ -6,7 +6,8 @@ verify can catch a file that a layout has wrongly left out. A file's name is its
 checkpoint, with forward slashes. The manifest is the target's record of the conversion.
 
 The flex layout is Paddle's distributed checkpoint, with .distcp and .metadata files. The fleet
-layout has a folder for each rank, such as mp_00_sharding_00_pp_00.
+layout has a folder for each rank, such as mp_00_sharding_00_pp_00. The single layout is an
+unsplit model, and the serving layout is the output of the split command.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ _OTHER_FORMATS = _compile_any(
     r"(\.git|\.cache|onnx|original|coreml|openvino)/.*",
 )
 _ONLY_FOR_TRAINING = re.compile(r"trainer_state\..*|training_args\.bin|scaler\.pdparams|.*\.pdopt")
+# These are the only files that the serving layout must have copies of.
 FOR_SERVING = re.compile(r"(tokenizer|tokenization|special_tokens_map|generation_config)[^/]*")
 
 
@@ -128,6 +130,7 @@ class FileRules:
         """
         if not self.is_same_layout or self.manifest.layout != "fleet":
             return None
+        # meta_state.pdopt holds the RNG state, so it need not be a copy if that may be reset.
         if name.endswith("meta_state.pdopt") and not self.keeps_rng_state:
             return None
         if name.startswith(_FIRST_RANK_FOLDER) or "/" not in name:

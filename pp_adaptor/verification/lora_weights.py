@@ -108,13 +108,14 @@ class PlainWeights:
 
     def add_head(self, head: Copy) -> None:
         """Adds an output layer that has just been untied, replacing any with the same key."""
+        # `head_is_vocab_first` was inferred from the old head's shape, so it is reset.
         self.spelling = replace(self.spelling, is_tied=False, head_is_vocab_first=None)
         self.plain_keys[head.key] = self.spelling.head
         self.copies = [copy for copy in self.copies if copy.key != head.key]
         self.copies.append(self._split_rules.join_parts(head))
 
     def take_apart(self, stays_whole: Callable[[str], bool]) -> None:
-        """Splits the stacks of experts and the fused tensors, except those that are to stay."""
+        """Splits the stacks of experts and the fused tensors, unless `stays_whole(key)`."""
         for key in list(self.factors):
             if is_stacked(key) and not stays_whole(key):
                 self.factors |= _unstack_factors(key, self.factors.pop(key))
@@ -170,13 +171,14 @@ class PlainWeights:
     def _collect_trained_weights(self, is_pytorch: bool) -> dict[str, View]:
         copies = [copy for copy in self.copies if not parse_factor_key(copy.key)]
         has_base = any(self.plain_keys[copy.key] in self.factors for copy in copies)
+        # A PyTorch checkpoint has no optimizer state to show what is frozen, so all of it is kept.
         if has_base and not is_pytorch:
             # `slots` are the optimizer's tensors. A weight without any is part of the frozen base.
             copies = [copy for copy in copies if copy.slots]
         return {self.plain_keys[copy.key]: self._view_plain_weight(copy) for copy in copies}
 
     def _view_plain_weight(self, copy: Copy) -> View:
-        weight = copy.main_parts[0]
+        weight = copy.main_parts[0]  # The weight's parts have been joined into one.
         if len(weight.shape) == 2 and self.spelling.is_transposed(self.plain_keys[copy.key]):
             return views.transpose(weight)
         return weight

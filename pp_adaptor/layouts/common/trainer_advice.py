@@ -5,6 +5,8 @@ for the Trainer's arguments, and those come from the library's YAML file.
 
 A target is the converted checkpoint, and its layout is the format of its files. Sharding V1 gives a
 rank the optimizer state of whole parameters, and V2 (split_param) a slice of each bucket.
+
+Many fields of a `Job` wrap a `.value` together with how that value is known.
 """
 
 from __future__ import annotations
@@ -50,10 +52,13 @@ def list_launch_steps(context: WriteContext) -> list[str]:
     library = load_libraries()[job.library.value]
     steps = [_describe_degrees(context, library)]
 
-    # By default Paddle sorts the parameters by size before it gives them to the sharding ranks.
+    # By default Paddle sorts the parameters by size before it assigns each to a sharding rank, its
+    # owner. The order matters only with several ranks, and if the job cannot reshard on load.
     is_unsorted = job.sharding_plan.value == ShardingV1(owners="unsorted")
     if is_unsorted and compute_launch_degrees(job).sharding > 1 and _needs_same_owners(context):
         steps.append("Put FLAGS_sharding_sort_parameters=0 in the job's environment.")
+    # Even with one stage, a pipeline setting can matter: leading empty layers (which have no
+    # parameters) shift the layer numbers in the keys.
     if job.pp.value > 1 or job.pipeline.pipe_settings:
         steps.append(_describe_pipeline(job, library))
     return steps
@@ -84,7 +89,8 @@ def has_ep_argument(job: Job) -> bool:
     """Returns whether the job's Trainer takes the expert degree as an argument.
 
     Such a Trainer spreads the experts over the ranks of a stage. A job that saves per-rank files
-    (their names end in moeNN) has no such argument: its ep is its number of data-parallel ranks.
+    has no such argument: its ep is its number of data-parallel ranks, and with ep its files' names
+    end in moeNN.
     """
     saves_per_rank_files = not job.files.has_whole_tensors
     return not saves_per_rank_files and load_libraries()[job.library.value].has_expert_degree

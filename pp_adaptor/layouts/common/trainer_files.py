@@ -4,7 +4,9 @@ A layout is a format of checkpoint files, and the Trainer's are trainer, unified
 side files, which hold no tensors, are the Trainer's state (its step and history), the LR scheduler,
 each rank's random state, and files that signal a finished save.
 
-To lay out a file is to describe its bytes without writing them.
+To lay out a file is to describe its bytes without writing them. A `WriteContext` has the
+converted model, the source and target jobs, and the user's `request`. A `Source`'s `roots` are the
+paths that the user passed, and its `top_names` are the files and folders directly in them.
 """
 
 import re
@@ -30,6 +32,7 @@ def find_awaited_file(source: Source, wants_optimizer: bool, expected_signals: i
     """Returns a file that is still missing from a Trainer's save, or "" if the save is finished.
 
     The Trainer writes its state, then a signal for each optimizer file, and then the scheduler.
+    `expected_signals` is the number of optimizer files, or 0 in a layout that has no signals.
     """
     names = source.top_names
     if _lacks_trainer_state(source, wants_optimizer):
@@ -41,6 +44,7 @@ def find_awaited_file(source: Source, wants_optimizer: bool, expected_signals: i
     if missing_count > 0:
         return f"saved_signal file for {missing_count} of its {expected_signals} ranks"
 
+    # Even if only the weights are wanted, a save that has optimizer files ends with the scheduler.
     needs_scheduler = wants_optimizer or expected_signals > 0
     if needs_scheduler and SCHEDULER not in names:
         return SCHEDULER

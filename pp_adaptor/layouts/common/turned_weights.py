@@ -38,8 +38,8 @@ def require_transposed_sublayers(
     The source is still being read, so its family is first identified from its keys and from
     `source.hints`, which are the user's options about the source.
     """
-    parameters = [Parameter(key, name="", state={}) for key in keys]
-    model, job = identify_family_and_library(model, job, parameters, source.hints)
+    key_only_parameters = [Parameter(key, name="", state={}) for key in keys]
+    model, job = identify_family_and_library(model, job, key_only_parameters, source.hints)
     sublayers = list_transposed_sublayers(load_job_family(model, job))
     if not sublayers:
         raise InputError(
