@@ -3,6 +3,9 @@
 A pipeline is a list of *entries*, which are layers or functions, and is cut into pp × vp *chunks*.
 A *layout* is a format of checkpoint files. A *family* is a description of an architecture, and a
 *library*, such as PaddleNLP, is the code that builds the model.
+
+An *assumption* is something that the result depends on and that the files do not show. A *notice*
+is anything else that the user should know.
 """
 
 from __future__ import annotations
@@ -155,6 +158,11 @@ class VerifyReport:
 
 
 JobStatus = Literal["planned", "written", "unchanged", "refused", "failed", "waiting", "skipped"]
+"""The first three are as in `AdaptStatus`. Bad input gives "refused", and other errors "failed".
+
+A job of `watch` is "waiting" until its source is ready. A job of `batch` is "skipped" if it reads
+the target of another job, which was not written.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,7 +43,8 @@ def convert_to_plain(model: Model, family: Family) -> Model:
         model = _shift_block_numbers(model, family, -first_number)
 
     build = family.build
-    renamings = [(built, plain) for plain, built in reversed(build.keys.items())]
+    # `build.keys` maps plain patterns to the library's, so we undo it from last to first.
+    renamings = [(renamed, plain) for plain, renamed in reversed(build.keys.items())]
     if build.mtp_block_key:
         renamings.append((build.mtp_block_key, ""))  # This undoes `_nest_extra_blocks`.
     if renamings:
@@ -123,7 +124,9 @@ def _shift_block_numbers(model: Model, family: Family, shift: int) -> Model:
     Some libraries pad the start of a pipeline with layers that have no weights. They count those
     among the blocks, so the first real block is not number 0.
     """
-    if not shift or model.has_pipeline_keys:
+    if not shift:
+        return model
+    if model.has_pipeline_keys:  # Such keys (`4.mlp.weight`) number pipeline entries, not blocks.
         return model
     # The stem is what precedes a block's number, such as `model.layers.`.
     block_stem = entries.find_block_stem(model.full_keys(), family)
@@ -175,15 +178,18 @@ def convert_between_libraries(
     model = convert_to_plain(model, source_family)
     model = unfuse_all(model, source_family)
 
+    # `.plain` is a family without its library's renamings, except of a key's first component.
     plain_source = source_family.plain
     plain_target = target_family.plain
     mapping = source_family.file.huggingface
     if mapping and model.config is not None:
         # The family says how each library's config maps to transformers', so we go through that.
         exported_config = transformers_config.export_config(model, plain_source, mapping)
+        # These affect how the model runs and not its results, and are carried over directly.
         run_settings = transformers_config.select_run_settings(target_family.library, model.config)
         imported_config = transformers_config.import_config(exported_config, plain_target, mapping)
         model = replace(model, config=run_settings | imported_config)
+        # `mapping.ignored` has the patterns of the keys that a converted model leaves out.
         model = drop_parameters(model, lambda key: patterns.has_any_pattern(mapping.ignored, key))
     model = _orient_head(model, plain_source, plain_target)
 
@@ -201,6 +207,7 @@ def convert_between_libraries(
 def find_root_prefix(model: Model, family: Family) -> str:
     """Returns the prefix of the keys in the model's backbone, such as `llama.` or `model.`."""
     block_stem = entries.find_block_stem(model.full_keys(), family)
+    # The family's prefix is the default, but the model's own block keys may show another.
     return entries.move_to_model_root(f"{family.file.root}.", family, block_stem)
 
 

@@ -47,8 +47,8 @@ def overlay_fields(base: _Record, overlay: _Record) -> _Record:
 def extend_family(base: FamilyFile, extension: FamilyFile) -> FamilyFile:
     """Returns the family that a file describes together with the base that it extends."""
     file = overlay_fields(base, extension)
-    # A checkpoint's family is recognised by these two fields. If they were inherited, a checkpoint
-    # of the base would match the extension too.
+    # A checkpoint's family is recognised by its config's model type, or by the key patterns in
+    # `signature`. If these were inherited, a checkpoint of the base would match the extension too.
     file = replace(file, model_types=extension.model_types, signature=extension.signature)
     if extension.root and extension.root != base.root:
         # The base's `huggingface` section maps keys under the old root, so it is not inherited.
@@ -64,7 +64,9 @@ def extend_family(base: FamilyFile, extension: FamilyFile) -> FamilyFile:
 def apply_build(file: FamilyFile, library: Library, build: Build) -> FamilyFile:
     """Returns the family with a library's root, rules and settings.
 
-    A rule with several patterns is expanded into one rule per pattern.
+    A rule with several patterns is expanded into one rule per pattern. The `_with_mp` fields apply
+    only under tensor parallelism: the order in which sublayers are constructed, and an assumption
+    to print. The vocabulary is padded to a multiple of `vocab_multiple` times mp.
     """
     rules = []
     for rule in _add_rules_for_parts([*file.tensors, *build.tensors]):
@@ -101,6 +103,7 @@ def _apply_build_to_rule(
     is_output_layer = HEAD_KEY.startswith(f"{pattern}.")
     if is_output_layer and rule.split == "vocab" and library.head == "hidden_by_vocab":
         # This library's output layer is [hidden, vocabulary], so its columns are what is split.
+        # `vocabulary=True` records that one of its axes is still the vocabulary.
         rule = replace(rule, split="column", vocabulary=True)
     # The plain pattern stays, since a model has plain keys on its way to or from another library.
     patterns = [pattern]
@@ -156,7 +159,11 @@ def _make_part_rules(
 
 
 def _move_family_to_root(file: FamilyFile, root: str) -> FamilyFile:
-    """Returns the family with another first component in all the full keys that it names."""
+    """Returns the family with another first component in all the full keys that it names.
+
+    These are the key prefix of each pipeline entry (`entry.model`), the key of the tied embedding
+    (`tied.table`), and the keys of the `huggingface` section.
+    """
     old_root = file.root or PLAIN_ROOT
     pipeline = []
     for entry in file.pipeline:

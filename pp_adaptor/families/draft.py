@@ -47,7 +47,7 @@ def _draft_family_file(
     """Returns the lines of a family file that has a rule to fill in for each kind of parameter."""
     lines = ["name: my_model"]
     if family:
-        # A shipped family's name needs no quotes, but the path of a file may.
+        # `origin` is a built-in family's name, which needs no quotes, or a file's path, which may.
         base = family.origin if family.origin.isidentifier() else _quote_for_yaml(family.origin)
         lines.append(f"extends: {base}")
     lines.append("tensors:")

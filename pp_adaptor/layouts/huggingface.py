@@ -9,6 +9,7 @@ without tensors, such as a tokenizer's.
 
 `recorded(x)` marks a value as known rather than assumed. `source.hints` are the command-line
 options that describe the source, and `pattern` is the job that supplies the target's defaults.
+The layout's `capacity` says which degrees of parallelism it can hold: here, none above 1.
 """
 
 from __future__ import annotations
@@ -74,6 +75,7 @@ class HuggingFaceLayout(Layout):
 
     def recognises_source(self, source: Source) -> bool:
         """Checks the format tag or the config, since Paddle's libraries use the same file names."""
+        # `lone_file` is the file's name if the user gave a single file and not a folder.
         is_other_file_given = source.lone_file not in (None, _UNSHARDED_FILE)
         if is_other_file_given or not has_shards(source, _STEM):
             return False
@@ -111,6 +113,7 @@ class HuggingFaceLayout(Layout):
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         job = job.replace_library(recorded(TRANSFORMERS))
+        # The keys must be the unpipelined model's, and not a pipeline's such as `4.mlp.weight`.
         return replace(job, key_style=self.capacity.require_model_keys(request))
 
     def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
@@ -119,7 +122,7 @@ class HuggingFaceLayout(Layout):
         yield from lay_out_shards(_STEM, weights, PYTORCH_TAG, most_bytes=most_bytes)
         config = context.model.config
         if config is not None:
-            if has_both_dtype_keys(config):
+            if has_both_dtype_keys(config):  # FastDeploy refuses `dtype` beside `torch_dtype`.
                 config = keep_only_torch_dtype(config)
             yield lay_out_json_file(CONFIG, config)
 

@@ -73,7 +73,7 @@ class Peft(Layout):
         parameters = [_make_parameter(key, tensor) for key, tensor in tensors.items()]
         if model.config:
             model = replace(model, family=recognise_transformers_family(model.config))
-        model = replace(model, has_key_order=False)
+        model = replace(model, has_key_order=False)  # The keys may not be in state dict order.
         job = job.replace_library(recorded(TRANSFORMERS))
         return infer_model_and_job(model, job, [parameters], source.hints, duplicates=[])
 
@@ -81,6 +81,7 @@ class Peft(Layout):
         """Returns the target's job. `pattern` has the defaults for what `request` does not set."""
         job = self.capacity.plan_per_rank_job(model, pattern, request, notes)
         job = job.replace_library(recorded(TRANSFORMERS))
+        # The keys must be the unpipelined model's, and not a pipeline's such as `4.mlp.weight`.
         return replace(job, key_style=self.capacity.require_model_keys(request))
 
     def lay_out_files(self, context: WriteContext) -> Iterator[OutputFile]:
@@ -110,6 +111,7 @@ class Peft(Layout):
         return Advice.from_steps([step])
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
+        """Returns whether to copy a file without tensors, such as a tokenizer's, to the target."""
         return not is_only_for_training(name)
 
 

@@ -48,6 +48,8 @@ from .unified_reader import (
 
 class Unified(Layout):
     name = "unified"
+    # The capacity is the parallelism that the layout can hold: only mp, and that only for a LoRA.
+    # With `keeps_degrees=False`, a degree defaults to 1 and not to the source's.
     capacity = Capacity(UnifiedFiles, degrees=("mp",), keeps_degrees=False)
     _tensor_files = (
         r"(model|peft_model|optimizer|master_weights)(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -62,6 +64,7 @@ class Unified(Layout):
         return read_unified_checkpoint(source)
 
     def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:
+        # This names a file that an unfinished save still lacks. No saved_signal_* files are needed.
         return trainer_files.find_awaited_file(source, wants_optimizer, expected_signals=0)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
@@ -83,7 +86,7 @@ class Unified(Layout):
         # The caveat is any doubt left from reading the source, such as a guessed dtype. It is
         # reported as an assumption, or raised as an error if the files contradict it.
         notes.assume(model.caveat)
-        job = assign_trainer(model, job, request)
+        job = assign_trainer(model, job, request)  # It ensures a library that has a Trainer.
         files = replace(job.files, has_adapter_files=is_lora)
         return replace(job, files=files, key_style=self.capacity.require_model_keys(request))
 
@@ -108,6 +111,7 @@ class Unified(Layout):
             step = f"{resume}, at {library.arguments['mp']}={context.degrees.mp}."
             return Advice.from_steps([step], remarks)
 
+        # Only resuming loads optimizer state. Some libraries load even bare weights that way.
         if context.model.has_optimizer or library.loads_unified_by_resuming:
             steps = [f"{resume}, at any degrees."]
         else:

@@ -11,6 +11,9 @@ manifest is pp-adapt.json, which an earlier conversion has left. A family is the
 architecture. `source.hints` holds the command-line options that describe the source. A `Fact` is a
 `.value` together with how it is known, such as recorded in the files or assumed. The
 tensor-parallel degree is called both tp and mp.
+
+`source.problems` collects errors, such as those of `add_mismatch`, so that `raise_any` reports them
+together. `source.add_duplicate` records two tensors that should be equal, for a later comparison.
 """
 
 from __future__ import annotations
@@ -99,7 +102,8 @@ def is_unified_checkpoint(source: Source) -> bool:
     names = source.top_names
     if format_index_name(OPTIMIZER_STEM) in names or format_index_name(MASTERS_STEM) in names:
         return True
-    if has_shards(source, LORA_STEM) and not source.lone_file:
+    is_folder = not source.lone_file  # The user may have given a single file instead.
+    if has_shards(source, LORA_STEM) and is_folder:
         return True
     if format_index_name(MODEL_STEM) not in names:
         return False
@@ -128,13 +132,14 @@ def read_unified_checkpoint(source: Source) -> tuple[Model, Job]:
     optimizer_index = _read_optimizer_index(source)
 
     weights, format_tag = _read_weights(source, model, job)
-    tensors = _read_state(source, weights, has_optimizer=optimizer_index is not None)
+    tensors = _read_training_state(source, weights, has_optimizer=optimizer_index is not None)
     parameters = _assemble_parameters(tensors, source)
 
     has_half_weights = tensors.has_half_weights
     trains_masters = False
     if optimizer_index is not None:
         trains_masters = bool(optimizer_index.get(HAS_MASTERS_FIELD))
+        # Only half-precision weights need master weights, so only then is their file required.
         if trains_masters and has_half_weights and not tensors.masters:
             source.problems.add(
                 f"{source.locate(format_index_name(MASTERS_STEM))}: the file is missing"
@@ -208,7 +213,9 @@ def _read_weights(source: Source, model: Model, job: Job) -> tuple[_Tensors | No
     return weights, format_tag
 
 
-def _read_state(source: Source, weights: _Tensors | None, has_optimizer: bool) -> UnifiedTensors:
+def _read_training_state(
+    source: Source, weights: _Tensors | None, has_optimizer: bool
+) -> UnifiedTensors:
     """Returns the weights together with their master weights and slots.
 
     Where no weights were saved, the master weights stand in for them.
@@ -259,7 +266,8 @@ def _report_missing_state(parameters: list[Parameter], source: Source) -> None:
         missing_roles = all_roles - parameter.state.keys()
         if parameter.main_tensor.dtype not in HALF:
             missing_roles.discard(MASTER)
-        if parameter.slots and missing_roles:
+        is_optimized = bool(parameter.slots)  # A frozen parameter has no slots.
+        if is_optimized and missing_roles:
             source.add_mismatch(
                 f"{source}: {parameter.key} lacks {list_some(sorted(missing_roles))}"
             )
@@ -273,6 +281,8 @@ def _find_lora_tp(model: Model, source: Source) -> Fact[int]:
         tp = find_recorded_tp(settings)
         return recorded(tp) if tp > 1 else assumed(1)
 
+    # This LoRA has no config. Its tp comes from --src_mp, or else from the manifest of the
+    # conversion that wrote these unified files, or else is assumed to be 1.
     manifest = source.read_if_present(MANIFEST, read_manifest)
     if manifest and manifest.layout == UnifiedFiles.layout and not source.hints.src_mp:
         return recorded(manifest.degrees.get("mp", 1))
@@ -328,6 +338,7 @@ def _derive_weights_from_masters(model: Model, job: Job) -> Model:
         # A job trains some weights in float32 whatever the model's dtype, such as MoE routers.
         stays_float32 = match is not None and match.rule.float32
         (master,) = parameter.state[WEIGHT]
+        # A tensor that is not float32 is no true master weight, so it is not cast either.
         if master.dtype != "float32" or stays_float32:
             return parameter
         state = parameter.state | {WEIGHT: (master.cast(dtype),)}

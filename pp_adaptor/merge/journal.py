@@ -59,7 +59,7 @@ class Journal:
     def drop_written_chunks(self, tasks: Iterable[Task]) -> list[Task]:
         """Returns what is left to do of the tasks.
 
-        A task can be done in part, because a cluster divides it among its workers by file.
+        A task can be done in part, because on a Dask cluster it is divided among workers by file.
         """
         remaining_tasks = []
         for task in tasks:

@@ -7,7 +7,7 @@ settings. A *reader* describes how one of them reads it. This module chooses the
 A *family* describes an architecture, and lists the libraries that build it. Its `huggingface`
 section, here the *mapping*, relates Paddle's settings to those of transformers. A *build* is the
 family as one library implements it. A job's `library` is a fact: its `.value` may be only a guess,
-unless `is_library_settled`.
+unless `is_library_settled`. `work` holds the model being converted, and the source and target jobs.
 """
 
 from __future__ import annotations
@@ -44,6 +44,7 @@ def carry_config_settings(step: steps.CarrySettings, work: Work) -> None:
     if is_export:
         target_reader = make_transformers_reader(mapping)
     elif _is_built_by(family, step.library):
+        # `origin` is the name or path that the family was loaded from. `ep` is the expert degree.
         target_family = load_family(family.origin, step.library)
         target_reader = make_paddle_reader(target_family, mapping, config, work.target.ep.value)
     else:

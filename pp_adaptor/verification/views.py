@@ -1,8 +1,8 @@
 """Arrays that are read a box at a time, and the few NumPy operations that verify applies to them.
 
-The converter works out where bytes lie. verify computes on the values themselves, so that the two
-cannot share a mistake. A box is one slice for each axis. Making a view reads nothing, and a tensor
-of any size is compared in the memory of a few boxes.
+The converter computes byte offsets, whereas the verify command computes on the values, so that the
+two cannot have the same bug. A box is one slice for each axis, as in `array[0:4, 8:16]`. Views are
+lazy, so comparing a tensor of any size takes only the memory of a few boxes.
 """
 
 from __future__ import annotations
@@ -50,6 +50,8 @@ class View:
 
 
 def view_tensor(threads: Threads, tensor: Tensor) -> View:
+    """Returns a view of a stored tensor. `threads` has the open files from which it is read."""
+
     def read(box: Slices) -> NumpyArray:
         corner = tuple(span.start for span in box)
         return threads.read_values(tensor.slice_box((corner, _compute_box_shape(box))))

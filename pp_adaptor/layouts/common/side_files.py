@@ -6,7 +6,7 @@ Trainer's state, which has the training step.
 To *lay out* a file is to describe its bytes without writing them. The tensor-parallel degree is
 called `tp` in a config and `mp` in a job. A *Pipe class* is a library's pipelined form of a model.
 `source.hints` are the command-line options that describe the source. A job's settings are *facts*:
-each has a `.value`, and says how that is known.
+each has a `.value`, and says how that is known. A *family* describes an architecture.
 """
 
 from __future__ import annotations
@@ -78,7 +78,8 @@ def read_side_files(
     saved_config = None
     if CONFIG in source.files:
         saved_config = source.read(CONFIG, read_json)
-    # This marks a tie that `config` may not show. It is False for most tied models.
+    # This marks a head that is tied to the embedding although `config` may not say so. It is only
+    # the initial value of `has_tied_head`: ordinary ties are detected once the tensors are read.
     has_hidden_tie = saved_config == _TIE_ONLY_CONFIG
     if has_hidden_tie:  # An earlier conversion wrote this file, and the model has no real config.
         saved_config = None
@@ -96,6 +97,7 @@ def read_side_files(
     model = make_empty_model(source, has_adapter_files, lora_settings_name)
     model = replace(model, config=config, heads=heads, step=step, has_tied_head=has_hidden_tie)
     files = replace(files, has_config=saved_config is not None)
+    # The sharding plan comes from the command-line options, and defaults to stage 1 V1.
     return model, Job(files=files, sharding_plan=make_hinted_plan(source.hints))
 
 
@@ -145,7 +147,8 @@ def _read_pickled_state(path: Path) -> dict[str, Any]:
 def list_tp_keys() -> list[str]:
     """Returns the keys under which the libraries put the tensor degree in their configs.
 
-    A library's `arguments` map our name for each degree, such as "mp", to its own.
+    A library's `arguments` map our name for each degree, such as "mp", to its own. Only the
+    libraries that have a Trainer are included.
     """
     return sorted(
         {library.arguments["mp"] for library in load_libraries().values() if library.trainer}
@@ -183,11 +186,12 @@ def add_scheduler(model: Model, state: bytes | None, source: Source) -> Model:
     if state is None:
         return model
     if model.optimizer is None:
-        return replace(model, lone_scheduler=state)
+        return replace(model, lone_scheduler=state)  # There is no optimizer to store it in.
     if model.lr_scheduler not in (None, state):
         source.add_mismatch(
             f"{source.locate(SCHEDULER)}: it differs from the optimizer's LR_Scheduler"
         )
+    # `extras` holds the optimizer's pickled entries that belong to no parameter.
     extras = model.optimizer.extras | {LR_SCHEDULER: state}
     return replace(model, optimizer=replace(model.optimizer, extras=extras))
 
@@ -225,6 +229,7 @@ def lay_out_config_files(
         config |= _find_fusion_flags(model, context.family)
         yield lay_out_json_file(CONFIG, config)
     elif model.has_tied_head and any(parameter.tied_to for _, parameter in model.parameters()):
+        # There is no config, the head is tied, and some parameter aliases another (`tied_to`).
         yield lay_out_json_file(CONFIG, _TIE_ONLY_CONFIG)
 
 
@@ -278,10 +283,10 @@ def _find_fusion_flags(model: Model, family: Family | None) -> dict[str, bool]:
     if family is None or isinstance(model, Adapter):
         return {}
     config = model.config or {}
-    fused_weights = family.find_fused_sublayers(model.full_keys())
+    fused_sublayers = family.find_fused_sublayers(model.full_keys())
     flags = {}
-    for weight, rule in family.fusable.items():
-        is_fused = weight in fused_weights
+    for sublayer, rule in family.fusable.items():  # Such as qkv_proj.
+        is_fused = sublayer in fused_sublayers
         if rule.config_flag and (is_fused or rule.config_flag in config):
             flags[rule.config_flag] = is_fused
     return flags

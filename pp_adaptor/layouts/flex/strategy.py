@@ -9,6 +9,8 @@ parallelism (ep) cuts a stack (one tensor with all of a layer's experts) along i
 `states` maps each parameter's key to its tensors by role: weight, master weight or optimizer slot.
 A range is one of the intervals into which the shards cut an axis. `plan` is the job's kind of
 sharding, with its settings. A `Fact` is a value and how it is known, such as given or proved.
+A `GatheredTensor` is a whole tensor with its shards, each with an offset (`corner`) and a shape
+(`extent`).
 """
 
 from __future__ import annotations
@@ -127,6 +129,7 @@ def infer_expert_degree(
     name_counts: Counter[tuple[str, str]] = Counter()
     for parameter in parameters:
         expert = parse_expert_key(parameter.key)
+        # A temporary name is empty or of the kind that any tensor gets, so it is not counted.
         if expert and not is_temporary(parameter.name):
             list_key, _ = expert
             name_counts[list_key, parameter.name] += 1

@@ -13,7 +13,7 @@ def compose_advice(context: WriteContext) -> Advice:
     """Returns the usual advice on resuming, plus the switches that decide which files a rank opens.
 
     A switch is a boolean Trainer argument. One that must be False is listed only if the source's
-    job had it on.
+    job had it on. `context.degrees` are the target's, and ep is the expert-parallel degree.
     """
     switches = []
     if has_moe_suffix(context):  # The target's file names contain `moe00`, `moe01` and so on.
