@@ -5,9 +5,11 @@ cheap to plan for many targets.
 
 A model's *form* is its keys and shapes, which differ between libraries. Most steps work on Paddle's
 form, so a model in PyTorch's (transformers, or PEFT for a LoRA) is imported first and exported
-last. An *example* is the model as the target job holds it, from --like, --model or resume. The
-*EMA* is the moving average of the weights. A *family* describes an architecture, and a *library* is
-the code base that builds it, such as PaddleNLP. A LoRA's *base* is the frozen model that it adapts.
+last. An *example* is the target job's own model without values, from --like, --model or resume. To
+*fill* it is to put the source's values under its keys. The *EMA* is the moving average of the
+weights. A *family* describes an architecture, a *library* is the code base that builds it, such as
+PaddleNLP, and a *build* is the family as one library has it. A LoRA's *base* is the frozen model
+that it adapts.
 
 mp, pp, vp and ep are the tensor, pipeline, virtual-pipeline and expert-parallel degrees. Settings
 like these are read through `.value`, since each also records how it is known.
@@ -162,7 +164,10 @@ class _Planner:
         library = self._choose_library_of_import()
         plan = self._plan_settings(library)
         plan.append(steps.FromPeft(library, self.request.lora_alpha))
-        return plan + self._plan_form() + self._plan_cast() + self._plan_placement()
+        plan += self._plan_form()
+        plan += self._plan_cast()
+        plan += self._plan_placement()
+        return plan
 
     def _plan_pytorch_source(self) -> list[Step]:
         plan: list[Step] = []
@@ -182,7 +187,12 @@ class _Planner:
         plan += self._plan_form()
         if self._widens_routers():
             plan.append(steps.WidenRouters())
-        return plan + self._plan_cast() + self._plan_placement() + self._plan_serving()
+        plan += self._plan_cast()
+        plan += self._plan_placement()
+        if self.is_for_pytorch:
+            plan.append(steps.ToTransformers())
+        plan += self._plan_serving()
+        return plan
 
     def _plan_paddle_source(self) -> list[Step]:
         is_for_other_library = changes_library(self.model, self.source.job, self.library)
@@ -194,9 +204,20 @@ class _Planner:
         # A change of library needs the whole model, so then no stage's layers are left out.
         if not is_for_other_library:
             plan += self._plan_own_stage()
-        return plan + self._plan_form() + self._plan_cast() + self._plan_placement()
+        plan += self._plan_form()
+        plan += self._plan_cast()
+        plan += self._plan_placement()
+        plan += self._plan_optimizer_state()
+        if self.is_for_pytorch:
+            plan.append(steps.ToTransformers())
+        return plan
 
     def _plan_staying_in_pytorch(self) -> list[Step]:
+        """Plans a conversion that never takes Paddle's form.
+
+        Only an adapter, or a model that no family can translate, comes here with rules or a new
+        vocabulary size. Those are then applied to PyTorch's keys as they are.
+        """
         plan: list[Step] = []
         if self.rules or self.vocabulary_size:
             plan += self._plan_form()
@@ -276,35 +297,39 @@ class _Planner:
         return [steps.Cast(self.request.dtype, self.request.cast_all)]
 
     def _plan_placement(self) -> list[Step]:
-        """Plans to assign layers to stages, and to drop or add state to suit the target job."""
-        drops_base = not self.target.files.keeps_frozen_base and has_base_weights(self.model)
-        plan: list[Step] = []
-        if self.example is None:
-            plan += self._plan_keys()
-            degrees = self.target.degrees
-            plan.append(steps.PlaceOnStages(degrees.pp, degrees.vp, self.request.segment_method))
-        elif drops_base and not has_base_weights(self.example.model):
-            # The example has no place for a LoRA's frozen base, so that must go beforehand.
-            drops_base = False
-            plan += [steps.DropFrozenBase(), steps.FillExample()]
+        """Plans to assign the layers to stages, and to drop a LoRA's base where that is due."""
+        placement: list[Step]
+        if self.example:
+            placement = [steps.FillExample()]
         else:
-            plan.append(steps.FillExample())
-        # The base is dropped after placement, since Paddle's generated tensor names are numbered
+            placement = self._plan_keys()
+            degrees = self.target.degrees
+            placement.append(
+                steps.PlaceOnStages(degrees.pp, degrees.vp, self.request.segment_method)
+            )
+
+        if self.target.files.keeps_frozen_base or not has_base_weights(self.model):
+            return placement
+        if self.example and not has_base_weights(self.example.model):
+            # The example has no keys for the base, so the base must go before it is filled.
+            return [steps.DropFrozenBase(), *placement]
+        # Otherwise the base goes afterwards, since Paddle's generated tensor names are numbered
         # over all the parameters that the job builds, the frozen ones too.
-        if drops_base:
-            plan.append(steps.DropFrozenBase())
-        plan += self._plan_optimizer_state()
-        if self.is_for_pytorch:
-            plan.append(steps.ToTransformers())
-        return plan
+        return [*placement, steps.DropFrozenBase()]
 
     def _plan_keys(self) -> list[Step]:
+        """Plans to respell the keys for the target, and to untie the output layer if that is due.
+
+        A PipelineLayer's keys start with a layer's index (`3.linear1.weight`), and the unpipelined
+        model's do not. Untying works on the unpipelined model's keys, so it comes after the
+        respelling if the source is a pipeline, and otherwise before it.
+        """
         spell_keys = steps.SpellKeys(self.target.key_style.value)
         if self.model.has_pipeline_keys and spell_keys.style == "pipeline":
             return []
-        if self.is_from_pytorch or not self._unties_head():
+        is_untied_already = self.is_from_pytorch  # Such a model is untied before its import.
+        if is_untied_already or not self._unties_head():
             return [spell_keys]
-        # A pipeline's tied output layer has no key, so untying needs the unpipelined model's keys.
         if self.model.has_pipeline_keys:
             return [spell_keys, steps.UntieHead()]
         return [steps.UntieHead(), spell_keys]
@@ -323,6 +348,7 @@ class _Planner:
         return []
 
     def _plan_serving(self) -> list[Step]:
+        """Plans the cut for `split`, which has a tensor degree each for attn, moe and embed."""
         files = self.target.files
         if not isinstance(files, ServingFiles):
             return []
@@ -368,7 +394,7 @@ class _Planner:
         if not self.model.family.value:
             return False
         family = load_family(self.model.family.value, self.target.library.value)
-        # For backward compatibility, some imports write the same bytes as pp-adapt 0.1.0 did.
+        # pp-adapt 0.1.0 imported these builds without widening, and their targets keep their bytes.
         if family.build.imports_as_in_0_1_0:
             return False
         if not family.library.keeps_float32_weights:
