@@ -1,8 +1,8 @@
 """Declares each command's options, which are both its flags and its function's arguments.
 
-Each field's `About` gives its heading and its text in --help. `Hints` are the options that describe
-the source checkpoint. The packages that `api` calls get only smaller records made from these
-classes, such as `Request`.
+Each field's `About` gives its heading in --help (such as DEGREES or FORM), its help text and an
+optional alias. `Hints` are the options that describe the source checkpoint. The packages that `api`
+calls never see the classes below: they get smaller records with just the options that they need.
 
 `Count`, `Number` and `Text` are an optional int, float and str. *flex* is Paddle's distributed
 checkpoint layout.

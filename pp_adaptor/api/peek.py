@@ -5,6 +5,9 @@ for each parameter, such as `moment1_0`. A parameter's `state` holds all its ten
 weight, the master weight and each slot. A *family* is a description of an architecture, and a
 *library*, such as PaddleNLP, is the code that builds the model. Most values of a `Job` are *facts*,
 which know whether they were only assumed. A *doubt* is the message that states an assumption.
+
+The parallel *degrees* are pp (pipeline), vp (virtual pipeline), mp (tensor), dp (data), ep (expert)
+and sharding. *Hints* are the options that describe the checkpoint.
 """
 
 from __future__ import annotations
@@ -49,7 +52,7 @@ def run_peek(options: PeekOptions) -> PeekReport:
     with refusing_unreadable_files():
         notes = Notes()
         source = Source(options.path, copy_hints(options), notes)
-        if source.lone_file:
+        if source.lone_file:  # The user gave a file, not a folder. `roots` has the given paths.
             return _peek_at_file(source.roots[0], options)
         extraction = extract(options.path, source.hints, notes)
         return _peek_at_checkpoint(extraction, options, notes)
@@ -98,12 +101,14 @@ def _peek_at_checkpoint(extraction: Extraction, options: PeekOptions, notes: Not
     storage = extraction.storage
     family = load_job_family(model, job)
     family_name = family.name if family else None
+    # The library is reported only if it is more than a guess, or is a Trainer layout's default.
     library = job.library.value if job.is_library_settled else None
 
     parameters = [parameter for _, parameter in model.parameters()]
     roles = _collect_roles(model)
     slots = sorted(roles - {WEIGHT, MASTER})
     degrees = _collect_degrees(extraction)
+    # A fingerprint is one file's size and modification time.
     file_sizes = [size for size, _change_time in storage.fingerprints.values()]
     return PeekReport(
         path=[str(root) for root in storage.roots],
@@ -189,6 +194,7 @@ def _may_hide_expert_degree(model: Model, job: Job) -> bool:
     if rank_count and rank_count.value == job.pp.value:  # A stage's one rank had all its experts.
         return False
     is_split_by_mp = any(parameter.axis is not None for parameter in experts)
+    # A temporary name is empty or generic, and so does not come from a layer's counter.
     has_generated_names = any(not is_temporary(parameter.name) for parameter in experts)
     return not is_split_by_mp and not has_generated_names
 

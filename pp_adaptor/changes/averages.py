@@ -2,6 +2,7 @@
 
 A parameter's `state` holds all its tensors by *role*: the weight, the master weight, the EMA, and
 the optimizer's tensors. Each is a `Value`, a tuple with one part for each tensor-parallel rank.
+A parameter `is_trained` if it has any role besides the weight and the EMA.
 """
 
 from __future__ import annotations

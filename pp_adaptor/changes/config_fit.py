@@ -45,7 +45,7 @@ def refuse_foreign_config(model: Model, family: Family) -> None:
 
 
 def _compare_sizes(model: Model, family: Family) -> Iterator[_SizeComparison]:
-    config = flatten_text_config(model.config or {})
+    config = flatten_text_config(model.config or {})  # A nested text_config overrides the rest.
     hidden_size = Splits(model, family).hidden_size  # This is the embedding table's width.
     yield _SizeComparison("hidden_size", config.get("hidden_size"), hidden_size)
 
@@ -77,6 +77,7 @@ def _find_missing_norms(model: Model, family: Family) -> Iterator[str]:
     alternatives, and ! marks a key that must be absent. Only the lines that name a norm apply
     to every model: the others depend on the config's options, or on the library.
     """
+    # Masking the numbers makes one pattern of the same key in every block.
     key_patterns = {patterns.mask_numbers(key) for key in model.full_keys()}
     for line in family.file.signature:
         if "norm" not in line or "!" in line:

@@ -4,7 +4,8 @@ An update adds `scale × A @ B` to one weight, where A is [in, rank] and B is [r
 weight, such as qkv_proj, holds the columns of several parts, such as q_proj, k_proj and v_proj.
 A `LoraDelta` holds an adapter's `updates`, and in `trained` the tensors that it trained in full.
 A `Spelling` says how one library names and fuses the model's weights, and a `Fusion` gives the
-keys of one fused weight's parts and the order of their columns.
+keys of one fused weight's parts and the order of their columns, which may depend on the numbers of
+attention heads (`spelling.heads`). `spelling.family` describes the architecture.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ def refit_adapter(
             return False
         return spelling.find_fusion(key) == adapter.spelling.find_fusion(key)
 
+    # First split all other fused weights and stacks of experts, and then fuse as the base does.
     split_adapter = adapter.split_compound_weights(stays_whole)
     scales = {update.scale for update in split_adapter.updates.values()}
     if len(scales) > 1:
@@ -71,12 +73,14 @@ def _find_fusions(
         return {}
     renamings = []
     for name in fused_names:
-        if name in family.fusable:
+        if name in family.fusable:  # This maps a name such as qkv_proj to its rule.
             renamings += [(part, name) for part in family.fusable[name].parts]
 
     fused_keys = set()
     for key in adapter.keys:
         fused_key = patterns.replace_patterns(key, renamings)
+        # The key must be named like a part, and the family must not exempt it from fusing.
+        # `family.plain` is the family without the library's renamed sublayers.
         if fused_key != key and not is_never_fused(family.plain, key):
             fused_keys.add(fused_key)
 

@@ -47,6 +47,7 @@ def refuse_odd_widths(model: Model, family: Family | None) -> None:
             weights_by_split[weight.split].append(weight)
         columns = weights_by_split["column"]
         rows = weights_by_split["row"]
+        # Only a lone column and row pair is sure to feed one into the other.
         if len(columns) == 1 and len(rows) == 1 and not weights_by_split["fused"]:
             _refuse_wider_column(columns[0], rows[0], family)
 
@@ -107,6 +108,7 @@ def refuse_equal_parts(
 def _is_split_by_family_alone(key: str, parameter: Parameter, splits: Splits) -> bool:
     """Tells whether this is a matrix that the family always splits, though no file says so."""
     split = splits.find_split(key, parameter)
+    # No axis means never split. `whole_if_indivisible` means split only where mp divides it.
     if not split or split.axis is None or split.rule.whole_if_indivisible:
         return False
     has_several_parts = len(parameter.state.get(WEIGHT, ())) > 1

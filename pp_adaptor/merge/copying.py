@@ -73,7 +73,7 @@ def _write_task(order: Order) -> Receipt:
         task.number,
         size=task.size,
         crcs=writer.partial_crcs,
-        overflowed=reader.overflowed,
+        overflowed=reader.overflowed,  # This counts the values that a cast has made infinite.
         shared=shared_bytes,
     )
 
@@ -93,6 +93,7 @@ class _ChunkWriter:
         if not self.order.may_share:
             return False
         blocks = find_shareable_blocks(chunk.tensor, chunk.offset)
+        # The sizes differ if the chunk has a head, or starts or ends within a disk block.
         if blocks is None or blocks.size != chunk.size:
             return False
         source_fd = self.reader.open_file(blocks.path).fileno()
@@ -106,6 +107,7 @@ class _ChunkWriter:
 
     def copy_chunks(self, group: Sequence[Chunk]) -> None:
         """Copies a group of chunks whose reads overlap, reading what they have in common once."""
+        # A tensor has a `plain_piece` if it is one range of source bytes, copied unchanged.
         is_one_plain_range = len(group) == 1 and group[0].tensor.plain_piece is not None
         if is_one_plain_range:
             # The range is read straight into the buffer that is written, so it needs no preloading.
@@ -143,6 +145,8 @@ def _choose_spans_to_preload(chunks: Sequence[Chunk]) -> Iterator[Span]:
     ranges_by_store: dict[Stored, list[tuple[int, int]]] = defaultdict(list)
     for chunk in chunks:
         for piece in list_stored_pieces(chunk.tensor):
+            # The piece must be on disk (InText is an array pickled as text), and fit in one read.
+            # `piece.span` is the byte count from its start to its end, gaps included.
             if isinstance(piece.store, InFile | InText) and piece.span <= SPAN_BYTES:
                 ranges_by_store[piece.store].append((piece.offset, piece.end))
     bytes_left = MOST_PRELOADED_BYTES

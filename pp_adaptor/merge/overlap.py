@@ -39,10 +39,10 @@ def find_overlap(path: Path, input_paths: Iterable[Path]) -> PathOverlap | None:
 
 def refuse_overlap(path: Path, sources: Iterable[Path], what: str = "the target") -> None:
     """Refuses to write at a path that overlaps a source. The message calls the path `what`."""
-    clash = find_overlap(path, sources)
-    if clash:
+    overlap = find_overlap(path, sources)
+    if overlap:
         raise InputError(
-            f"{what} {path} {clash.relation} the source {clash.input_path}\n"
+            f"{what} {path} {overlap.relation} the source {overlap.input_path}\n"
             "The source is never touched. Choose a path beside it."
         )
 

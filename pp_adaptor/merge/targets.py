@@ -31,7 +31,7 @@ LEAST_DIRECT_BYTES = 1 << 19
 _PAGE_BYTES = mmap.PAGESIZE
 _HUGE_PAGE_BYTES = 1 << 21
 _BUFFER_BYTES = BLOCK_BYTES + 16 * _PAGE_BYTES
-"""A buffer holds the largest range that is written at once, and spare pages for aligning it."""
+"""A buffer holds the largest single write (BLOCK_BYTES), and spare pages for aligning it."""
 _ARRAY_ALIGNMENT = 16
 """Small ranges start at a multiple of this in the buffer, which suits an array of any dtype."""
 
@@ -137,7 +137,7 @@ class TargetFiles:
         self._must_flush = must_flush
         self._open_files: dict[int, _OpenTargetFile] = {}
         self._buffer = _allocate_buffer()
-        self._buffer_of_thread = _allocate_buffer()
+        self._background_buffer = _allocate_buffer()
         self._used_bytes = 0
         self._queued_writes: list[_QueuedWrite] = []
         self._thread = ThreadPoolExecutor(max_workers=1)
@@ -206,7 +206,7 @@ class TargetFiles:
         self._running_writes = self._thread.submit(self._run_writes, self._queued_writes)
         self._queued_writes = []
         self._used_bytes = 0
-        self._buffer, self._buffer_of_thread = self._buffer_of_thread, self._buffer
+        self._buffer, self._background_buffer = self._background_buffer, self._buffer
 
     def _wait_for_thread(self) -> None:
         """Waits for the thread's writes to end, and raises any error that they met."""

@@ -8,7 +8,8 @@ the tensor names.
 A *build* is a family as one library builds it. `rely_on` and the `doubt_` functions tell the user
 of an assumption that the result depends on. A job's settings, such as `mp`, are *facts*: each has a
 `.value`, and a `.doubt` if it is a guess to warn of. An *example* is the target job's own model,
-from --like or --model.
+from --like or --model. `Work` is the state that the steps share and update: the model, the `source`
+and `target` jobs, the user's options (`request`), and `replicas`, which compares tensors' values.
 """
 
 from __future__ import annotations
@@ -45,7 +46,8 @@ def check_splits(step: steps.CheckSplits, work: Work) -> None:
     refuse_odd_widths(model, family)
     refuse_equal_parts(model, family, are_copies)
     if work.example and not work.example.model.follows_family:
-        # The target job is not known to match the family, so its fused order is in doubt too.
+        # `follows_family` means that more than the config's model type shows that the family fits.
+        # The target job lacks such evidence, so its fused order is in doubt too.
         model = replace(model, follows_family=False)
     has_doubted_order = doubt_fused_orders(model, family, work.notes)
     # A guessed family is reported, unless the note on its fused order has just named it, or there
@@ -98,6 +100,7 @@ def _strip_dist_suffix(key: str, parameter: Parameter) -> Parameter:
 
 def _check_build_can_split(family: Family, step: steps.SplitTensorParallel, work: Work) -> None:
     """Refuses expert parallelism (ep) if the build lacks it, and gives its warning about mp."""
+    # `whole_experts` means that the target uses ep. A guessed library is no ground for refusing.
     is_library_known = work.target.is_library_settled
     if step.whole_experts and family.build.splits_experts_always and is_library_known:
         raise InputError(
@@ -122,6 +125,7 @@ def doubt_tensor_degree(work: Work) -> None:
     """Tells the user if the target's mp is only a guess, and the model has fused weights.
 
     The order within a fused weight depends on mp, so loading it at another mp would scramble it.
+    A semi-automatic job is exempt, since its plain slices have the same order at any mp.
     """
     if work.target.mp.doubt is None or is_semi_automatic(work.model):
         return

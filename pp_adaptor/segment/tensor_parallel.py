@@ -8,7 +8,8 @@ whole. Only a semi-automatic job, where Paddle does the splitting, cuts it into 
 A parameter's `state` holds all of its tensors by *role*: the weight, the master weight, and each of
 the optimizer's tensors. Those that have the weight's shape are *elementwise*, and are cut as the
 weight is. A `Value` is one role's tensors: a *part* (shard) for each rank, or a single whole
-tensor.
+tensor. `map_values` transforms the elementwise roles, and the others only with `change_scalar`.
+`Replicas` reads the ranks' tensors, to compare them or to merge copies into one.
 """
 
 from __future__ import annotations
@@ -119,6 +120,7 @@ def _is_replicated(split: Split, parameter: Parameter, model: Model, replicas: R
     if not split.rule.whole_if_indivisible:
         return False
     mp = parameter.part_count
+    # The family's rule splits this weight by key/value heads, and their number is known.
     if split.rule.heads == "kv" and model.heads:
         return model.heads.kv % mp != 0
     if split.vocabulary_axis is not None:

@@ -36,18 +36,20 @@ def merge_adapter(
 ) -> list[Copy]:
     """Returns the source's whole weights with the adapter added. `lora` may be the source itself.
 
+    A `Side` is a checkpoint with its copies. `will_cast` says that a dtype cast follows the merge.
     If the adapter gives a tied table and head different values, `source` is untied in place.
     """
     base = PlainWeights(source, alpha)
     adapter = PlainWeights(lora, alpha)
     base_keys = set(base.plain_keys.values())
 
-    def is_alike_in_base(key: str) -> bool:
+    def is_fused_alike_in_base(key: str) -> bool:
         if key not in base_keys:
             return False
         return base.spelling.find_fusion(key) == adapter.spelling.find_fusion(key)
 
-    adapter.take_apart(stays_whole=is_alike_in_base)
+    # Split the adapter's fused and stacked tensors, unless the base has them in the same form.
+    adapter.take_apart(stays_whole=is_fused_alike_in_base)
     if lora is source:  # Its trained weights are in the base already.
         adapter.trained = {}
     else:
@@ -115,7 +117,7 @@ def _can_stay_tied(adapter: PlainWeights, new_tables: list[View]) -> bool:
     if len(new_tables) != 1:
         return all(views.are_equal(new_tables[0], other) for other in new_tables[1:])
     # One saved tensor stands for both only if the adapter was trained with the tie.
-    if adapter.spelling.is_pytorch:
+    if adapter.spelling.is_pytorch:  # PEFT's config says so, in ensure_weight_tying.
         return keeps_tie(adapter.settings)
     return adapter.spelling.is_tied is not False  # None means that nothing shows a tie either way.
 
@@ -171,8 +173,9 @@ class _ReferenceMerger:
         fusion = self._base.spelling.find_fusion(key)
         if fusion and any(map(self._adapter.has_tensor_for, fusion.parts)):
             parts = self._merge_parts(self._base.unfuse(key, weight), rounding_error)
-            return fuse_views(parts, fusion.order, self._base.spelling.heads, key)
-        if is_stacked(key) and len(weight.shape) == 3:
+            attention_heads = self._base.spelling.heads
+            return fuse_views(parts, fusion.order, attention_heads, key)
+        if is_stacked(key) and len(weight.shape) == 3:  # All experts in one [expert, in, out].
             return self._merge_stack(key, weight, rounding_error)
         return weight
 

@@ -69,8 +69,9 @@ def check_names(
 ) -> None:
     """Records each tensor name of the target that its job would not give to that parameter.
 
-    Each pair has the source's and the target's copies of one parameter, which several stages may
-    hold. A copy's `slots` are its optimizer state.
+    An `Extraction` is an indexed checkpoint: its model, and the settings of its job, each with a
+    `.value`. A pair has the source's and the target's `Group`: the copies of one parameter, which
+    several stages may hold. A copy's `slots` are its optimizer state.
     """
     pairs_with_state = [pair for pair in pairs if any(copy.slots for copy in pair.target)]
     if not _can_compare_names(source, target, pairs_with_state):
@@ -107,16 +108,17 @@ def _strip_numbers(name: str) -> str:
 def _can_compare_names(source: Extraction, target: Extraction, pairs: list[GroupPair]) -> bool:
     """Tells whether both jobs build the same classes of layer, from which the prefixes come."""
     if isinstance(source.model, Adapter) or isinstance(target.model, Adapter):
-        return False
+        return False  # One side is a LoRA, and not a full model.
     if source.job.library != target.job.library:
         return False
     if source.job.files.has_whole_tensors and not source.model.has_pipeline_keys:
-        # Files with whole tensors and unpipelined keys do not show which classes the job built.
+        # The tensors are unsplit, and no key has a pipeline index as `3.linear.weight` does. So
+        # nothing shows whether the job built tensor-parallel or pipeline classes.
         return False
     names: list[str] = []
     for pair in pairs:
         names += [copy.parameter.name for copy in pair.source + pair.target]
-    if not all(names):
+    if not all(names):  # Some tensors were saved without a name.
         return False
     if _swaps_parallel_classes(source, target, names):
         return False
@@ -126,8 +128,8 @@ def _can_compare_names(source: Extraction, target: Extraction, pairs: list[Group
 def _swaps_parallel_classes(source: Extraction, target: Extraction, names: list[str]) -> bool:
     """Tells whether just one job builds classes such as ColumnParallelLinear in place of Linear.
 
-    A model with a config comes from a library such as PaddleNLP, which picks its classes by the mp
-    degree. For any other model, only the tensor names show a parallel class.
+    A model with a config comes from a library such as PaddleNLP, which picks its classes by the
+    tensor-parallel degree (mp). For any other model, only the tensor names show a parallel class.
     """
     source_has_mp = source.job.mp.value > 1
     target_has_mp = target.job.mp.value > 1
@@ -203,12 +205,12 @@ class _CounterCheck:
         source_numbering = self._collect_source_numbering()
         renumbered_entries = self._list_renumbered_entries(source_numbering)
         do_stages_differ = self._do_source_stages_differ()
-        # Stages that each count from the start give one number to several entries. If no number
-        # repeats, the source's job counted across its stages, and a new cut changes no name.
+        # Stages that each count from the start give one number to several entries. If the stages
+        # hold different entries and yet no number repeats, the source's job counted across its
+        # stages, and moving an entry to another stage changes no name.
         distinct_numbers = {number for _, number in source_numbering}
-        is_counted_across_stages = do_stages_differ and len(distinct_numbers) == len(
-            source_numbering
-        )
+        are_numbers_unique = len(distinct_numbers) == len(source_numbering)
+        is_counted_across_stages = do_stages_differ and are_numbers_unique
         # The naming rule "keep" says that a job's names do not depend on the stages.
         naming_rules = (source_job.naming.rule.value, target_job.naming.rule.value)
         must_keep_names = "keep" in naming_rules or is_counted_across_stages
@@ -216,9 +218,11 @@ class _CounterCheck:
             for entry in renumbered_entries:
                 yield f"{entry.label} has not kept its name"
             return
-        # If nothing shows that a counter made the names, the model's author may have chosen them.
+        # The model's author may have chosen the names, so we need a sign that a counter made them:
+        # numbers repeat on different stages, the conversion changed some, or Paddle has the prefix.
         is_builtin_prefix = _PREFIX_OF_PADDLES_LAYERS.fullmatch(self.prefix) is not None
         if do_stages_differ or renumbered_entries or is_builtin_prefix:
+            # A job may state, by prefix, the step between blocks. The source's value wins.
             block_steps = target_job.naming.steps.value | source_job.naming.steps.value
             yield from self._find_faults_in_counting(block_steps.get(self.prefix))
 

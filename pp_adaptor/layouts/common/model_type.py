@@ -14,6 +14,8 @@ def make_empty_model(
 ) -> FullModel | Adapter:
     """Returns an empty model of the type that the checkpoint holds.
 
+    `source` has the checkpoint's files, and a *layout* is one way to arrange and name such files.
+
     A checkpoint is a LoRA job's if it has LoRA settings, or if its tensor files have the names that
     its layout gives to an adapter's. `settings_name` is the layout's file for those settings.
 
