@@ -2,7 +2,8 @@
 
 It may delete one checkpoint, and nothing else. A *manifest* is the file in which pp-adapt lists
 what it has written. A *companion* is a small file that jobs save with their weights, such as a
-config. `extract` reads a checkpoint, and its `storage` records which files were used.
+config. `extract` reads a checkpoint, here with no user options (`Hints`) and with its warnings
+(`Notes`) discarded. Its `storage.claimed_files` are the files that the reader used.
 """
 
 from __future__ import annotations
@@ -76,7 +77,7 @@ def _find_reason_to_keep_folder(root: Path, source_files: Mapping[str, Path]) ->
         is_real_folder = path.is_dir() and not path.is_symlink()
         if is_real_folder or name in checkpoint_names:
             continue
-        if not _has_equal_in_source(path, source_files.get(name)):
+        if not _is_copy_of_source_file(path, source_files.get(name)):
             foreign_names.append(name)
     if foreign_names:
         return f"it also holds {list_some(sorted(foreign_names))}"
@@ -95,7 +96,7 @@ def _can_delete_contents(folder: Path) -> bool:
     return os.access(folder, os.R_OK | os.W_OK | os.X_OK)
 
 
-def _has_equal_in_source(path: Path, source_path: Path | None) -> bool:
+def _is_copy_of_source_file(path: Path, source_path: Path | None) -> bool:
     """Tells whether the source has this file byte for byte, so that it will be copied again."""
     return source_path is not None and filecmp.cmp(path, source_path, shallow=False)
 

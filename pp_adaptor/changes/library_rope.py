@@ -47,7 +47,10 @@ def _has_nested_rope(config: Config) -> bool:
 
 
 def _warn_of_two_scalings(carrier: SettingsCarrier) -> None:
-    """Warns of a transformers config whose flat scaling and nested scaling disagree."""
+    """Warns of a transformers config whose flat scaling and nested scaling disagree.
+
+    A model with separate rope settings for each type of layer is not checked.
+    """
     flat_scaling = flatten_text_config(carrier.config).get(SCALING)
     has_rope_per_layer_type = bool(carrier.mapping.rope_by_layer)
     if has_rope_per_layer_type or not flat_scaling:
@@ -119,6 +122,7 @@ def _keep_if_effective(scaling: object) -> Config | None:
     if not isinstance(scaling, dict):
         return None
     kind = rope.read_scaling_kind(scaling)
+    # mrope (multimodal rope) only divides the dimensions among time, height and width.
     if kind in ("default", "mrope"):
         return None
     if kind == "linear" and scaling.get("factor") == 1:
@@ -144,6 +148,7 @@ def _can_scale(reader: ConfigReader, kind: str) -> bool:
     """Returns whether the library has this kind of scaling. An empty `rope_scalings` means all."""
     if SCALING in reader.fixed:
         return False
+    # A library that reads the two-key form can take a linear scaling there.
     if kind == "linear" and reader.build.scaling_key == _SCALING_TYPE:
         return True
     return not reader.build.rope_scalings or kind in reader.build.rope_scalings
@@ -184,6 +189,7 @@ def _read_scaling_or_default(carrier: SettingsCarrier) -> object:
         is_stated = bool(settings.get(SCALING))
     else:
         is_stated = SCALING in settings
+    # Nested settings always count as stating the scaling, even if they have none.
     if is_stated or _has_nested_rope(carrier.config):
         return settings.get(SCALING)
     return carrier.source.defaults.get(SCALING)
@@ -227,9 +233,10 @@ def _switch_off_default_scaling(carrier: SettingsCarrier) -> None:
 
 
 def _carry_rope_of_sliding_layers(carrier: SettingsCarrier, scaling: Config | None) -> None:
-    """Overrides the sliding layers' theta, or warns, if just one library has one rope for all.
+    """Overrides the sliding-window layers' theta, or warns, where the libraries differ on it.
 
-    The other gives the layers with sliding-window attention a theta of their own, and no scaling.
+    One library uses the same rope in every layer. The other library gives the sliding-window
+    layers their own theta, and no scaling.
     """
     settings = carrier.mapping.defaults | carrier.settings
     sliding_theta_key = carrier.mapping.rope_by_layer.get(SLIDING)

@@ -4,6 +4,7 @@ A job that trains in half precision keeps a float32 *master weight* beside each 
 some weights only in float32. The model's family, which describes its architecture, marks
 the float32 weights that it knows of, such as the routers of experts. A parameter's `state` holds
 its weight, its master weight and the optimizer's tensors, each in its tensor-parallel parts.
+Its `main_tensor` is the first part of its weight or, without a weight, its largest other tensor.
 """
 
 from __future__ import annotations
@@ -30,7 +31,8 @@ def cast_weights(
 ) -> Model:
     """Casts the model's floating-point weights to `dtype`, and names that type in its config.
 
-    The weights that a job would keep in float32 are not cast, unless `cast_all` is set.
+    The weights that a job would keep in float32 are not cast, unless `cast_all` is set. With
+    `for_training`, they include the norms that Paddle's mixed precision (amp) leaves in float32.
     """
     weights = _find_castable_weights(model, dtype)
     if not cast_all:
@@ -41,6 +43,7 @@ def cast_weights(
         for key in kept_keys:
             del weights[key]
     _note_quantised_weights(model, dtype, notes)
+    # A cast counts as lossy if it is to half precision, or from float64.
     loses_precision = any(
         dtype in HALF or weight.main_tensor.dtype == "float64" for weight in weights.values()
     )
@@ -187,6 +190,7 @@ def cast_parameter(parameter: Parameter, dtype: str) -> Parameter:
     state[WEIGHT] = _cast_parts(exact_value, dtype)
     if dtype in HALF and parameter.is_trained:
         state[MASTER] = _cast_parts(exact_value, "float32")
+    # `copies` are the sharding ranks' own weights, where no optimizer has kept them equal.
     copies = tuple(_cast_parts(copy, dtype) for copy in parameter.copies)
     return replace(parameter, state=state, copies=copies)
 

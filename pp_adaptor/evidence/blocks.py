@@ -38,7 +38,7 @@ class _Likeness(NamedTuple):
     """A likeness says how much an entry looks like a block. A greater one is more alike."""
 
     overlap: float
-    """`overlap` runs from 0 to 1, where the entry has just the commonest set of sublayers."""
+    """`overlap` is the Jaccard index (0 to 1) of the entry's sublayers and the commonest set."""
     has_inner_matrix: bool
     """This is set when the entry has a matrix, and lies at neither end of the pipeline."""
 
@@ -96,9 +96,10 @@ def list_likely_blocks(model: Model) -> list[Blocks]:
 
 
 def _select_related_entries(likenesses: dict[int, _Likeness], last_block: int) -> Blocks:
-    """Returns the entries with the commonest sublayers, and the related entries that have a matrix.
+    """Returns the entries that have exactly the commonest sublayers, plus any related entries.
 
-    An entry is related if it has one of those sublayers, or comes before `last_block`.
+    A related entry has a matrix and is at neither end of the pipeline. It also either has one of
+    the commonest sublayers, or comes before the entry `last_block`.
     """
     indexes = []
     for index, likeness in likenesses.items():
@@ -188,6 +189,7 @@ def _pad_with_empty_blocks(blocks: Blocks, model: Model) -> Iterator[Blocks]:
             padding.append(index)
             yield tuple(sorted([*blocks, *padding]))
 
+    # The search for gaps is capped, in case the block indexes are very far apart.
     end = min(blocks[-1], blocks[0] + len(blocks) + _MAX_EMPTY_BLOCKS)
     between = [index for index in range(blocks[0], end) if index not in indexes_with_keys]
     yield tuple(sorted({*blocks, *between}))
@@ -226,6 +228,7 @@ def _describe_direct_parameters(layer: Layer) -> frozenset[tuple[int | str, ...]
     descriptions: set[tuple[int | str, ...]] = set()
     for parameter in layer.parameters:
         if "." not in parameter.key:
+            # `parse_counters` turns `linear_3.w_0` into pairs such as ("linear", 3).
             prefixes = [prefix for prefix, _ in parse_counters(parameter.name)]
             descriptions.add((len(parameter.shape), *prefixes))
     return frozenset(descriptions)

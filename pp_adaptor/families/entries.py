@@ -75,7 +75,7 @@ def move_to_model_root(key: str, family: Family, stem: str | None) -> str:
     if not family_root or not stem or not key.startswith(f"{family_root}."):
         return key
     stem_after_root = _get_blocks_key(family).removeprefix(family_root) + "."
-    if not stem.endswith(stem_after_root):
+    if not stem.endswith(stem_after_root):  # The two differ in more than their roots.
         return key
     model_root = stem.removesuffix(stem_after_root)
     return model_root + key.removeprefix(family_root)
@@ -109,7 +109,10 @@ def find_table_and_head_keys(model: Model, family: Family | None) -> tuple[str, 
 
 
 def sort_in_family_order(model: Model, family: Family, mp: int) -> Model:
-    """Returns the model with each layer's parameters in the order in which they are built."""
+    """Returns the model with each layer's parameters in the order in which they are built.
+
+    That order can depend on `mp`, the tensor-parallel degree.
+    """
     layers = []
     for layer in model.layers:
         parameters = sorted(layer.parameters, key=lambda p: family.make_sort_key(p.key, mp))

@@ -11,6 +11,7 @@ multi-token prediction.
 An *entry* is one item of a pipeline's list of layers, and a *block* is a transformer layer. An
 *empty layer* is a placeholder entry without parameters. The *config* is the model's config.json.
 A *Trainer* is a library's training loop class, and a *layout* is a format of checkpoint files.
+An *import* converts a model from Hugging Face's transformers, and an *export* converts to it.
 
 docs/reference/family-files.md explains the same fields to users.
 """
@@ -60,7 +61,7 @@ class TensorRule:
     parts: list[str] = field(default_factory=list)
     """These are the separate sublayers that the fused one replaces."""
     never_fused: bool = False
-    """This is set if the sublayers are never fused, even where others of the same names are."""
+    """This keeps the sublayers separate, even if they are named like parts of a fused one."""
     config_flag: str = ""
     """This key of the config asks the library to fuse the sublayer."""
     heads: Literal["query", "kv"] | None = None
@@ -224,9 +225,9 @@ class Serving:
     """This says how `pp-adapt split` cuts a Hugging Face model for an inference server."""
 
     layers: str
-    """This is the prefix before the layers' numbers in the keys, such as `model.layers`."""
+    """This is the prefix before the block numbers in the keys, such as `model.layers`."""
     layer_count: str
-    """This is the config's key for the number of layers. Any further layers are left out."""
+    """This is the config's key for the number of blocks. Any further blocks are left out."""
     tensors: list[ServingRule]
 
 
@@ -280,7 +281,7 @@ class Build:
     warning_with_mp: str = ""
     """This sentence is printed as a warning at mp > 1."""
     imports_as_in_0_1_0: bool = False
-    """This is set if an import for the library keeps the form that version 0.1.0 wrote."""
+    """This is set if imports must write what pp-adapt 0.1.0 did, for backward compatibility."""
 
     flat_config: bool = False
     """This is set if the language model's settings belong at the top of the config."""
@@ -295,7 +296,7 @@ class Build:
     ignores_with: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For a flag of the config, this is like `ignores`, but applies only while that flag is on."""
     agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
-    """The model interprets these settings differently, and agrees only at the listed values."""
+    """The model matches other libraries only if these settings have one of the listed values."""
     derives_head_dim: bool = False
     """This is set if the model ignores `head_dim`, and divides `hidden_size` by its heads."""
     windows: WindowRule | None = None
@@ -309,7 +310,7 @@ class Build:
     scaling_key: Literal["rope_scaling", "rope_scaling_type", "rope_parameters"] | None = None
     """The model looks for a rope scaling under this key of the config."""
     rope_factor: Literal["as_written", "from_lengths"] | None = None
-    """With `from_lengths`, a scaling's factor is the longest sequence over the original length."""
+    """With `from_lengths`, the factor is `max_position_embeddings` / the unscaled length."""
     shares_rope: bool = False
     """This is set if the sliding layers use the other layers' rope, despite `rope_by_layer`."""
 
@@ -416,7 +417,7 @@ class Library:
     reads_pickled_state: bool = False
     """Its Trainer reads trainer_state.bin, as well as trainer_state.json."""
     loads_unified_by_resuming: bool = False
-    """Its users load a unified checkpoint through the Trainer, even one of weights alone."""
+    """Its users load the `unified` layout through the Trainer, even with no optimizer state."""
     claims_unknown_models: bool = False
     """It is the default library for a Trainer's checkpoint with its `layout` or `config_mark`."""
     block_offset_setting: str = ""

@@ -2,7 +2,7 @@
 
 A `Tensor` holds no values. It is made of pieces, and each piece points at strided bytes in a
 store, which is usually a source file. When a tensor is split by columns, every rank's part reads
-the same stretch of that file. Grouping those parts lets one worker read the stretch once.
+the same range of that file. Grouping those parts lets one worker read the range once.
 """
 
 from __future__ import annotations
@@ -113,7 +113,7 @@ def _cut_into_bands(tensor: Tensor, byte_limit: int) -> Iterator[Tensor]:
     The limit applies both to the bytes that a band writes and to the source range that it reads.
     A single row that is too large is cut in turn, along its own first axis.
     """
-    bytes_to_read = sum(piece.span for piece in tensor.pieces)
+    bytes_to_read = sum(piece.span for piece in tensor.pieces)  # A span includes stride gaps.
     if max(tensor.nbytes, bytes_to_read) <= byte_limit or tensor.size <= 1:
         yield tensor
         return
@@ -138,7 +138,7 @@ def _count_row_bytes(tensor: Tensor) -> int:
     """Returns the bytes that a row takes in the target or in the source, whichever is more.
 
     A column slice's rows are as far apart in the source as the whole tensor's. So all the column
-    slices of one tensor are cut at the same rows, and their bands read the same stretches.
+    slices of one tensor are cut at the same rows, and their bands read the same ranges.
     """
     row_bytes = tensor.nbytes // tensor.shape[0]
     for piece in tensor.pieces:

@@ -1,10 +1,14 @@
 """Makes and completes the target's files while they lie in the workspace, a hidden folder.
 
-A delivery must appear atomically. It is a folder, or a weights file with its manifest and optimizer
-file. Most of its files are fixed: they are made here at their full size, and the workers fill them.
-Its loose files are logs and the like, which may change during the run, so they are copied last. A
-side file, fixed or loose, is a plain copy of a file in the source, which `copy_of` names. The
-journal records which of the workers' tasks are on the disk, so that an interrupted run can resume.
+A *delivery* is one output that must appear atomically: a folder, or a weights file with its
+optimizer file. Its *manifest* lists its files.
+
+Most files are *fixed*: they are made here at their full size, and the workers fill them. *Loose*
+files are logs and the like, which may change during the run, so they are copied last. A *side
+file*, fixed or loose, is a plain copy of the source file that `copy_of` names.
+
+The *journal* records which of the workers' tasks are on the disk, so that an interrupted run can
+resume. The workspace is kept after a run only if it `is_resumable`.
 """
 
 from __future__ import annotations
@@ -119,9 +123,9 @@ class Staging:
         A private side file makes only its own copy private. A private file of the model, or a
         private folder above one, makes the whole target private.
         """
-        guarding_paths = self._list_paths_that_guard_the_model()
+        model_paths = self._list_model_files_and_parents()
         group_id = self.deliveries[0].locate_files(self.folder).stat().st_gid
-        withheld_from_all = find_permissions_to_withhold(guarding_paths, group_id)
+        withheld_from_all = find_permissions_to_withhold(model_paths, group_id)
         for delivery in self.deliveries:
             root = delivery.locate_files(self.folder)
             originals = {root / file.path: file.copy_of for file in delivery.files if file.copy_of}
@@ -134,12 +138,12 @@ class Staging:
                 if not is_private:
                     self._note_lack_of_privacy()
 
-    def _list_paths_that_guard_the_model(self) -> set[Path]:
+    def _list_model_files_and_parents(self) -> set[Path]:
         """Returns the model's files in the source and in the old target, and the folders above."""
         side_files: set[str] = set()
         for delivery in self.deliveries:
             side_files.update(file.copy_of for file in delivery.files)
-        fixed_source_files = self.origin.fixed
+        fixed_source_files = self.origin.fixed  # These are all but the loose ones.
         paths = {Path(path) for path in fixed_source_files if path not in side_files}
         paths.update(self._list_paths_of_old_target())
 

@@ -9,6 +9,8 @@ embedding is.
 Each step updates `work`, the state of the conversion. `work.is_rebuilt` means that an earlier step
 has converted the model to another library's form. `pipeline.is_whole` means that no stage is
 missing from the source, and `notes.rely_on` reports that as an assumption if it is in doubt.
+`work.source` and `work.target` describe the two jobs, whose inferred fields keep their result in
+`.value`. `work.replicas` compares and merges the copies that several ranks have of one tensor.
 """
 
 from __future__ import annotations
@@ -45,6 +47,7 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
     """Cuts the pipeline, names the tensors, and merges the copies that now share a stage."""
     work.notes.rely_on(work.source.pipeline.is_whole)
     job = _choose_pipeline_library(work)
+    # Rebuilding updates `work.source.library` too, so equal names alone are not enough.
     has_same_library = work.source.library.value == job.library.value and not work.is_rebuilt
     cutter = StageCutter(
         work.model,
@@ -57,7 +60,9 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
     )
     model, job, pipe_cut = cutter.cut_model(job)
     model, job = _name_tensors(model, job, work)
-    if pipe_cut:  # The target is a library's Pipe model, so reports use its layer numbers.
+    # `pipe_cut` is set if the target is a library's own pipeline model class. Reports then number
+    # the layers as that class does.
+    if pipe_cut:
         model, job = pipe_cut.number_layers(model, job)
 
     # A layout of whole tensors, such as flex, stores one tensor for each key. All stages' copies of
@@ -134,6 +139,8 @@ def fill_example(step: steps.FillExample, work: Work) -> None:
     if work.is_rebuilt:
         # An earlier step has given the model a library's keys and shapes. But the example may be a
         # model of the user's own, with another order in its fused weights or a transposed head.
+        # Unless `follows_family` confirms that it is built as the architecture's description says,
+        # `doubt_fused_orders` reports the fused orders as assumptions.
         model = replace(model, follows_family=example.model.follows_family)
         doubt_fused_orders(model, work.family, work.notes)
         model = orient_head_like_example(model, work.family, example)

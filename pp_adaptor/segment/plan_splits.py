@@ -38,9 +38,9 @@ def add_join_and_split(
     source_mp = source.job.mp.value
     target_mp = target.mp.value
     plan: list[Step] = []
-    if source_mp != target_mp:
+    if source_mp != target_mp:  # The family's split rules are validated against the tensors first.
         plan.append(steps.CheckSplits())
-    if source_mp > 1 or source.job.mp.doubt:
+    if source_mp > 1 or source.job.mp.doubt:  # A guess of mp=1 also goes through the join.
         plan.append(steps.JoinTensorParallel(source_mp))
     elif source.job.library.value != TRANSFORMERS:
         # There is nothing to join, but a Paddle library may have saved just one rank's heads.
@@ -101,6 +101,7 @@ def _keeps_experts_whole(target: Job) -> bool:
 
 def _are_recorded_axes_valid(form_steps: list[Step], source_job: Job) -> bool:
     """Tells whether the source's files show mp's axes, and no step gives a tensor another shape."""
+    # At mp=1 there is no split to record. Sharding stage 3 adds cuts that are not mp's.
     if source_job.mp.value == 1 or isinstance(source_job.sharding_plan.value, Stage3):
         return False
     return not any(isinstance(s, steps.ApplyRules | steps.ChangeLibrary) for s in form_steps)
@@ -113,6 +114,7 @@ def _is_target_semi_automatic(
     if example:
         return is_semi_automatic(example.model)
     changes_library = any(isinstance(step, steps.ChangeLibrary) for step in form_steps)
+    # The target is assumed to be the source's kind of job only with the same library and layout.
     if changes_library or target.layout != source.job.layout:
         return False
     return is_semi_automatic(source.model)

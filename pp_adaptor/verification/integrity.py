@@ -24,11 +24,12 @@ def check_manifest(source: Source, findings: Findings) -> None:
         findings.accept(f"{source} has no manifest, so no sizes or checksums to compare with")
         return
     manifest = read_manifest(source.files[MANIFEST])
-    faults = manifest.find_faults(source.files)
+    faults = manifest.find_faults(source.files)  # These files are missing or have the wrong size.
     for name, record in manifest.files.items():
+        # Checksums are optional. A missing log is no fault, but it cannot be checked either.
         if name in faults or not record.crc32 or name not in source.files:
             continue
-        findings.bytes += record.size
+        findings.bytes += record.size  # This counts the bytes that were checked.
         checksum = compute_crc32(source.files[name])
         if checksum != record.crc32:
             faults[name] = f"its CRC-32 is {checksum}, but {record.crc32} was written"

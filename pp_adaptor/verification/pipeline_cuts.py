@@ -30,8 +30,8 @@ def chunk_uniformly(entry_count: int, chunk_count: int) -> list[int]:
 def chunk_by_layer(entry_count: int, chunk_count: int, blocks: Collection[int]) -> list[int] | None:
     """Returns each entry's chunk in a cut by layer, where a chunk ends with its last block.
 
-    The last chunk also takes all that follows the blocks. The result is None where Paddle refuses
-    to cut, because the chunks cannot have equally many blocks.
+    `blocks` are entry indexes. The last chunk also takes the entries after the last block. The
+    result is None where Paddle refuses to cut, because the blocks cannot be divided evenly.
     """
     if not blocks or len(blocks) % chunk_count:
         return None

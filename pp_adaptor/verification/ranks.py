@@ -6,6 +6,10 @@ axis, and whether experts are stacked. A recipe is one rule with the weights tha
 
 A server has a tensor-parallel size for each of the groups attn, moe and embed. A rule's `by` names
 its group, whose size is the number of parts that the rule cuts a weight into.
+
+An `Extraction` is a checkpoint that has been read, and a `View` is a lazily read tensor. A folder's
+manifest records the steps that `split` ran. `findings.differ` records a failure, and
+`findings.accept` a note that is no failure.
 """
 
 from __future__ import annotations
@@ -74,7 +78,8 @@ def compare_ranks(source: Extraction, ranks: serving.RankFolders, findings: Find
 def check_complete(ranks: serving.RankFolders, least_world_size: int, findings: Findings) -> None:
     """Reports missing ranks.
 
-    A disk may hold the folders of only some nodes, but must hold every rank of those nodes.
+    A disk may hold the folders of only some nodes, but must hold every rank of those nodes. The
+    world size is `least_world_size`, unless a manifest records a larger one.
     """
     world_size = least_world_size
     ranks_per_node = 1
@@ -107,6 +112,7 @@ def _infer_part_counts(
         return part_counts
     for key, tensor in serving.read_rank(folder).items():
         group = recipes[key].rule.by if key in recipes else None
+        # Each group's count is inferred from its first cut tensor that is not empty.
         if group and group not in part_counts and tensor.size:
             uncut_views = recipes[key].cut_for_rank(part=0, part_count=1, config=config)
             uncut_size = sum(prod(view.shape) for view in uncut_views)
@@ -196,8 +202,8 @@ def _compare_side_files(
     check_side_files(source, folder, conversion, adapter=None, findings=findings)
     rank_config = read_json(folder.files[_CONFIG])
     for key in list_changed_settings(source.model.config or {}, rank_config):
-        is_dtype_setting = key.endswith("dtype") or key.startswith("quantization_config")
-        if not (is_cast and is_dtype_setting):
+        may_change_with_cast = key.endswith("dtype") or key.startswith("quantization_config")
+        if not (is_cast and may_change_with_cast):
             findings.differ(f"{folder}: the config's {key} differs")
 
 

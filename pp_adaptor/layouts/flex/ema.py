@@ -57,7 +57,8 @@ def lay_out_ema_side_files(context: WriteContext) -> Iterator[OutputFile]:
         return
 
     # Averages that were saved without metadata cannot be converted. They are copied as they are if
-    # the target has the source's layout, degrees and ranks.
+    # the target has the source's layout, degrees and ranks, and has optimizer state to resume from.
+    # The side files are those that the checkpoint's reader did not use.
     names = [name for name in context.source.list_side_files() if name.startswith(EMA_FOLDER)]
     if names and context.model.has_optimizer and trainer_files.is_same_job(context):
         if _MODEL_META in context.source.files:

@@ -5,7 +5,7 @@ Each rank loads only its own, so a target must fit the job's degrees exactly.
 
 A layout is a format of checkpoint files. A library is the code base that builds the model, such as
 PaddleNLP, and a family is the description of an architecture. To lay out a file is to describe its
-bytes without writing them.
+bytes without writing them. A job's inferred fields keep their result in `.value`.
 """
 
 from __future__ import annotations
@@ -29,17 +29,20 @@ class Trainer(Layout):
     """This is the per-rank layout of PaddleNLP's and PaddleFormers' Trainers."""
 
     name = "trainer"
+    # These are the degrees that may exceed 1, and the kinds of sharding that the files can hold.
     capacity = Capacity(
         TrainerFiles,
         degrees=("pp", "vp", "mp", "sharding", "ep"),
         sharding_kinds=("v1", "v2", "stage2"),
     )
+    # These two regexes match the names of the layout's files.
     _tensor_files = (
         r"((lora_)?model_state|optimizer)(\.\w+)?\.pd(params|opt)"  # pickles, with any rank suffix
         r"|model\.((tp|pp|shard|moe|moe_sharding)\d+_?)+\.safetensors"  # only with a rank suffix
         r"|model_meta\.json"
     )
     _own_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
+    # These are the output options that this layout supports.
     _file_options = ("save_sharded_model", "reset_rng")
 
     recognises_source = staticmethod(rank_files.is_trainer_checkpoint)
@@ -66,7 +69,7 @@ def _refuse_expert_groups(model: Model, job: Job) -> None:
     """Refuses ep for a library that divides the experts among its tp and sharding ranks.
 
     This tool writes experts only into files with a rank suffix such as `moe01` (moeNN files), which
-    few models of that library can load.
+    few models of that library can load. `has_expert_degree` marks such a library.
     """
     family = load_job_family(model, job)
     library = load_libraries()[job.library.value]
