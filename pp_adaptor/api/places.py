@@ -2,6 +2,9 @@
 
 The *target* is the converted checkpoint. It is first written in the *workspace*, a hidden folder
 beside it, and then renamed into place. A *layout* is a format of checkpoint files.
+
+--like names an existing checkpoint of the target job, whose form the target copies. An `Origin`
+lists the source's files, and its `roots` are the paths that the user passed as the source.
 """
 
 from __future__ import annotations
@@ -61,7 +64,7 @@ def _make_default_path(request: Request, source: Extraction, target: Job) -> Pat
         changes.insert(0, target.layout)
     if request.merge_lora:
         changes.append("merged")
-    if request.from_ema:
+    if request.from_ema:  # The weights come from the saved exponential moving average.
         changes.append("ema")
     if request.dtype:
         changes.append(request.dtype)

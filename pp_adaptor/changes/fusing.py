@@ -2,7 +2,8 @@
 
 A fused sublayer, such as qkv_proj, holds the columns of its parts, such as q_proj, k_proj and
 v_proj. Its *order* says how they are arranged: one part after another, or head by head.
-Sublayers are named by key patterns, in which * stands for any one component of a key.
+Sublayers are named by key patterns, in which * stands for any one component of a key. `heads`
+holds the numbers of query and KV heads. A family describes an architecture, by rules for its keys.
 """
 
 from __future__ import annotations
@@ -129,9 +130,9 @@ def _extract_part(
 ) -> Parameter:
     """Returns one part of a fused parameter, still under the fused key."""
     _refuse_lora(parameter.key)
+    # From a generated tensor name such as `linear_6.w_0`, the parts get consecutive numbers.
+    # `parse_counters` finds no such number in a custom or temporary name, so that name is cleared.
     if parameter.name and not parse_counters(parameter.name):
-        # Paddle generates tensor names such as `linear_6.w_0`, and the parts get consecutive
-        # numbers. This name has no number, as the model's author chose it, so the parts get none.
         parameter = replace(parameter, name="")
 
     def cut_tensor(tensor: Tensor) -> Tensor:
@@ -155,7 +156,7 @@ def set_fused_sublayers(model: Model, family: Family, fused_names: set[str]) -> 
     for name in sorted(present_names - fused_names):
         rule = family.fusable[name]
         order = rule.choose_fused_order(model.heads)
-        if order:  # It is None if the rule gives no fused order for this model.
+        if order:  # It is None if the family does not fuse this sublayer in such a model.
             model = unfuse_sublayers(model, name, rule.parts, order)
     for name in sorted(fused_names - present_names):
         rule = family.fusable[name]

@@ -2,6 +2,7 @@
 
 A rule renames, drops, fuses, unfuses or reshapes the parameters whose keys match its patterns.
 Its *verb* is the one field that says which, such as `rename`. The other fields are its arguments.
+For example, `{take: qkv_proj, part: 0, of: 3}` keeps the first third of the last axis.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def read_rules(path: Path) -> list[Rule]:
 
 
 def apply_rules(model: Model, rules: Sequence[Rule], notes: Notes) -> Model:
-    """Applies the rules in turn. It notes what they lose, and the rules and keys left unused."""
+    """Applies the rules in turn. It reports lost data, unused rules and unmatched keys."""
     source_keys = _list_distinct_keys(model)
     ever_matched_keys: set[str] = set()
     for number, rule in enumerate(rules, 1):

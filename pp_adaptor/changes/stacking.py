@@ -1,8 +1,9 @@
 """Stacks a layer's experts in two tensors, and takes such stacks apart.
 
 One stack holds each expert's gate and up projections side by side, as [experts, hidden, 2 × width].
-The other holds the down projections, as [experts, width, hidden]. The resulting parameters have
-an empty `name`, since the target job generates new tensor names (such as `linear_6.w_0`).
+The other holds the down projections, as [experts, width, hidden], where *width* is an expert's
+intermediate size. The resulting parameters have an empty `name`, since the target job generates
+new tensor names (such as `linear_6.w_0`).
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def _check_stack_shape(stacked: Parameter, layer_parameters: list[Parameter]) ->
     """Refuses a stack whose axes are not in the expected order.
 
     The router of the same MLP, `gate.weight`, has the number of experts and the hidden size as its
-    two axes, in either order. The stack must agree with those sizes.
+    two axes, in either order. The stack must agree with those sizes, if there is a router.
     """
     mlp_key, _, stack_name = stacked.key.rsplit(".", 2)
     if stack_name in _DOWN_STACK_NAMES:
@@ -66,6 +67,8 @@ def _check_stack_shape(stacked: Parameter, layer_parameters: list[Parameter]) ->
         expected_shape = "[experts, hidden, 2 × width]"
         hidden_axis = 1
 
+    # The keys of a stack's bias and LoRA factors also count as stacked. Only the 3-D weight itself
+    # can be split into experts, so those are refused.
     if len(stacked.shape) == 3 and "lora" not in stacked.key:
         expected_router_sizes = sorted((stacked.shape[0], stacked.shape[hidden_axis]))
         routers = [p for p in layer_parameters if p.key == f"{mlp_key}.gate.weight"]

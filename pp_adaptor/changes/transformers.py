@@ -6,7 +6,8 @@ mapping starts from the family's *plain* form, which is the same for every Paddl
 `built_family` is the family as one such library builds it, with that library's keys and fusions.
 
 The models here have unsplit tensors, under the keys of the model without a pipeline. The *root* is
-the first component of those keys, such as `model`, and the *head* is the output layer.
+the first component of those keys, such as `model`, and the *head* is the output layer. A *tied*
+head reuses the embedding table. `notes` collects the warnings and assumptions for the user.
 """
 
 from __future__ import annotations
@@ -48,7 +49,10 @@ _DESCRIBE_THE_MODEL = (
 def convert_from_transformers(
     model: Model, built_family: Family | None, stacks_experts: bool, notes: Notes
 ) -> Model:
-    """Converts a Hugging Face model to the keys, shapes and config of a Paddle library."""
+    """Converts a Hugging Face model to the keys, shapes and config of a Paddle library.
+
+    `stacks_experts` asks for each layer's MoE experts in stacked tensors, if the library has those.
+    """
     source_config = model.config or {}
     if built_family is None or built_family.file.huggingface is None:
         model_type = source_config.get("model_type", "unknown")
@@ -90,6 +94,7 @@ def _replace_config_and_head_counts(model: Model, config: Config) -> Model:
 
 def _rename_for_paddle(model: Model, family: Family, mapping: HuggingFace) -> Model:
     renamings = list(mapping.aliases.items())
+    # `mapping.keys` is applied in order on export, so it is undone in reverse order.
     for paddle_pattern, transformers_pattern in reversed(mapping.keys.items()):
         renamings.append((transformers_pattern, paddle_pattern))
     missing_root = _find_missing_root(model, family, mapping)
@@ -144,6 +149,7 @@ def _check_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
 
 def _will_head_have_vocab_columns(family: Family, paddle_config: Config) -> bool:
     """Returns whether Paddle's output layer is [hidden, vocabulary], which a tied one never is."""
+    # The config's setting counts only if the family can tie its head (it has a `tied` section).
     if family.file.tied and paddle_config["tie_word_embeddings"]:
         return False
     match = family.match(family.head)
@@ -179,7 +185,7 @@ def _unfuse_imported_sublayers(
     name_list = list_some(sorted(leftover_names))
     notes.add_notice(f"PaddleFormers' export has left {name_list} fused, as it builds them")
     # The order of the fused columns does not depend on the target's library, so the family is
-    # loaded without naming a library.
+    # loaded from its `origin` (its name or file path) without naming a library.
     return unfuse_all(model, load_family(family.origin))
 
 
@@ -197,10 +203,10 @@ def convert_to_transformers(model: Model, built_family: Family | None, notes: No
     _check_model_type(model, built_family, mapping, notes)
     model = convert_to_plain(model, built_family)
     _note_library_warning(built_family, notes)
-    refuse_foreign_config(model, family)
+    refuse_foreign_config(model, family)  # The config must fit the weights.
     _refuse_unknown_tensors(model, family, mapping)
     _refuse_missing_layers(model, family, mapping)
-    refuse_partial_heads(model, family)
+    refuse_partial_heads(model, family)  # This refuses vectors that lack some attention heads.
 
     config = transformers_config.export_config(model, family, mapping)
     config = replace_config_dtype(config, config["dtype"])  # Nested configs name the type too.

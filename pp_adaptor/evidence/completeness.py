@@ -6,7 +6,8 @@ Two things give them away: the config counts more layers, or the last layer is a
 block where an output layer should be. The result is a `Doubt`: an assumption to report.
 
 `hints` holds what the command-line options, or an earlier conversion, say about the source. A job's
-settings, such as `job.pp`, wrap a `.value` together with how it is known.
+settings, such as `job.pp`, wrap a `.value` together with how it is known. A *shared layer*
+is one that a pipeline uses twice, such as an embedding that is also the output layer.
 """
 
 from ..conventions.config import read_whole_number
@@ -28,7 +29,8 @@ def doubt_completeness(model: Model, job: Job, hints: Hints) -> Doubt | None:
     else:
         saved_count = len(job.pipeline.blocks.value)
     configured_count = read_whole_number(model.config or {}, "num_hidden_layers") or 0
-    # A LoRA need not touch every block.
+    # A count of 0 means that no block was recognised, which says nothing about missing stages.
+    # An `Adapter` (a LoRA) need not touch every block.
     if 0 < saved_count < configured_count and not isinstance(model, Adapter):
         return Doubt(
             f"the source is the whole model, though its config has {configured_count} layers "
@@ -36,6 +38,7 @@ def doubt_completeness(model: Model, job: Job, hints: Hints) -> Doubt | None:
             f"{_OTHER_NODES_REMEDY} If the config is wrong, pass the right one with --config.",
         )
 
+    # An "assumed" hint is only an earlier conversion's guess.
     is_pp_known = hints.src_pp is not None and hints.get_basis("src_pp") != "assumed"
     # Only where each rank saves files of its own can a stage be missing unnoticed.
     if job.files.is_per_rank and not is_pp_known and _ends_in_block(model, job):

@@ -1,7 +1,7 @@
 """Recognises a model's architecture, and says which libraries can build it.
 
 A *family* is a YAML description of an architecture, such as llama. A config's `model_type` may
-name it. Otherwise its *signature* tells it: a few patterns that its keys must or must not match.
+name it. Otherwise it is inferred from its *signature*: patterns that keys must or must not match.
 
 A *library*, such as PaddleNLP, is code that builds the family, and a *build* is the family as one
 library has it. Builds differ in their keys. Those may have another *root*, as in `llama.layers.0`
@@ -9,8 +9,8 @@ against `model.layers.0`, or a build may rename some sublayers: `build.keys` map
 names to the library's.
 
 A family's `origin` is what loads it: a shipped family's name, or a file's path. A `Fact` is a value
-with its *basis*: given by the user, recorded in the files, proved or assumed. *Hints* are the flags
-that describe the source. `family.file` is the parsed YAML.
+with its *basis*: given by the user, recorded in the files, proved or assumed. *Hints* are the
+command-line options that describe the source. `family.file` is the parsed YAML.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def infer_family(model: Model, parameters: Sequence[Parameter], hints: Hints) ->
         if basis == "assumed":  # The hint is an earlier conversion's guess, and not the user's.
             return _assume_family(origin, model.config)
         return Fact(origin, basis)
-    if not model.family.is_assumed:
+    if not model.family.is_assumed:  # The family is known already, so the keys are not consulted.
         return model.family
     return recognise_family((parameter.key for parameter in parameters), model.config)
 
@@ -139,6 +139,7 @@ def _matches_choice(choice: str, general_keys: set[str]) -> bool:
 
 def _score_family(family: Family, general_keys: set[str]) -> _FamilyScore:
     covered_count = 0
+    # A family that lists no libraries is its own only build.
     for build in load_family_by_library(family.origin).values() or [family]:
         covered_keys = [key for key in general_keys if build.match(key) is not None]
         covered_count = max(covered_count, len(covered_keys))
@@ -168,8 +169,8 @@ def has_paddles_keys(keys: Collection[str], config: dict[str, Any] | None) -> bo
     builds = load_family_by_library(family_name).values()
     roots = tuple(f"{build.file.root}." for build in builds if build.file.root != PLAIN_ROOT)
     renamed_sublayers: set[str] = set()
-    for family in builds:
-        renamed_sublayers.update(family.build.keys.values())
+    for built_family in builds:
+        renamed_sublayers.update(built_family.build.keys.values())
     return any(
         key.startswith(roots) or patterns.has_any_pattern(renamed_sublayers, key)
         for key in _generalise_keys(keys)
@@ -177,7 +178,7 @@ def has_paddles_keys(keys: Collection[str], config: dict[str, Any] | None) -> bo
 
 
 def parse_library_name(text: str) -> str:
-    """Returns the library that a flag names, in whatever case it was typed."""
+    """Returns the library that an option names, in whatever case it was typed."""
     library_names = list_paddle_libraries()
     if text.lower() not in library_names:
         raise InputError(f"{text} is no library\nChoose {list_alternatives(library_names)}.")

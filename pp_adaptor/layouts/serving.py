@@ -5,7 +5,9 @@ Each rank has a Hugging Face folder, rank_<r>, with a manifest that records how 
 and verified, but not converted further.
 
 A manifest is the record that pp-adapt leaves in a target. A side file is one without tensors, such
-as a tokenizer's. To lay out a file is to describe its bytes without writing them.
+as a tokenizer's. To lay out a file is to describe its bytes without writing them. A `Job`
+holds a checkpoint's settings, each a `.value` with how it is known (`recorded`: stated by the
+files). A family describes an architecture. A `Source` gives access to the files under some paths.
 """
 
 from __future__ import annotations
@@ -116,6 +118,7 @@ class ServingLayout(Layout):
         """Yields the files of the one rank that `context.folder` names."""
         if context.serving_plan is None:
             raise InputError("only split writes the serving layout")
+        # The folder comes from `list_target_folders`, so `or 0` only rules out None for mypy.
         rank = parse_rank_number(context.folder) or 0
         weights = context.serving_plan.cut_for_rank(rank)
         yield from lay_out_shards(STEM, weights, PYTORCH_TAG, most_bytes=MOST_FILE_BYTES)
@@ -144,6 +147,7 @@ class ServingLayout(Layout):
             return []
         surplus_folders = []
         for rank, folder in find_rank_folders(Source(path, Hints(), Notes())).items():
+            # This node writes its own ranks anew, and a folder without weights cannot be loaded.
             if rank in self.ranks or not has_shards(folder, STEM):
                 continue
             if overwrite and rank >= self.world_size:
@@ -203,8 +207,9 @@ def find_rank_folders(source: Source) -> RankFolders:
 
     The result is empty unless at least one of the folders has weights.
     """
-    if source.lone_file:
+    if source.lone_file:  # The user passed one file, not a folder.
         return RankFolders()
+    # `roots` are the paths that the user passed, and `top_names` the names directly inside them.
     children = []
     for root in source.roots:
         children += [root / name for name in source.top_names]

@@ -53,6 +53,7 @@ def plan_tasks(files: Sequence[OutputFile]) -> list[Task]:
     task = Task(0, [])
     tasks = [task]
     bytes_in_task = 0
+    # The chunks of a group read overlapping source bytes, so they stay in one task.
     for group in group_by_common_reads(_cut_files(files), byte_limit):
         if bytes_in_task >= byte_limit or len(task.chunks) >= MAX_CHUNKS_PER_TASK:
             task = Task(len(tasks), [])
@@ -99,11 +100,11 @@ def _cut_at_disk_blocks(tensor: Tensor, target_offset: int) -> list[Tensor]:
     The three pieces are 1-D byte tensors, so that the middle can later be split at disk block
     boundaries instead of at the tensor's rows.
     """
-    blocks = find_shareable_blocks(tensor, target_offset)
-    if blocks is None:
+    middle = find_shareable_blocks(tensor, target_offset)  # This is a range of a source file.
+    if middle is None:
         return [tensor]
     bytes_before = -target_offset % DISK_BLOCK  # This is the distance to the next block.
-    bytes_after = tensor.nbytes - bytes_before - blocks.size
-    whole_range = FileRange(blocks.path, blocks.start - bytes_before, tensor.nbytes)
-    piece_sizes = [bytes_before, blocks.size, bytes_after]
+    bytes_after = tensor.nbytes - bytes_before - middle.size
+    whole_range = FileRange(middle.path, middle.start - bytes_before, tensor.nbytes)
+    piece_sizes = [bytes_before, middle.size, bytes_after]
     return whole_range.tensor.cut(0, piece_sizes)

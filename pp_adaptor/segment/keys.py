@@ -9,6 +9,9 @@ A *block* is an entry that is a transformer layer, and a `Layer` holds one entry
 A pipeline ties its output layer, or *head*, to the embedding table through a *shared layer*, which
 two entries use. An unpipelined model has no key for a tied head, unless it comes from a library
 that has a Trainer, such as PaddleNLP. "Model keys" are the unpipelined model's keys.
+
+A `Job` holds a checkpoint's settings. Each is a `.value` that is marked with how it is known, such
+as `proved` or `assumed`. `replicas` compares and merges the copies of a tensor.
 """
 
 from __future__ import annotations
@@ -80,7 +83,7 @@ def _are_model_keys_known(model: Model, job: Job, family: Family | None) -> bool
 
 def _note_assumed_library(model: Model, job: Job, family: Family, notes: Notes) -> None:
     """Reports the library as an assumption, if libraries give this model different key prefixes."""
-    if job.is_library_settled:
+    if job.is_library_settled:  # It is not a guess, or it is the default for a Trainer's files.
         return
     roots = set(map_libraries_to_roots(model).values())
     if len(roots) > 1:
@@ -90,6 +93,8 @@ def _note_assumed_library(model: Model, job: Job, family: Family, notes: Notes) 
 
 def _needs_tied_head_key(model: Model, source: Job, target: Job) -> bool:
     """Tells whether the target's model would have a key of its own for a tied output layer."""
+    # The target must run its library's own model classes, and not just have keys like theirs.
+    # Those classes list a tied head if the library has a Trainer.
     if target.uses_library_classes and load_libraries()[target.library.value].trainer:
         return True
     # A model with a config comes from a library, whose models list a tied head. But if the file
@@ -111,6 +116,7 @@ def _convert_to_model_keys(
         )
     parameters_by_stage = _rename_parameters(model, new_keys_by_index, job.pp.value)
     model = replace(model, has_pipeline_keys=False, has_tied_head=has_tied_head)
+    # Without a PipelineLayer there is no DualPipeV schedule, and no entry uses a shared layer.
     job = job.replace_pipeline(is_dualpipe=proved(False), shared_uses=proved({}))
     model, job = model_keys.decode_model_keys(model, job, parameters_by_stage, family)
     return Checkpoint(model, job)
@@ -140,7 +146,7 @@ def _convert_to_pipeline_keys(
 ) -> Checkpoint:
     table_key = None
     tied_keys = entries.find_table_and_head_keys(model, family)
-    if model.has_tied_head and tied_keys:
+    if model.has_tied_head and tied_keys:  # `tied_keys` is None if the family cannot tie its head.
         table_key, head_key = tied_keys
         model = _drop_tied_head_key(model, head_key, replicas, notes)
 

@@ -1,4 +1,4 @@
-"""Settles which value to take where the copies of a tensor must become one.
+"""Chooses the value to keep when the copies of a tensor are merged into one.
 
 Each tensor-parallel rank holds its own copy, or replica, of a tensor that is not split. Training
 should keep those equal, but rounding lets them drift a little. A large difference suggests that the
@@ -25,7 +25,7 @@ MOST_NAMED_TENSORS = 5
 
 
 class Replicas:
-    """This compares and merges copies of tensors. All of `segment` reads values through it."""
+    """This compares and merges copies of tensors, whose values it loads through `reader`."""
 
     def __init__(
         self, reader: Reader, choice: str | None, notes: Notes, shared_copy: str | None = None
@@ -68,6 +68,7 @@ class Replicas:
             raise InputError(
                 f"{finding}\nIf it really is replicated, pass --replicas first or --replicas mean."
             )
+        # Only floats are averaged, since the mean of integers need not be an integer.
         if self.choice == "mean" and first.dtype in FLOATS:
             self._note_drift(finding, "their mean is taken")
             return average_copies(copies)

@@ -210,7 +210,7 @@ def lay_out_optimizer_file(
         for role, array in state.items():
             if role == MASTER:
                 masters[tensor_name] = NamedArray(updated_name, array)
-            elif role != WEIGHT:
+            elif role != WEIGHT:  # The weight itself goes into the weights file.
                 key = f"{updated_name}_{role}"
                 slots_by_role[role][key] = NamedArray(key, array)
 

@@ -33,6 +33,7 @@ class StateJoiner:
     """A joiner puts sharded state together, and reports to the source what does not fit."""
 
     source: Source
+    """`source` is the checkpoint being read. It collects mismatches and duplicate tensors."""
     sharding_degree: int
     has_flat_state: bool
     is_stage3: bool
@@ -72,6 +73,7 @@ class StateJoiner:
         if not self.has_flat_state or "pow_acc" in role:
             return False
         first_part = parts[0]
+        # Ranges that were cut from one flat tensor are all 1-D, and all of its dtype.
         if not all(len(part.shape) == 1 and part.dtype == first_part.dtype for part in parts):
             return False
         total_length = sum(part.size for part in parts)

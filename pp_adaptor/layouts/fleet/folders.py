@@ -2,6 +2,8 @@
 
 Each rank saves three files into a folder such as `mp_00_sharding_01_pp_02`. Where fleet has
 wrapped the job's model in a layer of its own, the saved keys begin with `_layers.`.
+
+A job's settings, such as `job.pp`, wrap a `.value` together with how it is known.
 """
 
 import re
@@ -32,6 +34,7 @@ def classify_wrapping(model: Model, job: Job) -> Wrapping:
     has_stage1_sharding = job.sharding.value > 1 and is_stage1_plan
     if job.pp.value > 1 or job.mp.value > 1 or has_stage1_sharding:
         return "wrapped by fleet"
+    # "Lone" means that fleet does not wrap the model. It may still be a PipelineLayer on one stage.
     if model.has_pipeline_keys:
         return "lone pipeline"
     return "lone model"
