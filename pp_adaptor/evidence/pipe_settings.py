@@ -69,11 +69,13 @@ def _list_possible_settings(
     configured = read_pipe_settings(model, source, pipe_class)
     # `tail_setting` and `method_setting` are keys of the config, or empty if the class has none.
     tail_counts = [configured.empty_in_tail]
+    # A count that the config omits is read as 0, so 0 may stand for any count.
     if pipe_class.tail_setting and not configured.empty_in_tail:
         transformer_layer_count = len(source.pipeline.blocks.value)
         tail_counts = list(range(transformer_layer_count + 1))
     methods = [configured.method]
     if pipe_class.method_setting and pipe_class.method_setting not in (model.config or {}):
+        # Try the class's default method, and Paddle's uniform cuts, which count all entries alike.
         for method in (pipe_class.method, UNIFORM):
             if method not in methods:
                 methods.append(method)
@@ -117,6 +119,7 @@ def _find_padded_entries(model: Model, job: Job) -> PipeEntries | None:
         settings = read_pipe_settings(model, job, pipe_class)
     except InputError:  # A bad setting is reported later, if the target's cuts need it.
         return None
+    # Here the head and the tail are the start and the end of the pipeline.
     if not settings.empty_in_head and not settings.empty_in_tail:
         return None
     return PipeEntries(model, job, pipe_class, settings)

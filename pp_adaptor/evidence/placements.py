@@ -68,6 +68,8 @@ class Placements:
             stage = 0
             if do_stages_matter:
                 stage = cuts.find_entry_stage(target_cuts, layer.index, job.pp.value)
+            # `layer.prefix` identifies the layer. With vp > 1 its keys in the target have another
+            # prefix, which depends on the cuts: `<chunk start>.<index in chunk>.`.
             placed_keys.add((stage, layer.prefix, spell_layer_prefix(layer, self.model, job)))
             if self.uses_names:
                 for name_prefix in self._name_prefixes[layer.prefix]:
@@ -94,7 +96,8 @@ class Placements:
                 continue
             # The entry may be an extra use, which calls the layer through Paddle's `forward_func`.
             yield [*self.layers, replace(use, index=entry.position, has_forward_func=True)]
-            # Or this use may belong at that entry, and not where we put it.
+            # Or this use may belong at that entry, and not where we put it. We try only moves that
+            # keep its order among the layers that are not shared.
             if not _has_unshared_layer_between(other_layers, entry.position, use.index):
                 yield [*other_layers, replace(use, index=entry.position)]
 
@@ -108,6 +111,7 @@ class Placements:
         """Yields the entries between those that have keys, and the few that may follow them."""
         end = source.pipeline.entry_count.value
         if source.pipeline.entry_count.is_assumed:
+            # The pipeline may end in a few entries without weights, which no key reveals.
             end += MAX_TRAILING_FUNCTIONS
         # The first and the last pair stand for the two ends of the pipeline.
         indexes_and_stages = [(-1, 0)]

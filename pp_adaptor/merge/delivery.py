@@ -129,8 +129,9 @@ class Delivery:
     def watch_marks(self) -> dict[str, str]:
         """These fields of the manifest let `pp-adapt watch` recognise its targets after a move.
 
-        `digest` covers the source's absolute paths. These fields leave the watched folder's path
-        out, so they still match once the folder that holds both source and target is renamed.
+        That command converts each checkpoint that appears in a folder. `digest` covers the source's
+        absolute paths. These fields leave the watched folder's path out, so they still match once
+        the folder that holds both source and target is renamed.
         """
         watched_folder = self.origin.watched_folder
         if watched_folder is None:
@@ -170,6 +171,7 @@ class Delivery:
         return None
 
     def _is_same_conversion(self, manifest: Manifest) -> bool:
+        # `manifest.conversion` is the digest that the earlier run recorded.
         if manifest.conversion == self.digest:
             return True
         watch_digest = self.watch_marks.get("watched_conversion")
@@ -239,7 +241,7 @@ def _list_items_to_digest(fingerprints: Fingerprints, files: Iterable[OutputFile
     """
     items: list[object] = [fingerprints]
     for file in files:
-        parts = file.unpadded or file.parts
+        parts = file.unpadded or file.parts  # `unpadded` is set only for an aligned pickle.
         items.append((file.path, parts))
     return items
 

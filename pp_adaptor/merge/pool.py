@@ -79,6 +79,7 @@ class LocalPool:
     """
 
     are_remote = False
+    """Remote workers must flush their own writes. These run on the parent's machine."""
 
     def __init__(self, count: int | None) -> None:
         if not count:
@@ -152,14 +153,15 @@ class LocalPool:
     def _replace_dead_workers(self) -> None:
         """Starts the pool anew if it has lost workers, as when an earlier job of a batch failed."""
         processes = self._process_by_pipe.values()
-        if not processes or not all(process.is_alive() for process in processes):
+        was_closed = not processes
+        if was_closed or not all(process.is_alive() for process in processes):
             self.close()
             self._start_workers()
 
 
 def _get_last_file(task: Task) -> int:
     """Returns the number of the last file that a task writes in. Most write in only one."""
-    return task.chunks[-1].file_number
+    return task.chunks[-1].file_number  # A chunk is one of the task's byte ranges.
 
 
 class _Backlog:

@@ -36,6 +36,7 @@ def convert_example_to_paddle(example: Example) -> Example:
     """Converts a PyTorch example to Paddle's keys and shapes, which the conversion works on."""
     if example.job.library.value != TRANSFORMERS:
         return example
+    # The example names no Paddle library, so we take the family's first one that has a Trainer.
     library = assumed(choose_default_library(example.model, trainer=True))
     paddle_job = example.job.replace_library(library)
     model, job = convert_to_paddle(example.model, paddle_job, example=None, notes=Notes())
@@ -84,13 +85,15 @@ def orient_head_like_example(model: Model, family: Family | None, example: Examp
     head_key = family.file.tied.head  # The family's `tied` section names the head, tied or not.
     head = dict(model.parameters()).get(head_key)
     example_head = dict(example.model.parameters()).get(head_key)
-    if head is None or example_head is None or head.tied_to:
+    if head is None or example_head is None:
+        return model
+    if head.tied_to:  # A tied head is the embedding itself, and must keep the embedding's shape.
         return model
     is_transposed = head.shape != example_head.shape and head.shape == example_head.shape[::-1]
     if not is_transposed:
         return model
     has_vocabulary_axis = Splits(model, family).find_vocabulary_axis(head_key, head) is not None
-    if not has_vocabulary_axis:
+    if not has_vocabulary_axis:  # By the family's rules, this is no projection onto the vocabulary.
         return model
 
     def transpose_head(key: str, parameter: Parameter) -> Parameter:

@@ -5,7 +5,11 @@ the factors to a higher rank.
 
 The factors are a LoRA's two thin matrices, A and B. `trained` has the whole weights that were
 trained beside them. A `spelling` says how one checkpoint names, transposes and fuses its weights.
-Its `table` is the key of the word embedding, and its `head` that of the output layer.
+Its `table` is the key of the word embedding, and its `head` that of the output layer. Its
+`family` describes the architecture, and lists the sublayers that can be fused.
+
+A `Side` is the source or the target, and its `copies` are its parameters. A `View` is a tensor that
+is read lazily, one box of slices at a time. `expected` has the changes that the user asked for.
 """
 
 from __future__ import annotations
@@ -42,10 +46,11 @@ def compare_adapters(
         source = replace(source, copies=[copy.map_views(cast) for copy in source.copies])
     source_weights = PlainWeights(source, expected.lora_alpha)
     target_weights = PlainWeights(target, expected.lora_alpha)
-    # If PEFT trained the table and the head as one, a weight saved for either stands for both.
+    # If the target's model is tied, and PEFT trained the table and the head as one tensor
+    # (`ensure_weight_tying`), then a weight that the source saved for either stands for both.
     if target_weights.spelling.is_tied and keeps_tie(source_weights.settings):
         source_weights.share_tied_tensor()
-    if not target.is_pytorch:
+    if not target.is_pytorch:  # These check that a Paddle library would load the target rightly.
         config = target.checkpoint.model.config or {}
         _check_tied_pair(target_weights, config, findings)
         _check_fused_layers(target_weights, config, findings)
@@ -91,6 +96,7 @@ def _compare_all_factors(
 
 def _compare_factors(key: str, source: Factors, target: Factors, findings: Findings) -> None:
     probed_source = _feed_random_inputs(source)
+    # `multiply(error)` is scale * A @ B, shifted by the most that rounding could shift it.
     lowest = probed_source.multiply(-_ROUNDING_ERROR)
     highest = probed_source.multiply(_ROUNDING_ERROR)
     actual = _feed_random_inputs(target).multiply()

@@ -35,6 +35,7 @@ def convert_to_paddle_keys(side: Side, findings: Findings) -> None:
             f"{side.checkpoint.storage}: no family says how Paddle spells it\n{NAME_THE_FAMILY}"
         )
     # The renamings apply in order: aliases to PyTorch's usual names, then those to Paddle's.
+    # `huggingface.keys` renames from Paddle to PyTorch in order, so we undo it in reverse order.
     renamings = list(huggingface.aliases.items())
     for paddle_name, pytorch_name in reversed(huggingface.keys.items()):
         renamings.append((pytorch_name, paddle_name))
@@ -77,9 +78,14 @@ def _is_linear_weight(copy: Copy, huggingface: HuggingFace) -> bool:
 
 
 def _may_be_head(copy: Copy, side: Side) -> bool:
-    """Tells if this matrix can be the head. With pipeline keys, any outside a block may be."""
+    """Tells if this matrix can be the head.
+
+    Pipeline keys, such as `5.weight`, have an index in place of the layer's name. With those, any
+    matrix outside the transformer blocks may be the head.
+    """
     if len(copy.shape) != 2:
         return False
+    # `plain` is the family without the renamings that are particular to one Paddle library.
     head_key = side.family.plain.head if side.family else HEAD_KEY
     if copy.key == head_key:
         return True
@@ -93,6 +99,8 @@ def _find_omitted_root(side: Side, family: Family, huggingface: HuggingFace) -> 
     """
     first_pytorch_name = next(iter(huggingface.keys.values()), family.file.root)
     root = first_pytorch_name.partition(".")[0] + "."
+    # Aliases are alternative key prefixes. With them, keys may start in several ways, so no prefix
+    # counts as omitted.
     if huggingface.aliases or any(copy.key.startswith(root) for copy in side.copies):
         return ""
     return root
@@ -106,5 +114,7 @@ def _undo_pytorch_fusion(
         if patterns.find_in_key(name, copy.key):
             parts = family.fusable[name].parts
             keys = [patterns.replace_patterns(copy.key, [(name, part)]) for part in parts]
+            # `order` is how the parts' columns are arranged, which may depend on the numbers of
+            # attention heads (`side.heads`).
             return unfuse_copy(copy, keys, order, side.heads)
     return [copy]

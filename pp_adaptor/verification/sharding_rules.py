@@ -4,6 +4,10 @@ DygraphShardingOptimizer (V1) and GroupShardedOptimizerStage2 give all of a para
 rank, its owner. DygraphShardingOptimizerV2 packs the parameters into flat buckets, and gives each
 rank an equal slice of each bucket.
 
+A *plan* is the kind of sharding, with its settings. Its *owner rule* says how owners are chosen:
+"all" gives every rank the whole state. A parameter's `main_tensor` is one mp rank's part of its
+weight or, without a weight, its largest optimizer tensor.
+
 The converter implements these rules too. verify has this independent implementation, so that it can
 catch the converter's mistakes.
 """
@@ -67,6 +71,7 @@ def _slice_buckets(parameters: Sequence[Parameter], degree: int, bucket_bytes: i
     """Returns the lengths under V2, whose buckets each hold trained parameters of one dtype."""
     parameters_by_dtype = defaultdict(list)
     for parameter in parameters:
+        # A frozen parameter has no state, and an empty one has no elements to slice.
         if parameter.is_trained and parameter.main_tensor.size:
             parameters_by_dtype[parameter.main_tensor.dtype].append(parameter)
     lengths = {}

@@ -7,6 +7,10 @@ also take such files from an adapter that was merged into it, or from the folder
 An export is a target in the Hugging Face layout. The manifest is a target's record of its
 conversion, and its `request` holds the options that were passed. `source.hints.config` is the
 path given as --config.
+
+A `Source` is any checkpoint's files, so the target is one too. An `Extraction` is an indexed
+checkpoint, whose `storage` is its `Source`. `findings.differ` records a failure, and
+`findings.accept` a harmless difference.
 """
 
 from __future__ import annotations
@@ -64,6 +68,8 @@ def check_side_files(
     if adapter:
         _check_files_of_adapter(adapter, target, manifest, findings)
     elif request.config and not request.merge_lora:
+        # If a merged adapter is not at hand, we cannot tell which files came from it. So
+        # --config's files are checked only if no adapter was merged.
         _check_files_of_config_folder(source.storage, target, manifest, findings)
 
 
@@ -114,7 +120,7 @@ def _check_files_of_config_folder(
         if not _is_needed_from_config_folder(name, source):
             continue
         if not path.is_file() or not os.access(path, os.R_OK):
-            continue
+            continue  # The conversion skips such a file too.
         copy = target.files.get(name)
         if copy is None:
             findings.differ(f"{target} lacks the --config folder's {name}")
@@ -135,8 +141,9 @@ def _check_files_of_adapter(
     adapter_files = adapter.storage.list_side_files()
     has_vocabulary = _has_vocabulary(adapter_files)
     for name, path in adapter_files.items():
-        is_of_tokenizer = has_vocabulary and _TOKENIZER_FILE.fullmatch(name)
-        if not is_of_tokenizer and name not in ("chat_template.jinja", "generation_config.json"):
+        # The adapter's tokenizer is required only if it is usable, which takes a vocabulary.
+        is_required = has_vocabulary and _TOKENIZER_FILE.fullmatch(name)
+        if not is_required and name not in ("chat_template.jinja", "generation_config.json"):
             continue
         copy = target.files.get(name)
         if copy is None:
@@ -160,7 +167,7 @@ def _find_uncopied_files(
         if name_in_target is None:  # The target need not have this file.
             continue
         copy = target.files.get(name_in_target)
-        # A log or a note may have been written to since, so it only has to be there.
+        # A log or a note may have changed since the conversion, so it only has to exist.
         if copy and (is_log_or_note(name) or _is_faithful_copy(name, path, copy, manifest)):
             continue
         if _is_replaced_by_adapter(name, copy, adapter_files, manifest):

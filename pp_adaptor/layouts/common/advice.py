@@ -36,7 +36,7 @@ def spell_arguments(arguments: Mapping[str, object]) -> str:
 
 
 def phrase_launch(model: Model, arguments: Mapping[str, object]) -> str:
-    """Returns the start of the sentence that names the arguments of the next job."""
+    """Returns how to launch the next job, such as `Resume with a=1, b=2`, with no full stop."""
     if model.has_optimizer:
         return f"Resume with {spell_arguments(arguments)}"
     return f"Load it in a job with {spell_arguments(arguments)}"

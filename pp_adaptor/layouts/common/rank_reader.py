@@ -10,7 +10,8 @@ A parameter's *owners* are the sharding ranks that have optimizer state for it. 
 non-tensor values. Sharding stage 1 has two kinds: *V1* gives each parameter one owner, and *V2*
 (split_param) gives the ranks flat ranges.
 
-Faults are added to the source's problems, so that the user is told of them all at once.
+Errors are collected in `source.problems` and raised together. `source.hints` holds the user's
+options about the source.
 """
 
 from __future__ import annotations
@@ -83,7 +84,7 @@ class RankReader:
         self._has_slices = False
         """This is set once an optimizer key starts with `slice@`, as in sharding stage 3."""
         self._has_plain_masters = False
-        """This is set once a master weight has its parameter's own name, as in stages 2 and 3."""
+        """This is set once a master weight's name lacks `_fp32_master_0`, as in stages 2 and 3."""
 
     def read_stage(
         self, grid: Sequence[Sequence[SavedRank]], *, experts_only: bool = False
@@ -100,6 +101,7 @@ class RankReader:
 
         first_rank = grid[0][0]
         owners_by_mp_rank = [_find_owners(row) for row in optimizer_grid]
+        # Only a job with several sharding ranks divides its state into flat ranges.
         if self.sharding_degree > 1 and _has_flat_state(first_rank, owners_by_mp_rank[0]):
             self.is_flat = True
         joiner = StateJoiner(
@@ -256,7 +258,7 @@ class RankReader:
     def _report_missing_slots(self, parameters: list[Parameter], rank: SavedRank) -> None:
         """Reports each trained parameter that has only some of the slots that another has.
 
-        The trainer would restart a missing slot from zero, and need not say so.
+        The trainer would restart a missing slot from zero, possibly without a warning.
         """
         all_slots = max((parameter.slots for parameter in parameters), key=len, default=set())
         for parameter in parameters:
@@ -280,7 +282,10 @@ class RankReader:
                 rank: _find_largest_tensor(file.tensors[name]).size for rank, file in owners.items()
             }
         self.stage_states.append(StageState(str(first_rank.path), parameters, lengths))
-        if first_rank.optimizer and not lengths and not all(map(is_buffer, parameters)):
+        if not first_rank.optimizer or lengths:
+            return  # The stage has no optimizer file, or it has one with state.
+        # Buffers are never trained, so a stage that has nothing else is right to have no state.
+        if not all(map(is_buffer, parameters)):
             self._stateless_files.append(self.source.locate(first_rank.optimizer))
 
     def _report_stateless_stages(self) -> None:
@@ -288,7 +293,8 @@ class RankReader:
         # A frozen stage has no state. The user can name frozen parameters with --frozen, or pass
         # the job's own ("live") model with --model, which will show them.
         may_be_frozen = self.source.hints.frozen or self.source.has_live_model
-        if may_be_frozen or not any(stage.lengths for stage in self.stage_states):
+        has_any_stage_state = any(stage.lengths for stage in self.stage_states)
+        if may_be_frozen or not has_any_stage_state:
             return
         for path in self._stateless_files:
             self.source.add_mismatch(
@@ -312,6 +318,7 @@ def _describe_weight_difference(rank: SavedRank, first_rank: SavedRank) -> str |
         return f"{rank.path} and {first_rank.path} differ in keys: {keys}"
     for key, expected in first_rank.weights.items():
         weight = rank.weights[key]
+        # A temporary name, which Paddle gives to any tensor, identifies nothing and may differ.
         has_same_name = weight.name == expected.name or is_temporary(expected.name)
         has_same_dtype = weight.tensor.dtype == expected.tensor.dtype
         has_same_shape = weight.tensor.shape == expected.tensor.shape

@@ -4,6 +4,7 @@ Flex is Paddle's distributed checkpoint format, whose metadata places each shard
 
 A parameter has a key, the tensor name that Paddle generated for it, and a tensor for each role:
 its weight, its master weight and its optimizer slots. Its `state` maps each role to the tensor.
+A *gathered* tensor is one that has been reassembled from its shards, and `.tensor` is the result.
 
 A temporary name is one that Paddle gives to any tensor, and so identifies no parameter. A doubt is
 the message that tells the user of an assumption.
@@ -112,7 +113,8 @@ def unflatten_stacks(parameters: list[Parameter]) -> tuple[list[Parameter], bool
     stacks = [parameter for parameter in parameters if is_stacked(parameter.key)]
     if not stacks:
         return parameters, None
-    # `axis` is the axis that tensor parallelism splits, if any.
+    # Only stacks that tensor parallelism does not split are reshaped. For any other, `axis` is the
+    # split axis, and refers to the shape as it was saved.
     unsplit_shapes = {stack.key: stack.shape for stack in stacks if stack.axis is None}
     new_shapes = recover_stack_shapes(unsplit_shapes)
     reshaped_parameters = []

@@ -56,6 +56,8 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     add_averages(states, source)
 
     plan = _infer_sharding_plan(states, files, source.hints)
+    # Sharding stage 3 usually saves state under tensor names. We record that this job is an
+    # exception, so that `choose_state_keys` keeps to parameter keys.
     if isinstance(plan.value, Stage3) and files.saved_state_by == "key":
         files = replace(files, stage3_uses_keys=True)
     mp = infer_tensor_degree(states, plan.value, source.hints.src_mp)
@@ -78,11 +80,14 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
         model = replace(model, optimizer=Optimizer())
     model = add_scheduler(model, scheduler, source)
     # The metadata has the model's own order of keys only if one rank has listed all the weights.
+    # That fails if several ranks saved, or if some weights were saved only as master weights.
     model = replace(model, has_key_order=checkpoint.rank_count == 1 and not files.omits_weights)
 
     stages = split_into_stages(parameters, _collect_ranks_by_key(states), source.hints)
     model, job = _arrange_into_layers(model, job, stages, source)
     model = model.map_parameters(lambda _, parameter: parameter.split_into_parts(mp.value))
+    # The caveat is reported if the model is converted: as an assumption, or as an error if it
+    # `is_contradicted` by the files.
     model = replace(model, caveat=_find_caveat(model, job) or dtype_doubt)
     job = choose_state_keys(job)  # This sets whether optimizer state is keyed by tensor name.
     return model, job
@@ -120,6 +125,8 @@ def _arrange_into_layers(
     model: Model, job: Job, stages: list[list[Parameter]], source: Source
 ) -> tuple[Model, Job]:
     """Makes the model's layers from the stages' parameters, and infers the rest of the job."""
+    # Each rank numbers its own tensor names (`linear_6.w_0`), so the name that one rank saved may
+    # not be the one that another stage used.
     if are_names_misleading(stages):
         stages = [_drop_tensor_names(stage) for stage in stages]
     duplicates: list[Duplicate] = []
@@ -183,7 +190,8 @@ def _doubt_shared_layer(model: Model, job: Job) -> Doubt | None:
     """Returns a doubt if the saved copy of a layer that stages share may be an untrained one.
 
     Only one tensor of a shared layer is tied between the stages, so the stages' copies of its other
-    tensors may differ. With vp > 1 nothing is lost, since each copy also has a key of its own.
+    tensors may differ. With pp = 1 there is only one copy. With vp > 1 nothing is lost, since each
+    copy also has a key of its own.
     """
     if job.pp.value == 1 or job.vp.value > 1:
         return None
