@@ -1,7 +1,8 @@
 """Describes a conversion twice: in the target's manifest, and in the report for the caller.
 
 The *manifest* is the pp-adapt.json that is saved with the target. A *layout* is a format of
-checkpoint files. In a `WriteContext`, `model` and `job` are the target's.
+checkpoint files. In a `WriteContext`, `model` and `job` are the target's, and `source.roots` are
+the source paths that the user gave. *Losses* are changes that cannot be undone from the target.
 """
 
 from __future__ import annotations
@@ -57,8 +58,8 @@ def make_report(
     """Returns the report of the plan. A run that writes the target then adds what it has done."""
     family = load_job_family(source.model, source.job)
     family_name = family.name if family else None
-    # A delivery is one output folder or file. All have the same size, so the first is used.
-    first_part = deliveries[0]
+    # A delivery is one output folder or file. The serving layout has several, all of one size.
+    first_delivery = deliveries[0]
     advice = layout.compose_advice(context)
     return AdaptReport(
         status="planned",
@@ -67,9 +68,9 @@ def make_report(
         source_layout=source.job.layout,
         source_degrees=source.job.degrees.as_dict(),
         layout=context.job.layout,
-        degrees=first_part.manifest.degrees,
+        degrees=first_delivery.manifest.degrees,
         family=family_name,
-        is_family_assumed=bool(source.model.family.doubt),
+        is_family_assumed=bool(source.model.family.doubt),  # A doubt is a stated assumption.
         source_library=_get_reported_library(source.job, family),
         library=_get_reported_library(context.job, family),
         cuts=list(context.job.pipeline.cuts.value),
@@ -81,8 +82,8 @@ def make_report(
         losses=context.notes.losses,
         next_steps=list(advice.next_steps),
         advice=list(advice.all_lines),
-        files=len(first_part.files) * len(deliveries),
-        bytes=first_part.size * len(deliveries),
+        files=len(first_delivery.files) * len(deliveries),
+        bytes=first_delivery.size * len(deliveries),
         bytes_free=measure_free_bytes(destination.lock_path.parent),
     )
 

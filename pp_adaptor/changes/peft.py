@@ -4,7 +4,8 @@ A `LoraDelta` holds the adapter under *plain* keys, which are the same in every 
 low-rank `updates`, and in `trained` the tensors that it trained in full. A `Spelling` translates
 those keys to one library's, as the *family* that describes the architecture says. The family's
 *mapping* says how transformers differs from Paddle. The *table* is the embedding table, and the
-*head* is the output layer.
+*head* is the output layer, but `heads` are the attention head counts. `refit_adapter` splits and
+fuses the updates, such as those of q, k and v, to match the target's base model.
 
 This module chooses the target's spelling, and writes the target's keys and LoRA settings.
 """
@@ -45,13 +46,14 @@ def convert_to_peft(
     adapter = refit_adapter(adapter, spelling, mapping.fused, are_equal, notes)
 
     trained_keys = [spelling.spell_key(key) for key in adapter.trained]
-    stray_keys = [key for key in trained_keys if not key.endswith((".weight", ".bias"))]
-    if stray_keys:
-        raise InputError(f"PEFT has no place for {list_some(stray_keys)}\n{_MERGE_INSTEAD}")
+    unsupported_keys = [key for key in trained_keys if not key.endswith((".weight", ".bias"))]
+    if unsupported_keys:
+        raise InputError(f"PEFT has no place for {list_some(unsupported_keys)}\n{_MERGE_INSTEAD}")
     trained_modules = _list_modules_with(".weight", trained_keys)
     modules_with_bias = _list_modules_with(".bias", trained_keys)
-    has_lone_biases = not set(modules_with_bias) <= set(trained_modules)
-    bias_setting = "all" if has_lone_biases else "none"
+    # PEFT saves `modules_to_save` whole. A bias trained without its weight needs bias="all".
+    has_bias_without_weight = not set(modules_with_bias) <= set(trained_modules)
+    bias_setting = "all" if has_bias_without_weight else "none"
 
     # PEFT assumes that weights are [out, in], unless fan_in_fan_out is set. `is_transposed` returns
     # True for [out, in], False for [in, out], and None if it does not know.
@@ -119,6 +121,7 @@ def _fit_to_tied_model(adapter: LoraDelta, are_equal: AreEqual) -> LoraDelta:
     A tied Paddle model has one tensor for both, where PEFT usually trains a copy of each.
     """
     if lora.keeps_tie(adapter.config):
+        # With `ensure_weight_tying`, PEFT trained the two as one, so either stands for both.
         adapter = adapter.share_tied_tensor()
     table = adapter.trained.get(adapter.spelling.table or "")
     head = adapter.trained.get(adapter.spelling.head)
@@ -157,7 +160,8 @@ def _choose_fused_layers(config: Config, family: Family) -> set[str]:
 def has_paddles_model_type(config: Config, family: Family) -> bool:
     """Returns whether the config's `model_type` is one that Paddle uses and transformers does not.
 
-    It is always false for a family whose settings have the same keys in both.
+    For example, Paddle's "gpt" is transformers' "gpt2". Only a family whose config keys also differ
+    between the two is considered, such as GPT.
     """
     _, mapping = _require_mapping(family)
     has_renamed_settings = any(setting.transformers_key for setting in mapping.config)
@@ -205,9 +209,9 @@ def _make_adapter_model(model: Model, adapter: LoraDelta, settings: Config) -> M
         make_adapter(model, settings),
         layers=(layer,),
         has_pipeline_keys=False,
-        has_key_order=False,
+        has_key_order=False,  # The tensors are not in the order of a model's state dict.
         optimizer=None,
-        lone_scheduler=None,
+        lone_scheduler=None,  # This is LR scheduler state that was saved without an optimizer.
     )
 
 

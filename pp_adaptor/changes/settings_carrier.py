@@ -3,6 +3,8 @@
 Libraries that build the same architecture still ignore different settings, and have different
 defaults. The file of the architecture's *family* records that: for each Paddle library in a
 `Build`, and for transformers in the `huggingface` section, which is called the *mapping* here.
+
+To *restate* a setting is to override it, so that the target computes what the source did.
 """
 
 from __future__ import annotations
@@ -57,6 +59,7 @@ def make_paddle_reader(
     What a library ignores may depend on that degree, and on flags in the config.
     """
     build = family.build
+    # All three hold hard-coded values: first those of Paddle's model, then this library's own.
     fixed = mapping.fixed_in_paddle | build.fixed_settings | build.ignores
     if ep == 1:
         fixed |= build.ignores_without_ep
@@ -97,7 +100,10 @@ class SettingsCarrier:
 
     @property
     def settings(self) -> Config:
-        """These are the language model's settings, with none nested under rope_parameters."""
+        """These are the language model's settings, with none nested under rope_parameters.
+
+        `rope_by_layer` gives the flat key for each type of layer that has its own RoPE theta.
+        """
         return flatten_text_config(
             rope.flatten_rope_settings(self.config, self.mapping.rope_by_layer)
         )

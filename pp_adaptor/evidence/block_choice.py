@@ -6,8 +6,9 @@ count them with --transformer_layer_num. Otherwise we take the likeliest set of 
 have given the source's stages: such a set *explains* them.
 
 The result is a `Fact`: a `.value` with its *basis*, such as given or assumed. The other plausible
-sets are its `alternatives`. *Hints* are the command-line options that describe the source, or what
-an earlier conversion recorded in their place.
+sets are its `alternatives`. A *contradicted* fact is a guess that no later step may rely on.
+*Hints* are the command-line options that describe the source, or what an earlier conversion
+recorded in their place.
 """
 
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ from .blocks import (
     list_unshared_layers,
 )
 
+# OR_MODEL is a sentence that suggests --model, which asks the job's own code.
 _HOW_TO_NAME_BLOCKS = f"with --blocks, or count them with --transformer_layer_num. {OR_MODEL}"
 BLOCKS_REMEDY = f"If not, name them {_HOW_TO_NAME_BLOCKS}"
 
@@ -39,6 +41,7 @@ def infer_blocks(model: Model, job: Job, hints: Hints) -> Job:
     # Only a job that cuts by layer has a reason to say what its blocks are.
     if hints.transformer_layer_num is not None or blocks.is_given:
         return job.replace_pipeline(blocks=blocks, method=given("layer"))
+    # Use the method that an earlier conversion recorded, or else assume a cut by layer.
     return job.replace_pipeline(blocks=blocks, method=hints.recall_method())
 
 
@@ -88,6 +91,8 @@ def _guess_blocks(model: Model, job: Job, earlier_guess: Blocks = ()) -> Fact[Bl
 
     `earlier_guess` comes from the conversion that wrote this checkpoint, and is tried first.
     """
+    # The likely sets are the few that ordinary models have. The possible sets are all those that
+    # a class name in `seg_method` could select.
     likely = list_likely_blocks(model)
     if earlier_guess:
         likely.insert(0, earlier_guess)
@@ -108,6 +113,7 @@ def _guess_blocks(model: Model, job: Job, earlier_guess: Blocks = ()) -> Fact[Bl
         blocks = explaining[0]
         plausible_sets = explaining
     else:
+        # No candidate explains the source's virtual stages, which the message calls chunks.
         text = (
             f"entries {format_numbers(likely[0])} look like the blocks, "
             "but the source's chunks do not hold equal numbers of them"
@@ -120,6 +126,7 @@ def _guess_blocks(model: Model, job: Job, earlier_guess: Blocks = ()) -> Fact[Bl
 
 def _guess_blocks_from_count(model: Model, job: Job, count: int) -> Fact[Blocks]:
     """Returns the likeliest `count` blocks, preferring those that explain the source's stages."""
+    # These are the `count` entries that look most like blocks. A tie gives several such sets.
     most_alike = list_most_alike(model, count)
     # These are the sets of `count` entries that a class name in `seg_method` could select.
     whole_classes = [blocks for blocks in list_possible_blocks(model) if len(blocks) == count]

@@ -12,7 +12,8 @@ entry's parameters, but its *index* is inferred from the keys, and may differ fr
 Most MTP layers are saved as further blocks. ERNIE's are *loose*: their keys belong to no block.
 
 A *family* describes an architecture, and `family.build` is how the job's library builds it. A job's
-settings are wrapped with how they are known, so they are read through `.value`.
+settings are wrapped with how they are known, so they are read through `.value`. A `PipeClass`
+describes a Pipe model. Its `*_setting` fields are config keys, or "" if it has no such setting.
 """
 
 from __future__ import annotations
@@ -64,6 +65,8 @@ def find_pipe_class(model: Model, job: Job) -> PipeClass | None:
     family = load_job_family(model, job)
     if family is None:
         return library.pipe_class
+    # The family's YAML file may describe its own Pipe model. Otherwise it overrides only the
+    # class names in the library's.
     if family.file.pipe_class:
         return family.file.pipe_class
     return dataclasses.replace(
@@ -79,7 +82,8 @@ def sort_in_pipe_order(model: Model, job: Job) -> Model:
     That order decides their tensor names, and which sharding rank holds their optimizer state.
     """
     pipe_class = find_pipe_class(model, job)
-    # Files of whole tensors are not tied to ranks, and are loaded by key, so any order will do.
+    # A job with pp = 1 builds the unpipelined model. Files of whole tensors are not tied to ranks,
+    # and are loaded by key, so any order will do for them.
     if pipe_class is None or job.pp.value == 1 or job.files.has_whole_tensors:
         return model
     entries = PipeEntries(model, job, pipe_class, PipeSettings(pipe_class.method))
@@ -109,6 +113,7 @@ def read_pipe_settings(model: Model, job: Job, pipe_class: PipeClass) -> PipeSet
     elif configured_method is not None:
         method = _dump_compact_json(configured_method)
     elif pipe_class.method_setting and family and family.build.seg_method:
+        # The family overrides the default only where the Pipe model's method is configurable.
         method = family.build.seg_method
     else:
         method = pipe_class.method
@@ -152,6 +157,11 @@ def count_loose_mtp_tensors(layer: Layer) -> int:
     return len([parameter for parameter in layer.parameters if _LOOSE_MTP_MARK in parameter.key])
 
 
+def _is_outside_blocks(layer: Layer) -> bool:
+    """Only a block's Layer has a key prefix, such as `model.layers.3.`."""
+    return not layer.prefix
+
+
 def _dump_compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
@@ -191,9 +201,10 @@ def _count_skipped_block_numbers(model: Model, job: Job) -> int:
     if not isinstance(model, Adapter):
         return first_saved_number
     # A LoRA need not adapt the first real blocks, so a skipped number does not prove an empty
-    # layer. The count is therefore capped at the config's number of empty layers.
-    setting = load_libraries()[job.library.value].block_offset_setting
-    configured_count = _read_layer_count(flatten_text_config(model.config or {}), setting)
+    # layer. The count is therefore capped at the config's number of empty layers, which is the
+    # offset that the library adds to each block's number.
+    offset_key = load_libraries()[job.library.value].block_offset_setting
+    configured_count = _read_layer_count(flatten_text_config(model.config or {}), offset_key)
     return min(first_saved_number, configured_count)
 
 
@@ -272,8 +283,7 @@ class PipeEntries:
         if not self.pipe_class.mtp_class:
             return
         self._append_layers(self.mtp_blocks, self.pipe_class.mtp_class)
-        # Only a block's Layer has a prefix of keys, such as `model.layers.3.`.
-        outer_layers = [layer for layer in self.model.layers if not layer.prefix]
+        outer_layers = [layer for layer in self.model.layers if _is_outside_blocks(layer)]
         if any(count_loose_mtp_tensors(layer) > 0 for layer in outer_layers):
             self.loose_mtp_entry = len(self.classes)
             self.classes.append(self.pipe_class.mtp_class)
@@ -287,7 +297,7 @@ class PipeEntries:
 
     def find_layer_entry(self, layer: Layer) -> int:
         """Returns the entry of one of the model's layers, or the last entry if it has none."""
-        if self.loose_mtp_entry is not None and not layer.prefix:
+        if self.loose_mtp_entry is not None and _is_outside_blocks(layer):
             is_all_mtp = count_loose_mtp_tensors(layer) == len(layer.parameters)
             if is_all_mtp:
                 return self.loose_mtp_entry
@@ -302,7 +312,8 @@ class PipeEntries:
         """Returns whether the Pipe model gives up its default method at this degree."""
         # Some Pipe models cut uniformly unless pp divides their blocks, or blocks and empty layers.
         counted_kinds = self.pipe_class.uniform_unless_pp_divides
-        if not counted_kinds or self.settings.method != self.pipe_class.method:
+        uses_default_method = self.settings.method == self.pipe_class.method
+        if not counted_kinds or not uses_default_method:
             return False
         count = len(self.blocks)
         if "empty" in counted_kinds:
@@ -330,9 +341,8 @@ class PipeEntries:
         The method lists words with | between them, and counts a class whose name contains one.
         """
         words = self.settings.method.removeprefix(BY_LAYER).lower().split("|")
-        flag_name = self.pipe_class.counts_mtp_with
-        counts_mtp_layers = self.config.get(flag_name)
-        if counts_mtp_layers:
+        # `counts_mtp_with` is the config flag, if any, that makes the method count MTP layers too.
+        if self.config.get(self.pipe_class.counts_mtp_with):
             words.append(self.pipe_class.mtp_class.lower())
 
         def is_counted(class_name: str) -> bool:

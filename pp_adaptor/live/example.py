@@ -53,6 +53,7 @@ def make_live_example(
     degree_by_name = replace(degrees, vp=first_stage.vp).as_dict()
     facts = {name: given(degree) for name, degree in degree_by_name.items()}
     job = Job(files=NoFiles()).replace_parallelism(**facts)
+    # The family, the attention head counts and the config are copied from the source.
     model: Model = FullModel(
         family=source_model.family, heads=source_model.heads, config=source_model.config
     )
@@ -61,7 +62,8 @@ def make_live_example(
         model, job = _add_pipeline_layers(model, job, stages, source_block_count)
     else:
         model, job = _add_unpipelined_layers(model, job, stages)
-    # A model that matches the family's keys can still order its fused weights in its own way.
+    # `follows_family` lets later steps trust the family's order within fused weights. Matching keys
+    # are not enough for that, since the user's own code may split those weights differently.
     model = replace(model, follows_family=_is_fused_order_set_by_a_library(stages, model, job))
     # `_add_unpipelined_layers` infers a vp from the keys, but the model's own vp is the true one.
     job = job.replace_parallelism(vp=given(first_stage.vp))
@@ -109,13 +111,17 @@ def _is_fused_order_set_by_a_library(
         for tensor in stage.tensors:
             match = family.match(tensor.key)
             is_fused = match and match.rule.fused
+            # `calling_package` defines the `forward` that calls this tensor's sublayer.
             if is_fused and tensor.calling_package not in library_packages:
                 return False
     return True
 
 
 def _make_parameter(tensor: TensorDescription, key: str, mp: int) -> Parameter:
-    """Returns a parameter whose weight has the described dtype and shape, and no values."""
+    """Returns a parameter whose weight has the described dtype and shape, and no values.
+
+    Its `optimizer_entry` (not a pipeline entry) says whether and how the optimizer trains it.
+    """
     part_count = mp if tensor.is_split else 1
     # A weight is held as one part for each tensor-parallel rank, or as one if it is not split.
     weight_parts = (Tensor(tensor.dtype, tensor.shape),) * part_count
@@ -153,6 +159,8 @@ def _add_pipeline_layers(
     )
     for stage in stages:
         _check_keys_follow_from_entries(stage, model, job)
+    # Keys of one stage with the same tensor name and shape are one tied parameter. `duplicates`
+    # collects copies whose values are to be compared. An example has no values, so it is unused.
     return tie_by_tensor_name(model, duplicates=[]), job
 
 
@@ -209,6 +217,7 @@ def _list_layers_of_stage(stage: StageDescription, job: Job) -> list[Layer]:
         parameters = parameters_by_shared_name.get(description.shared_name)
         if parameters and cuts.find_entry_stage(stage.cuts, index, job.pp.value) == stage.number:
             layer = make_entry_layer(index, stage.number, parameters, description.shared_name)
+            # `forward_func` is the SharedLayerDesc argument that replaces the layer's `forward`.
             layers.append(replace(layer, has_forward_func=description.has_forward_func))
     return layers
 

@@ -33,6 +33,7 @@ def assign_files(tasks: Iterable[Task], worker_count: int) -> dict[int, int]:
 
     The files are sorted by the source file that they read most, and treated as one concatenated
     byte range. Each worker gets an equal part of it, and the files whose midpoint is in that part.
+    So target files that read the same source file tend to go to the same worker.
     """
     file_sizes: dict[int, int] = {}
     main_sources: dict[int, str] = {}

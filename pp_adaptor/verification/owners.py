@@ -8,6 +8,9 @@ so this check lists the plans that the job may have, and one of them must explai
 The kinds v1 and v2 are Paddle's two optimizers for sharding stage 1. The owner rule is "sorted"
 (largest parameter first), "unsorted", "trainable" (frozen parameters are left out), or "all" (every
 rank holds all the state).
+
+An `Extraction` is an indexed checkpoint. If pp-adapt wrote it, its *manifest* (pp-adapt.json) has
+the conversion's steps and its `request`: the options used. Job settings are read through `.value`.
 """
 
 from __future__ import annotations
@@ -54,7 +57,8 @@ def check_owners(target: Extraction, source: Extraction | None, findings: Findin
             return
         faults.append(fault)
     if target.manifest and find_step(target.manifest.list_steps(), steps.FillExample):
-        # This step copied the owners from --like or --model, a job that may have its own rule.
+        # The conversion copied the owners from an existing checkpoint (--like) or from the job's
+        # own code (--model). That job may use a rule that is not known here.
         findings.leave_unchecked(
             "which sharding rank holds each state, since the target job has decided that"
         )
@@ -72,6 +76,7 @@ def select_optimized(parameters: Sequence[Parameter], plan: ShardingPlan) -> lis
 def _shows_owners(checkpoint: Extraction) -> bool:
     """Tells whether the files have sharded state, and all that is needed to work out its ranks."""
     job = checkpoint.job
+    # There is no owner to choose with one rank, or in stage 3, which slices every parameter.
     if job.sharding.value == 1 or isinstance(job.sharding_plan.value, Stage3):
         return False
     if job.layout == "trainer" and isinstance(checkpoint.model, Adapter):
@@ -91,16 +96,14 @@ def _list_possible_plans(checkpoint: Extraction) -> list[ShardingPlan]:
         return [ShardingV2(size) for size in _LIKELY_BUCKET_SIZES_MB]
     plans = [make_sharding_plan(kind, rule) for rule in _OWNER_RULES]
     if not hints.src_sharding_kind and checkpoint.job.pp.value == 1:
-        # Without master weights, the files of stage 2 look like those of stage 1.
+        # Without master weights, the files of stage 2 look like those of stage 1. So try both,
+        # unless the user has named the kind, or the job has a pipeline, which rules out stage 2.
         plans += [Stage2(), ShardingV1()]
     return plans
 
 
 def _list_expected_plans(target: Extraction, source: Extraction | None) -> list[ShardingPlan]:
-    """Returns the plans of which one must explain the target, with the likeliest first.
-
-    If pp-adapt wrote the target, its manifest (pp-adapt.json) has the `request`: the options used.
-    """
+    """Returns the plans of which one must explain the target, with the likeliest first."""
     if target.manifest is None or target.manifest.request is None:
         return _list_possible_plans(target)
     request = target.manifest.request
@@ -108,6 +111,7 @@ def _list_expected_plans(target: Extraction, source: Extraction | None) -> list[
     requested_plan = _find_requested_plan(request, kind)
     if requested_plan is not None:
         return [requested_plan]
+    # The source's plan is no guide if it is not at hand, or if --like or --model gave the job.
     if source is None or request.like or request.model:
         return _list_possible_plans(target)
 

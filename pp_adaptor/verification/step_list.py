@@ -22,7 +22,11 @@ from .sides import is_peft_adapter
 from .untying import is_untied_by_config_flag
 
 _INITIAL_STEPS = (steps.ChooseCopies, steps.TakeEma, steps.DropEma, steps.Dequantise)
-"""These steps come first in every conversion."""
+"""These steps come before any others that a conversion has.
+
+They choose among differing copies of a tensor, use or drop the weights' exponential moving averages
+(EMA), and dequantise FP8 weights.
+"""
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ def choose_steps(source: Extraction, target: Extraction, flags: StepFlags) -> li
         _set_merged_adapter(plan, flags.merge_lora)
     if flags.rules is not None:
         _replace_rules(plan, flags.rules)
-    if flags.weights_only or flags.merge_lora:
+    if flags.weights_only or flags.merge_lora:  # Merging a LoRA drops the optimizer state too.
         plan.append(steps.DropOptimizer())
     _add_implied_steps(plan, source, target)
     if flags.lora_alpha is not None:
@@ -88,11 +92,13 @@ def _set_merged_adapter(plan: list[Step], adapter: str) -> None:
 
 
 def _replace_rules(plan: list[Step], rules: list[Rule]) -> None:
+    """Replaces the recorded rules, which come from a rules file, with these."""
     recorded_rules = find_step(plan, steps.ApplyRules)
     if recorded_rules:
         plan.remove(recorded_rules)
     if not rules:
         return
+    # The converter applies the rules before it resizes the vocabulary, so keep that order.
     resize = find_step(plan, steps.ResizeVocabulary)
     position = plan.index(resize) if resize else len(plan)
     plan.insert(position, steps.ApplyRules(rules))
@@ -111,6 +117,8 @@ def _add_implied_steps(plan: list[Step], source: Extraction, target: Extraction)
     if is_peft_adapter(source) != is_peft_adapter(target):
         _add_peft_conversion(plan, target)
     elif is_untied_by_config_flag(source, target) and not find_step(plan, steps.UntieHead):
+        # Both verify's --config and the target's config say that the output layer is not tied to
+        # the embedding, so the target has a separate tensor for it.
         _insert_after(plan, (*_INITIAL_STEPS, steps.MergeLora), steps.UntieHead())
 
 

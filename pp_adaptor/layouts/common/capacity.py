@@ -6,6 +6,7 @@ Facts: each has a `.value`, and says whether that was given by the user, proved,
 
 A *layout* is a format of checkpoint files, such as fleet or flex. A *per-rank* layout has files
 for each rank, which fit only a job of the same degrees. The others hold whole tensors.
+A *library*, such as PaddleNLP, builds the job's model, whose architecture is its *family*.
 """
 
 from __future__ import annotations
@@ -58,6 +59,7 @@ class Capacity:
         job = Job(
             files=pattern.get_layout_files(self.files_type),
             library=library,
+            # A job that ran its library's Trainer still does, unless the library changes.
             runs_trainer=pattern.runs_trainer and library.value == pattern.library.value,
             key_style=given_or(request.dst_keys, assumed(pattern.key_style.value)),
             naming=TensorNaming(rules_out_sequence_parallel=request.no_sequence_parallel),
@@ -117,9 +119,9 @@ class Capacity:
 
     def _choose_degrees(self, pattern: Job, request: Request, notes: Notes) -> dict[str, Fact[int]]:
         """Returns each of the target's degrees by its name."""
-        keeps_all_degrees = self.keeps_degrees and pattern.files.is_per_rank
+        inherits_rank_degrees = self.keeps_degrees and pattern.files.is_per_rank
         defaults = Degrees()  # Every degree is 1.
-        if keeps_all_degrees or request.like:
+        if inherits_rank_degrees or request.like:
             defaults = pattern.degrees
 
         problems = Problems()
@@ -132,7 +134,7 @@ class Capacity:
                 degrees[name] = proved(1)
             # A flag must not contradict the --like checkpoint. If the files hold whole tensors,
             # that applies only to mp and vp, since such files load under any other degrees.
-            is_fixed_by_like = request.like and (keeps_all_degrees or name in ("mp", "vp"))
+            is_fixed_by_like = request.like and (inherits_rank_degrees or name in ("mp", "vp"))
             if is_fixed_by_like and requested not in (None, default):
                 problems.add(
                     f"--dst_{name} is {requested}, but the --like checkpoint has {name}={default}\n"
@@ -156,6 +158,7 @@ class Capacity:
         pattern_kind = pattern.sharding_plan.value.kind
         if self._can_keep_sharding_kind(pattern, request):
             return pattern_kind
+        # The change of kind matters only in a layout that stores a sharding degree.
         if "sharding" in self.degrees:
             notes.add_notice(
                 f"the source is sharded as {pattern_kind}, and the target as stage 1 V1"
@@ -217,7 +220,8 @@ def _choose_library(model: Model, pattern: Job, request: Request) -> Fact[str]:
             return assumed(choose_default_library(model, trainer=True))
         return pattern.library
 
-    building_libraries = map_libraries_to_roots(model)
+    # Only the mapping's keys are needed: they are the libraries that build this architecture.
+    building_libraries = list(map_libraries_to_roots(model))
     if requested in building_libraries:
         return given(requested)
 

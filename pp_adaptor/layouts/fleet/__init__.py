@@ -36,9 +36,12 @@ class Fleet(Layout):
     capacity = Capacity(
         FleetFiles, degrees=("pp", "vp", "mp", "sharding"), sharding_kinds=("v1", "v2", "stage2")
     )
+    # `_tensor_files` matches the files of weights and optimizer state. `_own_files` matches the
+    # side files that mean nothing in another layout.
     _tensor_files = rf"{_FOLDER}|({_FOLDER}/)?(model\.pdparams|model_state\.pdopt)"
     # PaddleFleetX's auto_infer/ describes the old degrees, and so is stale after a conversion.
     _own_files = rf"{_FOLDER}/.*|meta_state\.pdopt|auto_infer/.*"
+    # These are the output options that this layout supports.
     _file_options = ("no_rank_folder", "reset_rng")
 
     read_checkpoint = staticmethod(reader.read_checkpoint)
@@ -88,11 +91,14 @@ class Fleet(Layout):
         It looks for meta_state.pdopt, which each rank writes last.
         """
         has_optimizer_files = any(name.endswith(".pdopt") for name in source.files)
+        # A save of weights alone may lack the meta file. One with optimizer files needs it, even
+        # if only its weights are wanted.
         if not wants_optimizer and not has_optimizer_files:
             return ""
         folders = [f"{name}/" for name in source.top_names if RANK_FOLDER.fullmatch(name)]
         for folder in folders or [""]:
             name = folder + META_FILE
+            # An irregular file, such as a broken link, counts as present.
             if name not in source.files and name not in source.irregular_files:
                 return name
         return ""

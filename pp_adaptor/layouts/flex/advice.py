@@ -29,6 +29,7 @@ def _has_trainer_folders(context: WriteContext) -> bool:
 
 def is_for_a_trainer(context: WriteContext) -> bool:
     """Returns whether the target is meant for the Trainer of a library, such as PaddleFormers."""
+    # A flex target is taken to be for a Trainer only if that Trainer saves flex by default.
     trainer_default_layout = load_libraries()[context.job.library.value].layout
     if trainer_default_layout != context.job.layout:
         return False
@@ -58,6 +59,7 @@ def _advise_on_loading(context: WriteContext) -> Advice:
         f"at a world size of {context.degrees.world_size} with {context.degrees}"
     )
     if context.model.has_optimizer:
+        # KEEP_BATCH tells the user not to change the global batch size when resuming.
         return Advice.from_steps([f"Load {how}."], remarks=[KEEP_BATCH])
     if _has_trainer_folders(context):
         return Advice.from_steps([f"Load {MODEL_FOLDER} {how}."])

@@ -4,6 +4,7 @@ Flex is the format of `paddle.distributed.save_state_dict`. A plain job saves on
 .metadata file, and a .distcp file for each rank. PaddleFormers' Trainer saves three such folders
 beside its other files: model_state/, optimizer_state/ and master_weight/. Here a folder's name
 includes its final slash, and "" is the top level, whose listing is `source.top_names`.
+`source.roots` are the paths that the user gave.
 
 To gather a tensor is to join the shards that the ranks have saved of it, without reading values.
 """
@@ -39,7 +40,10 @@ class GatheredCheckpoint(NamedTuple):
 
     tensors: dict[str, GatheredTensor]
     master_keys: set[str]
-    """These are the keys in the folder of master weights, except generated tensor names."""
+    """These keys lie in the folder of master weights, so they are known to be optimizer state.
+
+    Generated tensor names are left out, since those are matched to their weights by name instead.
+    """
     folders: list[str]
     """`folders` is empty for a checkpoint that is one folder."""
     rank_count: int
@@ -88,6 +92,7 @@ def gather_checkpoint(source: Source) -> GatheredCheckpoint:
             if folder == MASTER_FOLDER:
                 if key in tensors:  # Some jobs save a master weight under its weight's very key.
                     key = f"{key}.{MASTER_ENDING}"
+                    # `nested_keys` is the key's path in the nested state dict, and must match it.
                     gathered = gathered._replace(nested_keys=(key,))
                 if not _is_tensor_name(key):
                     master_keys.add(key)
@@ -124,4 +129,5 @@ def _is_tensor_name(master_key: str) -> bool:
     `.w_0`, as in `llama.norm.weight.w_0`, which looks similar but is not a generated name.
     """
     _, _, innermost_key = master_key.rpartition(f"{MASTERS}.")
+    # Only a generated name has counters, such as the 0 of `linear_0`.
     return bool(parse_counters(innermost_key))

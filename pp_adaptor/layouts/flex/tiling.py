@@ -24,7 +24,8 @@ def join_shards(
 ) -> Tensor:
     """Returns the whole tensor, and tells `source` of gaps and of overlaps.
 
-    Where the shards cannot be joined, it reports a problem and returns a tensor without data.
+    Where the shards cannot be joined, it returns a tensor without data. `add_mismatch` does not
+    raise: it records the problem in `source`, to be reported later.
     """
     dtypes = {tensor.dtype for _, tensor in stored_shards}
     if not dtypes:
