@@ -35,6 +35,10 @@ def read_like_example(like: AnyPath | None, function: str | None, hints: Hints) 
 
 
 def build_live_example(function: str, degrees: Degrees, source: Checkpoint) -> Example:
-    """Makes the example by calling the --model function, as a job of these degrees would."""
+    """Makes the example by calling the --model function, as the target job would.
+
+    `degrees` are that job's degrees of parallelism. `source` is the checkpoint to convert, which
+    supplies the example's architecture, config and head counts.
+    """
     stages = describe_job_model(function, degrees)
     return make_live_example(stages, degrees, source.model, source.job)

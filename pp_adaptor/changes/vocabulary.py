@@ -29,6 +29,7 @@ class _VocabularyAxis(NamedTuple):
     length: int
     """`length` is that of one mp rank's part."""
     part_count: int
+    """`part_count` is the number of mp parts. It is 1 for a whole tensor."""
 
 
 def _find_vocabulary_axes(model: Model, family: Family | None) -> dict[str, _VocabularyAxis]:
@@ -61,9 +62,9 @@ def measure_split_vocabulary(model: Model, family: Family | None) -> int | None:
     axis = axes[0]
     config = model.config or {}
     # If mp does not divide the vocabulary, some models give every rank the whole embedding table.
-    # One rank's length is then the whole vocab_size, and `part_count` (mp) does not divide it.
-    is_indivisible = axis.length % axis.part_count != 0
-    if is_indivisible and axis.length == config.get("vocab_size"):
+    rank_has_whole_vocabulary = axis.length == config.get("vocab_size")
+    mp_divides_length = axis.length % axis.part_count == 0
+    if rank_has_whole_vocabulary and not mp_divides_length:
         return axis.length
     return axis.length * axis.part_count
 
@@ -103,8 +104,8 @@ def advise_padding(
 ) -> None:
     """Tells the user if a job that pads its vocabulary may need another size at the new mp.
 
-    Such a job pads to a multiple of the family's `vocab_multiple` times mp. The files do not show
-    the size before padding, so there may be several sizes that the target's job could have.
+    Such a job pads to a multiple of mp times the `vocab_multiple` in the family's YAML file. The
+    checkpoint does not show the size before padding, so the target's job may have one of several.
     """
     size = measure_vocabulary(model, family)
     if not size or family is None or not family.file.vocab_multiple:

@@ -41,7 +41,7 @@ class EntryNumbers:
 
     entry_id: str
     is_block: bool
-    """Blocks are the entries that the segment method "layer" spreads over the stages."""
+    """This is set if the entry is a transformer layer."""
     lowest: int
     numbers: frozenset[int]
     kind: EntryKind
@@ -53,7 +53,10 @@ class EntryNumbers:
 
 
 def identify_entry(layer: Layer) -> str:
-    """Returns an id that is the same on any stage: a shared layer's name, or else the index."""
+    """Returns an id that is the same on any stage: a shared layer's name, or else the index.
+
+    A shared layer is one that several entries use, such as a tied embedding.
+    """
     return layer.shared_name or str(layer.index)
 
 
@@ -172,12 +175,15 @@ class NameCounter:
         numbers that it uses, as a stage with linear_4 to linear_7 does.
         """
         starts = {entries[0].lowest for entries in self.stages}
+        # A prebuilt entry keeps its own number even when it is first on a stage. Where there are
+        # such entries, different starts therefore do not point to another pipeline.
         if len(starts) > 1 and not self._prebuilt_entry_ids:
             return True
         for entries in self.stages:
             start = entries[0].lowest
             width = max(entries[-1].numbers) + 1 - start
-            if not 0 < width <= start or start % width != 0:
+            starts_at_multiple_of_width = width > 0 and start >= width and start % width == 0
+            if not starts_at_multiple_of_width:
                 return False
         return True
 
@@ -233,6 +239,8 @@ class NameCounter:
         # no number before their first tensor.
         without_hole = self._kinds_without_leading_hole
         is_sure = entry.kind in without_hole and not without_hole.isdisjoint(self._starts_by_kind)
+        # Nor is it counted as a guess if this same entry starts a stage of the source, where its
+        # keys or their offsets give it another kind.
         if not is_sure and not self.starts_a_source_stage(entry):
             self._note_guess()
         return min(map(min, self._starts_by_kind.values()))
@@ -256,17 +264,17 @@ class NameCounter:
         self, previous: EntryNumbers, entry: EntryNumbers
     ) -> int:
         """Returns the step between two kinds of entry that are nowhere neighbours in the source."""
-        step = previous.width
+        guessed_step = previous.width
         if steps := self._steps_after_kind.get(previous.kind):
             # The best guess is the step from this kind to its neighbours in the source.
-            step = self._get_only_step(steps, previous, entry)
+            guessed_step = self._get_only_step(steps, previous, entry)
         if (
             previous.kind in self._kinds_without_trailing_hole
             and entry.kind in self._kinds_without_leading_hole
         ):
             return previous.width  # No hole can lie between the two, so this is certain.
         self._note_guess()
-        return step
+        return guessed_step
 
     def _check_block_step(self, block_step: int, block: EntryNumbers) -> None:
         if block_step < block.width:
@@ -288,6 +296,8 @@ class NameCounter:
 
     def _note_guess(self) -> None:
         """Records a guess, if a layer of this class may take a number without leaving a tensor."""
+        # Either the class is not known to always have weights, or a hole in the source shows that
+        # some number was taken without a tensor.
         if may_be_weightless(self.prefix) or self.hole_count > 0:
             self.has_guessed = True
 

@@ -84,7 +84,8 @@ class Splits:
         """Returns the width of the embedding table, the first tensor split by vocabulary."""
         for key, parameter in self.model.parameters():
             rule = self.find_rule(key, parameter)
-            if rule and rule.split == "vocab" and parameter.shape:
+            is_scalar = not parameter.shape
+            if rule and rule.split == "vocab" and not is_scalar:
                 return parameter.shape[-1]
         return None
 
@@ -140,6 +141,7 @@ class Splits:
 
     def _find_widths(self, key: str, rule: TensorRule) -> tuple[int, ...]:
         """Returns the relative widths of the last axis's separately split sections."""
+        # How fused sublayers, such as q, k and v, are ordered can depend on the head counts.
         heads = self.model.heads
         return fused.find_split_widths(rule.choose_fused_order(heads), heads, key)
 
@@ -149,6 +151,7 @@ class Splits:
         shape = parameter.shape
         if rule is None or not shape:
             return None
+        # `rule.vocabulary` marks a vocabulary axis under any other split, as in an output layer.
         if not rule.vocabulary and rule.split != "vocab":
             return None
         # A `vocab` weight is [vocabulary, hidden], so its lora_B has no vocabulary axis. Any other
@@ -188,6 +191,8 @@ def refuse_partial_heads(model: Model, family: Family | None) -> None:
         return
     for key, parameter in model.parameters():
         match = family.match(key)
+        # Only a rule that names the tensor itself (`includes_leaf`), and not its sublayer, is used.
+        # `rule.heads` says which attention heads the tensor runs over: "query" or "kv".
         if match is None or not match.includes_leaf or not match.rule.heads:
             continue
         if len(parameter.shape) != 1:

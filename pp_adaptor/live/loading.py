@@ -46,7 +46,10 @@ class Loader:
     def __init__(
         self, model: Model, keys: Keys, rank: RunningRank, reader: Reader, notes: Notes
     ) -> None:
-        """`model` already has the job's keys and shapes. `keys` lists this stage's parameters."""
+        """`model` is the checkpoint, already converted to the running job's keys and shapes.
+
+        `keys` has a pair `(state dict key, parameter)` for each key of this pipeline stage.
+        """
         self.model = model
         self.rank = rank
         self.reader = reader
@@ -141,8 +144,10 @@ class Loader:
         keys_without_slots = []
         for key, parameter in self.parameter_by_key.items():
             live_tensor = live_tensors[key]
+            # A parameter's `name` is Paddle's tensor name, such as `linear_0.w_0`, not its key.
             keeps_state_here = parameter.name in share_by_name
-            if not keeps_state_here or live_tensor.stop_gradient:
+            is_frozen = live_tensor.stop_gradient
+            if not keeps_state_here or is_frozen:
                 continue
             if has_any_slots and not _get_slot_roles(parameter):
                 keys_without_slots.append(key)
@@ -152,7 +157,7 @@ class Loader:
             with problems.gathering():
                 self._check_roles(parameter, live_state)
                 for role, slot in live_state.items():
-                    loads.append(self._pair_slot(key, parameter, role, slot, share))
+                    loads.append(self._pair_with_saved_state(key, parameter, role, slot, share))
         problems.raise_any()
         for key in keys_without_slots:
             _refuse_future_gradients(key, live_tensors[key])
@@ -164,15 +169,15 @@ class Loader:
         saved_roles = _get_slot_roles(parameter)
         if needed_roles != saved_roles:
             raise InputError(
-                f"the optimizer needs {_list_slots(needed_roles)}, "
-                f"but the checkpoint has {_list_slots(saved_roles)}\n{_LOAD_WEIGHTS_ALONE}"
+                f"the optimizer needs {_describe_slots(needed_roles)}, "
+                f"but the checkpoint has {_describe_slots(saved_roles)}\n{_LOAD_WEIGHTS_ALONE}"
             )
         if MASTER in parameter.state and MASTER not in live_state:
             self.notes.add_loss(
                 "the optimizer keeps no master weights, so the source's are left out"
             )
 
-    def _pair_slot(
+    def _pair_with_saved_state(
         self, key: str, parameter: Parameter, role: str, slot: Any, share: StateShare
     ) -> TensorLoad:
         """Pairs a live slot or master weight with this rank's share of the saved one."""
@@ -200,7 +205,7 @@ def _get_slot_roles(parameter: Parameter) -> set[str]:
     return parameter.state.keys() - {WEIGHT, MASTER}
 
 
-def _list_slots(roles: set[str]) -> str:
+def _describe_slots(roles: set[str]) -> str:
     if not roles:
         return "no slots"
     return list_some(sorted(roles), most=8)

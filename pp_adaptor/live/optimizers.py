@@ -3,6 +3,9 @@
 A *slot* is a tensor that an optimizer keeps for each parameter, and that Paddle calls an
 accumulator. Its *role*, such as `moment1_0`, is the suffix of its checkpoint key. A *master weight*
 is the float32 copy that an optimizer keeps of a half-precision weight.
+
+Sharding is Paddle's ZeRO, with stages 1 to 3. *V2* is the variant of stage 1 that divides flat
+buffers among the ranks, so a rank may keep the state of only a part of a parameter.
 """
 
 from __future__ import annotations
@@ -66,6 +69,7 @@ def create_slots(
         stand_in.name = parameter.name
         parameter = stand_in
     program_block = paddle.base.default_main_program().global_block()
+    # The guard swaps in fresh name counters, so that the job's own counters do not advance.
     with paddle.utils.unique_name.guard(), paddle.no_grad():
         optimizer._create_accumulators(program_block, [parameter])
 

@@ -6,6 +6,9 @@ class may pad the end of its list, the *tail*, with *empty layers*, which have n
 
 The *blocks* are the entries that are transformer layers. A method such as `layer:LlamaDecoderLayer`
 divides the *counted* entries evenly: the blocks, and any others whose class the method names.
+
+`entries.cut(pp, vp)` returns the bounds, or None if the class cannot be built at those degrees.
+`source` is the job that saved the checkpoint.
 """
 
 from __future__ import annotations
@@ -52,6 +55,8 @@ def _list_degree_choices(entries: PipeEntries, layer_count: int, pp: int, vp: in
     """Returns the flags, such as "--dst_pp 2 or 4", each of which alone would give an even cut."""
     choices = []
     least_pp = 2 if vp > 1 else 1  # Virtual stages need a real pipeline.
+    # Some classes fall back to cutting all entries uniformly where pp does not divide their layers.
+    # Such a degree can be built, but is not suggested, since it does not divide the layers evenly.
     working_pps = [
         degree
         for degree in range(least_pp, layer_count + 1)
@@ -77,7 +82,7 @@ def refuse_mtp_apart_from_norm(entries: PipeEntries, bounds: Cuts, pp: int) -> N
         return
     mtp_stage = cuts.find_entry_stage(bounds, mtp_entry, pp)
     for layer, stage in zip(entries.model.layers, entries.find_stages(bounds, pp)):
-        is_outside_blocks = not layer.prefix
+        is_outside_blocks = not layer.prefix  # A block has a key prefix, such as `layers.0.`.
         if stage != mtp_stage and is_outside_blocks and count_loose_mtp_tensors(layer):
             raise InputError(
                 f"at pp={pp} the MTP layer and the final norm lie on different stages, "

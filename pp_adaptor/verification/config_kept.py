@@ -7,8 +7,9 @@ libraries differ: its `build` describes a Paddle library, and its `huggingface` 
 A setting's path is its key, with the keys of any nested configs in front: `vision_config.depth`.
 
 A family is the description of an architecture, and `spec` is its `huggingface` part. A `Side` is
-the source or the target of the comparison. The manifest is the target's record of the conversion,
-and `expected` says what the conversion's steps have done.
+the source or the target. Its checkpoint has a `model`, the `job` that saved it, and its files, in
+`storage`. The manifest is the target's record of the conversion, with the command-line options in
+`request`. `expected` says what the conversion's steps have done.
 """
 
 from __future__ import annotations
@@ -69,6 +70,7 @@ def check_settings_kept(
     if source_config is None:
         return
     was_config_given_to_convert = bool(manifest.request and manifest.request.config)
+    # `hints` are verify's own options that describe the source.
     is_config_given_to_verify = bool(source.checkpoint.storage.hints.config)
     if was_config_given_to_convert and not is_config_given_to_verify:
         findings.accept("the target's config came from --config: pass that to compare the two")
@@ -172,11 +174,13 @@ class _SettingsChecker:
     def _was_config_translated(self) -> bool:
         source = self.source
         expected = self.expected
-        if expected.has_carried_settings or source.is_pytorch != self.target.is_pytorch:
+        was_adjusted_for_library = expected.has_carried_settings
+        if was_adjusted_for_library or source.is_pytorch != self.target.is_pytorch:
             return True
         if not source.is_pytorch:
             return self._has_paddle_library_changed()
-        # To change the structure of a transformers model, it is taken to Paddle's form and back.
+        # Both sides are transformers models. To apply a rules file or resize the vocabulary, the
+        # conversion translates such a model to Paddle's form and back.
         if expected.has_rules or expected.vocabulary_size:
             return True
         # The same goes for a source with fused sublayers that transformers cannot load.
@@ -224,11 +228,11 @@ class _SettingsChecker:
         keys = []
         for spec in self.huggingface_specs:
             keys += [
-                listed.transformers_key
-                for listed in spec.config
-                if listed.key == key and listed.transformers_key
+                setting.transformers_key
+                for setting in spec.config
+                if setting.key == key and setting.transformers_key
             ]
-            keys += [listed.key for listed in spec.config if listed.transformers_key == key]
+            keys += [setting.key for setting in spec.config if setting.transformers_key == key]
         return keys
 
     def _has_reason(self, path: str, value: Any, new_value: Any) -> bool:
@@ -250,8 +254,9 @@ class _SettingsChecker:
             return True
         if key in CUT_SETTINGS:  # These say where stages begin, which `placement.py` checks.
             return self.manifest.degrees.get("pp", 1) > 1
-        if key == "sequence_parallel":
+        if key == "sequence_parallel":  # It needs several mp ranks, so it is turned off at mp=1.
             return self.manifest.degrees.get("mp", 1) == 1 and new_value is False
+        # A pipeline job has its own model class, whose name ends in `Pipe`.
         return key == "architectures" and _strip_pipe(value) == _strip_pipe(new_value)
 
     def _follows_from_changes(self, key: str, value: Any, new_value: Any) -> bool:
@@ -260,6 +265,8 @@ class _SettingsChecker:
         if key in _DTYPE_KEYS:
             return self._has_expected_dtype(value, new_value)
         if key.startswith("quantization_config") and new_value is _ABSENT:
+            # A cast dequantises the weights. A translation drops this setting because it
+            # describes the source's files.
             return bool(expected.dtype) or self.is_translated
         if expected.has_rules and _matches_any(key, _LAYER_KEYS):
             return new_value is not _ABSENT  # `settings.py` counts the layers that are left.
@@ -307,8 +314,10 @@ class _SettingsChecker:
             keys.update(build.fixed_settings, build.ignores, build.ignores_without_ep)
             for ignored_under_flag in build.ignores_with.values():
                 keys.update(ignored_under_flag)
-            if build.windows:
+            if build.windows:  # The library has its own rule for which layers use a sliding window.
                 keys.update(_WINDOW_KEYS)
+            # With `from_lengths`, the library ignores the stated rope scaling factor, and computes
+            # it as the ratio of the two lengths.
             if build.rope_factor == "from_lengths" and self._has_rope_scaling():
                 keys.update(_LENGTH_KEYS)
         return keys
@@ -318,7 +327,8 @@ class _SettingsChecker:
         keys: set[str] = set()
         for spec in self.huggingface_specs:
             keys.update(spec.fixed_in_paddle, spec.ignores)
-            keys.update(listed.key for listed in spec.config if listed.count_of_blocks_with)
+            # With `count_of_blocks_with`, the value is the number of layers that have a sublayer.
+            keys.update(setting.key for setting in spec.config if setting.count_of_blocks_with)
             if spec.windows:
                 keys.update(_WINDOW_KEYS)
         return keys
@@ -326,7 +336,8 @@ class _SettingsChecker:
     def _has_rope_scaling(self) -> bool:
         text_config = flatten_text_config(self.source.checkpoint.model.config or {})
         settings = flatten_rope(text_config)
-        return settings["rope scaling"] != "none" or "rope's long_factor" in settings
+        is_longrope = "rope's long_factor" in settings  # This counts even if no kind is stated.
+        return settings["rope scaling"] != "none" or is_longrope
 
     def check_dtype(self, findings: Findings) -> None:
         """Records a dtype in the target's config that a cast has made untrue."""
@@ -369,7 +380,7 @@ class _SettingsChecker:
         """Returns the defaults that the libraries of both sides have for a setting."""
         defaults = [family.build.defaults.get(key) for family in self.families]
         for spec in self.huggingface_specs:
-            for listed in spec.config:
-                if listed.key == key:
-                    defaults += [listed.default, listed.transformers_default]
+            for setting in spec.config:
+                if setting.key == key:
+                    defaults += [setting.default, setting.transformers_default]
         return defaults

@@ -6,7 +6,8 @@ A step that only rearranges tensors is undone, or is checked against the target'
 is left to `forms.py`, which works it out from the two checkpoints, since a target may have no
 manifest. No tensor is held in memory: each is a lazy view, and a step wraps it in another.
 
-A side is the source or the target, and its `copies` are its parameters.
+A side is the source or the target. Its `copies` has each parameter once for each pipeline stage
+that holds it. A shared layer, such as a tied embedding, is one that several stages hold.
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ class Replay:
         self.adapter = adapter
         self.findings = findings
         self.expected = Expectations()
+        # This brings both sides to the same keys and shapes, so that their tensors can be paired.
         self.form = CommonForm(source, target, plan, self.expected, findings)
         # A cast rounds once, so the steps before it must not round their own results.
         self.will_cast = find_step(plan, steps.Cast) is not None
@@ -63,6 +65,7 @@ def _take_ema(step: steps.TakeEma, replay: Replay) -> None:
 
 def _dequantise(step: steps.Dequantise, replay: Replay) -> None:
     source = replay.source
+    # The converter dequantises only PyTorch models, but verify adds this step before any cast.
     if source.is_pytorch:
         config = source.checkpoint.model.config
         source.copies = dequantise_copies(source.copies, config, step.dtype, replay.findings)
@@ -96,6 +99,7 @@ def _drop_frozen_base(step: steps.DropFrozenBase, replay: Replay) -> None:
 
 
 def _expect_chosen_copies(step: steps.ChooseCopies, replay: Replay) -> None:
+    """Expects what --replicas and --shared_copy chose, where copies of one tensor differ."""
     replay.expected.averages_copies = step.replicas == "mean"
     replay.expected.takes_last_stage = step.shared_copy == "last"
 
@@ -106,6 +110,7 @@ def _expect_cast(step: steps.Cast, replay: Replay) -> None:
 
 
 def _expect_wide_routers(step: steps.WidenRouters, replay: Replay) -> None:
+    """Expects float32 for the weights that the library trains in it, such as MoE routers."""
     replay.expected.has_wide_routers = True
 
 
@@ -123,12 +128,14 @@ def _expect_optimizer(step: steps.CompleteOptimizerState, replay: Replay) -> Non
 
 
 def _expect_carried_settings(step: steps.CarrySettings, replay: Replay) -> None:
+    """Expects a config that was adjusted to how another library reads its settings."""
     replay.expected.has_carried_settings = True
 
 
 def _expect_form_of_example(step: steps.FillExample, replay: Replay) -> None:
     """Expects the keys, stages and names of the example, which is given by --like or --model."""
     replay.expected.follows_example = True
+    # No stage may keep an untrained copy of a shared layer.
     replay.expected.has_only_trained_copies = True
 
 
@@ -157,9 +164,11 @@ def _skip_check_of_splits(step: steps.CheckSplits, replay: Replay) -> None:
 
 
 def _join_parts(step: steps.JoinTensorParallel, replay: Replay) -> None:
+    """Has the tensors compared whole, if this step joined the source's tensor-parallel parts."""
     # After converting A to B to C, a user may compare C with A. C's step then has B's mp degree.
     matches_source_degree = step.degree == replay.source.checkpoint.job.mp.value
-    if matches_source_degree and step.degree > 1:
+    has_parts_to_join = step.degree > 1
+    if matches_source_degree and has_parts_to_join:
         replay.form.require_whole_tensors()
 
 
@@ -173,6 +182,7 @@ def _check_split(step: steps.SplitTensorParallel, replay: Replay) -> None:
 
 def _check_stages(step: steps.PlaceOnStages, replay: Replay) -> None:
     """Checks the number of stages. `placement.py` checks which layers each of them has."""
+    # No stage may keep an untrained copy of a shared layer.
     replay.expected.has_only_trained_copies = True
     job = replay.target.checkpoint.job
     if job.files.is_per_rank:  # Only files for each rank show the number of stages.
@@ -191,7 +201,7 @@ def _check_transformers_format(step: steps.KeepTransformersFormat, replay: Repla
 
 
 def _check_cut_for_serving(step: steps.CutForServing, replay: Replay) -> None:
-    """Checks only the target's kind, since `ranks.py` compares a folder of serving ranks."""
+    """Checks only the target's kind, since `ranks.py` compares an inference server's ranks."""
     if not isinstance(replay.target.checkpoint.model, ServingRanks):
         _report_missed_step(step, "is not cut for serving", replay)
 

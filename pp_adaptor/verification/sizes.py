@@ -1,7 +1,7 @@
 """Compares a tensor with what it should be, and measures the size of any difference.
 
-Tensors are lazy views, which are read one box (a slice of each axis) at a time. A tensor is a list
-of views, with one for each tensor-parallel rank.
+A tensor is passed as a list of views, one for each tensor-parallel rank's part. A view is a lazy
+array, which is read one box (a slice of each axis) at a time.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ class _RankPart(NamedTuple):
         is_valid |= np.isnan(low) & np.isnan(actual)
         nearest_bound = np.where(actual > high, high, low)
         nearest = np.where(is_valid, actual, nearest_bound)
+        # Valid values keep the actual dtype, so that they compare equal bit for bit. Otherwise
+        # the result includes a bound, which the actual dtype might round.
         if is_valid.all():
             return nearest.astype(actual_values.dtype)
         return nearest.astype(expected_values.dtype)

@@ -74,6 +74,8 @@ def predict_trainer_stages(
 ) -> dict[int, int] | None:
     """Returns the stage of each layer's index, or None where the library's cut is not known.
 
+    `target` is the checkpoint as it was read. What was inferred about it has a `.value`, and a
+    `.doubt` if that is only assumed. `vp` is the number of virtual stages (chunks) on each stage.
     With `is_uniform`, the job is known to cut uniformly, whatever its config says.
     """
     if is_uniform and library == "paddlefleet":  # Only a job's own code could make it cut so.
@@ -181,12 +183,14 @@ def _build_paddleformers_model(
     entries = [*layers.before, *decoders, *empty_layers, *norm, *mtp_blocks, *head]
 
     method = str(config.get("pp_seg_method") or _DEFAULT_METHOD)
+    # The Pipe class gives up its default method if pp does not divide the entries that it counts.
     if method == _DEFAULT_METHOD and (len(decoders) + empty_count) % pp != 0:
         method = "uniform"
     # Paddle counts an entry if its class's name contains one of the method's names, ignoring case.
     name_parts = method.removeprefix("layer:").lower().split("|")
     counted_positions = list(decoders)
-    if any(part in "emptylayer" for part in name_parts):
+    counts_empty_layers = any(part in "EmptyLayer".lower() for part in name_parts)
+    if counts_empty_layers:
         first_empty_position = decoders[-1] + 1
         counted_positions += range(first_empty_position, first_empty_position + empty_count)
     if any("mtp" in part for part in name_parts):

@@ -48,6 +48,7 @@ class StageWriter:
         self.degree = context.degrees.sharding
         """`degree` is the number of sharding ranks."""
         self.sharding_plan = context.job.sharding_plan.value
+        """`sharding_plan` is the target job's kind of sharding, such as stage 2."""
         self.tensors = group_keys_by_tensor(keys)
         """`tensors` has a pair `(keys, parameter)` for each parameter. Tied keys share one pair."""
         parameters = [parameter for _, parameter in self.tensors]
@@ -58,7 +59,10 @@ class StageWriter:
         """
         self._states_by_rank = self._group_states_by_rank()
 
-        if any(parameter.main_tensor.dtype in TINY_FLOATS for _, parameter in keys):
+        has_one_byte_floats = any(
+            parameter.main_tensor.dtype in TINY_FLOATS for _, parameter in keys
+        )
+        if has_one_byte_floats:
             context.notes.add_notice(
                 f"a pickle holds float8 as int8: keep {MANIFEST} with it, which records the type"
             )
@@ -79,8 +83,8 @@ class StageWriter:
             keys = self.keys
         state_dict = {}
         for key, parameter in keys:
-            # A tensor that is not trained may differ between the source's sharding ranks. Each
-            # rank gets its own copy back, but only if the target has as many ranks.
+            # A tensor that is not trained may differ between the source's sharding ranks.
+            # `copies` then has each rank's value, which it gets back if the target has as many.
             if len(parameter.copies) == self.degree:
                 weight = parameter.copies[sharding_rank]
             else:
@@ -111,7 +115,8 @@ class StageWriter:
             path,
             arrays_by_name,
             extras,
-            # Stage 2 names a master weight `linear_0.w_0`, without the suffix `_fp32_master_0`.
+            # Sharding stage 2 names a master weight `linear_0.w_0`, without `_fp32_master_0`.
+            # A single rank is not sharded, so it keeps the suffix.
             plain_masters=isinstance(self.sharding_plan, Stage2) and self.degree > 1,
             # A file of experts has the key `master_weights` even if it has no master weights.
             always_masters=only is not None,

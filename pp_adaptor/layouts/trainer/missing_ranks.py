@@ -23,13 +23,19 @@ _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "m
 
 
 def refuse_missing_ranks(model: Model, job: Job, source: Source) -> None:
-    """Refuses files that hold fewer tp ranks, stages or experts than the config describes."""
+    """Refuses files that hold fewer tp ranks, stages or experts than the config describes.
+
+    `source` has the files, the command-line options (`hints`), and the errors so far (`problems`).
+    """
     has_config_option = bool(source.hints.config)
     if not has_config_option:  # A config from --config may be that of another job.
         _check_tp_ranks(model, job, source)
     if job.pp.value > 1:
         _check_stages(model, job, source)
+    # An expert-parallel job has `moeNN` in its file names. That shows even if only one rank's
+    # files are left, when ep is read as 1.
     has_expert_ranks = job.get_layout_files(TrainerFiles).has_moe_suffix or job.ep.value > 1
+    # An `Adapter` is the save of a LoRA job, which need not have tensors for every expert.
     if has_expert_ranks and not isinstance(model, Adapter):
         _check_expert_ranks(model, job, source)
     source.problems.raise_any()
@@ -50,6 +56,7 @@ def _check_stages(model: Model, job: Job, source: Source) -> None:
     layer_count = read_whole_number(model.config or {}, "num_hidden_layers")
     block_count = len(job.pipeline.blocks.value)
     conclusion = f"those of pp{job.pp.value:02d} seem to be missing"
+    # If no blocks were recognised at all, their count says nothing about missing stages.
     if layer_count and 0 < block_count < layer_count:
         source.problems.add(
             f"{source.locate(CONFIG)}: the model has {layer_count} layers, "
@@ -78,6 +85,7 @@ def _are_final_layers_missing(model: Model, job: Job) -> bool:
 
 def _check_expert_ranks(model: Model, job: Job, source: Source) -> None:
     config = model.config or {}
+    # Each MoE layer has a list of experts. The largest count is 0 if no key names an expert.
     counts_by_layer = count_experts_by_list(key for key, _ in model.parameters())
     saved_count = max(counts_by_layer.values(), default=0)
     for key in _EXPERT_COUNT_KEYS:
