@@ -5,6 +5,9 @@ merged into, supplies the rest: the family, the head counts, the config and the 
 
 `extract` indexes a checkpoint without reading its tensors. Its *hints* are the flags that describe
 that checkpoint, and its `storage.roots` are the paths that the user named for it.
+
+A *family* describes an architecture. Fields such as `job.mp` and `model.family` wrap a `.value`,
+with a `.doubt` if that is a guess. A `Doubt` is the text of an assumption, with a remedy.
 """
 
 from __future__ import annotations
@@ -41,7 +44,8 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
     adapter = extract(path, hints, Notes(), needs_optimizer=False)
 
     # Several libraries may have the adapter's keys. If the base's library is among them, the
-    # adapter is taken to be that library's, and is read again if it was taken for another's.
+    # adapter is taken to be that library's, and is read again if it was taken for another's. A PEFT
+    # adapter (TRANSFORMERS) is recognised by its file format, so its library is no guess.
     candidate_libraries = list_libraries_with_keys(adapter.model.full_keys(), adapter.model)
     base_library = None if _is_pytorch(base) else find_building_library(base.model, base.job)
     if base_library in candidate_libraries:
@@ -49,6 +53,7 @@ def read_adapter(path: AnyPath, base: Extraction, notes: Notes) -> Extraction | 
             hints = dataclasses.replace(hints, src_library=base_library)
             adapter = extract(path, hints, Notes(), needs_optimizer=False)
     elif len(candidate_libraries) > 1 and not hints.src_library:
+        # Neither the base nor the user says which of the candidates it is.
         _note_assumed_expert_split(adapter, notes)
     return _complete_from_base(adapter, base)
 
@@ -98,6 +103,7 @@ def _note_assumed_expert_split(adapter: Extraction, notes: Notes) -> None:
     """States an assumption, since libraries with the same keys differ in how they split experts."""
     job = adapter.job
     has_experts = any(map(is_expert_key, adapter.model.full_keys()))
+    # The assumption concerns jobs with tensor parallelism (mp, or tp) but no expert parallelism.
     if has_experts and job.mp.value > 1 and job.ep.value == 1:
         title = load_libraries()[job.library.value].title
         text = f"the adapter's experts are split over tp as in {title}'s own model classes"
@@ -105,6 +111,7 @@ def _note_assumed_expert_split(adapter: Extraction, notes: Notes) -> None:
 
 
 def _complete_from_base(adapter: Extraction, base: Extraction) -> Extraction:
+    """Gives the adapter the base's family. It also defaults to a same-library base's config."""
     model = adapter.model
     job = adapter.job
     if model.config is None and job.library.value == base.job.library.value:

@@ -2,7 +2,7 @@
 
 A Request holds those options that say what the target is to be. The packages that `api` calls take
 it in place of the options, and the target's manifest, pp-adapt.json, stores it. A *layout* is a
-format of checkpoint files.
+format of checkpoint files. A job's fields record how they are known, and `.value` unwraps them.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def make_request(options: AdaptOptions) -> Request:
 def find_file_name(options: AdaptOptions) -> str | None:
     """Returns the target's name, if --dst_path names one file and not a folder."""
     name = PurePath(options.dst_path or "").name
-    if name.lower().endswith(single.SUFFIXES):
+    if name.lower().endswith(single.SUFFIXES):  # These are .pdparams and .safetensors.
         return name
     return None
 
@@ -80,6 +80,7 @@ def _find_which_flags_apply(
         "max_shard_size": layout.obeys_option("max_shard_size"),
         "dst_format": layout.obeys_option("dst_format"),
         "reset_rng": layout.obeys_option("reset_rng"),
+        # This flag chooses a Paddle library, so it does not apply to a Hugging Face target.
         "dst_library": target.library.value != TRANSFORMERS,
         "lora_alpha": bool(options.merge_lora) or involves_peft,
         "cast_all": bool(options.dtype),
@@ -95,6 +96,6 @@ def _find_which_flags_apply(
 
 def _has_sharded_optimizer(options: AdaptOptions, target: Job) -> bool:
     """Tells whether the target will have optimizer state, divided over several sharding ranks."""
-    if options.weights_only or options.merge_lora:
+    if options.weights_only or options.merge_lora:  # Merging a LoRA drops the optimizer state.
         return False
     return target.files.can_hold_optimizer and target.sharding.value > 1

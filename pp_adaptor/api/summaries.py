@@ -31,15 +31,16 @@ def _summarise_stage(
     )
     element_count = 0
     byte_count = 0
-    for _, parameter in group_keys_by_tensor(list_state_dict_items(model, job, stage)):
+    state_dict_items = list_state_dict_items(model, job, stage)
+    for _tied_keys, parameter in group_keys_by_tensor(state_dict_items):
         weight_parts = parameter.state.get(WEIGHT, ())  # Tensor parallelism splits it into parts.
         element_count += sum(part.size for part in weight_parts)
-        byte_count += parameter.nbytes
+        byte_count += parameter.nbytes  # This includes its optimizer state.
     return StageSummary(
         stage=stage,
         entries=sorted(entries),
         blocks=len(block_numbers),
         parameters=element_count,
         bytes=byte_count,
-        layers=block_numbers,
+        layers=block_numbers,  # In the report, "layers" means transformer layers.
     )

@@ -88,6 +88,7 @@ class LoraDelta:
 
     def share_tied_tensor(self) -> LoraDelta:
         """Copies a fully trained embedding table to the tied output layer, or the reverse."""
+        # `table_key` is None if the architecture cannot tie the two.
         table_key = self.spelling.table
         head_key = self.spelling.head
         trained = dict(self.trained)
@@ -112,6 +113,7 @@ class LoraDelta:
             fusion = self.spelling.find_fusion(key)
             if fusion is None:
                 continue
+            # The order of a fused q, k and v may depend on `heads`, the attention head counts.
             if key in updates:
                 update = updates.pop(key)
                 b_parts = fused.unfuse(update.b, fusion.order, self.spelling.heads, key)
@@ -164,7 +166,7 @@ def extract_delta(
     full_weights: dict[str, Parameter] = {}
     for key, parameter in model.parameters():
         factor = lora.parse_factor_key(key)
-        if factor:
+        if factor:  # Its `letter` is A or B, and its `weight` is the adapted weight's key.
             stem = key.removesuffix(factor.letter)
             factor_pairs[stem][factor.letter] = parameter.main_tensor
         else:
@@ -174,6 +176,8 @@ def extract_delta(
 
     doubt = None
     has_adapted_weight = any(key in full_weights for key in updates)
+    # A Paddle save that has an adapted weight holds the base too. A PEFT adapter may save such a
+    # weight on purpose, as it does an adapted embedding, so all of its weights are kept.
     has_base = has_adapted_weight and not spelling.is_pytorch
     if has_base:
         # A weight counts as trained if it has optimizer state. The rest are the frozen base.
@@ -187,7 +191,7 @@ def extract_delta(
 
 
 def _refuse_key_of_lora_variant(key: str) -> None:
-    """Refuses a key that is no factor but belongs to the LoRA, like DoRA's magnitude vector."""
+    """Refuses a key that belongs to an unsupported LoRA variant, like DoRA's magnitude vector."""
     if any(component.startswith("lora_") for component in key.split(".")):
         raise InputError(f"{key} belongs to a variant of LoRA that is not computed")
 
@@ -196,7 +200,7 @@ def _make_plain_tensors(weights: Mapping[str, Parameter], spelling: Spelling) ->
     """Returns each weight's tensor, transposed if its library holds it as [out, in]."""
     tensors = {}
     for key, parameter in weights.items():
-        tensor = parameter.main_tensor
+        tensor = parameter.main_tensor  # This is the weight, as opposed to its optimizer state.
         if len(tensor.shape) == 2 and spelling.is_transposed(key):
             tensor = tensor.transpose()
         tensors[key] = tensor
@@ -209,13 +213,18 @@ def make_frozen_base_doubt(config: Config) -> Doubt:
     Only optimizer state shows which weights a job has trained in full. If the LoRA's config says
     that some were, the doubt is marked as contradicted, and relying on it is then refused.
     """
-    advice = "its checkpoint as both the source and --merge_lora, which keeps every weight."
     for key in ("trainable_modules", "trainable_bias"):
         if config.get(key):
             text = f"the adapter has {key}, but no optimizer state shows which weights were trained"
-            return Doubt(text, f"Pass {advice}", is_contradicted=True)
+            remedy = (
+                "Pass its checkpoint as both the source and --merge_lora, which keeps every weight."
+            )
+            return Doubt(text, remedy, is_contradicted=True)
     text = "the job trained only the LoRA, and no weight of its base"
-    return Doubt(text, f"If not, pass {advice}")
+    remedy = (
+        "If not, pass its checkpoint as both the source and --merge_lora, which keeps every weight."
+    )
+    return Doubt(text, remedy)
 
 
 def _resolve_lora_config(model: Model, alpha_flag: float | None, notes: Notes) -> Config:
@@ -246,6 +255,7 @@ def _resolve_lora_config(model: Model, alpha_flag: float | None, notes: Notes) -
             "whatever their YAML says. With rslora they use 4, so pass 4 times the square root "
             "of the rank."
         )
+    # rsLoRA divides alpha by the rank's square root. Without this setting, we assume plain LoRA.
     if "rslora" not in config:
         notes.add_notice(
             "the adapter is scaled by --lora_alpha over its rank. If the job used rslora, "
@@ -261,6 +271,7 @@ def _collect_updates(
 
     `factor_pairs` holds a pair as {"A": ..., "B": ...} under its stem, such as `q_proj.lora_`.
     """
+    # A config may override the rank and alpha for some modules, so both are looked up by weight.
     ranks = ModuleSetting(config, "r")
     alphas = ModuleSetting(config, "lora_alpha")
     updates = {}
@@ -281,6 +292,7 @@ def _collect_updates(
             raise InputError(
                 f"{stem}A has the rank {rank}, but the adapter's config says {configured_rank}"
             )
+        # `_resolve_lora_config` has ensured a default alpha, so only an override can be None.
         alpha = alphas.look_up(saved_factor.weight) or 0
         scale = alpha / lora.compute_alpha_divisor(rank, config)
         updates[plain_factor.weight] = Update(a, b, scale, is_of_table=saved_factor.is_of_table)

@@ -8,6 +8,8 @@ No Paddle checkpoint records its library, but a library leaves *traces*, which a
 
 A library with such a trace is proved. Without one we take a default, which is only ever assumed.
 Some libraries have a Trainer, and a checkpoint in a Trainer's layout must come from one of those.
+`job.runs_trainer` is true of such a checkpoint. `job.library` is a `Fact`: a `.value` with its
+`basis`, such as given (by the user), proved or assumed.
 The model's *family* is a YAML description of its architecture, as each library builds it.
 """
 
@@ -55,7 +57,7 @@ def infer_source_library(
 
 def is_library_shown(model: Model, job: Job, keys: Collection[str]) -> bool:
     """Tells whether the checkpoint itself, or the user, says that a known library built it."""
-    if job.runs_trainer:
+    if job.runs_trainer:  # Only the known libraries have a Trainer.
         return True
     if job.library.is_assumed or job.library.value == PLAIN_PADDLE:
         return False
@@ -87,6 +89,7 @@ def _find_first_with_trainer(candidates: list[str]) -> str | None:
 
 def _find_traced_library(model: Model, candidates: list[str]) -> str | None:
     """Returns the candidate that the keys single out, or whose mark is in the config."""
+    # The keys single out a library only if they also rule out another that builds the family.
     is_built_by_several_libraries = len(map_libraries_to_roots(model)) > 1
     if is_built_by_several_libraries and len(candidates) == 1:
         family = load_family(model.family.value, candidates[0])
@@ -120,6 +123,7 @@ def _infer_library_from_names(
     trainer_library = trainer_library or choose_default_library(model, trainer=True)
     library_prefixes = _collect_library_prefixes(model, trainer_library)
     for parameter in parameters:
+        # `parse_counters` finds the prefix and number in a name: `linear` and 3 in `linear_3.w_0`.
         if any(prefix in library_prefixes for prefix, _ in parse_counters(parameter.name)):
             return proved(trainer_library)
     # A config.json suggests a library's model, unless the keys are a plain PipelineLayer's, such as

@@ -91,7 +91,7 @@ def decode_pipeline_keys(
     layers = placement.layers
     entry_count = _infer_entry_count(layers, hints)
 
-    if job.pp.value != pp:
+    if job.pp.value != pp:  # A pp that is already right keeps its basis.
         job = job.replace_parallelism(pp=proved(pp))
     job = job.replace_parallelism(vp=vp)
     job = job.replace_pipeline(
@@ -192,6 +192,7 @@ def _split_chunks(
         shared = stage_keys[chunk.stage].shared
         for component, parameters in _group_by_first_component(chunk.parameters).items():
             # After the chunk's number comes an offset (`4.1.`) or a shared name (`8.embed.`).
+            # An offset must not reach into the next chunk.
             is_offset = is_number(component) and chunk.start + int(component) < chunk_end
             # `parameter.key` is now only what follows the component, such as `weight`.
             has_key_suffixes = all(parameter.key for parameter in parameters)
@@ -252,6 +253,7 @@ def _infer_entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
                 f"--num_entries is {hinted_count}, "
                 f"but the pipeline's last entry is {visible_count - 1}"
             )
+        # A recalled count is only a guess if it was one before, or if the keys show more entries.
         if basis != "assumed" and hinted_count >= visible_count:
             return Fact(hinted_count, basis=basis)
     count = max(hinted_count or 0, visible_count)

@@ -1,8 +1,9 @@
 """Writes the target's files on a Dask cluster whose machines share this one's file system.
 
-No tensor travels over Dask. A worker is sent an order, which says what to read and where to write
-it, and it answers with a receipt. Workers are known by their addresses. Each target file is written
-by one worker alone, so every task is pinned to a worker, and Dask does no scheduling of its own.
+No tensor travels over Dask. For each task a worker is sent an *order*, a message that says what to
+read and where to write it, and it returns a *receipt* with the result. Workers are identified by
+their addresses. Each target file has a single writer, so every task is pinned to a worker, and Dask
+does no scheduling of its own.
 """
 
 from __future__ import annotations
@@ -55,9 +56,10 @@ def _is_raised_by_dask(error: Exception) -> bool:
 
 
 class Cluster:
-    """A cluster is a connection to a Dask scheduler. It implements the `Workers` protocol."""
+    """A cluster is a connection to a Dask scheduler. It runs tasks as a local pool would."""
 
     are_remote = True
+    """The workers may be on other machines, so each must flush its own writes."""
 
     def __init__(self, address: str) -> None:
         try:
@@ -221,6 +223,7 @@ class _Dispatcher:
             return
         task = self.queues[worker].popleft()
         order = self.encode_order(task)
+        # The task writes files, so `pure=False` stops Dask from reusing an earlier result.
         future = self.cluster.client.submit(run_order, order, workers=[worker], pure=False)
         self.running_tasks[future] = _RunningTask(worker, task)
         future.add_done_callback(self.ended_futures.put)

@@ -95,10 +95,11 @@ def run_plan(
         request=request,
         example=plan.example,
         adapter=adapter,
+        # This compares copies of a tensor. The ChooseCopies step sets the choice from --replicas.
         replicas=Replicas(reader, choice=None, notes=notes),
         notes=notes,
         had_pipeline_keys=model.has_pipeline_keys,
-        part_count=source.job.mp.value,
+        part_count=source.job.mp.value,  # Split tensors start with one part for each mp rank.
     )
     notes.rely_on(source.job.experts)  # Every target depends on how the experts were numbered.
     for step in plan.steps:

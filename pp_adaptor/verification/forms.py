@@ -59,7 +59,9 @@ class CommonForm:
         self._source = source
         self._target = target
         self._expected = expected
+        """`expected` says what the conversion was meant to do, such as averaging replicas."""
         self._findings = findings
+        """`findings` collects the results. Its `accept` records a note that is not a failure."""
         self._has_rules = find_step(plan, steps.ApplyRules) is not None
         self._is_resized = find_step(plan, steps.ResizeVocabulary) is not None
         self._needs_whole_tensors = any(
@@ -68,7 +70,7 @@ class CommonForm:
         self._is_prepared = False
         self._can_be_matched = False
         """This is set once the sides look like one model, whose tensors are worth pairing."""
-        self._has_other_build = False
+        self._do_builds_differ = False
         """This is set if two different libraries have built the sides."""
 
     def require_whole_tensors(self) -> None:
@@ -97,8 +99,8 @@ class CommonForm:
         self._can_be_matched = self._has_rules or _are_related(source, target)
         if not self._can_be_matched:
             return
-        self._has_other_build = _are_built_differently(source, target)
-        if self._needs_whole_tensors or self._has_other_build or _do_parts_differ(source, target):
+        self._do_builds_differ = _are_built_differently(source, target)
+        if self._needs_whole_tensors or self._do_builds_differ or _do_parts_differ(source, target):
             self._join_tensor_parallel()
 
     def apply_rules(self, rules: Sequence[Rule]) -> None:
@@ -108,7 +110,9 @@ class CommonForm:
         source = self._source
         for rule in rules:
             source.copies = apply_rule(rule, source, self._findings)
-        if not self._has_other_build:  # The rules may have renamed the keys into another family's.
+        # The rules may have renamed the keys into another family's. But if the builds differ, the
+        # source keeps its own, which `finish` has yet to undo.
+        if not self._do_builds_differ:
             source.family = self._target.family or source.family
 
     def resize_vocabulary(self, size: int) -> None:
@@ -135,18 +139,20 @@ class CommonForm:
             return False
         source = self._source
         target = self._target
-        if self._has_other_build:
+        if self._do_builds_differ:
             _convert_to_plain_form(source)
             _convert_to_plain_form(target)
         fused_in_source = _find_fused_only_in(source, target)
         unfuse_sublayers(source, fused_in_source)
         fused_in_target = _find_fused_only_in(target, source)
         unfuse_sublayers(target, fused_in_target)
-        if self._has_other_build or source.is_pytorch != target.is_pytorch:
+        # Libraries differ in how they transpose the output layer and in which buffers they save,
+        # so both sides are brought to PyTorch's convention.
+        if self._do_builds_differ or source.is_pytorch != target.is_pytorch:
             match_pytorch_head(source)
             match_pytorch_head(target)
         has_other_fusions = bool(fused_in_source or fused_in_target)
-        return has_other_fusions or self._has_other_build or self._has_rules
+        return has_other_fusions or self._do_builds_differ or self._has_rules
 
     def _assign_families(self) -> None:
         """Gives each side its family and head counts, or the other side's where it has none."""
@@ -174,6 +180,7 @@ class CommonForm:
         model = self._source.checkpoint.model
         if not (self._source.is_pytorch and self._target.is_pytorch):
             return True
+        # Rules and resizing are redone under Paddle's keys, if the family can translate to those.
         if (self._has_rules or self._is_resized) and is_translatable(model):
             return True
         # Sublayers that transformers cannot load fused are taken apart under Paddle's keys.
@@ -262,7 +269,7 @@ def _do_parts_differ(source: Side, target: Side) -> bool:
     target_job = target.checkpoint.job
     if source_job.mp.value != target_job.mp.value:
         return True
-    # Files of whole tensors keep all mp parts under one key, so they are compared whole.
+    # Some formats store one tensor for all ranks, not a part per rank, so they are compared whole.
     if source_job.files.has_whole_tensors or target_job.files.has_whole_tensors:
         return True
     return bool(_find_fused_only_in(source, target) or _find_fused_only_in(target, source))

@@ -32,7 +32,7 @@ class _FirstFile(NamedTuple):
 
 
 class EqualFiles:
-    """This record tells which ranks' files repeat the file of an earlier rank."""
+    """This class tracks which ranks' files duplicate the file of an earlier rank."""
 
     def __init__(self) -> None:
         self._first_files: dict[bytes, _FirstFile] = {}

@@ -10,6 +10,9 @@ A *slot* is one of the optimizer's tensors for a parameter. Jobs save slots in o
 
 A *group*, such as `opt` there, is a dictionary in which the job has nested a state dict. A
 *temporary* name is one that Paddle gives to any tensor, so it identifies no parameter.
+
+A `GatheredTensor` is a whole tensor with its tensor name (`name`), its `group`, and the path of
+dictionary keys that leads to it (`nested_keys`).
 """
 
 from __future__ import annotations
@@ -35,7 +38,8 @@ _POSSIBLE_SLOT = re.compile(r"_?[a-z][a-z0-9_]*_\d+")
 SLOT_NAME = re.compile(rf"(?P<weight_name>.+?)(?:_fp32_master_\d+)?_{_COMMON_SLOT.pattern}")
 """This matches the tensor name of a common slot, such as `linear_0.w_0_moment1_0`."""
 
-_DEEPEST_NESTING = 2
+_MAX_GROUP_DEPTH = 2
+"""A group of named state has at most this many components. `a.b` has two."""
 
 TensorsByRole = dict[str, GatheredTensor]
 """These are one parameter's tensors. A role is WEIGHT, MASTER, EMA or the name of a slot."""
@@ -100,7 +104,10 @@ def _describe_files(
 
 
 def _find_master_suffix(named_state: list[_StateKey]) -> str | None:
-    """Returns the suffix in the slots of parameters that have a master weight, if there are any."""
+    """Returns the suffix in the slots of parameters that have a master weight, if there are any.
+
+    That is `_fp32_master_0` in `linear_0.w_0_fp32_master_0_moment1_0`. The last such slot decides.
+    """
     keys_with_master = {state.weight_key for state in named_state if state.role == MASTER}
     for state in reversed(named_state):
         if state.role != MASTER and state.weight_key in keys_with_master:
@@ -114,6 +121,8 @@ def _find_weights_group(weights: Mapping[str, GatheredTensor], *, has_named_stat
     if len(groups) == 1 and "" not in groups:
         return groups.pop()
     # Paddle loads only flat dictionaries, so some jobs join the nested keys themselves.
+    # `model.` is taken for a group only with named state. Keyed state repeats the weight's key, in
+    # which `model.` may be the real start, as in `model.layers.0`.
     if has_named_state and all(key.startswith("model.") for key in weights):
         return "model"
     return ""
@@ -139,7 +148,7 @@ def _find_state_by_key(
         )
         slot_pattern = _POSSIBLE_SLOT if is_stem_a_parameter else _COMMON_SLOT
         if slot_pattern.fullmatch(role):
-            if role == MASTER_ENDING:
+            if role == MASTER_ENDING:  # This is the `w_0` of `fc.weight.w_0`.
                 role = MASTER
             state_keys[key] = _StateKey(full_keys.get(stem, stem), role, gathered.group)
     return state_keys
@@ -152,7 +161,8 @@ def _find_state_by_name(tensors: Mapping[str, GatheredTensor]) -> dict[str, _Sta
     """
     weight_keys_by_name: dict[str, str] = {}
     for key, gathered in tensors.items():
-        # A slot is saved under its own tensor name, and a weight is not.
+        # A slot is saved under its own tensor name, and a weight is not. A master weight is
+        # saved under `master_weights` (MASTERS).
         is_state = key.endswith(gathered.name) or MASTERS in key.split(".")
         if not is_state and not is_temporary(gathered.name):
             weight_keys_by_name.setdefault(gathered.name, key)
@@ -170,7 +180,7 @@ def _parse_named_key(key: str, weight_keys_by_name: Mapping[str, str]) -> _State
     Tensor names have dots of their own, so each depth of the group is tried in turn.
     """
     words = key.split(".")
-    for depth in range(min(len(words), _DEEPEST_NESTING + 1)):
+    for depth in range(min(len(words), _MAX_GROUP_DEPTH + 1)):
         group = ".".join(words[:depth])
         inner_key = ".".join(words[depth:])
         first_word, _, name = inner_key.partition(".")

@@ -109,6 +109,7 @@ def _read_ranks_of_group(
         row = [_read_rank(files, member, positions) for member in members]
         grids.append([row])  # A group counts as the sharding ranks of a single tp rank.
     if files.weights_stem == SAFETENSORS_STEM:
+        # Give the weights the orientation and tensor names that a .pdparams file would have.
         grids = restore_pickled_form(grids, model, job, files.source)
 
     saved_ranks: dict[RankPosition, SavedRank] = {}
@@ -121,6 +122,7 @@ def _read_rank(
     files: RankFiles, position: RankPosition, stage_positions: list[RankPosition]
 ) -> SavedRank:
     """Returns all the weights that a rank holds, whichever ranks have saved them."""
+    # `read_rank` merges the weights files of the ranks in `holders`.
     if "shard" not in files.weight_axes:  # The weights' file names have no sharding rank.
         return files.read_rank(position, holders=[position])
 
@@ -128,8 +130,10 @@ def _read_rank(
     # the dense ones over the ranks with the same tp, and the experts over the ranks of a group.
     same_tp = [other for other in stage_positions if other.tp == position.tp]
     same_group = [other for other in stage_positions if other.moe_sharding == position.moe_sharding]
-    saved_by_tp = files.read_rank(position, same_tp)
-    saved_by_group = files.read_rank(position, same_group)
+    saved_by_tp = files.read_rank(position, holders=same_tp)
+    saved_by_group = files.read_rank(position, holders=same_group)
+    # The group's result decides which keys the rank has, and supplies the experts. Its dense
+    # weights may be another tp rank's parts, so they are overridden.
     weights = dict(saved_by_group.weights)
     for key, weight in saved_by_tp.weights.items():
         if key in weights and not is_expert_key(key):
@@ -160,6 +164,7 @@ def _read_stage(
         expert_grid = [_select_weights(row, wants_experts=True)]
         expert_parameters = group_reader.read_stage(expert_grid, experts_only=True)
         parameters = _index_by_key(dense_parameters + expert_parameters)
+        # Restore the state dict's order, in which dense weights and experts are interleaved.
         groups.append([parameters[key] for key in row[0].weights if key in parameters])
     return groups
 

@@ -6,7 +6,8 @@ the keys are "global" if they are unique (0 1 | 2 3), "local" if each rank count
 (0 1 | 0 1), and "replicated" if every rank holds all the experts.
 
 A `Fact` is a value with its basis: given by a flag, proved by the files, or assumed. A
-`contradicted` fact is a guess that no conversion may rely on.
+`contradicted` fact is a guess that no conversion may rely on. `given_or` returns the flag's value
+if it was passed, and else its second argument. A parameter `is_trained` if it has optimizer state.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ def infer_expert_numbering(
     elif has_optimizer:
         numbering = "local" if _has_optimizer_state_on_second_rank(stages) else "replicated"
     elif given_numbering in ("local", "replicated"):
+        # Equal keys rule out "global", but only optimizer state could tell these two apart.
         numbering = given_numbering
     else:
         return contradicted(
@@ -54,6 +56,7 @@ def infer_expert_numbering(
 
 
 def _do_ranks_differ_in_keys(ranks: ParametersByRank) -> bool:
+    """Compares the first two ranks. With global numbers, any two have different experts."""
     first_keys = {parameter.key for parameter in ranks[0]}
     second_keys = {parameter.key for parameter in ranks[1]}
     return first_keys != second_keys
@@ -94,6 +97,7 @@ def _check_copy(original: Parameter, copy: Parameter, rank_name: str, source: So
             f"{source}: {rank_name} trains its own {copy.key}, which is under no "
             "`experts.<number>`, so it cannot be told which experts that holds"
         )
+    # A weight has one part for each tp rank. A part's `pieces` locate its data in the files.
     for original_part, copied_part in zip(original.state[WEIGHT], copy.state[WEIGHT]):
         has_data = bool(copied_part.pieces)  # The Trainer's save_sharded_model may omit it.
         if has_data:

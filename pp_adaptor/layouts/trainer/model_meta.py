@@ -69,7 +69,7 @@ class StageMeta(Struct):
         for key, name in self.structure_name_mapping.items():
             meta = self.param_meta.get(key, _ParameterMeta())
             dtype = _HALF_DTYPES_BY_CODE.get(meta.dtype_code, "float32")
-            shape = meta.shape if is_shape(meta.shape) else ()
+            shape = meta.shape if is_shape(meta.shape) else ()  # Ignore impossible lengths.
             weights[key] = NamedTensor(name, Tensor(dtype, shape))
         return weights
 
@@ -120,9 +120,10 @@ def _describe_stage(writer: StageWriter, splits: Splits | None) -> dict[str, Any
         strategy = "ShardingV2"  # V2 divides a tensor's state among ranks, so `owners` stays empty.
     else:
         strategy = "ShardingV1"
-        # `shares` has, for each of the writer's tensors, the sharding ranks that own its state.
+        # `writer.tensors` lists tied parameters once, whereas `writer.keys` lists every key.
+        # `writer.shares` has, for each of those tensors, the sharding ranks that own its state.
         for (_, parameter), owning_ranks in zip(writer.tensors, writer.shares):
-            if not is_buffer(parameter):
+            if not is_buffer(parameter):  # A buffer has no optimizer state, and so no owner.
                 # The file has room for one owner, even where every rank gets the state.
                 owners[parameter.name] = min(owning_ranks)
     return {
@@ -139,6 +140,7 @@ def _describe_stage(writer: StageWriter, splits: Splits | None) -> dict[str, Any
 def _describe_parameter(key: str, parameter: Parameter, splits: Splits | None) -> list[object]:
     """Returns a parameter's shape, its dtype's code, and whether the tp ranks split it."""
     split = splits.find_split(key, parameter) if splits else None
+    # A split without an axis means that every tp rank holds the whole tensor.
     is_distributed = split is not None and split.axis is not None
     # A pickle holds float8, which has no code here, as int8.
     dtype_code = _DTYPE_CODES.get(parameter.main_tensor.dtype, _DTYPE_CODES["int8"])
