@@ -2,6 +2,7 @@
 
 `extract` only indexes a checkpoint: it finds each tensor's key, shape and place in the files.
 *Hints* are the flags that describe a checkpoint, and its *manifest* is its pp-adapt.json.
+`Notes` collects the notices and assumptions that are reported to the user.
 """
 
 from __future__ import annotations
@@ -57,7 +58,9 @@ def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Note
         has_live_model=bool(options.model),
     )
     _note_inherited_assumptions(source, notes)
-    if options.replicas is None:  # With --replicas, the user has accepted that copies may differ.
+    # An overlap is a part of a tensor that two of the source's files both hold. With --replicas,
+    # the user has accepted that the two may differ.
+    if options.replicas is None:
         with Reader() as reader:
             refuse_disagreeing_overlaps(reader, source.storage.overlaps)
 

@@ -26,6 +26,7 @@ from .editing import drop_parameters
 _FLOAT8_TYPES = tuple(dtype for dtype in TINY_FLOATS if dtype != FLOAT4_PAIR)
 _SCALE_TYPES = (*FLOATS, *_FLOAT8_TYPES)
 _SCALE_SUFFIXES = (SCALES_SUFFIX, *ACTIVATION_SCALE_SUFFIXES)
+"""Dequantising drops these tensors: the weights' scales, and any scales of their inputs."""
 
 
 def refuse_quantised(model: Model) -> None:
@@ -74,7 +75,8 @@ def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
         scales = tensors[key + SCALES_SUFFIX]
         _check_scales(key, weight, scales, block_shape)
         product = _multiply_by_scales(weight, scales, block_shape)
-        # `state` has all of a parameter's tensors. Here that is the weight alone, in one part.
+        # `state` has all of a parameter's tensors. Here that is the weight alone, as a tuple with
+        # one item because no tensor parallelism splits it.
         return replace(parameter, state={WEIGHT: (product.cast(dtype),)})
 
     if len(scaled_keys) == 1:
@@ -133,6 +135,7 @@ def _check_scales(key: str, weight: Tensor, scales: Tensor, block_shape: tuple[i
 def _multiply_by_scales(weight: Tensor, scales: Tensor, block_shape: tuple[int, int]) -> Tensor:
     """Returns the true values of a matrix, or of a stack of experts' matrices, in float32."""
     if len(weight.shape) == 2:
+        # The tensor is lazy: the product is computed only when it is read.
         return Tensor.from_computed_store(BlockScaled(weight, scales, block_shape), "float32")
     products = []
     for matrix, matrix_scales in zip(unstack(weight), unstack(scales)):

@@ -5,7 +5,8 @@ A *library* is the code that builds the model, such as PaddleFormers or transfor
 Libraries have different defaults. Each also has *fixed* settings: it computes with one value for
 them, whatever the config says. A `SettingsCarrier` holds the config, and its `source` and `target`
 have the `defaults` and `fixed` settings of the two libraries. To *restate* a setting is to change
-it and tell the user why. A *window* is that of sliding-window attention.
+it and tell the user why. A *window* is that of sliding-window attention, and *rope* is the rotary
+position embedding. The carrier's `settings` are the config with its nested keys flattened.
 """
 
 from __future__ import annotations
@@ -42,9 +43,11 @@ def carry_settings(carrier: SettingsCarrier, tensor_keys: Collection[str]) -> Co
     _carry_windows(carrier)
     _warn_of_settings_applied_differently(carrier)
     has_attention_weights = any(key.endswith("o_proj.weight") for key in tensor_keys)
-    if has_attention_weights:
+    if has_attention_weights:  # The warning is that these weights will not fit.
         _warn_of_head_size(carrier)
     _reset_ignored_rope_and_windows(carrier)
+    # If a setting was restated, the config may not be the one that the source's job ran with.
+    # This applies only to a Paddle source, since a Hugging Face folder is loaded with its own.
     if carrier.is_restated and not carrier.source.is_transformers:
         carrier.notes.add_notice(
             "if the job ran with another config, such as one that an import wrote, "
@@ -58,8 +61,10 @@ def _write_out_defaults(carrier: SettingsCarrier) -> None:
     source = carrier.source
     target = carrier.target
     # transformers_config.py writes out the settings that it translates, so they need nothing here.
+    # It takes them from `mapping.config`, the architecture's list of such settings.
     translated_keys = {setting.key for setting in carrier.mapping.config}
     for key, value in (source.defaults | source.fixed).items():
+        # No default applies to a key that the config has, and the target ignores its fixed keys.
         if key in carrier.settings or key in translated_keys or key in target.fixed:
             continue
         if key == SCALING or value is None:  # `carry_rope` handles rope_scaling.

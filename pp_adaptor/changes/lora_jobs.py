@@ -59,6 +59,7 @@ def drop_frozen_base(model: Model, notes: Notes) -> Model:
         return model
     if not model.has_optimizer:
         # Only optimizer state shows which base weights were trained, so we assume that none were.
+        # A `Doubt` is an assumption's text for the user, with whether the files contradict it.
         assumption = make_frozen_base_doubt(get_lora_settings(model))
         if assumption.is_contradicted:  # The LoRA's settings say that some were.
             notes.add_notice(f"{assumption.text}, so the adapter's files keep the whole base")
@@ -89,11 +90,12 @@ def check_lora_target(model: Model, source: Job, target: Job, notes: Notes) -> N
 
     `model` is as it will be written.
     """
+    # The layouts that cannot hold a full model are peft and serving. No job resumes from them.
     if not target.files.can_hold_full_model or not has_lora(model):
         return
     if target.layout == "flex" and not has_base_weights(model):
         _check_flex_without_base(model, source, target, notes)
-    if target.layout == "single":
+    if target.layout == "single":  # This layout has all the weights in one file.
         notes.add_notice(
             "the target holds a LoRA, for set_state_dict. A Trainer and LoRAModel.from_pretrained "
             "would not find it, and would start a new one: for them, pass --dst_layout trainer."
@@ -118,8 +120,9 @@ def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Note
     problem = "the source holds a LoRA without its base, and a Trainer loads both from flex"
     # Only a Trainer saves flex in subfolders, for weights, optimizer state and master weights.
     has_trainer_folders = bool(target.get_layout_files(FlexFiles).folders)
-    is_for_a_trainer = has_trainer_folders and model.has_optimizer
-    if is_for_a_trainer and source.layout != target.layout:
+    is_for_resuming_trainer = has_trainer_folders and model.has_optimizer
+    is_source_flex = source.layout == target.layout  # Then the source has the same limitation.
+    if is_for_resuming_trainer and not is_source_flex:
         raise InputError(
             f"{problem}\nResume once from per-rank files, which --dst_layout trainer --dst_mp 1 "
             "writes, with load_checkpoint_format=sharding_io and "
@@ -136,6 +139,7 @@ def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
     libraries add LoRA layers in the model's order, and others in that of the file's target_modules.
     """
     library = load_libraries()[target.library.value]
+    # Tensor names matter only where optimizer state is stored under them, and not under keys.
     needs_tensor_names = model.has_optimizer and target.files.finds_state_by_name
     if needs_tensor_names and not library.wraps_in_model_order:
         raise InputError(
@@ -152,8 +156,11 @@ def _check_missing_config(model: Model, target: Job, notes: Notes) -> None:
 def _warn_of_split_adapter(model: Model, target: Job, notes: Notes) -> None:
     """Warns if the target's Trainer fails on adapter files that are split by tensor parallelism."""
     library = load_libraries()[target.library.value]
+    # The failure is in resuming, so a target without optimizer state needs no warning.
     if not library.cannot_split_adapters or not model.has_optimizer:
         return
+    # At pp=1 the Trainer splits the adapter as it loads it, and that step is what fails. With a
+    # pipeline, each rank loads its own file.
     is_only_tensor_parallel = target.mp.value > 1 and target.pp.value == 1
     has_adapter_files = not target.files.keeps_frozen_base
     if is_only_tensor_parallel and has_adapter_files:

@@ -46,8 +46,9 @@ def merge_adapter(
     plain_key_map = find_plain_keys(model, job, spelling)
     base_keys = set(plain_key_map.values())
     delta = _split_to_match_base(adapter, spelling, base_keys)
+    is_adapter_split = delta != adapter
     # The family says how to split a fused weight, and how to match keys with another library's.
-    depends_on_family = delta != adapter or adapter.spelling.family is not spelling.family
+    depends_on_family = is_adapter_split or adapter.spelling.family is not spelling.family
 
     table_keys = word_table.find_tables(model, spelling, plain_key_map)
     tied_keys = {spelling.head} | {plain_key_map[key] for key in table_keys}
@@ -109,7 +110,7 @@ def _find_common_table(
             tables.append(_transpose_if_plain_head(key, tensor, spelling))
 
     if spelling.is_pytorch:
-        was_one_tensor = lora.keeps_tie(adapter.config)
+        was_one_tensor = lora.keeps_tie(adapter.config)  # This reads PEFT's ensure_weight_tying.
     else:
         was_one_tensor = spelling.is_tied is not False  # None means unknown, and counts as tied.
     covers_table_and_head = was_one_tensor or len(tables) > 1
@@ -145,6 +146,7 @@ def _untie_base(
 ) -> Model:
     """Unties the table and the head, because the adapter gives them different values."""
     family = spelling.family
+    # `is_always_tied` describes the Paddle library's model, so a PyTorch base can still be untied.
     if family and family.is_always_tied and not spelling.is_pytorch:
         raise InputError(
             "the adapter gives the word table and the output layer different values, but in "
@@ -219,12 +221,17 @@ class _Merger:
             self._merged_keys.add(key)
             tensor = self._take_trained_value(key, tensor)
             return self._add_update(key, tensor)
+        # The adapter may have keys for the parts of a fused weight, such as `q_proj` of `qkv_proj`.
+        # A fusion has those keys in `parts`, and says in `order` how their columns are arranged.
         fusion = self._spelling.find_fusion(key)
         if fusion and not self._adapted_keys.isdisjoint(fusion.parts):
             self.has_split_fused_weight = True
-            heads = self._spelling.heads
-            parts = fused.unfuse(tensor, fusion.order, heads, key)
-            return fused.fuse(self._merge_parts(fusion.parts, parts), fusion.order, heads, key)
+            head_counts = self._spelling.heads  # These are attention heads, not output layers.
+            parts = fused.unfuse(tensor, fusion.order, head_counts, key)
+            merged_parts = self._merge_parts(fusion.parts, parts)
+            return fused.fuse(merged_parts, fusion.order, head_counts, key)
+        # Only Paddle's stacks are merged expert by expert. They are [experts, in, out], whereas
+        # PyTorch may hold each expert transposed.
         if is_stacked(key) and len(tensor.shape) == 3 and not self._spelling.is_pytorch:
             return self._merge_stacked_experts(key, tensor)
         return tensor

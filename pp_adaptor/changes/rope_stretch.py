@@ -69,7 +69,7 @@ def _add_default_max_length(carrier: SettingsCarrier) -> Config:
     if _MAX_LENGTH in carrier.source.defaults:
         return carrier.settings  # The source library's own default takes precedence.
     defaults = {}
-    for setting in carrier.mapping.config:
+    for setting in carrier.mapping.config:  # These are the architecture's translated settings.
         if setting.key == _MAX_LENGTH:
             defaults[_MAX_LENGTH] = setting.default
     return defaults | carrier.settings
@@ -135,6 +135,7 @@ def _express_by_factor(stretch: _Stretch, scaling: Config, settings: Config) -> 
         return None
     new_scaling = scaling | {"factor": stretch.factor, _ORIGINAL_LENGTH: stretch.original_length}
     values: Config = {SCALING: new_scaling}
+    # This library prefers a top-level length to the nested one, so one that differs is replaced.
     if settings.get(_ORIGINAL_LENGTH, stretch.original_length) != stretch.original_length:
         values[_ORIGINAL_LENGTH] = stretch.original_length
     return values

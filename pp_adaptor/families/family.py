@@ -55,7 +55,7 @@ class Family:
         for rule in file.tensors:
             for pattern in rule.match:
                 self._patterns_and_rules.append((pattern, rule))
-                if rule.parts:
+                if rule.parts:  # Only a fused sublayer has parts, such as `q_proj`.
                     _, _, sublayer_name = pattern.rpartition(".")
                     self.fusable[sublayer_name] = rule
 
@@ -68,7 +68,10 @@ class Family:
 
     @cached_property
     def plain(self) -> Family:
-        """This is the family without the library's renamings, except of a key's first component."""
+        """This is the family without the library's renamed sublayers (`build.keys`).
+
+        Keys still start with the library's own first component, such as `llama` or `model`.
+        """
         return Family(self._plain_file, self.origin, self.library, replace(self.build, keys={}))
 
     @cached_property
@@ -77,7 +80,8 @@ class Family:
         tied = self.file.tied
         if tied is None:
             return HEAD_KEY
-        # The key that the `tied` section gives counts only if its rule has a vocabulary axis.
+        # The file's `tied` section names the embedding (`table`) and the output layer (`head`).
+        # That key counts only if its rule declares a vocabulary axis, or splits along one.
         match = self.match(tied.head)
         if match and (match.rule.vocabulary or match.rule.split == "vocab"):
             return tied.head
@@ -134,6 +138,7 @@ class Family:
         if not prefix:
             return None
         for pattern, rule in self._patterns_and_rules:
+            # These are the rule's prefixes in a library with a Trainer, without and with pp.
             if prefix in (rule.trainer_name, rule.trainer_pipe_name):
                 return Match(rule, pattern, includes_leaf=False)
         return None

@@ -31,10 +31,10 @@ def find_tables(model: Model, spelling: Spelling, plain_keys: Mapping[str, str])
     `plain_keys` gives, for each full key, the key that the family has for the same weight.
     """
     table_keys = [key for key, plain_key in plain_keys.items() if spelling.is_table(plain_key)]
-    if table_keys or not spelling.is_pytorch:
-        # A table within a block is the copy of a multi-token prediction layer, so it goes last.
-        return sorted(table_keys, key=_is_in_block)
-    return _find_tables_by_shape(model)
+    if not table_keys and spelling.is_pytorch:  # A Hugging Face model may give it any key.
+        return _find_tables_by_shape(model)
+    # A table within a block is the copy of a multi-token prediction layer, so it goes last.
+    return sorted(table_keys, key=_is_in_block)
 
 
 def _find_tables_by_shape(model: Model) -> list[str]:
@@ -51,7 +51,8 @@ def _find_tables_by_shape(model: Model) -> list[str]:
 def is_head_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:
     """Returns whether the output layer is the word table. `tables` comes from `find_tables`."""
     if not spelling.is_pytorch:
-        # A Paddle pipeline ties the two by putting the table in a layer that stages share.
+        # `has_tied_head` is set if a tie was detected when the checkpoint was read. A Paddle
+        # pipeline may instead tie the two by putting the table in a layer that stages share.
         return model.has_tied_head or any(layer.shared_name for layer in model.layers)
     config = model.config or {}
     if not tables or lacks_output_layer(config):

@@ -47,6 +47,7 @@ def _make_version_reporter() -> Callable[[], str]:
 
 
 def _make_task_runner() -> Callable[[bytes], bytes | str]:
+    # This becomes `run_order`. Dask labels the tasks that it runs with the name `merge_task`.
     def merge_task(encoded_order: bytes) -> bytes | str:
         import traceback
 

@@ -60,6 +60,7 @@ class Example(NamedTuple):
             if layer.shared_name:
                 return layer.shared_name in example_shared_names
             if has_same_indexes:
+                # The DualPipeV schedule assigns chunks to stages forwards and then backwards.
                 is_dualpipe = pipeline.is_dualpipe.value
                 stage = cuts.find_entry_stage(pipeline.cuts.value, layer.index, pp, is_dualpipe)
                 return stage == self.only_stage

@@ -5,7 +5,8 @@ layer's experts stacked in one tensor. A family is the description of an archite
 `build` lists these differences for one library.
 
 A `Copy` is one pipeline stage's copy of a parameter. A block is a transformer layer. A plain key is
-the family's own, before a library renames it.
+the family's own, before a library renames it. A copy's tensors are *views*, or lazy arrays, and
+`map_views` applies a function to each of them.
 """
 
 from __future__ import annotations

@@ -47,6 +47,8 @@ def is_library_certain(side: Side) -> bool:
         return False
     job = side.checkpoint.job
     model = side.checkpoint.model
+    # A settled library is one that was given or inferred, or else the default for a Trainer's job.
+    # `job.library` also records how it is known, and `.value` is the name itself.
     if job.is_library_settled:
         return job.library.value in family.file.libraries
     # The job's library is only a guess. It is confirmed by a distinctive root (the first component
@@ -60,7 +62,7 @@ def is_library_certain(side: Side) -> bool:
 def read_settings(side: Side, spec: HuggingFace, by_library: bool) -> Settings:
     """Returns a side's settings, under Paddle's keys and in one spelling.
 
-    With `by_library` they are the effective values: those that the side's library computes with.
+    If `by_library` is set, they are read as the side's library reads them, overrides included.
     Otherwise they are the config's literal values, with transformers' defaults for missing keys.
     """
     config = merge_nested_configs(side.checkpoint.model.config or {})
@@ -190,6 +192,7 @@ def _drop_unread_scaling(config: Settings, build: Build, fixed_settings: Setting
     if ignores_scaling or not _reads_rope_scaling(build, config.get("rope_scaling")):
         config.pop("rope_scaling", None)
     reads_scaling_type = not ignores_scaling and build.scaling_key == "rope_scaling_type"
+    # A `rope_scaling` that the library reads takes precedence over `rope_scaling_type`.
     if not reads_scaling_type or config.get("rope_scaling"):
         config.pop("rope_scaling_type", None)
     return config
@@ -208,7 +211,8 @@ def _reads_rope_scaling(build: Build, scaling: object) -> bool:
 def _add_paddles_keys(settings: Settings, side: Side, spec: HuggingFace) -> Settings:
     """Returns the settings with a value or a default under each Paddle key in `spec.config`.
 
-    A setting that can be inferred from the tensors, such as a width, is left out.
+    `spec.config` lists the settings that are translated, with their keys in Paddle and in
+    transformers. One that can be inferred from the tensors, such as a width, is left out.
     """
     paddle_defaults = side.family.build.defaults if side.family else {}
     new_settings = dict(settings)
@@ -265,7 +269,8 @@ def _has_window(layer: int, settings: Settings, rule: WindowRule) -> bool:
     """Tells whether a layer has a sliding window, as the library's rule reads the settings.
 
     Under "each", a layer follows its own item of `layer_types`. Under "any", one sliding item gives
-    every layer a window. Otherwise `rule.layers` decides, by the layer's number.
+    every layer a window. Otherwise `rule.layers` decides: "upper" means the layers from
+    `max_window_layers` on, and "alternate" the even-numbered layers below it.
     """
     layer_types = settings.get("layer_types")
     if isinstance(layer_types, list) and rule.layer_types == "any":

@@ -5,7 +5,8 @@ pp × vp chunks: uniformly, by layer (with equally many blocks in each), or at g
 The target's manifest records the cuts, which are each chunk's first entry and then the number of
 entries: [0, 3, 7] cuts seven entries into two chunks. The files must agree with those cuts, and the
 cuts with the method of the job. The manifest's `request` has the options of the conversion, and is
-None if an early release wrote the manifest.
+None if an early release wrote the manifest. Its `facts` record what the files cannot show, such as
+the method.
 
 Pipeline keys, such as `3.linear.weight`, show each layer's entry. A library's Trainer saves the
 plain model's keys instead, and its model has rules of its own for the cuts.
@@ -58,6 +59,7 @@ def check_placement(target: Extraction, source: Extraction | None, findings: Fin
     elif not check.may_have_kept_cuts():
         check.compare_with_default_method(source)
     elif source and manifest.request:
+        # Only `request` proves that the user did not ask for other cuts than the source's.
         check.compare_with_source(source)
 
 
@@ -168,9 +170,12 @@ class _PlacementCheck:
     def compare_with_default_method(self, source: Extraction | None) -> None:
         """Records a difference if the job would cut elsewhere. No --segment_method was given."""
         if self.is_for_trainer:
+            # Only `request` proves that the user did not choose the cuts. Without it, they are
+            # checked only if they look like an early release's own choice.
             if self.manifest.request or self._has_ignored_cut_settings():
                 self._compare_with_trainer()
             return
+        # Outside the Trainer's layout, the method is checked only if the keys show the entries.
         if self.has_pipeline_keys and not self._may_follow_recorded_method(source):
             method = self.manifest.facts.method or "layer"
             self.findings.differ(
@@ -185,6 +190,8 @@ class _PlacementCheck:
             return True  # Version 0.1.0 did not record the method, so it may have been any.
         if method == "uniform":
             return self._is_cut_uniformly()
+        # Explicit boundaries may be anywhere. And a cut by layer cannot be ruled out without the
+        # source, which shows what other entries the job may count as blocks.
         if method == "boundaries" or source is None:
             return True
         # The source's files may fit several choices of which entries are the blocks.
@@ -240,6 +247,8 @@ class _PlacementCheck:
             return True
         if self.has_pipeline_keys:
             return False
+        # Plain keys may be those of a library's model, which may count only the decoder blocks,
+        # or follow its own rules.
         return self._is_cut_by_blocks(self._list_decoders()) or self._is_cut_as_trainer()
 
     def _is_cut_as_trainer(self) -> bool:
@@ -265,6 +274,8 @@ class _PlacementCheck:
 
     def _find_stages(self, chunks: list[int]) -> dict[int, int]:
         """Returns the stage of each entry, given its chunk."""
+        # The DualPipeV schedule assigns chunks to stages forwards and then backwards, so it needs
+        # exactly two chunks per stage.
         is_dualpipe = self.target.job.pipeline.is_dualpipe.value and self.vp == 2
         stages = list_stages_of_chunks(self.pp, self.vp, is_dualpipe)
         return {index: stages[chunk] for index, chunk in enumerate(chunks)}

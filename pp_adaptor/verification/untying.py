@@ -65,7 +65,9 @@ def untie_source(source: Side, spelling: Spelling, table_key: str, findings: Fin
 
 
 def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
+    # `spelling.head` is the key common to all libraries, and `spell_key` gives the source's own.
     head_key = spelling.spell_key(spelling.head)
+    # The head is the last entry in the pipeline's list of layers.
     last_entry = source.checkpoint.job.pipeline.entry_count.value - 1
     head = dataclasses.replace(
         table,
@@ -79,6 +81,7 @@ def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
         head = dataclasses.replace(head, key=tied_head.key, roles=table.roles | tied_head.roles)
 
     # The table is [vocabulary, hidden], and a head that Paddle splits by columns is the reverse.
+    # A PyTorch head is always like the table. `match` finds the architecture's rule for a key.
     match = spelling.family.match(head_key) if spelling.family else None
     if match and match.rule.split == "column" and not source.is_pytorch:
         head = _transpose_copy(head)
@@ -97,6 +100,7 @@ def _find_by_original_key(copies: list[Copy], key: str) -> Copy | None:
 def _is_untied_by_config(checkpoint: Extraction) -> bool:
     if read_tie_setting(checkpoint.model.config or {}) is not False:
         return False
+    # transformers obeys the setting, but a Paddle library may tie a model whatever it says.
     if checkpoint.job.library.value == TRANSFORMERS:
         return True
     family = load_build(checkpoint.model, checkpoint.job)
