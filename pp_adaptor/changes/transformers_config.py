@@ -78,6 +78,8 @@ def export_config(model: Model, family: Family, mapping: HuggingFace) -> Config:
     config["torch_dtype"] = dtype
     for key, value in _select_portable_settings(paddle_config, mapping).items():
         config.setdefault(key, value)
+    # Restore the nested `rope_parameters` that was flattened above. That holds a single theta, so a
+    # model with a theta for each type of layer (`rope_by_layer`) stays flat.
     if rope.NESTED_ROPE_KEY in source_config and not mapping.rope_by_layer:
         config[rope.NESTED_ROPE_KEY] = rope.nest_rope_settings(config)
 
@@ -116,6 +118,7 @@ def _measure_main_sizes(model: Model, family: Family, mapping: HuggingFace) -> C
     vocabulary_size = measure_vocabulary(model, family)
     if vocabulary_size:
         sizes["vocab_size"] = vocabulary_size
+        # `Splits`, the tensor-parallel splitter, has the width of the embedding table.
         sizes["hidden_size"] = Splits(model, family).hidden_size or 0
     return sizes
 
@@ -173,7 +176,7 @@ def _export_listed_settings(
     """Returns the common settings and those of the mapping, under the keys of transformers."""
     config: Config = {"architectures": [mapping.architecture], "model_type": mapping.model_type}
     for setting in _list_translated_settings(mapping):
-        value = _choose_first_set(
+        value = _choose_first_not_none(
             _measure_setting(setting, model, family),
             paddle_config.get(setting.key),
             family.build.defaults.get(setting.key),
@@ -201,7 +204,7 @@ def _get_transformers_key(setting: ConfigKey) -> str:
     return setting.transformers_key or setting.key
 
 
-def _choose_first_set(*values: Any) -> Any:
+def _choose_first_not_none(*values: Any) -> Any:
     """Returns the first value that is not None, or None if they all are."""
     for value in values:
         if value is not None:
@@ -245,7 +248,7 @@ def _list_paddle_only_globs(mapping: HuggingFace) -> list[str]:
     globs += [setting.key for setting in mapping.config if setting.transformers_key]
     for library in load_libraries().values():  # One config may have served several libraries.
         globs += library.runtime_settings
-    if not mapping.remote_code:
+    if not mapping.remote_code:  # `auto_map` only serves a model that ships its own Python code.
         globs.append("auto_map")
     return globs
 
@@ -290,13 +293,13 @@ def _import_settings(source_config: Config, mapping: HuggingFace) -> Config:
     transformers_keys = {setting.transformers_key for setting in mapping.config}
     left_out_keys = transformers_keys - paddle_keys
     left_out_keys |= {"torch_dtype", "transformers_version"}
-    if not mapping.remote_code:
+    if not mapping.remote_code:  # `auto_map` only serves a model that ships its own Python code.
         left_out_keys.add("auto_map")
 
     config = {key: value for key, value in source_config.items() if key not in left_out_keys}
     for setting in reversed(mapping.config):  # If a key is listed twice, its first listing wins.
         stated_value = source_config.get(_get_transformers_key(setting))
-        value = _choose_first_set(stated_value, setting.transformers_default, setting.default)
+        value = _choose_first_not_none(stated_value, setting.transformers_default, setting.default)
         if value is not None:
             config[setting.key] = value
     return config
@@ -315,9 +318,11 @@ def _import_rope_scaling(config: Config, family: Family) -> Config:
         settings["rope_scaling_type"] = "linear"
         settings["rope_scaling_factor"] = scaling.get("factor")
     # The model reads the scaling's kind from one particular key, "rope_type" or "type".
+    # `rope_scalings` lists the kinds that the model implements.
     if build.rope_kind_key and kind in build.rope_scalings:
         settings["rope_scaling"] = scaling | {build.rope_kind_key: kind}
     # Some models read the scaling from `rope_parameters`, and not from `rope_scaling`.
+    # The kind "default" scales nothing, so it need not be stated there.
     if build.scaling_key == rope.NESTED_ROPE_KEY and kind != "default":
         settings[rope.NESTED_ROPE_KEY] = rope.nest_rope_settings(config)
     return settings

@@ -6,7 +6,8 @@ has a *memory* of what the files do not show.
 
 The memory holds *hints*, the values of flags that describe a source: `{"blocks": "1-4"}` stands for
 `--blocks 1-4`. It also lists which hints were guesses, and holds the pipeline's *method* of
-cutting, for example by layer.
+cutting, for example by layer, and `follows_family`: whether the model is known to be built as its
+*family*, our description of its architecture, says.
 
 A `Fact` is a `.value` with its *basis*, which says how it is known, such as recorded or assumed.
 *Pipeline keys* start with the index of an entry in the pipeline's list: `3.linear1.weight`.
@@ -110,6 +111,7 @@ def _collect_hints(model: Model, job: Job) -> _HintValues:
         hints["num_heads"] = model.heads.query
         hints["num_kv_heads"] = model.heads.kv
     # A pipeline's keys have no root, such as `llama.`, that could show their library.
+    # The library is *settled* if it is more than a guess, or is the default for a Trainer's job.
     if model.has_pipeline_keys and job.is_library_settled:
         hints["src_library"] = job.library.value
     hints["family"] = model.family.value
@@ -136,6 +138,7 @@ def _is_contradicted(fact: Fact[Any]) -> bool:
 
 def _collect_optimizer_hints(model: Model, job: Job) -> _HintValues:
     hints: _HintValues = {}
+    # With "keep", a tensor has the same name on any stage. By default, each stage numbers from 0.
     if job.naming.rule.value == "keep":
         hints["names"] = "keep"
     # A step is how many numbers one block takes in names of one prefix, such as `linear_N.w_0`.
@@ -171,11 +174,12 @@ def _list_keys_of_frozen_stages(model: Model) -> list[str]:
 
 def _collect_degree_hints(model: Model, job: Job) -> _HintValues:
     hints: _HintValues = {}
-    if job.files.is_per_rank:
+    if job.files.is_per_rank:  # The layout saves separate files for each rank.
         hints["src_pp"] = job.pp.value
         if model.has_optimizer:
             hints["sharding"] = job.sharding.value
     if job.ep.value > 1:
+        # This says if experts are numbered across the ranks or from 0 on each, or are replicated.
         hints["src_experts"] = job.experts.value
     return hints
 

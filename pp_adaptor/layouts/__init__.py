@@ -171,6 +171,7 @@ def _refuse_unreadable_originals(files: Iterable[OutputFile]) -> None:
 def _note_left_out_files(names: list[str], context: WriteContext) -> None:
     """Tells the user which of the source's files the target lacks, and why."""
     reason = "they would be stale in the target"
+    # `file_name` is set if the target is a single file, and `lone_file` if the source is.
     turns_folder_into_file = context.request.file_name and not context.source.lone_file
     if turns_folder_into_file:
         reason = "the target is one file"
@@ -183,6 +184,8 @@ def _note_left_out_files(names: list[str], context: WriteContext) -> None:
     if name_patterns:
         listing = list_some(name_patterns, most=_MOST_LISTED_NAMES)
         context.notes.add_notice(f"left out, as {reason}: {listing}")
+    # The EMA (the weights' moving average) is training state, so it is reported as lost data only
+    # if the target keeps the optimizer, and can thus resume training.
     if context.model.has_optimizer and any(name.startswith(EMA_FOLDER) for name in names):
         context.notes.add_loss(
             "the EMA state is left out: without metadata it fits the old ranks alone"

@@ -42,7 +42,10 @@ class ExampleFiller:
         replicas: Replicas,
         notes: Notes,
     ) -> None:
-        """`source_model` must already be split into the example's tensor-parallel parts."""
+        """`source_model` must already be split into the example's tensor-parallel parts.
+
+        `replicas` compares and merges copies of a tensor, and `notes` collects the warnings.
+        """
         self.source_model = source_model
         self.source_job = source_job
         self.example = example
@@ -77,10 +80,11 @@ class ExampleFiller:
         """Pairs the source's tensors with the example's. Any that is left over is a problem."""
         example = self.example
         pair_tensors = pair_with_whole_example
-        if example.only_stage is not None:
+        if example.only_stage is not None:  # A running rank sees only its own pipeline stage.
             pair_tensors = pair_with_one_stage
         pairing = pair_tensors(self.source_model, self.source_job, example)
 
+        # A source tensor needs no place in the example if it is on a stage that the example lacks.
         belongs_to_example = example.make_layer_filter(self.source_model, self.source_job)
         unplaced_keys = [
             tensor.key
@@ -171,6 +175,8 @@ class ExampleFiller:
         """Adds a problem if the job's own optimizer keeps other slots than the source has saved."""
         source_slots = parameter.slots
         job_slots = optimizer_entry.slots
+        # There is nothing to compare if the source saved no slots, the job freezes this parameter,
+        # or the job's optimizer could not be asked for its slots.
         if not source_slots or not optimizer_entry.is_trainable or job_slots is None:
             return
         if source_slots != set(job_slots):
@@ -201,6 +207,7 @@ class ExampleFiller:
 
     def _match_roles(self, parameter: Parameter, use: TensorUse) -> Parameter:
         """Adds a master weight if only that is missing, and refuses any other difference."""
+        # The EMA is not the optimizer's state, so either side may have it without the other.
         source_roles = parameter.state.keys() - {EMA}
         example_roles = use.parameter.state.keys() - {EMA}
         if source_roles == example_roles:

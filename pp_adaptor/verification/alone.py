@@ -45,13 +45,14 @@ def check_arrangement(
 
     `source` is the checkpoint that the target was converted from, if that is at hand.
     """
+    # This compares the target with the degrees and options that its manifest records.
     check_request(target, findings)
     if example:
         example_model, example_job = example
         check_against_job(target, example_model, example_job, findings)
     else:
-        check_placement(target, source, findings)
-        check_owners(target, source, findings)
+        check_placement(target, source, findings)  # Is each layer on the right pipeline stage?
+        check_owners(target, source, findings)  # Is optimizer state on the right sharding rank?
 
 
 def check_duplicates(checkpoint: Extraction, threads: Threads, findings: Findings) -> None:
@@ -62,6 +63,8 @@ def check_duplicates(checkpoint: Extraction, threads: Threads, findings: Finding
 def find_unequal_duplicates(checkpoint: Extraction, threads: Threads) -> list[str]:
     """Returns the labels of the tensors that the files hold twice, with different values."""
     labels = []
+    # `storage` is the files. Reading them paired each redundant copy of a tensor with the used one:
+    # `overlaps` has the pairs that are always compared, and `duplicates` the optional ones.
     for duplicate in [*checkpoint.storage.overlaps, *checkpoint.storage.duplicates]:
         used_view = views.view_tensor(threads, duplicate.used)
         other_view = views.view_tensor(threads, duplicate.other)

@@ -58,6 +58,8 @@ class CastRules:
             roles[role] = _cast_parts(roles[role], dtype)
         if dtype in HALF:
             findings.accept(f"lossy: weights are rounded to {dtype}")
+            # A parameter with optimizer state of either kind is trained, so it needs a master
+            # weight.
             if source.slots or MASTER in source.roles:
                 roles[MASTER] = _cast_parts(exact_parts, "float32")
         return roles
@@ -66,7 +68,7 @@ class CastRules:
         """Tells whether a half-precision PyTorch weight is upcast, to be trained in float32."""
         if not self._source.is_pytorch or source.dtype not in HALF or self._target_family is None:
             return False
-        # The upcast is optional unless `has_wide_routers` requires it.
+        # The upcast is optional, unless the conversion has recorded it (`has_wide_routers`).
         if target.dtype != "float32" and not self._expected.has_wide_routers:
             return False
         match = self._target_family.match(target.key)
@@ -74,6 +76,7 @@ class CastRules:
 
     def _is_exempt_from_cast(self, source: Copy, target: Copy) -> bool:
         """Tells whether the cast is allowed to leave this tensor's dtype unchanged."""
+        # Beside a quantised weight, any tensor but the bias counts as a quantisation scale.
         is_of_quantised_module = _get_module_key(source.key) in self._quantised_modules
         is_scale = is_of_quantised_module and not source.key.endswith("bias")
         if is_scale or source.dtype not in _CASTABLE:

@@ -2,6 +2,9 @@
 
 Each target has a manifest, pp-adapt.json, which records its source's layout (checkpoint format) and
 parallel degrees. Newer manifests also record the names and sizes of the source's files.
+
+An `Extraction` is a checkpoint that has been read. A `Source` is just the files of any checkpoint,
+even a target, and an extraction has its own in `storage`.
 """
 
 from __future__ import annotations

@@ -44,7 +44,11 @@ def apply_rule(rule: Rule, side: Side, findings: Findings) -> list[Copy]:
 
 
 def unfuse_sublayers(side: Side, names: Iterable[str]) -> None:
-    """Takes apart the fused sublayers of these names, in the order that the side's family gives."""
+    """Takes apart the fused sublayers of these names, in the order that the side's family gives.
+
+    The family describes the architecture. Its `fusable` maps a fused sublayer, such as `qkv_proj`,
+    to its parts. `side.heads` has the numbers of attention heads, on which the order may depend.
+    """
     if side.family is None:
         return
     for name in names:

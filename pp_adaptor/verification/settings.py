@@ -6,7 +6,8 @@ library. `config_kept.py` has the stricter check that no setting was lost on the
 
 A reading is a config's settings, either as written or as its library computes with them. A side is
 the source or the target. "Rules" are those of a --rules file, which may drop or renumber blocks
-(transformer layers).
+(transformer layers). A *family* is our YAML description of an architecture. `findings.differ`
+records a failure, and `findings.accept` a mere note.
 """
 
 from __future__ import annotations
@@ -84,6 +85,7 @@ def compare_configs(source: Side, target: Side, expected: Expectations, findings
     is_source_tied = _is_head_tied(source)
     is_target_tied = _is_head_tied(target)
     do_ties_disagree = {is_source_tied, is_target_tied} == {True, False}  # None means unknown.
+    # Rules may drop or rename the output layer or the table, which can change the tie.
     if do_ties_disagree and not expected.has_rules:
         findings.differ(
             f"the config's tie_word_embeddings differs: {is_source_tied} against {is_target_tied}"
@@ -113,7 +115,7 @@ def _is_head_tied(side: Side) -> bool | None:
         config = model.config or {}
         return config.get("tie_word_embeddings")
     # The tie is known only for keys like `lm_head.weight` (not a pipeline's `9.weight`), and only
-    # if the family, our YAML description of the architecture, names the two tied keys.
+    # if the family names the two tied keys.
     if model.has_pipeline_keys or not side.family or not side.family.file.tied:
         return None
     return model.has_tied_head
@@ -167,6 +169,8 @@ def _read_config(side: Side, is_translated: bool, by_library: bool) -> Settings:
 
     With `by_library`, a translation's values are those that its library computes with.
     """
+    # The family's `huggingface` section maps the libraries' keys onto each other. Without it, the
+    # config can only be taken as written.
     if is_translated and side.family and side.family.file.huggingface:
         return read_settings(side, side.family.file.huggingface, by_library)
     config = side.checkpoint.model.config or {}
@@ -208,14 +212,17 @@ def _list_remaining_blocks(source: Side, layer_count: int) -> list[int]:
 def _must_agree(key: str, source: Side, target_settings: Settings) -> bool:
     """Tells whether a difference in this setting would change what the model computes."""
     bare_key = key.removeprefix("vision ")  # `merge_nested_configs` marks vision_config's keys so.
+    # `CUT_SETTINGS`, such as pp_seg_method, only decide where the pipeline is cut into stages.
     if _UNCOMPARED_KEY.fullmatch(bare_key) or key in CUT_SETTINGS:
         return False
+    # A source in PyTorch's format may have been saved by a Paddle library, which leaves its runtime
+    # settings in the config. The target may omit those, but no others.
     if source.is_pytorch and key not in target_settings:
-        return not _is_exporters_setting(key)
+        return not _is_leftover_runtime_setting(key)
     return True
 
 
-def _is_exporters_setting(key: str) -> bool:
+def _is_leftover_runtime_setting(key: str) -> bool:
     """Tells whether a Paddle library leaves this key in its Hugging Face folders, to no effect."""
     for library in load_libraries().values():
         if not library.saves_as_pytorch:

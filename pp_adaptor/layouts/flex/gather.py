@@ -69,6 +69,7 @@ def gather_folder(source: Source, folder: str) -> GatheredFolder:
     """
     file_names = _list_folder(source, folder)
     metadata = _read_sole_metadata(source, folder, file_names)
+    # With tensor fusion, optimizer state is saved for flat buffers that span many parameters.
     refuse_fused_buffers(source.locate(folder), metadata.tensors)
     ranks_by_file = {}
     for file_name in file_names:
@@ -188,6 +189,7 @@ class _DataFiles:
         self._check_unlisted_tensors(key, shards)
 
         nested_keys = self.metadata.nested_keys.get(key, ())
+        # If the metadata has no nested keys that spell this key, treat the tensor as top-level.
         if ".".join(nested_keys) != key:
             nested_keys = (key,)
         indexed_ranks = frozenset(stored.rank for stored in stored_shards)
@@ -201,6 +203,7 @@ class _DataFiles:
             return
         tensor = self._restore_dtype(shard.key, saved.tensor)
         dtype = self.metadata.tensors[shard.key].dtype
+        # The metadata may have no dtype (Paddle 2.6) or an unknown one, which cannot be compared.
         has_other_dtype = dtype in DTYPES and dtype != tensor.dtype
         if tensor.shape != shard.stored_shape or has_other_dtype:
             expected = f"{dtype or ''}{list(shard.stored_shape)}"
@@ -236,12 +239,14 @@ class _DataFiles:
         """Reports the unlisted tensors of a key that cannot be replicas of one of its shards."""
         shapes = {shard.stored_shape for shard in shards}
         for path, tensor in self.unlisted_tensors[key]:
+            # A box is the metadata's record of one shard: its offset and shape.
             if tensor.shape not in shapes:
                 self._report_disagreement(
                     path, f"it holds {key} as {tensor}, which the metadata has no box for"
                 )
             elif len(shards) == 1:  # With several shards, it could be a replica of any of them.
                 listed_tensor = self.stored_shards[key][0].tensor
+                # `overlaps` collects the pairs of tensors whose values must later prove equal.
                 self.source.overlaps.append(Duplicate(key, listed_tensor, tensor))
 
     def _report_disagreement(self, path: Path, problem: str) -> None:

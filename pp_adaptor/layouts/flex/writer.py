@@ -36,15 +36,15 @@ ItemsByRank = list[list[StateDictItem]]
 def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
     """Yields every file of the target."""
     if is_for_a_trainer(context):
-        warn_of_broken_rules(context)
+        warn_of_broken_rules(context)  # The Trainer refuses to start with some parallel degrees.
     for folder, items_by_rank in _collect_items_by_folder(context).items():
         yield from _lay_out_folder(folder, items_by_rank)
 
     yield from lay_out_config_files(context, tp=context.degrees.mp)
     has_trainer_folders = bool(context.job.get_layout_files(FlexFiles).folders)
     if has_trainer_folders and not context.is_same_layout:
-        # A Trainer needs the step as well as the LR scheduler. A flex source gets no new file for
-        # the step: if it has one, that is copied.
+        # A Trainer needs "progress files": the LR scheduler and the step count. If the source is
+        # flex too, only the scheduler is written, and any trainer state it has is copied.
         yield from trainer_files.lay_out_progress_files(context)
     else:
         yield from lay_out_scheduler_file(context.model)
@@ -93,9 +93,10 @@ def _has_flat_stacks(context: WriteContext) -> bool:
     architecture, lists only native stacks, so a stack that it does not match is the library's.
     """
     files = context.job.get_layout_files(FlexFiles)
-    if files.has_flat_stacks is not None:
+    if files.has_flat_stacks is not None:  # It is already known from a checkpoint.
         return files.has_flat_stacks
     family = context.family
+    # `stacking` is None if the library never stacks separate experts.
     if family is None or family.library.stacking is None:
         return False
     return not any(family.match(key) for key in context.model.full_keys() if is_stacked(key))

@@ -11,6 +11,8 @@ options that describe the source.
 Experts are divided in one of two ways. *Expert ranks* are an axis of their own, `moe` in the file
 names. With *expert groups*, the tp and sharding ranks themselves divide the experts, and a group is
 the ranks that hold the same ones.
+
+An `Adapter` is a model that a LoRA job saves.
 """
 
 from __future__ import annotations
@@ -49,7 +51,7 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
         unjoined_stages = _read_expert_ranks(files, reader, model, job)
     # A pickle keeps its keys in the model's order, and a safetensors file does not.
     model = replace(model, has_key_order=files.weights_stem != SAFETENSORS_STEM)
-    model, job = reader.finish_reading(model, job)
+    model, job = reader.finish_reading(model, job)  # This adds the optimizer and sharding plan.
     model = add_scheduler(model, read_scheduler(source), source)
 
     if files.has_expert_groups:
@@ -82,6 +84,7 @@ def _read_settings(files: RankFiles, source: Source) -> tuple[Model, Job]:
     if tp > 1 and "tp" not in axes and not is_lora:
         raise InputError(f"{source}: the optimizer is split over tp, but the weights are not")
 
+    # This can differ from `is_lora`: a lora_config.json makes an Adapter whatever the file names.
     job = replace(job, files=replace(job.files, has_adapter_files=isinstance(model, Adapter)))
     job = replace(record_degrees(job, files.degrees), runs_trainer=True)
     if files.is_tp_hidden and not source.hints.src_mp:  # No file name or option gives tp.

@@ -5,7 +5,7 @@ them, unless the job uses save_sharded_model. An axis is a word in a file's name
 `shard`, and `moe` is the axis of the expert ranks.
 
 To lay out a file is to describe its bytes without writing them. `Keys` is a list of (state dict
-key, parameter) pairs.
+key, parameter) pairs. An `Adapter` is a model that a LoRA job saves.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ _LORA_WITHOUT_TP = -1
 
 def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
     """Yields every file of the target."""
-    warn_of_broken_rules(context)
+    warn_of_broken_rules(context)  # The Trainer refuses to start with some parallel degrees.
     degrees = context.degrees
     writers = {}
     for stage, moe in product(range(degrees.pp), range(degrees.ep)):
@@ -75,6 +75,8 @@ def is_sharded_model(context: WriteContext) -> bool:
     """Returns whether the weights are spread over the sharding ranks, as by save_sharded_model."""
     model = context.model
     request = context.request
+    # Weights are spread along with their optimizer state, which takes an optimizer and several
+    # sharding ranks. A LoRA's weights are always written unspread.
     if context.degrees.sharding == 1 or not model.has_optimizer or isinstance(model, Adapter):
         return False
     if request.save_sharded_model:
