@@ -54,6 +54,7 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
 
 
 def _make_report(findings: Findings) -> VerifyReport:
+    """Builds the report. `differences` fail the check, while `accepted` ones are only notes."""
     tensor_differences = []
     for message in findings.sort_worst_first(findings.deviations):
         deviation = findings.deviations[message]
@@ -79,6 +80,7 @@ def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
     source = Source(options.src, copy_hints(options), Notes())
     rank_folders = serving.find_rank_folders(source)
     if rank_folders:  # Weights that were cut for serving have one folder for each rank.
+        # With no source to compare with, only the folders' manifests can give the world size.
         check_complete(rank_folders, least_world_size=0, findings=findings)
         folders = list(rank_folders.values())
     else:
@@ -93,11 +95,11 @@ def _verify_alone(options: VerifyOptions, findings: Findings) -> None:
         with findings.counting_as_difference(InputError):
             check_manifest(folder, findings)
             checkpoint = extract(
-                folder.roots,
+                folder.roots,  # These are its paths.
                 folder.hints,
                 Notes(),
-                wants_duplicates=True,
-                has_live_model=bool(options.model),
+                wants_duplicates=True,  # Keeps every saved copy of a tensor, to compare them.
+                has_live_model=bool(options.model),  # --model builds the job's own model.
             )
             check_alone(checkpoint, _load_example(options, checkpoint), findings)
     if options.paddle and not findings.differences:
@@ -183,6 +185,7 @@ def _load_example(options: VerifyOptions, target: Extraction) -> ExampleJob | No
 
     An example is the target job's own model. Its tensors' values do not matter.
     """
+    # This raises if both options are given, and returns None without --like.
     example = read_like_example(options.like, options.model, Hints(family=options.family))
     if options.model:
         checkpoint = Checkpoint(target.model, target.job)

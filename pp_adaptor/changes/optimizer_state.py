@@ -46,6 +46,7 @@ def add_zero_state(parameter: Parameter, model: Model) -> Parameter:
             state[role] = tuple(Tensor(dtype, part.shape) for part in parameter.state[WEIGHT])
         elif role in template.slots:
             state[role] = value
+    # From now on the optimizer keeps the sharding ranks' weights equal, so one copy is enough.
     return replace(parameter, state=state, copies=())
 
 
@@ -100,6 +101,7 @@ def add_slots_for_sharding(
             f"these are unused on a stage, and get zero slots there: {_list_keys(filled_keys)}"
         )
     # A sharded source has slots for every trainable parameter, so one without is surely frozen.
+    # If no parameter is trained, there is no optimizer state to be wrong about.
     if assumed_frozen_keys and trained_keys and not was_sharded:
         key_list = list_key_patterns(assumed_frozen_keys)
         notes.assume(
@@ -148,7 +150,7 @@ def add_slots_for_live_model(
         is_trained_on_other_stage = key in trained_keys
         if not (is_named_by_flag or is_trained_on_other_stage or _may_be_unused(parameter, layer)):
             refused_keys.append(key)
-        if is_named_by_flag or is_sharded:
+        if is_named_by_flag or is_sharded:  # An unsharded job can resume without these slots.
             filled_keys.append(key)
             return add_zero_state(parameter, model)
         return parameter
@@ -234,4 +236,5 @@ def drop_optimizer_state(model: Model) -> Model:
             if WEIGHT in parameter.state:
                 weights.append(replace(parameter, state={WEIGHT: parameter.state[WEIGHT]}))
         layers.append(layer.replace_parameters(weights))
+    # `lone_scheduler` is a scheduler's state that was saved without any optimizer state.
     return replace(model.replace_layers(layers), optimizer=None, lone_scheduler=None)

@@ -53,7 +53,7 @@ def infer_model_and_job(
     model = replace(model, has_pipeline_keys=_has_pipeline_keys(stages))
     parameters = [parameter for stage in stages for parameter in stage]
     model, job = identify_family_and_library(model, job, parameters, hints)
-    model = drop_impossible_tie(model, job)
+    model = drop_impossible_tie(model, job)  # The config may rule out a tied head.
     job = _apply_naming_hints(job, hints)
 
     if model.has_pipeline_keys:
@@ -80,7 +80,7 @@ def identify_family_and_library(
     model = replace(model, family=infer_family(model, parameters, hints))
     job = replace(job, library=infer_source_library(model, job, parameters, hints.src_library))
     keys = [parameter.key for parameter in parameters]
-    # The family may be only a guess from the config's model type. This says if more confirms it.
+    # Custom code can reuse a config, so check whether other evidence confirms the family.
     follows_family = is_known_to_follow_family(model, job, keys, hints)
     return replace(model, follows_family=follows_family), job
 
@@ -113,10 +113,11 @@ def _infer_from_model_keys(
     hints: Hints,
     duplicates: list[Duplicate],
 ) -> tuple[Model, Job]:
-    """Finds the layers, the cuts and the tied weights of a checkpoint that has model keys."""
+    """Finds the layers, stage boundaries and tied weights of a checkpoint that has model keys."""
     family = None
     if job.library.value != TRANSFORMERS:  # A family describes Paddle's keys, and not PyTorch's.
         family = load_job_family(model, job)
+    # A tied embedding may have been saved only under the head's key.
     stages = restore_tied_table(stages, model, family)
     model, job = decode_model_keys(model, job, stages, family)
     # A chunk of only parameterless padding layers has no keys, so vp may be larger than they show.

@@ -40,6 +40,7 @@ _ORDERS_IN_WORDS = {
 
 def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hints: Hints) -> bool:
     """Tells whether the model is known, and not just assumed, to be built as its family says."""
+    # We trust the user's --family, and any checkpoint in the format of Hugging Face Transformers.
     if model.family.is_given or job.library.value == TRANSFORMERS:
         return True
     # This is True or False if an earlier conversion wrote the source, and otherwise None.
@@ -47,6 +48,7 @@ def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hin
     if followed_before_conversion:
         return True
     # We wrote a converted checkpoint's keys and names, so they prove nothing about its library.
+    # So we go on only if the hints name the library, as --src_library does.
     was_converted_with_assumed_order = followed_before_conversion is False
     if was_converted_with_assumed_order and not hints.src_library:
         return False
@@ -60,8 +62,9 @@ def is_known_to_follow_family(model: Model, job: Job, keys: Collection[str], hin
 def _collect_sublayers_fused_by_library(family: Family) -> set[str]:
     """Returns the sublayers that the library's model fuses, always or where its config says so."""
     if family.file.huggingface and family.file.huggingface.fuse_on_import:
-        return set(family.fusable)  # With that flag, Paddle's model fuses everything it can.
-    always_fused = family.build.fused
+        # `fuse_on_import` means that Paddle's model fuses every sublayer that can be fused.
+        return set(family.fusable)
+    always_fused = family.build.fused  # `build` describes this library's version of the model.
     sublayers = set(always_fused)
     for rule in family.file.tensors:
         if rule.config_flag:  # A flag such as fuse_attention_qkv asks for this fusion.
@@ -89,7 +92,11 @@ def find_fused_orders(model: Model, family: Family | None) -> dict[str, FusedOrd
 
 
 def doubt_fused_orders(model: Model, family: Family | None, notes: Notes) -> bool:
-    """Notes each fused order that is only assumed. Returns whether there was one."""
+    """Reports each fused order that is only assumed. Returns whether there was one.
+
+    `family.origin` is the family's name or path. `model.follows_family` holds the result of
+    `is_known_to_follow_family`.
+    """
     if family is None or model.family.is_given:
         return False
     remedy = f"If so, pass --family {family.origin}. If not, describe it in a family file."

@@ -11,6 +11,7 @@ A *library* is the code base that builds the model, and tensor names may differ 
 
 A job's settings, such as the degrees mp, pp and ep, are facts: each has a `.value`, and may be only
 assumed. A `Doubt` is an assumption that the user is told of, with a remedy in case it is wrong.
+A *temporary* name is empty, or the generic kind that Paddle gives to any tensor, such as a buffer.
 """
 
 from __future__ import annotations
@@ -52,7 +53,8 @@ class TensorNamer:
         self.numbering = Numbering(source_model, source)
         self.prefixes: set[str] = set()
         for _, parameter in source_model.parameters():
-            self.prefixes.update(prefix for prefix, _ in parse_counters(parameter.name))
+            counters = parse_counters(parameter.name)  # `linear_6.w_0` gives ("linear", 6).
+            self.prefixes.update(prefix for prefix, _ in counters)
         self.is_sequence_parallel = any(_SEQUENCE_PARALLEL in prefix for prefix in self.prefixes)
 
     def name_tensors(self, model: Model, target: Job) -> Model:
@@ -74,10 +76,13 @@ class TensorNamer:
             return self._name_by_unchecked_family(model, target, family)
 
         obstacle = self._find_obstacle_to_renumbering(model, target, family)
-        rule = self.source.naming.rule  # "keep" means that names do not depend on the stage.
+        # "keep" means that names do not depend on the stage. It overrides the obstacle and the
+        # family, but only if it is known, and not merely assumed.
+        rule = self.source.naming.rule
         every_rank_builds_every_layer = rule.value == "keep" and not rule.is_assumed
         if every_rank_builds_every_layer:
             return self._renumber(model, target)
+        # The source's names say nothing about other code. With no family, they are all we have.
         if family is not None and _has_other_builder(self.source, target):
             return self._name_by_unchecked_family(model, target, family)
         if obstacle is None:
@@ -90,15 +95,16 @@ class TensorNamer:
         """Notes what we assume about the classes that the target job uses with mp > 1."""
         if target.mp.value == 1:
             return
-        if family and family.file.assumed_with_mp:
+        if family and family.file.assumed_with_mp:  # This is the text of an assumption.
             self.notes.assume(Doubt(family.file.assumed_with_mp, _REMEDY))
-        if target.naming.rules_out_sequence_parallel:
+        if target.naming.rules_out_sequence_parallel:  # The user passed --no_sequence_parallel.
             if self.is_sequence_parallel:
                 raise InputError(
                     "the source is sequence parallel, and its tensor names would change without "
                     f"that\n{ASK_THE_JOB}"
                 )
         elif self.source.mp.value == 1:
+            # We assume that the target does as the source did, but only mp > 1 would show that.
             remedy = f"If so, pass --no_sequence_parallel. {_REMEDY}"
             self.notes.assume(Doubt("the target job runs without sequence parallelism", remedy))
 
@@ -131,6 +137,9 @@ class TensorNamer:
 
         Custom code may build layers that advance a name counter but save no tensor. A library's
         model has no such unknown layers, so its renumbering needs no warning.
+
+        The checkpoint must record its family and have a config. Since custom code can reuse a
+        config, `follows_family` must also be set: it says that other evidence confirms the family.
         """
         model = self.source_model
         return model.family.is_recorded and bool(model.config) and model.follows_family
@@ -155,7 +164,7 @@ class TensorNamer:
         has_trainer = load_libraries()[source_library].trainer
         other_library = choose_default_library(self.source_model, trainer=not has_trainer)
         for library in (source_library, other_library):
-            candidate = load_family(family.origin, library)
+            candidate = load_family(family.origin, library)  # `origin` is its name or path.
             try:
                 predicted = generate_names_from_family(
                     self.source_model, self.source, candidate, self.is_sequence_parallel
@@ -175,6 +184,8 @@ class TensorNamer:
         """Says why the target's names differ from the source's in more than numbers, if they do."""
         if obstacle := self._find_change_of_classes(model, target, family):
             return obstacle
+        # The cuts are the layer indices at which the pipeline is divided. An Adapter is the
+        # checkpoint of a LoRA job.
         has_same_cuts = self.source.pipeline.cuts.value == target.pipeline.cuts.value
         has_same_stages = has_same_cuts and self.source.pp.value == target.pp.value
         if isinstance(model, Adapter) and not has_same_stages:
@@ -209,6 +220,7 @@ class TensorNamer:
     def _find_dependence_on_pp(self, family: Family | None) -> str | None:
         """Names the classes that a library's pipelined model has in place of the plain model's."""
         rules = family.file.tensors if family else []
+        # A rule's prefix is `trainer_name` at pp = 1, and `trainer_pipe_name` in a pipeline.
         plain_prefixes = {rule.trainer_name for rule in rules if rule.trainer_pipe_name}
         prefixes = [p for p in self.prefixes if p.endswith(_PIPE_SUFFIX) or p in plain_prefixes]
         if prefixes:
@@ -263,6 +275,8 @@ def _find_separated_tie(source_model: Model, target_model: Model) -> str | None:
         first_key = parameter.tied_to
         if not first_key or target_stages[first_key] == target_stages[key]:
             continue
+        # The second stage's copy needs its own name. The source has none if both keys were one
+        # tensor on one stage, or if it did not save that copy's name.
         if source_stages[first_key] == source_stages[key] or not parameter.name:
             return f"{key} and {first_key} were one tensor, but are now on different stages"
     return None

@@ -17,7 +17,8 @@ none does, the owner rule "all" gives every rank all the state, since a rank ign
 
 `Hints` are the command-line options that describe the source. A `Fact` is a `.value` and how it is
 known: given by the user, proved by the files, or assumed. Its `doubt` is the warning to print if
-the result depends on it.
+the result depends on it, and its `alternatives` are other values that fit the files as well.
+A parameter `is_trained` if it has optimizer state, which a buffer never has.
 """
 
 from __future__ import annotations
@@ -66,7 +67,10 @@ class StageState:
     """This maps a tensor name, such as `linear_0.w_0`, to {rank: number of state elements}."""
 
     def predict_shares(self, degree: int, plan: ShardingPlan) -> Iterator[tuple[Parameter, Share]]:
-        """Pairs each tensor with what the plan gives of it to each rank."""
+        """Pairs each distinct tensor with its `Share`, which says what ranks get its state.
+
+        A share is {rank: (start, stop)} for slices, or {rank: None} for the whole state.
+        """
         keyed_parameters = ((parameter.key, parameter) for parameter in self.parameters)
         distinct_parameters = [parameter for _, parameter in group_keys_by_tensor(keyed_parameters)]
         return zip(distinct_parameters, assign_state_shares(distinct_parameters, degree, plan))
@@ -101,9 +105,9 @@ def _measure_share(share: Share, parameter: Parameter) -> dict[int, int]:
     return lengths
 
 
-def make_hinted_plan(hints: Hints, kind: ShardingKind | None = None) -> Fact[ShardingPlan]:
+def make_hinted_plan(hints: Hints, default_kind: ShardingKind | None = None) -> Fact[ShardingPlan]:
     """Returns the plan that the flags describe, for files that do not show who holds what."""
-    kind = hints.src_sharding_kind or kind or "v1"
+    kind = hints.src_sharding_kind or default_kind or "v1"
     plan = make_sharding_plan(kind, hints.owners, hints.bucket_mb)
     if hints.owners or hints.bucket_mb:
         return given(plan)
@@ -118,6 +122,7 @@ def infer_source_plan(
     `shown_kind` is the kind of sharding that the names or shapes of the state give away. It is None
     if nothing does, as under V1. `degree` is the number of sharding ranks.
     """
+    # --sharding states the degree, so skips this check. The check only knows how V1 assigns state.
     if hints.sharding is None and shown_kind is None:
         _refuse_missing_ranks(stages, degree)
     if degree == 1 or not _has_state(stages):
@@ -149,6 +154,7 @@ def _choose_kind(
 ) -> ShardingKind | None:
     """Returns the kind that the files or the flag name, and refuses if the two disagree."""
     # Stage 3 names its state as stage 2 does, but has state for each parameter on every rank.
+    # So does stage 2 under the owner rule "all", so we believe a user who says that it is stage 2.
     if shown_kind == "stage2" and given_kind != "stage2":
         is_on_every_rank = not _find_misplaced_state(stages, degree, ShardingV1(owners="all"))
         if is_on_every_rank:
@@ -246,7 +252,8 @@ def choose_target_plan(
 ) -> Fact[ShardingPlan]:
     """Returns the target's plan of this kind: as the flags say, or the source's, or a default.
 
-    With --like, `source_plan` is that checkpoint's. `owners` and `bucket_mb` are the flags.
+    If --like names a checkpoint of the target job, `source_plan` is that checkpoint's plan.
+    `owners` and `bucket_mb` are the values of --owners and --bucket_mb.
     """
     is_same_kind = kind == source_plan.value.kind
     plan = source_plan.value if is_same_kind else make_sharding_plan(kind)
@@ -287,7 +294,7 @@ def doubt_owners(model: Model, job: Job, notes: Notes) -> None:
     plan = job.sharding_plan
     notes.refuse_if_contradicted(plan)
     rival_plans = _list_rival_plans(model, plan)
-    if rival_plans is None:  # The job may have any plan, so the doubt is always printed.
+    if rival_plans is None:  # The job may have any plan, so `rely_on` reports the plan's doubt.
         notes.rely_on(plan)
     elif rival_plans:
         for stage in range(job.pp.value):
@@ -336,7 +343,7 @@ def choose_plan_for_rank_files(
 
     It tells the user if every rank has to get all the state.
     """
-    if isinstance(model, Adapter):
+    if isinstance(model, Adapter):  # An Adapter is the checkpoint of a LoRA job.
         if isinstance(plan.value, ShardingV2):
             raise InputError(
                 "a LoRA's V2 slices depend on its base model\nPass --dst_sharding_kind v1."

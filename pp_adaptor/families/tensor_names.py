@@ -41,6 +41,7 @@ def generate_names_from_family(
     Buffers keep their names. So does a parameter that is tied to another on its own stage, which
     is left for the caller to name.
     """
+    # A pipelined model may build its layers in a different order from that of their keys.
     ordered_model = sort_in_pipe_order(model, job)
     names_by_stage = {}
     for stage in range(job.pp.value):
@@ -121,7 +122,11 @@ class _StageNamer:
         return None
 
     def _apply_ep_name(self, match: Match) -> TensorRule:
-        """Returns the rule, with the prefix that the library gives under expert parallelism."""
+        """Returns the rule, with the prefix that the library gives under expert parallelism.
+
+        `family.build` says how this library's model differs from the family's description. The
+        prefix is stored as `trainer_name`, which overrides `name` in `_choose_prefix`.
+        """
         ep_name = self.family.build.ep_names.get(match.pattern)
         if ep_name and self.job.ep.value > 1:
             return dataclasses.replace(match.rule, trainer_name=ep_name)
@@ -180,6 +185,7 @@ class _StageNamer:
                 return rule.trainer_pipe_name
             if rule.trainer_name:
                 return rule.trainer_name
+        # Sequence parallelism replaces only the column- and row-parallel linear layers.
         if self.is_sequence_parallel and rule.name == "linear" and self._is_split(rule):
             return f"{rule.split}_sequence_parallel_linear"
         return rule.name

@@ -33,7 +33,7 @@ def act_as_rank_of_stage(stage: int, degrees: Degrees) -> None:
         "data": degrees.dp,
         "pipe": degrees.pp,
         "sharding": degrees.sharding,
-        "sep": 1,
+        "sep": 1,  # This is Paddle's segment parallelism, which splits the sequence.
         "model": degrees.mp,
     }
     grid = topology.CommunicateTopology(list(size_by_axis), list(size_by_axis.values()))

@@ -35,7 +35,7 @@ def find_shareable_blocks(tensor: Tensor, target_offset: int) -> FileRange | Non
     if tensor.nbytes < LEAST_SHARED_BYTES:
         return None
     source_range = find_source_range(tensor)
-    if source_range is None:  # The tensor is not a range of a source file as it stands.
+    if source_range is None:  # The tensor is not an unchanged, contiguous range of a source file.
         return None
     if source_range.start % DISK_BLOCK != target_offset % DISK_BLOCK:
         return None

@@ -5,7 +5,8 @@ one. A *block* is one of the model's transformer layers. Blocks are paired by th
 tensors outside them by how their keys end.
 
 The *example* is the model as the target job holds it. A `Layer` holds the parameters of one item of
-a pipeline's list, and a *shared layer* is used by several items, as a tied embedding is.
+a pipeline's list, and a *shared layer* is used by several items, as a tied embedding is. A full
+key is `layer.prefix + parameter.key`. If a model `has_pipeline_keys`, they start with item indices.
 """
 
 from __future__ import annotations
@@ -78,7 +79,10 @@ Identify = Callable[[TensorUse, BlockNumbers], Hashable]
 
 
 def pair_with_whole_example(source_model: Model, source_job: Job, example: Example) -> Pairing:
-    """Pairs by key if both have the same keys, and otherwise by ever looser criteria."""
+    """Pairs the source with an example that holds the layers of all stages.
+
+    It pairs by key if both have the same keys, and otherwise tries looser and looser criteria.
+    """
     source_tensors = _list_tensors(source_model)
     example_tensors = _list_tensors(example.model)
     source_keys = {tensor.key for tensor in source_tensors}
@@ -162,7 +166,10 @@ def _list_tensors(model: Model) -> list[ModelTensor]:
 
 
 def _find_earlier_key(use: TensorUse, first_layer: Layer) -> str:
-    """Returns the key of this tensor's first use, or "" if there is no earlier use."""
+    """Returns the key of this tensor's first use, or "" if there is no earlier use.
+
+    `first_layer` is the first use of the same shared layer, or else `use.layer` itself.
+    """
     if use.layer is not first_layer:
         counterpart = find_in_first_use(use.parameter, first_layer)
         if counterpart:

@@ -5,6 +5,7 @@ heads, and a rank's pieces are then joined. A rule may also stack a layer's expe
 
 A family describes one architecture. A weight is cut into `part_count` equal slices, and the
 argument `part` is the index of a rank's slice. It is unrelated to a rule's field `part`.
+`spec` is the family's `Serving` section, which holds the rules. A `View` is a lazily read array.
 """
 
 from __future__ import annotations
@@ -98,6 +99,7 @@ def drop_extra_layers(
     kept_weights = {}
     dropped_keys = []
     for key, weight in weights.items():
+        # `spec.layers` is the prefix before the layer number, such as `model.layers`.
         match = patterns.find_in_key(f"{spec.layers}.*", key)
         layer_number = match[1] if match else ""  # This is what the wildcard has matched.
         if layer_number.isdigit() and int(layer_number) >= config[spec.layer_count]:
@@ -114,6 +116,7 @@ def collect_recipes(weights: Mapping[str, View], spec: Serving) -> dict[str, Rec
     recipes: dict[str, Recipe] = {}
     for key, weight in weights.items():
         for rule, position, match in _find_longest_matches(key, spec):
+            # `into` renames the tensor, as when q_proj, k_proj and v_proj go into qkv_proj.
             rank_key = patterns.replace_match(match, rule.into) if rule.into else key
             # The last wildcard of a stacking rule is the expert's number.
             expert = int(match.groups()[-1]) if rule.stack else 0

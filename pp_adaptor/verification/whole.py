@@ -11,7 +11,8 @@ sublayers, such as q, k and v, in one of these orders:
 - `gated_kv_group`: as `by_kv_group`, but each query head is twice as wide, since it has a gate.
 
 A family describes an architecture, and has a rule for how mp splits each of its tensors. A copy is
-one parameter, with a tensor for each of its roles: the weight, the moments and so on.
+one parameter, with a tensor for each of its roles: the weight, the moments and so on. Each tensor
+is a `View`, an array that is read lazily.
 """
 
 from __future__ import annotations
@@ -111,7 +112,8 @@ class SplitRules:
         match = self._family.match_parameter(copy.key, copy.parameter) if self._family else None
         if match:
             return match.rule
-        # A vector that belongs to no sublayer is never split, and nor is a stack of experts.
+        # mp never splits a vector that belongs to no sublayer, nor a stack, which is one tensor
+        # that holds the weights of several experts.
         is_bare_vector = "." not in copy.parameter.key and len(copy.parameter.shape) <= 1
         if is_bare_vector or is_stacked(copy.key):
             return TensorRule(match=[], split="replicated")
@@ -180,7 +182,7 @@ class SplitRules:
         gives gate, up, gate, up, and the whole tensor is gate, gate, up, up.
         """
         rule = self.find_rule(copy)
-        if rule is None or axis != len(copy.shape) - 1:
+        if rule is None or axis != len(copy.shape) - 1:  # Only the last axis is ever fused.
             return None
         order = rule.choose_fused_order(self._heads)
         if order is None or order not in _SIDE_BY_SIDE or self._has_dist_tensors:
@@ -194,6 +196,7 @@ class SplitRules:
 
 
 def _spans_vocabulary(rule: TensorRule) -> bool:
+    """Tells whether an axis is the vocabulary, as in an output layer or an embedding ("vocab")."""
     return rule.vocabulary or rule.split == "vocab"
 
 

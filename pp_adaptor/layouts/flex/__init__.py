@@ -34,8 +34,9 @@ class Flex(Layout):
         r"((model_state|optimizer_state|master_weight|ema_state)/)?"
         r"(\d+_\d+\.(distcp|safetensors)|\d+\.metadata)|optimizer_state|master_weight"
     )
+    # The ranks' RNG states and save markers mean nothing in another layout.
     _own_files = RANK_FILES
-    _file_options = ("reset_rng",)
+    _file_options = ("reset_rng",)  # The writer supports --reset_rng.
 
     recognises_source = staticmethod(folders.is_flex_checkpoint)
     find_awaited_file = staticmethod(folders.find_awaited_file)
@@ -45,5 +46,8 @@ class Flex(Layout):
     compose_advice = staticmethod(advice.compose_advice)
 
     def plan_target_job(self, model: Model, pattern: Job, request: Request, notes: Notes) -> Job:
-        """Returns the target's job. `pattern` is the job of --like, or else the source's."""
+        """Returns the target's job, with the degrees that the user's `request` asks for.
+
+        `pattern` is the job to imitate: that of the --like checkpoint, or else the source's.
+        """
         return target_job.plan_flex_job(self.capacity, model, pattern, request, notes)

@@ -25,7 +25,7 @@ from .safe_weights import Weights, has_sequence_parallel_names, make_unnamed_par
 
 def split_merged_lora(grid: Grid, model: Model, job: Job, source: Source) -> Grid:
     """Returns `grid[tp_rank][sharding_rank]`, with each rank's own parts and tensor names."""
-    source.problems.raise_any()
+    source.problems.raise_any()  # Stop here if reading the files has found any faults.
     first_rank = grid[0][0]
     stages = [make_unnamed_parameters(first_rank)]
     model, job = infer_model_and_job(model, job, stages, source.hints, duplicates=[])
@@ -51,7 +51,7 @@ def _split_weights(model: Model, splits: Splits, degree: int, rank: SavedRank) -
     for key, parameter in model.parameters():
         split = splits.find_split(key, parameter)
         tensor = parameter.main_tensor
-        if split is None or split.axis is None:
+        if split is None or split.axis is None:  # The family has no rule, or says "do not split".
             parts = [tensor] * degree
         elif tensor.shape[split.axis] % degree:
             raise InputError(f"{rank.path}: {key} is {tensor}, which is not {degree} equal parts")
