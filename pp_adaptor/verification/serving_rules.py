@@ -116,7 +116,7 @@ def collect_recipes(weights: Mapping[str, View], spec: Serving) -> dict[str, Rec
     recipes: dict[str, Recipe] = {}
     for key, weight in weights.items():
         for rule, position, match in _find_longest_matches(key, spec):
-            # `into` renames the tensor, as when q_proj, k_proj and v_proj go into qkv_proj.
+            # `into` renames the tensor, as when gate_proj and up_proj become merge_up_gate_proj.
             rank_key = patterns.replace_match(match, rule.into) if rule.into else key
             # The last wildcard of a stacking rule is the expert's number.
             expert = int(match.groups()[-1]) if rule.stack else 0
