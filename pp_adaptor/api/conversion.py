@@ -36,7 +36,7 @@ from ..layouts.common.layout import Layout, WriteContext
 from ..layouts.huggingface import HuggingFaceLayout
 from ..merge import write_target
 from ..merge.delivery import Delivery, Origin
-from ..merge.failures import explaining_failures
+from ..merge.failures import translate_os_errors
 from ..merge.handover import Handover
 from ..merge.sharing import predict_shared_bytes
 from ..merge.workers import Workers
@@ -175,7 +175,7 @@ class Conversion:
         if self.options.temp_dir:
             check_scratch_parent(resolve_path(self.options.temp_dir))
         if self.options.keep_temp:
-            with explaining_failures(self.destination.path):
+            with translate_os_errors(self.destination.path):
                 self._write_and_reload_index(self.destination.path.parent)
         handover, report = self._lay_out_target()
         check_access(self.destination.lock_path, [delivery.path for delivery in handover.due])
@@ -188,7 +188,7 @@ class Conversion:
         destination = self.destination
         names_by_part = [destination.list_names(part) for part in destination.parts]
         workspace = Workspace(destination.lock_path, names_by_part)
-        with explaining_failures(destination.path), workspace:
+        with translate_os_errors(destination.path), workspace:
             self._write_and_reload_index(workspace.folder)
             handover, report = self._lay_out_target()
             if handover.due:

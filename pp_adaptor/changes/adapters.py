@@ -86,7 +86,7 @@ class LoraDelta:
         """These are the plain keys of all the weights that the LoRA changes."""
         return self.updates.keys() | self.trained.keys()
 
-    def share_tied_tensor(self) -> LoraDelta:
+    def copy_tied_tensor(self) -> LoraDelta:
         """Copies a fully trained embedding table to the tied output layer, or the reverse."""
         # `table_key` is None if the architecture cannot tie the two.
         table_key = self.spelling.table
@@ -186,14 +186,14 @@ def extract_delta(
             doubt = make_frozen_base_doubt(config)
     delta = LoraDelta(updates, _make_plain_tensors(full_weights, spelling), spelling, config, doubt)
     if spelling.is_tied:
-        return delta.share_tied_tensor()
+        return delta.copy_tied_tensor()
     return delta
 
 
 def _refuse_key_of_lora_variant(key: str) -> None:
     """Refuses a key that belongs to an unsupported LoRA variant, like DoRA's magnitude vector."""
     if any(component.startswith("lora_") for component in key.split(".")):
-        raise InputError(f"{key} belongs to a variant of LoRA that is not computed")
+        raise InputError(f"{key} belongs to an unsupported variant of LoRA")
 
 
 def _make_plain_tensors(weights: Mapping[str, Parameter], spelling: Spelling) -> dict[str, Tensor]:
@@ -233,7 +233,7 @@ def _resolve_lora_config(model: Model, alpha_flag: float | None, notes: Notes) -
     variant = lora.find_lora_variant(config)
     if variant:
         raise InputError(
-            f"the adapter's config has {variant}, a variant of LoRA that is not computed\n"
+            f"the adapter's config has {variant}, an unsupported variant of LoRA\n"
             "Merge it in the library that trained it."
         )
     if not has_lora(model):

@@ -27,7 +27,7 @@ class _SizeComparison(NamedTuple):
     in_weights: int | None
 
 
-def refuse_foreign_config(model: Model, family: Family) -> None:
+def refuse_mismatched_config(model: Model, family: Family) -> None:
     """Refuses a config whose sizes or model type do not fit the weights.
 
     The model's keys must be spelled as in the family's file, without a library's renamings. The

@@ -122,7 +122,7 @@ def _fit_to_tied_model(adapter: LoraDelta, are_equal: AreEqual) -> LoraDelta:
     """
     if lora.keeps_tie(adapter.config):
         # With `ensure_weight_tying`, PEFT trained the two as one, so either stands for both.
-        adapter = adapter.share_tied_tensor()
+        adapter = adapter.copy_tied_tensor()
     table = adapter.trained.get(adapter.spelling.table or "")
     head = adapter.trained.get(adapter.spelling.head)
     if table is None and head is None:

@@ -35,7 +35,7 @@ from ..model.tensor import Tensor
 from . import transformers_config
 from .adapters import LORA_IN_EXPORT_MESSAGE
 from .builds import convert_from_plain, convert_to_plain, find_root_prefix, replace_prefix
-from .config_fit import refuse_foreign_config
+from .config_fit import refuse_mismatched_config
 from .dequantising import refuse_quantised
 from .editing import drop_parameters, rename_keys
 from .fusing import fuse_sublayers, unfuse_all, unfuse_sublayers
@@ -203,7 +203,7 @@ def convert_to_transformers(model: Model, built_family: Family | None, notes: No
     _check_model_type(model, built_family, mapping, notes)
     model = convert_to_plain(model, built_family)
     _note_library_warning(built_family, notes)
-    refuse_foreign_config(model, family)  # The config must fit the weights.
+    refuse_mismatched_config(model, family)  # The config must fit the weights.
     _refuse_unknown_tensors(model, family, mapping)
     _refuse_missing_layers(model, family, mapping)
     refuse_partial_heads(model, family)  # This refuses vectors that lack some attention heads.

@@ -54,7 +54,7 @@ def measure_vocabulary(model: Model, family: Family | None) -> int | None:
     return next(iter(key_by_length), None)
 
 
-def measure_split_vocabulary(model: Model, family: Family | None) -> int | None:
+def measure_total_vocabulary(model: Model, family: Family | None) -> int | None:
     """Returns the size of the whole vocabulary, in a model whose tensors may be in mp parts."""
     axes = list(_find_vocabulary_axes(model, family).values())
     if not axes:

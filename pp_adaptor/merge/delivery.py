@@ -126,7 +126,7 @@ class Delivery:
         return _digest_conversion(self.origin.fixed, self.fixed_files)
 
     @cached_property
-    def watch_marks(self) -> dict[str, str]:
+    def watch_manifest_fields(self) -> dict[str, str]:
         """These fields of the manifest let `pp-adapt watch` recognise its targets after a move.
 
         That command converts each checkpoint that appears in a folder. `digest` covers the source's
@@ -174,7 +174,7 @@ class Delivery:
         # `manifest.conversion` is the digest that the earlier run recorded.
         if manifest.conversion == self.digest:
             return True
-        watch_digest = self.watch_marks.get("watched_conversion")
+        watch_digest = self.watch_manifest_fields.get("watched_conversion")
         if watch_digest and manifest.source.get("watched_conversion") == watch_digest:
             return True
         if self.origin.loose_paths:  # Version 0.1.0 counted the loose files in its digest.

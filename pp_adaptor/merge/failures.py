@@ -23,7 +23,7 @@ _REMEDY_BY_ERRNOS = {
 
 
 @contextmanager
-def explaining_failures(target: Path) -> Iterator[None]:
+def translate_os_errors(target: Path) -> Iterator[None]:
     """Turns any OSError within the block into a WriteError about this target."""
     try:
         yield

@@ -223,7 +223,7 @@ class Staging:
             delivery.manifest,
             conversion=delivery.digest,
             # The marks let `pp-adapt watch` recognise its own targets, even after a move.
-            source=delivery.manifest.source | delivery.watch_marks,
+            source=delivery.manifest.source | delivery.watch_manifest_fields,
             files=records,
         )
         write_durably(delivery.locate_manifest(self.folder), manifest.encode_json())

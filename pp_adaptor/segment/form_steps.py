@@ -182,7 +182,7 @@ def match_fusions(step: steps.MatchFusions, work: Work) -> None:
 
 def resize_vocabulary(step: steps.ResizeVocabulary, work: Work) -> None:
     """Pads or trims the embedding table and the head to the step's number of tokens."""
-    if step.size == vocabulary.measure_split_vocabulary(work.model, work.family):
+    if step.size == vocabulary.measure_total_vocabulary(work.model, work.family):
         return
     work.notes.rely_on(work.model.family)
     work.model = vocabulary.resize_vocabulary(work.model, work.family, step.size, work.notes)

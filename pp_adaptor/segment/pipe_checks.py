@@ -90,7 +90,7 @@ def refuse_mtp_apart_from_norm(entries: PipeEntries, bounds: Cuts, pp: int) -> N
             )
 
 
-def doubt_place_of_final_norm(
+def warn_of_assumed_norm_position(
     entries: PipeEntries, bounds: Cuts, pp: int, source: Job, library_title: str, notes: Notes
 ) -> None:
     """Warns that the final norm is assumed to precede the empty tail, if that decides its stage.

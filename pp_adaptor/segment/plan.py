@@ -289,7 +289,7 @@ class _Planner:
         if self._should_plan_speculatively(earlier_steps):
             return True
         family = load_job_family(self.model, self.source.job)
-        return self.vocabulary_size != vocabulary.measure_split_vocabulary(self.model, family)
+        return self.vocabulary_size != vocabulary.measure_total_vocabulary(self.model, family)
 
     def _plan_cast(self) -> list[Step]:
         if self.request.dtype is None:
@@ -410,6 +410,6 @@ def _choose_vocabulary_size(request: Request, example: Example | None) -> int | 
     """
     if request.dst_vocab_size or example is None or example.is_live:
         return request.dst_vocab_size
-    return vocabulary.measure_split_vocabulary(
+    return vocabulary.measure_total_vocabulary(
         example.model, load_job_family(example.model, example.job)
     )

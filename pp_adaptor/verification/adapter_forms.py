@@ -49,7 +49,7 @@ def compare_adapters(
     # If the target's model is tied, and PEFT trained the table and the head as one tensor
     # (`ensure_weight_tying`), then a weight that the source saved for either stands for both.
     if target_weights.spelling.is_tied and keeps_tie(source_weights.settings):
-        source_weights.share_tied_tensor()
+        source_weights.copy_tied_tensor()
     if not target.is_pytorch:  # These check that a Paddle library would load the target rightly.
         config = target.checkpoint.model.config or {}
         _check_tied_pair(target_weights, config, findings)

@@ -90,12 +90,12 @@ class PlainWeights:
         self.factors = self._collect_factors()
         self.trained = self._collect_trained_weights(side.is_pytorch)
         if self.spelling.is_tied:
-            self.share_tied_tensor()
+            self.copy_tied_tensor()
 
     def has_tensor_for(self, key: str) -> bool:
         return key in self.factors or key in self.trained
 
-    def share_tied_tensor(self) -> None:
+    def copy_tied_tensor(self) -> None:
         """Lists a tied tensor as both word table and output layer, whichever it was saved as."""
         table = self.spelling.table
         head = self.spelling.head
