@@ -141,7 +141,7 @@ class CheckedOptions:
                     _check_value(option, value)
         problems.raise_any()
 
-    def other_inputs(self) -> list[Path]:
+    def list_auxiliary_inputs(self) -> list[Path]:
         """Returns the files that the run reads besides its source, such as a config."""
         paths = []
         for option in self._describe_fields():

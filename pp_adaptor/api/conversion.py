@@ -178,8 +178,10 @@ class Conversion:
             with translate_os_errors(self.destination.path):
                 self._write_and_reload_index(self.destination.path.parent)
         handover, report = self._lay_out_target()
-        check_access(self.destination.lock_path, [delivery.path for delivery in handover.due])
-        if handover.due:
+        check_access(
+            self.destination.lock_path, [delivery.path for delivery in handover.pending_deliveries]
+        )
+        if handover.pending_deliveries:
             return report
         return dataclasses.replace(report, notices=[*report.notices, "the target is there already"])
 
@@ -191,8 +193,8 @@ class Conversion:
         with translate_os_errors(destination.path), workspace:
             self._write_and_reload_index(workspace.folder)
             handover, report = self._lay_out_target()
-            if handover.due:
-                listener.planned(report)
+            if handover.pending_deliveries:
+                listener.on_plan(report)
             allows_reflinks = not self.options.copy
             bytes_written, bytes_shared, overflow_count = write_target(
                 workspace, handover, workers, listener, allows_reflinks
@@ -204,8 +206,8 @@ class Conversion:
                 "and became infinity. `pp-adapt verify` names their tensors."
             )
         for notice in workspace.notices:
-            listener.noted(notice)
-        status: AdaptStatus = "written" if handover.due else "unchanged"
+            listener.on_notice(notice)
+        status: AdaptStatus = "written" if handover.pending_deliveries else "unchanged"
         return dataclasses.replace(
             report,
             status=status,
@@ -227,13 +229,15 @@ class Conversion:
         else:
             parent = workspace_folder
         with open_scratch_folder(parent) as folder:
-            write_records(folder, self.checkpoint.model, self.checkpoint.job, self.origin.fixed)
+            write_records(
+                folder, self.checkpoint.model, self.checkpoint.job, self.origin.guarded_fingerprints
+            )
             del self.checkpoint  # Otherwise two copies of the index would be in memory at once.
             model, job = read_records(folder)
             self.checkpoint = Checkpoint(model, job)
             if self.options.keep_temp:
                 kept_folder = keep_scratch_folder(
-                    folder, parent / f"{path.name}.layers", self.origin.fixed
+                    folder, parent / f"{path.name}.layers", self.origin.guarded_fingerprints
                 )
                 self.notes.add_notice(f"the per-layer files are kept in {kept_folder}")
 
@@ -251,7 +255,7 @@ class Conversion:
             handover = Handover(
                 deliveries,
                 self.layout.find_surplus_folders(self.destination.path, context, options.overwrite),
-                partial(find_reason_to_keep, options.other_inputs(), input_files),
+                partial(find_reason_to_keep, options.list_auxiliary_inputs(), input_files),
                 overwrite=options.overwrite,
                 checksum=options.checksum,
             )
@@ -313,7 +317,7 @@ class Conversion:
         if not self.options.copy:
             return bytes_per_part * len(deliveries)
         # The target is there already, and the run that wrote it may not have had --copy.
-        if bytes_per_part and not handover.due:
+        if bytes_per_part and not handover.pending_deliveries:
             self.notes.add_notice(
                 "the target may share blocks with the source: --overwrite copies it anew"
             )

@@ -9,14 +9,14 @@ class Listener:
     The command line has a subclass that prints.
     """
 
-    def planned(self, plan: AdaptReport) -> None:
+    def on_plan(self, plan: AdaptReport) -> None:
         """Receives the plan, before the first byte is written."""
 
-    def advanced(self, done: int, total: int) -> None:
+    def on_progress(self, done: int, total: int) -> None:
         """Receives the number of bytes written so far, and the number there are to write."""
 
-    def ended(self) -> None:
+    def on_writing_end(self) -> None:
         """Is called when writing stops, whether it succeeded or not."""
 
-    def noted(self, text: str) -> None:
-        """Receives a notice that arose after `planned` was called."""
+    def on_notice(self, text: str) -> None:
+        """Receives a notice that arose after `on_plan` was called."""

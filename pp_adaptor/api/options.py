@@ -164,9 +164,9 @@ class AdaptOptions(Hints, RunOptions):
     ] = None
     keep_temp: Annotated[bool, About(RUN, "Keep the per-layer files.")] = False
 
-    def other_inputs(self) -> list[Path]:
+    def list_auxiliary_inputs(self) -> list[Path]:
         """Returns the paths that the run reads besides the source, including --model's file."""
-        paths = super().other_inputs()
+        paths = super().list_auxiliary_inputs()
         model_file = find_code_file(self.model or "")
         if model_file:
             paths.append(model_file)

@@ -105,7 +105,7 @@ def check_destination(
         refuse_overlap(path.with_name(name), input_paths)
     if options.like:
         _refuse_target_inside_like(path, resolve_path(options.like))
-    check_workspace_path(destination.lock_path, [*input_paths, *options.other_inputs()])
+    check_workspace_path(destination.lock_path, [*input_paths, *options.list_auxiliary_inputs()])
     if options.temp_dir:
         _check_temp_dir(resolve_path(options.temp_dir), path, origin)
 

@@ -58,7 +58,7 @@ def _make_report(findings: Findings) -> VerifyReport:
     tensor_differences = []
     for message in findings.sort_worst_first(findings.deviations):
         deviation = findings.deviations[message]
-        differing_fraction = deviation.share
+        differing_fraction = deviation.differing_fraction
         difference = TensorDifference(
             deviation.tensor, deviation.absolute, deviation.relative, differing_fraction
         )

@@ -89,8 +89,8 @@ class LoraDelta:
     def copy_tied_tensor(self) -> LoraDelta:
         """Copies a fully trained embedding table to the tied output layer, or the reverse."""
         # `table_key` is None if the architecture cannot tie the two.
-        table_key = self.spelling.table
-        head_key = self.spelling.head
+        table_key = self.spelling.word_table_key
+        head_key = self.spelling.output_layer_key
         trained = dict(self.trained)
         if table_key and table_key in trained:
             trained.setdefault(head_key, trained[table_key].transpose())

@@ -106,6 +106,8 @@ def unfuse_sublayers(
         # Splitting qkv.weight and qkv.bias must give a state dict's order: q.weight, q.bias,
         # k.weight, k.bias, and so on. So all parts of one fused sublayer are collected at the
         # position of its first parameter, and sorted by `name_offset`: 0 for q, 1 for k, 2 for v.
+        # `edit_layers` also uses that offset to give the parts consecutive tensor names, such as
+        # `linear_6.w_0`, `linear_7.w_0` and `linear_8.w_0`.
         edits_by_position: dict[int, list[EditedParameter]] = defaultdict(list)
         first_positions: dict[str, int] = {}
         for position, parameter in enumerate(parameters):

@@ -175,7 +175,7 @@ def _describe_layers(layers: list[int], layer_count: int) -> str:
 def _warn_of_settings_applied_differently(carrier: SettingsCarrier) -> None:
     """Warns of settings that both libraries read, but apply differently at the config's value."""
     settings = carrier.settings
-    agreed_values_by_key = carrier.source.agrees_only_at | carrier.target.agrees_only_at
+    agreed_values_by_key = carrier.source.portable_values | carrier.target.portable_values
     for key, agreed_values in agreed_values_by_key.items():
         value = settings.get(key)
         if value is not None and value not in agreed_values:

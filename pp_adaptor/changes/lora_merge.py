@@ -51,7 +51,7 @@ def merge_adapter(
     depends_on_family = is_adapter_split or adapter.spelling.family is not spelling.family
 
     table_keys = word_table.find_tables(model, spelling, plain_key_map)
-    tied_keys = {spelling.head} | {plain_key_map[key] for key in table_keys}
+    tied_keys = {spelling.output_layer_key} | {plain_key_map[key] for key in table_keys}
     changes_table_or_head = not delta.keys.isdisjoint(tied_keys)
     if (
         table_keys
@@ -126,7 +126,7 @@ def _transpose_if_plain_head(key: str, tensor: Tensor, spelling: Spelling) -> Te
     delta holds the head in the plain form, [hidden, vocabulary]. If not, the delta holds the head
     as it was saved, and a tied head is saved like the table.
     """
-    if key == spelling.head and spelling.is_transposed(key) is not None:
+    if key == spelling.output_layer_key and spelling.is_transposed(key) is not None:
         return tensor.transpose()
     return tensor
 
@@ -153,13 +153,16 @@ def _untie_base(
             f"{family.library.title}'s {family.name} they are one tensor\n"
             "Export the base with --dst_layout huggingface, and merge the adapter into that."
         )
-    adapted_tied_keys = adapter.keys & {spelling.head, spelling.make_plain_key(table_key)}
+    adapted_tied_keys = adapter.keys & {
+        spelling.output_layer_key,
+        spelling.make_plain_key(table_key),
+    }
     if lora.keeps_tie(adapter.config) and len(adapted_tied_keys) == 1:
         raise InputError(
             "the adapter's config has ensure_weight_tying, but it has a LoRA for only one of the "
             "word table and the output layer\nMerge it in the library that trained it."
         )
-    adapter_has_head_key = adapter.spelling.head in adapter.keys
+    adapter_has_head_key = adapter.spelling.output_layer_key in adapter.keys
     return untie_head(model, job, spelling, table_key, notes, is_head_named=adapter_has_head_key)
 
 

@@ -19,7 +19,7 @@ from ..conventions import patterns
 from ..conventions.names import is_buffer
 from ..errors import InputError, list_some
 from ..model.dtypes import FLOATS, HALF
-from ..model.facts import OR_MODEL, Doubt
+from ..model.facts import MODEL_FLAG_HINT, Doubt
 from ..model.model import MASTER, WEIGHT, Layer, Model, Parameter, Value
 from ..model.notes import Notes
 from ..model.tensor import Tensor
@@ -107,7 +107,8 @@ def add_slots_for_sharding(
         notes.assume(
             Doubt(
                 f"the parameters without optimizer state are frozen: {key_list}",
-                f"List the trained ones in --trainable, and the rest in --frozen. {OR_MODEL}",
+                "List the trained ones in --trainable, and the rest in --frozen. "
+                f"{MODEL_FLAG_HINT}",
             )
         )
     return filled_model

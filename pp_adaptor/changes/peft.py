@@ -83,7 +83,7 @@ def convert_from_peft(
     family, _ = _require_mapping(family)
     is_tied = is_tied_by_config(model.config, family)
     spelling = Spelling(family, is_pytorch=False, heads=adapter.spelling.heads, is_tied=is_tied)
-    _refuse_lora_on_table_or_head(adapter, spelling.head)
+    _refuse_lora_on_table_or_head(adapter, spelling.output_layer_key)
     if is_tied:
         adapter = _fit_to_tied_model(adapter, are_equal)
     base_config = model.config or {}
@@ -123,8 +123,8 @@ def _fit_to_tied_model(adapter: LoraDelta, are_equal: AreEqual) -> LoraDelta:
     if lora.keeps_tie(adapter.config):
         # With `ensure_weight_tying`, PEFT trained the two as one, so either stands for both.
         adapter = adapter.copy_tied_tensor()
-    table = adapter.trained.get(adapter.spelling.table or "")
-    head = adapter.trained.get(adapter.spelling.head)
+    table = adapter.trained.get(adapter.spelling.word_table_key or "")
+    head = adapter.trained.get(adapter.spelling.output_layer_key)
     if table is None and head is None:
         return adapter
     if table is not None and head is not None and are_equal([table, head.transpose()]):

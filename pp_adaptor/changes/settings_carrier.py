@@ -31,7 +31,7 @@ class ConfigReader:
     fixed: Config
     """The library computes with these values, whatever the config says."""
     defaults: Config
-    agrees_only_at: dict[str, list[object]]
+    portable_values: dict[str, list[object]]
     """For each setting, the library matches other libraries only if it has a listed value."""
     windows: WindowRule | None
     """This rule says which layers get sliding-window attention, if the model has any."""
@@ -43,9 +43,9 @@ class ConfigReader:
 def make_transformers_reader(mapping: HuggingFace) -> ConfigReader:
     return ConfigReader(
         title="transformers",
-        fixed=mapping.ignores,
+        fixed=mapping.hard_coded,
         defaults=mapping.defaults,
-        agrees_only_at=mapping.agrees_only_at,
+        portable_values=mapping.portable_values,
         windows=mapping.windows,
         is_transformers=True,
     )
@@ -60,17 +60,17 @@ def make_paddle_reader(
     """
     build = family.build
     # All three hold hard-coded values: first those of Paddle's model, then this library's own.
-    fixed = mapping.fixed_in_paddle | build.fixed_settings | build.ignores
+    fixed = mapping.fixed_in_paddle | build.fixed_settings | build.hard_coded
     if ep == 1:
-        fixed |= build.ignores_without_ep
-    for flag, values in build.ignores_with.items():  # These values are fixed while the flag is on.
+        fixed |= build.hard_coded_without_ep
+    for flag, values in build.hard_coded_with_flag.items():
         if flatten_text_config(config).get(flag):
             fixed |= values
     return ConfigReader(
         title=family.library.title,
         fixed=fixed,
         defaults=build.defaults,
-        agrees_only_at=build.agrees_only_at,
+        portable_values=build.portable_values,
         windows=build.windows or mapping.windows,
         build=build,
     )

@@ -153,7 +153,7 @@ def untie_head(
 
 def _find_head_key(model: Model, spelling: Spelling) -> str:
     if spelling.is_pytorch:
-        return spelling.spell_key(spelling.head)
+        return spelling.spell_key(spelling.output_layer_key)
     keys = find_table_and_head_keys(model, spelling.family)
     if keys is None or model.has_pipeline_keys:
         raise InputError(

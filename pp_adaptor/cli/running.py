@@ -64,21 +64,21 @@ class ConsoleListener(Listener):
         self._bar: Any = None
         self._last_line_time: float | None = None
 
-    def planned(self, plan: AdaptReport) -> None:
+    def on_plan(self, plan: AdaptReport) -> None:
         print_headline(plan, to_stderr=True)
         print_notes(plan, to_stderr=True)
         self._last_line_time = None
 
-    def noted(self, text: str) -> None:
+    def on_notice(self, text: str) -> None:
         print_message(f"note: {text}")
 
-    def advanced(self, done: int, total: int) -> None:
+    def on_progress(self, done: int, total: int) -> None:
         if sys.stderr and sys.stderr.isatty():
             self._draw_bar(done, total)
         else:
             self._log_progress(done, total)
 
-    def ended(self) -> None:
+    def on_writing_end(self) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar = None

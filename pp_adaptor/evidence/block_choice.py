@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ..errors import InputError
 from ..formats.number_lists import format_numbers, parse_numbers
 from ..hints import Hints
-from ..model.facts import OR_MODEL, Fact, assumed, contradicted, given
+from ..model.facts import MODEL_FLAG_HINT, Fact, assumed, contradicted, given
 from ..model.job import Blocks, Job
 from ..model.model import Model
 from .blocks import (
@@ -30,8 +30,9 @@ from .blocks import (
     list_unshared_layers,
 )
 
-# OR_MODEL is a sentence that suggests --model, which asks the job's own code.
-_HOW_TO_NAME_BLOCKS = f"with --blocks, or count them with --transformer_layer_num. {OR_MODEL}"
+_HOW_TO_NAME_BLOCKS = (
+    f"with --blocks, or count them with --transformer_layer_num. {MODEL_FLAG_HINT}"
+)
 BLOCKS_REMEDY = f"If not, name them {_HOW_TO_NAME_BLOCKS}"
 
 
@@ -152,7 +153,7 @@ def _guess_blocks_from_count(model: Model, job: Job, count: int) -> Fact[Blocks]
     text = f"the {count} blocks are entries {format_numbers(blocks)}"
     if count == 1:
         text = describe_blocks(blocks)
-    fact = assumed(blocks, text, f"If not, name them with --blocks. {OR_MODEL}")
+    fact = assumed(blocks, text, f"If not, name them with --blocks. {MODEL_FLAG_HINT}")
     return _add_alternatives(fact, candidates)
 
 

@@ -26,7 +26,7 @@ from ..conventions.names import may_be_weightless, parse_counters
 from ..errors import InputError
 from ..model.model import Layer
 
-ASK_THE_JOB = "Pass --model, or --like with a checkpoint of the target job."
+MODEL_OR_LIKE_HINT = "Pass --model, or --like with a checkpoint of the target job."
 
 EntryKind = tuple[tuple[str, int], ...]
 """A kind lists an entry's keys that use a prefix, each with its offset from the lowest number.
@@ -287,7 +287,7 @@ class NameCounter:
         """Returns the one step that the source shows. Refuses to choose among several."""
         if len(steps) == 1:
             return min(steps)
-        remedy = ASK_THE_JOB
+        remedy = MODEL_OR_LIKE_HINT
         if previous.is_block and entry.is_block:
             flag_value = shlex.quote(f"{self.prefix}=N")
             remedy += f" If every block creates N such layers, pass --name_steps {flag_value}."
@@ -301,7 +301,7 @@ class NameCounter:
         if may_be_weightless(self.prefix) or self.hole_count > 0:
             self.has_guessed = True
 
-    def _make_error(self, reason: str, remedy: str = ASK_THE_JOB) -> InputError:
+    def _make_error(self, reason: str, remedy: str = MODEL_OR_LIKE_HINT) -> InputError:
         return InputError(
             f"cannot tell how the target job numbers its {self.prefix}_N tensors: "
             f"in the source, {reason}\n{remedy}"

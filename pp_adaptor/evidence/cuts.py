@@ -14,7 +14,7 @@ A *chunk* is one of the pp × vp runs of entries. A *Pipe model* is a library's 
 such as LlamaForCausalLMPipe. It cuts by layer, or uniformly if pp does not divide its blocks.
 A *function* is an entry without weights, which leaves no key. A *shared layer*, such as a tied
 embedding, is used by several entries. A `Fact` is a `.value` plus how it is known.
-`OR_MODEL` is the sentence that ends a remedy by suggesting --model.
+`MODEL_FLAG_HINT` is the sentence that ends a remedy by suggesting --model.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from itertools import pairwise
 from ..conventions import cuts
 from ..errors import InputError, list_alternatives, list_divisors
 from ..formats.number_lists import format_numbers, parse_numbers
-from ..model.facts import OR_MODEL, Doubt, Fact, assumed, given, proved
+from ..model.facts import MODEL_FLAG_HINT, Doubt, Fact, assumed, given, proved
 from ..model.job import Blocks, Cuts, Job, Method
 from ..model.model import Model
 from ..model.notes import Notes
@@ -44,12 +44,12 @@ _METHOD_DOUBTS = {
     "uniform": Doubt(
         "the job cuts its pipeline uniformly, as Paddle does by default",
         "If so, pass --segment_method uniform. If it cuts by layer, name its blocks with "
-        f"--blocks, or count them with --transformer_layer_num. {OR_MODEL}",
+        f"--blocks, or count them with --transformer_layer_num. {MODEL_FLAG_HINT}",
     ),
     "layer": Doubt(
         'the job cuts its pipeline by layer, with seg_method="layer:..."',
         "If so, pass --segment_method layer. If not, pass --segment_method uniform, or the job's "
-        f"own boundaries. {OR_MODEL}",
+        f"own boundaries. {MODEL_FLAG_HINT}",
     ),
 }
 
@@ -294,7 +294,7 @@ class Cutter:
             f"the pipeline has {rule.entry_count} entries and ends in functions, "
             "as the source's cuts suggest"
         )
-        self.notes.assume(Doubt(text, f"If not, pass --num_entries. {OR_MODEL}"))
+        self.notes.assume(Doubt(text, f"If not, pass --num_entries. {MODEL_FLAG_HINT}"))
 
     def _gives_other_target(self, rivals: Sequence[CutRule], target_cuts: Cuts) -> bool:
         """Tells whether any of the rivals would lead to other files than these cuts do."""
@@ -348,7 +348,7 @@ def _make_indivisible_error(blocks: Fact[Blocks], entry_count: int, pp: int, vp:
     if blocks.doubt:
         problem = f"entries {format_numbers(blocks.value)} look like the blocks, and {problem}"
         remedies.append(
-            f"If its blocks are others, pass --blocks or --transformer_layer_num. {OR_MODEL}"
+            f"If its blocks are others, pass --blocks or --transformer_layer_num. {MODEL_FLAG_HINT}"
         )
     return InputError(problem + "\n" + "\n".join(remedies))
 

@@ -107,9 +107,9 @@ def _find_traced_library(model: Model, candidates: list[str]) -> str | None:
 def _guess_trainer_from_files(model: Model, job: Job) -> str:
     """Returns the likely library of a Trainer's checkpoint whose keys suggest none."""
     for name, library in load_libraries().items():
-        # `claims_unknown_models` makes a library the default for its own layout or mark. One that
+        # A library can be the default only for its own layout or mark. One that
         # extends another library is recognised by its own keys, so it is never the guess.
-        if not library.claims_unknown_models or library.extends:
+        if not library.is_default_for_unknown_models or library.extends:
             continue
         if library.layout == job.layout or _has_mark(model, name):
             return name

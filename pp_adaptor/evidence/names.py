@@ -30,7 +30,7 @@ from ..model.facts import Doubt
 from ..model.job import Job
 from ..model.model import Adapter, Model, Parameter
 from ..model.notes import Notes
-from .counter import ASK_THE_JOB
+from .counter import MODEL_OR_LIKE_HINT
 from .family import choose_default_library
 from .numbering import Numbering
 
@@ -101,7 +101,7 @@ class TensorNamer:
             if self.is_sequence_parallel:
                 raise InputError(
                     "the source is sequence parallel, and its tensor names would change without "
-                    f"that\n{ASK_THE_JOB}"
+                    f"that\n{MODEL_OR_LIKE_HINT}"
                 )
         elif self.source.mp.value == 1:
             # We assume that the target does as the source did, but only mp > 1 would show that.
@@ -175,7 +175,7 @@ class TensorNamer:
                 return candidate
         raise InputError(
             f"{obstacle}, and the family {family.name} does not give the source's names\n"
-            f"{ASK_THE_JOB}"
+            f"{MODEL_OR_LIKE_HINT}"
         )
 
     def _find_obstacle_to_renumbering(
@@ -246,7 +246,7 @@ def _is_toggled(old_degree: int, new_degree: int) -> bool:
 
 def _require_family(family: Family | None, reason: str) -> Family:
     if family is None:
-        raise InputError(f"{reason}, and no family gives them\n{ASK_THE_JOB}")
+        raise InputError(f"{reason}, and no family gives them\n{MODEL_OR_LIKE_HINT}")
     return family
 
 
@@ -298,7 +298,7 @@ def _refuse_repeated_names(model: Model) -> None:
         if repeated_names:
             raise InputError(
                 f"on stage {stage}, several tensors would be named {list_some(repeated_names)}\n"
-                f"{ASK_THE_JOB}"
+                f"{MODEL_OR_LIKE_HINT}"
             )
 
 

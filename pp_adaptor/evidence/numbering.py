@@ -35,10 +35,16 @@ from ..conventions.names import (
     shift_tensor_name,
 )
 from ..errors import list_some
-from ..model.facts import OR_MODEL, Doubt, Fact, assumed, proved
+from ..model.facts import MODEL_FLAG_HINT, Doubt, Fact, assumed, proved
 from ..model.job import Job, NamingRule
 from ..model.model import LOSS_INDEX, Layer, Model
-from .counter import ASK_THE_JOB, EntryNumbers, NameCounter, collect_entry_numbers, identify_entry
+from .counter import (
+    MODEL_OR_LIKE_HINT,
+    EntryNumbers,
+    NameCounter,
+    collect_entry_numbers,
+    identify_entry,
+)
 
 _Shifts = dict[tuple[int, str], dict[str, int]]
 """For each stage and entry id, the shifts say by how much the numbers of each prefix move.
@@ -199,7 +205,9 @@ class Numbering:
             text = (
                 "the job makes no parameters but those that it saves, in the order of its entries"
             )
-            remedy = f"An nn.Parameter is named by how many were made before it. {ASK_THE_JOB}"
+            remedy = (
+                f"An nn.Parameter is named by how many were made before it. {MODEL_OR_LIKE_HINT}"
+            )
             doubts.append(Doubt(text, remedy))
         for prefix, counter in self._counters.items():
             if self._restarts(prefix):
@@ -215,7 +223,7 @@ class Numbering:
             names = list_some(f"{prefix}_N" for prefix in chosen_prefixes)
             return Doubt(
                 f"the author chose the names {names}, so they stay",
-                f"If Paddle made them, their numbers change. {ASK_THE_JOB}",
+                f"If Paddle made them, their numbers change. {MODEL_OR_LIKE_HINT}",
             )
         is_rule_guessed = self._usual_prefixes <= undecided and not self._is_rule_stated
         # The guess matters only if a target stage starts one of these counters at a new entry.
@@ -223,7 +231,7 @@ class Numbering:
             return Doubt(
                 "each stage builds only its own layers, from LayerDescs, "
                 "so tensor names start again on each",
-                f"If every rank builds every layer, pass --names keep. {OR_MODEL}",
+                f"If every rank builds every layer, pass --names keep. {MODEL_FLAG_HINT}",
             )
         return None
 
@@ -254,14 +262,14 @@ def _doubt_counter(counter: NameCounter) -> Iterator[Doubt]:
     if counter.hole_count and counter.may_follow_another_pipeline():
         yield Doubt(
             "what the job builds before its pipeline is the same at any degrees",
-            f"If it builds another pipeline first, it is not. {ASK_THE_JOB}",
+            f"If it builds another pipeline first, it is not. {MODEL_OR_LIKE_HINT}",
         )
     if counter.has_guessed:
         yield Doubt(
             f"every {counter.prefix} layer of the model has weights, so the saved names show "
             "how many an entry creates",
             "If some have none, give their full number in one block as --name_steps "
-            f"{counter.prefix}=N. {OR_MODEL}",
+            f"{counter.prefix}=N. {MODEL_FLAG_HINT}",
         )
 
 

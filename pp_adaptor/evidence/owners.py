@@ -31,7 +31,7 @@ from ..conventions.names import is_buffer
 from ..conventions.sharding import Share, assign_state_shares
 from ..errors import InputError
 from ..hints import Hints
-from ..model.facts import OR_MODEL, Doubt, Fact, assumed, contradicted, given, proved
+from ..model.facts import MODEL_FLAG_HINT, Doubt, Fact, assumed, contradicted, given, proved
 from ..model.job import Job
 from ..model.model import MASTER, Adapter, Model, Parameter
 from ..model.notes import Notes
@@ -59,11 +59,11 @@ _KINDS_IN_WORDS = {"v1": "stage 1 V1", "stage2": "stage 2", "stage3": "stage 3"}
 class StageState:
     """This says where the optimizer state of one pipeline stage lies among its sharding ranks."""
 
-    place: str
-    """`place` names the stage's files in a message."""
+    files_label: str
+    """`files_label` names the stage's files in a message."""
     parameters: Sequence[Parameter]
     """These are the stage's parameters, in the order of their keys."""
-    lengths: dict[str, dict[int, int]]
+    state_sizes_by_name: dict[str, dict[int, int]]
     """This maps a tensor name, such as `linear_0.w_0`, to {rank: number of state elements}."""
 
     def predict_shares(self, degree: int, plan: ShardingPlan) -> Iterator[tuple[Parameter, Share]]:
@@ -78,7 +78,7 @@ class StageState:
     def find_misplaced_state(self, degree: int, plan: ShardingPlan) -> str | None:
         """Describes the first state that does not lie where the plan would put it, if any."""
         for parameter, share in self.predict_shares(degree, plan):
-            saved_lengths = self.lengths.get(parameter.name)
+            saved_lengths = self.state_sizes_by_name.get(parameter.name)
             if not saved_lengths:
                 continue
             if isinstance(plan, ShardingV2):
@@ -87,7 +87,7 @@ class StageState:
                 is_in_place = saved_lengths.keys() == share.keys()
             if not is_in_place:
                 return (
-                    f"{self.place}: the state of {parameter.key} lies on sharding ranks "
+                    f"{self.files_label}: the state of {parameter.key} lies on sharding ranks "
                     f"{list(saved_lengths)}, but the job looks for it on {list(share)}"
                 )
         return None
@@ -134,7 +134,7 @@ def infer_source_plan(
 
 
 def _has_state(stages: Sequence[StageState]) -> bool:
-    return any(stage.lengths for stage in stages)
+    return any(stage.state_sizes_by_name for stage in stages)
 
 
 def _find_misplaced_state(
@@ -228,7 +228,7 @@ def _refuse_missing_ranks(stages: Sequence[StageState], degree: int) -> None:
     for full_degree in range(degree + 1, highest_degree + 1):
         if all(_has_only_first_ranks(stage, degree, full_degree) for stage in stages):
             raise InputError(
-                f"{stages[0].place}: the optimizer state is just what the first {degree} of "
+                f"{stages[0].files_label}: the optimizer state is just what the first {degree} of "
                 f"{full_degree} sharding ranks would hold: the files of the others seem to be "
                 f"missing\nIf the parameters without state are frozen, pass --sharding {degree}."
             )
@@ -237,7 +237,7 @@ def _refuse_missing_ranks(stages: Sequence[StageState], degree: int) -> None:
 def _has_only_first_ranks(stage: StageState, degree: int, full_degree: int) -> bool:
     """Tells whether the state is just that of the first `degree` among `full_degree` ranks."""
     for parameter, share in stage.predict_shares(full_degree, ShardingV1()):
-        saved_ranks = set(stage.lengths.get(parameter.name, ()))
+        saved_ranks = set(stage.state_sizes_by_name.get(parameter.name, ()))
         expected_ranks = {rank for rank in share if rank < degree}
         if saved_ranks != expected_ranks and not is_buffer(parameter):
             return False
@@ -281,7 +281,7 @@ def _make_plan_doubt(plan: ShardingPlan) -> Doubt:
     return Doubt(
         f"the job shards as {kind}, and gives its optimizer {which} parameters in order",
         "If it shards otherwise, pass --dst_sharding_kind. --owners all suits any list of "
-        f"parameters, but gives every rank all the state. {OR_MODEL}",
+        f"parameters, but gives every rank all the state. {MODEL_FLAG_HINT}",
     )
 
 

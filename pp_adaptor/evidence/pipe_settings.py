@@ -67,10 +67,11 @@ def _list_possible_settings(
 ) -> Iterator[PipeSettings]:
     """Yields the config's settings, and then other values for those that it leaves out."""
     configured = read_pipe_settings(model, source, pipe_class)
-    # `tail_setting` and `method_setting` are keys of the config, or empty if the class has none.
+    # `trailing_empty_layers_key` and `method_setting` are keys of the config. Each is empty if the
+    # class has no such key.
     tail_counts = [configured.empty_in_tail]
     # A count that the config omits is read as 0, so 0 may stand for any count.
-    if pipe_class.tail_setting and not configured.empty_in_tail:
+    if pipe_class.trailing_empty_layers_key and not configured.empty_in_tail:
         transformer_layer_count = len(source.pipeline.blocks.value)
         tail_counts = list(range(transformer_layer_count + 1))
     methods = [configured.method]

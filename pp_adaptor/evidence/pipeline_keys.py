@@ -34,7 +34,7 @@ from ..conventions.keys import LOSS_LAYER_KEY, MAX_ENTRIES, SHARED_LAYERS_KEY, m
 from ..conventions.patterns import is_number
 from ..errors import InputError, list_some
 from ..hints import Hints
-from ..model.facts import OR_MODEL, Fact, assumed, given_or, proved
+from ..model.facts import MODEL_FLAG_HINT, Fact, assumed, given_or, proved
 from ..model.job import Cuts, Job
 from ..model.model import LOSS_INDEX, WEIGHT, Duplicate, Layer, Model, Parameter
 from .shared_layers import build_shared_uses_fact, place_shared_layers
@@ -260,7 +260,8 @@ def _infer_entry_count(layers: list[Layer], hints: Hints) -> Fact[int]:
     return assumed(
         count,
         f"the pipeline has {count} entries, and ends with no further ones that have no weights",
-        f"If it has more, such as plain functions, count them all in --num_entries. {OR_MODEL}",
+        "If it has more, such as plain functions, count them all in --num_entries. "
+        f"{MODEL_FLAG_HINT}",
     )
 
 

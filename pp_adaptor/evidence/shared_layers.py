@@ -10,7 +10,7 @@ assume the uses of a tied embedding table: before all other entries on the first
 all of them on the last.
 
 A `Fact` is a value with its *basis*, which says how it is known, such as proved or assumed. A
-*contradicted* fact is a guess that the files disagree with. `OR_MODEL` suggests passing --model.
+*contradicted* fact is a guess that the files disagree with.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ..conventions.keys import MAX_ENTRIES
 from ..errors import InputError, list_some
 from ..formats.number_lists import format_number_table, format_numbers, parse_table
 from ..hints import Hints
-from ..model.facts import OR_MODEL, Fact, assumed, contradicted, proved
+from ..model.facts import MODEL_FLAG_HINT, Fact, assumed, contradicted, proved
 from ..model.model import Layer
 
 
@@ -78,7 +78,7 @@ def build_shared_uses_fact(
         copy = placement.unplaceable_copies[0]
         text = f"the files do not show where stage {copy.stage} uses {copy.shared_name}"
         example = shlex.quote(f"{copy.shared_name}=1,5")
-        remedy = f"List every entry that uses it, as in --shared_at {example}. {OR_MODEL}"
+        remedy = f"List every entry that uses it, as in --shared_at {example}. {MODEL_FLAG_HINT}"
         return contradicted(uses, text, remedy)
 
     # A hint's basis is "assumed" if it only records an earlier conversion's guess.
@@ -87,7 +87,7 @@ def build_shared_uses_fact(
         places = [f"{name} at entries {format_numbers(indexes)}" for name, indexes in uses.items()]
         text = f"the pipeline uses its shared layer {', and '.join(places)}"
         flag_value = shlex.quote(format_number_table(uses))
-        remedy = f"If not, list every use in the form --shared_at {flag_value}. {OR_MODEL}"
+        remedy = f"If not, list every use in the form --shared_at {flag_value}. {MODEL_FLAG_HINT}"
         return assumed(uses, text, remedy)
     if placement.is_hinted:
         return Fact(uses, basis=basis)

@@ -24,8 +24,8 @@ libraries:
       n_routed_experts: null
       n_shared_experts: null
       num_experts_per_tok: null
-    ignores: {rope_interleave: true}
-    ignores_without_ep: {scoring_func: sigmoid, topk_method: noaux_tc}
+    hard_coded: {rope_interleave: true}
+    hard_coded_without_ep: {scoring_func: sigmoid, topk_method: noaux_tc}
     tensors:
       - {match: mlp.gate.e_score_correction_bias, split: replicated, float32: true, name: "tmp_{n}"}
     saves_transposed:
@@ -34,7 +34,7 @@ libraries:
   paddlenlp:
     architecture: DeepseekV3ForCausalLM
     defaults: *defaults
-    ignores: {rope_interleave: true}
+    hard_coded: {rope_interleave: true}
     rope_scalings: [linear, dynamic, yarn]
     rope_kind_key: type
     scaling_key: rope_scaling
@@ -54,6 +54,6 @@ huggingface:
   defaults:
     {first_k_dense_replace: 3, n_group: 8, topk_group: 4, n_routed_experts: 256,
      n_shared_experts: 1, num_experts_per_tok: 8}
-  ignores: {scoring_func: sigmoid, topk_method: noaux_tc, moe_layer_freq: 1, mlp_bias: false}
+  hard_coded: {scoring_func: sigmoid, topk_method: noaux_tc, moe_layer_freq: 1, mlp_bias: false}
   # Its two latent norms always use 1e-6. With 1e-5 that moves the logits by about 1e-4.
-  agrees_only_at: {rms_norm_eps: [1e-6, 1e-5]}
+  portable_values: {rms_norm_eps: [1e-6, 1e-5]}

@@ -32,4 +32,4 @@ huggingface:
     - {key: moe_layer_interval}
     - {key: moe_norm_min}
     - {key: num_nextn_predict_layers, default: 1, transformers_default: 0}
-  ignores: {scoring_func: softmax, moe_group_experts: false, moe_use_aux_free: true}
+  hard_coded: {scoring_func: softmax, moe_group_experts: false, moe_use_aux_free: true}

@@ -27,6 +27,6 @@ pipe_class:
   after_blocks: [mtp, empty, norm]
   mtp_takes_empty_places: true
   uniform_unless_pp_divides: [blocks]
-  tail_setting: num_empty_layers_add_in_tail
+  trailing_empty_layers_key: num_empty_layers_add_in_tail
 
 tied: {table: ernie.embed_tokens.weight}

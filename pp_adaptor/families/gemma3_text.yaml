@@ -26,7 +26,7 @@ libraries:
     fused: [qkv_proj, up_gate_proj]
     shares_rope: true
     defaults: {rope_theta: 1000000.0}
-    agrees_only_at: {use_bidirectional_attention: [false]}
+    portable_values: {use_bidirectional_attention: [false]}
     saves_transposed: [o_proj, down_proj, lm_head]
 
 huggingface:
@@ -35,4 +35,4 @@ huggingface:
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
   rope_by_layer: {sliding_attention: rope_local_base_freq}
   defaults: {rope_theta: 1000000.0, rope_local_base_freq: 10000.0}
-  ignores: {mlp_bias: false}
+  hard_coded: {mlp_bias: false}

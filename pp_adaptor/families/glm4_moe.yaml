@@ -47,4 +47,4 @@ huggingface:
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, eh_proj]
   config:
     - {key: num_nextn_predict_layers, count_of_blocks_with: eh_proj}
-  ignores: {mlp_bias: false}
+  hard_coded: {mlp_bias: false}

@@ -22,7 +22,7 @@ tensors:
 
 libraries:
   paddleformers:
-    ignores: {swiglu_limit: 7.0, swiglu_alpha: 1.702}
+    hard_coded: {swiglu_limit: 7.0, swiglu_alpha: 1.702}
     defaults:
       max_position_embeddings: 131072
       rope_scaling: {rope_type: yarn, factor: 32.0, beta_fast: 32.0, beta_slow: 1.0, truncate: false}

@@ -33,4 +33,4 @@ huggingface:
   fused: {qkv_proj: q_then_k_then_v, gate_up_proj: gate_then_up}
   defaults: *defaults
   windows: {layers: all}
-  ignores: {mlp_bias: false}
+  hard_coded: {mlp_bias: false}

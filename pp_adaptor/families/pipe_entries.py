@@ -119,31 +119,33 @@ def read_pipe_settings(model: Model, job: Job, pipe_class: PipeClass) -> PipeSet
         method = pipe_class.method
     return PipeSettings(
         method,
-        empty_in_head=count_empty_in_head(model, job, pipe_class),
-        empty_in_tail=_read_layer_count(config, pipe_class.tail_setting),
+        empty_in_head=count_leading_empty_layers(model, job, pipe_class),
+        empty_in_tail=_read_layer_count(config, pipe_class.trailing_empty_layers_key),
     )
 
 
-def count_empty_in_head(model: Model, job: Job, pipe_class: PipeClass) -> int:
+def count_leading_empty_layers(model: Model, job: Job, pipe_class: PipeClass) -> int:
     """Returns how many empty layers stand before the blocks.
 
     Such layers use up block numbers: after two of them, the first saved block is `layers.2`. The
     keys are trusted before the config, since the library saves its config without this setting.
     """
-    if not pipe_class.head_setting:
+    if not pipe_class.leading_empty_layers_key:
         return 0
     skipped_count = _count_skipped_block_numbers(model, job)
     if skipped_count > 0:
         return skipped_count
-    return _read_layer_count(flatten_text_config(model.config or {}), pipe_class.head_setting)
+    return _read_layer_count(
+        flatten_text_config(model.config or {}), pipe_class.leading_empty_layers_key
+    )
 
 
 def spell_pipe_settings(settings: PipeSettings, pipe_class: PipeClass) -> dict[str, str | int]:
     """Returns the settings under the library's config keys, omitting any that it has no key for."""
     value_by_key: dict[str, str | int] = {
         pipe_class.method_setting: settings.method,
-        pipe_class.head_setting: settings.empty_in_head,
-        pipe_class.tail_setting: settings.empty_in_tail,
+        pipe_class.leading_empty_layers_key: settings.empty_in_head,
+        pipe_class.trailing_empty_layers_key: settings.empty_in_tail,
     }
     return {key: value for key, value in value_by_key.items() if key}
 
@@ -230,7 +232,7 @@ class PipeEntries:
 
         all_blocks = job.pipeline.blocks.value
         real_blocks = all_blocks
-        if pipe_class.head_setting:
+        if pipe_class.leading_empty_layers_key:
             real_blocks = all_blocks[_count_skipped_block_numbers(model, job) :]
         self.mtp_blocks = self._find_mtp_blocks(real_blocks)
         """These are the indexes of the blocks that are MTP layers."""

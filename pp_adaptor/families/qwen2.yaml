@@ -52,4 +52,4 @@ huggingface:
     - {key: max_window_layers}
     - {key: intermediate_size, rows_of: mlp.down_proj}
   windows: {switched: true, layer_types: each, layers: upper}
-  ignores: {mlp_bias: false}
+  hard_coded: {mlp_bias: false}

@@ -43,4 +43,4 @@ huggingface:
     [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, attn.qkv, attn.proj, merger.mlp]
   keys: {model.visual: visual, model.language_model: model}
   aliases: {model.visual: visual, model.language_model: model}
-  ignores: {mlp_bias: false}
+  hard_coded: {mlp_bias: false}

@@ -60,7 +60,7 @@ libraries:
     fused: [qkv_proj, up_gate_proj]
     names: {mlp.gate: linear}
     splits_experts_always: true
-    ignores: {decoder_sparse_step: 1, mlp_only_layers: []}
+    hard_coded: {decoder_sparse_step: 1, mlp_only_layers: []}
     windows: {switched: true, layer_types: any}
     order: [mlp.gate, experts.*.gate_up_fused_proj, experts.*.up_gate_proj, experts.*.gate_proj,
             experts.*.up_proj, experts.*.down_proj]
@@ -89,4 +89,4 @@ huggingface:
     - {key: shared_expert_intermediate_size, default: 5632}
     - {key: router_aux_loss_coef}
   windows: {switched: true, layer_types: each, layers: alternate}
-  ignores: {mlp_bias: false}
+  hard_coded: {mlp_bias: false}

@@ -27,4 +27,4 @@ huggingface:
   model_type: qwen3
   architecture: Qwen3ForCausalLM
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
-  ignores: {mlp_bias: false}
+  hard_coded: {mlp_bias: false}

@@ -26,7 +26,7 @@ libraries:
     fused: [qkv_proj, up_gate_proj]
     ep_names: {mlp.gate: create_parameter}
     windows: {switched: true, layer_types: any}
-    ignores_without_ep: {routed_scaling_factor: 1.0}
+    hard_coded_without_ep: {routed_scaling_factor: 1.0}
   paddlefleet:
     untransposed: [mlp.gate]
     keys: {self_attn.q_norm: self_attn.q_layernorm, self_attn.k_norm: self_attn.k_layernorm}
@@ -39,4 +39,4 @@ huggingface:
   architecture: Qwen3MoeForCausalLM
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, mlp.gate]
   windows: {switched: true, layers: all}
-  ignores: {mlp_bias: false, routed_scaling_factor: 1.0}
+  hard_coded: {mlp_bias: false, routed_scaling_factor: 1.0}

@@ -32,9 +32,9 @@ libraries:
   paddleformers:
     fused: [qkv_proj, up_gate_proj]
     defaults: {partial_rotary_factor: 0.25}
-    ignores: {rope_scaling: null}
-    agrees_only_at: {hidden_act: [silu, swish]}  # Its convolutions always use silu.
-    ignores_without_ep: {routed_scaling_factor: 1.0}
+    hard_coded: {rope_scaling: null}
+    portable_values: {hidden_act: [silu, swish]}  # Its convolutions always use silu.
+    hard_coded_without_ep: {routed_scaling_factor: 1.0}
 
 huggingface:
   model_type: qwen3_next
@@ -42,4 +42,4 @@ huggingface:
   transposed:
     [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, mlp.gate,
      shared_expert_gate, in_proj_qkvz, in_proj_ba, out_proj]
-  ignores: {mlp_bias: false, routed_scaling_factor: 1.0}
+  hard_coded: {mlp_bias: false, routed_scaling_factor: 1.0}

@@ -182,8 +182,8 @@ class HuggingFace:
 
     # These say how transformers reads the config. Build explains its fields of the same names.
     defaults: dict[str, Any] = field(default_factory=dict)
-    ignores: dict[str, Any] = field(default_factory=dict)
-    agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
+    hard_coded: dict[str, Any] = field(default_factory=dict)
+    portable_values: dict[str, list[Any]] = field(default_factory=dict)
     windows: WindowRule | None = None
 
 
@@ -287,15 +287,15 @@ class Build:
     """This is set if the language model's settings belong at the top of the config."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """These are the model's defaults for settings that the config omits."""
-    ignores: dict[str, Any] = field(default_factory=dict)
+    hard_coded: dict[str, Any] = field(default_factory=dict)
     """The model hard-codes these values, whatever the config says."""
     fixed_settings: dict[str, Any] = field(default_factory=dict)
-    """This is like `ignores`, but every export also writes these values into its config."""
-    ignores_without_ep: dict[str, Any] = field(default_factory=dict)
-    """This is like `ignores`, but applies only at ep = 1."""
-    ignores_with: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For a flag of the config, this is like `ignores`, but applies only while that flag is on."""
-    agrees_only_at: dict[str, list[Any]] = field(default_factory=dict)
+    """This is like `hard_coded`, but every export also writes these values into its config."""
+    hard_coded_without_ep: dict[str, Any] = field(default_factory=dict)
+    """This is like `hard_coded`, but applies only at ep = 1."""
+    hard_coded_with_flag: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For a flag of the config, this is like `hard_coded`, but applies only while it is on."""
+    portable_values: dict[str, list[Any]] = field(default_factory=dict)
     """The model matches other libraries only if these settings have one of the listed values."""
     derives_head_dim: bool = False
     """This is set if the model ignores `head_dim`, and divides `hidden_size` by its heads."""
@@ -345,9 +345,9 @@ class PipeClass:
     """The default method falls back to `uniform` if pp does not divide the number of these."""
     method_setting: str = ""
     """This is the config's key for the method."""
-    head_setting: str = ""
+    leading_empty_layers_key: str = ""
     """This is the config's key for the number of empty layers before the blocks."""
-    tail_setting: str = ""
+    trailing_empty_layers_key: str = ""
     """This is the config's key for the number of empty layers after the blocks."""
     counts_mtp_with: str = ""
     """Under this flag of the config, a `layer:` method counts the MTP layers too."""
@@ -418,7 +418,7 @@ class Library:
     """Its Trainer reads trainer_state.bin, as well as trainer_state.json."""
     loads_unified_by_resuming: bool = False
     """Its users load the `unified` layout through the Trainer, even with no optimizer state."""
-    claims_unknown_models: bool = False
+    is_default_for_unknown_models: bool = False
     """It is the default library for a Trainer's checkpoint with its `layout` or `config_mark`."""
     block_offset_setting: str = ""
     """It adds the value of this key of the config to the number of each block."""

@@ -160,10 +160,12 @@ class ServingPlan:
         self._problems = Problems()
         # Ranks that have the same slice of an output get the very same Tensor.
         self._slice_cache: dict[tuple[str, int], Tensor] = {}
-        self.left_out = self._find_keys_past_last_layer(tensors)
+        self.layers_by_dropped_key = self._find_keys_past_last_layer(tensors)
         """This maps each dropped key to its layer's prefix, such as `model.layers.61`."""
 
-        kept_tensors = {key: tensor for key, tensor in tensors.items() if key not in self.left_out}
+        kept_tensors = {
+            key: tensor for key, tensor in tensors.items() if key not in self.layers_by_dropped_key
+        }
         self._outputs: dict[str, _Output] = {}
         for key, group in self._group_sources(kept_tensors).items():
             with self._problems.gathering():  # This keeps an InputError for `raise_any` below.

@@ -66,12 +66,12 @@ class Spelling:
         return self.family.plain.file.huggingface if self.family else None
 
     @property
-    def head(self) -> str:
+    def output_layer_key(self) -> str:
         """This is the plain key of the output layer."""
         return self.family.plain.head if self.family else HEAD_KEY
 
     @property
-    def table(self) -> str | None:
+    def word_table_key(self) -> str | None:
         """This is the plain key of the word table, in a family that can tie it."""
         if self.family is None:
             return None
@@ -101,7 +101,7 @@ class Spelling:
         return replace_key_root(key, self.family.file.root, PLAIN_ROOT)
 
     def _translate_from_transformers(self, key: str, huggingface: HuggingFace) -> str:
-        head_key = patterns.replace_patterns(self.head, huggingface.keys.items())
+        head_key = patterns.replace_patterns(self.output_layer_key, huggingface.keys.items())
         is_head_parameter = key.startswith(head_key.removesuffix("weight"))
         if not is_head_parameter:  # The head lies outside the root.
             key = self.missing_root + key
@@ -129,7 +129,7 @@ class Spelling:
         if not self.is_pytorch:
             if self.family is None:
                 return False
-            if plain_key == self.head:
+            if plain_key == self.output_layer_key:
                 return self._is_paddle_head_transposed(self.family)
             # Paddle's linear weights are [in, out]. `untransposed` lists those that keep
             # PyTorch's [out, in].
@@ -140,7 +140,9 @@ class Spelling:
             return None
         if self.family.plain.match(plain_key) is None:  # The family has no rule for this key.
             return None
-        return plain_key == self.head or patterns.has_any_pattern(huggingface.transposed, plain_key)
+        return plain_key == self.output_layer_key or patterns.has_any_pattern(
+            huggingface.transposed, plain_key
+        )
 
     def _is_paddle_head_transposed(self, family: Family) -> bool:
         """Returns whether the head is [vocabulary, hidden], by the best evidence that there is."""
@@ -148,7 +150,7 @@ class Spelling:
             return self.head_is_vocab_first
         if self.is_tied:
             return True
-        match = family.plain.match(self.head)
+        match = family.plain.match(self.output_layer_key)
         if match:
             # A head is split by its vocabulary, so a split by column means [hidden, vocabulary].
             return match.rule.split != "column"
@@ -260,7 +262,7 @@ def _infer_head_tie_and_axes(spelling: Spelling, model: Model, job: Job) -> Spel
         return spelling
 
     outer_parameters = _collect_outer_parameters(spelling, model, job)
-    head = outer_parameters.get(spelling.head)
+    head = outer_parameters.get(spelling.output_layer_key)
     tables = [parameter for key, parameter in outer_parameters.items() if spelling.is_table(key)]
 
     is_tied = _infer_tie(model, spelling.family, head, has_table=bool(tables))

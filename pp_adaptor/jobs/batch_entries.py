@@ -33,14 +33,14 @@ class BatchEntry:
     line: int
     options: AdaptOptions
     sources: list[Path] = field(default_factory=list)
-    other_inputs: list[Path] = field(default_factory=list)
-    """`other_inputs` are what it reads besides its sources, such as a config."""
+    auxiliary_inputs: list[Path] = field(default_factory=list)
+    """`auxiliary_inputs` are what it reads besides its sources, such as a config."""
     targets: list[Path] = field(default_factory=list)
     """`targets` is empty for as long as the target's name is not known."""
 
     @property
     def read_paths(self) -> list[Path]:
-        return [*self.sources, *self.other_inputs]
+        return [*self.sources, *self.auxiliary_inputs]
 
     @property
     def has_unnamed_target(self) -> bool:
@@ -74,7 +74,7 @@ def make_entry(number: int, line: int, options: AdaptOptions) -> BatchEntry:
     entry = BatchEntry(number, line, options)
     with suppress(InputError):  # The job reports a bad path itself when its turn comes.
         entry.sources = [resolve_path(path) for path in list_paths(options.src_path)]
-        entry.other_inputs = options.other_inputs()
+        entry.auxiliary_inputs = options.list_auxiliary_inputs()
         if options.dst_path:
             entry.targets = list_target_paths(options)
     return entry

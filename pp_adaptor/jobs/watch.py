@@ -88,7 +88,7 @@ class Watcher:
                 while True:
                     self._scan_folder()
                     if self.pace.once and not self._save_by_path:
-                        self.listener.noted(f"there is no checkpoint in {self.folder}")
+                        self.listener.on_notice(f"there is no checkpoint in {self.folder}")
                     yield from self._try_due_saves(workers)
                     has_pending_saves = any(save.is_pending for save in self._save_by_path.values())
                     if self.pace.once and not has_pending_saves:
@@ -108,7 +108,7 @@ class Watcher:
             save_by_path[path] = scan_save(path, self._save_by_path.get(path), self.pace.settle)
         for path, save in self._save_by_path.items():
             if path not in save_by_path and save.is_pending:
-                self.listener.noted(f"{path} was deleted or moved before it was converted")
+                self.listener.on_notice(f"{path} was deleted or moved before it was converted")
         self._save_by_path = save_by_path
 
     def _try_due_saves(self, workers: Workers | None) -> Iterator[JobRecord]:
@@ -194,7 +194,7 @@ class Watcher:
         for path in find_workspaces(self.output_folder or self.folder):
             if path not in self._mentioned_workspaces:
                 self._mentioned_workspaces.add(path)
-                self.listener.noted(
+                self.listener.on_notice(
                     f"{path} holds an unfinished conversion. "
                     "If its checkpoint is gone, nothing will finish it, and you can delete it."
                 )

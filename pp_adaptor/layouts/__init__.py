@@ -103,11 +103,11 @@ def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
     of that layout can carry them over. The others are *general*, and are copied unless they would
     be stale in the target.
     """
-    layout_side_files, general_side_files = _partition_side_files(context)
+    layout_specific_files, general_side_files = _partition_side_files(context)
 
     # The layout removes from this dictionary the files that it deals with.
-    offered_files = layout_side_files if context.is_same_layout else {}
-    context = dataclasses.replace(context, layout_side_files=offered_files)
+    offered_files = layout_specific_files if context.is_same_layout else {}
+    context = dataclasses.replace(context, layout_specific_files=offered_files)
     files = {file.path: file for file in layout.lay_out_files(context)}
 
     kept_side_files = {}
@@ -118,7 +118,7 @@ def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
     for name, path in copied_files.items():
         files[name] = context.copy_file(path, name)
 
-    side_file_names = [*layout_side_files, *general_side_files]
+    side_file_names = [*layout_specific_files, *general_side_files]
     _note_left_out_files([name for name in side_file_names if name not in files], context)
     _note_unconverted_files(list(kept_side_files), context)
     _refuse_unreadable_originals(files.values())
@@ -131,14 +131,14 @@ def lay_out_target(layout: Layout, context: WriteContext) -> list[OutputFile]:
 def _partition_side_files(context: WriteContext) -> tuple[dict[str, Path], dict[str, Path]]:
     """Returns the side files that belong to the source's layout, and then the general ones."""
     source_layout = LAYOUTS[context.source_job.layout]
-    layout_side_files = {}
+    layout_specific_files = {}
     general_side_files = {}
     for name, path in context.source.list_side_files().items():
-        if source_layout.is_own_file(name):
-            layout_side_files[name] = path
+        if source_layout.is_layout_specific_file(name):
+            layout_specific_files[name] = path
         elif name not in context.assets.displaced:  # Another folder's asset replaces such a file.
             general_side_files[name] = path
-    return layout_side_files, general_side_files
+    return layout_specific_files, general_side_files
 
 
 def _export_tokenizer(

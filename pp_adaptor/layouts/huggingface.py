@@ -67,7 +67,7 @@ class HuggingFaceLayout(Layout):
     # Only PyTorch's pickles are listed. The unified layout already lists the safetensors names.
     _tensor_files = r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
     # These are not copied to a target: the same weights in other formats, and download caches.
-    _own_files = (
+    _layout_specific_files = (
         r"(pytorch_model|consolidated|tf_model|flax_model|rust_model).*|.*\.(onnx|gguf|tflite)"
         r"|model(-\d+-of-\d+)?\.safetensors"
         r"|(\.git|\.cache|onnx|original|coreml|openvino)/.*"
@@ -130,7 +130,7 @@ class HuggingFaceLayout(Layout):
         return Advice.from_steps(["Load with transformers' AutoModelForCausalLM.from_pretrained."])
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
-        return not self.is_own_file(name) and not is_only_for_training(name)
+        return not self.is_layout_specific_file(name) and not is_only_for_training(name)
 
 
 def parse_size(text: str) -> int:

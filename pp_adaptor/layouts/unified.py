@@ -54,7 +54,7 @@ class Unified(Layout):
     _tensor_files = (
         r"(model|peft_model|optimizer|master_weights)(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     )
-    _own_files = trainer_files.RANK_FILES
+    _layout_specific_files = trainer_files.RANK_FILES
     _file_options = ("reset_rng",)
 
     def recognises_source(self, source: Source) -> bool:

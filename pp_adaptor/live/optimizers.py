@@ -5,7 +5,8 @@ accumulator. Its *role*, such as `moment1_0`, is the suffix of its checkpoint ke
 is the float32 copy that an optimizer keeps of a half-precision weight.
 
 Sharding is Paddle's ZeRO, with stages 1 to 3. *V2* is the variant of stage 1 that divides flat
-buffers among the ranks, so a rank may keep the state of only a part of a parameter.
+buffers among the ranks, so a rank may keep the state of only a part of a parameter. Stages 2
+and 3 are refused here. The message points to `adapt`, the command that converts files offline.
 """
 
 from __future__ import annotations

@@ -38,10 +38,10 @@ from .workspace import Workspace
 class Progress(Protocol):
     """A progress object is told how far the writing has come."""
 
-    def advanced(self, done: int, total: int) -> None:
+    def on_progress(self, done: int, total: int) -> None:
         """Is called with the bytes that are written so far, and the bytes of the whole target."""
 
-    def ended(self) -> None:
+    def on_writing_end(self) -> None:
         """Is called when the writing stops, for whatever reason."""
 
 
@@ -71,8 +71,10 @@ def write_target(
     `may_share` allows reflinks: the target shares the source's disk blocks instead of copying them.
     """
     counts = MergeCounts(bytes_written=0, bytes_shared=0, overflow_count=0)
-    if handover.due:
-        staging = Staging(workspace, handover.due, handover.wants_checksums, may_share)
+    if handover.pending_deliveries:
+        staging = Staging(
+            workspace, handover.pending_deliveries, handover.wants_checksums, may_share
+        )
         counts = _write_in_workspace(staging, workspace, workers, progress)
         _move_into_place(staging, workspace, handover)
     workspace.is_resumable = False  # Nothing is left to resume, so the workspace need not be kept.
@@ -83,7 +85,8 @@ def _write_in_workspace(
     staging: Staging, workspace: Workspace, workers: Workers, progress: Progress
 ) -> MergeCounts:
     """Writes the whole target in the workspace, resuming an interrupted run if possible."""
-    fingerprints = staging.origin.fixed  # This maps each fixed source file to (size, mtime).
+    # This maps each guarded source file to (size, mtime).
+    fingerprints = staging.origin.guarded_fingerprints
     source_sizes = {path: size for path, (size, _) in fingerprints.items()}
     # These checks come first, so that a run that cannot succeed fails before the long write.
     workspace.check_renaming()
@@ -94,7 +97,7 @@ def _write_in_workspace(
     try:
         _run_tasks(staging, tasks, journal, workers, progress)
     finally:
-        progress.ended()
+        progress.on_writing_end()
         has_finished_tasks = bool(journal.partial_crcs)  # Every finished task has an item there.
         workspace.is_resumable = has_finished_tasks and not find_changed_files(fingerprints)
         # If the source has changed, that error replaces any other, which it may well have caused.
@@ -125,7 +128,7 @@ def _run_tasks(
         )
         return msgspec.msgpack.encode(order)
 
-    progress.advanced(written_bytes, total_bytes)
+    progress.on_progress(written_bytes, total_bytes)
     # Only the machine that made a write can flush it, so remote workers flush their own.
     paths_to_flush = None if workers.are_remote else staging.paths
     flusher = Flusher(journal, paths_to_flush)
@@ -135,7 +138,7 @@ def _run_tasks(
             receipt.raise_failure()
             flusher.add_receipt(receipt)
             written_bytes += receipt.size
-            progress.advanced(written_bytes, total_bytes)
+            progress.on_progress(written_bytes, total_bytes)
 
 
 def _move_into_place(staging: Staging, workspace: Workspace, handover: Handover) -> None:
@@ -144,7 +147,7 @@ def _move_into_place(staging: Staging, workspace: Workspace, handover: Handover)
     The workspace deletes whatever it replaces. So old files that must be kept are first set aside,
     which means renamed to NAME.old1 or the like.
     """
-    for delivery in handover.due:
+    for delivery in handover.pending_deliveries:
         _set_aside_if_kept(handover.plan_replacement(delivery), workspace, handover)
         workspace.commit_delivery(staging.folder, delivery.names)
     for folder in handover.surplus_folders:  # No delivery replaces these old folders.

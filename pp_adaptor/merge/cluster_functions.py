@@ -46,8 +46,9 @@ def _make_version_reporter() -> Callable[[], str]:
     return report_version
 
 
-def _make_task_runner() -> Callable[[bytes], bytes | str]:
-    # This becomes `run_order`. Dask labels the tasks that it runs with the name `merge_task`.
+def _make_order_runner() -> Callable[[bytes], bytes | str]:
+    # Dask labels each task with its function's name. `merge_task` is that label, and the code
+    # knows this function only as `run_order`, below.
     def merge_task(encoded_order: bytes) -> bytes | str:
         import traceback
 
@@ -64,5 +65,5 @@ def _make_task_runner() -> Callable[[bytes], bytes | str]:
 
 report_version = _make_version_reporter()
 """This function says which pp-adapt the worker has."""
-run_order = _make_task_runner()
+run_order = _make_order_runner()
 """This function runs an order's task. It returns the encoded receipt, or a traceback as text."""

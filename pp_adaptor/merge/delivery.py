@@ -64,7 +64,7 @@ class Origin:
     """`watched_folder` is the folder in which `pp-adapt watch` found the source, if it did."""
 
     @cached_property
-    def fixed(self) -> Fingerprints:
+    def guarded_fingerprints(self) -> Fingerprints:
         """These are the fingerprints of the files that must not change during the run."""
         return {
             path: fingerprint
@@ -123,7 +123,7 @@ class Delivery:
     @cached_property
     def digest(self) -> str:
         """The digest identifies the target's contents, whatever options led to them."""
-        return _digest_conversion(self.origin.fixed, self.fixed_files)
+        return _digest_conversion(self.origin.guarded_fingerprints, self.fixed_files)
 
     @cached_property
     def watch_manifest_fields(self) -> dict[str, str]:
@@ -137,7 +137,7 @@ class Delivery:
         if watched_folder is None:
             return {}
         folder_in_json = msgspec.json.encode(str(watched_folder)).strip(b'"')
-        items = _list_items_to_digest(self.origin.fixed, self.fixed_files)
+        items = _list_items_to_digest(self.origin.guarded_fingerprints, self.fixed_files)
         encoded_items = (msgspec.json.encode(item).replace(folder_in_json, b"") for item in items)
         return {
             "watched_folder": os.path.relpath(watched_folder, self.path.parent),

@@ -79,13 +79,13 @@ class Handover:
         self.surplus_folders = surplus_folders if overwrite else ()
         """`surplus_folders` are parts of the old target that the new one lacks, such as ranks."""
 
-        self.due: list[Delivery] = []
-        """`due` has the deliveries that must be written. The others are in place already."""
+        self.pending_deliveries: list[Delivery] = []
+        """These deliveries must be written. The others are in place already."""
         for delivery in deliveries:
             if overwrite or not delivery.is_already_written(wants_checksums=checksum):
-                self.due.append(delivery)
+                self.pending_deliveries.append(delivery)
 
-        removals = [self.plan_replacement(delivery) for delivery in self.due]
+        removals = [self.plan_replacement(delivery) for delivery in self.pending_deliveries]
         removals += [self.plan_folder_removal(folder) for folder in self.surplus_folders]
         self.notices = [removal.make_notice() for removal in removals if removal]
 

@@ -143,7 +143,7 @@ class Staging:
         side_files: set[str] = set()
         for delivery in self.deliveries:
             side_files.update(file.copy_of for file in delivery.files)
-        fixed_source_files = self.origin.fixed  # These are all but the loose ones.
+        fixed_source_files = self.origin.guarded_fingerprints  # These are all but the loose ones.
         paths = {Path(path) for path in fixed_source_files if path not in side_files}
         paths.update(self._list_paths_of_old_target())
 

@@ -17,7 +17,7 @@ Basis = Literal["given", "recorded", "proved", "assumed"]
 The user has given it, the files record it, the files allow no other, or it is the usual one.
 """
 
-OR_MODEL = "Or pass --model, to ask the job's own code."
+MODEL_FLAG_HINT = "Or pass --model, to ask the job's own code."
 """This sentence ends the remedy of any doubt that the job's own model can settle."""
 
 

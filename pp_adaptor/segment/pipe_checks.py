@@ -38,7 +38,8 @@ def explain_uneven_layers(entries: PipeEntries, source: Job, pp: int, vp: int) -
         lines.append(f"Choose {', or '.join(choices)}.")
 
     pipe_class = entries.pipe_class
-    if pipe_class.tail_setting:  # This is the config's key for the padding, if the class has one.
+    # This is the config's key for the padding, if the class has one.
+    if pipe_class.trailing_empty_layers_key:
         count_to_next_multiple = -layer_count % (pp * vp)
         empty_count = entries.settings.empty_in_tail + count_to_next_multiple
         padded_settings = dataclasses.replace(entries.settings, empty_in_tail=empty_count)
@@ -46,7 +47,7 @@ def explain_uneven_layers(entries: PipeEntries, source: Job, pp: int, vp: int) -
         if padded_entries.cut(pp, vp):
             lines.append(
                 "To pad the pipeline, pass a --config with "
-                f"{pipe_class.tail_setting}: {empty_count}."
+                f"{pipe_class.trailing_empty_layers_key}: {empty_count}."
             )
     return "\n".join(lines)
 
@@ -90,7 +91,7 @@ def refuse_mtp_apart_from_norm(entries: PipeEntries, bounds: Cuts, pp: int) -> N
             )
 
 
-def warn_of_assumed_norm_position(
+def note_assumed_norm_position(
     entries: PipeEntries, bounds: Cuts, pp: int, source: Job, library_title: str, notes: Notes
 ) -> None:
     """Warns that the final norm is assumed to precede the empty tail, if that decides its stage.

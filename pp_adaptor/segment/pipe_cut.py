@@ -43,8 +43,8 @@ from ..model.model import Model
 from ..model.notes import Notes
 from .pipe_checks import (
     explain_uneven_layers,
+    note_assumed_norm_position,
     refuse_mtp_apart_from_norm,
-    warn_of_assumed_norm_position,
 )
 
 
@@ -148,7 +148,7 @@ class PipeCutter:
             # The other methods count every entry, so the user is told if that count is a guess.
             self.notes.rely_on(self.source.pipeline.entry_count)
         refuse_mtp_apart_from_norm(pipe_cut.entries, pipe_cut.bounds, self.pp)
-        warn_of_assumed_norm_position(
+        note_assumed_norm_position(
             pipe_cut.entries, pipe_cut.bounds, self.pp, self.source, self.library_title, self.notes
         )
         return pipe_cut

@@ -141,7 +141,7 @@ def cut_for_serving(step: steps.CutForServing, work: Work) -> None:
         raise InputError(f"the family {model.family.value} has no serving rules\n{NAME_THE_FAMILY}")
     tensors = {key: parameter.main_tensor for key, parameter in model.parameters()}
     work.serving_plan = ServingPlan(tensors, model.config or {}, family.file.serving, step.sizes)
-    _note_tensors_past_last_layer(work.serving_plan.left_out, work.notes)
+    _note_tensors_past_last_layer(work.serving_plan.layers_by_dropped_key, work.notes)
 
 
 def _note_tensors_past_last_layer(layers_by_key: dict[str, str], notes: Notes) -> None:

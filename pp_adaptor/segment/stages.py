@@ -25,7 +25,7 @@ from ..evidence.cuts import Cutter, parse_method
 from ..families.catalog import load_libraries
 from ..families.pipe_entries import (
     PipeSettings,
-    count_empty_in_head,
+    count_leading_empty_layers,
     find_pipe_class,
     read_pipe_settings,
     sort_in_pipe_order,
@@ -72,19 +72,22 @@ class StageCutter:
         job = target.replace_pipeline(
             entry_count=source_pipeline.entry_count,
             blocks=source_pipeline.blocks,
-            shared_uses=source_pipeline.shared_uses,  # These entries use each shared layer.
+            # This maps each shared layer's name to the numbers of the entries that use the layer.
+            shared_uses=source_pipeline.shared_uses,
             method=source_pipeline.method,
             is_whole=source_pipeline.is_whole,  # It is true if no stage is missing.
         )
         pipe_class = self._find_pipe_class(job)
         if pipe_class is None:
-            return self._cut_custom_pipeline(job, self.notes)
+            return self._cut_by_model_layers(job, self.notes)
         if job.pp.value == 1:
             # Empty layers in front shift the blocks' keys even without a pipeline.
-            empty_count = count_empty_in_head(self.model, job, pipe_class)
+            empty_count = count_leading_empty_layers(self.model, job, pipe_class)
             if empty_count:
-                job = job.replace_pipeline(pipe_settings={pipe_class.head_setting: empty_count})
-            return self._cut_custom_pipeline(job, self.notes)
+                job = job.replace_pipeline(
+                    pipe_settings={pipe_class.leading_empty_layers_key: empty_count}
+                )
+            return self._cut_by_model_layers(job, self.notes)
         if job.files.has_whole_tensors:
             return self._cut_for_whole_tensors(job, pipe_class)
         return self._cut_for_rank_files(job, pipe_class)
@@ -108,13 +111,14 @@ class StageCutter:
         library_default_layout = load_libraries()[job.library.value].layout
         if job.layout != library_default_layout:
             return False
-        # The library is settled if the job runs a Trainer or the library is more than a guess.
+        # The library is settled if it is more than a guess, or if the job runs a Trainer.
         # With one stage there are no cuts for a wrong guess to change.
         if job.is_library_settled or job.pp.value == 1:
             return True
         # The library is only a guess. Trust it if the config overrides a default of the class.
         configured_settings = read_pipe_settings(self.model, job, pipe_class)
-        return configured_settings != PipeSettings(pipe_class.method)
+        default_settings = PipeSettings(pipe_class.method)
+        return configured_settings != default_settings
 
     def _can_learn_settings_from_source(self) -> bool:
         """Tells whether the source's files show where the same Pipe class has cut this model."""
@@ -128,8 +132,12 @@ class StageCutter:
         shows_cuts = self.has_same_keys and source.files.is_per_rank
         return has_same_degrees and shows_cuts and not self.segment_method
 
-    def _cut_custom_pipeline(self, job: Job, notes: Notes) -> StagedModel:
-        """Cuts for a job that builds its PipelineLayer itself."""
+    def _cut_by_model_layers(self, job: Job, notes: Notes) -> StagedModel:
+        """Cuts the model's own layers, without the entries that a Pipe class would add.
+
+        This is the cut for a job that builds its PipelineLayer itself. A job with a Pipe class gets
+        it too if it has one stage, loads whole tensors, or keeps stages that the class cannot make.
+        """
         source_pipeline = self.source.pipeline
         if self._may_keep_cuts(job):
             job = job.replace_pipeline(
@@ -151,10 +159,11 @@ class StageCutter:
         keeps_cuts = self._may_keep_cuts(job) and self.has_same_library
         if keeps_cuts and not cutter.does_config_overrule_source():
             pipe_cut = cutter.find_cut_of_source()
+            # If placing the layers changes nothing, this cut reproduces the source's stages.
             if pipe_cut and pipe_cut.place_layers(self.model, job.pp.value) == self.model:
                 return _apply_pipe_cut(pipe_cut, self.model, job)
             # The class cannot have made the source's stages, which are kept as they are.
-            return self._cut_custom_pipeline(job, self.notes)
+            return self._cut_by_model_layers(job, self.notes)
 
         pipe_cut = cutter.choose_cut(self.segment_method, self._can_learn_settings_from_source())
         if self.segment_method:
@@ -165,9 +174,12 @@ class StageCutter:
     def _cut_for_whole_tensors(self, job: Job, pipe_class: PipeClass) -> StagedModel:
         """Cuts for a layout whose loader finds each tensor in whichever rank's file it lies.
 
-        Any cut gives loadable files, so `_cut_custom_pipeline` is tried, without reporting its
+        Any cut gives loadable files, so `_cut_by_model_layers` is tried, without reporting its
         assumptions. The Pipe class's cut is the fallback. It is always computed, so that the user
         learns which settings the job needs, or that the class cannot build these stages.
+
+        The class's cut does not come first because version 0.2.0 cut such targets by the model's
+        layers, and a target that was right must keep its bytes.
         """
         pipe_notes = Notes()  # Its notices are passed on below, and its assumptions are not.
         cutter = PipeCutter(self.model, self.source, job, pipe_class, pipe_notes)
@@ -175,7 +187,7 @@ class StageCutter:
         try:
             pipe_cut = cutter.choose_cut(self.segment_method, learns_from_source)
         except InputError as refusal:
-            staged_model = self._try_custom_pipeline(job)
+            staged_model = self._try_cut_by_model_layers(job)
             if staged_model is None:
                 raise
             if not self.segment_method:  # Warn only if the user has not chosen the cut.
@@ -189,16 +201,16 @@ class StageCutter:
         # ones that may have to be overridden.
         if pipe_cut.entries.settings != defaults or cutter.configured_settings != defaults:
             job = job.replace_pipeline(pipe_settings=pipe_cut.job_settings)
-        staged_model = self._try_custom_pipeline(job)
+        staged_model = self._try_cut_by_model_layers(job)
         if staged_model is not None:
             return staged_model
         job = job.replace_pipeline(cuts=Fact(pipe_cut.bounds, job.pipeline.method.basis))
         return StagedModel(pipe_cut.place_layers(self.model, job.pp.value), job, pipe_cut)
 
-    def _try_custom_pipeline(self, job: Job) -> StagedModel | None:
-        """Cuts as `_cut_custom_pipeline` does, but silently. It returns None if that is refused."""
+    def _try_cut_by_model_layers(self, job: Job) -> StagedModel | None:
+        """Cuts as `_cut_by_model_layers` does, but silently. It returns None if that is refused."""
         try:
-            return self._cut_custom_pipeline(job, Notes())
+            return self._cut_by_model_layers(job, Notes())
         except InputError:
             return None
 

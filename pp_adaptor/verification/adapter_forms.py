@@ -141,11 +141,14 @@ def _check_tied_pair(adapter: PlainWeights, config: Config, findings: Findings) 
     spelling = adapter.spelling
     if not (config and is_tied_by_config(config, spelling.family)):
         return
-    if spelling.table not in adapter.trained or spelling.head not in adapter.trained:
+    if (
+        spelling.word_table_key not in adapter.trained
+        or spelling.output_layer_key not in adapter.trained
+    ):
         return
-    head = views.transpose(adapter.trained[spelling.head])
-    is_the_table = views.are_equal(head, adapter.trained[spelling.table])
-    is_saved_vocabulary_by_hidden = spelling.is_transposed(spelling.head)
+    head = views.transpose(adapter.trained[spelling.output_layer_key])
+    is_the_table = views.are_equal(head, adapter.trained[spelling.word_table_key])
+    is_saved_vocabulary_by_hidden = spelling.is_transposed(spelling.output_layer_key)
     if not (is_saved_vocabulary_by_hidden and is_the_table):
         findings.differ("the target's config is tied, but its output layer is not its word table")
 

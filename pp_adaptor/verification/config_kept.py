@@ -311,8 +311,8 @@ class _SettingsChecker:
         keys: set[str] = set()
         for family in self.families:
             build = family.build
-            keys.update(build.fixed_settings, build.ignores, build.ignores_without_ep)
-            for ignored_under_flag in build.ignores_with.values():
+            keys.update(build.fixed_settings, build.hard_coded, build.hard_coded_without_ep)
+            for ignored_under_flag in build.hard_coded_with_flag.values():
                 keys.update(ignored_under_flag)
             if build.windows:  # The library has its own rule for which layers use a sliding window.
                 keys.update(_WINDOW_KEYS)
@@ -326,7 +326,7 @@ class _SettingsChecker:
         """Returns the keys that only one library reads, or that are inferred from the tensors."""
         keys: set[str] = set()
         for spec in self.huggingface_specs:
-            keys.update(spec.fixed_in_paddle, spec.ignores)
+            keys.update(spec.fixed_in_paddle, spec.hard_coded)
             # With `count_of_blocks_with`, the value is the number of layers that have a sublayer.
             keys.update(setting.key for setting in spec.config if setting.count_of_blocks_with)
             if spec.windows:

@@ -28,7 +28,7 @@ class Deviation:
     elements: int
 
     @property
-    def share(self) -> float:
+    def differing_fraction(self) -> float:
         """This is the fraction of the elements that differ, from 0 to 1."""
         return self.differing / max(self.elements, 1)
 

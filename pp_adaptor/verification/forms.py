@@ -119,7 +119,7 @@ class CommonForm:
         self.prepare()
         if not self._can_be_matched:
             return
-        split_rules = self._source.make_split_rules()
+        split_rules = self._source.make_tp_split_rules()
         copies = []
         for copy in self._source.copies:
             axis = split_rules.find_vocabulary_axis(copy)
@@ -195,7 +195,7 @@ class CommonForm:
         source = self._source
         has_same_degree = source.checkpoint.job.mp.value == self._target.checkpoint.job.mp.value
         for side in (source, self._target):
-            split_rules = side.make_split_rules()
+            split_rules = side.make_tp_split_rules()
             copies = []
             for copy in side.copies:
                 if not has_same_degree or split_rules.find_rule(copy) is not None:

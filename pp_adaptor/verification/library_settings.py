@@ -23,7 +23,8 @@ _WINDOW_SIZES = "sliding_window by layer_types"
 _WINDOW_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 _MAX_LENGTH = "max_position_embeddings"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
-# These settings can be inferred from which tensors exist, so a library's fixed values are not used.
+# These settings only decide which tensors exist, and the checkpoint itself shows that. So they are
+# left out of the values that a Paddle library hard-codes.
 _INFERRED_FROM_TENSORS = (
     "attention_bias",
     "mlp_bias",
@@ -47,7 +48,8 @@ def is_library_certain(side: Side) -> bool:
         return False
     job = side.checkpoint.job
     model = side.checkpoint.model
-    # A settled library is one that was given or inferred, or else the default for a Trainer's job.
+    # The library is settled if it is more than a guess, or if the job runs a Trainer. In that case
+    # even the default library for the Trainer's layout is taken as certain.
     # `job.library` also records how it is known, and `.value` is the name itself.
     if job.is_library_settled:
         return job.library.value in family.file.libraries
@@ -68,7 +70,7 @@ def read_settings(side: Side, spec: HuggingFace, by_library: bool) -> Settings:
     config = merge_nested_configs(side.checkpoint.model.config or {})
     build = Build()  # A blank build has nothing that is particular to one library.
     fixed_settings: Settings = {}
-    if by_library and not side.is_pytorch:
+    if by_library and not side.is_pytorch:  # The config is read as a Paddle library reads it.
         if side.family:
             build = side.family.build
         if build.ignores_nested_rope:
@@ -76,20 +78,27 @@ def read_settings(side: Side, spec: HuggingFace, by_library: bool) -> Settings:
         config = _drop_unset(build.defaults) | config
         fixed_settings = _collect_fixed_in_paddle(side, spec, build, config)
         config = _drop_unread_scaling(config, build, fixed_settings)
-    else:
-        if not config.get("rope_scaling"):  # An empty one must not hide the default.
-            config.pop("rope_scaling", None)
-        config = _drop_unset(spec.defaults) | config
-        if by_library:
-            fixed_settings = spec.ignores  # transformers uses these, whatever the config says.
-            config.pop("rope_scaling_type", None)  # Only Paddle's libraries have this key.
+    elif by_library:  # It is read as transformers reads it.
+        config = _add_transformers_defaults(config, spec)
+        fixed_settings = spec.hard_coded  # transformers uses these, whatever the config says.
+        config.pop("rope_scaling_type", None)  # Only Paddle's libraries have this key.
+    else:  # It is read literally.
+        config = _add_transformers_defaults(config, spec)
 
     settings = flatten_rope(config)
-    # A library with its own default for this key reads it at the top, and not in rope_parameters.
+    # `flatten_rope` lets a nested value of this key override the one at the top of the config. That
+    # is undone for a library with its own default for the key, since it reads only the top one.
     if "partial_rotary_factor" in build.defaults:
         settings["partial_rotary_factor"] = config["partial_rotary_factor"]
     settings = _add_paddles_keys(settings, side, spec)
     return _resolve_settings(settings, fixed_settings, build, spec)
+
+
+def _add_transformers_defaults(config: Settings, spec: HuggingFace) -> Settings:
+    config = dict(config)
+    if not config.get("rope_scaling"):  # An empty one must not hide the default.
+        config.pop("rope_scaling", None)
+    return _drop_unset(spec.defaults) | config
 
 
 def _resolve_settings(
@@ -101,8 +110,9 @@ def _resolve_settings(
         if key != "rope_scaling":  # `flatten_rope` has replaced this key by others.
             settings[key] = value
     if build.shares_rope:  # The library gives its sliding layers the other layers' rope.
-        for key in spec.rope_by_layer.values():
-            settings[key] = settings.get("rope_theta")
+        # `rope_by_layer` maps a type of layer to the config key that holds its rope theta.
+        for theta_key in spec.rope_by_layer.values():
+            settings[theta_key] = settings.get("rope_theta")
     window_rule = build.windows or spec.windows
     if window_rule:
         settings = _resolve_windows(settings, window_rule)
@@ -173,11 +183,13 @@ def _collect_fixed_in_paddle(
     side: Side, spec: HuggingFace, build: Build, config: Settings
 ) -> Settings:
     """Returns the values that Paddle's model computes with, whatever its config says of them."""
-    # Each `ignores` table maps a key that the library ignores to the value that it uses instead.
-    fixed_settings = spec.fixed_in_paddle | build.fixed_settings | build.ignores
+    # Each table maps a config key to the value that is used instead. `fixed_in_paddle` holds for
+    # all of Paddle's libraries, and the build's tables for this one. `fixed_settings` differs from
+    # `hard_coded` in that an export also writes its values into the config.
+    fixed_settings = spec.fixed_in_paddle | build.fixed_settings | build.hard_coded
     if side.checkpoint.job.ep.value == 1:
-        fixed_settings |= build.ignores_without_ep
-    for flag, fixed_under_flag in build.ignores_with.items():
+        fixed_settings |= build.hard_coded_without_ep
+    for flag, fixed_under_flag in build.hard_coded_with_flag.items():
         if config.get(flag):
             fixed_settings |= fixed_under_flag
     return {

@@ -78,7 +78,7 @@ def _keep_tie_or_untie(
     table_keys = word_table.find_tables(model, base.spelling, base.plain_keys)
     if not table_keys or not word_table.is_head_tied(model, base.spelling, table_keys):
         return
-    head_key = base.spelling.head
+    head_key = base.spelling.output_layer_key
     tied_keys = {head_key, *(base.plain_keys[key] for key in table_keys)}
     new_tables = _list_new_tables(adapter, tied_keys, head_key)
 

@@ -97,8 +97,8 @@ class PlainWeights:
 
     def copy_tied_tensor(self) -> None:
         """Lists a tied tensor as both word table and output layer, whichever it was saved as."""
-        table = self.spelling.table
-        head = self.spelling.head
+        table = self.spelling.word_table_key
+        head = self.spelling.output_layer_key
         if not (table and head):
             return
         if table in self.trained:
@@ -110,7 +110,7 @@ class PlainWeights:
         """Adds an output layer that has just been untied, replacing any with the same key."""
         # `head_is_vocab_first` was inferred from the old head's shape, so it is reset.
         self.spelling = replace(self.spelling, is_tied=False, head_is_vocab_first=None)
-        self.plain_keys[head.key] = self.spelling.head
+        self.plain_keys[head.key] = self.spelling.output_layer_key
         self.copies = [copy for copy in self.copies if copy.key != head.key]
         self.copies.append(self._split_rules.join_parts(head))
 

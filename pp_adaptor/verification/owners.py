@@ -82,8 +82,8 @@ def _shows_owners(checkpoint: Extraction) -> bool:
     if job.layout == "trainer" and isinstance(checkpoint.model, Adapter):
         # The frozen base weights affect who owns what, but a Trainer saves only the adapter.
         return False
-    # A stage's `lengths` say how many elements of each parameter's state each rank has saved.
-    return any(stage.lengths for stage in checkpoint.storage.stage_states)
+    # `state_sizes_by_name` says how many elements of each parameter's state each rank has saved.
+    return any(stage.state_sizes_by_name for stage in checkpoint.storage.stage_states)
 
 
 def _list_possible_plans(checkpoint: Extraction) -> list[ShardingPlan]:
@@ -151,18 +151,18 @@ def _find_misplaced_state(checkpoint: Extraction, plan: ShardingPlan) -> str | N
         parameters = select_optimized(distinct_parameters, plan)
         expected_lengths = predict_lengths(parameters, checkpoint.job.sharding.value, plan)
         for parameter in parameters:
-            saved_by_rank = stage.lengths.get(parameter.name)
+            saved_by_rank = stage.state_sizes_by_name.get(parameter.name)
             if not saved_by_rank:
                 continue
             expected_by_rank = expected_lengths.get(parameter.name, {})
             if saved_by_rank.keys() != expected_by_rank.keys():
                 return (
-                    f"{stage.place}: the state of {parameter.key} lies on sharding ranks "
+                    f"{stage.files_label}: the state of {parameter.key} lies on sharding ranks "
                     f"{list(saved_by_rank)}, but the job looks for it on {list(expected_by_rank)}"
                 )
             if isinstance(plan, ShardingV2) and saved_by_rank != expected_by_rank:
                 return (
-                    f"{stage.place}: the state of {parameter.key} is in slices of "
+                    f"{stage.files_label}: the state of {parameter.key} is in slices of "
                     f"{list(saved_by_rank.values())} elements, "
                     f"but the job's have {list(expected_by_rank.values())}"
                 )

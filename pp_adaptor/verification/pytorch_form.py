@@ -60,7 +60,7 @@ def match_pytorch_head(side: Side) -> None:
     """Makes a Paddle side's head [vocabulary, hidden], and drops the buffers that PyTorch omits."""
     if side.is_pytorch:
         return
-    split_rules = side.make_split_rules()
+    split_rules = side.make_tp_split_rules()
     huggingface = side.family.file.huggingface if side.family else None
 
     copies = []

@@ -34,7 +34,7 @@ class Side:
         """Returns every word between the dots of the copies' keys, such as `qkv_proj`."""
         return {name for copy in self.copies for name in copy.key.split(".")}
 
-    def make_split_rules(self) -> SplitRules:
+    def make_tp_split_rules(self) -> SplitRules:
         """Returns the rules for how tensor parallelism splits each of the copies."""
         return SplitRules(self.family, self.heads, self.copies)
 

@@ -128,7 +128,7 @@ def _check_owners(
     if stage >= len(target.storage.stage_states):
         return  # The reader has not recorded which ranks hold this stage's state.
     # For each tensor name, these are the numbers of elements of its state that each rank has saved.
-    saved_lengths = target.storage.stage_states[stage].lengths
+    saved_lengths = target.storage.stage_states[stage].state_sizes_by_name
     if not saved_lengths:
         return
     plan = job.sharding_plan.value

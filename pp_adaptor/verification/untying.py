@@ -65,8 +65,8 @@ def untie_source(source: Side, spelling: Spelling, table_key: str, findings: Fin
 
 
 def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
-    # `spelling.head` is the key common to all libraries, and `spell_key` gives the source's own.
-    head_key = spelling.spell_key(spelling.head)
+    # `output_layer_key` is common to all libraries, and `spell_key` gives the source's own.
+    head_key = spelling.spell_key(spelling.output_layer_key)
     # The head is the last entry in the pipeline's list of layers.
     last_entry = source.checkpoint.job.pipeline.entry_count.value - 1
     head = dataclasses.replace(

@@ -24,7 +24,7 @@ class Recorder(Listener):
     def __init__(self):
         self.notes = []
 
-    def noted(self, text):
+    def on_notice(self, text):
         self.notes.append(text)
 
 
@@ -53,7 +53,7 @@ def test_a_deletion_before_the_conversion_is_the_reason(gpt, monkeypatch, delete
 @pytest.mark.parametrize("delete", [shutil.rmtree, delete_last_stage])
 def test_a_deletion_during_the_conversion_is_the_reason(gpt, delete):
     class Deleter(Listener):
-        def planned(self, plan):
+        def on_plan(self, plan):
             delete(gpt)
 
     (record,) = Watcher(gpt.parent, AdaptOptions(dst_pp=2), Pace(0, 0, True), Deleter()).run()

@@ -119,7 +119,7 @@ def test_a_target_with_ranks_of_another_is_not_taken_for_whole(gpt, target):
 
 def test_a_file_that_arrives_during_the_run_is_kept(gpt, target):
     class Colleague(Listener):
-        def planned(self, plan):
+        def on_plan(self, plan):
             (target / "results.csv").write_text("mine")
 
     adapt(gpt, target)

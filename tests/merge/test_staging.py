@@ -23,7 +23,7 @@ def test_a_log_may_grow_during_the_run_and_after_it(gpt, tmp_path, name):
     log.touch()
 
     class Logger(Listener):
-        def planned(self, plan):
+        def on_plan(self, plan):
             log.write_text("step 1\n")
 
     run_adapt(AdaptOptions(gpt, target, dst_pp=2, checksum=True), Logger())

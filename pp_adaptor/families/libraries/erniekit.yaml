@@ -28,4 +28,4 @@ pipe_class:
   after_blocks: [empty, mtp, norm]
   uniform_unless_pp_divides: [blocks, empty]
   method_setting: pp_seg_method
-  tail_setting: add_tail_layers
+  trailing_empty_layers_key: add_tail_layers

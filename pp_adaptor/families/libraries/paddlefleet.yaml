@@ -9,8 +9,8 @@ pipe_class:
   block_class: TransformerLayer
   mtp_class: MultiTokenPredictionLayer
   after_blocks: [norm, mtp, empty]
-  head_setting: num_empty_layers_add_in_head
-  tail_setting: num_empty_layers_add_in_tail
+  leading_empty_layers_key: num_empty_layers_add_in_head
+  trailing_empty_layers_key: num_empty_layers_add_in_tail
   counts_mtp_with: separate_mtp_headloss
 stacking:
   flag: moe_expert_fusion
@@ -22,4 +22,4 @@ builds:
   fused: [qkv_proj, up_gate_proj]
   # It has layers of its own, so what PaddleFormers' layers make of a config does not hold for it.
   rope_factor: as_written
-  ignores_with: {fuse_swiglu: {}}
+  hard_coded_with_flag: {fuse_swiglu: {}}

@@ -54,7 +54,7 @@ pipe_class:
   after_blocks: [empty, norm, mtp]
   uniform_unless_pp_divides: [blocks, empty]
   method_setting: pp_seg_method
-  tail_setting: num_empty_layers_add_in_tail
+  trailing_empty_layers_key: num_empty_layers_add_in_tail
 wraps_in_model_order: true
 cannot_split_adapters: true
 has_expert_degree: true
@@ -62,10 +62,10 @@ builds_experts_by_ep: true
 keeps_float32_weights: true
 reads_pickled_state: true
 loads_unified_by_resuming: true
-claims_unknown_models: true
+is_default_for_unknown_models: true
 stacking: {flag: fd_fallback, gate_and_up: experts.gate_up_proj, down: experts.down_proj}
 builds:
   names: {lm_head: lm_head}
   pipe_names: {lm_head: lm_head_pipe}
   rope_factor: from_lengths
-  ignores_with: {fuse_swiglu: {hidden_act: silu}}
+  hard_coded_with_flag: {fuse_swiglu: {hidden_act: silu}}

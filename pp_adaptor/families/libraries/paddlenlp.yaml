@@ -20,7 +20,7 @@ arguments:
   vp: virtual_pp_degree
   sharding: sharding_parallel_degree
 builds:
-  ignores: {mlp_bias: false}
+  hard_coded: {mlp_bias: false}
   ignores_nested_rope: true
   rope_scalings: [llama3]
   rope_kind_key: rope_type

@@ -55,7 +55,7 @@ class WriteContext:
     """`serving_plan` gives each inference rank its tensors. Only `split` makes one."""
     folder: str = ""
     """`folder` says which of the layout's `list_target_folders` is being laid out."""
-    layout_side_files: dict[str, Path] = field(default_factory=dict)
+    layout_specific_files: dict[str, Path] = field(default_factory=dict)
     """These are the source's side files that belong to this layout, such as its random state.
 
     The layout removes those that it deals with. The user is told that the rest are left out.
@@ -103,7 +103,7 @@ class Layout(ABC):
     """`capacity` says which parallel degrees and kinds of sharding the layout supports."""
     _tensor_files = _MATCHES_NOTHING
     """This regular expression matches the files that a job loads weights or their state from."""
-    _own_files = _MATCHES_NOTHING
+    _layout_specific_files = _MATCHES_NOTHING
     """This regular expression matches the side files that mean nothing in another layout."""
     _file_options: tuple[str, ...] = ()
     """These are the options for writing files that this layout supports, such as "reset_rng"."""
@@ -149,13 +149,13 @@ class Layout(ABC):
     def is_tensor_file(self, name: str) -> bool:
         return bool(re.fullmatch(self._tensor_files, name))
 
-    def is_own_file(self, name: str) -> bool:
+    def is_layout_specific_file(self, name: str) -> bool:
         """Returns whether a side file has a meaning in this layout alone."""
-        return bool(re.fullmatch(self._own_files, name))
+        return bool(re.fullmatch(self._layout_specific_files, name))
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
         """Returns whether a side file of the source is copied into a target in this layout."""
-        return not self.is_own_file(name)
+        return not self.is_layout_specific_file(name)
 
     def list_target_folders(self) -> list[str]:
         """Returns the folders of a target, each of which is published atomically.

@@ -30,7 +30,7 @@ from ...evidence.owners import StageState, infer_source_plan
 from ...formats.paddle_file import NamedTensor, read_state_dict
 from ...formats.pickle_objects import Scalar
 from ...formats.pickle_reader import parse_pickle
-from ...model.facts import OR_MODEL
+from ...model.facts import MODEL_FLAG_HINT
 from ...model.job import Job
 from ...model.model import WEIGHT, Model, Optimizer, Parameter, Value
 from ...model.sharding import ShardingKind
@@ -53,8 +53,8 @@ class SavedRank:
     """`optimizer` is the name of its optimizer file, or None if the checkpoint has none."""
     is_readable: bool = True
     """This is False if its weights could not be read, which has been reported already."""
-    others: frozenset[str] = frozenset()
-    """`others` holds the tensor names in its optimizer file that this pass must skip.
+    skipped_tensor_names: frozenset[str] = frozenset()
+    """`skipped_tensor_names` holds the tensor names in its optimizer file that this pass must skip.
 
     Experts and dense weights are read in separate passes, and each pass skips the other's state.
     """
@@ -73,7 +73,7 @@ class RankReader:
     def __init__(self, source: Source, sharding_degree: int) -> None:
         self.source = source
         self.sharding_degree = sharding_degree
-        self.is_flat = False
+        self.has_flat_state = False
         """This is set once any optimizer state was found in flat ranges, as V2 and stage 3 save."""
         self.stage_states: list[StageState] = []
         """These say which sharding ranks hold the optimizer state of each stage so far."""
@@ -103,9 +103,9 @@ class RankReader:
         owners_by_mp_rank = [_find_owners(row) for row in optimizer_grid]
         # Only a job with several sharding ranks divides its state into flat ranges.
         if self.sharding_degree > 1 and _has_flat_state(first_rank, owners_by_mp_rank[0]):
-            self.is_flat = True
+            self.has_flat_state = True
         joiner = StateJoiner(
-            self.source, self.sharding_degree, self.is_flat, is_stage3=self._has_slices
+            self.source, self.sharding_degree, self.has_flat_state, is_stage3=self._has_slices
         )
         parameters = [
             self._join_parameter(key, grid, owners_by_mp_rank, joiner) for key in first_rank.weights
@@ -133,7 +133,7 @@ class RankReader:
             return "stage3"
         if self._has_plain_masters:
             return "stage2"
-        if self.is_flat:
+        if self.has_flat_state:
             return "v2"
         return None
 
@@ -147,7 +147,7 @@ class RankReader:
             self.source.read(rank.optimizer, read_state_dict)
             return None
 
-        tensor_names = {weight.name for weight in rank.weights.values()} | rank.others
+        tensor_names = {weight.name for weight in rank.weights.values()} | rank.skipped_tensor_names
         state = self.source.read(
             rank.optimizer,
             lambda path: parse_optimizer(path, read_state_dict(path), tensor_names),
@@ -155,7 +155,7 @@ class RankReader:
         )
         if state is None:
             return None
-        for tensor_name in rank.others:
+        for tensor_name in rank.skipped_tensor_names:
             state.tensors.pop(tensor_name, None)
         self._has_slices |= state.has_slices
         self._has_plain_masters |= state.has_plain_masters
@@ -293,14 +293,14 @@ class RankReader:
         # A frozen stage has no state. The user can name frozen parameters with --frozen, or pass
         # the job's own ("live") model with --model, which will show them.
         may_be_frozen = self.source.hints.frozen or self.source.has_live_model
-        has_any_stage_state = any(stage.lengths for stage in self.stage_states)
+        has_any_stage_state = any(stage.state_sizes_by_name for stage in self.stage_states)
         if may_be_frozen or not has_any_stage_state:
             return
         for path in self._stateless_files:
             self.source.add_mismatch(
                 f"{path}: it has no state for any parameter, though other stages have\n"
                 "If the whole stage is frozen, name its entries or keys, as in --frozen 3,4. "
-                + OR_MODEL
+                + MODEL_FLAG_HINT
             )
 
 

@@ -43,17 +43,19 @@ class StageWriter:
 
     def __init__(self, context: WriteContext, keys: Keys) -> None:
         self.model = context.model
-        self.keys = keys
-        """`keys` has the keys and parameters of the stage's state dict."""
-        self.degree = context.degrees.sharding
-        """`degree` is the number of sharding ranks."""
+        self.state_dict_items = keys
+        """`state_dict_items` has the keys and parameters of the stage's state dict."""
+        self.sharding_degree = context.degrees.sharding
+        """`sharding_degree` is the number of sharding ranks."""
         self.sharding_plan = context.job.sharding_plan.value
         """`sharding_plan` is the target job's kind of sharding, such as stage 2."""
-        self.tensors = group_keys_by_tensor(keys)
-        """`tensors` has a pair `(keys, parameter)` for each parameter. Tied keys share one pair."""
-        parameters = [parameter for _, parameter in self.tensors]
-        self.shares = assign_state_shares(parameters, self.degree, self.sharding_plan)
-        """`shares` has a dict for each of `tensors`, from each owning rank to its flat range.
+        self.distinct_parameters = group_keys_by_tensor(keys)
+        """This has a pair `(keys, parameter)` for each parameter. Tied keys share one pair."""
+        parameters = [parameter for _, parameter in self.distinct_parameters]
+        self.state_ranges_by_owner = assign_state_shares(
+            parameters, self.sharding_degree, self.sharding_plan
+        )
+        """This has a dict for each distinct parameter, from each owning rank to its flat range.
 
         The range is None if that rank owns the parameter's whole state.
         """
@@ -68,8 +70,8 @@ class StageWriter:
             )
 
     def _group_states_by_rank(self) -> list[list[_OwnedState]]:
-        states_by_rank: list[list[_OwnedState]] = [[] for _ in range(self.degree)]
-        for (keys, parameter), share in zip(self.tensors, self.shares):
+        states_by_rank: list[list[_OwnedState]] = [[] for _ in range(self.sharding_degree)]
+        for (keys, parameter), share in zip(self.distinct_parameters, self.state_ranges_by_owner):
             if parameter.is_trained:
                 for rank, flat_range in share.items():
                     states_by_rank[rank].append(_OwnedState(keys[0], parameter, flat_range))
@@ -80,12 +82,12 @@ class StageWriter:
     ) -> OutputFile:
         """Returns a rank's weights file. It holds the whole stage, unless `keys` are given."""
         if keys is None:
-            keys = self.keys
+            keys = self.state_dict_items
         state_dict = {}
         for key, parameter in keys:
             # A tensor that is not trained may differ between the source's sharding ranks.
             # `copies` then has each rank's value, which it gets back if the target has as many.
-            if len(parameter.copies) == self.degree:
+            if len(parameter.copies) == self.sharding_degree:
                 weight = parameter.copies[sharding_rank]
             else:
                 weight = parameter.state[WEIGHT]
@@ -117,7 +119,7 @@ class StageWriter:
             extras,
             # Sharding stage 2 names a master weight `linear_0.w_0`, without `_fp32_master_0`.
             # A single rank is not sharded, so it keeps the suffix.
-            plain_masters=isinstance(self.sharding_plan, Stage2) and self.degree > 1,
+            plain_masters=isinstance(self.sharding_plan, Stage2) and self.sharding_degree > 1,
             # A file of experts has the key `master_weights` even if it has no master weights.
             always_masters=only is not None,
         )

@@ -99,15 +99,15 @@ def keeps_random_state(context: WriteContext) -> bool:
 def lay_out_random_state(context: WriteContext) -> Iterator[OutputFile]:
     """Yields copies of the ranks' random state, if that is kept.
 
-    It also removes the copied files and the old signals from `context.layout_side_files`, since
+    It also removes the copied files and the old signals from `context.layout_specific_files`, since
     the source's files that remain there are reported to the user as left out.
     """
-    for name in list(context.layout_side_files):
+    for name in list(context.layout_specific_files):
         if name.startswith("rng_state") and keeps_random_state(context):
-            del context.layout_side_files[name]
+            del context.layout_specific_files[name]
             yield context.copy_source_file(name, name)
         elif name.startswith("saved_signal"):
-            del context.layout_side_files[name]
+            del context.layout_specific_files[name]
 
 
 def lay_out_signal_file(rank: int) -> OutputFile:

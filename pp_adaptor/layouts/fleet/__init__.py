@@ -36,11 +36,11 @@ class Fleet(Layout):
     capacity = Capacity(
         FleetFiles, degrees=("pp", "vp", "mp", "sharding"), sharding_kinds=("v1", "v2", "stage2")
     )
-    # `_tensor_files` matches the files of weights and optimizer state. `_own_files` matches the
-    # side files that mean nothing in another layout.
+    # `_tensor_files` matches the files of weights and optimizer state. `_layout_specific_files`
+    # matches the side files that mean nothing in another layout.
     _tensor_files = rf"{_FOLDER}|({_FOLDER}/)?(model\.pdparams|model_state\.pdopt)"
     # PaddleFleetX's auto_infer/ describes the old degrees, and so is stale after a conversion.
-    _own_files = rf"{_FOLDER}/.*|meta_state\.pdopt|auto_infer/.*"
+    _layout_specific_files = rf"{_FOLDER}/.*|meta_state\.pdopt|auto_infer/.*"
     # These are the output options that this layout supports.
     _file_options = ("no_rank_folder", "reset_rng")
 

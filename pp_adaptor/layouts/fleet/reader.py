@@ -25,7 +25,7 @@ from ...evidence import infer_model_and_job
 from ...evidence.blocks import list_unshared_layers
 from ...formats.paddle_file import read_state_dict, read_tensors
 from ...formats.pickle_objects import Scalar
-from ...model.facts import OR_MODEL
+from ...model.facts import MODEL_FLAG_HINT
 from ...model.files import FleetFiles
 from ...model.job import Degrees, Job
 from ...model.model import Model, Parameter
@@ -229,7 +229,7 @@ def _refuse_lost_last_stage(model: Model, job: Job, source: Source) -> None:
         raise Mismatch(
             f"{source}: the first stage has a shared layer that no other has: "
             f"the rank folder {name_rank_folder(0, 0, pp).rstrip('/')} seems to be missing\n"
-            f"If the job had {pp} stages, pass --src_pp {pp}. {OR_MODEL}"
+            f"If the job had {pp} stages, pass --src_pp {pp}. {MODEL_FLAG_HINT}"
         )
 
 

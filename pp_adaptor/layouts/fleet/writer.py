@@ -5,7 +5,7 @@ the RNG state. The meta file and any other side file (a file without the model's
 be converted. So each rank of the target inherits them from the nearest rank of a fleet source.
 
 To lay out a file is to describe its bytes without writing them. A *layout* is a checkpoint format,
-such as this one. `context.layout_side_files` has the source's side files that belong to it.
+such as this one. `context.layout_specific_files` has the source's side files that belong to it.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def _find_inherited_files(
     The result maps a file's name within the rank's folder to its name in the source.
     """
     if not context.source_job.get_layout_files(FleetFiles).has_rank_folders:
-        if META_FILE in context.layout_side_files:
+        if META_FILE in context.layout_specific_files:
             return {META_FILE: META_FILE}
         return {}
 
@@ -81,7 +81,7 @@ def _find_inherited_files(
     source_folder = name_rank_folder(
         mp % source_degrees.mp, sharding % source_degrees.sharding, source_stage
     )
-    names = [name for name in context.layout_side_files if name.startswith(source_folder)]
+    names = [name for name in context.layout_specific_files if name.startswith(source_folder)]
     return {name.removeprefix(source_folder): name for name in names}
 
 
@@ -91,7 +91,7 @@ def _lay_out_side_files(
     """Yields a rank's inherited files, or a new meta file if the source is of another layout."""
     for name, source_name in inherited_files.items():
         if name == META_FILE and context.request.reset_rng:
-            meta = unwrap_tensors(read_state_dict(context.layout_side_files[source_name]))
+            meta = unwrap_tensors(read_state_dict(context.layout_specific_files[source_name]))
             yield OutputFile(folder + name, lay_out_pickle(meta | _NO_RNG_STATE))
         else:
             yield context.copy_source_file(source_name, folder + name)
@@ -115,10 +115,10 @@ def _warn_of_unconverted_files(context: WriteContext, inherited_names: set[str])
 
 
 def _remove_handled_side_files(context: WriteContext, inherited_names: set[str]) -> None:
-    """Removes the inherited files from `layout_side_files`. The rest are reported as left out.
+    """Removes the inherited files from `layout_specific_files`. The rest are reported as left out.
 
     A meta file that no target rank inherits is no loss, so it is removed too.
     """
-    for name in list(context.layout_side_files):
+    for name in list(context.layout_specific_files):
         if name in inherited_names or name.endswith(META_FILE):
-            del context.layout_side_files[name]
+            del context.layout_specific_files[name]

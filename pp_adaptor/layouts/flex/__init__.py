@@ -30,12 +30,14 @@ class Flex(Layout):
         keeps_degrees=False,  # A degree that no flag gives is 1, whatever the source has.
     )
     # These are the data and metadata files in any folder, and the optimizer's folders themselves.
+    # A conversion writes such files anew, and does not copy the source's as side files.
     _tensor_files = (
         r"((model_state|optimizer_state|master_weight|ema_state)/)?"
         r"(\d+_\d+\.(distcp|safetensors)|\d+\.metadata)|optimizer_state|master_weight"
     )
-    # The ranks' RNG states and save markers mean nothing in another layout.
-    _own_files = RANK_FILES
+    # The ranks' RNG states and save markers mean nothing in another layout, so they are left out of
+    # a target in one. For a flex target, the writer decides what becomes of them.
+    _layout_specific_files = RANK_FILES
     _file_options = ("reset_rng",)  # The writer supports --reset_rng.
 
     recognises_source = staticmethod(folders.is_flex_checkpoint)

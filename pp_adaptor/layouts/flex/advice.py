@@ -33,7 +33,8 @@ def is_for_a_trainer(context: WriteContext) -> bool:
     trainer_default_layout = load_libraries()[context.job.library.value].layout
     if trainer_default_layout != context.job.layout:
         return False
-    # A model from transformers is converted for the library, with or without the Trainer's folders.
+    # A model imported from transformers gets the keys of the target job's Paddle library. So it is
+    # taken to be for that library's Trainer, even if it is not in a Trainer's folders.
     is_import = context.source_job.library.value == TRANSFORMERS
     return _has_trainer_folders(context) or is_import
 

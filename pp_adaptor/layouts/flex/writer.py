@@ -50,7 +50,7 @@ def lay_out_files(context: WriteContext) -> Iterator[OutputFile]:
         yield from lay_out_scheduler_file(context.model)
     yield from lay_out_ema_side_files(context)
     # A Trainer's ranks each mark a finished save with a signal file. The target follows the source.
-    if any(name.startswith("saved_signal") for name in context.layout_side_files):
+    if any(name.startswith("saved_signal") for name in context.layout_specific_files):
         for rank in range(context.degrees.world_size):
             yield trainer_files.lay_out_signal_file(rank)
     yield from trainer_files.lay_out_random_state(context)

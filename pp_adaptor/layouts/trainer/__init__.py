@@ -41,7 +41,7 @@ class Trainer(Layout):
         r"|model\.((tp|pp|shard|moe|moe_sharding)\d+_?)+\.safetensors"  # only with a rank suffix
         r"|model_meta\.json"
     )
-    _own_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
+    _layout_specific_files = RANK_FILES + r"|shard_meta\..*\.json|static_name_to_dyg_name\.json"
     # These are the output options that this layout supports.
     _file_options = ("save_sharded_model", "reset_rng")
 

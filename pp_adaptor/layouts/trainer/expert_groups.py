@@ -160,7 +160,7 @@ def _read_stage(
         group_reader = RankReader(files.source, sharding_degree=len(row))
         # Sharding V2 flattens optimizer state even in a group of one rank, where the group's reader
         # would not detect that by itself.
-        group_reader.is_flat = reader.is_flat
+        group_reader.has_flat_state = reader.has_flat_state
         expert_grid = [_select_weights(row, wants_experts=True)]
         expert_parameters = group_reader.read_stage(expert_grid, experts_only=True)
         parameters = _index_by_key(dense_parameters + expert_parameters)
@@ -173,8 +173,8 @@ def _select_weights(row: Sequence[SavedRank], *, wants_experts: bool) -> list[Sa
     """Filters the ranks' weights down to the experts, or else to the dense weights.
 
     The ranks of a row are replicas of the selected weights, so all get the first rank's copy.
-    An optimizer file has state for both kinds, so `others` lists the tensor names that the reader
-    must skip.
+    An optimizer file has state for both kinds, so `skipped_tensor_names` lists the names whose
+    state the reader must skip.
     """
     weights = {}
     for key, weight in row[0].weights.items():
@@ -183,5 +183,7 @@ def _select_weights(row: Sequence[SavedRank], *, wants_experts: bool) -> list[Sa
     selected_ranks = []
     for rank in row:
         other_names = frozenset(w.name for key, w in rank.weights.items() if key not in weights)
-        selected_ranks.append(dataclasses.replace(rank, weights=weights, others=other_names))
+        selected_ranks.append(
+            dataclasses.replace(rank, weights=weights, skipped_tensor_names=other_names)
+        )
     return selected_ranks

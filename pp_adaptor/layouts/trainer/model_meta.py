@@ -120,17 +120,22 @@ def _describe_stage(writer: StageWriter, splits: Splits | None) -> dict[str, Any
         strategy = "ShardingV2"  # V2 divides a tensor's state among ranks, so `owners` stays empty.
     else:
         strategy = "ShardingV1"
-        # `writer.tensors` lists tied parameters once, whereas `writer.keys` lists every key.
-        # `writer.shares` has, for each of those tensors, the sharding ranks that own its state.
-        for (_, parameter), owning_ranks in zip(writer.tensors, writer.shares):
+        # `distinct_parameters` lists tied parameters once, and `state_dict_items` lists every key.
+        # `state_ranges_by_owner` has, for each distinct one, the ranks that own its state.
+        for (_, parameter), owning_ranks in zip(
+            writer.distinct_parameters, writer.state_ranges_by_owner
+        ):
             if not is_buffer(parameter):  # A buffer has no optimizer state, and so no owner.
                 # The file has room for one owner, even where every rank gets the state.
                 owners[parameter.name] = min(owning_ranks)
     return {
         "param2rank": owners,
-        "structure_name_mapping": {key: parameter.name for key, parameter in writer.keys},
+        "structure_name_mapping": {
+            key: parameter.name for key, parameter in writer.state_dict_items
+        },
         "param_meta": {
-            key: _describe_parameter(key, parameter, splits) for key, parameter in writer.keys
+            key: _describe_parameter(key, parameter, splits)
+            for key, parameter in writer.state_dict_items
         },
         "sharding_strategy": strategy,
         "enable_overlap": False,

@@ -96,8 +96,9 @@ def has_moe_suffix(context: WriteContext) -> bool:
     """
     if context.degrees.ep > 1:
         return True
-    had_suffix = context.job.get_layout_files(TrainerFiles).has_moe_suffix
-    return had_suffix and context.source_job.ep.value == 1
+    # The target's job inherits its description of the files from the source, or from --like.
+    inherits_suffix = context.job.get_layout_files(TrainerFiles).has_moe_suffix
+    return inherits_suffix and context.source_job.ep.value == 1
 
 
 def _is_lora_with_joined_tp_parts(context: WriteContext) -> bool:
@@ -155,7 +156,9 @@ def _lay_out_weights(
     elif _is_lora_with_joined_tp_parts(context):
         if position.shard == 0 and position.tp == 0:
             name = make_file_name(stem, position, axes - {"shard", "tp"})
-            yield writer.lay_out_weights(name, mp_rank=0, keys=_join_tp_parts(writer.keys))
+            yield writer.lay_out_weights(
+                name, mp_rank=0, keys=_join_tp_parts(writer.state_dict_items)
+            )
     elif position.shard == 0:
         name = make_file_name(stem, position, axes - {"shard"})
         yield writer.lay_out_weights(name, position.tp)
@@ -169,12 +172,13 @@ def _select_sharded_keys(writer: StageWriter, shard: int) -> Keys:
     """
     is_v2 = isinstance(writer.sharding_plan, ShardingV2)
     selected_keys = []
-    for number, (tied_keys, parameter) in enumerate(writer.tensors):
+    for number, (tied_keys, parameter) in enumerate(writer.distinct_parameters):
         if is_v2:
-            sharding_degree = writer.degree
-            saving_rank = number % sharding_degree
+            saving_rank = number % writer.sharding_degree
         else:
-            owning_ranks = writer.shares[number]  # This dict is keyed by sharding rank.
+            # This dict is keyed by sharding rank.
+            owning_ranks = writer.state_ranges_by_owner[number]
+            # There is one owner, unless every rank is given all the state. Then the first saves it.
             saving_rank = min(owning_ranks)
         if saving_rank == shard:
             selected_keys += [(key, parameter) for key in tied_keys]
@@ -185,7 +189,9 @@ def _join_tp_parts(keys: Keys) -> Keys:
     """Returns the parameters without optimizer state, and with their tp parts side by side."""
     joined_keys = []
     for key, parameter in keys:
-        weight = concatenate(parameter.state[WEIGHT], parameter.axis or 0)
+        # `parameter.axis` is the tensor dimension that tp splits, or None where that is not known.
+        split_dimension = parameter.axis or 0
+        weight = concatenate(parameter.state[WEIGHT], split_dimension)
         joined_keys.append((key, replace(parameter, state={WEIGHT: (weight,)})))
     return joined_keys
 
@@ -202,7 +208,7 @@ def _lay_out_optimizer(
         return writer.lay_out_optimizer(name, position.tp, position.shard)
     expert_keys = []
     if context.job.experts.value != "replicated":
-        expert_keys = [key for key, _ in writer.keys if parse_expert_key(key)]
+        expert_keys = [key for key, _ in writer.state_dict_items if parse_expert_key(key)]
     return writer.lay_out_optimizer(name, position.tp, position.shard, only=expert_keys)
 
 
