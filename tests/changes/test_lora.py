@@ -194,7 +194,7 @@ class TestVerify:
     @pytest.mark.parametrize(
         ("owner", "name", "bug"),
         [
-            (adapters, "Update", lambda made: lambda a, b, scale, *rest: made(a, b, 1.001 * scale)),
+            (adapters, "Update", lambda made: lambda a, b, scale, **_: made(a, b, 1.001 * scale)),
             (
                 lora_merge,
                 "LowRankSum",

@@ -32,11 +32,7 @@ def test_the_worst_tensor_comes_first(pair):
     head, norm = verify(*pair()).sizes
     assert head.tensor.startswith(HEAD)
     assert head.absolute == pytest.approx(2)
-    assert (norm.absolute, norm.relative, norm.differing_fraction) == (
-        0.5,
-        0.5 / 4.5,
-        5 / decoders.HIDDEN,
-    )
+    assert (norm.absolute, norm.relative, norm.share) == (0.5, 0.5 / 4.5, 5 / decoders.HIDDEN)
 
 
 @pytest.mark.parametrize(("tolerance", "left"), [(0, 2), (0.49, 2), (0.5, 1), (2.001, 0)])
