@@ -10,7 +10,7 @@ It works in these steps, and their order is what keeps a user's files safe.
 4. Only then is the old target moved away, and the new one renamed into its place.
 
 A `Delivery` is one folder or file that must appear whole. The `Handover` lists the deliveries that
-are *due* (still to be written). A `Removal` is an old file or folder that makes way for them.
+are *pending* (still to be written). A `Removal` is an old file or folder that makes way for them.
 An `origin` lists the source's files. *Loose* ones are logs and the like, which may change during
 the run, and are copied last. All others are *fixed*.
 `Staging` manages the new files while they are still in the workspace.
