@@ -5,14 +5,14 @@ That index is saved to the *per-layer files*, which the user can keep and inspec
 
 A target has one or more *parts* (folders or files), each written completely or not at all. A
 *delivery* is one part with its planned files. The *handover* compares the deliveries with what
-already exists at their paths, and says which are still *due* to be written.
+already exists at their paths, and says which are *pending*, or still to be written.
 
 A *step* is one action of the plan, such as a cast. A *layout* is a format of checkpoint files. To
 *lay out* a file is to describe its bytes without writing it. An *example* is the model as the
 target job holds it, from --like or --model. The *manifest* is the target's pp-adapt.json. The
 *request* is what the options ask for. A *job* describes a training run, such as its degrees.
-The *origin* lists the input files. Its `roots` are the paths that the user named as the source, and
-`fixed` has the size and mtime of each file that must not change during the run (a log may).
+The *origin* lists the input files. Its `roots` are the paths that the user named as the source. Its
+`guarded_fingerprints` are the size and mtime of each file that must not change during the run.
 """
 
 from __future__ import annotations
@@ -85,8 +85,10 @@ class Conversion:
         self.notes = Notes()
         inputs = read_inputs(options, source_layout, self.notes)
         self.request = make_request(options)
-        self.source = inputs.source.storage
-        self.source_files = measure_files(list_files(self.source.roots, self.source.files))
+        self.source_storage = inputs.source.storage
+        self.source_files = measure_files(
+            list_files(self.source_storage.roots, self.source_storage.files)
+        )
         self.adapter = None
         if inputs.adapter:
             self.adapter = Checkpoint(inputs.adapter.model, inputs.adapter.job)
@@ -119,7 +121,7 @@ class Conversion:
         model = self.checkpoint.model
         # The hints are the flags that describe the source, completed from its manifest. So they
         # may say which weights are frozen even where the request does not.
-        hints = self.source.hints
+        hints = self.source_storage.hints
         request = replace(self.request, trainable=hints.trainable, frozen=hints.frozen)
         example = inputs.like_example
         if self.options.model:
@@ -129,6 +131,8 @@ class Conversion:
             request = complete_request_from_live_model(request, example)
         target = choose_target_job(self.layout, model, defaults_job, request, self.notes)
         if example:
+            # The amended `request` may have taken the live model's values, which would always
+            # agree with it. So the check is of what the user asked for.
             check_request_fits_example(self.request, example)
         # The last input path is the LoRA adapter's if one was passed, and otherwise the source's.
         adapter_path = str(inputs.roots[-1])
@@ -148,27 +152,29 @@ class Conversion:
                 inputs.source, inputs.adapter, is_export, self.notes
             )
 
-        sources = [self.source]
+        sources = [self.source_storage]
         if inputs.adapter:
             sources.append(inputs.adapter.storage)
         can_hold_optimizer = self.plan.target.files.can_hold_optimizer
         wants_optimizer = can_hold_optimizer and not self.request.drops_optimizer
         for source in sources:
-            # A file that is written into its source's folder leaves none of that folder behind.
-            keeps_neighbours = is_file and source.roots[0].parent == self.destination.path.parent
-            if not keeps_neighbours:
+            # A target file in its source's folder has the same files beside it as the source has,
+            # so there are none to report as left out.
+            is_beside_source = is_file and source.roots[0].parent == self.destination.path.parent
+            if not is_beside_source:
                 asset_choice.note_files_beside(source, assets, is_file, wants_optimizer, self.notes)
         return assets
 
     def _make_origin(self, inputs: Inputs, watched_folder: Path | None) -> Origin:
         """Records each input file's size and mtime, to detect changes during the write."""
-        fingerprints = dict(self.source.fingerprints)
+        fingerprints = dict(self.source_storage.fingerprints)
         if inputs.adapter:
+            # The claimed files are those that the adapter's layout has read, such as its weights.
             fingerprints.update(inputs.adapter.storage.fingerprint_claimed_files())
         fingerprints.update(self.assets.fingerprints)
-        return Origin(
-            self.source.roots, fingerprints, self.source.list_log_and_note_paths(), watched_folder
-        )
+        # No job loads the logs and the user's notes beside a checkpoint, so they may change.
+        changeable_paths = self.source_storage.list_log_and_note_paths()
+        return Origin(self.source_storage.roots, fingerprints, changeable_paths, watched_folder)
 
     def rehearse(self) -> AdaptReport:
         """Performs a dry run (--dry_run): everything except writing the target."""
@@ -188,8 +194,9 @@ class Conversion:
     def perform(self, workers: Workers, listener: Listener) -> AdaptReport:
         """Writes those parts of the target that are not there yet, and returns the report."""
         destination = self.destination
-        names_by_part = [destination.list_names(part) for part in destination.parts]
-        workspace = Workspace(destination.lock_path, names_by_part)
+        # A part has its folder's name, or the names of its file and of that file's companions.
+        file_names_by_part = [destination.list_names(part) for part in destination.parts]
+        workspace = Workspace(destination.lock_path, file_names_by_part)
         with translate_os_errors(destination.path), workspace:
             self._write_and_reload_index(workspace.folder)
             handover, report = self._lay_out_target()
@@ -250,12 +257,16 @@ class Conversion:
             if options.strict:
                 self.notes.refuse_assumptions()
             # Borrowed assets are those that come from another folder than the source.
-            input_files = {**self.source.files, **self.assets.borrowed}
+            input_files = {**self.source_storage.files, **self.assets.borrowed}
+            # This says why an existing path must not be deleted, as when this run reads it.
+            find_reason_not_to_delete = partial(
+                find_reason_to_keep, options.list_auxiliary_inputs(), input_files
+            )
             # Surplus folders are those of an old target that must go, such as its extra ranks.
             handover = Handover(
                 deliveries,
                 self.layout.find_surplus_folders(self.destination.path, context, options.overwrite),
-                partial(find_reason_to_keep, options.list_auxiliary_inputs(), input_files),
+                find_reason_not_to_delete,
                 overwrite=options.overwrite,
                 checksum=options.checksum,
             )
@@ -279,7 +290,7 @@ class Conversion:
             result.model,
             result.job,
             source_job,
-            self.source,
+            self.source_storage,
             self.request,
             self.notes,
             serving_plan=result.serving_plan,

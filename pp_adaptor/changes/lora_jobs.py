@@ -36,7 +36,9 @@ def mark_lora_job(model: Model, source: Job, target_layout: str, rules: Sequence
     if target_layout not in LAYOUTS_WITH_ADAPTER_FILES:
         return model
     if find_lora_variant(get_lora_settings(model)):
-        return model  # A LoRA variant is more than A @ B, so its keys cannot tell its class.
+        # A variant, such as DoRA or IA3, is not a plain A @ B. It may have no lora_A keys at all,
+        # so its keys cannot tell its class.
+        return model
     if not _has_lora_after_rules(model, rules):
         return make_full_model(model)
     if source.layout in LAYOUTS_WITH_ADAPTER_FILES:
@@ -59,9 +61,9 @@ def drop_frozen_base(model: Model, notes: Notes) -> Model:
         return model
     if not model.has_optimizer:
         # Only optimizer state shows which base weights were trained, so we assume that none were.
-        # A `Doubt` is an assumption's text for the user, with whether the files contradict it.
         assumption = make_frozen_base_doubt(get_lora_settings(model))
-        if assumption.is_contradicted:  # The LoRA's settings say that some were.
+        if assumption.is_contradicted:
+            # The LoRA's settings say that some were trained, and `text` tells the user so.
             notes.add_notice(f"{assumption.text}, so the adapter's files keep the whole base")
             return model
         notes.assume(assumption)
@@ -107,15 +109,16 @@ def check_lora_target(model: Model, source: Job, target: Job, notes: Notes) -> N
                 "If the job wraps it in a LoRAModel, copy that job's lora_config.json into the "
                 "source."
             )
-        elif not model.settings:  # The source has no lora_config.json.
+        elif not model.settings:  # These are the LoRA's settings, from lora_config.json.
             _check_missing_config(model, target, notes)
     _warn_of_split_adapter(model, target, notes)
 
 
 def _check_flex_without_base(model: Model, source: Job, target: Job, notes: Notes) -> None:
-    """Refuses to make a Trainer's flex save of a LoRA alone, and warns of any other flex target.
+    """Refuses or warns of a flex target that has a LoRA but not its base model.
 
-    Paddle's loader fails with a KeyError on the first frozen weight that it does not find.
+    Paddle's loader fails with a KeyError on the first frozen weight that it does not find. So the
+    target is refused if a Trainer is to resume from it, unless the source is flex too.
     """
     problem = "the source holds a LoRA without its base, and a Trainer loads both from flex"
     # Only a Trainer saves flex in subfolders, for weights, optimizer state and master weights.

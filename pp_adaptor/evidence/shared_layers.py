@@ -2,7 +2,8 @@
 
 A pipeline is a list of *entries*, and a *shared layer* is one that several of them use. Each stage
 that uses it saves a *copy*, as `shared_layers.embed.weight`, with no index in the key. So the files
-show which stages use the layer, but not where or how often.
+show which stages use the layer, but not where or how often. The exception is a job with virtual
+stages (vp > 1), which also saves some uses under keys that do show their index.
 
 A *use* is an entry that runs the shared layer. A *hint* may list the uses: either the user's
 `--shared_at embed=0,9`, or the same value as an earlier conversion has recorded it. Otherwise we
@@ -101,8 +102,16 @@ def _place_at_ends(
 
     A copy that fits neither end also gets a use at the back, so that it has an index. With pp = 1
     the only stage is both the first and the last, so a copy may be used at both ends.
+
+        belongs in front   room in front   on the last stage   is used at   is unplaceable
+        yes                yes             no                  the front    no
+        yes                yes             yes                 both ends    no
+        yes                no              either              the back     yes
+        no                 either          yes                 the back     no
+        no                 either          no                  the back     yes
     """
-    # Where no entry has keys of its own, there is room in front for every copy.
+    # The front is the indexes below `first_taken`, and the back those above all the taken ones. If
+    # none is taken, the defaults leave room in front for every copy, and start the back after that.
     first_taken = min(taken_indexes, default=len(copies))
     next_at_back = max(taken_indexes, default=len(copies) - 1) + 1
     next_in_front = 0
@@ -130,10 +139,11 @@ def _place_as_hinted(
 ) -> list[Layer]:
     """Returns one shared layer's uses at these indexes, each with the copy of its own stage."""
     copies = [copy for copy in all_copies if copy.shared_name == name]
-    indexes_in_keys = {layer.index for layer in layers if layer.shared_name == name}
+    # With vp > 1, the keys show the indexes of some uses, which are therefore among `layers`.
+    placed_indexes = {layer.index for layer in layers if layer.shared_name == name}
     uses = []
     stages_with_use: set[int] = set()
-    for index in sorted(set(indexes) - indexes_in_keys):
+    for index in sorted(set(indexes) - placed_indexes):
         candidates = _list_copies_near(name, index, layers, copies)
         copy = _choose_copy(candidates, stages_with_use)
         uses.append(replace(copy, index=index))

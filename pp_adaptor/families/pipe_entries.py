@@ -13,7 +13,8 @@ Most MTP layers are saved as further blocks. ERNIE's are *loose*: their keys bel
 
 A *family* describes an architecture, and `family.build` is how the job's library builds it. A job's
 settings are wrapped with how they are known, so they are read through `.value`. A `PipeClass`
-describes a Pipe model. Its `*_setting` fields are config keys, or "" if it has no such setting.
+describes a Pipe model. Its `method_setting` and `*_key` fields are config keys, or "" if it has no
+such setting.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ class PipeSettings:
     method: str
     """This is the seg_method. Boundaries are text too, such as "[0,3,6]"."""
     empty_in_head: int = 0
-    """This many empty layers stand before the blocks."""
+    """This many empty layers stand before the blocks. "Head" means leading, not output layer."""
     empty_in_tail: int = 0
     """This many empty layers stand after the blocks."""
 
@@ -93,7 +94,11 @@ def sort_in_pipe_order(model: Model, job: Job) -> Model:
 
 
 def find_blocks_after_norm(model: Model, job: Job) -> list[int]:
-    """Returns the indexes of the MTP blocks, if the Pipe model builds them after the final norm."""
+    """Returns the indexes of the MTP blocks, if the Pipe model builds them after the final norm.
+
+    Their indexes come before the norm's, though their stage may come after it. Whoever infers the
+    cuts must leave them out, or the stages would seem to go backwards, as they do with vp > 1.
+    """
     pipe_class = find_pipe_class(model, job)
     if pipe_class is None:
         return []
@@ -196,15 +201,17 @@ def _count_skipped_block_numbers(model: Model, job: Job) -> int:
     """Returns how many of the blocks' numbers the empty layers in front of them have taken."""
     saved_indexes = {layer.index for layer in model.layers}
     first_saved_number = 0
-    for number, index in enumerate(job.pipeline.blocks.value):
-        if index in saved_indexes:
-            first_saved_number = number
+    # A block's number is the 2 of `layers.2`. Its layer's index also counts the layers before the
+    # blocks, such as the embedding. Neither need be its entry number in the Pipe model.
+    for block_number, layer_index in enumerate(job.pipeline.blocks.value):
+        if layer_index in saved_indexes:
+            first_saved_number = block_number
             break
     if not isinstance(model, Adapter):
         return first_saved_number
     # A LoRA need not adapt the first real blocks, so a skipped number does not prove an empty
-    # layer. The count is therefore capped at the config's number of empty layers, which is the
-    # offset that the library adds to each block's number.
+    # layer. The count is therefore capped at the config's number of leading empty layers. The
+    # library adds that number to each block's, so `block_offset_setting` is its config key.
     offset_key = load_libraries()[job.library.value].block_offset_setting
     configured_count = _read_layer_count(flatten_text_config(model.config or {}), offset_key)
     return min(first_saved_number, configured_count)
@@ -239,10 +246,12 @@ class PipeEntries:
         self.blocks = [index for index in real_blocks if index not in self.mtp_blocks]
         """These are the indexes of the other blocks."""
 
-        layer_count = job.pipeline.entry_count.value
-        first_block = min(all_blocks, default=layer_count)
-        last_block = max(all_blocks, default=layer_count)
-        self._append_all_entries(range(first_block), range(last_block + 1, layer_count))
+        # The job's `entry_count` is inferred from the keys, so it counts the layers' indexes. The
+        # Pipe model's own list, which is built here, may have another length.
+        index_count = job.pipeline.entry_count.value
+        first_block = min(all_blocks, default=index_count)
+        last_block = max(all_blocks, default=index_count)
+        self._append_all_entries(range(first_block), range(last_block + 1, index_count))
 
     def _find_mtp_blocks(self, blocks: tuple[int, ...]) -> list[int]:
         mtp_indexes = set()
@@ -292,6 +301,7 @@ class PipeEntries:
 
     def _count_empty_in_tail(self) -> int:
         """Returns the empty layers after the blocks, less any whose places the MTP layers take."""
+        # Some Pipe models build one trailing empty layer fewer for each loose MTP layer.
         if self.pipe_class.mtp_takes_empty_places and self.loose_mtp_entry is not None:
             mtp_count = _read_layer_count(self.config, "num_nextn_predict_layers")
             return max(0, self.settings.empty_in_tail - mtp_count)
@@ -313,6 +323,7 @@ class PipeEntries:
     def falls_back_to_uniform(self, pp: int) -> bool:
         """Returns whether the Pipe model gives up its default method at this degree."""
         # Some Pipe models cut uniformly unless pp divides their blocks, or blocks and empty layers.
+        # The field lists which kinds of entry are counted: "blocks", "empty", or none for no rule.
         counted_kinds = self.pipe_class.uniform_unless_pp_divides
         uses_default_method = self.settings.method == self.pipe_class.method
         if not counted_kinds or not uses_default_method:
@@ -338,9 +349,10 @@ class PipeEntries:
         return self._parse_boundaries(pp)
 
     def find_counted_entries(self) -> list[int]:
-        """Returns the entries that a `layer:` method counts, or none unless it counts the blocks.
+        """Returns the entries that a `layer:` method counts.
 
         The method lists words with | between them, and counts a class whose name contains one.
+        If it does not count the blocks' class, the result is empty.
         """
         words = self.settings.method.removeprefix(BY_LAYER).lower().split("|")
         # `counts_mtp_with` is the config flag, if any, that makes the method count MTP layers too.

@@ -145,6 +145,7 @@ class ExampleFiller:
                 self.notes.add_loss(f"weights are rounded to {job_dtype}")
             return cast_parameter(parameter, job_dtype)
         if self._may_be_cast_later(source_dtype, job_dtype):
+            # "The function" is the user's own, which --model names and which builds the model.
             text = f"the job casts its model to {source_dtype} after the function has built it"
             remedy = "If so, cast it in the function. If not, pass --dtype float32."
             self.notes.assume(Doubt(text, remedy))

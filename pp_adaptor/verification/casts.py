@@ -51,21 +51,25 @@ class CastRules:
         if dtype is None or WEIGHT not in roles or self._is_exempt_from_cast(source, target):
             return roles
 
-        exact_parts = roles.pop(MASTER, roles[WEIGHT])
+        exact_parts = roles.get(MASTER, roles[WEIGHT])
+        roles.pop(MASTER, None)  # Only a half-precision target has a master weight, added below.
         roles[WEIGHT] = exact_parts
         # `is_weight` also matches roles such as each sharding rank's own copy of the weight.
         for role in filter(is_weight, source.roles):
             roles[role] = _cast_parts(roles[role], dtype)
         if dtype in HALF:
             findings.accept(f"lossy: weights are rounded to {dtype}")
-            # A parameter with optimizer state of either kind is trained, so it needs a master
-            # weight.
+            # Optimizer slots or a master weight show that the parameter is trained, and training in
+            # half precision needs a master weight.
             if source.slots or MASTER in source.roles:
                 roles[MASTER] = _cast_parts(exact_parts, "float32")
         return roles
 
     def _is_widened_router(self, source: Copy, target: Copy) -> bool:
-        """Tells whether a half-precision PyTorch weight is upcast, to be trained in float32."""
+        """Tells whether a half-precision PyTorch weight, such as an MoE router, is upcast.
+
+        That applies to the weights that the target's family trains in float32 (`rule.float32`).
+        """
         if not self._source.is_pytorch or source.dtype not in HALF or self._target_family is None:
             return False
         # The upcast is optional, unless the conversion has recorded it (`has_wide_routers`).

@@ -55,6 +55,8 @@ def match_tensors(source: Side, target: Side, has_target_job_keys: bool) -> Matc
         is_source_tied = True
         is_target_tied = True
     else:
+        # Each flag is read from the other side on purpose. If the target's config ties the two, the
+        # source's head and table are grouped as well, provided that their values are equal.
         is_source_tied = _is_tied_by_config(target) and _is_head_equal_to_table(source)
         # The target may be a bare file of tensors, which shows no tie, so the source decides.
         is_target_tied = _has_tie(source)
@@ -126,8 +128,8 @@ def _split_key_within_layer(copy: Copy) -> list[str]:
     words = copy.key.split(".")
     if copy.layer.shared_name:
         return words[2:]  # These follow `shared_layers.<name>`.
-    # A block's key has the block's number in it, and any other pipeline entry's prefix is its
-    # index, such as `33.`.
+    # A block's key has the block's number (`llama.layers.3.`), and another pipeline entry's key has
+    # its index (`33.`). Either way, the key is cut after its first number.
     if copy.block is not None or copy.layer.prefix:
         for position, word in enumerate(words):
             if word.isdigit():

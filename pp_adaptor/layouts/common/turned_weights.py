@@ -25,8 +25,8 @@ def list_transposed_sublayers(family: Family | None) -> list[str]:
     """Returns the patterns of the sublayers whose weights are saved transposed, if known."""
     if family is None or family.file.huggingface is None:
         return []
-    # `build` is the family as the job's library builds it. Unless that has a list of its own, the
-    # library transposes the same sublayers as an export to Hugging Face does.
+    # `build` is the family as the job's library builds it. Its `saves_transposed` is a list of
+    # patterns. If that is empty, the library transposes what an export to Hugging Face does.
     return family.build.saves_transposed or family.file.huggingface.transposed
 
 

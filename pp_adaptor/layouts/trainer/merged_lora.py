@@ -28,12 +28,14 @@ def split_merged_lora(grid: Grid, model: Model, job: Job, source: Source) -> Gri
     source.problems.raise_any()  # Stop here if reading the files has found any faults.
     first_rank = grid[0][0]
     stages = [make_unnamed_parameters(first_rank)]
+    # `duplicates` collects second copies of a tensor, which are not needed here.
     model, job = infer_model_and_job(model, job, stages, source.hints, duplicates=[])
     family = load_job_family(model, job)
     if family is None:
         raise InputError(
             f"{source}: only a family can tell how this LoRA is split\n{NAME_THE_FAMILY}"
         )
+    # The tensor names in the optimizer's file show whether the job used sequence parallelism.
     is_sequence_parallel = has_sequence_parallel_names(first_rank, source)
     model = generate_names_from_family(model, job, family, is_sequence_parallel)
 
