@@ -66,7 +66,7 @@ def open_workers(count: int | None, scheduler: str | None) -> Workers:
 def write_target(
     workspace: Workspace, handover: Handover, workers: Workers, progress: Progress, may_share: bool
 ) -> MergeCounts:
-    """Writes in the workspace each delivery that is still due, and then moves it into place.
+    """Writes in the workspace each delivery that is still pending, and then moves it into place.
 
     `may_share` allows reflinks: the target shares the source's disk blocks instead of copying them.
     """
