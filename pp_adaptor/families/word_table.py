@@ -65,7 +65,7 @@ def find_vocabulary_axes(
         elif f".{plain_key}".endswith((f".{head_key}", f".{head_bias_key}")):
             axes[key] = 0
     size = shapes[tables[0]][0]
-    return {key: axis for key, axis in axes.items() if shapes[key][axis:][:1] == (size,)}
+    return {key: axis for key, axis in axes.items() if shapes[key] and shapes[key][axis] == size}
 
 
 def is_head_tied(model: Model, spelling: Spelling, tables: list[str]) -> bool:

@@ -130,7 +130,8 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
 
     def refuse_cut(self, key: str, change: str) -> None:
         """Refuses a change to the weight that a slot cannot follow. `change` ends the message."""
-        for role in self.list_uncuttable_slots():
+        if roles := self.list_uncuttable_slots():
+            role = roles[0]
             raise make_cut_error(role, key, self.state[role][0], change)
 
     def map_values(

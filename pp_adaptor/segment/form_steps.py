@@ -21,7 +21,8 @@ from ..changes.classifiers import note_library_class
 from ..changes.depth import update_layer_count
 from ..changes.fusing import set_fused_sublayers
 from ..changes.rules import apply_rules
-from ..changes.transformers import convert_from_transformers, convert_to_transformers
+from ..changes.transformers_export import convert_to_transformers
+from ..changes.transformers_import import convert_from_transformers
 from ..changes.untying import note_missing_head, untie_as_configured
 from ..conventions.config import keep_only_torch_dtype, read_config_dtype
 from ..conventions.stacks import is_stacked

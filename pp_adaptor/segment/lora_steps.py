@@ -17,9 +17,10 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..changes import peft, transformers_config
-from ..changes.adapters import LoraDelta, extract_delta
+from ..changes.adapters import LoraDelta
 from ..changes.dequantising import refuse_quantised
 from ..changes.editing import drop_parameters
+from ..changes.lora_extraction import extract_delta
 from ..changes.lora_jobs import drop_frozen_base
 from ..changes.lora_merge import merge_adapter
 from ..changes.optimizer_state import drop_optimizer_state

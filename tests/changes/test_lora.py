@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pp_adaptor import InputError, adapt, peek, verify
-from pp_adaptor.changes import adapters, lora_merge
+from pp_adaptor.changes import lora_extraction, lora_merge
 from tests import decoders
 from tests.editing import arrays
 from tests.layouts.trainer_files import convert, edit_json, indexed_tensors, read_json
@@ -197,7 +197,11 @@ class TestVerify:
     @pytest.mark.parametrize(
         ("owner", "name", "bug"),
         [
-            (adapters, "Update", lambda made: lambda a, b, scale, **_: made(a, b, 1.001 * scale)),
+            (
+                lora_extraction,
+                "Update",
+                lambda made: lambda a, b, scale, **_: made(a, b, 1.001 * scale),
+            ),
             (
                 lora_merge,
                 "LowRankSum",

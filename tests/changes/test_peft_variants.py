@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from pp_adaptor import InputError, adapt, verify
-from pp_adaptor.changes import adapters, dora, lora_merge, lora_vocabulary
+from pp_adaptor.changes import dora, lora_extraction, lora_merge, lora_vocabulary
 from pp_adaptor.model import values
 from tests import decoders
 from tests.decoders import noise
@@ -122,7 +122,7 @@ def take_rows_of_b_in_blocks(separate):
 @pytest.mark.parametrize(
     ("tensors", "settings", "owner", "name", "bug"),
     [
-        (GATE_UP | DOWN, STACKS, adapters, "separate_experts", take_rows_of_b_in_blocks),
+        (GATE_UP | DOWN, STACKS, lora_extraction, "separate_experts", take_rows_of_b_in_blocks),
         (
             DORA,
             {"use_dora": True},

@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 import pp_adaptor
-from pp_adaptor.changes import optimizer_state, precision, transformers, vocabulary
+from pp_adaptor.changes import optimizer_state, precision, vocabulary
 from pp_adaptor.changes import transformers_config as config
+from pp_adaptor.changes import transformers_export as export
 from pp_adaptor.conventions import fused
 from pp_adaptor.evidence import counter, numbering
 from pp_adaptor.families.splits import Split
@@ -127,7 +128,7 @@ def rope_theta_lost(exported):
 
 
 BUGS = [
-    (square_weights_not_transposed, transformers, "_transpose_linear_weights", TRAINER, EXPORT),
+    (square_weights_not_transposed, export, "transpose_linear_weights", TRAINER, EXPORT),
     (gate_and_up_scrambled, fused, "find_split_widths", LLAMA, dict(dst_mp=1)),
     (vocabulary_shifted, vocabulary, "resize_vocabulary", GPT, dict(dst_vocab_size=64)),
     (cast_to_zeros, precision, "cast_parameter", GPT, dict(dtype="bfloat16")),

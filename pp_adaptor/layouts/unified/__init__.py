@@ -5,7 +5,7 @@ optimizer's slots, such as Adam's moments, under <the weight's key>/<slot>. A Lo
 its tp ranks' parts lie side by side, so it loads only at the tensor degree it was saved at.
 
 This module plans such a target, and lays out its files, which means describing their bytes without
-writing them. `unified_reader` reads one. Both mp and tp mean the tensor-parallel degree. A role
+writing them. `reader` reads one. Both mp and tp mean the tensor-parallel degree. A role
 says which of a parameter's tensors is meant: the weight, the master weight or a slot.
 """
 
@@ -15,26 +15,26 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ..errors import InputError
-from ..families.catalog import load_libraries
-from ..formats.output import OutputFile
-from ..model.facts import assumed, given_or
-from ..model.files import UnifiedFiles
-from ..model.job import Job
-from ..model.model import MASTER, WEIGHT, Adapter, Model, Parameter
-from ..model.notes import Notes
-from ..model.request import Request
-from ..model.tensor import Tensor, concatenate
-from .common import trainer_files
-from .common.advice import Advice, spell_arguments
-from .common.capacity import Capacity, assign_trainer
-from .common.layout import Layout, WriteContext
-from .common.shards import NUMPY_TAG, PYTORCH_TAG, lay_out_shards
-from .common.side_files import lay_out_config_files
-from .common.source import Source
-from .common.trainer_advice import choose_format_arguments, list_resuming_remarks
-from .common.turned_weights import list_transposed_sublayers, transpose_weights
-from .unified_reader import (
+from ...errors import InputError
+from ...families.catalog import load_libraries
+from ...formats.output import OutputFile
+from ...model.facts import assumed, given_or
+from ...model.files import UnifiedFiles
+from ...model.job import Job
+from ...model.model import MASTER, WEIGHT, Adapter, Model, Parameter
+from ...model.notes import Notes
+from ...model.request import Request
+from ...model.tensor import Tensor, concatenate
+from ..common import trainer_files
+from ..common.advice import Advice, spell_arguments
+from ..common.capacity import Capacity, assign_trainer
+from ..common.layout import Layout, WriteContext
+from ..common.shards import NUMPY_TAG, PYTORCH_TAG, lay_out_shards
+from ..common.side_files import lay_out_config_files
+from ..common.source import Source
+from ..common.trainer_advice import choose_format_arguments, list_resuming_remarks
+from ..common.turned_weights import list_transposed_sublayers, transpose_weights
+from .reader import (
     HAS_MASTERS_FIELD,
     LORA_STEM,
     MASTERS_STEM,

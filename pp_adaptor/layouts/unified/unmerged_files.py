@@ -20,14 +20,14 @@ from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any, NamedTuple
 
-from ..arguments.saved import SAVED_ARGUMENTS, read_saved_arguments
-from ..errors import InputError, list_some
-from ..formats.safetensors import read_safetensors
-from ..model.model import MASTER
-from ..model.tensor import Tensor
-from .common.optimizer_file import refuse_fused_buffers
-from .common.source import Source
-from .trainer.file_names import RankPosition
+from ...arguments.saved import SAVED_ARGUMENTS, read_saved_arguments
+from ...errors import InputError, list_some
+from ...formats.safetensors import read_safetensors
+from ...model.model import MASTER
+from ...model.tensor import Tensor
+from ..common.optimizer_file import refuse_fused_buffers
+from ..common.source import Source
+from ..trainer.file_names import RankPosition
 
 _SLOTS_STEM = "optimizer"
 _AXES = ("tp", "pp", "shard", "moe")
@@ -47,6 +47,7 @@ _FILE_NAME = re.compile(
 )
 _DEGREE_NAMES = {"tp": "mp", "pp": "pp", "shard": "sharding", "moe": "ep"}
 _MOST_NAMED_FILES = 4
+_FIND_THE_FILES = "Give --src_path once for each node that has saved, or pass --weights_only."
 
 TensorsByRank = dict[RankPosition, Tensor]
 """These are the tensors that the ranks have saved for one role of one parameter."""
@@ -140,10 +141,7 @@ def _refuse_missing_files(
     expected_names = _list_slot_files(named_degrees, file_count)
     missing_names = (name for name in expected_names if name not in present_names)
     for name in islice(missing_names, _MOST_NAMED_FILES):
-        source.problems.add(
-            f"{source.locate(name)}: the file is missing\n"
-            "Give --src_path once for each node that has saved, or pass --weights_only."
-        )
+        source.problems.add(f"{source.locate(name)}: the file is missing\n{_FIND_THE_FILES}")
     source.problems.raise_any()
 
 
@@ -179,6 +177,6 @@ def check_stateless_weights(keys: Iterable[str], state: UnmergedState, source: S
                 f"{source}: its job had {name}={job_degrees[name]}, but only "
                 f"{state.degrees[axis]} such ranks' optimizer files are here, and none has "
                 f"{list_some(keys)}\n"
-                "Give --src_path once for each node that has saved, or pass --weights_only."
+                f"{_FIND_THE_FILES}"
             )
     return all(_DEGREE_NAMES[axis] in job_degrees for axis in divided_axes)

@@ -24,19 +24,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..conventions.config import read_config_dtype
-from ..errors import NAME_THE_FAMILY, InputError, list_some
-from ..evidence import infer_model_and_job
-from ..evidence.family import has_paddles_keys
-from ..families.catalog import load_job_family
-from ..families.splits import Splits
-from ..formats.json_file import read_json
-from ..formats.manifest import MANIFEST, read_manifest
-from ..model.dtypes import HALF
-from ..model.facts import Doubt, Fact, assumed, given_or, recorded
-from ..model.files import UnifiedFiles
-from ..model.job import Job
-from ..model.model import (
+from ...conventions.config import read_config_dtype
+from ...errors import NAME_THE_FAMILY, InputError, list_some
+from ...evidence import infer_model_and_job
+from ...evidence.family import has_paddles_keys
+from ...families.catalog import load_job_family
+from ...families.splits import Splits
+from ...formats.json_file import read_json
+from ...formats.manifest import MANIFEST, read_manifest
+from ...model.dtypes import HALF
+from ...model.facts import Doubt, Fact, assumed, given_or, recorded
+from ...model.files import UnifiedFiles
+from ...model.job import Job
+from ...model.model import (
     MASTER,
     WEIGHT,
     Adapter,
@@ -46,9 +46,9 @@ from ..model.model import (
     Value,
     get_lora_settings,
 )
-from ..model.slots import can_have_shape
-from ..model.tensor import Tensor
-from .common.shards import (
+from ...model.slots import can_have_shape
+from ...model.tensor import Tensor
+from ..common.shards import (
     NUMPY_TAG,
     PYTORCH_TAG,
     format_index_name,
@@ -57,15 +57,15 @@ from .common.shards import (
     read_shards,
     read_state_shards,
 )
-from .common.side_files import (
+from ..common.side_files import (
     CONFIG,
     add_scheduler,
     find_recorded_tp,
     read_scheduler,
     read_side_files,
 )
-from .common.source import Source
-from .common.turned_weights import require_transposed_sublayers, transpose_weights
+from ..common.source import Source
+from ..common.turned_weights import require_transposed_sublayers, transpose_weights
 from .unmerged_files import list_rank_files, read_unmerged_state
 from .unmerged_state import find_whole_tied_head, join_unmerged_state
 

@@ -16,21 +16,21 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import prod
 
-from ..conventions.experts import is_expert_key
-from ..conventions.names import is_buffer
-from ..conventions.sharding import compute_v2_padded_length
-from ..errors import NAME_THE_FAMILY, InputError, Mismatch, list_some
-from ..evidence.fused_orders import doubt_fused_orders
-from ..families.catalog import load_job_family
-from ..families.entries import find_table_and_head_keys
-from ..families.splits import Split, Splits
-from ..model.boxes import Shape
-from ..model.facts import Doubt
-from ..model.job import Job
-from ..model.model import WEIGHT, Adapter, Model, Parameter
-from ..model.slots import can_have_shape, is_always_elementwise, is_step_count, make_cut_error
-from ..model.tensor import Tensor, concatenate
-from .common.source import Source
+from ...conventions.experts import is_expert_key
+from ...conventions.names import is_buffer
+from ...conventions.sharding import compute_v2_padded_length
+from ...errors import NAME_THE_FAMILY, InputError, Mismatch, list_some
+from ...evidence.fused_orders import doubt_fused_orders
+from ...families.catalog import load_job_family
+from ...families.entries import find_table_and_head_keys
+from ...families.splits import Split, Splits
+from ...model.boxes import Shape
+from ...model.facts import Doubt
+from ...model.job import Job
+from ...model.model import WEIGHT, Adapter, Model, Parameter
+from ...model.slots import can_have_shape, is_always_elementwise, is_step_count, make_cut_error
+from ...model.tensor import Tensor, concatenate
+from ..common.source import Source
 from .unmerged_files import TensorsByRank, UnmergedState, check_stateless_weights
 
 _OTHER_SAVE = "The files may be of different saves, or the last ranks' files may be missing."
