@@ -68,6 +68,7 @@ RESUMABLE = [
     ("bf16", "tp2", "sharding2 v2 sharded_model"),
     ("lora", "tp2", "sharding2"),
     ("lora", "pp2", "tp2 unified"),
+    ("gpt", "tp2 unified", "one"),
     ("gpt", "tp2 unmerged", "one"),
     ("bf16", "tp2 sharding2 v2 unmerged", "one"),
     ("llama", "pp2 mini", "sharding2 mini"),

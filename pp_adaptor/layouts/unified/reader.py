@@ -40,6 +40,7 @@ from ...model.model import (
     MASTER,
     WEIGHT,
     Adapter,
+    Duplicate,
     Model,
     Optimizer,
     Parameter,
@@ -66,8 +67,9 @@ from ..common.side_files import (
 )
 from ..common.source import Source
 from ..common.turned_weights import require_transposed_sublayers, transpose_weights
+from .tied_head import mend_tied_head
 from .unmerged_files import list_rank_files, read_unmerged_state
-from .unmerged_state import find_whole_tied_head, join_unmerged_state
+from .unmerged_state import join_unmerged_state
 
 MODEL_STEM = "model"
 LORA_STEM = "peft_model"
@@ -164,13 +166,14 @@ def _complete_model_and_job(
     model: Model, job: Job, parameters: list[Parameter], format_tag: str | None, source: Source
 ) -> tuple[Model, Job]:
     """Puts the parameters into the model's layers, and infers what the files do not record."""
-    model = replace(model, has_key_order=False)  # The keys may not be in the state dict's order.
     files = replace(
         job.files, weights_format=format_tag or None, has_adapter_files=isinstance(model, Adapter)
     )
     job = replace(job, files=files).replace_parallelism(mp=_find_lora_tp(model, source))
-    stages = [parameters]  # The files show no pipeline, so the whole model is one stage.
-    model, job = infer_model_and_job(model, job, stages, source.hints, source.duplicates)
+    inferred = _infer_from_parameters(parameters, model, job, source, source.duplicates)
+    if mended := mend_tied_head(parameters, *inferred):
+        inferred = _infer_from_parameters(mended, model, job, source, source.duplicates)
+    model, job = inferred
     if job.mp.value > 1:  # Only a LoRA is saved in tp parts.
         model = _split_lora_into_tp_parts(model, job, source)
     return model, job
@@ -251,10 +254,11 @@ def _read_unmerged_training_state(
     state = read_unmerged_state(source, optimizer_index)
     source.claimed_files[format_index_name(OPTIMIZER_STEM)] = None
     # The weights alone show the family, which says how the ranks' parts are joined.
-    bare_model, bare_job = _infer_from_weights(weights, model, job, source)
-    if whole_head := find_whole_tied_head(state, weights, bare_model, bare_job):
-        weights = weights | whole_head
-        bare_model, bare_job = _infer_from_weights(weights, model, job, source)
+    parameters = [Parameter(key, "", {WEIGHT: (weight,)}) for key, weight in weights.items()]
+    bare_model, bare_job = _infer_from_parameters(parameters, model, job, source, duplicates=[])
+    if mended := mend_tied_head(parameters, bare_model, bare_job):
+        weights = {parameter.key: parameter.main_tensor for parameter in mended}
+        bare_model, bare_job = _infer_from_parameters(mended, model, job, source, duplicates=[])
 
     tensors = UnifiedTensors(weights)
     whole_state = join_unmerged_state(state, weights, bare_model, bare_job, source)
@@ -266,12 +270,12 @@ def _read_unmerged_training_state(
     return tensors
 
 
-def _infer_from_weights(
-    weights: _Tensors, model: Model, job: Job, source: Source
+def _infer_from_parameters(
+    parameters: list[Parameter], model: Model, job: Job, source: Source, duplicates: list[Duplicate]
 ) -> tuple[Model, Job]:
-    parameters = [Parameter(key, "", {WEIGHT: (weight,)}) for key, weight in weights.items()]
-    model = replace(model, has_key_order=False)
-    return infer_model_and_job(model, job, [parameters], source.hints, duplicates=[])
+    model = replace(model, has_key_order=False)  # The keys may not be in the state dict's order.
+    stages = [parameters]  # The files show no pipeline, so the whole model is one stage.
+    return infer_model_and_job(model, job, stages, source.hints, duplicates)
 
 
 def _assemble_parameters(tensors: UnifiedTensors, source: Source) -> list[Parameter]:

@@ -22,7 +22,6 @@ from ...conventions.sharding import compute_v2_padded_length
 from ...errors import NAME_THE_FAMILY, InputError, Mismatch, list_some
 from ...evidence.fused_orders import doubt_fused_orders
 from ...families.catalog import load_job_family
-from ...families.entries import find_table_and_head_keys
 from ...families.splits import Split, Splits
 from ...model.boxes import Shape
 from ...model.facts import Doubt
@@ -63,29 +62,6 @@ def join_unmerged_state(
         if not doubt_fused_orders(model, family, source.state_notes):
             source.state_notes.rely_on(model.family)
     return whole_tensors
-
-
-def find_whole_tied_head(
-    state: UnmergedState, weights: Mapping[str, Tensor], model: Model, job: Job
-) -> dict[str, Tensor]:
-    """Returns the word table under the head's key, if just one tp rank's rows were saved there.
-
-    A library may forget to join a tied head. The tie shows in the state, which only the head has.
-    """
-    family = load_job_family(model, job)
-    keys = find_table_and_head_keys(model, family)
-    if not keys or not family or not family.file.tied or not all(key in weights for key in keys):
-        return {}
-    table_key, head_key = keys
-    table = weights[table_key]
-    head = weights[head_key]
-    tp = state.degrees["tp"]
-    if tp == 1 or not head.shape or table.shape != (head.shape[0] * tp, *head.shape[1:]):
-        return {}
-    trained_keys = {key for key, _ in state.tensors}
-    if table_key in trained_keys or head_key not in trained_keys:
-        return {}
-    return {head_key: table}
 
 
 def _doubt_stateless_weights(
