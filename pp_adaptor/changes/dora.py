@@ -7,25 +7,24 @@ A column is one output of a linear weight of [in, out], or one feature of an emb
 from __future__ import annotations
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ..model.boxes import split_into_boxes
-from ..model.tensor import InMemory, LowRankSum, Tensor
+from ..model.tensor import InMemory, LowRankSum, RescaledSum, Tensor
 from ..model.values import Reader
 
 _BLOCK_ELEMENTS = 1 << 20
 
 
-def scale_to_magnitude(total: LowRankSum, magnitude: Tensor, reader: Reader) -> LowRankSum:
+def scale_to_magnitude(total: LowRankSum, magnitude: Tensor, reader: Reader) -> RescaledSum:
     """Returns the sum with its gains. Each depends on a whole column, so this reads the weight."""
     lengths = np.sqrt(_sum_squares_of_columns(total, reader))
     magnitudes = reader.read_values(magnitude).astype(np.float64)
     with np.errstate(all="ignore"):
         # A column of zeros has no direction, and stays zero.
         gains = np.where(lengths == 0, 0, magnitudes / lengths).astype(np.float32)
-    store = InMemory(gains.tobytes())
-    return replace(total, gains=Tensor.from_store(store, 0, "float32", (1, len(gains))))
+    row = Tensor.from_store(InMemory(gains.tobytes()), 0, "float32", (1, len(gains)))
+    return RescaledSum(total.base, total.a, total.b, total.scale, row)
 
 
 def _sum_squares_of_columns(total: LowRankSum, reader: Reader) -> NDArray[np.float64]:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from .boxes import Box
 from .dtypes import ITEM_SIZE
 from .means import compute_mean
-from .tensor import BlockScaled, Computed, LowRankSum, Piece, Tensor, WeightedMean
+from .tensor import BlockScaled, Computed, LowRankSum, Piece, RescaledSum, Tensor, WeightedMean
 
 Floats = NDArray[np.floating[Any]]
 ReadValues = Callable[[Tensor], NDArray[Any]]
@@ -129,11 +129,14 @@ def _is_transposed(piece: Piece, width: int) -> bool:
 
 def _transpose_store(store: LowRankSum | BlockScaled) -> Computed:
     base = store.base.transpose()
-    if isinstance(store, LowRankSum):
-        gains = store.gains.transpose() if store.gains else None
-        # The transpose of a @ b is b.T @ a.T.
-        return LowRankSum(base, store.b.transpose(), store.a.transpose(), store.scale, gains)
-    return BlockScaled(base, store.scales.transpose(), store.block[::-1])
+    if isinstance(store, BlockScaled):
+        return BlockScaled(base, store.scales.transpose(), store.block[::-1])
+    # The transpose of a @ b is b.T @ a.T.
+    a = store.b.transpose()
+    b = store.a.transpose()
+    if isinstance(store, RescaledSum):
+        return RescaledSum(base, a, b, store.scale, store.gains.transpose())
+    return LowRankSum(base, a, b, store.scale)
 
 
 def _compute_box(store: Computed, box: Box, read_values: ReadValues) -> Floats:
@@ -155,7 +158,7 @@ def _compute_low_rank_sum(store: LowRankSum, box: Box, read_values: ReadValues) 
     total = left @ right
     total *= np.float32(store.scale)
     total += _copy_as_float32(read_values(store.base.slice_box(box)))
-    if store.gains:
+    if isinstance(store, RescaledSum):
         gains = np.broadcast_to(read_values(store.gains), store.base.shape)
         total *= gains[first_row:, first_column:][:row_count, :column_count]
     return total

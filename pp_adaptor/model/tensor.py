@@ -6,6 +6,7 @@ pieces. The `Reader` in values.py is what reads the bytes.
 
 A checkpoint can have millions of these records, so they are structs that the garbage collector
 does not track. The per-layer files store them by their tags and in the order of their fields.
+A manifest's digest covers them too, so a record that has been released must not gain a field.
 """
 
 from __future__ import annotations
@@ -62,8 +63,13 @@ class LowRankSum(Struct, frozen=True, array_like=True, gc=False, tag="sum"):
     a: Tensor
     b: Tensor
     scale: float
-    gains: Tensor | None = None
-    """For a DoRA, the sum is multiplied by this matrix, which has one row or one column."""
+
+
+class RescaledSum(LowRankSum, frozen=True, tag="rescaled"):
+    """This store is a weight with a DoRA merged in: the sum, multiplied by its gains."""
+
+    gains: Tensor
+    """`gains` is a matrix of one row or of one column."""
 
 
 class BlockScaled(Struct, frozen=True, array_like=True, gc=False, tag="scaled"):
@@ -93,7 +99,7 @@ class WeightedMean(Struct, frozen=True, array_like=True, gc=False, tag="mean"):
 
 
 Stored = InFile | InText | InMemory
-Computed = LowRankSum | BlockScaled | WeightedMean
+Computed = LowRankSum | RescaledSum | BlockScaled | WeightedMean
 """A computed store acts as a row-major matrix of floats. A part is computed when it is read."""
 Store = Stored | Computed
 

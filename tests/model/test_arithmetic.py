@@ -1,10 +1,11 @@
 """Any part of a computed matrix, however it is cut or turned, has the values of the whole."""
 
+import msgspec
 import numpy as np
 import pytest
 
 from pp_adaptor.model import values
-from pp_adaptor.model.tensor import BlockScaled, InMemory, LowRankSum, Tensor
+from pp_adaptor.model.tensor import BlockScaled, InFile, InMemory, LowRankSum, RescaledSum, Tensor
 from pp_adaptor.model.values import Reader
 
 
@@ -17,7 +18,9 @@ W, BASE = draw_matrix(12, 10)
 A, LEFT = draw_matrix(12, 3)
 B, RIGHT = draw_matrix(3, 10)
 S, SCALES = draw_matrix(3, 4)
+G, GAINS = draw_matrix(1, 10)
 MATRICES = [
+    (RescaledSum(BASE, LEFT, RIGHT, 0.5, GAINS), (W + 0.5 * A @ B) * G),
     (LowRankSum(BASE, LEFT, RIGHT, 0.5), W + 0.5 * A @ B),
     (BlockScaled(BASE, SCALES, (5, 3)), W * np.kron(S, np.ones((5, 3)))[:12, :10]),
 ]
@@ -34,7 +37,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize(("store", "whole"), MATRICES, ids=["sum", "scaled"])
+@pytest.mark.parametrize(("store", "whole"), MATRICES, ids=["rescaled", "sum", "scaled"])
 @pytest.mark.parametrize(("lazily", "in_numpy"), STEPS)
 @pytest.mark.parametrize("strip", [8, 100, 1 << 20])
 def test_a_part(store, whole, lazily, in_numpy, strip, monkeypatch):
@@ -42,3 +45,15 @@ def test_a_part(store, whole, lazily, in_numpy, strip, monkeypatch):
     with Reader() as reader:
         part = reader.read_values(lazily(Tensor.from_computed_store(store, "float32")))
     np.testing.assert_array_equal(part, in_numpy(whole))
+
+
+def test_released_stores_keep_the_form_that_their_manifests_have_digested():
+    """Otherwise a finished target of version 0.2.0 would not be known for its own conversion."""
+    matrix = Tensor.from_store(InFile("file"), 8, "float32", (2, 2))
+    piece = [["file", "file"], "float32", 8, [8, 4], [0, 0], [2, 2], 1]
+    encoded = ["float32", [2, 2], [piece]]
+    stores = [LowRankSum(matrix, matrix, matrix, 0.5), BlockScaled(matrix, matrix, (1, 1))]
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(stores)) == [
+        ["sum", encoded, encoded, encoded, 0.5],
+        ["scaled", encoded, encoded, [1, 1]],
+    ]
