@@ -33,6 +33,7 @@ from .classifiers import Classifier
 from .config_fit import refuse_mismatched_config
 from .editing import EditedParameter, drop_parameters, edit_layers, rename_keys
 from .fusing import fuse_sublayers, unfuse_all
+from .rope_pairs import interleave_rope_halves
 from .settings_carrier import format_setting
 from .transformers_mapping import (
     DESCRIBE_THE_MODEL,
@@ -62,8 +63,10 @@ def convert_to_transformers(model: Model, built_family: Family | None, notes: No
     _refuse_missing_layers(model, family, mapping, classifier)
     refuse_partial_heads(model, family)  # This refuses vectors that lack some attention heads.
 
-    config = transformers_config.export_config(model, family, mapping)
     _doubt_unstated_settings(model.config or {}, mapping, notes)
+    if mapping.rope_halves and mapping.rope_halves.is_on(model.config):
+        model = interleave_rope_halves(unfuse_all(model, family), mapping.rope_halves)
+    config = transformers_config.export_config(model, family, mapping)
     config = replace_config_dtype(config, config["dtype"])  # Nested configs name the type too.
     config = keep_only_torch_dtype(config)
     if classifier:

@@ -46,6 +46,8 @@ huggingface:
   architecture: Ernie4_5ForCausalLM
   transposed: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
   fuse_on_import: true
+  # This serves a pre-training save for which --family names this family.
+  rope_halves: {setting: rope_reorder, model_type: ernie, sublayers: [q_proj, k_proj]}
   refused: [mlp.experts, lm_head.bias]
   config:
     - {key: rms_norm_eps, default: 1e-6, transformers_default: 1e-5}

@@ -16,6 +16,8 @@ huggingface:
   transposed:
     [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, mlp.gate, mtp_linear_proj.*]
   fuse_on_import: true
+  # This serves a pre-training save for which --family names this family.
+  rope_halves: {setting: rope_reorder, model_type: ernie, sublayers: [q_proj, k_proj]}
   config:
     - {key: rms_norm_eps, default: 1e-6, transformers_default: 1e-5}
     - {key: rope_theta, default: 10000.0, transformers_default: 500000.0}

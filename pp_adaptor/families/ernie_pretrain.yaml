@@ -39,9 +39,10 @@ export_only:
   transposed:
     [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, mlp.gate, mtp_linear_proj.*]
   required: [mlp.experts]
-  refused: [lm_head.bias, mlp.experts.up_gate_proj, mlp.experts.down_proj]
+  refused: [lm_head.bias, experts.*.down_proj.bias, mlp.experts.up_gate_proj, mlp.experts.down_proj]
   # The job has this bias only under moe_use_aux_free, and transformers always has it.
   router_bias: {mlp.gate.weight: mlp.moe_statics.e_score_correction_bias}
+  rope_halves: {setting: rope_reorder, sublayers: [self_attn.q_proj, self_attn.k_proj]}
   config:
     - {key: rms_norm_eps, default: 1e-6, transformers_default: 1e-5}
     - {key: rope_theta, default: 10000.0, transformers_default: 500000.0}

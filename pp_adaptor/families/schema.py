@@ -188,6 +188,22 @@ class ConfigKey:
 
 
 @dataclass(frozen=True)
+class RopeHalves:
+    """A setting makes RoPE pair a head's two halves, where transformers pairs neighbours."""
+
+    setting: str
+    sublayers: list[str]
+    """RoPE rotates the outputs of these sublayers, so an export interleaves each head's halves."""
+    model_type: str = ""
+    """If this is set, only a model of this type obeys the setting."""
+
+    def is_on(self, config: dict[str, Any] | None) -> bool:
+        if not config or not config.get(self.setting):
+            return False
+        return self.model_type in ("", config.get("model_type"))
+
+
+@dataclass(frozen=True)
 class HuggingFace:
     """This says how the architecture in Hugging Face's transformers differs from Paddle's."""
 
@@ -225,6 +241,7 @@ class HuggingFace:
     """A model cannot be exported unless it has keys with these patterns."""
     router_bias: dict[str, str] = field(default_factory=dict)
     """For the end of a router's key, this ends that of a bias which an export fills with zeros."""
+    rope_halves: RopeHalves | None = None
     rope_by_layer: dict[str, str] = field(default_factory=dict)
     """For each type of layer that has its own rope theta, this is the config's key for that."""
     remote_code: bool = False

@@ -297,6 +297,13 @@ class _SettingsChecker:
         for spec in self.huggingface_specs:
             if key in spec.unread_settings:
                 return new_value is _ABSENT
+            halves = spec.rope_halves
+            if (
+                halves
+                and key == halves.setting
+                and halves.is_on(self.source.checkpoint.model.config)
+            ):
+                return new_value is _ABSENT  # The order of q and k has taken its place.
             if key in spec.fixed_in_transformers:
                 # transformers lacks this key, and always computes with one value. The setting may
                 # go only if the source had that very value.

@@ -34,7 +34,12 @@ from .copies import Copy
 from .expectations import Expectations
 from .findings import Findings
 from .lora_jobs import leave_out_frozen_base
-from .pytorch_form import add_router_biases, convert_to_paddle_keys, match_pytorch_head
+from .pytorch_form import (
+    add_router_biases,
+    convert_to_paddle_keys,
+    match_pytorch_head,
+    pair_rope_as_pytorch,
+)
 from .rules import apply_rule, unfuse_sublayers
 from .sides import Side, are_of_different_kinds
 
@@ -165,6 +170,9 @@ class CommonForm:
             match_pytorch_head(target)
             match_classifier_layer(source)
             match_classifier_layer(target)
+        if source.is_pytorch != target.is_pytorch:
+            pair_rope_as_pytorch(source)
+            pair_rope_as_pytorch(target)
         if target.is_pytorch and not source.is_pytorch:
             add_router_biases(source)
         has_other_fusions = bool(fused_in_source or fused_in_target)

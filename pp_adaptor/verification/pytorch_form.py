@@ -12,6 +12,9 @@ its copies are its parameters.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from ..conventions import patterns
 from ..errors import NAME_THE_FAMILY, InputError
@@ -87,6 +90,32 @@ def add_router_biases(source: Side) -> None:
             if key not in keys:
                 zeros = views.make_zeros("float32", (1, router.shape[-1]))
                 source.copies.append(replace(router, key=key, label=key, roles={WEIGHT: [zeros]}))
+
+
+def pair_rope_as_pytorch(side: Side) -> None:
+    """Reorders a Paddle side's q and k, if its RoPE pairs halves and PyTorch's pairs neighbours."""
+    huggingface = side.family.export_mapping if side.family else None
+    halves = huggingface.rope_halves if huggingface else None
+    config = side.checkpoint.model.config
+    if side.is_pytorch or halves is None or not halves.is_on(config) or side.heads is None:
+        return
+    copies = []
+    for copy in side.copies:
+        if copy.shape and patterns.has_any_pattern(halves.sublayers, copy.key):
+            match = side.family.match(copy.key) if side.family else None
+            head_count = side.heads.kv if match and match.rule.heads == "kv" else side.heads.query
+            order = _list_features_by_pair(copy.shape[-1], head_count)
+            copy = copy.map_views(partial(views.take, axis=len(copy.shape) - 1, indices=order))
+        copies.append(copy)
+    side.copies = copies
+
+
+def _list_features_by_pair(width: int, head_count: int) -> views.NumpyArray:
+    """Returns the features in the order 0, half, 1, half + 1 and so on, within each head."""
+    head_size = max(width // head_count, 1)
+    head, place = np.divmod(np.arange(width), head_size)
+    pair, member = np.divmod(place, 2)
+    return np.asarray(head * head_size + member * (head_size // 2) + pair)
 
 
 def _is_linear_weight(copy: Copy, huggingface: HuggingFace) -> bool:

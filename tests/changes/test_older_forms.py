@@ -129,10 +129,37 @@ def test_experts_of_tp_ranks_are_never_taken_for_copies(flags, tmp_path):
         adapt(source, tmp_path / "out", dst_layout="huggingface", **flags)
 
 
-@pytest.mark.parametrize("setting", [{"rope_reorder": True}, {"scoring_func": "sigmoid"}])
+@pytest.mark.parametrize("family", [None, "ernie4_5_moe"])
+def test_a_rope_over_halves_becomes_one_over_neighbours(family, tmp_path):
+    ranks = {f".tp0{rank}": hold_on_rank(rank, rank, is_local=False) for rank in range(2)}
+    source = save_ranks(tmp_path / "job", ranks, rope_reorder=True)
+    adapt(source, tmp_path / "out", dst_layout="huggingface", family=family)
+    assert verify(source, tmp_path / "out", family=family).differences == []
+    assert "rope_reorder" not in read_json(tmp_path / "out/config.json")
+    exported = published_tensors(tmp_path / "out")
+    for key, weight in published_ernie().items():
+        if "q_proj" in key or "k_proj" in key:
+            heads = weight.reshape(-1, ERNIE_CONFIG["head_dim"], HIDDEN)
+            weight = np.stack(np.split(heads, 2, axis=1), axis=2).reshape(weight.shape)
+        np.testing.assert_array_equal(exported[key], weight, err_msg=key)
+
+    other_job = save_ranks(tmp_path / "other", ranks, rope_reorder=False)
+    adapt(other_job, tmp_path / "unpaired", dst_layout="huggingface")
+    (tmp_path / "unpaired/pp-adapt.json").unlink()
+    assert "q_proj" in str(verify(source, tmp_path / "unpaired").differences)
+
+
+@pytest.mark.parametrize("setting", [{"rope_3d": True}, {"scoring_func": "sigmoid"}])
 def test_what_transformers_cannot_compute_is_refused(setting, tmp_path):
     source = save_ranks(tmp_path / "job", {"": hold_on_rank()}, **setting)
     with pytest.raises(InputError, match="transformers cannot compute"):
+        adapt(source, tmp_path / "out", dst_layout="huggingface")
+
+
+def test_an_experts_bias_is_refused_since_transformers_would_skip_it(tmp_path):
+    weights = hold_on_rank() | {"ernie.layers.1.mlp.experts.0.down_proj.bias": noise(HIDDEN)}
+    source = save_ranks(tmp_path / "job", {"": weights})
+    with pytest.raises(InputError, match=r"no place for .*down_proj\.bias"):
         adapt(source, tmp_path / "out", dst_layout="huggingface")
 
 

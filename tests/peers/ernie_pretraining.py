@@ -20,7 +20,6 @@ SETTINGS = dict(
     num_attention_heads=4,
     max_position_embeddings=64,
     seqlen=TOKEN_IDS.shape[1],
-    rope_reorder=False,
     fuse_rms_norm=False,
     use_flash_attn=False,
     moe_num_experts=4,

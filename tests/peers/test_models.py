@@ -100,7 +100,7 @@ def test_a_public_model_comes_back_bit_for_bit(transformers, tmp_path):
     "settings",
     [
         "fuse_attn_ffn=true moe_k=3",
-        "num_key_value_heads=2 head_dim=16",
+        "num_key_value_heads=2 head_dim=16 rope_reorder=false",
         "fuse_attn_ffn=true num_key_value_heads=2 tie_word_embeddings=true moe_use_aux_free=true "
         "moe_num_shared_experts=2 moe_layer_interval=1 moe_layer_start_index=1",
     ],
