@@ -9,7 +9,8 @@ from ..arguments.rules import quote_degree
 from ..arguments.spellings import get_spelling
 from ..errors import InputError
 from ..extract import Extraction
-from ..families.catalog import load_family, load_libraries
+from ..families.catalog import load_family, load_job_family, load_libraries
+from ..families.classifiers import is_classifier
 from ..model.arguments import JobArguments
 from ..model.model import Model
 
@@ -39,6 +40,8 @@ def _describe_missing_pipe_class(arguments: JobArguments, source: Extraction) ->
     if not source.model.family.value or _was_trained_in_pipeline(source):
         return ""
     family = load_family(source.model.family.value, arguments.library)
+    if is_classifier(source.model, load_job_family(source.model, source.job)):
+        return f"{family.library.title} has no pipeline model of a classifier"
     if not family.build.has_no_pipe_class:
         return ""
     return f"{family.library.title} has no pipeline model of {family.name}"

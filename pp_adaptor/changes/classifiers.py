@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from ..conventions.config import Config, read_whole_number
 from ..errors import InputError
-from ..families.classifiers import find_classifier_layer, read_task
+from ..families.classifiers import find_classifier_layer, is_classifier, read_task
 from ..families.family import Family
 from ..families.schema import HuggingFace, Task
 from ..families.splits import Splits
@@ -38,14 +38,6 @@ class Classifier:
     has_bias: bool
     has_label_rows: bool
     """This is set if the weight is [labels, hidden]."""
-
-
-def is_classifier(model: Model, family: Family) -> bool:
-    """Returns whether the model has a classifier's layer, and is not a language model as well."""
-    keys = set(model.full_keys())
-    if find_classifier_layer(keys, family) is None:
-        return False
-    return family.head not in keys or read_task(model.config) is not None
 
 
 def find_classifier(

@@ -17,6 +17,7 @@ from ..conventions.config import Config, read_head_counts
 from ..conventions.stacks import is_stacked
 from ..errors import InputError, list_some
 from ..families.catalog import find_fusions_unknown_to_transformers, load_family
+from ..families.classifiers import is_classifier
 from ..families.family import Family
 from ..families.schema import HuggingFace
 from ..model.facts import Doubt
@@ -121,11 +122,11 @@ def _check_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:
 
     It refuses an unknown tensor that stacks all of a layer's experts.
     """
-    is_classifier = classifiers.is_classifier(model, family)
+    ends_in_classifier = is_classifier(model, family)
     unknown_keys = [
         key
         for key, parameter in model.parameters()
-        if len(parameter.shape) > 1 and not has_place(key, family, is_classifier)
+        if len(parameter.shape) > 1 and not has_place(key, family, ends_in_classifier)
     ]
     stack_keys = [key for key in unknown_keys if is_stacked(key)]
     if stack_keys:

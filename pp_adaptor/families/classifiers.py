@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..conventions.config import Config
+from ..model.model import Model
 from .family import Family
 from .schema import Task
 
@@ -31,6 +32,14 @@ def find_classifier_layer(keys: Iterable[str], family: Family | None) -> str | N
         if key.endswith(".weight") and is_classifier_key(key, family):
             return key.removesuffix(".weight")
     return None
+
+
+def is_classifier(model: Model, family: Family | None) -> bool:
+    """Returns whether the model has a classifier's layer, and is not a language model as well."""
+    keys = set(model.full_keys())
+    if family is None or find_classifier_layer(keys, family) is None:
+        return False
+    return family.head not in keys or read_task(model.config) is not None
 
 
 def read_task(config: Config | None) -> Task | None:

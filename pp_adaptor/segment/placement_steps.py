@@ -21,6 +21,7 @@ from ..evidence.family import choose_default_library
 from ..evidence.fused_orders import doubt_fused_orders
 from ..evidence.names import TensorNamer, clear_tensor_names
 from ..families.catalog import load_libraries
+from ..families.classifiers import is_classifier
 from ..families.pipe_entries import sort_in_pipe_order
 from ..model import steps
 from ..model.facts import assumed
@@ -62,6 +63,7 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
         notes=work.notes,
     )
     model, job, pipe_cut = cutter.cut_model(job)
+    _warn_of_classifier_in_pipeline(job, work)
     model, job = _name_tensors(model, job, work)
     # A library's own pipeline class, such as LlamaForCausalLMPipe, may have entries that the model
     # lacks, such as empty layers for padding. `pipe_cut` then holds that class's list of entries.
@@ -76,6 +78,18 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
     model = ties.merge_shared_layers(model, work.replicas, work.notes, across_stages=has_one_copy)
     work.model = ties.merge_tied_weights(model, work.replicas, work.notes)
     work.target = job
+
+
+def _warn_of_classifier_in_pipeline(job: Job, work: Work) -> None:
+    """A source with several stages shows that the user has such a class of their own."""
+    if job.pp.value == 1 or work.source.pp.value > 1:
+        return
+    library = load_libraries()[job.library.value]
+    if library.trainer and is_classifier(work.model, work.family):
+        work.notes.add_notice(
+            f"warning: {library.title} has no Pipe class for a classifier, so at pp={job.pp.value} "
+            "the job needs one of your own, which ends the last stage with the classifier's layer"
+        )
 
 
 def _assume_source_has_all_stages(work: Work) -> None:

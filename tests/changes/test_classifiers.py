@@ -74,6 +74,18 @@ def test_an_import_warns_of_a_bias_that_the_library_does_not_build(tmp_path):
         assert any("without score.bias" in notice for notice in report.notices) == warns
 
 
+def test_no_pipe_class_is_made_up_for_a_classifier(tmp_path):
+    source = save_job(tmp_path / "job", published(), architectures=[SEQUENCES], num_labels=3)
+    report = convert(source, tmp_path / "out", dst_layout="trainer", dst_pp=2)
+    assert read_json(tmp_path / "out/config.json")["architectures"] == [SEQUENCES]
+    assert any("no Pipe class for a classifier" in notice for notice in report.notices)
+
+    job_file = tmp_path / "job.yaml"
+    job_file.write_text("pipeline_parallel_degree: 2\n")
+    with pytest.raises(InputError, match="no pipeline model of a classifier"):
+        adapt(source, tmp_path / "for_job", job=job_file, gpus=2)
+
+
 def test_a_classifier_moves_between_libraries(tmp_path):
     source = save_job(tmp_path / "job", published(), architectures=[TOKENS], num_labels=3)
     convert(source, tmp_path / "out", dst_layout="flex", dst_library="paddleformers")

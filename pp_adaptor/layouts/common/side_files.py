@@ -22,6 +22,7 @@ from ...conventions.config import read_head_counts, read_tie_setting
 from ...errors import InputError
 from ...evidence.owners import make_hinted_plan
 from ...families.catalog import DEFAULT_TRAINER_LIBRARY, load_libraries
+from ...families.classifiers import is_classifier
 from ...families.family import Family
 from ...formats.json_file import lay_out_json_file, read_json
 from ...formats.output import OutputFile
@@ -224,7 +225,8 @@ def lay_out_config_files(
         config = dict(model.config)
         _set_tp(config, tp, context.job)
         _set_other_degrees(config, context.degrees)
-        if pipe is not None:
+        # No library has a Pipe class for a classifier, so none is made up for it.
+        if pipe is not None and not (pipe and is_classifier(model, context.family)):
             _set_class_names(config, is_pipe=pipe)
         config |= _find_fusion_flags(model, context.family)
         yield lay_out_json_file(CONFIG, config)
