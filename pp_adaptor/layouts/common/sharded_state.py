@@ -14,7 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ...conventions import sharding
-from ...errors import list_some
+from ...errors import InputError, list_some
 from ...model.model import Parameter
 from ...model.slots import can_have_shape, is_step_count
 from ...model.tensor import Tensor, concatenate
@@ -94,9 +94,13 @@ class StateJoiner:
         weight = parameter.main_tensor  # If no weight was saved, this is the largest slot.
         first_copy = copies[0]
         may_have_own_shape = can_have_shape(role, first_copy.shape, weight.shape)
-        # Under flat sharding, a slot of its own shape describes one rank's range of the weight.
-        if self.has_flat_state and not is_step_count(role, first_copy):
-            may_have_own_shape = False
+        is_uncuttable = first_copy.shape != weight.shape and not is_step_count(role, first_copy)
+        if self.has_flat_state and may_have_own_shape and is_uncuttable:
+            raise InputError(
+                f"{path}: {role} of {parameter.key} is {first_copy}, which is not its weight's "
+                "shape, so it cannot follow when the sharding ranks' ranges are joined\n"
+                "Pass --weights_only."
+            )
         for copy in copies:
             has_own_shape = may_have_own_shape and copy.size == first_copy.size
             if copy.shape != weight.shape and not has_own_shape:
