@@ -21,7 +21,7 @@ from ..model.rule import Rule
 from ..model.values import Reader
 from ..paths import expand_path
 from ..segment.example import Example
-from ..segment.replicas import Replicas, refuse_disagreeing_overlaps
+from ..segment.replicas import Replicas, list_roles_of_weights, refuse_disagreeing_overlaps
 from ..storage.locations import Location
 from .adapters import read_adapter
 from .examples import read_like_example
@@ -68,11 +68,14 @@ def read_inputs(options: AdaptOptions, source_layout: Layout | None, notes: Note
         has_live_model=bool(options.model),
     )
     _note_inherited_assumptions(source, notes)
+    needed_roles = None
+    if drops_optimizer:
+        needed_roles = list_roles_of_weights(casts=bool(options.dtype), takes_ema=options.from_ema)
     # An overlap is a part of a tensor that two of the source's files both hold. With --replicas,
     # the user has accepted that the two may differ.
     with Reader() as reader:
         if options.replicas is None:
-            refuse_disagreeing_overlaps(reader, source.storage.overlaps)
+            refuse_disagreeing_overlaps(reader, source.storage.overlaps, needed_roles)
         if not drops_optimizer:
             check_joined_state(source, reader, notes, accepts_drift=bool(options.replicas))
 

@@ -30,7 +30,7 @@ from ..model.values import Reader
 from ..paths import AnyPath
 from ..segment.example import Example
 from ..segment.plan import plan_conversion
-from ..segment.replicas import refuse_disagreeing_overlaps
+from ..segment.replicas import list_roles_of_weights, refuse_disagreeing_overlaps
 from ..segment.resuming_splits import choose_splits_for_resuming
 from ..segment.run import run_plan
 from ..segment.work import Checkpoint
@@ -78,8 +78,9 @@ def load_checkpoint(model: Any, optimizer: Any, extraction: Extraction, notes: N
         if isinstance(source.job.files, PeftFiles):
             source = source._replace(model=lend_base_config(source.model, model))
         notes.assume(source.model.caveat)  # A caveat is an assumption made while reading, or None.
+        needed_roles = None if has_optimizer else list_roles_of_weights(casts=True, takes_ema=False)
         # Where two files hold the same part of a tensor, their bytes must be equal.
-        refuse_disagreeing_overlaps(reader, extraction.storage.overlaps)
+        refuse_disagreeing_overlaps(reader, extraction.storage.overlaps, needed_roles)
         if has_optimizer:
             check_joined_state(extraction, reader, notes)
 

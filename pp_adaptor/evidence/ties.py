@@ -195,7 +195,7 @@ def _list_duplicates(parameter: Parameter, first_key: str, first: Parameter) -> 
         for first_part, part in zip(first.state[role], parameter.state[role]):
             is_same_place_in_files = first_part == part  # This reads no values.
             if not is_same_place_in_files:
-                duplicates.append(Duplicate(label, first_part, part))
+                duplicates.append(Duplicate(label, first_part, part, role))
     return duplicates
 
 

@@ -33,7 +33,7 @@ from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..model.tensor import Tensor
 from ..paths import AnyPath
-from .rescue import DISPENSABLE_FILES, may_lack_weights
+from .rescue import list_attempts, may_lack_weights, refuse_orphaned_slots
 from .save_choice import choose_checkpoint, choose_config
 from .saved_arguments import do_arguments_describe_files, find_saved_arguments, record_arguments
 
@@ -92,7 +92,10 @@ def extract(
 
     source = open_source()
     try:
-        return _index_source(source, layout)
+        extraction = _index_source(source, layout)
+        if not needs_optimizer:
+            refuse_orphaned_slots(extraction.model, source)
+        return extraction
     except InputError as error:
         if needs_optimizer:
             raise choice.add_remedy(error) from None
@@ -103,13 +106,13 @@ def extract(
 
 
 def _index_weights_alone(open_source: Callable[[], Source], layout: Layout | None) -> Extraction:
-    """Indexes a checkpoint with as few of its optimizer's files hidden as make it readable."""
+    """Indexes a checkpoint with as little of its optimizer's state hidden as makes it readable."""
     complete = open_source()
     layout = layout or _keep_unified_layout(complete)
     errors = []
-    for pattern in DISPENSABLE_FILES:
+    for attempt in list_attempts(complete):
         source = open_source()
-        source.hide_files(pattern)
+        attempt.hide_state(source)
         try:
             extraction = _index_source(source, layout)
         except InputError as error:

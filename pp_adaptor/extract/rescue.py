@@ -1,18 +1,21 @@
-"""Says which of a checkpoint's files to set aside when only its weights are wanted.
+"""Says what to set aside of a checkpoint when only its weights are wanted.
 
-A checkpoint that cannot be read is tried again without its optimizer's files. The master weights go
-last, since a cast starts from them, and since some saves have no other weights.
+A checkpoint that cannot be read is tried again without its optimizer's slots. The master weights
+and the moving averages go only if that does not help, since a target's weights may come from them.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
-from ..errors import InputError
+from ..errors import InputError, list_some
 from ..layouts.common.source import Source
-from ..layouts.flex.dialect import MASTER_ENDING, MASTER_FOLDER
+from ..layouts.flex.dialect import EMA_FOLDER, MASTER_ENDING, MASTER_FOLDER
 from ..layouts.flex.metadata import read_metadata
+from ..layouts.flex.states import SLOT_NAME
 from ..model.dtypes import HALF
 from ..model.model import Model
 
@@ -27,12 +30,43 @@ _MASTER_FILES = r"""
   | master_weights ([-.].*)? \.safetensors .*
 """
 _SCHEDULER_FILE = r"scheduler\.pdparams"
+_AVERAGE_FILES = r"ema_state (/.*)?"
 
-DISPENSABLE_FILES = (
-    re.compile(f"{_SLOT_FILES} | {_SCHEDULER_FILE}", re.VERBOSE),
-    re.compile(f"{_SLOT_FILES} | {_SCHEDULER_FILE} | {_MASTER_FILES}", re.VERBOSE),
-)
-"""Each attempt hides the files that one of these patterns matches."""
+
+class Attempt(NamedTuple):
+    """An attempt to read a checkpoint hides its slots, and perhaps more."""
+
+    hides_masters: bool
+    hides_averages: bool
+
+    def hide_state(self, source: Source) -> None:
+        patterns = [_SLOT_FILES, _SCHEDULER_FILE]
+        if self.hides_masters:
+            patterns.append(_MASTER_FILES)
+        if self.hides_averages:
+            patterns.append(_AVERAGE_FILES)
+        source.hide_files(re.compile("|".join(patterns), re.VERBOSE))
+        source.hides_slots = True
+        source.hides_masters = self.hides_masters
+
+
+def list_attempts(complete: Source) -> Iterator[Attempt]:
+    """Yields the attempts in the order in which to make them."""
+    yield Attempt(hides_masters=False, hides_averages=False)
+    yield Attempt(hides_masters=True, hides_averages=False)
+    if EMA_FOLDER.rstrip("/") in complete.top_names:
+        yield Attempt(hides_masters=False, hides_averages=True)
+        yield Attempt(hides_masters=True, hides_averages=True)
+
+
+def refuse_orphaned_slots(model: Model, source: Source) -> None:
+    """Refuses slots that were read as weights, since nothing showed whose they are."""
+    if not model.caveat or not model.caveat.is_contradicted:
+        return
+    keys = list(model.full_keys())
+    slot_keys = [key for key in keys if SLOT_NAME.fullmatch(key)]
+    if 0 < len(slot_keys) < len(keys):
+        raise InputError(f"{source}: nothing says whose state {list_some(slot_keys, most=2)} is")
 
 
 def may_lack_weights(model: Model, rescued: Source, complete: Source) -> bool:

@@ -205,6 +205,8 @@ class Duplicate(Struct, frozen=True, gc=False):
     """`label` names the tensor in a message."""
     used: Tensor
     other: Tensor
+    role: str = WEIGHT
+    """A copy counts as one of a weight, unless it is known to be optimizer state."""
 
 
 class Heads(Struct, frozen=True):

@@ -8,13 +8,13 @@ tensor is split after all, so it is refused unless the user says what to do.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from ..conventions.patterns import parse_expert_key
 from ..errors import InputError, Problems
 from ..model.comparing import Drift, have_same_bits, is_constant, is_zero, measure_drift
 from ..model.dtypes import FLOATS
-from ..model.model import Duplicate
+from ..model.model import EMA, MASTER, WEIGHT, Duplicate
 from ..model.notes import Notes
 from ..model.tensor import Tensor, average_copies
 from ..model.values import Reader
@@ -39,7 +39,12 @@ class Replicas:
         self.choice = choice
         self.notes = notes
         self.shared_copy = shared_copy
+        self.needed_roles: Container[str] | None = None
+        """If the target is made from these roles alone, the copies of others need not agree."""
         self._drifted_count = 0
+
+    def needs_role(self, role: str) -> bool:
+        return self.needed_roles is None or role in self.needed_roles
 
     def are_equal(self, copies: Sequence[Tensor]) -> bool:
         return all(have_same_bits(self.reader, copies[0], copy) for copy in copies[1:])
@@ -93,10 +98,24 @@ class Replicas:
         self.notes.add_loss(f"{finding}; {outcome}")
 
 
-def refuse_disagreeing_overlaps(reader: Reader, overlaps: Iterable[Duplicate]) -> None:
+def list_roles_of_weights(*, casts: bool, takes_ema: bool) -> set[str]:
+    """Returns the roles from which a target without optimizer state takes its values."""
+    roles = {WEIGHT}
+    if casts:
+        roles.add(MASTER)
+    if takes_ema:
+        roles.add(EMA)
+    return roles
+
+
+def refuse_disagreeing_overlaps(
+    reader: Reader, overlaps: Iterable[Duplicate], needed_roles: Container[str] | None = None
+) -> None:
     """Refuses a source in which two files hold the same part of a tensor, but disagree."""
     problems = Problems()
     for overlap in overlaps:
+        if needed_roles is not None and overlap.role not in needed_roles:
+            continue
         if not have_same_bits(reader, overlap.used, overlap.other):
             problems.add(
                 f"{overlap.label}: two files hold the same part of it, and disagree\n"

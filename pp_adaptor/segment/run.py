@@ -27,7 +27,7 @@ from ..model.values import Reader
 from . import form_steps, lora_steps, placement_steps, split_steps, value_steps
 from .average_step import average_weights
 from .plan import Plan
-from .replicas import Replicas
+from .replicas import Replicas, list_roles_of_weights
 from .settings import carry_config_settings
 from .using_splits import STEPS_THAT_CHANGE_FORM, forget_splits
 from .work import Checkpoint, Work
@@ -64,6 +64,7 @@ STEP_FUNCTIONS: dict[type, Callable[[Any, Work], None]] = {
     steps.KeepOwnStage: placement_steps.keep_own_stage,
     steps.FillExample: placement_steps.fill_example,
 }
+_STEPS_THAT_READ_MASTERS = (steps.Cast, steps.WidenRouters, steps.Average)
 
 
 class PlanResult(NamedTuple):
@@ -105,9 +106,13 @@ def start_work(
     model = source.model
     if plan.example and model.heads is None:  # `heads` are the numbers of attention heads.
         model = replace(model, heads=plan.example.model.heads)
-    drops_optimizer = any(isinstance(step, steps.DropOptimizer) for step in plan.steps)
-    if drops_optimizer:  # That step comes late, and these slots would be refused before it.
+    # This compares copies of a tensor. The ChooseCopies step sets the choice from --replicas.
+    replicas = Replicas(reader, choice=None, notes=notes)
+    if steps.find_step(plan.steps, steps.DropOptimizer):
+        # That step comes late, and those before it must refuse nothing that it drops.
         model = drop_uncuttable_slots(model)
+        casts = any(isinstance(step, _STEPS_THAT_READ_MASTERS) for step in plan.steps)
+        replicas.needed_roles = list_roles_of_weights(casts=casts, takes_ema=request.from_ema)
     work = Work(
         model=model,
         source=source.job,
@@ -116,10 +121,8 @@ def start_work(
         example=plan.example,
         adapter=adapter,
         earlier_weights=plan.earlier_weights,
-        # This compares copies of a tensor. The ChooseCopies step sets the choice from --replicas.
-        replicas=Replicas(reader, choice=None, notes=notes),
+        replicas=replicas,
         notes=notes,
-        drops_optimizer=drops_optimizer,
         had_pipeline_keys=model.has_pipeline_keys,
         part_count=source.job.mp.value,  # Split tensors start with one part for each mp rank.
     )

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import partial
+from itertools import filterfalse
 
 from msgspec.structs import replace
 
@@ -36,18 +37,9 @@ _JOINING = "the mp ranks' parts are joined"
 
 
 def join_tensor_parallel(
-    model: Model,
-    family: Family | None,
-    mp: int,
-    replicas: Replicas,
-    notes: Notes,
-    *,
-    compares_slots: bool = True,
+    model: Model, family: Family | None, mp: int, replicas: Replicas, notes: Notes
 ) -> Model:
-    """Returns the model with whole tensors: parts are joined, and replicas become one.
-
-    Without `compares_slots`, the first rank's copy of a slot is taken whatever the others hold.
-    """
+    """Returns the model with whole tensors: parts are joined, and replicas become one."""
     if mp == 1:
         return model
     has_plain_slices = is_semi_automatic(model)
@@ -72,7 +64,7 @@ def join_tensor_parallel(
             return _join_on_recorded_axis(key, parameter, parameter.axis, split, replicas, notes)
         split = splits.find_split(key, parameter)
         with problems.gathering():
-            return _join_as_family_says(key, parameter, split, model, replicas, compares_slots)
+            return _join_as_family_says(key, parameter, split, model, replicas)
         # This is reached only if `gathering` has caught an error, which is raised below.
         return parameter
 
@@ -106,12 +98,7 @@ def _join_on_recorded_axis(
 
 
 def _join_as_family_says(
-    key: str,
-    parameter: Parameter,
-    split: Split | None,
-    model: Model,
-    replicas: Replicas,
-    compares_slots: bool,
+    key: str, parameter: Parameter, split: Split | None, model: Model, replicas: Replicas
 ) -> Parameter:
     """Joins the ranks' tensors if they are parts, and merges them if they are copies.
 
@@ -122,9 +109,9 @@ def _join_as_family_says(
         return (replicas.merge_copies(key, copies),)
 
     if split is None or _is_replicated(split, parameter, model, replicas):
-        if not compares_slots:
-            first_copies = {role: parameter.state[role][:1] for role in parameter.slots}
-            parameter = replace(parameter, state=parameter.state | first_copies)
+        unneeded_roles = filterfalse(replicas.needs_role, parameter.state)
+        first_copies = {role: parameter.state[role][:1] for role in unneeded_roles}
+        parameter = replace(parameter, state=parameter.state | first_copies)
         return parameter.map_values(merge_copies, change_scalar=merge_copies)
     parameter.refuse_cut(key, _JOINING)
     merge_slices = partial(replicas.merge_copies, key)

@@ -99,7 +99,7 @@ def _merge_trained_copies(
     """Merges the two copies of the weight, and of each piece of state that both have."""
     label = f"{key}, which stages share"
     state = dict(first.state)
-    for role in first.state.keys() & later.state.keys():
+    for role in filter(replicas.needs_role, first.state.keys() & later.state.keys()):
         copies_of_each_part = zip(first.state[role], later.state[role])
         state[role] = tuple(replicas.merge_copies(label, copies) for copies in copies_of_each_part)
     return replace(first, state=state)

@@ -19,7 +19,6 @@ from ..errors import InputError
 from ..families.catalog import TRANSFORMERS, load_job_family
 from ..model import steps
 from ..model.notes import Notes
-from .replicas import Replicas
 from .work import Work
 
 OPTIMIZER_LEFT_OUT = "the optimizer state is left out, so training cannot resume exactly"
@@ -27,7 +26,8 @@ OPTIMIZER_LEFT_OUT = "the optimizer state is left out, so training cannot resume
 
 def choose_copies(step: steps.ChooseCopies, work: Work) -> None:
     """Makes all later steps follow --replicas and --shared_copy where copies of a tensor differ."""
-    work.replicas = Replicas(work.replicas.reader, step.replicas, work.notes, step.shared_copy)
+    work.replicas.choice = step.replicas
+    work.replicas.shared_copy = step.shared_copy
 
 
 def take_ema(step: steps.TakeEma, work: Work) -> None:

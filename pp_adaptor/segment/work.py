@@ -58,8 +58,6 @@ class Work:
     """This is set when the source was saved with a PipelineLayer's keys."""
     part_count: int
     """This many tensor-parallel parts make up a split tensor at present."""
-    drops_optimizer: bool = False
-    """This is set if a step of the plan drops the optimizer state."""
     is_rebuilt: bool = False
     """This is set once a step has given the model another library's form than the source's."""
     has_changed_form: bool = False

@@ -72,6 +72,11 @@ class Source:
         self.wants_duplicates = wants_duplicates
         """This is set if the caller will compare the copies of each tensor."""
 
+        self.hides_slots = False
+        """This asks a layout to pass over the slots that lie in one file with weights."""
+        self.hides_masters = False
+        """This asks it to pass over such master weights as well."""
+
         self.irregular_files: dict[str, Location] = {}
         """These are broken links and the like. A layout's own files must not be among them."""
         self.claimed_files: dict[str, None] = {}

@@ -14,6 +14,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from ...formats.json_file import lay_out_json_file
 from ...formats.output import OutputFile
 from ...model.job import Degrees
@@ -37,7 +39,11 @@ def gather_averages(source: Source) -> dict[str, GatheredTensor]:
 
 def add_averages(states: Mapping[str, TensorsByRole], source: Source) -> None:
     """Adds each of the source's averages to the tensors of its parameter."""
-    for key, average in gather_averages(source).items():
+    earlier_count = len(source.overlaps)
+    averages = gather_averages(source)
+    new_overlaps = source.overlaps[earlier_count:]
+    source.overlaps[earlier_count:] = [replace(overlap, role=EMA) for overlap in new_overlaps]
+    for key, average in averages.items():
         state = states.get(key)
         if not state:  # The average may have the master weight's key, which has a suffix.
             state = states.get(key.removesuffix(f".{MASTER_ENDING}"))

@@ -12,7 +12,8 @@ To gather a tensor is to join the shards that the ranks have saved of it, withou
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from ...conventions.names import parse_counters
@@ -31,6 +32,7 @@ from .dialect import (
 )
 from .ema import gather_averages
 from .gather import METADATA_NAME, GatheredTensor, gather_folder, has_metadata
+from .skipping import choose_skipped_keys
 
 _TRAINER_FILE = re.compile(r"training_args\.bin|trainer_state\.\w+|saved_signal_\d+")
 """A file of such a name shows that a Trainer has saved the checkpoint."""
@@ -48,6 +50,8 @@ class GatheredCheckpoint(NamedTuple):
     folders: list[str]
     """`folders` is empty for a checkpoint that is one folder."""
     rank_count: int
+    skipped_keys: Collection[str]
+    """These are the keys of optimizer state that was passed over."""
 
 
 def is_flex_checkpoint(source: Source) -> bool:
@@ -89,10 +93,14 @@ def gather_checkpoint(source: Source) -> GatheredCheckpoint:
     if not any(METADATA_NAME.fullmatch(name) for name in source.top_names):
         folders = _list_trainer_folders(source)
 
+    choose_skipped = None
+    if source.hides_slots and not folders:
+        choose_skipped = partial(choose_skipped_keys, with_masters=source.hides_masters)
+
     tensors: dict[str, GatheredTensor] = {}
     master_keys = set()
     for folder in folders or [""]:
-        folder_tensors, rank_count = gather_folder(source, folder)
+        folder_tensors, rank_count, skipped_keys = gather_folder(source, folder, choose_skipped)
         for key, gathered in folder_tensors.items():
             if folder == MASTER_FOLDER:
                 if key in tensors:  # Some jobs save a master weight under its weight's very key.
@@ -105,7 +113,7 @@ def gather_checkpoint(source: Source) -> GatheredCheckpoint:
                 source.add_mismatch(f"{source}: {key} is in {folder} and in another folder too")
             else:
                 tensors[key] = gathered
-    return GatheredCheckpoint(tensors, master_keys, folders, rank_count)
+    return GatheredCheckpoint(tensors, master_keys, folders, rank_count, skipped_keys)
 
 
 def list_whole_tensors(source: Source) -> Iterator[ListedTensor]:

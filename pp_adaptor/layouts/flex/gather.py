@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from ...conventions.names import is_temporary
@@ -25,7 +26,7 @@ from ...storage.locations import Location
 from ..common.optimizer_file import refuse_fused_buffers
 from ..common.source import Source
 from .equal_files import EqualFiles, hash_small_file
-from .metadata import Metadata, Shard, read_metadata
+from .metadata import ChooseSkipped, Metadata, Shard, read_metadata
 from .tiling import join_shards
 
 METADATA_NAME = re.compile(r"\d+\.metadata")
@@ -55,6 +56,7 @@ class GatheredFolder(NamedTuple):
 
     tensors: dict[str, GatheredTensor]
     rank_count: int
+    skipped_keys: Collection[str]
 
 
 def has_metadata(source: Source, folder: str) -> bool:
@@ -62,13 +64,16 @@ def has_metadata(source: Source, folder: str) -> bool:
     return any(METADATA_NAME.fullmatch(name) for name in _list_folder(source, folder))
 
 
-def gather_folder(source: Source, folder: str) -> GatheredFolder:
+def gather_folder(
+    source: Source, folder: str, choose_skipped: ChooseSkipped | None = None
+) -> GatheredFolder:
     """Indexes the files of one folder, and refuses them if they disagree with the metadata.
 
-    `folder` ends in a slash, or is empty for the top of the source.
+    `folder` ends in a slash, or is empty for the top of the source. `choose_skipped` picks keys
+    that are to be passed over.
     """
     file_names = _list_folder(source, folder)
-    metadata = _read_sole_metadata(source, folder, file_names)
+    metadata = _read_sole_metadata(source, folder, file_names, choose_skipped)
     # With tensor fusion, optimizer state is saved for flat buffers that span many parameters.
     refuse_fused_buffers(source.locate(folder), metadata.tensors)
     ranks_by_file = {}
@@ -78,7 +83,9 @@ def gather_folder(source: Source, folder: str) -> GatheredFolder:
 
     data_files = _DataFiles(source, metadata)
     for file_name, shards in _list_shards_by_file(metadata, ranks_by_file).items():
-        if file_name in ranks_by_file:
+        if metadata.skipped_keys and not shards:  # The file has nothing that is wanted.
+            source.claimed_files[folder + file_name] = None
+        elif file_name in ranks_by_file:
             data_files.index_file(folder + file_name, shards, ranks_by_file[file_name])
         else:
             keys = list_some(shard.key for shard in shards)
@@ -90,7 +97,7 @@ def gather_folder(source: Source, folder: str) -> GatheredFolder:
     tensors = {key: data_files.gather_tensor(key) for key in metadata.tensors}
     source.problems.raise_any()
     last_rank = max(ranks_by_file.values(), default=0)
-    return GatheredFolder(tensors, rank_count=last_rank + 1)
+    return GatheredFolder(tensors, rank_count=last_rank + 1, skipped_keys=metadata.skipped_keys)
 
 
 def _list_folder(source: Source, folder: str) -> list[str]:
@@ -98,7 +105,9 @@ def _list_folder(source: Source, folder: str) -> list[str]:
     return [name.removeprefix(folder) for name in source.files if name.startswith(folder)]
 
 
-def _read_sole_metadata(source: Source, folder: str, file_names: list[str]) -> Metadata:
+def _read_sole_metadata(
+    source: Source, folder: str, file_names: list[str], choose_skipped: ChooseSkipped | None
+) -> Metadata:
     """Reads the folder's .metadata file, and refuses a folder that has none or several."""
     metadata_names = [name for name in file_names if METADATA_NAME.fullmatch(name)]
     if len(metadata_names) != 1:
@@ -107,7 +116,8 @@ def _read_sole_metadata(source: Source, folder: str, file_names: list[str]) -> M
         else:
             problem = "there is no .metadata file"
         raise InputError(f"{source.locate(folder)}: {problem}\nKeep one save in a folder.")
-    metadata = source.read(folder + metadata_names[0], read_metadata)
+    read_file = partial(read_metadata, choose_skipped=choose_skipped)
+    metadata = source.read(folder + metadata_names[0], read_file)
     source.problems.raise_any()
     assert metadata is not None  # A file that cannot be read is a problem, and has been raised.
     return metadata
@@ -167,6 +177,8 @@ class _DataFiles:
         contents = self.source.read(file_name, read_weights, tensors=True)
         if contents is None:
             return
+        if skipped_keys := self.metadata.skipped_keys:
+            contents = {key: saved for key, saved in contents.items() if key not in skipped_keys}
 
         path = self.source.locate(file_name)
         unknown_keys = [key for key in contents if key not in self.metadata.tensors]

@@ -22,7 +22,7 @@ and a `Scalar` for each NumPy scalar.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from math import prod
 from operator import add
 from typing import Any, NamedTuple
@@ -86,9 +86,15 @@ class Metadata(NamedTuple):
     """A shard that has replicas may be listed under several files."""
     nested_keys: dict[str, tuple[str, ...]]
     """These are, for each key, the keys of the nested dictionaries that it was joined from."""
+    skipped_keys: Collection[str] = ()
+    """The file has these keys too, but they were passed over."""
 
 
-def read_metadata(path: Location) -> Metadata:
+ChooseSkipped = Callable[[Mapping[str, tuple[str, ...]]], Collection[str]]
+"""Such a function is given the nested keys of each key, and returns the keys to pass over."""
+
+
+def read_metadata(path: Location, choose_skipped: ChooseSkipped | None = None) -> Metadata:
     """Reads a .metadata file, and refuses one that is damaged or contradicts itself.
 
     The pickle may hold anything. The functions below raise exactly ValueError (no subclass) with
@@ -96,14 +102,22 @@ def read_metadata(path: Location) -> Metadata:
     """
     pickled = read_pickle(path)
     try:
-        return _parse_metadata(_get_fields(pickled, "Metadata"))
+        return _parse_metadata(_get_fields(pickled, "Metadata"), choose_skipped)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         if type(error) is ValueError:
             raise InputError(f"{path}: {error}") from None
         raise InputError(f"{path}: it is no flex metadata, or is damaged") from None
 
 
-def _parse_metadata(fields: _Fields) -> Metadata:
+def _parse_metadata(fields: _Fields, choose_skipped: ChooseSkipped | None) -> Metadata:
+    flat_mapping = fields.get("flat_mapping") or {}
+    nested_keys = {key: tuple(map(str, parts)) for key, parts in flat_mapping.items()}
+    skipped_keys: Collection[str] = ()
+    if choose_skipped:
+        keys = fields["state_dict_metadata"]
+        skipped_keys = choose_skipped({key: nested_keys.get(key) or (key,) for key in keys})
+        fields = _drop_keys(fields, skipped_keys)
+
     tensors = {}
     described_shards: _ShardsByPosition = defaultdict(dict)
     for key, instances in fields["state_dict_metadata"].items():
@@ -117,9 +131,17 @@ def _parse_metadata(fields: _Fields) -> Metadata:
             described_shards[key, shard.corner, shard.flat_range][shard.extent] = shard
 
     shards_by_file = _group_shards_by_file(fields["storage_metadata"], described_shards)
-    flat_mapping = fields.get("flat_mapping") or {}
-    nested_keys = {key: tuple(map(str, parts)) for key, parts in flat_mapping.items()}
-    return Metadata(tensors, shards_by_file, nested_keys)
+    return Metadata(tensors, shards_by_file, nested_keys, skipped_keys)
+
+
+def _drop_keys(fields: _Fields, keys: Collection[str]) -> _Fields:
+    """Returns the fields of a `Metadata` without the boxes of these keys."""
+    boxes = {key: value for key, value in fields["state_dict_metadata"].items() if key not in keys}
+    file_names = {}
+    for instance, file_name in fields["storage_metadata"].items():
+        if _get_fields(instance, "LocalTensorIndex")["tensor_key"] not in keys:
+            file_names[instance] = file_name
+    return fields | {"state_dict_metadata": boxes, "storage_metadata": file_names}
 
 
 def _get_fields(instance: Any, class_name: str) -> _Fields:

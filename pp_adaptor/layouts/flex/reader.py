@@ -26,7 +26,7 @@ from ...hints import Hints
 from ...model.facts import Doubt, Fact, proved, recorded
 from ...model.files import FlexFiles
 from ...model.job import Job
-from ...model.model import WEIGHT, Duplicate, Model, Optimizer, Parameter
+from ...model.model import MASTER, WEIGHT, Duplicate, Model, Optimizer, Parameter
 from ...model.sharding import ShardingPlan, Stage3
 from ...model.tensor import Tensor
 from ..common.side_files import add_scheduler, read_scheduler, read_side_files
@@ -51,8 +51,11 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     scheduler = read_scheduler(source)
     _note_state_left_out(source)
     checkpoint = gather_checkpoint(source)
-    states, files = group_by_parameter(checkpoint.tensors, checkpoint.master_keys)
+    states, files = group_by_parameter(
+        checkpoint.tensors, checkpoint.master_keys, checkpoint.skipped_keys
+    )
     files = replace(files, folders=tuple(checkpoint.folders), has_config=job.files.has_config)
+    _give_roles_to_overlaps(states, source)
     add_averages(states, source)
 
     plan = _infer_sharding_plan(states, files, source.hints)
@@ -102,6 +105,20 @@ def _note_state_left_out(source: Source) -> None:
             f"the optimizer state in {state_folder} is left out\n"
             "To keep it, pass the folder above as the source."
         )
+
+
+def _give_roles_to_overlaps(states: Mapping[str, TensorsByRole], source: Source) -> None:
+    """Marks the overlaps that are of optimizer state. An overlap's label is its tensor's key."""
+    if not source.overlaps:
+        return
+    role_by_key = {}
+    for state in states.values():
+        for role, gathered in state.items():
+            stands_in_for_weight = role == MASTER and WEIGHT not in state
+            role_by_key[".".join(gathered.nested_keys)] = WEIGHT if stands_in_for_weight else role
+    source.overlaps = [
+        replace(overlap, role=role_by_key.get(overlap.label, WEIGHT)) for overlap in source.overlaps
+    ]
 
 
 def _infer_sharding_plan(

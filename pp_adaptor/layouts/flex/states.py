@@ -33,7 +33,7 @@ from .gather import GatheredTensor
 
 _COMMON_SLOT = re.compile(r"(?:moment\d?(?:_max)?|beta\d_pow_acc|velocity)_\d+")
 """This matches the slots of Adam and Momentum, such as `moment1_0` and `beta2_pow_acc_0`."""
-_POSSIBLE_SLOT = re.compile(r"_?[a-z][a-z0-9_]*_\d+")
+POSSIBLE_SLOT = re.compile(r"_?[a-z][a-z0-9_]*_\d+")
 """This matches a slot of any optimizer, but also the last word of some weights' keys."""
 SLOT_NAME = re.compile(rf"(?P<weight_name>.+?)(?:_fp32_master_\d+)?_{_COMMON_SLOT.pattern}")
 """This matches the tensor name of a common slot, such as `linear_0.w_0_moment1_0`."""
@@ -56,17 +56,21 @@ class _StateKey(NamedTuple):
 
 
 def group_by_parameter(
-    tensors: Mapping[str, GatheredTensor], master_keys: Collection[str]
+    tensors: Mapping[str, GatheredTensor],
+    master_keys: Collection[str],
+    skipped_keys: Collection[str],
 ) -> tuple[dict[str, TensorsByRole], FlexFiles]:
     """Returns each parameter's tensors under its key, and how the job forms its keys.
 
-    `master_keys` are the keys that lay in a folder of master weights.
+    `master_keys` are the keys that lay in a folder of master weights, and `skipped_keys` are those
+    of state that was passed over.
     """
     keyed_state = _find_state_by_key(tensors, master_keys)
     other_tensors = {key: tensor for key, tensor in tensors.items() if key not in keyed_state}
     named_state = _find_state_by_name(other_tensors)
     weights = {key: tensor for key, tensor in other_tensors.items() if key not in named_state}
-    weights_group = _find_weights_group(weights, has_named_state=bool(named_state))
+    has_named_state = bool(named_state) or any(map(SLOT_NAME.fullmatch, skipped_keys))
+    weights_group = _find_weights_group(weights, has_named_state=has_named_state)
     prefix = f"{weights_group}." if weights_group else ""
 
     states: dict[str, TensorsByRole] = defaultdict(dict)
@@ -146,7 +150,7 @@ def _find_state_by_key(
         is_stem_a_parameter = (
             stem in full_keys or f"{stem}.moment1_0" in full_keys or key in master_keys
         )
-        slot_pattern = _POSSIBLE_SLOT if is_stem_a_parameter else _COMMON_SLOT
+        slot_pattern = POSSIBLE_SLOT if is_stem_a_parameter else _COMMON_SLOT
         if slot_pattern.fullmatch(role):
             if role == MASTER_ENDING:  # This is the `w_0` of `fc.weight.w_0`.
                 role = MASTER
