@@ -1,7 +1,7 @@
 """Turns block-scaled FP8 weights into ordinary ones.
 
 Such a weight is divided into rectangular blocks, whose size the config gives. A tensor beside it,
-whose key ends in `_scale_inv`, holds the number by which each block is to be multiplied.
+whose key ends in `_scale_inv` or `.scale`, holds the number by which each block is multiplied.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from ..conventions.block_scales import (
     ACTIVATION_SCALE_SUFFIXES,
     QUANTISATION_KEY,
     SCALES_SUFFIX,
+    pair_scales_with_weights,
     read_block_size,
 )
 from ..errors import InputError, list_some
@@ -25,8 +26,6 @@ from .editing import drop_parameters
 
 _FLOAT8_TYPES = tuple(dtype for dtype in TINY_FLOATS if dtype != FLOAT4_PAIR)
 _SCALE_TYPES = (*FLOATS, *_FLOAT8_TYPES)
-_SCALE_SUFFIXES = (SCALES_SUFFIX, *ACTIVATION_SCALE_SUFFIXES)
-"""Dequantising drops these tensors: the weights' scales, and any scales of their inputs."""
 
 
 def refuse_quantised(model: Model) -> None:
@@ -42,7 +41,8 @@ def refuse_quantised(model: Model) -> None:
             f"the model is quantised with {method}, and only block-scaled FP8 can be dequantised\n"
             "Use the unquantised model."
         )
-    if any(key.endswith(SCALES_SUFFIX) for key in model.full_keys()):
+    dtypes = {key: parameter.main_tensor.dtype for key, parameter in model.parameters()}
+    if pair_scales_with_weights(dtypes):
         raise InputError(
             f"the model has FP8 scales, but no {QUANTISATION_KEY} says how large their blocks are\n"
             "Pass --config with the config.json that it was published with, and --dtype."
@@ -72,7 +72,7 @@ def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
         if key not in scaled_keys:
             return parameter
         weight = tensors[key]
-        scales = tensors[key + SCALES_SUFFIX]
+        scales = tensors[scaled_keys[key]]
         _check_scales(key, weight, scales, block_shape)
         product = _multiply_by_scales(weight, scales, block_shape)
         # `state` has all of a parameter's tensors. Here that is the weight alone, as a tuple with
@@ -86,31 +86,37 @@ def dequantise_weights(model: Model, dtype: str, notes: Notes) -> Model:
             f"{len(scaled_keys):,} FP8 weights are multiplied by their scales, and become {dtype}"
         )
     model = model.map_parameters(dequantise_parameter)
-    model = drop_parameters(model, lambda key: key.endswith(_SCALE_SUFFIXES))
+    scale_keys = set(scaled_keys.values())
+    model = drop_parameters(
+        model, lambda key: key in scale_keys or key.endswith(ACTIVATION_SCALE_SUFFIXES)
+    )
     config = dict(model.config or {})
     del config[QUANTISATION_KEY]
     return replace(model, config=config)
 
 
-def _find_scaled_weights(tensors: dict[str, Tensor]) -> set[str]:
-    """Returns the keys of the FP8 weights. Each must have scales, and no other tensor may."""
-    scaled_keys = set()
+def _find_scaled_weights(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Returns the key of each FP8 weight's scales. Each must have some, and no other tensor may."""
+    weight_keys = pair_scales_with_weights({key: tensor.dtype for key, tensor in tensors.items()})
+    scaled_keys = {weight_key: key for key, weight_key in weight_keys.items()}
+    if len(scaled_keys) < len(weight_keys):
+        raise InputError(f"some FP8 weights have both a {SCALES_SUFFIX} and a scale beside them")
     float8_keys = set()
     for key, tensor in tensors.items():
-        if key.endswith(SCALES_SUFFIX):
-            scaled_keys.add(key.removesuffix(SCALES_SUFFIX))
-        elif tensor.dtype in _FLOAT8_TYPES:
+        if tensor.dtype in _FLOAT8_TYPES and key not in weight_keys:
             float8_keys.add(key)
 
-    unscaled_keys = sorted(float8_keys - scaled_keys)
+    unscaled_keys = sorted(float8_keys - scaled_keys.keys())
     if unscaled_keys:
         raise InputError(
             f"these FP8 weights have no {SCALES_SUFFIX} beside them: {list_some(unscaled_keys)}"
         )
-    stray_keys = sorted(scaled_keys - float8_keys)
+    stray_keys = sorted(scaled_keys.keys() - float8_keys)
     if stray_keys:
+        name = SCALES_SUFFIX if scaled_keys[stray_keys[0]].endswith(SCALES_SUFFIX) else "scale"
         raise InputError(
-            f"these have a {SCALES_SUFFIX}, but are missing or not FP8: {list_some(stray_keys)}"
+            f"these have a {name}, but are missing or not FP8: {list_some(stray_keys)}\n"
+            "Use the model's release in FP8 or in bfloat16."
         )
     return scaled_keys
 

@@ -1,8 +1,8 @@
 """Recomputes the weights that a conversion takes from the EMA state or computes from FP8.
 
 The EMA state is a moving average of each weight, which some jobs save beside it. An FP8 model
-stores each weight in 8 bits, with one scale for each block of it, under the weight's key plus a
-suffix. The true weight is their product.
+stores each weight in 8 bits, with one scale for each block of it, in a tensor
+beside it. The true weight is their product.
 
 A `Copy` is one pipeline stage's copy of a parameter. Its `roles` has the parameter's tensors: the
 weight, the master weight, and so on. A `View` is an array that is read lazily, one box (a slice for
@@ -17,7 +17,11 @@ from math import ceil
 
 import numpy as np
 
-from ..conventions.block_scales import ACTIVATION_SCALE_SUFFIXES, SCALES_SUFFIX, read_block_size
+from ..conventions.block_scales import (
+    ACTIVATION_SCALE_SUFFIXES,
+    pair_scales_with_weights,
+    read_block_size,
+)
 from ..conventions.config import Config
 from ..errors import InputError
 from ..model.model import EMA, MASTER, WEIGHT
@@ -77,12 +81,14 @@ def dequantise_weights(
     if block_shape is None:
         return dict(weights)
     findings.accept(f"lossy: the FP8 weights are multiplied by their scales, and become {dtype}")
+    weight_keys = pair_scales_with_weights({key: view.dtype for key, view in weights.items()})
+    scales = {weight_key: weights[key] for key, weight_key in weight_keys.items()}
     new_weights = {}
     for key, weight in weights.items():
-        if key.endswith((SCALES_SUFFIX, *ACTIVATION_SCALE_SUFFIXES)):
+        if key in weight_keys or key.endswith(ACTIVATION_SCALE_SUFFIXES):
             continue
-        if key + SCALES_SUFFIX in weights:
-            product = _multiply_by_scales(key, weight, weights[key + SCALES_SUFFIX], block_shape)
+        if key in scales:
+            product = _multiply_by_scales(key, weight, scales[key], block_shape)
             weight = views.cast(product, dtype)
         new_weights[key] = weight
     return new_weights

@@ -21,6 +21,7 @@ TAGS = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e8m0fnu": "F8_E8M0",
     "float32": "F32",
+    "int8": "I8",
     "bfloat16": "BF16",
 }
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -126,6 +127,21 @@ def test_on_the_way_to_a_paddle_job(flags, model, tmp_path):
     assert "quantization_config" not in read_json(tmp_path / "job/config.json")
     convert(tmp_path / "job", tmp_path / "back", dst_layout="huggingface")
     assert_holds(tmp_path / "back", exact_values, "bfloat16")
+
+
+def test_scales_may_be_called_scale(tmp_path):
+    weights = decoders.published(dtype=BFLOAT16)
+    weights["model.norm.scale"] = weights["model.norm.weight"]  # This one is a parameter.
+    stored, exact_values = quantise(weights, (16, 8), ml_dtypes.float8_e8m0fnu)
+    stored = {key.replace("weight_scale_inv", "scale"): array for key, array in stored.items()}
+    convert(save(tmp_path / "fp8", stored, (16, 8)), tmp_path / "out", dtype="bfloat16")
+    assert_holds(tmp_path / "out", exact_values, "bfloat16")
+
+
+def test_four_bit_weights_with_a_scale_are_refused(tmp_path):
+    stored = {"w1.weight": np.ones((4, 16), "int8"), "w1.scale": np.ones((4, 1), "float32")}
+    with pytest.raises(InputError, match=r"have a scale, but are missing or not FP8: w1\.weight"):
+        adapt(save(tmp_path / "fp4", stored, (8, 8)), tmp_path / "out", dtype="bfloat16")
 
 
 def test_without_a_dtype_it_is_only_copied(model, tmp_path):

@@ -8,7 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...conventions.block_scales import QUANTISATION_KEY, SCALES_SUFFIX, read_block_size
+from ...conventions.block_scales import (
+    QUANTISATION_KEY,
+    SCALES_SUFFIX,
+    pair_scales_with_weights,
+    read_block_size,
+)
 from ...errors import InputError, list_some
 from ...extract import Extraction
 from ...families.catalog import TRANSFORMERS
@@ -61,6 +66,7 @@ def make_transformers_code(checkpoint: Extraction, adapter: Extraction | None = 
     if not config:
         raise InputError("it has no config.json, from which transformers builds a model")
     tensors = {key: parameter.main_tensor for key, parameter in checkpoint.model.parameters()}
+    tensors = _give_scales_usual_keys(tensors)
     _refuse_other_quantisation(config, tensors)
     request: Message = {
         "task": "torch_forward",
@@ -91,6 +97,17 @@ def make_transformers_code(checkpoint: Extraction, adapter: Extraction | None = 
         weights=weights,
         remarks=remarks,
     )
+
+
+def _give_scales_usual_keys(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Puts the scales of each FP8 weight under the one key by which the runner knows them."""
+    weight_keys = pair_scales_with_weights({key: tensor.dtype for key, tensor in tensors.items()})
+    renamed_tensors = {}
+    for key, tensor in tensors.items():
+        if key in weight_keys:
+            key = weight_keys[key] + SCALES_SUFFIX
+        renamed_tensors[key] = tensor
+    return renamed_tensors
 
 
 def _refuse_other_quantisation(config: Message, tensors: dict[str, Tensor]) -> None:
