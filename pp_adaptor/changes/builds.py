@@ -16,11 +16,11 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.config import read_whole_number
+from ..conventions.config import flatten_text_config, read_whole_number, replace_text_setting
 from ..conventions.keys import NUMBERED_KEY
 from ..errors import InputError
 from ..families import entries
-from ..families.family import Family
+from ..families.family import MTP_ONLY_SUBLAYERS, Family
 from ..families.schema import PLAIN_ROOT
 from ..families.splits import Splits
 from ..model.model import Model, Parameter
@@ -29,16 +29,20 @@ from ..model.tensor import Tensor
 from . import classifiers, transformers_config
 from .editing import drop_parameters, rename_keys
 from .fusing import set_fused_sublayers, unfuse_all
+from .rearranging import rearrange_for_library, undo_rearrangements
+from .settings_carrier import format_setting
 from .stacking import stack_experts, unstack_experts
 
 _SUBLAYERS_OF_A_BLOCK = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
-_MTP_ONLY_SUBLAYER = "eh_proj"
-"""Only the extra blocks, which predict further tokens, have this sublayer."""
 
 
 def convert_to_plain(model: Model, family: Family) -> Model:
-    """Converts a model from its library's build to the plain form. Fused weights stay fused."""
+    """Converts a model from its library's build to the plain form.
+
+    Fused weights stay fused, unless the library rearranges tensors before it fuses them.
+    """
     _refuse_reordered_experts(model, family)
+    _refuse_other_switches(model, family)
     if family.library.block_offset_setting:  # This library need not number its blocks from 0.
         first_number = min(entries.find_block_numbers(model, family), default=0)
         model = _shift_block_numbers(model, family, -first_number)
@@ -51,6 +55,8 @@ def convert_to_plain(model: Model, family: Family) -> Model:
     if renamings:
         model = rename_keys(model, lambda key: patterns.replace_patterns(key, renamings))
     model = unstack_experts(model, family)
+    if build.rearranged:
+        model = undo_rearrangements(unfuse_all(model, family), family)
     return _transpose_out_in_weights(model, family)
 
 
@@ -59,8 +65,13 @@ def convert_from_plain(model: Model, family: Family, stacks_experts: bool) -> Mo
     build = family.build
     library = family.library
     _refuse_reordered_experts(model, family)
+    _refuse_other_switches(model, family)
+    model = _turn_switches_on(model, family)
     model = _transpose_out_in_weights(model, family)
-    if stacks_experts and library.stacking:
+    model = rearrange_for_library(model, family)
+    # An architecture that has stacks of its own has them already, wherever the library wants them.
+    has_native_stacks = bool(family.file.huggingface and family.file.huggingface.stacks)
+    if stacks_experts and library.stacking and not has_native_stacks:
         model = stack_experts(unfuse_all(model, family), library.stacking)
     fused_names = find_sublayers_fused_on_import(family) & family.fusable.keys()
     if fused_names:
@@ -103,6 +114,30 @@ def _refuse_reordered_experts(model: Model, family: Family) -> None:
             "whose experts change their order in training"
             "\nOnly the degrees of such a model can be changed."
         )
+
+
+def _refuse_other_switches(model: Model, family: Family) -> None:
+    """Refuses a config with which the library builds other tensors than the family describes."""
+    config = flatten_text_config(model.config or {})
+    # A job takes its runtime settings from its arguments, so the config's value shows nothing.
+    run_settings = transformers_config.select_run_settings(family.library, config)
+    for key, is_on in family.build.switches.items():
+        if key not in run_settings and config.get(key) is not None and bool(config[key]) != is_on:
+            raise InputError(
+                f"the config has {format_setting(key, config[key])}, with which "
+                f"{family.library.title} builds other tensors than those of a {family.name}\n"
+                "Only the degrees of such a model can be changed."
+            )
+
+
+def _turn_switches_on(model: Model, family: Family) -> Model:
+    config = model.config
+    if config is None:
+        return model
+    for key, is_on in family.build.switches.items():
+        if is_on:
+            config = replace_text_setting(config, key, True)
+    return replace(model, config=config)
 
 
 def _transpose_out_in_weights(model: Model, family: Family) -> Model:
@@ -152,9 +187,10 @@ def _nest_extra_blocks(model: Model, wrapper_name: str) -> Model:
     """
     block_prefixes = set()
     for key in model.full_keys():
-        match = patterns.find_in_key(_MTP_ONLY_SUBLAYER, key)
-        if match:
-            block_prefixes.add(key[: match.start()])
+        for sublayer in MTP_ONLY_SUBLAYERS:
+            if match := patterns.find_in_key(sublayer, key):
+                block_prefixes.add(key[: match.start()])
+    ordinary_sublayers = _collect_ordinary_sublayers(model, block_prefixes)
 
     def nest_key(key: str) -> str:
         for prefix in block_prefixes:
@@ -162,11 +198,22 @@ def _nest_extra_blocks(model: Model, wrapper_name: str) -> Model:
                 continue
             key_in_block = key.removeprefix(prefix)
             sublayer, _, _ = key_in_block.partition(".")
-            if sublayer in _SUBLAYERS_OF_A_BLOCK:
+            if sublayer in ordinary_sublayers:
                 return f"{prefix}{wrapper_name}.{key_in_block}"
         return key
 
     return rename_keys(model, nest_key)
+
+
+def _collect_ordinary_sublayers(model: Model, extra_prefixes: set[str]) -> set[str]:
+    """Returns the names of the sublayers that the blocks before the extra ones have."""
+    stems = {prefix.rstrip(".0123456789") + "." for prefix in extra_prefixes}
+    sublayers = set(_SUBLAYERS_OF_A_BLOCK)
+    for key in model.full_keys():
+        match = NUMBERED_KEY.fullmatch(key)
+        if match and match["stem"] in stems and not key.startswith(tuple(extra_prefixes)):
+            sublayers.add(match["rest"].partition(".")[0])
+    return sublayers
 
 
 def convert_between_libraries(

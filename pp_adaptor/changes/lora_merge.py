@@ -101,6 +101,9 @@ def _split_to_match_base(adapter: LoraDelta, spelling: Spelling, base_keys: set[
     crosses_frameworks = spelling.is_pytorch != adapter.spelling.is_pytorch
     if crosses_frameworks and not (spelling.family and adapter.spelling.family):
         raise InputError(UNKNOWN_FAMILY_MESSAGE)
+    if crosses_frameworks or spelling.family is not adapter.spelling.family:
+        spelling.refuse_rearranged_weights(adapter.keys)
+        adapter.spelling.refuse_rearranged_weights(adapter.keys)
 
     def can_stay_whole(key: str) -> bool:
         if crosses_frameworks and is_stacked(key):

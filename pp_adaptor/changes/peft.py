@@ -42,6 +42,7 @@ def convert_to_peft(
 ) -> Model:
     """Returns a model that holds just the adapter, with the keys and the settings of PEFT."""
     family, mapping = _require_mapping(family)
+    adapter.spelling.refuse_rearranged_weights(adapter.keys)
     spelling = Spelling(family, is_pytorch=True, heads=adapter.spelling.heads)
     adapter = refit_adapter(adapter, spelling, mapping.fused, are_equal, notes)
 
@@ -83,6 +84,7 @@ def convert_from_peft(
     family, _ = _require_mapping(family)
     is_tied = is_tied_by_config(model.config, family)
     spelling = Spelling(family, is_pytorch=False, heads=adapter.spelling.heads, is_tied=is_tied)
+    spelling.refuse_rearranged_weights(adapter.keys)
     _refuse_lora_on_table_or_head(adapter, spelling.output_layer_key)
     if is_tied:
         adapter = _fit_to_tied_model(adapter, are_equal)

@@ -171,6 +171,24 @@ def restore_float32_weights(model: Model, family: Family, notes: Notes) -> Model
     return _cast_parameters(model, set(keys), "float32")
 
 
+def narrow_published_weights(model: Model, family: Family, notes: Notes) -> Model:
+    """Gives the type of a half-precision model to the float32 weights that its library holds so."""
+    dtypes = {key: parameter.main_tensor.dtype for key, parameter in model.parameters()}
+    half_types = set(dtypes.values()) & set(HALF)
+    keys = []
+    for key, dtype in dtypes.items():
+        if dtype == "float32" and (match := family.match(key)) and match.rule.half:
+            keys.append(key)
+    if not keys or len(half_types) != 1:
+        return model
+    dtype = half_types.pop()
+    notes.add_loss(
+        f"these are rounded to {dtype}, as {family.library.title} trains them: "
+        f"{list_key_patterns(keys)}"
+    )
+    return _cast_parameters(model, set(keys), dtype)
+
+
 def _cast_parameters(model: Model, keys: set[str], dtype: str) -> Model:
     def cast_if_chosen(key: str, parameter: Parameter) -> Parameter:
         if key in keys:

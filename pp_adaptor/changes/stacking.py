@@ -95,14 +95,17 @@ def _cut_expert_weight(expert_number: int, position: int, count: int, stacked: T
     return weights[position]
 
 
-def stack_experts(model: Model, stacking: Stacking) -> Model:
-    """Replaces each list of experts with two stacks. Gate and up projections must be unfused."""
+def stack_experts(model: Model, stacking: Stacking, prefixes: tuple[str, ...] = ("",)) -> Model:
+    """Replaces each list of experts with two stacks, if its keys have one of the prefixes.
+
+    Gate and up projections must be unfused.
+    """
 
     def stack_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
         expert_lists: dict[str, dict[int, _Expert]] = defaultdict(lambda: defaultdict(dict))
         for parameter in parameters:
             expert_place = parse_expert_key(parameter.key)
-            if expert_place is None:
+            if expert_place is None or not parameter.key.startswith(prefixes):
                 yield EditedParameter(parameter)
                 continue
             list_prefix, number = expert_place

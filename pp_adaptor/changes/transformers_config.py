@@ -114,6 +114,7 @@ def _export_rope_scaling(paddle_config: Config) -> Config:
 def _measure_main_sizes(model: Model, family: Family, mapping: HuggingFace) -> Config:
     """Returns the model's true numbers of layers and heads, and its embedding table's shape."""
     sizes = {"num_hidden_layers": _count_hidden_layers(model, family, mapping)}
+    sizes |= _measure_nested_settings(model, family, mapping)
     if model.heads is None:
         raise InputError("config.json: it has no num_attention_heads\nPass --num_heads.")
     sizes["num_attention_heads"] = model.heads.query
@@ -126,6 +127,14 @@ def _measure_main_sizes(model: Model, family: Family, mapping: HuggingFace) -> C
         # `Splits`, the tensor-parallel splitter, has the width of the embedding table.
         sizes["hidden_size"] = Splits(model, family).hidden_size or 0
     return sizes
+
+
+def _measure_nested_settings(model: Model, family: Family, mapping: HuggingFace) -> Config:
+    """Returns the settings that the tensors show, if the language model has a config of its own."""
+    if TEXT_CONFIG_KEY not in (model.config or {}):
+        return {}
+    sizes = {setting.key: _measure_setting(setting, model, family) for setting in mapping.config}
+    return {key: size for key, size in sizes.items() if size is not None}
 
 
 def _count_hidden_layers(model: Model, family: Family, mapping: HuggingFace) -> int:
@@ -180,6 +189,7 @@ def _export_listed_settings(
 ) -> Config:
     """Returns the common settings and those of the mapping, under the keys of transformers."""
     config: Config = {"architectures": [mapping.architecture], "model_type": mapping.model_type}
+    nested_sizes = _measure_nested_settings(model, family, mapping)
     for setting in _list_translated_settings(mapping):
         value = _choose_first_not_none(
             _measure_setting(setting, model, family),
@@ -187,7 +197,7 @@ def _export_listed_settings(
             family.build.defaults.get(setting.key),
             setting.default,
         )
-        if value is None:
+        if value is None or setting.key in nested_sizes:
             continue
         # transformers may have one key for what Paddle has two settings for.
         exported_value = config.setdefault(_get_transformers_key(setting), value)
@@ -285,6 +295,10 @@ def import_config(transformers_config: Config, family: Family, mapping: HuggingF
         is_tied = flatten_text_config(source_config).get(TIE_KEY, family.file.tied.by_default)
         config.setdefault(TIE_KEY, is_tied)
     config |= _import_rope_scaling(config, family)
+    if family.build.needs_nested_rope:
+        nested_rope = rope.nest_rope_settings(flatten_text_config(config))
+        config = replace_text_setting(config, rope.NESTED_ROPE_KEY, nested_rope)
+    config |= _derive_layer_settings(config, mapping)
     dtype = read_config_dtype(source_config)
     if dtype:
         config["dtype"] = dtype
@@ -312,6 +326,26 @@ def _import_settings(source_config: Config, mapping: HuggingFace) -> Config:
     return config
 
 
+def _derive_layer_settings(config: Config, mapping: HuggingFace) -> Config:
+    """Returns the settings that Paddle reads, where the config only lists its layers' types."""
+    settings: Config = {}
+    for setting in mapping.layer_settings:
+        types = config.get(setting.types)
+        if setting.key in config or not isinstance(types, list):
+            continue
+        if setting.count_of:
+            settings[setting.key] = types.count(setting.count_of)
+            continue
+        values = config.get(setting.values_in)
+        if not isinstance(values, dict):
+            raise InputError(
+                f"config.json: it has neither {setting.key} nor {setting.values_in}\n"
+                "Pass --config with the config.json that the model was published with."
+            )
+        settings[setting.key] = [values.get(str(layer_type), 0) for layer_type in types]
+    return settings
+
+
 def _import_rope_scaling(config: Config, family: Family) -> Config:
     """Returns the settings that state the rope scaling as the family's library reads it."""
     scaling = config.get("rope_scaling")
@@ -337,7 +371,9 @@ def _import_rope_scaling(config: Config, family: Family) -> Config:
 
 def add_measured_sizes(model: Model, family: Family, mapping: HuggingFace) -> Config:
     """Returns the model's config, plus the sizes that are inferred from its tensors."""
-    sizes = {setting.key: _measure_setting(setting, model, family) for setting in mapping.config}
-    measured_sizes = {key: size for key, size in sizes.items() if size is not None}
     config = model.config or {}
-    return config | measured_sizes
+    for setting in mapping.config:
+        size = _measure_setting(setting, model, family)
+        if size is not None:
+            config = replace_text_setting(config, setting.key, size)
+    return config

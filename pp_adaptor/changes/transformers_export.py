@@ -33,6 +33,8 @@ from .classifiers import Classifier
 from .config_fit import refuse_mismatched_config
 from .editing import EditedParameter, drop_parameters, edit_layers, rename_keys
 from .fusing import fuse_sublayers, unfuse_all
+from .mtp_blocks import number_mtp_blocks_apart
+from .native_stacks import export_stacks
 from .rope_pairs import interleave_rope_halves
 from .settings_carrier import format_setting
 from .transformers_mapping import (
@@ -77,6 +79,10 @@ def convert_to_transformers(model: Model, built_family: Family | None, notes: No
     model = _drop_unsaved_tensors(model, family, mapping, notes)
     transposes_head = _has_head_with_vocab_columns(model, family)
     model = transpose_linear_weights(model, mapping, family.head, transposes_head)
+    if mapping.stacks:
+        model = export_stacks(model, mapping.stacks)
+    if mapping.mtp_blocks:
+        model = number_mtp_blocks_apart(model, family, mapping.mtp_blocks)
     model = _rename_for_transformers(model, family, mapping)
     return replace(model, config=config)
 
@@ -234,6 +240,7 @@ def _rename_for_transformers(model: Model, family: Family, mapping: HuggingFace)
 
     def rename_key(key: str) -> str:
         key = replace_prefix(key, source_root, family_root)
-        return patterns.replace_patterns(key, mapping.keys.items())
+        key = patterns.replace_patterns(key, mapping.keys.items())
+        return key.removeprefix(family_root) if mapping.omits_root else key
 
     return rename_keys(model, rename_key)

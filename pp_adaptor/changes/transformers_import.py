@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..conventions.config import Config, read_head_counts
+from ..conventions.keys import NUMBERED_KEY
 from ..conventions.stacks import is_stacked
 from ..errors import InputError, list_some
 from ..families.catalog import find_fusions_unknown_to_transformers, load_family
@@ -21,7 +22,7 @@ from ..families.classifiers import is_classifier
 from ..families.family import Family
 from ..families.schema import HuggingFace
 from ..model.facts import Doubt
-from ..model.model import Model
+from ..model.model import Layer, Model
 from ..model.notes import Notes
 from . import classifiers, transformers_config
 from .builds import convert_from_plain
@@ -29,6 +30,8 @@ from .dequantising import refuse_quantised
 from .editing import drop_parameters, rename_keys
 from .fusing import unfuse_all, unfuse_sublayers
 from .key_lists import list_key_patterns
+from .mtp_blocks import number_mtp_blocks_on
+from .native_stacks import import_stacks
 from .transformers_mapping import (
     DESCRIBE_THE_MODEL,
     has_place,
@@ -59,6 +62,9 @@ def convert_from_transformers(
     paddle_config = transformers_config.import_config(source_config, family, mapping)
     model = drop_parameters(model, lambda key: patterns.has_any_pattern(mapping.ignored, key))
     model = _rename_for_paddle(model, family, mapping)
+    if mapping.mtp_blocks:
+        model = number_mtp_blocks_on(model, family, mapping.mtp_blocks)
+    model = _gather_scattered_blocks(model)
     _check_unknown_matrices(model, family, notes)
     is_saved_by_pytorch = not find_fusions_unknown_to_transformers(model)
     classifier = classifiers.find_classifier(
@@ -71,6 +77,8 @@ def convert_from_transformers(
     transposes_head = _will_head_have_vocab_columns(family, paddle_config)
     model = transpose_linear_weights(model, mapping, family.head, transposes_head)
     model = _unfuse_imported_sublayers(model, family, mapping, notes)
+    if mapping.stacks:
+        model = import_stacks(model, family)
     model = replace(model, config=transformers_config.add_measured_sizes(model, family, mapping))
     return convert_from_plain(model, built_family, stacks_experts)
 
@@ -107,7 +115,7 @@ def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> st
     The result is empty if the keys have their root.
     """
     # `aliases` maps other forms of transformers' keys to the usual ones, so it covers this case.
-    if mapping.aliases:
+    if mapping.aliases and not mapping.omits_root:
         return ""
     first_pattern = next(iter(mapping.keys.values()), family.file.root)
     root_name, _, _ = first_pattern.partition(".")
@@ -115,6 +123,19 @@ def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> st
     if any(key.startswith(root) for key in model.full_keys()):
         return ""
     return root
+
+
+def _gather_scattered_blocks(model: Model) -> Model:
+    """Puts all parameters into one layer if the model has several lists of blocks.
+
+    Only one list was grouped by its blocks. The files' order may have parted a block of another,
+    and tensors are fused only within a layer. The layers are found anew after the import.
+    """
+    outer_keys = (p.key for layer in model.layers if not layer.prefix for p in layer.parameters)
+    if not any(map(NUMBERED_KEY.fullmatch, outer_keys)):
+        return model
+    parameters = [replace(parameter, key=key) for key, parameter in model.parameters()]
+    return model.replace_layers([Layer(index=0, stage=0, parameters=tuple(parameters))])
 
 
 def _check_unknown_matrices(model: Model, family: Family, notes: Notes) -> None:

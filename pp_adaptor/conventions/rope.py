@@ -37,6 +37,10 @@ def flatten_rope_settings(config: Config, theta_keys: Mapping[str, str]) -> Conf
         return config
 
     rope_by_layer_type = {key: value for key, value in rope.items() if isinstance(value, dict)}
+    if rope_by_layer_type and rope_by_layer_type.keys() == theta_keys.keys():
+        # Each rope has a flat key for its theta, and the flat form has no place for the rest.
+        thetas = {key: rope[label].get("rope_theta") for label, key in theta_keys.items()}
+        return config | thetas | {NESTED_ROPE_KEY: rope}
     if rope_by_layer_type:
         for layer_type, theta_key in theta_keys.items():
             if layer_type in rope_by_layer_type:

@@ -64,7 +64,9 @@ def _group_weights_by_parent(model: Model, family: Family) -> dict[str, list[_Li
         if rule and is_matrix and not rule.vocabulary:  # The embedding and the head are no MLP.
             parent = key.rsplit(".", 2)[0]
             inputs, outputs = parameter.shape
-            split = "fused" if rule.fused else rule.split
+            # A rule that gives its sections or its own heads knows what the weight holds.
+            is_fused = rule.fused or rule.widths_from or rule.head_count
+            split = "fused" if is_fused else rule.split
             groups[parent].append(_LinearWeight(key, inputs, outputs, split))
     return groups
 

@@ -26,6 +26,8 @@ HEAD_KEY = "lm_head.weight"
 LORA_LEAVES = ("lora_A", "lora_B")
 USUAL_LEAVES = ("weight", "bias", *LORA_LEAVES)
 """A sublayer's rule covers these tensors of it, which the sublayer lists in this order."""
+MTP_ONLY_SUBLAYERS = ("eh_proj", "enorm")
+"""Only a block for multi-token prediction has either of these sublayers."""
 
 
 class Match(NamedTuple):

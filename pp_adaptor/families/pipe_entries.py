@@ -30,6 +30,7 @@ from ..errors import InputError
 from ..model.job import Cuts, Job
 from ..model.model import Adapter, Layer, Model
 from .catalog import load_job_family, load_libraries
+from .family import MTP_ONLY_SUBLAYERS
 from .schema import PipeClass
 
 UNIFORM = "uniform"
@@ -40,8 +41,6 @@ _UNCOUNTED_CLASS = ""
 _MAX_EMPTY_LAYERS = 1_000
 # `int` raises an error for a very long run of digits, so longer numbers are not parsed.
 _MAX_DIGITS = 19
-# Only a block that is an MTP layer has this sublayer.
-_MTP_SUBLAYER = "eh_proj"
 _LOOSE_MTP_MARK = ".mtp_"
 
 
@@ -270,7 +269,7 @@ class PipeEntries:
     def _find_mtp_blocks(self, blocks: tuple[int, ...]) -> list[int]:
         mtp_indexes = set()
         for layer in self.model.layers:
-            if any(parameter.key.startswith(_MTP_SUBLAYER) for parameter in layer.parameters):
+            if any(parameter.key.startswith(MTP_ONLY_SUBLAYERS) for parameter in layer.parameters):
                 mtp_indexes.add(layer.index)
         if isinstance(self.model, Adapter):
             # A LoRA need not adapt `eh_proj`, but the config shows where the ordinary blocks end.

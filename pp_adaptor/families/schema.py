@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..conventions.fused import count_fused_parts, resolve_order_alias
+from ..conventions.sizes import check_formulas
 from ..conventions.windows import WindowRule
 from ..model.model import Heads
 from ..model.rule import FusedOrder
@@ -105,13 +106,23 @@ class TensorRule:
     """Each section has at most this many parts, which further ranks repeat, or 0 for no limit."""
     whole_at: int = 0
     """Every rank holds the whole tensor at this degree, and at its multiples."""
+    half: bool = False
+    """This is set if a half-precision job holds it in that type, though it is published wider."""
+    widths_from: list[str] = field(default_factory=list)
+    """These stand for `widths` where those depend on the config. Each is a formula of settings."""
+    head_count: str = ""
+    """mp must divide this formula of settings, which counts heads other than those of `heads`."""
 
     def __post_init__(self) -> None:
+        check_formulas([*self.widths_from, self.head_count or "1"])
+        if self.widths_from and (self.widths or self.most_parts):
+            raise ValueError("widths_from cannot go with widths or most_parts")
         if (self.split == "axis") != (self.axis is not None):
             raise ValueError("split: axis and an axis go together")
         if min(self.axis or 0, self.whole_at) < 0:
             raise ValueError("axis and whole_at cannot be negative")
-        if self.widths and (self.fused or self.split in ("vocab", "replicated")):
+        has_widths = bool(self.widths or self.widths_from)
+        if has_widths and (self.fused or self.split in ("vocab", "replicated")):
             raise ValueError("widths cannot go with fused, nor with a vocab or replicated split")
         if self.most_parts and self.fused:
             raise ValueError("most_parts goes with widths, and not with fused")
@@ -135,6 +146,32 @@ class TensorRule:
         if self.fused:
             return resolve_order_alias(self.fused)
         return None
+
+
+@dataclass(frozen=True)
+class Rearrangement:
+    """This says how a library makes its own tensors of plain ones, along their last axis.
+
+    The plain tensors are laid side by side, reordered by `grid`, and cut into the built ones. A
+    size is a formula of the config's settings, as conventions/sizes.py describes.
+    """
+
+    plain: list[str]
+    """These are the patterns of the sublayers or tensors in the family's plain form."""
+    built: list[str] = field(default_factory=list)
+    """These take their place, before the library's `keys` apply. By default they are the same."""
+    widths: list[str] = field(default_factory=list)
+    """These are the relative widths of the tensors that are several. By default they are equal."""
+    grid: list[str] = field(default_factory=list)
+    """The axis is [groups, rows, columns] of equal cells, and becomes [groups, columns, rows]."""
+
+    def __post_init__(self) -> None:
+        check_formulas(self.widths + self.grid)
+        fewer, more = sorted([len(self.plain), len(self.built or self.plain)])
+        if fewer != 1:
+            raise ValueError("either plain or built must be a single pattern")
+        if len(self.widths) not in (0, more) or len(self.grid) not in (0, 3):
+            raise ValueError("widths needs a size for each tensor, and grid needs three")
 
 
 @dataclass(frozen=True)
@@ -204,6 +241,23 @@ class RopeHalves:
 
 
 @dataclass(frozen=True)
+class LayerSetting:
+    """Paddle reads this setting where transformers may save only a list of its layers' types."""
+
+    key: str
+    types: str
+    """This is the key of that list."""
+    count_of: str = ""
+    """The setting is the number of layers of this type."""
+    values_in: str = ""
+    """Or it lists a value for each layer. This setting has those by type, and any other is 0."""
+
+    def __post_init__(self) -> None:
+        if bool(self.count_of) == bool(self.values_in):
+            raise ValueError("give either count_of or values_in")
+
+
+@dataclass(frozen=True)
 class HuggingFace:
     """This says how the architecture in Hugging Face's transformers differs from Paddle's."""
 
@@ -221,6 +275,12 @@ class HuggingFace:
     """These weights are [out, in] in transformers."""
     fused: dict[str, FusedOrder] = field(default_factory=dict)
     """These sublayers are fused in transformers too, each in this order."""
+    stacks: Literal["in_by_out", "out_by_in"] | None = None
+    """The model is published with its experts in stacks, and each matrix has these axes."""
+    mtp_blocks: str = ""
+    """The MTP blocks are numbered from 0 under this prefix, and not after the other blocks."""
+    omits_root: bool = False
+    """This is set if the published keys lack their first component, `model`."""
     fuse_on_import: bool = False
     """This is set if Paddle's model fuses every sublayer that the family can fuse."""
     ignored: list[str] = field(default_factory=list)
@@ -229,6 +289,8 @@ class HuggingFace:
     """A model that has keys with these patterns cannot be exported."""
     config: list[ConfigKey] = field(default_factory=list)
     """These settings differ between the two configs."""
+    layer_settings: list[LayerSetting] = field(default_factory=list)
+    """An import adds these settings to a config that lacks them."""
     fixed_in_paddle: dict[str, Any] = field(default_factory=dict)
     """Paddle's model hard-codes these values for settings of transformers' config."""
     fixed_in_transformers: dict[str, Any] = field(default_factory=dict)
@@ -320,12 +382,16 @@ class Build:
     """For a fused sublayer's pattern, this is the key of the config that asks for the fusion."""
     untransposed: list[str] = field(default_factory=list)
     """The model holds these linear weights as [out, in], as PyTorch does."""
+    rearranged: list[Rearrangement] = field(default_factory=list)
+    """The model joins, cuts or reorders these tensors, before it fuses any."""
     saves_transposed: list[str] = field(default_factory=list)
     """Its safetensors files store these as [out, in]. The default is the same as transformers."""
     whole_if_indivisible: list[str] = field(default_factory=list)
     """Every rank holds these tensors whole where mp does not divide them."""
     splits_experts_always: bool = False
     """This is set if the model has no ep, and splits every expert over the mp ranks."""
+    cannot_split: str = ""
+    """This is the reason why the model has no form at mp > 1, if it has none."""
 
     names: dict[str, str] = field(default_factory=dict)
     """For a rule's pattern, this is the prefix of the tensor names."""
@@ -358,6 +424,8 @@ class Build:
     """This is set if the language model's settings belong at the top of the config."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """These are the model's defaults for settings that the config omits."""
+    switches: dict[str, bool] = field(default_factory=dict)
+    """The model has the family's tensors only with these flags, which are off by default."""
     hard_coded: dict[str, Any] = field(default_factory=dict)
     """The model hard-codes these values, whatever the config says."""
     fixed_settings: dict[str, Any] = field(default_factory=dict)
@@ -374,6 +442,8 @@ class Build:
     """This says which layers have a sliding window. By default they follow transformers."""
     ignores_nested_rope: bool = False
     """This is set if the model does not read `rope_parameters`."""
+    needs_nested_rope: bool = False
+    """An import also writes `rope_parameters`, since the model finds its mrope only there."""
     rope_scalings: list[str] = field(default_factory=list)
     """If any are listed, the model reads only these kinds of rope scaling."""
     rope_kind_key: Literal["rope_type", "type"] | None = None

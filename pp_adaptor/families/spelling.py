@@ -14,12 +14,14 @@ family's rule for a weight, which says how tensor parallelism splits it.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..conventions import patterns
 from ..conventions.config import Config, flatten_text_config, read_head_counts, read_tie_setting
 from ..conventions.fused import resolve_order_alias
+from ..errors import InputError
 from ..model.job import Job
 from ..model.model import Heads, Model, Parameter
 from ..model.rule import FusedOrder
@@ -94,7 +96,7 @@ class Spelling:
             key = patterns.replace_patterns(key, replacements)
             key = _shift_block_number(key, -self.block_offset)
         huggingface = self._huggingface
-        # Aliases are other forms of transformers' keys, and only vision-language models have any.
+        # Aliases are other forms of transformers' keys, as vision-language models have them.
         # PaddleFormers saves such a model's adapters under transformers' keys, so those need
         # translating although they are not PyTorch's.
         if huggingface and (self.is_pytorch or huggingface.aliases):
@@ -118,8 +120,9 @@ class Spelling:
         if self.is_pytorch and huggingface:
             key = patterns.replace_patterns(key, huggingface.keys.items())
             return patterns.replace_patterns(key, _invert_replacements(huggingface.aliases))
-        key = patterns.replace_patterns(key, self.family.build.keys.items())
-        return _shift_block_number(key, self.block_offset)
+        # The shift comes first, since a library may call a vision tower's blocks `layers` too.
+        key = _shift_block_number(key, self.block_offset)
+        return patterns.replace_patterns(key, self.family.build.keys.items())
 
     def spell_module(self, plain_key: str) -> str:
         """Returns the checkpoint's own key for the sublayer that holds a weight."""
@@ -186,6 +189,23 @@ class Spelling:
         parts = [patterns.replace_patterns(plain_key, [(fused_name, part)]) for part in rule.parts]
         return Fusion(resolve_order_alias(order), parts)
 
+    def refuse_rearranged_weights(self, plain_keys: Iterable[str]) -> None:
+        """Refuses to take a LoRA to or from this spelling, if it adapts a rearranged weight."""
+        if self.family is None or self.is_pytorch:
+            return
+        rearranged = []
+        for rearrangement in self.family.build.rearranged:
+            rearranged += rearrangement.plain + rearrangement.built
+        for key in sorted(plain_keys):
+            fusion = self.find_fusion(key)
+            part_keys = fusion.parts if fusion else [key]
+            if any(patterns.has_any_pattern(rearranged, part_key) for part_key in part_keys):
+                raise InputError(
+                    f"the adapter changes {key}, which {self.family.library.title} holds in an "
+                    "order of its own\nMerge it into a base of the library that trained it, and "
+                    "convert the result."
+                )
+
 
 def _invert_replacements(replacements: dict[str, str]) -> list[tuple[str, str]]:
     """Returns the pairs that undo these replacements of patterns, the last one first."""
@@ -224,7 +244,8 @@ def _find_transformers_spelling(model: Model, family: Family | None) -> Spelling
     root_prefix = f"{root}."
     has_root = any(key.startswith(root_prefix) for key in model.full_keys())
     # The keys of a model with aliases may start in several ways, so no prefix counts as missing.
-    missing_root = "" if has_root or huggingface.aliases else root_prefix
+    has_several_starts = huggingface.aliases and not huggingface.omits_root
+    missing_root = "" if has_root or has_several_starts else root_prefix
     heads = model.heads or _read_heads_by_transformers_keys(model.config or {}, huggingface)
     return Spelling(family, is_pytorch=True, heads=heads, missing_root=missing_root)
 

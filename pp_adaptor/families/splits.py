@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from ..conventions import fused
+from ..conventions.sizes import compute_size
 from ..conventions.stacks import is_stacked
 from ..errors import InputError
 from ..model.boxes import Shape
@@ -216,6 +217,8 @@ class Splits:
         """Returns the relative widths of the split axis's separately split sections."""
         if rule.widths:
             return tuple(rule.widths)
+        if rule.widths_from:
+            return tuple(compute_size(width, self.model.config, key) for width in rule.widths_from)
         # How fused sublayers, such as q, k and v, are ordered can depend on the head counts.
         heads = self.model.heads
         return fused.find_split_widths(rule.choose_fused_order(heads), heads, key)

@@ -13,6 +13,7 @@ from __future__ import annotations
 from math import ceil, gcd
 
 from ..conventions.patterns import mask_numbers
+from ..conventions.sizes import compute_size
 from ..errors import InputError, list_divisors, list_some
 from ..families.splits import Split
 from ..model.model import Model
@@ -85,6 +86,12 @@ def _collect_head_counts(
             notes.add_notice(
                 f"mp={mp} must divide the attention heads. To check that, pass --num_heads."
             )
+        if formula := split.rule.head_count:
+            if model.config is None:
+                notes.add_notice(f"mp={mp} must divide {formula}. To check that, pass --config.")
+            else:
+                count = compute_size(formula, model.config, split.key)
+                head_counts[f"the {count} heads of {formula}"] = count
     return head_counts
 
 

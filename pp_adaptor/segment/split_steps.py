@@ -115,7 +115,12 @@ def _strip_dist_suffix(key: str, parameter: Parameter) -> Parameter:
 
 
 def _check_build_can_split(family: Family, step: steps.SplitTensorParallel, work: Work) -> None:
-    """Refuses expert parallelism (ep) if the build lacks it, and gives its warning about mp."""
+    """Refuses mp or expert parallelism (ep) if the build lacks it, and gives its warning on mp."""
+    if family.build.cannot_split and work.example is None:
+        raise InputError(
+            f"{family.library.title}'s {family.name} has no tp: {family.build.cannot_split}\n"
+            "Pass --dst_mp 1, or show how your job splits it with --like or --model."
+        )
     # `whole_experts` means that the target uses ep. A guessed library is no ground for refusing.
     is_library_known = work.target.is_library_settled
     if step.whole_experts and family.build.splits_experts_always and is_library_known:

@@ -65,8 +65,10 @@ def cast_weights(step: steps.Cast, work: Work) -> None:
 
 
 def widen_routers(step: steps.WidenRouters, work: Work) -> None:
-    """Upcasts the weights that the target's library trains in float32, such as MoE routers."""
+    """Gives weights the types that the target's library trains them in: float32 for MoE routers."""
     family = load_job_family(work.model, work.target)
+    if family and work.request.dtype != "float32":
+        work.model = precision.narrow_published_weights(work.model, family, work.notes)
     if family:
         work.model = precision.restore_float32_weights(work.model, family, work.notes)
 

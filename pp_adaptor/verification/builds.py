@@ -17,10 +17,14 @@ from functools import partial
 import numpy as np
 
 from ..conventions import patterns
+from ..conventions.config import Config
+from ..conventions.sizes import compute_size
 from ..conventions.stacks import is_stacked
+from ..errors import InputError
 from ..families.family import Family
+from ..families.schema import Rearrangement
 from . import views
-from .copies import Copy
+from .copies import Copy, join_copies
 
 _DOWN_STACKS = ("weight2", "down_proj")
 """These stacks hold the experts' output projections. Any other holds gate and up, side by side."""
@@ -48,6 +52,50 @@ def undo_library_build(copies: list[Copy], family: Family) -> list[Copy]:
         else:
             plain_copies.append(copy)
     return plain_copies
+
+
+def undo_rearrangement(
+    copies: list[Copy], rearrangement: Rearrangement, config: Config | None
+) -> list[Copy]:
+    """Returns the copies with the plain tensors in place of those that the library made of them."""
+    built_patterns = rearrangement.built or rearrangement.plain
+    copies_by_key = {copy.key: copy for copy in copies}
+    groups = {}
+    for copy in copies:
+        match = patterns.find_in_key(built_patterns[0], copy.key)
+        if match is None or not copy.shape:
+            continue
+        built_keys = [patterns.replace_match(match, pattern) for pattern in built_patterns]
+        if all(key in copies_by_key for key in built_keys):  # A missing one shows as a difference.
+            plain_keys = [patterns.replace_match(match, pattern) for pattern in rearrangement.plain]
+            groups[copy.key] = (built_keys, plain_keys)
+
+    plain_copies = []
+    for built_keys, plain_keys in groups.values():
+        whole = join_copies([copies_by_key[key] for key in built_keys], views.join_last_axes)
+        columns_by_part = _find_plain_columns(rearrangement, whole, config)
+        for key, columns in zip(plain_keys, columns_by_part):
+            take_columns = partial(views.take, axis=len(whole.shape) - 1, indices=columns)
+            plain_copies.append(whole.map_views(take_columns, key))
+    used_keys = {key for built_keys, _ in groups.values() for key in built_keys}
+    return [copy for copy in copies if copy.key not in used_keys] + plain_copies
+
+
+def _find_plain_columns(
+    rearrangement: Rearrangement, whole: Copy, config: Config | None
+) -> list[views.NumpyArray]:
+    """Returns where each plain tensor's columns lie among those of the built tensors."""
+    grid = [compute_size(size, config, whole.label) for size in rearrangement.grid]
+    groups, rows, columns = grid or (1, 1, 1)
+    widths = [1] * len(rearrangement.plain)
+    if len(rearrangement.widths) == len(widths):
+        widths = [compute_size(width, config, whole.label) for width in rearrangement.widths]
+    width = whole.shape[-1]
+    ends, remainders = np.divmod(np.cumsum(widths) * width, sum(widths))
+    if remainders.any() or width % (groups * rows * columns):
+        raise InputError(f"{whole.label}: a width of {width} does not fit the sizes in the config")
+    built_grid = np.arange(width).reshape(groups, columns, rows, -1)
+    return np.split(built_grid.swapaxes(1, 2).reshape(-1), ends[:-1])
 
 
 def _is_stored_out_by_in(copy: Copy, family: Family) -> bool:

@@ -33,7 +33,8 @@ class CastRules:
         self._source = source
         self._target_family = target_family
         self._expected = expected
-        self._has_half_weights = any(copy.dtype in HALF for copy in source.copies)
+        self._half_types = {copy.dtype for copy in source.copies if copy.dtype in HALF}
+        self._has_half_weights = bool(self._half_types)
         self._quantised_modules = {
             _get_module_key(copy.key) for copy in source.copies if copy.dtype in QUANTISED
         }
@@ -47,6 +48,9 @@ class CastRules:
         if self._is_widened_router(source, target):
             findings.accept("routers are widened to float32, which changes no value")
             return {role: _cast_parts(parts, "float32") for role, parts in roles.items()}
+        if half_type := self._find_narrowed_type(source, target):
+            findings.accept(f"lossy: weights that the library trains in {half_type} are rounded")
+            return {role: _cast_parts(parts, half_type) for role, parts in roles.items()}
         dtype = self._expected.dtype
         if dtype is None or WEIGHT not in roles or self._is_exempt_from_cast(source, target):
             return roles
@@ -78,6 +82,20 @@ class CastRules:
         match = self._target_family.match(target.key)
         return match is not None and match.rule.float32
 
+    def _find_narrowed_type(self, source: Copy, target: Copy) -> str | None:
+        """Returns the half type of a float32 PyTorch weight that the target's library narrows."""
+        family = self._target_family
+        if not self._source.is_pytorch or source.dtype != "float32" or family is None:
+            return None
+        # Like the upcast of routers, this is optional unless the conversion has recorded it.
+        if target.dtype == "float32" and not self._expected.has_wide_routers:
+            return None
+        match = family.match(target.key)
+        if match is None or not match.rule.half or len(self._half_types) != 1:
+            return None
+        dtype = self._expected.dtype or min(self._half_types)
+        return dtype if dtype in HALF else None
+
     def _is_exempt_from_cast(self, source: Copy, target: Copy) -> bool:
         """Tells whether the cast is allowed to leave this tensor's dtype unchanged."""
         # Beside a quantised weight, any tensor but the bias counts as a quantisation scale.
@@ -96,6 +114,11 @@ class CastRules:
 
         A norm shows in the tensor name that Paddle generates, such as `layer_norm_0.w_0`.
         """
+        # An import is cast in the form of its library, whose rules may differ from the first's.
+        if self._source.is_pytorch and self._target_family:
+            match = self._target_family.match(target.key)
+            if match and match.rule.float32:
+                return True
         tensor_names = [source.parameter.name, target.parameter.name]
         match = self._source.family.match(source.key) if self._source.family else None
         if match:

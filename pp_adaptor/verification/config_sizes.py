@@ -33,14 +33,15 @@ from .threads import Threads
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|wte)\.weight")
 _HEAD = re.compile(r"(.*\.)?lm_head\.weight")
 _ATTENTION_OUTPUT = re.compile(r".*\.(self_attn\.(o|out)_proj|attn\.c_proj)\.weight")
+_O_PROJECTION = re.compile(r".*\.self_attn\.o_proj\.weight")
 _KEY_PROJECTION = re.compile(r".*\.self_attn\.k_proj\.weight")
 _FUSED_PROJECTION = re.compile(r".*\.self_attn\.qkv_proj\.weight")
 _MLP_OUTPUT = re.compile(r".*\d\.(mlp\.down_proj|mlp\.c_proj|linear2)\.weight")
 _EXPERT_OUTPUT = re.compile(r".*\.experts\.\d+\.(down_proj|w2)\.weight")
 _SHARED_EXPERT_OUTPUT = re.compile(r".*\.shared_expert\.down_proj\.weight")
 _POSITIONS = re.compile(r"(.*\.)?(position_embeddings|wpe)\.weight")
-# These are the parts of a multimodal model that have sizes of their own.
-_OTHER_TOWER = re.compile(r"vis(ual|ion)|audio")
+# These parts have sizes of their own: other towers, and a list of blocks that predict more tokens.
+_OTHER_TOWER = re.compile(r"vis(ual|ion)|audio|^mtp\.")
 
 _SYNONYMS = {
     "hidden_size": ("n_embd",),
@@ -213,12 +214,12 @@ class _LanguageModelTensors:
         width = columns if rows == self.hidden_size else rows
         return {width, width * parameter.part_count}
 
-    def _is_table_replicated(self) -> bool:
-        """Tells whether the family gives every mp rank the whole word table."""
+    def _is_replicated(self, pattern: re.Pattern[str]) -> bool:
+        """Tells whether the family gives every mp rank the whole of such a matrix."""
         family = load_job_family(self.checkpoint.model, self.checkpoint.job)
         if family is None:
             return False
-        matches = [family.match(key) for key in self.parameters if _TABLE.fullmatch(key)]
+        matches = [family.match(key) for key in self.parameters if pattern.fullmatch(key)]
         return any(match and match.rule.split == "replicated" for match in matches)
 
     def measure_tables(self) -> _AllowedValues:
@@ -228,7 +229,7 @@ class _LanguageModelTensors:
         vocabulary_sizes = {rows * self.table.part_count}
         if rows % self.table.part_count:  # A table that mp does not divide may be left whole.
             vocabulary_sizes.add(rows)
-        if self._is_table_replicated():
+        if self._is_replicated(_TABLE):
             vocabulary_sizes = {rows}
         sizes = {"vocab_size": vocabulary_sizes, "hidden_size": {hidden_size}}
         positions = self._find_matrix(_POSITIONS)
@@ -251,12 +252,16 @@ class _LanguageModelTensors:
             return {}
         # The layers for multi-token prediction may be numbered among the blocks.
         mtp_count = self.config.get("num_nextn_predict_layers")
+        mtp_count = self.config.get("mtp_num_hidden_layers") or mtp_count
         if isinstance(mtp_count, int):
             return {"num_hidden_layers": {block_count, block_count - mtp_count}}
         return {"num_hidden_layers": {block_count}}
 
     def measure_attention_heads(self) -> _AllowedValues:
-        query_width = max(self._measure_width(_ATTENTION_OUTPUT), default=0)
+        # Where a model has both, `out_proj` is of linear attention, which has heads of its own.
+        widths = self._measure_width(_O_PROJECTION) or self._measure_width(_ATTENTION_OUTPUT)
+        choose_width = min if self._is_replicated(_O_PROJECTION) else max
+        query_width = choose_width(widths, default=0)
         head_count = _find_setting(self.config, "num_attention_heads")
         if not query_width or head_count is None:
             return {}
@@ -291,7 +296,9 @@ class _LanguageModelTensors:
                 expert_numbers_by_prefix[prefix].add(number)
             elif is_stacked(key) and len(parameter.shape) == 3:
                 # One tensor holds a matrix for each of the layer's experts.
-                expert_count, rows, _ = parameter.shape
+                expert_count, rows, columns = parameter.shape
+                if rows == self.hidden_size:  # PyTorch may hold each matrix as [out, in].
+                    rows = columns
                 expert_counts.add(expert_count)
                 if key.endswith(("down_proj", "weight2")):
                     expert_widths.update([rows, rows * parameter.part_count])

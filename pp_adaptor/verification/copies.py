@@ -100,6 +100,19 @@ class Copy:
         return replace(self, key=rename(self.key), tied_to=tied_to)
 
 
+def join_copies(group: list[Copy], join: Callable[[list[View]], View]) -> Copy:
+    """Returns the first copy with the whole group's tensors joined. Its scalars stay its own."""
+    first = group[0]
+    roles = dict(first.roles)
+    for role in filter(first.is_elementwise, first.roles):
+        if all(role in copy.roles for copy in group):
+            parts_by_rank = zip(*(copy.roles[role] for copy in group))
+            roles[role] = [join(list(parts)) for parts in parts_by_rank]
+        else:
+            del roles[role]  # The comparison then reports it as missing.
+    return replace(first, roles=roles)
+
+
 def is_weight(role: str) -> bool:
     """Tells whether this is the weight itself, a sharding rank's copy of it, or its ceiling."""
     return role.startswith(WEIGHT)

@@ -28,7 +28,7 @@ from ..model import steps
 from ..model.rule import Rule
 from ..model.steps import Step, find_step
 from . import views
-from .builds import undo_library_build
+from .builds import undo_library_build, undo_rearrangement
 from .classifiers import match_classifier_layer
 from .copies import Copy
 from .expectations import Expectations
@@ -191,6 +191,8 @@ class CommonForm:
         target.family = target_family or source_family
         source.heads = source.checkpoint.model.heads or target.checkpoint.model.heads
         target.heads = source.heads
+        source.config = source.checkpoint.model.config or target.checkpoint.model.config
+        target.config = target.checkpoint.model.config or source.config
 
     def _give_paddle_keys(self) -> None:
         if not self._needs_paddle_keys():
@@ -320,4 +322,6 @@ def _convert_to_plain_form(side: Side) -> None:
         return
     side.copies = undo_library_build(side.copies, side.family)
     unfuse_sublayers(side, side.collect_module_names() & side.family.fusable.keys())
+    for rearrangement in reversed(side.family.build.rearranged):
+        side.copies = undo_rearrangement(side.copies, rearrangement, side.config)
     side.family = side.family.plain

@@ -95,7 +95,7 @@ class PlainWeights:
         self.spelling = find_spelling(model, job, load_build(model, job))
         self.settings = {"lora_alpha": fallback_alpha} | get_lora_settings(model)
         self.plain_keys = find_plain_keys(model, job, self.spelling)
-        self._split_rules = SplitRules(self.spelling.family, model.heads, side.copies)
+        self._split_rules = SplitRules(self.spelling.family, model.heads, side.copies, model.config)
         self.copies = [self._split_rules.join_parts(copy) for copy in side.copies]
         self._base = base
         self.factors = self._collect_factors()

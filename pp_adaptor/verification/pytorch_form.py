@@ -11,19 +11,22 @@ its copies are its parameters.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ..conventions import patterns
+from ..conventions.config import read_whole_number
+from ..conventions.stacks import is_stacked
 from ..errors import NAME_THE_FAMILY, InputError
 from ..families.catalog import find_fusions_unknown_to_transformers
 from ..families.family import HEAD_KEY, Family
 from ..families.schema import HuggingFace
 from ..model.model import WEIGHT
 from . import views
-from .copies import Copy
+from .copies import Copy, join_copies
 from .findings import Findings
 from .rules import unfuse_sublayers
 from .sides import Side
@@ -53,11 +56,75 @@ def convert_to_paddle_keys(side: Side, findings: Findings) -> None:
             continue
         pytorch_key = copy.key if copy.key == pytorch_head else omitted_root + copy.key
         copy = replace(copy, key=patterns.replace_patterns(pytorch_key, renamings))
+        if huggingface.mtp_blocks:
+            copy = _renumber_mtp_block(copy, side, family, huggingface.mtp_blocks)
         if _is_linear_weight(copy, huggingface) and copy.key != family.head:
             copy = copy.map_views(views.transpose)
         copies += _undo_pytorch_fusion(copy, side, family, huggingface)
     side.copies = copies
+    if huggingface.stacks:
+        side.copies = _stack_single_experts(_orient_stacks(copies))
     unfuse_sublayers(side, find_fusions_unknown_to_transformers(side.checkpoint.model))
+
+
+def _renumber_mtp_block(copy: Copy, side: Side, family: Family, mtp_stem: str) -> Copy:
+    """Numbers a block for multi-token prediction after the ordinary ones, as Paddle does."""
+    match = patterns.find_in_key(f"{mtp_stem}.*", copy.key)
+    if match is None or not patterns.is_number(match[1]):
+        return copy
+    block = (read_whole_number(side.config or {}, "num_hidden_layers") or 0) + int(match[1])
+    stem = next(entry.model for entry in family.file.pipeline if entry.blocks)
+    return replace(copy, key=patterns.replace_match(match, f"{stem}.{block}"))
+
+
+def _orient_stacks(copies: list[Copy]) -> list[Copy]:
+    """Makes each stack of experts [experts, in, out], whichever way round PyTorch has saved it.
+
+    The gate and up projections together have twice as many outputs as the down one has inputs.
+    """
+    shapes = {copy.key: copy.shape for copy in copies}
+    oriented_copies = []
+    for copy in copies:
+        if is_stacked(copy.key):
+            experts_key, _, _ = copy.key.rpartition(".")
+            gate_and_up = shapes.get(f"{experts_key}.gate_up_proj", ())
+            down = shapes.get(f"{experts_key}.down_proj", ())
+            if len(gate_and_up) == len(down) == 3 and gate_and_up[2] != 2 * down[1]:
+                copy = copy.map_views(views.transpose)
+        oriented_copies.append(copy)
+    return oriented_copies
+
+
+def _stack_single_experts(copies: list[Copy]) -> list[Copy]:
+    """Stacks the experts of the ordinary blocks, where PyTorch has saved them one by one."""
+    # Only a block for multi-token prediction has this norm, and it keeps its single experts.
+    mark = "enorm.weight"
+    mtp_prefixes = tuple(copy.key.removesuffix(mark) for copy in copies if copy.key.endswith(mark))
+    other_copies = []
+    lists: dict[str, dict[str, Copy]] = defaultdict(dict)
+    for copy in copies:
+        expert = patterns.parse_expert_key(copy.key)
+        if expert is None or copy.key.startswith(mtp_prefixes):
+            other_copies.append(copy)
+        else:
+            lists[expert.list_prefix][copy.key.removeprefix(expert.list_prefix)] = copy
+    for prefix, members in lists.items():
+        other_copies += _make_stacks(prefix, members)
+    return other_copies
+
+
+def _make_stacks(prefix: str, members: dict[str, Copy]) -> list[Copy]:
+    """Returns the two stacks for one list's weights, or those as they are if any is missing."""
+    numbers = range(len(members) // 3)
+    names = ("gate_proj", "up_proj", "down_proj")
+    if members.keys() != {f"{number}.{name}.weight" for number in numbers for name in names}:
+        return list(members.values())
+    gates, ups, downs = ([members[f"{n}.{name}.weight"] for n in numbers] for name in names)
+    gates_and_ups = [join_copies([gate, up], views.join_last_axes) for gate, up in zip(gates, ups)]
+    return [
+        replace(join_copies(gates_and_ups, views.stack), key=f"{prefix}gate_up_proj"),
+        replace(join_copies(downs, views.stack), key=f"{prefix}down_proj"),
+    ]
 
 
 def match_pytorch_head(side: Side) -> None:
@@ -146,7 +213,8 @@ def _find_omitted_root(side: Side, family: Family, huggingface: HuggingFace) -> 
     root = first_pytorch_name.partition(".")[0] + "."
     # Aliases are alternative key prefixes. With them, keys may start in several ways, so no prefix
     # counts as omitted.
-    if huggingface.aliases or any(copy.key.startswith(root) for copy in side.copies):
+    has_several_starts = huggingface.aliases and not huggingface.omits_root
+    if has_several_starts or any(copy.key.startswith(root) for copy in side.copies):
         return ""
     return root
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..conventions.config import Config
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS
 from ..families.family import Family
@@ -25,6 +26,8 @@ class Side:
     """`family` describes the architecture under the copies' present keys. `forms.py` sets it."""
     heads: Heads | None = None
     """`heads` has the numbers of attention heads, which unfusing q, k and v needs."""
+    config: Config | None = None
+    """`config` has the sizes on which other orders depend. It may be the other side's."""
 
     @property
     def is_pytorch(self) -> bool:
@@ -36,7 +39,7 @@ class Side:
 
     def make_tp_split_rules(self) -> SplitRules:
         """Returns the rules for how tensor parallelism splits each of the copies."""
-        return SplitRules(self.family, self.heads, self.copies)
+        return SplitRules(self.family, self.heads, self.copies, self.config)
 
 
 def is_peft_adapter(checkpoint: Extraction) -> bool:

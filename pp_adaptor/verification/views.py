@@ -85,6 +85,10 @@ def concatenate(parts: Sequence[View], axis: int) -> View:
     return View(parts[0].dtype, _replace_at(parts[0].shape, axis, ends[-1]), read)
 
 
+def join_last_axes(parts: Sequence[View]) -> View:
+    return concatenate(parts, len(parts[0].shape) - 1)
+
+
 def stack(matrices: Sequence[View]) -> View:
     """Returns the views stacked along a new first axis."""
 

@@ -25,6 +25,8 @@ from functools import partial
 
 import numpy as np
 
+from ..conventions.config import Config
+from ..conventions.sizes import compute_size
 from ..conventions.stacks import is_stacked
 from ..errors import NAME_THE_FAMILY, InputError
 from ..families.family import Family
@@ -106,8 +108,11 @@ class SplitRules:
     and its `shape` is that of one such part until they are joined.
     """
 
-    def __init__(self, family: Family | None, heads: Heads | None, copies: list[Copy]) -> None:
+    def __init__(
+        self, family: Family | None, heads: Heads | None, copies: list[Copy], config: Config | None
+    ) -> None:
         self._family = family
+        self._config = config
         self._heads = heads
         # A DistTensor's name ends in `.dist`. Its ranks hold plain slices of the whole weight, so
         # its fused columns need no reordering after a join.
@@ -214,6 +219,9 @@ class SplitRules:
     def _find_orders_after_join(self, copy: Copy, axis: int) -> list[NumpyArray]:
         """Returns the joined columns of each replica, or nothing if they are in order already."""
         rule = self.find_rule(copy)
+        if rule and rule.widths_from:
+            widths = [compute_size(width, self._config, copy.label) for width in rule.widths_from]
+            rule = replace(rule, widths=widths, widths_from=[])
         if rule and (len(rule.widths) > 1 or rule.most_parts) and not self._has_dist_tensors:
             return _find_columns_of_sections(
                 rule, copy.shape[axis], len(copy.main_parts), copy.label

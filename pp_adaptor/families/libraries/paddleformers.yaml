@@ -67,10 +67,12 @@ loads_unified_by_resuming: true
 is_default_for_unknown_models: true
 stacking: {flag: fd_fallback, gate_and_up: experts.gate_up_proj, down: experts.down_proj}
 model_classes:
-  endings: [ForCausalLMDeprecated, ForCausalLM, ForConditionalGeneration]
+  endings:
+    [ForCausalLMDeprecated, ForConditionalGenerationDeprecated, ForCausalLM, ForConditionalGeneration]
   rank_setting: tensor_parallel_rank
   gpu_modules:
     paddleformers.transformers.gpt_provider: {GPTModelProvider: {transform_rules: {}}}
+    paddleformers.transformers.qwen3_vl.modeling_fleet: {}
     paddleformers.triton_kernels: {}
     paddlefleet_ops: {}
 builds:
