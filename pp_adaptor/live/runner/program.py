@@ -11,12 +11,14 @@ functions:
 from __future__ import annotations
 
 import faulthandler
+import gc
 import importlib
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import NoReturn
@@ -36,13 +38,29 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def prepare() -> None:
-        task = importlib.import_module(f"{__package__}.{request['task']}")
-        task.prepare(request)
+        with _keeping_new_objects():
+            task = importlib.import_module(f"{__package__}.{request['task']}")
+            task.prepare(request)
         # A crash is to print its stack. Importing Paddle would have undone this.
         faulthandler.enable(all_threads=False)
         _fork_ranks(task, request, channels)
 
     _report_any_failure(prepare, channels[0])
+
+
+@contextmanager
+def _keeping_new_objects() -> Iterator[None]:
+    """Hides the objects that the block makes from the garbage collector, for good.
+
+    Imports leave little garbage, and looking for it takes a sixth of their time. A forked rank
+    that looked for it would also copy every page of those objects.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _end_with_parent(parent_id: int) -> None:

@@ -14,6 +14,7 @@ tokens          the count and the vocabulary size of the token ids, unless there
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -32,10 +33,11 @@ _SCALES_SUFFIX = "_scale_inv"
 
 
 def prepare(request: Message) -> None:
-    # transformers reads these as it is imported, which is why `run` imports it only later.
+    # transformers reads these as it is imported, which is why it is imported only afterwards.
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["USE_HUB_KERNELS"] = "0"
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Threads must not share the channel.
+    importlib.import_module("transformers.modeling_utils")
 
 
 def run(request: Message, rank: Rank) -> Message:
