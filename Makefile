@@ -11,7 +11,7 @@ $(READY): pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements/dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
-	$(BIN)/python -m compileall -q pp_adaptor
+	$(BIN)/python -m compileall -q pp_adaptor tests tools
 	touch $@
 
 .venv-%/.ready: requirements/%.txt
@@ -37,14 +37,14 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test-peers: $(READY) $(SERVERS)/.ready $(PEERS:%=.venv-%/.ready)
-	$(BIN)/python -m pytest tests/peers --override-ini addopts= --numprocesses 2
+	$(BIN)/python -m pytest tests/peers --override-ini addopts= --numprocesses 2 --dist worksteal
 
 $(SERVERS)/.ready:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(SERVERS) --channel conda-forge minio-server rclone
 	touch $@
 
 test-buckets: $(READY) $(SERVERS)/.ready
-	$(BIN)/python -m pytest tests/buckets --override-ini addopts= --numprocesses 2
+	$(BIN)/python -m pytest tests/buckets --override-ini addopts= --numprocesses 2 --dist worksteal
 
 benchmark: $(READY)
 	$(BIN)/python -m tools.benchmark

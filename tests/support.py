@@ -6,16 +6,27 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.warm.forking import run_forked
+
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_ckpts"
 COMMAND = [sys.executable, "-m", "pp_adaptor"]
+_WARM_MODULES = ("pp_adaptor.cli.*", "pp_adaptor.api.adapt", "pp_adaptor.api.verify")
+_PATIENCE_S = 300
 
 
 def run(*arguments, **options):
-    """Runs the command line, and checks that it did not crash."""
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
-    )
+    """Runs the command line, and checks that it did not crash.
+
+    It is forked from a warm interpreter, unless it is given an option other than `cwd`.
+    """
+    command = [*COMMAND, *map(str, arguments)]
+    if options.keys() <= {"cwd"}:
+        done = run_forked(command, _WARM_MODULES, options.get("cwd", "."), _PATIENCE_S)
+    else:
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=_PATIENCE_S, **options
+        )
     assert "Traceback" not in done.stderr, done.stderr
     return done
 

@@ -38,6 +38,7 @@ def has_ended(pid):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cold_start")
 @pytest.mark.parametrize(("function", "cause"), [("nothing", "Return the"), ("crash", "status 3")])
 def test_no_process_is_left(tmp_path, function, cause):
     script = tmp_path / "job.py"

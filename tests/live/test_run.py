@@ -126,6 +126,7 @@ def test_random_inputs_are_the_same_for_both_sides(tmp_path):
     assert list_survivors(tmp_path) == []
 
 
+@pytest.mark.usefixtures("cold_start")
 @pytest.mark.parametrize(
     ("body", "message"),
     [

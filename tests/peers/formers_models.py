@@ -29,6 +29,9 @@ sys.modules["paddlefleet_ops"] = sys.modules["paddlefleet_ops.deep_ep"] = mock.M
 
 from paddleformers.peft import LoRAConfig, LoRAModel  # noqa: E402
 
+# Otherwise each forked rank would import the layers that all models are made of.
+importlib.import_module("paddleformers.transformers.qwen3.modeling")
+
 CLASSES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLMDeprecated",

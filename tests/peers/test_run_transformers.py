@@ -1,6 +1,7 @@
 """verify --run with transformers and PEFT, against what those libraries compute on their own."""
 
 import json
+import os
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -291,7 +292,8 @@ def test_nothing_that_a_checkpoint_names_is_run_or_fetched(tmp_path, monkeypatch
         monkeypatch.setenv("PYTHONSAFEPATH", "1")  # As for the installed command.
         monkeypatch.setenv("PYTHONPATH", str(ROOT))
         monkeypatch.chdir(base)
-        done = run("verify", base, tmp_path / "merged", *flags)
+        # This needs a cold start, since it is about what the imports find.
+        done = run("verify", base, tmp_path / "merged", *flags, env=os.environ)
         hub.setblocking(False)
         with pytest.raises(BlockingIOError):
             hub.accept()
