@@ -108,18 +108,25 @@ def _refill_layer(layer: Layer, parameters: list[Parameter], has_pipeline_keys: 
 
 def _forget_broken_ties(model: Model) -> Model:
     """Unties each parameter that is tied to a key which the model no longer has."""
-    keys = set(model.full_keys())
+    broken_ties = {parameter.tied_to for layer in model.layers for parameter in layer.parameters}
+    broken_ties.discard("")
+    if broken_ties:
+        broken_ties.difference_update(model.full_keys())
+    if not broken_ties:
+        return model
 
     def forget_tie_if_broken(_: str, parameter: Parameter) -> Parameter:
-        if parameter.tied_to in keys:
-            return parameter
-        return replace(parameter, tied_to="")
+        if parameter.tied_to in broken_ties:
+            return replace(parameter, tied_to="")
+        return parameter
 
     return model.map_parameters(forget_tie_if_broken)
 
 
 def rename_keys(model: Model, rename_key: Callable[[str], str]) -> Model:
     """Gives each parameter the key that `rename_key` returns for its full key. Ties follow."""
+    if all(rename_key(key) == key for key in model.full_keys()):
+        return _forget_broken_ties(model)
 
     def rename_in_layer(parameters: list[Parameter]) -> Iterator[EditedParameter]:
         for parameter in parameters:
@@ -134,6 +141,8 @@ def rename_keys(model: Model, rename_key: Callable[[str], str]) -> Model:
 
 def drop_parameters(model: Model, is_dropped: Callable[[str], object]) -> Model:
     """Leaves out each parameter for whose full key `is_dropped` returns something true."""
+    if not any(map(is_dropped, model.full_keys())):
+        return _forget_broken_ties(model)
 
     def drop_in_layer(parameters: list[Parameter]) -> list[EditedParameter]:
         return [EditedParameter(p) for p in parameters if not is_dropped(p.key)]

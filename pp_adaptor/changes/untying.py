@@ -20,6 +20,7 @@ from ..errors import InputError
 from ..families import word_table
 from ..families.catalog import TRANSFORMERS, load_job_family
 from ..families.entries import find_table_and_head_keys
+from ..families.family import HEAD_KEY
 from ..families.spelling import Spelling, find_plain_keys, find_spelling
 from ..model.facts import Doubt
 from ..model.job import Job
@@ -104,7 +105,7 @@ def note_missing_head(model: Model, job: Job, notes: Notes) -> None:
 def _find_table_without_head(model: Model, job: Job, spelling: Spelling) -> str | None:
     """Returns the table's key, if a Hugging Face model needs an output layer and stores none."""
     is_headless_class = word_table.lacks_output_layer(model.config or {})
-    if is_headless_class:
+    if is_headless_class or HEAD_KEY in model.full_keys():
         return None
     table_keys = word_table.find_tables(model, spelling, find_plain_keys(model, job, spelling))
     if not table_keys or word_table.has_head_of_its_own(model, table_keys[0]):

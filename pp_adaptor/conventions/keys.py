@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ..model.job import Job
 from ..model.model import LOSS_INDEX, Layer, Model, Parameter
@@ -36,6 +37,14 @@ Keys = list[tuple[str, Parameter]]
 """These are the items of a state dict: each full key, with its parameter."""
 
 
+class NumberedPrefix(NamedTuple):
+    """This is a prefix such as `model.layers.2.`, with its stem `model.layers.` and its number."""
+
+    prefix: str
+    stem: str
+    number: int
+
+
 def is_pipeline_key(key: str) -> bool:
     """Returns whether a PipelineLayer could have this key."""
     first_component, _, rest = key.partition(".")
@@ -54,12 +63,25 @@ def find_commonest_stem(keys: Iterable[str]) -> str | None:
 
     The numbered list that holds the most keys is taken to be that of the transformer blocks.
     """
-    stem_counts: Counter[str] = Counter()
-    for key in keys:
-        match = NUMBERED_KEY.fullmatch(key)
-        if match:
-            stem_counts[match["stem"]] += 1
+    stem_counts = Counter(numbered.stem for numbered in find_numbered_prefixes(keys) if numbered)
     return max(stem_counts, key=lambda stem: stem_counts[stem], default=None)
+
+
+def find_numbered_prefixes(keys: Iterable[str]) -> Iterator[NumberedPrefix | None]:
+    """Yields each key's start up to its first number, or None for a key that has no number."""
+    numbered = None
+    for key in keys:
+        # A block's keys come together, so the last key's prefix usually fits and spares a search.
+        if numbered is None or not key.startswith(numbered.prefix) or key == numbered.prefix:
+            numbered = _find_numbered_prefix(key)
+        yield numbered
+
+
+def _find_numbered_prefix(key: str) -> NumberedPrefix | None:
+    match = NUMBERED_KEY.fullmatch(key)
+    if match is None:
+        return None
+    return NumberedPrefix(key[: match.start("rest")], match["stem"], int(match["number"]))
 
 
 def make_entry_layer(

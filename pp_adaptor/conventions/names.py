@@ -6,6 +6,7 @@ depends on what its process has built before, and changes when a layer moves to 
 """
 
 import re
+import sys
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -58,10 +59,11 @@ def may_be_weightless(prefix: str) -> bool:
     return not _WEIGHTED_PREFIX.fullmatch(prefix)
 
 
-@lru_cache(maxsize=_CACHED_NAMES)
 def is_temporary(name: str) -> bool:
     """Returns whether a name means nothing: it is empty, or of the kind that any tensor gets."""
-    return not name or bool(_TEMPORARY_NAME.fullmatch(name))
+    if "tmp" in name or "generated" in name:  # This spares nearly all names the expression.
+        return bool(_TEMPORARY_NAME.fullmatch(name))
+    return not name
 
 
 def is_buffer(parameter: Parameter) -> bool:
@@ -92,13 +94,13 @@ def parse_counters(name: str) -> tuple[CounterValue, ...]:
 
     The result is empty for a name that is temporary, or that was not generated.
     """
-    if is_temporary(name) or not _GENERATED_NAME.fullmatch(name):
-        return ()
+    match = _GENERATED_NAME.fullmatch(name)
     original_name, *copy_numbers = name.split(_DEEP_COPY_MARK)
-    match = _GENERATED_NAME.fullmatch(original_name)
-    if match is None:
+    if match and copy_numbers:
+        match = _GENERATED_NAME.fullmatch(original_name)
+    if match is None or is_temporary(name):
         return ()
-    layer_counter = CounterValue(match["prefix"], int(match["number"]))
+    layer_counter = CounterValue(sys.intern(match["prefix"]), int(match["number"]))
     copy_counters = [CounterValue(DEEP_COPY, int(number)) for number in copy_numbers]
     return (layer_counter, *copy_counters)
 
@@ -127,6 +129,9 @@ def renumber_tensor_names(
     now, as an old name and an offset: the tensor takes its number that many places after the old
     name's. So a tensor that stays has its own name and 0. Numbers that fall out of use close up.
     """
+    old_names = list(old_names)
+    if list(anchors) == [(name, 0) for name in old_names]:  # Nothing was added or removed.
+        return old_names
     old_numbers: dict[str, list[int]] = defaultdict(list)
     growths: dict[str, list[int]] = defaultdict(list)
     for counter, new_count in sorted(_count_new_numbers(old_names, anchors).items()):

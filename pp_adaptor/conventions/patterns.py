@@ -7,6 +7,7 @@ These functions run once for each key of models with tens of thousands, which is
 """
 
 import re
+import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,8 +18,10 @@ _COMPONENT_END = r"(?=\.|$)"
 _KEY_END = "$"
 _ANY_COMPONENT = "([^.]+)"
 
-# This matches `experts.5` or `local_experts.5` where further components follow.
-_EXPERT = re.compile(r"(?:^|\.)(?:local_)?experts\.(?P<number>\d{1,9})(?=\.)")
+# An expression that starts with a plain dot is searched several times as fast as one that starts
+# at an edge. So these two are for a key that has been given a dot in front.
+_DOTTED_EXPERT = re.compile(r"\.(?:local_)?experts\.(?P<number>\d{1,9})\.")
+_DOTTED_NUMBER = re.compile(r"\.[0-9]{1,9}(?![^.])")
 # No real index is longer, and Python refuses to convert very long runs of digits.
 _MOST_DIGITS = 9
 
@@ -31,8 +34,7 @@ class ExpertKey(NamedTuple):
     number: int
 
 
-@lru_cache(maxsize=4096)
-def _compile_pattern(pattern: str, ending: str) -> re.Pattern[str]:
+def _translate_pattern(pattern: str) -> str:
     """Returns a regular expression for the pattern, with a group for each of its stars."""
     expressions = []
     for component in pattern.split("."):
@@ -40,11 +42,25 @@ def _compile_pattern(pattern: str, ending: str) -> re.Pattern[str]:
             expressions.append(_ANY_COMPONENT)
         else:
             expressions.append(re.escape(component))
-    return re.compile(_COMPONENT_START + r"\.".join(expressions) + ending)
+    return r"\.".join(expressions)
+
+
+@lru_cache(maxsize=4096)
+def _compile_pattern(pattern: str, ending: str) -> re.Pattern[str]:
+    return re.compile(_COMPONENT_START + _translate_pattern(pattern) + ending)
+
+
+@lru_cache(maxsize=256)
+def _compile_any_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns an expression that finds any of the patterns in a key with a dot at each end."""
+    alternatives = "|".join(map(_translate_pattern, patterns))
+    return re.compile(rf"\.(?:{alternatives})\.")
 
 
 def find_in_key(pattern: str, key: str) -> re.Match[str] | None:
     """Returns the first run of the key's components that matches the pattern."""
+    if pattern not in key and "*" not in pattern:  # This is far quicker than the search.
+        return None
     return _compile_pattern(pattern, _COMPONENT_END).search(key)
 
 
@@ -55,7 +71,10 @@ def find_suffix(pattern: str, key: str) -> re.Match[str] | None:
 
 def has_any_pattern(patterns: Iterable[str], key: str) -> bool:
     """Returns whether any of the patterns occurs in the key."""
-    return any(find_in_key(pattern, key) for pattern in patterns)
+    all_patterns = tuple(patterns)
+    if not all_patterns:
+        return False
+    return _compile_any_pattern(all_patterns).search(f".{key}.") is not None
 
 
 def has_any_flag_pattern(flag_value: str | None, key: str) -> bool:
@@ -100,11 +119,8 @@ def is_number(text: str) -> bool:
 @lru_cache(maxsize=2**16)
 def mask_numbers(key: str) -> str:
     """Returns the key with * in place of each number."""
-    components = key.split(".")
-    for place, component in enumerate(components):
-        if is_number(component):
-            components[place] = "*"
-    return ".".join(components)
+    masked_key = _DOTTED_NUMBER.sub(".*", f".{key}").removeprefix(".")
+    return sys.intern(masked_key)  # Thousands of the cached keys then share one result.
 
 
 def make_natural_sort_key(key: str) -> list[tuple[int, str]]:
@@ -122,16 +138,18 @@ def parse_expert_key(key: str) -> ExpertKey | None:
     """Returns the expert that a key belongs to, or None if it belongs to no single expert."""
     if "experts." not in key:  # This rules out a key faster than the expression does.
         return None
-    match = _EXPERT.search(key)
+    match = _DOTTED_EXPERT.search(f".{key}")
     if match is None:
         return None
-    return ExpertKey(key[: match.start("number")], int(match["number"]))
+    list_prefix = match.string[1 : match.start("number")]
+    return ExpertKey(list_prefix, int(match["number"]))
 
 
 def replace_expert_number(key: str, number: int) -> str:
     """Returns an expert's key with another number. Any other key stays as it is."""
-    match = _EXPERT.search(key)
+    dotted_key = f".{key}"
+    match = _DOTTED_EXPERT.search(dotted_key)
     if match is None:
         return key
     start, end = match.span("number")
-    return f"{key[:start]}{number}{key[end:]}"
+    return f"{dotted_key[1:start]}{number}{dotted_key[end:]}"

@@ -22,8 +22,10 @@ _DOWN_STACKS = ("grouped_gemm_experts.weight2", "experts.down_proj")
 
 def is_stacked(key: str) -> bool:
     """Returns whether a key is that of a stack, or of a stack's bias or LoRA factor."""
-    # The first test rules out most keys faster than the expression does.
-    return "experts." in key and bool(_STACK_KEY.fullmatch(key))
+    # This test rules out most keys far faster than the expression does.
+    if key.endswith(".weight") or "experts." not in key:
+        return False
+    return bool(_STACK_KEY.fullmatch(key))
 
 
 def list_unstacked_keys(key: str, number: int) -> list[str]:

@@ -19,6 +19,7 @@ A job's fields are `Fact`s: a `.value` that is marked as given, recorded, proved
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -26,7 +27,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..conventions import cuts
-from ..conventions.keys import NUMBERED_KEY
+from ..conventions.keys import find_numbered_prefixes
 from ..errors import InputError
 from ..families.classifiers import is_classifier_key
 from ..families.entries import (
@@ -72,7 +73,7 @@ def decode_model_keys(
     keys = (parameter.key for stage in stages for parameter in stage)
     stem = find_block_stem(keys, family)
     entries_before, entries_after = list_outer_entries(family, stem)
-    staged_parameters = _iterate_staged_parameters(stages, family, stem)
+    staged_parameters = list(_iterate_staged_parameters(stages, family, stem))
     groups = _group_by_layer(staged_parameters, stem, entries_before, entries_after, family)
 
     blocks_start = _count_entries_before_blocks(groups, entries_before)
@@ -132,7 +133,7 @@ def _iterate_staged_parameters(
 
 
 def _group_by_layer(
-    staged_parameters: Iterable[tuple[int, Parameter]],
+    staged_parameters: Sequence[tuple[int, Parameter]],
     stem: str | None,
     entries_before: list[FamilyEntry],
     entries_after: list[FamilyEntry],
@@ -143,16 +144,16 @@ def _group_by_layer(
     # These two say where an unknown key would go. Right after a block, that is the next section.
     current_section = _BEFORE_BLOCKS
     current_offset = 0
-    for stage, parameter in staged_parameters:
-        if numbered_key := NUMBERED_KEY.fullmatch(parameter.key):
-            # The key is split at its first number: `llama.layers.`, `0`, `mlp.up_proj.weight`.
-            key_stem, number, rest = numbered_key.groups()
-            if key_stem == stem:
-                block = _LayerPlace(_BLOCKS, int(number), stage, f"{stem}{number}.")
-                groups[block].append(replace(parameter, key=rest))
-                current_section = _AFTER_BLOCKS
-                current_offset = 0
-                continue
+    numbered_prefixes = find_numbered_prefixes(parameter.key for _, parameter in staged_parameters)
+    for (stage, parameter), numbered in zip(staged_parameters, numbered_prefixes):
+        if numbered and numbered.stem == stem:
+            block = _LayerPlace(_BLOCKS, numbered.number, stage, numbered.prefix)
+            # Every block has the same keys, and sharing their text saves memory.
+            key_in_block = sys.intern(parameter.key.removeprefix(numbered.prefix))
+            groups[block].append(replace(parameter, key=key_in_block))
+            current_section = _AFTER_BLOCKS
+            current_offset = 0
+            continue
         place = _find_outer_entry(parameter.key, stage, entries_before, entries_after)
         if place is None and entries_after and is_classifier_key(parameter.key, family):
             # It stands where the output layer would, whatever the order of the files.

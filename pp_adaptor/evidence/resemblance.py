@@ -60,8 +60,10 @@ def _group_weights_by_parent(model: Model, family: Family) -> dict[str, list[_Li
         if parameter.split and parameter.split.is_proved:
             continue
         rule = splits.find_family_rule(key, parameter)
+        if rule is None or (rule.split == "replicated" and not rule.fused):
+            continue
         is_matrix = key.endswith(".weight") and len(parameter.shape) == 2
-        if rule and is_matrix and not rule.vocabulary:  # The embedding and the head are no MLP.
+        if is_matrix and not rule.vocabulary:  # The embedding and the head are no MLP.
             parent = key.rsplit(".", 2)[0]
             inputs, outputs = parameter.shape
             # A rule that gives its sections or its own heads knows what the weight holds.

@@ -15,7 +15,7 @@ from ..errors import InputError, list_some
 from ..layouts.common.source import Source
 from ..layouts.flex.dialect import EMA_FOLDER, MASTER_ENDING, MASTER_FOLDER
 from ..layouts.flex.metadata import read_metadata
-from ..layouts.flex.states import SLOT_NAME
+from ..layouts.flex.states import parse_slot_name
 from ..model.dtypes import HALF
 from ..model.model import Model
 
@@ -64,7 +64,7 @@ def refuse_orphaned_slots(model: Model, source: Source) -> None:
     if not model.caveat or not model.caveat.is_contradicted:
         return
     keys = list(model.full_keys())
-    slot_keys = [key for key in keys if SLOT_NAME.fullmatch(key)]
+    slot_keys = [key for key in keys if parse_slot_name(key)]
     if 0 < len(slot_keys) < len(keys):
         raise InputError(f"{source}: nothing says whose state {list_some(slot_keys, most=2)} is")
 

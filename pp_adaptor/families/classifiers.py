@@ -22,8 +22,10 @@ def is_classifier_key(key: str, family: Family | None) -> bool:
     if family is None:
         return False
     layer, _, leaf = key.rpartition(".")
-    is_listed = any(layer in names for names in family.file.classifier_layers.values())
-    return is_listed and leaf in ("weight", "bias")
+    for names in family.file.classifier_layers.values():
+        if layer in names:
+            return leaf in ("weight", "bias")
+    return False
 
 
 def find_classifier_layer(keys: Iterable[str], family: Family | None) -> str | None:

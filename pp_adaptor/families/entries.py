@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ..conventions import patterns
-from ..conventions.keys import NUMBERED_KEY, find_commonest_stem
+from ..conventions.keys import find_commonest_stem, find_numbered_prefixes
 from ..errors import InputError, list_some
 from ..model.model import LOSS_INDEX, Layer, Model, Parameter
 from .family import Family
@@ -54,15 +54,12 @@ def find_block_numbers(model: Model, family: Family | None, with_sublayer: str =
 
     If `with_sublayer` is given, only the blocks with a key that matches that pattern count.
     """
-    stem = find_block_stem(model.full_keys(), family)
-    numbers = set()
-    for key in model.full_keys():
-        if with_sublayer and not patterns.find_in_key(with_sublayer, key):
-            continue
-        match = NUMBERED_KEY.fullmatch(key)
-        if match and match["stem"] == stem:
-            numbers.add(int(match["number"]))
-    return numbers
+    keys = list(model.full_keys())
+    stem = find_block_stem(keys, family)
+    if with_sublayer:
+        keys = [key for key in keys if patterns.find_in_key(with_sublayer, key)]
+    prefixes = set(find_numbered_prefixes(keys))
+    return {numbered.number for numbered in prefixes if numbered and numbered.stem == stem}
 
 
 def move_to_model_root(key: str, family: Family, stem: str | None) -> str:

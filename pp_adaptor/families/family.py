@@ -109,7 +109,7 @@ class Family:
     def find_fused_sublayers(self, keys: Iterable[str]) -> set[str]:
         """Returns the names of the family's fused sublayers that occur in these keys."""
         components = set()
-        for key in keys:
+        for key in set(map(patterns.mask_numbers, keys)):
             components.update(key.split("."))
         return components & self.fusable.keys()
 

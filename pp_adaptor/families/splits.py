@@ -11,8 +11,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from operator import itemgetter
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..conventions import fused
 from ..conventions.sizes import compute_size
@@ -29,8 +31,7 @@ from .schema import TensorRule
 _REPLICATED_RULE = TensorRule(match=[], split="replicated")
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(Struct, frozen=True):
     """A split says how the mp ranks divide one parameter."""
 
     key: str
@@ -145,8 +146,8 @@ class Splits:
             if is_bare_vector or is_stacked(key):
                 return _REPLICATED_RULE
             return None
-        is_quantised = parameter.main_tensor.dtype in QUANTISED
-        if is_quantised and match.rule.split != "replicated" and not match.includes_leaf:
+        is_split_as_sublayer = match.rule.split != "replicated" and not match.includes_leaf
+        if is_split_as_sublayer and parameter.main_tensor.dtype in QUANTISED:
             # A quantised weight must be split in step with its scales, of which a sublayer's rule
             # knows nothing. Only a rule that names the tensor itself (`includes_leaf`) is trusted.
             return None
@@ -190,7 +191,7 @@ class Splits:
             return None
         if not parameter.shape:
             return Split(key, rule, axis=None)
-        vocabulary_axis = self._find_family_vocabulary_axis(key, parameter)
+        vocabulary_axis = self._find_vocabulary_axis_of_rule(rule, key, parameter)
         if rule.split == "replicated":
             return Split(key, rule, axis=None, vocabulary_axis=vocabulary_axis)
         if vocabulary_axis is not None:
@@ -227,10 +228,12 @@ class Splits:
         """Returns the axis of a parameter that runs over the vocabulary, if it has one."""
         if parameter.split and parameter.split.vocabulary_axis is not None:
             return parameter.split.vocabulary_axis
-        return self._find_family_vocabulary_axis(key, parameter)
-
-    def _find_family_vocabulary_axis(self, key: str, parameter: Parameter) -> int | None:
         rule = self.find_family_rule(key, parameter)
+        return self._find_vocabulary_axis_of_rule(rule, key, parameter)
+
+    def _find_vocabulary_axis_of_rule(
+        self, rule: TensorRule | None, key: str, parameter: Parameter
+    ) -> int | None:
         shape = parameter.shape
         if rule is None or not shape:
             return None

@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
+from ..model.boxes import share_shape
 from ..model.dtypes import FROM_PICKLE, ITEM_SIZE
 from ..model.tensor import InFile, InMemory, InText, Stored, Tensor
 
@@ -115,6 +116,7 @@ class PendingArray:
         _version, shape, element_type, is_column_major, contents = state
         if not is_shape(shape) or not isinstance(element_type, ElementType):
             raise PickleRefusal("an array's shape or type is damaged")
+        shape = share_shape(shape)
         dtype = FROM_PICKLE[element_type.code]
         store, offset = _locate_array_bytes(contents, prod(shape) * ITEM_SIZE[dtype])
         if is_column_major:

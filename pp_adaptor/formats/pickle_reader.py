@@ -34,7 +34,7 @@ from .pickle_objects import (
     find_global,
     find_global_of_record,
 )
-from .pickle_tokens import WINDOW_BYTES, needs_token_argument, split_into_tokens
+from .pickle_tokens import WINDOW_BYTES, needs_token_argument, split_phrase, split_window
 from .pickle_values import MAX_NESTING, StandInResolver
 
 MAX_OPCODES = 100_000_000
@@ -51,7 +51,7 @@ _MAX_CACHED_ACTIONS = 1 << 16
 _DAMAGE_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
 
 _Action = Callable[[], object]
-"""An action does to the machine what one token says."""
+"""An action does to the machine what one token or phrase says."""
 
 
 def read_pickle(path: Location, *, as_records: bool = False) -> Any:
@@ -112,15 +112,18 @@ class _PickleMachine:
         # Protocol 4 appends to the memo, and older protocols give an index. No pickle does both.
         self._appended_memo: list[Any] = []
         self._indexed_memo: dict[int, Any] = {}
+        self._opcode_count = 0
+        self._fixed_actions = self._build_fixed_actions()
+        self._actions = _ActionCache(self._make_action)
 
     def load(self) -> Any:
         """Runs the pickle and returns its value, or raises an InputError that gives the cause."""
         try:
-            opcode_count = self._run_opcodes()
+            self._run_opcodes()
             # The memo is freed first, because resolving builds a second copy of every container.
             self._appended_memo.clear()
             self._indexed_memo.clear()
-            max_values = MAX_VALUES_PER_OPCODE * opcode_count + _EXTRA_VALUES
+            max_values = MAX_VALUES_PER_OPCODE * self._opcode_count + _EXTRA_VALUES
             resolver = StandInResolver(self._file, max_values, self._as_records)
             return resolver.resolve(self._stack.pop(), depth=0)
         except PickleRefusal as refusal:
@@ -130,29 +133,28 @@ class _PickleMachine:
         except _DAMAGE_ERRORS:
             cause = f"the pickle is damaged or truncated near byte {self._file.tell()}"
         finally:
+            # The actions refer to the machine, so it would otherwise wait for the collector.
             self._stack.clear()
+            self._actions.clear()
         raise InputError(f"{self._path}: {cause}")
 
-    def _run_opcodes(self) -> int:
-        """Runs the pickle to its end, a window at a time, and returns a count of its opcodes."""
+    def _run_opcodes(self) -> None:
+        """Runs the pickle to its end, a window at a time."""
         file = self._file
-        actions = _ActionCache(partial(self._make_action, self._build_fixed_actions()))
         long_opcodes = LongArgumentReader(file, self._file_size, self._path).build_opcode_table()
-        opcode_count = 0
         with suppress(_EndOfPickle):
             while True:
                 window_start = file.tell()
                 window = file.read(WINDOW_BYTES)
-                tokens = split_into_tokens(window)
+                tokens = split_window(window)
                 # The one more is for the long opcode that may follow the tokens.
-                opcode_count += len(tokens) + 1
-                if opcode_count > MAX_OPCODES:
-                    raise PickleRefusal(f"it has more than {MAX_OPCODES:,} opcodes")
+                self._opcode_count += len(tokens) + 1
+                self._check_opcode_count()
 
                 tokens_length = sum(map(len, tokens))
                 file.seek(window_start + tokens_length)
                 # This loop runs once for each opcode. For speed, `map` does the look-ups in C.
-                for action in map(actions.__getitem__, tokens):
+                for action in map(self._actions.__getitem__, tokens):
                     action()
 
                 next_opcode = window[tokens_length : tokens_length + 1]
@@ -162,7 +164,10 @@ class _PickleMachine:
                     self._stack.append(read_argument())
                 elif not tokens:
                     self._refuse_window(window)
-        return opcode_count
+
+    def _check_opcode_count(self) -> None:
+        if self._opcode_count > MAX_OPCODES:
+            raise PickleRefusal(f"it has more than {MAX_OPCODES:,} opcodes")
 
     def _refuse_window(self, window: bytes) -> NoReturn:
         """Raises the error for a window that starts with neither a token nor a long opcode."""
@@ -176,11 +181,18 @@ class _PickleMachine:
             f"byte {self._file.tell()} is 0x{opcode.hex()}"
         )
 
-    def _make_action(self, fixed_actions: dict[bytes, _Action], token: bytes) -> _Action:
-        opcode = token[:1]
-        argument = token[1:]
-        if opcode in fixed_actions:
-            return fixed_actions[opcode]
+    def _make_action(self, token_or_phrase: bytes) -> _Action:
+        opcode = token_or_phrase[:1]
+        argument = token_or_phrase[1:]
+        # Keys and fetches of them are nearly all that is new, so they are told apart first.
+        if opcode == pickle.SHORT_BINUNICODE and argument[0] == len(argument) - 1:
+            return partial(self._stack.append, argument[1:].decode())
+        if opcode != pickle.LONG_BINGET:
+            tokens = split_phrase(token_or_phrase)
+            if len(tokens) > 1:
+                return self._make_phrase_action(tokens)
+        if opcode in self._fixed_actions:
+            return self._fixed_actions[opcode]
         if opcode in (pickle.BINGET, pickle.LONG_BINGET):
             return self._make_memo_fetch(int.from_bytes(argument, "little"))
         if opcode in (pickle.BINPUT, pickle.LONG_BINPUT):
@@ -189,6 +201,27 @@ class _PickleMachine:
             module, name = argument.decode().removesuffix("\n").split("\n")
             return partial(self._stack.append, self._find_global(module, name))
         return partial(self._stack.append, _decode_constant(opcode, argument))
+
+    def _make_phrase_action(self, tokens: list[bytes]) -> _Action:
+        """Runs a phrase and takes its effects back. Returns an action that has just those."""
+        stack = self._stack
+        memo = self._appended_memo
+        stack_height = len(stack)
+        memo_length = len(memo)
+        for token in tokens:
+            self._actions[token]()
+        pushed_values = stack[stack_height:]
+        memoized_values = memo[memo_length:]
+        del stack[stack_height:]
+        del memo[memo_length:]
+        further_opcodes = len(tokens) - 1
+
+        def repeat_phrase() -> None:
+            stack.extend(pushed_values)
+            memo.extend(memoized_values)
+            self._opcode_count += further_opcodes
+
+        return repeat_phrase
 
     def _make_memo_fetch(self, index: int) -> _Action:
         def fetch_from_memo() -> None:
@@ -201,6 +234,8 @@ class _PickleMachine:
 
     def _make_memo_store(self, index: int) -> _Action:
         def store_in_memo() -> None:
+            if index in self._indexed_memo:  # A phrase may have fetched the value that goes now.
+                self._actions.clear()
             self._indexed_memo[index] = self._stack[-1]
 
         return store_in_memo
@@ -245,6 +280,7 @@ class _PickleMachine:
         }
 
     def _stop(self) -> None:
+        self._check_opcode_count()  # The phrases of the last window have added to it.
         if self._marks or len(self._stack) != 1:
             raise ValueError("the pickle does not end with exactly one value")
         if self._appended_memo and self._indexed_memo:
@@ -286,10 +322,11 @@ class _PickleMachine:
         container = self._stack[-1]
         if not isinstance(container, dict):
             raise TypeError("items are set in something that is no dict")
+        if len(keys_and_values) % 2:
+            raise ValueError("a key has no value")
         keys = keys_and_values[0::2]
-        values = keys_and_values[1::2]
         check_keys(keys)
-        container.update(zip(keys, values, strict=True))
+        container.update(zip(keys, keys_and_values[1::2]))
 
     def _call_global(self) -> None:
         """Calls the stand-in for an allowed function or class. Nothing else can be called."""
@@ -314,12 +351,9 @@ class _PickleMachine:
 
 
 def _decode_constant(opcode: bytes, argument: bytes) -> Any:
-    """Returns the value that a token of text, bytes or a number pushes."""
+    """Returns the value that a token of bytes or of a number pushes."""
     match opcode:
-        # The argument of a short string starts with a byte for its length.
-        case pickle.SHORT_BINUNICODE:
-            return argument[1:].decode()
-        case pickle.SHORT_BINBYTES:
+        case pickle.SHORT_BINBYTES:  # The argument starts with a byte for its length.
             return argument[1:]
         case pickle.BINFLOAT:
             (number,) = struct.unpack(">d", argument)

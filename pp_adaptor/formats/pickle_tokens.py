@@ -3,6 +3,10 @@
 A checkpoint's pickle can have millions of opcodes. For speed, the reader takes a window of the file
 at a time, and one regular expression cuts up the whole window in C. Opcodes whose arguments can be
 long make no tokens: pickle_long_opcodes.py reads those from the file.
+
+A *phrase* is a run of tokens that only push constants, such as the fields of a record or the shape
+and type of an array. A checkpoint has the same few phrases again and again, so the reader takes
+each as a whole.
 """
 
 import pickle
@@ -13,6 +17,9 @@ WINDOW_BYTES = 4096
 # Longer strings make no tokens, because each allowed length adds a branch to the expression.
 _MAX_TEXT_IN_TOKEN = 100
 _MAX_BYTES_IN_TOKEN = 8
+# Longer text is usually a key. That occurs in few places, and would make its phrase as rare.
+_MAX_TEXT_IN_PHRASE = 16
+_MAX_CONSTANTS_IN_PHRASE = 16
 
 _OPCODES_WITHOUT_ARGUMENT = [
     pickle.STOP,
@@ -46,6 +53,8 @@ _OPCODES_BY_ARGUMENT_WIDTH = {
     4: [pickle.BININT, pickle.LONG_BINPUT, pickle.LONG_BINGET],
     8: [pickle.BINFLOAT, pickle.FRAME],
 }
+# The argument of GLOBAL is two lines: a module and a name in it.
+_GLOBAL_PATTERN = pickle.GLOBAL + rb"[^\n]{0,255}\n[^\n]{0,255}\n"
 
 
 def _build_opcode_pattern(opcodes: list[bytes]) -> bytes:
@@ -68,25 +77,56 @@ def _build_token_pattern() -> bytes:
         branches.append(_build_opcode_pattern(opcodes) + b".{%d}" % width)
     branches.append(_build_string_pattern(pickle.SHORT_BINUNICODE, _MAX_TEXT_IN_TOKEN))
     branches.append(_build_string_pattern(pickle.SHORT_BINBYTES, _MAX_BYTES_IN_TOKEN))
-    # The argument of GLOBAL is two lines: a module and a name in it.
-    branches.append(pickle.GLOBAL + rb"[^\n]{0,255}\n[^\n]{0,255}\n")
+    branches.append(_GLOBAL_PATTERN)
     return b"|".join(branches)
 
 
-# Where no token starts, the second branch takes the rest of the window and captures nothing.
+def _build_phrase_pattern() -> bytes:
+    """Returns a pattern for two or more constants, each of which may be put into the memo."""
+    integer = b"(?:%b.|%b..|%b....)" % (pickle.BININT1, pickle.BININT2, pickle.BININT)
+    text = _build_string_pattern(pickle.SHORT_BINUNICODE, _MAX_TEXT_IN_PHRASE)
+    flag = _build_opcode_pattern([pickle.NONE, pickle.NEWTRUE, pickle.NEWFALSE, pickle.EMPTY_TUPLE])
+    flat_tuple = b"%b(?:%b|%b|%b)*%b" % (re.escape(pickle.MARK), integer, flag, text, pickle.TUPLE)
+    new_dtype = pickle.GLOBAL + b"numpy\ndtype\n" + flat_tuple + pickle.REDUCE
+    dtype = new_dtype + flat_tuple + pickle.BUILD
+    constants = [
+        text,
+        pickle.BINGET + b".",
+        flag,
+        flat_tuple,
+        integer * 2 + pickle.TUPLE2,
+        integer + pickle.TUPLE1,
+        integer,
+        dtype,
+        _GLOBAL_PATTERN,
+        _build_string_pattern(pickle.SHORT_BINBYTES, 1),
+    ]
+    constant = b"(?:%b)%b?" % (b"|".join(constants), pickle.MEMOIZE)
+    return b"(?:%b){2,%d}" % (constant, _MAX_CONSTANTS_IN_PHRASE)
+
+
+_TOKEN = re.compile(_build_token_pattern(), re.DOTALL)
+# Where no token starts, the last branch takes the rest of the window and captures nothing.
 # Without it, the search would skip ahead and find tokens in the middle of an array's bytes.
-_TOKEN_OR_REST = re.compile(b"(" + _build_token_pattern() + b")|.+", re.DOTALL)
+_PHRASE_OR_TOKEN_OR_REST = re.compile(
+    b"(%b|%b)|.+" % (_build_phrase_pattern(), _TOKEN.pattern), re.DOTALL
+)
 
 
-def split_into_tokens(window: bytes) -> list[bytes]:
-    """Returns the tokens at the start of a window.
+def split_window(window: bytes) -> list[bytes]:
+    """Returns the phrases and the single tokens at the start of a window.
 
     They end before a long argument, an unknown opcode, or a token that the window cuts short.
     """
-    tokens: list[bytes] = _TOKEN_OR_REST.findall(window)
-    if tokens and tokens[-1] == b"":
-        tokens.pop()
-    return tokens
+    items: list[bytes] = _PHRASE_OR_TOKEN_OR_REST.findall(window)
+    if items and items[-1] == b"":
+        items.pop()
+    return items
+
+
+def split_phrase(phrase: bytes) -> list[bytes]:
+    """Returns the tokens of a phrase. A single token gives a list of itself."""
+    return _TOKEN.findall(phrase)
 
 
 def needs_token_argument(opcode: bytes) -> bool:

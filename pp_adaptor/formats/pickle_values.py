@@ -60,6 +60,9 @@ class StandInResolver:
     def _resolve_container(self, container: Any, item_depth: int) -> Any:
         """Returns a copy of a container with its items resolved, and refuses any other value."""
         container_type = type(container)
+        if container_type is tuple and _PLAIN_TYPES.issuperset(map(type, container)):
+            self._values_left -= len(container)
+            return container
         if container_type in (tuple, list, set):
             items = [self.resolve(item, item_depth) for item in container]
             return container_type(items)

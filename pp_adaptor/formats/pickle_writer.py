@@ -13,8 +13,11 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from io import BytesIO
 from itertools import chain
 from typing import Any
+
+from msgspec import Struct
 
 from ..model.boxes import Shape
 from ..model.dtypes import DTYPES
@@ -49,6 +52,22 @@ class Pickled:
         return is_dict and not has_array
 
 
+class PickleTemplate:
+    """A template has the opcodes of a value with one hole, for many that differ only there."""
+
+    HOLE = "\0the hole of a template\0"
+
+    def __init__(self, value_with_hole: Any) -> None:
+        self.before, self.after = _encode_value(value_with_hole).split(_encode_text(self.HOLE))
+
+
+class FilledTemplate(Struct, frozen=True, gc=False):
+    """This is pickled as its template's value would be, with `value` in the hole."""
+
+    template: PickleTemplate
+    value: Any
+
+
 def lay_out_pickle(value: Any) -> list[Part]:
     """Returns the parts that, end to end, are the value's pickle."""
     writer = _PickleWriter()
@@ -72,76 +91,84 @@ class _PickleWriter:
 
     def __init__(self) -> None:
         self._parts: list[Part] = []
-        self._opcodes = bytearray(_PICKLE_START)
+        self._opcodes = BytesIO()
         """`_opcodes` has what was written since the last lazy tensor."""
+        self._opcodes.write(_PICKLE_START)
 
     def finish(self) -> list[Part]:
         """Ends the pickle and returns all of its parts."""
-        return [*self._parts, bytes(self._opcodes + pickle.STOP)]
+        self._opcodes.write(pickle.STOP)
+        return [*self._parts, self._opcodes.getvalue()]
 
     def write_value(self, value: Any) -> None:
         # For speed, the kinds of value that a state dict is full of come first.
         match value:
             case str():
-                self._opcodes += _encode_text(value)
+                self._opcodes.write(_encode_text(value))
+            case Pickled():
+                self._opcodes.write(_strip_start_and_stop(value.data))
             case Tensor() | FlatRange():
                 self._write_array(value)
             case tuple():
                 self._write_items(value, pickle.TUPLE)
             case list():
-                self._opcodes += pickle.EMPTY_LIST
+                self._opcodes.write(pickle.EMPTY_LIST)
                 self._write_items(value, pickle.APPENDS)
             case set():
-                self._opcodes += pickle.EMPTY_SET
+                self._opcodes.write(pickle.EMPTY_SET)
                 # Sorting makes the bytes the same in every run.
                 self._write_items(sorted(value, key=repr), pickle.ADDITEMS)
             case dict():
                 self._write_dict(value)
             case Instance():
                 self._write_instance(value)
+            case FilledTemplate():
+                self._opcodes.write(value.template.before)
+                self.write_value(value.value)
+                self._opcodes.write(value.template.after)
             case _:
-                self._opcodes += _encode_leaf(value)
+                self._opcodes.write(_encode_leaf(value))
 
     def _write_items(self, items: Iterable[Any], closing_opcode: bytes) -> None:
         """Writes a mark, the items, and the opcode that collects everything since the mark."""
-        self._opcodes += pickle.MARK
+        self._opcodes.write(pickle.MARK)
         for item in items:
             self.write_value(item)
-        self._opcodes += closing_opcode
+        self._opcodes.write(closing_opcode)
 
     def _write_dict(self, table: dict[Any, Any]) -> None:
         if isinstance(table, OrderedDict):
-            self._opcodes += _encode_call("collections", "OrderedDict", pickle.EMPTY_TUPLE)
+            self._opcodes.write(_encode_call("collections", "OrderedDict", pickle.EMPTY_TUPLE))
         else:
-            self._opcodes += pickle.EMPTY_DICT
+            self._opcodes.write(pickle.EMPTY_DICT)
         keys_and_values = chain.from_iterable(table.items())
         self._write_items(keys_and_values, pickle.SETITEMS)
 
     def _write_instance(self, instance: Instance) -> None:
-        self._opcodes += _encode_global(instance.module, instance.name)
-        self._opcodes += pickle.EMPTY_TUPLE + pickle.NEWOBJ
+        self._opcodes.write(_encode_global(instance.module, instance.name))
+        self._opcodes.write(pickle.EMPTY_TUPLE + pickle.NEWOBJ)
         self.write_value(instance.state)
-        self._opcodes += pickle.BUILD
+        self._opcodes.write(pickle.BUILD)
 
     def _write_array(self, array: Array) -> None:
-        self._opcodes += _encode_array_head(array.dtype, array.shape, array.nbytes)
+        self._opcodes.write(_encode_array_head(array.dtype, array.shape, array.nbytes))
         if isinstance(array, FlatRange):
             for tensor in array.split_into_tensors():
                 self._write_tensor_bytes(tensor)
         else:
             self._write_tensor_bytes(array)
         # This closes the state that the head has opened, and gives it to the array.
-        self._opcodes += pickle.TUPLE + pickle.BUILD
+        self._opcodes.write(pickle.TUPLE + pickle.BUILD)
 
     def _write_tensor_bytes(self, tensor: Tensor) -> None:
         piece = tensor.plain_piece
         if piece is not None and isinstance(piece.store, InMemory):
             # Bytes that are at hand join the opcodes, so that tiny tensors make no parts to copy.
-            self._opcodes += piece.store.data[piece.offset : piece.end]
+            self._opcodes.write(piece.store.data[piece.offset : piece.end])
         elif tensor.size > 0:
-            self._parts.append(bytes(self._opcodes))
+            self._parts.append(self._opcodes.getvalue())
             self._parts.append(tensor)
-            self._opcodes.clear()
+            self._opcodes = BytesIO()
 
 
 def _read_tensor_bytes(tensor: Tensor) -> bytes:
@@ -179,8 +206,6 @@ def _encode_leaf(value: Any) -> bytes:
         case Scalar(code, data):
             arguments = _encode_dtype(code) + _encode_value(data) + pickle.TUPLE2
             return _encode_call(_MULTIARRAY, "scalar", arguments)
-        case Pickled(data):
-            return _strip_start_and_stop(data)
     raise TypeError(f"cannot pickle {type(value).__name__}")
 
 
@@ -203,6 +228,7 @@ def _encode_bytes_head(length: int) -> bytes:
     return _encode_string_head(pickle.SHORT_BINBYTES, pickle.BINBYTES8, length)
 
 
+@lru_cache(maxsize=1024)
 def _encode_string_head(short_opcode: bytes, long_opcode: bytes, length: int) -> bytes:
     """Returns the opcode and the length that go before a string's bytes."""
     if length < _ONE_BYTE_LIMIT:

@@ -8,15 +8,17 @@ end. The helpers here raise ValueError for a bad file, and `read_safetensors` ad
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
 import orjson
+from msgspec import Struct
 
 from ..errors import InputError
-from ..model.boxes import Shape
+from ..model.boxes import Shape, share_shape
 from ..model.dtypes import DTYPES, FLOAT4_PAIR, FROM_SAFETENSORS, ITEM_SIZE
 from ..model.tensor import InFile, Tensor
 from ..storage.locations import Location, measure_open_file, open_for_reading
@@ -51,7 +53,7 @@ class _SafetensorsHeader(NamedTuple):
     data_size: int
 
 
-class _HeaderEntry(NamedTuple):
+class _HeaderEntry(Struct, frozen=True, order=True, gc=False):
     """An entry describes one tensor. The offsets come first, so that entries sort by position."""
 
     start: int
@@ -112,32 +114,38 @@ def _read_header(path: Location) -> _SafetensorsHeader:
 
 def _build_json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Returns the pairs as a dict, and refuses a repeated key, which would hide a tensor."""
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"its header lists {key} twice")
-        # JSON can spell half of a surrogate pair, for which encoding raises UnicodeError.
-        key.encode()
-        table[key] = value
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        [(key, _count)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"its header lists {key} twice")
+    # JSON can spell half of a surrogate pair, for which encoding raises UnicodeError.
+    "".join(table).encode()
     return table
 
 
 def _parse_entry(key: str, fields: Any) -> _HeaderEntry:
     """Returns a tensor's entry, and checks that its offsets agree with its dtype and shape."""
-    match fields:
-        case {"dtype": str(tag), "shape": list(lengths), "data_offsets": [int(start), int(stop)]}:
-            if tag not in FROM_SAFETENSORS:
-                raise ValueError(f"{key} has the unknown dtype {tag}")
-            dtype = FROM_SAFETENSORS[tag]
-            shape = tuple(lengths)
-            if dtype == FLOAT4_PAIR and is_shape(shape):
-                shape = _pair_float4_values(key, tag, shape)
-            size = stop - start
-            if not is_shape(shape) or prod(shape) * ITEM_SIZE[dtype] != size:
-                raise ValueError(f"{key} takes {size} bytes, which is not {tag}{list(shape)}")
-            # JSON's true and false pass for integers, and int() makes real ones of them.
-            return _HeaderEntry(int(start), int(stop), key, dtype, shape)
-    raise ValueError(f"{key} lacks a dtype, a shape or two offsets")
+    try:
+        tag = fields["dtype"]
+        lengths = fields["shape"]
+        start, stop = fields["data_offsets"]
+        has_offsets = isinstance(start, int) and isinstance(stop, int)
+        is_complete = has_offsets and isinstance(tag, str) and isinstance(lengths, list)
+    except (LookupError, TypeError, ValueError):
+        is_complete = False
+    if not is_complete:
+        raise ValueError(f"{key} lacks a dtype, a shape or two offsets")
+    if tag not in FROM_SAFETENSORS:
+        raise ValueError(f"{key} has the unknown dtype {tag}")
+    dtype = FROM_SAFETENSORS[tag]
+    shape = tuple(lengths)
+    if dtype == FLOAT4_PAIR and is_shape(shape):
+        shape = _pair_float4_values(key, tag, shape)
+    size = stop - start
+    if not is_shape(shape) or prod(shape) * ITEM_SIZE[dtype] != size:
+        raise ValueError(f"{key} takes {size} bytes, which is not {tag}{list(shape)}")
+    # JSON's true and false pass for integers, and int() makes real ones of them.
+    return _HeaderEntry(int(start), int(stop), key, dtype, share_shape(shape))
 
 
 def _pair_float4_values(key: str, tag: str, shape: Shape) -> Shape:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -37,7 +36,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
         return len(self.head) + self.tensor.nbytes
 
 
-class SourceRead(NamedTuple):
+class SourceRead(Struct, frozen=True, order=True, gc=False):
     """A source read is a range of bytes in a source file. Reads sort in the source's order."""
 
     path: str
@@ -117,23 +116,32 @@ def find_first_read(chunk: Chunk) -> SourceRead:
     for piece in list_stored_pieces(chunk.tensor):
         store = piece.store
         if isinstance(store, InFile):
-            return SourceRead(store.path, text_start=0, start=piece.offset, stop=piece.end)
+            return SourceRead(store.path, 0, piece.offset, piece.end)
         if isinstance(store, InText):
             return SourceRead(store.path, store.start, piece.offset, piece.end)
     return _NO_READ
 
 
-def cut_chunk(chunk: Chunk, byte_limit: int) -> Iterator[Chunk]:
+def cut_chunk(chunk: Chunk, byte_limit: int) -> list[Chunk]:
     """Cuts a chunk into consecutive chunks of about `byte_limit` bytes. The first gets the head."""
+    if is_within_limit(chunk.tensor, byte_limit):
+        return [chunk]
+    chunks = []
     offset = chunk.offset
     head = chunk.head
     for band in _cut_into_bands(chunk.tensor, byte_limit):
-        if band is chunk.tensor:  # Most chunks are small, and need no copy.
-            yield chunk
-        else:
-            yield Chunk(chunk.file_number, offset, head, band)
+        chunks.append(Chunk(chunk.file_number, offset, head, band))
         offset += len(head) + band.nbytes
         head = b""
+    return chunks
+
+
+def is_within_limit(tensor: Tensor, byte_limit: int) -> bool:
+    """Tells whether both the tensor and the stretches of the source that it reads are so small."""
+    bytes_to_read = 0
+    for piece in tensor.pieces:
+        bytes_to_read += piece.span  # A span includes the gaps between the piece's elements.
+    return bytes_to_read <= byte_limit and tensor.nbytes <= byte_limit
 
 
 def _cut_into_bands(tensor: Tensor, byte_limit: int) -> Iterator[Tensor]:
@@ -142,8 +150,7 @@ def _cut_into_bands(tensor: Tensor, byte_limit: int) -> Iterator[Tensor]:
     The limit applies both to the bytes that a band writes and to the source range that it reads.
     A single row that is too large is cut in turn, along its own first axis.
     """
-    bytes_to_read = sum(piece.span for piece in tensor.pieces)  # A span includes stride gaps.
-    if max(tensor.nbytes, bytes_to_read) <= byte_limit or tensor.size <= 1:
+    if is_within_limit(tensor, byte_limit) or tensor.size <= 1:
         yield tensor
         return
     # A section is a run of rows within which no piece starts or ends.

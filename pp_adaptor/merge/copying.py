@@ -14,34 +14,47 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from ..model.arithmetic import list_stored_pieces
+from ..model.panels import MOST_LOCAL_PANEL_BYTES
 from ..model.tensor import InFile, InText, Stored
 from ..model.values import BLOCK_BYTES, SPAN_BYTES, Reader, Span, flatten_to_bytes
 from .checksums import compute_partial_crc
-from .chunks import Chunk, cut_chunk, group_by_common_reads
+from .chunks import Chunk, cut_chunk, group_by_common_reads, is_within_limit
 from .orders import Order, Receipt
 from .sharing import find_shareable_blocks
 from .targets import TargetFiles
 
 MOST_PRELOADED_BYTES = 2 * SPAN_BYTES
 """A worker keeps at most so much of the source in memory for one group of chunks."""
+SMALL_CHUNK_BYTES = 1 << 14
+"""Up to this size, a call to the system costs more than a chunk's bytes do."""
+
+_LONGEST_PRELOADED_GAP = 1 << 10
+"""Reading through a gap, such as a pickle's opcodes between two arrays, spares another read."""
 
 
 def fill_files(order: Order) -> Receipt:
     """Shares the disk blocks of every chunk that allows it, and then copies the other chunks."""
     task = order.task
     paths = {number: file.path for number, file in order.files.items()}
-    with Reader() as reader, TargetFiles(paths, order.must_flush) as target_files:
+    reader = Reader(local_panel_bytes=min(task.size, MOST_LOCAL_PANEL_BYTES))
+    with reader, TargetFiles(paths, order.must_flush) as target_files:
         writer = _ChunkWriter(order, reader, target_files)
-        chunks_to_copy = []
+        small_chunks = []
+        large_chunks = []
+        shared_bytes = 0
         for chunk in task.chunks:
-            is_shared = writer.try_sharing_blocks(chunk)
-            if not is_shared:
-                chunks_to_copy.append(chunk)
-        for group in group_by_common_reads(chunks_to_copy, byte_limit=BLOCK_BYTES):
+            if is_within_limit(chunk.tensor, SMALL_CHUNK_BYTES - len(chunk.head)):
+                small_chunks.append(chunk)
+            elif writer.try_sharing_blocks(chunk):
+                shared_bytes += chunk.size
+            else:
+                large_chunks.append(chunk)
+        for group in group_by_common_reads(large_chunks, byte_limit=BLOCK_BYTES):
             writer.copy_chunks(group)
-    shared_bytes = task.size - sum(chunk.size for chunk in chunks_to_copy)
+        writer.copy_small_chunks(small_chunks)
     return Receipt(
         task.number,
         size=task.size,
@@ -97,10 +110,42 @@ class _ChunkWriter:
             self._add_to_checksum(file_number, chunk.offset, chunk.head)
             self._add_to_checksum(file_number, tensor_offset, data)
 
+    def copy_small_chunks(self, chunks: Sequence[Chunk]) -> None:
+        """Copies chunks with one read for each stretch of the source, and one write for each run.
+
+        A run is some chunks that lie end to end in a target file.
+        """
+        self.reader.preload_spans(_choose_spans_to_preload(chunks))
+        for run in _group_into_runs(chunks):
+            first = run[0]
+            size = run[-1].offset + run[-1].size - first.offset
+            data = self.target_files.reserve_buffer(first.file_number, first.offset, size)
+            for chunk in run:
+                head_start = chunk.offset - first.offset
+                tensor_start = head_start + len(chunk.head)
+                tensor_stop = tensor_start + chunk.tensor.nbytes
+                data[head_start:tensor_start] = chunk.head
+                self.reader.fill(data[tensor_start:tensor_stop], chunk.tensor)
+            self._add_to_checksum(first.file_number, first.offset, data)
+
     def _add_to_checksum(self, file_number: int, offset: int, data: bytes | memoryview) -> None:
         if self.order.wants_checksums and data:
             file_size = self.order.files[file_number].size
             self.partial_crcs[file_number] ^= compute_partial_crc(data, offset, file_size)
+
+
+def _group_into_runs(chunks: Iterable[Chunk]) -> list[list[Chunk]]:
+    """Sorts chunks by their places in the target, and groups up to a block of neighbours."""
+    runs: list[list[Chunk]] = []
+    end_of_run = None
+    for chunk in sorted(chunks, key=attrgetter("file_number", "offset")):
+        stop = chunk.offset + chunk.size
+        follows_run = (chunk.file_number, chunk.offset) == end_of_run
+        if not follows_run or stop - runs[-1][0].offset > BLOCK_BYTES:
+            runs.append([])
+        runs[-1].append(chunk)
+        end_of_run = (chunk.file_number, stop)
+    return runs
 
 
 def _choose_spans_to_preload(chunks: Sequence[Chunk]) -> Iterator[Span]:
@@ -117,18 +162,18 @@ def _choose_spans_to_preload(chunks: Sequence[Chunk]) -> Iterator[Span]:
                 ranges_by_store[piece.store].append((piece.offset, piece.end))
     bytes_left = MOST_PRELOADED_BYTES
     for store, ranges in ranges_by_store.items():
-        for start, stop in _join_touching_ranges(ranges):
+        for start, stop in _join_close_ranges(ranges):
             if stop - start <= bytes_left:
                 bytes_left -= stop - start
                 yield store, start, stop
 
 
-def _join_touching_ranges(ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Sorts one or more (start, stop) ranges, and joins those that touch or overlap."""
+def _join_close_ranges(ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Sorts one or more (start, stop) ranges, and joins those that overlap or nearly touch."""
     sorted_ranges = iter(sorted(ranges))
     joined_start, joined_stop = next(sorted_ranges)
     for start, stop in sorted_ranges:
-        if start > joined_stop:
+        if start > joined_stop + _LONGEST_PRELOADED_GAP:
             yield joined_start, joined_stop
             joined_start = start
         joined_stop = max(joined_stop, stop)

@@ -24,6 +24,12 @@ def replace_at_axis(numbers: Shape, axis: int, number: int) -> Shape:
 
 
 @lru_cache(maxsize=_CACHED_SHAPES)
+def share_shape(shape: Shape) -> Shape:
+    """Returns an equal shape that other tensors have too, so that memory holds it only once."""
+    return shape
+
+
+@lru_cache(maxsize=_CACHED_SHAPES)
 def make_origin(axis_count: int) -> Shape:
     """Returns the position of an array's first element."""
     return (0,) * axis_count
@@ -38,6 +44,21 @@ def compute_row_major_strides(shape: Shape, item_size: int = 1) -> Shape:
 def compute_offset(position: Shape, strides: Shape) -> int:
     """Returns how far the element at a position lies from the array's first element."""
     return sum(index * stride for index, stride in zip(position, strides))
+
+
+@lru_cache(maxsize=_CACHED_SHAPES)
+def compute_last_offset(shape: Shape, strides: Shape) -> int:
+    """Returns how far an array's last element lies from its first."""
+    # The last element is one step short of `shape` along every axis.
+    return compute_offset(shape, strides) - sum(strides)
+
+
+@lru_cache(maxsize=_CACHED_SHAPES)
+def reorder_axes(numbers: Shape, order: Shape | None) -> Shape:
+    """Returns a shape, a position or strides with the axes in this order, or else reversed."""
+    if order is None:
+        return numbers[::-1]
+    return tuple(numbers[axis] for axis in order)
 
 
 def cover_flat_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:

@@ -87,6 +87,8 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
     @property
     def shape(self) -> Shape:
         """The shape is that of one mp rank's part."""
+        if WEIGHT in self.state:  # This is asked so often that it is worth sparing a call.
+            return self.state[WEIGHT][0].shape
         return self.main_tensor.shape
 
     @property
@@ -96,7 +98,7 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
     @property
     def is_trained(self) -> bool:
         """A parameter counts as trained if it has optimizer state."""
-        return any(role not in (WEIGHT, EMA) for role in self.state)
+        return not self.state.keys() <= {WEIGHT, EMA}
 
     @property
     def slots(self) -> set[str]:
@@ -116,12 +118,15 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
         Adam's `beta1_pow_acc` and `beta2_pow_acc` are one number each, so their shape can match
         a weight's only by chance.
         """
+        if role == WEIGHT:
+            return True
         return "pow_acc" not in role and self.state[role][0].shape == self.shape
 
     def list_uncuttable_slots(self) -> list[str]:
         """Returns the slots that have a shape of their own, and hold only for this very weight."""
         slots = []
-        for role, (tensor, *_) in self.state.items():
+        for role, value in self.state.items():
+            tensor = value[0]
             if self.is_elementwise(role) or is_step_count(role, tensor):
                 continue
             if tensor.size > 1 or self.main_tensor.size > 1:  # One number may be [] or [1].
@@ -270,7 +275,9 @@ class Model(Struct, frozen=True, kw_only=True, tag_field="type"):
 
     def full_keys(self) -> Iterator[str]:
         """Yields the full key of each parameter. A shared layer's keys come at each use."""
-        return (key for key, _ in self.parameters())
+        for layer in self.layers:
+            for parameter in layer.parameters:
+                yield layer.prefix + parameter.key
 
     def replace_layers(self, layers: Iterable[Layer]) -> Model:
         return replace(self, layers=tuple(layers))

@@ -1,8 +1,9 @@
-"""Fetches some columns of a large matrix from remote storage, and keeps those next to them.
+"""Reads some columns of a large matrix, and keeps those next to them.
 
 A transposed weight is read a few columns at a time, so each read wants one short *run* of bytes
-from every row. A request can name only one range, so all the rows must be fetched in full. To need
-few such passes, a pass keeps a *panel*: as many more of the columns as memory allows.
+from every row. On a disk that is a call to the system for each row. A request to remote storage can
+name only one range, so there all the rows must be fetched in full. To need few such passes over the
+rows, a pass keeps a *panel*: as many more of the columns as memory allows.
 """
 
 from __future__ import annotations
@@ -14,66 +15,102 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError
+from ..storage.locations import is_url
 from ..storage.ranges import MOST_BYTES_OF_A_REQUEST
 from ..storage.urls import Url
+from .stores import StoreReader
+from .tensor import InFile, Stored
 
 MOST_PANEL_BYTES = 1 << 26
-"""All the panels of one reader have at most this size together."""
+"""All the panels that one reader has of remote objects have at most this size together."""
+MOST_LOCAL_PANEL_BYTES = 1 << 25
 
 _LONGEST_FETCHED_GAP = 1 << 20
 """Between two rows' runs, a shorter gap is fetched too. That is faster than another request."""
 _REMEMBERED_READS = 16
 
+_Panel = NDArray[np.uint8]
+
 
 class Runs(NamedTuple):
     """These are `row_count` runs of `length` bytes, whose starts are `stride` bytes apart."""
 
-    url: str
+    store: Stored
     offset: int
     stride: int
     row_count: int
     length: int
 
+    @property
+    def starts(self) -> range:
+        return range(self.offset, self.offset + self.row_count * self.stride, self.stride)
+
     def holds(self, other: Runs) -> bool:
-        if (self.url, self.stride, self.row_count) != (other.url, other.stride, other.row_count):
+        has_same_rows = self.stride == other.stride and self.row_count == other.row_count
+        if self.store != other.store or not has_same_rows:
             return False
         return 0 <= other.offset - self.offset <= self.length - other.length
 
 
 class PanelCache:
-    def __init__(self) -> None:
-        self._panels: OrderedDict[Runs, NDArray[np.uint8]] = OrderedDict()
-        self._recent_urls: deque[str] = deque(maxlen=_REMEMBERED_READS)
+    """A panel cache keeps one reader's latest panels."""
 
-    def read_runs(self, runs: Runs) -> NDArray[np.uint8]:
-        """Returns an array with a row for each run. Its rows need not lie end to end."""
-        self._recent_urls.append(runs.url)
+    def __init__(self, reader: StoreReader, most_local_bytes: int) -> None:
+        self._reader = reader
+        self._most_local_bytes = most_local_bytes
+        self._panels: OrderedDict[Runs, _Panel] = OrderedDict()
+        self._recent_stores: deque[Stored] = deque(maxlen=_REMEMBERED_READS)
+
+    def read_runs(self, runs: Runs, share: float) -> _Panel:
+        """Returns an array with a row for each run. Its rows need not lie end to end.
+
+        `share` is the fraction that the runs make of the block which is being read. The rest of
+        that block, such as the other half of a fused weight, needs room for panels of its own.
+        """
+        self._recent_stores.append(runs.store)
         held_runs = next((held for held in self._panels if held.holds(runs)), None)
         if held_runs is None:
-            held_runs = self._add_panel(runs)
+            held_runs = self._add_panel(runs, share)
         self._panels.move_to_end(held_runs)
         start = runs.offset - held_runs.offset
         return self._panels[held_runs][:, start : start + runs.length]
 
-    def _add_panel(self, runs: Runs) -> Runs:
-        # A weight that is joined from several ranks' files is read from each of them in turn.
-        panel_bytes = MOST_PANEL_BYTES // len(set(self._recent_urls))
-        width = max(runs.length, min(runs.stride, panel_bytes // runs.row_count))
-        free_bytes = MOST_PANEL_BYTES - width * runs.row_count
+    def _add_panel(self, runs: Runs, share: float) -> Runs:
+        store = runs.store
+        url = store.path if isinstance(store, InFile) and is_url(store.path) else None
+        most_bytes = MOST_PANEL_BYTES if url else self._most_local_bytes
+        # The terms of a mean are blocks of their own, which are read from their files in turn.
+        share = min(share, 1 / len(set(self._recent_stores)))
+        width = max(runs.length, min(runs.stride, int(share * most_bytes) // runs.row_count))
+        free_bytes = most_bytes - width * runs.row_count
         while self._panels and sum(panel.nbytes for panel in self._panels.values()) > free_bytes:
             self._panels.popitem(last=False)
 
-        panel = _fetch_panel(runs._replace(length=width))
-        if panel.shape[1] < runs.length:
-            raise InputError(f"{runs.url}: the file became shorter while it was read")
+        if url:
+            panel = _fetch_panel(url, runs._replace(length=width))
+            if panel.shape[1] < runs.length:
+                raise InputError(f"{url}: the file became shorter while it was read")
+        else:
+            panel = self._read_local_panel(runs, width)
         held_runs = runs._replace(length=panel.shape[1])
         self._panels[held_runs] = panel
         return held_runs
 
+    def _read_local_panel(self, runs: Runs, width: int) -> _Panel:
+        """Returns the runs at this width, or at less if the store ends within the last one."""
+        room_in_last_row = self._reader.measure_store(runs.store) - runs.starts[-1]
+        width = max(runs.length, min(width, room_in_last_row))
+        panel = np.empty((runs.row_count, width), np.uint8)
+        if width == runs.stride:  # The runs adjoin, so one read takes them all.
+            self._reader.read_into(runs.store, runs.offset, panel.reshape(-1).data)
+        else:
+            self._reader.read_runs_into(runs.store, runs.starts, panel)
+        return panel
 
-def _fetch_panel(runs: Runs) -> NDArray[np.uint8]:
+
+def _fetch_panel(url_text: str, runs: Runs) -> _Panel:
     """Returns the runs. They are all cut short if the object ends within the last one."""
-    url = Url.from_text(runs.url)
+    url = Url.from_text(url_text)
     rows_at_once = max(MOST_BYTES_OF_A_REQUEST // runs.stride, 1)
     if runs.stride - runs.length > _LONGEST_FETCHED_GAP:
         rows_at_once = 1

@@ -18,6 +18,9 @@ from io import FileIO
 from itertools import repeat
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..errors import InputError, naming_file_in_errors
 from ..storage.locations import is_url, locate
 from ..storage.ranges import RangeCache
@@ -97,24 +100,26 @@ class StoreReader:
         if count < len(buffer):
             raise InputError(f"{path}: the file became shorter while it was read")
 
-    def read_runs(self, store: Stored, starts: range, length: int, gap: int) -> memoryview:
-        """Reads `length` bytes at each start, into one buffer with `gap` unused bytes between."""
-        slot_length = length + gap
-        buffer_length = len(starts) * slot_length
+    def read_runs_into(self, store: Stored, starts: range, runs: NDArray[np.uint8]) -> None:
+        """Fills each row of `runs` with the store's bytes from the start that goes with it."""
         if isinstance(store, InFile) and not is_url(store.path):
-            # A transposed weight has thousands of runs. For speed, `map` and `join` loop in C.
+            # A transposed weight has thousands of runs. For speed, `map` loops over them in C.
             descriptor = self.open_file(store.path).fileno()
             with naming_file_in_errors(store.path):
-                runs = map(os.pread, repeat(descriptor), repeat(length), starts)
-                data = bytes(gap).join(runs)
+                byte_count = sum(map(os.preadv, repeat(descriptor), zip(runs), starts))
             # If a read came back short, the loop below completes it or reports the short file.
-            if len(data) + gap == buffer_length:
-                return memoryview(data)
-        buffer = memoryview(bytearray(buffer_length))
-        for number, start in enumerate(starts):
-            slot_start = number * slot_length
-            self.read_into(store, start, buffer[slot_start : slot_start + length])
-        return buffer
+            if byte_count == runs.size:
+                return
+        for start, run in zip(starts, runs):
+            self.read_into(store, start, run.data)
+
+    def measure_store(self, store: Stored) -> int:
+        """Returns the size of a store that is no remote object."""
+        if isinstance(store, InMemory):
+            return len(store.data)
+        if isinstance(store, InText):
+            return store.size
+        return os.fstat(self.open_file(store.path).fileno()).st_size
 
     def _find_version(self, path: str) -> int:
         """Returns a number that changes whenever the file is written."""

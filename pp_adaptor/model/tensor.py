@@ -22,10 +22,11 @@ from msgspec.structs import replace
 from .boxes import (
     Box,
     Shape,
-    compute_offset,
+    compute_last_offset,
     compute_row_major_strides,
     cover_flat_range,
     make_origin,
+    reorder_axes,
     replace_at_axis,
 )
 from .dtypes import ITEM_SIZE
@@ -123,14 +124,12 @@ class Piece(Struct, frozen=True, array_like=True, gc=False):
     @property
     def span(self) -> int:
         """The span is the number of bytes from the piece's first to its last, gaps included."""
-        return self.end - self.offset
+        return compute_last_offset(self.shape, self.strides) + ITEM_SIZE[self.dtype]
 
     @property
     def end(self) -> int:
         """The end is the offset in the store just past the piece's last element."""
-        # The last element is one step short of `shape` along every axis.
-        last_element = compute_offset(self.shape, self.strides) - sum(self.strides)
-        return self.offset + last_element + ITEM_SIZE[self.dtype]
+        return self.offset + self.span
 
     def make_view(self, skip_bytes: int, strides: Shape, corner: Shape, shape: Shape) -> Piece:
         """Returns another piece of the same store, which starts `skip_bytes` further on."""
@@ -230,6 +229,8 @@ class Tensor(Struct, frozen=True, array_like=True, gc=False):
     def slice_box(self, box: Box) -> Tensor:
         """Returns the part that lies in a box, by slicing every axis."""
         corner, extent = box
+        if extent == self.shape and not any(corner):
+            return self
         part = self
         for axis, start in enumerate(corner):
             part = part.slice(axis, start, start + extent[axis])
@@ -247,15 +248,15 @@ class Tensor(Struct, frozen=True, array_like=True, gc=False):
 
     def transpose(self, order: Sequence[int] | None = None) -> Tensor:
         """Puts the axes in the given order, or reverses them, as NumPy's transpose does."""
-        if order is None:
-            order = range(len(self.shape))[::-1]
+        if order is not None:
+            order = tuple(order)
         pieces = []
         for piece in self.pieces:
-            strides = _reorder_axes(piece.strides, order)
-            corner = _reorder_axes(piece.corner, order)
-            shape = _reorder_axes(piece.shape, order)
+            strides = reorder_axes(piece.strides, order)
+            corner = reorder_axes(piece.corner, order)
+            shape = reorder_axes(piece.shape, order)
             pieces.append(piece.make_view(0, strides, corner, shape))
-        return Tensor(self.dtype, _reorder_axes(self.shape, order), tuple(pieces))
+        return Tensor(self.dtype, reorder_axes(self.shape, order), tuple(pieces))
 
     def cast(self, dtype: str) -> Tensor:
         """Casts from the stored values, so a second cast takes the place of the first."""
@@ -388,7 +389,3 @@ def average_copies(copies: Sequence[Tensor]) -> Tensor:
             pieces.append(replace(piece, averaged=piece.averaged * len(copies)))
     first = copies[0]
     return Tensor(first.dtype, first.shape, tuple(pieces))
-
-
-def _reorder_axes(numbers: Shape, order: Sequence[int]) -> Shape:
-    return tuple(numbers[axis] for axis in order)

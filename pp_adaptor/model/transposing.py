@@ -2,8 +2,8 @@
 
 A transposed matrix is read down the columns of its memory. That is fast only if the rows stay in
 the processor's cache from one column to the next, so the copy takes a strip of rows at a time. Rows
-that lie a power of two apart would compete for the same few places in the cache, so such rows are
-first moved to an odd number of cache lines apart.
+that lie a power of two apart would compete for the same few places in the cache, and rows that lie
+far apart are slow to fetch. So such rows are first moved together, an odd number of lines apart.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ _COMPETING_STRIDE = 4 * _CACHE_LINE_BYTES
 """Rows compete for places in the cache if their distance is a multiple of this."""
 
 
-def compute_row_gap(row_bytes: int) -> int:
+def _compute_row_gap(row_bytes: int) -> int:
     """Returns how many bytes must follow a row to make it an odd number of cache lines long."""
     return (_CACHE_LINE_BYTES - row_bytes) % (2 * _CACHE_LINE_BYTES)
 
@@ -39,7 +39,7 @@ def copy_into(out: NDArray[Any], values: NDArray[Any]) -> None:
 
 def _is_large_and_transposed(values: NDArray[Any]) -> bool:
     """Tells whether the matrices in the last two axes are worth copying in strips."""
-    if values.ndim < 2:
+    if values.size < _MIN_ELEMENTS_FOR_STRIPS or values.ndim < 2:
         return False
     row_count, column_count = values.shape[-2:]
     row_stride, column_stride = values.strides[-2:]
@@ -48,11 +48,12 @@ def _is_large_and_transposed(values: NDArray[Any]) -> bool:
 
 
 def _space_out_rows(rows: NDArray[Any]) -> NDArray[Any]:
-    """Returns the rows, in a copy with gaps between them if they would compete in the cache."""
-    if rows.strides[0] % _COMPETING_STRIDE != 0:
-        return rows
+    """Returns the rows, in a copy with small gaps between them if that is faster to read."""
     row_count, width = rows.shape
-    gap_elements = compute_row_gap(width * rows.itemsize) // rows.itemsize
+    lie_close = rows.strides[0] < 2 * width * rows.itemsize
+    if lie_close and rows.strides[0] % _COMPETING_STRIDE != 0:
+        return rows
+    gap_elements = _compute_row_gap(width * rows.itemsize) // rows.itemsize
     padded_rows = np.empty((row_count, width + gap_elements), rows.dtype)
     spaced_rows = padded_rows[:, :width]
     spaced_rows[...] = rows

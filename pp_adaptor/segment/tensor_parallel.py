@@ -14,7 +14,6 @@ tensor. `map_values` transforms the elementwise roles, and the others only with 
 
 from __future__ import annotations
 
-import dataclasses
 from functools import partial
 from itertools import filterfalse
 
@@ -182,26 +181,27 @@ def split_tensor_parallel(
         if whole_experts and patterns.parse_expert_key(key):
             return None
         if plain_slices:  # It is cut as one unfused weight.
-            split = dataclasses.replace(split, widths=(1,), most_parts=())
+            split = replace(split, widths=(1,), most_parts=())
         if stays_whole(split, parameter.main_tensor, model, mp, notes):
             return None
         return split
 
+    chosen_splits = [choose_split(key, parameter) for key, parameter in model.parameters()]
     planned_splits = []
-    for key, parameter in model.parameters():
-        split = choose_split(key, parameter)
+    for split, (_, parameter) in zip(chosen_splits, model.parameters()):
         if split is not None:
             planned_splits.append((split, parameter.main_tensor))
     refuse_indivisible(planned_splits, model, mp, notes)
+    splits_in_order = iter(chosen_splits)
     return model.map_parameters(
-        lambda key, parameter: _split_parameter(key, parameter, choose_split(key, parameter), mp)
+        lambda key, parameter: _split_parameter(key, parameter, next(splits_in_order), mp)
     )
 
 
 def _split_parameter(key: str, parameter: Parameter, split: Split | None, mp: int) -> Parameter:
     """Cuts the parameter into parts and records the axis. Without a split, it stays whole."""
     if split is None:
-        return replace(parameter, axis=None)
+        return _forget_axis(key, parameter)
     parameter.refuse_cut(key, f"the weight is split for mp={mp}")
     parameter = parameter.map_values(lambda whole: split.split_over_ranks(whole[0], mp))
     return replace(parameter, axis=split.axis)
@@ -209,13 +209,13 @@ def _split_parameter(key: str, parameter: Parameter, split: Split | None, mp: in
 
 def forget_split_axes(model: Model) -> Model:
     """Marks every parameter as unsplit, for a target that has no tensor parallelism."""
+    return model.map_parameters(_forget_axis)
 
-    def forget_axis(key: str, parameter: Parameter) -> Parameter:
-        if parameter.axis is None:
-            return parameter
-        return replace(parameter, axis=None)
 
-    return model.map_parameters(forget_axis)
+def _forget_axis(_key: str, parameter: Parameter) -> Parameter:
+    if parameter.axis is None:
+        return parameter
+    return replace(parameter, axis=None)
 
 
 def _refuse_parameters_without_rule(

@@ -12,10 +12,10 @@ each axis) at a time. `findings.accept` records something to tell the user that 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from math import ceil
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..conventions.block_scales import (
     ACTIVATION_SCALE_SUFFIXES,

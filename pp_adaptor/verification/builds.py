@@ -11,10 +11,10 @@ the family's own, before a library renames it. A copy's tensors are *views*, or 
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..conventions.config import Config

@@ -7,7 +7,7 @@ head. Its task is to label a sequence or each token. A `Side` is the source or t
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from ..conventions.config import Config
 from ..families.catalog import find_fusions_unknown_to_transformers

@@ -14,10 +14,11 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..conventions.config import flatten_text_config
-from ..conventions.patterns import parse_expert_key
+from ..conventions.patterns import mask_numbers, parse_expert_key
 from ..conventions.stacks import is_stacked
 from ..errors import list_alternatives
 from ..extract import Extraction
@@ -179,6 +180,11 @@ def _measure_config(checkpoint: Extraction, threads: Threads) -> dict[str, _Meas
     return sizes
 
 
+@lru_cache(maxsize=1024)
+def _is_of_other_tower(general_key: str) -> bool:
+    return bool(_OTHER_TOWER.search(general_key))
+
+
 class _LanguageModelTensors:
     """These are a checkpoint's tensors, without those of any vision or audio tower.
 
@@ -191,14 +197,19 @@ class _LanguageModelTensors:
         self.parameters = {
             key: parameter
             for key, parameter in checkpoint.model.parameters()
-            if not _OTHER_TOWER.search(key)
+            if not _is_of_other_tower(mask_numbers(key))
         }
+        self._first_matrices: dict[str, tuple[str, Parameter]] = {}
+        """Of the matrices whose keys differ only in their numbers, this has the first."""
+        for key, parameter in self.parameters.items():
+            if len(parameter.shape) == 2:
+                self._first_matrices.setdefault(mask_numbers(key), (key, parameter))
         self.table = self._find_matrix(_TABLE)
         self.hidden_size = self.table.shape[1] if self.table else None
 
     def _find_matrix(self, pattern: re.Pattern[str]) -> Parameter | None:
-        for key, parameter in self.parameters.items():
-            if len(parameter.shape) == 2 and pattern.fullmatch(key):
+        for key, parameter in self._first_matrices.values():
+            if pattern.fullmatch(key):
                 return parameter
         return None
 
@@ -219,7 +230,8 @@ class _LanguageModelTensors:
         family = load_job_family(self.checkpoint.model, self.checkpoint.job)
         if family is None:
             return False
-        matches = [family.match(key) for key in self.parameters if pattern.fullmatch(key)]
+        keys = [key for key, _ in self._first_matrices.values() if pattern.fullmatch(key)]
+        matches = [family.match(key) for key in keys]
         return any(match and match.rule.split == "replicated" for match in matches)
 
     def measure_tables(self) -> _AllowedValues:
@@ -348,7 +360,7 @@ class _LanguageModelTensors:
         if family is None or self.checkpoint.job.library.value == TRANSFORMERS:
             return {}
         sublayers: set[str] = set()
-        for key in self.parameters:
+        for key in set(map(mask_numbers, self.parameters)):
             sublayers.update(key.split("."))
         flags: _AllowedValues = defaultdict(set)
         for fused_sublayer, rule in family.fusable.items():  # An example is `qkv_proj`.

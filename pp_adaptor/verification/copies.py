@@ -11,7 +11,9 @@ that has been read. The two sides are the source and the target.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..conventions.keys import spell_layer_prefix
 from ..extract import Extraction
@@ -30,8 +32,7 @@ The role WEIGHT then has the lower bound.
 """
 
 
-@dataclass(frozen=True, eq=False)
-class Copy:
+class Copy(Struct, frozen=True, eq=False):
     key: str
     """`key` is what the two sides are matched by. verify may rename it to make them match."""
     label: str
@@ -56,7 +57,9 @@ class Copy:
 
         A copy that has only optimizer state gives its first tensor of the weight's shape instead.
         """
-        first_role = next(filter(self.is_elementwise, self.roles))
+        first_role = next(iter(self.roles))
+        if first_role != WEIGHT:
+            first_role = next(filter(self.is_elementwise, self.roles))
         return self.roles[first_role]
 
     @property
@@ -75,7 +78,7 @@ class Copy:
 
     def is_elementwise(self, role: str) -> bool:
         """Tells whether this role has the weight's shape. Adam's beta powers, for one, do not."""
-        return role.startswith((ON_RANK, CEILING)) or self.parameter.is_elementwise(role)
+        return is_weight(role) or self.parameter.is_elementwise(role)
 
     def has_been_trained(self) -> bool:
         """Tells whether a gradient has reached this copy, which shows in a slot that is not zero.
@@ -132,9 +135,11 @@ def list_copies(checkpoint: Extraction, threads: Threads) -> list[Copy]:
         # Virtual stages change a layer's prefix in the files, but not `shared_layers.<name>.`.
         saved_prefix = layer.prefix if layer.shared_name else spell_layer_prefix(layer, model, job)
         for parameter in layer.parameters:
+            key = layer.prefix + parameter.key
+            saved_key = key if saved_prefix == layer.prefix else saved_prefix + parameter.key
             copy = Copy(
-                key=layer.prefix + parameter.key,
-                label=checkpoint.layout.spell_stored_key(saved_prefix + parameter.key, model, job),
+                key=key,
+                label=checkpoint.layout.spell_stored_key(saved_key, model, job),
                 layer=layer,
                 parameter=parameter,
                 block=blocks_by_layer.get(layer.index),

@@ -14,8 +14,9 @@ user's edits from a rules file. `mp` and `model.family` are Facts: a `.value` an
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from ..evidence.family import load_build
 from ..families.catalog import (
@@ -232,6 +233,8 @@ class CommonForm:
             side.copies = copies
 
     def _keep_one_replica(self, copy: Copy) -> Copy:
+        if all(len(replicas) == 1 for replicas in copy.roles.values()):
+            return copy
         roles = {}
         for role, replicas in copy.roles.items():
             chosen = replicas[0]

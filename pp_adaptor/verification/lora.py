@@ -12,12 +12,13 @@ embedding, and the head is the output layer. `trained` has an adapter's fully tr
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from msgspec import structs
+from msgspec.structs import replace
 
 from ..conventions.config import replace_text_setting
 from ..conventions.lora import keeps_tie, parse_factor_key
@@ -135,7 +136,9 @@ def _take_vocabulary_size(source: Side, base: PlainWeights, adapter: PlainWeight
     base.copies = copies
     if model.config:
         config = replace_text_setting(model.config, "vocab_size", size)
-        source.checkpoint = replace(source.checkpoint, model=structs.replace(model, config=config))
+        source.checkpoint = dataclasses.replace(
+            source.checkpoint, model=structs.replace(model, config=config)
+        )
 
 
 def _keep_tie_or_untie(

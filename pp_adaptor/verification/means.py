@@ -11,11 +11,11 @@ Its *exact weight* is the master weight of its trained copy, or else that copy's
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import fsum
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..conventions.names import is_semi_automatic
 from ..errors import list_some

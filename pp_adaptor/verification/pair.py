@@ -15,6 +15,7 @@ failure, and `findings.accept` records something that the user should know but t
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from ..errors import list_some
 from ..extract import Extraction
@@ -39,6 +40,8 @@ from .sides import Side, are_of_different_kinds
 from .step_list import find_own_manifest
 from .threads import Threads
 from .values import ValueCheck
+
+_MOST_ELEMENTS_OF_SMALL_TENSOR = 1 << 14
 
 
 def compare_checkpoints(
@@ -174,13 +177,21 @@ class _Comparison:
         replay = self.replay
         check = ValueCheck(replay.source, replay.target.family, self.expected, compares_state)
 
-        def compare_pair(pair: GroupPair) -> Findings:
-            pair_findings = self.findings.make_blank()  # Threads must not share their findings.
-            check.compare_pair(pair, pair_findings)
-            return pair_findings
+        def compare_batch(batch: list[GroupPair]) -> Findings:
+            batch_findings = self.findings.make_blank()  # Threads must not share their findings.
+            for pair in batch:
+                check.compare_pair(pair, batch_findings)
+            return batch_findings
 
-        for pair_findings in self.threads.map(compare_pair, pairs):
-            self.findings.add(pair_findings)
+        # Small tensors keep a thread in Python, where it would only hold the others up.
+        batches = []
+        for is_small, neighbours in groupby(pairs, key=_is_small):
+            if is_small:
+                batches.append(list(neighbours))
+            else:
+                batches += [[pair] for pair in neighbours]
+        for batch_findings in self.threads.map(compare_batch, batches):
+            self.findings.add(batch_findings)
         self.findings.warn_of_non_finite()
 
     def _compare_configs_and_side_files(self) -> None:
@@ -214,6 +225,10 @@ class _Comparison:
             self.findings.leave_unchecked("the tensor names, which follow a change of form")
         else:
             check_names(self.source, self.target, pairs, self.findings)
+
+
+def _is_small(pair: GroupPair) -> bool:
+    return pair.target[0].parameter.main_tensor.size <= _MOST_ELEMENTS_OF_SMALL_TENSOR
 
 
 def _check_optimizer_is_kept(

@@ -12,10 +12,10 @@ its copies are its parameters.
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..conventions.config import read_whole_number

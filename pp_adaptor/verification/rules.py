@@ -11,10 +11,10 @@ lists the orders. `findings.accept` records a note that does not fail the compar
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..conventions import patterns
 from ..model.rule import Rule

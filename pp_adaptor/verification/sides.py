@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..conventions.config import Config
+from ..conventions.patterns import mask_numbers
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS
 from ..families.family import Family
@@ -34,8 +35,9 @@ class Side:
         return self.checkpoint.job.library.value == TRANSFORMERS
 
     def collect_module_names(self) -> set[str]:
-        """Returns every word between the dots of the copies' keys, such as `qkv_proj`."""
-        return {name for copy in self.copies for name in copy.key.split(".")}
+        """Returns every word of the copies' keys, such as `qkv_proj`. A number counts as `*`."""
+        general_keys = {mask_numbers(copy.key) for copy in self.copies}
+        return {name for key in general_keys for name in key.split(".")}
 
     def make_tp_split_rules(self) -> SplitRules:
         """Returns the rules for how tensor parallelism splits each of the copies."""

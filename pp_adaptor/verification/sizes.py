@@ -7,9 +7,9 @@ array, which is read one box (a slice of each axis) at a time.
 from __future__ import annotations
 
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from ..model.dtypes import ITEM_SIZE
 from . import views
@@ -17,7 +17,7 @@ from .findings import Deviation, Findings
 from .views import NumpyArray, Slices, View
 
 
-class _RankPart(NamedTuple):
+class _RankPart(Struct, frozen=True):
     """This pairs the actual and the expected values of one rank's part of a tensor."""
 
     expected: View
@@ -63,10 +63,11 @@ def compare_tensor(
         parts.append(_RankPart(get_rank_view(expected, rank), ceiling, get_rank_view(actual, rank)))
 
     mismatch = _describe_dtype_or_shape_mismatch(parts)
-    if any(part.expected.shape != part.actual.shape for part in parts):
+    if mismatch and any(part.expected.shape != part.actual.shape for part in parts):
         findings.differ(f"{label} differs: {mismatch}")
         return
-    findings.bytes += sum(prod(part.actual.shape) * ITEM_SIZE[part.actual.dtype] for part in parts)
+    for part in parts:
+        findings.bytes += prod(part.actual.shape) * ITEM_SIZE[part.actual.dtype]
     if mismatch or not all(_has_valid_bits(label, part, findings) for part in parts):
         findings.record_deviation(_measure_deviation(label, parts), mismatch)
 
@@ -79,7 +80,7 @@ def get_rank_view(rank_views: list[View], rank: int) -> View:
 def _describe_dtype_or_shape_mismatch(parts: list[_RankPart]) -> str:
     """Describes the first part that has a wrong dtype or shape. The text is empty if none has."""
     for part in parts:
-        if str(part.expected) != str(part.actual):  # A view prints as `float32[4, 8]`.
+        if part.expected.dtype != part.actual.dtype or part.expected.shape != part.actual.shape:
             return f"{part.expected} against {part.actual}"
     return ""
 

@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TypeVar
 
+from ..model.panels import MOST_LOCAL_PANEL_BYTES
 from ..model.resources import cap_by_file_limit, count_usable_cpus
 from ..model.tensor import Tensor
 from ..model.values import Reader, Values
@@ -45,7 +46,7 @@ class Threads:
         if self._has_ended:  # Ctrl-C must not wait for the rest of a large tensor.
             raise CancelledError
         if not hasattr(self._per_thread, "reader"):
-            self._per_thread.reader = self._readers.enter_context(Reader())
+            self._per_thread.reader = self._readers.enter_context(Reader(MOST_LOCAL_PANEL_BYTES))
         reader: Reader = self._per_thread.reader
         return reader.read_values(tensor)
 

@@ -69,7 +69,7 @@ def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
     head_key = spelling.spell_key(spelling.output_layer_key)
     # The head is the last entry in the pipeline's list of layers.
     last_entry = source.checkpoint.job.pipeline.entry_count.value - 1
-    head = dataclasses.replace(
+    head = replace(
         table,
         key=head_key,
         label=head_key,
@@ -78,7 +78,7 @@ def _add_head(source: Side, spelling: Spelling, table: Copy) -> None:
     )
     tied_head = _find_by_original_key(source.copies, head_key)
     if tied_head:  # The source has saved the tied head too, and those tensors take precedence.
-        head = dataclasses.replace(head, key=tied_head.key, roles=table.roles | tied_head.roles)
+        head = replace(head, key=tied_head.key, roles=table.roles | tied_head.roles)
 
     # The table is [vocabulary, hidden], and a head that Paddle splits by columns is the reverse.
     # A PyTorch head is always like the table. `match` finds the architecture's rule for a key.
@@ -111,7 +111,7 @@ def _transpose_copy(copy: Copy) -> Copy:
     parameter = replace(copy.parameter, split=None)
     if parameter.axis is not None:  # The axis that tensor parallelism splits becomes the other.
         parameter = replace(parameter, axis=1 - parameter.axis)
-    return dataclasses.replace(copy.map_views(views.transpose), parameter=parameter)
+    return replace(copy.map_views(views.transpose), parameter=parameter)
 
 
 def _declare_untied(source: Side) -> None:

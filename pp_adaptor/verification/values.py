@@ -14,7 +14,7 @@ A `Group` lists the copies of one tensor. `Expectations` say what the conversion
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from ..families.family import Family
 from ..model.model import EMA, MASTER, WEIGHT

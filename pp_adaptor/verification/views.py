@@ -7,11 +7,12 @@ lazy, so comparing a tensor of any size takes only the memory of a few boxes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from ..model.boxes import Shape, split_into_boxes
@@ -28,12 +29,14 @@ _MAX_READ_AMPLIFICATION = 4
 """`take` reads one span, gaps included, if that is at most this many times the indices it needs."""
 _STRIP_COLUMNS = 256
 """This many columns of a transposed box fit the processor's cache."""
+_MOST_ELEMENTS_AS_BYTES = 1 << 12
+"""Arrays up to this size are compared as bytes, which takes fewer calls of NumPy."""
 _EXPONENT_MASKS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 """A value with all of these bits set is NaN or infinite."""
+_SIGN_BIT = 0x8000
 
 
-@dataclass(frozen=True)
-class View:
+class View(Struct, frozen=True):
     """A view is an array whose values `read` fetches or computes, for any box of it."""
 
     dtype: str
@@ -45,20 +48,35 @@ class View:
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
-    def boxes(self) -> Iterator[Slices]:
-        """Yields boxes of a bounded size that cover the view."""
-        for corner, extent in split_into_boxes(self.shape, _MAX_BOX_ELEMENTS):
-            yield tuple(slice(start, start + length) for start, length in zip(corner, extent))
+    def boxes(self) -> list[Slices]:
+        """Returns boxes of a bounded size that cover the view."""
+        return _list_boxes(self.shape, _MAX_BOX_ELEMENTS)
+
+
+@lru_cache(maxsize=256)
+def _list_boxes(shape: Shape, max_elements: int) -> list[Slices]:
+    boxes = []
+    for corner, extent in split_into_boxes(shape, max_elements):
+        boxes.append(tuple(slice(start, start + length) for start, length in zip(corner, extent)))
+    return boxes
 
 
 def view_tensor(threads: Threads, tensor: Tensor) -> View:
     """Returns a view of a stored tensor. `threads` has the open files from which it is read."""
+    return View(tensor.dtype, tensor.shape, _StoredTensor(threads, tensor))
 
-    def read(box: Slices) -> NumpyArray:
-        corner = tuple(span.start for span in box)
-        return threads.read_values(tensor.slice_box((corner, _compute_box_shape(box))))
 
-    return View(tensor.dtype, tensor.shape, read)
+class _StoredTensor(Struct, frozen=True, gc=False):
+    """This reads boxes of a tensor. It takes a tenth of the memory that a closure would."""
+
+    threads: Threads
+    tensor: Tensor
+
+    def __call__(self, box: Slices) -> NumpyArray:
+        part = self.tensor
+        for axis, span in enumerate(box):
+            part = part.slice(axis, span.start, span.stop)
+        return self.threads.read_values(part)
 
 
 def make_zeros(dtype: str, shape: Shape) -> View:
@@ -137,11 +155,14 @@ def transpose(view: View) -> View:
     """Returns the view with its last two axes swapped. A vector stays as it is."""
     if len(view.shape) < 2:
         return view
+    return View(view.dtype, _swap_last_two(view.shape), _Transposed(view))
 
-    def read(box: Slices) -> NumpyArray:
-        return view.read(_swap_last_two(box)).swapaxes(-1, -2)
 
-    return View(view.dtype, _swap_last_two(view.shape), read)
+class _Transposed(Struct, frozen=True, gc=False):
+    view: View
+
+    def __call__(self, box: Slices) -> NumpyArray:
+        return self.view.read(_swap_last_two(box)).swapaxes(-1, -2)
 
 
 def merge_last_axes(view: View) -> View:
@@ -212,6 +233,8 @@ def view_as_bits(values: NumpyArray) -> NumpyArray:
 def have_same_bits(first: NumpyArray, second: NumpyArray) -> bool:
     if first.shape != second.shape or first.itemsize != second.itemsize:
         return False
+    if first.size <= _MOST_ELEMENTS_AS_BYTES:
+        return first.tobytes() == second.tobytes()
     first = view_as_bits(first)
     second = view_as_bits(second)
     are_contiguous = first.flags.c_contiguous and second.flags.c_contiguous
@@ -235,13 +258,14 @@ def find_non_finite(values: NumpyArray, dtype: str) -> set[str]:
         return set()
     mask = _EXPONENT_MASKS.get(dtype)
     if mask:  # The bits of a half type are far quicker to test than its values.
-        exponents = view_as_bits(values) & mask
-        if not (exponents == mask).any():
+        largest_positive = values.view(np.int16).max(initial=0)
+        largest_negative = values.view(np.uint16).max(initial=0)
+        if largest_positive < mask and largest_negative < (mask | _SIGN_BIT):
             return set()
+    elif dtype in ("float32", "float64") and np.isfinite(values).all():
+        return set()
     kinds = set()
     with np.errstate(all="ignore"):
-        if np.isfinite(values).all():
-            return set()
         if np.isnan(values).any():
             kinds.add("NaN")
         if np.isinf(values).any():

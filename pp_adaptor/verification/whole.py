@@ -20,10 +20,11 @@ It has a lazily read `View` for each of its roles: the weight, the moments and s
 
 from __future__ import annotations
 
-from dataclasses import replace
+import dataclasses
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..conventions.config import Config
 from ..conventions.sizes import compute_size
@@ -221,7 +222,7 @@ class SplitRules:
         rule = self.find_rule(copy)
         if rule and rule.widths_from:
             widths = [compute_size(width, self._config, copy.label) for width in rule.widths_from]
-            rule = replace(rule, widths=widths, widths_from=[])
+            rule = dataclasses.replace(rule, widths=widths, widths_from=[])
         if rule and (len(rule.widths) > 1 or rule.most_parts) and not self._has_dist_tensors:
             return _find_columns_of_sections(
                 rule, copy.shape[axis], len(copy.main_parts), copy.label

@@ -176,7 +176,7 @@ def test_scales_that_do_not_fit_are_refused(lost, block, cause, tmp_path):
 
 def test_verify_has_its_own_arithmetic(model, tmp_path, monkeypatch):
     def unscaled(store, box, read):
-        return read(store.base.slice_box(box)).astype("float32")
+        yield slice(None), read(store.base.slice_box(box)).astype("float32")
 
     monkeypatch.setattr(arithmetic, "_compute_block_scaled", unscaled)
     adapt(model.folder, tmp_path / "out", dtype="bfloat16")

@@ -96,7 +96,7 @@ def test_a_key_that_fits_two_weights_is_refused(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16])
 def test_a_dora_has_its_lengths_when_read_in_small_blocks(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(dora, "_BLOCK_ELEMENTS", 5)
-    monkeypatch.setattr(values, "STRIP_BYTES", 64)
+    monkeypatch.setattr(values, "SPAN_BYTES", 64)
     base, adapter = save_pair(tmp_path, DORA, {"use_dora": True}, dtype)
     convert(base, tmp_path / "out", merge_lora=adapter, dtype="float32")
     lengths = np.linalg.norm(indexed_tensors(tmp_path / "out")[f"{QUERY}.weight"], axis=1)

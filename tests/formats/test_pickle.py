@@ -370,3 +370,25 @@ def test_a_token_may_lie_across_the_edge_of_a_window(file, protocol):
     for shift in range(0, 330, 3):
         saved = [*["y" * 100 + str(n) for n in range(35)], *[1] * shift, *values, OrderedDict(a=1)]
         assert read_pickle(file(saved, protocol)) == saved
+
+
+SMALL_VALUES = st.none() | st.booleans() | st.integers(0, 70_000) | st.sampled_from(["a", "dtype"])
+ROWS = st.lists(SMALL_VALUES | st.lists(SMALL_VALUES, max_size=4).map(tuple), max_size=20)
+
+
+@SEEDED
+@given(st.lists(ROWS, min_size=1, max_size=3), st.sampled_from(PROTOCOLS))
+def test_runs_of_constants_that_come_again_read_as_python_reads_them(rows, protocol):
+    # Copies have the same opcodes again, and the originals are then fetched from the memo.
+    copies = [[pickle.loads(pickle.dumps(item)) for item in row] for row in rows * 30]
+    value = [copies, [list(row) for row in copies]]
+    assert repr(parse_pickle(pickle.dumps(value, protocol))) == repr(value)
+    assert repr(parse_pickle(dump_pickle(value))) == repr(value)
+
+
+def test_a_place_in_the_memo_that_is_filled_again_gives_its_new_value():
+    store = pickle.BINPUT + b"\0" + pickle.POP
+    fetch_twice = pickle.MARK + (pickle.BINGET + b"\0") * 2 + pickle.TUPLE
+    opcodes = [pickle.NEWTRUE, store, fetch_twice, pickle.NONE, store, fetch_twice, pickle.TUPLE2]
+    data = pickle.PROTO + b"\2" + b"".join(opcodes) + pickle.STOP
+    assert parse_pickle(data) == pickle.loads(data) == ((True, True), (None, None))

@@ -20,7 +20,7 @@ from pp_adaptor.merge.executing import execute_order
 from pp_adaptor.merge.journal import Journal
 from pp_adaptor.merge.orders import Order, Receipt
 from pp_adaptor.merge.pool import LocalPool
-from pp_adaptor.model import stores
+from pp_adaptor.model import stores, values
 from pp_adaptor.model.tensor import InFile, Tensor, concatenate, stack
 from tests.model.test_tensor import SEEDED, making
 from tools.pangu_model import write_model
@@ -49,6 +49,7 @@ def limits(task, block, span=1 << 23, open_files=128):
         mock.patch.multiple(
             copying, BLOCK_BYTES=block, SPAN_BYTES=span, MOST_PRELOADED_BYTES=2 * span
         ),
+        mock.patch.object(copying, "SMALL_CHUNK_BYTES", min(block // 2, copying.SMALL_CHUNK_BYTES)),
         mock.patch.multiple(targets, MOST_OPEN_FILES=open_files),
     ):
         yield
@@ -165,6 +166,29 @@ def test_no_read_grows_with_the_tensor(tmp_path, reads):
     with limits(1 << 16, 1 << 12):
         assert write(tmp_path, files)[0] == [array[:, 1:-1].astype("f2").tobytes()]
     assert max(reads) <= 1 << 12
+
+
+def test_many_tiny_tensors_take_one_read_and_one_write(tmp_path, reads, monkeypatch):
+    array = noise(600, 8)
+    matrices = stored(tmp_path, array).split(0, 200)
+    parts = [part for matrix in reversed(matrices) for part in (b"head", matrix.transpose())]
+    pwrite = mock.Mock(wraps=os.pwrite)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    [written], _ = write(tmp_path, [OutputFile("target", parts)])
+    assert written == b"".join(b"head" + m.T.tobytes() for m in reversed(np.split(array, 200)))
+    assert reads == [array.nbytes]
+    assert pwrite.call_count == 1
+
+
+def test_a_transposed_fused_weight_is_read_once_and_not_row_by_row(tmp_path, reads, monkeypatch):
+    array = noise(400, 300)
+    gate, up = stored(tmp_path, array).split(0, 2)
+    fused = concatenate([gate.transpose(), up.transpose()], axis=1)
+    monkeypatch.setattr(values, "SPAN_BYTES", 1 << 16)
+    with limits(1 << 20, 1 << 15, span=1 << 16):
+        [written], _ = write(tmp_path, [OutputFile("target", [fused])])
+    assert written == array.T.tobytes()
+    assert reads == [gate.nbytes, up.nbytes]
 
 
 def test_a_system_with_no_fadvise_and_short_writes(tmp_path, monkeypatch):

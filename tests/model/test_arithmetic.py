@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from pp_adaptor.model import values
+from pp_adaptor.model import arithmetic, values
 from pp_adaptor.model.tensor import BlockScaled, InFile, InMemory, LowRankSum, RescaledSum, Tensor
 from pp_adaptor.model.values import Reader
 
@@ -40,11 +40,23 @@ STEPS = [
 @pytest.mark.parametrize(("store", "whole"), MATRICES, ids=["rescaled", "sum", "scaled"])
 @pytest.mark.parametrize(("lazily", "in_numpy"), STEPS)
 @pytest.mark.parametrize("strip", [8, 100, 1 << 20])
-def test_a_part(store, whole, lazily, in_numpy, strip, monkeypatch):
-    monkeypatch.setattr(values, "STRIP_BYTES", strip)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_part(store, whole, lazily, in_numpy, strip, dtype, monkeypatch):
+    monkeypatch.setattr(values, "SPAN_BYTES", strip)
+    monkeypatch.setattr(arithmetic, "BAND_ELEMENTS", 25)
     with Reader() as reader:
-        part = reader.read_values(lazily(Tensor.from_computed_store(store, "float32")))
-    np.testing.assert_array_equal(part, in_numpy(whole))
+        part = reader.read_values(lazily(Tensor.from_computed_store(store, dtype)))
+    np.testing.assert_array_equal(part, in_numpy(whole).astype(dtype))
+
+
+@pytest.mark.parametrize(("lazily", "in_numpy"), STEPS)
+def test_each_overflow_of_a_part_is_counted_once(lazily, in_numpy, monkeypatch):
+    monkeypatch.setattr(arithmetic, "BAND_ELEMENTS", 25)
+    store = LowRankSum(BASE, LEFT, RIGHT, 2000)
+    with Reader() as reader:
+        reader.read_values(lazily(Tensor.from_computed_store(store, "float16")))
+    is_too_large = abs(in_numpy(W + 2000 * A @ B)) >= 65520
+    assert reader.overflowed == np.count_nonzero(is_too_large) > 0
 
 
 def test_released_stores_keep_the_form_that_their_manifests_have_digested():

@@ -38,8 +38,8 @@ def in_memory(array):
     return Tensor.from_store(InMemory(array.tobytes()), 0, array.dtype.name, array.shape)
 
 
-def read(tensor):
-    with Reader() as reader:
+def read(tensor, local_panel_bytes=0):
+    with Reader(local_panel_bytes) as reader:
         return reader.read_values(tensor)
 
 
@@ -154,7 +154,7 @@ def making(data):
 def test_any_chain_of_operations_reads_as_numpy_computes_it(data):
     with making(data) as maker:
         tensor, array = maker.derived()
-        actual = read(tensor)
+        actual = read(tensor, local_panel_bytes=data.draw(st.sampled_from([0, 100, 1 << 20])))
         assert (actual.shape, actual.dtype) == (array.shape, array.dtype)
         assert actual.tobytes() == array.tobytes()
         assert comparing.compute_md5(tensor) == hashlib.md5(array.tobytes()).hexdigest()

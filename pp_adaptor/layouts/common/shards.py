@@ -48,7 +48,7 @@ def read_format_tag(source: Source, stem: str) -> str | None:
     """Returns the format tag of the first file of this stem, if it has one."""
     for name in source.top_names:
         if name.startswith(stem) and name.endswith(".safetensors"):
-            file = source.read_if_present(name, read_safetensors)
+            file = source.preview(name, read_safetensors)
             return file.metadata.get("format") if file else None
     return None
 

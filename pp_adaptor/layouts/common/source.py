@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ...errors import InputError, Mismatch, Problems
 from ...evidence.owners import StageState
@@ -31,6 +31,7 @@ from ...paths import AnyPath, list_paths, resolve_location
 from ...storage.locations import Location, have_same_bytes, is_file, is_name_taken, list_names
 from ...storage.urls import Url
 from ...text import is_plain_text
+from .deferred import IndexFile
 from .reading_ahead import ReadAhead
 
 T = TypeVar("T")
@@ -40,6 +41,13 @@ _ADAPTER_CONFIGS = {
     "lora_model_state.pdparams": "lora_config.json",
 }
 """An adapter's tensor file needs the config of this name beside it."""
+
+
+class _Preview(NamedTuple):
+    """This is what a reader has made of a file, with the file's size and time just before."""
+
+    fingerprints: Fingerprints
+    contents: Any
 
 
 class Source:
@@ -76,6 +84,12 @@ class Source:
         """This asks a layout to pass over the slots that lie in one file with weights."""
         self.hides_masters = False
         """This asks it to pass over such master weights as well."""
+        self.own_blocks: Collection[int] | None = None
+        """For a running rank, these number its blocks. A layout may then index only their share."""
+        self.is_partly_indexed = False
+        """A layout sets this if it does so."""
+        self.deferred_files: dict[str, IndexFile] = {}
+        """These files are indexed only once a `DeferringReader` needs them."""
 
         self.irregular_files: dict[str, Location] = {}
         """These are broken links and the like. A layout's own files must not be among them."""
@@ -97,6 +111,7 @@ class Source:
         """These have the assumptions that matter only if the optimizer state is used."""
         self.transposed_sublayers: list[str] = []
         """The reader has transposed the weights of these patterns, as a family told it to."""
+        self._previews: dict[tuple[str, object], _Preview] = {}
 
         self._check_roots()
         self.lone_file: str | None = None
@@ -263,6 +278,11 @@ class Source:
         """
         if name not in self.files:
             return None
+        preview = self._previews.pop((name, reader), None)
+        # A running job may have written the file again since its preview.
+        if preview and preview.fingerprints == take_fingerprints([self.files[name]]):
+            contents: T = preview.contents
+            return contents
         with self.problems.gathering():
             try:
                 if isinstance(self.files[name], Url):
@@ -271,6 +291,16 @@ class Source:
             except OSError as error:
                 raise InputError(f"{self.files[name]}: {error.strerror}") from None
         return None  # The reader's error has been added to the problems.
+
+    def preview(self, name: str, reader: Callable[[Location], T]) -> T | None:
+        """Does what `read_if_present` does, and keeps the result for the file's next reading."""
+        if name not in self.files:
+            return None
+        fingerprints = take_fingerprints([self.files[name]])
+        contents = self.read_if_present(name, reader)
+        if contents is not None:
+            self._previews[name, reader] = _Preview(fingerprints, contents)
+        return contents
 
     @cached_property
     def _read_ahead(self) -> ReadAhead:

@@ -16,6 +16,8 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ...conventions.names import parse_counters
 from ...storage.locations import is_folder, list_names
 from ..common import trainer_files
@@ -32,6 +34,8 @@ from .dialect import (
 )
 from .ema import gather_averages
 from .gather import METADATA_NAME, GatheredTensor, gather_folder, has_metadata
+from .metadata import ChooseSkipped
+from .one_rank import choose_unneeded_keys
 from .skipping import choose_skipped_keys
 
 _TRAINER_FILE = re.compile(r"training_args\.bin|trainer_state\.\w+|saved_signal_\d+")
@@ -93,9 +97,7 @@ def gather_checkpoint(source: Source) -> GatheredCheckpoint:
     if not any(METADATA_NAME.fullmatch(name) for name in source.top_names):
         folders = _list_trainer_folders(source)
 
-    choose_skipped = None
-    if source.hides_slots and not folders:
-        choose_skipped = partial(choose_skipped_keys, with_masters=source.hides_masters)
+    choose_skipped = _choose_skipping(source, has_trainer_folders=bool(folders))
 
     tensors: dict[str, GatheredTensor] = {}
     master_keys = set()
@@ -106,7 +108,7 @@ def gather_checkpoint(source: Source) -> GatheredCheckpoint:
                 if key in tensors:  # Some jobs save a master weight under its weight's very key.
                     key = f"{key}.{MASTER_ENDING}"
                     # `nested_keys` is the key's path in the nested state dict, and must match it.
-                    gathered = gathered._replace(nested_keys=(key,))
+                    gathered = replace(gathered, nested_keys=(key,))
                 if not _is_tensor_name(key):
                     master_keys.add(key)
             if key in tensors:
@@ -114,6 +116,15 @@ def gather_checkpoint(source: Source) -> GatheredCheckpoint:
             else:
                 tensors[key] = gathered
     return GatheredCheckpoint(tensors, master_keys, folders, rank_count, skipped_keys)
+
+
+def _choose_skipping(source: Source, has_trainer_folders: bool) -> ChooseSkipped | None:
+    """Returns the function that picks the keys to pass over, or None if all are wanted."""
+    if source.hides_slots and not has_trainer_folders:
+        return partial(choose_skipped_keys, with_masters=source.hides_masters)
+    if source.is_partly_indexed:
+        return partial(choose_unneeded_keys, own_blocks=source.own_blocks or ())
+    return None
 
 
 def list_whole_tensors(source: Source) -> Iterator[ListedTensor]:

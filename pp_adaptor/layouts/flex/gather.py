@@ -15,6 +15,8 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ...conventions.names import is_temporary
 from ...errors import InputError, list_some
 from ...formats.any_file import read_weights
@@ -23,17 +25,19 @@ from ...model.dtypes import DTYPES
 from ...model.model import Duplicate
 from ...model.tensor import Tensor
 from ...storage.locations import Location
+from ..common.deferred import defer_tensor
 from ..common.optimizer_file import refuse_fused_buffers
 from ..common.source import Source
 from .equal_files import EqualFiles, hash_small_file
 from .metadata import ChooseSkipped, Metadata, Shard, read_metadata
+from .one_rank import refuse_dist_tensors
 from .tiling import join_shards
 
 METADATA_NAME = re.compile(r"\d+\.metadata")
 _DATA_NAME = re.compile(r"(?P<rank>\d{1,6})_\d+\.(distcp|safetensors)", re.ASCII)
 
 
-class GatheredTensor(NamedTuple):
+class GatheredTensor(Struct, frozen=True, gc=False):
     """A gathered tensor is a whole tensor, with what the files tell of how it was saved."""
 
     tensor: Tensor
@@ -85,6 +89,8 @@ def gather_folder(
     for file_name, shards in _list_shards_by_file(metadata, ranks_by_file).items():
         if metadata.skipped_keys and not shards:  # The file has nothing that is wanted.
             source.claimed_files[folder + file_name] = None
+        elif file_name in ranks_by_file and source.is_partly_indexed:
+            data_files.defer_file(folder + file_name, shards, ranks_by_file[file_name])
         elif file_name in ranks_by_file:
             data_files.index_file(folder + file_name, shards, ranks_by_file[file_name])
         else:
@@ -141,7 +147,7 @@ def _list_shards_by_file(
     return shards_by_file
 
 
-class _StoredShard(NamedTuple):
+class _StoredShard(Struct, frozen=True, gc=False):
     """A stored shard is a shard of the metadata, with the tensor that a rank's file has for it."""
 
     shard: Shard
@@ -190,6 +196,19 @@ class _DataFiles:
         for shard in shards:
             self._add_shard(path, shard, contents.get(shard.key), rank)
         self._add_unlisted_tensors(path, shards, contents)
+
+    def defer_file(self, file_name: str, shards: list[Shard], rank: int) -> None:
+        """Takes the metadata's word for what a file holds, until one of its shards is read."""
+        self.source.claimed_files[file_name] = None
+        self.source.deferred_files[file_name] = partial(
+            _index_deferred_file, self.source, self.metadata, file_name, shards
+        )
+        for shard in shards:
+            dtype = self.metadata.tensors[shard.key].dtype
+            if dtype is None or dtype not in DTYPES:
+                raise InputError(f"the metadata alone does not show the type of {shard.key}")
+            tensor = defer_tensor(file_name, shard.key, dtype, shard.stored_shape)
+            self.stored_shards[shard.key].append(_StoredShard(shard, tensor, "", rank))
 
     def gather_tensor(self, key: str) -> GatheredTensor:
         """Joins the shards of one key. Every file must have been indexed before."""
@@ -251,6 +270,8 @@ class _DataFiles:
 
     def _check_unlisted_tensors(self, key: str, shards: list[Shard]) -> None:
         """Reports the unlisted tensors of a key that cannot be replicas of one of its shards."""
+        if key not in self.unlisted_tensors:
+            return
         shapes = {shard.stored_shape for shard in shards}
         for path, tensor in self.unlisted_tensors[key]:
             # A box is the metadata's record of one shard: its offset and shape.
@@ -272,6 +293,18 @@ class _DataFiles:
             f"{path}: {problem}\n"
             "The metadata may be left from an earlier save into the same folder."
         )
+
+
+def _index_deferred_file(
+    source: Source, metadata: Metadata, file_name: str, shards: list[Shard]
+) -> dict[str, Tensor]:
+    """Returns a file's tensors by key, and refuses it if it disagrees with the metadata."""
+    data_files = _DataFiles(source, metadata)
+    data_files.index_file(file_name, shards, rank=0)
+    source.problems.raise_any()
+    stored_shards = [stored for (stored, *_) in data_files.stored_shards.values()]
+    refuse_dist_tensors(stored.name for stored in stored_shards)
+    return {stored.shard.key: stored.tensor for stored in stored_shards}
 
 
 def _choose_name(stored_shards: list[_StoredShard]) -> str:

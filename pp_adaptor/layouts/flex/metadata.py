@@ -23,15 +23,25 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache
 from math import prod
 from operator import add
 from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ...errors import InputError, list_some
 from ...formats.output import OutputFile
 from ...formats.pickle_objects import Instance, Scalar, is_shape
 from ...formats.pickle_reader import read_pickle
-from ...formats.pickle_writer import lay_out_pickle
+from ...formats.pickle_writer import (
+    FilledTemplate,
+    Pickled,
+    PickleTemplate,
+    dump_pickle,
+    lay_out_pickle,
+)
 from ...model.boxes import Shape
 from ...storage.locations import Location
 
@@ -50,7 +60,7 @@ _ShardsByPosition = dict[tuple[str, Shape, ElementRange | None], dict[Shape, "Sh
 """This table finds a shard by its key, corner and flat range, and then by its extent."""
 
 
-class Shard(NamedTuple):
+class Shard(Struct, frozen=True, gc=False):
     """A shard is a box of a tensor, or a range of the elements in that box."""
 
     key: str
@@ -70,7 +80,7 @@ class Shard(NamedTuple):
         return (stop - start,)
 
 
-class GlobalTensor(NamedTuple):
+class GlobalTensor(Struct, frozen=True, gc=False):
     """A global tensor is the whole that the shards of one key make up."""
 
     dtype: str | None
@@ -120,13 +130,12 @@ def _parse_metadata(fields: _Fields, choose_skipped: ChooseSkipped | None) -> Me
 
     tensors = {}
     described_shards: _ShardsByPosition = defaultdict(dict)
+    box_parser = _BoxParser()
     for key, instances in fields["state_dict_metadata"].items():
         if not isinstance(key, str):
             raise TypeError
         boxes = [_get_fields(instance, "LocalTensorMetadata") for instance in instances]
-        # Replicas repeat a shard. The dictionary drops the repeats and keeps the order.
-        shards = list(dict.fromkeys(_parse_shard(key, box) for box in boxes))
-        tensors[key] = _describe_global_tensor(key, boxes, shards)
+        tensors[key], shards = box_parser.parse_boxes(key, boxes)
         for shard in shards:
             described_shards[key, shard.corner, shard.flat_range][shard.extent] = shard
 
@@ -142,6 +151,31 @@ def _drop_keys(fields: _Fields, keys: Collection[str]) -> _Fields:
         if _get_fields(instance, "LocalTensorIndex")["tensor_key"] not in keys:
             file_names[instance] = file_name
     return fields | {"state_dict_metadata": boxes, "storage_metadata": file_names}
+
+
+class _BoxParser:
+    """A box parser checks each way of cutting a tensor once, since like layers are cut alike."""
+
+    def __init__(self) -> None:
+        self._results: dict[object, tuple[GlobalTensor, list[Shard]]] = {}
+
+    def parse_boxes(self, key: str, boxes: list[_Fields]) -> tuple[GlobalTensor, list[Shard]]:
+        """Returns the whole tensor that the boxes of a key describe, and its shards."""
+        all_fields = tuple([(*box.keys(), *box.values()) for box in boxes])
+        try:
+            tensor, shards = self._results[all_fields]
+        except KeyError:
+            self._results[all_fields] = _parse_boxes(key, boxes)
+            return self._results[all_fields]
+        except TypeError:  # A shape that was saved as a list cannot be hashed.
+            return _parse_boxes(key, boxes)
+        return tensor, [replace(shard, key=key) for shard in shards]
+
+
+def _parse_boxes(key: str, boxes: list[_Fields]) -> tuple[GlobalTensor, list[Shard]]:
+    # Replicas repeat a shard. The dictionary drops the repeats and keeps the order.
+    shards = list(dict.fromkeys(_parse_shard(key, box) for box in boxes))
+    return _describe_global_tensor(key, boxes, shards), shards
 
 
 def _get_fields(instance: Any, class_name: str) -> _Fields:
@@ -265,23 +299,37 @@ def lay_out_metadata_file(
     nested_keys: Mapping[str, tuple[str, ...]],
 ) -> OutputFile:
     """Returns a .metadata file as Paddle 3.3 writes it. Each shard comes with its file's name."""
-    state_dict_metadata: dict[str, list[Instance]] = {key: [] for key in tensors}
+    state_dict_metadata: dict[str, list[Pickled]] = {key: [] for key in tensors}
     storage_metadata = {}
     for shard, file_name in shards_with_files:
         tensor = tensors[shard.key]
-        position = {
-            "global_offset": shard.corner,
-            "local_shape": shard.extent,
-            "is_flattened": shard.flat_range is not None,
-            "flattened_range": shard.flat_range,
-        }
-        box = position | {"dtype": tensor.dtype, "global_shape": tensor.shape}
-        state_dict_metadata[shard.key].append(Instance(_PADDLE_MODULE, "LocalTensorMetadata", box))
-        index = position | {"tensor_key": shard.key, "replica_id": None}
-        storage_metadata[Instance(_PADDLE_MODULE, "LocalTensorIndex", index)] = file_name
+        box, index_template = _pickle_records(shard.corner, shard.extent, shard.flat_range, tensor)
+        state_dict_metadata[shard.key].append(box)
+        storage_metadata[FilledTemplate(index_template, shard.key)] = file_name
     fields = {
         "state_dict_metadata": state_dict_metadata,
         "storage_metadata": storage_metadata,
         "flat_mapping": nested_keys,
     }
     return OutputFile(path, lay_out_pickle(Instance(_PADDLE_MODULE, "Metadata", fields)))
+
+
+@lru_cache(maxsize=4096)
+def _pickle_records(
+    corner: Shape, extent: Shape, flat_range: ElementRange | None, tensor: GlobalTensor
+) -> tuple[Pickled, PickleTemplate]:
+    """Returns a shard's `LocalTensorMetadata`, and its `LocalTensorIndex` with a hole for the key.
+
+    They are cached, since the shards of like layers differ only in their keys.
+    """
+    position = {
+        "global_offset": corner,
+        "local_shape": extent,
+        "is_flattened": flat_range is not None,
+        "flattened_range": flat_range,
+    }
+    box_fields = position | {"dtype": tensor.dtype, "global_shape": tensor.shape}
+    box = Instance(_PADDLE_MODULE, "LocalTensorMetadata", box_fields)
+    index_fields = position | {"tensor_key": PickleTemplate.HOLE, "replica_id": None}
+    index = Instance(_PADDLE_MODULE, "LocalTensorIndex", index_fields)
+    return Pickled(dump_pickle(box)), PickleTemplate(index)

@@ -16,7 +16,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from math import ceil
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ...conventions import experts
 from ...conventions.keys import Keys, group_keys_by_tensor
@@ -32,8 +33,7 @@ from .dialect import Dialect
 from .metadata import ElementRange, GlobalTensor, Shard
 
 
-@dataclass(frozen=True)
-class StateDictItem:
+class StateDictItem(Struct, frozen=True, gc=False):
     """An item is one shard in a rank's state dict, with all that the metadata says of it."""
 
     role: str
@@ -45,13 +45,48 @@ class StateDictItem:
     """This is the data, with Paddle's tensor name for it, such as `linear_0.w_0`."""
 
 
-class _LocalBox(NamedTuple):
+class _LocalBox(Struct, frozen=True, gc=False):
     """A local box is a rank's part of a tensor, with its place in the whole."""
 
     tensor: Tensor
     corner: Shape
     """This is the part's offset along each axis of the whole tensor."""
     global_shape: Shape
+
+
+class DividedStage(Struct, frozen=True):
+    """A divided stage says which of a stage's keys each expert rank has."""
+
+    keys_by_ep_rank: list[Keys]
+    divided_keys: Collection[str]
+    """These are the keys of the experts and the stacks that the expert ranks divide."""
+
+
+def divide_stage(stage_keys: Keys, job: Job) -> DividedStage:
+    """Gives each expert's keys to its rank, and all other keys, a stack's too, to every rank."""
+    degree = job.ep.value
+    if not _are_experts_divided(job):
+        return DividedStage([stage_keys] * degree, divided_keys=())
+    places = experts.assign_expert_ranks([key for key, _ in stage_keys], degree)
+    stack_sizes = {key: p.shape[0] for key, p in stage_keys if is_stacked(key) and p.shape}
+    for key, expert_count in stack_sizes.items():
+        if expert_count % degree:
+            raise experts.make_indivisible_ep_error(degree, expert_count, key, stack_sizes.values())
+
+    keys_by_ep_rank: list[Keys] = [[] for _ in range(degree)]
+    for item in stage_keys:
+        key, _ = item
+        if key in places:
+            keys_by_ep_rank[places[key].rank].append(item)
+        else:
+            for rank_keys in keys_by_ep_rank:
+                rank_keys.append(item)
+    return DividedStage(keys_by_ep_rank, places.keys() | stack_sizes.keys())
+
+
+def _are_experts_divided(job: Job) -> bool:
+    """Tells whether each expert rank holds only some of the experts."""
+    return job.ep.value > 1 and job.experts.value != "replicated"
 
 
 @dataclass(frozen=True)
@@ -66,44 +101,18 @@ class TargetRank:
     mp_rank: int
     ep_rank: int
 
-    def list_items(self, stage_keys: Keys) -> list[StateDictItem]:
+    def list_items(self, stage: DividedStage) -> list[StateDictItem]:
         """Returns the rank's weights, then its state slot by slot, then its master weights."""
-        expert_ranks = self._assign_expert_ranks(stage_keys)
-        keys = []
-        for key, parameter in stage_keys:
-            if key not in expert_ranks or expert_ranks[key] == self.ep_rank:
-                keys.append((key, parameter))
-
+        keys = stage.keys_by_ep_rank[self.ep_rank]
         items = []
         for key, parameter in keys:
             for role in self._list_weight_roles(parameter):
                 items.append(self._make_item(key, parameter, role, flat_range=None))
-        for key, parameter, flat_range in self._find_owned_state(keys, expert_ranks):
+        for key, parameter, flat_range in self._find_owned_state(keys, stage.divided_keys):
             state_roles = parameter.state.keys() - {WEIGHT, *self._list_weight_roles(parameter)}
             for role in state_roles:
                 items.append(self._make_item(key, parameter, role, flat_range))
         return sorted((item for item in items if item is not None), key=_make_sort_key)
-
-    @property
-    def _are_experts_divided(self) -> bool:
-        """This is set when each expert rank holds only some of the experts."""
-        return self.job.ep.value > 1 and self.job.experts.value != "replicated"
-
-    def _assign_expert_ranks(self, keys: Keys) -> dict[str, int]:
-        """Returns the expert rank that holds each expert's key. Every rank has part of a stack."""
-        if not self._are_experts_divided:
-            return {}
-        degree = self.job.ep.value
-        places = experts.assign_expert_ranks([key for key, _ in keys], degree)
-        expert_ranks = {key: rank for key, (rank, _) in places.items()}
-        stack_sizes = {key: p.shape[0] for key, p in keys if is_stacked(key) and p.shape}
-        for key, expert_count in stack_sizes.items():
-            if expert_count % degree:
-                raise experts.make_indivisible_ep_error(
-                    degree, expert_count, key, stack_sizes.values()
-                )
-            expert_ranks[key] = self.ep_rank  # `_cut_own_experts` later slices out its part.
-        return expert_ranks
 
     def _list_weight_roles(self, parameter: Parameter) -> list[str]:
         """Returns the roles that a rank saves whether or not it owns the optimizer state.
@@ -126,6 +135,8 @@ class TargetRank:
 
         The range is None if the rank has all of the parameter's state.
         """
+        if all(parameter.state.keys() == {WEIGHT} for _, parameter in keys):
+            return
         plan = self.job.sharding_plan.value
         tensors = group_keys_by_tensor(keys)
         parameters = [parameter for _, parameter in tensors]
@@ -177,7 +188,7 @@ class TargetRank:
             return _LocalBox(tensor, make_origin(len(tensor.shape)), tensor.shape)
         if is_stacked(key):
             tensor = self._flatten_stack(key, tensor)
-            if self._are_experts_divided:
+            if _are_experts_divided(self.job):
                 return self._cut_own_experts(tensor)
 
         corner = make_origin(len(tensor.shape))

@@ -34,6 +34,7 @@ from ..common.source import Source
 from .dialect import MODEL_FOLDER, STATE_FOLDER, choose_state_keys
 from .ema import add_averages
 from .folders import gather_checkpoint
+from .one_rank import refuse_hidden_ties, wants_partial_index
 from .parameters import (
     has_master_without_weight,
     make_parameters,
@@ -41,7 +42,7 @@ from .parameters import (
     unflatten_stacks,
 )
 from .stages import are_names_misleading, split_into_stages
-from .states import SLOT_NAME, TensorsByRole, group_by_parameter
+from .states import TensorsByRole, group_by_parameter, parse_slot_name
 from .strategy import infer_expert_degree, infer_sharding_kind, infer_tensor_degree
 
 
@@ -50,6 +51,7 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     model, job = read_side_files(source, FlexFiles())
     scheduler = read_scheduler(source)
     _note_state_left_out(source)
+    source.is_partly_indexed = wants_partial_index(source)
     checkpoint = gather_checkpoint(source)
     states, files = group_by_parameter(
         checkpoint.tensors, checkpoint.master_keys, checkpoint.skipped_keys
@@ -66,6 +68,8 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     mp = infer_tensor_degree(states, plan.value, source.hints.src_mp)
 
     parameters = make_parameters(states, mp.value, source)
+    if source.is_partly_indexed:
+        refuse_hidden_ties(parameters)
     dtype_doubt = None
     if any(has_master_without_weight(parameter) for parameter in parameters):
         parameters, dtype_doubt = restore_omitted_weights(parameters, model)
@@ -133,8 +137,10 @@ def _collect_ranks_by_key(states: Mapping[str, TensorsByRole]) -> dict[str, froz
     """Returns, for each parameter, the ranks whose files hold some of any of its tensors."""
     ranks_by_key = {}
     for key, state in states.items():
-        rank_sets = [gathered.ranks for gathered in state.values()]
-        ranks_by_key[key] = frozenset().union(*rank_sets)
+        ranks, *other_rank_sets = [gathered.ranks for gathered in state.values()]
+        if other_rank_sets:
+            ranks = ranks.union(*other_rank_sets)
+        ranks_by_key[key] = ranks
     return ranks_by_key
 
 
@@ -184,7 +190,7 @@ def _record_duplicates(duplicates: list[Duplicate], model: Model, source: Source
 
 def _find_caveat(model: Model, job: Job) -> Doubt | None:
     """Returns what stands in the way of converting this checkpoint to another layout."""
-    orphaned_slots = [key for key, _ in model.parameters() if SLOT_NAME.fullmatch(key)]
+    orphaned_slots = [key for key, _ in model.parameters() if parse_slot_name(key)]
     if orphaned_slots:
         return Doubt(
             "nothing in the files says whose optimizer state this is: "

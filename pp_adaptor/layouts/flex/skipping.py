@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from ..common.optimizer_file import MASTERS
 from .dialect import MASTER_ENDING
-from .states import POSSIBLE_SLOT, SLOT_NAME
+from .states import POSSIBLE_SLOT, parse_slot_name
 
 
 def choose_skipped_keys(nested_keys: Mapping[str, tuple[str, ...]], with_masters: bool) -> set[str]:
@@ -27,7 +27,7 @@ def choose_skipped_keys(nested_keys: Mapping[str, tuple[str, ...]], with_masters
         extends_weight_key = stem in innermost_keys and POSSIBLE_SLOT.fullmatch(role)
         if MASTERS in key.split(".") or (extends_weight_key and role == MASTER_ENDING):
             masters.add(key)
-        elif extends_weight_key or SLOT_NAME.fullmatch(key):
+        elif extends_weight_key or parse_slot_name(key):
             slots.add(key)
     weight_count = len(nested_keys) - len(slots) - len(masters)
     # With fewer weights than master weights, some of the latter stand in for the former.

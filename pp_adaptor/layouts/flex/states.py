@@ -35,7 +35,7 @@ _COMMON_SLOT = re.compile(r"(?:moment\d?(?:_max)?|beta\d_pow_acc|velocity)_\d+")
 """This matches the slots of Adam and Momentum, such as `moment1_0` and `beta2_pow_acc_0`."""
 POSSIBLE_SLOT = re.compile(r"_?[a-z][a-z0-9_]*_\d+")
 """This matches a slot of any optimizer, but also the last word of some weights' keys."""
-SLOT_NAME = re.compile(rf"(?P<weight_name>.+?)(?:_fp32_master_\d+)?_{_COMMON_SLOT.pattern}")
+_SLOT_NAME = re.compile(rf"(?P<weight_name>.+?)(?:_fp32_master_\d+)?_{_COMMON_SLOT.pattern}")
 """This matches the tensor name of a common slot, such as `linear_0.w_0_moment1_0`."""
 
 _MAX_GROUP_DEPTH = 2
@@ -69,7 +69,7 @@ def group_by_parameter(
     other_tensors = {key: tensor for key, tensor in tensors.items() if key not in keyed_state}
     named_state = _find_state_by_name(other_tensors)
     weights = {key: tensor for key, tensor in other_tensors.items() if key not in named_state}
-    has_named_state = bool(named_state) or any(map(SLOT_NAME.fullmatch, skipped_keys))
+    has_named_state = bool(named_state) or any(map(parse_slot_name, skipped_keys))
     weights_group = _find_weights_group(weights, has_named_state=has_named_state)
     prefix = f"{weights_group}." if weights_group else ""
 
@@ -88,9 +88,17 @@ def find_tensor_name(state: TensorsByRole) -> str:
     Some jobs save weights under temporary names, but their slots still show the real one.
     """
     for gathered in state.values():
-        if match := SLOT_NAME.fullmatch(gathered.name):
-            return match["weight_name"]
+        if weight_name := parse_slot_name(gathered.name):
+            return weight_name
     return state[WEIGHT].name if WEIGHT in state else ""
+
+
+def parse_slot_name(name: str) -> str | None:
+    """Returns the weight's tensor name from that of one of its common slots, and otherwise None."""
+    if name.endswith((".weight", ".w_0")):  # This spares most names the expression.
+        return None
+    match = _SLOT_NAME.fullmatch(name)
+    return match["weight_name"] if match else None
 
 
 def _describe_files(
@@ -173,6 +181,8 @@ def _find_state_by_name(tensors: Mapping[str, GatheredTensor]) -> dict[str, _Sta
 
     state_keys = {}
     for key in tensors:
+        if not key[-1:].isdigit() and MASTERS not in key:  # A slot's key ends in a number.
+            continue
         if state_key := _parse_named_key(key, weight_keys_by_name):
             state_keys[key] = state_key
     return state_keys

@@ -94,7 +94,7 @@ def _find_even_cuts(states: Mapping[str, TensorsByRole]) -> Iterator[tuple[int, 
     """Yields an axis and its number of pieces, wherever a tensor is cut into equal pieces."""
     for key, state in states.items():
         for gathered in state.values():
-            if _is_stack_cut_only_by_ep(key, gathered):
+            if len(gathered.shards) == 1 or _is_stack_cut_only_by_ep(key, gathered):
                 continue
             for axis, piece_count in enumerate(_count_pieces(gathered)):
                 if piece_count == 1:
@@ -106,7 +106,7 @@ def _find_even_cuts(states: Mapping[str, TensorsByRole]) -> Iterator[tuple[int, 
 
 def find_split_axis(key: str, gathered: GatheredTensor, mp: int) -> int | None:
     """Returns the axis that tensor parallelism has split, which is the last one cut `mp` ways."""
-    if mp == 1 or _is_stack_cut_only_by_ep(key, gathered):
+    if mp == 1 or len(gathered.shards) == 1 or _is_stack_cut_only_by_ep(key, gathered):
         return None
     split_axis = None
     for axis, piece_count in enumerate(_count_pieces(gathered)):

@@ -27,6 +27,10 @@ def join_shards(
     Where the shards cannot be joined, it returns a tensor without data. `add_mismatch` does not
     raise: it records the problem in `source`, to be reported later.
     """
+    if len(stored_shards) == 1:
+        [(shard, tensor)] = stored_shards
+        if shard.flat_range is None and shard.extent == shape:  # The one shard is the whole.
+            return tensor
     dtypes = {tensor.dtype for _, tensor in stored_shards}
     if not dtypes:
         source.add_mismatch(f"{source}: no file holds any of {key}")

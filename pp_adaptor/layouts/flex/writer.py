@@ -27,7 +27,7 @@ from .advice import is_for_a_trainer
 from .dialect import choose_dialect
 from .ema import lay_out_ema_side_files
 from .metadata import Shard, lay_out_metadata_file
-from .rank_state import StateDictItem, TargetRank
+from .rank_state import StateDictItem, TargetRank, divide_stage
 
 ItemsByRank = list[list[StateDictItem]]
 """These are the shards that each rank of the job holds for one folder."""
@@ -60,13 +60,15 @@ def _collect_items_by_folder(context: WriteContext) -> dict[str, ItemsByRank]:
     """Returns, for each folder, what each rank would save into it."""
     degrees = context.degrees
     dialect = choose_dialect(context.job)
-    keys_by_stage = [context.list_stage_keys(stage) for stage in range(degrees.pp)]
+    stages = [
+        divide_stage(context.list_stage_keys(stage), context.job) for stage in range(degrees.pp)
+    ]
     has_flat_stacks = _has_flat_stacks(context)
 
     @cache  # Data-parallel ranks repeat each other.
     def list_items(stage: int, sharding: int, mp: int, ep: int) -> list[StateDictItem]:
         rank = TargetRank(context.job, dialect, has_flat_stacks, sharding, mp, ep)
-        return rank.list_items(keys_by_stage[stage])
+        return rank.list_items(stages[stage])
 
     def make_empty_folder() -> ItemsByRank:
         return [[] for _ in range(degrees.world_size)]
@@ -129,7 +131,7 @@ def _choose_files(candidate_files: dict[Shard, list[str]]) -> dict[Shard, str]:
     shard_counts: Counter[str] = Counter()
     files_by_shard = {}
     for shard, file_names in candidate_files.items():
-        file_name = min(file_names, key=lambda name: (shard_counts[name], name))
+        _, file_name = min([(shard_counts[name], name) for name in file_names])
         shard_counts[file_name] += 1
         files_by_shard[shard] = file_name
     return files_by_shard

@@ -11,10 +11,11 @@ ranks hold a *copy* of a tensor, the first is taken, and all go into `source.sta
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import prod
+
+from msgspec.structs import replace
 
 from ...conventions.experts import is_expert_key
 from ...conventions.names import is_buffer
@@ -184,7 +185,7 @@ class _Joiner:
             return None
         if isinstance(self._model, Adapter):
             # The Trainer has put the parts of a LoRA's weights side by side, even of fused ones.
-            return dataclasses.replace(split, widths=(1,), most_parts=())
+            return replace(split, widths=(1,), most_parts=())
         return split
 
     def _is_divisible(self, split: Split) -> bool:
