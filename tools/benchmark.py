@@ -25,11 +25,14 @@ def _choose_colour(row: Row) -> str:
 
 
 def print_table(case: str, rows: list[Row]) -> None:
-    print(f"\n| {case} | Median seconds (range) | Ratio | Memory | New disk | CPU seconds |")
+    print(
+        f"\n| {case} | Median seconds (range) | Ratio | Memory | New disk | CPU seconds (ratio) |"
+    )
     print(f"{'|---' * 6}|")
-    for name, seconds, ratio, peak, disk, cpu in rows:
+    for name, seconds, ratio, peak, disk, cpu_seconds, cpu_ratio in rows:
         times = f"{median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
-        cells = (name, times, f"{ratio:.2f}", format_bytes(peak), format_bytes(disk), f"{cpu:.1f}")
+        cpu = f"{cpu_seconds:.1f} ({cpu_ratio:.2f})"
+        cells = (name, times, f"{ratio:.2f}", format_bytes(peak), format_bytes(disk), cpu)
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -61,6 +64,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=CASES, metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--folder", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--warm_ups", type=int, default=1, help="rounds that do not count")
     parser.add_argument("--without", action="append", default=[], help="skip rows with this text")
     parser.add_argument("--chart", type=Path, help="where to draw the case `pp`")
     args = parser.parse_args()
@@ -69,7 +73,7 @@ def main() -> None:
         parser.error(f"no such case: {', '.join(unknown_cases)}")
     args.folder.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(Path(pp_adaptor.__file__).parent, quiet=1)  # as an installation does
-    bench = Bench(args.folder.resolve(), args.rounds, args.without)
+    bench = Bench(args.folder.resolve(), args.rounds, args.warm_ups, args.without)
     for case in args.cases:
         rows = getattr(bench, case)()
         print_table(case, rows)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pp_adaptor
 from pp_adaptor.errors import format_bytes
-from tools import bucket_cases, pangu_model, rivals
+from tools import bucket_cases, expert_cases, pangu_model, rivals
 from tools.measuring import Command, Row, alternate
 from tools.synthetic import Gpt, Llama, write_deepseek, write_replicated_flex
 
@@ -23,6 +23,7 @@ CASES = (
     *("cold", "sharing", "serving", "sizes", "tensors", "planning", "plans", "start"),
     *("layers", "patterns", "jobs", "average", "terms", "running"),
     *("stats", "cold_stats", "diff"),
+    *("verify_export", "experts", "expert_growth", "resume", "resume_of_many"),
     *("bucket", "bucket_import", "bucket_peek"),
 )
 
@@ -30,11 +31,12 @@ CASES = (
 class Bench:
     """A bench has a method for each case, and keeps the cases' inputs in its folder."""
 
-    def __init__(self, folder: Path, rounds: int, without: list[str]) -> None:
+    def __init__(self, folder: Path, rounds: int, warm_ups: int, without: list[str]) -> None:
         self.without = without
         self.folder = folder
         self.out = folder / "out"
         self.rounds = rounds
+        self.warm_ups = warm_ups
 
     def made(self, name: str, write: Callable[[Path], object]) -> Path:
         """Returns the folder of an input. `write` makes it once, and it is kept for later runs."""
@@ -64,7 +66,7 @@ class Bench:
         for name, command in commands.items():
             if not any(text in name for text in self.without):
                 chosen[name] = command
-        return alternate(chosen, self.out, self.rounds)
+        return alternate(chosen, self.out, self.rounds, self.warm_ups)
 
     def against_copies(
         self, conversion: Command, others: dict[str, Command] | None = None
@@ -99,24 +101,45 @@ class Bench:
         flex = self.output("flex", self.adapt(self.gpt, "--dst_layout flex --dst_mp 2 --dst_pp 2"))
         return self.against_copies(self.adapt(flex, "--dst_world_size 1"))
 
-    def export(self) -> list[Row]:
-        job = self.output(
+    @property
+    def llama_job(self) -> Path:
+        return self.output(
             "job", self.adapt(self.llama, "--dst_layout trainer --dst_mp 2 --dst_pp 2")
         )
-        return self.against_copies(self.adapt(job, "--dst_layout huggingface"))
+
+    def export(self) -> list[Row]:
+        return self.against_copies(self.adapt(self.llama_job, "--dst_layout huggingface"))
 
     def imported(self) -> list[Row]:
         return self.against_copies(self.adapt(self.llama, "--dst_layout trainer --dst_mp 2"))
 
     def verify(self) -> list[Row]:
-        target = self.output("resharded", self.adapt(self.gpt, RESHARD))
-        copy = self.made("copy", partial(shutil.copytree, target))
+        return self._against_diff(self.gpt, self.output("resharded", self.adapt(self.gpt, RESHARD)))
+
+    def verify_export(self) -> list[Row]:
+        exporting = self.adapt(self.llama_job, "--dst_layout huggingface")
+        return self._against_diff(self.llama_job, self.output("exported", exporting))
+
+    def _against_diff(self, source: Path, target: Path) -> list[Row]:
+        copy = self.made(f"{target.name}_copy", partial(shutil.copytree, target))
         return self.run(
             {
                 "diff -r": Command(["diff", "-r", target, copy], [target, copy]),
-                "pp-adapt": Command([PP_ADAPT, "verify", self.gpt, target], [self.gpt, target]),
+                "pp-adapt": Command([PP_ADAPT, "verify", source, target], [source, target]),
             }
         )
+
+    def experts(self) -> list[Row]:
+        return expert_cases.against_release(self)
+
+    def expert_growth(self) -> list[Row]:
+        return expert_cases.at_ten_times_the_size(self)
+
+    def resume(self) -> list[Row]:
+        return expert_cases.resume_beside_paddle(self)
+
+    def resume_of_many(self) -> list[Row]:
+        return expert_cases.resume_one_of_many(self)
 
     def running(self) -> list[Row]:
         """Twice the layers should need no more memory, in transformers or in PaddleFormers."""

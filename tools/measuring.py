@@ -1,6 +1,8 @@
 """Times commands until their output is on disk, in alternating rounds."""
 
+import json
 import os
+import resource
 import shutil
 import subprocess
 import tempfile
@@ -25,6 +27,8 @@ class Command(NamedTuple):
     is_baseline: bool = False
     prepare: Callable[[], object] = lambda: None
     """This is called before each run, and is not timed."""
+    reports_seconds: bool = False
+    """This is set if the command times its own work, and prints that last, as JSON."""
 
 
 class Run(NamedTuple):
@@ -33,7 +37,7 @@ class Run(NamedTuple):
     """The largest sum of resident sizes over the process tree. Shared pages count in each."""
     new_disk_bytes: int
     cpu_seconds: float
-    """The sum over the process tree, as last sampled."""
+    """The sum over the process tree."""
 
 
 class Row(NamedTuple):
@@ -44,6 +48,8 @@ class Row(NamedTuple):
     peak_bytes: int
     new_disk_bytes: int
     cpu_seconds: float
+    cpu_ratio: float
+    """This is as `ratio`, but of the CPU seconds."""
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -63,16 +69,17 @@ def _set_cache(command: Command) -> None:
                     pass
 
 
-def _sample_tree(pid: int, cpu_seconds_by_pid: dict[int, float]) -> int:
-    """Returns the memory of a process and its descendants, and notes their CPU time so far."""
+def _measure_memory(pid: int) -> int:
+    """Returns the memory of a process and its descendants."""
     with suppress(psutil.Error):
         root = psutil.Process(pid)
-        processes = [root, *root.children(recursive=True)]
-        for process in processes:
-            times = process.cpu_times()
-            cpu_seconds_by_pid[process.pid] = times.user + times.system
-        return sum(process.memory_info().rss for process in processes)
+        return sum(process.memory_info().rss for process in [root, *root.children(recursive=True)])
     return 0
+
+
+def _count_cpu_seconds_of_ended_commands() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def measure(command: Command, output: Path) -> Run:
@@ -83,7 +90,7 @@ def measure(command: Command, output: Path) -> Run:
     _set_cache(command)
     words = list(map(str, command.words))
     peaks = [0]
-    cpu_seconds_by_pid: dict[int, float] = {}
+    cpu_seconds_before = _count_cpu_seconds_of_ended_commands()
     ended = threading.Event()
     used_before = shutil.disk_usage(output.parent).used
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch, tempfile.TemporaryFile() as log:
@@ -92,44 +99,57 @@ def measure(command: Command, output: Path) -> Run:
 
         def sample() -> None:
             while not ended.wait(SAMPLE_SECONDS):
-                peaks.append(_sample_tree(process.pid, cpu_seconds_by_pid))
+                peaks.append(_measure_memory(process.pid))
 
         threading.Thread(target=sample, daemon=True).start()
         status = process.wait()
         ended.set()
         os.sync()
         seconds = time.perf_counter() - started
-        if status:
-            log.seek(0)
-            raise SystemExit(f"{words} failed:\n{log.read().decode()}")
+        log.seek(0)
+        printed = log.read().decode()
+    if status:
+        raise SystemExit(f"{words} failed:\n{printed}")
+    if command.reports_seconds:
+        seconds = json.loads(printed.splitlines()[-1])["seconds"]
+    cpu_seconds = _count_cpu_seconds_of_ended_commands() - cpu_seconds_before
     new_disk_bytes = shutil.disk_usage(output.parent).used - used_before
-    return Run(seconds, max(peaks), max(new_disk_bytes, 0), sum(cpu_seconds_by_pid.values()))
+    return Run(seconds, max(peaks), max(new_disk_bytes, 0), cpu_seconds)
 
 
-def _summarise_runs(name: str, runs: list[Run], baseline_seconds: list[float]) -> Row:
-    ratios = [run.seconds / seconds for run, seconds in zip(runs, baseline_seconds)]
+def _summarise_runs(name: str, runs: list[Run], baseline_runs: list[Run]) -> Row:
+    pairs = list(zip(runs, baseline_runs))
     return Row(
         name=name,
         seconds=[run.seconds for run in runs],
-        ratio=median(ratios),
+        ratio=median(run.seconds / baseline.seconds for run, baseline in pairs),
         peak_bytes=max(run.peak_bytes for run in runs),
         new_disk_bytes=max(run.new_disk_bytes for run in runs),
         cpu_seconds=median(run.cpu_seconds for run in runs),
+        cpu_ratio=median(run.cpu_seconds / baseline.cpu_seconds for run, baseline in pairs),
     )
 
 
-def alternate(commands: Mapping[str, Command], output: Path, rounds: int) -> list[Row]:
-    """Measures each command once a round. Without a baseline, the first command serves as one."""
+def alternate(
+    commands: Mapping[str, Command], output: Path, rounds: int, warm_ups: int
+) -> list[Row]:
+    """Measures each command once a round. Without a baseline, the first command serves as one.
+
+    The first `warm_ups` rounds come on top, and do not count.
+    """
     runs: dict[str, list[Run]] = {name: [] for name in commands}
     names = list(commands)
-    for number in range(rounds):
+    for number in range(-warm_ups, rounds):
         # Each round starts with another, so that none always follows the same one.
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            runs[name].append(measure(commands[name], output))
+            run = measure(commands[name], output)
+            if number >= 0:
+                runs[name].append(run)
     shutil.rmtree(output, ignore_errors=True)
     baselines = [name for name in names if commands[name].is_baseline] or names[:1]
-    baseline_seconds = []
+    baseline_runs = []
     for number in range(rounds):
-        baseline_seconds.append(min(runs[name][number].seconds for name in baselines))
-    return [_summarise_runs(name, runs[name], baseline_seconds) for name in names]
+        candidates = [runs[name][number] for name in baselines]
+        baseline_runs.append(min(candidates, key=lambda run: run.seconds))
+    return [_summarise_runs(name, runs[name], baseline_runs) for name in names]

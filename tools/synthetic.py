@@ -219,8 +219,24 @@ DEEPSEEK_V3 = {
 }
 
 
-def write_deepseek(root: Path, **changes: int) -> None:
-    """Writes DeepSeek-V3's 45,000 tensors at their full size, as holes in a Hugging Face file."""
+TINY_DEEPSEEK = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "moe_intermediate_size": 8,
+    "vocab_size": 64,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "q_lora_rank": 12,
+    "kv_lora_rank": 8,
+    "qk_nope_head_dim": 4,
+    "qk_rope_head_dim": 2,
+    "v_head_dim": 4,
+    "torch_dtype": "float32",
+}
+
+
+def write_deepseek(root: Path, sparse: bool = True, **changes: Any) -> None:
+    """Writes DeepSeek-V3's 45,000 tensors into a Hugging Face file, by default as holes."""
     config: dict[str, Any] = DEEPSEEK_V3 | changes
     hidden = config["hidden_size"]
     table = (config["vocab_size"], hidden)
@@ -229,8 +245,8 @@ def write_deepseek(root: Path, **changes: int) -> None:
     for layer in range(config["num_hidden_layers"]):
         for key, shape in _list_deepseek_block(config, layer):
             shapes[f"model.layers.{layer}.{key}"] = shape
-    tensors = {key: Tensor("bfloat16", shape) for key, shape in shapes.items()}
-    write(root, lay_out_safetensors_file("model.safetensors", tensors, "pt"), sparse=True)
+    tensors = {key: Tensor(config["torch_dtype"], shape) for key, shape in shapes.items()}
+    write(root, lay_out_safetensors_file("model.safetensors", tensors, "pt"), sparse)
     write(root, lay_out_json_file("config.json", config))
 
 

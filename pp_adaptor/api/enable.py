@@ -28,7 +28,7 @@ from ..live.trainer.random_state import copy_random_state
 from ..live.trainer.ranks import failing_together, refuse_disagreement
 from ..model.notes import Notes
 from ..paths import AnyPath
-from .resume import index_checkpoint, list_warnings, load_checkpoint
+from .resume import index_checkpoint, list_warnings, load_checkpoint, load_or_retry_whole
 
 _SETTINGS = "_pp_adapt_settings"
 """An enabled Trainer, or class of Trainers, has its `_Settings` under this attribute."""
@@ -89,24 +89,29 @@ class _Resumption:
             # Where a class was enabled, this Trainer may be of a subclass that was never checked.
             hooks.check_hooks(self.trainer)
             arguments.refuse_unsupported_arguments(args)
-            extraction = self._index_checkpoint(path, wants_optimizer)
+            if path is True:
+                path = arguments.find_last_save(args, self.notes)
+            index = functools.partial(self._index_checkpoint, path, wants_optimizer)
+            extraction = index(for_model=self.trainer.model)
 
         if wants_optimizer and extraction.model.has_optimizer:
             refuse_disagreement(f"with the optimizer state of step {extraction.model.step}")
-            return self._continue_training(extraction, train_afresh)
+            return self._continue_training(extraction, index, train_afresh)
         refuse_disagreement(f"from the weights of step {extraction.model.step or 0}")
         with failing_together():
-            self._load_weights(extraction)
+            load_or_retry_whole(self._load_weights, extraction, index_whole=index)
         return train_afresh()
 
-    def _index_checkpoint(self, path: Any, wants_optimizer: bool) -> Extraction:
+    def _index_checkpoint(
+        self, path: Any, wants_optimizer: bool, for_model: Any = None
+    ) -> Extraction:
         model = self.trainer.model
-        if path is True:
-            path = arguments.find_last_save(self.trainer.args, self.notes)
-        family = getattr(self.trainer, _SETTINGS).family
-        extraction = index_checkpoint(path, family, self.notes, needs_optimizer=wants_optimizer)
+        index = functools.partial(
+            index_checkpoint, notes=self.notes, needs_optimizer=wants_optimizer, for_model=for_model
+        )
+        extraction = index(path, getattr(self.trainer, _SETTINGS).family)
         if family := job_model.find_better_family(extraction, model):
-            extraction = index_checkpoint(path, family, self.notes, needs_optimizer=wants_optimizer)
+            extraction = index(path, family)
         return job_model.lend_head_counts(extraction, model)
 
     def _load_weights(self, extraction: Extraction) -> None:
@@ -120,7 +125,12 @@ class _Resumption:
         load_checkpoint(self.trainer.model, None, extraction, self.notes)
         self._report(f"starting at step 0 from {extraction.storage}", has_optimizer=False)
 
-    def _continue_training(self, extraction: Extraction, train_afresh: Callable[[], Any]) -> Any:
+    def _continue_training(
+        self,
+        extraction: Extraction,
+        index_whole: Callable[[], Extraction],
+        train_afresh: Callable[[], Any],
+    ) -> Any:
         with failing_together(), refusing_unreadable_files():
             arguments.refuse_losing_averages(self.trainer.args, extraction)
             step = progress.find_step(extraction, self.notes)
@@ -128,11 +138,15 @@ class _Resumption:
             random_state_files = copy_random_state(extraction)
             old_job.warn_of_other_data(self.trainer, extraction, step, self.notes)
             old_job.warn_of_old_best_model(self.trainer.args, extraction, state, self.notes)
-        load = functools.partial(self._load_training_state, extraction, step)
+
+        def load(wrapped_model: Any) -> None:
+            load_state = functools.partial(self._load_training_state, step, wrapped_model)
+            load_or_retry_whole(load_state, extraction, index_whole)
+
         with resuming_in_loop(self.trainer, state, random_state_files, load):
             return train_afresh()
 
-    def _load_training_state(self, extraction: Extraction, step: int, wrapped_model: Any) -> None:
+    def _load_training_state(self, step: int, wrapped_model: Any, extraction: Extraction) -> None:
         trainer = self.trainer
         scheduler = trainer.lr_scheduler
         extraction = progress.supply_scheduler_state(extraction, scheduler, step, self.notes)

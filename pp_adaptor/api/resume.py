@@ -7,26 +7,30 @@ dtypes that the result must have.
 
 from __future__ import annotations
 
+import gc
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from ..conventions.keys import list_state_dict_items
-from ..errors import refusing_unreadable_files
+from ..conventions.keys import find_numbered_prefixes, list_state_dict_items
+from ..errors import InputError, refusing_unreadable_files
 from ..extract import Extraction, extract
 from ..hints import Hints
+from ..layouts.common.deferred import DeferringReader
 from ..live.describing import describe_stage
 from ..live.example import make_live_example
 from ..live.experts import WholeStage, add_other_ranks_experts, count_saved_experts
 from ..live.loading import Loader
 from ..live.lora import check_lora_scale, lend_base_config
+from ..live.paddle_objects import unwrap_model
 from ..live.rank import RunningRank, find_running_rank
 from ..model.files import PeftFiles
 from ..model.notes import Notes
 from ..model.request import Request
-from ..model.values import Reader
 from ..paths import AnyPath
 from ..segment.example import Example
 from ..segment.plan import plan_conversion
@@ -47,8 +51,11 @@ def run_resume(
     """Loads the model and the optimizer, and returns the checkpoint's step and epoch."""
     has_optimizer = optimizer is not None
     notes = Notes()
-    extraction = index_checkpoint(path, family, notes, needs_optimizer=has_optimizer)
-    load_checkpoint(model, optimizer, extraction, notes)
+    index = partial(index_checkpoint, path, family, notes, needs_optimizer=has_optimizer)
+    extraction = index(for_model=model)
+    load_or_retry_whole(
+        partial(load_checkpoint, model, optimizer, notes=notes), extraction, index_whole=index
+    )
     for message in list_warnings(notes, has_optimizer):
         warnings.warn(message, stacklevel=_USERS_FRAME)
     return extraction.model.step, extraction.model.epoch
@@ -60,11 +67,53 @@ def index_checkpoint(
     notes: Notes,
     *,
     needs_optimizer: bool,
+    for_model: Any = None,
 ) -> Extraction:
-    """Reads the checkpoint's structure, and none of its tensors."""
+    """Reads the checkpoint's structure, and none of its tensors.
+
+    With `for_model`, a large checkpoint may be indexed only as far as that rank's model needs.
+    """
     hints = Hints(family=family)  # Hints are the options that describe the source.
-    with refusing_unreadable_files():
-        return extract(path, hints, notes, needs_optimizer=needs_optimizer, has_live_model=True)
+    own_blocks = None
+    if for_model is not None:
+        prefixes = find_numbered_prefixes(unwrap_model(for_model).state_dict())
+        own_blocks = {numbered.number for numbered in prefixes if numbered}
+    with refusing_unreadable_files(), _pausing_garbage_collection():
+        return extract(
+            path,
+            hints,
+            notes,
+            needs_optimizer=needs_optimizer,
+            has_live_model=True,
+            own_blocks=own_blocks,
+        )
+
+
+@contextmanager
+def _pausing_garbage_collection() -> Iterator[None]:
+    """An index is millions of small objects with no cycles, so looking for garbage finds none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def load_or_retry_whole(
+    load: Callable[[Extraction], None],
+    extraction: Extraction,
+    index_whole: Callable[[], Extraction],
+) -> None:
+    """Loads the checkpoint. A partial index may lack something, so its refusal is not final."""
+    try:
+        load(extraction)
+        return
+    except InputError:
+        if not extraction.storage.is_partly_indexed:
+            raise
+    load(index_whole())
 
 
 def load_checkpoint(model: Any, optimizer: Any, extraction: Extraction, notes: Notes) -> None:
@@ -73,7 +122,7 @@ def load_checkpoint(model: Any, optimizer: Any, extraction: Extraction, notes: N
     # A PipelineLayer knows its own stage number. Any other model is the only stage, which is 0.
     stage = describe_stage(model, optimizer, stage_number=0)
     rank = find_running_rank(model)
-    with refusing_unreadable_files(), Reader() as reader:
+    with refusing_unreadable_files(), DeferringReader(extraction.storage.deferred_files) as reader:
         source = Checkpoint(extraction.model, extraction.job)
         if isinstance(source.job.files, PeftFiles):
             source = source._replace(model=lend_base_config(source.model, model))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -74,12 +74,15 @@ def extract(
     wants_duplicates: bool = False,
     needs_optimizer: bool = True,
     has_live_model: bool = False,
+    own_blocks: Collection[int] | None = None,
 ) -> Extraction:
     """Indexes the checkpoint at these paths, in the given layout or in the one that it has.
 
     Without `needs_optimizer`, a checkpoint that cannot be read is tried again without its optimizer
     files. That rescues the weights from beside damaged ones. A run's folder means its last finished
     save.
+
+    `own_blocks` are the numbers of a running rank's blocks, with which the index may be partial.
     """
     choice = choose_checkpoint(paths, notes, prefers_exports=isinstance(layout, HuggingFaceLayout))
     paths = choice.paths
@@ -90,12 +93,21 @@ def extract(
             paths, hints, notes, wants_duplicates=wants_duplicates, has_live_model=has_live_model
         )
 
-    source = open_source()
-    try:
+    def index_source(source: Source) -> Extraction:
         extraction = _index_source(source, layout)
         if not needs_optimizer:
             refuse_orphaned_slots(extraction.model, source)
         return extraction
+
+    source = open_source()
+    source.own_blocks = own_blocks
+    try:
+        try:
+            return index_source(source)
+        except InputError:
+            if not source.is_partly_indexed:
+                raise
+        return index_source(open_source())
     except InputError as error:
         if needs_optimizer:
             raise choice.add_remedy(error) from None

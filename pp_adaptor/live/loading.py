@@ -22,11 +22,12 @@ from ..conventions.patterns import parse_expert_key
 from ..errors import InputError, Problems, list_some
 from ..formats.pickle_objects import Scalar
 from ..formats.pickle_reader import parse_pickle
+from ..layouts.common.deferred import DeferringReader
 from ..layouts.common.side_files import SCHEDULER
 from ..model.model import MASTER, WEIGHT, Model, Parameter, get_rank_part
 from ..model.notes import Notes
 from ..model.tensor import Array, FlatRange, Tensor
-from ..model.values import Reader, Values
+from ..model.values import Values
 from .group_sharded import Slices, find_stage3_slices, is_released
 from .late_sharding import cancel_sharding_check, check_sharding_at_first_step, may_be_sharded_later
 from .optimizers import create_slots, unwrap_optimizer
@@ -47,7 +48,7 @@ class Loader:
     """A loader fills one running rank's model and optimizer from a converted checkpoint."""
 
     def __init__(
-        self, model: Model, keys: Keys, rank: RunningRank, reader: Reader, notes: Notes
+        self, model: Model, keys: Keys, rank: RunningRank, reader: DeferringReader, notes: Notes
     ) -> None:
         """`model` is the checkpoint, already converted to the running job's keys and shapes.
 
@@ -78,6 +79,7 @@ class Loader:
                 released_tensors.append(live_tensor)
             else:
                 loads.append(TensorLoad(live_tensor, weight))
+        self._open_files(loads)
         if optimizer is not None:
             make_overlap_buffers(live_model, optimizer)
             loads += self._prepare_optimizer(optimizer, live_tensors, stage3_slices)
@@ -88,6 +90,13 @@ class Loader:
             # A Trainer allocates the whole for its own loader, and then copies it over the slice.
             if live_tensor._is_initialized():
                 live_tensor._clear_data()
+
+    def _open_files(self, loads: list[TensorLoad]) -> None:
+        """Indexes the files that were put off, so that a bad one is refused before any change."""
+        for _, saved in loads:
+            tensors = saved.split_into_tensors() if isinstance(saved, FlatRange) else [saved]
+            for tensor in tensors:
+                self.reader.locate(tensor)
 
     def _set_values(self, load: TensorLoad) -> None:
         """Reads and sets the values, which for a DistTensor are only those that this rank holds."""
@@ -132,6 +141,7 @@ class Loader:
         cancel_sharding_check(innermost)
         with _restoring_state_on_refusal(innermost):
             loads = self._create_state(optimizer, live_tensors, shares)
+            self._open_files(loads)
         if may_be_sharded_later(optimizer):
             other_ranks_names = {p.name for p in parameters if p.is_trained} - shares.keys()
             check_sharding_at_first_step(innermost, other_ranks_names)

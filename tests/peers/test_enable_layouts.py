@@ -175,3 +175,22 @@ def test_an_unchanged_job_later_saves_the_same_bits(library, model, words, reque
 
 def list_files(folder):
     return sorted(path.relative_to(folder) for path in folder.rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "target", "kind"),
+    [
+        ("qwen3", "flex tp2 sharding2 bf16", "trainer sharding4 bf16", "partial"),
+        ("qwen3 deep", "flex pp2 tp2", "trainer pp4", "partial"),
+        ("qwen3_moe", "flex sharding4 ep2 bf16", "trainer sharding2 ep2 bf16", "partial"),
+        ("qwen3 tied", "flex tp2", "flex", "whole"),
+    ],
+)
+def test_a_partial_index_continues_alike(model, source, target, kind, enabled_formers):
+    uninterrupted = enabled_formers.run_uninterrupted(model, source)
+    resumed = enabled_formers.resume(
+        model, target, uninterrupted.checkpoint, change="index_as_for_many_ranks"
+    )
+    assert_continues(resumed, uninterrupted, tolerance=2e-3 if "bf16" in source else 5e-5)
+    warnings = {text for text in resumed.warnings if "assumed:" not in text}
+    assert warnings == {f"pp-adapt: warning: the index is {kind}"}

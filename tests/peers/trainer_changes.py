@@ -95,3 +95,19 @@ def use_momentum(trainer, library_class):
 
 def train_first(trainer, library_class):
     trainer.train()
+
+
+def index_as_for_many_ranks(trainer, library_class):
+    """Has even a small save indexed partly, and warns of how each load was indexed."""
+    from pp_adaptor.api import enable
+    from pp_adaptor.layouts.flex import one_rank
+
+    one_rank.FEWEST_DEFERRED_FILES = 0
+    load_checkpoint = enable.load_checkpoint
+
+    def load_and_tell(model, optimizer, extraction, notes):
+        load_checkpoint(model, optimizer, extraction, notes)
+        kind = "partial" if extraction.storage.is_partly_indexed else "whole"
+        notes.add_notice(f"warning: the index is {kind}")
+
+    enable.load_checkpoint = load_and_tell
