@@ -121,7 +121,7 @@ def adapt(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: An
 @app.command(cls=CommandWithShortHelp)
 @add_flags(PlanOptions, positional=["checkpoint"])
 def plan(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: Any) -> None:
-    """List the jobs that can go on from a checkpoint on a number of GPUs.
+    """List the jobs that can go on from a checkpoint with other GPUs.
 
     The best come first: those that keep the global batch size, fit, and change least.
     """
@@ -185,7 +185,10 @@ def stats(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: An
 @app.command(cls=CommandWithShortHelp)
 @add_flags(DiffOptions, positional=["a", "b"])
 def diff(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: Any) -> None:
-    """Say how far each tensor has moved between two checkpoints, or along a run."""
+    """Say how far each tensor has moved between saves.
+
+    Name two checkpoints, or a run's folder to follow all its saves.
+    """
     with exiting_on_errors(as_json, writes_targets=False):
         from ..api.diff import run_diff
 

@@ -22,16 +22,40 @@ _FLAG_COLUMN_WIDTH = 24
 
 
 class _HelpPage(NamedTuple):
-    common_flags: str
-    """`common_flags` names the flags of the short help, with spaces between them."""
     examples: dict[str, str]
     """`examples` maps what a user wants to do to the words that follow the command."""
+    common_flags: str = ""
+    """`common_flags` names the flags of the short help, with spaces between them."""
+    summary: str = ""
+    """`summary` is the short help of a command whose common flags would overfill a screen."""
 
+
+_ADAPT_SUMMARY = """
+  Convert a checkpoint. Name only what changes. The source is never touched.
+
+Examples:
+  pp-adapt adapt --src_path step_100 --dst_pp 2 --dst_mp 4
+  pp-adapt adapt --src_path step_100 --job new.yaml --gpus 48
+  pp-adapt adapt --src_path step_100 --dst_layout huggingface
+
+Common flags:
+  --src_path PATH      The checkpoint. Default: this folder.
+  --dst_path PATH      The target. Default: a new folder beside the source.
+  --job PATH --gpus N  The new job's YAML or JSON, and its number of GPUs.
+  --dst_pp N, --dst_vp N, --dst_mp N, --dst_sharding N, --dst_ep N
+                       Pipeline, virtual, tensor, sharding and expert degrees.
+  --dst_layout NAME    fleet, flex, trainer, unified, single, huggingface, peft
+  --dtype NAME         Cast the weights to float32, bfloat16 or float16.
+  --merge_lora PATH    A LoRA adapter to add to the weights.
+  --config PATH        The model's config.json, where the checkpoint has none.
+  --model FILE.py:F    The function that builds the new job's model.
+  --dry_run            Print the plan and write nothing.
+  --strict             Refuse wherever something would be assumed.
+"""
 
 _PAGE_BY_COMMAND = {
     "adapt": _HelpPage(
-        common_flags="src_path dst_path job gpus dst_pp dst_vp dst_mp dst_sharding dst_ep "
-        "dst_layout dtype merge_lora config model dry_run strict overwrite",
+        summary=_ADAPT_SUMMARY,
         examples={
             "Resume in a new job": "--src_path step_100 --job new.yaml --gpus 48",
             "Resume at other degrees": "--src_path step_100 --dst_pp 2 --dst_mp 4",
@@ -110,16 +134,24 @@ class CommandWithShortHelp(TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
         """Writes the help page into the formatter. Typer calls this."""
         page = _PAGE_BY_COMMAND[self.name or ""]
-        wants_all_flags = ctx.meta.get(WANTS_ALL_FLAGS, False)
-        arguments = [parameter for parameter in self.params if _is_argument(parameter)]
         flag_by_name = self._index_flags()
-        if wants_all_flags:
-            flags = list(flag_by_name.values())
-        else:
-            flags = [flag_by_name[name] for name in page.common_flags.split()]
-
         formatter.width = min(max(formatter.width, _LEAST_WIDTH), _MOST_WIDTH)
         self.format_usage(ctx, formatter)
+        if ctx.meta.get(WANTS_ALL_FLAGS, False):
+            self._write_details(ctx, formatter, page, list(flag_by_name.values()))
+            return
+        if page.summary:
+            formatter.write(page.summary)
+        else:
+            common_flags = [flag_by_name[name] for name in page.common_flags.split()]
+            self._write_details(ctx, formatter, page, common_flags)
+        formatter.write_paragraph()
+        formatter.write_text(f"--help-all lists all {len(flag_by_name)} flags.")
+
+    def _write_details(self, ctx: Any, formatter: Any, page: _HelpPage, flags: list[Any]) -> None:
+        """Writes what the command does, its examples, its arguments and these flags."""
+        wants_all_flags = ctx.meta.get(WANTS_ALL_FLAGS, False)
+        arguments = [parameter for parameter in self.params if _is_argument(parameter)]
         self.format_help_text(ctx, formatter)
         with formatter.section("Examples"):
             for purpose, words in page.examples.items():
@@ -128,9 +160,6 @@ class CommandWithShortHelp(TyperCommand):
             rows = [describe_parameter(parameter) for parameter in parameters]
             with formatter.section(heading):
                 formatter.write_dl(rows, col_max=_FLAG_COLUMN_WIDTH)
-        if not wants_all_flags:
-            formatter.write_paragraph()
-            formatter.write_text(f"--help-all lists all {len(flag_by_name)} flags.")
 
     def _index_flags(self) -> dict[str | None, Any]:
         """Returns the flags by name, without eager ones like --help-all, which act at once."""

@@ -7,6 +7,7 @@ import pytest
 import typer
 
 from pp_adaptor.cli.commands import app
+from pp_adaptor.cli.flags import list_choices
 from tests.support import run
 
 COMMANDS = typer.main.get_command(app).commands
@@ -28,6 +29,17 @@ def test_the_help_is_short_and_the_rest_is_in_help_all(name):
     assert len(short.splitlines()) <= 48
     assert flags_in(short) - {"--help"} <= command_flags <= flags_in(whole)
     assert "<bool>" not in whole
+
+
+def test_the_help_of_adapt_fits_one_screen():
+    text = run("adapt", "--help", env=os.environ | {"COLUMNS": "80"}).stdout
+    lines = text.splitlines()
+    assert len(lines) <= 24
+    assert max(len(line) for line in lines) < 80
+    assert "--help-all" in lines[-1]
+    # The page is not made from the options, so it could fall behind them.
+    for choice in list_choices("dst_layout") + list_choices("dtype"):
+        assert choice in text
 
 
 @pytest.mark.parametrize(
