@@ -37,6 +37,14 @@ def normalise_key(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
+def _group_spellings(section: Mapping[Any, Any]) -> dict[str, list[Any]]:
+    """Maps each normalised key of a section to the keys that the file has written for it."""
+    spellings_by_key: dict[str, list[Any]] = {}
+    for written_key in section:
+        spellings_by_key.setdefault(normalise_key(written_key), []).append(written_key)
+    return spellings_by_key
+
+
 class ArgumentTable:
     """A table is one file's arguments, as a job of one library would understand them."""
 
@@ -45,6 +53,7 @@ class ArgumentTable:
         self.origin = origin
         self.spelling = spelling
         self._contents = contents
+        self._top_spellings_by_key = _group_spellings(contents)
 
     def find_argument(self, key: str) -> Argument | None:
         """Returns the argument with this key, at the top of the file or in a usual section."""
@@ -60,7 +69,10 @@ class ArgumentTable:
         for key in path.split("."):
             if not isinstance(value, Mapping):
                 return None
-            matches = [written for written in value if normalise_key(written) == normalise_key(key)]
+            # A save's arguments have hundreds of keys at the top, which is searched many times.
+            is_top = value is self._contents
+            spellings_by_key = self._top_spellings_by_key if is_top else _group_spellings(value)
+            matches = spellings_by_key.get(normalise_key(key))
             if not matches:
                 return None
             if len(matches) > 1:

@@ -80,7 +80,9 @@ def load_family(name: AnyPath, library: str = "") -> Family:
     that the family does not list.
     """
     path = _locate_family_file(str(name), relative_to=Path())
-    return _compose_family(_list_lineage(path), library)
+    is_shipped = path.parent == FAMILY_FOLDER
+    lineage = _list_shipped_lineage(path) if is_shipped else _list_lineage(path)
+    return _compose_family(lineage, library)
 
 
 def load_family_by_library(name: str) -> dict[str, Family]:
@@ -152,6 +154,12 @@ def _list_lineage(path: Path) -> tuple[_FileVersion, ...]:
         if not base_name:
             return tuple(lineage)
         path = _locate_family_file(base_name, relative_to=path.parent)
+
+
+@cache
+def _list_shipped_lineage(path: Path) -> tuple[_FileVersion, ...]:
+    """Looks only once, since shipped files are not edited while pp-adapt runs."""
+    return _list_lineage(path)
 
 
 @lru_cache
