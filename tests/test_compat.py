@@ -63,6 +63,7 @@ def test_a_wrong_source_vp_only_warns(tmp_path):
     assert pp_adaptor.verify(GPT, tmp_path / "t").ok
 
 
+@pytest.mark.slow
 def test_as_a_script(tmp_path):
     def run(*flags):
         command = [sys.executable, "-m", "pp_adaptor.compat", "--src_mp", "1", *map(str, flags)]

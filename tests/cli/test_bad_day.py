@@ -39,6 +39,7 @@ def test_a_bad_option(gpt, tmp_path, monkeypatch, flags, cause):
     assert names_in(tmp_path) == ["loop", "s", "s.txt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

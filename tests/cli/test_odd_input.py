@@ -98,6 +98,7 @@ def test_the_suggested_family_file_holds_the_key(tmp_path, module):
     assert adapt(source, tmp_path / "o", family=family, **flags).status == "written"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["--dst_path closed/a/b", "--dst_path o --temp_dir closed", f"--dst_path {'x' * 250}"]
 )
@@ -110,6 +111,7 @@ def test_a_dry_run_refuses_a_place_that_cannot_be_written(tmp_path, flags):
         assert "cannot write" in done.stderr or "too long" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_conversion_needs_no_temporary_folder(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import tempfile\ntempfile._candidate_tempdir_list = lambda: ['/nonexistent']\n"

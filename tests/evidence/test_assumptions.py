@@ -118,6 +118,7 @@ def test_a_hidden_name_number_is_told_by_flag(tmp_path):
     assert_exact(source, dict(pp=2), tmp_path / "t", name_steps="layer_norm=2")
 
 
+@pytest.mark.slow
 def test_an_unused_parameter_gets_slots_by_flag(tmp_path):
     assert_exact(Job("spare", layers=2), dict(sharding=2), tmp_path / "t", trainable="spare")
 
@@ -150,6 +151,7 @@ def test_like_settles_every_assumption(source, changes, tmp_path):
     assert pp_adaptor.verify(native(source)[0], tmp_path / "t").differences == []
 
 
+@pytest.mark.slow
 def test_like_repairs_names_that_the_job_no_longer_generates(tmp_path):
     job = Job(layers=4)
     stale = tmp_path / "stale"

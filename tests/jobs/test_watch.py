@@ -42,6 +42,7 @@ def arrive(source, path):
     hidden.rename(path)
 
 
+@pytest.mark.slow
 def test_watch_converts_each_once_and_picks_up_after_a_restart(tmp_path):
     with watching(tmp_path) as next_record:
         arrive(GPT, tmp_path / "step_2")
@@ -70,6 +71,7 @@ def first_stages_only(source):
         shutil.rmtree(rank(source, pp=stage))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unfinish", [cut_short, weights_first, first_stages_only])
 def test_watch_leaves_a_stalled_save_alone(unfinish, sample, tmp_path):
     partial = sample("gpt_pp4")

@@ -261,6 +261,7 @@ def test_a_yaml_that_does_not_fit_is_refused(flag, saved, message, model, tmp_pa
         split(model, out, **SIZES, **{flag: runner_file(tmp_path / "runner.yaml", **saved)})
 
 
+@pytest.mark.slow
 def test_nodes_share_a_folder_at_once_or_in_any_order(model, tmp_path, out):
     command = [*COMMAND, "split", "--model_path", model, "--output_path", out, *FLAGS]
     nodes = [subprocess.Popen([*command, "--node_num=3", f"--node_rank={n}"]) for n in range(3)]

@@ -98,6 +98,7 @@ def test_verify_finds_one_flipped_bit(target, files, out):
     assert not verify(TRAINER / "llama_tp2", out).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "dtype", "layout"),
     [

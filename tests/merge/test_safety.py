@@ -152,6 +152,7 @@ def test_a_run_killed_at_four_fifths_leaves_a_fifth_to_write(source, target, fin
     assert_checksums(target)
 
 
+@pytest.mark.slow
 def test_a_worker_of_a_killed_run_holds_no_lock_and_ends_within_its_task(source, target, finish):
     held_run = HeldRun(source, target)
     held_run.process.kill()
@@ -161,6 +162,7 @@ def test_a_worker_of_a_killed_run_holds_no_lock_and_ends_within_its_task(source,
     assert finish().status == "unchanged"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["source", "options", "checksum", "staged file"])
 def test_nothing_is_resumed_after_a_change(source, target, finish, change):
     if change == "source":
@@ -176,6 +178,7 @@ def test_nothing_is_resumed_after_a_change(source, target, finish, change):
     assert report.bytes_written == report.bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole_group", [True, False], ids=["group", "parent"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_run_whose_worker_is_stuck(source, target, finish, number, whole_group):
@@ -219,6 +222,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_source_that_changes_during_the_run(source, target, change):
     held_run = HeldRun(source, target)

@@ -53,6 +53,7 @@ def used_bytes(folder):
     return shutil.disk_usage(folder).used
 
 
+@pytest.mark.slow
 def test_new_stages_and_sharding_take_almost_no_disk(source, xfs):
     before = snapshot(source)
     used = used_bytes(xfs)

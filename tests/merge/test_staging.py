@@ -33,6 +33,7 @@ def test_a_log_may_grow_during_the_run_and_after_it(gpt, tmp_path, name):
     assert adapt(gpt, target, dst_pp=2).status == "unchanged"
 
 
+@pytest.mark.slow
 def test_the_runs_own_log_may_lie_in_the_checkpoint(gpt):
     assert run_in_shell("pp-adapt adapt --dst_pp 2 > convert.log 2>&1", gpt).returncode == 0
 
@@ -60,6 +61,7 @@ def test_a_source_behind_a_private_folder_stays_private(gpt, tmp_path, modes):
     assert modes(tmp_path / "o") == {0o700}
 
 
+@pytest.mark.slow
 def test_another_users_log_is_left_out(gpt, tmp_path):
     line = "touch s/nohup.out; chmod 0 s/nohup.out; pp-adapt adapt --src_path s"
     done = run_in_shell(line, tmp_path)
@@ -90,6 +92,7 @@ def test_a_private_side_file_closes_only_its_own_copy(gpt, tmp_path, modes):
     assert modes(rank(target) / "model.pdparams") == {0o644}
 
 
+@pytest.mark.slow
 def test_a_low_limit_on_open_files_only_slows_the_run(gpt, tmp_path):
     flags = "--dst_mp 2 --dst_sharding 8 --workers 16"
     done = run_in_shell(f"ulimit -n 32; pp-adapt adapt --src_path s --dst_path o {flags}", tmp_path)

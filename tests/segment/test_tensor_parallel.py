@@ -200,6 +200,7 @@ def test_a_draft_names_a_bare_layer_by_its_entry(tmp_path):
     assert [part.shape for part in parts] == [(4,), (4, 3), (3,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cast_all", "router"), [(False, "float32"), (True, "bfloat16")])
 def test_routers_stay_in_float32_unless_asked(cast_all, router, tmp_path):
     source, _ = native(Job("moe", mp=2, layers=4))

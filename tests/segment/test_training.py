@@ -89,7 +89,7 @@ DEGREES = {
 
 
 CASES = STAGES | DEGREES
-QUICK = {"gpt-pp4-pp2", "gpt-vp2-vp1", "odd", "sharding2-1", "mp2-mp1", "v1-v2"}
+QUICK = {"gpt-pp4-pp2", "gpt-vp2-vp1", "odd", "sharding2-1", "mp2-mp1"}
 
 
 def mark_unless_quick(case):
@@ -103,6 +103,7 @@ def test_training_resumes_exactly(case, tmp_path):
     assert_exact(source, changes, tmp_path / "target")
 
 
+@pytest.mark.slow
 def test_balanced_prints_boundaries_that_the_job_can_use(tmp_path):
     source = Job(pp=4)
     report = pp_adaptor.adapt(
@@ -114,13 +115,14 @@ def test_balanced_prints_boundaries_that_the_job_can_use(tmp_path):
     assert_like_native(source, target, tmp_path / "t")
 
 
+@pytest.mark.slow
 def test_unchanged_degrees_keep_the_sources_cuts(tmp_path):
     source = Job(pp=3, segment="0,2,7")
     report = pp_adaptor.adapt(native(source)[0], tmp_path / "t", dst_sharding=2)
     assert report.cuts[:-1] == [0, 2, 7]
 
 
-@pytest.mark.parametrize("model", ["gpt", "llama", "gaps"])
+@pytest.mark.parametrize("model", ["gpt", mark_unless_quick("llama"), mark_unless_quick("gaps")])
 def test_one_file_starts_a_job_at_other_degrees(model, tmp_path):
     source = Job(model, mp=2, **SMALL)
     target = replace(source, pp=4, mp=1)

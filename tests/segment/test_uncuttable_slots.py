@@ -27,6 +27,7 @@ def shrink_second_moments(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_asgd_resumes_at_other_pipeline_and_sharding_degrees(tmp_path):
     assert_exact(ASGD, {"pp": 1, "sharding": 2}, tmp_path / "out")
 
