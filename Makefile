@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 SERVERS := .venv-servers
 PEERS := paddlenlp paddleformers transformers
 
-.PHONY: demo test test-all lint test-peers test-buckets benchmark samples lock clean
+.PHONY: environments demo test test-all lint test-peers test-buckets benchmark samples lock clean
 
 $(READY): pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -18,6 +18,8 @@ $(READY): pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $<
 	touch $@
+
+environments: $(READY) $(SERVERS)/.ready $(PEERS:%=.venv-%/.ready)
 
 demo: $(READY)
 	$(BIN)/pp-adapt peek sample_ckpts/gpt_pp4
