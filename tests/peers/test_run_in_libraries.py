@@ -1,6 +1,6 @@
 """verify --run builds a side with PaddleFormers' or PaddleNLP's own class, given no --model.
 
-Every run imports two libraries, so each family is run once, in a form that no other case has.
+Each family is run once, in a form that no other case has.
 """
 
 import shutil

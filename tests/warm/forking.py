@@ -15,6 +15,12 @@ _idle_interpreters = {}
 os.register_at_fork(after_in_child=_idle_interpreters.clear)
 
 
+def _read_umask():
+    umask = os.umask(0o022)
+    os.umask(umask)
+    return umask
+
+
 class _Interpreter:
     """It runs one program at a time, and ends when this process does."""
 
@@ -35,6 +41,7 @@ class _Interpreter:
         request = {
             "words": words,
             "folder": os.path.abspath(folder),
+            "umask": _read_umask(),
             "numbers": list(descriptor_by_number),
             # Only the differences are sent, so that the variables which a library has set stay.
             "removed_variables": self.environment.keys() - environment.keys(),

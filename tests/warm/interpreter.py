@@ -102,6 +102,7 @@ def main():
 
     renumber_descriptors(descriptors, request["numbers"])
     os.chdir(request["folder"])
+    os.umask(request["umask"])
     for name in request["removed_variables"]:
         os.environ.pop(name, None)
     os.environ.update(request["changed_variables"])
