@@ -1,6 +1,7 @@
 """Writes the file of --write_job: the old job's file, with the settings of the chosen plan.
 
-The new file is read back before it gets its name, and must give exactly the plan.
+The new file is read back before it gets its name, and must give the plan's degrees, global batch,
+sharding and pipeline settings.
 """
 
 from __future__ import annotations
@@ -60,7 +61,9 @@ def write_new_job(
     new_file = resolve_path(options.write_job or "")
     with refusing_unreadable_files():
         base_key = get_spelling(plan.library).base_file_key
-        data = rewrite_job_file(old_file, settings | _move_base_file(old_file, new_file, base_key))
+        data = rewrite_job_file(
+            old_file, settings | _repoint_base_setting(old_file, new_file, base_key)
+        )
         if new_file.exists() and not options.overwrite:
             if new_file.is_file() and new_file.read_bytes() == data:
                 return new_file
@@ -98,14 +101,14 @@ def _read_base_path(file: Path, base_key: str) -> Path | None:
 
 
 def _list_files_of_job(file: Path, base_key: str) -> list[Path]:
-    """Returns the job's file and its base files. Reading the job has shown that they end."""
+    """Returns the job's file and its base files. Reading the job has refused any cycle."""
     files = [file]
     while base_path := _read_base_path(files[-1], base_key):
         files.append(files[-1].parent / base_path)
     return files
 
 
-def _move_base_file(old_file: Path, new_file: Path, base_key: str) -> Settings:
+def _repoint_base_setting(old_file: Path, new_file: Path, base_key: str) -> Settings:
     """Returns the setting with which the new file names the same base file as the old one."""
     base_path = _read_base_path(old_file, base_key)
     old_folder = old_file.parent.resolve()

@@ -15,7 +15,7 @@ from ..extract import Extraction
 from ..live.forward.codes import list_model_codes
 from ..live.forward.comparing import (
     find_first_difference,
-    find_output_of_unknown_order,
+    find_width_of_unordered_output,
     measure_difference,
 )
 from ..live.forward.lengths import TokenPlan, list_unshown_settings, plan_tokens
@@ -118,7 +118,7 @@ def _compare_passes(
     if difference > precision.tolerance:
         first_sublayer = find_first_difference(source_pass, target_pass, precision.tolerance)
     # A sublayer whose output is whole gives the verdict, whatever the final output's order is.
-    unordered_width = find_output_of_unknown_order(source_pass, target_pass)
+    unordered_width = find_width_of_unordered_output(source_pass, target_pass)
     if unordered_width and not first_sublayer:
         raise InputError(
             f"the model's output of width {unordered_width} stays split over the tensor ranks, so "

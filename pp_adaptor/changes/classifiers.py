@@ -57,8 +57,12 @@ def find_classifier(
             "A classifier's weight has one axis of that size, and one for its labels."
         )
     rows, columns = weight.shape
-    # The shape goes first, since PaddleFormers leaves this weight as it is in its own exports.
-    has_label_rows = is_saved_by_pytorch if rows == columns else columns == hidden_size
+    # PaddleFormers does not transpose this weight in its own exports. So the shape is trusted, and
+    # only a square weight is judged by who saved it.
+    if rows == columns:
+        has_label_rows = is_saved_by_pytorch
+    else:
+        has_label_rows = columns == hidden_size
     has_bias = f"{layer}.bias" in parameters
     task = read_task(model.config) or _infer_task(layer, has_bias, family, notes)
     if layer not in family.file.classifier_layers.get(task, []):
@@ -112,13 +116,19 @@ def find_transformers_class(classifier: Classifier, mapping: HuggingFace) -> str
 def export_layer(model: Model, classifier: Classifier, family: Family) -> Model:
     """Gives the layer the name and the axes that it has in transformers."""
     model = orient_weight(model, classifier, with_label_rows=True)
-    new_layer = family.file.classifier_layers[classifier.task][0]
+    new_layer = _get_usual_layer_name(classifier, family)
 
     def rename_key(key: str) -> str:
         layer, _, leaf = key.rpartition(".")
         return f"{new_layer}.{leaf}" if layer == classifier.layer else key
 
     return rename_keys(model, rename_key)
+
+
+def _get_usual_layer_name(classifier: Classifier, family: Family) -> str:
+    """Returns the name that transformers, and Paddle's own classes, give the last layer."""
+    usual_name, *_other_names = family.file.classifier_layers[classifier.task]
+    return usual_name
 
 
 def export_settings(classifier: Classifier, config: Config, mapping: HuggingFace) -> Config:
@@ -136,7 +146,7 @@ def export_settings(classifier: Classifier, config: Config, mapping: HuggingFace
             f"{class_name} has no place for {classifier.layer}.bias\n"
             "It adds a constant to each score. To do without that, drop it with --rules."
         )
-    settings = {"architectures": [class_name]} | _state_labels(classifier, config)
+    settings = {"architectures": [class_name]} | _check_or_make_labels(classifier, config)
     has_other_bias = config.get(_BIAS_SETTING, True) != classifier.has_bias
     if classifier.task == "TokenClassification" and has_other_bias:
         settings[_BIAS_SETTING] = classifier.has_bias
@@ -147,9 +157,10 @@ def import_settings(classifier: Classifier, config: Config, family: Family) -> C
     """Returns the settings with which the family's Paddle library builds this classifier."""
     class_name = _name_paddle_class(classifier, family)
     mapping = family.file.huggingface
+    # If the library has no such class, the config names one that exists, and still shows the task.
     if mapping and class_name not in family.build.classifiers:
         class_name = find_transformers_class(classifier, mapping) or class_name
-    return {"architectures": [class_name]} | _state_labels(classifier, config)
+    return {"architectures": [class_name]} | _check_or_make_labels(classifier, config)
 
 
 def _name_paddle_class(classifier: Classifier, family: Family) -> str:
@@ -157,15 +168,16 @@ def _name_paddle_class(classifier: Classifier, family: Family) -> str:
 
 
 def note_library_class(model: Model, family: Family | None, notes: Notes) -> None:
-    """Tells the user if the family's library has no class that takes just the model's layer."""
+    """Tells the user if the library lacks a class for this classifier, or differs on its bias."""
     classifier = find_classifier(model, family, notes) if family else None
     if family is None or classifier is None:
         return
     title = family.library.title
     class_name = _name_paddle_class(classifier, family)
-    builds_bias = family.build.classifiers.get(class_name)
-    usual_layer = family.file.classifier_layers[classifier.task][0]
-    if builds_bias is None or classifier.layer != usual_layer:
+    builds_bias_by_class = family.build.classifiers
+    builds_bias = builds_bias_by_class.get(class_name, False)
+    usual_layer = _get_usual_layer_name(classifier, family)
+    if class_name not in builds_bias_by_class or classifier.layer != usual_layer:
         notes.add_notice(
             f"{title} has no class for this classifier: build the model without its head, and add "
             f"a Linear called {classifier.layer}, with {classifier.label_count} outputs"
@@ -182,7 +194,7 @@ def note_library_class(model: Model, family: Family | None, notes: Notes) -> Non
         )
 
 
-def _state_labels(classifier: Classifier, config: Config) -> Config:
+def _check_or_make_labels(classifier: Classifier, config: Config) -> Config:
     """Returns labels for a config that has none, and refuses one that counts them wrongly."""
     stated_counts = {"num_labels": read_whole_number(config, "num_labels")}
     if isinstance(config.get("id2label"), dict):

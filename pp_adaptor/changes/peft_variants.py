@@ -55,7 +55,9 @@ class VariantTensors:
         updates = dict(updates)
         for key, magnitude in self._magnitudes.items():
             b = updates[key].b
-            if magnitude.shape != b.shape[1:] or len(b.shape) != 2 or magnitude.dtype not in FLOATS:
+            # B is [rank, outputs] here, and the magnitude has one value for each output.
+            fits_outputs = len(b.shape) == 2 and magnitude.shape == (b.shape[-1],)
+            if not fits_outputs or magnitude.dtype not in FLOATS:
                 raise InputError(f"the magnitude of {key} is {magnitude}, but its lora_B is {b}")
             updates[key] = updates[key]._replace(magnitude=magnitude)
         return updates

@@ -1,4 +1,4 @@
-"""Has what an import from Hugging Face transformers and an export to it share.
+"""These helpers are shared by the import from Hugging Face transformers and the export to it.
 
 A *family* describes an architecture, and the `huggingface` section of its file is the *mapping*:
 the keys that transformers renames, the weights that it transposes or fuses, and its config. The
@@ -27,7 +27,7 @@ def note_library_warning(family: Family, notes: Notes) -> None:
 
 
 def has_place(key: str, family: Family, is_classifier: bool) -> bool:
-    """Returns whether the family's language model, or else its classifier, has this tensor."""
+    """Returns whether the family has this tensor. A classifier's layer needs `is_classifier`."""
     if is_classifier_key(key, family):
         return is_classifier
     return family.match(key) is not None

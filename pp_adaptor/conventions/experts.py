@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from ..errors import InputError, list_divisors
 from ..model.model import Parameter
 from .config import Config
-from .names import parse_counters, renumber_tensor_names, shift_tensor_name
+from .names import close_up_tensor_names, parse_counters, renumber_tensor_names, shift_tensor_name
 from .patterns import parse_expert_key, replace_expert_number
 from .stacks import is_stacked
 
@@ -117,8 +117,7 @@ def select_for_expert_rank(
     places = assign_expert_ranks([parameter.key for parameter in parameters], degree)
     kept_parameters = [p for p in parameters if p.key not in places or places[p.key].rank == rank]
     old_names = (parameter.name for parameter in parameters)
-    # Nothing is inserted, so each name has an offset of 0 from itself.
-    new_names = renumber_tensor_names(old_names, [(p.name, 0) for p in kept_parameters])
+    new_names = close_up_tensor_names(old_names, [p.name for p in kept_parameters])
 
     rank_parameters = []
     for parameter, name in zip(kept_parameters, new_names):

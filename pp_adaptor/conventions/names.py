@@ -153,6 +153,12 @@ def renumber_tensor_names(
     return new_names
 
 
+def close_up_tensor_names(old_names: Iterable[str], kept_names: Iterable[str]) -> list[str]:
+    """Returns the names that the kept tensors get in a process which builds only those."""
+    # Nothing is inserted, so each name has an offset of 0 from itself.
+    return renumber_tensor_names(old_names, [(name, 0) for name in kept_names])
+
+
 def _count_new_numbers(
     old_names: Iterable[str], anchors: Sequence[tuple[str, int]]
 ) -> dict[CounterValue, int]:

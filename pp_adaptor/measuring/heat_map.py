@@ -31,6 +31,9 @@ _SETTINGS: Any = {
 }
 _MOST_LABELS = 100
 """An axis with more rows or columns than this labels only some."""
+_MOST_COLUMNS_WITH_NUMBERS = 24
+_MOST_FULL_WIDTH_COLUMNS = _MOST_LABELS / 2
+"""With more columns than this, the cells get narrower and the figure no wider."""
 _MOST_LABEL_CHARACTERS = 48
 _MOST_CELLS_WITH_NUMBERS = 150
 _MOST_DECADES = 4
@@ -91,10 +94,11 @@ def _draw_figure(heat_map: HeatMap) -> Any:
 
     row_count = len(heat_map.rows)
     column_count = len(heat_map.columns)
-    has_numbers = row_count * column_count <= _MOST_CELLS_WITH_NUMBERS and column_count <= 24
+    has_few_cells = row_count * column_count <= _MOST_CELLS_WITH_NUMBERS
+    has_numbers = has_few_cells and column_count <= _MOST_COLUMNS_WITH_NUMBERS
     # These are the inches of the cells alone. The labels lie outside, and saving makes room.
     cell_width, cell_height = (0.7, 0.36) if has_numbers else (0.36, 0.15)
-    width = max(min(column_count, _MOST_LABELS / 2) * cell_width, 3)
+    width = max(min(column_count, _MOST_FULL_WIDTH_COLUMNS) * cell_width, 3)
     height = max(min(row_count, _MOST_LABELS) * cell_height, 1.8)
     figure = Figure(figsize=(width, height))
     axes = figure.add_axes((0, 0, 1, 1))
@@ -109,6 +113,7 @@ def _draw_figure(heat_map: HeatMap) -> Any:
     if has_numbers:
         _write_numbers(axes, heat_map, colours)
 
+    # The bar and the legend are placed in fractions of the figure: inches divided by its size.
     bar_height = min(3 / height, 1)
     if scale is not None:
         bar_axes = figure.add_axes((1 + 0.2 / width, 1 - bar_height, 0.16 / width, bar_height))

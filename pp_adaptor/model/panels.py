@@ -64,8 +64,8 @@ class PanelCache:
     def read_runs(self, runs: Runs, share: float) -> _Panel:
         """Returns an array with a row for each run. Its rows need not lie end to end.
 
-        `share` is the fraction that the runs make of the block which is being read. The rest of
-        that block, such as the other half of a fused weight, needs room for panels of its own.
+        `share` is the fraction of the panels' memory that these runs may use. It is a half for
+        each half of a fused weight, since the two are read in turn and each needs a panel.
         """
         self._recent_stores.append(runs.store)
         held_runs = next((held for held in self._panels if held.holds(runs)), None)
@@ -79,11 +79,13 @@ class PanelCache:
         store = runs.store
         url = store.path if isinstance(store, InFile) and is_url(store.path) else None
         most_bytes = MOST_PANEL_BYTES if url else self._most_local_bytes
-        # The terms of a mean are blocks of their own, which are read from their files in turn.
+        # An average reads one weight from several checkpoints in turn. Their files share the
+        # memory, since each would otherwise evict the others' panels.
         share = min(share, 1 / len(set(self._recent_stores)))
-        width = max(runs.length, min(runs.stride, int(share * most_bytes) // runs.row_count))
-        free_bytes = most_bytes - width * runs.row_count
-        while self._panels and sum(panel.nbytes for panel in self._panels.values()) > free_bytes:
+        affordable_width = int(share * most_bytes) // runs.row_count
+        width = max(runs.length, min(affordable_width, runs.stride))
+        room_for_old_panels = most_bytes - width * runs.row_count
+        while self._panels and self._count_bytes() > room_for_old_panels:
             self._panels.popitem(last=False)
 
         if url:
@@ -95,6 +97,9 @@ class PanelCache:
         held_runs = runs._replace(length=panel.shape[1])
         self._panels[held_runs] = panel
         return held_runs
+
+    def _count_bytes(self) -> int:
+        return sum(panel.nbytes for panel in self._panels.values())
 
     def _read_local_panel(self, runs: Runs, width: int) -> _Panel:
         """Returns the runs at this width, or at less if the store ends within the last one."""
@@ -121,7 +126,10 @@ def _fetch_panel(url_text: str, runs: Runs) -> _Panel:
         start = runs.offset + first_row * runs.stride
         size = (len(rows) - 1) * runs.stride + runs.length
         data = url.storage.read_range(url.key, start, start + size)
+        # The last run of a widened panel may reach past the object's end. It is padded here, and
+        # the padded columns are cut off below.
         missing_bytes = max(missing_bytes, size - len(data))
         padded_data = data.ljust(size)
+        # This view of the data steps over the gaps between the runs.
         rows[...] = np.ndarray(rows.shape, np.uint8, padded_data, strides=(runs.stride, 1))
     return panel[:, : max(runs.length - missing_bytes, 0)]

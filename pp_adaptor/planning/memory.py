@@ -71,19 +71,19 @@ class ExpertDivision(NamedTuple):
     """This many ranks hold the same experts, and divide their optimizer state."""
 
 
-def list_distinct_stages(model: Model, job: Job, expert_weight: int) -> frozenset[Stage]:
-    """Returns what the job's stages hold. Each of the model's experts counts `expert_weight` times.
+def list_distinct_stages(model: Model, job: Job, experts_represented: int) -> frozenset[Stage]:
+    """Returns what the job's stages hold. Each expert stands for `experts_represented` of them.
 
     Stages that hold the same are listed once, since most of a long pipeline's do.
     """
     stages = set()
     for stage in range(job.pp.value):
         tensors = group_keys_by_tensor(list_state_dict_items(model, job, stage))
-        stages.add(tuple(_describe_tensor(keys[0], p, expert_weight) for keys, p in tensors))
+        stages.add(tuple(_describe_tensor(keys[0], p, experts_represented) for keys, p in tensors))
     return frozenset(stages)
 
 
-def _describe_tensor(key: str, parameter: Parameter, expert_weight: int) -> HeldTensor:
+def _describe_tensor(key: str, parameter: Parameter, experts_represented: int) -> HeldTensor:
     bytes_by_role = {}
     for role, parts in parameter.state.items():
         if role != EMA and parameter.is_elementwise(role):
@@ -100,9 +100,9 @@ def _describe_tensor(key: str, parameter: Parameter, expert_weight: int) -> Held
         is_stack=is_stacked(key),
     )
     if tensor.is_stack:
-        return tensor._replace(size=tensor.size * expert_weight)
+        return tensor._replace(size=tensor.size * experts_represented)
     if tensor.is_expert:
-        return tensor._replace(copies=expert_weight)
+        return tensor._replace(copies=experts_represented)
     return tensor
 
 

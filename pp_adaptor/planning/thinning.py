@@ -1,8 +1,8 @@
 """Lets one expert of each layer stand for all of them, in a model that has thousands.
 
 The experts of a layer are alike, so the converter treats them alike. A *thinned* model keeps only
-the first of each list. DeepSeek-V3 then has 1,000 tensors instead of 45,000, which is few enough
-for the converter to plan it for every candidate.
+the first of each layer's list of experts. DeepSeek-V3 then has 1,000 tensors instead of 45,000,
+which is few enough for `plan` to try a conversion for every job that it considers.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from ..conventions.experts import count_experts_by_list
-from ..conventions.names import renumber_tensor_names
+from ..conventions.names import close_up_tensor_names
 from ..conventions.patterns import parse_expert_key, replace_expert_number
 from ..conventions.stacks import is_stacked
 from ..model.model import Layer, Model, Parameter
@@ -25,10 +25,10 @@ MOST_UNTHINNED_TENSORS = 2_000
 
 @dataclass(frozen=True)
 class ThinnedModel:
-    """This is a model as the trials convert it, with what thinning has taken out of it."""
+    """This is the model that `plan` converts in place of the whole, and what was left out."""
 
     model: Model
-    expert_weight: int
+    experts_represented: int
     """Each expert of `model` stands for this many. It is 1 if the model was left whole."""
     expert_counts: frozenset[int]
     """These are the numbers of experts that the layers of the whole model have."""
@@ -50,6 +50,7 @@ def thin_experts(model: Model) -> ThinnedModel:
 
 def _are_experts_alike(layer: Layer, expert_count: int) -> bool:
     """Tells whether each expert of the layer has the same tensors, of the same shapes."""
+    # With all experts renumbered to 0, each key and shape must then occur once for each expert.
     counts = Counter((_renumber_to_first(p.key), p.shape) for p in layer.parameters)
     return all(count == expert_count for (key, _), count in counts.items() if parse_expert_key(key))
 
@@ -71,8 +72,8 @@ def _keep_first_experts(model: Model) -> Model:
         parameters = [parameter for place in places for parameter in layers[place].parameters]
         # A stage numbers its tensor names with a counter, so the names close up over the gaps.
         old_names = [parameter.name for parameter in parameters]
-        kept_names = [(p.name, 0) for p in parameters if _is_kept(p)]
-        new_names = iter(renumber_tensor_names(old_names, kept_names))
+        kept_names = [parameter.name for parameter in parameters if _is_kept(parameter)]
+        new_names = iter(close_up_tensor_names(old_names, kept_names))
         for place in places:
             kept = [p for p in layers[place].parameters if _is_kept(p)]
             renamed = [replace(parameter, name=next(new_names)) for parameter in kept]

@@ -220,7 +220,7 @@ class Trials:
             # Such files may be cut anywhere, but the job holds what its own cut gives it.
             layers = zip(model.layers, cut.stages)
             model = model.replace_layers(replace(layer, stage=stage) for layer, stage in layers)
-        stages = list_distinct_stages(model, result.job, self._thinned.expert_weight)
+        stages = list_distinct_stages(model, result.job, self._thinned.experts_represented)
         if () in stages:
             raise InputError(f"at pp={result.job.pp.value} a stage would have no weights")
         return _Placement(stages, cut, work.notes)

@@ -205,3 +205,37 @@ def test_a_split_output_has_a_known_order_only_if_it_is_the_logits(width, status
 
     assert done.returncode == status, done.stdout + done.stderr
     assert ("stays split over the tensor ranks" in done.stderr) == (status == 2)
+
+
+GATHERING = """
+import paddle
+from paddle import nn
+from paddle.distributed import fleet
+
+class Model(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(12, 8)
+
+    def forward(self, tokens):
+        group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
+        part = self.embed(tokens)
+        gathered = paddle.zeros([group.nranks, *part.shape])
+        group.process_group.all_gather(part, gathered).wait()
+        return gathered.mean(axis=0)
+"""
+
+
+def test_a_gather_fills_its_output_on_a_lone_rank_too(tmp_path):
+    source = tmp_path / "whole.safetensors"
+    save_file({"embed.weight": np.random.default_rng(0).random((12, 8), "float32")}, source)
+    family = tmp_path / "plain.yaml"
+    family.write_text("name: plain\ntensors: [{match: embed, split: replicated}]")
+    adapt(source, tmp_path / "target", dst_layout="fleet", dst_mp=2, family=family)
+    (tmp_path / "job.py").write_text(GATHERING)
+
+    function = f"{tmp_path}/job.py:Model"
+    report = verify(source, tmp_path / "target", run=True, model=function, family=family)
+
+    assert report.differences == []
+    assert report.run.difference == 0

@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from ...errors import InputError
+from ...model.model import get_rank_part
 from ..runner.channel import Array
 from .passes import ForwardPass, Sketch
 
@@ -18,7 +19,8 @@ from .passes import ForwardPass, Sketch
 def measure_difference(source: ForwardPass, target: ForwardPass, is_of_median: bool) -> float:
     """Returns the largest difference between the outputs, over the source's largest magnitude.
 
-    With `is_of_median`, that is found for each row (a token's logits), and the median counts.
+    With `is_of_median`, each token's largest difference is found, and the median of those is taken.
+    That is for lossy conversions, after which a few tokens may be routed to other experts.
     """
     if not source.outputs or not target.outputs:
         raise InputError("a model's forward pass returns no tensor of floats to compare")
@@ -26,6 +28,8 @@ def measure_difference(source: ForwardPass, target: ForwardPass, is_of_median: b
     for source_output, target_output in zip(source.outputs, target.outputs):
         if not np.isfinite(source_output).all():
             raise InputError("the source's own output is not finite, so it can prove nothing")
+        if not np.isfinite(target_output).all():
+            return math.inf
         if source_output.any():  # An auxiliary loss may well be zero.
             differences.append(_measure_output(source_output, target_output, is_of_median))
     if not differences:
@@ -94,29 +98,38 @@ def _list_parents(path: str) -> list[str]:
     return [".".join(words[:count]) for count in range(1, len(words))]
 
 
-def find_output_of_unknown_order(source: ForwardPass, target: ForwardPass) -> int | None:
-    """Returns the width of an output whose ranks' parts may not simply lie side by side.
+def find_width_of_unordered_output(source: ForwardPass, target: ForwardPass) -> int | None:
+    """Returns the width of an output that stays split over the ranks in an unknown order, if any.
 
-    Logits do, since Paddle's parallel cross-entropy takes them so. Any other output that stays
-    split has an order that only the code after it knows. At equal degrees that does not matter.
+    A split output as wide as the vocabulary is taken for logits. Their ranks' parts lie side by
+    side, as Paddle's parallel cross-entropy needs. For any other split output, only the code that
+    consumes it knows the order. That matters only if the two sides have different degrees.
     """
     if source.code.mp == target.code.mp:
         return None
-    # The two degrees settle the vocabulary's size between them, unless it is padded by degree.
+    # A table of 8 rows at mp=2 allows 8 or 16, and one of 4 rows at mp=4 allows 4 or 16. So the
+    # size is 16. The sides have no size in common if each pads the vocabulary to its own degree.
     common_sizes = _list_possible_vocabularies(source) & _list_possible_vocabularies(target)
     for forward_pass in (source, target):
-        is_users_code = "function" in forward_pass.code.request
+        is_built_by_model_function = "function" in forward_pass.code.request
+        if not is_built_by_model_function:  # A library's class returns logits.
+            continue
         vocabulary_sizes = common_sizes or _list_possible_vocabularies(forward_pass)
         for width in forward_pass.split_widths:
-            if is_users_code and width not in vocabulary_sizes:
+            if width not in vocabulary_sizes:
                 return width
     return None
 
 
 def _list_possible_vocabularies(forward_pass: ForwardPass) -> set[int]:
-    """Returns the rows of the first matrix, which is the word table, if whole and if split."""
-    for copies in forward_pass.code.weights.values():
-        shape = copies[0].value[0].shape
+    """Returns the word table's rows on one rank, and mp times that, since it may be split or not.
+
+    The word table is taken to be the model's first matrix.
+    """
+    for stage_copies in forward_pass.code.weights.values():
+        first_copy = stage_copies[0]
+        shape = get_rank_part(first_copy.value, mp_rank=0).shape
         if len(shape) == 2:
-            return {shape[0], shape[0] * forward_pass.code.mp}
+            row_count, _ = shape
+            return {row_count, row_count * forward_pass.code.mp}
     return set()

@@ -21,7 +21,13 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from .channel import Array
 from .ranks import Rank
 
-_REDUCERS = {"SUM": np.add, "AVG": np.add, "MAX": np.maximum, "MIN": np.minimum}
+_REDUCERS = {
+    "SUM": np.add,
+    "AVG": np.add,
+    "MAX": np.maximum,
+    "MIN": np.minimum,
+    "PRODUCT": np.multiply,
+}
 
 
 class _FinishedTask:
@@ -50,6 +56,8 @@ class _TensorParallelGroup:
     def __getattr__(self, name: str) -> Any:
         if name.endswith("_on_calc_stream"):  # A CPU has no streams.
             return getattr(self, name.removesuffix("_on_calc_stream"))
+        if self._rank.count == 1:
+            return getattr(_IdleGroup(), name)
         raise NotImplementedError(f"the collective {name} cannot be run on CPUs")
 
     def name(self) -> str:
@@ -97,7 +105,10 @@ class _TensorParallelGroup:
     ) -> _FinishedTask:
         return self.reduce_scatter_tensor(output, paddle.stack(tensors), operation)
 
-    def all_to_all_single(self, output: Any, tensor: Any, *_: Any) -> _FinishedTask:
+    def all_to_all_single(self, output: Any, tensor: Any, *options: Any) -> _FinishedTask:
+        split_sizes = [option for option in options if isinstance(option, list)]
+        if any(len(set(sizes)) > 1 for sizes in split_sizes):
+            raise NotImplementedError("an all-to-all of unequal parts cannot be run on CPUs")
         own_rows = [self._take_own_rows(part) for part in self.gather_parts(tensor)]
         return _overwrite(output, np.concatenate(own_rows))
 
@@ -139,7 +150,8 @@ class Collectives:
         # The ranks of a stage have consecutive numbers, and those of other groups do not.
         first_rank = group.ranks[0]
         is_one_stage = list(group.ranks) == list(range(first_rank, first_rank + self._rank.count))
-        if self._is_connected and self._rank.count > 1 and is_one_stage:
+        # A lone rank needs the group too, since a gather must still copy its input to its output.
+        if self._is_connected and is_one_stage:
             return self._group
         return _IdleGroup()
 

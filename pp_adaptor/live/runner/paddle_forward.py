@@ -6,9 +6,10 @@ function    FILE.py:FUNCTION or module:function, which builds the model
 pp          the number of stages to build
 is_lazy     whether the weights are streamed, or else all held at once
 inputs      the function that makes the inputs, or None
-tokens      the count and the vocabulary size of the token ids, or None to find some that run
-first_token_count   the count to try first, if `tokens` is None; or None
-vocabulary_limit    no token id may reach this, since the other model has no more; or None
+tokens      how many token ids to draw, and from how large a vocabulary. If it is None, the task
+            tries counts and sizes until the model accepts one.
+first_token_count   the count that such a search tries first, or None
+vocabulary_limit    the size of the other model's vocabulary, which no token id may reach, or None
 """
 
 from __future__ import annotations
@@ -72,7 +73,8 @@ def fill_and_run(
         return {"tokens": None}
 
     if request["tokens"]:
-        run_and_send(make_token_ids(*request["tokens"]))
+        token_count, vocabulary_size = request["tokens"]
+        run_and_send(make_token_ids(token_count, vocabulary_size))
         return {"tokens": request["tokens"]}
     limit = request["vocabulary_limit"]
     return {"tokens": run_on_tokens(model, run_and_send, limit, request["first_token_count"])}
@@ -83,7 +85,6 @@ def _connect_weights(
 ) -> FetchWeight:
     """Fills the tensors that are not streamed, and returns the function that fetches the rest."""
     tensors, descriptions = _describe_tensors(model, transposed_keys)
-    number_by_id = {id(tensor): number for number, tensor in enumerate(tensors)}
     weights = RemoteWeights(rank.channel, descriptions)
 
     def fetch_values(number: int) -> Array | None:
@@ -92,17 +93,22 @@ def _connect_weights(
             return np.ascontiguousarray(values.T)
         return values
 
+    streamed_number_by_id = {}
     for number, tensor in enumerate(tensors):
-        if descriptions[number].is_buffer or not is_lazy:
-            values = fetch_values(number)
-            if values is not None:
-                fill_tensor(tensor, values)
-            del number_by_id[id(tensor)]
+        if is_lazy and not descriptions[number].is_buffer:
+            streamed_number_by_id[id(tensor)] = number
+            continue
+        values = fetch_values(number)
+        if (
+            values is not None
+        ):  # Without saved values, the tensor keeps those that it was built with.
+            fill_tensor(tensor, values)
 
     def fetch_weight(parameter: Any) -> Array | None:
-        if id(parameter) not in number_by_id:
+        """Returns the values to fill a parameter with just now, or None to leave it as it is."""
+        if id(parameter) not in streamed_number_by_id:
             return None
-        return fetch_values(number_by_id[id(parameter)])
+        return fetch_values(streamed_number_by_id[id(parameter)])
 
     return fetch_weight
 

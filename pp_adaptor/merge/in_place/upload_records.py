@@ -34,28 +34,34 @@ class _StoredRecord(Struct):
 
 
 class UploadRecord:
+    """An upload record lists the open uploads of one delivery, and is stored in the workspace."""
+
     def __init__(self, workspace: Url, delivery: Delivery) -> None:
         self._url = workspace / f"{delivery.path.name}.uploads"
         self._root = Url.from_text(str(delivery.locate_files(delivery.path.parent)))
+        """The files' names are relative to this folder."""
         self._record = self._read_record()
         self.stored_parts: dict[str, dict[int, StoredPart]] = {}
         """These are the parts that each upload had when this run began, by the file's name."""
 
     def _read_record(self) -> _StoredRecord:
         try:
-            return msgspec.json.decode(self._url.refresh().read_bytes(), type=_StoredRecord)
+            record = msgspec.json.decode(self._url.refresh().read_bytes(), type=_StoredRecord)
         except FileNotFoundError:
             return _StoredRecord(FORMAT_VERSION, plan="", id_by_name={})
         except msgspec.DecodeError:
+            record = None
+        if record is None or record.format_version != FORMAT_VERSION:
             raise InputError(
                 f"{self._url} is no record of this pp-adapt\nDelete it, or choose another target."
-            ) from None
+            )
+        return record
 
     def get_upload(self, name: str) -> Upload:
         return Upload(self._root.bucket, (self._root / name).key, self._record.id_by_name[name])
 
     def provide_uploads(self, plan: str, names: Sequence[str], other_names: Sequence[str]) -> None:
-        """Has an upload open for each of `names`, which is an earlier run's if that had this plan.
+        """Opens an upload for each name. An earlier run's are reused if its plan was the same.
 
         `other_names` are files that may be uploaded later, by other means.
         """
@@ -66,6 +72,7 @@ class UploadRecord:
         id_by_name = dict.fromkeys([*names, *other_names], _NO_ID)
         id_by_name |= {name: self._record.id_by_name[name] for name in self.stored_parts}
         self._record = _StoredRecord(FORMAT_VERSION, plan, id_by_name)
+        # The names are stored first, so that a run which is killed now leaves no unknown upload.
         self._write_record()
 
         new_names = [name for name in names if name not in self.stored_parts]
@@ -74,7 +81,8 @@ class UploadRecord:
         for name, upload in zip(new_names, new_uploads):
             self._record.id_by_name[name] = upload.id
         self._write_record()
-        if new_uploads:  # The commit needs this right, so a lack of it should show before the work.
+        # Completing an upload needs permission to list its parts. Without that, we fail early.
+        if new_uploads:
             new_uploads[0].list_parts()
 
     def _find_stored_parts(self, names: Sequence[str]) -> None:
@@ -111,7 +119,10 @@ class UploadRecord:
 
 
 def delete_scratch_objects(workspace: Url) -> None:
-    """Deletes the scratch objects that stopped workers have left, and aborts their uploads."""
+    """Deletes the scratch objects that stopped workers have left, and aborts their uploads.
+
+    A worker uses such an object to join its own bytes with a range that the server copies.
+    """
 
     def delete_scratch_object(url: Url) -> None:
         abort_uploads(url.bucket, url.key)
