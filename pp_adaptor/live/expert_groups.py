@@ -45,9 +45,9 @@ def is_marked_as_expert(tensor: Any) -> bool:
 
 
 def find_fleets_expert_place() -> GroupRank:
-    """Returns this rank's place among the ranks that a mark of `no_sync` sets apart.
+    """Returns this rank's place in the group over which tensors marked `no_sync` differ.
 
-    That is fleet's expert group if it has one, and otherwise the data-parallel group.
+    That group is fleet's expert group if there is one, and otherwise the data-parallel group.
     """
     groups = getattr(fleet.fleet, "_hcg", None)  # This is fleet's hybrid communicate group.
     if groups is None:  # Without fleet, all ranks are data-parallel.
@@ -58,7 +58,7 @@ def find_fleets_expert_place() -> GroupRank:
 
 
 def _find_place_in_group(layer: Any, is_marked: bool) -> GroupRank | None:
-    """Returns this rank's place in the layer's expert group, or None if that could be several."""
+    """Returns this rank's place in the layer's expert group, or None if the group is ambiguous."""
     for attribute in _GROUP_ATTRIBUTES:
         group = vars(layer).get(attribute)
         if is_instance_by_name(group, "Group"):
@@ -67,6 +67,7 @@ def _find_place_in_group(layer: Any, is_marked: bool) -> GroupRank | None:
     if is_marked or groups is None or _has_expert_group(groups):
         return find_fleets_expert_place()
 
+    # Nothing names the group, so it is known only if at most one of these has several ranks.
     stage_groups = [
         groups.get_data_parallel_group(),
         groups.get_sharding_parallel_group(),

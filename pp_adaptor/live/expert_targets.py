@@ -1,9 +1,10 @@
 """Describes all experts of a job that --model has built, as the target's files must hold them.
 
 Under expert parallelism (ep), the first and the last expert rank of each stage are built. The
-*whole stage* has the experts of all ranks, under global numbers. A layout with *files for each
-rank* derives a rank's keys and tensor names from the whole stage, so here the whole stage gets the
-names from which the job's own follow. A rank's numbers are *local* if they count from 0.
+*whole stage* has the experts of all ranks, under global numbers. A layout with files for each rank
+derives a rank's keys and tensor names from the whole stage. So we name the whole stage's tensors
+such that the derived names equal those that the job builds. A rank's expert numbers are *local* if
+they count from 0.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ def describe_whole_stages(
 ) -> tuple[list[StageDescription], ExpertNumbers]:
     """Returns each whole stage, and how the job's ranks number their experts.
 
-    `saved_counts` are the checkpoint's numbers of experts a layer.
+    `saved_counts` are the numbers of experts per layer that occur in the checkpoint.
     """
     stages = []
     numbering: ExpertNumbers = "replicated"
@@ -41,7 +42,7 @@ def describe_whole_stages(
         _check_degree(whole, target.ep.value)
         stage = _name_as_in_one_process(whole, first_rank)
         stages.append(stage)
-        # In any other layout, a key names one tensor for all ranks.
+        # Only files for each rank allow local numbers. Elsewhere a key must be unique across ranks.
         is_local = target.files.is_per_rank and _list_keys(first_rank) == _list_keys(last_rank)
         numbering = "local" if is_local else "global"
         if target.files.is_per_rank:
@@ -71,7 +72,7 @@ def _list_parameters(stage: StageDescription) -> list[Parameter]:
 
 def _name_as_in_one_process(whole: WholeStage, first_rank: StageDescription) -> StageDescription:
     """Gives the tensors the names that they would have if one process built all the experts."""
-    # Every rank builds its experts as the first does, so that one stands in for them all.
+    # All ranks build their experts alike, so the first rank stands in for each of them.
     ranks = [_list_parameters(first_rank)] * whole.ep
     name_by_key = {p.key: p.name for p in join_expert_ranks(ranks, local_numbers=True)}
     tensors = [

@@ -69,19 +69,22 @@ def count_saved_experts(model: Model) -> set[int]:
 
 
 def add_other_ranks_experts(stage: StageDescription, saved_counts: Collection[int]) -> WholeStage:
-    """Returns the whole stage. `saved_counts` are the checkpoint's numbers of experts a layer."""
+    """Returns the whole stage, given the description of one rank's model.
+
+    `saved_counts` are the numbers of experts per layer that occur in the checkpoint.
+    """
     unplaced_lists = _group_by_list(stage.tensors)
     tensors = []
     own_key_by_key = {}
     held_by_stack_key = {}
-    divisions = []
+    held_experts = []  # This gets one item for each list or stack.
     for tensor in stage.tensors:
         expert = parse_expert_key(tensor.key)
         if expert and expert.list_prefix in unplaced_lists:
-            # A whole list goes where the rank has the first of its experts.
+            # We insert the whole list at its first tensor, and skip its later tensors.
             experts = unplaced_lists.pop(expert.list_prefix)
             held = _find_held_experts(tensor, sorted(experts), saved_counts)
-            divisions.append(held)
+            held_experts.append(held)
             for whole_tensor, own_key in _widen_list(experts, held):
                 tensors.append(whole_tensor)
                 if own_key:
@@ -89,12 +92,13 @@ def add_other_ranks_experts(stage: StageDescription, saved_counts: Collection[in
         elif expert is None:
             if is_stacked(tensor.key) and tensor.shape:
                 held = _find_held_experts(tensor, list(range(tensor.shape[0])), saved_counts)
-                divisions.append(held)
+                held_experts.append(held)
                 held_by_stack_key[tensor.key] = held
                 tensor = _widen_stack(tensor, held)
             tensors.append(tensor)
             own_key_by_key[tensor.key] = tensor.key
-    ep = max((held.total // len(held.global_numbers) for held in divisions), default=1)
+    degrees = [held.total // len(held.global_numbers) for held in held_experts]
+    ep = max(degrees, default=1)
     return WholeStage(replace(stage, tensors=tensors), ep, own_key_by_key, held_by_stack_key)
 
 
@@ -112,15 +116,18 @@ def _group_by_list(
 def _find_held_experts(
     tensor: TensorDescription, own_numbers: list[int], saved_counts: Collection[int]
 ) -> _HeldExperts:
-    """Works out which experts the rank's own are. `tensor` is any tensor of their list or stack."""
+    """Works out the global numbers of the rank's experts, and how many all ranks hold together.
+
+    `tensor` is any tensor of the experts' list or stack.
+    """
     group = tensor.expert_group or ExpertGroupDescription()
     own_count = len(own_numbers)
     if group.list_length > own_count:  # The list has None in place of the other ranks' experts.
         return _HeldExperts(own_numbers, group.list_length)
 
     counts_from_zero = own_numbers == list(range(own_count))
-    # Experts that count from 0 may also be all that there are. Only a mark, or a checkpoint that
-    # has more of them, shows that other ranks hold others.
+    # Numbers from 0 may be local, or the rank may hold every expert. We take them as local only if
+    # the experts are marked `no_sync`, or if the checkpoint has a multiple of their count.
     has_fewer_than_saved = own_count not in saved_counts and any(
         count % own_count == 0 for count in saved_counts
     )
@@ -141,7 +148,7 @@ def _find_held_experts(
 def _widen_list(
     experts: dict[int, list[TensorDescription]], held: _HeldExperts
 ) -> Iterator[tuple[TensorDescription, str]]:
-    """Yields each tensor of the whole list with the rank's own key for it, or "" if it has none."""
+    """Yields each tensor of the whole list with the rank's key for it, or "" on another rank."""
     own_experts = [experts[number] for number in sorted(experts)]
     expert_by_number = dict(zip(held.global_numbers, own_experts))
     is_divided = held.total > len(own_experts)

@@ -26,12 +26,12 @@ def is_sliced(tensor: Any) -> bool:
 
 
 def is_released(tensor: Any) -> bool:
-    """Tells whether only the rank's slice counts now. Stage 3 gathers the whole to compute."""
+    """Tells whether the parameter is now only the rank's slice, and is not gathered to compute."""
     return is_sliced(tensor) and tensor.status == "part"
 
 
 def is_stage3_optimizer(optimizer: Any) -> bool:
-    """Tells whether stage 3 has given this optimizer one of its methods. It adds no wrapper."""
+    """Tells whether stage 3 manages this optimizer. Stage 3 adds a method to it, not a wrapper."""
     return hasattr(optimizer, "update_slice")
 
 

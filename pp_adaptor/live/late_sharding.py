@@ -1,8 +1,8 @@
 """Stops a job that shards its optimizer in another way than `resume` has loaded it for.
 
-An optimizer without a wrapper does not show how it will be sharded, so `resume` takes that to be
-stage 1. Stage 2 or 3 would then start some of the state anew without a word: the slots of other
-parameters or of slices, and the *master weights*, which are float32 copies of the weights.
+An optimizer without a wrapper does not show how it will be sharded, so `resume` assumes stage 1.
+Stage 2 or 3 would then silently reset some of the state: the accumulators of parameters that this
+rank did not load, those of stage 3's slices, and the float32 master weights.
 """
 
 from __future__ import annotations
@@ -46,8 +46,8 @@ def check_sharding_at_first_step(optimizer: Any, other_ranks_names: Collection[s
     loaded_masters = dict(getattr(optimizer, "_master_weights", {}))
 
     def check_and_create_slots(block: Any, parameters: Any) -> Any:
-        listed = parameters["params"] if isinstance(parameters, dict) else parameters
-        for parameter in listed:
+        parameter_list = parameters["params"] if isinstance(parameters, dict) else parameters
+        for parameter in parameter_list:
             name = parameter.name
             master = loaded_masters.get(name)
             has_new_master = master is not None and master is not optimizer._master_weights[name]
@@ -61,7 +61,7 @@ def check_sharding_at_first_step(optimizer: Any, other_ranks_names: Collection[s
 
 
 def cancel_sharding_check(optimizer: Any) -> None:
-    """Gives the optimizer its own method back."""
+    """Restores the optimizer's own `_create_accumulators`, if our check has replaced it."""
     method = vars(optimizer).get("_create_accumulators")
     if getattr(method, "__module__", None) == __name__:
         del optimizer._create_accumulators

@@ -1,4 +1,4 @@
-"""Settles between a LoRA's checkpoint and a running LoRA job what the tensors do not show.
+"""Reconciles a LoRA checkpoint with a running job on what tensors do not show: config and scale.
 
 A LoRA adds `scale × lora_A @ lora_B` to a weight of its frozen *base* model. The scale is a
 setting, so the same tensors make another model in a job that has another scale.
@@ -20,7 +20,7 @@ from .paddle_objects import unwrap_model
 
 
 def lend_base_config(adapter: Model, live_model: Any) -> Model:
-    """Gives a PEFT adapter the config of the job's base, which shows what that has fused."""
+    """Gives a PEFT adapter the config of the job's base model, which shows the fused weights."""
     live_config = getattr(unwrap_model(live_model), "config", None)
     if live_config is None or not hasattr(live_config, "to_dict"):
         return adapter
@@ -33,7 +33,7 @@ def lend_base_config(adapter: Model, live_model: Any) -> Model:
 
 
 def check_lora_scale(adapter: Model, live_model: Any) -> None:
-    """Refuses a job that scales its LoRA otherwise. `adapter` is already in the job's form."""
+    """Refuses a job with another LoRA scale. `adapter` is already converted for the job."""
     settings = get_lora_settings(adapter)
     alpha = settings.get("lora_alpha")
     if not isinstance(alpha, int | float):  # A flex checkpoint, for one, records no settings.

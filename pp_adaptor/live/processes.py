@@ -27,7 +27,7 @@ from .user_processes import (
 )
 
 _START_FILE = Path(__file__).with_name("runner") / "start.py"
-_SECONDS_BETWEEN_LOOKS = 1.0
+_POLL_INTERVAL_S = 1.0
 
 
 class RunnerFailure(InputError):
@@ -74,7 +74,7 @@ class Runner:
         patience = read_patience()
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
-            if ready_connections := wait(connections, _SECONDS_BETWEEN_LOOKS):
+            if ready_connections := wait(connections, _POLL_INTERVAL_S):
                 return ready_connections[0]
             # A process that the user's code has started may keep a dead rank's connection open.
             if self._process.poll() is not None:
@@ -95,7 +95,7 @@ def start_runner(python: str, request: Message, rank_count: int) -> Iterator[Run
         # -B stops Python from writing bytecode, since the user's file may lie in a checkpoint.
         command = [python, "-B", str(_START_FILE), *map(str, descriptors)]
         environment = make_environment(python) | _limit_threads(rank_count)
-        environment = _choose_fast_kernels() | environment
+        environment = _choose_fast_kernels() | environment  # The user's own setting wins.
         process = stack.enter_context(
             running_and_cleaning_up(command, environment, log, descriptors)
         )

@@ -1,4 +1,4 @@
-"""Has the runner find the splits of the --model function's model, and words what it has found.
+"""Starts the runner to find the splits of the --model function's model, and reads its results.
 
 A *split* says how tensor parallelism (mp) divides one tensor. `runner/splits/` explains the method.
 """
@@ -23,7 +23,7 @@ from .runner.channel import Message
 from .user_processes import make_temporary_folder, resolve_function
 
 OnProgress = Callable[[int, int, int], None]
-"""This is given the degree that is being searched, and how many weights are done, of how many."""
+"""This is given the degree that is being searched, the number of weights done, and their total."""
 
 _MOST_SEEDS = 4
 
@@ -55,10 +55,10 @@ def find_splits_by_running(
     hints: Sequence[tuple[int, ...]],
     on_progress: OnProgress,
 ) -> FoundSplits:
-    """Returns what running shows at each of these degrees. It never fails for the model's sake.
+    """Returns the splits at these degrees. A model's failure is recorded in them, not raised.
 
-    Each hint is some relative widths of fused parts. These are tried, even if nothing in the code
-    suggests them.
+    Each hint is the relative widths of some fused weight's parts. The hints are tried even if
+    nothing in the code suggests them.
     """
     request = {
         "task": "splits.task",
@@ -69,7 +69,7 @@ def find_splits_by_running(
         "degrees": sorted(set(degrees) - {1}),
     }
     found = _run_streamed_or_whole(request | {"seed": 0}, on_progress)
-    # Other weights make a router choose other experts.
+    # We retry with other seeds to reach more experts, since other weights change a router's choice.
     for seed in range(1, _MOST_SEEDS):
         if _has_failed(found) or not _has_unproved_expert(found):
             break
@@ -78,7 +78,7 @@ def find_splits_by_running(
 
 
 def _run_streamed_or_whole(request: Message, on_progress: OnProgress) -> FoundSplits:
-    """Streams the weights, or else holds them all: some layers, such as an LSTM, need that."""
+    """Streams the weights. If that fails, it retries with all in memory, as an LSTM needs."""
     found, is_final = _run_search(request | {"is_lazy": True}, on_progress)
     if is_final:
         return found
@@ -130,11 +130,12 @@ def _make_split(tensor: _RunnersTensor, axis: int, degree: int) -> TensorSplit:
     unit = math.gcd(*lengths)
     split = TensorSplit(axis, "proved", tuple(length // unit for length in lengths))
     is_padded = tensor.whole_shape is not None and sum(lengths) != tensor.whole_shape[axis]
-    if is_padded and part_counts == [1]:
+    if is_padded and part_counts == [1]:  # Every rank holds the whole padded axis.
         return TensorSplit(None, "proved", vocabulary_axis=axis)
     if is_padded:
         return replace(split, vocabulary_axis=axis)
     if min(part_counts) < degree:
+        # Several ranks hold the same part, such as a KV head. A limit of 0 means no limit.
         limits = [0 if count == degree else count for count in part_counts]
         return replace(split, most_parts=tuple(limits))
     return split
@@ -158,7 +159,7 @@ def _explain_outcome(tensor: _RunnersTensor, degree: int) -> str:
 
 
 def _has_failed(found: FoundSplits) -> bool:
-    """Tells whether an assumption is needed, whatever further runs may show."""
+    """Tells whether the run failed or refuted a split, which further seeds could not mend."""
     results = [result for by_key in found.by_degree.values() for result in by_key.values()]
     return bool(found.failure) or any(result.is_refuted for result in results)
 
@@ -174,7 +175,10 @@ def _has_unproved_expert(found: FoundSplits) -> bool:
 
 
 def _add_results(found: FoundSplits, further: FoundSplits) -> None:
-    """Takes from another run what it has proved anew, and whatever it contradicts."""
+    """Merges another seed's results into `found`: new proofs, refutations and contradictions.
+
+    A result's `cause` says why it is unproved, and is empty if it is proved.
+    """
     for degree, further_results in further.by_degree.items():
         results = found.by_degree[degree]
         for key, new in further_results.items():

@@ -43,7 +43,7 @@ def make_environment(python: str) -> dict[str, str]:
         name: value for name, value in os.environ.items() if not name.startswith("PADDLE_TRAINER")
     }
     environment["CUDA_VISIBLE_DEVICES"] = ""
-    if python == sys.executable:  # It is to find the modules that this process finds.
+    if python == sys.executable:  # The child must find the same modules as this process.
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     return environment
 
@@ -69,7 +69,7 @@ def read_patience() -> float:
 
 
 def explain_hang(process: subprocess.Popen[bytes], log: IO[bytes], patience: float) -> str:
-    """Says that the process hangs, and where if it can still tell."""
+    """Returns the message for a hung process, with its place in the user's code if known."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGUSR1)  # Each of our processes then prints its stack.
     time.sleep(_TIME_TO_PRINT_A_STACK_S)
@@ -80,11 +80,11 @@ def explain_hang(process: subprocess.Popen[bytes], log: IO[bytes], patience: flo
 
 
 def explain_crash(process: subprocess.Popen[bytes], log: IO[bytes]) -> str:
-    """Says how a process has ended without an answer, with the last that it has printed."""
+    """Returns the message for a process that ended without an answer, with a hint from its log."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(_TIME_TO_PRINT_A_STACK_S)
     status = process.returncode
-    if status is None:  # The first rank lives on.
+    if status is None:  # The process is rank 0 and is still running, so another rank died.
         lines = ["one of its processes ended"]
     elif status == -signal.SIGKILL:
         lines = ["its process was killed, perhaps for lack of memory"]

@@ -13,10 +13,10 @@ from .transformers_codes import is_of_transformers, make_transformers_code
 def list_model_codes(
     checkpoint: Extraction, other: Extraction, target: Extraction, function: str | None
 ) -> list[ModelCode]:
-    """Returns the ways to run a checkpoint, which is the source or the target, the likeliest first.
+    """Returns the ways to run a checkpoint, the likeliest first.
 
-    `other` is the other of those two. `function` is the value of --model, which builds the target
-    job's model.
+    `checkpoint` is one side of the comparison (source or target), and `other` is the other side.
+    `function` is the value of --model, which builds the target job's model.
     """
     if is_of_transformers(checkpoint):
         return [make_transformers_code(checkpoint)]
@@ -26,19 +26,20 @@ def list_model_codes(
 
 
 def _has_other_class(checkpoint: Extraction, target: Extraction) -> bool:
-    """Tells whether a library builds the checkpoint's model otherwise than the target job does."""
+    """Tells whether the checkpoint needs a library class other than the target job's model."""
     if not has_library_classes(checkpoint) or is_of_transformers(target):
         return False
     is_merged = isinstance(checkpoint.model, Adapter) and not has_lora_keys(target.model)
-    is_moved = checkpoint.job.library.value != target.job.library.value
-    return is_merged or (is_moved and checkpoint.job.is_library_settled)
+    changes_library = checkpoint.job.library.value != target.job.library.value
+    return is_merged or (changes_library and checkpoint.job.is_library_settled)
 
 
 def _list_codes_of_function(
     checkpoint: Extraction, target: Extraction, function: str
 ) -> list[ModelCode]:
-    # The function may fix the target's pipeline, and where that is cut changes no output. But a
-    # function may also build a pipeline only at pp > 1, and the keys must be the checkpoint's.
+    # We try the target's pp first: the function may hard-code it, and the stage boundaries affect
+    # no output. But a function may build a pipeline only at pp > 1, and the model's keys must match
+    # the checkpoint's. So the target's pp is tried only if both sides have the same kind of keys.
     stage_counts = [checkpoint.job.pp.value]
     if checkpoint.model.has_pipeline_keys == target.model.has_pipeline_keys:
         stage_counts.insert(0, target.job.pp.value)

@@ -1,6 +1,6 @@
-"""Chooses how many token ids two models are run on, so that their configs' settings show.
+"""Chooses an input length for two models at which their configs' settings affect the output.
 
-A *window* limits how far back a token attends, so only a longer input shows it. Where that input
+A *window* limits how far back a token attends, so only a longer input tests it. Where that input
 would cost too much, the window is *narrowed* in both configs: equal windows stay equal, unequal
 ones stay unequal, and each library still decides which layers have one. A rope's *original length*
 is the one that the model had before its positions were stretched.
@@ -24,7 +24,7 @@ _ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _USUAL_TOKEN_COUNT = 256
 _TOKENS_PAST_A_LIMIT = 64
 _NARROWED_WINDOW = 64
-# More than the usual count is affordable within all of these three.
+# The token count may exceed the usual one only while it stays within all three limits below.
 _MOST_TOKENS = 1024 + _TOKENS_PAST_A_LIMIT
 """The attention scores grow with the square of this."""
 _MOST_LOGITS = 1 << 26
@@ -38,7 +38,7 @@ class TokenPlan:
     token_count: int
     vocabulary_size: int
     narrowed_windows: dict[int, int] = field(default_factory=dict)
-    """This gives the size that is run for each size in the configs."""
+    """This maps a window size in the configs to the smaller size that is run instead."""
 
     def narrow_windows(self, config: Config) -> Config:
         for key in _WINDOW_KEYS:
@@ -51,8 +51,8 @@ class TokenPlan:
 def plan_tokens(configs: Sequence[Config], weight_count: int, can_narrow: bool) -> TokenPlan | None:
     """Returns the plan for the models of these configs, or None if none gives a vocabulary.
 
-    `weight_count` is the number of a model's elements. Windows can be narrowed only if each model
-    is built from its config.
+    `weight_count` is the number of elements in a model's weights. `can_narrow` allows narrowing the
+    windows, which works only if each model is built from its config.
     """
     configs = [flatten_text_config(config) for config in configs]
     vocabulary_sizes = _collect_sizes(configs, ["vocab_size"])
@@ -80,7 +80,7 @@ def plan_tokens(configs: Sequence[Config], weight_count: int, can_narrow: bool) 
 
 
 def _choose_narrow_windows(configs: Sequence[Config], token_count: int) -> dict[int, int]:
-    """Returns a size of its own for each window that is too wide for this many tokens."""
+    """Maps each window that is too wide for this many tokens to a distinct smaller size."""
     # A config that leaves a key out has its library's default, which could not be narrowed alike.
     unstated_keys = [key for key in _WINDOW_KEYS if any(key not in config for config in configs)]
     windows = _list_windows(configs, _WINDOW_KEYS)
@@ -91,7 +91,7 @@ def _choose_narrow_windows(configs: Sequence[Config], token_count: int) -> dict[
 
 
 def list_unshown_settings(configs: Sequence[Config], token_count: int) -> list[str]:
-    """Describes each setting of the configs, as they were run, that this many tokens miss."""
+    """Describes the settings that this many tokens leave untested in the configs that were run."""
     configs = [flatten_text_config(config) for config in configs]
     unshown = []
     windowed_configs = [config for config in configs if config.get("use_sliding_window", True)]
@@ -133,7 +133,7 @@ def _list_original_lengths(configs: Sequence[Config]) -> set[int]:
 
 
 def _keep_reachable(limits: set[int], configs: Sequence[Config]) -> set[int]:
-    """Drops the limits that no input can pass, which therefore have no effect."""
+    """Drops the limits that the longest allowed input cannot exceed, as they have no effect."""
     longest_input = _find_longest_input(configs)
     return {limit for limit in limits if longest_input is None or limit < longest_input}
 

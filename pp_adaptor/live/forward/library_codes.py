@@ -1,8 +1,8 @@
 """Describes to the runner how a Paddle library's own class builds and fills a checkpoint's model.
 
-The library is given the config as it is on disk, and the tensors as they are stored. A pipeline's
-save is run by the plain class, under whose keys the libraries save it. A job with ep is run with
-all its experts on each rank, since tokens cannot travel between CPUs.
+The library is given the config as it is on disk, and the tensors as they are stored. The libraries
+save a pipeline under the keys of the non-pipeline class, so that class runs it. A job with expert
+parallelism (ep) is run with all its experts on each rank, since tokens cannot travel between CPUs.
 """
 
 from __future__ import annotations
@@ -68,7 +68,10 @@ def list_library_codes(checkpoint: Extraction, other: Extraction) -> list[ModelC
 
 
 def _choose_library(checkpoint: Extraction, other: Extraction) -> str:
-    """Returns the checkpoint's library. Without a config, a lone file may not show any."""
+    """Returns the checkpoint's library, or the other side's if the checkpoint shows none.
+
+    A lone file without a config may not show its library.
+    """
     job = checkpoint.job
     is_unknown = checkpoint.model.config is None and not job.is_library_settled
     if is_unknown and not has_library_classes(checkpoint) and has_library_classes(other):
@@ -79,13 +82,18 @@ def _choose_library(checkpoint: Extraction, other: Extraction) -> str:
 def _choose_config(
     checkpoint: Extraction, other: Extraction, library_name: str
 ) -> tuple[Config, tuple[str, ...]]:
-    """Returns the config to build the model from, and what stays unchecked if it is borrowed."""
+    """Returns the config to build the model from, and remarks on what stays unchecked.
+
+    A checkpoint without a config borrows that of the other side.
+    """
     if checkpoint.model.config is not None:
         return checkpoint.model.config, ()
     other_config = other.model.config
-    if other_config is not None and other.storage.hints.config:
+    is_given_by_user = bool(other.storage.hints.config)  # This is the --config option.
+    if other_config is not None and is_given_by_user:
         return other_config, ()
-    # A conversion rewrites the config for another library, and a mistake in that must show.
+    # We do not borrow across libraries. The conversion rewrites the config for the new library,
+    # and sharing the rewritten config would hide a mistake in it.
     if other_config is None or other.job.library.value != library_name:
         raise InputError(
             "it has no config, from which its library would build the model\n"
@@ -96,7 +104,7 @@ def _choose_config(
 
 
 def _list_model_types(model: Model, config: Config) -> list[str]:
-    """Returns the config's model type, and then that of a family which is more than a guess."""
+    """Returns the model types to try: the config's, then the family's unless that was guessed."""
     model_types = []
     if isinstance(config.get("model_type"), str):
         model_types.append(config["model_type"])
@@ -116,7 +124,10 @@ def _find_family(model_type: str, library_name: str) -> Family | None:
 
 
 def _has_ep(checkpoint: Extraction) -> bool:
-    """Tells whether the job has ep. A flex import has no tensor names, which would show that."""
+    """Tells whether the job uses expert parallelism.
+
+    A flex import lacks the tensor names that would show it, so we also consult the manifest.
+    """
     written_ep = checkpoint.manifest.degrees.get("ep", 1) if checkpoint.manifest else 1
     return max(checkpoint.job.ep.value, written_ep) > 1
 
@@ -189,7 +200,7 @@ def _find_fusion_flags(model: Model, family: Family) -> dict[str, bool]:
 
 
 def _list_whole_expert_linears(checkpoint: Extraction) -> list[str]:
-    """Returns the paths of the experts' sublayers if the job has ep, which splits none of them."""
+    """Returns the paths of the experts' sublayers if the job has ep, under which none is split."""
     if not _has_ep(checkpoint):
         return []
     expert_keys = filter(is_expert_key, checkpoint.model.full_keys())

@@ -52,12 +52,12 @@ class ForwardPass:
 
     code: ModelCode
     sketches: dict[str, Sketch] = field(default_factory=dict)
-    """These are by path, in the order in which the calls ended, and only of whole outputs."""
+    """These are by sublayer path, in the order the calls ended. Sharded outputs are left out."""
     outputs: list[Array] = field(default_factory=list)
     split_widths: list[int] = field(default_factory=list)
-    """These are the whole widths of the outputs of which each rank has returned only a part."""
+    """For each output that was joined from the ranks' columns, this has its full width."""
     tokens: list[int] | None = None
-    """These are the number of token ids and their vocabulary's size, unless --inputs was used."""
+    """This is `[token_count, vocabulary_size]`, or None if --inputs was used."""
     unused_keys: list[str] = field(default_factory=list)
 
 
@@ -70,7 +70,7 @@ class _RankTrace:
 def run_first_that_works(
     codes: Sequence[ModelCode], inputs: Message, pythons: Sequence[str], on_progress: OnProgress
 ) -> ForwardPass:
-    """Returns the pass of the first code that runs, or raises the failure of the first one."""
+    """Tries the codes in order until one runs. If all fail, it raises the first failure."""
     failures = []
     for code in codes:
         try:
@@ -96,15 +96,20 @@ def _run_in_any_python(
 def _run_streamed_or_whole(
     code: ModelCode, inputs: Message, python: str, on_progress: OnProgress
 ) -> ForwardPass:
-    """Streams the weights, or else holds them all: some layers, such as an LSTM, need that."""
+    """Streams the weights. If that fails, it retries with all in memory, as an LSTM needs."""
     try:
         return _run_pass(code, code.request | inputs | {"is_lazy": True}, python, on_progress)
     except RunnerFailure as failure:
-        values = [copies[0].value for copies in code.weights.values()]
-        element_count = sum(part.size for value in values for part in value)
+        element_count = _count_elements(code.weights)
         if failure.is_final or element_count > _MOST_ELEMENTS_HELD_AT_ONCE:
             raise
     return _run_pass(code, code.request | inputs | {"is_lazy": False}, python, on_progress)
+
+
+def _count_elements(weights: WeightsByKey) -> int:
+    """Counts the elements of all ranks' parts. A weight that stages share is counted once."""
+    first_copies = [stage_copies[0] for stage_copies in weights.values()]
+    return sum(rank_part.size for copy in first_copies for rank_part in copy.value)
 
 
 def _run_pass(
@@ -156,7 +161,7 @@ def _receive_trace(message: Message, channel: Channel) -> _RankTrace:
 
 
 def _keep_whole_sketches(traces: list[_RankTrace]) -> dict[str, Sketch]:
-    """Returns the sketches that all ranks agree on. The others are of parts of an output."""
+    """Returns the sketches that all ranks agree on. Any other comes from a sharded output."""
     first_trace, *other_traces = traces
     whole_sketches = {}
     for path, sketch in first_trace.sketches.items():
@@ -167,14 +172,14 @@ def _keep_whole_sketches(traces: list[_RankTrace]) -> dict[str, Sketch]:
 
 
 def _join_output(parts: Sequence[Array]) -> Array:
-    """Returns a whole output. Ranks that disagree each have some columns, as of the logits."""
+    """Returns a whole output. If the ranks' parts differ, they are column slices, as logits are."""
     if parts[0].ndim == 0 or all(_are_equal(parts[0], part) for part in parts[1:]):
         return parts[0]
     return np.concatenate(parts, axis=-1)
 
 
 def _are_equal(first: Array, second: Array) -> bool:
-    """Tells whether two ranks have one value. Their copies of a weight may have drifted."""
+    """Tells whether two ranks' outputs agree, loosely: their weight copies may have drifted."""
     if first.shape != second.shape:
         return False
     scale = float(np.abs(first).max(initial=0))

@@ -28,7 +28,7 @@ class Precision:
     rounded_dtype: str | None = None
     """Both models' weights are rounded to this type before they are used."""
     is_of_median: bool = False
-    """This is set if the median token decides. Rounding may send a few to other experts."""
+    """If this is set, the median token is judged, as rounding may route a few to other experts."""
 
 
 def choose_close_precision(weight_count: int, rounded_dtype: str | None = None) -> Precision:

@@ -49,9 +49,10 @@ def list_pythons_with(packages: Sequence[str], pythons: Sequence[str]) -> list[s
 def _has_packages(python: str, packages: tuple[str, ...]) -> bool:
     command = [python, "-c", _LIST_MISSING_PACKAGES, *packages]
     try:
-        done = subprocess.run(
+        listing = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S, check=True
         )
     except (OSError, subprocess.SubprocessError):
         raise InputError(f"--python {python}: it does not run as a Python") from None
-    return not done.stdout.strip()
+    missing_packages = listing.stdout.strip()
+    return not missing_packages

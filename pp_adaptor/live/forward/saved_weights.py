@@ -50,7 +50,8 @@ def collect_weights(model: Model) -> WeightsByKey:
 def collect_stored_weights(checkpoint: Extraction) -> WeightsByKey:
     """Returns the weights as the files store them, for a loader that does its own transposing.
 
-    Our reader transposes by our own family data. A mistake in that would cancel the writer's.
+    Our reader and writer transpose by the same family data. A mistake in that data would cancel
+    out, so we undo the reader's transposes.
     """
     sublayers = checkpoint.storage.transposed_sublayers
 
@@ -71,7 +72,7 @@ class WeightServer:
     weights: WeightsByKey
     reader: Reader
     rounded_dtype: str | None = None
-    """If this is set, each weight is rounded to it first. FP8's scales are no weights."""
+    """If this is set, each weight is first rounded to this type. FP8 scales are not rounded."""
     used_keys: set[str] = field(default_factory=set)
     _wanted_by_rank: dict[int, list[WantedTensor]] = field(default_factory=dict)
 
@@ -129,7 +130,11 @@ class WeightServer:
 
 
 def _choose_copy(copies: list[SavedWeight], stage: int) -> SavedWeight:
-    """Returns the stage's own copy. Under other stages, a later one takes the last copy."""
+    """Returns the copy that this stage saved.
+
+    The model may be run with other stages than it was saved with. If the stage saved no copy, stage
+    0 takes the first copy, and any later stage takes the last.
+    """
     for copy in copies:
         if copy.stage == stage:
             return copy

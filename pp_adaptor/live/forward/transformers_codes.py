@@ -29,7 +29,7 @@ _ADAPTER_FILE = "adapter_model.safetensors"
 _FLOAT8_TYPES = tuple(dtype for dtype in TINY_FLOATS if dtype != FLOAT4_PAIR)
 _REMARK_ON_OWN_CODE = "by running, the code that auto_map names: transformers' own class was run"
 
-_SETTINGS_THAT_NAME_SOMETHING = {
+_SETTINGS_WITH_EXTERNAL_REFERENCES = {
     # A library would import what these name, or download it.
     "attn_implementation",
     "auto_map",
@@ -70,7 +70,7 @@ def make_transformers_code(checkpoint: Extraction, adapter: Extraction | None = 
     _refuse_other_quantisation(config, tensors)
     request: Message = {
         "task": "torch_forward",
-        "config": _drop_names(config) | {"use_cache": False, "return_dict": True},
+        "config": _drop_external_references(config) | {"use_cache": False, "return_dict": True},
         "tensors": _describe_tensors(tensors),
         "block_size": read_block_size(config),
         "adapter": None,
@@ -78,7 +78,7 @@ def make_transformers_code(checkpoint: Extraction, adapter: Extraction | None = 
     title = "transformers"
     packages = ["torch", "transformers"]
     if adapter:
-        # The reader of this layout respells and transposes the tensors, and PEFT is to do that.
+        # We read the raw file. Our layout reader renames and transposes, which PEFT must do here.
         adapter_tensors = read_safetensors(adapter.storage.locate(_ADAPTER_FILE)).tensors
         request["adapter"] = {
             "settings": _read_adapter_settings(adapter),
@@ -87,7 +87,11 @@ def make_transformers_code(checkpoint: Extraction, adapter: Extraction | None = 
         tensors |= adapter_tensors
         title = "transformers and PEFT"
         packages.append("peft")
-    weights = {key: [SavedWeight(0, (_widen_float8(tensor),))] for key, tensor in tensors.items()}
+    # There is one stage and one rank, so each weight has one copy of one part.
+    weights = {
+        key: [SavedWeight(stage=0, value=(_widen_float8(tensor),))]
+        for key, tensor in tensors.items()
+    }
     remarks = (_REMARK_ON_OWN_CODE,) if config.get("auto_map") else ()
     return ModelCode(
         title=title,
@@ -111,7 +115,7 @@ def _give_scales_usual_keys(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _refuse_other_quantisation(config: Message, tensors: dict[str, Tensor]) -> None:
-    """Refuses weights whose values are not known: only block-scaled FP8 is multiplied out."""
+    """Refuses quantised weights other than block-scaled FP8, the only kind that we dequantise."""
     is_block_scaled = read_block_size(config) is not None
     if config.get(QUANTISATION_KEY) and not is_block_scaled:
         raise InputError("it is quantised, and of such models only block-scaled FP8 is run")
@@ -134,23 +138,23 @@ def _read_adapter_settings(adapter: Extraction) -> Message:
             f"{adapter.storage}: expected an adapter_config.json whose peft_type is LORA, "
             f"found {settings.get('peft_type')!r}"
         )
-    kept_settings: Message = _drop_names(settings)
-    # The keys of these are the modules' paths, which may be spelled like any setting.
+    kept_settings: Message = _drop_external_references(settings)
+    # These two are kept unfiltered: their keys are module paths, which may equal a dropped name.
     for key in ("rank_pattern", "alpha_pattern"):
         kept_settings[key] = settings.get(key) or {}
     return kept_settings
 
 
-def _drop_names(settings: Any) -> Any:
-    """Returns settings without those that name something, nor private ones, at any depth."""
+def _drop_external_references(settings: Any) -> Any:
+    """Returns the settings without private ones or any that name code or files, at any depth."""
     if isinstance(settings, list):
-        return [_drop_names(item) for item in settings]
+        return [_drop_external_references(item) for item in settings]
     if not isinstance(settings, dict):
         return settings
     return {
-        key: _drop_names(value)
+        key: _drop_external_references(value)
         for key, value in settings.items()
-        if key not in _SETTINGS_THAT_NAME_SOMETHING and not key.startswith("_")
+        if key not in _SETTINGS_WITH_EXTERNAL_REFERENCES and not key.startswith("_")
     }
 
 

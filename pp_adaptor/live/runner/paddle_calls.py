@@ -30,7 +30,7 @@ def fill_tensor(tensor: Any, values: Array) -> None:
 
 
 class _WeightStream:
-    """A stream fills weights as they are needed, and frees them when the call that did so ends."""
+    """A stream fills each weight on demand, and frees it when the call that needed it ends."""
 
     def __init__(self, fetch_weight: FetchWeight) -> None:
         self._fetch_weight = fetch_weight
@@ -50,6 +50,7 @@ class _WeightStream:
                 self._filled_ids.remove(id(parameter))
 
     def fill(self, parameter: Any) -> None:
+        """Fills a parameter for the innermost running call. Outside any call, it does nothing."""
         if parameter is None or id(parameter) in self._filled_ids or not self._filled_by_call:
             return
         values = self._fetch_weight(parameter)

@@ -35,34 +35,35 @@ class _PlaceholderModule(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         if _is_availability_check(name):
-            return _deny
+            return _return_false
 
         def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
             raise Refusal(f"it needs {self.__name__}.{name}, which cannot be run on CPUs")
 
         attributes = self._attributes_by_member.get(name, {})
-        return type(name, (), {**attributes, "__new__": refuse, "is_available": _deny})
+        return type(name, (), {**attributes, "__new__": refuse, "is_available": _return_false})
 
 
 def _is_availability_check(name: str) -> bool:
     return name.startswith("is_") and name.endswith("_available")
 
 
-def _deny(*arguments: Any, **keywords: Any) -> bool:
+def _return_false(*arguments: Any, **keywords: Any) -> bool:
     return False
 
 
 def replace_gpu_modules(members_by_module: Mapping[str, Message]) -> None:
     """Puts placeholders in the place of modules that the library imports, and that need a GPU.
 
-    Each module comes with those attributes of its classes that are read while it is imported.
+    `members_by_module` maps a module's name to its classes, and each class to the attributes that
+    the library reads at import time.
     """
     for name, members in members_by_module.items():
         sys.modules[name] = _PlaceholderModule(name, members)
 
 
 def find_model_class(package: str, model_type: str, class_endings: list[str]) -> Any:
-    """Returns the model type's class with the first of these endings that any class has."""
+    """Returns the model type's class whose name has one of these endings, tried in order."""
     models = importlib.import_module(f"{package}.transformers")
     folder_names = [entry.name for entry in pkgutil.iter_modules(models.__path__) if entry.ispkg]
     for folder_name in folder_names:
@@ -100,15 +101,16 @@ def build_without_values(package: str, model_class: Any, config: Any) -> Any:
 
 @contextmanager
 def _sharing_equal_tables() -> Iterator[None]:
-    """Lets the layers that are built in the block share the large constants that are equal.
+    """Makes the layers that are built in this context share large constants that are equal.
 
-    Each block may compute the rope's tables for every position, which can outweigh its weights.
+    Each transformer layer may compute rope tables for every position, which can outweigh its
+    weights.
     """
     table_by_name: dict[str, Any] = {}
     plain_set = paddle.nn.Layer.__setattr__
 
     def set_attribute(layer: Any, name: str, value: Any) -> None:
-        # A parameter is of a subclass, and has no values yet.
+        # The exact type test leaves out parameters, which are a subclass and have no values yet.
         if type(value) is paddle.Tensor and value.size >= _LEAST_ELEMENTS_TO_SHARE:
             earlier = table_by_name.get(name)
             if earlier is not None and earlier.dtype == value.dtype and earlier.equal_all(value):
@@ -121,7 +123,7 @@ def _sharing_equal_tables() -> Iterator[None]:
 
 
 def add_lora(package: str, model: Any, saved_settings: Message) -> None:
-    """Has the library's LoRAModel replace the sublayers that these settings of a LoRA name."""
+    """Applies the library's LoRAModel, which replaces the sublayers that the settings name."""
     peft = importlib.import_module(f"{package}.peft")
     known_keys = peft.LoRAConfig.__dataclass_fields__
     settings = {key: value for key, value in saved_settings.items() if key in known_keys}
@@ -129,7 +131,7 @@ def add_lora(package: str, model: Any, saved_settings: Message) -> None:
 
 
 def make_linears_whole(model: Any, paths: Collection[str]) -> None:
-    """Gives every rank the whole of these linear layers, as a job with ep has its experts."""
+    """Replaces these parallel linears by unsplit ones, as the experts of a job with ep are."""
     for parent_path, parent in list(model.named_sublayers()):
         for name, linear in list(parent.named_children()):
             if f"{parent_path}.{name}" not in paths:
@@ -150,6 +152,7 @@ def list_keys_that_loader_transposes(model: Any) -> set[str]:
     patterns = getattr(model, "transpose_weight_keys", None)
     if not patterns:
         return set()
+    # We pass each matrix as a dummy of shape (1, 2), and see which come back as (2, 1).
     probes = {key: np.empty((1, 2)) for key, t in model.state_dict().items() if t.ndim == 2}
     probes = model.convert_transpose_selected_weights(probes, patterns)
     return {key for key, probe in probes.items() if probe.shape == (2, 1)}

@@ -5,9 +5,9 @@ The request has the fields of `paddle_forward` that concern the run, and these f
 package, model_type, class_endings      these choose the class
 gpu_modules     the modules to replace by placeholders, before the library is imported
 saved_config    the content of config.json
-settings        what a job on CPUs, at this tensor degree, lays over the config
+settings        the config overrides for a job on CPUs at this tensor degree
 rank_setting    the config's key for the tensor-parallel rank
-workarounds     the names of those that the model needs
+workarounds     the names of the patches in `paddle_workarounds` that the model needs
 whole_linears   the paths of the linear layers that no rank splits, although the class would
 lora            the settings of a LoRA, or None
 is_pytorch_oriented     whether the files are marked as having weights of [out, in]
@@ -32,10 +32,10 @@ _USUAL_TOKEN_COUNT = 256
 
 
 class _LanguageModel(PaddleModel):
-    """Only its logits count as its output, since the libraries differ in what else they return."""
+    """This model returns only its logits, since the libraries differ in what else they return."""
 
     def run_forward(self, inputs: Inputs) -> Any:
-        # Some classes work only with this and some only without, so the family's settings say.
+        # Some classes need return_dict and others fail with it, so the family's settings decide.
         return_dict = self.stages[0].config.return_dict
         keywords = inputs.keywords | {"return_dict": return_dict}
         output = super().run_forward(Inputs(inputs.arguments, keywords))
@@ -51,7 +51,11 @@ def prepare(request: Message) -> None:
 def run(request: Message, rank: Rank) -> Message:
     collectives = Collectives(rank)
     built = build_paddle_model(
-        lambda: _build_layer(request, rank), rank.count, rank.number, 1, request["is_lazy"]
+        lambda: _build_layer(request, rank),
+        mp=rank.count,
+        mp_rank=rank.number,
+        pp=1,
+        is_lazy=request["is_lazy"],
     )
     (layer,) = built.stages
     transposed_keys: set[str] = set()
@@ -67,7 +71,8 @@ def _choose_tokens(config: Any, request: Message) -> list[int]:
     """Returns the number of token ids, and the size of the vocabulary that they come from."""
     token_count = request["first_token_count"] or _USUAL_TOKEN_COUNT
     token_count = min(token_count, getattr(config, "max_position_embeddings", token_count))
-    return [token_count, min(config.vocab_size, request["vocabulary_limit"] or config.vocab_size)]
+    vocabulary_size = min(config.vocab_size, request["vocabulary_limit"] or config.vocab_size)
+    return [token_count, vocabulary_size]
 
 
 def _find_class(request: Message) -> Any:

@@ -1,7 +1,8 @@
 """Builds a Paddle model as one tensor-parallel rank holds it, and runs its forward pass.
 
-A pipeline's stages are all built in this one process, and run one after another. A *chunk* is a run
-of the pipeline's entries. With virtual stages, each stage has several.
+A pipeline's stages are all built in this one process, and run one after another. An *entry* is an
+item of the pipeline's list of layers, and a *chunk* is a range of consecutive entries. With virtual
+stages, each stage has several chunks.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class PaddleModel:
 
     stages: list[Any]
     positions: list[stand_in.Position]
-    """Paddle must take this process for the rank at a stage's position while that stage runs."""
+    """While a stage runs, this process must act as the rank at that stage's position."""
 
     def list_sublayers(self) -> Iterator[tuple[str, Any]]:
         """Yields each sublayer with its path. In a pipeline, that starts with its entry's index."""
@@ -59,12 +60,17 @@ class PaddleModel:
             return value
 
     def _list_chunks(self) -> list[tuple[int, int | None]]:
-        """Returns each chunk's stage and its number on that stage, in the order of running."""
+        """Returns each chunk's stage and its number on that stage, in the order of running.
+
+        The number is None if each stage has only one chunk.
+        """
         stage_numbers = range(len(self.stages))
         first_stage = self.stages[0]
         if getattr(first_stage, "_use_dualpipev", False):
-            forwards = [(stage, 0) for stage in stage_numbers]
-            return [*forwards, *((stage, 1) for stage in reversed(stage_numbers))]
+            # DualPipeV runs the first chunks down the stages, and the second chunks back up.
+            first_chunks = [(stage, 0) for stage in stage_numbers]
+            second_chunks = [(stage, 1) for stage in reversed(stage_numbers)]
+            return [*first_chunks, *second_chunks]
         vp = first_stage.get_num_virtual_stages()
         if vp == 1:
             return [(stage, None) for stage in stage_numbers]
@@ -115,4 +121,5 @@ def _spell_without_chunks(path: str, stage: Any) -> str:
     match = _CHUNK_AND_OFFSET.match(path)
     if not has_chunks or match is None:
         return path
-    return f"{int(match[1]) + int(match[2])}{path[match.end() :]}"
+    chunk_start, offset = map(int, match.groups())
+    return f"{chunk_start + offset}{path[match.end() :]}"

@@ -32,7 +32,8 @@ def run_on_tokens(
 ) -> Tokens:
     """Calls `run` with token ids of one length after another, and returns the first that works.
 
-    Only its code knows which lengths a model takes. Every rank fails alike, so all try the same.
+    Only a model's code knows which lengths it accepts. Every rank fails in the same way, so all
+    ranks try the same lengths.
     """
     word_table, *other_tables = _list_embeddings(model)
     vocabulary_size = min(_count_rows(word_table), vocabulary_limit or _count_rows(word_table))
@@ -43,7 +44,7 @@ def run_on_tokens(
         counts = list(dict.fromkeys([first_count, *counts]))
     errors: list[Exception] = []
     while len(errors) < min(len(counts), _MOST_ATTEMPTS):
-        count = counts[len(errors)]
+        count = counts[len(errors)]  # Each earlier count has added one error.
         try:
             run(make_token_ids(count, vocabulary_size))
         except Exception as error:
@@ -51,15 +52,17 @@ def run_on_tokens(
             counts += [number for number in _list_lengths_in(error) if number not in counts]
         else:
             return Tokens(count, vocabulary_size)
-    # An error that does not depend on the length comes up most often.
+    # We report the commonest error, since one that is independent of the length recurs most.
     texts = [str(failure) for failure in errors]
-    commonest_error = errors[texts.index(max(texts, key=texts.count))]
+    commonest_text = max(texts, key=texts.count)
+    commonest_error = errors[texts.index(commonest_text)]
+    # `explain_exception` appends the remedy to its message.
     vars(commonest_error)["remedy"] = f"It was given token ids. {_PASS_INPUTS}"
     raise commonest_error
 
 
 def _list_lengths_in(error: Exception) -> list[int]:
-    """Returns the numbers in a complaint about shapes, which may have a length that is fixed."""
+    """Returns the numbers in an error's first line. A shape error may name the required length."""
     first_line = str(error).strip().partition("\n")[0]
     numbers = dict.fromkeys(map(int, re.findall(r"\b[0-9]{1,4}\b", first_line)))
     return [number for number in numbers if number in _TOKEN_COUNTS]

@@ -26,7 +26,7 @@ def applying_workarounds(names: Iterable[str], model: Any) -> Iterator[None]:
 
 
 def _keep_dtype_in_cumsum(model: Any) -> AbstractContextManager[Any]:
-    """An older Paddle did not widen int32 here, and some routers rely on that."""
+    """Stops cumsum from widening int32. Some routers rely on an older Paddle that did not."""
     plain_cumsum = paddle.cumsum
 
     def cumsum(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -36,7 +36,7 @@ def _keep_dtype_in_cumsum(model: Any) -> AbstractContextManager[Any]:
 
 
 def _return_columns_from_where(model: Any) -> AbstractContextManager[Any]:
-    """An older Paddle gave indexes as columns, and some routers rely on that to broadcast."""
+    """Makes `where` return indexes as columns, as an older Paddle did and some routers expect."""
     plain_where = paddle.where
 
     def where(condition: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -49,7 +49,7 @@ def _return_columns_from_where(model: Any) -> AbstractContextManager[Any]:
 
 @contextmanager
 def _run_experts_as_in_training(model: Any) -> Iterator[None]:
-    """Some stacks of experts have a shortcut for inference, which mixes the experts up."""
+    """Puts the experts in training mode, as the inference shortcut of some stacks mixes them up."""
     with ExitStack() as stack:
         for path, sublayer in model.named_sublayers():
             if path.endswith(".experts"):
@@ -59,7 +59,7 @@ def _run_experts_as_in_training(model: Any) -> Iterator[None]:
 
 @contextmanager
 def _count_local_heads(model: Any) -> Iterator[None]:
-    """Some attention layers count only their rank's heads under sequence parallelism alone."""
+    """Makes attention use the rank's head count. Some do so only under sequence parallelism."""
     with ExitStack() as stack:
         for sublayer in model.sublayers():
             if local_count := getattr(sublayer, "num_local_heads", None):
@@ -69,7 +69,7 @@ def _count_local_heads(model: Any) -> Iterator[None]:
 
 @contextmanager
 def _flatten_rope_tables(model: Any) -> Iterator[None]:
-    """Some attention layers add axes to the rope's cosines and sines, which have them already."""
+    """Flattens the rope's cosines and sines, to which some attention layers add axes again."""
 
     def run_and_flatten(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         return [table.reshape([-1, table.shape[-1]]) for table in forward(*arguments, **keywords)]
@@ -84,7 +84,7 @@ def _flatten_rope_tables(model: Any) -> Iterator[None]:
 
 @contextmanager
 def _route_without_gpu_kernels(model: Any) -> Iterator[None]:
-    """PaddleFormers' all-gather MoE layer sends tokens to their experts with GPU kernels."""
+    """Replaces the forward of PaddleFormers' all-gather MoE layer, which needs GPU kernels."""
     with ExitStack() as stack:
         for sublayer in model.sublayers():
             if hasattr(sublayer, "fused_gate_and_dispatch"):
@@ -94,7 +94,7 @@ def _route_without_gpu_kernels(model: Any) -> Iterator[None]:
 
 
 def _run_every_expert(block: Any, hidden: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Restates the choice of experts and their sum, with no limit on an expert's capacity.
+    """Computes an MoE layer as the weighted sum of its experts, with no limit on their capacity.
 
     The router and the experts stay the library's.
     """
@@ -108,7 +108,8 @@ def _run_every_expert(block: Any, hidden: Any, *arguments: Any, **keywords: Any)
     ranking = scores
     if block.moe_statics is not None:
         ranking = scores + block.moe_statics.e_score_correction_bias[0]
-    lowest_chosen = ranking.topk(block.k)[0][:, -1:]
+    top_scores, _ = ranking.topk(block.k)
+    lowest_chosen = top_scores[:, -1:]
     weights = scores * (ranking >= lowest_chosen).astype(scores.dtype)
     if block.gate.norm_gate_logits:
         weights /= weights.sum(axis=-1, keepdim=True)

@@ -31,17 +31,17 @@ _ERRORS_THAT_A_RETRY_REPEATS = (Refusal, ImportError, SyntaxError, NameError, Sy
 
 
 def main() -> None:
-    # Before pp-adapt ends a run that hangs, it sends this signal to learn where.
+    # Before pp-adapt ends a run that hangs, it sends this signal to get each rank's stack.
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     channels = [Channel(Connection(int(descriptor))) for descriptor in sys.argv[1:]]
     request = channels[0].receive()
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def prepare() -> None:
-        with _keeping_new_objects():
+        with _freezing_new_objects():
             task = importlib.import_module(f"{__package__}.{request['task']}")
             task.prepare(request)
-        # A crash is to print its stack. Importing Paddle would have undone this.
+        # This makes a crash print its stack. It must follow Paddle's import, which would undo it.
         faulthandler.enable(all_threads=False)
         _fork_ranks(task, request, channels)
 
@@ -49,7 +49,7 @@ def main() -> None:
 
 
 @contextmanager
-def _keeping_new_objects() -> Iterator[None]:
+def _freezing_new_objects() -> Iterator[None]:
     """Hides the objects that the block makes from the garbage collector, for good.
 
     Imports leave little garbage, and looking for it takes a sixth of their time. A forked rank
@@ -72,7 +72,7 @@ def _end_with_parent(parent_id: int) -> None:
 
 
 def _fork_ranks(task: ModuleType, request: Message, channels: list[Channel]) -> NoReturn:
-    """Forks the ranks after the first, and then is the first."""
+    """Forks a process for every rank but rank 0, which runs in this process."""
     ranks = connect_ranks(channels)
     own_rank = ranks[0]
     for rank in ranks[1:]:
@@ -91,6 +91,7 @@ def _run_rank(task: ModuleType, request: Message, rank: Rank) -> None:
 
 
 def _report_any_failure(work: Callable[[], None], channel: Channel) -> NoReturn:
+    """Runs `work`, sends any failure to pp-adapt, and then waits to be killed."""
     try:
         work()
     except BaseException as error:

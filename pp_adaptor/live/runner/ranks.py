@@ -22,7 +22,7 @@ class Rank:
     channel: Channel
     """This is the rank's channel to pp-adapt."""
     links: list[Connection] = field(default_factory=list)
-    """The first rank has a link to each of the others, and each of those has one to it."""
+    """Rank 0 has a link to every other rank. Any other rank has just one link, to rank 0."""
 
     def exchange(self, value: T) -> list[T]:
         """Returns every rank's value, in the order of the ranks. Every rank must call it."""

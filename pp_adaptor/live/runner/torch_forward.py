@@ -64,7 +64,7 @@ def run(request: Message, rank: Rank) -> Message:
         sublayer.forward = partial(_call_sublayer, sublayer.forward, path, trace)
     with torch.no_grad():
         output = model(*inputs.arguments, **inputs.keywords)
-    # What follows the logits, such as a cache, is not alike in other libraries.
+    # We send only the logits, since further outputs, such as a cache, differ between libraries.
     trace.send(output["logits"] if "logits" in output else output[0])
     return {"tokens": None if request["inputs"] else request["tokens"]}
 
@@ -85,7 +85,10 @@ def _make_state_dicts(request: Message, channel: Channel) -> tuple[Message, Mess
     """Returns the tensors of the model and those of its adapter, by their keys in the files."""
     adapter_tensors = request["adapter"]["tensors"] if request["adapter"] else {}
     described_tensors = request["tensors"] | adapter_tensors
-    wanted = [WantedTensor(0, [key], shape, False) for key, (_, shape) in described_tensors.items()]
+    wanted = [
+        WantedTensor(stage=0, keys=[key], shape=shape, is_buffer=False)
+        for key, (_, shape) in described_tensors.items()
+    ]
     remote_weights = RemoteWeights(channel, wanted)
 
     def fetch(number: int) -> Any:

@@ -1,4 +1,4 @@
-"""Has transformers build and load a model, and PEFT put an adapter on it.
+"""Builds and loads a model with transformers, and adds an adapter to it with PEFT.
 
 Neither library is given a path or a name. They get settings and tensors, so they have nothing to
 open, import or download. A class is chosen only from transformers' own tables.
@@ -24,7 +24,7 @@ _CLASS_TABLES = (
     modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     modeling_auto.MODEL_MAPPING_NAMES,
 )
-"""Each gives the name of a class, or several names, for each model type. The first is preferred."""
+"""Each table maps a model type to one or more class names. Earlier tables are preferred."""
 _MOST_LISTED_KEYS = 3
 
 
@@ -60,7 +60,7 @@ def _choose_class(settings: Message) -> Any:
     """Returns the class that `architectures` lists, or else the usual one for the model type."""
     model_type = settings.get("model_type")
     names_of_type = [name for table in _CLASS_TABLES for name in _list_names(table, model_type)]
-    # A model of another type may be a known architecture under a new name.
+    # An unknown model type may be a known architecture under a new name, so we allow any class.
     known_names = names_of_type or [
         name for table in _CLASS_TABLES for kind in table for name in _list_names(table, kind)
     ]
@@ -82,7 +82,7 @@ def _list_names(table: Any, model_type: Any) -> list[str]:
 
 
 def add_adapter(model: Any, settings: Message, state_dict: dict[str, Any]) -> Any:
-    """Returns the model with a LoRA, of which every tensor must find its place."""
+    """Returns the model with a LoRA added. It refuses missing or unexpected adapter tensors."""
     import peft
 
     config = peft.LoraConfig.from_peft_type(**settings)

@@ -24,10 +24,10 @@ _OPERATIONS_THAT_MOVE_VALUES = (
     _aten._unsafe_view,
     _aten.constant_pad_nd,
 )
-"""These are deferred, and so is every view."""
+"""During loading, these operations and all views return deferred tensors."""
 
 _values_by_call: list[dict[Callable[[], Any], Any]] = []
-"""Each sublayer call that has not ended holds the values that it has computed, by function."""
+"""This is a stack with a cache for each running sublayer call, keyed by a tensor's `compute`."""
 
 
 def begin_call() -> None:
@@ -94,7 +94,7 @@ def _run_operation(operation: Any, arguments: Any, keywords: Any) -> Any:
 
 
 def _get_values(tensor: DeferredTensor) -> Any:
-    """Returns a tensor's values. A sublayer computes them once, though it loops over experts."""
+    """Returns a tensor's values, cached for the call, as a layer may loop over stacked experts."""
     if not _values_by_call:
         return tensor.compute()
     for values_by_function in _values_by_call:
@@ -110,11 +110,11 @@ def _defer_operation(operation: Any, arguments: Any, keywords: Any) -> Any:
     outlines = tree_map_only(torch.Tensor, _make_outline, arguments)
     outline_keywords = keywords | {"device": "meta"} if "device" in keywords else keywords
     result = operation(*outlines, **outline_keywords)
-    # An operand may be given other `data` later, which must not reach this result.
+    # We copy the operands, so that setting an operand's `data` later does not change this result.
     operands = tree_map_only(DeferredTensor, _copy_deferred, arguments)
 
     def compute() -> Any:
-        # The operands are not kept, since they take as much memory as the result does.
+        # The operands' values are not cached, since they take as much memory as the result does.
         values = tree_map_only(DeferredTensor, lambda tensor: tensor.compute(), operands)
         return operation(*values, **keywords)
 

@@ -24,8 +24,9 @@ def import_function(reference: str) -> Callable[[], Any]:
     """Returns the function that FILE.py:FUNCTION or module:function names."""
     file_or_module, _, function_name = reference.rpartition(":")
     sys.argv = [file_or_module]  # The user's code may parse the command line as it is imported.
-    # The user's modules may lie there. It may also be a checkpoint's folder, so it is not added
-    # sooner: a library that probes for an optional package would import a file of that name.
+    # The user's modules may be in the working directory. We add it only now, since it may also be
+    # a checkpoint's folder: a library that probes for an optional package would import a file of
+    # that name from it.
     sys.path.append(os.getcwd())
     if file_or_module.lower().endswith(".py"):
         module = _import_file(file_or_module)
@@ -69,7 +70,7 @@ def explain_exception(error: BaseException) -> str:
         return str(error)
     one_line_text = " ".join(str(error).split())
     first_line = f"it raised {type(error).__name__}: {one_line_text[:_MAX_ERROR_LENGTH]}"
-    if sublayer := getattr(error, "sublayer", ""):  # The tracer adds this.
+    if sublayer := getattr(error, "sublayer", ""):  # `naming_sublayer_in_errors` sets this.
         first_line = f"in {sublayer}, {first_line}"
     lines = [first_line]
     frames = traceback.extract_tb(error.__traceback__)

@@ -33,8 +33,8 @@ def choose_checkpoint(requested: Any, args: Any) -> Any:
 def find_last_save(args: Any, notes: Notes) -> Sequence[AnyPath]:
     """Returns the last finished save in the job's output folder.
 
-    The folder may also hold the final weights of a job that has ended. Given as a path, it would
-    stand for those, and training would start again at step 0.
+    The folder may also hold the final weights of a job that has ended. If we passed on the folder's
+    own path, those weights would be loaded, and training would start again at step 0.
     """
     with refusing_unreadable_files():
         run = Run([resolve_location(args.output_dir)], prefers_exports=False)

@@ -81,7 +81,7 @@ def check_hooks(trainer: Any) -> None:
 
 
 def refuse_replaced_train(trainer: Any) -> None:
-    """Refuses a `train` that was set on the object, and so holds the library's as it was before."""
+    """Refuses a `train` that was set on the object, as it holds the library's unpatched `train`."""
     if not isinstance(trainer, type) and "train" in vars(trainer):
         raise InputError(
             "train has been replaced on this Trainer\nCall pp_adaptor.enable before replacing it."
@@ -127,7 +127,10 @@ def _check_uses(library_class: type, name: str) -> None:
 
 
 def _list_uses(function: ast.AST) -> Iterator[str]:
-    """Yields the name of each call that is given the checkpoint. A join is named with its file."""
+    """Yields the name of each call that is given the checkpoint.
+
+    A path join also names its file, as in `os.path.join(TRAINER_STATE_NAME)`.
+    """
     for call in ast.walk(function):
         if not isinstance(call, ast.Call):
             continue
@@ -156,7 +159,7 @@ def _refuse_replaced_hooks(trainer: Any, library_class: type) -> None:
 
 
 def _check_train_is_reached(trainer: Any, library_class: type) -> None:
-    """Refuses a `train` that does not leave resuming to the library's, where `enable` steps in."""
+    """Refuses a subclass's `train` that bypasses the library's `train`, which `enable` patches."""
     trainer_class = _get_class(trainer)
     for subclass in trainer_class.__mro__:
         if subclass is library_class:
@@ -165,7 +168,9 @@ def _check_train_is_reached(trainer: Any, library_class: type) -> None:
             continue
         code = getattr(inspect.unwrap(vars(subclass)["train"]), "__code__", None)
         mentioned_names = set(code.co_names) if code else set()
-        if "train" not in mentioned_names or not mentioned_names.isdisjoint({*_LOADERS, LOOP}):
+        mentions_train = "train" in mentioned_names
+        mentions_hook = not mentioned_names.isdisjoint({*_LOADERS, LOOP})
+        if not mentions_train or mentions_hook:
             raise InputError(
                 f"{subclass.__name__} has its own train, which does not leave resuming to the "
                 f"library's\n{CONVERT_INSTEAD}"

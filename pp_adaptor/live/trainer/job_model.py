@@ -1,7 +1,7 @@
 """Lets the job's own model make up for what a checkpoint leaves out.
 
-A flex save has no config, so it names no *family*, which is a description of an architecture, and
-does not count the attention heads. A save also has no optimizer state for a part of the model that
+A flex save has no config, so it gives neither the number of attention heads nor a *family*, which
+is a description of an architecture. A save also has no optimizer state for a part of the model that
 no step has used yet, such as a vision tower in a job that has seen only text.
 """
 
@@ -33,7 +33,7 @@ def find_better_family(extraction: Extraction, live_model: Any) -> str | None:
 
 
 def lend_head_counts(extraction: Extraction, live_model: Any) -> Extraction:
-    """Gives a checkpoint that does not count its attention heads the counts of the job's config."""
+    """Takes the attention head counts from the job's config, if the checkpoint records none."""
     if extraction.model.heads is not None:
         return extraction
     heads = read_head_counts(_read_config(live_model), given_query=None, given_kv=None)
@@ -50,10 +50,11 @@ def _read_config(live_model: Any) -> dict[str, Any]:
 
 @contextmanager
 def freezing_unused_layers(extraction: Extraction, live_model: Any, notes: Notes) -> Iterator[None]:
-    """Freezes the layers that have no optimizer state, so that a load in the block passes them by.
+    """Freezes the layers that have no optimizer state, so that a load in the context skips them.
 
-    The optimizer then makes their state when they are first trained, as the old job's would have.
-    This is done only for the save of an unsharded job. Otherwise a rank's file may have been lost.
+    The optimizer then creates their state when they are first trained, as the old job's would have.
+    We do this only for the save of an unsharded job. In a sharded save, missing state may mean that
+    a rank's file was lost.
     """
     tensor_by_key = {}
     if extraction.arguments and extraction.arguments.degrees.sharding == 1:

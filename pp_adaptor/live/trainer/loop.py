@@ -28,9 +28,10 @@ def resuming_in_loop(
     random_state_files: dict[str, bytes],
     load: Callable[[Any], None],
 ) -> Iterator[None]:
-    """Makes a fresh start within the block go on from `state`, the fields of a TrainerState.
+    """Makes a `train` that starts without a checkpoint in this context resume from `state`.
 
-    `load` is called with the wrapped model, just before the loop. The optimizer is wrapped by then.
+    `state` has the fields of a TrainerState. `load` is called with the wrapped model, just before
+    the loop. The optimizer is wrapped by then.
     """
     run_loop = getattr(trainer, LOOP)
 
@@ -59,7 +60,7 @@ def _write_files(folder: Path, state: dict[str, Any], random_state_files: dict[s
 
 @contextmanager
 def _checking_first_step(trainer: Any, step: int) -> Iterator[None]:
-    """Stops a loop that has not taken up the step. It would go through the old data again."""
+    """Raises if the loop would not start at `step`, since it would then repeat the old data."""
     begin_training = trainer.callback_handler.on_train_begin
 
     def check_and_begin_training(*args: Any, **kwargs: Any) -> Any:

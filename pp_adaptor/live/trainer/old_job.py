@@ -49,7 +49,10 @@ def warn_of_other_data(trainer: Any, extraction: Extraction, step: int, notes: N
 
 
 def _warn_of_other_shuffling(trainer: Any, old_ranks: int, notes: Notes) -> None:
-    """Warns if a sampler, which shuffles a multiple of the data ranks, gets another length."""
+    """Warns if the new number of data ranks may change the shuffled order.
+
+    The sampler shuffles a number of samples that is a multiple of the number of data ranks.
+    """
     dataset = trainer.train_dataset
     ranks = trainer.args.dataset_world_size
     has_sampler = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)

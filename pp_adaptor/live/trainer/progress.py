@@ -34,7 +34,7 @@ _SCALER = "scaler.pdparams"
 
 
 def check_weights_only_source(extraction: Extraction, notes: Notes) -> None:
-    """Refuses a Trainer's save that lacks optimizer state, and warns if a step is left behind.
+    """Refuses a Trainer's save that lacks optimizer state, and warns if a saved step is ignored.
 
     Such a save may have been cut short. Starting it at step 0 would train on its data again, and
     then write over the run's earlier saves.
@@ -123,7 +123,7 @@ def _make_plain(value: Any, reader: Reader) -> Any:
 def supply_scheduler_state(
     extraction: Extraction, scheduler: Any, step: int, notes: Notes
 ) -> Extraction:
-    """Gives a checkpoint that has no LR scheduler the state that this job's has at the step."""
+    """If the checkpoint has no LR scheduler, adds this job's scheduler, advanced to `step`."""
     model = extraction.model
     if model.optimizer is None or model.lr_scheduler is not None or scheduler is None:
         return extraction

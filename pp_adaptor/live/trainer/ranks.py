@@ -34,7 +34,7 @@ def failing_together() -> Iterator[None]:
     except Exception as error:
         gather_from_ranks(_describe_error(error))
         raise
-    failures = gather_from_ranks("")
+    failures = gather_from_ranks("")  # An empty text reports success.
     failed_ranks = [rank for rank, failure in enumerate(failures) if failure]
     if failed_ranks:
         first_rank = failed_ranks[0]
@@ -42,7 +42,7 @@ def failing_together() -> Iterator[None]:
 
 
 def refuse_disagreement(own_start: str) -> None:
-    """Refuses on every rank unless all would start alike. `own_start` is such as "at step 2"."""
+    """Raises on every rank unless all pass the same `own_start`, a text such as "at step 2"."""
     ranks_by_start: dict[str, list[int]] = {}
     for rank, start in enumerate(gather_from_ranks(own_start)):
         ranks_by_start.setdefault(start, []).append(rank)

@@ -25,10 +25,11 @@ WHOLE_MODEL = "the model"
 
 
 class CallName(NamedTuple):
-    """A name tells one call from all others, and is the same at every degree."""
+    """A name identifies a call, and is the same at every tensor-parallel degree."""
 
     path: str
     earlier_call_count: int
+    """This counts the earlier calls of the same sublayer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +45,11 @@ OnCallEnd = Callable[[Call, Any], None]
 
 
 class Replay(NamedTuple):
-    """A replay runs a call again, and reports its end and those of the calls in it."""
+    """A replay runs a call again, and reports the end of that call and of each nested call."""
 
     run: Callable[[Inputs, OnCallEnd], None]
     inputs: Inputs
-    """These are the inputs that the call has had."""
+    """These are the call's original inputs."""
 
 
 class _GoBack(BaseException):
@@ -86,7 +87,7 @@ class CallFollower:
             self._run_call(WHOLE_MODEL, None, run_forward, tensors)
 
     def go_back(self, time: int, work: Callable[[Replay], None]) -> NoReturn:
-        """Abandons the innermost call that was under way at that time, and still is.
+        """Abandons the innermost running call that started before `time`.
 
         `work` may then replay that call as often as it likes. After that, the call starts anew.
         """
@@ -94,7 +95,11 @@ class CallFollower:
         raise _GoBack(calls[-1], work)
 
     def find_first_entry_time(self, time: int) -> int:
-        """Returns a time in the outermost running call that had ended no call by that time."""
+        """Moves `time` back to the outermost of the running calls that were entered just before it.
+
+        For example, if a layer starts by calling its embedding, a time in the embedding becomes a
+        time in the layer.
+        """
         start_times = {call.start_time for call in self._running_calls}
         while time - 1 in start_times and time - 2 in start_times:
             time -= 1
@@ -156,7 +161,7 @@ class CallFollower:
 
 
 def _do_work(work: Callable[[Replay], None], replay: Replay, call: Call) -> None:
-    """Does the work, and any further work for which that goes back to the same call."""
+    """Runs `work`. If `work` goes back to the same call, it runs the newly requested work too."""
     try:
         work(replay)
     except _GoBack as request:

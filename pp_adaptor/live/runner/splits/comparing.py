@@ -29,12 +29,12 @@ class _WholeOutput(NamedTuple):
     """This is this rank's tensor."""
     difference: float
     expected: Array | None
-    """These are the values that the tensor should have, if the reference has them all."""
+    """These are the reference's values for the tensor, or None if it is padded or sliced logits."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """A comparison is of those outputs of one call that are whole."""
+    """A comparison covers the whole outputs of one call."""
 
     outputs: list[_WholeOutput]
     covers_all_outputs: bool
@@ -93,18 +93,20 @@ class Comparer:
             return None
         tolerance = _TOLERANCE_OF_HALF_PRECISION if "16" in str(tensor.dtype) else _TOLERANCE
 
+        # Every rank may hold a copy of the output.
         if self._has_shape_of(first_part, reference) and _are_copies(parts, tolerance):
             difference = _measure_difference(first_part, reference) / tolerance
             expected = reference if reference.shape == first_part.shape else None
             return _WholeOutput(tensor, difference, expected)
 
+        # The ranks may hold the model's logits as slices of the last axis.
         if call.name.path == WHOLE_MODEL and first_part.ndim > 0:
             logits = np.concatenate(parts, axis=-1)
             if self._has_shape_of(logits, reference) and reference.shape[-1] in self.logit_counts:
-                return _WholeOutput(
-                    tensor, _measure_difference(logits, reference) / tolerance, None
-                )
+                difference = _measure_difference(logits, reference) / tolerance
+                return _WholeOutput(tensor, difference, expected=None)
 
+        # Under sequence parallelism, a row-parallel layer gives each rank a slice of the tokens.
         slices = _slice_sequence(reference, first_part.shape, self.rank.count)
         if slices and id(call.sublayer) in self.row_parallel_ids:
             difference = max(map(_measure_difference, parts, slices)) / tolerance
@@ -112,6 +114,7 @@ class Comparer:
         return None
 
     def _has_shape_of(self, array: Array, reference: Array) -> bool:
+        """Tells whether the array has the reference's shape, apart from vocabulary padding."""
         if array.shape == reference.shape:
             return True
         if array.ndim != reference.ndim or array.shape[:-1] != reference.shape[:-1]:

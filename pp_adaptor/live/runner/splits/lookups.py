@@ -28,10 +28,13 @@ MeasureOn = Callable[[Inputs], float]
 def compare_edge_rows(
     table: Bundle, inputs: Inputs, measure_on: MeasureOn, rank: Rank
 ) -> bool | None:
-    """Tells whether the rows at the edges agree. It returns None if no input holds the ids."""
+    """Tells whether the rows at the edges agree. It returns None if no input holds the ids.
+
+    `table` is the split weight, with the order in which we suppose that the ranks hold its rows.
+    """
     edge_rows = [edge.start for edge in list_edges(table.order, table.lengths, width=1)]
     id_tensors = _list_integer_tensors([inputs.arguments, inputs.keywords])
-    # The ranks must all replay the same calls, so they go by the first rank's ids.
+    # The ranks must all replay the same calls, so they all use rank 0's choice.
     used_rows = [_choose_used_row(ids, table, edge_rows) for ids in id_tensors]
     used_rows = rank.exchange(used_rows)[0]
 
@@ -39,7 +42,7 @@ def compare_edge_rows(
         if used_row is None or not edge_rows:
             continue
         if measure_on(_exchange_ids(inputs, ids, used_row, edge_rows[0])) <= AGREEMENT:
-            continue  # These integers are something else, such as labels.
+            continue  # Exchanging them had no effect, so these are not ids. They may be labels.
         return all(_agrees_at(table, inputs, ids, (used_row, row), measure_on) for row in edge_rows)
     return None
 

@@ -28,7 +28,7 @@ class Stretch(NamedTuple):
 
     length: int
     part_count: int
-    """This is the degree, or less where several ranks hold the same part, as of a KV head."""
+    """This is the degree, or less if several ranks hold the same part, such as one KV head."""
 
 
 Order = tuple[Stretch, ...]
@@ -67,7 +67,7 @@ def list_rank_ranges(
 ) -> list[range]:
     """Returns the indices of the whole axis that a rank holds, as a range for each stretch.
 
-    Of the stretch numbered `rotated_stretch`, the rank gets the next part in place of its own.
+    In the stretch numbered `rotated_stretch`, the rank gets the next part in place of its own.
     """
     ranges = []
     stretch_start = 0
@@ -83,9 +83,9 @@ def list_rank_ranges(
 
 
 def list_edges(order: Order, lengths: AxisLengths, width: int) -> list[range]:
-    """Returns, of each stretch, the last indices of its first part and the first of its last part.
+    """Returns the *edges*: the end of each stretch's first part, and the start of its last part.
 
-    There are at most `width` of each, and none of them is padding.
+    Each edge has at most `width` indices, and none of them is padding.
     """
     edges = []
     stretch_start = 0
@@ -136,6 +136,7 @@ def list_candidates(
     ]
     # Costs add up over the tensors of a sublayer. So three tensors in orders that were seen are
     # tried before one tensor in an order that is only guessed.
+    # A tier is the cost of its first order, the cost added for each further order, and its orders.
     tiers = [
         (0.0, 0.5, list_plain_orders(lengths)),
         (1.0, 0.1, seen_orders),
@@ -151,7 +152,7 @@ def list_candidates(
 
 
 def divide_evenly(order: Order) -> Order:
-    """Returns the order with each stretch cut into the longest pieces that are all alike."""
+    """Cuts the stretches into the longest equal pieces: lengths (8, 4) become (4, 4, 4)."""
     length = math.gcd(*(stretch.length for stretch in order))
     piece_count = sum(stretch.length for stretch in order) // length
     part_counts = {stretch.part_count for stretch in order}
@@ -161,6 +162,7 @@ def divide_evenly(order: Order) -> Order:
 
 
 def _list_orders_of_widths(lengths: AxisLengths, ratios: Sequence[Partition]) -> list[Order]:
+    """Returns an order for each ratio of stretch lengths, such as (2, 1, 1), that fits the axis."""
     if not lengths.is_even:
         return []
     orders = []
@@ -197,7 +199,7 @@ def _pair_partitions(
     for local_partition in on_rank.of_cuts | on_rank.of_reshapes:
         if sum(local_partition) != lengths.local:
             continue
-        # A reshape into heads has more sections at mp=1, and so is rightly left without a match.
+        # A reshape into heads has more sections at mp=1, so it finds no match, as intended.
         matches = {p for p in whole_partitions if len(p) == len(local_partition)}
         if lengths.is_even and local_partition in on_rank.of_cuts:
             matches.add(tuple(local * degree for local in local_partition))

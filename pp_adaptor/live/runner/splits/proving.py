@@ -23,10 +23,14 @@ _EDGE_WIDTH = 4
 _AMPLIFYING_FACTORS = (256.0, -256.0)
 
 Measure = Callable[[float], float]
-"""This replays the bundles' calls, and returns a difference. It may stop once past this limit."""
+"""This replays the bundles' calls, and returns the difference from the run at mp=1, in tolerances.
+
+Its argument is a limit. The replay may stop as soon as the difference exceeds the limit.
+"""
 
 
 def has_any_effect(bundles: list[Bundle], measure: Measure) -> bool:
+    """Tells whether the output changes when the bundles get other random values."""
     for bundle in bundles:
         bundle.has_other_values = True
     difference = measure(AGREEMENT)
@@ -36,12 +40,12 @@ def has_any_effect(bundles: list[Bundle], measure: Measure) -> bool:
 
 
 def select_bundles_that_show(team: list[Bundle], measure: Measure) -> list[Bundle]:
-    """Returns those of some like bundles whose orders show in the output."""
+    """Returns the bundles whose orders affect the output. A team is bundles of one kind."""
     first_bundles = team[:_MOST_PROBES_OF_A_KIND]
     other_bundles = team[_MOST_PROBES_OF_A_KIND:]
     shown_bundles = [bundle for bundle in first_bundles if _does_order_show(bundle, measure)]
-    # A layer can have hundreds of experts. If the first all show, then so will the rest of those
-    # that it has called, since it does not compute experts only to discard them.
+    # A layer can have hundreds of experts. If the first few all affect the output, we accept the
+    # other experts that the layer has called, since it does not compute any only to discard them.
     if shown_bundles == first_bundles:
         return team
     return shown_bundles + [bundle for bundle in other_bundles if _does_order_show(bundle, measure)]

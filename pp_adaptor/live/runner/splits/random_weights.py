@@ -1,6 +1,6 @@
-"""Makes random weights, of which a rank can have any part without making the whole.
+"""Makes random weights such that a rank can generate any part without generating the whole.
 
-A checkpoint's own weights would show less, since they can be zero or alike. Each row of a weight is
+A checkpoint's own weights would prove less, as they can be zero or alike. Each row of a weight is
 a window on one pool of random numbers, at a place that follows from the weight's key and the row's
 index. So making a weight costs about as much as copying it.
 """

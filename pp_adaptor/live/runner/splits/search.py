@@ -9,7 +9,8 @@ whole, the search goes back to before the open bundles were used, and replays fr
    if that always spoils the output, and if the inputs reach it up to the edges of the ranks' parts.
    Otherwise the agreement says nothing about it.
 
-Every rank runs this same search, and takes the same decisions.
+A *stretch* is a section of the split axis that is split by itself, such as `gate` in `[gate | up]`.
+A *time* is a count of started calls. Every rank runs the same search, and takes the same decisions.
 """
 
 from __future__ import annotations
@@ -84,7 +85,7 @@ class Search:
         self._agreed_end_times: dict[CallName, int] = {}
         self._failed_calls: set[CallName] = set()
         self._ignored_calls: set[CallName] = set()
-        """These outputs are whole, but at this degree they rightly have another order."""
+        """These calls' outputs are whole, but a correct order permutes them, so we skip them."""
         self._is_replaying = False
         self._replayed_count = 0
         """This many calls have ended in the latest replay."""
@@ -123,7 +124,8 @@ class Search:
             self._judge_new_output(call, comparison.difference <= AGREEMENT)
         comparison.restore_outputs()
         if comparison.covers_all_outputs:
-            # Whatever this call has used can reach no later output but through these.
+            # The bundles that were first used in this call can affect later calls only through its
+            # outputs. All of those were compared, so a bundle that is still open has no effect.
             times = self._first_use_times
             inner_bundles = [b for b in self._open_bundles if times[b] > call.start_time]
             self._close_bundles(inner_bundles, Outcome.WITHOUT_EFFECT)
@@ -140,30 +142,34 @@ class Search:
             self._search_further_back(call.name, end_time, bundles)
 
     def _go_back(self, bundles: list[Bundle], work: Callable[[Replay], None]) -> None:
+        """Unwinds to a call that was running at the bundles' first use, for `work` to replay."""
         time = min(self._first_use_times[bundle] for bundle in bundles)
-        if any(map(self._is_table, bundles)):  # The table's callers may number its rows anew.
+        if any(map(self._is_table, bundles)):  # A table's callers may renumber the row ids.
             time = self._follower.find_first_entry_time(time)
         self._follower.go_back(time, work)
 
     def _is_table(self, bundle: Bundle) -> bool:
+        """Tells whether the model looks up the bundle's rows by index, as in an embedding."""
         return bundle.table_shape in self._cuts.table_shapes
 
     def _examine(
         self, name: CallName, end_time: int, bundles: list[Bundle], agrees: bool, replay: Replay
     ) -> None:
+        """Searches for agreeing orders if the output disagrees, and then tries to prove them."""
         agrees = agrees and self._do_tables_agree(bundles, replay, name)
         if not agrees and not self._find_agreeing_orders(bundles, replay, name):
             self._search_further_back(name, end_time, bundles)
             return
         self._agreed_end_times[name] = end_time
-        # An output often has nothing to do with the open bundles, as a rotary table does not.
+        # An output, such as a rotary table, is often independent of the open bundles.
         if not agrees or has_any_effect(bundles, self._make_measure(replay, name)):
             self._prove_bundles(bundles, replay, name)
 
     def _search_further_back(self, name: CallName, end_time: int, bundles: list[Bundle]) -> None:
         """Reopens the bundles that were settled last, since an order that agreed can be wrong.
 
-        A gathered output agrees in the plain order, even if the code then takes it apart by ranks.
+        For example, a gathered output agrees when each rank holds one contiguous part, even if
+        later code takes that output apart rank by rank and so needs another order.
         """
         reopened_bundles = self._last_settled_bundles + bundles
         is_known_to_fail = any(bundle.kind in self._failed_kinds for bundle in bundles)
@@ -209,7 +215,7 @@ class Search:
         name: CallName,
         most_attempts: int = _MOST_ATTEMPTS,
     ) -> bool:
-        """Leaves the bundles in orders that agree, or else as they were."""
+        """Tries orders until the output agrees. On failure, it restores the original orders."""
         measure = self._make_measure(replay, name)
         first_orders = [bundle.order for bundle in bundles]
         work_before = self._filler.element_count
@@ -222,7 +228,7 @@ class Search:
         candidates = [
             list_candidates(team[0].lengths, self._cuts.seen, at_mp1, self._hints) for team in teams
         ]
-        # Every rank must try the same orders, though ranks may cut at different places.
+        # Ranks may cut at different places, but must try the same orders. So all use rank 0's.
         candidates = self._comparer.rank.exchange(candidates)[0]
         attempt_count = min(max(_MOST_WORK_OF_A_SEARCH // work, _FEWEST_ATTEMPTS), most_attempts)
         if any(bundle.kind in self._failed_kinds for bundle in bundles):
@@ -269,7 +275,7 @@ class Search:
     def _are_edges_reached(self, bundle: Bundle, measure: Measure) -> bool:
         is_table = self._is_table(bundle)
         if not is_table and self._order_by_kind.get(bundle.kind) == bundle.order:
-            return True  # The same code has reached them in an earlier block.
+            return True  # The same code has reached the edges in an earlier layer.
         return are_edges_reached(bundle, measure, is_table)
 
     def _make_measure(self, replay: Replay, last_name: CallName) -> Measure:
@@ -306,7 +312,8 @@ class Search:
             return max(differences)
         finally:
             self._is_replaying = False
-        return math.inf  # These weights have led the model another way, as a router's can.
+        # The last call was never reached. Other weights can change the path, as in a router.
+        return math.inf
 
 
 def _form_teams(bundles: list[Bundle]) -> list[list[Bundle]]:

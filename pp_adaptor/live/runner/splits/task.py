@@ -50,7 +50,7 @@ _SECONDS_BETWEEN_REPORTS = 0.2
 
 def prepare(request: Message) -> None:
     paddle.set_device("cpu")
-    # Some code drops values even in evaluation, and no two degrees would drop the same ones.
+    # We disable dropout. Some code applies it even in evaluation, and its masks differ by degree.
     paddle._C_ops.dropout = lambda tensor, *_: tensor
 
 
@@ -62,19 +62,20 @@ def run(request: Message, rank: Rank) -> Message:
 
 
 def _run_on_first_ranks(rank: Rank, degree: int, work: Callable[[Rank], None]) -> None:
-    """Has each of the first ranks do the work in a child process, and waits for them all."""
+    """Runs `work` in a child process on each of the first `degree` ranks, and waits for all."""
     if rank.number == 0:
         rank.channel.send("degree", degree=degree)
     if rank.number < degree:
         child_id = os.fork()
         if child_id == 0:
+            # Rank 0 keeps only its links to the other ranks of this degree.
             links = rank.links[: degree - 1] if rank.number == 0 else rank.links
             work(Rank(rank.number, degree, rank.channel, links))
             os._exit(0)
         _, status = os.waitpid(child_id, 0)
-        if status != 0:  # The child has crashed, and pp-adapt is to see this rank do the same.
+        if status != 0:  # The child has crashed. This rank exits too, so that pp-adapt notices.
             os._exit(abs(os.waitstatus_to_exitcode(status)))
-    rank.exchange(None)
+    rank.exchange(None)  # This is a barrier.
 
 
 def _build_model(request: Message, rank: Rank) -> PaddleModel:

@@ -25,7 +25,7 @@ from .orders import AxisLengths, Order, list_plain_orders, list_rank_ranges
 from .random_weights import AROUND_ONE, RandomWeights, choose_distribution
 from .reference import Reference
 
-_LEAVES_OF_A_BUNDLE = ("weight", "bias", "lora_A", "lora_B")
+_BUNDLED_ATTRIBUTES = ("weight", "bias", "lora_A", "lora_B")
 _NUMBER = re.compile(r"\b\d+\b")
 _MOST_ELEMENTS_HELD_AT_ONCE = 1 << 29
 
@@ -42,12 +42,12 @@ class Bundle:
     path: str
     """This is the path of the sublayer, or the key of a tensor that is a bundle by itself."""
     kind: Hashable
-    """Bundles of one kind are the same part of like blocks, and usually have the same order."""
+    """A kind is the same sublayer of repeated layers or experts. These usually share one order."""
     lengths: AxisLengths
     order: Order
     """This is the order in which its tensors are filled at present."""
     table_shape: tuple[int, ...] | None
-    """This is a rank's shape if the first axis is split, as that of a table of words is."""
+    """This is the rank's shape if axis 0 is split, as in an embedding table, and otherwise None."""
     amplification: Amplification | None = None
     """While this is set, some values are far larger, to see whether the inputs reach them."""
     exchanged_indices: tuple[int, int] | None = None
@@ -55,7 +55,7 @@ class Bundle:
     rotated_stretch: int | None = None
     """While this is set, that stretch is given to the wrong ranks, to see whether that shows."""
     has_other_values: bool = False
-    """While this is set, it gets other random values, to see whether it has any effect."""
+    """While this is set, the bundle gets other random values, to see whether it has any effect."""
 
 
 @dataclass(eq=False)
@@ -122,7 +122,7 @@ def find_axes_and_bundles(tensors: list[ModelTensor], reference: Reference, degr
         if tensor.axis is None or tensor.whole_shape is None:
             continue
         lengths = AxisLengths(tensor.whole_shape[tensor.axis], tensor.shape[tensor.axis], degree)
-        path = tensor.owner_path if tensor.attribute in _LEAVES_OF_A_BUNDLE else tensor.keys[0]
+        path = tensor.owner_path if tensor.attribute in _BUNDLED_ATTRIBUTES else tensor.keys[0]
         if (path, lengths) not in bundle_by_identity:
             kind = (_NUMBER.sub("*", path), tensor.owner_classes, lengths, tensor.axis)
             first_order = list_plain_orders(lengths)[0]
@@ -160,10 +160,10 @@ class WeightFiller:
             _refuse_large_model(tensors)
         for tensor in tensors:
             if tensor.bundle is None and (tensor.is_buffer or not is_lazy):
-                self._fill_for_good(tensor)
+                self._fill_permanently(tensor)
                 continue
             self._streamed_by_id[id(tensor.tensor)] = tensor
-            if tensor.is_buffer:  # Only what is listed as a parameter is streamed.
+            if tensor.is_buffer:  # Only parameters are streamed, so we register it as one.
                 del tensor.owner._buffers[tensor.attribute]
                 tensor.owner._parameters[tensor.attribute] = tensor.tensor
 
@@ -176,7 +176,7 @@ class WeightFiller:
             self.on_use(tensor.bundle)
         return self._make_values(tensor)
 
-    def _fill_for_good(self, tensor: ModelTensor) -> None:
+    def _fill_permanently(self, tensor: ModelTensor) -> None:
         if not tensor.is_buffer or tensor.tensor.is_floating_point():
             fill_tensor(tensor.tensor, self._make_values(tensor))
             return
@@ -216,7 +216,7 @@ class WeightFiller:
 
 
 def _exchange_indices(ranges: list[range], first: int, second: int) -> list[range]:
-    """Returns ranges of the same indices in the same order, but for these two."""
+    """Returns ranges that list the same indices, with `first` and `second` swapped."""
     other_by_index = {first: second, second: first}
     new_ranges = []
     for span in ranges:

@@ -78,12 +78,12 @@ class CutWatcher:
         items = tuple(item for item in items if item is not None)  # None only adds an axis.
         if items and isinstance(items[0], paddle.Tensor):
             self._note_table(tensor)
-        first_axis = 0
+        axis_offset = 0
         for place, item in enumerate(items):
-            if item is Ellipsis:
-                first_axis = len(tensor.shape) - len(items)
+            if item is Ellipsis:  # The items after it refer to the last axes.
+                axis_offset = len(tensor.shape) - len(items)
             elif isinstance(item, slice) and item.step is None:
-                self._note_boundaries(tensor, first_axis + place, item)
+                self._note_boundaries(tensor, axis_offset + place, item)
 
     def _note_boundaries(self, tensor: Any, axis: int, span: slice) -> None:
         """Notes the partition that all the slices of this tensor make together."""
@@ -96,7 +96,7 @@ class CutWatcher:
 
 
 def _watch(owner: Any, name: str, note: Callable[..., None]) -> None:
-    """Has `note` called with the result and the arguments of each call of an operation."""
+    """Patches an operation so that each call passes its result and its arguments to `note`."""
     operation = getattr(owner, name, None)
     if operation is None:
         return
