@@ -1,7 +1,8 @@
 """The average command, which writes the weighted mean of several checkpoints of one model.
 
 It is a conversion of the *last* source, with one more step at its start. That step replaces the
-weights with their means, for which the *earlier* sources are brought to the last one's form.
+weights with their means, for which the *earlier* sources are brought to the last one's form:
+its keys, fused weights and tensor-parallel parts.
 """
 
 from __future__ import annotations
@@ -80,15 +81,16 @@ class Averaging(Conversion):
             for_training=self.keeps_optimizer,
         )
         planned_steps = list(plan.steps)
-        # The average takes one copy of each shared layer, as ChooseCopies says.
+        # ChooseCopies picks the copy of each shared layer to average, so it must stay first.
         position = 1 if steps.find_step(planned_steps, steps.ChooseCopies) else 0
         planned_steps.insert(position, average)
         return dataclasses.replace(plan, steps=planned_steps, earlier_weights=earlier_weights)
 
     def _must_name_tensor_degree(self) -> bool:
-        """Tells whether the target is to keep a tensor degree that its layout does not hand on.
+        """Tells whether to request the source's mp, which a whole-tensor layout would not keep.
 
-        The order within a fused weight depends on that degree, so it is part of the source's form.
+        The order within a fused weight depends on mp, so the average keeps the source's mp unless
+        an option describes another target.
         """
         job = self.checkpoint.job
         request = self.request
@@ -97,7 +99,7 @@ class Averaging(Conversion):
         return self.layout.name == job.layout and job.files.has_whole_tensors and job.mp.value > 1
 
     def _read_earlier_source(self, term: Term) -> dict[str, Value]:
-        """Keeps only the index of the weights, so that many sources take little memory."""
+        """Returns an earlier source's weights as lazy tensors, which take little memory."""
         earlier = extract(term.paths, copy_hints(self.options), Notes(), needs_optimizer=False)
         self.earlier_fingerprints.update(earlier.storage.fingerprint_claimed_files())
         last_name = str(self.terms[-1])

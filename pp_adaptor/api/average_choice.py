@@ -31,16 +31,16 @@ class Term:
     """A term is one checkpoint of an average."""
 
     paths: list[Location]
-    """`paths` has its folder on each disk that has one."""
+    """This is the checkpoint's folder, or one folder for each disk if it is spread over several."""
     weight: float
-    """Its share of the average is this weight over the sum of all."""
+    """The checkpoint's share of the average is this number over the sum of all terms' weights."""
 
     def __str__(self) -> str:
         return str(self.paths[0])
 
 
 def choose_terms(options: AverageOptions, notes: Notes) -> list[Term]:
-    """Returns the terms. The last is the one whose form and state the target takes."""
+    """Returns the terms in order. The target takes its keys, config and state from the last."""
     if options.weights is not None and options.ema is not None:
         raise InputError("--weights and --ema both weigh the sources\nPass one of them.")
     if options.last is None:
@@ -75,7 +75,7 @@ def _list_named_sources(paths: list[AnyPath], notes: Notes) -> list[list[Locatio
 def _list_last_saves(paths: list[AnyPath], count: int, notes: Notes) -> list[list[Location]]:
     if count < 2:
         raise InputError(f"--last must be 2 or more, not {count}")
-    # A Trainer may have left its final model in the folder, which is a run's all the same.
+    # The folder is treated as a run even if a Trainer has also left its final model in it.
     run = Run([root for root in _resolve_locations(paths) if root.is_dir()])
     if not run.entries:
         raise InputError(
@@ -92,8 +92,8 @@ def _list_last_saves(paths: list[AnyPath], count: int, notes: Notes) -> list[lis
     names = ", ".join(save.name for save in saves)
     notes.add_choice(f"took {names}, the last {count} finished saves in {run}")
     for entry in run.entries:
-        is_within_reach = entry.progress > saves[0].progress
-        if is_within_reach and all(entry.progress != save.progress for save in saves):
+        is_after_first_save = entry.progress > saves[0].progress
+        if is_after_first_save and all(entry.progress != save.progress for save in saves):
             notes.add_choice(f"passed over {entry.name}: {run.find_reason_to_pass_over(entry)}")
     return [_resolve_locations(save.paths) for save in saves]
 
@@ -171,7 +171,7 @@ def _sort_by_step(terms: list[Term], options: AverageOptions, notes: Notes) -> l
 
 
 def _find_progress(term: Term, options: AverageOptions) -> Progress | None:
-    """Returns how far the job had come, by the save's name as in a run, or else by its files."""
+    """Returns a checkpoint's epoch and step, from its folder's name or else from its files."""
     if save_name := parse_save_name(term.paths[0].name):
         return save_name.progress
     model = extract(term.paths, copy_hints(options), Notes(), needs_optimizer=False).model

@@ -45,7 +45,7 @@ _UNWANTED_STEPS = (steps.ResizeVocabulary, steps.CarrySettings)
 
 
 def check_can_be_averaged(model: Model, name: str, notes: Notes) -> None:
-    """Refuses a model whose tensors' mean is not the mean of what they stand for."""
+    """Refuses a model that cannot be averaged tensor by tensor, such as a LoRA or an FP8 model."""
     if isinstance(model, ServingRanks):
         raise InputError(f"{name} is split for serving\nAverage the whole models, and split that.")
     if has_lora(model):
@@ -82,7 +82,7 @@ def read_earlier_weights(
         replicas = Replicas(reader, request.replicas, source_notes, request.shared_copy)
         model = take_exact_weights(earlier.model, replicas, source_notes)
         source = Checkpoint(model, earlier.job)
-        with _blaming_pair(name, last_name):
+        with _naming_both_sources_in_errors(name, last_name):
             if not _have_same_form(source, last):
                 model = _convert_like_last(source, last, request, reader, source_notes)
             weights = collect_weights(model)
@@ -95,7 +95,7 @@ def read_earlier_weights(
 
 
 @contextmanager
-def _blaming_pair(name: str, last_name: str) -> Iterator[None]:
+def _naming_both_sources_in_errors(name: str, last_name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -104,10 +104,10 @@ def _blaming_pair(name: str, last_name: str) -> Iterator[None]:
 
 
 def _have_same_form(source: Checkpoint, last: Checkpoint) -> bool:
-    """Tells whether tensors are paired by their keys alone, which takes no family."""
+    """Tells whether the two models' tensors can be paired by key, without a conversion."""
     if _describe_job(source) != _describe_job(last):
         return False
-    if not last.model.family.value:  # Nothing then says that other keys may be the same tensors.
+    if not last.model.family.value:  # Without a family, no rule maps one key to another.
         return True
     return _describe_parts(source.model) == _describe_parts(last.model)
 
@@ -138,7 +138,7 @@ def _convert_like_last(
     source = Checkpoint(model, source.job)
     request = Request(weights_only=True, replicas=request.replicas, shared_copy=request.shared_copy)
 
-    # transformers has one form for each family, so an export needs no example.
+    # transformers has one form for each family, so an export needs no example model to imitate.
     if last.job.library.value == TRANSFORMERS:
         return _convert_index(source, last.job, request, None, reader, notes).model
     library = find_building_library(last.model, last.job) if last.model.family.value else None
@@ -147,7 +147,7 @@ def _convert_like_last(
             mp = source.job.mp.value
             unpipelined = replace(request, dst_pp=1, dst_vp=1, dst_mp=mp, dst_keys="model")
             source = _convert_index(source, source.job, unpipelined, None, reader, notes)
-        if last.model.has_pipeline_keys:  # Any other example shows its library by its keys.
+        if last.model.has_pipeline_keys:  # Unpipelined keys would show the library themselves.
             request = replace(request, dst_library=library)
     example = Example(last.model, last.job, is_last_source=True)
     request = replace(request, like=True)
@@ -162,7 +162,7 @@ def _convert_index(
     reader: Reader,
     notes: Notes,
 ) -> Checkpoint:
-    """Converts for a job that is like `pattern`, except in what the request names."""
+    """Converts the source's lazy tensors for a job like `pattern`, with the request's changes."""
     # No files are written for this job, so what would be assumed about them does not matter.
     job = choose_target_job(LAYOUTS[pattern.layout], source.model, pattern, request, Notes())
     plan = plan_conversion(source, job, request, example)
@@ -173,7 +173,10 @@ def _convert_index(
 
 
 def _match_tied_head(weights: dict[str, Value], model: Model, last_model: Model) -> None:
-    """Allows for a tied output layer that only one of two Hugging Face models stores."""
+    """Adds or drops the tied output layer in `weights`, to match the last source.
+
+    Of two Hugging Face models with tied embeddings, only one may store that layer.
+    """
     if not _is_tied(model) or not _is_tied(last_model):
         return
     if HEAD_KEY not in last_model.full_keys():
@@ -195,7 +198,7 @@ def _check_keys_and_shapes(weights: dict[str, Value], last_model: Model) -> None
     for key, parameter in last_model.parameters():
         if key not in weights:
             raise InputError(f"it lacks {key}")
-        tensor = weights[key][0]
+        tensor = weights[key][0]  # This is the first tensor-parallel part.
         last_tensor = parameter.main_tensor
         is_of_same_kind = (tensor.dtype in FLOATS) == (last_tensor.dtype in FLOATS)
         if tensor.shape != last_tensor.shape or not is_of_same_kind:
@@ -238,7 +241,10 @@ def _doubt_other_settings(model: Model, last_model: Model, name: str, notes: Not
 
 
 def _pass_on_notes(source_notes: Notes, name: str, notes: Notes) -> None:
-    """Reports what was assumed or lost in an earlier source. Its notices concern no target."""
+    """Reports an earlier source's assumptions and losses.
+
+    Its notices are dropped, since they describe a target that is never written.
+    """
     for assumption in source_notes.assumptions:
         text = f"in {name}, {assumption}"
         if text not in notes.assumptions:

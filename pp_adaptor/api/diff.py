@@ -1,8 +1,8 @@
 """The diff command, which measures how far each whole tensor has moved between two checkpoints.
 
 A *role* says what a tensor is to its parameter: the weight, the master weight, or a slot of the
-optimizer. A *kind* is what a tensor shares with its like in the other layers. A *run* is a training
-job's folder, and its *saves* are the checkpoints in it.
+optimizer. A *kind* groups the same tensor of every layer, such as all the query projections. A
+*run* is a training job's folder, and its *saves* are the checkpoints in it.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class _Move(NamedTuple):
     place: Place
     change: Change
     counts_in_totals: bool
-    """Integer buffers and counters of steps do not, since they would drown the rest."""
+    """This is false for integer buffers and step counters, which would dominate the totals."""
 
 
 def run_diff(options: DiffOptions, listener: Listener) -> DiffReport:
@@ -93,8 +93,8 @@ def _compare_pair(
     moves = _measure_moves(a, b, pool, listener.on_reading, notes)
     weights = [move for move in moves if move.role == WEIGHT]
     in_layers = [move for move in weights if move.place.layer is not None]
-    cells = _sum_up(weights, lambda move: (move.place.layer_name, _WHOLE_LAYER))
-    cells |= _sum_up(in_layers, lambda move: (move.place.layer_name, move.place.kind))
+    cells = _sum_by_group(weights, lambda move: (move.place.layer_name, _WHOLE_LAYER))
+    cells |= _sum_by_group(in_layers, lambda move: (move.place.layer_name, move.place.kind))
     title = f"How far the weights moved from {_name_folder(a)} to {_name_folder(b)}"
     return _make_report(a, b, moves), _make_heat_map(title, cells)
 
@@ -107,10 +107,10 @@ def _follow_run(
     pair_count = len(saves) - 1
     steps: list[StepChange] = []
     cells: dict[tuple[str, str], Change] = {}
-    reports_of_most_moved: list[DiffReport] = []
+    reports_of_most_moved: list[DiffReport] = []  # This holds only the largest move so far.
 
     def show_progress(done: int, total: int) -> None:
-        # The saves of a run are of one size, as a rule.
+        # The saves of a run usually have the same size, so one pair's total stands for each pair's.
         listener.on_reading(len(steps) * total + done, pair_count * total)
 
     b = extract(saves[0].paths, copy_hints(options), notes)
@@ -122,7 +122,9 @@ def _follow_run(
         steps.append(_summarise_step(earlier_save, save, report))
         reports_of_most_moved = [max([*reports_of_most_moved, report], key=_rate_weights)]
         weights = [move for move in moves if move.role == WEIGHT]
-        for layer_name, change in _sum_up(weights, lambda move: move.place.layer_name).items():
+        for layer_name, change in _sum_by_group(
+            weights, lambda move: move.place.layer_name
+        ).items():
             cells[layer_name, save.name] = change
     report = dataclasses.replace(reports_of_most_moved[0], steps=steps)
     return report, _make_heat_map("How far the weights moved since the save before", cells)
@@ -212,7 +214,7 @@ def _rank_move(move: _Move) -> tuple[bool, bool, float]:
 
 
 def _rate_weights(report: DiffReport) -> tuple[bool, float]:
-    """Returns how far all the weights have moved. Of equal ratings, `max` takes the earliest."""
+    """Returns a sort key: whether any weight is not finite, then the weights' relative change."""
     for total in report.totals:
         if total.role == WEIGHT and total.non_finite:
             return True, 0.0
@@ -221,7 +223,9 @@ def _rate_weights(report: DiffReport) -> tuple[bool, float]:
     return False, 0.0
 
 
-def _sum_up(moves: Sequence[_Move], find_group: Callable[[_Move], _Group]) -> dict[_Group, Change]:
+def _sum_by_group(
+    moves: Sequence[_Move], find_group: Callable[[_Move], _Group]
+) -> dict[_Group, Change]:
     changes_by_group = defaultdict(list)
     for move in moves:
         if move.counts_in_totals:
@@ -230,7 +234,7 @@ def _sum_up(moves: Sequence[_Move], find_group: Callable[[_Move], _Group]) -> di
 
 
 def _list_totals(moves: Sequence[_Move], name_group: Callable[[Place], str]) -> list[TotalChange]:
-    change_by_group = _sum_up(moves, lambda move: (name_group(move.place), move.role))
+    change_by_group = _sum_by_group(moves, lambda move: (name_group(move.place), move.role))
     return [
         TotalChange(
             name=name,

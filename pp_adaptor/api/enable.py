@@ -78,7 +78,7 @@ class _Resumption:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.notes = Notes()
-        # This module has the library's `logger` and its `TrainerState`.
+        # The module that defines the library's Trainer provides `logger` and `TrainerState`.
         self.library_module = sys.modules[hooks.find_library_class(trainer).__module__]
 
     def train_from(self, path: Any, train_afresh: Callable[[], Any]) -> Any:
@@ -89,7 +89,7 @@ class _Resumption:
             # Where a class was enabled, this Trainer may be of a subclass that was never checked.
             hooks.check_hooks(self.trainer)
             arguments.refuse_unsupported_arguments(args)
-            if path is True:
+            if path is True:  # The caller has asked for the last save in the output folder.
                 path = arguments.find_last_save(args, self.notes)
             index = functools.partial(self._index_checkpoint, path, wants_optimizer)
             extraction = index(for_model=self.trainer.model)
@@ -105,6 +105,7 @@ class _Resumption:
     def _index_checkpoint(
         self, path: Any, wants_optimizer: bool, for_model: Any = None
     ) -> Extraction:
+        """Indexes the checkpoint. With `for_model`, only that model's part may be indexed."""
         model = self.trainer.model
         index = functools.partial(
             index_checkpoint, notes=self.notes, needs_optimizer=wants_optimizer, for_model=for_model

@@ -36,9 +36,9 @@ _Hints = TypeVar("_Hints", bound=Hints)
 
 
 def add_hints_of_job(options: _Hints, job_path: AnyPath) -> _Hints:
-    """Returns the options with the config and the heads of the job's model, unless flags give them.
+    """Returns the options with the job's model config and head count, unless flags give them.
 
-    A checkpoint names neither, since its text never becomes a path.
+    If --job is a checkpoint, nothing is added, since text from a checkpoint never becomes a path.
     """
     if options.config or expand_location(job_path).is_dir():
         return options
@@ -58,7 +58,8 @@ def _find_local_config(arguments: JobArguments) -> Path | None:
         model_folder = expand_path(arguments.model_path)
     except InputError:  # It is a URL or the like, which only the job can fetch.
         return None
-    # The job takes a relative path from where it is started, which is usually one of these.
+    # A relative path starts from the job's working folder. That is usually the current folder, or
+    # the folder of the job's file.
     for start_folder in (Path(), Path(arguments.origin).parent):
         config = start_folder / model_folder / CONFIG
         if config.is_file():
@@ -94,7 +95,7 @@ def load_job_arguments(
 
 
 def _load_arguments_of_checkpoint(path: AnyPath, notes: Notes) -> JobArguments:
-    """Returns a checkpoint's own arguments, with the vp that its stages show."""
+    """Returns a checkpoint's saved arguments. If they lack vp, it is taken from the stages."""
     checkpoint_notes = Notes()
     checkpoint = extract(path, Hints(), checkpoint_notes, has_live_model=True)
     # This refuses a checkpoint that has no arguments of its own, and gives the cause.
@@ -108,7 +109,8 @@ def _load_arguments_of_checkpoint(path: AnyPath, notes: Notes) -> JobArguments:
         notes.add_notice(notice)
     if not arguments.states_vp:
         arguments = arguments.replace_degrees(vp=checkpoint.job.vp.value)
-    # Its weights show their type better than its arguments, which a script may have overruled.
+    # The saved weights show the dtype more reliably than the arguments, which the training script
+    # may have overridden.
     return replace(arguments, dtype=checkpoint.main_dtype)
 
 
@@ -131,7 +133,7 @@ def overrule_with_flags(arguments: JobArguments, options: AdaptOptions) -> JobAr
     if kind is None and options.dst_sharding:
         kind = "v1"
     switches = arguments.switches
-    if options.dst_ep:  # Whoever asks for ep will give the job what that needs.
+    if options.dst_ep:  # We assume that the user will turn on the switches that ep needs.
         switches |= load_libraries()[arguments.library].launch.with_ep.keys()
     return replace(
         arguments,

@@ -1,4 +1,4 @@
-"""Compares a planned target with the jobs on either side of it: the old one, and that of --job.
+"""Checks a planned target against the job that saved the source, and the job that --job names.
 
 A Trainer finds its place in the data from its step and its *global batch size*, the number of
 samples in one step. So a job whose batch differs from the old job's skips or repeats data.
@@ -53,8 +53,8 @@ def warn_of_other_batch(
 
 
 def check_target_suits_job(arguments: JobArguments, context: WriteContext) -> None:
-    """Refuses a target whose keys or whose type the job does not have, and warns of a LoRA job."""
-    _refuse_other_keys(arguments, context)
+    """Refuses a target whose keys or dtype differ from the job's, and warns of a LoRA job."""
+    _refuse_mismatched_keys(arguments, context)
     _refuse_uncast_weights(arguments, context)
     model = context.model
     if arguments.lora_arguments and model.has_optimizer and not has_lora(model):
@@ -66,7 +66,10 @@ def check_target_suits_job(arguments: JobArguments, context: WriteContext) -> No
 
 
 def _refuse_uncast_weights(arguments: JobArguments, context: WriteContext) -> None:
-    """Refuses a target whose largest weight a cast has spared, as it does in a mixed source."""
+    """Refuses a half-precision target whose largest weight is still float32.
+
+    A cast leaves the float32 weights alone if the source mixes float32 and half precision.
+    """
     request = context.request
     tensors = [parameter.main_tensor for _, parameter in context.model.parameters()]
     largest_tensor = max(tensors, key=lambda tensor: tensor.size)
@@ -78,7 +81,7 @@ def _refuse_uncast_weights(arguments: JobArguments, context: WriteContext) -> No
         )
 
 
-def _refuse_other_keys(arguments: JobArguments, context: WriteContext) -> None:
+def _refuse_mismatched_keys(arguments: JobArguments, context: WriteContext) -> None:
     """Refuses a job whose arguments give its model other keys than the target has.
 
     A Trainer only warns of the keys that it does not find, and trains them from scratch.
@@ -117,7 +120,7 @@ def _refuse_other_keys(arguments: JobArguments, context: WriteContext) -> None:
 
 @contextmanager
 def naming_keys_in_errors(arguments: JobArguments | None) -> Iterator[None]:
-    """Adds to a refusal that speaks of degrees the keys under which the job's file gives them."""
+    """If an error mentions a degree, appends that degree's key and value in the job's file."""
     try:
         yield
     except InputError as error:

@@ -27,7 +27,7 @@ def refuse_missing_pipe_class(arguments: JobArguments, source: Extraction) -> No
 
 
 def find_degrees_held_by_model(arguments: JobArguments, source: Extraction) -> dict[str, str]:
-    """Returns the cause for each degree that this job's model allows only at 1."""
+    """Returns the degrees that must be 1 with this job's model, each with the reason."""
     cause_by_degree = {}
     if cause := _describe_missing_pipe_class(arguments, source):
         cause_by_degree["pp"] = cause
@@ -37,6 +37,7 @@ def find_degrees_held_by_model(arguments: JobArguments, source: Extraction) -> d
 
 
 def _describe_missing_pipe_class(arguments: JobArguments, source: Extraction) -> str:
+    """Says why the job's library cannot pipeline the model, or returns "" if no reason is known."""
     if not source.model.family.value or _was_trained_in_pipeline(source):
         return ""
     family = load_family(source.model.family.value, arguments.library)
@@ -48,13 +49,14 @@ def _describe_missing_pipe_class(arguments: JobArguments, source: Extraction) ->
 
 
 def _was_trained_in_pipeline(source: Extraction) -> bool:
-    """Tells whether the job that saved the source had a Pipe class, which may be its own."""
+    """Tells whether the job that saved the source had a Pipe class, perhaps a custom one."""
     if source.arguments and source.arguments.degrees.pp > 1:
         return True
     return source.manifest is None and source.job.pp.value > 1
 
 
 def _describe_refusal_of_dp(arguments: JobArguments, source: Extraction) -> str:
+    """Says why the job's model cannot have dp above 1, or returns "" if no reason is known."""
     deals_experts_over_dp = arguments.deals_experts_over_dp and arguments.degrees.ep == 1
     if deals_experts_over_dp or arguments.degrees.dp > 1:
         return ""
@@ -67,7 +69,10 @@ def _describe_refusal_of_dp(arguments: JobArguments, source: Extraction) -> str:
 
 
 def _name_architectures(model: Model) -> str:
-    """Returns the model's classes. A Trainer saves a config without them, so the family helps."""
+    """Returns the model's class names as one string, from the config or else from the family.
+
+    The config that a Trainer saves has no `architectures`.
+    """
     if names := (model.config or {}).get("architectures"):
         return str(names)
     if not model.family.value:

@@ -47,7 +47,7 @@ class JobOptions(AdaptOptions):
     pipe_settings: dict[str, str | int]
     sequence_parallel: bool | None
     moe_suffix: bool | None = None
-    """`Request` has this field and the two above, and explains them."""
+    """See `Request` for this field, `pipe_settings` and `sequence_parallel`."""
 
 
 def apply_arguments(
@@ -68,7 +68,7 @@ def apply_arguments(
     if not options.dtype:
         chosen["dtype"] = _choose_dtype(arguments, source, notes)
     if layout in _LAYOUTS_FOR_TRAINING:
-        _refuse_unwritten_files(settled, layout)
+        _refuse_unsupported_files(settled, layout)
         if not options.model:  # The job's own code may have a pipeline model.
             refuse_missing_pipe_class(settled, source)
         if not options.dst_library:
@@ -86,7 +86,7 @@ def apply_arguments(
 
 
 def _settle_for_layout(arguments: JobArguments, layout: str, notes: Notes) -> JobArguments:
-    """Returns the arguments with no open degree, and refuses if the target depends on that one."""
+    """Fills in the open degree for the fewest GPUs, or refuses if the files depend on it."""
     open_degree = arguments.open_degree
     if open_degree is None:
         return arguments
@@ -108,7 +108,11 @@ def _settle_for_layout(arguments: JobArguments, layout: str, notes: Notes) -> Jo
 
 
 def check_job_can_start(arguments: JobArguments, notes: Notes, knows_batch: bool = True) -> None:
-    """Refuses degrees that cannot start. What a command line may still mend is only a warning."""
+    """Refuses a job that cannot start, and warns of faults that its command line may still fix.
+
+    `knows_batch` is false if the number of GPUs was only assumed, so that the number of data ranks
+    may be wrong.
+    """
     broken_rules = rules.find_broken_degree_rules(arguments)
     doubtful_rules = list(rules.find_doubtful_rules(arguments))
     batch_settings = {"accumulation_steps", "local_batch_size", "global_batch_size"}
@@ -133,7 +137,7 @@ def check_job_can_start(arguments: JobArguments, notes: Notes, knows_batch: bool
         notes.add_notice(f"warning: the job may not start: {rule}")
 
 
-def _refuse_unwritten_files(arguments: JobArguments, layout: str) -> None:
+def _refuse_unsupported_files(arguments: JobArguments, layout: str) -> None:
     """Refuses a job that would look for other files than the ones that we write."""
     if arguments.unsupported:
         raise InputError(
@@ -153,7 +157,7 @@ def _refuse_unwritten_files(arguments: JobArguments, layout: str) -> None:
 
 
 def _choose_degrees(arguments: JobArguments, layout: str, source: Extraction) -> _Options:
-    """Returns every option that names a degree. It is None for one that the layout lacks."""
+    """Returns every dst_* degree option. A degree that the layout does not store is None."""
     degrees = arguments.degrees
     if layout == "trainer" and arguments.deals_experts_over_dp and degrees.ep == 1:
         degrees = replace(degrees, ep=degrees.dp)
@@ -201,7 +205,7 @@ def _choose_file_options(arguments: JobArguments, layout: str) -> _Options:
 def _choose_sequence_parallel(
     arguments: JobArguments, options: AdaptOptions, source: Extraction
 ) -> bool | None:
-    """Tells whether the job's layers are sequence parallel. None says that they are as before."""
+    """Tells whether the job's layers are sequence parallel. None means the same as the source's."""
     if options.no_sequence_parallel or arguments.degrees.mp == 1:
         return False
     old_job = source.arguments if source.has_own_arguments else None
@@ -214,7 +218,7 @@ def _choose_sequence_parallel(
 
 
 def _choose_dtype(arguments: JobArguments, source: Extraction, notes: Notes) -> str | None:
-    """Returns the job's type of weights, unless the source has it already."""
+    """Returns the dtype to cast to, or None if the job names none or the source already has it."""
     source_dtype = source.main_dtype
     if arguments.dtype is None and source_dtype in HALF:
         notes.assume(
@@ -248,8 +252,9 @@ def _choose_library(
     if source_library in candidates:
         return source_library
     if not builders:
-        # A model of the user's own can run under any job. But a Trainer reads a flex checkpoint
-        # only in its own folders, so there the library is named, and its refusal says what to do.
+        # A custom model can run under any job, so it needs no library. But a Trainer reads a flex
+        # checkpoint only in its own library's folders. So for flex we name the library anyway, and
+        # the resulting error tells the user what to do.
         is_own_model = layout == "fleet" or not source.model.family.value
         return None if is_own_model and layout != "flex" else arguments.library
     if len(builders) > 1:

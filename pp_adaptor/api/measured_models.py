@@ -1,9 +1,10 @@
 """Makes checkpoints whole for `stats` and `diff`, which must accept more than a conversion does.
 
-A sick checkpoint is what these commands are for, so copies of a tensor that disagree are no reason
-to refuse. Nor do they need a *family*, the description of an architecture that says how tensor
-parallelism (mp) splits each tensor, since no figure depends on the order of the elements. They need
-only know whether the ranks hold *parts* of a tensor or copies of it, and the values show that.
+These commands diagnose unhealthy checkpoints, so they accept copies of a tensor that disagree.
+
+They also work without a *family*, which says how tensor parallelism (mp) splits each tensor of an
+architecture, since no statistic depends on the order of the elements. They only need to know
+whether the ranks hold *parts* of a tensor or copies of it, and the values show that.
 """
 
 from __future__ import annotations
@@ -43,7 +44,11 @@ class _UncomparedReplicas(Replicas):
 
 
 def make_models_to_measure(sources: Sequence[Extraction], notes: Notes) -> list[WholeModel]:
-    """Returns the checkpoints as whole tensors, all in the form of the first."""
+    """Returns the checkpoints as whole tensors, all with the keys and shapes of the first.
+
+    If the mp parts cannot be joined, but all the checkpoints are split alike, the parts are stacked
+    instead.
+    """
     step_notes = Notes()
     with Reader() as reader:
         sources = [_take_one_copy_of_ties(source, reader) for source in sources]
@@ -76,13 +81,13 @@ def _make_whole_in_one_form(
 
 def _are_split_alike(sources: Sequence[Extraction]) -> bool:
     """Tells whether each rank holds the same elements of a tensor in all the checkpoints."""
-    ways = set()
+    split_schemes = set()
     for source in sources:
-        # Two libraries may order a fused weight differently. Without a family, a library is only
-        # the default of a layout.
+        # Two libraries may order a fused weight differently. Without a family the library is not
+        # really known: it is only the layout's default, so it is not compared.
         library = source.job.library.value if source.model.family.value else ""
-        ways.add((source.job.mp.value, library, is_semi_automatic(source.model)))
-    return len(ways) == 1
+        split_schemes.add((source.job.mp.value, library, is_semi_automatic(source.model)))
+    return len(split_schemes) == 1
 
 
 def _drop_unmatched_tied_heads(sources: Sequence[Extraction], notes: Notes) -> list[Extraction]:
@@ -106,7 +111,10 @@ def _stores_tied_head(source: Extraction) -> bool:
 
 
 def _pass_on_notes(sources: Sequence[Extraction], step_notes: Notes, notes: Notes) -> None:
-    """Adds to `notes` what bears on the figures. The steps' notices only advise on a target."""
+    """Copies to `notes` those notes of the conversion steps that affect the statistics.
+
+    The steps' notices are dropped, since they only give advice about a written target.
+    """
     for loss in step_notes.losses:  # These tell of copies that have drifted apart.
         notes.add_notice(loss)
     forms = {
@@ -141,8 +149,9 @@ def _doubt_stacking(error: InputError) -> Doubt:
 
 
 def _stack_parts(sources: Sequence[Extraction], reader: Reader) -> list[Extraction]:
-    """Returns checkpoints of one mp degree without a family, and with any parts on a new axis."""
-    # A bias that is still zero looks like copies, so a tensor is split if it is in any checkpoint.
+    """Returns the checkpoints at mp=1 and without a family, with mp parts stacked on a new axis."""
+    # The parts of a bias that is still zero look like copies. So a tensor counts as split if it
+    # looks split in any of the checkpoints.
     split_keys = {
         key
         for source in sources
@@ -153,6 +162,7 @@ def _stack_parts(sources: Sequence[Extraction], reader: Reader) -> list[Extracti
     def stack_parameter(key: str, parameter: Parameter) -> Parameter:
         if key in split_keys and parameter.part_count > 1:
             parameter = parameter.map_values(lambda parts: (stack(parts),))
+        # Each value is now one stacked tensor, or the ranks' copies, of which the first is kept.
         state = {role: value[:1] for role, value in parameter.state.items()}
         return replace(parameter, state=state, axis=None, copies=())
 

@@ -1,8 +1,9 @@
 """Learns from --model how tensor parallelism (mp) splits each tensor, so that no family is needed.
 
 The *example* is the target job's model, as the --model function builds it. A model's *form* is its
-keys and shapes. Where a conversion changes that, other code has built the source, and only the
-target's splits can be learned. In a *semi-automatic* job Paddle itself cuts plain slices.
+keys and shapes. If a conversion changes the form, the source was built by other code than the
+example, so only the target's splits can be learned. A *semi-automatic* job uses Paddle's
+DistTensors, which are always split into plain slices.
 """
 
 from __future__ import annotations
@@ -65,7 +66,8 @@ def learn_splits(
     if source_mp != target_mp:
         found = run_model(code, source, [source_mp, target_mp], listener)
     elif any(step.needs_whole_tensors for step in plan):
-        return SplitModels(source, example)  # Such a step relies on the order, and so on a family.
+        # Such a step depends on the order within fused weights, so it needs a family's splits.
+        return SplitModels(source, example)
     else:
         found = FoundSplits(failure=_SAME_DEGREE)
     resizing = find_step(plan, steps.ResizeVocabulary)

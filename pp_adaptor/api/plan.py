@@ -130,18 +130,19 @@ def _load_stated_arguments(
         return None
     if not saved.states_vp:
         saved = saved.replace_degrees(vp=source.job.vp.value)
-    # The new job is to load what the old one has saved, whatever that one loaded at its start.
+    # The new job must load the layout that the old job saved. That may differ from the layout that
+    # the old job loaded when it started.
     layout = source.job.layout if source.job.files.can_hold_optimizer else saved.layout
     return replace(
         saved,
         layout=layout,
         dtype=source.main_dtype,
-        stated_settings=saved.stated_settings - {"dp"},  # The Trainer has worked that out itself.
+        stated_settings=saved.stated_settings - {"dp"},  # The Trainer computed dp itself.
     )
 
 
 def _add_flag_of_config(old_job: OldJob, source: Extraction) -> OldJob:
-    """Counts a flag of the model's config that needs sharding among the job's own switches."""
+    """If the model's config sets a flag that requires sharding, adds it to the job's switches."""
     flag = load_libraries()[source.job.library.value].launch.flag_requiring_sharding
     if not flatten_text_config(source.model.config or {}).get(flag):
         return old_job
@@ -150,7 +151,7 @@ def _add_flag_of_config(old_job: OldJob, source: Extraction) -> OldJob:
 
 
 def _hold_degrees_for_model(old_job: OldJob, source: Extraction) -> OldJob:
-    """Adds the degrees that the model holds at 1 to those that the job's arguments hold."""
+    """Returns the job with the model's limits added to `degrees_held_at_one`."""
     arguments = old_job.arguments
     held_degrees = find_degrees_held_by_model(arguments, source) | arguments.degrees_held_at_one
     arguments = replace(arguments, degrees_held_at_one=held_degrees)
@@ -159,8 +160,9 @@ def _hold_degrees_for_model(old_job: OldJob, source: Extraction) -> OldJob:
 
 def _describe_model(thinned: ThinnedModel, old_job: OldJob, source: Extraction) -> ModelFacts:
     dtype = old_job.arguments.dtype or source.main_dtype
+    # The blocks are the pipeline's transformer layers. Without any, all layers are counted.
     layer_count = len(source.job.pipeline.blocks.value) or len(source.model.layers)
-    # Only a job's own arguments can show that it has no mixed precision.
+    # Without the job's arguments we cannot rule out mixed precision, so we allow for it.
     is_half_precision = dtype in HALF or not old_job.has_arguments
     family = load_job_family(source.model, source.job)
     has_heads = family is not None and any(rule.heads for rule in family.file.tensors)
@@ -173,6 +175,7 @@ def _describe_model(thinned: ThinnedModel, old_job: OldJob, source: Extraction) 
 
 
 def _choose_plan(options: PlanOptions, findings: Findings) -> int:
+    """Returns the chosen plan's number, which counts from 1."""
     number = options.choose or 1
     if number > len(findings.plans):
         raise InputError(
@@ -185,7 +188,10 @@ def _choose_plan(options: PlanOptions, findings: Findings) -> int:
 def _spell_resuming(
     stated: JobArguments, source: Extraction, next_command: NextCommand
 ) -> Settings:
-    """Points the new job at the target. Left alone, it would load the old job's last save."""
+    """Returns the setting that makes the new job resume from the converted checkpoint.
+
+    Without this setting, the job would load the old job's last save.
+    """
     if not source.model.has_optimizer:  # A job cannot resume from weights alone.
         return {}
     return {locate_key(stated, stated.keys["resume"]): str(next_command.target_path)}
@@ -255,7 +261,7 @@ def _note_limits(findings: Findings, search: Search, source: Extraction, notes: 
 
 
 def _note_chosen_plan(plan: FoundPlan, number: int, old_job: OldJob, notes: Notes) -> None:
-    """Says what becomes of the job's place in the data."""
+    """Tells the user if the chosen plan changes the global batch size or the order of the data."""
     arguments = plan.arguments
     if old_job.keeps_batch(arguments) is False:
         notes.add_notice(

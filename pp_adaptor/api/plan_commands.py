@@ -41,7 +41,7 @@ from .request import find_unused_flags, make_request
 
 @dataclass(frozen=True)
 class PlanConverter:
-    """This does for each trial what `adapt` would do around the steps of its conversion."""
+    """This gives each trial the request that `adapt` would make, and runs `adapt`'s checks."""
 
     source: Extraction
     hints: Hints
@@ -53,7 +53,7 @@ class PlanConverter:
 
     def choose_options(self, arguments: JobArguments, notes: Notes) -> AdaptOptions:
         """Returns the options for a target that the job resumes from, or refuses the job."""
-        if arguments.keys:
+        if arguments.keys:  # Arguments that were inferred from tensor files have no keys.
             return apply_arguments(self._options_of_hints, arguments, self.source, notes)
         return dataclasses.replace(self._options_of_hints, **self._choose_plain_options(arguments))
 
@@ -113,7 +113,7 @@ class NextCommand:
     def format_line(self) -> str:
         """Returns the command, quoted for a shell."""
         if self.job_file and not self.options.write_job and self._needs_job_file():
-            return shlex.join(self._list_words_of_writing(self.job_file))
+            return shlex.join(self._list_write_job_command(self.job_file))
         words = ["pp-adapt", "adapt"]
         for root in self.source.storage.roots:
             words += ["--src_path", _shorten_path(root)]
@@ -125,10 +125,11 @@ class NextCommand:
         return shlex.join(words)
 
     def _list_job_flags(self, new_file: Path) -> list[str]:
-        """Returns the flags that name the new job, and those that the user gave of the source."""
+        """Returns --job and --gpus for the new job, and the user's flags about the source."""
         hints = copy_hints(self.options)
         if add_hints_of_job(hints, new_file).config is None:
-            # The old file may have found its model's config beside itself.
+            # The old job file may give its model's config by a relative path, which does not work
+            # from the new file's folder.
             hints = dataclasses.replace(hints, config=self.hints.config)
         job_flags = ["--job", _shorten_path(new_file), "--gpus", str(self.options.gpus)]
         return job_flags + _spell_flags(Hints, hints)
@@ -142,8 +143,8 @@ class NextCommand:
         is_for_rank_files = self.plan.trial.target.files.is_per_rank
         return is_for_rank_files and had_moe_suffix != arguments.deals_experts_over_dp
 
-    def _list_words_of_writing(self, job_file: Path) -> list[str]:
-        """Returns this same `plan` command with --write_job, which then names the next one."""
+    def _list_write_job_command(self, job_file: Path) -> list[str]:
+        """Returns this `plan` command plus --write_job. Running it prints the `adapt` command."""
         new_file = job_file.with_name(f"{job_file.stem}_{self.options.gpus}gpus{job_file.suffix}")
         options = dataclasses.replace(self.options, checkpoint=".", write_job=new_file)
         checkpoint = resolve_location(list_paths(self.options.checkpoint)[0])
@@ -155,23 +156,24 @@ class NextCommand:
         source_job = self.source.job
         target = self.plan.trial.target
         unused_flags = find_unused_flags(options, LAYOUTS[target.layout], source_job, target)
-        idle_names = [flag.removeprefix("--") for flag in unused_flags]
+        redundant_names = [flag.removeprefix("--") for flag in unused_flags]
         for name in DEGREE_NAMES:
             source_degree = getattr(source_job, name)
             stays_at_one = getattr(options, f"dst_{name}") == source_degree.value == 1
             if stays_at_one and not source_degree.doubt:
-                idle_names.append(f"dst_{name}")
+                redundant_names.append(f"dst_{name}")
         if options.dst_library == source_job.library.value and source_job.is_library_settled:
-            idle_names.append("dst_library")
+            redundant_names.append("dst_library")
         if options.bucket_mb == DEFAULT_BUCKET_MB and target.files.has_whole_tensors:
-            idle_names.append("bucket_mb")
+            redundant_names.append("bucket_mb")
         if target.sharding.value == 1 and source_job.sharding_plan.value.kind == "v1":
-            idle_names.append("dst_sharding_kind")
-        # The flag also asks for the usual files, in which the weights are not spread.
+            redundant_names.append("dst_sharding_kind")
+        # --dst_layout also asks for the usual files, whose weights are not spread over the sharding
+        # ranks. So it is not redundant if the source's weights were spread.
         had_spread_weights = source_job.get_layout_files(TrainerFiles).is_sharded_model
         if options.dst_layout == source_job.layout and not had_spread_weights:
-            idle_names.append("dst_layout")
-        left_out_names = [name for name in idle_names if not getattr(self.hints, name, None)]
+            redundant_names.append("dst_layout")
+        left_out_names = [name for name in redundant_names if not getattr(self.hints, name, None)]
         return _spell_flags(AdaptOptions, options, without=left_out_names)
 
 

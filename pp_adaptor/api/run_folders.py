@@ -111,7 +111,7 @@ def _take_recorded_save(
             "Name that save, or verify the target alone."
         )
 
-    # The target may have been made from another target, which has handed its step on.
+    # The target may have been made from an earlier conversion, which kept the save's step.
     saves_of_step = [save for save in run.list_finished_saves() if save.progress.step == step]
     if len(saves_of_step) == 1:
         (save,) = saves_of_step

@@ -86,7 +86,7 @@ def _survey_checkpoint(
     listener: Listener,
 ) -> _Survey:
     readings = []
-    subjects = []
+    subjects = []  # This has the key and the roles of each reading.
     for key, tensor_by_role in whole.tensors.items():
         for roles, reading in _list_readings(key, tensor_by_role):
             readings.append(reading)
@@ -94,19 +94,21 @@ def _survey_checkpoint(
     readings += [Reading((copy.tensor,), is_second_moment(copy.role)) for copy in copies]
     results = pool.measure(readings, listener.on_reading)
 
-    # The slots of a stack have a part for each expert, and any other tensor has one part.
+    # A stack's slot is measured in one part for each expert, and any other tensor in one part. The
+    # workers measure each part in portions, which are combined here.
     parts_by_label: dict[_Label, list[Figures]] = defaultdict(list)
     for (key, roles), portions in zip(subjects, results):
         for role, figures_of_portions in zip(roles, zip(*portions)):
             parts_by_label[key, role].append(combine_figures(figures_of_portions))
-    survey = _Survey({}, [], {})
+    survey = _Survey(figures={}, figures_of_copies=[], moved_experts_by_stack={})
     for (key, role), parts in parts_by_label.items():
         survey.figures[key, role] = combine_figures(parts)
         if _is_slot_of_stack(key, role, whole.tensors[key][role]):
             has_moved = survey.moved_experts_by_stack.setdefault(key, [False] * len(parts))
             for number, part in enumerate(parts):
                 has_moved[number] |= part.zeros < part.size
-    for copy, portions in zip(copies, results[len(subjects) :]):
+    results_of_copies = results[len(subjects) :]
+    for copy, portions in zip(copies, results_of_copies):
         figures = combine_figures([figures for (figures,) in portions])
         survey.figures_of_copies.append(((copy.key, copy.role), figures))
     return survey

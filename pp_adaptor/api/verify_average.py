@@ -31,9 +31,9 @@ def settle_average(
     options: VerifyOptions,
     findings: Findings,
 ) -> list[Step]:
-    """Returns the plan without its average if the source is none of the averaged checkpoints.
+    """Returns the plan to verify. Its Average step is dropped if the source was not averaged.
 
-    The source may then be an average that was made in another way, which the target should equal.
+    Such a source may be the same average, computed in another way, which the target should equal.
     """
     average = find_step(plan, Average)
     if average is None:
@@ -87,7 +87,8 @@ def read_earlier_sources(
         found_paths = [_find_source(path, average, source, target) for path in recorded_paths]
     for paths in found_paths:
         earlier = extract(paths, copy_hints(options), Notes(), needs_optimizer=False)
-        # The splits that were found by running the last source's model hold for its like too.
+        # The manifest's splits were found by running the last source's model. They also apply to an
+        # earlier source with the same mp.
         if target.manifest and earlier.job.mp.value == source.job.mp.value:
             model = restore_splits(earlier.model, target.manifest.source_splits)
             earlier = dataclasses.replace(earlier, model=model)
@@ -100,7 +101,8 @@ def _find_source(
     """Returns the paths of an earlier source, one for each disk that holds a part of it."""
     recorded = PurePath(recorded_path)
     if recorded.parent == PurePath(average.sources[-1]).parent:
-        # It lay beside the last source, and so is found even if their folder has been moved.
+        # This source was in the same folder as the last source. Looking beside the last source
+        # finds it even if that folder has been moved.
         siblings = []
         for root in source.storage.roots:
             names = [name for name in list_names(root.parent) if name == recorded.name]

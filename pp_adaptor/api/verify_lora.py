@@ -1,8 +1,11 @@
 """Puts a Paddle library's LoRA on its base, so that `verify --run` has a whole model to run.
 
-The base is in the LoRA's own checkpoint, or is the source of a merge or the model of --base, or is
-in the other side's checkpoint. The LoRA's tensors always stay as they are. A base of another
-library or tensor degree has to be converted for it, and the report then says so.
+A *side* is the source or the target of the comparison. The base is the first of these that exists:
+the source of a merge or the model of --base, the base weights in the LoRA's own checkpoint, or the
+other side's checkpoint.
+
+The LoRA's tensors are never changed. A base of another library or tensor degree is converted to fit
+the LoRA, and the report then says so.
 """
 
 from __future__ import annotations
@@ -78,7 +81,7 @@ def _infer_settings(model: Model) -> Config:
 
 
 def _borrow_scale(other: Extraction, rank: int, plan: Sequence[Step], findings: Findings) -> Config:
-    """Returns the settings that scale a LoRA which was saved without them."""
+    """Returns the scale of a LoRA that was saved without one: the merge's, or the other side's."""
     merge = find_step(plan, MergeLora)
     if merge and merge.alpha is not None:
         return {"lora_alpha": merge.alpha}
@@ -117,7 +120,7 @@ def _fit_base(base: Extraction, adapter: Extraction, findings: Findings) -> Extr
 
 
 def _convert_weights(source: Checkpoint, library: str, mp: int) -> Checkpoint:
-    """Converts an index, and writes nothing. The flex layout takes any library and degree."""
+    """Converts lazy tensors without writing. The flex layout takes any library and degree."""
     request = Request(dst_library=library, dst_mp=mp, dst_pp=1, dst_ep=1, weights_only=True)
     job = choose_target_job(LAYOUTS["flex"], source.model, source.job, request, Notes())
     with Reader() as reader:
@@ -126,7 +129,7 @@ def _convert_weights(source: Checkpoint, library: str, mp: int) -> Checkpoint:
 
 
 def _match_fusions(base: Checkpoint, adapter: Model) -> Checkpoint:
-    """Fuses or unfuses the sublayers of which the LoRA's job may have had either form."""
+    """Fuses or unfuses the base's sublayers, to match those that the LoRA adapts."""
     family = load_job_family(base.model, base.job)
     if family is None:
         return base
@@ -145,7 +148,7 @@ def _match_fusions(base: Checkpoint, adapter: Model) -> Checkpoint:
 
 
 def _overlay_weights(base: Model, adapter: Model) -> Model:
-    """Returns the base with the adapter's tensors, among which may be weights that it trained."""
+    """Returns the base plus the adapter's tensors, which replace base weights of the same key."""
     replaced_keys = set(adapter.full_keys())
     for key, parameter in base.parameters():
         if parameter.tied_to and replaced_keys & {key, parameter.tied_to}:

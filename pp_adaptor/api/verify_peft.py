@@ -1,4 +1,4 @@
-"""Gives an adapter the base model on which `verify --run` runs it, and has PEFT run its own.
+"""Finds an adapter's base model for `verify --run`, and sets up PEFT to run a PEFT adapter.
 
 An adapter's config names its base, but text from a checkpoint is never opened as a path. So the
 base is the source of a merge, or else the user names it with --base.

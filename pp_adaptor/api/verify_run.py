@@ -49,8 +49,8 @@ def compare_by_running(
     """Records a difference if the two models compute different outputs.
 
     A model that cannot be run is refused, unless other differences already give the verdict.
-    `plan` has the conversion's steps. They say only how close the outputs can be expected to be.
-    `adapter` is a LoRA that they merge into the source.
+    `plan` lists the conversion's steps, which show how close the outputs can be expected to be.
+    `adapter` is a LoRA that the conversion merged into the source.
     """
     try:
         if find_step(plan, TakeEma):
@@ -117,7 +117,8 @@ def _compare_passes(
     first_sublayer = None
     if difference > precision.tolerance:
         first_sublayer = find_first_difference(source_pass, target_pass, precision.tolerance)
-    # A sublayer whose output is whole gives the verdict, whatever the final output's order is.
+    # The final output may stay split over the mp ranks, in an unknown order. That does not matter
+    # if a sublayer's whole output already shows a difference.
     unordered_width = find_width_of_unordered_output(source_pass, target_pass)
     if unordered_width and not first_sublayer:
         raise InputError(
@@ -135,10 +136,13 @@ def _compare_passes(
         findings.leave_unchecked(
             f"by running, as the inputs did not reach them: {list_some(patterns)}"
         )
+    token_count = None
+    if source_pass.tokens:
+        token_count = source_pass.tokens[0]  # The pair is the count and the vocabulary size.
     return RunSummary(
         source_code=_describe_code(source_pass),
         target_code=_describe_code(target_pass),
-        token_count=source_pass.tokens[0] if source_pass.tokens else None,
+        token_count=token_count,
         difference=difference,
         tolerance=precision.tolerance,
         first_sublayer=first_sublayer,
@@ -153,9 +157,11 @@ def _describe_code(forward_pass: ForwardPass) -> str:
 
 
 def _plan_tokens(source: Side, target: Side, options: VerifyOptions) -> TokenPlan | None:
+    """Plans the token ids to run both models on, or returns None if --inputs is given."""
     if options.inputs:
         return None
-    # The function of --model need not read the checkpoint's config.
+    # Attention windows are narrowed in the checkpoint's config, which the function of --model may
+    # never read.
     can_narrow = not options.model
     return plan_tokens(_list_configs(source, target), _count_weights(source), can_narrow)
 
@@ -163,7 +169,7 @@ def _plan_tokens(source: Side, target: Side, options: VerifyOptions) -> TokenPla
 def _describe_inputs(
     source: Side, tokens: TokenPlan | None, plan: Sequence[Step], options: VerifyOptions
 ) -> Message:
-    """Returns the part of the source's request that says what its model is to be run on."""
+    """Returns the fields of the runner's request that describe the source model's inputs."""
     resizing = find_step(plan, ResizeVocabulary)
     inputs: Message = {
         "inputs": resolve_function("--inputs", options.inputs) if options.inputs else None,

@@ -1,7 +1,7 @@
 """Tells verify how tensor parallelism (mp) splits the two checkpoints' tensors, without a family.
 
-The target's manifest records the splits that its conversion has found. Where it has none, or has
-only assumed some, `verify --model` finds them by running the model. Verify then joins the ranks'
+The target's manifest records the splits that the conversion found. If any split is missing or was
+only assumed, `verify --model` finds the splits by running the model. Verify then joins the ranks'
 parts with its own code.
 """
 
@@ -35,7 +35,7 @@ def settle_splits(
     options: VerifyOptions,
     listener: Listener,
 ) -> tuple[Extraction, Extraction, Notes]:
-    """Returns both checkpoints with splits on their parameters, and what those assume."""
+    """Returns both checkpoints with splits on their parameters, and notes on unproved splits."""
     notes = Notes()
     if manifest := find_own_manifest(source, target):
         source = _replace_model(source, restore_splits(source.model, manifest.source_splits))

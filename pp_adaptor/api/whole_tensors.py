@@ -101,7 +101,7 @@ def bring_to_one_form(
 
 
 def _leave_out_uncuttable_slots(model: Model, notes: Notes) -> Model:
-    """Drops the slots that describe one mp rank's part, and so make up no whole tensor."""
+    """Drops the slots that describe one mp rank's part and cannot be joined into a whole tensor."""
     roles = {role for _, p in model.parameters() for role in p.list_uncuttable_slots()}
     if not roles:
         return model
@@ -140,11 +140,14 @@ def merge_ties(model: Model, replicas: Replicas, notes: Notes) -> Model:
 
 
 def _collect_tensors(model: Model) -> dict[str, TensorsByRole]:
-    return {tensor.key: _get_roles(tensor.first_use.parameter) for tensor in list_tensors(model)}
+    return {
+        tensor.key: _get_tensors_by_role(tensor.first_use.parameter)
+        for tensor in list_tensors(model)
+    }
 
 
-def _get_roles(parameter: Parameter) -> TensorsByRole:
-    # State that is a single number may still have a copy for each rank.
+def _get_tensors_by_role(parameter: Parameter) -> TensorsByRole:
+    # At mp=1 a value is one tensor. Only scalar state may still have a copy for each rank.
     return {role: value[0] for role, value in parameter.state.items()}
 
 
@@ -163,7 +166,8 @@ def _take_form(whole: WholeModel, pattern: WholeModel, reader: Reader, notes: No
         elif not _is_pytorch(whole.checkpoint.job):
             whole = _take_pytorch_form(whole, pattern, reader, notes)
     except InputError:
-        # Between two architectures, what a step lacks is not the cause that the user needs.
+        # If the models are of different families, that is the real cause of the error, so we report
+        # the first key that differs instead.
         families = {model.checkpoint.model.family.value for model in (whole, pattern)}
         if len(families - {""}) > 1:
             _refuse_other_model(whole, pattern)
@@ -185,10 +189,11 @@ def _take_paddle_form(
         model = orient_head_like_example(model, work.family, example)
     pairing = pair_with_whole_example(model, work.source, example)
     tensors = {
-        tensor.key: _get_roles(tensor.first_use.parameter) for tensor in pairing.only_in_source
+        tensor.key: _get_tensors_by_role(tensor.first_use.parameter)
+        for tensor in pairing.only_in_source
     }
     for pair in pairing.pairs:
-        tensors[pair.example.key] = _get_roles(pair.source.first_use.parameter)
+        tensors[pair.example.key] = _get_tensors_by_role(pair.source.first_use.parameter)
     return WholeModel(whole.name, Checkpoint(model, work.source), tensors)
 
 

@@ -44,13 +44,15 @@ def read_arguments(path: AnyPath, preferred_library: str = "") -> JobArguments:
         contents = _read_with_base_files(file, depth=0)
     readings = list_readings_of_file(str(file), contents)
 
-    # The jobs of a library that extends another are started through that one.
+    # A library that extends another, as PaddleFleet does, starts its jobs through the other
+    # library, so that library is preferred too.
     preferred_libraries = {preferred_library}
     if preferred_library in load_libraries():
         preferred_libraries.add(load_libraries()[preferred_library].extends)
     readings.sort(key=lambda reading: reading.library not in preferred_libraries)
     libraries = tuple(dict.fromkeys(reading.library for reading in readings))
-    return interpret_arguments(readings[0].table, libraries)
+    best_reading = readings[0]
+    return interpret_arguments(best_reading.table, libraries)
 
 
 def _read_own_arguments(file: Location) -> JobArguments:
@@ -67,7 +69,7 @@ def _read_own_arguments(file: Location) -> JobArguments:
 
 
 def _read_with_base_files(file: Location, depth: int) -> Mapping[Any, Any]:
-    """Returns the file's keys, over those of any file that it names as its base."""
+    """Returns the file's contents, merged over those of any base file that it inherits from."""
     contents = _read_mapping(file)
     base_keys = {spelling.base_file_key for _, spelling in list_spellings()} - {""}
     for key in base_keys.intersection(contents):

@@ -18,11 +18,11 @@ from ..option_types import MOST_DEGREE
 from .table import Argument, ArgumentTable, normalise_key
 
 _WORDS_FOR_OFF = {"false", "0", "none", "offload"}
-"""These words may stand where the stage of sharding is named, and name none."""
+"""These words are valid in the argument for the sharding stage, but select no stage."""
 
 
 def interpret_arguments(table: ArgumentTable, libraries: tuple[str, ...]) -> JobArguments:
-    """Returns what the table says. The first of `libraries` is the one whose spelling it has."""
+    """Returns the job's arguments. The table uses the spelling of the first of `libraries`."""
     spelling = table.spelling
     degrees = _read_degrees(table)
     sharding_kind = _read_sharding_kind(table)
@@ -76,7 +76,7 @@ def _read_degrees(table: ArgumentTable) -> dict[str, int]:
 
 
 def _find_keys(table: ArgumentTable) -> dict[str, str]:
-    """Returns each setting's key as the file spells it, or else as it would have to."""
+    """Returns each setting's key as the file spells it, or the usual key if the file omits it."""
     keys = {}
     for setting, possible_keys in table.spelling.keys.items():
         arguments = table.list_arguments_of_setting(setting)
@@ -85,6 +85,7 @@ def _find_keys(table: ArgumentTable) -> dict[str, str]:
 
 
 def _find_written_keys(table: ArgumentTable) -> dict[str, str]:
+    """Maps each argument's normalised name to its whole key, such as `Distributed.mp_degree`."""
     keys: dict[str, str] = {}
     for section in ["", *table.spelling.sections]:
         for argument in table.list_section(section):
@@ -148,7 +149,8 @@ def _read_batch(table: ArgumentTable) -> Batch | None:
         accumulation_steps = table.read_count("accumulation_steps") or 1
         return Batch(micro_batch_size=micro_batch_size, accumulation_steps=accumulation_steps)
 
-    # This library is given the samples of one step instead: those of all ranks, or those of one.
+    # This library has no argument for accumulation steps. It takes a global batch size, or the
+    # batch size of one rank.
     if global_size := table.read_count("global_batch_size"):
         return Batch(
             micro_batch_size=micro_batch_size,
@@ -169,7 +171,7 @@ def _read_batch(table: ArgumentTable) -> Batch | None:
 
 
 def _read_micro_batch_size(table: ArgumentTable) -> int | None:
-    """Returns the size under the first key that gives one, which overwrites any other."""
+    """Returns the micro-batch size. If several keys set it, the first takes priority."""
     for argument in table.list_arguments_of_setting("micro_batch_size"):
         size = table.parse_whole_number(argument)
         if size is not None and size > 0:
@@ -187,7 +189,7 @@ def _read_eval_batch_size(table: ArgumentTable) -> int | None:
 
 
 def _read_pipe_settings(table: ArgumentTable) -> dict[str, str | int]:
-    """Returns the method of the cut and the numbers of empty layers, as far as they are given."""
+    """Returns the pipeline's segmentation method and numbers of empty layers, where given."""
     spelling = table.spelling
     settings: dict[str, str | int] = {}
     method = table.find_argument(spelling.cut_method_key) if spelling.cut_method_key else None

@@ -42,7 +42,7 @@ def find_fewest_gpus(arguments: JobArguments) -> int:
     """Returns the smallest world size at which the job's degrees fit together, if there is one."""
     if arguments.open_degree != "sharding":
         return arguments.world_size
-    # The sharding degree must be a multiple of something that divides ep × cp.
+    # The rules need sharding to be a multiple of a divisor of ep × cp, so the search ends there.
     for sharding in range(1, arguments.degrees.ep * arguments.cp + 1):
         candidate = settle_world_size(arguments, arguments.world_size * sharding)
         if not find_broken_degree_rules(candidate):
@@ -89,7 +89,8 @@ def find_broken_batch_rules(arguments: JobArguments) -> Iterator[str]:
     if "use_dualpipev" in arguments.switches:
         yield f"with use_dualpipev and {pipeline}, {steps_key} must be {2 * pp} or more"
         return
-    # Paddle has one more schedule for exactly pp steps, and one for those between that is opted in.
+    # With vp above 1 and fewer than 2 × pp accumulation steps, Paddle has two schedules. One is for
+    # exactly pp steps. The other is for more than pp, and needs best_unbalanced_scheduler.
     has_schedule = steps == pp or (steps > pp and "best_unbalanced_scheduler" in arguments.switches)
     if arguments.degrees.vp > 1 and not has_schedule:
         yield (
@@ -99,7 +100,7 @@ def find_broken_batch_rules(arguments: JobArguments) -> Iterator[str]:
 
 
 def find_doubtful_rules(arguments: JobArguments) -> Iterator[str]:
-    """Yields the rules that hold only for some releases of Paddle, or some other arguments."""
+    """Yields the broken rules that apply only with some Paddle releases or other arguments."""
     for name, cause in arguments.degrees_held_at_one.items():
         if _get_degree(arguments, name) > 1:
             yield f"{cause} can rule out {quote_degree(arguments, name)}"
@@ -133,7 +134,7 @@ def _find_broken_sharding_rules(arguments: JobArguments) -> Iterator[str]:
     degrees = arguments.degrees
     if degrees.sharding == 1:
         library = load_libraries()[arguments.library]
-        # The library that this one is extended by builds its models for the same Trainer.
+        # A library that extends this one builds models for the same Trainer, so its flag counts.
         flags = {
             other.launch.flag_requiring_sharding
             for other in load_libraries().values()

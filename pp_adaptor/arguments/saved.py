@@ -57,9 +57,10 @@ def _simplify_fields(record: Instance) -> dict[str, Any]:
 
 
 def _list_packages(record: Instance) -> set[str]:
-    """Returns the package that defines the arguments' class, or else those of its options.
+    """Returns the Python packages that show which library saved the arguments.
 
-    A training script may define a class of its own, whose options still are its library's.
+    That is normally the package of the arguments' class. If the training script defines the class
+    itself, we use the packages of its fields' values, such as the library's enums.
     """
     own_package, _, _ = record.module.partition(".")
     if own_package != "__main__":

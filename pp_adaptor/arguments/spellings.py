@@ -44,7 +44,7 @@ def list_spellings() -> list[tuple[str, Spelling]]:
     libraries = load_libraries()
     spellings = []
     for name in sorted(libraries, key=lambda name: name != DEFAULT_TRAINER_LIBRARY):
-        if libraries[name].extends:  # Its jobs are started through the library that it extends.
+        if libraries[name].extends:  # Its jobs use the spelling of the library that it extends.
             continue
         for spelling in libraries[name].spellings:
             if spelling.extends:
@@ -138,7 +138,7 @@ def _refuse_file_of_no_job(readings: list[Reading]) -> None:
 
 
 def _refuse_unknown_degrees(readings: list[Reading]) -> None:
-    """Refuses a key that looks like a degree and that no library has, which would count as 1."""
+    """Refuses an unknown key that looks like a degree, since the degree would silently stay 1."""
     degree_keys: set[str] = set()
     harmless_keys: set[str] = set()
     sections = {""}

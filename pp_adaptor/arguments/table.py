@@ -105,7 +105,7 @@ class ArgumentTable:
             count = self.parse_whole_number(argument)
             if count is not None and count > 0:
                 counts[argument.key] = count
-        # A key that is left at 1 beside another is only a default that was written out.
+        # If one key says 1 and another says more, the 1 is only a default that was written out.
         if len(set(counts.values()) - {1}) > 1:
             listing = " and ".join(f"{key}: {count}" for key, count in counts.items())
             raise InputError(f"{self.origin}: {listing} disagree\nKeep one of them.")
@@ -135,6 +135,7 @@ class ArgumentTable:
         return words - {""}
 
     def meets_condition(self, condition: Condition) -> bool:
+        """Tells whether each key of the condition has all the words of an allowed value."""
         for key, alternatives in condition.items():
             words = self.read_words(key)
             if not any(words.issuperset(wanted.lower().split()) for wanted in alternatives):

@@ -1,7 +1,7 @@
 """Prints the reports of `stats` and `diff` as plain text.
 
 A *role* says what a tensor is to its parameter: the weight, the master weight, or a slot of the
-optimizer. A *kind* is what a tensor shares with its like in the other layers.
+optimizer. A *kind* groups the same tensor of every layer, such as all the query projections.
 """
 
 from __future__ import annotations
@@ -44,7 +44,8 @@ def print_stats_report(report: StatsReport) -> None:
 
 
 def _print_layer_stats(layers: Sequence[LayerStats]) -> None:
-    # A master weight's figures are its weight's, unless there is no weight to show.
+    # Master weights would repeat the weights' statistics, so they get a column only if there are no
+    # weights.
     other_roles = _list_other_roles(layers)
     if "master" in other_roles and any(layer.role == _WEIGHT for layer in layers):
         other_roles.remove("master")
@@ -62,7 +63,7 @@ def _print_layer_stats(layers: Sequence[LayerStats]) -> None:
 
 def _format_weight_stats(stats: LayerStats | None) -> list[str]:
     if stats is None:
-        return [""] * 5
+        return [""] * 5  # The columns are weights, norm, rms, max abs and zeros.
     numbers = [f"{number:.3g}" for number in (stats.norm, stats.rms, stats.max_abs)]
     return [f"{stats.size:,}", *numbers, f"{stats.zeros:,}"]
 
@@ -98,9 +99,10 @@ def _print_changes(report: DiffReport) -> None:
         return
     weights = [tensor for tensor in moved if tensor.role == _WEIGHT]
     state = [t for t in moved if t.role != _WEIGHT and not is_step_counter(t.role)]
-    _print_tensors(
-        [*weights[:_MOST_WEIGHTS], *state[:_MOST_STATE_TENSORS]] or moved[:_MOST_WEIGHTS]
-    )
+    listed_tensors = [*weights[:_MOST_WEIGHTS], *state[:_MOST_STATE_TENSORS]]
+    if not listed_tensors:  # Only step counters have moved.
+        listed_tensors = moved[:_MOST_WEIGHTS]
+    _print_tensors(listed_tensors)
     print_line(f"{len(moved)} of {tensor_count} moved. --json lists them all.")
     _print_totals("layer", [*report.layers, *report.totals])
     _print_totals("kind", report.kinds)

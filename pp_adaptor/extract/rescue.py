@@ -1,7 +1,8 @@
-"""Says what to set aside of a checkpoint when only its weights are wanted.
+"""Says which files of an unreadable checkpoint to hide when only its weights are wanted.
 
-A checkpoint that cannot be read is tried again without its optimizer's slots. The master weights
-and the moving averages go only if that does not help, since a target's weights may come from them.
+A checkpoint that cannot be read is tried again without its optimizer's *slots*, such as Adam's
+moments. The master weights and the moving averages are hidden only if that does not help, since a
+target's weights may come from them.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ class Attempt(NamedTuple):
 
 
 def list_attempts(complete: Source) -> Iterator[Attempt]:
-    """Yields the attempts in the order in which to make them."""
+    """Yields the attempts in order. `complete` is the checkpoint with no files hidden."""
     yield Attempt(hides_masters=False, hides_averages=False)
     yield Attempt(hides_masters=True, hides_averages=False)
     if EMA_FOLDER.rstrip("/") in complete.top_names:
@@ -60,7 +61,7 @@ def list_attempts(complete: Source) -> Iterator[Attempt]:
 
 
 def refuse_orphaned_slots(model: Model, source: Source) -> None:
-    """Refuses slots that were read as weights, since nothing showed whose they are."""
+    """Refuses optimizer slots that were read as weights because their parameters are unknown."""
     if not model.caveat or not model.caveat.is_contradicted:
         return
     keys = list(model.full_keys())
@@ -84,4 +85,5 @@ def may_lack_weights(model: Model, rescued: Source, complete: Source) -> bool:
                 master_keys = read_metadata(complete.files[name]).tensors
                 weight_keys = {key.removesuffix(f".{MASTER_ENDING}") for key in master_keys}
                 return not weight_keys.issubset(model.full_keys())
+    # The masters' keys are unreadable. If no weight is in half precision, all may be left out.
     return not any(parameter.main_tensor.dtype in HALF for _, parameter in model.parameters())

@@ -2,7 +2,7 @@
 
 A *run* is one training job with its restarts, and its folder is the job's output folder. A *save*
 is a checkpoint that the job has written there, in a folder such as checkpoint-500. If each node
-saves to its own disk, a run has a folder on each, and so has each of its saves.
+saves to its own disk, the run and each of its saves have one folder on every disk.
 
 Only the names and sizes of files decide, and never their times or the order of a listing. So all
 ranks of a job, and all commands, come to the same result.
@@ -28,7 +28,7 @@ from ..storage.locations import Location, follow_links, is_file, list_names
 from .unfinished import find_missing_part, find_missing_ranks, has_optimizer_files
 
 _NEIGHBOURS_ON_EACH_SIDE = 2
-"""A save is compared with this many before and after it, as the nearest may be unfinished too."""
+"""A save is compared with this many earlier and later saves, as the nearest may be unfinished."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Save:
     name: str
     parsed_name: SaveName
     paths: tuple[Location, ...]
-    """`paths` has its folder on each disk that has one."""
+    """This is the save's folder, or one folder for each disk if it is spread over several."""
 
     @property
     def progress(self) -> Progress:
@@ -60,8 +60,8 @@ class Run:
     def __init__(self, roots: Sequence[Location], prefers_exports: bool = False) -> None:
         """Lists the folders.
 
-        PaddleFormers may put exports of its weights beside its saves. They stand for the run only
-        if it has nothing else, or with `prefers_exports`.
+        PaddleFormers may put exports of its weights beside its saves. The exports count as the
+        run's saves only if it has no others, or with `prefers_exports`.
         """
         self.roots = list(roots)
         self.entries = _list_entries(self.roots)
@@ -79,7 +79,7 @@ class Run:
         return saves
 
     def walk_back_finished_saves(self) -> Iterator[Save]:
-        """Yields the finished saves from the last to the first, and looks into each only then."""
+        """Yields the finished saves from last to first, and inspects each only when reached."""
         for _progress, saves in groupby(reversed(self._saves), key=lambda save: save.progress):
             finished_saves = [save for save in saves if not self.find_reason_to_pass_over(save)]
             if len(finished_saves) > 1:
@@ -126,7 +126,7 @@ class Run:
         return "it is no Hugging Face export"
 
     def _find_converted_sibling(self, entry: Save) -> str:
-        """Names the other save of this run that pp-adapt made an entry from, or returns ""."""
+        """Returns the name of the run's save that the entry was converted from, or ""."""
         try:
             manifest = read_manifest(entry.paths[0] / MANIFEST)
         except (InputError, OSError):  # A job's own save has no manifest.
@@ -150,7 +150,7 @@ class Run:
             source = Source(save.paths, Hints(), Notes())
             missing_part = find_missing_part(source, save.series, self._saves_optimizer)
         except (InputError, OSError):
-            # This is damage, and the job may well have finished. Reading the save will name it.
+            # The save is damaged, but may well be finished. Reading it will report the damage.
             return ""
         if missing_part:
             return f"it is unfinished, with no {missing_part}"
@@ -163,7 +163,7 @@ class Run:
 
     @cached_property
     def _saves_optimizer(self) -> bool:
-        """This is false for a job that saves only its weights, whose saves finish without more."""
+        """This is false if the job saves only weights, so that no optimizer state is awaited."""
         return any(
             has_optimizer_files(save.files) and MANIFEST not in save.files
             for save in reversed(self._saves)
@@ -188,12 +188,12 @@ def _list_entries(roots: Sequence[Location]) -> list[Save]:
     entries = []
     for name, paths in paths_by_name.items():
         parsed_name = parse_save_name(name)
-        if parsed_name and not _is_second_name(paths[0]):
+        if parsed_name and not _is_link_to_sibling_save(paths[0]):
             entries.append(Save(name, parsed_name, tuple(paths)))
     return sorted(entries, key=lambda entry: (entry.progress, entry.name))
 
 
-def _is_second_name(path: Location) -> bool:
+def _is_link_to_sibling_save(path: Location) -> bool:
     """Tells whether a path is a link to a save beside it, which is listed under its own name."""
     real_path = follow_links(path)
     is_link_to_sibling = real_path != path and real_path.parent == path.parent

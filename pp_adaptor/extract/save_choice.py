@@ -42,10 +42,10 @@ class Choice:
     run: Run | None = None
 
     def add_remedy(self, error: InputError) -> InputError:
-        """Returns an error from reading the checkpoint, with the way to an earlier save."""
+        """Returns an error from reading the save, with advice on how to use the save before it."""
         if self.run is None:
             return error
-        with suppress(InputError):  # Two earlier saves may have one step.
+        with suppress(InputError):  # The walk raises if two earlier saves have the same step.
             saves = self.run.walk_back_finished_saves()
             last_save = next(saves, None)
             earlier_save = next(saves, None)
@@ -101,7 +101,7 @@ def find_run(
 
 
 def take_last_save(run: Run, notes: Notes) -> Save:
-    """Returns the last finished save, and tells of it and of all that may be later."""
+    """Returns the last finished save, and notes the choice and any folder that may be later."""
     save = next(run.walk_back_finished_saves(), None)
     if save is None:
         lines = [f"{run}: the run has no finished save", *_explain_entries(run, run.entries)]
@@ -135,7 +135,10 @@ def _explain_entries(run: Run, entries: Sequence[Save]) -> list[str]:
 
 
 def _refuse_run_among_other_folders(run: Run) -> None:
-    """Refuses a run's folder beside a folder without saves, since no step is known to fit both."""
+    """Refuses paths that mix a run's folder with a folder that holds no saves.
+
+    We could not tell which of the run's saves belongs with the other folder.
+    """
     roots_with_saves = {path.parent for entry in run.entries for path in entry.paths}
     other_roots = [root for root in run.roots if root not in roots_with_saves]
     if not other_roots:
@@ -159,7 +162,7 @@ def _mention_save_inside_checkpoint(run: Run, notes: Notes) -> None:
 
 
 def _mention_missing_optimizer(save: Save, notes: Notes) -> None:
-    """Tells of a Trainer's save of weights alone, as which any first save looks for a while."""
+    """Notes a Trainer's save without optimizer state, which may be a first save in progress."""
     is_saved_by_trainer = SAVED_ARGUMENTS in save.files and MANIFEST not in save.files
     if is_saved_by_trainer and not has_optimizer_files(save.files):
         notes.add_choice(

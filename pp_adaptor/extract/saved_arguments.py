@@ -39,7 +39,7 @@ def find_saved_arguments(source: Source) -> JobArguments | None:
 def do_arguments_describe_files(
     arguments: JobArguments, model: Model, job: Job, source: Source
 ) -> bool:
-    """Tells whether a job with these arguments has saved these files, and says so if not."""
+    """Tells whether a job with these arguments saved these files. A mismatch adds a notice."""
     if MANIFEST in source.files:
         return False
     recorded_degrees = arguments.degrees.as_dict()
@@ -95,11 +95,11 @@ def record_arguments(arguments: JobArguments, model: Model, job: Job, source: So
 
 
 def _record_plan_of_whole_tensors(plan: ShardingPlan, model: Model, job: Job) -> Fact[ShardingPlan]:
-    """Returns the plan of a job whose files do not show which rank holds which state."""
+    """Returns the sharding plan of a job whose files do not show which rank holds which state."""
     # A LoRA's V2 slices depend on its base model, so no target could be written with them.
     if isinstance(plan, ShardingV2) and not isinstance(model, Adapter):
         return recorded(plan)
     if isinstance(plan, Stage2) and not job.parallelism.rank_count:
-        # Its owners depend on the optimizer's list of parameters, which is not recorded.
+        # Which rank owns a parameter depends on the optimizer's parameter list, which is not saved.
         return assumed(plan)
     return job.sharding_plan

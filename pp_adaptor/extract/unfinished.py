@@ -1,6 +1,6 @@
 """Finds the signs that a training job is still writing a save, or was killed while it did.
 
-The signs are files that are absent. A file that is there and cannot be read is damage, and no sign.
+Only absent files count as signs. An unreadable file means that the save is damaged, not unfinished.
 A save's *neighbours* are other saves of the same run, which show what a whole one holds.
 """
 
@@ -48,8 +48,8 @@ def has_optimizer_files(names: Iterable[str]) -> bool:
 def find_missing_part(source: Source, series: str, wants_optimizer: bool) -> str:
     """Names something that a finished save has and this one lacks, or returns "".
 
-    A save that has only begun can look like a whole checkpoint of a plainer layout, which awaits no
-    file. So there is more to ask than `find_awaited_file` does.
+    A save that has only begun can look like a whole checkpoint of a simpler layout, in which
+    `find_awaited_file` misses nothing. So this function makes further checks.
     """
     names = source.top_names
     if source.is_unfinished_target:
@@ -74,10 +74,10 @@ def find_missing_part(source: Source, series: str, wants_optimizer: bool) -> str
 def find_missing_ranks(
     files: Mapping[str, Location], neighbour_files: Mapping[str, Location]
 ) -> str:
-    """Names the files of ranks that have saved in a neighbour and not here, or returns "".
+    """Names the rank files that a neighbouring save has and this save lacks, or returns "".
 
-    A rank that has not begun to save leaves no trace. A job that has gone on with fewer ranks has
-    fewer files too, but then each of those holds more than it did.
+    A rank that has not begun to save leaves no trace. A job that was restarted on fewer ranks also
+    has fewer files, but those files are larger than the neighbour's, and then "" is returned.
     """
     rank_files = _select_rank_files(files)
     neighbour_rank_files = _select_rank_files(neighbour_files)
@@ -86,8 +86,8 @@ def find_missing_ranks(
         return ""
 
     end_marks = {name for name in neighbour_files if _END_MARK_OF_RANK.fullmatch(name)}
-    if end_marks and end_marks <= files.keys():  # Every rank has finished, so files were lost.
-        return ""
+    if end_marks and end_marks <= files.keys():
+        return ""  # Every rank has finished, so the save is damaged and not unfinished.
 
     neighbour_sizes = measure_files(neighbour_rank_files)
     for name, size in measure_files(rank_files).items():
@@ -98,7 +98,7 @@ def find_missing_ranks(
 
 
 def _select_rank_files(files: Mapping[str, Location]) -> dict[str, Location]:
-    """Returns the ranks' pickles. Other tensor files have an index, which shows any that lacks."""
+    """Returns the per-rank pickles. Other tensor files have an index that reveals a missing one."""
     return {
         name: path
         for name, path in files.items()

@@ -33,11 +33,11 @@ class ModelFacts:
     """These facts about the model narrow the degrees that are worth a trial."""
 
     layer_count: int
-    """No plan has more stages than these transformer layers, unless the old job had."""
+    """This counts the transformer layers. A plan's pp is at most this, or the old job's pp."""
     expert_counts: frozenset[int]
     is_half_precision: bool
     has_uncounted_heads: bool
-    """The model has attention heads, but their number is unknown. Only the old mp divides it."""
+    """The number of attention heads is unknown, so only divisors of the old mp are safe."""
 
 
 @cache
@@ -56,7 +56,7 @@ def list_candidates(
         data_rank_count = max(degrees.dp * degrees.sharding // old.cp, 1)
         if keeps_batch and batch_size and batch_size % data_rank_count:
             continue
-        candidate = _switch_for_degrees(old, degrees, model)
+        candidate = _make_candidate(old, degrees, model)
         if candidate and batch_size:
             yield _choose_batch(candidate, batch_size)
         elif candidate:
@@ -64,7 +64,7 @@ def list_candidates(
 
 
 def _list_degrees(old: JobArguments, model: ModelFacts, gpus: int) -> Iterator[Degrees]:
-    """Yields every way to make `gpus` ranks of the degrees. sep and cp stay as they are."""
+    """Yields the combinations of degrees whose world size is `gpus`. sep and cp do not change."""
     rank_count, spare_ranks = divmod(gpus, old.sep)
     if spare_ranks:
         return
@@ -72,7 +72,8 @@ def _list_degrees(old: JobArguments, model: ModelFacts, gpus: int) -> Iterator[D
         data_rank_count, spare_ranks = divmod(rank_count, mp * pp)
         if spare_ranks or pp > max(model.layer_count, old.degrees.pp):
             continue
-        if old.degrees.mp % mp and (mp > _MOST_MP or model.has_uncounted_heads):
+        divides_old_mp = old.degrees.mp % mp == 0
+        if not divides_old_mp and (mp > _MOST_MP or model.has_uncounted_heads):
             continue
         for sharding, vp in product(list_divisors(data_rank_count), _list_vps(old, pp)):
             degrees = Degrees(pp, vp, mp, sharding, dp=data_rank_count // sharding)
@@ -95,7 +96,7 @@ def describe_held_degrees(old: JobArguments) -> list[str]:
 
 
 def _raises_held_degree(old: JobArguments, degrees: Degrees) -> bool:
-    """Tells whether a degree is above 1 that another of the job's arguments allows only at 1."""
+    """Tells whether any degree is above 1 although the job's other arguments require it to be 1."""
     return any(getattr(degrees, name) > 1 for name in old.degrees_held_at_one)
 
 
@@ -119,13 +120,12 @@ def _list_expert_degrees(old: JobArguments, model: ModelFacts, degrees: Degrees)
     if not model.expert_counts or not can_use_ep or degrees.dp > 1:
         return []
     stage_rank_count = degrees.mp * degrees.sharding * old.sep
-    return list_divisors(gcd(stage_rank_count, *model.expert_counts))[1:]
+    common_divisors = list_divisors(gcd(stage_rank_count, *model.expert_counts))
+    return [ep for ep in common_divisors if ep > 1]
 
 
-def _switch_for_degrees(
-    old: JobArguments, degrees: Degrees, model: ModelFacts
-) -> JobArguments | None:
-    """Returns the job with these degrees and the switches that they need, if it can have those."""
+def _make_candidate(old: JobArguments, degrees: Degrees, model: ModelFacts) -> JobArguments | None:
+    """Returns the job with these degrees and the switches they need, or None if it cannot shard."""
     launch = find_library_of_keys(old).launch
     switches = set(old.switches)
     deals_experts_over_dp = old.deals_experts_over_dp
@@ -197,8 +197,10 @@ def _choose_batch(candidate: JobArguments, batch_size: int) -> JobArguments:
     if old_batch is None:
         return candidate
     data_rank_count = candidate.data_rank_count
-    fewer_samples = batch_size // data_rank_count
-    rank_sizes = [size for size in (fewer_samples, fewer_samples + 1) if size > 0]
+    # A rank size is one data rank's samples in a step. If the ranks cannot share the batch equally,
+    # the size is rounded both ways, and the nearer one is tried first.
+    samples_rounded_down = batch_size // data_rank_count
+    rank_sizes = [size for size in (samples_rounded_down, samples_rounded_down + 1) if size > 0]
     rank_sizes.sort(key=lambda size: abs(size * data_rank_count - batch_size))
     if batch_size % data_rank_count == 0:
         rank_sizes = rank_sizes[:1]

@@ -1,6 +1,7 @@
 """Reads what a checkpoint's tensor files and manifest show of the job that they are laid out for.
 
-The *world size* is that job's number of GPUs. An *open* degree takes those that the others leave.
+The *world size* is that job's number of GPUs. An *open* degree is one that is left unset, and takes
+the GPUs that the other degrees leave.
 """
 
 from __future__ import annotations
@@ -48,12 +49,16 @@ def count_ranks_by_files(arguments: JobArguments, source: Extraction) -> int | N
     job = source.job
     if job.parallelism.rank_count:
         return job.parallelism.rank_count.value
-    # A Trainer saves the random state of each rank, or that of all ranks under their number.
+    # PaddleFormers saves rng_state_RANK.pth for each rank, counting from 0. PaddleNLP saves one
+    # rng_state_WORLD_SIZE.pth for all ranks.
     matches = filter(None, map(_RANDOM_STATE_FILE.fullmatch, source.storage.top_names))
     numbers = [int(match["number"]) for match in matches]
+    if 0 in numbers:
+        return max(numbers) + 1
     if numbers:
-        return max(numbers) + 1 if 0 in numbers else max(numbers)
-    # Data-parallel ranks save no files of their own, but a job whose sharding is open has none.
+        return max(numbers)
+    # Per-rank files do not show dp, since data-parallel ranks save none of their own. But a job
+    # whose sharding degree is open has dp=1, so its files show all its ranks.
     if job.files.is_per_rank and source.model.has_optimizer and arguments.open_degree == "sharding":
         return job.degrees.world_size * arguments.sep
     return None
@@ -91,7 +96,7 @@ def describe_job_of_files(source: Extraction) -> JobArguments:
 
 
 def _choose_library_of_rules(library_name: str, layout: str) -> str:
-    """Returns the library by whose rules a job starts. Plain Paddle has none of its own."""
+    """Returns the library whose launch rules apply to the job. Plain Paddle has no such rules."""
     libraries = load_libraries()
     library = libraries[library_name]
     if library.spellings:

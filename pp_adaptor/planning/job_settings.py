@@ -19,7 +19,10 @@ _SWITCH_STATES = {"True": True, "False": False}
 
 
 def spell_settings(old: JobArguments, new: JobArguments) -> Settings:
-    """Returns what to set in the file of `old`, whose degree is still open, to get `new`."""
+    """Returns the settings to change in the file of `old` to get `new`.
+
+    `old` is the job as its file states it, so one of its degrees may still be unset (open).
+    """
     settings = _spell_degrees(old, new)
     settings |= _spell_sharding(old, new)
     for switch in sorted((old.switches ^ new.switches) - _list_flags_of_configs()):
@@ -44,6 +47,7 @@ def spell_all_settings(new: JobArguments) -> Settings:
     settings: Settings = {keys[name][0]: value for name, value in values.items() if name in keys}
 
     launch = load_libraries()[new.library].launch
+    # The library's launch arguments are text, in which a switch is "True" or "False".
     texts = dict(launch.with_ep) if new.degrees.ep > 1 else {}
     if new.degrees.mp == 1:
         texts |= dict.fromkeys(launch.switches_needing_mp, "False")
@@ -57,7 +61,10 @@ def spell_all_settings(new: JobArguments) -> Settings:
 
 
 def find_library_of_keys(arguments: JobArguments) -> Library:
-    """Returns the job's library or, for an old release, the library whose keys that had."""
+    """Returns the library whose argument names the job uses.
+
+    That is the job's own library, unless an old release of it used the default library's names.
+    """
     libraries = load_libraries()
     _, _, mp_key = arguments.get_key("mp").lower().rpartition(".")
     for name in (arguments.library, DEFAULT_TRAINER_LIBRARY):
@@ -115,7 +122,7 @@ def _spell_sharding(old: JobArguments, new: JobArguments) -> Settings:
 
 
 def _get_stage(launch_arguments: Mapping[str, str], stage_key: str) -> str | None:
-    """Returns the value that these arguments give the stage, wherever a file has its key."""
+    """Returns the sharding stage in launch arguments. Any section in `stage_key` is ignored."""
     for key, value in launch_arguments.items():
         if stage_key.lower().endswith(key.lower()):
             return value
@@ -130,7 +137,7 @@ def _spell_batch(old: JobArguments, new: JobArguments) -> Settings:
     settings: Settings = {}
     if micro_size != old.batch.micro_batch_size:
         settings[old.keys["micro_batch_size"]] = micro_size
-    # A Trainer with a pipeline evaluates only in micro-batches of the size that it trains in.
+    # With a pipeline, a Trainer's micro-batch size for evaluation must equal that for training.
     was_evaluated_alike = old.eval_batch_size == old.batch.micro_batch_size
     must_evaluate_alike = new.degrees.pp > 1 or was_evaluated_alike
     if must_evaluate_alike and old.eval_batch_size not in (None, micro_size):
@@ -140,7 +147,8 @@ def _spell_batch(old: JobArguments, new: JobArguments) -> Settings:
         if steps != old.batch.accumulation_steps:
             settings[old.keys["accumulation_steps"]] = steps
         return settings
-    # This library is given the samples of a step instead: those of one rank, of all, or both.
+    # This library has no argument for accumulation steps. It takes the batch size of one rank, the
+    # global batch size, or both.
     if "local_batch_size" in old.stated_settings:
         settings[old.keys["local_batch_size"]] = micro_size * steps
     if new.batch.fixed_global_size and new.batch.fixed_global_size != old.batch.fixed_global_size:

@@ -54,6 +54,7 @@ class HeldTensor(NamedTuple):
     is_stack: bool
     """A stack is one tensor with the matrices of all of a layer's experts."""
     copies: int = 1
+    """This record stands for this many identical tensors, one for each expert."""
 
     @property
     def is_trained(self) -> bool:
@@ -72,14 +73,18 @@ class ExpertDivision(NamedTuple):
 
 
 def list_distinct_stages(model: Model, job: Job, experts_represented: int) -> frozenset[Stage]:
-    """Returns what the job's stages hold. Each expert stands for `experts_represented` of them.
+    """Returns the tensors that each of the job's stages holds.
 
-    Stages that hold the same are listed once, since most of a long pipeline's do.
+    Each of the model's experts stands for `experts_represented`, since a large model is thinned
+    to one expert in each list. Identical stages are listed once, as most of a long pipeline's are.
     """
     stages = set()
     for stage in range(job.pp.value):
-        tensors = group_keys_by_tensor(list_state_dict_items(model, job, stage))
-        stages.add(tuple(_describe_tensor(keys[0], p, experts_represented) for keys, p in tensors))
+        items = list_state_dict_items(model, job, stage)
+        held_tensors = []
+        for keys, parameter in group_keys_by_tensor(items):  # A tied weight has several keys.
+            held_tensors.append(_describe_tensor(keys[0], parameter, experts_represented))
+        stages.add(tuple(held_tensors))
     return frozenset(stages)
 
 
@@ -137,14 +142,15 @@ def _select_own_experts(stage: Stage, ep: int) -> Sequence[HeldTensor]:
     if ep == 1:
         return stage
     tensors = []
-    unshared_counts: dict[HeldTensor, int] = {}
+    leftover_counts: dict[HeldTensor, int] = {}
     for tensor in stage:
         if tensor.is_stack:
             tensors.append(tensor._replace(size=tensor.size // ep))
         elif tensor.is_expert:
-            # Of the experts' tensors that are alike, the rank has one in every `ep`.
-            count = unshared_counts.get(tensor, 0) + tensor.copies
-            own_count, unshared_counts[tensor] = divmod(count, ep)
+            # The rank holds one in every `ep` of the identical expert tensors. The remainder is
+            # carried over to the next such tensor.
+            count = leftover_counts.get(tensor, 0) + tensor.copies
+            own_count, leftover_counts[tensor] = divmod(count, ep)
             if own_count:
                 tensors.append(tensor._replace(copies=own_count))
         else:
@@ -157,7 +163,8 @@ def _measure_group(tensors: Sequence[HeldTensor], sharding: int, plan: ShardingP
     weights = sum(t.copies * t.size * t.weight_bytes for t in tensors)
     has_state = any(tensor.is_trained for tensor in tensors)
     if has_state and sharding > 1 and get_owner_rule(plan) not in (None, "all"):
-        return RankMemory(weights, *_measure_fullest_owner(tensors, sharding, plan))
+        masters, slots = _measure_fullest_owner(tensors, sharding, plan)
+        return RankMemory(weights, masters, slots)
 
     lengths = [tensor.copies * _measure_slice(tensor, sharding, plan) for tensor in tensors]
     if isinstance(plan, Stage3):
@@ -178,7 +185,11 @@ def _measure_slice(tensor: HeldTensor, sharding: int, plan: ShardingPlan) -> int
 
 
 class _Owner(NamedTuple):
-    """This is a sharding rank with what it owns so far. The one to get the next tensor is least."""
+    """This is a sharding rank with the state that it owns so far.
+
+    `load` counts its elements. Owners sort by load and then by rank, so the smallest owner gets the
+    next tensor.
+    """
 
     load: int
     rank: int
@@ -221,10 +232,12 @@ def _deal_copies(owners: list[_Owner], tensor: HeldTensor, count: int) -> list[_
     """Deals `count` copies of a tensor to a heap of owners, and returns the heap."""
     if count >= len(owners):
         most_loaded = max(owners)
+        # First fill up the least loaded ranks, as long as they stay below the most loaded one.
         while count and (taker := owners[0].take(tensor, 1)) < most_loaded:
             heapq.heapreplace(owners, taker)
             count -= 1
-        # Now a rank that takes one becomes the most loaded, so they all take turns.
+        # From here on, a rank that takes a copy becomes the most loaded. So the ranks take turns,
+        # and whole rounds can be dealt at once.
         round_count, count = divmod(count, len(owners))
         owners = [owner.take(tensor, round_count) for owner in owners]
     for _ in range(count):

@@ -3,8 +3,8 @@
 A job's file leaves one degree *open*, which takes the GPUs that the others leave. So the file
 alone shows neither the *world size*, which is the number of GPUs, nor the global batch size.
 
-A converted checkpoint has a *copy* of its source's training_args.bin. That gives the batch in which
-the step was counted, but not the degrees, which come from the files.
+A converted checkpoint has a *copy* of its source's training_args.bin. The copy gives the global
+batch size that the saved step refers to. The degrees come from the tensor files instead.
 """
 
 from __future__ import annotations
@@ -33,7 +33,10 @@ class OldJob:
     """This is what is known of the job that saved the checkpoint."""
 
     arguments: JobArguments
-    """Its world size is settled if it is known. Without `keys`, only the files describe the job."""
+    """No degree is open if the world size is known.
+
+    `arguments.keys` is empty if the arguments were inferred from the checkpoint's tensor files.
+    """
     global_batch_size: int | None
     """This is the global batch size that a plan should keep, if it is known."""
     data_rank_count: int | None
@@ -77,7 +80,9 @@ def find_old_job(
 
     is_converted = MANIFEST in source.storage.files
     shown_degrees = {}
-    # Any job may start from weights alone, and --src_gpus vouches for a job before the conversion.
+    # The files can contradict the stated degrees only if they hold optimizer state, since any job
+    # may start from weights alone. With a converted checkpoint, --src_gpus says that the stated job
+    # ran before the conversion, so its degrees may differ from the files'.
     if source.model.has_optimizer and not (is_converted and old_gpus):
         shown_degrees = find_contradicting_degrees(stated, source)
     arguments = stated
@@ -87,23 +92,28 @@ def find_old_job(
     if arguments.degrees.pp == 1:  # The libraries ignore vp without a pipeline.
         arguments = arguments.replace_degrees(vp=1)
 
-    # A file that does not suit a converted checkpoint has not run on that checkpoint's ranks.
-    gives_batch = not (is_converted and shown_degrees)
-    stated_size = arguments.global_batch_size if gives_batch else None
+    # If the job file contradicts a converted checkpoint, that job never ran on the checkpoint's
+    # ranks, so its global batch size cannot be computed from them.
+    can_use_stated_batch = not (is_converted and shown_degrees)
+    stated_size = arguments.global_batch_size if can_use_stated_batch else None
     saved = source.arguments
-    has_counted_step = is_converted and source.model.has_optimizer
-    if saved and saved.global_batch_size and (stated_size is None or has_counted_step):
-        old_job = _keep_batch_of(saved, arguments)
-    elif gives_batch:
-        old_job = _keep_batch_of(arguments, arguments)
+    is_step_from_before_conversion = is_converted and source.model.has_optimizer
+    prefers_saved_batch = stated_size is None or is_step_from_before_conversion
+    if saved and saved.global_batch_size and prefers_saved_batch:
+        old_job = _make_old_job(saved, arguments)
+    elif can_use_stated_batch:
+        old_job = _make_old_job(arguments, arguments)
     else:
-        old_job = _keep_batch_of(None, arguments)
+        old_job = _make_old_job(None, arguments)
     _note_doubts_about_batch(old_job, stated_size, source, notes)
     return old_job
 
 
-def _keep_batch_of(trained: JobArguments | None, arguments: JobArguments) -> OldJob:
-    """Returns the old job of `arguments`, whose place in the data is that of the `trained` job."""
+def _make_old_job(trained: JobArguments | None, arguments: JobArguments) -> OldJob:
+    """Returns the old job with `arguments`, and the batch size and data ranks of `trained`.
+
+    `trained` is the job that trained up to the saved step, or None if that job is unknown.
+    """
     if trained is None:
         return OldJob(arguments, global_batch_size=None, data_rank_count=None)
     data_rank_count = None if trained.open_degree else trained.data_rank_count
@@ -118,7 +128,7 @@ def _find_job_of_files(source: Extraction, old_gpus: int | None, notes: Notes) -
             "the checkpoint has no arguments of its job, so the plans have no batch settings\n"
             "Pass the job's YAML or JSON file as --job."
         )
-        return _keep_batch_of(None, arguments)
+        return _make_old_job(None, arguments)
 
     notes.assume(
         Doubt(
@@ -135,7 +145,7 @@ def _find_job_of_files(source: Extraction, old_gpus: int | None, notes: Notes) -
     elif rank_count := count_ranks_by_files(arguments, source):
         with suppress(InputError):  # The number of GPUs then stays unknown.
             arguments = settle_world_size(arguments, rank_count)
-    return _keep_batch_of(copy, arguments)
+    return _make_old_job(copy, arguments)
 
 
 def _take_degrees_of_files(

@@ -33,7 +33,7 @@ class LibraryCut:
     """This is how a job's Pipe class cuts its model. It is empty for a job that has none."""
 
     stages: tuple[int, ...] = ()
-    """These are the stages of the model's layers, in order."""
+    """This gives the stage of each of the model's layers, in order."""
     new_settings: PipeSettingValues = field(default_factory=dict)
     """The cut needs these settings in place of the old job's."""
     is_uneven: bool = False
@@ -83,6 +83,7 @@ def _list_settings(cutter: PipeCutter, old_settings: PipeSettings) -> Iterator[P
         entries = PipeEntries(cutter.model, cutter.source, cutter.pipe_class, unpadded)
         layer_count = len(entries.find_counted_entries())
         chunk_count = cutter.pp * cutter.vp
+        # This is the fewest empty layers that make the count a multiple of `chunk_count`.
         empty_count = -layer_count % chunk_count
         chunk_length = (layer_count + empty_count) // chunk_count
         if empty_count < chunk_length:  # With more, a whole chunk would be empty.

@@ -16,7 +16,7 @@ GPUS_IN_A_NODE = 8
 
 _COST_BY_DEGREE = {"ep": 3.0, "mp": 2.0, "pp": 1.0, "vp": 0.5, "sharding": 0.25, "dp": 0.25}
 """A degree costs this much for changing at all, and as much again for each factor of two."""
-_COST_OF_NEW_KIND = 1.0
+_COST_OF_NEW_PARALLELISM = 1.0
 """This is the cost of sharding where there was none, and of dp where the job had only sharding."""
 _COST_OF_UNEVEN_CUT = 1.0
 _COST_OF_NEW_DATA_ORDER = 1.0
@@ -65,9 +65,9 @@ def _measure_change(new: JobArguments, old: JobArguments) -> float:
     had_dp = old.degrees.dp > 1 or old.sharding_kind is None
     may_have_sharded = old.degrees.sharding > 1 or old.open_degree is not None
     if new.degrees.sharding > 1 and (old.sharding_kind is None or not may_have_sharded):
-        cost += _COST_OF_NEW_KIND
+        cost += _COST_OF_NEW_PARALLELISM
     if new.degrees.dp > 1 and not had_dp and may_have_sharded:
-        cost += _COST_OF_NEW_KIND
+        cost += _COST_OF_NEW_PARALLELISM
     if new.batch and old.batch:
         distance = _measure_distance(new.batch.micro_batch_size, old.batch.micro_batch_size)
         cost += _COST_OF_MICRO_BATCH * distance
@@ -75,7 +75,7 @@ def _measure_change(new: JobArguments, old: JobArguments) -> float:
 
 
 def _measure_distance(new_value: int, old_value: int) -> float:
-    """Returns 0 for no change, and otherwise 1 and the number of doublings between the two."""
+    """Returns 0 for no change, and otherwise 1 plus the number of doublings between the values."""
     if new_value == old_value:
         return 0
     return 1 + abs(log2(new_value / old_value))

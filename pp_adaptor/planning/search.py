@@ -119,7 +119,7 @@ class Search:
             f"The number of data ranks (dp × sharding) must divide it, and in these plans that is "
             f"{list_alternatives(rank_counts)}.",
         ]
-        refusals = [pair for pair in refusals if self.old_job.keeps_batch(pair[0])]
+        refusals = [(job, problem) for job, problem in refusals if self.old_job.keeps_batch(job)]
         reasons = self._list_reasons(refusals)
         if any(self.old_job.keeps_batch(plan.arguments) for plan in findings.oversized_plans):
             reasons.insert(0, "- those that can start do not fit in --gpu_memory")
@@ -128,7 +128,11 @@ class Search:
         return "\n".join(lines)
 
     def _find_nearest_gpus(self, gpus: int, must_fit: bool) -> list[int]:
-        """Returns the nearest counts below and above that keep the batch, and so in whole nodes."""
+        """Returns the nearest GPU counts below and above `gpus` that keep the global batch size.
+
+        If `gpus` is more than one node, the nearest such counts that fill whole nodes are included
+        too.
+        """
         # Above this, a count would be of no help to someone who has `gpus`.
         limit = min(max(2 * gpus, self.old_job.world_size or 0, GPUS_IN_A_NODE), MOST_RANKS)
         ranges = [range(gpus - 1, 0, -1), range(gpus + 1, limit + 1)]
@@ -158,7 +162,8 @@ class Search:
 
     def _list_reasons(self, refusals: list[tuple[JobArguments, str]]) -> list[str]:
         """Returns the causes of the first few refusals, without their advice on flags."""
-        # Each candidate with a new ep has a twin without ep, whose refusal the user can follow.
+        # Refusals of candidates with a new ep are left out. The same degrees were also tried
+        # without ep, and that refusal is easier for the user to follow.
         familiar_eps = (1, self.old_job.arguments.degrees.ep)
         problems = [problem for job, problem in refusals if job.degrees.ep in familiar_eps]
         causes = dict.fromkeys(problem.splitlines()[0] for problem in problems)

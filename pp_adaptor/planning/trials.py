@@ -1,4 +1,4 @@
-"""Has the converter plan and run the conversion for a job, without laying out or writing a file.
+"""Tries a job by planning and running its conversion, without laying out or writing a file.
 
 Such a *trial* applies the rules of the model: tp must divide its heads and its vocabulary, pp × vp
 its layers, and ep its experts. It also yields what each of the job's stages would hold.
@@ -81,7 +81,7 @@ class Trial:
 
 
 class _Placement(NamedTuple):
-    """This is the result of all the steps. Jobs that differ only in their data ranks share it."""
+    """This is the result of all the steps. Jobs that differ only in dp or sharding may share it."""
 
     stages: frozenset[Stage]
     cut: LibraryCut
@@ -110,15 +110,16 @@ class Trials:
         layout = choose_layout(request, self._source_job)
         target, placement = self._convert(arguments, layout, request, notes)
         notes = _merge_notes(notes, placement.notes)
-        holder = target
+        running_job = target
         if "pp" not in layout.capacity.degrees:
             # These files load at any degrees, so their conversion says nothing of the job's ranks.
-            holder, placement = self._convert_for_ranks(arguments, request, target)
+            running_job, placement = self._convert_for_ranks(arguments, request, target)
 
         experts = _divide_experts(arguments, target)
         self._check_expert_counts(experts.ep)
+        sharding_plan = running_job.sharding_plan.value
         memory = measure_fullest_rank(
-            placement.stages, arguments.degrees.sharding, holder.sharding_plan.value, experts
+            placement.stages, arguments.degrees.sharding, sharding_plan, experts
         )
         return Trial(target, memory, placement.cut.new_settings, placement.cut.is_uneven, notes)
 
@@ -156,7 +157,11 @@ class Trials:
         notes: Notes,
         is_written: bool = True,
     ) -> tuple[Job, _Placement]:
-        """Plans a conversion as `adapt` does, and runs those steps that no earlier job has run."""
+        """Plans a conversion as `adapt` does, and runs the steps that no earlier job has run.
+
+        `is_written` is false if the conversion only serves to measure the ranks' memory. The checks
+        of a real target are then skipped.
+        """
         if layout.name not in self._models_by_layout:
             model = mark_lora_job(self._thinned.model, self._source_job, layout.name, rules=())
             self._models_by_layout[layout.name] = model
@@ -165,7 +170,7 @@ class Trials:
         plan = plan_conversion(source, target, request)
         joining, splitting, placing = _group_steps(plan.steps)
 
-        # Each key has the steps so far, and whatever else of the target those steps look at.
+        # Each cache key holds the steps so far, and the parts of the target that those steps read.
         degrees = target.degrees
         joining_key = (layout.name, repr(joining), degrees.mp > 1, degrees.ep > 1)
         splitting_key = (joining_key, repr(splitting), degrees.mp)
@@ -217,17 +222,18 @@ class Trials:
 
         model = result.model
         if cut.stages and result.job.files.has_whole_tensors:
-            # Such files may be cut anywhere, but the job holds what its own cut gives it.
+            # Files of whole tensors may assign layers to any stage. The job's memory depends on how
+            # its own Pipe class cuts the model, so that cut is measured.
             layers = zip(model.layers, cut.stages)
             model = model.replace_layers(replace(layer, stage=stage) for layer, stage in layers)
         stages = list_distinct_stages(model, result.job, self._thinned.experts_represented)
-        if () in stages:
+        if any(not stage_tensors for stage_tensors in stages):
             raise InputError(f"at pp={result.job.pp.value} a stage would have no weights")
         return _Placement(stages, cut, work.notes)
 
 
 def _group_steps(all_steps: Steps) -> tuple[Steps, Steps, Steps]:
-    """Returns the steps before the split, those from there to the pipeline's, and the rest."""
+    """Divides the steps into the joining steps, the splitting steps and the placing steps."""
 
     def find_first(kinds: tuple[type, ...]) -> int:
         places = [place for place, step in enumerate(all_steps) if isinstance(step, kinds)]
