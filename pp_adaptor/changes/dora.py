@@ -1,7 +1,8 @@
-"""Finishes the merge of a DoRA, which scales each column of the sum to a trained length.
+"""Finishes the merge of a DoRA, which scales each column of the merged weight to a trained length.
 
-A column is one output of a linear weight of [in, out], or one feature of an embedding table. Its
-*gain* is its trained length, or *magnitude*, over the length that it has in the sum.
+The merged weight is the *sum* base + scale × A × B. A column is one output of a linear weight of
+[in, out], or one feature of an embedding table. A column's *gain* is its trained length, or
+*magnitude*, divided by its L2 norm in the sum.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ _BLOCK_ELEMENTS = 1 << 20
 
 
 def scale_to_magnitude(total: LowRankSum, magnitude: Tensor, reader: Reader) -> RescaledSum:
-    """Returns the sum with its gains. Each depends on a whole column, so this reads the weight."""
+    """Returns the sum scaled by its gains. A gain needs a whole column, so the weight is read."""
     lengths = np.sqrt(_sum_squares_of_columns(total, reader))
     magnitudes = reader.read_values(magnitude).astype(np.float64)
     with np.errstate(all="ignore"):
@@ -30,7 +31,7 @@ def scale_to_magnitude(total: LowRankSum, magnitude: Tensor, reader: Reader) -> 
 def _sum_squares_of_columns(total: LowRankSum, reader: Reader) -> NDArray[np.float64]:
     matrix = Tensor.from_computed_store(total, "float32")
     squares = np.zeros(matrix.shape[1])
-    # The blocks follow the order of the weight's file.
+    # We read the matrix in blocks, in the order in which the weight's file stores it.
     is_stored_by_column = any(piece.strides[0] < piece.strides[1] for piece in total.base.pieces)
     column_axis = 0 if is_stored_by_column else 1
     if is_stored_by_column:

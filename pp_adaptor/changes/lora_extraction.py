@@ -2,8 +2,8 @@
 
 A LoRA has two *factors*, A and B, for each weight that it adapts, and those make up the weight's
 *update*. A delta goes by *plain keys*, which are the same whatever library saved the model. A
-`Spelling` translates between those and one library's. A *stack* holds one weight of all a layer's
-experts. A `Doubt` is the message of an assumption, printed if a result relies on it.
+`Spelling` translates between plain keys and one library's keys. A *stack* holds one weight of all a
+layer's experts. A `Doubt` is the message of an assumption, printed if a result relies on it.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ def extract_delta(
     """Returns what the model's LoRA changes in its base. No tensor may be split over ranks.
 
     A training checkpoint may hold the frozen base too, which is left out. `alpha_flag` is the value
-    of --lora_alpha. `base` is given where PEFT's adapter is to be merged. The delta then has that
-    model's keys, and may be of a variant that only a merge can compute.
+    of --lora_alpha. `base` is given when a PEFT adapter is to be merged. The delta then uses the
+    base's keys, and may be of a LoRA variant that we support only in a merge, such as DoRA.
     """
     config = _resolve_lora_config(model, alpha_flag, notes, is_peft_merge=base is not None)
     plain_key_map = find_plain_keys(model, job, spelling)
@@ -199,7 +199,7 @@ def _collect_updates(
         key = base.find_key(plain_factor.weight) if base else plain_factor.weight
         is_parameter = peft_keys.is_target_parameter(saved_factor.weight, config)
         if is_parameter and spelling.is_transposed(key) is False:
-            # PEFT takes a target parameter for [out, in], and a family may keep a router so.
+            # PEFT treats a target parameter as [out, in]. A family may store a router that way too.
             a, b = b.transpose(), a.transpose()
         updates[key] = Update(a, b, scale, is_of_table=saved_factor.is_of_table)
     if base:

@@ -1,8 +1,8 @@
 """Takes apart the factors that PEFT keeps for a *stack*, which has a matrix for each expert.
 
 PEFT has one pair of matrices for all of a stack's experts. Here they are A of [in, experts × rank]
-and B of [rank × experts, out]. So an expert's columns of A lie together, whereas its rows of B are
-spread evenly among those of the others.
+and B of [rank × experts, out]. An expert's columns of A are contiguous, but its rows of B are
+interleaved: with 4 experts, expert 1 owns rows 1, 5, 9 and so on.
 """
 
 from __future__ import annotations
@@ -40,7 +40,10 @@ class StackFactors(NamedTuple):
 def separate_experts(
     stack: Stack, a: Tensor, b: Tensor, rank: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Gives PEFT's two matrices a first axis over the experts. `rank` is the config's."""
+    """Gives PEFT's two matrices a first axis over the experts.
+
+    `rank` is the LoRA rank of one expert, as the adapter's config states it.
+    """
     column_count = a.shape[-1]
     if len(a.shape) != 2 or not isinstance(rank, int) or rank < 1 or column_count % rank != 0:
         raise InputError(
@@ -58,25 +61,27 @@ def fit_to_base(
 ) -> Iterator[tuple[str, Tensor, Tensor, float]]:
     """Yields the key, A, B and the scale for each of the base's tensors that the stacks cover."""
     oblong_factors = [factors for factors in all_factors if not factors.is_square]
-    # A square stack fits either way round. A model holds all of its stacks alike, so the others say
-    # which way is right.
+    # A square stack fits whether it is transposed or not. A model stores all its stacks in the same
+    # orientation, so the oblong stacks show which is right. This set gets True for each oblong
+    # stack that fits untransposed, and False for each that does not.
     are_inputs_first = {
         factors.product_shape == factors.stack.shape
         for factors in oblong_factors
         if factors.stack.shape
     }
     for factors in all_factors:
-        if factors.stack.shape:
-            is_way_known = len(are_inputs_first) == 1
+        is_stacked_in_base = bool(factors.stack.shape)
+        if is_stacked_in_base:
+            is_orientation_known = len(are_inputs_first) == 1
         else:
-            is_way_known = bool(oblong_factors) or has_true_stack_inputs(config)
-        if factors.is_square and not is_way_known:
+            is_orientation_known = bool(oblong_factors) or has_true_stack_inputs(config)
+        if factors.is_square and not is_orientation_known:
             raise InputError(
                 f"the experts of {factors.stack.name} are square, and nothing says which of their "
                 "axes lora_A is for\nMerge this adapter in the release of PEFT that trained it."
             )
-        if not factors.stack.shape:
-            yield from _deal_to_experts(factors, base)
+        if not is_stacked_in_base:
+            yield from _split_among_experts(factors, base)
             continue
         fits_as_it_is = factors.product_shape == factors.stack.shape
         a, b = factors.a, factors.b
@@ -85,12 +90,16 @@ def fit_to_base(
         yield factors.stack.key, a, b, factors.scale
 
 
-def _deal_to_experts(
+def _split_among_experts(
     factors: StackFactors, base: BaseKeys
 ) -> Iterator[tuple[str, Tensor, Tensor, float]]:
-    """Gives each linear layer of each expert that expert's A, and its own columns of B."""
+    """Yields the update for each linear layer of each expert, where the base has no stack.
+
+    A layer gets its expert's whole A, and the columns of B that are that layer's outputs.
+    """
     stack = factors.stack
     expert_count, _, output_count = factors.product_shape
+    # Experts are numbered from 0, so the base must have no expert with the number `expert_count`.
     has_more_experts = stack.list_expert_keys(expert_count)[0] in base
     if has_more_experts or output_count % len(stack.sublayers) != 0:
         raise InputError(

@@ -1,8 +1,8 @@
 """Deals with what an adapter has done to the vocabulary: a new size, and single trained rows.
 
 The *table* is the embedding table, and the *head* is the output layer. A delta's `trained` tensors
-replace the base's, and go by *plain* keys, which are the same in every library. `plain_key_map` has
-the plain key for each of the base's own.
+replace the base's tensors. They are stored under *plain* keys, which are the same in every library.
+`plain_key_map` maps each of the base's keys to its plain key.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ def resize_to_adapter(
     delta: LoraDelta,
     notes: Notes,
 ) -> Model:
-    """Gives the base the vocabulary size of the adapter's table, which the merge then puts in."""
+    """Resizes the base to the vocabulary of the adapter's table. The merge fills in the values."""
     axes = word_table.find_vocabulary_axes(model, spelling, plain_key_map)
     if not axes:
         return model
-    table_key = next(iter(axes))
+    table_key = next(iter(axes))  # The embedding table is listed first.
     old_table = dict(model.parameters())[table_key]
     new_table = delta.trained.get(plain_key_map[table_key])
-    # A table of another width is no resized one, and the merge refuses it.
+    # A table of another width is not a resized table. The merge refuses it later.
     if new_table is None or new_table.shape[1:] != old_table.shape[1:]:
         return model
     old_size = old_table.shape[0]
@@ -72,7 +72,7 @@ def fill_in_token_rows(
     delta: LoraDelta,
     are_equal: AreEqual,
 ) -> LoraDelta:
-    """Returns the delta with a whole trained tensor for each table of which it has single rows."""
+    """Returns the delta with its single trained rows written into whole trained tensors."""
     if not delta.token_rows:
         return delta
     weights = {plain_key_map[key]: parameter.main_tensor for key, parameter in model.parameters()}
@@ -91,34 +91,35 @@ def fill_in_token_rows(
             raise _make_token_rows_error(key)
         if key == head_key:
             if key in trained:
-                table = _turn_head(table, delta)
+                table = _reorient_head(table, delta)
             elif spelling.is_transposed(key) is False:
                 table = table.transpose()
-            trained[key] = _turn_head(_replace_rows(key, table, rows), delta)
+            trained[key] = _reorient_head(_replace_rows(key, table, rows), delta)
             continue
         trained[key] = _replace_rows(key, table, rows)
         if is_tied and key == plain_key_map[table_keys[0]]:  # PEFT gives a tied head these rows.
-            head = _turn_head(trained[head_key], delta) if head_key in trained else table
+            head = _reorient_head(trained[head_key], delta) if head_key in trained else table
             if head_key in delta.updates or not are_equal([table, head]):
                 raise _make_token_rows_error(key)
-            trained[head_key] = _turn_head(trained[key], delta)
+            trained[head_key] = _reorient_head(trained[key], delta)
     return dataclasses.replace(delta, trained=trained, token_rows={})
 
 
 def give_head_frozen_table(delta: LoraDelta, table_key: str, head_key: str) -> LoraDelta:
-    """Gives a head that was tied the table that PEFT has saved from under a LoRA, if it has one.
+    """Copies the table to a tied head, if PEFT has saved the frozen table beneath a LoRA.
 
-    That table is frozen, and is the head as well. It differs from the base's if it was resized.
+    The LoRA adapts only the table, so the head keeps the frozen values. These differ from the
+    base's if the vocabulary was resized.
     """
     has_frozen_table = table_key in delta.updates and table_key in delta.trained
     if not delta.spelling.is_pytorch or not has_frozen_table or head_key in delta.trained:
         return delta
-    head = _turn_head(delta.trained[table_key], delta)
+    head = _reorient_head(delta.trained[table_key], delta)
     return dataclasses.replace(delta, trained=delta.trained | {head_key: head})
 
 
-def _turn_head(head: Tensor, delta: LoraDelta) -> Tensor:
-    """Converts between a row for each token and the form in which the delta holds a head."""
+def _reorient_head(head: Tensor, delta: LoraDelta) -> Tensor:
+    """Converts a head from [vocabulary, hidden] to the orientation in the delta, or back."""
     head_key = delta.spelling.output_layer_key
     is_transposed = delta.spelling.is_transposed(head_key)
     if is_transposed is None:  # Without a family, only an adapted weight is held as [in, out].
@@ -129,7 +130,7 @@ def _turn_head(head: Tensor, delta: LoraDelta) -> Tensor:
 def _drop_rows_of_tied_head(
     token_rows: dict[str, TokenRows], table_key: str, head_key: str, are_equal: AreEqual
 ) -> None:
-    """Drops the head's rows, which PEFT may save as a repeat of the tied table's."""
+    """Drops the head's trained rows, which PEFT may save as a duplicate of the tied table's."""
     head_rows = token_rows.pop(head_key, None)
     if head_rows is None:
         return
@@ -161,7 +162,8 @@ def _replace_rows(key: str, table: Tensor, rows: TokenRows) -> Tensor:
         )
     parts = []
     start = 0
-    for index, position in sorted((index, place) for place, index in enumerate(rows.indices)):
+    indices_and_positions = [(index, position) for position, index in enumerate(rows.indices)]
+    for index, position in sorted(indices_and_positions):
         parts.append(((start, 0), table.slice(0, start, index)))
         parts.append(((index, 0), rows.values.slice(0, position, position + 1)))
         start = index + 1

@@ -1,8 +1,9 @@
-"""Renumbers the blocks for multi-token prediction (MTP), where transformers keeps them apart.
+"""Renumbers the blocks for multi-token prediction (MTP), where transformers lists them separately.
 
-Paddle's libraries number them after the ordinary blocks, as in `model.layers.61.enorm.weight`. Some
-models are published with a list of their own for them, as in `mtp.layers.0.enorm.weight`. A *stem*
-is what stands before a block's number. The models here have the family's plain keys otherwise.
+Paddle's libraries number MTP blocks after the ordinary blocks, as in
+`model.layers.61.enorm.weight`. Some models are published with a separate list of MTP blocks, as in
+`mtp.layers.0.enorm.weight`. A *stem* is the part of a key before the block's number. Apart from the
+MTP blocks, the models here have the family's plain keys, which are the same for every library.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ def number_mtp_blocks_on(model: Model, family: Family, mtp_stem: str) -> Model:
     model = _move_blocks(model, f"{mtp_stem}.", stem, first=0, shift=first_number)
 
     all_numbers = entries.find_block_numbers(model, family)
+    # Each block after the ordinary ones must contain a sublayer that only MTP blocks have.
     unmarked_numbers = {number for number in all_numbers if number >= first_number}
     for sublayer in MTP_ONLY_SUBLAYERS:
         unmarked_numbers -= entries.find_block_numbers(model, family, sublayer)
@@ -36,6 +38,7 @@ def number_mtp_blocks_on(model: Model, family: Family, mtp_stem: str) -> Model:
 
 
 def number_mtp_blocks_apart(model: Model, family: Family, mtp_stem: str) -> Model:
+    """Moves the MTP blocks into their own list under `mtp_stem`, numbered from 0."""
     first_number = _count_ordinary_blocks(model)
     stem = _get_block_stem(family)
     return _move_blocks(model, stem, f"{mtp_stem}.", first=first_number, shift=-first_number)

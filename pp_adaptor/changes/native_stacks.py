@@ -1,9 +1,9 @@
 """Converts the experts of an architecture that stacks them in transformers as well as in Paddle.
 
-A *stack* holds a matrix for each of a layer's experts. In Paddle that of the gate and up
-projections is [experts, hidden, 2 × width], and that of the down projections [experts, width,
-hidden]. A Hugging Face folder of the same model may have those, or both with their last two axes
-swapped, or its experts one by one. That depends on the version of transformers that has saved it.
+A *stack* holds a matrix for each of a layer's experts. In Paddle, the stack of the gate and up
+projections is [experts, hidden, 2 × width], and the stack of the down projections is [experts,
+width, hidden]. A Hugging Face folder of the same model may have the same stacks, or both stacks
+with their last two axes swapped, or separate experts, depending on the version of transformers.
 
 The models here have the family's plain keys, and their linear weights as [in, out].
 """
@@ -23,14 +23,15 @@ _STACKS = Stacking(flag="", gate_and_up="experts.gate_up_proj", down="experts.do
 
 
 def import_stacks(model: Model, family: Family) -> Model:
-    """Gives the ordinary blocks Paddle's stacks. The blocks after them keep single experts."""
+    """Stacks the ordinary blocks' experts as Paddle does. Later blocks keep separate experts."""
     shapes = {key: parameter.shape for key, parameter in model.parameters()}
 
     def orient_stack(key: str, parameter: Parameter) -> Parameter:
         if not is_stacked(key):
             return parameter
         mlp_prefix = key.rsplit(".", 2)[0] + "."
-        # A square stack does not show its order, but a layer's two are never both square.
+        # A square stack does not show its order of axes, so we compare the layer's two stacks,
+        # which are never both square. The first case is Paddle's order, and the second is swapped.
         match shapes.get(mlp_prefix + _STACKS.gate_and_up), shapes.get(mlp_prefix + _STACKS.down):
             case (experts, rows, columns), down if down == (experts, columns / 2, rows):
                 return parameter
@@ -50,7 +51,8 @@ def import_stacks(model: Model, family: Family) -> Model:
 def export_stacks(model: Model, axes: str) -> Model:
     """Gives the stacks the order of axes in which the model is published.
 
-    transformers takes a square stack for [experts, out, in], so a model that has one gets that.
+    `axes` is "in_by_out" or "out_by_in". transformers reads a square stack as [experts, out, in],
+    so a model with a square stack is always exported in that order.
     """
     stack_shapes = [parameter.shape for key, parameter in model.parameters() if is_stacked(key)]
     has_square_stack = any(shape[-1] == shape[-2] for shape in stack_shapes)

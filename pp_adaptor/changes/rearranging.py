@@ -1,8 +1,9 @@
-"""Rearranges the tensors that a library holds otherwise than the family's plain form does.
+"""Rearranges the tensors that a library stores differently from the family's plain form.
 
 A *family* describes an architecture, and its *build* for a library may list *rearrangements*. Each
 lays some plain tensors side by side on their last axis, may reorder that axis, and cuts it into the
-tensors that the library builds. Optimizer state follows the weights. All tensors must be whole.
+tensors that the library builds. Optimizer state follows the weights. No tensor may be split over
+ranks. The *plain* form is the one that is the same for every library.
 """
 
 from __future__ import annotations
@@ -92,11 +93,12 @@ class _Rearranger:
     def _compute_widths(self, tensor_count: int, key: str) -> list[int]:
         """Returns the relative widths of the tensors on one side of the rearrangement."""
         formulas = self._rearrangement.widths
-        if len(formulas) != tensor_count:
+        if len(formulas) != tensor_count:  # This side is one tensor, or its widths are equal.
             return [1] * tensor_count
         return [compute_size(formula, self._model.config, key) for formula in formulas]
 
     def _transpose_grid(self, whole: Tensor, key: str) -> Tensor:
+        """Reorders the last axis from [groups, rows, columns] to [groups, columns, rows]."""
         if not self._rearrangement.grid:
             return whole
         config = self._model.config
@@ -119,6 +121,7 @@ class _Rearranger:
 
 
 def _refuse_unfit_keys(keys: list[str], parameters_by_key: dict[str, Parameter]) -> None:
+    """Refuses to rearrange these keys if they are a LoRA's, or if the layer lacks one of them."""
     if keys[0].endswith(LORA_LEAVES):
         raise InputError(
             f"{keys[0]}: a LoRA cannot follow its weight into another order\n"

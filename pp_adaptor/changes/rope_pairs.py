@@ -1,8 +1,8 @@
 """Gives q and k the order of features in which transformers' model applies RoPE.
 
 RoPE rotates each head's features in pairs. A model pairs either feature i with feature i + half,
-or each even feature with the next. Attention takes only the product of q and k, so when both get
-the other order, the other kind of RoPE computes the same.
+or each even feature with the next. Attention uses only the dot product of q and k. So if we reorder
+the features of both in the same way, the other kind of RoPE gives the same result.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from ..model.tensor import Tensor
 
 
 def interleave_rope_halves(model: Model, halves: RopeHalves) -> Model:
-    """Returns the model with neighbours as its pairs, and its config without the setting.
+    """Reorders q and k so that RoPE pairs adjacent features, and drops the config's setting.
 
-    Its q and k must be unfused, and have their outputs on the last axis.
+    The model's q and k must be unfused, and have their outputs on the last axis.
     """
     config = dict(model.config or {})
     if config.pop(halves.setting) is not True:

@@ -65,7 +65,7 @@ def convert_to_transformers(model: Model, built_family: Family | None, notes: No
     _refuse_missing_layers(model, family, mapping, classifier)
     refuse_partial_heads(model, family)  # This refuses vectors that lack some attention heads.
 
-    _doubt_unstated_settings(model.config or {}, mapping, notes)
+    _note_unstated_settings(model.config or {}, mapping, notes)
     if mapping.rope_halves and mapping.rope_halves.is_on(model.config):
         model = interleave_rope_halves(unfuse_all(model, family), mapping.rope_halves)
     config = transformers_config.export_config(model, family, mapping)
@@ -165,8 +165,8 @@ def _refuse_missing_layers(
             )
 
 
-def _doubt_unstated_settings(config: Config, mapping: HuggingFace, notes: Notes) -> None:
-    """Notes each setting that the config omits, and whose default transformers cannot compute."""
+def _note_unstated_settings(config: Config, mapping: HuggingFace, notes: Notes) -> None:
+    """Warns of each setting that the config omits, if transformers lacks Paddle's default."""
     for key, default in mapping.other_defaults.items():
         if key not in config:
             needed = format_setting(key, mapping.fixed_in_transformers.get(key))
@@ -178,7 +178,7 @@ def _doubt_unstated_settings(config: Config, mapping: HuggingFace, notes: Notes)
 
 
 def _add_router_biases(model: Model, mapping: HuggingFace, notes: Notes) -> Model:
-    """Gives each router that has no bias one of zeros, which leaves its choices as they are."""
+    """Adds a bias of zeros to each router that lacks one. This does not change the routing."""
     if not mapping.router_bias:
         return model
 

@@ -112,7 +112,7 @@ def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> st
     """Returns the prefix, such as `model.`, that the keys lack if only the body was saved.
 
     The body is the model without its output layer, and transformers loads such a save all the same.
-    The result is empty if the keys have their root.
+    The result is empty if the keys already start with their root.
     """
     # `aliases` maps other forms of transformers' keys to the usual ones, so it covers this case.
     if mapping.aliases and not mapping.omits_root:
@@ -128,10 +128,12 @@ def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> st
 def _gather_scattered_blocks(model: Model) -> Model:
     """Puts all parameters into one layer if the model has several lists of blocks.
 
-    Only one list was grouped by its blocks. The files' order may have parted a block of another,
-    and tensors are fused only within a layer. The layers are found anew after the import.
+    A `Layer` is a group of parameters, and tensors are fused only within one. Only one list was
+    grouped by block, so the files' order may have spread a block of another list over several
+    layers. The layers are found anew after the import.
     """
-    outer_keys = (p.key for layer in model.layers if not layer.prefix for p in layer.parameters)
+    outer_layers = [layer for layer in model.layers if not layer.prefix]
+    outer_keys = (parameter.key for layer in outer_layers for parameter in layer.parameters)
     if not any(map(NUMBERED_KEY.fullmatch, outer_keys)):
         return model
     parameters = [replace(parameter, key=key) for key, parameter in model.parameters()]

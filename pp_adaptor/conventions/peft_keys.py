@@ -43,9 +43,9 @@ def unwrap_key(key: str) -> str:
 
 
 def is_spare_copy(key: str, saved_keys: Container[str]) -> bool:
-    """Tells whether PEFT has saved a tensor beside the one that it loads, under a wrapper's key.
+    """Tells whether a key is a wrapper's extra copy of a tensor that is saved under its own key.
 
-    It does so for a resized table or output layer that is among the `modules_to_save`.
+    PEFT saves such a copy of a resized table or output layer that is among the `modules_to_save`.
     """
     own_key = _SPARE_WRAPPER.sub(".", key)
     return own_key != key and own_key in saved_keys
@@ -56,7 +56,7 @@ def read_token_indices(config: Config, table_key: str) -> list[int]:
     indices = config.get("trainable_token_indices")
     if isinstance(indices, dict):
         module = table_key.removesuffix(".weight")
-        # A tied output layer has the rows of the table, and no entry of its own.
+        # A tied output layer shares the table's trained rows, and has no entry of its own.
         is_tied_head = module.endswith("lm_head") and len(indices) == 1
         entries = (rows for name, rows in indices.items() if is_tied_head or module.endswith(name))
         indices = next(entries, None)
@@ -84,15 +84,17 @@ def is_target_parameter(key: str, config: Config) -> bool:
 def spell_pattern_key(key: str, config: Config) -> str:
     """Returns the key by which `ModuleSetting` finds the rank and the alpha of a weight.
 
-    PEFT matches its patterns with a module's name, but with all of a target parameter's name.
+    PEFT matches its patterns against a module's name, or against a target parameter's full name.
+    `ModuleSetting` expects `<name>.weight`, so we append `.weight` to a target parameter's key.
     """
     return f"{key}.weight" if is_target_parameter(key, config) else key
 
 
 def has_true_stack_inputs(config: Config) -> bool:
-    """Tells whether the release that saved the adapter is known to give lora_A a stack's inputs.
+    """Tells whether the PEFT release that saved the adapter puts lora_A on a stack's input axis.
 
-    Early releases took the first axis of each expert's matrix for its inputs, whatever it was.
+    Earlier releases treated the first axis of each expert's matrix as the inputs, even where it
+    was the outputs. The result is False if the config names no release.
     """
     match = _RELEASE.match(str(config.get("peft_version")))
     return match is not None and (int(match[1]), int(match[2])) >= _RELEASE_WITH_TRUE_INPUTS

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 TRAINER_SERIES = "checkpoint"
-"""The Trainers of PaddleFormers, PaddleNLP and transformers name their saves so."""
+"""The Trainers of PaddleFormers, PaddleNLP and transformers start their saves' names with this."""
 EXPORT_SERIES = "hf_checkpoint"
 """PaddleFormers exports its weights in Hugging Face's form under this name, beside its saves."""
 
@@ -28,10 +28,10 @@ class SaveName(NamedTuple):
     """This is what the name of a save's folder tells."""
 
     series: str
-    """`series` is the name without its numbers. One job gives all its saves the same."""
+    """`series` is the name without its numbers. All the saves of one job are in the same series."""
     progress: Progress
     is_temporary: bool
-    """This is set for a name such as tmp-checkpoint-500, which a job changes once it has saved."""
+    """This is set for a name such as tmp-checkpoint-500, which a job renames once it has saved."""
 
 
 def parse_save_name(name: str) -> SaveName | None:

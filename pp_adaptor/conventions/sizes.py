@@ -1,8 +1,8 @@
 """This module works out the sizes that a family file states in terms of a model's config.
 
 A *formula* has whole numbers and settings, joined by `*`, `/` and `+`, as in
-`2 * linear_num_key_heads * linear_key_head_dim`. A setting is the language model's, unless the key
-of a nested config stands before it: `vision_config.num_heads`.
+`2 * linear_num_key_heads * linear_key_head_dim`. A setting is read from the language model's
+config, unless it starts with the key of a nested config, as in `vision_config.num_heads`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _FACTOR = re.compile(r"(?P<sign>[*/]?)\s*(?P<operand>[\w.]+)")
 
 
 def check_formulas(formulas: list[str]) -> None:
-    """Raises the ValueError by which a schema refuses a field, if one of these is no formula."""
+    """Raises ValueError for a malformed formula, which makes the schema refuse the field."""
     for formula in formulas:
         if not _FORMULA.fullmatch(formula):
             raise ValueError(f"{formula!r} is not numbers and settings, joined by *, / and +")

@@ -1,4 +1,7 @@
-"""Says what the optimizer's slots hold. A slot is a tensor that it keeps for each parameter."""
+"""Says what optimizer slots hold. A slot is a tensor that the optimizer keeps per parameter.
+
+A *role* is a slot's name, such as `moment2_0`.
+"""
 
 _SECOND_MOMENT_PREFIXES = ("moment2", "mean_square", "_avg_squared")
 """These are the slots of Adam and Lamb, of RMSProp, and of Adadelta."""

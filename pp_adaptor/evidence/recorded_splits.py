@@ -1,4 +1,4 @@
-"""Passes the splits that a job's own model has shown from one conversion to the next.
+"""Passes the splits that were found by running a job's model from one conversion to the next.
 
 A *split* says how tensor parallelism divides one tensor. The target's manifest lists them by key,
 so that neither `verify` nor a later conversion needs the model or a family file.
@@ -26,12 +26,15 @@ def list_keyed_splits(model: Model) -> list[KeyedSplit]:
 
 
 def restore_splits(model: Model, keyed_splits: Sequence[KeyedSplit]) -> Model:
-    """Gives the parameters their recorded splits. A family that the user names outranks a guess."""
+    """Gives the parameters their recorded splits.
+
+    If the user has named a family, splits that were not proved are ignored in favour of its rules.
+    """
     split_by_key = {}
     for record in keyed_splits:
         split = record.split
         if split.is_proved:
-            # A split that has a reason all the same was another at the other degree that was run.
+            # A proved split has a `reason` only if the run at the other degree found another split.
             split = replace(split, basis="assumed" if split.reason else "recorded")
         if record.split.is_proved or not model.family.is_given:
             split_by_key.update(dict.fromkeys(record.keys, split))

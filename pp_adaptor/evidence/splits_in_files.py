@@ -19,11 +19,11 @@ from ..model.splitting import TensorSplit
 from ..model.values import Reader
 
 _LEAST_DIFFERENCE_OF_PARTS = 0.5
-"""Tensors that differ by this fraction of their largest value are no copies that have drifted."""
+"""Tensors that differ by this fraction of their largest value are parts, and not drifted copies."""
 
 
 def add_splits_shown_by_files(model: Model, job: Job, splits: Splits, reader: Reader) -> Model:
-    """Gives a split to each parameter that has none, nor a family's rule, if the files show it."""
+    """Adds the split that the files show to each parameter that has no split and no family rule."""
     if job.mp.value == 1:
         return model
     values = _RankValues(model, reader)
@@ -47,24 +47,26 @@ class _RankValues:
         self._verdict_by_pattern: dict[tuple[str, Shape], bool | None] = {}
 
     def find_split(self, key: str, parameter: Parameter) -> TensorSplit | None:
+        """Returns the split that the ranks' values show, or None if they do not show it."""
         sublayer, _, leaf = key.rpartition(".")
         is_split = self._is_split(key)
         if is_split is False or (leaf == "bias" and self._is_split(f"{sublayer}.weight") is False):
-            return TensorSplit(None, "given")
+            return TensorSplit(axis=None, basis="given")
         if is_split and len(parameter.shape) == 1:
-            return TensorSplit(0, "given")
+            return TensorSplit(axis=0, basis="given")
         if is_split and leaf == "weight" and len(parameter.shape) == 2:
             # A Linear's bias has a value for each output, and so is split only with the columns.
             is_bias_split = self._is_split(f"{sublayer}.bias")
             if is_bias_split is not None:
-                return TensorSplit(1 if is_bias_split else 0, "given")
+                return TensorSplit(axis=1 if is_bias_split else 0, basis="given")
         return None
 
     def _is_split(self, key: str) -> bool | None:
+        """Returns None if there is no such key, or if its values do not show the answer."""
         parameter = self._parameter_by_key.get(key)
         if parameter is None:
             return None
-        # The values have to be read, so one tensor stands for those like it in other blocks.
+        # Reading values is costly, so one verdict serves for the same tensor in every block.
         pattern = (mask_numbers(key), parameter.shape)
         if self._verdict_by_pattern.get(pattern) is None:
             self._verdict_by_pattern[pattern] = _are_parts(parameter, self._reader)
@@ -72,7 +74,7 @@ class _RankValues:
 
 
 def _are_parts(parameter: Parameter, reader: Reader) -> bool | None:
-    """Tells whether the ranks hold parts, and not copies, or returns None if values cannot show."""
+    """Returns True if the ranks hold parts, False if they hold copies, or None if it is unclear."""
     first, *others = parameter.state.get(WEIGHT, (parameter.main_tensor,))
     if not others:
         return None

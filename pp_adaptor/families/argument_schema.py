@@ -21,7 +21,7 @@ A value may have several words, as `stage2 offload` does. An item such as "a b" 
 
 @dataclass(frozen=True)
 class Case:
-    """A case is one answer to a question about a job. The first whose condition holds is taken."""
+    """A case is one answer to a question about a job. We take the first case that holds."""
 
     answer: str
     when: Condition = field(default_factory=dict)
@@ -38,7 +38,7 @@ class SwitchRule:
 
 @dataclass(frozen=True)
 class Spelling:
-    """A spelling is one way to write a job's arguments. A library may have changed its own."""
+    """A spelling is one way to write a job's arguments. A library's releases may differ in it."""
 
     extends: str = ""
     """This names a library, whose first spelling supplies every field that is not set here."""
@@ -82,17 +82,17 @@ class Spelling:
     unsupported: list[Condition] = field(default_factory=list)
     """Under any of these, pp-adapt cannot tell what the job loads in any layout."""
     holds_at_one: dict[str, list[Condition]] = field(default_factory=dict)
-    """Under any of a degree's conditions, the job refuses to start with that degree above 1."""
+    """For each degree, these are the conditions under which the job requires it to be 1."""
     switch_rules: list[SwitchRule] = field(default_factory=list)
     needs_hybrid: list[Condition] = field(default_factory=list)
     """Under any of these, the job refuses to start unless some degree besides dp is above 1."""
     architectures_without_plain_dp: list[str] = field(default_factory=list)
-    """A model whose class has one of these in its name takes dp only to deal its experts over."""
+    """A model whose class name contains one of these uses dp only to distribute its experts."""
     evaluates: list[Condition] = field(default_factory=list)
     """Under any of these, a job with a pipeline must evaluate in its own micro-batch size."""
 
     shards_over_remaining_ranks: bool = False
-    """This is set if a job that shards, and names no sharding degree, shards over all it can."""
+    """This is set if a job that shards, but names no sharding degree, uses all remaining ranks."""
     ep_divides_sharding: bool = False
     """This is set if experts are dealt over sharding ranks alone, and not over mp ranks too."""
     builds_plain_model_on_one_stage: bool = False

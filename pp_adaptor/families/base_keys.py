@@ -2,9 +2,8 @@
 
 PEFT names a tensor as the loaded model does. But transformers changes a model as it loads it: it
 moves the towers of a multimodal model, and makes one *stack* of each weight of a layer's experts.
-The base's files have the tensors as they were before that. No family is needed to find them.
-
-Keys are *plain* here: as the family spells them, or as they were saved if there is none.
+The base's files hold the tensors as they were before loading. No family is needed to find them.
+Keys are *plain* here: as the model's family spells them, or as saved if it has no family.
 """
 
 from __future__ import annotations
@@ -20,7 +19,7 @@ from ..errors import InputError, list_some
 from ..model.boxes import Shape
 from ..model.model import Model
 
-# Each pair is a part of a loaded model's key, and what some models' files have in its place.
+# Each pair is a substring of a loaded model's key, and what some models' files have in its place.
 _STORED_WORDS = (
     (".mlp.", ".block_sparse_moe."),
     (".router.weight", ".router.layer.weight"),
@@ -37,20 +36,20 @@ _USUAL_SUBLAYERS = {
 }
 _NUMBERED_SUBLAYERS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 _STACK_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
-"""A module of transformers makes its stacks in this order, and PEFT wraps them in it."""
+"""A transformers module creates its stacks in this order, and PEFT wraps them in the same order."""
 _WRAPPED = ".base_layer"
 _MERGE_IN_PEFT = "Check that the source is the adapter's base. If it is, merge the two in PEFT."
 
 
 class Stack(NamedTuple):
-    """A stack is a target parameter with a matrix for each expert, and says how the base has it."""
+    """This describes how the base stores a target parameter that has a matrix for each expert."""
 
     name: str
-    """`name` is the loaded model's name for it."""
+    """`name` is the parameter's name in the loaded model."""
     key: str
     """`key` is the base's key for the stack, or else for the list of its experts."""
     shape: Shape = ()
-    """`shape` is set if the base holds the stack as one tensor."""
+    """`shape` is the stack's shape if the base holds it as one tensor, and is empty otherwise."""
     sublayers: tuple[str, ...] = ()
     """Otherwise each expert has these linear layers, whose outputs lie end to end in the stack."""
 
@@ -73,7 +72,7 @@ class BaseKeys:
         return key in self._shapes
 
     def find_key(self, adapter_key: str) -> str:
-        """Returns the base's key for a tensor of the adapter, or the same key if it has none."""
+        """Returns the base's key for a tensor of the adapter, or `adapter_key` if none matches."""
         key = self._look_up(adapter_key) or adapter_key
         rival = self._adapter_key_by_key.setdefault(key, adapter_key)
         if rival != adapter_key:
@@ -103,9 +102,10 @@ class BaseKeys:
     def find_stacks(self, plain_keys: Mapping[str, str], config: Config) -> dict[str, Stack]:
         """Returns the stack that each pair of factors adapts, for those pairs that adapt one.
 
-        `plain_keys` are the adapter's. A pair goes by the `<module>.weight` that its keys imply,
-        which does not name the stack. PEFT wraps the module once for each of its stacks, so that
-        the key of the first stack has `.base_layer` most often, and that of the last has none.
+        `plain_keys` maps the adapter's keys to plain keys. The result is keyed by the
+        `<module>.weight` that a pair's keys imply, which does not name the stack. PEFT wraps the
+        module once for each of its stacks, and each wrapper adds `.base_layer` to the keys inside
+        it. So the first stack has the longest key, and the last stack's key has no `.base_layer`.
         """
         adapted_keys = {}
         for key, plain_key in plain_keys.items():
@@ -113,15 +113,16 @@ class BaseKeys:
             plain_factor = parse_factor_key(plain_key)
             if factor and plain_factor:
                 adapted_keys[factor.weight] = plain_factor.weight
-        names = {name.rpartition(".")[2] for name in peft_keys.list_target_parameters(config)}
+        target_parameters = peft_keys.list_target_parameters(config)
+        names = {name.rpartition(".")[2] for name in target_parameters}
         names.discard("weight")
         wrappers_by_module = defaultdict(list)
         for key in sorted(adapted_keys, key=len, reverse=True):
-            wrappers_by_module[_name_module(key)].append(key)
+            wrappers_by_module[_get_module_name(key)].append(key)
 
         stack_by_key: dict[str, Stack] = {}
         for module, wrappers in wrappers_by_module.items():
-            plain_module = _name_module(adapted_keys[wrappers[0]])
+            plain_module = _get_module_name(adapted_keys[wrappers[0]])
             stacks = {}
             for name in names:
                 full_name = f"{module}.{name}"
@@ -139,12 +140,13 @@ class BaseKeys:
         return stack_by_key
 
     def _find_stack(self, full_name: str, module: str, name: str) -> Stack | None:
+        """Looks for a stack in the base, first as one tensor and then as separate experts."""
         key = self._look_up(f"{module}.{name}")
         if key and len(self._shapes[key]) == 3:
             return Stack(full_name, key, shape=self._shapes[key])
         for sublayers in (_USUAL_SUBLAYERS, _NUMBERED_SUBLAYERS):
             (last_sublayer,) = sublayers["down_proj"]
-            ending = f".0.{last_sublayer}.weight"
+            ending = f".0.{last_sublayer}.weight"  # This is the down projection of expert 0.
             key = self._look_up(module + ending)
             if key and name in sublayers:
                 return Stack(full_name, key.removesuffix(ending), sublayers=sublayers[name])
@@ -154,7 +156,7 @@ class BaseKeys:
         return None
 
 
-def _name_module(weight_key: str) -> str:
+def _get_module_name(weight_key: str) -> str:
     return weight_key.removesuffix(".weight").replace(_WRAPPED, "")
 
 
@@ -179,6 +181,7 @@ def _strip_containers(key: str) -> str:
     """Returns a key without the modules that transformers adds, drops or moves as it loads."""
     words = key.removeprefix("transformer.").split(".")
     words = [word for word in words if word not in ("model", "language_model")]
-    # In first place, `vision_model` is the tower itself, and tells it from the language model.
+    # As the first component, `vision_model` is the tower itself, which distinguishes its keys from
+    # the language model's. Anywhere else it is only a container.
     inner_words = [word for word in words[1:] if word != "vision_model"]
     return ".".join(words[:1] + inner_words)

@@ -4,8 +4,8 @@ A *split* says how tensor parallelism (mp) divides one tensor. A *rule* gives a 
 whose ends match a *pattern*, and usually covers a whole sublayer. Each rule here gets the shortest
 pattern that covers nothing with another split, so blocks that differ get rules of their own.
 
-Passing a file as --family vouches for it. So where a split is unknown, or only assumed, the rule
-says CHOOSE, and the file cannot be used until someone has.
+Passing a file as --family vouches for its rules. So where a split is unknown, or only assumed, the
+rule says CHOOSE, and the file cannot be used until the user has replaced that with a split.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from .family import USUAL_LEAVES, Family, Match, score_match
 from .splits import Splits
 
 _CHOOSE = "split: CHOOSE"
+# For each word that a rule's `split` may be, these are the tensors of a sublayer that it splits.
 _SPLIT_LEAVES_BY_WORD = {
     "replicated": (),
     "column": ("weight", "bias", "lora_B"),
@@ -31,7 +32,7 @@ _SPLIT_LEAVES_BY_WORD = {
 
 
 class _Subject(NamedTuple):
-    """A subject is what one rule is about: a sublayer, or a tensor that needs its own."""
+    """A subject is what one rule is about: a sublayer, or a tensor that needs its own rule."""
 
     path: str
     path_in_layer: str
@@ -97,6 +98,7 @@ def _does_cover(pattern: str, subject: _Subject) -> bool:
 
 
 def _outranks_family(pattern: str, subject: _Subject, family: Family | None) -> bool:
+    """Tells whether no rule of the extended family matches the subject better than this pattern."""
     for key in subject.keys:
         match = family.match(key) if family else None
         if match and score_match(match) > score_match(
@@ -118,7 +120,8 @@ class _SubjectMaker:
             parameters_by_sublayer = defaultdict(list)
             for parameter in layer.parameters:
                 sublayer, _, leaf = parameter.key.rpartition(".")
-                # A sublayer's rule covers neither other tensors, nor quantised ones.
+                # A sublayer's rule covers only usual leaves, such as its weight, and no quantised
+                # tensors. Any other tensor forms a group of its own, under its whole key.
                 is_usual = leaf in USUAL_LEAVES and parameter.main_tensor.dtype in FLOATS
                 parameters_by_sublayer[sublayer if is_usual else parameter.key].append(parameter)
             for path, parameters in parameters_by_sublayer.items():
@@ -151,6 +154,7 @@ class _SubjectMaker:
         return _Subject(path, path_in_layer, path in by_key, fields, comment, keys, needs_rule)
 
     def _does_family_suffice(self, key: str, parameter: Parameter) -> bool:
+        """Tells whether the extended family already gives this tensor the right split."""
         split = parameter.split
         if split is None or (split.basis == "given" and split.reason):
             return self._splits.find_family_rule(key, parameter) is not None
@@ -162,7 +166,10 @@ class _SubjectMaker:
         return keeps_whole and split.has_order_of(family_split)
 
     def _describe_sublayer(self, by_key: dict[str, Parameter]) -> str | None:
-        """Returns the fields of a rule that gives each of these tensors its split, if one does."""
+        """Returns the fields of one rule that gives each of these tensors its split.
+
+        It returns _CHOOSE if a split is unknown or not proved, and None if no single rule fits.
+        """
         splits = [p.split for p in by_key.values() if p.split and not p.split.reason]
         if len(splits) < len(by_key):
             return _CHOOSE
@@ -190,6 +197,7 @@ class _SubjectMaker:
 
 
 def _does_word_fit(word: str, parameter_by_key: dict[str, Parameter]) -> bool:
+    """Tells whether `split: <word>` would split each tensor of a sublayer on its known axis."""
     for key, parameter in parameter_by_key.items():
         axis = None
         if key.rpartition(".")[2] in _SPLIT_LEAVES_BY_WORD[word] and parameter.shape:
@@ -213,9 +221,9 @@ def _describe_options(split: TensorSplit) -> str:
 
 
 def _find_vocabulary_keys(model: Model) -> set[str]:
-    """Returns the keys of all the tensors that run over the vocabulary, or none if that is unsure.
+    """Returns the keys of all tensors with a vocabulary axis, or an empty set if we are unsure.
 
-    --dst_vocab_size would resize just the tensors that a file marks, so it must mark all or none.
+    --dst_vocab_size resizes only the tensors that a family file marks, so we mark all or none.
     """
     splits = {key: parameter.split for key, parameter in model.parameters() if parameter.split}
     padded_keys = {key for key, split in splits.items() if split.vocabulary_axis is not None}
@@ -224,6 +232,8 @@ def _find_vocabulary_keys(model: Model) -> set[str]:
     if padded_keys or not is_table or table.split is None or table.split.axis != 0:
         return padded_keys
 
+    # No split names a vocabulary axis, so we look for axes as long as the table. We trust such a
+    # match only in the table itself and in the last layer.
     size = table.split.compute_whole_shape(table.shape, table.part_count)[0]
     last_layer = model.layers[-1]
     usual_keys = {first_key, *(last_layer.prefix + p.key for p in last_layer.parameters)}

@@ -1,7 +1,7 @@
 """Gives the keys of a job's YAML or JSON file new values, and keeps the rest of the file as it is.
 
 A YAML file is parsed only as far as ruamel.yaml's *nodes*. These keep the comments, the order and
-the quotes, and each value stays the text that it was. So `1e-5` and `yes` mean to the job what they
+the quotes, and each value keeps its original text. So `1e-5` and `yes` mean to the job what they
 meant before, though versions 1.1 and 1.2 of YAML disagree on them.
 """
 
@@ -40,7 +40,7 @@ _JSON_INDENT = re.compile(r'^[ \t]+(?=")', re.MULTILINE)
 
 
 def rewrite_job_file(path: Path, changes: Changes) -> bytes:
-    """Returns the file's bytes with these changes. A key that it lacks is added to its section."""
+    """Returns the file's bytes with these changes. A missing key is added to its section."""
     data = read_small_file(path)
     # JSON and YAML allow the same encodings, and mark them in the same ways.
     encoding = json.detect_encoding(data)
@@ -55,7 +55,7 @@ def rewrite_job_file(path: Path, changes: Changes) -> bytes:
 
 
 def _apply_to_values(values: dict[str, Any], changes: Changes) -> dict[str, Any]:
-    """Returns the values with the changes. A section is copied, since an alias may share it."""
+    """Returns the values with the changes. We copy sections, since YAML aliases may share them."""
     new_values = dict(values)
     for key, value in changes.items():
         name, _, rest = key.partition(".")
@@ -87,7 +87,7 @@ def _rewrite_yaml(path: Path, text: str, changes: Changes) -> str:
         for key, value in changes.items():
             _set_value(root, key, value)
         round_trip.serialize(root, output)
-        # The libraries read their jobs with PyYAML, so that is the judge of what a file means.
+        # The libraries read job files with PyYAML, so we check the result with PyYAML too.
         expected_values = _apply_to_values(yaml.safe_load(text), changes)
         new_values = yaml.safe_load(output.getvalue())
     except (YAMLError, yaml.YAMLError) as error:
@@ -116,7 +116,7 @@ def _set_value(section: MappingNode, key: str, value: Value) -> None:
     if not places:
         places = [len(section.value)]
         section.value.append((_make_scalar(name), ScalarNode(_TAG_PREFIX + "null", "")))
-    place = places[-1]  # Of a key that is there twice, the last one counts.
+    place = places[-1]  # If a key is repeated, its last occurrence counts.
     key_node, old_node = section.value[place]
 
     new_node: Node
@@ -132,7 +132,7 @@ def _set_value(section: MappingNode, key: str, value: Value) -> None:
 
 
 def _make_scalar(value: Value, old_node: Node | None = None) -> ScalarNode:
-    """Returns a node for the value, with the comment of the node that it replaces, and its look."""
+    """Returns a node for the value, with the comment, quotes and capitalisation of the old node."""
     comment = old_node.comment if old_node else None
     old_text = old_node.value if isinstance(old_node, ScalarNode) else ""
     if isinstance(value, bool):

@@ -1,7 +1,8 @@
 """Finds what stands out among a checkpoint's figures.
 
 A *role* says what a tensor is to its parameter: the weight, the master weight, or a *slot* of the
-optimizer. A *kind* is what a tensor shares with its like in the other layers.
+optimizer. A *kind* is a tensor's key within its layer, such as `mlp.experts.*.up_proj`. A tensor is
+compared with those of the same kind in the other layers. A `Fault` counts bad values in one file.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class _Typical(NamedTuple):
 
 class _Outlier(NamedTuple):
     excess: float
-    """The excess is how many times the tensor is past the limit."""
+    """The excess is the factor by which the tensor is past the limit."""
     anomaly: Anomaly
 
 
@@ -54,13 +55,14 @@ def describe_faults(
             place = f", in {name_relatively(fault.path, folder)}"
         if rank:
             place += f" (rank {rank})"
-        for problem, contents in _list_contents(fault):
+        for problem, contents in _list_problems(fault):
             text = f"{subject} holds {contents}{place}"
             file = fault.path or None
             yield Anomaly(problem=problem, key=key, role=role, text=text, file=file, rank=rank)
 
 
-def _list_contents(fault: Fault) -> Iterator[tuple[Problem, str]]:
+def _list_problems(fault: Fault) -> Iterator[tuple[Problem, str]]:
+    """Yields each problem of a fault, with a text that counts its values, such as "3 NaN"."""
     counts = []
     if fault.nan:
         counts.append(f"{fault.nan:,} NaN")
@@ -119,7 +121,7 @@ def _find_outliers_of_kind(tensors_by_layer: Mapping[int, list[TensorStats]]) ->
             least_rms = typical.rms
         for tensor in tensors:
             outlier = _judge_if_large(tensor, typical)
-            # Of just two layers either may be the odd one, so only the larger is named.
+            # With only two layers, either may be the outlier, so we report only the larger.
             if outlier is None and len(others) > 1:
                 outlier = _judge_if_small(tensor, least_rms)
             if outlier is not None:
@@ -134,7 +136,7 @@ def _judge_if_large(tensor: TensorStats, typical: _Typical) -> _Outlier | None:
     if typical.rms == 0:
         return None
     rms_factor = WEIGHT_RMS_FACTOR if tensor.role in (WEIGHT, MASTER) else SLOT_RMS_FACTOR
-    # A second moment holds squares, so its root is what compares with the limits.
+    # A second moment holds squares, so we compare its square root with the limits.
     exponent = 0.5 if is_second_moment(tensor.role) else 1
     excess = (tensor.rms / typical.rms) ** exponent / rms_factor
     if excess > 1:
@@ -167,8 +169,9 @@ def find_untrained_experts(
 ) -> list[Anomaly]:
     """Returns an anomaly for each layer with experts that no gradient has ever reached.
 
-    Such an expert's slots are all zero, or it has none. A *stack* is one tensor that holds all of
-    a layer's experts. For each, `moved_experts_by_stack` says whose slots are not all zero.
+    Such an expert's slots are all zero, or it has none. An expert with a nonzero slot has *moved*.
+    A *stack* is one tensor that holds all of a layer's experts. `moved_experts_by_stack` has a flag
+    for each expert of each stack.
     """
     keys_with_slots = {tensor.key for tensor in tensors if holds_gradients(tensor.role)}
     moved_keys = {

@@ -1,4 +1,4 @@
-"""Cuts lazy tensors of one shape alike into blocks, and reads those with few calls.
+"""Cuts lazy tensors of the same shape into matching blocks, and reads a block with few calls.
 
 A lazy tensor is filled by *pieces*, each a strided view of a file. No figure depends on the order
 of a tensor's elements, so they may be taken in whichever order the files have them.
@@ -17,7 +17,7 @@ BLOCK_LENGTH = 1 << 20
 
 
 def cut_alike(tensors: Sequence[Tensor], length: int) -> Iterator[Sequence[Tensor]]:
-    """Yields the same part of each tensor, for parts of at most `length` elements."""
+    """Yields lists with the same slice of each tensor. A slice has at most `length` elements."""
     if tensors[0].size <= length:
         yield tensors
         return
@@ -38,10 +38,11 @@ def read_block(reader: Reader, block: Tensor) -> Values:
     """Returns a block's values as a flat array."""
     if len(block.pieces) < 2:
         return reader.read_values(block).reshape(-1)
-    # The pieces of a fused weight lie among each other, so each would read the others' bytes too.
+    # The pieces of a fused weight are interleaved in the file, so each piece's read would cover the
+    # other pieces' bytes too. We load the shared ranges once instead.
     reader.preload_spans(_merge_overlapping_spans(block))
     values = reader.read_values(block).reshape(-1)
-    reader.preload_spans(())
+    reader.preload_spans(())  # This frees the preloaded bytes.
     return values
 
 

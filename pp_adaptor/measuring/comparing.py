@@ -1,7 +1,7 @@
 """Computes how far a tensor B lies from a tensor A, for `diff`. This runs in the workers.
 
 A *block* is as much of a tensor as is read at once, and a *strip* as much as stays in the cache.
-Finite floats of at most 32 bits, which is nearly all that checkpoints hold, take a quick way.
+Finite *narrow* floats, of at most 32 bits, are nearly all of a checkpoint, and take a fast path.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .readings import Reading
 
 _MOST_RATIO_OF_LIKE_NORMS = 4
 
-# Fresh memory for each strip would take longer than the arithmetic.
+# Allocating memory for each strip would take longer than the arithmetic.
 _BUFFER_A = np.empty(float64.STRIP_LENGTH, np.float64)
 _BUFFER_B = np.empty(float64.STRIP_LENGTH, np.float64)
 
@@ -47,8 +47,9 @@ def _compare_finite_floats(strip_a: Values, strip_b: Values) -> Change | None:
     has_like_norms = max(norm_a, norm_b) < _MOST_RATIO_OF_LIKE_NORMS * min(norm_a, norm_b)
     product = 0.0 if has_like_norms else float64.sum_products(a, b)
 
-    # The distance could be had from the norms and the product, but a small one would lose its
-    # digits. The other way round, the product loses none that matter unless the norms are unlike.
+    # We could derive the distance from the norms and the dot product, but a small distance would
+    # lose its precision. So we compute the distance, and derive the dot product from it. That is
+    # precise enough unless the norms are far apart, in which case it was computed directly above.
     differences = np.subtract(b, a, out=b)
     distance = math.sqrt(float64.sum_products(differences, differences))
     if has_like_norms:
@@ -62,7 +63,7 @@ def _compare_any(strip_a: Values, strip_b: Values) -> Change:
     a = float64.widen(strip_a)
     b = float64.widen(strip_b)
     are_finite = np.isfinite(a) & np.isfinite(b)
-    # A mask may hold the same infinity in both, which is no change. A NaN never equals another.
+    # A mask may hold the same infinity in A and B, which is not a change. A NaN always counts.
     non_finite_count = int(np.count_nonzero(~are_finite & (a != b)))
     a = a[are_finite]
     b = b[are_finite]

@@ -1,7 +1,7 @@
 """Lists the copies of tensors that a checkpoint's files hold beside those that are measured.
 
 Tensor-parallel ranks, sharding ranks and pipeline stages may each save their own copy of a tensor.
-One of them stands for the tensor, but a NaN in any other would spoil a resumed job just as well.
+Only one copy is measured, but a NaN in any other would spoil a resumed job just as well.
 """
 
 from __future__ import annotations
@@ -15,7 +15,10 @@ from ..model.model import WEIGHT
 from ..model.tensor import InFile, InText, Piece, Tensor
 
 _Origin = tuple[InFile | InText | int, int]
-"""An origin is where a piece of a tensor starts in its store. A join keeps each part's."""
+"""An origin is the store and the offset at which a piece of a tensor starts.
+
+A joined tensor keeps the origins of its parts, so they show which saved tensors were measured.
+"""
 
 
 class LabelledTensor(NamedTuple):
@@ -29,10 +32,11 @@ def list_unmeasured_copies(
 ) -> list[LabelledTensor]:
     """Returns the source's tensors that are no part of the measured ones, with their labels."""
     groups = [group for group in _group_saved_tensors(source) if len(group) > 1]
+    # A saved tensor's label is the key and role under which it was measured, or None if it was not.
     label_by_origin: dict[_Origin | None, tuple[str, str] | None] = {
         _find_origin(saved.tensor): None for group in groups for saved in group
     }
-    label_by_origin.pop(None, None)
+    label_by_origin.pop(None, None)  # A tensor without pieces has no origin.
     for key, tensor_by_role in measured.items():
         for role, tensor in tensor_by_role.items():
             for piece_origin in map(_find_origin_of_piece, tensor.pieces):
@@ -43,6 +47,7 @@ def list_unmeasured_copies(
     for group in groups:
         origins = [_find_origin(saved.tensor) for saved in group]
         labels = [label_by_origin.get(origin) for origin in origins]
+        # A copy is reported under the label of the group's measured tensor, if there is one.
         key, role = next(filter(None, labels), (group[0].key, group[0].role))
         for saved, origin, label in zip(group, origins, labels):
             if origin is not None and label is None:
@@ -75,5 +80,5 @@ def _find_origin(tensor: Tensor) -> _Origin | None:
 def _find_origin_of_piece(piece: Piece) -> _Origin:
     if isinstance(piece.store, InFile | InText):
         return piece.store, piece.offset
-    # Small arrays are held in memory, where two of equal bytes are still two arrays.
+    # Small arrays are held in memory. We use their identity, since two may have equal bytes.
     return id(piece.store), piece.offset

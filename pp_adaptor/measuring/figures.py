@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 
 class Fault(Struct, frozen=True, array_like=True, gc=False):
-    """A fault counts the values in one file that no sound training gives."""
+    """A fault counts the values in one file that healthy training never produces."""
 
     path: str
     """`path` is empty for values that are not read straight from a file."""
     nan: int
     inf: int
     negative: int
+    """Negative values are counted only in a second moment."""
     small_array: bytes = b""
     """These are the bytes of the array, if it is so small that the index holds it in memory."""
 
@@ -35,7 +36,7 @@ class Figures(Struct, frozen=True, array_like=True, gc=False):
     nan: int = 0
     inf: int = 0
     misrounded: int = 0
-    """This many values of a weight are not the rounding of its master weight's."""
+    """This many values of a weight differ from the rounded values of its master weight."""
     faults: tuple[Fault, ...] = ()
 
     @property
@@ -62,7 +63,7 @@ class Change(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def relative_change(self) -> float:
-        """This is the distance over A's norm. It is infinite for zeros that have moved."""
+        """This is the distance over A's norm. It is infinite if A is all zero and B is not."""
         if self.distance == 0:
             return 0.0
         if self.norm_a == 0:

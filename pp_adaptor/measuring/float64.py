@@ -19,7 +19,7 @@ STRIP_LENGTH = 1 << 16
 NARROW_FLOATS = ("bfloat16", "float16", "float32")
 
 _DOT_LENGTH = 1 << 13
-"""OpenBLAS gives a much longer product to its own threads, which would compete with the workers."""
+"""OpenBLAS runs a much longer dot product on its own threads, which compete with our workers."""
 
 
 def cut_into_strips(values: Values) -> Iterator[Values]:
@@ -40,7 +40,7 @@ def widen_strip(strip: Values, buffer: Values) -> Values:
 
 @cache
 def _tabulate_float16() -> Values:
-    """Returns the value of each of the patterns of 16 bits."""
+    """Returns a table of the float64 value of every float16, indexed by its bits."""
     return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 

@@ -21,7 +21,7 @@ class Place(NamedTuple):
     layer: int | None
     """This is the number of its transformer layer, if it is in one."""
     kind: str
-    """The kind is what it shares with its like in other layers, such as `mlp.experts.*.up_proj`."""
+    """The kind is its key within the layer, such as `mlp.experts.*.up_proj`, or else its key."""
 
     @property
     def layer_name(self) -> str:

@@ -1,4 +1,4 @@
-"""Has the worker pool read and measure tensors.
+"""Reads and measures tensors in a pool of workers.
 
 A *reading* is some tensors of one shape that are measured side by side. A large one is cut into
 *portions*, and an *order* is the portions that a worker gets at once. The cuts depend only on the
@@ -55,7 +55,7 @@ class _Reply(Struct, Generic[Result], frozen=True, array_like=True):
 class MeasuringPool(Generic[Result]):
     """This is a pool of workers that each apply one function to the readings that they are sent.
 
-    It forks at once, so it is best made before any checkpoint is indexed.
+    It forks its workers immediately, so it is best created before any checkpoint is indexed.
     """
 
     def __init__(
@@ -107,6 +107,6 @@ def _execute_order(measure: Callable[[Reader, Reading], Result], order: bytes) -
         with refusing_unreadable_files(), Reader() as reader, np.errstate(all="ignore"):
             results = [(p.reading_number, measure(reader, p.reading)) for p in portions]
     except AdaptError as error:
-        return msgspec.msgpack.encode(_Reply([], 0, str(error)))
+        return msgspec.msgpack.encode(_Reply(results=[], nbytes=0, problem=str(error)))
     nbytes = sum(portion.reading.nbytes for portion in portions)
     return msgspec.msgpack.encode(_Reply(results, nbytes))

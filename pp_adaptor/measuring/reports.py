@@ -59,7 +59,7 @@ class Anomaly:
     key: str
     role: str | None
     text: str
-    """`text` says all of it in one line."""
+    """`text` describes the whole anomaly in one line."""
     file: str | None = None
     rank: str | None = None
     """`rank` is such as "mp=1 sharding=0 pp=2", where the file's name shows it."""
@@ -126,7 +126,7 @@ class StepChange:
 class DiffReport:
     """This reports the change from checkpoint A to checkpoint B.
 
-    For a run, A and B are the two saves in a row between which the weights have moved most.
+    For a training run, A and B are the consecutive saves between which the weights changed most.
     """
 
     a: list[str]

@@ -1,7 +1,7 @@
-"""Finds the files of small arrays that hold a fault.
+"""Finds which file a small array with a fault, such as a NaN, came from.
 
-The pickle reader keeps an array of a few bytes in memory, and not as a place in its file. So its
-file is looked for afterwards, by those bytes, and only if there is a fault to report.
+The pickle reader keeps an array of a few bytes in memory, and does not record its file. So we
+search for the file afterwards by the array's bytes, and only if there is a fault to report.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Computes a tensor's figures for `stats`. This runs in the workers.
 
 A *block* is as much of a tensor as is read at once, and a *strip* as much as stays in the cache.
-Finite floats of at most 32 bits, which is nearly all that checkpoints hold, take a quick way.
+Finite *narrow* floats, of at most 32 bits, are nearly all of a checkpoint, and take a fast path.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .blocks import BLOCK_LENGTH, cut_alike, read_block
 from .figures import Fault, Figures, combine_figures, merge_faults
 from .readings import Reading
 
-# Fresh memory for each strip would take longer than the arithmetic.
+# Allocating memory for each strip would take longer than the arithmetic.
 _WIDE_BUFFER = np.empty(float64.STRIP_LENGTH, np.float64)
 _BITS_BUFFER = np.empty(float64.STRIP_LENGTH, np.uint32)
 
@@ -54,8 +54,8 @@ def _survey_block(block: Tensor, values: Values, is_second_moment: bool) -> Figu
 def _survey_sound_floats(values: Values, is_second_moment: bool) -> Figures | None:
     """Returns the figures of narrow floats, or None if there may be a fault among them.
 
-    Without its sign bit, a float's bits are in the order of its magnitude, and integers are quicker
-    to compare than 16-bit floats.
+    Without the sign bit, floats sort by magnitude in the same order as their bits do as integers.
+    We compare the integers, which is quicker than comparing 16-bit floats.
     """
     bits_dtype = np.dtype(f"u{values.itemsize}")
     all_but_sign_bit = (1 << (8 * values.itemsize - 1)) - 1
@@ -65,7 +65,8 @@ def _survey_sound_floats(values: Values, is_second_moment: bool) -> Figures | No
     nonzero_count = 0
     for strip in float64.cut_into_strips(values):
         magnitudes = strip.view(bits_dtype)
-        if not is_second_moment:  # A second moment keeps its sign bit, which gives it away below.
+        # A second moment keeps its sign bit, so that a negative value shows up in `largest_bits`.
+        if not is_second_moment:
             magnitudes = np.bitwise_and(
                 magnitudes, all_but_sign_bit, out=magnitudes_buffer[: strip.size]
             )
@@ -76,7 +77,12 @@ def _survey_sound_floats(values: Values, is_second_moment: bool) -> Figures | No
     if not math.isfinite(sum_of_squares) or largest_bits > all_but_sign_bit:
         return None
     max_abs = float(np.array(largest_bits, bits_dtype).view(values.dtype))
-    return Figures(values.size, math.sqrt(sum_of_squares), max_abs, values.size - nonzero_count)
+    return Figures(
+        size=values.size,
+        norm=math.sqrt(sum_of_squares),
+        max_abs=max_abs,
+        zeros=values.size - nonzero_count,
+    )
 
 
 def _survey_any(strip: Values) -> Figures:
@@ -111,7 +117,7 @@ def _locate_faults(block: Tensor, values: Values, is_second_moment: bool) -> tup
 
 
 def _count_misrounded(weight: Values, master: Values, has_nan: bool) -> int:
-    """Counts the places where the weight is not the nearest value of its type to the master's."""
+    """Counts the values of the weight that differ from the master rounded to the weight's type."""
     if has_nan:  # A NaN is a fault of its own, and has no rounding.
         are_numbers = ~np.isnan(weight) & ~np.isnan(master)
         weight = weight[are_numbers]

@@ -1,7 +1,7 @@
-"""Runs in a worker of the merge, and answers each *order* with a *receipt*.
+"""Runs in a worker that writes the target, and answers each *order* with a *receipt*.
 
-An order has one task, which is some of the target's bytes. There is a kind of order for each kind
-of storage: a local disk, a bucket, and a file system that takes only writes in order.
+An order holds one task, which is to write some of the target's bytes. There is a kind of order for
+each kind of storage: a local disk, a bucket, and a file system that allows only sequential writes.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Defines what the merge tells its caller while it writes the target, and at the end."""
+"""Defines what the *merge*, the stage that writes the target, reports to its caller."""
 
 from typing import NamedTuple, Protocol
 
@@ -7,10 +7,10 @@ class Progress(Protocol):
     """A progress object is told how far the writing has come."""
 
     def on_progress(self, done: int, total: int) -> None:
-        """Is called with the bytes that are written so far, and the bytes of the whole target."""
+        """Receives the number of bytes written so far, and the size of the whole target."""
 
     def on_writing_end(self) -> None:
-        """Is called when the writing stops, for whatever reason."""
+        """This is called when the writing stops, for whatever reason."""
 
 
 class MergeCounts(NamedTuple):

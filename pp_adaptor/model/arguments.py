@@ -5,7 +5,7 @@ setting that the file leaves out has its library's default here.
 
 The *world size* is the number of ranks, or GPUs, which is dp × sharding × mp × sep × pp. Expert
 and context parallelism (ep and cp) add no ranks. A launcher gives the world size, so a file does
-not state it. It leaves one degree *open* instead, which takes the ranks that remain.
+not state it. A file leaves one degree *open* instead, and that degree takes the remaining ranks.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Batch(Struct, frozen=True, kw_only=True):
 
 
 class NeededSwitch(Struct, frozen=True, kw_only=True):
-    """The job starts with `degree` above 1 only if the switch `name` is on, or else off."""
+    """The job starts with `degree` above 1 only if the switch `name` is set to `is_on`."""
 
     degree: str
     name: str
@@ -48,9 +48,9 @@ class JobArguments(Struct, frozen=True, kw_only=True):
     origin: str
     """This is the path of the file that they were read from, for messages."""
     libraries: tuple[str, ...]
-    """These libraries all take arguments that are spelled so. The likeliest comes first."""
+    """These libraries all accept the arguments as they are spelled. The likeliest comes first."""
     keys: dict[str, str] = {}
-    """For each setting, such as "mp", this is its key as the file spells it, or else would.
+    """This maps each setting, such as "mp", to its key in the file, or to the key it would have.
 
     A key inside a section has a path with dots, such as `Distributed.mp_degree`.
     """
@@ -59,7 +59,7 @@ class JobArguments(Struct, frozen=True, kw_only=True):
     """The file gives these settings itself. The others have their defaults."""
 
     written_keys: dict[str, str] = {}
-    """For each of the file's arguments, by its name in lower case, this is its key in the file."""
+    """This maps the lower-case name of each argument in the file to its key as written there."""
 
     degrees: Degrees = Degrees()
     """An open degree counts as 1 here."""
@@ -87,7 +87,7 @@ class JobArguments(Struct, frozen=True, kw_only=True):
     switches: frozenset[str] = frozenset()
     """These are the on-or-off arguments that are on, such as `use_expert_parallel`."""
     switches_off: frozenset[str] = frozenset()
-    """These are the ones that are turned off, and not merely left out."""
+    """These are the on-or-off arguments that are explicitly off, and not merely left out."""
 
     layout: str | None = None
     """The job resumes from checkpoints of this layout."""

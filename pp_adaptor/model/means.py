@@ -1,6 +1,7 @@
-"""This module computes a box of a weighted mean, whose *terms* are one tensor in several sources.
+"""This module computes a weighted mean of *terms*, which are the same tensor in several sources.
 
-The terms are read one after another, so the memory that it takes does not grow with their number.
+It computes one *box*, a rectangular slice of the tensor, at a time. The terms are read one after
+another, so memory does not grow with their number.
 """
 
 from __future__ import annotations
@@ -25,12 +26,12 @@ def compute_mean(store: WeightedMean, box: Box, read_values: ReadValues) -> Valu
     total = None
     for term, weight in zip(store.terms, store.weights):
         values = read_values(term.slice_box(box))
-        if weight != 1:  # This spares the usual mean a pass over the values.
+        if weight != 1:  # An unweighted mean skips this pass over the values.
             values = np.multiply(values, weight, dtype=np.float64)
         if total is None:
             total = values.astype(np.float64, order="C")
         else:
-            # NumPy widens a few values at a time here, which is faster than a copy of them all.
+            # NumPy casts a few values at a time here, which is faster than casting them all first.
             np.add(total, values, out=total, dtype=np.float64)
     if total is None:
         raise ValueError("a mean has no terms")
@@ -46,7 +47,7 @@ def compute_mean(store: WeightedMean, box: Box, read_values: ReadValues) -> Valu
 def _refuse_diverged_term(
     store: WeightedMean, box: Box, mean: Values, read_values: ReadValues
 ) -> None:
-    """Refuses a NaN or an infinity, unless it is an infinity that all terms have, as in a mask."""
+    """Refuses a NaN or an infinity, unless all terms have the same infinity, as a mask may."""
     is_shared = np.isinf(mean)
     for term in store.terms:
         is_shared &= read_values(term.slice_box(box)).astype(np.float64) == mean

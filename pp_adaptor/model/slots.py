@@ -28,7 +28,7 @@ _ELEMENTWISE_PREFIXES = (
 
 
 def is_step_count(role: str, tensor: Tensor) -> bool:
-    """Tells whether a slot that is not elementwise holds for any part of its weight."""
+    """Tells whether a slot is a step count, which is the same however its weight is cut."""
     if "pow_acc" in role:
         return True
     return tensor.size == 1 and not role.startswith(_ELEMENTWISE_PREFIXES)

@@ -1,4 +1,4 @@
-"""How tensor parallelism (mp) splits one tensor, where the job's own model has shown that.
+"""Describes how tensor parallelism (mp) splits one tensor, as found from the job's own model.
 
 The *whole* tensor is the one that the model has at mp=1. Its split axis consists of *stretches*,
 each of which is cut into *parts* by itself. A fused `[gate | up]` has two stretches, so that at
@@ -21,19 +21,19 @@ class TensorSplit(Struct, frozen=True, omit_defaults=True):
     axis: int | None
     """This is None if every rank holds the whole tensor."""
     basis: Basis
-    """It is "proved" by running, "recorded" if an earlier run proved it, or "given" by a family."""
+    """It is "proved" by a run, "recorded" from an earlier run, "given" by a family or "assumed"."""
     widths: tuple[int, ...] = (1,)
     """These are the relative widths of the stretches."""
     most_parts: tuple[int, ...] = ()
-    """Each stretch has at most this many parts, as it may have KV heads, or 0 for no limit.
+    """This limits each stretch's number of parts, such as to the KV heads. 0 means no limit.
 
     At a higher degree, neighbouring ranks hold the same part.
     """
     whole_at: int = 0
-    """At this degree and its multiples, every rank holds the whole tensor after all."""
+    """At this degree and its multiples, every rank holds the whole tensor. 0 means at no degree."""
     vocabulary_axis: int | None = None
     reason: str = ""
-    """For a split that is not proved, this says what was taken, and why nothing has shown it."""
+    """For a split that is not proved, this says what we assumed, and why it could not be proved."""
 
     def __post_init__(self) -> None:
         check_stretches(self.widths, self.most_parts)
@@ -50,7 +50,7 @@ class TensorSplit(Struct, frozen=True, omit_defaults=True):
         return self.whole_at > 0 and degree % self.whole_at == 0
 
     def has_order_of(self, other: TensorSplit) -> bool:
-        """Tells whether the two splits are the same at every degree at which both split."""
+        """Tells whether the two splits agree at every degree at which neither is whole."""
         has_same_stretches = self.widths == other.widths and self.most_parts == other.most_parts
         return self.axis == other.axis and has_same_stretches
 
@@ -61,7 +61,7 @@ class TensorSplit(Struct, frozen=True, omit_defaults=True):
         return self.axis == other.axis and self._list_shares(degree) == other._list_shares(degree)
 
     def compute_whole_shape(self, part_shape: Shape, degree: int) -> Shape:
-        """Returns the shape of the tensor of which a rank of this degree has this much."""
+        """Returns the whole tensor's shape, given the shape of one rank's part at this degree."""
         if self.axis is None or self.is_whole_at(degree):
             return part_shape
         rank_share = sum(share / part_count for share, part_count in self._list_shares(degree))
@@ -92,7 +92,7 @@ def count_stretch_parts(
 
 
 def check_stretches(widths: tuple[int, ...], most_parts: tuple[int, ...]) -> None:
-    """Raises the ValueError by which a record's reader reports impossible stretches."""
+    """Raises ValueError for impossible stretches, which makes the decoder refuse the record."""
     if not widths or min(widths) < 1:
         raise ValueError("widths must be numbers from 1 up")
     if most_parts and (len(most_parts) != len(widths) or min(most_parts) < 0):

@@ -4,8 +4,8 @@ The conversion's source is the *last* of those checkpoints, and the others are t
 An *exact weight* is a parameter's master weight if it has one, and otherwise its weight. A `Value`
 has one tensor for each tensor-parallel rank, or a single one that is whole.
 
-A tied weight or a shared layer has several *uses*. Each checkpoint gives its trained copy of such
-a tensor, and all uses get the one mean, so that what was tied stays tied.
+A tied weight or a shared layer has several *uses*. We take the trained copy of such a tensor from
+each checkpoint, and give all uses the same mean, so that what was tied stays tied.
 """
 
 from __future__ import annotations
@@ -73,7 +73,8 @@ def average_weights(step: steps.Average, work: Work) -> None:
 def _average_parts(key: str, values: list[Value], step: steps.Average) -> Value:
     """Returns the mean for each tensor-parallel rank of the last checkpoint."""
     last_value = values[-1]
-    # A job makes its weights by rounding its float32 masters, so the target's must be made so too.
+    # A job gets its weights by rounding its float32 masters. So for training we round the mean to
+    # float32 first, and the target's weights are then the rounding of its masters too.
     is_master = step.for_training and last_value[0].dtype != "float64"
     dtype = "float32" if is_master else "float64"
     means = []

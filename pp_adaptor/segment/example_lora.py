@@ -52,8 +52,8 @@ def leave_out_frozen_base(job_model: Model, saved: Model) -> Model:
     def needs_source(key: str, parameter: Parameter) -> bool:
         entry = parameter.optimizer_entry
         is_trainable = entry is not None and entry.is_trainable
-        # A frozen tensor goes by its exact key alone. If it were paired by how its key ends, a
-        # stage's frozen embedding could be taken for another stage's trained output layer.
+        # A frozen tensor is matched only by its exact key. If it were matched by its key's ending,
+        # one stage's frozen embedding could be taken for another stage's trained output layer.
         return is_trainable or key in saved_keys or parse_factor_key(key) is not None
 
     return _keep_parameters(job_model, needs_source)
@@ -66,7 +66,7 @@ def _is_adapter_alone(saved: Model) -> bool:
 
 
 def _refuse_changed_base(source: Model) -> None:
-    """Refuses a LoRA that lacks its base, if its job has changed that base as it started."""
+    """Refuses a LoRA saved without its base, if the LoRA's initialisation changed the base."""
     settings = get_lora_settings(source)
     for name in _SETTINGS_THAT_CHANGE_THE_BASE:
         if settings.get(name):

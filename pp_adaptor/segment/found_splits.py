@@ -30,7 +30,7 @@ _BASES_FROM_THE_WEAKEST: list[Basis] = ["assumed", "given", "recorded", "proved"
 
 
 class FoundSplit(NamedTuple):
-    """This is what running has found of one tensor at one degree."""
+    """This is the split that running the model has found for one tensor at one mp degree."""
 
     shape: Shape
     """This is the shape of one rank's part."""
@@ -43,7 +43,7 @@ class FoundSplit(NamedTuple):
 
 @dataclass
 class FoundSplits:
-    """These are the results of running, by degree and by the example's keys."""
+    """These are the results of running the model, by mp degree and then by the example's key."""
 
     by_degree: dict[int, dict[str, FoundSplit]] = field(default_factory=dict)
     failure: str = ""
@@ -60,7 +60,7 @@ class SplitModels(NamedTuple):
 
 
 class _Side(NamedTuple):
-    """A side is one tensor as the source or the target holds it."""
+    """A side is one tensor in the source or the target: one rank's shape, and the mp degree."""
 
     shape: Shape
     degree: int
@@ -80,7 +80,8 @@ def choose_splits(
     has_expert_ranks = source.job.ep.value > 1 or example.job.ep.value > 1
     for pair in pair_with_example(source.model, source.job, example).pairs:
         if has_expert_ranks and is_expert_key(pair.source.key):
-            continue  # Whether mp splits an expert depends on ep too, which was not run.
+            # Whether mp splits an expert depends on ep too, and the model was not run with ep.
+            continue
         splits = chooser.choose_for_pair(pair)
         if splits is None:
             continue
@@ -88,6 +89,7 @@ def choose_splits(
         source_shape = source_split.compute_whole_shape(*chooser.get_source_side(pair))
         target_shape = target_split.compute_whole_shape(*chooser.get_target_side(pair))
         axis = _find_differing_axis(source_shape, target_shape)
+        # If the whole shapes still differ on one axis, the vocabulary may be padded or resized.
         if axis is not None:
             is_padded = axis in (source_split.vocabulary_axis, target_split.vocabulary_axis)
             if is_padded or target_shape[axis] == vocabulary_size:
@@ -118,7 +120,7 @@ class _Chooser:
         self._family_splits = Splits(source.model, self._family)
         are_built_by_library = source.model.follows_family and example.model.follows_family
         self._is_family_trusted = source.model.family.is_given or are_built_by_library
-        # Without a run, the model can only correct a family's axes, and adds nothing to its orders.
+        # Unless the model was run, it can correct a family's axes, but not its fused orders.
         self._has_run = bool(found.by_degree) or not example.is_resuming
         self._is_same_degree = source.job.mp.value == example.job.mp.value
 
@@ -135,6 +137,7 @@ class _Chooser:
         target = self.get_target_side(pair)
         if len(source.shape) != len(target.shape):
             return None
+        # A side at mp=1 shows no split, so it takes the other side's.
         sides = [side for side in (source, target) if side.degree > 1] or [source]
         splits = []
         for side in sides:
@@ -147,14 +150,15 @@ class _Chooser:
         return _reconcile(splits[0], source.degree, splits[1], target.degree)
 
     def _choose_for_side(self, pair: TensorPair, side: _Side) -> TensorSplit | None:
+        """Returns the split at one side's degree, or None to leave the tensor to its family."""
         parameter = pair.source.first_use.parameter
         family_split = self._family_splits.describe_family_split(pair.source.key, parameter)
         result = self._found.by_degree.get(side.degree, {}).get(pair.example.key)
         if result and result.shape != side.shape:
             if family_split:
-                return None  # Other code has built the source, and the family may know how.
+                return None  # Different code built the source, and the family may describe it.
             if result.split.axis is None:
-                result = None  # The function may build its model for one degree only.
+                result = None  # The --model function may build its model for one degree only.
         if result:
             split = result.split
         elif shown_split := self._find_split_in_shapes(pair, family_split):
@@ -165,9 +169,10 @@ class _Chooser:
         if split.is_whole_at(side.degree):
             if family_split and self._may_stay_whole(pair):
                 return self._keep_whole_at(family_split, side.degree)
-            if result is None and split.axis is None:  # The shapes have shown all that there is.
+            # No run has a result, but the shapes show a replicated tensor, which needs no run.
+            if result is None and split.axis is None:
                 return None if _is_replicated(family_split) and not self._has_run else split
-        if result and not result.cause:
+        if result and not result.cause:  # Running the model has proved the split.
             return split
         return self._fall_back(pair, split, family_split, result)
 
@@ -177,7 +182,7 @@ class _Chooser:
         return rule is not None and rule.whole_if_indivisible
 
     def _keep_whole_at(self, family_split: TensorSplit, degree: int) -> TensorSplit | None:
-        """Returns a split that follows the family at the degrees that do divide the tensor."""
+        """Returns the family's split, kept whole at this degree. None defers to the family."""
         if not self._has_run or degree == 1:
             return None
         return replace(family_split, whole_at=degree)
@@ -202,6 +207,7 @@ class _Chooser:
         axis = _find_differing_axis(source.shape, target.shape)
         if axis is None:
             return None
+        # Either both sides are split (whole_at=0), or one side keeps the tensor whole.
         for whole_at in (0, source.degree, target.degree):
             split = TensorSplit(axis, "assumed", whole_at=whole_at if whole_at > 1 else 0)
             if split.compute_whole_shape(*source) == split.compute_whole_shape(*target):
@@ -217,7 +223,11 @@ class _Chooser:
         family_split: TensorSplit | None,
         result: FoundSplit | None,
     ) -> TensorSplit | None:
-        """Returns the best that is known of a split that running has not proved."""
+        """Returns the best available split for a tensor whose split no run has proved.
+
+        In order, we prefer a proof from an earlier conversion, a proof at another degree, the
+        family's rule, and the guess. None leaves the tensor to its family.
+        """
         cause = result.cause if result else self._found.failure
         cause = cause or "the model does not build them as the checkpoint has them at each degree"
         is_refuted = result is not None and result.is_refuted
@@ -265,7 +275,10 @@ def _is_replicated(split: TensorSplit | None) -> bool:
 def _reconcile(
     source: TensorSplit, source_degree: int, target: TensorSplit, target_degree: int
 ) -> tuple[TensorSplit, TensorSplit]:
-    """Returns one split for both degrees if there is one, so that it can be used again later."""
+    """Returns the source's and the target's split, made equal if one split fits both degrees.
+
+    A single split can be used again in a later conversion.
+    """
     weaker = min(source, target, key=lambda split: _BASES_FROM_THE_WEAKEST.index(split.basis))
     vocabulary_axis = source.vocabulary_axis
     if vocabulary_axis is None:
@@ -292,5 +305,5 @@ def _reconcile(
 
 def _find_differing_axis(first: Shape, second: Shape) -> int | None:
     """Returns the axis on which two shapes differ, if there is exactly one."""
-    axes = [axis for axis, lengths in enumerate(zip(first, second)) if lengths[0] != lengths[1]]
+    axes = [axis for axis, (a, b) in enumerate(zip(first, second)) if a != b]
     return axes[0] if len(axes) == 1 else None

@@ -41,7 +41,7 @@ class _SplitMatrix(NamedTuple):
 def choose_splits_for_resuming(source: Checkpoint, example: Example) -> SplitModels:
     models = choose_splits(source, example, FoundSplits(failure=_CANNOT_RUN))
     mp = example.job.mp.value
-    # Files that record the axes have always been joined for mp=1 with no family, and a warning.
+    # Files that record the axes can be joined for mp=1 without a family, with only a warning.
     is_plain_join = mp == 1 and source.job.files.has_whole_tensors
     if source.job.mp.value != mp and not is_plain_join:
         _refuse_weights_that_look_fused(models.source)
@@ -81,12 +81,12 @@ def _group_matrices_by_parent(layer: Layer, splits: Splits) -> list[list[_SplitM
 
 
 def _looks_fused(matrix: _SplitMatrix, siblings: list[_SplitMatrix]) -> bool:
-    """Tells whether a matrix's length is not one that an unfused layer would have there."""
+    """Tells whether a matrix's split axis has a length that an unfused layer would not have."""
     row_lengths = [other.length for other in siblings if not other.is_column]
     column_lengths = [other.length for other in siblings if other.is_column]
     if not row_lengths or not column_lengths:  # It is a word table or an output layer.
         return False
-    if not matrix.is_column:  # It takes several layers' outputs side by side.
+    if not matrix.is_column:  # A fused row layer takes several layers' outputs side by side.
         return matrix.length > max(column_lengths)
     if matrix.length in row_lengths:
         return False
@@ -96,7 +96,10 @@ def _looks_fused(matrix: _SplitMatrix, siblings: list[_SplitMatrix]) -> bool:
 
 
 def _set_aside_other_stages(source: Checkpoint, example: Example) -> Model:
-    """Lets the tensors pass that this rank will not load, and whose splits nothing shows."""
+    """Marks as unsplit the tensors that this rank will not load, if their splits are unknown.
+
+    Each keeps only its first rank's part, so that it does not stop the conversion.
+    """
     splits = Splits(source.model, load_job_family(source.model, source.job))
     unpaired_tensors = pair_with_example(source.model, source.job, example).only_in_source
     unpaired_keys = {use.key for tensor in unpaired_tensors for use in tensor.uses}

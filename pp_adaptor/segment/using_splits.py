@@ -1,4 +1,4 @@
-"""Hands the example's splits to the model that is being converted, and says what they rest on.
+"""Copies the example's splits to the model being converted, and reports those not proved.
 
 A *split* says how tensor parallelism (mp) divides one tensor, and outranks the rule of the model's
 *family*. The *example* is the target job's own model. A model's *form* is its keys and shapes.
@@ -34,7 +34,7 @@ STEPS_THAT_CHANGE_FORM = (
     steps.FromPeft,
     steps.ToPeft,
 )
-"""After one of these steps, a tensor need not be the one whose split was found."""
+"""After one of these steps, a tensor may differ from the one whose split was found."""
 
 _MOST_LISTED_SUBLAYERS = 6
 _DESCRIBE_IT = "If not, describe the model in a family file, and pass that as --family."
@@ -51,9 +51,9 @@ def forget_splits(model: Model) -> Model:
 
 
 def give_example_proved_splits(example: Example, found: FoundSplits, notes: Notes) -> Example:
-    """Returns the example with the splits that are proved, for a source of another form.
+    """Returns the example with only its proved splits, for a source of another form.
 
-    Only a family can convert such a source, so its rules serve for the other tensors.
+    Only a family can convert such a source, so the family's rules split the other tensors.
     """
     results = found.by_degree.get(example.job.mp.value, {})
     causes = {found.failure} - {""}
@@ -75,7 +75,7 @@ def give_example_proved_splits(example: Example, found: FoundSplits, notes: Note
 
 
 def take_splits_from_example(model: Model, job: Job, example: Example) -> Model:
-    """Gives each whole tensor the split of the example's, where that is the same tensor."""
+    """Gives each whole tensor the split of its match in the example, if the whole shapes agree."""
     if not any(parameter.split for _, parameter in example.model.parameters()):
         return model
     split_by_key: dict[str, TensorSplit] = {}
@@ -91,13 +91,13 @@ def take_splits_from_example(model: Model, job: Job, example: Example) -> Model:
 
 
 def note_unproved_splits(model: Model, notes: Notes, is_resuming: bool = False) -> None:
-    """States each split that is assumed, and notes each that rests on a trusted family alone."""
+    """Reports the unproved splits: as assumptions, or as notices if a trusted family gives them."""
     keys_by_reason: dict[str, list[str]] = defaultdict(list)
     first_split_by_reason: dict[str, TensorSplit] = {}
     for key, parameter in model.parameters():
         split = parameter.split
         if split and not split.is_proved and split.reason:
-            # A fault of every block has one message, which names the first block's sublayer.
+            # Numbers are masked, so that a reason that recurs in every block gives one message.
             reason = " ".join(map(mask_numbers, split.reason.split(" ")))
             keys_by_reason[reason].append(key)
             first_split_by_reason.setdefault(reason, split)
@@ -133,7 +133,7 @@ def note_overruled_family(
         f"the job's model splits {_list_sublayers(overruled_keys)} in another way than "
         f"the family {family.name} says"
     )
-    if has_changed_form:  # The family has then arranged the whole tensors, perhaps wrongly.
+    if has_changed_form:  # The family's rules have rearranged the whole tensors, perhaps wrongly.
         text = f"the family's whole tensors are those of the job's model at mp=1, though {finding}"
         notes.assume(Doubt(text, _DESCRIBE_IT))
     else:

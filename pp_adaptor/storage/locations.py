@@ -1,7 +1,7 @@
-"""Does with a local path or a URL alike what `os` does with a path, and `Path` has no method for.
+"""Provides operations like those of `os` and `os.path`, for both local paths and URLs.
 
-The tests for a local path never raise, as those of `os.path` do not. For a URL they raise if the
-storage cannot be asked, since a failed request must not look like a missing file.
+As in `os.path`, checks such as `exists` never raise for a local path. For a URL they raise if the
+storage cannot be reached, since a failed request must not look like a missing file.
 """
 
 from __future__ import annotations
@@ -28,30 +28,32 @@ _COMPARED_BYTES = 1 << 20
 
 
 def is_url(text: str) -> bool:
-    """Tells what pp-adapt's own text for a location is. That of a Path never has two slashes."""
+    """Tells whether `str(location)` is a URL's. The text of a Path never contains `://`."""
     return "://" in text
 
 
 def locate(text: str) -> Location:
-    """Undoes `str` for a location. It is never for text that has come from a checkpoint."""
+    """Parses the result of `str(location)`. Never pass it text that has come from a checkpoint."""
     return Url.from_text(text) if is_url(text) else Path(text)
 
 
 def locate_all(texts: Iterable[str]) -> dict[str, Location]:
-    """Is like `locate` for many files, and lists each of their remote folders anew, but once."""
+    """Calls `locate` for many files, and fetches one fresh listing of each remote folder."""
     locations: dict[str, Location] = {}
     remote_folders: dict[Url, Url] = {}
     for text in texts:
         location = locate(text)
         if isinstance(location, Url):
-            location = remote_folders.setdefault(location.parent, location.parent) / location.name
+            # Files in one folder derive from the same Url object, so that they share its listing.
+            folder = remote_folders.setdefault(location.parent, location.parent)
+            location = folder / location.name
         locations[text] = location
     map_side_by_side(Url.list_entries, list(remote_folders))
     return locations
 
 
 def map_side_by_side(function: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
-    """Calls a function that waits for remote storage, for several items at a time."""
+    """Maps a function over the items in threads. It is for functions that wait for storage."""
     if len(items) <= 1:
         return [function(item) for item in items]
     with ThreadPoolExecutor(REQUESTS_SIDE_BY_SIDE) as threads:
@@ -59,7 +61,7 @@ def map_side_by_side(function: Callable[[ItemT], ResultT], items: Sequence[ItemT
 
 
 def refresh(location: Location) -> Location:
-    """Returns the same place, without the listings that a URL remembers."""
+    """Returns the same location, without the listings that a URL has cached."""
     return location.refresh() if isinstance(location, Url) else location
 
 
@@ -68,7 +70,7 @@ def exists(location: Location) -> bool:
 
 
 def is_name_taken(location: Location) -> bool:
-    """Is like `exists`, but a broken link counts too."""
+    """Tells whether the location exists, and counts a broken link as existing."""
     return location.exists() if isinstance(location, Url) else os.path.lexists(location)
 
 
@@ -85,12 +87,12 @@ def is_link(location: Location) -> bool:
 
 
 def is_readable(location: Location) -> bool:
-    """Tells whether this user may read it. A bucket tells that only when it is read."""
+    """Tells whether this user may read the location. For a URL, only reading would show it."""
     return isinstance(location, Url) or os.access(location, os.R_OK)
 
 
 def follow_links(location: Location) -> Location:
-    """Is like `resolve`, but does not raise for a loop of links."""
+    """Resolves links as `Path.resolve` does, but does not raise for a loop of links."""
     return location if isinstance(location, Url) else Path(os.path.realpath(location))
 
 
@@ -106,7 +108,7 @@ def is_within(location: Location, folder: Location) -> bool:
 
 
 def name_relatively(location: Location | str, start: Location | str) -> str:
-    """Returns the way from a folder to a location, or its full text if it is in other storage."""
+    """Returns a location's path relative to `start`, or its full text if it is in other storage."""
     text = str(location)
     start_text = str(start)
     if not is_url(text) and not is_url(start_text):
@@ -122,7 +124,7 @@ def list_names(folder: Location) -> list[str]:
 
 
 def list_files_below(folder: Location) -> dict[str, Location]:
-    """Returns all but the folders at any depth, by relative name. No link is followed."""
+    """Returns the files at any depth, by relative name. No link to a folder is followed."""
     if isinstance(folder, Url):
         return dict(folder.list_files_below())
     files: dict[str, Location] = {}

@@ -1,4 +1,4 @@
-"""Reads from the Hugging Face Hub and from other clouds, with fsspec. See remote.py for the words.
+"""Reads from the Hugging Face Hub and other clouds, with fsspec. remote.py defines the terms.
 
 Each scheme's own library finds its credentials and repeats failed requests. Its messages can quote
 a signed URL, so an error here is worded from the exception's class alone.
@@ -18,7 +18,7 @@ from ..errors import InputError, StorageFailure
 from .remote import FOLDER, Entry, make_stamp
 
 PACKAGE_BY_SCHEME = {"hf": "pp-adapt[hub]", "gs": "gcsfs", "az": "adlfs", "oss": "ossfs"}
-"""fsspec has many more, but those are no object stores, or take further URLs from their files."""
+"""fsspec's other schemes are left out: they are not object stores, or follow URLs in files."""
 
 _VERSION_FIELDS = ("blob_id", "etag", "ETag", "generation", "last_modified", "LastModified")
 
@@ -48,7 +48,8 @@ class FsspecStorage:
         entries = {}
         for item in items:
             item_path = item["name"].strip("/")
-            if item_path.count("/") > path.count("/"):  # A file is listed as its own content.
+            # Listing a file returns the file itself, so we keep only paths below the folder.
+            if item_path.count("/") > path.count("/"):
                 entries[posixpath.basename(item_path)] = _make_entry(item)
         return entries
 

@@ -1,7 +1,7 @@
 """Reads ranges of remote objects through a cache, so that small reads need few round trips.
 
-Objects are fetched and kept in *blocks* of one size. Where reads follow each other through an
-object, more and more blocks are fetched ahead. After a jump, only those that are asked for are.
+Objects are fetched and cached in *blocks* of one size. While an object is read sequentially, more
+and more blocks are fetched ahead. After a jump, only the requested blocks are fetched.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _BLOCK_BYTES_OF_A_FILE = 1 << 14
 
 
 class _Fetch(NamedTuple):
-    """This is the last request for an object, in blocks."""
+    """This is the last request for an object. Its end and its length are counted in blocks."""
 
     stop: int
     length: int
@@ -37,7 +37,7 @@ class RangeCache:
         self._last_fetches: dict[str, _Fetch] = {}
 
     def read_into(self, url: str, start: int, buffer: memoryview) -> int:
-        """Fills the buffer from `start` on, as far as the object goes, and returns the count."""
+        """Reads from `start` until the buffer is full or the object ends. Returns the count."""
         last_number = (start + len(buffer) - 1) // self._block_bytes
         filled_bytes = 0
         while filled_bytes < len(buffer):
@@ -69,10 +69,11 @@ class RangeCache:
     def _choose_block_count(self, url: str, first_number: int, needed_count: int) -> int:
         count = needed_count
         last_fetch = self._last_fetches.get(url)
+        # A read that starts soon after the last fetch is sequential, so the read-ahead doubles.
         if last_fetch and 0 <= first_number - last_fetch.stop < last_fetch.length:
             count = max(count, min(2 * last_fetch.length, MOST_BYTES_AHEAD // self._block_bytes))
         count = min(count, MOST_BYTES_OF_A_REQUEST // self._block_bytes, self._most_blocks)
-        for place in range(1, count):
+        for place in range(1, count):  # The request stops before the first cached block.
             if (url, first_number + place) in self._blocks:
                 return place
         return count

@@ -1,7 +1,7 @@
 """Defines what pp-adapt needs of remote storage in order to read from it.
 
 Such storage holds *objects*, each under a *key* such as `run/checkpoint-500/config.json`. A folder
-is only the common start of some keys. A method raises FileNotFoundError for a missing object,
+is only a common prefix of some keys. A method raises FileNotFoundError for a missing object,
 InputError for what only the user can mend, and StorageFailure once its client has given up.
 """
 
@@ -15,7 +15,7 @@ _STAMP_BYTES = 7
 
 
 class Entry(NamedTuple):
-    """An entry is what a listing says of one name. The first two are named as in `os.stat`."""
+    """An entry is what a listing says of one name. The `st_` fields are named as in `os.stat`."""
 
     st_size: int = 0
     st_mtime: float = 0.0
@@ -28,7 +28,7 @@ FOLDER = Entry(is_folder=True)
 
 
 def make_stamp(*versions: object) -> int:
-    """Returns a number that stands for an object's ETag, or whatever else tells its versions."""
+    """Returns a hash of an object's ETag, or of whatever else identifies its version."""
     digest = hashlib.blake2b(repr(versions).encode(), digest_size=_STAMP_BYTES)
     return int.from_bytes(digest.digest(), "big")
 

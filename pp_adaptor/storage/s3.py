@@ -1,4 +1,4 @@
-"""Lists, reads, writes and deletes the objects of an S3 bucket. See remote.py for the words."""
+"""Lists, reads, writes and deletes the objects of an S3 bucket. remote.py defines the terms."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class S3Bucket:
             return b""
 
     def _fetch_body(self, client: Any, key: str, byte_range: str, start: int) -> bytes:
-        """Asks again if the body is cut short. boto3 repeats a request only until a body begins."""
+        """Fetches a range, and retries a truncated body. boto3 stops retrying once one starts."""
         from botocore import exceptions
 
         attempts_left = client.meta.config.retries["total_max_attempts"]
@@ -93,7 +93,7 @@ class S3Bucket:
         try:
             with using_client(self.name, key, "delete") as client:
                 client.delete_object(Bucket=self.name, Key=key)
-        except FileNotFoundError:  # Amazon's service does not mind, but others do.
+        except FileNotFoundError:  # Amazon S3 ignores a missing object, but other services do not.
             return
 
 
@@ -115,7 +115,7 @@ def _read_objects(page: dict[str, Any], prefix: str) -> Iterator[tuple[str, Entr
 
 
 def _make_entry(size: int, modified: datetime, etag: str) -> Entry:
-    # A listing has the time in milliseconds, and a header in seconds. It is part of the stamp so
-    # that an object which was changed, and then changed back, still counts as changed.
+    # A listing gives the time in milliseconds, and a header in seconds, so we keep whole seconds.
+    # The stamp includes the time, so that an object that was changed back still counts as changed.
     seconds = int(modified.timestamp())
     return Entry(size, seconds, make_stamp(etag.strip('"'), seconds))

@@ -1,4 +1,4 @@
-"""Makes requests to an S3 service with boto3, and words their failures.
+"""Makes requests to an S3 service with boto3, and turns their failures into our errors.
 
 boto3 finds the credentials, the region and the endpoint in its usual places, and repeats a request
 that is throttled, times out or loses its connection. Its messages and the server's can quote a key,
@@ -32,13 +32,13 @@ _CODES_OF_BAD_CREDENTIALS = (
     "SignatureDoesNotMatch",
 )
 _STATUSES_OF_DENIAL = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-_FIRST_STATUS_OF_A_FAULT = 500
+_FIRST_SERVER_ERROR_STATUS = 500
 _CHECK_SETTINGS = "Check AWS_ENDPOINT_URL, AWS_PROFILE and AWS_DEFAULT_REGION."
 _SET_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 
 
 class UnsupportedRequest(StorageFailure):
-    """The service does not do what was asked, so that asking again is useless."""
+    """The service does not support the request, so retrying is useless."""
 
 
 class RangeBeyondEnd(StorageFailure):
@@ -46,7 +46,7 @@ class RangeBeyondEnd(StorageFailure):
 
 
 class _ClientHolder:
-    """A holder has this process's client, which is made anew if the user's settings change."""
+    """This caches the process's boto3 client, and recreates it if an AWS_ variable changes."""
 
     def __init__(self) -> None:
         self.forget_client()
@@ -113,7 +113,7 @@ def using_client(bucket: str, key: str, action: str) -> Iterator[Any]:
     except exceptions.IncompleteReadError:
         raise StorageFailure.at_url(url, "the S3 service keeps cutting its answer short") from None
     except exceptions.BotoCoreError as error:
-        raise _refuse_settings(url, error) from None
+        raise _make_settings_error(url, error) from None
 
 
 def _provide_client(url: str) -> Any:
@@ -122,10 +122,10 @@ def _provide_client(url: str) -> Any:
     except ImportError:
         raise InputError(f"{url}: a bucket needs boto3\nInstall pp-adapt[s3].") from None
     except ValueError as error:  # An endpoint that is no URL raises this.
-        raise _refuse_settings(url, error) from None
+        raise _make_settings_error(url, error) from None
 
 
-def _refuse_settings(url: str, error: Exception) -> InputError:
+def _make_settings_error(url: str, error: Exception) -> InputError:
     return InputError(
         f"{url}: the settings for S3 cannot be used ({type(error).__name__})\n{_CHECK_SETTINGS}"
     )
@@ -163,8 +163,8 @@ def _translate_other_failure(status: int, code: str, url: str, action: str) -> S
     cause = f"the S3 service failed to {action} it ({code})"
     if code == "InvalidRange":
         return RangeBeyondEnd.at_url(url, cause)
-    is_passing = status == HTTPStatus.TOO_MANY_REQUESTS or code == "RequestTimeout"
-    is_refusal = status < _FIRST_STATUS_OF_A_FAULT or status == HTTPStatus.NOT_IMPLEMENTED
-    if is_refusal and not is_passing:
+    is_transient = status == HTTPStatus.TOO_MANY_REQUESTS or code == "RequestTimeout"
+    is_refusal = status < _FIRST_SERVER_ERROR_STATUS or status == HTTPStatus.NOT_IMPLEMENTED
+    if is_refusal and not is_transient:
         return UnsupportedRequest(f"{url}: {cause}")
     return StorageFailure.at_url(url, cause)

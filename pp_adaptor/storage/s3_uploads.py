@@ -69,8 +69,8 @@ class Upload(NamedTuple):
     def complete(self, parts: Mapping[int, StoredPart]) -> str | None:
         """Makes the object, and returns its version if the bucket keeps versions.
 
-        If the answer is lost, boto3 asks again and is told that there is no such upload. That is
-        no error here, so the caller must see for itself that the object is there.
+        If the response is lost, boto3 retries and is told that there is no such upload. We do not
+        treat that as an error, so the caller must check that the object exists.
         """
         items = [{"PartNumber": number, "ETag": parts[number].etag} for number in sorted(parts)]
         answer: dict[str, Any] = {}
@@ -97,7 +97,7 @@ def start_upload(bucket: str, key: str) -> Upload:
 
 
 def abort_uploads(bucket: str, key: str, kept_id: str = "") -> None:
-    """Aborts the uploads of one key. MinIO cannot list those of a whole folder.
+    """Aborts the uploads of one key. It works by key, since MinIO cannot list uploads by folder.
 
     Not every service or user can list uploads at all. That is no reason to stop a conversion,
     so the uploads are then left to the bucket's lifecycle rule.
@@ -122,6 +122,6 @@ def _list_uploads(bucket: str, prefix: str) -> list[Upload]:
 
 
 def delete_version(bucket: str, key: str, version: str) -> None:
-    """Frees an object's space in a bucket that keeps versions, if the user has that right."""
+    """Deletes one version of an object, to free its space. Does nothing without the permission."""
     with suppress(AdaptError, OSError), using_client(bucket, key, "delete") as client:
         client.delete_object(Bucket=bucket, Key=key, VersionId=version)

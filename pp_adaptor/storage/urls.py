@@ -1,8 +1,8 @@
 """Defines the `Url`, which names an object or a folder in remote storage as a Path would a file.
 
-Each question to such storage is a round trip. So a URL remembers the *listings* that it has
+Each query to such storage is a round trip. So a URL caches the folder *listings* that it has
 fetched, and shares them with every URL that is derived from it. It thus shows the storage as it was
-when first asked. `refresh` gives a URL that asks again.
+at the first query. `refresh` returns a URL with an empty cache.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ Listing = dict[str, Entry]
 
 @dataclass
 class _Memory:
-    """This is what some URLs of one bucket have learnt."""
+    """This caches listings and objects' entries, for a URL and all those derived from it."""
 
     listing_by_key: dict[str, Listing] = field(default_factory=dict)
     object_by_key: dict[str, Entry | None] = field(default_factory=dict)
@@ -118,7 +118,7 @@ class Url:
         memory = self._memory
         if self.key and self.parent.key in memory.listing_by_key:
             return memory.listing_by_key[self.parent.key].get(self.name)
-        # The parent is not listed for this, since it may be vast, or be closed to this user.
+        # We do not list the parent, since it may be vast, or this user may not be allowed to.
         if self.list_entries() or not self.key:
             return FOLDER
         if self.key not in memory.object_by_key:
@@ -139,7 +139,7 @@ class Url:
         return (self / name for name in self.list_entries())
 
     def list_files_below(self) -> dict[str, Url]:
-        """Returns the objects at any depth, by relative name, and learns all folders at once."""
+        """Returns the objects at any depth, by relative name, and caches every folder's listing."""
         listing_by_key = _arrange_in_folders(self.key, self.storage.list_below(self.key))
         self._memory.listing_by_key.update(listing_by_key)
         files = {}

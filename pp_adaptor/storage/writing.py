@@ -1,4 +1,4 @@
-"""Writes and deletes whole files, in an S3 bucket or on a file system that stands for one.
+"""Writes and deletes whole files, in an S3 bucket or on a file system that mounts one.
 
 Such a file system may let a file be written only once, and only from its start to its end.
 """
@@ -21,7 +21,7 @@ from .urls import Url
 
 @contextmanager
 def writing_in_order(path: Path) -> Iterator[io.BufferedWriter]:
-    """Yields a new file in the place of any old one. It is stored once the block has ended."""
+    """Yields a new file that replaces any old one. It is stored when the `with` block ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     with naming_file_in_errors(path), path.open("xb") as file:
@@ -30,7 +30,7 @@ def writing_in_order(path: Path) -> Iterator[io.BufferedWriter]:
         try:
             os.fsync(file.fileno())
         except OSError as error:
-            # Such a mount stores the file when it is closed.
+            # A mount that does not support fsync stores the file when it is closed.
             if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
                 raise
 

@@ -29,7 +29,10 @@ def is_classifier(side: Side) -> bool:
 
 
 def match_classifier_layer(side: Side) -> None:
-    """Gives a classifier's layer one name, and a weight of [hidden, labels], on either side."""
+    """Renames a classifier's layer to `score`, and transposes its weight to [hidden, labels].
+
+    This is done to the source and to the target, so that their layers can be compared.
+    """
     if not is_classifier(side):
         return
     copies = []
@@ -47,7 +50,8 @@ def _find_label_axis(shape: tuple[int, ...], side: Side) -> int:
     rows, columns = shape
     if rows != columns:
         return 1 if rows == _measure_hidden_size(side) else 0
-    # An export by PaddleFormers, which leaves sublayers fused, also leaves this weight as it is.
+    # A square weight does not show its orientation, so we go by who saved it. An export by
+    # PaddleFormers, which leaves sublayers fused, also leaves this weight untransposed.
     is_saved_by_paddle = not side.is_pytorch or find_fusions_unknown_to_transformers(
         side.checkpoint.model
     )
@@ -75,7 +79,8 @@ def check_classifier(source: Side, target: Side, findings: Findings) -> None:
             f"the source is a model for {source_task}, "
             f"but the target's config has architectures={config.get('architectures')}"
         )
-    elif source.is_pytorch != target.is_pytorch:  # Otherwise, any fault may be the source's own.
+    # We check only a conversion to or from PyTorch. Otherwise a fault may come from the source.
+    elif source.is_pytorch != target.is_pytorch:
         _check_class(target, config, findings)
         _check_layer(target, config, findings)
 

@@ -1,9 +1,9 @@
 """Checks that the job which --job describes can resume from a target.
 
-It looks only at the target's files and at the job's arguments, and not at what the conversion made
-of those. A *per-rank* layout has files for each rank, so it must fit every degree. A flex target
-loads at any degrees, but its fused weights are ordered for one tensor degree. A unified target has
-whole tensors, and fits any.
+It looks only at the target's files and at the job's arguments, and not at the conversion's plan.
+A *per-rank* layout has files for each rank, so it must fit every degree. A flex target loads at
+any degrees, but its fused weights are ordered for one tensor degree. A unified target has whole
+tensors, and fits any degrees.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ def _compare_dtype(target: Extraction, arguments: JobArguments) -> Iterator[str]
 
 
 def _compare_sharding(target: Extraction, arguments: JobArguments) -> Iterator[str]:
-    """Yields a mismatch if the ranks' files have other shares of the state than the job's ranks."""
+    """Yields a mismatch if the optimizer state is sharded differently than the job shards it."""
     if not target.model.has_optimizer or target.job.sharding.value == 1:
         return
     plan = target.job.sharding_plan

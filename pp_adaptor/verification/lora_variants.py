@@ -1,4 +1,4 @@
-"""States again what PEFT's variants of a LoRA compute: stacks, DoRA and single token rows.
+"""Recomputes for verify, with separate code, PEFT's LoRA variants: stacks, DoRA and token rows.
 
 A *stack* has a matrix for each of a layer's experts. A `View` is an array that is read lazily, one
 box (a slice for each axis) at a time. Factors are A of [in, rank] and B of [rank, out].
@@ -18,7 +18,7 @@ from .views import NumpyArray, Slices, View
 
 Pair = tuple[View, View]
 _ROUNDINGS_OF_A_GAIN = 4
-"""The sum, the length that is taken of it, the gain and the product are each rounded."""
+"""DoRA rounds four times: the sum, the column's length, the gain, and the final product."""
 
 
 def pick_experts(stack: Stack, a: View, b: View, rank: float | None) -> list[Pair]:
@@ -36,7 +36,7 @@ def pick_experts(stack: Stack, a: View, b: View, rank: float | None) -> list[Pai
 
 
 def _take_spread_rows(matrix: View, rows: NumpyArray) -> View:
-    """Takes rows in one read, since those of B are columns in its file."""
+    """Returns these rows of B. It reads all rows at once, since B is transposed in its file."""
 
     def read(box: Slices) -> NumpyArray:
         return matrix.read((slice(0, matrix.shape[0]), box[1])).take(rows[box[0]], axis=0)
@@ -48,11 +48,11 @@ def stack_like_base(stack: Stack, experts_by_stack: Mapping[Stack, list[Pair]]) 
     """Returns two stacked factors whose product has the axes of the base's own stack."""
     a = views.stack([a for a, _ in experts_by_stack[stack]])
     b = views.stack([b for _, b in experts_by_stack[stack]])
-    # A square stack is taken to lie as the model's oblong ones do.
-    for witness in (stack, *experts_by_stack):
-        if witness.shape and witness.shape[1] != witness.shape[2]:
-            witness_a, _ = experts_by_stack[witness][0]
-            if witness_a.shape[0] == witness.shape[1]:
+    # A square stack is assumed to have the orientation of the model's first oblong stack.
+    for reference in (stack, *experts_by_stack):
+        if reference.shape and reference.shape[1] != reference.shape[2]:
+            reference_a, _ = experts_by_stack[reference][0]
+            if reference_a.shape[0] == reference.shape[1]:
                 return a, b
             return views.transpose(b), views.transpose(a)
     raise InputError(f"nothing says which axis of {stack.name} its lora_A is for")
@@ -79,10 +79,11 @@ def overwrite_rows(key: str, table: View, indices: Sequence[int], values: View) 
 def bound_dora(
     total: View, upper_total: View, magnitude: View, epsilon: float
 ) -> Callable[[float], View]:
-    """Returns a function from a sign to that bound of the sum, scaled to DoRA's column lengths.
+    """Returns a function that gives the lower (sign -1) or upper (sign 1) bound of a DoRA's weight.
 
-    `total` is the exact sum, `upper_total` is the most that float32 may make of it, and `epsilon`
-    is the relative error of one rounding.
+    DoRA multiplies each column of the sum base + scale × A × B by a *gain*, which is the column's
+    trained `magnitude` over its length. `total` is the exact sum, `upper_total` is its upper bound
+    in float32, and `epsilon` is the relative error of one rounding.
     """
 
     @cache

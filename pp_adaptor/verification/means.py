@@ -43,7 +43,9 @@ class _Form(NamedTuple):
     """A form is what checkpoints of one model may differ in, apart from their pipelines."""
 
     splitting: tuple[int, bool, bool]
+    """This is the mp degree, whether the tensors are whole, and whether they are semi-automatic."""
     build: tuple[str, frozenset[str]]
+    """This is the library, and the sublayers that are fused."""
 
 
 def _describe_form(checkpoint: Extraction) -> _Form:
@@ -56,7 +58,7 @@ def _describe_form(checkpoint: Extraction) -> _Form:
 
 
 def require_one_form(checkpoints: Sequence[Extraction], replay: Replay) -> None:
-    """Has all undone that the checkpoints differ in, so that each meets the target in one form."""
+    """Makes the replay undo whatever the checkpoints differ in, so that all end in one form."""
     forms = [_describe_form(checkpoint) for checkpoint in checkpoints]
     if len({form.build for form in forms}) > 1:
         replay.form.require_plain_form()
@@ -64,7 +66,7 @@ def require_one_form(checkpoints: Sequence[Extraction], replay: Replay) -> None:
         replay.form.require_whole_tensors()
     else:
         return
-    # A checkpoint that the conversion has not joined gives each mp rank that rank's own replica.
+    # If the conversion did not join the tensors, each mp rank of the target keeps its own replica.
     has_last_form = _describe_form(replay.source.checkpoint) == forms[-1]
     if has_last_form and not find_step(replay.plan, JoinTensorParallel):
         replay.form.keep_replicas()
@@ -111,7 +113,7 @@ def _pair_with_target(
 ) -> dict[str, Parts]:
     """Returns an earlier checkpoint's exact weights, by the keys of the target's copies."""
     target = last_replay.target.checkpoint
-    # The replay of the last checkpoint reports on the target and on the steps.
+    # The last checkpoint's replay already reports on the target and the steps, so we discard these.
     unreported = last_replay.findings.make_blank()
     source_side = Side(checkpoint, list_copies(checkpoint, threads))
     target_side = Side(target, list_copies(target, threads))
@@ -120,7 +122,7 @@ def _pair_with_target(
     replay.run()
     replay.form.finish()
 
-    # The converter has paired this checkpoint with the last one as with a --like checkpoint.
+    # The converter paired this checkpoint with the last one in the way that --like pairs tensors.
     matching = match_tensors(source_side, target_side, has_target_job_keys=True)
     if matching.only_in_source:
         labels = list_some(group[0].label for group in matching.only_in_source)
@@ -148,7 +150,8 @@ def _average_parts(terms: list[Parts], step: Average) -> Parts:
     for rank, last_part in enumerate(terms[-1]):
         mean = _average_views([get_rank_view(parts, rank) for parts in terms], step.weights)
         if step.for_training and last_part.dtype != "float64":
-            mean = views.cast(mean, "float32")  # The weight is then its master's rounding.
+            # The target's weight is the rounding of its float32 master, so we round twice too.
+            mean = views.cast(mean, "float32")
         means.append(mean)
     return means
 

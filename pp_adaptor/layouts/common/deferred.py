@@ -1,8 +1,8 @@
 """This module reads tensors whose files have not been opened yet.
 
-To index a file is to parse it for where its tensors lie. One rank of a large job needs few of a
-checkpoint's files, and which ones is known only once its load has been planned. So a layout whose
-metadata tells each tensor's type and shape may *defer* the indexing of a file until it is read.
+To *index* a file is to parse it for the offsets of its tensors. One rank of a large job needs few
+of a checkpoint's files, but we know which only after planning its load. So a layout whose metadata
+gives each tensor's type and shape may *defer* the indexing of a file until the file is read.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def defer_tensor(file_name: str, key: str, dtype: str, shape: Shape) -> Tensor:
 
 
 class DeferringReader(Reader):
-    """This reader indexes each deferred file when it first needs it."""
+    """This reader indexes each deferred file the first time that it reads from that file."""
 
     def __init__(self, deferred_files: Mapping[str, IndexFile]) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class DeferringReader(Reader):
         return super().read_bits(self.locate(tensor))
 
     def locate(self, tensor: Tensor) -> Tensor:
-        """Returns the tensor with the true places of its bytes, or refuses a file that is bad."""
+        """Returns the tensor with its real files and offsets. Raises if such a file is bad."""
         if not self._deferred_files:
             return tensor
         return replace(tensor, pieces=tuple(map(self._locate_piece, tensor.pieces)))

@@ -1,7 +1,8 @@
-"""Indexes the like files of a remote checkpoint side by side.
+"""Indexes the files of a remote checkpoint ahead of time, in parallel.
 
 Indexing a pickle takes a round trip for each large tensor, and a layout reads its files one after
-another. So when it reads one rank's file, threads start on those of the next ranks.
+another. So when the layout reads one rank's file, threads start on the next ranks' files, which are
+those whose names differ only in their numbers.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _Reading = tuple[str, Callable[[Location], Any]]
 
 
 class ReadAhead:
-    """The functions that it is given must do nothing but read, since some run in vain."""
+    """This reads files ahead. A `reader` must have no side effects, since it may run in vain."""
 
     def __init__(self, files: Mapping[str, Location]) -> None:
         self._files = files
@@ -34,8 +35,8 @@ class ReadAhead:
 
     def read_file(self, name: str, reader: Callable[[Location], T]) -> T:
         self._started_readings.add((name, reader))
-        like_names = self._names_by_pattern[_mask_numbers(name)]
-        later_names = like_names[like_names.index(name) + 1 :]
+        similar_names = self._names_by_pattern[_mask_numbers(name)]
+        later_names = similar_names[similar_names.index(name) + 1 :]
         for later_name in later_names[:REQUESTS_SIDE_BY_SIDE]:
             reading = (later_name, reader)
             if reading not in self._started_readings:

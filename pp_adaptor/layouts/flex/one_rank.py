@@ -5,7 +5,7 @@ of every block. A *partial* index is made from the metadata alone. It defers the
 common/deferred.py), and leaves out the experts of the blocks that the rank does not build.
 
 Only the data files have the tensor names, such as `linear_0.w_0`. So a partial index is refused
-wherever those could matter. After any refusal, the caller tries again with a whole index.
+wherever the names could matter. After any refusal, the caller tries again with a whole index.
 """
 
 from __future__ import annotations
@@ -27,9 +27,10 @@ FEWEST_DEFERRED_FILES = 64
 
 
 def wants_partial_index(source: Source) -> bool:
-    """Tells whether a running rank reads a Trainer's save of many ranks, with no averages.
+    """Tells whether a running rank is reading a Trainer's save of many ranks, with no EMA state.
 
-    Only a Trainer's folders show, without tensor names, whose the state and the library are.
+    Without tensor names, only a Trainer's folders show which weight each optimizer tensor belongs
+    to, and which library saved it.
     """
     if source.own_blocks is None or EMA_FOLDER.rstrip("/") in source.top_names:
         return False
@@ -38,9 +39,10 @@ def wants_partial_index(source: Source) -> bool:
 
 
 def choose_unneeded_keys(keys: Mapping[str, object], own_blocks: Collection[int]) -> set[str]:
-    """Returns the keys of the experts of other blocks than the rank's own.
+    """Returns the keys of the experts in transformer blocks that this rank does not build.
 
-    The first list of experts of each kind stays, so that every rank recognises the same model.
+    The first expert list of each kind is always kept, so that every rank recognises the same model.
+    Lists are of one kind if their keys differ only in their numbers.
     """
     keys_by_list = defaultdict(list)
     for key in keys:
@@ -62,9 +64,9 @@ def choose_unneeded_keys(keys: Mapping[str, object], own_blocks: Collection[int]
 
 
 def refuse_hidden_ties(parameters: Iterable[Parameter]) -> None:
-    """Refuses a weight without optimizer state, if one of its shape has some.
+    """Refuses a weight without optimizer state, if another weight of the same shape has state.
 
-    They may be one tied tensor, whose state is saved once. Only the tensor names would show that.
+    The two may be one tied tensor, whose state is saved once. Only tensor names would show that.
     """
     shapes_with_state: set[Shape] = set()
     shapes_without_state: set[Shape] = set()

@@ -1,7 +1,7 @@
 """This module picks the keys to pass over when only a flex checkpoint's weights are wanted.
 
 A plain job saves its optimizer state in the same files as its weights, so damaged state cannot be
-set aside file by file. Only the keys are looked at, since all else about a tensor may be damaged.
+set aside file by file. We look only at the keys, since all else about a tensor may be damaged.
 `nested_keys` has, for each key, the keys of the nested dictionaries that it was joined from.
 """
 
@@ -15,9 +15,10 @@ from .states import POSSIBLE_SLOT, parse_slot_name
 
 
 def choose_skipped_keys(nested_keys: Mapping[str, tuple[str, ...]], with_masters: bool) -> set[str]:
-    """Returns the keys of the slots, and perhaps of the master weights too.
+    """Returns the keys of the optimizer's slots, and with `with_masters` those of master weights.
 
-    State under the key of a weight that was not saved stays, since it is all that shows the weight.
+    State under the key of a weight that was not saved is never skipped, since it is the only sign
+    of that weight.
     """
     innermost_keys = {parts[-1] for parts in nested_keys.values()}
     slots = set()
@@ -30,7 +31,7 @@ def choose_skipped_keys(nested_keys: Mapping[str, tuple[str, ...]], with_masters
         elif extends_weight_key or parse_slot_name(key):
             slots.add(key)
     weight_count = len(nested_keys) - len(slots) - len(masters)
-    # With fewer weights than master weights, some of the latter stand in for the former.
+    # If there are fewer weights than master weights, some masters stand in for missing weights.
     if with_masters and weight_count >= len(masters):
         return slots | masters
     return slots

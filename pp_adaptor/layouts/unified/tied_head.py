@@ -2,7 +2,7 @@
 
 The *head* is the output layer, and a *tied* one is the same tensor as the word *table*. A Trainer
 joins only the keys that its model lists. If that list lacks the head, the save has the whole table,
-and under the head's key just one rank's rows. The same goes for their merged optimizer state.
+and under the head's key just one rank's rows. Their merged optimizer state has the same defect.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def _is_one_ranks_part(head: Tensor, table: Tensor) -> bool:
     table_rows = table.shape[0]
     if not 0 < head_rows < table_rows or table_rows % head_rows != 0:
         return False
-    # Only the values tell these rows from a smaller head of its own.
+    # Only the values distinguish one rank's rows of the table from a separate, smaller head.
     parts = table.split(axis=0, count=table_rows // head_rows)
     with Reader() as reader:
         return any(have_same_bits(reader, head, part) for part in parts)

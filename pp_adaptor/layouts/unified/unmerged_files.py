@@ -71,7 +71,7 @@ class UnmergedState:
     degrees: dict[str, int]
     """`degrees` has the number of ranks on each axis, by the axis's name in the files."""
     tensors: dict[tuple[str, str], TensorsByRank]
-    """`tensors` goes by the weight's key and the role."""
+    """`tensors` is keyed by (the weight's key, the role)."""
 
 
 def list_rank_files(source: Source) -> list[RankFile]:
@@ -122,7 +122,8 @@ def _find_degrees(files: list[RankFile], source: Source) -> dict[str, int]:
             )
     degrees = dict.fromkeys(_AXES, 1)
     for axis in first.ranks:
-        least_degree = 1 if axis == "moe" else 2  # Only `moe` is named at a degree of 1.
+        # A file's name mentions an axis only at a degree above 1, except for `moe`.
+        least_degree = 1 if axis == "moe" else 2
         degrees[axis] = max(least_degree, *(file.ranks[axis] + 1 for file in files))
     return degrees
 
@@ -157,13 +158,14 @@ def _list_slot_files(degrees: Mapping[str, int], file_count: int) -> Iterator[st
 
 
 def check_stateless_weights(keys: Iterable[str], state: UnmergedState, source: Source) -> bool:
-    """Refuses weights without state if the last ranks' files are missing, which names cannot show.
+    """Refuses weights without optimizer state if the job had more ranks than there are files for.
 
-    Returns whether the flags or the job's arguments have confirmed that no rank is missing.
+    File names cannot show that the last ranks are missing, so we compare with the degrees from the
+    flags and the job's arguments. Returns whether those confirm that no rank is missing.
     """
     job_degrees: dict[str, int] = {}
     if SAVED_ARGUMENTS in source.files:
-        with suppress(InputError, OSError):  # Whoever else reads the arguments reports this.
+        with suppress(InputError, OSError):  # Other readers of the arguments report these errors.
             job_degrees |= read_saved_arguments(source.files[SAVED_ARGUMENTS]).degrees.as_dict()
     hints = source.hints
     flags = {"mp": hints.src_mp, "pp": hints.src_pp, "sharding": hints.sharding}

@@ -41,7 +41,7 @@ def join_unmerged_state(
 ) -> dict[tuple[str, str], Tensor]:
     """Returns each whole tensor by its weight's key and its role.
 
-    `model` has the weights alone. It shows the family, the heads and the tied keys.
+    `model` has only the weights. It supplies the family, the head counts and the tied keys.
     """
     trained_keys = {key for key, _ in state.tensors}
     if stray_keys := sorted(trained_keys - weights.keys()):
@@ -57,7 +57,7 @@ def join_unmerged_state(
     source.problems.raise_any()
 
     _doubt_stateless_weights(trained_keys, state, model, source)
-    # A LoRA's parts are only put side by side, so its fused order does not matter yet.
+    # A LoRA's parts are only concatenated here, so the order within fused weights is not used yet.
     if state.degrees["tp"] > 1 and not isinstance(model, Adapter):
         family = load_job_family(model, job)
         if not doubt_fused_orders(model, family, source.state_notes):
@@ -68,7 +68,10 @@ def join_unmerged_state(
 def _doubt_stateless_weights(
     trained_keys: set[str], state: UnmergedState, model: Model, source: Source
 ) -> None:
-    """Tells frozen weights from those whose state was in a missing file, or says that it cannot."""
+    """Checks that the weights without state are frozen, and that their files are not just missing.
+
+    If that cannot be checked, it is recorded as an assumption.
+    """
     tied_keys = set()
     for key, parameter in model.parameters():
         if parameter.tied_to and not trained_keys.isdisjoint((key, parameter.tied_to)):
@@ -86,7 +89,7 @@ def _doubt_stateless_weights(
 
 
 class _Joiner:
-    """A joiner knows what holds for the whole save, and joins one tensor at a time."""
+    """A joiner holds the facts about the whole save, and joins one tensor at a time."""
 
     def __init__(
         self,
@@ -118,7 +121,8 @@ class _Joiner:
         first = tensors[min(tensors)]
         if is_step_count(role, first):
             return first
-        # A tied weight lies on two stages, and a dense one may lie on every expert rank.
+        # A tied weight is on two pipeline stages, and a dense weight may be on every expert rank.
+        # So each (pp rank, moe rank) that holds the tensor gives one whole copy.
         tensors_by_holder: dict[tuple[int, int], TensorsByRank] = defaultdict(dict)
         for rank in sorted(tensors, key=lambda rank: (rank.pp, rank.moe, rank.shard, rank.tp)):
             tensors_by_holder[rank.pp, rank.moe][rank] = tensors[rank]
@@ -139,7 +143,7 @@ class _Joiner:
             split = self._find_split(key)
 
         def join_pieces(shape: Shape) -> list[Tensor]:
-            """Returns each tp rank's tensor, or nothing if one of them cannot have this shape."""
+            """Returns each tp rank's tensor, or an empty list if one cannot have this shape."""
             parts = []
             for pieces in pieces_by_tp_rank:
                 part = self._join_sharding_ranks(key, role, pieces, shape, sharding)
@@ -154,9 +158,11 @@ class _Joiner:
                 return split.join_rank_parts(
                     parts, lambda copies: self._take_first_copy(key, role, copies)
                 )
+        # The tp ranks do not hold parts, so each may hold a copy of the whole tensor.
         if copies := join_pieces(weight.shape):
             return self._take_first_copy(key, role, copies)
 
+        # What remains is a slot with a shape of its own, which cannot be joined from parts.
         pieces = list(tensors.values())
         if not can_have_shape(role, pieces[0].shape, weight.shape):
             raise self._make_shape_error(key, role, pieces_by_tp_rank[0])
@@ -175,7 +181,7 @@ class _Joiner:
         return pieces_by_tp_rank
 
     def _find_split(self, key: str) -> Split | None:
-        """Returns how tp has cut a weight, or None if it has not, or if no family says."""
+        """Returns how tp has cut a weight, or None if the weight is whole or no family knows it."""
         if self._tp == 1 or key not in self._parameters:
             return None
         split = self._splits.find_split(key, self._parameters[key])

@@ -1,9 +1,9 @@
 """Writes a target into an S3 bucket.
 
 1. An *upload* is started for each file, under the file's final key. No reader sees an upload.
-2. The workers get every *part* of every upload to the server. A second run skips those it has.
+2. The workers send or copy every *part* of every upload. A second run skips the stored parts.
 3. The source is checked for changes.
-4. The uploads are completed, which makes the files appear, one *turn* after another.
+4. The uploads are completed, which makes the files appear, in the *turns* of file_order.py.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from .sending import JOINT_PREFIX, FileInUpload, SendingOrder, start_scratch_upl
 from .upload_records import UploadRecord, delete_scratch_objects
 
 _TASK_BYTES = 1 << 27
-"""A task is large, since it starts with empty caches. A second run goes on part by part."""
+"""A task is large, since it starts with empty caches. A second run resumes by part, not by task."""
 _MOST_PARTS_OF_A_TASK = 64
 
 
@@ -69,8 +69,11 @@ class BucketWriter:
         files = self._run.files
         self._parts = [plan_parts(file.number, file.output, self._can_copy) for file in files]
         copies = [part.copy for parts in self._parts for part in parts if part.copy]
-        # One trial answers for each bucket of the source.
-        copy_by_bucket = {Url.from_text(find_copied_range(c).path).bucket: c for c in copies}
+        # We test server-side copying once for each source bucket.
+        copy_by_bucket = {}
+        for copy in copies:
+            source_url = Url.from_text(find_copied_range(copy).path)
+            copy_by_bucket[source_url.bucket] = copy
         if not all(self._try_copying(copy) for copy in copy_by_bucket.values()):
             self._run.workspace.notices.append(
                 "the service would not copy from the source, so every byte was sent from here"
@@ -79,6 +82,7 @@ class BucketWriter:
             self._parts = [plan_parts(file.number, file.output, can_copy=False) for file in files]
 
     def _try_copying(self, copy: Chunk) -> bool:
+        """Tells whether the server can copy from this chunk's source, by copying one byte of it."""
         path, start, _ = find_copied_range(copy)
         source = Url.from_text(path)
         scratch = self._workspace / f"{JOINT_PREFIX}trial"
@@ -93,6 +97,7 @@ class BucketWriter:
         return copied_sizes == [1]
 
     def _provide_uploads(self) -> None:
+        """Opens an upload for each unfinished file, or reuses that of an earlier run."""
         for target, record in self._records.items():
             target.delete_files_of_other_conversion()
             finished_names = target.list_finished_names()
@@ -102,7 +107,8 @@ class BucketWriter:
                     self._open_files[file.number] = file
                     names.append(file.name)
             loose_names = [file.path for file in target.delivery.loose_files]
-            # The same bytes are cut into other parts if the server does not copy.
+            # The parts depend on whether the server copies, so an earlier run's uploads are reused
+            # only if that run made the same choice.
             plan = f"{target.conversion} {'copied' if self._can_copy else 'sent'}"
             record.provide_uploads(plan, names, loose_names)
 
@@ -126,6 +132,7 @@ class BucketWriter:
                 is_stored = self._is_stored(part)
                 if is_stored:
                     run.earlier_bytes += part.size
+                # A stored part is read again if we need its checksum or its count of overflows.
                 if not is_stored or run.wants_checksums or may_overflow(part.chunks):
                     parts_to_read.append(part)
         batches = list(_batch_parts(parts_to_read))
@@ -151,9 +158,9 @@ class BucketWriter:
         run.run_tasks(tasks, encode_order)
 
     def _tidy_after_failure(self) -> None:
-        """Keeps the uploads for the next run, unless that could not use them.
+        """Keeps the uploads for the next run, unless the next run could not use them.
 
-        If the source has changed, that error is raised, since it may well have caused the other.
+        If the source has changed, we raise that error instead, since it may have caused the first.
         """
         run = self._run
         has_source_changed = False
@@ -182,7 +189,7 @@ class BucketWriter:
         return run.finish_targets()
 
     def _reveal_file(self, file: TargetFile) -> None:
-        if not file.output.size:  # Not every service takes an upload without bytes.
+        if not file.output.size:  # Some services refuse an empty multipart upload.
             write_file(file.location, b"")
         upload = self._find_upload(file)
         if upload is None:

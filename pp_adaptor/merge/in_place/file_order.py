@@ -1,7 +1,7 @@
-"""Says in which order a target's files appear, so that no loader takes it for whole too soon.
+"""Says in which order a target's files appear, so that no loader takes it for complete too soon.
 
-A loader goes by an index, by metadata or by a signal file where its layout has one. Otherwise it
-goes by the weights, and some go on without optimizer state if they find none.
+A loader looks for an index, metadata or a signal file, if its layout has one. Otherwise it looks
+for the weights, and some loaders continue without optimizer state if they find none.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _SIGNAL = re.compile(
 
 
 class Turn(IntEnum):
-    """All the files of one turn are there before any of the next appears."""
+    """A turn is a group of files. All of them are written before any file of the next turn."""
 
     OTHER_FILES = 0
     WEIGHTS = 1

@@ -14,7 +14,7 @@ _NARROW_FLOATS = ("float16", "float8")
 
 
 def make_bytes(reader: Reader, chunks: Sequence[Chunk]) -> bytearray:
-    """Reads the chunks in the order of the source, in which a remote one is read ahead."""
+    """Returns the bytes of consecutive chunks. It reads in source order, to suit the read-ahead."""
     data = bytearray(sum(chunk.size for chunk in chunks))
     view = memoryview(data)
     for group in group_by_common_reads(chunks, BLOCK_BYTES):
@@ -29,7 +29,7 @@ def make_bytes(reader: Reader, chunks: Sequence[Chunk]) -> bytearray:
 def make_bytes_in_bands(
     reader: Reader, chunks: Iterable[Chunk]
 ) -> Iterator[tuple[Chunk, bytearray]]:
-    """Yields the bytes in order, a few megabytes at a time, each with the chunk that starts it."""
+    """Yields the bytes in order, in *bands* of a few megabytes, each with its first chunk."""
     band: list[Chunk] = []
     band_size = 0
     for chunk in chunks:
@@ -45,7 +45,7 @@ def make_bytes_in_bands(
 
 
 def may_overflow(chunks: Iterable[Chunk]) -> bool:
-    """Tells whether a cast in these chunks could make a value infinite, which the user is told."""
+    """Tells whether a cast in these chunks could overflow to infinity. We report such values."""
     for chunk in chunks:
         tensor = chunk.tensor
         is_cast = any(piece.dtype != tensor.dtype for piece in tensor.pieces)

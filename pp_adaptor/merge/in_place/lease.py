@@ -4,8 +4,8 @@ A run writes a small file into the workspace, its *lease*, and then lists the fo
 no other lease, it is alone: of two runs, the later to write must see the other's file. This needs
 only listings that are up to date, and no conditional write, which many services lack.
 
-The holder renews its lease every few seconds, under a new name. A lease that stays as it is has
-been left by a run that was killed. No clocks are compared, since those of two machines may differ.
+The holder renews its lease every few seconds, under a new name. A lease that is not renewed was
+left by a run that was killed. No clocks are compared, since those of two machines may differ.
 """
 
 from __future__ import annotations
@@ -46,16 +46,16 @@ class Lease:
         self._renewal_count = 0
         self._held_name = ""
         self.is_lost = False
-        """This is set once another run has taken this one for dead, and may be writing."""
-        self._renewing = threading.Lock()
+        """This is set once another run has presumed this run dead. That run may now be writing."""
+        self._renewal_lock = threading.Lock()
         self._stop_request = threading.Event()
         self._thread = threading.Thread(target=self._renew_until_stopped, daemon=True)
 
     def __enter__(self) -> Lease:
         try:
             while other_names := self._try_to_acquire():
-                self._outlast_leases(other_names)
-            self.confirm()  # A renewal deletes a file, so a lack of that right shows up now.
+                self._wait_for_expiry(other_names)
+            self.confirm()  # A renewal needs permission to delete files, so we fail early.
         except BaseException:
             self._release()
             raise
@@ -80,19 +80,19 @@ class Lease:
             )
 
     def _try_to_acquire(self) -> set[str]:
-        """Returns the leases that stand in the way, or none if this run now holds its own."""
+        """Returns the names of other runs' leases. If there are none, this run holds the lease."""
         self._held_name = self._write_next_lease()
         other_names = self._list_leases() - {self._held_name}
         if other_names:
             delete_file(self._folder / self._held_name)
         return other_names
 
-    def _outlast_leases(self, names: set[str]) -> None:
-        """Returns once these leases are gone. Raises if a run shows that it is alive."""
+    def _wait_for_expiry(self, names: set[str]) -> None:
+        """Waits for these leases to vanish or expire, and deletes them. Raises if one renews."""
         start_time = time.monotonic()
         has_told_user = False
         while any(not _is_of_ended_process(name) for name in names):
-            # Two runs that have made way for each other must not try again at the same moment.
+            # The delay is random, so that two runs that both backed off do not retry together.
             time.sleep(random.uniform(0, 2 * _POLL_SECONDS))
             current_names = self._list_leases()
             if current_names - names:
@@ -109,12 +109,12 @@ class Lease:
 
     def _renew_until_stopped(self) -> None:
         while not self._stop_request.wait(RENEWAL_SECONDS):
-            # The storage may be back in time. If it is not, `confirm` finds out before a commit.
+            # The storage may recover in time. Otherwise `confirm` raises before anything commits.
             with suppress(AdaptError, OSError):
                 self._renew()
 
     def _renew(self) -> None:
-        with self._renewing:
+        with self._renewal_lock:
             if self.is_lost:
                 return
             new_name = self._write_next_lease()
@@ -147,7 +147,7 @@ class Lease:
 
 
 def _identify_machine() -> str:
-    """Returns a word that two processes share only if each can see the other's process id."""
+    """Returns an id that two processes share only if each can see the other's process id."""
     marks = [socket.gethostname()]
     with suppress(OSError):  # Only Linux has these.
         marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())

@@ -1,7 +1,7 @@
-"""Writes a target on a file system that takes only writes in order, such as a mounted bucket.
+"""Writes a target on a file system that allows only sequential writes, such as a mounted bucket.
 
-Each file is one worker's task, and is seen as soon as it is begun. A second run keeps the files
-that have their full size, and writes the others anew.
+Each file is one worker's task, and is visible as soon as it is created. A second run keeps the
+files that have their full size, and rewrites the others. Files appear in turns (file_order.py).
 """
 
 from __future__ import annotations
@@ -50,20 +50,21 @@ def write_on_mount(run: InPlaceRun) -> MergeCounts:
         if not run.workspace.lease.is_lost and find_changed_files(run.fingerprints):
             for target in run.targets:
                 target.delete_files()
-            refuse_changes(run.fingerprints)  # This may well have caused the other error.
+            refuse_changes(run.fingerprints)  # The change may have caused the original error.
         raise
     return run.finish_targets()
 
 
 def _write_files(run: InPlaceRun, files: Sequence[TargetFile], finished_numbers: set[int]) -> None:
     tasks = []
-    # The largest go first, so that no worker is left with one of them at the end.
+    # The largest files start first, so that no worker is left with a large one at the end.
     for file in sorted(files, key=lambda file: -file.output.size):
         chunks = list(list_file_chunks(file.number, file.output))
         is_finished = file.number in finished_numbers
         if not file.output.size:
             write_file(file.location, b"")
         elif not is_finished or run.wants_checksums or may_overflow(chunks):
+            # A finished file is only read again, for its checksum or its count of overflows.
             tasks.append(Task(file.number, chunks))
 
     def encode_order(task: Task) -> bytes:

@@ -5,9 +5,9 @@ chunk that is one large range of a source object, which the server can put into 
 The chunks between two copies are a *stretch*, whose bytes must be sent.
 
 Every part but the last must have 5 MiB, but a stretch is often only the few bytes of a pickle that
-come between two tensors. To fill it up from them would send a third of a checkpoint. So it becomes
-a *joint*: a part that starts with the end of the copy before it. sending.py has the server put a
-joint together.
+come between two tensors. Padding it to 5 MiB with those tensors' bytes would mean sending a third
+of a checkpoint. So it goes into a *joint*: a part made of the end of the preceding copy and then
+the stretch. sending.py has the server assemble a joint.
 """
 
 from __future__ import annotations
@@ -67,7 +67,8 @@ class _Section:
 
 
 def plan_parts(file_number: int, file: OutputFile, can_copy: bool) -> list[Part]:
-    """Returns a file's parts, which depend on nothing else, so that any run can go on with them."""
+    """Returns a file's parts. They depend only on the arguments, so any run can resume them."""
+    # A very large file needs larger parts, to stay within the limit on their number.
     least_bytes = max(LEAST_PART_BYTES, ceil(file.size / (MOST_PARTS - 1)))
     sections = [_Section(copy=None)]
     for chunk in _list_chunks(file_number, file):
@@ -99,7 +100,7 @@ def _list_chunks(file_number: int, file: OutputFile) -> Iterator[Chunk]:
 
 
 def _join_neighbouring_ranges(items: Iterable[bytes | Tensor]) -> list[bytes | Tensor]:
-    """Makes one tensor of those that follow each other in the source too, as in safetensors."""
+    """Merges consecutive tensors that are adjacent in the source file too, as in safetensors."""
     joined_items: list[bytes | Tensor] = []
     last_range = None
     for item in items:
@@ -116,7 +117,7 @@ def _join_neighbouring_ranges(items: Iterable[bytes | Tensor]) -> list[bytes | T
 
 
 def _is_worth_copying(chunk: Chunk, least_bytes: int) -> bool:
-    # Amazon's service copies a range only from an object of more than the least size of a part.
+    # Amazon S3 copies a range only from an object that is larger than the minimum part size.
     if chunk.size <= least_bytes:
         return False
     source_range = find_source_range(chunk.tensor)
@@ -182,7 +183,7 @@ def find_copied_range(copy: Chunk) -> FileRange:
 
 
 def _divide_stretch(stretch: list[Chunk], least_bytes: int) -> Iterator[list[Chunk]]:
-    """Yields the chunks of each part. A rest that is too short stays with the part before it."""
+    """Yields the chunks of each part. A remainder that is too short joins the previous part."""
     bytes_left = sum(chunk.size for chunk in stretch)
     part_chunks: list[Chunk] = []
     part_size = 0

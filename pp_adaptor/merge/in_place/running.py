@@ -1,4 +1,4 @@
-"""Holds what the writing of a target in place has in common, in a bucket and on a mount.
+"""Holds the steps of writing a target in place that are shared by buckets and mounts.
 
 A *delivery* is one output, such as a folder. Its *fixed* files are those that the workers write,
 and each has a number. The workers get *orders*, and answer with *receipts*.
@@ -37,7 +37,7 @@ class TargetFile(NamedTuple):
 
 
 class InPlaceRun:
-    """A run has the workers do tasks, and adds up their receipts."""
+    """A run sends tasks to the workers, and adds up their receipts."""
 
     def __init__(
         self, workspace: InPlaceWorkspace, handover: Handover, workers: Workers, progress: Progress
@@ -51,7 +51,7 @@ class InPlaceRun:
             for output in target.delivery.fixed_files:
                 self.files.append(TargetFile(len(self.files), output, target))
         self.earlier_bytes = 0
-        """This much of the target is the work of an earlier run."""
+        """An earlier run has already written this many bytes of the target."""
         self.written_bytes = 0
         self._workers = workers
         self._progress = progress
@@ -78,7 +78,7 @@ class InPlaceRun:
                 self._progress.on_progress(self.earlier_bytes + self.written_bytes, total_bytes)
 
     def confirm_source_and_place(self) -> None:
-        """Raises if the source has changed, or if anyone else has been at the target's path."""
+        """Raises if the source has changed, or if anyone else has written to the target's path."""
         refuse_changes(self.fingerprints)
         self.workspace.lease.confirm()
         for target in self.targets:
@@ -92,7 +92,7 @@ class InPlaceRun:
             self.written_bytes += target.copy_loose_files(self.wants_checksums)
 
     def finish_targets(self) -> MergeCounts:
-        """Writes the manifests, and removes the marks."""
+        """Writes the manifests, and removes the files that mark the targets as unfinished."""
         self.workspace.lease.confirm()
         for target in self.targets:
             crc_by_name = None
@@ -100,7 +100,7 @@ class InPlaceRun:
                 own_files = [file for file in self.files if file.target is target]
                 crc_by_name = {file.name: self._crcs[file.number] for file in own_files}
             target.finish(crc_by_name)
-        return MergeCounts(self.written_bytes, 0, self._overflow_count)
+        return MergeCounts(self.written_bytes, bytes_shared=0, overflow_count=self._overflow_count)
 
     def refuse_missing_files(self, files: Sequence[TargetFile]) -> None:
         """Raises unless the storage lists these files at their full size."""

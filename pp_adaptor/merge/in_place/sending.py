@@ -1,8 +1,8 @@
-"""Runs in a worker, and gets some parts of the target's files into their uploads.
+"""Runs in a worker, and stores some parts of the target's files in their multipart uploads.
 
-A *part* has a *copy*, which is a range of a source object that the server copies, or chunks whose
-bytes are made here and sent, or both. One that has both is a *joint* (see parts.py). The worker
-makes one part's bytes after another, while threads wait for the server.
+A *part* consists of a *copy* (a range of a source object that the server copies), or of chunks
+whose bytes we build and send, or of both. A part with both is a *joint* (see parts.py). The worker
+builds one part's bytes after another, while threads wait for the server.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ JOINT_PREFIX = "joint-"
 
 _THREAD_COUNT = 6
 _MOST_WAITING_BYTES = 24 << 20
-"""A worker makes no further part while so many bytes are still being sent."""
+"""A worker builds no further part while more than this many bytes are still being sent."""
 
 
 class FileInUpload(Struct, frozen=True):
@@ -40,7 +40,7 @@ class SendingOrder(Struct, frozen=True, tag="send"):
     task_number: int
     missing_parts: list[Part]
     stored_parts: list[Part]
-    """An earlier run has sent these. They are read again for their checksums or their casts."""
+    """An earlier run sent these. They are read again for checksums, or to count cast overflows."""
     files: dict[int, FileInUpload]
     workspace: str
     wants_checksums: bool
@@ -81,6 +81,7 @@ class _Sender:
             self.read_through([part.copy])
 
     def read_through(self, chunks: list[Chunk]) -> None:
+        """Reads chunks without sending them, to compute their checksum and count overflows."""
         for first_chunk, data in make_bytes_in_bands(self._reader, chunks):
             self._add_to_checksum(first_chunk, data)
 
@@ -118,13 +119,20 @@ def copy_into_part(upload: Upload, number: int, copy: Chunk) -> StoredPart:
 
 
 def start_scratch_upload(scratch: Url) -> Upload:
-    """Starts an upload that a later run can find, and so abort, by the empty object of its name."""
+    """Starts a temporary upload, and writes an empty object under the same key.
+
+    A later run finds that object in a listing, and so can abort the upload.
+    """
     S3Bucket(scratch.bucket).write_object(scratch.key, b"")
     return start_upload(scratch.bucket, scratch.key)
 
 
 def _store_joint(upload: Upload, number: int, copy: Chunk, data: bytearray, scratch: Url) -> None:
-    """Makes a part from a scratch object, in which the short data is allowed as the last part."""
+    """Stores a part that consists of a copied range and then `data`, which is short.
+
+    Only an upload's last part may be short. So we build a scratch object with `data` as its last
+    part, and have the server copy that whole object into the real upload.
+    """
     scratch_upload = start_scratch_upload(scratch)
     copied_part = copy_into_part(scratch_upload, 1, copy)
     sent_part = scratch_upload.send_part(2, data)

@@ -17,9 +17,9 @@ from .filling import make_bytes_in_bands
 
 class StreamingOrder(Struct, frozen=True, tag="stream"):
     task: Task
-    """The task has all the chunks of one file, and has that file's number."""
+    """The task holds all the chunks of one file, and its number is the file's number."""
     path: str | None
-    """This is None if the file is whole, and is only read again for its checksum or its casts."""
+    """This is None if the file is finished, and is only read for its checksum or overflow count."""
     wants_checksums: bool
 
     @property

@@ -25,9 +25,9 @@ class UnfinishedTarget:
     def __init__(self, delivery: Delivery) -> None:
         self.delivery = delivery
         self.root: Location = delivery.locate_files(delivery.path.parent)
-        """The names of the files start from this folder."""
+        """The files' names are relative to this folder."""
         self.conversion = f"{__version__} {delivery.digest}"
-        """Two runs write the same bytes if this is the same."""
+        """This identifies the conversion. Runs with the same value write the same bytes."""
         self._loose_records: dict[str, FileRecord] = {}
 
     def has_mark_of_other_conversion(self) -> bool:
@@ -45,7 +45,7 @@ class UnfinishedTarget:
         return self.list_whole_files()
 
     def list_whole_files(self) -> set[str]:
-        """Returns the files that have their full size. Each is written in order, or at once."""
+        """Returns the files of full size. Writes are sequential or atomic, so these are whole."""
         present_files = self.delivery.list_present_files()
         names = set()
         for file in self.delivery.fixed_files:
@@ -65,11 +65,11 @@ class UnfinishedTarget:
         mark = self.delivery.read_unfinished_mark()
         if mark is None:
             return
-        # The mark's text only chooses among the files that are there.
+        # The mark's names only select among listed files, and are never turned into paths.
         present_files = self.delivery.list_present_files()
         paths = [present_files[name] for name in mark.names if name in present_files]
         map_side_by_side(delete_file, paths)
-        # Without the mark, a rank's empty folder would be taken for someone else's.
+        # We remove empty rank folders first. Without the mark they would look like someone else's.
         self._remove_empty_folders()
         delete_file(self.delivery.locate_unfinished_mark())
         self._remove_empty_folders()

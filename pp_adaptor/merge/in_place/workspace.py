@@ -4,7 +4,7 @@ For a target named `out` it is `.out.pp-adapt`, and it holds none of the target'
 
     lease-*        Only the run that holds the lease may write the target.
     out.uploads    In a bucket, this lists the uploads that will become the target's files.
-    joint-*        In a bucket, such a scratch object exists while one part is put together.
+    joint-*        In a bucket, such a scratch object exists while the server assembles one part.
 """
 
 from __future__ import annotations
@@ -32,13 +32,13 @@ def check_remote_target(target: Url) -> None:
 
 
 class InPlaceWorkspace:
-    """A workspace has the lease for the length of a `with` block."""
+    """A workspace holds the lease for the length of a `with` block."""
 
     def __init__(self, target: Location, on_waiting: Callable[[str], None]) -> None:
         self.folder = locate_workspace(target)
         self.lease = Lease(self.folder, target, on_waiting)
         self.notices: list[str] = []
-        """`notices` has what the user should be told once the run is over."""
+        """These messages are shown to the user once the run is over."""
         self._new_folders: list[Path] = []
         if isinstance(self.folder, Path):
             new_parents = [path for path in self.folder.parents if not exists(path)]
