@@ -53,15 +53,17 @@ class Runs(NamedTuple):
 
 
 class PanelCache:
-    """A panel cache keeps one reader's latest panels."""
+    """A panel cache keeps one reader's latest panels.
 
-    def __init__(self, reader: StoreReader, most_local_bytes: int) -> None:
-        self._reader = reader
+    It keeps no reference to the reader, since that cycle would keep the panels in memory for long.
+    """
+
+    def __init__(self, most_local_bytes: int) -> None:
         self._most_local_bytes = most_local_bytes
         self._panels: OrderedDict[Runs, _Panel] = OrderedDict()
         self._recent_stores: deque[Stored] = deque(maxlen=_REMEMBERED_READS)
 
-    def read_runs(self, runs: Runs, share: float) -> _Panel:
+    def read_runs(self, reader: StoreReader, runs: Runs, share: float) -> _Panel:
         """Returns an array with a row for each run. Its rows need not lie end to end.
 
         `share` is the fraction of the panels' memory that these runs may use. It is a half for
@@ -70,12 +72,12 @@ class PanelCache:
         self._recent_stores.append(runs.store)
         held_runs = next((held for held in self._panels if held.holds(runs)), None)
         if held_runs is None:
-            held_runs = self._add_panel(runs, share)
+            held_runs = self._add_panel(reader, runs, share)
         self._panels.move_to_end(held_runs)
         start = runs.offset - held_runs.offset
         return self._panels[held_runs][:, start : start + runs.length]
 
-    def _add_panel(self, runs: Runs, share: float) -> Runs:
+    def _add_panel(self, reader: StoreReader, runs: Runs, share: float) -> Runs:
         store = runs.store
         url = store.path if isinstance(store, InFile) and is_url(store.path) else None
         most_bytes = MOST_PANEL_BYTES if url else self._most_local_bytes
@@ -93,7 +95,7 @@ class PanelCache:
             if panel.shape[1] < runs.length:
                 raise InputError(f"{url}: the file became shorter while it was read")
         else:
-            panel = self._read_local_panel(runs, width)
+            panel = _read_local_panel(reader, runs, width)
         held_runs = runs._replace(length=panel.shape[1])
         self._panels[held_runs] = panel
         return held_runs
@@ -101,16 +103,17 @@ class PanelCache:
     def _count_bytes(self) -> int:
         return sum(panel.nbytes for panel in self._panels.values())
 
-    def _read_local_panel(self, runs: Runs, width: int) -> _Panel:
-        """Returns the runs at this width, or at less if the store ends within the last one."""
-        room_in_last_row = self._reader.measure_store(runs.store) - runs.starts[-1]
-        width = max(runs.length, min(width, room_in_last_row))
-        panel = np.empty((runs.row_count, width), np.uint8)
-        if width == runs.stride:  # The runs adjoin, so one read takes them all.
-            self._reader.read_into(runs.store, runs.offset, panel.reshape(-1).data)
-        else:
-            self._reader.read_runs_into(runs.store, runs.starts, panel)
-        return panel
+
+def _read_local_panel(reader: StoreReader, runs: Runs, width: int) -> _Panel:
+    """Returns the runs at this width, or at less if the store ends within the last one."""
+    room_in_last_row = reader.measure_store(runs.store) - runs.starts[-1]
+    width = max(runs.length, min(width, room_in_last_row))
+    panel = np.empty((runs.row_count, width), np.uint8)
+    if width == runs.stride:  # The runs adjoin, so one read takes them all.
+        reader.read_into(runs.store, runs.offset, panel.reshape(-1).data)
+    else:
+        reader.read_runs_into(runs.store, runs.starts, panel)
+    return panel
 
 
 def _fetch_panel(url_text: str, runs: Runs) -> _Panel:

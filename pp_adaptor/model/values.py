@@ -66,7 +66,7 @@ class Reader(StoreReader):
         np.empty(2 * SPAN_BYTES, np.uint8)
         self._preloaded: dict[Stored, list[tuple[int, memoryview]]] = {}
         """`_preloaded` has the start and the bytes of each preloaded span, by store."""
-        self._panels = PanelCache(self, local_panel_bytes)
+        self._panels = PanelCache(local_panel_bytes)
         self.overflowed = 0
         """`overflowed` counts the finite values that a cast has made infinite."""
 
@@ -199,7 +199,7 @@ class Reader(StoreReader):
             return
 
         runs = Runs(store, piece.offset, stride, run_count, run_bytes)
-        rows = self._panels.read_runs(runs, share=prod(piece.shape) / tensor_size)
+        rows = self._panels.read_runs(self, runs, share=prod(piece.shape) / tensor_size)
         first_element = rows[0, : ITEM_SIZE[piece.dtype]].view(_find_bits_dtype(piece.dtype))
         strides_in_memory = replace_at_axis(piece.strides, run_axis, rows.strides[0])
         yield piece, as_strided(first_element, piece.shape, strides_in_memory)

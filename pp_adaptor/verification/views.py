@@ -27,7 +27,7 @@ _MAX_BOX_ELEMENTS = 1 << 20
 """A box has at most this many elements."""
 _MAX_READ_AMPLIFICATION = 4
 """`take` reads one span, gaps included, if that is at most this many times the indices it needs."""
-_STRIP_COLUMNS = 256
+_STRIP_COLUMNS = 512
 """This many columns of a transposed box fit the processor's cache."""
 _MOST_ELEMENTS_AS_BYTES = 1 << 12
 """Arrays up to this size are compared as bytes, which takes fewer calls of NumPy."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+import weakref
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
@@ -250,3 +251,13 @@ def test_a_file_that_became_shorter_is_an_error(tmp_path):
     (tmp_path / "short").write_bytes(bytes(10))
     with pytest.raises(InputError, match="short: the file became shorter"):
         read(Tensor.from_store(InFile(str(tmp_path / "short")), 0, "float32", (3,)))
+
+
+def test_a_reader_is_freed_with_its_panels_without_the_garbage_collector(monkeypatch):
+    monkeypatch.setattr(values, "SPAN_BYTES", 64)
+    columns = in_memory(np.ones((8, 8), "float32")).slice(1, 0, 1)
+    with Reader(local_panel_bytes=1 << 10) as reader:
+        assert reader.read_values(columns).all()
+    reference = weakref.ref(reader)
+    del reader
+    assert reference() is None
