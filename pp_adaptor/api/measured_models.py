@@ -19,7 +19,7 @@ from ..conventions.config import read_tie_setting
 from ..conventions.names import is_semi_automatic
 from ..errors import NAME_THE_FAMILY, InputError, list_some
 from ..extract import Extraction
-from ..families.catalog import TRANSFORMERS
+from ..families.catalog import TRANSFORMERS, load_job_family
 from ..families.family import HEAD_KEY
 from ..measuring.blocks import cut_alike
 from ..model.comparing import measure_drift
@@ -76,7 +76,17 @@ def _make_whole_in_one_form(
     models = [make_whole(source, reader, notes, replicas="first") for source in sources]
     if len(models) == 1:
         return models
-    return bring_to_one_form(models, models[0], reader, notes)
+    return bring_to_one_form(models, _choose_pattern(models), reader, notes)
+
+
+def _choose_pattern(models: Sequence[WholeModel]) -> WholeModel:
+    """Returns the first model, or else an export, if nothing can be imported into the first."""
+    family = load_job_family(*models[0].checkpoint)
+    if family and family.file.huggingface is None and family.file.export_only:
+        for model in models:
+            if model.checkpoint.job.library.value == TRANSFORMERS:
+                return model
+    return models[0]
 
 
 def _are_split_alike(sources: Sequence[Extraction]) -> bool:

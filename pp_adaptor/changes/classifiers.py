@@ -25,6 +25,11 @@ from ..model.tensor import Tensor
 from .editing import rename_keys
 
 _BIAS_SETTING = "token_classification_bias"
+_LABEL_SETTINGS = ("num_labels", "id2label", "label2id")
+PEFT_TASK_TYPES: dict[Task, str] = {
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+}
 _CONFIG_REMEDY = "Pass --config with the config.json of this very model."
 
 
@@ -74,6 +79,24 @@ def find_classifier(
         has_bias=has_bias,
         has_label_rows=has_label_rows,
     )
+
+
+def find_adapters_classifier(
+    adapter: Model, family: Family, task_type: object, notes: Notes
+) -> Classifier | None:
+    """Returns the classifier whose layer an adapter in Paddle's form has trained, if any.
+
+    PEFT's `task_type` goes before the config, which is often that of the base language model.
+    """
+    parameters = dict(adapter.parameters())
+    layer = find_classifier_layer(parameters, family)
+    if layer is None or not is_classifier(adapter, family):
+        return None
+    has_bias = f"{layer}.bias" in parameters
+    stated_task = next((task for task, name in PEFT_TASK_TYPES.items() if name == task_type), None)
+    task = stated_task or read_task(adapter.config) or _infer_task(layer, has_bias, family, notes)
+    label_count = parameters[f"{layer}.weight"].shape[-1]
+    return Classifier(task, layer, label_count, has_bias, has_label_rows=False)
 
 
 def _infer_task(layer: str, has_bias: bool, family: Family, notes: Notes) -> Task:
@@ -163,6 +186,13 @@ def import_settings(classifier: Classifier, config: Config, family: Family) -> C
     return {"architectures": [class_name]} | _check_or_make_labels(classifier, config)
 
 
+def fit_base_config(classifier: Classifier, config: Config, family: Family) -> Config:
+    """Returns a base model's config for an adapter's classifier, whose labels may be others."""
+    if set(_count_stated_labels(config).values()) - {None, classifier.label_count}:
+        config = {key: value for key, value in config.items() if key not in _LABEL_SETTINGS}
+    return config | import_settings(classifier, config, family)
+
+
 def _name_paddle_class(classifier: Classifier, family: Family) -> str:
     return family.file.architecture.removesuffix("ForCausalLM") + f"For{classifier.task}"
 
@@ -194,11 +224,16 @@ def note_library_class(model: Model, family: Family | None, notes: Notes) -> Non
         )
 
 
+def _count_stated_labels(config: Config) -> dict[str, int | None]:
+    counts = {"num_labels": read_whole_number(config, "num_labels")}
+    if isinstance(config.get("id2label"), dict):
+        counts["id2label"] = len(config["id2label"])
+    return counts
+
+
 def _check_or_make_labels(classifier: Classifier, config: Config) -> Config:
     """Returns labels for a config that has none, and refuses one that counts them wrongly."""
-    stated_counts = {"num_labels": read_whole_number(config, "num_labels")}
-    if isinstance(config.get("id2label"), dict):
-        stated_counts["id2label"] = len(config["id2label"])
+    stated_counts = _count_stated_labels(config)
     for key, count in stated_counts.items():
         if count not in (None, classifier.label_count):
             raise InputError(

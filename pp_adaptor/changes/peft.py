@@ -29,6 +29,7 @@ from ..model.notes import Notes
 from ..model.tensor import Tensor
 from .adapters import UNKNOWN_FAMILY_MESSAGE, AreEqual, LoraDelta
 from .builds import find_sublayers_fused_on_import
+from .classifiers import PEFT_TASK_TYPES, find_adapters_classifier
 from .lora_fusing import refit_adapter
 
 _COPIED_SETTINGS = ("lora_dropout", "base_model_name_or_path")
@@ -60,9 +61,10 @@ def convert_to_peft(
     # True for [out, in], False for [in, out], and None if it does not know.
     has_in_out_weights = any(spelling.is_transposed(key) is False for key in adapter.updates)
 
+    classifier = find_adapters_classifier(model, family, task_type=None, notes=notes)
     config = _make_common_settings(adapter) | {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": PEFT_TASK_TYPES[classifier.task] if classifier else "CAUSAL_LM",
         "use_rslora": lora.is_rslora(adapter.config),
         "target_modules": _list_target_modules(adapter, model.config or {}),
         "modules_to_save": trained_modules or None,

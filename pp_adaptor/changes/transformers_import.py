@@ -48,6 +48,7 @@ def convert_from_transformers(
     `stacks_experts` asks for each layer's MoE experts in stacked tensors, if the library has those.
     """
     source_config = model.config or {}
+    refuse_export_only(built_family)
     if built_family is None or built_family.file.huggingface is None:
         model_type = source_config.get("model_type", "unknown")
         raise InputError(
@@ -81,6 +82,18 @@ def convert_from_transformers(
         model = import_stacks(model, family)
     model = replace(model, config=transformers_config.add_measured_sizes(model, family, mapping))
     return convert_from_plain(model, built_family, stacks_experts)
+
+
+def refuse_export_only(family: Family | None) -> None:
+    """Refuses to give a Hugging Face model the form of a family that can only be exported."""
+    if family is None or family.file.huggingface or family.file.export_only is None:
+        return
+    model_type = family.file.export_only.model_type
+    raise InputError(
+        f"{family.name} can be exported as {model_type}, but nothing can be imported into it\n"
+        "To export it, pass --dst_layout huggingface and no --like. To import the export for a "
+        f"job of {model_type}, pass --family {model_type} and no --like."
+    )
 
 
 def _replace_config_and_head_counts(model: Model, config: Config) -> Model:

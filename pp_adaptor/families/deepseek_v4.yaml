@@ -3,6 +3,7 @@
 name: deepseek_v4
 extends: decoder
 model_types: [deepseek_v4]
+edits_as_in_0_2_0: true
 signature: [self_attn.linear_o_group_proj, self_attention_hyper_connection]
 
 tensors:

@@ -3,6 +3,7 @@
 name: ernie4_5_moe_vl
 extends: decoder
 model_types: [ernie4_5_moe_vl]
+edits_as_in_0_2_0: true
 signature: [resampler_model.spatial_linear, vision_model.blocks]
 
 tensors:
@@ -47,3 +48,5 @@ huggingface:
      patch_embed.proj, attn.qkv, attn.proj, mlp.fc1, mlp.fc2,
      spatial_linear, temporal_linear, resampler_model.mlp]
   remote_code: true
+  config:
+    - {key: use_rmsnorm, default: true}  # This chooses the norm, and not just its kernel.

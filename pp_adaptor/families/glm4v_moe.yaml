@@ -2,6 +2,7 @@
 name: glm4v_moe
 extends: decoder
 model_types: [glm4v_moe]
+edits_as_in_0_2_0: true
 signature: [visual.post_conv_layernorm, mlp.gate.e_score_correction_bias]
 
 tensors:

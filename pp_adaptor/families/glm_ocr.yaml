@@ -2,6 +2,7 @@
 name: glm_ocr
 extends: decoder
 model_types: [glm_ocr]
+edits_as_in_0_2_0: true
 signature: [visual.blocks.*.attn.q_norm, post_self_attn_layernorm]
 
 tensors:

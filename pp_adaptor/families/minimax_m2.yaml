@@ -3,6 +3,7 @@
 name: minimax_m2
 extends: decoder
 model_types: [minimax_m2]
+edits_as_in_0_2_0: true
 # Its keys are those of a GLM-4.5 MoE that has neither dense blocks nor shared experts.
 signature:
   [model.embedding, self_attn.qkv_proj, self_attn.q_norm, mlp.gate.e_score_correction_bias,

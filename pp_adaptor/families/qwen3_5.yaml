@@ -3,6 +3,7 @@
 name: qwen3_5
 extends: decoder
 model_types: [qwen3_5]
+edits_as_in_0_2_0: true
 signature: [self_attn.in_proj, self_attn.A_log, language_model.layers.*.mlp.down_proj]
 
 tensors:

@@ -3,6 +3,7 @@
 name: qwen3_vl
 extends: decoder
 model_types: [qwen3_vl]
+edits_as_in_0_2_0: true
 signature: [deepstack_merger_list, language_model.layers.*.mlp.down_proj]
 
 tensors:

@@ -621,6 +621,8 @@ class FamilyFile:
     huggingface: HuggingFace | None = None
     export_only: HuggingFace | None = None
     """This stands for `huggingface` in a family that can be exported, but not imported."""
+    edits_as_in_0_2_0: bool = False
+    """Between two Hugging Face folders, rules and casts work as for a model that has no family."""
     serving: Serving | None = None
     libraries: dict[str, Build] = field(default_factory=dict)
     """These libraries build the family. An unlisted library defaults to the first one's build."""

@@ -195,6 +195,8 @@ class CheckSplits(_Step, frozen=True):
 
 class JoinTensorParallel(_Step, frozen=True):
     degree: int
+    is_undone: bool = False
+    """The next step splits the tensors as they were, so a weight may as well keep its parts."""
 
     def describe(self) -> str:
         return f"Join the parts of {self.degree} tensor-parallel ranks."

@@ -39,7 +39,7 @@ from ..families.catalog import TRANSFORMERS, load_family, load_job_family
 from ..families.family import Family
 from ..families.spelling import find_spelling
 from ..model import steps
-from ..model.facts import Fact, assumed, given
+from ..model.facts import Fact, assumed, given, recorded
 from ..model.job import Job
 from ..model.model import Model
 from ..model.notes import Notes
@@ -108,6 +108,9 @@ def run_rules(step: steps.ApplyRules, work: Work) -> None:
     """Applies the user's --rules, and updates the layer count and the family to suit the result."""
     model = apply_rules(work.model, step.rules, work.notes)
     model = update_layer_count(model, work.source, work.family, work.notes)
+    is_pytorch = work.source.library.value == TRANSFORMERS
+    if is_pytorch and work.family and work.family.file.edits_as_in_0_2_0:
+        model = replace(model, family=recorded(""))  # The family would put the keys in its order.
     renames_keys = any(rule.rename for rule in step.rules)
     if renames_keys and not model.family.is_given:
         model = replace(model, family=_recognise_renamed_family(model))

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..changes import peft, transformers_config
+from ..changes import classifiers, peft, transformers_config
 from ..changes.adapters import LoraDelta
 from ..changes.dequantising import refuse_quantised
 from ..changes.editing import drop_parameters
@@ -149,6 +149,11 @@ def import_from_peft(step: steps.FromPeft, work: Work) -> None:
     model = peft.convert_from_peft(model, adapter, family, work.replicas.are_equal, work.notes)
     if family:
         model = _import_config(model, family)
+        task_type = adapter.config.get("task_type")
+        classifier = classifiers.find_adapters_classifier(model, family, task_type, work.notes)
+        if classifier and model.config:
+            config = classifiers.fit_base_config(classifier, model.config, family)
+            model = replace(model, config=config)
     work.model, work.source = model_keys.decode_changed_keys(model, paddle_job, family, WHOLE)
 
 

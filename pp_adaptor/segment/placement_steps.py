@@ -20,8 +20,9 @@ from ..errors import InputError
 from ..evidence.family import choose_default_library
 from ..evidence.fused_orders import doubt_fused_orders
 from ..evidence.names import TensorNamer, clear_tensor_names
-from ..families.catalog import load_libraries
+from ..families.catalog import load_job_family, load_libraries
 from ..families.classifiers import is_classifier
+from ..families.family import Family
 from ..families.pipe_entries import sort_in_pipe_order
 from ..model import steps
 from ..model.facts import assumed
@@ -183,8 +184,28 @@ def _fit_rebuilt_model(model: Model, example: Example, work: Work) -> Model:
     Such code may order q, k and v differently within a fused weight. No shape shows that, so the
     library's order is reported as an assumption. It may also store the output layer transposed.
     """
+    _refuse_other_fused_order(model, work.family, example)
     # From here on, what counts is whether the example is known to be built as the library's model.
     model = replace(model, follows_family=example.model.follows_family)
     # A proved split shows how a whole tensor is divided, and not how its parts are arranged.
     doubt_fused_orders(forget_splits(model), work.family, work.notes)
     return orient_head_like_example(model, work.family, example)
+
+
+def _refuse_other_fused_order(model: Model, family: Family | None, example: Example) -> None:
+    """Refuses an example of a family that takes no imports, and fuses a weight in another order.
+
+    The shapes are the same in any order, so nothing later would notice.
+    """
+    examples_family = load_job_family(example.model, example.job)
+    if family is None or examples_family is None or examples_family.file.export_only is None:
+        return
+    sublayers = family.find_fused_sublayers(model.full_keys()) & examples_family.fusable.keys()
+    for sublayer in sorted(sublayers):
+        order = family.fusable[sublayer].choose_fused_order(model.heads)
+        if order != examples_family.fusable[sublayer].choose_fused_order(model.heads):
+            raise InputError(
+                f"{example.title} is of the family {examples_family.name}, which holds {sublayer} "
+                f"in another order than {family.name} does\n"
+                "Nothing can be imported into that family. Start from a save of its own."
+            )

@@ -218,7 +218,8 @@ class _Planner:
         """Plans a conversion that never takes Paddle's form.
 
         Only an adapter, or a model that no family can translate, comes here with rules or a new
-        vocabulary size. Those are then applied to PyTorch's keys as they are.
+        vocabulary size. Those are then applied to PyTorch's keys as they are. So are the rules for
+        a family that has `edits_as_in_0_2_0`.
         """
         plan: list[Step] = []
         if self.rules or self.vocabulary_size:
@@ -384,7 +385,10 @@ class _Planner:
         """
         if self.example or find_fusions_unknown_to_transformers(self.model):
             return True
-        return bool(self.rules or self.vocabulary_size) and is_translatable(self.model)
+        if not (self.rules or self.vocabulary_size) or not is_translatable(self.model):
+            return False
+        family = load_family(self.model.family.value)
+        return bool(self.vocabulary_size) or not family.file.edits_as_in_0_2_0
 
     def _choose_library_of_import(self) -> str:
         return self.library or choose_default_library(self.model, trainer=True)

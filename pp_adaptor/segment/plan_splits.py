@@ -41,7 +41,8 @@ def add_join_and_split(
     if source_mp != target_mp:  # The family's split rules are validated against the tensors first.
         plan.append(steps.CheckSplits())
     if source_mp > 1 or source.job.mp.doubt:  # A guess of mp=1 also goes through the join.
-        plan.append(steps.JoinTensorParallel(source_mp))
+        is_undone = not form_steps and _keeps_sections(source, target, example)
+        plan.append(steps.JoinTensorParallel(source_mp, is_undone))
     elif source.job.library.value != TRANSFORMERS:
         # There is nothing to join, but a Paddle library may have saved just one rank's heads.
         refuse_partial_heads(source.model, load_job_family(source.model, source.job))
@@ -72,6 +73,16 @@ def can_keep_parts(
         if is_target_semi_automatic != is_semi_automatic(source.model):
             return False
     return _can_layout_take_parts(source, target)
+
+
+def _keeps_sections(source: Checkpoint, target: Job, example: Example | None) -> bool:
+    """Tells whether each rank will hold the same sections of a fused weight as it does now."""
+    has_same_degree = source.job.mp.value == target.mp.value and not source.job.mp.doubt
+    if not has_same_degree or not _are_recorded_axes_valid([], source.job):
+        return False
+    if is_semi_automatic(source.model):
+        return False
+    return not _is_target_semi_automatic([], source, target, example)
 
 
 def _can_layout_take_parts(source: Checkpoint, target: Job) -> bool:

@@ -73,7 +73,7 @@ def join_parts(step: steps.JoinTensorParallel, work: Work) -> None:
     work.notes.rely_on(work.source.mp)
     family = work.family
     work.model = tensor_parallel.join_tensor_parallel(
-        work.model, family, step.degree, work.replicas, work.notes
+        work.model, family, step.degree, work.replicas, work.notes, is_undone=step.is_undone
     )
     work.part_count = WHOLE
     refuse_partial_heads(work.model, family)

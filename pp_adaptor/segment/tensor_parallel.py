@@ -36,9 +36,19 @@ _JOINING = "the mp ranks' parts are joined"
 
 
 def join_tensor_parallel(
-    model: Model, family: Family | None, mp: int, replicas: Replicas, notes: Notes
+    model: Model,
+    family: Family | None,
+    mp: int,
+    replicas: Replicas,
+    notes: Notes,
+    *,
+    is_undone: bool = False,
 ) -> Model:
-    """Returns the model with whole tensors: parts are joined, and replicas become one."""
+    """Returns the model with whole tensors: parts are joined, and replicas become one.
+
+    With `is_undone`, the same split follows. A weight then stays in its parts if only a config
+    could tell how to join them, and there is none.
+    """
     if mp == 1:
         return model
     has_plain_slices = is_semi_automatic(model)
@@ -56,6 +66,9 @@ def join_tensor_parallel(
         if parameter.part_count == 1:
             return parameter
         if parameter.axis is not None:
+            rule = splits.find_rule(key, parameter)
+            if is_undone and model.config is None and rule and rule.widths_from:
+                return parameter
             parameter.refuse_cut(key, _JOINING)
             if has_plain_slices:
                 return _concatenate_parts(parameter, parameter.axis)
@@ -174,8 +187,8 @@ def split_tensor_parallel(
     look_up_split = splits.find_recorded_split if keeps_axes else splits.find_split
 
     def choose_split(key: str, parameter: Parameter) -> Split | None:
-        """Returns how the parameter is to be split, or None if every rank gets it whole."""
-        split = look_up_split(key, parameter)
+        """Returns how the parameter is to be split, or None if it stays as it is."""
+        split = look_up_split(key, parameter) if parameter.part_count == 1 else None
         if split is None or split.is_whole_at(mp):
             return None
         if whole_experts and patterns.parse_expert_key(key):
@@ -200,6 +213,8 @@ def split_tensor_parallel(
 
 def _split_parameter(key: str, parameter: Parameter, split: Split | None, mp: int) -> Parameter:
     """Cuts the parameter into parts and records the axis. Without a split, it stays whole."""
+    if parameter.part_count > 1:  # The join has left it in the target's parts.
+        return parameter
     if split is None:
         return _forget_axis(key, parameter)
     parameter.refuse_cut(key, f"the weight is split for mp={mp}")

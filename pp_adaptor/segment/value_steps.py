@@ -54,10 +54,12 @@ def cast_weights(step: steps.Cast, work: Work) -> None:
     had_config_dtype = read_config_dtype(work.model.config or {}) is not None
     is_for_training = work.model.has_optimizer and work.keeps_optimizer
     family = load_job_family(work.model, work.target)
+    is_transformers_model = work.source.library.value == TRANSFORMERS
+    if is_transformers_model and family and family.file.edits_as_in_0_2_0:
+        family = None
     model = precision.cast_weights(
         work.model, family, step.dtype, step.cast_all, is_for_training, work.notes
     )
-    is_transformers_model = work.source.library.value == TRANSFORMERS
     if model.config and is_transformers_model and not had_config_dtype:
         # The cast has added the dtype under Paddle's key, but transformers has its own.
         model = replace(model, config=keep_only_torch_dtype(model.config))

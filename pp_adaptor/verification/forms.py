@@ -208,7 +208,9 @@ class CommonForm:
         if self._needs_plain_form or not (self._source.is_pytorch and self._target.is_pytorch):
             return True
         # Rules and resizing are redone under Paddle's keys, if the family can translate to those.
-        if (self._has_rules or self._is_resized) and is_translatable(model):
+        family = self._source.family
+        has_paddles_rules = self._has_rules and not (family and family.file.edits_as_in_0_2_0)
+        if (has_paddles_rules or self._is_resized) and is_translatable(model):
             return True
         # Sublayers that transformers cannot load fused are taken apart under Paddle's keys.
         return bool(find_fusions_unknown_to_transformers(model))
@@ -217,15 +219,18 @@ class CommonForm:
         """Joins each side's split tensors, and keeps one replica of the source's unsplit ones.
 
         If both sides have the same mp, a tensor that no family knows is left in its parts, and is
-        compared rank by rank.
+        compared rank by rank. So is one whose sections are sized by a config, if that is lacking.
         """
         source = self._source
         has_same_degree = source.checkpoint.job.mp.value == self._target.checkpoint.job.mp.value
+        has_configs = all(side.checkpoint.model.config for side in (source, self._target))
         for side in (source, self._target):
             split_rules = side.make_tp_split_rules()
             copies = []
             for copy in side.copies:
-                if not has_same_degree or split_rules.find_rule(copy) is not None:
+                rule = split_rules.find_rule(copy) if has_same_degree else None
+                is_known = rule is not None and (has_configs or not rule.widths_from)
+                if not has_same_degree or is_known:
                     copy = split_rules.join_parts(copy)
                     if side is source and not self._keeps_replicas:
                         copy = self._keep_one_replica(copy)

@@ -152,9 +152,26 @@ def _compare_settings(
         if key in (target.checkpoint.model.config or {}):
             findings.differ(f"the target's config has {key}, which the source does not read")
 
+    keys -= _list_settings_lost_in_resize(source, expected, keys - target_settings.keys())
+
     for key in sorted(keys):
         if _must_agree(key, source, target_settings):
             _compare_setting(key, source_readings, target_settings, written_in_target, findings)
+
+
+def _list_settings_lost_in_resize(source: Side, expected: Expectations, keys: set[str]) -> set[str]:
+    """Returns those of the keys that only say how some Paddle library runs this model.
+
+    A Hugging Face model is resized in Paddle's form, and so loses them as an export does.
+    """
+    mapping = source.family.export_mapping if source.family else None
+    if mapping is None or not source.is_pytorch or not expected.vocabulary_size:
+        return set()
+    runtime_keys: set[str] = set()
+    for library in load_libraries().values():
+        for glob in library.runtime_settings:
+            runtime_keys.update(key for key in keys if fnmatchcase(key, glob))
+    return runtime_keys - {setting.key for setting in mapping.config}
 
 
 def _list_unread_settings(source: Side, target: Side) -> list[str]:

@@ -1,7 +1,10 @@
 """Reward models and classifiers on their way to and from transformers."""
 
+import json
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from pp_adaptor import InputError, adapt, verify
 from tests import decoders
@@ -162,3 +165,31 @@ def test_verify_finds_a_square_weight_that_was_not_transposed(tmp_path):
     weights["score.weight"] = weights["score.weight"].T
     target = decoders.save_folder(tmp_path / "out", weights, decoders.config(**settings))
     assert "score.weight" in str(verify(source, target).differences)
+
+
+@pytest.mark.parametrize(("task", "class_name"), [("SEQ_CLS", SEQUENCES), ("TOKEN_CLS", TOKENS)])
+def test_a_classifiers_adapter_keeps_its_task(task, class_name, tmp_path):
+    config = decoders.config(architectures=["LlamaForCausalLM"])
+    base = decoders.save_folder(tmp_path / "base", decoders.published(), config)
+    tensors = {
+        "model.layers.0.self_attn.o_proj.lora_A.weight": decoders.noise(2, decoders.HIDDEN),
+        "model.layers.0.self_attn.o_proj.lora_B.weight": decoders.noise(decoders.HIDDEN, 2),
+        "score.weight": decoders.noise(3, decoders.HIDDEN),
+    }
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    save_file(
+        {f"base_model.model.{key}": array for key, array in tensors.items()},
+        adapter / "adapter_model.safetensors",
+        {"format": "pt"},
+    )
+    settings = dict(peft_type="LORA", r=2, lora_alpha=2, task_type=task, modules_to_save=["score"])
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+
+    job = tmp_path / "job"
+    adapt(adapter, job, dst_layout="unified", config=base)
+    assert verify(adapter, job, config=base).differences == []
+    assert read_json(job / "config.json")["architectures"] == [class_name]
+    assert len(read_json(job / "config.json")["id2label"]) == 3
+    convert(job, tmp_path / "back", dst_layout="peft")
+    assert read_json(tmp_path / "back/adapter_config.json")["task_type"] == task

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from pp_adaptor import InputError, adapt, peek, verify
+from pp_adaptor import InputError, adapt, diff, peek, verify
 from tests import decoders
 from tests.decoders import HIDDEN, noise
 from tests.layouts.trainer_files import (
@@ -212,3 +212,26 @@ def test_paddlemix_goes_to_transformers_and_to_paddleformers(is_tied, tmp_path):
     convert(published, tmp_path / "imported", **for_formers)
     flex.assert_same_tensors(tmp_path / "moved/model_state", tmp_path / "imported/model_state")
     assert peek(tmp_path / "moved").library == "paddleformers"
+
+
+def test_a_pretraining_save_is_compared_with_its_export_in_either_order(tmp_path):
+    job = save_ranks(tmp_path / "job", {"": hold_on_rank()})
+    export = tmp_path / "export"
+    adapt(job, export, dst_layout="huggingface")
+    for pair in [(job, export), (export, job)]:
+        assert {tensor.max_difference for tensor in diff(*pair).tensors} == {0}
+
+
+def test_nothing_is_imported_into_a_pretraining_job(tmp_path):
+    weights = hold_on_rank() | {BIAS.replace("model", "ernie"): noise(1, EXPERTS)}
+    job = save_ranks(tmp_path / "job", {"": weights}, moe_use_aux_free=True)
+    export = tmp_path / "export"
+    adapt(job, export, dst_layout="huggingface")
+    for source, example in [(job, export), (export, job)]:
+        with pytest.raises(InputError, match="nothing can be imported into it"):
+            adapt(source, tmp_path / "refused", like=example)
+    adapt(export, tmp_path / "imported", dst_layout="flex", family="ernie4_5_moe")
+
+    (export / "pp-adapt.json").unlink()  # It is now like any published model.
+    with pytest.raises(InputError, match="holds qkv_proj in another order"):
+        adapt(export, tmp_path / "refused", like=job)

@@ -276,3 +276,49 @@ def test_a_malformed_field_is_refused(text, message, tmp_path):
     path.write_text(f"name: mine\n{text}")
     with pytest.raises(InputError, match=message):
         load_family(path)
+
+
+def test_a_job_with_experts_keeps_its_tp_without_a_config(tmp_path):
+    experts = {
+        "mlp.gate.weight": (4, HIDDEN),
+        "mlp.experts.gate_up_proj": (4, 6, HIDDEN),
+        "mlp.experts.down_proj": (4, HIDDEN, 3),
+    }
+    source = save_hybrid(tmp_path / "source", model_type="qwen3_5_moe", mlp=experts)
+    job = import_job(source, tmp_path / "job", tp=2, dst_ep=2)
+    (job / "config.json").unlink()
+    (job / "pp-adapt.json").unlink()
+    changed = tmp_path / "changed"
+    adapt(job, changed, dst_mp=2, dst_sharding=2, dst_ep=4)
+    flex.assert_same_tensors(changed / "model_state", job / "model_state")
+    assert verify(job, changed).differences == []
+
+
+def test_a_published_model_is_edited_as_in_0_2_0(hybrid, tmp_path):
+    rules = tmp_path / "rules.yaml"
+    rules.write_text("rules: [{drop: visual}]")
+    edited = tmp_path / "edited"
+    adapt(hybrid, edited, dst_layout="huggingface", rules=rules, dtype="float16")
+    expected = {
+        key: array.astype("float16")
+        for key, array in published_tensors(hybrid).items()
+        if "visual" not in key
+    }
+    assert_same_arrays(published_tensors(edited), expected)
+    assert verify(hybrid, edited).differences == []
+
+
+@pytest.mark.parametrize("use_rmsnorm", [True, False])
+def test_ernie_vl_keeps_its_kind_of_norm(use_rmsnorm, tmp_path):
+    weights = decoders.published() | {
+        "vision_model.ln.weight": decoders.noise(4),
+        "model.resampler_model.mlp.weight": decoders.noise(decoders.HIDDEN, 4),
+    }
+    config = decoders.config("ernie4_5_moe_vl", use_rmsnorm=use_rmsnorm, use_recompute_moe=True)
+    source = decoders.save_folder(tmp_path / "source", weights, config)
+    resized = tmp_path / "resized"
+    adapt(source, resized, dst_layout="huggingface", dst_vocab_size=64)
+    assert read_json(resized / "config.json")["use_rmsnorm"] is use_rmsnorm
+    assert verify(source, resized).differences == []
+    edit_json(resized / "config.json", use_rmsnorm=not use_rmsnorm)
+    assert "use_rmsnorm" in str(verify(source, resized).differences)
