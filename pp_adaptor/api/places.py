@@ -108,6 +108,7 @@ def check_destination(
     path = destination.path
     input_files = [locate(file) for file in origin.fingerprints]  # Its keys are the source's files.
     input_paths = input_roots + input_files
+    # A target may be where an auxiliary input such as --like is. old_target.py then keeps that.
     for name in destination.list_names(path):
         refuse_overlap(path.with_name(name), input_paths)
     if options.like:
@@ -115,7 +116,7 @@ def check_destination(
     all_inputs = [*input_paths, *options.list_auxiliary_inputs()]
     if isinstance(destination.lock_path, Path):
         check_workspace_path(destination.lock_path, all_inputs)
-    else:
+    else:  # The target is in a bucket.
         refuse_overlap(locate_workspace(destination.lock_path), all_inputs, "the work folder")
         if options.keep_temp and not options.temp_dir:
             raise InputError("--keep_temp needs a local folder\nPass one as --temp_dir.")

@@ -7,14 +7,12 @@ one class), and "boundaries" takes a list. With vp > 1 it can only cut by layer.
 
 The files record neither the method nor the blocks. A *rule* is a method with what it counts, and
 an *explanation* is a rule that gives the source's stages. We cut by the likeliest explanation, and
-tell the user only if one of its *rivals*, the other rules that the job may have, would have led to
-another target. A `Doubt` is such an assumption and its remedy, and `notes.assume` reports it.
+tell the user only if one of the *rivals*, which are all the rules that the job may have, would
+lead to another target. A `Doubt` is such an assumption with its remedy.
 
 A *chunk* is one of the pp × vp runs of entries. A *Pipe model* is a library's own pipeline class,
 such as LlamaForCausalLMPipe. It cuts by layer, or uniformly if pp does not divide its blocks.
-A *function* is an entry without weights, which leaves no key. A *shared layer*, such as a tied
-embedding, is used by several entries. A `Fact` is a `.value` plus how it is known.
-`MODEL_FLAG_HINT` is the sentence that ends a remedy by suggesting --model.
+A *function* is an entry without weights, which leaves no key.
 """
 
 from __future__ import annotations
@@ -114,9 +112,9 @@ class Cutter:
         """The first of these rules has the likeliest blocks."""
         self.uniform_rules = list_uniform_rules(source)
         """The first of these rules has the fewest entries that the pipeline can have."""
-        # A key such as `3.mlp.weight` shows its entry. With `llama.layers.2.mlp.weight`, the
-        # entries are known only from our description of the architecture. `has_pipeline_keys`
-        # says that the model's keys have the first form, and `key_style` that the job saves it.
+        # A key such as `3.mlp.weight` shows its entry, and `llama.layers.2.mlp.weight` does not.
+        # An earlier step may have given the model keys of the first form. Those show nothing of
+        # the source's job, so the source must have saved that form too.
         self.keys_show_entries = model.has_pipeline_keys and source.key_style.value == "pipeline"
         self.explanations = list_explanations(model, source) if self.keys_show_entries else []
 
@@ -173,11 +171,14 @@ class Cutter:
         if self.pp == 1:
             return source_method, (0, self.entry_count)
 
+        # The source's method is given only where the user has named or counted its blocks. It is
+        # then "layer", and no other explanation is looked for.
         explanation = None if source_method.is_given else self._choose_explanation()
         if explanation:
             rule = explanation
             rivals = self.explanations
         elif self._falls_back_to_uniform():
+            # The job still asks for its usual method. It is the Pipe model that falls back.
             return source_method, self._cut_uniformly_as_fallback()
         else:
             rule = self.layer_rules[0]
@@ -200,14 +201,15 @@ class Cutter:
             return rule
         # The likeliest rule does not fit the target's degrees. The user has then more likely chosen
         # wrong degrees than cut by an unusual rule. So only an ordinary rule may stand in:
-        # it has likely blocks, or is the uniform cut with no functions assumed at the end.
+        # one with likely blocks, or the uniform cut of the shortest possible pipeline.
         if has_likely_blocks(rule, self.model, self.source):
             return rule
         has_several_blocks = len(self.source.pipeline.blocks.value) > 1
-        # Every rule explains a source with one stage, so only several stages are evidence of a
-        # uniform cut. The other reason for one is that there are too few blocks to cut by layer.
+        # A uniform cut is plausible if it explains several stages, since every rule explains one.
+        # It is also plausible if there are too few blocks to cut by layer.
         is_uniform_plausible = self.source.pp.value > 1 or not has_several_blocks
-        if is_uniform_plausible and rule == self.uniform_rules[0]:
+        shortest_rule = self.uniform_rules[0]
+        if is_uniform_plausible and rule == shortest_rule:
             return rule
         return None
 
@@ -226,11 +228,13 @@ class Cutter:
         return cuts.cut_uniformly(self.notes.rely_on(self.source.pipeline.entry_count), self.pp)
 
     def _is_library_pipe_model(self) -> bool:
-        """Tells whether the source has a Pipe model's keys, and is cut by layer if it can be."""
+        """Tells whether the source has the keys and the stages that a Pipe model would give it."""
         if self.model.has_pipeline_keys:  # A Pipe model's keys do not start with an entry's index.
             return False
         layer_cuts = self.layer_rules[0].compute_cuts(self.source.pp.value, self.source.vp.value)
-        return layer_cuts is None or explains_stages(self.model, self.source, layer_cuts)
+        if layer_cuts is None:  # pp does not divide the blocks, so a Pipe model has cut uniformly.
+            return True
+        return explains_stages(self.model, self.source, layer_cuts)
 
     def _judge_method(
         self, rule: CutRule, rivals: Sequence[CutRule], target_cuts: Cuts, is_explained: bool
@@ -243,6 +247,7 @@ class Cutter:
         if is_guess_without_evidence or self._gives_other_target(other_method_rivals, target_cuts):
             self.notes.assume(_METHOD_DOUBTS[rule.method])
         elif rule.method == "uniform" and rivals[0].method == "layer":
+            # The likeliest rule cuts by layer, and was passed over since it does not fit this pp.
             self.notes.add_notice(
                 f"pp={self.pp} does not divide the {len(rivals[0].blocks)} blocks, so the job "
                 "cannot cut by layer, and the target is cut uniformly"
@@ -311,7 +316,8 @@ class Cutter:
         """
         if self.vp == 1 or self.source.vp.value > 1:
             return
-        inner_layers = self.placements.layers[1:-1]  # Uses at the two ends are not reported.
+        # A table at the start and a head at the end is the usual pattern, and needs no doubt.
+        inner_layers = self.placements.layers[1:-1]
         for layer in inner_layers:
             if layer.shared_name and layer.has_forward_func:
                 text = f"each later use of the shared layer {layer.shared_name} has a forward_func"

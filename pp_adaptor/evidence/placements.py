@@ -74,7 +74,10 @@ class Placements:
             if self.uses_names:
                 for name_prefix in self._name_prefixes[layer.prefix]:
                     build_orders[stage, name_prefix][layer.prefix] = None
-        orders = frozenset((counter, *order) for counter, order in build_orders.items())
+        orders = frozenset(
+            (stage_and_prefix, tuple(layer_order))
+            for stage_and_prefix, layer_order in build_orders.items()
+        )
         return frozenset(placed_keys), orders
 
     def vary_shared_uses(self, source: Job) -> Iterator[list[Layer]]:
@@ -102,7 +105,8 @@ class Placements:
                 yield [*other_layers, replace(use, index=entry.position)]
 
         # A stage's keys do not show how often it uses a shared layer. So the use that we put at the
-        # pipeline's end may not exist, if an earlier entry without keys can have been that use.
+        # pipeline's end may not exist. That needs an earlier entry without keys, which can have
+        # been the use, and another use on this stage, which accounts for the stage's keys.
         has_earlier_place = any(entry.position < use.index for entry in keyless_entries)
         if use is self.layers[-1] and has_earlier_place and _is_also_used_by(use, other_layers):
             yield other_layers

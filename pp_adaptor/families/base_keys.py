@@ -107,24 +107,25 @@ class BaseKeys:
         module once for each of its stacks, and each wrapper adds `.base_layer` to the keys inside
         it. So the first stack has the longest key, and the last stack's key has no `.base_layer`.
         """
-        adapted_keys = {}
+        plain_by_weight_key = {}
         for key, plain_key in plain_keys.items():
             factor = parse_factor_key(key)
             plain_factor = parse_factor_key(plain_key)
             if factor and plain_factor:
-                adapted_keys[factor.weight] = plain_factor.weight
+                plain_by_weight_key[factor.weight] = plain_factor.weight
         target_parameters = peft_keys.list_target_parameters(config)
-        names = {name.rpartition(".")[2] for name in target_parameters}
-        names.discard("weight")
+        # The target `mlp.experts.down_proj` gives the name `down_proj`.
+        parameter_names = {name.rpartition(".")[2] for name in target_parameters}
+        parameter_names.discard("weight")  # That is an ordinary layer's matrix, and no stack.
         wrappers_by_module = defaultdict(list)
-        for key in sorted(adapted_keys, key=len, reverse=True):
+        for key in sorted(plain_by_weight_key, key=len, reverse=True):
             wrappers_by_module[_get_module_name(key)].append(key)
 
         stack_by_key: dict[str, Stack] = {}
         for module, wrappers in wrappers_by_module.items():
-            plain_module = _get_module_name(adapted_keys[wrappers[0]])
+            plain_module = _get_module_name(plain_by_weight_key[wrappers[0]])
             stacks = {}
-            for name in names:
+            for name in parameter_names:
                 full_name = f"{module}.{name}"
                 if not peft_keys.is_target_parameter(full_name, config):
                     continue
@@ -132,7 +133,9 @@ class BaseKeys:
                     stacks[name] = stack
             if stacks:
                 stack_by_key.update(zip(wrappers, _order_stacks(module, stacks, len(wrappers))))
-            elif names and self._is_pytorch and not self._look_up(f"{plain_module}.weight"):
+            elif (
+                parameter_names and self._is_pytorch and not self._look_up(f"{plain_module}.weight")
+            ):
                 raise InputError(
                     f"the source has neither a weight for {module}, nor experts there that fit "
                     f"the adapter's target_parameters\n{_MERGE_IN_PEFT}"
@@ -150,7 +153,8 @@ class BaseKeys:
             key = self._look_up(module + ending)
             if key and name in sublayers:
                 return Stack(full_name, key.removesuffix(ending), sublayers=sublayers[name])
-        # Paddle's libraries have stacks of their own, which take updates for single experts.
+        # A Paddle base may hold these experts in a stack of its library's own. The updates are
+        # still given for single experts, and the merge later puts them into that stack.
         if not self._is_pytorch and module.endswith(".experts") and name in _USUAL_SUBLAYERS:
             return Stack(full_name, module, sublayers=_USUAL_SUBLAYERS[name])
         return None

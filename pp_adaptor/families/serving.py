@@ -62,6 +62,7 @@ class _SourceGroup:
         """Refuses a group that lacks a tensor, or whose tensors differ in type or shape."""
         needed_count = expert_count * pattern_count
         last_place = _SourcePlace(expert_count - 1, pattern_count - 1)
+        # With the right count, a last place that is wrong means an expert beyond the expected ones.
         if len(self.tensors) != needed_count or max(self.tensors) != last_place:
             needed_tensors = " and ".join(self.rule.match)
             if self.rule.stack:
@@ -138,7 +139,7 @@ class _Output:
             head_width = sum(self.head_part_widths)
             tensor = tensor.reshape((self.head_count, head_width, *tensor.shape[1:]))
             tensor = tensor.cut(1, self.head_part_widths)[self.rule.part]
-        if self.rule.cut:
+        if self.rule.cut:  # Each rank takes its share of the rows, the columns or the heads.
             length = tensor.shape[self.axis] // slice_count
             start = slice_index * length
             tensor = tensor.slice(self.axis, start, start + length)
@@ -307,7 +308,7 @@ def _list_rule_patterns(serving: Serving) -> list[_RulePattern]:
 
 
 def _find_uses(key: str, rule_patterns: list[_RulePattern]) -> list[_Use]:
-    """Returns a use for each pattern that matches a key and has the most dotted components.
+    """Returns a use for each pattern that matches a key. Only the longest such patterns count.
 
     There may be several, since two rules can each take one part of the same tensor's heads.
     """

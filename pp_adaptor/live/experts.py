@@ -73,16 +73,16 @@ def add_other_ranks_experts(stage: StageDescription, saved_counts: Collection[in
 
     `saved_counts` are the numbers of experts per layer that occur in the checkpoint.
     """
-    unplaced_lists = _group_by_list(stage.tensors)
+    pending_lists = _group_by_list(stage.tensors)
     tensors = []
     own_key_by_key = {}
     held_by_stack_key = {}
     held_experts = []  # This gets one item for each list or stack.
     for tensor in stage.tensors:
         expert = parse_expert_key(tensor.key)
-        if expert and expert.list_prefix in unplaced_lists:
+        if expert and expert.list_prefix in pending_lists:
             # We insert the whole list at its first tensor, and skip its later tensors.
-            experts = unplaced_lists.pop(expert.list_prefix)
+            experts = pending_lists.pop(expert.list_prefix)
             held = _find_held_experts(tensor, sorted(experts), saved_counts)
             held_experts.append(held)
             for whole_tensor, own_key in _widen_list(experts, held):
@@ -133,21 +133,22 @@ def _find_held_experts(
     )
     if counts_from_zero and not group.is_marked and not has_fewer_than_saved:
         return _HeldExperts(own_numbers, own_count)
-    if group.place is None:
+    if group.place is None:  # This is the rank's number in its expert group, and the group's size.
         raise InputError(
             f"the layer of {tensor.key} holds {own_count} experts on this rank, and does not show "
             "which ranks hold the others\nKeep their process group in the layer, as `moe_group`."
         )
     total = own_count * group.place.size
-    if not counts_from_zero:
+    if not counts_from_zero:  # The keys have the global numbers, which the total must cover.
         return _HeldExperts(own_numbers, max(total, own_numbers[-1] + 1))
+    # The keys have local numbers, and each rank holds the next run of the experts.
     first_number = group.place.rank * own_count
     return _HeldExperts([first_number + number for number in own_numbers], total)
 
 
 def _widen_list(
     experts: dict[int, list[TensorDescription]], held: _HeldExperts
-) -> Iterator[tuple[TensorDescription, str]]:
+) -> Iterator[tuple[TensorDescription, str | None]]:
     """Yields each tensor of the whole list with the rank's key for it, or "" on another rank."""
     own_experts = [experts[number] for number in sorted(experts)]
     expert_by_number = dict(zip(held.global_numbers, own_experts))
@@ -163,7 +164,7 @@ def _widen_list(
                 yield whole_tensor, tensor.key
             else:
                 # Tensors that have the same name would be taken for one tied tensor.
-                yield replace(whole_tensor, name=""), ""
+                yield replace(whole_tensor, name=""), None
 
 
 def _widen_stack(stack: TensorDescription, held: _HeldExperts) -> TensorDescription:

@@ -129,6 +129,7 @@ class _Planner:
         if self._drops_ema():
             plan.append(steps.DropEma())
         plan += self._plan_dequantising()
+        # A LoRA's optimizer state is for its factors, which a merge leaves no place for.
         if request.merge_lora and self.model.has_optimizer:
             plan.append(steps.DropOptimizer())
         return plan
@@ -146,7 +147,12 @@ class _Planner:
         return []
 
     def _plan_peft_target(self) -> list[Step]:
-        if self.request.merge_lora or not has_lora(self.model):
+        if self.request.merge_lora:
+            raise InputError(
+                f"the {self.target.layout} layout holds a LoRA, and after a merge this model has "
+                "none\nPass --dst_layout huggingface for a whole model."
+            )
+        if not has_lora(self.model):
             raise InputError(
                 f"the {self.target.layout} layout holds a LoRA, and this model has none\n"
                 "Pass --dst_layout huggingface for a whole model."
@@ -263,7 +269,7 @@ class _Planner:
         The exception is a plan that can so far leave the tensor-parallel parts unjoined. One more
         step would force a join, which can fail if no family describes the model.
         """
-        if self.is_from_pytorch:
+        if self.is_from_pytorch:  # The import is such an earlier step, though it is not listed.
             return True
         if not any(isinstance(s, steps.ApplyRules | steps.ChangeLibrary) for s in earlier_steps):
             return False
@@ -275,7 +281,7 @@ class _Planner:
         renames_keys = any(rule.rename for rule in self.rules)
         if renames_keys and self._should_plan_speculatively(earlier_steps):
             return True
-        if self.is_from_pytorch:
+        if self.is_from_pytorch:  # The import has already led to the right library.
             return False
         return changes_library(self.model, self.source.job, self.library)
 
@@ -342,7 +348,7 @@ class _Planner:
 
     def _plan_optimizer_state(self) -> list[Step]:
         optimizer = self.model.optimizer
-        if optimizer is None or self.request.merge_lora:
+        if optimizer is None or self.request.merge_lora:  # For a merge, `_plan_values` drops it.
             return []
         if self._drops_optimizer():
             return [steps.DropOptimizer()]
@@ -354,7 +360,7 @@ class _Planner:
         return []
 
     def _plan_serving(self) -> list[Step]:
-        """Plans the cut for `split`, which has a tensor degree each for attn, moe and embed."""
+        """Plans the cut of the `split` command, with a degree each for attn, moe and embed."""
         files = self.target.files
         if not isinstance(files, ServingFiles):
             return []
@@ -403,7 +409,7 @@ class _Planner:
         if not self.model.family.value:
             return False
         family = load_family(self.model.family.value, self.target.library.value)
-        # pp-adapt 0.1.0 imported these builds without widening, and their targets keep their bytes.
+        # Version 0.1.0 imported these builds without widening, and the output must not change.
         if family.build.imports_as_in_0_1_0:
             return False
         if not family.library.keeps_float32_weights:

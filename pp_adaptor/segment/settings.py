@@ -49,23 +49,24 @@ def carry_config_settings(step: steps.CarrySettings, work: Work) -> None:
     if is_export:
         target_reader = make_transformers_reader(mapping)
     elif _is_built_by(source_family, step.library):
-        # `origin` is the name or path that the family was loaded from. `ep` is the expert degree.
+        # `origin` is the name or path that the family was loaded from. A library may read its
+        # routers' settings differently under expert parallelism, so the reader needs ep.
         target_family = load_family(source_family.origin, step.library)
         target_reader = make_paddle_reader(target_family, mapping, config, work.target.ep.value)
     else:
         return  # Nothing is known of how that library reads this architecture's config.
 
-    is_source_library_known = True
+    is_source_library_shown = True
     if source.library.value == TRANSFORMERS:
         source_reader = make_transformers_reader(mapping)
     elif source.is_library_settled and not _is_built_by(source_family, source.library.value):
         # The source's library is known, but the family does not say how it reads a config.
         if is_export:
-            return  # Both readers would be made from transformers', so the config stays as it is.
+            return  # We would assume that it reads it as transformers does, so nothing changes.
         source_reader = _make_literal_reader(mapping)
     else:
         source_reader = make_paddle_reader(source_family, mapping, config, source.ep.value)
-        is_source_library_known = _is_source_library_known(model, source, source_family)
+        is_source_library_shown = _has_evidence_of_library(model, source, source_family)
 
     layer_count = _count_layers(model, source_family)
     carrier = SettingsCarrier(
@@ -74,7 +75,7 @@ def carry_config_settings(step: steps.CarrySettings, work: Work) -> None:
         target_reader,
         mapping,
         layer_count,
-        is_source_library_known,
+        is_source_library_shown,
         work.notes,
     )
     work.model = replace(model, config=carry_settings(carrier, list(model.full_keys())))
@@ -93,7 +94,7 @@ def _make_literal_reader(mapping: HuggingFace) -> ConfigReader:
     return dataclasses.replace(make_transformers_reader(mapping), title="the source", fixed={})
 
 
-def _is_source_library_known(model: Model, job: Job, family: Family) -> bool:
+def _has_evidence_of_library(model: Model, job: Job, family: Family) -> bool:
     """Tells whether anything shows which library built the source: the job, a key or the config."""
     if job.is_library_settled:
         return True

@@ -41,7 +41,7 @@ class StateJoiner:
         if not owners:
             return {}
         parts_by_role: dict[str, list[Tensor]] = defaultdict(list)
-        for file in owners.values():
+        for _rank, file in sorted(owners.items()):
             for role, tensor in file.tensors[parameter.name].items():
                 parts_by_role[role].append(tensor)
 
@@ -90,20 +90,25 @@ class StateJoiner:
     def _choose_copy(
         self, parameter: Parameter, role: str, copies: list[Tensor], path: Location
     ) -> Tensor:
-        """Returns the first of the owners' whole copies, and reports any of a wrong shape."""
+        """Returns the first of the owners' whole copies, and reports any of a wrong shape.
+
+        Some slots rightly have a shape of their own, as ASGD's history of gradients does. With flat
+        state such a slot describes one rank's range of the weight, and so it is refused.
+        """
         weight = parameter.main_tensor  # If no weight was saved, this is the largest slot.
         first_copy = copies[0]
         may_have_own_shape = can_have_shape(role, first_copy.shape, weight.shape)
-        is_uncuttable = first_copy.shape != weight.shape and not is_step_count(role, first_copy)
-        if self.has_flat_state and may_have_own_shape and is_uncuttable:
+        is_of_other_shape = first_copy.shape != weight.shape
+        is_slot_of_own_shape = may_have_own_shape and is_of_other_shape
+        if self.has_flat_state and is_slot_of_own_shape and not is_step_count(role, first_copy):
             raise InputError(
                 f"{path}: {role} of {parameter.key} is {first_copy}, which is not its weight's "
                 "shape, so it cannot follow when the sharding ranks' ranges are joined\n"
                 "Pass --weights_only."
             )
         for copy in copies:
-            has_own_shape = may_have_own_shape and copy.size == first_copy.size
-            if copy.shape != weight.shape and not has_own_shape:
+            is_allowed_to_differ = may_have_own_shape and copy.size == first_copy.size
+            if copy.shape != weight.shape and not is_allowed_to_differ:
                 description = " + ".join(map(str, copies))
                 self.source.add_mismatch(
                     f"{path}: {role} of {parameter.name} ({parameter.key}) is {description}, "

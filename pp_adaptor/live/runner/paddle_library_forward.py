@@ -69,6 +69,7 @@ def run(request: Message, rank: Rank) -> Message:
 
 def _choose_tokens(config: Any, request: Message) -> list[int]:
     """Returns the number of token ids, and the size of the vocabulary that they come from."""
+    # `first_token_count` is set if the config has settings that only a longer input would show.
     token_count = request["first_token_count"] or _USUAL_TOKEN_COUNT
     token_count = min(token_count, getattr(config, "max_position_embeddings", token_count))
     vocabulary_size = min(config.vocab_size, request["vocabulary_limit"] or config.vocab_size)

@@ -17,6 +17,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -37,7 +38,7 @@ def main() -> None:
     request = channels[0].receive()
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
 
-    def prepare() -> None:
+    def prepare_and_run() -> None:
         with _freezing_new_objects():
             task = importlib.import_module(f"{__package__}.{request['task']}")
             task.prepare(request)
@@ -45,7 +46,7 @@ def main() -> None:
         faulthandler.enable(all_threads=False)
         _fork_ranks(task, request, channels)
 
-    _report_any_failure(prepare, channels[0])
+    _report_any_failure(prepare_and_run, channels[0])
 
 
 @contextmanager
@@ -65,9 +66,8 @@ def _freezing_new_objects() -> Iterator[None]:
 
 def _end_with_parent(parent_id: int) -> None:
     """Ends all the ranks if pp-adapt is killed, and so cannot end them itself."""
-    never_set = threading.Event()
     while os.getppid() == parent_id:
-        never_set.wait(1)
+        time.sleep(1)
     os.killpg(0, signal.SIGKILL)
 
 
