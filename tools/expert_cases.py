@@ -44,24 +44,37 @@ def _make_model(bench: "Bench", layers: int) -> Path:
     return bench.made(f"experts_{layers}", partial(write_deepseek, sparse=False, **sizes))
 
 
-def _list_commands(bench: "Bench", layers: int) -> dict[str, Command]:
+def _list_commands(bench: "Bench", layers: int, release: Path | None = None) -> dict[str, Command]:
+    """Returns four commands, of today's code or of the earlier release in the given folder."""
     model = _make_model(bench, layers)
     importing = bench.adapt(model, f"{TO_FORMERS} --dst_mp 2 --dst_sharding 4 --dst_ep 8")
-    job = bench.output(f"experts_{layers}_job", importing)
-    return {
+    job_name = f"experts_{layers}_job"
+    if release is not None:
+        # An earlier release cannot read today's manifest, so it imports a job of its own.
+        job_name += f"_of_{release.name}"
+    job = bench.output(job_name, _run_with(release, importing))
+    commands = {
         "import": importing,
         "change of tp and ep": bench.adapt(job, "--dst_mp 4 --dst_sharding 4 --dst_ep 16"),
         "export": bench.adapt(job, "--dst_layout huggingface"),
         "verify": Command([PP_ADAPT, "verify", model, job], [model, job]),
     }
+    return {name: _run_with(release, command) for name, command in commands.items()}
+
+
+def _run_with(release: Path | None, command: Command) -> Command:
+    if release is None:
+        return command
+    return command._replace(words=["env", f"PYTHONPATH={release}", *command.words])
 
 
 def against_release(bench: "Bench") -> list[Row]:
     release = bench.made("release_0_2_0", _unpack_release)
+    old_commands = _list_commands(bench, layers=61, release=release)
+    new_commands = _list_commands(bench, layers=61)
     rows = []
-    for name, command in _list_commands(bench, layers=61).items():
-        old_command = command._replace(words=["env", f"PYTHONPATH={release}", *command.words])
-        rows += bench.run({f"0.2.0, {name}": old_command, f"pp-adapt, {name}": command})
+    for name, new_command in new_commands.items():
+        rows += bench.run({f"0.2.0, {name}": old_commands[name], f"pp-adapt, {name}": new_command})
     return rows
 
 
