@@ -124,7 +124,11 @@ class AdaptOptions(Hints, RunOptions):
     ] = None
     dst_keys: Annotated[
         Literal["pipeline", "model"] | None,
-        About(FORM, "Whether keys are those of a PipelineLayer, or of the plain model."),
+        About(
+            FORM,
+            "Whether keys are those of a PipelineLayer, or of an unpipelined model. "
+            "It does not choose the _layers. prefix of a fleet target.",
+        ),
     ] = None
     no_sequence_parallel: Annotated[
         bool, About(FORM, "The target job does not use sequence parallelism.")

@@ -188,6 +188,8 @@ def _verify_pair(
             averaged=list(read_earlier_sources(plan, source, target, options)),
             compares_configs=not options.weights_only,
         )
+        if options.model and example is None:  # One line has said that no names are checked.
+            findings.drop_unchecked("the tensor names")
         findings.assumptions = list(dict.fromkeys(findings.assumptions + split_notes.assumptions))
         _check_against_job_option(options, target, findings)
         if options.paddle:
@@ -269,7 +271,11 @@ def _load_example(
             if not options.python:
                 raise
             cause = error.problems[0].splitlines()[0]
-            findings.leave_unchecked(f"the job's stages and tensor names, since here {cause}")
+            findings.leave_unchecked(
+                f"the job's stages and tensor names, since here {cause}\n"
+                "--python serves only --run. To check these too, install Paddle and what the "
+                "function imports in pp-adapt's own environment."
+            )
     if example is None:
         return None
     return example.model, example.job

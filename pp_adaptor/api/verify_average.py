@@ -52,7 +52,8 @@ def settle_average(
         if options.run:
             raise InputError(
                 "--run compares two models, and an average differs from each of its sources\n"
-                "Leave out --run."
+                "Leave out --run. To prove an export by running, average into a Paddle folder "
+                "first, export that with `adapt`, and run `pp-adapt verify MEAN EXPORT --run`."
             )
         return plan
     if str(root) in earlier_paths:

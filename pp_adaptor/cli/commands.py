@@ -162,7 +162,11 @@ def verify(as_json: JsonFlag = False, _help_all: HelpAllFlag = False, **flags: A
         if as_json:
             print_json(report)
         else:
-            print_verify_report(report, is_comparison=options.dst is not None)
+            print_verify_report(
+                report,
+                is_comparison=options.dst is not None,
+                has_example=bool(options.model or options.like),
+            )
     if not report.ok:
         raise typer.Exit(EXIT_FAILED)
 

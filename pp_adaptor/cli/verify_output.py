@@ -11,8 +11,11 @@ from .printing import format_count, print_labelled, print_line
 MOST_FINDINGS_OF_ONE_KIND = 40
 
 
-def print_verify_report(report: VerifyReport, is_comparison: bool) -> None:
-    """Prints the result of comparing two checkpoints, or else of checking one on its own."""
+def print_verify_report(report: VerifyReport, is_comparison: bool, has_example: bool) -> None:
+    """Prints the result of comparing two checkpoints, or else of checking one on its own.
+
+    `has_example` says that --model or --like was passed.
+    """
     _print_findings("note", report.notes)
     _print_findings("assumed", report.assumptions)
     _print_findings("not checked", report.unchecked)
@@ -21,6 +24,8 @@ def print_verify_report(report: VerifyReport, is_comparison: bool) -> None:
         _print_run(report.run)
     if is_comparison:
         _print_verdict_on_two(report)
+        if report.ok and not has_example:
+            _suggest_example(report)
     else:
         _print_verdict_on_one(report)
 
@@ -69,6 +74,9 @@ def _print_verdict_on_two(report: VerifyReport) -> None:
     size = format_bytes(report.bytes)
     verb = "matches" if report.tensors == 1 else "match"
     print_line(f"Same state: {tensors} ({size}) {verb} {_describe_closeness(report)}.")
+
+
+def _suggest_example(report: VerifyReport) -> None:
     would_model_help = any("--model" in assumption for assumption in report.assumptions)
     # Neither flag adds to what a run has reached.
     has_unchecked = any(not item.startswith("by running") for item in report.unchecked)

@@ -18,6 +18,7 @@ from __future__ import annotations
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ..errors import InputError
 from ..families.catalog import list_shipped_names
@@ -25,7 +26,8 @@ from ..formats.manifest import MANIFEST, Memory
 from ..formats.number_lists import format_number_table, format_numbers
 from ..hints import Hints, RecalledHints
 from ..model.dtypes import TINY_FLOATS
-from ..model.facts import Basis, Fact
+from ..model.facts import Basis, Fact, given
+from ..model.files import FleetFiles, FlexFiles, SingleFiles
 from ..model.job import Job, Pipeline
 from ..model.model import Model
 from ..model.sharding import ShardingV2
@@ -99,7 +101,21 @@ def make_memory(model: Model, job: Job) -> Memory:
         float8=_collect_float8_dtypes(model),
         follows_family=model.follows_family,
         splits=list_keyed_splits(model),
+        builds_plain_model=_is_said_to_build_plain_model(job),
     )
+
+
+def _is_said_to_build_plain_model(job: Job) -> bool:
+    # Other layouts can hold no other keys, so there the style says nothing about the job.
+    has_choice_of_keys = isinstance(job.files, FleetFiles | FlexFiles | SingleFiles)
+    return has_choice_of_keys and job.pp.value == 1 and job.key_style == given("model")
+
+
+def restore_key_style(job: Job, memory: Memory) -> Job:
+    """Marks the plain model's keys as given, if the user has told an earlier conversion so."""
+    if memory.builds_plain_model and job.key_style.value == "model":
+        return replace(job, key_style=given("model"))
+    return job
 
 
 def _collect_hints(model: Model, job: Job) -> _HintValues:

@@ -16,7 +16,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ..errors import InputError, list_some
-from ..evidence.memory import recall_hints
+from ..evidence.memory import recall_hints, restore_key_style
 from ..evidence.recorded_splits import restore_splits
 from ..formats.file_kinds import is_companion
 from ..formats.manifest import MANIFEST, Manifest, read_manifest
@@ -176,6 +176,7 @@ def _index_tensor_files(source: Source, given_layout: Layout | None) -> Extracti
         model = _restore_float8(model, manifest.facts.float8)
     model = _restore_step_and_epoch(model, manifest)
     model = restore_splits(model, manifest.facts.splits)
+    job = restore_key_style(job, manifest.facts)
     return Extraction(model, job, layout, source, manifest)
 
 

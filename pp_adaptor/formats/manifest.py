@@ -56,6 +56,8 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     """
     splits: list[KeyedSplit] = []
     """`splits` says how mp splits the tensors, as far as the job's own model has shown that."""
+    builds_plain_model: bool = False
+    """This is set if the user has said that the job of one stage builds no PipelineLayer."""
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

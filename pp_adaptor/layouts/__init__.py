@@ -124,9 +124,11 @@ def refuse_missing_degrees(layout: Layout, requested_degrees: Mapping[str, int])
     # which it lacks, filters it out.
     needed.add("pp")
     choices = [other.name for other in LAYOUTS.values() if needed.issubset(other.capacity.degrees)]
+    remedy = f"Choose a layout that has: --dst_layout {list_alternatives(choices)}."
+    if Fleet.name in choices:
+        remedy += " For a loop of your own that calls paddle.load on each rank, take fleet."
     raise InputError(
-        f"the {layout.name} layout has no {list_alternatives(missing)} degree\n"
-        f"Choose a layout that has: --dst_layout {list_alternatives(choices)}."
+        f"the {layout.name} layout has no {list_alternatives(missing)} degree\n{remedy}"
     )
 
 

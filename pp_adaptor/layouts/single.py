@@ -36,7 +36,7 @@ from ..model.job import Job
 from ..model.model import Model, Parameter
 from ..model.notes import Notes
 from ..model.request import Request
-from .common.advice import Advice
+from .common.advice import Advice, advise_on_key_prefix
 from .common.capacity import Capacity
 from .common.layout import Layout, WriteContext
 from .common.rank_reader import RankReader, SavedRank
@@ -76,8 +76,11 @@ class Single(Layout):
         rank = SavedRank(path, weights or {}, optimizer_name, is_readable=weights is not None)
         reader = RankReader(source, sharding_degree=1)
         grid = [[rank]]  # A stage's ranks are listed by mp rank, and then by sharding rank.
-        parameters = _tidy_parameters(reader.read_stage(grid))
+        parameters = _clear_temporary_names(reader.read_stage(grid))
         model, job = reader.finish_reading(replace(model, has_key_order=is_pickle), job)
+        if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in parameters):
+            parameters = [replace(p, key=p.key.removeprefix(WRAPPER_PREFIX)) for p in parameters]
+            job = replace(job, files=replace(job.files, stripped_prefix=WRAPPER_PREFIX))
 
         if not is_pickle and read_safetensors(path).metadata.get("format") == PYTORCH_TAG:
             model = replace(model, family=recognise_transformers_family(model.config))
@@ -116,8 +119,11 @@ class Single(Layout):
     def compose_advice(self, context: WriteContext) -> Advice:
         name = _name_target_file(context.request)
         if context.model.has_pipeline_keys:
-            return Advice.from_steps([f"{name} has the keys of a PipelineLayer of one stage."])
-        return Advice.from_steps([f"{name} has the keys of the unpipelined model."])
+            keys_step = f"{name} has the keys of a PipelineLayer of one stage."
+        else:
+            keys_step = f"{name} has the keys of the unpipelined model."
+        prefix_steps = advise_on_key_prefix(context.source_job, target_has_prefix=False)
+        return Advice.from_steps([keys_step, *prefix_steps])
 
     def takes_side_file(self, name: str, context: WriteContext) -> bool:
         if context.request.file_name:
@@ -171,16 +177,13 @@ def _name_optimizer_file(weights_name: str) -> str:
     return f"{PurePath(weights_name).stem}.pdopt"
 
 
-def _tidy_parameters(parameters: list[Parameter]) -> list[Parameter]:
-    """Clears the tensor names if all are temporary, and strips a prefix that a wrapper added.
+def _clear_temporary_names(parameters: list[Parameter]) -> list[Parameter]:
+    """Clears the tensor names if all are temporary.
 
-    A temporary name is one that Paddle gives to any tensor, so it identifies no parameter. The
-    prefix is stripped only if every key has it.
+    A temporary name is one that Paddle gives to any tensor, so it identifies no parameter.
     """
     if all(is_temporary(parameter.name) for parameter in parameters):
         parameters = [replace(parameter, name="") for parameter in parameters]
-    if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in parameters):
-        parameters = [replace(p, key=p.key.removeprefix(WRAPPER_PREFIX)) for p in parameters]
     return parameters
 
 

@@ -55,6 +55,11 @@ class Files(Struct, frozen=True, kw_only=True, tag_field="layout"):
     def can_hold_full_model(self) -> bool:
         return True
 
+    @property
+    def had_wrapper_prefix(self) -> bool:
+        """A source's keys were saved with the `_layers.` of fleet's wrapper, now stripped."""
+        return False
+
 
 class FleetFiles(Files, frozen=True, kw_only=True, tag="fleet"):
     """A fleet job saves a folder mp_XX_sharding_XX_pp_XX for each rank."""
@@ -65,6 +70,10 @@ class FleetFiles(Files, frozen=True, kw_only=True, tag="fleet"):
     """A job of one process may save its files without such a folder."""
     key_prefixes: dict[Wrapping, str] = {}
     """These prefixes have been seen before the saved keys, under each wrapping of the model."""
+
+    @property
+    def had_wrapper_prefix(self) -> bool:
+        return any(self.key_prefixes.values())
 
 
 class TrainerFiles(Files, frozen=True, kw_only=True, tag="trainer"):
@@ -155,6 +164,12 @@ class SingleFiles(Files, frozen=True, kw_only=True, tag="single"):
 
     is_for_weights_alone: bool = False
     """This is set for a source that PyTorch has saved, and for any safetensors target."""
+    stripped_prefix: str = ""
+    """This stood before every key of a source. A target's keys never get it."""
+
+    @property
+    def had_wrapper_prefix(self) -> bool:
+        return bool(self.stripped_prefix)
 
     @property
     def can_hold_optimizer(self) -> bool:

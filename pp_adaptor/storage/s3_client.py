@@ -136,9 +136,9 @@ def _translate_answer(answer: dict[str, Any], bucket: str, url: str, action: str
     code = str(answer.get("Error", {}).get("Code"))
     if not _PLAIN_CODE.fullmatch(code):
         code = str(status)
-    if code == "NoSuchBucket":
+    if code == "NoSuchBucket":  # The key may be one that the user never typed, such as a lease's.
         return InputError(
-            f"{url}: there is no bucket {bucket}\n"
+            f"s3://{bucket}: there is no bucket {bucket}\n"
             "Check its name, and that AWS_ENDPOINT_URL is the service that has it."
         )
     if code in _CODES_OF_ABSENCE:

@@ -72,6 +72,10 @@ class Findings:
         """Records something that verify has not checked."""
         self.unchecked[text] = None
 
+    def drop_unchecked(self, subject: str) -> None:
+        """Forgets the unchecked things whose text starts with this subject."""
+        self.unchecked = {text: None for text in self.unchecked if not text.startswith(subject)}
+
     def record_deviation(self, deviation: Deviation, type_mismatch: str = "") -> None:
         """Records a difference in values, or accepts it if it is within the tolerance."""
         if type_mismatch:

@@ -301,6 +301,13 @@ def test_verify_sees_a_wrong_value_a_wrong_weight_and_a_changed_source(exports, 
     assert NORM in difference
 
 
+def test_verify_says_how_to_run_an_average(exports, out):
+    folders, _ = exports
+    average(folders, out, workers=1)
+    with pytest.raises(InputError, match=r"Paddle folder first.*verify MEAN EXPORT --run"):
+        verify(folders[-1], out, run=True)
+
+
 def test_verify_opens_no_path_that_only_the_manifest_names(tmp_path):
     (first, _, last), _ = write_random_models(tmp_path / "here")
     (tmp_path / "far").mkdir()

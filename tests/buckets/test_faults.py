@@ -129,7 +129,7 @@ def refuse(source, target, proxy, status=2):
 
 def test_a_missing_bucket_or_folder(bucket, proxy):
     assert "there is no bucket absent" in refuse("s3://absent/gpt", bucket / "out", proxy)
-    assert "there is no bucket absent" in refuse(GPT, "s3://absent/out", proxy)
+    assert "s3://absent: there is no bucket absent" in refuse(GPT, "s3://absent/out", proxy)
     assert "no such file or folder" in refuse(bucket / "gpt", bucket / "out", proxy)
 
 

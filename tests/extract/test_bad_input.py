@@ -181,6 +181,7 @@ def test_state_keyed_by_fused_buffers_is_refused_by_name(tmp_path):
         (dict(dst_pp=2, segment_method="evenly"), "unknown"),
         (dict(dst_pp=8, segment_method="uniform"), "7 entries cannot fill"),
         (dict(dst_ep=2), "has no ep degree"),
+        (dict(dst_mp=2, dst_layout="single"), "has no mp degree\n.*loop of your own.*take fleet"),
         (dict(dst_mp=3), "does not divide"),
         (dict(dst_mp=4, num_heads=2), "does not divide the 2 attention heads"),
         (dict(dst_sharding=2, dst_sharding_kind="stage3"), "not written as stage3"),

@@ -116,6 +116,19 @@ def test_one_stage_can_have_the_unpipelined_models_keys(tmp_path):
         assert list(converted) == list(original)
 
 
+def test_the_manifest_remembers_that_the_job_builds_the_plain_model(tmp_path):
+    untold = pp_adaptor.adapt(GPT, tmp_path / "untold", dst_layout="single").target
+    with pytest.raises(InputError, match="unpipelined model\nIf so, pass --dst_keys model"):
+        pp_adaptor.adapt(untold, tmp_path / "refused", dst_layout="fleet", strict=True)
+
+    source = tmp_path / "told"
+    pp_adaptor.adapt(untold, source, dst_layout="fleet", dst_keys="model")
+    for sharding in (2, 1):
+        report = pp_adaptor.adapt(source, tmp_path / f"sharding{sharding}", dst_sharding=sharding)
+        assert "unpipelined" not in " ".join(report.assumptions)
+        source = report.target
+
+
 def test_rank_folders_from_several_disks(tmp_path):
     disks = [tmp_path / "node0", tmp_path / "node1"]
     for stage in range(4):

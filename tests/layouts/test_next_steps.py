@@ -5,6 +5,7 @@ import re
 import pytest
 
 import pp_adaptor
+from tests.editing import arrays, rank
 from tests.support import SAMPLES
 
 GENERAL_REMARK = re.compile("global batch size|Random state|--reset_rng")
@@ -14,6 +15,7 @@ LLAMA = "trainer/llama_single"
 
 CONVERSIONS = {
     "fleet": ("gpt_pp4", dict(dst_pp=2)),
+    "fleet with other keys": (LLAMA, dict(dst_layout="fleet", dst_pp=2)),
     "plain flex": ("gpt_pp4", dict(dst_layout="flex")),
     "single": ("gpt_pp4", dict(dst_layout="single")),
     "unified": (LLAMA, dict(dst_layout="unified")),
@@ -45,3 +47,32 @@ def test_the_full_advice_keeps_the_general_remarks(tmp_path):
     assert report.advice[:2] == report.next_steps
     remarks = GENERAL_REMARK.findall(" ".join(report.advice[2:]))
     assert remarks == ["global batch size", "Random state", "--reset_rng"]
+
+
+def convert_and_get_prefix_advice(source, target, **flags):
+    report = pp_adaptor.adapt(source, target, **flags)
+    return " ".join(line for line in report.next_steps if "_layers." in line)
+
+
+def test_a_prefix_that_comes_or_goes_is_named_with_what_to_load_into(tmp_path):
+    added = "load them into fleet.distributed_model(model)"
+    dropped = "load them into the bare model"
+    gpt = SAMPLES / "gpt_pp4"
+    plain = tmp_path / "plain"
+    wrapped = tmp_path / "wrapped"
+    assert dropped in convert_and_get_prefix_advice(gpt, plain, dst_layout="single")
+    assert dropped in convert_and_get_prefix_advice(gpt, tmp_path / "flex", dst_layout="flex")
+    assert added in convert_and_get_prefix_advice(plain, wrapped, dst_layout="fleet", dst_mp=2)
+    assert all(key.startswith("_layers.") for key in arrays(rank(wrapped) / "model.pdparams"))
+    assert dropped in convert_and_get_prefix_advice(wrapped, tmp_path / "mp1", dst_mp=1)
+
+    assert not convert_and_get_prefix_advice(plain, tmp_path / "bare", dst_layout="fleet")
+    assert not convert_and_get_prefix_advice(wrapped, tmp_path / "sharded", dst_sharding=2)
+
+
+def test_one_file_of_a_wrapped_model_loses_its_prefix_and_that_is_said(tmp_path):
+    pp_adaptor.adapt(SAMPLES / "gpt_pp4", tmp_path / "pp1", dst_pp=1, no_rank_folder=True)
+    file = tmp_path / "wrapped" / "model.pdparams"
+    file.parent.mkdir()
+    (tmp_path / "pp1" / "model.pdparams").rename(file)
+    assert "no longer start" in convert_and_get_prefix_advice(file, tmp_path / "bare.pdparams")

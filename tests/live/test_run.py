@@ -170,11 +170,16 @@ def test_a_library_that_only_another_python_has_is_enough(tmp_path):
     python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path}/packages exec {sys.executable} "$@"')
     python.chmod(0o755)
 
-    report = verify(GPT, GPT, run=True, model=function, python=python)
+    target = adapt(GPT, tmp_path / "target", like=GPT).target
 
-    assert report.ok
-    assert report.run.difference == 0
-    assert "library_of_the_job" in report.unchecked[0]
+    done = run("verify", GPT, target, "--run", "--model", function, "--python", python)
+
+    assert done.returncode == 0
+    assert "the outputs differ by 0.0e+00" in done.stdout
+    (unchecked,) = [line for line in done.stdout.splitlines() if "tensor names" in line]
+    assert "library_of_the_job" in unchecked
+    assert "in pp-adapt's own environment" in done.stdout
+    assert "pass --model" not in done.stdout
 
 
 SPLIT_HEAD = """

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ...conventions.keys import WRAPPER_PREFIX
+from ...model.job import Job
 from ...model.model import Model
 
 KEEP_BATCH = "Keep the global batch size: the trainer finds its place in the data from the step."
@@ -40,3 +42,21 @@ def phrase_launch(model: Model, arguments: Mapping[str, object]) -> str:
     if model.has_optimizer:
         return f"Resume with {spell_arguments(arguments)}"
     return f"Load it in a job with {spell_arguments(arguments)}"
+
+
+def advise_on_key_prefix(source_job: Job, target_has_prefix: bool) -> list[str]:
+    """Returns a line on what to load into, if the keys gain or lose the prefix of fleet's wrapper.
+
+    Paddle only warns of a key that it does not find, so the wrong model would keep random weights.
+    """
+    if target_has_prefix == source_job.files.had_wrapper_prefix:
+        return []
+    if target_has_prefix:
+        return [
+            f"The keys now start with `{WRAPPER_PREFIX}`: load them into "
+            "fleet.distributed_model(model), since the bare model would skip them all."
+        ]
+    return [
+        f"The keys no longer start with `{WRAPPER_PREFIX}`: load them into the bare model, and not "
+        "into fleet.distributed_model(model)."
+    ]

@@ -79,10 +79,12 @@ class Fleet(Layout):
             return job.key_style
         if job.pp.value > 1:
             return assumed("pipeline")
+        if pattern.key_style.is_given:  # An earlier conversion was told, and its manifest says so.
+            return pattern.key_style
         return assumed(  # The two texts are the assumption and the remedy that the user is shown.
             "model",
             "the job builds the unpipelined model",
-            "If it builds a PipelineLayer, pass --dst_keys pipeline.",
+            "If so, pass --dst_keys model. If it builds a PipelineLayer, pass --dst_keys pipeline.",
         )
 
     def find_awaited_file(self, source: Source, wants_optimizer: bool) -> str:

@@ -5,23 +5,29 @@ from __future__ import annotations
 from ...conventions import cuts
 from ...model.job import Job
 from ...model.sharding import ShardingPlan, ShardingV1, ShardingV2
-from ..common.advice import KEEP_BATCH, Advice, phrase_launch
+from ..common.advice import KEEP_BATCH, Advice, advise_on_key_prefix, phrase_launch
 from ..common.layout import WriteContext
 from ..common.side_files import SCHEDULER
-from .folders import META_FILE
+from .folders import META_FILE, choose_key_prefix
+
+_MOST_STEPS = 3
 
 
 def compose_advice(context: WriteContext) -> Advice:
-    """Returns advice on the degrees, on the pipeline's cut, and on what the source lacked."""
+    """Returns advice on the degrees, the pipeline's cut, the keys, and what the source lacked."""
     steps = [_describe_degrees(context)]
     # If --model built the job's model, the target already has that model's cut.
     if context.degrees.pp > 1 and not _was_job_model_built(context):
         steps.append(f"Cut the pipeline with {_describe_seg_method(context.job)}.")
+    key_prefix = choose_key_prefix(context.model, context.job)
+    steps += advise_on_key_prefix(context.source_job, target_has_prefix=bool(key_prefix))
 
     # `next_steps` is the short form, which the command prints. `all_lines` is the full form.
     gaps = _list_gaps_in_source(context)
     all_lines = [*steps, *gaps, *_list_remarks(context)]
-    if gaps:
+    if len(steps) == _MOST_STEPS:
+        steps[-1] = " ".join([steps[-1], *gaps])
+    elif gaps:
         steps.append(" ".join(gaps))
     return Advice(next_steps=steps, all_lines=all_lines)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ...families.catalog import TRANSFORMERS, load_libraries
 from ...model.files import FlexFiles
-from ..common.advice import KEEP_BATCH, Advice
+from ..common.advice import KEEP_BATCH, Advice, advise_on_key_prefix
 from ..common.layout import WriteContext
 from ..common.trainer_advice import advise_on_resuming, list_launch_steps
 from .dialect import MODEL_FOLDER
@@ -59,9 +59,10 @@ def _advise_on_loading(context: WriteContext) -> Advice:
         "with paddle.distributed.load_state_dict of Paddle 3.3, "
         f"at a world size of {context.degrees.world_size} with {context.degrees}"
     )
+    prefix_steps = advise_on_key_prefix(context.source_job, target_has_prefix=False)
     if context.model.has_optimizer:
         # KEEP_BATCH tells the user not to change the global batch size when resuming.
-        return Advice.from_steps([f"Load {how}."], remarks=[KEEP_BATCH])
+        return Advice.from_steps([f"Load {how}.", *prefix_steps], remarks=[KEEP_BATCH])
     if _has_trainer_folders(context):
-        return Advice.from_steps([f"Load {MODEL_FOLDER} {how}."])
-    return Advice.from_steps([f"Load {how}."])
+        return Advice.from_steps([f"Load {MODEL_FOLDER} {how}.", *prefix_steps])
+    return Advice.from_steps([f"Load {how}.", *prefix_steps])
