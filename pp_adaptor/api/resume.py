@@ -20,7 +20,7 @@ from ..conventions.keys import find_numbered_prefixes, list_state_dict_items
 from ..errors import InputError, refusing_unreadable_files
 from ..extract import Extraction, extract
 from ..hints import Hints
-from ..layouts.common.deferred import DeferringReader
+from ..layouts.common.deferring_reader import DeferringReader
 from ..live.describing import describe_stage
 from ..live.example import make_live_example
 from ..live.experts import WholeStage, add_other_ranks_experts, count_saved_experts

@@ -22,7 +22,7 @@ from ..conventions.patterns import parse_expert_key
 from ..errors import InputError, Problems, list_some
 from ..formats.pickle_objects import Scalar
 from ..formats.pickle_reader import parse_pickle
-from ..layouts.common.deferred import DeferringReader
+from ..layouts.common.deferring_reader import DeferringReader
 from ..layouts.common.side_files import SCHEDULER
 from ..model.model import MASTER, WEIGHT, Model, Parameter, get_rank_part
 from ..model.notes import Notes

@@ -12,11 +12,9 @@ from msgspec.structs import replace
 from ...errors import InputError
 from ...families.catalog import load_job_family
 from ...families.entries import find_table_and_head_keys
-from ...model.comparing import have_same_bits
 from ...model.job import Job
 from ...model.model import Model, Parameter
 from ...model.tensor import Tensor
-from ...model.values import Reader
 
 
 def mend_tied_head(parameters: list[Parameter], model: Model, job: Job) -> list[Parameter] | None:
@@ -47,6 +45,10 @@ def _is_one_ranks_part(head: Tensor, table: Tensor) -> bool:
     table_rows = table.shape[0]
     if not 0 < head_rows < table_rows or table_rows % head_rows != 0:
         return False
+    # These load NumPy, which `peek` should not wait for.
+    from ...model.comparing import have_same_bits
+    from ...model.values import Reader
+
     # Only the values distinguish one rank's rows of the table from a separate, smaller head.
     parts = table.split(axis=0, count=table_rows // head_rows)
     with Reader() as reader:
