@@ -143,6 +143,12 @@ class FlexFiles(Files, frozen=True, kw_only=True, tag="flex"):
     """This is set when a weight is saved only where no master weight can stand in for it."""
     has_flat_stacks: bool | None = None
     """This is set when a stack of experts is saved with its first two axes made one."""
+    key_prefix: str = ""
+    """This stands before every parameter's key, if the job saves its model in fleet's wrapper."""
+
+    @property
+    def had_wrapper_prefix(self) -> bool:
+        return bool(self.key_prefix)
 
     @property
     def is_per_rank(self) -> bool:

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 TIED = Job("tied", layers=4)
 BF16 = replace(TIED, dtype="bfloat16")
+WRAPPER = replace(TIED, layout="flex_wrapper")
 
 
 def as_flex(job, **changes):
@@ -58,6 +59,8 @@ CASES = {
     "from flex, v2": (as_flex(BF16, sharding=2, sharding_kind="v2"), replace(BF16, sharding=2)),
     "from flex, to pp 4": (as_flex(TIED, vp=2), replace(TIED, pp=4)),
     "flex, vp to mp": (as_flex(TIED, vp=2), as_flex(TIED, mp=2)),
+    "from the wrapper's keys": (replace(WRAPPER, vp=2), replace(TIED, pp=4)),
+    "the wrapper's keys stay": (replace(WRAPPER, vp=2), replace(WRAPPER, mp=2)),
     "three folders": (
         replace(BF16, layout="flex_folders"),
         replace(BF16, layout="flex_folders", vp=2),

@@ -2,10 +2,12 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import pp_adaptor
 from tests.editing import arrays, rank
+from tests.rig import flex
 from tests.support import SAMPLES
 
 GENERAL_REMARK = re.compile("global batch size|Random state|--reset_rng")
@@ -76,3 +78,14 @@ def test_one_file_of_a_wrapped_model_loses_its_prefix_and_that_is_said(tmp_path)
     file.parent.mkdir()
     (tmp_path / "pp1" / "model.pdparams").rename(file)
     assert "no longer start" in convert_and_get_prefix_advice(file, tmp_path / "bare.pdparams")
+
+
+def test_a_flex_save_of_the_wrapper_keeps_its_prefix_only_in_flex(tmp_path):
+    source = tmp_path / "source"
+    flex.save_whole(source, {"_layers.fc.weight": np.ones((2, 2), "float32")})
+    bare_file = tmp_path / "bare.pdparams"
+    assert "no longer start" in convert_and_get_prefix_advice(source, bare_file)
+    assert list(arrays(bare_file)) == ["fc.weight"]
+
+    assert not convert_and_get_prefix_advice(source, tmp_path / "flex", dst_dp=2)
+    assert list(flex.shapes_and_dtypes(tmp_path / "flex")) == ["_layers.fc.weight"]

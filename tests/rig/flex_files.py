@@ -9,7 +9,7 @@ import paddle.distributed as dist
 def _group_state_by_folder(layout, layers, optimizer):
     weights = layers.sharded_state_dict()
     state = optimizer.sharded_state_dict(weights)
-    if layout == "flex":
+    if layout != "flex_folders":
         return {"": weights | state}
     masters = {key: state.pop(key) for key in list(state) if key.endswith(".w_0")}
     folders = {"model_state": weights, "optimizer_state": state}

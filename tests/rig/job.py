@@ -31,7 +31,9 @@ class Job:
     schedule: str = "cosine"  # cosine, none
     dtype: str = "float32"  # float32, or bfloat16 with float32 master weights
     micro_batches: int = 8
-    layout: str = "fleet"  # fleet, flex, or flex_folders (PaddleFormers' three folders)
+    # This is fleet, flex, flex_folders (PaddleFormers' three folders), or flex_wrapper (the state
+    # dict of fleet's wrapper, and not of the bare model).
+    layout: str = "fleet"
     loader: str = "paddle"  # paddle, resume, resume bare, or resume before wrapping
     family: str = ""  # for resume
     save: str = ""

@@ -59,7 +59,8 @@ def _advise_on_loading(context: WriteContext) -> Advice:
         "with paddle.distributed.load_state_dict of Paddle 3.3, "
         f"at a world size of {context.degrees.world_size} with {context.degrees}"
     )
-    prefix_steps = advise_on_key_prefix(context.source_job, target_has_prefix=False)
+    key_prefix = context.job.get_layout_files(FlexFiles).key_prefix
+    prefix_steps = advise_on_key_prefix(context.source_job, target_has_prefix=bool(key_prefix))
     if context.model.has_optimizer:
         # KEEP_BATCH tells the user not to change the global batch size when resuming.
         return Advice.from_steps([f"Load {how}.", *prefix_steps], remarks=[KEEP_BATCH])

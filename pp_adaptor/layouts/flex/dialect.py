@@ -44,6 +44,8 @@ class Dialect:
     """The weights are nested in a dictionary of this name, or in none if it is empty."""
     state_group: str
     """The optimizer state is nested in a dictionary of this name, or in none if it is empty."""
+    key_prefix: str
+    """This stands before every parameter's key. It is `_layers.`, or else empty."""
     uses_tensor_names: bool
     """This is set when the job keys its optimizer state by tensor name."""
     master_suffix: str
@@ -61,6 +63,7 @@ class Dialect:
 
     def make_nested_keys(self, key: str, parameter: Parameter, role: str) -> tuple[str, ...]:
         """Returns the keys that lead to one of a parameter's tensors, outermost first."""
+        key = self.key_prefix + key
         if role == EMA:  # An average has the key of the tensor that it averages.
             if MASTER in parameter.state:
                 return (f"{key}.{MASTER_ENDING}",)
@@ -125,6 +128,7 @@ def choose_dialect(job: Job) -> Dialect:
     return Dialect(
         weights_group=weights_group,
         state_group=state_group,
+        key_prefix=files.key_prefix,
         uses_tensor_names=files.uses_tensor_names,
         master_suffix=master_suffix,
         folders=files.folders,

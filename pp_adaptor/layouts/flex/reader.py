@@ -16,7 +16,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ...conventions.keys import SHARED_LAYERS_KEY
+from ...conventions.keys import SHARED_LAYERS_KEY, WRAPPER_PREFIX
 from ...errors import list_some
 from ...evidence import infer_model_and_job
 from ...evidence.owners import make_hinted_plan
@@ -59,6 +59,10 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     files = replace(files, folders=tuple(checkpoint.folders), has_config=job.files.has_config)
     _give_roles_to_overlaps(states, source)
     add_averages(states, source)
+    # A job may save the state dict of fleet's wrapper, whose keys have `_layers.` in front.
+    if states and all(key.startswith(WRAPPER_PREFIX) for key in states):
+        states = {key.removeprefix(WRAPPER_PREFIX): state for key, state in states.items()}
+        files = replace(files, key_prefix=WRAPPER_PREFIX)
 
     plan = _infer_sharding_plan(states, files, source.hints)
     # Sharding stage 3 usually saves state under tensor names. We record that this job is an
