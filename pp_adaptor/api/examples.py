@@ -6,6 +6,8 @@ have.
 
 from __future__ import annotations
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from ..errors import InputError
@@ -48,14 +50,20 @@ def build_live_example(function: str, target: Job, source: Checkpoint) -> Exampl
     head counts.
     """
     degrees, has_expert_group = _choose_launch(target)
-    first_ranks = describe_job_model(function, degrees, 0, has_expert_group)
-    last_ranks = first_ranks
-    if degrees.ep > 1 and target.files.is_per_rank:  # Such files have each rank's keys and names.
-        last_ranks = describe_job_model(function, degrees, degrees.ep - 1, has_expert_group)
-    saved_counts = count_saved_experts(source.model)
-    stages, numbering = describe_whole_stages(first_ranks, last_ranks, target, saved_counts)
+    describe_stages = partial(
+        describe_job_model, function, degrees, has_expert_group=has_expert_group
+    )
+    first_rank_stages = describe_stages(expert_rank=0)
+    last_rank_stages = first_rank_stages
+    # A rank's own file must number the experts as that rank does. Whether every expert rank starts
+    # again from 0 shows only when the first is compared with another.
+    if degrees.ep > 1 and target.files.is_per_rank:
+        last_rank_stages = describe_stages(expert_rank=degrees.ep - 1)
+    stages, expert_numbering = describe_whole_stages(
+        first_rank_stages, last_rank_stages, target, count_saved_experts(source.model)
+    )
     example = make_live_example(stages, target.degrees, source.model, source.job)
-    return example._replace(job=replace(example.job, experts=given(numbering)))
+    return example._replace(job=replace(example.job, experts=given(expert_numbering)))
 
 
 def build_example_of_target(function: str, target: Extraction) -> Example:
@@ -63,7 +71,8 @@ def build_example_of_target(function: str, target: Extraction) -> Example:
     job = target.job
     written_degrees = target.manifest.degrees if target.manifest else {}
     if written_degrees.get("ep", 1) > 1 and not job.files.is_per_rank:
-        # Files of whole tensors need not show which ranks the experts were divided over.
+        # Files of whole tensors need not show ep, nor the dp and sharding ranks that it runs over.
+        # So all three are taken from the manifest.
         names = ("ep", "dp", "sharding")
         job = job.replace_parallelism(**{name: recorded(written_degrees[name]) for name in names})
     example = build_live_example(function, job, Checkpoint(target.model, job))
@@ -77,7 +86,8 @@ def _choose_launch(target: Job) -> tuple[Degrees, bool]:
     degrees = compute_launch_degrees(target)
     if degrees.ep == 1:
         return degrees, False
-    if target.files.is_per_rank:  # There the expert ranks are the data-parallel ones.
+    if target.files.is_per_rank:
+        # A job that saves per-rank files divides its experts among its data-parallel ranks.
         return replace(degrees, dp=degrees.ep), False
     if degrees.dp > 1:  # Fleet allows no expert group beside data parallelism.
         return degrees, False
@@ -86,6 +96,7 @@ def _choose_launch(target: Job) -> tuple[Degrees, bool]:
             f"--model cannot build a job with mp={degrees.mp} and ep={degrees.ep}, since fleet "
             "needs mp to divide ep\nPass a --dst_ep that is a multiple of --dst_mp."
         )
-    # A job's own save may show its ep, but not the sharding ranks that make up the expert group.
+    # The expert group is made of mp × sharding ranks, so there must be at least ep of those. A save
+    # may show its ep without showing its sharding degree.
     sharding = max(degrees.sharding, degrees.ep // degrees.mp)
     return replace(degrees, sharding=sharding), True

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from ..model.dtypes import ITEM_SIZE
 from ..model.model import Parameter
 from ..model.sharding import ShardingPlan, ShardingV2, Stage2, get_owner_rule
+from ..model.tensor import Tensor
 from .names import is_buffer
 
 ALIGNMENT_BYTES = 256
@@ -113,7 +114,8 @@ def _slice_buckets(
     """Cuts each bucket into one slice a rank, and returns what that makes of each parameter."""
     shares: list[Share] = [{} for _ in parameters]
     for bucket in buckets:
-        lengths = [compute_v2_padded_length(parameters[index], degree) for index in bucket]
+        weights = [parameters[index].main_tensor for index in bucket]
+        lengths = [compute_v2_padded_length(weight, degree) for weight in weights]
         slice_length = sum(lengths) // degree
         offset_in_bucket = 0
         for index, length in zip(bucket, lengths):
@@ -128,9 +130,8 @@ def _slice_buckets(
     return shares
 
 
-def compute_v2_padded_length(parameter: Parameter, degree: int) -> int:
-    """Returns how many elements stage 1 V2 sets aside for a parameter in its bucket."""
-    weight = parameter.main_tensor
+def compute_v2_padded_length(weight: Tensor, degree: int) -> int:
+    """Returns how many elements stage 1 V2 sets aside for a weight in its bucket."""
     alignment = ALIGNMENT_BYTES // ITEM_SIZE[weight.dtype]
     return _round_up(weight.size, alignment * degree)
 

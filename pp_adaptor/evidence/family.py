@@ -212,7 +212,7 @@ def list_libraries_with_keys(keys: Iterable[str], model: Model) -> list[str]:
     general_keys = _generalise_keys(keys)
     roots = {key.partition(".")[0] for key in general_keys}
     with_root = [name for name, root in map_libraries_to_roots(model).items() if root in roots]
-    with_seen_renames = []
+    best_fits = []
     without_renames = []
     for name in with_root:
         family = load_family(model.family.value, name)
@@ -220,11 +220,12 @@ def list_libraries_with_keys(keys: Iterable[str], model: Model) -> list[str]:
         if not renamed_sublayers:
             without_renames.append(name)
         elif family.keeps_transformers_keys:
+            # Every key fits such a build, unless it has a name that the build would have renamed.
             if _has_transformers_keys(family, general_keys):
-                with_seen_renames.append(name)
+                best_fits.append(name)
         elif any(patterns.has_any_pattern(renamed_sublayers, key) for key in general_keys):
-            with_seen_renames.append(name)
-    return with_seen_renames or without_renames or with_root
+            best_fits.append(name)
+    return best_fits or without_renames or with_root
 
 
 def _has_transformers_keys(family: Family, general_keys: set[str]) -> bool:

@@ -66,14 +66,17 @@ def start_family_file(family: Family | None) -> list[str]:
 def _suggest_pattern(full_key: str, parameter: Parameter) -> str:
     """Returns a pattern that covers the parameter, in this layer and in others like it."""
     sublayer, _, leaf = parameter.key.rpartition(".")  # Such as `mlp.up_proj` and `weight`.
-    if leaf not in USUAL_LEAVES or parameter.main_tensor.dtype not in FLOATS:
-        # A rule for a sublayer covers only its weight, bias and LoRA factors, and none that is
-        # quantised. So the pattern has to name this tensor itself.
+    # A rule for a sublayer covers only its weight, bias and LoRA factors, and none that is
+    # quantised. For any other tensor, the pattern has to include the leaf.
+    if leaf not in USUAL_LEAVES:
         return mask_numbers(parameter.key)
+    is_quantised = parameter.main_tensor.dtype not in FLOATS
     if sublayer:
-        return mask_numbers(sublayer)
-    # The tensor lies in no sublayer, as in `5.weight`. The pattern is the layer's prefix, `5`,
+        return mask_numbers(parameter.key if is_quantised else sublayer)
+    # The tensor lies in no sublayer, as in `5.weight`. The pattern needs the layer's prefix, `5`,
     # since the pattern `weight` would match every weight of the model.
+    if is_quantised:
+        return full_key
     layer_prefix, _, _ = full_key.rpartition(".")
     return layer_prefix or full_key
 

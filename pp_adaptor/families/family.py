@@ -84,7 +84,8 @@ class Family:
         if tied is None:
             return HEAD_KEY
         # The file's `tied` section names the embedding (`table`) and the output layer (`head`).
-        # That key counts only if its rule declares a vocabulary axis, or splits along one.
+        # A user's file may call some other tensor its head. Callers resize and transpose this one
+        # as the output layer, so its rule must show that it runs over the vocabulary.
         match = self.match(tied.head)
         if match and (match.rule.vocabulary or match.rule.split == "vocab"):
             return tied.head
@@ -144,10 +145,11 @@ class Family:
         if tied_match and tied_match.rule.split == "replicated":
             return tied_match  # It is the same tensor as one that every rank holds whole.
         match = self.match(key)
-        # `key` is the full key. `parameter.key` is relative to its layer: `weight` for `33.weight`.
-        lies_in_sublayer = "." in parameter.key
-        if match is not None or lies_in_sublayer:
+        if match is not None:
             return match
+        # `key` is the full key. `parameter.key` is relative to its layer: `weight` for `33.weight`.
+        if "." in parameter.key:
+            return None  # The tensor name comes from a sublayer's class, and not from the layer's.
         # The tensor name `llama_lm_head_0.w_0` has the prefix `llama_lm_head`.
         name_without_index, _, _ = parameter.name.rpartition("_")  # llama_lm_head_0.w
         layer_name, _, _ = name_without_index.partition(".")  # llama_lm_head_0
@@ -157,7 +159,9 @@ class Family:
         for pattern, rule in self._patterns_and_rules:
             # These are the rule's prefixes in a library with a Trainer, without and with pp.
             if prefix in (rule.trainer_name, rule.trainer_pipe_name):
-                return Match(rule, pattern, includes_leaf=False)
+                # A file that extends the family may have a later rule for the same pattern.
+                last_rule_by_pattern = dict(self._patterns_and_rules)
+                return Match(last_rule_by_pattern[pattern], pattern, includes_leaf=False)
         return None
 
     def make_sort_key(self, key: str, mp: int) -> tuple[Any, ...]:
@@ -177,8 +181,7 @@ class Family:
         if match is None:
             return len(places), patterns.make_natural_sort_key(key)
         if match.pattern not in places:
-            # `order` or `order_with_mp` lists a pattern that no rule has, and `_assign_places` has
-            # put that pattern where this one belongs.
+            # A misspelt pattern in `order` or `order_with_mp` has taken this one's place.
             raise InputError(
                 f"the family {self.name} has a pattern in order or order_with_mp that no rule has\n"
                 "Spell each pattern there exactly as in the `match` of its rule."
@@ -192,7 +195,10 @@ class Family:
 
 
 def _rename_keys_for_build(file: FamilyFile, build: Build) -> FamilyFile:
-    """Returns the file with the library's own keys in its `tied` and `pipeline` sections."""
+    """Returns the file with the library's own keys in its `tied` and `pipeline` sections.
+
+    The rules need no renaming, since each already lists the library's pattern beside the plain one.
+    """
 
     def rename_key(key: str) -> str:
         return patterns.replace_patterns(key, build.keys.items())

@@ -54,6 +54,10 @@ class Split(Struct, frozen=True):
     def is_whole_at(self, degree: int) -> bool:
         return self.axis is None or (self.whole_at > 0 and degree % self.whole_at == 0)
 
+    def as_unfused(self) -> Split:
+        """Returns the split that cuts the same axis into equal parts, whatever is fused in it."""
+        return replace(self, widths=(1,), most_parts=())
+
     def list_stretch_lengths(self, whole: Tensor) -> list[int]:
         """Returns the lengths along the split axis that the degree must divide."""
         if self.axis is None:

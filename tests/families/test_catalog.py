@@ -9,6 +9,9 @@ import pytest
 from pp_adaptor import InputError, adapt, peek
 from pp_adaptor.evidence.family import recognise_family
 from pp_adaptor.families.catalog import list_shipped_names, load_family
+from pp_adaptor.families.draft import describe_missing_rules
+from pp_adaptor.model.model import WEIGHT, Parameter
+from pp_adaptor.model.tensor import Tensor
 from tests.layouts.trainer_files import saved_tensors
 from tests.support import ROOT, SAMPLES
 
@@ -177,6 +180,23 @@ def test_a_fault_in_a_file_is_named_with_its_line(line, cause, family_file):
     with pytest.raises(InputError, match=r"mine\.yaml, line 4: ") as refusal:
         load_family(path)
     assert cause in str(refusal.value)
+
+
+def test_an_extension_overrides_the_rule_of_a_head_that_only_its_tensor_name_shows(family_file):
+    path = family_file("""
+        name: mine
+        extends: llama
+        tensors:
+          - {match: lm_head, split: replicated}
+    """)
+    head = Parameter("weight", "llama_lm_head_pipe_0.w_0", {WEIGHT: (Tensor("float32", (4, 8)),)})
+    match = load_family(path, "paddlenlp").match_parameter("33.weight", head)
+    assert match.rule.split == "replicated"
+
+
+def test_a_drafted_rule_for_one_quantised_entry_does_not_cover_every_weight():
+    quantised = Parameter("weight", "", {WEIGHT: (Tensor("int8", (4, 8)),)})
+    assert '{match: "5.weight",' in describe_missing_rules([("5.weight", quantised)], None)
 
 
 def test_families_that_extend_each_other(family_file):

@@ -87,6 +87,7 @@ def refuse_fused_buffers(path: object, keys: Iterable[str]) -> None:
     """Refuses optimizer state that belongs to fused buffers, and not to single parameters."""
     fused_keys = []
     for key in keys:
+        # A flex checkpoint may nest its state, as in `opt.fuse_params_0_moment1_0`.
         _, _, last_part = key.rpartition(".")
         if _FUSED_BUFFER.match(last_part):
             fused_keys.append(key)
@@ -221,6 +222,7 @@ def lay_out_optimizer_file(
     if masters:
         state_dict[MASTERS] = masters
     elif always_masters:
+        # paddle.save takes an empty dict for a plain value, like the extras, and not for tensors.
         state_dict[MASTERS] = Pickled(dump_pickle({}))
     state_dict.update(_wrap_extras(extras))
     return lay_out_state_dict_file(path, state_dict)

@@ -77,7 +77,7 @@ class StateJoiner:
         total_length = sum(part.size for part in parts)
         if not self.is_stage3:
             return total_length == sharding.compute_v2_padded_length(
-                parameter, self.sharding_degree
+                parameter.main_tensor, self.sharding_degree
             )
         if first_part.shape == parameter.shape:
             # Stage 3 gives every rank a whole copy of a small parameter's state. The copies'

@@ -105,7 +105,10 @@ def _find_even_cuts(states: Mapping[str, TensorsByRole]) -> Iterator[tuple[int, 
 
 
 def find_split_axis(key: str, gathered: GatheredTensor, mp: int) -> int | None:
-    """Returns the axis that tensor parallelism has split, which is the last one cut `mp` ways."""
+    """Returns the axis that tensor parallelism has split.
+
+    That is the last one cut `mp` ways, since stage 3 or ep may happen to cut axis 0 as many ways.
+    """
     if mp == 1 or len(gathered.shards) == 1 or _is_stack_cut_only_by_ep(key, gathered):
         return None
     split_axis = None
@@ -122,7 +125,8 @@ def infer_expert_degree(
     if not isinstance(plan, Stage3):  # Stage 3 cuts the first axis of a stack too.
         piece_counts = _count_pieces_of_stacks(states)
         if piece_counts:
-            return max(piece_counts)  # A scalar slot, such as Adam's power of beta, is never cut.
+            # We take the largest count, since a slot such as Adam's power of beta is never cut.
+            return max(piece_counts)
 
     # All ep ranks start their name counters at the same value, and each builds only its own
     # experts. So a tensor name (`linear_4.w_0`) occurs ep times in a layer's list of experts.

@@ -5,6 +5,10 @@ there must be. An axis is a word in such a name: `tp`, `pp`, `shard`, `moe` or `
 rank has an optimizer file, but ranks that hold the same weights usually save them once. So the
 names of the weights' files may have fewer axes than those of the optimizer's.
 
+Both `moe` and `moe_sharding` number the expert-parallel (ep) ranks. A name has `moe` if the experts
+are divided among data-parallel ranks, which are further processes. It has `moe_sharding` if they
+are divided among the tp and sharding ranks, which adds no process.
+
 A stem is the first word of a name, such as `model_state`. A tensor name is the name that Paddle
 generates for a weight, such as `linear_0.w_0`. The tensor-parallel degree is `tp` in file names,
 and `mp` in `Degrees`. A parsed name's `ranks` maps its axes to numbers: `{"tp": 0, "pp": 1}`.
@@ -144,7 +148,8 @@ class RankFiles:
         """Returns the weights that model_meta.json declares for a rank, without their data.
 
         These are needed only where the weights are spread over the sharding ranks. No one weights
-        file then shows the order of all keys, and some weights may be in no file.
+        file then shows the order of all keys. A weight may also be in no file, because the Trainer
+        makes it again from its master weight.
         """
         stage_meta = self._meta.sharding_metas.get(make_meta_key(position, self.has_expert_groups))
         if stage_meta is None or "shard" not in self.weight_axes:
@@ -199,9 +204,9 @@ def _choose_weights_stem(stems: Collection[str], source: Source) -> str:
 
 def _find_hidden_tp(source: Source) -> int:
     """Returns --src_mp, or else the tp in an earlier conversion's manifest, or else 1."""
-    manifest = source.read_if_present(MANIFEST, read_manifest)
     if source.hints.src_mp:
         return source.hints.src_mp
+    manifest = source.read_if_present(MANIFEST, read_manifest)
     if manifest:
         return manifest.degrees.get("mp") or 1
     return 1
@@ -212,7 +217,8 @@ def _infer_degrees(source: Source) -> Degrees:
     sizes = dict.fromkeys(RankPosition._fields, 1)
     for file in parse_file_names(source.top_names):
         for axis, rank in file.ranks.items():
-            least_size = 1 if axis == "moe" else 2  # Only moe is named when its degree is 1.
+            # A Trainer leaves an axis of degree 1 out of the names, unless that axis is moe.
+            least_size = 1 if axis == "moe" else 2
             sizes[axis] = max(sizes[axis], rank + 1, least_size)
     ep = max(sizes["moe"], sizes["moe_sharding"])
     degrees = Degrees(pp=sizes["pp"], mp=sizes["tp"], sharding=sizes["shard"], ep=ep)

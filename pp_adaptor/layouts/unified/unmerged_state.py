@@ -15,8 +15,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import prod
 
-from msgspec.structs import replace
-
 from ...conventions.experts import is_expert_key
 from ...conventions.names import is_buffer
 from ...conventions.sharding import compute_v2_padded_length
@@ -27,7 +25,8 @@ from ...families.splits import Split, Splits
 from ...model.boxes import Shape
 from ...model.facts import Doubt
 from ...model.job import Job
-from ...model.model import WEIGHT, Adapter, Model, Parameter
+from ...model.model import Adapter, Model
+from ...model.notes import Notes
 from ...model.slots import can_have_shape, is_always_elementwise, is_step_count, make_cut_error
 from ...model.tensor import Tensor, concatenate
 from ..common.source import Source
@@ -57,12 +56,17 @@ def join_unmerged_state(
     source.problems.raise_any()
 
     _doubt_stateless_weights(trained_keys, state, model, source)
-    # A LoRA's parts are only concatenated here, so the order within fused weights is not used yet.
+    # A LoRA's parts are just put side by side, which assumes nothing.
     if state.degrees["tp"] > 1 and not isinstance(model, Adapter):
-        family = load_job_family(model, job)
-        if not doubt_fused_orders(model, family, source.state_notes):
-            source.state_notes.rely_on(model.family)
+        _note_reliance_on_family(model, job, source.state_notes)
     return whole_tensors
+
+
+def _note_reliance_on_family(model: Model, job: Job, notes: Notes) -> None:
+    """Reports it if the family, by which the tp parts have been joined, may be the wrong one."""
+    has_doubted_an_order = doubt_fused_orders(model, load_job_family(model, job), notes)
+    if not has_doubted_an_order:  # That doubt names the family too, so one message is enough.
+        notes.rely_on(model.family)
 
 
 def _doubt_stateless_weights(
@@ -80,7 +84,10 @@ def _doubt_stateless_weights(
     for key, parameter in model.parameters():
         if key not in trained_keys and key not in tied_keys and not is_buffer(parameter):
             stateless_keys.append(key)
-    if stateless_keys and not check_stateless_weights(stateless_keys, state, source):
+    if not stateless_keys:
+        return
+    could_be_checked = check_stateless_weights(stateless_keys, state, source)
+    if not could_be_checked:
         doubt = Doubt(
             f"no rank's optimizer files are missing, though none has {list_some(stateless_keys)}",
             "To have that checked, pass --src_mp, --src_pp and --sharding.",
@@ -162,12 +169,13 @@ class _Joiner:
         if copies := join_pieces(weight.shape):
             return self._take_first_copy(key, role, copies)
 
-        # What remains is a slot with a shape of its own, which cannot be joined from parts.
+        # The pieces make up neither the weight's shape nor its part's. Some slots never do, such as
+        # adamw_mini's second moment. We cannot join those, so only copies of them are accepted.
         pieces = list(tensors.values())
         if not can_have_shape(role, pieces[0].shape, weight.shape):
             raise self._make_shape_error(key, role, pieces_by_tp_rank[0])
         if split is not None or self._is_flat:
-            raise make_cut_error(role, key, pieces[0], "the ranks' parts would be joined")
+            raise make_cut_error(role, key, pieces[0], change="the ranks' parts would be joined")
         return self._take_first_copy(key, role, pieces)
 
     def _group_by_tp_rank(self, key: str, role: str, tensors: TensorsByRank) -> list[list[Tensor]]:
@@ -191,13 +199,14 @@ class _Joiner:
             return None
         if isinstance(self._model, Adapter):
             # The Trainer has put the parts of a LoRA's weights side by side, even of fused ones.
-            return replace(split, widths=(1,), most_parts=())
+            return split.as_unfused()
         return split
 
     def _is_divisible(self, split: Split) -> bool:
         heads = self._model.heads
         if split.rule.heads == "kv" and heads:
             return heads.kv % self._tp == 0
+        # Each section of a fused weight, such as its gate and its up, is split by itself.
         lengths = split.list_stretch_lengths(self._weights[split.key])
         return all(length % self._tp == 0 for length in lengths)
 
@@ -206,18 +215,20 @@ class _Joiner:
     ) -> Tensor | None:
         """Returns the tensor of this shape that the pieces make up, or None if they do not."""
         size = prod(shape)
-        part = Parameter(key, "", {WEIGHT: (Tensor(self._weights[key].dtype, shape),)})
+        weight_part = Tensor(self._weights[key].dtype, shape)
+        padded_size = compute_v2_padded_length(weight_part, sharding)
         total_size = sum(piece.size for piece in pieces)
-        fits_padding = size <= total_size <= compute_v2_padded_length(part, sharding)
+        may_be_padded_ranges = self._is_flat and size <= total_size <= padded_size
 
         if pieces[0].shape == shape:
-            if fits_padding:  # Any further piece is the padding of a small tensor.
+            if may_be_padded_ranges:
+                # A short vector fits into the first rank's range. The other ranks have padding.
                 return pieces[0]
             return self._take_first_copy(key, role, pieces)
-        are_ranges = all(
+        are_vectors_of_one_type = all(
             len(piece.shape) == 1 and piece.dtype == pieces[0].dtype for piece in pieces
         )
-        if not (self._is_flat and are_ranges and fits_padding):
+        if not (may_be_padded_ranges and are_vectors_of_one_type):
             return None
         return concatenate(pieces, axis=0).resize(axis=0, length=size).reshape(shape)
 

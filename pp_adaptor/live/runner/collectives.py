@@ -38,7 +38,7 @@ class _FinishedTask:
 
 
 class _IdleGroup:
-    """This stands in for a group that nothing has to cross, such as that of the stages."""
+    """This stands in for a group in which no data need be sent, such as the pipeline's."""
 
     def name(self) -> str:
         return "GLOO"
@@ -121,7 +121,7 @@ def _overwrite(tensor: Any, values: Array) -> _FinishedTask:
 
 
 class Collectives:
-    """This routes the collectives of one process. They do nothing until `connected` is entered.
+    """This routes the collectives of one process. Its groups are idle until `connected` is entered.
 
     A model is built without them, since its weights have no values to send yet.
     """
@@ -130,6 +130,7 @@ class Collectives:
         self._rank = rank
         self._group = _TensorParallelGroup(rank)
         self._is_connected = False
+        # From now on, reading any `group.process_group` calls `_choose_process_group(group)`.
         Group.process_group = property(self._choose_process_group)
         Group.backend = "GLOO"
         paddle._C_ops.c_identity = lambda tensor, *_: tensor
@@ -147,11 +148,12 @@ class Collectives:
             self._is_connected = False
 
     def _choose_process_group(self, group: Any) -> Any:
-        # The ranks of a stage have consecutive numbers, and those of other groups do not.
+        # Of all groups, only a tensor-parallel (tp) one has `mp` ranks with consecutive numbers.
+        mp = self._rank.count
         first_rank = group.ranks[0]
-        is_one_stage = list(group.ranks) == list(range(first_rank, first_rank + self._rank.count))
+        is_tp_group = list(group.ranks) == list(range(first_rank, first_rank + mp))
         # A lone rank needs the group too, since a gather must still copy its input to its output.
-        if self._is_connected and is_one_stage:
+        if self._is_connected and is_tp_group:
             return self._group
         return _IdleGroup()
 

@@ -33,7 +33,8 @@ def run_on_tokens(
     """Calls `run` with token ids of one length after another, and returns the first that works.
 
     Only a model's code knows which lengths it accepts. Every rank fails in the same way, so all
-    ranks try the same lengths.
+    ranks try the same lengths. `first_count` is a length to try before the others. All ids stay
+    below `vocabulary_limit`, so that a model with that smaller vocabulary can run them too.
     """
     word_table, *other_tables = _list_embeddings(model)
     vocabulary_size = min(_count_rows(word_table), vocabulary_limit or _count_rows(word_table))
@@ -70,7 +71,8 @@ def _list_lengths_in(error: Exception) -> list[int]:
 
 def _list_embeddings(model: PaddleModel) -> list[Any]:
     weighted_sublayers = [layer for _, layer in model.list_sublayers() if layer._parameters]
-    # Paddle lists a pipeline's shared layers first, and those are usually its embedding too.
+    # We take the first sublayer that is listed for the first that runs. Paddle lists a pipeline's
+    # shared layers before all others, but the first of those is usually the embedding anyway.
     if not weighted_sublayers or not _is_embedding(weighted_sublayers[0]):
         raise Refusal(
             f"it does not start with an embedding, so its inputs are not known\n{_PASS_INPUTS}"

@@ -2,7 +2,11 @@
 
 A *bundle* is the split tensors that must have the same order: a sublayer's weight with its bias and
 its LoRA factor, or any other split tensor by itself. An *order* says which indices of the split
-axis each rank holds.
+axis each rank holds. It divides that axis into *stretches*, such as the gate and the up of a fused
+weight, each of which is split by itself. The *reference* is the record of the model's run at mp=1.
+
+A *streamed* tensor gets new values each time its sublayer runs, and is freed afterwards. A *lazy*
+model is one that was built without memory for its parameters.
 """
 
 from __future__ import annotations
@@ -47,13 +51,16 @@ class Bundle:
     order: Order
     """This is the order in which its tensors are filled at present."""
     table_shape: tuple[int, ...] | None
-    """This is the rank's shape if axis 0 is split, as in an embedding table, and otherwise None."""
+    """If axis 0 is split, this is the shape of the rank's part, and otherwise None.
+
+    The bundle counts as an embedding if the model looks up rows in a tensor of this shape.
+    """
     amplification: Amplification | None = None
     """While this is set, some values are far larger, to see whether the inputs reach them."""
     exchanged_indices: tuple[int, int] | None = None
     """While this is set, these two indices of the whole split axis have each other's values."""
     rotated_stretch: int | None = None
-    """While this is set, that stretch is given to the wrong ranks, to see whether that shows."""
+    """The stretch of this number, if any, goes to the wrong ranks, to see whether that shows."""
     has_other_values: bool = False
     """While this is set, the bundle gets other random values, to see whether it has any effect."""
 
@@ -159,7 +166,10 @@ class WeightFiller:
         if not is_lazy:
             _refuse_large_model(tensors)
         for tensor in tensors:
-            if tensor.bundle is None and (tensor.is_buffer or not is_lazy):
+            # A split tensor is always streamed, since the search tries one order after another.
+            is_split = tensor.bundle is not None
+            has_no_memory = is_lazy and not tensor.is_buffer
+            if not (is_split or has_no_memory):
                 self._fill_permanently(tensor)
                 continue
             self._streamed_by_id[id(tensor.tensor)] = tensor
@@ -177,10 +187,12 @@ class WeightFiller:
         return self._make_values(tensor)
 
     def _fill_permanently(self, tensor: ModelTensor) -> None:
-        if not tensor.is_buffer or tensor.tensor.is_floating_point():
+        is_integer_buffer = tensor.is_buffer and not tensor.tensor.is_floating_point()
+        if not is_integer_buffer:
             fill_tensor(tensor.tensor, self._make_values(tensor))
             return
-        # A checkpoint would give every rank the same buffer, however that was initialised.
+        # Indices and masks cannot be random. They are copied from the reference, as loading a
+        # checkpoint would do.
         values = self._reference.buffer_by_key.get(tensor.keys[0])
         if values is not None and list(values.shape) == tensor.shape:
             fill_tensor(tensor.tensor, values)
