@@ -45,8 +45,9 @@ def run_adapt(
 ) -> AdaptReport:
     """Converts a checkpoint or, in a dry run, only plans to. Returns the report.
 
-    `batch` and `watch` pass the workers that all their conversions share, and `watch` passes the
-    folder that it watches. `split` passes the two layouts (file formats), since its own are fixed.
+    The commands `batch` and `watch` pass the workers that all their conversions share, and `watch`
+    passes the folder that it watches. The command `split` always converts between the same two
+    layouts (file formats), and passes those.
     """
     started = time.monotonic()
     with provide_workers(options, shared_workers) as workers:

@@ -89,7 +89,8 @@ def _choose_launch(target: Job) -> tuple[Degrees, bool]:
     if target.files.is_per_rank:
         # A job that saves per-rank files divides its experts among its data-parallel ranks.
         return replace(degrees, dp=degrees.ep), False
-    if degrees.dp > 1:  # Fleet allows no expert group beside data parallelism.
+    if degrees.dp > 1:
+        # Fleet allows no expert group beside data parallelism, so the dp ranks divide the experts.
         return degrees, False
     if degrees.ep % degrees.mp != 0:
         raise InputError(

@@ -161,7 +161,11 @@ def _assume_family(name: str, config: dict[str, Any] | None) -> Fact[str]:
 
 
 def has_paddles_keys(keys: Collection[str], config: dict[str, Any] | None) -> bool:
-    """Tells whether any key has a root or sublayer name specific to the family's Paddle builds."""
+    """Tells whether safetensors files with these keys are Paddle's, and not transformers'.
+
+    They are if a key has a root or a sublayer name that only Paddle's builds of the config's family
+    use.
+    """
     family_name = recognise_transformers_family(config).value
     if not family_name:
         return False
@@ -220,7 +224,8 @@ def list_libraries_with_keys(keys: Iterable[str], model: Model) -> list[str]:
         if not renamed_sublayers:
             without_renames.append(name)
         elif family.keeps_transformers_keys:
-            # Every key fits such a build, unless it has a name that the build would have renamed.
+            # This build's new names are those that transformers uses, which keys from anywhere may
+            # have. So the test is the absence of the old names.
             if _has_transformers_keys(family, general_keys):
                 best_fits.append(name)
         elif any(patterns.has_any_pattern(renamed_sublayers, key) for key in general_keys):
@@ -231,7 +236,8 @@ def list_libraries_with_keys(keys: Iterable[str], model: Model) -> list[str]:
 def _has_transformers_keys(family: Family, general_keys: set[str]) -> bool:
     """Tells whether these are a full model's keys, and none is one that the build would rename.
 
-    An adapter's keys show nothing, since PaddleFormers too saves those as transformers has them.
+    An adapter's keys show nothing, since builds that rename nothing also save an adapter under
+    transformers' names.
     """
     if any(patterns.has_any_pattern(family.build.keys, key) for key in general_keys):
         return False

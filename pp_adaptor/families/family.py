@@ -84,8 +84,8 @@ class Family:
         if tied is None:
             return HEAD_KEY
         # The file's `tied` section names the embedding (`table`) and the output layer (`head`).
-        # A user's file may call some other tensor its head. Callers resize and transpose this one
-        # as the output layer, so its rule must show that it runs over the vocabulary.
+        # A user's file may name any tied tensor there, so we use that key only if its rule shows
+        # that it runs over the vocabulary.
         match = self.match(tied.head)
         if match and (match.rule.vocabulary or match.rule.split == "vocab"):
             return tied.head
@@ -140,6 +140,8 @@ class Family:
 
         A pipeline may give its output layer a key such as `33.weight`, which no pattern matches.
         Then the tensor name that Paddle generated from the layer's class identifies it.
+
+        A parameter that is tied to a replicated one gets that one's rule, whatever its own key.
         """
         tied_match = self.match(parameter.tied_to) if parameter.tied_to else None
         if tied_match and tied_match.rule.split == "replicated":
@@ -157,7 +159,7 @@ class Family:
         if not prefix:
             return None
         for pattern, rule in self._patterns_and_rules:
-            # These are the rule's prefixes in a library with a Trainer, without and with pp.
+            # A Trainer's model uses `trainer_name` as the prefix, or `trainer_pipe_name` under pp.
             if prefix in (rule.trainer_name, rule.trainer_pipe_name):
                 # A file that extends the family may have a later rule for the same pattern.
                 last_rule_by_pattern = dict(self._patterns_and_rules)
@@ -181,7 +183,7 @@ class Family:
         if match is None:
             return len(places), patterns.make_natural_sort_key(key)
         if match.pattern not in places:
-            # A misspelt pattern in `order` or `order_with_mp` has taken this one's place.
+            # `_assign_places` has put a misspelt pattern of a reordering in this one's place.
             raise InputError(
                 f"the family {self.name} has a pattern in order or order_with_mp that no rule has\n"
                 "Spell each pattern there exactly as in the `match` of its rule."

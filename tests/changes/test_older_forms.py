@@ -121,6 +121,14 @@ def test_the_ranks_experts_are_numbered_through(suffix, is_split, is_local, flag
     assert_is_published_ernie(tmp_path / "out")
 
 
+def test_more_expert_ranks_than_the_job_recorded_are_refused(tmp_path):
+    ranks = {f".tp0{rank}_moe_sharding0{rank}": hold_on_rank() for rank in range(4)}
+    source = save_ranks(tmp_path / "job", ranks)
+    (source / "model_meta.json").write_text(json.dumps({"parallel_config": {"ep_degree": 2}}))
+    with pytest.raises(InputError, match="ep is 2, but there are files for 4"):
+        adapt(source, tmp_path / "out", dst_layout="huggingface")
+
+
 @pytest.mark.parametrize("flags", [{}, {"replicas": "first"}])
 def test_experts_of_tp_ranks_are_never_taken_for_copies(flags, tmp_path):
     ranks = {f".tp0{rank}": hold_on_rank(rank, tp=rank) for rank in range(2)}

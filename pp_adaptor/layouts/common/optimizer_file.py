@@ -222,7 +222,7 @@ def lay_out_optimizer_file(
     if masters:
         state_dict[MASTERS] = masters
     elif always_masters:
-        # paddle.save takes an empty dict for a plain value, like the extras, and not for tensors.
+        # paddle.save treats an empty dict as a plain value, like the extras below.
         state_dict[MASTERS] = Pickled(dump_pickle({}))
     state_dict.update(_wrap_extras(extras))
     return lay_out_state_dict_file(path, state_dict)

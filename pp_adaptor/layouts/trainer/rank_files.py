@@ -6,8 +6,8 @@ rank has an optimizer file, but ranks that hold the same weights usually save th
 names of the weights' files may have fewer axes than those of the optimizer's.
 
 Both `moe` and `moe_sharding` number the expert-parallel (ep) ranks. A name has `moe` if the experts
-are divided among data-parallel ranks, which are further processes. It has `moe_sharding` if they
-are divided among the tp and sharding ranks, which adds no process.
+are divided among data-parallel ranks, so that ep multiplies the world size. It has `moe_sharding`
+if they are divided among the tp and sharding ranks that the job has anyway.
 
 A stem is the first word of a name, such as `model_state`. A tensor name is the name that Paddle
 generates for a weight, such as `linear_0.w_0`. The tensor-parallel degree is `tp` in file names,
@@ -98,10 +98,11 @@ class RankFiles:
         self.has_expert_groups = "moe_sharding" in self.weight_axes
         """This is set when expert parallelism runs over the tp and sharding ranks."""
         recorded_ep = self._meta.parallel_config.get("ep_degree")
-        # An ep of 1 means no expert parallelism, and one above the number of ranks is impossible.
+        # Only a job with expert groups records an ep above 1. It cannot exceed the world size.
         if isinstance(recorded_ep, int) and 1 < recorded_ep <= self.degrees.world_size:
             self.has_expert_groups = True
-            self.degrees = replace(self.degrees, ep=recorded_ep)
+            # The names may show fewer expert ranks. If they show more, the check below says so.
+            self.degrees = replace(self.degrees, ep=max(recorded_ep, self.degrees.ep))
         self._check_recorded_degrees()
 
     def read_sharding_ranks(self, position: RankPosition) -> list[SavedRank]:

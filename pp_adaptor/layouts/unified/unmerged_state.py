@@ -56,7 +56,7 @@ def join_unmerged_state(
     source.problems.raise_any()
 
     _doubt_stateless_weights(trained_keys, state, model, source)
-    # A LoRA's parts are just put side by side, which assumes nothing.
+    # A LoRA's parts are just put side by side, so the family's fused orders do not matter to it.
     if state.degrees["tp"] > 1 and not isinstance(model, Adapter):
         _note_reliance_on_family(model, job, source.state_notes)
     return whole_tensors
@@ -140,7 +140,8 @@ class _Joiner:
         """Joins the tensors of one stage's tp and sharding ranks."""
         weight = self._weights[key]
         if self._has_dealt_experts and is_expert_key(key):
-            # An expert is sharded over all the ranks that hold it, whatever their tp ranks.
+            # An expert is not split by tp, but is sharded over all the ranks that hold it. There
+            # are at most tp × sharding of those, which bounds its padding.
             pieces_by_tp_rank = [list(tensors.values())]
             sharding = self._tp * self._sharding
             split = None
@@ -221,8 +222,9 @@ class _Joiner:
         may_be_padded_ranges = self._is_flat and size <= total_size <= padded_size
 
         if pieces[0].shape == shape:
+            # The first rank has the whole tensor. The others have either copies of it, or only
+            # padding, which happens when a vector is exactly as long as one rank's range.
             if may_be_padded_ranges:
-                # A short vector fits into the first rank's range. The other ranks have padding.
                 return pieces[0]
             return self._take_first_copy(key, role, pieces)
         are_vectors_of_one_type = all(

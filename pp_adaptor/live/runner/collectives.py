@@ -56,7 +56,7 @@ class _TensorParallelGroup:
     def __getattr__(self, name: str) -> Any:
         if name.endswith("_on_calc_stream"):  # A CPU has no streams.
             return getattr(self, name.removesuffix("_on_calc_stream"))
-        if self._rank.count == 1:
+        if self._rank.count == 1:  # At mp=1 there is no other rank to send anything to.
             return getattr(_IdleGroup(), name)
         raise NotImplementedError(f"the collective {name} cannot be run on CPUs")
 
@@ -152,7 +152,7 @@ class Collectives:
         mp = self._rank.count
         first_rank = group.ranks[0]
         is_tp_group = list(group.ranks) == list(range(first_rank, first_rank + mp))
-        # A lone rank needs the group too, since a gather must still copy its input to its output.
+        # There is no exception for mp=1, since a gather must still copy its input to its output.
         if self._is_connected and is_tp_group:
             return self._group
         return _IdleGroup()

@@ -71,7 +71,7 @@ def _list_lengths_in(error: Exception) -> list[int]:
 
 def _list_embeddings(model: PaddleModel) -> list[Any]:
     weighted_sublayers = [layer for _, layer in model.list_sublayers() if layer._parameters]
-    # We take the first sublayer that is listed for the first that runs. Paddle lists a pipeline's
+    # We assume that the first sublayer listed is the first to run. Paddle lists a pipeline's
     # shared layers before all others, but the first of those is usually the embedding anyway.
     if not weighted_sublayers or not _is_embedding(weighted_sublayers[0]):
         raise Refusal(

@@ -4,6 +4,7 @@ A *bundle* is the split tensors that must have the same order: a sublayer's weig
 its LoRA factor, or any other split tensor by itself. An *order* says which indices of the split
 axis each rank holds. It divides that axis into *stretches*, such as the gate and the up of a fused
 weight, each of which is split by itself. The *reference* is the record of the model's run at mp=1.
+The *search* tries one order after another, until the model computes what the reference did.
 
 A *streamed* tensor gets new values each time its sublayer runs, and is freed afterwards. A *lazy*
 model is one that was built without memory for its parameters.
@@ -51,9 +52,9 @@ class Bundle:
     order: Order
     """This is the order in which its tensors are filled at present."""
     table_shape: tuple[int, ...] | None
-    """If axis 0 is split, this is the shape of the rank's part, and otherwise None.
+    """The search recognises an embedding by seeing rows looked up in a tensor of this shape.
 
-    The bundle counts as an embedding if the model looks up rows in a tensor of this shape.
+    It is the shape of the rank's part if axis 0 is split. Otherwise it is None.
     """
     amplification: Amplification | None = None
     """While this is set, some values are far larger, to see whether the inputs reach them."""
@@ -157,6 +158,7 @@ class WeightFiller:
     ) -> None:
         """Fills the tensors that are not streamed. `fetch_weight` returns the others."""
         self.on_use: Callable[[Bundle], None] = lambda bundle: None
+        """This is called whenever the model fetches a split tensor. The search replaces it."""
         self.element_count = 0
         """This counts the elements that have been made, as a measure of the work done."""
         self._reference = reference
