@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,9 @@ _MAX_BOX_ELEMENTS = 1 << 20
 """A box has at most this many elements."""
 _MAX_READ_AMPLIFICATION = 4
 """`take` reads one span, gaps included, if that is at most this many times the indices it needs."""
-_STRIP_COLUMNS = 512
+_STRIP_COLUMNS = 256
 """This many columns of a transposed box fit the processor's cache."""
+_CACHE_LINE_BYTES = 64
 _MOST_ELEMENTS_AS_BYTES = 1 << 12
 """Arrays up to this size are compared as bytes, which takes fewer calls of NumPy."""
 _EXPONENT_MASKS = {"bfloat16": 0x7F80, "float16": 0x7C00}
@@ -237,19 +239,39 @@ def have_same_bits(first: NumpyArray, second: NumpyArray) -> bool:
         return first.tobytes() == second.tobytes()
     first = view_as_bits(first)
     second = view_as_bits(second)
+    if first.strides[-1] != second.strides[-1]:
+        first = _make_row_major(first)
+        second = _make_row_major(second)
     are_contiguous = first.flags.c_contiguous and second.flags.c_contiguous
     if are_contiguous and first.nbytes % 8 == 0:  # Eight bytes at a time are quicker.
         first = first.reshape(-1).view(np.uint64)
         second = second.reshape(-1).view(np.uint64)
-    if first.ndim < 2 or first.strides[-1] == second.strides[-1]:
-        return np.array_equal(first, second)
+    return np.array_equal(first, second)
 
-    # One array is transposed in memory, so narrow strips that fit the CPU's cache are quicker.
-    for start in range(0, first.shape[-1], _STRIP_COLUMNS):
-        strip = slice(start, start + _STRIP_COLUMNS)
-        if not np.array_equal(first[..., strip], second[..., strip]):
-            return False
-    return True
+
+def _make_row_major(values: NumpyArray) -> NumpyArray:
+    """Does what `np.ascontiguousarray` does, but is quicker for a transposed matrix.
+
+    It copies a strip of columns at a time. The columns are first put an odd number of cache lines
+    apart, since at an even number they would compete for the same places in the cache.
+    """
+    if values.ndim != 2 or values.flags.c_contiguous:
+        return np.ascontiguousarray(values)
+    row_count, column_count = values.shape
+    line_length = _CACHE_LINE_BYTES // values.itemsize
+    line_count = ceil(row_count / line_length)
+    if line_count % 2 == 0:
+        line_count += 1
+    strip_width = min(column_count, _STRIP_COLUMNS)
+    spaced_columns = np.empty((line_count * line_length, strip_width), values.dtype, order="F")
+
+    row_major = np.empty(values.shape, values.dtype)
+    for start in range(0, column_count, _STRIP_COLUMNS):
+        stop = min(start + _STRIP_COLUMNS, column_count)
+        strip = spaced_columns[:row_count, : stop - start]
+        strip[...] = values[:, start:stop]
+        row_major[:, start:stop] = strip
+    return row_major
 
 
 def find_non_finite(values: NumpyArray, dtype: str) -> set[str]:
