@@ -9,6 +9,8 @@ NAME_THE_FAMILY = (
     "Pass --family with the name of the model's family, or with a file that describes it."
 )
 """This is the remedy wherever a conversion needs to know the model's architecture, and does not."""
+PASS_THE_RIGHT_CONFIG = "Pass --config with the config.json of this very model."
+"""This is the remedy wherever the config does not fit the weights."""
 
 
 class AdaptError(Exception):

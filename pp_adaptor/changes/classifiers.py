@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..conventions.config import Config, read_whole_number
-from ..errors import InputError
+from ..errors import PASS_THE_RIGHT_CONFIG, InputError
 from ..families.classifiers import find_classifier_layer, is_classifier, read_task
 from ..families.family import Family
 from ..families.schema import HuggingFace, Task
@@ -30,7 +30,6 @@ PEFT_TASK_TYPES: dict[Task, str] = {
     "SequenceClassification": "SEQ_CLS",
     "TokenClassification": "TOKEN_CLS",
 }
-_CONFIG_REMEDY = "Pass --config with the config.json of this very model."
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,9 @@ def find_classifier(
     has_bias = f"{layer}.bias" in parameters
     task = read_task(model.config) or _infer_task(layer, has_bias, family, notes)
     if layer not in family.file.classifier_layers.get(task, []):
-        raise InputError(f"a model for {task} has no place for {layer}.weight\n{_CONFIG_REMEDY}")
+        raise InputError(
+            f"a model for {task} has no place for {layer}.weight\n{PASS_THE_RIGHT_CONFIG}"
+        )
     return Classifier(
         task=task,
         layer=layer,
@@ -238,7 +239,7 @@ def _check_or_make_labels(classifier: Classifier, config: Config) -> Config:
         if count not in (None, classifier.label_count):
             raise InputError(
                 f"the config's {key} gives {count} labels, but {classifier.layer}.weight has "
-                f"{classifier.label_count}\n{_CONFIG_REMEDY}"
+                f"{classifier.label_count}\n{PASS_THE_RIGHT_CONFIG}"
             )
     if any(stated_counts.values()):
         return {}

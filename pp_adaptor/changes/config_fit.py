@@ -12,12 +12,10 @@ from typing import NamedTuple
 from ..conventions import patterns
 from ..conventions.config import flatten_text_config
 from ..conventions.experts import count_experts_by_list, read_expert_count
-from ..errors import Problems
+from ..errors import PASS_THE_RIGHT_CONFIG, Problems
 from ..families.family import Family
 from ..families.splits import Splits
 from ..model.model import Model
-
-_REMEDY = "Pass --config with the config.json of this very model."
 
 
 class _SizeComparison(NamedTuple):
@@ -38,16 +36,20 @@ def refuse_mismatched_config(model: Model, family: Family) -> None:
     for label, in_config, in_weights in _compare_sizes(model, family):
         if isinstance(in_config, int) and in_weights not in (None, in_config):
             problems.add(
-                f"the config's {label} is {in_config}, but the weights have {in_weights}\n{_REMEDY}"
+                f"the config's {label} is {in_config}, but the weights have {in_weights}\n"
+                f"{PASS_THE_RIGHT_CONFIG}"
             )
     for norm in _find_missing_norms(model, family):
-        problems.add(f"a {family.name} model has {norm}, but this one has not\n{_REMEDY}")
+        problems.add(
+            f"a {family.name} model has {norm}, but this one has not\n{PASS_THE_RIGHT_CONFIG}"
+        )
     expert_count = read_expert_count(model.config)
     saved_counts = set(count_experts_by_list(model.full_keys()).values())
     if expert_count and saved_counts - {expert_count}:
         problems.add(
             f"the config has {expert_count} experts, but a layer has {min(saved_counts)}\n"
-            f"If each rank numbers its own from 0, pass --src_experts local. If not: {_REMEDY}"
+            f"If each rank numbers its own from 0, pass --src_experts local. If not: "
+            f"{PASS_THE_RIGHT_CONFIG}"
         )
     problems.raise_any()
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ..conventions import fused, patterns
 from ..conventions.combining import combine_parameters
 from ..conventions.sizes import compute_size
-from ..errors import InputError, list_some
+from ..errors import PASS_THE_RIGHT_CONFIG, InputError, list_some
 from ..families.family import LORA_LEAVES, Family
 from ..families.schema import Rearrangement
 from ..model.model import Model, Parameter
@@ -83,7 +83,7 @@ class _Rearranger:
                 return self._transpose_grid(whole, key)
         raise InputError(
             f"{key}: {list_some(map(str, tensors))} do not fit the sizes in the config\n"
-            "Pass --config with the config.json of this very model."
+            f"{PASS_THE_RIGHT_CONFIG}"
         )
 
     def _cut(self, key: str, number: int, whole: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ class _Rearranger:
         if whole.shape[-1] % cell_count != 0:
             raise InputError(
                 f"{key}: {whole} cannot be parted into {cell_count} equal pieces\n"
-                "Pass --config with the config.json of this very model."
+                f"{PASS_THE_RIGHT_CONFIG}"
             )
         cells = whole.split(-1, cell_count)
         new_cells = []

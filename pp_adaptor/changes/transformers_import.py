@@ -128,7 +128,7 @@ def _find_missing_root(model: Model, family: Family, mapping: HuggingFace) -> st
     The result is empty if the keys already start with their root.
     """
     # `aliases` maps other forms of transformers' keys to the usual ones, so it covers this case.
-    if mapping.aliases and not mapping.omits_root:
+    if mapping.has_several_roots:
         return ""
     first_pattern = next(iter(mapping.keys.values()), family.file.root)
     root_name, _, _ = first_pattern.partition(".")

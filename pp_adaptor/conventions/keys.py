@@ -15,6 +15,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..model.job import Job
 from ..model.model import LOSS_INDEX, Layer, Model, Parameter
 from .cuts import find_entry_chunk
@@ -43,6 +45,14 @@ class NumberedPrefix(NamedTuple):
     prefix: str
     stem: str
     number: int
+
+
+def remove_wrapper_prefix(parameters: Iterable[Parameter]) -> list[Parameter]:
+    """Returns the parameters under the keys that they have in the bare model."""
+    return [
+        replace(parameter, key=parameter.key.removeprefix(WRAPPER_PREFIX))
+        for parameter in parameters
+    ]
 
 
 def is_pipeline_key(key: str) -> bool:

@@ -153,3 +153,11 @@ def replace_expert_number(key: str, number: int) -> str:
         return key
     start, end = match.span("number")
     return f"{dotted_key[1:start]}{number}{dotted_key[end:]}"
+
+
+def collect_components(keys: Iterable[str]) -> set[str]:
+    """Returns every component of the keys, such as `qkv_proj`. A number counts as `*`."""
+    components: set[str] = set()
+    for masked_key in set(map(mask_numbers, keys)):  # Most keys differ only in their numbers.
+        components.update(masked_key.split("."))
+    return components

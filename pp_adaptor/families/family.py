@@ -109,10 +109,7 @@ class Family:
 
     def find_fused_sublayers(self, keys: Iterable[str]) -> set[str]:
         """Returns the names of the family's fused sublayers that occur in these keys."""
-        components = set()
-        for key in set(map(patterns.mask_numbers, keys)):
-            components.update(key.split("."))
-        return components & self.fusable.keys()
+        return patterns.collect_components(keys) & self.fusable.keys()
 
     def match(self, key: str) -> Match | None:
         """Returns the rule whose pattern covers the most of the key's end, or None if none does."""

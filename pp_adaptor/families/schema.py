@@ -315,6 +315,11 @@ class HuggingFace:
     portable_values: dict[str, list[Any]] = field(default_factory=dict)
     windows: WindowRule | None = None
 
+    @property
+    def has_several_roots(self) -> bool:
+        """This is true if the keys may start in several ways, so that no root counts as missing."""
+        return bool(self.aliases) and not self.omits_root
+
 
 @dataclass(frozen=True)
 class ServingRule:

@@ -244,8 +244,7 @@ def _find_transformers_spelling(model: Model, family: Family | None) -> Spelling
     root_prefix = f"{root}."
     has_root = any(key.startswith(root_prefix) for key in model.full_keys())
     # The keys of a model with aliases may start in several ways, so no prefix counts as missing.
-    has_several_starts = huggingface.aliases and not huggingface.omits_root
-    missing_root = "" if has_root or has_several_starts else root_prefix
+    missing_root = "" if has_root or huggingface.has_several_roots else root_prefix
     heads = model.heads or _read_heads_by_transformers_keys(model.config or {}, huggingface)
     return Spelling(family, is_pytorch=True, heads=heads, missing_root=missing_root)
 

@@ -20,7 +20,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from ..conventions.keys import WRAPPER_PREFIX
+from ..conventions.keys import WRAPPER_PREFIX, remove_wrapper_prefix
 from ..conventions.names import is_temporary
 from ..errors import InputError, list_some
 from ..evidence import infer_model_and_job
@@ -79,7 +79,7 @@ class Single(Layout):
         parameters = _clear_temporary_names(reader.read_stage(grid))
         model, job = reader.finish_reading(replace(model, has_key_order=is_pickle), job)
         if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in parameters):
-            parameters = [replace(p, key=p.key.removeprefix(WRAPPER_PREFIX)) for p in parameters]
+            parameters = remove_wrapper_prefix(parameters)
             job = replace(job, files=replace(job.files, stripped_prefix=WRAPPER_PREFIX))
 
         if not is_pickle and read_safetensors(path).metadata.get("format") == PYTORCH_TAG:

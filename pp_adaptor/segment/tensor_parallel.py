@@ -194,7 +194,7 @@ def split_tensor_parallel(
         if whole_experts and patterns.parse_expert_key(key):
             return None
         if plain_slices:  # It is cut as one unfused weight.
-            split = replace(split, widths=(1,), most_parts=())
+            split = split.as_unfused()
         if stays_whole(split, parameter.main_tensor, model, mp, notes):
             return None
         return split

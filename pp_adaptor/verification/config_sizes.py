@@ -18,7 +18,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..conventions.config import flatten_text_config
-from ..conventions.patterns import mask_numbers, parse_expert_key
+from ..conventions.patterns import collect_components, mask_numbers, parse_expert_key
 from ..conventions.stacks import is_stacked
 from ..errors import list_alternatives
 from ..extract import Extraction
@@ -359,9 +359,7 @@ class _LanguageModelTensors:
         family = load_job_family(self.checkpoint.model, self.checkpoint.job)
         if family is None or self.checkpoint.job.library.value == TRANSFORMERS:
             return {}
-        sublayers: set[str] = set()
-        for key in set(map(mask_numbers, self.parameters)):
-            sublayers.update(key.split("."))
+        sublayers = collect_components(self.parameters)
         flags: _AllowedValues = defaultdict(set)
         for fused_sublayer, rule in family.fusable.items():  # An example is `qkv_proj`.
             if rule.config_flag:  # This config key turns the fusion on.

@@ -213,8 +213,7 @@ def _find_omitted_root(side: Side, family: Family, huggingface: HuggingFace) -> 
     root = first_pytorch_name.partition(".")[0] + "."
     # Aliases are alternative key prefixes. With them, keys may start in several ways, so no prefix
     # counts as omitted.
-    has_several_starts = huggingface.aliases and not huggingface.omits_root
-    if has_several_starts or any(copy.key.startswith(root) for copy in side.copies):
+    if huggingface.has_several_roots or any(copy.key.startswith(root) for copy in side.copies):
         return ""
     return root
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..conventions.config import Config
-from ..conventions.patterns import mask_numbers
+from ..conventions.patterns import collect_components
 from ..extract import Extraction
 from ..families.catalog import TRANSFORMERS
 from ..families.family import Family
@@ -36,8 +36,7 @@ class Side:
 
     def collect_module_names(self) -> set[str]:
         """Returns every word of the copies' keys, such as `qkv_proj`. A number counts as `*`."""
-        general_keys = {mask_numbers(copy.key) for copy in self.copies}
-        return {name for key in general_keys for name in key.split(".")}
+        return collect_components(copy.key for copy in self.copies)
 
     def make_tp_split_rules(self) -> SplitRules:
         """Returns the rules for how tensor parallelism splits each of the copies."""

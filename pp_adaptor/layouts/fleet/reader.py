@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ...conventions.keys import WRAPPER_PREFIX
+from ...conventions.keys import WRAPPER_PREFIX, remove_wrapper_prefix
 from ...errors import InputError, Mismatch, list_some
 from ...evidence import infer_model_and_job
 from ...evidence.blocks import list_unshared_layers
@@ -28,7 +28,7 @@ from ...formats.pickle_objects import Scalar
 from ...model.facts import MODEL_FLAG_HINT
 from ...model.files import FleetFiles
 from ...model.job import Degrees, Job
-from ...model.model import Model, Parameter
+from ...model.model import Model
 from ..common.rank_reader import Grid, RankReader, SavedRank
 from ..common.side_files import read_side_files, record_degrees
 from ..common.source import Source
@@ -78,7 +78,7 @@ def read_checkpoint(source: Source) -> tuple[Model, Job]:
     key_prefix = ""
     if all(parameter.key.startswith(WRAPPER_PREFIX) for parameter in chain(*stages)):
         key_prefix = WRAPPER_PREFIX
-        stages = [_remove_wrapper_prefix(stage) for stage in stages]
+        stages = [remove_wrapper_prefix(stage) for stage in stages]
     model, job = infer_model_and_job(model, job, stages, source.hints, source.duplicates)
     _refuse_lost_last_stage(model, job, source)
     key_prefixes = {classify_wrapping(model, job): key_prefix}
@@ -205,13 +205,6 @@ def _parse_count(value: Any) -> int | None:
     if isinstance(value, int) and abs(value) < _COUNT_LIMIT:
         return value
     return None
-
-
-def _remove_wrapper_prefix(parameters: list[Parameter]) -> list[Parameter]:
-    return [
-        replace(parameter, key=parameter.key.removeprefix(WRAPPER_PREFIX))
-        for parameter in parameters
-    ]
 
 
 def _refuse_lost_last_stage(model: Model, job: Job, source: Source) -> None:

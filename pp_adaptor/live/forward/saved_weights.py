@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...conventions.block_scales import SCALES_SUFFIX
+from ...conventions.keys import WRAPPER_PREFIX
 from ...errors import list_some
 from ...extract import Extraction
 from ...layouts.common.turned_weights import transpose_weights
@@ -21,8 +22,6 @@ from ...model.values import Reader, find_numpy_dtype
 from ..runner.channel import Array, Channel
 from ..runner.weights import WantedTensor
 
-_WRAPPERS_PREFIX = "_layers."
-"""Fleet's wrappers put this before the keys of the model that they wrap."""
 _MOST_ELEMENTS_AT_A_TIME = 1 << 22
 
 
@@ -41,7 +40,7 @@ def collect_weights(model: Model) -> WeightsByKey:
     for layer in model.layers:
         for parameter in layer.parameters:
             if WEIGHT in parameter.state:
-                key = (layer.prefix + parameter.key).removeprefix(_WRAPPERS_PREFIX)
+                key = (layer.prefix + parameter.key).removeprefix(WRAPPER_PREFIX)
                 copy = SavedWeight(layer.stage, parameter.state[WEIGHT])
                 weights.setdefault(key, []).append(copy)
     return weights
