@@ -15,7 +15,7 @@ from ..conventions.stacks import is_stacked
 from ..errors import InputError
 from ..families import entries
 from ..families.family import Family
-from ..families.schema import Stacking
+from ..families.library_schema import Stacking
 from ..model.model import Model, Parameter
 from .stacking import stack_experts
 

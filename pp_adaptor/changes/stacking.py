@@ -19,7 +19,7 @@ from ..conventions.patterns import parse_expert_key
 from ..conventions.stacks import is_stacked, list_unstacked_keys
 from ..errors import InputError
 from ..families.family import Family
-from ..families.schema import Stacking
+from ..families.library_schema import Stacking
 from ..model.model import Model, Parameter
 from ..model.tensor import Tensor, concatenate, stack
 from .editing import EditedParameter, edit_layers

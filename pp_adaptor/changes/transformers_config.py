@@ -35,7 +35,8 @@ from ..families import entries
 from ..families.catalog import DEFAULT_TRAINER_LIBRARY, load_libraries
 from ..families.classifiers import find_classifier_layer
 from ..families.family import Family
-from ..families.schema import ConfigKey, HuggingFace, Library
+from ..families.library_schema import Library
+from ..families.schema import ConfigKey, HuggingFace
 from ..families.splits import Splits
 from ..model.model import Model
 from .vocabulary import measure_vocabulary

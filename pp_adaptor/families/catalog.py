@@ -19,7 +19,8 @@ from ..model.model import Model
 from ..paths import AnyPath, expand_path
 from .composing import apply_build, extend_family, overlay_fields
 from .family import Family
-from .schema import RENAMED_FIELDS, Build, FamilyFile, Library
+from .library_schema import Library
+from .schema import RENAMED_FIELDS, Build, FamilyFile
 
 FAMILY_FOLDER = Path(__file__).parent
 _LIBRARY_FOLDER = FAMILY_FOLDER / "libraries"

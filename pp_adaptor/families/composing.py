@@ -18,7 +18,8 @@ from ..conventions.config import TIE_KEY
 from ..conventions.patterns import replace_patterns
 from .argument_schema import Spelling
 from .family import HEAD_KEY
-from .schema import PLAIN_ROOT, Build, FamilyFile, HuggingFace, Launch, Library, TensorRule
+from .library_schema import Launch, Library
+from .schema import PLAIN_ROOT, Build, FamilyFile, HuggingFace, TensorRule
 
 _Record = TypeVar("_Record", Build, Launch, Library, FamilyFile, Spelling)
 

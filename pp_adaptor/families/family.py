@@ -19,7 +19,8 @@ from ..conventions import patterns
 from ..conventions.config import TIE_KEY
 from ..errors import InputError
 from ..model.model import Parameter
-from .schema import Build, FamilyFile, HuggingFace, Library, TensorRule
+from .library_schema import Library
+from .schema import Build, FamilyFile, HuggingFace, TensorRule
 
 HEAD_KEY = "lm_head.weight"
 """This is the usual key of the output layer's weight."""

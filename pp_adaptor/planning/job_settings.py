@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from ..arguments.spellings import get_spelling
 from ..families.catalog import DEFAULT_TRAINER_LIBRARY, load_libraries
-from ..families.schema import Library
+from ..families.library_schema import Library
 from ..model.arguments import JobArguments
 
 Settings = dict[str, bool | int | str]

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ...families.catalog import load_libraries
-from ...families.schema import Library
+from ...families.library_schema import Library
 from ...model.job import Degrees, Job
 from ...model.sharding import ShardingV1, ShardingV2
 from .advice import KEEP_BATCH, Advice, phrase_launch, spell_arguments

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...families.catalog import load_libraries
-from ...families.schema import Library
+from ...families.library_schema import Library
 from ...model.job import Degrees, Job
 from ...model.sharding import Stage2, Stage3
 from .layout import WriteContext

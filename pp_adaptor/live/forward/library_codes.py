@@ -17,7 +17,7 @@ from ...extract import Extraction
 from ...families.catalog import load_family, load_libraries, load_shipped_families
 from ...families.classifiers import read_task
 from ...families.family import Family
-from ...families.schema import Library, ModelClasses
+from ...families.library_schema import Library, ModelClasses
 from ...model.model import Model, get_lora_settings
 from .passes import ModelCode
 from .saved_weights import collect_stored_weights
