@@ -11,6 +11,7 @@ their parts. A *sublayer* is a key without `.weight` or `.bias`, and has `*` for
 
 import argparse
 import json
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,16 +50,16 @@ class Sublayer:
     recipe: Recipe
 
     @property
-    def name(self):
+    def name(self) -> str:
         return self.plain.rpartition(".")[2]
 
     @property
-    def parts(self):
+    def parts(self) -> list[str]:
         """These are the sublayers of the Hugging Face folder that it is made of."""
         return [_strip_leaf(source) for source in self.recipe.sources]
 
     @property
-    def order(self):
+    def order(self) -> str | None:
         """This is its fused order, or None if it has none that the statements name."""
         if self.recipe.is_cut:  # Statements that deal out q, k and v by hand do so by groups.
             return "by_kv_group" if len(self.parts) == 3 else None
@@ -68,7 +69,7 @@ class Sublayer:
         return "gate_then_up" if len(self.parts) == 2 else None
 
     @property
-    def is_fused_by_rank(self):
+    def is_fused_by_rank(self) -> bool:
         """Only a macro knows the ranks, so a plain join means that no rank splits the tensor."""
         return self.order == "by_kv_group" or not self.recipe.options.isdisjoint(_ORDERS_BY_MACRO)
 
@@ -83,7 +84,12 @@ class Build:
     """For each pattern, this is the text of its rule."""
 
 
-def draft_family(model_type, statements_by_library, architecture, published_keys=()):
+def draft_family(
+    model_type: str,
+    statements_by_library: dict[str, list[str]],
+    architecture: str,
+    published_keys: Collection[str] = (),
+) -> str:
     """Returns the text of a family file. A published key without a statement stays as it is."""
     builds = {
         library: _trace_build(statements, published_keys)
@@ -107,7 +113,7 @@ def draft_family(model_type, statements_by_library, architecture, published_keys
     return "\n".join(lines) + "\n"
 
 
-def _trace_build(statements, published_keys):
+def _trace_build(statements: list[str], published_keys: Collection[str]) -> Build:
     recipes = trace_statements(statements)
     used_keys = {source for recipe in recipes.values() for source in recipe.sources}
     for key in sorted(set(map(mask_numbers, published_keys)) - used_keys):
@@ -130,11 +136,11 @@ def _trace_build(statements, published_keys):
     return Build(list(sublayers.values()), has_mtp_block)
 
 
-def _strip_leaf(key):
+def _strip_leaf(key: str) -> str:
     return key.removesuffix(".weight").removesuffix(".bias")
 
 
-def _find_block_stem(sublayers):
+def _find_block_stem(sublayers: list[Sublayer]) -> str:
     """Returns what precedes the numbers of the language model's blocks, and not a tower's."""
     stems = [
         sublayer.plain.partition(".*.")[0] for sublayer in sublayers if ".*." in sublayer.plain
@@ -142,13 +148,13 @@ def _find_block_stem(sublayers):
     return min(stems, key=lambda stem: (not stem.endswith("layers"), "vis" in stem, "mtp" in stem))
 
 
-def _make_pattern(key, stem):
+def _make_pattern(key: str, stem: str) -> str:
     if key.startswith(f"{stem}.*."):
         return key.removeprefix(f"{stem}.*.")
     return key.removeprefix("model.")
 
 
-def _collect_transposed(build, stem):
+def _collect_transposed(build: Build, stem: str) -> set[str]:
     """Returns the patterns of the transposed sources. A vector is its own transpose."""
     return {
         _make_pattern(part, stem)
@@ -158,7 +164,7 @@ def _collect_transposed(build, stem):
     }
 
 
-def _draft_rules(sublayers, stem):
+def _draft_rules(sublayers: list[Sublayer], stem: str) -> dict[str, str]:
     rules = {}
     for sublayer in sublayers:
         if sublayer.name not in _OUTER_SUBLAYERS:
@@ -170,7 +176,7 @@ def _draft_rules(sublayers, stem):
     return rules
 
 
-def _draft_rule(sublayer, sublayers, stem):
+def _draft_rule(sublayer: Sublayer, sublayers: list[Sublayer], stem: str) -> tuple[str, str]:
     """Returns the fields of a sublayer's rule, and what is left to check about it."""
     recipe = sublayer.recipe
     is_permuted = any(option.startswith("permute") for option in recipe.options)
@@ -189,7 +195,9 @@ def _draft_rule(sublayer, sublayers, stem):
     return _guess_unfused_rule(sublayer, sublayers, stem)
 
 
-def _guess_unfused_rule(sublayer, sublayers, stem):
+def _guess_unfused_rule(
+    sublayer: Sublayer, sublayers: list[Sublayer], stem: str
+) -> tuple[str, str]:
     fused = [other for other in sublayers if other.order]
     parent = sublayer.plain.rpartition(".")[0]
     partners = [other for other in fused if other.plain.rpartition(".")[0] == parent]
@@ -206,7 +214,7 @@ def _guess_unfused_rule(sublayer, sublayers, stem):
     return fields, "" if "norm" in sublayer.name else "is it split?"
 
 
-def _draft_pipeline(sublayers, stem):
+def _draft_pipeline(sublayers: list[Sublayer], stem: str) -> list[str]:
     """Returns the sections that differ from `decoder`'s, if the language model is nested."""
     parent = stem.rpartition(".")[0]
     if parent in ("model", ""):
@@ -228,7 +236,9 @@ def _draft_pipeline(sublayers, stem):
     ]
 
 
-def _draft_build(library, build, first_build, transposed, stem):
+def _draft_build(
+    library: str, build: Build, first_build: Build, transposed: set[str], stem: str
+) -> list[str]:
     fused_names = sorted({sublayer.name for sublayer in build.sublayers if sublayer.order})
     lines = [f"fused: {_format_list(fused_names)}"]
     all_parts = {_make_pattern(part, stem) for item in build.sublayers for part in item.parts}
@@ -244,7 +254,7 @@ def _draft_build(library, build, first_build, transposed, stem):
     return lines
 
 
-def _draft_keys(sublayers, library_keys):
+def _draft_keys(sublayers: list[Sublayer], library_keys: dict[str, str]) -> dict[str, str]:
     """Returns the renamings that the library's own lack. Each is as short as it can safely be."""
     keys = dict(library_keys)
     # Renamings are undone from the last, so `mlp.gate.bias` must come after `mlp.gate`.
@@ -260,7 +270,7 @@ def _draft_keys(sublayers, library_keys):
     return {plain: built for plain, built in keys.items() if library_keys.get(plain) != built}
 
 
-def _list_renamings(sublayer):
+def _list_renamings(sublayer: Sublayer) -> list[tuple[str, str]]:
     """Returns the pairs of patterns that turn the plain key into the built one, shortest first."""
     plain = sublayer.plain.split(".")
     built = sublayer.built.split(".")
@@ -276,7 +286,9 @@ def _list_renamings(sublayer):
     return sorted(renamings, key=lambda renaming: len(renaming[0]))
 
 
-def _is_harmless(new_keys, old_keys, sublayers):
+def _is_harmless(
+    new_keys: dict[str, str], old_keys: dict[str, str], sublayers: list[Sublayer]
+) -> bool:
     """Tells whether every key that a new renaming changes comes out right, and can be restored."""
     inverse = [(built, plain) for plain, built in reversed(new_keys.items())]
     for sublayer in sublayers:
@@ -288,11 +300,11 @@ def _is_harmless(new_keys, old_keys, sublayers):
     return True
 
 
-def _format_list(items):
+def _format_list(items: Iterable[str]) -> str:
     return f"[{', '.join(items)}]"
 
 
-def draft_from_library(model_type, published=None):
+def draft_from_library(model_type: str, published: str | None = None) -> str:
     """Drafts the family of an installed model. `published` is a Hugging Face folder of one."""
     settings = {}
     published_keys = []
@@ -307,7 +319,7 @@ def draft_from_library(model_type, published=None):
     return draft_family(model_type, statements, architectures[0], published_keys)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model_type")
     parser.add_argument("--published", help="a Hugging Face folder, for its config and its keys")

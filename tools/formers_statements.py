@@ -13,6 +13,7 @@ import re
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 _GPU_PACKAGES = ("paddlefleet", "paddlefleet_ops")
 _GPU_MODULES = ("paddleformers.transformers.gpt_provider", "paddleformers.triton_kernels")
@@ -23,7 +24,7 @@ _TABLE_IN_PADDLEFLEET = ".embedding.embed_tokens."
 class _Placeholder(ModuleType):
     """Each name of this module is an empty class, apart from the functions that are called."""
 
-    def __getattr__(self, name):
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         if name == "is_layer_window_attention":
@@ -33,32 +34,34 @@ class _Placeholder(ModuleType):
         return type(name, (), {"transform_rules": {}})
 
 
-def _refuse_windows(sliding_window, *_):
+def _refuse_windows(sliding_window: object, *_: object) -> bool:
     if sliding_window:
         raise SystemExit("only PaddleFleet knows which of this model's layers have a window")
     return False
 
 
 class _PlaceholderFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path=None, target=None):
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
         if name in _GPU_MODULES or name.partition(".")[0] in _GPU_PACKAGES:
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
-    def create_module(self, spec):
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
         return _Placeholder(spec.name)
 
-    def exec_module(self, module):
+    def exec_module(self, module: ModuleType) -> None:
         """A placeholder has no code."""
 
 
-def stand_in_for_paddlefleet():
+def stand_in_for_paddlefleet() -> None:
     # PaddleFormers looks for PaddleFleet as it starts, and must not find the placeholder then.
     importlib.import_module("paddleformers.transformers.model_utils")
     sys.meta_path.insert(0, _PlaceholderFinder())
 
 
-def list_models_with_statements():
+def list_models_with_statements() -> list[str]:
     """Returns the names of the models' folders, which are their model types. Nothing is run."""
     package = Path(importlib.util.find_spec("paddleformers").origin).parent
     models = package / "transformers"
@@ -69,13 +72,13 @@ def list_models_with_statements():
     return sorted(names)
 
 
-def make_config(model_type, settings):
+def make_config(model_type: str, settings: dict[str, Any]) -> Any:
     from paddleformers.transformers.auto.configuration import CONFIG_MAPPING
 
     return CONFIG_MAPPING[model_type](**settings)
 
 
-def list_model_classes(model_type):
+def list_model_classes(model_type: str) -> list[Any]:
     """Returns the classes of a whole model. The older build's, if there is one, comes first."""
     folder = f"paddleformers.transformers.{model_type}"
     members = dict(vars(importlib.import_module(f"{folder}.modeling")))
@@ -89,7 +92,7 @@ def list_model_classes(model_type):
     return sorted(classes, key=lambda cls: not cls.__name__.endswith("Deprecated"))
 
 
-def collect_statements(model_type, settings):
+def collect_statements(model_type: str, settings: dict[str, Any]) -> dict[str, list[str]]:
     """Returns the statements for a model of these settings, by the library that builds it."""
     statements_by_library = {}
     for model_class in list_model_classes(model_type):
@@ -100,7 +103,7 @@ def collect_statements(model_type, settings):
     return statements_by_library
 
 
-def _generate_statements(model_class, config):
+def _generate_statements(model_class: Any, config: Any) -> list[str]:
     """Turns off each setting that only PaddleFleet's config has, as it is there by default."""
     while True:
         try:

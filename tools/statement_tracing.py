@@ -6,6 +6,7 @@ of the Hugging Face folder. Every number in a key becomes `*`, so one block stan
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pp_adaptor.conventions.patterns import mask_numbers
@@ -27,7 +28,7 @@ class Recipe:
     """This is set if a source is cut into pieces on the way, which may then be reordered."""
 
 
-def trace_statements(statements):
+def trace_statements(statements: Iterable[str]) -> dict[str, Recipe]:
     """Returns the recipe for each key of Paddle's model that the statements make."""
     recipes = {}
     intermediate_names = set()
@@ -51,17 +52,20 @@ def trace_statements(statements):
     return {key: recipe for key, recipe in recipes.items() if key not in intermediate_names}
 
 
-def _mask_numbers_in_statement(statement):
+def _mask_numbers_in_statement(statement: str) -> str:
     text = _NUMBER_MACRO.sub("*", statement.replace(" ", ""))
     return re.sub(r"[\w.*]+\.[\w.*]+", lambda name: mask_numbers(name[0]), text)
 
 
-def _parse_statement(text):
+def _parse_statement(text: str) -> tuple[list[str], list[str], list[str]]:
     """Returns the inputs, the outputs and the options. A macro's name starts with `fused_`."""
     left, _, right = text.partition("->")
     outputs = []
     options = []
     for item in filter(None, _COMMA_OUTSIDE_BRACKETS.split(right)):
         is_option = "=" in item or item.startswith("fused_")
-        (options if is_option else outputs).append(item)
+        if is_option:
+            options.append(item)
+        else:
+            outputs.append(item)
     return left.split(","), outputs, options

@@ -122,9 +122,8 @@ def _follow_run(
         steps.append(_summarise_step(earlier_save, save, report))
         reports_of_most_moved = [max([*reports_of_most_moved, report], key=_rate_weights)]
         weights = [move for move in moves if move.role == WEIGHT]
-        for layer_name, change in _sum_by_group(
-            weights, lambda move: move.place.layer_name
-        ).items():
+        change_by_layer = _sum_by_group(weights, lambda move: move.place.layer_name)
+        for layer_name, change in change_by_layer.items():
             cells[layer_name, save.name] = change
     report = dataclasses.replace(reports_of_most_moved[0], steps=steps)
     return report, _make_heat_map("How far the weights moved since the save before", cells)

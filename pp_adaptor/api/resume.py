@@ -91,7 +91,7 @@ def index_checkpoint(
 
 @contextmanager
 def _pausing_garbage_collection() -> Iterator[None]:
-    """An index is millions of small objects with no cycles, so looking for garbage finds none."""
+    """Turns the collector off, since an index is millions of small objects with no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

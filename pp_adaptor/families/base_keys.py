@@ -117,6 +117,7 @@ class BaseKeys:
         # The target `mlp.experts.down_proj` gives the name `down_proj`.
         parameter_names = {name.rpartition(".")[2] for name in target_parameters}
         parameter_names.discard("weight")  # That is an ordinary layer's matrix, and no stack.
+        needs_stack_or_weight = bool(parameter_names) and self._is_pytorch
         wrappers_by_module = defaultdict(list)
         for key in sorted(plain_by_weight_key, key=len, reverse=True):
             wrappers_by_module[_get_module_name(key)].append(key)
@@ -133,9 +134,7 @@ class BaseKeys:
                     stacks[name] = stack
             if stacks:
                 stack_by_key.update(zip(wrappers, _order_stacks(module, stacks, len(wrappers))))
-            elif (
-                parameter_names and self._is_pytorch and not self._look_up(f"{plain_module}.weight")
-            ):
+            elif needs_stack_or_weight and not self._look_up(f"{plain_module}.weight"):
                 raise InputError(
                     f"the source has neither a weight for {module}, nor experts there that fit "
                     f"the adapter's target_parameters\n{_MERGE_IN_PEFT}"

@@ -149,7 +149,7 @@ def _find_held_experts(
 def _widen_list(
     experts: dict[int, list[TensorDescription]], held: _HeldExperts
 ) -> Iterator[tuple[TensorDescription, str | None]]:
-    """Yields each tensor of the whole list with the rank's key for it, or "" on another rank."""
+    """Yields each tensor of the whole list with the rank's key, or None if another has it."""
     own_experts = [experts[number] for number in sorted(experts)]
     expert_by_number = dict(zip(held.global_numbers, own_experts))
     is_divided = held.total > len(own_experts)

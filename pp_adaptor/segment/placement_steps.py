@@ -82,7 +82,10 @@ def place_on_stages(step: steps.PlaceOnStages, work: Work) -> None:
 
 
 def _warn_of_classifier_in_pipeline(job: Job, work: Work) -> None:
-    """A source with several stages shows that the user has such a class of their own."""
+    """Warns that a library has no Pipe class for a classifier.
+
+    A source with several stages gets no warning, since it shows that the user has such a class.
+    """
     if job.pp.value == 1 or work.source.pp.value > 1:
         return
     library = load_libraries()[job.library.value]

@@ -298,11 +298,8 @@ class _SettingsChecker:
             if key in spec.unread_settings:
                 return new_value is _ABSENT
             halves = spec.rope_halves
-            if (
-                halves
-                and key == halves.setting
-                and halves.is_on(self.source.checkpoint.model.config)
-            ):
+            source_config = self.source.checkpoint.model.config
+            if halves and key == halves.setting and halves.is_on(source_config):
                 return new_value is _ABSENT  # The order of q and k has taken its place.
             if key in spec.fixed_in_transformers:
                 # transformers lacks this key, and always computes with one value. The setting may

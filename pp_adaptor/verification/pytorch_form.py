@@ -119,7 +119,9 @@ def _make_stacks(prefix: str, members: dict[str, Copy]) -> list[Copy]:
     names = ("gate_proj", "up_proj", "down_proj")
     if members.keys() != {f"{number}.{name}.weight" for number in numbers for name in names}:
         return list(members.values())
-    gates, ups, downs = ([members[f"{n}.{name}.weight"] for n in numbers] for name in names)
+    gates = [members[f"{number}.gate_proj.weight"] for number in numbers]
+    ups = [members[f"{number}.up_proj.weight"] for number in numbers]
+    downs = [members[f"{number}.down_proj.weight"] for number in numbers]
     gates_and_ups = [join_copies([gate, up], views.join_last_axes) for gate, up in zip(gates, ups)]
     return [
         replace(join_copies(gates_and_ups, views.stack), key=f"{prefix}gate_up_proj"),

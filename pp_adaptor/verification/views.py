@@ -254,6 +254,7 @@ def _make_row_major(values: NumpyArray) -> NumpyArray:
 
     It copies a strip of columns at a time. The columns are first put an odd number of cache lines
     apart, since at an even number they would compete for the same places in the cache.
+    model/transposing.py does the like, but the converter uses that, and verify must not trust it.
     """
     if values.ndim != 2 or values.flags.c_contiguous:
         return np.ascontiguousarray(values)

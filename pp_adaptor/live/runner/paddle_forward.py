@@ -99,9 +99,8 @@ def _connect_weights(
             streamed_number_by_id[id(tensor)] = number
             continue
         values = fetch_values(number)
-        if (
-            values is not None
-        ):  # Without saved values, the tensor keeps those that it was built with.
+        # Without saved values, the tensor keeps those that it was built with.
+        if values is not None:
             fill_tensor(tensor, values)
 
     def fetch_weight(parameter: Any) -> Array | None:
